@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034 # the scripts that source this file use the variables
+# Sourced by every script: where things are, and three small helpers.
+# Everything outside e2e/sandbox also runs on the bash 3.2 and BSD tools of macOS.
+
+REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+MATRYOSHKA_CACHE=${MATRYOSHKA_CACHE:-$HOME/.cache/matryoshka}
+TOOLS=$MATRYOSHKA_CACHE/tools
+TARGET=${CARGO_TARGET_DIR:-$REPO/target}
+KUBE_VERSION=1.34.3
+PATH=$TOOLS/clients/bin:$TOOLS/lint/bin:$PATH:$HOME/.cargo/bin:$TOOLS/bin:/usr/sbin:/sbin
+
+die() { echo "error: $*" >&2; exit 1; }
+
+skipped() { printf '\n*** SKIPPED: %s ***\n\n' "$*" >&2; }
+
+# wait_for SECONDS COMMAND...: poll until COMMAND succeeds.
+wait_for() {
+  local deadline=$((SECONDS + $1)) output
+  shift
+  until output=$("$@" 2>&1); do
+    ((SECONDS < deadline)) || die "timed out waiting for: $*"$'\n'"$output"
+    sleep "${POLL:-0.2}"
+  done
+}

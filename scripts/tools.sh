@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
+# sandbox's container runtime come from system packages.
+#   tools.sh rust | clients | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox ...
+set -euo pipefail
+. "$(dirname "$0")/env.sh"
+
+has() { command -v "$1" >/dev/null; }
+
+as_root() { if [[ $(id -u) == 0 ]]; then "$@"; else sudo "$@"; fi; }
+
+system_packages() {
+  has apt-get || die "install these, or your system's equivalents, and try again: $*"
+  local package missing=
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=" $package"
+  done
+  [[ $missing ]] || return 0
+  echo "Installing$missing"
+  as_root apt-get update -qq
+  # shellcheck disable=SC2086 # a list of words
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing >/dev/null
+}
+
+install_micromamba() {
+  local platform
+  case $(uname -sm) in
+    "Linux x86_64") platform=linux-64 ;;
+    "Linux aarch64") platform=linux-aarch64 ;;
+    "Darwin x86_64") platform=osx-64 ;;
+    "Darwin arm64") platform=osx-arm64 ;;
+    *) die "no tools are packaged for $(uname -sm)" ;;
+  esac
+  has curl || system_packages curl ca-certificates
+  mkdir -p "$TOOLS/bin"
+  curl -fsSL -o "$TOOLS/bin/micromamba" \
+    "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.2-0/micromamba-$platform"
+  chmod +x "$TOOLS/bin/micromamba"
+}
+
+# conda DIRECTORY PACKAGE...
+conda() {
+  local prefix=$TOOLS/$1
+  shift
+  [[ $(cat "$prefix/.installed" 2>/dev/null) != "$*" ]] || return 0
+  has micromamba || install_micromamba
+  echo "Installing $*"
+  rm -rf "$prefix"
+  micromamba create -q -y -r "$TOOLS/mamba" -p "$prefix" --override-channels -c conda-forge "$@"
+  echo "$*" >"$prefix/.installed"
+}
+
+install_rust() {
+  has cc || system_packages gcc libc6-dev
+  has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
+}
+
+# Debian 13 has etcd 3.5, which is unpacked here without touching the machine's apt state.
+# Elsewhere conda-forge's 3.4 does for the API tests.
+install_etcd() {
+  [[ ! -x $TOOLS/etcd/bin/etcd ]] || return 0
+  [[ $(sed -n 's/^ID=//p' /etc/os-release) == debian ]] || { conda etcd etcd; return; }
+  echo "Installing etcd"
+  local apt=$TOOLS/apt mirror deb
+  # shellcheck disable=SC2016 # apt expands it
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p)
+  rm -rf "$apt"
+  mkdir -p "$apt"/{lists/partial,cache/archives/partial} "$TOOLS/etcd"
+  : >"$apt/status"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
+  local options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=/nonexistent
+    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o "Dir::State::status=$apt/status"
+    -o "APT::Sandbox::User=$(id -un)")
+  apt-get "${options[@]}" update
+  (cd "$apt" && apt-get "${options[@]}" download etcd-server etcd-client)
+  for deb in "$apt"/etcd-*.deb; do dpkg -x "$deb" "$apt/root"; done
+  mv "$apt/root/usr/bin" "$TOOLS/etcd/"
+  rm -rf "$apt"
+}
+
+for tool; do
+  case $tool in
+    rust) install_rust ;;
+    clients) conda clients "kubernetes-client=$KUBE_VERSION" kubernetes-helm=4.2.0 jq openssl ;;
+    lint) conda lint shellcheck=0.11.0 actionlint=1.7.12 ;;
+    kind) conda kind kubernetes-kind=0.31.0 ;;
+    helm3) conda helm3 'kubernetes-helm>=3.17,<4' ;;
+    etcd) install_etcd ;;
+    kubernetes-*) conda "$tool" "kubernetes-server=${tool#kubernetes-}" ;;
+    netns) has ip || system_packages iproute2 ;;
+    sandbox)
+      system_packages containerd containernetworking-plugins iptables conntrack iproute2 procps \
+        busybox-static libcap2-bin curl gcc libc6-dev
+      conda sandbox coredns runc
+      ;;
+    *) die "unknown tool: $tool" ;;
+  esac
+done

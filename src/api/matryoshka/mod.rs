@@ -1,0 +1,24 @@
+//! The group `matryoshka.onmetal.de/v1alpha1`.
+
+mod api_server;
+mod certificate;
+mod component;
+mod controller_manager;
+mod kubeconfig;
+mod overlay;
+mod scheduler;
+mod secret;
+
+pub use api_server::*;
+pub use certificate::*;
+pub use component::*;
+pub use controller_manager::*;
+pub use kubeconfig::*;
+pub use overlay::*;
+pub use scheduler::*;
+pub use secret::*;
+
+/// Keeps `default: false` out of the schema, so that the server stores only what users wrote.
+fn is_false(value: &bool) -> bool {
+    !value
+}

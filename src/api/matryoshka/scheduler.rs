@@ -1,0 +1,43 @@
+//! KubeScheduler.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ComponentSpec, ComponentStatus, ContainerOverlay, DelegatedAuthentication, DelegatedAuthorization, Overlay,
+    PodOverlay, SecretSelector, component::component_kind,
+};
+
+component_kind! {
+    "KubeScheduler",
+    "Runs kube-scheduler as a Deployment of the same name.",
+    /// The scheduler to run.
+    pub struct KubeSchedulerSpec {
+        #[serde(flatten)]
+        pub component: ComponentSpec,
+        /// Which cluster to schedule for.
+        pub component_config: SchedulerConfig,
+        /// How callers of the metrics endpoint are authenticated.
+        pub authentication: Option<DelegatedAuthentication>,
+        /// How callers of the metrics endpoint are authorised.
+        pub authorization: Option<DelegatedAuthorization>,
+        /// Changes to the Deployment and its pods.
+        pub overlay: Option<Overlay<SchedulerPodOverlay>>,
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SchedulerConfig {
+    /// The kubeconfig for the cluster. Default key: `kubeconfig`.
+    pub kubeconfig_secret: SecretSelector,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SchedulerPodOverlay {
+    #[serde(flatten)]
+    pub pod: PodOverlay,
+    /// Changes to the `kube-scheduler` container.
+    pub scheduler_container: Option<ContainerOverlay>,
+}

@@ -1,0 +1,57 @@
+//! Why a resource is not ready, in the words that its `Ready` condition shows.
+
+use std::fmt::Display;
+
+/// The variant's name is the condition's reason, which scripts match on: never rename one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    InvalidSpec,
+    SecretMissing,
+    ConfigMapMissing,
+    KeyMissing,
+    InvalidSecret,
+    NotOwned,
+    Rejected,
+    RequestFailed,
+    Suspended,
+    RollingOut,
+    QuotaExceeded,
+    PodRejected,
+    Unschedulable,
+    ImagePullFailed,
+    ContainerCannotStart,
+    Crashing,
+    PodNotReady,
+    InvalidIssuer,
+    RootLost,
+}
+
+impl Reason {
+    /// Whether only a person can move the resource on.
+    pub fn stalls(self) -> bool {
+        use Reason::*;
+        matches!(self, InvalidSpec | InvalidSecret | NotOwned | Rejected | InvalidIssuer | RootLost)
+    }
+
+    /// Whether the cause can go away without any of our watches seeing it.
+    pub fn needs_retry(self) -> bool {
+        matches!(self, Reason::NotOwned | Reason::Rejected | Reason::RequestFailed)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn invalid(field: impl Display, cure: impl Display) -> Self {
+        Self::new(Reason::InvalidSpec, format!("{field}: {cure}"))
+    }
+}

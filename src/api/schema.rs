@@ -1,0 +1,53 @@
+//! Adjusts the schemas of the core types that our kinds embed.
+
+use schemars::Schema;
+use serde_json::{Map, Value, json};
+
+/// For a field of a core type: keeps our description and drops those beneath it, which would
+/// make a CRD too large for `kubectl apply`.
+pub fn embedded(schema: &mut Schema) {
+    if let Some(field) = schema.as_object_mut() {
+        trim(field);
+    }
+}
+
+/// [`embedded`] for every field of a struct.
+pub fn embedded_fields(schema: &mut Schema) {
+    let fields = schema.get_mut("properties").and_then(Value::as_object_mut);
+    fields.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut).for_each(trim);
+}
+
+/// An object whose fields are for another program to judge.
+pub fn any_object(_: &mut schemars::SchemaGenerator) -> Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+fn trim(schema: &mut Map<String, Value>) {
+    restore_markers(schema);
+    for (keyword, value) in schema {
+        let children: Vec<&mut Value> = match (keyword.as_str(), value) {
+            ("properties", Value::Object(fields)) => fields.values_mut().collect(),
+            ("items" | "additionalProperties", child) => vec![child],
+            _ => continue,
+        };
+        for child in children.into_iter().filter_map(Value::as_object_mut) {
+            child.remove("description");
+            trim(child);
+        }
+    }
+}
+
+/// Where the Rust types are stricter than Kubernetes, or lack a default, follow Kubernetes.
+fn restore_markers(schema: &mut Map<String, Value>) {
+    let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
+    if fields.contains_key("containerPort") {
+        fields["protocol"]["default"] = json!("TCP");
+    }
+    let is_reference = fields.keys().all(|key| ["name", "key", "items", "optional"].contains(&key.as_str()));
+    if is_reference && let Some(Value::Array(required)) = schema.get_mut("required") {
+        required.retain(|field| field != "name");
+        if required.is_empty() {
+            schema.remove("required");
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! A Kubernetes operator that hosts control planes as pods.
+//!
+//! The product's interfaces are its custom resources and its command line, so the library
+//! exports the entry point alone.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod cli;
+mod controllers;
+mod pki;
+mod render;
+mod runtime;
+#[cfg(test)]
+mod testing;
+
+pub use cli::main;

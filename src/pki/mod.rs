@@ -1,0 +1,48 @@
+//! Keys, certificates and the decision to renew. No I/O, and the time is always an input.
+
+mod certificate;
+mod issue;
+mod key;
+mod profile;
+mod renewal;
+#[cfg(test)]
+mod tests;
+
+pub use certificate::{Authority, KeyPair};
+pub use profile::Profile;
+pub use renewal::{Issued, ensure};
+
+/// What is wrong with key material. It never quotes the material.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("tls.crt holds no readable PEM certificate")]
+    UnreadableCertificate,
+    #[error("tls.key must hold an unencrypted PEM key: RSA of 2048 bits or more, ECDSA or Ed25519")]
+    UnreadableKey,
+    #[error("tls.key doesn't match any certificate in tls.crt")]
+    KeyMismatch,
+    #[error("its certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
+    NotAnAuthority,
+    #[error("its path length of 0 forbids it to sign another CA")]
+    PathTooLong,
+    #[error("its certificate is valid only from {0} to {1}; renew it")]
+    OutOfDate(k8s_openapi::jiff::Timestamp, k8s_openapi::jiff::Timestamp),
+    #[error("clients would refuse what it signs: {0}")]
+    Unverifiable(#[from] webpki::Error),
+    #[error("encoding failed: {0}")]
+    Encoding(#[from] x509_cert::der::Error),
+    #[error("building the certificate failed: {0}")]
+    Building(#[from] x509_cert::builder::Error),
+    #[error("a cryptographic operation failed")]
+    Crypto(#[from] aws_lc_rs::error::Unspecified),
+}
+
+/// The PEM blocks of a file, whatever text surrounds them.
+fn pem_blocks(file: &[u8]) -> Vec<pem::Pem> {
+    pem::parse_many(file).unwrap_or_default()
+}
+
+fn to_pem(label: &str, der: &[u8]) -> String {
+    let unix_lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, der), unix_lines)
+}

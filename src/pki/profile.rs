@@ -1,0 +1,91 @@
+//! A certificate's spec, validated and normalised.
+
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+
+use k8s_openapi::jiff::SignedDuration;
+use rustls::pki_types::DnsName;
+
+use crate::api::{
+    matryoshka::{KeyAlgorithm, KubeCertificateSpec, Usage},
+    problem::Problem,
+};
+
+const YEAR: SignedDuration = SignedDuration::from_hours(8760);
+const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(10);
+/// Bounds the rate of renewals, each of which may roll pods.
+const SHORTEST_USE: SignedDuration = SignedDuration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AltName {
+    Dns(String),
+    Ip(IpAddr),
+}
+
+impl AltName {
+    fn parse(text: &str) -> Option<Self> {
+        if let Ok(address) = text.parse() {
+            return Some(Self::Ip(address));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let host = name.strip_prefix("*.").unwrap_or(&name);
+        (DnsName::try_from(host).is_ok() && !host.ends_with('.')).then(|| Self::Dns(name.clone()))
+    }
+}
+
+/// Sets stand for lists, so that reordering a spec reissues nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    pub is_ca: bool,
+    pub common_name: String,
+    pub groups: BTreeSet<String>,
+    pub alt_names: BTreeSet<AltName>,
+    pub usages: BTreeSet<Usage>,
+    pub algorithm: KeyAlgorithm,
+    pub duration: SignedDuration,
+    pub renew_before: SignedDuration,
+}
+
+impl Profile {
+    pub fn new(spec: &KubeCertificateSpec, default_common_name: String) -> Result<Self, Problem> {
+        let duration = parse_duration("spec.duration", &spec.duration)?;
+        let duration = duration.unwrap_or(if spec.is_ca { YEAR * 10 } else { YEAR });
+        if duration < SHORTEST_LIFE || duration > YEAR * 100 {
+            return Err(Problem::invalid("spec.duration", "must be from 10s to 876000h"));
+        }
+        let renew_before = parse_duration("spec.renewBefore", &spec.renew_before)?;
+        let renew_before = renew_before.unwrap_or(SignedDuration::from_secs(duration.as_secs() / 3));
+        if renew_before.is_zero() || renew_before > duration - SHORTEST_USE {
+            let cure = format!("must be at least 1s, and 5s or more below the duration of {duration:#}");
+            return Err(Problem::invalid("spec.renewBefore", cure));
+        }
+        let alt_names = spec.sans.iter().enumerate().map(|(index, text)| {
+            AltName::parse(text).ok_or_else(|| {
+                let cure = format!("{text:?} must be a DNS name or an IP address, without scheme, brackets or port");
+                Problem::invalid(format!("spec.sans[{index}]"), cure)
+            })
+        });
+        Ok(Self {
+            is_ca: spec.is_ca,
+            common_name: spec.common_name.clone().unwrap_or(default_common_name),
+            groups: spec.groups.iter().cloned().collect(),
+            alt_names: alt_names.collect::<Result<_, _>>()?,
+            usages: match spec.usages.as_slice() {
+                _ if spec.is_ca => BTreeSet::new(),
+                [] => [Usage::Server, Usage::Client].into(),
+                usages => usages.iter().copied().collect(),
+            },
+            algorithm: spec.key_algorithm.unwrap_or_default(),
+            duration,
+            renew_before,
+        })
+    }
+}
+
+/// In whole seconds, as certificates count them.
+fn parse_duration(field: &str, text: &Option<String>) -> Result<Option<SignedDuration>, Problem> {
+    let Some(text) = text else { return Ok(None) };
+    let parsed = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
+    let seconds = parsed.and_then(|duration| i64::try_from(Duration::from(duration).as_secs()).ok());
+    let cure = || format!("{text:?} must be a duration in hours, minutes or seconds, such as 8760h or 1h30m");
+    seconds.map(|seconds| Some(SignedDuration::from_secs(seconds))).ok_or_else(|| Problem::invalid(field, cure()))
+}

@@ -1,0 +1,96 @@
+//! Decides whether a certificate still stands, and lays out the files of its Secret.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    Authority, Error, KeyPair, Profile,
+    certificate::Certificate,
+    issue::{BACKDATE, Contents, end_of_life, issue, verify},
+    key::Key,
+};
+
+pub struct Issued {
+    /// `tls.crt`, `tls.key` and `ca.crt`.
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub not_after: Timestamp,
+    /// None while the certificate ends with its issuer: a new one would last no longer.
+    pub renew_at: Option<Timestamp>,
+    /// Why a new certificate was made, if one was.
+    pub cause: Option<&'static str>,
+}
+
+impl KeyPair {
+    /// Others trust this very key, so it must never be replaced.
+    pub fn is_root(&self) -> bool {
+        self.certificate.authority_constraints().is_some() || self.certificate.is_self_issued()
+    }
+}
+
+/// Keeps the current pair if it is what the profile asks for and not yet due, and otherwise issues
+/// another. Generating an RSA key can take seconds.
+pub fn ensure(
+    profile: &Profile,
+    issuer: Option<&Authority>,
+    current: Option<KeyPair>,
+    now: Timestamp,
+) -> Result<Issued, Error> {
+    let issuer = issuer.map(|authority| &authority.0);
+    let cause = match &current {
+        None => Some("there was no usable certificate"),
+        Some(current) => cause_to_reissue(profile, issuer, current, now)?,
+    };
+    let pair = match current {
+        Some(current) if cause.is_none() => current,
+        Some(current) if current.is_root() => issue(profile, current.key, issuer, now)?,
+        _ => issue(profile, Key::generate(profile.algorithm)?, issuer, now)?,
+    };
+    Ok(Issued {
+        files: files(&pair, profile, issuer),
+        not_after: pair.certificate.not_after(),
+        renew_at: renewal_time(profile, issuer, &pair.certificate),
+        cause,
+    })
+}
+
+fn cause_to_reissue(
+    profile: &Profile,
+    issuer: Option<&KeyPair>,
+    current: &KeyPair,
+    now: Timestamp,
+) -> Result<Option<&'static str>, Error> {
+    let certificate = &current.certificate;
+    let issued = certificate.not_before().checked_add(BACKDATE).unwrap_or(Timestamp::MAX);
+    Ok(if !current.is_root() && current.key.algorithm() != Some(profile.algorithm) {
+        Some("the key algorithm changed")
+    } else if !Contents::new(profile, &current.key, issuer)?.match_those_of(certificate) {
+        Some("its names, usages or issuer changed")
+    } else if certificate.not_after() != end_of_life(profile, issuer, issued) {
+        Some("its lifetime changed")
+    } else if renewal_time(profile, issuer, certificate).is_some_and(|due| due <= now) {
+        Some("it was due for renewal")
+    } else if verify(current, profile, &issuer.unwrap_or(current).certificate, now).is_err() {
+        Some("it no longer verified against its issuer")
+    } else {
+        None
+    })
+}
+
+fn renewal_time(profile: &Profile, issuer: Option<&KeyPair>, certificate: &Certificate) -> Option<Timestamp> {
+    let ends_with_issuer = issuer.is_some_and(|issuer| issuer.certificate.not_after() <= certificate.not_after());
+    (!ends_with_issuer).then(|| certificate.not_after() - profile.renew_before)
+}
+
+/// `ca.crt` holds the signing CA alone: its parent would also vouch for the clients of every
+/// sibling CA. `tls.crt` carries the intermediates, for peers that do trust the parent.
+fn files(pair: &KeyPair, profile: &Profile, issuer: Option<&KeyPair>) -> BTreeMap<String, Vec<u8>> {
+    let above = issuer.into_iter().flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.parents));
+    let chain = [&pair.certificate].into_iter().chain(above.filter(|parent| !parent.is_self_issued()));
+    let authority = issuer.filter(|_| !profile.is_ca).unwrap_or(pair);
+    BTreeMap::from([
+        ("tls.crt".into(), chain.map(Certificate::to_pem).collect::<String>().into()),
+        ("tls.key".into(), pair.key.file().to_vec()),
+        ("ca.crt".into(), authority.certificate.to_pem().into()),
+    ])
+}

@@ -1,0 +1,114 @@
+//! KubeCertificate to its Secret.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
+use kube::{ResourceExt, core::ObjectMeta};
+
+use super::{
+    inputs::{Files, Inputs, Source, SourceKind},
+    names::{self, Limit},
+};
+use crate::{
+    api::{
+        matryoshka::KubeCertificate,
+        problem::{Problem, Reason},
+    },
+    pki::{self, Authority, Issued, KeyPair, Profile},
+};
+
+/// Set on a KubeCertificate once its root exists, and holds the Secret's name. It tells a root
+/// that was lost from one not yet made, and survives a restore that drops status and UIDs.
+pub const ROOT_ANNOTATION: &str = "matryoshka.onmetal.de/root-created";
+
+const ISSUER_FIELD: &str = "spec.issuerSecret";
+
+pub struct Plan {
+    metadata: ObjectMeta,
+    profile: Profile,
+    issuer: Option<Source>,
+    pub target: Source,
+    pub ignored: Vec<String>,
+}
+
+pub struct Outcome {
+    pub secret: Secret,
+    pub issued: Issued,
+    /// Whether the Secret must outlive the resource.
+    pub is_root: bool,
+}
+
+impl Plan {
+    pub fn new(certificate: &KubeCertificate) -> Result<Self, Problem> {
+        let spec = &certificate.spec;
+        let target = Source::new(SourceKind::Secret, &spec.secret_name, "spec.secretName")?;
+        let issuer = spec.issuer_secret.as_ref().map(|to| Source::new(SourceKind::Secret, &to.name, ISSUER_FIELD));
+        let issuer = issuer.transpose()?;
+        if issuer.as_ref() == Some(&target) {
+            let cure = "must differ from secretName; leave it out for a self-signed certificate";
+            return Err(Problem::invalid(ISSUER_FIELD, cure));
+        }
+        let profile = Profile::new(spec, names::fit(&certificate.name_any(), Limit::CommonName))?;
+        let ignored = (spec.is_ca && !spec.usages.is_empty()).then(|| "spec.usages: doesn't apply to a CA".into());
+        Ok(Self { metadata: certificate.metadata.clone(), profile, issuer, target, ignored: Vec::from_iter(ignored) })
+    }
+
+    pub fn sources(&self) -> BTreeSet<Source> {
+        self.issuer.iter().cloned().collect()
+    }
+
+    /// `current` is what the target holds, if it exists. This may generate a key, which is slow.
+    pub fn finish(self, inputs: &Inputs<Vec<u8>>, current: Option<&Files>, now: Timestamp) -> Result<Outcome, Problem> {
+        let current = self.current_pair(current)?;
+        let is_root = self.asks_for_root() || current.as_ref().is_some_and(KeyPair::is_root);
+        let signer = self.issuer.as_ref().unwrap_or(&self.target);
+        let unusable =
+            |error: pki::Error| Problem::new(Reason::InvalidIssuer, format!("{ISSUER_FIELD}: {signer}: {error}"));
+        let issuer = match &self.issuer {
+            None => None,
+            Some(source) => {
+                let file = |key| inputs.file(source, key, ISSUER_FIELD);
+                let pair = KeyPair::parse(file("tls.crt")?, file("tls.key")?);
+                Some(pair.and_then(|pair| Authority::new(pair, now)).map_err(unusable)?)
+            }
+        };
+        let issued = pki::ensure(&self.profile, issuer.as_ref(), current, now).map_err(unusable)?;
+        let secret = super::secret(&self.metadata, self.target.name(), "kubernetes.io/tls", issued.files.clone());
+        Ok(Outcome { secret, issued, is_root })
+    }
+
+    fn asks_for_root(&self) -> bool {
+        self.profile.is_ca || self.issuer.is_none()
+    }
+
+    /// None if a new key may be made.
+    fn current_pair(&self, files: Option<&Files>) -> Result<Option<KeyPair>, Problem> {
+        let target = &self.target;
+        let noted = self.metadata.annotations.as_ref().and_then(|all| all.get(ROOT_ANNOTATION));
+        let had_root = noted.is_some_and(|name| name == target.name());
+        let lost = |what: String| {
+            let cure = format!(
+                "Restore it. To start over with a new key, which nothing trusts yet, delete the Secret and remove \
+                 the annotation {ROOT_ANNOTATION}"
+            );
+            Problem::new(Reason::RootLost, format!("{target} held a root key, and {what}. {cure}"))
+        };
+        let Some(files) = files else {
+            return if had_root { Err(lost("is gone".into())) } else { Ok(None) };
+        };
+        let file = |key: &str| files.get(key).map_or(&[][..], Vec::as_slice);
+        match KeyPair::parse(file("tls.crt"), file("tls.key")) {
+            Ok(pair) if pair.is_root() && pair.key.algorithm() != Some(self.profile.algorithm) => {
+                Err(Problem::invalid(
+                    "spec.keyAlgorithm",
+                    format!(
+                        "{target} holds a root key of another type, which is never replaced; change it back or choose a new secretName"
+                    ),
+                ))
+            }
+            Ok(pair) => Ok(Some(pair)),
+            Err(error) if had_root || self.asks_for_root() => Err(lost(format!("now {error}"))),
+            Err(_) => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The flags of kube-controller-manager.
+
+use super::{Component, Overlays, Process, probes::Health};
+use crate::api::{
+    matryoshka::{ComponentSpec, ControllerCredentials, KubeControllerManager, SigningSecret},
+    problem::Problem,
+};
+
+impl Component for KubeControllerManager {
+    const BINARY: &str = "kube-controller-manager";
+
+    fn common(&self) -> &ComponentSpec {
+        &self.spec.component
+    }
+
+    fn overlays(&self) -> Overlays {
+        Overlays::new(&self.spec.overlay, |spec| (spec.pod, spec.controller_manager_container))
+    }
+
+    fn configure(&self, process: &mut Process) -> Result<Health, Problem> {
+        let spec = &self.spec;
+        let kubeconfig = ("spec.generic.kubeconfigSecret", &spec.generic.kubeconfig_secret);
+        process.elected_client(kubeconfig, &spec.authentication, &spec.authorization)?;
+        process.flags.set_list("controllers", "spec.generic.controllers", &spec.generic.controllers)?;
+        process.flags.set("cluster-name", &spec.shared.cluster_name);
+        let own_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;
+        process.flags.set("use-service-account-credentials", own_accounts);
+
+        if let Some(accounts) = &spec.service_account_controller {
+            process.selected(
+                "spec.serviceAccountController.privateKeySecret",
+                "service-account-private-key",
+                &accounts.private_key_secret,
+                ("service-account-private-key-file", "tls.key"),
+            )?;
+            process.selected(
+                "spec.serviceAccountController.rootCertificateSecret",
+                "service-account-root-ca",
+                &accounts.root_certificate_secret,
+                ("root-ca-file", "tls.crt"),
+            )?;
+        }
+        if let Some(secret) = spec.csr_signing_controller.as_ref().and_then(|each| each.cluster_signing_secret.as_ref())
+        {
+            signer(process, secret)?;
+        }
+        Ok(Health::of_client(&process.flags, 10257, "/healthz", "/healthz"))
+    }
+}
+
+fn signer(process: &mut Process, secret: &SigningSecret) -> Result<(), Problem> {
+    let certificate = secret.certificate_key.as_deref().unwrap_or("ca.crt");
+    let flags = [("cluster-signing-cert-file", certificate), ("cluster-signing-key-file", "tls.key")];
+    // The binary refuses these two beside the files of a single signer.
+    let per_signer = process.flags.user_sets_any(|name| {
+        name.starts_with("cluster-signing-") && name.ends_with("-file") && flags.iter().all(|(ours, _)| name != *ours)
+    });
+    let flags = if per_signer { &[][..] } else { &flags };
+    process.secret("spec.csrSigningController.clusterSigningSecret", "cluster-signing", &secret.name, flags)
+}

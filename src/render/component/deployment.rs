@@ -1,0 +1,220 @@
+//! The one place where a component's Deployment is put together.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use k8s_openapi::{
+    api::{
+        apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment},
+        core::v1::{
+            Capabilities, Container, PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, SecurityContext,
+        },
+    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
+use kube::core::{ObjectMeta, Selector, SelectorExt};
+
+use super::{Component, Overlays, Process, authentication, probes};
+use crate::{
+    api::{
+        matryoshka::{ContainerOverlay, OverlayMetadata},
+        problem::Problem,
+    },
+    render::{
+        Settings, flags,
+        inputs::{Inputs, Source},
+        names::{self, APP_LABEL},
+        overlay,
+        references::{self, Reference},
+    },
+};
+
+const CHECKSUM_ANNOTATION: &str = "matryoshka.onmetal.de/checksum";
+const NON_ROOT_ID: i64 = 65532;
+
+/// A Deployment that lacks only the checksum of the Secrets and ConfigMaps that its pods read.
+pub struct Plan {
+    deployment: Deployment,
+    required: Vec<Reference>,
+    read: Vec<Reference>,
+    pub selector: String,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+}
+
+impl Plan {
+    pub fn new<C: Component>(component: &C, settings: &Settings) -> Result<Self, Problem> {
+        let Overlays { metadata, pod: pod_overlay, container: container_overlay } = component.overlays();
+        let mut process = Process::new(component.common())?;
+        let health = component.configure(&mut process)?;
+        let mut ignored = ignored_fields(&process, &metadata);
+        let mut pod = pod(component, &mut process, &health, container_overlay, settings)?;
+        overlay::merge_pod(&mut pod, pod_overlay)?;
+        ignored.append(&mut process.ignored);
+
+        let (labels, selector) = labels_and_selector(component, &metadata)?;
+        let selector_text = check_selector(&selector, &labels)?;
+        let mut pod_annotations = metadata.annotations.clone().unwrap_or_default();
+        pod_annotations.append(&mut process.annotations);
+        let read = references::of(&pod)?;
+        let pod_metadata = ObjectMeta {
+            labels: Some(labels.clone()),
+            annotations: Some(pod_annotations),
+            finalizers: metadata.finalizers,
+            ..Default::default()
+        };
+        let deployment = Deployment {
+            metadata: ObjectMeta {
+                name: Some(component.deployment_name()),
+                namespace: component.meta().namespace.clone(),
+                labels: Some(labels),
+                annotations: metadata.annotations,
+                ..Default::default()
+            },
+            spec: Some(DeploymentSpec {
+                replicas: Some(component.common().replicas),
+                selector,
+                strategy: Some(surge_first()),
+                template: PodTemplateSpec { metadata: Some(pod_metadata), spec: Some(pod) },
+                ..Default::default()
+            }),
+            status: None,
+        };
+        Ok(Self { deployment, required: process.required, read, selector: selector_text, ignored })
+    }
+
+    pub fn sources(&self) -> BTreeSet<Source> {
+        self.read.iter().map(|reference| reference.source.clone()).collect()
+    }
+
+    pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
+        // First the typed fields, so that a missing Secret is reported under the field that names it.
+        references::check(&self.required, digests)?;
+        references::check(&self.read, digests)?;
+        let template = self.deployment.spec.get_or_insert_default().template.metadata.get_or_insert_default();
+        let checksum = references::checksum(&self.read, digests);
+        template.annotations.get_or_insert_default().insert(CHECKSUM_ANNOTATION.into(), checksum);
+        Ok(self.deployment)
+    }
+}
+
+fn ignored_fields(process: &Process, metadata: &OverlayMetadata) -> Vec<String> {
+    let removals = process.flags.idle_removals(&[authentication::FILE_FLAG]);
+    let removals = removals.map(|name| format!("spec.removeArgs: we set no flag {name:?} here"));
+    let identity = [("name", &metadata.name), ("namespace", &metadata.namespace)].into_iter();
+    let identity = identity.filter(|(_, value)| value.is_some());
+    removals
+        .chain(identity.map(|(field, _)| format!("spec.overlay.metadata.{field}: the resource's own is used")))
+        .collect()
+}
+
+/// An old pod stops only once its replacement is ready.
+fn surge_first() -> DeploymentStrategy {
+    DeploymentStrategy {
+        type_: Some("RollingUpdate".into()),
+        rolling_update: Some(RollingUpdateDeployment {
+            max_surge: Some(IntOrString::Int(1)),
+            max_unavailable: Some(IntOrString::Int(0)),
+        }),
+    }
+}
+
+fn pod<C: Component>(
+    component: &C,
+    process: &mut Process,
+    health: &probes::Health,
+    container_overlay: ContainerOverlay,
+    settings: &Settings,
+) -> Result<PodSpec, Problem> {
+    let probes = probes::plan(process, health)?;
+    let variables: Vec<&str> =
+        container_overlay.additional_env.iter().flatten().map(|each| each.name.as_str()).collect();
+    let arguments = process.flags.arguments().map(|argument| flags::escape(&argument, &variables));
+    let official_image = || format!("registry.k8s.io/{}:{}", C::BINARY, process.version.tag);
+    let mut main = Container {
+        image: Some(component.common().image.clone().unwrap_or_else(official_image)),
+        command: Some([format!("/usr/local/bin/{}", C::BINARY)].into_iter().chain(arguments).collect()),
+        ports: probes.port.map(|port| vec![port]),
+        readiness_probe: probes.readiness,
+        liveness_probe: probes.liveness,
+        volume_mounts: Some(process.mounts.clone()),
+        ..restricted_container(C::BINARY, &process.capabilities)
+    };
+    overlay::merge_container(&mut main, container_overlay);
+
+    // It has the main container's mounts, to read the token file, and its resources, which cost
+    // an init container nothing and satisfy a quota.
+    let helper = probes.helper_arguments.map(|arguments| Container {
+        image: Some(settings.helper_image.clone()),
+        args: Some(arguments.iter().map(|argument| flags::escape(argument, &[])).collect()),
+        volume_mounts: main.volume_mounts.clone(),
+        resources: main.resources.clone(),
+        ..restricted_container("matryoshka-helper", &[])
+    });
+    let delay =
+        process.flags.value("shutdown-delay-duration").and_then(|text| text.parse::<kube::core::Duration>().ok());
+    let delay = delay.map_or(0, |delay| Duration::from(delay).as_secs().min(3600).cast_signed());
+    Ok(PodSpec {
+        containers: vec![main],
+        init_containers: helper.map(|helper| vec![helper]),
+        volumes: Some(process.volumes.clone()),
+        automount_service_account_token: Some(false),
+        termination_grace_period_seconds: Some(delay + 30),
+        security_context: Some(PodSecurityContext {
+            run_as_non_root: Some(true),
+            run_as_user: Some(NON_ROOT_ID),
+            run_as_group: Some(NON_ROOT_ID),
+            fs_group: Some(NON_ROOT_ID),
+            seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None }),
+            ..Default::default()
+        }),
+        ..Default::default()
+    })
+}
+
+fn restricted_container(name: &str, capabilities: &[String]) -> Container {
+    Container {
+        name: name.into(),
+        // Puts a crashed binary's last words in the pod's status, so we need no right to read logs.
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        security_context: Some(SecurityContext {
+            allow_privilege_escalation: Some(false),
+            read_only_root_filesystem: Some(true),
+            capabilities: Some(Capabilities {
+                add: (!capabilities.is_empty()).then(|| capabilities.to_vec()),
+                drop: Some(vec!["ALL".into()]),
+            }),
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+type Labels = BTreeMap<String, String>;
+
+fn labels_and_selector(
+    component: &impl Component,
+    metadata: &OverlayMetadata,
+) -> Result<(Labels, LabelSelector), Problem> {
+    let ours = Labels::from([(APP_LABEL.into(), component.app_label())]);
+    let default = || LabelSelector { match_labels: Some(ours.clone()), match_expressions: None };
+    let selector = component.common().selector.clone().unwrap_or_else(default);
+    names::check_labels("spec.selector.matchLabels", selector.match_labels.iter().flatten())?;
+    names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
+    let labels = selector.match_labels.iter().chain(&metadata.labels).chain([&ours]).flat_map(Labels::clone).collect();
+    Ok((labels, selector))
+}
+
+/// Returns the selector as text.
+fn check_selector(selector: &LabelSelector, labels: &Labels) -> Result<String, Problem> {
+    let selector = Selector::try_from(selector.clone()).map_err(|error| Problem::invalid("spec.selector", error))?;
+    if selector.selects_all() || !selector.matches(labels) {
+        return Err(Problem::invalid(
+            "spec.selector",
+            format!("must select by the pods' labels, which are {labels:?}"),
+        ));
+    }
+    Ok(selector.to_string())
+}

@@ -1,0 +1,61 @@
+//! The three component kinds to their Deployments.
+
+mod api_server;
+mod authentication;
+mod controller_manager;
+mod deployment;
+mod probes;
+mod process;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+mod version;
+
+pub use deployment::Plan;
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Resource, ResourceExt};
+use process::Process;
+
+use super::names::{self, Limit};
+use crate::api::{
+    matryoshka::{ComponentSpec, ContainerOverlay, Overlay, OverlayMetadata, PodOverlay},
+    problem::Problem,
+};
+
+/// What sets one component kind apart. All else is in [`Plan`].
+pub trait Component: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Sized {
+    /// Names the image, the command and the container.
+    const BINARY: &str;
+
+    fn common(&self) -> &ComponentSpec;
+
+    fn overlays(&self) -> Overlays;
+
+    /// Adds the kind's flags and files, and says how to probe the result.
+    fn configure(&self, process: &mut Process) -> Result<probes::Health, Problem>;
+
+    fn deployment_name(&self) -> String {
+        names::fit(&self.name_any(), Limit::Deployment)
+    }
+
+    fn app_label(&self) -> String {
+        names::app_label(&Self::kind(&()), &self.name_any())
+    }
+}
+
+pub struct Overlays {
+    metadata: OverlayMetadata,
+    pod: PodOverlay,
+    container: ContainerOverlay,
+}
+
+impl Overlays {
+    fn new<Spec: Clone + Default>(
+        overlay: &Option<Overlay<Spec>>,
+        split: impl FnOnce(Spec) -> (PodOverlay, Option<ContainerOverlay>),
+    ) -> Self {
+        let overlay = overlay.clone().unwrap_or_default();
+        let (pod, container) = split(overlay.spec.unwrap_or_default());
+        Self { metadata: overlay.metadata.unwrap_or_default(), pod, container: container.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,141 @@
+//! Probes on the component's own container, derived from its final flags.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use k8s_openapi::{
+    api::core::v1::{ContainerPort, ExecAction, HTTPGetAction, Probe, TCPSocketAction},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+
+use super::Process;
+use crate::{
+    api::problem::Problem,
+    render::{flags::Flags, names},
+};
+
+pub struct Health {
+    /// Where the binary listens without `--secure-port`.
+    pub default_port: u16,
+    pub ready: &'static str,
+    pub live: &'static str,
+    pub access: Access,
+}
+
+/// What it takes to read the health paths.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Anonymous,
+    /// A static token, which the helper makes up inside the pod.
+    Token,
+    /// Nothing that we could hold, so only the port can be probed.
+    Closed,
+}
+
+impl Health {
+    pub fn of_client(flags: &Flags, default_port: u16, ready: &'static str, live: &'static str) -> Self {
+        const OPEN_PATHS: &str = "authorization-always-allow-paths";
+        let covers =
+            |path: &str, open: &str| open.strip_suffix('*').map_or(open == path, |start| path.starts_with(start));
+        let is_open =
+            |path| !flags.user_sets(OPEN_PATHS) || flags.items(OPEN_PATHS).iter().any(|open| covers(path, open));
+        let access = if is_open(ready) && is_open(live) { Access::Anonymous } else { Access::Closed };
+        Self { default_port, ready, live, access }
+    }
+}
+
+#[derive(Default)]
+pub struct Probes {
+    pub port: Option<ContainerPort>,
+    pub readiness: Option<Probe>,
+    pub liveness: Option<Probe>,
+    /// The arguments of the init container that puts the helper in place, if the probes need it.
+    pub helper_arguments: Option<Vec<String>>,
+}
+
+pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
+    let port = match process.flags.value("secure-port").map(str::parse::<u16>) {
+        None => health.default_port,
+        Some(Ok(0)) => {
+            process.ignored.push("probes: there are none, as --secure-port=0 turns the health endpoints off".into());
+            return Ok(Probes::default());
+        }
+        Some(Ok(port)) => port,
+        Some(Err(_)) => return Err(Problem::invalid("spec.extraArgs", "--secure-port must be a number up to 65535")),
+    };
+    let bound = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
+    let bound = bound.filter(|address| !address.is_unspecified());
+    let needs_helper = health.access == Access::Token || (bound.is_some() && health.access == Access::Anonymous);
+    let helper_arguments = needs_helper.then(|| install_helper(process, health.access));
+
+    let action = |path: &str| {
+        let target = IntOrString::Int(port.into());
+        if needs_helper {
+            let address = SocketAddr::new(bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+            let program = format!("{}/matryoshka", names::mount_path(PROGRAM_SLOT));
+            let mut command = vec![
+                program,
+                "helper".into(),
+                "probe".into(),
+                format!("--address={address}"),
+                format!("--path={path}"),
+            ];
+            command.extend((health.access == Access::Token).then(token_directory_flag));
+            Probe { exec: Some(ExecAction { command: Some(command) }), ..Default::default() }
+        } else if health.access == Access::Closed {
+            Probe { tcp_socket: Some(TCPSocketAction { port: target, host: None }), ..Default::default() }
+        } else {
+            let get = HTTPGetAction {
+                path: Some(path.into()),
+                port: target,
+                scheme: Some("HTTPS".into()),
+                ..Default::default()
+            };
+            Probe { http_get: Some(get), ..Default::default() }
+        }
+    };
+    Ok(Probes {
+        port: Some(ContainerPort {
+            name: Some("https".into()),
+            container_port: port.into(),
+            protocol: Some("TCP".into()),
+            ..Default::default()
+        }),
+        // The period decides how soon a new pod serves. Starting a process for each probe costs more.
+        readiness: Some(Probe {
+            period_seconds: Some(if needs_helper { 2 } else { 1 }),
+            timeout_seconds: Some(5),
+            failure_threshold: Some(3),
+            ..action(health.ready)
+        }),
+        // Two minutes to start, and then one minute of silence, before a restart.
+        liveness: Some(Probe {
+            initial_delay_seconds: Some(60),
+            period_seconds: Some(10),
+            timeout_seconds: Some(10),
+            failure_threshold: Some(6),
+            ..action(health.live)
+        }),
+        helper_arguments,
+    })
+}
+
+const PROGRAM_SLOT: &str = "helper";
+const TOKEN_SLOT: &str = "helper-token";
+
+fn token_directory_flag() -> String {
+    format!("--token-directory={}", names::mount_path(TOKEN_SLOT))
+}
+
+fn install_helper(process: &mut Process, access: Access) -> Vec<String> {
+    process.scratch(PROGRAM_SLOT, names::mount_path(PROGRAM_SLOT), false);
+    let mut arguments =
+        vec!["helper".into(), "install".into(), format!("--directory={}", names::mount_path(PROGRAM_SLOT))];
+    if access == Access::Token {
+        process.scratch(TOKEN_SLOT, names::mount_path(TOKEN_SLOT), true);
+        arguments.push(token_directory_flag());
+        let theirs = process.flags.value("token-auth-file").filter(|path| !path.is_empty());
+        arguments.extend(theirs.map(|path| format!("--token-auth-file={path}")));
+        process.flags.force("token-auth-file", format!("{}/token.csv", names::mount_path(TOKEN_SLOT)));
+    }
+    arguments
+}

@@ -1,0 +1,144 @@
+//! Collects a binary's flags together with the files that they name.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, ObjectFieldSelector, SecretVolumeSource,
+    Volume, VolumeMount,
+};
+use serde_json::Value;
+
+use super::version::Version;
+use crate::{
+    api::{
+        GROUP,
+        matryoshka::{ComponentSpec, DelegatedAuthentication, DelegatedAuthorization, SecretSelector},
+        problem::Problem,
+    },
+    render::{
+        flags::Flags,
+        inputs::{Source, SourceKind},
+        names,
+        references::Reference,
+    },
+};
+
+/// Well below the 256 KiB that all of a pod's annotations may take.
+const LARGEST_INLINE_FILE: usize = 64 * 1024;
+
+pub struct Process {
+    pub version: Version,
+    pub flags: Flags,
+    pub volumes: Vec<Volume>,
+    pub mounts: Vec<VolumeMount>,
+    pub annotations: BTreeMap<String, String>,
+    /// The keys that our flags name, under the fields that chose them.
+    pub required: Vec<Reference>,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+    pub capabilities: Vec<String>,
+}
+
+impl Process {
+    pub fn new(spec: &ComponentSpec) -> Result<Self, Problem> {
+        let mut flags = Flags::new(&spec.extra_args, &spec.remove_args)?;
+        flags.set("bind-address", "0.0.0.0");
+        flags.set_switches("feature-gates", "spec.featureGates", &spec.feature_gates)?;
+        Ok(Self {
+            version: Version::parse(&spec.version)?,
+            flags,
+            volumes: Vec::new(),
+            mounts: Vec::new(),
+            annotations: BTreeMap::new(),
+            required: Vec::new(),
+            ignored: Vec::new(),
+            capabilities: Vec::new(),
+        })
+    }
+
+    /// Mounts a Secret, and points each flag at its key.
+    pub fn secret(&mut self, field: &str, slot: &str, name: &str, flags: &[(&str, &str)]) -> Result<(), Problem> {
+        let source = Source::new(SourceKind::Secret, name, field)?;
+        let mut keys = Vec::new();
+        for (flag, key) in flags {
+            names::check_data_key(field, key)?;
+            self.flags.set(flag, format!("{}/{key}", names::mount_path(slot)));
+            if !self.flags.user_sets(flag) && !self.flags.user_removes(flag) {
+                keys.push(key.to_string());
+            }
+        }
+        self.required.push(Reference { source, keys: Some(keys), optional: false, field: field.into() });
+        let secret = SecretVolumeSource { secret_name: Some(name.into()), ..Default::default() };
+        self.mount(slot, names::mount_path(slot), Volume { secret: Some(secret), ..Default::default() });
+        Ok(())
+    }
+
+    /// [`Self::secret`] for one key that the user may choose, if the selector is given.
+    pub fn selected<'a>(
+        &mut self,
+        field: &str,
+        slot: &str,
+        selector: impl Into<Option<&'a SecretSelector>>,
+        (flag, default_key): (&str, &str),
+    ) -> Result<(), Problem> {
+        let Some(selector) = selector.into() else { return Ok(()) };
+        self.secret(field, slot, &selector.name, &[(flag, selector.key_or(default_key))])
+    }
+
+    /// Hands the binary a file that holds no secret. It travels in the pod's own annotations, so
+    /// old pods keep the old file when a new one turns out to be bad.
+    pub fn inline(&mut self, field: &str, flag: &str, contents: &Value) -> Result<(), Problem> {
+        let (annotation, contents) = (format!("{GROUP}/{flag}"), contents.to_string());
+        if contents.len() > LARGEST_INLINE_FILE {
+            return Err(Problem::invalid(field, "must be at most 64 KiB; mount a larger file through the overlay"));
+        }
+        let field_path = format!("metadata.annotations['{annotation}']");
+        let file = DownwardAPIVolumeFile {
+            path: "config.json".into(),
+            field_ref: Some(ObjectFieldSelector { field_path, api_version: Some("v1".into()) }),
+            ..Default::default()
+        };
+        self.flags.set(flag, format!("{}/{}", names::mount_path(flag), file.path));
+        self.annotations.insert(annotation, contents);
+        let files = DownwardAPIVolumeSource { items: Some(vec![file]), ..Default::default() };
+        self.mount(flag, names::mount_path(flag), Volume { downward_api: Some(files), ..Default::default() });
+        Ok(())
+    }
+
+    /// A writable directory in a pod whose root is read-only.
+    pub fn scratch(&mut self, slot: &str, path: String, in_memory: bool) {
+        let directory = EmptyDirVolumeSource { medium: in_memory.then(|| "Memory".into()), size_limit: None };
+        self.mount(slot, path, Volume { empty_dir: Some(directory), ..Default::default() });
+    }
+
+    fn mount(&mut self, slot: &str, mount_path: String, volume: Volume) {
+        let name = names::volume(slot);
+        self.mounts.push(VolumeMount { name: name.clone(), mount_path, ..Default::default() });
+        self.volumes.push(Volume { name, ..volume });
+    }
+
+    /// What the controller manager and the scheduler share: both are elected clients of the API
+    /// server, which they ask about their own callers.
+    pub fn elected_client(
+        &mut self,
+        (field, kubeconfig): (&str, &SecretSelector),
+        authentication: &Option<DelegatedAuthentication>,
+        authorization: &Option<DelegatedAuthorization>,
+    ) -> Result<(), Problem> {
+        self.flags.set("leader-elect", true);
+        self.flags.set("v", 2);
+        if let Some(authentication) = authentication {
+            self.flags.set("authentication-skip-lookup", authentication.skip_lookup);
+        }
+        let authentication = authentication.as_ref().map(|each| &each.kubeconfig_secret);
+        let authorization = authorization.as_ref().map(|each| &each.kubeconfig_secret);
+        for (field, slot, selector) in [
+            (field, "kubeconfig", Some(kubeconfig)),
+            ("spec.authentication.kubeconfigSecret", "authentication-kubeconfig", authentication),
+            ("spec.authorization.kubeconfigSecret", "authorization-kubeconfig", authorization),
+        ] {
+            self.selected(field, slot, selector, (slot, "kubeconfig"))?;
+        }
+        Ok(())
+    }
+}

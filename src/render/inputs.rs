@@ -1,0 +1,89 @@
+//! The Secrets and ConfigMaps that a plan needs, and their contents once someone has read them.
+
+use std::{collections::BTreeMap, fmt};
+
+use aws_lc_rs::digest;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+
+use super::names;
+use crate::api::problem::{Problem, Reason};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum SourceKind {
+    Secret,
+    ConfigMap,
+}
+
+/// An object in the resource's own namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub kind: SourceKind,
+    name: String,
+}
+
+impl Source {
+    pub fn new(kind: SourceKind, name: &str, field: &str) -> Result<Self, Problem> {
+        names::check_object_name(field, name)?;
+        Ok(Self { kind, name: name.into() })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?} {:?}", self.kind, self.name)
+    }
+}
+
+pub type Files = BTreeMap<String, Vec<u8>>;
+/// Stands in for [`Files`] where it only matters that they exist and whether they changed.
+pub type Digests = BTreeMap<String, [u8; 32]>;
+
+pub fn secret_files(secret: Secret) -> Files {
+    let binary = secret.data.into_iter().flatten().map(|(key, file)| (key, file.0));
+    binary.chain(secret.string_data.into_iter().flatten().map(|(key, text)| (key, text.into()))).collect()
+}
+
+pub fn config_map_files(map: ConfigMap) -> Files {
+    let binary = map.binary_data.into_iter().flatten().map(|(key, file)| (key, file.0));
+    binary.chain(map.data.into_iter().flatten().map(|(key, text)| (key, text.into()))).collect()
+}
+
+pub fn digests(files: &Files) -> Digests {
+    files.iter().map(|(key, file)| (key.clone(), sha256(file))).collect()
+}
+
+/// The sources that exist, of those that a plan asked for.
+pub struct Inputs<File>(pub BTreeMap<Source, BTreeMap<String, File>>);
+
+impl<File> Inputs<File> {
+    pub fn all(&self, source: &Source, field: &str) -> Result<&BTreeMap<String, File>, Problem> {
+        let reason = match source.kind {
+            SourceKind::Secret => Reason::SecretMissing,
+            SourceKind::ConfigMap => Reason::ConfigMapMissing,
+        };
+        let missing = || Problem::new(reason, format!("{field}: {source} doesn't exist; create it or name another"));
+        self.0.get(source).ok_or_else(missing)
+    }
+
+    pub fn file(&self, source: &Source, key: &str, field: &str) -> Result<&File, Problem> {
+        let files = self.all(source, field)?;
+        files.get(key).ok_or_else(|| {
+            let present: Vec<&String> = files.keys().take(10).collect();
+            Problem::new(Reason::KeyMissing, format!("{field}: {source} has no key {key:?}; it has {present:?}"))
+        })
+    }
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hash = [0; 32];
+    hash.copy_from_slice(digest::digest(&digest::SHA256, bytes).as_ref());
+    hash
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,130 @@
+//! Every name that we derive, and the limits that Kubernetes puts on names.
+
+use std::fmt::Display;
+
+use super::inputs::{hex, sha256};
+use crate::api::problem::Problem;
+
+/// On a component's Deployment and pods. Users' Services select on it.
+pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Limit {
+    Label = 63,
+    CommonName = 64,
+    /// Leaves room for the suffix of a ReplicaSet.
+    Deployment = 242,
+}
+
+/// The name itself if it fits, or else its start and a hash of the whole.
+pub fn fit(name: &str, limit: Limit) -> String {
+    const HASH: usize = 10;
+    if name.len() <= limit as usize {
+        return name.into();
+    }
+    let start = &name[..name.floor_char_boundary(limit as usize - HASH - 1)];
+    format!("{}-{}", start.trim_end_matches(['-', '.']), &hex(&sha256(name.as_bytes()))[..HASH])
+}
+
+pub fn app_label(kind: &str, name: &str) -> String {
+    fit(&format!("{}-{name}", kind.to_lowercase()), Limit::Label)
+}
+
+pub fn volume(slot: &str) -> String {
+    format!("matryoshka-onmetal-de-{slot}")
+}
+
+pub fn mount_path(slot: &str) -> String {
+    format!("/srv/kubernetes/{slot}")
+}
+
+/// Text from a spec becomes part of a URL only after it has passed this.
+pub fn check_object_name(field: impl Display, name: &str) -> Result<(), Problem> {
+    if name.is_empty() {
+        return Err(Problem::invalid(field, "a name is required"));
+    }
+    if !is_subdomain(name) {
+        let rule = "use at most 253 lower-case letters, digits, '-' and '.', with a letter or digit at each end";
+        return Err(Problem::invalid(field, format!("{name:?} is not a valid name: {rule}")));
+    }
+    Ok(())
+}
+
+pub fn check_data_key(field: impl Display, key: &str) -> Result<(), Problem> {
+    if key.is_empty() || key.len() > 253 || key == "." || key.starts_with("..") || !key.chars().all(is_name_character) {
+        return Err(Problem::invalid(
+            field,
+            format!("{key:?} is not a valid key: use letters, digits, '-', '_' and '.'"),
+        ));
+    }
+    Ok(())
+}
+
+pub fn check_labels<'a>(
+    field: &str,
+    labels: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> Result<(), Problem> {
+    let is_word = |text: &str| text.len() <= 63 && has_plain_ends(text) && text.chars().all(is_name_character);
+    for (key, value) in labels {
+        let key_is_valid =
+            key.split_once('/').map_or(is_word(key), |(prefix, name)| is_subdomain(prefix) && is_word(name));
+        if !key_is_valid || !(value.is_empty() || is_word(value)) {
+            let rule = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+            return Err(Problem::invalid(field, format!("{key:?}: {value:?} is not a valid label: {rule}")));
+        }
+    }
+    Ok(())
+}
+
+fn is_subdomain(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    name.len() <= 253 && name.split('.').all(|part| has_plain_ends(part) && part.chars().all(allowed))
+}
+
+fn has_plain_ends(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.ends_with(|c: char| c.is_ascii_alphanumeric())
+}
+
+fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    #[test]
+    fn a_name_that_fits_is_kept() {
+        assert_eq!(app_label("KubeAPIServer", "1st.example"), "kubeapiserver-1st.example");
+        assert_eq!(fit(&"a".repeat(63), Limit::Label), "a".repeat(63));
+    }
+
+    #[test]
+    fn the_shortened_form_never_changes_because_selectors_hold_it() {
+        assert_eq!(fit(&"a".repeat(64), Limit::Label), format!("{}-ffe054fe7a", "a".repeat(52)));
+    }
+
+    #[test]
+    fn names_that_could_leave_the_namespace_are_refused() {
+        for name in ["", "..", "../other/secrets/x", "a/b", "a?watch=1", "A", "a..b", "-a"] {
+            assert!(check_object_name("spec.x", name).unwrap_err().message.starts_with("spec.x: "), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn shortened_names_are_valid_and_distinct(stem in "[a-z0-9]([.-]?[a-z0-9]){0,125}") {
+            let (first, second) = (format!("{stem}a"), format!("{stem}b"));
+            for limit in [Limit::Label, Limit::CommonName, Limit::Deployment] {
+                let short = fit(&first, limit);
+                prop_assert!(short.len() <= limit as usize && is_subdomain(&short), "{short}");
+                prop_assert_ne!(short, fit(&second, limit));
+            }
+        }
+    }
+}

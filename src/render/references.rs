@@ -1,0 +1,93 @@
+//! Finds every Secret and ConfigMap that a finished pod reads, and sums up their contents.
+
+use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, Volume};
+
+use super::inputs::{
+    Inputs, Source,
+    SourceKind::{self, ConfigMap, Secret},
+    hex, sha256,
+};
+use crate::api::problem::Problem;
+
+#[derive(Debug)]
+pub struct Reference {
+    pub source: Source,
+    /// None if the pod gets every key.
+    pub keys: Option<Vec<String>>,
+    pub optional: bool,
+    /// Where the user wrote it.
+    pub field: String,
+}
+
+/// Kind, name, keys and whether it is optional, as the pod gives them.
+type Use<'a> = (SourceKind, &'a str, Option<Vec<String>>, Option<bool>);
+
+pub fn of(pod: &PodSpec) -> Result<Vec<Reference>, Problem> {
+    let volumes = pod.volumes.iter().flatten().map(|volume| (format!("volume {:?}", volume.name), in_volume(volume)));
+    let containers = pod.containers.iter().chain(pod.init_containers.iter().flatten());
+    let environments = containers.map(|each| (format!("environment of {:?}", each.name), in_environment(each)));
+    let mut references = Vec::new();
+    for (place, uses) in volumes.chain(environments) {
+        let field = format!("spec.overlay.spec, {place}");
+        for (kind, name, keys, optional) in uses {
+            let source = Source::new(kind, name, &field)?;
+            references.push(Reference { source, keys, optional: optional == Some(true), field: field.clone() });
+        }
+    }
+    Ok(references)
+}
+
+fn in_volume(volume: &Volume) -> Vec<Use<'_>> {
+    let keys = |items: &Option<Vec<KeyToPath>>| {
+        items
+            .as_ref()
+            .filter(|items| !items.is_empty())
+            .map(|items| items.iter().map(|item| item.key.clone()).collect())
+    };
+    let mut uses = Vec::new();
+    if let Some(secret) = &volume.secret {
+        uses.push((Secret, secret.secret_name.as_deref().unwrap_or_default(), keys(&secret.items), secret.optional));
+    }
+    uses.extend(volume.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
+    for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+        uses.extend(part.secret.iter().map(|each| (Secret, each.name.as_str(), keys(&each.items), each.optional)));
+        uses.extend(part.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
+    }
+    uses
+}
+
+fn in_environment(container: &Container) -> Vec<Use<'_>> {
+    let only = |key: &String| Some(vec![key.clone()]);
+    let mut uses = Vec::new();
+    for from in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
+        uses.extend(from.secret_key_ref.iter().map(|to| (Secret, to.name.as_str(), only(&to.key), to.optional)));
+        uses.extend(from.config_map_key_ref.iter().map(|to| (ConfigMap, to.name.as_str(), only(&to.key), to.optional)));
+    }
+    for from in container.env_from.iter().flatten() {
+        uses.extend(from.secret_ref.iter().map(|to| (Secret, to.name.as_str(), None, to.optional)));
+        uses.extend(from.config_map_ref.iter().map(|to| (ConfigMap, to.name.as_str(), None, to.optional)));
+    }
+    uses
+}
+
+/// Fails if a pod couldn't start for want of one of these.
+pub fn check(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), Problem> {
+    for Reference { source, keys, field, .. } in references.iter().filter(|each| !each.optional) {
+        inputs.all(source, field)?;
+        keys.iter().flatten().try_for_each(|key| inputs.file(source, key, field).map(drop))?;
+    }
+    Ok(())
+}
+
+/// Changes exactly when something that the pod reads changes.
+pub fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
+    let mut summary = String::new();
+    for Reference { source, keys, .. } in references {
+        for (key, digest) in inputs.0.get(source).into_iter().flatten() {
+            if keys.as_ref().is_none_or(|keys| keys.contains(key)) {
+                summary += &format!("{source} {key} {}\n", hex(digest));
+            }
+        }
+    }
+    hex(&sha256(summary.as_bytes()))
+}
