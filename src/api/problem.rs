@@ -35,7 +35,8 @@ impl Reason {
 
     /// Whether the cause can go away without any of our watches seeing it.
     pub fn needs_retry(self) -> bool {
-        matches!(self, Reason::NotOwned | Reason::Rejected | Reason::RequestFailed)
+        use Reason::*;
+        matches!(self, NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer)
     }
 }
 

@@ -19,3 +19,9 @@ pub struct Status<Details> {
     #[serde(flatten)]
     pub details: Details,
 }
+
+impl<Details> Status<Details> {
+    pub fn ready(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == "Ready")
+    }
+}

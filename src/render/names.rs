@@ -7,6 +7,8 @@ use crate::api::problem::Problem;
 
 /// On a component's Deployment and pods. Users' Services select on it.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
+/// Holds `Kind/name`. It stands in for an owner reference on roots, and after a restore or an orphaning delete.
+pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {

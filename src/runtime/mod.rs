@@ -1,1 +1,97 @@
+//! What every controller needs, once: watching, driving passes, writing, reporting and electing.
 
+mod cache;
+mod driver;
+pub mod endpoints;
+mod halt;
+pub mod lease;
+pub mod metrics;
+mod ownership;
+mod pass;
+mod report;
+mod sources;
+mod topics;
+
+use std::{sync::Arc, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+pub use cache::{Cache, Summary};
+pub use driver::{Controller, drive};
+pub use halt::Halt;
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject},
+};
+use metrics::Metrics;
+pub use ownership::{Claim, Lifetime};
+pub use pass::Pass;
+pub use report::{Report, Truth};
+pub use sources::watch_sources;
+use tokio::sync::RwLock;
+use topics::Topics;
+
+pub struct Runtime {
+    client: Client,
+    /// The one namespace to serve, or all.
+    namespace: Option<String>,
+    topics: Arc<Topics>,
+    metrics: Arc<Metrics>,
+    /// Passes hold it for reading, so that shutting down can wait for them and stop more.
+    running: RwLock<()>,
+    /// Names this process in events.
+    identity: String,
+}
+
+impl Runtime {
+    pub fn new(client: Client, namespace: Option<String>, metrics: Arc<Metrics>, identity: String) -> Arc<Self> {
+        Arc::new(Self { client, namespace, topics: Arc::default(), metrics, running: RwLock::default(), identity })
+    }
+
+    /// Lets the passes under way finish, and starts no more. False if one is still going.
+    pub async fn stop(&self) -> bool {
+        tokio::time::timeout(Duration::from_secs(5), self.running.write()).await.map(std::mem::forget).is_ok()
+    }
+
+    fn watched(&self, resource: &ApiResource) -> Api<DynamicObject> {
+        match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
+            None => Api::all_with(self.client.clone(), resource),
+        }
+    }
+}
+
+/// Growing, jittered delays between attempts that keep failing.
+struct Backoff {
+    longest: Duration,
+    delays: ExponentialBackoff,
+}
+
+impl Backoff {
+    fn up_to(longest: Duration) -> Self {
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(200))
+            .with_max_delay(longest)
+            .with_jitter()
+            .without_max_times();
+        Self { longest, delays: delays.build() }
+    }
+
+    fn next_delay(&mut self) -> Duration {
+        self.delays.next().unwrap_or(self.longest)
+    }
+
+    fn reset(&mut self) {
+        *self = Self::up_to(self.longest);
+    }
+}
+
+/// An error with its causes, each said once.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,77 @@
+//! `matryoshka helper`: probes a server that the kubelet can't, from inside its container.
+//!
+//! The official images hold no shell and no HTTP client, so an init container copies this
+//! program in. The probe's token never leaves the pod, and its user has no rights beyond those of
+//! any authenticated one.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use http::{Request, header::AUTHORIZATION};
+use kube::{Client, Config};
+
+use crate::render::inputs::hex;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Copy this program, and make up a token for it.
+    Install {
+        #[arg(long)]
+        directory: PathBuf,
+        /// Receives `token`, and `token.csv` for the API server.
+        #[arg(long)]
+        token_directory: Option<PathBuf>,
+        /// Static tokens to keep beside ours.
+        #[arg(long)]
+        token_auth_file: Option<PathBuf>,
+    },
+    /// Succeed if a health path does.
+    Probe {
+        #[arg(long)]
+        address: SocketAddr,
+        #[arg(long)]
+        path: String,
+        #[arg(long)]
+        token_directory: Option<PathBuf>,
+    },
+}
+
+pub async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Install { directory, token_directory, token_auth_file } => {
+            fs::copy(std::env::current_exe()?, directory.join("matryoshka")).context("couldn't copy the helper")?;
+            token_directory.map_or(Ok(()), |directory| write_token(&directory, token_auth_file.as_deref()))
+        }
+        Command::Probe { address, path, token_directory } => probe(address, &path, token_directory).await,
+    }
+}
+
+fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()> {
+    let mut random = [0; 32];
+    aws_lc_rs::rand::fill(&mut random)?;
+    let token = hex(&random);
+    let theirs = users_file.map(|path| fs::read(path).with_context(|| format!("couldn't read {}", path.display())));
+    let ours = format!("\n{token},matryoshka:probe,matryoshka:probe\n");
+    fs::write(directory.join("token.csv"), [theirs.transpose()?.unwrap_or_default(), ours.into()].concat())?;
+    Ok(fs::write(directory.join("token"), token)?)
+}
+
+async fn probe(address: SocketAddr, path: &str, token_directory: Option<PathBuf>) -> anyhow::Result<()> {
+    // Like the kubelet, it doesn't verify the server, which is in the same pod.
+    let mut config = Config::new(format!("https://{address}").parse()?);
+    (config.accept_invalid_certs, config.root_cert, config.default_retry) = (true, Some(Vec::new()), false);
+    let mut request = Request::get(path);
+    if let Some(directory) = token_directory {
+        request = request.header(AUTHORIZATION, format!("Bearer {}", fs::read_to_string(directory.join("token"))?));
+    }
+    let response = Client::try_from(config)?.send(request.body(Vec::new().into())?).await?;
+    let status = response.status();
+    let body = response.into_body().collect_bytes().await?;
+    let failures: Vec<&str> = str::from_utf8(&body)?.lines().filter(|line| line.starts_with("[-]")).collect();
+    anyhow::ensure!(status.is_success(), "{path} answered {status} {}", failures.join(", "));
+    Ok(())
+}

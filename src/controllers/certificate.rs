@@ -1,0 +1,67 @@
+//! Keeps a KubeCertificate's Secret issued, and wakes when it is due.
+
+use std::time::Duration;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::ResourceExt;
+
+use crate::{
+    api::matryoshka::{IssuedCertificate, KubeCertificate},
+    render::{
+        certificate::{Outcome, Plan, ROOT_ANNOTATION},
+        inputs::secret_files,
+    },
+    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
+};
+
+/// Timers don't follow the wall clock when it jumps or the machine is paused.
+const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+
+pub struct Certificates;
+
+impl Controller<KubeCertificate> for Certificates {
+    type Details = IssuedCertificate;
+
+    fn is_suspended(certificate: &KubeCertificate) -> bool {
+        certificate.spec.suspend
+    }
+
+    async fn reconcile(
+        &self,
+        certificate: &KubeCertificate,
+        pass: &mut Pass,
+        report: &mut Report<IssuedCertificate>,
+    ) -> Result<String, Halt> {
+        let name = &certificate.spec.secret_name;
+        let plan = Plan::new(certificate)?;
+        report.ignored.clone_from(&plan.ignored);
+        let existing = pass.secret(name).await?;
+        let claim = existing.as_ref().map(|secret| Claim::new(&secret.metadata));
+        pass.check_owned("Secret", name, claim.as_ref())?;
+        let inputs = pass.files(plan.sources()).await?;
+
+        let issuing = move || plan.finish(&inputs, existing.map(secret_files).as_ref(), Timestamp::now());
+        let Outcome { secret, issued, is_root } =
+            tokio::task::spawn_blocking(issuing).await.map_err(|_| Halt::Outdated)??;
+        pass.apply(&secret, claim.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
+        if let Some(cause) = issued.cause {
+            pass.event("Normal", "Issued", &format!("Issued a certificate, as {cause}")).await;
+        }
+        if is_root && certificate.annotations().get(ROOT_ANNOTATION) != Some(name) {
+            pass.annotate(ROOT_ANNOTATION, name).await?;
+        }
+        if let Some(earlier) = report.details.secret_name.as_ref().filter(|earlier| *earlier != name) {
+            pass.prune_secret(earlier).await?;
+        }
+
+        let due_in = Timestamp::now().duration_until(issued.renew_at.unwrap_or(issued.not_after));
+        report.look_again_in = Some(Duration::try_from(due_in).unwrap_or_default().min(LONGEST_SLEEP));
+        report.details = IssuedCertificate {
+            secret_name: Some(name.clone()),
+            not_after: Some(Time(issued.not_after)),
+            renew_at: issued.renew_at.map(Time),
+        };
+        let limit = if issued.renew_at.is_none() { ", when its issuer ends" } else { "" };
+        Ok(format!("Secret {name:?} is valid until {}{limit}", issued.not_after))
+    }
+}

@@ -1,0 +1,118 @@
+//! What a Deployment's status says of its rollout.
+
+use k8s_openapi::api::apps::v1::{DeploymentCondition, DeploymentStatus};
+use kube::api::DynamicObject;
+
+use crate::{
+    api::{
+        matryoshka::Replicas,
+        problem::{Problem, Reason},
+    },
+    runtime::{Claim, Report, Summary, Truth},
+};
+
+pub struct Rollout {
+    pub claim: Claim,
+    generation: Option<i64>,
+    status: DeploymentStatus,
+}
+
+impl Summary for Rollout {
+    fn new(mut object: DynamicObject) -> Self {
+        let status = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
+        Self { claim: Claim::new(&object.metadata), generation: object.metadata.generation, status }
+    }
+}
+
+impl Rollout {
+    fn condition(&self, type_: &str) -> Option<&DeploymentCondition> {
+        self.status.conditions.iter().flatten().find(|condition| condition.type_ == type_)
+    }
+
+    /// Ok once all pods, and no others, are of the current revision and available.
+    pub fn judge(&self, wanted: i32) -> Result<String, Problem> {
+        let status = &self.status;
+        if status.observed_generation < self.generation {
+            return Err(Problem::new(Reason::RollingOut, "waiting for the host's Deployment controller"));
+        }
+        let [all, updated, available] =
+            [status.replicas, status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
+        if [all, updated, available] == [wanted; 3] {
+            return Ok(if wanted == 0 {
+                "Scaled to zero".into()
+            } else {
+                format!("{wanted} of {wanted} pods are ready")
+            });
+        }
+        if let Some(failure) = self.condition("ReplicaFailure").filter(|condition| condition.status == "True") {
+            let why = failure.message.as_deref().unwrap_or_default();
+            // The name of the pod that was refused is new each time.
+            let why = why.split_once(" is forbidden: ").map_or(why, |(_, cause)| cause);
+            let reason = if why.contains(" quota") { Reason::QuotaExceeded } else { Reason::PodRejected };
+            return Err(Problem::new(reason, format!("the host refuses the pods: {why}")));
+        }
+        let message =
+            format!("of {wanted} wanted pods, {updated} are up to date; {available} of {all} running are available");
+        Err(Problem::new(Reason::RollingOut, message))
+    }
+}
+
+/// Copies the counts and conditions of the Deployment, if there is one.
+pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
+    let count =
+        |field: fn(&DeploymentStatus) -> Option<i32>| Some(rollout.and_then(|each| field(&each.status)).unwrap_or(0));
+    report.details = Replicas {
+        replicas: count(|status| status.replicas),
+        updated_replicas: count(|status| status.updated_replicas),
+        ready_replicas: count(|status| status.ready_replicas),
+        available_replicas: count(|status| status.available_replicas),
+        unavailable_replicas: count(|status| status.unavailable_replicas),
+        selector: report.details.selector.take(),
+    };
+    for type_ in ["Available", "Progressing"] {
+        let Some(theirs) = rollout.and_then(|rollout| rollout.condition(type_)) else {
+            report.condition(type_, Truth::Unknown, "NotReported", "No Deployment has reported this yet");
+            continue;
+        };
+        let truth = match theirs.status.as_str() {
+            "True" => Truth::True,
+            "False" => Truth::False,
+            _ => Truth::Unknown,
+        };
+        let (reason, message) = (theirs.reason.as_deref(), theirs.message.as_deref());
+        report.condition(type_, truth, reason.unwrap_or("NotGiven"), message.unwrap_or_default());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn a_rollout_is_over_when_only_current_available_pods_are_left() {
+        let failure = |why| {
+            format!("observedGeneration: 2, conditions: [{{type: ReplicaFailure, status: 'True', message: '{why}'}}]")
+        };
+        for (wanted, status, expected) in [
+            (2, "observedGeneration: 2, replicas: 2, updatedReplicas: 2, availableReplicas: 2".into(), None),
+            (0, "observedGeneration: 2".into(), None),
+            (0, String::new(), Some(Reason::RollingOut)),
+            (
+                1,
+                "observedGeneration: 1, replicas: 1, updatedReplicas: 1, availableReplicas: 1".into(),
+                Some(Reason::RollingOut),
+            ),
+            (
+                1,
+                "observedGeneration: 2, replicas: 2, updatedReplicas: 1, availableReplicas: 1".into(),
+                Some(Reason::RollingOut),
+            ),
+            (1, failure("pods \"a\" is forbidden: exceeded quota: pods"), Some(Reason::QuotaExceeded)),
+            (1, failure("pods \"a\" is forbidden: violates PodSecurity"), Some(Reason::PodRejected)),
+        ] {
+            let rollout = Rollout::new(yaml(&format!("{{metadata: {{generation: 2}}, status: {{{status}}}}}")));
+            assert_eq!(rollout.judge(wanted).err().map(|problem| problem.reason), expected, "{status}");
+        }
+    }
+}

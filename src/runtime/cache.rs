@@ -1,0 +1,191 @@
+//! A watched kind in memory, each object cut down to what its readers need.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+    runtime::watcher::{self, Event},
+};
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use super::{Backoff, Runtime, describe, topics::Topic};
+
+/// Small, because a page is held in its most wasteful form.
+const PAGE_SIZE: u32 = 20;
+
+pub trait Summary: Send + Sync + 'static {
+    /// This can't fail, so that one odd object never stops a watch.
+    fn new(object: DynamicObject) -> Self;
+
+    /// The name under which readers ask for it, if not its own.
+    fn group(&self) -> Option<&str> {
+        None
+    }
+}
+
+struct Entry<T> {
+    uid: String,
+    version: u64,
+    summary: Arc<T>,
+}
+
+impl<T: Summary> Entry<T> {
+    fn new(object: DynamicObject) -> Self {
+        let version = object.resource_version().and_then(|text| text.parse().ok()).unwrap_or_default();
+        Self { uid: object.uid().unwrap_or_default(), version, summary: Arc::new(T::new(object)) }
+    }
+
+    fn is_newer_than(&self, other: &Self) -> bool {
+        self.uid == other.uid && self.version > other.version
+    }
+}
+
+/// Namespace and name.
+pub type Key = (String, String);
+
+fn key(object: &DynamicObject) -> Key {
+    (object.namespace().unwrap_or_default(), object.name_any())
+}
+
+pub struct Cache<T> {
+    pub(super) resource: ApiResource,
+    runtime: Arc<Runtime>,
+    entries: Mutex<BTreeMap<Key, Entry<T>>>,
+    listed: SetOnce<()>,
+}
+
+impl<T: Summary> Cache<T> {
+    /// Watches the objects that carry `label`, and returns once it has them all.
+    pub async fn labelled(runtime: &Arc<Runtime>, resource: ApiResource, label: &str) -> Arc<Self> {
+        Self::start(runtime, resource, watcher::Config::default().labels(label), |_, _, _| ()).await
+    }
+
+    /// `arrived` is told of each object that wasn't there before, with its UID. A kind that isn't
+    /// installed counts as empty, and is picked up when it comes.
+    pub(super) async fn start(
+        runtime: &Arc<Runtime>,
+        resource: ApiResource,
+        config: watcher::Config,
+        arrived: impl Fn(&Arc<Self>, Key, String) + Send + 'static,
+    ) -> Arc<Self> {
+        let cache =
+            Arc::new(Self { resource, runtime: runtime.clone(), entries: Mutex::default(), listed: SetOnce::new() });
+        tokio::spawn(cache.clone().follow(config.page_size(PAGE_SIZE), arrived));
+        cache.listed.wait().await;
+        cache
+    }
+
+    pub(super) fn get(&self, key: &Key) -> Option<Arc<T>> {
+        self.entries.lock().get(key).map(|entry| entry.summary.clone())
+    }
+
+    pub(super) fn get_instance(&self, key: &Key, uid: &str) -> Option<Arc<T>> {
+        self.entries.lock().get(key).filter(|entry| entry.uid == uid).map(|entry| entry.summary.clone())
+    }
+
+    pub(super) fn group(&self, namespace: &str, group: &str) -> Vec<Arc<T>> {
+        let entries = self.entries.lock();
+        let neighbours = entries.range((namespace.into(), String::new())..).take_while(|(key, _)| key.0 == namespace);
+        neighbours.map(|(_, entry)| &entry.summary).filter(|each| each.group() == Some(group)).cloned().collect()
+    }
+
+    /// Takes in the answer to a write, so that the next pass doesn't act on an older copy. It never
+    /// adds an entry: the watch may have seen the object go since.
+    pub fn written(&self, object: DynamicObject) -> Arc<T> {
+        let (key, new) = (key(&object), Entry::<T>::new(object));
+        let summary = new.summary.clone();
+        if let Some(old) = self.entries.lock().get_mut(&key).filter(|old| new.is_newer_than(old)) {
+            *old = new;
+        }
+        summary
+    }
+
+    async fn follow(self: Arc<Self>, config: watcher::Config, arrived: impl Fn(&Arc<Self>, Key, String)) {
+        let mut events = pin!(watcher::watcher(self.runtime.watched(&self.resource), config));
+        let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        let mut unconfirmed = HashSet::new();
+        let mut is_installed = true;
+        while let Some(event) = events.next().await {
+            let (object, is_listed) = match event {
+                Ok(Event::Init) => {
+                    unconfirmed = self.entries.lock().keys().cloned().collect();
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => (object, true),
+                Ok(Event::Apply(object)) => (object, false),
+                Ok(Event::Delete(object)) => {
+                    self.remove(&key(&object));
+                    continue;
+                }
+                Ok(Event::InitDone) => {
+                    std::mem::take(&mut unconfirmed).iter().for_each(|key| self.remove(key));
+                    tracing::info!(kind = self.resource.kind, "watching");
+                    is_installed = true;
+                    self.listed.set(()).ok();
+                    backoff.reset();
+                    continue;
+                }
+                Err(error) => {
+                    self.report(&error, &mut is_installed);
+                    tokio::time::sleep(backoff.next_delay()).await;
+                    continue;
+                }
+            };
+            let (key, entry) = (key(&object), Entry::new(object));
+            let uid = entry.uid.clone();
+            unconfirmed.remove(&key);
+            if self.store(&key, entry, is_listed) {
+                arrived(&self, key, uid);
+            }
+        }
+    }
+
+    fn report(&self, error: &watcher::Error, is_installed: &mut bool) {
+        use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+        let kind = &self.resource.kind;
+        match error {
+            InitialListFailed(kube::Error::Api(status)) | WatchStartFailed(kube::Error::Api(status))
+                if status.code == 404 =>
+            {
+                if std::mem::take(is_installed) {
+                    tracing::info!(kind, "not installed; its controller starts when its CRD appears");
+                }
+                self.listed.set(()).ok();
+            }
+            WatchError(status) if status.code == 410 => tracing::debug!(kind, "the watch expired"),
+            _ => self.runtime.metrics.watch_failed(kind, &describe(error)),
+        }
+    }
+
+    /// True for an object that we didn't have. A list always wins, as versions fall when a host is restored.
+    fn store(&self, key: &Key, entry: Entry<T>, is_listed: bool) -> bool {
+        let mut entries = self.entries.lock();
+        let old = entries.get(key);
+        let is_new = old.is_none_or(|old| old.uid != entry.uid);
+        // Woken readers wait for the lock, and so see the new entry.
+        old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each));
+        if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
+            entries.insert(key.clone(), entry);
+        }
+        is_new
+    }
+
+    fn remove(&self, key: &Key) {
+        if let Some(entry) = self.entries.lock().remove(key) {
+            self.announce(key, &entry);
+        }
+    }
+
+    fn announce(&self, (namespace, name): &Key, entry: &Entry<T>) {
+        let name = entry.summary.group().unwrap_or(name);
+        self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name));
+    }
+}

@@ -1,0 +1,217 @@
+//! Runs a controller's passes: observe, plan, apply, and report on every exit.
+//!
+//! Each resource has a small task of its own, which sleeps until something that its last pass
+//! read changes. So passes of one resource never overlap, and its backoff is a local variable.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
+use kube::{
+    Resource,
+    api::{ApiResource, DynamicObject},
+    core::ObjectMeta,
+    runtime::watcher,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::{Instant, sleep_until, timeout},
+};
+use tracing::Instrument;
+
+use super::{
+    Backoff, Cache, Halt, Pass, Report, Runtime, Summary, cache::Key, metrics::Outcome, ownership::Owner,
+    topics::Subscriptions,
+};
+use crate::api::{
+    problem::{Problem, Reason},
+    status::Status,
+};
+
+const PASSES_PER_KIND: usize = 8;
+const PASS_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// A resource whose passes keep writing, as in a fight with another writer, is slowed to one a second.
+const WRITING_BURST: Duration = Duration::from_secs(30);
+const WRITING_INTERVAL: Duration = Duration::from_secs(1);
+
+pub trait Controller<K>: Send + Sync + 'static {
+    type Details: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync;
+
+    fn is_suspended(resource: &K) -> bool;
+
+    /// Returns the message of a true `Ready` condition.
+    fn reconcile(
+        &self,
+        resource: &K,
+        pass: &mut Pass,
+        report: &mut Report<Self::Details>,
+    ) -> impl Future<Output = Result<String, Halt>> + Send;
+}
+
+/// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
+pub(super) struct Stored(Box<str>);
+
+impl Summary for Stored {
+    fn new(mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        object.metadata.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
+        Self(json!(object).to_string().into())
+    }
+}
+
+/// Starts the controller, and returns once it knows its resources.
+pub async fn drive<K, C>(runtime: &Arc<Runtime>, controller: Arc<C>)
+where
+    K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
+    C: Controller<K>,
+{
+    let (shared, turns) = (runtime.clone(), Arc::new(Semaphore::new(PASSES_PER_KIND)));
+    let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
+        let span = tracing::info_span!("resource", kind = resources.resource.kind, namespace = key.0, name = key.1);
+        let (runtime, resources, turns) = (shared.clone(), resources.clone(), turns.clone());
+        let task = Task { runtime, resources, turns, key, uid, woken: Arc::default() };
+        tokio::spawn(task.run::<K, C>(controller.clone()).instrument(span));
+    };
+    Cache::start(runtime, ApiResource::erase::<K>(&()), watcher::Config::default(), arrived).await;
+}
+
+struct Task {
+    runtime: Arc<Runtime>,
+    resources: Arc<Cache<Stored>>,
+    turns: Arc<Semaphore>,
+    key: Key,
+    uid: String,
+    woken: Arc<Notify>,
+}
+
+struct Finished {
+    outcome: Outcome,
+    needs_retry: bool,
+    look_again_in: Option<Duration>,
+}
+
+impl Task {
+    async fn run<K: DeserializeOwned + Send + Sync, C: Controller<K>>(self, controller: Arc<C>) {
+        let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
+        let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
+        let mut credit = Instant::now();
+        let mut _subscriptions = None;
+        loop {
+            let turn = (tally.waiting(self.turns.acquire()).await, self.runtime.running.read().await);
+            let mut pass = self.new_pass();
+            let Some(stored) = self.resources.get_instance(&self.key, &self.uid) else { return };
+            let started = Instant::now();
+            // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
+            let finished = Box::pin(one_pass(&*controller, stored, &mut pass)).await;
+            tally.finished(finished.outcome, started.elapsed());
+            drop(turn);
+            _subscriptions = Some(pass.subscriptions);
+
+            if pass.has_written {
+                credit = credit.max(Instant::now()) + WRITING_INTERVAL;
+                if credit > Instant::now() + WRITING_BURST {
+                    sleep_until(credit - WRITING_BURST).await;
+                }
+            }
+            let retry_in = finished.needs_retry.then(|| backoff.next_delay());
+            if retry_in.is_none() {
+                backoff.reset();
+            }
+            match retry_in.into_iter().chain(finished.look_again_in).min() {
+                Some(delay) => timeout(delay, self.woken.notified()).await.unwrap_or_default(),
+                None => self.woken.notified().await,
+            }
+        }
+    }
+
+    fn new_pass(&self) -> Pass {
+        let (resource, (namespace, name)) = (&self.resources.resource, &self.key);
+        let reference = OwnerReference {
+            api_version: resource.api_version.clone(),
+            kind: resource.kind.clone(),
+            name: name.clone(),
+            uid: self.uid.clone(),
+            controller: Some(true),
+            block_owner_deletion: Some(true),
+        };
+        let mut pass = Pass {
+            runtime: self.runtime.clone(),
+            resources: self.resources.clone(),
+            owner: Owner { reference, namespace: namespace.clone() },
+            resource_version: None,
+            is_suspended: false,
+            subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.woken.clone()),
+            has_written: false,
+        };
+        pass.subscribe(&resource.kind, name);
+        pass
+    }
+}
+
+async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
+    controller: &C,
+    stored: Arc<Stored>,
+    pass: &mut Pass,
+) -> Finished {
+    let mut object: Value = serde_json::from_str(&stored.0).unwrap_or_default();
+    let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
+    let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
+    if metadata.deletion_timestamp.is_some() {
+        // Garbage collection does the rest, and we must not put back what it removes.
+        return Finished { outcome: Outcome::Skipped, needs_retry: false, look_again_in: None };
+    }
+    pass.resource_version = metadata.resource_version;
+    let mut report = Report::new(&previous, metadata.generation, Timestamp::now());
+    let outdated = Finished { outcome: Outcome::Skipped, needs_retry: true, look_again_in: None };
+    let result = match serde_path_to_error::deserialize::<_, K>(object) {
+        Err(error) => Err(Problem::invalid(error.path(), error.inner())),
+        Ok(resource) => {
+            pass.is_suspended = C::is_suspended(&resource);
+            match timeout(PASS_DEADLINE, controller.reconcile(&resource, pass, &mut report)).await {
+                Ok(Ok(message)) => Ok(message),
+                Ok(Err(Halt::Problem(problem))) => Err(problem),
+                Ok(Err(Halt::Outdated)) => return outdated,
+                Err(_) => {
+                    Err(Problem::new(Reason::RequestFailed, "the host's API server took over 30 s; trying again"))
+                }
+            }
+        }
+    };
+
+    let reason = result.as_ref().err().map(|problem| problem.reason);
+    let mut finished = Finished {
+        outcome: Outcome::of(reason),
+        needs_retry: reason.is_some_and(Reason::needs_retry),
+        look_again_in: report.look_again_in,
+    };
+    let status = report.finish(&result, pass.is_suspended);
+    if status != previous {
+        match timeout(PASS_DEADLINE, publish(pass, &previous, &status, reason)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(Halt::Problem(problem))) => {
+                tracing::warn!("{problem}");
+                (finished.outcome, finished.needs_retry) = (Outcome::Failed, true);
+            }
+            Ok(Err(Halt::Outdated)) | Err(_) => finished.needs_retry = true,
+        }
+    }
+    finished
+}
+
+/// Writes the status, and records an Event if `Ready` has another reason than before.
+async fn publish<Details: Serialize>(
+    pass: &mut Pass,
+    previous: &Status<Details>,
+    status: &Status<Details>,
+    reason: Option<Reason>,
+) -> Result<(), Halt> {
+    pass.write_status(json!(status)).await?;
+    let before = previous.ready().map(|ready| &ready.reason);
+    if let Some(ready) = status.ready().filter(|ready| Some(&ready.reason) != before) {
+        let is_routine = matches!(reason, None | Some(Reason::RollingOut | Reason::Suspended));
+        pass.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! The two ways in which a pass ends early.
+
+use super::describe;
+use crate::api::problem::{Problem, Reason};
+
+#[derive(Debug)]
+pub enum Halt {
+    Problem(Problem),
+    /// Something changed between our read and our write. The pass is repeated, and nothing is reported.
+    Outdated,
+}
+
+impl From<Problem> for Halt {
+    fn from(problem: Problem) -> Self {
+        Self::Problem(problem)
+    }
+}
+
+impl Halt {
+    /// `object` reads like `Secret "name"`.
+    pub(super) fn of_request(verb: &str, object: &str, error: kube::Error) -> Self {
+        let failed = |reason, why: &str| Problem::new(reason, format!("couldn't {verb} {object}: {why}")).into();
+        let kube::Error::Api(status) = &error else { return failed(Reason::RequestFailed, &describe(&error)) };
+        let causes = || status.details.iter().flat_map(|details| &details.causes);
+        if status.code == 409 {
+            Self::Outdated
+        } else if let Some(fixed) = causes().find(|cause| cause.message.contains("field is immutable")) {
+            let cure = format!("its {} can't change. Undo the change, or delete it to have it made anew", fixed.field);
+            failed(Reason::Rejected, &cure)
+        } else if [400, 413, 422].contains(&status.code) || status.message.contains("failed to create typed patch") {
+            failed(Reason::Rejected, &status.message)
+        } else if status.message.contains("exceeded quota") {
+            failed(Reason::QuotaExceeded, &status.message)
+        } else {
+            failed(Reason::RequestFailed, &status.message)
+        }
+    }
+}

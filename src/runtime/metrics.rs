@@ -1,0 +1,126 @@
+//! Prometheus metrics. Every label comes from a fixed set.
+
+use std::{sync::Arc, time::Duration};
+
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Registry, Unit},
+};
+
+use crate::api::problem::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Outcome {
+    Ready,
+    Waiting,
+    Stalled,
+    Failed,
+    /// The resource is being deleted, or changed under the pass.
+    Skipped,
+}
+
+impl Outcome {
+    pub fn of(reason: Option<Reason>) -> Self {
+        match reason {
+            None => Self::Ready,
+            Some(Reason::RequestFailed) => Self::Failed,
+            Some(reason) if reason.stalls() => Self::Stalled,
+            Some(_) => Self::Waiting,
+        }
+    }
+}
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+pub struct Metrics {
+    registry: Registry,
+    passes: Family<Labels<2>, Counter>,
+    pass_duration: Family<Labels<1>, Histogram>,
+    queued: Family<Labels<1>, Gauge>,
+    resources: Family<Labels<2>, Gauge>,
+    writes: Family<Labels<2>, Counter>,
+    watch_errors: Family<Labels<1>, Counter>,
+    pub leader: Gauge,
+}
+
+impl Metrics {
+    pub fn new() -> Arc<Self> {
+        let mut all = Self {
+            registry: Registry::with_prefix("matryoshka"),
+            passes: Family::default(),
+            pass_duration: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
+            queued: Family::default(),
+            resources: Family::default(),
+            writes: Family::default(),
+            watch_errors: Family::default(),
+            leader: Gauge::default(),
+        };
+        let registry = &mut all.registry;
+        registry.register("passes", "Finished passes", all.passes.clone());
+        registry.register_with_unit("pass_duration", "How long passes took", Unit::Seconds, all.pass_duration.clone());
+        registry.register("queued_passes", "Passes that wait for their turn", all.queued.clone());
+        registry.register("resources", "Resources, by the outcome of their last pass", all.resources.clone());
+        registry.register("writes", "Writes sent to the host, not counting the Lease", all.writes.clone());
+        registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
+        registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
+        Arc::new(all)
+    }
+
+    pub(super) fn text(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes any text");
+        text
+    }
+
+    pub(super) fn wrote(&self, kind: &str, verb: &'static str) {
+        self.writes.get_or_create(&[("kind", kind.into()), ("verb", verb.into())]).inc();
+    }
+
+    pub(super) fn watch_failed(&self, kind: &str, error: &str) {
+        tracing::warn!(kind, error, "couldn't watch; trying again");
+        self.watch_errors.get_or_create(&[("kind", kind.into())]).inc();
+    }
+
+    pub(super) fn resource(self: &Arc<Self>, kind: &str) -> Tally {
+        Tally { metrics: self.clone(), kind: kind.into(), counted_in: None }
+    }
+}
+
+/// One resource's share of the metrics, withdrawn when it is dropped.
+pub(super) struct Tally {
+    metrics: Arc<Metrics>,
+    kind: String,
+    counted_in: Option<Gauge>,
+}
+
+impl Tally {
+    pub async fn waiting<T>(&self, turn: impl Future<Output = T>) -> T {
+        let queued = self.metrics.queued.get_or_create_owned(&[("kind", self.kind.clone())]);
+        queued.inc();
+        let turn = turn.await;
+        queued.dec();
+        turn
+    }
+
+    pub fn finished(&mut self, outcome: Outcome, duration: Duration) {
+        let labels = [("kind", self.kind.clone()), ("outcome", format!("{outcome:?}").to_lowercase())];
+        self.metrics.passes.get_or_create(&labels).inc();
+        self.metrics.pass_duration.get_or_create(&[("kind", self.kind.clone())]).observe(duration.as_secs_f64());
+        if outcome != Outcome::Skipped {
+            let gauge = self.metrics.resources.get_or_create_owned(&labels);
+            gauge.inc();
+            self.counted_in.replace(gauge).as_ref().map(Gauge::dec);
+        }
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.counted_in.as_ref().map(Gauge::dec);
+    }
+}

@@ -1,0 +1,163 @@
+//! Whose an object is, and whether it still says what we last applied.
+//!
+//! The server defaults and rewrites what it is given, so comparing values would never settle.
+//! Two facts do instead. A hash in an annotation tells that we want the same as last time. And
+//! whoever changes or removes a field takes it out of our managed fields, so if those still cover
+//! all that we want, nothing has drifted. Both live on the object, and so outlast a restart.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::core::ObjectMeta;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    api::GROUP,
+    render::{
+        inputs::{hex, sha256},
+        names::WRITER_ANNOTATION,
+    },
+};
+
+const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// Garbage-collected with the resource.
+    Owned,
+    /// A root of trust: created once, and never removed by us.
+    Outlives,
+}
+
+/// The resource that a pass works for.
+pub struct Owner {
+    pub reference: OwnerReference,
+    pub namespace: String,
+}
+
+impl Owner {
+    pub fn field_manager(&self) -> String {
+        format!("{GROUP}/{}", self.reference.kind)
+    }
+
+    fn signature(&self) -> String {
+        format!("{}/{}", self.reference.kind, self.reference.name)
+    }
+
+    /// Marks an object as ours, and then with the hash of the whole.
+    pub fn stamp(&self, object: &mut Value, lifetime: Lifetime) {
+        if lifetime == Lifetime::Owned {
+            object["metadata"]["ownerReferences"] = json!([self.reference]);
+        }
+        object["metadata"]["annotations"][WRITER_ANNOTATION] = self.signature().into();
+        let hash = hex(&sha256(object.to_string().as_bytes())[..16]);
+        object["metadata"]["annotations"][HASH_ANNOTATION] = hash.into();
+    }
+}
+
+/// What an existing object's metadata says of the two questions.
+pub struct Claim {
+    pub(super) resource_version: Option<String>,
+    /// `Kind/name`, with the API version in front if it isn't a kind of ours.
+    holder: Option<String>,
+    pub(super) is_collected: bool,
+    hash: Option<String>,
+    /// As JSON text, which takes a twentieth of the memory.
+    fields: Box<str>,
+}
+
+impl Claim {
+    pub fn new(metadata: &ObjectMeta) -> Self {
+        let annotation = |name| metadata.annotations.as_ref()?.get(name).cloned();
+        let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+        let holder = controller.map(|owner| match owner.api_version.split('/').next() {
+            Some(GROUP) => format!("{}/{}", owner.kind, owner.name),
+            _ => format!("{} {}/{}", owner.api_version, owner.kind, owner.name),
+        });
+        let ours = metadata.managed_fields.iter().flatten();
+        let ours = ours.filter(|entry| entry.manager.as_ref().is_some_and(|manager| manager.starts_with(GROUP)));
+        // A root has only the entry of its creation until it is first renewed.
+        let entry = ours.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
+        Self {
+            resource_version: metadata.resource_version.clone(),
+            is_collected: holder.is_some(),
+            holder: holder.or_else(|| annotation(WRITER_ANNOTATION)),
+            hash: annotation(HASH_ANNOTATION),
+            fields: entry
+                .and_then(|entry| entry.fields_v1.as_ref())
+                .map(|set| set.0.to_string())
+                .unwrap_or_default()
+                .into(),
+        }
+    }
+
+    /// By name and not by UID, so that a resource that was restored or made anew finds its objects.
+    pub(super) fn is_held_by(&self, owner: &Owner) -> bool {
+        self.holder == Some(owner.signature())
+    }
+
+    pub(super) fn holder(&self) -> &str {
+        self.holder.as_deref().unwrap_or("something else")
+    }
+
+    pub(super) fn is_current(&self, stamped: &Value) -> bool {
+        if self.hash.as_deref() != stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str() {
+            return false;
+        }
+        // An object's identity is nobody's managed field.
+        let mut wanted = stamped.clone();
+        for (parent, field) in [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")] {
+            wanted.pointer_mut(parent).and_then(Value::as_object_mut).map(|fields| fields.remove(field));
+        }
+        serde_json::from_str(&self.fields).is_ok_and(|fields| covers(&fields, &wanted))
+    }
+}
+
+/// Whether a FieldsV1 set holds every field of a value. An empty set stands for a value held whole.
+fn covers(set: &Value, wanted: &Value) -> bool {
+    let Some(set) = set.as_object().filter(|set| !set.is_empty()) else { return true };
+    match wanted {
+        Value::Object(fields) => fields.iter().all(|(name, value)| match set.get(&format!("f:{name}")) {
+            Some(inner) => covers(inner, value),
+            None => value.as_object().is_some_and(Map::is_empty) || value.as_array().is_some_and(Vec::is_empty),
+        }),
+        Value::Array(items) => {
+            let members: Vec<(Value, &Value)> = (set.iter())
+                .filter_map(|(member, inner)| Some((serde_json::from_str(member.get(2..)?).ok()?, inner)))
+                .collect();
+            items.iter().all(|item| members.iter().any(|(id, inner)| identifies(id, item) && covers(inner, item)))
+        }
+        _ => true,
+    }
+}
+
+/// A key may hold a field that the item left to its default, as a port does its protocol.
+fn identifies(id: &Value, item: &Value) -> bool {
+    match id.as_object() {
+        Some(key) => key.iter().all(|(name, value)| item.get(name).is_none_or(|given| given == value)),
+        None => id == item,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_or_item_that_left_our_set_is_drift() {
+        let wanted = json!({"args": ["a"], "finalizers": ["x"], "ports": [{"port": 1, "name": "n"}], "empty": {}});
+        let port = r#"k:{"port":1,"protocol":"TCP"}"#;
+        let set = json!({
+            "f:args": {},
+            "f:finalizers": {".": {}, r#"v:"x""#: {}},
+            "f:ports": {".": {}, port: {".": {}, "f:port": {}, "f:name": {}}},
+        });
+        assert!(covers(&set, &wanted));
+        let in_port = format!("/f:ports/{port}");
+        for (parent, member) in
+            [("", "f:args"), ("/f:finalizers", r#"v:"x""#), ("/f:ports", port), (&in_port, "f:name")]
+        {
+            let mut set = set.clone();
+            set.pointer_mut(parent).unwrap().as_object_mut().unwrap().remove(member).unwrap();
+            assert!(!covers(&set, &wanted), "{member}");
+        }
+    }
+}

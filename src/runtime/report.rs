@@ -1,0 +1,129 @@
+//! What a pass found, turned into a status. No I/O.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+
+use crate::api::{
+    problem::{Problem, Reason},
+    status::Status,
+};
+
+/// The most that an Event's message may hold.
+const LONGEST_MESSAGE: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Truth {
+    True,
+    False,
+    Unknown,
+}
+
+pub struct Report<Details> {
+    /// Starts as the last status had it, so that a failed pass forgets nothing.
+    pub details: Details,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+    /// When to look again even if nothing changes.
+    pub look_again_in: Option<Duration>,
+    conditions: Vec<Condition>,
+    previous: Vec<Condition>,
+    generation: Option<i64>,
+    now: Time,
+}
+
+impl<Details: Clone> Report<Details> {
+    pub(super) fn new(previous: &Status<Details>, generation: Option<i64>, now: Timestamp) -> Self {
+        Self {
+            details: previous.details.clone(),
+            ignored: Vec::new(),
+            look_again_in: None,
+            conditions: Vec::new(),
+            previous: previous.conditions.clone(),
+            generation,
+            now: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+        }
+    }
+
+    /// A condition that a pass doesn't set is dropped.
+    pub fn condition(&mut self, type_: &str, truth: Truth, reason: &str, message: &str) {
+        let status = format!("{truth:?}");
+        let unchanged = self.previous.iter().find(|each| each.type_ == type_ && each.status == status);
+        self.conditions.push(Condition {
+            type_: type_.into(),
+            status,
+            reason: reason.into(),
+            message: shorten(message),
+            observed_generation: self.generation,
+            last_transition_time: unchanged.map_or(&self.now, |each| &each.last_transition_time).clone(),
+        });
+    }
+
+    pub(super) fn finish(mut self, outcome: &Result<String, Problem>, is_suspended: bool) -> Status<Details> {
+        let own = std::mem::take(&mut self.conditions);
+        match outcome {
+            Ok(message) => self.condition("Ready", Truth::True, "Ready", message),
+            Err(Problem { reason, message }) => {
+                let name = format!("{reason:?}");
+                self.condition("Ready", Truth::False, &name, message);
+                if *reason != Reason::Suspended {
+                    self.condition(
+                        if reason.stalls() { "Stalled" } else { "Reconciling" },
+                        Truth::True,
+                        &name,
+                        message,
+                    );
+                }
+            }
+        }
+        if is_suspended {
+            self.condition("Suspended", Truth::True, "Suspended", "spec.suspend stops all changes and repair");
+        }
+        if !self.ignored.is_empty() {
+            self.condition("FieldsIgnored", Truth::True, "NoEffect", &self.ignored.join("; "));
+        }
+        self.conditions.extend(own);
+        Status { observed_generation: self.generation, conditions: self.conditions, details: self.details }
+    }
+}
+
+pub(super) fn shorten(message: &str) -> String {
+    match message.len() {
+        ..=LONGEST_MESSAGE => message.into(),
+        _ => format!("{}…", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pass(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
+        let outcome = outcome.map(String::from).map_err(|reason| Problem::new(reason, "why"));
+        Report::new(previous, Some(1), Timestamp::new(second, 5).unwrap()).finish(&outcome, false)
+    }
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let mut status = Status::default();
+        for (second, outcome, since, types) in [
+            (1, Err(Reason::SecretMissing), 1, "Ready Reconciling"),
+            (2, Err(Reason::InvalidSpec), 1, "Ready Stalled"),
+            (3, Ok("one"), 3, "Ready"),
+            (4, Ok("two"), 3, "Ready"),
+        ] {
+            status = pass(&status, second, outcome);
+            assert_eq!(status.conditions[0].last_transition_time.0, Timestamp::from_second(since).unwrap());
+            assert_eq!(status.conditions.iter().map(|each| each.type_.as_str()).collect::<Vec<_>>().join(" "), types);
+        }
+        assert_eq!(pass(&status, 5, Ok("two")), status);
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        assert_eq!(shorten(&"€".repeat(400)), format!("{}…", "€".repeat(333)));
+    }
+}

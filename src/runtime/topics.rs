@@ -1,0 +1,150 @@
+//! Who read what, so that a change wakes exactly the resources that depend on it.
+//!
+//! A pass subscribes before it reads, so no change can slip between the two. There are no
+//! mapping functions to keep in step with the renderers.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::render::inputs::Digests;
+
+/// An object, which need not exist, or a group of objects that share a label.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Topic {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Topic {
+    pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
+        Self { kind: kind.into(), namespace: namespace.into(), name: name.into() }
+    }
+}
+
+#[derive(Default)]
+struct Entry {
+    readers: Vec<Arc<Notify>>,
+    changes: u64,
+    /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
+    digests: Option<Option<Digests>>,
+}
+
+impl Entry {
+    fn change(&mut self) {
+        self.changes += 1;
+        self.digests = None;
+        self.readers.iter().for_each(|reader| reader.notify_one());
+    }
+}
+
+#[derive(Default)]
+pub struct Topics(Mutex<HashMap<Topic, Entry>>);
+
+impl Topics {
+    pub fn changed(&self, topic: &Topic) {
+        self.0.lock().get_mut(topic).map(Entry::change);
+    }
+
+    /// For when a watch has missed changes.
+    pub fn all_changed(&self, kind: &str) {
+        self.0.lock().iter_mut().filter(|(topic, _)| topic.kind == kind).for_each(|(_, entry)| entry.change());
+    }
+
+    /// The remembered digests, or else those that `read` finds.
+    pub async fn digests<E>(
+        &self,
+        topic: &Topic,
+        read: impl Future<Output = Result<Option<Digests>, E>>,
+    ) -> Result<Option<Digests>, E> {
+        let changes = match self.0.lock().get(topic) {
+            Some(Entry { digests: Some(known), .. }) => return Ok(known.clone()),
+            entry => entry.map(|entry| entry.changes),
+        };
+        let digests = read.await?;
+        if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.changes) == changes) {
+            entry.digests = Some(digests.clone());
+        }
+        Ok(digests)
+    }
+}
+
+/// What one pass read. Dropping it ends the subscriptions.
+pub struct Subscriptions {
+    topics: Arc<Topics>,
+    reader: Arc<Notify>,
+    read: Vec<Topic>,
+}
+
+impl Subscriptions {
+    pub fn new(topics: Arc<Topics>, reader: Arc<Notify>) -> Self {
+        Self { topics, reader, read: Vec::new() }
+    }
+
+    pub fn add(&mut self, topic: Topic) {
+        self.topics.0.lock().entry(topic.clone()).or_default().readers.push(self.reader.clone());
+        self.read.push(topic);
+    }
+}
+
+impl Drop for Subscriptions {
+    fn drop(&mut self) {
+        let mut entries = self.topics.0.lock();
+        for topic in &self.read {
+            let Some(entry) = entries.get_mut(topic) else { continue };
+            if let Some(index) = entry.readers.iter().position(|reader| Arc::ptr_eq(reader, &self.reader)) {
+                entry.readers.swap_remove(index);
+            }
+            if entry.readers.is_empty() {
+                entries.remove(topic);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn subscribe(topics: &Arc<Topics>, reader: &Arc<Notify>, name: &str) -> Subscriptions {
+        let mut subscriptions = Subscriptions::new(topics.clone(), reader.clone());
+        subscriptions.add(Topic::new("Secret", "a", name));
+        subscriptions
+    }
+
+    #[test]
+    fn a_change_wakes_those_whose_last_pass_read_it() {
+        let (topics, reader) = (Arc::default(), Arc::default());
+        let first = [subscribe(&topics, &reader, "old"), subscribe(&topics, &reader, "kept")];
+        let second = subscribe(&topics, &reader, "kept");
+        drop(first);
+        for (namespace, name, wakes) in [("a", "old", false), ("b", "kept", false), ("a", "kept", true)] {
+            topics.changed(&Topic::new("Secret", namespace, name));
+            assert_eq!(reader.notified().now_or_never().is_some(), wakes, "{namespace}/{name}");
+        }
+        drop(second);
+        assert!(topics.0.lock().is_empty());
+    }
+
+    #[test]
+    fn digests_that_changed_while_being_read_are_not_remembered() {
+        let (topics, topic) = (Arc::<Topics>::default(), Topic::new("Secret", "a", "x"));
+        let _subscriptions = subscribe(&topics, &Arc::default(), "x");
+        let read = |byte, changes| {
+            let reading = async {
+                if changes {
+                    topics.changed(&topic);
+                }
+                Ok::<_, ()>(Some(Digests::from([("key".into(), [byte; 32])])))
+            };
+            topics.digests(&topic, reading).now_or_never().unwrap().unwrap().unwrap()["key"][0]
+        };
+        assert_eq!([read(1, true), read(2, false), read(3, false)], [1, 2, 2]);
+        topics.all_changed("Secret");
+        assert_eq!(read(4, false), 4);
+    }
+}
