@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034 # the scripts that source this file use the variables
-# Sourced by every script: where things are, and three small helpers.
+# Sourced by every script: where things are, and a few small helpers.
 # Everything outside e2e/sandbox also runs on the bash 3.2 and BSD tools of macOS.
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -13,6 +13,8 @@ PATH=$TOOLS/clients/bin:$TOOLS/lint/bin:$PATH:$HOME/.cargo/bin:$TOOLS/bin:/usr/s
 die() { echo "error: $*" >&2; exit 1; }
 
 skipped() { printf '\n*** SKIPPED: %s ***\n\n' "$*" >&2; }
+
+as_root() { if [[ $(id -u) == 0 ]]; then "$@"; else sudo "$@"; fi; }
 
 # wait_for SECONDS COMMAND...: poll until COMMAND succeeds.
 wait_for() {

@@ -7,8 +7,6 @@ set -euo pipefail
 
 has() { command -v "$1" >/dev/null; }
 
-as_root() { if [[ $(id -u) == 0 ]]; then "$@"; else sudo "$@"; fi; }
-
 system_packages() {
   has apt-get || die "install these, or your system's equivalents, and try again: $*"
   local package missing=

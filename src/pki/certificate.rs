@@ -94,8 +94,4 @@ impl Authority {
         }
         Ok(Self(pair))
     }
-
-    pub fn not_after(&self) -> Timestamp {
-        self.0.certificate.not_after()
-    }
 }

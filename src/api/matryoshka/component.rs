@@ -33,10 +33,7 @@ pub struct ComponentSpec {
     pub feature_gates: BTreeMap<String, bool>,
     /// Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256), inner(length(max = 16384)), extend("x-kubernetes-validations" = [{
-        "rule": "self.all(arg, arg.matches('^--[A-Za-z0-9][A-Za-z0-9_.-]*(=|$)'))",
-        "message": "write each flag as one entry, --name=value or --name",
-    }]))]
+    #[schemars(length(max = 256), transform = flag_items)]
     pub extra_args: Vec<String>,
     /// Names of our flags to leave out, such as `event-ttl`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -45,6 +42,16 @@ pub struct ComponentSpec {
     /// Leaves the pods running and stops all changes and repair. The status stays current.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
+}
+
+/// The pattern is short because its length counts towards the rule's cost.
+fn flag_items(list: &mut schemars::Schema) {
+    let rule = serde_json::json!({
+        "rule": "self.matches('^--[^= ]+(=|$)')",
+        "message": "write each flag as one entry, --name=value or --name",
+    });
+    let item = serde_json::json!({"type": "string", "maxLength": 16384, "x-kubernetes-validations": [rule]});
+    list.insert("items".into(), item);
 }
 
 fn one() -> i32 {

@@ -1,0 +1,19 @@
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY Cargo.toml Cargo.lock ./
+COPY src src
+# The name under which the image is published: the default of --helper-image.
+ARG IMAGE
+# Static, because the binary is also copied into tenants' pods, whose images have no C library.
+RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
+    --mount=type=cache,target=/source/target,sharing=locked \
+    env ${IMAGE:+MATRYOSHKA_IMAGE=$IMAGE} \
+      cargo rustc --locked --release --bin matryoshka -- -C target-feature=+crt-static \
+    && cp target/release/matryoshka /matryoshka
+
+FROM scratch
+COPY --from=build /matryoshka /usr/local/bin/matryoshka
+COPY LICENSE /LICENSE
+USER 65532:65532
+ENTRYPOINT ["/usr/local/bin/matryoshka"]
+CMD ["operator"]

@@ -1,0 +1,38 @@
+# Every target installs the tools that it needs, under ~/.cache/matryoshka.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+CORE_SCENARIOS := components failures upstream
+
+.PHONY: demo demo-down test lint unit api e2e bench generate tools
+.NOTPARALLEL:
+
+demo:
+	@e2e/demo.sh up
+
+demo-down:
+	@e2e/demo.sh down
+
+test: lint unit api
+	e2e/run.sh $(CORE_SCENARIOS)
+
+lint: tools
+	scripts/lint.sh
+
+unit: tools
+	scripts/with-tools.sh cargo test --locked
+
+# ONLY=word runs the tests whose names hold the word.
+api: tools
+	tests/api/run.sh $(ONLY)
+
+# ONLY=scenario runs one.
+e2e:
+	e2e/run.sh $(ONLY)
+
+bench: tools
+	tests/bench/run.sh
+
+generate: tools
+	scripts/generate.sh
+
+tools:
+	@scripts/tools.sh rust clients

@@ -1,0 +1,37 @@
+{{- define "matryoshka.name" -}}
+{{ contains "matryoshka" .Release.Name | ternary .Release.Name (printf "%s-matryoshka" .Release.Name) }}
+{{- end }}
+
+{{/* For objects outside the release's namespace, where releases of one name could meet. */}}
+{{- define "matryoshka.globalName" -}}
+{{ include "matryoshka.name" . }}:{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "matryoshka.selector" -}}
+app.kubernetes.io/name: matryoshka
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "matryoshka.labels" -}}
+{{ include "matryoshka.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "matryoshka.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Releases that serve different namespaces must not wait for each other. */}}
+{{- define "matryoshka.lease" -}}
+{{ with .Values.watchNamespace }}{{ . }}.{{ end }}ac80ddf4.onmetal.de
+{{- end }}
+
+{{/* The plurals of our kinds as a list, each with the suffix that is given. */}}
+{{- define "matryoshka.resources" -}}
+{{- $names := list }}
+{{- range $path, $_ := (first .).Files.Glob "generated/*.json" }}
+{{- $names = append $names (print (base $path | trimSuffix ".json") (last $)) }}
+{{- end }}
+{{- toJson $names }}
+{{- end }}

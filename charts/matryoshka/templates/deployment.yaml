@@ -1,0 +1,62 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "matryoshka.name" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "matryoshka.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "matryoshka.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "matryoshka.name" . | quote }}
+      enableServiceLinks: false
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+      - name: operator
+        image: {{ include "matryoshka.image" . | quote }}
+        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        args:
+        - operator
+        - --leader-elect
+        - --leader-election-id={{ include "matryoshka.lease" . }}
+        - {{ print "--helper-image=" (include "matryoshka.image" .) | quote }}
+        - --controllers={{ join "," .Values.controllers }}
+        - --log-level={{ .Values.log.level }}
+        - --log-format={{ .Values.log.format }}
+        {{- with .Values.watchNamespace }}
+        - --namespace={{ . }}
+        {{- end }}
+        {{- range .Values.extraArgs }}
+        - {{ quote . }}
+        {{- end }}
+        ports:
+        - {name: metrics, containerPort: 8080}
+        - {name: health, containerPort: 8081}
+        readinessProbe:
+          httpGet: {path: /readyz, port: health}
+          periodSeconds: 2
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {path: /healthz, port: health}
+          timeoutSeconds: 5
+          failureThreshold: 6
+        terminationMessagePolicy: FallbackToLogsOnError
+        {{- range $field := list "resources" "securityContext" }}
+        {{- with get $.Values $field }}
+        {{- dict $field . | toYaml | nindent 8 }}
+        {{- end }}
+        {{- end }}

@@ -1,0 +1,89 @@
+{{- $name := include "matryoshka.name" . }}
+{{- $scope := empty .Values.watchNamespace | ternary "ClusterRole" "Role" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $scope }}
+metadata:
+  name: {{ include "matryoshka.globalName" . | quote }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+rules:
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "") }}
+  verbs: [get, list, watch]
+# To note on a KubeCertificate that its root exists.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [kubecertificates]
+  verbs: [patch]
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "/status") }}
+  verbs: [update]
+# Hosts that enforce the permissions of owner references ask for this, and for delete on Deployments.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "/finalizers") }}
+  verbs: [update]
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, list, watch, create, patch, delete]
+# To roll pods when a ConfigMap in their overlay changes.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, list, watch]
+# To say why a pod doesn't start.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $scope }}Binding
+metadata:
+  name: {{ include "matryoshka.globalName" . | quote }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $scope }}
+  name: {{ include "matryoshka.globalName" . | quote }}
+subjects:
+- {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "matryoshka.lease" . | quote }}]
+  verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
+subjects:
+- {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}

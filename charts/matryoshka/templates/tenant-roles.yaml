@@ -1,0 +1,36 @@
+{{- if .Values.rbac.aggregate }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "matryoshka.globalName" . }}:view
+  labels:
+    {{- include "matryoshka.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "") }}
+  verbs: [get, list, watch]
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
+  verbs: [get]
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "/status") }}
+  verbs: [get]
+---
+# Whoever may write our kinds can run pods and read Secrets in that namespace, as edit and admin already can.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "matryoshka.globalName" . }}:edit
+  labels:
+    {{- include "matryoshka.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list . "") }}
+  verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
+  verbs: [get, update, patch]
+{{- end }}

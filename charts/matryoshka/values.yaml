@@ -1,0 +1,58 @@
+image:
+  # A published chart names its own image here. From a checkout, build the Dockerfile and name yours.
+  repository: matryoshka
+  # Default: the chart's appVersion.
+  tag: ""
+  # sha256:…, which pins the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# For the operator's own pods, as [{name: …}].
+imagePullSecrets: []
+
+# One replica leads, and the others stand by.
+replicas: 1
+# Serve this namespace alone, with no rights outside it. Default: all.
+watchNamespace: ""
+# "*" for all, a kind in lower case to add it, -kind to leave it out.
+controllers: ["*"]
+log:
+  # error, warn, info or debug
+  level: info
+  # json or text
+  format: json
+# More arguments for `matryoshka operator`.
+extraArgs: []
+
+crds:
+  # `helm upgrade` updates them and `helm uninstall` leaves them. Turn off if another release owns them.
+  install: true
+rbac:
+  # Give the holders of admin, edit and view the same access to our kinds.
+  aggregate: true
+metrics:
+  podMonitor:
+    # Needs the Prometheus operator's CRDs.
+    enabled: false
+    labels: {}
+
+resources:
+  requests:
+    cpu: 10m
+    memory: 32Mi
+# The image's user is 65532, and any other works too.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []

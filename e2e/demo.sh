@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# A local cluster with the chart and one hosted control plane.
+#   demo.sh up | down | host ARGUMENT... | tenant ARGUMENT... | shell
+# `host` and `tenant` are kubectl for the two clusters.
+set -euo pipefail
+. "$(dirname "$0")/../scripts/env.sh"
+CLUSTER=demo NAMESPACE=demo WORK=$MATRYOSHKA_CACHE/demo
+. "$REPO/e2e/steps.sh"
+
+show() {
+  printf '\n$ e2e/demo.sh %s\n' "$*"
+  "$@"
+}
+
+create() {
+  step "Installing the chart"
+  install_chart
+  step "Applying examples/components"
+  restricted_namespace "$NAMESPACE"
+  host apply -f "$EXAMPLE" >/dev/null
+  await_control_plane
+  step "Ready"
+  show host get matryoshka
+  show tenant get namespaces
+  cat <<END
+
+Carry on:
+  e2e/demo.sh tenant create deployment web --image=nginx   # kubectl for the hosted control plane
+  e2e/demo.sh host scale kubeapiserver demo --replicas=2   # kubectl for the cluster that hosts it
+  e2e/demo.sh shell                                        # a shell with kubectl and helm for the host
+Stop, and remove everything:
+  make demo-down
+END
+}
+
+if [[ ${1:-} == --inside ]]; then
+  "${@:2}"
+  exit
+fi
+
+. "$REPO/e2e/provider.sh"
+case ${1:-} in
+  up)
+    cluster_is_up || { echo "Starting a cluster ($E2E_PROVIDER)"; cluster_up; }
+    load_operator_image
+    load_control_plane_images "$KUBE_VERSION"
+    mkdir -p "$WORK"
+    in_cluster "$REPO/e2e/demo.sh" --inside create
+    ;;
+  down)
+    cluster_down
+    rm -rf "$WORK" 2>/dev/null || as_root rm -rf "$WORK"
+    ;;
+  host | tenant | shell)
+    cluster_is_up || die "the demo is not running; start it with: make demo"
+    [[ $1 != shell ]] || set -- bash --norc
+    in_cluster "$REPO/e2e/demo.sh" --inside "$@"
+    ;;
+  *) die "usage: e2e/demo.sh up | down | host ARGUMENT... | tenant ARGUMENT... | shell" ;;
+esac

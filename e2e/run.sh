@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# Runs the named scenarios, or all, on a new cluster. With KEEP=1 the cluster stays, and is used again.
+#
+# A scenario is a file in e2e/scenarios with two functions. `prepare` runs outside the cluster, where
+# there is a network, and returns 77 to skip. `scenario` runs inside, in a namespace of its own.
+set -euo pipefail
+. "$(dirname "$0")/../scripts/env.sh"
+SCENARIOS=$REPO/e2e/scenarios
+ARTIFACTS=$REPO/e2e/artifacts
+SKIP=77
+
+# shellcheck source=/dev/null
+load() { . "$SCENARIOS/$1.sh"; }
+
+save_evidence() {
+  local namespace pod
+  mkdir -p "$1"
+  kubectl get events -A --sort-by .metadata.creationTimestamp >"$1/events.txt"
+  kubectl get pods,deployments -A -o wide >"$1/pods.txt"
+  host get matryoshka,deployments,pods -o yaml >"$1/objects.yaml"
+  for namespace in "$NAMESPACE" matryoshka-system; do
+    for pod in $(kubectl --namespace "$namespace" get pods -o name); do
+      kubectl --namespace "$namespace" logs "$pod" --all-containers --prefix >"$1/${pod#*/}.log"
+      kubectl --namespace "$namespace" logs "$pod" --all-containers --previous >>"$1/${pod#*/}.log"
+    done
+  done
+}
+
+remove_namespace() { kubectl delete namespace "$NAMESPACE" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null; }
+
+finish_scenario() {
+  local status=$?
+  rm -rf "$WORK"
+  ((status == 0)) || save_evidence "$ARTIFACTS/$NAMESPACE" 2>/dev/null || true
+  # A failure stays to be looked at if the cluster does. Otherwise, that deletion ends is part of every scenario.
+  [[ $status != 0 && $KEEP ]] || remove_namespace || status=1
+  exit "$status"
+}
+
+if [[ ${1:-} == --inside ]]; then
+  NAMESPACE=$2 KEEP=$3 WORK=$(mktemp -d)
+  . "$REPO/e2e/steps.sh"
+  load "$NAMESPACE"
+  remove_namespace
+  trap finish_scenario EXIT
+  scenario
+  exit
+fi
+
+ALL=$(cd "$SCENARIOS" && for file in *.sh; do printf '%s ' "${file%.sh}"; done)
+# shellcheck disable=SC2086 # a list of words
+(($#)) || set -- $ALL
+for name; do [[ -f $SCENARIOS/$name.sh ]] || die "there is no scenario \"$name\"; choose from $ALL"; done
+
+CLUSTER=e2e
+. "$REPO/e2e/provider.sh"
+[[ ${KEEP:-} ]] || trap cluster_down EXIT
+if [[ -z ${KEEP:-} ]] || ! cluster_is_up; then
+  echo "Starting a cluster ($E2E_PROVIDER)"
+  cluster_up
+fi
+load_operator_image
+[[ -z ${KEEP:-} ]] || in_cluster kubectl --namespace matryoshka-system delete pods --all >/dev/null
+
+passed=0 failed=0 skips=0
+for name; do
+  printf '\n=== %s\n' "$name"
+  rm -rf "${ARTIFACTS:?}/$name"
+  # Not in a condition, where a failing command would not end the subshell.
+  set +e
+  (
+    set -e
+    load "$name"
+    prepare
+    in_cluster "$REPO/e2e/run.sh" --inside "$name" "${KEEP:-}"
+  )
+  status=$?
+  set -e
+  case $status in
+    0) passed=$((passed + 1)) ;;
+    "$SKIP") skips=$((skips + 1)) ;;
+    *)
+      failed=$((failed + 1))
+      mkdir -p "$ARTIFACTS/$name"
+      save_node_logs "$ARTIFACTS/$name/node"
+      echo "FAILED: $name. Logs and events are in e2e/artifacts/$name"
+      ;;
+  esac
+done
+printf '\ne2e: %s passed, %s failed, %s skipped\n' "$passed" "$failed" "$skips"
+((failed == 0))

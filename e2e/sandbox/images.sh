@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# Stands in for a registry: builds images under their official names from local binaries. Each is
+# as strict as the official one, with no shell and no tool that it lacks.
+
+# add ROOT PATH BINARY: copies a binary and the libraries that it needs.
+add() {
+  local library
+  install -D -m 755 "$3" "$1$2"
+  # ldd calls Go's position-independent binaries static, yet they need the loader.
+  for library in $({ readelf -l "$3" | grep interpreter || true; ldd "$3"; } 2>/dev/null | grep -o '/[^] ]*'); do
+    install -D -m 755 "$library" "$1$library"
+  done
+}
+
+add_shell() {
+  local applet
+  add "$1" /bin/busybox /bin/busybox
+  for applet in $(/bin/busybox --list); do [[ -e $1/bin/$applet ]] || ln -s busybox "$1/bin/$applet"; done
+  mkdir -m 1777 "$1/tmp"
+}
+
+# fill ROOT REFERENCE: lays the image out, and prints its configuration.
+fill() {
+  local root=$1 name=${2%:*} tag=${2##*:}
+  local binary=${name##*/}
+  case $name in
+    docker.io/library/matryoshka)
+      install -D "$TARGET/static/$tag/matryoshka" "$root/usr/local/bin/matryoshka"
+      echo '{"User": "65532:65532", "Entrypoint": ["/usr/local/bin/matryoshka"], "Cmd": ["operator"]}'
+      ;;
+    registry.k8s.io/kube-*)
+      add "$root" "/usr/local/bin/$binary" "$TOOLS/kubernetes-${tag#v}/bin/$binary"
+      [[ $binary != kube-apiserver ]] || setcap cap_net_bind_service=+ep "$root/usr/local/bin/$binary"
+      echo '{}'
+      ;;
+    registry.k8s.io/etcd | quay.io/coreos/etcd)
+      add "$root" /usr/local/bin/etcd "$TOOLS/etcd/bin/etcd"
+      add "$root" /usr/local/bin/etcdctl "$TOOLS/etcd/bin/etcdctl"
+      echo '{}'
+      ;;
+    registry.k8s.io/coredns/coredns)
+      add "$root" /coredns "$TOOLS/sandbox/bin/coredns"
+      setcap cap_net_bind_service=+ep "$root/coredns"
+      echo '{"User": "65532:65532", "Entrypoint": ["/coredns"]}'
+      ;;
+    registry.k8s.io/pause)
+      install "$NODE/pause" "$root/pause"
+      echo '{"User": "65535:65535", "Entrypoint": ["/pause"]}'
+      ;;
+    docker.io/curlimages/curl)
+      add_shell "$root"
+      add "$root" /usr/bin/curl /usr/bin/curl
+      echo '{"User": "100"}'
+      ;;
+    *) die "there is no recipe for the image $2" ;;
+  esac
+}
+
+import_image() {
+  local work config digest
+  work=$(mktemp -d "$NODE/image.XXXXXX")
+  mkdir -m 755 "$work/root"
+  config=$(fill "$work/root" "$1")
+  tar -C "$work/root" --sort=name --mtime=@0 --owner=0 --group=0 --xattrs --xattrs-include=security.capability \
+    -cf "$work/layer.tar" .
+  digest=$(openssl dgst -sha256 -r "$work/layer.tar" | cut -d' ' -f1)
+  jq --arg layer "sha256:$digest" --arg architecture "$(dpkg --print-architecture)" '{
+    $architecture, os: "linux", rootfs: {type: "layers", diff_ids: [$layer]},
+    config: (. + {Env: ["PATH=/usr/local/bin:/usr/bin:/bin"]})}' <<<"$config" >"$work/config.json"
+  jq -n --arg reference "$1" '[{Config: "config.json", RepoTags: [$reference], Layers: ["layer.tar"]}]' \
+    >"$work/manifest.json"
+  tar -C "$work" -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
+  rm -rf "$work"
+}
+
+# Only our own image changes under its name.
+provide_images() {
+  local reference
+  for reference; do
+    if [[ $reference == */matryoshka:* || -z $(ctr -n k8s.io images list -q "name==$reference") ]]; then
+      import_image "$reference"
+    fi
+  done
+}

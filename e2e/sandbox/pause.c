@@ -1,0 +1,12 @@
+/* PID 1 of a pod or of a machine: it waits, and lets the kernel reap orphans. */
+#include <signal.h>
+#include <unistd.h>
+
+static void quit(int number) { _exit(0); }
+
+int main(void) {
+  signal(SIGTERM, quit);
+  signal(SIGINT, quit);
+  signal(SIGCHLD, SIG_IGN);
+  for (;;) pause();
+}

@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# What scenarios and the demo are made of. They run in the cluster, with NAMESPACE and WORK set.
+
+CHART=$REPO/charts/matryoshka
+EXAMPLE=$REPO/examples/components
+PATIENCE=300
+
+step() { printf '%4ss  %s\n' "$SECONDS" "$*"; }
+
+# kubectl for the host, in the scenario's namespace.
+host() { kubectl --namespace "$NAMESPACE" "$@"; }
+
+# kubectl for the hosted control plane.
+tenant() {
+  kubectl --kubeconfig "$WORK/kubeconfig" --server "https://127.0.0.1:$TENANT_PORT" --cache-dir "$WORK/cache" \
+    --request-timeout 20s "$@"
+}
+
+# field OBJECT JSONPATH
+field() { host get "$1" -o "jsonpath={$2}"; }
+
+# secret_file SECRET KEY
+secret_file() { host get secret "$1" -o "go-template={{index .data \"$2\" | base64decode}}"; }
+
+patch() { host patch "$1" --type merge --patch "$2" >/dev/null; }
+
+# prints PATTERN COMMAND...: whether the output, whole, matches the shell pattern.
+prints() {
+  local pattern=$1 output
+  shift
+  output=$("$@" 2>&1) || true
+  # shellcheck disable=SC2053 # it is a pattern
+  [[ $output == $pattern ]] || { printf 'expected: %s\n     got: %s\n' "$pattern" "$output" >&2; return 1; }
+}
+
+expect() { prints "$@" || die "unexpected output from: ${*:2}"; }
+
+eventually() { POLL=0.5 wait_for "$PATIENCE" "$@"; }
+
+# readiness OBJECT: "Reason: message" of its Ready condition, if that speaks of the current spec.
+readiness() {
+  host get "$1" -o json | jq -r 'select(.status.observedGeneration == .metadata.generation)
+    | .status.conditions[] | select(.type == "Ready") | "\(.reason): \(.message)"'
+}
+
+await_ready() {
+  local object
+  for object; do eventually prints 'Ready: *' readiness "$object"; done
+}
+
+# pods APP JQ: a value of each of a component's pods, on one line.
+pods() { host get pods -l "matryoshka.onmetal.de/app=$1" -o json | jq -r "[.items[] | $2] | join(\" \")"; }
+
+revision() { field "deployment/$1" '.metadata.annotations.deployment\.kubernetes\.io/revision'; }
+
+# restricted_namespace NAME
+restricted_namespace() {
+  kubectl apply -f - >/dev/null <<END
+{apiVersion: v1, kind: Namespace, metadata: {name: $1, labels: {pod-security.kubernetes.io/enforce: restricted}}}
+END
+}
+
+# install_chart [HELM_ARGUMENT...]
+install_chart() {
+  restricted_namespace matryoshka-system
+  helm upgrade --install matryoshka "$CHART" --namespace matryoshka-system --set "image.tag=$IMAGE_TAG" \
+    --reset-values --wait --timeout "${PATIENCE}s" "$@" >/dev/null
+}
+
+remove_chart() {
+  helm uninstall matryoshka --namespace matryoshka-system --ignore-not-found --wait >/dev/null
+  eventually prints '' kubectl --namespace matryoshka-system get pods -o name
+}
+
+remove_crds() { kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null; }
+
+restart_operator() {
+  kubectl --namespace matryoshka-system delete pods --all >/dev/null
+  kubectl --namespace matryoshka-system rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
+}
+
+# example [VERSION]: the example's objects as one JSON List.
+example() {
+  host create --dry-run=client -f "$EXAMPLE" -o json | jq -s --arg version "${1:-$KUBE_VERSION}" \
+    '{apiVersion: "v1", kind: "List", items: map((.spec | select(has("version")).version) = $version)}'
+}
+
+await_control_plane() {
+  await_ready kubeapiserver/demo kubecontrollermanager/demo-controller-manager kubescheduler/demo-scheduler \
+    kubeconfig/demo-admin
+  (umask 077 && secret_file demo-admin-kubeconfig kubeconfig >"$WORK/kubeconfig")
+  eventually tenant get serviceaccount default
+}
+
+scheduler_verdicts() { tenant get pods -l "app=$1" -o 'jsonpath={.items[*].status.conditions[0].reason}'; }
+
+# The tenant has no node, so the proof of its scheduler is a verdict on each pod.
+expect_working_controllers() {
+  eventually tenant create deployment "$1" --image registry.k8s.io/pause:3.10.1 --replicas 2
+  eventually prints "replicaset.apps/$1-*" tenant get replicasets -l "app=$1" -o name
+  eventually prints 'Unschedulable Unschedulable' scheduler_verdicts "$1"
+}
+
+# A client that asks the API server's Service ten times a second, on a new connection each time.
+start_polling() {
+  host apply -f "$REPO/e2e/poller.yaml" >/dev/null
+  eventually prints '*200*' host logs poller
+}
+
+has_polled() { (($(host logs poller | wc -l) >= $1)); }
+
+expect_no_failed_poll() {
+  eventually has_polled $(($(host logs poller | wc -l) + 10))
+  host logs poller >"$WORK/answers"
+  host delete pod poller --now >/dev/null
+  expect 200 sort -u "$WORK/answers"
+  step "all $(grep -c . "$WORK/answers") polled requests succeeded"
+}

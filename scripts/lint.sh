@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Every check that runs no test.
+set -euo pipefail
+. "$(dirname "$0")/env.sh"
+
+cd "$REPO"
+scripts/tools.sh lint
+cargo fmt --check
+cargo clippy --locked --all-targets --test api --test bench -- -D warnings
+find .ci/run e2e scripts tests -name artifacts -prune -o \( -name '*.sh' -o -name run \) -exec shellcheck {} +
+actionlint .github/workflows/*.yaml
+helm lint --strict --quiet charts/matryoshka
+helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false
+
+version=$(cargo pkgid | sed 's/.*[#@]//')
+[[ $(grep -cE "^(version|appVersion): $version\$" charts/matryoshka/Chart.yaml) == 2 ]] ||
+  die "set version and appVersion in Chart.yaml to $version, as in Cargo.toml"
+scripts/generate.sh --check
