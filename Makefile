@@ -22,14 +22,15 @@ unit: tools
 
 # ONLY=word runs the tests whose names hold the word.
 api: tools
-	tests/api/run.sh $(ONLY)
+	tests=$$(scripts/test-binary.sh api) && tests/host.sh "$$tests" $(ONLY)
 
 # ONLY=scenario runs one.
 e2e:
 	e2e/run.sh $(ONLY)
 
 bench: tools
-	tests/bench/run.sh
+	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
+	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench"
 
 generate: tools
 	scripts/generate.sh

@@ -1524,7 +1524,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods.
+                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -1633,8 +1633,6 @@ spec:
                                   type: string
                                 optional:
                                   type: boolean
-                              required:
-                              - name
                               type: object
                             csi:
                               properties:
@@ -1822,6 +1820,13 @@ spec:
                                           type: object
                                         resources:
                                           properties:
+                                            claims:
+                                              items:
+                                                properties:
+                                                  name:
+                                                    type: string
+                                                type: object
+                                              type: array
                                             limits:
                                               additionalProperties:
                                                 x-kubernetes-int-or-string: true
@@ -2995,8 +3000,6 @@ spec:
                               type: array
                             ip:
                               type: string
-                          required:
-                          - ip
                           type: object
                         nullable: true
                         type: array
@@ -3404,8 +3407,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: KubeAPIServer
         type: object
     served: true

@@ -272,8 +272,6 @@ spec:
                 nullable: true
                 type: string
             type: object
-        required:
-        - spec
         title: Kubeconfig
         type: object
     served: true

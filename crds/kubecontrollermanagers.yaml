@@ -1405,7 +1405,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods.
+                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -1514,8 +1514,6 @@ spec:
                                   type: string
                                 optional:
                                   type: boolean
-                              required:
-                              - name
                               type: object
                             csi:
                               properties:
@@ -1703,6 +1701,13 @@ spec:
                                           type: object
                                         resources:
                                           properties:
+                                            claims:
+                                              items:
+                                                properties:
+                                                  name:
+                                                    type: string
+                                                type: object
+                                              type: array
                                             limits:
                                               additionalProperties:
                                                 x-kubernetes-int-or-string: true
@@ -2876,8 +2881,6 @@ spec:
                               type: array
                             ip:
                               type: string
-                          required:
-                          - ip
                           type: object
                         nullable: true
                         type: array
@@ -3261,8 +3264,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: KubeControllerManager
         type: object
     served: true

@@ -1378,7 +1378,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods.
+                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -1487,8 +1487,6 @@ spec:
                                   type: string
                                 optional:
                                   type: boolean
-                              required:
-                              - name
                               type: object
                             csi:
                               properties:
@@ -1676,6 +1674,13 @@ spec:
                                           type: object
                                         resources:
                                           properties:
+                                            claims:
+                                              items:
+                                                properties:
+                                                  name:
+                                                    type: string
+                                                type: object
+                                              type: array
                                             limits:
                                               additionalProperties:
                                                 x-kubernetes-int-or-string: true
@@ -2602,8 +2607,6 @@ spec:
                               type: array
                             ip:
                               type: string
-                          required:
-                          - ip
                           type: object
                         nullable: true
                         type: array
@@ -3189,8 +3192,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: KubeScheduler
         type: object
     served: true

@@ -92,6 +92,13 @@ await_control_plane() {
   eventually tenant get serviceaccount default
 }
 
+# answer PATH [CURL_ARGUMENT...]: the status that the example's API server gives a client with no certificate.
+answer() {
+  secret_file demo-ca ca.crt >"$WORK/ca.crt"
+  curl --silent --output /dev/null --write-out '%{http_code}' --cacert "$WORK/ca.crt" "${@:2}" \
+    "https://127.0.0.1:$TENANT_PORT$1"
+}
+
 scheduler_verdicts() { tenant get pods -l "app=$1" -o 'jsonpath={.items[*].status.conditions[0].reason}'; }
 
 # The tenant has no node, so the proof of its scheduler is a verdict on each pod.

@@ -16,19 +16,14 @@ scenario() {
 
   step "kubectl verifies the server, and anonymous requests reach only the health paths"
   expect '*certificate is valid for*' tenant --tls-server-name other.example get namespaces
-  expect 200 anonymous /readyz
-  expect 401 anonymous /version
+  expect 200 answer /readyz
+  expect 401 answer /version
   expect false pods kubeapiserver-demo '.spec.volumes | any(.name | startswith("kube-api-access"))'
 
   overlay
   scaling
   renewal
   roles
-}
-
-anonymous() {
-  secret_file demo-ca ca.crt >"$WORK/ca.crt"
-  curl --silent --output /dev/null --write-out '%{http_code}' --cacert "$WORK/ca.crt" "https://127.0.0.1:$TENANT_PORT$1"
 }
 
 overlay() {

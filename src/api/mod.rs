@@ -12,10 +12,17 @@ pub const GROUP: &str = "matryoshka.onmetal.de";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![
-        matryoshka::KubeAPIServer::crd(),
-        matryoshka::KubeControllerManager::crd(),
-        matryoshka::KubeScheduler::crd(),
-        matryoshka::Kubeconfig::crd(),
+        with_optional_spec(matryoshka::KubeAPIServer::crd()),
+        with_optional_spec(matryoshka::KubeControllerManager::crd()),
+        with_optional_spec(matryoshka::KubeScheduler::crd()),
+        with_optional_spec(matryoshka::Kubeconfig::crd()),
         matryoshka::KubeCertificate::crd(),
     ]
+}
+
+/// onmetal's CRDs admit a resource without a spec, so ours do, and its status says what is missing.
+fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    let schemas = crd.spec.versions.iter_mut().filter_map(|each| each.schema.as_mut()?.open_api_v3_schema.as_mut());
+    schemas.for_each(|schema| schema.required = None);
+    crd
 }

@@ -37,15 +37,22 @@ fn trim(schema: &mut Map<String, Value>) {
     }
 }
 
-/// Where the Rust types are stricter than Kubernetes, or lack a default, follow Kubernetes.
+/// Where the Rust types are stricter than Kubernetes is or once was, or lack a default, follow Kubernetes.
 fn restore_markers(schema: &mut Map<String, Value>) {
     let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
     if fields.contains_key("containerPort") {
         fields["protocol"]["default"] = json!("TCP");
     }
-    let is_reference = fields.keys().all(|key| ["name", "key", "items", "optional"].contains(&key.as_str()));
-    if is_reference && let Some(Value::Array(required)) = schema.get_mut("required") {
-        required.retain(|field| field != "name");
+    if fields.contains_key("accessModes") {
+        // Kubernetes 1.26 to 1.28 accepted this in a volume claim, and never read it.
+        let claim = json!({"type": "object", "properties": {"name": {"type": "string"}}});
+        fields["resources"]["properties"]["claims"] = json!({"type": "array", "items": claim});
+    }
+    let is_reference =
+        fields.keys().all(|key| ["name", "key", "items", "optional", "defaultMode"].contains(&key.as_str()));
+    let is_host_alias = fields.contains_key("hostnames");
+    if let Some(Value::Array(required)) = schema.get_mut("required") {
+        required.retain(|field| !(is_reference && field == "name" || is_host_alias));
         if required.is_empty() {
             schema.remove("required");
         }

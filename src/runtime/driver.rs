@@ -69,7 +69,7 @@ where
 {
     let (shared, turns) = (runtime.clone(), Arc::new(Semaphore::new(PASSES_PER_KIND)));
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
-        let span = tracing::info_span!("resource", kind = resources.resource.kind, namespace = key.0, name = key.1);
+        let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
         let (runtime, resources, turns) = (shared.clone(), resources.clone(), turns.clone());
         let task = Task { runtime, resources, turns, key, uid, woken: Arc::default() };
         tokio::spawn(task.run::<K, C>(controller.clone()).instrument(span));

@@ -193,7 +193,11 @@ impl Pass {
         Ok(())
     }
 
-    pub(super) async fn write_status(&mut self, status: Value) -> Result<(), Halt> {
+    pub(super) async fn write_status(&mut self, mut status: Value) -> Result<(), Halt> {
+        // The scale subresource refuses a null.
+        if let Some(fields) = status.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         let (owner, resource) = (&self.owner.reference, &self.resources.resource);
         let metadata = json!({"name": owner.name, "resourceVersion": self.resource_version});
         let object =

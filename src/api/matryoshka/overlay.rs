@@ -38,7 +38,7 @@ pub struct OverlayMetadata {
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = schema::embedded_fields)]
 pub struct PodOverlay {
-    /// More volumes. A change to a Secret or ConfigMap among them rolls the pods.
+    /// More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
     pub additional_volumes: Option<Vec<Volume>>,
     /// More init containers.
     pub additional_init_containers: Option<Vec<Container>>,

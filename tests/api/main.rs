@@ -1,0 +1,24 @@
+//! The operator against a real API server. Run with `make api`.
+
+mod certificates;
+mod components;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod kubeconfigs;
+mod runtime;
+mod schemas;
+
+use harness::{Operator, Team};
+
+fn setup(namespace: &str) -> (Team, Operator) {
+    let team = Team::new(namespace);
+    let operator = Operator::start(&team);
+    (team, operator)
+}
+
+/// Reads the Secret `k`.
+fn scheduler(more: &str) -> String {
+    format!("spec: {{version: 1.34.3, componentConfig: {{kubeconfigSecret: {{name: k}}}}, {more}}}")
+}
+
+const KUBECONFIG_DATA: &str = "stringData: {kubeconfig: one}";

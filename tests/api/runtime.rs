@@ -1,0 +1,99 @@
+use crate::{
+    KUBECONFIG_DATA,
+    harness::{Operator, Team, assert_holds, shell, until},
+    scheduler, setup,
+};
+
+const ROOT: &str = "KubeCertificate/root";
+const ROOT_SPEC: &str = "spec: {secretName: root}";
+
+#[test]
+fn an_object_that_does_not_decode_hurts_no_other() {
+    let team = Team::new("undecodable");
+    let bad = scheduler(
+        "overlay: {spec: {additionalContainers: [{name: c, livenessProbe: {tcpSocket: {port: 99999999999}}}]}}",
+    );
+    team.create("Secret/k", KUBECONFIG_DATA);
+    team.create("KubeScheduler/early", &bad);
+    let _operator = Operator::start(&team);
+    team.create("KubeScheduler/late", &bad);
+    team.create("KubeScheduler/empty", "");
+    assert_holds(&team.await_reason("KubeScheduler/empty", "InvalidSpec"), "missing field `spec`");
+    team.create("KubeScheduler/good", &scheduler(""));
+    team.roll_out("KubeScheduler/good");
+    for name in ["early", "late"] {
+        assert_holds(&team.await_event(name, "InvalidSpec"), "spec.overlay");
+    }
+}
+
+#[test]
+fn a_namespace_is_deleted_with_its_secrets_first() {
+    let (team, operator) = setup("doomed");
+    team.kubectl("apply -f examples/components");
+    team.await_reason("Kubeconfig/demo-admin", "Ready");
+    team.kubectl("delete secrets --all --wait=false");
+    team.await_reason("KubeCertificate/demo-ca", "RootLost");
+    shell("kubectl delete namespace doomed --timeout=120s");
+    assert_holds(&operator.fetch("health", "/healthz"), "200 OK");
+}
+
+#[test]
+fn it_serves_only_the_namespace_and_controllers_that_it_is_given() {
+    let (team, other) = (Team::new("chosen"), Team::new("not-chosen"));
+    Operator::install(&team, false);
+    other.create(ROOT, ROOT_SPEC);
+    team.create("KubeScheduler/a", &scheduler(""));
+    team.create(ROOT, ROOT_SPEC);
+    let operator = Operator::run(&team, &["--namespace=chosen", "--controllers=*,-kubescheduler"]).ready();
+    team.await_reason(ROOT, "Ready");
+    operator.pass(&team, ROOT);
+    assert_eq!(operator.metric("resources"), 1);
+    assert!(other.get(ROOT)["status"].is_null() && team.get("KubeScheduler/a")["status"].is_null());
+    assert!(team.list("Lease").is_empty());
+}
+
+#[test]
+fn health_and_metrics_tell_the_truth() {
+    let team = Team::new("endpoints");
+    Operator::install(&team, true);
+    let without_rights = Operator::run(&team, &[]);
+    until(|| without_rights.metric("watch_errors_total"), |errors| *errors > 0);
+    assert_holds(&without_rights.fetch("health", "/readyz"), "503");
+    assert_holds(&without_rights.log(), "forbidden");
+
+    let operator = Operator::run(&team, &["--namespace=endpoints"]).ready();
+    assert_holds(&operator.fetch("health", "/readyz"), "200 OK");
+    team.create(ROOT, ROOT_SPEC);
+    until(|| operator.metric(r#"resources{kind="KubeCertificate",outcome="ready"}"#), |count| *count == 1);
+    until(|| (operator.metric("writes_total"), operator.writes().len() as u64), |(ours, servers)| ours == servers);
+    team.delete(ROOT);
+    until(|| operator.metric("resources"), |count| *count == 0);
+}
+
+#[test]
+fn one_replica_leads_and_another_follows_a_stop_or_a_crash() {
+    let team = Team::new("election");
+    Operator::install(&team, true);
+    let (lease, id) = ("Lease/election.ac80ddf4.onmetal.de", "--leader-election-id=election.ac80ddf4.onmetal.de");
+    let replica = || Operator::run(&team, &["--namespace=election", "--leader-elect", id]);
+    let standby = || {
+        let operator = replica();
+        until(|| operator.fetch("health", "/readyz"), |answer| answer.contains("200 OK"));
+        operator
+    };
+    let mut first = replica().ready();
+    assert!(first.terminate().success());
+    assert!(team.get(lease)["spec"]["holderIdentity"].is_null());
+
+    let (mut second, mut third) = (replica().ready(), standby());
+    team.create(ROOT, ROOT_SPEC);
+    team.await_reason(ROOT, "Ready");
+    assert_eq!([second.metric("leader"), third.metric("leader"), third.metric("passes_total")], [1, 0, 0]);
+    second.kill();
+    third.await_line("leading");
+    until(|| third.metric("resources"), |count| *count == 1);
+
+    team.patch(lease, "spec: {holderIdentity: usurper}");
+    assert!(!third.await_exit().success());
+    assert_holds(&third.log(), "lost the Lease");
+}

@@ -1,0 +1,117 @@
+use std::{fs, io::Write};
+
+use serde_json::{Value, json};
+
+use crate::{
+    harness::{Team, assert_holds, request, shell, yaml},
+    scheduler, setup,
+};
+
+fn installed(plural: &str) -> Value {
+    let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{plural}.matryoshka.onmetal.de");
+    request("GET", &path, "application/json", &Value::Null).unwrap()
+}
+
+#[test]
+fn every_enum_value_round_trips_with_the_optional_fields_absent() {
+    let (team, _operator) = setup("enums");
+    let algorithms = ["ECDSA-P256", "ECDSA-P384", "RSA-2048", "RSA-3072", "RSA-4096"];
+    let choices = algorithms.map(|name| format!("keyAlgorithm: {name}")).into_iter();
+    for (index, choice) in choices.chain(["usages: [Server, Client]".into(), String::new()]).enumerate() {
+        let (object, spec) = (format!("KubeCertificate/c{index}"), format!("{{secretName: c{index}, {choice}}}"));
+        assert_eq!(team.create(&object, &format!("spec: {spec}"))["spec"], yaml(&spec));
+        team.await_reason(&object, "Ready");
+    }
+    for (name, given, stored) in [("a", "", "ServiceAccount"), ("b", "controllerCredentials: Global", "Global")] {
+        let object = format!("KubeControllerManager/{name}");
+        let spec =
+            format!("spec: {{version: 1.34.3, generic: {{kubeconfigSecret: {{name: k}}}}, shared: {{{given}}}}}");
+        assert_eq!(team.create(&object, &spec)["spec"]["shared"]["controllerCredentials"], stored);
+        team.await_reason(&object, "SecretMissing");
+    }
+}
+
+#[test]
+fn admission_refuses_bad_input_and_names_the_field() {
+    let team = Team::new("admission");
+    for (kind, spec, words) in [
+        ("KubeScheduler", scheduler("").replace("1.34.3", "latest"), "must be a full Kubernetes version"),
+        ("KubeScheduler", scheduler("replicas: -1"), "spec.replicas"),
+        ("KubeScheduler", scheduler("extraArgs: [--v, '4']"), "spec.extraArgs[1]"),
+        ("KubeScheduler", scheduler("overlay: {spec: {tolerations: [{keys: a}]}}"), "tolerations[0].keys"),
+        ("KubeCertificate", "spec: {secretName: a, duration: 1y}".into(), "such as 8760h"),
+        ("KubeCertificate", "spec: {secretName: a, issuerSecret: {name: a}}".into(), "must differ from secretName"),
+    ] {
+        assert_holds(&team.try_create(&format!("{kind}/a"), &spec).unwrap_err(), words);
+    }
+}
+
+/// A kind with four overlays, and a dozen more of the size of a component, would still fit.
+#[test]
+fn there_is_room_under_the_size_limits() {
+    let component = fs::read_to_string("charts/matryoshka/generated/kubeapiservers.json").unwrap();
+    assert!(component.len() * 4 < 256 * 1024, "{}", component.len());
+    let release = shell(
+        "chart=$(mktemp -d -p $HOST_DIRECTORY)/matryoshka
+         cp -R charts/matryoshka $chart
+         cd $chart/generated
+         for n in $(seq 15); do sed \"s/kubeapiserver/kind$n&/g; s/KubeAPIServer/Kind$n/g\" kubeapiservers.json >kind$n.json; done
+         helm install room $chart --dry-run=client -o json | gzip | base64 -w0 | wc -c",
+    );
+    assert!(release.trim().parse::<usize>().unwrap() < 1024 * 1024 * 3 / 4, "{release}");
+}
+
+/// Where `ours` refuses, drops or defaults something that `theirs` doesn't.
+fn differences(ours: &Value, theirs: &Value, path: &str, found: &mut Vec<String>) {
+    if ours.is_null() {
+        return found.push(format!("{path}: missing"));
+    }
+    for keyword in ["type", "default", "x-kubernetes-int-or-string"] {
+        if ours[keyword] != theirs[keyword] {
+            found.push(format!("{path}: {keyword} is {}, not {}", ours[keyword], theirs[keyword]));
+        }
+    }
+    for limit in ["minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems", "pattern", "enum"] {
+        if !ours[limit].is_null() && ours[limit] != theirs[limit] && path != ".spec.version" {
+            found.push(format!("{path}: a new {limit}"));
+        }
+    }
+    let required = |schema: &Value| schema["required"].as_array().cloned().unwrap_or_default();
+    let newly_required = required(ours).into_iter().filter(|name| !required(theirs).contains(name));
+    found.extend(newly_required.map(|name| format!("{path}: {name} is newly required")));
+    for (name, field) in theirs["properties"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| !path.is_empty() || ["spec", "status"].contains(&name.as_str()))
+    {
+        differences(&ours["properties"][name], field, &format!("{path}.{name}"), found);
+    }
+    for keyword in ["items", "additionalProperties"].into_iter().filter(|keyword| theirs[keyword].is_object()) {
+        differences(&ours[keyword], &theirs[keyword], &format!("{path}[]"), found);
+    }
+}
+
+#[test]
+fn our_schemas_are_supersets_of_onmetals() {
+    let Some(upstream) = std::env::var("MATRYOSHKA_UPSTREAM").ok().filter(|path| !path.is_empty()) else {
+        // Past the capture of the tests' output.
+        return std::io::stderr()
+            .write_all(b"\n*** SKIPPED: onmetal's schemas; set MATRYOSHKA_UPSTREAM ***\n")
+            .unwrap();
+    };
+    let mut found = Vec::new();
+    for plural in ["kubeapiservers", "kubecontrollermanagers", "kubeschedulers", "kubeconfigs"] {
+        let theirs = yaml(&fs::read_to_string(format!("{upstream}/matryoshka/crds/{plural}.yaml")).unwrap());
+        let ours = installed(plural);
+        let schema = |crd: &Value| crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone();
+        differences(&schema(&ours), &schema(&theirs), "", &mut found);
+        for name in ["kind", "plural", "singular", "listKind"] {
+            assert_eq!(ours["spec"]["names"][name], theirs["spec"]["names"][name]);
+        }
+        assert_eq!(ours["spec"]["versions"][0]["subresources"]["status"], json!({}));
+    }
+    found.sort();
+    found.dedup();
+    assert!(found.is_empty(), "{}", found.join("\n"));
+}

@@ -1,0 +1,147 @@
+//! A namespace of a test's own. Objects are named `Kind/name`, and written as YAML.
+
+use k8s_openapi::ByteString;
+use serde_json::{Value, json};
+
+use super::{condition, eventually, request, shell, until, yaml};
+
+const JSON: &str = "application/json";
+
+fn api_version(kind: &str) -> &'static str {
+    match kind {
+        "Deployment" | "ReplicaSet" | "StatefulSet" => "apps/v1",
+        "Lease" => "coordination.k8s.io/v1",
+        "PodDisruptionBudget" => "policy/v1",
+        "ControlPlane" | "Etcd" => "matryoshka.onmetal.de/v1alpha1",
+        _ if kind.starts_with("Kube") => "matryoshka.onmetal.de/v1alpha1",
+        _ => "v1",
+    }
+}
+
+pub struct Team {
+    pub namespace: String,
+}
+
+impl Team {
+    /// It enforces restricted Pod Security.
+    pub fn new(namespace: &str) -> Self {
+        let metadata = json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
+        request("POST", "/api/v1/namespaces", JSON, &json!({"metadata": metadata})).unwrap();
+        Self { namespace: namespace.into() }
+    }
+
+    pub fn path(&self, object: &str) -> String {
+        let (kind, rest) = object.split_at(object.find(['/', '?']).unwrap_or(object.len()));
+        let root = if api_version(kind) == "v1" { "api" } else { "apis" };
+        format!("/{root}/{}/namespaces/{}/{}s{rest}", api_version(kind), self.namespace, kind.to_lowercase())
+    }
+
+    /// `fields` are the top-level ones, without braces.
+    pub fn try_create(&self, object: &str, fields: &str) -> Result<Value, String> {
+        let (kind, name) = object.split_once('/').unwrap();
+        let mut body = yaml(&format!("{{apiVersion: {}, kind: {kind}, {fields}}}", api_version(kind)));
+        body["metadata"]["name"] = name.into();
+        request("POST", &self.path(&format!("{kind}?fieldValidation=Strict")), JSON, &body)
+    }
+
+    #[track_caller]
+    pub fn create(&self, object: &str, fields: &str) -> Value {
+        self.try_create(object, fields).unwrap()
+    }
+
+    /// Null if it doesn't exist.
+    pub fn get(&self, object: &str) -> Value {
+        request("GET", &self.path(object), JSON, &Value::Null).unwrap_or_else(|error| {
+            assert!(error.contains("not found"), "{error}");
+            Value::Null
+        })
+    }
+
+    pub fn list(&self, kind: &str) -> Vec<Value> {
+        self.get(kind)["items"].as_array().unwrap().clone()
+    }
+
+    pub fn names(&self, kind: &str) -> Vec<String> {
+        self.list(kind).iter().map(|each| each["metadata"]["name"].as_str().unwrap().into()).collect()
+    }
+
+    /// A strategic merge for built-in kinds, and a plain one for ours.
+    pub fn try_patch(&self, object: &str, fields: &str) -> Result<Value, String> {
+        let path = self.path(object);
+        let style = if path.starts_with("/apis/matryoshka") { "merge" } else { "strategic-merge" };
+        request("PATCH", &path, &format!("application/{style}-patch+json"), &yaml(&format!("{{{fields}}}")))
+    }
+
+    #[track_caller]
+    pub fn patch(&self, object: &str, fields: &str) -> Value {
+        self.try_patch(object, fields).unwrap()
+    }
+
+    #[track_caller]
+    pub fn delete(&self, object: &str) {
+        request("DELETE", &self.path(object), JSON, &Value::Null).unwrap();
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        shell(&format!("kubectl --namespace {} {arguments}", self.namespace))
+    }
+
+    /// One key of a Secret, or nothing.
+    pub fn file(&self, secret: &str, key: &str) -> String {
+        let file = serde_json::from_value::<ByteString>(self.get(&format!("Secret/{secret}"))["data"][key].take());
+        String::from_utf8(file.unwrap_or_default().0).unwrap()
+    }
+
+    #[track_caller]
+    pub fn until(&self, object: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        until(|| self.get(object), holds)
+    }
+
+    #[track_caller]
+    pub fn await_gone(&self, object: &str) {
+        self.until(object, Value::is_null);
+    }
+
+    /// Waits for this reason on `Ready`, said of the current spec, and returns the message.
+    #[track_caller]
+    pub fn await_reason(&self, object: &str, reason: &str) -> String {
+        let found = self.until(object, |found| {
+            condition(found, "Ready")["reason"] == reason
+                && found["status"]["observedGeneration"] == found["metadata"]["generation"]
+        });
+        for each in found["status"]["conditions"].as_array().unwrap() {
+            assert_eq!(each["observedGeneration"], found["metadata"]["generation"], "{each}");
+        }
+        assert_eq!(condition(&found, "Ready")["status"], if reason == "Ready" { "True" } else { "False" });
+        assert!(condition(&found, "Stalled").is_null() || condition(&found, "Reconciling").is_null(), "{found}");
+        condition(&found, "Ready")["message"].as_str().unwrap().into()
+    }
+
+    /// The message of an Event with this reason.
+    #[track_caller]
+    pub fn await_event(&self, name: &str, reason: &str) -> String {
+        let events = format!("Event?fieldSelector=involvedObject.name={name},reason={reason}");
+        until(|| self.list(&events), |events| !events.is_empty())[0]["message"].as_str().unwrap().into()
+    }
+
+    /// Says of every pod what a kubelet would, as this host has none.
+    pub fn start_pods(&self) {
+        for pod in self.list("Pod?fieldSelector=status.phase=Pending") {
+            let object = format!("Pod/{}/status", pod["metadata"]["name"].as_str().unwrap());
+            self.try_patch(&object, "status: {phase: Running, conditions: [{type: Ready, status: 'True'}]}").ok();
+        }
+    }
+
+    /// Starts pods until the component has rolled out, and returns its Deployment.
+    #[track_caller]
+    pub fn roll_out(&self, component: &str) -> Value {
+        eventually(|| {
+            self.start_pods();
+            let found = self.get(component);
+            let is_current = found["status"]["observedGeneration"] == found["metadata"]["generation"];
+            if is_current && condition(&found, "Ready")["status"] == "True" { Ok(()) } else { Err(found) }
+        });
+        self.get(&format!("Deployment/{}", component.split_once('/').unwrap().1))
+    }
+}
