@@ -65,6 +65,7 @@ install_chart() {
   restricted_namespace matryoshka-system
   helm upgrade --install matryoshka "$CHART" --namespace matryoshka-system --set "image.tag=$IMAGE_TAG" \
     --reset-values --wait --timeout "${PATIENCE}s" "$@" >/dev/null
+  kubectl api-resources >/dev/null # so that its cache has our category
 }
 
 remove_chart() {

@@ -8,7 +8,7 @@ prepare() {
 
 # breaks OBJECT SPEC PATTERN: the change gives this condition.
 breaks() {
-  step "$2"
+  step "${3%%:*}"
   patch "$1" "spec: {image: null, extraArgs: null, featureGates: null, overlay: null}"
   patch "$1" "spec: {$2}"
   eventually prints "$3" readiness "$1"
@@ -33,7 +33,6 @@ scenario() {
   patch $server 'spec: {image: null}'
   await_ready $server
 
-  step "a pod that runs but never gets ready"
   breaks $scheduler 'extraArgs: ["--master=https://127.0.0.1:1"]' 'PodNotReady: *Readiness probe failed*'
 
   step "the user and fsGroup can be left to the host"
