@@ -1,8 +1,8 @@
 # Every target installs the tools that it needs, under ~/.cache/matryoshka.
 export PATH := $(PATH):$(HOME)/.cargo/bin
-CORE_SCENARIOS := components failures upstream
+CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api e2e bench generate tools
+.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-startup generate tools
 .NOTPARALLEL:
 
 demo:
@@ -28,9 +28,14 @@ api: tools
 e2e:
 	e2e/run.sh $(ONLY)
 
-bench: tools
+bench: bench-operator bench-startup
+
+bench-operator: tools
 	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
 	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench"
+
+bench-startup:
+	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh startup
 
 generate: tools
 	scripts/generate.sh

@@ -273,13 +273,13 @@ spec:
                 nullable: true
                 properties:
                   metadata:
-                    description: Metadata for the Deployment and its pods.
+                    description: Metadata for the workload and its pods.
                     nullable: true
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Annotations for the Deployment and its pods.
+                        description: Annotations for the workload and its pods.
                         nullable: true
                         type: object
                       finalizers:
@@ -291,15 +291,15 @@ spec:
                       labels:
                         additionalProperties:
                           type: string
-                        description: Labels for the Deployment and its pods.
+                        description: Labels for the workload and its pods.
                         nullable: true
                         type: object
                       name:
-                        description: "Doesn't apply: the Deployment has the resource's name."
+                        description: "Doesn't apply: the workload has the resource's name."
                         nullable: true
                         type: string
                       namespace:
-                        description: "Doesn't apply: the Deployment is in the resource's namespace."
+                        description: "Doesn't apply: the workload is in the resource's namespace."
                         nullable: true
                         type: string
                     type: object
@@ -2860,7 +2860,7 @@ spec:
                             nullable: true
                             type: string
                           resources:
-                            description: "Requests and limits. Default: none."
+                            description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
                             nullable: true
                             properties:
                               claims:

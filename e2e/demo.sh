@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
 # A local cluster with the chart and one hosted control plane.
-#   demo.sh up | down | host ARGUMENT... | tenant ARGUMENT... | shell
+#   demo.sh up | down | matryoshka ARGUMENT... | host ARGUMENT... | tenant ARGUMENT... | shell
 # `host` and `tenant` are kubectl for the two clusters.
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
 CLUSTER=demo NAMESPACE=demo WORK=$MATRYOSHKA_CACHE/demo
 . "$REPO/e2e/steps.sh"
+
+tenant() { matryoshka connect demo -- kubectl "$@"; }
+
+shell() { PATH=$(dirname "$CLI"):$PATH bash --norc; }
 
 show() {
   printf '\n$ e2e/demo.sh %s\n' "$*"
@@ -14,20 +18,21 @@ show() {
 
 create() {
   step "Installing the chart"
-  install_chart
-  step "Applying examples/components"
+  install_chart --set replicas=1
   restricted_namespace "$NAMESPACE"
-  host apply -f "$EXAMPLE" >/dev/null
-  await_control_plane
-  step "Ready"
-  show host get matryoshka
+  kubectl config set-context --current --namespace "$NAMESPACE" >/dev/null
+  cd "$REPO"
+  show host apply -f examples/control-plane.yaml
+  show host wait --for condition=Ready controlplane/demo --timeout 5m
+  show matryoshka status demo
   show tenant get namespaces
   cat <<END
 
 Carry on:
   e2e/demo.sh tenant create deployment web --image=nginx   # kubectl for the hosted control plane
-  e2e/demo.sh host scale kubeapiserver demo --replicas=2   # kubectl for the cluster that hosts it
-  e2e/demo.sh shell                                        # a shell with kubectl and helm for the host
+  e2e/demo.sh host scale controlplane demo --replicas=2    # kubectl for the cluster that hosts it
+  e2e/demo.sh matryoshka create second                     # the command line
+  e2e/demo.sh shell                                        # a shell with all of these, and helm
 Stop, and remove everything:
   make demo-down
 END
@@ -51,10 +56,9 @@ case ${1:-} in
     cluster_down
     rm -rf "$WORK" 2>/dev/null || as_root rm -rf "$WORK"
     ;;
-  host | tenant | shell)
+  matryoshka | host | tenant | shell)
     cluster_is_up || die "the demo is not running; start it with: make demo"
-    [[ $1 != shell ]] || set -- bash --norc
     in_cluster "$REPO/e2e/demo.sh" --inside "$@"
     ;;
-  *) die "usage: e2e/demo.sh up | down | host ARGUMENT... | tenant ARGUMENT... | shell" ;;
+  *) die "usage: e2e/demo.sh up | down | matryoshka ARGUMENT... | host ARGUMENT... | tenant ARGUMENT... | shell" ;;
 esac

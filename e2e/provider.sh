@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Sourced with CLUSTER set. A provider sets IMAGE_TAG and TENANT_PORT, which leads to NodePort 30443,
-# and defines cluster_up, cluster_is_up, cluster_down, cluster_exec, load_operator_image,
-# load_images and save_node_logs.
+# Sourced with CLUSTER set. A provider sets IMAGE_TAG; TENANT_PORT, which leads to NodePort 30443; CLI,
+# our binary; and ON_NODE, the words that run a command on the node. It defines cluster_up, cluster_is_up,
+# cluster_down, cluster_exec, load_operator_image, load_images and save_node_logs.
 
 if [[ -z ${E2E_PROVIDER:-} ]]; then
   if docker info >/dev/null 2>&1; then E2E_PROVIDER=kind; else E2E_PROVIDER=namespace; fi
@@ -12,13 +12,13 @@ case $E2E_PROVIDER in
   *) die "E2E_PROVIDER must be kind or namespace, not \"$E2E_PROVIDER\"" ;;
 esac
 
-# load_control_plane_images VERSION: all that examples/components needs.
+# load_control_plane_images VERSION
 load_control_plane_images() {
-  load_images registry.k8s.io/etcd:3.5.16-0 "registry.k8s.io/kube-"{apiserver,controller-manager,scheduler}":v$1"
+  load_images quay.io/coreos/etcd:v3.5.16 "registry.k8s.io/kube-"{apiserver,controller-manager,scheduler}":v$1"
 }
 
 # in_cluster COMMAND...: with the cluster as kubectl's, and what e2e/steps.sh needs to know.
 in_cluster() {
   cluster_exec env E2E_PROVIDER="$E2E_PROVIDER" IMAGE_TAG="$IMAGE_TAG" TENANT_PORT="$TENANT_PORT" \
-    MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" "$@"
+    CLI="$CLI" ON_NODE="$ON_NODE" MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" "$@"
 }

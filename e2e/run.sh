@@ -9,15 +9,18 @@ SCENARIOS=$REPO/e2e/scenarios
 ARTIFACTS=$REPO/e2e/artifacts
 SKIP=77
 
+# A benchmark is written as a scenario is, and runs only by name.
+file_of() { if [[ -f $SCENARIOS/$1.sh ]]; then echo "$SCENARIOS/$1.sh"; else echo "$REPO/e2e/benchmarks/$1.sh"; fi; }
+
 # shellcheck source=/dev/null
-load() { . "$SCENARIOS/$1.sh"; }
+load() { . "$(file_of "$1")"; }
 
 save_evidence() {
   local namespace pod
   mkdir -p "$1"
   kubectl get events -A --sort-by .metadata.creationTimestamp >"$1/events.txt"
   kubectl get pods,deployments -A -o wide >"$1/pods.txt"
-  host get matryoshka,deployments,pods -o yaml >"$1/objects.yaml"
+  host get matryoshka,deployments,statefulsets,pods,pvc -o yaml >"$1/objects.yaml"
   for namespace in "$NAMESPACE" matryoshka-system; do
     for pod in $(kubectl --namespace "$namespace" get pods -o name); do
       kubectl --namespace "$namespace" logs "$pod" --all-containers --prefix >"$1/${pod#*/}.log"
@@ -40,6 +43,7 @@ finish_scenario() {
 if [[ ${1:-} == --inside ]]; then
   NAMESPACE=$2 KEEP=$3 WORK=$(mktemp -d)
   . "$REPO/e2e/steps.sh"
+  . "$REPO/e2e/writer.sh"
   load "$NAMESPACE"
   remove_namespace
   trap finish_scenario EXIT
@@ -50,7 +54,7 @@ fi
 ALL=$(cd "$SCENARIOS" && for file in *.sh; do printf '%s ' "${file%.sh}"; done)
 # shellcheck disable=SC2086 # a list of words
 (($#)) || set -- $ALL
-for name; do [[ -f $SCENARIOS/$name.sh ]] || die "there is no scenario \"$name\"; choose from $ALL"; done
+for name; do [[ -f $(file_of "$name") ]] || die "there is no scenario \"$name\"; choose from $ALL"; done
 
 CLUSTER=e2e
 . "$REPO/e2e/provider.sh"

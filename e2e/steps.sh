@@ -16,6 +16,18 @@ tenant() {
     --request-timeout 20s "$@"
 }
 
+matryoshka() { "$CLI" --namespace "$NAMESPACE" "$@"; }
+
+# within CONTROL_PLANE ARGUMENT...: kubectl for a ControlPlane.
+within() { matryoshka connect "$1" -- kubectl --cache-dir "$WORK/cache" --request-timeout 20s "${@:2}"; }
+
+# control_plane NAME SPEC_FIELDS
+control_plane() {
+  host apply -f - >/dev/null <<END
+{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane, metadata: {name: $1}, spec: {$2}}
+END
+}
+
 # field OBJECT JSONPATH
 field() { host get "$1" -o "jsonpath={$2}"; }
 
@@ -37,11 +49,15 @@ expect() { prints "$@" || die "unexpected output from: ${*:2}"; }
 
 eventually() { POLL=0.5 wait_for "$PATIENCE" "$@"; }
 
-# readiness OBJECT: "Reason: message" of its Ready condition, if that speaks of the current spec.
-readiness() {
-  host get "$1" -o json | jq -r 'select(.status.observedGeneration == .metadata.generation)
-    | .status.conditions[] | select(.type == "Ready") | "\(.reason): \(.message)"'
+# condition TYPE OBJECT: its "Reason: message", if that speaks of the current spec.
+condition() {
+  host get "$2" -o json | jq -r --arg type "$1" 'select(.status.observedGeneration == .metadata.generation)
+    | .status.conditions[] | select(.type == $type) | "\(.reason): \(.message)"'
 }
+
+readiness() { condition Ready "$1"; }
+
+await_up_to_date() { eventually prints 'UpToDate: *' condition UpToDate "controlplane/$1"; }
 
 await_ready() {
   local object
@@ -61,6 +77,7 @@ END
 }
 
 # install_chart [HELM_ARGUMENT...]
+# shellcheck disable=SC2120 # some scenarios give arguments
 install_chart() {
   restricted_namespace matryoshka-system
   helm upgrade --install matryoshka "$CHART" --namespace matryoshka-system --set "image.tag=$IMAGE_TAG" \
@@ -78,6 +95,31 @@ remove_crds() { kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null; }
 restart_operator() {
   kubectl --namespace matryoshka-system delete pods --all >/dev/null
   kubectl --namespace matryoshka-system rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
+}
+
+# kill_container NAMESPACE POD: with no chance to clean up.
+kill_container() {
+  local id
+  id=$(kubectl --namespace "$1" get "$2" -o 'jsonpath={.status.containerStatuses[0].containerID}')
+  $ON_NODE ctr --namespace k8s.io tasks kill --signal KILL "${id#containerd://}"
+}
+
+# The pod is then replaced, so that the kubelet's back-off doesn't grow.
+kill_operator() {
+  kill_container matryoshka-system "$(kubectl --namespace matryoshka-system get pods -o name)"
+  restart_operator
+}
+
+# restricted_pod NAME IMAGE VOLUME ARGUMENT...: runs the arguments once, with the volume at /volume.
+restricted_pod() {
+  printf '%s\0' "${@:4}" | jq -Rs --arg name "$1" --arg image "$2" --argjson volume "$3" '{
+    apiVersion: "v1", kind: "Pod", metadata: {name: $name},
+    spec: {
+      restartPolicy: "Never", terminationGracePeriodSeconds: 1, volumes: [$volume + {name: "volume"}],
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: "RuntimeDefault"}},
+      containers: [{
+        name: $name, image: $image, command: split("\u0000")[:-1], volumeMounts: [{name: "volume", mountPath: "/volume"}],
+        securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: ["ALL"]}}}]}}' | host create -f - >/dev/null
 }
 
 # example [VERSION]: the example's objects as one JSON List.

@@ -8,6 +8,7 @@
 mod api;
 mod cli;
 mod controllers;
+mod etcd;
 mod pki;
 mod render;
 mod runtime;

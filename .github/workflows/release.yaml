@@ -43,7 +43,8 @@ jobs:
     - name: Take the CLI from it
       run: |
         docker cp "$(docker create "$IMAGE-$ARCHITECTURE"):/usr/local/bin/matryoshka" .
-        tar -czf "matryoshka-linux-$ARCHITECTURE.tar.gz" matryoshka LICENSE
+        ln -s matryoshka kubectl-matryoshka
+        tar -czf "matryoshka-linux-$ARCHITECTURE.tar.gz" matryoshka kubectl-matryoshka LICENSE
     - uses: actions/upload-artifact@v4
       with:
         name: linux-${{ matrix.architecture }}
@@ -68,7 +69,8 @@ jobs:
         rustup target add "$RUST_TARGET"
         cargo build --locked --release --target "$RUST_TARGET"
         cp "target/$RUST_TARGET/release/matryoshka" .
-        tar -czf "matryoshka-darwin-$ARCHITECTURE.tar.gz" matryoshka LICENSE
+        ln -s matryoshka kubectl-matryoshka
+        tar -czf "matryoshka-darwin-$ARCHITECTURE.tar.gz" matryoshka kubectl-matryoshka LICENSE
     - uses: actions/upload-artifact@v4
       with:
         name: darwin-${{ matrix.architecture }}

@@ -5,6 +5,8 @@ IMAGE_TAG=local
 # The demo has the example's own port. The tests leave it free, so that both can run.
 if [[ $CLUSTER == demo ]]; then TENANT_PORT=30443; else TENANT_PORT=30444; fi
 KIND_CLUSTER=matryoshka-$CLUSTER
+# shellcheck disable=SC2034 # part of a provider's interface
+ON_NODE="docker exec $KIND_CLUSTER-control-plane" CLI=$TARGET/debug/matryoshka
 
 kind() { KUBECONFIG=$MATRYOSHKA_CACHE/clusters/$CLUSTER.kubeconfig "$TOOLS/kind/bin/kind" "$@"; }
 
@@ -29,6 +31,8 @@ cluster_down() { if cluster_is_up; then kind delete cluster --name "$KIND_CLUSTE
 cluster_exec() { KUBECONFIG=$MATRYOSHKA_CACHE/clusters/$CLUSTER.kubeconfig "$@"; }
 
 load_operator_image() {
+  "$REPO/scripts/tools.sh" rust
+  cargo build --locked --manifest-path "$REPO/Cargo.toml" --bin matryoshka
   docker build --tag "matryoshka:$IMAGE_TAG" "$REPO"
   kind load docker-image --name "$KIND_CLUSTER" "matryoshka:$IMAGE_TAG"
 }

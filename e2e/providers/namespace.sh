@@ -2,7 +2,7 @@
 # The cluster of e2e/sandbox, for Linux without Docker. Nothing reaches it but through cluster_exec.
 
 # shellcheck disable=SC2034 # part of a provider's interface
-IMAGE_TAG=${PROFILE:-dev} TENANT_PORT=30443
+IMAGE_TAG=${PROFILE:-dev} TENANT_PORT=30443 ON_NODE=env CLI=$TARGET/static/${PROFILE:-dev}/matryoshka
 
 sandbox() {
   as_root env MATRYOSHKA_CACHE="$MATRYOSHKA_CACHE" CARGO_TARGET_DIR="$TARGET" \

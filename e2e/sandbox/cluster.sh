@@ -11,6 +11,7 @@ NODE=$MATRYOSHKA_CACHE/clusters/$NAME
 . "$SANDBOX/machine.sh"
 . "$SANDBOX/images.sh"
 . "$SANDBOX/node.sh"
+. "$SANDBOX/volumes.sh"
 
 # The environment is reset, so that no proxy setting leaks in.
 enter() {

@@ -24,7 +24,7 @@ data:
     .:53 {
       errors
       ready
-      kubernetes cluster.local in-addr.arpa ip6.arpa
+      kubernetes host.test in-addr.arpa ip6.arpa
     }
 ---
 apiVersion: v1

@@ -33,9 +33,8 @@ fill() {
       [[ $binary != kube-apiserver ]] || setcap cap_net_bind_service=+ep "$root/usr/local/bin/$binary"
       echo '{}'
       ;;
-    registry.k8s.io/etcd | quay.io/coreos/etcd)
-      add "$root" /usr/local/bin/etcd "$TOOLS/etcd/bin/etcd"
-      add "$root" /usr/local/bin/etcdctl "$TOOLS/etcd/bin/etcdctl"
+    quay.io/coreos/etcd)
+      for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$TOOLS/etcd/bin/$binary"; done
       echo '{}'
       ;;
     registry.k8s.io/coredns/coredns)
@@ -51,6 +50,11 @@ fill() {
       add_shell "$root"
       add "$root" /usr/bin/curl /usr/bin/curl
       echo '{"User": "100"}'
+      ;;
+    docker.io/alpine/openssl)
+      add_shell "$root"
+      add "$root" /usr/bin/openssl /usr/bin/openssl
+      echo '{}'
       ;;
     *) die "there is no recipe for the image $2" ;;
   esac

@@ -2,7 +2,9 @@
 # What runs inside the sandbox's one machine: a control plane, containerd, a kubelet and kube-proxy.
 
 NODE_IP=10.250.0.1
+NODE_IPV6=fd00:250::1
 POD_RANGE=10.244.0.0/24
+POD_RANGE_IPV6=fd00:244::/64
 PKI=$NODE/pki
 API=https://$NODE_IP:6443
 
@@ -22,11 +24,15 @@ boot() {
 
   # A bridge without ports carries the node's address, and the default route leads nowhere.
   ip link set lo up
+  # Checking each IPv6 address for a duplicate would hold every pod up by a second.
+  sysctl -qw net.ipv6.conf.{all,default}.{disable_ipv6,accept_dad}=0
   ip link add lan0 type bridge
   ip address add "$NODE_IP/24" dev lan0
+  ip address add "$NODE_IPV6/64" dev lan0 nodad
   ip link set lan0 up
   ip route add default dev lan0
-  sysctl -qw net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
+  ip -6 route add default dev lan0
+  sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.bridge.bridge-nf-call-ip{,6}tables=1
   touch "$NODE/booted"
   exec "$NODE/pause"
 }
@@ -49,7 +55,7 @@ start_api_server() {
   daemon "$TOOLS/etcd/bin/etcd" --data-dir /var/lib/etcd --unsafe-no-fsync \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
   daemon kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$NODE_IP" \
-    --service-cluster-ip-range 10.96.0.0/16 --authorization-mode Node,RBAC --allow-privileged \
+    --service-cluster-ip-range 10.96.0.0/16,fd00:96::/108 --authorization-mode Node,RBAC --allow-privileged \
     --enable-admission-plugins NodeRestriction,OwnerReferencesPermissionEnforcement --client-ca-file "$PKI/ca.crt" \
     --tls-cert-file "$PKI/apiserver.crt" --tls-private-key-file "$PKI/apiserver.key" \
     --service-account-issuer https://kubernetes.default.svc \
@@ -80,7 +86,7 @@ END
   cat >/etc/cni/net.d/10-pods.conflist <<END
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [
   {"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
-   "ipam": {"type": "host-local", "subnet": "$POD_RANGE"}},
+   "ipam": {"type": "host-local", "ranges": [[{"subnet": "$POD_RANGE"}], [{"subnet": "$POD_RANGE_IPV6"}]]}},
   {"type": "portmap", "capabilities": {"portMappings": true}}]}
 END
   daemon containerd
@@ -102,41 +108,16 @@ imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 clusterDNS: [10.96.0.10]
-clusterDomain: cluster.local
+# Not the default, so that nothing can count on it.
+clusterDomain: host.test
 authentication: {x509: {clientCAFile: "$PKI/ca.crt"}}
 tlsCertFile: "$PKI/kubelet-serving.crt"
 tlsPrivateKeyFile: "$PKI/kubelet-serving.key"
 END
-  daemon kubelet --config "$NODE/kubelet.yaml" --kubeconfig "$PKI/kubelet.conf" --node-ip "$NODE_IP"
+  daemon kubelet --config "$NODE/kubelet.yaml" --kubeconfig "$PKI/kubelet.conf" --node-ip "$NODE_IP,$NODE_IPV6"
   # nf_conntrack_max is machine-wide; 0 tells kube-proxy to leave it alone.
-  daemon kube-proxy --kubeconfig "$PKI/proxy.conf" --cluster-cidr "$POD_RANGE" \
+  daemon kube-proxy --kubeconfig "$PKI/proxy.conf" --cluster-cidr "$POD_RANGE,$POD_RANGE_IPV6" \
     --conntrack-max-per-core 0 --oom-score-adj 0
-}
-
-# A default StorageClass with a pool of single-use volumes. Unlike hostPath, `local` honours fsGroup.
-storage() {
-  local number
-  cat <<END
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata: {name: standard, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
-provisioner: kubernetes.io/no-provisioner
-END
-  for number in {1..60}; do
-    mkdir -p "/var/lib/volumes/$number"
-    cat <<END
----
-apiVersion: v1
-kind: PersistentVolume
-metadata: {name: local-$number}
-spec:
-  storageClassName: standard
-  capacity: {storage: 10Gi}
-  accessModes: [ReadWriteOnce]
-  local: {path: /var/lib/volumes/$number}
-  nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]}}
-END
-  done
 }
 
 start_kubernetes() {
@@ -147,5 +128,6 @@ start_kubernetes() {
   start_controllers
   start_kubelet
   { cat "$SANDBOX/dns.yaml"; echo ---; storage; } | kubectl create -f - >/dev/null
+  setsid -f "$SANDBOX/cluster.sh" "$NAME" inside recycle_volumes </dev/null >"$NODE/logs/volumes.log" 2>&1
   kubectl -n kube-system rollout status deployment/coredns --timeout=180s >/dev/null
 }

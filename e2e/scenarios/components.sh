@@ -3,7 +3,7 @@
 
 prepare() {
   load_control_plane_images "$KUBE_VERSION"
-  load_images docker.io/curlimages/curl:8.11.1
+  load_images "$CURL_IMAGE"
 }
 
 scenario() {
@@ -29,6 +29,7 @@ scenario() {
 overlay() {
   step "an overlay's sidecar, volume and environment arrive"
   host create configmap greeting --from-literal text=hello >/dev/null
+  # shellcheck disable=SC2016 # the kubelet expands it
   patch kubescheduler/demo-scheduler '
 spec:
   extraArgs: ["--v=$(LEVEL)"]

@@ -27,7 +27,7 @@ scenario() {
   breaks $server 'image: "absent:1", overlay: {spec: {apiServerContainer: {imagePullPolicy: Never}}}' \
     "ImagePullFailed: *can't pull absent:1*"
   breaks $server 'overlay: {spec: {nodeSelector: {no-such: node}}}' 'Unschedulable: *node affinity/selector*'
-  breaks $server 'image: "registry.k8s.io/etcd:3.5.16-0"' 'ContainerCannotStart: *no such file*'
+  breaks $server 'image: "quay.io/coreos/etcd:v3.5.16"' 'ContainerCannotStart: *no such file*'
   expect 1 field $server .status.availableReplicas
   expect_no_failed_poll
   patch $server 'spec: {image: null}'

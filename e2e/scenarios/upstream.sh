@@ -9,7 +9,6 @@ prepare() {
     return "$SKIP"
   fi
   load_control_plane_images $OLD_VERSION
-  load_images quay.io/coreos/etcd:v3.5.16
 }
 
 COMPONENTS="kubeapiserver/apiserver-sample kubecontrollermanager/kubecontrollermanager-sample

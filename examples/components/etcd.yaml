@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
       - name: etcd
-        image: registry.k8s.io/etcd:3.5.16-0
+        image: quay.io/coreos/etcd:v3.5.16
         command:
         - /usr/local/bin/etcd
         - --data-dir=/data/etcd

@@ -5,13 +5,17 @@ pub mod problem;
 mod schema;
 pub mod status;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, ValidationRule,
+};
 use kube::CustomResourceExt;
 
 pub const GROUP: &str = "matryoshka.onmetal.de";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![
+        with_service_name(matryoshka::ControlPlane::crd(), 47),
+        with_service_name(matryoshka::Etcd::crd(), 52),
         with_optional_spec(matryoshka::KubeAPIServer::crd()),
         with_optional_spec(matryoshka::KubeControllerManager::crd()),
         with_optional_spec(matryoshka::KubeScheduler::crd()),
@@ -22,7 +26,26 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 
 /// onmetal's CRDs admit a resource without a spec, so ours do, and its status says what is missing.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    let schemas = crd.spec.versions.iter_mut().filter_map(|each| each.schema.as_mut()?.open_api_v3_schema.as_mut());
-    schemas.for_each(|schema| schema.required = None);
+    schemas(&mut crd).for_each(|schema| schema.required = None);
     crd
+}
+
+fn with_service_name(mut crd: CustomResourceDefinition, longest: usize) -> CustomResourceDefinition {
+    let rule = ValidationRule {
+        rule: format!("self.metadata.name.matches('^[a-z][-a-z0-9]*$') && size(self.metadata.name) <= {longest}"),
+        message: Some(format!("metadata.name: {}", service_name_rule(longest))),
+        ..Default::default()
+    };
+    schemas(&mut crd).for_each(|schema| schema.x_kubernetes_validations = Some(vec![rule.clone()]));
+    crd
+}
+
+pub fn service_name_rule(longest: usize) -> String {
+    format!(
+        "it names a Service too, so start with a letter and use at most {longest} lower-case letters, digits and '-'"
+    )
+}
+
+fn schemas(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
+    crd.spec.versions.iter_mut().filter_map(|each| each.schema.as_mut()?.open_api_v3_schema.as_mut())
 }

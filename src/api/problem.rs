@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 /// The variant's name is the condition's reason, which scripts match on: never rename one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 pub enum Reason {
     InvalidSpec,
     SecretMissing,
@@ -24,19 +24,40 @@ pub enum Reason {
     PodNotReady,
     InvalidIssuer,
     RootLost,
+    StorageUnavailable,
+    ChangingMembers,
+    MemberDown,
+    QuorumLost,
+    DataLost,
+    StoreFull,
+    AddressPending,
+    Unreachable,
+    NotWorking,
+    Upgrading,
+    UpgradeHeld,
+    VersionRefused,
 }
 
 impl Reason {
     /// Whether only a person can move the resource on.
     pub fn stalls(self) -> bool {
         use Reason::*;
-        matches!(self, InvalidSpec | InvalidSecret | NotOwned | Rejected | InvalidIssuer | RootLost)
+        matches!(
+            self,
+            InvalidSpec | InvalidSecret | NotOwned | Rejected | InvalidIssuer | RootLost | DataLost | VersionRefused
+        )
     }
 
     /// Whether the cause can go away without any of our watches seeing it.
     pub fn needs_retry(self) -> bool {
         use Reason::*;
         matches!(self, NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer)
+    }
+
+    /// Whether it is part of any start or change, and no fault.
+    pub fn is_routine(self) -> bool {
+        use Reason::*;
+        matches!(self, RollingOut | Suspended | ChangingMembers | AddressPending | Upgrading)
     }
 }
 

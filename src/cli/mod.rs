@@ -1,19 +1,31 @@
 //! The command line, a file per command.
 
+mod access;
+mod connect;
 mod crds;
+mod create;
+mod delete;
+mod doctor;
+mod etcdctl;
 mod helper;
+mod host;
+mod hosted;
+mod kubeconfig;
+mod list;
 mod operator;
 mod render;
+mod status;
+mod terminal;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
+use std::process::ExitCode;
+
+use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use serde_json::{Value, json};
+
+use crate::{
+    api::problem::Problem,
+    render::{Settings, names, to_yaml},
 };
-
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use serde_json::Value;
-
-use crate::render::{Settings, to_yaml};
 
 /// Hosts Kubernetes control planes as pods.
 #[derive(Parser)]
@@ -21,16 +33,35 @@ use crate::render::{Settings, to_yaml};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    host: host::Choice,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the controllers, in a pod or from a kubeconfig.
-    Operator(operator::Arguments),
-    /// Print the CustomResourceDefinitions.
-    Crds(crds::Arguments),
+    /// Create a control plane, and show each part as it starts.
+    Create(create::Arguments),
+    /// List the control planes.
+    #[command(alias = "ls")]
+    List(list::Arguments),
+    /// Show a control plane's parts and certificates as a tree.
+    Status(status::Arguments),
+    /// Print the kubeconfig of a control plane's admin.
+    Kubeconfig(kubeconfig::Arguments),
+    /// Run a command or a shell against a control plane, with a port-forward if it needs one.
+    Connect(connect::Arguments),
+    /// Delete a control plane. Its deletion policy says whether the data stays.
+    Delete(delete::Arguments),
+    /// Run etcdctl against a control plane's etcd.
+    Etcdctl(etcdctl::Arguments),
+    /// Check the host or a control plane, and name the cure for each fault.
+    Doctor(doctor::Arguments),
     /// Print the objects that resources would produce, with no cluster.
     Render(render::Arguments),
+    /// Print the CustomResourceDefinitions.
+    Crds(crds::Arguments),
+    /// Run the controllers, in a pod or from a kubeconfig.
+    Operator(operator::Arguments),
     /// Print a completion script for a shell.
     Completions { shell: clap_complete::Shell },
     /// What runs inside the pods that the operator makes.
@@ -40,42 +71,71 @@ enum Command {
 
 /// Runs the `matryoshka` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Operator(arguments) => block_on(operator::run(arguments)),
-        Command::Crds(arguments) => crds::run(&arguments),
-        Command::Render(arguments) => render::run(arguments),
-        Command::Completions { shell } => completions(shell),
-        Command::Helper(command) => block_on(helper::run(command)),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {}", crate::runtime::describe(error.as_ref()));
-            ExitCode::FAILURE
-        }
+    block_on(run(Cli::parse())).unwrap_or_else(|error| {
+        terminal::tell(format!("error: {}", describe(&error)));
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Create(arguments) => create::run(arguments, &choice).await?,
+        Command::List(arguments) => list::run(arguments, choice.host().await?).await?,
+        Command::Status(arguments) => status::run(arguments, choice.host().await?).await?,
+        Command::Kubeconfig(arguments) => kubeconfig::run(arguments, choice.host().await?).await?,
+        Command::Connect(arguments) => return connect::run(arguments, choice.host().await?).await,
+        Command::Delete(arguments) => delete::run(arguments, choice.host().await?).await?,
+        Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
+        Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
+        Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
+        Command::Crds(arguments) => crds::run(&arguments)?,
+        Command::Operator(arguments) => operator::run(arguments, choice).await?,
+        Command::Completions { shell } => completions(shell)?,
+        Command::Helper(command) => helper::run(command).await?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// One thread is plenty for work that waits on an API server, and keeps the process small.
-fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
+    let result = runtime.block_on(Box::pin(work));
     runtime.shutdown_background();
     result
+}
+
+/// An API server's refusal is given in its own words.
+fn describe(error: &anyhow::Error) -> String {
+    match error.chain().next().and_then(|outermost| outermost.downcast_ref()) {
+        Some(kube::Error::Api(status)) => status.message.clone(),
+        _ => crate::runtime::describe(error.as_ref()),
+    }
+}
+
+/// That of another program.
+fn exit_code(code: Option<i32>) -> ExitCode {
+    code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
+}
+
+fn object_name(text: &str) -> Result<String, Problem> {
+    names::check_object_name("the value", text).map(|()| text.into())
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "matryoshka", &mut script);
-    print(&script)
+    terminal::print_data(str::from_utf8(&script)?)
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
-fn print(text: &[u8]) -> anyhow::Result<()> {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+#[derive(Args)]
+struct Patience {
+    /// Whether to wait until it is done.
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(default_value_t = true, default_missing_value = "true")]
+    wait: bool,
+    /// How long to wait, as in 90s or 10m.
+    #[arg(long, default_value = "5m", value_name = "DURATION")]
+    timeout: kube::core::Duration,
 }
 
 #[derive(Args)]
@@ -91,15 +151,27 @@ enum Format {
     Json,
 }
 
+impl Format {
+    fn print_one(self, object: &Value) -> anyhow::Result<()> {
+        terminal::print_data(&match self {
+            Self::Yaml => to_yaml(object),
+            Self::Json => format!("{object:#}\n"),
+        })
+    }
+}
+
+fn list_of(objects: &[Value]) -> Value {
+    json!({"apiVersion": "v1", "kind": "List", "items": objects})
+}
+
 impl Output {
     fn print(&self, objects: &[Value]) -> anyhow::Result<()> {
-        let text = match self.output {
-            Format::Yaml => objects.iter().map(|object| format!("---\n{}", to_yaml(object))).collect(),
-            Format::Json => {
-                format!("{:#}\n", serde_json::json!({"apiVersion": "v1", "kind": "List", "items": objects}))
+        match self.output {
+            Format::Yaml => {
+                terminal::print_data(&objects.iter().map(|each| format!("---\n{}", to_yaml(each))).collect::<String>())
             }
-        };
-        print(text.as_bytes())
+            Format::Json => self.output.print_one(&list_of(objects)),
+        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -11,32 +10,21 @@ use std::{
 
 use anyhow::Context;
 use clap::{ArgAction, ValueEnum};
-use kube::{
-    Api, Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Api, Client, Config};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::Platform;
+use super::{Platform, host::Choice, object_name};
 use crate::{
     controllers,
-    render::{inputs::hex, names},
+    render::inputs::hex,
     runtime::{Runtime, endpoints, lease::Election, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "It serves all namespaces, unless --namespace names one.")]
 pub struct Arguments {
-    /// The kubeconfig file. Default: $KUBECONFIG, ~/.kube/config, or else the pod's service account.
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context. Default: its current one.
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
-    /// Serve this namespace alone. Default: all.
-    #[arg(short, long, value_parser = object_name)]
-    namespace: Option<String>,
     /// The controllers to run, separated by commas: `*` for all, `-name` to leave one out. Each is named after its
     /// kind, in lower case.
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_name = "NAMES")]
@@ -73,15 +61,11 @@ enum LogFormat {
     Json,
 }
 
-fn object_name(text: &str) -> Result<String, crate::api::problem::Problem> {
-    names::check_object_name("the value", text).map(|()| text.into())
-}
-
-pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
     start_logging(arguments.log_format, arguments.log_level);
     let stop_requested = stop_requested()?;
-    let config = config(&arguments).await.context("couldn't find a cluster; pass --kubeconfig or set KUBECONFIG")?;
+    let config = host.config().await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), host = %config.cluster_url, "starting");
 
     let (metrics, is_ready) = (Metrics::new(), Arc::new(AtomicBool::new(false)));
@@ -100,7 +84,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
 
     let identity = identity()?;
     let mut election = arguments.leader_elect.then(|| election(&arguments, &config, &identity)).transpose()?;
-    let runtime = Runtime::new(Client::try_from(config)?, arguments.namespace, metrics.clone(), identity);
+    let runtime = Runtime::new(Client::try_from(config)?, host.namespace, metrics.clone(), identity);
     let lead = async {
         if let Some(election) = &mut election {
             // A standby is ready, or a rolling update would wait for it for ever.
@@ -160,15 +144,6 @@ fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-    })
-}
-
-async fn config(arguments: &Arguments) -> anyhow::Result<Config> {
-    let options = KubeConfigOptions { context: arguments.context.clone(), ..Default::default() };
-    Ok(match &arguments.kubeconfig {
-        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-        None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
-        None => Config::infer().await?,
     })
 }
 

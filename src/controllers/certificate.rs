@@ -1,7 +1,5 @@
 //! Keeps a KubeCertificate's Secret issued, and wakes when it is due.
 
-use std::time::Duration;
-
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
 
@@ -14,13 +12,11 @@ use crate::{
     runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
 };
 
-/// Timers don't follow the wall clock when it jumps or the machine is paused.
-const LONGEST_SLEEP: Duration = Duration::from_secs(600);
-
 pub struct Certificates;
 
 impl Controller<KubeCertificate> for Certificates {
     type Details = IssuedCertificate;
+    type Memory = ();
 
     fn is_suspended(certificate: &KubeCertificate) -> bool {
         certificate.spec.suspend
@@ -31,6 +27,7 @@ impl Controller<KubeCertificate> for Certificates {
         certificate: &KubeCertificate,
         pass: &mut Pass,
         report: &mut Report<IssuedCertificate>,
+        (): &mut (),
     ) -> Result<String, Halt> {
         let name = &certificate.spec.secret_name;
         let plan = Plan::new(certificate)?;
@@ -54,8 +51,7 @@ impl Controller<KubeCertificate> for Certificates {
             pass.prune_secret(earlier).await?;
         }
 
-        let due_in = Timestamp::now().duration_until(issued.renew_at.unwrap_or(issued.not_after));
-        report.look_again_in = Some(Duration::try_from(due_in).unwrap_or_default().min(LONGEST_SLEEP));
+        report.look_again_at(issued.renew_at.unwrap_or(issued.not_after));
         report.details = IssuedCertificate {
             secret_name: Some(name.clone()),
             not_after: Some(Time(issued.not_after)),

@@ -10,6 +10,7 @@ pub struct Kubeconfigs;
 
 impl Controller<Kubeconfig> for Kubeconfigs {
     type Details = WrittenSecret;
+    type Memory = ();
 
     fn is_suspended(kubeconfig: &Kubeconfig) -> bool {
         kubeconfig.spec.suspend
@@ -20,6 +21,7 @@ impl Controller<Kubeconfig> for Kubeconfigs {
         kubeconfig: &Kubeconfig,
         pass: &mut Pass,
         report: &mut Report<WrittenSecret>,
+        (): &mut (),
     ) -> Result<String, Halt> {
         let name = &kubeconfig.spec.secret_name;
         let plan = Plan::new(kubeconfig)?;

@@ -2,11 +2,17 @@
 
 mod certificate;
 mod component;
+mod control_plane;
+mod credentials;
+mod etcd;
 mod kubeconfig;
+mod observed;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use component::Components;
+use k8s_openapi::api::core::v1::Pod;
+use observed::Common;
 
 use crate::{
     api::matryoshka::{KubeAPIServer, KubeControllerManager, KubeScheduler},
@@ -17,7 +23,7 @@ use crate::{
 const COMPONENTS: [&str; 3] = ["kubeapiserver", "kubecontrollermanager", "kubescheduler"];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    COMPONENTS.into_iter().chain(["kubeconfig", "kubecertificate"])
+    COMPONENTS.into_iter().chain(["kubeconfig", "kubecertificate", "etcd", "controlplane"])
 }
 
 /// Starts the named controllers and the watches that they need, and no others.
@@ -30,17 +36,32 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
         drive(runtime, Arc::new(kubeconfig::Kubeconfigs)).await;
     }
     let [api_server, controller_manager, scheduler] = COMPONENTS.map(|name| enabled.contains(name));
-    if !(api_server || controller_manager || scheduler) {
+    let [etcd, control_plane] = ["etcd", "controlplane"].map(|name| enabled.contains(name));
+    let has_components = api_server || controller_manager || scheduler;
+    if !(has_components || etcd || control_plane) {
         return;
     }
-    let components = Components::start(runtime, settings).await;
-    if api_server {
-        drive::<KubeAPIServer, _>(runtime, components.clone()).await;
+    watch_sources(runtime, SourceKind::ConfigMap).await;
+    let pods = observed::watch::<Pod, _>(runtime).await;
+    if has_components {
+        let components = Components::start(runtime, pods.clone(), settings).await;
+        if api_server {
+            drive::<KubeAPIServer, _>(runtime, components.clone()).await;
+        }
+        if controller_manager {
+            drive::<KubeControllerManager, _>(runtime, components.clone()).await;
+        }
+        if scheduler {
+            drive::<KubeScheduler, _>(runtime, components).await;
+        }
     }
-    if controller_manager {
-        drive::<KubeControllerManager, _>(runtime, components.clone()).await;
-    }
-    if scheduler {
-        drive::<KubeScheduler, _>(runtime, components).await;
+    if etcd || control_plane {
+        let common = Common::start(runtime, pods).await;
+        if etcd {
+            drive(runtime, etcd::Etcds::start(runtime, common.clone()).await).await;
+        }
+        if control_plane {
+            drive(runtime, control_plane::ControlPlanes::start(runtime, common).await).await;
+        }
     }
 }

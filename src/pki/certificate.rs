@@ -1,5 +1,7 @@
 //! Certificates as they are found in Secrets, ours or a user's.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::jiff::Timestamp;
 use x509_cert::{
     TbsCertificate,
@@ -50,6 +52,12 @@ impl Certificate {
     }
 }
 
+/// When the first certificate of a file ends.
+pub fn expiry(file: &[u8]) -> Option<Timestamp> {
+    let block = pem_blocks(file).into_iter().find(|block| block.tag() == "CERTIFICATE")?;
+    Some(Certificate::from_der(block.into_contents()).ok()?.not_after())
+}
+
 fn timestamp(time: Time) -> Timestamp {
     // Only the "no expiry" date, the last second of 9999, is out of range.
     Timestamp::try_from(time.to_system_time()).unwrap_or(Timestamp::MAX)
@@ -93,5 +101,10 @@ impl Authority {
             return Err(Error::OutOfDate(certificate.not_before(), certificate.not_after()));
         }
         Ok(Self(pair))
+    }
+
+    /// `ca.crt` without any chain, and `tls.key`.
+    pub fn signing_files(&self) -> BTreeMap<String, Vec<u8>> {
+        [("ca.crt".into(), self.0.certificate.to_pem().into()), ("tls.key".into(), self.0.key.file().into())].into()
     }
 }

@@ -12,7 +12,7 @@ use aws_lc_rs::{
 use x509_cert::{
     AlgorithmIdentifier, SubjectPublicKeyInfo,
     der::{
-        Any, Decode, Document,
+        Any, Decode, Document, Encode,
         oid::db::{rfc5912, rfc8410},
     },
     spki::{self, DynSignatureAlgorithmIdentifier, EncodePublicKey},
@@ -77,6 +77,10 @@ impl Key {
 
     pub fn file(&self) -> &[u8] {
         &self.file
+    }
+
+    pub fn public_file(&self) -> Result<String, Error> {
+        Ok(to_pem("PUBLIC KEY", &self.public.to_der()?))
     }
 
     pub fn public(&self) -> &SubjectPublicKeyInfo {

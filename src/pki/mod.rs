@@ -1,6 +1,7 @@
 //! Keys, certificates and the decision to renew. No I/O, and the time is always an input.
 
 mod certificate;
+mod identity;
 mod issue;
 mod key;
 mod profile;
@@ -8,8 +9,10 @@ mod renewal;
 #[cfg(test)]
 mod tests;
 
-pub use certificate::{Authority, KeyPair};
-pub use profile::Profile;
+pub use certificate::{Authority, KeyPair, expiry};
+pub use identity::ClientIdentity;
+pub use key::Key;
+pub use profile::{AltName, Profile};
 pub use renewal::{Issued, ensure};
 
 /// What is wrong with key material. It never quotes the material.

@@ -22,13 +22,31 @@ pub enum AltName {
 }
 
 impl AltName {
-    fn parse(text: &str) -> Option<Self> {
+    pub fn checked(field: impl std::fmt::Display, text: &str) -> Result<Self, Problem> {
+        let cure = || format!("{text:?} must be a DNS name or an IP address, without scheme, brackets or port");
+        Self::parse(text).ok_or_else(|| Problem::invalid(field, cure()))
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Self::Ip(address) = self { Some(*address) } else { None }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
         if let Ok(address) = text.parse() {
             return Some(Self::Ip(address));
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let host = name.strip_prefix("*.").unwrap_or(&name);
         (DnsName::try_from(host).is_ok() && !host.ends_with('.')).then(|| Self::Dns(name.clone()))
+    }
+}
+
+impl std::fmt::Display for AltName {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Dns(name) => name.fmt(out),
+            Self::Ip(address) => address.fmt(out),
+        }
     }
 }
 
@@ -46,26 +64,43 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub fn new(spec: &KubeCertificateSpec, default_common_name: String) -> Result<Self, Problem> {
-        let duration = parse_duration("spec.duration", &spec.duration)?;
-        let duration = duration.unwrap_or(if spec.is_ca { YEAR * 10 } else { YEAR });
-        if duration < SHORTEST_LIFE || duration > YEAR * 100 {
-            return Err(Problem::invalid("spec.duration", "must be from 10s to 876000h"));
+    /// With no name and no usage yet.
+    pub fn lasting(
+        is_ca: bool,
+        algorithm: KeyAlgorithm,
+        field: &str,
+        duration: &Option<String>,
+        shortest: SignedDuration,
+    ) -> Result<Self, Problem> {
+        let duration = parse_duration(field, duration)?.unwrap_or(if is_ca { YEAR * 10 } else { YEAR });
+        if duration < shortest || duration > YEAR * 100 {
+            return Err(Problem::invalid(field, format!("must be from {shortest:#} to 876000h")));
         }
+        Ok(Self {
+            is_ca,
+            common_name: String::new(),
+            groups: BTreeSet::new(),
+            alt_names: BTreeSet::new(),
+            usages: BTreeSet::new(),
+            algorithm,
+            duration,
+            renew_before: SignedDuration::from_secs(duration.as_secs() / 3),
+        })
+    }
+
+    pub fn new(spec: &KubeCertificateSpec, default_common_name: String) -> Result<Self, Problem> {
+        let algorithm = spec.key_algorithm.unwrap_or_default();
+        let base = Self::lasting(spec.is_ca, algorithm, "spec.duration", &spec.duration, SHORTEST_LIFE)?;
+        let duration = base.duration;
         let renew_before = parse_duration("spec.renewBefore", &spec.renew_before)?;
-        let renew_before = renew_before.unwrap_or(SignedDuration::from_secs(duration.as_secs() / 3));
+        let renew_before = renew_before.unwrap_or(base.renew_before);
         if renew_before.is_zero() || renew_before > duration - SHORTEST_USE {
             let cure = format!("must be at least 1s, and 5s or more below the duration of {duration:#}");
             return Err(Problem::invalid("spec.renewBefore", cure));
         }
-        let alt_names = spec.sans.iter().enumerate().map(|(index, text)| {
-            AltName::parse(text).ok_or_else(|| {
-                let cure = format!("{text:?} must be a DNS name or an IP address, without scheme, brackets or port");
-                Problem::invalid(format!("spec.sans[{index}]"), cure)
-            })
-        });
+        let alt_names =
+            spec.sans.iter().enumerate().map(|(index, text)| AltName::checked(format!("spec.sans[{index}]"), text));
         Ok(Self {
-            is_ca: spec.is_ca,
             common_name: spec.common_name.clone().unwrap_or(default_common_name),
             groups: spec.groups.iter().cloned().collect(),
             alt_names: alt_names.collect::<Result<_, _>>()?,
@@ -74,9 +109,8 @@ impl Profile {
                 [] => [Usage::Server, Usage::Client].into(),
                 usages => usages.iter().copied().collect(),
             },
-            algorithm: spec.key_algorithm.unwrap_or_default(),
-            duration,
             renew_before,
+            ..base
         })
     }
 }

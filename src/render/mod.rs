@@ -2,12 +2,18 @@
 
 pub mod certificate;
 pub mod component;
+pub mod control_plane;
+pub mod credentials;
+pub mod etcd;
 mod flags;
 pub mod inputs;
 pub mod kubeconfig;
 pub mod names;
 mod overlay;
+mod pod;
+pub mod quantity;
 mod references;
+pub mod version;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +33,23 @@ fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<String, V
         type_: Some(type_.into()),
         data: Some(files.into_iter().map(|(key, file)| (key, ByteString(file))).collect()),
         ..Default::default()
+    }
+}
+
+/// For objects that read better as a literal. A null is an absent field.
+fn typed<T: serde::de::DeserializeOwned>(literal: serde_json::Value) -> T {
+    serde_json::from_value(without_nulls(literal)).expect("the literal has the shape of its type")
+}
+
+pub fn without_nulls(value: serde_json::Value) -> serde_json::Value {
+    use serde_json::Value::{Array, Object};
+    match value {
+        Object(fields) => {
+            let present = fields.into_iter().filter(|(_, field)| !field.is_null());
+            Object(present.map(|(name, field)| (name, without_nulls(field))).collect())
+        }
+        Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
     }
 }
 

@@ -7,11 +7,19 @@ use crate::api::problem::Problem;
 
 /// On a component's Deployment and pods. Users' Services select on it.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
+/// On all that a ControlPlane writes. It holds the ControlPlane's name.
+pub const CONTROL_PLANE_LABEL: &str = "matryoshka.onmetal.de/control-plane";
+/// On a ControlPlane's pods, from which the position in an upgrade is read.
+pub const VERSION_LABEL: &str = "matryoshka.onmetal.de/version";
 /// Holds `Kind/name`. It stands in for an owner reference on roots, and after a restore or an orphaning delete.
 pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {
+    /// Leaves room for `-etcd` in the name of a StatefulSet.
+    ControlPlane = 47,
+    /// Leaves room for a revision's hash in a label.
+    StatefulSet = 52,
     Label = 63,
     CommonName = 64,
     /// Leaves room for the suffix of a ReplicaSet.
@@ -50,6 +58,21 @@ pub fn check_object_name(field: impl Display, name: &str) -> Result<(), Problem>
         return Err(Problem::invalid(field, format!("{name:?} is not a valid name: {rule}")));
     }
     Ok(())
+}
+
+/// For a resource whose name is also a Service's, and so can't be shortened.
+pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
+    let limit = limit as usize;
+    if name.len() > limit || name.contains('.') || !name.starts_with(|c: char| c.is_ascii_lowercase()) {
+        return Err(Problem::invalid("metadata.name", crate::api::service_name_rule(limit)));
+    }
+    Ok(())
+}
+
+/// The DNS names of a Service that don't depend on the host's domain, the longest last.
+pub fn of_service(name: &str, owner: &kube::core::ObjectMeta) -> [String; 3] {
+    let namespace = owner.namespace.as_deref().unwrap_or("default");
+    [name.into(), format!("{name}.{namespace}"), format!("{name}.{namespace}.svc")]
 }
 
 pub fn check_data_key(field: impl Display, key: &str) -> Result<(), Problem> {

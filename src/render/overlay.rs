@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use crate::api::{
-    matryoshka::{ContainerOverlay, PodOverlay},
+    matryoshka::{ContainerOverlay, OverlayMetadata, PodOverlay},
     problem::Problem,
 };
 
@@ -19,6 +19,12 @@ fn replace<T>(ours: &mut Option<T>, theirs: Option<T>) {
     if theirs.is_some() {
         *ours = theirs;
     }
+}
+
+pub fn ignored_metadata(metadata: &OverlayMetadata) -> impl Iterator<Item = String> {
+    let given =
+        [("name", &metadata.name), ("namespace", &metadata.namespace)].into_iter().filter(|(_, value)| value.is_some());
+    given.map(|(field, _)| format!("spec.overlay.metadata.{field}: the resource's own is used"))
 }
 
 pub fn merge_container(container: &mut Container, overlay: ContainerOverlay) {

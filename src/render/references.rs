@@ -1,6 +1,6 @@
 //! Finds every Secret and ConfigMap that a finished pod reads, and sums up their contents.
 
-use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, Volume};
+use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, PodTemplateSpec, Volume};
 
 use super::inputs::{
     Inputs, Source,
@@ -79,8 +79,16 @@ pub fn check(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), 
     Ok(())
 }
 
+/// Checks the references, and marks the pods so that they roll when one changes.
+pub fn seal(pods: &mut PodTemplateSpec, references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), Problem> {
+    check(references, inputs)?;
+    let annotations = pods.metadata.get_or_insert_default().annotations.get_or_insert_default();
+    annotations.insert(super::pod::CHECKSUM_ANNOTATION.into(), checksum(references, inputs));
+    Ok(())
+}
+
 /// Changes exactly when something that the pod reads changes.
-pub fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
+fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
     let mut summary = String::new();
     for Reference { source, keys, .. } in references {
         for (key, digest) in inputs.0.get(source).into_iter().flatten() {

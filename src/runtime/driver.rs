@@ -15,7 +15,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
-    sync::{Notify, Semaphore},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep_until, timeout},
 };
 use tracing::Instrument;
@@ -36,8 +36,13 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Conditions that call for a person although the resource is ready.
+const WARNINGS: [&str; 2] = ["Stalled", "StoreNearlyFull"];
+
 pub trait Controller<K>: Send + Sync + 'static {
     type Details: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync;
+    /// What passes of one resource hand on to save work. A restart loses it.
+    type Memory: Default + Send;
 
     fn is_suspended(resource: &K) -> bool;
 
@@ -47,6 +52,7 @@ pub trait Controller<K>: Send + Sync + 'static {
         resource: &K,
         pass: &mut Pass,
         report: &mut Report<Self::Details>,
+        memory: &mut Self::Memory,
     ) -> impl Future<Output = Result<String, Halt>> + Send;
 }
 
@@ -97,16 +103,18 @@ impl Task {
         let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
         let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
         let mut credit = Instant::now();
+        let mut memory = C::Memory::default();
         let mut _subscriptions = None;
         loop {
-            let turn = (tally.waiting(self.turns.acquire()).await, self.runtime.running.read().await);
-            let mut pass = self.new_pass();
+            let turn = tally.waiting(self.turns.clone().acquire_owned()).await;
+            let running = self.runtime.running.read().await;
+            let mut pass = self.new_pass(turn.ok());
             let Some(stored) = self.resources.get_instance(&self.key, &self.uid) else { return };
             let started = Instant::now();
             // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
-            let finished = Box::pin(one_pass(&*controller, stored, &mut pass)).await;
+            let finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory)).await;
             tally.finished(finished.outcome, started.elapsed());
-            drop(turn);
+            drop((running, pass.turn));
             _subscriptions = Some(pass.subscriptions);
 
             if pass.has_written {
@@ -126,7 +134,7 @@ impl Task {
         }
     }
 
-    fn new_pass(&self) -> Pass {
+    fn new_pass(&self, turn: Option<OwnedSemaphorePermit>) -> Pass {
         let (resource, (namespace, name)) = (&self.resources.resource, &self.key);
         let reference = OwnerReference {
             api_version: resource.api_version.clone(),
@@ -144,6 +152,7 @@ impl Task {
             is_suspended: false,
             subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.woken.clone()),
             has_written: false,
+            turn,
         };
         pass.subscribe(&resource.kind, name);
         pass
@@ -154,6 +163,7 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
     controller: &C,
     stored: Arc<Stored>,
     pass: &mut Pass,
+    memory: &mut C::Memory,
 ) -> Finished {
     let mut object: Value = serde_json::from_str(&stored.0).unwrap_or_default();
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
@@ -169,13 +179,11 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
         Err(error) => Err(Problem::invalid(error.path(), error.inner())),
         Ok(resource) => {
             pass.is_suspended = C::is_suspended(&resource);
-            match timeout(PASS_DEADLINE, controller.reconcile(&resource, pass, &mut report)).await {
+            match timeout(PASS_DEADLINE, controller.reconcile(&resource, pass, &mut report, memory)).await {
                 Ok(Ok(message)) => Ok(message),
                 Ok(Err(Halt::Problem(problem))) => Err(problem),
                 Ok(Err(Halt::Outdated)) => return outdated,
-                Err(_) => {
-                    Err(Problem::new(Reason::RequestFailed, "the host's API server took over 30 s; trying again"))
-                }
+                Err(_) => Err(Problem::new(Reason::RequestFailed, "a pass took over 30 s; trying again")),
             }
         }
     };
@@ -210,8 +218,15 @@ async fn publish<Details: Serialize>(
     pass.write_status(json!(status)).await?;
     let before = previous.ready().map(|ready| &ready.reason);
     if let Some(ready) = status.ready().filter(|ready| Some(&ready.reason) != before) {
-        let is_routine = matches!(reason, None | Some(Reason::RollingOut | Reason::Suspended));
+        let is_routine = reason.is_none_or(Reason::is_routine);
         pass.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
+    }
+    let warnings =
+        status.conditions.iter().filter(|each| each.status == "True" && WARNINGS.contains(&each.type_.as_str()));
+    for warning in warnings.filter(|_| reason.is_none()) {
+        if !previous.conditions.iter().any(|before| before.type_ == warning.type_ && before.reason == warning.reason) {
+            pass.event("Warning", &warning.reason, &warning.message).await;
+        }
     }
     Ok(())
 }

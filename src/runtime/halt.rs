@@ -22,7 +22,7 @@ impl Halt {
         let failed = |reason, why: &str| Problem::new(reason, format!("couldn't {verb} {object}: {why}")).into();
         let kube::Error::Api(status) = &error else { return failed(Reason::RequestFailed, &describe(&error)) };
         let causes = || status.details.iter().flat_map(|details| &details.causes);
-        if status.code == 409 {
+        if status.code == 409 || (status.code == 404 && ["delete", "patch"].contains(&verb)) {
             Self::Outdated
         } else if let Some(fixed) = causes().find(|cause| cause.message.contains("field is immutable")) {
             let cure = format!("its {} can't change. Undo the change, or delete it to have it made anew", fixed.field);

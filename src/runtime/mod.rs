@@ -10,7 +10,9 @@ mod ownership;
 mod pass;
 mod report;
 mod sources;
+pub mod tenant;
 mod topics;
+mod writing;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,6 +31,7 @@ pub use report::{Report, Truth};
 pub use sources::watch_sources;
 use tokio::sync::RwLock;
 use topics::Topics;
+pub use writing::INHERITED_SUSPENSION;
 
 pub struct Runtime {
     client: Client,

@@ -10,7 +10,7 @@ use kube::core::ObjectMeta;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::GROUP,
+    api::{GROUP, matryoshka::DeletionPolicy},
     render::{
         inputs::{hex, sha256},
         names::WRITER_ANNOTATION,
@@ -19,7 +19,7 @@ use crate::{
 
 const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifetime {
     /// Garbage-collected with the resource.
     Owned,
@@ -31,6 +31,12 @@ pub enum Lifetime {
 pub struct Owner {
     pub reference: OwnerReference,
     pub namespace: String,
+}
+
+impl From<DeletionPolicy> for Lifetime {
+    fn from(policy: DeletionPolicy) -> Self {
+        if policy == DeletionPolicy::Delete { Self::Owned } else { Self::Outlives }
+    }
 }
 
 impl Owner {
@@ -55,6 +61,8 @@ impl Owner {
 
 /// What an existing object's metadata says of the two questions.
 pub struct Claim {
+    pub uid: String,
+    pub is_terminating: bool,
     pub(super) resource_version: Option<String>,
     /// `Kind/name`, with the API version in front if it isn't a kind of ours.
     holder: Option<String>,
@@ -77,6 +85,8 @@ impl Claim {
         // A root has only the entry of its creation until it is first renewed.
         let entry = ours.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
         Self {
+            uid: metadata.uid.clone().unwrap_or_default(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
             resource_version: metadata.resource_version.clone(),
             is_collected: holder.is_some(),
             holder: holder.or_else(|| annotation(WRITER_ANNOTATION)),
@@ -94,7 +104,7 @@ impl Claim {
         self.holder == Some(owner.signature())
     }
 
-    pub(super) fn holder(&self) -> &str {
+    pub fn holder(&self) -> &str {
         self.holder.as_deref().unwrap_or("something else")
     }
 

@@ -27,8 +27,10 @@ pub struct Report<Details> {
     pub details: Details,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
+    /// Why the spec isn't met in full, although the resource may be ready.
+    pub unfinished: Option<Problem>,
     /// When to look again even if nothing changes.
-    pub look_again_in: Option<Duration>,
+    pub(super) look_again_in: Option<Duration>,
     conditions: Vec<Condition>,
     previous: Vec<Condition>,
     generation: Option<i64>,
@@ -40,6 +42,7 @@ impl<Details: Clone> Report<Details> {
         Self {
             details: previous.details.clone(),
             ignored: Vec::new(),
+            unfinished: None,
             look_again_in: None,
             conditions: Vec::new(),
             previous: previous.conditions.clone(),
@@ -62,22 +65,31 @@ impl<Details: Clone> Report<Details> {
         });
     }
 
+    /// A condition that is true, with its own type as the reason, unless there is a problem.
+    pub fn outcome(&mut self, type_: &str, outcome: &Result<String, Problem>) {
+        match outcome {
+            Ok(message) => self.condition(type_, Truth::True, type_, message),
+            Err(Problem { reason, message }) => self.condition(type_, Truth::False, &format!("{reason:?}"), message),
+        }
+    }
+
+    pub fn look_again_within(&mut self, delay: Duration) {
+        self.look_again_in = Some(self.look_again_in.map_or(delay, |earlier| earlier.min(delay)));
+    }
+
+    /// Timers don't follow the wall clock when it jumps or the machine is paused, so no sleep is long.
+    pub fn look_again_at(&mut self, time: Timestamp) {
+        let delay = Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();
+        self.look_again_within(delay.min(Duration::from_secs(600)));
+    }
+
     pub(super) fn finish(mut self, outcome: &Result<String, Problem>, is_suspended: bool) -> Status<Details> {
         let own = std::mem::take(&mut self.conditions);
-        match outcome {
-            Ok(message) => self.condition("Ready", Truth::True, "Ready", message),
-            Err(Problem { reason, message }) => {
-                let name = format!("{reason:?}");
-                self.condition("Ready", Truth::False, &name, message);
-                if *reason != Reason::Suspended {
-                    self.condition(
-                        if reason.stalls() { "Stalled" } else { "Reconciling" },
-                        Truth::True,
-                        &name,
-                        message,
-                    );
-                }
-            }
+        self.outcome("Ready", outcome);
+        let unfinished = outcome.clone().err().or(self.unfinished.take());
+        if let Some(Problem { reason, message }) = unfinished.filter(|problem| problem.reason != Reason::Suspended) {
+            let type_ = if reason.stalls() { "Stalled" } else { "Reconciling" };
+            self.condition(type_, Truth::True, &format!("{reason:?}"), &message);
         }
         if is_suspended {
             self.condition("Suspended", Truth::True, "Suspended", "spec.suspend stops all changes and repair");

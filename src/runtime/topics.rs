@@ -3,7 +3,13 @@
 //! A pass subscribes before it reads, so no change can slip between the two. There are no
 //! mapping functions to keep in step with the renderers.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -24,17 +30,28 @@ impl Topic {
     }
 }
 
-#[derive(Default)]
 struct Entry {
     readers: Vec<Arc<Notify>>,
-    changes: u64,
+    /// New with each change, and higher than that of any entry before.
+    revision: u64,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
     digests: Option<Option<Digests>>,
 }
 
+fn next_revision() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self { readers: Vec::new(), revision: next_revision(), digests: None }
+    }
+}
+
 impl Entry {
     fn change(&mut self) {
-        self.changes += 1;
+        self.revision = next_revision();
         self.digests = None;
         self.readers.iter().for_each(|reader| reader.notify_one());
     }
@@ -53,18 +70,27 @@ impl Topics {
         self.0.lock().iter_mut().filter(|(topic, _)| topic.kind == kind).for_each(|(_, entry)| entry.change());
     }
 
+    pub fn revision(&self, topics: &[Topic]) -> u64 {
+        let entries = self.0.lock();
+        topics
+            .iter()
+            .map(|topic| entries.get(topic).map_or_else(next_revision, |entry| entry.revision))
+            .max()
+            .unwrap_or(0)
+    }
+
     /// The remembered digests, or else those that `read` finds.
     pub async fn digests<E>(
         &self,
         topic: &Topic,
         read: impl Future<Output = Result<Option<Digests>, E>>,
     ) -> Result<Option<Digests>, E> {
-        let changes = match self.0.lock().get(topic) {
+        let revision = match self.0.lock().get(topic) {
             Some(Entry { digests: Some(known), .. }) => return Ok(known.clone()),
-            entry => entry.map(|entry| entry.changes),
+            entry => entry.map(|entry| entry.revision),
         };
         let digests = read.await?;
-        if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.changes) == changes) {
+        if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.revision) == revision) {
             entry.digests = Some(digests.clone());
         }
         Ok(digests)

@@ -23,27 +23,30 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [kubecertificates]
   verbs: [patch]
+# The parts of a ControlPlane.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs]
+  verbs: [create, patch, delete]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
   verbs: [update]
-# Hosts that enforce the permissions of owner references ask for this, and for delete on Deployments.
+# Hosts that enforce the permissions of owner references ask for this, and for delete on what is owned.
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/finalizers") }}
   verbs: [update]
 - apiGroups: [apps]
-  resources: [deployments]
+  resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
-  resources: [secrets]
+  resources: [secrets, configmaps, services]
   verbs: [get, list, watch, create, patch, delete]
-# To roll pods when a ConfigMap in their overlay changes.
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+# To say why a pod doesn't start, to restart etcd's members in turn, and to grow and retire their volumes.
 - apiGroups: [""]
-  resources: [configmaps]
-  verbs: [get, list, watch]
-# To say why a pod doesn't start.
-- apiGroups: [""]
-  resources: [pods]
-  verbs: [list, watch]
+  resources: [pods, persistentvolumeclaims]
+  verbs: [list, watch, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]

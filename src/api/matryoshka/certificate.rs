@@ -73,7 +73,7 @@ pub struct KubeCertificateSpec {
     pub suspend: bool,
 }
 
-fn go_duration(schema: &mut schemars::Schema) {
+pub(super) fn go_duration(schema: &mut schemars::Schema) {
     schema.insert("maxLength".into(), 32.into());
     schema.insert(
         "x-kubernetes-validations".into(),

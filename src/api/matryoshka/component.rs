@@ -45,7 +45,7 @@ pub struct ComponentSpec {
 }
 
 /// The pattern is short because its length counts towards the rule's cost.
-fn flag_items(list: &mut schemars::Schema) {
+pub(super) fn flag_items(list: &mut schemars::Schema) {
     let rule = serde_json::json!({
         "rule": "self.matches('^--[^= ]+(=|$)')",
         "message": "write each flag as one entry, --name=value or --name",
@@ -54,7 +54,7 @@ fn flag_items(list: &mut schemars::Schema) {
     list.insert("items".into(), item);
 }
 
-fn one() -> i32 {
+pub(super) fn one() -> i32 {
     1
 }
 

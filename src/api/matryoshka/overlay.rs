@@ -14,7 +14,7 @@ use crate::api::schema;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Overlay<Spec> {
-    /// Metadata for the Deployment and its pods.
+    /// Metadata for the workload and its pods.
     pub metadata: Option<OverlayMetadata>,
     /// A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
     pub spec: Option<Spec>,
@@ -22,15 +22,15 @@ pub struct Overlay<Spec> {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct OverlayMetadata {
-    /// Labels for the Deployment and its pods.
+    /// Labels for the workload and its pods.
     pub labels: Option<BTreeMap<String, String>>,
-    /// Annotations for the Deployment and its pods.
+    /// Annotations for the workload and its pods.
     pub annotations: Option<BTreeMap<String, String>>,
     /// Finalizers for the pods.
     pub finalizers: Option<Vec<String>>,
-    /// Doesn't apply: the Deployment has the resource's name.
+    /// Doesn't apply: the workload has the resource's name.
     pub name: Option<String>,
-    /// Doesn't apply: the Deployment is in the resource's namespace.
+    /// Doesn't apply: the workload is in the resource's namespace.
     pub namespace: Option<String>,
 }
 
@@ -115,7 +115,7 @@ pub struct ContainerOverlay {
     pub additional_volume_mounts: Option<Vec<VolumeMount>>,
     /// Block devices.
     pub additional_volume_devices: Option<Vec<VolumeDevice>>,
-    /// Requests and limits. Default: none.
+    /// Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster.
     pub resources: Option<ResourceRequirements>,
     /// When to pull the image.
     pub image_pull_policy: Option<String>,

@@ -25,6 +25,11 @@ impl fmt::Display for Document {
 }
 
 impl Document {
+    /// A resource that this one produces.
+    pub fn child(&self, object: &Value) -> Self {
+        Self { file: self.to_string(), object: object.clone() }
+    }
+
     /// Empty if absent.
     pub fn text(&self, pointer: &str) -> &str {
         self.object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()

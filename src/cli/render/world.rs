@@ -4,28 +4,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{anyhow, ensure};
-use k8s_openapi::{
-    api::core::v1::{ConfigMap, Secret},
-    jiff::Timestamp,
-};
-use kube::{Resource, ResourceExt, core::ObjectMeta};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::core::ObjectMeta;
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{documents::Document, schema};
+use super::{
+    documents::Document,
+    products::{self, Product},
+    schema,
+};
 use crate::{
     api::{
         self, GROUP,
-        matryoshka::{KubeAPIServer, KubeCertificate, KubeControllerManager, KubeScheduler, Kubeconfig},
         problem::{Problem, Reason},
     },
     render::{
-        Settings, certificate,
-        component::{self, Component},
-        inputs::{self, Files, Inputs, Source, SourceKind},
-        kubeconfig,
+        Settings,
+        inputs::{self, Files, Inputs, Source},
         names::{self, WRITER_ANNOTATION},
+        without_nulls,
     },
 };
 
@@ -37,24 +36,37 @@ pub struct Rendered {
 
 pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Settings) -> anyhow::Result<Rendered> {
     let mut world = World::default();
-    let resources = world.admit(documents, namespace)?;
-    // Those that write Secrets go first, so that a pod's optional Secret counts if it is made here.
-    let (mut waiting, components): (Vec<_>, Vec<_>) =
-        resources.iter().partition(|each| each.object["spec"]["secretName"].is_string());
-    while !waiting.is_empty() {
-        let failures: Vec<_> =
-            waiting.iter().filter_map(|each| Some((*each, world.render(each, settings).err()?))).collect();
-        let cause = failures.iter().find(|(_, problem)| problem.reason != Reason::SecretMissing);
-        if let Some((document, problem)) = cause.or(failures.first().filter(|_| failures.len() == waiting.len())) {
-            return Err(anyhow!("{document}: {problem}"));
-        }
-        waiting = failures.into_iter().map(|(document, _)| document).collect();
-    }
-    for document in components {
-        world.render(document, settings).map_err(|problem| anyhow!("{document}: {problem}"))?;
-    }
+    let mut resources = world.admit(documents, namespace)?;
+    // The children in an earlier output are rendered through their parents.
+    resources.retain(|each| !world.writers.contains_key(&writer_identity(&each.object)));
     if resources.is_empty() {
         world.rendered.warnings.push(format!("the input holds no resource of {GROUP}"));
+    }
+    // All Secrets come before any pod, so that a pod's optional Secret counts if it is made here.
+    let mut waiting = std::mem::take(&mut resources);
+    while !waiting.is_empty() {
+        let (before, mut missing) = (resources.len(), None);
+        for document in std::mem::take(&mut waiting) {
+            let product = products::secrets(&world.view(&document.object));
+            match product.and_then(|product| world.store(&document, product)) {
+                Ok(children) => {
+                    waiting.extend(children);
+                    resources.push(document);
+                }
+                Err(problem) if problem.reason == Reason::SecretMissing => {
+                    missing.get_or_insert(anyhow!("{document}: {problem}"));
+                    waiting.push(document);
+                }
+                Err(problem) => return Err(anyhow!("{document}: {problem}")),
+            }
+        }
+        missing.filter(|_| resources.len() == before).map_or(Ok(()), Err)?;
+    }
+    for document in resources {
+        let product = products::workload(&world.view(&document.object), settings);
+        product
+            .and_then(|product| world.store(&document, product))
+            .map_err(|problem| anyhow!("{document}: {problem}"))?;
     }
     Ok(world.rendered)
 }
@@ -65,6 +77,12 @@ type Identity = (String, String, String);
 fn identity(object: &Value) -> Identity {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_string();
     (text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
+}
+
+fn writer_identity(object: &Value) -> Identity {
+    let writer = object["metadata"]["annotations"][WRITER_ANNOTATION].as_str().and_then(|text| text.split_once('/'));
+    let (kind, name) = writer.unwrap_or_default();
+    (kind.into(), identity(object).1, name.into())
 }
 
 #[derive(Default)]
@@ -107,9 +125,40 @@ impl World {
         }
         let (object, id) = (&document.object, identity(&document.object));
         let writer = object["metadata"]["annotations"][WRITER_ANNOTATION].as_str().map(String::from);
-        if self.writers.insert(id.clone(), writer).is_some() {
+        if self.writers.insert(id, writer).is_some() {
             return Err(Problem::invalid("metadata.name", "the input holds this object twice; remove one"));
         }
+        self.hold_files(object)
+    }
+
+    fn view<'a>(&'a self, resource: &'a Value) -> View<'a> {
+        View { world: self, resource, id: identity(resource) }
+    }
+
+    /// Returns the objects that are resources themselves.
+    fn store(&mut self, document: &Document, product: Product) -> Result<Vec<Document>, Problem> {
+        let (kind, _, name) = identity(&document.object);
+        let (writer, mut children) = (format!("{kind}/{name}"), Vec::new());
+        for mut object in product.objects.into_iter().map(without_nulls) {
+            object["metadata"]["annotations"][WRITER_ANNOTATION] = writer.as_str().into();
+            let id = identity(&object);
+            self.view(&document.object).check_free(&id.0, &id.2)?;
+            self.hold_files(&object)?;
+            self.writers.insert(id, Some(writer.clone()));
+            children.extend(
+                object["apiVersion"].as_str().filter(|text| text.starts_with(GROUP)).map(|_| document.child(&object)),
+            );
+            self.rendered.objects.push(object);
+        }
+        // A parent speaks for its children.
+        if writer_identity(&document.object).0.is_empty() {
+            self.rendered.warnings.extend(product.ignored.iter().map(|field| format!("{document}: {field}")));
+        }
+        Ok(children)
+    }
+
+    fn hold_files(&mut self, object: &Value) -> Result<(), Problem> {
+        let id = identity(object);
         match id.0.as_str() {
             "Secret" => self.files.insert(id, inputs::secret_files(decode(object)?)),
             "ConfigMap" => self.files.insert(id, inputs::config_map_files(decode(object)?)),
@@ -117,78 +166,49 @@ impl World {
         };
         Ok(())
     }
+}
 
-    fn render(&mut self, document: &Document, settings: &Settings) -> Result<(), Problem> {
-        let (kind, namespace, name) = identity(&document.object);
-        let writer = format!("{kind}/{name}");
-        let (mut object, ignored) = match kind.as_str() {
-            "KubeAPIServer" => self.component(&decode::<KubeAPIServer>(&document.object)?, settings)?,
-            "KubeControllerManager" => self.component(&decode::<KubeControllerManager>(&document.object)?, settings)?,
-            "KubeScheduler" => self.component(&decode::<KubeScheduler>(&document.object)?, settings)?,
-            "Kubeconfig" => {
-                let resource: Kubeconfig = decode(&document.object)?;
-                let plan = kubeconfig::Plan::new(&resource)?;
-                let inputs = self.inputs(&namespace, plan.sources(), Files::clone);
-                (json!(plan.finish(&inputs)?), Vec::new())
-            }
-            _ => self.certificate(&decode(&document.object)?, &writer)?,
-        };
-        object["metadata"]["annotations"][WRITER_ANNOTATION] = writer.as_str().into();
-        let id = identity(&object);
-        self.check_free(&id, &writer)?;
-        if id.0 == "Secret" {
-            self.files.insert(id.clone(), inputs::secret_files(decode(&object)?));
-        }
-        self.writers.insert(id, Some(writer));
-        self.rendered.objects.push(object);
-        self.rendered.warnings.extend(ignored.iter().map(|field| format!("{document}: {field}")));
-        Ok(())
+/// One resource, and what it can see of its namespace.
+pub struct View<'a> {
+    world: &'a World,
+    resource: &'a Value,
+    id: Identity,
+}
+
+impl View<'_> {
+    pub fn kind(&self) -> &str {
+        &self.id.0
     }
 
-    fn component(&self, resource: &impl Component, settings: &Settings) -> Result<(Value, Vec<String>), Problem> {
-        let plan = component::Plan::new(resource, settings)?;
-        let digests = self.inputs(&resource.namespace().unwrap_or_default(), plan.sources(), inputs::digests);
-        let ignored = plan.ignored.clone();
-        Ok((json!(plan.finish(&digests)?), ignored))
+    pub fn resource<K: DeserializeOwned>(&self) -> Result<K, Problem> {
+        decode(self.resource)
     }
 
-    fn certificate(&self, resource: &KubeCertificate, writer: &str) -> Result<(Value, Vec<String>), Problem> {
-        let (plan, namespace) = (certificate::Plan::new(resource)?, resource.namespace().unwrap_or_default());
-        let target = source_identity(&namespace, &plan.target);
-        self.check_free(&target, writer)?;
-        let (inputs, ignored) = (self.inputs(&namespace, plan.sources(), Files::clone), plan.ignored.clone());
-        Ok((json!(plan.finish(&inputs, self.files.get(&target), Timestamp::now())?.secret), ignored))
+    fn neighbour(&self, kind: &str, name: &str) -> Identity {
+        (kind.into(), self.id.1.clone(), name.into())
     }
 
-    fn inputs<File>(
-        &self,
-        namespace: &str,
-        sources: BTreeSet<Source>,
-        view: fn(&Files) -> BTreeMap<String, File>,
-    ) -> Inputs<File> {
-        let find = |source: Source| Some((source.clone(), view(self.files.get(&source_identity(namespace, &source))?)));
+    pub fn files(&self, kind: &str, name: &str) -> Option<&Files> {
+        self.world.files.get(&self.neighbour(kind, name))
+    }
+
+    pub fn inputs<File>(&self, sources: BTreeSet<Source>, view: fn(&Files) -> BTreeMap<String, File>) -> Inputs<File> {
+        let find =
+            |source: Source| Some((source.clone(), view(self.files(&format!("{:?}", source.kind), source.name())?)));
         Inputs(sources.into_iter().filter_map(find).collect())
     }
 
-    fn check_free(&self, id: &Identity, writer: &str) -> Result<(), Problem> {
-        let Some(holder) = self.writers.get(id).filter(|holder| holder.as_deref() != Some(writer)) else {
-            return Ok(());
-        };
-        let field = if id.0 == "Secret" { "spec.secretName" } else { "metadata.name" };
+    pub fn check_free(&self, kind: &str, name: &str) -> Result<(), Problem> {
+        let writer = format!("{}/{}", self.id.0, self.id.2);
+        let holder = self.world.writers.get(&self.neighbour(kind, name));
+        let Some(holder) = holder.filter(|holder| holder.as_ref() != Some(&writer)) else { return Ok(()) };
+        let field = if self.resource["spec"]["secretName"] == name { "spec.secretName" } else { "metadata.name" };
         let holder = holder.as_deref().unwrap_or("something else");
         Err(Problem::new(
             Reason::NotOwned,
-            format!("{field}: {} {:?} belongs to {holder}; choose another name", id.0, id.2),
+            format!("{field}: {kind} {name:?} belongs to {holder}; choose another name"),
         ))
     }
-}
-
-fn source_identity(namespace: &str, source: &Source) -> Identity {
-    let kind = match source.kind {
-        SourceKind::Secret => Secret::kind(&()),
-        SourceKind::ConfigMap => ConfigMap::kind(&()),
-    };
-    (kind.into(), namespace.into(), source.name().into())
 }
 
 fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Problem> {

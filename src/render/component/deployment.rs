@@ -8,9 +8,7 @@ use std::{
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment},
-        core::v1::{
-            Capabilities, Container, PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, SecurityContext,
-        },
+        core::v1::{Container, PodSpec, PodTemplateSpec},
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
@@ -27,12 +25,10 @@ use crate::{
         inputs::{Inputs, Source},
         names::{self, APP_LABEL},
         overlay,
+        pod::{restricted_container, restricted_context},
         references::{self, Reference},
     },
 };
-
-const CHECKSUM_ANNOTATION: &str = "matryoshka.onmetal.de/checksum";
-const NON_ROOT_ID: i64 = 65532;
 
 /// A Deployment that lacks only the checksum of the Secrets and ConfigMaps that its pods read.
 pub struct Plan {
@@ -92,10 +88,7 @@ impl Plan {
     pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
         // First the typed fields, so that a missing Secret is reported under the field that names it.
         references::check(&self.required, digests)?;
-        references::check(&self.read, digests)?;
-        let template = self.deployment.spec.get_or_insert_default().template.metadata.get_or_insert_default();
-        let checksum = references::checksum(&self.read, digests);
-        template.annotations.get_or_insert_default().insert(CHECKSUM_ANNOTATION.into(), checksum);
+        references::seal(&mut self.deployment.spec.get_or_insert_default().template, &self.read, digests)?;
         Ok(self.deployment)
     }
 }
@@ -103,11 +96,7 @@ impl Plan {
 fn ignored_fields(process: &Process, metadata: &OverlayMetadata) -> Vec<String> {
     let removals = process.flags.idle_removals(&[authentication::FILE_FLAG]);
     let removals = removals.map(|name| format!("spec.removeArgs: we set no flag {name:?} here"));
-    let identity = [("name", &metadata.name), ("namespace", &metadata.namespace)].into_iter();
-    let identity = identity.filter(|(_, value)| value.is_some());
-    removals
-        .chain(identity.map(|(field, _)| format!("spec.overlay.metadata.{field}: the resource's own is used")))
-        .collect()
+    removals.chain(overlay::ignored_metadata(metadata)).collect()
 }
 
 /// An old pod stops only once its replacement is ready.
@@ -162,34 +151,9 @@ fn pod<C: Component>(
         volumes: Some(process.volumes.clone()),
         automount_service_account_token: Some(false),
         termination_grace_period_seconds: Some(delay + 30),
-        security_context: Some(PodSecurityContext {
-            run_as_non_root: Some(true),
-            run_as_user: Some(NON_ROOT_ID),
-            run_as_group: Some(NON_ROOT_ID),
-            fs_group: Some(NON_ROOT_ID),
-            seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None }),
-            ..Default::default()
-        }),
+        security_context: Some(restricted_context()),
         ..Default::default()
     })
-}
-
-fn restricted_container(name: &str, capabilities: &[String]) -> Container {
-    Container {
-        name: name.into(),
-        // Puts a crashed binary's last words in the pod's status, so we need no right to read logs.
-        termination_message_policy: Some("FallbackToLogsOnError".into()),
-        security_context: Some(SecurityContext {
-            allow_privilege_escalation: Some(false),
-            read_only_root_filesystem: Some(true),
-            capabilities: Some(Capabilities {
-                add: (!capabilities.is_empty()).then(|| capabilities.to_vec()),
-                drop: Some(vec!["ALL".into()]),
-            }),
-            ..Default::default()
-        }),
-        ..Default::default()
-    }
 }
 
 type Labels = BTreeMap<String, String>;

@@ -9,7 +9,6 @@ mod process;
 mod scheduler;
 #[cfg(test)]
 mod tests;
-mod version;
 
 pub use deployment::Plan;
 use k8s_openapi::NamespaceResourceScope;

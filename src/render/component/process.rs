@@ -8,7 +8,6 @@ use k8s_openapi::api::core::v1::{
 };
 use serde_json::Value;
 
-use super::version::Version;
 use crate::{
     api::{
         GROUP,
@@ -20,6 +19,7 @@ use crate::{
         inputs::{Source, SourceKind},
         names,
         references::Reference,
+        version::Version,
     },
 };
 

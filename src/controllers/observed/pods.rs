@@ -1,54 +1,139 @@
-//! Why a pod isn't ready, as far as its status tells.
+//! Our pods, and why one isn't ready.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::core::v1::{ContainerStatus, PodStatus},
-    jiff::Timestamp,
+    jiff::{SignedDuration, Timestamp},
 };
 use kube::{ResourceExt, api::DynamicObject};
 
 use crate::{
     api::problem::{Problem, Reason},
-    render::names::APP_LABEL,
-    runtime::Summary,
+    render::{
+        etcd::SERVING_LABEL,
+        names::{APP_LABEL, VERSION_LABEL},
+        version::Version,
+    },
+    runtime::{Halt, Pass, Report, Summary},
 };
+
+/// A pod that shows no fault gets this long before we look for the cause in its events.
+const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
 pub struct PodState {
     app: String,
-    /// None for a pod that is ready, on its way out, or already replaced.
+    pub name: String,
+    pub uid: String,
+    pub address: Option<IpAddr>,
+    /// On its way out, or finished.
+    pub is_gone: bool,
+    /// Its containers have stopped for good.
+    pub is_finished: bool,
+    /// Of a ControlPlane's pod.
+    pub version: Option<Version>,
+    /// Of a StatefulSet's pod.
+    pub revision: Option<String>,
+    pub is_serving: bool,
+    /// None for a pod that is ready or gone.
     pub unready: Option<Box<Unready>>,
 }
 
 pub struct Unready {
-    pub name: String,
-    pub uid: String,
-    pub created: Timestamp,
-    pub since: Timestamp,
+    created: Timestamp,
+    since: Timestamp,
     pub problem: Option<Problem>,
+    /// How a container named `etcd` last ended.
+    pub exit: Option<Exit>,
+}
+
+pub struct Exit {
+    pub code: i32,
+    pub log: String,
+    pub restarts: i32,
+    pub is_running_again: bool,
+}
+
+impl PodState {
+    /// etcd last exited for want of data. Only a member without any reads the admission list, and fails to find its name.
+    pub fn has_asked_to_join(&self) -> bool {
+        self.exit().is_some_and(|exit| exit.log.contains("couldn't find local name"))
+    }
+
+    pub fn exit(&self) -> Option<&Exit> {
+        self.unready.as_ref()?.exit.as_ref()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        !self.is_gone && self.unready.is_none()
+    }
 }
 
 impl Summary for PodState {
     fn new(mut object: DynamicObject) -> Self {
         let status: PodStatus = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
-        let is_gone = object.metadata.deletion_timestamp.is_some()
-            || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        let is_finished = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {
             let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
-            let name = object.name_any();
             Box::new(Unready {
                 problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since: ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0),
-                uid: object.uid().unwrap_or_default(),
-                name,
+                exit: status.container_statuses.iter().flatten().find(|each| each.name == "etcd").and_then(exit),
                 created,
             })
         });
-        Self { app: object.labels().get(APP_LABEL).cloned().unwrap_or_default(), unready }
+        let label = |name| object.labels().get(name).cloned();
+        Self {
+            app: label(APP_LABEL).unwrap_or_default(),
+            uid: object.uid().unwrap_or_default(),
+            address: status.pod_ip.and_then(|text| text.parse().ok()),
+            version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
+            revision: label("controller-revision-hash"),
+            is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),
+            name,
+            is_gone,
+            is_finished,
+            unready,
+        }
     }
 
     fn group(&self) -> Option<&str> {
         Some(&self.app)
     }
+}
+
+/// Fails with what holds these pods up, if they tell.
+pub async fn diagnose<Details: Clone>(
+    pods: &[Arc<PodState>],
+    pass: &mut Pass,
+    report: &mut Report<Details>,
+) -> Result<(), Halt> {
+    let mut unready: Vec<_> = pods.iter().filter_map(|pod| Some((pod, pod.unready.as_ref()?))).collect();
+    unready.sort_by_key(|(_, state)| std::cmp::Reverse(state.created));
+    if let Some(problem) = unready.iter().find_map(|(_, state)| state.problem.clone()) {
+        return Err(problem.into());
+    }
+    let Some((pod, state)) = unready.first() else { return Ok(()) };
+    if let Ok(remaining) = Duration::try_from(PATIENCE - Timestamp::now().duration_since(state.since)) {
+        report.look_again_within(remaining);
+        return Ok(());
+    }
+    report.look_again_within(PATIENCE.unsigned_abs());
+    let cause = pass.last_warning(&pod.uid).await?.unwrap_or("its log may say why".into());
+    Err(Problem::new(Reason::PodNotReady, format!("pod {} is not ready: {cause}", pod.name)).into())
+}
+
+fn exit(container: &ContainerStatus) -> Option<Exit> {
+    let state = container.state.as_ref()?;
+    let end = state.terminated.as_ref().or_else(|| container.last_state.as_ref()?.terminated.as_ref())?;
+    Some(Exit {
+        code: end.exit_code,
+        log: end.message.clone().unwrap_or_default(),
+        restarts: container.restart_count,
+        is_running_again: state.running.is_some(),
+    })
 }
 
 fn problem(status: &PodStatus) -> Option<(Reason, String)> {
@@ -86,7 +171,7 @@ fn container_problem(container: &ContainerStatus) -> Option<(Reason, String)> {
 }
 
 /// The last error in the tail of a log, or else its last line, without the parts that differ on every run.
-fn last_words(log: &str) -> &str {
+fn last_words(log: &str) -> String {
     let is_logged = |line: &str, levels: &[char]| {
         line.strip_prefix(levels).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };
@@ -95,9 +180,12 @@ fn last_words(log: &str) -> &str {
     };
     let mut lines = log.lines().map(str::trim).filter(|line| !line.is_empty());
     let line = lines.clone().rfind(is_error).or(lines.next_back()).unwrap_or_default();
+    if let Ok(entry) = serde_json::from_str::<serde_json::Value>(line) {
+        return ["msg", "error"].iter().filter_map(|field| entry[field].as_str()).collect::<Vec<_>>().join(": ");
+    }
     match line.split_once("] ") {
-        Some((_, text)) if is_logged(line, &['I', 'W', 'E', 'F']) => text,
-        _ => line,
+        Some((_, text)) if is_logged(line, &['I', 'W', 'E', 'F']) => text.into(),
+        _ => line.into(),
     }
 }
 
@@ -115,6 +203,7 @@ mod tests {
                 "\"failed\" err=\"[a] b\"",
             ),
             ("one\ntwo [x] three\r\n", "two [x] three"),
+            (r#"{"ts": "now", "msg": "failed", "error": "no space"}"#, "failed: no space"),
             ("", ""),
         ] {
             assert_eq!(last_words(log), words);

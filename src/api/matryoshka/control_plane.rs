@@ -1,0 +1,261 @@
+//! ControlPlane. Its defaults are applied in code and not stored, but for `replicas`.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ApiServerPodOverlay, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection, EtcdSettings, Overlay, Pki,
+    SchedulerPodOverlay,
+    component::{flag_items, one},
+    is_false,
+};
+use crate::api::status::Status;
+
+/// The control plane to host. `version` alone gives a working one.
+#[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "matryoshka.onmetal.de",
+    version = "v1alpha1",
+    kind = "ControlPlane",
+    doc = "A whole hosted control plane: etcd, certificates, API server, controller manager, scheduler and add-ons.",
+    namespaced,
+    shortname = "hcp",
+    category = "matryoshka",
+    status = "ControlPlaneStatus",
+    scale(
+        spec_replicas_path = ".spec.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Version", type_ = "string", json_path = ".status.version"),
+    printcolumn(name = "Endpoint", type_ = "string", json_path = ".status.endpoint"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"UpToDate\")].reason"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        priority = 1,
+        json_path = ".status.conditions[?(@.type==\"UpToDate\")].message"
+    )
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlPlaneSpec {
+    /// The Kubernetes version, from 1.30, with or without its `v`. Raise it by one minor at a time to upgrade.
+    #[schemars(length(max = 63), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
+        "message": "must be a full Kubernetes version, such as 1.34.3",
+    }]))]
+    pub version: String,
+    /// The prefix of the Secrets' names, which can't change. Default: the label `cluster.x-k8s.io/cluster-name`, or else the name.
+    #[schemars(length(min = 1, max = 63))]
+    pub cluster_name: Option<String>,
+    /// How many API servers. Above 1, the controller manager and the scheduler each get a standby.
+    #[serde(default = "one")]
+    #[schemars(range(min = 1))]
+    pub replicas: i32,
+    /// Replaces the registry of every default image, in the host and in the tenant. The images keep their paths.
+    #[schemars(length(min = 1, max = 253))]
+    pub image_registry: Option<String>,
+    /// `Retain` keeps etcd's volumes and the root keys, and the same name adopts them. Default: `Retain`.
+    pub deletion_policy: Option<DeletionPolicy>,
+    /// The tenant's own network. It can't change, but a second family may be added.
+    pub network: Option<Network>,
+    /// How clients and workers reach the API.
+    pub expose: Option<Expose>,
+    /// Where the data is stored, which can't change. Default: `managed`.
+    pub etcd: Option<Store>,
+    /// The certificates. Without `caSecret`, the cluster's CA is the Secret `<clusterName>-ca`.
+    pub pki: Option<Pki>,
+    /// Changes to the API server.
+    pub api_server: Option<Tuning<ApiServerPodOverlay>>,
+    /// Changes to the controller manager.
+    pub controller_manager: Option<Tuning<ControllerManagerPodOverlay>>,
+    /// Changes to the scheduler.
+    pub scheduler: Option<Tuning<SchedulerPodOverlay>>,
+    /// What runs in the tenant. A field that someone changes there is theirs from then on.
+    pub addons: Option<Addons>,
+    /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub suspend: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Network {
+    /// The ranges for Service IPs, one per family, the primary first. Default: `10.112.0.0/16`, or `fd00:112::/108`.
+    #[serde(default, rename = "serviceCIDRs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2), inner(length(max = 49)))]
+    pub service_cidrs: Vec<String>,
+    /// The ranges for pods, of the same families. Default: `10.245.0.0/16`, or `fd00:245::/56`.
+    #[serde(default, rename = "podCIDRs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2), inner(length(max = 49)))]
+    pub pod_cidrs: Vec<String>,
+    /// The domain of the tenant's Services. Default: `cluster.local`.
+    #[schemars(length(min = 1, max = 200))]
+    pub dns_domain: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!has(self.type) || self.type != 'NodePort' || has(self.host)",
+    "fieldPath": ".host",
+    "message": "is required for NodePort: give the name or address by which clients reach the host's nodes",
+}]))]
+pub struct Expose {
+    /// The type of the Service. Default: `ClusterIP`.
+    #[serde(rename = "type")]
+    pub type_: Option<ExposeType>,
+    /// The name or IP address that clients dial. Default: the load balancer's, or else `<name>.<namespace>.svc`.
+    #[schemars(length(min = 1, max = 253))]
+    pub host: Option<String>,
+    /// The port that clients dial. Default: the node port for `NodePort`, or else 6443.
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+    /// The IP address by which the tenant's pods reach the API. Default: `host`, the load balancer's or the Service's.
+    #[schemars(length(max = 45))]
+    pub advertise_address: Option<String>,
+    /// More DNS names and IP addresses for the serving certificate.
+    #[serde(default, rename = "extraSANs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
+    pub extra_sans: Vec<String>,
+    /// Annotations for the Service.
+    pub annotations: Option<BTreeMap<String, String>>,
+    /// Labels for the Service.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free.
+    #[schemars(range(min = 1, max = 65535))]
+    pub node_port: Option<i32>,
+    /// The class of the load balancer.
+    #[schemars(length(min = 1, max = 317))]
+    pub load_balancer_class: Option<String>,
+    /// The ranges from which the load balancer admits clients.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 49)))]
+    pub source_ranges: Vec<String>,
+    /// The Service's families, the primary first, which can't change. Default: all that the host has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2))]
+    pub ip_families: Vec<IpFamily>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum ExposeType {
+    #[default]
+    ClusterIP,
+    NodePort,
+    LoadBalancer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum IpFamily {
+    IPv4,
+    IPv6,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!(has(self.managed) && has(self.external))",
+    "message": "give either managed or external",
+}]))]
+pub struct Store {
+    /// An Etcd of its own, named `<name>-etcd`.
+    pub managed: Option<EtcdSettings>,
+    /// An etcd that you run. Deleting the control plane never removes its keys there.
+    pub external: Option<EtcdConnection>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tuning<Pod> {
+    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 128), transform = flag_items)]
+    pub extra_args: Vec<String>,
+    /// Names of our flags to leave out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 128), inner(length(max = 128)))]
+    pub remove_args: Vec<String>,
+    /// Feature gates to turn on or off.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub feature_gates: BTreeMap<String, bool>,
+    /// Replaces the image that `version` implies. Change the two together: it then waits for its turn in the upgrade.
+    #[schemars(length(min = 1, max = 512))]
+    pub image: Option<String>,
+    /// Changes to the Deployment and its pods.
+    pub overlay: Option<Overlay<Pod>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Addons {
+    /// The tenant's DNS.
+    #[serde(rename = "coreDNS")]
+    pub core_dns: Option<CoreDns>,
+    /// The tenant's Service proxy.
+    pub kube_proxy: Option<KubeProxy>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CoreDns {
+    /// When false, what we installed is removed. Default: true.
+    pub enabled: Option<bool>,
+    /// Default: `registry.k8s.io/coredns/coredns:v1.12.1`.
+    #[schemars(length(min = 1, max = 512))]
+    pub image: Option<String>,
+    /// How many pods to run. Default: 2.
+    #[schemars(range(min = 0))]
+    pub replicas: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KubeProxy {
+    /// When false, what we installed is removed. Default: true.
+    pub enabled: Option<bool>,
+    /// Replaces the image that `version` implies.
+    #[schemars(length(min = 1, max = 512))]
+    pub image: Option<String>,
+    /// `nftables` needs 1.31. Default: `iptables`.
+    pub mode: Option<ProxyMode>,
+    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 128), transform = flag_items)]
+    pub extra_args: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyMode {
+    #[default]
+    Iptables,
+    Nftables,
+    Ipvs,
+}
+
+pub type ControlPlaneStatus = Status<ControlPlaneState>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlPlaneState {
+    /// The lowest version among the API servers that are ready, with its `v`.
+    pub version: Option<String>,
+    /// The URL that clients dial.
+    pub endpoint: Option<String>,
+    /// The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
+    pub kubeconfig_secret: Option<String>,
+    /// API server pods of any revision.
+    pub replicas: Option<i32>,
+    /// API server pods that are ready.
+    pub ready_replicas: Option<i32>,
+    /// The API server pods' selector, for autoscalers.
+    pub selector: Option<String>,
+    /// When the first of its certificates would expire, if it weren't renewed.
+    pub certificates_expire_at: Option<Time>,
+}

@@ -1,0 +1,155 @@
+//! Etcd.
+
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, SecretReference, certificate::go_duration,
+    component::flag_items, is_false,
+};
+use crate::api::{schema, status::Status};
+
+/// The etcd cluster to run.
+#[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "matryoshka.onmetal.de",
+    version = "v1alpha1",
+    kind = "Etcd",
+    doc = "Runs a TLS-only etcd cluster behind a Service of the same name. The Secret `<name>-client` holds a client certificate.",
+    namespaced,
+    category = "matryoshka",
+    status = "EtcdStatus",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Members", type_ = "integer", json_path = ".status.readyReplicas"),
+    printcolumn(name = "Size", type_ = "string", json_path = ".status.databaseSize"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        priority = 1,
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
+    )
+)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdSpec {
+    #[serde(flatten)]
+    pub settings: EtcdSettings,
+    /// The certificates. Without `caSecret`, the CA is made as the Secret `<name>-ca`.
+    pub pki: Option<Pki>,
+    /// What deleting this resource does to the volumes and the CA that it made. Default: `Retain`.
+    pub deletion_policy: Option<DeletionPolicy>,
+    /// Leaves the pods running and stops all changes, repair and maintenance.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub suspend: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdSettings {
+    /// The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: `3.5.16`.
+    #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
+        "message": "must be a full etcd version, such as 3.5.16",
+    }]))]
+    pub version: Option<String>,
+    /// Replaces `quay.io/coreos/etcd:v<version>`. It must hold `etcd`, `etcdctl` and `etcdutl` in `/usr/local/bin`.
+    #[schemars(length(min = 1, max = 512))]
+    pub image: Option<String>,
+    /// How many members: 1, 3 or 5. Default: 1.
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self in [1, 3, 5]", "message": "must be 1, 3 or 5"}]))]
+    pub replicas: Option<i32>,
+    /// Each member's volume.
+    pub storage: Option<Storage>,
+    /// Flags as `--name=value` or `--name`. Those that set a member's identity, addresses or TLS are refused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), transform = flag_items)]
+    pub extra_args: Vec<String>,
+    /// Changes to the StatefulSet and its pods.
+    pub overlay: Option<Overlay<EtcdPodOverlay>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Storage {
+    /// At least `1Gi`. Raising it grows the volumes. etcd's quota is a quarter of it, up to `8Gi`. Default: `8Gi`.
+    #[schemars(transform = schema::embedded)]
+    pub size: Option<Quantity>,
+    /// The class of volumes made from now on. Default: the host's default.
+    #[schemars(length(max = 253))]
+    pub storage_class_name: Option<String>,
+    /// Use no volume: a member's data goes with its pod. It can't change once there is data.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub ephemeral: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdPodOverlay {
+    #[serde(flatten)]
+    pub pod: PodOverlay,
+    /// Changes to the `etcd` container.
+    pub etcd_container: Option<ContainerOverlay>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pki {
+    /// Your own CA, as `tls.crt` and `tls.key`. It is only read, and can't be swapped for another later.
+    pub ca_secret: Option<SecretReference>,
+    /// The type of new keys. A root keeps the key that it has. Default: `ECDSA-P256`.
+    pub key_algorithm: Option<KeyAlgorithm>,
+    /// The lifetime of leaves, which are renewed after two thirds of it. At least `10m`. Default: `8760h`.
+    #[schemars(transform = go_duration)]
+    pub leaf_duration: Option<String>,
+    /// The lifetime of the CAs that we make, which are renewed with the same key. Default: `87600h`.
+    #[schemars(transform = go_duration)]
+    pub ca_duration: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum DeletionPolicy {
+    #[default]
+    Retain,
+    Delete,
+}
+
+pub type EtcdStatus = Status<EtcdState>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdState {
+    /// The URL for clients.
+    pub endpoint: Option<String>,
+    /// The Secret with a client certificate and the CA.
+    pub client_secret: Option<String>,
+    /// The lowest version that a member runs.
+    pub version: Option<String>,
+    /// The members, as etcd last listed them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<EtcdMember>,
+    /// Voting members that are healthy.
+    pub ready_replicas: Option<i32>,
+    /// The name of the member that leads.
+    pub leader: Option<String>,
+    /// The largest member's database, rounded up to 8 MiB so that an idle status stays still.
+    pub database_size: Option<String>,
+    /// The size at which etcd refuses writes.
+    pub quota: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EtcdMember {
+    /// Also the name of its pod.
+    pub name: String,
+    /// As etcdctl prints it.
+    pub id: String,
+    /// It is catching up, and doesn't vote yet.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub learner: bool,
+    /// It answers, has a leader and keeps up.
+    pub healthy: bool,
+}

@@ -1,0 +1,130 @@
+//! A way from this machine to a tenant's API: its endpoint, or else a port-forward through the host.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use anyhow::Context;
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{Pod, Secret},
+};
+use kube::{Client, Config, ResourceExt, config::Kubeconfig};
+use serde_json::{Value, json};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+
+use super::{
+    host::{Host, is_ready},
+    hosted::Hosted,
+    terminal::tell,
+};
+use crate::{
+    pki::ClientIdentity,
+    render::{control_plane::Parts, inputs::secret_files, without_nulls},
+};
+
+const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The admin's credential. The file is made anew from it, as the one in the Secret could have been edited to run a command.
+pub struct Published {
+    name: String,
+    identity: ClientIdentity,
+    pub endpoint: String,
+}
+
+impl Published {
+    pub async fn read(host: &Host, hosted: &Hosted) -> anyhow::Result<Self> {
+        let (name, details) = (hosted.name(), &hosted.status.details);
+        let absent = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
+        let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(absent)?).await?;
+        let files = secret_files(secret.with_context(absent)?);
+        let identity =
+            files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(absent)?;
+        let endpoint = details.endpoint.clone().unwrap_or(format!("https://{name}.{}.svc", host.namespace));
+        Ok(Self { name, identity, endpoint })
+    }
+
+    /// `server` stands in for the endpoint.
+    pub fn kubeconfig(&self, server: Option<&str>) -> Value {
+        let data = |file: &[u8]| ByteString(file.into());
+        let (name, identity, user) = (&self.name, &self.identity, format!("{}-admin", self.name));
+        let context = format!("{user}@{name}");
+        without_nulls(json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": context,
+            "contexts": [{"name": context, "context": {"cluster": name, "user": user}}],
+            "clusters": [{"name": name, "cluster": {
+                "server": server.unwrap_or(&self.endpoint),
+                "tls-server-name": server.map(|_| "kubernetes"),
+                "certificate-authority-data": data(&identity.authority),
+            }}],
+            "users": [{"name": user, "user": {
+                "client-certificate-data": data(&identity.certificate),
+                "client-key-data": data(&identity.key),
+            }}],
+        }))
+    }
+}
+
+pub struct Access {
+    pub kubeconfig: Value,
+    pub is_forwarded: bool,
+}
+
+impl Access {
+    /// A port-forward lasts as long as the process.
+    pub async fn open(host: &Host, published: &Published, may_dial: bool) -> anyhow::Result<Self> {
+        let direct = Self { kubeconfig: published.kubeconfig(None), is_forwarded: false };
+        let answer = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
+        if may_dial && matches!(timeout(DIRECT_PATIENCE, answer).await, Ok(Ok(_))) {
+            return Ok(direct);
+        }
+        let (host, app) = (host.clone(), Parts::of(&published.name).components()[0].1.clone());
+        ready_server(&host, &app).await?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let kubeconfig = published.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));
+        tokio::spawn(async move {
+            while let Ok((connection, _)) = listener.accept().await {
+                tokio::spawn(forward(host.clone(), app.clone(), connection));
+            }
+        });
+        Ok(Self { kubeconfig, is_forwarded: true })
+    }
+
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        let kubeconfig: Kubeconfig = serde_json::from_value(self.kubeconfig.clone())?;
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
+        config.proxy_url = config.proxy_url.filter(|_| !self.is_forwarded);
+        config.default_retry = false;
+        Ok(Client::try_from(config)?)
+    }
+}
+
+/// A pod's name and port.
+async fn ready_server(host: &Host, app: &str) -> anyhow::Result<(String, u16)> {
+    let pod = host.pods(app).await?.into_iter().next().filter(is_ready);
+    let pod = pod.context("no API server is ready; `matryoshka status` says why")?;
+    let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
+    let port =
+        ports.find(|port| port.name.as_deref() == Some("https")).context("the API server has no port named https")?;
+    Ok((pod.name_any(), port.container_port.try_into()?))
+}
+
+/// Each connection picks its own pod, so that the forward outlives a rollout.
+async fn forward(host: Host, app: String, mut connection: TcpStream) {
+    let relay = async {
+        let (pod, port) = ready_server(&host, &app).await?;
+        let mut forwarder = host.api::<Pod>().portforward(&pod, &[port]).await?;
+        let mut stream = forwarder.take_stream(port).context("the host opened no stream")?;
+        connection.set_nodelay(true)?;
+        // Either side may hang up at any time.
+        tokio::io::copy_bidirectional(&mut connection, &mut stream).await.ok();
+        forwarder.abort();
+        anyhow::Ok(())
+    };
+    if let Err(error) = relay.await {
+        tell(format!("couldn't forward a connection: {}", super::describe(&error)));
+    }
+}

@@ -1,0 +1,58 @@
+//! `matryoshka connect`.
+
+use std::{
+    ffi::OsString,
+    io::Write,
+    os::unix::process::ExitStatusExt,
+    process::{Command, ExitCode},
+};
+
+use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    access::{Access, Published},
+    host::Host,
+    object_name,
+    terminal::tell,
+};
+use crate::render::to_yaml;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// Go through the host without trying the endpoint first.
+    #[arg(long)]
+    port_forward: bool,
+    /// Runs with KUBECONFIG set, and gives the exit status. Default: $SHELL.
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub async fn run(Arguments { name, port_forward, mut command }: Arguments, host: Host) -> anyhow::Result<ExitCode> {
+    let published = Published::read(&host, &host.control_plane(&name).await?).await?;
+    let access = Access::open(&host, &published, !port_forward).await?;
+    let mut file = tempfile::Builder::new().prefix("matryoshka-").suffix(".kubeconfig").tempfile()?;
+    file.write_all(to_yaml(&access.kubeconfig).as_bytes())?;
+    if command.is_empty() {
+        let way = if access.is_forwarded { ", through a port-forward" } else { "" };
+        tell(format!("In this shell, kubectl talks to {name}{way}. Leave with exit."));
+        command.push(std::env::var_os("SHELL").unwrap_or("sh".into()));
+    }
+
+    // Ctrl-C is the command's to handle. On the other two we leave, and take the file with us.
+    let _interrupts = signal(SignalKind::interrupt())?;
+    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let mut child = Command::new(&command[0]);
+    child.args(&command[1..]).env("KUBECONFIG", file.path());
+    let child = tokio::process::Command::from(child).kill_on_drop(true).spawn();
+    let mut child = child.with_context(|| format!("couldn't run {:?}", command[0]))?;
+    let code = tokio::select! {
+        status = child.wait() => status.map(|status| status.code().or(status.signal().map(|number| 128 + number)))?,
+        _ = terminate.recv() => Some(143),
+        _ = hang_up.recv() => Some(129),
+    };
+    Ok(super::exit_code(code))
+}

@@ -1,0 +1,133 @@
+//! `matryoshka delete`.
+
+use std::{
+    fmt::Debug,
+    io::{self, IsTerminal},
+};
+
+use anyhow::{anyhow, ensure};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, DynamicObject, ListParams, Preconditions},
+    runtime::wait::{await_condition, conditions::is_deleted},
+};
+use tokio::time::timeout;
+
+use super::{
+    Patience,
+    host::Host,
+    object_name,
+    terminal::{self, tell},
+};
+use crate::{
+    api::matryoshka::{ControlPlane, Etcd},
+    render::{
+        control_plane::Parts,
+        names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// Also delete its data and root keys, for good. This works on what an earlier deletion kept, too.
+    #[arg(long)]
+    purge: bool,
+    /// Don't ask before losing data. Only a terminal is asked.
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+/// An object that outlives its control plane.
+struct Kept {
+    api: Api<DynamicObject>,
+    kind: String,
+    object: DynamicObject,
+}
+
+pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+    let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
+    ensure!(arguments.patience.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
+    let found = api.get_opt(name).await?;
+    if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
+        return Err(host.no_such(name));
+    }
+    let spec = found.as_ref().map(|found| &found.data["spec"]);
+    let is_final = |spec: &serde_json::Value| {
+        spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
+    };
+    if (arguments.purge || spec.is_some_and(is_final)) && !arguments.yes && io::stdin().is_terminal() {
+        tell(format!(
+            "This deletes the data of {name} in namespace {}, for good. Type its name to go on:",
+            host.namespace
+        ));
+        ensure!(io::stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name), "nothing was deleted");
+    }
+
+    let work = async {
+        if let Some(found) = &found {
+            remove(&api, found, arguments.patience.wait).await?;
+        }
+        if !arguments.patience.wait {
+            return Ok(format!("{name} is being deleted.\n"));
+        }
+        let kept = kept(&host, name).await?;
+        let list: String = kept.iter().map(|each| format!("  {}/{}\n", each.kind, each.object.name_any())).collect();
+        if arguments.purge {
+            for each in &kept {
+                remove(&each.api, &each.object, true).await?;
+            }
+        }
+        anyhow::Ok(match arguments.purge {
+            _ if kept.is_empty() => format!("{name} is deleted.\n"),
+            true => format!("{name} is deleted, and so are:\n{list}"),
+            false => format!(
+                "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
+                 To delete them too:\n  matryoshka delete {name} -n {} --purge\n",
+                host.namespace
+            ),
+        })
+    };
+    let late = |_| anyhow!("the deletion of {name} is still under way; run the command again to finish it");
+    terminal::print(&timeout(arguments.patience.timeout.into(), work).await.map_err(late)??)
+}
+
+/// In the foreground, so that it is gone only when its pods are.
+async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) -> anyhow::Result<()> {
+    let (name, uid) = (object.name_any(), object.uid().unwrap_or_default());
+    let options = DeleteParams::foreground().preconditions(Preconditions { uid: object.uid(), resource_version: None });
+    match api.delete(&name, &options).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => return Ok(()),
+        answer => drop(answer?),
+    }
+    if wait {
+        await_condition(api.clone(), &name, is_deleted(&uid)).await?;
+    }
+    Ok(())
+}
+
+/// The data comes first, so that an interrupted purge leaves none without its keys. A root that the user gave isn't ours.
+async fn kept(host: &Host, name: &str) -> anyhow::Result<Vec<Kept>> {
+    let (etcd, writer) = (Parts::of(name).etcd, format!("ControlPlane/{name}"));
+    let is_ours = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
+    let (own, mut kept) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
+    // An Etcd of that name that stands alone has volumes of the same name.
+    if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_ours(&etcd)) {
+        kept = find::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
+    }
+    let written = find::<ConfigMap>(host, &own).await?.into_iter().chain(find::<Secret>(host, &own).await?);
+    kept.extend(written.filter(|each| is_ours(&each.object)));
+    kept.retain(|each| each.object.owner_references().is_empty());
+    Ok(kept)
+}
+
+async fn find<K: Resource<DynamicType = ()> + Debug>(host: &Host, selector: &str) -> kube::Result<Vec<Kept>> {
+    let api = host.untyped::<K>();
+    let found = api.list(&ListParams::default().labels(selector)).await?;
+    Ok(found.into_iter().map(|object| Kept { api: api.clone(), kind: K::kind(&()).to_lowercase(), object }).collect())
+}

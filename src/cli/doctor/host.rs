@@ -1,0 +1,136 @@
+//! Whether the host can run control planes.
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    authorization::v1::SelfSubjectAccessReview,
+    core::v1::{Namespace, Node},
+    storage::v1::StorageClass,
+};
+use kube::{Api, ResourceExt, api::ListParams};
+use serde_json::json;
+
+use super::{Finding, Findings};
+use crate::{api::GROUP, cli::host::Host};
+
+/// False if no control plane can be read. `for_new_ones` adds what only making one needs.
+pub async fn examine(host: &Host, for_new_ones: bool, findings: &mut Findings) -> bool {
+    if !(findings.check("host", version(host)).await && findings.check("kinds", kinds(host)).await) {
+        return false;
+    }
+    findings.check("operator", operator(host)).await;
+    findings.check("host's nodes", nodes(host)).await;
+    if for_new_ones {
+        findings.check("storage", storage(host)).await;
+        findings.check("rights", rights(host)).await;
+        findings.check("namespace", namespace(host)).await;
+    }
+    true
+}
+
+async fn version(host: &Host) -> anyhow::Result<Finding> {
+    Ok(match host.client.apiserver_version().await {
+        Ok(version) => Finding::good(format!("Kubernetes {} at {}", version.git_version, host.url)),
+        Err(error) => Finding::bad(
+            format!("{}: {}", host.url, crate::cli::describe(&error.into())),
+            "choose a cluster that kubectl can reach, with --context or --kubeconfig",
+        ),
+    })
+}
+
+async fn kinds(host: &Host) -> anyhow::Result<Finding> {
+    let served = match host.client.list_api_group_resources(&format!("{GROUP}/v1alpha1")).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+        answer => answer?.resources,
+    };
+    let mut missing: Vec<String> = crate::api::crds().into_iter().map(|crd| crd.spec.names.kind).collect();
+    missing.retain(|kind| !served.iter().any(|resource| resource.kind == *kind));
+    Ok(match missing.is_empty() {
+        true => Finding::good("all are installed"),
+        false => {
+            Finding::bad(format!("the host lacks {}", missing.join(", ")), "install or upgrade the matryoshka chart")
+        }
+    })
+}
+
+async fn operator(host: &Host) -> anyhow::Result<Finding> {
+    let labels = ListParams::default().labels("app.kubernetes.io/name=matryoshka");
+    let all = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
+    let serves_here = |deployment: &&Deployment| {
+        let containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+        let mut watched =
+            containers.flat_map(|each| &each.args).flatten().filter_map(|flag| flag.strip_prefix("--namespace="));
+        watched.all(|namespace| namespace == host.namespace)
+    };
+    let Some(deployment) = all.iter().find(serves_here) else {
+        let message = format!("no release of the chart serves namespace {:?}", host.namespace);
+        return Ok(Finding::bad(message, "install the chart, unless you run `matryoshka operator` some other way"));
+    };
+    let (name, namespace) = (deployment.name_any(), deployment.namespace().unwrap_or_default());
+    Ok(match deployment.status.as_ref().and_then(|status| status.ready_replicas) {
+        Some(1..) => Finding::good(format!("{namespace}/{name} is running")),
+        _ => Finding::bad(
+            format!("{namespace}/{name} has no ready pod"),
+            format!("see: kubectl -n {namespace} describe deployment,pods -l app.kubernetes.io/name=matryoshka"),
+        ),
+    })
+}
+
+pub fn is_node_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+async fn nodes(host: &Host) -> anyhow::Result<Finding> {
+    let all = Api::<Node>::all(host.client.clone()).list(&ListParams::default().limit(500)).await?;
+    let takes_pods = |node: &&Node| {
+        let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+        is_node_ready(node) && taints.all(|taint| taint.effect == "PreferNoSchedule")
+    };
+    Ok(match all.iter().filter(takes_pods).count() {
+        0 if all.iter().any(is_node_ready) => {
+            Finding::warning("all have taints", "give each part tolerations in its overlay")
+        }
+        0 => Finding::bad("none is ready", "add a node; see: kubectl describe nodes"),
+        count => Finding::good(format!("{count} of {} can take pods", all.items.len())),
+    })
+}
+
+async fn storage(host: &Host) -> anyhow::Result<Finding> {
+    let all = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
+    let is_default = |class: &&StorageClass| {
+        class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|value| value == "true")
+    };
+    Ok(match all.iter().find(is_default) {
+        Some(class) if class.allow_volume_expansion == Some(true) => {
+            Finding::good(format!("the default class is {}", class.name_any()))
+        }
+        Some(class) => Finding::good(format!("the default class is {}, whose volumes can't grow", class.name_any())),
+        None => Finding::bad(
+            "the host has no default StorageClass",
+            "make one the default, or set storageClassName or ephemeral in each spec.etcd.managed.storage",
+        ),
+    })
+}
+
+async fn rights(host: &Host) -> anyhow::Result<Finding> {
+    let wish = json!({"namespace": host.namespace, "group": GROUP, "resource": "controlplanes", "verb": "create"});
+    let review: SelfSubjectAccessReview =
+        serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": wish}}))?;
+    let answer = Api::all(host.client.clone()).create(&Default::default(), &review).await?;
+    Ok(match answer.status.is_some_and(|status| status.allowed) {
+        true => Finding::good(format!("you may create control planes in {:?}", host.namespace)),
+        false => Finding::bad(
+            format!("you may not create control planes in {:?}", host.namespace),
+            "ask for the role edit there",
+        ),
+    })
+}
+
+async fn namespace(host: &Host) -> anyhow::Result<Finding> {
+    let name = &host.namespace;
+    Ok(match Api::<Namespace>::all(host.client.clone()).get_opt(name).await? {
+        Some(found) if found.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),
+        Some(_) => Finding::bad(format!("{name:?} is being deleted"), "choose another with -n"),
+        None => Finding::bad(format!("{name:?} doesn't exist"), format!("run: kubectl create namespace {name}")),
+    })
+}

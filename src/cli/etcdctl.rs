@@ -1,0 +1,80 @@
+//! `matryoshka etcdctl`.
+
+use std::{io::IsTerminal, process::ExitCode};
+
+use anyhow::{Context, bail};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{ResourceExt, api::AttachParams};
+use tokio::io::{self, AsyncWriteExt};
+
+use super::{host::Host, object_name};
+use crate::{
+    api::matryoshka::{ControlPlane, Etcd},
+    render::{
+        control_plane::Parts,
+        etcd::{SERVING_LABEL, TLS_DIRECTORY},
+        names,
+    },
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "It runs in a member's pod, so the paths in its arguments are that pod's.")]
+pub struct Arguments {
+    /// The name of a control plane, or else of an Etcd.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// As in: -- endpoint status --cluster -w table
+    #[arg(last = true, required = true)]
+    arguments: Vec<String>,
+}
+
+pub async fn run(Arguments { name, arguments }: Arguments, host: Host) -> anyhow::Result<ExitCode> {
+    let pod = member(&host, &etcd_of(&host, &name).await?).await?;
+    let tls = [("cacert", "ca.crt"), ("cert", "tls.crt"), ("key", "tls.key")];
+    let tls = tls.map(|(flag, file)| format!("--{flag}={TLS_DIRECTORY}/{file}"));
+    let command = ["/usr/local/bin/etcdctl".into()].into_iter().chain(tls).chain(arguments);
+    let streams = AttachParams::default().container("etcd").stdin(!std::io::stdin().is_terminal());
+    let mut process =
+        host.api::<Pod>().exec(&pod, command, &streams).await.with_context(|| format!("couldn't enter pod {pod}"))?;
+
+    if let Some(mut input) = process.stdin() {
+        tokio::spawn(async move { io::copy(&mut io::stdin(), &mut input).await.and(input.shutdown().await) });
+    }
+    let streams = process.stdout().zip(process.stderr()).zip(process.take_status());
+    let ((mut output, mut errors), status) = streams.context("the host opened no streams")?;
+    let (mut own_output, mut own_errors) = (io::stdout(), io::stderr());
+    match tokio::try_join!(io::copy(&mut output, &mut own_output), io::copy(&mut errors, &mut own_errors)) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
+        copied => copied?,
+    };
+    let status = status.await.context("the connection to the pod broke")?;
+    let mut causes = status.details.iter().flat_map(|details| &details.causes).flatten();
+    match causes.find(|cause| cause.reason.as_deref() == Some("ExitCode")) {
+        Some(cause) => Ok(super::exit_code(cause.message.as_ref().and_then(|code| code.parse().ok()))),
+        None if status.status.as_deref() == Some("Success") => Ok(ExitCode::SUCCESS),
+        None => bail!("couldn't run etcdctl in pod {pod}: {}", status.message.unwrap_or_default()),
+    }
+}
+
+async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
+    match host.untyped::<ControlPlane>().get_opt(name).await? {
+        Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
+            bail!("{name} has an external etcd, which we don't run")
+        }
+        Some(_) => Ok(Parts::of(name).etcd),
+        None => host.untyped::<Etcd>().get_opt(name).await?.map(|_| name.into()).ok_or_else(|| host.no_such(name)),
+    }
+}
+
+/// One that isn't ready will do, as that is when etcdctl is needed most.
+async fn member(host: &Host, etcd: &str) -> anyhow::Result<String> {
+    let is_running_voter = |pod: &Pod| {
+        let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+        pod.labels().get(SERVING_LABEL).is_some_and(|value| value == "true")
+            && containers
+                .any(|each| each.name == "etcd" && each.state.as_ref().is_some_and(|state| state.running.is_some()))
+    };
+    let pod = host.pods(&names::app_label("Etcd", etcd)).await?.into_iter().find(is_running_voter);
+    pod.map(|pod| pod.name_any())
+        .with_context(|| format!("no member of {etcd} is running; `kubectl get etcd -o wide` says why"))
+}

@@ -1,0 +1,107 @@
+//! The cluster that hosts the control planes, chosen as kubectl would.
+
+use std::{fmt::Debug, path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow};
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use kube::{
+    Api, Client, Config, Resource,
+    api::{ApiResource, DynamicObject, ListParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serde::de::DeserializeOwned;
+
+use super::{hosted::Hosted, object_name};
+use crate::{api::matryoshka::ControlPlane, render::names::APP_LABEL};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Host cluster")]
+pub struct Choice {
+    /// The namespace. Default: the context's.
+    #[arg(short, long, global = true, value_parser = object_name)]
+    pub namespace: Option<String>,
+    /// The kubeconfig's context. Default: its current one.
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The kubeconfig file. Default: $KUBECONFIG, ~/.kube/config, or else the pod's service account.
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+impl Choice {
+    pub async fn config(&self) -> anyhow::Result<Config> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let config = async {
+            anyhow::Ok(match &self.kubeconfig {
+                Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+                None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
+                None => Config::infer().await?,
+            })
+        };
+        config.await.context("couldn't find a cluster; pass --kubeconfig or set KUBECONFIG")
+    }
+
+    pub async fn host(&self) -> anyhow::Result<Host> {
+        let mut config = self.config().await?;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
+        Ok(Host { url: config.cluster_url.to_string(), client: Client::try_from(config)?, namespace })
+    }
+}
+
+#[derive(Clone)]
+pub struct Host {
+    pub client: Client,
+    pub url: String,
+    pub namespace: String,
+}
+
+impl Host {
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Keeps the fields of a newer release, and takes an object that doesn't decode.
+    pub fn untyped<K: Resource<DynamicType = ()>>(&self) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), &self.namespace, &ApiResource::erase::<K>(&()))
+    }
+
+    pub async fn control_plane(&self, name: &str) -> anyhow::Result<Hosted> {
+        let found = self.untyped::<ControlPlane>().get_opt(name).await?;
+        found.map(Hosted::new).ok_or_else(|| self.no_such(name))
+    }
+
+    pub fn no_such(&self, name: &str) -> anyhow::Error {
+        anyhow!("namespace {:?} has no control plane {name:?}; `matryoshka list -A` shows all", self.namespace)
+    }
+
+    pub async fn labelled<K>(&self, label: &str, value: &str) -> kube::Result<Vec<K>>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned,
+    {
+        Ok(self.api::<K>().list(&ListParams::default().labels(&format!("{label}={value}"))).await?.items)
+    }
+
+    /// Those that aren't stopping, the ready ones first.
+    pub async fn pods(&self, app: &str) -> kube::Result<Vec<Pod>> {
+        let mut pods: Vec<Pod> = self.labelled(APP_LABEL, app).await?;
+        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        pods.sort_by_key(|pod| !is_ready(pod));
+        Ok(pods)
+    }
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// Says what a 404 for a whole kind means.
+pub fn explain_missing_kind(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) if status.code == 404 && !status.message.starts_with("namespaces ") => {
+            anyhow!("the host doesn't know the kind ControlPlane; install the matryoshka chart")
+        }
+        error => error.into(),
+    }
+}

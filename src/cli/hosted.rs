@@ -1,0 +1,83 @@
+//! A ControlPlane as the commands read it.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::{Value, json};
+
+use super::terminal::Mark;
+use crate::api::{matryoshka::ControlPlaneStatus, problem::Reason};
+
+/// Each part's condition and name, in the order in which they start.
+const PARTS: [(&str, &str); 6] = [
+    ("EtcdReady", "etcd"),
+    ("APIServerReady", "API server"),
+    ("EndpointReady", "endpoint"),
+    ("AddonsReady", "add-ons"),
+    ("ControllerManagerReady", "controller manager"),
+    ("SchedulerReady", "scheduler"),
+];
+
+pub struct Hosted {
+    pub object: DynamicObject,
+    pub status: ControlPlaneStatus,
+}
+
+impl Hosted {
+    pub fn new(mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        Self { status: serde_json::from_value(object.data["status"].clone()).unwrap_or_default(), object }
+    }
+
+    pub fn name(&self) -> String {
+        self.object.name_any()
+    }
+
+    pub fn spec(&self) -> &Value {
+        &self.object.data["spec"]
+    }
+
+    pub fn to_value(&self) -> Value {
+        json!(self.object)
+    }
+
+    /// Whether the status speaks of the spec as it now is.
+    pub fn is_observed(&self) -> bool {
+        self.status.observed_generation == self.object.metadata.generation
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+
+    pub fn is(&self, type_: &str) -> bool {
+        self.condition(type_).is_some_and(|condition| condition.status == "True")
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = (&'static str, &Condition)> {
+        PARTS.into_iter().filter_map(|(type_, name)| Some((name, self.condition(type_)?)))
+    }
+
+    /// The true conditions that a person should know of.
+    pub fn notices(&self) -> impl Iterator<Item = &Condition> {
+        ["StoreNearlyFull", "Suspended", "FieldsIgnored"].into_iter().filter_map(|type_| self.condition(type_))
+    }
+
+    /// One word.
+    pub fn state(&self) -> &str {
+        match self.condition("UpToDate") {
+            _ if self.object.metadata.deletion_timestamp.is_some() => "Deleting",
+            _ if self.is("Suspended") => "Suspended",
+            Some(condition) if self.is_observed() => &condition.reason,
+            _ => "Pending",
+        }
+    }
+}
+
+pub fn mark(condition: &Condition) -> Mark {
+    let reason = serde_json::from_value::<Reason>(condition.reason.as_str().into());
+    match condition.status.as_str() {
+        "True" => Mark::Good,
+        _ if reason.is_ok_and(Reason::is_routine) => Mark::Waiting,
+        _ => Mark::Bad,
+    }
+}

@@ -1,0 +1,64 @@
+//! `matryoshka list`.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, ListParams},
+};
+
+use super::{
+    Format,
+    host::{Host, explain_missing_kind},
+    hosted::Hosted,
+    terminal::{self, plain, span, table, tell},
+};
+use crate::api::matryoshka::ControlPlane;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// In every namespace.
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Only those with these labels, as in team=a,tier!=test.
+    #[arg(short = 'l', long, value_name = "SELECTOR")]
+    selector: Option<String>,
+    /// Print the resources as a List, in place of the table.
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+    let api = match arguments.all_namespaces {
+        true => Api::all_with(host.client.clone(), &ApiResource::erase::<ControlPlane>(&())),
+        false => host.untyped::<ControlPlane>(),
+    };
+    let found = api.list(&ListParams { label_selector: arguments.selector, ..Default::default() }).await;
+    let all: Vec<Hosted> = found.map_err(explain_missing_kind)?.into_iter().map(Hosted::new).collect();
+    if let Some(format) = arguments.output {
+        return format.print_one(&super::list_of(&all.iter().map(Hosted::to_value).collect::<Vec<_>>()));
+    }
+    if all.is_empty() {
+        let place =
+            if arguments.all_namespaces { String::new() } else { format!(" in namespace {:?}", host.namespace) };
+        tell(format!("No control planes{place}."));
+        return Ok(());
+    }
+    let header = ["NAMESPACE", "NAME", "READY", "STATUS", "VERSION", "ENDPOINT", "AGE"].map(String::from);
+    let rows = [header].into_iter().chain(all.iter().map(row));
+    let skipped = usize::from(!arguments.all_namespaces);
+    terminal::print(&table(&rows.map(|row| row[skipped..].to_vec()).collect::<Vec<_>>()))
+}
+
+fn row(hosted: &Hosted) -> [String; 7] {
+    let (details, created) = (&hosted.status.details, hosted.object.creation_timestamp());
+    [
+        hosted.object.namespace(),
+        Some(hosted.name()),
+        hosted.status.ready().map(|ready| ready.status.clone()),
+        Some(hosted.state().into()),
+        details.version.clone(),
+        details.endpoint.clone(),
+        created.map(|time| span(Timestamp::now().duration_since(time.0))),
+    ]
+    .map(|cell| cell.map_or("<none>".into(), |text| plain(&text)))
+}

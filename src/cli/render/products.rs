@@ -1,0 +1,106 @@
+//! What each kind produces, as its controller would in a cluster where everything starts.
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::world::View;
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler},
+        problem::Problem,
+    },
+    render::{
+        Settings, certificate,
+        component::{self, Component},
+        control_plane::{self, Assigned, Parts, Record},
+        credentials::{Credentials, Found},
+        etcd::{self, Admission},
+        inputs::{self, Files},
+        kubeconfig,
+    },
+};
+
+#[derive(Default)]
+pub struct Product {
+    pub objects: Vec<Value>,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+}
+
+/// All that runs no pod.
+pub fn secrets(view: &View) -> Result<Product, Problem> {
+    match view.kind() {
+        "ControlPlane" => control_plane(view, &view.resource()?),
+        "Etcd" => etcd(view, &view.resource()?),
+        "KubeCertificate" => {
+            let plan = certificate::Plan::new(&view.resource()?)?;
+            view.check_free("Secret", plan.target.name())?;
+            let (inputs, ignored) = (view.inputs(plan.sources(), Files::clone), plan.ignored.clone());
+            let existing = view.files("Secret", plan.target.name());
+            Ok(Product { objects: vec![json!(plan.finish(&inputs, existing, Timestamp::now())?.secret)], ignored })
+        }
+        "Kubeconfig" => {
+            let resource = view.resource()?;
+            let plan = kubeconfig::Plan::new(&resource)?;
+            let inputs = view.inputs(plan.sources(), Files::clone);
+            Ok(Product { objects: vec![json!(plan.finish(&inputs)?)], ignored: Vec::new() })
+        }
+        _ => Ok(Product::default()),
+    }
+}
+
+pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
+    match view.kind() {
+        "KubeAPIServer" => component(view, &view.resource::<KubeAPIServer>()?, settings),
+        "KubeControllerManager" => component(view, &view.resource::<KubeControllerManager>()?, settings),
+        "KubeScheduler" => component(view, &view.resource::<KubeScheduler>()?, settings),
+        "Etcd" => {
+            let resource = view.resource()?;
+            let plan = etcd::Plan::new(&resource)?;
+            let members = plan.members(plan.replicas, plan.size)?;
+            let digests = view.inputs(members.sources(), inputs::digests);
+            Ok(Product { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
+        }
+        _ => Ok(Product::default()),
+    }
+}
+
+fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Product, Problem> {
+    let plan = component::Plan::new(resource, settings)?;
+    let (digests, ignored) = (view.inputs(plan.sources(), inputs::digests), plan.ignored.clone());
+    Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
+}
+
+fn control_plane(view: &View, resource: &ControlPlane) -> Result<Product, Problem> {
+    let record = Parts::of(resource.metadata.name.as_deref().unwrap_or_default()).record;
+    let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
+    let plan = control_plane::Plan::new(resource, earlier.as_ref())?;
+    let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
+    let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
+    objects.extend(issue(view, &plan.credentials(&endpoint)?)?);
+    objects.extend(plan.etcd().map(|etcd| json!(etcd)));
+    objects.push(json!(plan.api_server(&endpoint, &release)?));
+    objects.push(json!(plan.controller_manager(&release)?));
+    objects.push(json!(plan.scheduler(&release)?));
+    objects.extend(plan.kubeconfigs(&endpoint).map(|kubeconfig| json!(kubeconfig)));
+    objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
+    Ok(Product { objects, ignored: plan.ignored })
+}
+
+fn etcd(view: &View, resource: &Etcd) -> Result<Product, Problem> {
+    let plan = etcd::Plan::new(resource)?;
+    let mut objects = issue(view, &plan.credentials()?)?;
+    objects.extend(plan.services().map(|service| json!(service)));
+    objects.push(json!(plan.admission(&Admission::Closed)));
+    objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
+    Ok(Product { objects, ignored: plan.ignored() })
+}
+
+fn issue(view: &View, wanted: &Credentials) -> Result<Vec<Value>, Problem> {
+    let find = |name: &String| {
+        let files = view.files("Secret", name)?.clone();
+        Some((name.clone(), Found { files, is_ours: view.check_free("Secret", name).is_ok() }))
+    };
+    let (made, _) = wanted.finish(&wanted.names().filter_map(find).collect(), Timestamp::now())?;
+    Ok(made.iter().map(|each| json!(each.secret)).collect())
+}

@@ -1,0 +1,161 @@
+//! `matryoshka status`.
+
+use k8s_openapi::{
+    api::core::v1::{Pod, Secret},
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{
+    Format,
+    host::{Host, is_ready},
+    hosted::{self, Hosted},
+    object_name,
+    terminal::{self, Mark, plain, span, table},
+};
+use crate::{
+    api::matryoshka::{Etcd, EtcdState},
+    pki,
+    render::{
+        control_plane::Parts,
+        inputs::secret_files,
+        names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// Print the tree as data.
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: String,
+    state: Mark,
+    message: String,
+    #[serde(rename = "expiresAt", skip_serializing_if = "Option::is_none")]
+    expires_at: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    parts: Vec<Node>,
+}
+
+impl Node {
+    fn new(name: impl Into<String>, state: Mark, message: impl Into<String>) -> Self {
+        Self { name: name.into(), state, message: message.into(), expires_at: None, parts: Vec::new() }
+    }
+
+    /// Somebody who may see the resource may not see all of its parts.
+    fn with(self, parts: kube::Result<Vec<Self>>) -> Self {
+        let hidden = |error| vec![Self::new("not shown", Mark::Skipped, super::describe(&anyhow::Error::from(error)))];
+        Self { parts: parts.unwrap_or_else(hidden), ..self }
+    }
+
+    fn rows(&self, branch: &str, stem: &str, rows: &mut Vec<Vec<String>>) {
+        rows.push(vec![format!("{branch}{} {}", self.state, plain(&self.name)), plain(&self.message)]);
+        for (index, part) in self.parts.iter().enumerate() {
+            let (fork, line) = if index + 1 == self.parts.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            part.rows(&format!("{stem}{fork}"), &format!("{stem}{line}"), rows);
+        }
+    }
+}
+
+pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+    let hosted = host.control_plane(&arguments.name).await?;
+    let parts = Parts::of(&arguments.name);
+    let [api_server, controller_manager, scheduler] = parts.components().map(|(_, app)| app);
+    let mut tree = root(&hosted);
+    for (name, condition) in hosted.parts() {
+        let node = Node::new(name, hosted::mark(condition), &condition.message);
+        tree.parts.push(match condition.type_.as_str() {
+            "EtcdReady" => etcd(&host, &parts.etcd, node).await,
+            "APIServerReady" => node.with(pods(&host, &api_server).await),
+            "ControllerManagerReady" => node.with(pods(&host, &controller_manager).await),
+            "SchedulerReady" => node.with(pods(&host, &scheduler).await),
+            _ => node,
+        });
+    }
+    if let Some(first) = &hosted.status.details.certificates_expire_at {
+        let (state, when) = expiry(first.0);
+        let node = Node::new("certificates", state, format!("the first {when}"));
+        tree.parts.push(node.with(certificates(&host, &arguments.name, &parts.etcd).await));
+    }
+    tree.parts.extend(hosted.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
+
+    if let Some(format) = arguments.output {
+        return format.print_one(&json!(tree));
+    }
+    let mut rows = Vec::new();
+    tree.rows("", "", &mut rows);
+    terminal::print(&table(&rows))
+}
+
+fn root(hosted: &Hosted) -> Node {
+    let name = format!("{} {}", hosted.name(), hosted.status.details.version.as_deref().unwrap_or_default());
+    let (state, message) = match (hosted.status.ready(), hosted.condition("UpToDate")) {
+        _ if hosted.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "it is being deleted"),
+        (Some(ready), _) if hosted.is_observed() && !hosted.is("Ready") => {
+            (hosted::mark(ready), ready.message.as_str())
+        }
+        (_, Some(rest)) if hosted.is_observed() && !hosted.is("UpToDate") => (Mark::Warning, rest.message.as_str()),
+        _ if hosted.is_observed() => (Mark::Good, "ready and up to date"),
+        _ => (Mark::Waiting, "no operator has seen the latest spec; if that lasts, run: matryoshka doctor"),
+    };
+    Node::new(name.trim_end(), state, message)
+}
+
+async fn pods(host: &Host, app: &str) -> kube::Result<Vec<Node>> {
+    let describe = |pod: &Pod| {
+        let containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+        let restarts: i32 = containers.map(|container| container.restart_count).sum();
+        let facts = [
+            pod.labels().get(VERSION_LABEL).cloned(),
+            pod.spec.as_ref().and_then(|spec| Some(format!("on {}", spec.node_name.as_ref()?))),
+            (restarts > 0).then(|| format!("restarts: {restarts}")),
+        ];
+        let state = if is_ready(pod) { Mark::Good } else { Mark::Waiting };
+        Node::new(pod.name_any(), state, facts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    };
+    Ok(host.pods(app).await?.iter().map(describe).collect())
+}
+
+async fn etcd(host: &Host, name: &str, mut node: Node) -> Node {
+    let state: EtcdState = match host.untyped::<Etcd>().get(name).await {
+        Ok(mut etcd) => serde_json::from_value(etcd.data["status"].take()).unwrap_or_default(),
+        Err(error) => return node.with(Err(error)),
+    };
+    if let (Some(size), Some(quota)) = (&state.database_size, &state.quota) {
+        node.message += &format!("; {size} of {quota} in use");
+    }
+    let members = state.members.iter().map(|member| {
+        let follows = if member.learner { "learner" } else { "follower" };
+        let role = if state.leader.as_ref() == Some(&member.name) { "leader" } else { follows };
+        Node::new(&member.name, if member.healthy { Mark::Good } else { Mark::Bad }, role)
+    });
+    node.with(Ok(members.collect()))
+}
+
+async fn certificates(host: &Host, name: &str, etcd: &str) -> kube::Result<Vec<Node>> {
+    let mut secrets: Vec<Secret> = host.labelled(CONTROL_PLANE_LABEL, name).await?;
+    secrets.extend(host.labelled(APP_LABEL, &names::app_label("Etcd", etcd)).await?);
+    let describe = |secret: Secret| {
+        let name = secret.name_any();
+        let time = pki::expiry(secret_files(secret).get("tls.crt")?)?;
+        let (state, when) = expiry(time);
+        Some(Node { expires_at: Some(time.to_string()), ..Node::new(name, state, when) })
+    };
+    Ok(secrets.into_iter().filter_map(describe).collect())
+}
+
+pub fn expiry(time: Timestamp) -> (Mark, String) {
+    match Timestamp::now().duration_until(time) {
+        left if left.is_negative() => (Mark::Bad, format!("expired at {time}")),
+        left => (Mark::Good, format!("expires in {}, at {time}", span(left))),
+    }
+}

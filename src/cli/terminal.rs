@@ -1,0 +1,99 @@
+//! Text for people. It has colour on a terminal, unless NO_COLOR is set.
+
+use std::{fmt, io::Write};
+
+use anstyle::AnsiColor;
+use k8s_openapi::jiff::SignedDuration;
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mark {
+    Good,
+    Waiting,
+    Warning,
+    Bad,
+    Skipped,
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sign, colour) = match self {
+            Self::Good => ('✓', AnsiColor::Green),
+            Self::Waiting => ('…', AnsiColor::Cyan),
+            Self::Warning => ('!', AnsiColor::Yellow),
+            Self::Bad => ('✗', AnsiColor::Red),
+            Self::Skipped => ('-', AnsiColor::BrightBlack),
+        };
+        let style = colour.on_default();
+        write!(out, "{style}{sign}{style:#}")
+    }
+}
+
+/// A message may quote a tenant's log, which mustn't steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn print(text: &str) -> anyhow::Result<()> {
+    write(anstream::stdout(), text)
+}
+
+/// Byte for byte.
+pub fn print_data(text: &str) -> anyhow::Result<()> {
+    write(std::io::stdout(), text)
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn write(mut out: impl Write, text: &str) -> anyhow::Result<()> {
+    match out.write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Progress and hints, which stay out of a pipe.
+pub fn tell(text: impl fmt::Display) {
+    writeln!(anstream::stderr(), "{text}").ok();
+}
+
+/// Pads all but the last cell of each row.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
+    let widest = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| width(&row[column])).max();
+    let line = |row: &Vec<String>| {
+        let padded =
+            |(column, cell)| format!("{cell}{}", " ".repeat(widest(column).unwrap_or(0).saturating_sub(width(cell))));
+        format!("{}\n", row.iter().enumerate().map(padded).collect::<Vec<_>>().join("   ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// In its largest unit that gives at least two.
+pub fn span(duration: SignedDuration) -> String {
+    let seconds = duration.as_secs().max(0);
+    let units = [(365 * 86_400, 'y'), (86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / length)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_whatever_their_colour() {
+        let rows = [
+            vec![format!("{} a", Mark::Good), "b".into()],
+            vec!["cdefg".into(), "h".into()],
+            vec!["a long title".into()],
+        ];
+        assert_eq!(anstream::adapter::strip_str(&table(&rows)).to_string(), "✓ a     b\ncdefg   h\na long title\n");
+    }
+
+    #[test]
+    fn a_span_has_one_unit() {
+        let spans = [-5, 119, 120, 47 * 3600, 364 * 86_400, 3650 * 86_400]
+            .map(|seconds| span(SignedDuration::from_secs(seconds)));
+        assert_eq!(spans, ["0s", "119s", "2m", "47h", "364d", "10y"]);
+    }
+}

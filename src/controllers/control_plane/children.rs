@@ -1,0 +1,184 @@
+//! The resources that a ControlPlane owns, and what they say of themselves.
+
+use std::sync::Arc;
+
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::Value;
+
+use super::{Outcome, versions::Versions};
+use crate::{
+    api::{
+        matryoshka::{ControlPlaneState, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig},
+        problem::{Problem, Reason},
+    },
+    controllers::observed::{Contents, Written, watch},
+    render::{
+        control_plane::{Endpoint, Parts, Plan, Release, relocate},
+        version::Version,
+    },
+    runtime::{Cache, Halt, INHERITED_SUSPENSION, Lifetime, Pass, Report, Runtime, Truth},
+};
+
+pub struct Child {
+    /// Its `Ready` condition, as far as that speaks of its current spec.
+    pub ready: Outcome,
+    /// What it says is left to do although it is ready.
+    pub unfinished: Option<Problem>,
+    pub version: Option<Version>,
+    image: Option<String>,
+    replicas: i32,
+    pub ready_replicas: i32,
+    selector: Option<String>,
+    nearly_full: Option<String>,
+    is_suspended: bool,
+    inherits_suspension: bool,
+}
+
+impl Contents for Child {
+    fn of(object: DynamicObject) -> Self {
+        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let text = |value: &Value| value.as_str().map(String::from);
+        let count = |field| status[field].as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
+        let is_current = status["observedGeneration"].as_i64() == object.metadata.generation;
+        let condition = |type_: &str| status["conditions"].as_array()?.iter().find(|each| each["type"] == type_);
+        let message = |condition: &Value| text(&condition["message"]).unwrap_or_default();
+        let problem = |condition: &Value| {
+            Problem::new(
+                serde_json::from_value(condition["reason"].clone()).unwrap_or(Reason::RollingOut),
+                message(condition),
+            )
+        };
+        Self {
+            ready: match condition("Ready").filter(|_| is_current && object.metadata.deletion_timestamp.is_none()) {
+                Some(ready) if ready["status"] == "True" => Ok(message(ready)),
+                Some(ready) => Err(problem(ready)),
+                None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
+            },
+            unfinished: condition("Reconciling").map(problem),
+            version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
+            image: text(&spec["image"]),
+            replicas: count("replicas"),
+            ready_replicas: count("readyReplicas"),
+            selector: text(&status["selector"]),
+            nearly_full: condition("StoreNearlyFull").map(message),
+            is_suspended: spec["suspend"] == true,
+            inherits_suspension: object.annotations().contains_key(INHERITED_SUSPENSION),
+        }
+    }
+}
+
+type Kind = Arc<Cache<Written<Child>>>;
+
+pub struct Kinds {
+    etcds: Kind,
+    pub api_servers: Kind,
+    controller_managers: Kind,
+    schedulers: Kind,
+    kubeconfigs: Kind,
+}
+
+impl Kinds {
+    pub async fn start(runtime: &Arc<Runtime>) -> Self {
+        Self {
+            etcds: watch::<Etcd, _>(runtime).await,
+            api_servers: watch::<KubeAPIServer, _>(runtime).await,
+            controller_managers: watch::<KubeControllerManager, _>(runtime).await,
+            schedulers: watch::<KubeScheduler, _>(runtime).await,
+            kubeconfigs: watch::<Kubeconfig, _>(runtime).await,
+        }
+    }
+
+    /// A child that a person suspended is theirs to resume.
+    pub async fn hand_down_suspension(&self, parts: &Parts, is_suspended: bool, pass: &mut Pass) -> Result<(), Halt> {
+        let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
+        let names = [&parts.api_server, &parts.controller_manager, &parts.scheduler];
+        let kubeconfigs = names.map(|name| (&self.kubeconfigs, name));
+        for (kind, name) in components.into_iter().zip(names).chain(kubeconfigs).chain([(&self.etcds, &parts.etcd)]) {
+            let Some(child) = pass.cached(kind, name).filter(|child| pass.owns(&child.claim)) else { continue };
+            if if is_suspended { !child.contents.is_suspended } else { child.contents.inherits_suspension } {
+                pass.hand_down_suspension(kind, name).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Children {
+    etcd: Option<Arc<Written<Child>>>,
+    pub api_server: Arc<Written<Child>>,
+    /// The controller manager and the scheduler, once they have been made.
+    pub clients: Option<[Arc<Written<Child>>; 2]>,
+    kubeconfigs: Vec<Arc<Written<Child>>>,
+}
+
+impl Children {
+    pub async fn keep(
+        kinds: &Kinds,
+        plan: &Plan<'_>,
+        endpoint: &Endpoint,
+        versions: &Versions,
+        pass: &mut Pass,
+    ) -> Result<Self, Halt> {
+        let mut release = |kind: &Kind, name, version: &Version| {
+            let child = pass.cached(kind, name).filter(|child| child.contents.version.as_ref() == Some(version));
+            Release { version: version.clone(), earlier_image: child.and_then(|child| child.contents.image.clone()) }
+        };
+        let parts = &plan.parts;
+        let server = plan.api_server(endpoint, &release(&kinds.api_servers, &parts.api_server, &versions.servers))?;
+        let manager = plan.controller_manager(&release(
+            &kinds.controller_managers,
+            &parts.controller_manager,
+            &versions.clients,
+        ))?;
+        let scheduler = plan.scheduler(&release(&kinds.schedulers, &parts.scheduler, &versions.clients))?;
+
+        let etcd = match plan.etcd() {
+            Some(etcd) => Some(pass.ensure(&kinds.etcds, &etcd, Lifetime::Owned).await?),
+            None => None,
+        };
+        let api_server = pass.ensure(&kinds.api_servers, &server, Lifetime::Owned).await?;
+        let mut kubeconfigs = Vec::new();
+        for kubeconfig in plan.kubeconfigs(endpoint) {
+            kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
+        }
+        // Started earlier, they would only take processor time from the API server, and then wait out a retry.
+        let mut clients = None;
+        if api_server.contents.ready_replicas > 0
+            || pass.cached(&kinds.controller_managers, &parts.controller_manager).is_some()
+        {
+            clients = Some([
+                pass.ensure(&kinds.controller_managers, &manager, Lifetime::Owned).await?,
+                pass.ensure(&kinds.schedulers, &scheduler, Lifetime::Owned).await?,
+            ]);
+        }
+        Ok(Self { etcd, api_server, clients, kubeconfigs })
+    }
+
+    /// None for an external one, which only the API server's readiness speaks of.
+    pub fn etcd(&self) -> Option<Outcome> {
+        self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed"))
+    }
+
+    pub fn etcd_unfinished(&self) -> Option<Outcome> {
+        Some(as_part(&Err(self.etcd.as_ref()?.contents.unfinished.clone()?), "etcd.managed"))
+    }
+
+    pub fn kubeconfig_problem(&self) -> Option<Problem> {
+        self.kubeconfigs.iter().find_map(|child| child.contents.ready.clone().err())
+    }
+
+    pub fn report(&self, report: &mut Report<ControlPlaneState>) {
+        let servers = &self.api_server.contents;
+        (report.details.replicas, report.details.ready_replicas) =
+            (Some(servers.replicas), Some(servers.ready_replicas));
+        report.details.selector.clone_from(&servers.selector);
+        if let Some(message) = self.etcd.as_ref().and_then(|etcd| etcd.contents.nearly_full.as_ref()) {
+            report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", message);
+        }
+    }
+}
+
+/// With the child's fields named as the ControlPlane has them.
+pub fn as_part(outcome: &Outcome, field: &str) -> Outcome {
+    outcome.clone().map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, field)))
+}

@@ -1,0 +1,131 @@
+//! Keeps our objects inside a tenant, and leaves to the tenant what it has changed.
+
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::{
+    render::{
+        control_plane::TenantObject,
+        inputs::{hex, sha256},
+    },
+    runtime::{
+        Pass,
+        tenant::{Error, Tenant},
+    },
+};
+
+const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
+/// The tenant isn't watched, so this is how long a deleted object may stay away.
+const REPAIR_PERIOD: Duration = Duration::from_secs(600);
+
+/// What was last applied in full, and when.
+#[derive(Default)]
+pub struct Applied(Option<([u8; 32], Instant)>);
+
+pub async fn keep(
+    tenant: &Tenant,
+    objects: Vec<TenantObject>,
+    pass: &Pass,
+    applied: &mut Applied,
+) -> Result<(), Error> {
+    let wanted = sha256(format!("{objects:?}").as_bytes());
+    let is_recent = applied.0.is_some_and(|(hash, time)| hash == wanted && time.elapsed() < REPAIR_PERIOD);
+    if is_recent || pass.check_active("").is_err() {
+        return Ok(());
+    }
+    let mut first_refusal = None;
+    for each in objects {
+        let name = format!("{} {}", each.object["kind"].as_str().unwrap_or_default(), each.object["metadata"]["name"]);
+        match keep_one(tenant, each).await {
+            Err(error @ Error::Refused { .. }) => {
+                first_refusal.get_or_insert(Error::NoAnswer(format!("{name}: {error}")));
+            }
+            other => other?,
+        }
+    }
+    applied.0 = first_refusal.is_none().then(|| (wanted, Instant::now()));
+    first_refusal.map_or(Ok(()), Err)
+}
+
+async fn keep_one(
+    tenant: &Tenant,
+    TenantObject { mut object, is_editable, is_wanted }: TenantObject,
+) -> Result<(), Error> {
+    let path = path(&object);
+    if !is_editable {
+        return tenant.apply(&path, &object, true).await;
+    }
+    let hash = Value::from(hex(&sha256(object.to_string().as_bytes())[..16]));
+    let existing = tenant.get(&path).await?;
+    match existing.as_ref().map(|existing| &existing["metadata"]["annotations"][HASH_ANNOTATION]) {
+        // The tenant's own.
+        Some(Value::Null) => return Ok(()),
+        Some(_) if !is_wanted => return tenant.delete(&path).await,
+        Some(applied) if *applied == hash => return Ok(()),
+        None if !is_wanted => return Ok(()),
+        _ => object["metadata"]["annotations"][HASH_ANNOTATION] = hash,
+    }
+    match tenant.apply(&path, &object, false).await {
+        Err(Error::Refused { code: 409, status }) => {
+            let conflicts = status["details"]["causes"].as_array().into_iter().flatten();
+            conflicts.filter_map(|cause| cause["field"].as_str()).for_each(|field| give_up(&mut object, field));
+            tenant.apply(&path, &object, false).await
+        }
+        other => other,
+    }
+}
+
+fn path(object: &Value) -> String {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
+    let (version, kind) = (text("/apiVersion").unwrap_or_default(), text("/kind").unwrap_or_default().to_lowercase());
+    let root = if version == "v1" { "api" } else { "apis" };
+    let scope = text("/metadata/namespace").map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    format!("/{root}/{version}{scope}/{}s/{}", kind.trim_end_matches('s'), text("/metadata/name").unwrap_or_default())
+}
+
+/// Removes the field that a conflict names, such as `.spec.containers[name="a"].image` or `.data.a.conf`.
+fn give_up(value: &mut Value, field: &str) {
+    match value {
+        Value::Object(fields) => {
+            let rest_after = |name: &String| field.strip_prefix('.')?.strip_prefix(name.as_str());
+            let names = fields
+                .keys()
+                .filter(|name| rest_after(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '['])));
+            let Some(name) = names.max_by_key(|name| name.len()).cloned() else { return };
+            match rest_after(&name).unwrap_or_default() {
+                "" => drop(fields.remove(&name)),
+                rest => give_up(&mut fields[&name], rest),
+            }
+        }
+        Value::Array(items) => {
+            let Some((keys, rest)) = field.strip_prefix('[').and_then(|field| field.split_once(']')) else { return };
+            let keys = || keys.split(',').filter_map(|key| key.split_once('='));
+            let has_keys = |item: &Value| {
+                keys().all(|(name, text)| serde_json::from_str::<Value>(text).is_ok_and(|key| item[name] == key))
+            };
+            items.iter_mut().filter(|item| has_keys(item)).for_each(|item| give_up(item, rest));
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn only_the_field_in_conflict_is_given_up() {
+        let mut object = yaml(
+            "{data: {a: 1, a.conf: 2}, ports: [{port: 53, protocol: UDP, name: u}, {port: 53, protocol: TCP, name: t}]}",
+        );
+        for field in [".data.a.conf", r#".ports[port=53,protocol="TCP"].name"#, ".absent", ".ports[", ""] {
+            give_up(&mut object, field);
+        }
+        assert_eq!(
+            object,
+            yaml::<Value>("{data: {a: 1}, ports: [{port: 53, protocol: UDP, name: u}, {port: 53, protocol: TCP}]}")
+        );
+    }
+}

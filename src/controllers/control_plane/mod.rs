@@ -1,0 +1,139 @@
+//! Composes a ControlPlane from the inner kinds, and then asks the tenant whether it works.
+
+mod children;
+mod inside;
+mod probe;
+mod versions;
+
+use std::{sync::Arc, time::Duration};
+
+use children::{Children, Kinds};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+
+use super::{
+    credentials::{self, Checked},
+    observed::Common,
+};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneState},
+        problem::{Problem, Reason},
+    },
+    render::{
+        control_plane::{Assigned, Parts, Plan, Record},
+        names,
+    },
+    runtime::{Controller, Halt, Lifetime, Pass, Report, Runtime},
+};
+
+const IDLE_POLL: Duration = Duration::from_secs(30);
+
+pub struct ControlPlanes {
+    common: Arc<Common>,
+    kinds: Kinds,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    credentials: Checked,
+    inside: inside::Applied,
+    /// Probes in a row that found something amiss.
+    failures: u32,
+}
+
+type Outcome = Result<String, Problem>;
+
+impl ControlPlanes {
+    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>) -> Arc<Self> {
+        Arc::new(Self { common, kinds: Kinds::start(runtime).await })
+    }
+
+    async fn record(&self, name: &str, pass: &mut Pass) -> Result<Option<Record>, Halt> {
+        let Some(map) = pass.get(&self.common.config_maps, name).await? else { return Ok(None) };
+        pass.check_owned("ConfigMap", name, Some(&map.claim))?;
+        Ok(Some(Record::read(name, &map.contents)?))
+    }
+
+    /// Workers have the node port in their kubeconfigs, so a new Service first asks for the one that it had.
+    async fn keep_service(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Assigned, Halt> {
+        let services = &self.common.services;
+        if plan.record.node_port.is_some() && pass.get(services, &plan.name).await?.is_none() {
+            match pass.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await {
+                Err(Halt::Problem(problem)) if problem.reason == Reason::Rejected => {}
+                other => return Ok(other?.contents.clone()),
+            }
+        }
+        Ok(pass.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
+    }
+
+    async fn run(
+        &self,
+        resource: &ControlPlane,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+        memory: &mut Memory,
+    ) -> Result<String, Halt> {
+        let (name, parts) = (resource.name_any(), Parts::of(&resource.name_any()));
+        self.kinds.hand_down_suspension(&parts, resource.spec.suspend, pass).await?;
+        let earlier = self.record(&parts.record, pass).await?;
+        let mut plan = Plan::new(resource, earlier.as_ref())?;
+        report.ignored.clone_from(&plan.ignored);
+        report.look_again_within(IDLE_POLL);
+        let assigned = self.keep_service(&plan, pass).await?;
+        let endpoint = plan.endpoint(&assigned)?;
+
+        // The roots come before the record, and the record before any data, so either tells a lost root from a new one.
+        let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
+        let mut wanted = plan.credentials(&endpoint)?;
+        wanted.has_data = (earlier.is_some() || volumes.iter().any(|claim| claim.was_bound))
+            .then(|| format!("To start over with no data, run: matryoshka delete {name} --purge"));
+        let kept = resource.spec.deletion_policy.unwrap_or_default().into();
+        let dates = credentials::keep(pass, wanted, kept, &mut memory.credentials).await?;
+        report.look_again_at(dates.next_renewal);
+        let position = self.position(&plan, pass, report);
+        plan.record.version = position.last_ran.as_ref().map(ToString::to_string);
+        plan.record.node_port = assigned.node_port.or(plan.record.node_port);
+        pass.ensure(&self.common.config_maps, &plan.record_object(), kept).await?;
+
+        let versions = versions::choose(&plan, &position, &endpoint, pass, report).await?;
+        let children = Children::keep(&self.kinds, &plan, &endpoint, &versions, pass).await?;
+        for budget in plan.disruption_budgets() {
+            self.common.keep_budget(pass, &budget, resource.spec.replicas > 1).await?;
+        }
+        report.details.endpoint = (!endpoint.is_pending).then(|| endpoint.url());
+        report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
+        report.details.certificates_expire_at = Some(Time(dates.first_expiry));
+        children.report(report);
+
+        let verdict = probe::judge(&plan, &endpoint, &versions.clients, &children, pass, report, memory).await?;
+        report.unfinished = versions.unfinished(&plan, &position, verdict.unfinished);
+        Ok(verdict.ready?)
+    }
+}
+
+impl Controller<ControlPlane> for ControlPlanes {
+    type Details = ControlPlaneState;
+    type Memory = Memory;
+
+    fn is_suspended(resource: &ControlPlane) -> bool {
+        resource.spec.suspend
+    }
+
+    async fn reconcile(
+        &self,
+        resource: &ControlPlane,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+        memory: &mut Memory,
+    ) -> Result<String, Halt> {
+        let result = self.run(resource, pass, report, memory).await;
+        let up_to_date = match (&result, report.unfinished.clone()) {
+            (_, Some(refusal)) if refusal.reason == Reason::VersionRefused => Err(refusal),
+            (Err(Halt::Problem(problem)), _) => Err(problem.clone()),
+            (_, unfinished) => unfinished.map_or(Ok("Every part is as the spec asks".into()), Err),
+        };
+        report.outcome("UpToDate", &up_to_date);
+        result
+    }
+}

@@ -1,0 +1,111 @@
+//! Reads the position in an upgrade from the pods, and asks the kubelets before the next step.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{ControlPlanes, probe};
+use crate::{
+    api::{
+        matryoshka::ControlPlaneState,
+        problem::{Problem, Reason},
+    },
+    controllers::observed::PodState,
+    render::{
+        control_plane::{
+            Endpoint, Plan,
+            upgrade::{Position, Verdict, check_kubelets},
+        },
+        version::Version,
+    },
+    runtime::{
+        Halt, Pass, Report,
+        tenant::{self, Tenant},
+    },
+};
+
+const HELD_POLL: Duration = Duration::from_secs(5);
+
+pub struct Versions {
+    pub servers: Version,
+    pub clients: Version,
+    /// Why the API servers don't get the spec's.
+    held: Option<Problem>,
+}
+
+impl ControlPlanes {
+    pub(super) fn position(
+        &self,
+        plan: &Plan<'_>,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Position {
+        let pods = plan.parts.components().map(|(_, app)| pass.group(&self.common.pods, &app));
+        let ready = || pods[0].iter().filter(|pod| pod.is_ready()).filter_map(|pod| pod.version.clone());
+        // A pod that is stopping still serves for a while.
+        let oldest = |kinds: &[Vec<Arc<PodState>>]| {
+            let running = kinds.iter().flatten().filter(|pod| !pod.is_finished);
+            running.filter_map(|pod| pod.version.clone()).min()
+        };
+        report.details.version = ready().min().map(|version| version.tag).or(report.details.version.take());
+        Position {
+            last_ran: ready().max().max(plan.record.last_ran()),
+            requested: pass
+                .cached(&self.kinds.api_servers, &plan.parts.api_server)
+                .and_then(|child| child.contents.version.clone()),
+            oldest_server: oldest(&pods[..1]),
+            oldest_pod: oldest(&pods),
+        }
+    }
+}
+
+pub async fn choose(
+    plan: &Plan<'_>,
+    position: &Position,
+    endpoint: &Endpoint,
+    pass: &mut Pass,
+    report: &mut Report<ControlPlaneState>,
+) -> Result<Versions, Halt> {
+    let held = match position.judge(&plan.version) {
+        Verdict::Go => None,
+        Verdict::Stay(problem) => Some(problem),
+        Verdict::AskKubelets => {
+            report.look_again_within(HELD_POLL);
+            let nodes = match probe::as_operator(plan, endpoint, pass).await? {
+                Ok((tenant, _)) => kubelets(&tenant).await,
+                Err(error) => Err(error),
+            };
+            let unknown = |error| {
+                let message =
+                    format!("spec.version: {} waits until the kubelets' versions can be read: {error}", plan.version);
+                Problem::new(Reason::UpgradeHeld, message)
+            };
+            nodes.map_err(unknown).and_then(|nodes| check_kubelets(&plan.version, &nodes)).err()
+        }
+    };
+    let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
+    Ok(Versions { clients: position.for_clients(&servers), servers, held })
+}
+
+/// Each node's name and version.
+async fn kubelets(tenant: &Tenant) -> Result<Vec<(String, String)>, tenant::Error> {
+    // Kubernetes supports 5,000 nodes, whose rows fit in one answer.
+    let table = tenant.table("/api/v1/nodes?includeObject=None").await?;
+    let columns = table["columnDefinitions"].as_array().into_iter().flatten();
+    let version = columns.clone().position(|column| column["name"] == "Version");
+    let version = version.ok_or(tenant::Error::NoAnswer("the list of nodes has no versions".into()))?;
+    let cell = |row: &serde_json::Value, index: usize| row["cells"][index].as_str().unwrap_or_default().to_string();
+    Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, version))).collect())
+}
+
+impl Versions {
+    /// What is left to do, given what the parts say. An upgrade's progress goes before their routine.
+    pub fn unfinished(self, plan: &Plan<'_>, position: &Position, parts: Option<Problem>) -> Option<Problem> {
+        let wanted = &plan.version;
+        let stage = match (&position.last_ran, &position.oldest_pod) {
+            (Some(ran), _) if ran < wanted || self.clients != *wanted => "1 of 2, the API servers",
+            (_, Some(oldest)) if oldest < wanted => "2 of 2, the controller manager, the scheduler and kube-proxy",
+            _ => return self.held.or(parts),
+        };
+        let fault = parts.filter(|problem| !problem.reason.is_routine());
+        self.held.or(fault).or(Some(Problem::new(Reason::Upgrading, format!("upgrading to {wanted}: step {stage}"))))
+    }
+}

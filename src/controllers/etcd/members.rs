@@ -1,0 +1,214 @@
+//! Takes the next step with the members, or says what it waits for.
+
+use std::time::Duration;
+
+use kube::api::DeleteParams;
+use serde_json::json;
+
+use super::{
+    Etcds, FOUNDED_ANNOTATION, Observed,
+    survey::{self, Survey},
+};
+use crate::{
+    api::{
+        matryoshka::EtcdState,
+        problem::{Problem, Reason},
+    },
+    controllers::observed::diagnose,
+    etcd::{Cluster, Step, Volume},
+    render::etcd::{Plan, SERVING_LABEL},
+    runtime::{Halt, Pass, Report, describe},
+};
+
+const BUSY_POLL: Duration = Duration::from_secs(1);
+const WAITING_POLL: Duration = Duration::from_secs(3);
+
+impl Etcds {
+    pub(super) async fn restart(
+        &self,
+        ordinal: usize,
+        seen: &Observed,
+        why: &str,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        let Some(pod) = seen.pods.get(&ordinal).filter(|pod| !pod.is_gone) else { return Ok(()) };
+        pass.delete(&self.common.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await
+    }
+
+    /// A pod that may now start would otherwise sit out a back-off of up to five minutes.
+    async fn hurry(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
+        let pod = seen.pods.get(&ordinal).filter(|pod| survey::volume(pod) == Volume::Empty);
+        match pod.and_then(|pod| pod.exit()) {
+            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start", pass).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails with what holds this pod up, if it or its volume tells.
+    async fn diagnose(
+        &self,
+        ordinal: usize,
+        seen: &Observed,
+        pass: &mut Pass,
+        report: &mut Report<EtcdState>,
+    ) -> Result<(), Halt> {
+        self.diagnose_volume(ordinal, seen, pass).await?;
+        match (seen.pods.get(&ordinal), &seen.set) {
+            // Exiting for want of data is how a pod asks to join.
+            (Some(pod), _) if pod.has_asked_to_join() => Ok(()),
+            (Some(pod), _) => diagnose(std::slice::from_ref(pod), pass, report).await,
+            (None, Some(set)) if set.contents.revision.is_some() => {
+                let refusal = pass.last_warning(&set.claim.uid).await?.filter(|text| text.contains("forbidden"));
+                let Some(refusal) = refusal else { return Ok(()) };
+                let reason = if refusal.contains(" quota") { Reason::QuotaExceeded } else { Reason::PodRejected };
+                Err(Problem::new(reason, refusal).into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn advance(
+        &self,
+        plan: &Plan<'_>,
+        seen: &Observed,
+        survey: &Survey,
+        cluster: &Cluster,
+        pass: &mut Pass,
+        report: &mut Report<EtcdState>,
+    ) -> Result<String, Halt> {
+        for (ordinal, seat) in &cluster.seats {
+            if let Some(pod) = seen.pods.get(ordinal).filter(|pod| !pod.is_gone && pod.is_serving != seat.is_voter()) {
+                let label = json!({"metadata": {"labels": {SERVING_LABEL: seat.is_voter().to_string()}}});
+                pass.patch(&self.common.pods, &pod.name, label).await?;
+            }
+            if seat.health.is_none() && seen.claims.get(ordinal).is_some_and(|claim| claim.is_lost) {
+                self.discard(*ordinal, seen, "its volume no longer exists", pass).await?;
+            }
+        }
+        if let Some((leader, status)) = survey.leader().filter(|_| cluster.is_full) {
+            // The API server's own compaction needs a write, which a full store refuses.
+            pass.check_active("compact the store")?;
+            leader
+                .compact(status.header.revision)
+                .await
+                .unwrap_or_else(|error| tracing::warn!(%error, "couldn't compact"));
+        }
+
+        let step = cluster.next_step();
+        let (reason, doing) = describe_step(plan, step);
+        match step {
+            Step::Rest if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(doing),
+            Step::Rest => {
+                return Err(Problem::new(Reason::RollingOut, "waiting for the host's StatefulSet controller").into());
+            }
+            Step::AwaitSpace => report.look_again_within(WAITING_POLL),
+            Step::AwaitJoining(ordinal) | Step::AwaitMember(ordinal) => {
+                report.look_again_within(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
+                if cluster.seats[&ordinal].member.is_some_and(|member| !member.has_started) {
+                    self.hurry(ordinal, seen, pass).await?;
+                }
+                self.diagnose(ordinal, seen, pass, report).await?;
+            }
+            Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", pass).await?,
+            Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no member", pass).await?,
+            _ => {
+                pass.check_active(&doing)?;
+                report.look_again_within(BUSY_POLL);
+                // etcd refuses a change that would be unsafe just now, as in the 5 s after another.
+                if let Err(error) = call(plan, survey, cluster, step).await? {
+                    return Err(Problem::new(reason, format!("{doing}: {}", describe(&error))).into());
+                }
+                pass.event("Normal", &format!("{reason:?}"), &doing).await;
+                report.look_again_within(Duration::ZERO);
+            }
+        }
+        Err(Problem::new(
+            if cluster.is_full && reason == Reason::RollingOut { Reason::StoreFull } else { reason },
+            doing,
+        )
+        .into())
+    }
+
+    /// With no quorum, only what can't lose data is done. Returns why there is none.
+    pub(super) async fn revive(
+        &self,
+        seen: &Observed,
+        survey: &Survey,
+        is_founding: bool,
+        pass: &mut Pass,
+        report: &mut Report<EtcdState>,
+    ) -> Result<Problem, Halt> {
+        report.look_again_within(WAITING_POLL);
+        for ordinal in seen.pods.keys().filter(|ordinal| !survey.answers.contains_key(ordinal)) {
+            if survey.seat(*ordinal, seen).is_stuck_on_old_revision() {
+                self.restart(*ordinal, seen, "its template changed", pass).await?;
+            }
+        }
+        let count = seen.pod_count();
+        let empty = seen.pods.values().filter(|pod| pod.has_asked_to_join()).count();
+        if is_founding {
+            self.hurry(0, seen, pass).await?;
+        } else if empty * 2 >= count {
+            let cure = format!(
+                "To start over with no data, delete all the claims and pods, and remove the annotation {FOUNDED_ANNOTATION}"
+            );
+            return Ok(Problem::new(
+                Reason::DataLost,
+                format!("{empty} of {count} members have lost their data. Restore their volumes. {cure}"),
+            ));
+        }
+        for ordinal in (0..count).filter(|ordinal| !survey.answers.contains_key(ordinal)) {
+            self.diagnose(ordinal, seen, pass, report).await?;
+        }
+        let answering = survey.answers.len();
+        Ok(match &survey.failure {
+            Some(failure) if answering == 0 && seen.pods.values().any(|pod| pod.is_ready()) => {
+                Problem::new(Reason::Unreachable, format!("the operator can't reach the pods on port 2379: {failure}"))
+            }
+            _ if answering == 0 || count == 1 => Problem::new(Reason::RollingOut, "waiting for etcd to start"),
+            _ => Problem::new(Reason::QuorumLost, format!("{answering} of {count} pods answer, and have no leader")),
+        })
+    }
+}
+
+async fn call(
+    plan: &Plan<'_>,
+    survey: &Survey,
+    cluster: &Cluster,
+    step: Step,
+) -> Result<Result<(), crate::etcd::Error>, Halt> {
+    let (leader, _) = survey.leader().ok_or(Halt::Outdated)?;
+    let id = |ordinal| cluster.seats[&ordinal].member.map(|member| member.id).ok_or(Halt::Outdated);
+    Ok(match step {
+        Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
+        Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
+        Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
+        Step::MoveLeader { to, .. } => leader.move_leader(id(to)?).await,
+        Step::Defragment(ordinal) => survey.answers.get(&ordinal).ok_or(Halt::Outdated)?.0.defragment().await,
+        Step::Disarm => leader.disarm().await,
+        _ => return Err(Halt::Outdated),
+    })
+}
+
+fn describe_step(plan: &Plan<'_>, step: Step) -> (Reason, String) {
+    let about = |reason, text: &str, ordinal| (reason, text.replace("{}", &plan.pod_name(ordinal)));
+    match step {
+        Step::AddLearner(ordinal) => about(Reason::ChangingMembers, "adding {} as a learner", ordinal),
+        Step::AwaitJoining(ordinal) => about(Reason::ChangingMembers, "waiting for {} to join", ordinal),
+        Step::Promote(ordinal) => about(Reason::ChangingMembers, "promoting {}", ordinal),
+        Step::Remove(ordinal) => about(Reason::ChangingMembers, "removing the member {}", ordinal),
+        Step::Discard(ordinal) => about(Reason::ChangingMembers, "deleting the old volume of {}", ordinal),
+        Step::AwaitMember(ordinal) => {
+            about(Reason::MemberDown, "waiting for {} to be healthy; the others hold the quorum", ordinal)
+        }
+        Step::MoveLeader { from, .. } => about(Reason::RollingOut, "moving the leadership away from {}", from),
+        Step::Restart(ordinal) => about(Reason::RollingOut, "restarting {}", ordinal),
+        Step::Defragment(ordinal) => about(Reason::RollingOut, "defragmenting {}", ordinal),
+        Step::Disarm => (Reason::RollingOut, "there is room again; letting writes in".into()),
+        Step::AwaitSpace => (
+            Reason::StoreFull,
+            "the store is full, and refuses writes; delete a tenth of the data, or raise storage.size".into(),
+        ),
+        Step::Rest => (Reason::RollingOut, format!("{0} of {0} members are healthy", plan.replicas)),
+    }
+}

@@ -1,0 +1,101 @@
+//! The members' volumes: growing them, and saying why one is missing.
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::DeleteParams;
+use serde_json::json;
+
+use super::{Etcds, Observed};
+use crate::{
+    api::{
+        matryoshka::EtcdState,
+        problem::{Problem, Reason},
+    },
+    render::{etcd::Plan, quantity},
+    runtime::{Halt, Pass, Report},
+};
+
+/// The quota follows the volumes, and not the wish for larger ones.
+pub fn smallest_volume(plan: &Plan<'_>, seen: &Observed) -> u64 {
+    let bound = seen.claims.values().filter(|claim| claim.is_bound && !claim.is_terminating);
+    bound.map(|claim| claim.requested.min(claim.capacity)).min().unwrap_or(plan.size)
+}
+
+pub fn check_kind(plan: &Plan<'_>, seen: &Observed, is_founded: bool) -> Result<(), Problem> {
+    let would_lose_data = match plan.storage.ephemeral {
+        true => seen.claims.values().any(|claim| claim.was_bound),
+        false => is_founded && seen.set.as_ref().is_some_and(|set| set.contents.template.is_none()),
+    };
+    match would_lose_data {
+        true => Err(Problem::invalid("spec.storage.ephemeral", "can't change once there is data; change it back")),
+        false => Ok(()),
+    }
+}
+
+impl Etcds {
+    /// A volume that can't grow is reported, and holds up nothing else.
+    pub(super) async fn keep_volumes(
+        &self,
+        plan: &Plan<'_>,
+        seen: &Observed,
+        pass: &mut Pass,
+        report: &mut Report<EtcdState>,
+    ) -> Result<(), Halt> {
+        let (class, size) = (&plan.storage.storage_class_name, quantity::text(plan.size));
+        for (ordinal, claim) in seen.claims.iter().filter(|(_, claim)| !claim.is_terminating) {
+            let differs =
+                plan.storage.ephemeral || claim.requested != plan.size || (class.is_some() && *class != claim.class);
+            if !claim.was_bound && differs {
+                self.discard(*ordinal, seen, "it never had a volume, and spec.storage changed", pass).await?;
+            } else if claim.requested > plan.size {
+                report
+                    .ignored
+                    .push(format!("spec.storage.size: the volume of {} is larger, and can't shrink", claim.name));
+            } else if claim.is_bound && claim.capacity.min(claim.requested) < plan.size {
+                let mut state = "is growing".to_string();
+                if claim.requested < plan.size {
+                    let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
+                    match pass.patch(&self.common.claims, &claim.name, larger).await {
+                        Err(Halt::Problem(problem)) => state = format!("can't grow: {problem}"),
+                        other => other?,
+                    }
+                }
+                let message = format!("spec.storage.size: the volume of {} {state}", claim.name);
+                report.unfinished = Some(Problem::new(Reason::StorageUnavailable, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// The StatefulSet makes both anew, if it still wants that ordinal.
+    pub(super) async fn discard(
+        &self,
+        ordinal: usize,
+        seen: &Observed,
+        why: &str,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        if let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_terminating) {
+            pass.delete(&self.common.claims, &claim.name, &claim.uid, DeleteParams::default(), why).await?;
+        }
+        self.restart(ordinal, seen, why, pass).await
+    }
+
+    /// Fails if the pod waits for a volume that doesn't come.
+    pub(super) async fn diagnose_volume(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
+        let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_bound) else { return Ok(()) };
+        let is_late = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
+        let cause = match &claim.class {
+            _ if claim.is_lost => Some("its volume no longer exists".into()),
+            None => Some(
+                "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
+                    .into(),
+            ),
+            Some(_) if is_late => pass.last_warning(&claim.uid).await?,
+            Some(_) => {
+                return Err(Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into());
+            }
+        };
+        let Some(cause) = cause else { return Ok(()) };
+        Err(Problem::new(Reason::StorageUnavailable, format!("claim {} has no volume: {cause}", claim.name)).into())
+    }
+}

@@ -1,0 +1,169 @@
+//! Asks every pod how it is, and the leader who the members are.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+
+use super::{Observed, storage};
+use crate::{
+    api::{
+        matryoshka::{EtcdMember, EtcdState},
+        problem::{Problem, Reason},
+    },
+    controllers::observed::PodState,
+    etcd::{self, Cluster, Connection, Health, Member, Seat, Status, Volume},
+    pki::ClientIdentity,
+    render::{
+        etcd::{CLIENT_PORT, Plan, client_secret},
+        inputs::secret_files,
+        quantity::{self, MIB},
+        version::Version,
+    },
+    runtime::{Halt, Pass, Report, Truth, describe},
+};
+
+/// In entries of the log. A member that is further behind is no help to a quorum yet.
+const LARGEST_LAG: u64 = 1000;
+
+#[derive(Default)]
+pub struct Survey {
+    pub answers: BTreeMap<usize, (Connection, Status)>,
+    /// Why the last of the silent pods didn't answer.
+    pub failure: Option<String>,
+    /// None without a quorum.
+    members: Option<BTreeMap<usize, Member>>,
+}
+
+pub fn volume(pod: &PodState) -> Volume {
+    match pod.exit().filter(|exit| !exit.is_running_again) {
+        Some(_) if pod.has_asked_to_join() => Volume::Empty,
+        Some(exit) if exit.code == 0 || exit.log.contains("permanently removed") => Volume::Expelled,
+        _ => Volume::Unknown,
+    }
+}
+
+impl Survey {
+    pub async fn take(plan: &Plan<'_>, seen: &Observed, pass: &mut Pass) -> Result<Self, Halt> {
+        let running = seen.pods.iter().filter(|(_, pod)| !pod.is_gone);
+        let addresses: Vec<_> = running.filter_map(|(ordinal, pod)| Some((*ordinal, pod.address?))).collect();
+        let mut survey = Self::default();
+        if addresses.is_empty() {
+            return Ok(survey);
+        }
+        let secret = pass.secret(&client_secret(&plan.name)).await?.ok_or(Halt::Outdated)?;
+        let identity = ClientIdentity::of_secret(secret_files(secret));
+        pass.give_way();
+        let ask = async |(ordinal, address)| {
+            let connection = Connection::open((address, CLIENT_PORT).into(), &plan.name, &identity).await?;
+            let status = connection.status().await?;
+            Ok::<_, etcd::Error>((ordinal, (connection, status)))
+        };
+        for answer in join_all(addresses.into_iter().map(ask)).await {
+            match answer {
+                Ok((ordinal, answer)) => drop(survey.answers.insert(ordinal, answer)),
+                Err(error) => survey.failure = Some(describe(&error)),
+            }
+        }
+
+        let mut clusters = survey.answers.values().map(|(_, status)| status.header.cluster_id);
+        if clusters.next().is_some_and(|first| clusters.any(|other| other != first)) {
+            let message = "the volumes hold data of different clusters; delete the claims and pods of the wrong one";
+            return Err(Problem::new(Reason::DataLost, message).into());
+        }
+        let Some((leader, _)) = survey.leader() else { return Ok(survey) };
+        let Ok(members) = leader.members().await else { return Ok(survey) };
+        let mut numbered = BTreeMap::new();
+        for each in members {
+            let ordinal = (0..5).find(|ordinal| each.peer_urls == [plan.peer_url(*ordinal)]).ok_or_else(|| {
+                let message = format!(
+                    "member {:x} at {:?} isn't one of our pods; remove it with etcdctl",
+                    each.id, each.peer_urls
+                );
+                Problem::new(Reason::NotOwned, message)
+            })?;
+            numbered.insert(
+                ordinal,
+                Member { id: each.id, is_learner: each.is_learner, has_started: !each.name.is_empty() },
+            );
+        }
+        survey.members = Some(numbered);
+        Ok(survey)
+    }
+
+    pub fn leader(&self) -> Option<&(Connection, Status)> {
+        self.answers.values().find(|(_, status)| status.leader == status.header.member_id)
+    }
+
+    pub fn seat(&self, ordinal: usize, seen: &Observed) -> Seat {
+        let (pod, claim) = (seen.pods.get(&ordinal), seen.claims.get(&ordinal));
+        let member = self.members.as_ref().and_then(|members| members.get(&ordinal)).copied();
+        let status = self.answers.get(&ordinal).map(|(_, status)| status);
+        let status = status.filter(|status| member.is_some_and(|member| member.id == status.header.member_id));
+        let newest = self.leader().map_or(0, |(_, status)| status.raft_applied_index);
+        let revision = seen.set.as_ref().and_then(|set| set.contents.revision.as_ref());
+        Seat {
+            member,
+            health: status.map(|status| Health {
+                is_leader: status.leader == status.header.member_id,
+                is_sound: status.leader != 0
+                    && newest.saturating_sub(status.raft_applied_index) <= LARGEST_LAG
+                    && !has_alarm(status, "CORRUPT"),
+                size: status.db_size,
+                size_in_use: status.db_size_in_use,
+            }),
+            has_pod: pod.is_some(),
+            is_pod_ready: pod.is_some_and(|pod| pod.is_ready()),
+            is_outdated: revision
+                .zip(pod)
+                .is_some_and(|(newest, pod)| !pod.is_gone && pod.revision.as_ref() != Some(newest)),
+            has_claim: claim.is_some(),
+            volume: pod.map(|pod| volume(pod)).unwrap_or_default(),
+        }
+    }
+
+    pub fn cluster(&self, plan: &Plan<'_>, seen: &Observed) -> Option<Cluster> {
+        self.members.as_ref().map(|_| Cluster {
+            seats: (0..5).map(|ordinal| (ordinal, self.seat(ordinal, seen))).collect(),
+            wanted: plan.replicas,
+            pods: seen.set.as_ref().map_or(seen.pod_count(), |set| set.contents.replicas),
+            quota: plan.quota(storage::smallest_volume(plan, seen)),
+            is_full: self.answers.values().any(|(_, status)| has_alarm(status, "NOSPACE")),
+        })
+    }
+
+    pub fn report(&self, plan: &Plan<'_>, cluster: Option<&Cluster>, report: &mut Report<EtcdState>) {
+        let details = &mut report.details;
+        let Some(cluster) = cluster else {
+            (details.ready_replicas, details.leader) = (Some(0), None);
+            return details.members.iter_mut().for_each(|member| member.healthy = false);
+        };
+        let listed = |(ordinal, seat): (&usize, &Seat)| {
+            let Member { id, is_learner, .. } = seat.member?;
+            Some(EtcdMember {
+                name: plan.pod_name(*ordinal),
+                id: format!("{id:x}"),
+                learner: is_learner,
+                healthy: seat.is_healthy(),
+            })
+        };
+        details.members = cluster.seats.iter().filter_map(listed).collect();
+        details.ready_replicas =
+            details.members.iter().filter(|each| each.healthy && !each.learner).count().try_into().ok();
+        details.leader =
+            cluster.seats.iter().find(|(_, seat)| seat.is_leader()).map(|(ordinal, _)| plan.pod_name(*ordinal));
+        let versions = self.answers.values().filter_map(|(_, status)| Version::parse(&status.version).ok());
+        details.version = versions.min().map(|version| version.tag);
+        details.database_size = Some(quantity::text(cluster.largest(|health| health.size).next_multiple_of(8 * MIB)));
+        details.quota = Some(quantity::text(cluster.quota));
+
+        if cluster.is_full || cluster.largest(|health| health.size_in_use) >= cluster.quota / 10 * 7 {
+            let quota = quantity::text(cluster.quota);
+            let message = format!("over 70% of the quota of {quota} is in use; delete data, or raise storage.size");
+            report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", &message);
+        }
+    }
+}
+
+fn has_alarm(status: &Status, alarm: &str) -> bool {
+    status.errors.iter().any(|error| error.contains(alarm))
+}

@@ -1,0 +1,102 @@
+//! The host's objects that several controllers read, each cut down to what they need.
+
+mod pods;
+mod volumes;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, PersistentVolumeClaim, Service},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::{
+    Resource, ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
+pub use pods::{PodState, diagnose};
+pub use volumes::VolumeClaim;
+
+use crate::{
+    render::{
+        control_plane::Assigned,
+        inputs::{self, Files},
+        names::APP_LABEL,
+    },
+    runtime::{Cache, Claim, Halt, Lifetime, Pass, Runtime, Summary},
+};
+
+/// Watches the objects of a kind that carry our label.
+pub async fn watch<K: Resource<DynamicType = ()>, T: Summary>(runtime: &Arc<Runtime>) -> Arc<Cache<T>> {
+    Cache::labelled(runtime, ApiResource::erase::<K>(&()), APP_LABEL).await
+}
+
+/// An object that we write, with the little that we read back.
+pub struct Written<Contents> {
+    pub claim: Claim,
+    pub contents: Contents,
+}
+
+pub trait Contents: Send + Sync + 'static {
+    fn of(object: DynamicObject) -> Self;
+}
+
+impl<C: Contents> Summary for Written<C> {
+    fn new(object: DynamicObject) -> Self {
+        Self { claim: Claim::new(&object.metadata), contents: C::of(object) }
+    }
+}
+
+impl<C> AsRef<Claim> for Written<C> {
+    fn as_ref(&self) -> &Claim {
+        &self.claim
+    }
+}
+
+impl Contents for () {
+    fn of(_: DynamicObject) {}
+}
+
+impl Contents for Assigned {
+    fn of(object: DynamicObject) -> Self {
+        Self::of(&object.try_parse().unwrap_or_default())
+    }
+}
+
+impl Contents for Files {
+    fn of(object: DynamicObject) -> Self {
+        inputs::config_map_files(object.try_parse().unwrap_or_default())
+    }
+}
+
+/// What Etcd and ControlPlane both need.
+pub struct Common {
+    pub pods: Arc<Cache<PodState>>,
+    pub claims: Arc<Cache<VolumeClaim>>,
+    pub services: Arc<Cache<Written<Assigned>>>,
+    pub config_maps: Arc<Cache<Written<Files>>>,
+    budgets: Arc<Cache<Written<()>>>,
+}
+
+impl Common {
+    pub async fn start(runtime: &Arc<Runtime>, pods: Arc<Cache<PodState>>) -> Arc<Self> {
+        Arc::new(Self {
+            pods,
+            claims: watch::<PersistentVolumeClaim, _>(runtime).await,
+            services: watch::<Service, _>(runtime).await,
+            config_maps: watch::<ConfigMap, _>(runtime).await,
+            budgets: watch::<PodDisruptionBudget, _>(runtime).await,
+        })
+    }
+
+    pub async fn keep_budget(
+        &self,
+        pass: &mut Pass,
+        budget: &PodDisruptionBudget,
+        is_wanted: bool,
+    ) -> Result<(), Halt> {
+        match is_wanted {
+            true => pass.ensure(&self.budgets, budget, Lifetime::Owned).await.map(drop),
+            false => pass.prune(&self.budgets, &budget.name_any()).await,
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The volume claims of etcd's members.
+
+use k8s_openapi::{
+    api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimStatus},
+    jiff::Timestamp,
+};
+use kube::{ResourceExt, api::DynamicObject};
+
+use crate::{
+    render::{names::APP_LABEL, quantity},
+    runtime::Summary,
+};
+
+pub struct VolumeClaim {
+    app: String,
+    pub name: String,
+    pub uid: String,
+    pub created: Timestamp,
+    pub is_terminating: bool,
+    /// It has or had a volume, and so may hold data.
+    pub was_bound: bool,
+    pub is_bound: bool,
+    /// Its volume no longer exists.
+    pub is_lost: bool,
+    pub class: Option<String>,
+    pub requested: u64,
+    pub capacity: u64,
+}
+
+impl Summary for VolumeClaim {
+    fn new(object: DynamicObject) -> Self {
+        let claim: PersistentVolumeClaim = object.try_parse().unwrap_or_default();
+        let (spec, status) = (claim.spec.clone().unwrap_or_default(), claim.status.clone().unwrap_or_default());
+        let PersistentVolumeClaimStatus { phase, capacity, .. } = status;
+        let storage = |amounts: Option<std::collections::BTreeMap<_, _>>| {
+            amounts.and_then(|amounts| quantity::bytes(amounts.get("storage")?)).unwrap_or(0)
+        };
+        Self {
+            app: claim.labels().get(APP_LABEL).cloned().unwrap_or_default(),
+            name: claim.name_any(),
+            uid: claim.uid().unwrap_or_default(),
+            created: claim.creation_timestamp().map(|time| time.0).unwrap_or_default(),
+            is_terminating: claim.metadata.deletion_timestamp.is_some(),
+            was_bound: spec.volume_name.is_some_and(|name| !name.is_empty()),
+            is_bound: phase.as_deref() == Some("Bound"),
+            is_lost: phase.as_deref() == Some("Lost"),
+            class: spec.storage_class_name,
+            requested: storage(spec.resources.and_then(|resources| resources.requests)),
+            capacity: storage(capacity),
+        }
+    }
+
+    fn group(&self) -> Option<&str> {
+        Some(&self.app)
+    }
+}

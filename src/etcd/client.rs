@@ -1,0 +1,118 @@
+//! Calls to one member. Each has a deadline.
+
+use std::{net::SocketAddr, time::Duration};
+
+use http::uri::PathAndQuery;
+use prost::Message;
+use tokio::time::timeout;
+use tonic::{
+    client::Grpc,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+use tonic_prost::ProstCodec;
+
+use super::messages::{self, AddMember, AlarmRequest, Alarms, Compact, Empty, ListMembers, MemberId, Members, Status};
+use crate::pki::ClientIdentity;
+
+const QUICK: Duration = Duration::from_secs(3);
+/// etcd goes on with the work if this passes, and doesn't answer until it is done.
+const SLOW: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("couldn't connect")]
+    Connecting(#[from] tonic::transport::Error),
+    #[error("{}", .0.message())]
+    Refused(Box<tonic::Status>),
+    #[error("no answer in time")]
+    Late,
+}
+
+#[derive(Clone)]
+pub struct Connection(Grpc<Channel>);
+
+impl Connection {
+    /// Dials the address, and verifies the member's certificate for the name.
+    pub async fn open(address: SocketAddr, name: &str, identity: &ClientIdentity) -> Result<Self, Error> {
+        let tls = ClientTlsConfig::new()
+            .domain_name(name)
+            .ca_certificate(Certificate::from_pem(&identity.authority))
+            .identity(Identity::from_pem(&identity.certificate, &identity.key));
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
+        let channel = timeout(QUICK, endpoint.connect()).await.map_err(|_| Error::Late)??;
+        Ok(Self(Grpc::new(channel).max_decoding_message_size(64 << 10)))
+    }
+
+    async fn call<Answer: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl Message + 'static,
+        deadline: Duration,
+    ) -> Result<Answer, Error> {
+        let mut grpc = self.0.clone();
+        let exchange = async {
+            grpc.ready().await?;
+            let answer =
+                grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
+            answer.await.map(tonic::Response::into_inner).map_err(|status| Error::Refused(status.into()))
+        };
+        timeout(deadline, exchange).await.unwrap_or(Err(Error::Late))
+    }
+
+    async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
+        self.call::<Empty>(method, request, SLOW).await.map(drop)
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.call("/etcdserverpb.Maintenance/Status", Empty {}, QUICK).await
+    }
+
+    /// Succeeds only with a quorum.
+    pub async fn members(&self) -> Result<Vec<messages::Member>, Error> {
+        let request = ListMembers { linearizable: true };
+        Ok(self.call::<Members>("/etcdserverpb.Cluster/MemberList", request, QUICK).await?.members)
+    }
+
+    pub async fn add_learner(&self, peer_url: String) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberAdd", AddMember { peer_urls: vec![peer_url], is_learner: true }).await
+    }
+
+    pub async fn promote(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberPromote", MemberId { id }).await
+    }
+
+    pub async fn remove(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberRemove", MemberId { id }).await
+    }
+
+    /// Only the leader takes this.
+    pub async fn move_leader(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Maintenance/MoveLeader", MemberId { id }).await
+    }
+
+    pub async fn defragment(&self) -> Result<(), Error> {
+        self.command("/etcdserverpb.Maintenance/Defragment", Empty {}).await
+    }
+
+    /// Drops all history before the revision.
+    pub async fn compact(&self, revision: i64) -> Result<(), Error> {
+        match self.command("/etcdserverpb.KV/Compact", Compact { revision, physical: true }).await {
+            Err(Error::Refused(status)) if status.code() == tonic::Code::OutOfRange => Ok(()),
+            answer => answer,
+        }
+    }
+
+    /// Lets writes in again. Any other alarm stays.
+    pub async fn disarm(&self) -> Result<(), Error> {
+        const ALARM: &str = "/etcdserverpb.Maintenance/Alarm";
+        let raised = self.call::<Alarms>(ALARM, AlarmRequest::default(), QUICK).await?.alarms;
+        for each in raised.into_iter().filter(|each| each.alarm == messages::NO_SPACE) {
+            self.command(
+                ALARM,
+                AlarmRequest { action: messages::DEACTIVATE, member_id: each.member_id, alarm: each.alarm },
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}

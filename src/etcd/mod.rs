@@ -1,0 +1,11 @@
+//! Talking to etcd's members, and deciding what to do with them next.
+
+mod client;
+mod messages;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+pub use client::{Connection, Error};
+pub use messages::Status;
+pub use steps::{Cluster, Health, Member, Seat, Step, Volume};

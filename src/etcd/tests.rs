@@ -1,0 +1,106 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::{render::etcd::Admission, testing::seeded};
+
+/// A word per seat. `V`oter, `L`eader, `l`earner or `i`nvited make it a member. It is healthy unless `d`own,
+/// `e`mpty or e`x`pelled, and may be `o`utdated or `f`ragmented. `c` is a claim with no pod, and `-` nothing.
+fn cluster(seats: &str, wanted: usize) -> Cluster {
+    let seat = |(ordinal, word): (usize, &str)| {
+        let has = |letters: &str| word.contains(|letter| letters.contains(letter));
+        let member =
+            has("VLli").then_some(Member { id: ordinal as u64, is_learner: has("li"), has_started: !has("i") });
+        let is_up = member.is_some() && !has("dex");
+        let health =
+            Health { is_leader: has("L"), is_sound: true, size: if has("f") { 600 } else { 100 }, size_in_use: 100 };
+        let volume = [("e", Volume::Empty), ("x", Volume::Expelled)].into_iter().find(|(letter, _)| has(letter));
+        let seat = Seat {
+            member,
+            health: is_up.then_some(health),
+            has_pod: !has("c-"),
+            is_pod_ready: is_up,
+            is_outdated: has("o"),
+            has_claim: !has("-"),
+            volume: volume.map(|(_, volume)| volume).unwrap_or_default(),
+        };
+        (ordinal, seat)
+    };
+    let seats: std::collections::BTreeMap<_, _> = seats.split(' ').enumerate().map(seat).collect();
+    Cluster { pods: seats.values().filter(|seat| seat.has_pod).count(), seats, wanted, quota: 1000, is_full: false }
+}
+
+#[test]
+fn each_position_has_its_step_and_its_number_of_pods() {
+    for (seats, wanted, step, pods) in [
+        ("L", 1, Step::Rest, 1),
+        ("L", 3, Step::AwaitJoining(1), 2),
+        ("L e", 3, Step::AddLearner(1), 2),
+        ("L ie", 3, Step::AwaitJoining(1), 2),
+        ("L l", 3, Step::Promote(1), 2),
+        ("L V d", 3, Step::AwaitJoining(2), 3),
+        ("L c", 3, Step::Discard(1), 1),
+        ("L x V", 3, Step::Discard(1), 3),
+        ("L V Vd e", 5, Step::AwaitMember(2), 4),
+        ("Ve L V", 3, Step::Remove(0), 3),
+        ("e L V", 3, Step::AddLearner(0), 3),
+        ("e L V", 1, Step::AddLearner(0), 3),
+        ("Vd L V", 1, Step::AwaitMember(0), 3),
+        ("L Vd V", 1, Step::Remove(1), 3),
+        ("V V L", 1, Step::MoveLeader { from: 2, to: 0 }, 3),
+        ("L V V", 1, Step::Remove(2), 3),
+        ("L ie", 1, Step::Remove(1), 2),
+        ("Vo Vo Lo", 3, Step::Restart(1), 3),
+        ("Vo Vd Lo", 3, Step::AwaitMember(1), 3),
+        ("Vo Vdo Lo", 3, Step::Restart(1), 3),
+        ("V V Lo", 3, Step::MoveLeader { from: 2, to: 0 }, 3),
+        ("Lo", 1, Step::Restart(0), 1),
+        ("Vf V Lf", 3, Step::Defragment(0), 3),
+        ("Vf Vd Lf", 3, Step::AwaitMember(1), 3),
+    ] {
+        let cluster = cluster(seats, wanted);
+        assert_eq!((cluster.next_step(), cluster.pods_needed()), (step, pods), "{seats} to {wanted}");
+    }
+}
+
+#[test]
+fn only_a_learner_that_has_never_started_is_let_in_without_data() {
+    assert_eq!(cluster("ie L V", 3).admission(), Admission::Invite { guest: 0, members: vec![0, 1, 2] });
+    assert_eq!(cluster("le L Ve V V", 5).admission(), Admission::Closed);
+}
+
+#[test]
+fn a_full_store_is_opened_only_once_there_is_room() {
+    let full = |seats, quota| Cluster { is_full: true, quota, ..cluster(seats, 1) }.next_step();
+    assert_eq!(
+        [full("L", 100), full("Lf", 600), full("L", 200)],
+        [Step::AwaitSpace, Step::Defragment(0), Step::Disarm]
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 4000, ..seeded() })]
+
+    #[test]
+    fn no_step_costs_the_quorum_or_a_members_data(
+        mut words in prop::collection::vec("(V|V|V|Vd|Ve|l|ie|e|x|d)o?f?", 1..=5),
+        leader in any::<prop::sample::Index>(),
+        wanted in prop::sample::select(vec![1, 3, 5]),
+    ) {
+        *leader.get_mut(&mut words) = "Lo".into();
+        let cluster = cluster(&words.join(" "), wanted);
+        let voters = |matches: &dyn Fn(usize, &Seat) -> bool| {
+            cluster.seats.iter().filter(|(ordinal, seat)| seat.is_voter() && matches(**ordinal, seat)).count()
+        };
+        let all = voters(&|_, _| true);
+        if voters(&|_, seat| seat.is_healthy()) * 2 > all {
+            let healthy_without = |gone| voters(&|ordinal, seat| ordinal != gone && seat.is_healthy());
+            match cluster.next_step() {
+                Step::Restart(gone) | Step::Defragment(gone) => prop_assert!(all == 1 || healthy_without(gone) * 2 > all),
+                Step::Remove(gone) => prop_assert!(healthy_without(gone) * 2 > voters(&|ordinal, _| ordinal != gone)),
+                Step::Discard(gone) => prop_assert!(cluster.seats[&gone].member.is_none()),
+                _ => {}
+            }
+            prop_assert!(cluster.seats.iter().all(|(ordinal, seat)| seat.member.is_none() || *ordinal < cluster.pods_needed()));
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! CoreDNS and kube-proxy, under the names that kubeadm gives them.
+
+use serde_json::{Value, json};
+
+use super::{
+    Endpoint, Plan,
+    joining::{binding, config_map, grant},
+    network,
+};
+use crate::{
+    api::{
+        matryoshka::{CoreDns, KubeProxy, ProxyMode},
+        problem::Problem,
+    },
+    render::{
+        flags::{self, Flags},
+        inputs::{hex, sha256},
+        pod, to_yaml,
+        version::Version,
+    },
+};
+
+const SYSTEM: Option<&str> = Some("kube-system");
+
+/// An object inside a tenant.
+#[derive(Clone, Debug)]
+pub struct TenantObject {
+    pub object: Value,
+    /// A field that somebody changes is theirs, and so is an object that they made first.
+    pub is_editable: bool,
+    /// If not, it is removed where we made it.
+    pub is_wanted: bool,
+}
+
+impl TenantObject {
+    pub(super) fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mut object: Value) -> Self {
+        (object["apiVersion"], object["kind"], object["metadata"]["name"]) =
+            (api_version.into(), kind.into(), name.into());
+        if let Some(namespace) = namespace {
+            object["metadata"]["namespace"] = namespace.into();
+        }
+        Self { object, is_editable: false, is_wanted: true }
+    }
+
+    pub(super) fn editable(self) -> Self {
+        Self { is_editable: true, ..self }
+    }
+}
+
+fn account(name: &str) -> TenantObject {
+    TenantObject::new("v1", "ServiceAccount", SYSTEM, name, json!({}))
+}
+
+impl Plan<'_> {
+    fn addons(&self) -> (CoreDns, KubeProxy) {
+        let addons = self.spec.addons.clone().unwrap_or_default();
+        (addons.core_dns.unwrap_or_default(), addons.kube_proxy.unwrap_or_default())
+    }
+
+    pub(super) fn check_addons(&self) -> Result<(), Problem> {
+        let (_, proxy) = self.addons();
+        if proxy.mode == Some(ProxyMode::Nftables) && !self.version.since(31) {
+            return Err(Problem::invalid("spec.addons.kubeProxy.mode", "nftables needs version 1.31 or later"));
+        }
+        self.proxy_flags(&proxy).map(drop)
+    }
+
+    /// All that we keep inside the tenant. `authority` is the CA's certificate.
+    pub fn tenant_objects(
+        &self,
+        endpoint: &Endpoint,
+        version: &Version,
+        authority: &[u8],
+    ) -> Result<Vec<TenantObject>, Problem> {
+        let (dns, proxy) = self.addons();
+        let mut objects = self.joining(endpoint, version, authority);
+        for (enabled, addon) in
+            [(dns.enabled, self.core_dns(&dns)), (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?)]
+        {
+            objects.extend(
+                addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
+            );
+        }
+        Ok(objects)
+    }
+
+    fn core_dns(&self, spec: &CoreDns) -> Vec<TenantObject> {
+        let labels = json!({"k8s-app": "kube-dns"});
+        let corefile = format!(
+            ".:53 {{\n    errors\n    health {{\n        lameduck 5s\n    }}\n    ready\n    \
+             kubernetes {} in-addr.arpa ip6.arpa {{\n        pods insecure\n        fallthrough in-addr.arpa ip6.arpa\n    }}\n    \
+             prometheus :9153\n    forward . /etc/resolv.conf\n    cache 30\n    loop\n    reload\n    loadbalance\n}}\n",
+            self.network.domain
+        );
+        let ports = |number: &str| {
+            [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")]
+                .map(|(name, port, protocol)| json!({"name": name, number: port, "protocol": protocol}))
+        };
+        let addresses: Vec<_> = self.network.service_addresses(10).collect();
+        let service = json!({
+            "metadata": {"labels": labels},
+            "spec": {
+                "selector": labels,
+                "clusterIP": addresses[0],
+                "clusterIPs": addresses,
+                "ipFamilyPolicy": if addresses.len() > 1 { "RequireDualStack" } else { "SingleStack" },
+                "ports": ports("port"),
+            },
+        });
+        let container = json!({
+            "name": "coredns",
+            "image": spec.image.clone().unwrap_or(self.image("registry.k8s.io/coredns/coredns:v1.12.1")),
+            "args": ["-conf", "/etc/coredns/Corefile"],
+            "ports": ports("containerPort"),
+            "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 2},
+            "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5},
+            "resources": pod::requests("100m", "70Mi"),
+            "securityContext": pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context,
+            "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
+        });
+        let spread = json!({
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": labels},
+        });
+        let mut deployment = workload(
+            &labels,
+            json!({
+                "serviceAccountName": "coredns",
+                "priorityClassName": "system-cluster-critical",
+                "dnsPolicy": "Default",
+                "tolerations": [{"key": "CriticalAddonsOnly", "operator": "Exists"}],
+                "topologySpreadConstraints": [spread],
+                "containers": [container],
+                "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
+            }),
+        );
+        deployment["spec"]["replicas"] = spec.replicas.unwrap_or(2).into();
+        let rules = json!([
+            {"apiGroups": [""], "resources": ["endpoints", "services", "pods", "namespaces"], "verbs": ["list", "watch"]},
+            {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]},
+        ]);
+        let mut objects = Vec::from(grant(None, "system:coredns", rules, &[("ServiceAccount", "coredns")]));
+        objects.extend([
+            account("coredns"),
+            config_map("kube-system", "coredns", "Corefile", corefile),
+            TenantObject::new("v1", "Service", SYSTEM, "kube-dns", service),
+            TenantObject::new("apps/v1", "Deployment", SYSTEM, "coredns", deployment),
+        ]);
+        objects
+    }
+
+    fn proxy_flags(&self, spec: &KubeProxy) -> Result<Flags, Problem> {
+        let relocated =
+            |problem: Problem| Problem::new(problem.reason, super::relocate(&problem.message, "addons.kubeProxy"));
+        let mut flags = Flags::new(&spec.extra_args, &[]).map_err(relocated)?;
+        flags.set("kubeconfig", "/var/lib/kube-proxy/kubeconfig.conf");
+        flags.set("hostname-override", "$(NODE_NAME)");
+        flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
+        flags.set("proxy-mode", format!("{:?}", spec.mode.unwrap_or_default()).to_lowercase());
+        Ok(flags)
+    }
+
+    fn kube_proxy(
+        &self,
+        spec: &KubeProxy,
+        endpoint: &Endpoint,
+        version: &Version,
+    ) -> Result<Vec<TenantObject>, Problem> {
+        let token = "/var/run/secrets/kubernetes.io/serviceaccount";
+        let kubeconfig = to_yaml(&json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "default", "cluster": {"server": endpoint.url(), "certificate-authority": format!("{token}/ca.crt")}}],
+            "users": [{"name": "default", "user": {"tokenFile": format!("{token}/token")}}],
+            "contexts": [{"name": "default", "context": {"cluster": "default", "user": "default"}}],
+            "current-context": "default",
+        }));
+        let flags = self.proxy_flags(spec)?;
+        let arguments = flags.arguments().map(|argument| flags::escape(&argument, &["NODE_NAME"]));
+        let container = json!({
+            "name": "kube-proxy",
+            "image": spec.image.clone().unwrap_or(self.image(&format!("registry.k8s.io/kube-proxy:{version}"))),
+            "command": (["/usr/local/bin/kube-proxy".into()].into_iter().chain(arguments).collect::<Vec<_>>()),
+            "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+            "securityContext": {"privileged": true},
+            "volumeMounts": [
+                {"name": "config", "mountPath": "/var/lib/kube-proxy"},
+                {"name": "xtables-lock", "mountPath": "/run/xtables.lock"},
+                {"name": "modules", "mountPath": "/lib/modules", "readOnly": true},
+            ],
+        });
+        let mut daemon_set = workload(
+            &json!({"k8s-app": "kube-proxy"}),
+            json!({
+                "serviceAccountName": "kube-proxy",
+                "priorityClassName": "system-node-critical",
+                "hostNetwork": true,
+                "tolerations": [{"operator": "Exists"}],
+                "containers": [container],
+                "volumes": [
+                    {"name": "config", "configMap": {"name": "kube-proxy"}},
+                    {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
+                    {"name": "modules", "hostPath": {"path": "/lib/modules"}},
+                ],
+            }),
+        );
+        daemon_set["spec"]["template"]["metadata"]["annotations"][pod::CHECKSUM_ANNOTATION] =
+            hex(&sha256(kubeconfig.as_bytes())).into();
+        Ok(vec![
+            account("kube-proxy"),
+            binding(None, "kubeadm:node-proxier", "system:node-proxier", &[("ServiceAccount", "kube-proxy")]),
+            config_map("kube-system", "kube-proxy", "kubeconfig.conf", kubeconfig),
+            TenantObject::new("apps/v1", "DaemonSet", SYSTEM, "kube-proxy", daemon_set),
+        ])
+    }
+}
+
+fn workload(labels: &Value, mut pod: Value) -> Value {
+    pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
+    json!({
+        "metadata": {"labels": labels},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    })
+}

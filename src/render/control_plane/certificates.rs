@@ -1,0 +1,65 @@
+//! A control plane's roots and leaves, under Cluster API's names.
+
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, Ipv6Addr},
+};
+
+use super::{CLUSTER_NAME_LABEL, Endpoint, Plan};
+use crate::{
+    api::{matryoshka::Usage, problem::Problem},
+    pki::AltName,
+    render::{credentials::Credentials, names::CONTROL_PLANE_LABEL},
+};
+
+pub const SECRET_TYPE: &str = "cluster.x-k8s.io/secret";
+/// The published admin's rights come from a binding of this group, and so can be withdrawn.
+pub const ADMIN_GROUP: &str = "matryoshka:cluster-admins";
+pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
+pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
+
+impl Plan<'_> {
+    pub(super) fn secret_labels(&self) -> BTreeMap<String, String> {
+        [(CLUSTER_NAME_LABEL.into(), self.record.cluster_name.clone()), (CONTROL_PLANE_LABEL.into(), self.name.clone())]
+            .into()
+    }
+
+    pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, Problem> {
+        let spec = self.spec.pki.clone().unwrap_or_default();
+        let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
+        let (cluster, proxy) = (&self.record.ca_secret, self.secret("proxy"));
+        match spec.ca_secret {
+            Some(_) => all.own_authority(cluster),
+            None => all.authority(cluster, "kubernetes"),
+        }
+        all.authority(&proxy, "front-proxy-ca");
+        all.token_key(&self.secret("sa"));
+        if self.record.external_prefix.is_none() {
+            all.authority(&self.secret("etcd"), "etcd-ca");
+        }
+
+        all.server(&self.secret("apiserver"), cluster, "kube-apiserver", &[Usage::Server], self.served_names(endpoint));
+        all.client(&self.secret(FRONT_PROXY_CLIENT), &proxy, FRONT_PROXY_CLIENT, None);
+        for (suffix, user, group) in [
+            ("kubelet-client", KUBELET_CLIENT, None),
+            ("admin", "kubernetes-admin", Some(ADMIN_GROUP)),
+            ("operator", "matryoshka:operator", Some("system:masters")),
+            ("controller-manager", "system:kube-controller-manager", None),
+            ("scheduler", "system:kube-scheduler", None),
+        ] {
+            all.client(&self.secret(suffix), cluster, user, group);
+        }
+        all.signer(&self.secret("signer"), cluster);
+        Ok(all)
+    }
+
+    /// The loopback names are for port-forwarding.
+    fn served_names(&self, endpoint: &Endpoint) -> Vec<AltName> {
+        let full_name = format!("kubernetes.default.svc.{}", self.network.domain);
+        let hosts = ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", &full_name];
+        let addresses =
+            self.network.service_addresses(1).chain([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+        let inside = hosts.into_iter().map(|host| AltName::Dns(host.into())).chain(addresses.map(AltName::Ip));
+        inside.chain(endpoint.alt_names.iter().cloned()).collect()
+    }
+}

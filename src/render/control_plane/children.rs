@@ -1,0 +1,279 @@
+//! The resources of the inner kinds that make up a control plane.
+
+use k8s_openapi::api::{core::v1::ResourceRequirements, policy::v1::PodDisruptionBudget};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    Assigned, Endpoint, Plan,
+    certificates::{FRONT_PROXY_CLIENT, SECRET_TYPE},
+    endpoint::DEFAULT_PORT,
+    network,
+};
+use crate::{
+    api::{
+        matryoshka::{
+            Etcd, EtcdSpec, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig, Pki, SecretReference,
+            Tuning,
+        },
+        problem::Problem,
+    },
+    render::{Settings, component, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version},
+};
+
+const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+
+/// What one component is to run now, which during an upgrade may not be what the spec says.
+pub struct Release {
+    pub version: Version,
+    /// The image that it has, which stands in for the spec's while the version does.
+    pub earlier_image: Option<String>,
+}
+
+/// What sets one component apart.
+struct Role<'a, Pod> {
+    /// Its place in `Parts::components`.
+    index: usize,
+    field: &'static str,
+    binary: &'static str,
+    tuning: &'a Option<Tuning<Pod>>,
+    requests: ResourceRequirements,
+}
+
+fn secret(name: impl Serialize) -> Value {
+    json!({"name": name})
+}
+
+fn users_flags(arguments: Option<&Vec<String>>) -> Flags {
+    arguments.and_then(|arguments| Flags::new(arguments, &[]).ok()).unwrap_or_default()
+}
+
+impl Plan<'_> {
+    /// Plans each child as its own controller will, so that bad input changes nothing, and is named as the user wrote it.
+    /// Returns the fields that have no effect.
+    pub(super) fn check_children(&self) -> Result<Vec<String>, Problem> {
+        let store = self.spec.etcd.as_ref();
+        if store.is_some_and(|store| store.managed.is_some() && store.external.is_some()) {
+            return Err(Problem::invalid("spec.etcd", "give either managed or external"));
+        }
+        let (release, settings) = (self.wanted_release(), Settings { helper_image: String::new() });
+        let endpoint = self.endpoint(&Assigned::default())?;
+        let store = self.etcd().map_or(Ok(Vec::new()), |resource| {
+            let plan = etcd::Plan::new(&resource)?;
+            plan.members(1, plan.size).map(|_| plan.ignored())
+        });
+        let ignored = |plan: Result<component::Plan, Problem>| plan.map(|plan| plan.ignored);
+        let mut all: Vec<String> = self.ignored_exposure().collect();
+        for (field, planned) in [
+            ("etcd.managed", store),
+            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &release)?, &settings))),
+            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&release)?, &settings))),
+            ("scheduler", ignored(component::Plan::new(&self.scheduler(&release)?, &settings))),
+        ] {
+            let ignored = planned.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, field)))?;
+            all.extend(ignored.iter().map(|message| relocate(message, field)));
+        }
+        Ok(all)
+    }
+
+    pub fn wanted_release(&self) -> Release {
+        Release { version: self.version.clone(), earlier_image: None }
+    }
+
+    /// None for an external one.
+    pub fn etcd(&self) -> Option<Etcd> {
+        let store = self.spec.etcd.clone().unwrap_or_default();
+        let mut settings = store.external.is_none().then(|| store.managed.unwrap_or_default())?;
+        let version = settings.version.get_or_insert(etcd::DEFAULT_VERSION.into()).trim_start_matches('v');
+        if self.spec.image_registry.is_some() {
+            settings.image.get_or_insert(self.image(&format!("quay.io/coreos/etcd:v{version}")));
+        }
+        let ca_secret = Some(SecretReference { name: self.secret("etcd") });
+        let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
+        let spec = EtcdSpec { settings, pki, deletion_policy: self.spec.deletion_policy, suspend: false };
+        Some(Etcd { metadata: self.metadata(&self.parts.etcd), spec, status: None })
+    }
+
+    pub fn api_server(&self, endpoint: &Endpoint, release: &Release) -> Result<KubeAPIServer, Problem> {
+        let (tuning, requests) = (&self.spec.api_server, pod::requests("100m", "320Mi"));
+        let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, requests };
+        self.component(role, release, |flags| {
+            // We write the endpoint, as clients may reach the API on another port than it listens on.
+            flags.set("endpoint-reconciler-type", "none");
+            // The tenant's Service IPs mean nothing where the API server runs.
+            flags.set("enable-aggregator-routing", true);
+            let client = secret(etcd::client_secret(&self.parts.etcd));
+            let managed =
+                json!({"servers": [etcd::client_url(&self.parts.etcd)], "certificateAuthoritySecret": client, "keySecret": client});
+            let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
+            // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
+            let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
+            let mut authentication = discovery_access(flags, &release.version);
+            (authentication["bootstrapToken"], authentication["clientCertificateSecret"]) = (true.into(), serving.clone());
+            json!({
+                "etcd": external.map_or(managed, |external| json!(external)),
+                "port": DEFAULT_PORT,
+                "advertiseAddress": endpoint.advertised.map(|address| address.ip()),
+                "serviceCIDRs": network::texts(&self.network.services),
+                "allowPrivileged": true,
+                "admissionPlugins": ["NodeRestriction"],
+                "secureServing": {"secret": serving},
+                "authentication": authentication,
+                "serviceAccount": {
+                    "issuer": format!("https://kubernetes.default.svc.{}", self.network.domain),
+                    "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
+                    "signingKeySecret": secret(self.secret("sa")),
+                },
+                "kubeletClient": {"keySecret": secret(self.secret("kubelet-client"))},
+                "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
+            })
+        })
+    }
+
+    pub fn controller_manager(&self, release: &Release) -> Result<KubeControllerManager, Problem> {
+        let (tuning, requests) = (&self.spec.controller_manager, pod::requests("25m", "128Mi"));
+        let role = Role { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, requests };
+        self.component(role, release, |flags| {
+            flags.set("allocate-node-cidrs", true);
+            flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
+            flags.set("service-cluster-ip-range", network::texts(&self.network.services).join(","));
+            // At the default rate, making each controller's account takes seconds.
+            flags.set("kube-api-qps", 200);
+            flags.set("kube-api-burst", 400);
+            let (kubeconfig, signer) = (secret(self.secret("controller-manager-kubeconfig")), self.secret("signer"));
+            json!({
+                "generic": {"kubeconfigSecret": kubeconfig, "controllers": ["*", "bootstrapsigner", "tokencleaner"]},
+                "shared": {"clusterName": self.record.cluster_name},
+                "serviceAccountController": {
+                    "privateKeySecret": secret(self.secret("sa")),
+                    "rootCertificateSecret": {"name": signer, "key": "ca.crt"},
+                },
+                "csrSigningController": {"clusterSigningSecret": secret(signer)},
+                "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
+                "authorization": {"kubeconfigSecret": kubeconfig},
+            })
+        })
+    }
+
+    pub fn scheduler(&self, release: &Release) -> Result<KubeScheduler, Problem> {
+        let (tuning, requests) = (&self.spec.scheduler, pod::requests("10m", "64Mi"));
+        let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, requests };
+        let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
+        self.component(role, release, |_| {
+            json!({
+                "componentConfig": {"kubeconfigSecret": kubeconfig},
+                "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
+                "authorization": {"kubeconfigSecret": kubeconfig},
+            })
+        })
+    }
+
+    /// `own` adds the kind's flags and returns its own fields.
+    fn component<Pod: Serialize + Clone + Default, Child: serde::de::DeserializeOwned>(
+        &self,
+        role: Role<Pod>,
+        release: &Release,
+        own: impl FnOnce(&mut Flags) -> Value,
+    ) -> Result<Child, Problem> {
+        let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.parts.components()[role.index]);
+        let flags = Flags::new(&tuning.extra_args, &tuning.remove_args);
+        let mut flags =
+            flags.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, role.field)))?;
+        let mut spec = own(&mut flags);
+
+        let mut overlay = json!(tuning.overlay.unwrap_or_default());
+        overlay["metadata"]["labels"][VERSION_LABEL] = release.version.tag.as_str().into();
+        let or_default = |given: &mut Value, default: Value| {
+            if given.is_null() {
+                *given = default;
+            }
+        };
+        or_default(&mut overlay["spec"]["topologySpreadConstraints"], json!(pod::spread(app)));
+        or_default(&mut overlay["spec"]["enableServiceLinks"], false.into());
+        or_default(&mut overlay["spec"][format!("{}Container", role.field)]["resources"], json!(role.requests));
+
+        let official = format!("registry.k8s.io/{}:{}", role.binary, release.version);
+        let image = if release.version == self.version { &tuning.image } else { &release.earlier_image };
+        let mirrored = self.spec.image_registry.as_ref().map(|_| self.image(&official));
+        spec["version"] = release.version.tag.as_str().into();
+        spec["image"] = json!(image.clone().or(mirrored));
+        spec["replicas"] = if role.index == 0 { self.spec.replicas } else { self.spec.replicas.min(2) }.into();
+        spec["featureGates"] = json!(tuning.feature_gates);
+        spec["extraArgs"] = flags.arguments().collect();
+        spec["removeArgs"] = flags.idle_removals(&[]).cloned().collect();
+        spec["overlay"] = overlay;
+        Ok(typed(json!({"metadata": self.metadata(name), "spec": spec})))
+    }
+
+    /// The admin's, the controller manager's and the scheduler's.
+    pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
+        let (cluster, internal) = (&self.record.cluster_name, format!("https://{}:{}", self.name, self.service_port()));
+        let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
+            let (certificate, user) = (secret(self.secret(user)), format!("{cluster}-{user}"));
+            let context = format!("{user}@{cluster}");
+            let spec = json!({
+                "secretName": self.secret(file),
+                "secretType": SECRET_TYPE,
+                "secretLabels": self.secret_labels(),
+                "additionalKeys": if file == "kubeconfig" { vec!["value"] } else { vec![] },
+                "clusters": [{"name": cluster, "cluster": {"server": server, "certificateAuthoritySecret": certificate}}],
+                "users": [{"name": user, "user": {"clientCertificateSecret": certificate, "clientKeySecret": certificate}}],
+                "contexts": [{"name": context, "context": {"cluster": cluster, "user": user}}],
+                "currentContext": context,
+            });
+            typed(json!({"metadata": self.metadata(name), "spec": spec}))
+        };
+        [
+            kubeconfig(&self.name, "admin", "kubeconfig", &endpoint.url()),
+            kubeconfig(
+                &self.parts.controller_manager,
+                "controller-manager",
+                "controller-manager-kubeconfig",
+                &internal,
+            ),
+            kubeconfig(&self.parts.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
+        ]
+    }
+
+    /// The Leases in kube-system of the controller manager and the scheduler, unless the user's flags move them.
+    pub fn leases(&self) -> [Option<&'static str>; 2] {
+        let manager = self.spec.controller_manager.as_ref().map(|tuning| &tuning.extra_args);
+        let scheduler = self.spec.scheduler.as_ref().map(|tuning| &tuning.extra_args);
+        let moves =
+            |name: &str| ["leader-elect", "config"].contains(&name) || name.starts_with("leader-elect-resource");
+        [(manager, "kube-controller-manager"), (scheduler, "kube-scheduler")]
+            .map(|(arguments, lease)| (!users_flags(arguments).user_sets_any(moves)).then_some(lease))
+    }
+
+    /// Whether the controller manager is sure to make each namespace's default ServiceAccount.
+    pub fn makes_accounts(&self) -> bool {
+        !users_flags(self.spec.controller_manager.as_ref().map(|tuning| &tuning.extra_args)).user_sets("controllers")
+    }
+
+    /// They are wanted only with several replicas.
+    pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
+        self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app))
+    }
+}
+
+/// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.
+fn discovery_access(flags: &Flags, version: &Version) -> Value {
+    if flags.user_sets("anonymous-auth") || flags.user_sets("authentication-config") {
+        json!({})
+    } else if !version.since(32) || flags.user_sets_any(|name| name.starts_with("oidc-")) {
+        json!({"anonymous": true})
+    } else {
+        json!({"configuration": {"anonymous": {"conditions": [{"path": CLUSTER_INFO}]}}})
+    }
+}
+
+/// Turns a message about a child's field into one about the ControlPlane's.
+pub fn relocate(message: &str, field: &str) -> String {
+    match message.strip_prefix("spec.") {
+        Some(rest) if field == "apiServer" && rest.starts_with("etcd.") => {
+            rest.replacen("etcd.", "spec.etcd.external.", 1)
+        }
+        Some(rest) => format!("spec.{field}.{rest}"),
+        None => message.into(),
+    }
+}

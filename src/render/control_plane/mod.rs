@@ -1,0 +1,127 @@
+//! ControlPlane to the resources that it is made of, and to what the tenant needs inside.
+
+mod addons;
+mod certificates;
+mod children;
+mod endpoint;
+mod joining;
+mod network;
+mod record;
+#[cfg(test)]
+mod tests;
+pub mod upgrade;
+
+pub use addons::TenantObject;
+pub use children::{Release, relocate};
+pub use endpoint::{Assigned, Endpoint};
+use kube::{ResourceExt, core::ObjectMeta};
+use network::Network;
+pub use record::Record;
+
+use super::{
+    names::{self, CONTROL_PLANE_LABEL, Limit},
+    pod,
+    version::Version,
+};
+use crate::api::{
+    matryoshka::{ControlPlane, ControlPlaneSpec, Expose},
+    problem::Problem,
+};
+
+pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";
+
+/// The names of what a ControlPlane owns, but for its Secrets.
+pub struct Parts {
+    pub etcd: String,
+    pub api_server: String,
+    pub controller_manager: String,
+    pub scheduler: String,
+    pub record: String,
+}
+
+impl Parts {
+    pub fn of(name: &str) -> Self {
+        Self {
+            etcd: format!("{name}-etcd"),
+            api_server: name.into(),
+            controller_manager: format!("{name}-controller-manager"),
+            scheduler: format!("{name}-scheduler"),
+            record: format!("{name}-record"),
+        }
+    }
+
+    /// The name and the app label of the API server, the controller manager and the scheduler.
+    pub fn components(&self) -> [(&str, String); 3] {
+        [
+            ("KubeAPIServer", &self.api_server),
+            ("KubeControllerManager", &self.controller_manager),
+            ("KubeScheduler", &self.scheduler),
+        ]
+        .map(|(kind, name)| (name.as_str(), names::app_label(kind, name)))
+    }
+}
+
+/// A spec that has been validated, also against what its data was made with.
+pub struct Plan<'a> {
+    resource: &'a ControlPlane,
+    spec: &'a ControlPlaneSpec,
+    pub name: String,
+    pub parts: Parts,
+    pub version: Version,
+    /// What to record: the earlier record, with what the spec may add.
+    pub record: Record,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+    network: Network,
+    expose: Expose,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(resource: &'a ControlPlane, earlier: Option<&Record>) -> Result<Self, Problem> {
+        let (name, spec) = (resource.name_any(), &resource.spec);
+        names::check_service_name(&name, Limit::ControlPlane)?;
+        let version = Version::parse(&spec.version)?;
+        if !version.since(30) {
+            return Err(Problem::invalid("spec.version", "must be 1.30 or later; the component kinds run older ones"));
+        }
+        let network = Network::new(&spec.network.clone().unwrap_or_default(), earlier)?;
+        let record = Record::new(resource, &network, earlier)?;
+        let expose = spec.expose.clone().unwrap_or_default();
+        let mut plan = Self {
+            resource,
+            spec,
+            parts: Parts::of(&name),
+            name,
+            version,
+            record,
+            ignored: Vec::new(),
+            network,
+            expose,
+        };
+        plan.check_exposure()?;
+        plan.ignored = plan.check_children()?;
+        plan.check_addons()?;
+        Ok(plan)
+    }
+
+    /// The name of one of its Secrets.
+    pub fn secret(&self, suffix: &str) -> String {
+        format!("{}-{suffix}", self.record.cluster_name)
+    }
+
+    /// None of the resource's own labels, which may tell a GitOps tool that it owns the object.
+    fn metadata(&self, name: &str) -> ObjectMeta {
+        let mut labels = pod::app_labels(&names::app_label("ControlPlane", &self.name));
+        labels.insert(CONTROL_PLANE_LABEL.into(), self.name.clone());
+        let namespace = self.resource.namespace();
+        ObjectMeta { name: Some(name.into()), namespace, labels: Some(labels), ..Default::default() }
+    }
+
+    /// `official` starts with its registry.
+    fn image(&self, official: &str) -> String {
+        match (&self.spec.image_registry, official.split_once('/')) {
+            (Some(registry), Some((_, path))) => format!("{}/{path}", registry.trim_end_matches('/')),
+            _ => official.into(),
+        }
+    }
+}

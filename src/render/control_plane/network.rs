@@ -1,0 +1,119 @@
+//! The tenant's own ranges and DNS domain.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::Record;
+use crate::{
+    api::{matryoshka, problem::Problem},
+    render::names,
+};
+
+const SERVICES: &str = "spec.network.serviceCIDRs";
+const PODS: &str = "spec.network.podCIDRs";
+
+pub struct Network {
+    /// One or two, the primary first.
+    pub services: Vec<IpNet>,
+    pub pods: Vec<IpNet>,
+    pub domain: String,
+}
+
+impl Network {
+    /// What the spec leaves out is as it was recorded, or else the default.
+    pub fn new(spec: &matryoshka::Network, earlier: Option<&Record>) -> Result<Self, Problem> {
+        let recorded = |field: fn(&Record) -> &Vec<String>| earlier.map_or(&[][..], |record| field(record));
+        let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.service_cidrs))?;
+        let pods = ranges(PODS, &spec.pod_cidrs, recorded(|record| &record.pod_cidrs))?;
+        let longer = if pods.len() > services.len() { &pods } else { &services };
+        let families = if longer.is_empty() { vec![true] } else { longer.iter().map(is_ipv4).collect() };
+        let network = Self {
+            services: fill(SERVICES, services, &families, [("10.112.0.0/16", 12..=28), ("fd00:112::/108", 108..=124)])?,
+            // Each node gets a /24 or a /64, and there can be 65536 of those.
+            pods: fill(PODS, pods, &families, [("10.245.0.0/16", 8..=24), ("fd00:245::/56", 48..=64)])?,
+            domain: (spec.dns_domain.as_deref().or(earlier.map(|record| record.dns_domain.as_str())))
+                .unwrap_or("cluster.local")
+                .into(),
+        };
+        names::check_object_name("spec.network.dnsDomain", &network.domain)?;
+        match network
+            .services
+            .iter()
+            .zip(&network.pods)
+            .find(|(one, other)| one.contains(*other) || other.contains(*one))
+        {
+            Some((services, pods)) => Err(Problem::invalid(PODS, format!("{pods} overlaps the Services' {services}"))),
+            None => Ok(network),
+        }
+    }
+
+    /// The address at this offset in each range for Services.
+    pub fn service_addresses(&self, offset: u32) -> impl Iterator<Item = IpAddr> {
+        self.services.iter().map(move |range| match range.network() {
+            IpAddr::V4(start) => IpAddr::V4((start.to_bits() + offset).into()),
+            IpAddr::V6(start) => IpAddr::V6((start.to_bits() + u128::from(offset)).into()),
+        })
+    }
+
+    pub fn is_primary_family(&self, address: &IpAddr) -> bool {
+        is_ipv4(&self.services[0]) == address.is_ipv4()
+    }
+}
+
+pub fn texts(ranges: &[IpNet]) -> Vec<String> {
+    ranges.iter().map(IpNet::to_string).collect()
+}
+
+fn is_ipv4(range: &IpNet) -> bool {
+    range.addr().is_ipv4()
+}
+
+fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNet>, Problem> {
+    let parse = |texts: &[String]| -> Result<Vec<IpNet>, Problem> {
+        let range = |(index, text): (usize, &String)| {
+            let cure = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
+            text.parse()
+                .map(|range: IpNet| range.trunc())
+                .map_err(|_| Problem::invalid(format!("{field}[{index}]"), cure()))
+        };
+        texts.iter().enumerate().map(range).collect()
+    };
+    let (given, earlier) = (parse(given)?, parse(recorded)?);
+    match given[..] {
+        [] => Ok(earlier),
+        [first, second] if is_ipv4(&first) == is_ipv4(&second) => {
+            Err(Problem::invalid(field, "give at most one IPv4 and one IPv6 range"))
+        }
+        _ if given.starts_with(&earlier) => Ok(given),
+        _ => Err(Problem::invalid(
+            field,
+            format!("the data was made with {recorded:?}; only a second family may be added"),
+        )),
+    }
+}
+
+/// One range for each family. `rules` has the default and the lengths allowed, for IPv4 and for IPv6.
+fn fill(
+    field: &str,
+    given: Vec<IpNet>,
+    families: &[bool],
+    rules: [(&str, std::ops::RangeInclusive<u8>); 2],
+) -> Result<Vec<IpNet>, Problem> {
+    let range = |(index, wants_ipv4): (usize, &bool)| {
+        let (default, lengths) = &rules[usize::from(!wants_ipv4)];
+        let range = given.get(index).copied().or(default.parse().ok()).unwrap_or_default();
+        if is_ipv4(&range) != *wants_ipv4 {
+            return Err(Problem::invalid(
+                field,
+                "serviceCIDRs and podCIDRs must list their families in the same order",
+            ));
+        }
+        if !lengths.contains(&range.prefix_len()) {
+            let cure = format!("{range} must be from /{} to /{}", lengths.start(), lengths.end());
+            return Err(Problem::invalid(format!("{field}[{index}]"), cure));
+        }
+        Ok(range)
+    };
+    families.iter().enumerate().map(range).collect()
+}

@@ -1,0 +1,100 @@
+//! What a tenant's data was made with. It is a ConfigMap with the lifetime of the roots, so it
+//! survives a restore that drops the status, and a deletion that keeps the data.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CLUSTER_NAME_LABEL, Plan,
+    network::{self, Network},
+};
+use crate::{
+    api::{
+        matryoshka::ControlPlane,
+        problem::{Problem, Reason},
+    },
+    render::{inputs::Files, names, version::Version},
+};
+
+const KEY: &str = "record.json";
+
+/// Stored: add fields with defaults, and never rename one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub cluster_name: String,
+    #[serde(rename = "serviceCIDRs")]
+    pub service_cidrs: Vec<String>,
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<String>,
+    pub dns_domain: String,
+    pub ca_secret: String,
+    /// The prefix in an external etcd. None if etcd is managed.
+    pub external_prefix: Option<String>,
+    /// The newest API server that has been ready on this data.
+    pub version: Option<String>,
+    pub node_port: Option<i32>,
+}
+
+impl Record {
+    pub fn read(name: &str, files: &Files) -> Result<Self, Problem> {
+        serde_json::from_slice(files.get(KEY).map_or(&[], Vec::as_slice)).map_err(|error| {
+            let message =
+                format!("ConfigMap {name:?} says what the data was made with, and is damaged: {error}. Restore it");
+            Problem::new(Reason::RootLost, message)
+        })
+    }
+
+    pub(super) fn new(resource: &ControlPlane, network: &Network, earlier: Option<&Self>) -> Result<Self, Problem> {
+        let spec = &resource.spec;
+        let cluster_name = (spec.cluster_name.as_ref())
+            .or(earlier.map(|record| &record.cluster_name))
+            .or(resource.labels().get(CLUSTER_NAME_LABEL))
+            .map_or(resource.name_any(), String::clone);
+        names::check_object_name("spec.clusterName", &cluster_name)?;
+        let own_authority = spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
+        let external = spec.etcd.as_ref().and_then(|store| store.external.as_ref());
+        let record = Self {
+            ca_secret: own_authority.map_or(format!("{cluster_name}-ca"), |secret| secret.name.clone()),
+            cluster_name,
+            service_cidrs: network::texts(&network.services),
+            pod_cidrs: network::texts(&network.pods),
+            dns_domain: network.domain.clone(),
+            external_prefix: external.map(|store| store.prefix.clone().unwrap_or("/registry".into())),
+            version: earlier.and_then(|record| record.version.clone()),
+            node_port: earlier.and_then(|record| record.node_port),
+        };
+        earlier.map_or(Ok(()), |earlier| record.check_against(earlier))?;
+        Ok(record)
+    }
+
+    fn check_against(&self, earlier: &Self) -> Result<(), Problem> {
+        let fixed = |record: &Self| {
+            let store = record.external_prefix.as_ref().map(|prefix| format!("external, with the prefix {prefix}"));
+            [
+                ("spec.clusterName", record.cluster_name.clone()),
+                ("spec.network.dnsDomain", record.dns_domain.clone()),
+                ("spec.pki.caSecret", record.ca_secret.clone()),
+                ("spec.etcd", store.unwrap_or("managed".into())),
+            ]
+        };
+        match fixed(self).into_iter().zip(fixed(earlier)).find(|(now, before)| now != before) {
+            Some((_, (field, before))) => {
+                Err(Problem::invalid(field, format!("can't change: the data was made with {before:?}; change it back")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn last_ran(&self) -> Option<Version> {
+        Version::parse(self.version.as_ref()?).ok()
+    }
+}
+
+impl Plan<'_> {
+    pub fn record_object(&self) -> ConfigMap {
+        let data = Some([(KEY.into(), format!("{:#}\n", serde_json::json!(self.record)))].into());
+        ConfigMap { metadata: self.metadata(&self.parts.record), data, ..Default::default() }
+    }
+}

@@ -1,0 +1,215 @@
+//! Etcd to its certificates, Services and StatefulSet.
+
+mod stateful_set;
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Service, ServicePort, ServiceSpec},
+        policy::v1::PodDisruptionBudget,
+    },
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::{ResourceExt, core::ObjectMeta};
+
+use super::{
+    credentials::Credentials,
+    flags::Flags,
+    names::{self, Limit},
+    pod,
+    quantity::{self, GIB},
+    version::Version,
+};
+use crate::{
+    api::{
+        matryoshka::{Etcd, Storage, Usage},
+        problem::Problem,
+    },
+    pki::AltName,
+};
+
+pub const DEFAULT_VERSION: &str = "3.5.16";
+pub const CLIENT_PORT: u16 = 2379;
+const PEER_PORT: u16 = 2380;
+pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
+/// The clients' Service selects on it. It is `false` on a learner, which passes its probes but refuses requests.
+pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
+/// Only members have this name, so that a client's certificate can't join the cluster.
+const MEMBER_NAME: &str = "etcd-member";
+
+pub fn client_secret(etcd: &str) -> String {
+    format!("{etcd}-client")
+}
+
+pub fn client_url(etcd: &str) -> String {
+    format!("https://{etcd}:{CLIENT_PORT}")
+}
+
+pub fn claim_name(etcd: &str, ordinal: usize) -> String {
+    format!("data-{etcd}-{ordinal}")
+}
+
+/// Of a member's pod or volume claim.
+pub fn ordinal(name: &str) -> Option<usize> {
+    name.rsplit_once('-')?.1.parse().ok()
+}
+
+/// What a member that starts without data may do. One with data never looks.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Admission {
+    /// The first member starts a cluster.
+    Found,
+    /// This one has been added to the members, and may join.
+    Invite { guest: usize, members: Vec<usize> },
+    /// It exits, and so can neither start an empty cluster nor vote with a log that it has forgotten.
+    Closed,
+}
+
+pub struct Plan<'a> {
+    etcd: &'a Etcd,
+    pub name: String,
+    pub app: String,
+    pub version: Version,
+    pub replicas: usize,
+    pub storage: Storage,
+    pub size: u64,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(etcd: &'a Etcd) -> Result<Self, Problem> {
+        let (name, settings) = (etcd.name_any(), &etcd.spec.settings);
+        names::check_service_name(&name, Limit::StatefulSet)?;
+        let version = Version::parse(settings.version.as_deref().unwrap_or(DEFAULT_VERSION)).ok();
+        let version = version.filter(|version| version.release >= (3, 5));
+        let version = version.ok_or(Problem::invalid("spec.version", "must be a full etcd version, from 3.5.0"))?;
+        let replicas = match settings.replicas.unwrap_or(1) {
+            count @ (1 | 3 | 5) => count.unsigned_abs() as usize,
+            _ => return Err(Problem::invalid("spec.replicas", "must be 1, 3 or 5")),
+        };
+        let storage = settings.storage.clone().unwrap_or_default();
+        let size = storage.size.as_ref().map_or(Some(8 * GIB), quantity::bytes).filter(|size| *size >= GIB);
+        let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
+        let size = size.next_multiple_of(quantity::MIB);
+        Ok(Self { etcd, app: names::app_label("Etcd", &name), name, version, replicas, storage, size })
+    }
+
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub fn ignored(&self) -> Vec<String> {
+        let metadata = self.etcd.spec.settings.overlay.as_ref().and_then(|overlay| overlay.metadata.as_ref());
+        let mut ignored: Vec<String> = metadata.into_iter().flat_map(super::overlay::ignored_metadata).collect();
+        if self.storage.ephemeral && self.storage.storage_class_name.is_some() {
+            ignored.push("spec.storage.storageClassName: doesn't apply to ephemeral storage".into());
+        }
+        ignored
+    }
+
+    /// A quarter of the volume: defragmenting needs room for a second copy, and the log some more.
+    pub fn quota(&self, volume_size: u64) -> u64 {
+        let flags = Flags::new(&self.etcd.spec.settings.extra_args, &[]).unwrap_or_default();
+        let users = flags.value("quota-backend-bytes").and_then(|text| text.parse().ok());
+        users.filter(|bytes| *bytes > 0).unwrap_or((volume_size / 4).min(8 * GIB))
+    }
+
+    pub fn pod_name(&self, ordinal: usize) -> String {
+        format!("{}-{ordinal}", self.name)
+    }
+
+    /// It names no namespace and no domain, so the data can move to another of either.
+    pub fn peer_url(&self, ordinal: usize) -> String {
+        self.url_of(&self.pod_name(ordinal), PEER_PORT)
+    }
+
+    fn url_of(&self, pod: &str, port: u16) -> String {
+        format!("https://{pod}.{}:{port}", self.peers_name())
+    }
+
+    fn peers_name(&self) -> String {
+        format!("{}-peers", self.name)
+    }
+
+    fn admission_name(&self) -> String {
+        format!("{}-admission", self.name)
+    }
+
+    fn member_secret(&self) -> String {
+        format!("{}-member", self.name)
+    }
+
+    fn metadata(&self, name: String) -> ObjectMeta {
+        let (namespace, labels) = (self.etcd.namespace(), Some(pod::app_labels(&self.app)));
+        ObjectMeta { name: Some(name), namespace, labels, ..Default::default() }
+    }
+
+    pub fn credentials(&self) -> Result<Credentials, Problem> {
+        let spec = self.etcd.spec.pki.clone().unwrap_or_default();
+        let mut all = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
+        let authority = spec.ca_secret.as_ref().map_or(format!("{}-ca", self.name), |own| own.name.clone());
+        match spec.ca_secret {
+            Some(_) => all.own_authority(&authority),
+            None => all.authority(&authority, "etcd-ca"),
+        }
+        // All five, so that growing reissues nothing.
+        let members = (0..5).map(|ordinal| format!("{}.{}", self.pod_name(ordinal), self.peers_name()));
+        let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
+        let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
+        all.server(&self.member_secret(), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
+        all.client(&client_secret(&self.name), &authority, "etcd-client", None);
+        Ok(all)
+    }
+
+    pub fn services(&self) -> [Service; 2] {
+        let service = |name: String, port_name: &str, port: u16, spec: ServiceSpec| {
+            let port = ServicePort {
+                name: Some(port_name.into()),
+                port: port.into(),
+                target_port: Some(IntOrString::String(port_name.into())),
+                ..Default::default()
+            };
+            Service {
+                metadata: self.metadata(name),
+                spec: Some(ServiceSpec { ports: Some(vec![port]), ..spec }),
+                status: None,
+            }
+        };
+        let clients = ServiceSpec { selector: Some(self.serving_labels()), ..Default::default() };
+        // Members must find each other before any can be ready.
+        let peers = ServiceSpec {
+            selector: Some(pod::app_labels(&self.app)),
+            cluster_ip: Some("None".into()),
+            publish_not_ready_addresses: Some(true),
+            ..Default::default()
+        };
+        [
+            service(self.name.clone(), "client", CLIENT_PORT, clients),
+            service(self.peers_name(), "peer", PEER_PORT, peers),
+        ]
+    }
+
+    fn serving_labels(&self) -> BTreeMap<String, String> {
+        pod::app_labels(&self.app).into_iter().chain([(SERVING_LABEL.into(), "true".into())]).collect()
+    }
+
+    /// Containers read it as they start, so changing it restarts nothing. etcd refuses a list that lacks its own
+    /// name, and takes the others' names from the cluster.
+    pub fn admission(&self, admission: &Admission) -> ConfigMap {
+        let entry = |ordinal: usize, is_named: bool| {
+            let name = if is_named { self.pod_name(ordinal) } else { format!("peer.{ordinal}") };
+            format!("{name}={}", self.peer_url(ordinal))
+        };
+        let (state, members) = match admission {
+            Admission::Found => ("new", vec![entry(0, true)]),
+            Admission::Invite { guest, members } => {
+                ("existing", members.iter().map(|each| entry(*each, each == guest)).collect())
+            }
+            Admission::Closed => ("existing", vec![entry(0, false)]),
+        };
+        let data = [("ETCD_INITIAL_CLUSTER_STATE", state.into()), ("ETCD_INITIAL_CLUSTER", members.join(","))];
+        let data = Some(data.map(|(key, value)| (key.into(), value)).into());
+        ConfigMap { metadata: self.metadata(self.admission_name()), data, ..Default::default() }
+    }
+
+    pub fn disruption_budget(&self) -> PodDisruptionBudget {
+        pod::disruption_budget(self.metadata(self.name.clone()), &self.app)
+    }
+}

@@ -1,0 +1,191 @@
+//! The members' pods.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::PodSpec};
+use serde_json::json;
+
+use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY};
+use crate::{
+    api::{matryoshka::DeletionPolicy, problem::Problem},
+    render::{
+        flags::{self, Flags},
+        inputs::{Inputs, Source, SourceKind},
+        names, overlay, pod, quantity,
+        references::{self, Reference},
+        typed,
+    },
+};
+
+const METRICS_PORT: u16 = 2381;
+
+/// Changing one of these would cut a member off, or split the cluster.
+const RESERVED_FLAGS: [&str; 16] = [
+    "name",
+    "data-dir",
+    "wal-dir",
+    "config-file",
+    "force-new-cluster",
+    "listen-",
+    "advertise-",
+    "initial-advertise-",
+    "initial-cluster",
+    "discovery",
+    "cert-file",
+    "key-file",
+    "trusted-ca-file",
+    "client-cert-",
+    "peer-",
+    "auto-tls",
+];
+
+/// A StatefulSet that lacks only the checksum of what its pods read.
+pub struct Members {
+    set: StatefulSet,
+    read: Vec<Reference>,
+}
+
+impl Members {
+    pub fn sources(&self) -> BTreeSet<Source> {
+        self.read.iter().map(|reference| reference.source.clone()).collect()
+    }
+
+    pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<StatefulSet, Problem> {
+        references::seal(&mut self.set.spec.get_or_insert_default().template, &self.read, digests)?;
+        Ok(self.set)
+    }
+}
+
+impl Plan<'_> {
+    /// `count` pods, whose smallest volume has `volume_size`.
+    pub fn members(&self, count: usize, volume_size: u64) -> Result<Members, Problem> {
+        let overlay = self.etcd.spec.settings.overlay.clone().unwrap_or_default();
+        let (metadata, spec) = (overlay.metadata.unwrap_or_default(), overlay.spec.unwrap_or_default());
+        let container_overlay = spec.etcd_container.unwrap_or_default();
+        let variables = container_overlay.additional_env.iter().flatten().map(|each| each.name.as_str());
+        let mut pod = self.pod(volume_size, &variables.chain(["POD_NAME"]).collect::<Vec<_>>())?;
+        overlay::merge_container(&mut pod.containers[0], container_overlay);
+        overlay::merge_pod(&mut pod, spec.pod)?;
+        if !self.storage.ephemeral {
+            pod.volumes.get_or_insert_default().retain(|volume| volume.name != "data");
+        }
+
+        // etcd reads its certificate anew for each connection, but its CA only as it starts.
+        let mut read = references::of(&pod)?;
+        read.retain(|each| each.source.kind == SourceKind::Secret || each.source.name() != self.admission_name());
+        read[0].keys = Some(vec!["ca.crt".into()]);
+
+        names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
+        let labels = |ours| metadata.labels.clone().into_iter().flatten().chain(ours).collect();
+        let mut own_metadata = self.metadata(self.name.clone());
+        (own_metadata.labels, own_metadata.annotations) =
+            (Some(labels(pod::app_labels(&self.app))), metadata.annotations.clone());
+        let claim = json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": "data"},
+            "spec": {
+                "accessModes": ["ReadWriteOnce"],
+                "storageClassName": self.storage.storage_class_name,
+                "resources": {"requests": {"storage": quantity::text(self.size)}},
+            },
+        });
+        let policy: DeletionPolicy = self.etcd.spec.deletion_policy.unwrap_or_default();
+        let set = typed(json!({
+            "metadata": own_metadata,
+            "spec": {
+                "replicas": count,
+                "serviceName": self.peers_name(),
+                "selector": pod::app_selector(&self.app),
+                // No member is ready without a quorum, and only we can tell when one may restart.
+                "podManagementPolicy": "Parallel",
+                "updateStrategy": {"type": "OnDelete"},
+                "persistentVolumeClaimRetentionPolicy": {"whenDeleted": policy, "whenScaled": "Retain"},
+                "volumeClaimTemplates": (!self.storage.ephemeral).then_some([claim]),
+                "template": {
+                    "metadata": {
+                        "labels": labels(self.serving_labels()),
+                        "annotations": metadata.annotations,
+                        "finalizers": metadata.finalizers,
+                    },
+                    "spec": pod,
+                },
+            },
+        }));
+        Ok(Members { set, read })
+    }
+
+    fn pod(&self, volume_size: u64, variables: &[&str]) -> Result<PodSpec, Problem> {
+        let flags = self.flags(volume_size)?;
+        let arguments = flags.arguments().map(|argument| flags::escape(&argument, variables));
+        let image = self.etcd.spec.settings.image.clone().unwrap_or(format!("quay.io/coreos/etcd:{}", self.version));
+        let main = pod::restricted_container("etcd", &[]);
+        let health = |path| json!({"path": path, "port": METRICS_PORT});
+        Ok(typed(json!({
+            "automountServiceAccountToken": false,
+            // etcd takes any ETCD_* variable as a flag, and a Service named etcd would set some.
+            "enableServiceLinks": false,
+            "securityContext": pod::restricted_context(),
+            "topologySpreadConstraints": pod::spread(&self.app),
+            "volumes": [{"name": "tls", "secret": {"secretName": self.member_secret()}}, {"name": "data", "emptyDir": {}}],
+            "containers": [{
+                "name": main.name,
+                "image": image,
+                "command": (["/usr/local/bin/etcd".into()].into_iter().chain(arguments).collect::<Vec<_>>()),
+                "env": [{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+                "envFrom": [{"configMapRef": {"name": self.admission_name()}}],
+                "ports": [
+                    {"name": "client", "containerPort": CLIENT_PORT},
+                    {"name": "peer", "containerPort": PEER_PORT},
+                    {"name": "metrics", "containerPort": METRICS_PORT},
+                ],
+                // A full store still serves the reads and deletes that free it.
+                "readinessProbe": {"httpGet": health("/health?exclude=NOSPACE"), "periodSeconds": 1, "timeoutSeconds": 5},
+                // Restarting doesn't mend a lost quorum, and mustn't cut a defragmentation or a long start short.
+                "livenessProbe": {
+                    "httpGet": health("/health?exclude=NOSPACE&exclude=CORRUPT&serializable=true"),
+                    "initialDelaySeconds": 120,
+                    "timeoutSeconds": 10,
+                    "failureThreshold": 18,
+                },
+                "volumeMounts": [{"name": "tls", "mountPath": TLS_DIRECTORY}, {"name": "data", "mountPath": "/var/lib/etcd"}],
+                "resources": pod::requests("50m", "64Mi"),
+                "securityContext": main.security_context,
+                "terminationMessagePolicy": main.termination_message_policy,
+            }],
+        })))
+    }
+
+    fn flags(&self, volume_size: u64) -> Result<Flags, Problem> {
+        let mut flags = Flags::new(&self.etcd.spec.settings.extra_args, &[])?;
+        if let Some(start) = RESERVED_FLAGS.iter().find(|start| flags.user_sets_any(|name| name.starts_with(*start))) {
+            let cure = format!("flags that start with --{start} keep the cluster together, and are ours; remove it");
+            return Err(Problem::invalid("spec.extraArgs", cure));
+        }
+        flags.set("name", "$(POD_NAME)");
+        flags.set("data-dir", "/var/lib/etcd/data");
+        // Go listens on both families for this address.
+        flags.set("listen-client-urls", format!("https://0.0.0.0:{CLIENT_PORT}"));
+        flags.set("listen-peer-urls", format!("https://0.0.0.0:{PEER_PORT}"));
+        flags.set("listen-metrics-urls", format!("http://0.0.0.0:{METRICS_PORT}"));
+        flags.set("advertise-client-urls", self.url_of("$(POD_NAME)", CLIENT_PORT));
+        flags.set("initial-advertise-peer-urls", self.url_of("$(POD_NAME)", PEER_PORT));
+        for side in ["", "peer-"] {
+            flags.set(&format!("{side}client-cert-auth"), true);
+            for (flag, key) in [("cert-file", "tls.crt"), ("key-file", "tls.key"), ("trusted-ca-file", "ca.crt")] {
+                flags.set(&format!("{side}{flag}"), format!("{TLS_DIRECTORY}/{key}"));
+            }
+        }
+        // A peer is known by its certificate's name. DNS lags behind a pod's new address.
+        flags.set("peer-cert-allowed-cn", MEMBER_NAME);
+        let stage = if self.version.release >= (3, 6) { "" } else { "experimental-" };
+        flags.set(&format!("{stage}peer-skip-client-san-verification"), true);
+        flags.set(&format!("{stage}watch-progress-notify-interval"), "5s");
+        flags.set("quota-backend-bytes", self.quota(volume_size));
+        // Longer than the API server's own five minutes, which it leaves in charge.
+        flags.set("auto-compaction-mode", "periodic");
+        flags.set("auto-compaction-retention", "30m");
+        flags.set("snapshot-count", 10_000);
+        Ok(flags)
+    }
+}

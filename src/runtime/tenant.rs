@@ -1,0 +1,91 @@
+//! A client for a tenant's API server, which we trust with neither our time nor our memory.
+
+use std::{net::SocketAddr, time::Duration};
+
+use http::{
+    Method, Request,
+    header::{ACCEPT, CONTENT_TYPE},
+};
+use http_body_util::{BodyExt, Limited};
+use k8s_openapi::ByteString;
+use kube::{Client, Config};
+use serde_json::{Value, json};
+
+use super::describe;
+use crate::pki::ClientIdentity;
+
+const DEADLINE: Duration = Duration::from_secs(5);
+const LARGEST_ANSWER: usize = 4 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NoAnswer(String),
+    #[error("{}", .status["message"].as_str().unwrap_or("refused"))]
+    Refused { code: u16, status: Value },
+}
+
+impl Error {
+    pub fn is(&self, wanted: u16) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    fn no_answer(error: impl std::error::Error) -> Self {
+        Self::NoAnswer(describe(&error))
+    }
+}
+
+/// It lives for one pass, and so always has the newest certificate.
+pub struct Tenant(Client);
+
+impl Tenant {
+    /// Dials the address, and verifies the server's certificate for the name.
+    pub fn new(address: SocketAddr, name: &str, identity: &ClientIdentity) -> Result<Self, Error> {
+        let mut config = Config::new(format!("https://{address}").parse().map_err(Error::no_answer)?);
+        let user = json!({
+            "client-certificate-data": ByteString(identity.certificate.clone()),
+            "client-key-data": ByteString(identity.key.clone()),
+        });
+        config.auth_info = serde_json::from_value(user).map_err(Error::no_answer)?;
+        config.root_cert = Some(identity.authorities());
+        (config.tls_server_name, config.default_retry) = (Some(name.into()), false);
+        Client::try_from(config).map(Self).map_err(Error::no_answer)
+    }
+
+    /// None if it doesn't exist.
+    pub async fn get(&self, path: &str) -> Result<Option<Value>, Error> {
+        match self.send(Request::get(path), None).await {
+            Err(error) if error.is(404) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    /// A list as the rows that kubectl prints, which are far smaller than its objects.
+    pub async fn table(&self, path: &str) -> Result<Value, Error> {
+        self.send(Request::get(path).header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io"), None).await
+    }
+
+    pub async fn apply(&self, path: &str, object: &Value, force: bool) -> Result<(), Error> {
+        let request = Request::patch(format!("{path}?fieldManager=matryoshka&force={force}"));
+        self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await.map(drop)
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<(), Error> {
+        self.send(Request::builder().method(Method::DELETE).uri(path), None).await.map(drop)
+    }
+
+    async fn send(&self, request: http::request::Builder, body: Option<&Value>) -> Result<Value, Error> {
+        let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes().into());
+        let exchange = async {
+            let response = self.0.send(request.map_err(Error::no_answer)?).await.map_err(Error::no_answer)?;
+            let (head, body) = response.into_parts();
+            let body = Limited::new(body, LARGEST_ANSWER).collect().await.map_err(|error| Error::no_answer(&*error))?;
+            let answer = serde_json::from_slice::<Value>(&body.to_bytes()).ok().filter(Value::is_object);
+            match answer {
+                Some(answer) if head.status.is_success() => Ok(answer),
+                status => Err(Error::Refused { code: head.status.as_u16(), status: status.unwrap_or_default() }),
+            }
+        };
+        tokio::time::timeout(DEADLINE, exchange).await.unwrap_or(Err(Error::NoAnswer("no answer in 5 s".into())))
+    }
+}

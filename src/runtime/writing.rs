@@ -1,0 +1,235 @@
+//! All that a controller may write to the host, for one resource, inside that resource's namespace.
+
+use std::sync::Arc;
+
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    core::ObjectMeta,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{Cache, Claim, Halt, Lifetime, Pass, Summary, pass::Built, report::shorten, sources};
+use crate::{
+    api::problem::{Problem, Reason},
+    render::{
+        inputs::SourceKind,
+        names::{self, Limit},
+        without_nulls,
+    },
+};
+
+/// No object has this version, so a write that names it can create but not overwrite.
+const IF_ABSENT: &str = "1";
+
+/// On a child that is suspended because its owner is, and not by a person.
+pub const INHERITED_SUSPENSION: &str = "matryoshka.onmetal.de/suspended-by-owner";
+
+impl Pass {
+    pub fn owns(&self, claim: &Claim) -> bool {
+        claim.is_held_by(&self.owner)
+    }
+
+    pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Claim>) -> Result<(), Problem> {
+        let Some(claim) = claim.filter(|claim| !self.owns(claim)) else { return Ok(()) };
+        let message = format!("{kind} {name:?} belongs to {}; choose another name, or delete it", claim.holder());
+        Err(Problem::new(Reason::NotOwned, message))
+    }
+
+    /// Makes `desired` so, given what this pass read under its name. None if it already was.
+    pub async fn apply<K: Resource<DynamicType = ()> + Serialize>(
+        &mut self,
+        desired: &K,
+        existing: Option<&Claim>,
+        lifetime: Lifetime,
+    ) -> Result<Option<DynamicObject>, Halt> {
+        let (resource, name) = (ApiResource::erase::<K>(&()), desired.name_any());
+        self.check_owned(&resource.kind, &name, existing)?;
+        let mut object = without_nulls(json!(desired));
+        self.owner.stamp(&mut object, lifetime);
+        if existing.is_some_and(|claim| claim.is_current(&object)) {
+            return Ok(None);
+        }
+        let manager = self.owner.field_manager();
+        let request = if existing.is_none() && lifetime == Lifetime::Outlives {
+            let options = PostParams { field_manager: Some(manager), dry_run: false };
+            self.requests(&resource).create(&options, object.to_string().into())
+        } else {
+            let version = existing.and_then(|claim| claim.resource_version.as_deref());
+            object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
+            self.requests(&resource).patch(&name, &PatchParams::apply(&manager).force(), &Patch::Apply(object))
+        };
+        let verb = if existing.is_some() { "update" } else { "create" };
+        let written = self.change(verb, &resource.kind, &name, request).await?;
+        match existing {
+            Some(_) => self.event("Normal", "Updated", &format!("Updated {} {name:?}", resource.kind)).await,
+            None => tracing::info!("Created {} {name:?}", resource.kind),
+        }
+        Ok(Some(written))
+    }
+
+    /// [`Self::apply`] for a cached kind. Returns the object as it now is.
+    pub async fn ensure<K: Resource<DynamicType = ()> + Serialize, T: Summary + AsRef<Claim>>(
+        &mut self,
+        cache: &Cache<T>,
+        desired: &K,
+        lifetime: Lifetime,
+    ) -> Result<Arc<T>, Halt> {
+        let existing = self.get(cache, &desired.name_any()).await?;
+        let written = self.apply(desired, existing.as_deref().map(T::as_ref), lifetime).await?;
+        written.map(|object| cache.written(object)).or(existing).ok_or(Halt::Outdated)
+    }
+
+    /// Deletes an object of ours that is no longer wanted, if it is there.
+    pub async fn prune<T: Summary + AsRef<Claim>>(&mut self, cache: &Cache<T>, name: &str) -> Result<(), Halt> {
+        let Some(existing) = self.cached(cache, name) else { return Ok(()) };
+        match (*existing).as_ref() {
+            claim if self.owns(claim) && !claim.is_terminating => {
+                self.delete(cache, name, &claim.uid, DeleteParams::default(), "it is no longer wanted").await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Deletes the very object that was read, and no successor of its name.
+    pub async fn delete<T: Summary>(
+        &mut self,
+        cache: &Cache<T>,
+        name: &str,
+        uid: &str,
+        options: DeleteParams,
+        why: &str,
+    ) -> Result<(), Halt> {
+        let options = options.preconditions(Preconditions { uid: Some(uid.into()), resource_version: None });
+        let request = self.requests(&cache.resource).delete(name, &options);
+        cache.written(self.change("delete", &cache.resource.kind, name, request).await?);
+        self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, as {why}", cache.resource.kind)).await;
+        Ok(())
+    }
+
+    /// Changes single fields of an object that another controller makes.
+    pub async fn patch<T: Summary>(&mut self, cache: &Cache<T>, name: &str, fields: Value) -> Result<(), Halt> {
+        let options = PatchParams { field_manager: Some("matryoshka".into()), ..Default::default() };
+        let request = self.requests(&cache.resource).patch(name, &options, &Patch::Merge(fields));
+        cache.written(self.change("patch", &cache.resource.kind, name, request).await?);
+        Ok(())
+    }
+
+    /// Makes a child as suspended as this resource: the one change that a suspended resource makes.
+    pub async fn hand_down_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> Result<(), Halt> {
+        let is_suspended = std::mem::take(&mut self.is_suspended);
+        let (mark, field) = (is_suspended.then_some("true"), is_suspended.then_some(true));
+        let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: mark}}, "spec": {"suspend": field}});
+        let result = self.patch(cache, name, fields).await;
+        self.is_suspended = is_suspended;
+        result
+    }
+
+    /// Call before any change that doesn't go to the host.
+    pub fn check_active(&self, change: &str) -> Result<(), Problem> {
+        match self.is_suspended {
+            true => Err(Problem::new(Reason::Suspended, format!("spec.suspend keeps us from doing this: {change}"))),
+            false => Ok(()),
+        }
+    }
+
+    /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.
+    pub async fn prune_secret(&mut self, name: &str) -> Result<(), Halt> {
+        names::check_object_name("status.secretName", name)?;
+        let claim = self.secret(name).await?.map(|secret| Claim::new(&secret.metadata));
+        let Some(claim) = claim.filter(|claim| claim.is_collected && self.owns(claim)) else { return Ok(()) };
+        let unchanged = Preconditions { resource_version: claim.resource_version, uid: None };
+        let request = self.requests(&sources::resource(SourceKind::Secret));
+        let request = request.delete(name, &DeleteParams::default().preconditions(unchanged));
+        self.change::<Value>("delete", "Secret", name, request).await?;
+        self.event("Normal", "Deleted", &format!("Deleted Secret {name:?}, which the spec no longer names")).await;
+        Ok(())
+    }
+
+    /// Records a fact on the resource itself, where a restore that drops the status keeps it.
+    pub async fn annotate(&mut self, key: &str, value: &str) -> Result<(), Halt> {
+        let (kind, name) = (self.owner.reference.kind.clone(), self.owner.reference.name.clone());
+        let patch = json!({"metadata": {"resourceVersion": self.resource_version, "annotations": {key: value}}});
+        let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
+        let request = self.requests(&self.resources.resource).patch(&name, &options, &Patch::Merge(patch));
+        let written: DynamicObject = self.change("annotate", &kind, &name, request).await?;
+        self.resource_version = written.resource_version();
+        self.resources.written(written);
+        Ok(())
+    }
+
+    pub(super) async fn write_status(&mut self, status: Value) -> Result<(), Halt> {
+        // The scale subresource refuses a null.
+        let status = without_nulls(status);
+        let (owner, resource) = (&self.owner.reference, &self.resources.resource);
+        let metadata = json!({"name": owner.name, "resourceVersion": self.resource_version});
+        let object =
+            json!({"apiVersion": owner.api_version, "kind": owner.kind, "metadata": metadata, "status": status});
+        let options = PostParams { field_manager: Some(self.owner.field_manager()), dry_run: false };
+        let request =
+            self.requests(resource).replace_subresource("status", &owner.name, &options, object.to_string().into());
+        self.has_written = true;
+        self.runtime.metrics.wrote(&owner.kind, "status");
+        match self.send(request).await {
+            Ok(written) => drop(self.resources.written(written)),
+            Err(kube::Error::Api(status)) if status.code == 404 => return Err(Halt::Outdated),
+            Err(error) => return Err(Halt::of_request("write", "the status", error)),
+        }
+        Ok(())
+    }
+
+    /// Logs the message and records it as an Event. Losing an Event fails no pass.
+    pub async fn event(&self, severity: &str, reason: &str, message: &str) {
+        tracing::info!(reason, "{message}");
+        let (owner, now) = (&self.owner.reference, Some(Time(Timestamp::now())));
+        let event = Event {
+            metadata: ObjectMeta {
+                generate_name: Some(format!("{}-", names::fit(&owner.name, Limit::Label))),
+                ..Default::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some(owner.api_version.clone()),
+                kind: Some(owner.kind.clone()),
+                namespace: Some(self.owner.namespace.clone()),
+                name: Some(owner.name.clone()),
+                uid: Some(owner.uid.clone()),
+                ..Default::default()
+            },
+            type_: Some(severity.into()),
+            reason: Some(reason.into()),
+            message: Some(shorten(message)),
+            source: Some(EventSource { component: Some("matryoshka".into()), host: None }),
+            reporting_component: Some("matryoshka".into()),
+            reporting_instance: Some(self.runtime.identity.clone()),
+            count: Some(1),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            ..Default::default()
+        };
+        self.runtime.metrics.wrote("Event", "create");
+        let events = Api::namespaced(self.runtime.client.clone(), &self.owner.namespace);
+        if let Err(error) = events.create(&PostParams::default(), &event).await {
+            tracing::debug!(%error, "couldn't record an event");
+        }
+    }
+
+    async fn change<T: DeserializeOwned>(
+        &mut self,
+        verb: &'static str,
+        kind: &str,
+        name: &str,
+        request: Built,
+    ) -> Result<T, Halt> {
+        let object = format!("{kind} {name:?}");
+        self.check_active(&format!("{verb} {object}"))?;
+        self.has_written = true;
+        self.runtime.metrics.wrote(kind, verb);
+        self.send(request).await.map_err(|error| Halt::of_request(verb, &object, error))
+    }
+}
