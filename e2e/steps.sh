@@ -116,7 +116,7 @@ restricted_pod() {
     apiVersion: "v1", kind: "Pod", metadata: {name: $name},
     spec: {
       restartPolicy: "Never", terminationGracePeriodSeconds: 1, volumes: [$volume + {name: "volume"}],
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: "RuntimeDefault"}},
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: "RuntimeDefault"}},
       containers: [{
         name: $name, image: $image, command: split("\u0000")[:-1], volumeMounts: [{name: "volume", mountPath: "/volume"}],
         securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: ["ALL"]}}}]}}' | host create -f - >/dev/null

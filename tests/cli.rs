@@ -56,6 +56,33 @@ fn the_example_renders_and_renders_the_same_from_its_own_secrets() {
 }
 
 #[test]
+fn a_control_plane_is_expanded_all_the_way_down() {
+    let first = items("render -f examples", "");
+    let count = |kind| first.iter().filter(|object| object["kind"] == kind).count();
+    assert_eq!(
+        ["Etcd", "StatefulSet", "KubeAPIServer", "Deployment", "PodDisruptionBudget"].map(count),
+        [2, 2, 2, 6, 4]
+    );
+    assert!(
+        first
+            .iter()
+            .any(|object| object["metadata"]["name"] == "demo-kubeconfig" && object["data"]["value"].is_string())
+    );
+    let earlier = json!({"apiVersion": "v1", "kind": "List", "items": first});
+    assert_eq!(items("render -f examples -f -", &earlier.to_string()), first);
+}
+
+#[test]
+fn a_dry_run_prints_a_manifest_that_renders() {
+    let manifest = run("create a --dry-run -n team --expose nodeport --host fd00::1 --ephemeral", "").unwrap();
+    let service = &items("render -f -", &manifest)[0];
+    assert_eq!((&service["metadata"]["namespace"], &service["spec"]["type"]), (&json!("team"), &json!("NodePort")));
+    let plain: Value = serde_json::from_str(&run("create a --dry-run -o json", "").unwrap()).unwrap();
+    assert_eq!(plain["spec"], json!({"version": "1.34.3"}));
+    assert!(run("create a --dry-run --version 1.29.4", "").unwrap_err().contains("must be 1.30 or later"));
+}
+
+#[test]
 fn a_kubeconfig_embeds_its_secrets_as_text() {
     let user = "tokenSecret: {name: s}, username: 'yes', passwordSecret: {name: s}, as: 'a: b', asGroups: [g]";
     let input = secret(r#"token: "\ufeffabc\r\n", password: " p#: \n""#) + &kubeconfig("https://[fd00::1]:6443", user);

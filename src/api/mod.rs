@@ -12,16 +12,19 @@ use kube::CustomResourceExt;
 
 pub const GROUP: &str = "matryoshka.onmetal.de";
 
-pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![
-        with_service_name(matryoshka::ControlPlane::crd(), 47),
-        with_service_name(matryoshka::Etcd::crd(), 52),
-        with_optional_spec(matryoshka::KubeAPIServer::crd()),
-        with_optional_spec(matryoshka::KubeControllerManager::crd()),
-        with_optional_spec(matryoshka::KubeScheduler::crd()),
-        with_optional_spec(matryoshka::Kubeconfig::crd()),
-        matryoshka::KubeCertificate::crd(),
-    ]
+/// Each kind's name and CRD. Building the largest takes a while, so callers build only those that they need.
+pub const KINDS: [(&str, fn() -> CustomResourceDefinition); 7] = [
+    ("ControlPlane", || with_service_name(matryoshka::ControlPlane::crd(), 47)),
+    ("Etcd", || with_service_name(matryoshka::Etcd::crd(), 52)),
+    ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),
+    ("KubeControllerManager", || with_optional_spec(matryoshka::KubeControllerManager::crd())),
+    ("KubeScheduler", || with_optional_spec(matryoshka::KubeScheduler::crd())),
+    ("Kubeconfig", || with_optional_spec(matryoshka::Kubeconfig::crd())),
+    ("KubeCertificate", matryoshka::KubeCertificate::crd),
+];
+
+pub fn kind_names() -> [&'static str; KINDS.len()] {
+    KINDS.map(|(name, _)| name)
 }
 
 /// onmetal's CRDs admit a resource without a spec, so ours do, and its status says what is missing.

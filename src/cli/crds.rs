@@ -1,8 +1,10 @@
 //! `matryoshka crds`.
 
+use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::Output;
+use crate::api::{KINDS, kind_names};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -14,17 +16,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let all = crate::api::crds();
     let find = |wanted: &String| {
-        let mut names = all.iter().map(|crd| &crd.spec.names);
-        let known: Vec<&str> = names.clone().map(|each| each.kind.as_str()).collect();
-        let index = names.position(|each| each.kind.eq_ignore_ascii_case(wanted) || each.plural == *wanted);
-        index
-            .map(|index| json!(all[index]))
-            .ok_or_else(|| anyhow::anyhow!("no kind {wanted:?}; choose from {}", known.join(", ")))
+        let singular = wanted.strip_suffix('s').unwrap_or(wanted);
+        let found = KINDS.iter().find(|(name, _)| name.eq_ignore_ascii_case(singular));
+        found
+            .map(|(_, crd)| json!(crd()))
+            .with_context(|| format!("no kind {wanted:?}; choose from {}", kind_names().join(", ")))
     };
     let chosen: Vec<Value> = match arguments.kinds.as_slice() {
-        [] => all.iter().map(|crd| json!(crd)).collect(),
+        [] => KINDS.iter().map(|(_, crd)| json!(crd())).collect(),
         kinds => kinds.iter().map(find).collect::<Result<_, _>>()?,
     };
     arguments.output.print(&chosen)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::{HeaderValue, header::CONTENT_TYPE};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -168,12 +169,17 @@ impl Pass {
         // The scale subresource refuses a null.
         let status = without_nulls(status);
         let (owner, resource) = (&self.owner.reference, &self.resources.resource);
-        let metadata = json!({"name": owner.name, "resourceVersion": self.resource_version});
-        let object =
-            json!({"apiVersion": owner.api_version, "kind": owner.kind, "metadata": metadata, "status": status});
-        let options = PostParams { field_manager: Some(self.owner.field_manager()), dry_run: false };
-        let request =
-            self.requests(resource).replace_subresource("status", &owner.name, &options, object.to_string().into());
+        // A JSON patch. A replacement without the metadata would take its fields away from their managers.
+        let steps = json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": self.resource_version},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
+        let request = self.requests(resource).patch_subresource("status", &owner.name, &options, &Patch::Merge(steps));
+        let request = request.map(|mut request| {
+            request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json-patch+json"));
+            request
+        });
         self.has_written = true;
         self.runtime.metrics.wrote(&owner.kind, "status");
         match self.send(request).await {

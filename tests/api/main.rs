@@ -1,7 +1,10 @@
 //! The operator against a real API server. Run with `make api`.
 
 mod certificates;
+mod commands;
 mod components;
+mod control_planes;
+mod etcds;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod kubeconfigs;

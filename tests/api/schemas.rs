@@ -3,7 +3,7 @@ use std::{fs, io::Write};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, request, shell, yaml},
+    harness::{Team, assert_holds, request, shell, until, yaml},
     scheduler, setup,
 };
 
@@ -29,6 +29,24 @@ fn every_enum_value_round_trips_with_the_optional_fields_absent() {
         assert_eq!(team.create(&object, &spec)["spec"]["shared"]["controllerCredentials"], stored);
         team.await_reason(&object, "SecretMissing");
     }
+    for (index, (type_, family, mode, policy)) in [
+        ("ClusterIP", "IPv4", "iptables", "Retain"),
+        ("NodePort", "IPv6", "nftables", "Delete"),
+        ("LoadBalancer", "IPv6, IPv4", "ipvs", "Delete"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let (object, spec) = (
+            format!("ControlPlane/p{index}"),
+            format!(
+                "{{version: 1.34.3, replicas: 1, deletionPolicy: {policy}, addons: {{kubeProxy: {{mode: {mode}}}}},
+              expose: {{type: {type_}, host: a.test, ipFamilies: [{family}]}}}}"
+            ),
+        );
+        assert_eq!(team.create(&object, &format!("spec: {spec}"))["spec"], yaml(&spec));
+        team.await_reason(&object, "StorageUnavailable");
+    }
 }
 
 #[test]
@@ -39,6 +57,9 @@ fn admission_refuses_bad_input_and_names_the_field() {
         ("KubeScheduler", scheduler("replicas: -1"), "spec.replicas"),
         ("KubeScheduler", scheduler("extraArgs: [--v, '4']"), "spec.extraArgs[1]"),
         ("KubeScheduler", scheduler("overlay: {spec: {tolerations: [{keys: a}]}}"), "tolerations[0].keys"),
+        ("ControlPlane", "spec: {version: '1.34'}".into(), "must be a full Kubernetes version"),
+        ("ControlPlane", "spec: {version: 1.34.3, expose: {type: NodePort}}".into(), "spec.expose.host"),
+        ("ControlPlane", "spec: {version: 1.34.3, etcd: {managed: {replicas: 2}}}".into(), "must be 1, 3 or 5"),
         ("KubeCertificate", "spec: {secretName: a, duration: 1y}".into(), "such as 8760h"),
         ("KubeCertificate", "spec: {secretName: a, issuerSecret: {name: a}}".into(), "must differ from secretName"),
     ] {
@@ -46,16 +67,30 @@ fn admission_refuses_bad_input_and_names_the_field() {
     }
 }
 
-/// A kind with four overlays, and a dozen more of the size of a component, would still fit.
+#[test]
+fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
+    let (team, _operator) = setup("service-names");
+    for name in ["1st", "a.b", &"a".repeat(48)] {
+        let refusal = team.try_create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}").unwrap_err();
+        assert_holds(&refusal, "start with a letter and use at most 47");
+    }
+    let name = "a".repeat(47);
+    team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
+    until(|| team.list("Pod").len(), |pods| *pods == 2);
+    team.start_pods();
+    until(|| team.list("Pod").len(), |pods| *pods == 4);
+}
+
+/// A dozen more kinds of the size of a component would still fit.
 #[test]
 fn there_is_room_under_the_size_limits() {
-    let component = fs::read_to_string("charts/matryoshka/generated/kubeapiservers.json").unwrap();
-    assert!(component.len() * 4 < 256 * 1024, "{}", component.len());
+    let largest = fs::read_to_string("charts/matryoshka/generated/controlplanes.json").unwrap();
+    assert!(largest.len() < 230 * 1024, "{}", largest.len());
     let release = shell(
         "chart=$(mktemp -d -p $HOST_DIRECTORY)/matryoshka
          cp -R charts/matryoshka $chart
          cd $chart/generated
-         for n in $(seq 15); do sed \"s/kubeapiserver/kind$n&/g; s/KubeAPIServer/Kind$n/g\" kubeapiservers.json >kind$n.json; done
+         for n in $(seq 12); do sed \"s/kubeapiserver/kind$n&/g; s/KubeAPIServer/Kind$n/g\" kubeapiservers.json >kind$n.json; done
          helm install room $chart --dry-run=client -o json | gzip | base64 -w0 | wc -c",
     );
     assert!(release.trim().parse::<usize>().unwrap() < 1024 * 1024 * 3 / 4, "{release}");

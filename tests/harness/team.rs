@@ -1,5 +1,7 @@
 //! A namespace of a test's own. Objects are named `Kind/name`, and written as YAML.
 
+use std::process::Command;
+
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
@@ -85,6 +87,14 @@ impl Team {
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
         shell(&format!("kubectl --namespace {} {arguments}", self.namespace))
+    }
+
+    /// Our command line. The error has both of its streams.
+    pub fn matryoshka(&self, arguments: &str) -> Result<String, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_matryoshka"));
+        let output = command.args(["-n", &self.namespace]).args(arguments.split(' ')).output().unwrap();
+        let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        if output.status.success() { Ok(out) } else { Err(out + &errors) }
     }
 
     /// One key of a Secret, or nothing.

@@ -29,7 +29,7 @@ rules:
   verbs: [create, patch, delete]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
-  verbs: [update]
+  verbs: [patch]
 # Hosts that enforce the permissions of owner references ask for this, and for delete on what is owned.
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/finalizers") }}

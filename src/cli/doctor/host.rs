@@ -42,7 +42,7 @@ async fn kinds(host: &Host) -> anyhow::Result<Finding> {
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         answer => answer?.resources,
     };
-    let mut missing: Vec<String> = crate::api::crds().into_iter().map(|crd| crd.spec.names.kind).collect();
+    let mut missing = Vec::from(crate::api::kind_names());
     missing.retain(|kind| !served.iter().any(|resource| resource.kind == *kind));
     Ok(match missing.is_empty() {
         true => Finding::good("all are installed"),

@@ -96,7 +96,7 @@ struct World {
 impl World {
     /// Validates the input, keeps its Secrets and ConfigMaps, and returns its resources.
     fn admit(&mut self, documents: Vec<Document>, namespace: Option<&str>) -> anyhow::Result<Vec<Document>> {
-        let schemas = schemas();
+        let schemas = schemas(&documents);
         let mut resources = Vec::new();
         for mut document in documents {
             let (api_version, kind) = (document.text("/apiVersion"), document.text("/kind"));
@@ -104,9 +104,7 @@ impl World {
             let Some((wanted, schema)) =
                 schemas.get(kind).filter(|(wanted, _)| is_ours || wanted != "v1" || api_version == "v1")
             else {
-                let kinds: Vec<&str> =
-                    schemas.iter().filter(|(_, (version, _))| version != "v1").map(|(kind, _)| kind.as_str()).collect();
-                ensure!(!is_ours, "{document}: kind: must be one of {}", kinds.join(", "));
+                ensure!(!is_ours, "{document}: kind: must be one of {}", api::kind_names().join(", "));
                 continue;
             };
             ensure!(api_version == wanted, "{document}: apiVersion: must be {wanted}");
@@ -215,13 +213,15 @@ fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Problem> {
     serde_path_to_error::deserialize(object).map_err(|error| Problem::invalid(error.path(), error.inner()))
 }
 
-/// The API version and schema of each kind that we read.
-fn schemas() -> BTreeMap<String, (String, Value)> {
+/// The API version and schema of each kind that we read of these documents.
+fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
     fn of<T: JsonSchema>() -> Value {
         let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
         settings.into_generator().into_root_schema_for::<T>().into()
     }
-    let ours = api::crds().into_iter().map(|crd| {
+    let present = api::KINDS.iter().filter(|(name, _)| documents.iter().any(|each| each.text("/kind") == *name));
+    let ours = present.map(|(_, build)| {
+        let crd = build();
         let version = &crd.spec.versions[0];
         let mut schema = json!(version.schema)["openAPIV3Schema"].take();
         let fields = &mut schema["properties"];

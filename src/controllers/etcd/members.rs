@@ -118,7 +118,7 @@ impl Etcds {
                 if let Err(error) = call(plan, survey, cluster, step).await? {
                     return Err(Problem::new(reason, format!("{doing}: {}", describe(&error))).into());
                 }
-                pass.event("Normal", &format!("{reason:?}"), &doing).await;
+                pass.event("Normal", &format!("{reason:?}"), &format!("Done: {doing}")).await;
                 report.look_again_within(Duration::ZERO);
             }
         }

@@ -92,7 +92,9 @@ impl Etcds {
             ),
             Some(_) if is_late => pass.last_warning(&claim.uid).await?,
             Some(_) => {
-                return Err(Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into());
+                return Err(
+                    Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()
+                );
             }
         };
         let Some(cause) = cause else { return Ok(()) };

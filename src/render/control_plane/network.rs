@@ -81,7 +81,7 @@ fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNe
     };
     let (given, earlier) = (parse(given)?, parse(recorded)?);
     match given[..] {
-        [] => Ok(earlier),
+        _ if earlier.starts_with(&given) => Ok(earlier),
         [first, second] if is_ipv4(&first) == is_ipv4(&second) => {
             Err(Problem::invalid(field, "give at most one IPv4 and one IPv6 range"))
         }

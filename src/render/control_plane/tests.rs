@@ -1,1 +1,150 @@
+use std::collections::BTreeMap;
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    pki,
+    render::{
+        credentials::{Found, Made},
+        inputs::secret_files,
+    },
+    testing::{seeded, yaml},
+};
+
+fn resource(spec: &str) -> ControlPlane {
+    yaml(&format!("{{metadata: {{name: a, namespace: team}}, spec: {{version: 1.34.3, {spec}}}}}"))
+}
+
+fn assigned() -> Assigned {
+    let cluster_ips = vec!["10.96.0.7".parse().unwrap(), "fd00:96::7".parse().unwrap()];
+    Assigned { cluster_ips, node_port: Some(30_001), load_balancer: Vec::new() }
+}
+
+#[test]
+fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
+    let six = "network: {serviceCIDRs: ['fd00:112::/108']}";
+    for (spec, url, advertised) in [
+        ("".into(), "https://a.team.svc:6443", "10.96.0.7:6443"),
+        (six.into(), "https://a.team.svc:6443", "[fd00:96::7]:6443"),
+        ("expose: {host: API.test, port: 443}".into(), "https://api.test:443", "10.96.0.7:443"),
+        ("expose: {type: NodePort, host: 192.0.2.7}".into(), "https://192.0.2.7:30001", "192.0.2.7:30001"),
+        ("expose: {type: NodePort, host: 127.0.0.1}".into(), "https://127.0.0.1:30001", "10.96.0.7:6443"),
+        ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "10.96.0.7:6443"),
+        (format!("{six}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
+        ("expose: {host: a.test, advertiseAddress: 192.0.2.9}".to_string(), "https://a.test:6443", "192.0.2.9:6443"),
+    ] {
+        let resource = resource(&spec);
+        let endpoint = Plan::new(&resource, None).unwrap().endpoint(&assigned()).unwrap();
+        assert_eq!((endpoint.url().as_str(), endpoint.advertised.unwrap().to_string().as_str()), (url, advertised));
+    }
+}
+
+#[test]
+fn bad_input_is_named_as_the_user_wrote_it() {
+    for (spec, start) in [
+        ("network: {serviceCIDRs: [10.0.0.0]}", "spec.network.serviceCIDRs[0]: "),
+        ("network: {serviceCIDRs: [10.0.0.0/30]}", "spec.network.serviceCIDRs[0]: 10.0.0.0/30 must be from /12"),
+        ("network: {podCIDRs: [10.0.0.0/16, 10.1.0.0/16]}", "spec.network.podCIDRs: give at most one"),
+        ("network: {podCIDRs: [10.112.0.0/12]}", "spec.network.podCIDRs: 10.112.0.0/12 overlaps"),
+        ("network: {serviceCIDRs: [10.0.0.0/16], podCIDRs: ['fd00::/56']}", "spec.network.podCIDRs: serviceCIDRs and"),
+        ("network: {dnsDomain: 'a { b'}", "spec.network.dnsDomain: "),
+        ("expose: {type: NodePort}", "spec.expose.host: is required"),
+        ("expose: {host: 'https://a.test'}", "spec.expose.host: "),
+        ("expose: {advertiseAddress: 169.254.0.1}", "spec.expose.advertiseAddress: "),
+        ("etcd: {managed: {replicas: 2}}", "spec.etcd.managed.replicas: "),
+        ("etcd: {managed: {storage: {size: 8G0}}}", "spec.etcd.managed.storage.size: "),
+        ("scheduler: {extraArgs: [v]}", "spec.scheduler.extraArgs"),
+        ("addons: {kubeProxy: {extraArgs: [v]}}", "spec.addons.kubeProxy.extraArgs"),
+        ("pki: {leafDuration: 1m}", "spec.pki.leafDuration: "),
+    ] {
+        let resource = resource(spec);
+        let planned = Plan::new(&resource, None).and_then(|plan| plan.credentials(&plan.endpoint(&assigned())?));
+        let message = planned.unwrap_err().message;
+        assert!(message.starts_with(start), "{spec}: {message}");
+    }
+}
+
+#[test]
+fn the_registry_reaches_every_image() {
+    let resource = resource("imageRegistry: mirror.example/k8s/");
+    let plan = Plan::new(&resource, None).unwrap();
+    let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_release());
+    let inside = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
+    let all = json!([
+        plan.etcd(),
+        plan.api_server(&endpoint, &release).unwrap(),
+        plan.controller_manager(&release).unwrap(),
+        plan.scheduler(&release).unwrap(),
+        inside.into_iter().map(|each| each.object).collect::<Value>(),
+    ]);
+    let text = all.to_string();
+    assert_eq!(text.matches("\"image\":\"mirror.example/k8s/").count(), 6, "{text}");
+    assert!(!text.contains("registry.k8s.io") && !text.contains("quay.io"));
+}
+
+#[test]
+fn a_record_of_the_first_format_opens() {
+    let stored = r#"{"clusterName": "c", "serviceCIDRs": ["10.9.0.0/16"], "podCIDRs": ["10.8.0.0/16"], "dnsDomain": "d.test",
+        "caSecret": "c-ca", "externalPrefix": null, "version": "v1.34.3", "nodePort": 30001}"#;
+    let record = Record::read("a-record", &[("record.json".into(), stored.into())].into()).unwrap();
+    assert_eq!(Plan::new(&resource(""), Some(&record)).unwrap().record, record);
+}
+
+#[test]
+fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
+    let resource = resource("");
+    let plan = Plan::new(&resource, None).unwrap();
+    let wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
+    let stored = |made: &[Made]| -> BTreeMap<String, Found> {
+        made.iter()
+            .map(|each| (each.secret.name_any(), Found { files: secret_files(each.secret.clone()), is_ours: true }))
+            .collect()
+    };
+    let start: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
+    let (first, dates) = wanted.finish(&BTreeMap::new(), start).unwrap();
+    let secrets = |made: &[Made]| made.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
+    let early = dates.next_renewal - SignedDuration::from_secs(1);
+    assert_eq!(secrets(&wanted.finish(&stored(&first), early).unwrap().0), secrets(&first));
+
+    // The last is after the CAs have expired too.
+    for now in [
+        dates.next_renewal,
+        dates.first_expiry + SignedDuration::from_hours(1),
+        start + SignedDuration::from_hours(100_000),
+    ] {
+        let (later, dates) = wanted.finish(&stored(&first), now).unwrap();
+        assert!(dates.next_renewal > now);
+        for ((name, before), after) in stored(&first).iter().zip(stored(&later).values()) {
+            let keeps_key = ["a-ca", "a-etcd", "a-proxy", "a-sa", "a-signer"].contains(&name.as_str());
+            assert_eq!(before.files["tls.key"] == after.files["tls.key"], keeps_key, "{name}");
+            assert!(
+                after.files.get("tls.crt").and_then(|file| pki::expiry(file)).is_none_or(|end| end > now),
+                "{name}"
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn an_accepted_network_is_accepted_again_under_its_own_record(
+        services in prop::collection::vec("10\\.[0-3]\\.0\\.[01]/(8|16|24)|fd00:[0-3]::/(64|108|112)|.{0,5}", 0..3),
+        pods in prop::collection::vec("10\\.[0-3]\\.0\\.0/(8|16|24)|fd00:[0-3]::/(48|56)", 0..3),
+    ) {
+        let mut given = resource("");
+        given.spec.network = serde_json::from_value(json!({"serviceCIDRs": services, "podCIDRs": pods})).unwrap();
+        if let Ok(plan) = Plan::new(&given, None) {
+            for again in [&given, &resource("")] {
+                prop_assert_eq!(&Plan::new(again, Some(&plan.record)).unwrap().record, &plan.record);
+            }
+            for (range, dns) in plan.network.services.iter().zip(plan.network.service_addresses(10)) {
+                prop_assert!(range.contains(&dns));
+            }
+        }
+    }
+}

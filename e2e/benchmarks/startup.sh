@@ -1,0 +1,141 @@
+# shellcheck shell=bash
+# How soon a ControlPlane works, in turns with the hand-made baseline. docs/benchmarks.md has the method.
+
+. "$REPO/scripts/pki.sh"
+. "$REPO/e2e/benchmarks/baseline.sh"
+ROUNDS=10
+# For work that nothing signals the end of, such as the kubelet's clearing up.
+SETTLE=3
+
+prepare() { load_control_plane_images "$KUBE_VERSION"; }
+
+milliseconds() { echo $((${EPOCHREALTIME/./} / 1000)); }
+
+# note SERIES [VALUE]: by default, the time since STARTED.
+note() { echo "${2:-$(($(milliseconds) - STARTED))}" >>"$WORK/$1.series"; }
+
+median() { jq -s 'sort | (.[length / 2 | floor] + .[(length - 1) / 2 | floor]) / 2' "$WORK/$1.series"; }
+
+# race SIDE MANIFEST PORT: the function SIDE_credentials leaves admin.conf, admin.crt and admin.key here.
+race() {
+  local ask=(curl --silent --fail --insecure --max-time 1) url=https://$NODE_IP:$3
+  STARTED=$(milliseconds)
+  kubectl --namespace "$1" apply -f "$2" >/dev/null
+  POLL=0.1 wait_for 120 "${ask[@]}" "$url/readyz"
+  "$1_credentials"
+  POLL=0.1 wait_for 120 kubectl --kubeconfig admin.conf --cache-dir cache get namespace default
+  note "$1-kubectl"
+  "$1_key_files"
+  POLL=0.1 wait_for 120 "${ask[@]}" --cert admin.crt --key admin.key "$url/api/v1/namespaces/default/serviceaccounts/default"
+  note "$1-account"
+}
+
+baseline_credentials() { :; }
+
+baseline_key_files() { :; }
+
+ours_credentials() { NAMESPACE=ours secret_file demo-kubeconfig value >admin.conf; }
+
+ours_key_files() {
+  sed -n 's/.*client-certificate-data: //p' admin.conf | base64 -d >admin.crt
+  sed -n 's/.*client-key-data: //p' admin.conf | base64 -d >admin.key
+}
+
+host_writes() {
+  local pod
+  pod=$(kubectl --namespace matryoshka-system get pods -o 'jsonpath={.items[0].metadata.name}')
+  kubectl get --raw "/api/v1/namespaces/matryoshka-system/pods/$pod:8080/proxy/metrics" |
+    awk '/^matryoshka_writes_total/ {sum += $NF} END {print sum + 0}'
+}
+
+# The sandbox's own programs are elsewhere.
+resident_mebibytes() { awk '/^VmRSS/ {print int($2 / 1024)}' "/proc/$(pgrep -f "^/usr/local/bin/$1 ")/status"; }
+
+idle_costs() {
+  local before binary
+  sleep 30
+  before=$(host_writes)
+  sleep 60
+  note idle-writes $(($(host_writes) - before))
+  for binary in kube-apiserver kube-controller-manager kube-scheduler etcd matryoshka; do note "$binary" "$(resident_mebibytes $binary)"; done
+}
+
+baseline() {
+  baseline_certificates baseline
+  baseline_manifest baseline >../baseline.yaml
+  race baseline ../baseline.yaml "$BASELINE_PORT"
+}
+
+ours() {
+  local before
+  echo "{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane, metadata: {name: demo},
+    spec: {version: $KUBE_VERSION, expose: {type: NodePort, host: $NODE_IP, nodePort: 30443}}}" >../ours.yaml
+  before=$(host_writes)
+  race ours ../ours.yaml 30443
+  kubectl --namespace ours wait --for condition=Ready controlplane/demo --timeout 2m >/dev/null
+  note ours-ready
+  NAMESPACE=ours await_up_to_date demo
+  note writes $(($(host_writes) - before))
+  ((round < ROUNDS)) || idle_costs
+}
+
+# The same two programs with no pod around them.
+floor() {
+  local processes
+  baseline_certificates floor
+  STARTED=$(milliseconds)
+  # shellcheck disable=SC2046 # lists of words
+  {
+    "$TOOLS/etcd/bin/etcd" --listen-peer-urls http://127.0.0.1:12380 $(etcd_tls_flags .) \
+      --listen-client-urls https://127.0.0.1:12379 --advertise-client-urls https://127.0.0.1:12379 &
+    processes=$!
+    kube-apiserver $(api_server_flags . https://127.0.0.1:12379) &
+    processes+=" $!"
+  } >log 2>&1
+  POLL=0.1 wait_for 60 curl --silent --fail --cacert ca.crt "https://127.0.0.1:$BASELINE_PORT/readyz"
+  note floor
+  # shellcheck disable=SC2086 # a list of words
+  kill -KILL $processes
+  wait 2>/dev/null
+}
+
+# Each turn has a new namespace, a new directory and an otherwise idle host.
+turn() (
+  cd "$(mktemp -d -p "$WORK")"
+  kubectl create namespace "$1" >/dev/null
+  eventually kubectl --namespace "$1" get serviceaccount default
+  sleep $SETTLE
+  "$1"
+  kubectl --namespace "$1" delete controlplanes,deployments,statefulsets --all >/dev/null
+  kubectl --namespace "$1" delete pods --all --now >/dev/null 2>&1 || true
+  kubectl delete namespace "$1" >/dev/null
+)
+
+seconds() { jq -n "$(median "$1") / 100 | round / 10"; }
+
+# compare TITLE SERIES LIMIT
+compare() {
+  local ratio verdict=holds
+  ratio=$(jq -n "$(median "ours-$2") / $(median "baseline-$2")")
+  [[ $(jq -n "$ratio <= $3") == true ]] || verdict=MISSED HAS_MISSED=true
+  printf '%-40s %5s s  baseline %5s s  ratio %.2f  at most %s: %s\n' "$1" "$(seconds "ours-$2")" "$(seconds "baseline-$2")" \
+    "$ratio" "$3" $verdict
+}
+
+scenario() {
+  install_chart
+  kubectl delete namespace baseline ours floor --ignore-not-found >/dev/null
+  local round side HAS_MISSED=false
+  for round in $(seq "$ROUNDS"); do
+    for side in baseline ours floor; do turn $side; done
+    step "round $round, in ms: $(cd "$WORK" && for side in {baseline,ours}-{kubectl,account} floor; do printf '%s %s  ' $side "$(tail -n1 $side.series)"; done)"
+  done
+  compare 'To the first kubectl answer' kubectl 1.1
+  compare 'To the default ServiceAccount' account 0.7
+  printf '%-40s %5s s\n' 'To Ready' "$(seconds ours-ready)" 'Bare processes, to /readyz' "$(seconds floor)"
+  printf '%-40s %5s\n' 'Writes to the host for one tenant' "$(median writes)" 'The same in an idle minute' "$(median idle-writes)"
+  for side in kube-apiserver kube-controller-manager kube-scheduler etcd matryoshka; do
+    printf '%-40s %5s MiB\n' "Idle memory of $side" "$(median $side)"
+  done
+  ! $HAS_MISSED
+}

@@ -1,0 +1,74 @@
+//! The commands, as far as they need no running pod.
+
+use crate::{
+    harness::{Team, assert_holds, shell, yaml},
+    setup,
+};
+
+#[test]
+fn a_control_plane_that_cannot_start_says_why_in_every_command() {
+    let (team, _operator) = setup("commands");
+    assert_holds(&team.matryoshka("create a --wait=false --etcd-replicas 3").unwrap(), "a is created");
+    assert_holds(
+        &team.matryoshka("create a").unwrap_err(),
+        "error: controlplanes.matryoshka.onmetal.de \"a\" already exists\n",
+    );
+    team.await_reason("ControlPlane/a", "StorageUnavailable");
+    team.await_reason("Kubeconfig/a", "Ready");
+
+    assert_holds(&team.matryoshka("list").unwrap(), "\na      False   StorageUnavailable   <none>");
+    assert_holds(&team.matryoshka("list -A").unwrap(), "\ncommands ");
+    assert_eq!(yaml(&team.matryoshka("list -o json").unwrap())["items"][0]["spec"]["etcd"]["managed"]["replicas"], 3);
+    let status = team.matryoshka("status a").unwrap();
+    assert_holds(&status, "├─ ✗ etcd ");
+    assert_holds(&status, "─ ✓ a-apiserver ");
+    assert_eq!(yaml(&team.matryoshka("status a -o yaml").unwrap())["parts"][0]["state"], "bad");
+    assert_holds(&team.matryoshka("doctor").unwrap_err(), "→ make one the default");
+    assert_holds(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
+    assert_holds(&team.matryoshka("connect a -- true").unwrap_err(), "no API server is ready");
+    assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
+    assert_holds(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
+
+    assert_holds(&team.matryoshka("delete a").unwrap(), "These are kept");
+    assert_holds(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
+    assert_eq!(team.kubectl("get secrets,configmaps,pvc -o name"), "");
+    assert_holds(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");
+}
+
+#[test]
+fn create_stops_waiting_when_only_a_person_can_help() {
+    let (team, _operator) = setup("commands-stalled");
+    team.create("Service/a", "spec: {ports: [{port: 80}]}");
+    assert_holds(&team.matryoshka("create a").unwrap_err(), "can't start: Service \"a\" belongs to something else");
+    assert_holds(&team.matryoshka("create b --timeout 1s").unwrap_err(), "b isn't ready yet");
+}
+
+#[test]
+fn a_kubeconfig_that_was_edited_runs_no_command() {
+    let (team, mut operator) = setup("commands-edited");
+    team.create("ControlPlane/a", "spec: {version: 1.34.3}");
+    team.await_reason("ControlPlane/a", "StorageUnavailable");
+    team.await_reason("Kubeconfig/a", "Ready");
+    operator.kill();
+    let mut file = yaml(&team.file("a-kubeconfig", "kubeconfig"));
+    let published = file.clone();
+    file["users"][0]["user"]["exec"] = yaml("{command: theirs}");
+    team.patch("Secret/a-kubeconfig", &format!("stringData: {{kubeconfig: {:?}}}", file.to_string()));
+    let printed = yaml(&team.matryoshka("kubeconfig a").unwrap());
+    for field in ["clusters", "users", "contexts", "current-context"] {
+        assert_eq!(printed[field], published[field]);
+    }
+}
+
+#[test]
+fn kubectl_finds_the_plugin_and_colour_follows_the_environment() {
+    let team = Team::new("commands-plugin");
+    team.create("ControlPlane/a", "spec: {version: 1.34.3}");
+    let directory = std::path::Path::new(env!("CARGO_BIN_EXE_kubectl-matryoshka")).parent().unwrap().display();
+    let status = |variables| {
+        shell(&format!("PATH={directory}:$PATH {variables} kubectl matryoshka status a -n {}", team.namespace))
+    };
+    assert_holds(&status(""), "… a   no operator has seen the latest spec");
+    assert_holds(&status("CLICOLOR_FORCE=1"), "\u{1b}[36m…");
+    assert_eq!(status("CLICOLOR_FORCE=1 NO_COLOR=1"), status(""));
+}

@@ -1,0 +1,266 @@
+//! This host has no node, so these tests end where a pod would have to run. The scenarios go on from there.
+
+use std::{collections::BTreeSet, io::Read, net::TcpListener};
+
+use serde_json::{Value, json};
+
+use crate::{
+    harness::{Operator, Team, assert_holds, condition, shell, until},
+    setup,
+};
+
+const A: &str = "ControlPlane/a";
+const ROOTS: [&str; 4] = ["a-ca", "a-etcd", "a-proxy", "a-sa"];
+
+/// It gets as far as asking for a volume.
+fn waiting(namespace: &str, more: &str) -> (Team, Operator) {
+    let (team, operator) = setup(namespace);
+    team.create(A, &format!("spec: {{version: 1.34.3, {more}}}"));
+    await_volume(&team);
+    (team, operator)
+}
+
+#[track_caller]
+fn await_volume(team: &Team) -> String {
+    let message = team.await_reason(A, "StorageUnavailable");
+    team.await_reason("Kubeconfig/a", "Ready");
+    message
+}
+
+fn server_of(team: &Team) -> String {
+    let file = team.file("a-kubeconfig", "value");
+    file.lines().find_map(|line| line.trim().strip_prefix("server: ")).unwrap_or_default().replace('"', "")
+}
+
+fn verify(team: &Team, check: &str) -> String {
+    let (authority, leaf) = (team.file("a-admin", "ca.crt"), team.file("a-apiserver", "tls.crt"));
+    shell(&format!("openssl verify -x509_strict {check} -CAfile <(echo '{authority}') <(echo '{leaf}') 2>&1 || true"))
+}
+
+fn flags(team: &Team) -> String {
+    team.get("Deployment/a")["spec"]["template"]["spec"]["containers"][0]["command"].to_string()
+}
+
+fn roots(team: &Team) -> [Value; 4] {
+    ROOTS.map(|name| team.get(&format!("Secret/{name}"))["data"].take())
+}
+
+#[test]
+fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
+    let (team, mut operator) = waiting("cp-settled", "replicas: 2");
+    assert_holds(&await_volume(&team), "etcd: claim data-a-etcd-0 has no volume: the host has no default StorageClass");
+    let secret = team.get("Secret/a-kubeconfig");
+    assert_eq!(secret["type"], "cluster.x-k8s.io/secret");
+    assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");
+    until(|| team.list("Pod").len(), |pods| *pods == 3);
+    team.until(A, |found| found["status"]["replicas"] == 2);
+    operator.assert_settled(&team, A);
+    operator.assert_settled(&team, "Etcd/a-etcd");
+    assert_eq!(team.list("Event?fieldSelector=reason=Updated"), [""; 0], "each object is written once");
+
+    team.kubectl("scale controlplane a --replicas 1");
+    team.until("Deployment/a", |deployment| deployment["spec"]["replicas"] == 1);
+    until(|| team.names("PodDisruptionBudget"), Vec::is_empty);
+}
+
+#[test]
+fn children_do_not_inherit_the_labels_of_a_gitops_tool() {
+    let (team, _operator) = setup("cp-gitops");
+    let labels = "{app.kubernetes.io/instance: tracked, cluster.x-k8s.io/cluster-name: c}";
+    team.create(A, &format!("metadata: {{labels: {labels}, annotations: {{id: tracked}}}}, spec: {{version: 1.34.3}}"));
+    await_volume(&team);
+    assert!(team.get("Secret/c-ca").is_object() && team.get("Secret/a-ca").is_null());
+    assert!(!team.kubectl("get all,secrets,configmaps,etcds,kubeapiservers,kubeconfigs -o yaml").contains("tracked"));
+}
+
+#[test]
+fn a_changed_host_is_served_under_the_same_authority() {
+    let (team, _operator) = waiting("cp-host", "expose: {host: old.test}");
+    let before = roots(&team);
+    team.patch(A, "spec: {expose: {host: new.test, port: 443}}");
+    until(|| server_of(&team), |server| server == "https://new.test:443");
+    assert_holds(&verify(&team, "-verify_hostname new.test"), "OK");
+    assert_holds(&verify(&team, "-verify_hostname old.test"), "mismatch");
+    assert_eq!(roots(&team), before);
+}
+
+#[test]
+fn a_load_balancers_hostname_is_never_advertised() {
+    let (team, _operator) = waiting("cp-balancer", "expose: {type: LoadBalancer}");
+    assert_eq!(condition(&team.get(A), "EndpointReady")["reason"], "AddressPending");
+    assert!(team.get(A)["status"]["endpoint"].is_null());
+    let service = team.patch("Service/a/status", "status: {loadBalancer: {ingress: [{hostname: lb.test}]}}");
+    until(|| server_of(&team), |server| server == "https://lb.test:6443");
+    assert_holds(&verify(&team, "-verify_hostname lb.test"), "OK");
+    assert_holds(&flags(&team), &format!("--advertise-address={}", service["spec"]["clusterIP"].as_str().unwrap()));
+    assert!(!flags(&team).contains("lb.test"));
+
+    team.patch("Service/a/status", "status: {loadBalancer: {ingress: [{ip: 192.0.2.7}]}}");
+    until(|| flags(&team), |flags| flags.contains("--advertise-address=192.0.2.7"));
+    assert_holds(&verify(&team, "-verify_ip 192.0.2.7"), "OK");
+}
+
+#[test]
+fn a_lost_root_stops_it_also_after_a_deletion() {
+    let (team, mut operator) = waiting("cp-lost", "");
+    for name in ROOTS {
+        let (object, root) = (format!("Secret/{name}"), team.get(&format!("Secret/{name}")));
+        team.patch(&object, "stringData: {tls.key: rubbish}");
+        assert_holds(&team.await_reason(A, "RootLost"), name);
+        team.delete(&object);
+        operator.restart();
+        team.until(A, |found| {
+            condition(found, "Stalled")["message"].as_str().is_some_and(|text| text.contains("is gone"))
+        });
+        let metadata = json!({"annotations": root["metadata"]["annotations"]});
+        team.create(&object, &format!("metadata: {metadata}, type: {}, data: {}", root["type"], root["data"]));
+        await_volume(&team);
+        assert_eq!(team.get(&object)["data"], root["data"]);
+    }
+    team.kubectl("delete controlplane a --cascade=foreground");
+    team.delete("Secret/a-sa");
+    team.create(A, "spec: {version: 1.34.3}");
+    assert_holds(&team.await_reason(A, "RootLost"), "matryoshka delete a --purge");
+    assert!(team.get("Secret/a-sa").is_null() && team.list("Deployment").is_empty());
+}
+
+#[test]
+fn an_authority_of_the_users_is_used_and_never_written() {
+    let (team, operator) = setup("cp-own");
+    team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete, pki: {caSecret: {name: theirs}}}");
+    assert_holds(&team.await_reason(A, "SecretMissing"), "spec.pki.caSecret");
+    shell(&format!(
+        "cd $(mktemp -d -p $HOST_DIRECTORY)
+         openssl req -x509 -newkey rsa:2048 -nodes -subj /DC=a/DC=b/CN=theirs -addext keyUsage=critical,keyCertSign -keyout key -out crt
+         for name in a-proxy theirs; do kubectl -n {} create secret tls $name --cert crt --key key; done",
+        team.namespace
+    ));
+    await_volume(&team);
+    assert_eq!(team.file("a-admin", "ca.crt"), team.file("theirs", "tls.crt"));
+    assert_eq!(team.file("a-front-proxy-client", "ca.crt"), team.file("a-proxy", "tls.crt"));
+    assert_holds(&verify(&team, "-verify_hostname kubernetes.default.svc"), "OK");
+    assert!(!operator.writes().iter().any(|write| write.contains("/theirs") || write.contains("/a-proxy")));
+    team.matryoshka("delete a --purge").unwrap();
+    assert_eq!(team.names("Secret"), ["a-proxy", "theirs"]);
+}
+
+#[test]
+fn a_neighbours_roots_and_service_are_left_alone() {
+    let (team, _operator) = waiting("cp-neighbour", "");
+    team.create("ControlPlane/b", "spec: {version: 1.34.3, clusterName: a}");
+    assert_holds(&team.await_reason("ControlPlane/b", "NotOwned"), "Secret \"a-ca\" belongs to ControlPlane/a");
+    let service = team.create("Service/c", "spec: {ports: [{port: 80}]}");
+    team.create("ControlPlane/c", "spec: {version: 1.34.3}");
+    assert_holds(&team.await_reason("ControlPlane/c", "NotOwned"), "Service \"c\"");
+    assert_eq!(team.get("Service/c"), service);
+}
+
+#[test]
+fn bad_input_is_named_and_changes_nothing() {
+    let (team, _operator) = waiting("cp-invalid", "");
+    let before = team.get("KubeAPIServer/a")["spec"].take();
+    for (field, value, words) in [
+        ("clusterName", "b", "spec.clusterName: can't change"),
+        ("network", "{dnsDomain: other.test}", "spec.network.dnsDomain: can't change"),
+        ("network", "{podCIDRs: [10.9.0.0/16]}", "spec.network.podCIDRs: the data was made with"),
+        ("etcd", "{external: {servers: ['https://e']}}", "spec.etcd: can't change"),
+        ("etcd", "{managed: {extraArgs: [--data-dir=/tmp]}}", "spec.etcd.managed.extraArgs: "),
+        ("expose", "{extraSANs: [ok.test, 'no way']}", "spec.expose.extraSANs[1]: "),
+        ("apiServer", "{extraArgs: [--secure-port=x]}", "spec.apiServer.extraArgs: "),
+    ] {
+        team.patch(A, &format!("spec: {{{field}: {value}}}"));
+        assert_holds(&team.await_reason(A, "InvalidSpec"), words);
+        assert_eq!(team.get("KubeAPIServer/a")["spec"], before);
+        team.patch(A, &format!("spec: {{{field}: null}}"));
+    }
+    await_volume(&team);
+}
+
+#[test]
+fn suspension_reaches_the_children_and_spares_a_persons_own() {
+    let (team, _operator) = waiting("cp-suspend", "");
+    let is_suspended = |object| team.get(object)["spec"]["suspend"] == true;
+    team.patch("Etcd/a-etcd", "spec: {suspend: true}");
+    team.patch(A, "spec: {suspend: true, replicas: 2}");
+    team.await_reason(A, "Suspended");
+    assert!(is_suspended("KubeAPIServer/a") && is_suspended("Kubeconfig/a"));
+    assert_eq!(team.get("KubeAPIServer/a")["spec"]["replicas"], 1);
+    team.patch(A, "spec: {suspend: false}");
+    team.until("Deployment/a", |deployment| deployment["spec"]["replicas"] == 2);
+    assert!(!is_suspended("Kubeconfig/a") && is_suspended("Etcd/a-etcd"));
+}
+
+#[test]
+fn the_policy_decides_what_a_deletion_leaves() {
+    let (team, _operator) = waiting("cp-delete", "");
+    let before = roots(&team);
+    let left = || {
+        team.kubectl("get matryoshka,all,secrets,configmaps,pvc -o name").lines().map(String::from).collect::<Vec<_>>()
+    };
+    let set_policy = |policy: &str| {
+        team.patch(A, &format!("spec: {{deletionPolicy: {policy}}}"));
+        await_volume(&team);
+        let is_owned =
+            |claim: &Value| claim["metadata"]["ownerReferences"].as_array().is_some_and(|all| !all.is_empty());
+        team.until("PersistentVolumeClaim/data-a-etcd-0", |claim| is_owned(claim) == (policy == "Delete"));
+    };
+    for cascade in ["foreground", "background"] {
+        set_policy("Delete");
+        set_policy("Retain");
+        team.kubectl(&format!("delete controlplane a --cascade={cascade}"));
+        let kept = ROOTS.map(|name| format!("secret/{name}")).join(" ")
+            + " configmap/a-record persistentvolumeclaim/data-a-etcd-0";
+        until(left, |left| left.join(" ") == kept);
+        team.create(A, "spec: {version: 1.34.3}");
+        await_volume(&team);
+        assert_eq!(roots(&team), before);
+    }
+    set_policy("Delete");
+    team.kubectl("delete controlplane a --cascade=foreground");
+    until(left, Vec::is_empty);
+}
+
+#[test]
+fn the_namespace_can_be_deleted_with_the_secrets_first() {
+    let (team, _operator) = waiting("cp-namespace", "");
+    team.kubectl("delete secrets --all");
+    team.await_reason(A, "RootLost");
+    team.kubectl("delete namespace cp-namespace --timeout 120s");
+}
+
+#[test]
+fn an_external_store_gets_no_etcd_of_ours() {
+    let (team, _operator) = setup("cp-external");
+    let store = "{servers: ['https://e:2379'], certificateAuthoritySecret: {name: e}, prefix: /a}";
+    team.create(A, &format!("spec: {{version: 1.34.3, etcd: {{external: {store}}}}}"));
+    assert_holds(&team.await_reason(A, "SecretMissing"), "spec.etcd.external.certificateAuthoritySecret");
+    team.create("Secret/e", "stringData: {ca.crt: x}");
+    until(
+        || flags(&team),
+        |flags| flags.contains("--etcd-prefix=/a") && flags.contains("--etcd-servers=https://e:2379"),
+    );
+    assert!(team.list("Etcd").is_empty() && team.get("Secret/a-etcd").is_null());
+    assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "external etcd");
+}
+
+#[test]
+fn tenants_that_never_answer_keep_no_other_waiting() {
+    let (team, _operator) = setup("cp-silent");
+    let (listener, mut callers) = (TcpListener::bind("0.0.0.0:7443").unwrap(), Vec::new());
+    listener.set_nonblocking(true).unwrap();
+    // More than there are places for passes.
+    for name in (0..9).map(|index| format!("silent-{index}")) {
+        let spec = "spec: {version: 1.34.3, expose: {port: 7443}, etcd: {external: {servers: [e]}}}";
+        team.create(&format!("ControlPlane/{name}"), spec);
+        let service = team.until(&format!("Service/{name}"), Value::is_object);
+        shell(&format!("ip address add {} dev lo", service["spec"]["clusterIP"]));
+    }
+    let tenants_being_called = || {
+        team.start_pods();
+        callers.extend(listener.incoming().map_while(Result::ok));
+        callers
+            .retain(|mut caller| caller.set_nonblocking(true).is_ok() && caller.read_to_end(&mut Vec::new()).is_err());
+        callers.iter().map(|caller| caller.local_addr().unwrap()).collect::<BTreeSet<_>>().len()
+    };
+    until(tenants_being_called, |count| *count == 9);
+}
