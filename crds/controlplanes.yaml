@@ -9160,7 +9160,7 @@ spec:
                     maxItems: 200
                     type: array
                   host:
-                    description: "The name or IP address that clients dial. Default: the load balancer's, or else `<name>.<namespace>.svc`."
+                    description: "The name or IP address that clients dial. Default: the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`."
                     maxLength: 253
                     minLength: 1
                     nullable: true

@@ -104,10 +104,11 @@ kill_container() {
   $ON_NODE ctr --namespace k8s.io tasks kill --signal KILL "${id#containerd://}"
 }
 
-# The pod is then replaced, so that the kubelet's back-off doesn't grow.
+# The pod is then replaced, so that the kubelet's back-off doesn't grow. Returns once the new one leads.
 kill_operator() {
   kill_container matryoshka-system "$(kubectl --namespace matryoshka-system get pods -o name)"
   restart_operator
+  eventually prints '*"message":"ready"*' kubectl --namespace matryoshka-system logs deployment/matryoshka
 }
 
 # restricted_pod NAME IMAGE VOLUME ARGUMENT...: runs the arguments once, with the volume at /volume.

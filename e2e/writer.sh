@@ -4,8 +4,11 @@
 # start_writer CONTROL_PLANE SECONDS_PER_REQUEST
 start_writer() {
   WRITTEN_TO=$1
+  # Ten at 2 a second, as one that waits for a slow answer would fall behind.
+  # shellcheck disable=SC2016 # for the pod's shell
   restricted_pod writer "$CURL_IMAGE" "{\"secret\": {\"secretName\": \"$1-admin\"}}" \
-    curl --silent --no-buffer --rate 20/s --max-time "$2" --http1.1 --header 'Connection: close' --user-agent writer \
+    sh -c 'for each in $(seq 10); do "$0" "$@" & sleep 0.05; done; wait' \
+    curl --silent --no-buffer --rate 2/s --max-time "$2" --http1.1 --header 'Connection: close' --user-agent writer \
     --cacert /volume/ca.crt --cert /volume/tls.crt --key /volume/tls.key \
     --json '{"metadata": {"generateName": "written-"}}' \
     --write-out '%{stderr}answer %{http_code} %{num_connects} %{errormsg}\n' \

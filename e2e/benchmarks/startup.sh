@@ -101,7 +101,7 @@ floor() {
 
 # Each turn has a new namespace, a new directory and an otherwise idle host.
 turn() (
-  cd "$(mktemp -d -p "$WORK")"
+  cd "$(mktemp -d -p "$WORK")" || exit
   kubectl create namespace "$1" >/dev/null
   eventually kubectl --namespace "$1" get serviceaccount default
   sleep $SETTLE
@@ -128,7 +128,7 @@ scenario() {
   local round side HAS_MISSED=false
   for round in $(seq "$ROUNDS"); do
     for side in baseline ours floor; do turn $side; done
-    step "round $round, in ms: $(cd "$WORK" && for side in {baseline,ours}-{kubectl,account} floor; do printf '%s %s  ' $side "$(tail -n1 $side.series)"; done)"
+    step "round $round, in ms: $(latest {baseline,ours}-{kubectl,account} floor)"
   done
   compare 'To the first kubectl answer' kubectl 1.1
   compare 'To the default ServiceAccount' account 0.7

@@ -13,8 +13,8 @@ tenant() { kubectl --kubeconfig "$WORK/kubeconfig" --cache-dir "$WORK/cache" --r
 
 served_names() { openssl s_client -connect "$1" </dev/null 2>/dev/null | openssl x509 -noout -ext subjectAltName; }
 
-# Everything but Secrets' data.
-mentions() { "${@:2}" get all,configmaps -o yaml | grep -c "$1"; }
+# mentions TEXT host|tenant [ARGUMENT]
+mentions() { "$2" get all,configmaps -o yaml "${@:3}" | grep -c "$1"; }
 
 scenario() {
   install_chart

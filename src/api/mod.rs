@@ -12,8 +12,10 @@ use kube::CustomResourceExt;
 
 pub const GROUP: &str = "matryoshka.onmetal.de";
 
+type BuildCrd = fn() -> CustomResourceDefinition;
+
 /// Each kind's name and CRD. Building the largest takes a while, so callers build only those that they need.
-pub const KINDS: [(&str, fn() -> CustomResourceDefinition); 7] = [
+pub const KINDS: [(&str, BuildCrd); 7] = [
     ("ControlPlane", || with_service_name(matryoshka::ControlPlane::crd(), 47)),
     ("Etcd", || with_service_name(matryoshka::Etcd::crd(), 52)),
     ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),

@@ -77,6 +77,7 @@ pub struct Cluster {
     pub pods: usize,
     pub quota: u64,
     pub is_full: bool,
+    pub is_ephemeral: bool,
 }
 
 impl Seat {
@@ -129,7 +130,20 @@ impl Cluster {
 
     pub fn next_step(&self) -> Step {
         let steps = [Self::mend, Self::shrink, Self::finish_joining, Self::await_voters, Self::grow, Self::roll];
-        steps.iter().find_map(|step| step(self)).unwrap_or_else(|| self.maintain())
+        match steps.iter().find_map(|step| step(self)) {
+            // A full store takes no writes, so freeing it needn't wait for a member. An old pod may have an older quota.
+            Some(Step::AwaitJoining(_) | Step::AwaitMember(_))
+                if self.is_full && self.find(|_, seat| seat.is_outdated).is_none() =>
+            {
+                self.maintain()
+            }
+            step => step.unwrap_or_else(|| self.maintain()),
+        }
+    }
+
+    /// One pod holds the only copy of the data.
+    pub fn is_irreplaceable(&self) -> bool {
+        self.is_ephemeral && self.seats.values().filter(|seat| seat.is_voter()).count() == 1
     }
 
     /// What can't make anything worse, and so waits for nothing.
@@ -182,15 +196,21 @@ impl Cluster {
     }
 
     fn roll(&self) -> Option<Step> {
-        let outdated = self.followers_first(|seat| seat.is_outdated)?;
+        let outdated = self.followers_first(|seat| seat.is_outdated && !self.is_irreplaceable())?;
         Some(self.sparing_the_leader(outdated, Step::Restart))
     }
 
     fn maintain(&self) -> Step {
         // Defragmenting pauses the member, so it must be worth it.
         let is_wasteful = |health: Health| {
-            let is_tight = self.is_full || health.size >= self.quota / 10 * 8;
-            health.size.saturating_sub(health.size_in_use) >= self.quota / if is_tight { 20 } else { 4 }
+            let share = if self.is_full {
+                100
+            } else if health.size >= self.quota / 10 * 8 {
+                20
+            } else {
+                4
+            };
+            health.size.saturating_sub(health.size_in_use) >= self.quota / share
         };
         match self.followers_first(|seat| seat.health.is_some_and(is_wasteful)) {
             Some(wasteful) => self.sparing_the_leader(wasteful, Step::Defragment),
@@ -211,7 +231,8 @@ impl Cluster {
 
     /// Handing over takes milliseconds, and an election takes seconds.
     fn sparing_the_leader(&self, ordinal: usize, step: fn(usize) -> Step) -> Step {
-        let mut others = self.seats.iter().filter(|(other, seat)| **other != ordinal && seat.is_voter());
+        let mut others =
+            self.seats.iter().filter(|(other, seat)| **other != ordinal && seat.is_voter() && seat.is_healthy());
         match others.next().filter(|_| self.seat(ordinal).is_leader()) {
             Some((to, _)) => Step::MoveLeader { from: ordinal, to: *to },
             None => step(ordinal),

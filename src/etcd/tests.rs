@@ -26,7 +26,14 @@ fn cluster(seats: &str, wanted: usize) -> Cluster {
         (ordinal, seat)
     };
     let seats: std::collections::BTreeMap<_, _> = seats.split(' ').enumerate().map(seat).collect();
-    Cluster { pods: seats.values().filter(|seat| seat.has_pod).count(), seats, wanted, quota: 1000, is_full: false }
+    Cluster {
+        pods: seats.values().filter(|seat| seat.has_pod).count(),
+        seats,
+        wanted,
+        quota: 1000,
+        is_full: false,
+        is_ephemeral: false,
+    }
 }
 
 #[test]
@@ -75,6 +82,17 @@ fn a_full_store_is_opened_only_once_there_is_room() {
         [full("L", 100), full("Lf", 600), full("L", 200)],
         [Step::AwaitSpace, Step::Defragment(0), Step::Disarm]
     );
+    let with_one_down = |seats| Cluster { is_full: true, ..cluster(seats, 3) }.next_step();
+    assert_eq!(
+        ["Vd Lf V", "Vd L V", "L V d"].map(with_one_down),
+        [Step::MoveLeader { from: 1, to: 2 }, Step::Disarm, Step::Disarm]
+    );
+}
+
+#[test]
+fn the_only_copy_of_ephemeral_data_is_never_restarted() {
+    let step = |seats, wanted| Cluster { is_ephemeral: true, ..cluster(seats, wanted) }.next_step();
+    assert_eq!([step("Lo", 1), step("Lo Vo V", 3)], [Step::Rest, Step::Restart(1)]);
 }
 
 proptest! {

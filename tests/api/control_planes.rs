@@ -216,6 +216,13 @@ fn the_policy_decides_what_a_deletion_leaves() {
         assert_eq!(roots(&team), before);
     }
     set_policy("Delete");
+    let claim = || team.get("PersistentVolumeClaim/data-a-etcd-0")["metadata"].take();
+    let before = claim();
+    for part in ["statefulset", "etcd"] {
+        team.kubectl(&format!("delete {part} a-etcd --cascade=foreground"));
+        team.until("Pod/a-etcd-0", Value::is_object);
+        assert_eq!(claim(), before, "deleting the {part} reached the volume");
+    }
     team.kubectl("delete controlplane a --cascade=foreground");
     until(left, Vec::is_empty);
 }

@@ -75,3 +75,23 @@ fn a_lost_authority_is_not_replaced_while_a_volume_may_hold_data() {
     assert_holds(&team.await_reason(E, "RootLost"), "\"e-ca\"");
     assert!(team.get("Secret/e-ca").is_null());
 }
+
+#[test]
+fn claims_that_are_restored_from_snapshots_each_get_a_pod_once_they_are_labelled() {
+    let (team, _operator) = setup("etcd-restored");
+    team.create(E, "spec: {}");
+    team.await_reason(E, "StorageUnavailable");
+    team.kubectl("delete etcd/e pvc/data-e-0 --cascade=foreground");
+    let spec = "spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}},
+        dataSource: {apiGroup: snapshot.storage.k8s.io, kind: VolumeSnapshot, name: s}}";
+    let uids =
+        || team.list("PersistentVolumeClaim").iter().map(|claim| claim["metadata"]["uid"].clone()).collect::<Vec<_>>();
+    (0..3).for_each(|ordinal| drop(team.create(&format!("PersistentVolumeClaim/data-e-{ordinal}"), spec)));
+    let before = uids();
+    team.create(E, "spec: {replicas: 3}");
+    assert_holds(&team.await_reason(E, "NotOwned"), "label it matryoshka.onmetal.de/app=etcd-e");
+    team.kubectl("label pvc --all matryoshka.onmetal.de/app=etcd-e");
+    until(|| team.names("Pod"), |pods| pods == &["e-0", "e-1", "e-2"]);
+    team.await_reason(E, "StorageUnavailable");
+    assert_eq!(uids(), before);
+}

@@ -46,7 +46,7 @@ rules:
 # To say why a pod doesn't start, to restart etcd's members in turn, and to grow and retire their volumes.
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
-  verbs: [list, watch, patch, delete]
+  verbs: [get, list, watch, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]

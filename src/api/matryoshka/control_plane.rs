@@ -111,7 +111,7 @@ pub struct Expose {
     /// The type of the Service. Default: `ClusterIP`.
     #[serde(rename = "type")]
     pub type_: Option<ExposeType>,
-    /// The name or IP address that clients dial. Default: the load balancer's, or else `<name>.<namespace>.svc`.
+    /// The name or IP address that clients dial. Default: the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`.
     #[schemars(length(min = 1, max = 253))]
     pub host: Option<String>,
     /// The port that clients dial. Default: the node port for `NodePort`, or else 6443.

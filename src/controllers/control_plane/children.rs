@@ -14,6 +14,7 @@ use crate::{
     controllers::observed::{Contents, Written, watch},
     render::{
         control_plane::{Endpoint, Parts, Plan, Release, relocate},
+        etcd::STARTED_OVER_ANNOTATION,
         version::Version,
     },
     runtime::{Cache, Halt, INHERITED_SUSPENSION, Lifetime, Pass, Report, Runtime, Truth},
@@ -30,6 +31,8 @@ pub struct Child {
     pub ready_replicas: i32,
     selector: Option<String>,
     nearly_full: Option<String>,
+    ignored: Option<String>,
+    started_over: Option<String>,
     is_suspended: bool,
     inherits_suspension: bool,
 }
@@ -54,13 +57,15 @@ impl Contents for Child {
                 Some(ready) => Err(problem(ready)),
                 None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
             },
-            unfinished: condition("Reconciling").map(problem),
+            unfinished: condition("Reconciling").or(condition("Stalled")).map(problem),
             version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
             image: text(&spec["image"]),
             replicas: count("replicas"),
             ready_replicas: count("readyReplicas"),
             selector: text(&status["selector"]),
             nearly_full: condition("StoreNearlyFull").map(message),
+            ignored: condition("FieldsIgnored").map(message),
+            started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
             is_suspended: spec["suspend"] == true,
             inherits_suspension: object.annotations().contains_key(INHERITED_SUSPENSION),
         }
@@ -119,9 +124,18 @@ impl Children {
         versions: &Versions,
         pass: &mut Pass,
     ) -> Result<Self, Halt> {
+        let etcd = match plan.etcd() {
+            Some(etcd) => Some(pass.ensure(&kinds.etcds, &etcd, Lifetime::Owned).await?),
+            None => None,
+        };
+        let store_mark = etcd.as_ref().and_then(|etcd| etcd.contents.started_over.clone());
         let mut release = |kind: &Kind, name, version: &Version| {
             let child = pass.cached(kind, name).filter(|child| child.contents.version.as_ref() == Some(version));
-            Release { version: version.clone(), earlier_image: child.and_then(|child| child.contents.image.clone()) }
+            Release {
+                version: version.clone(),
+                earlier_image: child.and_then(|child| child.contents.image.clone()),
+                store_mark: store_mark.clone(),
+            }
         };
         let parts = &plan.parts;
         let server = plan.api_server(endpoint, &release(&kinds.api_servers, &parts.api_server, &versions.servers))?;
@@ -132,10 +146,6 @@ impl Children {
         ))?;
         let scheduler = plan.scheduler(&release(&kinds.schedulers, &parts.scheduler, &versions.clients))?;
 
-        let etcd = match plan.etcd() {
-            Some(etcd) => Some(pass.ensure(&kinds.etcds, &etcd, Lifetime::Owned).await?),
-            None => None,
-        };
         let api_server = pass.ensure(&kinds.api_servers, &server, Lifetime::Owned).await?;
         let mut kubeconfigs = Vec::new();
         for kubeconfig in plan.kubeconfigs(endpoint) {
@@ -172,6 +182,13 @@ impl Children {
         (report.details.replicas, report.details.ready_replicas) =
             (Some(servers.replicas), Some(servers.ready_replicas));
         report.details.selector.clone_from(&servers.selector);
+        // What only its volumes and pods could tell.
+        let of_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
+        for ignored in of_etcd.map(|text| relocate(text, "etcd.managed")) {
+            if !report.ignored.contains(&ignored) {
+                report.ignored.push(ignored);
+            }
+        }
         if let Some(message) = self.etcd.as_ref().and_then(|etcd| etcd.contents.nearly_full.as_ref()) {
             report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", message);
         }

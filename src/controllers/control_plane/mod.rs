@@ -86,7 +86,7 @@ impl ControlPlanes {
         // The roots come before the record, and the record before any data, so either tells a lost root from a new one.
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
         let mut wanted = plan.credentials(&endpoint)?;
-        wanted.has_data = (earlier.is_some() || volumes.iter().any(|claim| claim.was_bound))
+        wanted.has_data = (earlier.is_some() || volumes.iter().any(|claim| claim.may_hold_data))
             .then(|| format!("To start over with no data, run: matryoshka delete {name} --purge"));
         let kept = resource.spec.deletion_policy.unwrap_or_default().into();
         let dates = credentials::keep(pass, wanted, kept, &mut memory.credentials).await?;

@@ -6,7 +6,7 @@ use kube::api::DeleteParams;
 use serde_json::json;
 
 use super::{
-    Etcds, FOUNDED_ANNOTATION, Observed,
+    Etcds, Observed,
     survey::{self, Survey},
 };
 use crate::{
@@ -94,6 +94,11 @@ impl Etcds {
                 .unwrap_or_else(|error| tracing::warn!(%error, "couldn't compact"));
         }
 
+        if cluster.is_irreplaceable() && cluster.seats.values().any(|seat| seat.is_outdated) {
+            report.ignored.push(
+                "changes to etcd's pod wait until you delete it, as the only copy of the data goes with it".into(),
+            );
+        }
         let step = cluster.next_step();
         let (reason, doing) = describe_step(plan, step);
         match step {
@@ -132,6 +137,7 @@ impl Etcds {
     /// With no quorum, only what can't lose data is done. Returns why there is none.
     pub(super) async fn revive(
         &self,
+        plan: &Plan<'_>,
         seen: &Observed,
         survey: &Survey,
         is_founding: bool,
@@ -144,20 +150,29 @@ impl Etcds {
                 self.restart(*ordinal, seen, "its template changed", pass).await?;
             }
         }
-        let count = seen.pod_count();
-        let empty = seen.pods.values().filter(|pod| pod.has_asked_to_join()).count();
+        // A pod that waits to join has no data to lose.
+        let listed = &report.details.members;
+        let votes = |ordinal: &usize| {
+            listed.is_empty() || listed.iter().any(|each| !each.learner && each.name == plan.pod_name(*ordinal))
+        };
+        let voters: Vec<usize> = (0..seen.pod_count()).filter(votes).collect();
+        let count = voters.len();
+        let empty =
+            voters.iter().filter(|ordinal| seen.pods.get(ordinal).is_some_and(|pod| pod.has_asked_to_join())).count();
         if is_founding {
             self.hurry(0, seen, pass).await?;
-        } else if empty * 2 >= count {
-            let cure = format!(
-                "To start over with no data, delete all the claims and pods, and remove the annotation {FOUNDED_ANNOTATION}"
-            );
+        } else if empty * 2 >= count.max(1) {
+            let cure = if plan.storage.ephemeral {
+                "Delete all its pods to start empty".into()
+            } else {
+                format!("Restore their volumes. {}", plan.how_to_start_over())
+            };
             return Ok(Problem::new(
                 Reason::DataLost,
-                format!("{empty} of {count} members have lost their data. Restore their volumes. {cure}"),
+                format!("{empty} of {count} members have lost their data. {cure}"),
             ));
         }
-        for ordinal in (0..count).filter(|ordinal| !survey.answers.contains_key(ordinal)) {
+        for ordinal in voters.into_iter().filter(|ordinal| !survey.answers.contains_key(ordinal)) {
             self.diagnose(ordinal, seen, pass, report).await?;
         }
         let answering = survey.answers.len();

@@ -1,17 +1,25 @@
-//! The members' volumes: growing them, and saying why one is missing.
+//! The members' volumes: whose they are, growing them, and saying why one is missing.
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use kube::api::DeleteParams;
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+    jiff::{SignedDuration, Timestamp},
+};
+use kube::{Resource, ResourceExt, api::DeleteParams};
 use serde_json::json;
 
 use super::{Etcds, Observed};
 use crate::{
     api::{
-        matryoshka::EtcdState,
+        GROUP,
+        matryoshka::{DeletionPolicy, Etcd, EtcdState},
         problem::{Problem, Reason},
     },
-    render::{etcd::Plan, quantity},
-    runtime::{Halt, Pass, Report},
+    render::{
+        etcd::{Plan, claim_name},
+        names::APP_LABEL,
+        quantity,
+    },
+    runtime::{Halt, Pass, Report, Summary},
 };
 
 /// The quota follows the volumes, and not the wish for larger ones.
@@ -22,7 +30,7 @@ pub fn smallest_volume(plan: &Plan<'_>, seen: &Observed) -> u64 {
 
 pub fn check_kind(plan: &Plan<'_>, seen: &Observed, is_founded: bool) -> Result<(), Problem> {
     let would_lose_data = match plan.storage.ephemeral {
-        true => seen.claims.values().any(|claim| claim.was_bound),
+        true => seen.claims.values().any(|claim| claim.may_hold_data),
         false => is_founded && seen.set.as_ref().is_some_and(|set| set.contents.template.is_none()),
     };
     match would_lose_data {
@@ -32,6 +40,46 @@ pub fn check_kind(plan: &Plan<'_>, seen: &Observed, is_founded: bool) -> Result<
 }
 
 impl Etcds {
+    /// Under `Delete` the claims belong to the outermost resource, so that deleting a mere part of it loses nothing.
+    pub(super) async fn keep_claims_owner(
+        &self,
+        resource: &Etcd,
+        seen: &Observed,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        let is_ours = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
+        let outermost =
+            resource.owner_references().iter().find(is_ours).cloned().or(resource.controller_owner_ref(&()));
+        let wanted = outermost.filter(|_| resource.spec.deletion_policy == Some(DeletionPolicy::Delete));
+        let wanted = wanted.map(|owner| OwnerReference { controller: None, block_owner_deletion: Some(true), ..owner });
+        for claim in seen.claims.values().filter(|claim| !claim.is_terminating) {
+            if !claim.owners.iter().filter(is_ours).eq(&wanted) {
+                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_ours(owner)).chain(&wanted).collect();
+                let metadata = json!({"resourceVersion": claim.resource_version, "ownerReferences": owners});
+                pass.patch(&self.common.claims, &claim.name, json!({"metadata": metadata})).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A pod would mount such a claim by its name, and we would neither count nor spare its data.
+    pub(super) async fn check_for_unlabelled_claims(
+        &self,
+        plan: &Plan<'_>,
+        seen: &Observed,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        for ordinal in (0..5).filter(|ordinal| !plan.storage.ephemeral && !seen.claims.contains_key(ordinal)) {
+            let name = claim_name(&plan.name, ordinal);
+            if pass.get(&self.common.claims, &name).await?.is_some_and(|claim| claim.group() != Some(&plan.app)) {
+                let cure =
+                    format!("if it holds this cluster's data, label it {APP_LABEL}={}; otherwise delete it", plan.app);
+                return Err(Problem::new(Reason::NotOwned, format!("claim {name} isn't ours; {cure}")).into());
+            }
+        }
+        Ok(())
+    }
+
     /// A volume that can't grow is reported, and holds up nothing else.
     pub(super) async fn keep_volumes(
         &self,
@@ -44,7 +92,7 @@ impl Etcds {
         for (ordinal, claim) in seen.claims.iter().filter(|(_, claim)| !claim.is_terminating) {
             let differs =
                 plan.storage.ephemeral || claim.requested != plan.size || (class.is_some() && *class != claim.class);
-            if !claim.was_bound && differs {
+            if !claim.may_hold_data && differs {
                 self.discard(*ordinal, seen, "it never had a volume, and spec.storage changed", pass).await?;
             } else if claim.requested > plan.size {
                 report

@@ -127,6 +127,7 @@ impl Survey {
             wanted: plan.replicas,
             pods: seen.set.as_ref().map_or(seen.pod_count(), |set| set.contents.replicas),
             quota: plan.quota(storage::smallest_volume(plan, seen)),
+            is_ephemeral: plan.storage.ephemeral,
             is_full: self.answers.values().any(|(_, status)| has_alarm(status, "NOSPACE")),
         })
     }

@@ -2,6 +2,7 @@
 
 use k8s_openapi::{
     api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimStatus},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
     jiff::Timestamp,
 };
 use kube::{ResourceExt, api::DynamicObject};
@@ -17,8 +18,10 @@ pub struct VolumeClaim {
     pub uid: String,
     pub created: Timestamp,
     pub is_terminating: bool,
-    /// It has or had a volume, and so may hold data.
-    pub was_bound: bool,
+    pub resource_version: Option<String>,
+    pub owners: Vec<OwnerReference>,
+    /// It has or had a volume, or names a snapshot or a volume to get.
+    pub may_hold_data: bool,
     pub is_bound: bool,
     /// Its volume no longer exists.
     pub is_lost: bool,
@@ -41,7 +44,12 @@ impl Summary for VolumeClaim {
             uid: claim.uid().unwrap_or_default(),
             created: claim.creation_timestamp().map(|time| time.0).unwrap_or_default(),
             is_terminating: claim.metadata.deletion_timestamp.is_some(),
-            was_bound: spec.volume_name.is_some_and(|name| !name.is_empty()),
+            resource_version: claim.resource_version(),
+            owners: claim.owner_references().to_vec(),
+            may_hold_data: spec.volume_name.is_some_and(|name| !name.is_empty())
+                || spec.data_source.is_some()
+                || spec.data_source_ref.is_some()
+                || spec.selector.is_some(),
             is_bound: phase.as_deref() == Some("Bound"),
             is_lost: phase.as_deref() == Some("Lost"),
             class: spec.storage_class_name,

@@ -21,6 +21,8 @@ use crate::{
 };
 
 const SYSTEM: Option<&str> = Some("kube-system");
+/// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
+const PROXY_FILES: &str = "kube-proxy-kubeconfig";
 
 /// An object inside a tenant.
 #[derive(Clone, Debug)]
@@ -200,7 +202,7 @@ impl Plan<'_> {
                 "tolerations": [{"operator": "Exists"}],
                 "containers": [container],
                 "volumes": [
-                    {"name": "config", "configMap": {"name": "kube-proxy"}},
+                    {"name": "config", "configMap": {"name": PROXY_FILES}},
                     {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
                     {"name": "modules", "hostPath": {"path": "/lib/modules"}},
                 ],
@@ -211,7 +213,7 @@ impl Plan<'_> {
         Ok(vec![
             account("kube-proxy"),
             binding(None, "kubeadm:node-proxier", "system:node-proxier", &[("ServiceAccount", "kube-proxy")]),
-            config_map("kube-system", "kube-proxy", "kubeconfig.conf", kubeconfig),
+            config_map("kube-system", PROXY_FILES, "kubeconfig.conf", kubeconfig),
             TenantObject::new("apps/v1", "DaemonSet", SYSTEM, "kube-proxy", daemon_set),
         ])
     }

@@ -28,6 +28,8 @@ pub struct Release {
     pub version: Version,
     /// The image that it has, which stands in for the spec's while the version does.
     pub earlier_image: Option<String>,
+    /// Changes when an ephemeral etcd has started over, which only a restart makes a component notice.
+    pub store_mark: Option<String>,
 }
 
 /// What sets one component apart.
@@ -77,7 +79,7 @@ impl Plan<'_> {
     }
 
     pub fn wanted_release(&self) -> Release {
-        Release { version: self.version.clone(), earlier_image: None }
+        Release { version: self.version.clone(), earlier_image: None, store_mark: None }
     }
 
     /// None for an external one.
@@ -90,8 +92,13 @@ impl Plan<'_> {
         }
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
+        // The record outlives the Etcd, and with it the knowledge that there was data.
+        let had_data =
+            self.record.version.is_some() && !settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
+        let mut metadata = self.metadata(&self.parts.etcd);
+        metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
         let spec = EtcdSpec { settings, pki, deletion_policy: self.spec.deletion_policy, suspend: false };
-        Some(Etcd { metadata: self.metadata(&self.parts.etcd), spec, status: None })
+        Some(Etcd { metadata, spec, status: None })
     }
 
     pub fn api_server(&self, endpoint: &Endpoint, release: &Release) -> Result<KubeAPIServer, Problem> {
@@ -183,6 +190,9 @@ impl Plan<'_> {
 
         let mut overlay = json!(tuning.overlay.unwrap_or_default());
         overlay["metadata"]["labels"][VERSION_LABEL] = release.version.tag.as_str().into();
+        if let Some(mark) = &release.store_mark {
+            overlay["metadata"]["annotations"][etcd::STARTED_OVER_ANNOTATION] = mark.as_str().into();
+        }
         let or_default = |given: &mut Value, default: Value| {
             if given.is_null() {
                 *given = default;

@@ -138,7 +138,8 @@ impl Plan<'_> {
             }
             host => Ok(host),
         });
-        let public = given.transpose()?.or(assigned.load_balancer.first().cloned());
+        let explicit = expose.advertise_address.as_ref().map(|text| self.advertise_address(text)).transpose()?;
+        let public = given.transpose()?.or(assigned.load_balancer.first().cloned()).or(explicit.map(AltName::Ip));
         let port = match self.exposure() {
             ExposeType::NodePort => {
                 port_number(expose.port.or(expose.node_port).or(assigned.node_port).unwrap_or(DEFAULT_PORT))
@@ -147,7 +148,6 @@ impl Plan<'_> {
         };
         let own_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
-        let explicit = expose.advertise_address.as_ref().map(|text| self.advertise_address(text)).transpose()?;
         let outer = public.iter().chain(&assigned.load_balancer).filter_map(AltName::address);
         let outer = explicit.into_iter().chain(outer.filter(is_routable)).map(|address| SocketAddr::new(address, port));
         let inner = || assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port));

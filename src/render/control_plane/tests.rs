@@ -32,6 +32,7 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
         ("expose: {host: API.test, port: 443}".into(), "https://api.test:443", "10.96.0.7:443"),
         ("expose: {type: NodePort, host: 192.0.2.7}".into(), "https://192.0.2.7:30001", "192.0.2.7:30001"),
         ("expose: {type: NodePort, host: 127.0.0.1}".into(), "https://127.0.0.1:30001", "10.96.0.7:6443"),
+        ("expose: {advertiseAddress: 192.0.2.9}".into(), "https://192.0.2.9:6443", "192.0.2.9:6443"),
         ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "10.96.0.7:6443"),
         (format!("{six}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
         ("expose: {host: a.test, advertiseAddress: 192.0.2.9}".to_string(), "https://a.test:6443", "192.0.2.9:6443"),

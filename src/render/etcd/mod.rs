@@ -16,6 +16,7 @@ use kube::{ResourceExt, core::ObjectMeta};
 use super::{
     credentials::Credentials,
     flags::Flags,
+    inputs::Files,
     names::{self, Limit},
     pod,
     quantity::{self, GIB},
@@ -35,6 +36,11 @@ const PEER_PORT: u16 = 2380;
 pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
 /// The clients' Service selects on it. It is `false` on a learner, which passes its probes but refuses requests.
 pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
+/// Set once the cluster has answered. From then on an empty volume is lost data, and no fresh start.
+pub const FOUNDED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
+/// Changes whenever an ephemeral cluster has started empty again, after which its clients must restart.
+pub const STARTED_OVER_ANNOTATION: &str = "matryoshka.onmetal.de/started-over";
+const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 /// Only members have this name, so that a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
 
@@ -66,11 +72,17 @@ pub enum Admission {
     Closed,
 }
 
+/// Of the ConfigMap that [`Plan::admission`] makes.
+pub fn admits_founder(admission: &Files) -> bool {
+    admission.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
+}
+
 pub struct Plan<'a> {
     etcd: &'a Etcd,
     pub name: String,
     pub app: String,
     pub version: Version,
+    pub image: String,
     pub replicas: usize,
     pub storage: Storage,
     pub size: u64,
@@ -91,7 +103,8 @@ impl<'a> Plan<'a> {
         let size = storage.size.as_ref().map_or(Some(8 * GIB), quantity::bytes).filter(|size| *size >= GIB);
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
         let size = size.next_multiple_of(quantity::MIB);
-        Ok(Self { etcd, app: names::app_label("Etcd", &name), name, version, replicas, storage, size })
+        let image = settings.image.clone().unwrap_or(format!("quay.io/coreos/etcd:{version}"));
+        Ok(Self { etcd, app: names::app_label("Etcd", &name), name, version, image, replicas, storage, size })
     }
 
     /// Fields that were accepted but have no effect, each with the reason.
@@ -102,6 +115,13 @@ impl<'a> Plan<'a> {
             ignored.push("spec.storage.storageClassName: doesn't apply to ephemeral storage".into());
         }
         ignored
+    }
+
+    pub fn how_to_start_over(&self) -> String {
+        match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
+            Some(owner) => format!("To start over with no data, run: matryoshka delete {owner} --purge"),
+            None => "To start over with no data, delete this resource and its volume claims".into(),
+        }
     }
 
     /// A quarter of the volume: defragmenting needs room for a second copy, and the log some more.
@@ -128,7 +148,7 @@ impl<'a> Plan<'a> {
         format!("{}-peers", self.name)
     }
 
-    fn admission_name(&self) -> String {
+    pub fn admission_name(&self) -> String {
         format!("{}-admission", self.name)
     }
 
@@ -204,7 +224,7 @@ impl<'a> Plan<'a> {
             }
             Admission::Closed => ("existing", vec![entry(0, false)]),
         };
-        let data = [("ETCD_INITIAL_CLUSTER_STATE", state.into()), ("ETCD_INITIAL_CLUSTER", members.join(","))];
+        let data = [(STATE_VARIABLE, state.into()), ("ETCD_INITIAL_CLUSTER", members.join(","))];
         let data = Some(data.map(|(key, value)| (key.into(), value)).into());
         ConfigMap { metadata: self.metadata(self.admission_name()), data, ..Default::default() }
     }

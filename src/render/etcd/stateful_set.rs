@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY};
 use crate::{
-    api::{matryoshka::DeletionPolicy, problem::Problem},
+    api::problem::Problem,
     render::{
         flags::{self, Flags},
         inputs::{Inputs, Source, SourceKind},
@@ -90,7 +90,6 @@ impl Plan<'_> {
                 "resources": {"requests": {"storage": quantity::text(self.size)}},
             },
         });
-        let policy: DeletionPolicy = self.etcd.spec.deletion_policy.unwrap_or_default();
         let set = typed(json!({
             "metadata": own_metadata,
             "spec": {
@@ -100,7 +99,6 @@ impl Plan<'_> {
                 // No member is ready without a quorum, and only we can tell when one may restart.
                 "podManagementPolicy": "Parallel",
                 "updateStrategy": {"type": "OnDelete"},
-                "persistentVolumeClaimRetentionPolicy": {"whenDeleted": policy, "whenScaled": "Retain"},
                 "volumeClaimTemplates": (!self.storage.ephemeral).then_some([claim]),
                 "template": {
                     "metadata": {
@@ -118,7 +116,6 @@ impl Plan<'_> {
     fn pod(&self, volume_size: u64, variables: &[&str]) -> Result<PodSpec, Problem> {
         let flags = self.flags(volume_size)?;
         let arguments = flags.arguments().map(|argument| flags::escape(&argument, variables));
-        let image = self.etcd.spec.settings.image.clone().unwrap_or(format!("quay.io/coreos/etcd:{}", self.version));
         let main = pod::restricted_container("etcd", &[]);
         let health = |path| json!({"path": path, "port": METRICS_PORT});
         Ok(typed(json!({
@@ -130,7 +127,7 @@ impl Plan<'_> {
             "volumes": [{"name": "tls", "secret": {"secretName": self.member_secret()}}, {"name": "data", "emptyDir": {}}],
             "containers": [{
                 "name": main.name,
-                "image": image,
+                "image": self.image,
                 "command": (["/usr/local/bin/etcd".into()].into_iter().chain(arguments).collect::<Vec<_>>()),
                 "env": [{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
                 "envFrom": [{"configMapRef": {"name": self.admission_name()}}],

@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# When all of etcd's data is gone, only an ephemeral control plane starts empty.
+
+prepare() { load_control_plane_images "$KUBE_VERSION"; }
+
+tenant() { within demo "$@"; }
+
+scenario() {
+  install_chart
+  restricted_namespace "$NAMESPACE"
+  step "a lost volume is reported, also by a control plane that is made anew"
+  matryoshka create demo >/dev/null 2>&1
+  host delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --wait=false >/dev/null
+  eventually prints 'DataLost: etcd: 1 of 1 *matryoshka delete demo --purge' readiness controlplane/demo
+  matryoshka delete demo >/dev/null
+  expect "*can't start*have lost their data*" matryoshka create demo
+  matryoshka delete demo --purge >/dev/null
+
+  step "an ephemeral member is not restarted for a change, and a version that it can't take is refused"
+  matryoshka create demo --ephemeral >/dev/null 2>&1
+  tenant create configmap note >/dev/null
+  patch controlplane/demo 'spec: {etcd: {managed: {version: 3.7.0, extraArgs: [--snapshot-count=5000]}}}'
+  eventually prints 'VersionRefused: etcd: spec.etcd.managed.version: *' condition UpToDate controlplane/demo
+  patch controlplane/demo 'spec: {etcd: {managed: {version: null}}}'
+  await_up_to_date demo
+  expect '*wait until you delete it*' condition FieldsIgnored controlplane/demo
+  tenant get configmap note >/dev/null
+
+  step "once its pod is gone, the control plane works again, empty"
+  host delete pod demo-etcd-0 --now >/dev/null
+  eventually prints 2 revision demo
+  await_up_to_date demo
+  expect '*NotFound*' tenant get configmap note
+  expect_working_controllers web
+}

@@ -1,0 +1,81 @@
+//! What the host holds of one cluster.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use k8s_openapi::api::apps::v1::StatefulSet;
+use kube::api::DynamicObject;
+
+use super::{Etcds, survey};
+use crate::{
+    controllers::observed::{Contents, PodState, VolumeClaim, Written},
+    etcd::Volume,
+    render::{
+        etcd::{self, Plan},
+        quantity,
+    },
+    runtime::{Halt, Pass},
+};
+
+pub struct Set {
+    pub replicas: usize,
+    /// None until its controller has seen the latest template.
+    pub revision: Option<String>,
+    pub image: Option<String>,
+    /// The size and class of new volumes. None if ephemeral.
+    pub template: Option<(u64, Option<String>)>,
+}
+
+impl Contents for Set {
+    fn of(object: DynamicObject) -> Self {
+        let set: StatefulSet = object.try_parse().unwrap_or_default();
+        let (spec, status) = (set.spec.unwrap_or_default(), set.status.unwrap_or_default());
+        let claim = spec.volume_claim_templates.into_iter().flatten().find_map(|claim| claim.spec);
+        Self {
+            replicas: spec.replicas.unwrap_or(1).unsigned_abs() as usize,
+            revision: status.update_revision.filter(|_| status.observed_generation >= set.metadata.generation),
+            image: spec.template.spec.and_then(|pod| pod.containers.into_iter().next()?.image),
+            template: claim.map(|claim| {
+                let size = claim.resources.and_then(|all| quantity::bytes(all.requests?.get("storage")?));
+                (size.unwrap_or(0), claim.storage_class_name)
+            }),
+        }
+    }
+}
+
+/// By ordinal.
+pub struct Observed {
+    pub set: Option<Arc<Written<Set>>>,
+    pub pods: BTreeMap<usize, Arc<PodState>>,
+    pub claims: BTreeMap<usize, Arc<VolumeClaim>>,
+}
+
+impl Observed {
+    /// Without a StatefulSet, a pod for every volume that was kept, so that they can form a quorum.
+    pub fn pod_count(&self) -> usize {
+        let kept = self.claims.iter().filter(|(_, claim)| claim.may_hold_data).map(|(ordinal, _)| ordinal + 1).max();
+        self.set.as_ref().map(|set| set.contents.replicas).max(kept).unwrap_or(1).clamp(1, 5)
+    }
+
+    pub fn is_all_empty(&self) -> bool {
+        (0..self.pod_count())
+            .all(|ordinal| self.pods.get(&ordinal).is_some_and(|pod| survey::volume(pod) == Volume::Empty))
+    }
+}
+
+impl Etcds {
+    pub(super) async fn observe(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Observed, Halt> {
+        let set = pass.get(&self.sets, &plan.name).await?;
+        pass.check_owned("StatefulSet", &plan.name, set.as_ref().map(|set| &set.claim))?;
+        let (pods, claims) = (pass.group(&self.common.pods, &plan.app), pass.group(&self.common.claims, &plan.app));
+        let numbered =
+            |name: &str, expected: &dyn Fn(usize) -> String| etcd::ordinal(name).filter(|n| expected(*n) == name);
+        let pod = |pod: Arc<PodState>| Some((numbered(&pod.name, &|n| plan.pod_name(n))?, pod));
+        let claim =
+            |claim: Arc<VolumeClaim>| Some((numbered(&claim.name, &|n| etcd::claim_name(&plan.name, n))?, claim));
+        Ok(Observed {
+            set,
+            pods: pods.into_iter().filter_map(pod).collect(),
+            claims: claims.into_iter().filter_map(claim).collect(),
+        })
+    }
+}
