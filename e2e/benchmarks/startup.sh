@@ -111,6 +111,11 @@ turn() (
   kubectl delete namespace "$1" >/dev/null
 )
 
+latest() {
+  local series
+  for series; do printf '%s %s  ' "$series" "$(tail -n 1 "$WORK/$series.series")"; done
+}
+
 seconds() { jq -n "$(median "$1") / 100 | round / 10"; }
 
 # compare TITLE SERIES LIMIT
