@@ -21,12 +21,12 @@ race() {
   local ask=(curl --silent --fail --insecure --max-time 1) url=https://$NODE_IP:$3
   STARTED=$(milliseconds)
   kubectl --namespace "$1" apply -f "$2" >/dev/null
-  POLL=0.1 wait_for 120 "${ask[@]}" "$url/readyz"
+  wait_for 120 "${ask[@]}" "$url/readyz"
   "$1_credentials"
-  POLL=0.1 wait_for 120 kubectl --kubeconfig admin.conf --cache-dir cache get namespace default
+  wait_for 120 kubectl --kubeconfig admin.conf --cache-dir cache get namespace default
   note "$1-kubectl"
   "$1_key_files"
-  POLL=0.1 wait_for 120 "${ask[@]}" --cert admin.crt --key admin.key "$url/api/v1/namespaces/default/serviceaccounts/default"
+  wait_for 120 "${ask[@]}" --cert admin.crt --key admin.key "$url/api/v1/namespaces/default/serviceaccounts/default"
   note "$1-account"
 }
 
@@ -99,6 +99,8 @@ floor() {
   wait 2>/dev/null
 }
 
+running_pods() { kubectl --namespace "$1" get pods -o json | jq '.items[] | select(.metadata.deletionTimestamp | not).metadata.name'; }
+
 # Each turn has a new namespace, a new directory and an otherwise idle host.
 turn() (
   cd "$(mktemp -d -p "$WORK")" || exit
@@ -106,9 +108,13 @@ turn() (
   eventually kubectl --namespace "$1" get serviceaccount default
   sleep $SETTLE
   "$1"
-  kubectl --namespace "$1" delete controlplanes,deployments,statefulsets --all >/dev/null
-  kubectl --namespace "$1" delete pods --all --now >/dev/null 2>&1 || true
-  kubectl delete namespace "$1" >/dev/null
+  local containers id
+  containers=$(kubectl --namespace "$1" get pods -o 'jsonpath={..containerID}')
+  kubectl --namespace "$1" delete controlplanes,deployments,statefulsets --all --cascade=foreground --wait=false >/dev/null
+  eventually prints '' running_pods "$1"
+  # They would take up to 40 s to drain.
+  for id in $containers; do ctr --namespace k8s.io tasks kill --signal KILL "${id#containerd://}" 2>/dev/null || true; done
+  kubectl delete namespace "$1" --timeout 2m >/dev/null
 )
 
 latest() {
@@ -129,10 +135,11 @@ compare() {
 
 scenario() {
   install_chart
-  kubectl delete namespace baseline ours floor --ignore-not-found >/dev/null
+  kubectl delete namespace baseline ours --ignore-not-found >/dev/null
   local round side HAS_MISSED=false
   for round in $(seq "$ROUNDS"); do
-    for side in baseline ours floor; do turn $side; done
+    for side in baseline ours; do turn $side; done
+    (cd "$(mktemp -d -p "$WORK")" && floor)
     step "round $round, in ms: $(latest {baseline,ours}-{kubectl,account} floor)"
   done
   compare 'To the first kubectl answer' kubectl 1.1

@@ -11,8 +11,8 @@ prepare() {
   helm package "$REPO/charts/matryoshka" >/dev/null
   cargo package --quiet --locked --allow-dirty --no-verify --manifest-path "$REPO/Cargo.toml" --target-dir .
   tar -xzf package/*.crate
-  # Shared, so that the dependencies are built once.
-  local options=(--quiet --locked --target-dir "$MATRYOSHKA_CACHE/install-target")
+  # With the dependencies that the tests have built.
+  local options=(--quiet --locked --debug --target-dir "$TARGET")
   cargo install "${options[@]}" --root from-crate --path matryoshka-*/
   cargo install "${options[@]}" --root from-git --git "file://$REPO"
 }

@@ -3,16 +3,17 @@
 use std::{
     fmt::Debug,
     io::{self, IsTerminal},
+    time::Duration,
 };
 
 use anyhow::{anyhow, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, DynamicObject, ListParams, Preconditions},
     runtime::wait::{await_condition, conditions::is_deleted},
 };
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Patience,
@@ -71,7 +72,10 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
 
     let work = async {
         if let Some(found) = &found {
-            remove(&api, found, arguments.patience.wait).await?;
+            tokio::select! {
+                removed = remove(&api, found, arguments.patience.wait) => removed?,
+                () = cut_draining_short(&host, name) => {}
+            }
         }
         if !arguments.patience.wait {
             return Ok(format!("{name} is being deleted.\n"));
@@ -97,7 +101,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&timeout(arguments.patience.timeout.into(), work).await.map_err(late)??)
 }
 
-/// In the foreground, so that it is gone only when its pods are.
+/// In the foreground, so that it is gone only when its parts are.
 async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) -> anyhow::Result<()> {
     let (name, uid) = (object.name_any(), object.uid().unwrap_or_default());
     let options = DeleteParams::foreground().preconditions(Preconditions { uid: object.uid(), resource_version: None });
@@ -109,6 +113,19 @@ async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) ->
         await_condition(api.clone(), &name, is_deleted(&uid)).await?;
     }
     Ok(())
+}
+
+/// An API server whose etcd has gone can't drain, and holds no data, so we needn't sit out its grace period.
+/// This never returns.
+async fn cut_draining_short(host: &Host, name: &str) {
+    let [(_, app), ..] = Parts::of(name).components();
+    loop {
+        let pods = host.labelled::<Pod>(APP_LABEL, &app).await.unwrap_or_default();
+        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()) {
+            host.api::<Pod>().delete(&pod.name_any(), &DeleteParams::default().grace_period(0)).await.ok();
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
 }
 
 /// The data comes first, so that an interrupted purge leaves none without its keys. A root that the user gave isn't ours.

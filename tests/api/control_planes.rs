@@ -52,7 +52,7 @@ fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     let secret = team.get("Secret/a-kubeconfig");
     assert_eq!(secret["type"], "cluster.x-k8s.io/secret");
     assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");
-    until(|| team.list("Pod").len(), |pods| *pods == 3);
+    until(|| team.list("Pod").len(), |pods| *pods == 7);
     team.until(A, |found| found["status"]["replicas"] == 2);
     operator.assert_settled(&team, A);
     operator.assert_settled(&team, "Etcd/a-etcd");

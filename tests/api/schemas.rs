@@ -76,8 +76,6 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
     }
     let name = "a".repeat(47);
     team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
-    until(|| team.list("Pod").len(), |pods| *pods == 2);
-    team.start_pods();
     until(|| team.list("Pod").len(), |pods| *pods == 4);
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use kube::{ResourceExt, api::DynamicObject};
+use kube::{Resource, ResourceExt, api::DynamicObject};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::{Outcome, versions::Versions};
@@ -26,6 +27,7 @@ pub struct Child {
     /// What it says is left to do although it is ready.
     pub unfinished: Option<Problem>,
     pub version: Option<Version>,
+    has_reported: bool,
     image: Option<String>,
     replicas: i32,
     pub ready_replicas: i32,
@@ -59,6 +61,7 @@ impl Contents for Child {
             },
             unfinished: condition("Reconciling").or(condition("Stalled")).map(problem),
             version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
+            has_reported: status.is_object(),
             image: text(&spec["image"]),
             replicas: count("replicas"),
             ready_replicas: count("readyReplicas"),
@@ -110,9 +113,10 @@ impl Kinds {
 
 pub struct Children {
     etcd: Option<Arc<Written<Child>>>,
-    pub api_server: Arc<Written<Child>>,
-    /// The controller manager and the scheduler, once they have been made.
-    pub clients: Option<[Arc<Written<Child>>; 2]>,
+    /// A component is None until it is due.
+    pub api_server: Option<Arc<Written<Child>>>,
+    /// The controller manager and the scheduler.
+    pub clients: [Option<Arc<Written<Child>>>; 2],
     kubeconfigs: Vec<Arc<Written<Child>>>,
 }
 
@@ -146,22 +150,22 @@ impl Children {
         ))?;
         let scheduler = plan.scheduler(&release(&kinds.schedulers, &parts.scheduler, &versions.clients))?;
 
-        let api_server = pass.ensure(&kinds.api_servers, &server, Lifetime::Owned).await?;
         let mut kubeconfigs = Vec::new();
         for kubeconfig in plan.kubeconfigs(endpoint) {
             kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
         }
-        // Started earlier, they would only take processor time from the API server, and then wait out a retry.
-        let mut clients = None;
-        if api_server.contents.ready_replicas > 0
-            || pass.cached(&kinds.controller_managers, &parts.controller_manager).is_some()
-        {
-            clients = Some([
-                pass.ensure(&kinds.controller_managers, &manager, Lifetime::Owned).await?,
-                pass.ensure(&kinds.schedulers, &scheduler, Lifetime::Owned).await?,
-            ]);
-        }
+        // All start at once, as soon as their Secrets are there, and make their own keys while etcd starts.
+        let is_due = etcd.iter().chain(&kubeconfigs).all(|child| child.contents.has_reported);
+        let api_server = ensure_once(is_due, &kinds.api_servers, &server, pass).await?;
+        let clients = [
+            ensure_once(is_due, &kinds.controller_managers, &manager, pass).await?,
+            ensure_once(is_due, &kinds.schedulers, &scheduler, pass).await?,
+        ];
         Ok(Self { etcd, api_server, clients, kubeconfigs })
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0)
     }
 
     /// None for an external one, which only the API server's readiness speaks of.
@@ -178,10 +182,10 @@ impl Children {
     }
 
     pub fn report(&self, report: &mut Report<ControlPlaneState>) {
-        let servers = &self.api_server.contents;
-        (report.details.replicas, report.details.ready_replicas) =
-            (Some(servers.replicas), Some(servers.ready_replicas));
-        report.details.selector.clone_from(&servers.selector);
+        let servers = self.api_server.as_ref().map(|servers| &servers.contents);
+        report.details.replicas = Some(servers.map_or(0, |servers| servers.replicas));
+        report.details.ready_replicas = Some(servers.map_or(0, |servers| servers.ready_replicas));
+        report.details.selector = servers.and_then(|servers| servers.selector.clone());
         // What only its volumes and pods could tell.
         let of_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
         for ignored in of_etcd.map(|text| relocate(text, "etcd.managed")) {
@@ -192,6 +196,19 @@ impl Children {
         if let Some(message) = self.etcd.as_ref().and_then(|etcd| etcd.contents.nearly_full.as_ref()) {
             report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", message);
         }
+    }
+}
+
+/// A child that exists is kept whether or not it is due.
+async fn ensure_once<K: Resource<DynamicType = ()> + Serialize>(
+    is_due: bool,
+    kind: &Kind,
+    desired: &K,
+    pass: &mut Pass,
+) -> Result<Option<Arc<Written<Child>>>, Halt> {
+    match is_due || pass.cached(kind, &desired.name_any()).is_some() {
+        true => pass.ensure(kind, desired, Lifetime::Owned).await.map(Some),
+        false => Ok(None),
     }
 }
 

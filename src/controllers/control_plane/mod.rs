@@ -5,7 +5,10 @@ mod inside;
 mod probe;
 mod versions;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use children::{Children, Kinds};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -38,8 +41,8 @@ pub struct ControlPlanes {
 pub struct Memory {
     credentials: Checked,
     inside: inside::Applied,
-    /// Probes in a row that found something amiss.
-    failures: u32,
+    /// Since when every probe has found something amiss.
+    amiss_since: Option<Instant>,
 }
 
 type Outcome = Result<String, Problem>;

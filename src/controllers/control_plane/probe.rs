@@ -1,6 +1,6 @@
 //! Finds out whether a control plane works by using it, and reports on each part.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -28,6 +28,7 @@ use crate::{
 
 /// On top of a Lease's own duration, for a change of leader and for clocks that differ.
 const LEASE_GRACE: SignedDuration = SignedDuration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Verdict {
     pub ready: Outcome,
@@ -41,6 +42,12 @@ struct Findings {
     addons: Outcome,
     /// Of the controller manager and the scheduler.
     leaders: [Result<(), Problem>; 2],
+}
+
+impl Findings {
+    fn none(why: &Problem) -> Self {
+        Self { access: Err(why.clone()), addons: Err(why.clone()), leaders: [Err(why.clone()), Err(why.clone())] }
+    }
 }
 
 fn dial(endpoint: &Endpoint, name: &str, identity: &ClientIdentity) -> Result<Tenant, Error> {
@@ -68,18 +75,23 @@ pub async fn judge(
     report: &mut Report<ControlPlaneState>,
     memory: &mut Memory,
 ) -> Result<Verdict, Halt> {
-    let (etcd, server) = (children.etcd(), as_part(&children.api_server.contents.ready, "apiServer"));
+    let etcd = children.etcd();
+    let server = match &children.api_server {
+        Some(server) => as_part(&server.contents.ready, "apiServer"),
+        None => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
+    };
     let waiting = Problem::new(Reason::RollingOut, "waiting for the API server");
-    let is_serving = children.api_server.contents.ready_replicas > 0;
+    let is_serving = children.is_serving();
     let found = match is_serving {
         true => look(plan, endpoint, version, pass, memory).await?,
-        false => Findings { access: Err(waiting.clone()), addons: Err(waiting.clone()), leaders: [Ok(()), Ok(())] },
+        false => Findings::none(&waiting),
     };
     let is_amiss = found.access.is_err() || found.addons.is_err() || found.leaders.iter().any(Result::is_err);
-    memory.failures = if is_serving && is_amiss { memory.failures + 1 } else { 0 };
-    if memory.failures > 0 {
+    memory.amiss_since = (is_serving && is_amiss).then(|| memory.amiss_since.unwrap_or_else(Instant::now));
+    if let Some(since) = memory.amiss_since {
         // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
-        report.look_again_within(Duration::from_millis(25) * memory.failures.min(20).pow(2).max(2));
+        let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
+        report.look_again_within((since.elapsed() / 8).max(shortest));
     }
 
     let access = match children.kubeconfig_problem() {
@@ -93,8 +105,8 @@ pub async fn judge(
     // A component may work while it has a rollout to finish, and the other way round.
     let [(manager, manager_works), (scheduler, scheduler_works)] =
         [(0, "controllerManager"), (1, "scheduler")].map(|(index, field)| {
-            let Some(clients) = &children.clients else { return (Err(waiting.clone()), false) };
-            let (child, leader) = (&clients[index].contents, found.leaders[index].clone());
+            let Some(child) = &children.clients[index] else { return (Err(waiting.clone()), false) };
+            let (child, leader) = (&child.contents, found.leaders[index].clone());
             let works = child.ready_replicas > 0 && leader.is_ok();
             (as_part(&child.ready, field).and_then(|message| leader.map(|()| message)), works)
         });
@@ -137,7 +149,8 @@ async fn look(
     let published = pass.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
     let published = published.and_then(|files| ClientIdentity::of_kubeconfig(files.get("kubeconfig")?));
     // The first failures are no fault.
-    let patiently = |reason| if memory.failures < 10 { Reason::RollingOut } else { reason };
+    let is_lasting = memory.amiss_since.is_some_and(|since| since.elapsed() > PATIENCE);
+    let patiently = |reason| if is_lasting { reason } else { Reason::RollingOut };
     let (unreachable, not_working) = (patiently(Reason::Unreachable), patiently(Reason::NotWorking));
 
     let addons = match as_operator(plan, endpoint, pass).await? {
@@ -171,7 +184,8 @@ async fn look(
             // Somebody may have deleted the admin's binding.
             memory.inside = inside::Applied::default();
             let message = format!("the operator can't use the published kubeconfig through the Service: {error}");
-            Findings { access: Err(Problem::new(unreachable, message)), addons, leaders: [Ok(()), Ok(())] }
+            let unknown = Findings::none(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
+            Findings { access: Err(Problem::new(unreachable, message)), addons, ..unknown }
         }
     })
 }

@@ -100,7 +100,7 @@ impl Etcds {
             );
         }
         let step = cluster.next_step();
-        let (reason, doing) = describe_step(plan, step);
+        let (reason, doing) = describe_step(plan, cluster, step);
         match step {
             Step::Rest if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(doing),
             Step::Rest => {
@@ -205,7 +205,7 @@ async fn call(
     })
 }
 
-fn describe_step(plan: &Plan<'_>, step: Step) -> (Reason, String) {
+fn describe_step(plan: &Plan<'_>, cluster: &Cluster, step: Step) -> (Reason, String) {
     let about = |reason, text: &str, ordinal| (reason, text.replace("{}", &plan.pod_name(ordinal)));
     match step {
         Step::AddLearner(ordinal) => about(Reason::ChangingMembers, "adding {} as a learner", ordinal),
@@ -213,6 +213,9 @@ fn describe_step(plan: &Plan<'_>, step: Step) -> (Reason, String) {
         Step::Promote(ordinal) => about(Reason::ChangingMembers, "promoting {}", ordinal),
         Step::Remove(ordinal) => about(Reason::ChangingMembers, "removing the member {}", ordinal),
         Step::Discard(ordinal) => about(Reason::ChangingMembers, "deleting the old volume of {}", ordinal),
+        Step::AwaitMember(ordinal) if cluster.seats[&ordinal].is_healthy() => {
+            about(Reason::RollingOut, "waiting for pod {} to be ready", ordinal)
+        }
         Step::AwaitMember(ordinal) => {
             about(Reason::MemberDown, "waiting for {} to be healthy; the others hold the quorum", ordinal)
         }

@@ -115,10 +115,6 @@ impl Controller<Etcd> for Etcds {
         wanted.has_data = has_data.then(|| plan.how_to_start_over());
         let roots = resource.spec.deletion_policy.unwrap_or_default().into();
         report.look_again_at(credentials::keep(pass, wanted, roots, checked).await?.next_renewal);
-        for service in plan.services() {
-            pass.ensure(&self.common.services, &service, Lifetime::Owned).await?;
-        }
-        self.common.keep_budget(pass, &plan.disruption_budget(), plan.replicas > 1).await?;
         report.details.endpoint =
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
@@ -138,6 +134,11 @@ impl Controller<Etcd> for Etcds {
         };
         pass.ensure(&self.common.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
         self.keep_set(&plan, &mut seen, count, pass).await?;
+        // After the set, whose first pod takes longest.
+        for service in plan.services() {
+            pass.ensure(&self.common.services, &service, Lifetime::Owned).await?;
+        }
+        self.common.keep_budget(pass, &plan.disruption_budget(), plan.replicas > 1).await?;
         self.keep_volumes(&plan, &seen, pass, report).await?;
 
         // Again, as applying the set may have outdated its pods, or changed their number.

@@ -139,7 +139,9 @@ fn exit(container: &ContainerStatus) -> Option<Exit> {
 fn problem(status: &PodStatus) -> Option<(Reason, String)> {
     let mut conditions = status.conditions.iter().flatten();
     if let Some(unplaced) = conditions.find(|each| each.type_ == "PodScheduled" && each.status == "False") {
-        return Some((Reason::Unschedulable, unplaced.message.clone().unwrap_or_default()));
+        // Waiting for a volume is part of every start. If it lasts, the pod's events tell.
+        let why = unplaced.message.clone().unwrap_or_default();
+        return (!why.contains("unbound immediate PersistentVolumeClaims")).then_some((Reason::Unschedulable, why));
     }
     let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     containers.filter(|container| !container.ready).find_map(container_problem)

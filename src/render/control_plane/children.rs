@@ -147,6 +147,8 @@ impl Plan<'_> {
             // At the default rate, making each controller's account takes seconds.
             flags.set("kube-api-qps", 200);
             flags.set("kube-api-burst", 400);
+            // It finds a new API server only at its next try, which by default is up to 4.4 s away.
+            flags.set("leader-elect-retry-period", "1s");
             let (kubeconfig, signer) = (secret(self.secret("controller-manager-kubeconfig")), self.secret("signer"));
             json!({
                 "generic": {"kubeconfigSecret": kubeconfig, "controllers": ["*", "bootstrapsigner", "tokencleaner"]},
