@@ -4,10 +4,10 @@
 # start_writer CONTROL_PLANE SECONDS_PER_REQUEST
 start_writer() {
   WRITTEN_TO=$1
-  # Ten at 2 a second, as one that waits for a slow answer would fall behind.
+  # Ten at 2 a second, as one that waits for a slow answer would fall behind. awk keeps their lines whole.
   # shellcheck disable=SC2016 # for the pod's shell
   restricted_pod writer "$CURL_IMAGE" "{\"secret\": {\"secretName\": \"$1-admin\"}}" \
-    sh -c 'for each in $(seq 10); do "$0" "$@" & sleep 0.05; done; wait' \
+    sh -c 'for each in $(seq 10); do "$0" "$@" 2>&1 | awk "{print; fflush()}" & sleep 0.05; done; wait' \
     curl --silent --no-buffer --rate 2/s --max-time "$2" --http1.1 --header 'Connection: close' --user-agent writer \
     --cacert /volume/ca.crt --cert /volume/tls.crt --key /volume/tls.key \
     --json '{"metadata": {"generateName": "written-"}}' \
@@ -25,7 +25,7 @@ expect_no_lost_write() {
   eventually has_written $(($(acknowledged) + 20))
   host logs writer --timestamps >"$WORK/writer.log"
   host delete pod writer --now >/dev/null
-  cut -d' ' -f2- "$WORK/writer.log" | jq -Rr 'fromjson? | select(.kind == "ConfigMap").metadata.name' | sort >"$WORK/acknowledged"
+  cut -d' ' -f2- "$WORK/writer.log" | jq -Rr 'fromjson? | objects | select(.kind == "ConfigMap").metadata.name' | sort >"$WORK/acknowledged"
   eventually within "$WRITTEN_TO" get configmaps/kube-root-ca.crt
   within "$WRITTEN_TO" get configmaps --no-headers | cut -d' ' -f1 | sort >"$WORK/stored"
   (($(wc -l <"$WORK/acknowledged") >= 40)) || die "the writer's log names too few writes"
