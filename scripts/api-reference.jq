@@ -7,7 +7,7 @@ def type_name:
   elif is_secret then if .properties.key then "`{name, key}`" else "`{name}`" end
   elif .type == "array" then "list of \(.items | type_name)"
   elif .additionalProperties then "map of \(.additionalProperties | type_name)"
-  else .type
+  else .type // "quantity"
   end;
 
 def rows($prefix):

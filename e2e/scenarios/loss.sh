@@ -10,8 +10,10 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   step "a lost volume is reported, also by a control plane that is made anew"
   matryoshka create demo >/dev/null 2>&1
+  patch controlplane/demo 'spec: {etcd: {managed: {storage: {size: 2Gi}}}}'
+  eventually prints "*spec.etcd.managed.storage.size: *can't shrink" condition FieldsIgnored controlplane/demo
   host delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --wait=false >/dev/null
-  eventually prints 'DataLost: etcd: 1 of 1 *matryoshka delete demo --purge' readiness controlplane/demo
+  eventually prints 'DataLost: etcd: 1 of 1 *matryoshka delete demo -n loss --purge' readiness controlplane/demo
   matryoshka delete demo >/dev/null
   expect "*can't start*have lost their data*" matryoshka create demo
   matryoshka delete demo --purge >/dev/null

@@ -19,7 +19,6 @@ use super::{
     Format, Patience,
     host::{Choice, Host, explain_missing_kind},
     hosted::{self, Hosted},
-    object_name,
     terminal::{self, Mark, plain, tell},
 };
 use crate::{
@@ -34,7 +33,6 @@ const OPERATOR_PATIENCE: Duration = Duration::from_secs(10);
 #[command(after_help = "For the other fields, start a manifest with --dry-run.")]
 pub struct Arguments {
     /// The control plane's name.
-    #[arg(value_parser = object_name)]
     name: String,
     /// The Kubernetes version.
     #[arg(long, default_value = DEFAULT_VERSION)]
@@ -97,11 +95,15 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
         return arguments.output.unwrap_or(Format::Yaml).print_one(&manifest);
     }
     let host = choice.host().await?;
+    let adopts = host.has_record(name).await;
     let options = PostParams { field_manager: Some("matryoshka-create".into()), dry_run: false };
     let object: DynamicObject = serde_json::from_value(manifest)?;
     let mut hosted =
         Hosted::new(host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?);
     let place = format!("{name} -n {}", host.namespace);
+    if adopts {
+        tell(format!("It adopts the data and the keys that an earlier {name} left."));
+    }
     if arguments.patience.wait {
         let late =
             || anyhow!("{name} isn't ready yet, and the operator goes on trying. See: matryoshka doctor {place}");

@@ -56,7 +56,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     ensure!(arguments.patience.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
     let found = api.get_opt(name).await?;
     if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
-        return Err(host.no_such(name));
+        return Err(host.no_such(name).await);
     }
     let spec = found.as_ref().map(|found| &found.data["spec"]);
     let is_final = |spec: &serde_json::Value| {

@@ -62,7 +62,8 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
             bail!("{name} has an external etcd, which we don't run")
         }
         Some(_) => Ok(Parts::of(name).etcd),
-        None => host.untyped::<Etcd>().get_opt(name).await?.map(|_| name.into()).ok_or_else(|| host.no_such(name)),
+        None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),
+        None => Err(host.no_such(name).await),
     }
 }
 

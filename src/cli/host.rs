@@ -3,7 +3,10 @@
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::core::v1::{ConfigMap, Pod},
+};
 use kube::{
     Api, Client, Config, Resource,
     api::{ApiResource, DynamicObject, ListParams},
@@ -12,7 +15,10 @@ use kube::{
 use serde::de::DeserializeOwned;
 
 use super::{hosted::Hosted, object_name};
-use crate::{api::matryoshka::ControlPlane, render::names::APP_LABEL};
+use crate::{
+    api::matryoshka::ControlPlane,
+    render::{control_plane::Parts, names::APP_LABEL},
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Host cluster")]
@@ -38,7 +44,11 @@ impl Choice {
                 None => Config::infer().await?,
             })
         };
-        config.await.context("couldn't find a cluster; pass --kubeconfig or set KUBECONFIG")
+        config.await.context(match (&self.context, &self.kubeconfig) {
+            (Some(_), _) => "--context: choose one from `kubectl config get-contexts`",
+            (_, Some(_)) => "--kubeconfig",
+            _ => "couldn't find a cluster; pass --kubeconfig or set KUBECONFIG",
+        })
     }
 
     pub async fn host(&self) -> anyhow::Result<Host> {
@@ -68,11 +78,23 @@ impl Host {
 
     pub async fn control_plane(&self, name: &str) -> anyhow::Result<Hosted> {
         let found = self.untyped::<ControlPlane>().get_opt(name).await?;
-        found.map(Hosted::new).ok_or_else(|| self.no_such(name))
+        match found {
+            Some(found) => Ok(Hosted::new(found)),
+            None => Err(self.no_such(name).await),
+        }
     }
 
-    pub fn no_such(&self, name: &str) -> anyhow::Error {
-        anyhow!("namespace {:?} has no control plane {name:?}; `matryoshka list -A` shows all", self.namespace)
+    /// Whether an earlier control plane of this name has left its data.
+    pub async fn has_record(&self, name: &str) -> bool {
+        matches!(self.api::<ConfigMap>().get_opt(&Parts::of(name).record).await, Ok(Some(_)))
+    }
+
+    pub async fn no_such(&self, name: &str) -> anyhow::Error {
+        let hint = match self.has_record(name).await {
+            true => "the data of a deleted one is kept: `create` adopts it, and `delete --purge` removes it",
+            false => "`matryoshka list -A` shows all",
+        };
+        anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)
     }
 
     pub async fn labelled<K>(&self, label: &str, value: &str) -> kube::Result<Vec<K>>

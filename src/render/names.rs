@@ -63,7 +63,11 @@ pub fn check_object_name(field: impl Display, name: &str) -> Result<(), Problem>
 /// For a resource whose name is also a Service's, and so can't be shortened.
 pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
     let limit = limit as usize;
-    if name.len() > limit || name.contains('.') || !name.starts_with(|c: char| c.is_ascii_lowercase()) {
+    if name.len() > limit
+        || !is_subdomain(name)
+        || name.contains('.')
+        || !name.starts_with(|c: char| c.is_ascii_lowercase())
+    {
         return Err(Problem::invalid("metadata.name", crate::api::service_name_rule(limit)));
     }
     Ok(())
@@ -73,6 +77,12 @@ pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
 pub fn of_service(name: &str, owner: &kube::core::ObjectMeta) -> [String; 3] {
     let namespace = owner.namespace.as_deref().unwrap_or("default");
     [name.into(), format!("{name}.{namespace}"), format!("{name}.{namespace}.svc")]
+}
+
+/// With the namespace, as pasted into another context it could meet a namesake.
+pub fn purge_advice(control_plane: &str, owner: &kube::core::ObjectMeta) -> String {
+    let namespace = owner.namespace.as_deref().unwrap_or("default");
+    format!("To start over with no data, run: matryoshka delete {control_plane} -n {namespace} --purge")
 }
 
 pub fn check_data_key(field: impl Display, key: &str) -> Result<(), Problem> {

@@ -30,6 +30,7 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_holds(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
 
     assert_holds(&team.matryoshka("delete a").unwrap(), "These are kept");
+    assert_holds(&team.matryoshka("status a").unwrap_err(), "the data of a deleted one is kept");
     assert_holds(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
     assert_eq!(team.kubectl("get secrets,configmaps,pvc -o name"), "");
     assert_holds(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");

@@ -120,7 +120,7 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
     team.kubectl("delete controlplane a --cascade=foreground");
     team.delete("Secret/a-sa");
     team.create(A, "spec: {version: 1.34.3}");
-    assert_holds(&team.await_reason(A, "RootLost"), "matryoshka delete a --purge");
+    assert_holds(&team.await_reason(A, "RootLost"), "matryoshka delete a -n cp-lost --purge");
     assert!(team.get("Secret/a-sa").is_null() && team.list("Deployment").is_empty());
 }
 

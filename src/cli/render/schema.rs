@@ -37,11 +37,14 @@ pub fn check(value: &mut Value, schema: &Value, path: &str) -> Result<(), Proble
     }
 }
 
-fn unknown_field<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
+fn unknown_field<'a>(name: &str, known: impl ExactSizeIterator<Item = &'a String> + Clone) -> String {
     let closest =
-        known.map(|each| (strsim::damerau_levenshtein(&each.to_lowercase(), &name.to_lowercase()), each)).min();
+        known.clone().map(|each| (strsim::damerau_levenshtein(&each.to_lowercase(), &name.to_lowercase()), each)).min();
     match closest {
         Some((..=2, meant)) => format!("unknown field; did you mean {meant}?"),
+        _ if known.len() <= 6 => {
+            format!("unknown field; choose from {}", known.cloned().collect::<Vec<_>>().join(", "))
+        }
         _ => "unknown field; remove it".into(),
     }
 }

@@ -90,7 +90,7 @@ impl ControlPlanes {
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
         let mut wanted = plan.credentials(&endpoint)?;
         wanted.has_data = (earlier.is_some() || volumes.iter().any(|claim| claim.may_hold_data))
-            .then(|| format!("To start over with no data, run: matryoshka delete {name} --purge"));
+            .then(|| names::purge_advice(&name, &resource.metadata));
         let kept = resource.spec.deletion_policy.unwrap_or_default().into();
         let dates = credentials::keep(pass, wanted, kept, &mut memory.credentials).await?;
         report.look_again_at(dates.next_renewal);

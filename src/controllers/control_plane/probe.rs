@@ -77,8 +77,11 @@ pub async fn judge(
 ) -> Result<Verdict, Halt> {
     let etcd = children.etcd();
     let server = match &children.api_server {
-        Some(server) => as_part(&server.contents.ready, "apiServer"),
-        None => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
+        // Without its store it can only wait or crash.
+        Some(server) if children.is_serving() || !matches!(etcd, Some(Err(_))) => {
+            as_part(&server.contents.ready, "apiServer")
+        }
+        _ => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
     };
     let waiting = Problem::new(Reason::RollingOut, "waiting for the API server");
     let is_serving = children.is_serving();
@@ -176,7 +179,7 @@ async fn look(
         }
         Ok::<_, Error>(leaders)
     };
-    let addons = addons.map(|()| "Joining, CoreDNS and kube-proxy are as the spec asks".into());
+    let addons = addons.map(|()| "CoreDNS, kube-proxy and the settings for kubeadm are as the spec asks".into());
     let addons = addons.map_err(|error| Problem::new(not_working, error.to_string()));
     Ok(match visit.await {
         Ok(leaders) => Findings { access: Ok(describe_access(endpoint)), addons, leaders },

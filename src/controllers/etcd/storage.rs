@@ -34,7 +34,10 @@ pub fn check_kind(plan: &Plan<'_>, seen: &Observed, is_founded: bool) -> Result<
         false => is_founded && seen.set.as_ref().is_some_and(|set| set.contents.template.is_none()),
     };
     match would_lose_data {
-        true => Err(Problem::invalid("spec.storage.ephemeral", "can't change once there is data; change it back")),
+        true => {
+            let cure = format!("there is data, kept the other way; change it back. {}", plan.how_to_start_over());
+            Err(Problem::invalid("spec.storage.ephemeral", cure))
+        }
         false => Ok(()),
     }
 }
@@ -103,7 +106,10 @@ impl Etcds {
                 if claim.requested < plan.size {
                     let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
                     match pass.patch(&self.common.claims, &claim.name, larger).await {
-                        Err(Halt::Problem(problem)) => state = format!("can't grow: {problem}"),
+                        Err(Halt::Problem(problem)) => {
+                            state =
+                                format!("can't grow, so set it back to {}: {problem}", quantity::text(claim.requested))
+                        }
                         other => other?,
                     }
                 }
@@ -138,7 +144,10 @@ impl Etcds {
                 "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
                     .into(),
             ),
-            Some(_) if is_late => pass.last_warning(&claim.uid).await?,
+            Some(_) if is_late => pass
+                .last_warning(&claim.uid)
+                .await?
+                .map(|why| format!("{why}; check storage.storageClassName and its provisioner")),
             Some(_) => {
                 return Err(
                     Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()

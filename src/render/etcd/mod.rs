@@ -119,7 +119,7 @@ impl<'a> Plan<'a> {
 
     pub fn how_to_start_over(&self) -> String {
         match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
-            Some(owner) => format!("To start over with no data, run: matryoshka delete {owner} --purge"),
+            Some(owner) => names::purge_advice(owner, &self.etcd.metadata),
             None => "To start over with no data, delete this resource and its volume claims".into(),
         }
     }
