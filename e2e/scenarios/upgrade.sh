@@ -59,7 +59,7 @@ scenario() {
   matryoshka delete demo >/dev/null
   control_plane demo "version: $FROM"
   eventually prints 'VersionRefused: *' condition UpToDate controlplane/demo
-  expect "v$KUBE_VERSION" field kubeapiserver/demo .spec.version
+  eventually prints "v$KUBE_VERSION" field kubeapiserver/demo .spec.version
   expect '*and so are*data-demo-etcd-0*demo-ca*' matryoshka delete demo --purge
   expect configmap/kube-root-ca.crt host get pvc,secrets,configmaps -o name
 }
