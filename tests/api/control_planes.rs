@@ -54,6 +54,11 @@ fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");
     until(|| team.list("Pod").len(), |pods| *pods == 7);
     team.until(A, |found| found["status"]["replicas"] == 2);
+    // The components' statuses go on changing until their pods count as late.
+    team.await_reason("KubeAPIServer/a", "PodNotReady");
+    for part in ["ControllerManagerReady", "SchedulerReady"] {
+        team.until(A, |found| condition(found, part)["reason"] == "PodNotReady");
+    }
     operator.assert_settled(&team, A);
     operator.assert_settled(&team, "Etcd/a-etcd");
     assert_eq!(team.list("Event?fieldSelector=reason=Updated"), [""; 0], "each object is written once");
