@@ -7,7 +7,7 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Dial this URL, such as that of a tunnel of your own. The certificate is still checked for the endpoint.
+    /// Dial this URL, such as that of a tunnel of your own. The certificate is then checked for the name `kubernetes`.
     #[arg(long, value_name = "URL")]
     server: Option<String>,
     #[arg(short, long, value_enum, default_value_t = Format::Yaml, value_name = "FORMAT")]
