@@ -60,10 +60,12 @@ pub fn tell(text: impl fmt::Display) {
 pub fn table(rows: &[Vec<String>]) -> String {
     let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
     let widest = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| width(&row[column])).max();
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..columns).map(|column| widest(column).unwrap_or(0)).collect();
     let line = |row: &Vec<String>| {
         let padded =
-            |(column, cell)| format!("{cell}{}", " ".repeat(widest(column).unwrap_or(0).saturating_sub(width(cell))));
-        format!("{}\n", row.iter().enumerate().map(padded).collect::<Vec<_>>().join("   ").trim_end())
+            |(cell, room): (&String, &usize)| format!("{cell}{}", " ".repeat(room.saturating_sub(width(cell))));
+        format!("{}\n", row.iter().zip(&widths).map(padded).collect::<Vec<_>>().join("   ").trim_end())
     };
     rows.iter().map(line).collect()
 }

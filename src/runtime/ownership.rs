@@ -17,7 +17,12 @@ use crate::{
     },
 };
 
-const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
+pub const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
+
+/// The value of [`HASH_ANNOTATION`] for an object that doesn't have it yet.
+pub fn applied_hash(object: &Value) -> Value {
+    hex(&sha256(object.to_string().as_bytes())[..16]).into()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifetime {
@@ -54,8 +59,7 @@ impl Owner {
             object["metadata"]["ownerReferences"] = json!([self.reference]);
         }
         object["metadata"]["annotations"][WRITER_ANNOTATION] = self.signature().into();
-        let hash = hex(&sha256(object.to_string().as_bytes())[..16]);
-        object["metadata"]["annotations"][HASH_ANNOTATION] = hash.into();
+        object["metadata"]["annotations"][HASH_ANNOTATION] = applied_hash(object);
     }
 }
 

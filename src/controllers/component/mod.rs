@@ -5,16 +5,14 @@ mod rollout;
 use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use kube::api::ApiResource;
 use rollout::Rollout;
 
-use super::observed::{PodState, diagnose};
+use super::observed::{PodState, diagnose, watch};
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
     render::{
         Settings,
         component::{Component, Plan},
-        names::APP_LABEL,
     },
     runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Runtime, Truth},
 };
@@ -27,11 +25,7 @@ pub struct Components {
 
 impl Components {
     pub async fn start(runtime: &Arc<Runtime>, pods: Arc<Cache<PodState>>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
-            deployments: Cache::labelled(runtime, ApiResource::erase::<Deployment>(&()), APP_LABEL).await,
-            pods,
-            settings,
-        })
+        Arc::new(Self { deployments: watch::<Deployment, _>(runtime).await, pods, settings })
     }
 
     async fn build(

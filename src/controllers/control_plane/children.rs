@@ -14,7 +14,7 @@ use crate::{
     },
     controllers::observed::{Contents, Written, watch},
     render::{
-        control_plane::{Endpoint, Parts, Plan, Release, relocate},
+        control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_problem},
         etcd::STARTED_OVER_ANNOTATION,
         version::Version,
     },
@@ -214,5 +214,5 @@ async fn ensure_once<K: Resource<DynamicType = ()> + Serialize>(
 
 /// With the child's fields named as the ControlPlane has them.
 pub fn as_part(outcome: &Outcome, field: &str) -> Outcome {
-    outcome.clone().map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, field)))
+    outcome.clone().map_err(|problem| relocate_problem(problem, field))
 }

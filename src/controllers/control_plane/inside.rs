@@ -5,17 +5,13 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::{
-    render::{
-        control_plane::TenantObject,
-        inputs::{hex, sha256},
-    },
+    render::{control_plane::TenantObject, inputs::sha256},
     runtime::{
-        Pass,
+        HASH_ANNOTATION, Pass, applied_hash,
         tenant::{Error, Tenant},
     },
 };
 
-const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
 /// The tenant isn't watched, so this is how long a deleted object may stay away.
 const REPAIR_PERIOD: Duration = Duration::from_secs(600);
 
@@ -56,7 +52,7 @@ async fn keep_one(
     if !is_editable {
         return tenant.apply(&path, &object, true).await;
     }
-    let hash = Value::from(hex(&sha256(object.to_string().as_bytes())[..16]));
+    let hash = applied_hash(&object);
     let existing = tenant.get(&path).await?;
     match existing.as_ref().map(|existing| &existing["metadata"]["annotations"][HASH_ANNOTATION]) {
         // The tenant's own.

@@ -23,9 +23,8 @@ use crate::{
     render::{
         Settings, flags,
         inputs::{Inputs, Source},
-        names::{self, APP_LABEL},
-        overlay,
-        pod::{restricted_container, restricted_context},
+        names, overlay,
+        pod::{app_labels, app_selector, restricted_container, restricted_context},
         references::{self, Reference},
     },
 };
@@ -162,9 +161,9 @@ fn labels_and_selector(
     component: &impl Component,
     metadata: &OverlayMetadata,
 ) -> Result<(Labels, LabelSelector), Problem> {
-    let ours = Labels::from([(APP_LABEL.into(), component.app_label())]);
-    let default = || LabelSelector { match_labels: Some(ours.clone()), match_expressions: None };
-    let selector = component.common().selector.clone().unwrap_or_else(default);
+    let app = component.app_label();
+    let ours = app_labels(&app);
+    let selector = component.common().selector.clone().unwrap_or_else(|| app_selector(&app));
     names::check_labels("spec.selector.matchLabels", selector.match_labels.iter().flatten())?;
     names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
     let labels = selector.match_labels.iter().chain(&metadata.labels).chain([&ours]).flat_map(Labels::clone).collect();

@@ -154,8 +154,7 @@ impl Plan<'_> {
     }
 
     fn proxy_flags(&self, spec: &KubeProxy) -> Result<Flags, Problem> {
-        let relocated =
-            |problem: Problem| Problem::new(problem.reason, super::relocate(&problem.message, "addons.kubeProxy"));
+        let relocated = |problem| super::relocate_problem(problem, "addons.kubeProxy");
         let mut flags = Flags::new(&spec.extra_args, &[]).map_err(relocated)?;
         flags.set("kubeconfig", "/var/lib/kube-proxy/kubeconfig.conf");
         flags.set("hostname-override", "$(NODE_NAME)");

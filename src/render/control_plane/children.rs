@@ -72,7 +72,7 @@ impl Plan<'_> {
             ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&release)?, &settings))),
             ("scheduler", ignored(component::Plan::new(&self.scheduler(&release)?, &settings))),
         ] {
-            let ignored = planned.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, field)))?;
+            let ignored = planned.map_err(|problem| relocate_problem(problem, field))?;
             all.extend(ignored.iter().map(|message| relocate(message, field)));
         }
         Ok(all)
@@ -186,8 +186,7 @@ impl Plan<'_> {
     ) -> Result<Child, Problem> {
         let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.parts.components()[role.index]);
         let flags = Flags::new(&tuning.extra_args, &tuning.remove_args);
-        let mut flags =
-            flags.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message, role.field)))?;
+        let mut flags = flags.map_err(|problem| relocate_problem(problem, role.field))?;
         let mut spec = own(&mut flags);
 
         let mut overlay = json!(tuning.overlay.unwrap_or_default());
@@ -277,6 +276,10 @@ fn discovery_access(flags: &Flags, version: &Version) -> Value {
     } else {
         json!({"configuration": {"anonymous": {"conditions": [{"path": CLUSTER_INFO}]}}})
     }
+}
+
+pub fn relocate_problem(problem: Problem, field: &str) -> Problem {
+    Problem::new(problem.reason, relocate(&problem.message, field))
 }
 
 /// Turns a message about a child's field into one about the ControlPlane's.

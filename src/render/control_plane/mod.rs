@@ -12,7 +12,7 @@ mod tests;
 pub mod upgrade;
 
 pub use addons::TenantObject;
-pub use children::{Release, relocate};
+pub use children::{Release, relocate, relocate_problem};
 pub use endpoint::{Assigned, Endpoint};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
