@@ -3084,6 +3084,21 @@ spec:
                 format: int32
                 minimum: 0.0
                 type: integer
+              secureServing:
+                description: The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+                nullable: true
+                properties:
+                  secret:
+                    description: The certificate, as `tls.crt` and `tls.key`.
+                    properties:
+                      name:
+                        description: A Secret in the same namespace.
+                        type: string
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - secret
+                type: object
               selector:
                 description: "The Deployment's selector, which can't change later. Default: the `matryoshka.onmetal.de/app` label."
                 nullable: true

@@ -21,8 +21,8 @@ race() {
   local ask=(curl --silent --fail --insecure --max-time 1) url=https://$NODE_IP:$3
   STARTED=$(milliseconds)
   kubectl --namespace "$1" apply -f "$2" >/dev/null
-  wait_for 120 "${ask[@]}" "$url/readyz"
   "$1_credentials"
+  wait_for 120 "${ask[@]}" "$url/readyz"
   wait_for 120 kubectl --kubeconfig admin.conf --cache-dir cache get namespace default
   note "$1-kubectl"
   "$1_key_files"
@@ -34,7 +34,10 @@ baseline_credentials() { :; }
 
 baseline_key_files() { :; }
 
-ours_credentials() { NAMESPACE=ours secret_file demo-kubeconfig value >admin.conf; }
+ours_credentials() {
+  kubectl --namespace ours wait --for create secret/demo-kubeconfig --timeout 2m \
+    -o 'go-template={{.data.value | base64decode}}' >admin.conf
+}
 
 ours_key_files() {
   sed -n 's/.*client-certificate-data: //p' admin.conf | base64 -d >admin.crt

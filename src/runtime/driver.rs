@@ -35,6 +35,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// A resource whose passes keep writing, as in a fight with another writer, is slowed to one a second.
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
+/// Progress of a rollout is written at most this often. Each status write is costly for the host.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Conditions that call for a person although the resource is ready.
 const WARNINGS: [&str; 2] = ["Stalled", "StoreNearlyFull"];
@@ -103,7 +105,7 @@ impl Task {
         let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
         let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
         let mut credit = Instant::now();
-        let mut memory = C::Memory::default();
+        let (mut memory, mut published) = (C::Memory::default(), None);
         let mut _subscriptions = None;
         loop {
             let turn = tally.waiting(self.turns.clone().acquire_owned()).await;
@@ -112,7 +114,7 @@ impl Task {
             let Some(stored) = self.resources.get_instance(&self.key, &self.uid) else { return };
             let started = Instant::now();
             // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
-            let finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory)).await;
+            let finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;
             tally.finished(finished.outcome, started.elapsed());
             drop((running, pass.turn));
             _subscriptions = Some(pass.subscriptions);
@@ -164,6 +166,7 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
     stored: Arc<Stored>,
     pass: &mut Pass,
     memory: &mut C::Memory,
+    published: &mut Option<Instant>,
 ) -> Finished {
     let mut object: Value = serde_json::from_str(&stored.0).unwrap_or_default();
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
@@ -195,7 +198,17 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
         look_again_in: report.look_again_in,
     };
     let status = report.finish(&result, pass.is_suspended);
-    if status != previous {
+    if status == previous {
+        return finished;
+    }
+    let is_progress = reason == Some(Reason::RollingOut)
+        && status.observed_generation == previous.observed_generation
+        && previous.ready().map(|ready| &ready.reason) == status.ready().map(|ready| &ready.reason);
+    let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
+    if pause.is_some() {
+        finished.look_again_in = finished.look_again_in.into_iter().chain(pause).min();
+    } else {
+        *published = Some(Instant::now());
         match timeout(PASS_DEADLINE, publish(pass, &previous, &status, reason)).await {
             Ok(Ok(())) => {}
             Ok(Err(Halt::Problem(problem))) => {
@@ -208,7 +221,7 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
     finished
 }
 
-/// Writes the status, and records an Event if `Ready` has another reason than before.
+/// Writes the status, and records an Event if `Ready` has another reason than before. That a new resource starts is no news.
 async fn publish<Details: Serialize>(
     pass: &mut Pass,
     previous: &Status<Details>,
@@ -216,8 +229,8 @@ async fn publish<Details: Serialize>(
     reason: Option<Reason>,
 ) -> Result<(), Halt> {
     pass.write_status(json!(status)).await?;
-    let before = previous.ready().map(|ready| &ready.reason);
-    if let Some(ready) = status.ready().filter(|ready| Some(&ready.reason) != before) {
+    let before = previous.ready().map_or("RollingOut", |ready| &ready.reason);
+    if let Some(ready) = status.ready().filter(|ready| ready.reason != before) {
         let is_routine = reason.is_none_or(Reason::is_routine);
         pass.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }

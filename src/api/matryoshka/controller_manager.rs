@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ComponentSpec, ComponentStatus, ContainerOverlay, DelegatedAuthentication, DelegatedAuthorization, Overlay,
-    PodOverlay, SecretSelector, component::component_kind,
+    PodOverlay, SecretSelector, SecureServing, component::component_kind,
 };
 
 component_kind! {
@@ -23,6 +23,8 @@ component_kind! {
         pub service_account_controller: Option<ServiceAccountController>,
         /// Settings of the controller that signs CertificateSigningRequests.
         pub csr_signing_controller: Option<CsrSigningController>,
+        /// The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+        pub secure_serving: Option<SecureServing>,
         /// How callers of the metrics endpoint are authenticated.
         pub authentication: Option<DelegatedAuthentication>,
         /// How callers of the metrics endpoint are authorised.

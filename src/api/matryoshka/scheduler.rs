@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ComponentSpec, ComponentStatus, ContainerOverlay, DelegatedAuthentication, DelegatedAuthorization, Overlay,
-    PodOverlay, SecretSelector, component::component_kind,
+    PodOverlay, SecretSelector, SecureServing, component::component_kind,
 };
 
 component_kind! {
@@ -17,6 +17,8 @@ component_kind! {
         pub component: ComponentSpec,
         /// Which cluster to schedule for.
         pub component_config: SchedulerConfig,
+        /// The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+        pub secure_serving: Option<SecureServing>,
         /// How callers of the metrics endpoint are authenticated.
         pub authentication: Option<DelegatedAuthentication>,
         /// How callers of the metrics endpoint are authorised.

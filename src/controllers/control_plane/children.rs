@@ -164,10 +164,6 @@ impl Children {
         Ok(Self { etcd, api_server, clients, kubeconfigs })
     }
 
-    pub fn is_serving(&self) -> bool {
-        self.api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0)
-    }
-
     /// None for an external one, which only the API server's readiness speaks of.
     pub fn etcd(&self) -> Option<Outcome> {
         self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed"))

@@ -109,7 +109,7 @@ impl ControlPlanes {
         report.details.certificates_expire_at = Some(Time(dates.first_expiry));
         children.report(report);
 
-        let verdict = probe::judge(&plan, &endpoint, &versions.clients, &children, pass, report, memory).await?;
+        let verdict = probe::judge(&plan, &endpoint, &versions, &children, pass, report, memory).await?;
         report.unfinished = versions.unfinished(&plan, &position, verdict.unfinished);
         Ok(verdict.ready?)
     }

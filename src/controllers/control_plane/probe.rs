@@ -8,6 +8,7 @@ use super::{
     Memory, Outcome,
     children::{Children, as_part},
     inside,
+    versions::Versions,
 };
 use crate::{
     api::{
@@ -69,24 +70,21 @@ pub async fn as_operator(
 pub async fn judge(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
-    version: &Version,
+    versions: &Versions,
     children: &Children,
     pass: &mut Pass,
     report: &mut Report<ControlPlaneState>,
     memory: &mut Memory,
 ) -> Result<Verdict, Halt> {
-    let etcd = children.etcd();
+    let (etcd, is_serving) = (children.etcd(), versions.is_serving);
     let server = match &children.api_server {
         // Without its store it can only wait or crash.
-        Some(server) if children.is_serving() || !matches!(etcd, Some(Err(_))) => {
-            as_part(&server.contents.ready, "apiServer")
-        }
+        Some(server) if is_serving || !matches!(etcd, Some(Err(_))) => as_part(&server.contents.ready, "apiServer"),
         _ => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
     };
     let waiting = Problem::new(Reason::RollingOut, "waiting for the API server");
-    let is_serving = children.is_serving();
     let found = match is_serving {
-        true => look(plan, endpoint, version, pass, memory).await?,
+        true => look(plan, endpoint, &versions.clients, pass, memory).await?,
         false => Findings::none(&waiting),
     };
     let is_amiss = found.access.is_err() || found.addons.is_err() || found.leaders.iter().any(Result::is_err);

@@ -27,6 +27,8 @@ const HELD_POLL: Duration = Duration::from_secs(5);
 pub struct Versions {
     pub servers: Version,
     pub clients: Version,
+    /// Whether an API server is ready, which its pod tells sooner than its resource.
+    pub is_serving: bool,
     /// Why the API servers don't get the spec's.
     held: Option<Problem>,
 }
@@ -47,6 +49,7 @@ impl ControlPlanes {
         };
         report.details.version = ready().min().map(|version| version.tag).or(report.details.version.take());
         Position {
+            is_serving: pods[0].iter().any(|pod| pod.is_ready()),
             last_ran: ready().max().max(plan.record.last_ran()),
             requested: pass
                 .cached(&self.kinds.api_servers, &plan.parts.api_server)
@@ -82,7 +85,7 @@ pub async fn choose(
         }
     };
     let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
-    Ok(Versions { clients: position.for_clients(&servers), servers, held })
+    Ok(Versions { clients: position.for_clients(&servers), servers, is_serving: position.is_serving, held })
 }
 
 /// Each node's name and version.

@@ -57,10 +57,7 @@ fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Proble
         let address: IpAddr = text.parse().map_err(|_| Problem::invalid("spec.advertiseAddress", cure()))?;
         process.flags.set("advertise-address", address);
     }
-    if let Some(serving) = &spec.secure_serving {
-        let flags = [("tls-cert-file", "tls.crt"), ("tls-private-key-file", "tls.key")];
-        process.secret("spec.secureServing.secret", "tls", &serving.secret.name, &flags)?;
-    }
+    process.serving_certificate(&spec.secure_serving)?;
     if process.flags.value("tls-cert-file").is_none() {
         process.scratch("self-signed", "/var/run/kubernetes".into(), true);
     }

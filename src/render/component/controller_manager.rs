@@ -21,6 +21,7 @@ impl Component for KubeControllerManager {
         let spec = &self.spec;
         let kubeconfig = ("spec.generic.kubeconfigSecret", &spec.generic.kubeconfig_secret);
         process.elected_client(kubeconfig, &spec.authentication, &spec.authorization)?;
+        process.serving_certificate(&spec.secure_serving)?;
         process.flags.set_list("controllers", "spec.generic.controllers", &spec.generic.controllers)?;
         process.flags.set("cluster-name", &spec.shared.cluster_name);
         let own_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;

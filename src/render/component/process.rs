@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{
     api::{
         GROUP,
-        matryoshka::{ComponentSpec, DelegatedAuthentication, DelegatedAuthorization, SecretSelector},
+        matryoshka::{ComponentSpec, DelegatedAuthentication, DelegatedAuthorization, SecretSelector, SecureServing},
         problem::Problem,
     },
     render::{
@@ -83,6 +83,12 @@ impl Process {
     ) -> Result<(), Problem> {
         let Some(selector) = selector.into() else { return Ok(()) };
         self.secret(field, slot, &selector.name, &[(flag, selector.key_or(default_key))])
+    }
+
+    pub fn serving_certificate(&mut self, serving: &Option<SecureServing>) -> Result<(), Problem> {
+        let Some(serving) = serving else { return Ok(()) };
+        let flags = [("tls-cert-file", "tls.crt"), ("tls-private-key-file", "tls.key")];
+        self.secret("spec.secureServing.secret", "tls", &serving.secret.name, &flags)
     }
 
     /// Hands the binary a file that holds no secret. It travels in the pod's own annotations, so

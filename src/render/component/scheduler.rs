@@ -21,6 +21,7 @@ impl Component for KubeScheduler {
         let spec = &self.spec;
         let kubeconfig = ("spec.componentConfig.kubeconfigSecret", &spec.component_config.kubeconfig_secret);
         process.elected_client(kubeconfig, &spec.authentication, &spec.authorization)?;
+        process.serving_certificate(&spec.secure_serving)?;
         let (ready, live) = if process.version.since(31) { ("/readyz", "/livez") } else { ("/healthz", "/healthz") };
         Ok(Health::of_client(&process.flags, 10259, ready, live))
     }

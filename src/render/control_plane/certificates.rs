@@ -44,10 +44,13 @@ impl Plan<'_> {
             ("kubelet-client", KUBELET_CLIENT, None),
             ("admin", "kubernetes-admin", Some(ADMIN_GROUP)),
             ("operator", "matryoshka:operator", Some("system:masters")),
-            ("controller-manager", "system:kube-controller-manager", None),
-            ("scheduler", "system:kube-scheduler", None),
         ] {
             all.client(&self.secret(suffix), cluster, user, group);
+        }
+        // These serve their metrics too, which spares each the making of two RSA keys as it starts.
+        for part in ["controller-manager", "scheduler"] {
+            let (user, names) = (format!("system:kube-{part}"), vec![AltName::Dns(format!("kube-{part}"))]);
+            all.server(&self.secret(part), cluster, &user, &[Usage::Client, Usage::Server], names);
         }
         all.signer(&self.secret("signer"), cluster);
         Ok(all)

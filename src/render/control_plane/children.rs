@@ -158,6 +158,7 @@ impl Plan<'_> {
                     "rootCertificateSecret": {"name": signer, "key": "ca.crt"},
                 },
                 "csrSigningController": {"clusterSigningSecret": secret(signer)},
+                "secureServing": {"secret": secret(self.secret("controller-manager"))},
                 "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
                 "authorization": {"kubeconfigSecret": kubeconfig},
             })
@@ -171,6 +172,7 @@ impl Plan<'_> {
         self.component(role, release, |_| {
             json!({
                 "componentConfig": {"kubeconfigSecret": kubeconfig},
+                "secureServing": {"secret": secret(self.secret("scheduler"))},
                 "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
                 "authorization": {"kubeconfigSecret": kubeconfig},
             })
