@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-startup generate tools
+.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-startup fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -28,14 +28,19 @@ api: tools
 e2e:
 	e2e/run.sh $(ONLY)
 
-bench: bench-operator bench-startup
+bench: bench-operator bench-network bench-startup
 
-bench-operator: tools
+bench-operator bench-network: tools
+	scripts/tools.sh $(if $(filter bench-network,$@),haproxy)
 	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
-	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench"
+	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench" $(@:bench-%=%)
 
 bench-startup:
 	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh startup
+
+# For SECONDS, or a minute. It needs cargo-fuzz and a C++ compiler.
+fuzz: tools
+	cargo fuzz run --sanitizer none hello -- -max_total_time=$(or $(SECONDS),60) -max_len=20000
 
 generate: tools
 	scripts/generate.sh

@@ -9141,16 +9141,24 @@ spec:
                 nullable: true
                 properties:
                   advertiseAddress:
-                    description: "The IP address by which the tenant's pods reach the API. Default: `host`, the load balancer's or the Service's."
+                    description: "The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the load balancer's or the Service's."
                     maxLength: 45
                     nullable: true
                     type: string
                   annotations:
                     additionalProperties:
                       type: string
-                    description: Annotations for the Service.
+                    description: Annotations for the Ingress or the TLSRoute, or else for the Service.
                     nullable: true
                     type: object
+                  dropHosts:
+                    description: Earlier hosts to take out of the serving certificate and the routes. `status.formerHosts` lists those that are kept.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 200
+                    type: array
                   extraSANs:
                     description: More DNS names and IP addresses for the serving certificate.
                     items:
@@ -9160,7 +9168,13 @@ spec:
                     maxItems: 200
                     type: array
                   host:
-                    description: "The name or IP address that clients dial. Default: the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`."
+                    description: "The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`."
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  ingressClassName:
+                    description: "The class of the Ingress. Its controller must pass TLS through. Default: the host's default."
                     maxLength: 253
                     minLength: 1
                     nullable: true
@@ -9177,7 +9191,7 @@ spec:
                   labels:
                     additionalProperties:
                       type: string
-                    description: Labels for the Service.
+                    description: Labels for the Service, and for the Ingress or the TLSRoute.
                     nullable: true
                     type: object
                   loadBalancerClass:
@@ -9193,8 +9207,41 @@ spec:
                     minimum: 1.0
                     nullable: true
                     type: integer
+                  parentRefs:
+                    description: The Gateways of the TLSRoute, which needs one. Each must have a listener in the mode `Passthrough`.
+                    items:
+                      properties:
+                        name:
+                          description: The Gateway's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        namespace:
+                          description: "Default: the ControlPlane's."
+                          maxLength: 63
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        port:
+                          description: The port of its listeners.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        sectionName:
+                          description: The name of one of its listeners.
+                          maxLength: 253
+                          minLength: 1
+                          nullable: true
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 32
+                    type: array
                   port:
-                    description: "The port that clients dial. Default: the node port for `NodePort`, or else 6443."
+                    description: "The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or else 6443."
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -9208,11 +9255,14 @@ spec:
                     maxItems: 256
                     type: array
                   type:
-                    description: "The type of the Service. Default: `ClusterIP`."
+                    description: "A type of Service, or one of three ways to be routed by hostname. Default: `ClusterIP`."
                     enum:
                     - ClusterIP
                     - NodePort
                     - LoadBalancer
+                    - SharedGateway
+                    - Ingress
+                    - TLSRoute
                     - null
                     nullable: true
                     type: string
@@ -9221,6 +9271,9 @@ spec:
                 - fieldPath: .host
                   message: "is required for NodePort: give the name or address by which clients reach the host's nodes"
                   rule: "!has(self.type) || self.type != 'NodePort' || has(self.host)"
+                - fieldPath: .host
+                  message: "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy"
+                  rule: "!has(self.type) || !(self.type in ['Ingress', 'TLSRoute']) || has(self.host)"
               imageRegistry:
                 description: Replaces the registry of every default image, in the host and in the tenant. The images keep their paths.
                 maxLength: 253
@@ -12284,6 +12337,21 @@ spec:
               suspend:
                 description: Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
                 type: boolean
+              tunnel:
+                description: How the API server reaches workers that accept no inbound connection.
+                nullable: true
+                properties:
+                  agentImage:
+                    description: "The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if that is set."
+                    maxLength: 512
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  enabled:
+                    description: "When false, the API server dials nodes, pods and Services from the host. Default: true."
+                    nullable: true
+                    type: boolean
+                type: object
               version:
                 description: The Kubernetes version, from 1.30, with or without its `v`. Raise it by one minor at a time to upgrade.
                 maxLength: 63
@@ -12336,6 +12404,11 @@ spec:
                 description: The URL that clients dial.
                 nullable: true
                 type: string
+              formerHosts:
+                description: Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
+                items:
+                  type: string
+                type: array
               kubeconfigSecret:
                 description: The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
                 nullable: true

@@ -3323,6 +3323,14 @@ spec:
                   type: string
                 maxItems: 2
                 type: array
+              sidecar:
+                description: A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`, with `ca.crt` and the name `kubernetes`.
+                nullable: true
+                properties:
+                  tunnel:
+                    description: Reach nodes, pods and Services through the agents' tunnels.
+                    type: boolean
+                type: object
               suspend:
                 description: Leaves the pods running and stops all changes and repair. The status stays current.
                 type: boolean

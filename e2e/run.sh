@@ -15,6 +15,9 @@ file_of() { if [[ -f $SCENARIOS/$1.sh ]]; then echo "$SCENARIOS/$1.sh"; else ech
 # shellcheck source=/dev/null
 load() { . "$(file_of "$1")"; }
 
+# needs_sandbox WHY: for `prepare`.
+needs_sandbox() { [[ $E2E_PROVIDER == namespace ]] || { skipped "$name: $1"; return $SKIP; }; }
+
 save_evidence() {
   local namespace pod
   mkdir -p "$1"
@@ -29,10 +32,18 @@ save_evidence() {
   done
 }
 
-remove_namespace() { kubectl delete namespace "$NAMESPACE" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null; }
+# A scenario that starts more than its namespace holds defines its own.
+clean_up() { :; }
+
+remove_namespace() {
+  clean_up
+  kubectl delete namespace "$NAMESPACE" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null
+}
 
 finish_scenario() {
   local status=$?
+  # shellcheck disable=SC2046 # a list of process ids
+  kill $(jobs -p) 2>/dev/null || true
   rm -rf "$WORK"
   ((status == 0)) || save_evidence "$ARTIFACTS/$NAMESPACE" 2>/dev/null || true
   # A failure stays to be looked at if the cluster does. Otherwise, that deletion ends is part of every scenario.
@@ -44,6 +55,7 @@ if [[ ${1:-} == --inside ]]; then
   NAMESPACE=$2 KEEP=$3 WORK=$(mktemp -d)
   . "$REPO/e2e/steps.sh"
   . "$REPO/e2e/writer.sh"
+  . "$REPO/e2e/outside.sh"
   load "$NAMESPACE"
   remove_namespace
   trap finish_scenario EXIT

@@ -4,11 +4,16 @@
 CHART=$REPO/charts/matryoshka
 EXAMPLE=$REPO/examples/components
 PATIENCE=300
+OPERATOR=app.kubernetes.io/name=matryoshka
+GATEWAY=app.kubernetes.io/name=matryoshka-gateway
 
 step() { printf '%4ss  %s\n' "$SECONDS" "$*"; }
 
 # kubectl for the host, in the scenario's namespace.
 host() { kubectl --namespace "$NAMESPACE" "$@"; }
+
+# kubectl for the chart's namespace.
+platform() { kubectl --namespace matryoshka-system "$@"; }
 
 # kubectl for the hosted control plane.
 tenant() {
@@ -87,17 +92,23 @@ install_chart() {
 
 remove_chart() {
   helm uninstall matryoshka --namespace matryoshka-system --ignore-not-found --wait >/dev/null
-  eventually prints '' kubectl --namespace matryoshka-system get pods -o name
+  eventually prints '' platform get pods -l $OPERATOR -o name
+}
+
+# Helm keeps it, and the claims are the operator's.
+remove_gateway() {
+  platform delete deployments,services,poddisruptionbudgets -l $GATEWAY >/dev/null
+  platform delete configmaps -l matryoshka.onmetal.de/gateway >/dev/null
 }
 
 remove_crds() { kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null; }
 
 restart_operator() {
-  kubectl --namespace matryoshka-system delete pods --all >/dev/null
-  kubectl --namespace matryoshka-system rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
+  platform delete pods -l $OPERATOR >/dev/null
+  platform rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
 }
 
-# kill_container NAMESPACE POD: with no chance to clean up.
+# kill_container NAMESPACE POD: its first container, with no chance to clean up.
 kill_container() {
   local id
   id=$(kubectl --namespace "$1" get "$2" -o 'jsonpath={.status.containerStatuses[0].containerID}')
@@ -106,9 +117,9 @@ kill_container() {
 
 # The pod is then replaced, so that the kubelet's back-off doesn't grow. Returns once the new one leads.
 kill_operator() {
-  kill_container matryoshka-system "$(kubectl --namespace matryoshka-system get pods -o name)"
+  kill_container matryoshka-system "$(platform get pods -l $OPERATOR -o name)"
   restart_operator
-  eventually prints '*"message":"ready"*' kubectl --namespace matryoshka-system logs deployment/matryoshka
+  eventually prints '*"message":"ready"*' platform logs deployment/matryoshka
 }
 
 # restricted_pod NAME IMAGE VOLUME ARGUMENT...: runs the arguments once, with the volume at /volume.

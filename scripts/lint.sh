@@ -6,11 +6,14 @@ set -euo pipefail
 cd "$REPO"
 scripts/tools.sh lint
 cargo fmt --check
-cargo clippy --locked --all-targets --test api --test bench -- -D warnings
+cargo clippy --locked --all-targets -- -D warnings
+# --all-targets passes over these, even when they are named beside it.
+cargo clippy --locked --test api --test bench -- -D warnings
 find .ci/run e2e scripts tests -name artifacts -prune -o \( -name '*.sh' -o -name run \) -exec shellcheck {} +
 actionlint .github/workflows/*.yaml
 helm lint --strict --quiet charts/matryoshka
-helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false
+helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false \
+  --set gateway.enabled=true,gateway.domain=example.test
 
 version=$(cargo pkgid | sed 's/.*[#@]//')
 [[ $(grep -cE "^(version|appVersion): $version\$" charts/matryoshka/Chart.yaml) == 2 ]] ||

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox ...
+#   tools.sh rust | clients | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -53,6 +53,22 @@ install_rust() {
   has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
 }
 
+# shellcheck disable=SC2016 # apt expands it
+debian_mirror() { apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p; }
+
+# The root filesystem of the sandbox's worker.
+install_worker() {
+  system_packages debootstrap socat
+  conda traefik traefik=3.7.1
+  [[ ! -d $TOOLS/worker ]] || return 0
+  echo "Installing a worker's root filesystem"
+  as_root rm -rf --one-file-system "$TOOLS/worker.new"
+  as_root unshare --mount debootstrap --variant=minbase \
+    --include=systemd,systemd-sysv,dbus,iproute2,iptables,conntrack,procps,containerd,runc,containernetworking-plugins \
+    bookworm "$TOOLS/worker.new" "$(debian_mirror)" >/dev/null
+  mv "$TOOLS/worker.new" "$TOOLS/worker"
+}
+
 # Debian 13 has etcd 3.5, which is unpacked here without touching the machine's apt state.
 # Elsewhere conda-forge's 3.4 does for the API tests.
 install_etcd() {
@@ -60,8 +76,7 @@ install_etcd() {
   [[ $(sed -n 's/^ID=//p' /etc/os-release) == debian ]] || { conda etcd etcd; return; }
   echo "Installing etcd"
   local apt=$TOOLS/apt mirror deb
-  # shellcheck disable=SC2016 # apt expands it
-  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p)
+  mirror=$(debian_mirror)
   rm -rf "$apt"
   mkdir -p "$apt"/{lists/partial,cache/archives/partial} "$TOOLS/etcd"
   : >"$apt/status"
@@ -91,6 +106,8 @@ for tool; do
         busybox-static libcap2-bin curl gcc libc6-dev
       conda sandbox coredns runc
       ;;
+    worker) install_worker ;;
+    haproxy) has haproxy || system_packages haproxy ;;
     *) die "unknown tool: $tool" ;;
   esac
 done

@@ -9,6 +9,7 @@ mod api;
 mod cli;
 mod controllers;
 mod etcd;
+mod net;
 mod pki;
 mod render;
 mod runtime;

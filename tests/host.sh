@@ -22,7 +22,7 @@ ip link set lo up
 
 cd "$HOST_DIRECTORY"
 new_roots
-new_certificate apiserver /CN=apiserver IP:127.0.0.1
+new_certificate apiserver /CN=apiserver IP:127.0.0.1,DNS:kubernetes
 new_kubeconfig admin /O=system:masters/CN=admin https://127.0.0.1:6443
 # The operator alone uses a service account, so the audit log holds its writes and no others.
 cat >audit.yaml <<END

@@ -6,7 +6,7 @@ image:
   # sha256:…, which pins the tag.
   digest: ""
   pullPolicy: IfNotPresent
-# For the operator's own pods, as [{name: …}].
+# For the operator's and the gateway's pods, as [{name: …}].
 imagePullSecrets: []
 
 # One replica leads, and the others stand by.
@@ -34,6 +34,37 @@ metrics:
     # Needs the Prometheus operator's CRDs.
     enabled: false
     labels: {}
+
+# One address for all tenants with `expose.type: SharedGateway`. Once made, it outlives the release.
+gateway:
+  enabled: false
+  # Required. A tenant gets <name>.<namespace>.<domain>, so point *.<domain> at the gateway's Service.
+  domain: ""
+  # The Service's port, which clients dial.
+  port: 443
+  replicas: 2
+  # Through each replica.
+  connectionsPerTenant: 10000
+  service:
+    type: LoadBalancer
+    annotations: {}
+    # With the type NodePort, give the same number here and in `port`.
+    nodePort: 0
+    loadBalancerClass: ""
+    loadBalancerSourceRanges: []
+    # Local keeps the clients' addresses for the gateway's log.
+    externalTrafficPolicy: ""
+  # More arguments for `matryoshka gateway`.
+  extraArgs: []
+  resources:
+    requests:
+      cpu: 50m
+      memory: 64Mi
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
 
 resources:
   requests:

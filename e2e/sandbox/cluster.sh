@@ -12,6 +12,7 @@ NODE=$MATRYOSHKA_CACHE/clusters/$NAME
 . "$SANDBOX/images.sh"
 . "$SANDBOX/node.sh"
 . "$SANDBOX/volumes.sh"
+. "$SANDBOX/worker.sh"
 
 # The environment is reset, so that no proxy setting leaks in.
 enter() {

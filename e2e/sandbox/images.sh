@@ -19,6 +19,13 @@ add_shell() {
   mkdir -m 1777 "$1/tmp"
 }
 
+add_iptables() {
+  local tool extensions=(/usr/lib/*/xtables)
+  add "$1" /usr/bin/xtables-nft-multi /usr/sbin/xtables-nft-multi
+  for tool in ip{,6}tables{,-save,-restore}; do ln -s xtables-nft-multi "$1/usr/bin/$tool"; done
+  for tool in "${extensions[0]}"/*; do add "$1" "$tool" "$tool"; done
+}
+
 # fill ROOT REFERENCE: lays the image out, and prints its configuration.
 fill() {
   local root=$1 name=${2%:*} tag=${2##*:}
@@ -31,6 +38,7 @@ fill() {
     registry.k8s.io/kube-*)
       add "$root" "/usr/local/bin/$binary" "$TOOLS/kubernetes-${tag#v}/bin/$binary"
       [[ $binary != kube-apiserver ]] || setcap cap_net_bind_service=+ep "$root/usr/local/bin/$binary"
+      [[ $binary != kube-proxy ]] || add_iptables "$root"
       echo '{}'
       ;;
     quay.io/coreos/etcd)
@@ -51,9 +59,9 @@ fill() {
       add "$root" /usr/bin/curl /usr/bin/curl
       echo '{"User": "100"}'
       ;;
-    docker.io/alpine/openssl)
+    docker.io/alpine/openssl | docker.io/alpine/socat)
       add_shell "$root"
-      add "$root" /usr/bin/openssl /usr/bin/openssl
+      add "$root" "/usr/bin/$binary" "/usr/bin/$binary"
       echo '{}'
       ;;
     *) die "there is no recipe for the image $2" ;;

@@ -65,33 +65,33 @@ machine_stop() {
   rm -rf --one-file-system "${1:?}"
 }
 
-# /proc and /sys for a new machine. It sees only its own cgroups, and can write no sysctl but
-# those under net/, which belong to its namespace.
+# mount_kernel_filesystems ROOT: /proc and /sys for a new machine. It sees only its own cgroups, and can
+# write no sysctl but those under net/, which belong to its namespace.
 mount_kernel_filesystems() {
-  local controller directory setting copy
-  mount -t proc proc /proc
-  mount -t sysfs -o ro sysfs /sys
-  mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+  local root=${1%/} controller directory setting copy
+  mount -t proc proc "$root/proc"
+  mount -t sysfs -o ro sysfs "$root/sys"
+  mount -t tmpfs -o mode=755 tmpfs "$root/sys/fs/cgroup"
   while IFS=: read -r _ controller _; do
     directory=${controller#name=}
-    directory=/sys/fs/cgroup/${directory:-unified}
+    directory=$root/sys/fs/cgroup/${directory:-unified}
     mkdir "$directory"
     if [[ $controller ]]; then
       mount -t cgroup -o "$controller" cgroup "$directory"
     else
       mount -t cgroup2 cgroup2 "$directory"
     fi
-  done </proc/self/cgroup
+  done <"$root/proc/self/cgroup"
 
-  mount --bind /proc/sys /proc/sys
-  mount --bind /proc/sys/net /proc/sys/net
-  mount -o remount,bind,ro /proc/sys
+  mount --bind "$root/proc/sys" "$root/proc/sys"
+  mount --bind "$root/proc/sys/net" "$root/proc/sys/net"
+  mount -o remount,bind,ro "$root/proc/sys"
   # The kubelet insists on these machine-wide values, so it is shown copies that hold them.
-  mkdir -p /run/sysctl
+  mkdir -p "$root/run/sysctl"
   for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
-    copy=/run/sysctl/${setting//\//.}
+    copy=$root/run/sysctl/${setting//\//.}
     echo "${setting#*=}" >"$copy"
-    mount --bind "$copy" "/proc/sys/${setting%=*}"
+    mount --bind "$copy" "$root/proc/sys/${setting%=*}"
   done
 }

@@ -11,7 +11,7 @@ API=https://$NODE_IP:6443
 # PID 1: private filesystems and a network with no way out, then it reaps orphans for good.
 boot() {
   mount -t tmpfs -o mode=755 tmpfs /run
-  mount_kernel_filesystems
+  mount_kernel_filesystems /
   mkdir -p "$NODE"/{lib,log,home,etc,etc.work,logs}
   mount --bind "$NODE/lib" /var/lib
   mount --bind "$NODE/log" /var/log
@@ -72,9 +72,10 @@ start_controllers() {
   daemon kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0
 }
 
-start_container_runtime() {
-  mkdir -p /etc/containerd /etc/cni/net.d
-  cat >/etc/containerd/config.toml <<END
+# configure_containerd ROOT HAS_SYSTEMD RANGE...: under systemd, pods are masqueraded, as nothing routes back to them.
+configure_containerd() {
+  mkdir -p "$1"/etc/{containerd,cni/net.d}
+  cat >"$1/etc/containerd/config.toml" <<END
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
@@ -82,13 +83,18 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   # Lowering oom_score_adj needs CAP_SYS_RESOURCE, which a sandboxed root may lack.
   restrict_oom_score_adj = true
   cni = {bin_dir = "/usr/lib/cni", conf_dir = "/etc/cni/net.d"}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  options = {SystemdCgroup = $2}
 END
-  cat >/etc/cni/net.d/10-pods.conflist <<END
-{"cniVersion": "0.4.0", "name": "pods", "plugins": [
-  {"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
-   "ipam": {"type": "host-local", "ranges": [[{"subnet": "$POD_RANGE"}], [{"subnet": "$POD_RANGE_IPV6"}]]}},
-  {"type": "portmap", "capabilities": {"portMappings": true}}]}
-END
+  jq -n --argjson masquerade "$2" '{cniVersion: "0.4.0", name: "pods", plugins: [
+    {type: "bridge", bridge: "cni0", isDefaultGateway: true, hairpinMode: true, ipMasq: $masquerade,
+     ipam: {type: "host-local", ranges: $ARGS.positional | map([{subnet: .}])}},
+    {type: "portmap", capabilities: {portMappings: true}}]}' --args "${@:3}" >"$1/etc/cni/net.d/10-pods.conflist"
+}
+
+start_container_runtime() {
+  configure_containerd / false "$POD_RANGE" "$POD_RANGE_IPV6"
   daemon containerd
   wait_for 60 ctr version
   provide_images registry.k8s.io/pause:3.10.1 registry.k8s.io/coredns/coredns:local

@@ -30,10 +30,11 @@ scenario() {
   separation
   deletion_without_a_trace old
 
-  aggregation
   addons
   lost_pods
   return_after_deletion
+  aggregation
+  # The namespace is deleted with this one running.
 }
 
 commands() {
@@ -81,15 +82,12 @@ as_bearer() {
 }
 
 joining() {
-  local token=abcdef.0123456789abcdef
-  tenant --namespace kube-system create secret generic bootstrap-token-abcdef --type bootstrap.kubernetes.io/token \
-    --from-literal token-id=${token%.*} --from-literal token-secret=${token#*.} \
-    --from-literal usage-bootstrap-authentication=true --from-literal usage-bootstrap-signing=true \
-    --from-literal auth-extra-groups=system:bootstrappers:kubeadm:default-node-token >/dev/null
-  eventually prints '*jws-kubeconfig-abcdef*' anonymously /api/v1/namespaces/kube-public/configmaps/cluster-info
+  local token
+  token=$(matryoshka join-command "$TENANT" -o json | jq -r .token)
+  eventually prints "*jws-kubeconfig-${token%.*}*" anonymously /api/v1/namespaces/kube-public/configmaps/cluster-info
   expect '*"code": 40[13]*' anonymously /api/v1/namespaces
-  expect 'configmap/kubeadm-config*kubelet-config' as_bearer $token -n kube-system get configmap kubeadm-config kubelet-config -o name
-  expect yes as_bearer $token auth can-i create certificatesigningrequests --all-namespaces
+  expect 'configmap/kubeadm-config*kubelet-config' as_bearer "$token" -n kube-system get configmap kubeadm-config kubelet-config -o name
+  expect yes as_bearer "$token" auth can-i create certificatesigningrequests --all-namespaces
 }
 
 anonymously() {
@@ -99,7 +97,8 @@ anonymously() {
 
 # An extension that admits only the front proxy's certificate, and sits at an address that the API server can reach.
 aggregation() {
-  step "the aggregation layer leads to an extension's server"
+  step "with the tunnel off, the aggregation layer leads straight to an extension's server"
+  expect '' system get daemonsets -l k8s-app=matryoshka-agent -o name
   local trusted
   trusted=$(tenant -n kube-system get configmap extension-apiserver-authentication -o 'jsonpath={.data.requestheader-client-ca-file}')
   host create configmap extension --from-literal "ca.crt=$trusted" >/dev/null
@@ -139,7 +138,7 @@ addons() {
   system patch configmap coredns --patch 'data: {Corefile: theirs}' >/dev/null
   patch controlplane/demo 'spec: {addons: {coreDNS: {image: mirror.example/dns:2}, kubeProxy: {enabled: false}}}'
   eventually prints '5 mirror.example/dns:2' system get deployment coredns -o 'jsonpath={.spec.replicas} {..image}'
-  eventually prints '' system get daemonsets -o name
+  eventually prints '' system get daemonsets -l k8s-app=kube-proxy -o name
   expect theirs system get configmap coredns -o 'jsonpath={.data.Corefile}'
 }
 
@@ -159,10 +158,9 @@ return_after_deletion() {
   matryoshka kubeconfig demo >"$WORK/old"
   expect '*These are kept*data-demo-etcd-0*demo-record*demo-ca*' matryoshka delete demo
   expect '' host get matryoshka,pods,services -o name
-  control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: 127.0.0.1}"
+  control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: 127.0.0.1}, tunnel: {enabled: false}"
   await_ready controlplane/demo
   expect "$uid" kubectl --kubeconfig "$WORK/old" --server "https://127.0.0.1:$TENANT_PORT" get deployment web -o 'jsonpath={.metadata.uid}'
-  # The namespace is deleted with this one running.
 }
 
 leftovers() { host get matryoshka,all,secrets,configmaps,pvc,pdb,controllerrevisions -o name | grep "[/-]$1"; }

@@ -2,10 +2,7 @@
 # An IPv6 endpoint, dual-stack ranges, and DNS domains that aren't the default, in the host (host.test) and in the tenant.
 
 prepare() {
-  if [[ $E2E_PROVIDER == kind ]]; then
-    skipped "networks: the kind cluster has no IPv6"
-    return "$SKIP"
-  fi
+  needs_sandbox "the kind cluster has no IPv6"
   load_control_plane_images "$KUBE_VERSION"
 }
 

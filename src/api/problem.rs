@@ -36,6 +36,9 @@ pub enum Reason {
     Upgrading,
     UpgradeHeld,
     VersionRefused,
+    HostTaken,
+    RouteRefused,
+    TunnelDown,
 }
 
 impl Reason {
@@ -44,14 +47,22 @@ impl Reason {
         use Reason::*;
         matches!(
             self,
-            InvalidSpec | InvalidSecret | NotOwned | Rejected | InvalidIssuer | RootLost | DataLost | VersionRefused
+            InvalidSpec
+                | InvalidSecret
+                | NotOwned
+                | Rejected
+                | InvalidIssuer
+                | RootLost
+                | DataLost
+                | VersionRefused
+                | HostTaken
         )
     }
 
     /// Whether the cause can go away without any of our watches seeing it.
     pub fn needs_retry(self) -> bool {
         use Reason::*;
-        matches!(self, NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer)
+        matches!(self, NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer | HostTaken | RouteRefused)
     }
 
     /// Whether it is part of any start or change, and no fault.

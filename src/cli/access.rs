@@ -29,7 +29,7 @@ const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
 /// The admin's credential. The file is made anew from it, as the one in the Secret could have been edited to run a command.
 pub struct Published {
     name: String,
-    identity: ClientIdentity,
+    pub identity: ClientIdentity,
     pub endpoint: String,
 }
 

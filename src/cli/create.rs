@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     api::matryoshka::{ControlPlane, DeletionPolicy, ExposeType},
-    render::{control_plane::Plan, without_nulls},
+    render::{Settings, control_plane::Plan, gateway::Gateway, without_nulls},
 };
 
 const DEFAULT_VERSION: &str = "1.34.3";
@@ -40,12 +40,15 @@ pub struct Arguments {
     /// How many API servers. Default: 1.
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i32).range(1..))]
     replicas: Option<i32>,
-    /// The type of its Service. Default: ClusterIP.
+    /// How clients and workers reach it. Default: ClusterIP.
     #[arg(long, value_enum, ignore_case = true, value_name = "TYPE")]
     expose: Option<ExposeType>,
-    /// The name or IP address that clients dial. NodePort needs it.
+    /// The name or IP address that clients dial. NodePort, Ingress and TLSRoute need it.
     #[arg(long, value_name = "HOST")]
     host: Option<String>,
+    /// The Gateway of a TLSRoute.
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    parent: Option<String>,
     /// How many etcd members: 1, 3 or 5. Default: 1.
     #[arg(long, value_name = "COUNT")]
     etcd_replicas: Option<i32>,
@@ -73,6 +76,10 @@ impl Arguments {
         let given = |fields: Value| Some(without_nulls(fields)).filter(|fields| *fields != json!({}));
         let storage =
             given(json!({"storageClassName": self.storage_class, "ephemeral": self.ephemeral.then_some(true)}));
+        let parents = self.parent.as_ref().map(|parent| match parent.split_once('/') {
+            Some((namespace, name)) => json!([{"namespace": namespace, "name": name}]),
+            None => json!([{"name": parent}]),
+        });
         without_nulls(json!({
             "apiVersion": format!("{}/v1alpha1", crate::api::GROUP),
             "kind": "ControlPlane",
@@ -81,7 +88,7 @@ impl Arguments {
                 "version": self.version,
                 "replicas": self.replicas,
                 "deletionPolicy": self.deletion_policy,
-                "expose": given(json!({"type": self.expose, "host": self.host})),
+                "expose": given(json!({"type": self.expose, "host": self.host, "parentRefs": parents})),
                 "etcd": given(json!({"managed": given(json!({"replicas": self.etcd_replicas, "storage": storage}))})),
             },
         }))
@@ -90,7 +97,9 @@ impl Arguments {
 
 pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     let (name, manifest) = (&arguments.name, arguments.manifest(choice.namespace.as_deref()));
-    Plan::new(&serde_json::from_value(manifest.clone())?, None)?;
+    // Only the operator knows whether there is a gateway.
+    let gateway = Some(Gateway { domain: "example".into(), ..Default::default() });
+    Plan::new(&serde_json::from_value(manifest.clone())?, None, &Settings { gateway, ..Default::default() })?;
     if arguments.dry_run {
         return arguments.output.unwrap_or(Format::Yaml).print_one(&manifest);
     }

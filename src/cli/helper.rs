@@ -1,12 +1,12 @@
-//! `matryoshka helper`: probes a server that the kubelet can't, from inside its container.
+//! `matryoshka helper`: what runs in the pods that the operator makes.
 //!
-//! The official images hold no shell and no HTTP client, so an init container copies this
-//! program in. The probe's token never leaves the pod, and its user has no rights beyond those of
-//! any authenticated one.
+//! `probe` asks a server that the kubelet can't, from inside its container. The official images hold no shell and no
+//! HTTP client, so an init container copies this program in. The probe's token never leaves the pod, and its user has
+//! no rights beyond those of any authenticated one.
 
 use std::{
     fs,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
@@ -14,7 +14,11 @@ use anyhow::Context;
 use http::{Request, header::AUTHORIZATION};
 use kube::{Client, Config};
 
-use crate::render::inputs::hex;
+use super::daemon::{Logging, identity, stop_requested};
+use crate::{
+    net::{agent, local_address, sidecar},
+    render::inputs::hex,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -38,6 +42,22 @@ pub enum Command {
         #[arg(long)]
         token_directory: Option<PathBuf>,
     },
+    /// Stand in front of an API server, and serve node agents.
+    Sidecar {
+        #[command(flatten)]
+        options: sidecar::Options,
+        #[command(flatten)]
+        logging: Logging,
+    },
+    /// Keep a node's tunnels, and carry its pods' traffic to the API.
+    Agent {
+        #[command(flatten)]
+        options: agent::Options,
+        #[command(flatten)]
+        logging: Logging,
+    },
+    /// Add an address to the loopback interface.
+    AddAddress { address: IpAddr },
 }
 
 pub async fn run(command: Command) -> anyhow::Result<()> {
@@ -47,6 +67,17 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             token_directory.map_or(Ok(()), |directory| write_token(&directory, token_auth_file.as_deref()))
         }
         Command::Probe { address, path, token_directory } => probe(address, &path, token_directory).await,
+        Command::Sidecar { options, logging } => {
+            logging.start();
+            sidecar::run(options, identity()?, stop_requested()?).await
+        }
+        Command::Agent { options, logging } => {
+            logging.start();
+            agent::run(options, stop_requested()?).await
+        }
+        Command::AddAddress { address } => {
+            local_address::add(address).with_context(|| format!("couldn't add {address}"))
+        }
     }
 }
 

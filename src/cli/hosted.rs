@@ -5,17 +5,10 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::terminal::Mark;
-use crate::api::{matryoshka::ControlPlaneStatus, problem::Reason};
-
-/// Each part's condition and name, in the order in which they start.
-const PARTS: [(&str, &str); 6] = [
-    ("EtcdReady", "etcd"),
-    ("APIServerReady", "API server"),
-    ("EndpointReady", "endpoint"),
-    ("AddonsReady", "add-ons"),
-    ("ControllerManagerReady", "controller manager"),
-    ("SchedulerReady", "scheduler"),
-];
+use crate::api::{
+    matryoshka::{ControlPlaneStatus, PARTS},
+    problem::Reason,
+};
 
 pub struct Hosted {
     pub object: DynamicObject,
@@ -77,6 +70,7 @@ pub fn mark(condition: &Condition) -> Mark {
     let reason = serde_json::from_value::<Reason>(condition.reason.as_str().into());
     match condition.status.as_str() {
         "True" => Mark::Good,
+        "Unknown" => Mark::Skipped,
         _ if reason.is_ok_and(Reason::is_routine) => Mark::Waiting,
         _ => Mark::Bad,
     }

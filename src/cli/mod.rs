@@ -4,12 +4,15 @@ mod access;
 mod connect;
 mod crds;
 mod create;
+mod daemon;
 mod delete;
 mod doctor;
 mod etcdctl;
+mod gateway;
 mod helper;
 mod host;
 mod hosted;
+mod join_command;
 mod kubeconfig;
 mod list;
 mod operator;
@@ -24,7 +27,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::problem::Problem,
-    render::{Settings, names, to_yaml},
+    render::{Settings, gateway::Gateway, names, to_yaml},
 };
 
 /// Hosts Kubernetes control planes as pods.
@@ -50,6 +53,9 @@ enum Command {
     Kubeconfig(kubeconfig::Arguments),
     /// Run a command or a shell against a control plane, with a port-forward if it needs one.
     Connect(connect::Arguments),
+    /// Print the command that joins a worker to a control plane, with a new token.
+    #[command(name = "join-command")]
+    Join(join_command::Arguments),
     /// Delete a control plane. Its deletion policy says whether the data stays.
     Delete(delete::Arguments),
     /// Run etcdctl against a control plane's etcd.
@@ -62,6 +68,8 @@ enum Command {
     Crds(crds::Arguments),
     /// Run the controllers, in a pod or from a kubeconfig.
     Operator(operator::Arguments),
+    /// Run the shared gateway, in a pod or from a kubeconfig.
+    Gateway(gateway::Arguments),
     /// Print a completion script for a shell.
     Completions { shell: clap_complete::Shell },
     /// What runs inside the pods that the operator makes.
@@ -84,12 +92,14 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Status(arguments) => status::run(arguments, choice.host().await?).await?,
         Command::Kubeconfig(arguments) => kubeconfig::run(arguments, choice.host().await?).await?,
         Command::Connect(arguments) => return connect::run(arguments, choice.host().await?).await,
+        Command::Join(arguments) => join_command::run(arguments, choice.host().await?).await?,
         Command::Delete(arguments) => delete::run(arguments, choice.host().await?).await?,
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
         Command::Crds(arguments) => crds::run(&arguments)?,
         Command::Operator(arguments) => operator::run(arguments, choice).await?,
+        Command::Gateway(arguments) => gateway::run(arguments, choice).await?,
         Command::Completions { shell } => completions(shell)?,
         Command::Helper(command) => helper::run(command).await?,
     }
@@ -183,13 +193,27 @@ const OWN_IMAGE: &str = match option_env!("MATRYOSHKA_IMAGE") {
 
 #[derive(Args)]
 struct Platform {
-    /// The operator's own image. It probes API servers that allow no anonymous health check.
+    /// The operator's own image. It is also the sidecar, the node agent, and a probe for API servers.
     #[arg(long, default_value = OWN_IMAGE, value_name = "IMAGE")]
     helper_image: String,
+    /// The shared gateway's domain. Without it, there is no such gateway.
+    #[arg(long, value_parser = object_name, value_name = "DOMAIN")]
+    gateway_domain: Option<String>,
+    /// The port at which clients dial it.
+    #[arg(long, default_value_t = 443, value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
+    gateway_port: u16,
+    /// Its namespace, which holds the claims on hostnames.
+    #[arg(long, default_value = "matryoshka-system", value_parser = object_name, value_name = "NAMESPACE")]
+    gateway_namespace: String,
+    /// Its Service, through which tenants are probed.
+    #[arg(long, default_value = "matryoshka-gateway", value_parser = object_name, value_name = "NAME")]
+    gateway_service: String,
 }
 
 impl From<Platform> for Settings {
     fn from(platform: Platform) -> Self {
-        Self { helper_image: platform.helper_image }
+        let Platform { gateway_port: port, gateway_namespace: namespace, gateway_service: service, .. } = platform;
+        let gateway = platform.gateway_domain.map(|domain| Gateway { domain, port, namespace, service });
+        Self { helper_image: platform.helper_image, gateway }
     }
 }

@@ -1,25 +1,19 @@
 //! `matryoshka operator`.
 
-use std::{
-    collections::BTreeSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::{collections::BTreeSet, sync::atomic::Ordering};
 
-use anyhow::Context;
-use clap::{ArgAction, ValueEnum};
+use clap::ArgAction;
 use kube::{Api, Client, Config};
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::{Platform, host::Choice, object_name};
+use super::{
+    Platform,
+    daemon::{Endpoints, Logging, identity, stop_requested},
+    host::Choice,
+    object_name,
+};
 use crate::{
     controllers,
-    render::inputs::hex,
-    runtime::{Runtime, endpoints, lease::Election, metrics::Metrics},
+    runtime::{Runtime, lease::Election, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
@@ -29,12 +23,8 @@ pub struct Arguments {
     /// kind, in lower case.
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_name = "NAMES")]
     controllers: Vec<String>,
-    /// Where to serve /metrics; 0 for nowhere.
-    #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
-    metrics_bind_address: String,
-    /// Where to serve /healthz and /readyz; 0 for nowhere.
-    #[arg(long, default_value = ":8081", value_name = "ADDRESS")]
-    health_probe_bind_address: String,
+    #[command(flatten)]
+    endpoints: Endpoints,
     /// Work only while holding a Lease, so that several replicas can run.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(default_value_t = false, default_missing_value = "true")]
@@ -45,42 +35,21 @@ pub struct Arguments {
     /// The Lease's namespace. Default: the pod's, or the context's.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
-    /// How to write the log, which goes to standard error.
-    #[arg(long, value_enum, default_value_t = LogFormat::Text, value_name = "FORMAT")]
-    log_format: LogFormat,
-    /// error, warn, info or debug.
-    #[arg(long, default_value = "info", value_name = "LEVEL")]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    logging: Logging,
     #[command(flatten)]
     platform: Platform,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
-}
-
 pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
-    start_logging(arguments.log_format, arguments.log_level);
+    arguments.logging.start();
     let stop_requested = stop_requested()?;
     let config = host.config().await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), host = %config.cluster_url, "starting");
 
-    let (metrics, is_ready) = (Metrics::new(), Arc::new(AtomicBool::new(false)));
-    for (flag, name, address, routes) in [
-        ("--metrics-bind-address", "metrics", &arguments.metrics_bind_address, endpoints::metrics(metrics.clone())),
-        (
-            "--health-probe-bind-address",
-            "health",
-            &arguments.health_probe_bind_address,
-            endpoints::health(is_ready.clone()),
-        ),
-    ] {
-        let cure = || format!("{flag}: couldn't listen on {address:?}; give a free host:port or :port, or 0 for none");
-        endpoints::serve(name, address, routes).await.with_context(cure)?;
-    }
+    let metrics = Metrics::of_operator();
+    let is_ready = arguments.endpoints.serve(&metrics).await?;
 
     let identity = identity()?;
     let mut election = arguments.leader_elect.then(|| election(&arguments, &config, &identity)).transpose()?;
@@ -125,33 +94,6 @@ fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static st
         known.into_iter().filter(|name| (by_default || has(name)) && !has(&format!("-{name}"))).collect();
     anyhow::ensure!(!chosen.is_empty(), "--controllers: that leaves none to run");
     Ok(chosen)
-}
-
-/// Only our own lines: the client library's can quote the body of a response, which may be a Secret.
-fn start_logging(format: LogFormat, level: LevelFilter) {
-    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let lines = match format {
-        LogFormat::Text => lines.boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
-    };
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("matryoshka", level)).init();
-}
-
-fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-/// The pod's name, and a suffix that tells this run from its last.
-fn identity() -> anyhow::Result<String> {
-    let mut random = [0; 4];
-    aws_lc_rs::rand::fill(&mut random)?;
-    Ok(format!("{}_{}", std::env::var("HOSTNAME").unwrap_or("matryoshka".into()), hex(&random)))
 }
 
 /// It has a client of its own, which doesn't retry: a late renewal must count as a failed one.

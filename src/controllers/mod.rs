@@ -7,6 +7,7 @@ mod credentials;
 mod etcd;
 mod kubeconfig;
 mod observed;
+pub mod routes;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -44,7 +45,7 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     watch_sources(runtime, SourceKind::ConfigMap).await;
     let pods = observed::watch::<Pod, _>(runtime).await;
     if has_components {
-        let components = Components::start(runtime, pods.clone(), settings).await;
+        let components = Components::start(runtime, pods.clone(), settings.clone()).await;
         if api_server {
             drive::<KubeAPIServer, _>(runtime, components.clone()).await;
         }
@@ -61,7 +62,7 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
             drive(runtime, etcd::Etcds::start(runtime, common.clone()).await).await;
         }
         if control_plane {
-            drive(runtime, control_plane::ControlPlanes::start(runtime, common).await).await;
+            drive(runtime, control_plane::ControlPlanes::start(runtime, common, settings).await).await;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use x509_cert::{
     TbsCertificate,
-    der::Decode,
+    der::{Decode, Encode},
     ext::pkix::{BasicConstraints, KeyUsage},
     time::Time,
 };
@@ -52,10 +52,19 @@ impl Certificate {
     }
 }
 
+fn first_in(file: &[u8]) -> Option<Certificate> {
+    let block = pem_blocks(file).into_iter().find(|block| block.tag() == "CERTIFICATE")?;
+    Certificate::from_der(block.into_contents()).ok()
+}
+
 /// When the first certificate of a file ends.
 pub fn expiry(file: &[u8]) -> Option<Timestamp> {
-    let block = pem_blocks(file).into_iter().find(|block| block.tag() == "CERTIFICATE")?;
-    Some(Certificate::from_der(block.into_contents()).ok()?.not_after())
+    Some(first_in(file)?.not_after())
+}
+
+/// Of the first certificate of a file, as DER.
+pub fn public_key(file: &[u8]) -> Option<Vec<u8>> {
+    first_in(file)?.fields().subject_public_key_info().to_der().ok()
 }
 
 fn timestamp(time: Time) -> Timestamp {

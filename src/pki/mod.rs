@@ -9,7 +9,7 @@ mod renewal;
 #[cfg(test)]
 mod tests;
 
-pub use certificate::{Authority, KeyPair, expiry};
+pub use certificate::{Authority, KeyPair, expiry, public_key};
 pub use identity::ClientIdentity;
 pub use key::Key;
 pub use profile::{AltName, Profile};

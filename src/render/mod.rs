@@ -6,6 +6,7 @@ pub mod control_plane;
 pub mod credentials;
 pub mod etcd;
 mod flags;
+pub mod gateway;
 pub mod inputs;
 pub mod kubeconfig;
 pub mod names;
@@ -21,10 +22,11 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::core::ObjectMeta;
 
 /// What the platform decides, as opposed to the tenant.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// Our own image, for the helpers that run in tenants' pods.
     pub helper_image: String,
+    pub gateway: Option<gateway::Gateway>,
 }
 
 fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {

@@ -83,7 +83,7 @@ impl<T: Summary> Cache<T> {
         cache
     }
 
-    pub(super) fn get(&self, key: &Key) -> Option<Arc<T>> {
+    pub fn get(&self, key: &Key) -> Option<Arc<T>> {
         self.entries.lock().get(key).map(|entry| entry.summary.clone())
     }
 

@@ -49,7 +49,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Arc<Self> {
+    fn new() -> Self {
         let mut all = Self {
             registry: Registry::with_prefix("matryoshka"),
             passes: Family::default(),
@@ -60,13 +60,25 @@ impl Metrics {
             watch_errors: Family::default(),
             leader: Gauge::default(),
         };
+        all.registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
+        all
+    }
+
+    /// `register` adds the gateway's own.
+    pub fn of_gateway(register: impl FnOnce(&mut Registry)) -> Arc<Self> {
+        let mut all = Self::new();
+        register(&mut all.registry);
+        Arc::new(all)
+    }
+
+    pub fn of_operator() -> Arc<Self> {
+        let mut all = Self::new();
         let registry = &mut all.registry;
         registry.register("passes", "Finished passes", all.passes.clone());
         registry.register_with_unit("pass_duration", "How long passes took", Unit::Seconds, all.pass_duration.clone());
         registry.register("queued_passes", "Passes that wait for their turn", all.queued.clone());
         registry.register("resources", "Resources, by the outcome of their last pass", all.resources.clone());
         registry.register("writes", "Writes sent to the host, not counting the Lease", all.writes.clone());
-        registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
         registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
         Arc::new(all)
     }

@@ -3,6 +3,7 @@
 mod cache;
 mod driver;
 pub mod endpoints;
+mod gateway;
 mod halt;
 pub mod lease;
 pub mod metrics;

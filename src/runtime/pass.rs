@@ -112,8 +112,32 @@ impl Pass {
         })
     }
 
-    async fn read<T: DeserializeOwned>(&self, resource: &ApiResource, name: &str) -> Result<Option<T>, Halt> {
-        let request = self.requests(resource).get(name, &Default::default());
+    /// The first of these that the host serves.
+    pub async fn first_served(&self, resources: Vec<ApiResource>) -> Result<Option<ApiResource>, Halt> {
+        for resource in resources {
+            match self.runtime.client.list_api_group_resources(&resource.api_version).await {
+                Ok(list) if list.resources.iter().any(|each| each.name == resource.plural) => {
+                    return Ok(Some(resource));
+                }
+                Err(kube::Error::Api(status)) if status.code == 404 => {}
+                answer => drop(answer.map_err(|error| Halt::of_request("discover", &resource.api_version, error))?),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Live, and with no subscription.
+    pub async fn read<T: DeserializeOwned>(&self, resource: &ApiResource, name: &str) -> Result<Option<T>, Halt> {
+        self.read_in(&self.owner.namespace, resource, name).await
+    }
+
+    pub(super) async fn read_in<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        resource: &ApiResource,
+        name: &str,
+    ) -> Result<Option<T>, Halt> {
+        let request = requests_in(namespace, resource).get(name, &Default::default());
         match self.send(request).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             answer => answer.map_err(|error| Halt::of_request("read", &format!("{} {name:?}", resource.kind), error)),
@@ -121,12 +145,16 @@ impl Pass {
     }
 
     pub(super) fn requests(&self, resource: &ApiResource) -> Request {
-        Request::new(DynamicObject::url_path(resource, Some(&self.owner.namespace)))
+        requests_in(&self.owner.namespace, resource)
     }
 
     pub(super) async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, kube::Error> {
         self.runtime.client.request(request.map_err(kube::Error::BuildRequest)?).await
     }
+}
+
+pub(super) fn requests_in(namespace: &str, resource: &ApiResource) -> Request {
+    Request::new(DynamicObject::url_path(resource, Some(namespace)))
 }
 
 pub(super) type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;

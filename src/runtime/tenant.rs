@@ -60,9 +60,22 @@ impl Tenant {
         }
     }
 
-    /// A list as the rows that kubectl prints, which are far smaller than its objects.
-    pub async fn table(&self, path: &str) -> Result<Value, Error> {
-        self.send(Request::get(path).header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io"), None).await
+    /// Each node's name, and its cell in one of kubectl's columns. The rows of 5,000 nodes fit in one answer.
+    pub async fn nodes(&self, column: &str) -> Result<Vec<(String, String)>, Error> {
+        let request = Request::get("/api/v1/nodes?includeObject=None");
+        let table = self.send(request.header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io"), None).await?;
+        let index = table["columnDefinitions"].as_array().into_iter().flatten().position(|each| each["name"] == column);
+        let index = index.ok_or(Error::NoAnswer(format!("the list of nodes has no column {column}")))?;
+        let cell = |row: &Value, index: usize| row["cells"][index].as_str().unwrap_or_default().to_string();
+        Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, index))).collect())
+    }
+
+    /// Whether a path answers with success, in whatever form.
+    pub async fn check(&self, path: &str) -> Result<(), Error> {
+        self.send(Request::get(path), None)
+            .await
+            .map(drop)
+            .or_else(|error| if error.is(200) { Ok(()) } else { Err(error) })
     }
 
     pub async fn apply(&self, path: &str, object: &Value, force: bool) -> Result<(), Error> {

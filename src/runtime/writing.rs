@@ -50,9 +50,19 @@ impl Pass {
         existing: Option<&Claim>,
         lifetime: Lifetime,
     ) -> Result<Option<DynamicObject>, Halt> {
-        let (resource, name) = (ApiResource::erase::<K>(&()), desired.name_any());
+        self.apply_as(&ApiResource::erase::<K>(&()), without_nulls(json!(desired)), existing, lifetime).await
+    }
+
+    /// For a kind whose version only the host can tell.
+    pub async fn apply_as(
+        &mut self,
+        resource: &ApiResource,
+        mut object: Value,
+        existing: Option<&Claim>,
+        lifetime: Lifetime,
+    ) -> Result<Option<DynamicObject>, Halt> {
+        let name = object["metadata"]["name"].as_str().unwrap_or_default().to_string();
         self.check_owned(&resource.kind, &name, existing)?;
-        let mut object = without_nulls(json!(desired));
         self.owner.stamp(&mut object, lifetime);
         if existing.is_some_and(|claim| claim.is_current(&object)) {
             return Ok(None);
@@ -60,11 +70,11 @@ impl Pass {
         let manager = self.owner.field_manager();
         let request = if existing.is_none() && lifetime == Lifetime::Outlives {
             let options = PostParams { field_manager: Some(manager), dry_run: false };
-            self.requests(&resource).create(&options, object.to_string().into())
+            self.requests(resource).create(&options, object.to_string().into())
         } else {
             let version = existing.and_then(|claim| claim.resource_version.as_deref());
             object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
-            self.requests(&resource).patch(&name, &PatchParams::apply(&manager).force(), &Patch::Apply(object))
+            self.requests(resource).patch(&name, &PatchParams::apply(&manager).force(), &Patch::Apply(object))
         };
         let verb = if existing.is_some() { "update" } else { "create" };
         let written = self.change(verb, &resource.kind, &name, request).await?;
@@ -143,13 +153,19 @@ impl Pass {
     /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.
     pub async fn prune_secret(&mut self, name: &str) -> Result<(), Halt> {
         names::check_object_name("status.secretName", name)?;
-        let claim = self.secret(name).await?.map(|secret| Claim::new(&secret.metadata));
+        self.subscribe("Secret", name);
+        self.prune_unwatched(&sources::resource(SourceKind::Secret), name).await
+    }
+
+    /// Deletes an object that an earlier spec asked for, unless it outlives the resource or is no longer ours.
+    pub async fn prune_unwatched(&mut self, resource: &ApiResource, name: &str) -> Result<(), Halt> {
+        let claim = self.read::<DynamicObject>(resource, name).await?.map(|object| Claim::new(&object.metadata));
         let Some(claim) = claim.filter(|claim| claim.is_collected && self.owns(claim)) else { return Ok(()) };
         let unchanged = Preconditions { resource_version: claim.resource_version, uid: None };
-        let request = self.requests(&sources::resource(SourceKind::Secret));
-        let request = request.delete(name, &DeleteParams::default().preconditions(unchanged));
-        self.change::<Value>("delete", "Secret", name, request).await?;
-        self.event("Normal", "Deleted", &format!("Deleted Secret {name:?}, which the spec no longer names")).await;
+        let request = self.requests(resource).delete(name, &DeleteParams::default().preconditions(unchanged));
+        self.change::<Value>("delete", &resource.kind, name, request).await?;
+        let message = format!("Deleted {} {name:?}, which the spec no longer names", resource.kind);
+        self.event("Normal", "Deleted", &message).await;
         Ok(())
     }
 
@@ -225,7 +241,7 @@ impl Pass {
         }
     }
 
-    async fn change<T: DeserializeOwned>(
+    pub(super) async fn change<T: DeserializeOwned>(
         &mut self,
         verb: &'static str,
         kind: &str,

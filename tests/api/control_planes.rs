@@ -52,13 +52,10 @@ fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     let secret = team.get("Secret/a-kubeconfig");
     assert_eq!(secret["type"], "cluster.x-k8s.io/secret");
     assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");
-    until(|| team.list("Pod").len(), |pods| *pods == 7);
+    until(|| team.list("Pod").len(), |pods| *pods == 3);
     team.until(A, |found| found["status"]["replicas"] == 2);
-    // The components' statuses go on changing until their pods count as late.
+    // Its status goes on changing until its pods count as late.
     team.await_reason("KubeAPIServer/a", "PodNotReady");
-    for part in ["ControllerManagerReady", "SchedulerReady"] {
-        team.until(A, |found| condition(found, part)["reason"] == "PodNotReady");
-    }
     operator.assert_settled(&team, A);
     operator.assert_settled(&team, "Etcd/a-etcd");
     assert_eq!(team.list("Event?fieldSelector=reason=Updated"), [""; 0], "each object is written once");
@@ -79,13 +76,15 @@ fn children_do_not_inherit_the_labels_of_a_gitops_tool() {
 }
 
 #[test]
-fn a_changed_host_is_served_under_the_same_authority() {
+fn a_changed_host_is_served_under_the_same_authority_and_the_old_one_until_it_is_dropped() {
     let (team, _operator) = waiting("cp-host", "expose: {host: old.test}");
     let before = roots(&team);
     team.patch(A, "spec: {expose: {host: new.test, port: 443}}");
     until(|| server_of(&team), |server| server == "https://new.test:443");
     assert_holds(&verify(&team, "-verify_hostname new.test"), "OK");
-    assert_holds(&verify(&team, "-verify_hostname old.test"), "mismatch");
+    assert_holds(&verify(&team, "-verify_hostname old.test"), "OK");
+    team.patch(A, "spec: {expose: {dropHosts: [OLD.test]}}");
+    until(|| verify(&team, "-verify_hostname old.test"), |verdict| verdict.contains("mismatch"));
     assert_eq!(roots(&team), before);
 }
 
@@ -258,11 +257,11 @@ fn an_external_store_gets_no_etcd_of_ours() {
 #[test]
 fn tenants_that_never_answer_keep_no_other_waiting() {
     let (team, _operator) = setup("cp-silent");
-    let (listener, mut callers) = (TcpListener::bind("0.0.0.0:7443").unwrap(), Vec::new());
+    let (listener, mut callers) = (TcpListener::bind("0.0.0.0:7444").unwrap(), Vec::new());
     listener.set_nonblocking(true).unwrap();
     // More than there are places for passes.
     for name in (0..9).map(|index| format!("silent-{index}")) {
-        let spec = "spec: {version: 1.34.3, expose: {port: 7443}, etcd: {external: {servers: [e]}}}";
+        let spec = "spec: {version: 1.34.3, expose: {port: 7444}, etcd: {external: {servers: [e]}}}";
         team.create(&format!("ControlPlane/{name}"), spec);
         let service = team.until(&format!("Service/{name}"), Value::is_object);
         shell(&format!("ip address add {} dev lo", service["spec"]["clusterIP"]));

@@ -5,11 +5,13 @@ mod commands;
 mod components;
 mod control_planes;
 mod etcds;
+mod exposure;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod kubeconfigs;
 mod runtime;
 mod schemas;
+mod tunnel;
 
 use harness::{Operator, Team};
 

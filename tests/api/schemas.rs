@@ -76,7 +76,8 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
     }
     let name = "a".repeat(47);
     team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
-    until(|| team.list("Pod").len(), |pods| *pods == 4);
+    // An API server that is ready brings the other two.
+    until(|| (team.start_pods(), team.list("Pod").len()), |(_, pods)| *pods == 4);
 }
 
 /// A dozen more kinds of the size of a component would still fit.

@@ -1,24 +1,12 @@
-//! Measures a release build of the operator against a real API server. Run with `make bench`.
+//! Measures a release build against a real API server. Run with `make bench`.
 
 #[path = "../harness/mod.rs"]
 mod harness;
+mod network;
+mod operator;
 
-use std::{
-    process::ExitCode,
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::{process::ExitCode, time::Duration};
 
-use futures::TryStreamExt;
-use harness::{CLIENT, Operator, RUNTIME, Team, until};
-use k8s_openapi::api::apps::v1::Deployment;
-use kube::{
-    Api,
-    api::{WatchEvent, WatchParams},
-};
-
-const RESOURCES: u64 = 300;
-const IDLE: Duration = Duration::from_secs(60);
 /// For work that nothing signals the end of, such as the first events of a watch.
 const SETTLE: Duration = Duration::from_secs(5);
 
@@ -29,77 +17,26 @@ struct Results {
 
 impl Results {
     fn report(&mut self, what: &str, value: f64, unit: &str, limit: Option<f64>) {
-        let is_missed = limit.is_some_and(|limit| value > limit);
-        let verdict = limit.map(|limit| format!("at most {limit}: {}", if is_missed { "MISSED" } else { "holds" }));
-        println!("{what:<52} {value:>7.1} {unit:<6} {}", verdict.unwrap_or_default());
-        self.has_missed |= is_missed;
+        self.print(what, value, unit, limit.map(|limit| (format!("at most {limit}"), value <= limit)));
     }
-}
 
-/// From before the request that creates the resource, to the watch event of its Deployment.
-fn milliseconds_to_deployment(team: &Team, name: &str) -> f64 {
-    let deployments = Api::<Deployment>::namespaced(CLIENT.clone(), &team.namespace);
-    let only = WatchParams::default().fields(&format!("metadata.name={name}"));
-    let mut events = Box::pin(RUNTIME.block_on(deployments.watch(&only, "0")).unwrap());
-    // After the watch has taken its connection, so that the timed request finds another one open.
-    team.create(&format!("Secret/{name}"), "stringData: {tls.key: key}");
-    let started = Instant::now();
-    team.create(
-        &format!("KubeAPIServer/{name}"),
-        &format!(
-            "spec: {{version: 1.34.3, etcd: {{servers: [etcd]}}, authentication: {{}}, serviceAccount:
-              {{issuer: i, keySecret: {{name: {name}}}, signingKeySecret: {{name: {name}}}}}}}"
-        ),
-    );
-    while !matches!(RUNTIME.block_on(events.try_next()).unwrap().unwrap(), WatchEvent::Added(_)) {}
-    started.elapsed().as_secs_f64() * 1000.0
-}
+    fn report_at_least(&mut self, what: &str, value: f64, limit: f64) {
+        self.print(what, value, "times", Some((format!("at least {limit}"), value >= limit)));
+    }
 
-fn writes_during(operator: &mut Operator, work: impl FnOnce(&mut Operator)) -> f64 {
-    let before = operator.writes().len();
-    work(operator);
-    (operator.writes().len() - before) as f64
+    fn print(&mut self, what: &str, value: f64, unit: &str, target: Option<(String, bool)>) {
+        self.has_missed |= matches!(target, Some((_, false)));
+        let verdict = target.map(|(target, holds)| format!("{target}: {}", if holds { "holds" } else { "MISSED" }));
+        println!("{what:<60} {value:>8.2} {unit:<6} {}", verdict.unwrap_or_default());
+    }
 }
 
 fn main() -> ExitCode {
-    let (mut results, team) = (Results::default(), Team::new("bench"));
-    Operator::install(&team, false);
-    let mut operator = Operator::run(&team, &[]).ready();
-    sleep(SETTLE);
-    results.report("Memory, idle with no resources", operator.resident_mebibytes(), "MiB", Some(20.0));
-
-    let mut times = Vec::new();
-    for name in (0..RESOURCES).map(|index| format!("server-{index}")) {
-        times.push(milliseconds_to_deployment(&team, &name));
-        team.roll_out(&format!("KubeAPIServer/{name}"));
-    }
-    times.sort_by(f64::total_cmp);
-    results.report("Resource to Deployment, median", times[times.len() / 2], "ms", Some(50.0));
-    results.report("Resource to Deployment, 99th percentile", times[times.len() * 99 / 100], "ms", None);
-
-    let all_ready = |operator: &Operator| {
-        until(|| operator.metric(r#"resources{kind="KubeAPIServer",outcome="ready"}"#), |count| *count == RESOURCES)
-    };
-    all_ready(&operator);
-    sleep(SETTLE);
-    let writes = writes_during(&mut operator, |_| sleep(IDLE));
-    results.report("Writes in 60 s with 300 idle resources", writes, "", Some(0.0));
-    results.report("Memory, idle with 300 resources", operator.resident_mebibytes(), "MiB", Some(20.0));
-    let writes = writes_during(&mut operator, |operator| {
-        operator.restart();
-        all_ready(operator);
-        sleep(IDLE);
-    });
-    results.report("Writes in a restart and the 60 s after it", writes, "", Some(0.0));
-    let without_secrets = operator.resident_mebibytes();
-    results.report("Memory after that restart", without_secrets, "MiB", Some(20.0));
-
-    let (others, data) = (Team::new("others"), format!("stringData: {{data: {}}}", "x".repeat(100_000)));
-    (0..1000).for_each(|index| drop(others.create(&format!("Secret/unrelated-{index}"), &data)));
-    for what in ["More memory for 1,000 unrelated Secrets of 100 kB", "The same after a restart"] {
-        sleep(SETTLE);
-        results.report(what, operator.resident_mebibytes() - without_secrets, "MiB", Some(10.0));
-        operator.restart();
+    let mut results = Results::default();
+    match std::env::args().nth(1).as_deref() {
+        Some("operator") => operator::measure(&mut results),
+        Some("network") => network::measure(&mut results),
+        _ => panic!("give operator or network"),
     }
     if results.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -1,8 +1,10 @@
-//! A blocking client for the host that `tests/host.sh` starts, and the operator as a child process.
+//! A blocking client for the host that `tests/host.sh` starts, and our programs as child processes.
 
 #![allow(dead_code, reason = "each test target uses a part")]
 
+pub mod network;
 mod operator;
+mod process;
 mod team;
 
 use std::{
@@ -13,6 +15,7 @@ use std::{
 };
 
 pub use operator::Operator;
+pub use process::{ANY_PORTS, Process};
 use serde_json::Value;
 pub use team::Team;
 use tokio::runtime::{Builder, Runtime};

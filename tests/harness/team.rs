@@ -5,7 +5,7 @@ use std::process::Command;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{condition, eventually, request, shell, until, yaml};
+use super::{condition, eventually, host_file, request, shell, until, yaml};
 
 const JSON: &str = "application/json";
 
@@ -87,6 +87,19 @@ impl Team {
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
         shell(&format!("kubectl --namespace {} {arguments}", self.namespace))
+    }
+
+    /// For a process that is to act as this service account.
+    pub fn kubeconfig_flag(&self, account: &str) -> String {
+        let kubeconfig = json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": self.namespace}}],
+            "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority": "ca.crt"}}],
+            "users": [{"name": "u", "user": {"token": self.kubectl(&format!("create token {account}"))}}],
+        });
+        let file = tempfile::NamedTempFile::new_in(host_file("")).unwrap().into_temp_path().keep().unwrap();
+        std::fs::write(&file, kubeconfig.to_string()).unwrap();
+        format!("--kubeconfig={}", file.display())
     }
 
     /// Our command line. The error has both of its streams.

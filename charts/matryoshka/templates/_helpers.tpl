@@ -35,3 +35,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 {{- toJson $names }}
 {{- end }}
+
+{{- define "matryoshka.gateway.name" -}}
+{{ include "matryoshka.name" . | trunc 55 | trimSuffix "-" }}-gateway
+{{- end }}
+
+{{- define "matryoshka.gateway.selector" -}}
+app.kubernetes.io/name: matryoshka-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes the chart, and more annotations. Tenants depend on the gateway, so Helm never deletes it. */}}
+{{- define "matryoshka.gateway.marks" -}}
+labels: {{- include "matryoshka.gateway.selector" (first .) | nindent 2 }}
+annotations: {{- merge (dict "helm.sh/resource-policy" "keep") (last .) | toYaml | nindent 2 }}
+{{- end }}

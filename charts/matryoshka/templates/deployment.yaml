@@ -40,6 +40,12 @@ spec:
         {{- with .Values.watchNamespace }}
         - --namespace={{ . }}
         {{- end }}
+        {{- if .Values.gateway.enabled }}
+        - --gateway-domain={{ .Values.gateway.domain }}
+        - --gateway-port={{ .Values.gateway.port }}
+        - --gateway-namespace={{ .Release.Namespace }}
+        - --gateway-service={{ include "matryoshka.gateway.name" . }}
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ quote . }}
         {{- end }}

@@ -43,6 +43,12 @@ rules:
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [ingresses]
+  verbs: [get, create, patch, delete]
+- apiGroups: [gateway.networking.k8s.io]
+  resources: [tlsroutes]
+  verbs: [get, create, patch, delete]
 # To say why a pod doesn't start, to restart etcd's members in turn, and to grow and retire their volumes.
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
@@ -80,6 +86,16 @@ rules:
   resources: [leases]
   resourceNames: [{{ include "matryoshka.lease" . | quote }}]
   verbs: [get, update]
+{{- if and .Values.gateway.enabled .Values.watchNamespace }}
+# The claims on hostnames, and the gateway's address.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, create, delete]
+- apiGroups: [""]
+  resources: [services]
+  resourceNames: [{{ include "matryoshka.gateway.name" . | quote }}]
+  verbs: [get]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

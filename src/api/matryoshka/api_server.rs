@@ -54,6 +54,8 @@ component_kind! {
         pub encryption: Option<Encryption>,
         /// The audit log.
         pub audit: Option<Audit>,
+        /// A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`, with `ca.crt` and the name `kubernetes`.
+        pub sidecar: Option<Sidecar>,
         /// Changes to the Deployment and its pods.
         pub overlay: Option<Overlay<ApiServerPodOverlay>>,
     }
@@ -153,6 +155,13 @@ pub struct Audit {
     pub policy: Map<String, Value>,
     /// A kubeconfig for a webhook that receives the events. Without it they go to the pod's log. Default key: `kubeconfig`.
     pub webhook_kubeconfig_secret: Option<SecretSelector>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Sidecar {
+    /// Reach nodes, pods and Services through the agents' tunnels.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub tunnel: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

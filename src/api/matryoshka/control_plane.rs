@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ApiServerPodOverlay, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection, EtcdSettings, Overlay, Pki,
-    SchedulerPodOverlay,
+    ApiServerPodOverlay, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection, EtcdSettings, Expose, Overlay,
+    Pki, SchedulerPodOverlay, Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -67,6 +67,8 @@ pub struct ControlPlaneSpec {
     pub network: Option<Network>,
     /// How clients and workers reach the API.
     pub expose: Option<Expose>,
+    /// How the API server reaches workers that accept no inbound connection.
+    pub tunnel: Option<Tunnel>,
     /// Where the data is stored, which can't change. Default: `managed`.
     pub etcd: Option<Store>,
     /// The certificates. Without `caSecret`, the cluster's CA is the Secret `<clusterName>-ca`.
@@ -98,65 +100,6 @@ pub struct Network {
     /// The domain of the tenant's Services. Default: `cluster.local`.
     #[schemars(length(min = 1, max = 200))]
     pub dns_domain: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "!has(self.type) || self.type != 'NodePort' || has(self.host)",
-    "fieldPath": ".host",
-    "message": "is required for NodePort: give the name or address by which clients reach the host's nodes",
-}]))]
-pub struct Expose {
-    /// The type of the Service. Default: `ClusterIP`.
-    #[serde(rename = "type")]
-    pub type_: Option<ExposeType>,
-    /// The name or IP address that clients dial. Default: the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`.
-    #[schemars(length(min = 1, max = 253))]
-    pub host: Option<String>,
-    /// The port that clients dial. Default: the node port for `NodePort`, or else 6443.
-    #[schemars(range(min = 1, max = 65535))]
-    pub port: Option<i32>,
-    /// The IP address by which the tenant's pods reach the API. Default: `host`, the load balancer's or the Service's.
-    #[schemars(length(max = 45))]
-    pub advertise_address: Option<String>,
-    /// More DNS names and IP addresses for the serving certificate.
-    #[serde(default, rename = "extraSANs", skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
-    pub extra_sans: Vec<String>,
-    /// Annotations for the Service.
-    pub annotations: Option<BTreeMap<String, String>>,
-    /// Labels for the Service.
-    pub labels: Option<BTreeMap<String, String>>,
-    /// The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free.
-    #[schemars(range(min = 1, max = 65535))]
-    pub node_port: Option<i32>,
-    /// The class of the load balancer.
-    #[schemars(length(min = 1, max = 317))]
-    pub load_balancer_class: Option<String>,
-    /// The ranges from which the load balancer admits clients.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256), inner(length(max = 49)))]
-    pub source_ranges: Vec<String>,
-    /// The Service's families, the primary first, which can't change. Default: all that the host has.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 2))]
-    pub ip_families: Vec<IpFamily>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
-#[value(rename_all = "verbatim")]
-pub enum ExposeType {
-    #[default]
-    ClusterIP,
-    NodePort,
-    LoadBalancer,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub enum IpFamily {
-    IPv4,
-    IPv6,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -239,6 +182,17 @@ pub enum ProxyMode {
     Ipvs,
 }
 
+/// Each part's condition and name, in the order in which they start.
+pub const PARTS: [(&str, &str); 7] = [
+    ("EtcdReady", "etcd"),
+    ("APIServerReady", "API server"),
+    ("EndpointReady", "endpoint"),
+    ("ControllerManagerReady", "controller manager"),
+    ("SchedulerReady", "scheduler"),
+    ("AddonsReady", "add-ons"),
+    ("TunnelReady", "tunnel"),
+];
+
 pub type ControlPlaneStatus = Status<ControlPlaneState>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -248,6 +202,9 @@ pub struct ControlPlaneState {
     pub version: Option<String>,
     /// The URL that clients dial.
     pub endpoint: Option<String>,
+    /// Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_hosts: Vec<String>,
     /// The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
     pub kubeconfig_secret: Option<String>,
     /// API server pods of any revision.

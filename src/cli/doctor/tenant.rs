@@ -72,7 +72,12 @@ fn of_condition(host: &Host, condition: &Condition) -> Finding {
         "PodNotReady" | "NotWorking" | "MemberDown" | "QuorumLost" => {
             Some(format!("see: {kubectl} get pods, and their logs"))
         }
-        "Unreachable" => Some("let the operator's pod reach this namespace on ports 6443 and 2379".into()),
+        "Unreachable" => {
+            Some("let the operator and the gateway reach this namespace on ports 6443, 7443 and 2379".into())
+        }
+        "TunnelDown" => {
+            Some("in the tenant, see: kubectl -n kube-system describe pods -l k8s-app=matryoshka-agent".into())
+        }
         _ => None,
     };
     Finding { state: hosted::mark(condition), message: condition.message.clone(), cure }
@@ -106,7 +111,7 @@ async fn workers(tenant: Client, hosted: &Hosted) -> anyhow::Result<Finding> {
     let dns = Api::<Deployment>::namespaced(tenant, "kube-system").get_opt("coredns").await?;
     let has_dns = dns.and_then(|dns| dns.status?.ready_replicas) > Some(0);
     Ok(match nodes.len() {
-        0 => Finding::good("none has joined"),
+        0 => Finding::good(format!("none has joined; `matryoshka join-command {}` tells how", hosted.name())),
         count if has_dns || hosted.spec()["addons"]["coreDNS"]["enabled"] == false => {
             Finding::good(format!("{count} are ready"))
         }

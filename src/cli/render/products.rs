@@ -28,9 +28,9 @@ pub struct Product {
 }
 
 /// All that runs no pod.
-pub fn secrets(view: &View) -> Result<Product, Problem> {
+pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
     match view.kind() {
-        "ControlPlane" => control_plane(view, &view.resource()?),
+        "ControlPlane" => control_plane(view, &view.resource()?, settings),
         "Etcd" => etcd(view, &view.resource()?),
         "KubeCertificate" => {
             let plan = certificate::Plan::new(&view.resource()?)?;
@@ -71,12 +71,13 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
     Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
-fn control_plane(view: &View, resource: &ControlPlane) -> Result<Product, Problem> {
+fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> Result<Product, Problem> {
     let record = Parts::of(resource.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
-    let plan = control_plane::Plan::new(resource, earlier.as_ref())?;
+    let plan = control_plane::Plan::new(resource, earlier.as_ref(), settings)?;
     let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
+    objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0])));
     objects.extend(issue(view, &plan.credentials(&endpoint)?)?);
     objects.extend(plan.etcd().map(|etcd| json!(etcd)));
     objects.push(json!(plan.api_server(&endpoint, &release)?));

@@ -47,7 +47,7 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
     while !waiting.is_empty() {
         let (before, mut missing) = (resources.len(), None);
         for document in std::mem::take(&mut waiting) {
-            let product = products::secrets(&world.view(&document.object));
+            let product = products::secrets(&world.view(&document.object), settings);
             match product.and_then(|product| world.store(&document, product)) {
                 Ok(children) => {
                     waiting.extend(children);

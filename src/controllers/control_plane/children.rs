@@ -154,9 +154,12 @@ impl Children {
         for kubeconfig in plan.kubeconfigs(endpoint) {
             kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
         }
-        // All start at once, as soon as their Secrets are there, and make their own keys while etcd starts.
+        // The API server starts as soon as its Secrets are there, and waits for etcd.
         let is_due = etcd.iter().chain(&kubeconfigs).all(|child| child.contents.has_reported);
         let api_server = ensure_once(is_due, &kinds.api_servers, &server, pass).await?;
+        // The other two have the longest wait, and until etcd is up they would only take processor time from it.
+        let is_serving = api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0);
+        let is_due = is_serving || (is_due && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
         let clients = [
             ensure_once(is_due, &kinds.controller_managers, &manager, pass).await?,
             ensure_once(is_due, &kinds.schedulers, &scheduler, pass).await?,
@@ -169,8 +172,8 @@ impl Children {
         self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed"))
     }
 
-    pub fn etcd_unfinished(&self) -> Option<Outcome> {
-        Some(as_part(&Err(self.etcd.as_ref()?.contents.unfinished.clone()?), "etcd.managed"))
+    pub fn etcd_unfinished(&self) -> Option<Problem> {
+        Some(relocate_problem(self.etcd.as_ref()?.contents.unfinished.clone()?, "etcd.managed"))
     }
 
     pub fn kubeconfig_problem(&self) -> Option<Problem> {

@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::{
-    render::{control_plane::TenantObject, inputs::sha256},
+    render::{
+        control_plane::{TenantObject, admin_binding},
+        inputs::sha256,
+    },
     runtime::{
         HASH_ANNOTATION, Pass, applied_hash,
         tenant::{Error, Tenant},
@@ -17,7 +20,18 @@ const REPAIR_PERIOD: Duration = Duration::from_secs(600);
 
 /// What was last applied in full, and when.
 #[derive(Default)]
-pub struct Applied(Option<([u8; 32], Instant)>);
+pub struct Applied {
+    all: Option<([u8; 32], Instant)>,
+    /// Reset it when the admin is refused, as somebody may have deleted the binding.
+    pub is_admin_bound: bool,
+}
+
+/// Comes before all else, as the published kubeconfig is of no use without it.
+pub async fn bind_admin(tenant: &Tenant, pass: &Pass, applied: &mut Applied) {
+    if !applied.is_admin_bound && pass.check_active("").is_ok() {
+        applied.is_admin_bound = keep_one(tenant, admin_binding()).await.is_ok();
+    }
+}
 
 pub async fn keep(
     tenant: &Tenant,
@@ -26,7 +40,7 @@ pub async fn keep(
     applied: &mut Applied,
 ) -> Result<(), Error> {
     let wanted = sha256(format!("{objects:?}").as_bytes());
-    let is_recent = applied.0.is_some_and(|(hash, time)| hash == wanted && time.elapsed() < REPAIR_PERIOD);
+    let is_recent = applied.all.is_some_and(|(hash, time)| hash == wanted && time.elapsed() < REPAIR_PERIOD);
     if is_recent || pass.check_active("").is_err() {
         return Ok(());
     }
@@ -40,7 +54,7 @@ pub async fn keep(
             other => other?,
         }
     }
-    applied.0 = first_refusal.is_none().then(|| (wanted, Instant::now()));
+    applied.all = first_refusal.is_none().then(|| (wanted, Instant::now()));
     first_refusal.map_or(Ok(()), Err)
 }
 

@@ -1,8 +1,11 @@
 //! Composes a ControlPlane from the inner kinds, and then asks the tenant whether it works.
 
 mod children;
+mod exposure;
 mod inside;
 mod probe;
+mod tunnel;
+mod verdict;
 mod versions;
 
 use std::{
@@ -24,10 +27,11 @@ use crate::{
         problem::{Problem, Reason},
     },
     render::{
-        control_plane::{Assigned, Parts, Plan, Record},
+        Settings,
+        control_plane::{Parts, Plan, Record},
         names,
     },
-    runtime::{Controller, Halt, Lifetime, Pass, Report, Runtime},
+    runtime::{Controller, Halt, Pass, Report, Runtime},
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);
@@ -35,12 +39,15 @@ const IDLE_POLL: Duration = Duration::from_secs(30);
 pub struct ControlPlanes {
     common: Arc<Common>,
     kinds: Kinds,
+    settings: Settings,
 }
 
 #[derive(Default)]
 pub struct Memory {
     credentials: Checked,
     inside: inside::Applied,
+    route: exposure::Served,
+    tunnel: tunnel::Turn,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
 }
@@ -48,26 +55,14 @@ pub struct Memory {
 type Outcome = Result<String, Problem>;
 
 impl ControlPlanes {
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>) -> Arc<Self> {
-        Arc::new(Self { common, kinds: Kinds::start(runtime).await })
+    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self { common, kinds: Kinds::start(runtime).await, settings })
     }
 
     async fn record(&self, name: &str, pass: &mut Pass) -> Result<Option<Record>, Halt> {
         let Some(map) = pass.get(&self.common.config_maps, name).await? else { return Ok(None) };
         pass.check_owned("ConfigMap", name, Some(&map.claim))?;
         Ok(Some(Record::read(name, &map.contents)?))
-    }
-
-    /// Workers have the node port in their kubeconfigs, so a new Service first asks for the one that it had.
-    async fn keep_service(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Assigned, Halt> {
-        let services = &self.common.services;
-        if plan.record.node_port.is_some() && pass.get(services, &plan.name).await?.is_none() {
-            match pass.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await {
-                Err(Halt::Problem(problem)) if problem.reason == Reason::Rejected => {}
-                other => return Ok(other?.contents.clone()),
-            }
-        }
-        Ok(pass.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
     }
 
     async fn run(
@@ -80,11 +75,10 @@ impl ControlPlanes {
         let (name, parts) = (resource.name_any(), Parts::of(&resource.name_any()));
         self.kinds.hand_down_suspension(&parts, resource.spec.suspend, pass).await?;
         let earlier = self.record(&parts.record, pass).await?;
-        let mut plan = Plan::new(resource, earlier.as_ref())?;
+        let mut plan = Plan::new(resource, earlier.as_ref(), &self.settings)?;
         report.ignored.clone_from(&plan.ignored);
         report.look_again_within(IDLE_POLL);
-        let assigned = self.keep_service(&plan, pass).await?;
-        let endpoint = plan.endpoint(&assigned)?;
+        let endpoint = self.expose(&mut plan, &mut memory.route, pass).await?;
 
         // The roots come before the record, and the record before any data, so either tells a lost root from a new one.
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
@@ -96,7 +90,6 @@ impl ControlPlanes {
         report.look_again_at(dates.next_renewal);
         let position = self.position(&plan, pass, report);
         plan.record.version = position.last_ran.as_ref().map(ToString::to_string);
-        plan.record.node_port = assigned.node_port.or(plan.record.node_port);
         pass.ensure(&self.common.config_maps, &plan.record_object(), kept).await?;
 
         let versions = versions::choose(&plan, &position, &endpoint, pass, report).await?;
@@ -105,11 +98,16 @@ impl ControlPlanes {
             self.common.keep_budget(pass, &budget, resource.spec.replicas > 1).await?;
         }
         report.details.endpoint = (!endpoint.is_pending).then(|| endpoint.url());
+        report.details.former_hosts.clone_from(&endpoint.former_hosts);
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
         report.details.certificates_expire_at = Some(Time(dates.first_expiry));
         children.report(report);
 
-        let verdict = probe::judge(&plan, &endpoint, &versions, &children, pass, report, memory).await?;
+        let route_problem = exposure::keep_route(&plan, &mut memory.route, pass, report).await?;
+        // Its pods tell sooner than its resource that an API server is ready.
+        let servers = pass.group(&self.common.pods, &parts.components()[0].1);
+        let found = probe::look(&plan, &endpoint, &versions.clients, &servers, pass, report, memory).await?;
+        let verdict = verdict::judge(&endpoint, &children, route_problem, found, report);
         report.unfinished = versions.unfinished(&plan, &position, verdict.unfinished);
         Ok(verdict.ready?)
     }

@@ -1,20 +1,20 @@
-//! Finds out whether a control plane works by using it, and reports on each part.
+//! Finds out whether a control plane works by using it.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{
-    Memory, Outcome,
-    children::{Children, as_part},
-    inside,
-    versions::Versions,
-};
+use super::{Memory, Outcome, inside, tunnel};
 use crate::{
     api::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
+    controllers::observed::PodState,
     pki::ClientIdentity,
     render::{
         control_plane::{Endpoint, Plan},
@@ -29,166 +29,135 @@ use crate::{
 
 /// On top of a Lease's own duration, for a change of leader and for clocks that differ.
 const LEASE_GRACE: SignedDuration = SignedDuration::from_secs(15);
+const HEAD_START: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(20);
 
-pub struct Verdict {
-    pub ready: Outcome,
-    pub unfinished: Option<Problem>,
+/// What the tenant's own API showed.
+pub struct Findings {
+    /// That the published kubeconfig works.
+    pub access: Outcome,
+    pub addons: Outcome,
+    /// Of the controller manager and the scheduler.
+    pub leaders: [Result<(), Problem>; 2],
+    pub tunnel: Tunnel,
 }
 
-/// What the tenant's own API showed.
-struct Findings {
-    /// That the published kubeconfig works.
-    access: Outcome,
-    addons: Outcome,
-    /// Of the controller manager and the scheduler.
-    leaders: [Result<(), Problem>; 2],
+pub enum Tunnel {
+    NotProbed,
+    NoNodes,
+    Probed(Outcome),
 }
 
 impl Findings {
-    fn none(why: &Problem) -> Self {
-        Self { access: Err(why.clone()), addons: Err(why.clone()), leaders: [Err(why.clone()), Err(why.clone())] }
+    pub fn none(why: &Problem) -> Self {
+        let leaders = [Err(why.clone()), Err(why.clone())];
+        Self { access: Err(why.clone()), addons: Err(why.clone()), leaders, tunnel: Tunnel::NotProbed }
     }
 }
 
-fn dial(endpoint: &Endpoint, name: &str, identity: &ClientIdentity) -> Result<Tenant, Error> {
-    Tenant::new(endpoint.internal.ok_or(Error::NoAnswer("the Service has no address".into()))?, name, identity)
+fn dial(address: Option<SocketAddr>, name: &str, identity: &ClientIdentity) -> Result<Tenant, Error> {
+    Tenant::new(address.ok_or(Error::NoAnswer("its Service has no address".into()))?, name, identity)
 }
 
-/// A client with the operator's own credential, and the CA's certificate.
+/// A client with the operator's own credential, and that credential.
 pub async fn as_operator(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
     pass: &mut Pass,
-) -> Result<Result<(Tenant, Vec<u8>), Error>, Halt> {
+) -> Result<Result<(Tenant, ClientIdentity), Error>, Halt> {
     let secret = pass.secret(&plan.secret("operator")).await?.ok_or(Halt::Outdated)?;
     let identity = ClientIdentity::of_secret(secret_files(secret));
     pass.give_way();
-    Ok(dial(endpoint, "kubernetes", &identity).map(|tenant| (tenant, identity.authority)))
+    Ok(dial(endpoint.internal, "kubernetes", &identity).map(|tenant| (tenant, identity)))
 }
 
-pub async fn judge(
+/// None while no API server is ready.
+pub async fn look(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
-    versions: &Versions,
-    children: &Children,
+    version: &Version,
+    servers: &[Arc<PodState>],
     pass: &mut Pass,
     report: &mut Report<ControlPlaneState>,
     memory: &mut Memory,
-) -> Result<Verdict, Halt> {
-    let (etcd, is_serving) = (children.etcd(), versions.is_serving);
-    let server = match &children.api_server {
-        // Without its store it can only wait or crash.
-        Some(server) if is_serving || !matches!(etcd, Some(Err(_))) => as_part(&server.contents.ready, "apiServer"),
-        _ => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
+) -> Result<Option<Findings>, Halt> {
+    let servers: Vec<&PodState> = servers.iter().map(Arc::as_ref).filter(|pod| pod.is_ready()).collect();
+    if servers.is_empty() {
+        memory.amiss_since = None;
+        return Ok(None);
+    }
+    // The first failures are no fault.
+    let amiss_for = memory.amiss_since.map(|since| since.elapsed());
+    let has_lasted = |duration| amiss_for > Some(duration);
+    let patiently = |reason| if has_lasted(PATIENCE) { reason } else { Reason::RollingOut };
+    let published = pass.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
+    let published = published.and_then(|files| ClientIdentity::of_kubeconfig(files.get("kubeconfig")?));
+    let (way, address) = match plan.gateway() {
+        Some(gateway) => ("shared gateway", pass.gateway_address(gateway).await?),
+        None => ("Service", endpoint.internal),
     };
-    let waiting = Problem::new(Reason::RollingOut, "waiting for the API server");
-    let found = match is_serving {
-        true => look(plan, endpoint, &versions.clients, pass, memory).await?,
-        false => Findings::none(&waiting),
+
+    let (tenant, identity) = match as_operator(plan, endpoint, pass).await? {
+        Ok(operator) => operator,
+        Err(error) => return Ok(Some(Findings::none(&Problem::new(Reason::Unreachable, error.to_string())))),
     };
+    inside::bind_admin(&tenant, pass, &mut memory.inside).await;
+    let visit = async {
+        let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
+        leaders(plan, &dial(address, &endpoint.host.to_string(), &identity)?, patiently(Reason::NotWorking)).await
+    };
+    let mut found = Findings::none(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
+    match visit.await {
+        Ok(leaders) => (found.access, found.leaders) = (Ok(describe_access(endpoint)), leaders),
+        Err(error) => {
+            memory.inside.is_admin_bound &= !error.is(403);
+            let message = format!("the operator can't use the published kubeconfig through the {way}: {error}");
+            found.access = Err(Problem::new(patiently(Reason::Unreachable), message));
+        }
+    }
+    // Nothing acts on the add-ons before the controllers work, and writing them would slow their start.
+    let is_time_for_more = found.leaders[0].is_ok() || has_lasted(HEAD_START);
+    found.addons = if is_time_for_more {
+        let objects = plan.tenant_objects(endpoint, version, &identity.authority)?;
+        match inside::keep(&tenant, objects, pass, &mut memory.inside).await {
+            Ok(()) => Ok("The add-ons and the settings for kubeadm are as the spec asks".into()),
+            Err(error) => Err(Problem::new(patiently(Reason::NotWorking), error.to_string())),
+        }
+    } else {
+        Err(Problem::new(Reason::RollingOut, "waiting for the controller manager"))
+    };
+    if plan.has_tunnel() && found.access.is_ok() && is_time_for_more {
+        let address = |pod: &&PodState| Some((pod.name.clone(), SocketAddr::new(pod.address?, pod.https_port?)));
+        let servers: Vec<_> = servers.iter().filter_map(address).collect();
+        found.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
+            .await
+            .map_or(Tunnel::NoNodes, Tunnel::Probed);
+        report.look_again_within(tunnel::POLL);
+    }
+
     let is_amiss = found.access.is_err() || found.addons.is_err() || found.leaders.iter().any(Result::is_err);
-    memory.amiss_since = (is_serving && is_amiss).then(|| memory.amiss_since.unwrap_or_else(Instant::now));
+    memory.amiss_since = is_amiss.then(|| memory.amiss_since.unwrap_or_else(Instant::now));
     if let Some(since) = memory.amiss_since {
         // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
         let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
         report.look_again_within((since.elapsed() / 8).max(shortest));
     }
-
-    let access = match children.kubeconfig_problem() {
-        _ if endpoint.is_pending => Err(Problem::new(
-            Reason::AddressPending,
-            "the load balancer has no address; if none comes, set spec.expose.host",
-        )),
-        Some(problem) if !problem.reason.is_routine() => Err(problem),
-        _ => found.access,
-    };
-    // A component may work while it has a rollout to finish, and the other way round.
-    let [(manager, manager_works), (scheduler, scheduler_works)] =
-        [(0, "controllerManager"), (1, "scheduler")].map(|(index, field)| {
-            let Some(child) = &children.clients[index] else { return (Err(waiting.clone()), false) };
-            let (child, leader) = (&child.contents, found.leaders[index].clone());
-            let works = child.ready_replicas > 0 && leader.is_ok();
-            (as_part(&child.ready, field).and_then(|message| leader.map(|()| message)), works)
-        });
-    let is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
-    let parts = [
-        ("EtcdReady", "etcd", etcd, is_serving && !is_full),
-        ("APIServerReady", "API server", Some(server), is_serving),
-        ("EndpointReady", "endpoint", Some(access), false),
-        ("ControllerManagerReady", "controller manager", Some(manager), manager_works),
-        ("SchedulerReady", "scheduler", Some(scheduler), scheduler_works),
-        ("AddonsReady", "add-ons", Some(found.addons), true),
-        ("", "etcd", children.etcd_unfinished(), true),
-    ];
-    let mut problems = Vec::new();
-    for (type_, part, outcome, is_harmless) in parts {
-        let Some(outcome) = outcome else { continue };
-        if !type_.is_empty() {
-            report.outcome(type_, &outcome);
-        }
-        problems.extend(
-            outcome.err().map(|problem| (Problem::new(problem.reason, format!("{part}: {problem}")), is_harmless)),
-        );
-    }
-    // A fault says more than the waiting that it causes.
-    problems.sort_by_key(|(problem, _)| problem.reason.is_routine());
-    let fatal = problems.iter().find(|(_, is_harmless)| !is_harmless).map(|(problem, _)| problem.clone());
-    Ok(Verdict {
-        ready: fatal.map_or(Ok("The API answers, and the controller manager and the scheduler work".into()), Err),
-        unfinished: problems.into_iter().next().map(|(problem, _)| problem),
-    })
+    Ok(Some(found))
 }
 
-async fn look(
-    plan: &Plan<'_>,
-    endpoint: &Endpoint,
-    version: &Version,
-    pass: &mut Pass,
-    memory: &mut Memory,
-) -> Result<Findings, Halt> {
-    let published = pass.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
-    let published = published.and_then(|files| ClientIdentity::of_kubeconfig(files.get("kubeconfig")?));
-    // The first failures are no fault.
-    let is_lasting = memory.amiss_since.is_some_and(|since| since.elapsed() > PATIENCE);
-    let patiently = |reason| if is_lasting { reason } else { Reason::RollingOut };
-    let (unreachable, not_working) = (patiently(Reason::Unreachable), patiently(Reason::NotWorking));
-
-    let addons = match as_operator(plan, endpoint, pass).await? {
-        Ok((tenant, authority)) => {
-            inside::keep(&tenant, plan.tenant_objects(endpoint, version, &authority)?, pass, &mut memory.inside).await
+async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 2], Error> {
+    let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
+    let mut leaders = [Ok(()), Ok(())];
+    for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
+        let Some(lease) = lease else { continue };
+        if !is_held(tenant, lease).await? {
+            *leader = Err(Problem::new(reason, format!("nobody renews its Lease {lease:?}; its log says why")));
         }
-        Err(error) => Err(error),
-    };
-    let visit = async {
-        let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
-        let tenant = dial(endpoint, &endpoint.host.to_string(), &identity)?;
-        let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
-        let mut leaders = [Ok(()), Ok(())];
-        for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
-            let Some(lease) = lease else { continue };
-            if !is_held(&tenant, lease).await? {
-                *leader =
-                    Err(Problem::new(not_working, format!("nobody renews its Lease {lease:?}; its log says why")));
-            }
-        }
-        if !has_account && plan.makes_accounts() && leaders[0].is_ok() {
-            leaders[0] = Err(Problem::new(not_working, "it hasn't made the default ServiceAccount yet"));
-        }
-        Ok::<_, Error>(leaders)
-    };
-    let addons = addons.map(|()| "CoreDNS, kube-proxy and the settings for kubeadm are as the spec asks".into());
-    let addons = addons.map_err(|error| Problem::new(not_working, error.to_string()));
-    Ok(match visit.await {
-        Ok(leaders) => Findings { access: Ok(describe_access(endpoint)), addons, leaders },
-        Err(error) => {
-            // Somebody may have deleted the admin's binding.
-            memory.inside = inside::Applied::default();
-            let message = format!("the operator can't use the published kubeconfig through the Service: {error}");
-            let unknown = Findings::none(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
-            Findings { access: Err(Problem::new(unreachable, message)), addons, ..unknown }
-        }
-    })
+    }
+    if !has_account && plan.makes_accounts() && leaders[0].is_ok() {
+        leaders[0] = Err(Problem::new(reason, "it hasn't made the default ServiceAccount yet"));
+    }
+    Ok(leaders)
 }
 
 fn describe_access(endpoint: &Endpoint) -> String {

@@ -16,10 +16,7 @@ use crate::{
         },
         version::Version,
     },
-    runtime::{
-        Halt, Pass, Report,
-        tenant::{self, Tenant},
-    },
+    runtime::{Halt, Pass, Report},
 };
 
 const HELD_POLL: Duration = Duration::from_secs(5);
@@ -27,8 +24,6 @@ const HELD_POLL: Duration = Duration::from_secs(5);
 pub struct Versions {
     pub servers: Version,
     pub clients: Version,
-    /// Whether an API server is ready, which its pod tells sooner than its resource.
-    pub is_serving: bool,
     /// Why the API servers don't get the spec's.
     held: Option<Problem>,
 }
@@ -49,7 +44,6 @@ impl ControlPlanes {
         };
         report.details.version = ready().min().map(|version| version.tag).or(report.details.version.take());
         Position {
-            is_serving: pods[0].iter().any(|pod| pod.is_ready()),
             last_ran: ready().max().max(plan.record.last_ran()),
             requested: pass
                 .cached(&self.kinds.api_servers, &plan.parts.api_server)
@@ -73,7 +67,7 @@ pub async fn choose(
         Verdict::AskKubelets => {
             report.look_again_within(HELD_POLL);
             let nodes = match probe::as_operator(plan, endpoint, pass).await? {
-                Ok((tenant, _)) => kubelets(&tenant).await,
+                Ok((tenant, _)) => tenant.nodes("Version").await,
                 Err(error) => Err(error),
             };
             let unknown = |error| {
@@ -85,18 +79,7 @@ pub async fn choose(
         }
     };
     let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
-    Ok(Versions { clients: position.for_clients(&servers), servers, is_serving: position.is_serving, held })
-}
-
-/// Each node's name and version.
-async fn kubelets(tenant: &Tenant) -> Result<Vec<(String, String)>, tenant::Error> {
-    // Kubernetes supports 5,000 nodes, whose rows fit in one answer.
-    let table = tenant.table("/api/v1/nodes?includeObject=None").await?;
-    let columns = table["columnDefinitions"].as_array().into_iter().flatten();
-    let version = columns.clone().position(|column| column["name"] == "Version");
-    let version = version.ok_or(tenant::Error::NoAnswer("the list of nodes has no versions".into()))?;
-    let cell = |row: &serde_json::Value, index: usize| row["cells"][index].as_str().unwrap_or_default().to_string();
-    Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, version))).collect())
+    Ok(Versions { clients: position.for_clients(&servers), servers, held })
 }
 
 impl Versions {

@@ -26,6 +26,8 @@ pub struct PodState {
     pub name: String,
     pub uid: String,
     pub address: Option<IpAddr>,
+    /// The number of its port named `https`.
+    pub https_port: Option<u16>,
     /// On its way out, or finished.
     pub is_gone: bool,
     /// Its containers have stopped for good.
@@ -84,11 +86,15 @@ impl Summary for PodState {
                 created,
             })
         });
+        let containers = object.data["spec"]["containers"].as_array().into_iter().flatten();
+        let https =
+            containers.filter_map(|each| each["ports"].as_array()).flatten().find(|port| port["name"] == "https");
         let label = |name| object.labels().get(name).cloned();
         Self {
             app: label(APP_LABEL).unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
             address: status.pod_ip.and_then(|text| text.parse().ok()),
+            https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
             revision: label("controller-revision-hash"),
             is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::Value;
 
-use super::{Component, Overlays, Process, authentication, probes::Health};
+use super::{Component, Overlays, Process, authentication, probes::Health, sidecar};
 use crate::api::{
     matryoshka::{Aggregation, Audit, ComponentSpec, EtcdConnection, KubeAPIServer, KubeAPIServerSpec, KubeletClient},
     problem::Problem,
@@ -41,6 +41,9 @@ impl Component for KubeAPIServer {
         process.selected("spec.encryption.configurationSecret", "encryption", encryption, flag)?;
         if let Some(log) = &spec.audit {
             audit(process, log)?;
+        }
+        if let Some(wanted) = &spec.sidecar {
+            process.sidecar_arguments = Some(sidecar::configure(process, wanted, &spec.secure_serving)?);
         }
         let access = authentication::configure(process, &spec.authentication, &spec.service_account)?;
         // Restarting an API server doesn't mend etcd, so etcd counts for readiness alone.

@@ -14,7 +14,7 @@ use k8s_openapi::{
 };
 use kube::core::{ObjectMeta, Selector, SelectorExt};
 
-use super::{Component, Overlays, Process, authentication, probes};
+use super::{Component, Overlays, Process, authentication, probes, sidecar};
 use crate::{
     api::{
         matryoshka::{ContainerOverlay, OverlayMetadata},
@@ -131,6 +131,7 @@ fn pod<C: Component>(
         ..restricted_container(C::BINARY, &process.capabilities)
     };
     overlay::merge_container(&mut main, container_overlay);
+    let sidecar = sidecar::container(process, &mut main, &settings.helper_image)?;
 
     // It has the main container's mounts, to read the token file, and its resources, which cost
     // an init container nothing and satisfy a quota.
@@ -145,7 +146,7 @@ fn pod<C: Component>(
         process.flags.value("shutdown-delay-duration").and_then(|text| text.parse::<kube::core::Duration>().ok());
     let delay = delay.map_or(0, |delay| Duration::from(delay).as_secs().min(3600).cast_signed());
     Ok(PodSpec {
-        containers: vec![main],
+        containers: [main].into_iter().chain(sidecar).collect(),
         init_containers: helper.map(|helper| vec![helper]),
         volumes: Some(process.volumes.clone()),
         automount_service_account_token: Some(false),

@@ -7,6 +7,7 @@ mod deployment;
 mod probes;
 mod process;
 mod scheduler;
+mod sidecar;
 #[cfg(test)]
 mod tests;
 

@@ -37,6 +37,7 @@ pub struct Process {
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
     pub capabilities: Vec<String>,
+    pub sidecar_arguments: Option<Vec<String>>,
 }
 
 impl Process {
@@ -53,12 +54,12 @@ impl Process {
             required: Vec::new(),
             ignored: Vec::new(),
             capabilities: Vec::new(),
+            sidecar_arguments: None,
         })
     }
 
     /// Mounts a Secret, and points each flag at its key.
     pub fn secret(&mut self, field: &str, slot: &str, name: &str, flags: &[(&str, &str)]) -> Result<(), Problem> {
-        let source = Source::new(SourceKind::Secret, name, field)?;
         let mut keys = Vec::new();
         for (flag, key) in flags {
             names::check_data_key(field, key)?;
@@ -67,9 +68,15 @@ impl Process {
                 keys.push(key.to_string());
             }
         }
-        self.required.push(Reference { source, keys: Some(keys), optional: false, field: field.into() });
+        self.require(field, name, keys)?;
         let secret = SecretVolumeSource { secret_name: Some(name.into()), ..Default::default() };
         self.mount(slot, names::mount_path(slot), Volume { secret: Some(secret), ..Default::default() });
+        Ok(())
+    }
+
+    pub fn require(&mut self, field: &str, secret: &str, keys: Vec<String>) -> Result<(), Problem> {
+        let source = Source::new(SourceKind::Secret, secret, field)?;
+        self.required.push(Reference { source, keys: Some(keys), optional: false, field: field.into() });
         Ok(())
     }
 

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-const SYSTEM: Option<&str> = Some("kube-system");
+pub(super) const SYSTEM: Option<&str> = Some("kube-system");
 /// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
 const PROXY_FILES: &str = "kube-proxy-kubeconfig";
 
@@ -49,7 +49,7 @@ impl TenantObject {
     }
 }
 
-fn account(name: &str) -> TenantObject {
+pub(super) fn account(name: &str) -> TenantObject {
     TenantObject::new("v1", "ServiceAccount", SYSTEM, name, json!({}))
 }
 
@@ -76,9 +76,11 @@ impl Plan<'_> {
     ) -> Result<Vec<TenantObject>, Problem> {
         let (dns, proxy) = self.addons();
         let mut objects = self.joining(endpoint, version, authority);
-        for (enabled, addon) in
-            [(dns.enabled, self.core_dns(&dns)), (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?)]
-        {
+        for (enabled, addon) in [
+            (dns.enabled, self.core_dns(&dns)),
+            (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?),
+            (Some(self.has_agents()), self.agent(endpoint)),
+        ] {
             objects.extend(
                 addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
             );
@@ -218,7 +220,7 @@ impl Plan<'_> {
     }
 }
 
-fn workload(labels: &Value, mut pod: Value) -> Value {
+pub(super) fn workload(labels: &Value, mut pod: Value) -> Value {
     pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
     json!({
         "metadata": {"labels": labels},

@@ -18,7 +18,7 @@ use crate::{
         },
         problem::Problem,
     },
-    render::{Settings, component, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version},
+    render::{component, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version},
 };
 
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -58,19 +58,19 @@ impl Plan<'_> {
         if store.is_some_and(|store| store.managed.is_some() && store.external.is_some()) {
             return Err(Problem::invalid("spec.etcd", "give either managed or external"));
         }
-        let (release, settings) = (self.wanted_release(), Settings { helper_image: String::new() });
+        let (release, settings) = (self.wanted_release(), self.settings);
         let endpoint = self.endpoint(&Assigned::default())?;
         let store = self.etcd().map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
         let ignored = |plan: Result<component::Plan, Problem>| plan.map(|plan| plan.ignored);
-        let mut all: Vec<String> = self.ignored_exposure().collect();
+        let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image()).collect();
         for (field, planned) in [
             ("etcd.managed", store),
-            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &release)?, &settings))),
-            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&release)?, &settings))),
-            ("scheduler", ignored(component::Plan::new(&self.scheduler(&release)?, &settings))),
+            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &release)?, settings))),
+            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&release)?, settings))),
+            ("scheduler", ignored(component::Plan::new(&self.scheduler(&release)?, settings))),
         ] {
             let ignored = planned.map_err(|problem| relocate_problem(problem, field))?;
             all.extend(ignored.iter().map(|message| relocate(message, field)));
@@ -131,6 +131,7 @@ impl Plan<'_> {
                     "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
                     "signingKeySecret": secret(self.secret("sa")),
                 },
+                "sidecar": self.has_agents().then(|| json!({"tunnel": self.has_tunnel()})),
                 "kubeletClient": {"keySecret": secret(self.secret("kubelet-client"))},
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })

@@ -4,21 +4,24 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Service;
+use kube::{ResourceExt, core::ObjectMeta};
 use serde_json::json;
 
 use super::Plan;
 use crate::{
     api::{matryoshka::ExposeType, problem::Problem},
     pki::AltName,
-    render::{names, pod, typed},
+    render::{gateway, names, pod, typed},
 };
 
 pub const DEFAULT_PORT: i32 = 6443;
+const MOST_FORMER_HOSTS: usize = 100;
 
 /// What the host gave the Service. The default is a Service that doesn't exist yet.
 #[derive(Clone, Debug, Default)]
 pub struct Assigned {
     pub cluster_ips: Vec<IpAddr>,
+    pub port: Option<i32>,
     pub node_port: Option<i32>,
     pub load_balancer: Vec<AltName>,
 }
@@ -30,9 +33,15 @@ impl Assigned {
         let addresses = balancer.flatten().flat_map(|ingress| ingress.hostname.iter().chain(&ingress.ip));
         Self {
             cluster_ips: spec.cluster_ips.iter().flatten().filter_map(|text| text.parse().ok()).collect(),
+            port: spec.ports.iter().flatten().next().map(|port| port.port),
             node_port: spec.ports.iter().flatten().find_map(|port| port.node_port),
             load_balancer: addresses.filter_map(|text| AltName::parse(text)).collect(),
         }
+    }
+
+    /// Inside the host.
+    pub fn address(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(*self.cluster_ips.first()?, port_number(self.port?)))
     }
 }
 
@@ -47,6 +56,10 @@ pub struct Endpoint {
     pub advertised: Option<SocketAddr>,
     /// Where the operator reaches the API.
     pub internal: Option<SocketAddr>,
+    /// Earlier hosts, which the certificate keeps.
+    pub former_hosts: Vec<String>,
+    /// Those, and `host` if it isn't just the Service's name.
+    pub hosts_to_record: Vec<String>,
     pub(super) alt_names: Vec<AltName>,
 }
 
@@ -69,19 +82,31 @@ fn port_number(port: i32) -> u16 {
 }
 
 impl Plan<'_> {
-    fn exposure(&self) -> ExposeType {
+    pub(super) fn exposure(&self) -> ExposeType {
         self.expose.type_.unwrap_or_default()
     }
 
-    /// With a NodePort, `port` is that of whatever stands in front of the nodes.
+    /// With any other type, `port` is that of whatever stands in front of the Service.
     pub(super) fn service_port(&self) -> i32 {
-        self.expose.port.filter(|_| self.exposure() != ExposeType::NodePort).unwrap_or(DEFAULT_PORT)
+        let is_dialled = matches!(self.exposure(), ExposeType::ClusterIP | ExposeType::LoadBalancer);
+        self.expose.port.filter(|_| is_dialled).unwrap_or(DEFAULT_PORT)
     }
 
     pub(super) fn check_exposure(&self) -> Result<(), Problem> {
         if self.exposure() == ExposeType::NodePort && self.expose.host.is_none() {
             let cure = "is required for NodePort: give the name or address by which clients reach the host's nodes";
             return Err(Problem::invalid("spec.expose.host", cure));
+        }
+        if self.exposure() == ExposeType::TLSRoute && self.expose.parent_refs.is_empty() {
+            return Err(Problem::invalid("spec.expose.parentRefs", "is required for TLSRoute: name a Gateway"));
+        }
+        if self.exposure() == ExposeType::SharedGateway && self.gateway().is_none() {
+            let cure =
+                "the platform has no shared gateway. Choose another type, or have the chart's gateway.enabled set";
+            return Err(Problem::invalid("spec.expose.type", cure));
+        }
+        for (index, text) in self.expose.drop_hosts.iter().enumerate() {
+            AltName::checked(format!("spec.expose.dropHosts[{index}]"), text)?;
         }
         if let Some(index) = self.expose.source_ranges.iter().position(|text| text.parse::<IpNet>().is_err()) {
             return Err(Problem::invalid(
@@ -96,7 +121,10 @@ impl Plan<'_> {
     pub(super) fn ignored_exposure(&self) -> impl Iterator<Item = String> {
         let (expose, type_) = (&self.expose, self.exposure());
         let idle = [
-            ("nodePort", expose.node_port.is_some() && type_ == ExposeType::ClusterIP),
+            ("nodePort", expose.node_port.is_some() && !self.has_node_port()),
+            ("advertiseAddress", expose.advertise_address.is_some() && type_.is_by_hostname()),
+            ("ingressClassName", expose.ingress_class_name.is_some() && type_ != ExposeType::Ingress),
+            ("parentRefs", !expose.parent_refs.is_empty() && type_ != ExposeType::TLSRoute),
             ("loadBalancerClass", expose.load_balancer_class.is_some() && type_ != ExposeType::LoadBalancer),
             ("sourceRanges", !expose.source_ranges.is_empty() && type_ != ExposeType::LoadBalancer),
         ];
@@ -104,12 +132,27 @@ impl Plan<'_> {
         idle.map(move |(field, _)| format!("spec.expose.{field}: doesn't apply to {type_:?}"))
     }
 
+    fn has_node_port(&self) -> bool {
+        matches!(self.exposure(), ExposeType::NodePort | ExposeType::LoadBalancer)
+    }
+
+    pub(super) fn exposed_metadata(&self) -> ObjectMeta {
+        let mut metadata = self.metadata(&self.name);
+        metadata.labels = Some(self.expose.labels.clone().into_iter().chain(metadata.labels).flatten().collect());
+        metadata.annotations.clone_from(&self.expose.annotations);
+        metadata
+    }
+
     /// `earlier_node_port` stands in if the spec names none.
     pub fn service(&self, earlier_node_port: Option<i32>) -> Service {
-        let (expose, type_) = (&self.expose, self.exposure());
-        let mut metadata = self.metadata(&self.name);
-        metadata.labels = Some(expose.labels.clone().into_iter().chain(metadata.labels).flatten().collect());
-        metadata.annotations.clone_from(&expose.annotations);
+        let (expose, mut metadata) = (&self.expose, self.exposed_metadata());
+        let type_ = if self.exposure().is_by_hostname() { ExposeType::ClusterIP } else { self.exposure() };
+        metadata.annotations.take_if(|_| self.route_kind().is_some());
+        if self.gateway().is_some() {
+            metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
+            let hosts = self.routed_hosts().join(",");
+            metadata.annotations.get_or_insert_default().insert(gateway::HOSTS_ANNOTATION.into(), hosts);
+        }
         let is_balanced = type_ == ExposeType::LoadBalancer;
         typed(json!({
             "metadata": metadata,
@@ -124,37 +167,66 @@ impl Plan<'_> {
                     "name": "https",
                     "port": self.service_port(),
                     "targetPort": "https",
-                    "nodePort": expose.node_port.or(earlier_node_port).filter(|_| type_ != ExposeType::ClusterIP),
+                    "nodePort": expose.node_port.or(earlier_node_port).filter(|_| self.has_node_port()),
                 }],
             },
         }))
     }
 
-    pub fn endpoint(&self, assigned: &Assigned) -> Result<Endpoint, Problem> {
-        let (expose, service_port) = (&self.expose, port_number(self.service_port()));
-        let given = expose.host.as_ref().map(|text| match AltName::checked("spec.expose.host", text)? {
-            AltName::Dns(name) if name.starts_with('*') => {
-                Err(Problem::invalid("spec.expose.host", "can't be a wildcard"))
+    /// The host that follows from the spec alone.
+    pub(super) fn named_host(&self) -> Result<Option<AltName>, Problem> {
+        const FIELD: &str = "spec.expose.host";
+        let namespace = self.resource.namespace().unwrap_or("default".into());
+        let default = self.gateway().map(|gateway| format!("{}.{namespace}.{}", self.name, gateway.domain));
+        match self.expose.host.clone().or(default).map(|text| AltName::checked(FIELD, &text)).transpose()? {
+            Some(AltName::Dns(name)) if name.starts_with('*') => Err(Problem::invalid(FIELD, "can't be a wildcard")),
+            None | Some(AltName::Ip(_)) if self.exposure().is_by_hostname() => {
+                Err(Problem::invalid(FIELD, format!("must be a DNS name, as {:?} routes by it", self.exposure())))
             }
             host => Ok(host),
+        }
+    }
+
+    pub(super) fn former_hosts(&self, host: Option<&AltName>) -> Vec<AltName> {
+        let parse = |texts: &[String]| texts.iter().filter_map(|text| AltName::parse(text)).collect::<Vec<_>>();
+        let (dropped, mut hosts) = (parse(&self.expose.drop_hosts), parse(&self.record.hosts));
+        hosts.retain(|each| Some(each) != host && !dropped.contains(each));
+        hosts
+    }
+
+    pub fn endpoint(&self, assigned: &Assigned) -> Result<Endpoint, Problem> {
+        let (expose, service_port) = (&self.expose, port_number(self.service_port()));
+        let explicit = expose.advertise_address.as_ref().filter(|_| !self.exposure().is_by_hostname());
+        let explicit = explicit.map(|text| self.advertise_address(text)).transpose()?;
+        // A Service keeps its load balancer's address for a moment after its type has changed.
+        let balancer = if self.exposure() == ExposeType::LoadBalancer { &assigned.load_balancer[..] } else { &[] };
+        let public = self.named_host()?.or(balancer.first().cloned()).or(explicit.map(AltName::Ip));
+        let port = expose.port.map(port_number).unwrap_or(match self.exposure() {
+            ExposeType::NodePort => port_number(expose.node_port.or(assigned.node_port).unwrap_or(DEFAULT_PORT)),
+            ExposeType::SharedGateway => self.gateway().map_or(443, |gateway| gateway.port),
+            ExposeType::Ingress | ExposeType::TLSRoute => 443,
+            ExposeType::ClusterIP | ExposeType::LoadBalancer => service_port,
         });
-        let explicit = expose.advertise_address.as_ref().map(|text| self.advertise_address(text)).transpose()?;
-        let public = given.transpose()?.or(assigned.load_balancer.first().cloned()).or(explicit.map(AltName::Ip));
-        let port = match self.exposure() {
-            ExposeType::NodePort => {
-                port_number(expose.port.or(expose.node_port).or(assigned.node_port).unwrap_or(DEFAULT_PORT))
-            }
-            _ => service_port,
-        };
+        let former = self.former_hosts(public.as_ref());
+        if former.len() > MOST_FORMER_HOSTS {
+            let cure =
+                format!("at most {MOST_FORMER_HOSTS} former hosts are kept; name some of status.formerHosts here");
+            return Err(Problem::invalid("spec.expose.dropHosts", cure));
+        }
         let own_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
-        let outer = public.iter().chain(&assigned.load_balancer).filter_map(AltName::address);
+        let outer = public.iter().chain(balancer).filter_map(AltName::address);
         let outer = explicit.into_iter().chain(outer.filter(is_routable)).map(|address| SocketAddr::new(address, port));
         let inner = || assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port));
-        let advertised = outer.chain(inner()).find(|address| self.network.is_primary_family(&address.ip()));
+        let advertised = self
+            .agent_address()
+            .into_iter()
+            .chain(outer)
+            .chain(inner())
+            .find(|address| self.network.is_primary_family(&address.ip()));
 
         let mut alt_names = Vec::from(own_names.clone());
-        alt_names.extend(public.iter().chain(&assigned.load_balancer).cloned());
+        alt_names.extend(public.iter().chain(balancer).chain(&former).cloned());
         alt_names.extend(explicit.iter().chain(&assigned.cluster_ips).copied().map(AltName::Ip));
         for (index, text) in expose.extra_sans.iter().enumerate() {
             alt_names.push(AltName::checked(format!("spec.expose.extraSANs[{index}]"), text)?);
@@ -162,10 +234,12 @@ impl Plan<'_> {
         let [.., service_name] = own_names;
         Ok(Endpoint {
             is_pending: public.is_none() && self.exposure() == ExposeType::LoadBalancer,
+            former_hosts: former.iter().map(ToString::to_string).collect(),
+            hosts_to_record: public.iter().chain(&former).map(ToString::to_string).collect(),
             host: public.unwrap_or(service_name),
             port,
             advertised,
-            internal: inner().next(),
+            internal: assigned.address(),
             alt_names,
         })
     }
@@ -179,7 +253,7 @@ impl Plan<'_> {
 }
 
 /// Kubernetes refuses any other as a Service's endpoint.
-fn is_routable(address: &IpAddr) -> bool {
+pub fn is_routable(address: &IpAddr) -> bool {
     let is_link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),

@@ -11,7 +11,7 @@ use super::{
 use crate::render::{to_yaml, version::Version};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-const JOINERS: (&str, &str) = ("Group", "system:bootstrappers:kubeadm:default-node-token");
+pub const JOINERS: (&str, &str) = ("Group", "system:bootstrappers:kubeadm:default-node-token");
 const NODES: (&str, &str) = ("Group", "system:nodes");
 
 /// A ClusterRoleBinding, or in a namespace a RoleBinding. A ServiceAccount is one of kube-system.
@@ -39,13 +39,15 @@ pub(super) fn config_map(namespace: &str, name: &str, key: &str, text: String) -
     TenantObject::new("v1", "ConfigMap", Some(namespace), name, json!({"data": {key: text}}))
 }
 
+pub fn admin_binding() -> TenantObject {
+    binding(None, "matryoshka:cluster-admins", "cluster-admin", &[("Group", ADMIN_GROUP)])
+}
+
 impl Plan<'_> {
-    /// The admin's binding comes first, as the published kubeconfig is of no use before it.
     pub(super) fn joining(&self, endpoint: &Endpoint, version: &Version, authority: &[u8]) -> Vec<TenantObject> {
         let requests = "system:certificates.k8s.io:certificatesigningrequests";
         let mut objects = Vec::from(
             [
-                ("matryoshka:cluster-admins", "cluster-admin", ("Group", ADMIN_GROUP)),
                 ("matryoshka:kubelet-client", "system:kubelet-api-admin", ("User", KUBELET_CLIENT)),
                 ("kubeadm:kubelet-bootstrap", "system:node-bootstrapper", JOINERS),
                 ("kubeadm:node-autoapprove-bootstrap", &format!("{requests}:nodeclient"), JOINERS),
@@ -53,6 +55,7 @@ impl Plan<'_> {
             ]
             .map(|(name, role, subject)| binding(None, name, role, &[subject])),
         );
+        objects.push(admin_binding());
         let get_nodes = json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]);
         objects.extend(grant(None, "kubeadm:get-nodes", get_nodes, &[JOINERS]));
         for (namespace, name, map, readers) in [

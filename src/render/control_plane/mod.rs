@@ -1,24 +1,29 @@
 //! ControlPlane to the resources that it is made of, and to what the tenant needs inside.
 
 mod addons;
+mod agent;
 mod certificates;
 mod children;
 mod endpoint;
 mod joining;
 mod network;
 mod record;
+mod routes;
 #[cfg(test)]
 mod tests;
 pub mod upgrade;
 
 pub use addons::TenantObject;
 pub use children::{Release, relocate, relocate_problem};
-pub use endpoint::{Assigned, Endpoint};
+pub use endpoint::{Assigned, Endpoint, is_routable};
+pub use joining::{JOINERS, admin_binding};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
 pub use record::Record;
+pub use routes::{RouteKind, route_verdict};
 
 use super::{
+    Settings,
     names::{self, CONTROL_PLANE_LABEL, Limit},
     pod,
     version::Version,
@@ -65,6 +70,7 @@ impl Parts {
 pub struct Plan<'a> {
     resource: &'a ControlPlane,
     spec: &'a ControlPlaneSpec,
+    settings: &'a Settings,
     pub name: String,
     pub parts: Parts,
     pub version: Version,
@@ -77,7 +83,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(resource: &'a ControlPlane, earlier: Option<&Record>) -> Result<Self, Problem> {
+    pub fn new(resource: &'a ControlPlane, earlier: Option<&Record>, settings: &'a Settings) -> Result<Self, Problem> {
         let (name, spec) = (resource.name_any(), &resource.spec);
         names::check_service_name(&name, Limit::ControlPlane)?;
         let version = Version::parse(&spec.version)?;
@@ -90,6 +96,7 @@ impl<'a> Plan<'a> {
         let mut plan = Self {
             resource,
             spec,
+            settings,
             parts: Parts::of(&name),
             name,
             version,

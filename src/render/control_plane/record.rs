@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CLUSTER_NAME_LABEL, Plan,
+    CLUSTER_NAME_LABEL, Plan, RouteKind,
     network::{self, Network},
 };
 use crate::{
@@ -35,6 +35,12 @@ pub struct Record {
     /// The newest API server that has been ready on this data.
     pub version: Option<String>,
     pub node_port: Option<i32>,
+    /// Every host that clients were told to dial, until the user drops it.
+    #[serde(default)]
+    pub hosts: Vec<String>,
+    /// What we may have made for another's proxy. Those kinds aren't watched.
+    #[serde(default)]
+    pub route: Option<RouteKind>,
 }
 
 impl Record {
@@ -64,6 +70,8 @@ impl Record {
             external_prefix: external.map(|store| store.prefix.clone().unwrap_or("/registry".into())),
             version: earlier.and_then(|record| record.version.clone()),
             node_port: earlier.and_then(|record| record.node_port),
+            hosts: earlier.map(|record| record.hosts.clone()).unwrap_or_default(),
+            route: earlier.and_then(|record| record.route),
         };
         earlier.map_or(Ok(()), |earlier| record.check_against(earlier))?;
         Ok(record)

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
@@ -9,10 +9,16 @@ use crate::{
     pki,
     render::{
         credentials::{Found, Made},
+        gateway::Gateway,
         inputs::secret_files,
     },
     testing::{seeded, yaml},
 };
+
+static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    helper_image: "platform.example/matryoshka:1".into(),
+    gateway: Some(Gateway { domain: "gw.test".into(), port: 8443, ..Default::default() }),
+});
 
 fn resource(spec: &str) -> ControlPlane {
     yaml(&format!("{{metadata: {{name: a, namespace: team}}, spec: {{version: 1.34.3, {spec}}}}}"))
@@ -20,7 +26,7 @@ fn resource(spec: &str) -> ControlPlane {
 
 fn assigned() -> Assigned {
     let cluster_ips = vec!["10.96.0.7".parse().unwrap(), "fd00:96::7".parse().unwrap()];
-    Assigned { cluster_ips, node_port: Some(30_001), load_balancer: Vec::new() }
+    Assigned { cluster_ips, port: Some(6443), node_port: Some(30_001), load_balancer: Vec::new() }
 }
 
 #[test]
@@ -35,10 +41,21 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
         ("expose: {advertiseAddress: 192.0.2.9}".into(), "https://192.0.2.9:6443", "192.0.2.9:6443"),
         ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "10.96.0.7:6443"),
         (format!("{six}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
+        ("expose: {type: SharedGateway}".into(), "https://a.team.gw.test:8443", "192.0.0.64:6443"),
+        (
+            "expose: {type: Ingress, host: a.test, advertiseAddress: 192.0.2.9}".into(),
+            "https://a.test:443",
+            "192.0.0.64:6443",
+        ),
+        (
+            format!("{six}, expose: {{type: SharedGateway, host: B.test, port: 1}}"),
+            "https://b.test:1",
+            "[fd6d:6174:7279::1]:6443",
+        ),
         ("expose: {host: a.test, advertiseAddress: 192.0.2.9}".to_string(), "https://a.test:6443", "192.0.2.9:6443"),
     ] {
         let resource = resource(&spec);
-        let endpoint = Plan::new(&resource, None).unwrap().endpoint(&assigned()).unwrap();
+        let endpoint = Plan::new(&resource, None, &SETTINGS).unwrap().endpoint(&assigned()).unwrap();
         assert_eq!((endpoint.url().as_str(), endpoint.advertised.unwrap().to_string().as_str()), (url, advertised));
     }
 }
@@ -55,6 +72,11 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ("expose: {type: NodePort}", "spec.expose.host: is required"),
         ("expose: {host: 'https://a.test'}", "spec.expose.host: "),
         ("expose: {advertiseAddress: 169.254.0.1}", "spec.expose.advertiseAddress: "),
+        ("expose: {type: SharedGateway, host: 192.0.2.7}", "spec.expose.host: must be a DNS name"),
+        ("expose: {type: Ingress}", "spec.expose.host: must be a DNS name"),
+        ("expose: {type: TLSRoute, host: a.test}", "spec.expose.parentRefs: is required"),
+        ("expose: {dropHosts: ['https://a.test']}", "spec.expose.dropHosts[0]: "),
+        ("apiServer: {extraArgs: [--secure-port=7443]}", "spec.apiServer.extraArgs: with a sidecar"),
         ("etcd: {managed: {replicas: 2}}", "spec.etcd.managed.replicas: "),
         ("etcd: {managed: {storage: {size: 8G0}}}", "spec.etcd.managed.storage.size: "),
         ("scheduler: {extraArgs: [v]}", "spec.scheduler.extraArgs"),
@@ -62,7 +84,8 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ("pki: {leafDuration: 1m}", "spec.pki.leafDuration: "),
     ] {
         let resource = resource(spec);
-        let planned = Plan::new(&resource, None).and_then(|plan| plan.credentials(&plan.endpoint(&assigned())?));
+        let planned =
+            Plan::new(&resource, None, &SETTINGS).and_then(|plan| plan.credentials(&plan.endpoint(&assigned())?));
         let message = planned.unwrap_err().message;
         assert!(message.starts_with(start), "{spec}: {message}");
     }
@@ -71,7 +94,7 @@ fn bad_input_is_named_as_the_user_wrote_it() {
 #[test]
 fn the_registry_reaches_every_image() {
     let resource = resource("imageRegistry: mirror.example/k8s/");
-    let plan = Plan::new(&resource, None).unwrap();
+    let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_release());
     let inside = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
     let all = json!([
@@ -82,7 +105,7 @@ fn the_registry_reaches_every_image() {
         inside.into_iter().map(|each| each.object).collect::<Value>(),
     ]);
     let text = all.to_string();
-    assert_eq!(text.matches("\"image\":\"mirror.example/k8s/").count(), 6, "{text}");
+    assert_eq!(text.matches("\"image\":\"mirror.example/k8s/").count(), 7, "{text}");
     assert!(!text.contains("registry.k8s.io") && !text.contains("quay.io"));
 }
 
@@ -91,13 +114,13 @@ fn a_record_of_the_first_format_opens() {
     let stored = r#"{"clusterName": "c", "serviceCIDRs": ["10.9.0.0/16"], "podCIDRs": ["10.8.0.0/16"], "dnsDomain": "d.test",
         "caSecret": "c-ca", "externalPrefix": null, "version": "v1.34.3", "nodePort": 30001}"#;
     let record = Record::read("a-record", &[("record.json".into(), stored.into())].into()).unwrap();
-    assert_eq!(Plan::new(&resource(""), Some(&record)).unwrap().record, record);
+    assert_eq!(Plan::new(&resource(""), Some(&record), &SETTINGS).unwrap().record, record);
 }
 
 #[test]
 fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
     let resource = resource("");
-    let plan = Plan::new(&resource, None).unwrap();
+    let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
     let stored = |made: &[Made]| -> BTreeMap<String, Found> {
         made.iter()
@@ -139,9 +162,9 @@ proptest! {
     ) {
         let mut given = resource("");
         given.spec.network = serde_json::from_value(json!({"serviceCIDRs": services, "podCIDRs": pods})).unwrap();
-        if let Ok(plan) = Plan::new(&given, None) {
+        if let Ok(plan) = Plan::new(&given, None, &SETTINGS) {
             for again in [&given, &resource("")] {
-                prop_assert_eq!(&Plan::new(again, Some(&plan.record)).unwrap().record, &plan.record);
+                prop_assert_eq!(&Plan::new(again, Some(&plan.record), &SETTINGS).unwrap().record, &plan.record);
             }
             for (range, dns) in plan.network.services.iter().zip(plan.network.service_addresses(10)) {
                 prop_assert!(range.contains(&dns));

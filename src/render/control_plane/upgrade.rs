@@ -9,7 +9,6 @@ use crate::{
 const KUBELET_SKEW: i64 = 3;
 
 pub struct Position {
-    pub is_serving: bool,
     /// The newest API server that has been ready on this data.
     pub last_ran: Option<Version>,
     /// What the KubeAPIServer asks for.
@@ -87,13 +86,7 @@ mod tests {
     fn position([last_ran, requested, oldest_server, oldest_pod]: [&str; 4]) -> Position {
         let given = |text| Version::parse(text).ok();
         let (last_ran, requested) = (given(last_ran), given(requested));
-        Position {
-            is_serving: true,
-            last_ran,
-            requested,
-            oldest_server: given(oldest_server),
-            oldest_pod: given(oldest_pod),
-        }
+        Position { last_ran, requested, oldest_server: given(oldest_server), oldest_pod: given(oldest_pod) }
     }
 
     #[test]

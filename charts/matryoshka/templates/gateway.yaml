@@ -1,0 +1,116 @@
+{{- if .Values.gateway.enabled }}
+{{- $gateway := .Values.gateway }}
+{{- $name := include "matryoshka.gateway.name" . }}
+{{- $selector := include "matryoshka.gateway.selector" . }}
+{{- if and (eq $gateway.service.type "NodePort") (not $gateway.service.nodePort) }}
+{{- fail "gateway.service.nodePort is required for NodePort: give the same number as in gateway.port" }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "matryoshka.gateway.marks" (list . dict) | nindent 2 }}
+spec:
+  replicas: {{ $gateway.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      {{- with $gateway.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name | quote }}
+      enableServiceLinks: false
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- with get $gateway $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+      - maxSkew: 1
+        topologyKey: {{ . }}
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels: {{- $selector | nindent 12 }}
+      {{- end }}
+      containers:
+      - name: gateway
+        image: {{ include "matryoshka.image" . | quote }}
+        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        args:
+        - gateway
+        - --domain={{ required "gateway.domain is required: tenants get <name>.<namespace>.<domain>" $gateway.domain }}
+        - --connections-per-tenant={{ int $gateway.connectionsPerTenant }}
+        - --log-level={{ .Values.log.level }}
+        - --log-format={{ .Values.log.format }}
+        {{- with .Values.watchNamespace }}
+        - --namespace={{ . }}
+        {{- end }}
+        {{- range $gateway.extraArgs }}
+        - {{ quote . }}
+        {{- end }}
+        ports:
+        - {name: tls, containerPort: 8443}
+        - {name: metrics, containerPort: 8080}
+        - {name: health, containerPort: 8081}
+        readinessProbe:
+          httpGet: {path: /readyz, port: health}
+          periodSeconds: 2
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {path: /healthz, port: health}
+          timeoutSeconds: 5
+          failureThreshold: 6
+        terminationMessagePolicy: FallbackToLogsOnError
+        {{- with $gateway.resources }}
+        resources: {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with .Values.securityContext }}
+        securityContext: {{- toYaml . | nindent 10 }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "matryoshka.gateway.marks" (list . $gateway.service.annotations) | nindent 2 }}
+spec:
+  ipFamilyPolicy: PreferDualStack
+  {{- range $field := list "type" "loadBalancerClass" "loadBalancerSourceRanges" "externalTrafficPolicy" }}
+  {{- with get $gateway.service $field }}
+  {{- dict $field . | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  selector: {{- $selector | nindent 4 }}
+  ports:
+  - name: tls
+    port: {{ $gateway.port }}
+    targetPort: tls
+    {{- with $gateway.service.nodePort }}
+    nodePort: {{ . }}
+    {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "matryoshka.gateway.marks" (list . dict) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+{{- end }}

@@ -1,0 +1,117 @@
+//! How clients and workers reach a ControlPlane, and how it reaches its workers.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!has(self.type) || self.type != 'NodePort' || has(self.host)",
+    "fieldPath": ".host",
+    "message": "is required for NodePort: give the name or address by which clients reach the host's nodes",
+}, {
+    "rule": "!has(self.type) || !(self.type in ['Ingress', 'TLSRoute']) || has(self.host)",
+    "fieldPath": ".host",
+    "message": "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy",
+}]))]
+pub struct Expose {
+    /// A type of Service, or one of three ways to be routed by hostname. Default: `ClusterIP`.
+    #[serde(rename = "type")]
+    pub type_: Option<ExposeType>,
+    /// The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`.
+    #[schemars(length(min = 1, max = 253))]
+    pub host: Option<String>,
+    /// The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or else 6443.
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+    /// The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the load balancer's or the Service's.
+    #[schemars(length(max = 45))]
+    pub advertise_address: Option<String>,
+    /// More DNS names and IP addresses for the serving certificate.
+    #[serde(default, rename = "extraSANs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
+    pub extra_sans: Vec<String>,
+    /// Earlier hosts to take out of the serving certificate and the routes. `status.formerHosts` lists those that are kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
+    pub drop_hosts: Vec<String>,
+    /// Annotations for the Ingress or the TLSRoute, or else for the Service.
+    pub annotations: Option<BTreeMap<String, String>>,
+    /// Labels for the Service, and for the Ingress or the TLSRoute.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free.
+    #[schemars(range(min = 1, max = 65535))]
+    pub node_port: Option<i32>,
+    /// The class of the load balancer.
+    #[schemars(length(min = 1, max = 317))]
+    pub load_balancer_class: Option<String>,
+    /// The ranges from which the load balancer admits clients.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 49)))]
+    pub source_ranges: Vec<String>,
+    /// The Service's families, the primary first, which can't change. Default: all that the host has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2))]
+    pub ip_families: Vec<IpFamily>,
+    /// The class of the Ingress. Its controller must pass TLS through. Default: the host's default.
+    #[schemars(length(min = 1, max = 253))]
+    pub ingress_class_name: Option<String>,
+    /// The Gateways of the TLSRoute, which needs one. Each must have a listener in the mode `Passthrough`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub parent_refs: Vec<ParentReference>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum ExposeType {
+    #[default]
+    ClusterIP,
+    NodePort,
+    LoadBalancer,
+    SharedGateway,
+    Ingress,
+    TLSRoute,
+}
+
+impl ExposeType {
+    /// Whether a proxy picks the tenant by the server name in the TLS handshake.
+    pub fn is_by_hostname(self) -> bool {
+        matches!(self, Self::SharedGateway | Self::Ingress | Self::TLSRoute)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum IpFamily {
+    IPv4,
+    IPv6,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ParentReference {
+    /// The Gateway's name.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+    /// Default: the ControlPlane's.
+    #[schemars(length(min = 1, max = 63))]
+    pub namespace: Option<String>,
+    /// The name of one of its listeners.
+    #[schemars(length(min = 1, max = 253))]
+    pub section_name: Option<String>,
+    /// The port of its listeners.
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Tunnel {
+    /// When false, the API server dials nodes, pods and Services from the host. Default: true.
+    pub enabled: Option<bool>,
+    /// The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if that is set.
+    #[serde(rename = "agentImage")]
+    #[schemars(length(min = 1, max = 512))]
+    pub agent_image: Option<String>,
+}

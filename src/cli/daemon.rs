@@ -1,0 +1,93 @@
+//! What the commands that run until they are stopped have in common.
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use crate::{
+    render::inputs::hex,
+    runtime::{endpoints, metrics::Metrics},
+};
+
+#[derive(clap::Args)]
+pub struct Logging {
+    /// How to write the log, which goes to standard error.
+    #[arg(long, value_enum, default_value_t = LogFormat::Text, value_name = "FORMAT")]
+    log_format: LogFormat,
+    /// error, warn, info or debug.
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: LevelFilter,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Logging {
+    /// Only our own lines: the client library's can quote the body of a response, which may be a Secret.
+    pub fn start(&self) {
+        let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let lines = match self.log_format {
+            LogFormat::Text => lines.boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("matryoshka", self.log_level))
+            .init();
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Endpoints {
+    /// Where to serve /metrics; 0 for nowhere.
+    #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
+    metrics_bind_address: String,
+    /// Where to serve /healthz and /readyz; 0 for nowhere.
+    #[arg(long, default_value = ":8081", value_name = "ADDRESS")]
+    health_probe_bind_address: String,
+}
+
+impl Endpoints {
+    /// Returns the switch for /readyz.
+    pub async fn serve(&self, metrics: &Arc<Metrics>) -> anyhow::Result<Arc<AtomicBool>> {
+        let is_ready = Arc::new(AtomicBool::new(false));
+        for (flag, name, address, routes) in [
+            ("--metrics-bind-address", "metrics", &self.metrics_bind_address, endpoints::metrics(metrics.clone())),
+            (
+                "--health-probe-bind-address",
+                "health",
+                &self.health_probe_bind_address,
+                endpoints::health(is_ready.clone()),
+            ),
+        ] {
+            let cure =
+                || format!("{flag}: couldn't listen on {address:?}; give a free host:port or :port, or 0 for none");
+            endpoints::serve(name, address, routes).await.with_context(cure)?;
+        }
+        Ok(is_ready)
+    }
+}
+
+pub fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// The pod's name, and a suffix that tells this run from its last.
+pub fn identity() -> anyhow::Result<String> {
+    let mut random = [0; 4];
+    aws_lc_rs::rand::fill(&mut random)?;
+    Ok(format!("{}_{}", std::env::var("HOSTNAME").unwrap_or("matryoshka".into()), hex(&random)))
+}

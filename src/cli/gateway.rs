@@ -1,0 +1,78 @@
+//! `matryoshka gateway`.
+
+use std::{pin::pin, sync::atomic::Ordering};
+
+use anyhow::Context;
+use kube::{Client, core::Duration};
+
+use super::{
+    daemon::{Endpoints, Logging, stop_requested},
+    host::Choice,
+    object_name,
+};
+use crate::{
+    controllers::routes::Routes,
+    net::{
+        gateway::{Counts, Gateway},
+        listener::Listener,
+    },
+    render::gateway,
+    runtime::{Runtime, metrics::Metrics},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "It serves the tenants of all namespaces, unless --namespace names one.")]
+pub struct Arguments {
+    /// A tenant's default hostname is <name>.<namespace>.<domain>.
+    #[arg(long, value_parser = object_name)]
+    domain: String,
+    /// The port to listen on.
+    #[arg(long, default_value_t = 8443)]
+    port: u16,
+    /// Where the claims on other hostnames are. Default: the pod's namespace, or the context's.
+    #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
+    claims_namespace: Option<String>,
+    /// The most connections that one tenant may have through this replica.
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..), value_name = "COUNT")]
+    connections_per_tenant: u32,
+    /// How long to go on accepting when told to stop, so that load balancers can turn away first.
+    #[arg(long, default_value = "5s", value_name = "DURATION")]
+    shutdown_delay: Duration,
+    /// How long open connections may go on after that.
+    #[arg(long, default_value = "20s", value_name = "DURATION")]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    endpoints: Endpoints,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
+    arguments.logging.start();
+    let (mut stop_requested, config, counts) = (pin!(stop_requested()?), host.config().await?, Counts::default());
+    let metrics = Metrics::of_gateway(|registry| counts.register(registry));
+    let is_ready = arguments.endpoints.serve(&metrics).await?;
+
+    let namespace = arguments.claims_namespace.unwrap_or(config.default_namespace.clone());
+    let client = Client::try_from(config)?;
+    let [tenants, home] = [host.namespace, Some(namespace.clone())]
+        .map(|namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new()));
+    let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
+    let routes = tokio::select! {
+        routes = Routes::watch(settings, &tenants, &home) => routes,
+        () = &mut stop_requested => return Ok(()),
+    };
+    let limit = arguments.connections_per_tenant.try_into()?;
+    let gateway = Gateway::new(Box::new(move |name| routes.find(name)), limit, counts);
+    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free one")?;
+    is_ready.store(true, Ordering::Relaxed);
+
+    let stop = async {
+        stop_requested.await;
+        tracing::info!("stopping");
+        is_ready.store(false, Ordering::Relaxed);
+        tokio::time::sleep(arguments.shutdown_delay.into()).await;
+    };
+    listener.serve(gateway, Gateway::handle, stop).await.for_at_most(arguments.drain_timeout.into()).await;
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! `matryoshka join-command`.
+
+use anyhow::{Context, ensure};
+use k8s_openapi::{
+    api::core::v1::Secret,
+    jiff::{SignedDuration, Timestamp},
+};
+use kube::{Api, api::PostParams};
+use serde_json::json;
+
+use super::{
+    Format,
+    access::{Access, Published},
+    host::Host,
+    object_name,
+    terminal::{self, tell},
+};
+use crate::{
+    pki,
+    render::{
+        control_plane::JOINERS,
+        inputs::{hex, sha256},
+        to_yaml,
+    },
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "The worker needs kubeadm, a kubelet and a container runtime. Run the command on it as root.")]
+pub struct Arguments {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// How long the token admits workers, from 1m to 168h. Those that have joined don't need it.
+    #[arg(long, default_value = "1h", value_parser = lifetime, value_name = "DURATION")]
+    ttl: SignedDuration,
+    /// Print cloud-init user data that runs the command.
+    #[arg(long, conflicts_with = "output")]
+    cloud_init: bool,
+    /// Print the command's parts as data.
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+fn lifetime(text: &str) -> anyhow::Result<SignedDuration> {
+    let duration = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
+    let duration = duration.and_then(|duration| std::time::Duration::from(duration).try_into().ok());
+    let allowed = SignedDuration::from_mins(1)..=SignedDuration::from_hours(168);
+    duration.filter(|duration| allowed.contains(duration)).context("give a duration from 1m to 168h, such as 30m")
+}
+
+pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: Host) -> anyhow::Result<()> {
+    let hosted = host.control_plane(&name).await?;
+    let see = format!("See: matryoshka status {name} -n {}", host.namespace);
+    let url = hosted.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;
+    let endpoint = url.trim_start_matches("https://");
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
+    ensure!(endpoint.chars().all(is_plain) && !endpoint.starts_with('-'), "{url:?} is no endpoint. {see}");
+    let published = Published::read(&host, &hosted).await?;
+    let key = pki::public_key(&published.identity.authority).context("the published kubeconfig has no CA")?;
+    let hash = format!("sha256:{}", hex(&sha256(&key)));
+
+    let expiry = Timestamp::from_second((Timestamp::now() + ttl).as_second())?;
+    let token = mint(Access::open(&host, &published, true).await?, expiry).await?;
+    if endpoint.contains(".svc:") {
+        tell(format!("warning: only workers inside the host reach {endpoint}. For others, set spec.expose"));
+    }
+    let command = ["kubeadm", "join", endpoint, "--token", &token, "--discovery-token-ca-cert-hash", &hash];
+    if let Some(format) = output {
+        let parts = json!({"endpoint": endpoint, "token": token, "caCertHash": hash, "expiresAt": expiry.to_string(), "command": command});
+        return format.print_one(&parts);
+    }
+    tell(format!("The token expires at {expiry}."));
+    terminal::print_data(&match cloud_init {
+        true => format!("#cloud-config\n{}", to_yaml(&json!({"runcmd": [command]}))),
+        // A shell would take the brackets of an IPv6 address for a pattern.
+        false => {
+            command.map(|word| if word.contains('[') { format!("'{word}'") } else { word.into() }).join(" ") + "\n"
+        }
+    })
+}
+
+async fn mint(access: Access, expiry: Timestamp) -> anyhow::Result<String> {
+    let (id, secret) = (random_word(6)?, random_word(16)?);
+    let token: Secret = serde_json::from_value(json!({
+        "metadata": {"name": format!("bootstrap-token-{id}")},
+        "type": "bootstrap.kubernetes.io/token",
+        "stringData": {
+            "description": "Made by matryoshka join-command",
+            "token-id": id,
+            "token-secret": secret,
+            "expiration": expiry.to_string(),
+            "usage-bootstrap-authentication": "true",
+            "usage-bootstrap-signing": "true",
+            "auth-extra-groups": JOINERS.1,
+        },
+    }))?;
+    Api::namespaced(access.client().await?, "kube-system").create(&PostParams::default(), &token).await?;
+    Ok(format!("{id}.{secret}"))
+}
+
+/// From 32 of the 36 characters that a token may have, so that a random byte favours none.
+fn random_word(length: usize) -> anyhow::Result<String> {
+    let mut bytes = vec![0; length];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(bytes.into_iter().filter_map(|byte| char::from_digit((byte % 32).into(), 32)).collect())
+}

@@ -1,0 +1,117 @@
+//! Keeps the way in to a control plane: its Service, and its hostnames at a proxy.
+
+use std::time::Duration;
+
+use kube::api::{ApiResource, DynamicObject};
+
+use super::ControlPlanes;
+use crate::{
+    api::{
+        matryoshka::ControlPlaneState,
+        problem::{Problem, Reason},
+    },
+    render::control_plane::{Assigned, Endpoint, Plan, RouteKind, route_verdict},
+    runtime::{Claim, Halt, Lifetime, Pass, Report},
+};
+
+const ROUTE_POLL: Duration = Duration::from_secs(3);
+
+/// The version in which the host serves the route's kind.
+#[derive(Default)]
+pub struct Served(Option<(RouteKind, ApiResource)>);
+
+impl Served {
+    async fn of(&mut self, kind: RouteKind, pass: &Pass) -> Result<Option<ApiResource>, Halt> {
+        if self.0.as_ref().is_none_or(|(known, _)| *known != kind) {
+            self.0 = pass.first_served(kind.resources()).await?.map(|resource| (kind, resource));
+        }
+        Ok(self.0.as_ref().map(|(_, resource)| resource.clone()))
+    }
+}
+
+impl ControlPlanes {
+    /// Changes nothing if the new way in can't be had.
+    pub(super) async fn expose(
+        &self,
+        plan: &mut Plan<'_>,
+        served: &mut Served,
+        pass: &mut Pass,
+    ) -> Result<Endpoint, Halt> {
+        claim_hosts(plan, pass).await?;
+        if let Some(kind) = plan.route_kind()
+            && served.of(kind, pass).await?.is_none()
+        {
+            let message = format!("spec.expose.type: the host doesn't know the kind {kind:?}; install the Gateway API");
+            return Err(Problem::new(Reason::RouteRefused, message).into());
+        }
+        let assigned = self.keep_service(plan, pass).await?;
+        let endpoint = plan.endpoint(&assigned)?;
+
+        if let Some(earlier) = plan.record.route.filter(|earlier| Some(*earlier) != plan.route_kind())
+            && let Some(resource) = Served::default().of(earlier, pass).await?
+        {
+            pass.prune_unwatched(&resource, &plan.name).await?;
+        }
+        if let Some(gateway) = &self.settings.gateway {
+            for dropped in plan.record.hosts.iter().filter(|host| !endpoint.hosts_to_record.contains(host)) {
+                pass.release_host(gateway, dropped).await?;
+            }
+        }
+        plan.record.route = plan.route_kind();
+        plan.record.hosts.clone_from(&endpoint.hosts_to_record);
+        plan.record.node_port = assigned.node_port.or(plan.record.node_port);
+        Ok(endpoint)
+    }
+
+    /// Workers have the node port in their kubeconfigs, so a new Service first asks for the one that it had.
+    async fn keep_service(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Assigned, Halt> {
+        let services = &self.common.services;
+        if plan.record.node_port.is_some() && pass.get(services, &plan.name).await?.is_none() {
+            match pass.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await {
+                Err(Halt::Problem(problem)) if problem.reason == Reason::Rejected => {}
+                other => return Ok(other?.contents.clone()),
+            }
+        }
+        Ok(pass.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
+    }
+}
+
+/// A former host that is another's by now is merely not routed.
+async fn claim_hosts(plan: &Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
+    let Some(gateway) = plan.gateway() else { return Ok(()) };
+    for (index, host) in plan.routed_hosts().iter().enumerate() {
+        if !pass.claim_host(gateway, host).await? && index == 0 {
+            let message = format!("spec.expose.host: {host} belongs to another control plane; choose another, or none");
+            return Err(Problem::new(Reason::HostTaken, message).into());
+        }
+    }
+    Ok(())
+}
+
+/// Call once the record names the route. Returns what keeps clients out, as far as the proxy tells.
+pub async fn keep_route(
+    plan: &Plan<'_>,
+    served: &mut Served,
+    pass: &mut Pass,
+    report: &mut Report<ControlPlaneState>,
+) -> Result<Option<Problem>, Halt> {
+    let Some((kind, resource)) = served.0.clone().filter(|(kind, _)| Some(*kind) == plan.route_kind()) else {
+        return Ok(None);
+    };
+    let existing = pass.read::<DynamicObject>(&resource, &plan.name).await?;
+    let claim = existing.as_ref().map(|object| Claim::new(&object.metadata));
+    let problem = match pass.apply_as(&resource, plan.route(kind, &resource), claim.as_ref(), Lifetime::Owned).await {
+        Ok(_) if kind == RouteKind::Ingress => None,
+        Ok(written) => route_verdict(&written.or(existing).ok_or(Halt::Outdated)?.data["status"]).err(),
+        Err(Halt::Problem(problem)) => {
+            // The version may have gone.
+            *served = Served::default();
+            Some(problem)
+        }
+        Err(outdated) => return Err(outdated),
+    };
+    if problem.is_some() {
+        report.look_again_within(ROUTE_POLL);
+    }
+    Ok(problem)
+}

@@ -1,0 +1,57 @@
+//! Finds out whether the tunnel works, by asking kubelets for their health through every API server.
+
+use std::{net::SocketAddr, time::Duration};
+
+use futures::future::join_all;
+
+use super::Outcome;
+use crate::{
+    api::problem::{Problem, Reason},
+    pki::ClientIdentity,
+    render::names,
+    runtime::tenant::{Error, Tenant},
+};
+
+pub const POLL: Duration = Duration::from_secs(15);
+/// A larger cluster is gone through in turns.
+const NODES_PER_PROBE: usize = 5;
+
+/// The name at which the next probe starts. It stays at a node that fails.
+#[derive(Default)]
+pub struct Turn(String);
+
+/// None while no node is ready.
+pub async fn probe(
+    tenant: &Tenant,
+    servers: &[(String, SocketAddr)],
+    identity: &ClientIdentity,
+    turn: &mut Turn,
+) -> Option<Outcome> {
+    let down = |message| Some(Err(Problem::new(Reason::TunnelDown, message)));
+    let mut nodes = match tenant.nodes("Status").await {
+        Ok(nodes) => nodes,
+        Err(error) => return down(format!("the nodes can't be listed: {error}")),
+    };
+    nodes.retain(|(name, status)| status.starts_with("Ready") && names::check_object_name("", name).is_ok());
+    let start = nodes.iter().position(|(name, _)| *name >= turn.0).unwrap_or(0);
+    nodes.rotate_left(start);
+    turn.0.clone_from(&nodes.get(NODES_PER_PROBE).or(nodes.first())?.0);
+
+    let ways = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |each| (node, each)));
+    let ask = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
+        let (node, pod, client) = (node.clone(), pod.clone(), Tenant::new(*address, "kubernetes", identity));
+        async move {
+            let answer = async { client?.check(&format!("/api/v1/nodes/{node}/proxy/healthz")).await };
+            answer.await.err().map(|error: Error| (node, pod, error))
+        }
+    };
+    let attempts: Vec<_> = ways.map(ask).collect();
+    match join_all(attempts).await.into_iter().flatten().next() {
+        Some((node, pod, error)) => {
+            let message = format!("pod {pod} can't reach the kubelet of node {node:?}, so logs and exec fail: {error}");
+            turn.0 = node;
+            down(message)
+        }
+        None => Some(Ok("Every API server reaches the kubelets".into())),
+    }
+}

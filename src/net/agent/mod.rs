@@ -1,0 +1,126 @@
+//! Runs on each of a tenant's nodes. It only ever dials out, and only to the tenant's endpoint.
+
+mod servers;
+mod serving;
+
+use std::{
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use http::{HeaderValue, uri::Authority};
+use rustls::pki_types::ServerName;
+use servers::Servers;
+use tokio::{net::TcpStream, time::sleep};
+use tokio_rustls::client::TlsStream;
+
+use super::{
+    client::secure,
+    listener::{Listener, connect},
+    relay::relay,
+    tunnel::WRAPPED,
+    within,
+};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The tenant's endpoint, as host:port.
+    #[arg(long)]
+    server: Authority,
+    /// Holds `token` and `ca.crt`, which are read anew for each use.
+    #[arg(long, default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    credentials: PathBuf,
+    /// Keep a tunnel to every API server.
+    #[arg(long)]
+    tunnel: bool,
+    /// This node's addresses, separated by commas.
+    #[arg(long, env = "NODE_ADDRESSES", default_value = "")]
+    node_addresses: HeaderValue,
+    /// Carry the connections to this address to the API server.
+    #[arg(long)]
+    listen: Option<SocketAddr>,
+}
+
+struct Agent {
+    options: Options,
+    name: ServerName<'static>,
+    servers: Servers,
+}
+
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server")?;
+    let agent = Arc::new(Agent { options, name, servers: Servers::default() });
+    if agent.options.tunnel {
+        tokio::spawn(agent.clone().follow_leases());
+        tokio::spawn(agent.clone().keep_tunnels());
+    }
+    match agent.options.listen {
+        // Watches never end, and their clients reconnect, so this waits for short requests alone.
+        Some(address) => {
+            let listener = Listener::bind(address, true).with_context(|| format!("couldn't listen on {address}"))?;
+            listener.serve(agent, Agent::wrap, stop).await.for_at_most(Duration::from_secs(5)).await;
+        }
+        None => stop.await,
+    }
+    Ok(())
+}
+
+impl Agent {
+    async fn dial(&self, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
+        let (server, authorities) = (&self.options.server, self.options.credentials.join("ca.crt"));
+        let dialling = async { secure(connect(server.as_str()).await?, &authorities, &self.name, protocol).await };
+        within(5, "the handshake", Box::pin(dialling)).await.with_context(|| format!("couldn't reach {server}"))
+    }
+
+    fn authorization(&self) -> anyhow::Result<HeaderValue> {
+        let token =
+            std::fs::read_to_string(self.options.credentials.join("token")).context("couldn't read the token")?;
+        let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))?;
+        value.set_sensitive(true);
+        Ok(value)
+    }
+
+    /// A pod dials an IP address, and so names no server. The outer TLS names the tenant for it.
+    async fn wrap(self: Arc<Self>, pod: TcpStream, _: SocketAddr) -> anyhow::Result<()> {
+        relay(pod, Vec::new(), Box::new(self.dial(WRAPPED).await?)).await;
+        Ok(())
+    }
+
+    /// The endpoint leads to any API server, so the only way to a certain one is to dial again.
+    async fn keep_tunnels(self: Arc<Self>) {
+        let (mut pause, mut last_error) = (SHORTEST_PAUSE, String::new());
+        loop {
+            if self.servers.until_incomplete().await {
+                pause = SHORTEST_PAUSE;
+            }
+            for _ in 0..self.servers.dials_per_round() {
+                if let Err(error) = Box::pin(self.open_tunnel()).await {
+                    let error = format!("{error:#}");
+                    if std::mem::replace(&mut last_error, error) != last_error {
+                        tracing::warn!("{last_error}");
+                    }
+                    break;
+                }
+                last_error.clear();
+                if !self.servers.is_incomplete(Instant::now()) {
+                    break;
+                }
+            }
+            sleep(jittered(pause)).await;
+            pause = pause.mul_f32(1.25).min(LONGEST_PAUSE);
+        }
+    }
+}
+
+/// From half to all of it, so that a fleet of agents spreads out.
+fn jittered(pause: Duration) -> Duration {
+    let mut random = [0];
+    aws_lc_rs::rand::fill(&mut random).ok();
+    pause / 2 + pause * random[0].into() / 510
+}

@@ -1,0 +1,127 @@
+//! The agent's end of one tunnel.
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use http::{Method, Request, Response, StatusCode, header::AUTHORIZATION};
+use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn, upgrade};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{net::lookup_host, sync::SetOnce};
+
+use super::Agent;
+use crate::net::{listener::connect, relay::relay, tunnel::*, within};
+
+const LASTING: Duration = Duration::from_secs(10);
+
+struct Tunnel {
+    agent: Arc<Agent>,
+    /// Who is at the other end, or None if another tunnel already leads there.
+    sidecar: SetOnce<Option<String>>,
+}
+
+impl Agent {
+    /// Returns once we know where it led. The sidecar closes one that we decline.
+    pub(super) async fn open_tunnel(self: &Arc<Self>) -> anyhow::Result<()> {
+        let stream = self.dial(TUNNEL).await?;
+        let tunnel = Arc::new(Tunnel { agent: self.clone(), sidecar: SetOnce::new() });
+        let service = service_fn({
+            let tunnel = tunnel.clone();
+            move |request| tunnel.clone().answer(request)
+        });
+        let connection = Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_SIZE)
+            .max_concurrent_streams(STREAMS)
+            .keep_alive_interval(PING_PERIOD)
+            .keep_alive_timeout(PING_PERIOD)
+            .serve_connection(TokioIo::new(stream), service);
+        let mut running = tokio::spawn(tunnel.clone().run(connection));
+        let greeted = async {
+            tokio::select! {
+                biased;
+                _ = tunnel.sidecar.wait() => Ok(()),
+                _ = &mut running => Err(anyhow::anyhow!("the server hung up; is its tunnel switched off?")),
+            }
+        };
+        within(10, "the greeting", greeted).await
+    }
+}
+
+impl Tunnel {
+    async fn run(self: Arc<Self>, connection: impl Future<Output = hyper::Result<()>>) {
+        let (opened, ending) = (Instant::now(), connection.await);
+        let Some(Some(sidecar)) = self.sidecar.get() else { return };
+        let had_lasted = opened.elapsed() > LASTING;
+        self.agent.servers.release(sidecar, had_lasted);
+        let hint = if had_lasted { "" } else { "; the sidecar's log says whether it refused our token" };
+        tracing::info!(sidecar, error = ending.err().map(|error| error.to_string()), "a tunnel closed{hint}");
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+        let answer = if request.method() == Method::CONNECT { reach(request).await } else { self.greet(&request) };
+        Ok(answer.unwrap_or_else(|error| {
+            let mut response = Response::default();
+            *response.status_mut() = StatusCode::BAD_GATEWAY;
+            response.headers_mut().extend(format!("{error:#}").try_into().map(|text| (error_header(), text)));
+            response
+        }))
+    }
+
+    fn greet(&self, request: &Request<Incoming>) -> anyhow::Result<Response<String>> {
+        ensure!(request.uri().path() == GREETING_PATH, "this agent doesn't know {}", request.uri().path());
+        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let (sidecar, authorization) = (header(SIDECAR_HEADER), self.agent.authorization()?);
+        if !self.sidecar.initialized() {
+            let is_new = self.agent.servers.hold(sidecar, header(HOSTNAME_HEADER));
+            self.sidecar.set(is_new.then(|| sidecar.into())).ok();
+            if !is_new {
+                return Ok(Response::builder().status(StatusCode::CONFLICT).body(String::new())?);
+            }
+            tracing::info!(sidecar, "a tunnel opened");
+        }
+        let answer = Response::builder().header(AUTHORIZATION, authorization);
+        Ok(answer.header(ADDRESSES_HEADER, &self.agent.options.node_addresses).body(String::new())?)
+    }
+}
+
+fn error_header() -> http::HeaderName {
+    http::HeaderName::from_static(ERROR_HEADER)
+}
+
+async fn reach(request: Request<Incoming>) -> anyhow::Result<Response<String>> {
+    let target = request.uri().authority().context("CONNECT needs a host and a port")?.to_string();
+    let connecting = async {
+        let addresses: Vec<SocketAddr> = lookup_host(&target).await?.filter(|each| is_allowed(each.ip())).collect();
+        ensure!(!addresses.is_empty(), "loopback and link-local addresses are refused");
+        Ok(connect(&addresses[..]).await?)
+    };
+    let stream = within(4, "connecting", connecting).await.with_context(|| format!("couldn't reach {target}"))?;
+    tokio::spawn(async move {
+        if let Ok(near) = upgrade::on(request).await {
+            relay(TokioIo::new(near), Vec::new(), stream).await;
+        }
+    });
+    Ok(Response::default())
+}
+
+/// Whoever may edit a Node's addresses mustn't thereby reach what listens on a node alone, or a cloud's metadata.
+fn is_allowed(address: IpAddr) -> bool {
+    crate::render::control_plane::is_routable(&address.to_canonical())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_nodes_private_addresses_are_refused() {
+        let allows = |text: &str| super::is_allowed(text.parse().unwrap());
+        assert!(["10.0.0.1", "fd00::1"].into_iter().all(allows));
+        assert!(!["127.0.0.2", "::1", "::ffff:127.0.0.1", "169.254.0.1", "fe80::1", "0.0.0.0"].into_iter().any(allows));
+    }
+}

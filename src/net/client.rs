@@ -1,0 +1,44 @@
+//! TLS and single requests to an API server. The full client would double the memory of the sidecar and the agent.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Context;
+use http::{Request, Response};
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+pub fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let all = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
+    all.with_context(|| format!("couldn't read the certificates in {}", file.display()))
+}
+
+/// Reads the CAs anew, so that a rotation needs no restart.
+pub async fn secure(
+    stream: TcpStream,
+    authorities: &Path,
+    name: &ServerName<'static>,
+    protocol: &[u8],
+) -> anyhow::Result<TlsStream<TcpStream>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(authorities)?);
+    let mut config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    config.alpn_protocols = vec![protocol.into()];
+    Ok(TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await?)
+}
+
+pub const HTTP: &[u8] = b"http/1.1";
+
+pub async fn send(stream: TlsStream<TcpStream>, request: Request<String>) -> anyhow::Result<Response<Incoming>> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?)
+}

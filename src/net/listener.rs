@@ -1,0 +1,109 @@
+//! Sockets as all three programs want them.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+};
+
+const BACKLOG: i32 = 4096;
+
+/// Accepts connections, and knows how many are still open.
+pub struct Listener {
+    socket: TcpListener,
+    open: watch::Sender<()>,
+}
+
+impl Listener {
+    /// In both families, where the kernel has both.
+    pub fn on_every_interface(port: u16) -> io::Result<Self> {
+        Self::bind((Ipv6Addr::UNSPECIFIED, port).into(), false)
+            .or_else(|_| Self::bind((Ipv4Addr::UNSPECIFIED, port).into(), false))
+    }
+
+    /// A shared address lets a successor listen before this process has gone.
+    pub fn bind(address: SocketAddr, is_shared: bool) -> io::Result<Self> {
+        // Each connection takes two files, and some runtimes start a container with a soft limit of 1024.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(is_shared)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let socket = TcpListener::from_std(socket.into())?;
+        tracing::info!(address = %socket.local_addr()?, "listening");
+        Ok(Self { socket, open: watch::channel(()).0 })
+    }
+
+    /// Gives each connection a task, until `stop`. Then the port is closed, and those that are open go on.
+    pub async fn serve<State: Send + Sync + 'static, Work>(
+        self,
+        state: Arc<State>,
+        handle: impl Fn(Arc<State>, TcpStream, SocketAddr) -> Work,
+        stop: impl Future<Output = ()>,
+    ) -> Draining
+    where
+        Work: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let accepting = async {
+            loop {
+                let (client, address) = match self.socket.accept().await {
+                    Ok(accepted) => accepted,
+                    Err(error) => {
+                        tracing::warn!(%error, "couldn't accept a connection");
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                        continue;
+                    }
+                };
+                tune(&client);
+                let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+                let (work, open) = (Box::pin(handle(state.clone(), client, address)), self.open.subscribe());
+                tokio::spawn(async move {
+                    if let Err(error) = work.await {
+                        tracing::debug!(client = %address, "refused: {error:#}");
+                    }
+                    drop(open);
+                });
+            }
+        };
+        tokio::select! {
+            () = accepting => {}
+            () = stop => {}
+        }
+        Draining(self.open)
+    }
+}
+
+pub struct Draining(watch::Sender<()>);
+
+impl Draining {
+    pub async fn for_at_most(self, longest: Duration) {
+        tracing::info!(connections = self.0.receiver_count(), "draining");
+        tokio::time::timeout(longest, self.0.closed()).await.ok();
+    }
+}
+
+/// Keep-alives clear away peers that vanished, and keep the NAT entries of quiet watches.
+pub(super) fn tune(stream: &TcpStream) {
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+    // These fail only on a connection that is already broken, which its first use shows too.
+    stream.set_nodelay(true).and(SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(3))).ok();
+}
+
+pub(super) async fn connect(address: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStream> {
+    TcpStream::connect(address).await.inspect(tune)
+}

@@ -1,0 +1,108 @@
+//! Copies bytes both ways. An idle connection holds no buffer: all share one, and keep only what their reader is
+//! too slow to take.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const CHUNK: usize = 64 << 10;
+/// How long one direction may go on after the other has ended. TLS has no use for a half-closed connection.
+const LINGER: Duration = Duration::from_secs(30);
+/// Closing with input unread would reset the connection, and lose what we have sent. So we read on, within reason.
+const MOST_DISCARDED: usize = 64 << 10;
+
+thread_local! {
+    static BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
+}
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+
+#[derive(Default)]
+struct Direction {
+    unsent: Vec<u8>,
+    needs_flush: bool,
+    has_read_all: bool,
+    is_done: bool,
+    /// How much was read since its reader went. None while that is there.
+    discarded: Option<usize>,
+}
+
+impl Direction {
+    /// A failure ends this direction alone. A server that closes after a long answer resets the connection at the
+    /// client's next ping, and the rest of the answer is then still on its way.
+    fn poll(&mut self, context: &mut Context, from: &mut impl Stream, to: &mut impl Stream) -> Poll<()> {
+        while !self.is_done {
+            if ready!(self.step(context, Pin::new(from), Pin::new(to))).is_err() {
+                *self = Self { discarded: Some(0), is_done: self.has_read_all, ..Self::default() };
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Fails if the reader has gone.
+    fn step(
+        &mut self,
+        context: &mut Context,
+        from: Pin<&mut impl Stream>,
+        to: Pin<&mut impl Stream>,
+    ) -> Poll<io::Result<()>> {
+        if !self.unsent.is_empty() {
+            let sent = ready!(to.poll_write(context, &self.unsent))?;
+            if sent == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            (self.unsent, self.needs_flush) = (self.unsent[sent..].into(), true);
+        } else if self.needs_flush {
+            ready!(to.poll_flush(context))?;
+            self.needs_flush = false;
+        } else if self.has_read_all {
+            ready!(to.poll_shutdown(context))?;
+            self.is_done = true;
+        } else {
+            return BUFFER.with_borrow_mut(|buffer| {
+                let mut buffer = ReadBuf::new(buffer);
+                // A failed read fills nothing, and so counts as the end.
+                ready!(from.poll_read(context, &mut buffer)).ok();
+                Poll::Ready(self.pass_on(context, buffer.filled(), to))
+            });
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn pass_on(&mut self, context: &mut Context, chunk: &[u8], to: Pin<&mut impl Stream>) -> io::Result<()> {
+        self.has_read_all = chunk.is_empty();
+        if let Some(discarded) = &mut self.discarded {
+            *discarded += chunk.len();
+            self.is_done = self.has_read_all || *discarded > MOST_DISCARDED;
+        } else if !self.has_read_all {
+            let sent = if let Poll::Ready(sent) = to.poll_write(context, chunk) { sent? } else { 0 };
+            (self.unsent, self.needs_flush) = (chunk[sent..].into(), true);
+        }
+        Ok(())
+    }
+}
+
+/// `read_ahead` is what was already taken from the client. Either side may hang up at any time, so no end is an error.
+pub async fn relay(mut client: impl Stream, read_ahead: Vec<u8>, mut server: impl Stream) {
+    let (mut there, mut back) = (Direction { unsent: read_ahead, ..Default::default() }, Direction::default());
+    let mut linger = None;
+    let both = poll_fn(|context| {
+        let there = there.poll(context, &mut client, &mut server);
+        let back = back.poll(context, &mut server, &mut client);
+        match (there.is_ready(), back.is_ready()) {
+            (true, true) => Poll::Ready(()),
+            (false, false) => Poll::Pending,
+            _ => linger.get_or_insert_with(|| Box::pin(tokio::time::sleep(LINGER))).as_mut().poll(context),
+        }
+    });
+    both.await;
+}

@@ -1,0 +1,132 @@
+//! The agents that have a tunnel to this API server.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use http::{HeaderMap, Request, header::AUTHORIZATION};
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    sync::watch,
+    task::JoinSet,
+    time::sleep,
+};
+
+use super::Sidecar;
+use crate::net::{hello::Verdict, relay::relay, tunnel::*, within};
+
+/// How long a tunnel may outlive its agent's token.
+const REVIEW_PERIOD: Duration = Duration::from_secs(300);
+/// How many agents are asked for one connection.
+const CANDIDATES: usize = 3;
+
+pub struct Agent {
+    pub node: String,
+    addresses: Vec<IpAddr>,
+    pub requests: SendRequest<String>,
+}
+
+#[derive(Default)]
+pub struct Agents {
+    /// The newest last.
+    all: watch::Sender<Vec<Arc<Agent>>>,
+    turn: AtomicUsize,
+}
+
+impl Agents {
+    /// Those to ask, in order, as soon as there are any. A node is reached by its own agent, and all else by each in turn.
+    pub async fn towards(&self, target: Option<IpAddr>) -> Vec<Arc<Agent>> {
+        let mut changes = self.all.subscribe();
+        let Ok(all) = changes.wait_for(|all| !all.is_empty()).await else { return Vec::new() };
+        let is_home = |agent: &&Arc<Agent>| target.is_some_and(|target| agent.addresses.contains(&target));
+        let others = all.iter().cycle().skip(self.turn.fetch_add(1, Ordering::Relaxed) % all.len()).take(all.len());
+        let home = all.iter().rev().filter(is_home);
+        home.chain(others.filter(|agent| !is_home(agent))).take(CANDIDATES).cloned().collect()
+    }
+}
+
+impl Sidecar {
+    /// The set holds the task that carries the connection, which ends with it.
+    pub(super) async fn greet(
+        &self,
+        verdict: Verdict,
+        client: TcpStream,
+        address: SocketAddr,
+    ) -> anyhow::Result<(Agent, JoinSet<()>)> {
+        ensure!(self.options.egress_socket.is_some(), "the tunnel is switched off");
+        let (requests, connection) = open(self.secure(verdict, client).await?).await?;
+        let answer = self.ask(requests.clone()).await?;
+        let node = self.review(answer.get(AUTHORIZATION).context("it has no token")?).await?;
+        let addresses = answer.get(ADDRESSES_HEADER).and_then(|list| list.to_str().ok()).unwrap_or_default();
+        let addresses = addresses.split(',').filter_map(|text| text.parse().ok()).take(2).collect();
+        let Some(node) = node else {
+            tracing::warn!(client = %address, "refused an agent: its token is not that of this tenant's agent");
+            bail!("its token is not accepted");
+        };
+        Ok((Agent { node, addresses, requests }, connection))
+    }
+
+    async fn ask(&self, mut requests: SendRequest<String>) -> anyhow::Result<HeaderMap> {
+        let request = Request::get(format!("https://agent{GREETING_PATH}"))
+            .header(SIDECAR_HEADER, &self.identity)
+            .header(HOSTNAME_HEADER, &self.options.hostname);
+        let (answer, _) = requests.send_request(request.body(String::new())?).await?.into_parts();
+        ensure!(answer.status.is_success(), "it answered {}", answer.status);
+        Ok(answer.headers)
+    }
+
+    pub(super) async fn keep(&self, agent: Agent, mut connection: JoinSet<()>, address: SocketAddr) {
+        let agent = Arc::new(agent);
+        self.agents.all.send_modify(|all| all.push(agent.clone()));
+        tracing::info!(node = agent.node, client = %address, "an agent connected");
+        let why = tokio::select! {
+            _ = connection.join_next() => "the connection ended",
+            () = self.until_refused(&agent) => "its token is no longer accepted",
+        };
+        self.agents.all.send_modify(|all| all.retain(|other| !Arc::ptr_eq(other, &agent)));
+        tracing::info!(node = agent.node, "an agent is gone: {why}");
+    }
+
+    /// An API server that can't tell, as when etcd is down, is no reason to drop a tunnel.
+    async fn until_refused(&self, agent: &Agent) {
+        loop {
+            sleep(REVIEW_PERIOD).await;
+            let Ok(answer) = within(10, "the greeting", self.ask(agent.requests.clone())).await else { return };
+            let Some(authorization) = answer.get(AUTHORIZATION) else { return };
+            if let Ok(None) = within(10, "the review", Box::pin(self.review(authorization))).await {
+                return;
+            }
+        }
+    }
+}
+
+/// hyper keeps a connection for as long as any of its streams, in a task of its own. So it gets one end of a pipe, and we
+/// keep the means to cut it.
+async fn open(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> anyhow::Result<(SendRequest<String>, JoinSet<()>)> {
+    let (ours, hypers) = tokio::io::duplex(FRAME_SIZE as usize);
+    let mut connection = JoinSet::new();
+    connection.spawn(relay(stream, Vec::new(), ours));
+    let (requests, dispatcher) = Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_SIZE)
+        .keep_alive_interval(PING_PERIOD)
+        .keep_alive_timeout(PING_PERIOD)
+        .keep_alive_while_idle(true)
+        .handshake(TokioIo::new(hypers))
+        .await?;
+    connection.spawn(async { dispatcher.await.unwrap_or_default() });
+    Ok((requests, connection))
+}

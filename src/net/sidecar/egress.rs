@@ -1,0 +1,77 @@
+//! The API server's egress selector, in the mode HTTPConnect.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use http::{Method, Request, Response, StatusCode, uri::Authority};
+use hyper::{
+    body::Incoming,
+    ext::ReasonPhrase,
+    server::conn::http1,
+    service::service_fn,
+    upgrade::{self, Upgraded},
+};
+use hyper_util::rt::TokioIo;
+use tokio::{io::AsyncReadExt, net::UnixListener, time::timeout};
+
+use super::{Sidecar, agents::Agent};
+use crate::net::{relay::relay, tunnel::ERROR_HEADER, within};
+
+/// Agents can find an API server only once it is ready, so its first callers wait for them.
+const AGENT_PATIENCE: Duration = Duration::from_secs(4);
+
+pub async fn serve(listener: UnixListener, sidecar: Arc<Sidecar>) {
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let sidecar = sidecar.clone();
+        let service = service_fn(move |request| answer(sidecar.clone(), request));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades());
+    }
+}
+
+async fn answer(sidecar: Arc<Sidecar>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+    let mut response = Response::default();
+    match open(&sidecar, &request).await {
+        Ok(far) => drop(tokio::spawn(carry(request, far))),
+        // The API server shows its user the status line, and nothing else.
+        Err(error) => {
+            *response.status_mut() = StatusCode::BAD_GATEWAY;
+            if let Ok(reason) = ReasonPhrase::try_from(format!("{error:#}")) {
+                response.extensions_mut().insert(reason);
+            }
+        }
+    }
+    Ok(response)
+}
+
+async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<Upgraded> {
+    let target = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
+    let target = target.context("only CONNECT is served")?;
+    let address = target.host().trim_matches(['[', ']']).parse().ok();
+    let mut first_error = None;
+    for agent in timeout(AGENT_PATIENCE, sidecar.agents.towards(address)).await.unwrap_or_default() {
+        match within(5, "its answer", through(&agent, target)).await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => first_error.get_or_insert(error.context(format!("the agent on node {}", agent.node))),
+        };
+    }
+    Err(first_error.unwrap_or(anyhow!("no node agent is connected; see the pods of kube-system/matryoshka-agent")))
+}
+
+async fn through(agent: &Agent, target: &Authority) -> anyhow::Result<Upgraded> {
+    let response = agent.requests.clone().send_request(Request::connect(target.as_str()).body(String::new())?).await?;
+    let error = response.headers().get(ERROR_HEADER).and_then(|text| text.to_str().ok());
+    ensure!(response.status().is_success(), "{}", error.unwrap_or("it refused"));
+    Ok(upgrade::on(response).await?)
+}
+
+/// Bytes that follow our answer at once fail the API server's dial, so it speaks first.
+async fn carry(request: Request<Incoming>, far: Upgraded) -> anyhow::Result<()> {
+    let (mut near, mut first) = (TokioIo::new(upgrade::on(request).await?), Vec::with_capacity(4096));
+    near.read_buf(&mut first).await?;
+    relay(near, first, TokioIo::new(far)).await;
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! Asks the API server whose a token is. The token is the request's own credential, so the sidecar needs none.
+
+use anyhow::{anyhow, bail};
+use http::{
+    HeaderValue, Request, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, HOST},
+};
+use http_body_util::{BodyExt, Limited};
+use serde_json::Value;
+
+use super::Sidecar;
+use crate::{
+    net::{
+        client::{HTTP, secure, send},
+        listener::connect,
+    },
+    render::names::AGENT,
+};
+
+const SERVER_NAME: &str = "kubernetes";
+
+impl Sidecar {
+    /// The agent's node, or None for any other token. An error means that the API server couldn't tell.
+    pub(super) async fn review(&self, authorization: &HeaderValue) -> anyhow::Result<Option<String>> {
+        let request = Request::post("/apis/authentication.k8s.io/v1/selfsubjectreviews")
+            .header(HOST, SERVER_NAME)
+            .header(AUTHORIZATION, authorization)
+            .header(CONTENT_TYPE, "application/json")
+            .body("{}".into())?;
+        let stream = connect(self.options.api_server).await?;
+        let response =
+            send(secure(stream, &self.options.ca_file, &SERVER_NAME.try_into()?, HTTP).await?, request).await?;
+        match response.status() {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Ok(None),
+            status if !status.is_success() => bail!("the API server answered {status}"),
+            _ => {}
+        }
+        let body = Limited::new(response.into_body(), 1 << 20).collect().await.map_err(|error| anyhow!(error))?;
+        let user = &serde_json::from_slice::<Value>(&body.to_bytes())?["status"]["userInfo"];
+        let node = user["extra"]["authentication.kubernetes.io/node-name"][0].as_str().unwrap_or("unnamed");
+        Ok((user["username"] == format!("system:serviceaccount:kube-system:{AGENT}")).then(|| node.into()))
+    }
+}

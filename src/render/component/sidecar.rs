@@ -1,0 +1,80 @@
+//! The container in front of an API server that serves node agents.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use k8s_openapi::{
+    api::core::v1::{Container, ContainerPort},
+    apimachinery::pkg::api::resource::Quantity,
+};
+use serde_json::json;
+
+use super::Process;
+use crate::{
+    api::{
+        matryoshka::{SecureServing, Sidecar},
+        problem::Problem,
+    },
+    render::{names, pod},
+};
+
+const PORT: u16 = 7443;
+const SOCKET_SLOT: &str = "tunnel";
+
+/// Returns those of the sidecar's arguments that follow from the spec.
+pub fn configure(
+    process: &mut Process,
+    spec: &Sidecar,
+    serving: &Option<SecureServing>,
+) -> Result<Vec<String>, Problem> {
+    let serving = serving.as_ref().ok_or(Problem::invalid("spec.sidecar", "needs spec.secureServing"))?;
+    let files = [("ca-file", "ca.crt"), ("tls-cert-file", "tls.crt"), ("tls-private-key-file", "tls.key")];
+    process.require("spec.secureServing.secret", &serving.secret.name, files.map(|(_, key)| key.into()).into())?;
+    let mut arguments = Vec::from(files.map(|(flag, key)| format!("--{flag}={}/{key}", names::mount_path("tls"))));
+    if spec.tunnel {
+        let socket = format!("{}/egress.sock", names::mount_path(SOCKET_SLOT));
+        let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
+        let configuration = json!({
+            "apiVersion": "apiserver.k8s.io/v1beta1",
+            "kind": "EgressSelectorConfiguration",
+            "egressSelections": [{"name": "cluster", "connection": connection}],
+        });
+        process.inline("spec.sidecar.tunnel", "egress-selector-config-file", &configuration)?;
+        process.scratch(SOCKET_SLOT, names::mount_path(SOCKET_SLOT), false);
+        arguments.push(format!("--egress-socket={socket}"));
+    }
+    Ok(arguments)
+}
+
+/// Takes the port's name from `main`. It is an ordinary container, as one that starts first would delay the API server.
+pub fn container(process: &Process, main: &mut Container, image: &str) -> Result<Option<Container>, Problem> {
+    let Some(arguments) = &process.sidecar_arguments else { return Ok(None) };
+    let own = main.ports.iter_mut().flatten().next().filter(|port| port.container_port != i32::from(PORT));
+    let own =
+        own.ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the port can't be 0 or {PORT}")))?;
+    let ours = ContainerPort { container_port: PORT.into(), ..own.clone() };
+    own.name = Some("apiserver".into());
+    let bound = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
+    let bound = bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let api_server = SocketAddr::new(bound, own.container_port.try_into().unwrap_or_default());
+
+    // A quota that asks the API server for a limit asks the sidecar too.
+    let limited = main.resources.iter().flat_map(|resources| &resources.limits).flatten();
+    let limit = |(name, _): (&String, _)| {
+        let (_, amount) = [("cpu", "1"), ("memory", "256Mi")].into_iter().find(|(known, _)| known == name)?;
+        Some((name.clone(), Quantity(amount.into())))
+    };
+    let mut resources = pod::requests("5m", "16Mi");
+    resources.limits = Some(limited.filter_map(limit).collect());
+    resources.limits.take_if(|limits| limits.is_empty());
+
+    let command = ["helper".into(), "sidecar".into(), format!("--port={PORT}"), format!("--api-server={api_server}")];
+    let mounts = process.mounts.iter().filter(|mount| ["tls", SOCKET_SLOT].map(names::volume).contains(&mount.name));
+    Ok(Some(Container {
+        image: Some(image.into()),
+        args: Some(command.into_iter().chain(arguments.clone()).collect()),
+        ports: Some(vec![ours]),
+        volume_mounts: Some(mounts.cloned().collect()),
+        resources: Some(resources),
+        ..pod::restricted_container("matryoshka-sidecar", &[])
+    }))
+}

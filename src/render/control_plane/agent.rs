@@ -1,0 +1,91 @@
+//! The node agent, inside the tenant.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use serde_json::json;
+
+use super::{
+    Endpoint, Plan, TenantObject,
+    addons::{SYSTEM, account, workload},
+    joining::grant,
+};
+use crate::render::{names::AGENT, pod};
+
+/// On every node, and routed nowhere: one from the IETF's own block, and a unique local one.
+const LOCAL_ADDRESSES: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(192, 0, 0, 64)), IpAddr::V6(Ipv6Addr::new(0xfd6d, 0x6174, 0x7279, 0, 0, 0, 0, 1))];
+
+impl Plan<'_> {
+    pub fn has_tunnel(&self) -> bool {
+        self.spec.tunnel.as_ref().and_then(|tunnel| tunnel.enabled) != Some(false)
+    }
+
+    pub(super) fn has_agents(&self) -> bool {
+        self.has_tunnel() || self.exposure().is_by_hostname()
+    }
+
+    /// Where the tenant's `kubernetes` Service leads, if only a hostname finds the API.
+    pub(super) fn agent_address(&self) -> Option<SocketAddr> {
+        let address = LOCAL_ADDRESSES.into_iter().find(|address| self.network.is_primary_family(address))?;
+        self.exposure().is_by_hostname().then_some(SocketAddr::new(address, 6443))
+    }
+
+    fn agent_image(&self) -> Option<String> {
+        self.spec.tunnel.as_ref()?.agent_image.clone()
+    }
+
+    pub(super) fn ignored_agent_image(&self) -> Option<String> {
+        self.agent_image().filter(|_| !self.has_agents()).map(|_| "spec.tunnel.agentImage: no agent runs".into())
+    }
+
+    pub(super) fn agent(&self, endpoint: &Endpoint) -> Vec<TenantObject> {
+        let image = self.agent_image().unwrap_or(self.image(&self.settings.helper_image));
+        let container = |name: &str, capabilities: &[String], arguments: Vec<String>| {
+            let mut container = json!(pod::restricted_container(name, capabilities));
+            (container["image"], container["args"]) = (json!(image), json!(arguments));
+            container["resources"] = json!(pod::requests("5m", "16Mi"));
+            container
+        };
+        let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];
+        arguments.extend(self.has_tunnel().then(|| "--tunnel".into()));
+        arguments.extend(self.agent_address().map(|address| format!("--listen={address}")));
+        let mut main = container("agent", &[], arguments);
+        main["env"] = json!([{"name": "NODE_ADDRESSES", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}]);
+        let addressing = self.agent_address().map(|address| {
+            let arguments = vec!["helper".into(), "add-address".into(), address.ip().to_string()];
+            let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
+            // Only root gets to use a capability that a container is given.
+            let context = &mut container["securityContext"];
+            (context["runAsUser"], context["runAsNonRoot"]) = (0.into(), false.into());
+            [container]
+        });
+        let mut daemon_set = workload(
+            &json!({"k8s-app": AGENT}),
+            json!({
+                "serviceAccountName": AGENT,
+                "priorityClassName": "system-node-critical",
+                // The network plugin may need the API before any pod has a network.
+                "hostNetwork": true,
+                "tolerations": [{"operator": "Exists"}],
+                "securityContext": pod::restricted_context(),
+                "initContainers": addressing,
+                "containers": [main],
+            }),
+        );
+        // A node's new agent has its tunnels before the old one stops.
+        daemon_set["spec"]["minReadySeconds"] = 5.into();
+        daemon_set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}});
+
+        let leases = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
+        let mut objects = Vec::from(grant(SYSTEM, AGENT, leases, &[("ServiceAccount", AGENT)]));
+        objects.push(account(AGENT));
+        objects.push(TenantObject::new(
+            "apps/v1",
+            "DaemonSet",
+            SYSTEM,
+            AGENT,
+            crate::render::without_nulls(daemon_set),
+        ));
+        objects
+    }
+}

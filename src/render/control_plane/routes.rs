@@ -1,0 +1,113 @@
+//! What tells a proxy to lead a hostname to the tenant's Service.
+
+use kube::api::{ApiResource, GroupVersionKind};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Plan;
+use crate::{
+    api::{
+        matryoshka::ExposeType,
+        problem::{Problem, Reason},
+    },
+    pki::AltName,
+    render::{gateway::Gateway, without_nulls},
+};
+
+const GATEWAY_API: &str = "gateway.networking.k8s.io";
+/// An Ingress has no field for it, so each controller has its own word.
+const PASSTHROUGH: [(&str, &str); 5] = [
+    ("nginx.ingress.kubernetes.io/ssl-passthrough", "true"),
+    ("haproxy.org/ssl-passthrough", "true"),
+    ("haproxy-ingress.github.io/ssl-passthrough", "true"),
+    ("ingress.cilium.io/tls-passthrough", "enabled"),
+    ("route.openshift.io/termination", "passthrough"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RouteKind {
+    Ingress,
+    TLSRoute,
+}
+
+impl RouteKind {
+    /// The versions that we can write, the best first.
+    pub fn resources(self) -> Vec<ApiResource> {
+        let (group, versions, plural) = match self {
+            Self::Ingress => ("networking.k8s.io", &["v1"][..], "ingresses"),
+            Self::TLSRoute => (GATEWAY_API, &["v1", "v1alpha2"][..], "tlsroutes"),
+        };
+        let kind = |version| GroupVersionKind::gvk(group, version, &format!("{self:?}"));
+        versions.iter().map(|version| ApiResource::from_gvk_with_plural(&kind(version), plural)).collect()
+    }
+}
+
+impl Plan<'_> {
+    /// The shared gateway, if this control plane is behind it.
+    pub fn gateway(&self) -> Option<&Gateway> {
+        self.settings.gateway.as_ref().filter(|_| self.exposure() == ExposeType::SharedGateway)
+    }
+
+    pub fn route_kind(&self) -> Option<RouteKind> {
+        match self.exposure() {
+            ExposeType::Ingress => Some(RouteKind::Ingress),
+            ExposeType::TLSRoute => Some(RouteKind::TLSRoute),
+            _ => None,
+        }
+    }
+
+    /// The host, and then the former ones, which workers may still dial.
+    pub fn routed_hosts(&self) -> Vec<String> {
+        let host = self.named_host().ok().flatten();
+        let all = host.iter().cloned().chain(self.former_hosts(host.as_ref()));
+        all.filter(|each| matches!(each, AltName::Dns(_))).map(|each| each.to_string()).collect()
+    }
+
+    pub fn route(&self, kind: RouteKind, resource: &ApiResource) -> Value {
+        let (hosts, port, mut metadata) = (self.routed_hosts(), self.service_port(), self.exposed_metadata());
+        let spec = match kind {
+            RouteKind::Ingress => {
+                let annotations = metadata.annotations.get_or_insert_default();
+                for (key, value) in PASSTHROUGH {
+                    annotations.entry(key.into()).or_insert(value.into());
+                }
+                let backend = json!({"service": {"name": self.name, "port": {"number": port}}});
+                let paths = json!([{"path": "/", "pathType": "Prefix", "backend": backend}]);
+                let rules: Value = hosts.iter().map(|host| json!({"host": host, "http": {"paths": paths}})).collect();
+                json!({"ingressClassName": self.expose.ingress_class_name, "rules": rules})
+            }
+            RouteKind::TLSRoute => {
+                let parents = self.expose.parent_refs.iter().map(|parent| {
+                    let mut parent = json!(parent);
+                    (parent["group"], parent["kind"]) = (GATEWAY_API.into(), "Gateway".into());
+                    parent
+                });
+                let backend = json!({"group": "", "kind": "Service", "name": self.name, "port": port, "weight": 1});
+                // A route takes 16 hostnames.
+                let hosts = &hosts[..hosts.len().min(16)];
+                json!({"parentRefs": parents.collect::<Value>(), "hostnames": hosts, "rules": [{"backendRefs": [backend]}]})
+            }
+        };
+        without_nulls(
+            json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "spec": spec}),
+        )
+    }
+}
+
+/// What the Gateways say of a TLSRoute. One that accepts it is enough.
+pub fn route_verdict(status: &Value) -> Result<(), Problem> {
+    let judge = |parent: &Value| {
+        let conditions = || parent["conditions"].as_array().into_iter().flatten();
+        match conditions().find(|each| each["status"] == "False") {
+            Some(fault) => {
+                let [reason, message] = ["reason", "message"].map(|field| fault[field].as_str().unwrap_or_default());
+                let why = format!("Gateway {} refuses the TLSRoute: {reason} {message}", parent["parentRef"]["name"]);
+                Some(Err(Problem::new(Reason::RouteRefused, why.trim_end())))
+            }
+            None => conditions().any(|each| each["type"] == "Accepted" && each["status"] == "True").then_some(Ok(())),
+        }
+    };
+    let verdicts = status["parents"].as_array().into_iter().flatten().filter_map(judge);
+    let silence = "no Gateway has accepted the TLSRoute; if none does, check spec.expose.parentRefs";
+    verdicts.min_by_key(Result::is_err).unwrap_or(Err(Problem::new(Reason::AddressPending, silence)))
+}

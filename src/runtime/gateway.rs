@@ -1,0 +1,80 @@
+//! The one reach of a pass beyond its own namespace: the shared gateway's claims on hostnames, and its address.
+
+use std::net::SocketAddr;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
+use serde_json::{Value, json};
+
+use super::{Halt, Pass, pass::requests_in};
+use crate::{
+    api::matryoshka::ControlPlane,
+    pki::AltName,
+    render::{
+        control_plane::{Assigned, Parts, Record},
+        gateway::{self, Gateway, Holder, Title},
+        inputs::config_map_files,
+    },
+};
+
+fn config_maps() -> ApiResource {
+    ApiResource::erase::<ConfigMap>(&())
+}
+
+impl Pass {
+    fn as_holder(&self) -> Holder {
+        (self.owner.namespace.clone(), self.owner.reference.name.clone())
+    }
+
+    /// False if it is another's.
+    pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> Result<bool, Halt> {
+        if let Title::ByForm(holder) = gateway::title(host, &gateway.domain) {
+            return Ok(holder == self.as_holder());
+        }
+        let name = gateway::claim_name(host);
+        if let Some(claim) = self.read_in::<ConfigMap>(&gateway.namespace, &config_maps(), &name).await? {
+            let holder = gateway::holder(&claim);
+            if holder == self.as_holder() || self.still_wants(&holder, host).await? {
+                return Ok(holder == self.as_holder());
+            }
+            self.delete_claim(gateway, claim).await?;
+        }
+        let claim = json!(gateway::claim(host, &self.as_holder())).to_string();
+        let request = requests_in(&gateway.namespace, &config_maps()).create(&PostParams::default(), claim.into());
+        self.change::<Value>("create", "ConfigMap", &name, request).await.map(|_| true)
+    }
+
+    pub async fn release_host(&mut self, gateway: &Gateway, host: &str) -> Result<(), Halt> {
+        let claim = self.read_in(&gateway.namespace, &config_maps(), &gateway::claim_name(host)).await?;
+        match claim.filter(|claim| gateway::holder(claim) == self.as_holder()) {
+            Some(claim) => self.delete_claim(gateway, claim).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn delete_claim(&mut self, gateway: &Gateway, claim: ConfigMap) -> Result<(), Halt> {
+        let name = claim.metadata.name.unwrap_or_default();
+        let same =
+            DeleteParams::default().preconditions(Preconditions { uid: claim.metadata.uid, resource_version: None });
+        let request = requests_in(&gateway.namespace, &config_maps()).delete(&name, &same);
+        self.change::<Value>("delete", "ConfigMap", &name, request).await.map(drop)
+    }
+
+    /// A claim lasts as long as the holder's data, so a ControlPlane that is deleted and made anew still has its name.
+    /// The spec covers the time before the record is written.
+    async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> Result<bool, Halt> {
+        let resource = self.read_in::<DynamicObject>(namespace, &ApiResource::erase::<ControlPlane>(&()), name).await?;
+        let named = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
+        if named.is_some_and(|named| named.to_string() == host) {
+            return Ok(true);
+        }
+        let record = self.read_in(namespace, &config_maps(), &Parts::of(name).record).await?.map(config_map_files);
+        let lists_it = |record: Record| record.hosts.iter().any(|each| each == host);
+        Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_it)))
+    }
+
+    pub async fn gateway_address(&self, gateway: &Gateway) -> Result<Option<SocketAddr>, Halt> {
+        let service = self.read_in(&gateway.namespace, &ApiResource::erase::<Service>(&()), &gateway.service).await?;
+        Ok(service.and_then(|service| Assigned::of(&service).address()))
+    }
+}

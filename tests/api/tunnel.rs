@@ -1,0 +1,62 @@
+//! The sidecar and the agent, with this host's API server as the tenant's.
+
+use std::{
+    io::{Read, Write},
+    net::SocketAddr,
+};
+
+use crate::harness::{
+    assert_holds, eventually,
+    network::{FLOOD, Sidecar, assert_echoes, audited_sources, serve},
+    shell, until,
+};
+
+#[test]
+fn only_the_agents_own_account_gets_a_tunnel() {
+    let (sidecar, target) = (Sidecar::start(7501), SocketAddr::from(([192, 0, 2, 71], 7000)));
+    serve(target);
+    let _other = sidecar.agent("default", &[]);
+    sidecar.process.await_line("refused an agent: its token is not that of this tenant's agent");
+    assert_holds(&sidecar.connect(target).unwrap_err(), "502 no node agent is connected");
+
+    let _agent = sidecar.agent("matryoshka-agent", &[]);
+    assert_echoes(&mut eventually(|| sidecar.connect(target)));
+    assert_holds(&sidecar.connect("192.0.2.71:1").unwrap_err(), "couldn't reach 192.0.2.71:1: Connection refused");
+    assert_holds(&sidecar.connect("127.0.0.1:6443").unwrap_err(), "loopback and link-local addresses are refused");
+}
+
+#[test]
+fn stalled_streams_hold_up_no_other_and_a_restart_of_either_end_mends_itself() {
+    let (mut sidecar, target) = (Sidecar::start(7502), "[2001:db8::72]:7000".parse().unwrap());
+    serve(target);
+    let mut agent = sidecar.agent("matryoshka-agent", &[]);
+    sidecar.process.await_line("an agent connected");
+    let _stalled: Vec<_> = (0..20).map(|_| sidecar.stall(target)).collect();
+    let mut stream = sidecar.connect(target).unwrap();
+    stream.write_all(&[FLOOD]).and_then(|()| stream.read_exact(&mut vec![0; 20 << 20])).unwrap();
+
+    agent.respawn();
+    assert_echoes(&mut eventually(|| sidecar.connect(target)));
+    sidecar.process.respawn();
+    assert_echoes(&mut eventually(|| sidecar.connect(target)));
+}
+
+#[test]
+fn clients_and_pods_reach_the_api_and_the_audit_log_tells_them_apart() {
+    let sidecar = Sidecar::start(7503);
+    shell("ip address add 192.0.2.73 dev lo; $MATRYOSHKA helper add-address 192.0.0.64; $MATRYOSHKA helper add-address 192.0.0.64"
+        .replace("$MATRYOSHKA", env!("CARGO_BIN_EXE_matryoshka"))
+        .as_str());
+    let agent = sidecar.agent("matryoshka-agent", &["--listen=192.0.0.64:7000"]);
+    agent.port();
+    for (name, address, source) in
+        [("direct", "192.0.2.73:7503", "127.0.2.73"), ("pod", "192.0.0.64:7000", "127.0.0.1")]
+    {
+        let answer = shell(&format!(
+            "curl --silent --user-agent {name} --cacert $HOST_DIRECTORY/ca.crt --connect-to ::{address} --json {{}} \
+               --oauth2-bearer $(kubectl create token default) https://kubernetes/apis/authentication.k8s.io/v1/selfsubjectreviews"
+        ));
+        assert_holds(&answer, "system:serviceaccount:default:default");
+        until(|| audited_sources(name), |sources| *sources == [format!("[\"{source}\"]")]);
+    }
+}
