@@ -104,13 +104,17 @@ add_ballast() {
     metadata: {generateName: "ballast-", labels: {ballast: "true"}}, data: {$text}}' | within demo create -f - 2>&1
 }
 
+# The first alarm may come from free pages alone, which the operator gives back by itself.
+is_full() {
+  prints '*database space exceeded*' add_ballast 10 && prints 'StoreFull: etcd: *delete*' readiness controlplane/demo
+}
+
 fill_and_free() {
   step "the store warns, fills up, and recovers once space is freed"
   add_ballast 38 >/dev/null
   eventually prints 'StoreNearlyFull: over 70%*' condition StoreNearlyFull controlplane/demo
   expect '*created' within demo create configmap before-it-is-full
-  eventually prints '*database space exceeded*' add_ballast 10
-  eventually prints 'StoreFull: etcd: *delete*' readiness controlplane/demo
+  eventually is_full
   eventually within demo delete configmaps -l ballast --wait=false
   eventually within demo create configmap after-it-was-full
   await_members 3

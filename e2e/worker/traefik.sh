@@ -32,7 +32,8 @@ spec:
   - {name: tls, protocol: TLS, port: $TRAEFIK_PORT, tls: {mode: Passthrough}, allowedRoutes: {namespaces: {from: Same}}}
 END
   eventually host apply -f "$WORK/traefik.yaml"
-  "$TOOLS/traefik/bin/traefik" --global.checkNewVersion=false --global.sendAnonymousUsage=false --log.level INFO \
-    --entryPoints.tls.address ":$TRAEFIK_PORT" --providers.kubernetesGateway --providers.kubernetesIngressNGINX \
+  "$TOOLS/traefik/bin/traefik" --global.checkNewVersion=false --global.sendAnonymousUsage=false --log.level=INFO \
+    "--entryPoints.tls.address=:$TRAEFIK_PORT" --providers.kubernetesGateway --providers.kubernetesIngressNGINX \
     >"$MATRYOSHKA_CACHE/clusters/e2e/logs/traefik.log" 2>&1 &
+  wait_for 60 prints '*True*' field gateway/traefik '.status.conditions[*].status'
 }
