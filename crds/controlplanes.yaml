@@ -9200,6 +9200,11 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  loadBalancerIP:
+                    description: The address to ask the load balancer for, where its provider reads the Service's field of this name.
+                    maxLength: 45
+                    nullable: true
+                    type: string
                   nodePort:
                     description: "The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free."
                     format: int32

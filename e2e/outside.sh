@@ -10,6 +10,9 @@ install_chart_with_gateway() {
     --set "gateway.service.type=NodePort,gateway.service.nodePort=$GATEWAY_PORT"
 }
 
+# on_node FUNCTION ARGUMENT...: one of e2e/sandbox.
+on_node() { "$REPO/e2e/sandbox/cluster.sh" e2e inside "$@"; }
+
 # This /etc/hosts is the sandbox's own.
 resolve_to_node() { grep -qxF "$NODE_IP $*" /etc/hosts || echo "$NODE_IP $*" >>/etc/hosts; }
 

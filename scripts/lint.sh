@@ -9,11 +9,11 @@ cargo fmt --check
 cargo clippy --locked --all-targets -- -D warnings
 # --all-targets passes over these, even when they are named beside it.
 cargo clippy --locked --test api --test bench -- -D warnings
-find .ci/run e2e scripts tests -name artifacts -prune -o \( -name '*.sh' -o -name run \) -exec shellcheck {} +
+find .ci/run e2e scripts src tests -name artifacts -prune -o \( -name '*.sh' -o -name run \) -exec shellcheck {} +
 actionlint .github/workflows/*.yaml
 helm lint --strict --quiet charts/matryoshka
 helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false \
-  --set gateway.enabled=true,gateway.domain=example.test
+  --set gateway.enabled=true,gateway.domain=example.test,apis.devops=false,apis.etcdadm=false
 
 version=$(cargo pkgid | sed 's/.*[#@]//')
 [[ $(grep -cE "^(version|appVersion): $version\$" charts/matryoshka/Chart.yaml) == 2 ]] ||

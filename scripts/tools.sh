@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -56,17 +56,17 @@ install_rust() {
 # shellcheck disable=SC2016 # apt expands it
 debian_mirror() { apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p; }
 
-# The root filesystem of the sandbox's worker.
+# The root filesystem of the sandbox's hosts.
 install_worker() {
-  system_packages debootstrap socat
+  local packages=systemd,systemd-sysv,dbus,iproute2,iptables,conntrack,procps,containerd,runc,containernetworking-plugins
+  packages+=,openssh-server,sudo,curl,cloud-init,python3-cffi-backend # debootstrap misses the last
+  system_packages debootstrap socat python3 openssh-client
   conda traefik traefik=3.7.1
-  [[ ! -d $TOOLS/worker ]] || return 0
+  [[ $(cat "$TOOLS/worker.installed" 2>/dev/null) != "$packages" ]] || return 0
   echo "Installing a worker's root filesystem"
-  as_root rm -rf --one-file-system "$TOOLS/worker.new"
-  as_root unshare --mount debootstrap --variant=minbase \
-    --include=systemd,systemd-sysv,dbus,iproute2,iptables,conntrack,procps,containerd,runc,containernetworking-plugins \
-    bookworm "$TOOLS/worker.new" "$(debian_mirror)" >/dev/null
-  mv "$TOOLS/worker.new" "$TOOLS/worker"
+  as_root rm -rf --one-file-system "$TOOLS/worker"
+  as_root unshare --mount debootstrap --variant=minbase --include="$packages" bookworm "$TOOLS/worker" "$(debian_mirror)" >/dev/null
+  echo "$packages" >"$TOOLS/worker.installed"
 }
 
 # Debian 13 has etcd 3.5, which is unpacked here without touching the machine's apt state.
@@ -99,6 +99,7 @@ for tool; do
     kind) conda kind kubernetes-kind=0.31.0 ;;
     helm3) conda helm3 'kubernetes-helm>=3.17,<4' ;;
     etcd) install_etcd ;;
+    clients-*) conda "$tool" "kubernetes-client=${tool#clients-}" ;;
     kubernetes-*) conda "$tool" "kubernetes-server=${tool#kubernetes-}" ;;
     netns) has ip || system_packages iproute2 ;;
     sandbox)

@@ -9,6 +9,7 @@ mod api;
 mod cli;
 mod controllers;
 mod etcd;
+mod hosts;
 mod net;
 mod pki;
 mod render;

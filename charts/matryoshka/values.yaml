@@ -23,6 +23,18 @@ log:
 # More arguments for `matryoshka operator`.
 extraArgs: []
 
+# Other projects' APIs. Turn one off where its original operator is installed.
+apis:
+  # Cluster, Machine and ClusterCredential, of devops.k8s.io.
+  devops: true
+  # EtcdadmConfig, of bootstrap.cluster.x-k8s.io.
+  etcdadm: true
+hosts:
+  # The only ranges in which tenants may have the operator dial a host. Default: all but loopback, link-local and metadata addresses.
+  allowedRanges: []
+  # Put private keys in each ClusterCredential, for tools that read them there.
+  inlineCredentials: false
+
 crds:
   # `helm upgrade` updates them and `helm uninstall` leaves them. Turn off if another release owns them.
   install: true

@@ -12,7 +12,9 @@ NODE=$MATRYOSHKA_CACHE/clusters/$NAME
 . "$SANDBOX/images.sh"
 . "$SANDBOX/node.sh"
 . "$SANDBOX/volumes.sh"
+. "$SANDBOX/host.sh"
 . "$SANDBOX/worker.sh"
+. "$SANDBOX/downloads.sh"
 
 # The environment is reset, so that no proxy setting leaks in.
 enter() {

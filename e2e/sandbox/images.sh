@@ -41,7 +41,7 @@ fill() {
       [[ $binary != kube-proxy ]] || add_iptables "$root"
       echo '{}'
       ;;
-    quay.io/coreos/etcd)
+    quay.io/coreos/etcd | registry.k8s.io/etcd)
       for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$TOOLS/etcd/bin/$binary"; done
       echo '{}'
       ;;
@@ -68,17 +68,25 @@ fill() {
   esac
 }
 
-import_image() {
-  local work config digest
+sha256() { openssl dgst -sha256 -r "$1" | cut -d' ' -f1; }
+
+# build_image REFERENCE: prints a new directory with layer.tar and config.json.
+build_image() {
+  local work config
   work=$(mktemp -d "$NODE/image.XXXXXX")
   mkdir -m 755 "$work/root"
   config=$(fill "$work/root" "$1")
   tar -C "$work/root" --sort=name --mtime=@0 --owner=0 --group=0 --xattrs --xattrs-include=security.capability \
     -cf "$work/layer.tar" .
-  digest=$(openssl dgst -sha256 -r "$work/layer.tar" | cut -d' ' -f1)
-  jq --arg layer "sha256:$digest" --arg architecture "$(dpkg --print-architecture)" '{
+  jq --arg layer "sha256:$(sha256 "$work/layer.tar")" --arg architecture "$(dpkg --print-architecture)" '{
     $architecture, os: "linux", rootfs: {type: "layers", diff_ids: [$layer]},
     config: (. + {Env: ["PATH=/usr/local/bin:/usr/bin:/bin"]})}' <<<"$config" >"$work/config.json"
+  echo "$work"
+}
+
+import_image() {
+  local work
+  work=$(build_image "$1")
   jq -n --arg reference "$1" '[{Config: "config.json", RepoTags: [$reference], Layers: ["layer.tar"]}]' \
     >"$work/manifest.json"
   tar -C "$work" -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null

@@ -4,7 +4,8 @@
 
 static void quit(int number) { _exit(0); }
 
-int main(void) {
+int main(int count, char **arguments) {
+  if (count > 1) return 0; /* kubeadm runs it with -v */
   signal(SIGTERM, quit);
   signal(SIGINT, quit);
   signal(SIGCHLD, SIG_IGN);

@@ -14,8 +14,6 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-on_node() { "$REPO/e2e/sandbox/cluster.sh" e2e inside "$@"; }
-
 worker() { on_node worker_exec "$@"; }
 
 # With SERVER set, through that API server's pod.

@@ -1,12 +1,14 @@
 //! The kinds and their schemas. No I/O. Field comments here are the users' API reference.
 
+pub mod devops;
+pub mod etcdadm;
 pub mod matryoshka;
 pub mod problem;
 mod schema;
 pub mod status;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps, ValidationRule,
+    CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,
 };
 use kube::CustomResourceExt;
 
@@ -14,10 +16,14 @@ pub const GROUP: &str = "matryoshka.onmetal.de";
 
 type BuildCrd = fn() -> CustomResourceDefinition;
 
-/// Each kind's name and CRD. Building the largest takes a while, so callers build only those that they need.
+/// The longest names of a ControlPlane, which leaves room for `-etcd`, and of a StatefulSet.
+pub const LONGEST_CONTROL_PLANE: usize = 47;
+pub const LONGEST_STATEFUL_SET: usize = 52;
+
+/// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
 pub const KINDS: [(&str, BuildCrd); 7] = [
-    ("ControlPlane", || with_service_name(matryoshka::ControlPlane::crd(), 47)),
-    ("Etcd", || with_service_name(matryoshka::Etcd::crd(), 52)),
+    ("ControlPlane", || with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE)),
+    ("Etcd", || with_service_name(matryoshka::Etcd::crd(), LONGEST_STATEFUL_SET)),
     ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),
     ("KubeControllerManager", || with_optional_spec(matryoshka::KubeControllerManager::crd())),
     ("KubeScheduler", || with_optional_spec(matryoshka::KubeScheduler::crd())),
@@ -25,14 +31,55 @@ pub const KINDS: [(&str, BuildCrd); 7] = [
     ("KubeCertificate", matryoshka::KubeCertificate::crd),
 ];
 
+/// Those of other projects' groups, each of which the chart can switch off.
+pub const ADOPTED_KINDS: [(&str, BuildCrd); 4] = [
+    ("Cluster", || unapproved(with_optional_spec(devops::Cluster::crd()))),
+    ("ClusterCredential", || unapproved(devops::credential_crd())),
+    ("Machine", || unapproved(with_optional_spec(devops::Machine::crd()))),
+    ("EtcdadmConfig", || as_bootstrap_provider(with_empty_spec(etcdadm::EtcdadmConfig::crd()))),
+];
+
+/// Whether an owner reference with this API version and kind is to a kind that we serve.
+pub fn is_served(api_version: &str, kind: &str) -> bool {
+    kind == "EtcdadmConfig" || matches!(api_version.split('/').next(), Some(GROUP | devops::GROUP))
+}
+
+/// Keeps `default: false` out of the schema, so that the server stores only what users wrote.
+fn is_false(value: &bool) -> bool {
+    !value
+}
+
+/// An API server refuses a group under k8s.io without this.
+fn unapproved(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    let note = ("api-approved.kubernetes.io".into(), "unapproved, the group of kok-operator's manifests".into());
+    crd.metadata.annotations = Some([note].into());
+    crd
+}
+
+/// Cluster API finds the versions by the label. Both have one schema, so nothing converts.
+fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta1".into(), "v1alpha3_v1beta1".into())].into());
+    let mut older = crd.spec.versions[0].clone();
+    (older.name, older.storage) = ("v1alpha3".into(), false);
+    crd.spec.versions.push(older);
+    crd
+}
+
 pub fn kind_names() -> [&'static str; KINDS.len()] {
     KINDS.map(|(name, _)| name)
 }
 
-/// onmetal's CRDs admit a resource without a spec, so ours do, and its status says what is missing.
+/// The original CRDs admit a resource without a spec, so ours do, and its status says what is missing.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     schemas(&mut crd).for_each(|schema| schema.required = None);
     crd
+}
+
+/// For a kind that needs no field.
+fn with_empty_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    let specs = schemas(&mut crd).filter_map(|schema| schema.properties.as_mut()?.get_mut("spec"));
+    specs.for_each(|spec| spec.default = Some(JSON(serde_json::json!({}))));
+    with_optional_spec(crd)
 }
 
 fn with_service_name(mut crd: CustomResourceDefinition, longest: usize) -> CustomResourceDefinition {

@@ -39,6 +39,18 @@ pub enum Reason {
     HostTaken,
     RouteRefused,
     TunnelDown,
+    Provisioning,
+    AddressRefused,
+    HostUnreachable,
+    HostKeyChanged,
+    LoginRefused,
+    StepFailed,
+    ClusterNotReady,
+    NodeNotReady,
+    WaitingForTurn,
+    WaitingForOwner,
+    WaitingForInit,
+    Deleting,
 }
 
 impl Reason {
@@ -56,6 +68,8 @@ impl Reason {
                 | DataLost
                 | VersionRefused
                 | HostTaken
+                | AddressRefused
+                | HostKeyChanged
         )
     }
 
@@ -68,7 +82,14 @@ impl Reason {
     /// Whether it is part of any start or change, and no fault.
     pub fn is_routine(self) -> bool {
         use Reason::*;
-        matches!(self, RollingOut | Suspended | ChangingMembers | AddressPending | Upgrading)
+        self.is_progress()
+            || matches!(self, Suspended | ChangingMembers | AddressPending | Upgrading | Deleting)
+            || matches!(self, ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
+    }
+
+    /// Whether its message changes often, and only to say how far the work is.
+    pub fn is_progress(self) -> bool {
+        matches!(self, Self::RollingOut | Self::Provisioning)
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::Output;
-use crate::api::{KINDS, kind_names};
+use crate::api::{ADOPTED_KINDS, KINDS};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,15 +16,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let all = || KINDS.iter().chain(&ADOPTED_KINDS);
     let find = |wanted: &String| {
         let singular = wanted.strip_suffix('s').unwrap_or(wanted);
-        let found = KINDS.iter().find(|(name, _)| name.eq_ignore_ascii_case(singular));
-        found
-            .map(|(_, crd)| json!(crd()))
-            .with_context(|| format!("no kind {wanted:?}; choose from {}", kind_names().join(", ")))
+        let found = all().find(|(name, _)| name.eq_ignore_ascii_case(singular));
+        let names = || all().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        found.map(|(_, crd)| json!(crd())).with_context(|| format!("no kind {wanted:?}; choose from {}", names()))
     };
     let chosen: Vec<Value> = match arguments.kinds.as_slice() {
-        [] => KINDS.iter().map(|(_, crd)| json!(crd())).collect(),
+        [] => all().map(|(_, crd)| json!(crd())).collect(),
         kinds => kinds.iter().map(find).collect::<Result<_, _>>()?,
     };
     arguments.output.print(&chosen)

@@ -1,10 +1,7 @@
 //! `matryoshka join-command`.
 
 use anyhow::{Context, ensure};
-use k8s_openapi::{
-    api::core::v1::Secret,
-    jiff::{SignedDuration, Timestamp},
-};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::{Api, api::PostParams};
 use serde_json::json;
 
@@ -15,14 +12,7 @@ use super::{
     object_name,
     terminal::{self, tell},
 };
-use crate::{
-    pki,
-    render::{
-        control_plane::JOINERS,
-        inputs::{hex, sha256},
-        to_yaml,
-    },
-};
+use crate::render::{to_yaml, token};
 
 #[derive(clap::Args)]
 #[command(after_help = "The worker needs kubeadm, a kubelet and a container runtime. Run the command on it as root.")]
@@ -56,11 +46,12 @@ pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: H
     let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
     ensure!(endpoint.chars().all(is_plain) && !endpoint.starts_with('-'), "{url:?} is no endpoint. {see}");
     let published = Published::read(&host, &hosted).await?;
-    let key = pki::public_key(&published.identity.authority).context("the published kubeconfig has no CA")?;
-    let hash = format!("sha256:{}", hex(&sha256(&key)));
+    let hash = token::authority_hash(&published.identity.authority).context("the published kubeconfig has no CA")?;
 
     let expiry = Timestamp::from_second((Timestamp::now() + ttl).as_second())?;
-    let token = mint(Access::open(&host, &published, true).await?, expiry).await?;
+    let (token, secret) = token::mint("Made by matryoshka join-command", expiry)?;
+    let access = Access::open(&host, &published, true).await?;
+    Api::namespaced(access.client().await?, "kube-system").create(&PostParams::default(), &secret).await?;
     if endpoint.contains(".svc:") {
         tell(format!("warning: only workers inside the host reach {endpoint}. For others, set spec.expose"));
     }
@@ -77,30 +68,4 @@ pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: H
             command.map(|word| if word.contains('[') { format!("'{word}'") } else { word.into() }).join(" ") + "\n"
         }
     })
-}
-
-async fn mint(access: Access, expiry: Timestamp) -> anyhow::Result<String> {
-    let (id, secret) = (random_word(6)?, random_word(16)?);
-    let token: Secret = serde_json::from_value(json!({
-        "metadata": {"name": format!("bootstrap-token-{id}")},
-        "type": "bootstrap.kubernetes.io/token",
-        "stringData": {
-            "description": "Made by matryoshka join-command",
-            "token-id": id,
-            "token-secret": secret,
-            "expiration": expiry.to_string(),
-            "usage-bootstrap-authentication": "true",
-            "usage-bootstrap-signing": "true",
-            "auth-extra-groups": JOINERS.1,
-        },
-    }))?;
-    Api::namespaced(access.client().await?, "kube-system").create(&PostParams::default(), &token).await?;
-    Ok(format!("{id}.{secret}"))
-}
-
-/// From 32 of the 36 characters that a token may have, so that a random byte favours none.
-fn random_word(length: usize) -> anyhow::Result<String> {
-    let mut bytes = vec![0; length];
-    aws_lc_rs::rand::fill(&mut bytes)?;
-    Ok(bytes.into_iter().filter_map(|byte| char::from_digit((byte % 32).into(), 32)).collect())
 }

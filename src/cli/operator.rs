@@ -12,7 +12,8 @@ use super::{
     object_name,
 };
 use crate::{
-    controllers,
+    controllers::{self, Policy},
+    hosts::Reach,
     runtime::{Runtime, lease::Election, metrics::Metrics},
 };
 
@@ -35,6 +36,13 @@ pub struct Arguments {
     /// The Lease's namespace. Default: the pod's, or the context's.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
+    /// The only ranges in which a Machine or a Cluster may name a host, separated by commas. Default: all but loopback,
+    /// link-local and metadata addresses, which a range must name exactly.
+    #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
+    allowed_host_ranges: Vec<ipnet::IpNet>,
+    /// Put private keys and the admin's kubeconfig in each ClusterCredential, for all who can read that kind to see.
+    #[arg(long)]
+    inline_credentials: bool,
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
@@ -63,7 +71,11 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         is_ready.store(false, Ordering::Relaxed);
         let (runtime, is_ready) = (runtime.clone(), is_ready.clone());
         tokio::spawn(async move {
-            controllers::start(&runtime, &enabled, arguments.platform.into()).await;
+            let policy = Policy {
+                reach: Reach(arguments.allowed_host_ranges),
+                inlines_credentials: arguments.inline_credentials,
+            };
+            controllers::start(&runtime, &enabled, arguments.platform.into(), policy).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
         });

@@ -29,7 +29,9 @@ pub async fn keep(pass: &mut Pass, wanted: Credentials, roots: Lifetime, checked
         let Some(secret) = pass.secret(name).await? else { continue };
         let claim = Claim::new(&secret.metadata);
         // Sharing a neighbour's root would open each to the other's clients.
-        if wanted.may_be_given(name) && ["ControlPlane/", "Etcd/"].iter().any(|kind| claim.holder().starts_with(kind)) {
+        if wanted.may_be_given(name)
+            && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| claim.holder().starts_with(kind))
+        {
             pass.check_owned("Secret", name, Some(&claim))?;
         }
         found.insert(name.clone(), Found { is_ours: pass.owns(&claim), files: secret_files(secret) });

@@ -1,6 +1,10 @@
 //! A certificate's spec, validated and normalised.
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use k8s_openapi::jiff::SignedDuration;
 use rustls::pki_types::DnsName;
@@ -29,6 +33,11 @@ impl AltName {
 
     pub fn address(&self) -> Option<IpAddr> {
         if let Self::Ip(address) = self { Some(*address) } else { None }
+    }
+
+    /// The one place where a host and a port become text.
+    pub fn with_port(&self, port: u16) -> String {
+        self.address().map_or_else(|| format!("{self}:{port}"), |address| SocketAddr::new(address, port).to_string())
     }
 
     pub fn parse(text: &str) -> Option<Self> {

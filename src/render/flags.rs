@@ -119,7 +119,7 @@ impl Flags {
     }
 }
 
-fn is_flag_name(name: &str) -> bool {
+pub fn is_flag_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }

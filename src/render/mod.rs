@@ -1,6 +1,7 @@
 //! Specs to Kubernetes objects. No I/O: the operator and `matryoshka render` share this code.
 
 pub mod certificate;
+pub mod cluster;
 pub mod component;
 pub mod control_plane;
 pub mod credentials;
@@ -14,6 +15,7 @@ mod overlay;
 mod pod;
 pub mod quantity;
 mod references;
+pub mod token;
 pub mod version;
 
 use std::collections::BTreeMap;
@@ -29,7 +31,7 @@ pub struct Settings {
     pub gateway: Option<gateway::Gateway>,
 }
 
-fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
+pub fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
     Secret {
         metadata: ObjectMeta { name: Some(name.into()), namespace: owner.namespace.clone(), ..Default::default() },
         type_: Some(type_.into()),
@@ -55,8 +57,23 @@ pub fn without_nulls(value: serde_json::Value) -> serde_json::Value {
     }
 }
 
+/// As a JSON merge patch does: objects merge, a null removes, and anything else replaces.
+pub fn merge(base: &mut serde_json::Value, changes: &serde_json::Value) {
+    match (base.as_object_mut(), changes.as_object()) {
+        (Some(fields), Some(changes)) => {
+            changes.iter().for_each(|(name, change)| merge(fields.entry(name).or_insert(().into()), change));
+            fields.retain(|_, field| !field.is_null());
+        }
+        _ => *base = changes.clone(),
+    }
+}
+
+pub fn base64(bytes: impl Into<Vec<u8>>) -> String {
+    serde_json::json!(ByteString(bytes.into())).as_str().unwrap_or_default().into()
+}
+
 /// YAML in the style that kubectl prints.
-pub fn to_yaml(value: &serde_json::Value) -> String {
+pub fn to_yaml(value: &impl serde::Serialize) -> String {
     let style = serde_saphyr::ser_options! { compact_list_indent: true, prefer_block_scalars: false };
     serde_saphyr::to_string_with_options(value, style).expect("every JSON value is a YAML value")
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::inputs::{hex, sha256};
-use crate::api::problem::Problem;
+use crate::api::{self, problem::Problem};
 
 /// On a component's Deployment and pods. Users' Services select on it.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
@@ -19,9 +19,9 @@ pub const AGENT: &str = "matryoshka-agent";
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {
     /// Leaves room for `-etcd` in the name of a StatefulSet.
-    ControlPlane = 47,
+    ControlPlane = api::LONGEST_CONTROL_PLANE as isize,
     /// Leaves room for a revision's hash in a label.
-    StatefulSet = 52,
+    StatefulSet = api::LONGEST_STATEFUL_SET as isize,
     Label = 63,
     CommonName = 64,
     /// Leaves room for the suffix of a ReplicaSet.
@@ -70,7 +70,7 @@ pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
         || name.contains('.')
         || !name.starts_with(|c: char| c.is_ascii_lowercase())
     {
-        return Err(Problem::invalid("metadata.name", crate::api::service_name_rule(limit)));
+        return Err(Problem::invalid("metadata.name", api::service_name_rule(limit)));
     }
     Ok(())
 }

@@ -6,12 +6,20 @@ pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
 pub fn bytes(quantity: &Quantity) -> Option<u64> {
+    number(quantity).map(|size| size.ceil() as u64)
+}
+
+pub fn thousandths(quantity: &Quantity) -> Option<u128> {
+    number(quantity).map(|amount| (amount * 1000.0).round() as u128)
+}
+
+fn number(quantity: &Quantity) -> Option<f64> {
     let text = quantity.0.as_str();
     let binary = ["Ki", "Mi", "Gi", "Ti", "Pi"].into_iter().zip(1..).map(|(unit, power)| (unit, 1024f64.powi(power)));
     let decimal = ["k", "M", "G", "T", "P"].into_iter().zip(1..).map(|(unit, power)| (unit, 1000f64.powi(power)));
     let mut units = binary.chain(decimal).chain([("m", 0.001), ("", 1.0)]);
     let size = units.find_map(|(unit, factor)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * factor))?;
-    (0.0..1e18).contains(&size).then_some(size.ceil() as u64)
+    (0.0..1e18).contains(&size).then_some(size)
 }
 
 /// Rounded up to whole mebibytes.

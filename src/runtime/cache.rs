@@ -68,6 +68,11 @@ impl<T: Summary> Cache<T> {
         Self::start(runtime, resource, watcher::Config::default().labels(label), |_, _, _| ()).await
     }
 
+    /// Watches every object of the kind.
+    pub async fn whole(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
+        Self::start(runtime, resource, watcher::Config::default(), |_, _, _| ()).await
+    }
+
     /// `arrived` is told of each object that wasn't there before, with its UID. A kind that isn't
     /// installed counts as empty, and is picked up when it comes.
     pub(super) async fn start(

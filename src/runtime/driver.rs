@@ -46,7 +46,26 @@ pub trait Controller<K>: Send + Sync + 'static {
     /// What passes of one resource hand on to save work. A restart loses it.
     type Memory: Default + Send;
 
+    /// For a kind with state that garbage collection can't reach.
+    const FINALIZER: Option<&'static str> = None;
+    /// What users set to suspend it.
+    const SUSPENDED_BY: &'static str = "spec.suspend";
+
     fn is_suspended(resource: &K) -> bool;
+
+    /// Runs on deletion, suspended or not, until it succeeds. It must give up in time.
+    fn finalize(
+        &self,
+        _resource: &K,
+        _pass: &mut Pass,
+        _report: &mut Report<Self::Details>,
+        _memory: &mut Self::Memory,
+    ) -> impl Future<Output = Result<(), Halt>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Puts the outcome of any pass in the kind's own status fields.
+    fn summarize(_report: &mut Report<Self::Details>, _problem: Option<&Problem>) {}
 
     /// Returns the message of a true `Ready` condition.
     fn reconcile(
@@ -149,9 +168,9 @@ impl Task {
         let mut pass = Pass {
             runtime: self.runtime.clone(),
             resources: self.resources.clone(),
-            owner: Owner { reference, namespace: namespace.clone() },
+            owner: Owner { reference, namespace: namespace.clone(), shared_by: None },
             resource_version: None,
-            is_suspended: false,
+            suspended_by: None,
             subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.woken.clone()),
             has_written: false,
             turn,
@@ -161,7 +180,7 @@ impl Task {
     }
 }
 
-async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
+async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     controller: &C,
     stored: Arc<Stored>,
     pass: &mut Pass,
@@ -171,25 +190,41 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
     let mut object: Value = serde_json::from_str(&stored.0).unwrap_or_default();
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
-    if metadata.deletion_timestamp.is_some() {
+    let is_deleted = metadata.deletion_timestamp.is_some();
+    let mut finalizers = metadata.finalizers.unwrap_or_default();
+    let is_held = finalizers.iter().any(|each| Some(each.as_str()) == C::FINALIZER);
+    let skipped = |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, look_again_in: None };
+    if is_deleted && !is_held {
         // Garbage collection does the rest, and we must not put back what it removes.
-        return Finished { outcome: Outcome::Skipped, needs_retry: false, look_again_in: None };
+        return skipped(false);
     }
     pass.resource_version = metadata.resource_version;
     let mut report = Report::new(&previous, metadata.generation, Timestamp::now());
-    let outdated = Finished { outcome: Outcome::Skipped, needs_retry: true, look_again_in: None };
-    let result = match serde_path_to_error::deserialize::<_, K>(object) {
-        Err(error) => Err(Problem::invalid(error.path(), error.inner())),
-        Ok(resource) => {
-            pass.is_suspended = C::is_suspended(&resource);
-            match timeout(PASS_DEADLINE, controller.reconcile(&resource, pass, &mut report, memory)).await {
-                Ok(Ok(message)) => Ok(message),
-                Ok(Err(Halt::Problem(problem))) => Err(problem),
-                Ok(Err(Halt::Outdated)) => return outdated,
-                Err(_) => Err(Problem::new(Reason::RequestFailed, "a pass took over 30 s; trying again")),
+    let resource = serde_path_to_error::deserialize::<_, K>(object);
+    let work = async {
+        if is_deleted {
+            if let Ok(resource) = &resource {
+                controller.finalize(resource, pass, &mut report, memory).await?;
             }
+            finalizers.retain(|each| Some(each.as_str()) != C::FINALIZER);
+            return pass.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
         }
+        let resource = resource.map_err(|error| Problem::invalid(error.path(), error.inner()))?;
+        if let Some(ours) = C::FINALIZER.filter(|_| !is_held) {
+            finalizers.push(ours.into());
+            pass.edit_own_metadata(json!({"finalizers": finalizers})).await?;
+        }
+        pass.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
+        controller.reconcile(&resource, pass, &mut report, memory).await.map(Some)
     };
+    let result = match timeout(PASS_DEADLINE, work).await {
+        Ok(Ok(Some(message))) => Ok(message),
+        Ok(Ok(None)) => return skipped(false),
+        Ok(Err(Halt::Problem(problem))) => Err(problem),
+        Ok(Err(Halt::Outdated)) => return skipped(true),
+        Err(_) => Err(Problem::new(Reason::RequestFailed, "a pass took over 30 s; trying again")),
+    };
+    C::summarize(&mut report, result.as_ref().err());
 
     let reason = result.as_ref().err().map(|problem| problem.reason);
     let mut finished = Finished {
@@ -197,11 +232,11 @@ async fn one_pass<K: DeserializeOwned, C: Controller<K>>(
         needs_retry: reason.is_some_and(Reason::needs_retry),
         look_again_in: report.look_again_in,
     };
-    let status = report.finish(&result, pass.is_suspended);
+    let status = report.finish(&result, pass.suspended_by);
     if status == previous {
         return finished;
     }
-    let is_progress = reason == Some(Reason::RollingOut)
+    let is_progress = reason.is_some_and(Reason::is_progress)
         && status.observed_generation == previous.observed_generation
         && previous.ready().map(|ready| &ready.reason) == status.ready().map(|ready| &ready.reason);
     let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);

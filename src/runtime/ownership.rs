@@ -10,7 +10,7 @@ use kube::core::ObjectMeta;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::{GROUP, matryoshka::DeletionPolicy},
+    api::{self, GROUP, matryoshka::DeletionPolicy},
     render::{
         inputs::{hex, sha256},
         names::WRITER_ANNOTATION,
@@ -36,6 +36,8 @@ pub enum Lifetime {
 pub struct Owner {
     pub reference: OwnerReference,
     pub namespace: String,
+    /// Set while it writes what belongs to a set of resources, and so goes with none of them.
+    pub shared_by: Option<String>,
 }
 
 impl From<DeletionPolicy> for Lifetime {
@@ -50,12 +52,15 @@ impl Owner {
     }
 
     fn signature(&self) -> String {
-        format!("{}/{}", self.reference.kind, self.reference.name)
+        match &self.shared_by {
+            Some(set) => format!("{}s/{set}", self.reference.kind),
+            None => format!("{}/{}", self.reference.kind, self.reference.name),
+        }
     }
 
     /// Marks an object as ours, and then with the hash of the whole.
     pub fn stamp(&self, object: &mut Value, lifetime: Lifetime) {
-        if lifetime == Lifetime::Owned {
+        if lifetime == Lifetime::Owned && self.shared_by.is_none() {
             object["metadata"]["ownerReferences"] = json!([self.reference]);
         }
         object["metadata"]["annotations"][WRITER_ANNOTATION] = self.signature().into();
@@ -80,9 +85,9 @@ impl Claim {
     pub fn new(metadata: &ObjectMeta) -> Self {
         let annotation = |name| metadata.annotations.as_ref()?.get(name).cloned();
         let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
-        let holder = controller.map(|owner| match owner.api_version.split('/').next() {
-            Some(GROUP) => format!("{}/{}", owner.kind, owner.name),
-            _ => format!("{} {}/{}", owner.api_version, owner.kind, owner.name),
+        let holder = controller.map(|owner| match api::is_served(&owner.api_version, &owner.kind) {
+            true => format!("{}/{}", owner.kind, owner.name),
+            false => format!("{} {}/{}", owner.api_version, owner.kind, owner.name),
         });
         let ours = metadata.managed_fields.iter().flatten();
         let ours = ours.filter(|entry| entry.manager.as_ref().is_some_and(|manager| manager.starts_with(GROUP)));

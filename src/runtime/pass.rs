@@ -9,7 +9,7 @@ use kube::{
     core::Request,
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::{
     Cache, Halt, Runtime, Summary,
@@ -26,7 +26,8 @@ pub struct Pass {
     pub(super) resources: Arc<Cache<Stored>>,
     pub(super) owner: Owner,
     pub(super) resource_version: Option<String>,
-    pub(super) is_suspended: bool,
+    /// The field that suspends the resource, if one does.
+    pub suspended_by: Option<&'static str>,
     pub(super) subscriptions: Subscriptions,
     pub(super) has_written: bool,
     /// One of the few places for passes of its kind.
@@ -60,6 +61,11 @@ impl Pass {
         self.turn = None;
     }
 
+    /// Lets work in the background ask for another pass.
+    pub fn alarm(&self) -> Arc<Notify> {
+        self.subscriptions.reader.clone()
+    }
+
     pub fn group<T: Summary>(&mut self, cache: &Cache<T>, group: &str) -> Vec<Arc<T>> {
         self.subscribe(&cache.resource.kind, group);
         cache.group(&self.owner.namespace, group)
@@ -69,6 +75,11 @@ impl Pass {
     pub async fn secret(&mut self, name: &str) -> Result<Option<Secret>, Halt> {
         self.subscribe("Secret", name);
         self.read(&sources::resource(SourceKind::Secret), name).await
+    }
+
+    pub async fn config_map(&mut self, name: &str) -> Result<Option<ConfigMap>, Halt> {
+        self.subscribe("ConfigMap", name);
+        self.read(&sources::resource(SourceKind::ConfigMap), name).await
     }
 
     pub async fn files(&mut self, sources: BTreeSet<Source>) -> Result<Inputs<Vec<u8>>, Halt> {

@@ -73,6 +73,15 @@ impl<Details: Clone> Report<Details> {
         }
     }
 
+    /// For a pass that ends before it can judge these.
+    pub fn keep_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
+        let is_set = |type_: &str| self.conditions.iter().any(|each| each.type_ == type_);
+        let kept = self.previous.iter().filter(|each| is_wanted(&each.type_) && !is_set(&each.type_));
+        let kept: Vec<_> =
+            kept.map(|each| Condition { observed_generation: self.generation, ..each.clone() }).collect();
+        self.conditions.extend(kept);
+    }
+
     pub fn look_again_within(&mut self, delay: Duration) {
         self.look_again_in = Some(self.look_again_in.map_or(delay, |earlier| earlier.min(delay)));
     }
@@ -83,7 +92,7 @@ impl<Details: Clone> Report<Details> {
         self.look_again_within(delay.min(Duration::from_secs(600)));
     }
 
-    pub(super) fn finish(mut self, outcome: &Result<String, Problem>, is_suspended: bool) -> Status<Details> {
+    pub(super) fn finish(mut self, outcome: &Result<String, Problem>, suspended_by: Option<&str>) -> Status<Details> {
         let own = std::mem::take(&mut self.conditions);
         self.outcome("Ready", outcome);
         let unfinished = outcome.clone().err().or(self.unfinished.take());
@@ -91,8 +100,8 @@ impl<Details: Clone> Report<Details> {
             let type_ = if reason.stalls() { "Stalled" } else { "Reconciling" };
             self.condition(type_, Truth::True, &format!("{reason:?}"), &message);
         }
-        if is_suspended {
-            self.condition("Suspended", Truth::True, "Suspended", "spec.suspend stops all changes and repair");
+        if let Some(field) = suspended_by {
+            self.condition("Suspended", Truth::True, "Suspended", &format!("{field} stops all changes and repair"));
         }
         if !self.ignored.is_empty() {
             self.condition("FieldsIgnored", Truth::True, "NoEffect", &self.ignored.join("; "));
@@ -115,7 +124,7 @@ mod tests {
 
     fn pass(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
         let outcome = outcome.map(String::from).map_err(|reason| Problem::new(reason, "why"));
-        Report::new(previous, Some(1), Timestamp::new(second, 5).unwrap()).finish(&outcome, false)
+        Report::new(previous, Some(1), Timestamp::new(second, 5).unwrap()).finish(&outcome, None)
     }
 
     #[test]

@@ -9,6 +9,7 @@ use http::{
 use http_body_util::{BodyExt, Limited};
 use k8s_openapi::ByteString;
 use kube::{Client, Config};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::describe;
@@ -16,6 +17,8 @@ use crate::pki::ClientIdentity;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const LARGEST_ANSWER: usize = 4 << 20;
+/// Enough for the 150,000 pods that Kubernetes supports.
+const MOST_PAGES: usize = 4000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,7 +38,8 @@ impl Error {
     }
 }
 
-/// It lives for one pass, and so always has the newest certificate.
+/// It is made anew when its Secret changes, and so always has the newest certificate.
+#[derive(Clone)]
 pub struct Tenant(Client);
 
 impl Tenant {
@@ -81,6 +85,30 @@ impl Tenant {
     pub async fn apply(&self, path: &str, object: &Value, force: bool) -> Result<(), Error> {
         let request = Request::patch(format!("{path}?fieldManager=matryoshka&force={force}"));
         self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await.map(drop)
+    }
+
+    pub async fn create(&self, path: &str, object: &Value) -> Result<(), Error> {
+        self.send(Request::post(path).header(CONTENT_TYPE, "application/json"), Some(object)).await.map(drop)
+    }
+
+    pub async fn merge(&self, path: &str, fields: &Value) -> Result<(), Error> {
+        let request = Request::patch(format!("{path}?fieldManager=matryoshka"));
+        self.send(request.header(CONTENT_TYPE, "application/merge-patch+json"), Some(fields)).await.map(drop)
+    }
+
+    /// Shows `visit` each object of a list, a page at a time. `query` is a path with at least its `?`.
+    pub async fn each<T: DeserializeOwned>(&self, query: &str, mut visit: impl FnMut(T)) -> Result<(), Error> {
+        let mut position = String::new();
+        for _ in 0..MOST_PAGES {
+            let mut page = self.send(Request::get(format!("{query}&limit=50&continue={position}")), None).await?;
+            let items: Option<Vec<T>> = serde_json::from_value(page["items"].take()).map_err(Error::no_answer)?;
+            items.into_iter().flatten().for_each(&mut visit);
+            position = page["metadata"]["continue"].as_str().unwrap_or_default().into();
+            if position.is_empty() {
+                return Ok(());
+            }
+        }
+        Err(Error::NoAnswer(format!("the list has over {MOST_PAGES} pages")))
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), Error> {

@@ -100,7 +100,7 @@ impl Topics {
 /// What one pass read. Dropping it ends the subscriptions.
 pub struct Subscriptions {
     topics: Arc<Topics>,
-    reader: Arc<Notify>,
+    pub(super) reader: Arc<Notify>,
     read: Vec<Topic>,
 }
 

@@ -37,6 +37,11 @@ impl Pass {
         claim.is_held_by(&self.owner)
     }
 
+    /// Whether it goes when this resource does.
+    pub fn collects(&self, claim: &Claim) -> bool {
+        claim.is_collected && self.owns(claim)
+    }
+
     pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Claim>) -> Result<(), Problem> {
         let Some(claim) = claim.filter(|claim| !self.owns(claim)) else { return Ok(()) };
         let message = format!("{kind} {name:?} belongs to {}; choose another name, or delete it", claim.holder());
@@ -134,20 +139,23 @@ impl Pass {
 
     /// Makes a child as suspended as this resource: the one change that a suspended resource makes.
     pub async fn hand_down_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> Result<(), Halt> {
-        let is_suspended = std::mem::take(&mut self.is_suspended);
-        let (mark, field) = (is_suspended.then_some("true"), is_suspended.then_some(true));
+        let suspended_by = self.suspended_by.take();
+        let (mark, field) = (suspended_by.map(|_| "true"), suspended_by.map(|_| true));
         let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: mark}}, "spec": {"suspend": field}});
         let result = self.patch(cache, name, fields).await;
-        self.is_suspended = is_suspended;
+        self.suspended_by = suspended_by;
         result
     }
 
     /// Call before any change that doesn't go to the host.
     pub fn check_active(&self, change: &str) -> Result<(), Problem> {
-        match self.is_suspended {
-            true => Err(Problem::new(Reason::Suspended, format!("spec.suspend keeps us from doing this: {change}"))),
-            false => Ok(()),
-        }
+        let refusal = |field| Problem::new(Reason::Suspended, format!("{field} keeps us from doing this: {change}"));
+        self.suspended_by.map(refusal).map_or(Ok(()), Err)
+    }
+
+    /// Until it is called with None, what is written belongs to all resources of this kind in the named set.
+    pub fn share_with(&mut self, set: Option<&str>) {
+        self.owner.shared_by = set.map(String::from);
     }
 
     /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.
@@ -160,22 +168,32 @@ impl Pass {
     /// Deletes an object that an earlier spec asked for, unless it outlives the resource or is no longer ours.
     pub async fn prune_unwatched(&mut self, resource: &ApiResource, name: &str) -> Result<(), Halt> {
         let claim = self.read::<DynamicObject>(resource, name).await?.map(|object| Claim::new(&object.metadata));
-        let Some(claim) = claim.filter(|claim| claim.is_collected && self.owns(claim)) else { return Ok(()) };
-        let unchanged = Preconditions { resource_version: claim.resource_version, uid: None };
-        let request = self.requests(resource).delete(name, &DeleteParams::default().preconditions(unchanged));
-        self.change::<Value>("delete", &resource.kind, name, request).await?;
+        let Some(claim) = claim.filter(|claim| self.collects(claim)) else { return Ok(()) };
+        self.delete_unchanged(resource, name, &claim).await?;
         let message = format!("Deleted {} {name:?}, which the spec no longer names", resource.kind);
         self.event("Normal", "Deleted", &message).await;
         Ok(())
     }
 
+    /// Deletes an object, whoever holds it, unless it has changed since it was read.
+    pub async fn delete_unchanged(&mut self, resource: &ApiResource, name: &str, claim: &Claim) -> Result<(), Halt> {
+        let unchanged = Preconditions { resource_version: claim.resource_version.clone(), uid: None };
+        let request = self.requests(resource).delete(name, &DeleteParams::default().preconditions(unchanged));
+        self.change::<Value>("delete", &resource.kind, name, request).await.map(drop)
+    }
+
     /// Records a fact on the resource itself, where a restore that drops the status keeps it.
     pub async fn annotate(&mut self, key: &str, value: &str) -> Result<(), Halt> {
+        self.edit_own_metadata(json!({"annotations": {key: value}})).await
+    }
+
+    pub async fn edit_own_metadata(&mut self, mut fields: Value) -> Result<(), Halt> {
         let (kind, name) = (self.owner.reference.kind.clone(), self.owner.reference.name.clone());
-        let patch = json!({"metadata": {"resourceVersion": self.resource_version, "annotations": {key: value}}});
+        fields["resourceVersion"] = json!(self.resource_version);
+        let patch = json!({"metadata": fields});
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
         let request = self.requests(&self.resources.resource).patch(&name, &options, &Patch::Merge(patch));
-        let written: DynamicObject = self.change("annotate", &kind, &name, request).await?;
+        let written: DynamicObject = self.change("patch", &kind, &name, request).await?;
         self.resource_version = written.resource_version();
         self.resources.written(written);
         Ok(())

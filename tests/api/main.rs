@@ -1,15 +1,18 @@
 //! The operator against a real API server. Run with `make api`.
 
 mod certificates;
+mod clusters;
 mod commands;
 mod components;
 mod control_planes;
+mod etcdadm;
 mod etcds;
 mod exposure;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod kubeconfigs;
 mod runtime;
+mod samples;
 mod schemas;
 mod tunnel;
 

@@ -2,6 +2,7 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+mod hosts;
 mod network;
 mod operator;
 
@@ -31,12 +32,18 @@ impl Results {
     }
 }
 
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
 fn main() -> ExitCode {
     let mut results = Results::default();
     match std::env::args().nth(1).as_deref() {
         Some("operator") => operator::measure(&mut results),
         Some("network") => network::measure(&mut results),
-        _ => panic!("give operator or network"),
+        Some("hosts") => hosts::measure(&mut results),
+        _ => panic!("give operator, network or hosts"),
     }
     if results.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

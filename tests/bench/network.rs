@@ -16,6 +16,7 @@ use crate::{
         Operator, RUNTIME, Team, eventually, host_file,
         network::{self, ECHO, FLOOD, Sidecar, assert_echoes, client_hello, greet},
     },
+    median,
 };
 
 const ROUNDS: usize = 21;
@@ -26,11 +27,6 @@ const BULK_MEBIBYTES: usize = 512;
 fn medians<Way, const N: usize>(ways: &[Way; N], mut measure: impl FnMut(&Way) -> f64) -> [f64; N] {
     let rounds: Vec<[f64; N]> = (0..ROUNDS).map(|_| ways.each_ref().map(&mut measure)).collect();
     std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 /// The median, in microseconds.

@@ -9,8 +9,12 @@ use super::{condition, eventually, host_file, request, shell, until, yaml};
 
 const JSON: &str = "application/json";
 
+/// Cluster API's kinds are written with `capi.` in front.
 fn api_version(kind: &str) -> &'static str {
     match kind {
+        "Cluster" | "ClusterCredential" | "Machine" => "devops.k8s.io/v1",
+        "EtcdadmConfig" => "bootstrap.cluster.x-k8s.io/v1beta1",
+        _ if kind.starts_with("capi.") => "cluster.x-k8s.io/v1beta1",
         "Deployment" | "ReplicaSet" | "StatefulSet" => "apps/v1",
         "Lease" => "coordination.k8s.io/v1",
         "PodDisruptionBudget" => "policy/v1",
@@ -35,13 +39,22 @@ impl Team {
     pub fn path(&self, object: &str) -> String {
         let (kind, rest) = object.split_at(object.find(['/', '?']).unwrap_or(object.len()));
         let root = if api_version(kind) == "v1" { "api" } else { "apis" };
-        format!("/{root}/{}/namespaces/{}/{}s{rest}", api_version(kind), self.namespace, kind.to_lowercase())
+        format!(
+            "/{root}/{}/namespaces/{}/{}s{rest}",
+            api_version(kind),
+            self.namespace,
+            kind.trim_start_matches("capi.").to_lowercase()
+        )
     }
 
     /// `fields` are the top-level ones, without braces.
     pub fn try_create(&self, object: &str, fields: &str) -> Result<Value, String> {
         let (kind, name) = object.split_once('/').unwrap();
-        let mut body = yaml(&format!("{{apiVersion: {}, kind: {kind}, {fields}}}", api_version(kind)));
+        let mut body = yaml(&format!(
+            "{{apiVersion: {}, kind: {}, {fields}}}",
+            api_version(kind),
+            kind.trim_start_matches("capi.")
+        ));
         body["metadata"]["name"] = name.into();
         request("POST", &self.path(&format!("{kind}?fieldValidation=Strict")), JSON, &body)
     }
@@ -70,7 +83,11 @@ impl Team {
     /// A strategic merge for built-in kinds, and a plain one for ours.
     pub fn try_patch(&self, object: &str, fields: &str) -> Result<Value, String> {
         let path = self.path(object);
-        let style = if path.starts_with("/apis/matryoshka") { "merge" } else { "strategic-merge" };
+        let style = if path.starts_with("/apis/matryoshka") || path.contains("/devops.") || path.contains("x-k8s.io/") {
+            "merge"
+        } else {
+            "strategic-merge"
+        };
         request("PATCH", &path, &format!("application/{style}-patch+json"), &yaml(&format!("{{{fields}}}")))
     }
 

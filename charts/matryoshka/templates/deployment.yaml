@@ -34,7 +34,13 @@ spec:
         - --leader-elect
         - --leader-election-id={{ include "matryoshka.lease" . }}
         - {{ print "--helper-image=" (include "matryoshka.image" .) | quote }}
-        - --controllers={{ join "," .Values.controllers }}
+        - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}
+        {{- with .Values.hosts.allowedRanges }}
+        - {{ print "--allowed-host-ranges=" (join "," .) | quote }}
+        {{- end }}
+        {{- if .Values.hosts.inlineCredentials }}
+        - --inline-credentials
+        {{- end }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
         {{- with .Values.watchNamespace }}

@@ -34,6 +34,35 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/finalizers") }}
   verbs: [update]
+{{- if .Values.apis.devops }}
+# A Cluster makes a ControlPlane, or Machines. The operator holds both kinds with a finalizer, and keeps notes on them.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [controlplanes]
+  verbs: [create, patch, delete]
+- apiGroups: [devops.k8s.io]
+  resources: [clusters, clusters/status, machines/status]
+  verbs: [get, list, watch, patch]
+- apiGroups: [devops.k8s.io]
+  resources: [machines, clustercredentials]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [devops.k8s.io]
+  resources: [clusters/finalizers, machines/finalizers]
+  verbs: [update]
+{{- end }}
+{{- if .Values.apis.etcdadm }}
+- apiGroups: [bootstrap.cluster.x-k8s.io]
+  resources: [etcdadmconfigs]
+  verbs: [get, list, watch]
+- apiGroups: [bootstrap.cluster.x-k8s.io]
+  resources: [etcdadmconfigs/status]
+  verbs: [patch]
+- apiGroups: [bootstrap.cluster.x-k8s.io]
+  resources: [etcdadmconfigs/finalizers]
+  verbs: [update]
+- apiGroups: [cluster.x-k8s.io]
+  resources: [clusters, machines]
+  verbs: [get]
+{{- end }}
 - apiGroups: [apps]
   resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]

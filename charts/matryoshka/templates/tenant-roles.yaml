@@ -16,6 +16,7 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
   verbs: [get]
+# Not Clusters, Machines or EtcdadmConfigs, which may hold passwords, as view may not read Secrets.
 ---
 # Whoever may write our kinds can run pods and read Secrets in that namespace, as edit and admin already can.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,4 +34,14 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplanes/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
   verbs: [get, update, patch]
+{{- if .Values.apis.devops }}
+- apiGroups: [devops.k8s.io]
+  resources: [clusters, machines, clustercredentials]
+  verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- end }}
+{{- if .Values.apis.etcdadm }}
+- apiGroups: [bootstrap.cluster.x-k8s.io]
+  resources: [etcdadmconfigs]
+  verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- end }}
 {{- end }}

@@ -44,6 +44,10 @@ pub struct Expose {
     /// The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free.
     #[schemars(range(min = 1, max = 65535))]
     pub node_port: Option<i32>,
+    /// The address to ask the load balancer for, where its provider reads the Service's field of this name.
+    #[serde(rename = "loadBalancerIP")]
+    #[schemars(length(max = 45))]
+    pub load_balancer_ip: Option<String>,
     /// The class of the load balancer.
     #[schemars(length(min = 1, max = 317))]
     pub load_balancer_class: Option<String>,

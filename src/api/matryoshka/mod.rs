@@ -24,7 +24,4 @@ pub use overlay::*;
 pub use scheduler::*;
 pub use secret::*;
 
-/// Keeps `default: false` out of the schema, so that the server stores only what users wrote.
-fn is_false(value: &bool) -> bool {
-    !value
-}
+use super::is_false;

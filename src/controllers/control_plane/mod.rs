@@ -2,7 +2,6 @@
 
 mod children;
 mod exposure;
-mod inside;
 mod probe;
 mod tunnel;
 mod verdict;
@@ -19,6 +18,7 @@ use kube::ResourceExt;
 
 use super::{
     credentials::{self, Checked},
+    inside,
     observed::Common,
 };
 use crate::{

@@ -8,13 +8,13 @@ use std::{
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{Memory, Outcome, inside, tunnel};
+use super::{Memory, Outcome, tunnel};
 use crate::{
     api::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    controllers::observed::PodState,
+    controllers::{inside, observed::PodState},
     pki::ClientIdentity,
     render::{
         control_plane::{Endpoint, Plan},

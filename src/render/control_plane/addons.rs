@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-pub(super) const SYSTEM: Option<&str> = Some("kube-system");
+pub const SYSTEM: Option<&str> = Some("kube-system");
 /// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
 const PROXY_FILES: &str = "kube-proxy-kubeconfig";
 
@@ -35,7 +35,7 @@ pub struct TenantObject {
 }
 
 impl TenantObject {
-    pub(super) fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mut object: Value) -> Self {
+    pub fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mut object: Value) -> Self {
         (object["apiVersion"], object["kind"], object["metadata"]["name"]) =
             (api_version.into(), kind.into(), name.into());
         if let Some(namespace) = namespace {
@@ -44,12 +44,12 @@ impl TenantObject {
         Self { object, is_editable: false, is_wanted: true }
     }
 
-    pub(super) fn editable(self) -> Self {
+    pub fn editable(self) -> Self {
         Self { is_editable: true, ..self }
     }
 }
 
-pub(super) fn account(name: &str) -> TenantObject {
+pub fn account(name: &str) -> TenantObject {
     TenantObject::new("v1", "ServiceAccount", SYSTEM, name, json!({}))
 }
 
@@ -220,7 +220,7 @@ impl Plan<'_> {
     }
 }
 
-pub(super) fn workload(labels: &Value, mut pod: Value) -> Value {
+pub fn workload(labels: &Value, mut pod: Value) -> Value {
     pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
     json!({
         "metadata": {"labels": labels},

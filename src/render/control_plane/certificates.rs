@@ -15,6 +15,7 @@ use crate::{
 pub const SECRET_TYPE: &str = "cluster.x-k8s.io/secret";
 /// The published admin's rights come from a binding of this group, and so can be withdrawn.
 pub const ADMIN_GROUP: &str = "matryoshka:cluster-admins";
+pub const OPERATOR: &str = "matryoshka:operator";
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 
@@ -43,7 +44,7 @@ impl Plan<'_> {
         for (suffix, user, group) in [
             ("kubelet-client", KUBELET_CLIENT, None),
             ("admin", "kubernetes-admin", Some(ADMIN_GROUP)),
-            ("operator", "matryoshka:operator", Some("system:masters")),
+            ("operator", OPERATOR, Some("system:masters")),
         ] {
             all.client(&self.secret(suffix), cluster, user, group);
         }

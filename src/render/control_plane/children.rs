@@ -1,6 +1,9 @@
 //! The resources of the inner kinds that make up a control plane.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::{core::v1::ResourceRequirements, policy::v1::PodDisruptionBudget};
+use kube::core::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -223,19 +226,7 @@ impl Plan<'_> {
     pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
         let (cluster, internal) = (&self.record.cluster_name, format!("https://{}:{}", self.name, self.service_port()));
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
-            let (certificate, user) = (secret(self.secret(user)), format!("{cluster}-{user}"));
-            let context = format!("{user}@{cluster}");
-            let spec = json!({
-                "secretName": self.secret(file),
-                "secretType": SECRET_TYPE,
-                "secretLabels": self.secret_labels(),
-                "additionalKeys": if file == "kubeconfig" { vec!["value"] } else { vec![] },
-                "clusters": [{"name": cluster, "cluster": {"server": server, "certificateAuthoritySecret": certificate}}],
-                "users": [{"name": user, "user": {"clientCertificateSecret": certificate, "clientKeySecret": certificate}}],
-                "contexts": [{"name": context, "context": {"cluster": cluster, "user": user}}],
-                "currentContext": context,
-            });
-            typed(json!({"metadata": self.metadata(name), "spec": spec}))
+            kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
         };
         [
             kubeconfig(&self.name, "admin", "kubeconfig", &endpoint.url()),
@@ -268,6 +259,29 @@ impl Plan<'_> {
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
         self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app))
     }
+}
+
+/// `user` and `file` are the suffixes of the Secret that it reads and of the one that it writes.
+pub fn kubeconfig(
+    metadata: ObjectMeta,
+    cluster: &str,
+    (user, file): (&str, &str),
+    server: &str,
+    labels: BTreeMap<String, String>,
+) -> Kubeconfig {
+    let user = format!("{cluster}-{user}");
+    let (certificate, context) = (secret(&user), format!("{user}@{cluster}"));
+    let spec = json!({
+        "secretName": format!("{cluster}-{file}"),
+        "secretType": SECRET_TYPE,
+        "secretLabels": labels,
+        "additionalKeys": if file == "kubeconfig" { vec!["value"] } else { vec![] },
+        "clusters": [{"name": cluster, "cluster": {"server": server, "certificateAuthoritySecret": certificate}}],
+        "users": [{"name": user, "user": {"clientCertificateSecret": certificate, "clientKeySecret": certificate}}],
+        "contexts": [{"name": context, "context": {"cluster": cluster, "user": user}}],
+        "currentContext": context,
+    });
+    typed(json!({"metadata": metadata, "spec": spec}))
 }
 
 /// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.

@@ -64,12 +64,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The one place where a host and a port become text.
     pub fn authority(&self) -> String {
-        match &self.host {
-            AltName::Dns(name) => format!("{name}:{}", self.port),
-            AltName::Ip(address) => SocketAddr::new(*address, self.port).to_string(),
-        }
+        self.host.with_port(self.port)
     }
 
     pub fn url(&self) -> String {
@@ -126,6 +122,7 @@ impl Plan<'_> {
             ("ingressClassName", expose.ingress_class_name.is_some() && type_ != ExposeType::Ingress),
             ("parentRefs", !expose.parent_refs.is_empty() && type_ != ExposeType::TLSRoute),
             ("loadBalancerClass", expose.load_balancer_class.is_some() && type_ != ExposeType::LoadBalancer),
+            ("loadBalancerIP", expose.load_balancer_ip.is_some() && type_ != ExposeType::LoadBalancer),
             ("sourceRanges", !expose.source_ranges.is_empty() && type_ != ExposeType::LoadBalancer),
         ];
         let idle = idle.into_iter().filter(|(_, is_idle)| *is_idle);
@@ -162,6 +159,7 @@ impl Plan<'_> {
                 "ipFamilyPolicy": (["PreferDualStack", "SingleStack", "RequireDualStack"][expose.ip_families.len().min(2)]),
                 "ipFamilies": Some(&expose.ip_families).filter(|families| !families.is_empty()),
                 "loadBalancerClass": expose.load_balancer_class.as_ref().filter(|_| is_balanced),
+                "loadBalancerIP": expose.load_balancer_ip.as_ref().filter(|_| is_balanced),
                 "loadBalancerSourceRanges": Some(&expose.source_ranges).filter(|ranges| is_balanced && !ranges.is_empty()),
                 "ports": [{
                     "name": "https",

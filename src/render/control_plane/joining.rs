@@ -29,7 +29,7 @@ pub(super) fn binding(namespace: Option<&str>, name: &str, role: &str, subjects:
 }
 
 /// A role with these rules, and its binding.
-pub(super) fn grant(namespace: Option<&str>, name: &str, rules: Value, subjects: &[(&str, &str)]) -> [TenantObject; 2] {
+pub fn grant(namespace: Option<&str>, name: &str, rules: Value, subjects: &[(&str, &str)]) -> [TenantObject; 2] {
     let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
     let role = TenantObject::new(&format!("{RBAC}/v1"), kind, namespace, name, json!({"rules": rules}));
     [role, binding(namespace, name, name, subjects)]

@@ -14,8 +14,13 @@ mod tests;
 pub mod upgrade;
 
 pub use addons::TenantObject;
+pub(super) use addons::{SYSTEM, account, workload};
+pub(super) use certificates::OPERATOR;
+pub use certificates::SECRET_TYPE;
+pub(super) use children::kubeconfig;
 pub use children::{Release, relocate, relocate_problem};
 pub use endpoint::{Assigned, Endpoint, is_routable};
+pub(super) use joining::grant;
 pub use joining::{JOINERS, admin_binding};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;

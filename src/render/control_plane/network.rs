@@ -37,13 +37,9 @@ impl Network {
                 .into(),
         };
         names::check_object_name("spec.network.dnsDomain", &network.domain)?;
-        match network
-            .services
-            .iter()
-            .zip(&network.pods)
-            .find(|(one, other)| one.contains(*other) || other.contains(*one))
-        {
-            Some((services, pods)) => Err(Problem::invalid(PODS, format!("{pods} overlaps the Services' {services}"))),
+        // The other way round works, as the controller manager gives nodes nothing of the Services' range.
+        match network.services.iter().zip(&network.pods).find(|(services, pods)| services.contains(*pods)) {
+            Some((services, pods)) => Err(Problem::invalid(PODS, format!("{pods} is within the Services' {services}"))),
             None => Ok(network),
         }
     }

@@ -66,7 +66,7 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ("network: {serviceCIDRs: [10.0.0.0]}", "spec.network.serviceCIDRs[0]: "),
         ("network: {serviceCIDRs: [10.0.0.0/30]}", "spec.network.serviceCIDRs[0]: 10.0.0.0/30 must be from /12"),
         ("network: {podCIDRs: [10.0.0.0/16, 10.1.0.0/16]}", "spec.network.podCIDRs: give at most one"),
-        ("network: {podCIDRs: [10.112.0.0/12]}", "spec.network.podCIDRs: 10.112.0.0/12 overlaps"),
+        ("network: {podCIDRs: [10.112.0.0/17]}", "spec.network.podCIDRs: 10.112.0.0/17 is within"),
         ("network: {serviceCIDRs: [10.0.0.0/16], podCIDRs: ['fd00::/56']}", "spec.network.podCIDRs: serviceCIDRs and"),
         ("network: {dnsDomain: 'a { b'}", "spec.network.dnsDomain: "),
         ("expose: {type: NodePort}", "spec.expose.host: is required"),

@@ -1,0 +1,180 @@
+//! A Cluster whose control plane runs on Machines of its own.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject},
+};
+
+use super::Findings;
+use crate::{
+    api::{
+        devops::{ClusterState, ComponentState, Replicas},
+        matryoshka::Kubeconfig,
+        problem::{Problem, Reason},
+    },
+    controllers::{
+        credentials::{self, Checked},
+        fleet::{self, Fleet, Member, Stage, is_step, running_version},
+    },
+    hosts::steps::JOIN_CONTROL_PLANE,
+    render::{
+        cluster::Plan,
+        control_plane::upgrade::{self, Position, Verdict},
+        version::Version,
+    },
+    runtime::{Claim, Halt, Lifetime, Pass, Report, tenant::Tenant},
+};
+
+pub async fn keep(
+    fleet: &Fleet,
+    plan: &Plan<'_>,
+    pass: &mut Pass,
+    report: &mut Report<ClusterState>,
+    checked: &mut Checked,
+) -> Result<Findings, Halt> {
+    report.details.addresses = Some(plan.addresses());
+    let dates = credentials::keep(pass, plan.credentials()?, plan.deletion_policy().into(), checked).await?;
+    report.look_again_at(dates.next_renewal);
+    Stage::Done.report(report, "EnsureCerts");
+    let kubeconfig = pass.read::<DynamicObject>(&ApiResource::erase::<Kubeconfig>(&()), &plan.name).await?;
+    pass.apply(&plan.kubeconfig(), kubeconfig.map(|found| Claim::new(&found.metadata)).as_ref(), Lifetime::Owned)
+        .await?;
+    let is_published = pass.secret(&plan.secret("kubeconfig")).await?.is_some();
+    if is_published { Stage::Done } else { Stage::Waiting("") }.report(report, "EnsureExtKubeconfig");
+
+    let mut surplus = fleet.masters(pass, &plan.name);
+    let mut wanted = Vec::new();
+    for machine in plan.machines() {
+        let existing = surplus.extract_if(.., |master| master.name == machine.name_any()).next();
+        wanted.push(match existing.filter(|master| master.claim.is_terminating) {
+            Some(leaving) => leaving,
+            None => pass.ensure(&fleet.machines, &machine, Lifetime::Owned).await?,
+        });
+    }
+    retire_one(fleet, &wanted, &surplus, pass).await?;
+    report_steps(&wanted, report);
+
+    let all: Vec<&Arc<Member>> = wanted.iter().chain(&surplus).collect();
+    let identity = fleet::identity(pass, &plan.name, "operator").await?;
+    pass.give_way();
+    let api = fleet::answering(&fleet.allowed(all.iter().filter_map(|master| master.api)), &identity).await;
+    let versions = || all.iter().filter_map(|master| master.version.clone());
+    report.details.version = versions().min().map(|version| version.to_string());
+    // Its Node is not ready without a network plugin, which is no fault of the cluster's.
+    let troubles = wanted.iter().filter_map(|master| {
+        let problem = master.conditions.unfinished().filter(|problem| problem.reason != Reason::NodeNotReady)?;
+        Some(Problem::new(problem.reason, format!("Machine {:?}: {problem}", master.name)))
+    });
+    let trouble =
+        troubles.min_by_key(|problem| (problem.reason.is_routine(), problem.reason == Reason::WaitingForTurn));
+    // Not once its Node appears: a founding that fails after that is undone.
+    let has_joined = |master: &Arc<Member>| master.conditions.outcome(JOIN_CONTROL_PLANE).is_ok();
+    let mut version = wanted.iter().any(has_joined).then(|| plan.version.clone());
+    report.unfinished.clone_from(&trouble);
+    if let Some(recorded) = plan.record.as_ref().and_then(|record| running_version(&record.version)) {
+        let position = Position {
+            last_ran: versions().max(),
+            requested: Some(recorded.clone()),
+            oldest_server: None,
+            oldest_pod: versions().min(),
+        };
+        let refusal = judge(&position, &plan.version, &api).await.err();
+        version = Some(if refusal.is_some() { recorded } else { plan.version.clone() });
+        report.unfinished = refusal.or(trouble.clone());
+    }
+    if let Ok(api) = &api {
+        report.details.components = components(api, plan, version.as_ref()).await.or(report.details.components.take());
+    }
+    // It is ready once all hosts are in, and then for as long as any API server answers.
+    let is_starting = report.details.standing.phase.as_deref() != Some("Running");
+    let api = match trouble {
+        Some(problem) if is_starting || api.is_err() => Err(problem),
+        _ => api,
+    };
+    Ok(Findings { api, version })
+}
+
+async fn judge(position: &Position, wanted: &Version, api: &Result<Tenant, Problem>) -> Result<(), Problem> {
+    match position.judge(wanted) {
+        Verdict::Go => Ok(()),
+        Verdict::Stay(problem) => Err(problem),
+        Verdict::AskKubelets => {
+            let nodes = api.as_ref().map_err(Clone::clone)?.nodes("Version").await;
+            let held =
+                |error| Problem::new(Reason::UpgradeHeld, format!("spec.version: couldn't list the nodes: {error}"));
+            upgrade::check_kubelets(wanted, &nodes.map_err(held)?)
+        }
+    }
+}
+
+/// A dead host goes at once, so that its successor can join. One that serves goes when all that stay do.
+async fn retire_one(
+    fleet: &Fleet,
+    wanted: &[Arc<Member>],
+    surplus: &[Arc<Member>],
+    pass: &mut Pass,
+) -> Result<(), Halt> {
+    let is_settled = wanted.iter().all(|master| master.is_serving && !master.is_locked);
+    let has_server = wanted.iter().chain(surplus).any(|master| master.is_serving);
+    let is_due = |master: &&Arc<Member>| is_settled || master.version.is_none() || (!master.is_serving && has_server);
+    let next =
+        surplus.iter().filter(|master| pass.owns(&master.claim)).filter(is_due).min_by_key(|master| master.is_serving);
+    match next.filter(|_| !wanted.iter().chain(surplus).any(|master| master.claim.is_terminating)) {
+        Some(master) => {
+            pass.delete(
+                &fleet.machines,
+                &master.name,
+                &master.claim.uid,
+                DeleteParams::default(),
+                "it is not in spec.machines",
+            )
+            .await
+        }
+        None => Ok(()),
+    }
+}
+
+/// A step is done when it is on every host.
+fn report_steps(masters: &[Arc<Member>], report: &mut Report<ClusterState>) {
+    let fullest = masters.iter().map(|master| &master.conditions.0).max_by_key(|all| all.len());
+    for step in fullest.into_iter().flatten().map(|condition| &condition.type_).filter(|type_| is_step(type_)) {
+        let all = masters.iter().map(|master| (&master.name, master.conditions.get(step)));
+        let rank = |status: Option<&str>| {
+            ["False", "Unknown", "", "True"].iter().position(|each| *each == status.unwrap_or_default())
+        };
+        let Some((name, worst)) = all.min_by_key(|(_, found)| rank(found.map(|found| found.status.as_str()))) else {
+            continue;
+        };
+        let message = format!("Machine {name:?}: {}", worst.map_or("", |found| &found.message));
+        let stage = match worst.map(|found| (found.status.as_str(), found.reason.as_str())) {
+            Some((_, "SkipProcess")) => Stage::Skipped,
+            Some(("True", _)) => Stage::Done,
+            Some(("False", _)) => Stage::Failed(&message),
+            _ => Stage::Waiting(message.trim_end_matches([':', ' '])),
+        };
+        stage.report(report, step);
+    }
+}
+
+async fn components(api: &Tenant, plan: &Plan<'_>, version: Option<&Version>) -> Option<Vec<ComponentState>> {
+    let names = plan.data_directory().map(|_| "etcd").into_iter().chain([
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+    ]);
+    let replicas = Replicas { desired: plan.masters.len().try_into().ok()?, ..Default::default() };
+    let mut all: Vec<_> = names.map(|name| ComponentState { type_: name.into(), replicas }).collect();
+    let count = |pod: Pod| {
+        let Some(part) = all.iter_mut().find(|part| pod.labels().get("component") == Some(&part.type_)) else { return };
+        let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.clone()).unwrap_or_default();
+        part.replicas.current += 1;
+        part.replicas.available += i32::from(fleet::is_ready(&pod));
+        part.replicas.updated +=
+            i32::from(part.type_ == "etcd" || version.is_none_or(|version| image.ends_with(&version.tag)));
+    };
+    api.each("/api/v1/namespaces/kube-system/pods?labelSelector=tier=control-plane", count).await.ok()?;
+    Some(all)
+}

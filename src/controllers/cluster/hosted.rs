@@ -1,0 +1,103 @@
+//! A Cluster whose control plane is a ControlPlane.
+
+use kube::{ResourceExt, api::ApiResource};
+use serde_json::Value;
+
+use super::{Findings, read};
+use crate::{
+    api::{
+        devops::{ClusterAddress, ClusterState, ComponentState, Replicas},
+        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler},
+        problem::Problem,
+    },
+    controllers::fleet::{self, Fleet, Stage},
+    render::{Settings, cluster::Plan, control_plane::Parts},
+    runtime::{Halt, Lifetime, Pass, Report},
+};
+
+/// Each step, and the condition of the ControlPlane that speaks of it.
+const STEPS: [(&str, &str); 5] = [
+    ("EnsureEtcd", "EtcdReady"),
+    ("EnsureKubeMaster", "APIServerReady"),
+    ("EnsureKubeMisc", "ControllerManagerReady"),
+    ("EnsureExtKubeconfig", "EndpointReady"),
+    ("EnsureAddons", "AddonsReady"),
+];
+
+pub async fn keep(
+    fleet: &Fleet,
+    plan: &Plan<'_>,
+    settings: &Settings,
+    pass: &mut Pass,
+    report: &mut Report<ClusterState>,
+) -> Result<Findings, Halt> {
+    let (wanted, ignored) = plan.control_plane(settings)?;
+    let has_own_etcd = wanted.pointer("/spec/etcd/external").is_none();
+    report.ignored.extend(ignored);
+    let policy = plan.audit_policy();
+    if plan.uses_audit_policy() {
+        pass.ensure(&fleet.common.config_maps, &policy, Lifetime::Owned).await?;
+    }
+    let existing = pass.get(&fleet.control_planes, &plan.name).await?;
+    let claim = existing.as_ref().map(|plane| &plane.claim);
+    let written = pass.apply_as(&ApiResource::erase::<ControlPlane>(&()), wanted, claim, Lifetime::Owned).await?;
+    let plane = written.map(|object| fleet.control_planes.written(object)).or(existing).ok_or(Halt::Outdated)?;
+    let (plane, name) = (&plane.contents, &plan.name);
+
+    for (step, condition) in STEPS.into_iter().filter(|(step, _)| has_own_etcd || *step != "EnsureEtcd") {
+        let (outcome, is_skipped) =
+            (plane.conditions.outcome(condition), step == "EnsureAddons" && plan.skips_addons());
+        if is_skipped { Stage::Skipped } else { Stage::of(&outcome) }.report(report, step);
+    }
+    plane.prefix.as_ref().map_or(Stage::Waiting(""), |_| Stage::Done).report(report, "EnsureCerts");
+    let named = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
+    report.unfinished = plane.conditions.unfinished().map(named);
+    if report.unfinished.is_none() && !plan.uses_audit_policy() {
+        pass.prune(&fleet.common.config_maps, &policy.name_any()).await?;
+    }
+    report.details.version = plane.version.as_ref().map(ToString::to_string);
+    report.details.components = Some(components(&Parts::of(name), has_own_etcd, pass).await?);
+    let internal = fleet.service_address(pass, name);
+    let public = plane.endpoint.as_ref().and_then(|endpoint| endpoint.rsplit_once(':'));
+    let public =
+        public.and_then(|(host, port)| Some(("Public", host.trim_matches(['[', ']']).to_string(), port.parse().ok()?)));
+    let own = public.filter(|(_, host, _)| !host.ends_with(".svc")).into_iter();
+    let own = own.chain(internal.map(|address| ("Internal", address.ip().to_string(), address.port().into())));
+    let own = own.map(|(type_, host, port)| ClusterAddress { type_: type_.into(), host, port });
+    report.details.addresses = Some(plan.addresses().into_iter().chain(own).collect());
+
+    let api = match plane.conditions.outcome("Ready") {
+        Ok(_) => {
+            let identity = fleet::identity(pass, name, "operator").await?;
+            pass.give_way();
+            fleet::answering(internal.as_slice(), &identity).await
+        }
+        Err(problem) => Err(named(problem)),
+    };
+    Ok(Findings { api, version: plane.version.clone() })
+}
+
+async fn components(parts: &Parts, has_own_etcd: bool, pass: &Pass) -> Result<Vec<ComponentState>, Halt> {
+    let count = |value: &Value| value.as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
+    let mut all = Vec::new();
+    if has_own_etcd {
+        let etcd = read::<Etcd>(pass, &parts.etcd).await?;
+        let current = etcd["status"]["members"].as_array().map_or(0, |members| members.len().try_into().unwrap_or(0));
+        let (desired, available) = (count(&etcd["spec"]["replicas"]).max(1), count(&etcd["status"]["readyReplicas"]));
+        let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(pass, &parts.etcd).await?;
+        all.push((
+            "etcd",
+            Replicas { desired, current, available, updated: count(&pods["status"]["updatedReplicas"]) },
+        ));
+    }
+    for (type_, object) in [
+        ("kube-apiserver", read::<KubeAPIServer>(pass, &parts.api_server).await?),
+        ("kube-controller-manager", read::<KubeControllerManager>(pass, &parts.controller_manager).await?),
+        ("kube-scheduler", read::<KubeScheduler>(pass, &parts.scheduler).await?),
+    ] {
+        let [current, available, updated] =
+            ["replicas", "availableReplicas", "updatedReplicas"].map(|field| count(&object["status"][field]));
+        all.push((type_, Replicas { desired: count(&object["spec"]["replicas"]), current, available, updated }));
+    }
+    Ok(all.into_iter().map(|(type_, replicas)| ComponentState { type_: type_.into(), replicas }).collect())
+}

@@ -1,0 +1,222 @@
+//! Composes a Cluster from a ControlPlane or from Machines, and reports on the whole.
+
+mod baremetal;
+mod hosted;
+mod totals;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use kube::{
+    Resource, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject},
+};
+use serde_json::{Value, json};
+
+use super::{
+    credentials::Checked,
+    fleet::{self, Fleet, Stage, is_step},
+    inside,
+};
+use crate::{
+    api::{
+        devops::{Cluster, ClusterState, Machine, RESTORE_ANNOTATION, credential_resource},
+        matryoshka::ControlPlane,
+        problem::{Problem, Reason},
+    },
+    hosts::{self, Login, Marks},
+    render::{
+        Settings,
+        cluster::{CERTIFICATES, Plan, RECORD_ANNOTATION, Shape},
+        version::Version,
+    },
+    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report, tenant::Tenant},
+};
+
+const POLL: Duration = Duration::from_secs(30);
+const TOTALS_PERIOD: Duration = Duration::from_secs(30);
+
+pub struct Clusters {
+    pub fleet: Arc<Fleet>,
+    pub settings: Settings,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    credentials: Checked,
+    inside: inside::Applied,
+    totalled: Option<Instant>,
+}
+
+/// What either type of cluster found.
+struct Findings {
+    /// Its API, if the cluster is ready.
+    api: Result<Tenant, Problem>,
+    /// What to record, once the cluster has data.
+    version: Option<Version>,
+}
+
+impl Controller<Cluster> for Clusters {
+    type Details = ClusterState;
+    type Memory = Memory;
+
+    const FINALIZER: Option<&'static str> = Some("finalizers.k8s.io/cluster");
+    const SUSPENDED_BY: &'static str = "spec.pause";
+
+    fn is_suspended(cluster: &Cluster) -> bool {
+        cluster.spec.pause
+    }
+
+    async fn reconcile(
+        &self,
+        cluster: &Cluster,
+        pass: &mut Pass,
+        report: &mut Report<ClusterState>,
+        memory: &mut Memory,
+    ) -> Result<String, Halt> {
+        report.look_again_within(POLL);
+        let planned = self.plan(cluster, report);
+        Stage::of(&planned).report(report, "EnsureClusterComplete");
+        let plan = planned?;
+        plan.network.report(&mut report.details);
+        report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
+        let credential = self.earlier_credential(&plan, pass).await?;
+        self.hand_down_restore(cluster, pass).await?;
+        let Findings { api, version } = match plan.shape {
+            Shape::Hosted => hosted::keep(&self.fleet, &plan, &self.settings, pass, report).await?,
+            Shape::Baremetal => baremetal::keep(&self.fleet, &plan, pass, report, &mut memory.credentials).await?,
+        };
+        if let Some(record) =
+            version.map(|version| plan.record_with(&version)).filter(|record| Some(record) != plan.record.as_ref())
+        {
+            pass.annotate(RECORD_ANNOTATION, &json!(record).to_string()).await?;
+        }
+        let view = plan
+            .credential(&fleet::secrets(pass, &plan.name, &CERTIFICATES).await?, self.fleet.policy.inlines_credentials);
+        pass.apply_as(&credential_resource(), view, credential.as_ref(), Lifetime::Owned).await?;
+        let machines = pass.group(&self.fleet.machines, &plan.name);
+        report.details.standing.locked = Some(machines.iter().any(|machine| machine.is_locked));
+
+        let api = api?;
+        if plan.has_flannel() {
+            let kept = inside::keep(&api, plan.flannel(), pass, &mut memory.inside).await;
+            let kept = kept.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
+            Stage::of(&kept).report(report, if plan.shape == Shape::Hosted { "EnsureCni" } else { "EnsureDeployCni" });
+            report.unfinished = report.unfinished.take().or(kept.err());
+        }
+        if memory.totalled.is_none_or(|time| time.elapsed() >= TOTALS_PERIOD) {
+            memory.totalled = Some(Instant::now());
+            report.details.resource = totals::count(&api).await.or(report.details.resource.take());
+        }
+        Ok("The API answers".into())
+    }
+
+    /// Its Machines go first, while it can still tell them what to keep.
+    async fn finalize(
+        &self,
+        cluster: &Cluster,
+        pass: &mut Pass,
+        _: &mut Report<ClusterState>,
+        _: &mut Memory,
+    ) -> Result<(), Halt> {
+        let machines = pass.group(&self.fleet.machines, &cluster.name_any());
+        if self.is_outlived(cluster, pass).await? {
+            return Ok(());
+        }
+        for machine in machines.iter().filter(|machine| !machine.claim.is_terminating) {
+            pass.delete(
+                &self.fleet.machines,
+                &machine.name,
+                &machine.claim.uid,
+                DeleteParams::default(),
+                "its Cluster is deleted",
+            )
+            .await?;
+        }
+        match machines.first() {
+            Some(first) => Err(Problem::new(
+                Reason::Deleting,
+                format!("waiting for {} Machines, such as {:?}", machines.len(), first.name),
+            )
+            .into()),
+            None => Ok(()),
+        }
+    }
+
+    fn summarize(report: &mut Report<ClusterState>, problem: Option<&Problem>) {
+        if problem.is_some() {
+            report.keep_conditions(is_step);
+        }
+        report.details.standing.update(problem, report.unfinished.as_ref());
+    }
+}
+
+impl Clusters {
+    /// Also checks what only its Machines use, so that a mistake is named where it was made.
+    fn plan<'a>(&self, cluster: &'a Cluster, report: &mut Report<ClusterState>) -> Result<Plan<'a>, Problem> {
+        let (plan, hosts) = (Plan::new(cluster)?, hosts::Settings::of_cluster(&cluster.spec)?);
+        report.ignored = plan.ignored.iter().chain(&hosts.ignored).cloned().collect();
+        report.details.registry_ips = Some(hosts.mirror_addresses()).filter(|addresses| !addresses.is_empty());
+        for (index, (address, host)) in plan.masters.iter().zip(cluster.spec.machines.iter().flatten()).enumerate() {
+            let field = format!("spec.machines[{index}]");
+            let named = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
+            self.fleet.policy.reach.check(*address).map_err(named)?;
+            Marks::check(host, &field)?;
+            if Login::source(host, &field)?.is_none() {
+                Login::new(host, &field, None, None)?;
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Whether its control plane stays, as it is orphaned or never was its own. Read live, as hosts are reset if not.
+    async fn is_outlived(&self, cluster: &Cluster, pass: &mut Pass) -> Result<bool, Halt> {
+        let name = cluster.name_any();
+        let masters = self.fleet.masters(pass, &name);
+        let masters = masters.iter().map(|master| (ApiResource::erase::<Machine>(&()), &master.name));
+        for (kind, name) in masters.chain([(ApiResource::erase::<ControlPlane>(&()), &name)]) {
+            let found = pass.read::<DynamicObject>(&kind, name).await?;
+            if found.is_some_and(|found| !pass.collects(&Claim::new(&found.metadata))) {
+                return Ok(true);
+            }
+        }
+        Ok(cluster.finalizers().iter().any(|each| each == "orphan"))
+    }
+
+    /// One that another operator wrote may hold the only copy of a CA.
+    async fn earlier_credential(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Option<Claim>, Halt> {
+        let Some(found) = pass.read::<DynamicObject>(&credential_resource(), &plan.name).await? else {
+            return Ok(None);
+        };
+        if found.data["caKey"].is_string() && pass.secret(&plan.secret("ca")).await?.is_none() {
+            let message = format!(
+                "ClusterCredential {:?} holds a CA that no Secret has. Put it in Secret {:?} as tls.crt and tls.key, or delete the ClusterCredential to start over",
+                plan.name,
+                plan.secret("ca")
+            );
+            return Err(Problem::new(Reason::RootLost, message).into());
+        }
+        Ok(Some(Claim::new(&found.metadata)))
+    }
+
+    /// The cluster's own steps are repeated on every pass, so only its control-plane hosts need telling.
+    async fn hand_down_restore(&self, cluster: &Cluster, pass: &mut Pass) -> Result<(), Halt> {
+        let Some(step) = cluster.annotations().get(RESTORE_ANNOTATION) else { return Ok(()) };
+        for master in self.fleet.masters(pass, &cluster.name_any()) {
+            pass.patch(
+                &self.fleet.machines,
+                &master.name,
+                json!({"metadata": {"annotations": {RESTORE_ANNOTATION: step}}}),
+            )
+            .await?;
+        }
+        pass.edit_own_metadata(json!({"annotations": {RESTORE_ANNOTATION: null}})).await
+    }
+}
+
+/// Live, for a kind that only the driver watches. Null if it doesn't exist.
+async fn read<K: Resource<DynamicType = ()>>(pass: &Pass, name: &str) -> Result<Value, Halt> {
+    Ok(pass.read(&ApiResource::erase::<K>(&()), name).await?.unwrap_or_default())
+}

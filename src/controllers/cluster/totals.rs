@@ -1,0 +1,99 @@
+//! The resources of all nodes together, and what their pods request.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use k8s_openapi::{
+    api::core::v1::{Container, Node, Pod, PodSpec},
+    apimachinery::pkg::api::resource::Quantity,
+};
+
+use crate::{api::devops::Totals, controllers::fleet::LIVE_PODS, render::quantity, runtime::tenant::Tenant};
+
+/// Well within a pass. A cluster too large for it keeps its last totals.
+const DEADLINE: Duration = Duration::from_secs(15);
+/// Names of resources, of which a tenant could invent any number.
+const MOST_KINDS: usize = 64;
+
+/// In thousandths.
+#[derive(Clone, Default)]
+struct Amounts(BTreeMap<String, u128>);
+
+impl Amounts {
+    fn combine(&mut self, more: impl IntoIterator<Item = (String, u128)>, how: fn(u128, u128) -> u128) {
+        for (name, amount) in more {
+            if self.0.len() < MOST_KINDS || self.0.contains_key(&name) {
+                self.0.entry(name).and_modify(|sum| *sum = how(*sum, amount)).or_insert(amount);
+            }
+        }
+    }
+
+    fn add(&mut self, more: Option<&BTreeMap<String, Quantity>>) {
+        let read = |(name, amount): (&String, &Quantity)| Some((name.clone(), quantity::thousandths(amount)?));
+        self.combine(more.into_iter().flatten().filter_map(read), u128::saturating_add);
+    }
+
+    fn quantities(self) -> BTreeMap<String, Quantity> {
+        let text = |amount: u128| match amount {
+            _ if !amount.is_multiple_of(1000) => format!("{amount}m"),
+            1.. if amount.is_multiple_of(1000 << 20) => format!("{}Mi", amount / (1000 << 20)),
+            1.. if amount.is_multiple_of(1000 << 10) => format!("{}Ki", amount / (1000 << 10)),
+            _ => (amount / 1000).to_string(),
+        };
+        self.0.into_iter().map(|(name, amount)| (name, Quantity(text(amount)))).collect()
+    }
+}
+
+/// As the scheduler counts: the most that runs at once, with sidecars beside every later container.
+fn requests(pod: &PodSpec) -> Amounts {
+    let own = |container: &Container| container.resources.as_ref()?.requests.clone();
+    let (mut running, mut peak) = (Amounts::default(), Amounts::default());
+    for container in pod.init_containers.iter().flatten() {
+        let mut during = running.clone();
+        during.add(own(container).as_ref());
+        peak.combine(during.0.clone(), u128::max);
+        if container.restart_policy.as_deref() == Some("Always") {
+            running = during;
+        }
+    }
+    pod.containers.iter().for_each(|container| running.add(own(container).as_ref()));
+    peak.combine(running.0, u128::max);
+    peak.add(pod.overhead.as_ref());
+    peak.combine([("pods".into(), 1000)], u128::max);
+    peak
+}
+
+pub async fn count(api: &Tenant) -> Option<Totals> {
+    let [mut capacity, mut allocatable, mut allocated] = <[Amounts; 3]>::default();
+    let counting = async {
+        let node = |node: Node| {
+            let status = node.status.unwrap_or_default();
+            capacity.add(status.capacity.as_ref());
+            allocatable.add(status.allocatable.or(status.capacity).as_ref());
+        };
+        api.each("/api/v1/nodes?", node).await?;
+        let pod = |pod: Pod| allocated.combine(requests(&pod.spec.unwrap_or_default()).0, u128::saturating_add);
+        api.each(&format!("{LIVE_PODS},spec.nodeName!="), pod).await
+    };
+    tokio::time::timeout(DEADLINE, counting).await.ok()?.ok()?;
+    Some(Totals {
+        capacity: capacity.quantities(),
+        allocatable: allocatable.quantities(),
+        allocated: allocated.quantities(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn a_pod_counts_with_the_most_that_it_runs_at_once() {
+        let pod = yaml(
+            "{initContainers: [{name: s, restartPolicy: Always, resources: {requests: {cpu: 100m, memory: 1Mi}}},
+                               {name: i, resources: {requests: {cpu: '2'}}}],
+              containers: [{name: a, resources: {requests: {cpu: '0.3', memory: 1Gi}}}, {name: b}], overhead: {cpu: 50m}}",
+        );
+        assert_eq!(requests(&pod).quantities(), yaml("{cpu: 2150m, memory: 1025Mi, pods: '1'}"));
+    }
+}

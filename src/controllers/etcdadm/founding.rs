@@ -1,0 +1,119 @@
+//! Who founds an etcd cluster, and how the others learn where it is.
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+    core::ObjectMeta,
+};
+use serde_json::{Value, json};
+
+use super::{Owners, POLL, waiting};
+use crate::{
+    api::{
+        etcdadm::{EtcdadmConfig, EtcdadmState},
+        problem::{Problem, Reason},
+    },
+    pki::AltName,
+    render::{etcd::CLIENT_PORT, inputs::secret_files, names},
+    runtime::{Claim, Halt, Lifetime, Pass, Report},
+};
+
+const LOCK_KEY: &str = "lock-information";
+/// On the address Secret: whose address it is.
+const MACHINE_ANNOTATION: &str = "matryoshka.onmetal.de/machine";
+
+fn address_secret(owners: &Owners) -> String {
+    format!("{}-etcd-init", owners.cluster)
+}
+
+/// None until the cluster has been founded.
+pub async fn join_url(owners: &Owners, needs_data: bool, pass: &mut Pass) -> Result<Option<String>, Halt> {
+    let name = address_secret(owners);
+    let Some(secret) = pass.secret(&name).await? else { return Ok(None) };
+    if needs_data && is_stale(&secret, owners, pass).await? {
+        let message =
+            format!("waiting for a member to replace the address in Secret {name:?}. If none is left, delete it");
+        return Err(waiting(Reason::WaitingForInit, message));
+    }
+    let files = secret_files(secret);
+    let text = |key| {
+        files
+            .get(key)
+            .map(|file| String::from_utf8_lossy(file).trim_start_matches('\u{feff}').trim().to_string())
+            .filter(|text| !text.is_empty())
+    };
+    let own = || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
+    let is_url = |text: &str| {
+        text.starts_with("https://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/[]".contains(c))
+    };
+    let urls = text("clientUrls").or_else(own).filter(|urls| urls.split(',').all(is_url));
+    let cure = format!(
+        "Secret {name:?} must have the first member's host as address, or https URLs with commas between as clientUrls"
+    );
+    Ok(Some(urls.ok_or(Problem::new(Reason::InvalidSecret, cure))?))
+}
+
+/// The lock is created and never overwritten, so of all that race for it one wins.
+pub async fn take_lock(owners: &Owners, pass: &mut Pass) -> Result<(), Halt> {
+    let (name, secret) = (format!("{}-etcd-lock", owners.cluster), address_secret(owners));
+    let wait_for = |founder: &str| {
+        let cure = if owners.has_machine {
+            String::new()
+        } else {
+            format!(". Once it runs, put its host in Secret {secret:?} as address")
+        };
+        Err(waiting(Reason::WaitingForInit, format!("waiting for the address of the first member{founder}{cure}")))
+    };
+    if owners.is_initialized {
+        return wait_for("");
+    }
+    let Some(lock) = pass.config_map(&name).await? else {
+        let metadata = ObjectMeta { name: Some(name), labels: Some(owners.labels()), ..Default::default() };
+        let data = Some([(LOCK_KEY.into(), json!({"machineName": owners.member}).to_string())].into());
+        return pass.apply(&ConfigMap { metadata, data, ..Default::default() }, None, Lifetime::Owned).await.map(drop);
+    };
+    let information =
+        lock.data.as_ref().and_then(|data| serde_json::from_str::<Value>(data.get(LOCK_KEY)?).ok()).unwrap_or_default();
+    let holder = information["machineName"].as_str().unwrap_or_default();
+    names::check_object_name(format!("ConfigMap {name:?}, machineName"), holder)?;
+    if holder == owners.member {
+        return Ok(());
+    }
+    for kind in owners.machines.iter().chain(&[ApiResource::erase::<EtcdadmConfig>(&())]) {
+        if pass.read::<DynamicObject>(kind, holder).await?.is_some() {
+            return wait_for(&format!(", {holder:?}"));
+        }
+    }
+    pass.delete_unchanged(&ApiResource::erase::<ConfigMap>(&()), &name, &Claim::new(&lock.metadata)).await?;
+    Err(Halt::Outdated)
+}
+
+/// Whether the address is that of a Machine which no longer exists.
+async fn is_stale(secret: &Secret, owners: &Owners, pass: &Pass) -> Result<bool, Halt> {
+    let Some((machines, name)) = owners.machines.as_ref().zip(secret.annotations().get(MACHINE_ANNOTATION)) else {
+        return Ok(false);
+    };
+    names::check_object_name(MACHINE_ANNOTATION, name)?;
+    Ok(pass.read::<DynamicObject>(machines, name).await?.is_none())
+}
+
+/// Stock Cluster API has nothing that would. The founder does it first, and any member once that one is gone.
+pub async fn publish_address(owners: &Owners, pass: &mut Pass, report: &mut Report<EtcdadmState>) -> Result<(), Halt> {
+    let Some(role) = report.details.role.clone().filter(|_| owners.has_machine) else { return Ok(()) };
+    let existing = pass.secret(&address_secret(owners)).await?;
+    report.look_again_within(if existing.is_some() { POLL * 12 } else { POLL });
+    let is_due = match &existing {
+        Some(secret) => is_stale(secret, owners, pass).await?,
+        None => role == "init",
+    };
+    let Some(host) = owners.address.as_deref().and_then(AltName::parse).filter(|_| is_due) else { return Ok(()) };
+    let url = format!("https://{}", host.with_port(CLIENT_PORT));
+    let files = [("address".into(), host.to_string().into()), ("clientUrls".into(), url.into())];
+    let mut secret = owners.secret(&address_secret(owners), files.into());
+    secret.metadata.annotations = Some([(MACHINE_ANNOTATION.into(), owners.member.clone())].into());
+    // A later Cluster of the same name must be founded anew.
+    secret.metadata.owner_references = owners.reference.clone().map(|cluster| vec![cluster]);
+    let claim = existing.map(|secret| Claim::new(&secret.metadata));
+    pass.apply(&secret, claim.as_ref(), Lifetime::Outlives).await.map(drop)
+}

@@ -1,0 +1,170 @@
+//! Renders each EtcdadmConfig once: one to found its etcd cluster, and all others to join it.
+
+mod founding;
+mod owners;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+use owners::Owners;
+use serde_json::json;
+
+use super::credentials::{self, Checked};
+use crate::{
+    api::{
+        etcdadm::{EtcdadmConfig, EtcdadmState},
+        problem::{Problem, Reason},
+    },
+    hosts::first_boot::{Member, Plan},
+    render::{
+        self,
+        control_plane::{CLUSTER_NAME_LABEL, SECRET_TYPE},
+        credentials::Credentials,
+        inputs::{Files, hex, secret_files, sha256},
+    },
+    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
+};
+
+/// Cluster API's objects aren't watched, as its kinds may not exist.
+const POLL: Duration = Duration::from_secs(5);
+/// On the data Secret, which so tells all that the status does.
+const ROLE_ANNOTATION: &str = "matryoshka.onmetal.de/role";
+const SPEC_ANNOTATION: &str = "matryoshka.onmetal.de/spec";
+
+pub struct EtcdadmConfigs;
+
+impl Controller<EtcdadmConfig> for EtcdadmConfigs {
+    type Details = EtcdadmState;
+    type Memory = Checked;
+
+    const SUSPENDED_BY: &'static str = "the annotation cluster.x-k8s.io/paused";
+
+    fn is_suspended(config: &EtcdadmConfig) -> bool {
+        config.annotations().contains_key("cluster.x-k8s.io/paused")
+    }
+
+    async fn reconcile(
+        &self,
+        config: &EtcdadmConfig,
+        pass: &mut Pass,
+        report: &mut Report<EtcdadmState>,
+        checked: &mut Checked,
+    ) -> Result<String, Halt> {
+        let name = config.name_any();
+        let existing = pass.secret(&name).await?;
+        pass.check_owned("Secret", &name, existing.as_ref().map(|secret| Claim::new(&secret.metadata)).as_ref())?;
+        let note = |key| existing.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
+        let spec_hash = hex(&sha256(render::without_nulls(json!(config.spec)).to_string().as_bytes())[..8]);
+        report.details = EtcdadmState {
+            ready: Some(existing.is_some()),
+            data_secret_name: existing.as_ref().map(|_| name.clone()),
+            role: note(ROLE_ANNOTATION),
+        };
+        let plan = Plan::new(&config.spec);
+        if note(SPEC_ANNOTATION).is_some_and(|hash| hash != spec_hash) {
+            report.ignored.push(format!(
+                "spec: it has changed since the data was rendered. To render it again, delete Secret {name:?}"
+            ));
+        } else if let Ok(plan) = &plan {
+            report.ignored.clone_from(&plan.ignored);
+        }
+        let plan = if existing.is_none() { Some(plan?) } else { None };
+
+        let owners = Owners::find(config, pass).await;
+        if plan.is_some() || owners.is_err() {
+            report.look_again_within(POLL);
+        }
+        let owners = owners?;
+        if owners.is_paused {
+            pass.suspended_by.get_or_insert("the Cluster's spec.paused");
+            report.look_again_within(POLL);
+        }
+        let join_url = founding::join_url(&owners, plan.is_some(), pass).await?;
+        if plan.is_some() && join_url.is_none() {
+            founding::take_lock(&owners, pass).await?;
+        }
+        let has_data = join_url.is_some() || existing.is_some();
+        pass.share_with(Some(&owners.cluster));
+        let shared = keep_shared(config, &owners, has_data, pass, report, checked).await;
+        let published = founding::publish_address(&owners, pass, report).await;
+        pass.share_with(None);
+        let (authority, ()) = (shared?, published?);
+
+        if let Some(plan) = plan {
+            let role = if join_url.is_some() { "join" } else { "init" };
+            let text =
+                |key| authority.get(key).map(|file| String::from_utf8_lossy(file).into_owned()).unwrap_or_default();
+            let member = Member {
+                name: owners.member.clone(),
+                join_url,
+                authority: text("tls.crt"),
+                authority_key: text("tls.key"),
+            };
+            let data = plan.render(&member, &pass.files(plan.sources()?).await?)?;
+            let format = json!(plan.format).as_str().unwrap_or_default().into();
+            let mut secret = owners.secret(&name, [("value".into(), data.into()), ("format".into(), format)].into());
+            secret.metadata.annotations =
+                Some([(ROLE_ANNOTATION.into(), role.into()), (SPEC_ANNOTATION.into(), spec_hash)].into());
+            pass.apply(&secret, None, Lifetime::Owned).await?;
+            report.details =
+                EtcdadmState { ready: Some(true), data_secret_name: Some(name.clone()), role: Some(role.into()) };
+        }
+        Ok(format!("Secret {name:?} has the data"))
+    }
+
+    fn summarize(report: &mut Report<EtcdadmState>, problem: Option<&Problem>) {
+        let lack = problem.filter(|_| report.details.ready != Some(true));
+        report.outcome("DataSecretAvailable", &lack.cloned().map_or(Ok(String::new()), Err));
+    }
+}
+
+/// The CA, which it returns, and the two Secrets that an API server needs. They outlive every member.
+async fn keep_shared(
+    config: &EtcdadmConfig,
+    owners: &Owners,
+    has_data: bool,
+    pass: &mut Pass,
+    report: &mut Report<EtcdadmState>,
+    checked: &mut Checked,
+) -> Result<Files, Halt> {
+    let cluster = &owners.cluster;
+    let (root, client, public) =
+        (format!("{cluster}-managed-etcd"), format!("{cluster}-apiserver-etcd-client"), format!("{cluster}-etcd"));
+    let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
+    wanted.authority(&root, "etcd-ca");
+    // Another controller may publish these two.
+    let claim = |secret: Option<Secret>| secret.map(|secret| Claim::new(&secret.metadata));
+    if claim(pass.secret(&client).await?).is_none_or(|claim| pass.owns(&claim)) {
+        let user =
+            render::names::fit(&format!("{cluster}-kube-apiserver-etcd-client"), render::names::Limit::CommonName);
+        wanted.client(&client, &root, &user, Some("system:masters"));
+    }
+    wanted.has_data = has_data.then(|| "Each member has a copy in /etc/etcd/pki".into());
+    report.look_again_at(credentials::keep(pass, wanted, Lifetime::Outlives, checked).await?.next_renewal);
+
+    let authority = secret_files(pass.secret(&root).await?.ok_or(Halt::Outdated)?);
+    let existing = claim(pass.secret(&public).await?);
+    if existing.as_ref().is_none_or(|claim| pass.owns(claim)) {
+        let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
+        let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));
+        pass.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;
+    }
+    Ok(authority)
+}
+
+impl Owners {
+    fn labels(&self) -> BTreeMap<String, String> {
+        [(CLUSTER_NAME_LABEL.into(), self.cluster.clone())].into()
+    }
+
+    fn secret(&self, name: &str, files: Files) -> Secret {
+        let mut secret = render::secret(&Default::default(), name, SECRET_TYPE, files);
+        secret.metadata.labels = Some(self.labels());
+        secret
+    }
+}
+
+fn waiting(reason: Reason, message: String) -> Halt {
+    Problem::new(reason, message).into()
+}

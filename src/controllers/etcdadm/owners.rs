@@ -1,0 +1,91 @@
+//! Which cluster and member an EtcdadmConfig is for, with Cluster API's objects or without.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{
+    Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
+
+use super::waiting;
+use crate::{
+    api::{etcdadm::EtcdadmConfig, problem::Reason},
+    render::{
+        control_plane::CLUSTER_NAME_LABEL,
+        names::{self, Limit},
+    },
+    runtime::{Halt, Pass},
+};
+
+const GROUP: &str = "cluster.x-k8s.io";
+
+pub struct Owners {
+    pub cluster: String,
+    /// To Cluster API's Cluster.
+    pub reference: Option<OwnerReference>,
+    pub member: String,
+    pub is_paused: bool,
+    /// Whether the Cluster says that etcd has been founded.
+    pub is_initialized: bool,
+    /// Of the owning Machine, if it has one yet.
+    pub address: Option<String>,
+    pub has_machine: bool,
+    /// Cluster API's kind Machine, if the host has it.
+    pub machines: Option<ApiResource>,
+}
+
+fn resource(version: &str, kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, version, kind))
+}
+
+impl Owners {
+    pub async fn find(config: &EtcdadmConfig, pass: &Pass) -> Result<Self, Halt> {
+        let machines =
+            pass.first_served(["v1beta2", "v1beta1"].map(|version| resource(version, "Machine")).into()).await?;
+        let is_machine = |version: &str, kind: &str| kind == "Machine" && version.split('/').next() == Some(GROUP);
+        let owner = config.owner_references().iter().find(|owner| is_machine(&owner.api_version, &owner.kind));
+        let read = async |kind: &str, name: Option<&String>| {
+            let Some((machines, name)) = machines.as_ref().zip(name) else { return Ok(None) };
+            names::check_object_name(format!("the name of its {kind}"), name)?;
+            pass.read::<DynamicObject>(&resource(&machines.version, kind), name).await
+        };
+        let machine = read("Machine", owner.map(|owner| &owner.name)).await?;
+        let of_machine =
+            machine.as_ref().and_then(|machine| machine.data["spec"]["clusterName"].as_str().map(String::from));
+        let name = of_machine.or(config.labels().get(CLUSTER_NAME_LABEL).cloned());
+        let cluster = read("Cluster", name.as_ref()).await?;
+        // The data is rendered once, so it must not be before the owner has told the names.
+        if machines.is_some() && machine.is_none() && (name.is_none() || cluster.is_some() || owner.is_some()) {
+            let cure = format!(
+                "To do without Cluster API, give it the label {CLUSTER_NAME_LABEL} with a name that no Cluster has"
+            );
+            return Err(waiting(Reason::WaitingForOwner, format!("waiting for a Machine to own it. {cure}")));
+        }
+        let name = name.unwrap_or(names::fit(&config.name_any(), Limit::Label));
+        names::check_object_name(format!("metadata.labels.{CLUSTER_NAME_LABEL}"), &name)?;
+
+        let reference = cluster
+            .as_ref()
+            .zip(machines.as_ref())
+            .and_then(|(cluster, machines)| cluster.owner_ref(&resource(&machines.version, "Cluster")));
+        let (cluster, status) = (
+            cluster.map(|cluster| cluster.data).unwrap_or_default(),
+            machine.as_ref().map(|machine| &machine.data["status"]),
+        );
+        let mut conditions = cluster["status"]["conditions"].as_array().into_iter().flatten();
+        let address = |type_| {
+            status?["addresses"].as_array()?.iter().find(|each| each["type"] == type_)?["address"]
+                .as_str()
+                .map(String::from)
+        };
+        Ok(Self {
+            cluster: name,
+            reference,
+            member: machine.as_ref().map_or(config.name_any(), ResourceExt::name_any),
+            is_paused: cluster["spec"]["paused"] == true,
+            is_initialized: conditions.any(|each| each["type"] == "ManagedEtcdInitialized" && each["status"] == "True"),
+            address: address("InternalIP").or(address("ExternalIP")),
+            has_machine: machine.is_some(),
+            machines,
+        })
+    }
+}

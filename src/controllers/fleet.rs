@@ -1,0 +1,282 @@
+//! What the controllers of Cluster and Machine both watch, and how both reach a cluster's API.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use futures::future::select_ok;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
+use serde_json::Value;
+
+use super::observed::{Common, Contents, Written};
+use crate::{
+    api::{
+        devops::{Cluster, Machine},
+        matryoshka::ControlPlane,
+        problem::{Problem, Reason},
+    },
+    hosts::Reach,
+    pki::ClientIdentity,
+    render::{
+        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL},
+        inputs::{Files, secret_files},
+        names,
+        version::Version,
+    },
+    runtime::{Cache, Claim, Halt, Pass, Report, Runtime, Summary, Truth, tenant::Tenant},
+};
+
+/// On a Machine that is a control-plane host.
+pub const SERVING: &str = "APIServerReady";
+pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,status.phase!=Failed";
+
+/// What the platform allows.
+#[derive(Clone, Default)]
+pub struct Policy {
+    pub reach: Reach,
+    pub inlines_credentials: bool,
+}
+
+pub struct Fleet {
+    pub common: Arc<Common>,
+    pub clusters: Arc<Cache<Decoded>>,
+    pub control_planes: Arc<Cache<Written<Hosted>>>,
+    /// Grouped by their cluster's name.
+    pub machines: Arc<Cache<Member>>,
+    pub policy: Policy,
+}
+
+/// None if it doesn't decode.
+pub struct Decoded(pub Option<Cluster>);
+
+impl Summary for Decoded {
+    fn new(mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        let status = serde_json::from_value(object.data["status"].take()).ok();
+        Self(object.try_parse().ok().map(|cluster| Cluster { status, ..cluster }))
+    }
+}
+
+/// Those of an object's conditions that speak of its current spec.
+pub struct Conditions(pub Vec<Condition>);
+
+impl Conditions {
+    fn of(object: &DynamicObject) -> Self {
+        let mut all: Vec<Condition> =
+            serde_json::from_value(object.data["status"]["conditions"].clone()).unwrap_or_default();
+        all.retain(|each| each.observed_generation == object.metadata.generation);
+        Self(all)
+    }
+
+    pub fn get(&self, type_: &str) -> Option<&Condition> {
+        self.0.iter().find(|each| each.type_ == type_)
+    }
+
+    pub fn outcome(&self, type_: &str) -> Result<String, Problem> {
+        match self.get(type_) {
+            Some(found) if found.status == "True" => Ok(found.message.clone()),
+            Some(found) => Err(problem(found)),
+            None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
+        }
+    }
+
+    /// What is left to do, ready or not.
+    pub fn unfinished(&self) -> Option<Problem> {
+        self.get("Stalled").or(self.get("Reconciling")).map(problem).or(self.outcome("Ready").err())
+    }
+}
+
+fn problem(condition: &Condition) -> Problem {
+    Problem::new(
+        serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::RollingOut),
+        &condition.message,
+    )
+}
+
+/// Without the suffix that distributions give a kubelet's version.
+pub fn running_version(text: &str) -> Option<Version> {
+    Version::parse(text.split('+').next()?).ok()
+}
+
+/// A ControlPlane.
+pub struct Hosted {
+    pub conditions: Conditions,
+    pub version: Option<Version>,
+    /// Its host and port.
+    pub endpoint: Option<String>,
+    /// What the names of its Secrets start with.
+    pub prefix: Option<String>,
+    pub image_registry: Option<String>,
+    pub families: Vec<u8>,
+    pub uses_ipvs: bool,
+}
+
+impl Contents for Hosted {
+    fn of(object: DynamicObject) -> Self {
+        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let ranges = ["podCIDRs", "serviceCIDRs"]
+            .iter()
+            .filter_map(|field| spec["network"][field].as_array())
+            .max_by_key(|all| all.len());
+        let family = |range: &Value| if range.as_str().is_some_and(|text| text.contains(':')) { 6 } else { 4 };
+        Self {
+            conditions: Conditions::of(&object),
+            version: status["version"].as_str().and_then(running_version),
+            endpoint: status["endpoint"].as_str().map(|url| url.trim_start_matches("https://").into()),
+            prefix: status["kubeconfigSecret"]
+                .as_str()
+                .and_then(|name| name.strip_suffix("-kubeconfig"))
+                .map(String::from),
+            image_registry: spec["imageRegistry"].as_str().map(String::from),
+            families: ranges.filter(|all| !all.is_empty()).map_or(vec![4], |all| all.iter().map(family).collect()),
+            uses_ipvs: spec["addons"]["kubeProxy"]["mode"] == "ipvs",
+        }
+    }
+}
+
+/// A Machine.
+pub struct Member {
+    pub claim: Claim,
+    pub name: String,
+    cluster: String,
+    /// None unless it is a control-plane host.
+    pub api: Option<SocketAddr>,
+    /// None until it has joined.
+    pub version: Option<Version>,
+    /// Whether its API server answered when it last looked.
+    pub is_serving: bool,
+    /// Whether its host is being changed.
+    pub is_locked: bool,
+    /// Empty for a worker.
+    pub conditions: Conditions,
+}
+
+impl Summary for Member {
+    fn new(object: DynamicObject) -> Self {
+        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let address = spec["machine"]["ip"].as_str().and_then(|text| text.parse().ok());
+        let api = address.filter(|_| object.labels().contains_key(CONTROL_PLANE_HOST_LABEL));
+        let mut all = status["conditions"].as_array().into_iter().flatten();
+        Self {
+            claim: Claim::new(&object.metadata),
+            name: object.name_any(),
+            cluster: spec["clusterName"].as_str().unwrap_or_default().into(),
+            api: api.map(|address| SocketAddr::new(address, API_PORT)),
+            version: status["machineInfo"]["kubeletVersion"].as_str().and_then(running_version),
+            is_serving: all.any(|each| each["type"] == SERVING && each["status"] == "True"),
+            is_locked: status["locked"] == true,
+            conditions: if api.is_some() { Conditions::of(&object) } else { Conditions(Vec::new()) },
+        }
+    }
+
+    fn group(&self) -> Option<&str> {
+        Some(&self.cluster)
+    }
+}
+
+impl AsRef<Claim> for Member {
+    fn as_ref(&self) -> &Claim {
+        &self.claim
+    }
+}
+
+impl Fleet {
+    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, policy: Policy) -> Arc<Self> {
+        Arc::new(Self {
+            common,
+            clusters: Cache::whole(runtime, ApiResource::erase::<Cluster>(&())).await,
+            control_planes: Cache::whole(runtime, ApiResource::erase::<ControlPlane>(&())).await,
+            machines: Cache::whole(runtime, ApiResource::erase::<Machine>(&())).await,
+            policy,
+        })
+    }
+
+    pub fn masters(&self, pass: &mut Pass, cluster: &str) -> Vec<Arc<Member>> {
+        pass.group(&self.machines, cluster).into_iter().filter(|member| member.api.is_some()).collect()
+    }
+
+    pub fn service_address(&self, pass: &mut Pass, control_plane: &str) -> Option<SocketAddr> {
+        pass.cached(&self.common.services, control_plane)?.contents.address()
+    }
+
+    /// Those that a spec may make us dial.
+    pub fn allowed(&self, servers: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
+        servers.into_iter().filter(|server| self.policy.reach.check(server.ip()).is_ok()).collect()
+    }
+}
+
+/// A client for the first of the API servers that is ready.
+pub async fn answering(servers: &[SocketAddr], identity: &ClientIdentity) -> Result<Tenant, Problem> {
+    let attempt = |address: &SocketAddr| {
+        let (address, tenant) = (*address, Tenant::new(*address, "kubernetes", identity));
+        Box::pin(async move {
+            let unreachable =
+                |error| Problem::new(Reason::Unreachable, format!("the API at {address} doesn't answer: {error}"));
+            let tenant = tenant.map_err(unreachable)?;
+            tenant.check("/readyz").await.map(|()| tenant).map_err(unreachable)
+        })
+    };
+    if servers.is_empty() {
+        return Err(Problem::new(Reason::ClusterNotReady, "the cluster has no API server yet"));
+    }
+    select_ok(servers.iter().map(attempt).collect::<Vec<_>>()).await.map(|(tenant, _)| tenant)
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|each| each.type_ == "Ready" && each.status == "True")
+}
+
+/// The Secrets with these suffixes that exist.
+pub async fn secrets<'a>(
+    pass: &mut Pass,
+    prefix: &str,
+    suffixes: &[&'a str],
+) -> Result<BTreeMap<&'a str, Files>, Halt> {
+    let mut found = BTreeMap::new();
+    for suffix in suffixes {
+        let name = format!("{prefix}-{suffix}");
+        names::check_object_name("spec.clusterName", &name)?;
+        found.extend(pass.secret(&name).await?.map(|secret| (*suffix, secret_files(secret))));
+    }
+    Ok(found)
+}
+
+pub async fn identity(pass: &mut Pass, prefix: &str, suffix: &str) -> Result<ClientIdentity, Halt> {
+    let missing = || Problem::new(Reason::ClusterNotReady, format!("waiting for Secret \"{prefix}-{suffix}\""));
+    Ok(ClientIdentity::of_secret(secrets(pass, prefix, &[suffix]).await?.remove(suffix).ok_or_else(missing)?))
+}
+
+/// How far one step is. Each is a condition, with the reasons that scripts know.
+#[derive(Clone, Copy)]
+pub enum Stage<'a> {
+    Done,
+    Skipped,
+    Waiting(&'a str),
+    Failed(&'a str),
+}
+
+impl<'a> Stage<'a> {
+    pub fn of<T>(outcome: &'a Result<T, Problem>) -> Self {
+        match outcome {
+            Ok(_) => Self::Done,
+            Err(problem) if problem.reason.is_routine() => Self::Waiting(&problem.message),
+            Err(problem) => Self::Failed(&problem.message),
+        }
+    }
+
+    pub fn report<Details: Clone>(self, report: &mut Report<Details>, step: &str) {
+        match self {
+            Self::Done => report.condition(step, Truth::True, "SuccessfulProcess", ""),
+            Self::Skipped => report.condition(step, Truth::True, "SkipProcess", ""),
+            Self::Waiting(message) => report.condition(step, Truth::Unknown, "WaitingProcess", message),
+            Self::Failed(message) => report.condition(step, Truth::False, "FailedProcess", message),
+        }
+    }
+}
+
+pub fn is_step(condition: &str) -> bool {
+    condition.starts_with("Ensure")
+}

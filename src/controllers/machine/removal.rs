@@ -1,0 +1,185 @@
+//! Deleting a Machine: drain its Node, take it out of etcd, reset the host, and remove the Node. Each part gives up in time.
+
+use std::{net::SocketAddr, time::Duration};
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    FIELD, Memory,
+    job::{Job, Work},
+    login,
+    node::{self, Node},
+    record::Record,
+    target::way_in,
+};
+use crate::{
+    api::{
+        devops::{Machine, MachineState},
+        matryoshka::DeletionPolicy,
+        problem::{Problem, Reason},
+    },
+    controllers::fleet::{self, Fleet},
+    etcd::Connection,
+    hosts::{Address, steps},
+    pki::ClientIdentity,
+    render::etcd::CLIENT_PORT,
+    runtime::{Halt, Pass, Report, describe},
+};
+
+const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
+/// The drain gets half of it.
+const USUAL_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
+
+pub async fn remove(
+    fleet: &Fleet,
+    machine: &Machine,
+    pass: &mut Pass,
+    report: &mut Report<MachineState>,
+    memory: &mut Memory,
+) -> Result<(), Halt> {
+    let record = Record::of(machine).unwrap_or_default();
+    let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
+    let host = record.claimed_host(machine);
+    let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
+    let timeout =
+        machine.annotations().get(TIMEOUT_ANNOTATION).and_then(|text| text.parse().ok()).unwrap_or(USUAL_TIMEOUT);
+    let waited = machine
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .map(|time| Timestamp::now().duration_since(time.0))
+        .unwrap_or_default();
+    report.look_again_within(Duration::from_secs(2));
+
+    let cluster = pass.cached(&fleet.clusters, cluster_name);
+    let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
+    let is_ending = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
+    let way = way_in(fleet, cluster_name, pass).filter(|_| !is_ending);
+    let identity = match &way {
+        Some((prefix, _)) => {
+            fleet::secrets(pass, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
+        }
+        None => None,
+    };
+    let mut others = fleet.masters(pass, cluster_name);
+    let is_master = others.iter().any(|master| master.name == machine.name_any());
+    others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.claim.is_terminating);
+    if is_master && way.is_some() && others.is_empty() && report.details.machine_info.is_some() {
+        let message =
+            "the host is left as it is, as no other serves its Cluster. To end the cluster, delete the Cluster";
+        pass.event("Warning", "HostKept", message).await;
+        return Ok(());
+    }
+    pass.give_way();
+    // None if the cluster goes too, or the host never was this Machine's.
+    let node = match way.as_ref().zip(identity.as_ref()).filter(|_| record.is_accepted) {
+        Some(((_, servers), identity)) if !is_master || !others.is_empty() => {
+            let servers: Vec<_> = servers
+                .iter()
+                .copied()
+                .filter(|server| !is_master || Some(server.ip()) != address.host.address())
+                .collect();
+            Some(Node::new(fleet::answering(&servers, identity).await, &address))
+        }
+        _ => None,
+    };
+
+    if let Some(node) = node.as_ref().filter(|_| !memory.has_left) {
+        memory.job = None;
+        match drain(node).await {
+            Err(problem) if waited < timeout / 2 => return Err(waiting(problem, timeout / 2)),
+            Err(problem) => pass.event("Warning", "DrainSkipped", &problem.message).await,
+            Ok(()) => {}
+        }
+        if record.data_directory.is_some() {
+            let identity = fleet::identity(pass, cluster_name, "etcd-client").await?;
+            match leave_etcd(&address, &fleet.allowed(others.iter().filter_map(|other| other.api)), &identity).await {
+                Err(problem) if waited < timeout => return Err(waiting(problem, timeout)),
+                // Resetting a member that still counts could cost the cluster its quorum.
+                Err(problem) => {
+                    pass.event("Warning", "HostKept", &format!("the host is left as it is: {problem}")).await;
+                    return Ok(());
+                }
+                Ok(()) => {}
+            }
+        }
+        memory.has_left = true;
+    }
+
+    let keeps_copy =
+        node.is_none() && cluster.is_none_or(|cluster| cluster.spec.deletion_policy != Some(DeletionPolicy::Delete));
+    let progress = match login(&host, &record, pass).await {
+        Ok(login) => {
+            let steps = vec![steps::reset(owner, record.data_directory.as_deref(), keeps_copy)];
+            let work = Work { login, reach: fleet.policy.reach.clone(), steps, duties: None };
+            Ok(Job::keep(&mut memory.job, steps::RESET, pass, work))
+        }
+        // As when the whole namespace is deleted. A job that has started has the credentials still.
+        Err(Halt::Problem(problem)) if problem.reason != Reason::RequestFailed => {
+            memory.job.as_ref().and_then(|job| job.progress_at(steps::RESET)).ok_or(problem)
+        }
+        Err(halt) => return Err(halt),
+    };
+    let reset = match progress.map(|progress| progress.outcome(&[steps::CONNECTION, steps::RESET])) {
+        Ok(Err(problem)) if waited < timeout && problem.reason != Reason::AddressRefused => {
+            return Err(waiting(problem, timeout));
+        }
+        outcome => outcome.flatten(),
+    };
+    // Only now, as a kubelet that still ran could register again.
+    let removed = match &node {
+        Some(node) => node.delete().await,
+        None => Ok(()),
+    };
+    if let Some(problem) = removed.clone().err().filter(|_| waited < timeout) {
+        return Err(waiting(problem, timeout));
+    }
+    for (reason, undone, outcome) in
+        [("ResetSkipped", "the host was not reset", reset), ("NodeKept", "the Node was not removed", removed)]
+    {
+        if let Err(problem) = outcome {
+            pass.event("Warning", reason, &format!("{undone}: {problem}")).await;
+        }
+    }
+    Ok(())
+}
+
+fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
+    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
+}
+
+/// The pods of a Node that isn't ready would never finish stopping.
+async fn drain(node: &Node) -> Result<(), Problem> {
+    let found = node.look().await?;
+    if node::readiness(found.as_ref()).is_err() {
+        return Ok(());
+    }
+    if found.and_then(|found| found.spec?.unschedulable) != Some(true) {
+        node.change(json!({"spec": {"unschedulable": true}})).await?;
+    }
+    node.evict().await
+}
+
+/// Through the other hosts, so that it works for a dead one. etcd refuses if it would lose its quorum.
+async fn leave_etcd(own: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
+    let peer =
+        own.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
+    let mut outcome = Err("no other member can be reached".to_string());
+    for other in others {
+        let removal = async {
+            let etcd =
+                Connection::open(SocketAddr::new(other.ip(), CLIENT_PORT), &other.ip().to_string(), identity).await?;
+            match etcd.members().await?.iter().find(|member| member.peer_urls.contains(&peer)) {
+                Some(member) => etcd.remove(member.id).await,
+                None => Ok(()),
+            }
+        };
+        outcome = removal.await.map_err(|error| describe(&error));
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome.map_err(|why| Problem::new(Reason::Unreachable, format!("couldn't remove its etcd member: {why}")))
+}

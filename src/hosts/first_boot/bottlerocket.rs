@@ -1,0 +1,177 @@
+//! The format `bottlerocket`.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{HEADER, MIRRORED, Member, Plan, mirror_login};
+use crate::{
+    api::{etcdadm::BottlerocketConfig, problem::Problem},
+    hosts::to_toml,
+    render::{base64, inputs::Inputs, to_yaml, without_nulls},
+};
+
+const FIELD: &str = "spec.bottlerocketConfig";
+const MIRROR_BUNDLE: &str = "registry-mirror-ca";
+
+impl Plan<'_> {
+    fn images(&self) -> Result<&BottlerocketConfig, Problem> {
+        self.spec
+            .bottlerocket_config
+            .as_ref()
+            .ok_or(Problem::invalid(FIELD, "is required for bottlerocket: give bootstrapImage and pauseImage"))
+    }
+
+    /// The repository and the version, which the bootstrap container puts together again.
+    fn etcd_image(&self) -> Result<(&str, &str), Problem> {
+        let Some(image) = self.images()?.etcd_image.as_deref().filter(|image| !image.is_empty()) else {
+            return Ok(("", ""));
+        };
+        let parts =
+            image.split('@').next().and_then(|name| name.rsplit_once(':')).filter(|(_, tag)| !tag.contains('/'));
+        let (repository, tag) =
+            parts.ok_or(Problem::invalid(format!("{FIELD}.etcdImage"), "must have a tag, which is etcd's version"))?;
+        Ok((repository, tag.strip_prefix('v').unwrap_or(tag)))
+    }
+
+    /// Returns the fields that have no effect.
+    pub(super) fn check_bottlerocket(&self) -> Result<Vec<String>, Problem> {
+        let (spec, images) = (self.spec, self.images()?);
+        self.etcd_image()?;
+        for (field, text) in
+            [("spec.bottlerocketConfig.etcdImage", &images.etcd_image), ("spec.cipherSuites", &spec.cipher_suites)]
+        {
+            if text
+                .as_ref()
+                .is_some_and(|text| !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,:/@[]".contains(c)))
+            {
+                return Err(Problem::invalid(
+                    field,
+                    "must be one plain word, as the bootstrap container reads its command by position",
+                ));
+            }
+        }
+        let hosts = images.custom_host_containers.iter().flatten().map(|each| each.name.as_str());
+        check_distinct(
+            "spec.bottlerocketConfig.customHostContainers",
+            hosts.chain(["admin", "kubeadm-bootstrap"]).chain(images.control_image.as_ref().map(|_| "control")),
+        )?;
+        check_distinct(
+            "spec.bottlerocketConfig.customBootstrapContainers",
+            images.custom_bootstrap_containers.iter().flatten().map(|each| each.name.as_str()),
+        )?;
+        check_distinct(
+            "spec.certBundles",
+            spec.cert_bundles.iter().flatten().map(|each| each.name.as_str()).chain([MIRROR_BUNDLE]),
+        )?;
+
+        let proxy = spec.proxy.clone().unwrap_or_default();
+        let has_more_than_keys = |user| {
+            without_nulls(json!(user))
+                .as_object()
+                .is_some_and(|fields| fields.keys().any(|key| !["name", "sshAuthorizedKeys"].contains(&key.as_str())))
+        };
+        let idle = [
+            ("spec.files", spec.files.is_some(), "Bottlerocket takes no files; use customBootstrapContainers"),
+            ("spec.preEtcdadmCommands", spec.pre_etcdadm_commands.is_some(), "Bottlerocket has no shell"),
+            ("spec.postEtcdadmCommands", spec.post_etcdadm_commands.is_some(), "Bottlerocket has no shell"),
+            ("spec.etcdadmInstallCommands", spec.etcdadm_install_commands.is_some(), "Bottlerocket has no shell"),
+            ("spec.cloudInitConfig", spec.cloud_init_config.is_some(), "applies only to cloud-config"),
+            (
+                "spec.users",
+                spec.users.iter().flatten().any(has_more_than_keys),
+                "Bottlerocket takes only sshAuthorizedKeys",
+            ),
+            (
+                "spec.proxy.httpProxy",
+                proxy.http_proxy.is_some() && proxy.http_proxy != proxy.https_proxy,
+                "Bottlerocket takes only httpsProxy",
+            ),
+            ("spec.proxy.noProxy", proxy.no_proxy.is_some() && proxy.https_proxy.is_none(), "there is no httpsProxy"),
+            (
+                "spec.ntp",
+                spec.ntp.as_ref().is_some_and(|ntp| ntp.enabled != Some(true)),
+                "Bottlerocket always keeps time, and takes servers only with enabled",
+            ),
+            (
+                "spec.bottlerocketConfig.etcdImage",
+                images.etcd_image.as_ref().is_some_and(|image| image.contains('@')),
+                "its digest can't be passed on",
+            ),
+        ];
+        Ok(idle
+            .into_iter()
+            .filter(|(_, is_idle, _)| *is_idle)
+            .map(|(field, _, why)| format!("{field}: {why}"))
+            .collect())
+    }
+
+    pub(super) fn bottlerocket(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
+        let (spec, images) = (self.spec, self.images()?);
+        let proxy = spec.proxy.clone().filter(|proxy| proxy.https_proxy.is_some()).unwrap_or_default();
+        let containers = images.custom_bootstrap_containers.as_ref().map(|all| {
+            let fields = all.iter().map(|each| json!({"source": each.image, "mode": each.mode, "essential": each.essential == Some(true), "user-data": each.user_data}));
+            all.iter().map(|each| &each.name).zip(fields).collect::<Value>()
+        });
+        let bundles = spec.cert_bundles.iter().flatten().map(|bundle| (bundle.name.as_str(), bundle.data.as_str()));
+        let bundles = bundles.chain(self.mirror_authority().map(|text| (MIRROR_BUNDLE, text)));
+        let bundles: Vec<_> =
+            bundles.map(|(name, text)| (name, json!({"data": base64(text), "trusted": true}))).collect();
+        let login = mirror_login(inputs)?;
+        let registry = self.mirror().map(|endpoint| {
+            let entry = |[username, password]: [String; 2]| {
+                [MIRRORED, endpoint]
+                    .map(|registry| json!({"registry": registry, "username": username, "password": password}))
+            };
+            json!({"mirrors": {MIRRORED: [format!("https://{endpoint}")]}, "credentials": login.map(entry)})
+        });
+        let servers = spec.ntp.as_ref().filter(|ntp| ntp.enabled == Some(true)).and_then(|ntp| ntp.servers.as_ref());
+        let parameters = images.boot.as_ref().and_then(|boot| boot.boot_kernel_parameters.as_ref());
+        Ok(to_toml(&json!({"settings": {
+            "host-containers": self.host_containers(member)?,
+            "kubernetes": {
+                "cluster-domain": "cluster.local",
+                "standalone-mode": true,
+                "authentication-mode": "tls",
+                "server-tls-bootstrap": false,
+                "pod-infra-container-image": images.pause_image,
+            },
+            "network": {"hostname": member.name, "https-proxy": proxy.https_proxy, "no-proxy": proxy.no_proxy},
+            "bootstrap-containers": containers,
+            "container-registry": registry,
+            "pki": (!bundles.is_empty()).then(|| Value::from_iter(bundles)),
+            "ntp": servers.map(|servers| json!({"time-servers": servers})),
+            "kernel": images.kernel.as_ref().and_then(|kernel| kernel.sysctl_settings.as_ref()).map(|all| json!({"sysctl": all})),
+            "boot": parameters.map(|all| json!({"reboot-to-reconcile": true, "kernel-parameters": all})),
+        }})))
+    }
+
+    fn host_containers(&self, member: &Member) -> Result<Value, Problem> {
+        let (images, (repository, version)) = (self.images()?, self.etcd_image()?);
+        let words = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
+        let command =
+            member.join_url.as_ref().map_or(format!("EtcdadmInit {words}"), |url| format!("EtcdadmJoin {words} {url}"));
+        let inner = to_yaml(&json!({"write_files": self.own_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
+        let keys: Vec<_> =
+            self.spec.users.iter().flatten().flat_map(|user| user.ssh_authorized_keys.iter().flatten()).collect();
+        let keys = (!keys.is_empty()).then(|| base64(json!({"ssh": {"authorized-keys": keys}}).to_string()));
+        let container = |is_superpowered: bool, image: Option<&String>, data: Option<String>| json!({"enabled": true, "superpowered": is_superpowered, "source": image, "user-data": data});
+        let mut all = json!({
+            "admin": container(true, images.admin_image.as_ref().filter(|image| !image.is_empty()), keys),
+            "kubeadm-bootstrap": container(true, Some(&images.bootstrap_image), Some(base64(format!("{HEADER}{inner}")))),
+            "control": images.control_image.as_ref().filter(|image| !image.is_empty()).map(|image| container(false, Some(image), None)),
+        });
+        for each in images.custom_host_containers.iter().flatten() {
+            all[&each.name] = container(each.superpowered, Some(&each.image), each.user_data.clone());
+        }
+        Ok(all)
+    }
+}
+
+fn check_distinct<'a>(field: &str, mut names: impl Iterator<Item = &'a str>) -> Result<(), Problem> {
+    let mut seen = BTreeSet::new();
+    match names.find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Problem::invalid(field, format!("the name {name:?} is taken; choose another"))),
+        None => Ok(()),
+    }
+}

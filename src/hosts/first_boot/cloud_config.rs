@@ -1,0 +1,209 @@
+//! The format `cloud-config`.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use serde_saphyr::LitString;
+
+use super::{HEADER, MIRRORED, Member, Plan, from_secret, line, mirror_login, root_file};
+use crate::{
+    api::{
+        etcdadm::{BootFile, Encoding, User},
+        problem::Problem,
+    },
+    hosts::{quote, quote_for_systemd, to_toml},
+    render::{base64, inputs::Inputs, to_yaml, without_nulls},
+};
+
+/// Go checks the module against its public checksum database. etcdadm's own releases come with no checksum.
+const INSTALL: [&str; 2] = [
+    "command -v etcdadm || command -v go || { apt-get update && apt-get install -y golang-go; } || yum install -y golang",
+    "command -v etcdadm || HOME=/root GOBIN=/usr/local/bin go install sigs.k8s.io/etcdadm@v0.1.5",
+];
+const RESTART_CONTAINERD: &str = "systemctl daemon-reload && systemctl try-restart containerd";
+
+/// Jinja runs before YAML is parsed, so a quote within `{{ }}` must reach it unescaped, as only a literal block lets it.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Command {
+    Plain(String),
+    Template(LitString),
+}
+
+#[derive(Serialize)]
+struct Commands {
+    runcmd: Vec<Command>,
+}
+
+impl Plan<'_> {
+    /// Returns the fields that have no effect.
+    pub(super) fn check_cloud_config(&self) -> Result<Vec<String>, Problem> {
+        for (index, file) in self.spec.files.iter().flatten().enumerate() {
+            let refusal = |field, cure| Err(Problem::invalid(format!("spec.files[{index}].{field}"), cure));
+            if !file.path.starts_with('/') {
+                return refusal("path", "must be absolute");
+            } else if file.content.is_some() && file.content_from.is_some() {
+                return refusal("contentFrom", "give either this or content");
+            } else if file
+                .permissions
+                .as_ref()
+                .is_some_and(|text| !u32::from_str_radix(text, 8).is_ok_and(|mode| mode <= 0o7777))
+            {
+                return refusal("permissions", "must be octal, such as \"0640\"");
+            } else if file.encoding == Some(Encoding::Gzip) && file.content.is_some() {
+                return refusal("encoding", "text can't hold gzip; use gzip+base64, or contentFrom");
+            }
+        }
+        if let Some(index) =
+            self.spec.users.iter().flatten().position(|user| user.passwd.is_some() && user.passwd_from.is_some())
+        {
+            return Err(Problem::invalid(format!("spec.users[{index}].passwdFrom"), "give either this or passwd"));
+        }
+        let idle = [
+            ("spec.bottlerocketConfig: applies only to bottlerocket", self.spec.bottlerocket_config.is_some()),
+            (
+                "spec.etcdadmInstallCommands: etcdadmBuiltin is set",
+                self.spec.etcdadm_builtin && self.spec.etcdadm_install_commands.is_some(),
+            ),
+        ];
+        Ok(idle.into_iter().filter(|(_, is_idle)| *is_idle).map(|(text, _)| text.into()).collect())
+    }
+
+    pub(super) fn cloud_config(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
+        let spec = self.spec;
+        let mut files = self.own_files(member, "/etc/etcd/pki");
+        files.extend(self.containerd_files(inputs)?);
+        for (index, file) in spec.files.iter().flatten().enumerate() {
+            files.push(users_file(file, inputs, &format!("spec.files[{index}].contentFrom"))?);
+        }
+        let users = spec
+            .users
+            .iter()
+            .flatten()
+            .enumerate()
+            .map(|(index, user)| account(user, inputs, &format!("spec.users[{index}].passwdFrom")));
+        let bundles: Vec<&String> = spec.cert_bundles.iter().flatten().map(|bundle| &bundle.data).collect();
+        let settings = without_nulls(json!({
+            "write_files": files,
+            "users": Some(users.collect::<Result<Vec<_>, _>>()?).filter(|users| !users.is_empty()),
+            "ntp": spec.ntp,
+            "ca_certs": (!bundles.is_empty()).then(|| json!({"trusted": bundles})),
+        }));
+        let command = |text: String| {
+            if text.contains("{{") || text.contains("{%") {
+                Command::Template(LitString(text))
+            } else {
+                Command::Plain(text)
+            }
+        };
+        let commands = Commands { runcmd: self.commands(member).into_iter().map(command).collect() };
+        let text = format!("{HEADER}{}{}", to_yaml(&settings), to_yaml(&commands));
+        // A shell's `${#name}` would open a Jinja comment. This yields the brace with no quote, and so suits any scalar.
+        Ok(if text.contains("endraw") { text } else { text.replace("${#", "${{ {}|string|first }}#") })
+    }
+
+    fn proxy_variables(&self) -> Vec<(&'static str, String)> {
+        let proxy = self.spec.proxy.clone().unwrap_or_default();
+        let all = [
+            ("HTTP_PROXY", proxy.http_proxy),
+            ("HTTPS_PROXY", proxy.https_proxy),
+            ("NO_PROXY", proxy.no_proxy.map(|hosts| hosts.join(","))),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))).collect()
+    }
+
+    fn containerd_files(&self, inputs: &Inputs<Vec<u8>>) -> Result<Vec<Value>, Problem> {
+        let setting = |(name, value)| format!("Environment={}\n", quote_for_systemd(&format!("{name}={value}")));
+        let settings: String = self.proxy_variables().into_iter().map(setting).collect();
+        let unit = (!settings.is_empty()).then(|| format!("[Service]\n{settings}"));
+        let mut files = Vec::from_iter(
+            unit.map(|unit| root_file("/etc/systemd/system/containerd.service.d/http-proxy.conf", "0600", &unit)),
+        );
+        let Some(endpoint) = self.mirror() else { return Ok(files) };
+
+        let authority =
+            self.mirror_authority().map(|text| (format!("/etc/containerd/certs.d/{endpoint}/ca.crt"), text));
+        files.extend(authority.as_ref().map(|(path, text)| root_file(path, "0644", text)));
+        let login =
+            mirror_login(inputs)?.map(|[username, password]| json!({"username": username, "password": password}));
+        // containerd looks these up by the host alone.
+        let host = endpoint.split('/').next().unwrap_or_default();
+        let access = (authority.is_some() || login.is_some())
+            .then(|| json!({host: {"tls": authority.map(|(path, _)| json!({"ca_file": path})), "auth": login}}));
+        let registry = json!({"mirrors": {MIRRORED: {"endpoint": [format!("https://{endpoint}")]}}, "configs": access});
+        let addition = to_toml(&json!({"plugins": {"io.containerd.grpc.v1.cri": {"registry": registry}}}));
+        let mut file = root_file("/etc/containerd/config_append.toml", "0600", &base64(format!("\n{addition}")));
+        // Jinja must not read the password.
+        file["encoding"] = json!(Encoding::Base64);
+        files.push(file);
+        Ok(files)
+    }
+
+    /// They run as one script, so the proxy's variables reach the downloads that follow.
+    fn commands(&self, member: &Member) -> Vec<String> {
+        let (spec, variables) = (self.spec, self.proxy_variables());
+        let given = |commands: &Option<Vec<String>>| {
+            commands.iter().flatten().map(|text| text.replace("\r\n", "\n")).collect::<Vec<_>>()
+        };
+        let export =
+            |(name, value): &(&str, String)| format!("export {name}={0} {1}={0}", quote(value), name.to_lowercase());
+        let mut all: Vec<String> = variables.iter().map(export).chain(given(&spec.pre_etcdadm_commands)).collect();
+        match given(&spec.etcdadm_install_commands) {
+            _ if spec.etcdadm_builtin => {}
+            own if own.is_empty() => all.extend(INSTALL.map(String::from)),
+            own => all.extend(own),
+        }
+        all.push("systemctl stop kubelet || true".into());
+        all.extend(
+            self.mirror().map(|_| "cat /etc/containerd/config_append.toml >>/etc/containerd/config.toml".into()),
+        );
+        all.extend((self.mirror().is_some() || !variables.is_empty()).then(|| RESTART_CONTAINERD.into()));
+
+        let etcd = spec.cloud_init_config.clone().unwrap_or_default();
+        let mut words = member.join_url.as_ref().map_or(vec!["init".into()], |url| vec!["join".into(), quote(url)]);
+        for (flag, value) in [
+            ("init-system", Some("systemd".into())),
+            ("version", etcd.version),
+            ("release-url", etcd.etcd_release_url),
+            ("install-dir", etcd.install_dir),
+            ("cipher-suites", spec.cipher_suites.clone()),
+        ] {
+            words.extend(value.filter(|value| !value.is_empty()).map(|value| format!("--{flag} {}", quote(&value))));
+        }
+        all.push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
+        all.extend(given(&spec.post_etcdadm_commands));
+        all
+    }
+}
+
+/// A Secret's content goes as base64, so that neither Jinja nor YAML touches it.
+fn users_file(file: &BootFile, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<Value, Problem> {
+    let secret = file.content_from.as_ref().map(|from| from_secret(inputs, from, field)).transpose()?;
+    let (content, encoding) = match (secret, file.encoding) {
+        (None, encoding) => (file.content.clone().unwrap_or_default(), encoding),
+        (Some(bytes), None) => (base64(bytes.clone()), Some(Encoding::Base64)),
+        (Some(bytes), Some(Encoding::Gzip)) => (base64(bytes.clone()), Some(Encoding::GzipBase64)),
+        (Some(bytes), encoding) => (line(bytes), encoding),
+    };
+    let permissions = file.permissions.as_deref().or(secret.map(|_| "0600"));
+    Ok(
+        json!({"path": file.path, "owner": file.owner, "permissions": permissions, "encoding": encoding, "append": file.append, "content": content}),
+    )
+}
+
+fn account(user: &User, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<Value, Problem> {
+    let hash = user.passwd_from.as_ref().map(|from| from_secret(inputs, from, field)).transpose()?;
+    Ok(json!({
+        "name": user.name,
+        "gecos": user.gecos,
+        "groups": user.groups,
+        "shell": user.shell,
+        "sudo": user.sudo,
+        "homedir": user.home_dir,
+        "primary_group": user.primary_group,
+        // cloud-init's `inactive` is a number of days, and locks nothing by itself.
+        "expiredate": (user.inactive == Some(true)).then_some("1970-01-02"),
+        "lock_passwd": user.lock_password,
+        "passwd": hash.map(|bytes| line(bytes)).or(user.passwd.clone()),
+        "ssh_authorized_keys": user.ssh_authorized_keys.as_ref().filter(|keys| !keys.is_empty()),
+    }))
+}

@@ -1,0 +1,119 @@
+//! An EtcdadmConfig to the data for its machine's first boot. No I/O.
+
+mod bottlerocket;
+mod cloud_config;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{check_text, is_registry_path};
+use crate::{
+    api::{
+        etcdadm::{BootFormat, EtcdadmConfigSpec, FromSecret},
+        problem::Problem,
+    },
+    render::inputs::{Inputs, Source, SourceKind},
+};
+
+/// The registry that `registryMirror` stands in for.
+const MIRRORED: &str = "public.ecr.aws";
+const MIRROR_LOGIN: &str = "registry-credentials";
+const HEADER: &str = "## template: jinja\n#cloud-config\n";
+
+/// What the spec doesn't say.
+pub struct Member {
+    pub name: String,
+    /// Where it joins. None for the first.
+    pub join_url: Option<String>,
+    /// As PEM.
+    pub authority: String,
+    pub authority_key: String,
+}
+
+/// A spec that has been validated.
+pub struct Plan<'a> {
+    spec: &'a EtcdadmConfigSpec,
+    pub format: BootFormat,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(spec: &'a EtcdadmConfigSpec) -> Result<Self, Problem> {
+        check_text("spec", &json!(spec))?;
+        let mut plan = Self { spec, format: spec.format.unwrap_or_default(), ignored: Vec::new() };
+        if plan.mirror().is_some_and(|endpoint| !is_registry_path(endpoint)) {
+            return Err(Problem::invalid("spec.registryMirror.endpoint", "must be host[:port][/path], with no scheme"));
+        }
+        let mut idle = match plan.format {
+            BootFormat::CloudConfig => plan.check_cloud_config()?,
+            BootFormat::Bottlerocket => plan.check_bottlerocket()?,
+        };
+        if spec.registry_mirror.as_ref().is_some_and(|mirror| mirror.ca_cert.is_some()) && plan.mirror().is_none() {
+            idle.push("spec.registryMirror.caCert: there is no endpoint".into());
+        }
+        plan.ignored = idle;
+        plan.sources().map(|_| plan)
+    }
+
+    pub fn sources(&self) -> Result<BTreeSet<Source>, Problem> {
+        let files = self.spec.files.iter().flatten().enumerate();
+        let files = files.map(|(index, file)| (format!("spec.files[{index}].contentFrom"), &file.content_from));
+        let users = self.spec.users.iter().flatten().enumerate();
+        let users = users.map(|(index, user)| (format!("spec.users[{index}].passwdFrom"), &user.passwd_from));
+        let named = files.chain(users).filter(|_| self.format == BootFormat::CloudConfig);
+        let named = named.filter_map(|(field, from)| Some((field, from.as_ref()?.secret.name.as_str())));
+        let login = self.mirror().map(|_| (String::new(), MIRROR_LOGIN));
+        named.chain(login).map(|(field, name)| Source::new(SourceKind::Secret, name, &field)).collect()
+    }
+
+    pub fn render(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
+        match self.format {
+            BootFormat::CloudConfig => self.cloud_config(member, inputs),
+            BootFormat::Bottlerocket => self.bottlerocket(member, inputs),
+        }
+    }
+
+    fn mirror(&self) -> Option<&str> {
+        self.spec.registry_mirror.as_ref()?.endpoint.as_deref().filter(|endpoint| !endpoint.is_empty())
+    }
+
+    fn mirror_authority(&self) -> Option<&str> {
+        self.mirror().and(self.spec.registry_mirror.as_ref()?.ca_cert.as_deref()).filter(|text| !text.is_empty())
+    }
+
+    /// The `write_files` of both formats.
+    fn own_files(&self, member: &Member, directory: &str) -> Vec<Value> {
+        let mut files = vec![
+            root_file(&format!("{directory}/ca.crt"), "0640", &member.authority),
+            root_file("/run/cluster-api/placeholder", "0640", "This file makes its directory exist.\n"),
+        ];
+        files.extend(
+            (!self.spec.omit_ca_key).then(|| root_file(&format!("{directory}/ca.key"), "0600", &member.authority_key)),
+        );
+        files
+    }
+}
+
+fn root_file(path: &str, permissions: &str, content: &str) -> Value {
+    json!({"path": path, "owner": "root:root", "permissions": permissions, "content": content})
+}
+
+fn from_secret<'a>(inputs: &'a Inputs<Vec<u8>>, from: &FromSecret, field: &str) -> Result<&'a Vec<u8>, Problem> {
+    inputs.file(&Source::new(SourceKind::Secret, &from.secret.name, field)?, &from.secret.key, field)
+}
+
+/// Without the line break that a file ends in.
+fn line(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()
+}
+
+/// The user and the password, if the Secret exists.
+fn mirror_login(inputs: &Inputs<Vec<u8>>) -> Result<Option<[String; 2]>, Problem> {
+    let source = Source::new(SourceKind::Secret, MIRROR_LOGIN, "")?;
+    let part = |key| inputs.file(&source, key, "spec.registryMirror").map(|bytes| line(bytes));
+    inputs.0.contains_key(&source).then(|| Ok([part("username")?, part("password")?])).transpose()
+}

@@ -1,0 +1,126 @@
+//! Where a host is and how to get in, validated. No I/O.
+
+use k8s_openapi::ByteString;
+use russh::keys::{PrivateKey, PublicKey, decode_secret_key, ssh_key::Kdf};
+
+use crate::{
+    api::{
+        devops::Host,
+        problem::{Problem, Reason},
+    },
+    pki::AltName,
+    render::{
+        inputs::{Files, Source, SourceKind, sha256},
+        names,
+    },
+};
+
+/// ssh-keygen's default is 24. Each round takes some milliseconds of the operator's processor.
+const MOST_KEY_ROUNDS: u32 = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub host: AltName,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn new(host: &Host, field: &str) -> Result<Self, Problem> {
+        let field = format!("{field}.ip");
+        let port = host.port.unwrap_or(22).try_into().unwrap_or_default();
+        let address = Self { host: AltName::checked(&field, &host.ip)?, port };
+        names::check_object_name(field, &address.node_name()).map(|()| address)
+    }
+
+    pub fn node_name(&self) -> String {
+        self.host.to_string().replace(':', "-")
+    }
+}
+
+/// It has no `Debug`, so that it can't reach a log.
+#[derive(Clone)]
+pub struct Login {
+    pub address: Address,
+    pub(super) user: String,
+    pub(super) password: Option<String>,
+    private_key: Option<String>,
+    passphrase: Option<String>,
+    /// Empty only for the first connection.
+    pub(super) host_keys: Vec<PublicKey>,
+}
+
+impl Login {
+    pub fn source(host: &Host, field: &str) -> Result<Option<Source>, Problem> {
+        let field = format!("{field}.credentialsSecret");
+        host.credentials_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, &field)).transpose()
+    }
+
+    /// The keys in the spec come before the one that was pinned on first use.
+    pub fn new(host: &Host, field: &str, secret: Option<&Files>, pinned: Option<&str>) -> Result<Self, Problem> {
+        let decoded = |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
+        let text = |key: &str, inline: Option<Vec<u8>>| {
+            let bytes = secret.and_then(|files| files.get(key)).cloned().or(inline)?;
+            let text = String::from_utf8_lossy(&bytes);
+            Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_string())
+                .filter(|text| !text.is_empty())
+        };
+        let given: Vec<&str> = host.host_keys.iter().flatten().map(String::as_str).collect();
+        let host_key = |(index, text)| {
+            let cure = "must be a public key, as in the host's /etc/ssh/ssh_host_ed25519_key.pub";
+            parse_host_key(text).ok_or_else(|| Problem::invalid(format!("{field}.hostKeys[{index}]"), cure))
+        };
+        let host_keys = if given.is_empty() { pinned.into_iter().collect() } else { given };
+        let login = Self {
+            address: Address::new(host, field)?,
+            user: host.username.clone().unwrap_or("root".into()),
+            password: text("password", host.password.clone().map(Into::into)),
+            private_key: text("ssh-privatekey", decoded(&host.private_key)),
+            passphrase: text("passphrase", decoded(&host.pass_phrase)),
+            host_keys: host_keys.into_iter().enumerate().map(host_key).collect::<Result<_, _>>()?,
+        };
+        match &login.password {
+            None if login.private_key.is_none() => Err(Problem::invalid(
+                format!("{field}.credentialsSecret"),
+                "name a Secret that has the key ssh-privatekey or password",
+            )),
+            Some(password) if password.contains(['\n', '\0']) => {
+                Err(Problem::invalid(field, "the password must be one line"))
+            }
+            _ => Ok(login),
+        }
+    }
+
+    /// Changes when any part does. It stays in memory.
+    pub fn digest(&self) -> [u8; 32] {
+        let Self { address, user, password, private_key, passphrase, host_keys } = self;
+        sha256(format!("{:?}", (address, user, password, private_key, passphrase, host_keys)).as_bytes())
+    }
+
+    /// Slow for a key with a passphrase. Only OpenSSH's format tells beforehand how slow.
+    pub(super) fn key(&self) -> Result<Option<PrivateKey>, Problem> {
+        let Some(text) = &self.private_key else { return Ok(None) };
+        let text = text.replace('\r', "");
+        let key = match PrivateKey::from_openssh(&text) {
+            Ok(key) if !key.is_encrypted() => Some(key),
+            Ok(key) if matches!(key.kdf(), Kdf::Bcrypt { rounds: ..=MOST_KEY_ROUNDS, .. }) => {
+                self.passphrase.as_ref().and_then(|passphrase| key.decrypt(passphrase).ok())
+            }
+            Ok(_) => None,
+            Err(_) if text.contains("Proc-Type: 4,ENCRYPTED") && text.matches("-----BEGIN").count() == 1 => {
+                let is_rsa = text.trim_start().starts_with("-----BEGIN RSA PRIVATE KEY-----");
+                decode_secret_key(&text, self.passphrase.as_deref().filter(|_| is_rsa)).ok()
+            }
+            Err(_) => decode_secret_key(&text, None).ok(),
+        };
+        let cure = format!(
+            "the private key can't be read. Give one as ssh-keygen writes it, with its passphrase and at most {MOST_KEY_ROUNDS} rounds"
+        );
+        key.map(Some).ok_or(Problem::new(Reason::InvalidSecret, cure))
+    }
+}
+
+/// `ssh-keyscan` puts the host's name first.
+fn parse_host_key(text: &str) -> Option<PublicKey> {
+    let words: Vec<&str> = text.split_whitespace().collect();
+    words.windows(2).find_map(|pair| PublicKey::from_openssh(&pair.join(" ")).ok())
+}

@@ -1,0 +1,90 @@
+//! A bash script for a host. Its text is fixed, and all that comes from a spec is a quoted variable.
+
+use std::time::Duration;
+
+use super::quote;
+use crate::render::{
+    base64,
+    inputs::{hex, sha256},
+};
+
+const RUNNER: &str = include_str!("scripts/runner.sh");
+
+#[derive(Clone)]
+pub struct Script {
+    body: &'static str,
+    pub(super) deadline: Duration,
+    /// The script runs again when these change.
+    inputs: String,
+    /// And not when these do.
+    context: String,
+    /// Kept out of any output that we quote.
+    pub(super) secrets: Vec<String>,
+}
+
+/// The file's path, mode and content.
+pub type File = (String, String, Vec<u8>);
+
+/// By way of `set`, as bash garbles some control characters in an array's literal.
+fn array<T: AsRef<str>>(name: &str, values: impl IntoIterator<Item = T>) -> String {
+    let words: Vec<String> = values.into_iter().map(|value| quote(value.as_ref())).collect();
+    format!("set -- {}\n{name}=(\"$@\")\n", words.join(" "))
+}
+
+fn file_array(files: impl IntoIterator<Item = File>) -> String {
+    array("files", files.into_iter().flat_map(|(path, mode, content)| [path, mode, base64(content)]))
+}
+
+impl Script {
+    pub(super) const NEEDS_TOKEN: u32 = 75;
+
+    pub(super) fn new(body: &'static str, minutes: u64) -> Self {
+        let deadline = Duration::from_mins(minutes);
+        Self { body, deadline, inputs: String::new(), context: String::new(), secrets: Vec::new() }
+    }
+
+    pub(super) fn with(mut self, name: &str, value: impl ToString) -> Self {
+        self.inputs += &format!("{name}={}\n", quote(&value.to_string()));
+        self
+    }
+
+    pub(super) fn with_list<T: AsRef<str>>(mut self, name: &str, values: impl IntoIterator<Item = T>) -> Self {
+        self.inputs += &array(name, values);
+        self
+    }
+
+    /// For `put_files`.
+    pub(super) fn with_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
+        self.inputs += &file_array(files);
+        self
+    }
+
+    pub(super) fn knowing_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
+        self.context += &file_array(files);
+        self
+    }
+
+    pub(super) fn knowing(mut self, name: &str, value: impl ToString) -> Self {
+        self.context += &format!("{name}={}\n", quote(&value.to_string()));
+        self
+    }
+
+    pub(super) fn takes_token(&self) -> bool {
+        self.body.contains("$token")
+    }
+
+    pub fn with_token(mut self, token: &str) -> Self {
+        self.secrets.extend(token.split('.').skip(1).map(String::from));
+        self.knowing("token", token)
+    }
+
+    /// It leaves out the script's own text, so that a new operator doesn't rerun every step on every host.
+    pub fn digest(&self) -> String {
+        hex(&sha256(self.inputs.as_bytes())[..16])
+    }
+
+    /// The last line starts it, so a script that is cut off on its way does nothing.
+    pub(super) fn text(&self) -> String {
+        format!("{}{}digest={}\n{RUNNER}\n{}\nmain\n", self.inputs, self.context, self.digest(), self.body)
+    }
+}

@@ -1,0 +1,1 @@
+step() { put_files; }

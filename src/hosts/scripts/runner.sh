@@ -1,0 +1,79 @@
+# Runs the function `step` once for each `digest`, alone on the host, and to its end even if the connection drops.
+
+STATE=/var/lib/matryoshka
+LOCK=/run/matryoshka.lock
+
+has() { command -v "$1" >/dev/null; }
+
+fail() { echo "$*" >&2; exit 1; }
+
+is_same() { [[ -f $1 && -f $2 && $(sha256sum <"$1") == "$(sha256sum <"$2")" ]]; }
+
+# own PATH: the reset will remove it, and put back what is there now.
+own() {
+  grep -qxF -- "$1" $STATE/made && return
+  [[ ! -e $1 ]] || cp -a --parents -- "$1" $STATE/before
+  printf '%s\n' "$1" >>$STATE/made
+}
+
+# put PATH MODE <CONTENT
+put() {
+  [[ ! -d $1 ]] || fail "$1 is a directory"
+  mkdir -p -- "${1%/*}/"
+  own "$1"
+  install -m "$2" /dev/stdin "$1.new"
+  mv -f -- "$1.new" "$1"
+}
+
+put_files() {
+  set -- "${files[@]}"
+  while (($#)); do
+    printf %s "$3" | base64 -d | put "$1" "$2"
+    shift 3
+  done
+}
+
+# fetch URL CHECKSUM_URL FILE: the checksums are alone in their file, or beside the names.
+fetch() {
+  local get=(curl --fail --silent --show-error --location --retry 2 --connect-timeout 20 --globoff) sums sum
+  sums=$("${get[@]}" --url "$2") || fail "couldn't fetch $2"
+  "${get[@]}" --url "$1" --output "$3" || fail "couldn't fetch $1"
+  sum=$(sha256sum <"$3" | cut -c-64)
+  grep -qE "^$sum(\$|[[:space:]]+\*?(.*/)?${1##*/})" <<<"${sums//$'\r'/}" || fail "$1 doesn't match its checksum in $2"
+}
+
+architecture() { uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/'; }
+
+has_joined() { [[ -e /etc/kubernetes/kubelet.conf && ! -e $STATE/joining ]]; }
+
+# A host serves one Machine, and we touch no node of another cluster.
+claim() {
+  if [[ -s $STATE/owner ]]; then
+    [[ $(<$STATE/owner) == "$owner" ]] || fail "the host belongs to $(<$STATE/owner). Delete that Machine first"
+    return
+  fi
+  if [[ -e /etc/kubernetes/kubelet.conf && $(cat /etc/kubernetes/pki/ca.crt) != "${authority%$'\n'}" ]]; then
+    fail "the host is a node of another cluster. Run kubeadm reset on it first"
+  fi
+  install -d -m 700 $STATE $STATE/{before,done,logs}
+  touch $STATE/made
+  echo "$owner" >$STATE/owner
+}
+
+main() {
+  set -eo pipefail
+  umask 022
+  cd /
+  export PATH=$bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C
+  [[ $name != Reset || $(cat $STATE/owner 2>/dev/null) == "$owner" ]] || exit 0
+  exec 9>>$LOCK
+  # The lock's holder is a `timeout`, which hands the signal on to all of its step.
+  flock -n 9 || { [[ $name != Reset ]] || kill "$(<$LOCK)" || true; flock 9; }
+  echo $PPID >$LOCK
+  claim
+  [[ $(cat "$STATE/done/$name" 2>/dev/null) != "$digest" ]] || exit 0
+  rm -f "$STATE/done/$name"
+  trap 'tail -c 4000 "$STATE/logs/$name" 2>/dev/null || true' EXIT
+  (step) </dev/null >"$STATE/logs/$name" 2>&1 9>&-
+  [[ ! -d $STATE ]] || echo "$digest" >"$STATE/done/$name"
+}

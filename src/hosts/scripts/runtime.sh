@@ -1,0 +1,93 @@
+# containerd, runc and the CNI plugins: each the host's own, if it has one that will do.
+
+CONFIG=/etc/containerd/config.toml
+
+# unpack URL CHECKSUM_URL DIRECTORY
+unpack() {
+  local file
+  fetch "$1" "$2" "$STATE/archive"
+  rm -rf "$STATE/unpacked"
+  mkdir "$STATE/unpacked"
+  tar -xzf "$STATE/archive" -C "$STATE/unpacked"
+  # Backwards by name, so that the file by which we know the rest comes late.
+  find "$STATE/unpacked" -type f -perm -u+x | sort -r | while read -r file; do put "$3/${file##*/}" 755 <"$file"; done
+  rm -rf "$STATE/archive" "$STATE/unpacked"
+}
+
+install_programs() {
+  local url
+  if ! has runc; then
+    fetch "$runc_source/v$runc_version/runc.$(architecture)" "$runc_source/v$runc_version/runc.sha256sum" "$STATE/archive"
+    put /usr/local/sbin/runc 755 <"$STATE/archive"
+  fi
+  if [[ ! -x /opt/cni/bin/bridge ]]; then
+    url=$cni_source/v$cni_version/cni-plugins-linux-$(architecture)-v$cni_version.tgz
+    [[ -d /opt/cni ]] || own /opt/cni
+    unpack "$url" "$url.sha256" /opt/cni/bin
+  fi
+  if ! { echo 1.6; containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}' || echo 0; } | sort -VC; then
+    url=$containerd_source/v$containerd_version/containerd-static-$containerd_version-linux-$(architecture).tar.gz
+    [[ -d /var/lib/containerd ]] || own /var/lib/containerd
+    unpack "$url" "$url.sha256sum" /usr/local/bin
+  fi
+  if grep -qx /usr/local/bin/containerd "$STATE/made" || ! systemctl cat containerd >/dev/null 2>&1; then
+    put /etc/systemd/system/containerd.service 644 <<END
+[Unit]
+After=network.target
+[Service]
+ExecStart=$(command -v containerd)
+Type=notify
+Delegate=yes
+KillMode=process
+Restart=always
+RestartSec=2
+TasksMax=infinity
+LimitNOFILE=1048576
+OOMScoreAdjust=-999
+[Install]
+WantedBy=multi-user.target
+END
+  fi
+}
+
+# A configuration with the systemd cgroup driver was made for Kubernetes, and is left as it is.
+configure() {
+  local pause is_confined=false
+  if grep -qsE '^[^#]*SystemdCgroup *= *true' $CONFIG && ! grep -q '^# Written by matryoshka' $CONFIG; then
+    ((${#files[@]} == 0)) || grep -q /etc/containerd/certs.d $CONFIG ||
+      fail "registry.mirrors needs config_path = \"/etc/containerd/certs.d\" in the host's own $CONFIG"
+    return
+  fi
+  pause=$(kubeadm config images list --kubernetes-version "$version" --image-repository "$registry" | grep /pause:)
+  # Root in a system container may not shield a process from the OOM killer.
+  (echo -998 >/proc/self/oom_score_adj) 2>/dev/null || is_confined=true
+  put $CONFIG 644 <<END
+# Written by matryoshka. Without this line, the file is yours.
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "$pause"
+  restrict_oom_score_adj = $is_confined
+[plugins."io.containerd.grpc.v1.cri".registry]
+  config_path = "/etc/containerd/certs.d"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+  SystemdCgroup = true
+END
+}
+
+step() {
+  local mirror
+  install_programs
+  configure
+  while read -r mirror; do
+    ! grep -qs '^# Written by matryoshka' "$mirror" || rm "$mirror"
+  done < <(grep '^/etc/containerd/certs.d/' "$STATE/made")
+  put_files
+  systemctl daemon-reload
+  systemctl enable --quiet --now containerd
+  # Containers outlive a restart.
+  is_same $CONFIG "$STATE/containerd.toml" || systemctl restart containerd
+  cp $CONFIG "$STATE/containerd.toml"
+}

@@ -1,0 +1,237 @@
+//! What a Cluster and a Machine together ask of one host, validated. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde_json::json;
+
+use super::{check_text, is_registry_path, script::File, steps, to_toml};
+use crate::{
+    api::{
+        devops::{ClusterSpec, Customization, Downloads, MachineSpec, NodeSettings, Upgrade, UpgradeMode},
+        problem::Problem,
+    },
+    render::{
+        cluster::flags_of,
+        inputs::{Inputs, Source, SourceKind},
+    },
+};
+
+/// All of a host's files together, as they pass through the operator's memory.
+const MOST_FILE_BYTES: usize = 8 << 20;
+
+struct WantedFile {
+    field: String,
+    source: Source,
+    key: String,
+    path: String,
+    mode: String,
+}
+
+#[derive(Default)]
+pub struct Settings {
+    pub skipped: BTreeSet<String>,
+    /// Fields of the last spec added that have no effect, each with the reason.
+    pub ignored: Vec<String>,
+    pub is_upgraded_by_label: bool,
+    pub skips_drain: bool,
+    pub max_unready: Allowance,
+    files: Vec<WantedFile>,
+    /// Before and after the installation.
+    pub(super) hooks: [Vec<String>; 2],
+    pub(super) kubelet_flags: BTreeMap<String, String>,
+    pub(super) device: String,
+    pub(super) os_family: &'static str,
+    pub(super) downloads: Downloads,
+    mirrors: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Allowance {
+    amount: usize,
+    is_percentage: bool,
+}
+
+impl Allowance {
+    fn parse(value: &IntOrString) -> Option<Self> {
+        match value {
+            IntOrString::Int(count) => Some(Self { amount: (*count).try_into().ok()?, is_percentage: false }),
+            IntOrString::String(text) => {
+                let amount = text.strip_suffix('%')?.parse().ok().filter(|amount| *amount <= 100)?;
+                Some(Self { amount, is_percentage: true })
+            }
+        }
+    }
+
+    pub fn of(self, total: usize) -> usize {
+        if self.is_percentage { total * self.amount / 100 } else { self.amount }
+    }
+}
+
+impl Settings {
+    pub fn of_cluster(spec: &ClusterSpec) -> Result<Self, Problem> {
+        check_text("spec", &json!(spec))?;
+        let os_family = match spec.os_type.as_deref().map(str::to_lowercase).as_deref() {
+            None | Some("") => "",
+            Some("debian" | "ubuntu") => "debian",
+            Some("centos" | "rhel") => "rhel",
+            Some(_) => return Err(Problem::invalid("spec.osType", "must be centos, debian or ubuntu, or left out")),
+        };
+        let mut settings = Self { os_family, ..Self::default() };
+        if let Some(features) = &spec.features {
+            settings.add_customization(&features.customization, "spec.features", &["cniInstall"])?;
+            settings.add_upgrade(features.upgrade.as_ref(), "spec.features.upgrade")?;
+        }
+        settings.add(&spec.settings).map(|()| settings)
+    }
+
+    pub fn with_machine(mut self, spec: &MachineSpec) -> Result<Self, Problem> {
+        check_text("spec", &json!(spec))?;
+        self.ignored.clear();
+        self.files.iter_mut().for_each(|file| file.field = format!("the Cluster's {}", file.field));
+        if let Some(feature) = &spec.feature {
+            self.add_customization(feature, "spec.feature", &[])?;
+        }
+        self.add(&spec.settings).map(|()| self)
+    }
+
+    fn add_customization(&mut self, spec: &Customization, field: &str, other_hooks: &[&str]) -> Result<(), Problem> {
+        for name in spec.skip_conditions.iter().flatten() {
+            self.skipped.insert(name.clone());
+            if !steps::can_be_skipped(name) {
+                self.ignored.push(format!("{field}.skipConditions: there is no step {name:?} that can be skipped"));
+            }
+        }
+        for (name, command) in spec.hooks.iter().flatten() {
+            match ["preInstall", "postInstall"].iter().position(|each| each == name) {
+                Some(index) => self.hooks[index].push(command.replace("\r\n", "\n")),
+                None if other_hooks.contains(&name.as_str()) => {}
+                None => self.ignored.push(format!("{field}.hooks.{name}: there is no such hook here")),
+            }
+        }
+        for (index, file) in spec.files.iter().flatten().enumerate() {
+            let field = format!("{field}.files[{index}]");
+            let (kind, name, key) = match file.src.split('/').collect::<Vec<_>>()[..] {
+                ["configmap", name, key] => (SourceKind::ConfigMap, name, key),
+                ["secret", name, key] => (SourceKind::Secret, name, key),
+                _ => {
+                    let cure = "nothing is read from the operator's disk. Write configmap/NAME/KEY or secret/NAME/KEY";
+                    self.ignored.push(format!("{field}.src: {cure}"));
+                    continue;
+                }
+            };
+            let parts: Vec<&str> = file.dst.split('/').collect();
+            let is_plain = |part: &&str| !["", ".", ".."].contains(part) && part.trim() == *part;
+            if parts.len() < 2
+                || !parts[0].is_empty()
+                || !parts[1..].iter().all(is_plain)
+                || file.dst.contains(char::is_control)
+            {
+                return Err(Problem::invalid(
+                    format!("{field}.dst"),
+                    "must be the absolute path of a file, on one line",
+                ));
+            }
+            let is_program = parts[parts.len() - 2].ends_with("bin");
+            let usual = if is_program {
+                "0755"
+            } else if kind == SourceKind::Secret {
+                "0600"
+            } else {
+                "0644"
+            };
+            let (source, mode) =
+                (Source::new(kind, name, &format!("{field}.src"))?, file.mode.clone().unwrap_or(usual.into()));
+            self.files.push(WantedFile { field, source, key: key.into(), path: file.dst.clone(), mode });
+        }
+        Ok(())
+    }
+
+    fn add_upgrade(&mut self, spec: Option<&Upgrade>, field: &str) -> Result<(), Problem> {
+        let Some(Upgrade { mode, strategy }) = spec else { return Ok(()) };
+        let strategy = strategy.clone().unwrap_or_default();
+        self.is_upgraded_by_label = mode.map_or(self.is_upgraded_by_label, |mode| mode == UpgradeMode::Manual);
+        self.skips_drain = strategy.drain_node_before_upgrade.map_or(self.skips_drain, |drains| !drains);
+        if let Some(value) = &strategy.max_unready {
+            let refusal =
+                Problem::invalid(format!("{field}.strategy.maxUnready"), "must be a count, or from 0% to 100%");
+            self.max_unready = Allowance::parse(value).ok_or(refusal)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
+        self.add_upgrade(spec.upgrade.as_ref(), "spec.upgrade")?;
+        self.kubelet_flags.extend(flags_of("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
+        self.device = spec.network_device.clone().unwrap_or(std::mem::take(&mut self.device));
+        for (registry, mirror) in spec.registry.iter().flat_map(|registry| registry.mirrors.iter().flatten()) {
+            let (field, name) =
+                (format!("spec.registry.mirrors.{registry}"), if registry == "*" { "_default" } else { registry });
+            if !is_registry_path(name) || name.contains('/') {
+                return Err(Problem::invalid(field, "name a registry by its host, such as docker.io, or all by *"));
+            }
+            let urls = mirror.endpoint.iter().chain(&mirror.endpoints).flatten();
+            let urls = urls.map(|url| if url.contains("://") { url.clone() } else { format!("https://{url}") });
+            self.mirrors.insert(name.into(), urls.map(|url| checked_url(&field, &url)).collect::<Result<_, _>>()?);
+        }
+        let (given, kept) = (spec.downloads.clone().unwrap_or_default(), &mut self.downloads);
+        for (name, given, kept) in [
+            ("kubernetes", given.kubernetes, &mut kept.kubernetes),
+            ("containerd", given.containerd, &mut kept.containerd),
+            ("runc", given.runc, &mut kept.runc),
+            ("cniPlugins", given.cni_plugins, &mut kept.cni_plugins),
+        ] {
+            *kept = given.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(kept.take());
+        }
+        for (given, kept) in [
+            (given.containerd_version, &mut kept.containerd_version),
+            (given.runc_version, &mut kept.runc_version),
+            (given.cni_plugins_version, &mut kept.cni_plugins_version),
+        ] {
+            *kept = given.map(|version| version.trim_start_matches('v').into()).or(kept.take());
+        }
+        Ok(())
+    }
+
+    pub fn sources(&self) -> BTreeSet<Source> {
+        self.files.iter().map(|file| file.source.clone()).collect()
+    }
+
+    pub(super) fn files(&self, inputs: &Inputs<Vec<u8>>) -> Result<Vec<File>, Problem> {
+        let mut room = MOST_FILE_BYTES;
+        let read = |file: &WantedFile| {
+            let content = inputs.file(&file.source, &file.key, &format!("{}.src", file.field))?;
+            room = room
+                .checked_sub(content.len())
+                .ok_or(Problem::invalid(&file.field, "a host's files may have 8 MiB in all"))?;
+            Ok((file.path.clone(), file.mode.clone(), content.clone()))
+        };
+        self.files.iter().map(read).collect()
+    }
+
+    /// containerd tries them in the order of the file, so each is serialised alone.
+    pub(super) fn mirror_files(&self) -> impl Iterator<Item = File> {
+        self.mirrors.iter().map(|(registry, urls)| {
+            let table = |url: &String| to_toml(&json!({"host": {url: {"capabilities": ["pull", "resolve"]}}}));
+            let text = format!("# Written by matryoshka.\n{}", urls.iter().map(table).collect::<String>());
+            (format!("/etc/containerd/certs.d/{registry}/hosts.toml"), "0644".into(), text.into())
+        })
+    }
+
+    pub fn mirror_addresses(&self) -> Vec<String> {
+        let host = |url: &String| {
+            url.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).parse::<std::net::IpAddr>().ok()
+        };
+        let addresses: BTreeSet<_> = self.mirrors.values().flatten().filter_map(host).collect();
+        addresses.iter().map(ToString::to_string).collect()
+    }
+}
+
+/// A failure quotes the URL in the status, so it may hold no password.
+fn checked_url(field: &str, text: &str) -> Result<String, Problem> {
+    let url = text.parse::<http::Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    let url =
+        url.filter(|url| url.query().is_none() && url.authority().is_some_and(|host| !host.as_str().contains('@')));
+    url.map(|_| text.trim_end_matches('/').into())
+        .ok_or(Problem::invalid(field, "must be an http or https URL, with no login or query"))
+}

@@ -1,0 +1,265 @@
+//! The certificates, the Machines and kubeadm's settings of a Cluster on hosts of its own.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde_json::{Value, json};
+
+use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, flags_of, network};
+use crate::{
+    api::{
+        devops::{Machine, MachineSpec},
+        matryoshka::Kubeconfig,
+        problem::{Problem, Reason},
+    },
+    pki::{self, AltName},
+    render::{
+        control_plane::{CLUSTER_NAME_LABEL, OPERATOR, SECRET_TYPE, kubeconfig},
+        credentials::Credentials,
+        flags,
+        inputs::{Files, hex, sha256},
+        merge,
+        version::Version,
+        without_nulls,
+    },
+};
+
+pub const API_PORT: u16 = 6443;
+pub const KUBEADM: &str = "kubeadm.k8s.io/v1beta4";
+pub const PATCHES: &str = "/etc/kubernetes/patches";
+/// On the Machines that a Cluster makes of `spec.machines`.
+pub const CONTROL_PLANE_HOST_LABEL: &str = "matryoshka.onmetal.de/control-plane-host";
+/// Each Secret's suffix, and the paths of its `tls.crt` and `tls.key` in kubeadm's directory.
+pub const ROOTS: [(&str, &str, &str); 4] = [
+    ("ca", "ca.crt", "ca.key"),
+    ("proxy", "front-proxy-ca.crt", "front-proxy-ca.key"),
+    ("sa", "sa.pub", "sa.key"),
+    ("etcd", "etcd/ca.crt", "etcd/ca.key"),
+];
+/// It is in each host's `/etc/hosts`, once for every control-plane host.
+pub(super) const API_NAME: &str = "api.matryoshka.internal";
+const DOCUMENTS: [&str; 3] = ["ClusterConfiguration", "KubeletConfiguration", "KubeProxyConfiguration"];
+
+/// What only a control-plane host gets.
+pub struct ControlPlaneHost {
+    /// kubeadm's, but for the one about the host itself.
+    pub documents: Vec<Value>,
+    pub files: Vec<(String, Vec<u8>)>,
+    /// Changes with all that its pods must restart for, but not with the version.
+    pub revision: String,
+    /// The same for etcd. Empty if that is external.
+    pub etcd_revision: String,
+    pub data_directory: Option<String>,
+    pub skips_addons: bool,
+    pub may_found: bool,
+}
+
+impl Plan<'_> {
+    pub(super) fn check_baremetal(&self) -> Result<Vec<IpAddr>, Problem> {
+        let mut masters = Vec::new();
+        for (index, host) in self.spec.machines.iter().flatten().enumerate() {
+            let is_primary = |address: &IpAddr| address.is_ipv4() == network::is_ipv4(&self.network.pods[0]);
+            let address = host.ip.parse().ok().filter(|address| is_primary(address) && !masters.contains(address));
+            let cure = "must be an IP address of the family of the first clusterCIDR, and differ from the others";
+            masters.push(address.ok_or(Problem::invalid(format!("spec.machines[{index}].ip"), cure))?);
+        }
+        if masters.is_empty() {
+            return Err(Problem::invalid("spec.machines", "is required for baremetal: give one host, or three"));
+        }
+        let changes = self.spec.kubeadm.iter().filter_map(Value::as_object).flatten();
+        if let Some((name, _)) =
+            changes.clone().find(|(name, fields)| !DOCUMENTS.contains(&name.as_str()) || !fields.is_object())
+        {
+            return Err(Problem::invalid(
+                format!("spec.kubeadm.{name}"),
+                format!("give an object, under one of {}", DOCUMENTS.join(", ")),
+            ));
+        }
+        for field in [
+            "kubernetesVersion",
+            "controlPlaneEndpoint",
+            "networking",
+            "certificatesDir",
+            "etcd/local/dataDir",
+            "etcd/external",
+        ] {
+            if self
+                .spec
+                .kubeadm
+                .as_ref()
+                .is_some_and(|all| all.pointer(&format!("/ClusterConfiguration/{field}")).is_some())
+            {
+                let field = format!("spec.kubeadm.ClusterConfiguration.{}", field.replace('/', "."));
+                return Err(Problem::invalid(field, "follows from the Cluster; remove it"));
+            }
+        }
+        // Deleting the cluster removes `member` in it.
+        if self
+            .data_directory()
+            .is_some_and(|path| !path.starts_with('/') || path.len() < 2 || path.contains(char::is_control))
+        {
+            return Err(Problem::invalid(
+                "spec.etcd.local.dataDir",
+                "must be the absolute path of a directory of its own",
+            ));
+        }
+        self.etcd().map(|_| masters)
+    }
+
+    /// None if etcd is external.
+    pub fn data_directory(&self) -> Option<String> {
+        let etcd = self.spec.etcd.clone().unwrap_or_default();
+        let given = etcd.local.and_then(|local| local.data_dir).filter(|path| !path.is_empty());
+        etcd.external.is_none().then(|| given.unwrap_or("/var/lib/etcd".into()))
+    }
+
+    /// The host and port at which nodes reach the API.
+    pub fn hosts_endpoint(&self) -> String {
+        self.balancer().map_or(format!("{API_NAME}:{API_PORT}"), |(host, port)| host.with_port(*port))
+    }
+
+    pub fn credentials(&self) -> Result<Credentials, Problem> {
+        let mut all =
+            Credentials::new(&self.resource.metadata, &Default::default(), SECRET_TYPE, self.secret_labels())?;
+        let (cluster, etcd) = (self.secret("ca"), self.secret("etcd"));
+        all.authority(&cluster, "kubernetes");
+        all.authority(&self.secret("proxy"), "front-proxy-ca");
+        all.token_key(&self.secret("sa"));
+        all.client(&self.secret("admin"), &cluster, "kubernetes-admin", Some("kubeadm:cluster-admins"));
+        all.client(&self.secret("operator"), &cluster, OPERATOR, Some("system:masters"));
+        if self.data_directory().is_some() {
+            all.authority(&etcd, "etcd-ca");
+            all.client(&self.secret("etcd-client"), &etcd, OPERATOR, None);
+        }
+        all.has_data = self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
+        Ok(all)
+    }
+
+    fn secret_labels(&self) -> BTreeMap<String, String> {
+        [(CLUSTER_NAME_LABEL.into(), self.name.clone())].into()
+    }
+
+    pub fn kubeconfig(&self) -> Kubeconfig {
+        let port = self.fronts.first().map_or(API_PORT, |(_, port)| *port);
+        let host = self.annotated_address.map(AltName::Ip).or(self.fronts.first().map(|(host, _)| host.clone()));
+        let server = format!("https://{}", host.unwrap_or(AltName::Ip(self.masters[0])).with_port(port));
+        kubeconfig(self.metadata(&self.name), &self.name, ("admin", "kubeconfig"), &server, self.secret_labels())
+    }
+
+    pub fn machines(&self) -> impl Iterator<Item = Machine> {
+        self.masters.iter().zip(self.spec.machines.iter().flatten()).map(|(address, host)| {
+            let mut metadata =
+                self.metadata(&format!("{}-{}", self.name, address.to_string().replace([':', '.'], "-")));
+            metadata.labels.get_or_insert_default().insert(CONTROL_PLANE_HOST_LABEL.into(), "true".into());
+            let spec =
+                MachineSpec { cluster_name: self.name.clone(), machine: Some(host.clone()), ..Default::default() };
+            Machine { metadata, spec, status: None }
+        })
+    }
+
+    /// `secrets` has the roots and the admin's, by suffix. The host renews its own certificates whenever the admin's is.
+    pub fn control_plane_host(
+        &self,
+        version: &Version,
+        secrets: &BTreeMap<&str, Files>,
+        may_found: bool,
+    ) -> Result<ControlPlaneHost, Problem> {
+        let file = |suffix: &str, key: &str| {
+            let missing =
+                || Problem::new(Reason::ClusterNotReady, format!("waiting for Secret {:?}", self.secret(suffix)));
+            secrets.get(suffix).and_then(|files| files.get(key)).cloned().ok_or_else(missing)
+        };
+        let mut files = vec![(AUDIT_POLICY.into(), audit_policy().into())];
+        for (suffix, public, private) in
+            ROOTS.into_iter().filter(|root| root.0 != "etcd" || self.data_directory().is_some())
+        {
+            files.push((format!("/etc/kubernetes/pki/{public}"), file(suffix, "tls.crt")?));
+            files.push((format!("/etc/kubernetes/pki/{private}"), file(suffix, "tls.key")?));
+        }
+        let mut documents = self.documents()?;
+        let hash = |value: Value| hex(&sha256(value.to_string().as_bytes())[..8]);
+        let renewal = pki::expiry(&file("admin", "tls.crt")?).map(|time| time.as_second());
+        let revision = hash(json!([documents, files, renewal]));
+        let patch = json!({"metadata": {"annotations": {"matryoshka.onmetal.de/revision": revision}}}).to_string();
+        files.extend(
+            ["apiserver", "controller-manager", "scheduler"]
+                .map(|part| (format!("{PATCHES}/kube-{part}.json"), patch.clone().into())),
+        );
+        let etcd_revision = self.data_directory().map(|_| hash(documents[0]["etcd"].clone())).unwrap_or_default();
+        documents[0]["kubernetesVersion"] = version.tag.as_str().into();
+        let (data_directory, skips_addons) = (self.data_directory(), self.skips_addons());
+        Ok(ControlPlaneHost { documents, files, revision, etcd_revision, data_directory, skips_addons, may_found })
+    }
+
+    fn etcd(&self) -> Result<Value, Problem> {
+        let etcd = self.spec.etcd.clone().unwrap_or_default();
+        let (local, texts) = (etcd.local.unwrap_or_default(), |names: Vec<AltName>| {
+            names.iter().map(ToString::to_string).collect::<Value>()
+        });
+        Ok(match etcd.external {
+            Some(external) => json!({"external": external}),
+            None => json!({"local": {
+                "dataDir": self.data_directory(),
+                "extraArgs": arguments(flags_of("spec.etcd.local.extraArgs", &local.extra_args)?),
+                "serverCertSANs": texts(alt_names("spec.etcd.local.serverCertSANs", &local.server_cert_sans)?),
+                "peerCertSANs": texts(alt_names("spec.etcd.local.peerCertSANs", &local.peer_cert_sans)?),
+            }}),
+        })
+    }
+
+    fn documents(&self) -> Result<Vec<Value>, Problem> {
+        let volumes = [("audit-policy", AUDIT_POLICY, "File"), ("audit-log", LOG_DIRECTORY, "DirectoryOrCreate")];
+        let volumes = volumes.into_iter().filter(|(_, path, _)| self.uses_path(path));
+        let volume =
+            |(name, path, type_)| json!({"name": name, "hostPath": path, "mountPath": path, "pathType": type_});
+        // Each host's own address is in its own certificate, so a new host restarts no other.
+        let is_master = |name: &String| self.masters.iter().any(|address| address.to_string() == *name);
+        let names: Vec<String> = self.certificate_names().into_iter().filter(|name| !is_master(name)).collect();
+        let registry = self.image_registry();
+        let cluster = json!({
+            "apiVersion": KUBEADM,
+            "clusterName": self.name,
+            "controlPlaneEndpoint": self.hosts_endpoint(),
+            "imageRepository": registry,
+            "dns": {"imageRepository": registry.map(|registry| format!("{registry}/coredns"))},
+            "networking": {
+                "dnsDomain": self.network.domain,
+                "podSubnet": network::joined(&self.network.pods),
+                "serviceSubnet": network::joined(&self.network.services),
+            },
+            "etcd": self.etcd()?,
+            "apiServer": {"certSANs": names, "extraArgs": arguments(self.flags[0].clone()), "extraVolumes": volumes.map(volume).collect::<Value>()},
+            "controllerManager": {"extraArgs": arguments(self.mask_flags_for_kubeadm().chain(self.flags[1].clone()).collect())},
+            "scheduler": {"extraArgs": arguments(self.flags[2].clone())},
+        });
+        let kubelet = json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "cgroupDriver": "systemd"});
+        // IPVS would otherwise remove the rules of whatever holds these addresses.
+        let fronts = self
+            .fronts
+            .iter()
+            .filter_map(|(host, _)| host.address())
+            .map(|address| ipnet::IpNet::from(address).to_string());
+        let proxy = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "mode": if self.uses_ipvs() { "ipvs" } else { "iptables" },
+            "ipvs": self.uses_ipvs().then(|| json!({"excludeCIDRs": fronts.collect::<Value>()})),
+        });
+        let finish = |(kind, mut document): (&str, Value)| {
+            document["kind"] = kind.into();
+            self.spec.kubeadm.iter().filter_map(|all| all.get(kind)).for_each(|changes| merge(&mut document, changes));
+            without_nulls(document)
+        };
+        Ok(DOCUMENTS.into_iter().zip([cluster, kubelet, proxy]).map(finish).collect())
+    }
+
+    /// With one family, kubeadm checks the range against the flag that names none.
+    fn mask_flags_for_kubeadm(&self) -> impl Iterator<Item = (String, String)> {
+        let is_single = self.network.pods.len() == 1;
+        self.network
+            .mask_flags()
+            .map(move |(name, size)| (if is_single { "node-cidr-mask-size".into() } else { name }, size))
+    }
+}
+
+fn arguments(flags: BTreeMap<String, String>) -> Value {
+    flags.iter().map(|(name, value)| json!({"name": name, "value": flags::escape(value, &[])})).collect()
+}

@@ -1,0 +1,47 @@
+//! The ClusterCredential: a view of the Secrets.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{Plan, ROOTS};
+use crate::{
+    api::devops::credential_resource,
+    render::{base64, inputs::Files, without_nulls},
+};
+
+/// The suffixes of the Secrets that it shows.
+pub const CERTIFICATES: [&str; 7] = ["ca", "proxy", "sa", "etcd", "etcd-client", "admin", "kubeconfig"];
+
+impl Plan<'_> {
+    /// `secrets` is by suffix.
+    pub fn credential(&self, secrets: &BTreeMap<&str, Files>, has_private_parts: bool) -> Value {
+        let public = |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(base64);
+        let private = |suffix: &str, key: &str| secrets.get(suffix)?.get(key).filter(|_| has_private_parts);
+        let key = |suffix: &str| private(suffix, "tls.key").cloned().map(base64);
+        let kubeconfig = private("kubeconfig", "value").map(|file| String::from_utf8_lossy(file));
+        let files = ROOTS
+            .into_iter()
+            .flat_map(|(suffix, certificate, secret)| [(certificate, public(suffix)), (secret, key(suffix))]);
+        let resource = credential_resource();
+        without_nulls(json!({
+            "apiVersion": resource.api_version,
+            "kind": resource.kind,
+            "metadata": self.metadata(&self.name),
+            "tenantID": self.spec.tenant_id,
+            "clusterName": self.name,
+            "kubeconfigSecret": self.secret("kubeconfig"),
+            "caCert": public("ca"),
+            "caKey": key("ca"),
+            "etcdCACert": public("etcd"),
+            "etcdCAKey": key("etcd"),
+            "etcdAPIClientCert": public("etcd-client"),
+            "etcdAPIClientKey": key("etcd-client"),
+            "clientCert": public("admin"),
+            "clientKey": key("admin"),
+            "certsBinaryData": files.map(|(path, file)| (format!("/etc/kubernetes/pki/{path}"), file)).collect::<Value>(),
+            "extData": kubeconfig.as_ref().map(|file| json!({"external-admin.conf": file})),
+            "kubeData": kubeconfig.as_ref().map(|file| json!({"/etc/kubernetes/admin.conf": file})),
+        }))
+    }
+}

@@ -1,0 +1,103 @@
+//! flannel, for the hook `cniInstall`. Once installed, it is never removed by us.
+
+use serde_json::{Value, json};
+
+use super::{Plan, network};
+use crate::render::{
+    control_plane::{SYSTEM, TenantObject, account, grant, workload},
+    pod, without_nulls,
+};
+
+const SETTINGS: &str = "kube-flannel-cfg";
+
+impl Plan<'_> {
+    pub fn flannel(&self) -> Vec<TenantObject> {
+        let range = |ipv4: bool| {
+            self.network.pods.iter().find(|range| network::is_ipv4(range) == ipv4).map(ToString::to_string)
+        };
+        let mut backend = json!({"Type": "vxlan"});
+        for (name, text) in self.spec.network_args.iter().flatten() {
+            // Ports and switches must be numbers and booleans.
+            let scalar =
+                serde_json::from_str::<Value>(text).ok().filter(|value| value.is_number() || value.is_boolean());
+            backend[name] = scalar.unwrap_or(text.as_str().into());
+        }
+        let network = without_nulls(json!({
+            "EnableIPv4": range(true).is_some(),
+            "Network": range(true),
+            "EnableIPv6": range(false).is_some(),
+            "IPv6Network": range(false),
+            "Backend": backend,
+        }));
+        let plugins = json!({"name": "cbr0", "cniVersion": "1.0.0", "plugins": [
+            {"type": "flannel", "delegate": {"hairpinMode": true, "isDefaultGateway": true}},
+            {"type": "portmap", "capabilities": {"portMappings": true}},
+        ]});
+        let data = json!({"data": {"net-conf.json": network.to_string(), "cni-conf.json": plugins.to_string()}});
+        let rules = json!([
+            {"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]},
+            {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "list", "watch"]},
+            {"apiGroups": [""], "resources": ["nodes/status"], "verbs": ["patch"]},
+        ]);
+        let own = [
+            account("flannel"),
+            TenantObject::new("v1", "ConfigMap", SYSTEM, SETTINGS, data),
+            TenantObject::new(
+                "apps/v1",
+                "DaemonSet",
+                SYSTEM,
+                "kube-flannel-ds",
+                workload(&json!({"app": "flannel"}), self.flannel_pod()),
+            ),
+        ];
+        grant(None, "flannel", rules, &[("ServiceAccount", "flannel")])
+            .into_iter()
+            .chain(own)
+            .map(TenantObject::editable)
+            .collect()
+    }
+
+    fn flannel_pod(&self) -> Value {
+        let registry = self.image_registry().unwrap_or("ghcr.io");
+        let (daemon, plugin) = (
+            format!("{registry}/flannel-io/flannel:v0.27.4"),
+            format!("{registry}/flannel-io/flannel-cni-plugin:v1.8.0-flannel1"),
+        );
+        let paths = [
+            ("run", "/run/flannel"),
+            ("plugins", "/opt/cni/bin"),
+            ("networks", "/etc/cni/net.d"),
+            ("lock", "/run/xtables.lock"),
+        ];
+        let mount = |index: usize| json!({"name": paths[index].0, "mountPath": paths[index].1});
+        let settings = json!({"name": "settings", "mountPath": "/etc/kube-flannel"});
+        let volume = |(name, path)| json!({"name": name, "hostPath": {"path": path, "type": if name == "lock" { "FileOrCreate" } else { "DirectoryOrCreate" }}});
+        let own = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
+        json!({
+            "serviceAccountName": "flannel",
+            "priorityClassName": "system-node-critical",
+            "hostNetwork": true,
+            "tolerations": [{"operator": "Exists"}],
+            "initContainers": [
+                {"name": "plugin", "image": plugin, "command": ["cp", "-f", "/flannel", "/opt/cni/bin/flannel"], "volumeMounts": [mount(1)]},
+                {
+                    "name": "network",
+                    "image": daemon,
+                    "command": ["cp", "-f", "/etc/kube-flannel/cni-conf.json", "/etc/cni/net.d/10-flannel.conflist"],
+                    "volumeMounts": [mount(2), settings],
+                },
+            ],
+            "containers": [{
+                "name": "flannel",
+                "image": daemon,
+                // The Node's address, which follows networkDevice.
+                "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"],
+                "env": [own("POD_NAME", "metadata.name"), own("POD_NAMESPACE", "metadata.namespace"), own("NODE_IP", "status.hostIP")],
+                "resources": pod::requests("100m", "50Mi"),
+                "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
+                "volumeMounts": [mount(0), mount(3), settings],
+            }],
+            "volumes": paths.map(volume).into_iter().chain([json!({"name": "settings", "configMap": {"name": SETTINGS}})]).collect::<Value>(),
+        })
+    }
+}

@@ -1,0 +1,187 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    api::devops::ClusterState,
+    testing::{seeded, yaml},
+};
+
+const METAL: &str = "clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 192.0.2.2}, {ip: 192.0.2.3}]";
+
+fn cluster(fields: &str) -> Cluster {
+    let mut object: Value =
+        yaml("{metadata: {name: c, namespace: team}, spec: {clusterType: hosted, version: v1.34.3}}");
+    super::super::merge(&mut object["spec"], &yaml(&format!("{{{fields}}}")));
+    serde_json::from_value(object).unwrap()
+}
+
+fn state(fields: &str) -> ClusterState {
+    let mut state = ClusterState::default();
+    Plan::new(&cluster(fields)).unwrap().network.report(&mut state);
+    state
+}
+
+fn control_plane(fields: &str) -> Result<Value, Problem> {
+    Plan::new(&cluster(fields))?.control_plane(&Default::default()).map(|(mut object, _)| object["spec"].take())
+}
+
+fn master(fields: &str, version: &str) -> ControlPlaneHost {
+    let files = || [("tls.crt".into(), vec![1]), ("tls.key".into(), vec![2])].into();
+    let secrets = ["ca", "proxy", "sa", "etcd", "admin"].map(|suffix| (suffix, files())).into();
+    Plan::new(&cluster(fields)).unwrap().control_plane_host(&Version::parse(version).unwrap(), &secrets, false).unwrap()
+}
+
+#[test]
+fn the_network_is_derived_as_documented() {
+    for (fields, services, mask, dns) in [
+        ("", "10.244.255.0/24", 24, "10.244.255.10"),
+        ("properties: {maxClusterServiceNum: 1024, maxNodePodNum: 32}", "10.244.252.0/22", 27, "10.244.252.10"),
+        (
+            "clusterCIDR: 10.97.0.0/16, serviceCIDR: 10.96.0.0/16, properties: {maxNodePodNum: 64}",
+            "10.96.0.0/16",
+            26,
+            "10.96.0.10",
+        ),
+        ("clusterCIDR: 'fd00:1::/56'", "fd00:1:0:ff:ffff:ffff:ffff:ff00/120", 64, "fd00:1:0:ff:ffff:ffff:ffff:ff0a"),
+    ] {
+        let state = state(fields);
+        assert_eq!(
+            (state.service_cidr.unwrap().as_str(), state.node_cidr_mask_size.unwrap(), state.dns_ip.unwrap().as_str()),
+            (services, mask, dns)
+        );
+        control_plane(fields).unwrap();
+    }
+    let dual = state("serviceCIDR: 10.96.0.0/16, features: {ipv6DualStack: true}");
+    assert_eq!(dual.secondary_cluster_cidr.unwrap(), "fd00:245::/56");
+    assert!(dual.secondary_service_cidr.unwrap().ends_with("/120"));
+    assert_eq!((dual.node_cidr_mask_size_ipv4, dual.node_cidr_mask_size_ipv6), (Some(24), Some(64)));
+}
+
+#[test]
+fn bad_input_names_its_field() {
+    for (fields, start) in [
+        ("clusterType: null", "spec.clusterType: "),
+        ("version: v1.19.6", "spec.version: v1.19.6 is too old"),
+        ("clusterCIDR: 10.0.0.0", "spec.clusterCIDR: must be a range"),
+        ("clusterCIDR: '10.0.0.0/16,10.1.0.0/16'", "spec.clusterCIDR: must be a range"),
+        ("clusterCIDR: 10.0.0.0/25, serviceCIDR: 10.1.0.0/16", "spec.clusterCIDR: each node gets a /24"),
+        ("clusterCIDR: 10.0.0.0/24", "spec.clusterCIDR: 10.0.0.0/24 has no room"),
+        ("serviceCIDR: 10.244.1.0/24", "spec.serviceCIDR: 10.244.1.0/24 overlaps"),
+        ("serviceCIDR: 10.1.0.0/29", "spec.serviceCIDR: 10.1.0.0/29 must be from"),
+        (
+            "serviceCIDR: 10.1.0.0/16, properties: {maxClusterServiceNum: 64}",
+            "spec.properties.maxClusterServiceNum: give either",
+        ),
+        ("properties: {maxClusterServiceNum: 100}", "spec.properties.maxClusterServiceNum: must be a power"),
+        ("properties: {maxNodePodNum: 110}", "spec.properties.maxNodePodNum: "),
+        ("publicAlternativeNames: ['a b']", "spec.publicAlternativeNames[0]: "),
+        ("apiServerExtraArgs: {'v=1': ''}", "spec.apiServerExtraArgs: "),
+        ("controlPlane: {version: 1.33.0}", "spec.controlPlane.version: "),
+        ("controlPlane: {replicas: many}", "spec.controlPlane.replicas: "),
+        ("controlPlane: {expose: {type: Ingress}}", "spec.controlPlane.expose.host: "),
+        ("clusterType: baremetal", "spec.machines: is required"),
+        ("clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 192.0.2.1}]", "spec.machines[1].ip: "),
+        (&format!("{METAL}, kubeadm: {{Other: {{}}}}"), "spec.kubeadm.Other: "),
+        (&format!("{METAL}, etcd: {{local: {{dataDir: etcd}}}}"), "spec.etcd.local.dataDir: "),
+    ] {
+        let message = control_plane(fields).unwrap_err().message;
+        assert!(message.starts_with(start), "{fields}: {message}");
+    }
+}
+
+#[test]
+fn what_the_data_was_made_with_stays() {
+    let first = cluster(METAL);
+    let plan = Plan::new(&first).unwrap();
+    for (change, refused) in [
+        ("version: 1.35.0, publicAlternativeNames: [a.test], features: {ha: {kube: {vip: 192.0.2.9}}}", None),
+        ("dnsDomain: other", Some("spec.dnsDomain")),
+        ("clusterCIDR: 10.1.0.0/16", Some("spec.clusterCIDR")),
+        ("etcd: {external: {endpoints: [a]}}", Some("spec.etcd")),
+        ("features: {ha: {thirdParty: {vip: 192.0.2.9, vport: 1}}}", Some("spec.features.ha.thirdParty")),
+    ] {
+        let mut later = cluster(&format!("{METAL}, {change}"));
+        later.annotations_mut().insert(RECORD_ANNOTATION.into(), json!(plan.record_with(&plan.version)).to_string());
+        assert_eq!(Plan::new(&later).err().as_ref().and_then(|problem| problem.message.split(':').next()), refused);
+    }
+}
+
+#[test]
+fn a_hosted_cluster_is_exposed_as_its_addresses_ask() {
+    for (fields, expose) in [
+        ("", "{type: ClusterIP, extraSANs: []}"),
+        ("features: {publicLB: true}", "{type: LoadBalancer, extraSANs: []}"),
+        (
+            "publicAlternativeNames: [a.test], features: {internalLB: true, ha: {thirdParty: {vip: 192.0.2.1, vport: 30443}}}",
+            "{type: NodePort, host: a.test, port: 30443, nodePort: 30443, advertiseAddress: 192.0.2.1, extraSANs: [a.test, 192.0.2.1]}",
+        ),
+        (
+            "features: {ha: {kube: {vip: 192.0.2.1}}}",
+            "{type: NodePort, host: 192.0.2.1, port: 6443, advertiseAddress: 192.0.2.1, extraSANs: [192.0.2.1]}",
+        ),
+        (
+            "publicAlternativeNames: [a.test], controlPlane: {expose: {type: Ingress}}",
+            "{type: Ingress, host: a.test, extraSANs: [a.test]}",
+        ),
+    ] {
+        assert_eq!(control_plane(fields).unwrap()["expose"], yaml::<Value>(expose));
+    }
+    let spec = control_plane("features: {ipvs: true}, schedulerExtraArgs: {--v: '2'}, properties: {maxNodePodNum: 16}")
+        .unwrap();
+    assert_eq!(
+        (&spec["addons"]["kubeProxy"]["mode"], &spec["scheduler"]["extraArgs"]),
+        (&json!("ipvs"), &json!(["--v=2"]))
+    );
+    assert_eq!(spec["controllerManager"]["extraArgs"], json!(["--node-cidr-mask-size-ipv4=28"]));
+}
+
+#[test]
+fn a_field_that_cannot_apply_is_named() {
+    let resource =
+        cluster("criType: docker, features: {gpuType: Physical, hooks: {cniInstall: dke-cni}}, machines: [{ip: a}]");
+    let ignored = Plan::new(&resource).unwrap().ignored;
+    let fields: Vec<_> = ignored.iter().filter_map(|text| text.split(':').next()).collect();
+    assert_eq!(fields, ["spec.criType", "spec.features.gpuType", "spec.features.hooks.cniInstall", "spec.machines"]);
+}
+
+#[test]
+fn control_plane_hosts_restart_for_their_settings_but_not_for_a_version_or_a_neighbour() {
+    let usual = master(METAL, "1.33.4");
+    assert_eq!(master("clusterType: baremetal, machines: [{ip: 192.0.2.1}]", "1.34.3").revision, usual.revision);
+    let changed = master(
+        &format!(
+            "{METAL}, apiServerExtraArgs: {{a: '$(B)'}}, features: {{ipvs: true, ha: {{kube: {{vip: 192.0.2.9}}}}}}"
+        ),
+        "1.33.4",
+    );
+    assert!(changed.revision != usual.revision && changed.etcd_revision == usual.etcd_revision);
+    assert_eq!(changed.documents[0]["apiServer"]["extraArgs"], yaml::<Value>("[{name: a, value: '$$(B)'}]"));
+    assert_eq!(changed.documents[2]["ipvs"]["excludeCIDRs"], json!(["192.0.2.9/32"]));
+}
+
+#[test]
+fn each_host_finds_the_api_by_its_own_address_first() {
+    let resource = cluster(METAL);
+    let lines = Plan::new(&resource).unwrap().host_names("192.0.2.2".parse().ok());
+    assert_eq!(
+        lines,
+        ["192.0.2.2", "192.0.2.1", "192.0.2.3"].map(|address| format!("{address} api.matryoshka.internal"))
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_network_that_is_accepted_suits_a_control_plane(start: u32, length in 0..=32, services in 4..17, pods in 3..10) {
+        let range = format!("{}/{length}", std::net::Ipv4Addr::from(start));
+        let fields = format!("clusterCIDR: {range}, properties: {{maxClusterServiceNum: {}, maxNodePodNum: {}}}", 1 << services, 1 << pods);
+        let resource = cluster(&fields);
+        if let Ok(plan) = Plan::new(&resource) {
+            let (pods, services) = (plan.network.pods[0], plan.network.services[0]);
+            prop_assert!(pods.contains(&services) && pods != services && pods.broadcast() == services.broadcast());
+            prop_assert_eq!(plan.control_plane(&Default::default()).err(), None);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What `kubeadm join` is given: a short-lived token, and the hash by which it knows the cluster.
+
+use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
+use serde_json::json;
+
+use super::{
+    control_plane::JOINERS,
+    inputs::{hex, sha256},
+    typed,
+};
+use crate::pki;
+
+/// It stays the same when the CA is renewed.
+pub fn authority_hash(certificate: &[u8]) -> Option<String> {
+    pki::public_key(certificate).map(|key| format!("sha256:{}", hex(&sha256(&key))))
+}
+
+/// The token, and the Secret in kube-system that makes it valid.
+pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pki::Error> {
+    let (id, secret) = (random_word(6)?, random_word(16)?);
+    let object = typed(json!({
+        "metadata": {"name": format!("bootstrap-token-{id}")},
+        "type": "bootstrap.kubernetes.io/token",
+        "stringData": {
+            "description": description,
+            "token-id": id,
+            "token-secret": secret,
+            "expiration": expiry.strftime("%FT%TZ").to_string(),
+            "usage-bootstrap-authentication": "true",
+            "usage-bootstrap-signing": "true",
+            "auth-extra-groups": JOINERS.1,
+        },
+    }));
+    Ok((format!("{id}.{secret}"), object))
+}
+
+/// From 32 of the 36 characters that a token may have, so that a random byte favours none.
+fn random_word(length: usize) -> Result<String, pki::Error> {
+    let mut bytes = vec![0; length];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(bytes.into_iter().filter_map(|byte| char::from_digit((byte % 32).into(), 32)).collect())
+}

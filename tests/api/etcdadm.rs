@@ -1,0 +1,117 @@
+use std::sync::Once;
+
+use serde_json::json;
+
+use crate::{
+    harness::{Operator, assert_holds, condition, request, shell, until},
+    setup,
+};
+
+const LABEL: &str = "metadata: {labels: {cluster.x-k8s.io/cluster-name: store}}";
+
+/// With no schema. Only the names of its fields matter here.
+fn install_cluster_api() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for (kind, plural) in [("Cluster", "clusters"), ("Machine", "machines")] {
+            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+            let version = json!({"name": "v1beta1", "served": true, "storage": true, "schema": schema});
+            let spec = json!({"group": "cluster.x-k8s.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]});
+            let crd = json!({"metadata": {"name": format!("{plural}.cluster.x-k8s.io")}, "spec": spec});
+            request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "application/json", &crd).unwrap();
+            shell(&format!("kubectl wait --for condition=Established crd/{plural}.cluster.x-k8s.io"));
+        }
+    });
+}
+
+#[test]
+fn of_ten_configs_created_at_once_exactly_one_founds() {
+    let (team, mut operator) = setup("etcdadm-race");
+    // A second operator makes the race a real one, as during a change of leader.
+    let rival = Operator::run(&team, &["--namespace", &team.namespace]).ready();
+    let names: Vec<String> = (0..10).map(|index| format!("m{index}")).collect();
+    std::thread::scope(|scope| {
+        names
+            .iter()
+            .for_each(|name| drop(scope.spawn(|| team.create(&format!("EtcdadmConfig/{}", name.clone()), LABEL))))
+    });
+    let count = |reason: &str| {
+        team.list("EtcdadmConfig").iter().filter(|each| condition(each, "Ready")["reason"] == reason).count()
+    };
+    until(|| (count("Ready"), count("WaitingForInit")), |counts| *counts == (1, 9));
+    drop(rival);
+
+    team.create("Secret/store-etcd-init", "stringData: {address: \"fd00::1\\r\\n\"}");
+    until(|| count("Ready"), |ready| *ready == 10);
+    let (founders, joiners): (Vec<_>, Vec<_>) =
+        names.iter().partition(|name| team.file(name, "value").contains("etcdadm init"));
+    assert_eq!(founders.len(), 1);
+    let authority = team.file("store-managed-etcd", "tls.crt");
+    for name in &joiners {
+        assert_holds(&team.file(name, "value"), "https://[fd00::1]:2379");
+        assert_holds(&team.file(name, "value"), authority.lines().nth(2).unwrap());
+        assert_eq!(team.file(name, "format"), "cloud-config");
+    }
+    operator.assert_settled(&team, &format!("EtcdadmConfig/{}", joiners[0]));
+
+    names.iter().for_each(|name| team.delete(&format!("EtcdadmConfig/{name}")));
+    let kept = ["store-apiserver-etcd-client", "store-etcd", "store-etcd-init", "store-managed-etcd"];
+    until(|| team.names("Secret"), |names| *names == kept);
+    assert_eq!(team.file("store-etcd", "tls.crt"), authority);
+    team.delete("Secret/store-managed-etcd");
+    team.create("EtcdadmConfig/late", LABEL);
+    team.await_reason("EtcdadmConfig/late", "RootLost");
+}
+
+#[test]
+fn data_is_rendered_once_and_a_founder_that_goes_is_replaced() {
+    let (team, _operator) = setup("etcdadm-once");
+    team.create("EtcdadmConfig/first", LABEL);
+    team.await_reason("EtcdadmConfig/first", "Ready");
+    team.create("EtcdadmConfig/second", LABEL);
+    assert_holds(&team.await_reason("EtcdadmConfig/second", "WaitingForInit"), "Secret \"store-etcd-init\"");
+    team.patch("EtcdadmConfig/first", "spec: {preEtcdadmCommands: [later]}");
+    team.await_reason("EtcdadmConfig/first", "Ready");
+    assert_holds(&condition(&team.get("EtcdadmConfig/first"), "FieldsIgnored").to_string(), "changed since");
+    assert!(!team.file("first", "value").contains("later"));
+    team.delete("EtcdadmConfig/first");
+    team.until("EtcdadmConfig/second", |found| found["status"]["role"] == "init");
+}
+
+#[test]
+fn with_cluster_api_it_waits_for_its_machine_and_publishes_the_founders_address() {
+    install_cluster_api();
+    let (team, _operator) = setup("etcdadm-capi");
+    team.create("capi.Cluster/store", "spec: {paused: true}");
+    let spec = "spec: {format: bottlerocket, bottlerocketConfig: {bootstrapImage: b, pauseImage: p}}";
+    let adopt = |name: &str, metadata: &str| {
+        team.create(&format!("EtcdadmConfig/{name}"), &format!("{metadata}, {spec}"));
+        team.await_reason(&format!("EtcdadmConfig/{name}"), "WaitingForOwner");
+        let machine = team.create(&format!("capi.Machine/{name}-machine"), "spec: {clusterName: store}");
+        let owner = json!({"apiVersion": machine["apiVersion"], "kind": "Machine", "name": machine["metadata"]["name"], "uid": machine["metadata"]["uid"]});
+        team.patch(&format!("EtcdadmConfig/{name}"), &format!("metadata: {{ownerReferences: [{owner}]}}"));
+    };
+    adopt("first", "metadata: {}");
+    assert_holds(&team.await_reason("EtcdadmConfig/first", "Suspended"), "spec.paused");
+    team.patch("capi.Cluster/store", "spec: {paused: false}");
+    team.await_reason("EtcdadmConfig/first", "Ready");
+    assert_holds(&team.file("first", "value"), "hostname = \"first-machine\"");
+    assert_eq!(team.get("ConfigMap/store-etcd-lock")["data"]["lock-information"], r#"{"machineName":"first-machine"}"#);
+
+    adopt("second", LABEL);
+    team.await_reason("EtcdadmConfig/second", "WaitingForInit");
+    team.patch(
+        "capi.Machine/first-machine",
+        "status: {addresses: [{type: ExternalIP, address: 192.0.2.2}, {type: InternalIP, address: 192.0.2.1}]}",
+    );
+    let second = team.until("EtcdadmConfig/second", |found| found["status"]["ready"] == true);
+    assert_eq!([&second["status"]["role"], &second["status"]["dataSecretName"]], ["join", "second"]);
+    assert_eq!(team.file("store-etcd-init", "clientUrls"), "https://192.0.2.1:2379");
+    assert_eq!(team.get("Secret/store-etcd-init")["metadata"]["ownerReferences"][0]["kind"], "Cluster");
+
+    team.patch("capi.Machine/second-machine", "status: {addresses: [{type: InternalIP, address: 192.0.2.3}]}");
+    team.delete("capi.Machine/first-machine");
+    // It would look by itself within a minute.
+    team.patch("EtcdadmConfig/second", "spec: {cipherSuites: A}");
+    until(|| team.file("store-etcd-init", "address"), |address| address == "192.0.2.3");
+}

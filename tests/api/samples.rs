@@ -1,0 +1,72 @@
+//! Our examples for hosts, and other projects' own manifests. Those that name hosts are only tried with a dry run, so that none is dialled.
+
+use std::{fs, path::PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::{
+    harness::{Team, assert_holds, request},
+    setup,
+};
+
+fn documents(project: &str) -> Vec<(PathBuf, Value)> {
+    let Some(root) = std::env::var_os("MATRYOSHKA_UPSTREAM").filter(|root| !root.is_empty()) else {
+        // Past the capture of a test's output.
+        fs::write("/dev/stderr", format!("\n*** SKIPPED: set MATRYOSHKA_UPSTREAM to try {project}'s samples ***\n"))
+            .ok();
+        return Vec::new();
+    };
+    let files = fs::read_dir(PathBuf::from(root).join(project)).unwrap().map(|entry| entry.unwrap().path());
+    let read = |path: PathBuf| {
+        let all: Vec<Value> = serde_saphyr::from_multiple(&fs::read_to_string(&path).unwrap()).unwrap();
+        all.into_iter().map(move |document| (path.clone(), document))
+    };
+    let all: Vec<_> =
+        files.filter(|path| path.extension().is_some_and(|ending| ending == "yaml")).flat_map(read).collect();
+    assert!(all.len() >= 8);
+    all
+}
+
+#[test]
+fn our_examples_are_accepted() {
+    let said = Team::new("examples").kubectl("create --dry-run=server -o name -f examples/hosts");
+    assert_eq!(said.lines().count(), 6, "{said}");
+}
+
+#[test]
+fn every_cluster_and_machine_that_fits_its_own_schema_is_accepted() {
+    let team = Team::new("samples");
+    for (path, mut document) in documents("kok-operator").into_iter().filter(|(_, each)| each["kind"] != "Namespace") {
+        document["metadata"]["namespace"] = team.namespace.as_str().into();
+        let url = team.path(&format!("{}?dryRun=All&fieldValidation=Strict", document["kind"].as_str().unwrap()));
+        match request("POST", &url, "application/json", &document) {
+            Ok(stored) => {
+                assert_eq!(stored["spec"].as_object().unwrap().len(), document["spec"].as_object().unwrap().len())
+            }
+            // Three are older than their project's schema.
+            Err(refusal) => {
+                assert!(document["kind"] == "Cluster" && document["spec"]["type"].is_string(), "{path:?}: {refusal}")
+            }
+        }
+    }
+}
+
+#[test]
+fn every_etcdadm_spec_renders() {
+    let (team, _operator) = setup("etcdadm-samples");
+    for (path, document) in documents("eks-anywhere") {
+        let (name, spec) = (path.file_stem().unwrap().to_str().unwrap(), &document["spec"]["etcdadmConfigSpec"]);
+        let metadata = json!({"labels": {"cluster.x-k8s.io/cluster-name": name}});
+        team.create(&format!("EtcdadmConfig/{name}"), &format!("metadata: {metadata}, spec: {spec}"));
+        team.await_reason(&format!("EtcdadmConfig/{name}"), "Ready");
+        let data = team.file(name, "value");
+        if spec["format"] == "bottlerocket" {
+            let settings = &toml::from_str::<Value>(&data).unwrap()["settings"];
+            assert_eq!(settings["kubernetes"]["pod-infra-container-image"], spec["bottlerocketConfig"]["pauseImage"]);
+        } else {
+            let commands = &serde_saphyr::from_str::<Value>(&data).unwrap()["runcmd"];
+            assert_eq!(commands[0], spec["preEtcdadmCommands"][0]);
+            assert_holds(&commands.to_string(), spec["cloudInitConfig"]["etcdReleaseURL"].as_str().unwrap());
+        }
+    }
+}
