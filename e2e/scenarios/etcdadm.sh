@@ -68,7 +68,7 @@ scenario() {
   on_host install -m 755 /dev/stdin /usr/local/bin/etcd <"$TOOLS/etcd/bin/etcd"
   secret_file first value | on_host install -D /dev/stdin /var/lib/cloud/seed/nocloud/user-data
   on_host sh -ec 'cd /var/lib/cloud/seed/nocloud; echo "{instance-id: one, local-hostname: member-one}" >meta-data
-    echo "{datasource_list: [NoCloud], network: {config: disabled}, locale: false, resize_rootfs: false, growpart: {mode: \"off\"}}" \
+    echo "{network: {config: disabled}, locale: false, resize_rootfs: false, growpart: {mode: \"off\"}}" \
       >/etc/cloud/cloud.cfg.d/99-container.cfg
     cloud-init init --local; cloud-init init; cloud-init modules --mode config; cloud-init modules --mode final
     cloud-init devel render user-data | grep -v "^## template" >/tmp/rendered' >"$WORK/log" 2>&1 || die "$(tail -n 30 "$WORK/log")"

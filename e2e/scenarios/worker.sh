@@ -143,7 +143,7 @@ everything_works() {
 # recovers WHAT COMMAND...: the clock stops with the first of three good rounds in a row.
 recovers() {
   local started=$EPOCHREALTIME streak=0 took deadline=$((SECONDS + PATIENCE))
-  "${@:2}"
+  "${@:2}" >/dev/null
   while ((streak < 3)); do
     if paths_work 2>"$WORK/failure"; then
       ((++streak > 1)) || took=$(jq -n "($EPOCHREALTIME - $started) * 10 | ceil / 10")
