@@ -68,10 +68,11 @@ impl Network {
         for (index, range) in network.pods.iter().enumerate() {
             let mask = network.node_mask(range);
             // The controller manager tracks at most 65536 nodes' ranges.
-            if !(mask - 16..=mask).contains(&range.prefix_len()) {
+            let (widest, narrowest) = (mask - 16, if is_ipv4(range) { 24 } else { mask });
+            if !(widest..=narrowest).contains(&range.prefix_len()) {
                 return Err(Problem::invalid(
                     PODS,
-                    format!("each node gets a /{mask}, so {range} must be from /{} to /{mask}", mask - 16),
+                    format!("{range} must be from /{widest} to /{narrowest} when each node gets a /{mask}"),
                 ));
             }
             if index >= services.len() {

@@ -65,7 +65,7 @@ fn bad_input_names_its_field() {
         ("version: v1.19.6", "spec.version: v1.19.6 is too old"),
         ("clusterCIDR: 10.0.0.0", "spec.clusterCIDR: must be a range"),
         ("clusterCIDR: '10.0.0.0/16,10.1.0.0/16'", "spec.clusterCIDR: must be a range"),
-        ("clusterCIDR: 10.0.0.0/25, serviceCIDR: 10.1.0.0/16", "spec.clusterCIDR: each node gets a /24"),
+        ("clusterCIDR: 10.0.0.0/25, serviceCIDR: 10.1.0.0/16", "spec.clusterCIDR: 10.0.0.0/25 must be from /8 to /24"),
         ("clusterCIDR: 10.0.0.0/24", "spec.clusterCIDR: 10.0.0.0/24 has no room"),
         ("serviceCIDR: 10.244.1.0/24", "spec.serviceCIDR: 10.244.1.0/24 overlaps"),
         ("serviceCIDR: 10.1.0.0/29", "spec.serviceCIDR: 10.1.0.0/29 must be from"),
