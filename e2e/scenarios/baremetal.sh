@@ -36,9 +36,10 @@ scenario() {
   traces 23 >"$WORK/before"
 
   step "three hosts become a cluster"
-  # Our CoreDNS is too old for kubeadm's settings, and so is never ready. nf_conntrack_max is machine-wide.
+  # Our CoreDNS is too old for kubeadm's settings, so its pods, three in a rollout, are never ready.
+  # nf_conntrack_max is machine-wide.
   devops Cluster metal "clusterType: baremetal, version: $OLD_VERSION, machines: [$(hosts "${MASTERS[@]}")], $HOST_SETTINGS,
-    clusterCIDR: 10.245.0.0/16, features: {enableMasterSchedule: true, files: [$NETWORK_FILE]}, upgrade: {strategy: {maxUnready: 2}},
+    clusterCIDR: 10.245.0.0/16, features: {enableMasterSchedule: true, files: [$NETWORK_FILE]}, upgrade: {strategy: {maxUnready: 3}},
     kubeadm: {ClusterConfiguration: {etcd: {local: {imageTag: 3.5.16-0}}}, KubeProxyConfiguration: {oomScoreAdj: 0, conntrack: {maxPerCore: 0}}}"
   eventually settled 3
   outside metal wait --for condition=Ready nodes --all --timeout 120s >/dev/null

@@ -133,7 +133,12 @@ upgrade() {
   eventually prints "Ready: *ready at v$OLD_VERSION*need-upgrade" readiness machine/bare
   tenant label node 10.250.0.$BARE platform.k8s.io/need-upgrade= >/dev/null
   eventually prints 'Running: WaitingForTurn: *Machine/equipped' standing machine/bare
+  step "a pod that isn't ready holds the next node, until maxUnready allows it"
+  tenant run stuck --image "$CURL_IMAGE" --overrides '{"spec": {"nodeSelector": {"no": "node"}}}' >/dev/null
   tenant delete poddisruptionbudget guarded >/dev/null
+  eventually prints 'Running: Provisioning: EnsureNodeReady: * default/stuck, *maxUnready allows 0' standing machine/equipped
+  expect 'Running: WaitingForTurn: *' standing machine/bare
+  patch cluster/site 'spec: {upgrade: {strategy: {maxUnready: 1}}}'
   eventually prints "v$KUBE_VERSION v$KUBE_VERSION" field machines.devops.k8s.io '.items[*].status.machineInfo.kubeletVersion'
   eventually prints Running standing machine/bare
   expect '' tenant get nodes -o 'jsonpath={..unschedulable}{..labels.platform\.k8s\.io/need-upgrade}'

@@ -163,6 +163,12 @@ impl Duties {
         }
     }
 
+    /// All that a running job must start again to learn of.
+    pub fn terms(&self) -> String {
+        let Self { servers, identity, address, version, drains, max_unready } = self;
+        format!("{:?}", (servers, &identity.certificate, address.node_name(), &version.tag, drains, max_unready))
+    }
+
     /// Anew each time, as the job may be restarting the API server that answered last.
     async fn node(&self) -> Node {
         Node::new(fleet::answering(&self.servers, &self.identity).await, &self.address)

@@ -86,10 +86,7 @@ impl Visit<'_> {
             Progress::held_by(problem)
         } else {
             let duties = Duties::new(&self.target, &self.settings, &self.login.address, version.clone());
-            let key = format!(
-                "{:?}",
-                (&digest, &self.target.identity.certificate, &self.target.servers, self.target.may_found)
-            );
+            let key = format!("{digest} {} {}", self.target.may_found, duties.terms());
             let work =
                 Work { login: self.login.clone(), reach: self.fleet.policy.reach.clone(), steps, duties: Some(duties) };
             // So that going back to the last spec also undoes a change that failed halfway.
