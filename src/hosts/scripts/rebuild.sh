@@ -19,10 +19,15 @@ pods_are_ready() {
 
 restore() { cp -a "$STATE"/working/. $KUBERNETES/ && rm -rf "$STATE/working"; }
 
+# last_words PATTERN: the last line that starts so, in the logs of pods made since the change.
+last_words() {
+  find /var/log/pods/kube-system_{etcd,kube-apiserver,kube-controller-manager,kube-scheduler}-"$node"_* -maxdepth 0 \
+    -newer "$STATE/kubeadm.yaml" -exec grep -rahE "^[^ ]+ stderr F ($1)" {} + 2>/dev/null | tail -n 1 | cut -d' ' -f4- || true
+}
+
 go_back() {
   local said
-  said=$(find /var/log/pods/kube-system_{etcd,kube-apiserver,kube-controller-manager,kube-scheduler}-"$node"_* -name '*.log' \
-    -newer "$STATE/kubeadm.yaml" -exec grep -ahE '^[^ ]+ stderr F (Error:|flag provided|invalid |E.*command failed)' {} + 2>/dev/null | tail -n 1 | cut -d' ' -f4-) || true
+  said=$(last_words 'Error:|flag provided|invalid |E.*command failed')
   restore
   printf '%s\n%s\n' "$digest" "the new settings didn't start, so the old ones are back. $said" >"$STATE/refused"
   fail "$(tail -n 1 "$STATE/refused")"
@@ -48,9 +53,10 @@ step() {
   [[ -e $STATE/etcd-revision ]] || echo "$etcd_revision" >"$STATE/etcd-revision"
   [[ $(<"$STATE/etcd-revision") == "$etcd_revision" ]] || phase etcd local >/dev/null
 
-  local deadline=$((SECONDS + 180))
+  # The kubelet can take over two minutes to report healthy pods. A refused flag needs no such wait.
+  local deadline=$((SECONDS + 300))
   until pods_are_ready 2>/dev/null; do
-    ((SECONDS < deadline)) || go_back
+    ((SECONDS < deadline)) && [[ -z $(last_words 'Error: (unknown flag|invalid argument)|flag provided') ]] || go_back
     sleep 2
   done
   echo "$etcd_revision" >"$STATE/etcd-revision"
