@@ -29,6 +29,10 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Status
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
     name: v1beta1
     schema:
       openAPIV3Schema:
@@ -177,7 +181,7 @@ spec:
                     nullable: true
                     type: string
                   version:
-                    description: "etcd's version, with no `v`. Default: etcdadm's."
+                    description: "etcd's version, such as 3.5.16. Default: etcdadm's."
                     nullable: true
                     type: string
                 type: object
@@ -464,6 +468,10 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Status
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha3
     schema:
       openAPIV3Schema:
@@ -612,7 +620,7 @@ spec:
                     nullable: true
                     type: string
                   version:
-                    description: "etcd's version, with no `v`. Default: etcdadm's."
+                    description: "etcd's version, such as 3.5.16. Default: etcdadm's."
                     nullable: true
                     type: string
                 type: object

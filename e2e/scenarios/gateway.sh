@@ -16,6 +16,7 @@ scenario() {
   control_plane two "version: $KUBE_VERSION, expose: {type: SharedGateway, host: $TWO}"
   expect "*one is ready at https://$ONE:$GATEWAY_PORT*" matryoshka create one --expose SharedGateway
   await_up_to_date two
+  expect '*✓ gateway*' matryoshka doctor
 
   clients
   agents

@@ -21,7 +21,13 @@ use super::{is_false, status::Status};
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Role", type_ = "string", json_path = ".status.role"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason")
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        priority = 1,
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
+    )
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdadmConfigSpec {
@@ -179,7 +185,7 @@ pub struct CertBundle {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CloudInitConfig {
-    /// etcd's version, with no `v`. Default: etcdadm's.
+    /// etcd's version, such as 3.5.16. Default: etcdadm's.
     pub version: Option<String>,
     /// Where etcdadm fetches etcd.
     #[serde(rename = "etcdReleaseURL")]

@@ -111,7 +111,9 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
         Hosted::new(host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?);
     let place = format!("{name} -n {}", host.namespace);
     if adopts {
-        tell(format!("It adopts the data and the keys that an earlier {name} left."));
+        tell(format!(
+            "It adopts the data and the keys that an earlier {name} left. Its settings, such as --expose, must be given again."
+        ));
     }
     if arguments.patience.wait {
         let late =

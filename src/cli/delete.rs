@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
 use kube::{
     Api, Resource, ResourceExt,
@@ -57,6 +57,19 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let found = api.get_opt(name).await?;
     if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
         return Err(host.no_such(name).await);
+    }
+    if let Some(owner) =
+        found.iter().flat_map(|found| found.owner_references()).find(|owner| owner.controller == Some(true))
+    {
+        let (group, _) = owner.api_version.split_once('/').unwrap_or_default();
+        bail!(
+            "{name} belongs to {} {:?}, which would make it again. Delete that:\n  kubectl delete {}.{group} {} -n {}",
+            owner.kind,
+            owner.name,
+            owner.kind.to_lowercase(),
+            owner.name,
+            host.namespace
+        );
     }
     let spec = found.as_ref().map(|found| &found.data["spec"]);
     let is_final = |spec: &serde_json::Value| {

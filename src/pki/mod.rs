@@ -41,7 +41,7 @@ pub enum Error {
 }
 
 /// The PEM blocks of a file, whatever text surrounds them.
-fn pem_blocks(file: &[u8]) -> Vec<pem::Pem> {
+pub fn pem_blocks(file: &[u8]) -> Vec<pem::Pem> {
     pem::parse_many(file).unwrap_or_default()
 }
 

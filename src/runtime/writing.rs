@@ -44,7 +44,10 @@ impl Pass {
 
     pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Claim>) -> Result<(), Problem> {
         let Some(claim) = claim.filter(|claim| !self.owns(claim)) else { return Ok(()) };
-        let message = format!("{kind} {name:?} belongs to {}; choose another name, or delete it", claim.holder());
+        let message = format!(
+            "{kind} {name:?} belongs to {}; choose another name, or delete that if nothing needs it",
+            claim.holder()
+        );
         Err(Problem::new(Reason::NotOwned, message))
     }
 

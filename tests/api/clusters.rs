@@ -24,6 +24,8 @@ fn a_hosted_cluster_composes_a_control_plane_and_shows_only_public_credentials()
     assert_eq!(credential["caCert"], team.get("Secret/a-ca")["data"]["tls.crt"]);
     assert!(!credential.to_string().contains("Key\"") && !credential.to_string().contains(".key"), "{credential}");
 
+    assert_holds(&team.matryoshka("delete a").unwrap_err(), "kubectl delete cluster.devops.k8s.io a -n hosted-cluster");
+
     team.patch("Cluster/a", "spec: {controlPlane: {replica: 3}}");
     assert_holds(&team.await_reason("Cluster/a", "Rejected"), ".spec.replica");
     team.patch("Cluster/a", "spec: {pause: true, controlPlane: {replica: null, replicas: 3}}");
@@ -86,6 +88,9 @@ fn loopback_is_not_dialled_unless_the_platform_names_it() {
     let (team, operator) = setup("reach");
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
+    team.create("Machine/typo", "spec: {clusterName: b, machine: {ip: 127.0.0.1, password: a}}");
+    assert_holds(&team.await_reason("Machine/typo", "ClusterNotReady"), "no Cluster or ControlPlane \"b\"");
+    team.create("ControlPlane/a", "spec: {version: 1.34.3, suspend: true}");
     for (name, host) in [("number", "127.0.0.1"), ("mapped", "'::ffff:127.0.0.1'"), ("name", "localhost")] {
         let (object, port) = (format!("Machine/{name}"), listener.local_addr().unwrap().port());
         team.create(

@@ -24,6 +24,9 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_holds(&status, "─ ✓ a-apiserver ");
     assert_eq!(yaml(&team.matryoshka("status a -o yaml").unwrap())["parts"][0]["state"], "bad");
     assert_holds(&team.matryoshka("doctor").unwrap_err(), "→ make one the default");
+    let labels = "metadata: {labels: {app.kubernetes.io/name: matryoshka-gateway}}";
+    team.create("Service/door", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
+    assert_holds(&team.matryoshka("doctor").unwrap_err(), "Service commands/door has no address");
     assert_holds(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
     assert_holds(&team.matryoshka("connect a -- true").unwrap_err(), "no API server is ready");
     assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");

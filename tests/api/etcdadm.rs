@@ -52,7 +52,11 @@ fn of_ten_configs_created_at_once_exactly_one_founds() {
         assert_holds(&team.file(name, "value"), authority.lines().nth(2).unwrap());
         assert_eq!(team.file(name, "format"), "cloud-config");
     }
-    operator.assert_settled(&team, &format!("EtcdadmConfig/{}", joiners[0]));
+    let joiner = format!("EtcdadmConfig/{}", joiners[0]);
+    operator.assert_settled(&team, &joiner);
+    team.patch("Secret/store-etcd-init", "stringData: {address: 'fd00::2'}");
+    let corrected = team.until(&joiner, |found| condition(found, "FieldsIgnored").is_object());
+    assert_holds(&condition(&corrected, "FieldsIgnored").to_string(), "the data joins https://[fd00::1]:2379");
 
     names.iter().for_each(|name| team.delete(&format!("EtcdadmConfig/{name}")));
     let kept = ["store-apiserver-etcd-client", "store-etcd", "store-etcd-init", "store-managed-etcd"];
@@ -61,6 +65,17 @@ fn of_ten_configs_created_at_once_exactly_one_founds() {
     team.delete("Secret/store-managed-etcd");
     team.create("EtcdadmConfig/late", LABEL);
     team.await_reason("EtcdadmConfig/late", "RootLost");
+}
+
+#[test]
+fn another_may_publish_its_ca_but_no_other() {
+    let (team, _operator) = setup("etcdadm-foreign");
+    team.create("Secret/store-etcd", "stringData: {tls.crt: another}");
+    team.create("EtcdadmConfig/first", LABEL);
+    assert_holds(&team.await_reason("EtcdadmConfig/first", "NotOwned"), "Secret \"store-etcd\"");
+    let authority = team.file("store-managed-etcd", "tls.crt").replace('\n', "\r\n");
+    team.patch("Secret/store-etcd", &format!("stringData: {}", json!({"tls.crt": authority})));
+    team.await_reason("EtcdadmConfig/first", "Ready");
 }
 
 #[test]

@@ -38,6 +38,7 @@ pub fn measure(results: &mut Results) {
     let team = Team::new("hosts");
     Operator::install(&team, false);
     let _operator = Operator::run(&team, &["--allowed-host-ranges=127.0.0.0/8"]).ready();
+    team.create("ControlPlane/a", "spec: {version: 1.34.3, suspend: true}");
     // The kernel accepts each connection, and nothing ever speaks on it.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let spec = format!(

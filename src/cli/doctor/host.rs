@@ -3,14 +3,17 @@
 use k8s_openapi::api::{
     apps::v1::Deployment,
     authorization::v1::SelfSubjectAccessReview,
-    core::v1::{Namespace, Node},
+    core::v1::{Namespace, Node, Service},
     storage::v1::StorageClass,
 };
 use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::json;
+use tokio::time::timeout;
 
-use super::{Finding, Findings};
+use super::{Finding, Findings, PATIENCE};
 use crate::{api::GROUP, cli::host::Host};
+
+const GATEWAY: &str = "app.kubernetes.io/name=matryoshka-gateway";
 
 /// False if no control plane can be read. `for_new_ones` adds what only making one needs.
 pub async fn examine(host: &Host, for_new_ones: bool, findings: &mut Findings) -> bool {
@@ -18,6 +21,14 @@ pub async fn examine(host: &Host, for_new_ones: bool, findings: &mut Findings) -
         return false;
     }
     findings.check("operator", operator(host)).await;
+    // Most hosts have none, and most tenants may not look.
+    if let Ok(Ok(services)) =
+        timeout(PATIENCE, Api::<Service>::all(host.client.clone()).list(&ListParams::default().labels(GATEWAY))).await
+    {
+        for service in services {
+            findings.check("gateway", gateway(host, service)).await;
+        }
+    }
     findings.check("host's nodes", nodes(host)).await;
     if for_new_ones {
         findings.check("storage", storage(host)).await;
@@ -71,6 +82,25 @@ async fn operator(host: &Host) -> anyhow::Result<Finding> {
         _ => Finding::bad(
             format!("{namespace}/{name} has no ready pod"),
             format!("see: kubectl -n {namespace} describe deployment,pods -l app.kubernetes.io/name=matryoshka"),
+        ),
+    })
+}
+
+async fn gateway(host: &Host, service: Service) -> anyhow::Result<Finding> {
+    let (name, namespace) = (service.name_any(), service.namespace().unwrap_or_default());
+    let deployment = Api::<Deployment>::namespaced(host.client.clone(), &namespace).get_opt(&name).await?;
+    let is_running = deployment.and_then(|found| found.status?.ready_replicas).is_some_and(|ready| ready > 0);
+    let has_address = service.spec.and_then(|spec| spec.type_).is_none_or(|type_| type_ != "LoadBalancer")
+        || service.status.and_then(|status| status.load_balancer?.ingress).is_some_and(|all| !all.is_empty());
+    Ok(match (is_running, has_address) {
+        (true, true) => Finding::good(format!("{namespace}/{name} is running")),
+        (_, false) => Finding::warning(
+            format!("Service {namespace}/{name} has no address"),
+            "give the host a load balancer, or set the chart's gateway.service.type=NodePort",
+        ),
+        (false, true) => Finding::warning(
+            format!("{namespace}/{name} has no ready pod"),
+            format!("see: kubectl -n {namespace} describe deployment,pods -l {GATEWAY}"),
         ),
     })
 }

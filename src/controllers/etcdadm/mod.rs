@@ -17,6 +17,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     hosts::first_boot::{Member, Plan},
+    pki::pem_blocks,
     render::{
         self,
         control_plane::{CLUSTER_NAME_LABEL, SECRET_TYPE},
@@ -31,6 +32,7 @@ const POLL: Duration = Duration::from_secs(5);
 /// On the data Secret, which so tells all that the status does.
 const ROLE_ANNOTATION: &str = "matryoshka.onmetal.de/role";
 const SPEC_ANNOTATION: &str = "matryoshka.onmetal.de/spec";
+const JOINS_ANNOTATION: &str = "matryoshka.onmetal.de/joins";
 
 pub struct EtcdadmConfigs;
 
@@ -81,6 +83,13 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             report.look_again_within(POLL);
         }
         let join_url = founding::join_url(&owners, plan.is_some(), pass).await?;
+        if let Some((old, new)) = note(JOINS_ANNOTATION).zip(join_url.as_ref()).filter(|(old, new)| old != *new)
+            && !owners.has_machine
+        {
+            report.ignored.push(format!(
+                "the address {new}: the data joins {old}. If its machine hasn't joined yet, delete Secret {name:?}"
+            ));
+        }
         if plan.is_some() && join_url.is_none() {
             founding::take_lock(&owners, pass).await?;
         }
@@ -104,8 +113,10 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             let data = plan.render(&member, &pass.files(plan.sources()?).await?)?;
             let format = json!(plan.format).as_str().unwrap_or_default().into();
             let mut secret = owners.secret(&name, [("value".into(), data.into()), ("format".into(), format)].into());
-            secret.metadata.annotations =
-                Some([(ROLE_ANNOTATION.into(), role.into()), (SPEC_ANNOTATION.into(), spec_hash)].into());
+            secret
+                .annotations_mut()
+                .extend([(ROLE_ANNOTATION.into(), role.into()), (SPEC_ANNOTATION.into(), spec_hash)]);
+            secret.annotations_mut().extend(member.join_url.map(|url| (JOINS_ANNOTATION.into(), url)));
             pass.apply(&secret, None, Lifetime::Owned).await?;
             report.details =
                 EtcdadmState { ready: Some(true), data_secret_name: Some(name.clone()), role: Some(role.into()) };
@@ -133,7 +144,7 @@ async fn keep_shared(
         (format!("{cluster}-managed-etcd"), format!("{cluster}-apiserver-etcd-client"), format!("{cluster}-etcd"));
     let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
     wanted.authority(&root, "etcd-ca");
-    // Another controller may publish these two.
+    // Another controller may publish these two, but not another CA.
     let claim = |secret: Option<Secret>| secret.map(|secret| Claim::new(&secret.metadata));
     if claim(pass.secret(&client).await?).is_none_or(|claim| pass.owns(&claim)) {
         let user =
@@ -144,9 +155,12 @@ async fn keep_shared(
     report.look_again_at(credentials::keep(pass, wanted, Lifetime::Outlives, checked).await?.next_renewal);
 
     let authority = secret_files(pass.secret(&root).await?.ok_or(Halt::Outdated)?);
-    let existing = claim(pass.secret(&public).await?);
-    if existing.as_ref().is_none_or(|claim| pass.owns(claim)) {
-        let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
+    let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
+    let published = pass.secret(&public).await?;
+    let existing = claim(published.clone());
+    let is_same = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ours| pem_blocks(file).contains(ours));
+    let is_foreign = existing.as_ref().is_some_and(|claim| !pass.owns(claim));
+    if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(is_same)) {
         let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));
         pass.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;
     }

@@ -60,6 +60,15 @@ pub fn settings(machine: &Machine, cluster: Option<&Cluster>, ignored: &mut Vec<
     Ok(settings)
 }
 
+pub fn check_exists(fleet: &Fleet, name: &str, pass: &mut Pass) -> Result<(), Problem> {
+    match pass.cached(&fleet.clusters, name).is_some() || pass.cached(&fleet.control_planes, name).is_some() {
+        true => Ok(()),
+        false => {
+            Err(not_ready(format!("spec.clusterName: there is no Cluster or ControlPlane {name:?} in this namespace")))
+        }
+    }
+}
+
 /// The prefix of the cluster's Secrets, and where its API is. It needs no valid spec, so that deletion doesn't.
 pub fn way_in(fleet: &Fleet, name: &str, pass: &mut Pass) -> Option<(String, Vec<SocketAddr>)> {
     let cluster = pass.cached(&fleet.clusters, name);
@@ -89,12 +98,7 @@ impl<'a> Target<'a> {
         let plan = cluster.map(Plan::new).transpose().map_err(of_cluster)?;
         let baremetal = plan.as_ref().filter(|plan| plan.shape == Shape::Baremetal);
         let hosted = baremetal.is_none().then(|| pass.cached(&fleet.control_planes, name)).flatten();
-        if cluster.is_none() && hosted.is_none() {
-            return Err(not_ready(format!(
-                "spec.clusterName: there is no Cluster or ControlPlane {name:?} in this namespace"
-            ))
-            .into());
-        } else if cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some()) {
+        if cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some()) {
             return Err(not_ready("its Cluster is being deleted").into());
         }
         let is_master = machine.labels().contains_key(CONTROL_PLANE_HOST_LABEL);

@@ -11,7 +11,7 @@ use crate::{
         problem::Problem,
     },
     hosts::{quote, quote_for_systemd, to_toml},
-    render::{base64, inputs::Inputs, to_yaml, without_nulls},
+    render::{base64, inputs::Inputs, to_yaml, version::Version, without_nulls},
 };
 
 /// Go checks the module against its public checksum database. etcdadm's own releases come with no checksum.
@@ -57,6 +57,10 @@ impl Plan<'_> {
             self.spec.users.iter().flatten().position(|user| user.passwd.is_some() && user.passwd_from.is_some())
         {
             return Err(Problem::invalid(format!("spec.users[{index}].passwdFrom"), "give either this or passwd"));
+        }
+        let version = self.spec.cloud_init_config.as_ref().and_then(|etcd| etcd.version.as_deref());
+        if version.is_some_and(|version| !version.is_empty() && Version::parse(version).is_err()) {
+            return Err(Problem::invalid("spec.cloudInitConfig.version", "must be a full version, such as 3.5.16"));
         }
         let idle = [
             ("spec.bottlerocketConfig: applies only to bottlerocket", self.spec.bottlerocket_config.is_some()),
@@ -162,7 +166,7 @@ impl Plan<'_> {
         let mut words = member.join_url.as_ref().map_or(vec!["init".into()], |url| vec!["join".into(), quote(url)]);
         for (flag, value) in [
             ("init-system", Some("systemd".into())),
-            ("version", etcd.version),
+            ("version", etcd.version.map(|version| version.trim_start_matches('v').into())),
             ("release-url", etcd.etcd_release_url),
             ("install-dir", etcd.install_dir),
             ("cipher-suites", spec.cipher_suites.clone()),

@@ -40,6 +40,7 @@ fn an_empty_spec_founds_or_joins() {
         assert_eq!(yaml::<Value>(&text)["write_files"][2], root_file("/etc/etcd/pki/ca.key", "0600", "KEY\n"));
     }
     assert!(!render(json!({"omitCAKey": true}), None).contains("KEY"));
+    assert!(render(json!({"cloudInitConfig": {"version": "v3.5.16"}}), None).contains("--version 3.5.16"));
 }
 
 #[test]
@@ -83,6 +84,7 @@ fn bad_input_and_idle_fields_are_named() {
         ),
         (&format!("{IMAGES}}}, postEtcdadmCommands: [a]"), "spec.postEtcdadmCommands: Bottlerocket has no shell"),
         ("registryMirror: {endpoint: 'a/../../b'}", "spec.registryMirror.endpoint: "),
+        ("cloudInitConfig: {version: latest}", "spec.cloudInitConfig.version: "),
         ("files: [{path: a}]", "spec.files[0].path: "),
         ("files: [{path: /a, permissions: '0999'}]", "spec.files[0].permissions: "),
         ("users: [{name: a, passwdFrom: {secret: {name: ../a, key: b}}}]", "spec.users[0].passwdFrom: "),
