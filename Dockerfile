@@ -8,7 +8,7 @@ ARG IMAGE
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/source/target,sharing=locked \
     env ${IMAGE:+MATRYOSHKA_IMAGE=$IMAGE} \
-      cargo rustc --locked --release --bin matryoshka -- -C target-feature=+crt-static \
+      cargo rustc --locked --release --bin matryoshka -- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs \
     && cp target/release/matryoshka /matryoshka
 
 FROM scratch

@@ -4,6 +4,7 @@ use std::{
     io::{Read, Write},
     net::{IpAddr, SocketAddr},
     process::{Command, Stdio},
+    sync::atomic::Ordering,
     thread::sleep,
     time::Instant,
 };
@@ -24,8 +25,8 @@ const NAME: &str = "a.bench.gw.test";
 const BULK_MEBIBYTES: usize = 512;
 
 /// The median for each of the ways, which take turns.
-fn medians<Way, const N: usize>(ways: &[Way; N], mut measure: impl FnMut(&Way) -> f64) -> [f64; N] {
-    let rounds: Vec<[f64; N]> = (0..ROUNDS).map(|_| ways.each_ref().map(&mut measure)).collect();
+fn medians<Way, const N: usize>(rounds: usize, ways: &[Way; N], mut measure: impl FnMut(&Way) -> f64) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| ways.each_ref().map(&mut measure)).collect();
     std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
 }
 
@@ -86,12 +87,12 @@ fn gateway(results: &mut Results, team: &Team, server: SocketAddr) {
     ways.iter().for_each(|way| drop(eventually(|| greet(*way, &hello).ok_or(way))));
     sleep(SETTLE);
 
-    let [_, gateways, haproxys] = medians(&ways, |way| throughput(open(way)));
+    let [_, gateways, haproxys] = medians(ROUNDS, &ways, |way| throughput(open(way)));
     results.report("Bulk throughput of the gateway", gateways, "MiB/s", None);
     results.report("  of HAProxy", haproxys, "MiB/s", None);
     results.report_at_least("  ratio", gateways / haproxys, 0.9);
-    let trips = medians(&ways, |way| round_trip(open(way)));
-    let openings = medians(&ways, |way| time(100, || drop(open(way))));
+    let trips = medians(ROUNDS, &ways, |way| round_trip(open(way)));
+    let openings = medians(ROUNDS * 100, &ways, |way| time(1, || drop(open(way))));
     for (what, [direct, gateways, haproxys]) in [("a round trip", trips), ("a new connection's first answer", openings)]
     {
         results.report(&format!("Latency that the gateway adds to {what}"), gateways - direct, "µs", None);
@@ -128,7 +129,8 @@ fn tunnel(results: &mut Results, server: SocketAddr) {
         let request = http::Request::get("/api/v1/namespaces/default").body(Vec::new()).unwrap();
         drop(RUNTIME.block_on(client.request_text(request)).unwrap());
     };
-    let [direct, passed, wrapped] = medians(&[6443, 7443, 7444].map(client), |client| time(100, || get(client)));
+    let [direct, passed, wrapped] =
+        medians(ROUNDS * 100, &[6443, 7443, 7444].map(client), |client| time(1, || get(client)));
     results.report("An API request, straight to the API server", direct, "µs", None);
     results.report("  more through the sidecar", passed - direct, "µs", None);
     results.report("  more through the agent and the sidecar", wrapped - direct, "µs", None);
@@ -139,13 +141,16 @@ fn tunnel(results: &mut Results, server: SocketAddr) {
     let beside = |stalled: usize, measure: fn(_) -> f64| {
         let _stalled: Vec<_> = (0..stalled).map(|_| sidecar.stall(server)).collect();
         // They stall only once every buffer on their way is full.
-        sleep(SETTLE / 10);
+        let mut last = None;
+        while last.replace(network::WRITES.load(Ordering::Relaxed)) != last {
+            sleep(SETTLE / 10);
+        }
         measure(sidecar.connect(server).unwrap())
     };
-    let [alone, stalled] = medians(&[0, 20], |stalled| beside(*stalled, throughput));
+    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| beside(*stalled, throughput));
     results.report("Throughput of a stream in the tunnel", alone, "MiB/s", None);
     results.report_at_least("  beside 20 stalled streams", stalled / alone, 0.9);
-    let [alone, stalled] = medians(&[0, 20], |stalled| beside(*stalled, round_trip));
+    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| beside(*stalled, round_trip));
     results.report("A round trip in the tunnel", alone, "µs", None);
     results.report("  beside 20 stalled streams", stalled / alone, "times", Some(1.2));
     results.report("Memory of the sidecar after that", sidecar.process.resident_mebibytes(), "MiB", None);

@@ -5,7 +5,10 @@ use std::{
     io::{self, Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
     os::unix::net::UnixStream,
-    sync::{Arc, Once},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
 };
 
@@ -16,6 +19,9 @@ use super::{ANY_PORTS, PATIENCE, Process, Team, host_file, shell};
 /// What a client asks of a [`serve`]d connection, in one byte.
 pub const ECHO: u8 = b'e';
 pub const FLOOD: u8 = b'f';
+
+/// How many writes all [`serve`]d connections have finished.
+pub static WRITES: AtomicU64 = AtomicU64::new(0);
 
 /// Gives the address to this network and listens there. A TLS record that comes first is passed over, and the server
 /// then answers with its port's two bytes.
@@ -39,6 +45,7 @@ pub fn serve(address: SocketAddr) {
                 0 => return Ok(()),
                 length => stream.write_all(&buffer[..length])?,
             }
+            WRITES.fetch_add(1, Ordering::Relaxed);
         }
     };
     thread::spawn(move || {
