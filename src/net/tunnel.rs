@@ -30,3 +30,9 @@ pub const FRAME_SIZE: u32 = 64 << 10;
 pub const STREAMS: u32 = 2048;
 /// A silent tunnel is pinged after this long, and dropped after as long again.
 pub const PING_PERIOD: Duration = Duration::from_secs(5);
+
+/// Stalled streams' frames push a busy stream's to the top of the heap, which glibc would then return and fetch again
+/// with every window. Once a block this large has been freed, it leaves twice as much alone: see mallopt(3).
+pub fn steady_the_heap() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(4 * STREAM_WINDOW as usize)));
+}

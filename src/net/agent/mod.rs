@@ -21,7 +21,7 @@ use super::{
     client::secure,
     listener::{Listener, connect},
     relay::relay,
-    tunnel::WRAPPED,
+    tunnel::{WRAPPED, steady_the_heap},
     within,
 };
 
@@ -54,6 +54,7 @@ struct Agent {
 }
 
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    steady_the_heap();
     let name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server")?;
     let agent = Arc::new(Agent { options, name, servers: Servers::default() });
     if agent.options.tunnel {

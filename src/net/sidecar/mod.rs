@@ -29,7 +29,7 @@ use super::{
     listener::{Listener, connect, tune},
     lobby::{Lobby, read_hello},
     relay::relay,
-    tunnel::{TUNNEL, WRAPPED},
+    tunnel::{TUNNEL, WRAPPED, steady_the_heap},
 };
 
 #[derive(clap::Args)]
@@ -66,6 +66,7 @@ struct Sidecar {
 }
 
 pub async fn run(options: Options, identity: String, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    steady_the_heap();
     let chain = certificates(&options.tls_cert_file)?;
     let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file).context("couldn't read the private key")?;
     let mut tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
