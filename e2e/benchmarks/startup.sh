@@ -12,7 +12,7 @@ prepare() { load_control_plane_images "$KUBE_VERSION"; }
 milliseconds() { echo $((${EPOCHREALTIME/./} / 1000)); }
 
 # note SERIES [VALUE]: by default, the time since STARTED.
-note() { echo "${2:-$(($(milliseconds) - STARTED))}" >>"$WORK/$1.series"; }
+note() { echo "${2-$(($(milliseconds) - STARTED))}" >>"$WORK/$1.series"; }
 
 median() { jq -s 'sort | (.[length / 2 | floor] + .[(length - 1) / 2 | floor]) / 2' "$WORK/$1.series"; }
 
@@ -60,7 +60,7 @@ idle_costs() {
   before=$(host_writes)
   sleep 60
   note idle-writes $(($(host_writes) - before))
-  for binary in kube-apiserver kube-controller-manager kube-scheduler etcd matryoshka; do note "$binary" "$(resident_mebibytes $binary)"; done
+  for binary in kube-apiserver kube-controller-manager kube-scheduler etcd; do note "$binary" "$(resident_mebibytes $binary)"; done
 }
 
 baseline() {
@@ -149,7 +149,7 @@ scenario() {
   compare 'To the default ServiceAccount' account 0.7
   printf '%-40s %5s s\n' 'To Ready' "$(seconds ours-ready)" 'Bare processes, to /readyz' "$(seconds floor)"
   printf '%-40s %5s\n' 'Writes to the host for one tenant' "$(median writes)" 'The same in an idle minute' "$(median idle-writes)"
-  for side in kube-apiserver kube-controller-manager kube-scheduler etcd matryoshka; do
+  for side in kube-apiserver kube-controller-manager kube-scheduler etcd; do
     printf '%-40s %5s MiB\n' "Idle memory of $side" "$(median $side)"
   done
   ! $HAS_MISSED
