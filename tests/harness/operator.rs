@@ -69,8 +69,14 @@ impl Operator {
     /// Ten more passes and a restart write nothing.
     #[track_caller]
     pub fn assert_settled(&mut self, team: &Team, object: &str) {
-        // A pass that was under way at the first poke may still write.
-        (0..2).for_each(|_| self.pass(team, object));
+        // A poke makes a status write that is under way conflict, so that it is tried again.
+        let new_writes = || {
+            let before = self.writes().len();
+            (0..2).for_each(|_| self.pass(team, object));
+            self.writes().split_off(before)
+        };
+        team.until(object, |found| found["status"]["observedGeneration"] == found["metadata"]["generation"]);
+        until(new_writes, Vec::is_empty);
         let before = self.writes();
         assert!(!before.is_empty(), "the audit log doesn't see the operator");
         (0..10).for_each(|_| self.pass(team, object));
