@@ -4,6 +4,7 @@
 . "$REPO/scripts/pki.sh"
 . "$REPO/e2e/benchmarks/baseline.sh"
 ROUNDS=10
+PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler etcd)
 # For work that nothing signals the end of, such as the kubelet's clearing up.
 SETTLE=3
 
@@ -60,7 +61,7 @@ idle_costs() {
   before=$(host_writes)
   sleep 60
   note idle-writes $(($(host_writes) - before))
-  for binary in kube-apiserver kube-controller-manager kube-scheduler etcd; do note "$binary" "$(resident_mebibytes $binary)"; done
+  for binary in "${PROGRAMS[@]}"; do note "$binary" "$(resident_mebibytes "$binary")"; done
 }
 
 baseline() {
@@ -149,8 +150,8 @@ scenario() {
   compare 'To the default ServiceAccount' account 0.7
   printf '%-40s %5s s\n' 'To Ready' "$(seconds ours-ready)" 'Bare processes, to /readyz' "$(seconds floor)"
   printf '%-40s %5s\n' 'Writes to the host for one tenant' "$(median writes)" 'The same in an idle minute' "$(median idle-writes)"
-  for side in kube-apiserver kube-controller-manager kube-scheduler etcd; do
-    printf '%-40s %5s MiB\n' "Idle memory of $side" "$(median $side)"
+  for side in "${PROGRAMS[@]}"; do
+    printf '%-40s %5s MiB\n' "Idle memory of $side" "$(median "$side")"
   done
   ! $HAS_MISSED
 }

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{ANY_PORTS, Process, Team, host_file, shell, until};
+use super::{ANY_PORTS, Process, Team, host_file, shell, team::is_current, until};
 
 pub struct Operator {
     process: Process,
@@ -75,7 +75,7 @@ impl Operator {
             (0..2).for_each(|_| self.pass(team, object));
             self.writes().split_off(before)
         };
-        team.until(object, |found| found["status"]["observedGeneration"] == found["metadata"]["generation"]);
+        team.until(object, is_current);
         until(new_writes, Vec::is_empty);
         let before = self.writes();
         assert!(!before.is_empty(), "the audit log doesn't see the operator");

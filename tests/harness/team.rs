@@ -146,10 +146,7 @@ impl Team {
     /// Waits for this reason on `Ready`, said of the current spec, and returns the message.
     #[track_caller]
     pub fn await_reason(&self, object: &str, reason: &str) -> String {
-        let found = self.until(object, |found| {
-            condition(found, "Ready")["reason"] == reason
-                && found["status"]["observedGeneration"] == found["metadata"]["generation"]
-        });
+        let found = self.until(object, |found| condition(found, "Ready")["reason"] == reason && is_current(found));
         for each in found["status"]["conditions"].as_array().unwrap() {
             assert_eq!(each["observedGeneration"], found["metadata"]["generation"], "{each}");
         }
@@ -179,9 +176,13 @@ impl Team {
         eventually(|| {
             self.start_pods();
             let found = self.get(component);
-            let is_current = found["status"]["observedGeneration"] == found["metadata"]["generation"];
-            if is_current && condition(&found, "Ready")["status"] == "True" { Ok(()) } else { Err(found) }
+            if is_current(&found) && condition(&found, "Ready")["status"] == "True" { Ok(()) } else { Err(found) }
         });
         self.get(&format!("Deployment/{}", component.split_once('/').unwrap().1))
     }
+}
+
+/// Whether its status describes its present spec.
+pub(super) fn is_current(found: &Value) -> bool {
+    found["status"]["observedGeneration"] == found["metadata"]["generation"]
 }
