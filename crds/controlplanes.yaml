@@ -3,6 +3,8 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
   name: controlplanes.matryoshka.onmetal.de
 spec:
   group: matryoshka.onmetal.de
@@ -102,6 +104,15 @@ spec:
                         - null
                         nullable: true
                         type: string
+                    type: object
+                  sites:
+                    description: NodeUnit and NodeGroup for the tenant. Their controller runs beside the API server.
+                    nullable: true
+                    properties:
+                      enabled:
+                        description: "When false, the controller is removed. The CRDs stay, and so does what is on the Nodes. Default: false."
+                        nullable: true
+                        type: boolean
                     type: object
                 type: object
               apiServer:
@@ -3092,6 +3103,21 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              controlPlaneEndpoint:
+                description: For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
+                nullable: true
+                properties:
+                  host:
+                    description: A DNS name or an IP address.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                  port:
+                    description: The port.
+                    format: int32
+                    nullable: true
+                    type: integer
+                type: object
               controllerManager:
                 description: Changes to the controller manager.
                 nullable: true
@@ -12371,6 +12397,11 @@ spec:
             description: What the operator last saw.
             nullable: true
             properties:
+              availableReplicas:
+                description: API server pods that have been ready for long enough.
+                format: int32
+                nullable: true
+                type: integer
               certificatesExpireAt:
                 description: When the first of its certificates would expire, if it weren't renewed.
                 format: date-time
@@ -12409,11 +12440,25 @@ spec:
                 description: The URL that clients dial.
                 nullable: true
                 type: string
+              externalManagedControlPlane:
+                description: Always true. It tells Cluster API that the control plane has no Nodes.
+                nullable: true
+                type: boolean
               formerHosts:
                 description: Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
                 items:
                   type: string
                 type: array
+              initialization:
+                description: For Cluster API.
+                nullable: true
+                properties:
+                  controlPlaneInitialized:
+                    description: True from the first time that it is available.
+                    type: boolean
+                required:
+                - controlPlaneInitialized
+                type: object
               kubeconfigSecret:
                 description: The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
                 nullable: true
@@ -12437,10 +12482,31 @@ spec:
                 description: The API server pods' selector, for autoscalers.
                 nullable: true
                 type: string
+              upToDateReplicas:
+                description: API server pods of the current revision.
+                format: int32
+                nullable: true
+                type: integer
               version:
                 description: The lowest version among the API servers that are ready, with its `v`.
                 nullable: true
                 type: string
+              versions:
+                description: The versions of the API server pods, the oldest first.
+                items:
+                  properties:
+                    replicas:
+                      description: How many pods have it.
+                      format: int32
+                      type: integer
+                    version:
+                      description: With its `v`.
+                      type: string
+                  required:
+                  - replicas
+                  - version
+                  type: object
+                type: array
             type: object
         required:
         - spec

@@ -104,6 +104,7 @@ jobs:
         helm push "dist/matryoshka-$VERSION.tgz" "oci://$REPOSITORY/charts"
     - name: Create the release
       run: |
+        scripts/provider.sh dist
         cat crds/*.yaml >dist/crds.yaml
         (cd dist && sha256sum -- *) >SHA256SUMS
         gh release create "$GITHUB_REF_NAME" --generate-notes dist/* SHA256SUMS

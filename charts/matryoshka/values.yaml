@@ -29,6 +29,9 @@ apis:
   devops: true
   # EtcdadmConfig, of bootstrap.cluster.x-k8s.io.
   etcdadm: true
+  # NodeUnit and NodeGroup, of site.superedge.io, for the host's own Nodes. It gives the operator the right to change them.
+  # A tenant's addons.sites doesn't need it.
+  sites: false
 hosts:
   # The only ranges in which tenants may have the operator dial a host. Default: all but loopback, link-local and metadata addresses.
   allowedRanges: []
@@ -39,7 +42,7 @@ crds:
   # `helm upgrade` updates them and `helm uninstall` leaves them. Turn off if another release owns them.
   install: true
 rbac:
-  # Give the holders of admin, edit and view the same access to our kinds.
+  # Give the holders of admin, edit and view the same access to our kinds, and Cluster API access to ControlPlanes.
   aggregate: true
 metrics:
   podMonitor:

@@ -5,6 +5,8 @@ pub mod etcdadm;
 pub mod matryoshka;
 pub mod problem;
 mod schema;
+pub mod selector;
+pub mod site;
 pub mod status;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
@@ -14,6 +16,8 @@ use kube::CustomResourceExt;
 
 pub const GROUP: &str = "matryoshka.onmetal.de";
 
+pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+
 type BuildCrd = fn() -> CustomResourceDefinition;
 
 /// The longest names of a ControlPlane, which leaves room for `-etcd`, and of a StatefulSet.
@@ -21,27 +25,34 @@ pub const LONGEST_CONTROL_PLANE: usize = 47;
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
 /// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
-pub const KINDS: [(&str, BuildCrd); 7] = [
-    ("ControlPlane", || with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE)),
+pub const KINDS: [(&str, BuildCrd); 10] = [
+    ("ControlPlane", || {
+        as_control_plane_provider(with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE))
+    }),
+    ("ControlPlaneTemplate", || as_control_plane_provider(matryoshka::control_plane_template_crd())),
     ("Etcd", || with_service_name(matryoshka::Etcd::crd(), LONGEST_STATEFUL_SET)),
     ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),
     ("KubeControllerManager", || with_optional_spec(matryoshka::KubeControllerManager::crd())),
     ("KubeScheduler", || with_optional_spec(matryoshka::KubeScheduler::crd())),
     ("Kubeconfig", || with_optional_spec(matryoshka::Kubeconfig::crd())),
     ("KubeCertificate", matryoshka::KubeCertificate::crd),
+    ("NodeDeployment", matryoshka::NodeDeployment::crd),
+    ("SSHHost", matryoshka::SSHHost::crd),
 ];
 
 /// Those of other projects' groups, each of which the chart can switch off.
-pub const ADOPTED_KINDS: [(&str, BuildCrd); 4] = [
+pub const ADOPTED_KINDS: [(&str, BuildCrd); 6] = [
     ("Cluster", || unapproved(with_optional_spec(devops::Cluster::crd()))),
     ("ClusterCredential", || unapproved(devops::credential_crd())),
     ("Machine", || unapproved(with_optional_spec(devops::Machine::crd()))),
     ("EtcdadmConfig", || as_bootstrap_provider(with_empty_spec(etcdadm::EtcdadmConfig::crd()))),
+    ("NodeUnit", || with_label_name(with_empty_spec(site::NodeUnit::crd()))),
+    ("NodeGroup", || with_label_name(with_empty_spec(site::NodeGroup::crd()))),
 ];
 
 /// Whether an owner reference with this API version and kind is to a kind that we serve.
 pub fn is_served(api_version: &str, kind: &str) -> bool {
-    kind == "EtcdadmConfig" || matches!(api_version.split('/').next(), Some(GROUP | devops::GROUP))
+    kind == "EtcdadmConfig" || matches!(api_version.split('/').next(), Some(GROUP | devops::GROUP | site::GROUP))
 }
 
 /// Keeps `default: false` out of the schema, so that the server stores only what users wrote.
@@ -65,6 +76,11 @@ fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDef
     crd
 }
 
+fn as_control_plane_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta2".into(), "v1alpha1".into())].into());
+    crd
+}
+
 pub fn kind_names() -> [&'static str; KINDS.len()] {
     KINDS.map(|(name, _)| name)
 }
@@ -82,12 +98,17 @@ fn with_empty_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinitio
     with_optional_spec(crd)
 }
 
-fn with_service_name(mut crd: CustomResourceDefinition, longest: usize) -> CustomResourceDefinition {
-    let rule = ValidationRule {
-        rule: format!("self.metadata.name.matches('^[a-z][-a-z0-9]*$') && size(self.metadata.name) <= {longest}"),
-        message: Some(format!("metadata.name: {}", service_name_rule(longest))),
-        ..Default::default()
-    };
+fn with_service_name(crd: CustomResourceDefinition, longest: usize) -> CustomResourceDefinition {
+    let rule = format!("self.metadata.name.matches('^[a-z][-a-z0-9]*$') && size(self.metadata.name) <= {longest}");
+    with_name_rule(crd, rule, &service_name_rule(longest))
+}
+
+fn with_label_name(crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    with_name_rule(crd, "size(self.metadata.name) <= 63".into(), "it becomes a label, so use at most 63 characters")
+}
+
+fn with_name_rule(mut crd: CustomResourceDefinition, rule: String, cure: &str) -> CustomResourceDefinition {
+    let rule = ValidationRule { rule, message: Some(format!("metadata.name: {cure}")), ..Default::default() };
     schemas(&mut crd).for_each(|schema| schema.x_kubernetes_validations = Some(vec![rule.clone()]));
     crd
 }

@@ -51,6 +51,10 @@ pub enum Reason {
     WaitingForOwner,
     WaitingForInit,
     Deleting,
+    Conflict,
+    TooFewHosts,
+    ControllerMissing,
+    Paused,
 }
 
 impl Reason {
@@ -70,6 +74,7 @@ impl Reason {
                 | HostTaken
                 | AddressRefused
                 | HostKeyChanged
+                | Conflict
         )
     }
 
@@ -83,8 +88,14 @@ impl Reason {
     pub fn is_routine(self) -> bool {
         use Reason::*;
         self.is_progress()
-            || matches!(self, Suspended | ChangingMembers | AddressPending | Upgrading | Deleting)
+            || matches!(self, Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused)
             || matches!(self, ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
+    }
+
+    /// Of a Machine: whether another host would do better.
+    pub fn blames_host(self) -> bool {
+        use Reason::*;
+        matches!(self, NodeNotReady | HostUnreachable | HostKeyChanged | LoginRefused | StepFailed | AddressRefused)
     }
 
     /// Whether its message changes often, and only to say how far the work is.

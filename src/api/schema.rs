@@ -22,6 +22,20 @@ pub fn any_object(_: &mut schemars::SchemaGenerator) -> Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
+/// For a map of labels. Its keys are checked in code: a rule for them would cost more than an API server allows.
+pub fn label_values(schema: &mut Schema) {
+    let value = json!({"type": "string", "maxLength": 63, "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"});
+    schema.insert("additionalProperties".into(), value);
+}
+
+/// [`embedded`] for a list of taints.
+pub fn taints(schema: &mut Schema) {
+    embedded(schema);
+    if let Some(fields) = schema.pointer_mut("/items/properties") {
+        fields["effect"]["enum"] = json!(super::TAINT_EFFECTS);
+    }
+}
+
 fn trim(schema: &mut Map<String, Value>) {
     restore_markers(schema);
     for (keyword, value) in schema {

@@ -2,11 +2,13 @@
 
 mod access;
 mod connect;
+mod convert;
 mod crds;
 mod create;
 mod daemon;
 mod delete;
 mod doctor;
+mod documents;
 mod etcdctl;
 mod gateway;
 mod helper;
@@ -17,6 +19,7 @@ mod kubeconfig;
 mod list;
 mod operator;
 mod render;
+mod schema;
 mod status;
 mod terminal;
 
@@ -64,6 +67,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Print the objects that resources would produce, with no cluster.
     Render(render::Arguments),
+    /// Turn Kubermatic's node deployments into NodeDeployments, with no cluster.
+    Convert(convert::Arguments),
     /// Print the CustomResourceDefinitions.
     Crds(crds::Arguments),
     /// Run the controllers, in a pod or from a kubeconfig.
@@ -97,6 +102,7 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
+        Command::Convert(arguments) => convert::run(&arguments, choice.namespace.as_deref())?,
         Command::Crds(arguments) => crds::run(&arguments)?,
         Command::Operator(arguments) => operator::run(arguments, choice).await?,
         Command::Gateway(arguments) => gateway::run(arguments, choice).await?,

@@ -21,7 +21,7 @@ use crate::{
 #[command(after_help = "It serves all namespaces, unless --namespace names one.")]
 pub struct Arguments {
     /// The controllers to run, separated by commas: `*` for all, `-name` to leave one out. Each is named after its
-    /// kind, in lower case.
+    /// kind, in lower case, but for `sites`, which is NodeUnit and NodeGroup, and doesn't run with --namespace.
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_name = "NAMES")]
     controllers: Vec<String>,
     #[command(flatten)]
@@ -51,6 +51,8 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
+    let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
+    anyhow::ensure!(!names_sites || host.namespace.is_none(), "--controllers: sites is cluster-wide; drop --namespace");
     arguments.logging.start();
     let stop_requested = stop_requested()?;
     let config = host.config().await?;

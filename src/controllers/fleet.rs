@@ -1,12 +1,16 @@
-//! What the controllers of Cluster and Machine both watch, and how both reach a cluster's API.
+//! What the controllers of Cluster, Machine and NodeDeployment all watch, and how they reach a cluster's API.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use futures::future::select_ok;
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::{
+    api::core::v1::Pod,
+    apimachinery::pkg::apis::meta::v1::Condition,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::{
     ResourceExt,
-    api::{ApiResource, DynamicObject},
+    api::{ApiResource, DynamicObject, ObjectMeta},
 };
 use serde_json::Value;
 
@@ -17,12 +21,13 @@ use crate::{
         matryoshka::ControlPlane,
         problem::{Problem, Reason},
     },
-    hosts::Reach,
+    hosts::{Address, Reach},
     pki::ClientIdentity,
     render::{
-        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL},
+        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, Shape},
         inputs::{Files, secret_files},
         names,
+        pool::{Facts, hosts::REVISION_ANNOTATION},
         version::Version,
     },
     runtime::{Cache, Claim, Halt, Pass, Report, Runtime, Summary, Truth, tenant::Tenant},
@@ -31,6 +36,7 @@ use crate::{
 /// On a Machine that is a control-plane host.
 pub const SERVING: &str = "APIServerReady";
 pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,status.phase!=Failed";
+const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
 
 /// What the platform allows.
 #[derive(Clone, Default)]
@@ -149,7 +155,15 @@ pub struct Member {
     pub is_serving: bool,
     /// Whether its host is being changed.
     pub is_locked: bool,
-    /// Empty for a worker.
+    /// The name that its Node has or would have.
+    pub node: String,
+    /// When it last looked, whatever its spec was then.
+    pub is_ready: bool,
+    /// In seconds.
+    pub created: i64,
+    /// Of a pool's Machine.
+    pub revision: Option<String>,
+    /// Without those of the steps, for a worker.
     pub conditions: Conditions,
 }
 
@@ -158,16 +172,23 @@ impl Summary for Member {
         let (spec, status) = (&object.data["spec"], &object.data["status"]);
         let address = spec["machine"]["ip"].as_str().and_then(|text| text.parse().ok());
         let api = address.filter(|_| object.labels().contains_key(CONTROL_PLANE_HOST_LABEL));
-        let mut all = status["conditions"].as_array().into_iter().flatten();
+        let mut conditions = Conditions::of(&object);
+        conditions.0.retain(|each| api.is_some() || !is_step(&each.type_));
+        let all = || status["conditions"].as_array().into_iter().flatten();
+        let holds = |type_: &str| all().any(|each| each["type"] == type_ && each["status"] == "True");
         Self {
             claim: Claim::new(&object.metadata),
             name: object.name_any(),
             cluster: spec["clusterName"].as_str().unwrap_or_default().into(),
             api: api.map(|address| SocketAddr::new(address, API_PORT)),
             version: status["machineInfo"]["kubeletVersion"].as_str().and_then(running_version),
-            is_serving: all.any(|each| each["type"] == SERVING && each["status"] == "True"),
+            is_serving: holds(SERVING),
             is_locked: status["locked"] == true,
-            conditions: if api.is_some() { Conditions::of(&object) } else { Conditions(Vec::new()) },
+            node: Address::node_of(spec["machine"]["ip"].as_str().unwrap_or_default(), "").unwrap_or_default(),
+            is_ready: holds("Ready"),
+            created: object.creation_timestamp().map_or(0, |time| time.0.as_second()),
+            revision: object.annotations().get(REVISION_ANNOTATION).cloned(),
+            conditions,
         }
     }
 
@@ -183,14 +204,52 @@ impl AsRef<Claim> for Member {
 }
 
 impl Fleet {
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, policy: Policy) -> Arc<Self> {
-        Arc::new(Self {
-            common,
-            clusters: Cache::whole(runtime, ApiResource::erase::<Cluster>(&())).await,
-            control_planes: Cache::whole(runtime, ApiResource::erase::<ControlPlane>(&())).await,
-            machines: Cache::whole(runtime, ApiResource::erase::<Machine>(&())).await,
-            policy,
-        })
+    /// Without `has_hosts`, Clusters and Machines may be another operator's, and are not watched.
+    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, policy: Policy, has_hosts: bool) -> Arc<Self> {
+        let (clusters, machines) = (ApiResource::erase::<Cluster>(&()), ApiResource::erase::<Machine>(&()));
+        let (clusters, machines) = match has_hosts {
+            true => (Cache::whole(runtime, clusters).await, Cache::whole(runtime, machines).await),
+            false => (Cache::empty(runtime, clusters), Cache::empty(runtime, machines)),
+        };
+        let control_planes = Cache::whole(runtime, ApiResource::erase::<ControlPlane>(&())).await;
+        Arc::new(Self { common, clusters, control_planes, machines, policy })
+    }
+
+    pub fn check_exists(&self, name: &str, pass: &mut Pass) -> Result<(), Problem> {
+        if pass.cached(&self.clusters, name).is_some() || pass.cached(&self.control_planes, name).is_some() {
+            return Ok(());
+        }
+        let message = format!("spec.clusterName: there is no Cluster or ControlPlane {name:?} in this namespace");
+        Err(Problem::new(Reason::ClusterNotReady, message))
+    }
+
+    /// The Cluster of this name, if its control plane is on hosts.
+    fn baremetal(&self, name: &str, pass: &mut Pass) -> Option<Cluster> {
+        let cluster = pass.cached(&self.clusters, name)?;
+        cluster.0.as_ref().filter(|it| Shape::parse(it.spec.cluster_type.as_deref()) == Some(Shape::Baremetal)).cloned()
+    }
+
+    /// The prefix of the cluster's Secrets, and where its API is. It needs no valid spec, so that deletion doesn't.
+    pub fn way_in(&self, name: &str, pass: &mut Pass) -> Option<(String, Vec<SocketAddr>)> {
+        if self.baremetal(name, pass).is_some() {
+            return Some((name.into(), self.allowed(self.masters(pass, name).iter().filter_map(|master| master.api))));
+        }
+        let plane = pass.cached(&self.control_planes, name).filter(|plane| !plane.claim.is_terminating)?;
+        Some((plane.contents.prefix.clone()?, self.service_address(pass, name).into_iter().collect()))
+    }
+
+    pub fn facts(&self, name: &str, pass: &mut Pass) -> Result<Facts, Problem> {
+        let of_hosts = |cluster: Cluster| {
+            let version = running_version(cluster.status.as_ref()?.details.version.as_ref()?)?;
+            Some(Facts { version, families: Plan::new(&cluster).ok()?.network.families() })
+        };
+        let of_pods =
+            |plane: &Hosted| Some(Facts { version: plane.version.clone()?, families: plane.families.clone() });
+        let facts = match self.baremetal(name, pass) {
+            Some(cluster) => of_hosts(cluster),
+            None => pass.cached(&self.control_planes, name).and_then(|plane| of_pods(&plane.contents)),
+        };
+        facts.ok_or_else(|| starting(name))
     }
 
     pub fn masters(&self, pass: &mut Pass, cluster: &str) -> Vec<Arc<Member>> {
@@ -205,6 +264,28 @@ impl Fleet {
     pub fn allowed(&self, servers: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
         servers.into_iter().filter(|server| self.policy.reach.check(server.ip()).is_ok()).collect()
     }
+}
+
+pub fn starting(cluster: &str) -> Problem {
+    Problem::new(Reason::ClusterNotReady, format!("waiting for the control plane of {cluster:?}"))
+}
+
+/// Of a deletion.
+pub struct Patience {
+    pub waited: SignedDuration,
+    pub limit: SignedDuration,
+}
+
+impl Patience {
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        let asked = metadata.annotations.as_ref().and_then(|all| all.get(TIMEOUT_ANNOTATION)?.parse().ok());
+        let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
+        Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
+    }
+}
+
+pub fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
+    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
 }
 
 /// A client for the first of the API servers that is ready.

@@ -12,14 +12,16 @@ mod inside;
 mod kubeconfig;
 mod machine;
 mod observed;
+mod pool;
 pub mod routes;
+mod sites;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use component::Components;
 use fleet::Fleet;
 pub use fleet::Policy;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use observed::Common;
 
 use crate::{
@@ -39,12 +41,19 @@ pub fn names() -> impl Iterator<Item = &'static str> {
         "cluster",
         "machine",
         "etcdadmconfig",
+        "nodedeployment",
+        "sites",
     ])
 }
 
 /// Starts the named controllers and the watches that they need, and no others.
 pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: Settings, policy: Policy) {
-    watch_sources(runtime, SourceKind::Secret).await;
+    if enabled.contains("sites") && runtime.serves_all_namespaces() {
+        sites::start(runtime).await;
+    }
+    if enabled.iter().any(|name| *name != "sites") {
+        watch_sources(runtime, SourceKind::Secret).await;
+    }
     if enabled.contains("kubecertificate") {
         drive(runtime, Arc::new(certificate::Certificates)).await;
     }
@@ -52,10 +61,11 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
         drive(runtime, Arc::new(kubeconfig::Kubeconfigs)).await;
     }
     let [api_server, controller_manager, scheduler] = COMPONENTS.map(|name| enabled.contains(name));
-    let [etcd, control_plane, cluster, machine, etcdadm] =
-        ["etcd", "controlplane", "cluster", "machine", "etcdadmconfig"].map(|name| enabled.contains(name));
+    let [etcd, control_plane, cluster, machine, etcdadm, pool] =
+        ["etcd", "controlplane", "cluster", "machine", "etcdadmconfig", "nodedeployment"]
+            .map(|name| enabled.contains(name));
     let has_components = api_server || controller_manager || scheduler;
-    let has_wholes = etcd || control_plane || cluster || machine;
+    let has_wholes = etcd || control_plane || cluster || machine || pool;
     if has_components || has_wholes || etcdadm {
         watch_sources(runtime, SourceKind::ConfigMap).await;
     }
@@ -66,8 +76,10 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
         return;
     }
     let pods = observed::watch::<Pod, _>(runtime).await;
+    let deployments = observed::watch::<Deployment, _>(runtime).await;
     if has_components {
-        let components = Components::start(runtime, pods.clone(), settings.clone()).await;
+        let components =
+            Arc::new(Components { deployments: deployments.clone(), pods: pods.clone(), settings: settings.clone() });
         if api_server {
             drive::<KubeAPIServer, _>(runtime, components.clone()).await;
         }
@@ -81,15 +93,18 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     if !has_wholes {
         return;
     }
-    let common = Common::start(runtime, pods).await;
+    let common = Common::start(runtime, pods, deployments).await;
     if etcd {
         drive(runtime, etcd::Etcds::start(runtime, common.clone()).await).await;
     }
     if control_plane {
         drive(runtime, control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone()).await).await;
     }
-    if cluster || machine {
-        let fleet = Fleet::start(runtime, common, policy).await;
+    if cluster || machine || pool {
+        let fleet = Fleet::start(runtime, common, policy, cluster || machine).await;
+        if pool {
+            drive(runtime, pool::Pools::start(runtime, fleet.clone()).await).await;
+        }
         if cluster {
             drive(runtime, Arc::new(cluster::Clusters { fleet: fleet.clone(), settings })).await;
         }

@@ -32,6 +32,10 @@ impl Address {
         names::check_object_name(field, &address.node_name()).map(|()| address)
     }
 
+    pub fn node_of(ip: &str, field: &str) -> Result<String, Problem> {
+        Self::new(&Host { ip: ip.into(), ..Default::default() }, field).map(|address| address.node_name())
+    }
+
     pub fn node_name(&self) -> String {
         self.host.to_string().replace(':', "-")
     }

@@ -9,7 +9,10 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{devops::Host, problem::Problem},
-    render::names,
+    render::{
+        names,
+        sites::{self, Slot},
+    },
 };
 
 /// On the Node: what we last set.
@@ -29,17 +32,8 @@ fn is_same(one: &Taint, other: &Taint) -> bool {
 impl Marks {
     pub fn check(host: &Host, field: &str) -> Result<(), Problem> {
         names::check_labels(&format!("{field}.labels"), host.labels.iter().flatten())?;
-        for (index, taint) in host.taints.iter().flatten().enumerate() {
-            let field = format!("{field}.taints[{index}]");
-            names::check_labels(&field, [(&taint.key, &taint.value.clone().unwrap_or_default())])?;
-            if !["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&taint.effect.as_str()) {
-                return Err(Problem::invalid(
-                    format!("{field}.effect"),
-                    "must be NoSchedule, PreferNoSchedule or NoExecute",
-                ));
-            }
-        }
-        Ok(())
+        let mut taints = host.taints.iter().flatten().enumerate();
+        taints.try_for_each(|(index, taint)| names::check_taint(&format!("{field}.taints[{index}]"), taint))
     }
 
     /// `takes_pods` is None for a worker.
@@ -63,9 +57,11 @@ impl Marks {
         let noted = node.annotations().get(ANNOTATION);
         let earlier: Self = noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         let present = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
-        let has = |wanted: &Taint| present.iter().any(|each| is_same(each, wanted) && each.value == wanted.value);
+        // What a NodeUnit has put over ours is left alone, or the two would take turns for ever.
+        let own = sites::Node::of(node).own();
+        let has = |wanted: &Taint| own.get(&Slot::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
         let note = json!(self).to_string();
-        let has_labels = self.labels.iter().all(|(key, value)| node.labels().get(key) == Some(value));
+        let has_labels = self.labels.iter().all(|(key, value)| own.get(&Slot::Label(key.clone())) == Some(value));
         if noted == Some(&note) && has_labels && self.taints.iter().all(has) {
             return None;
         }

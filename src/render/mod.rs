@@ -13,8 +13,10 @@ pub mod kubeconfig;
 pub mod names;
 mod overlay;
 mod pod;
+pub mod pool;
 pub mod quantity;
 mod references;
+pub mod sites;
 pub mod token;
 pub mod version;
 

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use k8s_openapi::api::core::v1::Taint;
+
 use super::inputs::{hex, sha256};
 use crate::api::{self, problem::Problem};
 
@@ -113,7 +115,15 @@ pub fn check_labels<'a>(
     Ok(())
 }
 
-fn is_subdomain(name: &str) -> bool {
+pub fn check_taint(field: &str, taint: &Taint) -> Result<(), Problem> {
+    check_labels(field, [(&taint.key, &taint.value.clone().unwrap_or_default())])?;
+    match api::TAINT_EFFECTS.contains(&taint.effect.as_str()) {
+        true => Ok(()),
+        false => Err(Problem::invalid(format!("{field}.effect"), "must be NoSchedule, PreferNoSchedule or NoExecute")),
+    }
+}
+
+pub fn is_subdomain(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     name.len() <= 253 && name.split('.').all(|part| has_plain_ends(part) && part.chars().all(allowed))
 }

@@ -29,6 +29,11 @@ pub trait Summary: Send + Sync + 'static {
     fn group(&self) -> Option<&str> {
         None
     }
+
+    /// False for a change that no reader cares about, such as a heartbeat.
+    fn is_news_after(&self, _earlier: &Self) -> bool {
+        true
+    }
 }
 
 struct Entry<T> {
@@ -60,6 +65,7 @@ pub struct Cache<T> {
     runtime: Arc<Runtime>,
     entries: Mutex<BTreeMap<Key, Entry<T>>>,
     listed: SetOnce<()>,
+    installed: SetOnce<()>,
 }
 
 impl<T: Summary> Cache<T> {
@@ -81,11 +87,25 @@ impl<T: Summary> Cache<T> {
         config: watcher::Config,
         arrived: impl Fn(&Arc<Self>, Key, String) + Send + 'static,
     ) -> Arc<Self> {
-        let cache =
-            Arc::new(Self { resource, runtime: runtime.clone(), entries: Mutex::default(), listed: SetOnce::new() });
+        let cache = Self::empty(runtime, resource);
         tokio::spawn(cache.clone().follow(config.page_size(PAGE_SIZE), arrived));
         cache.listed.wait().await;
         cache
+    }
+
+    /// For a kind that the platform has switched off.
+    pub fn empty(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
+        let (listed, installed) = Default::default();
+        Arc::new(Self { resource, runtime: runtime.clone(), entries: Mutex::default(), listed, installed })
+    }
+
+    /// Returns once the cluster has the kind.
+    pub async fn installed(&self) {
+        self.installed.wait().await;
+    }
+
+    pub fn is_installed(&self) -> bool {
+        self.installed.initialized()
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
@@ -96,10 +116,11 @@ impl<T: Summary> Cache<T> {
         self.entries.lock().get(key).filter(|entry| entry.uid == uid).map(|entry| entry.summary.clone())
     }
 
-    pub(super) fn group(&self, namespace: &str, group: &str) -> Vec<Arc<T>> {
+    /// By name. The namespace of a cluster-scoped kind is empty.
+    pub(super) fn select(&self, namespace: &str, is_wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
         let entries = self.entries.lock();
         let neighbours = entries.range((namespace.into(), String::new())..).take_while(|(key, _)| key.0 == namespace);
-        neighbours.map(|(_, entry)| &entry.summary).filter(|each| each.group() == Some(group)).cloned().collect()
+        neighbours.map(|(_, entry)| &entry.summary).filter(|each| is_wanted(each)).cloned().collect()
     }
 
     /// Takes in the answer to a write, so that the next pass doesn't act on an older copy. It never
@@ -134,6 +155,7 @@ impl<T: Summary> Cache<T> {
                     std::mem::take(&mut unconfirmed).iter().for_each(|key| self.remove(key));
                     tracing::info!(kind = self.resource.kind, "watching");
                     is_installed = true;
+                    self.installed.set(()).ok();
                     self.listed.set(()).ok();
                     backoff.reset();
                     continue;
@@ -176,7 +198,9 @@ impl<T: Summary> Cache<T> {
         let old = entries.get(key);
         let is_new = old.is_none_or(|old| old.uid != entry.uid);
         // Woken readers wait for the lock, and so see the new entry.
-        old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each));
+        if is_new || old.is_some_and(|old| entry.summary.is_news_after(&old.summary)) {
+            old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each));
+        }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
             entries.insert(key.clone(), entry);
         }
@@ -190,7 +214,8 @@ impl<T: Summary> Cache<T> {
     }
 
     fn announce(&self, (namespace, name): &Key, entry: &Entry<T>) {
-        let name = entry.summary.group().unwrap_or(name);
-        self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name));
+        for name in [entry.summary.group().unwrap_or(name), Topic::ANY] {
+            self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name));
+        }
     }
 }

@@ -11,6 +11,7 @@ mod ownership;
 mod pass;
 mod report;
 mod sources;
+mod steward;
 pub mod tenant;
 mod topics;
 mod writing;
@@ -30,6 +31,7 @@ pub use ownership::{Claim, HASH_ANNOTATION, Lifetime, applied_hash};
 pub use pass::Pass;
 pub use report::{Report, Truth};
 pub use sources::watch_sources;
+pub use steward::Steward;
 use tokio::sync::RwLock;
 use topics::Topics;
 pub use writing::INHERITED_SUSPENSION;
@@ -54,6 +56,10 @@ impl Runtime {
     /// Lets the passes under way finish, and starts no more. False if one is still going.
     pub async fn stop(&self) -> bool {
         tokio::time::timeout(Duration::from_secs(5), self.running.write()).await.map(std::mem::forget).is_ok()
+    }
+
+    pub fn serves_all_namespaces(&self) -> bool {
+        self.namespace.is_none()
     }
 
     fn watched(&self, resource: &ApiResource) -> Api<DynamicObject> {

@@ -108,6 +108,10 @@ impl Claim {
         }
     }
 
+    pub fn of(object: &Value) -> Self {
+        Self::new(&serde_json::from_value(object["metadata"].clone()).unwrap_or_default())
+    }
+
     /// By name and not by UID, so that a resource that was restored or made anew finds its objects.
     pub(super) fn is_held_by(&self, owner: &Owner) -> bool {
         self.holder == Some(owner.signature())

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Secret};
 use kube::{
     Api, Resource,
-    api::{ApiResource, DynamicObject, ListParams},
+    api::{ApiResource, DynamicObject, ListParams, ObjectList},
     core::Request,
 };
 use serde::de::DeserializeOwned;
@@ -68,7 +68,32 @@ impl Pass {
 
     pub fn group<T: Summary>(&mut self, cache: &Cache<T>, group: &str) -> Vec<Arc<T>> {
         self.subscribe(&cache.resource.kind, group);
-        cache.group(&self.owner.namespace, group)
+        cache.select(&self.owner.namespace, |each| each.group() == Some(group))
+    }
+
+    /// Every object of the kind in the namespace, by name.
+    pub fn all<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
+        self.subscribe(&cache.resource.kind, Topic::ANY);
+        cache.select(&self.owner.namespace, |_| true)
+    }
+
+    /// Shows `visit` each object that matches: live, a page at a time, and with no subscription.
+    pub async fn each<T: DeserializeOwned + Clone>(
+        &self,
+        resource: &ApiResource,
+        mut selection: ListParams,
+        mut visit: impl FnMut(T),
+    ) -> Result<(), Halt> {
+        selection.limit = Some(100);
+        loop {
+            let page = self.send::<ObjectList<T>>(self.requests(resource).list(&selection)).await;
+            let page = page.map_err(|error| Halt::of_request("list", &resource.plural, error))?;
+            page.items.into_iter().for_each(&mut visit);
+            selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if selection.continue_token.is_none() {
+                return Ok(());
+            }
+        }
     }
 
     /// Always live, so that key material is neither stale nor kept in memory.
@@ -164,8 +189,9 @@ impl Pass {
     }
 }
 
+/// A cluster-scoped resource has an empty namespace, and the whole cluster in its place.
 pub(super) fn requests_in(namespace: &str, resource: &ApiResource) -> Request {
-    Request::new(DynamicObject::url_path(resource, Some(namespace)))
+    Request::new(DynamicObject::url_path(resource, Some(namespace).filter(|name| !name.is_empty())))
 }
 
 pub(super) type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;

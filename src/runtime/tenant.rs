@@ -87,6 +87,11 @@ impl Tenant {
         self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await.map(drop)
     }
 
+    pub(super) async fn apply_as(&self, manager: &str, path: &str, object: &Value) -> Result<Value, Error> {
+        let request = Request::patch(format!("{path}?fieldManager={manager}&force=true"));
+        self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await
+    }
+
     pub async fn create(&self, path: &str, object: &Value) -> Result<(), Error> {
         self.send(Request::post(path).header(CONTENT_TYPE, "application/json"), Some(object)).await.map(drop)
     }

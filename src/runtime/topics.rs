@@ -25,6 +25,9 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// The name of the topic that changes with any object of the kind in the namespace.
+    pub const ANY: &str = "*";
+
     pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
         Self { kind: kind.into(), namespace: namespace.into(), name: name.into() }
     }

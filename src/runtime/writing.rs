@@ -1,4 +1,4 @@
-//! All that a controller may write to the host, for one resource, inside that resource's namespace.
+//! All that a controller may write, for one resource, inside that resource's namespace.
 
 use std::sync::Arc;
 
@@ -16,7 +16,13 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Cache, Claim, Halt, Lifetime, Pass, Summary, pass::Built, report::shorten, sources};
+use super::{
+    Cache, Claim, Halt, Lifetime, Pass, Summary,
+    pass::Built,
+    report::shorten,
+    sources,
+    tenant::{self, Tenant},
+};
 use crate::{
     api::problem::{Problem, Reason},
     render::{
@@ -90,6 +96,36 @@ impl Pass {
             Some(_) => self.event("Normal", "Updated", &format!("Updated {} {name:?}", resource.kind)).await,
             None => tracing::info!("Created {} {name:?}", resource.kind),
         }
+        Ok(Some(written))
+    }
+
+    /// [`Self::apply`] for an object in a tenant's cluster, which no owner reference can reach.
+    pub async fn apply_inside(
+        &mut self,
+        tenant: &Tenant,
+        path: &str,
+        mut object: Value,
+        existing: Option<&Claim>,
+    ) -> Result<Option<Value>, Halt> {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_string();
+        let (kind, name) = (format!("the cluster's {}", text("/kind")), text("/metadata/name"));
+        self.check_owned(&kind, &name, existing)?;
+        self.owner.stamp(&mut object, Lifetime::Outlives);
+        if existing.is_some_and(|claim| claim.is_terminating || claim.is_current(&object)) {
+            return Ok(None);
+        }
+        self.check_active(&format!("apply {kind} {name:?}"))?;
+        self.has_written = true;
+        let version = existing.and_then(|claim| claim.resource_version.as_deref());
+        object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
+        let written = tenant.apply_as(&self.owner.field_manager(), path, &object).await.map_err(|error| {
+            let is_refusal = matches!(error, tenant::Error::Refused { code: ..500, .. });
+            let reason = if is_refusal { Reason::Rejected } else { Reason::RequestFailed };
+            let problem = Problem::new(reason, format!("couldn't apply {kind} {name:?}: {error}"));
+            if error.is(409) { Halt::Outdated } else { problem.into() }
+        })?;
+        let verb = if existing.is_some() { "Updated" } else { "Created" };
+        self.event("Normal", verb, &format!("{verb} {kind} {name:?}")).await;
         Ok(Some(written))
     }
 
@@ -190,10 +226,13 @@ impl Pass {
         self.edit_own_metadata(json!({"annotations": {key: value}})).await
     }
 
-    pub async fn edit_own_metadata(&mut self, mut fields: Value) -> Result<(), Halt> {
+    pub async fn edit_own_metadata(&mut self, fields: Value) -> Result<(), Halt> {
+        self.edit_own(json!({"metadata": fields})).await
+    }
+
+    pub async fn edit_own(&mut self, mut patch: Value) -> Result<(), Halt> {
         let (kind, name) = (self.owner.reference.kind.clone(), self.owner.reference.name.clone());
-        fields["resourceVersion"] = json!(self.resource_version);
-        let patch = json!({"metadata": fields});
+        patch["metadata"]["resourceVersion"] = json!(self.resource_version);
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
         let request = self.requests(&self.resources.resource).patch(&name, &options, &Patch::Merge(patch));
         let written: DynamicObject = self.change("patch", &kind, &name, request).await?;
@@ -231,6 +270,7 @@ impl Pass {
     pub async fn event(&self, severity: &str, reason: &str, message: &str) {
         tracing::info!(reason, "{message}");
         let (owner, now) = (&self.owner.reference, Some(Time(Timestamp::now())));
+        let namespace = Some(self.owner.namespace.as_str()).filter(|name| !name.is_empty());
         let event = Event {
             metadata: ObjectMeta {
                 generate_name: Some(format!("{}-", names::fit(&owner.name, Limit::Label))),
@@ -239,7 +279,7 @@ impl Pass {
             involved_object: ObjectReference {
                 api_version: Some(owner.api_version.clone()),
                 kind: Some(owner.kind.clone()),
-                namespace: Some(self.owner.namespace.clone()),
+                namespace: namespace.map(String::from),
                 name: Some(owner.name.clone()),
                 uid: Some(owner.uid.clone()),
                 ..Default::default()
@@ -256,7 +296,7 @@ impl Pass {
             ..Default::default()
         };
         self.runtime.metrics.wrote("Event", "create");
-        let events = Api::namespaced(self.runtime.client.clone(), &self.owner.namespace);
+        let events = Api::namespaced(self.runtime.client.clone(), namespace.unwrap_or("default"));
         if let Err(error) = events.create(&PostParams::default(), &event).await {
             tracing::debug!(%error, "couldn't record an event");
         }

@@ -1,28 +1,11 @@
-use std::sync::Once;
-
 use serde_json::json;
 
 use crate::{
-    harness::{Operator, assert_holds, condition, request, shell, until},
+    harness::{Operator, assert_holds, condition, install_cluster_api, until},
     setup,
 };
 
 const LABEL: &str = "metadata: {labels: {cluster.x-k8s.io/cluster-name: store}}";
-
-/// With no schema. Only the names of its fields matter here.
-fn install_cluster_api() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        for (kind, plural) in [("Cluster", "clusters"), ("Machine", "machines")] {
-            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-            let version = json!({"name": "v1beta1", "served": true, "storage": true, "schema": schema});
-            let spec = json!({"group": "cluster.x-k8s.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]});
-            let crd = json!({"metadata": {"name": format!("{plural}.cluster.x-k8s.io")}, "spec": spec});
-            request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "application/json", &crd).unwrap();
-            shell(&format!("kubectl wait --for condition=Established crd/{plural}.cluster.x-k8s.io"));
-        }
-    });
-}
 
 #[test]
 fn of_ten_configs_created_at_once_exactly_one_founds() {
@@ -116,7 +99,7 @@ fn with_cluster_api_it_waits_for_its_machine_and_publishes_the_founders_address(
     adopt("second", LABEL);
     team.await_reason("EtcdadmConfig/second", "WaitingForInit");
     team.patch(
-        "capi.Machine/first-machine",
+        "capi.Machine/first-machine/status",
         "status: {addresses: [{type: ExternalIP, address: 192.0.2.2}, {type: InternalIP, address: 192.0.2.1}]}",
     );
     let second = team.until("EtcdadmConfig/second", |found| found["status"]["ready"] == true);
@@ -124,7 +107,7 @@ fn with_cluster_api_it_waits_for_its_machine_and_publishes_the_founders_address(
     assert_eq!(team.file("store-etcd-init", "clientUrls"), "https://192.0.2.1:2379");
     assert_eq!(team.get("Secret/store-etcd-init")["metadata"]["ownerReferences"][0]["kind"], "Cluster");
 
-    team.patch("capi.Machine/second-machine", "status: {addresses: [{type: InternalIP, address: 192.0.2.3}]}");
+    team.patch("capi.Machine/second-machine/status", "status: {addresses: [{type: InternalIP, address: 192.0.2.3}]}");
     team.delete("capi.Machine/first-machine");
     // It would look by itself within a minute.
     team.patch("EtcdadmConfig/second", "spec: {cipherSuites: A}");

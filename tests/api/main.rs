@@ -1,6 +1,8 @@
 //! The operator against a real API server. Run with `make api`.
 
 mod certificates;
+mod clouds;
+mod cluster_api;
 mod clusters;
 mod commands;
 mod components;
@@ -11,9 +13,11 @@ mod exposure;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod kubeconfigs;
+mod pools;
 mod runtime;
 mod samples;
 mod schemas;
+mod sites;
 mod tunnel;
 
 use harness::{Operator, Team};

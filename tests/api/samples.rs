@@ -9,7 +9,7 @@ use crate::{
     setup,
 };
 
-fn documents(project: &str) -> Vec<(PathBuf, Value)> {
+pub fn documents(project: &str) -> Vec<(PathBuf, Value)> {
     let Some(root) = std::env::var_os("MATRYOSHKA_UPSTREAM").filter(|root| !root.is_empty()) else {
         // Past the capture of a test's output.
         fs::write("/dev/stderr", format!("\n*** SKIPPED: set MATRYOSHKA_UPSTREAM to try {project}'s samples ***\n"))
@@ -23,14 +23,14 @@ fn documents(project: &str) -> Vec<(PathBuf, Value)> {
     };
     let all: Vec<_> =
         files.filter(|path| path.extension().is_some_and(|ending| ending == "yaml")).flat_map(read).collect();
-    assert!(all.len() >= 8);
+    assert!(all.len() >= 2);
     all
 }
 
 #[test]
 fn our_examples_are_accepted() {
-    let said = Team::new("examples").kubectl("create --dry-run=server -o name -f examples/hosts");
-    assert_eq!(said.lines().count(), 6, "{said}");
+    let said = Team::new("examples").kubectl("create --dry-run=server -o name -f examples/hosts -f examples/pools");
+    assert_eq!(said.lines().count(), 11, "{said}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod harness;
 mod hosts;
 mod network;
 mod operator;
+mod sites;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -43,7 +44,8 @@ fn main() -> ExitCode {
         Some("operator") => operator::measure(&mut results),
         Some("network") => network::measure(&mut results),
         Some("hosts") => hosts::measure(&mut results),
-        _ => panic!("give operator, network or hosts"),
+        Some("sites") => sites::measure(&mut results),
+        _ => panic!("give operator, network, hosts or sites"),
     }
     if results.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

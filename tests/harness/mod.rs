@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test target uses a part")]
 
+mod kinds;
 pub mod network;
 mod operator;
 mod process;
@@ -14,6 +15,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+#[allow(unused_imports, reason = "each test target uses a part")]
+pub use kinds::{declare_kind, install_cluster_api};
 pub use operator::Operator;
 pub use process::{ANY_PORTS, Process};
 use serde_json::Value;

@@ -24,10 +24,10 @@ impl Operator {
     /// The chart's RBAC, the gateway's included.
     pub fn install(team: &Team, is_namespaced: bool) {
         let namespace = &team.namespace;
-        let watched = if is_namespaced { namespace.as_str() } else { "" };
+        let scope = if is_namespaced { format!("watchNamespace={namespace}") } else { "apis.sites=true".into() };
         shell(&format!(
             "helm template matryoshka charts/matryoshka --namespace {namespace} --show-only 'templates/*rbac.yaml' \
-               --set watchNamespace={watched},crds.install=false,gateway.enabled=true,gateway.domain=gw.test | kubectl create --validate=false -f -"
+               --set {scope},crds.install=false,gateway.enabled=true,gateway.domain=gw.test | kubectl create --validate=false -f -"
         ));
     }
 
@@ -54,7 +54,10 @@ impl Operator {
     pub fn pass(&self, team: &Team, object: &str) {
         let passes = || self.metric(&format!("passes_total{{kind=\"{}\"", object.split_once('/').unwrap().0));
         let before = passes();
-        team.patch(object, &format!("metadata: {{annotations: {{poke: '{}-{before}'}}}}", self.process.id()));
+        team.patch(
+            object,
+            &format!("metadata: {{annotations: {{matryoshka.onmetal.de/poke: '{}-{before}'}}}}", self.process.id()),
+        );
         until(passes, |now| *now > before);
     }
 

@@ -14,11 +14,15 @@ fn api_version(kind: &str) -> &'static str {
     match kind {
         "Cluster" | "ClusterCredential" | "Machine" => "devops.k8s.io/v1",
         "EtcdadmConfig" => "bootstrap.cluster.x-k8s.io/v1beta1",
-        _ if kind.starts_with("capi.") => "cluster.x-k8s.io/v1beta1",
+        _ if kind.starts_with("capi.") => "cluster.x-k8s.io/v1beta2",
+        "MachineDeployment" => "cluster.k8s.io/v1alpha1",
+        "NodeUnit" | "NodeGroup" => "site.superedge.io/v1alpha1",
         "Deployment" | "ReplicaSet" | "StatefulSet" => "apps/v1",
         "Lease" => "coordination.k8s.io/v1",
         "PodDisruptionBudget" => "policy/v1",
-        "ControlPlane" | "Etcd" => "matryoshka.onmetal.de/v1alpha1",
+        "ControlPlane" | "ControlPlaneTemplate" | "Etcd" | "NodeDeployment" | "SSHHost" => {
+            "matryoshka.onmetal.de/v1alpha1"
+        }
         _ if kind.starts_with("Kube") => "matryoshka.onmetal.de/v1alpha1",
         _ => "v1",
     }
@@ -39,12 +43,9 @@ impl Team {
     pub fn path(&self, object: &str) -> String {
         let (kind, rest) = object.split_at(object.find(['/', '?']).unwrap_or(object.len()));
         let root = if api_version(kind) == "v1" { "api" } else { "apis" };
-        format!(
-            "/{root}/{}/namespaces/{}/{}s{rest}",
-            api_version(kind),
-            self.namespace,
-            kind.trim_start_matches("capi.").to_lowercase()
-        )
+        let is_namespaced = !["Node", "NodeUnit", "NodeGroup"].contains(&kind);
+        let scope = if is_namespaced { format!("/namespaces/{}", self.namespace) } else { String::new() };
+        format!("/{root}/{}{scope}/{}s{rest}", api_version(kind), kind.trim_start_matches("capi.").to_lowercase())
     }
 
     /// `fields` are the top-level ones, without braces.
@@ -83,11 +84,9 @@ impl Team {
     /// A strategic merge for built-in kinds, and a plain one for ours.
     pub fn try_patch(&self, object: &str, fields: &str) -> Result<Value, String> {
         let path = self.path(object);
-        let style = if path.starts_with("/apis/matryoshka") || path.contains("/devops.") || path.contains("x-k8s.io/") {
-            "merge"
-        } else {
-            "strategic-merge"
-        };
+        let is_built_in =
+            ["/api/", "/apis/apps/", "/apis/policy/", "/apis/coordination"].iter().any(|root| path.starts_with(root));
+        let style = if is_built_in { "strategic-merge" } else { "merge" };
         request("PATCH", &path, &format!("application/{style}-patch+json"), &yaml(&format!("{{{fields}}}")))
     }
 

@@ -34,7 +34,7 @@ spec:
         - --leader-elect
         - --leader-election-id={{ include "matryoshka.lease" . }}
         - {{ print "--helper-image=" (include "matryoshka.image" .) | quote }}
-        - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}
+        - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if not .Values.apis.sites }},-sites{{ end }}
         {{- with .Values.hosts.allowedRanges }}
         - {{ print "--allowed-host-ranges=" (join "," .) | quote }}
         {{- end }}

@@ -19,10 +19,13 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "") }}
   verbs: [get, list, watch]
-# To note on a KubeCertificate that its root exists.
+# To note that a root exists or that a host failed, to hold a pool with a finalizer, and to tell Cluster API an endpoint.
 - apiGroups: [matryoshka.onmetal.de]
-  resources: [kubecertificates]
+  resources: [kubecertificates, sshhosts, nodedeployments, controlplanes]
   verbs: [patch]
+- apiGroups: [cluster.x-k8s.io]
+  resources: [clusters]
+  verbs: [get]
 # The parts of a ControlPlane.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs]
@@ -38,7 +41,7 @@ rules:
 # A Cluster makes a ControlPlane, or Machines. The operator holds both kinds with a finalizer, and keeps notes on them.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplanes]
-  verbs: [create, patch, delete]
+  verbs: [create, delete]
 - apiGroups: [devops.k8s.io]
   resources: [clusters, clusters/status, machines/status]
   verbs: [get, list, watch, patch]
@@ -60,8 +63,33 @@ rules:
   resources: [etcdadmconfigs/finalizers]
   verbs: [update]
 - apiGroups: [cluster.x-k8s.io]
-  resources: [clusters, machines]
+  resources: [machines]
   verbs: [get]
+{{- end }}
+{{- if .Values.apis.sites }}
+{{- if .Values.watchNamespace }}{{ fail "apis.sites: Nodes are in no namespace, so it can't go with watchNamespace" }}{{ end }}
+- apiGroups: [site.superedge.io]
+  resources: [nodeunits]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [site.superedge.io]
+  resources: [nodegroups]
+  verbs: [list, watch]
+- apiGroups: [site.superedge.io]
+  resources: [nodeunits/status, nodegroups/status]
+  verbs: [patch]
+- apiGroups: [site.superedge.io]
+  resources: [nodegroups/finalizers]
+  verbs: [update]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch, patch]
+# For a group's workloads.
+- apiGroups: [apps]
+  resources: [replicasets, daemonsets]
+  verbs: [list]
+- apiGroups: [batch]
+  resources: [jobs, cronjobs]
+  verbs: [list]
 {{- end }}
 - apiGroups: [apps]
   resources: [deployments, statefulsets]

@@ -11,7 +11,7 @@ rules:
   resources: {{ include "matryoshka.resources" (list . "") }}
   verbs: [get, list, watch]
 - apiGroups: [matryoshka.onmetal.de]
-  resources: [controlplanes/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
+  resources: [controlplanes/scale, nodedeployments/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
   verbs: [get]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
@@ -32,7 +32,7 @@ rules:
   resources: {{ include "matryoshka.resources" (list . "") }}
   verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 - apiGroups: [matryoshka.onmetal.de]
-  resources: [controlplanes/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
+  resources: [controlplanes/scale, nodedeployments/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
   verbs: [get, update, patch]
 {{- if .Values.apis.devops }}
 - apiGroups: [devops.k8s.io]

@@ -81,6 +81,8 @@ pub struct ControlPlaneSpec {
     pub scheduler: Option<Tuning<SchedulerPodOverlay>>,
     /// What runs in the tenant. A field that someone changes there is theirs from then on.
     pub addons: Option<Addons>,
+    /// For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
+    pub control_plane_endpoint: Option<ApiEndpoint>,
     /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
@@ -143,6 +145,23 @@ pub struct Addons {
     pub core_dns: Option<CoreDns>,
     /// The tenant's Service proxy.
     pub kube_proxy: Option<KubeProxy>,
+    /// NodeUnit and NodeGroup for the tenant. Their controller runs beside the API server.
+    pub sites: Option<Sites>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Sites {
+    /// When false, the controller is removed. The CRDs stay, and so does what is on the Nodes. Default: false.
+    pub enabled: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ApiEndpoint {
+    /// A DNS name or an IP address.
+    #[schemars(length(max = 512))]
+    pub host: Option<String>,
+    /// The port.
+    pub port: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -183,7 +202,7 @@ pub enum ProxyMode {
 }
 
 /// Each part's condition and name, in the order in which they start.
-pub const PARTS: [(&str, &str); 7] = [
+pub const PARTS: [(&str, &str); 8] = [
     ("EtcdReady", "etcd"),
     ("APIServerReady", "API server"),
     ("EndpointReady", "endpoint"),
@@ -191,6 +210,7 @@ pub const PARTS: [(&str, &str); 7] = [
     ("SchedulerReady", "scheduler"),
     ("AddonsReady", "add-ons"),
     ("TunnelReady", "tunnel"),
+    ("SitesReady", "sites"),
 ];
 
 pub type ControlPlaneStatus = Status<ControlPlaneState>;
@@ -211,8 +231,34 @@ pub struct ControlPlaneState {
     pub replicas: Option<i32>,
     /// API server pods that are ready.
     pub ready_replicas: Option<i32>,
+    /// API server pods that have been ready for long enough.
+    pub available_replicas: Option<i32>,
+    /// API server pods of the current revision.
+    pub up_to_date_replicas: Option<i32>,
+    /// The versions of the API server pods, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<VersionCount>,
+    /// For Cluster API.
+    pub initialization: Option<Initialization>,
+    /// Always true. It tells Cluster API that the control plane has no Nodes.
+    pub external_managed_control_plane: Option<bool>,
     /// The API server pods' selector, for autoscalers.
     pub selector: Option<String>,
     /// When the first of its certificates would expire, if it weren't renewed.
     pub certificates_expire_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct VersionCount {
+    /// With its `v`.
+    pub version: String,
+    /// How many pods have it.
+    pub replicas: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Initialization {
+    /// True from the first time that it is available.
+    pub control_plane_initialized: bool,
 }

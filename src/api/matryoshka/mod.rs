@@ -2,26 +2,34 @@
 
 mod api_server;
 mod certificate;
+mod clouds;
 mod component;
 mod control_plane;
+mod control_plane_template;
 mod controller_manager;
 mod etcd;
 mod expose;
 mod kubeconfig;
+mod node_deployment;
 mod overlay;
 mod scheduler;
 mod secret;
+mod ssh_host;
 
 pub use api_server::*;
 pub use certificate::*;
+pub use clouds::{CLOUDS, Cloud};
 pub use component::*;
 pub use control_plane::*;
+pub use control_plane_template::*;
 pub use controller_manager::*;
 pub use etcd::*;
 pub use expose::*;
 pub use kubeconfig::*;
+pub use node_deployment::*;
 pub use overlay::*;
 pub use scheduler::*;
 pub use secret::*;
+pub use ssh_host::*;
 
 use super::is_false;

@@ -1,13 +1,11 @@
 //! `matryoshka render`: the operator's planning, with files in place of a cluster.
 
-mod documents;
 mod products;
-mod schema;
 mod world;
 
 use std::path::PathBuf;
 
-use super::{Output, Platform};
+use super::{Output, Platform, documents, schema};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

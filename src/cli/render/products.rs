@@ -16,7 +16,7 @@ use crate::{
         credentials::{Credentials, Found},
         etcd::{self, Admission},
         inputs::{self, Files},
-        kubeconfig,
+        kubeconfig, pool,
     },
 };
 
@@ -45,12 +45,20 @@ pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
             let inputs = view.inputs(plan.sources(), Files::clone);
             Ok(Product { objects: vec![json!(plan.finish(&inputs)?)], ignored: Vec::new() })
         }
+        "NodeDeployment" => Ok(Product { objects: Vec::new(), ignored: pool::validate(&view.resource()?)? }),
         _ => Ok(Product::default()),
     }
 }
 
 pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
     match view.kind() {
+        "ControlPlane" => {
+            let resource = view.resource()?;
+            let plan = control_plane_plan(view, &resource, settings)?;
+            let digests = view.inputs([plan.sites_source()?].into(), inputs::digests);
+            let sites = plan.has_sites().then(|| plan.sites_deployment(&digests)).transpose()?;
+            Ok(Product { objects: sites.iter().map(|each| json!(each)).collect(), ignored: Vec::new() })
+        }
         "KubeAPIServer" => component(view, &view.resource::<KubeAPIServer>()?, settings),
         "KubeControllerManager" => component(view, &view.resource::<KubeControllerManager>()?, settings),
         "KubeScheduler" => component(view, &view.resource::<KubeScheduler>()?, settings),
@@ -71,10 +79,18 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
     Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
-fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> Result<Product, Problem> {
+fn control_plane_plan<'a>(
+    view: &View,
+    resource: &'a ControlPlane,
+    settings: &'a Settings,
+) -> Result<control_plane::Plan<'a>, Problem> {
     let record = Parts::of(resource.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
-    let plan = control_plane::Plan::new(resource, earlier.as_ref(), settings)?;
+    control_plane::Plan::new(resource, earlier.as_ref(), settings)
+}
+
+fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> Result<Product, Problem> {
+    let plan = control_plane_plan(view, resource, settings)?;
     let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0])));
@@ -84,6 +100,7 @@ fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> R
     objects.push(json!(plan.controller_manager(&release)?));
     objects.push(json!(plan.scheduler(&release)?));
     objects.extend(plan.kubeconfigs(&endpoint).map(|kubeconfig| json!(kubeconfig)));
+    objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));
     objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
     Ok(Product { objects, ignored: plan.ignored })
 }

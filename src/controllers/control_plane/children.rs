@@ -31,6 +31,8 @@ pub struct Child {
     image: Option<String>,
     replicas: i32,
     pub ready_replicas: i32,
+    available_replicas: i32,
+    updated_replicas: i32,
     selector: Option<String>,
     nearly_full: Option<String>,
     ignored: Option<String>,
@@ -65,6 +67,8 @@ impl Contents for Child {
             image: text(&spec["image"]),
             replicas: count("replicas"),
             ready_replicas: count("readyReplicas"),
+            available_replicas: count("availableReplicas"),
+            updated_replicas: if is_current { count("updatedReplicas") } else { 0 },
             selector: text(&status["selector"]),
             nearly_full: condition("StoreNearlyFull").map(message),
             ignored: condition("FieldsIgnored").map(message),
@@ -82,7 +86,7 @@ pub struct Kinds {
     pub api_servers: Kind,
     controller_managers: Kind,
     schedulers: Kind,
-    kubeconfigs: Kind,
+    pub kubeconfigs: Kind,
 }
 
 impl Kinds {
@@ -100,7 +104,7 @@ impl Kinds {
     pub async fn hand_down_suspension(&self, parts: &Parts, is_suspended: bool, pass: &mut Pass) -> Result<(), Halt> {
         let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
         let names = [&parts.api_server, &parts.controller_manager, &parts.scheduler];
-        let kubeconfigs = names.map(|name| (&self.kubeconfigs, name));
+        let kubeconfigs = names.into_iter().chain([&parts.sites]).map(|name| (&self.kubeconfigs, name));
         for (kind, name) in components.into_iter().zip(names).chain(kubeconfigs).chain([(&self.etcds, &parts.etcd)]) {
             let Some(child) = pass.cached(kind, name).filter(|child| pass.owns(&child.claim)) else { continue };
             if if is_suspended { !child.contents.is_suspended } else { child.contents.inherits_suspension } {
@@ -184,6 +188,8 @@ impl Children {
         let servers = self.api_server.as_ref().map(|servers| &servers.contents);
         report.details.replicas = Some(servers.map_or(0, |servers| servers.replicas));
         report.details.ready_replicas = Some(servers.map_or(0, |servers| servers.ready_replicas));
+        report.details.available_replicas = Some(servers.map_or(0, |servers| servers.available_replicas));
+        report.details.up_to_date_replicas = Some(servers.map_or(0, |servers| servers.updated_replicas));
         report.details.selector = servers.and_then(|servers| servers.selector.clone());
         // What only its volumes and pods could tell.
         let of_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));

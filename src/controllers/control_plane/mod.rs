@@ -1,8 +1,10 @@
 //! Composes a ControlPlane from the inner kinds, and then asks the tenant whether it works.
 
 mod children;
+mod cluster_api;
 mod exposure;
 mod probe;
+mod sites;
 mod tunnel;
 mod verdict;
 mod versions;
@@ -48,6 +50,8 @@ pub struct Memory {
     inside: inside::Applied,
     route: exposure::Served,
     tunnel: tunnel::Turn,
+    /// The revision of the Secrets that were last copied for Cluster API.
+    copied: Option<u64>,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
 }
@@ -71,13 +75,14 @@ impl ControlPlanes {
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
-    ) -> Result<String, Halt> {
+    ) -> Result<Outcome, Halt> {
         let (name, parts) = (resource.name_any(), Parts::of(&resource.name_any()));
-        self.kinds.hand_down_suspension(&parts, resource.spec.suspend, pass).await?;
+        report.look_again_within(IDLE_POLL);
+        cluster_api::heed_pause(resource, pass, report).await?;
+        self.kinds.hand_down_suspension(&parts, pass.suspended_by.is_some(), pass).await?;
         let earlier = self.record(&parts.record, pass).await?;
         let mut plan = Plan::new(resource, earlier.as_ref(), &self.settings)?;
         report.ignored.clone_from(&plan.ignored);
-        report.look_again_within(IDLE_POLL);
         let endpoint = self.expose(&mut plan, &mut memory.route, pass).await?;
 
         // The roots come before the record, and the record before any data, so either tells a lost root from a new one.
@@ -103,13 +108,22 @@ impl ControlPlanes {
         report.details.certificates_expire_at = Some(Time(dates.first_expiry));
         children.report(report);
 
+        match cluster_api::Owner::of(resource) {
+            Some(owner) => {
+                owner.copy_secrets(&plan, &mut memory.copied, pass).await?;
+                owner.publish(resource, &endpoint, pass).await?;
+            }
+            None => report.ignored.extend(cluster_api::ignored_endpoint(resource, &endpoint)),
+        }
+
         let route_problem = exposure::keep_route(&plan, &mut memory.route, pass, report).await?;
         // Its pods tell sooner than its resource that an API server is ready.
         let servers = pass.group(&self.common.pods, &parts.components()[0].1);
         let found = probe::look(&plan, &endpoint, &versions.clients, &servers, pass, report, memory).await?;
-        let verdict = verdict::judge(&endpoint, &children, route_problem, found, report);
+        let sites = self.keep_sites(&plan, found.is_some(), pass, report).await?;
+        let verdict = verdict::judge(&endpoint, &children, route_problem, found, sites, report);
         report.unfinished = versions.unfinished(&plan, &position, verdict.unfinished);
-        Ok(verdict.ready?)
+        Ok(verdict.ready)
     }
 }
 
@@ -128,7 +142,10 @@ impl Controller<ControlPlane> for ControlPlanes {
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
     ) -> Result<String, Halt> {
-        let result = self.run(resource, pass, report, memory).await;
+        let verdict = self.run(resource, pass, report, memory).await;
+        let servers = pass.group(&self.common.pods, &Parts::of(&resource.name_any()).components()[0].1);
+        cluster_api::report(servers.iter().map(Arc::as_ref), verdict.as_ref().ok().cloned(), report);
+        let result = verdict.and_then(|ready| Ok(ready?));
         let up_to_date = match (&result, report.unfinished.clone()) {
             (_, Some(refusal)) if refusal.reason == Reason::VersionRefused => Err(refusal),
             (Err(Halt::Problem(problem)), _) => Err(problem.clone()),

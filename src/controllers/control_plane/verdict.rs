@@ -25,6 +25,7 @@ pub fn judge(
     children: &Children,
     route_problem: Option<Problem>,
     found: Option<Findings>,
+    sites: Option<Outcome>,
     report: &mut Report<ControlPlaneState>,
 ) -> Verdict {
     let (etcd, is_serving) = (children.etcd(), found.is_some());
@@ -62,6 +63,7 @@ pub fn judge(
         scheduler,
         (Some(found.addons), true),
         (tunnel, true),
+        (sites, true),
     ];
     let named = |part: &str, problem: Problem| Problem::new(problem.reason, format!("{part}: {problem}"));
     let mut problems = Vec::new();

@@ -74,7 +74,7 @@ impl Controller<Machine> for Machines {
         Marks::check(host, FIELD)?;
         record.check_unchanged(machine, host)?;
         let login = login(host, &record, pass).await?;
-        target::check_exists(fleet, &machine.spec.cluster_name, pass)?;
+        fleet.check_exists(&machine.spec.cluster_name, pass)?;
         if record.key_for(host).is_none() {
             pass.check_active("log in to the host")?;
             let work = Work { login, reach: fleet.policy.reach.clone(), steps: Vec::new(), duties: None };

@@ -2,7 +2,6 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -12,7 +11,6 @@ use super::{
     login,
     node::{self, Node},
     record::Record,
-    target::way_in,
 };
 use crate::{
     api::{
@@ -20,17 +18,13 @@ use crate::{
         matryoshka::DeletionPolicy,
         problem::{Problem, Reason},
     },
-    controllers::fleet::{self, Fleet},
+    controllers::fleet::{self, Fleet, Patience, waiting},
     etcd::Connection,
     hosts::{Address, steps},
     pki::ClientIdentity,
     render::etcd::CLIENT_PORT,
     runtime::{Halt, Pass, Report, describe},
 };
-
-const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
-/// The drain gets half of it.
-const USUAL_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 
 pub async fn remove(
     fleet: &Fleet,
@@ -43,20 +37,14 @@ pub async fn remove(
     let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
     let host = record.claimed_host(machine);
     let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
-    let timeout =
-        machine.annotations().get(TIMEOUT_ANNOTATION).and_then(|text| text.parse().ok()).unwrap_or(USUAL_TIMEOUT);
-    let waited = machine
-        .metadata
-        .deletion_timestamp
-        .as_ref()
-        .map(|time| Timestamp::now().duration_since(time.0))
-        .unwrap_or_default();
+    // The drain gets half of the time.
+    let Patience { waited, limit: timeout } = Patience::of(&machine.metadata);
     report.look_again_within(Duration::from_secs(2));
 
     let cluster = pass.cached(&fleet.clusters, cluster_name);
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
     let is_ending = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
-    let way = way_in(fleet, cluster_name, pass).filter(|_| !is_ending);
+    let way = fleet.way_in(cluster_name, pass).filter(|_| !is_ending);
     let identity = match &way {
         Some((prefix, _)) => {
             fleet::secrets(pass, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
@@ -144,10 +132,6 @@ pub async fn remove(
         }
     }
     Ok(())
-}
-
-fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
-    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
 }
 
 /// The pods of a Node that isn't ready would never finish stopping.

@@ -60,32 +60,6 @@ pub fn settings(machine: &Machine, cluster: Option<&Cluster>, ignored: &mut Vec<
     Ok(settings)
 }
 
-pub fn check_exists(fleet: &Fleet, name: &str, pass: &mut Pass) -> Result<(), Problem> {
-    match pass.cached(&fleet.clusters, name).is_some() || pass.cached(&fleet.control_planes, name).is_some() {
-        true => Ok(()),
-        false => {
-            Err(not_ready(format!("spec.clusterName: there is no Cluster or ControlPlane {name:?} in this namespace")))
-        }
-    }
-}
-
-/// The prefix of the cluster's Secrets, and where its API is. It needs no valid spec, so that deletion doesn't.
-pub fn way_in(fleet: &Fleet, name: &str, pass: &mut Pass) -> Option<(String, Vec<SocketAddr>)> {
-    let cluster = pass.cached(&fleet.clusters, name);
-    let shape = cluster.as_ref().and_then(|decoded| Shape::parse(decoded.0.as_ref()?.spec.cluster_type.as_deref()));
-    if shape == Some(Shape::Baremetal) {
-        let masters = fleet.masters(pass, name);
-        return Some((name.into(), fleet.allowed(masters.iter().filter_map(|master| master.api))));
-    }
-    let prefix = pass
-        .cached(&fleet.control_planes, name)
-        .filter(|plane| !plane.claim.is_terminating)?
-        .contents
-        .prefix
-        .clone()?;
-    Some((prefix, fleet.service_address(pass, name).into_iter().collect()))
-}
-
 impl<'a> Target<'a> {
     pub async fn find(
         fleet: &Fleet,
@@ -120,8 +94,8 @@ impl<'a> Target<'a> {
             (_, Some(plane)) => plane.contents.version.clone(),
             _ => cluster.and_then(|cluster| running_version(cluster.status.as_ref()?.details.version.as_ref()?)),
         };
-        let starting = || not_ready(format!("waiting for the control plane of {name:?}"));
-        let (version, (prefix, servers)) = version.zip(way_in(fleet, name, pass)).ok_or_else(starting)?;
+        let (version, (prefix, servers)) =
+            version.zip(fleet.way_in(name, pass)).ok_or_else(|| fleet::starting(name))?;
         let is_first = own.is_some() && baremetal.map(|plan| plan.masters[0]) == own;
         let is_rival = |other: &Arc<Member>| other.name != machine.name_any() && other.version.is_some();
         let may_found = is_first && record.is_none() && !fleet.masters(pass, name).iter().any(is_rival);

@@ -1,6 +1,7 @@
 //! The host's objects that several controllers read, each cut down to what they need.
 
 mod pods;
+pub mod rollout;
 mod volumes;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use kube::{
     api::{ApiResource, DynamicObject},
 };
 pub use pods::{PodState, diagnose};
+use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
 use crate::{
@@ -71,6 +73,7 @@ impl Contents for Files {
 /// What Etcd and ControlPlane both need.
 pub struct Common {
     pub pods: Arc<Cache<PodState>>,
+    pub deployments: Arc<Cache<Rollout>>,
     pub claims: Arc<Cache<VolumeClaim>>,
     pub services: Arc<Cache<Written<Assigned>>>,
     pub config_maps: Arc<Cache<Written<Files>>>,
@@ -78,9 +81,14 @@ pub struct Common {
 }
 
 impl Common {
-    pub async fn start(runtime: &Arc<Runtime>, pods: Arc<Cache<PodState>>) -> Arc<Self> {
+    pub async fn start(
+        runtime: &Arc<Runtime>,
+        pods: Arc<Cache<PodState>>,
+        deployments: Arc<Cache<Rollout>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             pods,
+            deployments,
             claims: watch::<PersistentVolumeClaim, _>(runtime).await,
             services: watch::<Service, _>(runtime).await,
             config_maps: watch::<ConfigMap, _>(runtime).await,

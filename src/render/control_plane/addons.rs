@@ -80,11 +80,13 @@ impl Plan<'_> {
             (dns.enabled, self.core_dns(&dns)),
             (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?),
             (Some(self.has_agents()), self.agent(endpoint)),
+            (Some(self.has_sites()), self.sites_grants()),
         ] {
             objects.extend(
                 addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
             );
         }
+        objects.extend(self.sites_kinds());
         Ok(objects)
     }
 

@@ -53,6 +53,9 @@ impl Plan<'_> {
             let (user, names) = (format!("system:kube-{part}"), vec![AltName::Dns(format!("kube-{part}"))]);
             all.server(&self.secret(part), cluster, &user, &[Usage::Client, Usage::Server], names);
         }
+        if self.has_sites() {
+            all.client(&self.secret("sites"), cluster, super::sites::USER, None);
+        }
         all.signer(&self.secret("signer"), cluster);
         Ok(all)
     }

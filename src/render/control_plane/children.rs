@@ -224,7 +224,7 @@ impl Plan<'_> {
 
     /// The admin's, the controller manager's and the scheduler's.
     pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
-        let (cluster, internal) = (&self.record.cluster_name, format!("https://{}:{}", self.name, self.service_port()));
+        let (cluster, internal) = (&self.record.cluster_name, self.internal_url());
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
             kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
         };
@@ -238,6 +238,11 @@ impl Plan<'_> {
             ),
             kubeconfig(&self.parts.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
         ]
+    }
+
+    /// For pods in the same namespace of the host.
+    pub(super) fn internal_url(&self) -> String {
+        format!("https://{}:{}", self.name, self.service_port())
     }
 
     /// The Leases in kube-system of the controller manager and the scheduler, unless the user's flags move them.

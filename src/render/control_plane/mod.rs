@@ -9,6 +9,7 @@ mod joining;
 mod network;
 mod record;
 mod routes;
+mod sites;
 #[cfg(test)]
 mod tests;
 pub mod upgrade;
@@ -46,6 +47,7 @@ pub struct Parts {
     pub api_server: String,
     pub controller_manager: String,
     pub scheduler: String,
+    pub sites: String,
     pub record: String,
 }
 
@@ -56,6 +58,7 @@ impl Parts {
             api_server: name.into(),
             controller_manager: format!("{name}-controller-manager"),
             scheduler: format!("{name}-scheduler"),
+            sites: format!("{name}-sites"),
             record: format!("{name}-record"),
         }
     }

@@ -37,12 +37,21 @@ impl Document {
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
+    let mut documents = Vec::new();
+    for (file, values) in read_values(path)? {
+        documents.extend(objects(&file, values).context(file)?);
+    }
+    Ok(documents)
+}
+
+/// Each file's name, and its documents that aren't empty.
+pub fn read_values(path: &Path) -> anyhow::Result<Vec<(String, Vec<Value>)>> {
     let name = path.display().to_string();
     if name == "-" {
-        return parse("standard input", io::stdin()).context("standard input");
+        return Ok(vec![("standard input".into(), parse(io::stdin()).context("standard input")?)]);
     }
     if !path.is_dir() {
-        return File::open(path).map_err(Into::into).and_then(|file| parse(&name, file)).context(name);
+        return Ok(vec![(name.clone(), File::open(path).map_err(Into::into).and_then(parse).context(name)?)]);
     }
     let entries: io::Result<Vec<PathBuf>> =
         fs::read_dir(path).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
@@ -51,10 +60,10 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
         file.is_file() && file.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json")
     });
     files.sort();
-    Ok(files.iter().map(|file| read(file)).collect::<anyhow::Result<Vec<_>>>()?.into_iter().flatten().collect())
+    Ok(files.iter().map(|file| read_values(file)).collect::<anyhow::Result<Vec<_>>>()?.concat())
 }
 
-pub(super) fn parse(file: &str, reader: impl Read) -> anyhow::Result<Vec<Document>> {
+pub(super) fn parse(reader: impl Read) -> anyhow::Result<Vec<Value>> {
     let mut bytes = Vec::new();
     reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "is over the limit of 32 MiB; split it");
@@ -69,8 +78,12 @@ pub(super) fn parse(file: &str, reader: impl Read) -> anyhow::Result<Vec<Documen
         budget: serde_saphyr::budget! { max_depth: 64, max_documents: 10_000, max_nodes: 2_000_000, max_events: 4_000_000 },
     };
     let values: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options)?;
+    Ok(values.into_iter().filter(|value| !value.is_null()).collect())
+}
+
+pub(super) fn objects(file: &str, values: Vec<Value>) -> anyhow::Result<Vec<Document>> {
     let mut documents = Vec::new();
-    for (index, value) in values.into_iter().filter(|value| !value.is_null()).enumerate() {
+    for (index, value) in values.into_iter().enumerate() {
         flatten(file, value, &mut documents).with_context(|| format!("document {}", index + 1))?;
     }
     Ok(documents)
@@ -103,7 +116,9 @@ mod tests {
     use crate::{render::to_yaml, testing::seeded};
 
     fn objects(text: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
-        let documents = parse("f", text.as_ref()).map_err(|error| format!("{error:#}"))?;
+        let documents = parse(text.as_ref())
+            .and_then(|values| super::objects("f", values))
+            .map_err(|error| format!("{error:#}"))?;
         Ok(documents.into_iter().map(|document| document.object).collect())
     }
 

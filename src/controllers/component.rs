@@ -1,33 +1,29 @@
 //! Keeps the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and says how it fares.
 
-mod rollout;
-
 use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use rollout::Rollout;
 
-use super::observed::{PodState, diagnose, watch};
+use super::observed::{
+    PodState, diagnose,
+    rollout::{self, Rollout},
+};
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
     render::{
         Settings,
         component::{Component, Plan},
     },
-    runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Runtime, Truth},
+    runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Truth},
 };
 
 pub struct Components {
-    deployments: Arc<Cache<Rollout>>,
-    pods: Arc<Cache<PodState>>,
-    settings: Settings,
+    pub deployments: Arc<Cache<Rollout>>,
+    pub pods: Arc<Cache<PodState>>,
+    pub settings: Settings,
 }
 
 impl Components {
-    pub async fn start(runtime: &Arc<Runtime>, pods: Arc<Cache<PodState>>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self { deployments: watch::<Deployment, _>(runtime).await, pods, settings })
-    }
-
     async fn build(
         &self,
         component: &impl Component,

@@ -24,6 +24,12 @@ impl Summary for Rollout {
     }
 }
 
+impl AsRef<Claim> for Rollout {
+    fn as_ref(&self) -> &Claim {
+        &self.claim
+    }
+}
+
 impl Rollout {
     fn condition(&self, type_: &str) -> Option<&DeploymentCondition> {
         self.status.conditions.iter().flatten().find(|condition| condition.type_ == type_)

@@ -1,0 +1,40 @@
+//! ControlPlaneTemplate. Only Cluster API reads it, so it is a schema with no type.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use serde_json::json;
+
+use super::ControlPlane;
+use crate::api::{GROUP, schema};
+
+pub fn control_plane_template_crd() -> CustomResourceDefinition {
+    let mut spec = json!(ControlPlane::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
+    spec.as_object_mut().map(|all| all.remove("required"));
+    // These differ for each cluster, and Cluster API sets the first two.
+    for field in ["version", "replicas", "clusterName", "controlPlaneEndpoint"] {
+        spec["properties"].as_object_mut().map(|all| all.remove(field));
+    }
+    spec["description"] =
+        "A ControlPlane's spec, without `version`, `replicas`, `clusterName` and `controlPlaneEndpoint`.".into();
+    let mut spec = spec.try_into().unwrap_or_default();
+    schema::embedded(&mut spec);
+    let map = json!({"type": "object", "additionalProperties": {"type": "string"}});
+    let metadata = json!({"type": "object", "description": "Its `labels` and `annotations`.", "properties": {"labels": map, "annotations": map}});
+    let template = json!({"type": "object", "description": "What each ControlPlane starts from.", "required": ["spec"], "properties": {"metadata": metadata, "spec": spec}});
+    let schema = json!({
+        "type": "object",
+        "description": "What a ClusterClass of Cluster API makes its ControlPlanes from.",
+        "required": ["spec"],
+        "properties": {"spec": {"type": "object", "required": ["template"], "properties": {"template": template}}},
+    });
+    let crd = json!({
+        "metadata": {"name": format!("controlplanetemplates.{GROUP}")},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": "ControlPlaneTemplate", "plural": "controlplanetemplates", "singular": "controlplanetemplate", "categories": ["matryoshka"]},
+            "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}],
+        },
+    });
+    serde_json::from_value(crd).expect("the literal has the shape of its type")
+}

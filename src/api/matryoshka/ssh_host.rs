@@ -1,0 +1,51 @@
+//! SSHHost.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Taint;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::SecretReference;
+use crate::api::schema;
+
+/// How to log in to it.
+#[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "matryoshka.onmetal.de",
+    version = "v1alpha1",
+    kind = "SSHHost",
+    doc = "A Linux host that a NodeDeployment may take. Nothing dials it until one does.",
+    namespaced,
+    category = "matryoshka",
+    printcolumn(name = "Address", type_ = "string", json_path = ".spec.ip"),
+    printcolumn(
+        name = "Failed",
+        type_ = "date",
+        json_path = ".metadata.annotations.matryoshka\\.onmetal\\.de/failed-at"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct SSHHostSpec {
+    /// The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+    #[schemars(length(min = 1, max = 253))]
+    pub ip: String,
+    /// The SSH port. Default: 22.
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+    /// Root, or a user who may run anything with sudo. Default: `root`.
+    pub username: Option<String>,
+    /// A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both.
+    pub credentials_secret: SecretReference,
+    /// The keys that the host may present. Default: the one that it presents when a pool takes it.
+    #[schemars(length(max = 16), inner(length(max = 4096)))]
+    pub host_keys: Option<Vec<String>>,
+    /// Labels for its Node, such as its site. The pool's go over them.
+    #[schemars(transform = schema::label_values)]
+    pub labels: Option<BTreeMap<String, String>>,
+    /// Taints for its Node, besides the pool's.
+    #[schemars(length(max = 32), transform = schema::taints)]
+    pub taints: Option<Vec<Taint>>,
+}

@@ -1,0 +1,48 @@
+//! Choosing objects by their labels.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LabelSelector {
+    match_labels: Option<BTreeMap<String, String>>,
+    #[schemars(length(max = 64))]
+    match_expressions: Option<Vec<Expression>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Expression {
+    pub key: String,
+    /// Text, so that an object that was stored under a looser schema still decodes.
+    #[schemars(extend("enum" = ["In", "NotIn", "Exists", "DoesNotExist"]))]
+    pub operator: String,
+    pub values: Option<Vec<String>>,
+}
+
+impl Expression {
+    pub fn equals(key: &str, value: &str) -> Self {
+        Self { key: key.into(), operator: "In".into(), values: Some(vec![value.into()]) }
+    }
+
+    pub fn holds_for(&self, value: Option<&String>) -> bool {
+        let is_listed = || value.is_some_and(|value| self.values.iter().flatten().any(|each| each == value));
+        match self.operator.as_str() {
+            "In" => is_listed(),
+            "NotIn" => !is_listed(),
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            _ => false,
+        }
+    }
+}
+
+impl LabelSelector {
+    /// An empty one matches everything.
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().flatten().all(|each| each.holds_for(labels.get(&each.key)))
+    }
+}

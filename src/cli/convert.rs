@@ -1,0 +1,118 @@
+//! `matryoshka convert`: Kubermatic's JSON form of a NodeDeployment, as our resource.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use super::{Output, documents, object_name, schema, terminal};
+use crate::{
+    api::{GROUP, matryoshka::NodeDeployment},
+    render::{names, pool::cloud::Plan, without_nulls},
+};
+
+/// What Kubermatic's API adds to a reply.
+const OUTPUT_ONLY: [&str; 4] = ["id", "creationTimestamp", "deletionTimestamp", "status"];
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+It reads a node deployment as Kubermatic's API takes or returns it, or a list of them. That form lacks what \
+Kubermatic keeps elsewhere, so add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys to the result.")]
+pub struct Arguments {
+    /// A JSON or YAML file, a directory of them, or - for standard input. May be repeated.
+    #[arg(short, long = "filename", required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The ControlPlane or Cluster that the workers join. Default: the input's label system/cluster.
+    #[arg(long, value_parser = object_name, value_name = "NAME")]
+    cluster_name: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(arguments: &Arguments, namespace: Option<&str>) -> anyhow::Result<()> {
+    let schema = json!(NodeDeployment::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
+    let mut pools: Vec<Value> = Vec::new();
+    for path in &arguments.files {
+        for (file, values) in documents::read_values(path)? {
+            let inputs = values.into_iter().flat_map(|value| value.as_array().cloned().unwrap_or(vec![value]));
+            for (index, input) in inputs.enumerate() {
+                let place = format!("{file}: node deployment {}", index + 1);
+                let (pool, notes) =
+                    convert(input, arguments.cluster_name.as_deref(), namespace, &schema).context(place.clone())?;
+                let name = &pool["metadata"]["name"];
+                ensure!(
+                    pools.iter().all(|other| other["metadata"]["name"] != *name),
+                    "{place}: name: {name} is there twice"
+                );
+                notes.iter().for_each(|note| terminal::tell(format!("warning: {file}: {name}: {note}")));
+                pools.push(pool);
+            }
+        }
+    }
+    ensure!(!pools.is_empty(), "the input holds no node deployment");
+    arguments.output.print(&pools)
+}
+
+/// Also returns what is left for a person to do.
+fn convert(
+    input: Value,
+    cluster: Option<&str>,
+    namespace: Option<&str>,
+    schema: &Value,
+) -> anyhow::Result<(Value, Vec<String>)> {
+    let mut input = without_nulls(input);
+    let fields = input.as_object_mut().context("must be an object with name and spec")?;
+    ensure!(
+        !fields.contains_key("kind"),
+        "kind: this is a Kubernetes object already; give Kubermatic's form, with name and spec"
+    );
+    fields.retain(|name, _| !OUTPUT_ONLY.contains(&name.as_str()));
+    let text = json!({"type": "string"});
+    let outer = json!({"name": text, "annotations": {"type": "object", "additionalProperties": text}, "spec": {"type": "object"}});
+    schema::check(&mut input, &json!({"properties": outer, "required": ["spec"]}), "")?;
+
+    let mut spec = input["spec"].take();
+    let label = |key: &str| spec["template"]["labels"][key].as_str().map(String::from);
+    let Some(cluster) = cluster.map(String::from).or(label("system/cluster")) else {
+        bail!("names no cluster; give --cluster-name");
+    };
+    (spec["projectID"], spec["clusterName"]) = (label("system/project").into(), cluster.as_str().into());
+    drop_zero_values(&mut spec);
+    schema::check(&mut spec, schema, "spec")?;
+    ensure!(
+        spec["template"]["cloud"].as_object().is_some_and(|all| all.len() == 1),
+        "spec.template.cloud: give exactly one provider"
+    );
+    let name = input["name"].as_str().filter(|name| !name.is_empty()).map_or(format!("{cluster}-worker"), String::from);
+    names::check_object_name("name", &name)?;
+
+    let metadata = json!({"name": name, "namespace": namespace, "annotations": input["annotations"]});
+    let mut pool = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "NodeDeployment", "metadata": metadata, "spec": spec});
+    let resource: NodeDeployment = serde_path_to_error::deserialize(&pool).map_err(|error| anyhow!("{error}"))?;
+    let mut notes = match Plan::new(&resource) {
+        Ok(plan) => plan.ignored,
+        Err(problem) if problem.message.contains("spec.datacenter") => vec![problem.message],
+        Err(problem) => return Err(problem.into()),
+    };
+    if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
+        for secret in ["rhelSubscriptionManagerPassword", "rhsmOfflineToken"] {
+            notes.retain(|note| !note.contains(secret));
+            let why = "left out, as it is a secret. Give it to machine-controller in its environment";
+            notes.extend(rhel.remove(secret).map(|_| format!("spec.template.operatingSystem.rhel.{secret}: {why}")));
+        }
+    }
+    Ok((without_nulls(pool), notes))
+}
+
+/// Kubermatic writes an unset field as its type's zero, which here could mean something or be refused.
+fn drop_zero_values(spec: &mut Value) {
+    let is_unset = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty) || *value == json!({});
+    for part in ["/template/cloud", "/template/operatingSystem"] {
+        let all = spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
+        all.filter_map(Value::as_object_mut).for_each(|fields| fields.retain(|_, value| !is_unset(value)));
+    }
+    if let Some(fields) = spec.as_object_mut().filter(|fields| fields.get("maxReplicas") == Some(&0.into())) {
+        fields.retain(|name, _| !["minReplicas", "maxReplicas"].contains(&name.as_str()));
+    }
+}

@@ -1,0 +1,248 @@
+//! A hosts pool: a Machine for each of some SSHHosts.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, DynamicObject},
+};
+use serde_json::json;
+
+use super::Pools;
+use crate::{
+    api::{
+        devops::Machine,
+        matryoshka::{HostPool, NodeDeployment, NodeDeploymentState, SSHHost},
+        problem::{Problem, Reason},
+    },
+    controllers::fleet::Member,
+    hosts::{Address, Settings},
+    render::pool::{
+        hosts::{FAILED_ANNOTATION, FIELD, Plan, REVISION_ANNOTATION, machine_name, rests_until},
+        kubelet,
+        steps::{self, Worker},
+    },
+    runtime::{Halt, Lifetime, Pass, Report, Summary},
+};
+
+/// An SSHHost, or None if it doesn't decode.
+pub struct Listed(Option<SSHHost>);
+
+impl Summary for Listed {
+    fn new(mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        Self(object.try_parse().ok())
+    }
+}
+
+/// Since when each Machine's own host has been at fault. The time of a condition would count
+/// an outage of the cluster's API against every host.
+#[derive(Default)]
+pub struct Faults(BTreeMap<String, Instant>);
+
+impl Faults {
+    fn lasting(&mut self, members: &[Arc<Member>]) -> Vec<Option<Duration>> {
+        let at_fault =
+            members.iter().filter(|each| each.conditions.outcome("Ready").is_err_and(|it| it.reason.blames_host()));
+        let since = |each: &Arc<Member>| self.0.get(&each.claim.uid).copied().unwrap_or_else(Instant::now);
+        self.0 = at_fault.map(|each| (each.claim.uid.clone(), since(each))).collect();
+        members.iter().map(|each| self.0.get(&each.claim.uid).map(Instant::elapsed)).collect()
+    }
+}
+
+/// The SSHHosts that a pool selects.
+#[derive(Default)]
+struct Inventory<'a> {
+    /// By the name of the Node. Of two entries for one address, the first counts.
+    hosts: BTreeMap<String, &'a SSHHost>,
+    fault: Option<Problem>,
+}
+
+impl<'a> Inventory<'a> {
+    fn new(all: &'a [Arc<Listed>], plan: &Plan) -> Self {
+        let mut inventory = Self::default();
+        for host in all.iter().filter_map(|each| each.0.as_ref()).filter(|host| plan.selects(host)) {
+            match Address::node_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
+                Ok(node) => drop(inventory.hosts.entry(node).or_insert(host)),
+                Err(problem) => drop(inventory.fault.get_or_insert(problem)),
+            }
+        }
+        inventory
+    }
+
+    /// Those that no Machine has, in the order in which they are taken.
+    fn spares(
+        &self,
+        machines: &[Arc<Member>],
+        report: &mut Report<NodeDeploymentState>,
+    ) -> Vec<(&String, &'a SSHHost)> {
+        let is_taken =
+            |node: &String| machines.iter().any(|each| each.node == *node || each.name == machine_name(node));
+        let mut spares: Vec<_> =
+            self.hosts.iter().filter(|(node, _)| !is_taken(node)).map(|(node, host)| (node, *host)).collect();
+        spares.sort_by_key(|(_, host)| (rests_until(host), host.name_any()));
+        let rested = spares.partition_point(|(_, host)| rests_until(host) <= Some(Timestamp::now()));
+        spares.drain(rested..).filter_map(|(_, host)| rests_until(host)).for_each(|time| report.look_again_at(time));
+        spares
+    }
+
+    fn shortage(&self, missing: usize, own: usize) -> Problem {
+        let failed = self.hosts.values().filter(|host| rests_until(host) > Some(Timestamp::now())).count();
+        let message = format!(
+            "spec.replicas: the pool has {own} host(s) and needs {missing} more. Of the {} SSHHost(s) that it selects, \
+             {failed} failed in the last hour and the others have Machines. Add SSHHosts, or ask for fewer",
+            self.hosts.len()
+        );
+        Problem::new(Reason::TooFewHosts, message)
+    }
+}
+
+impl Pools {
+    pub(super) async fn keep_hosts(
+        &self,
+        pool: &NodeDeployment,
+        hosts: &HostPool,
+        pass: &mut Pass,
+        report: &mut Report<NodeDeploymentState>,
+        faults: &mut Faults,
+    ) -> Result<String, Halt> {
+        let (plan, fleet) = (self.check(pool, hosts, pass, report)?, &self.fleet);
+        let (listed, machines) = (pass.all(&self.inventory), pass.all(&fleet.machines));
+        let inventory = Inventory::new(&listed, &plan);
+        let own = machines.iter().filter(|each| pass.owns(&each.claim)).cloned();
+        let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.claim.is_terminating);
+        let wanted = |each: &Arc<Member>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
+        let wanted: Vec<Option<Machine>> = members.iter().map(wanted).collect();
+        let lasting = faults.lasting(&members);
+        let waits = lasting.iter().flatten().filter_map(|lasted| plan.replace_after.checked_sub(*lasted));
+        waits.for_each(|wait| report.look_again_within(wait));
+        let worker = |index: usize| {
+            let (member, wanted) = (&members[index], wanted[index].as_ref());
+            Worker {
+                is_ready: member.is_ready,
+                is_settled: member.conditions.unfinished().is_none(),
+                is_current: wanted
+                    .is_some_and(|it| it.annotations().get(REVISION_ANNOTATION) == member.revision.as_ref()),
+                has_failed: lasting[index] >= Some(plan.replace_after),
+                is_unlisted: wanted.is_none(),
+                created: member.created,
+            }
+        };
+        let workers: Vec<Worker> = (0..members.len()).map(worker).collect();
+        let replicas = pool.spec.replicas.try_into().unwrap_or_default();
+        let step = steps::next(&workers, replicas, pool.spec.paused);
+
+        for index in &step.remove {
+            self.give_up(&members[*index], &workers[*index], &inventory, pass).await?;
+        }
+        let kept = (0..members.len()).filter(|index| !step.remove.contains(index));
+        for index in kept.filter(|index| workers[*index].is_current || step.update == Some(*index)) {
+            pass.ensure(&fleet.machines, wanted[index].as_ref().ok_or(Halt::Outdated)?, Lifetime::Owned).await?;
+        }
+        let spares = inventory.spares(&machines, report);
+        for (node, host) in spares.iter().take(step.add) {
+            match pass.ensure(&fleet.machines, &plan.machine(host, node), Lifetime::Owned).await {
+                // Another pool was quicker.
+                Err(Halt::Problem(problem)) if problem.reason == Reason::NotOwned => return Err(Halt::Outdated),
+                other => drop(other?),
+            }
+        }
+
+        let ready = count(&workers, replicas, &mut report.details);
+        let shortage =
+            (step.add > spares.len()).then(|| match members.iter().zip(&workers).find(|(_, it)| it.is_unwanted()) {
+                Some((member, worker)) if members.len() >= replicas => no_spare(member, worker),
+                _ => inventory.shortage(step.add - spares.len(), members.len() + spares.len()),
+            });
+        let mut amiss: Vec<Problem> = members.iter().chain(&leaving).filter_map(|each| trouble(each)).collect();
+        amiss.sort_by_key(|problem| problem.reason.is_routine());
+        let outdated = workers.iter().filter(|each| !each.is_current).count();
+        let summary = format!("{ready} of {replicas} hosts are ready");
+        let progress = match pool.spec.paused && outdated > 0 {
+            true => {
+                Some(Problem::new(Reason::Paused, format!("spec.paused holds back {outdated} of {replicas} hosts")))
+            }
+            false => (outdated > 0 || workers.len() != replicas || !leaving.is_empty())
+                .then(|| Problem::new(Reason::RollingOut, &summary)),
+        };
+        report.unfinished = inventory.fault.or(shortage).or(amiss.into_iter().next()).or(progress);
+        Ok(report.unfinished.clone().filter(|_| ready < replicas).map_or(Ok(summary), Err)?)
+    }
+
+    /// Before any Machine is touched, so that a mistake in the template reaches none.
+    fn check<'a>(
+        &self,
+        pool: &'a NodeDeployment,
+        hosts: &'a HostPool,
+        pass: &mut Pass,
+        report: &mut Report<NodeDeploymentState>,
+    ) -> Result<Plan<'a>, Problem> {
+        let plan = Plan::new(pool, hosts)?;
+        let relocate = |message: &String| message.replacen("spec", FIELD, 1);
+        let settings = Settings::default().with_machine(&plan.common_spec());
+        let settings = settings.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message)))?;
+        report.ignored = plan.ignored.iter().cloned().chain(settings.ignored.iter().map(relocate)).collect();
+        if !self.fleet.machines.is_installed() {
+            report.look_again_within(Duration::from_secs(30));
+            let message = format!("{FIELD}: needs the kind Machine, which the chart's apis.devops turns on");
+            return Err(Problem::new(Reason::ControllerMissing, message));
+        }
+        // Without its cluster it can still shrink.
+        if pool.spec.replicas > 0 {
+            self.fleet.check_exists(&pool.spec.cluster_name, pass)?;
+        }
+        if let Ok(facts) = self.fleet.facts(&pool.spec.cluster_name, pass) {
+            kubelet(&pool.spec, &facts.version)?;
+        }
+        Ok(plan)
+    }
+
+    async fn give_up(
+        &self,
+        member: &Member,
+        worker: &Worker,
+        inventory: &Inventory<'_>,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        if let Some(host) = inventory.hosts.get(&member.node).filter(|_| worker.has_failed) {
+            let note = json!({"metadata": {"annotations": {FAILED_ANNOTATION: format!("{:.0}", Timestamp::now())}}});
+            pass.patch(&self.inventory, &host.name_any(), note).await?;
+        }
+        let why = if worker.is_unwanted() { why_unwanted(worker) } else { "the pool has enough without it" };
+        pass.delete(&self.fleet.machines, &member.name, &member.claim.uid, DeleteParams::default(), why).await
+    }
+}
+
+fn why_unwanted(worker: &Worker) -> &'static str {
+    if worker.has_failed { "its host has failed" } else { "the pool selects no SSHHost with its address" }
+}
+
+fn trouble(member: &Member) -> Option<Problem> {
+    member.conditions.unfinished().map(|it| Problem::new(it.reason, format!("Machine {:?}: {it}", member.name)))
+}
+
+fn no_spare(member: &Member, worker: &Worker) -> Problem {
+    let cause = member.conditions.unfinished().map(|problem| format!(" ({problem})")).unwrap_or_default();
+    let message = format!(
+        "no spare SSHHost can replace Machine {:?}, so it stays although {}{cause}",
+        member.name,
+        why_unwanted(worker)
+    );
+    Problem::new(Reason::TooFewHosts, message)
+}
+
+/// Returns how many are ready.
+fn count(workers: &[Worker], replicas: usize, state: &mut NodeDeploymentState) -> usize {
+    let number = |count: usize| count.try_into().ok();
+    let ready = workers.iter().filter(|each| each.is_ready).count();
+    state.replicas = number(workers.len());
+    state.updated_replicas = number(workers.iter().filter(|each| each.is_current).count());
+    (state.ready_replicas, state.available_replicas) = (number(ready), number(ready));
+    state.unavailable_replicas = number(replicas.saturating_sub(ready));
+    ready
+}

@@ -1,0 +1,74 @@
+//! Keeps a NodeDeployment's workers, in a cloud or on hosts.
+
+mod cloud;
+mod hosts;
+
+use std::sync::Arc;
+
+use kube::api::ApiResource;
+
+use super::fleet::Fleet;
+use crate::{
+    api::{
+        matryoshka::{NodeDeployment, NodeDeploymentState, SSHHost},
+        problem::Problem,
+    },
+    runtime::{Cache, Controller, Halt, Pass, Report, Runtime},
+};
+
+pub struct Pools {
+    fleet: Arc<Fleet>,
+    inventory: Arc<Cache<hosts::Listed>>,
+}
+
+impl Pools {
+    pub async fn start(runtime: &Arc<Runtime>, fleet: Arc<Fleet>) -> Arc<Self> {
+        Arc::new(Self { fleet, inventory: Cache::whole(runtime, ApiResource::erase::<SSHHost>(&())).await })
+    }
+}
+
+impl Controller<NodeDeployment> for Pools {
+    type Details = NodeDeploymentState;
+    type Memory = hosts::Faults;
+
+    const FINALIZER: Option<&'static str> = Some("matryoshka.onmetal.de/cloud-machines");
+
+    fn is_suspended(_: &NodeDeployment) -> bool {
+        false
+    }
+
+    async fn reconcile(
+        &self,
+        pool: &NodeDeployment,
+        pass: &mut Pass,
+        report: &mut Report<NodeDeploymentState>,
+        faults: &mut hosts::Faults,
+    ) -> Result<String, Halt> {
+        let provider = &pool.spec.template.cloud;
+        report.details.provider = Some(provider.clouds.keys().next().map_or("hosts".into(), String::clone));
+        report.details.replicas.get_or_insert(0);
+        match &provider.hosts {
+            Some(hosts) => self.keep_hosts(pool, hosts, pass, report, faults).await,
+            None => cloud::keep(&self.fleet, pool, pass, report).await,
+        }
+    }
+
+    /// Garbage collection reaches the Machines of a hosts pool.
+    async fn finalize(
+        &self,
+        pool: &NodeDeployment,
+        pass: &mut Pass,
+        report: &mut Report<NodeDeploymentState>,
+        _: &mut hosts::Faults,
+    ) -> Result<(), Halt> {
+        match pool.spec.template.cloud.hosts {
+            Some(_) => Ok(()),
+            None => cloud::remove(&self.fleet, pool, pass, report).await,
+        }
+    }
+
+    fn summarize(report: &mut Report<NodeDeploymentState>, problem: Option<&Problem>) {
+        let left = problem.or(report.unfinished.as_ref()).cloned();
+        report.outcome("UpToDate", &left.map_or(Ok("Every worker is as the spec asks".into()), Err));
+    }
+}

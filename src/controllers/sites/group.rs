@@ -1,0 +1,85 @@
+//! A NodeGroup's pass: its automatic units, and its workloads.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
+
+use super::Sites;
+use crate::{
+    api::{
+        problem::Problem,
+        site::{NodeGroup, NodeGroupState, Workload},
+    },
+    render::sites::{
+        Group,
+        workload::{self, Tally},
+    },
+    runtime::{Controller, Halt, Lifetime, Pass, Report},
+};
+
+/// Pods aren't watched, which would cost memory for each pod in the cluster.
+const WORKLOAD_POLL: Duration = Duration::from_secs(15);
+
+impl Controller<NodeGroup> for Sites {
+    type Details = NodeGroupState;
+    type Memory = ();
+
+    fn is_suspended(_: &NodeGroup) -> bool {
+        false
+    }
+
+    async fn reconcile(
+        &self,
+        resource: &NodeGroup,
+        pass: &mut Pass,
+        report: &mut Report<NodeGroupState>,
+        (): &mut (),
+    ) -> Result<String, Halt> {
+        let (name, layout) = (resource.name_any(), self.layout.lock().clone());
+        let group = layout.groups.get(&name).filter(|group| group.spec == resource.spec).ok_or(Halt::Outdated)?;
+        self.keep_automatic_units(&name, group, pass).await?;
+        report.details.unitnumber = group.units.len().try_into().ok();
+        report.details.nodeunits = group.units.iter().cloned().collect();
+
+        let (mut states, mut problem) = (Vec::new(), group.problem.clone());
+        for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
+            report.look_again_within(WORKLOAD_POLL);
+            match tally(workload, &format!("spec.workload[{index}]"), pass).await? {
+                Ok(tally) => states.push(tally.state(workload, group, &layout)),
+                Err(invalid) => drop(problem.get_or_insert(invalid)),
+            }
+        }
+        report.details.workloadstatus = states;
+        problem.map_or(Ok(format!("Every Node of its units has the label {name}")), |problem| Err(problem.into()))
+    }
+}
+
+impl Sites {
+    async fn keep_automatic_units(&self, name: &str, group: &Group, pass: &mut Pass) -> Result<(), Halt> {
+        for unit in group.automatic(name) {
+            pass.ensure(&self.units, &unit, Lifetime::Owned).await?;
+        }
+        for unit in &group.unwanted {
+            pass.prune(&self.units, unit).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn tally(workload: &Workload, field: &str, pass: &Pass) -> Result<Result<Tally, Problem>, Halt> {
+    let (kind, selection) = match workload::locate(workload, field) {
+        Ok(found) => found,
+        Err(invalid) => return Ok(Err(invalid)),
+    };
+    let (mut selections, mut tally) = (Vec::new(), Tally::default());
+    pass.each(&kind, selection, |object: DynamicObject| selections.extend(workload::pods_of(&kind.kind, &object)))
+        .await?;
+    for selection in selections {
+        pass.each(&ApiResource::erase::<Pod>(&()), selection, |pod| tally.add(pod)).await?;
+    }
+    Ok(Ok(tally))
+}

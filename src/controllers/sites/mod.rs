@@ -1,0 +1,77 @@
+//! NodeUnit and NodeGroup. One steward plans for all of them and writes the Nodes, and their passes report its plan.
+
+mod group;
+mod nodes;
+
+use std::sync::Arc;
+
+use kube::{
+    Resource, ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+
+use super::observed::{Contents, Written};
+use crate::{
+    api::site::{NodeGroup, NodeUnit, NodeUnitState},
+    render::sites::Layout,
+    runtime::{Cache, Controller, Halt, Pass, Report, Runtime, drive},
+};
+
+/// Without its status. None if it doesn't decode.
+struct Spec<K>(Option<K>);
+
+impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K> {
+    fn of(mut object: DynamicObject) -> Self {
+        (object.metadata.managed_fields, object.data["status"]) = (None, ().into());
+        // The original CRDs admit a resource without one.
+        object.data["spec"] = object.data["spec"].as_object().cloned().unwrap_or_default().into();
+        Self(object.try_parse().ok())
+    }
+}
+
+struct Sites {
+    units: Arc<Cache<Written<Spec<NodeUnit>>>>,
+    groups: Arc<Cache<Written<Spec<NodeGroup>>>>,
+    /// What the Nodes were last brought to.
+    layout: Mutex<Arc<Layout>>,
+}
+
+pub async fn start(runtime: &Arc<Runtime>) {
+    let sites = Arc::new(Sites {
+        units: Cache::whole(runtime, ApiResource::erase::<NodeUnit>(&())).await,
+        groups: Cache::whole(runtime, ApiResource::erase::<NodeGroup>(&())).await,
+        layout: Mutex::default(),
+    });
+    tokio::spawn(nodes::keep(sites.clone(), runtime.clone()));
+    drive::<NodeUnit, _>(runtime, sites.clone()).await;
+    drive::<NodeGroup, _>(runtime, sites).await;
+}
+
+impl Controller<NodeUnit> for Sites {
+    type Details = NodeUnitState;
+    type Memory = ();
+
+    fn is_suspended(_: &NodeUnit) -> bool {
+        false
+    }
+
+    async fn reconcile(
+        &self,
+        resource: &NodeUnit,
+        _: &mut Pass,
+        report: &mut Report<NodeUnitState>,
+        (): &mut (),
+    ) -> Result<String, Halt> {
+        let layout = self.layout.lock().clone();
+        let unit = layout.units.get(&resource.name_any()).filter(|unit| unit.spec == resource.spec);
+        let unit = unit.ok_or(Halt::Outdated)?;
+        let those = |state: bool| unit.members.iter().filter(move |(_, is_ready)| **is_ready == state);
+        let [readynodes, notreadynodes]: [Vec<_>; 2] =
+            [true, false].map(|state| those(state).map(|(name, _)| name.clone()).collect());
+        let readyrate = Some(format!("{}/{}", readynodes.len(), unit.members.len()));
+        report.details = NodeUnitState { readyrate, readynodes, notreadynodes };
+        unit.problem.clone().map_or(Ok("Every member holds what the unit sets".into()), |problem| Err(problem.into()))
+    }
+}

@@ -1,0 +1,104 @@
+//! Brings the Nodes to what all units and groups ask, in rounds.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Node as NodeObject;
+use kube::api::{ApiResource, DynamicObject};
+use serde_json::Value;
+
+use super::{Sites, Spec};
+use crate::{
+    api::problem::{Problem, Reason},
+    controllers::observed::Written,
+    render::sites::{self, Node},
+    runtime::{Cache, Halt, Runtime, Steward, Summary},
+};
+
+const WRITES_AT_ONCE: usize = 8;
+
+struct Seen {
+    node: Node,
+    version: Option<String>,
+}
+
+impl Summary for Seen {
+    fn new(mut object: DynamicObject) -> Self {
+        object.data["status"] = serde_json::json!({"conditions": object.data["status"]["conditions"].take()});
+        let node = NodeObject { metadata: object.metadata, ..serde_json::from_value(object.data).unwrap_or_default() };
+        Self { node: Node::of(&node), version: node.metadata.resource_version }
+    }
+
+    fn is_news_after(&self, earlier: &Self) -> bool {
+        self.node != earlier.node
+    }
+}
+
+/// A cluster without the kinds pays nothing for its Nodes.
+pub async fn keep(sites: Arc<Sites>, runtime: Arc<Runtime>) {
+    sites.units.installed().await;
+    let nodes = Cache::whole(&runtime, ApiResource::erase::<NodeObject>(&())).await;
+    let mut steward = Steward::new(&runtime, &["Node", "NodeUnit", "NodeGroup"]);
+    loop {
+        let needs_retry = round(&sites, &nodes, &steward).await;
+        steward.next_round(needs_retry).await;
+    }
+}
+
+/// True if a write failed.
+async fn round(sites: &Sites, cache: &Cache<Seen>, steward: &Steward) -> bool {
+    let (nodes, units, groups) = (steward.all(cache), steward.all(&sites.units), steward.all(&sites.groups));
+    // On a thread of its own, as it takes a while for thousands of Nodes.
+    let planning = tokio::task::spawn_blocking(move || {
+        let planned =
+            sites::plan(&Vec::from_iter(nodes.iter().map(|seen| &seen.node)), &decoded(&units), &decoded(&groups));
+        (planned, nodes)
+    });
+    let Ok(((mut layout, changes), nodes)) = planning.await else { return true };
+    let writes = changes.into_iter().map(|(index, fields)| write(steward, cache, &nodes[index].node, fields));
+    let mut failures: Vec<_> =
+        stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).filter_map(std::future::ready).collect().await;
+    failures.sort_by_key(|(name, _)| *name);
+    for (index, (name, problem)) in failures.iter().enumerate() {
+        layout.blame(name, problem);
+        if index == 0 && !problem.reason.is_routine() {
+            tracing::warn!(nodes = failures.len(), "{problem}");
+        }
+    }
+
+    let layout = Arc::new(layout);
+    let earlier = std::mem::replace(&mut *sites.layout.lock(), layout.clone());
+    changed(&layout.units, &earlier.units).for_each(|name| steward.wake("NodeUnit", name));
+    changed(&layout.groups, &earlier.groups).for_each(|name| steward.wake("NodeGroup", name));
+    !failures.is_empty()
+}
+
+/// Returns what went wrong. A heartbeat since the plan doesn't spoil it. Any other change does.
+async fn write<'a>(
+    steward: &Steward,
+    cache: &Cache<Seen>,
+    node: &'a Node,
+    mut fields: Value,
+) -> Option<(&'a str, Problem)> {
+    let outcome = async {
+        let now = cache.get(&(String::new(), node.name.clone())).filter(|now| now.node == *node);
+        fields["metadata"]["resourceVersion"] = now.ok_or(Halt::Outdated)?.version.clone().into();
+        steward.patch(cache, &node.name, fields).await
+    };
+    let problem = match outcome.await.err()? {
+        Halt::Problem(problem) => problem,
+        Halt::Outdated => Problem::new(Reason::RollingOut, "a Node changed as it was being written"),
+    };
+    Some((&node.name, problem))
+}
+
+fn decoded<K>(all: &[Arc<Written<Spec<K>>>]) -> Vec<&K> {
+    all.iter().filter_map(|each| each.contents.0.as_ref()).collect()
+}
+
+fn changed<'a, T: PartialEq>(
+    now: &'a BTreeMap<String, T>,
+    earlier: &BTreeMap<String, T>,
+) -> impl Iterator<Item = &'a String> {
+    now.iter().filter(|(name, each)| earlier.get(*name) != Some(each)).map(|(name, _)| name)
+}

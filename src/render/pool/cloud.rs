@@ -1,0 +1,211 @@
+//! A cloud pool's MachineDeployment. Any change to its template replaces every machine, so
+//! nothing in there depends on the time, on chance, on a UID or on a credential's value.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{
+    Facts, check, kubelet, node_labels,
+    template::{Context, is_empty, is_true},
+};
+use crate::{
+    api::{
+        matryoshka::{CLOUDS, Cloud, NodeDeployment, NodeDeploymentSpec},
+        problem::{Problem, Reason},
+    },
+    render::{
+        base64,
+        inputs::{Files, Source, SourceKind, hex, sha256},
+        merge,
+        names::{self, Limit},
+        without_nulls,
+    },
+};
+
+pub const CREDENTIALS_FIELD: &str = "spec.credentialsSecret";
+const AUTOSCALER: &str = "cluster.k8s.io/cluster-api-autoscaler-node-group";
+/// Annotations that say who manages the NodeDeployment, and would be wrong on a copy.
+const NOT_COPIED: [&str; 5] = ["kubectl.kubernetes.io", "onmetal.de", "argoproj.io", "fluxcd.io", "helm.sh"];
+
+pub struct Plan<'a> {
+    pool: &'a NodeDeployment,
+    cloud: &'static Cloud,
+    system: String,
+    /// machine-controller's `providerSpec.value`, but for what the cluster and the credentials decide.
+    config: Value,
+    pub credentials: Option<Source>,
+    /// Fields that were accepted but have no effect, each with the reason.
+    pub ignored: Vec<String>,
+}
+
+/// That of the copy in the cluster's kube-system.
+pub fn secret_name(pool: &NodeDeployment) -> String {
+    names::fit(&format!("{}-cloud-credentials", pool.name_any()), Limit::Deployment)
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(pool: &'a NodeDeployment) -> Result<Self, Problem> {
+        let (spec, mut ignored) = (&pool.spec, check(&pool.spec)?);
+        let found = spec.template.cloud.clouds.iter().find_map(|(name, node)| Some((name, node, CLOUDS.get(name)?)));
+        let (name, node, cloud) = found.ok_or(Problem::invalid("spec.template.cloud", "give a cloud"))?;
+        let (system, system_spec) = operating_system(spec, name, &mut ignored)?;
+        match (spec.min_replicas, spec.max_replicas) {
+            (None, None) => {}
+            (Some(fewest), Some(most)) if fewest <= most => {}
+            _ => {
+                return Err(Problem::invalid(
+                    "spec.minReplicas",
+                    "give it with a maxReplicas that is no lower, or neither",
+                ));
+            }
+        }
+
+        let mut datacenters = spec.datacenter.clone().unwrap_or_default().clouds;
+        let datacenter = datacenters.remove(name).unwrap_or_default();
+        ignored.extend(datacenters.keys().map(|other| format!("spec.datacenter.{other}: the pool is in {name}")));
+        let parts = [("spec.template.cloud", &cloud.node, node), ("spec.datacenter", &cloud.datacenter, &datacenter)];
+        for (field, fields, given) in parts {
+            if let Some(missing) = fields.required().find(|each| is_empty(&given[each])) {
+                return Err(Problem::invalid(format!("{field}.{name}.{missing}"), "is required"));
+            }
+        }
+        let context = Context::new(json!({
+            "node": node, "datacenter": datacenter, "cluster": spec.cluster_name, "project": spec.project_id, "os": system,
+        }));
+        let cloud_spec = context.evaluate(&cloud.spec)?;
+        let unread = context.unread("node").into_iter();
+        ignored.extend(unread.map(|each| {
+            format!("spec.template.cloud.{name}.{each}: has no effect here, and `kubectl explain` says why")
+        }));
+
+        let keys: Vec<&str> = spec.ssh_public_keys.iter().flatten().map(|key| key.trim()).collect();
+        let config = json!({
+            "sshPublicKeys": (!keys.is_empty()).then_some(keys),
+            "cloudProvider": cloud.provider,
+            "cloudProviderSpec": cloud_spec,
+            "operatingSystem": system,
+            "operatingSystemSpec": system_spec,
+        });
+        let source = spec
+            .credentials_secret
+            .as_ref()
+            .map(|secret| Source::new(SourceKind::Secret, &secret.name, CREDENTIALS_FIELD));
+        Ok(Self { pool, cloud, system, config, credentials: source.transpose()?, ignored })
+    }
+
+    /// The keys of the user's Secret that this cloud reads, and no others.
+    pub fn secret(&self, files: &Files) -> Result<Value, Problem> {
+        let copy = |(key, _): (&'static str, _)| Some((key, base64(files.get(key)?.trim_ascii())));
+        let data: BTreeMap<_, _> = self.cloud.credentials().filter_map(copy).collect();
+        if data.is_empty() {
+            let keys = self.cloud.credentials().map(|(key, _)| key).collect::<Vec<_>>().join(", ");
+            return Err(Problem::new(
+                Reason::KeyMissing,
+                format!("{CREDENTIALS_FIELD}: the Secret has none of the keys {keys}"),
+            ));
+        }
+        let metadata = json!({"name": secret_name(self.pool), "namespace": "kube-system"});
+        Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}))
+    }
+
+    /// `present` is what the MachineDeployment asks for now, which an autoscaler may have chosen.
+    pub fn replicas(&self, present: Option<i32>) -> i32 {
+        let spec = &self.pool.spec;
+        let bounds = spec.min_replicas.zip(spec.max_replicas);
+        bounds.map_or(spec.replicas, |(fewest, most)| present.unwrap_or(spec.replicas).clamp(fewest, most))
+    }
+
+    /// `secret` is from [`Self::secret`].
+    pub fn machine_deployment(&self, cluster: &Facts, secret: Option<&Value>, replicas: i32) -> Result<Value, Problem> {
+        let (name, spec) = (self.pool.name_any(), &self.pool.spec);
+        let mut config = self.config.clone();
+        let families: Vec<String> = cluster.families.iter().map(|family| format!("IPv{family}")).collect();
+        config["network"] = json!({"ipFamily": families.join("+")});
+        for (key, path) in
+            self.cloud.credentials().filter(|(key, _)| secret.is_some_and(|it| it["data"][key].is_string()))
+        {
+            let reference =
+                json!({"secretKeyRef": {"namespace": "kube-system", "name": secret_name(self.pool), "key": key}});
+            merge(
+                &mut config["cloudProviderSpec"],
+                &path.rsplit('.').fold(reference, |inner, step| json!({step: inner})),
+            );
+        }
+        let identity = format!("md-{}-{}", spec.cluster_name, &hex(&sha256(name.as_bytes()))[..10]);
+        let labels = json!({"machine": names::fit(&identity, Limit::Label)});
+        Ok(without_nulls(json!({
+            "apiVersion": "cluster.k8s.io/v1alpha1",
+            "kind": "MachineDeployment",
+            "metadata": {"name": name, "namespace": "kube-system", "annotations": self.annotations(), "finalizers": ["foregroundDeletion"]},
+            "spec": {
+                "replicas": replicas,
+                "paused": spec.paused.then_some(true),
+                "selector": {"matchLabels": labels},
+                "template": {
+                    "metadata": {"labels": labels, "annotations": spec.machine_annotations.as_ref().filter(|all| !all.is_empty())},
+                    "spec": {
+                        "metadata": {"labels": node_labels(spec)},
+                        "taints": spec.template.taints.as_ref().filter(|all| !all.is_empty()),
+                        "versions": {"kubelet": kubelet(spec, &cluster.version)?.tag.trim_start_matches('v')},
+                        "providerSpec": {"value": config},
+                    },
+                },
+            },
+        })))
+    }
+
+    fn annotations(&self) -> BTreeMap<String, String> {
+        let (spec, mut all) = (&self.pool.spec, self.pool.annotations().clone());
+        all.retain(|key, _| {
+            !key.split_once('/').is_some_and(|(owner, _)| NOT_COPIED.iter().any(|each| owner.ends_with(each)))
+        });
+        let profiles = spec.datacenter.as_ref().and_then(|datacenter| datacenter.operating_system_profiles.as_ref());
+        let profile = profiles.and_then(|all| all.get(&self.system));
+        all.extend(profile.map(|name| ("k8c.io/operating-system-profile".into(), name.clone())));
+        for (end, bound) in [("min", spec.min_replicas), ("max", spec.max_replicas)] {
+            all.extend(bound.map(|count| (format!("{AUTOSCALER}-{end}-size"), count.to_string())));
+        }
+        all
+    }
+}
+
+/// Its name and its settings.
+fn operating_system(
+    spec: &NodeDeploymentSpec,
+    cloud: &str,
+    ignored: &mut Vec<String>,
+) -> Result<(String, Value), Problem> {
+    let (field, all) = ("spec.template.operatingSystem", without_nulls(json!(spec.template.operating_system)));
+    let [(name, given)] = Vec::from_iter(all.as_object().into_iter().flatten())[..] else {
+        return Err(Problem::invalid(field, "give exactly one system"));
+    };
+    let text = |name: &str| Some(&given[name]).filter(|value| is_true(value));
+    for (secret, variable) in [
+        ("rhelSubscriptionManagerPassword", "RHEL_SUBSCRIPTION_MANAGER_PASSWORD"),
+        ("rhsmOfflineToken", "REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN"),
+    ] {
+        let why =
+            format!("it would lie in the cluster in clear text, so remove it and give machine-controller {variable}");
+        ignored.extend(text(secret).map(|_| format!("{field}.rhel.{secret}: {why}")));
+    }
+    let settings = match name.as_str() {
+        "sles" => {
+            return Err(Problem::invalid(
+                format!("{field}.sles"),
+                "machine-controller can't set up SUSE; choose another",
+            ));
+        }
+        "flatcar" => json!({
+            "disableAutoUpdate": given["disableAutoUpdate"] == true,
+            "disableLocksmithD": true,
+            "provisioningUtility": text("provisioningUtility").unwrap_or(&if cloud == "anexia" { "cloud-init" } else { "ignition" }.into()),
+        }),
+        _ => json!({
+            "distUpgradeOnBoot": given["distUpgradeOnBoot"] == true,
+            "rhelSubscriptionManagerUser": text("rhelSubscriptionManagerUser"),
+        }),
+    };
+    Ok((name.clone(), settings))
+}

@@ -1,0 +1,130 @@
+//! What a hosts pool does next. A spare is ready before the host that it replaces goes, and at
+//! most one host is being replaced or changed at a time.
+
+use std::cmp::Reverse;
+
+/// One of its Machines that isn't being deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Worker {
+    pub is_ready: bool,
+    /// Ready, with nothing left to do.
+    pub is_settled: bool,
+    /// Its spec is the one that the pool asks for.
+    pub is_current: bool,
+    /// At fault for too long.
+    pub has_failed: bool,
+    /// No SSHHost that the pool selects has its address.
+    pub is_unlisted: bool,
+    pub created: i64,
+}
+
+impl Worker {
+    pub fn is_unwanted(&self) -> bool {
+        self.has_failed || self.is_unlisted
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Step {
+    /// How many spare hosts to take, as far as there are any.
+    pub add: usize,
+    /// These two are indexes of workers.
+    pub remove: Vec<usize>,
+    pub update: Option<usize>,
+}
+
+pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
+    let mut order: Vec<usize> = (0..workers.len()).collect();
+    // The last goes first. Of two that failed that is the spare, as the other has pods and data.
+    order.sort_by_key(|index| {
+        let it = &workers[*index];
+        (it.has_failed, it.is_unlisted, !it.is_ready, !it.is_current, it.created)
+    });
+    let (mut step, mut is_replacing) = (Step::default(), false);
+    while order.len() > replicas {
+        let mut wanted = order.iter().map(|index| &workers[*index]).filter(|each| !each.is_unwanted());
+        let has_unwanted = order.last().is_some_and(|index| workers[*index].is_unwanted());
+        if order.len() == replicas + 1 && has_unwanted && !wanted.all(|each| each.is_ready) {
+            order.pop();
+            is_replacing = true;
+            break;
+        }
+        step.remove.extend(order.pop());
+    }
+    let left = || order.iter().map(|index| (*index, &workers[*index]));
+    let replaces = !is_paused && !is_replacing && step.remove.is_empty() && left().any(|(_, each)| each.is_unwanted());
+    step.add = (replicas - order.len()).max(replaces.into());
+    // One that is amiss comes first: the change may be its cure, and if not, no other is harmed.
+    let outdated = left().filter(|(_, each)| !is_paused && !each.is_current && !each.is_unlisted);
+    let holds_up =
+        |other: &Worker, next: &Worker| other.is_current && !other.is_settled && (next.is_settled || !other.has_failed);
+    let next = outdated.max_by_key(|(_, each)| (!each.is_settled, Reverse(each.created)));
+    step.update = next.filter(|(_, next)| !left().any(|(_, other)| holds_up(other, next))).map(|(index, _)| index);
+    step
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Well, outdated, joining, failed, unlisted, or broken by an earlier template.
+    fn workers(letters: &str) -> Vec<Worker> {
+        let worker = |(created, letter)| Worker {
+            is_ready: "wou".contains(letter),
+            is_settled: "wou".contains(letter),
+            is_current: !"oub".contains(letter),
+            has_failed: letter == 'f',
+            is_unlisted: letter == 'u',
+            created,
+        };
+        (0..).zip(letters.chars()).map(worker).collect()
+    }
+
+    #[test]
+    fn the_next_step() {
+        for (letters, replicas, is_paused, add, remove, update) in [
+            ("", 2, true, 2, vec![], None),
+            ("wjw", 1, true, 0, vec![1, 2], None),
+            ("uw", 1, false, 0, vec![0], None),
+            ("oo", 2, false, 0, vec![], Some(0)),
+            ("oo", 2, true, 0, vec![], None),
+            ("jo", 2, false, 0, vec![], None),
+            ("ob", 2, false, 0, vec![], Some(1)),
+            ("fo", 2, false, 1, vec![], None),
+            ("fw", 2, true, 0, vec![], None),
+            ("fwj", 2, false, 0, vec![], None),
+            ("fww", 2, false, 0, vec![0], None),
+            ("fwf", 2, false, 0, vec![2], None),
+            ("uf", 1, false, 0, vec![1], None),
+            ("fff", 3, false, 1, vec![], None),
+            ("fj", 0, false, 0, vec![0, 1], None),
+        ] {
+            assert_eq!(next(&workers(letters), replicas, is_paused), Step { add, remove, update }, "{letters}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_pool_converges_and_never_gives_up_more_than_it_must(letters in "[wojfub]{0,6}", replicas in 0..6usize) {
+            let mut pool = workers(&letters);
+            let ready = |pool: &[Worker]| pool.iter().filter(|each| each.is_ready && !each.is_unlisted).count();
+            for _ in 0..30 {
+                let (step, before) = (next(&pool, replicas, false), ready(&pool));
+                let left = pool.iter().enumerate().filter(|(index, _)| !step.remove.contains(index));
+                let healed = |(index, each): (usize, &Worker)| match step.update == Some(index) || (each.is_current && !each.has_failed) {
+                    true => workers("w")[0],
+                    false => *each,
+                };
+                prop_assert!(ready(&Vec::from_iter(left.clone().map(|(_, each)| *each))) >= before.min(replicas));
+                pool = left.map(healed).chain(workers(&"j".repeat(step.add))).collect();
+                prop_assert!(pool.len() <= replicas + 1);
+            }
+            prop_assert!(pool.len() == replicas && pool.iter().all(|each| each.is_settled && each.is_current), "{pool:?}");
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The small language in which the table of clouds says what machine-controller gets.
+//!
+//! `$(a.b)` alone is that value of the context, and within text it is spliced in. `OS` in a path stands for the
+//! operating system. What is absent or empty is left out, with any text that holds it. Only the table is
+//! evaluated, never a user's value. The operators:
+//!
+//! - `$first`: the first of a list that is present and not 0.
+//! - `$join`: maps merged, the last winning; or lists as one, sorted and without repeats.
+//! - `$if`: `then` if it is present and neither false nor 0, or `is` a value, or `holds` a text. Otherwise `else`.
+//! - `$each`: `then` for each of a list, as `item`.
+//! - `$text`: a number as text.
+//! - `$refuse`: the spec is invalid, with this message.
+
+use std::{cell::RefCell, collections::BTreeSet};
+
+use serde_json::{Map, Value};
+
+use crate::api::problem::{Problem, Reason};
+
+pub struct Context {
+    values: Value,
+    /// Every path that was looked up.
+    read: RefCell<BTreeSet<String>>,
+}
+
+pub fn is_empty(value: &Value) -> bool {
+    value.is_null()
+        || value == ""
+        || value.as_array().is_some_and(Vec::is_empty)
+        || value.as_object().is_some_and(Map::is_empty)
+}
+
+pub fn is_true(value: &Value) -> bool {
+    !is_empty(value) && *value != false && *value != 0
+}
+
+impl Context {
+    pub fn new(values: Value) -> Self {
+        Self { values, read: RefCell::default() }
+    }
+
+    /// The fields of one of its objects that hold something, and that nothing has looked at.
+    pub fn unread(&self, object: &str) -> Vec<&String> {
+        let read = self.read.borrow();
+        let is_read = |name: &str| read.iter().any(|path| path.split('.').take(2).eq([object, name]));
+        let fields = self.values[object].as_object().into_iter().flatten();
+        fields.filter(|(name, value)| is_true(value) && !is_read(name)).map(|(name, _)| name).collect()
+    }
+
+    pub fn evaluate(&self, template: &Value) -> Result<Value, Problem> {
+        self.within(template, &Value::Null)
+    }
+
+    fn within(&self, template: &Value, item: &Value) -> Result<Value, Problem> {
+        let all = |templates: &Vec<Value>| {
+            let values: Result<Vec<_>, _> = templates.iter().map(|each| self.within(each, item)).collect();
+            values.map(|values| values.into_iter().filter(|value| !value.is_null()))
+        };
+        let result = match template {
+            Value::String(text) => return Ok(self.splice(text, item).unwrap_or_default()),
+            Value::Array(templates) => all(templates)?.collect(),
+            Value::Object(fields) => match fields.iter().find(|(name, _)| name.starts_with('$')) {
+                Some((name, Value::Array(choices))) if name == "$first" => {
+                    let mut values = choices.iter().map(|choice| self.within(choice, item));
+                    values
+                        .find(|value| !value.as_ref().is_ok_and(|it| it.is_null() || *it == 0))
+                        .unwrap_or(Ok(().into()))?
+                }
+                Some((name, Value::Array(parts))) if name == "$join" => join(all(parts)?),
+                Some((name, operand)) => self.operate(name, self.within(operand, item)?, template, item)?,
+                None => {
+                    let mut object = Map::new();
+                    for (name, field) in fields {
+                        if let (Some(Value::String(name)), value) = (self.splice(name, item), self.within(field, item)?)
+                        {
+                            object.extend((!value.is_null()).then_some((name, value)));
+                        }
+                    }
+                    object.into()
+                }
+            },
+            literal => literal.clone(),
+        };
+        Ok(if is_empty(&result) { Value::Null } else { result })
+    }
+
+    fn operate(&self, name: &str, operand: Value, template: &Value, item: &Value) -> Result<Value, Problem> {
+        match name {
+            "$if" => {
+                let holds = match (template.get("is"), template["holds"].as_str()) {
+                    (Some(wanted), _) => operand == *wanted,
+                    (_, Some(part)) => operand.as_str().is_some_and(|text| text.contains(part)),
+                    _ => is_true(&operand),
+                };
+                self.within(&template[if holds { "then" } else { "else" }], item)
+            }
+            "$each" => {
+                let values = operand.as_array().into_iter().flatten().map(|item| self.within(&template["then"], item));
+                values.filter(|value| !value.as_ref().is_ok_and(Value::is_null)).collect()
+            }
+            "$text" => Ok(operand.as_i64().map(|number| number.to_string()).into()),
+            _ => Err(Problem::new(Reason::InvalidSpec, operand.as_str().unwrap_or(name))),
+        }
+    }
+
+    fn splice(&self, text: &str, item: &Value) -> Option<Value> {
+        let mut parts = text.split("$(");
+        let mut spliced = parts.next()?.to_string();
+        for part in parts {
+            let (path, after) = part.split_once(')')?;
+            let value = self.look_up(path, item)?;
+            if path.len() + 3 == text.len() {
+                return Some(value.clone());
+            }
+            spliced = format!("{spliced}{}{after}", value.as_str()?);
+        }
+        Some(spliced.into())
+    }
+
+    fn look_up<'a>(&'a self, path: &str, item: &'a Value) -> Option<&'a Value> {
+        self.read.borrow_mut().insert(path.into());
+        let steps =
+            path.split('.').map(|step| if step == "OS" { self.values["os"].as_str().unwrap_or(step) } else { step });
+        let pointer: String = steps.map(|step| format!("/{step}")).collect();
+        let found = pointer.strip_prefix("/item").map_or(self.values.pointer(&pointer), |rest| item.pointer(rest));
+        found.filter(|value| !is_empty(value))
+    }
+}
+
+fn join(parts: impl Iterator<Item = Value>) -> Value {
+    let (mut fields, mut texts) = (Map::new(), BTreeSet::new());
+    for part in parts {
+        texts.extend(part.as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from));
+        fields.extend(part.as_object().cloned().unwrap_or_default());
+    }
+    if fields.is_empty() { texts.into_iter().collect() } else { fields.into() }
+}

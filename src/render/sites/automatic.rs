@@ -1,0 +1,79 @@
+//! The units that a group makes from its Nodes' labels.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use aws_lc_rs::digest;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    Node,
+    node::Slot,
+    unit::{self, Rule},
+};
+use crate::{
+    api::site::{self, NodeUnit, NodeUnitSpec, Selector},
+    render::{
+        inputs::{hex, sha256},
+        names, typed,
+    },
+};
+
+/// Holds the labels that an automatic unit was made for, whatever somebody does to its selector.
+const FOUND_ANNOTATION: &str = "matryoshka.onmetal.de/found-by";
+
+/// Label keys and their values.
+pub(super) type Combination = BTreeMap<String, String>;
+
+/// The group that made it.
+pub(super) fn maker(unit: &NodeUnit) -> Option<&str> {
+    let owner = unit.owner_references().iter().find(|owner| owner.controller == Some(true))?;
+    (owner.kind == "NodeGroup" && owner.api_version.starts_with(site::GROUP)).then_some(&owner.name)
+}
+
+/// `written` are the units that people wrote, whose labels count too.
+pub(super) fn combinations(keys: &[String], nodes: &[&Node], written: &[Rule]) -> BTreeSet<Combination> {
+    let combination = |node: &&Node| {
+        let own = node.own();
+        let units = unit::taking(written, &node.name, &own);
+        let value = |key: &String| unit::value(&Slot::Label(key.clone()), &own, units.iter().copied()).cloned();
+        keys.iter().map(|key| Some((key.clone(), value(key)?))).collect()
+    };
+    nodes.iter().filter(|_| !keys.is_empty()).filter_map(combination).collect()
+}
+
+/// The name of the unit that stands for it, or else a free one. None only if somebody took both.
+pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>) -> Option<String> {
+    let joined = combination.values().cloned().collect::<Vec<_>>().join("-");
+    let plain = match joined.len() {
+        ..64 => Some(joined.clone()).filter(|name| names::is_subdomain(name)),
+        _ => Some(hex(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, joined.as_bytes()).as_ref())),
+    };
+    let stem = joined.to_lowercase().replace(['_', '.'], "-");
+    let hashed = format!("{stem:.52}-{}", &hex(&sha256(text(combination).as_bytes()))[..10]);
+    let names = || plain.clone().into_iter().chain([hashed.trim_start_matches('-').into()]);
+    let stands_for = |unit: &NodeUnit| {
+        unit.annotations().get(FOUND_ANNOTATION) == Some(&text(combination))
+            || (unit.spec.selector == Some(selector(combination)) && unit.spec.nodes.as_ref().is_none_or(Vec::is_empty))
+    };
+    names().find(|name| units.get(name).is_some_and(stands_for)).or(names().find(|name| !units.contains_key(name)))
+}
+
+pub(super) fn unit(name: &str, group: &str, combination: &Combination) -> NodeUnit {
+    let mut annotations = combination.clone();
+    annotations.insert(FOUND_ANNOTATION.into(), text(combination));
+    let metadata = typed(json!({"name": name, "labels": {group: "autofindnodekeys"}, "annotations": annotations}));
+    NodeUnit {
+        metadata,
+        spec: NodeUnitSpec { selector: Some(selector(combination)), ..Default::default() },
+        status: None,
+    }
+}
+
+fn selector(combination: &Combination) -> Selector {
+    Selector { match_labels: Some(combination.clone()), ..Default::default() }
+}
+
+fn text(combination: &Combination) -> String {
+    combination.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,108 @@
+//! In which of a group's units a workload is ready.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Pod, Taint, Toleration};
+use kube::{
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+    core::Selector,
+};
+use serde_json::{Value, json};
+
+use super::{Group, Layout, Terms};
+use crate::{
+    api::{
+        problem::Problem,
+        site::{Workload, WorkloadState},
+    },
+    render::names,
+};
+
+/// Each kind's group, and its other spellings.
+const KINDS: [(&str, &str, &[&str]); 8] = [
+    ("Pod", "", &[]),
+    ("Service", "", &[]),
+    ("Job", "batch", &[]),
+    ("CronJob", "batch", &[]),
+    ("Deployment", "apps", &["deploy"]),
+    ("ReplicaSet", "apps", &[]),
+    ("DaemonSet", "apps", &["ds"]),
+    ("StatefulSet", "apps", &["statuefulset", "st"]),
+];
+
+/// Its kind, and the objects of that kind that it names.
+pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListParams), Problem> {
+    let type_ = workload.type_.as_deref().unwrap_or_default().to_lowercase();
+    let found = KINDS.iter().find(|(kind, _, others)| kind.to_lowercase() == type_ || others.contains(&type_.as_str()));
+    let choices = || format!("must be one of {}", KINDS.map(|(kind, ..)| kind).join(", "));
+    let (kind, group, _) = found.ok_or_else(|| Problem::invalid(format!("{field}.type"), choices()))?;
+    let parts = workload.name.as_deref().unwrap_or_default().rsplitn(2, '/').zip(["name", "namespace"]);
+    let terms = parts.map(|(text, part)| {
+        names::check_object_name(format!("{field}.name"), text).map(|()| format!("metadata.{part}={text}"))
+    });
+    let selection = ListParams::default().fields(&terms.collect::<Result<Vec<_>, _>>()?.join(","));
+    Ok((ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind)), selection))
+}
+
+/// Its pods that haven't finished. None if it can have none.
+pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
+    let (name, namespace) = (object.metadata.name.as_ref()?, object.metadata.namespace.as_ref()?);
+    let fields = format!("metadata.namespace={namespace},status.phase!=Succeeded,status.phase!=Failed");
+    let selector = match kind {
+        "Pod" => return Some(ListParams::default().fields(&format!("{fields},metadata.name={name}"))),
+        "Service" => json!({"matchLabels": object.data["spec"]["selector"]}),
+        "CronJob" => {
+            let jobs: Value =
+                object.data["status"]["active"].as_array()?.iter().map(|job| job["name"].clone()).collect();
+            json!({"matchExpressions": [{"key": "job-name", "operator": "In", "values": jobs}]})
+        }
+        _ => object.data["spec"]["selector"].clone(),
+    };
+    let selector: k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector =
+        serde_json::from_value(selector).ok()?;
+    let selector = Selector::try_from(selector).ok().filter(|selector| !selector.selects_all())?;
+    Some(ListParams::default().fields(&fields).labels_from(&selector))
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// By Node, whether all of its pods there are ready.
+    nodes: BTreeMap<String, bool>,
+    /// Of the first pod, which stands for all.
+    tolerations: Option<Vec<Toleration>>,
+}
+
+impl Tally {
+    pub fn add(&mut self, pod: Pod) {
+        let Some(spec) = pod.spec.filter(|_| pod.metadata.deletion_timestamp.is_none()) else { return };
+        let mut conditions = pod.status.into_iter().flat_map(|status| status.conditions.into_iter().flatten());
+        let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
+        self.tolerations.get_or_insert(spec.tolerations.unwrap_or_default());
+        *self.nodes.entry(spec.node_name.unwrap_or_default()).or_insert(true) &= is_ready;
+    }
+
+    pub fn state(&self, workload: &Workload, group: &Group, layout: &Layout) -> WorkloadState {
+        let mut state = WorkloadState { workloadname: workload.name.clone().unwrap_or_default(), ..Default::default() };
+        let terms = Terms::new(workload.selector.as_ref());
+        let units = layout.units.iter().filter(|(name, _)| group.units.contains(*name));
+        for (name, unit) in units.filter(|(_, unit)| terms.is_empty() || terms.hold_for(|slot| unit.metadata.get(slot)))
+        {
+            match unit.members.keys().filter_map(|node| self.nodes.get(node)).min() {
+                Some(true) => state.readyunit.push(name.clone()),
+                None if !unit.spec.taints.iter().flatten().all(|taint| self.tolerates(taint)) => {}
+                _ => state.notreadyunit.push(name.clone()),
+            }
+        }
+        state
+    }
+
+    fn tolerates(&self, taint: &Taint) -> bool {
+        let text = |text: &Option<String>| text.clone().unwrap_or_default();
+        let fits = |toleration: &Toleration| {
+            ["", &taint.key].contains(&text(&toleration.key).as_str())
+                && ["", &taint.effect].contains(&text(&toleration.effect).as_str())
+                && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
+        };
+        taint.effect == "PreferNoSchedule" || self.tolerations.iter().flatten().any(fits)
+    }
+}
