@@ -133,3 +133,42 @@ fn crds_and_completions_are_printed() {
         assert!(run(&format!("completions {shell}"), "").unwrap().contains("leader-elect"));
     }
 }
+
+#[test]
+fn kubermatics_form_converts_however_it_was_written() {
+    let rhel =
+        json!({"distUpgradeOnBoot": false, "rhelSubscriptionManagerPassword": "hunter2", "rhsmOfflineToken": ""});
+    let template = json!({
+        "cloud": {"aws": {"instanceType": "t3.small", "ami": "", "tags": null, "assignPublicIP": false}, "gcp": null},
+        "operatingSystem": {"rhel": rhel},
+        "labels": {"system/cluster": "c", "system/project": "p"},
+    });
+    let reply =
+        json!({"id": "x", "name": "a", "status": {}, "spec": {"replicas": 2, "paused": null, "template": template}});
+    let converted = items("convert -n team -f -", &reply.to_string());
+    let spec = &converted[0]["spec"];
+    assert_eq!(converted[0]["metadata"], json!({"name": "a", "namespace": "team"}));
+    assert_eq!(json!([spec["clusterName"], spec["projectID"], spec["replicas"]]), json!(["c", "p", 2]));
+    assert_eq!(spec["template"]["cloud"], json!({"aws": {"instanceType": "t3.small", "assignPublicIP": false}}));
+    assert!(!spec.to_string().contains("hunter2"));
+    for saved in
+        [format!("\u{feff}{reply:#}\n").replace('\n', "\r\n"), format!("[{reply}]"), format!("---\n# a\n---\n{reply}")]
+    {
+        assert_eq!(items("convert -n team -f -", &saved), converted);
+    }
+    let text = reply.to_string();
+    for (input, cause) in [
+        (
+            text.replace("instanceType", "instanceTyp"),
+            "spec.template.cloud.aws.instanceTyp: unknown field; did you mean instanceType?",
+        ),
+        (text.replace(r#""gcp":null"#, r#""gcp":{}"#), "spec.template.cloud: give exactly one"),
+        (text.replace("system/cluster", "other"), "give --cluster-name"),
+        (format!("[{text},{text}]"), "is there twice"),
+        (converted[0].to_string(), "is a Kubernetes object already"),
+        ("[]".into(), "holds no node deployment"),
+    ] {
+        let error = run("convert -f -", &input).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}

@@ -26,6 +26,9 @@ scenario() {
     joining
   done
   expect "*Server Version: v$OLDEST_VERSION*" within old version
+  expect "true v$KUBE_VERSION 1 1 1" field controlplane/demo \
+    '.status.initialization.controlPlaneInitialized} {.status.versions[*].version} {.status.versions[*].replicas} {.status.availableReplicas} {.status.upToDateReplicas'
+  expect 'Available: *' condition Available controlplane/demo
   commands
   separation
   deletion_without_a_trace old

@@ -64,7 +64,7 @@ END
   tenant get nodegroup site >/dev/null
 
   step "deleting the pool leaves its host clean"
-  host delete nodedeployment rack --cascade foreground >/dev/null
+  host delete nodedeployment rack --cascade=foreground >/dev/null
   eventually prints '' nodes .metadata.name
   diff "$WORK/traces-12" <(traces 12)
 }
