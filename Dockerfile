@@ -13,6 +13,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
 
 FROM scratch
 COPY --from=build /matryoshka /usr/local/bin/matryoshka
+# For the pods that reach S3.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY LICENSE /LICENSE
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/matryoshka"]

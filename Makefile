@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup fuzz generate tools
+.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -28,15 +28,15 @@ api: tools
 e2e:
 	e2e/run.sh $(ONLY)
 
-bench: bench-operator bench-network bench-hosts bench-sites bench-startup
+bench: bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups
 
 bench-operator bench-network bench-hosts bench-sites: tools
 	scripts/tools.sh $(if $(filter bench-network,$@),haproxy)
 	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
 	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench" $(@:bench-%=%)
 
-bench-startup:
-	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh startup
+bench-startup bench-backups:
+	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh $(@:bench-%=%)
 
 # For SECONDS, or a minute. It needs cargo-fuzz and a C++ compiler.
 fuzz: tools

@@ -34,6 +34,10 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="UpToDate")].reason
       name: Status
       type: string
+    - jsonPath: .status.lastBackupAt
+      name: Last backup
+      priority: 1
+      type: date
     - jsonPath: .status.conditions[?(@.type=="UpToDate")].message
       name: Message
       priority: 1
@@ -3097,6 +3101,120 @@ spec:
                     maxItems: 128
                     type: array
                 type: object
+              backup:
+                description: Where backups go, and when they are made. Without it, they are made only on request, on a volume.
+                nullable: true
+                properties:
+                  beforeUpgrade:
+                    description: "Holds each upgrade until a backup is good. Default: true."
+                    nullable: true
+                    type: boolean
+                  keep:
+                    description: "How many good ones to keep of each cause: the schedule, upgrades and restores. Those made by hand stay. Default: 7."
+                    format: uint32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  keySecret:
+                    description: "A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: one that is made, in the Secret `<name>-backup-key`. Default key: `key`."
+                    nullable: true
+                    properties:
+                      key:
+                        description: The key to read, in place of the field's default.
+                        type: string
+                      name:
+                        description: A Secret in the same namespace.
+                        type: string
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  schedule:
+                    description: "When to make one: five fields of cron in UTC, or `@hourly` and its like. The first is made at once. Default: never."
+                    maxLength: 100
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  store:
+                    description: "Default: `volume`."
+                    nullable: true
+                    properties:
+                      s3:
+                        description: A bucket of Amazon S3, or of anything that speaks its protocol.
+                        nullable: true
+                        properties:
+                          bucket:
+                            description: Its name. It must exist.
+                            pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
+                            type: string
+                          caSecret:
+                            description: "The server's CA, in place of the usual ones. Default key: `ca.crt`."
+                            nullable: true
+                            properties:
+                              key:
+                                description: The key to read, in place of the field's default.
+                                type: string
+                              name:
+                                description: A Secret in the same namespace.
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          credentialsSecret:
+                            description: Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                            properties:
+                              name:
+                                description: A Secret in the same namespace.
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          endpoint:
+                            description: "The server's URL. Default: Amazon's for the region."
+                            maxLength: 256
+                            nullable: true
+                            pattern: ^https?://[^ ]+$
+                            type: string
+                          prefix:
+                            description: Goes before each backup's path.
+                            maxLength: 256
+                            nullable: true
+                            type: string
+                          region:
+                            description: "Default: `us-east-1`."
+                            nullable: true
+                            pattern: ^[-A-Za-z0-9_]{1,64}$
+                            type: string
+                        required:
+                        - bucket
+                        - credentialsSecret
+                        type: object
+                      volume:
+                        description: A volume claim, which outlives the control plane.
+                        nullable: true
+                        properties:
+                          claimName:
+                            description: "It is made if it isn't there. Default: `<name>-backups`."
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          size:
+                            description: "Raising it grows the volume at the next backup. Default: `8Gi`."
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                          storageClassName:
+                            description: "Default: the host's default."
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give either volume or s3
+                      rule: "!(has(self.volume) && has(self.s3))"
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .keySecret
+                  message: is required with s3, as a key that only this cluster has would be lost with it
+                  rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
               clusterName:
                 description: "The prefix of the Secrets' names, which can't change. Default: the label `cluster.x-k8s.io/cluster-name`, or else the name."
                 maxLength: 63
@@ -9377,12 +9495,137 @@ spec:
                     - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                 type: object
+              recoveryPolicy:
+                description: "With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`."
+                enum:
+                - Manual
+                - Automatic
+                - null
+                nullable: true
+                type: string
               replicas:
                 default: 1
                 description: How many API servers. Above 1, the controller manager and the scheduler each get a standby.
                 format: int32
                 minimum: 1.0
                 type: integer
+              restoreFrom:
+                description: The backup to start from. It is read only while the control plane has no data.
+                nullable: true
+                properties:
+                  backup:
+                    description: A Backup in the same namespace.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  clone:
+                    description: "Takes the data alone: it gets new root keys, and none of the Nodes and tokens."
+                    type: boolean
+                  existing:
+                    description: A backup in a store, for which a Backup `<name>-origin` is made.
+                    nullable: true
+                    properties:
+                      keySecret:
+                        description: "The age key that it was encrypted with. Default key: `key`."
+                        properties:
+                          key:
+                            description: The key to read, in place of the field's default.
+                            type: string
+                          name:
+                            description: A Secret in the same namespace.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      path:
+                        description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` of its control plane for the newest that is good."
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                      store:
+                        description: Where it is.
+                        properties:
+                          s3:
+                            description: A bucket of Amazon S3, or of anything that speaks its protocol.
+                            nullable: true
+                            properties:
+                              bucket:
+                                description: Its name. It must exist.
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
+                                type: string
+                              caSecret:
+                                description: "The server's CA, in place of the usual ones. Default key: `ca.crt`."
+                                nullable: true
+                                properties:
+                                  key:
+                                    description: The key to read, in place of the field's default.
+                                    type: string
+                                  name:
+                                    description: A Secret in the same namespace.
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              credentialsSecret:
+                                description: Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                                properties:
+                                  name:
+                                    description: A Secret in the same namespace.
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              endpoint:
+                                description: "The server's URL. Default: Amazon's for the region."
+                                maxLength: 256
+                                nullable: true
+                                pattern: ^https?://[^ ]+$
+                                type: string
+                              prefix:
+                                description: Goes before each backup's path.
+                                maxLength: 256
+                                nullable: true
+                                type: string
+                              region:
+                                description: "Default: `us-east-1`."
+                                nullable: true
+                                pattern: ^[-A-Za-z0-9_]{1,64}$
+                                type: string
+                            required:
+                            - bucket
+                            - credentialsSecret
+                            type: object
+                          volume:
+                            description: A volume claim, which outlives the control plane.
+                            nullable: true
+                            properties:
+                              claimName:
+                                description: "It is made if it isn't there. Default: `<name>-backups`."
+                                maxLength: 253
+                                minLength: 1
+                                nullable: true
+                                type: string
+                              size:
+                                description: "Raising it grows the volume at the next backup. Default: `8Gi`."
+                                nullable: true
+                                x-kubernetes-int-or-string: true
+                              storageClassName:
+                                description: "Default: the host's default."
+                                maxLength: 253
+                                nullable: true
+                                type: string
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either volume or s3
+                          rule: "!(has(self.volume) && has(self.s3))"
+                    required:
+                    - keySecret
+                    - path
+                    - store
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: give either backup or existing
+                  rule: has(self.backup) != has(self.existing)
               scheduler:
                 description: Changes to the scheduler.
                 nullable: true
@@ -12463,6 +12706,33 @@ spec:
                 description: The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
                 nullable: true
                 type: string
+              lastBackup:
+                description: The newest Backup that is good.
+                nullable: true
+                type: string
+              lastBackupAt:
+                description: When that was taken.
+                format: date-time
+                nullable: true
+                type: string
+              lastRequest:
+                description: How the last restore or recovery ended.
+                nullable: true
+                properties:
+                  message:
+                    description: What was done, or why not.
+                    type: string
+                  succeeded:
+                    description: If not, the data is as it was.
+                    type: boolean
+                  token:
+                    description: The request's own. For a ControlPlane, that is the annotation's value, `restoreFrom` or `recoveryPolicy`.
+                    type: string
+                required:
+                - message
+                - succeeded
+                - token
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64

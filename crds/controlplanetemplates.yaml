@@ -3029,6 +3029,98 @@ spec:
                             maxItems: 128
                             type: array
                         type: object
+                      backup:
+                        nullable: true
+                        properties:
+                          beforeUpgrade:
+                            nullable: true
+                            type: boolean
+                          keep:
+                            format: uint32
+                            maximum: 1000.0
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          keySecret:
+                            nullable: true
+                            properties:
+                              key:
+                                type: string
+                              name:
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          schedule:
+                            maxLength: 100
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          store:
+                            nullable: true
+                            properties:
+                              s3:
+                                nullable: true
+                                properties:
+                                  bucket:
+                                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
+                                    type: string
+                                  caSecret:
+                                    nullable: true
+                                    properties:
+                                      key:
+                                        type: string
+                                      name:
+                                        type: string
+                                    type: object
+                                    x-kubernetes-map-type: atomic
+                                  credentialsSecret:
+                                    properties:
+                                      name:
+                                        type: string
+                                    type: object
+                                    x-kubernetes-map-type: atomic
+                                  endpoint:
+                                    maxLength: 256
+                                    nullable: true
+                                    pattern: ^https?://[^ ]+$
+                                    type: string
+                                  prefix:
+                                    maxLength: 256
+                                    nullable: true
+                                    type: string
+                                  region:
+                                    nullable: true
+                                    pattern: ^[-A-Za-z0-9_]{1,64}$
+                                    type: string
+                                required:
+                                - bucket
+                                - credentialsSecret
+                                type: object
+                              volume:
+                                nullable: true
+                                properties:
+                                  claimName:
+                                    maxLength: 253
+                                    minLength: 1
+                                    nullable: true
+                                    type: string
+                                  size:
+                                    nullable: true
+                                    x-kubernetes-int-or-string: true
+                                  storageClassName:
+                                    maxLength: 253
+                                    nullable: true
+                                    type: string
+                                type: object
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give either volume or s3
+                              rule: "!(has(self.volume) && has(self.s3))"
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .keySecret
+                          message: is required with s3, as a key that only this cluster has would be lost with it
+                          rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
                       controllerManager:
                         nullable: true
                         properties:
@@ -9140,6 +9232,107 @@ spec:
                             - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                               rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                         type: object
+                      recoveryPolicy:
+                        enum:
+                        - Manual
+                        - Automatic
+                        - null
+                        nullable: true
+                        type: string
+                      restoreFrom:
+                        nullable: true
+                        properties:
+                          backup:
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          clone:
+                            type: boolean
+                          existing:
+                            nullable: true
+                            properties:
+                              keySecret:
+                                properties:
+                                  key:
+                                    type: string
+                                  name:
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              path:
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                              store:
+                                properties:
+                                  s3:
+                                    nullable: true
+                                    properties:
+                                      bucket:
+                                        pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
+                                        type: string
+                                      caSecret:
+                                        nullable: true
+                                        properties:
+                                          key:
+                                            type: string
+                                          name:
+                                            type: string
+                                        type: object
+                                        x-kubernetes-map-type: atomic
+                                      credentialsSecret:
+                                        properties:
+                                          name:
+                                            type: string
+                                        type: object
+                                        x-kubernetes-map-type: atomic
+                                      endpoint:
+                                        maxLength: 256
+                                        nullable: true
+                                        pattern: ^https?://[^ ]+$
+                                        type: string
+                                      prefix:
+                                        maxLength: 256
+                                        nullable: true
+                                        type: string
+                                      region:
+                                        nullable: true
+                                        pattern: ^[-A-Za-z0-9_]{1,64}$
+                                        type: string
+                                    required:
+                                    - bucket
+                                    - credentialsSecret
+                                    type: object
+                                  volume:
+                                    nullable: true
+                                    properties:
+                                      claimName:
+                                        maxLength: 253
+                                        minLength: 1
+                                        nullable: true
+                                        type: string
+                                      size:
+                                        nullable: true
+                                        x-kubernetes-int-or-string: true
+                                      storageClassName:
+                                        maxLength: 253
+                                        nullable: true
+                                        type: string
+                                    type: object
+                                type: object
+                                x-kubernetes-validations:
+                                - message: give either volume or s3
+                                  rule: "!(has(self.volume) && has(self.s3))"
+                            required:
+                            - keySecret
+                            - path
+                            - store
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either backup or existing
+                          rule: has(self.backup) != has(self.existing)
                       scheduler:
                         nullable: true
                         properties:

@@ -3056,6 +3056,30 @@ spec:
                     - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                 type: object
+              rebuild:
+                description: Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
+                nullable: true
+                properties:
+                  backup:
+                    description: A Backup in the same namespace.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  clone:
+                    description: Leaves out Kubernetes' Nodes and bootstrap tokens, and its trust in the earlier CA.
+                    type: boolean
+                  fromSurvivor:
+                    description: Takes the data of the member that has the most, unless `backup` has more.
+                    type: boolean
+                  token:
+                    description: It is done once for each value.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - token
+                type: object
               replicas:
                 description: "How many members: 1, 3 or 5. Default: 1."
                 format: int32
@@ -3178,6 +3202,24 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              rebuilt:
+                description: How the last `rebuild` ended.
+                nullable: true
+                properties:
+                  message:
+                    description: What was done, or why not.
+                    type: string
+                  succeeded:
+                    description: If not, the data is as it was.
+                    type: boolean
+                  token:
+                    description: The request's own. For a ControlPlane, that is the annotation's value, `restoreFrom` or `recoveryPolicy`.
+                    type: string
+                required:
+                - message
+                - succeeded
+                - token
+                type: object
               version:
                 description: The lowest version that a member runs.
                 nullable: true

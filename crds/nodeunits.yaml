@@ -62,6 +62,8 @@ spec:
                     items:
                       properties:
                         key:
+                          maxLength: 317
+                          pattern: ^([-a-z0-9.]+/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                           type: string
                         operator:
                           enum:
@@ -79,6 +81,9 @@ spec:
                       - key
                       - operator
                       type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the others take none
+                        rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 64
                     nullable: true
                     type: array

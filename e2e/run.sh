@@ -23,7 +23,7 @@ save_evidence() {
   mkdir -p "$1"
   kubectl get events -A --sort-by .metadata.creationTimestamp >"$1/events.txt"
   kubectl get pods,deployments -A -o wide >"$1/pods.txt"
-  host get matryoshka,deployments,statefulsets,pods,pvc -o yaml >"$1/objects.yaml"
+  host get matryoshka,backups,deployments,statefulsets,pods,pvc -o yaml >"$1/objects.yaml"
   for namespace in "$NAMESPACE" matryoshka-system; do
     for pod in $(kubectl --namespace "$namespace" get pods -o name); do
       kubectl --namespace "$namespace" logs "$pod" --all-containers --prefix >"$1/${pod#*/}.log"
@@ -58,6 +58,8 @@ if [[ ${1:-} == --inside ]]; then
   . "$REPO/e2e/outside.sh"
   load "$NAMESPACE"
   remove_namespace
+  # `prepare` may run a part of its own first, which leaves everything as it is.
+  [[ ! ${4:-} ]] || { trap 'kill $(jobs -p) 2>/dev/null || true' EXIT; "$4"; exit; }
   trap finish_scenario EXIT
   scenario
   exit

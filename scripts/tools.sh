@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -108,6 +108,7 @@ for tool; do
       conda sandbox coredns runc
       ;;
     worker) install_worker ;;
+    s3) conda s3 seaweedfs=4.18; system_packages age zstd ;;
     haproxy) has haproxy || system_packages haproxy ;;
     *) die "unknown tool: $tool" ;;
   esac

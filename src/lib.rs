@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod backup;
 mod cli;
 mod controllers;
 mod etcd;

@@ -17,7 +17,7 @@ fi
 . "$REPO/scripts/pki.sh"
 unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
 export PATH=$PATH:$TOOLS/kubernetes-$KUBE_VERSION/bin KUBECONFIG=$HOST_DIRECTORY/admin.conf
-export KUBECACHEDIR=$HOST_DIRECTORY/cache
+export KUBECACHEDIR=$HOST_DIRECTORY/cache PROGRAMS_OF_ETCD=$TOOLS/etcd/bin
 ip link set lo up
 
 cd "$HOST_DIRECTORY"

@@ -64,8 +64,8 @@ END
   tenant get nodegroup site >/dev/null
 
   step "deleting the pool leaves its host clean"
-  host delete nodedeployment rack --cascade=foreground >/dev/null
-  eventually prints '' nodes .metadata.name
+  host delete nodedeployment rack >/dev/null
+  expect '' nodes .metadata.name
   diff "$WORK/traces-12" <(traces 12)
 }
 

@@ -25,7 +25,7 @@ pub const LONGEST_CONTROL_PLANE: usize = 47;
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
 /// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
-pub const KINDS: [(&str, BuildCrd); 10] = [
+pub const KINDS: [(&str, BuildCrd); 11] = [
     ("ControlPlane", || {
         as_control_plane_provider(with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE))
     }),
@@ -36,6 +36,7 @@ pub const KINDS: [(&str, BuildCrd); 10] = [
     ("KubeScheduler", || with_optional_spec(matryoshka::KubeScheduler::crd())),
     ("Kubeconfig", || with_optional_spec(matryoshka::Kubeconfig::crd())),
     ("KubeCertificate", matryoshka::KubeCertificate::crd),
+    ("Backup", matryoshka::Backup::crd),
     ("NodeDeployment", matryoshka::NodeDeployment::crd),
     ("SSHHost", matryoshka::SSHHost::crd),
 ];

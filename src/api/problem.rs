@@ -55,6 +55,11 @@ pub enum Reason {
     TooFewHosts,
     ControllerMissing,
     Paused,
+    Working,
+    JobFailed,
+    Restoring,
+    NoBackup,
+    BackupFailing,
 }
 
 impl Reason {
@@ -88,7 +93,10 @@ impl Reason {
     pub fn is_routine(self) -> bool {
         use Reason::*;
         self.is_progress()
-            || matches!(self, Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused)
+            || matches!(
+                self,
+                Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
+            )
             || matches!(self, ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
     }
 

@@ -14,7 +14,12 @@ pub struct LabelSelector {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+    "message": "In and NotIn need values, and the others take none",
+}]))]
 pub struct Expression {
+    #[schemars(length(max = 317), pattern("^([-a-z0-9.]+/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"))]
     pub key: String,
     /// Text, so that an object that was stored under a looser schema still decodes.
     #[schemars(extend("enum" = ["In", "NotIn", "Exists", "DoesNotExist"]))]

@@ -95,6 +95,15 @@ fn convert(
         Err(problem) if problem.message.contains("spec.datacenter") => vec![problem.message],
         Err(problem) => return Err(problem.into()),
     };
+    notes.push(
+        "add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys, which Kubermatic keeps elsewhere".into(),
+    );
+    let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|it| !it.is_empty());
+    notes.extend(
+        pinned.map(|it| {
+            format!("spec.template.versions.kubelet: it stays at {it}; remove it to follow the control plane")
+        }),
+    );
     if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
         for secret in ["rhelSubscriptionManagerPassword", "rhsmOfflineToken"] {
             notes.retain(|note| !note.contains(secret));

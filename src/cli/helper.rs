@@ -16,6 +16,7 @@ use kube::{Client, Config};
 
 use super::daemon::{Logging, identity, stop_requested};
 use crate::{
+    backup::Workplace,
     net::{agent, local_address, sidecar},
     render::inputs::hex,
 };
@@ -56,6 +57,13 @@ pub enum Command {
         #[command(flatten)]
         logging: Logging,
     },
+    /// Work on a backup, or on a stopped member's volume.
+    Job {
+        /// As JSON.
+        job: String,
+        #[command(flatten)]
+        place: Workplace,
+    },
     /// Add an address to the loopback interface.
     AddAddress { address: IpAddr },
 }
@@ -75,6 +83,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             logging.start();
             agent::run(options, stop_requested()?).await
         }
+        Command::Job { job, place } => place.run(serde_json::from_str(&job)?).await,
         Command::AddAddress { address } => {
             local_address::add(address).with_context(|| format!("couldn't add {address}"))
         }

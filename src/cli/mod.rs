@@ -1,6 +1,9 @@
 //! The command line, a file per command.
 
 mod access;
+mod backup;
+mod backups;
+mod clone;
 mod connect;
 mod convert;
 mod crds;
@@ -10,6 +13,7 @@ mod delete;
 mod doctor;
 mod documents;
 mod etcdctl;
+mod follow;
 mod gateway;
 mod helper;
 mod host;
@@ -18,7 +22,9 @@ mod join_command;
 mod kubeconfig;
 mod list;
 mod operator;
+mod recover;
 mod render;
+mod restore;
 mod schema;
 mod status;
 mod terminal;
@@ -61,6 +67,16 @@ enum Command {
     Join(join_command::Arguments),
     /// Delete a control plane. Its deletion policy says whether the data stays.
     Delete(delete::Arguments),
+    /// Back up a control plane, and prove that the backup restores.
+    Backup(backup::Arguments),
+    /// List the backups.
+    Backups(backups::Arguments),
+    /// Take a control plane back to a backup, or bring back one that is gone.
+    Restore(restore::Arguments),
+    /// Copy a control plane under a new name, with keys of its own.
+    Clone(clone::Arguments),
+    /// Rebuild an etcd that has lost its quorum.
+    Recover(recover::Arguments),
     /// Run etcdctl against a control plane's etcd.
     Etcdctl(etcdctl::Arguments),
     /// Check the host or a control plane, and name the cure for each fault.
@@ -99,6 +115,11 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Connect(arguments) => return connect::run(arguments, choice.host().await?).await,
         Command::Join(arguments) => join_command::run(arguments, choice.host().await?).await?,
         Command::Delete(arguments) => delete::run(arguments, choice.host().await?).await?,
+        Command::Backup(arguments) => backup::run(arguments, choice.host().await?).await?,
+        Command::Backups(arguments) => backups::run(arguments, choice.host().await?).await?,
+        Command::Restore(arguments) => restore::run(arguments, choice.host().await?).await?,
+        Command::Clone(arguments) => clone::run(arguments, choice.host().await?).await?,
+        Command::Recover(arguments) => recover::run(arguments, choice.host().await?).await?,
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,

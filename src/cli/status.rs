@@ -81,6 +81,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             _ => node,
         });
     }
+    tree.parts.extend(hosted.condition("BackedUp").map(|it| Node::new("backup", hosted::mark(it), &it.message)));
     if let Some(first) = &hosted.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
         let node = Node::new("certificates", state, format!("the first {when}"));

@@ -3,18 +3,14 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use futures::future::select_ok;
-use k8s_openapi::{
-    api::core::v1::Pod,
-    apimachinery::pkg::apis::meta::v1::Condition,
-    jiff::{SignedDuration, Timestamp},
-};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     ResourceExt,
-    api::{ApiResource, DynamicObject, ObjectMeta},
+    api::{ApiResource, DynamicObject},
 };
 use serde_json::Value;
 
-use super::observed::{Common, Contents, Written};
+use super::observed::{Common, Conditions, Contents, Written};
 use crate::{
     api::{
         devops::{Cluster, Machine},
@@ -36,7 +32,6 @@ use crate::{
 /// On a Machine that is a control-plane host.
 pub const SERVING: &str = "APIServerReady";
 pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,status.phase!=Failed";
-const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
 
 /// What the platform allows.
 #[derive(Clone, Default)]
@@ -63,42 +58,6 @@ impl Summary for Decoded {
         let status = serde_json::from_value(object.data["status"].take()).ok();
         Self(object.try_parse().ok().map(|cluster| Cluster { status, ..cluster }))
     }
-}
-
-/// Those of an object's conditions that speak of its current spec.
-pub struct Conditions(pub Vec<Condition>);
-
-impl Conditions {
-    fn of(object: &DynamicObject) -> Self {
-        let mut all: Vec<Condition> =
-            serde_json::from_value(object.data["status"]["conditions"].clone()).unwrap_or_default();
-        all.retain(|each| each.observed_generation == object.metadata.generation);
-        Self(all)
-    }
-
-    pub fn get(&self, type_: &str) -> Option<&Condition> {
-        self.0.iter().find(|each| each.type_ == type_)
-    }
-
-    pub fn outcome(&self, type_: &str) -> Result<String, Problem> {
-        match self.get(type_) {
-            Some(found) if found.status == "True" => Ok(found.message.clone()),
-            Some(found) => Err(problem(found)),
-            None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
-        }
-    }
-
-    /// What is left to do, ready or not.
-    pub fn unfinished(&self) -> Option<Problem> {
-        self.get("Stalled").or(self.get("Reconciling")).map(problem).or(self.outcome("Ready").err())
-    }
-}
-
-fn problem(condition: &Condition) -> Problem {
-    Problem::new(
-        serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::RollingOut),
-        &condition.message,
-    )
 }
 
 /// Without the suffix that distributions give a kubelet's version.
@@ -268,24 +227,6 @@ impl Fleet {
 
 pub fn starting(cluster: &str) -> Problem {
     Problem::new(Reason::ClusterNotReady, format!("waiting for the control plane of {cluster:?}"))
-}
-
-/// Of a deletion.
-pub struct Patience {
-    pub waited: SignedDuration,
-    pub limit: SignedDuration,
-}
-
-impl Patience {
-    pub fn of(metadata: &ObjectMeta) -> Self {
-        let asked = metadata.annotations.as_ref().and_then(|all| all.get(TIMEOUT_ANNOTATION)?.parse().ok());
-        let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
-        Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
-    }
-}
-
-pub fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
-    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
 }
 
 /// A client for the first of the API servers that is ready.

@@ -1,5 +1,6 @@
 //! A module per kind: what it watches, and its short pipeline.
 
+mod backup;
 mod certificate;
 mod cluster;
 mod component;
@@ -9,9 +10,11 @@ mod etcd;
 mod etcdadm;
 mod fleet;
 mod inside;
+mod jobs;
 mod kubeconfig;
 mod machine;
 mod observed;
+mod patience;
 mod pool;
 pub mod routes;
 mod sites;
@@ -38,6 +41,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
         "kubecertificate",
         "etcd",
         "controlplane",
+        "backup",
         "cluster",
         "machine",
         "etcdadmconfig",
@@ -65,7 +69,7 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
         ["etcd", "controlplane", "cluster", "machine", "etcdadmconfig", "nodedeployment"]
             .map(|name| enabled.contains(name));
     let has_components = api_server || controller_manager || scheduler;
-    let has_wholes = etcd || control_plane || cluster || machine || pool;
+    let has_wholes = etcd || control_plane || cluster || machine || pool || enabled.contains("backup");
     if has_components || has_wholes || etcdadm {
         watch_sources(runtime, SourceKind::ConfigMap).await;
     }
@@ -95,10 +99,13 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     }
     let common = Common::start(runtime, pods, deployments).await;
     if etcd {
-        drive(runtime, etcd::Etcds::start(runtime, common.clone()).await).await;
+        drive(runtime, etcd::Etcds::start(runtime, common.clone(), settings.clone()).await).await;
     }
     if control_plane {
         drive(runtime, control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone()).await).await;
+    }
+    if enabled.contains("backup") {
+        drive(runtime, Arc::new(backup::Backups { common: common.clone(), settings: settings.clone() })).await;
     }
     if cluster || machine || pool {
         let fleet = Fleet::start(runtime, common, policy, cluster || machine).await;

@@ -11,7 +11,10 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use super::messages::{self, AddMember, AlarmRequest, Alarms, Compact, Empty, ListMembers, MemberId, Members, Status};
+use super::messages::{
+    self, AddMember, AlarmRequest, Alarms, Compact, Count, Empty, ListMembers, MemberId, Members, Range, SnapshotPart,
+    Status,
+};
 use crate::pki::ClientIdentity;
 
 const QUICK: Duration = Duration::from_secs(3);
@@ -31,6 +34,16 @@ pub enum Error {
 #[derive(Clone)]
 pub struct Connection(Grpc<Channel>);
 
+/// The database, and then its SHA-256.
+pub struct Snapshot(tonic::Streaming<SnapshotPart>);
+
+impl Snapshot {
+    pub async fn next(&mut self) -> Result<Option<prost::bytes::Bytes>, Error> {
+        let part = timeout(4 * SLOW, self.0.message()).await.map_err(|_| Error::Late)?;
+        Ok(part.map_err(|status| Error::Refused(status.into()))?.map(|part| part.blob))
+    }
+}
+
 impl Connection {
     /// Dials the address, and verifies the member's certificate for the name.
     pub async fn open(address: SocketAddr, name: &str, identity: &ClientIdentity) -> Result<Self, Error> {
@@ -38,7 +51,15 @@ impl Connection {
             .domain_name(name)
             .ca_certificate(Certificate::from_pem(&identity.authority))
             .identity(Identity::from_pem(&identity.certificate, &identity.key));
-        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
+        Self::connect(Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?).await
+    }
+
+    /// For a scratch member on this pod's own loopback.
+    pub async fn open_plain(address: SocketAddr) -> Result<Self, Error> {
+        Self::connect(Endpoint::from_shared(format!("http://{address}"))?).await
+    }
+
+    async fn connect(endpoint: Endpoint) -> Result<Self, Error> {
         let channel = timeout(QUICK, endpoint.connect()).await.map_err(|_| Error::Late)??;
         Ok(Self(Grpc::new(channel).max_decoding_message_size(64 << 10)))
     }
@@ -100,6 +121,24 @@ impl Connection {
             Err(Error::Refused(status)) if status.code() == tonic::Code::OutOfRange => Ok(()),
             answer => answer,
         }
+    }
+
+    /// The store's revision, and how many keys start so.
+    pub async fn count(&self, prefix: &str) -> Result<(i64, i64), Error> {
+        let found = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), SLOW).await?;
+        Ok((found.header.revision, found.count))
+    }
+
+    pub async fn delete(&self, prefix: &str) -> Result<(), Error> {
+        self.command("/etcdserverpb.KV/DeleteRange", Range::under(prefix, false)).await
+    }
+
+    pub async fn snapshot(&self) -> Result<Snapshot, Error> {
+        let (mut grpc, method) = (self.0.clone(), PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot"));
+        grpc.ready().await?;
+        let answer = timeout(SLOW, grpc.server_streaming(tonic::Request::new(Empty {}), method, ProstCodec::default()));
+        let answer = answer.await.map_err(|_| Error::Late)?.map_err(|status| Error::Refused(status.into()))?;
+        Ok(Snapshot(answer.into_inner()))
     }
 
     /// Lets writes in again. Any other alarm stays.

@@ -108,3 +108,36 @@ pub struct Alarm {
     #[prost(int32, tag = "2")]
     pub alarm: i32,
 }
+
+#[derive(Clone, Message)]
+pub struct SnapshotPart {
+    #[prost(bytes = "bytes", tag = "3")]
+    pub blob: prost::bytes::Bytes,
+}
+
+/// To count keys or to delete them.
+#[derive(Clone, Message)]
+pub struct Range {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub end: Vec<u8>,
+    #[prost(bool, tag = "9")]
+    pub count_only: bool,
+}
+
+impl Range {
+    /// Keys are text, and so never hold the byte 255.
+    pub fn under(prefix: &str, count_only: bool) -> Self {
+        let key = if prefix.is_empty() { vec![0] } else { prefix.into() };
+        Self { key, end: [prefix.as_bytes(), &[255]].concat(), count_only }
+    }
+}
+
+#[derive(Clone, Message)]
+pub struct Count {
+    #[prost(message, required, tag = "1")]
+    pub header: Header,
+    #[prost(int64, tag = "4")]
+    pub count: i64,
+}

@@ -1,5 +1,6 @@
 //! Specs to Kubernetes objects. No I/O: the operator and `matryoshka render` share this code.
 
+pub mod backup;
 pub mod certificate;
 pub mod cluster;
 pub mod component;

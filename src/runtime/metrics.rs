@@ -1,7 +1,12 @@
-//! Prometheus metrics. Every label comes from a fixed set.
+//! Prometheus metrics. Every label comes from a fixed set, but for a control plane's name.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -37,6 +42,9 @@ impl Outcome {
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
+/// When a backup was taken.
+pub type BackupAge = Arc<Mutex<Timestamp>>;
+
 pub struct Metrics {
     registry: Registry,
     passes: Family<Labels<2>, Counter>,
@@ -46,6 +54,8 @@ pub struct Metrics {
     writes: Family<Labels<2>, Counter>,
     watch_errors: Family<Labels<1>, Counter>,
     pub leader: Gauge,
+    backup_ages: Family<Labels<2>, Gauge>,
+    backups: Mutex<Vec<(Labels<2>, Weak<Mutex<Timestamp>>)>>,
 }
 
 impl Metrics {
@@ -59,6 +69,8 @@ impl Metrics {
             writes: Family::default(),
             watch_errors: Family::default(),
             leader: Gauge::default(),
+            backup_ages: Family::default(),
+            backups: Mutex::default(),
         };
         all.registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
         all
@@ -80,13 +92,27 @@ impl Metrics {
         registry.register("resources", "Resources, by the outcome of their last pass", all.resources.clone());
         registry.register("writes", "Writes sent to the host, not counting the Lease", all.writes.clone());
         registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
+        let help = "Since the snapshot of a control plane's last good backup began";
+        registry.register_with_unit("backup_age", help, Unit::Seconds, all.backup_ages.clone());
         Arc::new(all)
     }
 
     pub(super) fn text(&self) -> String {
+        self.backup_ages.clear();
+        for (labels, taken) in self.backups.lock().iter().filter_map(|(labels, taken)| Some((labels, taken.upgrade()?)))
+        {
+            self.backup_ages.get_or_create(labels).set(Timestamp::now().duration_since(*taken.lock()).as_secs());
+        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes any text");
         text
+    }
+
+    pub(super) fn backup_age(&self, namespace: &str, name: &str) -> BackupAge {
+        let (age, mut all) = (BackupAge::default(), self.backups.lock());
+        all.retain(|(_, taken)| taken.strong_count() > 0);
+        all.push(([("namespace", namespace.into()), ("name", name.into())], Arc::downgrade(&age)));
+        age
     }
 
     pub(super) fn wrote(&self, kind: &str, verb: &'static str) {

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit};
 use super::{
     Cache, Halt, Runtime, Summary,
     driver::Stored,
+    metrics::BackupAge,
     ownership::Owner,
     sources,
     topics::{Subscriptions, Topic},
@@ -59,6 +60,16 @@ impl Pass {
     /// Call before talking to a tenant, so that one that is slow or down delays no other.
     pub fn give_way(&mut self) {
         self.turn = None;
+    }
+
+    /// For an object that is read live, and that some cache watches.
+    pub fn listen_to(&mut self, kind: &str, name: &str) {
+        self.subscribe(kind, name);
+    }
+
+    /// Shows in the metrics for as long as it is held.
+    pub fn backup_age(&self) -> BackupAge {
+        self.runtime.metrics.backup_age(&self.owner.namespace, &self.owner.reference.name)
     }
 
     /// Lets work in the background ask for another pass.

@@ -161,11 +161,28 @@ impl Pass {
         options: DeleteParams,
         why: &str,
     ) -> Result<(), Halt> {
+        self.delete_quietly(cache, name, uid, options).await?;
+        self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, as {why}", cache.resource.kind)).await;
+        Ok(())
+    }
+
+    /// For what is routine, and worth no Event.
+    pub async fn delete_quietly<T: Summary>(
+        &mut self,
+        cache: &Cache<T>,
+        name: &str,
+        uid: &str,
+        options: DeleteParams,
+    ) -> Result<(), Halt> {
         let options = options.preconditions(Preconditions { uid: Some(uid.into()), resource_version: None });
         let request = self.requests(&cache.resource).delete(name, &options);
         cache.written(self.change("delete", &cache.resource.kind, name, request).await?);
-        self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, as {why}", cache.resource.kind)).await;
         Ok(())
+    }
+
+    /// Makes an object that is never applied again, and that stays when the resource goes.
+    pub async fn create<K: Resource<DynamicType = ()> + Serialize>(&mut self, desired: &K) -> Result<(), Halt> {
+        self.apply(desired, None, Lifetime::Outlives).await.map(drop)
     }
 
     /// Changes single fields of an object that another controller makes.

@@ -68,8 +68,8 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
         inside.until(copy, |found| found["spec"]["replicas"] == 5)["spec"]["template"],
         before["spec"]["template"]
     );
-    inside.patch(copy, "spec: {replicas: 1}");
-    inside.until(copy, |found| found["spec"]["replicas"] == 5);
+    inside.patch(copy, "spec: {replicas: 1, paused: true}");
+    inside.until(copy, |found| found["spec"]["replicas"] == 5 && found["spec"]["paused"] != true);
     team.patch(pool, "spec: {minReplicas: 1, maxReplicas: 4}");
     inside.until(copy, |found| found["spec"]["replicas"] == 4);
     inside.patch(copy, "spec: {replicas: 2}");

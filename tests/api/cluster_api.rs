@@ -48,6 +48,7 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
         "{replicas: 2, readyReplicas: 0, availableReplicas: 0, upToDateReplicas: 2, externalManagedControlPlane: true,
           versions: [{version: v1.34.3, replicas: 2}], selector: matryoshka.onmetal.de/app=kubeapiserver-plane, initialization: null}",
     );
+    team.until(PLANE, |found| condition(found, "Paused").is_object());
     let found =
         team.until(PLANE, |it| expected.as_object().unwrap().iter().all(|(name, value)| it["status"][name] == *value));
     assert_eq!([&condition(&found, "Available")["status"], &condition(&found, "Paused")["status"]], ["False"; 2]);

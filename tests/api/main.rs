@@ -1,5 +1,6 @@
 //! The operator against a real API server. Run with `make api`.
 
+mod backups;
 mod certificates;
 mod clouds;
 mod cluster_api;

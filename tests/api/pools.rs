@@ -63,8 +63,9 @@ fn no_host_is_given_to_two_pools_or_taken_from_a_machine() {
         team.list("NodeDeployment").iter().filter(|it| condition(it, "Ready")["reason"] == "TooFewHosts").count() > 1
     );
     operator.assert_settled(&team, A);
+    assert_holds(&condition(&team.get(A), "FieldsIgnored").to_string(), "has the same address");
     team.kubectl("delete nodedeployments --all");
-    until(|| taken(&team), |names| names == "by-hand");
+    assert_eq!(taken(&team), "by-hand");
 }
 
 #[test]
@@ -118,4 +119,6 @@ fn a_host_that_stays_at_fault_goes_once_a_spare_is_ready() {
     team.kubectl("annotate sshhost h1 matryoshka.onmetal.de/failed-at-");
     report(&team, 1, "Ready");
     until(|| taken(&team), |names| names == "13");
+    team.kubectl("delete nodedeployment a --cascade=orphan");
+    assert_eq!(taken(&team), "13");
 }

@@ -81,6 +81,11 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     );
     assert_holds(&team.await_reason("NodeUnit/v", "Rejected"), "couldn't patch Node \"one\"");
 
+    let everything = "spec: {selector: {matchExpressions: [{key: k, operator: NotIn}]}}";
+    assert_holds(&team.try_create("NodeUnit/all", everything).unwrap_err(), "NotIn need values");
+    team.patch("NodeUnit/west", "spec: {setnode: {labels: {mine: kept}}}");
+    team.until("NodeUnit/west", |unit| unit["metadata"]["ownerReferences"].is_null());
+
     drop(operator);
     team.kubectl("delete nodegroups,nodeunits --all");
     let _operator = Operator::run(&team, &["--controllers=sites"]).ready();

@@ -20,7 +20,7 @@ fn api_version(kind: &str) -> &'static str {
         "Deployment" | "ReplicaSet" | "StatefulSet" => "apps/v1",
         "Lease" => "coordination.k8s.io/v1",
         "PodDisruptionBudget" => "policy/v1",
-        "ControlPlane" | "ControlPlaneTemplate" | "Etcd" | "NodeDeployment" | "SSHHost" => {
+        "Backup" | "ControlPlane" | "ControlPlaneTemplate" | "Etcd" | "NodeDeployment" | "SSHHost" => {
             "matryoshka.onmetal.de/v1alpha1"
         }
         _ if kind.starts_with("Kube") => "matryoshka.onmetal.de/v1alpha1",

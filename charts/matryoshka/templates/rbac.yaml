@@ -26,9 +26,9 @@ rules:
 - apiGroups: [cluster.x-k8s.io]
   resources: [clusters]
   verbs: [get]
-# The parts of a ControlPlane.
+# The parts of a ControlPlane, and its backups.
 - apiGroups: [matryoshka.onmetal.de]
-  resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs]
+  resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs, backups]
   verbs: [create, patch, delete]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
@@ -106,10 +106,10 @@ rules:
 - apiGroups: [gateway.networking.k8s.io]
   resources: [tlsroutes]
   verbs: [get, create, patch, delete]
-# To say why a pod doesn't start, to restart etcd's members in turn, and to grow and retire their volumes.
+# To say why a pod doesn't start, to restart etcd's members in turn, to keep their volumes, and to back up and restore.
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
-  verbs: [get, list, watch, patch, delete]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ApiServerPodOverlay, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection, EtcdSettings, Expose, Overlay,
-    Pki, SchedulerPodOverlay, Tunnel,
+    Answer, ApiServerPodOverlay, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection,
+    EtcdSettings, Expose, Overlay, Pki, RecoveryPolicy, RestoreFrom, SchedulerPodOverlay, Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -36,6 +36,7 @@ use crate::api::status::Status;
     printcolumn(name = "Endpoint", type_ = "string", json_path = ".status.endpoint"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"UpToDate\")].reason"),
+    printcolumn(name = "Last backup", type_ = "date", priority = 1, json_path = ".status.lastBackupAt"),
     printcolumn(
         name = "Message",
         type_ = "string",
@@ -81,6 +82,12 @@ pub struct ControlPlaneSpec {
     pub scheduler: Option<Tuning<SchedulerPodOverlay>>,
     /// What runs in the tenant. A field that someone changes there is theirs from then on.
     pub addons: Option<Addons>,
+    /// Where backups go, and when they are made. Without it, they are made only on request, on a volume.
+    pub backup: Option<BackupPolicy>,
+    /// The backup to start from. It is read only while the control plane has no data.
+    pub restore_from: Option<RestoreFrom>,
+    /// With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`.
+    pub recovery_policy: Option<RecoveryPolicy>,
     /// For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
     pub control_plane_endpoint: Option<ApiEndpoint>,
     /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
@@ -246,6 +253,12 @@ pub struct ControlPlaneState {
     pub selector: Option<String>,
     /// When the first of its certificates would expire, if it weren't renewed.
     pub certificates_expire_at: Option<Time>,
+    /// The newest Backup that is good.
+    pub last_backup: Option<String>,
+    /// When that was taken.
+    pub last_backup_at: Option<Time>,
+    /// How the last restore or recovery ended.
+    pub last_request: Option<Answer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, SecretReference, certificate::go_duration,
+    Answer, ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, Rebuild, SecretReference, certificate::go_duration,
     component::flag_items, is_false,
 };
 use crate::api::{schema, status::Status};
@@ -41,6 +41,8 @@ pub struct EtcdSpec {
     pub pki: Option<Pki>,
     /// What deleting this resource does to the volumes and the CA that it made. Default: `Retain`.
     pub deletion_policy: Option<DeletionPolicy>,
+    /// Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
+    pub rebuild: Option<Rebuild>,
     /// Leaves the pods running and stops all changes, repair and maintenance.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
@@ -139,6 +141,8 @@ pub struct EtcdState {
     pub database_size: Option<String>,
     /// The size at which etcd refuses writes.
     pub quota: Option<String>,
+    /// How the last `rebuild` ended.
+    pub rebuilt: Option<Answer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

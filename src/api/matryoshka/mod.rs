@@ -1,6 +1,7 @@
 //! The group `matryoshka.onmetal.de/v1alpha1`.
 
 mod api_server;
+mod backup;
 mod certificate;
 mod clouds;
 mod component;
@@ -17,6 +18,7 @@ mod secret;
 mod ssh_host;
 
 pub use api_server::*;
+pub use backup::*;
 pub use certificate::*;
 pub use clouds::{CLOUDS, Cloud};
 pub use component::*;

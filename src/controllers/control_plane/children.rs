@@ -15,7 +15,7 @@ use crate::{
     controllers::observed::{Contents, Written, watch},
     render::{
         control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_problem},
-        etcd::STARTED_OVER_ANNOTATION,
+        etcd::{STARTED_OVER_ANNOTATION, rebuild::Rebuilding},
         version::Version,
     },
     runtime::{Cache, Halt, INHERITED_SUSPENSION, Lifetime, Pass, Report, Runtime, Truth},
@@ -37,6 +37,7 @@ pub struct Child {
     nearly_full: Option<String>,
     ignored: Option<String>,
     started_over: Option<String>,
+    pub rebuilding: Option<Rebuilding>,
     is_suspended: bool,
     inherits_suspension: bool,
 }
@@ -73,6 +74,7 @@ impl Contents for Child {
             nearly_full: condition("StoreNearlyFull").map(message),
             ignored: condition("FieldsIgnored").map(message),
             started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
+            rebuilding: Rebuilding::of(object.annotations()),
             is_suspended: spec["suspend"] == true,
             inherits_suspension: object.annotations().contains_key(INHERITED_SUSPENSION),
         }
@@ -82,7 +84,7 @@ impl Contents for Child {
 type Kind = Arc<Cache<Written<Child>>>;
 
 pub struct Kinds {
-    etcds: Kind,
+    pub etcds: Kind,
     pub api_servers: Kind,
     controller_managers: Kind,
     schedulers: Kind,

@@ -56,11 +56,9 @@ impl Owner {
 
     /// Cluster API finds Secrets by the Cluster's name. Ours may have been named before it took us, or be the user's own CA.
     pub async fn copy_secrets(&self, plan: &Plan<'_>, seen: &mut Option<u64>, pass: &mut Pass) -> Result<(), Halt> {
-        let pair = |suffix| {
-            let own = if suffix == "ca" { plan.record.ca_secret.clone() } else { plan.secret(suffix) };
-            Some([own, format!("{}-{suffix}", self.name)]).filter(|[own, copy]| own != copy)
-        };
-        let pairs: Vec<_> = ["ca", "etcd", "proxy", "sa", "kubeconfig"].into_iter().filter_map(pair).collect();
+        let all = plan.record.roots().into_iter().chain([("kubeconfig", plan.secret("kubeconfig"))]);
+        let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
+        let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
         let revision = Some(pass.secrets_revision(pairs.iter().flatten()));
         for [own, name] in pairs.iter().filter(|_| *seen != revision) {
             let Some(original) = pass.secret(own).await? else { continue };

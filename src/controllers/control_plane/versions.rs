@@ -10,6 +10,7 @@ use crate::{
     },
     controllers::observed::PodState,
     render::{
+        backup::schedule::UPGRADE,
         control_plane::{
             Endpoint, Plan,
             upgrade::{Position, Verdict, check_kubelets},
@@ -52,34 +53,58 @@ impl ControlPlanes {
             oldest_pod: oldest(&pods),
         }
     }
-}
 
-pub async fn choose(
-    plan: &Plan<'_>,
-    position: &Position,
-    endpoint: &Endpoint,
-    pass: &mut Pass,
-    report: &mut Report<ControlPlaneState>,
-) -> Result<Versions, Halt> {
-    let held = match position.judge(&plan.version) {
-        Verdict::Go => None,
-        Verdict::Stay(problem) => Some(problem),
-        Verdict::AskKubelets => {
-            report.look_again_within(HELD_POLL);
-            let nodes = match probe::as_operator(plan, endpoint, pass).await? {
-                Ok((tenant, _)) => tenant.nodes("Version").await,
-                Err(error) => Err(error),
-            };
-            let unknown = |error| {
-                let message =
-                    format!("spec.version: {} waits until the kubelets' versions can be read: {error}", plan.version);
-                Problem::new(Reason::UpgradeHeld, message)
-            };
-            nodes.map_err(unknown).and_then(|nodes| check_kubelets(&plan.version, &nodes)).err()
+    /// Holds the API servers back until what they would change is in a good backup.
+    async fn save_first(&self, plan: &Plan<'_>, position: &Position, pass: &mut Pass) -> Result<Option<Problem>, Halt> {
+        let is_due = position.last_ran.as_ref().is_some_and(|ran| *ran < plan.version)
+            && position.requested.as_ref() != Some(&plan.version);
+        if !is_due || plan.backup_policy().is_none_or(|policy| policy.before_upgrade == Some(false)) {
+            return Ok(None);
         }
-    };
-    let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
-    Ok(Versions { clients: position.for_clients(&servers), servers, held })
+        let saved = match plan.record.operation {
+            Some(_) => Err(Problem::new(Reason::Restoring, "a restore comes first")),
+            None => self.back_up(plan, UPGRADE, &plan.upgrade_suffix(), pass).await?,
+        };
+        Ok(saved.err().map(|problem| {
+            let (reason, cure) = match problem.reason.is_routine() {
+                true => (Reason::Upgrading, ""),
+                false => (Reason::UpgradeHeld, ". To go on without, set spec.backup.beforeUpgrade to false"),
+            };
+            Problem::new(reason, format!("spec.version: {} waits for a backup: {problem}{cure}", plan.version))
+        }))
+    }
+
+    pub(super) async fn choose_versions(
+        &self,
+        plan: &Plan<'_>,
+        position: &Position,
+        endpoint: &Endpoint,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Versions, Halt> {
+        let held = match position.judge(&plan.version) {
+            Verdict::Go => None,
+            Verdict::Stay(problem) => Some(problem),
+            Verdict::AskKubelets => {
+                report.look_again_within(HELD_POLL);
+                let nodes = match probe::as_operator(plan, endpoint, pass).await? {
+                    Ok((tenant, _)) => tenant.nodes("Version").await,
+                    Err(error) => Err(error),
+                };
+                let unknown = |error| {
+                    let message = format!(
+                        "spec.version: {} waits until the kubelets' versions can be read: {error}",
+                        plan.version
+                    );
+                    Problem::new(Reason::UpgradeHeld, message)
+                };
+                nodes.map_err(unknown).and_then(|nodes| check_kubelets(&plan.version, &nodes)).err()
+            }
+        };
+        let held = if held.is_some() { held } else { self.save_first(plan, position, pass).await? };
+        let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
+        Ok(Versions { clients: position.for_clients(&servers), servers, held })
+    }
 }
 
 impl Versions {

@@ -165,7 +165,7 @@ impl Etcds {
             let cure = if plan.storage.ephemeral {
                 "Delete all its pods to start empty".into()
             } else {
-                format!("Restore their volumes. {}", plan.how_to_start_over())
+                format!("{}. {}", plan.how_to_recover(), plan.how_to_start_over())
             };
             return Ok(Problem::new(
                 Reason::DataLost,
@@ -181,7 +181,13 @@ impl Etcds {
                 Problem::new(Reason::Unreachable, format!("the operator can't reach the pods on port 2379: {failure}"))
             }
             _ if answering == 0 || count == 1 => Problem::new(Reason::RollingOut, "waiting for etcd to start"),
-            _ => Problem::new(Reason::QuorumLost, format!("{answering} of {count} pods answer, and have no leader")),
+            _ => Problem::new(
+                Reason::QuorumLost,
+                format!(
+                    "{answering} of {count} pods answer, and have no leader. Wait for the others if they can come back. {}",
+                    plan.how_to_recover()
+                ),
+            ),
         })
     }
 }

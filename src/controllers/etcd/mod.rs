@@ -2,6 +2,7 @@
 
 mod members;
 mod observe;
+mod rebuild;
 mod storage;
 mod survey;
 
@@ -22,6 +23,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     render::{
+        Settings,
         etcd::{self, Admission, FOUNDED_ANNOTATION, Plan, STARTED_OVER_ANNOTATION},
         version::Version,
     },
@@ -33,11 +35,12 @@ const IDLE_POLL: Duration = Duration::from_secs(30);
 pub struct Etcds {
     common: Arc<Common>,
     sets: Arc<Cache<Written<Set>>>,
+    settings: Settings,
 }
 
 impl Etcds {
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>) -> Arc<Self> {
-        Arc::new(Self { common, sets: observed::watch::<StatefulSet, _>(runtime).await })
+    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self { common, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
     }
 
     /// Call while the cluster answers, and before the admission is closed.
@@ -119,6 +122,7 @@ impl Controller<Etcd> for Etcds {
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
 
+        self.rebuild(resource, &plan, &mut seen, pass, report).await?;
         let survey = Survey::take(&plan, &seen, pass).await?;
         let cluster = survey.cluster(&plan, &seen);
         survey.report(&plan, cluster.as_ref(), report);

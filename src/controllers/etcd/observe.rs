@@ -52,7 +52,12 @@ pub struct Observed {
 impl Observed {
     /// Without a StatefulSet, a pod for every volume that was kept, so that they can form a quorum.
     pub fn pod_count(&self) -> usize {
-        let kept = self.claims.iter().filter(|(_, claim)| claim.may_hold_data).map(|(ordinal, _)| ordinal + 1).max();
+        let kept = self
+            .claims
+            .iter()
+            .filter(|(_, claim)| claim.may_hold_data && !claim.is_terminating)
+            .map(|(ordinal, _)| ordinal + 1)
+            .max();
         self.set.as_ref().map(|set| set.contents.replicas).max(kept).unwrap_or(1).clamp(1, 5)
     }
 

@@ -35,7 +35,7 @@ pub struct Survey {
 }
 
 pub fn volume(pod: &PodState) -> Volume {
-    match pod.exit().filter(|exit| !exit.is_running_again) {
+    match pod.exit().filter(|exit| exit.restarted.is_none()) {
         Some(_) if pod.has_asked_to_join() => Volume::Empty,
         Some(exit) if exit.code == 0 || exit.log.contains("permanently removed") => Volume::Expelled,
         _ => Volume::Unknown,

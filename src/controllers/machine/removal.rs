@@ -18,7 +18,10 @@ use crate::{
         matryoshka::DeletionPolicy,
         problem::{Problem, Reason},
     },
-    controllers::fleet::{self, Fleet, Patience, waiting},
+    controllers::{
+        fleet::{self, Fleet},
+        patience::{Patience, waiting},
+    },
     etcd::Connection,
     hosts::{Address, steps},
     pki::ClientIdentity,

@@ -1,11 +1,14 @@
 //! The host's objects that several controllers read, each cut down to what they need.
 
+pub mod backups;
+mod conditions;
 mod pods;
 pub mod rollout;
 mod volumes;
 
 use std::sync::Arc;
 
+pub use conditions::Conditions;
 use k8s_openapi::api::{
     core::v1::{ConfigMap, PersistentVolumeClaim, Service},
     policy::v1::PodDisruptionBudget,
@@ -19,6 +22,7 @@ use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
 use crate::{
+    api::matryoshka::Backup,
     render::{
         control_plane::Assigned,
         inputs::{self, Files},
@@ -70,13 +74,15 @@ impl Contents for Files {
     }
 }
 
-/// What Etcd and ControlPlane both need.
+/// What Etcd, ControlPlane and Backup need.
 pub struct Common {
     pub pods: Arc<Cache<PodState>>,
     pub deployments: Arc<Cache<Rollout>>,
     pub claims: Arc<Cache<VolumeClaim>>,
     pub services: Arc<Cache<Written<Assigned>>>,
     pub config_maps: Arc<Cache<Written<Files>>>,
+    /// Grouped by their control plane.
+    pub backups: Arc<Cache<backups::Kept>>,
     budgets: Arc<Cache<Written<()>>>,
 }
 
@@ -92,6 +98,7 @@ impl Common {
             claims: watch::<PersistentVolumeClaim, _>(runtime).await,
             services: watch::<Service, _>(runtime).await,
             config_maps: watch::<ConfigMap, _>(runtime).await,
+            backups: Cache::whole(runtime, ApiResource::erase::<Backup>(&())).await,
             budgets: watch::<PodDisruptionBudget, _>(runtime).await,
         })
     }

@@ -32,6 +32,9 @@ pub struct PodState {
     pub is_gone: bool,
     /// Its containers have stopped for good.
     pub is_finished: bool,
+    pub is_terminating: bool,
+    /// Of one that is finished.
+    pub end: Option<Box<End>>,
     /// Of a ControlPlane's pod.
     pub version: Option<Version>,
     /// Of a StatefulSet's pod.
@@ -49,17 +52,43 @@ pub struct Unready {
     pub exit: Option<Exit>,
 }
 
+pub struct End {
+    pub at: Timestamp,
+    /// Its first container's termination message.
+    pub words: String,
+    /// As the kubelet has it.
+    pub reason: String,
+}
+
+impl End {
+    fn of(status: &PodStatus, created: Timestamp) -> Self {
+        let containers = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        let end = containers.filter_map(|each| each.state.clone()?.terminated).next().unwrap_or_default();
+        let words = end.message.unwrap_or_default();
+        let how = format!("{}, with exit code {}", end.reason.unwrap_or_default(), end.exit_code);
+        Self {
+            at: end.finished_at.map_or(created, |time| time.0),
+            reason: status.message.clone().unwrap_or(how),
+            words,
+        }
+    }
+}
+
 pub struct Exit {
     pub code: i32,
     pub log: String,
     pub restarts: i32,
-    pub is_running_again: bool,
+    /// If it runs again.
+    pub restarted: Option<Timestamp>,
 }
 
 impl PodState {
     /// etcd last exited for want of data. Only a member without any reads the admission list, and fails to find its name.
     pub fn has_asked_to_join(&self) -> bool {
-        self.exit().is_some_and(|exit| exit.log.contains("couldn't find local name"))
+        // One without data exits at once, so one that runs on has joined since.
+        let has_joined =
+            |exit: &Exit| exit.restarted.is_some_and(|time| Timestamp::now().duration_since(time).as_secs() > 5);
+        self.exit().is_some_and(|exit| exit.log.contains("couldn't find local name") && !has_joined(exit))
     }
 
     pub fn exit(&self) -> Option<&Exit> {
@@ -77,8 +106,8 @@ impl Summary for PodState {
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
         let is_finished = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
+        let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {
-            let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
             Box::new(Unready {
                 problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since: ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0),
@@ -93,6 +122,8 @@ impl Summary for PodState {
         Self {
             app: label(APP_LABEL).unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
+            is_terminating: object.metadata.deletion_timestamp.is_some(),
+            end: is_finished.then(|| Box::new(End::of(&status, created))),
             address: status.pod_ip.and_then(|text| text.parse().ok()),
             https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
@@ -138,7 +169,10 @@ fn exit(container: &ContainerStatus) -> Option<Exit> {
         code: end.exit_code,
         log: end.message.clone().unwrap_or_default(),
         restarts: container.restart_count,
-        is_running_again: state.running.is_some(),
+        restarted: state
+            .running
+            .as_ref()
+            .map(|running| running.started_at.as_ref().map_or(Timestamp::now(), |time| time.0)),
     })
 }
 

@@ -10,7 +10,10 @@ use crate::{
         matryoshka::{DeletionPolicy, NodeDeployment, NodeDeploymentState},
         problem::{Problem, Reason},
     },
-    controllers::fleet::{self, Fleet, Patience},
+    controllers::{
+        fleet::{self, Fleet},
+        patience::{Patience, waiting},
+    },
     render::pool::cloud::{CREDENTIALS_FIELD, Plan, secret_name},
     runtime::{
         Claim, Halt, Pass, Report,
@@ -82,7 +85,11 @@ async fn apply(
             .push(format!("spec.replicas: between minReplicas and maxReplicas, the autoscaler's {replicas} holds"));
     }
     let facts = fleet.facts(&pool.spec.cluster_name, pass)?;
-    let wanted = plan.machine_deployment(&facts, secret.as_ref(), replicas)?;
+    let mut wanted = plan.machine_deployment(&facts, secret.as_ref(), replicas)?;
+    // Only then, as machine-controller drops a false one each time that it writes.
+    if existing.as_ref().is_some_and(|found| found["spec"]["paused"] == true) {
+        wanted["spec"]["paused"] = pool.spec.paused.into();
+    }
     if existing.is_none() {
         check_installed(&tenant).await?;
     }
@@ -94,7 +101,15 @@ async fn apply(
     let written = pass.apply_inside(&tenant, &path, wanted, claim.as_ref()).await?;
     let found = written.or(existing).ok_or(Halt::Outdated)?;
     mirror(Some(&found), &mut report.details);
-    Ok(judge(&found, replicas, report)?)
+    let verdict = judge(&found, replicas, report);
+    // Until the last old machine has gone, machine-controller needs the old credentials to delete it.
+    if plan.credentials.is_none() && report.unfinished.is_none() && verdict.is_ok() {
+        let left = tenant.get(&secret_path).await.map_err(unreachable)?;
+        if left.is_some_and(|secret| pass.owns(&Claim::of(&secret))) {
+            tenant.delete(&secret_path).await.map_err(unreachable)?;
+        }
+    }
+    Ok(verdict?)
 }
 
 async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
@@ -143,8 +158,7 @@ pub async fn remove(
     pass: &mut Pass,
     report: &mut Report<NodeDeploymentState>,
 ) -> Result<(), Halt> {
-    let is_orphaning = pool.finalizers().iter().any(|each| each == "orphan");
-    if is_orphaning || pool.spec.deletion_policy == Some(DeletionPolicy::Retain) {
+    if pool.spec.deletion_policy == Some(DeletionPolicy::Retain) {
         return Ok(());
     }
     report.look_again_within(Duration::from_secs(2));
@@ -154,7 +168,10 @@ pub async fn remove(
         other => return other,
     };
     if patience.waited < patience.limit && fleet.way_in(cluster, pass).is_some() {
-        return Err(fleet::waiting(problem, patience.limit));
+        return Err(waiting(problem, patience.limit));
+    }
+    if report.details.updated_replicas.is_none() {
+        return Ok(());
     }
     let message = format!("any machines of this pool may still run in the cloud: {problem}");
     pass.event("Warning", "MachinesKept", &message).await;

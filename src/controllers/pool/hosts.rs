@@ -9,7 +9,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use kube::{
     ResourceExt,
-    api::{DeleteParams, DynamicObject},
+    api::{ApiResource, DeleteParams, DynamicObject},
 };
 use serde_json::json;
 
@@ -58,17 +58,26 @@ impl Faults {
 /// The SSHHosts that a pool selects.
 #[derive(Default)]
 struct Inventory<'a> {
-    /// By the name of the Node. Of two entries for one address, the first counts.
+    /// By the name of the Node. Of two entries for one address, the older counts.
     hosts: BTreeMap<String, &'a SSHHost>,
     fault: Option<Problem>,
+    twins: Vec<String>,
 }
 
 impl<'a> Inventory<'a> {
     fn new(all: &'a [Arc<Listed>], plan: &Plan) -> Self {
         let mut inventory = Self::default();
-        for host in all.iter().filter_map(|each| each.0.as_ref()).filter(|host| plan.selects(host)) {
+        let mut selected: Vec<_> =
+            all.iter().filter_map(|each| each.0.as_ref()).filter(|host| plan.selects(host)).collect();
+        selected.sort_by_key(|host| host.creation_timestamp());
+        for host in selected {
             match Address::node_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
-                Ok(node) => drop(inventory.hosts.entry(node).or_insert(host)),
+                Ok(node) => {
+                    let [first, name] = [inventory.hosts.entry(node).or_insert(host), host].map(ResourceExt::name_any);
+                    inventory
+                        .twins
+                        .extend((first != name).then(|| format!("SSHHost {name:?}: {first:?} has the same address")));
+                }
                 Err(problem) => drop(inventory.fault.get_or_insert(problem)),
             }
         }
@@ -95,7 +104,7 @@ impl<'a> Inventory<'a> {
         let failed = self.hosts.values().filter(|host| rests_until(host) > Some(Timestamp::now())).count();
         let message = format!(
             "spec.replicas: the pool has {own} host(s) and needs {missing} more. Of the {} SSHHost(s) that it selects, \
-             {failed} failed in the last hour and the others have Machines. Add SSHHosts, or ask for fewer",
+             {failed} rest for their annotation {FAILED_ANNOTATION} and the others have Machines. Add SSHHosts, or ask for fewer",
             self.hosts.len()
         );
         Problem::new(Reason::TooFewHosts, message)
@@ -114,6 +123,7 @@ impl Pools {
         let (plan, fleet) = (self.check(pool, hosts, pass, report)?, &self.fleet);
         let (listed, machines) = (pass.all(&self.inventory), pass.all(&fleet.machines));
         let inventory = Inventory::new(&listed, &plan);
+        report.ignored.extend(inventory.twins.iter().cloned());
         let own = machines.iter().filter(|each| pass.owns(&each.claim)).cloned();
         let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.claim.is_terminating);
         let wanted = |each: &Arc<Member>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
@@ -154,8 +164,8 @@ impl Pools {
         }
 
         let ready = count(&workers, replicas, &mut report.details);
-        let shortage =
-            (step.add > spares.len()).then(|| match members.iter().zip(&workers).find(|(_, it)| it.is_unwanted()) {
+        let shortage = (step.add > spares.len() && (leaving.is_empty() || step.add > spares.len() + leaving.len()))
+            .then(|| match members.iter().zip(&workers).find(|(_, it)| it.is_unwanted()) {
                 Some((member, worker)) if members.len() >= replicas => no_spare(member, worker),
                 _ => inventory.shortage(step.add - spares.len(), members.len() + spares.len()),
             });
@@ -172,6 +182,20 @@ impl Pools {
         };
         report.unfinished = inventory.fault.or(shortage).or(amiss.into_iter().next()).or(progress);
         Ok(report.unfinished.clone().filter(|_| ready < replicas).map_or(Ok(summary), Err)?)
+    }
+
+    /// Waits, so that nobody deletes the hosts' credentials too soon. Each Machine gives up in time.
+    pub(super) async fn remove_hosts(&self, pass: &mut Pass) -> Result<(), Halt> {
+        let mut own = pass.all(&self.fleet.machines);
+        own.retain(|each| pass.collects(&each.claim));
+        for member in own.iter().filter(|each| !each.claim.is_terminating) {
+            // Not one that has been orphaned since.
+            pass.delete_unchanged(&ApiResource::erase::<Machine>(&()), &member.name, &member.claim).await?;
+        }
+        let waiting = |first: &Arc<Member>| {
+            Problem::new(Reason::Deleting, format!("cleaning the hosts, such as that of Machine {:?}", first.name))
+        };
+        own.first().map_or(Ok(()), |first| Err(waiting(first).into()))
     }
 
     /// Before any Machine is touched, so that a mistake in the template reaches none.

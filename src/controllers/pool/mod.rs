@@ -5,7 +5,7 @@ mod hosts;
 
 use std::sync::Arc;
 
-use kube::api::ApiResource;
+use kube::{ResourceExt, api::ApiResource};
 
 use super::fleet::Fleet;
 use crate::{
@@ -31,7 +31,7 @@ impl Controller<NodeDeployment> for Pools {
     type Details = NodeDeploymentState;
     type Memory = hosts::Faults;
 
-    const FINALIZER: Option<&'static str> = Some("matryoshka.onmetal.de/cloud-machines");
+    const FINALIZER: Option<&'static str> = Some("matryoshka.onmetal.de/workers");
 
     fn is_suspended(_: &NodeDeployment) -> bool {
         false
@@ -53,7 +53,6 @@ impl Controller<NodeDeployment> for Pools {
         }
     }
 
-    /// Garbage collection reaches the Machines of a hosts pool.
     async fn finalize(
         &self,
         pool: &NodeDeployment,
@@ -62,7 +61,8 @@ impl Controller<NodeDeployment> for Pools {
         _: &mut hosts::Faults,
     ) -> Result<(), Halt> {
         match pool.spec.template.cloud.hosts {
-            Some(_) => Ok(()),
+            _ if pool.finalizers().iter().any(|each| each == "orphan") => Ok(()),
+            Some(_) => self.remove_hosts(pass).await,
             None => cloud::remove(&self.fleet, pool, pass, report).await,
         }
     }

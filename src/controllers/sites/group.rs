@@ -7,6 +7,7 @@ use kube::{
     ResourceExt,
     api::{ApiResource, DynamicObject},
 };
+use serde_json::json;
 
 use super::Sites;
 use crate::{
@@ -14,9 +15,12 @@ use crate::{
         problem::Problem,
         site::{NodeGroup, NodeGroupState, Workload},
     },
-    render::sites::{
-        Group,
-        workload::{self, Tally},
+    render::{
+        names::WRITER_ANNOTATION,
+        sites::{
+            Group, passed_over,
+            workload::{self, Tally},
+        },
     },
     runtime::{Controller, Halt, Lifetime, Pass, Report},
 };
@@ -46,15 +50,21 @@ impl Controller<NodeGroup> for Sites {
         report.details.nodeunits = group.units.iter().cloned().collect();
 
         let (mut states, mut problem) = (Vec::new(), group.problem.clone());
+        let mut message = format!("Every Node of its units has the label {name}");
+        message += &passed_over(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
         for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
             report.look_again_within(WORKLOAD_POLL);
             match tally(workload, &format!("spec.workload[{index}]"), pass).await? {
-                Ok(tally) => states.push(tally.state(workload, group, &layout)),
+                Ok(tally) => {
+                    message +=
+                        &passed_over(&workload.name.clone().map(|it| vec![it]), |_| tally.is_found, "such workload");
+                    states.push(tally.state(workload, group, &layout));
+                }
                 Err(invalid) => drop(problem.get_or_insert(invalid)),
             }
         }
         report.details.workloadstatus = states;
-        problem.map_or(Ok(format!("Every Node of its units has the label {name}")), |problem| Err(problem.into()))
+        problem.map_or(Ok(message), |problem| Err(problem.into()))
     }
 }
 
@@ -62,6 +72,12 @@ impl Sites {
     async fn keep_automatic_units(&self, name: &str, group: &Group, pass: &mut Pass) -> Result<(), Halt> {
         for unit in group.automatic(name) {
             pass.ensure(&self.units, &unit, Lifetime::Owned).await?;
+        }
+        for unit in &group.given_away {
+            if pass.cached(&self.units, unit).is_some_and(|found| pass.collects(&found.claim)) {
+                let theirs = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
+                pass.patch(&self.units, unit, theirs).await?;
+            }
         }
         for unit in &group.unwanted {
             pass.prune(&self.units, unit).await?;
@@ -76,9 +92,10 @@ async fn tally(workload: &Workload, field: &str, pass: &Pass) -> Result<Result<T
         Err(invalid) => return Ok(Err(invalid)),
     };
     let (mut selections, mut tally) = (Vec::new(), Tally::default());
-    pass.each(&kind, selection, |object: DynamicObject| selections.extend(workload::pods_of(&kind.kind, &object)))
+    pass.each(&kind, selection, |object: DynamicObject| selections.push(workload::pods_of(&kind.kind, &object)))
         .await?;
-    for selection in selections {
+    tally.is_found = !selections.is_empty();
+    for selection in selections.into_iter().flatten() {
         pass.each(&ApiResource::erase::<Pod>(&()), selection, |pod| tally.add(pod)).await?;
     }
     Ok(Ok(tally))

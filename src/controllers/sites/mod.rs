@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use super::observed::{Contents, Written};
 use crate::{
     api::site::{NodeGroup, NodeUnit, NodeUnitState},
-    render::sites::Layout,
+    render::sites::{Layout, passed_over},
     runtime::{Cache, Controller, Halt, Pass, Report, Runtime, drive},
 };
 
@@ -72,6 +72,9 @@ impl Controller<NodeUnit> for Sites {
             [true, false].map(|state| those(state).map(|(name, _)| name.clone()).collect());
         let readyrate = Some(format!("{}/{}", readynodes.len(), unit.members.len()));
         report.details = NodeUnitState { readyrate, readynodes, notreadynodes };
-        unit.problem.clone().map_or(Ok("Every member holds what the unit sets".into()), |problem| Err(problem.into()))
+        let missing = passed_over(&unit.spec.nodes, |node| unit.members.contains_key(node), "Node");
+        unit.problem
+            .clone()
+            .map_or(Ok(format!("Every member holds what the unit sets{missing}")), |problem| Err(problem.into()))
     }
 }

@@ -20,7 +20,7 @@ pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 
 impl Plan<'_> {
-    pub(super) fn secret_labels(&self) -> BTreeMap<String, String> {
+    pub fn secret_labels(&self) -> BTreeMap<String, String> {
         [(CLUSTER_NAME_LABEL.into(), self.record.cluster_name.clone()), (CONTROL_PLANE_LABEL.into(), self.name.clone())]
             .into()
     }

@@ -12,6 +12,7 @@ use super::{
     certificates::{FRONT_PROXY_CLIENT, SECRET_TYPE},
     endpoint::DEFAULT_PORT,
     network,
+    operation::{Operation, Stage},
 };
 use crate::{
     api::{
@@ -100,7 +101,9 @@ impl Plan<'_> {
             self.record.version.is_some() && !settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
         let mut metadata = self.metadata(&self.parts.etcd);
         metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
-        let spec = EtcdSpec { settings, pki, deletion_policy: self.spec.deletion_policy, suspend: false };
+        let rebuild =
+            self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
+        let spec = EtcdSpec { settings, pki, rebuild, deletion_policy: self.spec.deletion_policy, suspend: false };
         Some(Etcd { metadata, spec, status: None })
     }
 
@@ -214,7 +217,12 @@ impl Plan<'_> {
         let mirrored = self.spec.image_registry.as_ref().map(|_| self.image(&official));
         spec["version"] = release.version.tag.as_str().into();
         spec["image"] = json!(image.clone().or(mirrored));
-        spec["replicas"] = if role.index == 0 { self.spec.replicas } else { self.spec.replicas.min(2) }.into();
+        let replicas = if self.record.operation.as_ref().is_some_and(Operation::halts_components) {
+            0
+        } else {
+            self.spec.replicas
+        };
+        spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
         spec["featureGates"] = json!(tuning.feature_gates);
         spec["extraArgs"] = flags.arguments().collect();
         spec["removeArgs"] = flags.idle_removals(&[]).cloned().collect();

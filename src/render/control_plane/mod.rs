@@ -2,11 +2,13 @@
 
 mod addons;
 mod agent;
+mod backups;
 mod certificates;
 mod children;
 mod endpoint;
 mod joining;
 mod network;
+pub mod operation;
 mod record;
 mod routes;
 mod sites;
@@ -16,6 +18,7 @@ pub mod upgrade;
 
 pub use addons::TenantObject;
 pub(super) use addons::{SYSTEM, account, workload};
+pub use backups::origin_backup;
 pub(super) use certificates::OPERATOR;
 pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
@@ -116,12 +119,17 @@ impl<'a> Plan<'a> {
         plan.check_exposure()?;
         plan.ignored = plan.check_children()?;
         plan.check_addons()?;
+        plan.check_backups()?;
         Ok(plan)
     }
 
     /// The name of one of its Secrets.
     pub fn secret(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.record.cluster_name)
+    }
+
+    pub fn own_metadata(&self) -> &ObjectMeta {
+        &self.resource.metadata
     }
 
     /// None of the resource's own labels, which may tell a GitOps tool that it owns the object.

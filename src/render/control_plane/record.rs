@@ -1,6 +1,8 @@
 //! What a tenant's data was made with. It is a ConfigMap with the lifetime of the roots, so it
 //! survives a restore that drops the status, and a deletion that keeps the data.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -8,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     CLUSTER_NAME_LABEL, Plan, RouteKind,
     network::{self, Network},
+    operation::{Operation, requests},
 };
 use crate::{
     api::{
-        matryoshka::ControlPlane,
+        matryoshka::{Answer, ControlPlane},
         problem::{Problem, Reason},
     },
     render::{inputs::Files, names, version::Version},
@@ -41,6 +44,16 @@ pub struct Record {
     /// What we may have made for another's proxy. Those kinds aren't watched.
     #[serde(default)]
     pub route: Option<RouteKind>,
+    /// Each annotation that asks for a restore or a recovery, as it was last taken up.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operation: Option<Operation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer: Option<Answer>,
+    /// It began with `restoreFrom`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_restored: bool,
 }
 
 impl Record {
@@ -54,15 +67,11 @@ impl Record {
 
     pub(super) fn new(resource: &ControlPlane, network: &Network, earlier: Option<&Self>) -> Result<Self, Problem> {
         let spec = &resource.spec;
-        let cluster_name = (spec.cluster_name.as_ref())
-            .or(earlier.map(|record| &record.cluster_name))
-            .or(resource.labels().get(CLUSTER_NAME_LABEL))
-            .map_or(resource.name_any(), String::clone);
+        let (cluster_name, ca_secret) = Self::names(resource, earlier);
         names::check_object_name("spec.clusterName", &cluster_name)?;
-        let own_authority = spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
         let external = spec.etcd.as_ref().and_then(|store| store.external.as_ref());
         let record = Self {
-            ca_secret: own_authority.map_or(format!("{cluster_name}-ca"), |secret| secret.name.clone()),
+            ca_secret,
             cluster_name,
             service_cidrs: network::texts(&network.services),
             pod_cidrs: network::texts(&network.pods),
@@ -72,9 +81,59 @@ impl Record {
             node_port: earlier.and_then(|record| record.node_port),
             hosts: earlier.map(|record| record.hosts.clone()).unwrap_or_default(),
             route: earlier.and_then(|record| record.route),
+            // A request that is older than the record may have been met long ago, and must not be again.
+            requests: earlier.map_or(requests(resource.annotations()), |record| record.requests.clone()),
+            operation: earlier.and_then(|record| record.operation.clone()),
+            answer: earlier.and_then(|record| record.answer.clone()),
+            is_restored: earlier.is_some_and(|record| record.is_restored),
         };
         earlier.map_or(Ok(()), |earlier| record.check_against(earlier))?;
         Ok(record)
+    }
+
+    /// The prefix of the Secrets, and the Secret of the CA.
+    fn names(resource: &ControlPlane, earlier: Option<&Self>) -> (String, String) {
+        let cluster_name = (resource.spec.cluster_name.as_ref())
+            .or(earlier.map(|record| &record.cluster_name))
+            .or(resource.labels().get(CLUSTER_NAME_LABEL))
+            .map_or(resource.name_any(), String::clone);
+        let own = resource.spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
+        let ca_secret = own.map_or(format!("{cluster_name}-ca"), |secret| secret.name.clone());
+        (cluster_name, ca_secret)
+    }
+
+    /// Each root's suffix, and its Secret.
+    pub fn roots(&self) -> [(&'static str, String); 4] {
+        ["ca", "proxy", "sa", "etcd"].map(|suffix| {
+            (suffix, if suffix == "ca" { self.ca_secret.clone() } else { format!("{}-{suffix}", self.cluster_name) })
+        })
+    }
+
+    /// Without what happened to this one resource.
+    pub fn for_backup(&self) -> Self {
+        Self {
+            route: None,
+            requests: BTreeMap::new(),
+            operation: None,
+            answer: None,
+            is_restored: false,
+            ..self.clone()
+        }
+    }
+
+    /// A backup's, for a new resource. A clone answers at none of its source's addresses.
+    pub fn inherited_by(self, resource: &ControlPlane, operation: Operation) -> Self {
+        let ((cluster_name, ca_secret), is_clone) = (Self::names(resource, None), operation.rebuild.clone);
+        Self {
+            cluster_name,
+            ca_secret,
+            node_port: self.node_port.filter(|_| !is_clone),
+            hosts: if is_clone { Vec::new() } else { self.hosts.clone() },
+            requests: requests(resource.annotations()),
+            operation: Some(operation),
+            is_restored: true,
+            ..self.for_backup()
+        }
     }
 
     fn check_against(&self, earlier: &Self) -> Result<(), Problem> {

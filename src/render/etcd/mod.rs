@@ -1,5 +1,6 @@
 //! Etcd to its certificates, Services and StatefulSet.
 
+pub mod rebuild;
 mod stateful_set;
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
@@ -121,6 +122,16 @@ impl<'a> Plan<'a> {
         match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
             Some(owner) => names::purge_advice(owner, &self.etcd.metadata),
             None => "To start over with no data, delete this resource and its volume claims".into(),
+        }
+    }
+
+    pub fn how_to_recover(&self) -> String {
+        match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
+            Some(owner) => format!(
+                "To rebuild it, run: matryoshka recover {owner} -n {}",
+                self.etcd.namespace().unwrap_or_default()
+            ),
+            None => "To rebuild it, set spec.rebuild".into(),
         }
     }
 

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::PodSpec};
-use serde_json::json;
+use k8s_openapi::api::{
+    apps::v1::StatefulSet,
+    core::v1::{PersistentVolumeClaim, PodSpec},
+};
+use serde_json::{Value, json};
 
-use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY};
+use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
 use crate::{
     api::problem::Problem,
     render::{
@@ -50,6 +53,10 @@ impl Members {
         self.read.iter().map(|reference| reference.source.clone()).collect()
     }
 
+    pub fn pod(self) -> PodSpec {
+        self.set.spec.and_then(|spec| spec.template.spec).unwrap_or_default()
+    }
+
     pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<StatefulSet, Problem> {
         references::seal(&mut self.set.spec.get_or_insert_default().template, &self.read, digests)?;
         Ok(self.set)
@@ -80,16 +87,6 @@ impl Plan<'_> {
         let mut own_metadata = self.metadata(self.name.clone());
         (own_metadata.labels, own_metadata.annotations) =
             (Some(labels(pod::app_labels(&self.app))), metadata.annotations.clone());
-        let claim = json!({
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": {"name": "data"},
-            "spec": {
-                "accessModes": ["ReadWriteOnce"],
-                "storageClassName": self.storage.storage_class_name,
-                "resources": {"requests": {"storage": quantity::text(self.size)}},
-            },
-        });
         let set = typed(json!({
             "metadata": own_metadata,
             "spec": {
@@ -99,7 +96,7 @@ impl Plan<'_> {
                 // No member is ready without a quorum, and only we can tell when one may restart.
                 "podManagementPolicy": "Parallel",
                 "updateStrategy": {"type": "OnDelete"},
-                "volumeClaimTemplates": (!self.storage.ephemeral).then_some([claim]),
+                "volumeClaimTemplates": (!self.storage.ephemeral).then(|| [self.claim_template()]),
                 "template": {
                     "metadata": {
                         "labels": labels(self.serving_labels()),
@@ -111,6 +108,27 @@ impl Plan<'_> {
             },
         }));
         Ok(Members { set, read })
+    }
+
+    fn claim_template(&self) -> Value {
+        json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": "data"},
+            "spec": {
+                "accessModes": ["ReadWriteOnce"],
+                "storageClassName": self.storage.storage_class_name,
+                "resources": {"requests": {"storage": quantity::text(self.size)}},
+            },
+        })
+    }
+
+    /// As the StatefulSet would make it.
+    pub fn claim(&self, ordinal: usize) -> PersistentVolumeClaim {
+        PersistentVolumeClaim {
+            metadata: self.metadata(claim_name(&self.name, ordinal)),
+            ..typed(self.claim_template())
+        }
     }
 
     fn pod(&self, volume_size: u64, variables: &[&str]) -> Result<PodSpec, Problem> {

@@ -25,8 +25,13 @@ const FOUND_ANNOTATION: &str = "matryoshka.onmetal.de/found-by";
 /// Label keys and their values.
 pub(super) type Combination = BTreeMap<String, String>;
 
-/// The group that made it.
+/// The group that made it, until a person gives it settings and so makes it theirs.
 pub(super) fn maker(unit: &NodeUnit) -> Option<&str> {
+    let NodeUnitSpec { unschedulable, nodes, setnode, taints, .. } = &unit.spec;
+    owner(unit).filter(|_| !unschedulable && nodes.is_none() && setnode.is_none() && taints.is_none())
+}
+
+pub(super) fn owner(unit: &NodeUnit) -> Option<&str> {
     let owner = unit.owner_references().iter().find(|owner| owner.controller == Some(true))?;
     (owner.kind == "NodeGroup" && owner.api_version.starts_with(site::GROUP)).then_some(&owner.name)
 }

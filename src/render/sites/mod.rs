@@ -50,6 +50,8 @@ pub struct Group {
     found: BTreeMap<String, Option<automatic::Combination>>,
     /// Units that it made, and no group uses.
     pub unwanted: Vec<String>,
+    /// Units that it owns, and that a person has made theirs.
+    pub given_away: Vec<String>,
     pub problem: Option<Problem>,
 }
 
@@ -58,6 +60,12 @@ impl Group {
     pub fn automatic(&self, name: &str) -> impl Iterator<Item = NodeUnit> {
         self.found.iter().filter_map(move |(unit, labels)| Some(automatic::unit(unit, name, labels.as_ref()?)))
     }
+}
+
+/// For a message: those of the names that nothing has.
+pub fn passed_over(names: &Option<Vec<String>>, exists: impl Fn(&String) -> bool, kind: &str) -> String {
+    let missing: Vec<&String> = names.iter().flatten().filter(|name| !exists(name)).take(10).collect();
+    if missing.is_empty() { String::new() } else { format!(". No {kind} is named {missing:?}") }
 }
 
 /// Also returns a merge patch for each Node that needs one, by its index. An automatic unit counts from
@@ -83,6 +91,8 @@ impl Layout {
             group.problem = (names::check_labels("metadata.name", [(name, &any)]))
                 .and(names::check_labels(field, keys.iter().map(|key| (key, &any))))
                 .err();
+            let theirs = units.iter().filter(|(_, unit)| automatic::owner(unit) == Some(name) && maker(unit).is_none());
+            group.given_away = theirs.map(|(unit, _)| unit.clone()).collect();
             let combinations = automatic::combinations(&keys, nodes, &written);
             let is_over_limit = combinations.len() > MOST_AUTOMATIC_UNITS;
             if is_over_limit {

@@ -120,6 +120,19 @@ fn two_groups_share_a_unit_and_it_outlives_the_one_that_made_it() {
 }
 
 #[test]
+fn an_automatic_unit_that_a_person_gave_settings_is_theirs() {
+    let mut world = World::default();
+    zoned(&mut world, &[("n", "zone: a")]);
+    world.group("g", "autofindnodekeys: [zone]").settle();
+    world.units.get_mut("a").unwrap().spec.setnode = Some(yaml("labels: {k: v}"));
+    assert_eq!(world.settle().groups["g"].given_away, ["a"]);
+    assert_eq!(world.labels("n"), "a g=a k=v zone=a");
+    world.nodes.clear();
+    world.settle();
+    assert!(world.units["a"].spec.setnode.is_some());
+}
+
+#[test]
 fn past_the_limit_a_group_keeps_what_it_has() {
     let mut world = World::default();
     zoned(&mut world, &[("n", "zone: a")]);

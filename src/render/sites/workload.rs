@@ -66,6 +66,8 @@ pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
 
 #[derive(Default)]
 pub struct Tally {
+    /// Whether any object has its name.
+    pub is_found: bool,
     /// By Node, whether all of its pods there are ready.
     nodes: BTreeMap<String, bool>,
     /// Of the first pod, which stands for all.

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# etcd loses most of its volumes, and then all of them.
+
+. "$REPO/e2e/backups.sh"
+
+prepare() { prepare_backups; }
+
+await_members() { eventually prints 'Ready: 3 of 3 members are healthy' readiness etcd/demo-etcd; }
+
+scenario() {
+  install_chart
+  restricted_namespace "$NAMESPACE"
+  quietly matryoshka create demo --etcd-replicas 3
+  await_members
+  note demo a-saved
+  quietly matryoshka backup demo --name saved
+  note demo b-later
+  local keys
+  keys=$(root_keys demo)
+  expect '*is healthy*' matryoshka recover demo --yes
+
+  step "two of three volumes are lost, and recovery keeps all that the survivor had"
+  lose_volumes demo-etcd-{0,1}
+  eventually prints "DataLost: etcd: 2 of 3 *matryoshka recover demo -n $NAMESPACE*" readiness controlplane/demo
+  expect '*Give --yes*' matryoshka recover demo </dev/null
+  expect '*Rebuilt etcd from the data of demo-etcd-2. demo is ready.' matryoshka recover demo --yes
+  expect 'a-saved b-later' notes demo
+  await_members
+
+  step "all three are lost, and the policy brings back the last backup"
+  lose_volumes demo-etcd-{0,1,2}
+  eventually prints 'DataLost: etcd: 3 of 3 *' readiness controlplane/demo
+  patch controlplane/demo 'spec: {recoveryPolicy: Automatic}'
+  eventually prints 'recoveryPolicy true Restored Backup "saved"' field controlplane/demo \
+    '.status.lastRequest.token} {.status.lastRequest.succeeded} {.status.lastRequest.message'
+  await_up_to_date demo
+  expect a-saved notes demo
+  expect "$keys" root_keys demo
+
+  step "with no survivor and no backup, no empty etcd starts"
+  patch controlplane/demo 'spec: {recoveryPolicy: Manual}'
+  host delete backup saved >/dev/null
+  expect '' find "$(volume_of demo-backups)" -type f
+  lose_volumes demo-etcd-{0,1,2}
+  eventually prints 'DataLost: *' readiness controlplane/demo
+  expect '*no member has data, and there is no good backup*' matryoshka recover demo --yes
+  eventually prints 'DataLost: *' readiness controlplane/demo
+}

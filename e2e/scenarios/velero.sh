@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# A tenant's objects and volumes are put back as Velero does it: with new UIDs, no owners and no status, and here the roots last.
+
+. "$REPO/e2e/backups.sh"
+ROOTS='^demo-(ca|proxy|sa|etcd|backup-key)$'
+
+prepare() { prepare_backups; }
+
+# put_back JQ_CONDITION: an object that is there already is skipped.
+put_back() {
+  jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" | host create -f - 2>&1 | { grep -v 'created$\|already exists' || true; }
+}
+
+scenario() {
+  install_chart
+  restricted_namespace "$NAMESPACE"
+  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, deletionPolicy: Delete"
+  await_up_to_date demo
+  quietly matryoshka backup demo --name saved
+  quietly matryoshka restore demo --yes --no-save
+  note demo after-restore
+  local keys location claim
+  keys=$(root_keys demo) location=$(field backup/saved .status.location)
+  outside demo get namespaces >/dev/null
+
+  step "its objects and volumes are copied, and its namespace is deleted"
+  host get matryoshka,backups,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods -o json | jq '.items[] |= (del(.status)
+    | .metadata |= {name, labels, annotations: (.annotations // {} | with_entries(select(.key | startswith("pv.") | not)))}
+    | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs) end
+    | if .kind == "PersistentVolumeClaim" then del(.spec.volumeName) end | if .kind == "Pod" then del(.spec.nodeName) end)' >"$WORK/objects.json"
+  for claim in data-demo-etcd-0 demo-backups; do cp -a "$(volume_of $claim)" "$WORK/$claim"; done
+  kubectl delete namespace "$NAMESPACE" >/dev/null
+  restricted_namespace "$NAMESPACE"
+
+  step "the ControlPlane comes first, and makes nothing"
+  expect '' put_back '.kind == "ControlPlane"'
+  eventually prints 'Restoring: it has had data*' readiness controlplane/demo
+  expect '' host get secrets,pvc,etcds -o name
+
+  step "all else but the roots comes, and none is made anew"
+  expect '' put_back '.kind == "PersistentVolumeClaim"'
+  for claim in data-demo-etcd-0 demo-backups; do
+    eventually prints Bound field pvc/$claim .status.phase
+    cp -a "$WORK/$claim/." "$(volume_of $claim)"
+  done
+  # shellcheck disable=SC2016 # for jq
+  expect '' put_back '(.kind == "Secret" and (.metadata.name | test($roots))) | not'
+  eventually prints 'RootLost: *' readiness controlplane/demo
+  eventually prints 'SecretMissing: *' readiness backup/saved
+  expect '' host get secret demo-{ca,proxy,sa,etcd,backup-key} --ignore-not-found
+
+  step "with the roots, all is adopted, and the old request isn't met again"
+  expect '' put_back '.kind == "Secret"'
+  await_up_to_date demo
+  await_ready backup/saved
+  expect "$keys" root_keys demo
+  expect after-restore outside demo get configmaps -l note -o 'jsonpath={.items[*].metadata.name}'
+  expect "$location" field backup/saved .status.location
+  expect '' jq -r '.items[] | select(.metadata.ownerReferences | not) | "\(.kind)/\(.metadata.name)"' \
+    <(host get etcds,kubeapiservers,kubecontrollermanagers,kubeschedulers,kubeconfigs,services,deployments,statefulsets,pods -o json)
+
+  step "a lost root comes back with a restore"
+  host delete secret demo-sa >/dev/null
+  eventually prints 'RootLost: *' readiness controlplane/demo
+  quietly matryoshka restore demo --yes --no-save
+  expect "$keys" root_keys demo
+}

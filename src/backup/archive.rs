@@ -1,0 +1,110 @@
+//! A snapshot's way to and from its stored form: zstd, then age. Neither holds more than a window in memory.
+
+use std::io::{self, Read, Write};
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::digest;
+
+use super::Keys;
+use crate::render::inputs::hex;
+
+/// The fastest that still finds the repeats in Kubernetes' objects.
+const LEVEL: i32 = 1;
+
+/// Counts and hashes what passes.
+struct Measured<T> {
+    inner: T,
+    size: u64,
+    hash: digest::Context,
+}
+
+impl<T> Measured<T> {
+    fn new(inner: T) -> Self {
+        Self { inner, size: 0, hash: digest::Context::new(&digest::SHA256) }
+    }
+
+    fn note(&mut self, bytes: &[u8]) -> usize {
+        self.size += bytes.len() as u64;
+        self.hash.update(bytes);
+        bytes.len()
+    }
+
+    fn finish(self) -> (u64, String) {
+        (self.size, hex(self.hash.finish().as_ref()))
+    }
+}
+
+impl<T: Write> Write for Measured<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes).map(|count| self.note(&bytes[..count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+impl<T: Read> Read for Measured<T> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(bytes).map(|count| self.note(&bytes[..count]))
+    }
+}
+
+/// Stores what `fill` writes, and returns the size and checksum of that.
+pub fn pack(
+    keys: &Keys,
+    stored: impl Write,
+    fill: impl FnOnce(&mut dyn Write) -> anyhow::Result<()>,
+) -> anyhow::Result<(u64, String)> {
+    let mut compressed = zstd::Encoder::new(keys.encryptor()?.wrap_output(Measured::new(stored))?, LEVEL)?;
+    fill(&mut compressed)?;
+    Ok(compressed.finish()?.finish()?.finish())
+}
+
+/// `expected` is what [`pack`] returned.
+pub fn unpack(keys: &Keys, stored: impl Read, expected: (u64, &str), mut plain: impl Write) -> anyhow::Result<()> {
+    let mut stored = Measured::new(stored);
+    let (mut decoder, mut buffer) = (zstd::Decoder::new(keys.decrypt(&mut stored)?)?, vec![0; 256 << 10]);
+    while let count @ 1.. = decoder.read(&mut buffer).context("it is cut short or altered")? {
+        plain.write_all(&buffer[..count]).context("couldn't write it to the pod's scratch space")?;
+    }
+    drop(decoder);
+    let (size, checksum) = stored.finish();
+    ensure!((size, checksum.as_str()) == expected, "it isn't the file that was saved: its checksum differs");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(proptest::test_runner::Config { cases: 48, ..seeded() })]
+
+        #[test]
+        fn it_comes_back_whole_or_not_at_all(words in prop::collection::vec(any::<u64>(), 0..20_000), at in any::<prop::sample::Index>()) {
+            let keys = || Keys::parse(Keys::generate_file().as_bytes()).unwrap();
+            let (key, data) = (keys(), words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
+            let save = || {
+                let mut stored = Vec::new();
+                let sum = pack(&key, &mut stored, |out| Ok(out.write_all(&data)?)).unwrap();
+                (stored, sum)
+            };
+            let (stored, (size, checksum)) = save();
+            let read = |key: &Keys, stored: &[u8]| {
+                let mut plain = Vec::new();
+                unpack(key, stored, (size, &checksum), &mut plain).ok().map(|()| plain)
+            };
+            let (at, mut altered) = (at.index(stored.len()), stored.clone());
+            altered[at] ^= 1;
+            prop_assert!(read(&key, &stored) == Some(data.clone()));
+            for bad in [&altered, &stored[..at], &[&stored[..], b"x"].concat(), &save().0] {
+                prop_assert!(read(&key, bad).is_none());
+            }
+            prop_assert!(read(&keys(), &stored).is_none());
+        }
+    }
+}

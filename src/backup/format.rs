@@ -1,0 +1,182 @@
+//! What a backup's files hold. No I/O. docs/backups.md describes it for other programs.
+//!
+//! Stored: add fields with defaults, never rename one, and raise [`FORMAT`] only for what older releases must refuse.
+
+use std::{
+    collections::BTreeMap,
+    io::{Read, Write},
+};
+
+use age::{pq, secrecy::ExposeSecret, x25519};
+use anyhow::{Context, anyhow, ensure};
+use k8s_openapi::{ByteString, jiff::Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::render::inputs::{hex, sha256};
+
+pub const FORMAT: u32 = 1;
+pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
+pub const SNAPSHOT_FILE: &str = "snapshot.zst.age";
+pub const CONTENTS_FILE: &str = "cluster.json.age";
+/// Written last, and so the proof that the backup is good.
+pub const INDEX_FILE: &str = "index.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Index {
+    pub format: u32,
+    pub payload: String,
+    pub taken_at: Timestamp,
+    pub kubernetes_version: String,
+    pub etcd_version: String,
+    pub revision: i64,
+    pub keys: i64,
+    /// These two are of the snapshot as it is stored.
+    pub size: u64,
+    pub sha256: String,
+}
+
+impl Index {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        let index: Value = serde_json::from_slice(bytes).with_context(|| format!("{INDEX_FILE} is damaged"))?;
+        let (format, payload) = (&index["format"], &index["payload"]);
+        ensure!(
+            *format == FORMAT && payload == ETCD_SNAPSHOT,
+            "the backup has format {format} and payload {payload}, which need a later release of matryoshka"
+        );
+        serde_json::from_value(index).with_context(|| format!("{INDEX_FILE} is damaged"))
+    }
+}
+
+/// All but the data. It has no `Debug`, so that it can't reach a log.
+#[derive(Serialize, Deserialize)]
+pub struct Contents {
+    /// A copy that can't be altered without the key, and so vouches for the snapshot. None until that is proven.
+    pub index: Option<Index>,
+    pub name: String,
+    pub spec: Value,
+    /// What the data was made with.
+    pub record: Value,
+    /// The files of each root's Secret, by the suffix of its name.
+    pub roots: BTreeMap<String, BTreeMap<String, ByteString>>,
+}
+
+/// The user's age keys. The first encrypts.
+#[derive(Clone)]
+pub struct Keys(Vec<Key>);
+
+#[derive(Clone)]
+enum Key {
+    Classic(x25519::Identity),
+    PostQuantum(Box<pq::Identity>),
+}
+
+impl Key {
+    fn parse(line: &str) -> Option<Self> {
+        line.parse().map(Self::Classic).or_else(|_| line.parse().map(|key| Self::PostQuantum(Box::new(key)))).ok()
+    }
+
+    fn identity(&self) -> &dyn age::Identity {
+        match self {
+            Self::Classic(key) => key,
+            Self::PostQuantum(key) => &**key,
+        }
+    }
+
+    fn recipient(&self) -> (Box<dyn age::Recipient>, String) {
+        match self {
+            Self::Classic(key) => (Box::new(key.to_public()), key.to_public().to_string()),
+            Self::PostQuantum(key) => (Box::new(key.to_public()), key.to_public().to_string()),
+        }
+    }
+}
+
+impl Keys {
+    /// As age-keygen writes it.
+    #[expect(deprecated, reason = "every version of age reads this kind, and its public half is never published")]
+    pub fn generate_file() -> String {
+        let key = x25519::Identity::generate();
+        format!("# An age key for matryoshka's backups.\n{}\n", key.to_string().expose_secret())
+    }
+
+    /// The error quotes no line.
+    pub fn parse(file: &[u8]) -> anyhow::Result<Self> {
+        let text = String::from_utf8_lossy(file);
+        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        let key = |(number, line): (usize, &str)| {
+            Key::parse(line).with_context(|| format!("line {number} is no age key; make the file with age-keygen"))
+        };
+        let keys: Vec<_> =
+            lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(key).collect::<Result<_, _>>()?;
+        ensure!((1..=100).contains(&keys.len()), "it must hold 1 to 100 keys; make the file with age-keygen");
+        Ok(Self(keys))
+    }
+
+    /// Not the public keys, with which anyone could forge a backup.
+    pub fn fingerprints(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|key| hex(&sha256(key.recipient().1.as_bytes())[..8]))
+    }
+
+    pub(super) fn encryptor(&self) -> anyhow::Result<age::Encryptor> {
+        Ok(age::Encryptor::with_recipients([&*self.0[0].recipient().0].into_iter())?)
+    }
+
+    pub(super) fn decrypt<R: Read>(&self, file: R) -> anyhow::Result<impl Read + use<R>> {
+        let opened = age::Decryptor::new(file).and_then(|it| it.decrypt(self.0.iter().map(Key::identity)));
+        opened.map_err(|error| match error {
+            age::DecryptError::NoMatchingKeys => anyhow!("it was encrypted with another key"),
+            error => anyhow!("it is damaged: {error}"),
+        })
+    }
+
+    pub fn seal(&self, contents: &Contents) -> anyhow::Result<Vec<u8>> {
+        let mut file = self.encryptor()?.wrap_output(Vec::new())?;
+        file.write_all(&serde_json::to_vec(contents)?)?;
+        Ok(file.finish()?)
+    }
+
+    pub fn open(&self, file: &[u8]) -> anyhow::Result<Contents> {
+        let mut plain = Vec::new();
+        let read = self.decrypt(file).and_then(|mut it| it.read_to_end(&mut plain).context("it is damaged"));
+        read.context(CONTENTS_FILE)?;
+        serde_json::from_slice(&plain).map_err(|_| anyhow!("{CONTENTS_FILE} isn't of a format that this release knows"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_file_reads_the_same_however_it_was_saved() {
+        let (first, second) = (Keys::generate_file(), pq::Identity::generate().to_string().expose_secret().to_string());
+        let read = |text: &str| Keys::parse(text.as_bytes()).map(|keys| Vec::from_iter(keys.fingerprints()));
+        let expected = [read(&first).unwrap(), read(&second).unwrap()].concat();
+        assert_eq!(read(&format!("\u{feff}{first}\n  {second}").replace('\n', "\r\n")).unwrap(), expected);
+        for (text, cause) in
+            [("", "1 to 100"), ("age1public", "line 1 is no"), (&first[..first.len() - 2], "line 2 is no")]
+        {
+            let error = read(text).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("AGE-SECRET"), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_first_key_encrypts_and_any_decrypts() {
+        let (old, new) = (Keys::generate_file(), pq::Identity::generate().to_string().expose_secret().to_string());
+        let keys = |text: &str| Keys::parse(text.as_bytes()).unwrap();
+        let (both, contents) =
+            (keys(&format!("{new}\n{old}")), crate::testing::yaml("{name: a, spec: {}, record: {}, roots: {}}"));
+        assert_eq!(both.open(&keys(&old).seal(&contents).unwrap()).unwrap().name, "a");
+        let sealed = both.seal(&contents).unwrap();
+        assert!(keys(&new).open(&sealed).is_ok());
+        assert!(keys(&old).open(&sealed).is_err_and(|error| format!("{error:#}").contains("another key")));
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_name() {
+        let error = Index::parse(br#"{"format": 1, "payload": "key-dump"}"#).unwrap_err();
+        assert!(error.to_string().contains("\"key-dump\", which need a later release"));
+    }
+}

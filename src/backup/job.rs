@@ -1,0 +1,182 @@
+//! What the operator asks of a pod, and what the pod answers as its last words.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Context;
+use k8s_openapi::ByteString;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+use super::{Index, Keys, format::CONTENTS_FILE, save, seed, store::Store};
+use crate::{
+    api::matryoshka::{BackupStore, SecretSelector},
+    runtime::describe,
+};
+
+pub const FETCH_PORT: u16 = 8443;
+
+/// Stored, in each Backup's note.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Location {
+    pub store: BackupStore,
+    pub key_secret: SecretSelector,
+    /// Beneath the bucket's prefix, or the volume's root.
+    pub path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub task: Task,
+    pub location: Option<Location>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Task {
+    /// Answers with [`Saved`].
+    Save {
+        host: String,
+        port: u16,
+    },
+    /// Serves [`Fetched`] until it is stopped. That is too long for last words, and the pod has no right to write a Secret.
+    Fetch,
+    /// Reads a backup through, and keeps nothing.
+    Check,
+    Forget,
+    /// Answers with the revision on a stopped member's volume, or null.
+    Inspect,
+    /// From the backup, or without one from the volume's own data.
+    Seed(Seed),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seed {
+    pub token: String,
+    pub member: String,
+    pub peer_url: String,
+    pub is_clone: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Saved {
+    pub index: Index,
+    /// Before it was read back.
+    pub seconds_to_save: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Fetched {
+    /// Of the very backup, if the newest was asked for.
+    pub path: String,
+    /// Still encrypted.
+    pub contents: ByteString,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    pub message: String,
+    /// It was cut off, and may have got anywhere, so it must run again.
+    pub is_unfinished: bool,
+}
+
+pub type Ending = Result<Value, Failure>;
+
+/// The directories that a pod may be given.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mount {
+    Key,
+    Credentials,
+    Authority,
+    Store,
+    EtcdClient,
+    Contents,
+    Member,
+    Scratch,
+}
+
+impl Mount {
+    pub const KEY_FILE: &str = "key";
+    pub const AUTHORITY_FILE: &str = "ca.crt";
+    pub const CONTENTS_FILE: &str = CONTENTS_FILE;
+    pub const CREDENTIAL_FILES: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Workplace {
+    /// Holds the pod's volumes.
+    #[arg(long, default_value = "/srv/kubernetes")]
+    mounts: PathBuf,
+    /// Holds etcd and etcdutl.
+    #[arg(long, default_value = "/usr/local/bin")]
+    pub(super) programs: PathBuf,
+    #[arg(long, default_value = "/dev/termination-log")]
+    last_words: PathBuf,
+}
+
+/// Marks an error after which the work must be done again, and not given up.
+#[derive(Debug, thiserror::Error)]
+#[error("couldn't put the new data in place")]
+pub(super) struct Unfinished;
+
+impl Workplace {
+    pub(super) fn directory(&self, mount: Mount) -> PathBuf {
+        self.mounts.join(mount.name())
+    }
+
+    pub(super) fn read(&self, mount: Mount, file: &str) -> anyhow::Result<Vec<u8>> {
+        let path = self.directory(mount).join(file);
+        fs::read(&path).with_context(|| format!("couldn't read {}", path.display()))
+    }
+
+    pub(super) fn keys(&self) -> anyhow::Result<Keys> {
+        Keys::parse(&self.read(Mount::Key, Mount::KEY_FILE)?).context("the key")
+    }
+
+    pub async fn run(&self, job: Job) -> anyhow::Result<()> {
+        let result = self.work(job).await;
+        let failure = |error: &anyhow::Error| Failure {
+            // The kubelet keeps 4 KiB for a pod.
+            message: describe(error.as_ref()).chars().take(500).collect(),
+            is_unfinished: error.is::<Unfinished>(),
+        };
+        fs::write(&self.last_words, json!(result.as_ref().map_err(failure)).to_string())?;
+        result.map(drop)
+    }
+
+    async fn work(&self, Job { task, location }: Job) -> anyhow::Result<Value> {
+        let store = location.map(|location| Store::open(&location, self)).transpose()?;
+        Ok(match (task, store) {
+            (Task::Inspect, _) => json!(seed::revision_on_volume(self).await?),
+            (Task::Seed(wish), store) => json!(seed::seed(self, &wish, store.as_ref()).await?),
+            (_, None) => anyhow::bail!("the task needs a location"),
+            (Task::Save { host, port }, Some(store)) => json!(save::save(self, &store, &host, port).await?),
+            (Task::Check, Some(store)) => json!(store.download_proven(&self.keys()?, std::io::sink()).await?),
+            (Task::Forget, Some(store)) => store.clear().await.map(|()| Value::Null)?,
+            (Task::Fetch, Some(store)) => serve(store, &self.keys()?).await?,
+        })
+    }
+}
+
+async fn serve(store: Store, keys: &Keys) -> anyhow::Result<Value> {
+    let store = store.newest().await?;
+    let (_, contents) = store.contents(keys).await?;
+    let answer = json!(Fetched { path: store.path.clone(), contents: ByteString(contents) }).to_string();
+    let listener = TcpListener::bind((std::net::Ipv6Addr::UNSPECIFIED, FETCH_PORT)).await;
+    let listener = match listener {
+        Ok(listener) => listener,
+        Err(_) => TcpListener::bind(("0.0.0.0", FETCH_PORT)).await?,
+    };
+    loop {
+        let (mut stream, _) = listener.accept().await?;
+        tokio::time::timeout(std::time::Duration::from_secs(2), stream.write_all(answer.as_bytes())).await.ok();
+    }
+}

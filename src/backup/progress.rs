@@ -1,0 +1,34 @@
+//! How far a pod's work is, as lines in its log. The command line draws them, and the host is spared the writes.
+
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    pub step: String,
+    /// In bytes. Both are 0 for a step that can't tell.
+    pub done: u64,
+    pub total: u64,
+    #[serde(skip)]
+    shown: Option<Instant>,
+}
+
+impl Progress {
+    pub(super) fn begin(step: &str, total: u64) -> Self {
+        let mut progress = Self { step: step.into(), done: 0, total, shown: None };
+        progress.advance(0);
+        progress
+    }
+
+    pub(super) fn advance(&mut self, bytes: usize) {
+        self.done += bytes as u64;
+        if self.shown.is_none_or(|time| time.elapsed() > Duration::from_millis(250)) {
+            self.shown = Some(Instant::now());
+            writeln!(std::io::stdout(), "{}", serde_json::json!(self)).ok();
+        }
+    }
+}

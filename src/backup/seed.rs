@@ -1,0 +1,139 @@
+//! Turns a stopped member's volume into a new cluster of one.
+//!
+//! The new data is built beside the old and marked with the request's token, and two renames put it in place.
+//! So a failure leaves the old data as it was, and a pod that is cut off anywhere can run again.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    Mount, Progress, Seed, Workplace,
+    job::Unfinished,
+    scratch::{self, Scratch},
+    store::Store,
+};
+
+const MARK_FILE: &str = "rebuilt-for";
+/// What would let the source's nodes and credentials into a clone.
+const NOT_CLONED: [&str; 10] = [
+    "minions/",
+    "csinodes/",
+    "volumeattachments/",
+    "leases/kube-node-lease/",
+    "leases/kube-system/",
+    "masterleases/",
+    "certificatesigningrequests/",
+    "secrets/kube-system/bootstrap-token-",
+    "configmaps/kube-public/cluster-info",
+    // API servers add their CAs to this, and remove none.
+    "configmaps/kube-system/extension-apiserver-authentication",
+];
+
+/// Clients may have seen any revision up to the moment of the loss, also in an earlier restore of the same backup.
+/// So the new one comes from the clock, which runs faster than any etcd can write.
+fn bump(revision: i64, now: Timestamp) -> i64 {
+    const START_OF_2025: i64 = 1_735_689_600;
+    ((now.as_second() - START_OF_2025) * 100_000 - revision).max(1_000_000_000)
+}
+
+fn database(place: &Workplace) -> PathBuf {
+    place.directory(Mount::Member).join("data/member/snap/db")
+}
+
+/// None if it has no data, or none that is sound.
+pub async fn revision_on_volume(place: &Workplace) -> anyhow::Result<Option<i64>> {
+    let file = database(place);
+    if !file.try_exists()? {
+        return Ok(None);
+    }
+    let status = scratch::etcdutl(
+        place,
+        &["snapshot".as_ref(), "status".as_ref(), "--write-out=json".as_ref(), file.as_os_str()],
+    )
+    .await?;
+    let Ok(status) = status.inspect_err(|why| eprintln!("the data is damaged: {why}")) else { return Ok(None) };
+    Ok(serde_json::from_slice::<serde_json::Value>(&status)?["revision"].as_i64().filter(|revision| *revision > 1))
+}
+
+pub async fn seed(place: &Workplace, wish: &Seed, store: Option<&Store>) -> anyhow::Result<()> {
+    let volume = place.directory(Mount::Member);
+    let [data, staged, previous] = ["data", "staged", "previous"].map(|name| volume.join(name));
+    let is_marked =
+        |directory: &Path| fs::read(directory.join(MARK_FILE)).is_ok_and(|mark| mark == wish.token.as_bytes());
+    if is_marked(&data) {
+        return Ok(());
+    }
+    if !is_marked(&staged) {
+        remove(&staged)?;
+        stage(place, wish, store, &staged).await.inspect_err(|_| drop(remove(&staged)))?;
+    }
+    let swap = || {
+        if data.try_exists()? {
+            remove(&previous)?;
+            fs::rename(&data, &previous)?;
+        }
+        fs::rename(&staged, &data)?;
+        File::open(&volume)?.sync_all()
+    };
+    swap().context(Unfinished)
+}
+
+fn remove(directory: &Path) -> std::io::Result<()> {
+    if directory.try_exists()? { fs::remove_dir_all(directory) } else { Ok(()) }
+}
+
+async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &Path) -> anyhow::Result<()> {
+    let (file, revision) = match store {
+        Some(store) => {
+            let file = place.directory(Mount::Scratch).join("snapshot.db");
+            let index = store.download_proven(&place.keys()?, File::create(&file)?).await?;
+            (file, index.revision)
+        }
+        None => (database(place), revision_on_volume(place).await?.context("the volume has no sound data")?),
+    };
+    Progress::begin("restoring", 0);
+    let Seed { token, member, peer_url, is_clone } = wish;
+    let flags = [
+        format!("--name={member}"),
+        format!("--initial-cluster={member}={peer_url}"),
+        format!("--initial-advertise-peer-urls={peer_url}"),
+        // It gives the cluster a new ID, which keeps out any old member that still runs.
+        format!("--initial-cluster-token={token}"),
+        format!("--bump-revision={}", bump(revision, Timestamp::now())),
+        "--mark-compacted".into(),
+        format!("--skip-hash-check={}", store.is_none()),
+    ];
+    scratch::restore(place, &file, staged, &flags).await?;
+    if *is_clone {
+        let scratch = Scratch::start(place, staged).await?;
+        let (_, found) = scratch.etcd.count("/registry/namespaces/kube-system").await?;
+        ensure!(found > 0, "the data isn't under /registry, so its Nodes and tokens can't be left out");
+        for prefix in NOT_CLONED {
+            scratch.etcd.delete(&format!("/registry/{prefix}")).await?;
+        }
+        scratch.etcd.compact(scratch.etcd.count("").await?.0).await?;
+        scratch.stop().await?;
+    }
+    let mut mark = File::create(staged.join(MARK_FILE))?;
+    mark.write_all(token.as_bytes())?;
+    Ok(mark.sync_all().and_then(|()| File::open(staged)?.sync_all())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_restore_of_one_backup_passes_all_that_followed_the_first() {
+        let at = |text: &str| text.parse().unwrap();
+        let [first, second] = ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + bump(500, at(time)));
+        assert!(second > first + 60 * 50_000 && second < 1 << 53);
+        assert_eq!(bump(first * 2, at("2027-01-01T00:00:00Z")), 1_000_000_000);
+    }
+}

@@ -1,0 +1,55 @@
+//! `matryoshka backup`.
+
+use kube::{ResourceExt, api::PostParams};
+
+use super::{
+    follow::{Follower, Waiting},
+    host::Host,
+    object_name, terminal,
+};
+use crate::{
+    api::matryoshka::{Backup, BackupSpec, StoredBackup},
+    render::{backup::default_key_secret, quantity, without_nulls},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "It goes to the store in the control plane's spec.backup, or else to a volume.")]
+pub struct Arguments {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// The Backup's name. Default: the control plane's, with a random ending.
+    #[arg(long = "name", value_parser = object_name, value_name = "NAME")]
+    backup: Option<String>,
+    #[command(flatten)]
+    waiting: Waiting,
+}
+
+pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+    let name = &arguments.name;
+    host.control_plane(name).await?;
+    let made = create(&host, name, arguments.backup, None).await?;
+    let (_, note) = Follower::new(&host, &arguments.waiting).backup(&made).await?;
+    let size = quantity::text(note.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));
+    terminal::print(&format!("Backup {made} is good: {size} in {}\n", terminal::plain(&note.location.url())))?;
+    let key = &note.location.key_secret.name;
+    if *key == default_key_secret(name) {
+        let command = format!("kubectl get secret {key} -n {} -o jsonpath={{.data.key}} | base64 -d", host.namespace);
+        terminal::tell(format!("Only its key opens it, so keep a copy of that elsewhere:\n  {command}"));
+    }
+    Ok(())
+}
+
+/// Returns the Backup's name.
+pub async fn create(
+    host: &Host,
+    control_plane: &str,
+    name: Option<String>,
+    existing: Option<StoredBackup>,
+) -> anyhow::Result<String> {
+    let mut backup =
+        Backup::new("", BackupSpec { control_plane: control_plane.into(), existing, deletion_policy: None });
+    (backup.metadata.generate_name, backup.metadata.name) = (name.is_none().then(|| format!("{control_plane}-")), name);
+    let backup = serde_json::from_value(without_nulls(serde_json::json!(backup)))?;
+    Ok(host.untyped::<Backup>().create(&PostParams::default(), &backup).await?.name_any())
+}

@@ -1,0 +1,72 @@
+//! `matryoshka backups`.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    Format,
+    host::Host,
+    object_name,
+    terminal::{self, plain, span, table, tell},
+};
+use crate::{
+    api::matryoshka::Backup,
+    render::{backup::schedule::CAUSE_LABEL, quantity},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only those of this control plane, which need not exist any more.
+    #[arg(value_parser = object_name)]
+    name: Option<String>,
+    /// Print the resources as a List, in place of the table.
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+/// The oldest first.
+pub async fn list(host: &Host, control_plane: Option<&str>) -> anyhow::Result<Vec<Backup>> {
+    let mut all = host.api::<Backup>().list(&Default::default()).await?.items;
+    all.retain(|each| control_plane.is_none_or(|name| each.spec.control_plane == name));
+    all.iter_mut().for_each(|each| each.metadata.managed_fields = None);
+    all.sort_by_key(|each| {
+        each.status.as_ref().and_then(|it| it.details.taken_at.clone()).or(each.creation_timestamp())
+    });
+    Ok(all)
+}
+
+pub fn is_good(backup: &Backup) -> bool {
+    backup.metadata.deletion_timestamp.is_none()
+        && backup.status.as_ref().and_then(|it| it.ready()).is_some_and(|it| it.status == "True")
+}
+
+pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+    let all = list(&host, arguments.name.as_deref()).await?;
+    if let Some(format) = arguments.output {
+        return format.print_one(&super::list_of(&all.iter().map(|each| json!(each)).collect::<Vec<_>>()));
+    }
+    if all.is_empty() {
+        tell(format!("No backups in namespace {:?}. `matryoshka backup NAME` makes one.", host.namespace));
+        return Ok(());
+    }
+    let header =
+        ["NAME", "CONTROL PLANE", "STATUS", "CAUSE", "AGE", "VERSION", "SIZE", "LOCATION"].map(String::from).to_vec();
+    terminal::print(&table(&[header].into_iter().chain(all.iter().map(row)).collect::<Vec<_>>()))
+}
+
+fn row(backup: &Backup) -> Vec<String> {
+    let status = backup.status.clone().unwrap_or_default();
+    let (state, details) = (status.ready().map(|ready| ready.reason.clone()), status.details);
+    let cells = [
+        Some(backup.name_any()),
+        Some(backup.spec.control_plane.clone()),
+        if is_good(backup) { Some("Good".into()) } else { state },
+        backup.labels().get(CAUSE_LABEL).cloned().or(Some("by hand".into())),
+        details.taken_at.map(|time| span(Timestamp::now().duration_since(time.0))),
+        details.kubernetes_version,
+        details.size.map(|size| quantity::text(size.unsigned_abs().next_multiple_of(quantity::MIB))),
+        details.location,
+    ];
+    cells.map(|cell| cell.map_or("<none>".into(), |text| plain(&text))).into()
+}

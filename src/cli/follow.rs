@@ -1,0 +1,168 @@
+//! Shows a backup or a restore as it goes: a line for each new message, and on a terminal a bar for the pod at work.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::{Duration, Instant},
+};
+
+use anyhow::{anyhow, bail, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{ResourceExt, api::LogParams};
+use tokio::time::sleep;
+
+use super::{
+    host::Host,
+    terminal::{Mark, plain, tell},
+};
+use crate::{
+    api::{matryoshka::Backup, problem::Reason},
+    backup::Progress,
+    render::{backup::Note, control_plane::Parts, names},
+};
+
+#[derive(clap::Args)]
+pub struct Waiting {
+    /// How long to wait, as in 90s or 2h. The work goes on after that.
+    #[arg(long, default_value = "1h", value_name = "DURATION")]
+    timeout: kube::core::Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Don't ask. Without a terminal it is required.
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Consent {
+    pub fn get(&self, name: &str, warning: &str) -> anyhow::Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        ensure!(io::stdin().is_terminal(), "{warning} Give --yes to go on");
+        tell(format!("{warning} Type its name to go on:"));
+        ensure!(io::stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name), "nothing was changed");
+        Ok(())
+    }
+}
+
+pub struct Follower<'a> {
+    host: &'a Host,
+    started: Instant,
+    timeout: Duration,
+    shown: String,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(host: &'a Host, waiting: &Waiting) -> Self {
+        Self { host, started: Instant::now(), timeout: waiting.timeout.into(), shown: String::new() }
+    }
+
+    /// Fails on the first fault, although the operator goes on trying.
+    pub async fn backup(&mut self, name: &str) -> anyhow::Result<(Backup, Note)> {
+        loop {
+            let backup = self.host.api::<Backup>().get(name).await?;
+            let ready = backup.status.as_ref().and_then(|status| status.ready());
+            let (reason, message) =
+                ready.map_or(("Working", "waiting for the operator"), |it| (&it.reason, &it.message));
+            match Note::of(backup.annotations())? {
+                Some(note) if reason == "Ready" => return self.wipe().map(|()| (backup, note)),
+                _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
+                _ => {
+                    self.wipe()?;
+                    let place = format!("{name} -n {}", self.host.namespace);
+                    bail!("{}\nThe operator keeps at it until you run: kubectl delete hcpb {place}", plain(message));
+                }
+            }
+        }
+    }
+
+    /// Until the request is answered, and the control plane is ready.
+    pub async fn request(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
+        let members = (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", Parts::of(name).etcd)));
+        let apps: Vec<String> = members.chain([names::app_label("Restore", name)]).collect();
+        loop {
+            let hosted = self.host.control_plane(name).await?;
+            let answer = hosted.status.details.last_request.as_ref().filter(|answer| answer.token == token);
+            match (answer, hosted.condition("UpToDate")) {
+                (Some(answer), _) if !answer.succeeded => {
+                    self.wipe()?;
+                    bail!("{}. The data of {name} is as it was", plain(&answer.message));
+                }
+                (Some(answer), _) if hosted.is("Ready") => return self.wipe().map(|()| plain(&answer.message)),
+                (_, Some(state)) if state.reason == "InvalidSpec" || state.reason == "NotOwned" => {
+                    self.wipe()?;
+                    bail!("{name} can't go on until this is mended: {}", plain(&state.message));
+                }
+                _ if hosted.is("Suspended") => {
+                    self.show("", &format!("{name} is suspended, so the request waits"), &[]).await?
+                }
+                (_, Some(state)) if state.status != "True" => self.show(&state.reason, &state.message, &apps).await?,
+                _ => self.show("Working", "waiting for the operator", &[]).await?,
+            }
+        }
+    }
+
+    async fn show(&mut self, reason: &str, message: &str, apps: &[String]) -> anyhow::Result<()> {
+        if self.started.elapsed() > self.timeout {
+            self.wipe()?;
+            return Err(anyhow!("it isn't done yet, and the operator goes on: {}", plain(message)));
+        }
+        if self.shown != message {
+            self.wipe()?;
+            let mark = if is_routine(reason) { Mark::Waiting } else { Mark::Bad };
+            tell(format!("{:>6.1}s  {mark} {}", self.started.elapsed().as_secs_f64(), plain(message)));
+            self.shown = message.into();
+        }
+        if io::stderr().is_terminal() {
+            let line = self.progress(apps).await.map(|progress| bar(&progress)).unwrap_or_default();
+            write!(io::stderr(), "\r\x1b[K{line}")?;
+        }
+        sleep(Duration::from_millis(250)).await;
+        Ok(())
+    }
+
+    /// None also for somebody who may not read logs.
+    async fn progress(&self, apps: &[String]) -> Option<Progress> {
+        let pods = self.host.api::<Pod>();
+        let running = kube::api::ListParams::default().fields("status.phase=Running");
+        let pod = pods
+            .list(&running.labels(&format!("{} in ({})", names::APP_LABEL, apps.join(","))))
+            .await
+            .ok()?
+            .items
+            .pop()?;
+        let last = LogParams { tail_lines: Some(1), container: Some("work".into()), ..Default::default() };
+        serde_json::from_str(&pods.logs(&pod.name_any(), &last).await.ok()?).ok()
+    }
+
+    fn wipe(&self) -> anyhow::Result<()> {
+        Ok(write!(io::stderr(), "{}", if io::stderr().is_terminal() { "\r\x1b[K" } else { "" })?)
+    }
+}
+
+fn is_routine(reason: &str) -> bool {
+    serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
+}
+
+fn bar(Progress { step, done, total, .. }: &Progress) -> String {
+    const WIDTH: u64 = 30;
+    let Some(filled) = (done.min(total).saturating_mul(WIDTH)).checked_div(*total) else {
+        return format!("         {}", plain(step));
+    };
+    let (full, empty) = ("█".repeat(filled as usize), "░".repeat((WIDTH - filled) as usize));
+    format!("         {full}{empty} {} of {} MiB, {}", done.min(total) >> 20, total >> 20, plain(step))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn a_bar_never_overflows() {
+        let drawn = |done: u64, total: u64| bar(&yaml(&format!("{{step: s, done: {done}, total: {total}}}")));
+        assert_eq!([1 << 20, 9 << 20].map(|done| drawn(done, 3 << 20).matches('█').count()), [10, 30]);
+        assert_eq!(drawn(0, 0).trim(), "s");
+    }
+}

@@ -1,0 +1,154 @@
+//! What a new backup needs: a key, a volume, and the control plane's roots and spec.
+
+use k8s_openapi::ByteString;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
+use serde_json::{Value, json};
+
+use super::Work;
+use crate::{
+    api::{
+        matryoshka::{BackupPolicy, ControlPlane},
+        problem::{Problem, Reason},
+    },
+    backup::{Contents, Job, Keys, Location, Mount, Saved, Task},
+    controllers::{jobs::State, observed::backups::keys},
+    render::{
+        backup::{Needs, Note, check_policy, contents_secret, new_location},
+        control_plane::{Parts, Record},
+        etcd,
+        inputs::secret_files,
+        names, quantity, secret,
+    },
+    runtime::{Halt, Lifetime},
+};
+
+impl Work<'_> {
+    /// Each attempt takes the settings as they then are, so that mending them is enough.
+    pub(super) async fn save(&mut self, earlier: Option<Note>) -> Result<Note, Halt> {
+        let (name, parts) = (&self.backup.spec.control_plane, Parts::of(&self.backup.spec.control_plane));
+        self.pass.listen_to("ControlPlane", name);
+        let plane = self.pass.read::<DynamicObject>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
+        let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
+        let spec =
+            plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?.data["spec"]
+                .take();
+        let policy: BackupPolicy = serde_json::from_value(spec["backup"].clone()).unwrap_or_default();
+        check_policy(&policy)
+            .map_err(|problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}")))?;
+        let record = self.pass.cached(&self.slot.common.config_maps, &parts.record);
+        let record = record.map(|map| Record::read(&parts.record, &map.contents)).transpose()?;
+        let record =
+            record.filter(|it| it.version.is_some()).ok_or(waiting(format!("waiting for {name:?} to start")))?;
+        if record.external_prefix.is_some() {
+            return Err(
+                Problem::invalid("spec.controlPlane", "its etcd is external, and so is yours to back up").into()
+            );
+        }
+
+        let location = new_location(self.backup, &policy);
+        self.report.details.location = Some(location.url());
+        if policy.key_secret.is_none() {
+            self.make_key(&location).await?;
+        }
+        let keys = keys(&location, self.pass).await?;
+        self.make_volume(&location).await?;
+        let mut note = Note { location: location.clone(), fingerprint: keys.fingerprints().next(), index: None };
+        let is_same = earlier.is_some_and(|earlier| earlier.text() == note.text());
+        let sealed = self.pass.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
+        let opened = sealed.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok()).filter(|_| is_same);
+        let is_idle = self.pass.group(&self.slot.common.pods, &self.slot.app).is_empty();
+        if opened.is_none() || is_idle {
+            let contents = self.gather(spec, &record).await?;
+            if json!(opened) != json!(contents) {
+                self.keep_contents(
+                    keys.seal(&contents).map_err(|it| Problem::new(Reason::InvalidSecret, it.to_string()))?,
+                )
+                .await?;
+            }
+        }
+        self.note(&note).await?;
+
+        let task = Task::Save { host: parts.etcd.clone(), port: etcd::CLIENT_PORT };
+        let needs = Needs::new(Job { task, location: Some(location) })?
+            .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
+            .secret(Mount::EtcdClient, &etcd::client_secret(&parts.etcd), &["ca.crt", "tls.crt", "tls.key"])?;
+        let State::Done(answer) = self.run(needs).await? else { return Err(Halt::Outdated) };
+        let saved: Saved =
+            serde_json::from_value(answer).map_err(|error| Problem::new(Reason::JobFailed, error.to_string()))?;
+        let size = quantity::text(saved.index.size.next_multiple_of(quantity::MIB));
+        note.index = Some(saved.index);
+        self.note(&note).await?;
+        self.pass
+            .event("Normal", "Saved", &format!("Saved {size} in {:.2} s, and then proved it", saved.seconds_to_save))
+            .await;
+        Ok(note)
+    }
+
+    async fn gather(&mut self, spec: Value, record: &Record) -> Result<Contents, Halt> {
+        let name = self.backup.spec.control_plane.clone();
+        let mut contents =
+            Contents { index: None, name, spec, record: json!(record.for_backup()), roots: Default::default() };
+        for (suffix, name) in record.roots() {
+            names::check_object_name("the record's root", &name)?;
+            let lost = || Problem::new(Reason::RootLost, format!("Secret {name:?} held a root key, and is gone"));
+            let files = secret_files(self.pass.secret(&name).await?.ok_or_else(lost)?);
+            contents
+                .roots
+                .insert(suffix.into(), files.into_iter().map(|(key, file)| (key, ByteString(file))).collect());
+        }
+        Ok(contents)
+    }
+
+    /// Once, and never again while a backup depends on it.
+    async fn make_key(&mut self, location: &Location) -> Result<(), Halt> {
+        let (name, owner) = (&location.key_secret.name, &self.backup.spec.control_plane);
+        if self.pass.secret(name).await?.is_some() {
+            return Ok(());
+        }
+        let others = self.pass.group(&self.slot.common.backups, owner);
+        let mut users = others.iter().filter(|it| {
+            it.is_finished() && it.note.as_ref().is_some_and(|note| note.location.key_secret.name == *name)
+        });
+        if let Some(user) = users.next() {
+            let message = format!(
+                "Secret {name:?} held the key of Backup {:?}, and is gone. Restore it, or delete those Backups",
+                user.name
+            );
+            return Err(Problem::new(Reason::RootLost, message).into());
+        }
+        let key = secret(
+            &self.backup.metadata,
+            name,
+            "Opaque",
+            [(Mount::KEY_FILE.into(), Keys::generate_file().into())].into(),
+        );
+        self.pass.share_with(Some(owner));
+        let made = self.pass.apply(&key, None, Lifetime::Outlives).await;
+        self.pass.share_with(None);
+        made.map(drop)
+    }
+
+    async fn make_volume(&mut self, location: &Location) -> Result<(), Halt> {
+        let (claims, owner) = (&self.slot.common.claims, &self.backup.spec.control_plane);
+        let Some(name) = location.claim_name() else { return Ok(()) };
+        let Some(claim) = self.pass.get(claims, name).await? else {
+            self.pass.share_with(Some(owner));
+            let made = self.pass.apply(&location.claim(owner), None, Lifetime::Outlives).await;
+            self.pass.share_with(None);
+            return made.map(drop);
+        };
+        let has_size = location.store.volume.as_ref().is_some_and(|volume| volume.size.is_some());
+        if has_size && claim.is_bound && claim.requested < location.volume_size() {
+            let larger =
+                json!({"spec": {"resources": {"requests": {"storage": quantity::text(location.volume_size())}}}});
+            // A volume that can't grow may still have room.
+            if let Err(Halt::Problem(problem)) = self.pass.patch(claims, name, larger).await {
+                self.report.ignored.push(format!("the ControlPlane's spec.backup.store.volume.size: {problem}"));
+            }
+        }
+        Ok(())
+    }
+}

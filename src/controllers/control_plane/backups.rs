@@ -1,0 +1,132 @@
+//! The backups that a ControlPlane makes by itself, and what it says of them all.
+
+use std::sync::Arc;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::api::DeleteParams;
+
+use super::ControlPlanes;
+use crate::{
+    api::{
+        matryoshka::ControlPlaneState,
+        problem::{Problem, Reason},
+    },
+    controllers::observed::backups::Kept,
+    render::{
+        backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
+        control_plane::Plan,
+    },
+    runtime::{Halt, Lifetime, Pass, Report, metrics::BackupAge},
+};
+
+impl ControlPlanes {
+    /// The oldest first.
+    pub(super) fn backups_of(&self, control_plane: &str, pass: &mut Pass) -> Vec<Arc<Kept>> {
+        let mut all = pass.group(&self.common.backups, control_plane);
+        all.retain(|each| !each.claim.is_terminating);
+        all.sort_by_key(|each| each.good().map_or(each.created, |(_, index)| index.taken_at));
+        all
+    }
+
+    /// Makes the Backup `<name>-<suffix>` if it isn't there. The inner error says why it isn't good yet.
+    pub(super) async fn back_up(
+        &self,
+        plan: &Plan<'_>,
+        cause: &str,
+        suffix: &str,
+        pass: &mut Pass,
+    ) -> Result<Result<(), Problem>, Halt> {
+        let wanted = plan.backup(cause, suffix);
+        let name = wanted.metadata.name.clone().unwrap_or_default();
+        let Some(found) = pass.group(&self.common.backups, &plan.name).into_iter().find(|each| each.name == name)
+        else {
+            if pass.check_active("").is_ok() {
+                pass.apply(&wanted, None, Lifetime::Outlives).await?;
+            }
+            return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
+        };
+        Ok(found.good().map(drop).map_err(|problem| failure(&found).unwrap_or(problem)))
+    }
+
+    pub(super) async fn keep_backups(
+        &self,
+        plan: &Plan<'_>,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<(), Halt> {
+        let (all, policy) = (self.backups_of(&plan.name, pass), plan.backup_policy().cloned().unwrap_or_default());
+        let of = |cause: &'static str| all.iter().filter(move |each| each.cause.as_deref() == Some(cause));
+        let schedule = policy.schedule.as_deref().map(schedule::parse).transpose()?;
+        let may_start = plan.record.version.is_some() && plan.record.operation.is_none();
+        if let Some([due, next]) = schedule.and_then(|it| it.around(Timestamp::now())).filter(|_| may_start) {
+            report.look_again_at(next);
+            // One that keeps failing is tried again by its own controller, and is as good as a new one.
+            if of(SCHEDULE).all(|each| each.is_finished() && each.created < due) {
+                self.back_up(plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string(), pass).await?.ok();
+            }
+        }
+        if plan.record.operation.is_some() || pass.check_active("").is_err() {
+            return Ok(());
+        }
+        for cause in [SCHEDULE, UPGRADE, RESTORE] {
+            let are_good: Vec<bool> = of(cause).map(|each| each.good().is_ok()).collect();
+            for old in of(cause).take(schedule::surplus(&are_good, policy.keep.unwrap_or(7) as usize)) {
+                pass.delete(
+                    &self.common.backups,
+                    &old.name,
+                    &old.claim.uid,
+                    DeleteParams::default(),
+                    "newer ones are good",
+                )
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Also when the pass has failed, which is when it matters most.
+    pub(super) fn report_backups(
+        &self,
+        name: &str,
+        is_asked: bool,
+        age: &mut Option<BackupAge>,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) {
+        let all = self.backups_of(name, pass);
+        let last = all.iter().rev().find_map(|each| Some((&each.name, each.good().ok()?.1.taken_at)));
+        (report.details.last_backup, report.details.last_backup_at) =
+            last.map(|(name, time)| (name.clone(), Time(time))).unzip();
+        match last {
+            Some((_, time)) => *age.get_or_insert_with(|| pass.backup_age()).lock() = time,
+            None => *age = None,
+        }
+        let good = last.map(|(name, time)| format!("The last good backup is {name:?}, taken at {time}"));
+        let outcome =
+            match (all.iter().rev().take_while(|each| each.good().is_err()).find_map(|each| failure(each)), good) {
+                (Some(failure), good) => Err(Problem::new(
+                    Reason::BackupFailing,
+                    format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),
+                )),
+                (None, Some(good)) => Ok(good),
+                (None, None) if is_asked || !all.is_empty() => {
+                    Err(Problem::new(Reason::NoBackup, "There is no good backup yet"))
+                }
+                (None, None) => return,
+            };
+        report.outcome("BackedUp", &outcome);
+    }
+}
+
+/// It stands while the backup is tried again.
+fn failure(backup: &Kept) -> Option<Problem> {
+    let earlier = backup
+        .last_failure
+        .as_ref()
+        .map(|why| Problem::new(Reason::JobFailed, format!("Backup {:?}: {why}", backup.name)));
+    backup
+        .good()
+        .err()
+        .filter(|problem| !problem.reason.is_routine() && problem.reason != Reason::JobFailed)
+        .or(earlier)
+}

@@ -1,0 +1,338 @@
+//! Takes a restore or a recovery through its stages. Each pass changes the record alone, and the children follow from that.
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{ResourceExt, api::DeleteParams};
+use serde_json::{Value, json};
+
+use super::{ControlPlanes, origin, probe};
+use crate::{
+    api::{
+        matryoshka::{Answer, ControlPlane, ControlPlaneState, Rebuild, RecoveryPolicy},
+        problem::{Problem, Reason},
+    },
+    backup::{Job, Task},
+    controllers::jobs::{Slot, State},
+    render::{
+        backup::{Needs, Runner, schedule::RESTORE},
+        control_plane::{
+            Endpoint, Plan,
+            operation::{NO_SAVE, Operation, RESTORE_ANNOTATION, Stage, requests},
+        },
+        names,
+    },
+    runtime::{
+        Halt, Pass, Report,
+        tenant::{Error, Tenant},
+    },
+};
+
+/// How long data must be lost before it is recovered unasked, and how long after a failure that is tried again.
+const AUTOMATIC_DELAY: Duration = Duration::from_secs(15);
+const AUTOMATIC_PAUSE: Duration = Duration::from_secs(600);
+
+/// When an automatic recovery is due.
+#[derive(Default)]
+pub struct Vigil(Option<Instant>);
+
+type Step = Result<(), Problem>;
+
+fn progress(message: impl Into<String>) -> Step {
+    Err(Problem::new(Reason::Restoring, message))
+}
+
+fn finish(plan: &mut Plan<'_>, token: &str, outcome: Result<String, String>) {
+    let (succeeded, message) = (outcome.is_ok(), outcome.unwrap_or_else(|why| why));
+    (plan.record.operation, plan.record.answer) = (None, Some(Answer { token: token.into(), succeeded, message }));
+}
+
+impl ControlPlanes {
+    /// The inner error says how far it is.
+    pub(super) async fn operate(
+        &self,
+        resource: &ControlPlane,
+        plan: &mut Plan<'_>,
+        vigil: &mut Vigil,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Step, Halt> {
+        let slot = Slot { common: &self.common, app: names::app_label("Restore", &plan.name) };
+        if pass.check_active("").is_err() {
+            return Ok(plan.record.operation.as_ref().map_or(Ok(()), |_| pass.check_active("go on with the restore")));
+        }
+        self.accept(resource, plan, vigil, pass, report);
+        if plan.record.operation.as_ref().is_none_or(|operation| operation.stage != Stage::Checking) {
+            slot.clear(pass).await?;
+        }
+        let Some(mut operation) = plan.record.operation.clone() else { return Ok(Ok(())) };
+        let step = match operation.stage {
+            Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
+            Stage::Stopping => Ok(self.stop_components(plan, pass).await?),
+            Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass),
+            Stage::Starting => return Ok(progress("starting on the new data")),
+        };
+        match step {
+            // It has no data to go back to, so it keeps trying.
+            Err(why) if operation.is_origin => {
+                let due = operation.since + Duration::from_secs(30);
+                report.look_again_at(due);
+                if Timestamp::now() >= due {
+                    let again = Operation::new(
+                        &operation.token,
+                        &operation.rebuild.token,
+                        operation.rebuild.clone(),
+                        Timestamp::now(),
+                    );
+                    plan.record.operation = Some(Operation { rebuild: again.rebuild, since: again.since, ..operation });
+                }
+                return Ok(Err(Problem::new(Reason::JobFailed, format!("spec.restoreFrom: {why}. It is tried again"))));
+            }
+            Err(why) => finish(plan, &operation.token, Err(why)),
+            Ok(Err(problem)) => return Ok(Err(problem)),
+            Ok(Ok(())) => {
+                operation.stage = [Stage::Stopping, Stage::Rebuilding, Stage::Starting][operation.stage as usize];
+                plan.record.operation = Some(operation);
+                return Ok(progress("going on"));
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// A new request replaces one that hasn't stopped the tenant yet, or whose data is in place.
+    fn accept(
+        &self,
+        resource: &ControlPlane,
+        plan: &mut Plan<'_>,
+        vigil: &mut Vigil,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) {
+        let asked = requests(resource.annotations());
+        let is_withdrawn =
+            |it: &mut Operation| it.stage == Stage::Checking && !asked.values().any(|value| *value == it.token);
+        if let Some(withdrawn) = plan.record.operation.take_if(is_withdrawn) {
+            finish(plan, &withdrawn.token, Err("the request was taken back".into()));
+        }
+        if plan
+            .record
+            .operation
+            .as_ref()
+            .is_some_and(|it| it.halts_components() || (it.stage == Stage::Starting && it.rebuild.clone))
+        {
+            return;
+        }
+        let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
+        let fault = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
+        let has_quorum =
+            etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0) || fault == Some(Reason::Unreachable);
+        let is_watchful = resource.spec.recovery_policy == Some(RecoveryPolicy::Automatic) && plan.can_be_rebuilt();
+        vigil.0 = (is_watchful
+            && plan.record.operation.is_none()
+            && (fault == Some(Reason::DataLost) || (vigil.0.is_some() && !has_quorum)))
+            .then(|| vigil.0.unwrap_or(Instant::now() + AUTOMATIC_DELAY));
+        vigil.0.iter().for_each(|due| {
+            report.look_again_within(due.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)))
+        });
+
+        let new = asked.into_iter().find(|(key, value)| plan.record.requests.get(key) != Some(value));
+        let (is_restore, token) = match new {
+            Some((key, value)) => {
+                plan.record.requests.insert(key.clone(), value.clone());
+                (key == RESTORE_ANNOTATION, value)
+            }
+            None if fault == Some(Reason::DataLost) && vigil.0.is_some_and(|due| due <= Instant::now()) => {
+                vigil.0 = Some(Instant::now() + AUTOMATIC_PAUSE);
+                (false, "recoveryPolicy".into())
+            }
+            None => return,
+        };
+        let latest = self.backups_of(&plan.name, pass).into_iter().rfind(|each| each.good().is_ok());
+        let backup = if is_restore {
+            token.split_once('@').map(|(name, _)| name.into())
+        } else {
+            latest.map(|it| it.name.clone())
+        };
+        let refusal = match () {
+            () if !plan.can_be_rebuilt() => Some("only a managed etcd with volumes can be rebuilt"),
+            () if is_restore && backup.is_none() => {
+                Some("write the annotation as BACKUP@TOKEN, with any new word as the token")
+            }
+            () if !is_restore && has_quorum => {
+                Some("etcd has a quorum, and mends itself. To go back to a backup, restore it")
+            }
+            () => None,
+        };
+        if let Some(why) = refusal {
+            let under_way = plan.record.operation.take();
+            finish(plan, &token, Err(why.into()));
+            plan.record.operation = under_way;
+            return;
+        }
+        let rebuild = Rebuild { backup, from_survivor: !is_restore, ..Default::default() };
+        let mut operation =
+            Operation::new(&token, &resource.resource_version().unwrap_or_default(), rebuild, Timestamp::now());
+        operation.saves_first = is_restore && !token.ends_with(NO_SAVE);
+        operation.stage = if is_restore { Stage::Checking } else { Stage::Stopping };
+        plan.record.operation = Some(operation);
+    }
+
+    /// While the tenant still runs: that the backup is this cluster's and whole, and that the present state is saved.
+    async fn check(
+        &self,
+        plan: &Plan<'_>,
+        operation: &Operation,
+        slot: &Slot<'_>,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Result<Step, String>, Halt> {
+        let (name, all) = (operation.rebuild.backup.clone().unwrap_or_default(), pass.all(&self.common.backups));
+        let Some(backup) = all.iter().find(|each| each.name == name) else {
+            return Ok(Err(format!("there is no Backup {name:?} in this namespace")));
+        };
+        let location = match backup.good() {
+            Ok((location, _)) if backup.is_of(&plan.name) => location.clone(),
+            Ok(_) => return Ok(Err(format!("Backup {name:?} is of another control plane; make a clone of it"))),
+            Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
+            Err(problem) => return Ok(Err(problem.message)),
+        };
+        let runner = Runner::new(plan.etcd().as_ref(), &self.settings.helper_image)?;
+        let work = async {
+            origin::put_back_roots(plan, backup.contents(pass).await?, pass).await??;
+            let needs =
+                Needs::new(Job { task: Task::Check, location: Some(location) })?.for_request(&operation.rebuild.token);
+            slot.run(&plan.name, &runner, &needs, pass, report).await
+        };
+        let checked = match work.await {
+            Ok(State::Done(_)) => Ok(()),
+            Ok(State::Failed(failure, pod)) if failure.is_unfinished => {
+                slot.retry(&pod, operation.since, pass, report).await?;
+                progress(failure.message)
+            }
+            Ok(State::Failed(failure, _)) => return Ok(Err(format!("Backup {name:?}: {}", failure.message))),
+            Ok(State::Running(problem)) if !problem.reason.is_routine() => Err(problem),
+            Ok(_) => progress(format!("reading Backup {name:?} through")),
+            Err(Halt::Problem(problem)) if !problem.reason.needs_retry() || problem.reason == Reason::NotOwned => {
+                return Ok(Err(problem.message));
+            }
+            Err(halt) => return Err(halt),
+        };
+        let can_save =
+            pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
+        if checked.is_err() || !operation.saves_first || !can_save {
+            return Ok(Ok(checked));
+        }
+        let saved = self.back_up(plan, RESTORE, &format!("before-restore-{}", operation.rebuild.token), pass).await?;
+        Ok(Ok(saved.or_else(|problem| match problem.reason.is_routine() {
+            true => progress(format!("saving the present state: {problem}")),
+            false => Err(Problem::new(
+                problem.reason,
+                format!("saving the present state: {problem}. To go on without, ask again with --no-save"),
+            )),
+        })))
+    }
+
+    /// They hold no data, and an API server without etcd can't drain, so none gets its grace period.
+    async fn stop_components(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Step, Halt> {
+        let mut is_quiet = true;
+        for (name, app) in plan.parts.components() {
+            is_quiet &= pass.cached(&self.common.deployments, name).is_none_or(|it| it.judge(0).is_ok());
+            for pod in pass.group(&self.common.pods, &app).iter().filter(|pod| !pod.is_finished) {
+                is_quiet = false;
+                if pod.is_terminating {
+                    pass.delete_quietly(
+                        &self.common.pods,
+                        &pod.name,
+                        &pod.uid,
+                        DeleteParams::default().grace_period(0),
+                    )
+                    .await?;
+                }
+            }
+        }
+        Ok(if is_quiet { Ok(()) } else { progress("stopping the API servers and the controllers") })
+    }
+
+    fn await_etcd(&self, plan: &mut Plan<'_>, operation: &mut Operation, pass: &mut Pass) -> Result<Step, String> {
+        let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
+        let state = etcd
+            .as_ref()
+            .and_then(|etcd| etcd.contents.rebuilding.clone())
+            .filter(|it| it.token == operation.rebuild.token);
+        let Some((outcome, choice)) = state.and_then(|state| Some((state.outcome?, state.choice))) else {
+            let said =
+                etcd.and_then(|etcd| etcd.contents.ready.clone().err()).filter(|it| it.reason != Reason::RollingOut);
+            return Ok(said.map_or(progress("waiting for etcd's controller"), |it| {
+                Err(Problem::new(it.reason, format!("etcd: {it}")))
+            }));
+        };
+        operation.done = outcome?;
+        operation.since = Timestamp::now();
+        let backups = pass.all(&self.common.backups);
+        let used = backups.iter().find(|it| {
+            choice.is_some_and(|it| it.is_from_backup) && Some(&it.name) == operation.rebuild.backup.as_ref()
+        });
+        // The data has last run what the backup had, so the spec may go back to that too.
+        if let Some(index) = used.and_then(|backup| backup.note.as_ref()?.index.as_ref()) {
+            plan.record.version = Some(index.kubernetes_version.clone());
+        }
+        Ok(Ok(()))
+    }
+
+    /// Ends an operation once the API answers on the new data. True if it did.
+    pub(super) async fn conclude(
+        &self,
+        plan: &mut Plan<'_>,
+        endpoint: &Endpoint,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<bool, Halt> {
+        let Some(operation) = plan.record.operation.clone().filter(|it| it.stage == Stage::Starting) else {
+            return Ok(false);
+        };
+        if pass.check_active("").is_err()
+            || !pass.group(&self.common.pods, &plan.parts.components()[0].1).iter().any(|pod| pod.is_ready())
+        {
+            return Ok(false);
+        }
+        let operator = probe::as_operator(plan, endpoint, pass).await?;
+        if async { freshen(&operator?.0, plan, &operation).await }.await.is_err() {
+            report.look_again_within(Duration::from_millis(250));
+            return Ok(false);
+        }
+        finish(plan, &operation.token, Ok(operation.done));
+        Ok(true)
+    }
+}
+
+/// The restored Leases name pods that are gone, and a clone's Secrets hold tokens that open its source.
+async fn freshen(tenant: &Tenant, plan: &Plan<'_>, operation: &Operation) -> Result<(), Error> {
+    for name in plan.leases().into_iter().flatten() {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
+        let renewed = |lease: &Value| lease["spec"]["renewTime"].as_str()?.parse::<Timestamp>().ok();
+        if let Some(lease) = tenant.get(&path).await?.filter(|lease| renewed(lease) < Some(operation.since)) {
+            let metadata = json!({"resourceVersion": lease["metadata"]["resourceVersion"]});
+            tenant
+                .merge(&path, &json!({"metadata": metadata, "spec": {"holderIdentity": "", "renewTime": null}}))
+                .await?;
+        }
+    }
+    let mut tokens = Vec::new();
+    if operation.rebuild.clone {
+        let note = |secret: k8s_openapi::api::core::v1::Secret| {
+            tokens.push((secret.namespace().unwrap_or_default(), secret.name_any()))
+        };
+        tenant.each("/api/v1/secrets?fieldSelector=type=kubernetes.io/service-account-token", note).await?;
+    }
+    for (namespace, name) in
+        tokens.iter().filter(|(namespace, name)| names::is_subdomain(namespace) && names::is_subdomain(name))
+    {
+        // The controller manager fills them in again.
+        let emptied = json!({"data": {"token": null, "ca.crt": null}});
+        match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), &emptied).await {
+            Err(error) if !error.is(404) && !error.is(422) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
+}

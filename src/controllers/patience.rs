@@ -1,0 +1,28 @@
+//! How long a finalizer waits.
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::core::ObjectMeta;
+
+use crate::{
+    api::problem::{Problem, Reason},
+    runtime::Halt,
+};
+
+const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
+
+pub struct Patience {
+    pub waited: SignedDuration,
+    pub limit: SignedDuration,
+}
+
+impl Patience {
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        let asked = metadata.annotations.as_ref().and_then(|all| all.get(TIMEOUT_ANNOTATION)?.parse().ok());
+        let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
+        Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
+    }
+}
+
+pub fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
+    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
+}

@@ -1,0 +1,159 @@
+//! Where a backup goes, what is noted of it, and when the next is due.
+
+mod pod;
+pub mod schedule;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+pub use pod::{Needs, Runner};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    inputs::{Source, SourceKind},
+    names::{self, Limit},
+    quantity, typed, without_nulls,
+};
+use crate::{
+    api::{
+        matryoshka::{Backup, BackupPolicy, BackupStore, SecretSelector, StoredBackup},
+        problem::Problem,
+    },
+    backup::{Index, Location, Mount},
+};
+
+/// On a Backup: its [`Note`]. A restore of the objects keeps this, and drops the status.
+pub const NOTE_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
+
+/// Stored: add fields with defaults, and never rename one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Note {
+    /// Noted before anything is written there.
+    pub location: Location,
+    /// Of its key. None for one that was found in a store.
+    pub fingerprint: Option<String>,
+    /// None until it is good.
+    pub index: Option<Index>,
+}
+
+impl Note {
+    pub fn of(annotations: &BTreeMap<String, String>) -> Result<Option<Self>, Problem> {
+        let note = annotations.get(NOTE_ANNOTATION).map(|text| serde_json::from_str(text)).transpose();
+        note.map_err(|error| Problem::invalid(NOTE_ANNOTATION, format!("the annotation is damaged: {error}")))
+    }
+
+    pub fn text(&self) -> String {
+        without_nulls(json!(self)).to_string()
+    }
+}
+
+/// The Secret with a Backup's encrypted keys and spec.
+pub fn contents_secret(backup: &str) -> String {
+    names::fit(&format!("{backup}-contents"), Limit::Deployment)
+}
+
+pub fn default_key_secret(control_plane: &str) -> String {
+    format!("{control_plane}-backup-key")
+}
+
+pub fn check_policy(policy: &BackupPolicy) -> Result<(), Problem> {
+    policy.schedule.as_deref().map(schedule::parse).transpose()?;
+    let store = policy.store.clone().unwrap_or_default();
+    if store.s3.is_some() && policy.key_secret.is_none() {
+        return Err(Problem::invalid("spec.backup.keySecret", "is required with s3"));
+    }
+    check(&store, policy.key_secret.as_ref(), "spec.backup")
+}
+
+pub fn check_stored(stored: &StoredBackup, field: &str) -> Result<(), Problem> {
+    let parts: Vec<&str> = stored.path.trim_matches('/').split('/').collect();
+    if !(2..=3).contains(&parts.len()) || !parts.iter().all(|part| names::is_subdomain(part)) {
+        return Err(Problem::invalid(format!("{field}.path"), "must be NAMESPACE/NAME or NAMESPACE/NAME/ID"));
+    }
+    check(&stored.store, Some(&stored.key_secret), field)
+}
+
+fn check(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Result<(), Problem> {
+    let secret = |name: &str, place: &str| names::check_object_name(format!("{field}.{place}"), name);
+    key.map_or(Ok(()), |key| secret(&key.name, "keySecret"))?;
+    match (&store.volume, &store.s3) {
+        (Some(_), Some(_)) => Err(Problem::invalid(format!("{field}.store"), "give either volume or s3")),
+        (Some(volume), _) if volume.size.as_ref().is_some_and(|size| quantity::bytes(size) < Some(1)) => {
+            Err(Problem::invalid(format!("{field}.store.volume.size"), "must be a size, such as 8Gi"))
+        }
+        (Some(volume), _) => volume.claim_name.as_ref().map_or(Ok(()), |name| secret(name, "store.volume.claimName")),
+        (_, Some(bucket)) => {
+            secret(&bucket.credentials_secret.name, "store.s3.credentialsSecret")?;
+            bucket.ca_secret.as_ref().map_or(Ok(()), |authority| secret(&authority.name, "store.s3.caSecret"))
+        }
+        (None, None) => Ok(()),
+    }
+}
+
+/// With the claim's name spelled out, as the note must hold whatever happens to the defaults.
+fn locate(mut store: BackupStore, key_secret: SecretSelector, path: String) -> Location {
+    if store.s3.is_none() {
+        let owner = path.split('/').nth(1).unwrap_or_default();
+        store.volume.get_or_insert_default().claim_name.get_or_insert(format!("{owner}-backups"));
+    }
+    Location { store, key_secret, path }
+}
+
+pub fn stored_location(stored: &StoredBackup) -> Location {
+    locate(stored.store.clone(), stored.key_secret.clone(), stored.path.trim_matches('/').into())
+}
+
+/// The directory's name starts with the time, so that the newest sorts last, and ends with the UID, so that no two meet.
+pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
+    let (owner, created) =
+        (&backup.spec.control_plane, backup.creation_timestamp().map(|time| time.0).unwrap_or_default());
+    let id = format!("{}-{:.8}", created.strftime("%Y%m%d-%H%M%S"), backup.uid().unwrap_or_default());
+    let key =
+        policy.key_secret.clone().unwrap_or(SecretSelector { name: default_key_secret(owner), key: String::new() });
+    locate(
+        policy.store.clone().unwrap_or_default(),
+        key,
+        format!("{}/{owner}/{id}", backup.namespace().unwrap_or_default()),
+    )
+}
+
+impl Location {
+    pub fn claim_name(&self) -> Option<&String> {
+        self.store.volume.as_ref()?.claim_name.as_ref().filter(|_| self.store.s3.is_none())
+    }
+
+    pub fn volume_size(&self) -> u64 {
+        self.store
+            .volume
+            .as_ref()
+            .and_then(|volume| quantity::bytes(volume.size.as_ref()?))
+            .unwrap_or(8 * quantity::GIB)
+    }
+
+    pub fn claim(&self, control_plane: &str) -> PersistentVolumeClaim {
+        let class = self.store.volume.as_ref().and_then(|volume| volume.storage_class_name.as_ref());
+        let labels = super::pod::app_labels(&names::app_label("Backups", control_plane));
+        let size = json!({"requests": {"storage": quantity::text(self.volume_size())}});
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class, "resources": size});
+        typed(json!({"metadata": {"name": self.claim_name(), "labels": labels}, "spec": spec}))
+    }
+
+    /// Its Secret, and the key in that.
+    pub fn key(&self) -> Result<(Source, &str), Problem> {
+        Ok((
+            Source::new(SourceKind::Secret, &self.key_secret.name, "keySecret")?,
+            self.key_secret.key_or(Mount::KEY_FILE),
+        ))
+    }
+
+    /// For people.
+    pub fn url(&self) -> String {
+        let Some(bucket) = &self.store.s3 else {
+            return format!("volume://{}/{}", self.claim_name().map_or("", String::as_str), self.path);
+        };
+        let parts = [&bucket.bucket, bucket.prefix.as_deref().unwrap_or_default().trim_matches('/'), &self.path];
+        format!("s3://{}", parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/"))
+    }
+}

@@ -1,0 +1,77 @@
+//! Which backups the operator makes by itself, and which of those it lets go.
+
+use chrono::DateTime;
+use croner::Cron;
+use k8s_openapi::jiff::Timestamp;
+
+use crate::api::problem::Problem;
+
+/// On a Backup that the operator made: why. Only those are ever removed.
+pub const CAUSE_LABEL: &str = "matryoshka.onmetal.de/cause";
+pub const SCHEDULE: &str = "schedule";
+pub const UPGRADE: &str = "upgrade";
+pub const RESTORE: &str = "restore";
+
+pub struct Schedule(Cron);
+
+pub fn parse(text: &str) -> Result<Schedule, Problem> {
+    let invalid = |why: String| {
+        Problem::invalid(
+            "spec.backup.schedule",
+            format!("{why}. Write five fields of cron, such as \"0 * * * *\", or @daily"),
+        )
+    };
+    let (text, count) = (text.trim(), text.split_whitespace().count());
+    if count != 5 && !text.starts_with('@') {
+        return Err(invalid(format!("it has {count} field(s)")));
+    }
+    let schedule = Schedule(text.parse().map_err(|error: croner::errors::CronError| invalid(error.to_string()))?);
+    schedule.around(Timestamp::constant(2_000_000_000, 0)).ok_or(invalid("that time never comes".into()))?;
+    Ok(schedule)
+}
+
+impl Schedule {
+    /// The last time that it was due, and the next.
+    pub fn around(&self, now: Timestamp) -> Option<[Timestamp; 2]> {
+        let now = DateTime::from_timestamp(now.as_second(), 0)?;
+        let times = [self.0.find_previous_occurrence(&now, true), self.0.find_next_occurrence(&now, false)];
+        let [last, next] = times.map(|time| Timestamp::from_second(time.ok()?.timestamp()).ok());
+        Some([last?, next?])
+    }
+}
+
+/// Of the backups of one cause, the oldest first: whether each is good. Returns how many of the oldest may go.
+/// One that isn't good never pushes out one that is.
+pub fn surplus(are_good: &[bool], keep: usize) -> usize {
+    let good = are_good.iter().enumerate().filter(|(_, is_good)| **is_good);
+    good.rev().nth(keep.max(1) - 1).map_or(0, |(oldest_kept, _)| oldest_kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    #[test]
+    fn a_schedule_is_cron_in_utc() {
+        let around =
+            |text, now: &str| parse(text).unwrap().around(now.parse().unwrap()).unwrap().map(|time| time.to_string());
+        assert_eq!(around(" 30 */6 * * *\n", "2027-01-01T06:30:00Z"), ["2027-01-01T06:30:00Z", "2027-01-01T12:30:00Z"]);
+        assert_eq!(around("@daily", "2027-01-01T23:59:59Z"), ["2027-01-01T00:00:00Z", "2027-01-02T00:00:00Z"]);
+        for text in ["", "* * * * * *", "61 * * * *", "0 0 30 2 *", "@sometimes", "hourly"] {
+            assert!(parse(text).is_err_and(|problem| problem.message.starts_with("spec.backup.schedule: ")), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn retention_keeps_exactly_as_many_good_ones_as_it_can(are_good in prop::collection::vec(any::<bool>(), 0..12), keep in 0..5usize) {
+            let good = |all: &[bool]| all.iter().filter(|is_good| **is_good).count();
+            prop_assert_eq!(good(&are_good[surplus(&are_good, keep)..]), good(&are_good).min(keep.max(1)));
+        }
+    }
+}

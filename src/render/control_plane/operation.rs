@@ -1,0 +1,70 @@
+//! A restore or a recovery of a control plane: how it is asked for, and its position.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::matryoshka::Rebuild,
+    render::inputs::{hex, sha256},
+};
+
+/// Its value is `BACKUP@TOKEN`, or `BACKUP@TOKEN@no-save` to skip the saving of the present state.
+pub const RESTORE_ANNOTATION: &str = "matryoshka.onmetal.de/restore";
+/// Its value is a token.
+pub const RECOVER_ANNOTATION: &str = "matryoshka.onmetal.de/recover";
+pub const NO_SAVE: &str = "@no-save";
+
+/// Stored, in the record: add fields with defaults, and never rename one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    /// As the status echoes it.
+    pub token: String,
+    pub stage: Stage,
+    pub since: Timestamp,
+    pub rebuild: Rebuild,
+    pub saves_first: bool,
+    /// Of a new control plane, which has no old data to go back to.
+    pub is_origin: bool,
+    /// What etcd's controller said it did.
+    #[serde(default)]
+    pub done: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Stage {
+    /// The tenant runs on, and taking the request back cancels it.
+    Checking,
+    /// Its components stop, so that none acts on what it has cached.
+    Stopping,
+    Rebuilding,
+    Starting,
+}
+
+impl Operation {
+    /// `salt` tells it from any earlier one with the same token.
+    pub fn new(token: &str, salt: &str, mut rebuild: Rebuild, now: Timestamp) -> Self {
+        rebuild.token = hex(&sha256(format!("{token} {salt}").as_bytes())[..5]);
+        Self {
+            token: token.into(),
+            stage: Stage::Checking,
+            since: now,
+            rebuild,
+            saves_first: false,
+            is_origin: false,
+            done: String::new(),
+        }
+    }
+
+    pub fn halts_components(&self) -> bool {
+        matches!(self.stage, Stage::Stopping | Stage::Rebuilding)
+    }
+}
+
+/// The annotations that ask for one, with their values.
+pub fn requests(annotations: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    let all = annotations.iter().filter(|(key, _)| [RESTORE_ANNOTATION, RECOVER_ANNOTATION].contains(&key.as_str()));
+    all.map(|(key, value)| (key.clone(), value.trim().into())).collect()
+}
