@@ -52,6 +52,7 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   start_s3
   give_secrets
+  eventually prints '*index.json*index.json*' s3 'backups?list-type=2&prefix=all%2Fof%2Fthem%2Fdisaster%2Fdemo%2F'
   step "one command brings it back"
   quietly matryoshka restore demo --bucket backups --endpoint "$S3_URL" --prefix all/of/them --credentials-secret s3 --key-secret age
   await_up_to_date demo

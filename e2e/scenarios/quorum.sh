@@ -37,12 +37,15 @@ scenario() {
   expect a-saved notes demo
   expect "$keys" root_keys demo
 
-  step "with no survivor and no backup, no empty etcd starts"
-  patch controlplane/demo 'spec: {recoveryPolicy: Manual}'
-  host delete backup saved >/dev/null
-  expect '' find "$(volume_of demo-backups)" -type f
-  lose_volumes demo-etcd-{0,1,2}
+  step "a new cluster of that name gets neither the old one's backup nor an empty etcd"
+  matryoshka delete demo --purge >/dev/null
+  quietly matryoshka create demo
+  expect '' field controlplane/demo .status.lastBackup
+  expect '*is of another control plane*' matryoshka restore demo --yes
+  lose_volumes demo-etcd-0
   eventually prints 'DataLost: *' readiness controlplane/demo
   expect '*no member has data, and there is no good backup*' matryoshka recover demo --yes
   eventually prints 'DataLost: *' readiness controlplane/demo
+  host delete backup saved >/dev/null
+  expect '' find "$(volume_of demo-backups)" -type f
 }

@@ -100,12 +100,11 @@ bad_stores() {
 
 # kill_at VERB STEP: the pod's process, as soon as its log has the step.
 kill_at() {
-  local process log
+  local process pod
   POLL=0.02 wait_for "$PATIENCE" pgrep -f "helper job .*\"$1\""
   process=$(pgrep -f "helper job .*\"$1\"")
-  log=/var/log/pods/${NAMESPACE}_$(tr '\0' '\n' <"/proc/$process/environ" | sed -n 's/^HOSTNAME=//p')_*/work/0.log
-  # shellcheck disable=SC2086 # a pattern
-  POLL=0.01 wait_for 60 grep -q "$2" $log
+  pod=$(tr '\0' '\n' <"/proc/$process/environ" | sed -n 's/^HOSTNAME=//p')
+  POLL=0.01 wait_for 60 grep -q "$2" "/var/log/pods/${NAMESPACE}_$pod"_*/work/0.log
   kill -KILL "$process"
   POLL=0.02 wait_for 60 test ! -e "/proc/$process"
 }

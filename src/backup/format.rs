@@ -126,6 +126,9 @@ impl Keys {
         let opened = age::Decryptor::new(file).and_then(|it| it.decrypt(self.0.iter().map(Key::identity)));
         opened.map_err(|error| match error {
             age::DecryptError::NoMatchingKeys => anyhow!("it was encrypted with another key"),
+            age::DecryptError::Io(error) if error.kind() == std::io::ErrorKind::Other => {
+                anyhow!("the read failed: {error}")
+            }
             error => anyhow!("it is damaged: {error}"),
         })
     }

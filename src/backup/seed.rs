@@ -46,7 +46,7 @@ fn database(place: &Workplace) -> PathBuf {
     place.directory(Mount::Member).join("data/member/snap/db")
 }
 
-/// None if it has no data, or none that is sound.
+/// None only if it has no data. What can't be read may be the best there is, so that is an error.
 pub async fn revision_on_volume(place: &Workplace) -> anyhow::Result<Option<i64>> {
     let file = database(place);
     if !file.try_exists()? {
@@ -57,7 +57,11 @@ pub async fn revision_on_volume(place: &Workplace) -> anyhow::Result<Option<i64>
         &["snapshot".as_ref(), "status".as_ref(), "--write-out=json".as_ref(), file.as_os_str()],
     )
     .await?;
-    let Ok(status) = status.inspect_err(|why| eprintln!("the data is damaged: {why}")) else { return Ok(None) };
+    let status = match status {
+        // A member that waits to join has made the file, but no log.
+        Err(_) if !place.directory(Mount::Member).join("data/member/wal").try_exists()? => return Ok(None),
+        status => status.map_err(|why| anyhow::anyhow!("etcdutl can't read its data: {why}"))?,
+    };
     Ok(serde_json::from_slice::<serde_json::Value>(&status)?["revision"].as_i64().filter(|revision| *revision > 1))
 }
 

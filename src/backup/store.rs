@@ -1,6 +1,6 @@
 //! One backup's directory, in a bucket or on a volume.
 
-use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use futures::TryStreamExt;
@@ -78,21 +78,27 @@ impl Store {
         Ok(directory.map_or(Ok(()), std::fs::remove_dir_all)?)
     }
 
-    /// Itself if it is a good backup, or else the newest such in it. IDs start with their time.
+    /// Itself if it is a good backup, or else the newest such in it.
     pub async fn newest(self) -> anyhow::Result<Self> {
         if self.read(INDEX_FILE).await?.is_some() {
             return Ok(self);
         }
-        let (directory, mut newest) = (self.file(""), None);
+        let (directory, mut ids) = (self.file(""), BTreeSet::new());
         let mut files = self.objects.list(Some(&directory));
         while let Some(file) = files.try_next().await.context("couldn't list the store")? {
             let parts: Vec<_> = file.location.prefix_match(&directory).into_iter().flatten().collect();
             if let [id, name] = &parts[..] {
-                newest = newest.max((name.as_ref() == INDEX_FILE).then(|| id.as_ref().to_string()));
+                ids.extend((name.as_ref() == INDEX_FILE).then(|| id.as_ref().to_string()));
             }
         }
-        let id = newest.with_context(|| format!("the store has no good backup at {directory}"))?;
-        Ok(Self { path: format!("{}/{id}", self.path), ..self })
+        // An ID has the time at which its backup was asked for, and one that took many attempts is newer than that.
+        let mut newest = None;
+        for id in ids.iter().rev().take(20) {
+            let index = Index::parse(&self.read(&format!("{id}/{INDEX_FILE}")).await?.unwrap_or_default());
+            newest = newest.max(Some((index.with_context(|| format!("backup {id}"))?.taken_at, id)));
+        }
+        let cure = || format!("the store has no good backup at {directory}; check the prefix and the path");
+        Ok(Self { path: format!("{}/{}", self.path, newest.with_context(cure)?.1), ..self })
     }
 
     /// The index that the key vouches for, and the encrypted file that holds it.

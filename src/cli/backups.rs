@@ -63,7 +63,7 @@ fn row(backup: &Backup) -> Vec<String> {
         Some(backup.spec.control_plane.clone()),
         if is_good(backup) { Some("Good".into()) } else { state },
         backup.labels().get(CAUSE_LABEL).cloned().or(Some("by hand".into())),
-        details.taken_at.map(|time| span(Timestamp::now().duration_since(time.0))),
+        details.taken_at.or(backup.creation_timestamp()).map(|time| span(Timestamp::now().duration_since(time.0))),
         details.kubernetes_version,
         details.size.map(|size| quantity::text(size.unsigned_abs().next_multiple_of(quantity::MIB))),
         details.location,

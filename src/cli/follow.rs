@@ -40,7 +40,7 @@ impl Consent {
             return Ok(());
         }
         ensure!(io::stdin().is_terminal(), "{warning} Give --yes to go on");
-        tell(format!("{warning} Type its name to go on:"));
+        tell(format!("{warning} Type {name} to go on:"));
         ensure!(io::stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name), "nothing was changed");
         Ok(())
     }
@@ -90,9 +90,14 @@ impl<'a> Follower<'a> {
                     bail!("{}. The data of {name} is as it was", plain(&answer.message));
                 }
                 (Some(answer), _) if hosted.is("Ready") => return self.wipe().map(|()| plain(&answer.message)),
-                (_, Some(state)) if state.reason == "InvalidSpec" || state.reason == "NotOwned" => {
+                (_, Some(state))
+                    if hosted.is_observed() && ["InvalidSpec", "NotOwned"].contains(&state.reason.as_str()) =>
+                {
                     self.wipe()?;
-                    bail!("{name} can't go on until this is mended: {}", plain(&state.message));
+                    bail!(
+                        "the request stands, and {name} goes on with it once this is mended: {}",
+                        plain(&state.message)
+                    );
                 }
                 _ if hosted.is("Suspended") => {
                     self.show("", &format!("{name} is suspended, so the request waits"), &[]).await?

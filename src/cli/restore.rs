@@ -117,7 +117,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             if arguments.no_save { "lost" } else { "backed up first, if etcd answers" },
         );
         let warning = format!(
-            "This stops {name} in namespace {}, and takes it back to {taken}. What it has now is {saved}.",
+            "This stops {name} in namespace {}, and takes it back to Backup {chosen} of {taken}. What it has now is {saved}.",
             host.namespace
         );
         arguments.consent.get(name, &warning)?;
@@ -136,6 +136,9 @@ pub fn new_token() -> String {
 }
 
 pub async fn ask(host: &Host, name: &str, annotation: &str, token: &str) -> anyhow::Result<()> {
+    let hosted = host.control_plane(name).await?;
+    let invalid = hosted.status.ready().filter(|ready| hosted.is_observed() && ready.reason == "InvalidSpec");
+    invalid.map_or(Ok(()), |ready| Err(anyhow::anyhow!("mend {name} first: {}", terminal::plain(&ready.message))))?;
     let request = Patch::Merge(json!({"metadata": {"annotations": {annotation: token}}}));
     Ok(host.untyped::<ControlPlane>().patch(name, &PatchParams::default(), &request).await.map(drop)?)
 }

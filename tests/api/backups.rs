@@ -99,4 +99,11 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     team.patch("ControlPlane/a", "metadata: {annotations: {matryoshka.onmetal.de/restore: absent@1}}");
     let answer = team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@1");
     assert_holds(&answer["status"]["lastRequest"].to_string(), "there is no Backup");
+    let ask =
+        |value| team.kubectl(&format!("annotate --overwrite controlplane a matryoshka.onmetal.de/restore={value}"));
+    ask("absent@2");
+    team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@2");
+    ask("absent@1");
+    (0..2).for_each(|_| operator.pass(&team, "ControlPlane/a"));
+    assert_eq!(team.get("ControlPlane/a")["status"]["lastRequest"]["token"], "absent@2");
 }

@@ -22,7 +22,7 @@ use crate::{
     render::{
         Settings,
         backup::{NOTE_ANNOTATION, Needs, Note, Runner, check_stored, contents_secret, stored_location},
-        control_plane::Parts,
+        control_plane::{Parts, Record},
         names, secret,
     },
     runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
@@ -86,12 +86,21 @@ impl Controller<Backup> for Backups {
         report: &mut Report<BackupState>,
         (): &mut (),
     ) -> Result<(), Halt> {
+        let patience = Patience::of(&backup.metadata);
+        report.look_again_within(Duration::from_secs(5));
+        let operations = pass
+            .all(&self.common.config_maps)
+            .into_iter()
+            .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
+        let mut readers = operations.filter(|it| it.halts_components() && it.rebuild.backup == backup.metadata.name);
+        if readers.next().is_some() && patience.waited < patience.limit {
+            return Err(waiting(Problem::new(Reason::Deleting, "a restore is reading it"), patience.limit));
+        }
         let is_kept = backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
         let Some(Note { location, .. }) = Note::of(backup.annotations()).ok().flatten().filter(|_| !is_kept) else {
             return Ok(());
         };
-        let (mut work, patience) = (self.work(backup, pass, report), Patience::of(&backup.metadata));
-        work.report.look_again_within(Duration::from_secs(5));
+        let mut work = self.work(backup, pass, report);
         let forget = async {
             work.check_volume(&location).await?;
             work.run(Needs::new(Job { task: Task::Forget, location: Some(location.clone()) })?).await
@@ -167,9 +176,10 @@ impl Work<'_> {
             Problem::new(Reason::RequestFailed, format!("couldn't read from its pod on port {FETCH_PORT}: {why}"))
         };
         let fetched = receive(address).await.map_err(|error| failed(format!("{error:#}")))?;
-        let index = keys.open(&fetched.contents.0).map_err(|error| failed(format!("{error:#}")))?.index;
+        let contents = keys.open(&fetched.contents.0).map_err(|error| failed(format!("{error:#}")))?;
+        let (cluster, index) = (contents.record["identity"].as_str().map(String::from), contents.index);
         self.keep_contents(fetched.contents.0).await?;
-        let note = Note { location: Location { path: fetched.path, ..location }, fingerprint, index };
+        let note = Note { location: Location { path: fetched.path, ..location }, fingerprint, cluster, index };
         self.note(&note).await.map(|()| note)
     }
 

@@ -55,7 +55,12 @@ impl Work<'_> {
         }
         let keys = keys(&location, self.pass).await?;
         self.make_volume(&location).await?;
-        let mut note = Note { location: location.clone(), fingerprint: keys.fingerprints().next(), index: None };
+        let mut note = Note {
+            cluster: record.identity.clone(),
+            location: location.clone(),
+            fingerprint: keys.fingerprints().next(),
+            index: None,
+        };
         let is_same = earlier.is_some_and(|earlier| earlier.text() == note.text());
         let sealed = self.pass.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
         let opened = sealed.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok()).filter(|_| is_same);

@@ -14,16 +14,20 @@ use crate::{
     controllers::observed::backups::Kept,
     render::{
         backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
-        control_plane::Plan,
+        control_plane::{Parts, Plan, Record},
     },
     runtime::{Halt, Lifetime, Pass, Report, metrics::BackupAge},
 };
 
 impl ControlPlanes {
-    /// The oldest first.
+    /// The oldest first, and without those of an earlier cluster of its name.
     pub(super) fn backups_of(&self, control_plane: &str, pass: &mut Pass) -> Vec<Arc<Kept>> {
         let mut all = pass.group(&self.common.backups, control_plane);
-        all.retain(|each| !each.claim.is_terminating);
+        let map = pass.cached(&self.common.config_maps, &Parts::of(control_plane).record);
+        let record = map.and_then(|map| Record::read("", &map.contents).ok());
+        all.retain(|each| {
+            !each.claim.is_terminating && (!each.is_finished() || record.as_ref().is_some_and(|it| each.is_of(it)))
+        });
         all.sort_by_key(|each| each.good().map_or(each.created, |(_, index)| index.taken_at));
         all
     }

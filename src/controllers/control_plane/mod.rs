@@ -35,6 +35,7 @@ use crate::{
         Settings,
         control_plane::{Parts, Plan, Record, operation::Stage},
         etcd::FOUNDED_ANNOTATION,
+        inputs::{hex, secret_files, sha256},
         names,
     },
     runtime::{Controller, Halt, Pass, Report, Runtime, metrics::BackupAge},
@@ -94,8 +95,12 @@ impl ControlPlanes {
             Some(from) => self.origin(resource, from, pass).await?,
             None => Plan::new(resource, earlier.as_ref(), &self.settings)?,
         };
-        let has_its_volumes = !volumes.is_empty() || !plan.can_be_rebuilt() || plan.record.operation.is_some();
-        origin::await_the_rest(resource, earlier.is_some() && has_its_volumes, report)?;
+        let has_its_volumes = !volumes.is_empty() || !plan.can_be_rebuilt();
+        origin::await_the_rest(
+            resource,
+            plan.record.operation.is_some() || (earlier.is_some() && has_its_volumes),
+            report,
+        )?;
         report.ignored.clone_from(&plan.ignored);
         if resource.spec.restore_from.is_some() && !plan.record.is_restored {
             report.ignored.push("spec.restoreFrom: there was data already; use `matryoshka restore`".into());
@@ -116,6 +121,10 @@ impl ControlPlanes {
         wanted.has_data = has_data.then(|| names::purge_advice(&name, &resource.metadata));
         let dates = credentials::keep(pass, wanted, kept, &mut memory.credentials).await?;
         report.look_again_at(dates.next_renewal);
+        if plan.record.identity.is_none() {
+            let authority = pass.secret(&plan.record.ca_secret).await?.map(secret_files);
+            plan.record.identity = authority.and_then(|files| Some(hex(&sha256(files.get("tls.key")?)[..8])));
+        }
         let position = self.position(&plan, pass, report);
         plan.record.version = position.last_ran.as_ref().map(ToString::to_string);
         if self.conclude(&mut plan, &endpoint, pass, report).await? {

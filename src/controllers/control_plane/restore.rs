@@ -32,9 +32,15 @@ use crate::{
 const AUTOMATIC_DELAY: Duration = Duration::from_secs(15);
 const AUTOMATIC_PAUSE: Duration = Duration::from_secs(600);
 
+/// Requests, so that one which Git puts back isn't met again.
+const MOST_REMEMBERED: usize = 500;
+
 /// When an automatic recovery is due.
 #[derive(Default)]
 pub struct Vigil(Option<Instant>);
+
+const STOPPING: &str = "stopping the API servers and the controllers";
+const STARTING: &str = "starting on the new data";
 
 type Step = Result<(), Problem>;
 
@@ -70,7 +76,7 @@ impl ControlPlanes {
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
             Stage::Stopping => Ok(self.stop_components(plan, pass).await?),
             Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass),
-            Stage::Starting => return Ok(progress("starting on the new data")),
+            Stage::Starting => return Ok(progress(STARTING)),
         };
         match step {
             // It has no data to go back to, so it keeps trying.
@@ -86,14 +92,25 @@ impl ControlPlanes {
                     );
                     plan.record.operation = Some(Operation { rebuild: again.rebuild, since: again.since, ..operation });
                 }
-                return Ok(Err(Problem::new(Reason::JobFailed, format!("spec.restoreFrom: {why}. It is tried again"))));
+                return Ok(Err(Problem::new(
+                    Reason::JobFailed,
+                    format!(
+                        "spec.restoreFrom: {why}. It is tried again. {}",
+                        names::purge_advice(&plan.name, plan.own_metadata())
+                    ),
+                )));
             }
             Err(why) => finish(plan, &operation.token, Err(why)),
             Ok(Err(problem)) => return Ok(Err(problem)),
             Ok(Ok(())) => {
-                operation.stage = [Stage::Stopping, Stage::Rebuilding, Stage::Starting][operation.stage as usize];
+                let message;
+                (operation.stage, message) = match operation.stage {
+                    Stage::Checking => (Stage::Stopping, STOPPING),
+                    Stage::Stopping => (Stage::Rebuilding, "waiting for etcd's controller"),
+                    _ => (Stage::Starting, STARTING),
+                };
                 plan.record.operation = Some(operation);
-                return Ok(progress("going on"));
+                return Ok(progress(message));
             }
         }
         Ok(Ok(()))
@@ -109,8 +126,9 @@ impl ControlPlanes {
         report: &mut Report<ControlPlaneState>,
     ) {
         let asked = requests(resource.annotations());
-        let is_withdrawn =
-            |it: &mut Operation| it.stage == Stage::Checking && !asked.values().any(|value| *value == it.token);
+        let is_withdrawn = |it: &mut Operation| {
+            it.stage == Stage::Checking && !asked.contains(&format!("{RESTORE_ANNOTATION}={}", it.token))
+        };
         if let Some(withdrawn) = plan.record.operation.take_if(is_withdrawn) {
             finish(plan, &withdrawn.token, Err("the request was taken back".into()));
         }
@@ -135,11 +153,13 @@ impl ControlPlanes {
             report.look_again_within(due.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)))
         });
 
-        let new = asked.into_iter().find(|(key, value)| plan.record.requests.get(key) != Some(value));
+        let new = asked.into_iter().find(|request| !plan.record.requests.contains(request));
         let (is_restore, token) = match new {
-            Some((key, value)) => {
-                plan.record.requests.insert(key.clone(), value.clone());
-                (key == RESTORE_ANNOTATION, value)
+            Some(request) => {
+                let (key, value) = request.split_once('=').unwrap_or_default();
+                plan.record.requests.push(request.clone());
+                plan.record.requests.drain(..plan.record.requests.len().saturating_sub(MOST_REMEMBERED));
+                (key == RESTORE_ANNOTATION, value.to_string())
             }
             None if fault == Some(Reason::DataLost) && vigil.0.is_some_and(|due| due <= Instant::now()) => {
                 vigil.0 = Some(Instant::now() + AUTOMATIC_PAUSE);
@@ -147,7 +167,13 @@ impl ControlPlanes {
             }
             None => return,
         };
-        let latest = self.backups_of(&plan.name, pass).into_iter().rfind(|each| each.good().is_ok());
+        let stands = |name: &String, taken| {
+            plan.record.last_restore.as_ref().is_none_or(|(used, at)| used == name || taken >= *at)
+        };
+        let latest = self
+            .backups_of(&plan.name, pass)
+            .into_iter()
+            .rfind(|each| each.good().is_ok_and(|(_, index)| stands(&each.name, index.taken_at)));
         let backup = if is_restore {
             token.split_once('@').map(|(name, _)| name.into())
         } else {
@@ -191,7 +217,7 @@ impl ControlPlanes {
             return Ok(Err(format!("there is no Backup {name:?} in this namespace")));
         };
         let location = match backup.good() {
-            Ok((location, _)) if backup.is_of(&plan.name) => location.clone(),
+            Ok((location, _)) if backup.is_of(&plan.record) => location.clone(),
             Ok(_) => return Ok(Err(format!("Backup {name:?} is of another control plane; make a clone of it"))),
             Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
             Err(problem) => return Ok(Err(problem.message)),
@@ -250,7 +276,7 @@ impl ControlPlanes {
                 }
             }
         }
-        Ok(if is_quiet { Ok(()) } else { progress("stopping the API servers and the controllers") })
+        Ok(if is_quiet { Ok(()) } else { progress(STOPPING) })
     }
 
     fn await_etcd(&self, plan: &mut Plan<'_>, operation: &mut Operation, pass: &mut Pass) -> Result<Step, String> {
@@ -275,6 +301,7 @@ impl ControlPlanes {
         // The data has last run what the backup had, so the spec may go back to that too.
         if let Some(index) = used.and_then(|backup| backup.note.as_ref()?.index.as_ref()) {
             plan.record.version = Some(index.kubernetes_version.clone());
+            plan.record.last_restore = operation.rebuild.backup.clone().map(|name| (name, operation.since));
         }
         Ok(Ok(()))
     }

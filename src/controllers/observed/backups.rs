@@ -9,6 +9,7 @@ use crate::{
     backup::{Contents, Index, Keys, Location, Mount},
     render::{
         backup::{Note, contents_secret, schedule::CAUSE_LABEL},
+        control_plane::Record,
         inputs::secret_files,
     },
     runtime::{Claim, Halt, Pass, Summary},
@@ -46,8 +47,9 @@ impl Summary for Kept {
 }
 
 impl Kept {
-    pub fn is_of(&self, control_plane: &str) -> bool {
-        self.control_plane == control_plane
+    /// A name isn't enough, as a new cluster may have that of one that was purged.
+    pub fn is_of(&self, record: &Record) -> bool {
+        self.note.as_ref().is_some_and(|note| note.cluster.is_some() && note.cluster == record.identity)
     }
 
     /// Whether it ever was good.

@@ -34,6 +34,8 @@ pub struct Note {
     pub location: Location,
     /// Of its key. None for one that was found in a store.
     pub fingerprint: Option<String>,
+    /// The identity in its control plane's record.
+    pub cluster: Option<String>,
     /// None until it is good.
     pub index: Option<Index>,
 }

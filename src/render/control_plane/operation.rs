@@ -63,8 +63,8 @@ impl Operation {
     }
 }
 
-/// The annotations that ask for one, with their values.
-pub fn requests(annotations: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+/// The annotations that ask for one, as `annotation=value`.
+pub fn requests(annotations: &BTreeMap<String, String>) -> Vec<String> {
     let all = annotations.iter().filter(|(key, _)| [RESTORE_ANNOTATION, RECOVER_ANNOTATION].contains(&key.as_str()));
-    all.map(|(key, value)| (key.clone(), value.trim().into())).collect()
+    all.map(|(key, value)| format!("{key}={:.400}", value.trim())).collect()
 }

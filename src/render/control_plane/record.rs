@@ -1,9 +1,7 @@
 //! What a tenant's data was made with. It is a ConfigMap with the lifetime of the roots, so it
 //! survives a restore that drops the status, and a deletion that keeps the data.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
@@ -44,9 +42,15 @@ pub struct Record {
     /// What we may have made for another's proxy. Those kinds aren't watched.
     #[serde(default)]
     pub route: Option<RouteKind>,
-    /// Each annotation that asks for a restore or a recovery, as it was last taken up.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub requests: BTreeMap<String, String>,
+    /// Tells this cluster's backups from those of an earlier one of its name. It comes from its first CA's key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity: Option<String>,
+    /// The last requests that were taken up, as `annotation=value`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<String>,
+    /// The Backup that the data last came from, and when. What was saved between the two has been rejected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_restore: Option<(String, Timestamp)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation: Option<Operation>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,6 +87,8 @@ impl Record {
             route: earlier.and_then(|record| record.route),
             // A request that is older than the record may have been met long ago, and must not be again.
             requests: earlier.map_or(requests(resource.annotations()), |record| record.requests.clone()),
+            identity: earlier.and_then(|record| record.identity.clone()),
+            last_restore: earlier.and_then(|record| record.last_restore.clone()),
             operation: earlier.and_then(|record| record.operation.clone()),
             answer: earlier.and_then(|record| record.answer.clone()),
             is_restored: earlier.is_some_and(|record| record.is_restored),
@@ -113,7 +119,8 @@ impl Record {
     pub fn for_backup(&self) -> Self {
         Self {
             route: None,
-            requests: BTreeMap::new(),
+            requests: Vec::new(),
+            last_restore: None,
             operation: None,
             answer: None,
             is_restored: false,
@@ -128,6 +135,7 @@ impl Record {
             cluster_name,
             ca_secret,
             node_port: self.node_port.filter(|_| !is_clone),
+            identity: self.identity.clone().filter(|_| !is_clone),
             hosts: if is_clone { Vec::new() } else { self.hosts.clone() },
             requests: requests(resource.annotations()),
             operation: Some(operation),
