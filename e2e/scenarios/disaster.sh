@@ -59,8 +59,9 @@ scenario() {
   step "the old kubeconfig and token work, and every object is identical"
   diff "$S3_HOME/objects" <(everything)
   expect 5000 jq -s 'map(select(.metadata.labels.filler)) | length' "$S3_HOME/objects"
-  expect '*system:serviceaccount:default:default*' old_admin auth whoami --token "$(cat "$S3_HOME/token")" \
-    --kubeconfig /dev/null --server "https://$NODE_IP:30443" --certificate-authority <(secret_file demo-ca tls.crt)
+  secret_file demo-ca tls.crt >"$WORK/ca.crt"
+  expect '*system:serviceaccount:default:default*' kubectl auth whoami --token "$(cat "$S3_HOME/token")" \
+    --kubeconfig /dev/null --server "https://$NODE_IP:30443" --certificate-authority "$WORK/ca.crt"
 
   step "so does a manifest in another namespace, and deleting that leaves the bucket alone"
   local stored
