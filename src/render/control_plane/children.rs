@@ -116,8 +116,9 @@ impl Plan<'_> {
             // The tenant's Service IPs mean nothing where the API server runs.
             flags.set("enable-aggregator-routing", true);
             let client = secret(etcd::client_secret(&self.parts.etcd));
-            let managed =
-                json!({"servers": [etcd::client_url(&self.parts.etcd)], "certificateAuthoritySecret": client, "keySecret": client});
+            let members = self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()?.replicas);
+            let servers = etcd::client_urls(&self.parts.etcd, members.unwrap_or(1));
+            let managed = json!({"servers": servers, "certificateAuthoritySecret": client, "keySecret": client});
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
             let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));

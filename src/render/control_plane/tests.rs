@@ -110,6 +110,17 @@ fn the_registry_reaches_every_image() {
 }
 
 #[test]
+fn an_api_server_keeps_a_way_to_etcd_while_there_is_a_quorum() {
+    for (replicas, members) in [(1, 0), (3, 2), (5, 3)] {
+        let resource = resource(&format!("etcd: {{managed: {{replicas: {replicas}}}}}"));
+        let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_release()).unwrap();
+        let members = (0..members).map(|each| format!("https://a-etcd-{each}.a-etcd-peers:2379"));
+        assert_eq!(server.spec.etcd.servers, [vec!["https://a-etcd:2379".to_string()], members.collect()].concat());
+    }
+}
+
+#[test]
 fn a_record_of_the_first_format_opens() {
     let stored = r#"{"clusterName": "c", "serviceCIDRs": ["10.9.0.0/16"], "podCIDRs": ["10.8.0.0/16"], "dnsDomain": "d.test",
         "caSecret": "c-ca", "externalPrefix": null, "version": "v1.34.3", "nodePort": 30001}"#;

@@ -53,6 +53,19 @@ pub fn client_url(etcd: &str) -> String {
     format!("https://{etcd}:{CLIENT_PORT}")
 }
 
+/// For an API server, which keeps a connection to each. Through the Service alone it has just one, and after a crash
+/// that is dialled to the dead pod for up to 20 s. One of a majority is alive whenever there is a quorum. The Service
+/// stays, as a member's name may lead to its old address for a while.
+pub fn client_urls(etcd: &str, replicas: i32) -> Vec<String> {
+    let majority = (0..=replicas.min(5) / 2).filter(|_| replicas > 1);
+    let members = majority.map(|ordinal| client_url(&format!("{etcd}-{ordinal}.{}", peers_name(etcd))));
+    [client_url(etcd)].into_iter().chain(members).collect()
+}
+
+fn peers_name(etcd: &str) -> String {
+    format!("{etcd}-peers")
+}
+
 pub fn claim_name(etcd: &str, ordinal: usize) -> String {
     format!("data-{etcd}-{ordinal}")
 }
@@ -156,7 +169,7 @@ impl<'a> Plan<'a> {
     }
 
     fn peers_name(&self) -> String {
-        format!("{}-peers", self.name)
+        peers_name(&self.name)
     }
 
     pub fn admission_name(&self) -> String {
