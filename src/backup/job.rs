@@ -1,16 +1,17 @@
 //! What the operator asks of a pod, and what the pod answers as its last words.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::{io::AsyncWriteExt, net::TcpListener};
+use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
 use super::{Index, Keys, format::CONTENTS_FILE, save, seed, store::Store};
 use crate::{
     api::matryoshka::{BackupStore, SecretSelector},
+    net::listener::Listener,
     runtime::describe,
 };
 
@@ -170,13 +171,9 @@ async fn serve(store: Store, keys: &Keys) -> anyhow::Result<Value> {
     let store = store.newest().await?;
     let (_, contents) = store.contents(keys).await?;
     let answer = json!(Fetched { path: store.path.clone(), contents: ByteString(contents) }).to_string();
-    let listener = TcpListener::bind((std::net::Ipv6Addr::UNSPECIFIED, FETCH_PORT)).await;
-    let listener = match listener {
-        Ok(listener) => listener,
-        Err(_) => TcpListener::bind(("0.0.0.0", FETCH_PORT)).await?,
+    let send = |answer: Arc<String>, mut stream: TcpStream, _| async move {
+        Ok(timeout(Duration::from_secs(2), stream.write_all(answer.as_bytes())).await??)
     };
-    loop {
-        let (mut stream, _) = listener.accept().await?;
-        tokio::time::timeout(std::time::Duration::from_secs(2), stream.write_all(answer.as_bytes())).await.ok();
-    }
+    Listener::on_every_interface(FETCH_PORT)?.serve(Arc::new(answer), send, std::future::pending()).await;
+    Ok(Value::Null)
 }

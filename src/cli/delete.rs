@@ -19,7 +19,7 @@ use super::{
     Patience,
     host::Host,
     object_name,
-    terminal::{self, tell},
+    terminal,
 };
 use crate::{
     api::matryoshka::{ControlPlane, Etcd},
@@ -76,11 +76,10 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
     if (arguments.purge || spec.is_some_and(is_final)) && !arguments.yes && io::stdin().is_terminal() {
-        tell(format!(
-            "This deletes the data of {name} in namespace {}, for good. Type its name to go on:",
-            host.namespace
-        ));
-        ensure!(io::stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name), "nothing was deleted");
+        terminal::confirm(
+            name,
+            &format!("This deletes the data of {name} in namespace {}, for good.", host.namespace),
+        )?;
     }
 
     let work = async {

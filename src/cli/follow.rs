@@ -12,10 +12,11 @@ use tokio::time::sleep;
 
 use super::{
     host::Host,
-    terminal::{Mark, plain, tell},
+    hosted::is_routine,
+    terminal::{self, Mark, plain, tell},
 };
 use crate::{
-    api::{matryoshka::Backup, problem::Reason},
+    api::matryoshka::Backup,
     backup::Progress,
     render::{backup::Note, control_plane::Parts, names},
 };
@@ -40,9 +41,7 @@ impl Consent {
             return Ok(());
         }
         ensure!(io::stdin().is_terminal(), "{warning} Give --yes to go on");
-        tell(format!("{warning} Type {name} to go on:"));
-        ensure!(io::stdin().lines().next().transpose()?.is_some_and(|line| line.trim() == name), "nothing was changed");
-        Ok(())
+        terminal::confirm(name, warning)
     }
 }
 
@@ -144,10 +143,6 @@ impl<'a> Follower<'a> {
     fn wipe(&self) -> anyhow::Result<()> {
         Ok(write!(io::stderr(), "{}", if io::stderr().is_terminal() { "\r\x1b[K" } else { "" })?)
     }
-}
-
-fn is_routine(reason: &str) -> bool {
-    serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
 }
 
 fn bar(Progress { step, done, total, .. }: &Progress) -> String {

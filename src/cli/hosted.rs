@@ -66,12 +66,15 @@ impl Hosted {
     }
 }
 
+pub fn is_routine(reason: &str) -> bool {
+    serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
+}
+
 pub fn mark(condition: &Condition) -> Mark {
-    let reason = serde_json::from_value::<Reason>(condition.reason.as_str().into());
     match condition.status.as_str() {
         "True" => Mark::Good,
         "Unknown" => Mark::Skipped,
-        _ if reason.is_ok_and(Reason::is_routine) => Mark::Waiting,
+        _ if is_routine(&condition.reason) => Mark::Waiting,
         _ => Mark::Bad,
     }
 }

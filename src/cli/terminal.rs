@@ -56,6 +56,13 @@ pub fn tell(text: impl fmt::Display) {
     writeln!(anstream::stderr(), "{text}").ok();
 }
 
+pub fn confirm(name: &str, warning: &str) -> anyhow::Result<()> {
+    tell(format!("{warning} Type {name} to go on:"));
+    let answer = std::io::stdin().lines().next().transpose()?;
+    anyhow::ensure!(answer.is_some_and(|line| line.trim() == name), "nothing was changed");
+    Ok(())
+}
+
 /// Pads all but the last cell of each row.
 pub fn table(rows: &[Vec<String>]) -> String {
     let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();

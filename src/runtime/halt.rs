@@ -29,6 +29,8 @@ impl Halt {
             failed(Reason::Rejected, &cure)
         } else if [400, 413, 422].contains(&status.code) || status.message.contains("failed to create typed patch") {
             failed(Reason::Rejected, &status.message)
+        } else if causes().any(|cause| cause.reason == "NamespaceTerminating") {
+            failed(Reason::Deleting, "its namespace is being deleted")
         } else if status.message.contains("exceeded quota") {
             failed(Reason::QuotaExceeded, &status.message)
         } else {

@@ -13,7 +13,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::describe;
-use crate::pki::ClientIdentity;
+use crate::{
+    api::problem::{Problem, Reason},
+    pki::ClientIdentity,
+};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const LARGEST_ANSWER: usize = 4 << 20;
@@ -31,6 +34,10 @@ pub enum Error {
 impl Error {
     pub fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    pub fn problem(self) -> Problem {
+        Problem::new(Reason::Unreachable, format!("the cluster's API: {self}"))
     }
 
     fn no_answer(error: impl std::error::Error) -> Self {
@@ -83,12 +90,17 @@ impl Tenant {
     }
 
     pub async fn apply(&self, path: &str, object: &Value, force: bool) -> Result<(), Error> {
-        let request = Request::patch(format!("{path}?fieldManager=matryoshka&force={force}"));
-        self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await.map(drop)
+        self.apply_as("matryoshka", path, object, force).await.map(drop)
     }
 
-    pub(super) async fn apply_as(&self, manager: &str, path: &str, object: &Value) -> Result<Value, Error> {
-        let request = Request::patch(format!("{path}?fieldManager={manager}&force=true"));
+    pub(super) async fn apply_as(
+        &self,
+        manager: &str,
+        path: &str,
+        object: &Value,
+        force: bool,
+    ) -> Result<Value, Error> {
+        let request = Request::patch(format!("{path}?fieldManager={manager}&force={force}"));
         self.send(request.header(CONTENT_TYPE, "application/apply-patch+yaml"), Some(object)).await
     }
 

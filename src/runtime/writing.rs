@@ -118,7 +118,7 @@ impl Pass {
         self.has_written = true;
         let version = existing.and_then(|claim| claim.resource_version.as_deref());
         object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
-        let written = tenant.apply_as(&self.owner.field_manager(), path, &object).await.map_err(|error| {
+        let written = tenant.apply_as(&self.owner.field_manager(), path, &object, true).await.map_err(|error| {
             let is_refusal = matches!(error, tenant::Error::Refused { code: ..500, .. });
             let reason = if is_refusal { Reason::Rejected } else { Reason::RequestFailed };
             let problem = Problem::new(reason, format!("couldn't apply {kind} {name:?}: {error}"));

@@ -171,6 +171,12 @@ pub struct Answer {
     pub message: String,
 }
 
+impl Answer {
+    pub fn new(token: &str, outcome: Result<String, String>) -> Self {
+        Self { token: token.into(), succeeded: outcome.is_ok(), message: outcome.unwrap_or_else(|why| why) }
+    }
+}
+
 pub type BackupStatus = Status<BackupState>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

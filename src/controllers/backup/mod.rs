@@ -110,8 +110,8 @@ impl Controller<Backup> for Backups {
             other => return other.map(drop),
         };
         // No pod starts in a namespace that is being deleted, which is what keeps that from emptying a bucket.
-        let is_hopeless = problem.reason == Reason::DataLost || problem.message.contains("being terminated");
-        if !is_hopeless && patience.waited < patience.limit && problem.reason != Reason::SecretMissing {
+        let is_hopeless = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
+        if !is_hopeless && patience.waited < patience.limit {
             return Err(waiting(problem, patience.limit));
         }
         pass.event("Warning", "FilesKept", &format!("{} is left as it is: {problem}", location.url())).await;

@@ -2,9 +2,10 @@
 
 use k8s_openapi::ByteString;
 use kube::{
-    ResourceExt,
+    Resource, ResourceExt,
     api::{ApiResource, DynamicObject},
 };
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Work;
@@ -22,7 +23,7 @@ use crate::{
         inputs::secret_files,
         names, quantity, secret,
     },
-    runtime::{Halt, Lifetime},
+    runtime::Halt,
 };
 
 impl Work<'_> {
@@ -130,20 +131,22 @@ impl Work<'_> {
             "Opaque",
             [(Mount::KEY_FILE.into(), Keys::generate_file().into())].into(),
         );
-        self.pass.share_with(Some(owner));
-        let made = self.pass.apply(&key, None, Lifetime::Outlives).await;
+        self.create_for_all(&key).await
+    }
+
+    /// What the backups of one control plane share.
+    async fn create_for_all<K: Resource<DynamicType = ()> + Serialize>(&mut self, object: &K) -> Result<(), Halt> {
+        self.pass.share_with(Some(&self.backup.spec.control_plane));
+        let made = self.pass.create(object).await;
         self.pass.share_with(None);
-        made.map(drop)
+        made
     }
 
     async fn make_volume(&mut self, location: &Location) -> Result<(), Halt> {
         let (claims, owner) = (&self.slot.common.claims, &self.backup.spec.control_plane);
         let Some(name) = location.claim_name() else { return Ok(()) };
         let Some(claim) = self.pass.get(claims, name).await? else {
-            self.pass.share_with(Some(owner));
-            let made = self.pass.apply(&location.claim(owner), None, Lifetime::Outlives).await;
-            self.pass.share_with(None);
-            return made.map(drop);
+            return self.create_for_all(&location.claim(owner)).await;
         };
         let has_size = location.store.volume.as_ref().is_some_and(|volume| volume.size.is_some());
         if has_size && claim.is_bound && claim.requested < location.volume_size() {

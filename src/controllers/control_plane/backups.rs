@@ -16,13 +16,16 @@ use crate::{
         backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
         control_plane::{Parts, Plan, Record},
     },
-    runtime::{Halt, Lifetime, Pass, Report, metrics::BackupAge},
+    runtime::{Halt, Pass, Report, metrics::BackupAge},
 };
 
 impl ControlPlanes {
     /// The oldest first, and without those of an earlier cluster of its name.
     pub(super) fn backups_of(&self, control_plane: &str, pass: &mut Pass) -> Vec<Arc<Kept>> {
         let mut all = pass.group(&self.common.backups, control_plane);
+        if all.is_empty() {
+            return all;
+        }
         let map = pass.cached(&self.common.config_maps, &Parts::of(control_plane).record);
         let record = map.and_then(|map| Record::read("", &map.contents).ok());
         all.retain(|each| {
@@ -45,7 +48,7 @@ impl ControlPlanes {
         let Some(found) = pass.group(&self.common.backups, &plan.name).into_iter().find(|each| each.name == name)
         else {
             if pass.check_active("").is_ok() {
-                pass.apply(&wanted, None, Lifetime::Outlives).await?;
+                pass.create(&wanted).await?;
             }
             return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
         };

@@ -10,9 +10,9 @@ use super::{Outcome, versions::Versions};
 use crate::{
     api::{
         matryoshka::{ControlPlaneState, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig},
-        problem::{Problem, Reason},
+        problem::Problem,
     },
-    controllers::observed::{Contents, Written, watch},
+    controllers::observed::{Conditions, Contents, Written, watch},
     render::{
         control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_problem},
         etcd::{STARTED_OVER_ANNOTATION, rebuild::Rebuilding},
@@ -48,21 +48,14 @@ impl Contents for Child {
         let text = |value: &Value| value.as_str().map(String::from);
         let count = |field| status[field].as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
         let is_current = status["observedGeneration"].as_i64() == object.metadata.generation;
-        let condition = |type_: &str| status["conditions"].as_array()?.iter().find(|each| each["type"] == type_);
-        let message = |condition: &Value| text(&condition["message"]).unwrap_or_default();
-        let problem = |condition: &Value| {
-            Problem::new(
-                serde_json::from_value(condition["reason"].clone()).unwrap_or(Reason::RollingOut),
-                message(condition),
-            )
-        };
+        let conditions = Conditions::of(&object);
+        let message = |type_: &str| conditions.get(type_).map(|condition| condition.message.clone());
         Self {
-            ready: match condition("Ready").filter(|_| is_current && object.metadata.deletion_timestamp.is_none()) {
-                Some(ready) if ready["status"] == "True" => Ok(message(ready)),
-                Some(ready) => Err(problem(ready)),
-                None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
+            ready: match object.metadata.deletion_timestamp {
+                None => conditions.outcome("Ready"),
+                Some(_) => Conditions(Vec::new()).outcome("Ready"),
             },
-            unfinished: condition("Reconciling").or(condition("Stalled")).map(problem),
+            unfinished: conditions.unfinished(),
             version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
             has_reported: status.is_object(),
             image: text(&spec["image"]),
@@ -71,8 +64,8 @@ impl Contents for Child {
             available_replicas: count("availableReplicas"),
             updated_replicas: if is_current { count("updatedReplicas") } else { 0 },
             selector: text(&status["selector"]),
-            nearly_full: condition("StoreNearlyFull").map(message),
-            ignored: condition("FieldsIgnored").map(message),
+            nearly_full: message("StoreNearlyFull"),
+            ignored: message("FieldsIgnored"),
             started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
             rebuilding: Rebuilding::of(object.annotations()),
             is_suspended: spec["suspend"] == true,

@@ -6,6 +6,7 @@ mod cluster_api;
 mod exposure;
 mod origin;
 mod probe;
+mod requests;
 mod restore;
 mod sites;
 mod tunnel;
@@ -58,7 +59,7 @@ pub struct Memory {
     /// The revision of the Secrets that were last copied for Cluster API.
     copied: Option<u64>,
     backup_age: Option<BackupAge>,
-    vigil: restore::Vigil,
+    vigil: requests::Vigil,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
 }

@@ -62,12 +62,12 @@ impl ControlPlanes {
         if store.external.is_some() || store.managed.and_then(|it| it.storage).is_some_and(|it| it.ephemeral) {
             return Err(Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume").into());
         }
-        let (name, all) =
-            (from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any())), pass.all(&self.common.backups));
-        let backup = all.iter().find(|each| each.name == name);
+        let name = from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any()));
+        let backup = self.common.backup(Some(&name), pass);
         if let Some(stored) = &from.existing {
             check_stored(stored, "spec.restoreFrom.existing")?;
-            pass.apply(&origin_backup(resource, &name, stored), backup.map(|it| &it.claim), Lifetime::Owned).await?;
+            pass.apply(&origin_backup(resource, &name, stored), backup.as_ref().map(|it| &it.claim), Lifetime::Owned)
+                .await?;
         }
         let missing =
             || Problem::new(Reason::NoBackup, format!("spec.restoreFrom: waiting for Backup {name:?} to exist"));
@@ -110,7 +110,7 @@ pub async fn put_back_roots(
         }
     }
     for root in missing {
-        pass.apply(&root, None, Lifetime::Outlives).await?;
+        pass.create(&root).await?;
     }
     Ok(Ok(()))
 }

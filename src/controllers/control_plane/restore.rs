@@ -1,15 +1,15 @@
 //! Takes a restore or a recovery through its stages. Each pass changes the record alone, and the children follow from that.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::{Value, json};
 
-use super::{ControlPlanes, origin, probe};
+use super::{ControlPlanes, origin, probe, requests::Vigil};
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, ControlPlaneState, Rebuild, RecoveryPolicy},
+        matryoshka::{ControlPlane, ControlPlaneState},
         problem::{Problem, Reason},
     },
     backup::{Job, Task},
@@ -18,7 +18,7 @@ use crate::{
         backup::{Needs, Runner, schedule::RESTORE},
         control_plane::{
             Endpoint, Plan,
-            operation::{NO_SAVE, Operation, RESTORE_ANNOTATION, Stage, requests},
+            operation::{Operation, Stage},
         },
         names,
     },
@@ -28,17 +28,6 @@ use crate::{
     },
 };
 
-/// How long data must be lost before it is recovered unasked, and how long after a failure that is tried again.
-const AUTOMATIC_DELAY: Duration = Duration::from_secs(15);
-const AUTOMATIC_PAUSE: Duration = Duration::from_secs(600);
-
-/// Requests, so that one which Git puts back isn't met again.
-const MOST_REMEMBERED: usize = 500;
-
-/// When an automatic recovery is due.
-#[derive(Default)]
-pub struct Vigil(Option<Instant>);
-
 const STOPPING: &str = "stopping the API servers and the controllers";
 const STARTING: &str = "starting on the new data";
 
@@ -46,11 +35,6 @@ type Step = Result<(), Problem>;
 
 fn progress(message: impl Into<String>) -> Step {
     Err(Problem::new(Reason::Restoring, message))
-}
-
-fn finish(plan: &mut Plan<'_>, token: &str, outcome: Result<String, String>) {
-    let (succeeded, message) = (outcome.is_ok(), outcome.unwrap_or_else(|why| why));
-    (plan.record.operation, plan.record.answer) = (None, Some(Answer { token: token.into(), succeeded, message }));
 }
 
 impl ControlPlanes {
@@ -100,7 +84,7 @@ impl ControlPlanes {
                     ),
                 )));
             }
-            Err(why) => finish(plan, &operation.token, Err(why)),
+            Err(why) => plan.record.finish(Err(why)),
             Ok(Err(problem)) => return Ok(Err(problem)),
             Ok(Ok(())) => {
                 let message;
@@ -116,93 +100,6 @@ impl ControlPlanes {
         Ok(Ok(()))
     }
 
-    /// A new request replaces one that hasn't stopped the tenant yet, or whose data is in place.
-    fn accept(
-        &self,
-        resource: &ControlPlane,
-        plan: &mut Plan<'_>,
-        vigil: &mut Vigil,
-        pass: &mut Pass,
-        report: &mut Report<ControlPlaneState>,
-    ) {
-        let asked = requests(resource.annotations());
-        let is_withdrawn = |it: &mut Operation| {
-            it.stage == Stage::Checking && !asked.contains(&format!("{RESTORE_ANNOTATION}={}", it.token))
-        };
-        if let Some(withdrawn) = plan.record.operation.take_if(is_withdrawn) {
-            finish(plan, &withdrawn.token, Err("the request was taken back".into()));
-        }
-        if plan
-            .record
-            .operation
-            .as_ref()
-            .is_some_and(|it| it.halts_components() || (it.stage == Stage::Starting && it.rebuild.clone))
-        {
-            return;
-        }
-        let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
-        let fault = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
-        let has_quorum =
-            etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0) || fault == Some(Reason::Unreachable);
-        let is_watchful = resource.spec.recovery_policy == Some(RecoveryPolicy::Automatic) && plan.can_be_rebuilt();
-        vigil.0 = (is_watchful
-            && plan.record.operation.is_none()
-            && (fault == Some(Reason::DataLost) || (vigil.0.is_some() && !has_quorum)))
-            .then(|| vigil.0.unwrap_or(Instant::now() + AUTOMATIC_DELAY));
-        vigil.0.iter().for_each(|due| {
-            report.look_again_within(due.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)))
-        });
-
-        let new = asked.into_iter().find(|request| !plan.record.requests.contains(request));
-        let (is_restore, token) = match new {
-            Some(request) => {
-                let (key, value) = request.split_once('=').unwrap_or_default();
-                plan.record.requests.push(request.clone());
-                plan.record.requests.drain(..plan.record.requests.len().saturating_sub(MOST_REMEMBERED));
-                (key == RESTORE_ANNOTATION, value.to_string())
-            }
-            None if fault == Some(Reason::DataLost) && vigil.0.is_some_and(|due| due <= Instant::now()) => {
-                vigil.0 = Some(Instant::now() + AUTOMATIC_PAUSE);
-                (false, "recoveryPolicy".into())
-            }
-            None => return,
-        };
-        let stands = |name: &String, taken| {
-            plan.record.last_restore.as_ref().is_none_or(|(used, at)| used == name || taken >= *at)
-        };
-        let latest = self
-            .backups_of(&plan.name, pass)
-            .into_iter()
-            .rfind(|each| each.good().is_ok_and(|(_, index)| stands(&each.name, index.taken_at)));
-        let backup = if is_restore {
-            token.split_once('@').map(|(name, _)| name.into())
-        } else {
-            latest.map(|it| it.name.clone())
-        };
-        let refusal = match () {
-            () if !plan.can_be_rebuilt() => Some("only a managed etcd with volumes can be rebuilt"),
-            () if is_restore && backup.is_none() => {
-                Some("write the annotation as BACKUP@TOKEN, with any new word as the token")
-            }
-            () if !is_restore && has_quorum => {
-                Some("etcd has a quorum, and mends itself. To go back to a backup, restore it")
-            }
-            () => None,
-        };
-        if let Some(why) = refusal {
-            let under_way = plan.record.operation.take();
-            finish(plan, &token, Err(why.into()));
-            plan.record.operation = under_way;
-            return;
-        }
-        let rebuild = Rebuild { backup, from_survivor: !is_restore, ..Default::default() };
-        let mut operation =
-            Operation::new(&token, &resource.resource_version().unwrap_or_default(), rebuild, Timestamp::now());
-        operation.saves_first = is_restore && !token.ends_with(NO_SAVE);
-        operation.stage = if is_restore { Stage::Checking } else { Stage::Stopping };
-        plan.record.operation = Some(operation);
-    }
-
     /// While the tenant still runs: that the backup is this cluster's and whole, and that the present state is saved.
     async fn check(
         &self,
@@ -212,8 +109,8 @@ impl ControlPlanes {
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
     ) -> Result<Result<Step, String>, Halt> {
-        let (name, all) = (operation.rebuild.backup.clone().unwrap_or_default(), pass.all(&self.common.backups));
-        let Some(backup) = all.iter().find(|each| each.name == name) else {
+        let name = operation.rebuild.backup.clone().unwrap_or_default();
+        let Some(backup) = self.common.backup(Some(&name), pass) else {
             return Ok(Err(format!("there is no Backup {name:?} in this namespace")));
         };
         let location = match backup.good() {
@@ -294,12 +191,12 @@ impl ControlPlanes {
         };
         operation.done = outcome?;
         operation.since = Timestamp::now();
-        let backups = pass.all(&self.common.backups);
-        let used = backups.iter().find(|it| {
-            choice.is_some_and(|it| it.is_from_backup) && Some(&it.name) == operation.rebuild.backup.as_ref()
-        });
+        let used = self
+            .common
+            .backup(operation.rebuild.backup.as_ref(), pass)
+            .filter(|_| choice.is_some_and(|it| it.is_from_backup));
         // The data has last run what the backup had, so the spec may go back to that too.
-        if let Some(index) = used.and_then(|backup| backup.note.as_ref()?.index.as_ref()) {
+        if let Some(index) = used.as_ref().and_then(|backup| backup.note.as_ref()?.index.as_ref()) {
             plan.record.version = Some(index.kubernetes_version.clone());
             plan.record.last_restore = operation.rebuild.backup.clone().map(|name| (name, operation.since));
         }
@@ -327,7 +224,7 @@ impl ControlPlanes {
             report.look_again_within(Duration::from_millis(250));
             return Ok(false);
         }
-        finish(plan, &operation.token, Ok(operation.done));
+        plan.record.finish(Ok(operation.done));
         Ok(true)
     }
 }

@@ -108,10 +108,9 @@ impl Work<'_> {
 
     /// What was done, or why the old data stays.
     async fn advance(&mut self) -> Result<Result<String, String>, Halt> {
-        let backups = self.pass.all(&self.etcds.common.backups);
-        let backup = backups.iter().find(|each| Some(&each.name) == self.wish.backup.as_ref());
+        let backup = self.etcds.common.backup(self.wish.backup.as_ref(), self.pass);
         // Whether it is still good is the seed's to find out, which may have got halfway.
-        let note = backup.and_then(|backup| backup.note.as_ref());
+        let note = backup.as_ref().and_then(|backup| backup.note.as_ref());
         let good = note.and_then(|note| Some((&note.location, note.index.as_ref()?)));
         let choice = match self.state.choice {
             Some(choice) => choice,

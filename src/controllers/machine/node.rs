@@ -36,10 +36,6 @@ pub struct Node {
     name: String,
 }
 
-fn refused(error: Error) -> Problem {
-    Problem::new(Reason::Unreachable, format!("the cluster's API: {error}"))
-}
-
 fn wait(message: String) -> Result<(), Problem> {
     Err(Problem::new(Reason::NodeNotReady, message))
 }
@@ -62,12 +58,12 @@ impl Node {
     }
 
     pub async fn look(&self) -> Result<Option<NodeObject>, Problem> {
-        let found = self.api()?.get(&self.path()).await.map_err(refused)?;
-        found.map(serde_json::from_value).transpose().map_err(|error| refused(Error::NoAnswer(error.to_string())))
+        let found = self.api()?.get(&self.path()).await.map_err(Error::problem)?;
+        found.map(serde_json::from_value).transpose().map_err(|error| Error::NoAnswer(error.to_string()).problem())
     }
 
     pub async fn change(&self, fields: Value) -> Result<(), Problem> {
-        self.api()?.merge(&self.path(), &fields).await.map_err(refused)
+        self.api()?.merge(&self.path(), &fields).await.map_err(Error::problem)
     }
 
     pub async fn mark(&self, marks: &Marks, found: Option<&NodeObject>, pass: &Pass) -> Result<(), Problem> {
@@ -79,7 +75,10 @@ impl Node {
     }
 
     pub async fn delete(&self) -> Result<(), Problem> {
-        self.api()?.delete(&self.path()).await.or_else(|error| if error.is(404) { Ok(()) } else { Err(refused(error)) })
+        self.api()?
+            .delete(&self.path())
+            .await
+            .or_else(|error| if error.is(404) { Ok(()) } else { Err(error.problem()) })
     }
 
     /// One round of evictions on a cordoned Node. It succeeds once only pods are left that would come straight back.
@@ -95,7 +94,7 @@ impl Node {
                 ));
             }
         };
-        api.each(&format!("{LIVE_PODS},spec.nodeName={}", self.name), note).await.map_err(refused)?;
+        api.each(&format!("{LIVE_PODS},spec.nodeName={}", self.name), note).await.map_err(Error::problem)?;
         let mut why = pods.first().map(|(namespace, name, _)| format!("pod {namespace}/{name} is still stopping"));
         for (namespace, name, _) in pods.iter().filter(|(_, _, is_stopping)| !is_stopping) {
             names::check_object_name("a pod's name", name)
@@ -216,7 +215,7 @@ impl Duties {
                 (unready, example) = (unready + 1, full_name(&pod));
             }
         };
-        node.api()?.each(LIVE_PODS, count).await.map_err(refused)?;
+        node.api()?.each(LIVE_PODS, count).await.map_err(Error::problem)?;
         let allowed = self.max_unready.of(total);
         if unready > allowed {
             return wait(format!(
@@ -229,7 +228,7 @@ impl Duties {
     pub async fn mint_token(&self) -> Result<String, Problem> {
         let minted = token::mint(&format!("For node {}", self.address.node_name()), Timestamp::now() + TOKEN_LIFE);
         let (token, secret) = minted.map_err(|error| Problem::new(Reason::StepFailed, error.to_string()))?;
-        self.node().await.api()?.create(SECRETS, &json!(secret)).await.map(|()| token).map_err(refused)
+        self.node().await.api()?.create(SECRETS, &json!(secret)).await.map(|()| token).map_err(Error::problem)
     }
 
     /// If this fails, the token soon expires.

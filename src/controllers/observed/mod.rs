@@ -103,6 +103,11 @@ impl Common {
         })
     }
 
+    /// Of any control plane in the namespace.
+    pub fn backup(&self, name: Option<&String>, pass: &mut Pass) -> Option<Arc<backups::Kept>> {
+        pass.all(&self.backups).into_iter().find(|each| Some(&each.name) == name)
+    }
+
     pub async fn keep_budget(
         &self,
         pass: &mut Pass,

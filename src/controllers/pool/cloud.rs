@@ -33,10 +33,6 @@ fn paths(pool: &NodeDeployment) -> [String; 2] {
     ]
 }
 
-fn unreachable(error: Error) -> Problem {
-    Problem::new(Reason::Unreachable, format!("the cluster's API: {error}"))
-}
-
 fn count(value: &Value) -> i32 {
     value.as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0)
 }
@@ -70,7 +66,7 @@ async fn apply(
     report.ignored.clone_from(&plan.ignored);
     let inputs = pass.files(plan.credentials.iter().cloned().collect()).await?;
     let (tenant, [path, secret_path]) = (connect(fleet, &pool.spec.cluster_name, pass).await?, paths(pool));
-    let existing = tenant.get(&path).await.map_err(unreachable)?;
+    let existing = tenant.get(&path).await.map_err(Error::problem)?;
     let claim = existing.as_ref().map(Claim::of);
     pass.check_owned("the cluster's MachineDeployment", &pool.name_any(), claim.as_ref())?;
     // What runs is reported also when it can't be changed.
@@ -95,7 +91,7 @@ async fn apply(
     }
     // First, as machine-controller's webhook tries the credentials.
     if let Some(secret) = secret {
-        let claim = tenant.get(&secret_path).await.map_err(unreachable)?.as_ref().map(Claim::of);
+        let claim = tenant.get(&secret_path).await.map_err(Error::problem)?.as_ref().map(Claim::of);
         pass.apply_inside(&tenant, &secret_path, secret, claim.as_ref()).await?;
     }
     let written = pass.apply_inside(&tenant, &path, wanted, claim.as_ref()).await?;
@@ -104,16 +100,16 @@ async fn apply(
     let verdict = judge(&found, replicas, report);
     // Until the last old machine has gone, machine-controller needs the old credentials to delete it.
     if plan.credentials.is_none() && report.unfinished.is_none() && verdict.is_ok() {
-        let left = tenant.get(&secret_path).await.map_err(unreachable)?;
+        let left = tenant.get(&secret_path).await.map_err(Error::problem)?;
         if left.is_some_and(|secret| pass.owns(&Claim::of(&secret))) {
-            tenant.delete(&secret_path).await.map_err(unreachable)?;
+            tenant.delete(&secret_path).await.map_err(Error::problem)?;
         }
     }
     Ok(verdict?)
 }
 
 async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
-    let served = tenant.get(GROUP).await.map_err(unreachable)?.unwrap_or_default();
+    let served = tenant.get(GROUP).await.map_err(Error::problem)?.unwrap_or_default();
     if served["resources"].as_array().into_iter().flatten().any(|each| each["name"] == "machinedeployments") {
         return Ok(());
     }
@@ -182,10 +178,10 @@ pub async fn remove(
 async fn delete(fleet: &Fleet, pool: &NodeDeployment, pass: &mut Pass) -> Result<(), Halt> {
     let tenant = connect(fleet, &pool.spec.cluster_name, pass).await?;
     for path in paths(pool) {
-        let claim = tenant.get(&path).await.map_err(unreachable)?.as_ref().map(Claim::of);
+        let claim = tenant.get(&path).await.map_err(Error::problem)?.as_ref().map(Claim::of);
         let Some(claim) = claim.filter(|claim| pass.owns(claim)) else { continue };
         if !claim.is_terminating {
-            tenant.delete(&format!("{path}?propagationPolicy=Foreground")).await.map_err(unreachable)?;
+            tenant.delete(&format!("{path}?propagationPolicy=Foreground")).await.map_err(Error::problem)?;
         }
         if path.starts_with(GROUP) {
             return Err(Problem::new(Reason::Deleting, "machine-controller is deleting the machines").into());

@@ -63,8 +63,12 @@ impl Operation {
     }
 }
 
-/// The annotations that ask for one, as `annotation=value`.
-pub fn requests(annotations: &BTreeMap<String, String>) -> Vec<String> {
-    let all = annotations.iter().filter(|(key, _)| [RESTORE_ANNOTATION, RECOVER_ANNOTATION].contains(&key.as_str()));
-    all.map(|(key, value)| format!("{key}={:.400}", value.trim())).collect()
+pub fn request(annotations: &BTreeMap<String, String>, key: &str) -> Option<String> {
+    annotations.get(key).map(|value| format!("{:.400}", value.trim()))
+}
+
+/// The annotations that ask for something, as `annotation=value`.
+pub(super) fn requests(annotations: &BTreeMap<String, String>) -> Vec<String> {
+    let keys = [RECOVER_ANNOTATION, RESTORE_ANNOTATION].into_iter();
+    keys.filter_map(|key| Some(format!("{key}={}", request(annotations, key)?))).collect()
 }

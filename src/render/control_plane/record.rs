@@ -1,6 +1,8 @@
 //! What a tenant's data was made with. It is a ConfigMap with the lifetime of the roots, so it
 //! survives a restore that drops the status, and a deletion that keeps the data.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     CLUSTER_NAME_LABEL, Plan, RouteKind,
     network::{self, Network},
-    operation::{Operation, requests},
+    operation::{Operation, request, requests},
 };
 use crate::{
     api::{
@@ -19,9 +21,10 @@ use crate::{
 };
 
 const KEY: &str = "record.json";
+const MOST_REMEMBERED: usize = 500;
 
 /// Stored: add fields with defaults, and never rename one.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     pub cluster_name: String,
@@ -74,6 +77,8 @@ impl Record {
         let (cluster_name, ca_secret) = Self::names(resource, earlier);
         names::check_object_name("spec.clusterName", &cluster_name)?;
         let external = spec.etcd.as_ref().and_then(|store| store.external.as_ref());
+        // A request that is older than the record may have been met long ago, and must not be again.
+        let first = || Self { requests: requests(resource.annotations()), ..Default::default() };
         let record = Self {
             ca_secret,
             cluster_name,
@@ -81,17 +86,7 @@ impl Record {
             pod_cidrs: network::texts(&network.pods),
             dns_domain: network.domain.clone(),
             external_prefix: external.map(|store| store.prefix.clone().unwrap_or("/registry".into())),
-            version: earlier.and_then(|record| record.version.clone()),
-            node_port: earlier.and_then(|record| record.node_port),
-            hosts: earlier.map(|record| record.hosts.clone()).unwrap_or_default(),
-            route: earlier.and_then(|record| record.route),
-            // A request that is older than the record may have been met long ago, and must not be again.
-            requests: earlier.map_or(requests(resource.annotations()), |record| record.requests.clone()),
-            identity: earlier.and_then(|record| record.identity.clone()),
-            last_restore: earlier.and_then(|record| record.last_restore.clone()),
-            operation: earlier.and_then(|record| record.operation.clone()),
-            answer: earlier.and_then(|record| record.answer.clone()),
-            is_restored: earlier.is_some_and(|record| record.is_restored),
+            ..earlier.cloned().unwrap_or_else(first)
         };
         earlier.map_or(Ok(()), |earlier| record.check_against(earlier))?;
         Ok(record)
@@ -160,6 +155,24 @@ impl Record {
             }
             None => Ok(()),
         }
+    }
+
+    /// The annotation's value, the first time that it is seen. So one that Git puts back isn't met again.
+    pub fn take_up(&mut self, annotations: &BTreeMap<String, String>, key: &str) -> Option<String> {
+        let value = request(annotations, key).filter(|value| !self.requests.contains(&format!("{key}={value}")))?;
+        self.requests.push(format!("{key}={value}"));
+        self.requests.drain(..self.requests.len().saturating_sub(MOST_REMEMBERED));
+        Some(value)
+    }
+
+    /// False for a backup that the last restore went back past.
+    pub fn stands_by(&self, backup: &str, taken: Timestamp) -> bool {
+        self.last_restore.as_ref().is_none_or(|(used, at)| used == backup || taken >= *at)
+    }
+
+    /// Ends the operation.
+    pub fn finish(&mut self, outcome: Result<String, String>) {
+        self.answer = self.operation.take().map(|operation| Answer::new(&operation.token, outcome));
     }
 
     pub fn last_ran(&self) -> Option<Version> {

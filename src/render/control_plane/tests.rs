@@ -129,6 +129,15 @@ fn a_record_of_the_first_format_opens() {
 }
 
 #[test]
+fn a_recovery_never_undoes_a_restore() {
+    let at = |hour: i64| Timestamp::from_second(hour * 3600).unwrap();
+    let record = Record { last_restore: Some(("used".into(), at(5))), ..Default::default() };
+    let verdicts =
+        [("older", 1), ("used", 2), ("rejected", 3), ("later", 6)].map(|(name, hour)| record.stands_by(name, at(hour)));
+    assert_eq!(verdicts, [false, true, false, true]);
+}
+
+#[test]
 fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
     let resource = resource("");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();

@@ -37,8 +37,7 @@ impl Rebuilding {
     }
 
     pub fn answer(self) -> Option<Answer> {
-        let outcome = self.outcome?;
-        Some(Answer { token: self.token, succeeded: outcome.is_ok(), message: outcome.unwrap_or_else(|why| why) })
+        Some(Answer::new(&self.token, self.outcome?))
     }
 }
 
