@@ -3101,6 +3101,339 @@ spec:
                     maxItems: 128
                     type: array
                 type: object
+              audit:
+                description: The audit log. An empty object turns it on.
+                nullable: true
+                properties:
+                  policy:
+                    description: "What to record. Default: the metadata of every request, but for health checks and Leases."
+                    nullable: true
+                    properties:
+                      omitManagedFields:
+                        description: Leave `managedFields` out of the bodies.
+                        nullable: true
+                        type: boolean
+                      omitStages:
+                        description: Stages that give no event.
+                        items:
+                          enum:
+                          - RequestReceived
+                          - ResponseStarted
+                          - ResponseComplete
+                          - Panic
+                          type: string
+                        type: array
+                      rules:
+                        description: The first that matches a request decides, and a request that none matches isn't recorded.
+                        items:
+                          properties:
+                            level:
+                              description: Above `Metadata`, the events hold bodies, those of Secrets too.
+                              enum:
+                              - None
+                              - Metadata
+                              - Request
+                              - RequestResponse
+                              type: string
+                            namespaces:
+                              description: "An empty name stands for what has no namespace. Default: all."
+                              items:
+                                type: string
+                              type: array
+                            nonResourceURLs:
+                              description: "In place of `resources` and `namespaces`: paths, which may end in `*`."
+                              items:
+                                type: string
+                              type: array
+                            omitManagedFields:
+                              description: Leave `managedFields` out of the bodies.
+                              nullable: true
+                              type: boolean
+                            omitStages:
+                              description: Stages that give no event.
+                              items:
+                                enum:
+                                - RequestReceived
+                                - ResponseStarted
+                                - ResponseComplete
+                                - Panic
+                                type: string
+                              type: array
+                            resources:
+                              description: "Default: all."
+                              items:
+                                properties:
+                                  group:
+                                    default: ""
+                                    description: "The API group. Default: the core one."
+                                    type: string
+                                  resourceNames:
+                                    description: "It needs `resources`. Default: all."
+                                    items:
+                                      type: string
+                                    type: array
+                                  resources:
+                                    description: "Plurals, as in `pods` or `pods/log`. Default: all of the group."
+                                    items:
+                                      type: string
+                                    type: array
+                                type: object
+                              type: array
+                            userGroups:
+                              description: "Default: all."
+                              items:
+                                type: string
+                              type: array
+                            users:
+                              description: "Default: all."
+                              items:
+                                type: string
+                              type: array
+                            verbs:
+                              description: "Default: all."
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - level
+                          type: object
+                        minItems: 1
+                        type: array
+                    required:
+                    - rules
+                    type: object
+                  webhook:
+                    description: Where to post the events, in batches. Without it they go to the API server's standard output.
+                    nullable: true
+                    properties:
+                      certificateAuthoritySecret:
+                        description: "The receiver's CA. Default key: `ca.crt`. Default: those of the API server's image."
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, in place of the field's default.
+                            type: string
+                          name:
+                            description: A Secret in the same namespace.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      clientCertificateSecret:
+                        description: A client certificate to show, as `tls.crt` and `tls.key`.
+                        nullable: true
+                        properties:
+                          name:
+                            description: A Secret in the same namespace.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      tokenSecret:
+                        description: "A bearer token to send. Default key: `token`."
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, in place of the field's default.
+                            type: string
+                          name:
+                            description: A Secret in the same namespace.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      url:
+                        description: An `http` or `https` URL. The Secrets below need `https`.
+                        type: string
+                    required:
+                    - url
+                    type: object
+                type: object
+              authentication:
+                description: Identity providers whose tokens the API accepts.
+                nullable: true
+                properties:
+                  jwt:
+                    description: More providers, as `jwt` of Kubernetes' AuthenticationConfiguration has them.
+                    items:
+                      properties:
+                        claimMappings:
+                          description: How a token becomes a user.
+                          properties:
+                            extra:
+                              description: More attributes of the user.
+                              items:
+                                properties:
+                                  key:
+                                    description: In lower case, and under a domain of yours, as in `example.org/team`.
+                                    type: string
+                                  valueExpression:
+                                    description: CEL over `claims`.
+                                    type: string
+                                required:
+                                - key
+                                - valueExpression
+                                type: object
+                              type: array
+                            groups:
+                              description: The user's groups.
+                              nullable: true
+                              properties:
+                                claim:
+                                  description: The claim to take.
+                                  nullable: true
+                                  type: string
+                                expression:
+                                  description: In place of `claim`, CEL over `claims`.
+                                  nullable: true
+                                  type: string
+                                prefix:
+                                  description: Required with `claim`, and may be empty.
+                                  nullable: true
+                                  type: string
+                              type: object
+                            uid:
+                              description: The user's ID.
+                              nullable: true
+                              properties:
+                                claim:
+                                  description: The claim to take.
+                                  nullable: true
+                                  type: string
+                                expression:
+                                  description: In place of `claim`, CEL over `claims`.
+                                  nullable: true
+                                  type: string
+                              type: object
+                            username:
+                              description: The user's name.
+                              properties:
+                                claim:
+                                  description: The claim to take.
+                                  nullable: true
+                                  type: string
+                                expression:
+                                  description: In place of `claim`, CEL over `claims`.
+                                  nullable: true
+                                  type: string
+                                prefix:
+                                  description: Required with `claim`, and may be empty.
+                                  nullable: true
+                                  type: string
+                              type: object
+                          required:
+                          - username
+                          type: object
+                        claimValidationRules:
+                          description: What a token must satisfy.
+                          items:
+                            properties:
+                              claim:
+                                description: A claim that must have `requiredValue`.
+                                nullable: true
+                                type: string
+                              expression:
+                                description: In place of `claim`, CEL over `claims` that must be true.
+                                nullable: true
+                                type: string
+                              message:
+                                description: "With `expression`: what the API server logs if it is false."
+                                nullable: true
+                                type: string
+                              requiredValue:
+                                description: With `claim`.
+                                nullable: true
+                                type: string
+                            type: object
+                          type: array
+                        issuer:
+                          description: Whose tokens it takes.
+                          properties:
+                            audienceMatchPolicy:
+                              description: Several audiences imply it.
+                              enum:
+                              - MatchAny
+                              - null
+                              nullable: true
+                              type: string
+                            audiences:
+                              description: A token must have one of these.
+                              items:
+                                type: string
+                              type: array
+                            certificateAuthority:
+                              description: "The provider's CAs, as PEM. Default: those of the API server's image."
+                              nullable: true
+                              type: string
+                            discoveryURL:
+                              description: "Where the discovery document is. Default: `/.well-known/openid-configuration` under `url`."
+                              nullable: true
+                              type: string
+                            url:
+                              description: An `https` URL, exactly as the tokens have it in `iss`.
+                              type: string
+                          required:
+                          - audiences
+                          - url
+                          type: object
+                        userValidationRules:
+                          description: What that user must satisfy.
+                          items:
+                            properties:
+                              expression:
+                                description: CEL over `user` that must be true.
+                                type: string
+                              message:
+                                description: What the API server logs if it is false.
+                                nullable: true
+                                type: string
+                            required:
+                            - expression
+                            type: object
+                          type: array
+                      required:
+                      - claimMappings
+                      - issuer
+                      type: object
+                    maxItems: 63
+                    type: array
+                  oidc:
+                    description: One OpenID Connect provider, in short form.
+                    nullable: true
+                    properties:
+                      certificateAuthority:
+                        description: "The provider's CAs, as PEM. Default: those of the API server's image."
+                        nullable: true
+                        type: string
+                      clientID:
+                        description: The audience that a token must have.
+                        type: string
+                      groupsClaim:
+                        description: "Default: `groups`."
+                        nullable: true
+                        type: string
+                      groupsPrefix:
+                        description: "It may be empty, which lets the provider grant `system:masters`. Default: `oidc:`."
+                        nullable: true
+                        type: string
+                      issuerURL:
+                        description: The provider's `https` URL, exactly as its tokens have it in `iss`.
+                        type: string
+                      requiredClaims:
+                        additionalProperties:
+                          type: string
+                        description: Claims that a token must have, with these values.
+                        type: object
+                      usernameClaim:
+                        description: "Default: `sub`."
+                        nullable: true
+                        type: string
+                      usernamePrefix:
+                        description: "Keeps the provider's users apart from the cluster's own. It may be empty. Default: `oidc:`."
+                        nullable: true
+                        type: string
+                    required:
+                    - clientID
+                    - issuerURL
+                    type: object
+                type: object
               backup:
                 description: Where backups go, and when they are made. Without it, they are made only on request, on a volume.
                 nullable: true
@@ -6226,6 +6559,15 @@ spec:
                 - null
                 nullable: true
                 type: string
+              encryption:
+                description: Encryption of the tenant's Secrets in etcd, with the keys in the Secret `<clusterName>-encryption`.
+                nullable: true
+                properties:
+                  enabled:
+                    description: "A change rewrites every Secret, with no downtime. Default: true for a new control plane, and otherwise as it is."
+                    nullable: true
+                    type: boolean
+                type: object
               etcd:
                 description: "Where the data is stored, which can't change. Default: `managed`."
                 nullable: true
@@ -9487,7 +9829,7 @@ spec:
                     nullable: true
                     type: string
                   leafDuration:
-                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `10m`. Default: `8760h`."
+                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -9626,6 +9968,19 @@ spec:
                 x-kubernetes-validations:
                 - message: give either backup or existing
                   rule: has(self.backup) != has(self.existing)
+              rotation:
+                description: How the roots are replaced, when `matryoshka rotate` asks for it.
+                nullable: true
+                properties:
+                  tokenOverlap:
+                    description: "How long tokens of the old service-account key stay valid. Kubelets refresh a token at 80% of its life. Default: `1h`."
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
+                      rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                type: object
               scheduler:
                 description: Changes to the scheduler.
                 nullable: true
@@ -12726,7 +13081,25 @@ spec:
                     description: If not, the data is as it was.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, `restoreFrom` or `recoveryPolicy`.
+                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    type: string
+                required:
+                - message
+                - succeeded
+                - token
+                type: object
+              lastRotation:
+                description: How the last rotation ended.
+                nullable: true
+                properties:
+                  message:
+                    description: What was done, or why not.
+                    type: string
+                  succeeded:
+                    description: If not, the data is as it was.
+                    type: boolean
+                  token:
+                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
                     type: string
                 required:
                 - message
@@ -12748,6 +13121,53 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              rotation:
+                description: The rotation that is under way.
+                nullable: true
+                properties:
+                  nodes:
+                    description: The first 100 Nodes that still depend on the old CA.
+                    items:
+                      type: string
+                    type: array
+                  oldTokensValidUntil:
+                    description: Until when the old service-account key is kept, at the least.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  roots:
+                    description: What is being replaced.
+                    items:
+                      description: "Stored, in the record: never rename one."
+                      enum:
+                      - ca
+                      - etcd-ca
+                      - front-proxy-ca
+                      - service-account-key
+                      - encryption-key
+                      type: string
+                    type: array
+                  since:
+                    description: When the stage began.
+                    format: date-time
+                    type: string
+                  stage:
+                    description: Both keys are trusted, the new one signs, the tenant follows, and the old one goes.
+                    enum:
+                    - Trusting
+                    - Moving
+                    - Waiting
+                    - Dropping
+                    type: string
+                  token:
+                    description: The annotation's value, or `spec.encryption`.
+                    type: string
+                required:
+                - roots
+                - since
+                - stage
+                - token
+                type: object
               selector:
                 description: The API server pods' selector, for autoscalers.
                 nullable: true

@@ -3029,6 +3029,272 @@ spec:
                             maxItems: 128
                             type: array
                         type: object
+                      audit:
+                        nullable: true
+                        properties:
+                          policy:
+                            nullable: true
+                            properties:
+                              omitManagedFields:
+                                nullable: true
+                                type: boolean
+                              omitStages:
+                                items:
+                                  enum:
+                                  - RequestReceived
+                                  - ResponseStarted
+                                  - ResponseComplete
+                                  - Panic
+                                  type: string
+                                type: array
+                              rules:
+                                items:
+                                  properties:
+                                    level:
+                                      enum:
+                                      - None
+                                      - Metadata
+                                      - Request
+                                      - RequestResponse
+                                      type: string
+                                    namespaces:
+                                      items:
+                                        type: string
+                                      type: array
+                                    nonResourceURLs:
+                                      items:
+                                        type: string
+                                      type: array
+                                    omitManagedFields:
+                                      nullable: true
+                                      type: boolean
+                                    omitStages:
+                                      items:
+                                        enum:
+                                        - RequestReceived
+                                        - ResponseStarted
+                                        - ResponseComplete
+                                        - Panic
+                                        type: string
+                                      type: array
+                                    resources:
+                                      items:
+                                        properties:
+                                          group:
+                                            default: ""
+                                            type: string
+                                          resourceNames:
+                                            items:
+                                              type: string
+                                            type: array
+                                          resources:
+                                            items:
+                                              type: string
+                                            type: array
+                                        type: object
+                                      type: array
+                                    userGroups:
+                                      items:
+                                        type: string
+                                      type: array
+                                    users:
+                                      items:
+                                        type: string
+                                      type: array
+                                    verbs:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - level
+                                  type: object
+                                minItems: 1
+                                type: array
+                            required:
+                            - rules
+                            type: object
+                          webhook:
+                            nullable: true
+                            properties:
+                              certificateAuthoritySecret:
+                                nullable: true
+                                properties:
+                                  key:
+                                    type: string
+                                  name:
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              clientCertificateSecret:
+                                nullable: true
+                                properties:
+                                  name:
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              tokenSecret:
+                                nullable: true
+                                properties:
+                                  key:
+                                    type: string
+                                  name:
+                                    type: string
+                                type: object
+                                x-kubernetes-map-type: atomic
+                              url:
+                                type: string
+                            required:
+                            - url
+                            type: object
+                        type: object
+                      authentication:
+                        nullable: true
+                        properties:
+                          jwt:
+                            items:
+                              properties:
+                                claimMappings:
+                                  properties:
+                                    extra:
+                                      items:
+                                        properties:
+                                          key:
+                                            type: string
+                                          valueExpression:
+                                            type: string
+                                        required:
+                                        - key
+                                        - valueExpression
+                                        type: object
+                                      type: array
+                                    groups:
+                                      nullable: true
+                                      properties:
+                                        claim:
+                                          nullable: true
+                                          type: string
+                                        expression:
+                                          nullable: true
+                                          type: string
+                                        prefix:
+                                          nullable: true
+                                          type: string
+                                      type: object
+                                    uid:
+                                      nullable: true
+                                      properties:
+                                        claim:
+                                          nullable: true
+                                          type: string
+                                        expression:
+                                          nullable: true
+                                          type: string
+                                      type: object
+                                    username:
+                                      properties:
+                                        claim:
+                                          nullable: true
+                                          type: string
+                                        expression:
+                                          nullable: true
+                                          type: string
+                                        prefix:
+                                          nullable: true
+                                          type: string
+                                      type: object
+                                  required:
+                                  - username
+                                  type: object
+                                claimValidationRules:
+                                  items:
+                                    properties:
+                                      claim:
+                                        nullable: true
+                                        type: string
+                                      expression:
+                                        nullable: true
+                                        type: string
+                                      message:
+                                        nullable: true
+                                        type: string
+                                      requiredValue:
+                                        nullable: true
+                                        type: string
+                                    type: object
+                                  type: array
+                                issuer:
+                                  properties:
+                                    audienceMatchPolicy:
+                                      enum:
+                                      - MatchAny
+                                      - null
+                                      nullable: true
+                                      type: string
+                                    audiences:
+                                      items:
+                                        type: string
+                                      type: array
+                                    certificateAuthority:
+                                      nullable: true
+                                      type: string
+                                    discoveryURL:
+                                      nullable: true
+                                      type: string
+                                    url:
+                                      type: string
+                                  required:
+                                  - audiences
+                                  - url
+                                  type: object
+                                userValidationRules:
+                                  items:
+                                    properties:
+                                      expression:
+                                        type: string
+                                      message:
+                                        nullable: true
+                                        type: string
+                                    required:
+                                    - expression
+                                    type: object
+                                  type: array
+                              required:
+                              - claimMappings
+                              - issuer
+                              type: object
+                            maxItems: 63
+                            type: array
+                          oidc:
+                            nullable: true
+                            properties:
+                              certificateAuthority:
+                                nullable: true
+                                type: string
+                              clientID:
+                                type: string
+                              groupsClaim:
+                                nullable: true
+                                type: string
+                              groupsPrefix:
+                                nullable: true
+                                type: string
+                              issuerURL:
+                                type: string
+                              requiredClaims:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                              usernameClaim:
+                                nullable: true
+                                type: string
+                              usernamePrefix:
+                                nullable: true
+                                type: string
+                            required:
+                            - clientID
+                            - issuerURL
+                            type: object
+                        type: object
                       backup:
                         nullable: true
                         properties:
@@ -6059,6 +6325,13 @@ spec:
                         - null
                         nullable: true
                         type: string
+                      encryption:
+                        nullable: true
+                        properties:
+                          enabled:
+                            nullable: true
+                            type: boolean
+                        type: object
                       etcd:
                         nullable: true
                         properties:
@@ -9333,6 +9606,17 @@ spec:
                         x-kubernetes-validations:
                         - message: give either backup or existing
                           rule: has(self.backup) != has(self.existing)
+                      rotation:
+                        nullable: true
+                        properties:
+                          tokenOverlap:
+                            maxLength: 32
+                            nullable: true
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
+                              rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                        type: object
                       scheduler:
                         nullable: true
                         properties:

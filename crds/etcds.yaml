@@ -3048,7 +3048,7 @@ spec:
                     nullable: true
                     type: string
                   leafDuration:
-                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `10m`. Default: `8760h`."
+                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3213,7 +3213,7 @@ spec:
                     description: If not, the data is as it was.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, `restoreFrom` or `recoveryPolicy`.
+                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
                     type: string
                 required:
                 - message

@@ -56,12 +56,14 @@ if [[ ${1:-} == --inside ]]; then
   . "$REPO/e2e/steps.sh"
   . "$REPO/e2e/writer.sh"
   . "$REPO/e2e/outside.sh"
+  . "$REPO/e2e/leaks.sh"
   load "$NAMESPACE"
   remove_namespace
   # `prepare` may run a part of its own first, which leaves everything as it is.
   [[ ! ${4:-} ]] || { trap 'kill $(jobs -p) 2>/dev/null || true' EXIT; "$4"; exit; }
   trap finish_scenario EXIT
   scenario
+  expect_no_leak
   exit
 fi
 

@@ -81,6 +81,11 @@ restricted_namespace() {
 END
 }
 
+# as_account NAME: writes $WORK/NAME.conf, for a ServiceAccount of the namespace.
+as_account() {
+  kubectl config view --minify --flatten -o json | jq --arg token "$(host create token "$1")" '.users[0].user = {$token}' >"$WORK/$1.conf"
+}
+
 # install_chart [HELM_ARGUMENT...]
 # shellcheck disable=SC2120 # some scenarios give arguments
 install_chart() {

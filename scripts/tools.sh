@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | python | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -109,6 +109,7 @@ for tool; do
       ;;
     worker) install_worker ;;
     s3) conda s3 seaweedfs=4.18; system_packages age zstd ;;
+    python) has python3 || system_packages python3 ;;
     haproxy) has haproxy || system_packages haproxy ;;
     *) die "unknown tool: $tool" ;;
   esac

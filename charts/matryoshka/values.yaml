@@ -11,7 +11,9 @@ imagePullSecrets: []
 
 # One replica leads, and the others stand by.
 replicas: 1
-# Serve this namespace alone, with no rights outside it. Default: all.
+# Serve only these namespaces, which must exist, with no rights outside them. Default: all.
+watchNamespaces: []
+# The same for a single one.
 watchNamespace: ""
 # "*" for all, a kind in lower case to add it, -kind to leave it out.
 controllers: ["*"]
@@ -44,6 +46,24 @@ crds:
 rbac:
   # Give the holders of admin, edit and view the same access to our kinds, and Cluster API access to ControlPlanes.
   aggregate: true
+# Reserves the fields that reach the host, such as hostPath, images and flags. docs/security.md has the rules.
+admissionPolicy:
+  enabled: false
+  # The rules whose fields everyone may set: host, privilege, service-account, images, flags, placement, annotations.
+  allowed: []
+# Has the operator keep NetworkPolicies around the tenants' pods.
+networkPolicies:
+  enabled: false
+  # What those pods may dial outside their own namespace: DNS, and public addresses.
+  egress:
+  - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+  - to:
+    - ipBlock:
+        cidr: 0.0.0.0/0
+        except: [10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16/32, 169.254.0.0/16, 172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16]
+    - ipBlock: {cidr: "2000::/3"}
+  # More rules, as for an object store, an identity provider or an external etcd on a private address.
+  extraEgress: []
 metrics:
   podMonitor:
     # Needs the Prometheus operator's CRDs.

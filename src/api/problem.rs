@@ -60,6 +60,8 @@ pub enum Reason {
     Restoring,
     NoBackup,
     BackupFailing,
+    Rotating,
+    NotEncrypted,
 }
 
 impl Reason {
@@ -97,7 +99,7 @@ impl Reason {
                 self,
                 Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
             )
-            || matches!(self, ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
+            || matches!(self, Rotating | ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
     }
 
     /// Of a Machine: whether another host would do better.

@@ -13,7 +13,7 @@ use k8s_openapi::{ByteString, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::render::inputs::{hex, sha256};
+use crate::render::inputs::{Files, hex, sha256};
 
 pub const FORMAT: u32 = 1;
 pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
@@ -60,6 +60,12 @@ pub struct Contents {
     pub record: Value,
     /// The files of each root's Secret, by the suffix of its name.
     pub roots: BTreeMap<String, BTreeMap<String, ByteString>>,
+}
+
+impl Contents {
+    pub fn root(&self, suffix: &str) -> Option<Files> {
+        Some(self.roots.get(suffix)?.iter().map(|(key, file)| (key.clone(), file.0.clone())).collect())
+    }
 }
 
 /// The user's age keys. The first encrypts.

@@ -29,6 +29,7 @@ const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
 /// The admin's credential. The file is made anew from it, as the one in the Secret could have been edited to run a command.
 pub struct Published {
     name: String,
+    user: String,
     pub identity: ClientIdentity,
     pub endpoint: String,
 }
@@ -41,14 +42,20 @@ impl Published {
         let files = secret_files(secret.with_context(absent)?);
         let identity =
             files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(absent)?;
-        let endpoint = details.endpoint.clone().unwrap_or(format!("https://{name}.{}.svc", host.namespace));
-        Ok(Self { name, identity, endpoint })
+        Ok(Self::new(host, hosted, "admin".into(), identity))
+    }
+
+    /// With another credential than the admin's.
+    pub fn new(host: &Host, hosted: &Hosted, user: String, identity: ClientIdentity) -> Self {
+        let (name, endpoint) = (hosted.name(), hosted.status.details.endpoint.clone());
+        let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
+        Self { name, user, identity, endpoint }
     }
 
     /// `server` stands in for the endpoint.
     pub fn kubeconfig(&self, server: Option<&str>) -> Value {
         let data = |file: &[u8]| ByteString(file.into());
-        let (name, identity, user) = (&self.name, &self.identity, format!("{}-admin", self.name));
+        let (name, identity, user) = (&self.name, &self.identity, format!("{}-{}", self.name, self.user));
         let context = format!("{user}@{name}");
         without_nulls(json!({
             "apiVersion": "v1",

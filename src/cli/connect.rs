@@ -10,12 +10,7 @@ use std::{
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    access::{Access, Published},
-    host::Host,
-    object_name,
-    terminal::tell,
-};
+use super::{access::Access, host::Host, login::Login, object_name, terminal::tell};
 use crate::render::to_yaml;
 
 #[derive(clap::Args)]
@@ -29,10 +24,15 @@ pub struct Arguments {
     /// Runs with KUBECONFIG set, and gives the exit status. Default: $SHELL.
     #[arg(last = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    login: Login,
 }
 
-pub async fn run(Arguments { name, port_forward, mut command }: Arguments, host: Host) -> anyhow::Result<ExitCode> {
-    let published = Published::read(&host, &host.control_plane(&name).await?).await?;
+pub async fn run(
+    Arguments { name, port_forward, mut command, login }: Arguments,
+    host: Host,
+) -> anyhow::Result<ExitCode> {
+    let published = login.credential(&host, &name).await?;
     let access = Access::open(&host, &published, !port_forward).await?;
     let mut file = tempfile::Builder::new().prefix("matryoshka-").suffix(".kubeconfig").tempfile()?;
     file.write_all(to_yaml(&access.kubeconfig).as_bytes())?;

@@ -85,6 +85,21 @@ pub fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
+#[derive(clap::Args)]
+pub struct Scope {
+    /// Serve only these namespaces, separated by commas, with no right outside them. Each has its own watches.
+    #[arg(long, value_delimiter = ',', value_parser = super::object_name, value_name = "NAMESPACES")]
+    namespaces: Vec<String>,
+}
+
+impl Scope {
+    /// With that of `--namespace`. A single None stands for all.
+    pub fn with(&self, one: Option<String>) -> Vec<Option<String>> {
+        let named: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(one).collect();
+        if named.is_empty() { vec![None] } else { named.into_iter().map(Some).collect() }
+    }
+}
+
 /// The pod's name, and a suffix that tells this run from its last.
 pub fn identity() -> anyhow::Result<String> {
     let mut random = [0; 4];

@@ -15,12 +15,7 @@ use kube::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::{
-    Patience,
-    host::Host,
-    object_name,
-    terminal,
-};
+use super::{Patience, host::Host, object_name, terminal};
 use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{

@@ -1,4 +1,4 @@
-//! Shows a backup or a restore as it goes: a line for each new message, and on a terminal a bar for the pod at work.
+//! Shows a backup, a restore or a rotation as it goes: a line for each new message, and on a terminal a bar for the pod at work.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -25,7 +25,7 @@ use crate::{
 pub struct Waiting {
     /// How long to wait, as in 90s or 2h. The work goes on after that.
     #[arg(long, default_value = "1h", value_name = "DURATION")]
-    timeout: kube::core::Duration,
+    pub timeout: kube::core::Duration,
 }
 
 #[derive(clap::Args)]
@@ -107,6 +107,23 @@ impl<'a> Follower<'a> {
         }
     }
 
+    pub async fn rotation(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
+        loop {
+            let hosted = self.host.control_plane(name).await?;
+            match (
+                hosted.status.details.last_rotation.as_ref().filter(|answer| answer.token == token),
+                hosted.condition("UpToDate"),
+            ) {
+                (Some(answer), _) if answer.succeeded => return self.wipe().map(|()| plain(&answer.message)),
+                (Some(answer), _) => {
+                    return self.wipe().and(Err(anyhow!("nothing was rotated: {}", plain(&answer.message))));
+                }
+                (_, Some(state)) if state.status != "True" => self.show(&state.reason, &state.message, &[]).await?,
+                _ => self.show("Working", "waiting for the operator", &[]).await?,
+            }
+        }
+    }
+
     async fn show(&mut self, reason: &str, message: &str, apps: &[String]) -> anyhow::Result<()> {
         if self.started.elapsed() > self.timeout {
             self.wipe()?;
@@ -118,7 +135,7 @@ impl<'a> Follower<'a> {
             tell(format!("{:>6.1}s  {mark} {}", self.started.elapsed().as_secs_f64(), plain(message)));
             self.shown = message.into();
         }
-        if io::stderr().is_terminal() {
+        if io::stderr().is_terminal() && !apps.is_empty() {
             let line = self.progress(apps).await.map(|progress| bar(&progress)).unwrap_or_default();
             write!(io::stderr(), "\r\x1b[K{line}")?;
         }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It serves the tenants of all namespaces, unless --namespace names one.")]
+#[command(after_help = "It serves the tenants of all namespaces, unless --namespace or --namespaces names some.")]
 pub struct Arguments {
     /// A tenant's default hostname is <name>.<namespace>.<domain>.
     #[arg(long, value_parser = object_name)]
@@ -32,6 +32,8 @@ pub struct Arguments {
     /// Where the claims on other hostnames are. Default: the pod's namespace, or the context's.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     claims_namespace: Option<String>,
+    #[command(flatten)]
+    scope: super::daemon::Scope,
     /// The most connections that one tenant may have through this replica.
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..), value_name = "COUNT")]
     connections_per_tenant: u32,
@@ -55,8 +57,9 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
 
     let namespace = arguments.claims_namespace.unwrap_or(config.default_namespace.clone());
     let client = Client::try_from(config)?;
-    let [tenants, home] = [host.namespace, Some(namespace.clone())]
-        .map(|namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new()));
+    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new());
+    let tenants: Vec<_> = arguments.scope.with(host.namespace).into_iter().map(runtime).collect();
+    let home = runtime(Some(namespace.clone()));
     let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
     let routes = tokio::select! {
         routes = Routes::watch(settings, &tenants, &home) => routes,

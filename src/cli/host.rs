@@ -17,7 +17,11 @@ use serde::de::DeserializeOwned;
 use super::{hosted::Hosted, object_name};
 use crate::{
     api::matryoshka::ControlPlane,
-    render::{control_plane::Parts, names::APP_LABEL},
+    render::{
+        control_plane::{Parts, Record},
+        inputs::config_map_files,
+        names::APP_LABEL,
+    },
 };
 
 #[derive(clap::Args)]
@@ -87,6 +91,11 @@ impl Host {
     /// Whether an earlier control plane of this name has left its data.
     pub async fn has_record(&self, name: &str) -> bool {
         matches!(self.api::<ConfigMap>().get_opt(&Parts::of(name).record).await, Ok(Some(_)))
+    }
+
+    pub async fn record(&self, name: &str) -> anyhow::Result<Record> {
+        let name = Parts::of(name).record;
+        Ok(Record::read(&name, &config_map_files(self.api::<ConfigMap>().get(&name).await?))?)
     }
 
     pub async fn no_such(&self, name: &str) -> anyhow::Error {

@@ -52,7 +52,9 @@ impl Hosted {
 
     /// The true conditions that a person should know of.
     pub fn notices(&self) -> impl Iterator<Item = &Condition> {
-        ["StoreNearlyFull", "Suspended", "FieldsIgnored"].into_iter().filter_map(|type_| self.condition(type_))
+        ["StoreNearlyFull", "AuthorityExpiring", "Suspended", "FieldsIgnored"]
+            .into_iter()
+            .filter_map(|type_| self.condition(type_))
     }
 
     /// One word.

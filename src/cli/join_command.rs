@@ -21,7 +21,7 @@ pub struct Arguments {
     #[arg(value_parser = object_name)]
     name: String,
     /// How long the token admits workers, from 1m to 168h. Those that have joined don't need it.
-    #[arg(long, default_value = "1h", value_parser = lifetime, value_name = "DURATION")]
+    #[arg(long, default_value = "1h", value_parser = |text: &str| super::lifetime(text, 1, 168), value_name = "DURATION")]
     ttl: SignedDuration,
     /// Print cloud-init user data that runs the command.
     #[arg(long, conflicts_with = "output")]
@@ -29,13 +29,6 @@ pub struct Arguments {
     /// Print the command's parts as data.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
-}
-
-fn lifetime(text: &str) -> anyhow::Result<SignedDuration> {
-    let duration = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
-    let duration = duration.and_then(|duration| std::time::Duration::from(duration).try_into().ok());
-    let allowed = SignedDuration::from_mins(1)..=SignedDuration::from_hours(168);
-    duration.filter(|duration| allowed.contains(duration)).context("give a duration from 1m to 168h, such as 30m")
 }
 
 pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: Host) -> anyhow::Result<()> {

@@ -1,6 +1,6 @@
 //! `matryoshka kubeconfig`.
 
-use super::{Format, access::Published, host::Host, object_name};
+use super::{Format, host::Host, login::Login, object_name};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -12,9 +12,11 @@ pub struct Arguments {
     server: Option<String>,
     #[arg(short, long, value_enum, default_value_t = Format::Yaml, value_name = "FORMAT")]
     output: Format,
+    #[command(flatten)]
+    login: Login,
 }
 
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
-    let published = Published::read(&host, &host.control_plane(&arguments.name).await?).await?;
+    let published = arguments.login.credential(&host, &arguments.name).await?;
     arguments.output.print_one(&published.kubeconfig(arguments.server.as_deref()))
 }

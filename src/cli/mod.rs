@@ -21,10 +21,12 @@ mod hosted;
 mod join_command;
 mod kubeconfig;
 mod list;
+mod login;
 mod operator;
 mod recover;
 mod render;
 mod restore;
+mod rotate;
 mod schema;
 mod status;
 mod terminal;
@@ -32,6 +34,7 @@ mod terminal;
 use std::process::ExitCode;
 
 use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use k8s_openapi::jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use crate::{
@@ -58,7 +61,7 @@ enum Command {
     List(list::Arguments),
     /// Show a control plane's parts and certificates as a tree.
     Status(status::Arguments),
-    /// Print the kubeconfig of a control plane's admin.
+    /// Print a kubeconfig: the admin's, or a short-lived one.
     Kubeconfig(kubeconfig::Arguments),
     /// Run a command or a shell against a control plane, with a port-forward if it needs one.
     Connect(connect::Arguments),
@@ -77,6 +80,8 @@ enum Command {
     Clone(clone::Arguments),
     /// Rebuild an etcd that has lost its quorum.
     Recover(recover::Arguments),
+    /// Replace the CAs and keys of a control plane, with no downtime.
+    Rotate(rotate::Arguments),
     /// Run etcdctl against a control plane's etcd.
     Etcdctl(etcdctl::Arguments),
     /// Check the host or a control plane, and name the cure for each fault.
@@ -88,7 +93,7 @@ enum Command {
     /// Print the CustomResourceDefinitions.
     Crds(crds::Arguments),
     /// Run the controllers, in a pod or from a kubeconfig.
-    Operator(operator::Arguments),
+    Operator(Box<operator::Arguments>),
     /// Run the shared gateway, in a pod or from a kubeconfig.
     Gateway(gateway::Arguments),
     /// Print a completion script for a shell.
@@ -120,12 +125,13 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Restore(arguments) => restore::run(arguments, choice.host().await?).await?,
         Command::Clone(arguments) => clone::run(arguments, choice.host().await?).await?,
         Command::Recover(arguments) => recover::run(arguments, choice.host().await?).await?,
+        Command::Rotate(arguments) => rotate::run(arguments, choice.host().await?).await?,
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
         Command::Convert(arguments) => convert::run(&arguments, choice.namespace.as_deref())?,
         Command::Crds(arguments) => crds::run(&arguments)?,
-        Command::Operator(arguments) => operator::run(arguments, choice).await?,
+        Command::Operator(arguments) => operator::run(*arguments, choice).await?,
         Command::Gateway(arguments) => gateway::run(arguments, choice).await?,
         Command::Completions { shell } => completions(shell)?,
         Command::Helper(command) => helper::run(command).await?,
@@ -156,6 +162,12 @@ fn exit_code(code: Option<i32>) -> ExitCode {
 
 fn object_name(text: &str) -> Result<String, Problem> {
     names::check_object_name("the value", text).map(|()| text.into())
+}
+
+fn lifetime(text: &str, fewest_minutes: i64, most_hours: i64) -> Result<SignedDuration, String> {
+    let allowed = SignedDuration::from_mins(fewest_minutes)..=SignedDuration::from_hours(most_hours);
+    let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|it| allowed.contains(it));
+    duration.ok_or(format!("give a duration from {fewest_minutes}m to {most_hours}h, such as 30m"))
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

@@ -3,27 +3,31 @@
 use std::{collections::BTreeSet, sync::atomic::Ordering};
 
 use clap::ArgAction;
+use futures::future::join_all;
 use kube::{Api, Client, Config};
 
 use super::{
     Platform,
-    daemon::{Endpoints, Logging, identity, stop_requested},
+    daemon::{Endpoints, Logging, Scope, identity, stop_requested},
     host::Choice,
     object_name,
 };
 use crate::{
     controllers::{self, Policy},
     hosts::Reach,
+    render::{Settings, fence},
     runtime::{Runtime, lease::Election, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It serves all namespaces, unless --namespace names one.")]
+#[command(after_help = "It serves all namespaces, unless --namespace or --namespaces names some.")]
 pub struct Arguments {
     /// The controllers to run, separated by commas: `*` for all, `-name` to leave one out. Each is named after its
     /// kind, in lower case, but for `sites`, which is NodeUnit and NodeGroup, and doesn't run with --namespace.
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_name = "NAMES")]
     controllers: Vec<String>,
+    #[command(flatten)]
+    scope: Scope,
     #[command(flatten)]
     endpoints: Endpoints,
     /// Work only while holding a Lease, so that several replicas can run.
@@ -43,6 +47,10 @@ pub struct Arguments {
     /// Put private keys and the admin's kubeconfig in each ClusterCredential, for all who can read that kind to see.
     #[arg(long)]
     inline_credentials: bool,
+    /// Keep NetworkPolicies around the tenants' pods. `operator` is the peer that selects our own pods, and `egress` has the
+    /// rules for what theirs may dial outside their namespace.
+    #[arg(long, value_parser = |text: &str| serde_json::from_str::<fence::Rules>(text), value_name = "JSON")]
+    network_policy: Option<fence::Rules>,
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
@@ -52,7 +60,8 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
     let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
-    anyhow::ensure!(!names_sites || host.namespace.is_none(), "--controllers: sites is cluster-wide; drop --namespace");
+    let namespaces = arguments.scope.with(host.namespace.clone());
+    anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; drop --namespace");
     arguments.logging.start();
     let stop_requested = stop_requested()?;
     let config = host.config().await?;
@@ -63,7 +72,9 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
 
     let identity = identity()?;
     let mut election = arguments.leader_elect.then(|| election(&arguments, &config, &identity)).transpose()?;
-    let runtime = Runtime::new(Client::try_from(config)?, host.namespace, metrics.clone(), identity);
+    let client = Client::try_from(config)?;
+    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone());
+    let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
     let lead = async {
         if let Some(election) = &mut election {
             // A standby is ready, or a rolling update would wait for it for ever.
@@ -71,13 +82,16 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         }
         metrics.leader.set(1);
         is_ready.store(false, Ordering::Relaxed);
-        let (runtime, is_ready) = (runtime.clone(), is_ready.clone());
+        let (runtimes, is_ready) = (runtimes.clone(), is_ready.clone());
         tokio::spawn(async move {
             let policy = Policy {
                 reach: Reach(arguments.allowed_host_ranges),
                 inlines_credentials: arguments.inline_credentials,
+                network: arguments.network_policy,
             };
-            controllers::start(&runtime, &enabled, arguments.platform.into(), policy).await;
+            let settings = Settings::from(arguments.platform);
+            join_all(runtimes.iter().map(|each| controllers::start(each, &enabled, settings.clone(), policy.clone())))
+                .await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
         });
@@ -90,7 +104,8 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         () = lead => anyhow::bail!("lost the Lease; exiting, so that two replicas never work at once"),
         () = stop_requested => tracing::info!("stopping"),
     }
-    if let (true, Some(election)) = (runtime.stop().await, election) {
+    let has_stopped = join_all(runtimes.iter().map(|each| each.stop())).await.into_iter().all(|stopped| stopped);
+    if let Some(election) = election.filter(|_| has_stopped) {
         election.resign().await;
     }
     Ok(())

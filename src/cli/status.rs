@@ -82,6 +82,9 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         });
     }
     tree.parts.extend(hosted.condition("BackedUp").map(|it| Node::new("backup", hosted::mark(it), &it.message)));
+    tree.parts.extend(hosted.condition("Encrypted").map(|it| {
+        Node::new("encryption", if it.reason == "NotEncrypted" { Mark::Skipped } else { hosted::mark(it) }, &it.message)
+    }));
     if let Some(first) = &hosted.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
         let node = Node::new("certificates", state, format!("the first {when}"));

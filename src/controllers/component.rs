@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::Deployment;
 
+use super::fence::Fence;
 use super::observed::{
     PodState, diagnose,
     rollout::{self, Rollout},
@@ -20,6 +21,7 @@ use crate::{
 pub struct Components {
     pub deployments: Arc<Cache<Rollout>>,
     pub pods: Arc<Cache<PodState>>,
+    pub fence: Arc<Fence>,
     pub settings: Settings,
 }
 
@@ -33,6 +35,7 @@ impl Components {
         let plan = Plan::new(component, &self.settings)?;
         report.ignored.clone_from(&plan.ignored);
         report.details.selector = Some(plan.selector.clone());
+        self.fence.limit_egress(pass).await?;
         let digests = pass.digests(plan.sources()).await?;
         Ok(plan.finish(&digests)?)
     }

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 
 use crate::{
     render::{
-        credentials::{Credentials, Dates, Found},
+        credentials::{Credentials, Found, Standing},
         inputs::{secret_files, sha256},
     },
     runtime::{Claim, Halt, Lifetime, Pass},
@@ -15,13 +15,19 @@ use crate::{
 
 /// Spares most passes a dozen reads and signature checks, and holds no key.
 #[derive(Default)]
-pub struct Checked(Option<([u8; 32], Dates)>);
+pub struct Checked(Option<([u8; 32], Standing)>);
 
-pub async fn keep(pass: &mut Pass, wanted: Credentials, roots: Lifetime, checked: &mut Checked) -> Result<Dates, Halt> {
+pub async fn keep(
+    pass: &mut Pass,
+    wanted: Credentials,
+    roots: Lifetime,
+    checked: &mut Checked,
+) -> Result<Standing, Halt> {
     let state = sha256(format!("{:?}", (&wanted, roots, pass.secrets_revision(wanted.names()))).as_bytes());
-    if let Some((_, dates)) = checked.0.filter(|(seen, dates)| *seen == state && Timestamp::now() < dates.next_renewal)
+    if let Some((_, standing)) =
+        checked.0.as_ref().filter(|(seen, standing)| *seen == state && Timestamp::now() < standing.next_renewal)
     {
-        return Ok(dates);
+        return Ok(standing.clone());
     }
 
     let (mut found, mut claims) = (BTreeMap::new(), BTreeMap::new());
@@ -38,7 +44,7 @@ pub async fn keep(pass: &mut Pass, wanted: Credentials, roots: Lifetime, checked
         claims.insert(name.clone(), claim);
     }
     let issuing = tokio::task::spawn_blocking(move || wanted.finish(&found, Timestamp::now()));
-    let (made, dates) = issuing.await.map_err(|_| Halt::Outdated)??;
+    let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
     for each in made {
         let name = each.secret.name_any();
         pass.apply(&each.secret, claims.get(&name), if each.is_root { roots } else { Lifetime::Owned }).await?;
@@ -46,6 +52,6 @@ pub async fn keep(pass: &mut Pass, wanted: Credentials, roots: Lifetime, checked
             pass.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
         }
     }
-    checked.0 = Some((state, dates));
-    Ok(dates)
+    checked.0 = Some((state, standing.clone()));
+    Ok(standing)
 }

@@ -21,6 +21,7 @@ use crate::{
     pki::ClientIdentity,
     render::{
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, Shape},
+        fence,
         inputs::{Files, secret_files},
         names,
         pool::{Facts, hosts::REVISION_ANNOTATION},
@@ -38,6 +39,7 @@ pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,
 pub struct Policy {
     pub reach: Reach,
     pub inlines_credentials: bool,
+    pub network: Option<fence::Rules>,
 }
 
 pub struct Fleet {

@@ -46,6 +46,7 @@ impl Slot<'_> {
         let working = |what: &str| Ok(State::Running(Problem::new(Reason::Working, format!("pod {name} {what}"))));
         let Some(pod) = pods.iter().find(|pod| pod.name == name) else {
             if self.clear(pass).await? {
+                self.common.fence.limit_egress(pass).await?;
                 pass.apply(&wanted, None, Lifetime::Owned).await?;
             }
             return working("is starting");

@@ -8,6 +8,7 @@ mod control_plane;
 mod credentials;
 mod etcd;
 mod etcdadm;
+mod fence;
 mod fleet;
 mod inside;
 mod jobs;
@@ -81,9 +82,14 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     }
     let pods = observed::watch::<Pod, _>(runtime).await;
     let deployments = observed::watch::<Deployment, _>(runtime).await;
+    let fence = fence::Fence::start(runtime, policy.network.clone()).await;
     if has_components {
-        let components =
-            Arc::new(Components { deployments: deployments.clone(), pods: pods.clone(), settings: settings.clone() });
+        let components = Arc::new(Components {
+            deployments: deployments.clone(),
+            pods: pods.clone(),
+            fence: fence.clone(),
+            settings: settings.clone(),
+        });
         if api_server {
             drive::<KubeAPIServer, _>(runtime, components.clone()).await;
         }
@@ -97,7 +103,7 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     if !has_wholes {
         return;
     }
-    let common = Common::start(runtime, pods, deployments).await;
+    let common = Common::start(runtime, pods, deployments, fence).await;
     if etcd {
         drive(runtime, etcd::Etcds::start(runtime, common.clone(), settings.clone()).await).await;
     }

@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::{
     ResourceExt,
@@ -36,14 +37,15 @@ impl Summary for Holder {
 
 pub struct Routes {
     gateway: Gateway,
-    backends: Arc<Cache<Backend>>,
+    backends: Vec<Arc<Cache<Backend>>>,
     claims: Arc<Cache<Holder>>,
 }
 
 impl Routes {
     /// Returns once it has them all. `home` watches the gateway's own namespace.
-    pub async fn watch(gateway: Gateway, tenants: &Arc<Runtime>, home: &Arc<Runtime>) -> Self {
-        let backends = Cache::labelled(tenants, ApiResource::erase::<Service>(&()), LABEL).await;
+    pub async fn watch(gateway: Gateway, tenants: &[Arc<Runtime>], home: &Arc<Runtime>) -> Self {
+        let backends =
+            join_all(tenants.iter().map(|each| Cache::labelled(each, ApiResource::erase::<Service>(&()), LABEL))).await;
         Self { gateway, backends, claims: Cache::labelled(home, ApiResource::erase::<ConfigMap>(&()), LABEL).await }
     }
 
@@ -53,7 +55,7 @@ impl Routes {
             Title::ByForm(holder) => holder,
             Title::ByClaim => (*self.claims.get(&(self.gateway.namespace.clone(), gateway::claim_name(host)))?).clone(),
         };
-        let backend = self.backends.get(&holder)?;
+        let backend = self.backends.iter().find_map(|cache| cache.get(&holder))?;
         backend.address.filter(|_| backend.hosts.split(',').any(|wanted| wanted == host))
     }
 }

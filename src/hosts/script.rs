@@ -83,6 +83,12 @@ impl Script {
         hex(&sha256(self.inputs.as_bytes())[..16])
     }
 
+    /// For a person to run, on a host that we don't manage. The body may use only `fail` of the runner.
+    pub fn standalone(&self) -> String {
+        let fail = r#"fail() { echo "error: $*" >&2; exit 1; }"#;
+        format!("#!/usr/bin/env bash\nset -eo pipefail\n{}{}{fail}\n\n{}\nstep\n", self.inputs, self.context, self.body)
+    }
+
     /// The last line starts it, so a script that is cut off on its way does nothing.
     pub(super) fn text(&self) -> String {
         format!("{}{}digest={}\n{RUNNER}\n{}\nmain\n", self.inputs, self.context, self.digest(), self.body)

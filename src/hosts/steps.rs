@@ -9,8 +9,9 @@ use crate::{
     api::problem::Problem,
     render::{
         cluster::{self, ControlPlaneHost},
+        control_plane::rotation::{AUTHORITY_LABEL, node_mark},
         inputs::{Inputs, hex, sha256},
-        to_yaml,
+        to_yaml, token,
         version::Version,
     },
 };
@@ -34,6 +35,7 @@ pub const JOIN_NODE: &str = "EnsureJoinNode";
 /// Spelt as the manifests that name it have it.
 pub const JOIN_CONTROL_PLANE: &str = "EnsureJoinControlePlane";
 const REBUILD: &str = "EnsureRebuildControlPlane";
+const AUTHORITY: &str = "EnsureAuthority";
 const NODE_READY: &str = "EnsureNodeReady";
 const POST_INSTALL: &str = "EnsurePostInstallHook";
 
@@ -72,6 +74,8 @@ pub struct Membership {
     pub endpoint: String,
     pub authority: Vec<u8>,
     pub authority_hash: String,
+    /// The CA that a rotation has led to, as PEM.
+    pub rotated_authority: Option<String>,
     pub image_registry: String,
     /// Lines for `/etc/hosts`.
     pub names: Vec<String>,
@@ -111,6 +115,7 @@ pub fn plan(
         (if is_master { JOIN_CONTROL_PLANE } else { JOIN_NODE }, run(join(host))),
     ];
     steps.extend(host.control_plane.as_ref().map(|master| (REBUILD, run(rebuild(host, master)))));
+    steps.extend(host.rotated_authority.as_deref().map(|authority| (AUTHORITY, run(move_to(authority)))));
     // A control-plane host must be done before there can be a network plugin, which a ready Node needs.
     steps.push((NODE_READY, vec![Action::AwaitNode { must_be_ready: !is_master }, Action::Resume]));
     steps.push((POST_INSTALL, run(hooks(1))));
@@ -148,6 +153,18 @@ pub fn reset(owner: &str, data_directory: Option<&str>, keeps_copy: bool) -> Ste
         .with("keeps_copy", keeps_copy)
         .knowing("bin", "/usr/local/bin");
     Step { name: RESET, is_skipped: false, actions: vec![Action::Run(identify(script, RESET, owner))] }
+}
+
+/// It runs once for each key, however often the certificate is renewed.
+pub fn move_to(authority: &str) -> Script {
+    Script::new(include_str!("scripts/authority.sh"), 3)
+        .with("mark", moved_mark(authority))
+        .knowing("new_authority", authority)
+}
+
+/// The change to a Node that says that it has this CA.
+pub fn moved_mark(authority: &str) -> Value {
+    json!({"metadata": {"labels": {AUTHORITY_LABEL: token::authority_hash(authority.as_bytes()).map(|hash| node_mark(&hash))}}})
 }
 
 fn identify(script: Script, name: &str, owner: &str) -> Script {

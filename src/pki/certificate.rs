@@ -41,6 +41,10 @@ impl Certificate {
         timestamp(self.fields().validity().not_after)
     }
 
+    pub fn common_name(&self) -> Option<String> {
+        Some(self.fields().subject().common_name().ok()??.value().into())
+    }
+
     pub fn is_self_issued(&self) -> bool {
         self.fields().subject() == self.fields().issuer()
     }
@@ -52,19 +56,20 @@ impl Certificate {
     }
 }
 
-fn first_in(file: &[u8]) -> Option<Certificate> {
-    let block = pem_blocks(file).into_iter().find(|block| block.tag() == "CERTIFICATE")?;
-    Certificate::from_der(block.into_contents()).ok()
+/// Those that can be read.
+pub fn certificates(file: &[u8]) -> impl Iterator<Item = Certificate> + use<> {
+    let blocks = pem_blocks(file).into_iter().filter(|block| block.tag() == "CERTIFICATE");
+    blocks.filter_map(|block| Certificate::from_der(block.into_contents()).ok())
 }
 
 /// When the first certificate of a file ends.
 pub fn expiry(file: &[u8]) -> Option<Timestamp> {
-    Some(first_in(file)?.not_after())
+    Some(certificates(file).next()?.not_after())
 }
 
 /// Of the first certificate of a file, as DER.
 pub fn public_key(file: &[u8]) -> Option<Vec<u8>> {
-    first_in(file)?.fields().subject_public_key_info().to_der().ok()
+    certificates(file).next()?.fields().subject_public_key_info().to_der().ok()
 }
 
 fn timestamp(time: Time) -> Timestamp {

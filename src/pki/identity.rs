@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use serde_json::Value;
 
 /// Each as PEM.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct ClientIdentity {
     pub authority: Vec<u8>,
     pub certificate: Vec<u8>,

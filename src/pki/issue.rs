@@ -22,6 +22,7 @@ use x509_cert::{
         },
     },
     name::{Name, RdnSequence, RelativeDistinguishedName},
+    request::RequestBuilder,
     serial_number::SerialNumber,
     spki::SubjectPublicKeyInfoRef,
     time::Validity,
@@ -158,6 +159,13 @@ fn sign(profile: &Profile, key: &Key, issuer: Option<&KeyPair>, now: Timestamp) 
     let signer = issuer.map_or(key, |issuer| &issuer.key);
     let signature = signer.sign(&builder.finalize(signer)?)?;
     Certificate::from_der(builder.assemble(BitString::from_bytes(&signature)?, signer)?.to_der()?)
+}
+
+/// As PEM, for the profile's subject.
+pub fn signing_request(profile: &Profile, key: &Key) -> Result<String, Error> {
+    let mut builder = RequestBuilder::new(subject(profile)?)?;
+    let signature = key.sign(&builder.finalize(key)?)?;
+    Ok(super::to_pem("CERTIFICATE REQUEST", &builder.assemble(BitString::from_bytes(&signature)?, key)?.to_der()?))
 }
 
 /// Checks the pair as a TLS peer would. A CA is checked by a leaf that it signs for the purpose.

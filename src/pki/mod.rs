@@ -9,11 +9,12 @@ mod renewal;
 #[cfg(test)]
 mod tests;
 
-pub use certificate::{Authority, KeyPair, expiry, public_key};
+pub use certificate::{Authority, KeyPair, certificates, expiry, public_key};
 pub use identity::ClientIdentity;
+pub use issue::signing_request;
 pub use key::Key;
-pub use profile::{AltName, Profile};
-pub use renewal::{Issued, ensure};
+pub use profile::{AltName, Profile, parse_duration};
+pub use renewal::{Issued, cross_sign, ensure};
 
 /// What is wrong with key material. It never quotes the material.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +25,8 @@ pub enum Error {
     UnreadableKey,
     #[error("tls.key doesn't match any certificate in tls.crt")]
     KeyMismatch,
+    #[error("encryption.yaml must be an EncryptionConfiguration with one entry, for secrets alone")]
+    UnreadableEncryption,
     #[error("its certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
     NotAnAuthority,
     #[error("its path length of 0 forbids it to sign another CA")]

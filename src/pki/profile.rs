@@ -125,7 +125,7 @@ impl Profile {
 }
 
 /// In whole seconds, as certificates count them.
-fn parse_duration(field: &str, text: &Option<String>) -> Result<Option<SignedDuration>, Problem> {
+pub fn parse_duration(field: &str, text: &Option<String>) -> Result<Option<SignedDuration>, Problem> {
     let Some(text) = text else { return Ok(None) };
     let parsed = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
     let seconds = parsed.and_then(|duration| i64::try_from(Duration::from(duration).as_secs()).ok());

@@ -54,6 +54,12 @@ pub fn ensure(
     })
 }
 
+/// A certificate for a new CA's key from the old CA, as PEM. With it in their chains, the new one's leaves are accepted by
+/// those who trust only the old one. It works in that direction alone.
+pub fn cross_sign(profile: &Profile, new: Key, old: &Authority, now: Timestamp) -> Result<String, Error> {
+    Ok(issue(profile, new, Some(&old.0), now)?.certificate.to_pem())
+}
+
 fn cause_to_reissue(
     profile: &Profile,
     issuer: Option<&KeyPair>,

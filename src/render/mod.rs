@@ -7,6 +7,7 @@ pub mod component;
 pub mod control_plane;
 pub mod credentials;
 pub mod etcd;
+pub mod fence;
 mod flags;
 pub mod gateway;
 pub mod inputs;
@@ -25,6 +26,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::core::ObjectMeta;
+pub use pod::CHECKSUM_ANNOTATION;
 
 /// What the platform decides, as opposed to the tenant.
 #[derive(Clone, Debug, Default)]

@@ -88,7 +88,7 @@ pub fn seal(pods: &mut PodTemplateSpec, references: &[Reference], inputs: &Input
 }
 
 /// Changes exactly when something that the pod reads changes.
-fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
+pub(super) fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
     let mut summary = String::new();
     for Reference { source, keys, .. } in references {
         for (key, digest) in inputs.0.get(source).into_iter().flatten() {

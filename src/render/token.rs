@@ -15,6 +15,13 @@ pub fn authority_hash(certificate: &[u8]) -> Option<String> {
     pki::public_key(certificate).map(|key| format!("sha256:{}", hex(&sha256(&key))))
 }
 
+/// Of the certificates in a file, the one with this hash, as PEM.
+pub fn with_hash(file: &[u8], hash: &str) -> Option<String> {
+    pki::certificates(file)
+        .map(|each| each.to_pem())
+        .find(|each| authority_hash(each.as_bytes()).as_deref() == Some(hash))
+}
+
 /// The token, and the Secret in kube-system that makes it valid.
 pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pki::Error> {
     let (id, secret) = (random_word(6)?, random_word(16)?);

@@ -27,7 +27,7 @@ use kube::{
     api::{ApiResource, DynamicObject},
 };
 use metrics::Metrics;
-pub use ownership::{Claim, HASH_ANNOTATION, Lifetime, applied_hash};
+pub use ownership::{Claim, HASH_ANNOTATION, Lifetime, Sharers, applied_hash};
 pub use pass::Pass;
 pub use report::{Report, Truth};
 pub use sources::watch_sources;

@@ -36,8 +36,15 @@ pub enum Lifetime {
 pub struct Owner {
     pub reference: OwnerReference,
     pub namespace: String,
-    /// Set while it writes what belongs to a set of resources, and so goes with none of them.
-    pub shared_by: Option<String>,
+    /// Set while it writes what belongs to several resources, and so goes with none of them.
+    pub shared_by: Option<Sharers>,
+}
+
+pub enum Sharers {
+    /// Those of its own kind in the named set.
+    Set(String),
+    /// All in the namespace, of any kind.
+    Namespace,
 }
 
 impl From<DeletionPolicy> for Lifetime {
@@ -48,12 +55,16 @@ impl From<DeletionPolicy> for Lifetime {
 
 impl Owner {
     pub fn field_manager(&self) -> String {
-        format!("{GROUP}/{}", self.reference.kind)
+        match self.shared_by {
+            Some(Sharers::Namespace) => format!("{GROUP}/Namespace"),
+            _ => format!("{GROUP}/{}", self.reference.kind),
+        }
     }
 
     fn signature(&self) -> String {
         match &self.shared_by {
-            Some(set) => format!("{}s/{set}", self.reference.kind),
+            Some(Sharers::Set(set)) => format!("{}s/{set}", self.reference.kind),
+            Some(Sharers::Namespace) => "matryoshka".into(),
             None => format!("{}/{}", self.reference.kind, self.reference.name),
         }
     }

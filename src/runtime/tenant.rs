@@ -8,8 +8,8 @@ use http::{
 };
 use http_body_util::{BodyExt, Limited};
 use k8s_openapi::ByteString;
-use kube::{Client, Config};
-use serde::de::DeserializeOwned;
+use kube::{Client, Config, core::ObjectMeta};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::describe;
@@ -126,6 +126,20 @@ impl Tenant {
             }
         }
         Err(Error::NoAnswer(format!("the list has over {MOST_PAGES} pages")))
+    }
+
+    /// The metadata of one page of a list, and the position of the next. A position that has expired gives an empty page.
+    pub async fn metadata(&self, query: &str, position: &str) -> Result<(Vec<ObjectMeta>, Option<String>), Error> {
+        let request = Request::get(format!("{query}&continue={position}"));
+        let request = request.header(ACCEPT, "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io");
+        let page = match self.send(request, None).await {
+            Err(Error::Refused { code: 410, status }) if status["metadata"]["continue"].is_string() => status,
+            answer => answer?,
+        };
+        let items =
+            page["items"].as_array().into_iter().flatten().map(|item| ObjectMeta::deserialize(&item["metadata"]));
+        let next = page["metadata"]["continue"].as_str().filter(|next| !next.is_empty()).map(String::from);
+        Ok((items.collect::<Result<_, _>>().map_err(Error::no_answer)?, next))
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), Error> {

@@ -17,7 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
-    Cache, Claim, Halt, Lifetime, Pass, Summary,
+    Cache, Claim, Halt, Lifetime, Pass, Sharers, Summary,
     pass::Built,
     report::shorten,
     sources,
@@ -209,9 +209,9 @@ impl Pass {
         self.suspended_by.map(refusal).map_or(Ok(()), Err)
     }
 
-    /// Until it is called with None, what is written belongs to all resources of this kind in the named set.
-    pub fn share_with(&mut self, set: Option<&str>) {
-        self.owner.shared_by = set.map(String::from);
+    /// Until it is called with None, what is written belongs to these, and not to this resource alone.
+    pub fn share_with(&mut self, sharers: Option<Sharers>) {
+        self.owner.shared_by = sharers;
     }
 
     /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.

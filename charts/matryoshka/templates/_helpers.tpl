@@ -24,7 +24,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* Releases that serve different namespaces must not wait for each other. */}}
 {{- define "matryoshka.lease" -}}
-{{ with .Values.watchNamespace }}{{ . }}.{{ end }}ac80ddf4.onmetal.de
+{{ with .Values.watchNamespace }}{{ . }}.{{ else }}{{ if .Values.watchNamespaces }}{{ .Release.Name }}.release.{{ end }}{{ end }}ac80ddf4.onmetal.de
+{{- end }}
+
+{{/* The namespaces that are served, separated by commas. Empty for all. */}}
+{{- define "matryoshka.namespaces" -}}
+{{ append (.Values.watchNamespaces | default list) .Values.watchNamespace | compact | uniq | sortAlpha | join "," }}
 {{- end }}
 
 {{/* The plurals of our kinds as a list, each with the suffix that is given. */}}

@@ -41,10 +41,15 @@ spec:
         {{- if .Values.hosts.inlineCredentials }}
         - --inline-credentials
         {{- end }}
+        {{- if .Values.networkPolicies.enabled }}
+        {{- $own := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace)) "podSelector" (dict "matchLabels" (include "matryoshka.selector" . | fromYaml)) }}
+        {{- $egress := concat .Values.networkPolicies.egress .Values.networkPolicies.extraEgress | default list }}
+        - {{ print "--network-policy=" (dict "operator" $own "egress" $egress | toJson) | quote }}
+        {{- end }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
-        {{- with .Values.watchNamespace }}
-        - --namespace={{ . }}
+        {{- with include "matryoshka.namespaces" . }}
+        - --namespaces={{ . }}
         {{- end }}
         {{- if .Values.gateway.enabled }}
         - --gateway-domain={{ .Values.gateway.domain }}

@@ -8,7 +8,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- $marks | nindent 2 }}
 {{- /* It reads the tenants' Services and the claims on hostnames, and no Secret. */}}
-{{- range $resource, $namespace := dict "services" .Values.watchNamespace "configmaps" .Release.Namespace }}
+{{- range $resource, $namespaces := dict "services" (include "matryoshka.namespaces" .) "configmaps" .Release.Namespace }}
+{{- range $namespace := splitList "," $namespaces }}
 {{- $scope := empty $namespace | ternary "ClusterRole" "Role" }}
 {{- $role := printf "%s:%s:%s" $name $.Release.Namespace $resource }}
 ---
@@ -34,5 +35,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $scope }}, name: {{ $role | quote }}}
 subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
 {{- end }}
 {{- end }}

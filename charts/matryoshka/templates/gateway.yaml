@@ -55,8 +55,8 @@ spec:
         - --connections-per-tenant={{ int $gateway.connectionsPerTenant }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
-        {{- with .Values.watchNamespace }}
-        - --namespace={{ . }}
+        {{- with include "matryoshka.namespaces" . }}
+        - --namespaces={{ . }}
         {{- end }}
         {{- range $gateway.extraArgs }}
         - {{ quote . }}

@@ -1,17 +1,20 @@
 {{- $name := include "matryoshka.name" . }}
-{{- $scope := empty .Values.watchNamespace | ternary "ClusterRole" "Role" }}
+{{- $namespaces := include "matryoshka.namespaces" . }}
+{{- $scope := empty $namespaces | ternary "ClusterRole" "Role" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "matryoshka.labels" . | nindent 4 }}
+{{- range $namespace := splitList "," $namespaces }}
+{{- with $ }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $scope }}
 metadata:
   name: {{ include "matryoshka.globalName" . | quote }}
-  {{- with .Values.watchNamespace }}
+  {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
   labels: {{- include "matryoshka.labels" . | nindent 4 }}
@@ -67,7 +70,7 @@ rules:
   verbs: [get]
 {{- end }}
 {{- if .Values.apis.sites }}
-{{- if .Values.watchNamespace }}{{ fail "apis.sites: Nodes are in no namespace, so it can't go with watchNamespace" }}{{ end }}
+{{- if $namespaces }}{{ fail "apis.sites: Nodes are in no namespace, so it can't go with watchNamespace or watchNamespaces" }}{{ end }}
 - apiGroups: [site.superedge.io]
   resources: [nodeunits]
   verbs: [get, list, watch, create, patch, delete]
@@ -103,6 +106,17 @@ rules:
 - apiGroups: [networking.k8s.io]
   resources: [ingresses]
   verbs: [get, create, patch, delete]
+{{- if .Values.networkPolicies.enabled }}
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
+{{- end }}
+{{- if .Values.admissionPolicy.enabled }}
+# The parts that it makes have flags and images. What a tenant asks for is checked on the outer resource.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [privileges]
+  verbs: [use]
+{{- end }}
 - apiGroups: [gateway.networking.k8s.io]
   resources: [tlsroutes]
   verbs: [get, create, patch, delete]
@@ -118,7 +132,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $scope }}Binding
 metadata:
   name: {{ include "matryoshka.globalName" . | quote }}
-  {{- with .Values.watchNamespace }}
+  {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
   labels: {{- include "matryoshka.labels" . | nindent 4 }}
@@ -128,6 +142,8 @@ roleRef:
   name: {{ include "matryoshka.globalName" . | quote }}
 subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -143,7 +159,7 @@ rules:
   resources: [leases]
   resourceNames: [{{ include "matryoshka.lease" . | quote }}]
   verbs: [get, update]
-{{- if and .Values.gateway.enabled .Values.watchNamespace }}
+{{- if and .Values.gateway.enabled $namespaces }}
 # The claims on hostnames, and the gateway's address.
 - apiGroups: [""]
   resources: [configmaps]

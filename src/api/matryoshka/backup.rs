@@ -163,7 +163,7 @@ pub struct Rebuild {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Answer {
-    /// The request's own. For a ControlPlane, that is the annotation's value, `restoreFrom` or `recoveryPolicy`.
+    /// The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
     pub token: String,
     /// If not, the data is as it was.
     pub succeeded: bool,

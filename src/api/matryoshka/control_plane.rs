@@ -8,8 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, ApiServerPodOverlay, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EtcdConnection,
-    EtcdSettings, Expose, Overlay, Pki, RecoveryPolicy, RestoreFrom, SchedulerPodOverlay, Tunnel,
+    Answer, ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
+    EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, RecoveryPolicy, RestoreFrom, RotationSettings,
+    RotationState, SchedulerPodOverlay, Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -74,6 +75,14 @@ pub struct ControlPlaneSpec {
     pub etcd: Option<Store>,
     /// The certificates. Without `caSecret`, the cluster's CA is the Secret `<clusterName>-ca`.
     pub pki: Option<Pki>,
+    /// Encryption of the tenant's Secrets in etcd, with the keys in the Secret `<clusterName>-encryption`.
+    pub encryption: Option<EncryptionAtRest>,
+    /// How the roots are replaced, when `matryoshka rotate` asks for it.
+    pub rotation: Option<RotationSettings>,
+    /// Identity providers whose tokens the API accepts.
+    pub authentication: Option<Logins>,
+    /// The audit log. An empty object turns it on.
+    pub audit: Option<AuditLog>,
     /// Changes to the API server.
     pub api_server: Option<Tuning<ApiServerPodOverlay>>,
     /// Changes to the controller manager.
@@ -259,6 +268,10 @@ pub struct ControlPlaneState {
     pub last_backup_at: Option<Time>,
     /// How the last restore or recovery ended.
     pub last_request: Option<Answer>,
+    /// The rotation that is under way.
+    pub rotation: Option<RotationState>,
+    /// How the last rotation ended.
+    pub last_rotation: Option<Answer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -103,7 +103,7 @@ pub struct Pki {
     pub ca_secret: Option<SecretReference>,
     /// The type of new keys. A root keeps the key that it has. Default: `ECDSA-P256`.
     pub key_algorithm: Option<KeyAlgorithm>,
-    /// The lifetime of leaves, which are renewed after two thirds of it. At least `10m`. Default: `8760h`.
+    /// The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`.
     #[schemars(transform = go_duration)]
     pub leaf_duration: Option<String>,
     /// The lifetime of the CAs that we make, which are renewed with the same key. Default: `87600h`.

@@ -1,6 +1,7 @@
 //! The group `matryoshka.onmetal.de/v1alpha1`.
 
 mod api_server;
+mod audit;
 mod backup;
 mod certificate;
 mod clouds;
@@ -11,13 +12,16 @@ mod controller_manager;
 mod etcd;
 mod expose;
 mod kubeconfig;
+mod login;
 mod node_deployment;
 mod overlay;
+mod rotation;
 mod scheduler;
 mod secret;
 mod ssh_host;
 
 pub use api_server::*;
+pub use audit::*;
 pub use backup::*;
 pub use certificate::*;
 pub use clouds::{CLOUDS, Cloud};
@@ -28,8 +32,10 @@ pub use controller_manager::*;
 pub use etcd::*;
 pub use expose::*;
 pub use kubeconfig::*;
+pub use login::*;
 pub use node_deployment::*;
 pub use overlay::*;
+pub use rotation::*;
 pub use scheduler::*;
 pub use secret::*;
 pub use ssh_host::*;

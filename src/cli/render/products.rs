@@ -99,7 +99,7 @@ fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> R
     objects.push(json!(plan.api_server(&endpoint, &release)?));
     objects.push(json!(plan.controller_manager(&release)?));
     objects.push(json!(plan.scheduler(&release)?));
-    objects.extend(plan.kubeconfigs(&endpoint).map(|kubeconfig| json!(kubeconfig)));
+    objects.extend(plan.kubeconfigs(&endpoint).iter().map(|kubeconfig| json!(kubeconfig)));
     objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));
     objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
     Ok(Product { objects, ignored: plan.ignored })

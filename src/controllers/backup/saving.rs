@@ -19,12 +19,17 @@ use crate::{
     render::{
         backup::{Needs, Note, check_policy, contents_secret, new_location},
         control_plane::{Parts, Record},
+        credentials::encryption::Providers,
         etcd,
         inputs::secret_files,
         names, quantity, secret,
     },
-    runtime::Halt,
+    runtime::{Halt, Sharers},
 };
+
+fn encryption_keys(contents: &Contents) -> Vec<String> {
+    contents.root("encryption").and_then(|files| Providers::parse(&files).ok()).map(|it| it.names()).unwrap_or_default()
+}
 
 impl Work<'_> {
     /// Each attempt takes the settings as they then are, so that mending them is enough.
@@ -66,19 +71,20 @@ impl Work<'_> {
         let sealed = self.pass.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
         let opened = sealed.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok()).filter(|_| is_same);
         let is_idle = self.pass.group(&self.slot.common.pods, &self.slot.app).is_empty();
-        if opened.is_none() || is_idle {
-            let contents = self.gather(spec, &record).await?;
-            if json!(opened) != json!(contents) {
-                self.keep_contents(
-                    keys.seal(&contents).map_err(|it| Problem::new(Reason::InvalidSecret, it.to_string()))?,
-                )
+        let contents = self.gather(spec, &record).await?;
+        // The snapshot may hold data under any key that has come since its pod was made, so that is made anew.
+        let mut providers = opened.as_ref().map(encryption_keys).unwrap_or_default();
+        let lacks_key = encryption_keys(&contents).iter().any(|name| !providers.contains(name));
+        if (opened.is_none() || is_idle || lacks_key) && json!(opened) != json!(contents) {
+            providers = encryption_keys(&contents);
+            self.keep_contents(keys.seal(&contents).map_err(|it| Problem::new(Reason::InvalidSecret, it.to_string()))?)
                 .await?;
-            }
         }
         self.note(&note).await?;
 
         let task = Task::Save { host: parts.etcd.clone(), port: etcd::CLIENT_PORT };
         let needs = Needs::new(Job { task, location: Some(location) })?
+            .for_request(&providers.join(" "))
             .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
             .secret(Mount::EtcdClient, &etcd::client_secret(&parts.etcd), &["ca.crt", "tls.crt", "tls.key"])?;
         let State::Done(answer) = self.run(needs).await? else { return Err(Halt::Outdated) };
@@ -136,7 +142,7 @@ impl Work<'_> {
 
     /// What the backups of one control plane share.
     async fn create_for_all<K: Resource<DynamicType = ()> + Serialize>(&mut self, object: &K) -> Result<(), Halt> {
-        self.pass.share_with(Some(&self.backup.spec.control_plane));
+        self.pass.share_with(Some(Sharers::Set(self.backup.spec.control_plane.clone())));
         let made = self.pass.create(object).await;
         self.pass.share_with(None);
         made

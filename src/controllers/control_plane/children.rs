@@ -14,7 +14,7 @@ use crate::{
     },
     controllers::observed::{Conditions, Contents, Written, watch},
     render::{
-        control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_problem},
+        control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_audit, relocate_problem},
         etcd::{STARTED_OVER_ANNOTATION, rebuild::Rebuilding},
         version::Version,
     },
@@ -36,8 +36,11 @@ pub struct Child {
     selector: Option<String>,
     nearly_full: Option<String>,
     ignored: Option<String>,
+    /// Of an Etcd, and as a component has been told it.
     started_over: Option<String>,
+    store_mark: Option<String>,
     pub rebuilding: Option<Rebuilding>,
+    has_webhook: bool,
     is_suspended: bool,
     inherits_suspension: bool,
 }
@@ -67,12 +70,17 @@ impl Contents for Child {
             nearly_full: message("StoreNearlyFull"),
             ignored: message("FieldsIgnored"),
             started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
+            store_mark: text(&spec["overlay"]["metadata"]["annotations"][STARTED_OVER_ANNOTATION]),
             rebuilding: Rebuilding::of(object.annotations()),
+            has_webhook: spec["audit"]["webhookKubeconfigSecret"].is_object(),
             is_suspended: spec["suspend"] == true,
             inherits_suspension: object.annotations().contains_key(INHERITED_SUSPENSION),
         }
     }
 }
+
+/// That for an audit webhook comes after these.
+const OWN_KUBECONFIGS: usize = 3;
 
 type Kind = Arc<Cache<Written<Child>>>;
 
@@ -99,7 +107,7 @@ impl Kinds {
     pub async fn hand_down_suspension(&self, parts: &Parts, is_suspended: bool, pass: &mut Pass) -> Result<(), Halt> {
         let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
         let names = [&parts.api_server, &parts.controller_manager, &parts.scheduler];
-        let kubeconfigs = names.into_iter().chain([&parts.sites]).map(|name| (&self.kubeconfigs, name));
+        let kubeconfigs = names.into_iter().chain([&parts.sites, &parts.audit]).map(|name| (&self.kubeconfigs, name));
         for (kind, name) in components.into_iter().zip(names).chain(kubeconfigs).chain([(&self.etcds, &parts.etcd)]) {
             let Some(child) = pass.cached(kind, name).filter(|child| pass.owns(&child.claim)) else { continue };
             if if is_suspended { !child.contents.is_suspended } else { child.contents.inherits_suspension } {
@@ -132,12 +140,19 @@ impl Children {
             None => None,
         };
         let store_mark = etcd.as_ref().and_then(|etcd| etcd.contents.started_over.clone());
-        let mut release = |kind: &Kind, name, version: &Version| {
-            let child = pass.cached(kind, name).filter(|child| child.contents.version.as_ref() == Some(version));
+        // An API server from before an empty start would fill its clients' caches with the old data, for good.
+        let servers = pass.cached(&kinds.api_servers, &plan.parts.api_server);
+        let have_restarted =
+            servers.is_some_and(|it| it.contents.store_mark == store_mark && it.contents.ready.is_ok());
+        let mut release = |kind: &Kind, name: &str, version: &Version| {
+            let child = pass.cached(kind, name);
+            let waiting = child.as_ref().filter(|_| !have_restarted && name != plan.parts.api_server);
+            let store_mark = waiting.map_or(&store_mark, |child| &child.contents.store_mark).clone();
+            let same = child.filter(|child| child.contents.version.as_ref() == Some(version));
             Release {
                 version: version.clone(),
-                earlier_image: child.and_then(|child| child.contents.image.clone()),
-                store_mark: store_mark.clone(),
+                earlier_image: same.and_then(|child| child.contents.image.clone()),
+                store_mark,
             }
         };
         let parts = &plan.parts;
@@ -152,6 +167,13 @@ impl Children {
         let mut kubeconfigs = Vec::new();
         for kubeconfig in plan.kubeconfigs(endpoint) {
             kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
+        }
+        // Its Secret goes with it, so it stays for as long as an API server may read that.
+        let is_settled = pass
+            .cached(&kinds.api_servers, &parts.api_server)
+            .is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook);
+        if kubeconfigs.len() == OWN_KUBECONFIGS && is_settled {
+            pass.prune(&kinds.kubeconfigs, &parts.audit).await?;
         }
         // The API server starts as soon as its Secrets are there, and waits for etcd.
         let is_due = etcd.iter().chain(&kubeconfigs).all(|child| child.contents.has_reported);
@@ -176,7 +198,11 @@ impl Children {
     }
 
     pub fn kubeconfig_problem(&self) -> Option<Problem> {
-        self.kubeconfigs.iter().find_map(|child| child.contents.ready.clone().err())
+        self.kubeconfigs.iter().take(OWN_KUBECONFIGS).find_map(|child| child.contents.ready.clone().err())
+    }
+
+    pub fn audit_problem(&self) -> Option<Problem> {
+        self.kubeconfigs.get(OWN_KUBECONFIGS)?.contents.ready.clone().err().map(relocate_audit)
     }
 
     pub fn report(&self, report: &mut Report<ControlPlaneState>) {

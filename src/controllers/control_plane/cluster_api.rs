@@ -56,7 +56,12 @@ impl Owner {
 
     /// Cluster API finds Secrets by the Cluster's name. Ours may have been named before it took us, or be the user's own CA.
     pub async fn copy_secrets(&self, plan: &Plan<'_>, seen: &mut Option<u64>, pass: &mut Pass) -> Result<(), Halt> {
-        let all = plan.record.roots().into_iter().chain([("kubeconfig", plan.secret("kubeconfig"))]);
+        let all = plan
+            .record
+            .roots()
+            .into_iter()
+            .filter(|(suffix, _)| *suffix != "encryption")
+            .chain([("kubeconfig", plan.secret("kubeconfig"))]);
         let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
         let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
         let revision = Some(pass.secrets_revision(pairs.iter().flatten()));

@@ -6,8 +6,10 @@ mod cluster_api;
 mod exposure;
 mod origin;
 mod probe;
+mod refresh;
 mod requests;
 mod restore;
+mod rotation;
 mod sites;
 mod tunnel;
 mod verdict;
@@ -21,6 +23,7 @@ use std::{
 use children::{Children, Kinds};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
+use rotation::Turn;
 
 use super::{
     credentials::{self, Checked},
@@ -34,7 +37,8 @@ use crate::{
     },
     render::{
         Settings,
-        control_plane::{Parts, Plan, Record, operation::Stage},
+        control_plane::{Endpoint, Parts, Plan, Record, operation::Stage},
+        credentials::Standing,
         etcd::FOUNDED_ANNOTATION,
         inputs::{hex, secret_files, sha256},
         names,
@@ -60,6 +64,7 @@ pub struct Memory {
     copied: Option<u64>,
     backup_age: Option<BackupAge>,
     vigil: requests::Vigil,
+    sweep: refresh::Sweep,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
 }
@@ -77,16 +82,16 @@ impl ControlPlanes {
         Ok(Some(Record::read(name, &map.contents)?))
     }
 
-    async fn run(
-        &self,
-        resource: &ControlPlane,
+    /// Also whether there is data. A restore's position is recorded at once, as it may be the cure for whatever ends the
+    /// pass early.
+    async fn plan<'a>(
+        &'a self,
+        resource: &'a ControlPlane,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
-    ) -> Result<Outcome, Halt> {
-        let (name, parts) = (resource.name_any(), Parts::of(&resource.name_any()));
-        report.look_again_within(IDLE_POLL);
-        cluster_api::heed_pause(resource, pass, report).await?;
+    ) -> Result<(Plan<'a>, bool, Result<(), Problem>), Halt> {
+        let parts = Parts::of(&resource.name_any());
         self.kinds.hand_down_suspension(&parts, pass.suspended_by.is_some(), pass).await?;
         let earlier = self.record(&parts.record, pass).await?;
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
@@ -106,35 +111,69 @@ impl ControlPlanes {
         if resource.spec.restore_from.is_some() && !plan.record.is_restored {
             report.ignored.push("spec.restoreFrom: there was data already; use `matryoshka restore`".into());
         }
-        let kept = resource.spec.deletion_policy.unwrap_or_default().into();
         let operating = self.operate(resource, &mut plan, &mut memory.vigil, pass, report).await?;
-        // At once, as a restore may be the cure for whatever ends this pass early.
         if earlier.is_some_and(|earlier| {
-            (earlier.requests, earlier.operation) != (plan.record.requests.clone(), plan.record.operation.clone())
+            earlier.requests != plan.record.requests || earlier.operation != plan.record.operation
         }) {
-            pass.ensure(&self.common.config_maps, &plan.record_object(), kept).await?;
+            self.save(&plan, pass, report).await?;
         }
-        report.details.last_request.clone_from(&plan.record.answer);
-        let endpoint = self.expose(&mut plan, &mut memory.route, pass).await?;
+        Ok((plan, has_data, operating))
+    }
 
-        // The roots come before the record, and the record before any data, so either tells a lost root from a new one.
-        let mut wanted = plan.credentials(&endpoint)?;
-        wanted.has_data = has_data.then(|| names::purge_advice(&name, &resource.metadata));
-        let dates = credentials::keep(pass, wanted, kept, &mut memory.credentials).await?;
-        report.look_again_at(dates.next_renewal);
-        if plan.record.identity.is_none() {
-            let authority = pass.secret(&plan.record.ca_secret).await?.map(secret_files);
-            plan.record.identity = authority.and_then(|files| Some(hex(&sha256(files.get("tls.key")?)[..8])));
+    async fn save(&self, plan: &Plan<'_>, pass: &mut Pass, report: &mut Report<ControlPlaneState>) -> Result<(), Halt> {
+        pass.ensure(&self.common.config_maps, &plan.record_object(), plan.deletion_policy().into()).await?;
+        report.details.last_request.clone_from(&plan.record.answer);
+        Ok(())
+    }
+
+    /// The roots come before the record, and the record before any data, so either tells a lost root from a new one.
+    async fn issue(
+        plan: &mut Plan<'_>,
+        endpoint: &Endpoint,
+        has_data: bool,
+        pass: &mut Pass,
+        checked: &mut Checked,
+    ) -> Result<Standing, Halt> {
+        let mut wanted = plan.credentials(endpoint)?;
+        wanted.has_data = has_data.then(|| names::purge_advice(&plan.name, plan.own_metadata()));
+        let standing = credentials::keep(pass, wanted, plan.deletion_policy().into(), checked).await?;
+        let record = &mut plan.record;
+        if record.identity.is_none() {
+            let authority = pass.secret(&record.ca_secret).await?.map(secret_files);
+            record.identity = authority.and_then(|files| Some(hex(&sha256(files.get("tls.key")?)[..8])));
         }
+        if record.trust.node_authority.is_none() {
+            record.trust.node_authority = standing.authorities.get(&record.ca_secret).cloned();
+        }
+        let starts_empty = !has_data && record.operation.is_none() && record.external_prefix.is_none();
+        if let Some(encryption) = record.encryption.as_mut().filter(|_| starts_empty) {
+            encryption.rewritten.clone_from(&standing.providers);
+        }
+        Ok(standing)
+    }
+
+    async fn run(
+        &self,
+        resource: &ControlPlane,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+        memory: &mut Memory,
+    ) -> Result<Outcome, Halt> {
+        report.look_again_within(IDLE_POLL);
+        cluster_api::heed_pause(resource, pass, report).await?;
+        let (mut plan, has_data, mut operating) = self.plan(resource, pass, report, memory).await?;
+        let endpoint = self.expose(&mut plan, &mut memory.route, pass).await?;
+        let standing = Self::issue(&mut plan, &endpoint, has_data, pass, &mut memory.credentials).await?;
+        report.look_again_at(standing.next_renewal);
         let position = self.position(&plan, pass, report);
         plan.record.version = position.last_ran.as_ref().map(ToString::to_string);
-        if self.conclude(&mut plan, &endpoint, pass, report).await? {
+        if let Some(operation) = plan.record.operation.clone().filter(|it| it.stage == Stage::Starting) {
+            operating = self.conclude(&mut plan, operation, &endpoint, &mut memory.sweep, pass, report).await?;
             memory.inside = Default::default();
         }
-        pass.ensure(&self.common.config_maps, &plan.record_object(), kept).await?;
-        report.details.last_request.clone_from(&plan.record.answer);
+        self.save(&plan, pass, report).await?;
         if plan.record.version.is_some() && !origin::has_had_data(resource) && pass.check_active("").is_ok() {
-            pass.annotate(FOUNDED_ANNOTATION, &name).await?;
+            pass.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
         }
 
         let versions = self.choose_versions(&plan, &position, &endpoint, pass, report).await?;
@@ -145,7 +184,7 @@ impl ControlPlanes {
         report.details.endpoint = (!endpoint.is_pending).then(|| endpoint.url());
         report.details.former_hosts.clone_from(&endpoint.former_hosts);
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
-        report.details.certificates_expire_at = Some(Time(dates.first_expiry));
+        report.details.certificates_expire_at = Some(Time(standing.first_expiry));
         children.report(report);
         self.keep_backups(&plan, pass, report).await?;
         let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
@@ -165,11 +204,29 @@ impl ControlPlanes {
 
         let route_problem = exposure::keep_route(&plan, &mut memory.route, pass, report).await?;
         // Its pods tell sooner than its resource that an API server is ready.
-        let servers = pass.group(&self.common.pods, &parts.components()[0].1);
+        let servers = pass.group(&self.common.pods, &plan.parts.components()[0].1);
         let found = probe::look(&plan, &endpoint, &versions.clients, &servers, pass, report, memory).await?;
-        let sites = self.keep_sites(&plan, found.is_some(), pass, report).await?;
+        let is_serving = found.is_some();
+        let sites = self.keep_sites(&plan, is_serving, pass, report).await?;
         let verdict = verdict::judge(&endpoint, &children, route_problem, found, sites, report);
-        report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, verdict.unfinished));
+
+        let (earlier, sweep) = (plan.record.clone(), &mut memory.sweep);
+        let turn =
+            Turn { planes: self, plan: &mut plan, endpoint: &endpoint, standing: &standing, sweep, pass, report };
+        let rotating = turn.take(resource, is_serving).await?;
+        if plan.record != earlier {
+            self.save(&plan, pass, report).await?;
+        }
+        rotation::report(&plan, &standing, report)?;
+
+        // A rotation's progress goes before the routine of the parts.
+        let parts = verdict
+            .unfinished
+            .clone()
+            .filter(|problem| !problem.reason.is_routine())
+            .or(rotating)
+            .or(verdict.unfinished);
+        report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, parts));
         let is_faulty = verdict.ready.as_ref().is_err_and(|problem| !problem.reason.is_routine());
         Ok(operating.filter(|_| stage == Some(Stage::Starting) && !is_faulty).map_or(verdict.ready, Err))
     }
@@ -194,6 +251,9 @@ impl Controller<ControlPlane> for ControlPlanes {
         let servers = pass.group(&self.common.pods, &Parts::of(&resource.name_any()).components()[0].1);
         cluster_api::report(servers.iter().map(Arc::as_ref), verdict.as_ref().ok().cloned(), report);
         self.report_backups(&resource.name_any(), resource.spec.backup.is_some(), &mut memory.backup_age, pass, report);
+        if verdict.is_err() {
+            report.keep_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
+        }
         let result = verdict.and_then(|ready| Ok(ready?));
         let up_to_date = match (&result, report.unfinished.clone()) {
             (_, Some(refusal)) if refusal.reason == Reason::VersionRefused => Err(refusal),

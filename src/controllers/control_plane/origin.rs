@@ -1,12 +1,15 @@
 //! Where a control plane that has no record comes from: nothing, a backup, or objects that are still being put back.
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{
+    api::core::v1::Secret,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::ResourceExt;
 
 use super::ControlPlanes;
 use crate::{
     api::{
-        matryoshka::{ControlPlane, ControlPlaneState, Rebuild, RestoreFrom},
+        matryoshka::{ControlPlane, ControlPlaneState, Rebuild, RestoreFrom, Root},
         problem::{Problem, Reason},
     },
     backup::Contents,
@@ -16,12 +19,14 @@ use crate::{
             Plan, Record, SECRET_TYPE,
             operation::{Operation, Stage},
             origin_backup,
+            rotation::Encryption,
         },
+        credentials::encryption::Providers,
         etcd::FOUNDED_ANNOTATION,
-        inputs::secret_files,
+        inputs::{Files, secret_files},
         secret,
     },
-    runtime::{Halt, Lifetime, Pass, Report},
+    runtime::{Claim, Halt, Lifetime, Pass, Report},
 };
 
 /// How long after a restored ControlPlane its record and volumes may come.
@@ -80,37 +85,66 @@ impl ControlPlanes {
         let operation = Operation { stage: Stage::Rebuilding, is_origin: true, ..operation };
         let plan = Plan::new(resource, Some(&source.inherited_by(resource, operation)), &self.settings)?;
         if !from.clone {
-            put_back_roots(&plan, contents, pass).await??;
+            put_back_roots(&plan, &contents, false, pass).await?;
         }
         Ok(plan)
     }
 }
 
-/// Writes those that are missing, and only if all that are there are the backup's.
-pub async fn put_back_roots(
-    plan: &Plan<'_>,
-    mut contents: Contents,
-    pass: &mut Pass,
-) -> Result<Result<(), Problem>, Halt> {
+fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
+    let mut root = secret(plan.own_metadata(), name, SECRET_TYPE, files);
+    root.metadata.labels = Some(plan.secret_labels());
+    root
+}
+
+/// Writes those that are missing. Those that are there must be the backup's, unless it is known to be of this cluster,
+/// which may have rotated them since.
+pub async fn put_back_roots(plan: &Plan<'_>, contents: &Contents, is_own: bool, pass: &mut Pass) -> Result<(), Halt> {
     let mut missing = Vec::new();
     for (suffix, name) in plan.record.roots() {
-        let files =
-            contents.roots.remove(suffix).unwrap_or_default().into_iter().map(|(key, file)| (key, file.0)).collect();
-        let mut root = secret(plan.own_metadata(), &name, SECRET_TYPE, files);
-        root.metadata.labels = Some(plan.secret_labels());
+        // Only the encryption's can be newer than a backup.
+        let files = contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
         match pass.secret(&name).await?.map(secret_files) {
-            None => missing.push(root),
-            Some(found) if found.get("tls.key") == secret_files(root).get("tls.key") => {}
+            None => missing.push(root(plan, &name, files)),
+            Some(found) if is_own || found.get("tls.key") == files.get("tls.key") => {}
             Some(_) => {
                 let message = format!(
                     "Secret {name:?} has another key than the backup, which is of another cluster. Make a clone of it, or restore it under a new name"
                 );
-                return Ok(Err(Problem::new(Reason::NotOwned, message)));
+                return Err(Problem::new(Reason::NotOwned, message).into());
             }
         }
     }
     for root in missing {
         pass.create(&root).await?;
     }
-    Ok(Ok(()))
+    Ok(())
+}
+
+/// Lets the API servers read the backup's data until it is rewritten. True if its tokens were signed with another key.
+pub async fn take_over_keys(plan: &mut Plan<'_>, contents: &Contents, pass: &mut Pass) -> Result<bool, Halt> {
+    let (name, theirs) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
+    if plan.record.encryption.is_some() || theirs.is_some() {
+        plan.record.encryption = Some(Encryption::default());
+    }
+    if let Some(theirs) = theirs {
+        let (claim, ours) = pass.secret(&name).await?.map(|it| (Claim::new(&it.metadata), secret_files(it))).unzip();
+        match (ours.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&theirs)) {
+            (Ok(mut providers), Ok(theirs)) if claim.as_ref().is_none_or(|claim| pass.owns(claim)) => {
+                providers.learn(theirs);
+                let lifetime = plan.deletion_policy().into();
+                pass.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
+            }
+            _ if ours.as_ref() == Some(&theirs) => {}
+            _ => {
+                let message = format!(
+                    "Secret {name:?} isn't the backup's, and isn't ours to change. See that it has the backup's keys"
+                );
+                pass.event("Warning", "KeysDiffer", &message).await;
+            }
+        }
+    }
+    let signing_key = pass.secret(&plan.root_secret(Root::ServiceAccountKey)).await?.map(secret_files);
+    Ok(signing_key.and_then(|mut files| files.remove("tls.key"))
+        != contents.root("sa").and_then(|mut files| files.remove("tls.key")))
 }

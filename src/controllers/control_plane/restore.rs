@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
-use kube::{ResourceExt, api::DeleteParams};
-use serde_json::{Value, json};
+use kube::api::DeleteParams;
 
-use super::{ControlPlanes, origin, probe, requests::Vigil};
+use super::{
+    ControlPlanes, origin, probe,
+    refresh::{self, Sweep},
+    requests::Vigil,
+};
 use crate::{
     api::{
         matryoshka::{ControlPlane, ControlPlaneState},
@@ -22,10 +25,7 @@ use crate::{
         },
         names,
     },
-    runtime::{
-        Halt, Pass, Report,
-        tenant::{Error, Tenant},
-    },
+    runtime::{Halt, Pass, Report},
 };
 
 const STOPPING: &str = "stopping the API servers and the controllers";
@@ -59,7 +59,7 @@ impl ControlPlanes {
         let step = match operation.stage {
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
             Stage::Stopping => Ok(self.stop_components(plan, pass).await?),
-            Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass),
+            Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass).await?,
             Stage::Starting => return Ok(progress(STARTING)),
         };
         match step {
@@ -121,7 +121,9 @@ impl ControlPlanes {
         };
         let runner = Runner::new(plan.etcd().as_ref(), &self.settings.helper_image)?;
         let work = async {
-            origin::put_back_roots(plan, backup.contents(pass).await?, pass).await??;
+            if pass.group(&self.common.pods, &slot.app).is_empty() {
+                origin::put_back_roots(plan, &backup.contents(pass).await?, true, pass).await?;
+            }
             let needs =
                 Needs::new(Job { task: Task::Check, location: Some(location) })?.for_request(&operation.rebuild.token);
             slot.run(&plan.name, &runner, &needs, pass, report).await
@@ -176,7 +178,12 @@ impl ControlPlanes {
         Ok(if is_quiet { Ok(()) } else { progress(STOPPING) })
     }
 
-    fn await_etcd(&self, plan: &mut Plan<'_>, operation: &mut Operation, pass: &mut Pass) -> Result<Step, String> {
+    async fn await_etcd(
+        &self,
+        plan: &mut Plan<'_>,
+        operation: &mut Operation,
+        pass: &mut Pass,
+    ) -> Result<Result<Step, String>, Halt> {
         let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
         let state = etcd
             .as_ref()
@@ -185,78 +192,59 @@ impl ControlPlanes {
         let Some((outcome, choice)) = state.and_then(|state| Some((state.outcome?, state.choice))) else {
             let said =
                 etcd.and_then(|etcd| etcd.contents.ready.clone().err()).filter(|it| it.reason != Reason::RollingOut);
-            return Ok(said.map_or(progress("waiting for etcd's controller"), |it| {
-                Err(Problem::new(it.reason, format!("etcd: {it}")))
-            }));
+            let said = said.map(|it| Err(Problem::new(it.reason, format!("etcd: {it}"))));
+            return Ok(Ok(said.unwrap_or(progress("waiting for etcd's controller"))));
         };
-        operation.done = outcome?;
-        operation.since = Timestamp::now();
-        let used = self
-            .common
-            .backup(operation.rebuild.backup.as_ref(), pass)
-            .filter(|_| choice.is_some_and(|it| it.is_from_backup));
+        (operation.done, operation.since) = match outcome {
+            Ok(done) => (done, Timestamp::now()),
+            Err(why) => return Ok(Err(why)),
+        };
+        let used = self.common.backup(operation.rebuild.backup.as_ref(), pass);
+        let Some(used) = used.filter(|_| choice.is_some_and(|it| it.is_from_backup)) else { return Ok(Ok(Ok(()))) };
         // The data has last run what the backup had, so the spec may go back to that too.
-        if let Some(index) = used.as_ref().and_then(|backup| backup.note.as_ref()?.index.as_ref()) {
+        if let Some(index) = used.note.as_ref().and_then(|note| note.index.as_ref()) {
             plan.record.version = Some(index.kubernetes_version.clone());
-            plan.record.last_restore = operation.rebuild.backup.clone().map(|name| (name, operation.since));
+            plan.record.last_restore = Some((used.name.clone(), operation.since));
         }
-        Ok(Ok(()))
+        let contents = used.sealed_contents(pass).await?;
+        operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, pass).await?;
+        Ok(Ok(Ok(())))
     }
 
-    /// Ends an operation once the API answers on the new data. True if it did.
+    /// Ends an operation once the API answers on the new data. The inner error says why it hasn't.
     pub(super) async fn conclude(
         &self,
         plan: &mut Plan<'_>,
+        operation: Operation,
         endpoint: &Endpoint,
+        sweep: &mut Sweep,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<bool, Halt> {
-        let Some(operation) = plan.record.operation.clone().filter(|it| it.stage == Stage::Starting) else {
-            return Ok(false);
-        };
+    ) -> Result<Step, Halt> {
         if pass.check_active("").is_err()
             || !pass.group(&self.common.pods, &plan.parts.components()[0].1).iter().any(|pod| pod.is_ready())
         {
-            return Ok(false);
+            return Ok(progress(STARTING));
         }
-        let operator = probe::as_operator(plan, endpoint, pass).await?;
-        if async { freshen(&operator?.0, plan, &operation).await }.await.is_err() {
-            report.look_again_within(Duration::from_millis(250));
-            return Ok(false);
+        let refreshed = match probe::as_operator(plan, endpoint, pass).await? {
+            Ok((tenant, _)) => {
+                let forgotten = refresh::forget_authorities(&tenant, plan, pass).await?;
+                async {
+                    forgotten.and(refresh::release_leases(&tenant, plan, operation.since).await)?;
+                    Ok(!operation.has_foreign_tokens || sweep.reissue_tokens(&tenant, &operation.rebuild.token).await?)
+                }
+                .await
+            }
+            Err(error) => Err(error),
+        };
+        if !matches!(refreshed, Ok(true)) {
+            // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
+            let waited = Timestamp::now().duration_since(operation.since).unsigned_abs();
+            report.look_again_within((waited / 40).max(Duration::from_millis(250)));
+            let is_late = waited > Duration::from_secs(60);
+            return Ok(refreshed.err().filter(|_| is_late).map_or(progress(STARTING), |error| Err(error.problem())));
         }
         plan.record.finish(Ok(operation.done));
-        Ok(true)
+        Ok(Ok(()))
     }
-}
-
-/// The restored Leases name pods that are gone, and a clone's Secrets hold tokens that open its source.
-async fn freshen(tenant: &Tenant, plan: &Plan<'_>, operation: &Operation) -> Result<(), Error> {
-    for name in plan.leases().into_iter().flatten() {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
-        let renewed = |lease: &Value| lease["spec"]["renewTime"].as_str()?.parse::<Timestamp>().ok();
-        if let Some(lease) = tenant.get(&path).await?.filter(|lease| renewed(lease) < Some(operation.since)) {
-            let metadata = json!({"resourceVersion": lease["metadata"]["resourceVersion"]});
-            tenant
-                .merge(&path, &json!({"metadata": metadata, "spec": {"holderIdentity": "", "renewTime": null}}))
-                .await?;
-        }
-    }
-    let mut tokens = Vec::new();
-    if operation.rebuild.clone {
-        let note = |secret: k8s_openapi::api::core::v1::Secret| {
-            tokens.push((secret.namespace().unwrap_or_default(), secret.name_any()))
-        };
-        tenant.each("/api/v1/secrets?fieldSelector=type=kubernetes.io/service-account-token", note).await?;
-    }
-    for (namespace, name) in
-        tokens.iter().filter(|(namespace, name)| names::is_subdomain(namespace) && names::is_subdomain(name))
-    {
-        // The controller manager fills them in again.
-        let emptied = json!({"data": {"token": null, "ca.crt": null}});
-        match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), &emptied).await {
-            Err(error) if !error.is(404) && !error.is(422) => return Err(error),
-            _ => {}
-        }
-    }
-    Ok(())
 }

@@ -30,6 +30,9 @@ pub fn judge(
 ) -> Verdict {
     let (etcd, is_serving) = (children.etcd(), found.is_some());
     let server = match &children.api_server {
+        _ if let Some(problem) = children.audit_problem().filter(|problem| !problem.reason.is_routine()) => {
+            Err(problem)
+        }
         // Without its store it can only wait or crash.
         Some(server) if is_serving || !matches!(etcd, Some(Err(_))) => as_part(&server.contents.ready, "apiServer"),
         _ => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),

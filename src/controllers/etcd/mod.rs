@@ -122,6 +122,7 @@ impl Controller<Etcd> for Etcds {
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
 
+        self.common.fence.surround(resource, pass).await?;
         self.rebuild(resource, &plan, &mut seen, pass, report).await?;
         let survey = Survey::take(&plan, &seen, pass).await?;
         let cluster = survey.cluster(&plan, &seen);

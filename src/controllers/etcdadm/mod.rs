@@ -24,7 +24,7 @@ use crate::{
         credentials::Credentials,
         inputs::{Files, hex, secret_files, sha256},
     },
-    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
+    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report, Sharers},
 };
 
 /// Cluster API's objects aren't watched, as its kinds may not exist.
@@ -94,7 +94,7 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             founding::take_lock(&owners, pass).await?;
         }
         let has_data = join_url.is_some() || existing.is_some();
-        pass.share_with(Some(&owners.cluster));
+        pass.share_with(Some(Sharers::Set(owners.cluster.clone())));
         let shared = keep_shared(config, &owners, has_data, pass, report, checked).await;
         let published = founding::publish_address(&owners, pass, report).await;
         pass.share_with(None);

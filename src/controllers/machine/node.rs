@@ -74,6 +74,17 @@ impl Node {
         self.change(change).await.map_err(|problem| Problem::new(Reason::RequestFailed, problem.message))
     }
 
+    /// Puts back what a step has set, and a restore or a new registration has taken off.
+    pub async fn keep_labels(&self, change: Value, found: &NodeObject, pass: &Pass) -> Result<(), Problem> {
+        let mut wanted = change["metadata"]["labels"].as_object().into_iter().flatten();
+        match wanted.all(|(name, value)| found.labels().get(name).is_some_and(|has| value == has))
+            || pass.check_active("").is_err()
+        {
+            true => Ok(()),
+            false => self.change(change).await,
+        }
+    }
+
     pub async fn delete(&self) -> Result<(), Problem> {
         self.api()?
             .delete(&self.path())

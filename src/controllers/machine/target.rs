@@ -18,6 +18,7 @@ use crate::{
     pki::ClientIdentity,
     render::{
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, ROOTS, Shape},
+        control_plane::{Parts, Record},
         token,
         version::Version,
     },
@@ -38,6 +39,10 @@ pub struct Target<'a> {
     pub own_api: Option<SocketAddr>,
     pub is_founded: bool,
     pub may_found: bool,
+    /// The hash of the CA before its first rotation.
+    first_authority: Option<String>,
+    /// The CA that a rotation has led to, as PEM.
+    pub rotated_authority: Option<String>,
 }
 
 fn not_ready(message: impl Into<String>) -> Problem {
@@ -99,10 +104,23 @@ impl<'a> Target<'a> {
         let is_first = own.is_some() && baremetal.map(|plan| plan.masters[0]) == own;
         let is_rival = |other: &Arc<Member>| other.name != machine.name_any() && other.version.is_some();
         let may_found = is_first && record.is_none() && !fleet.masters(pass, name).iter().any(is_rival);
+        let identity = fleet::identity(pass, &prefix, "operator").await?;
+        let stored = hosted.as_ref().and_then(|_| pass.cached(&fleet.common.config_maps, &Parts::of(name).record));
+        let trust = stored
+            .map(|map| Record::read(&Parts::of(name).record, &map.contents))
+            .transpose()?
+            .unwrap_or_default()
+            .trust;
+        let rotated = |hash| {
+            token::with_hash(&identity.authority, hash)
+                .ok_or_else(|| not_ready("waiting for the control plane's new CA"))
+        };
         Ok(Self {
+            rotated_authority: trust.moved_to().map(rotated).transpose()?,
+            first_authority: trust.first_authority,
             version,
             servers,
-            identity: fleet::identity(pass, &prefix, "operator").await?,
+            identity,
             admits_workers: hosted.as_ref().map_or(Ok(()), |plane| admits_workers(&plane.contents)),
             own_api: own.map(|address| SocketAddr::new(address, API_PORT)),
             is_founded: record.is_some(),
@@ -138,12 +156,13 @@ impl<'a> Target<'a> {
                 "Machine {}/{} (CA {})",
                 machine.namespace().unwrap_or_default(),
                 machine.name_any(),
-                &authority_hash[7..19]
+                self.first_authority.as_ref().unwrap_or(&authority_hash).get(7..19).unwrap_or_default()
             ),
             address: address.clone(),
             version,
             endpoint: hosted.map_or(plan.map(Plan::hosts_endpoint), |plane| plane.endpoint.clone()).unwrap_or_default(),
-            authority: self.identity.authority.clone(),
+            authority: self.rotated_authority.clone().map_or(self.identity.authority.clone(), String::into_bytes),
+            rotated_authority: self.rotated_authority.clone(),
             authority_hash,
             image_registry: registry.unwrap_or("registry.k8s.io").trim_end_matches('/').into(),
             names: plan.map(|plan| plan.host_names(self.own_api.map(|own| own.ip()))).unwrap_or_default(),

@@ -100,6 +100,9 @@ impl Visit<'_> {
         if outcome.is_ok() {
             (report.details.applied_hash, memory.job) = (Some(digest), None);
             turn.end(pass).await?;
+            if let Some((authority, found)) = self.target.rotated_authority.as_ref().zip(found) {
+                node.keep_labels(steps::moved_mark(authority), found, pass).await?;
+            }
         }
         report.details.standing.locked = Some(memory.job.is_some());
         // A node that works stays ready while a change to it waits or fails.

@@ -67,7 +67,13 @@ impl Kept {
 
     /// Its keys and its spec.
     pub async fn contents(&self, pass: &mut Pass) -> Result<Contents, Halt> {
-        let keys = keys(self.good()?.0, pass).await?;
+        self.good()?;
+        self.sealed_contents(pass).await
+    }
+
+    /// Also of one that is being deleted, which waits for the restore that reads it.
+    pub async fn sealed_contents(&self, pass: &mut Pass) -> Result<Contents, Halt> {
+        let keys = keys(&self.note.as_ref().ok_or(Halt::Outdated)?.location, pass).await?;
         let mut files = pass.secret(&contents_secret(&self.name)).await?.map(secret_files).ok_or(Halt::Outdated)?;
         let opened = keys.open(&files.remove(Mount::CONTENTS_FILE).unwrap_or_default());
         Ok(opened.map_err(|error| Problem::new(Reason::InvalidSecret, format!("Backup {:?}: {error:#}", self.name)))?)

@@ -21,6 +21,7 @@ pub use pods::{PodState, diagnose};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
+use super::fence::Fence;
 use crate::{
     api::matryoshka::Backup,
     render::{
@@ -83,6 +84,7 @@ pub struct Common {
     pub config_maps: Arc<Cache<Written<Files>>>,
     /// Grouped by their control plane.
     pub backups: Arc<Cache<backups::Kept>>,
+    pub fence: Arc<Fence>,
     budgets: Arc<Cache<Written<()>>>,
 }
 
@@ -91,10 +93,12 @@ impl Common {
         runtime: &Arc<Runtime>,
         pods: Arc<Cache<PodState>>,
         deployments: Arc<Cache<Rollout>>,
+        fence: Arc<Fence>,
     ) -> Arc<Self> {
         Arc::new(Self {
             pods,
             deployments,
+            fence,
             claims: watch::<PersistentVolumeClaim, _>(runtime).await,
             services: watch::<Service, _>(runtime).await,
             config_maps: watch::<ConfigMap, _>(runtime).await,

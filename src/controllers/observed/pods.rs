@@ -11,6 +11,7 @@ use kube::{ResourceExt, api::DynamicObject};
 use crate::{
     api::problem::{Problem, Reason},
     render::{
+        CHECKSUM_ANNOTATION,
         etcd::SERVING_LABEL,
         names::{APP_LABEL, VERSION_LABEL},
         version::Version,
@@ -40,6 +41,8 @@ pub struct PodState {
     /// Of a StatefulSet's pod.
     pub revision: Option<String>,
     pub is_serving: bool,
+    /// Of the Secrets and ConfigMaps that it started with.
+    pub checksum: Option<String>,
     /// None for a pod that is ready or gone.
     pub unready: Option<Box<Unready>>,
 }
@@ -129,6 +132,7 @@ impl Summary for PodState {
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
             revision: label("controller-revision-hash"),
             is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),
+            checksum: object.annotations().get(CHECKSUM_ANNOTATION).cloned(),
             name,
             is_gone,
             is_finished,
@@ -226,6 +230,10 @@ fn last_words(log: &str) -> String {
         return ["msg", "error"].iter().filter_map(|field| entry[field].as_str()).collect::<Vec<_>>().join(": ");
     }
     match line.split_once("] ") {
+        // A value of several lines follows, and its first says the most.
+        Some((_, text)) if text.ends_with("=<") => {
+            log.rsplit_once(line).and_then(|(_, rest)| rest.lines().nth(1)).unwrap_or(text).trim().into()
+        }
         Some((_, text)) if is_logged(line, &['I', 'W', 'E', 'F']) => text.into(),
         _ => line.into(),
     }
@@ -246,6 +254,7 @@ mod tests {
             ),
             ("one\ntwo [x] three\r\n", "two [x] three"),
             (r#"{"ts": "now", "msg": "failed", "error": "no space"}"#, "failed: no space"),
+            ("E1225 10:00:00.1  1 run.go:72] \"failed\" err=<\n\tinvalid: a\n\t | b\n >\n", "invalid: a"),
             ("", ""),
         ] {
             assert_eq!(last_words(log), words);

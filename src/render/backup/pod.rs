@@ -9,7 +9,9 @@ use crate::{
     api::{matryoshka::Etcd, problem::Problem},
     backup::{FETCH_PORT, Job, Mount, Task},
     render::{
-        etcd, flags,
+        etcd,
+        fence::SAVES_LABEL,
+        flags,
         inputs::{Inputs, Source, SourceKind, hex, sha256},
         names::{self, Limit},
         pod, typed, without_nulls,
@@ -165,6 +167,10 @@ impl Runner {
             "volumes": volumes.iter().map(named).collect::<Value>(),
         });
         let name = format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex(&sha256(&identity))[..7]);
-        Ok(typed(json!({"metadata": {"name": name, "labels": pod::app_labels(app)}, "spec": spec})))
+        let mut labels = pod::app_labels(app);
+        if let Task::Save { host, .. } = &needs.job.task {
+            labels.insert(SAVES_LABEL.into(), host.clone());
+        }
+        Ok(typed(json!({"metadata": {"name": name, "labels": labels}, "spec": spec})))
     }
 }

@@ -33,7 +33,7 @@ use crate::{
 pub struct Plan {
     deployment: Deployment,
     required: Vec<Reference>,
-    read: Vec<Reference>,
+    pub(in crate::render) read: Vec<Reference>,
     pub selector: String,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,

@@ -86,6 +86,11 @@ impl Plan<'_> {
                 addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
             );
         }
+        if let Some(mark) = &self.record.trust.addons_mark {
+            for pods in objects.iter_mut().filter_map(|each| each.object.pointer_mut("/spec/template/metadata")) {
+                pods["annotations"][super::rotation::ROTATED_ANNOTATION] = mark.as_str().into();
+            }
+        }
         objects.extend(self.sites_kinds());
         Ok(objects)
     }

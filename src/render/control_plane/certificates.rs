@@ -57,6 +57,7 @@ impl Plan<'_> {
             all.client(&self.secret("sites"), cluster, super::sites::USER, None);
         }
         all.signer(&self.secret("signer"), cluster);
+        self.add_rotation(&mut all);
         Ok(all)
     }
 

@@ -22,7 +22,9 @@ use crate::{
         },
         problem::Problem,
     },
-    render::{component, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version},
+    render::{
+        component, credentials::TRUSTED_FILE, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version,
+    },
 };
 
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -50,7 +52,7 @@ fn secret(name: impl Serialize) -> Value {
     json!({"name": name})
 }
 
-fn users_flags(arguments: Option<&Vec<String>>) -> Flags {
+pub(super) fn users_flags(arguments: Option<&Vec<String>>) -> Flags {
     arguments.and_then(|arguments| Flags::new(arguments, &[]).ok()).unwrap_or_default()
 }
 
@@ -110,6 +112,7 @@ impl Plan<'_> {
     pub fn api_server(&self, endpoint: &Endpoint, release: &Release) -> Result<KubeAPIServer, Problem> {
         let (tuning, requests) = (&self.spec.api_server, pod::requests("100m", "320Mi"));
         let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, requests };
+        let (authenticators, audit) = (self.authenticators()?, self.audit()?);
         self.component(role, release, |flags| {
             // We write the endpoint, as clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
@@ -124,7 +127,12 @@ impl Plan<'_> {
             let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
             let mut authentication = discovery_access(flags, &release.version);
             (authentication["bootstrapToken"], authentication["clientCertificateSecret"]) = (true.into(), serving.clone());
+            if !authenticators.is_empty() {
+                authentication["configuration"]["jwt"] = authenticators.into();
+            }
             json!({
+                "audit": audit,
+                "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
                 "etcd": external.map_or(managed, |external| json!(external)),
                 "port": DEFAULT_PORT,
                 "advertiseAddress": endpoint.advertised.map(|address| address.ip()),
@@ -134,7 +142,7 @@ impl Plan<'_> {
                 "secureServing": {"secret": serving},
                 "authentication": authentication,
                 "serviceAccount": {
-                    "issuer": format!("https://kubernetes.default.svc.{}", self.network.domain),
+                    "issuer": self.token_issuer(),
                     "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
                     "signingKeySecret": secret(self.secret("sa")),
                 },
@@ -143,6 +151,10 @@ impl Plan<'_> {
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })
         })
+    }
+
+    pub(super) fn token_issuer(&self) -> String {
+        format!("https://kubernetes.default.svc.{}", self.network.domain)
     }
 
     pub fn controller_manager(&self, release: &Release) -> Result<KubeControllerManager, Problem> {
@@ -163,7 +175,7 @@ impl Plan<'_> {
                 "shared": {"clusterName": self.record.cluster_name},
                 "serviceAccountController": {
                     "privateKeySecret": secret(self.secret("sa")),
-                    "rootCertificateSecret": {"name": signer, "key": "ca.crt"},
+                    "rootCertificateSecret": {"name": signer, "key": TRUSTED_FILE},
                 },
                 "csrSigningController": {"clusterSigningSecret": secret(signer)},
                 "secureServing": {"secret": secret(self.secret("controller-manager"))},
@@ -232,7 +244,7 @@ impl Plan<'_> {
     }
 
     /// The admin's, the controller manager's and the scheduler's.
-    pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
+    pub fn kubeconfigs(&self, endpoint: &Endpoint) -> Vec<Kubeconfig> {
         let (cluster, internal) = (&self.record.cluster_name, self.internal_url());
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
             kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
@@ -247,6 +259,9 @@ impl Plan<'_> {
             ),
             kubeconfig(&self.parts.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
         ]
+        .into_iter()
+        .chain(self.audit_kubeconfig())
+        .collect()
     }
 
     /// For pods in the same namespace of the host.
@@ -318,6 +333,12 @@ pub fn relocate(message: &str, field: &str) -> String {
     match message.strip_prefix("spec.") {
         Some(rest) if field == "apiServer" && rest.starts_with("etcd.") => {
             rest.replacen("etcd.", "spec.etcd.external.", 1)
+        }
+        Some(rest) if field == "apiServer" && rest.starts_with("authentication.configuration") => {
+            rest.replacen("authentication.configuration", "spec.authentication", 1)
+        }
+        Some(rest) if field == "apiServer" && rest.starts_with("audit.") => {
+            message.replacen("webhookKubeconfigSecret", "webhook", 1)
         }
         Some(rest) => format!("spec.{field}.{rest}"),
         None => message.into(),

@@ -8,7 +8,11 @@ use super::{
     certificates::{ADMIN_GROUP, KUBELET_CLIENT},
     network,
 };
-use crate::render::{to_yaml, version::Version};
+use crate::{
+    api::matryoshka::RotationStage,
+    pki,
+    render::{to_yaml, version::Version},
+};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 pub const JOINERS: (&str, &str) = ("Group", "system:bootstrappers:kubeadm:default-node-token");
@@ -73,7 +77,11 @@ impl Plan<'_> {
             objects.extend(grant(Some(namespace), name, json!([rule]), readers));
         }
 
-        let cluster = json!({"server": endpoint.url(), "certificate-authority-data": ByteString(authority.into())});
+        // Once every server has moved, a node that joins has no need of the old CA.
+        let has_moved = self.rotation().is_some_and(|rotation| rotation.stage >= RotationStage::Waiting);
+        let signer = pki::certificates(authority).next().filter(|_| has_moved);
+        let authority = signer.map_or(authority.into(), |signer| signer.to_pem().into_bytes());
+        let cluster = json!({"server": endpoint.url(), "certificate-authority-data": ByteString(authority)});
         let discovery = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});
         objects.push(config_map("kube-public", "cluster-info", "kubeconfig", to_yaml(&discovery)));
         objects.extend(own_endpoint(endpoint));

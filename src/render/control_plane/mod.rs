@@ -2,14 +2,20 @@
 
 mod addons;
 mod agent;
+mod audit;
 mod backups;
 mod certificates;
 mod children;
+mod consumers;
 mod endpoint;
 mod joining;
+mod logins;
 mod network;
 pub mod operation;
 mod record;
+pub mod rotation;
+#[cfg(test)]
+mod rotation_tests;
 mod routes;
 mod sites;
 #[cfg(test)]
@@ -18,11 +24,13 @@ pub mod upgrade;
 
 pub use addons::TenantObject;
 pub(super) use addons::{SYSTEM, account, workload};
+pub use audit::relocate_audit;
 pub use backups::origin_backup;
 pub(super) use certificates::OPERATOR;
 pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
 pub use children::{Release, relocate, relocate_problem};
+pub use consumers::Consumer;
 pub use endpoint::{Assigned, Endpoint, is_routable};
 pub(super) use joining::grant;
 pub use joining::{JOINERS, admin_binding};
@@ -38,7 +46,7 @@ use super::{
     version::Version,
 };
 use crate::api::{
-    matryoshka::{ControlPlane, ControlPlaneSpec, Expose},
+    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, Expose},
     problem::Problem,
 };
 
@@ -51,6 +59,7 @@ pub struct Parts {
     pub controller_manager: String,
     pub scheduler: String,
     pub sites: String,
+    pub audit: String,
     pub record: String,
 }
 
@@ -62,6 +71,7 @@ impl Parts {
             controller_manager: format!("{name}-controller-manager"),
             scheduler: format!("{name}-scheduler"),
             sites: format!("{name}-sites"),
+            audit: format!("{name}-audit"),
             record: format!("{name}-record"),
         }
     }
@@ -117,6 +127,7 @@ impl<'a> Plan<'a> {
             expose,
         };
         plan.check_exposure()?;
+        plan.check_keys()?;
         plan.ignored = plan.check_children()?;
         plan.check_addons()?;
         plan.check_backups()?;
@@ -126,6 +137,10 @@ impl<'a> Plan<'a> {
     /// The name of one of its Secrets.
     pub fn secret(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.record.cluster_name)
+    }
+
+    pub fn deletion_policy(&self) -> DeletionPolicy {
+        self.spec.deletion_policy.unwrap_or_default()
     }
 
     pub fn own_metadata(&self) -> &ObjectMeta {

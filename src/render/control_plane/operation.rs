@@ -31,6 +31,9 @@ pub struct Operation {
     /// What etcd's controller said it did.
     #[serde(default)]
     pub done: String,
+    /// The data's token Secrets were signed with another key than the cluster's.
+    #[serde(default)]
+    pub has_foreign_tokens: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -55,6 +58,7 @@ impl Operation {
             saves_first: false,
             is_origin: false,
             done: String::new(),
+            has_foreign_tokens: false,
         }
     }
 
@@ -69,6 +73,6 @@ pub fn request(annotations: &BTreeMap<String, String>, key: &str) -> Option<Stri
 
 /// The annotations that ask for something, as `annotation=value`.
 pub(super) fn requests(annotations: &BTreeMap<String, String>) -> Vec<String> {
-    let keys = [RECOVER_ANNOTATION, RESTORE_ANNOTATION].into_iter();
+    let keys = [RECOVER_ANNOTATION, RESTORE_ANNOTATION, super::rotation::ROTATE_ANNOTATION].into_iter();
     keys.filter_map(|key| Some(format!("{key}={}", request(annotations, key)?))).collect()
 }

@@ -11,10 +11,11 @@ use super::{
     CLUSTER_NAME_LABEL, Plan, RouteKind,
     network::{self, Network},
     operation::{Operation, request, requests},
+    rotation::{Encryption, Trust},
 };
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane},
+        matryoshka::{Answer, ControlPlane, Root},
         problem::{Problem, Reason},
     },
     render::{inputs::Files, names, version::Version},
@@ -61,6 +62,10 @@ pub struct Record {
     /// It began with `restoreFrom`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_restored: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
+    #[serde(default)]
+    pub trust: Trust,
 }
 
 impl Record {
@@ -78,7 +83,11 @@ impl Record {
         names::check_object_name("spec.clusterName", &cluster_name)?;
         let external = spec.etcd.as_ref().and_then(|store| store.external.as_ref());
         // A request that is older than the record may have been met long ago, and must not be again.
-        let first = || Self { requests: requests(resource.annotations()), ..Default::default() };
+        let first = || Self {
+            requests: requests(resource.annotations()),
+            encryption: Encryption::at_first(resource),
+            ..Default::default()
+        };
         let record = Self {
             ca_secret,
             cluster_name,
@@ -104,10 +113,15 @@ impl Record {
     }
 
     /// Each root's suffix, and its Secret.
-    pub fn roots(&self) -> [(&'static str, String); 4] {
-        ["ca", "proxy", "sa", "etcd"].map(|suffix| {
-            (suffix, if suffix == "ca" { self.ca_secret.clone() } else { format!("{}-{suffix}", self.cluster_name) })
-        })
+    pub fn roots(&self) -> Vec<(&'static str, String)> {
+        let others = ["proxy", "sa", "etcd"].into_iter().chain(self.has_encryption().then_some("encryption"));
+        let others = others.map(|suffix| (suffix, format!("{}-{suffix}", self.cluster_name)));
+        [("ca", self.ca_secret.clone())].into_iter().chain(others).collect()
+    }
+
+    /// Whether the API servers read a Secret with the encryption's keys.
+    pub fn has_encryption(&self) -> bool {
+        self.encryption.is_some() || self.trust.rotation.as_ref().is_some_and(|it| it.has(Root::EncryptionKey))
     }
 
     /// Without what happened to this one resource.
@@ -135,6 +149,8 @@ impl Record {
             requests: requests(resource.annotations()),
             operation: Some(operation),
             is_restored: true,
+            encryption: self.encryption.clone().or(Encryption::at_first(resource).filter(|_| is_clone)),
+            trust: if is_clone { Trust::default() } else { self.trust.clone() },
             ..self.for_backup()
         }
     }

@@ -8,8 +8,10 @@ use super::{Plan, TenantObject, addons::SYSTEM, children::kubeconfig, joining::g
 use crate::{
     api::{self, matryoshka::Kubeconfig, problem::Problem, site},
     render::{
-        inputs::{Inputs, Source, SourceKind, hex},
-        names, pod, typed,
+        inputs::{Inputs, Source, SourceKind},
+        names, pod,
+        references::{self, Reference},
+        typed,
     },
 };
 
@@ -29,13 +31,20 @@ impl Plan<'_> {
         Source::new(SourceKind::Secret, &self.secret("sites-kubeconfig"), "spec.clusterName")
     }
 
+    pub(super) fn sites_references(&self) -> Result<Vec<Reference>, Problem> {
+        let (keys, field) = (Some(vec!["kubeconfig".into()]), "spec.addons.sites".into());
+        Ok(vec![Reference { source: self.sites_source()?, keys, optional: false, field }])
+    }
+
     pub fn sites_app(&self) -> String {
         names::app_label("Sites", &self.name)
     }
 
     pub fn sites_deployment(&self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
         let (source, app) = (self.sites_source()?, self.sites_app());
-        let checksum = hex(digests.file(&source, "kubeconfig", "spec.addons.sites")?);
+        let read = self.sites_references()?;
+        references::check(&read, digests)?;
+        let checksum = references::checksum(&read, digests);
         let mut container = json!(pod::restricted_container("sites", &[]));
         container["image"] = self.settings.helper_image.as_str().into();
         container["args"] = json!([

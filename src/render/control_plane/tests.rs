@@ -15,16 +15,16 @@ use crate::{
     testing::{seeded, yaml},
 };
 
-static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+pub(super) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     helper_image: "platform.example/matryoshka:1".into(),
     gateway: Some(Gateway { domain: "gw.test".into(), port: 8443, ..Default::default() }),
 });
 
-fn resource(spec: &str) -> ControlPlane {
+pub(super) fn resource(spec: &str) -> ControlPlane {
     yaml(&format!("{{metadata: {{name: a, namespace: team}}, spec: {{version: 1.34.3, {spec}}}}}"))
 }
 
-fn assigned() -> Assigned {
+pub(super) fn assigned() -> Assigned {
     let cluster_ips = vec!["10.96.0.7".parse().unwrap(), "fd00:96::7".parse().unwrap()];
     Assigned { cluster_ips, port: Some(6443), node_port: Some(30_001), load_balancer: Vec::new() }
 }
@@ -62,6 +62,11 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
 
 #[test]
 fn bad_input_is_named_as_the_user_wrote_it() {
+    let jwt = |mappings: &str, more: &str| {
+        format!(
+            "authentication: {{jwt: [{{issuer: {{url: 'https://a.test', audiences: [a]}}, claimMappings: {{{mappings}}}, {more}}}]}}"
+        )
+    };
     for (spec, start) in [
         ("network: {serviceCIDRs: [10.0.0.0]}", "spec.network.serviceCIDRs[0]: "),
         ("network: {serviceCIDRs: [10.0.0.0/30]}", "spec.network.serviceCIDRs[0]: 10.0.0.0/30 must be from /12"),
@@ -82,6 +87,60 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ("scheduler: {extraArgs: [v]}", "spec.scheduler.extraArgs"),
         ("addons: {kubeProxy: {extraArgs: [v]}}", "spec.addons.kubeProxy.extraArgs"),
         ("pki: {leafDuration: 1m}", "spec.pki.leafDuration: "),
+        ("rotation: {tokenOverlap: 9000h}", "spec.rotation.tokenOverlap: "),
+        (
+            "encryption: {enabled: true}, apiServer: {extraArgs: [--encryption-provider-config=a]}",
+            "spec.apiServer.extraArgs: ",
+        ),
+        (
+            "authentication: {oidc: {issuerURL: 'https://a.test?b', clientID: a}}",
+            "spec.authentication.oidc.issuerURL: ",
+        ),
+        (
+            "authentication: {oidc: {issuerURL: 'https://kubernetes.default.svc.cluster.local', clientID: a}}",
+            "spec.authentication.oidc.issuerURL: must differ",
+        ),
+        ("authentication: {oidc: {issuerURL: 'https://a.test', clientID: ''}}", "spec.authentication.oidc.clientID: "),
+        (
+            "authentication: {oidc: {issuerURL: 'https://a.test', clientID: a, certificateAuthority: LS0t}}",
+            "spec.authentication.oidc.certificateAuthority: ",
+        ),
+        (
+            "authentication: {oidc: {issuerURL: 'https://a.test', clientID: a, groupsClaim: ''}}",
+            "spec.authentication.oidc.groupsClaim: ",
+        ),
+        (
+            "authentication: {oidc: {issuerURL: 'https://a.test', clientID: a}}, apiServer: {extraArgs: [--oidc-client-id=b]}",
+            "spec.authentication: can't go",
+        ),
+        (&jwt("username: {claim: sub}", ""), "spec.authentication.jwt[0].claimMappings.username.prefix: "),
+        (&jwt("username: {claim: sub, expression: a}", ""), "spec.authentication.jwt[0].claimMappings.username: "),
+        (
+            &jwt("username: {expression: a}, extra: [{key: a.k8s.io/b, valueExpression: a}]", ""),
+            "spec.authentication.jwt[0].claimMappings.extra[0].key: ",
+        ),
+        (
+            &jwt("username: {expression: a}", "claimValidationRules: [{claim: a, message: b}]"),
+            "spec.authentication.jwt[0].claimValidationRules[0]: ",
+        ),
+        ("audit: {policy: {rules: []}}", "spec.audit.policy.rules: "),
+        (
+            "audit: {policy: {rules: [{level: None}, {level: None, nonResourceURLs: [/a*b]}]}}",
+            "spec.audit.policy.rules[1].nonResourceURLs: ",
+        ),
+        (
+            "audit: {policy: {rules: [{level: None, nonResourceURLs: [/a], namespaces: [b]}]}}",
+            "spec.audit.policy.rules[0].nonResourceURLs: ",
+        ),
+        (
+            "audit: {policy: {rules: [{level: None, resources: [{group: apps/v1}]}]}}",
+            "spec.audit.policy.rules[0].resources: ",
+        ),
+        (
+            "audit: {webhook: {url: 'http://a.test', tokenSecret: {name: a}}}",
+            "spec.audit.webhook.url: must be an https URL",
+        ),
+        ("audit: {webhook: {url: 'https://a.test', tokenSecret: {name: ../a}}}", "spec.audit.webhook.tokenSecret: "),
     ] {
         let resource = resource(spec);
         let planned =
@@ -162,8 +221,9 @@ fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
         let (later, dates) = wanted.finish(&stored(&first), now).unwrap();
         assert!(dates.next_renewal > now);
         for ((name, before), after) in stored(&first).iter().zip(stored(&later).values()) {
-            let keeps_key = ["a-ca", "a-etcd", "a-proxy", "a-sa", "a-signer"].contains(&name.as_str());
-            assert_eq!(before.files["tls.key"] == after.files["tls.key"], keeps_key, "{name}");
+            let keeps_key = ["a-ca", "a-encryption", "a-etcd", "a-proxy", "a-sa", "a-signer"].contains(&name.as_str());
+            let key = if name == "a-encryption" { "encryption.yaml" } else { "tls.key" };
+            assert_eq!(before.files[key] == after.files[key], keeps_key, "{name}");
             assert!(
                 after.files.get("tls.crt").and_then(|file| pki::expiry(file)).is_none_or(|end| end > now),
                 "{name}"

@@ -33,7 +33,7 @@ use crate::{
 
 pub const DEFAULT_VERSION: &str = "3.5.16";
 pub const CLIENT_PORT: u16 = 2379;
-const PEER_PORT: u16 = 2380;
+pub(super) const PEER_PORT: u16 = 2380;
 pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
 /// The clients' Service selects on it. It is `false` on a learner, which passes its probes but refuses requests.
 pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
@@ -47,6 +47,10 @@ const MEMBER_NAME: &str = "etcd-member";
 
 pub fn client_secret(etcd: &str) -> String {
     format!("{etcd}-client")
+}
+
+pub fn member_secret(etcd: &str) -> String {
+    format!("{etcd}-member")
 }
 
 pub fn client_url(etcd: &str) -> String {
@@ -176,10 +180,6 @@ impl<'a> Plan<'a> {
         format!("{}-admission", self.name)
     }
 
-    fn member_secret(&self) -> String {
-        format!("{}-member", self.name)
-    }
-
     fn metadata(&self, name: String) -> ObjectMeta {
         let (namespace, labels) = (self.etcd.namespace(), Some(pod::app_labels(&self.app)));
         ObjectMeta { name: Some(name), namespace, labels, ..Default::default() }
@@ -197,7 +197,7 @@ impl<'a> Plan<'a> {
         let members = (0..5).map(|ordinal| format!("{}.{}", self.pod_name(ordinal), self.peers_name()));
         let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
-        all.server(&self.member_secret(), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
+        all.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
         all.client(&client_secret(&self.name), &authority, "etcd-client", None);
         Ok(all)
     }

@@ -45,7 +45,7 @@ const RESERVED_FLAGS: [&str; 16] = [
 /// A StatefulSet that lacks only the checksum of what its pods read.
 pub struct Members {
     set: StatefulSet,
-    read: Vec<Reference>,
+    pub(in crate::render) read: Vec<Reference>,
 }
 
 impl Members {
@@ -142,7 +142,7 @@ impl Plan<'_> {
             "enableServiceLinks": false,
             "securityContext": pod::restricted_context(),
             "topologySpreadConstraints": pod::spread(&self.app),
-            "volumes": [{"name": "tls", "secret": {"secretName": self.member_secret()}}, {"name": "data", "emptyDir": {}}],
+            "volumes": [{"name": "tls", "secret": {"secretName": super::member_secret(&self.name)}}, {"name": "data", "emptyDir": {}}],
             "containers": [{
                 "name": main.name,
                 "image": self.image,

@@ -1,5 +1,9 @@
 //! A set of roots and the leaves that they sign, as Secrets. ControlPlane and Etcd each have one.
 
+pub mod encryption;
+pub mod succession;
+mod work;
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
@@ -7,6 +11,9 @@ use k8s_openapi::{
     jiff::{SignedDuration, Timestamp},
 };
 use kube::core::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use succession::Phase;
+use work::Work;
 
 use super::{
     inputs::Files,
@@ -17,11 +24,13 @@ use crate::{
         matryoshka::{Pki, Usage},
         problem::{Problem, Reason},
     },
-    pki::{self, AltName, Authority, Key, KeyPair, Profile},
+    pki::{AltName, Profile},
 };
 
 /// Renewal leaves a third of this, which must cover a rollout, or the kubelet's refresh of a volume.
-const SHORTEST_LIFE: SignedDuration = SignedDuration::from_mins(10);
+const SHORTEST_LIFE: SignedDuration = SignedDuration::from_mins(5);
+
+pub const TRUSTED_FILE: &str = "trusted.crt";
 
 #[derive(Clone, Debug, PartialEq)]
 enum Role {
@@ -30,11 +39,12 @@ enum Role {
     OwnAuthority,
     /// Signs service-account tokens. It has no certificate, and so never expires.
     TokenKey,
+    Encryption(encryption::Wish),
     Leaf {
         issuer: String,
         profile: Profile,
     },
-    /// A CA's key beside its certificate alone, as the CSR signer takes no chain.
+    /// A CA's key beside its certificate alone, as the CSR signer takes no other. All that are trusted have a file of their own.
     Signer {
         issuer: String,
     },
@@ -49,6 +59,8 @@ pub struct Credentials {
     leaf: Profile,
     /// Each issuer comes before its leaves.
     secrets: Vec<(String, Role)>,
+    /// The roots that are being replaced.
+    pub phases: BTreeMap<String, Phase>,
     /// Set once data depends on the roots, so that a missing one is not made anew. It tells how to start over.
     pub has_data: Option<String>,
 }
@@ -65,10 +77,27 @@ pub struct Made {
     pub cause: Option<&'static str>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Dates {
+/// What the Secrets say once they are written. It holds no key.
+#[derive(Clone)]
+pub struct Standing {
     pub first_expiry: Timestamp,
     pub next_renewal: Timestamp,
+    /// By their Secrets.
+    pub authorities: BTreeMap<String, Term>,
+    /// The roots that somebody else made, and that we only read.
+    pub given: Vec<String>,
+    /// The names of the encryption's providers. The first writes.
+    pub providers: Vec<String>,
+}
+
+/// Of a CA's certificate. Stored, in the record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Term {
+    /// As `kubeadm join` takes it.
+    pub hash: String,
+    pub warn_at: Timestamp,
+    pub ends_at: Timestamp,
 }
 
 impl Credentials {
@@ -91,6 +120,7 @@ impl Credentials {
             authority: profile(true, "spec.pki.caDuration", &spec.ca_duration)?,
             leaf: profile(false, "spec.pki.leafDuration", &spec.leaf_duration)?,
             secrets: Vec::new(),
+            phases: BTreeMap::new(),
             has_data: None,
         })
     }
@@ -106,6 +136,10 @@ impl Credentials {
 
     pub fn token_key(&mut self, secret: &str) {
         self.secrets.push((secret.into(), Role::TokenKey));
+    }
+
+    pub fn encryption(&mut self, secret: &str, wish: encryption::Wish) {
+        self.secrets.push((secret.into(), Role::Encryption(wish)));
     }
 
     pub fn signer(&mut self, secret: &str, issuer: &str) {
@@ -138,21 +172,18 @@ impl Credentials {
 
     /// Whether the Secret is one that we would make, but will use if somebody else did.
     pub fn may_be_given(&self, secret: &str) -> bool {
-        self.secrets.iter().any(|(name, role)| name == secret && matches!(role, Role::Authority(_) | Role::TokenKey))
+        self.secrets.iter().any(|(name, role)| {
+            name == secret && matches!(role, Role::Authority(_) | Role::TokenKey | Role::Encryption(_))
+        })
     }
 
     /// The Secrets that are ours to write, roots first. This may generate keys, which is slow.
-    pub fn finish(&self, found: &BTreeMap<String, Found>, now: Timestamp) -> Result<(Vec<Made>, Dates), Problem> {
-        let mut work = Work {
-            all: self,
-            now,
-            authorities: BTreeMap::new(),
-            made: Vec::new(),
-            dates: Dates { first_expiry: Timestamp::MAX, next_renewal: Timestamp::MAX },
-        };
+    pub fn finish(&self, found: &BTreeMap<String, Found>, now: Timestamp) -> Result<(Vec<Made>, Standing), Problem> {
+        let mut work = Work::new(self, now);
         for (name, role) in &self.secrets {
             let found = found.get(name);
-            if let Some(cure) = self.has_data.as_ref().filter(|_| found.is_none() && self.may_be_given(name)) {
+            let is_needed = self.may_be_given(name) && !matches!(role, Role::Encryption(wish) if wish.is_new_to_data);
+            if let Some(cure) = self.has_data.as_ref().filter(|_| found.is_none() && is_needed) {
                 let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {cure}");
                 return Err(Problem::new(Reason::RootLost, message));
             }
@@ -171,84 +202,6 @@ impl Credentials {
             })?;
         }
         work.made.sort_by_key(|made| !made.is_root);
-        Ok((work.made, work.dates))
-    }
-}
-
-struct Work<'a> {
-    all: &'a Credentials,
-    now: Timestamp,
-    authorities: BTreeMap<&'a str, Authority>,
-    made: Vec<Made>,
-    dates: Dates,
-}
-
-fn file<'a>(files: &'a Files, key: &str) -> &'a [u8] {
-    files.get(key).map_or(&[], Vec::as_slice)
-}
-
-fn pair(files: &Files) -> Result<KeyPair, pki::Error> {
-    KeyPair::parse(file(files, "tls.crt"), file(files, "tls.key"))
-}
-
-impl<'a> Work<'a> {
-    fn add(&mut self, name: &'a str, role: &Role, found: Option<&Found>) -> Result<(), pki::Error> {
-        let (current, is_ours) = (found.map(|found| &found.files), found.is_none_or(|found| found.is_ours));
-        match role {
-            Role::Authority(profile) if is_ours => {
-                let files = self.ensure(name, profile, None, current.map(pair).transpose()?)?;
-                self.authorities.insert(name, Authority::new(pair(&files)?, self.now)?);
-            }
-            Role::Authority(_) | Role::OwnAuthority => {
-                let pair = pair(current.ok_or(pki::Error::UnreadableCertificate)?)?;
-                self.note(pair.certificate.not_after(), None);
-                self.authorities.insert(name, Authority::new(pair, self.now)?);
-            }
-            Role::TokenKey => {
-                let key = match current {
-                    Some(files) => Key::parse(file(files, "tls.key"))?,
-                    None => Key::generate(self.all.leaf.algorithm)?,
-                };
-                if is_ours {
-                    let files = [("tls.crt".into(), key.public_file()?.into()), ("tls.key".into(), key.file().into())];
-                    self.write(name, files.into(), true, None);
-                }
-            }
-            Role::Leaf { issuer, profile } => {
-                let current = current.and_then(|files| pair(files).ok()).filter(|pair| !pair.is_root());
-                self.ensure(name, profile, Some(issuer), current)?;
-            }
-            Role::Signer { issuer } => {
-                let files = self.authorities[issuer.as_str()].signing_files();
-                self.write(name, files, false, None);
-            }
-        }
-        Ok(())
-    }
-
-    fn ensure(
-        &mut self,
-        name: &str,
-        profile: &Profile,
-        issuer: Option<&str>,
-        current: Option<KeyPair>,
-    ) -> Result<Files, pki::Error> {
-        let existed = current.is_some();
-        let issued = pki::ensure(profile, issuer.map(|issuer| &self.authorities[issuer]), current, self.now)?;
-        self.note(issued.not_after, issued.renew_at);
-        self.write(name, issued.files.clone(), issuer.is_none(), issued.cause.filter(|_| existed));
-        Ok(issued.files)
-    }
-
-    fn note(&mut self, expiry: Timestamp, renewal: Option<Timestamp>) {
-        self.dates.first_expiry = self.dates.first_expiry.min(expiry);
-        self.dates.next_renewal = self.dates.next_renewal.min(renewal.unwrap_or(expiry));
-    }
-
-    fn write(&mut self, name: &str, files: Files, is_root: bool, cause: Option<&'static str>) {
-        let owner = ObjectMeta { namespace: self.all.namespace.clone(), ..Default::default() };
-        let mut secret = super::secret(&owner, name, self.all.type_, files);
-        secret.metadata.labels = Some(self.all.labels.clone());
-        self.made.push(Made { secret, is_root, cause });
+        Ok((work.made, work.standing))
     }
 }

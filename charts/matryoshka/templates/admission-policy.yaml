@@ -1,0 +1,108 @@
+{{- /*
+The fields of a resource that matter, as a CEL list of {at, key, value}. Takes `object` or `oldObject`, after the variable
+of that name with "Spec" appended, which holds a ControlPlane's spec, or that of an inner kind.
+*/}}
+{{- define "matryoshka.admission.fields" -}}
+{{- $spec := printf "variables.%sSpec" . }}
+{{- $scopes := list (list "" (printf "variables.%sCluster" .)) (list "expose." (print $spec ".?expose.orValue({})")) }}
+{{- range $part := list "" "apiServer." "controllerManager." "scheduler." "etcd.managed." }}
+{{- $paths := list "" "overlay.metadata." "overlay.spec." }}
+{{- range $kind := list "apiServer" "controllerManager" "scheduler" "etcd" }}
+{{- if or (empty $part) (hasPrefix $kind $part) }}{{ $paths = append $paths (printf "overlay.spec.%sContainer." $kind) }}{{ end }}
+{{- end }}
+{{- range $path := $paths }}
+{{- $steps := print $part $path | trimSuffix "." }}
+{{- $scopes = append $scopes (list (print $part $path) (empty $steps | ternary $spec (printf "%s.?%s.orValue({})" $spec (replace "." ".?" $steps)))) }}
+{{- end }}
+{{- end }}
+{{- range $index, $scope := $scopes }}
+{{ if $index }}+ {{ end }}[dyn({{ last $scope }})].map(s, type(s) == map ? s : {}).map(s, s.map(k, {'at': dyn('{{ first $scope }}'), 'key': dyn(k), 'value': dyn(s[k])}))[0]
+{{- end }}
+{{- end }}
+
+{{- if .Values.admissionPolicy.enabled }}
+{{- $name := include "matryoshka.globalName" . | replace ":" "." }}
+{{- $plain := "['name', 'secret', 'configMap', 'emptyDir', 'downwardAPI', 'persistentVolumeClaim', 'projected']" }}
+{{- /* Each rule's fields, as a condition on the field `f`. */}}
+{{- $rules := dict
+  "host" (print "f.key in ['hostNetwork', 'hostPID', 'hostIPC', 'additionalVolumeDevices'] || (f.key == 'additionalPorts' && f.value.exists(p, has(p.hostPort))) || (f.key == 'additionalVolumes' && f.value.exists(v, v.exists(k, !(k in " $plain "))))")
+  "privilege" "f.key in ['securityContext', 'shareProcessNamespace', 'runtimeClassName']"
+  "service-account" "f.key in ['serviceAccountName', 'automountServiceAccountToken'] || (f.key == 'additionalVolumes' && f.value.exists(v, has(v.projected)))"
+  "images" "f.key in ['image', 'imageRegistry', 'additionalContainers', 'additionalInitContainers', 'additionalVolumeMounts']"
+  "flags" "f.key in ['extraArgs', 'removeArgs', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
+  "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
+  "annotations" "f.key in ['annotations', 'finalizers']"
+}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [matryoshka.onmetal.de]
+      apiVersions: ["*"]
+      operations: [CREATE, UPDATE]
+      resources: [controlplanes, controlplanetemplates, etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers]
+    {{- if .Values.apis.devops }}
+    - {apiGroups: [devops.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [clusters]}
+    {{- end }}
+  variables:
+  {{- range $object := list "object" "oldObject" }}
+  - name: {{ $object }}Whole
+    expression: "dyn({{ $object }} == null ? dyn({}) : dyn({{ $object }}).?spec.orValue({}))"
+  # A bare-metal Cluster runs nothing on this host.
+  - name: {{ $object }}Cluster
+    expression: >-
+      dyn(request.kind.kind == 'Cluster' && variables.{{ $object }}Whole.?clusterType.orValue('').lowerAscii() != 'baremetal'
+      ? variables.{{ $object }}Whole : dyn({}))
+  - name: {{ $object }}Spec
+    expression: >-
+      dyn(request.kind.kind == 'Cluster' ? dyn(variables.{{ $object }}Cluster.?controlPlane.orValue({}))
+      : request.kind.kind == 'ControlPlaneTemplate' ? dyn(variables.{{ $object }}Whole.?template.?spec.orValue({}))
+      : variables.{{ $object }}Whole)
+  - name: {{ $object }}Fields
+    expression: >-
+      {{- include "matryoshka.admission.fields" $object | trim | nindent 6 }}
+  {{- end }}
+  # What the platform has set may stay, and anything may be turned off or removed.
+  - name: asked
+    expression: >-
+      variables.objectFields.filter(f, !(f in variables.oldObjectFields) && f.value != null && f.value != false
+      && (f.key == 'securityContext' || (f.value != [] && f.value != {})))
+  validations:
+  {{- range $rule, $condition := $rules }}
+  - expression: >-
+      {{ has $rule $.Values.admissionPolicy.allowed }} || !variables.asked.exists(f, {{ $condition }})
+      || authorizer.group('matryoshka.onmetal.de').resource('privileges').namespace(request.namespace).name('{{ $rule }}').check('use').allowed()
+    reason: Forbidden
+    message: the rule "{{ $rule }}" reserves a field of this resource for the platform
+    messageExpression: >-
+      'the rule "{{ $rule }}" reserves ' + variables.asked.filter(f, {{ $condition }}).map(f, string(f.at) + string(f.key)).join(', ')
+      + ' for the platform. Remove it, or ask for the right to use privileges.matryoshka.onmetal.de/{{ $rule }}'
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name | quote }}
+  validationActions: [Deny]
+  {{- with include "matryoshka.namespaces" . }}
+  matchResources:
+    namespaceSelector:
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ splitList "," . | toJson }}}]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "matryoshka.globalName" . }}:privileged
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+rules:
+- {apiGroups: [matryoshka.onmetal.de], resources: [privileges], verbs: [use]}
+{{- end }}

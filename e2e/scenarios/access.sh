@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# Logging in with a provider's token or a short-lived certificate, the audit log, and breaking the glass.
+
+. "$REPO/e2e/backups.sh"
+ISSUER=https://10.250.0.1:8444
+
+prepare() {
+  needs_sandbox "its provider listens on the node"
+  "$REPO/scripts/tools.sh" python
+  load_control_plane_images "$KUBE_VERSION"
+}
+
+url_safe() { basenc --base64url -w0 | tr -d =; }
+
+start_provider() {
+  mkdir -p "$WORK/provider/.well-known"
+  cd "$WORK/provider" || return
+  openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=provider -addext "subjectAltName=IP:$NODE_IP" -keyout tls.key -out tls.crt 2>/dev/null
+  openssl genrsa -out ../signing.key 2048
+  jq -n --arg n "$(openssl rsa -in ../signing.key -noout -modulus | cut -d= -f2 | basenc --base16 -d | url_safe)" \
+    '{keys: [{kty: "RSA", alg: "RS256", use: "sig", e: "AQAB", $n}]}' >keys
+  jq -n --arg issuer $ISSUER '{$issuer, jwks_uri: "\($issuer)/keys"}' >.well-known/openid-configuration
+  python3 "$REPO/e2e/programs/provider.py" "$NODE_IP" "${ISSUER##*:}" 2>/dev/null &
+  cd - >/dev/null || return
+  eventually curl --silent --fail --cacert "$WORK/provider/tls.crt" $ISSUER/keys
+}
+
+# token CLAIMS: as jq writes an object.
+token() {
+  local signed
+  signed=$(printf '{"alg":"RS256"}' | url_safe).$(jq -cjn --arg iss $ISSUER "{\$iss, aud: \"kubectl\", exp: (now + 600 | floor)} + $1" | url_safe)
+  echo "$signed.$(printf %s "$signed" | openssl dgst -sha256 -sign "$WORK/signing.key" | url_safe)"
+}
+
+# whoami KUBECTL_ARGUMENT...
+whoami() { kubectl "$@" auth whoami -o 'jsonpath={.status.userInfo.username} {.status.userInfo.groups[*]}'; }
+
+bearer() { whoami --kubeconfig /dev/null --server "https://$NODE_IP:30443" --certificate-authority "$WORK/ca.crt" --token "$(token "$1")"; }
+
+logged() { host logs deployment/demo -c kube-apiserver | jq -Rr --arg user "$1" 'fromjson? | select(.user.username? == $user) | "\(.verb) \(.objectRef.resource)"'; }
+
+posted() { jq -Rr --arg user "$1" 'split("\t") | .[0] as $header | .[1] | fromjson | .items[] | select(.user.username == $user) | "\($header) \(.level)"' "$WORK/provider/posted"; }
+
+scenario() {
+  install_chart
+  restricted_namespace "$NAMESPACE"
+  start_provider
+  AUTHORITY=$(jq -Rs . "$WORK/provider/tls.crt")
+  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, audit: {}, authentication: {oidc: {issuerURL: '$ISSUER', clientID: kubectl,
+    usernameClaim: name, requiredClaims: {team: blue}, certificateAuthority: $AUTHORITY}}"
+  await_up_to_date demo
+  secret_file demo-ca tls.crt >"$WORK/ca.crt"
+  providers
+  short_lived
+}
+
+providers() {
+  step "a provider's token logs in with its user and groups, and the audit log has the request"
+  local claims='{name: "user-1", groups: ["one", "two"], team: "blue"}' server
+  eventually prints 'oidc:user-1 oidc:one oidc:two system:authenticated' bearer "$claims"
+  expect '*Unauthorized*' bearer "$claims + {team: \"red\"}"
+  expect '*Unauthorized*' bearer "$claims + {aud: \"another\"}"
+  expect 'create selfsubjectreviews' logged oidc:user-1
+
+  step "bad settings are named, and the server goes on"
+  server=$(pods kubeapiserver-demo .metadata.uid)
+  patch controlplane/demo 'spec: {authentication: {oidc: {issuerURL: "http://plain.test"}}}'
+  eventually prints 'InvalidSpec: spec.authentication.oidc.issuerURL: must be an https URL*' condition UpToDate controlplane/demo
+  local structured="oidc: null, jwt: [{issuer: {url: '$ISSUER', audiences: [kubectl, other], certificateAuthority: $AUTHORITY},
+    claimMappings: {username: {expression: EXPRESSION}, groups: {claim: groups, prefix: ''}}}]"
+  patch controlplane/demo "spec: {authentication: {${structured/EXPRESSION/"'claims.name +'"}}}"
+  eventually prints 'Crashing: *' condition UpToDate controlplane/demo
+  expect '*claimMappings.username.expression*' condition UpToDate controlplane/demo
+  expect 'Ready: *' readiness controlplane/demo
+  expect "*$server*" pods kubeapiserver-demo .metadata.uid
+  expect 'oidc:user-1 *' bearer "$claims"
+
+  step "structured rules, and a webhook for the events"
+  patch controlplane/demo "spec: {authentication: {${structured/EXPRESSION/"'claims.team + claims.name'"}},
+    audit: {policy: {rules: [{level: Request, users: [blueuser-1]}]}, webhook: {url: '$ISSUER/events',
+      certificateAuthoritySecret: {name: receiver}, tokenSecret: {name: receiver}}}}"
+  eventually prints 'SecretMissing: API server: spec.audit.webhook.certificateAuthoritySecret: *' condition UpToDate controlplane/demo
+  host create secret generic receiver --from-file "ca.crt=$WORK/provider/tls.crt" --from-literal token=$'token-of-the-receiver\n' >/dev/null
+  await_up_to_date demo
+  eventually prints 'blueuser-1 one two system:authenticated' bearer "$claims"
+  eventually prints 'Bearer token-of-the-receiver Request*' posted blueuser-1
+  patch controlplane/demo 'spec: {audit: null}'
+  await_up_to_date demo
+  eventually prints '' host get secrets -o name --field-selector metadata.name=demo-audit-kubeconfig
+}
+
+minutes_left() { sed -n 's/.*client-certificate-data: "\?\([^"]*\).*/\1/p' "$1" | base64 -d | openssl x509 -noout -enddate | cut -d= -f2 | date -f - +%s | jq '(. - now) / 60 | ceil'; }
+
+short_lived() {
+  step "a short-lived kubeconfig has the user, the groups and no more rights than they do"
+  matryoshka kubeconfig demo --user 'user two' --group one --group two --ttl 15m >"$WORK/user.conf" 2>/dev/null
+  expect 'user two one two system:authenticated' whoami --kubeconfig "$WORK/user.conf"
+  expect 15 minutes_left "$WORK/user.conf"
+  expect '*Forbidden*' kubectl --kubeconfig "$WORK/user.conf" get secrets
+  expect '*use --break-glass*' matryoshka kubeconfig demo --user a --group system:masters
+
+  step "with the operator down and the admin's binding deleted, the glass can be broken, by those who may read the CA"
+  platform scale deployment/matryoshka --replicas 0 >/dev/null
+  eventually prints '' platform get pods -l "$OPERATOR" -o name
+  within demo delete clusterrolebinding matryoshka:cluster-admins --wait=false >/dev/null
+  eventually prints '*Forbidden*' within demo get secrets
+  host delete secret demo-kubeconfig >/dev/null
+  matryoshka kubeconfig demo --break-glass >"$WORK/glass.conf" 2>/dev/null
+  expect 'break-glass system:masters system:authenticated' whoami --kubeconfig "$WORK/glass.conf"
+  expect 60 minutes_left "$WORK/glass.conf"
+  expect '*yes' matryoshka connect demo --break-glass --port-forward -- kubectl auth can-i '*' '*'
+  host create serviceaccount viewer >/dev/null
+  host create rolebinding viewer --clusterrole view --serviceaccount "$NAMESPACE:viewer" >/dev/null
+  as_account viewer
+  expect '*secrets "demo-ca" is forbidden*' matryoshka --kubeconfig "$WORK/viewer.conf" kubeconfig demo --break-glass
+  platform scale deployment/matryoshka --replicas 1 >/dev/null
+  eventually within demo get secrets
+}

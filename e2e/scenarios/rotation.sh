@@ -1,0 +1,149 @@
+# shellcheck shell=bash
+# Every root is replaced under load, with a Machine and a hand-joined worker, while the operator is killed in each stage.
+
+. "$REPO/e2e/hosts.sh"
+. "$REPO/e2e/backups.sh"
+. "$REPO/e2e/client.sh"
+MACHINE=10.250.0.11
+LEAVES=(admin front-proxy-client kubelet-client etcd-client)
+
+prepare() {
+  prepare_hosts
+  load_control_plane_images "$KUBE_VERSION"
+}
+
+clean_up() {
+  host annotate machines.devops.k8s.io --all --overwrite matryoshka.onmetal.de/deletion-timeout=0s >/dev/null 2>&1 || true
+  on_node host_down 11
+  on_node worker_down
+}
+
+worker() { on_node worker_exec "$@"; }
+
+tenant() { within demo "$@"; }
+
+stage() { field controlplane/demo .status.rotation.stage; }
+
+ready_since() { tenant get nodes -o 'jsonpath={range .items[*].status.conditions[?(@.type=="Ready")]}{.status}@{.lastTransitionTime} {end}'; }
+
+exec_works() {
+  expect here tenant exec token-user -- echo here
+  expect here tenant exec managed -- echo here
+}
+
+set_up() {
+  install_chart
+  restricted_namespace "$NAMESPACE"
+  offer_downloads "docker.io/library/matryoshka:$IMAGE_TAG"
+  control_plane demo "version: $KUBE_VERSION, replicas: 2, etcd: {managed: {replicas: 3}}, $NODE_PORT, rotation: {tokenOverlap: 10m},
+    addons: {coreDNS: {replicas: 1}, kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}}"
+  on_node equipped_host_up 11 "$KUBE_VERSION"
+  authorize_key 11 /root
+  devops Machine managed "clusterName: demo, machine: {ip: $MACHINE, credentialsSecret: {name: key}}, feature: {files: [$NETWORK_FILE]}, $HOST_SETTINGS"
+  on_node worker_up "docker.io/library/matryoshka:$IMAGE_TAG" "registry.k8s.io/kube-proxy:v$KUBE_VERSION" \
+    registry.k8s.io/coredns/coredns:v1.12.1 "$CURL_IMAGE"
+  await_up_to_date demo
+  quietly worker sh -c "$(matryoshka join-command demo 2>/dev/null)"
+  eventually prints Running standing machine/managed
+  await_addons
+  tenant create -f "$REPO/e2e/worker/token-user.yaml" >/dev/null
+  tenant run managed --image "$CURL_IMAGE" --overrides "{\"spec\": {\"nodeName\": \"$MACHINE\"}}" --command -- sleep 10000 >/dev/null
+  tenant create -f - >/dev/null <<<'{apiVersion: v1, kind: Secret, type: kubernetes.io/service-account-token,
+    metadata: {name: legacy, annotations: {kubernetes.io/service-account.name: default}}}'
+  eventually tenant exec managed -- true
+  eventually prints '*stale 200*' tenant logs token-user
+  await_up_to_date demo
+}
+
+await_addons() {
+  local workload
+  for workload in daemonset/matryoshka-agent daemonset/kube-proxy deployment/coredns; do
+    tenant -n kube-system rollout status $workload --timeout "${PATIENCE}s" >/dev/null
+  done
+}
+
+# save_credentials DIRECTORY
+save_credentials() {
+  local leaf
+  mkdir "$1"
+  for leaf in "${LEAVES[@]}"; do { secret_file "demo-$leaf" tls.crt; secret_file "demo-$leaf" tls.key; } >"$1/$leaf"; done
+  worker cat /var/lib/kubelet/pki/kubelet-client-current.pem >"$1/node"
+  tenant create token default --duration 24h >"$1/token"
+  tenant get secret legacy -o 'go-template={{.data.token | base64decode}}' >"$1/legacy"
+}
+
+# verdicts DIRECTORY: what the servers make of those. etcd refuses in the handshake.
+verdicts() {
+  local ask=(curl --silent --insecure --output /dev/null --write-out '%{http_code} ') api=https://$NODE_IP:30443/api
+  "${ask[@]}" --cert "$1/admin" "$api"
+  "${ask[@]}" --cert "$1/node" "$api"
+  "${ask[@]}" --cert "$1/front-proxy-client" --header 'X-Remote-User: somebody' "$api"
+  "${ask[@]}" --oauth2-bearer "$(<"$1/token")" "$api"
+  "${ask[@]}" --oauth2-bearer "$(<"$1/legacy")" "$api"
+  "${ask[@]}" --cert "$1/kubelet-client" https://$MACHINE:10250/healthz
+  "${ask[@]}" --cert "$1/etcd-client" "https://$(field service/demo-etcd .spec.clusterIP):2379/version"
+}
+
+scenario() {
+  set_up
+  local nodes name accepted='200 200 200 200 200 200 200 '
+  nodes=$(ready_since)
+  expect 'True@* True@* ' ready_since
+  save_credentials "$WORK/old"
+  expect "$accepted" verdicts "$WORK/old"
+  expect '*the CA of demo has not been rotated' matryoshka rotate demo --node-script
+  start_client demo
+  expect '*Give --yes to go on' matryoshka rotate demo </dev/null
+  matryoshka rotate demo --yes >"$WORK/rotate.log" 2>&1 &
+  local command=$!
+
+  for name in Trusting Moving Waiting Dropping; do
+    POLL=0.5 wait_for 900 prints $name stage
+    step "$name"
+    exec_works
+    kill_operator
+    expect_no_failure_so_far
+    [[ $name != Waiting ]] || move_worker
+  done
+  wait $command || die "$(cat "$WORK/rotate.log")"
+  expect '*Rotated ca, etcd-ca, front-proxy-ca, service-account-key, encryption-key.' cat "$WORK/rotate.log"
+  await_up_to_date demo
+  await_addons
+  exec_works
+  stop_client demo
+  expect "$nodes" ready_since
+  expect Running standing machine/managed
+  # A 429 is a server that is shutting down, and client-go asks again.
+  expect '' grep -vE '^(rereading|stale) (200|429)$' <(tenant logs token-user)
+  step "the nodes stayed Ready, and the pod's $(tenant logs token-user | wc -l) requests were served"
+
+  step "what the old keys signed is refused, and nothing trusts them"
+  expect '401 401 401 401 401 401 000 ' verdicts "$WORK/old"
+  save_credentials "$WORK/new"
+  expect "$accepted" verdicts "$WORK/new"
+  local authority
+  authority=$(secret_file demo-ca tls.crt)
+  expect "$authority" worker cat /etc/kubernetes/pki/ca.crt
+  expect "$authority" tenant get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\.crt}'
+  expect "$authority" tenant -n kube-system get configmap extension-apiserver-authentication -o 'jsonpath={.data.client-ca-file}'
+
+  step "a host joins the cluster afterwards"
+  host delete machine/managed --timeout "${PATIENCE}s" >/dev/null
+  devops Machine again "clusterName: demo, machine: {ip: $MACHINE, credentialsSecret: {name: key}}, feature: {files: [$NETWORK_FILE]}, $HOST_SETTINGS"
+  eventually prints Running standing machine/again
+}
+
+move_worker() {
+  eventually prints '\["worker"\]' field controlplane/demo .status.rotation.nodes
+  expect "Rotating: *the nodes worker have the old CA*matryoshka rotate demo -n $NAMESPACE --node-script*" condition UpToDate controlplane/demo
+  expect "$(printf '200 %.0s' {1..5})401 200 " verdicts "$WORK/old"
+  matryoshka rotate demo --node-script >"$WORK/move.sh"
+  # The second time finds nothing to do.
+  expect 'Node worker has the new CA' worker bash <"$WORK/move.sh"
+  local kubelet
+  kubelet=$(worker pgrep -x kubelet)
+  expect 'Node worker has the new CA' worker bash <"$WORK/move.sh"
+  expect "$kubelet" worker pgrep -x kubelet
+  eventually prints 'Rotating: rotating: step 3 of 4, moving what depends on the old keys: old service-account tokens *' condition UpToDate controlplane/demo
+  step "  both nodes have moved"
+}

@@ -1,0 +1,188 @@
+# shellcheck shell=bash
+# A tenant with only the chart's role tries each boundary of docs/security.md.
+
+SERVED=tenancy-neighbour UNSERVED=tenancy-unserved
+ROLE=matryoshka:matryoshka-system
+
+prepare() {
+  needs_sandbox "it reads the node's table of connections"
+  "$REPO/scripts/tools.sh" python
+  load_control_plane_images "$KUBE_VERSION"
+}
+
+clean_up() { kubectl delete namespace $SERVED $UNSERVED --ignore-not-found --wait=false >/dev/null; }
+
+tenant() { kubectl --kubeconfig "$WORK/tenant.conf" --namespace "$NAMESPACE" "$@"; }
+
+# resource KIND NAME SPEC_FIELDS
+resource() {
+  local group=matryoshka.onmetal.de/v1alpha1
+  [[ $1 != Cluster ]] || group=devops.k8s.io/v1
+  echo "{apiVersion: $group, kind: $1, metadata: {name: $2}, spec: {$3}}"
+}
+
+try() { resource "$1" tried "$2" | tenant create --dry-run=server -f -; }
+
+scenario() {
+  local each
+  eventually prints '' kubectl get namespace $SERVED $UNSERVED --ignore-not-found -o name
+  for each in "$NAMESPACE" $SERVED $UNSERVED; do restricted_namespace "$each"; done
+  kubectl get pods -A --watch -o json >"$WORK/pods" &
+  conntrack --event --event-mask NEW --buffer-size 20000000 >"$WORK/connections" 2>/dev/null &
+  install_chart --set "watchNamespaces={$NAMESPACE,$SERVED},admissionPolicy.enabled=true,networkPolicies.enabled=true"
+  host create serviceaccount tenant >/dev/null
+  host create rolebinding tenant --clusterrole $ROLE:edit --serviceaccount "$NAMESPACE:tenant" >/dev/null
+  as_account tenant
+  eventually prints '*the rule "images"*' try ControlPlane "version: $KUBE_VERSION, imageRegistry: other.test"
+  resource ControlPlane demo "version: $KUBE_VERSION, etcd: {managed: {replicas: 3}}, addons: {sites: {enabled: true}}" | tenant create -f - >/dev/null
+  resource Etcd alone '' | kubectl --namespace $SERVED create -f - >/dev/null
+  resource Etcd alone '' | kubectl --namespace $UNSERVED create -f - >/dev/null
+
+  rights
+  reserved_fields
+  references
+  confinement
+  connections
+
+  step "the search for leaks finds one"
+  {
+    secret_file demo-sa tls.key | sed -n 2p
+    secret_file demo-encryption encryption.yaml | grep secret:
+    secret_file demo-kubeconfig value | grep client-key-data
+    within demo create token default
+  } >"$WORK/planted"
+  expect 4 grep -c . <(leaks "$WORK/planted")
+}
+
+rights() {
+  step "the role gives our kinds in one namespace, and nothing else"
+  local ability
+  for ability in 'get secrets' 'create pods' 'patch configmaps' 'delete networkpolicies' 'patch controlplanes --subresource status' \
+    "create controlplanes --namespace $SERVED" 'delete validatingadmissionpolicybindings -A'; do
+    # shellcheck disable=SC2086 # a list of words
+    expect '*no' tenant auth can-i $ability
+  done
+}
+
+# refused RULE FIELD KIND SPEC_FIELDS
+refused() { expect "*the rule \"$1\" reserves $2 for the platform*" try "$3" "$4"; }
+
+reserved_fields() {
+  step "fields that reach the host are refused by the rule that reserves them, in every kind"
+  local rule key value plane="version: $KUBE_VERSION" server='hostNetwork: true'
+  while read -r rule key value; do
+    [[ $key != *.* ]] || value="{${key#*.}: $value}"
+    refused "$rule" "apiServer.overlay.spec.$key" ControlPlane "$plane, apiServer: {overlay: {spec: {${key%%.*}: $value}}}"
+  done <<'END'
+host hostNetwork true
+host hostPID true
+host hostIPC true
+host additionalVolumes [{name: a, hostPath: {path: /}}]
+host additionalVolumes [{name: a, csi: {driver: a}}]
+host apiServerContainer.additionalPorts [{containerPort: 1, hostPort: 22}]
+privilege securityContext {}
+privilege apiServerContainer.securityContext {privileged: true}
+service-account serviceAccountName other
+service-account automountServiceAccountToken true
+service-account additionalVolumes [{name: a, projected: {sources: [{serviceAccountToken: {path: t}}]}}]
+images additionalContainers [{name: a, image: a}]
+images additionalInitContainers [{name: a, image: a}]
+images apiServerContainer.additionalVolumeMounts [{name: a, mountPath: /usr/local/bin}]
+flags apiServerContainer.additionalEnv [{name: A, value: b}]
+placement nodeName a
+placement tolerations [{operator: Exists}]
+placement priorityClassName system-node-critical
+END
+  refused images scheduler.image ControlPlane "$plane, scheduler: {image: a}"
+  refused flags controllerManager.extraArgs ControlPlane "$plane, controllerManager: {extraArgs: [--v=9]}"
+  refused privilege etcd.managed.overlay.spec.etcdContainer.securityContext ControlPlane \
+    "$plane, etcd: {managed: {overlay: {spec: {etcdContainer: {securityContext: {privileged: true}}}}}}"
+  refused annotations expose.annotations ControlPlane "$plane, expose: {annotations: {a: b}}"
+  refused host scheduler.overlay.spec.hostNetwork ControlPlaneTemplate "template: {spec: {scheduler: {overlay: {spec: {$server}}}}}"
+  refused host overlay.spec.hostNetwork Etcd "overlay: {spec: {$server}}"
+  refused images image KubeScheduler "$plane, componentConfig: {kubeconfigSecret: {name: a}}, image: a"
+  refused flags apiServerExtraArgs Cluster "$plane, clusterType: hosted, apiServerExtraArgs: {v: '9'}"
+  refused host apiServer.overlay.spec.hostNetwork Cluster "$plane, clusterType: Managed, controlPlane: {apiServer: {overlay: {spec: {$server}}}}"
+  expect '* created *' try Cluster "$plane, clusterType: baremetal, machines: [{ip: 192.0.2.1}], apiServerExtraArgs: {v: '9'}"
+  expect '* created *' try ControlPlane "$plane, replicas: 2, audit: {}, apiServer: {overlay: {spec: {hostPID: false, nodeSelector: {a: b}}}}"
+  await_up_to_date demo
+  expect '*the rule "images"*' tenant patch kubeapiserver demo --type merge --patch 'spec: {image: a}'
+
+  step "what the platform has set may stay, and it can lend a rule"
+  local change=(tenant patch controlplane demo --type merge --dry-run=server --patch)
+  patch controlplane/demo 'spec: {scheduler: {extraArgs: [--v=1]}}'
+  expect '* patched*' "${change[@]}" 'spec: {replicas: 2}'
+  expect '*the rule "flags"*' "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
+  host create -f - >/dev/null <<<'{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: flags},
+    rules: [{apiGroups: [matryoshka.onmetal.de], resources: [privileges], resourceNames: [flags], verbs: [use]}]}'
+  host create rolebinding flags --role flags --serviceaccount "$NAMESPACE:tenant" >/dev/null
+  eventually "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
+  expect '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {image: a}}'
+}
+
+references() {
+  step "no reference leads to another namespace's Secret"
+  local far="../../$SERVED/secrets/alone-ca" rest="clusters: [], contexts: [], currentContext: ''"
+  local users="users: [{name: a, user: {tokenSecret: {name: NAME, key: tls.key}}}], $rest"
+  expect '*unknown field "spec.pki.caSecret.namespace"*' try Etcd "pki: {caSecret: {name: alone-ca, namespace: $SERVED}}"
+  {
+    resource Kubeconfig path "secretName: loot, ${users/NAME/$far}"
+    echo ---; resource Kubeconfig name "secretName: loot, ${users/NAME/alone-ca}"
+    echo ---; resource KubeCertificate path "secretName: loot, issuerSecret: {name: $far}"
+    echo ---; resource Backup path "controlPlane: ../../$SERVED/controlplanes/demo"
+  } | sed '1i ---' | tenant create -f - >/dev/null
+  eventually prints 'InvalidSpec: *tokenSecret: * is not a valid name: *' readiness kubeconfig/path
+  eventually prints 'SecretMissing: *' readiness kubeconfig/name
+  eventually prints 'InvalidSpec: spec.issuerSecret: * is not a valid name: *' readiness kubecertificate/path
+  eventually prints 'InvalidSpec: spec.controlPlane: * is not a valid name: *' readiness backup/path
+  expect '*not found' host get secret loot
+
+  step "nor may a resource take over what is another's, or have the operator dial its own pod"
+  resource Kubeconfig over "secretName: demo-ca, users: [], $rest" | tenant create -f - >/dev/null
+  eventually prints 'NotOwned: Secret "demo-ca" belongs to ControlPlane/demo*' readiness kubeconfig/over
+  echo '{apiVersion: devops.k8s.io/v1, kind: Machine, metadata: {name: inward},
+    spec: {clusterName: demo, machine: {ip: 127.0.0.1, port: 8080, username: a, password: b}}}' | tenant create -f - >/dev/null
+  eventually prints 'AddressRefused: *' readiness machine/inward
+}
+
+confinement() {
+  step "the operator serves the listed namespaces, and has no right in any other"
+  local as=(auth can-i --as system:serviceaccount:matryoshka-system:matryoshka)
+  eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd alone -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
+  expect '' kubectl --namespace $UNSERVED get etcd alone -o 'jsonpath={.status}'
+  expect yes kubectl "${as[@]}" get secrets --namespace $SERVED
+  for place in "--namespace=$UNSERVED" --namespace=matryoshka-system -A; do expect no kubectl "${as[@]}" list secrets "$place"; done
+  expect '' grep -E '"level":"(WARN|ERROR)".*forbidden' <(platform logs deployment/matryoshka)
+}
+
+judge() { python3 "$REPO/e2e/programs/policies.py" "$WORK/objects"; }
+
+connections() {
+  step "the NetworkPolicies allow every connection that the pods make"
+  resource Backup saved 'controlPlane: demo' | tenant create -f - >/dev/null
+  await_ready backup/saved
+  await_up_to_date demo
+  kubectl get namespaces,networkpolicies -A -o json | jq --slurpfile pods "$WORK/pods" '.items + $pods' >"$WORK/objects"
+  # From the first source to the one that answers, which is behind any Service. The node may always reach its pods.
+  sed -nE 's/.* (tcp|udp) [^=]* src=([^ ]+) .* src=([^ ]+) dst=[^ ]+ sport=([0-9]+) .*/\1 \2 \3 \4/p' "$WORK/connections" |
+    sort -u | judge | awk '$3 ~ /\//' >"$WORK/verdicts"
+  expect '' grep -v ^allowed "$WORK/verdicts"
+  local way
+  for way in 'demo-[0-9a-f]+-[^ ]+ [^ ]+/demo-etcd-. 2379' 'saved-save-[^ ]+ [^ ]+/demo-etcd-. 2379' 'matryoshka-[^ ]+ [^ ]+/demo-etcd-. 2379' \
+    'demo-etcd-. [^ ]+/demo-etcd-. 2380' 'demo-scheduler-[^ ]+ [^ ]+ 7443' 'demo-sites-[^ ]+ [^ ]+ 7443' 'demo-[^ ]+ kube-system/[^ ]+ 53'; do
+    grep -qE "/$way\$" "$WORK/verdicts" || die "no connection was seen like $way"
+  done
+  step "  $(wc -l <"$WORK/verdicts") different ones"
+
+  step "and would deny the others, which are only judged and never made"
+  local server member scheduler neighbour ours
+  server=$(pods kubeapiserver-demo .status.podIP)
+  scheduler=$(pods kubescheduler-demo-scheduler 'select(.metadata.deletionTimestamp | not).status.podIP')
+  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(kubectl --namespace $SERVED get pod alone-0 -o 'jsonpath={.status.podIP}')
+  ours=$(platform get pods -l "$OPERATOR" -o 'jsonpath={.items[0].status.podIP}')
+  for way in "$scheduler $member 2379" "$server $member 2380" "$neighbour $member 2379" "$server $neighbour 2379" \
+    "$server $ours 8080" "$server $NODE_IP 10250" "$server 169.254.169.254 80" "$server fd00:ec2::254 80"; do
+    expect 'denied *' judge <<<"tcp $way"
+  done
+  expect 'allowed *' judge <<<"tcp $server 203.0.113.1 443"
+}

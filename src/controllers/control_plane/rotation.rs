@@ -1,0 +1,283 @@
+//! Takes a rotation through its stages. A pass ends a stage by changing the record alone, and the next one's Secrets follow.
+
+use std::time::Duration;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::ResourceExt;
+
+use super::{
+    ControlPlanes, probe,
+    refresh::{self, Sweep},
+};
+use crate::{
+    api::{
+        matryoshka::{Answer, ControlPlane, ControlPlaneState, Root, RotationStage, RotationState},
+        problem::{Problem, Reason},
+    },
+    render::{
+        control_plane::{
+            Consumer, Endpoint, Plan,
+            rotation::{AUTHORITY_LABEL, Encryption, ROTATE_ANNOTATION, Rotation, encrypts, node_mark},
+        },
+        credentials::{Standing, encryption::is_rewritten},
+        inputs::{self, Inputs, secret_files},
+    },
+    runtime::{
+        Halt, Pass, Report, Truth,
+        tenant::{Error, Tenant},
+    },
+};
+
+const POLL: Duration = Duration::from_secs(5);
+const MOST_NODES_NAMED: usize = 100;
+
+/// One pass's work on the keys.
+pub struct Turn<'a, 'plan> {
+    pub planes: &'a ControlPlanes,
+    pub plan: &'a mut Plan<'plan>,
+    pub endpoint: &'a Endpoint,
+    pub standing: &'a Standing,
+    pub sweep: &'a mut Sweep,
+    pub pass: &'a mut Pass,
+    pub report: &'a mut Report<ControlPlaneState>,
+}
+
+/// What a stage still waits for.
+type Obstacle = Option<String>;
+
+fn some_of(names: &[String]) -> String {
+    match names.split_at_checked(5) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and more", first.join(", ")),
+        _ => names.join(", "),
+    }
+}
+
+fn needs_rewriting(plan: &Plan<'_>, standing: &Standing) -> bool {
+    let is_too_early =
+        plan.rotation().is_some_and(|it| it.has(Root::EncryptionKey) && it.stage < RotationStage::Waiting);
+    let is_left = |encryption: &Encryption| !is_rewritten(&standing.providers, &encryption.rewritten);
+    !is_too_early && !standing.providers.is_empty() && plan.record.encryption.as_ref().is_some_and(is_left)
+}
+
+impl Turn<'_, '_> {
+    /// Returns what is left to do.
+    pub async fn take(mut self, resource: &ControlPlane, is_serving: bool) -> Result<Option<Problem>, Halt> {
+        let earlier = self.plan.rotation().map(|rotation| rotation.stage);
+        let obstacle = match self.pass.check_active("go on") {
+            Err(suspended) => Some(suspended.message),
+            _ if self.plan.record.operation.is_some() => Some("a restore comes first".into()),
+            _ if !is_serving => Some("waiting for the API server".into()),
+            _ => self.advance(resource).await?,
+        };
+        let Some(rotation) = self.plan.rotation() else {
+            let is_busy = needs_rewriting(self.plan, self.standing);
+            return Ok(obstacle
+                .filter(|_| is_busy)
+                .map(|why| Problem::new(Reason::Rotating, format!("encryption: {why}"))));
+        };
+        let step = match rotation.stage {
+            RotationStage::Trusting => "1 of 4, trusting the new keys",
+            RotationStage::Moving => "2 of 4, signing with the new keys",
+            RotationStage::Waiting => "3 of 4, moving what depends on the old keys",
+            RotationStage::Dropping => "4 of 4, dropping the old keys",
+        };
+        if earlier != Some(rotation.stage) {
+            self.pass.event("Normal", "Rotating", &format!("Began step {step}")).await;
+        }
+        let message =
+            [Some(format!("rotating: step {step}")), obstacle].into_iter().flatten().collect::<Vec<_>>().join(": ");
+        Ok(Some(Problem::new(Reason::Rotating, message)))
+    }
+
+    /// It changes the record at most once, as all that it sees follows from the record as it was.
+    async fn advance(&mut self, resource: &ControlPlane) -> Result<Obstacle, Halt> {
+        let rotation = self.plan.rotation().cloned();
+        if needs_rewriting(self.plan, self.standing) {
+            return self.rewrite().await;
+        }
+        let Some(rotation) = rotation else {
+            self.begin(resource);
+            return Ok(None);
+        };
+        self.report.look_again_within(POLL);
+        let obstacle = match rotation.stage {
+            RotationStage::Waiting => self.await_tenant(&rotation).await?,
+            stage => match self.await_pods(usize::MAX).await? {
+                None if stage == RotationStage::Dropping => self.forget().await?,
+                obstacle => obstacle,
+            },
+        };
+        if obstacle.is_none() {
+            self.plan.end_stage(self.standing, Timestamp::now());
+        }
+        Ok(obstacle)
+    }
+
+    fn begin(&mut self, resource: &ControlPlane) {
+        let (plan, now) = (&mut *self.plan, Timestamp::now());
+        plan.record.trust.rotation = plan.change_of_encryption(self.standing, now).or_else(|| {
+            let token = plan.record.take_up(resource.annotations(), ROTATE_ANNOTATION)?;
+            let asked = plan.requested_rotation(&token, self.standing, now);
+            asked.map_err(|why| plan.record.trust.answer = Some(Answer::new(&token, Err(why)))).ok()
+        });
+        if plan.rotation().is_some_and(|rotation| rotation.has(Root::Ca)) {
+            let current = self.standing.authorities.get(&plan.record.ca_secret).map(|term| term.hash.clone());
+            plan.record.trust.first_authority = plan.record.trust.first_authority.take().or(current);
+        }
+    }
+
+    /// For the first `count` consumers to run with the Secrets as they now are. These are read live, as this pass may
+    /// just have written them.
+    async fn await_pods(&mut self, count: usize) -> Result<Obstacle, Halt> {
+        // First, or pods would count as current for having a Secret that is about to change.
+        for derived in self.plan.derived_secrets() {
+            let [own, origin] = [self.pass.secret(&derived.name).await?, self.pass.secret(&derived.origin).await?]
+                .map(|it| it.map(secret_files));
+            if !own.zip(origin).is_some_and(|(own, origin)| (derived.is_current)(own, origin)) {
+                return Ok(Some(format!("waiting for Secret {:?}", derived.name)));
+            }
+        }
+        let mut behind = Vec::new();
+        for consumer in self.plan.consumers(self.endpoint)?.iter().take(count) {
+            behind.extend(self.stragglers(consumer).await?);
+        }
+        if !behind.is_empty() {
+            return Ok(Some(format!("waiting for the pods {} to be replaced or ready", some_of(&behind))));
+        }
+        Ok(None)
+    }
+
+    async fn stragglers(&mut self, consumer: &Consumer) -> Result<Vec<String>, Halt> {
+        let files = self.pass.files(consumer.sources()).await?.0;
+        let checksum = consumer
+            .checksum(&Inputs(files.into_iter().map(|(source, files)| (source, inputs::digests(&files))).collect()));
+        let mut pods = self.pass.group(&self.planes.common.pods, &consumer.app);
+        pods.retain(|pod| !pod.is_finished);
+        if pods.is_empty() {
+            return Ok(vec![format!("of {}", consumer.app)]);
+        }
+        Ok(pods
+            .iter()
+            .filter(|pod| !pod.is_ready() || pod.checksum.as_ref() != Some(&checksum))
+            .map(|pod| pod.name.clone())
+            .collect())
+    }
+
+    async fn tenant(&mut self) -> Result<Result<Tenant, Error>, Halt> {
+        Ok(probe::as_operator(self.plan, self.endpoint, self.pass).await?.map(|(tenant, _)| tenant))
+    }
+
+    async fn rewrite(&mut self) -> Result<Obstacle, Halt> {
+        self.report.look_again_within(POLL);
+        if let Some(obstacle) = self.await_pods(1).await? {
+            return Ok(Some(obstacle));
+        }
+        let (tenant, providers) = (self.tenant().await?, &self.standing.providers);
+        let purpose = format!("{providers:?} {:?}", self.plan.record.answer);
+        Ok(Some(match async { self.sweep.rewrite(&tenant?, &purpose).await }.await {
+            Ok(true) => {
+                self.plan.record.encryption = Some(Encryption { rewritten: providers.clone() });
+                "every Secret is rewritten".into()
+            }
+            Ok(false) => {
+                self.report.look_again_within(Duration::ZERO);
+                format!("rewriting the Secrets; {} are done", self.sweep.count)
+            }
+            Err(error) => format!("rewriting the Secrets: {error}"),
+        }))
+    }
+
+    async fn await_tenant(&mut self, rotation: &Rotation) -> Result<Obstacle, Halt> {
+        let tenant = self.tenant().await?;
+        let mut obstacles = async { self.move_tenant(&tenant?, rotation).await }
+            .await
+            .unwrap_or_else(|error| vec![error.problem().message]);
+        if let Some(until) = tokens_valid_until(self.plan)?.filter(|until| Timestamp::now() < *until) {
+            obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
+        }
+        Ok(Some(obstacles.join("; ")).filter(|all| !all.is_empty()))
+    }
+
+    async fn move_tenant(&mut self, tenant: &Tenant, rotation: &Rotation) -> Result<Vec<String>, Error> {
+        let mut obstacles = Vec::new();
+        if rotation.has(Root::ServiceAccountKey) && !rotation.has_reissued_tokens {
+            let has_reissued_tokens = self.sweep.reissue_tokens(tenant, &rotation.id).await?;
+            self.plan.record.trust.rotation = Some(Rotation { has_reissued_tokens, ..rotation.clone() });
+            obstacles.push("issuing the token Secrets anew".into());
+        }
+        if let Some(hash) = self.plan.record.trust.moved_to().filter(|_| rotation.has(Root::Ca)) {
+            let nodes = unmoved_nodes(tenant, hash, rotation.since).await?;
+            let place =
+                format!("{} -n {}", self.plan.name, self.plan.own_metadata().namespace.as_deref().unwrap_or_default());
+            obstacles.extend((!nodes.is_empty()).then(|| {
+                format!(
+                    "the nodes {} have the old CA. Machines move by themselves. Replace any other, or run on it as root what this \
+                     prints: matryoshka rotate {place} --node-script",
+                    some_of(&nodes)
+                )
+            }));
+            self.report.details.rotation.iter_mut().for_each(|state| state.nodes.clone_from(&nodes));
+        }
+        Ok(obstacles)
+    }
+
+    async fn forget(&mut self) -> Result<Obstacle, Halt> {
+        let forgotten = match self.tenant().await? {
+            Ok(tenant) => refresh::forget_authorities(&tenant, self.plan, self.pass).await?,
+            Err(error) => Err(error),
+        };
+        Ok(forgotten.err().map(|error| error.problem().message))
+    }
+}
+
+fn tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Problem> {
+    let waiting = plan.rotation().filter(|it| it.has(Root::ServiceAccountKey) && it.stage == RotationStage::Waiting);
+    waiting.map(|rotation| Ok(rotation.since + plan.token_overlap()?)).transpose()
+}
+
+/// One that has joined since every server moved got only the new CA.
+async fn unmoved_nodes(tenant: &Tenant, hash: &str, since: Timestamp) -> Result<Vec<String>, Error> {
+    let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(hash));
+    let (mut names, mut position) = (Vec::new(), Some(String::new()));
+    while let Some(here) = position.filter(|_| names.len() < MOST_NODES_NAMED) {
+        let page;
+        (page, position) = tenant.metadata(&query, &here).await?;
+        let older = page.into_iter().filter(|node| node.creation_timestamp.as_ref().is_none_or(|time| time.0 <= since));
+        names.extend(older.filter_map(|node| node.name));
+    }
+    names.truncate(MOST_NODES_NAMED);
+    Ok(names)
+}
+
+pub fn report(plan: &Plan<'_>, standing: &Standing, report: &mut Report<ControlPlaneState>) -> Result<(), Problem> {
+    let whole = |time: Timestamp| Time(Timestamp::from_second(time.as_second()).unwrap_or(time));
+    let (until, earlier) = (tokens_valid_until(plan)?.map(whole), report.details.rotation.take());
+    report.details.last_rotation.clone_from(&plan.record.trust.answer);
+    report.details.rotation = plan.rotation().map(|rotation| RotationState {
+        token: rotation.token.clone(),
+        roots: rotation.roots.clone(),
+        stage: rotation.stage,
+        since: whole(rotation.since),
+        nodes: earlier.filter(|state| state.stage == rotation.stage).map(|state| state.nodes).unwrap_or_default(),
+        old_tokens_valid_until: until,
+    });
+    match plan.expiring_authority(standing) {
+        Some((term, warning)) if term.warn_at <= Timestamp::now() => {
+            report.condition("AuthorityExpiring", Truth::True, "AuthorityExpiring", &warning)
+        }
+        _ => {}
+    }
+    let is_whole = plan.record.encryption.as_ref().is_some_and(|it| encrypts(&it.rewritten));
+    let outcome = match (encrypts(&standing.providers), is_whole) {
+        _ if plan.has_users_encryption(standing) => return Ok(()),
+        (true, true) => Ok("Secrets are encrypted in etcd".into()),
+        (true, false) => {
+            Err(Problem::new(Reason::Rotating, "New writes are encrypted, and the stored Secrets are being rewritten"))
+        }
+        (false, _) => {
+            Err(Problem::new(Reason::NotEncrypted, "To encrypt Secrets in etcd, set spec.encryption.enabled"))
+        }
+    };
+    report.outcome("Encrypted", &outcome);
+    Ok(())
+}

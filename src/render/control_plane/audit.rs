@@ -1,0 +1,95 @@
+//! `spec.audit`, checked by the rules with which an API server would refuse to start.
+
+use serde_json::{Value, json};
+
+use super::{Plan, logins::is_url};
+use crate::{
+    api::{
+        matryoshka::{AuditRule, AuditWebhook, Kubeconfig},
+        problem::Problem,
+    },
+    render::{names, typed, without_nulls},
+};
+
+impl Plan<'_> {
+    /// For the KubeAPIServer.
+    pub(super) fn audit(&self) -> Result<Option<Value>, Problem> {
+        let Some(spec) = &self.spec.audit else { return Ok(None) };
+        for (index, rule) in spec.policy.iter().flat_map(|policy| &policy.rules).enumerate() {
+            check_rule(rule)
+                .map_err(|(field, cure)| Problem::invalid(format!("spec.audit.policy.rules[{index}].{field}"), cure))?;
+        }
+        spec.webhook.iter().try_for_each(check_webhook)?;
+        let usual = || {
+            let leases = json!([{"group": "coordination.k8s.io", "resources": ["leases"]}]);
+            json!({"omitStages": ["RequestReceived"], "rules": [
+                {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*"]},
+                {"level": "None", "resources": leases, "verbs": ["get", "update"]},
+                {"level": "Metadata"},
+            ]})
+        };
+        let policy = spec.policy.as_ref().map_or_else(usual, |policy| without_nulls(json!(policy)));
+        let webhook = spec.webhook.as_ref().map(|_| json!({"name": self.secret("audit-kubeconfig")}));
+        Ok(Some(json!({"policy": policy, "webhookKubeconfigSecret": webhook})))
+    }
+
+    /// We write the file, as one of the user's own could run a command, and a broken one would reach the running pods.
+    pub(super) fn audit_kubeconfig(&self) -> Option<Kubeconfig> {
+        let webhook = self.spec.audit.as_ref()?.webhook.as_ref()?;
+        let (cluster, client) = (
+            json!({"server": webhook.url, "certificateAuthoritySecret": webhook.certificate_authority_secret}),
+            &webhook.client_certificate_secret,
+        );
+        let user =
+            json!({"tokenSecret": webhook.token_secret, "clientCertificateSecret": client, "clientKeySecret": client});
+        let spec = json!({
+            "secretName": self.secret("audit-kubeconfig"),
+            "secretLabels": self.secret_labels(),
+            "clusters": [{"name": "audit", "cluster": cluster}],
+            "users": [{"name": "audit", "user": user}],
+            "contexts": [{"name": "audit", "context": {"cluster": "audit", "user": "audit"}}],
+            "currentContext": "audit",
+        });
+        Some(typed(json!({"metadata": self.metadata(&self.parts.audit), "spec": spec})))
+    }
+}
+
+/// Turns a message about the field of that Kubeconfig into one about the ControlPlane's.
+pub fn relocate_audit(problem: Problem) -> Problem {
+    let message = ["spec.clusters[0].cluster.", "spec.users[0].user."]
+        .iter()
+        .find_map(|start| problem.message.strip_prefix(start));
+    let message = message
+        .map(|rest| format!("spec.audit.webhook.{}", rest.replacen("clientKeySecret", "clientCertificateSecret", 1)));
+    Problem::new(problem.reason, message.unwrap_or(problem.message))
+}
+
+fn check_webhook(webhook: &AuditWebhook) -> Result<(), Problem> {
+    let secrets = [
+        ("certificateAuthoritySecret", webhook.certificate_authority_secret.as_ref().map(|it| &it.name)),
+        ("tokenSecret", webhook.token_secret.as_ref().map(|it| &it.name)),
+        ("clientCertificateSecret", webhook.client_certificate_secret.as_ref().map(|it| &it.name)),
+    ];
+    for (field, name) in secrets {
+        name.map_or(Ok(()), |name| names::check_object_name(format!("spec.audit.webhook.{field}"), name))?;
+    }
+    let schemes = if secrets.iter().any(|(_, name)| name.is_some()) { &["https"][..] } else { &["https", "http"] };
+    let cure = format!("must be an {} URL, with no user, query or fragment", schemes.join(" or "));
+    if is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", cure)) }
+}
+
+fn check_rule(rule: &AuditRule) -> Result<(), (&'static str, &'static str)> {
+    let is_path =
+        |url: &String| url == "*" || (url.starts_with('/') && !url.strip_suffix('*').unwrap_or(url).contains('*'));
+    if !rule.non_resource_urls.iter().all(is_path) {
+        Err(("nonResourceURLs", "each must start with /, and may have * only at its end"))
+    } else if !(rule.non_resource_urls.is_empty() || rule.resources.is_empty() && rule.namespaces.is_empty()) {
+        Err(("nonResourceURLs", "can't go with resources or namespaces; make two rules"))
+    } else if rule.resources.iter().any(|each| !each.group.is_empty() && !names::is_subdomain(&each.group)) {
+        Err(("resources", "a group must be a name such as apps, with no version"))
+    } else if rule.resources.iter().any(|each| each.resources.is_empty() && !each.resource_names.is_empty()) {
+        Err(("resources", "resourceNames needs resources"))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! Which pods and Secrets follow from the roots, so that a rotation can tell when all have taken a step.
+
+use std::collections::BTreeSet;
+
+use super::{Endpoint, Plan};
+use crate::{
+    api::{matryoshka::Root, problem::Problem},
+    pki::ClientIdentity,
+    render::{
+        component,
+        credentials::succession,
+        etcd,
+        inputs::{Files, Inputs, Source},
+        references::{self, Reference},
+    },
+};
+
+/// The pods of one workload.
+pub struct Consumer {
+    pub app: String,
+    read: Vec<Reference>,
+}
+
+impl Consumer {
+    pub fn sources(&self) -> BTreeSet<Source> {
+        self.read.iter().map(|reference| reference.source.clone()).collect()
+    }
+
+    /// That of a pod that started with these.
+    pub fn checksum(&self, digests: &Inputs<[u8; 32]>) -> String {
+        references::checksum(&self.read, digests)
+    }
+}
+
+/// A Secret that another controller makes from one of ours.
+pub struct Derived {
+    pub name: String,
+    pub origin: String,
+    pub is_current: fn(Files, Files) -> bool,
+}
+
+impl Plan<'_> {
+    /// The API servers are first.
+    pub fn consumers(&self, endpoint: &Endpoint) -> Result<Vec<Consumer>, Problem> {
+        let (release, settings) = (self.wanted_release(), self.settings);
+        let plans = [
+            component::Plan::new(&self.api_server(endpoint, &release)?, settings)?,
+            component::Plan::new(&self.controller_manager(&release)?, settings)?,
+            component::Plan::new(&self.scheduler(&release)?, settings)?,
+        ];
+        let components = self.parts.components().into_iter().zip(plans);
+        let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
+        if let Some(resource) = self.etcd().filter(|_| self.rotates_etcd()) {
+            let plan = etcd::Plan::new(&resource)?;
+            all.push(Consumer { read: plan.members(1, plan.size)?.read, app: plan.app });
+        }
+        if self.has_sites() {
+            all.push(Consumer { app: self.sites_app(), read: self.sites_references()? });
+        }
+        Ok(all)
+    }
+
+    pub fn derived_secrets(&self) -> Vec<Derived> {
+        let embeds: fn(Files, Files) -> bool = |file, leaf| {
+            file.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file))
+                == Some(ClientIdentity::of_secret(leaf))
+        };
+        let trusts: fn(Files, Files) -> bool =
+            |leaf, root| leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|own| succession::trusted(own, &root));
+        let users = ["controller-manager", "scheduler"].into_iter().chain(self.has_sites().then_some("sites"));
+        let kubeconfigs =
+            users.map(|user| (format!("{user}-kubeconfig"), user)).chain([("kubeconfig".into(), "admin")]);
+        let kubeconfigs = kubeconfigs.map(|(file, user)| Derived {
+            name: self.secret(&file),
+            origin: self.secret(user),
+            is_current: embeds,
+        });
+        let leaves = [etcd::client_secret(&self.parts.etcd), etcd::member_secret(&self.parts.etcd)]
+            .into_iter()
+            .filter(|_| self.rotates_etcd());
+        kubeconfigs
+            .chain(leaves.map(|name| Derived { name, origin: self.root_secret(Root::EtcdCa), is_current: trusts }))
+            .collect()
+    }
+
+    fn rotates_etcd(&self) -> bool {
+        self.rotation().is_some_and(|rotation| rotation.has(Root::EtcdCa))
+    }
+}

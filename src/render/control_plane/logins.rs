@@ -1,0 +1,154 @@
+//! `spec.authentication`, checked by the rules with which an API server would refuse to start. CEL is left to that.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{Plan, children::users_flags};
+use crate::{
+    api::{
+        matryoshka::{AudienceMatch, JwtAuthenticator, Mapping, Oidc, PrefixedMapping},
+        problem::Problem,
+    },
+    pki,
+    render::{names, typed, without_nulls},
+};
+
+/// A field, from its authenticator on, and the cure.
+type Fault = (String, &'static str);
+
+fn require(holds: bool, field: impl Into<String>, cure: &'static str) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err((field.into(), cure)) }
+}
+
+fn given(text: &Option<String>) -> bool {
+    text.as_ref().is_some_and(|text| !text.is_empty())
+}
+
+fn are_distinct<'a>(texts: impl IntoIterator<Item = &'a String>) -> bool {
+    let mut seen = BTreeSet::new();
+    texts.into_iter().all(|text| !text.is_empty() && seen.insert(text))
+}
+
+pub(super) fn is_url(text: &str, schemes: &[&str]) -> bool {
+    let Ok(url) = text.parse::<http::Uri>() else { return false };
+    let has_host = url.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'));
+    has_host && url.scheme_str().is_some_and(|scheme| schemes.contains(&scheme)) && !text.contains(['?', '#'])
+}
+
+impl Plan<'_> {
+    /// For `jwt` in the API server's file.
+    pub(super) fn authenticators(&self) -> Result<Vec<Value>, Problem> {
+        let Some(spec) = &self.spec.authentication else { return Ok(Vec::new()) };
+        let short = spec.oidc.iter().map(|oidc| (None, in_full(oidc)));
+        let all = short.chain(spec.jwt.iter().cloned().enumerate().map(|(index, it)| (Some(index), it)));
+        let (mut taken, mut files) = (BTreeSet::from([self.token_issuer()]), Vec::new());
+        for (index, mut each) in all {
+            check(&each, &mut taken).map_err(|(field, cure)| match index {
+                Some(index) => Problem::invalid(format!("spec.authentication.jwt[{index}].{field}"), cure),
+                None => Problem::invalid(format!("spec.authentication.oidc.{}", in_short(&field)), cure),
+            })?;
+            each.issuer.audience_match_policy = Some(AudienceMatch::MatchAny);
+            files.push(without_nulls(json!(each)));
+        }
+        let flags = users_flags(self.spec.api_server.as_ref().map(|tuning| &tuning.extra_args));
+        if !files.is_empty() && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
+        {
+            let cure = "can't go with --oidc-* or --authentication-config in spec.apiServer.extraArgs; remove one";
+            return Err(Problem::invalid("spec.authentication", cure));
+        }
+        Ok(files)
+    }
+}
+
+fn in_full(oidc: &Oidc) -> JwtAuthenticator {
+    let mapping = |claim: &Option<String>, usual, prefix: &Option<String>| json!({"claim": claim.as_deref().unwrap_or(usual), "prefix": prefix.as_deref().unwrap_or("oidc:")});
+    let rule = |(claim, value)| json!({"claim": claim, "requiredValue": value});
+    typed(json!({
+        "issuer": {"url": oidc.issuer_url, "audiences": [oidc.client_id], "certificateAuthority": oidc.certificate_authority},
+        "claimValidationRules": oidc.required_claims.iter().map(rule).collect::<Value>(),
+        "claimMappings": {
+            "username": mapping(&oidc.username_claim, "sub", &oidc.username_prefix),
+            "groups": mapping(&oidc.groups_claim, "groups", &oidc.groups_prefix),
+        },
+    }))
+}
+
+fn in_short(field: &str) -> &'static str {
+    match field {
+        "issuer.url" => "issuerURL",
+        "issuer.audiences" => "clientID",
+        "issuer.certificateAuthority" => "certificateAuthority",
+        "claimMappings.username" => "usernameClaim",
+        "claimMappings.groups" => "groupsClaim",
+        _ => "requiredClaims",
+    }
+}
+
+fn check(authenticator: &JwtAuthenticator, taken: &mut BTreeSet<String>) -> Result<(), Fault> {
+    let JwtAuthenticator { issuer, claim_validation_rules: rules, claim_mappings: mappings, user_validation_rules } =
+        authenticator;
+    for (field, url) in [("issuer.url", Some(&issuer.url)), ("issuer.discoveryURL", issuer.discovery_url.as_ref())] {
+        let Some(url) = url else { continue };
+        require(is_url(url, &["https"]), field, "must be an https URL, with no user, query or fragment")?;
+        require(
+            taken.insert(url.clone()),
+            field,
+            "must differ from every other issuer's URLs, and from the cluster's own",
+        )?;
+    }
+    require(
+        !issuer.audiences.is_empty() && are_distinct(&issuer.audiences),
+        "issuer.audiences",
+        "give an audience, and each only once",
+    )?;
+    let is_pem =
+        issuer.certificate_authority.as_ref().is_none_or(|text| pki::certificates(text.as_bytes()).next().is_some());
+    require(is_pem, "issuer.certificateAuthority", "must hold certificates as PEM, and not in base64")?;
+
+    for (index, rule) in rules.iter().enumerate() {
+        let by_claim = given(&rule.claim) && !given(&rule.expression) && !given(&rule.message);
+        let by_expression = given(&rule.expression) && !given(&rule.claim) && !given(&rule.required_value);
+        require(
+            by_claim || by_expression,
+            format!("claimValidationRules[{index}]"),
+            "give a claim with its requiredValue, or an expression with its message",
+        )?;
+    }
+    let subjects =
+        rules.iter().filter_map(|rule| rule.claim.as_ref().filter(|it| !it.is_empty()).or(rule.expression.as_ref()));
+    require(are_distinct(subjects), "claimValidationRules", "give each claim and expression once")?;
+    let expressions = user_validation_rules.iter().map(|rule| &rule.expression);
+    require(are_distinct(expressions), "userValidationRules", "give each rule an expression of its own")?;
+
+    check_prefixed(&mappings.username, "claimMappings.username")?;
+    mappings.groups.iter().try_for_each(|groups| check_prefixed(groups, "claimMappings.groups"))?;
+    mappings.uid.iter().try_for_each(|uid| check_source(uid, "claimMappings.uid"))?;
+    for (index, extra) in mappings.extra.iter().enumerate() {
+        let (domain, path) = extra.key.split_once('/').unwrap_or_default();
+        let is_reserved =
+            ["k8s.io", "kubernetes.io"].iter().any(|own| format!(".{domain}").ends_with(&format!(".{own}")));
+        let is_sound = names::is_subdomain(domain) && !is_reserved && !path.is_empty() && path == path.to_lowercase();
+        require(
+            is_sound,
+            format!("claimMappings.extra[{index}].key"),
+            "must be in lower case and under a domain of yours, as in example.org/team",
+        )?;
+        require(
+            !extra.value_expression.is_empty(),
+            format!("claimMappings.extra[{index}].valueExpression"),
+            "is required",
+        )?;
+    }
+    require(are_distinct(mappings.extra.iter().map(|extra| &extra.key)), "claimMappings.extra", "give each key once")
+}
+
+fn check_source(mapping: &Mapping, field: &str) -> Result<(), Fault> {
+    require(given(&mapping.claim) != given(&mapping.expression), field, "give either a claim or an expression")
+}
+
+fn check_prefixed(mapping: &PrefixedMapping, field: &str) -> Result<(), Fault> {
+    check_source(&mapping.source, field)?;
+    let cure = "a claim needs one, which may be empty, and an expression takes none";
+    require(mapping.prefix.is_some() == given(&mapping.source.claim), format!("{field}.prefix"), cure)
+}

@@ -1,0 +1,292 @@
+//! The replacement of a control plane's roots: how it is asked for, its position, and what follows from that.
+
+use clap::ValueEnum;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Plan, children::users_flags};
+use crate::{
+    api::{
+        matryoshka::{Answer, ControlPlane, Root, RotationStage},
+        problem::Problem,
+    },
+    pki,
+    render::{
+        credentials::{
+            Credentials, Standing, Term,
+            encryption::{PLAIN, Wish},
+            succession::Phase,
+        },
+        inputs::{hex, sha256},
+    },
+};
+
+/// Its value is a token, or `ROOT,ROOT@TOKEN` for some of the roots.
+pub const ROTATE_ANNOTATION: &str = "matryoshka.onmetal.de/rotate";
+/// On a Node that has been moved to a CA: the start of that one's hash.
+pub const AUTHORITY_LABEL: &str = "matryoshka.onmetal.de/authority";
+/// On the pods of add-ons, so that they roll.
+pub(super) const ROTATED_ANNOTATION: &str = "matryoshka.onmetal.de/rotated";
+const ENCRYPTION_FLAG: &str = "encryption-provider-config";
+
+/// What has become of the roots. Stored, in the record: add fields with defaults, and never rename one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Trust {
+    pub rotation: Option<Rotation>,
+    pub answer: Option<Answer>,
+    /// The hash of the CA before its first rotation, by which hosts know their cluster.
+    pub first_authority: Option<String>,
+    /// The CA's certificate as nodes got it. Renewing it doesn't reach their copies.
+    pub node_authority: Option<Term>,
+    pub addons_mark: Option<String>,
+}
+
+/// Stored, in the record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rotation {
+    /// As the status echoes it.
+    pub token: String,
+    /// Tells it from any other.
+    pub id: String,
+    pub roots: Vec<Root>,
+    pub stage: RotationStage,
+    pub since: Timestamp,
+    /// It leads to no encryption, and not to a new key.
+    pub decrypts: bool,
+    pub has_reissued_tokens: bool,
+    /// What it does, for its answer.
+    pub outcome: String,
+}
+
+/// Stored, in the record, from when data may depend on the Secret with the encryption's keys.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Encryption {
+    /// The providers that there were when all data was last rewritten. Empty if that is still to do.
+    pub rewritten: Vec<String>,
+}
+
+impl Encryption {
+    /// For a control plane that has no record yet.
+    pub(super) fn at_first(resource: &ControlPlane) -> Option<Self> {
+        (wishes_encryption(resource) != Some(false) && !has_own_encryption(resource)).then(Self::default)
+    }
+}
+
+fn wishes_encryption(resource: &ControlPlane) -> Option<bool> {
+    resource.spec.encryption.as_ref()?.enabled
+}
+
+fn has_own_encryption(resource: &ControlPlane) -> bool {
+    let tuning = resource.spec.api_server.as_ref();
+    let removed =
+        tuning.iter().flat_map(|it| &it.remove_args).any(|name| name.trim_start_matches('-') == ENCRYPTION_FLAG);
+    removed || users_flags(tuning.map(|it| &it.extra_args)).user_sets(ENCRYPTION_FLAG)
+}
+
+pub fn encrypts(providers: &[String]) -> bool {
+    providers.first().is_some_and(|name| name != PLAIN)
+}
+
+/// The value of [`AUTHORITY_LABEL`].
+pub fn node_mark(hash: &str) -> String {
+    format!("{:.32}", hash.trim_start_matches("sha256:"))
+}
+
+impl Rotation {
+    fn new(token: &str, roots: Vec<Root>, outcome: String, now: Timestamp) -> Self {
+        let id = hex(&sha256(format!("{token} {now}").as_bytes())[..5]);
+        let (token, stage) = (token.into(), RotationStage::Trusting);
+        Self { token, id, roots, stage, since: now, decrypts: false, has_reissued_tokens: false, outcome }
+    }
+
+    pub fn has(&self, root: Root) -> bool {
+        self.roots.contains(&root)
+    }
+
+    fn phase(&self) -> Phase {
+        match self.stage {
+            RotationStage::Trusting => Phase::Trust,
+            RotationStage::Moving | RotationStage::Waiting => Phase::Move,
+            RotationStage::Dropping => Phase::Drop,
+        }
+    }
+}
+
+fn listed(roots: &[Root]) -> String {
+    roots.iter().map(Root::to_string).collect::<Vec<_>>().join(", ")
+}
+
+impl Plan<'_> {
+    pub fn rotation(&self) -> Option<&Rotation> {
+        self.record.trust.rotation.as_ref()
+    }
+
+    pub fn token_overlap(&self) -> Result<SignedDuration, Problem> {
+        const FIELD: &str = "spec.rotation.tokenOverlap";
+        let given = pki::parse_duration(FIELD, &self.spec.rotation.clone().unwrap_or_default().token_overlap)?;
+        let overlap = Some(given.unwrap_or(SignedDuration::from_hours(1))).filter(|it| it.as_hours() <= 8760);
+        overlap.ok_or(Problem::invalid(FIELD, "must be at most 8760h"))
+    }
+
+    pub(super) fn check_keys(&self) -> Result<(), Problem> {
+        let is_plain =
+            self.record.encryption.as_ref().is_none_or(|it| it.rewritten.first().is_some_and(|name| name == PLAIN));
+        let is_turning = self.rotation().is_some_and(|it| it.has(Root::EncryptionKey));
+        if has_own_encryption(self.resource)
+            && (!is_plain || is_turning || wishes_encryption(self.resource) == Some(true))
+        {
+            let cure = format!(
+                "--{ENCRYPTION_FLAG} is ours while spec.encryption is on. Leave it alone, set spec.encryption.enabled to false, \
+                 and wait until the control plane is up to date"
+            );
+            return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
+        }
+        self.token_overlap().map(drop)
+    }
+
+    /// By a flag or by a Secret of their own, of which we can say nothing.
+    pub fn has_users_encryption(&self, standing: &Standing) -> bool {
+        has_own_encryption(self.resource) || standing.given.contains(&self.root_secret(Root::EncryptionKey))
+    }
+
+    pub fn root_secret(&self, root: Root) -> String {
+        match root {
+            Root::Ca => self.record.ca_secret.clone(),
+            Root::EtcdCa => self.secret("etcd"),
+            Root::FrontProxyCa => self.secret("proxy"),
+            Root::ServiceAccountKey => self.secret("sa"),
+            Root::EncryptionKey => self.secret("encryption"),
+        }
+    }
+
+    /// Adds the encryption's keys, and says how far each root is.
+    pub(super) fn add_rotation(&self, all: &mut Credentials) {
+        let rotation = self.rotation();
+        all.phases =
+            rotation.iter().flat_map(|it| it.roots.iter().map(|root| (self.root_secret(*root), it.phase()))).collect();
+        if self.record.has_encryption() {
+            // A restore may bring back data that needs any key.
+            let settled = self.record.encryption.as_ref().filter(|_| self.record.operation.is_none());
+            let wish = Wish {
+                starts_encrypted: self.record.encryption.is_some() && wishes_encryption(self.resource) != Some(false),
+                is_new_to_data: self.record.encryption.is_none(),
+                next: rotation.filter(|it| !it.decrypts).map_or(PLAIN.into(), |it| it.id.clone()),
+                rewritten: settled.map(|it| it.rewritten.clone()).unwrap_or_default(),
+            };
+            all.encryption(&self.root_secret(Root::EncryptionKey), wish);
+        }
+    }
+
+    /// What the annotation's value asks for, or why it can't be.
+    pub fn requested_rotation(&self, token: &str, standing: &Standing, now: Timestamp) -> Result<Rotation, String> {
+        let all = Root::value_variants();
+        let parse = |name: &str| {
+            Root::from_str(name.trim(), true)
+                .map_err(|_| format!("there is no root {name:?}; choose from {}", listed(all)))
+        };
+        let named = token
+            .split_once('@')
+            .map(|(names, _)| names.split(',').map(parse).collect::<Result<Vec<_>, _>>())
+            .transpose()?;
+        let (mut roots, mut left) = (Vec::new(), Vec::new());
+        for root in all.iter().filter(|root| named.as_ref().is_none_or(|named| named.contains(root))) {
+            match self.obstacle(*root, standing) {
+                None => roots.push(*root),
+                Some(why) => left.push(format!("{root} stays, as {why}")),
+            }
+        }
+        if roots.is_empty() || (named.is_some() && !left.is_empty()) {
+            return Err(left.join("; "));
+        }
+        left.insert(0, format!("Rotated {}", listed(&roots)));
+        Ok(Rotation::new(token, roots, left.join("; "), now))
+    }
+
+    fn obstacle(&self, root: Root, standing: &Standing) -> Option<String> {
+        let store = self.etcd().map(|etcd| etcd.spec.settings);
+        let is_only_copy = store.as_ref().is_some_and(|it| it.replicas.unwrap_or(1) == 1) && !self.can_be_rebuilt();
+        let secret = self.root_secret(root);
+        Some(match root {
+            _ if standing.given.contains(&secret) => format!("Secret {secret:?} is yours, and is only read"),
+            Root::EtcdCa if store.is_none() => "etcd is external".into(),
+            Root::EtcdCa if is_only_copy => "restarting the one ephemeral member would lose the data".into(),
+            Root::EncryptionKey if !encrypts(&standing.providers) => "spec.encryption is off".into(),
+            _ => return None,
+        })
+    }
+
+    /// Turning encryption on or off is a rotation from or to no key.
+    pub fn change_of_encryption(&self, standing: &Standing, now: Timestamp) -> Option<Rotation> {
+        let is_ours = !self.has_users_encryption(standing);
+        let wanted =
+            wishes_encryption(self.resource).filter(|wanted| is_ours && *wanted != encrypts(&standing.providers))?;
+        let outcome = format!("Turned encryption {}", if wanted { "on" } else { "off" });
+        Some(Rotation {
+            decrypts: !wanted,
+            ..Rotation::new("spec.encryption", vec![Root::EncryptionKey], outcome, now)
+        })
+    }
+
+    /// Call once all that the stage waits for is done.
+    pub fn end_stage(&mut self, standing: &Standing, now: Timestamp) {
+        let (authority, trust) = (standing.authorities.get(&self.record.ca_secret).cloned(), &mut self.record.trust);
+        let Some(mut rotation) = trust.rotation.take() else { return };
+        // Their pods get new tokens as soon as there are any, and at the end forget the old CA.
+        let rolls_addons = match rotation.stage {
+            RotationStage::Moving => rotation.has(Root::ServiceAccountKey),
+            RotationStage::Dropping => rotation.has(Root::Ca),
+            _ => false,
+        };
+        if rolls_addons {
+            trust.addons_mark = Some(format!("{}-{:?}", rotation.id, rotation.stage));
+        }
+        rotation.stage = match rotation.stage {
+            RotationStage::Trusting => {
+                if rotation.has(Root::EncryptionKey) {
+                    self.record.encryption.get_or_insert_default();
+                }
+                RotationStage::Moving
+            }
+            RotationStage::Moving => {
+                if rotation.has(Root::Ca) {
+                    trust.node_authority = authority;
+                }
+                RotationStage::Waiting
+            }
+            RotationStage::Waiting => RotationStage::Dropping,
+            RotationStage::Dropping => return trust.answer = Some(Answer::new(&rotation.token, Ok(rotation.outcome))),
+        };
+        trust.rotation = Some(Rotation { since: now, ..rotation });
+    }
+
+    /// The CA that is nearest its end, of those that nobody renews where it counts. With the warning to give from its time on.
+    pub fn expiring_authority<'a>(&'a self, standing: &'a Standing) -> Option<(&'a Term, String)> {
+        let given = standing.given.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
+        let given = given.map(|(name, term)| {
+            (
+                term,
+                format!(
+                    "The CA in Secret {name:?} ends at {}. Renew it with the same key, and give it to the nodes",
+                    term.ends_at
+                ),
+            )
+        });
+        let copies =
+            self.record.trust.node_authority.iter().filter(|_| !standing.given.contains(&self.record.ca_secret));
+        let copies = copies.map(|term| {
+            let place = format!("{} -n {}", self.name, self.own_metadata().namespace.as_deref().unwrap_or_default());
+            (term, format!("The copies of the CA that nodes and clients hold end at {}. Run: matryoshka rotate {place} --only ca", term.ends_at))
+        });
+        given.chain(copies).min_by_key(|(term, _)| term.warn_at)
+    }
+}
+
+impl Trust {
+    /// The hash of the CA that nodes are to be moved to. None until a rotation has got that far.
+    pub fn moved_to(&self) -> Option<&str> {
+        let hash = &self.node_authority.as_ref()?.hash;
+        self.first_authority.as_ref().filter(|first| *first != hash).map(|_| hash.as_str())
+    }
+}

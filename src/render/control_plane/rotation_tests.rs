@@ -1,0 +1,203 @@
+//! Rotations, played on Secrets in memory. OpenSSL judges the chains.
+
+use std::{collections::BTreeMap, fs, process::Command};
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use proptest::prelude::*;
+
+use super::{
+    rotation::encrypts,
+    tests::{SETTINGS, assigned, resource},
+    *,
+};
+use crate::{
+    api::matryoshka::{Root, RotationStage},
+    render::{
+        credentials::{Found, Standing, encryption::PLAIN},
+        inputs::{Files, secret_files},
+    },
+    testing::seeded,
+};
+
+#[derive(Clone)]
+struct Tenant {
+    resource: ControlPlane,
+    record: Option<Record>,
+    secrets: BTreeMap<String, Files>,
+    given: Vec<&'static str>,
+}
+
+impl Tenant {
+    fn new(spec: &str) -> Self {
+        let mut tenant = Self { resource: resource(spec), record: None, secrets: BTreeMap::new(), given: Vec::new() };
+        tenant.pass(|_, _| ());
+        tenant
+    }
+
+    /// Writes the Secrets, and then lets `then` change the record.
+    fn pass<T>(&mut self, then: impl FnOnce(&mut Plan, &Standing) -> T) -> T {
+        let mut plan = Plan::new(&self.resource, self.record.as_ref(), &SETTINGS).unwrap();
+        let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
+        wanted.has_data = self.record.as_ref().map(|_| String::new());
+        let found = |(name, files): (&String, &Files)| {
+            (name.clone(), Found { files: files.clone(), is_ours: !self.given.contains(&name.as_str()) })
+        };
+        let (made, standing) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
+        self.secrets.extend(made.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));
+        let result = then(&mut plan, &standing);
+        self.record = Some(plan.record);
+        result
+    }
+
+    fn ask(&mut self, token: &str) -> Result<Vec<Root>, String> {
+        self.pass(|plan, standing| {
+            let rotation = plan.requested_rotation(token, standing, Timestamp::now())?;
+            Ok(plan.record.trust.rotation.insert(rotation).roots.clone())
+        })
+    }
+
+    /// The Secrets before it, and in each stage.
+    fn rotate(&mut self, token: &str) -> Vec<BTreeMap<String, Files>> {
+        self.ask(token).unwrap();
+        let mut states = vec![self.secrets.clone()];
+        for _ in 0..4 {
+            self.pass(|_, _| ());
+            let first = self.secrets.clone();
+            self.pass(|plan, standing| plan.end_stage(standing, Timestamp::now()));
+            assert!(first == self.secrets, "a second pass changes nothing");
+            states.push(first);
+        }
+        states
+    }
+}
+
+fn verifies(leaf: &Files, truster: &Files) -> bool {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("chain"), &leaf["tls.crt"]).unwrap();
+    fs::write(directory.path().join("trusted"), &truster["ca.crt"]).unwrap();
+    let arguments = ["verify", "-x509_strict", "-CAfile", "trusted", "-untrusted", "chain", "chain"];
+    Command::new("openssl").args(arguments).current_dir(&directory).output().unwrap().status.success()
+}
+
+#[test]
+fn every_leaf_is_trusted_until_the_drop_and_old_clients_trust_the_new_ones() {
+    let mut tenant = Tenant::new("");
+    let states = tenant.rotate("all");
+    for name in ["a-admin", "a-front-proxy-client"] {
+        for (shown, trusting) in (0..5).flat_map(|shown| (0..5).map(move |trusting| (shown, trusting))) {
+            let is_dropped = shown < 2 && trusting == 4;
+            assert_eq!(
+                verifies(&states[shown][name], &states[trusting][name]),
+                !is_dropped,
+                "{name}: {shown} to {trusting}"
+            );
+        }
+    }
+    let count_keys = |state: &BTreeMap<String, Files>| crate::pki::pem_blocks(&state["a-sa"]["tls.crt"]).len();
+    assert_eq!(states.iter().map(count_keys).collect::<Vec<_>>(), [1, 2, 2, 2, 1]);
+    for root in ["a-ca", "a-etcd", "a-proxy", "a-sa"] {
+        assert!(
+            states[4][root].values().all(|file| *file != states[0][root]["tls.key"]),
+            "{root} has forgotten its old key"
+        );
+    }
+
+    let later = [(); 3].map(|()| tenant.rotate("ca@again").remove(4));
+    assert_eq!(
+        later.each_ref().map(|state| verifies(&state["a-apiserver"], &states[0]["a-admin"])),
+        [true, true, false]
+    );
+    assert_eq!(later[2]["a-sa"], states[4]["a-sa"]);
+}
+
+#[test]
+fn a_record_that_is_behind_its_secrets_takes_no_trust_away() {
+    let mut tenant = Tenant::new("");
+    let old = tenant.secrets["a-admin"].clone();
+    tenant.ask("ca@1").unwrap();
+    let trusting = tenant.record.clone();
+    for _ in 0..2 {
+        tenant.record.clone_from(&trusting);
+        tenant.pass(|plan, standing| plan.end_stage(standing, Timestamp::now()));
+        tenant.pass(|_, _| ());
+        assert!(verifies(&old, &tenant.secrets["a-apiserver"]));
+    }
+}
+
+#[test]
+fn what_cannot_rotate_is_left_out_of_all_and_refused_by_name() {
+    let mut tenant = Tenant::new("encryption: {enabled: false}, etcd: {managed: {storage: {ephemeral: true}}}");
+    tenant.given = vec!["a-ca"];
+    assert_eq!(tenant.clone().ask("1").unwrap(), [Root::FrontProxyCa, Root::ServiceAccountKey]);
+    for (token, start) in [
+        ("front-proxy-ca, ca@1", "ca stays, as Secret \"a-ca\" is yours"),
+        ("etcd-ca@1", "etcd-ca stays, as restarting"),
+        ("encryption-key@1", "encryption-key stays, as spec.encryption is off"),
+        ("sa@1", "there is no root \"sa\"; choose from ca, etcd-ca,"),
+    ] {
+        assert!(tenant.ask(token).unwrap_err().starts_with(start), "{token}");
+    }
+}
+
+#[test]
+fn the_warning_is_about_the_copy_that_nodes_hold() {
+    let mut tenant = Tenant::new("");
+    tenant.pass(|plan, standing| plan.record.trust.node_authority = standing.authorities.get("a-ca").cloned());
+    // Renewed, with the same key.
+    tenant.resource = resource("pki: {caDuration: 200000h}");
+    let warning = |tenant: &mut Tenant| {
+        tenant
+            .pass(|plan, standing| plan.expiring_authority(standing).map(|(term, text)| (term.clone(), text)).unwrap())
+    };
+    let (term, text) = warning(&mut tenant);
+    assert!(text.ends_with("Run: matryoshka rotate a -n team --only ca"));
+    assert_eq!(term.ends_at.duration_since(term.warn_at), SignedDuration::from_hours(8760));
+    assert_eq!(term.ends_at.duration_since(Timestamp::now()).as_hours(), 87_599);
+    tenant.rotate("ca@1");
+    assert_eq!(warning(&mut tenant).0.ends_at.duration_since(Timestamp::now()).as_hours(), 199_999);
+    tenant.given = vec!["a-ca"];
+    assert!(warning(&mut tenant).1.starts_with("The CA in Secret \"a-ca\" ends at"));
+}
+
+#[test]
+fn a_control_plane_from_before_encryption_stays_as_it_is() {
+    let mut tenant = Tenant::new("encryption: {enabled: false}");
+    tenant.resource = resource("");
+    assert!(tenant.pass(|plan, standing| plan.change_of_encryption(standing, Timestamp::now())).is_none());
+    assert!(!tenant.secrets.contains_key("a-encryption"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+
+    /// An API server may run with the file of this stage or of the last, and write with the first key of either.
+    #[test]
+    fn no_key_goes_while_data_needs_it(starts_on: bool, wishes in prop::collection::vec(any::<bool>(), 1..4)) {
+        let spec = |is_on: bool| format!("encryption: {{enabled: {is_on}}}");
+        let mut tenant = Tenant::new(&spec(starts_on));
+        let providers = |tenant: &mut Tenant| Some(tenant.pass(|_, it| it.providers.clone())).filter(|all| !all.is_empty()).unwrap_or(vec![PLAIN.into()]);
+        let mut earlier = providers(&mut tenant);
+        let mut in_use = vec![earlier[0].clone()];
+        for (round, is_on) in wishes.into_iter().enumerate() {
+            tenant.resource = resource(&spec(is_on));
+            tenant.pass(|plan, standing| {
+                let asked = || plan.requested_rotation(&format!("encryption-key@{round}"), standing, Timestamp::now()).ok();
+                plan.record.trust.rotation = plan.change_of_encryption(standing, Timestamp::now()).or_else(asked);
+            });
+            while let Some(stage) = tenant.pass(|plan, _| plan.rotation().map(|it| it.stage)) {
+                let now = providers(&mut tenant);
+                in_use.push(now[0].clone());
+                prop_assert!(in_use.iter().all(|key| now.contains(key) && earlier.contains(key)), "{stage:?}: {in_use:?} with {earlier:?} and {now:?}");
+                tenant.pass(|plan, standing| {
+                    if stage == RotationStage::Waiting {
+                        in_use = vec![now[0].clone()];
+                        plan.record.encryption = Some(rotation::Encryption { rewritten: now.clone() });
+                    }
+                    plan.end_stage(standing, Timestamp::now());
+                });
+                earlier = now;
+            }
+            prop_assert_eq!((encrypts(&earlier), earlier.len()), (is_on, 1 + usize::from(is_on)));
+        }
+    }
+}
