@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups fuzz generate tools
+.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -37,6 +37,10 @@ bench-operator bench-network bench-hosts bench-sites: tools
 
 bench-startup bench-backups:
 	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh $(@:bench-%=%)
+
+audit: tools
+	scripts/tools.sh deny
+	scripts/with-tools.sh cargo deny --locked check
 
 # For SECONDS, or a minute. It needs cargo-fuzz and a C++ compiler.
 fuzz: tools

@@ -9,7 +9,7 @@ TOOLS=$MATRYOSHKA_CACHE/tools
 TARGET=${CARGO_TARGET_DIR:-$REPO/target}
 KUBE_VERSION=1.34.3
 CURL_IMAGE=docker.io/curlimages/curl:8.11.1
-PATH=$TOOLS/clients/bin:$TOOLS/lint/bin:$PATH:$HOME/.cargo/bin:$TOOLS/bin:/usr/sbin:/sbin
+PATH=$TOOLS/clients/bin:$TOOLS/lint/bin:$TOOLS/deny/bin:$PATH:$HOME/.cargo/bin:$TOOLS/bin:/usr/sbin:/sbin
 
 die() { echo "error: $*" >&2; exit 1; }
 

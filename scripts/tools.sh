@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | python | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | python | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -96,6 +96,7 @@ for tool; do
     rust) install_rust ;;
     clients) conda clients "kubernetes-client=$KUBE_VERSION" kubernetes-helm=4.2.0 jq openssl ;;
     lint) conda lint shellcheck=0.11.0 actionlint=1.7.12 ;;
+    deny) conda deny cargo-deny=0.19.0 ;;
     kind) conda kind kubernetes-kind=0.31.0 ;;
     helm3) conda helm3 'kubernetes-helm>=3.17,<4' ;;
     etcd) install_etcd ;;

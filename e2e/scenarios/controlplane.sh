@@ -70,7 +70,8 @@ separation() {
   step "one's credentials fail on the other's API and etcd, and an API's on its own etcd"
   expect 200 curl_with demo-admin demo-admin https://demo:6443/api
   expect 401 curl_with old-admin demo-admin https://demo:6443/api
-  expect 200 curl_with demo-etcd-client demo-etcd-client https://demo-etcd:2379/version
+  # That is gRPC's answer to anything else.
+  expect 415 curl_with demo-etcd-client demo-etcd-client https://demo-etcd:2379/version
   expect 000 curl_with old-etcd-client demo-etcd-client https://demo-etcd:2379/version
   expect 000 curl_with demo-admin demo-etcd-client https://demo-etcd:2379/version
   expect '*Unauthorized*' as_bearer "$(within old create token default)" get --raw /api

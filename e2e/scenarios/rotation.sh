@@ -72,7 +72,7 @@ save_credentials() {
   tenant get secret legacy -o 'go-template={{.data.token | base64decode}}' >"$1/legacy"
 }
 
-# verdicts DIRECTORY: what the servers make of those. etcd refuses in the handshake.
+# verdicts DIRECTORY: what the servers make of those. etcd refuses in the handshake, and otherwise asks for gRPC.
 verdicts() {
   local ask=(curl --silent --insecure --output /dev/null --write-out '%{http_code} ') api=https://$NODE_IP:30443/api
   "${ask[@]}" --cert "$1/admin" "$api"
@@ -86,7 +86,7 @@ verdicts() {
 
 scenario() {
   set_up
-  local nodes name accepted='200 200 200 200 200 200 200 '
+  local nodes name accepted='200 200 200 200 200 200 415 '
   nodes=$(ready_since)
   expect 'True@* True@* ' ready_since
   save_credentials "$WORK/old"
@@ -136,7 +136,7 @@ scenario() {
 move_worker() {
   eventually prints '\["worker"\]' field controlplane/demo .status.rotation.nodes
   expect "Rotating: *the nodes worker have the old CA*matryoshka rotate demo -n $NAMESPACE --node-script*" condition UpToDate controlplane/demo
-  expect "$(printf '200 %.0s' {1..5})401 200 " verdicts "$WORK/old"
+  expect '200 200 200 200 200 401 415 ' verdicts "$WORK/old"
   matryoshka rotate demo --node-script >"$WORK/move.sh"
   # The second time finds nothing to do.
   expect 'Node worker has the new CA' worker bash <"$WORK/move.sh"

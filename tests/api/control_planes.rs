@@ -10,7 +10,7 @@ use crate::{
 };
 
 const A: &str = "ControlPlane/a";
-const ROOTS: [&str; 4] = ["a-ca", "a-etcd", "a-proxy", "a-sa"];
+const ROOTS: [&str; 5] = ["a-ca", "a-encryption", "a-etcd", "a-proxy", "a-sa"];
 
 /// It gets as far as asking for a volume.
 fn waiting(namespace: &str, more: &str) -> (Team, Operator) {
@@ -41,7 +41,7 @@ fn flags(team: &Team) -> String {
     team.get("Deployment/a")["spec"]["template"]["spec"]["containers"][0]["command"].to_string()
 }
 
-fn roots(team: &Team) -> [Value; 4] {
+fn roots(team: &Team) -> [Value; 5] {
     ROOTS.map(|name| team.get(&format!("Secret/{name}"))["data"].take())
 }
 

@@ -14,13 +14,17 @@ use crate::{
         matryoshka::{Answer, ControlPlane, ControlPlaneState, Root, RotationStage, RotationState},
         problem::{Problem, Reason},
     },
+    etcd::Connection,
+    pki::{self, ClientIdentity},
     render::{
         control_plane::{
             Consumer, Endpoint, Plan,
             rotation::{AUTHORITY_LABEL, Encryption, ROTATE_ANNOTATION, Rotation, encrypts, node_mark},
         },
         credentials::{Standing, encryption::is_rewritten},
+        etcd::{CLIENT_PORT, client_secret},
         inputs::{self, Inputs, secret_files},
+        names,
     },
     runtime::{
         Halt, Pass, Report, Truth,
@@ -192,10 +196,30 @@ impl Turn<'_, '_> {
         let mut obstacles = async { self.move_tenant(&tenant?, rotation).await }
             .await
             .unwrap_or_else(|error| vec![error.problem().message]);
+        if rotation.has(Root::EtcdCa) {
+            obstacles.extend(self.await_members().await?);
+        }
         if let Some(until) = tokens_valid_until(self.plan)?.filter(|until| Timestamp::now() < *until) {
             obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
         }
         Ok(Some(obstacles.join("; ")).filter(|all| !all.is_empty()))
+    }
+
+    /// They take up a new certificate without a restart, once their kubelets have refreshed the file.
+    async fn await_members(&mut self) -> Result<Obstacle, Halt> {
+        let name = &self.plan.parts.etcd;
+        let mut identity = ClientIdentity::of_secret(secret_files(
+            self.pass.secret(&client_secret(name)).await?.ok_or(Halt::Outdated)?,
+        ));
+        identity.authority = pki::certificates(&identity.authority).next().ok_or(Halt::Outdated)?.to_pem().into();
+        let mut behind = Vec::new();
+        for pod in self.pass.group(&self.planes.common.pods, &names::app_label("Etcd", name)) {
+            let Some(address) = pod.address.filter(|_| !pod.is_gone) else { continue };
+            if Connection::open((address, CLIENT_PORT).into(), name, &identity).await.is_err() {
+                behind.push(pod.name.clone());
+            }
+        }
+        Ok((!behind.is_empty()).then(|| format!("waiting for {} to answer with a new certificate", some_of(&behind))))
     }
 
     async fn move_tenant(&mut self, tenant: &Tenant, rotation: &Rotation) -> Result<Vec<String>, Error> {

@@ -31,6 +31,8 @@ use crate::{
 const SHORTEST_LIFE: SignedDuration = SignedDuration::from_mins(5);
 
 pub const TRUSTED_FILE: &str = "trusted.crt";
+/// The oldest CA that is trusted, which changes only when one is dropped.
+pub const OLDEST_FILE: &str = "oldest.crt";
 
 #[derive(Clone, Debug, PartialEq)]
 enum Role {
@@ -59,6 +61,8 @@ pub struct Credentials {
     leaf: Profile,
     /// Each issuer comes before its leaves.
     secrets: Vec<(String, Role)>,
+    /// The leaf that also gets [`OLDEST_FILE`].
+    pub with_oldest: Option<String>,
     /// The roots that are being replaced.
     pub phases: BTreeMap<String, Phase>,
     /// Set once data depends on the roots, so that a missing one is not made anew. It tells how to start over.
@@ -120,6 +124,7 @@ impl Credentials {
             authority: profile(true, "spec.pki.caDuration", &spec.ca_duration)?,
             leaf: profile(false, "spec.pki.leafDuration", &spec.leaf_duration)?,
             secrets: Vec::new(),
+            with_oldest: None,
             phases: BTreeMap::new(),
             has_data: None,
         })

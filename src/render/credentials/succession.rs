@@ -106,6 +106,11 @@ pub fn trusted(own: &[u8], files: &Files) -> Vec<u8> {
     [own, file(files, NEXT_CERTIFICATE), file(files, PREVIOUS)].concat()
 }
 
+/// None unless an earlier CA is still trusted.
+pub(super) fn oldest(files: &Files) -> Option<String> {
+    Some(pki::certificates(file(files, PREVIOUS)).next()?.to_pem())
+}
+
 pub(super) fn carry_over(earlier: &Files, mut files: Files) -> Files {
     let kept = [NEXT_CERTIFICATE, NEXT_KEY, PREVIOUS, BRIDGES].into_iter().filter_map(|key| earlier.get_key_value(key));
     files.extend(kept.map(|(key, file)| (key.clone(), file.clone())));

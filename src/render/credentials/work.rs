@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::core::ObjectMeta;
 
 use super::{
-    Credentials, Found, Made, Role, Standing, TRUSTED_FILE, Term,
+    Credentials, Found, Made, OLDEST_FILE, Role, Standing, TRUSTED_FILE, Term,
     encryption::Providers,
     succession::{self, Phase, file, pair},
 };
@@ -21,6 +21,7 @@ struct Issuer {
     authority: Authority,
     /// Its own certificate, and then those that are trusted beside it.
     trusted: Vec<u8>,
+    oldest: Vec<u8>,
     bridges: Vec<u8>,
 }
 
@@ -68,6 +69,9 @@ impl<'a> Work<'a> {
                 let mut issued = pki::ensure(profile, Some(&issuer.authority), current, self.now)?;
                 issued.files.insert("ca.crt".into(), issuer.trusted.clone());
                 issued.files.entry("tls.crt".into()).or_default().extend(&issuer.bridges);
+                if self.all.with_oldest.as_deref() == Some(name) {
+                    issued.files.insert(OLDEST_FILE.into(), issuer.oldest.clone());
+                }
                 self.note(issued.not_after, issued.renew_at);
                 self.write(name, issued.files, false, issued.cause.filter(|_| existed));
             }
@@ -127,7 +131,8 @@ impl<'a> Work<'a> {
         let hash = token::authority_hash(own.as_bytes()).ok_or(pki::Error::UnreadableCertificate)?;
         self.standing.authorities.insert(name.into(), Term { hash, warn_at: ends_at - notice, ends_at });
         let (trusted, bridges) = (succession::trusted(own.as_bytes(), files), succession::bridges(files, self.now));
-        self.issuers.insert(name, Issuer { authority: Authority::new(pair, self.now)?, trusted, bridges });
+        let oldest = succession::oldest(files).unwrap_or(own).into();
+        self.issuers.insert(name, Issuer { authority: Authority::new(pair, self.now)?, trusted, oldest, bridges });
         Ok(())
     }
 

@@ -198,6 +198,7 @@ impl<'a> Plan<'a> {
         let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
         all.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
+        all.with_oldest = Some(member_secret(&self.name));
         all.client(&client_secret(&self.name), &authority, "etcd-client", None);
         Ok(all)
     }

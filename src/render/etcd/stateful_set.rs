@@ -6,21 +6,25 @@ use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{PersistentVolumeClaim, PodSpec},
 };
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
 use crate::{
     api::problem::Problem,
     render::{
+        credentials::OLDEST_FILE,
         flags::{self, Flags},
         inputs::{Inputs, Source, SourceKind},
         names, overlay, pod, quantity,
         references::{self, Reference},
         typed,
+        version::Version,
     },
 };
 
 const METRICS_PORT: u16 = 2381;
+const HTTP_PORT: u16 = 2382;
 
 /// Changing one of these would cut a member off, or split the cluster.
 const RESERVED_FLAGS: [&str; 16] = [
@@ -77,10 +81,11 @@ impl Plan<'_> {
             pod.volumes.get_or_insert_default().retain(|volume| volume.name != "data");
         }
 
-        // etcd reads its certificate anew for each connection, but its CA only as it starts.
+        // etcd reads its certificate anew for each connection, but its CAs only as it starts. It accepts a new CA's leaves by
+        // their bridge, so a rotation needs just one round of restarts, to forget the old CA.
         let mut read = references::of(&pod)?;
         read.retain(|each| each.source.kind == SourceKind::Secret || each.source.name() != self.admission_name());
-        read[0].keys = Some(vec!["ca.crt".into()]);
+        read[0].keys = Some(vec![OLDEST_FILE.into()]);
 
         names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
         let labels = |ours| metadata.labels.clone().into_iter().flatten().chain(ours).collect();
@@ -181,6 +186,10 @@ impl Plan<'_> {
         flags.set("data-dir", "/var/lib/etcd/data");
         // Go listens on both families for this address.
         flags.set("listen-client-urls", format!("https://0.0.0.0:{CLIENT_PORT}"));
+        // Only with a port of its own does gRPC finish its requests when the member stops. An API server needs no HTTP.
+        if self.etcd.labels().contains_key(names::CONTROL_PLANE_LABEL) && self.version >= Version::parse("3.5.8")? {
+            flags.set("listen-client-http-urls", format!("https://127.0.0.1:{HTTP_PORT}"));
+        }
         flags.set("listen-peer-urls", format!("https://0.0.0.0:{PEER_PORT}"));
         flags.set("listen-metrics-urls", format!("http://0.0.0.0:{METRICS_PORT}"));
         flags.set("advertise-client-urls", self.url_of("$(POD_NAME)", CLIENT_PORT));
