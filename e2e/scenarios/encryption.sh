@@ -55,11 +55,16 @@ scenario() {
   expect 0 on_volume demo confidential-
   quietly matryoshka backup demo --name before
 
-  step "a rotation rewrites every Secret before it drops the key"
+  step "a rotation rewrites every Secret before it drops the key, and waits for one that it can't"
   local first second authority
   first=$(keys demo)
   expect '*there is no root "keys"*' refusal keys@1
-  quietly matryoshka rotate demo --yes
+  orphan_a_secret
+  quietly matryoshka rotate demo --yes --wait=false
+  eventually prints '*Secret forced/left has outlived its namespace*' condition UpToDate controlplane/demo
+  expect '* *' keys demo
+  within demo create namespace forced >/dev/null
+  quietly matryoshka rotate demo
   expect_encrypted demo
   second=$(keys demo) authority=$(secret_file demo-ca tls.crt)
   [[ $first != "$second" ]] || die "the key is the same"
@@ -84,6 +89,19 @@ scenario() {
   expect '' host get secrets -o name --field-selector metadata.name=twin-encryption
   matryoshka delete demo --purge >/dev/null
   switching
+}
+
+# As people do with a namespace that is stuck.
+orphan_a_secret() {
+  within demo create namespace forced >/dev/null
+  within demo create -f - >/dev/null <<<'{apiVersion: v1, kind: Secret, metadata: {name: left, namespace: forced, finalizers: [example.test/stuck]}}'
+  within demo delete namespace forced --wait=false >/dev/null
+  eventually force_namespace
+}
+
+force_namespace() {
+  within demo get namespace forced -o json | jq '.spec.finalizers = []' | within demo replace --raw /api/v1/namespaces/forced/finalize -f -
+  prints '*NotFound*' within demo get namespace forced
 }
 
 refusal() {

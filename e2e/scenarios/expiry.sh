@@ -21,7 +21,7 @@ renewals() { host events --for controlplane/demo | grep -c 'demo-apiserver.*due 
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  control_plane demo "version: $KUBE_VERSION, pki: {leafDuration: 5m, caDuration: 30m}, $NODE_PORT"
+  control_plane demo "version: $KUBE_VERSION, pki: {leafDuration: 5m}, $NODE_PORT"
   await_up_to_date demo
   local keys member round
   keys=$(root_keys demo) member=$(pods etcd-demo-etcd .metadata.uid)
@@ -34,6 +34,7 @@ scenario() {
     expect_no_failure_so_far
   done
   stop_client demo
+  for round in demo demo-controller-manager demo-scheduler; do expect 4 revision $round; done
   step "etcd has not restarted, and takes new connections"
   expect "$member 0" pods etcd-demo-etcd '.metadata.uid, .status.containerStatuses[0].restartCount'
   expect '*is healthy*' matryoshka etcdctl demo -- endpoint health

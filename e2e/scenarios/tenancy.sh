@@ -113,6 +113,9 @@ END
   patch controlplane/demo 'spec: {scheduler: {extraArgs: [--v=1]}}'
   expect '* patched*' "${change[@]}" 'spec: {replicas: 2}'
   expect '*the rule "flags"*' "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
+  patch controlplane/demo 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, emptyDir: {}}],
+    schedulerContainer: {additionalVolumeMounts: [{name: a, mountPath: /a}]}}}}}'
+  expect '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, configMap: {name: a}}]}}}}'
   host create -f - >/dev/null <<<'{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: flags},
     rules: [{apiGroups: [matryoshka.onmetal.de], resources: [privileges], resourceNames: [flags], verbs: [use]}]}'
   host create rolebinding flags --role flags --serviceaccount "$NAMESPACE:tenant" >/dev/null

@@ -59,6 +59,13 @@ impl<'a> Follower<'a> {
 
     /// Fails on the first fault, although the operator goes on trying.
     pub async fn backup(&mut self, name: &str) -> anyhow::Result<(Backup, Note)> {
+        let advice =
+            format!("The operator keeps at it until you run: kubectl delete hcpb {name} -n {}", self.host.namespace);
+        self.backup_with(name, &advice).await
+    }
+
+    /// `advice` follows a fault.
+    pub async fn backup_with(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, Note)> {
         loop {
             let backup = self.host.api::<Backup>().get(name).await?;
             let ready = backup.status.as_ref().and_then(|status| status.ready());
@@ -69,8 +76,7 @@ impl<'a> Follower<'a> {
                 _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
                 _ => {
                     self.wipe()?;
-                    let place = format!("{name} -n {}", self.host.namespace);
-                    bail!("{}\nThe operator keeps at it until you run: kubectl delete hcpb {place}", plain(message));
+                    bail!("{}\n{advice}", plain(message));
                 }
             }
         }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     api::{
         GROUP,
-        matryoshka::{ControlPlane, StoredBackup},
+        matryoshka::{Backup, ControlPlane, StoredBackup},
     },
     backup::{Keys, Mount},
     render::{
@@ -100,7 +100,15 @@ impl InBucket {
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let (name, mut follower) = (&arguments.name, Follower::new(&host, &arguments.waiting));
     let chosen = match (arguments.bucket.stored(format!("{}/{name}", host.namespace))?, arguments.backup) {
-        (Some(stored), _) => backup::create(&host, name, None, Some(stored)).await?,
+        (Some(stored), _) => {
+            let made = backup::create(&host, name, None, Some(stored)).await?;
+            // It only points to the bucket, and would go on trying with the flags that were wrong.
+            if let Err(error) = follower.backup_with(&made, "Nothing was changed").await {
+                host.api::<Backup>().delete(&made, &Default::default()).await?;
+                return Err(error);
+            }
+            made
+        }
         (None, Some(backup)) => backup,
         (None, None) => {
             let mut all = backups::list(&host, Some(name)).await?;

@@ -10,7 +10,7 @@ use super::{
     object_name, restore, terminal,
 };
 use crate::{
-    api::matryoshka::{Root, RotationStage},
+    api::matryoshka::{Root, RotationStage, RotationState},
     hosts::steps,
     render::{control_plane::rotation::ROTATE_ANNOTATION, token},
 };
@@ -55,10 +55,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         );
     }
     let token = match under_way {
-        Some(rotation)
-            if arguments.only.iter().all(|root| rotation.roots.contains(root))
-                && rotation.token != "spec.encryption" =>
-        {
+        Some(rotation) if covers(rotation, &arguments.only) => {
             terminal::tell(format!("A rotation of {name} is under way, and no other is asked for."));
             rotation.token.clone()
         }
@@ -73,6 +70,14 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     }
     let done = Follower::new(&host, &Waiting { timeout: arguments.timeout }).rotation(name, &token).await?;
     terminal::print(&format!("{done}.\n"))
+}
+
+/// No roots stand for all.
+fn covers(rotation: &RotationState, roots: &[Root]) -> bool {
+    let is_of_all = !rotation.token.contains('@');
+    rotation.token != "spec.encryption"
+        && (is_of_all || !roots.is_empty())
+        && roots.iter().all(|root| rotation.roots.contains(root))
 }
 
 async fn ask(arguments: &Arguments, host: &Host) -> anyhow::Result<String> {
@@ -92,4 +97,23 @@ async fn ask(arguments: &Arguments, host: &Host) -> anyhow::Result<String> {
     let roots = only.iter().map(Root::to_string).collect::<Vec<_>>().join(",");
     let token = if only.is_empty() { restore::new_token() } else { format!("{roots}@{}", restore::new_token()) };
     restore::ask(host, name, ROTATE_ANNOTATION, &token).await.map(|()| token)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn a_rotation_of_less_does_not_stand_in_for_the_one_that_is_asked_for() {
+        let of = |token: &str| {
+            yaml(&format!(
+                "{{token: '{token}', roots: [encryption-key], stage: Moving, since: '2030-01-01T00:00:00Z'}}"
+            ))
+        };
+        let asked: [&[Root]; 3] = [&[], &[Root::EncryptionKey], &[Root::Ca]];
+        assert_eq!(asked.map(|roots| covers(&of("encryption-key@1"), roots)), [false, true, false]);
+        assert_eq!(asked.map(|roots| covers(&of("1"), roots)), [true, true, false]);
+        assert_eq!(asked.map(|roots| covers(&of("spec.encryption"), roots)), [false; 3]);
+    }
 }

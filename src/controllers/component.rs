@@ -1,6 +1,6 @@
 //! Keeps the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and says how it fares.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::apps::v1::Deployment;
 
@@ -12,7 +12,7 @@ use super::observed::{
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
     render::{
-        Settings,
+        CHECKSUM_ANNOTATION, Settings,
         component::{Component, Plan},
     },
     runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Truth},
@@ -23,6 +23,35 @@ pub struct Components {
     pub pods: Arc<Cache<PodState>>,
     pub fence: Arc<Fence>,
     pub settings: Settings,
+}
+
+/// Secrets change in bursts, as at a renewal, and each change would start pods that the next one stops.
+#[derive(Default)]
+pub struct Burst {
+    checksum: Option<String>,
+    pauses: u8,
+}
+
+impl Burst {
+    const PAUSE: Duration = Duration::from_millis(1500);
+    const MOST_PAUSES: u8 = 5;
+
+    /// Ends the pass after a pause, if what the pods read has changed since the last.
+    async fn sit_out(&mut self, deployment: &Deployment, pass: &mut Pass) -> Result<(), Halt> {
+        let annotations =
+            deployment.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref());
+        let checksum = annotations.and_then(|all| all.get(CHECKSUM_ANNOTATION)).cloned().unwrap_or_default();
+        if self.checksum.replace(checksum.clone()).is_none_or(|earlier| earlier == checksum)
+            || self.pauses == Self::MOST_PAUSES
+        {
+            self.pauses = 0;
+            return Ok(());
+        }
+        self.pauses += 1;
+        pass.give_way();
+        tokio::time::sleep(Self::PAUSE).await;
+        Err(Halt::Outdated)
+    }
 }
 
 impl Components {
@@ -43,7 +72,7 @@ impl Components {
 
 impl<C: Component + Sync> Controller<C> for Components {
     type Details = Replicas;
-    type Memory = ();
+    type Memory = Burst;
 
     fn is_suspended(component: &C) -> bool {
         component.common().suspend
@@ -54,10 +83,13 @@ impl<C: Component + Sync> Controller<C> for Components {
         component: &C,
         pass: &mut Pass,
         report: &mut Report<Replicas>,
-        (): &mut (),
+        burst: &mut Burst,
     ) -> Result<String, Halt> {
         let existing = pass.get(&self.deployments, &component.deployment_name()).await?;
         let built = self.build(component, pass, report).await;
+        if let Ok(deployment) = &built {
+            burst.sit_out(deployment, pass).await?;
+        }
         let failure = if built.is_err() { (Truth::True, "BuildError") } else { (Truth::Unknown, "ApplyError") };
         let applied = match built {
             Ok(deployment) => pass.apply(&deployment, existing.as_ref().map(|each| &each.claim), Lifetime::Owned).await,

@@ -43,11 +43,17 @@ pub async fn keep(
         found.insert(name.clone(), Found { is_ours: pass.owns(&claim), files: secret_files(secret) });
         claims.insert(name.clone(), claim);
     }
+    let always_kept = wanted.always_kept.clone();
     let issuing = tokio::task::spawn_blocking(move || wanted.finish(&found, Timestamp::now()));
     let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
     for each in made {
         let name = each.secret.name_any();
-        pass.apply(&each.secret, claims.get(&name), if each.is_root { roots } else { Lifetime::Owned }).await?;
+        let lifetime = match each.is_root {
+            true if always_kept.as_ref() == Some(&name) => Lifetime::Outlives,
+            true => roots,
+            false => Lifetime::Owned,
+        };
+        pass.apply(&each.secret, claims.get(&name), lifetime).await?;
         if let Some(cause) = each.cause {
             pass.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
         }

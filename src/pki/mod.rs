@@ -25,7 +25,7 @@ pub enum Error {
     UnreadableKey,
     #[error("tls.key doesn't match any certificate in tls.crt")]
     KeyMismatch,
-    #[error("encryption.yaml must be an EncryptionConfiguration with one entry, for secrets alone")]
+    #[error("encryption.yaml holds no EncryptionConfiguration")]
     UnreadableEncryption,
     #[error("its certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
     NotAnAuthority,

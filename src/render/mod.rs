@@ -24,7 +24,11 @@ pub mod version;
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::Secret,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::core::ObjectMeta;
 pub use pod::CHECKSUM_ANNOTATION;
 
@@ -71,6 +75,11 @@ pub fn merge(base: &mut serde_json::Value, changes: &serde_json::Value) {
         }
         _ => *base = changes.clone(),
     }
+}
+
+/// For a time that was stored where a tenant can write. Plain addition would panic at the end of the range.
+pub fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
 pub fn base64(bytes: impl Into<Vec<u8>>) -> String {

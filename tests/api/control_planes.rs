@@ -109,7 +109,7 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
     let (team, mut operator) = waiting("cp-lost", "");
     for name in ROOTS {
         let (object, root) = (format!("Secret/{name}"), team.get(&format!("Secret/{name}")));
-        team.patch(&object, "stringData: {tls.key: rubbish}");
+        team.patch(&object, "stringData: {tls.key: rubbish, encryption.yaml: rubbish}");
         assert_holds(&team.await_reason(A, "RootLost"), name);
         team.delete(&object);
         operator.restart();
@@ -126,6 +126,32 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
     team.create(A, "spec: {version: 1.34.3}");
     assert_holds(&team.await_reason(A, "RootLost"), "matryoshka delete a -n cp-lost --purge");
     assert!(team.get("Secret/a-sa").is_null() && team.list("Deployment").is_empty());
+}
+
+#[test]
+fn the_key_to_an_external_etcd_outlives_any_policy() {
+    let (team, _operator) = setup("cp-outside");
+    team.create(
+        A,
+        "spec: {version: 1.34.3, deletionPolicy: Delete, etcd: {external: {servers: ['https://etcd.test']}}}",
+    );
+    team.await_reason("Kubeconfig/a", "Ready");
+    team.kubectl("delete controlplane a --cascade=foreground");
+    until(|| team.names("Secret"), |names| *names == ["a-encryption"]);
+}
+
+#[test]
+fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
+    let (team, operator) = waiting("cp-end-of-time", "");
+    let stored = || team.get("ConfigMap/a-record")["data"]["record.json"].as_str().map(serde_json::from_str::<Value>);
+    let mut record = stored().unwrap().unwrap();
+    record["trust"]["rotation"] = json!({
+        "token": "a", "id": "a", "roots": ["service-account-key"], "stage": "Waiting", "since": "9999-12-30T21:59:59Z",
+        "decrypts": false, "hasReissuedTokens": true, "oldNodes": [], "outcome": "",
+    });
+    team.patch("ConfigMap/a-record", &format!("data: {}", json!({"record.json": record.to_string()})));
+    team.until(A, |found| found["status"]["rotation"]["stage"] == "Waiting");
+    operator.pass(&team, A);
 }
 
 #[test]

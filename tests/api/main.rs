@@ -19,6 +19,7 @@ mod runtime;
 mod samples;
 mod schemas;
 mod sites;
+mod tenancy;
 mod tunnel;
 
 use harness::{Operator, Team};

@@ -23,12 +23,13 @@ of that name with "Spec" appended, which holds a ControlPlane's spec, or that of
 {{- if .Values.admissionPolicy.enabled }}
 {{- $name := include "matryoshka.globalName" . | replace ":" "." }}
 {{- $plain := "['name', 'secret', 'configMap', 'emptyDir', 'downwardAPI', 'persistentVolumeClaim', 'projected']" }}
+{{- $mounting := "['additionalContainers', 'additionalInitContainers', 'additionalVolumeMounts']" }}
 {{- /* Each rule's fields, as a condition on the field `f`. */}}
 {{- $rules := dict
   "host" (print "f.key in ['hostNetwork', 'hostPID', 'hostIPC', 'additionalVolumeDevices'] || (f.key == 'additionalPorts' && f.value.exists(p, has(p.hostPort))) || (f.key == 'additionalVolumes' && f.value.exists(v, v.exists(k, !(k in " $plain "))))")
   "privilege" "f.key in ['securityContext', 'shareProcessNamespace', 'runtimeClassName']"
   "service-account" "f.key in ['serviceAccountName', 'automountServiceAccountToken'] || (f.key == 'additionalVolumes' && f.value.exists(v, has(v.projected)))"
-  "images" "f.key in ['image', 'imageRegistry', 'additionalContainers', 'additionalInitContainers', 'additionalVolumeMounts']"
+  "images" (print "f.key in ['image', 'imageRegistry'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && variables.objectFields.exists(g, g.key in " $mounting "))")
   "flags" "f.key in ['extraArgs', 'removeArgs', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
   "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
   "annotations" "f.key in ['annotations', 'finalizers']"

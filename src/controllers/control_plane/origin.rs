@@ -124,13 +124,15 @@ pub async fn put_back_roots(plan: &Plan<'_>, contents: &Contents, is_own: bool, 
 /// Lets the API servers read the backup's data until it is rewritten. True if its tokens were signed with another key.
 pub async fn take_over_keys(plan: &mut Plan<'_>, contents: &Contents, pass: &mut Pass) -> Result<bool, Halt> {
     let (name, theirs) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
-    if plan.record.encryption.is_some() || theirs.is_some() {
+    if !plan.has_encryption_flag() && (plan.record.encryption.is_some() || theirs.is_some()) {
         plan.record.encryption = Some(Encryption::default());
     }
     if let Some(theirs) = theirs {
         let (claim, ours) = pass.secret(&name).await?.map(|it| (Claim::new(&it.metadata), secret_files(it))).unzip();
         match (ours.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&theirs)) {
-            (Ok(mut providers), Ok(theirs)) if claim.as_ref().is_none_or(|claim| pass.owns(claim)) => {
+            (Ok(mut providers), Ok(theirs))
+                if !plan.has_encryption_flag() && claim.as_ref().is_none_or(|claim| pass.owns(claim)) =>
+            {
                 providers.learn(theirs);
                 let lifetime = plan.deletion_policy().into();
                 pass.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
@@ -138,7 +140,7 @@ pub async fn take_over_keys(plan: &mut Plan<'_>, contents: &Contents, pass: &mut
             _ if ours.as_ref() == Some(&theirs) => {}
             _ => {
                 let message = format!(
-                    "Secret {name:?} isn't the backup's, and isn't ours to change. See that it has the backup's keys"
+                    "The backup has other keys than Secret {name:?}, and the encryption is yours. See that it can read the data"
                 );
                 pass.event("Warning", "KeysDiffer", &message).await;
             }

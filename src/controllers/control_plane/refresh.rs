@@ -51,8 +51,15 @@ impl Sweep {
                     [&each.namespace, &each.name].map(|text| text.as_deref().filter(|it| names::is_subdomain(it)));
                 let Some((namespace, name)) = namespace.zip(name) else { continue };
                 match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), change).await {
+                    // Not if it is the namespace that is gone, as after a forced deletion: the Secret is then still stored.
+                    Err(Error::Refused { code: 404, status }) if status["details"]["kind"] == "secrets" => {}
+                    Err(error) if error.is(404) => {
+                        return Err(Error::NoAnswer(format!(
+                            "Secret {namespace}/{name} has outlived its namespace; create that again"
+                        )));
+                    }
                     // A token that is immutable stays as it is, and no key is kept for it.
-                    Err(error) if error.is(404) || (error.is(422) && change["data"].is_object()) => {}
+                    Err(error) if error.is(422) && change["data"].is_object() => {}
                     Err(error) => return Err(Error::NoAnswer(format!("Secret {namespace}/{name}: {error}"))),
                     Ok(()) => {}
                 }

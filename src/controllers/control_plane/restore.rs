@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::DeleteParams;
 
 use super::{
@@ -23,7 +23,7 @@ use crate::{
             Endpoint, Plan,
             operation::{Operation, Stage},
         },
-        names,
+        later, names,
     },
     runtime::{Halt, Pass, Report},
 };
@@ -58,14 +58,20 @@ impl ControlPlanes {
         let Some(mut operation) = plan.record.operation.clone() else { return Ok(Ok(())) };
         let step = match operation.stage {
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
-            Stage::Stopping => Ok(self.stop_components(plan, pass).await?),
+            Stage::Stopping => {
+                let stopped = self.stop_components(plan, pass).await?;
+                if stopped.is_ok() {
+                    self.learn_keys(plan, &mut operation, pass).await?;
+                }
+                Ok(stopped)
+            }
             Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass).await?,
             Stage::Starting => return Ok(progress(STARTING)),
         };
         match step {
             // It has no data to go back to, so it keeps trying.
             Err(why) if operation.is_origin => {
-                let due = operation.since + Duration::from_secs(30);
+                let due = later(operation.since, SignedDuration::from_secs(30));
                 report.look_again_at(due);
                 if Timestamp::now() >= due {
                     let again = Operation::new(
@@ -178,6 +184,15 @@ impl ControlPlanes {
         Ok(if is_quiet { Ok(()) } else { progress(STOPPING) })
     }
 
+    /// Before its data comes, as the Backup may be gone by then. One that can't be read mustn't hold up a recovery.
+    async fn learn_keys(&self, plan: &mut Plan<'_>, operation: &mut Operation, pass: &mut Pass) -> Result<(), Halt> {
+        let Some(backup) = self.common.backup(operation.rebuild.backup.as_ref(), pass) else { return Ok(()) };
+        if let Ok(contents) = backup.sealed_contents(pass).await {
+            operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, pass).await?;
+        }
+        Ok(())
+    }
+
     async fn await_etcd(
         &self,
         plan: &mut Plan<'_>,
@@ -199,8 +214,17 @@ impl ControlPlanes {
             Ok(done) => (done, Timestamp::now()),
             Err(why) => return Ok(Err(why)),
         };
-        let used = self.common.backup(operation.rebuild.backup.as_ref(), pass);
-        let Some(used) = used.filter(|_| choice.is_some_and(|it| it.is_from_backup)) else { return Ok(Ok(Ok(()))) };
+        if choice.is_none_or(|it| !it.is_from_backup) {
+            operation.has_foreign_tokens = false;
+            return Ok(Ok(Ok(())));
+        }
+        let Some(used) = self.common.backup(operation.rebuild.backup.as_ref(), pass) else {
+            return Ok(if operation.rebuild.clone {
+                Err("its Backup is gone, and with it the keys".into())
+            } else {
+                Ok(Ok(()))
+            });
+        };
         // The data has last run what the backup had, so the spec may go back to that too.
         if let Some(index) = used.note.as_ref().and_then(|note| note.index.as_ref()) {
             plan.record.version = Some(index.kubernetes_version.clone());

@@ -24,7 +24,7 @@ use crate::{
         credentials::{Standing, encryption::is_rewritten},
         etcd::{CLIENT_PORT, client_secret},
         inputs::{self, Inputs, secret_files},
-        names,
+        later, names,
     },
     runtime::{
         Halt, Pass, Report, Truth,
@@ -34,6 +34,7 @@ use crate::{
 
 const POLL: Duration = Duration::from_secs(5);
 const MOST_NODES_NAMED: usize = 100;
+const MOST_NODES_REMEMBERED: usize = 500;
 
 /// One pass's work on the keys.
 pub struct Turn<'a, 'plan> {
@@ -176,6 +177,11 @@ impl Turn<'_, '_> {
         if let Some(obstacle) = self.await_pods(1).await? {
             return Ok(Some(obstacle));
         }
+        // A member that misses the rewrite would keep data whose key then goes, and a recovery might take that.
+        let store = self.pass.cached(&self.planes.kinds.etcds, &self.plan.parts.etcd);
+        if store.is_some_and(|store| store.contents.ready.is_err()) {
+            return Ok(Some("waiting for every member of etcd to be healthy".into()));
+        }
         let (tenant, providers) = (self.tenant().await?, &self.standing.providers);
         let purpose = format!("{providers:?} {:?}", self.plan.record.answer);
         Ok(Some(match async { self.sweep.rewrite(&tenant?, &purpose).await }.await {
@@ -230,7 +236,11 @@ impl Turn<'_, '_> {
             obstacles.push("issuing the token Secrets anew".into());
         }
         if let Some(hash) = self.plan.record.trust.moved_to().filter(|_| rotation.has(Root::Ca)) {
-            let nodes = unmoved_nodes(tenant, hash, rotation.since).await?;
+            let nodes = unmoved_nodes(tenant, hash, rotation).await?;
+            if let Some(rotation) = &mut self.plan.record.trust.rotation {
+                let room = MOST_NODES_REMEMBERED.saturating_sub(rotation.old_nodes.len());
+                rotation.old_nodes.extend(nodes.iter().take(room).cloned());
+            }
             let place =
                 format!("{} -n {}", self.plan.name, self.plan.own_metadata().namespace.as_deref().unwrap_or_default());
             obstacles.extend((!nodes.is_empty()).then(|| {
@@ -256,18 +266,22 @@ impl Turn<'_, '_> {
 
 fn tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Problem> {
     let waiting = plan.rotation().filter(|it| it.has(Root::ServiceAccountKey) && it.stage == RotationStage::Waiting);
-    waiting.map(|rotation| Ok(rotation.since + plan.token_overlap()?)).transpose()
+    waiting.map(|rotation| Ok(later(rotation.since, plan.token_overlap()?))).transpose()
 }
 
-/// One that has joined since every server moved got only the new CA.
-async fn unmoved_nodes(tenant: &Tenant, hash: &str, since: Timestamp) -> Result<Vec<String>, Error> {
+/// One that has joined since every server moved got only the new CA, unless it is an old one that has registered again.
+async fn unmoved_nodes(tenant: &Tenant, hash: &str, rotation: &Rotation) -> Result<Vec<String>, Error> {
     let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(hash));
     let (mut names, mut position) = (Vec::new(), Some(String::new()));
     while let Some(here) = position.filter(|_| names.len() < MOST_NODES_NAMED) {
         let page;
         (page, position) = tenant.metadata(&query, &here).await?;
-        let older = page.into_iter().filter(|node| node.creation_timestamp.as_ref().is_none_or(|time| time.0 <= since));
-        names.extend(older.filter_map(|node| node.name));
+        for node in page {
+            let is_older = node.creation_timestamp.is_none_or(|time| time.0 <= rotation.since);
+            names.extend(
+                node.name.filter(|name| names::is_subdomain(name) && (is_older || rotation.old_nodes.contains(name))),
+            );
+        }
     }
     names.truncate(MOST_NODES_NAMED);
     Ok(names)

@@ -24,6 +24,10 @@ users: [{name: node, user: {client-certificate-data: $old, client-key-data: $old
 END
   cp "$TRUSTED.next" $TRUSTED
   rm $CERTIFICATE
+  await_certificate
+}
+
+await_certificate() {
   systemctl restart kubelet
   for _ in {1..120}; do [[ -e $CERTIFICATE ]] || sleep 0.5; done
   [[ -e $CERTIFICATE ]] || fail "the kubelet has no new certificate yet; see journalctl -u kubelet, and run this again"
@@ -32,6 +36,8 @@ END
 
 step() {
   local server node
+  # An earlier run was cut off.
+  [[ -e $CERTIFICATE || ! -e $BOOTSTRAP ]] || await_certificate
   [[ -e $CERTIFICATE ]] || fail "there is no $CERTIFICATE. This needs a node that kubeadm joined, whose kubelet rotates its certificate"
   server=$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf)
   printf %s "$new_authority" >"$TRUSTED.next"

@@ -1,5 +1,7 @@
 //! The replacement of a control plane's roots: how it is asked for, its position, and what follows from that.
 
+use std::collections::BTreeSet;
+
 use clap::ValueEnum;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -56,6 +58,8 @@ pub struct Rotation {
     /// It leads to no encryption, and not to a new key.
     pub decrypts: bool,
     pub has_reissued_tokens: bool,
+    /// Those that were seen with the old CA.
+    pub old_nodes: BTreeSet<String>,
     /// What it does, for its answer.
     pub outcome: String,
 }
@@ -98,7 +102,17 @@ impl Rotation {
     fn new(token: &str, roots: Vec<Root>, outcome: String, now: Timestamp) -> Self {
         let id = hex(&sha256(format!("{token} {now}").as_bytes())[..5]);
         let (token, stage) = (token.into(), RotationStage::Trusting);
-        Self { token, id, roots, stage, since: now, decrypts: false, has_reissued_tokens: false, outcome }
+        Self {
+            token,
+            id,
+            roots,
+            stage,
+            since: now,
+            decrypts: false,
+            has_reissued_tokens: false,
+            old_nodes: BTreeSet::new(),
+            outcome,
+        }
     }
 
     pub fn has(&self, root: Root) -> bool {
@@ -146,6 +160,10 @@ impl Plan<'_> {
         self.token_overlap().map(drop)
     }
 
+    pub fn has_encryption_flag(&self) -> bool {
+        has_own_encryption(self.resource)
+    }
+
     /// By a flag or by a Secret of their own, of which we can say nothing.
     pub fn has_users_encryption(&self, standing: &Standing) -> bool {
         has_own_encryption(self.resource) || standing.given.contains(&self.root_secret(Root::EncryptionKey))
@@ -170,12 +188,15 @@ impl Plan<'_> {
             // A restore may bring back data that needs any key.
             let settled = self.record.encryption.as_ref().filter(|_| self.record.operation.is_none());
             let wish = Wish {
-                starts_encrypted: self.record.encryption.is_some() && wishes_encryption(self.resource) != Some(false),
+                starts_encrypted: self.record.encryption.is_some() && Encryption::at_first(self.resource).is_some(),
                 is_new_to_data: self.record.encryption.is_none(),
                 next: rotation.filter(|it| !it.decrypts).map_or(PLAIN.into(), |it| it.id.clone()),
                 rewritten: settled.map(|it| it.rewritten.clone()).unwrap_or_default(),
             };
-            all.encryption(&self.root_secret(Root::EncryptionKey), wish);
+            let secret = self.root_secret(Root::EncryptionKey);
+            all.encryption(&secret, wish);
+            // The data in an external etcd outlives the control plane, whatever the policy.
+            all.always_kept = self.record.external_prefix.as_ref().map(|_| secret);
         }
     }
 

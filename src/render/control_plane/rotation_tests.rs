@@ -201,3 +201,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_file_that_covers_more_than_secrets_is_left_alone() {
+    let mut tenant = Tenant::new("");
+    let file = tenant.secrets.get_mut("a-encryption").unwrap().get_mut("encryption.yaml").unwrap();
+    *file = String::from_utf8_lossy(file).replace("- secrets", "- configmaps\n  - secrets").into();
+    let edited = tenant.secrets["a-encryption"].clone();
+    assert!(tenant.ask("encryption-key@1").unwrap_err().contains("is yours"));
+    assert!(tenant.secrets["a-encryption"] == edited);
+}

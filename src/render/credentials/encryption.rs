@@ -36,6 +36,16 @@ pub fn is_rewritten(providers: &[String], rewritten: &[String]) -> bool {
     providers.first() == rewritten.first() && providers.iter().all(|name| rewritten.contains(name))
 }
 
+fn entries(files: &Files) -> Vec<Value> {
+    let mut whole: Value = serde_saphyr::from_slice(file(files, FILE)).unwrap_or_default();
+    whole.get_mut("resources").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
+}
+
+/// Only Secrets are rewritten, so a file that covers anything else is its writer's, and keeps every key.
+pub(super) fn covers_more(files: &Files) -> bool {
+    entries(files).iter().enumerate().any(|(index, entry)| index > 0 || entry["resources"] != json!(["secrets"]))
+}
+
 fn name(provider: &Value) -> String {
     let settings = provider.as_object().and_then(|kinds| kinds.values().next()).unwrap_or(&Value::Null);
     settings["keys"][0]["name"].as_str().or(settings["name"].as_str()).unwrap_or(PLAIN).into()
@@ -52,17 +62,9 @@ impl Providers {
         Self(vec![json!({PLAIN: {}})])
     }
 
-    /// Any other resource would not be rewritten, and so be lost with a key.
     pub fn parse(files: &Files) -> Result<Self, pki::Error> {
-        let whole: Value = serde_saphyr::from_slice(file(files, FILE)).unwrap_or_default();
-        match whole["resources"].as_array().map(Vec::as_slice) {
-            Some([only]) if only["resources"] == json!(["secrets"]) => {
-                only["providers"].as_array().filter(|all| !all.is_empty())
-            }
-            _ => None,
-        }
-        .map(|all| Self(all.clone()))
-        .ok_or(pki::Error::UnreadableEncryption)
+        let providers = entries(files).first().and_then(|entry| entry["providers"].as_array().cloned());
+        providers.filter(|all| !all.is_empty() && !covers_more(files)).map(Self).ok_or(pki::Error::UnreadableEncryption)
     }
 
     pub fn files(&self) -> Files {

@@ -61,6 +61,8 @@ pub struct Credentials {
     leaf: Profile,
     /// Each issuer comes before its leaves.
     secrets: Vec<(String, Role)>,
+    /// The root that stays even when the others go with the resource.
+    pub always_kept: Option<String>,
     /// The leaf that also gets [`OLDEST_FILE`].
     pub with_oldest: Option<String>,
     /// The roots that are being replaced.
@@ -124,6 +126,7 @@ impl Credentials {
             authority: profile(true, "spec.pki.caDuration", &spec.ca_duration)?,
             leaf: profile(false, "spec.pki.leafDuration", &spec.leaf_duration)?,
             secrets: Vec::new(),
+            always_kept: None,
             with_oldest: None,
             phases: BTreeMap::new(),
             has_data: None,

@@ -7,7 +7,7 @@ use kube::core::ObjectMeta;
 
 use super::{
     Credentials, Found, Made, OLDEST_FILE, Role, Standing, TRUSTED_FILE, Term,
-    encryption::Providers,
+    encryption::{self, Providers},
     succession::{self, Phase, file, pair},
 };
 use crate::{
@@ -57,7 +57,7 @@ impl<'a> Work<'a> {
                 current.map(|files| Key::parse(file(files, "tls.key"))).transpose()?;
                 self.standing.given.push(name.into());
             }
-            Role::Encryption(wish) if is_ours => {
+            Role::Encryption(wish) if is_ours && !current.is_some_and(encryption::covers_more) => {
                 let providers = wish.apply(current.map(Providers::parse).transpose()?, phase)?;
                 self.standing.providers = providers.names();
                 self.write(name, providers.files(), true, None);
