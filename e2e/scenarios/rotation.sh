@@ -119,6 +119,7 @@ scenario() {
 
   step "what the old keys signed is refused, and nothing trusts them"
   expect '401 401 401 401 401 401 000 ' verdicts "$WORK/old"
+  eventually prints '?*.?*' tenant get secret legacy -o 'go-template={{.data.token | base64decode}}'
   save_credentials "$WORK/new"
   expect "$accepted" verdicts "$WORK/new"
   local authority

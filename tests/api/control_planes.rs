@@ -147,7 +147,7 @@ fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
     let mut record = stored().unwrap().unwrap();
     record["trust"]["rotation"] = json!({
         "token": "a", "id": "a", "roots": ["service-account-key"], "stage": "Waiting", "since": "9999-12-30T21:59:59Z",
-        "decrypts": false, "hasReissuedTokens": true, "oldNodes": [], "outcome": "",
+        "decrypts": false, "oldNodes": [], "outcome": "",
     });
     team.patch("ConfigMap/a-record", &format!("data: {}", json!({"record.json": record.to_string()})));
     team.until(A, |found| found["status"]["rotation"]["stage"] == "Waiting");

@@ -198,15 +198,24 @@ impl Turn<'_, '_> {
     }
 
     async fn await_tenant(&mut self, rotation: &Rotation) -> Result<Obstacle, Halt> {
-        let tenant = self.tenant().await?;
-        let mut obstacles = async { self.move_tenant(&tenant?, rotation).await }
-            .await
-            .unwrap_or_else(|error| vec![error.problem().message]);
+        let tenant = match self.tenant().await? {
+            Ok(tenant) => tenant,
+            Err(error) => return Ok(Some(error.problem().message)),
+        };
+        let said = |error: Error| Some(error.problem().message);
+        let mut obstacles = Vec::from_iter(self.await_nodes(&tenant, rotation).await.unwrap_or_else(said));
         if rotation.has(Root::EtcdCa) {
             obstacles.extend(self.await_members().await?);
         }
         if let Some(until) = tokens_valid_until(self.plan)?.filter(|until| Timestamp::now() < *until) {
             obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
+        }
+        // Last, as a token is refused from the moment that its Secret has another.
+        if obstacles.is_empty() && rotation.has(Root::ServiceAccountKey) {
+            let reissued = self.sweep.reissue_tokens(&tenant, &rotation.id).await;
+            return Ok(
+                reissued.map_or_else(said, |is_done| (!is_done).then(|| "issuing the token Secrets anew".into()))
+            );
         }
         Ok(Some(obstacles.join("; ")).filter(|all| !all.is_empty()))
     }
@@ -228,31 +237,22 @@ impl Turn<'_, '_> {
         Ok((!behind.is_empty()).then(|| format!("waiting for {} to answer with a new certificate", some_of(&behind))))
     }
 
-    async fn move_tenant(&mut self, tenant: &Tenant, rotation: &Rotation) -> Result<Vec<String>, Error> {
-        let mut obstacles = Vec::new();
-        if rotation.has(Root::ServiceAccountKey) && !rotation.has_reissued_tokens {
-            let has_reissued_tokens = self.sweep.reissue_tokens(tenant, &rotation.id).await?;
-            self.plan.record.trust.rotation = Some(Rotation { has_reissued_tokens, ..rotation.clone() });
-            obstacles.push("issuing the token Secrets anew".into());
+    async fn await_nodes(&mut self, tenant: &Tenant, rotation: &Rotation) -> Result<Obstacle, Error> {
+        let Some(hash) = self.plan.record.trust.moved_to().filter(|_| rotation.has(Root::Ca)) else { return Ok(None) };
+        let nodes = unmoved_nodes(tenant, hash, rotation).await?;
+        if let Some(rotation) = &mut self.plan.record.trust.rotation {
+            let room = MOST_NODES_REMEMBERED.saturating_sub(rotation.old_nodes.len());
+            rotation.old_nodes.extend(nodes.iter().take(room).cloned());
         }
-        if let Some(hash) = self.plan.record.trust.moved_to().filter(|_| rotation.has(Root::Ca)) {
-            let nodes = unmoved_nodes(tenant, hash, rotation).await?;
-            if let Some(rotation) = &mut self.plan.record.trust.rotation {
-                let room = MOST_NODES_REMEMBERED.saturating_sub(rotation.old_nodes.len());
-                rotation.old_nodes.extend(nodes.iter().take(room).cloned());
-            }
-            let place =
-                format!("{} -n {}", self.plan.name, self.plan.own_metadata().namespace.as_deref().unwrap_or_default());
-            obstacles.extend((!nodes.is_empty()).then(|| {
-                format!(
-                    "the nodes {} have the old CA. Machines move by themselves. Replace any other, or run on it as root what this \
-                     prints: matryoshka rotate {place} --node-script",
-                    some_of(&nodes)
-                )
-            }));
-            self.report.details.rotation.iter_mut().for_each(|state| state.nodes.clone_from(&nodes));
-        }
-        Ok(obstacles)
+        self.report.details.rotation.iter_mut().for_each(|state| state.nodes.clone_from(&nodes));
+        Ok((!nodes.is_empty()).then(|| {
+            format!(
+                "the nodes {} have the old CA. Machines move by themselves. Replace any other, or run on it as root what this \
+                 prints: {} --node-script",
+                some_of(&nodes),
+                self.plan.rotate_command()
+            )
+        }))
     }
 
     async fn forget(&mut self) -> Result<Obstacle, Halt> {

@@ -57,7 +57,6 @@ pub struct Rotation {
     pub since: Timestamp,
     /// It leads to no encryption, and not to a new key.
     pub decrypts: bool,
-    pub has_reissued_tokens: bool,
     /// Those that were seen with the old CA.
     pub old_nodes: BTreeSet<String>,
     /// What it does, for its answer.
@@ -102,17 +101,7 @@ impl Rotation {
     fn new(token: &str, roots: Vec<Root>, outcome: String, now: Timestamp) -> Self {
         let id = hex(&sha256(format!("{token} {now}").as_bytes())[..5]);
         let (token, stage) = (token.into(), RotationStage::Trusting);
-        Self {
-            token,
-            id,
-            roots,
-            stage,
-            since: now,
-            decrypts: false,
-            has_reissued_tokens: false,
-            old_nodes: BTreeSet::new(),
-            outcome,
-        }
+        Self { token, id, roots, stage, since: now, decrypts: false, old_nodes: BTreeSet::new(), outcome }
     }
 
     pub fn has(&self, root: Root) -> bool {
@@ -135,6 +124,10 @@ fn listed(roots: &[Root]) -> String {
 impl Plan<'_> {
     pub fn rotation(&self) -> Option<&Rotation> {
         self.record.trust.rotation.as_ref()
+    }
+
+    pub fn rotate_command(&self) -> String {
+        format!("matryoshka rotate {} -n {}", self.name, self.own_metadata().namespace.as_deref().unwrap_or_default())
     }
 
     pub fn token_overlap(&self) -> Result<SignedDuration, Problem> {
@@ -297,8 +290,14 @@ impl Plan<'_> {
         let copies =
             self.record.trust.node_authority.iter().filter(|_| !standing.given.contains(&self.record.ca_secret));
         let copies = copies.map(|term| {
-            let place = format!("{} -n {}", self.name, self.own_metadata().namespace.as_deref().unwrap_or_default());
-            (term, format!("The copies of the CA that nodes and clients hold end at {}. Run: matryoshka rotate {place} --only ca", term.ends_at))
+            let command = self.rotate_command();
+            (
+                term,
+                format!(
+                    "The copies of the CA that nodes and clients hold end at {}. Run: {command} --only ca",
+                    term.ends_at
+                ),
+            )
         });
         given.chain(copies).min_by_key(|(term, _)| term.warn_at)
     }
