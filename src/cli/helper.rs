@@ -21,7 +21,9 @@ use crate::{
     render::inputs::hex,
 };
 
-#[derive(clap::Subcommand)]
+/// What runs inside the pods that the operator makes.
+#[derive(clap::Parser)]
+#[command(name = "matryoshka helper")]
 pub enum Command {
     /// Copy this program, and make up a token for it.
     Install {

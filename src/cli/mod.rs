@@ -98,14 +98,18 @@ enum Command {
     Gateway(gateway::Arguments),
     /// Print a completion script for a shell.
     Completions { shell: clap_complete::Shell },
-    /// What runs inside the pods that the operator makes.
-    #[command(subcommand, hide = true)]
-    Helper(helper::Command),
 }
 
 /// Runs the `matryoshka` command with the process's arguments.
 pub fn main() -> ExitCode {
-    block_on(run(Cli::parse())).unwrap_or_else(|error| {
+    // Alone, as building every command's parser would touch pages all over the binary, which each sidecar then holds.
+    let result = match std::env::args_os().nth(1).is_some_and(|word| word == "helper") {
+        true => {
+            block_on(helper::run(helper::Command::parse_from(std::env::args_os().skip(1)))).map(|()| ExitCode::SUCCESS)
+        }
+        false => block_on(run(Cli::parse())),
+    };
+    result.unwrap_or_else(|error| {
         terminal::tell(format!("error: {}", describe(&error)));
         ExitCode::FAILURE
     })
@@ -134,7 +138,6 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Operator(arguments) => operator::run(*arguments, choice).await?,
         Command::Gateway(arguments) => gateway::run(arguments, choice).await?,
         Command::Completions { shell } => completions(shell)?,
-        Command::Helper(command) => helper::run(command).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
