@@ -3241,6 +3241,7 @@ spec:
                         x-kubernetes-map-type: atomic
                       url:
                         description: An `http` or `https` URL. The Secrets below need `https`.
+                        pattern: ^https?://
                         type: string
                     required:
                     - url
@@ -3368,6 +3369,7 @@ spec:
                               type: string
                             url:
                               description: An `https` URL, exactly as the tokens have it in `iss`.
+                              pattern: ^https://
                               type: string
                           required:
                           - audiences
@@ -3404,6 +3406,7 @@ spec:
                         type: string
                       clientID:
                         description: The audience that a token must have.
+                        minLength: 1
                         type: string
                       groupsClaim:
                         description: "Default: `groups`."
@@ -3415,6 +3418,7 @@ spec:
                         type: string
                       issuerURL:
                         description: The provider's `https` URL, exactly as its tokens have it in `iss`.
+                        pattern: ^https://
                         type: string
                       requiredClaims:
                         additionalProperties:

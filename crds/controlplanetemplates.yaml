@@ -3142,6 +3142,7 @@ spec:
                                 type: object
                                 x-kubernetes-map-type: atomic
                               url:
+                                pattern: ^https?://
                                 type: string
                             required:
                             - url
@@ -3241,6 +3242,7 @@ spec:
                                       nullable: true
                                       type: string
                                     url:
+                                      pattern: ^https://
                                       type: string
                                   required:
                                   - audiences
@@ -3271,6 +3273,7 @@ spec:
                                 nullable: true
                                 type: string
                               clientID:
+                                minLength: 1
                                 type: string
                               groupsClaim:
                                 nullable: true
@@ -3279,6 +3282,7 @@ spec:
                                 nullable: true
                                 type: string
                               issuerURL:
+                                pattern: ^https://
                                 type: string
                               requiredClaims:
                                 additionalProperties:

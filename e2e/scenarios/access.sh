@@ -64,7 +64,7 @@ providers() {
 
   step "bad settings are named, and the server goes on"
   server=$(pods kubeapiserver-demo .metadata.uid)
-  patch controlplane/demo 'spec: {authentication: {oidc: {issuerURL: "http://plain.test"}}}'
+  patch controlplane/demo 'spec: {authentication: {oidc: {issuerURL: "https://a.test?query"}}}'
   eventually prints 'InvalidSpec: spec.authentication.oidc.issuerURL: must be an https URL*' condition UpToDate controlplane/demo
   local structured="oidc: null, jwt: [{issuer: {url: '$ISSUER', audiences: [kubectl, other], certificateAuthority: $AUTHORITY},
     claimMappings: {username: {expression: EXPRESSION}, groups: {claim: groups, prefix: ''}}}]"

@@ -59,12 +59,16 @@ scenario() {
   local first second authority
   first=$(keys demo)
   expect '*there is no root "keys"*' refusal keys@1
+  expect '*"keys@1" was refused*' matryoshka status demo
   orphan_a_secret
   quietly matryoshka rotate demo --yes --wait=false
   eventually prints '*Secret forced/left has outlived its namespace*' condition UpToDate controlplane/demo
   expect '* *' keys demo
+  expect '*this one comes after it*' matryoshka rotate demo --only front-proxy-ca --wait=false
+  expect '*the request "front-proxy-ca@*" waits for it*' matryoshka rotate demo --yes
   within demo create namespace forced >/dev/null
-  quietly matryoshka rotate demo
+  quietly matryoshka rotate demo --follow
+  eventually prints 'Rotated front-proxy-ca' field controlplane/demo .status.lastRotation.message
   expect_encrypted demo
   second=$(keys demo) authority=$(secret_file demo-ca tls.crt)
   [[ $first != "$second" ]] || die "the key is the same"

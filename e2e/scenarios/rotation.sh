@@ -145,6 +145,6 @@ move_worker() {
   kubelet=$(worker pgrep -x kubelet)
   expect 'Node worker has the new CA' worker bash <"$WORK/move.sh"
   expect "$kubelet" worker pgrep -x kubelet
-  eventually prints 'Rotating: rotating: step 3 of 4, moving what depends on the old keys: old service-account tokens *' condition UpToDate controlplane/demo
+  eventually prints 'Rotating: rotating, step 3 of 4, Waiting: old service-account tokens *' condition UpToDate controlplane/demo
   step "  both nodes have moved"
 }

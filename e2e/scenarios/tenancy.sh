@@ -153,6 +153,8 @@ confinement() {
   local as=(auth can-i --as system:serviceaccount:matryoshka-system:matryoshka)
   eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd alone -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
   expect '' kubectl --namespace $UNSERVED get etcd alone -o 'jsonpath={.status}'
+  expect '*no release of the chart serves*' "$CLI" doctor --namespace $UNSERVED
+  expect '*matryoshka-system/matryoshka is running*' matryoshka doctor
   expect yes kubectl "${as[@]}" get secrets --namespace $SERVED
   for place in "--namespace=$UNSERVED" --namespace=matryoshka-system -A; do expect no kubectl "${as[@]}" list secrets "$place"; done
   expect '' grep -E '"level":"(WARN|ERROR)".*forbidden' <(platform logs deployment/matryoshka)

@@ -2,13 +2,14 @@
 # A tenant's objects and volumes are put back as Velero does it: with new UIDs, no owners and no status, and here the roots last.
 
 . "$REPO/e2e/backups.sh"
-ROOTS='^demo-(ca|proxy|sa|etcd|backup-key)$'
+ROOTS='^demo-(ca|proxy|sa|etcd|encryption|backup-key)$'
 
 prepare() { prepare_backups; }
 
-# put_back JQ_CONDITION: an object that is there already is skipped.
+# put_back JQ_CONDITION: an object that is there already is skipped. A Service that is there is refused for its node port first.
 put_back() {
-  jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" | host create -f - 2>&1 | { grep -v 'created$\|already exists' || true; }
+  jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" | host create -f - 2>&1 |
+    { grep -v 'created$\|already exists\|Service "demo" .* port is already allocated' || true; }
 }
 
 scenario() {
@@ -47,7 +48,7 @@ scenario() {
   expect '' put_back '(.kind == "Secret" and (.metadata.name | test($roots))) | not'
   eventually prints 'RootLost: *' readiness controlplane/demo
   eventually prints 'SecretMissing: *' readiness backup/saved
-  expect '' host get secret demo-{ca,proxy,sa,etcd,backup-key} --ignore-not-found
+  expect '' host get secret demo-{ca,proxy,sa,etcd,encryption,backup-key} --ignore-not-found
 
   step "with the roots, all is adopted, and the old request isn't met again"
   expect '' put_back '.kind == "Secret"'

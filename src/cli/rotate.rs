@@ -2,23 +2,24 @@
 
 use anyhow::{Context, bail};
 use clap::ArgAction;
+use kube::ResourceExt;
 
 use super::{
     access::Published,
     follow::{Consent, Follower, Waiting},
     host::Host,
+    hosted::Hosted,
     object_name, restore, terminal,
 };
 use crate::{
-    api::matryoshka::{Root, RotationStage, RotationState},
+    api::matryoshka::{Root, RotationStage},
     hosts::steps,
     render::{control_plane::rotation::ROTATE_ANNOTATION, token},
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The API keeps serving. A new service-account key takes an hour, unless spec.rotation.tokenOverlap says otherwise. If a \
-rotation is under way, this follows it, and asks for no other.")]
+The API keeps serving. A new service-account key takes an hour, unless spec.rotation.tokenOverlap says otherwise.")]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
@@ -29,6 +30,9 @@ pub struct Arguments {
     /// Print the script that moves a node which isn't a Machine to the new CA, and ask for nothing. It holds no secret.
     #[arg(long, conflicts_with_all = ["only", "wait", "yes"])]
     node_script: bool,
+    /// Watch the rotation that is under way, and ask for none.
+    #[arg(long, conflicts_with_all = ["only", "wait", "yes", "node_script"])]
+    follow: bool,
     /// Whether to wait until it is done.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
@@ -54,34 +58,31 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             &steps::move_to(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );
     }
-    let token = match under_way {
-        Some(rotation) if covers(rotation, &arguments.only) => {
-            terminal::tell(format!("A rotation of {name} is under way, and no other is asked for."));
-            rotation.token.clone()
-        }
-        Some(_) => bail!(
-            "{name} is rotating other keys; ask again when `matryoshka status {name} -n {}` shows that it is done",
-            host.namespace
-        ),
-        None => ask(&arguments, &host).await?,
+    let token = match arguments.follow {
+        true => under_way.with_context(|| format!("no rotation of {name} is under way"))?.token.clone(),
+        false => ask(&arguments, &hosted, &host).await?,
     };
     if !arguments.wait {
-        return terminal::print(&format!("To follow it, run: matryoshka status {name} -n {}\n", host.namespace));
+        return terminal::print(&format!(
+            "To follow it, run: matryoshka rotate {name} -n {} --follow\n",
+            host.namespace
+        ));
     }
     let done = Follower::new(&host, &Waiting { timeout: arguments.timeout }).rotation(name, &token).await?;
     terminal::print(&format!("{done}.\n"))
 }
 
-/// No roots stand for all.
-fn covers(rotation: &RotationState, roots: &[Root]) -> bool {
-    let is_of_all = !rotation.token.contains('@');
-    rotation.token != "spec.encryption"
-        && (is_of_all || !roots.is_empty())
-        && roots.iter().all(|root| rotation.roots.contains(root))
-}
-
-async fn ask(arguments: &Arguments, host: &Host) -> anyhow::Result<String> {
+async fn ask(arguments: &Arguments, hosted: &Hosted, host: &Host) -> anyhow::Result<String> {
     let (name, only) = (&arguments.name, &arguments.only);
+    if hosted.status.details.rotation.is_some() {
+        // The annotation holds one request, and the one that waits may ask for more than this.
+        if let Some(waiting) = host.record(name).await?.take_up(hosted.object.annotations(), ROTATE_ANNOTATION) {
+            bail!("a rotation of {name} is under way, and the request {waiting:?} waits for it; ask again later");
+        }
+        terminal::tell(format!(
+            "A rotation of {name} is under way, and this one comes after it. To only watch, give --follow."
+        ));
+    }
     let losses =
         [(Root::Ca, "kubeconfigs that were handed out"), (Root::ServiceAccountKey, "copies of service-account tokens")];
     let losses: Vec<_> =
@@ -97,23 +98,4 @@ async fn ask(arguments: &Arguments, host: &Host) -> anyhow::Result<String> {
     let roots = only.iter().map(Root::to_string).collect::<Vec<_>>().join(",");
     let token = if only.is_empty() { restore::new_token() } else { format!("{roots}@{}", restore::new_token()) };
     restore::ask(host, name, ROTATE_ANNOTATION, &token).await.map(|()| token)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::yaml;
-
-    #[test]
-    fn a_rotation_of_less_does_not_stand_in_for_the_one_that_is_asked_for() {
-        let of = |token: &str| {
-            yaml(&format!(
-                "{{token: '{token}', roots: [encryption-key], stage: Moving, since: '2030-01-01T00:00:00Z'}}"
-            ))
-        };
-        let asked: [&[Root]; 3] = [&[], &[Root::EncryptionKey], &[Root::Ca]];
-        assert_eq!(asked.map(|roots| covers(&of("encryption-key@1"), roots)), [false, true, false]);
-        assert_eq!(asked.map(|roots| covers(&of("1"), roots)), [true, true, false]);
-        assert_eq!(asked.map(|roots| covers(&of("spec.encryption"), roots)), [false; 3]);
-    }
 }

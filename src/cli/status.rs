@@ -85,6 +85,10 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     tree.parts.extend(hosted.condition("Encrypted").map(|it| {
         Node::new("encryption", if it.reason == "NotEncrypted" { Mark::Skipped } else { hosted::mark(it) }, &it.message)
     }));
+    let refused = hosted.status.details.last_rotation.iter().filter(|answer| !answer.succeeded);
+    tree.parts.extend(
+        refused.map(|it| Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", it.token, it.message))),
+    );
     if let Some(first) = &hosted.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
         let node = Node::new("certificates", state, format!("the first {when}"));

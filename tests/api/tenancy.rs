@@ -85,7 +85,8 @@ fn listed_namespaces_are_served_and_fenced_with_no_other_right() {
     let rules = r#"--network-policy={"operator": {"podSelector": {}}, "egress": [{"ports": [{"port": 53}]}]}"#;
     let mut operator = Operator::run(&team, &["--namespaces=fenced,fenced-too", rules]).ready();
     team.create("ControlPlane/a", "spec: {version: 1.34.3}");
-    [&second, &third].map(|each| each.create("Etcd/b", "spec: {}"));
+    second.create("Etcd/b", "spec: {}");
+    third.create("Etcd/b", "spec: {}");
     let policies = |team: &Team| team.kubectl("get networkpolicies -o 'jsonpath={.items[*].metadata.name}'");
     until(|| [&team, &second].map(policies), |names| *names == ["a-etcd matryoshka-egress", "b matryoshka-egress"]);
     assert!(third.get("Etcd/b")["status"].is_null());

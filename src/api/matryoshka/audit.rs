@@ -94,6 +94,7 @@ pub enum AuditStage {
 #[serde(rename_all = "camelCase")]
 pub struct AuditWebhook {
     /// An `http` or `https` URL. The Secrets below need `https`.
+    #[schemars(pattern("^https?://"))]
     pub url: String,
     /// The receiver's CA. Default key: `ca.crt`. Default: those of the API server's image.
     pub certificate_authority_secret: Option<SecretSelector>,

@@ -20,9 +20,11 @@ pub struct Logins {
 pub struct Oidc {
     /// The provider's `https` URL, exactly as its tokens have it in `iss`.
     #[serde(rename = "issuerURL")]
+    #[schemars(pattern("^https://"))]
     pub issuer_url: String,
     /// The audience that a token must have.
     #[serde(rename = "clientID")]
+    #[schemars(length(min = 1))]
     pub client_id: String,
     /// The provider's CAs, as PEM. Default: those of the API server's image.
     pub certificate_authority: Option<String>,
@@ -58,6 +60,7 @@ pub struct JwtAuthenticator {
 #[serde(rename_all = "camelCase")]
 pub struct JwtIssuer {
     /// An `https` URL, exactly as the tokens have it in `iss`.
+    #[schemars(pattern("^https://"))]
     pub url: String,
     /// Where the discovery document is. Default: `/.well-known/openid-configuration` under `url`.
     #[serde(rename = "discoveryURL")]

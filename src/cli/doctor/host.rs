@@ -68,13 +68,17 @@ async fn operator(host: &Host) -> anyhow::Result<Finding> {
     let all = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
     let serves_here = |deployment: &&Deployment| {
         let containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
-        let mut watched =
-            containers.flat_map(|each| &each.args).flatten().filter_map(|flag| flag.strip_prefix("--namespace="));
-        watched.all(|namespace| namespace == host.namespace)
+        let flags = containers.flat_map(|each| &each.args).flatten().filter_map(|flag| flag.split_once('='));
+        let watched = flags.filter(|(name, _)| ["--namespace", "--namespaces"].contains(name));
+        let watched: Vec<&str> = watched.flat_map(|(_, names)| names.split(',')).collect();
+        watched.is_empty() || watched.contains(&host.namespace.as_str())
     };
     let Some(deployment) = all.iter().find(serves_here) else {
         let message = format!("no release of the chart serves namespace {:?}", host.namespace);
-        return Ok(Finding::bad(message, "install the chart, unless you run `matryoshka operator` some other way"));
+        return Ok(Finding::bad(
+            message,
+            "install the chart or add to its watchNamespaces, unless you run `matryoshka operator` some other way",
+        ));
     };
     let (name, namespace) = (deployment.name_any(), deployment.namespace().unwrap_or_default());
     Ok(match deployment.status.as_ref().and_then(|status| status.ready_replicas) {

@@ -19,7 +19,7 @@ use crate::{
     render::{
         control_plane::{
             Consumer, Endpoint, Plan,
-            rotation::{AUTHORITY_LABEL, Encryption, ROTATE_ANNOTATION, Rotation, encrypts, node_mark},
+            rotation::{AUTHORITY_LABEL, Encryption, ROTATE_ANNOTATION, Rotation, SWITCH_TOKEN, encrypts, node_mark},
         },
         credentials::{Standing, encryption::is_rewritten},
         etcd::{CLIENT_PORT, client_secret},
@@ -68,8 +68,8 @@ impl Turn<'_, '_> {
     /// Returns what is left to do.
     pub async fn take(mut self, resource: &ControlPlane, is_serving: bool) -> Result<Option<Problem>, Halt> {
         let earlier = self.plan.rotation().map(|rotation| rotation.stage);
-        let obstacle = match self.pass.check_active("go on") {
-            Err(suspended) => Some(suspended.message),
+        let obstacle = match self.pass.suspended_by {
+            Some(field) => Some(format!("{field} holds it")),
             _ if self.plan.record.operation.is_some() => Some("a restore comes first".into()),
             _ if !is_serving => Some("waiting for the API server".into()),
             _ => self.advance(resource).await?,
@@ -80,17 +80,16 @@ impl Turn<'_, '_> {
                 .filter(|_| is_busy)
                 .map(|why| Problem::new(Reason::Rotating, format!("encryption: {why}"))));
         };
-        let step = match rotation.stage {
-            RotationStage::Trusting => "1 of 4, trusting the new keys",
-            RotationStage::Moving => "2 of 4, signing with the new keys",
-            RotationStage::Waiting => "3 of 4, moving what depends on the old keys",
-            RotationStage::Dropping => "4 of 4, dropping the old keys",
+        let work = match (rotation.token.as_str(), rotation.decrypts) {
+            (_, true) => "turning encryption off",
+            (SWITCH_TOKEN, _) => "turning encryption on",
+            _ => "rotating",
         };
+        let step = format!("{work}, step {} of 4, {:?}", rotation.stage as u8 + 1, rotation.stage);
         if earlier != Some(rotation.stage) {
-            self.pass.event("Normal", "Rotating", &format!("Began step {step}")).await;
+            self.pass.event("Normal", "Rotating", &format!("Began {step}")).await;
         }
-        let message =
-            [Some(format!("rotating: step {step}")), obstacle].into_iter().flatten().collect::<Vec<_>>().join(": ");
+        let message = obstacle.map_or(step.clone(), |obstacle| format!("{step}: {obstacle}"));
         Ok(Some(Problem::new(Reason::Rotating, message)))
     }
 
@@ -101,7 +100,7 @@ impl Turn<'_, '_> {
             return self.rewrite().await;
         }
         let Some(rotation) = rotation else {
-            self.begin(resource);
+            self.begin(resource).await;
             return Ok(None);
         };
         self.report.look_again_within(POLL);
@@ -118,13 +117,19 @@ impl Turn<'_, '_> {
         Ok(obstacle)
     }
 
-    fn begin(&mut self, resource: &ControlPlane) {
+    async fn begin(&mut self, resource: &ControlPlane) {
         let (plan, now) = (&mut *self.plan, Timestamp::now());
-        plan.record.trust.rotation = plan.change_of_encryption(self.standing, now).or_else(|| {
-            let token = plan.record.take_up(resource.annotations(), ROTATE_ANNOTATION)?;
-            let asked = plan.requested_rotation(&token, self.standing, now);
-            asked.map_err(|why| plan.record.trust.answer = Some(Answer::new(&token, Err(why)))).ok()
-        });
+        if let Some(change) = plan.change_of_encryption(self.standing, now) {
+            plan.record.trust.rotation = Some(change);
+        } else if let Some(token) = plan.record.take_up(resource.annotations(), ROTATE_ANNOTATION) {
+            match plan.requested_rotation(&token, self.standing, now) {
+                Ok(rotation) => plan.record.trust.rotation = Some(rotation),
+                Err(why) => {
+                    self.pass.event("Warning", "RotationRefused", &format!("{token:?}: {why}")).await;
+                    plan.record.trust.answer = Some(Answer::new(&token, Err(why)));
+                }
+            }
+        }
         if plan.rotation().is_some_and(|rotation| rotation.has(Root::Ca)) {
             let current = self.standing.authorities.get(&plan.record.ca_secret).map(|term| term.hash.clone());
             plan.record.trust.first_authority = plan.record.trust.first_authority.take().or(current);
@@ -311,6 +316,9 @@ pub fn report(plan: &Plan<'_>, standing: &Standing, report: &mut Report<ControlP
         (true, true) => Ok("Secrets are encrypted in etcd".into()),
         (true, false) => {
             Err(Problem::new(Reason::Rotating, "New writes are encrypted, and the stored Secrets are being rewritten"))
+        }
+        (false, _) if plan.rotation().is_some_and(|it| it.has(Root::EncryptionKey)) => {
+            Err(Problem::new(Reason::Rotating, "New writes aren't encrypted; UpToDate says how far the change is"))
         }
         (false, _) => {
             Err(Problem::new(Reason::NotEncrypted, "To encrypt Secrets in etcd, set spec.encryption.enabled"))

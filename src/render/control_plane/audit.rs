@@ -89,6 +89,8 @@ fn check_rule(rule: &AuditRule) -> Result<(), (&'static str, &'static str)> {
         Err(("resources", "a group must be a name such as apps, with no version"))
     } else if rule.resources.iter().any(|each| each.resources.is_empty() && !each.resource_names.is_empty()) {
         Err(("resources", "resourceNames needs resources"))
+    } else if rule.resources.iter().flat_map(|each| &each.resources).any(|name| *name != name.to_lowercase()) {
+        Err(("resources", "give plurals in lower case, such as secrets, as a kind would match nothing"))
     } else {
         Ok(())
     }

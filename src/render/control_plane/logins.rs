@@ -81,6 +81,8 @@ fn in_short(field: &str) -> &'static str {
         "issuer.certificateAuthority" => "certificateAuthority",
         "claimMappings.username" => "usernameClaim",
         "claimMappings.groups" => "groupsClaim",
+        "claimMappings.username.prefix" => "usernamePrefix",
+        "claimMappings.groups.prefix" => "groupsPrefix",
         _ => "requiredClaims",
     }
 }
@@ -149,6 +151,8 @@ fn check_source(mapping: &Mapping, field: &str) -> Result<(), Fault> {
 
 fn check_prefixed(mapping: &PrefixedMapping, field: &str) -> Result<(), Fault> {
     check_source(&mapping.source, field)?;
+    let is_reserved = mapping.prefix.as_ref().is_some_and(|prefix| prefix.starts_with("system:"));
+    require(!is_reserved, format!("{field}.prefix"), "mustn't start with system:, which is Kubernetes' own")?;
     let cure = "a claim needs one, which may be empty, and an expression takes none";
     require(mapping.prefix.is_some() == given(&mapping.source.claim), format!("{field}.prefix"), cure)
 }

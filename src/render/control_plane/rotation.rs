@@ -29,6 +29,8 @@ pub const ROTATE_ANNOTATION: &str = "matryoshka.onmetal.de/rotate";
 pub const AUTHORITY_LABEL: &str = "matryoshka.onmetal.de/authority";
 /// On the pods of add-ons, so that they roll.
 pub(super) const ROTATED_ANNOTATION: &str = "matryoshka.onmetal.de/rotated";
+/// The token of a rotation that turns encryption on or off.
+pub const SWITCH_TOKEN: &str = "spec.encryption";
 const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 
 /// What has become of the roots. Stored, in the record: add fields with defaults, and never rename one.
@@ -237,10 +239,7 @@ impl Plan<'_> {
         let wanted =
             wishes_encryption(self.resource).filter(|wanted| is_ours && *wanted != encrypts(&standing.providers))?;
         let outcome = format!("Turned encryption {}", if wanted { "on" } else { "off" });
-        Some(Rotation {
-            decrypts: !wanted,
-            ..Rotation::new("spec.encryption", vec![Root::EncryptionKey], outcome, now)
-        })
+        Some(Rotation { decrypts: !wanted, ..Rotation::new(SWITCH_TOKEN, vec![Root::EncryptionKey], outcome, now) })
     }
 
     /// Call once all that the stage waits for is done.

@@ -123,6 +123,14 @@ fn bad_input_is_named_as_the_user_wrote_it() {
             &jwt("username: {expression: a}", "claimValidationRules: [{claim: a, message: b}]"),
             "spec.authentication.jwt[0].claimValidationRules[0]: ",
         ),
+        (
+            "authentication: {oidc: {issuerURL: 'https://a.test', clientID: a, usernamePrefix: 'system:'}}",
+            "spec.authentication.oidc.usernamePrefix: ",
+        ),
+        (
+            "audit: {policy: {rules: [{level: None, resources: [{resources: [Secret]}]}]}}",
+            "spec.audit.policy.rules[0].resources: give plurals",
+        ),
         ("audit: {policy: {rules: []}}", "spec.audit.policy.rules: "),
         (
             "audit: {policy: {rules: [{level: None}, {level: None, nonResourceURLs: [/a*b]}]}}",
