@@ -18,6 +18,11 @@ prepare_hosts() {
   "$REPO/scripts/tools.sh" worker {kubernetes,clients}-{"$OLD_VERSION","$KUBE_VERSION"}
 }
 
+# For `clean_up`: what a failure left can't be reset once its host is gone.
+abandon_machines() {
+  host annotate machines.devops.k8s.io --all --overwrite matryoshka.onmetal.de/deletion-timeout=0s >/dev/null 2>&1 || true
+}
+
 # on N COMMAND...
 on() { on_node host_exec "$@"; }
 

@@ -8,7 +8,7 @@ prepare() { prepare_hosts; }
 
 clean_up() {
   local number
-  host annotate machines.devops.k8s.io --all --overwrite matryoshka.onmetal.de/deletion-timeout=0s >/dev/null 2>&1 || true
+  abandon_machines
   for number in "${MASTERS[@]}"; do on_node host_down "$number"; done
 }
 

@@ -42,7 +42,7 @@ before() {
   place=$(field backup/second .status.location)
   s3 "${place#s3://}/snapshot.zst.age" | age -d -i "$S3_HOME/key" | zstd -d >"$WORK/snapshot.db"
   quietly "$TOOLS/etcd/bin/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
-  expect 'ca etcd proxy sa' jq -r '.roots | keys | join(" ")' <(s3 "${place#s3://}/cluster.json.age" | age -d -i "$S3_HOME/key")
+  expect 'ca encryption etcd proxy sa' jq -r '.roots | keys | join(" ")' <(s3 "${place#s3://}/cluster.json.age" | age -d -i "$S3_HOME/key")
   expect '1 etcd-snapshot' jq -r '"\(.format) \(.payload)"' <(s3 "${place#s3://}/index.json")
   stop_s3
 }

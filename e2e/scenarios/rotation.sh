@@ -13,7 +13,7 @@ prepare() {
 }
 
 clean_up() {
-  host annotate machines.devops.k8s.io --all --overwrite matryoshka.onmetal.de/deletion-timeout=0s >/dev/null 2>&1 || true
+  abandon_machines
   on_node host_down 11
   on_node worker_down
 }

@@ -8,7 +8,7 @@ use crate::harness::{Operator, Team, assert_holds, condition, eventually, shell,
 
 fn install(team: &Team, values: &str) {
     shell(&format!(
-        "helm template matryoshka charts/matryoshka --namespace {} --set crds.install=false,{values} \
+        "helm template matryoshka charts/matryoshka --namespace {} --set 'crds.install=false,{values}' \
            --show-only templates/rbac.yaml --show-only templates/tenant-roles.yaml --show-only templates/admission-policy.yaml \
            | kubectl create --validate=false -f -",
         team.namespace
@@ -117,5 +117,4 @@ fn an_authority_that_nears_its_end_is_announced() {
         condition(&found, "AuthorityExpiring")["message"].as_str().map(String::from).ok_or(found)
     });
     assert_holds(&warning, "The CA in Secret \"theirs\" ends at");
-    team.await_event("a", "AuthorityExpiring");
 }

@@ -27,7 +27,8 @@ pub static WRITES: AtomicU64 = AtomicU64::new(0);
 /// then answers with its port's two bytes.
 pub fn serve(address: SocketAddr) {
     shell(&format!("ip address replace {} dev lo", address.ip()));
-    let listener = TcpListener::bind(address).unwrap();
+    // An IPv6 address is tentative until the kernel has got round to it.
+    let listener = super::eventually(|| TcpListener::bind(address));
     let answer = move |mut stream: TcpStream| -> io::Result<()> {
         stream.set_nodelay(true)?;
         let mut wish = [0];
