@@ -14,7 +14,7 @@ known_secrets() {
 
 all_that_is_said() {
   local place pod
-  kubectl get events -A -o json
+  kubectl get events -A -o json | jq -r '.items[].message'
   host get "$(kubectl get crds -o json | jq -r '[.items[].metadata.name, "pods"] | join(",")')" -o json | jq '.items[].status'
   for place in "$NAMESPACE" matryoshka-system; do
     for pod in $(kubectl --namespace "$place" get pods -o name); do
