@@ -10,7 +10,11 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-clean_up() { kubectl delete namespace $SERVED $UNSERVED --ignore-not-found --wait=false >/dev/null; }
+clean_up() {
+  # They have finalizers, and the operator's Role goes with the namespace.
+  host delete machines.devops.k8s.io,backups --all --timeout "${PATIENCE}s" >/dev/null 2>&1 || true
+  kubectl delete namespace $SERVED $UNSERVED --ignore-not-found --wait=false >/dev/null
+}
 
 tenant() { kubectl --kubeconfig "$WORK/tenant.conf" --namespace "$NAMESPACE" "$@"; }
 
