@@ -159,6 +159,13 @@ answer() {
     "https://127.0.0.1:$TENANT_PORT$1"
 }
 
+await_system_pods() {
+  local workload
+  for workload in daemonset/matryoshka-agent daemonset/kube-proxy deployment/coredns; do
+    tenant -n kube-system rollout status $workload --timeout "${PATIENCE}s" >/dev/null
+  done
+}
+
 scheduler_verdicts() { tenant get pods -l "app=$1" -o 'jsonpath={.items[*].status.conditions[0].reason}'; }
 
 # The tenant has no node, so the proof of its scheduler is a verdict on each pod.

@@ -45,7 +45,7 @@ set_up() {
   await_up_to_date demo
   quietly worker sh -c "$(matryoshka join-command demo 2>/dev/null)"
   eventually prints Running standing machine/managed
-  await_addons
+  await_system_pods
   tenant create -f "$REPO/e2e/worker/token-user.yaml" >/dev/null
   tenant run managed --image "$CURL_IMAGE" --overrides "{\"spec\": {\"nodeName\": \"$MACHINE\"}}" --command -- sleep 10000 >/dev/null
   tenant create -f - >/dev/null <<<'{apiVersion: v1, kind: Secret, type: kubernetes.io/service-account-token,
@@ -53,13 +53,6 @@ set_up() {
   eventually tenant exec managed -- true
   eventually prints '*stale 200*' tenant logs token-user
   await_up_to_date demo
-}
-
-await_addons() {
-  local workload
-  for workload in daemonset/matryoshka-agent daemonset/kube-proxy deployment/coredns; do
-    tenant -n kube-system rollout status $workload --timeout "${PATIENCE}s" >/dev/null
-  done
 }
 
 # save_credentials DIRECTORY
@@ -108,7 +101,7 @@ scenario() {
   wait $command || die "$(cat "$WORK/rotate.log")"
   expect '*Rotated ca, etcd-ca, front-proxy-ca, service-account-key, encryption-key.' cat "$WORK/rotate.log"
   await_up_to_date demo
-  await_addons
+  await_system_pods
   exec_works
   stop_client demo
   expect "$nodes" ready_since

@@ -68,13 +68,6 @@ scenario() {
 
 has_another_certificate() { [[ $(worker readlink /var/lib/kubelet/pki/kubelet-client-current.pem) != "$1" ]]; }
 
-await_system_pods() {
-  local workload
-  for workload in daemonset/matryoshka-agent daemonset/kube-proxy deployment/coredns; do
-    tenant -n kube-system rollout status $workload --timeout "${PATIENCE}s" >/dev/null
-  done
-}
-
 # join CONTROL_PLANE
 join() {
   TENANT=$1

@@ -111,7 +111,8 @@ async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &P
         format!("--initial-cluster-token={token}"),
         format!("--bump-revision={}", bump(revision, Timestamp::now())),
         "--mark-compacted".into(),
-        format!("--skip-hash-check={}", store.is_none()),
+        // A member's own file has no hash, and a download's checksum shows that it is the snapshot that was proved.
+        "--skip-hash-check".into(),
     ];
     scratch::restore(place, &file, staged, &flags).await?;
     if *is_clone {

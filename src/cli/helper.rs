@@ -93,9 +93,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()> {
-    let mut random = [0; 32];
-    aws_lc_rs::rand::fill(&mut random)?;
-    let token = hex(&random);
+    let token = hex(&crate::pki::random::<32>()?);
     let theirs = users_file.map(|path| fs::read(path).with_context(|| format!("couldn't read {}", path.display())));
     let ours = format!("\n{token},matryoshka:probe,matryoshka:probe\n");
     fs::write(directory.join("token.csv"), [theirs.transpose()?.unwrap_or_default(), ours.into()].concat())?;

@@ -14,6 +14,7 @@ use crate::{
     render::{
         cluster::flags_of,
         inputs::{Inputs, Source, SourceKind},
+        names,
     },
 };
 
@@ -227,11 +228,7 @@ impl Settings {
     }
 }
 
-/// A failure quotes the URL in the status, so it may hold no password.
 fn checked_url(field: &str, text: &str) -> Result<String, Problem> {
-    let url = text.parse::<http::Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-    let url =
-        url.filter(|url| url.query().is_none() && url.authority().is_some_and(|host| !host.as_str().contains('@')));
-    url.map(|_| text.trim_end_matches('/').into())
-        .ok_or(Problem::invalid(field, "must be an http or https URL, with no login or query"))
+    let url = names::is_url(text, &["http", "https"]).then(|| text.trim_end_matches('/').into());
+    url.ok_or(Problem::invalid(field, "must be an http or https URL, with no login or query"))
 }

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::SystemTime};
 
-use aws_lc_rs::{digest, rand};
+use aws_lc_rs::digest;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_cert::{
@@ -148,8 +148,7 @@ pub fn issue(profile: &Profile, key: Key, issuer: Option<&KeyPair>, now: Timesta
 }
 
 fn sign(profile: &Profile, key: &Key, issuer: Option<&KeyPair>, now: Timestamp) -> Result<Certificate, Error> {
-    let mut serial = [0; 16];
-    rand::fill(&mut serial)?;
+    let serial = super::random::<16>()?;
     let validity = Validity::new(
         SystemTime::from(now - BACKDATE).try_into()?,
         SystemTime::from(end_of_life(profile, issuer, now)).try_into()?,

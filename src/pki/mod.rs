@@ -52,3 +52,9 @@ fn to_pem(label: &str, der: &[u8]) -> String {
     let unix_lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     pem::encode_config(&pem::Pem::new(label, der), unix_lines)
 }
+
+pub fn random<const LENGTH: usize>() -> Result<[u8; LENGTH], Error> {
+    let mut bytes = [0; LENGTH];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(bytes)
+}

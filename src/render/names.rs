@@ -136,6 +136,13 @@ fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
+/// With no login, query or fragment, so that a status may quote it.
+pub fn is_url(text: &str, schemes: &[&str]) -> bool {
+    let Ok(url) = text.parse::<http::Uri>() else { return false };
+    let has_host = url.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'));
+    has_host && url.scheme_str().is_some_and(|scheme| schemes.contains(&scheme)) && !text.contains(['?', '#'])
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

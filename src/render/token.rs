@@ -24,7 +24,7 @@ pub fn with_hash(file: &[u8], hash: &str) -> Option<String> {
 
 /// The token, and the Secret in kube-system that makes it valid.
 pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pki::Error> {
-    let (id, secret) = (random_word(6)?, random_word(16)?);
+    let (id, secret) = (word(pki::random::<6>()?), word(pki::random::<16>()?));
     let object = typed(json!({
         "metadata": {"name": format!("bootstrap-token-{id}")},
         "type": "bootstrap.kubernetes.io/token",
@@ -42,8 +42,6 @@ pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pk
 }
 
 /// From 32 of the 36 characters that a token may have, so that a random byte favours none.
-fn random_word(length: usize) -> Result<String, pki::Error> {
-    let mut bytes = vec![0; length];
-    aws_lc_rs::rand::fill(&mut bytes)?;
-    Ok(bytes.into_iter().filter_map(|byte| char::from_digit((byte % 32).into(), 32)).collect())
+fn word<const LENGTH: usize>(random: [u8; LENGTH]) -> String {
+    random.into_iter().filter_map(|byte| char::from_digit((byte % 32).into(), 32)).collect()
 }

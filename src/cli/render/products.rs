@@ -99,7 +99,8 @@ fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> R
     objects.push(json!(plan.api_server(&endpoint, &release)?));
     objects.push(json!(plan.controller_manager(&release)?));
     objects.push(json!(plan.scheduler(&release)?));
-    objects.extend(plan.kubeconfigs(&endpoint).iter().map(|kubeconfig| json!(kubeconfig)));
+    objects
+        .extend(plan.kubeconfigs(&endpoint).iter().chain(&plan.audit_kubeconfig()).map(|kubeconfig| json!(kubeconfig)));
     objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));
     objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
     Ok(Product { objects, ignored: plan.ignored })
@@ -108,7 +109,7 @@ fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> R
 fn etcd(view: &View, resource: &Etcd) -> Result<Product, Problem> {
     let plan = etcd::Plan::new(resource)?;
     let mut objects = issue(view, &plan.credentials()?)?;
-    objects.extend(plan.services().map(|service| json!(service)));
+    objects.extend(plan.services(false).map(|service| json!(service)));
     objects.push(json!(plan.admission(&Admission::Closed)));
     objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
     Ok(Product { objects, ignored: plan.ignored() })

@@ -79,9 +79,6 @@ impl Contents for Child {
     }
 }
 
-/// That for an audit webhook comes after these.
-const OWN_KUBECONFIGS: usize = 3;
-
 type Kind = Arc<Cache<Written<Child>>>;
 
 pub struct Kinds {
@@ -125,6 +122,7 @@ pub struct Children {
     /// The controller manager and the scheduler.
     pub clients: [Option<Arc<Written<Child>>>; 2],
     kubeconfigs: Vec<Arc<Written<Child>>>,
+    audit: Option<Arc<Written<Child>>>,
 }
 
 impl Children {
@@ -168,24 +166,26 @@ impl Children {
         for kubeconfig in plan.kubeconfigs(endpoint) {
             kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
         }
-        // Its Secret goes with it, so it stays for as long as an API server may read that.
-        let is_settled = pass
-            .cached(&kinds.api_servers, &parts.api_server)
-            .is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook);
-        if kubeconfigs.len() == OWN_KUBECONFIGS && is_settled {
+        let mut audit = None;
+        let servers = pass.cached(&kinds.api_servers, &parts.api_server);
+        if let Some(kubeconfig) = plan.audit_kubeconfig() {
+            audit = Some(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
+        } else if servers.is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook) {
+            // Its Secret goes with it, so it stays for as long as an API server may read that.
             pass.prune(&kinds.kubeconfigs, &parts.audit).await?;
         }
         // The API server starts as soon as its Secrets are there, and waits for etcd.
-        let is_due = etcd.iter().chain(&kubeconfigs).all(|child| child.contents.has_reported);
+        let is_due = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
         let api_server = ensure_once(is_due, &kinds.api_servers, &server, pass).await?;
-        // The other two have the longest wait, and until etcd is up they would only take processor time from it.
+        // The controller manager has a long start, but until etcd is up it would only take processor time from that. The
+        // scheduler's is short, and it backs off from an API server that isn't there.
         let is_serving = api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0);
         let is_due = is_serving || (is_due && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
         let clients = [
             ensure_once(is_due, &kinds.controller_managers, &manager, pass).await?,
-            ensure_once(is_due, &kinds.schedulers, &scheduler, pass).await?,
+            ensure_once(is_serving, &kinds.schedulers, &scheduler, pass).await?,
         ];
-        Ok(Self { etcd, api_server, clients, kubeconfigs })
+        Ok(Self { etcd, api_server, clients, kubeconfigs, audit })
     }
 
     /// None for an external one, which only the API server's readiness speaks of.
@@ -198,11 +198,11 @@ impl Children {
     }
 
     pub fn kubeconfig_problem(&self) -> Option<Problem> {
-        self.kubeconfigs.iter().take(OWN_KUBECONFIGS).find_map(|child| child.contents.ready.clone().err())
+        self.kubeconfigs.iter().find_map(|child| child.contents.ready.clone().err())
     }
 
     pub fn audit_problem(&self) -> Option<Problem> {
-        self.kubeconfigs.get(OWN_KUBECONFIGS)?.contents.ready.clone().err().map(relocate_audit)
+        self.audit.as_ref()?.contents.ready.clone().err().map(relocate_audit)
     }
 
     pub fn report(&self, report: &mut Report<ControlPlaneState>) {

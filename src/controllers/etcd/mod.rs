@@ -140,7 +140,7 @@ impl Controller<Etcd> for Etcds {
         pass.ensure(&self.common.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
         self.keep_set(&plan, &mut seen, count, pass).await?;
         // After the set, whose first pod takes longest.
-        for service in plan.services() {
+        for service in plan.services(count == 1 && seen.pods.values().all(|pod| pod.unready.is_some())) {
             pass.ensure(&self.common.services, &service, Lifetime::Owned).await?;
         }
         self.common.keep_budget(pass, &plan.disruption_budget(), plan.replicas > 1).await?;

@@ -107,7 +107,11 @@ impl Summary for PodState {
     fn new(mut object: DynamicObject) -> Self {
         let status: PodStatus = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
-        let is_finished = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        // The phase follows a second later, once the kubelet has stopped the sandbox.
+        let has_ended = |each: &ContainerStatus| each.state.as_ref().is_some_and(|state| state.terminated.is_some());
+        let has_run = object.data["spec"]["restartPolicy"] == "Never"
+            && status.container_statuses.as_ref().is_some_and(|all| all.iter().all(has_ended));
+        let is_finished = has_run || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {

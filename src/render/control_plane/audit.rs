@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Plan, logins::is_url};
+use super::Plan;
 use crate::{
     api::{
         matryoshka::{AuditRule, AuditWebhook, Kubeconfig},
@@ -34,7 +34,7 @@ impl Plan<'_> {
     }
 
     /// We write the file, as one of the user's own could run a command, and a broken one would reach the running pods.
-    pub(super) fn audit_kubeconfig(&self) -> Option<Kubeconfig> {
+    pub fn audit_kubeconfig(&self) -> Option<Kubeconfig> {
         let webhook = self.spec.audit.as_ref()?.webhook.as_ref()?;
         let (cluster, client) = (
             json!({"server": webhook.url, "certificateAuthoritySecret": webhook.certificate_authority_secret}),
@@ -75,7 +75,7 @@ fn check_webhook(webhook: &AuditWebhook) -> Result<(), Problem> {
     }
     let schemes = if secrets.iter().any(|(_, name)| name.is_some()) { &["https"][..] } else { &["https", "http"] };
     let cure = format!("must be an {} URL, with no user, query or fragment", schemes.join(" or "));
-    if is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", cure)) }
+    if names::is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", cure)) }
 }
 
 fn check_rule(rule: &AuditRule) -> Result<(), (&'static str, &'static str)> {

@@ -244,7 +244,7 @@ impl Plan<'_> {
     }
 
     /// The admin's, the controller manager's and the scheduler's.
-    pub fn kubeconfigs(&self, endpoint: &Endpoint) -> Vec<Kubeconfig> {
+    pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
         let (cluster, internal) = (&self.record.cluster_name, self.internal_url());
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
             kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
@@ -259,9 +259,6 @@ impl Plan<'_> {
             ),
             kubeconfig(&self.parts.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
         ]
-        .into_iter()
-        .chain(self.audit_kubeconfig())
-        .collect()
     }
 
     /// For pods in the same namespace of the host.

@@ -30,12 +30,6 @@ fn are_distinct<'a>(texts: impl IntoIterator<Item = &'a String>) -> bool {
     texts.into_iter().all(|text| !text.is_empty() && seen.insert(text))
 }
 
-pub(super) fn is_url(text: &str, schemes: &[&str]) -> bool {
-    let Ok(url) = text.parse::<http::Uri>() else { return false };
-    let has_host = url.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'));
-    has_host && url.scheme_str().is_some_and(|scheme| schemes.contains(&scheme)) && !text.contains(['?', '#'])
-}
-
 impl Plan<'_> {
     /// For `jwt` in the API server's file.
     pub(super) fn authenticators(&self) -> Result<Vec<Value>, Problem> {
@@ -92,7 +86,11 @@ fn check(authenticator: &JwtAuthenticator, taken: &mut BTreeSet<String>) -> Resu
         authenticator;
     for (field, url) in [("issuer.url", Some(&issuer.url)), ("issuer.discoveryURL", issuer.discovery_url.as_ref())] {
         let Some(url) = url else { continue };
-        require(is_url(url, &["https"]), field, "must be an https URL, with no user, query or fragment")?;
+        require(
+            names::is_url(url, &["https"]),
+            field,
+            "must be an https URL, with no user, query or fragment",
+        )?;
         require(
             taken.insert(url.clone()),
             field,

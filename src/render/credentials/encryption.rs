@@ -51,12 +51,6 @@ fn name(provider: &Value) -> String {
     settings["keys"][0]["name"].as_str().or(settings["name"].as_str()).unwrap_or(PLAIN).into()
 }
 
-fn random<const LENGTH: usize>() -> Result<[u8; LENGTH], pki::Error> {
-    let mut bytes = [0; LENGTH];
-    aws_lc_rs::rand::fill(&mut bytes)?;
-    Ok(bytes)
-}
-
 impl Providers {
     pub fn plain() -> Self {
         Self(vec![json!({PLAIN: {}})])
@@ -85,7 +79,9 @@ impl Providers {
 
     /// Secretbox, as AES-GCM needs a new key every 200,000 writes, and AES-CBC isn't authenticated.
     fn add_key(&mut self, name: &str) -> Result<(), pki::Error> {
-        self.learn(Self(vec![json!({"secretbox": {"keys": [{"name": name, "secret": base64(random::<32>()?)}]}})]));
+        self.learn(Self(vec![
+            json!({"secretbox": {"keys": [{"name": name, "secret": base64(pki::random::<32>()?)}]}}),
+        ]));
         Ok(())
     }
 
@@ -100,7 +96,7 @@ impl Wish {
         let mut providers = current.unwrap_or_else(Providers::plain);
         providers.learn(Providers::plain());
         if is_new && self.starts_encrypted {
-            let first = hex(&random::<5>()?);
+            let first = hex(&pki::random::<5>()?);
             providers.add_key(&first)?;
             providers.lead_with(&first);
         }

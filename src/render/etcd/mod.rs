@@ -203,7 +203,8 @@ impl<'a> Plan<'a> {
         Ok(all)
     }
 
-    pub fn services(&self) -> [Service; 2] {
+    /// A lone member that `is_starting` is dialled before its probe has passed, as a client that is refused backs off.
+    pub fn services(&self, is_starting: bool) -> [Service; 2] {
         let service = |name: String, port_name: &str, port: u16, spec: ServiceSpec| {
             let port = ServicePort {
                 name: Some(port_name.into()),
@@ -217,7 +218,11 @@ impl<'a> Plan<'a> {
                 status: None,
             }
         };
-        let clients = ServiceSpec { selector: Some(self.serving_labels()), ..Default::default() };
+        let clients = ServiceSpec {
+            selector: Some(self.serving_labels()),
+            publish_not_ready_addresses: is_starting.then_some(true),
+            ..Default::default()
+        };
         // Members must find each other before any can be ready.
         let peers = ServiceSpec {
             selector: Some(pod::app_labels(&self.app)),
