@@ -117,6 +117,12 @@ spec:
                             maxLength: 256
                             nullable: true
                             type: string
+                          proxy:
+                            description: "The URL of an HTTP proxy, with no login. Default: none."
+                            maxLength: 256
+                            nullable: true
+                            pattern: ^https?://[^ @]+$
+                            type: string
                           region:
                             description: "Default: `us-east-1`."
                             nullable: true

@@ -34,6 +34,14 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="UpToDate")].reason
       name: Status
       type: string
+    - jsonPath: .status.platform.class
+      name: Class
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="PlatformCurrent")].reason
+      name: Platform
+      priority: 1
+      type: string
     - jsonPath: .status.lastBackupAt
       name: Last backup
       priority: 1
@@ -75,6 +83,15 @@ spec:
                         nullable: true
                         type: integer
                     type: object
+                  imagePullSecret:
+                    description: A Secret of the type `kubernetes.io/dockerconfigjson` for their images. It is copied to the tenant's `kube-system`.
+                    nullable: true
+                    properties:
+                      name:
+                        description: A Secret in the same namespace.
+                        type: string
+                    type: object
+                    x-kubernetes-map-type: atomic
                   kubeProxy:
                     description: The tenant's Service proxy.
                     nullable: true
@@ -3514,6 +3531,12 @@ spec:
                             maxLength: 256
                             nullable: true
                             type: string
+                          proxy:
+                            description: "The URL of an HTTP proxy, with no login. Default: none."
+                            maxLength: 256
+                            nullable: true
+                            pattern: ^https?://[^ @]+$
+                            type: string
                           region:
                             description: "Default: `us-east-1`."
                             nullable: true
@@ -3552,6 +3575,12 @@ spec:
                 - fieldPath: .keySecret
                   message: is required with s3, as a key that only this cluster has would be lost with it
                   rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
+              className:
+                description: "The ControlPlaneClass that supplies what this spec leaves out. Default: the platform's default, if there is one."
+                maxLength: 253
+                minLength: 1
+                nullable: true
+                type: string
               clusterName:
                 description: "The prefix of the Secrets' names, which can't change. Default: the label `cluster.x-k8s.io/cluster-name`, or else the name."
                 maxLength: 63
@@ -9630,6 +9659,12 @@ spec:
                 description: How clients and workers reach the API.
                 nullable: true
                 properties:
+                  adoptService:
+                    description: Another control plane's Service. Once the API answers, its first port leads here, and it loses its owners. It is never deleted.
+                    maxLength: 63
+                    minLength: 1
+                    nullable: true
+                    type: string
                   advertiseAddress:
                     description: "The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the load balancer's or the Service's."
                     maxLength: 45
@@ -9775,6 +9810,27 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              images:
+                additionalProperties:
+                  type: string
+                description: "For an image as `matryoshka images` lists it: its digest, as `sha256:…`, or a whole reference in its place."
+                maxProperties: 500
+                type: object
+              import:
+                description: Takes over the keys of another control plane, whose etcd is `etcd.external`. Remove it once that one has stopped.
+                nullable: true
+                properties:
+                  secret:
+                    description: Has `ca.crt`, `ca.key` and `sa.key`, and may have `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
+                    properties:
+                      name:
+                        description: A Secret in the same namespace.
+                        type: string
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - secret
+                type: object
               network:
                 description: The tenant's own network. It can't change, but a second family may be added.
                 nullable: true
@@ -9841,6 +9897,149 @@ spec:
                     - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                 type: object
+              pods:
+                description: For every pod that it has in the host, etcd and jobs too. The same field in a part's overlay wins.
+                nullable: true
+                properties:
+                  hostAssignsIDs:
+                    description: "Sets no user, group or `fsGroup`, for a host that assigns them, as OpenShift does. Default: false."
+                    nullable: true
+                    type: boolean
+                  imagePullSecrets:
+                    description: Secrets of the same namespace to pull the images with.
+                    items:
+                      properties:
+                        name:
+                          type: string
+                      type: object
+                    nullable: true
+                    type: array
+                  nodeAffinity:
+                    description: Which nodes to run on.
+                    nullable: true
+                    properties:
+                      preferredDuringSchedulingIgnoredDuringExecution:
+                        items:
+                          properties:
+                            preference:
+                              properties:
+                                matchExpressions:
+                                  items:
+                                    properties:
+                                      key:
+                                        type: string
+                                      operator:
+                                        type: string
+                                      values:
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                matchFields:
+                                  items:
+                                    properties:
+                                      key:
+                                        type: string
+                                      operator:
+                                        type: string
+                                      values:
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                              type: object
+                            weight:
+                              format: int32
+                              type: integer
+                          required:
+                          - preference
+                          - weight
+                          type: object
+                        type: array
+                      requiredDuringSchedulingIgnoredDuringExecution:
+                        properties:
+                          nodeSelectorTerms:
+                            items:
+                              properties:
+                                matchExpressions:
+                                  items:
+                                    properties:
+                                      key:
+                                        type: string
+                                      operator:
+                                        type: string
+                                      values:
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                matchFields:
+                                  items:
+                                    properties:
+                                      key:
+                                        type: string
+                                      operator:
+                                        type: string
+                                      values:
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                              type: object
+                            type: array
+                        required:
+                        - nodeSelectorTerms
+                        type: object
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Labels that the node must have.
+                    nullable: true
+                    type: object
+                  priorityClassName:
+                    description: The pods' PriorityClass.
+                    nullable: true
+                    type: string
+                  runtimeClassName:
+                    description: The pods' RuntimeClass.
+                    nullable: true
+                    type: string
+                  tolerations:
+                    description: Node taints to tolerate.
+                    items:
+                      properties:
+                        effect:
+                          type: string
+                        key:
+                          type: string
+                        operator:
+                          type: string
+                        tolerationSeconds:
+                          format: int64
+                          type: integer
+                        value:
+                          type: string
+                      type: object
+                    nullable: true
+                    type: array
+                type: object
               recoveryPolicy:
                 description: "With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`."
                 enum:
@@ -9855,6 +10054,251 @@ spec:
                 format: int32
                 minimum: 1.0
                 type: integer
+              resources:
+                description: Each container's requests and limits, in place of ours. Those in a part's overlay win.
+                nullable: true
+                properties:
+                  agent:
+                    description: "On each of the tenant's nodes. Default: requests of 5m and 16Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  apiServer:
+                    description: "Default: requests of 100m and 320Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  controllerManager:
+                    description: "Default: requests of 25m and 128Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  coreDNS:
+                    description: "In the tenant. Default: requests of 100m and 70Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  etcd:
+                    description: "Each member. Default: requests of 50m and 64Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  jobs:
+                    description: "The pods that back up and restore, which run an etcd. Default: as `etcd`."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  kubeProxy:
+                    description: "On each of the tenant's nodes. Default: requests of 10m and 32Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  scheduler:
+                    description: "Default: requests of 10m and 64Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  sidecar:
+                    description: "Beside the API server. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                  sites:
+                    description: "The controller of `addons.sites`. Default: requests of 10m and 32Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                type: object
               restoreFrom:
                 description: The backup to start from. It is read only while the control plane has no data.
                 nullable: true
@@ -9929,6 +10373,12 @@ spec:
                                 description: Goes before each backup's path.
                                 maxLength: 256
                                 nullable: true
+                                type: string
+                              proxy:
+                                description: "The URL of an HTTP proxy, with no login. Default: none."
+                                maxLength: 256
+                                nullable: true
+                                pattern: ^https?://[^ @]+$
                                 type: string
                               region:
                                 description: "Default: `us-east-1`."
@@ -12967,6 +13417,14 @@ spec:
                     maxItems: 128
                     type: array
                 type: object
+              serviceAccountIssuers:
+                description: "The first is the `iss` of new service-account tokens, and all are accepted. Default: `https://kubernetes.default.svc.<dnsDomain>`."
+                items:
+                  maxLength: 512
+                  minLength: 1
+                  type: string
+                maxItems: 8
+                type: array
               suspend:
                 description: Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
                 type: boolean
@@ -13115,6 +13573,58 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              platform:
+                description: What it has taken from its class and from the operator, which may since have changed.
+                nullable: true
+                properties:
+                  basis:
+                    description: A hash of all else that the workloads follow from. While it stays, another release leaves them alone.
+                    nullable: true
+                    type: string
+                  class:
+                    description: The ControlPlaneClass.
+                    nullable: true
+                    type: string
+                  defaults:
+                    default: {}
+                    description: What stands in for the fields that the spec leaves out.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  exempt:
+                    description: Those within them that stay the spec's, as they were locked too late to change.
+                    items:
+                      type: string
+                    type: array
+                  helperImage:
+                    description: The image of the sidecar, the node agent and the jobs, before any registry is applied.
+                    type: string
+                  locked:
+                    description: The fields that the spec can't change.
+                    items:
+                      type: string
+                    type: array
+                  renderedBy:
+                    description: The release of the operator that last wrote its workloads.
+                    type: string
+                  turn:
+                    description: Present while it rolls for a change of the platform's.
+                    nullable: true
+                    properties:
+                      since:
+                        description: When it took the change.
+                        format: date-time
+                        type: string
+                      wasSound:
+                        description: All its parts worked before, so the others wait until they do again.
+                        type: boolean
+                    required:
+                    - since
+                    - wasSound
+                    type: object
+                required:
+                - helperImage
+                - renderedBy
+                type: object
               readyReplicas:
                 description: API server pods that are ready.
                 format: int32

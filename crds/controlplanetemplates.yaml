@@ -61,6 +61,13 @@ spec:
                                 nullable: true
                                 type: integer
                             type: object
+                          imagePullSecret:
+                            nullable: true
+                            properties:
+                              name:
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
                           kubeProxy:
                             nullable: true
                             properties:
@@ -3358,6 +3365,11 @@ spec:
                                     maxLength: 256
                                     nullable: true
                                     type: string
+                                  proxy:
+                                    maxLength: 256
+                                    nullable: true
+                                    pattern: ^https?://[^ @]+$
+                                    type: string
                                   region:
                                     nullable: true
                                     pattern: ^[-A-Za-z0-9_]{1,64}$
@@ -3391,6 +3403,11 @@ spec:
                         - fieldPath: .keySecret
                           message: is required with s3, as a key that only this cluster has would be lost with it
                           rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
+                      className:
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
                       controllerManager:
                         nullable: true
                         properties:
@@ -9328,6 +9345,11 @@ spec:
                       expose:
                         nullable: true
                         properties:
+                          adoptService:
+                            maxLength: 63
+                            minLength: 1
+                            nullable: true
+                            type: string
                           advertiseAddress:
                             maxLength: 45
                             nullable: true
@@ -9453,6 +9475,23 @@ spec:
                         minLength: 1
                         nullable: true
                         type: string
+                      images:
+                        additionalProperties:
+                          type: string
+                        maxProperties: 500
+                        type: object
+                      import:
+                        nullable: true
+                        properties:
+                          secret:
+                            properties:
+                              name:
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
+                        required:
+                        - secret
+                        type: object
                       network:
                         nullable: true
                         properties:
@@ -9509,6 +9548,141 @@ spec:
                             - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                               rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                         type: object
+                      pods:
+                        nullable: true
+                        properties:
+                          hostAssignsIDs:
+                            nullable: true
+                            type: boolean
+                          imagePullSecrets:
+                            items:
+                              properties:
+                                name:
+                                  type: string
+                              type: object
+                            nullable: true
+                            type: array
+                          nodeAffinity:
+                            nullable: true
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    preference:
+                                      properties:
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                type: string
+                                              operator:
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchFields:
+                                          items:
+                                            properties:
+                                              key:
+                                                type: string
+                                              operator:
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                      type: object
+                                    weight:
+                                      format: int32
+                                      type: integer
+                                  required:
+                                  - preference
+                                  - weight
+                                  type: object
+                                type: array
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                properties:
+                                  nodeSelectorTerms:
+                                    items:
+                                      properties:
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                type: string
+                                              operator:
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchFields:
+                                          items:
+                                            properties:
+                                              key:
+                                                type: string
+                                              operator:
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                      type: object
+                                    type: array
+                                required:
+                                - nodeSelectorTerms
+                                type: object
+                            type: object
+                          nodeSelector:
+                            additionalProperties:
+                              type: string
+                            nullable: true
+                            type: object
+                          priorityClassName:
+                            nullable: true
+                            type: string
+                          runtimeClassName:
+                            nullable: true
+                            type: string
+                          tolerations:
+                            items:
+                              properties:
+                                effect:
+                                  type: string
+                                key:
+                                  type: string
+                                operator:
+                                  type: string
+                                tolerationSeconds:
+                                  format: int64
+                                  type: integer
+                                value:
+                                  type: string
+                              type: object
+                            nullable: true
+                            type: array
+                        type: object
                       recoveryPolicy:
                         enum:
                         - Manual
@@ -9516,6 +9690,240 @@ spec:
                         - null
                         nullable: true
                         type: string
+                      resources:
+                        nullable: true
+                        properties:
+                          agent:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          apiServer:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          controllerManager:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          coreDNS:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          etcd:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          jobs:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          kubeProxy:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          scheduler:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          sidecar:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                          sites:
+                            nullable: true
+                            properties:
+                              claims:
+                                items:
+                                  properties:
+                                    name:
+                                      type: string
+                                    request:
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                type: array
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                        type: object
                       restoreFrom:
                         nullable: true
                         properties:
@@ -9572,6 +9980,11 @@ spec:
                                       prefix:
                                         maxLength: 256
                                         nullable: true
+                                        type: string
+                                      proxy:
+                                        maxLength: 256
+                                        nullable: true
+                                        pattern: ^https?://[^ @]+$
                                         type: string
                                       region:
                                         nullable: true
@@ -12552,6 +12965,13 @@ spec:
                             maxItems: 128
                             type: array
                         type: object
+                      serviceAccountIssuers:
+                        items:
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                        maxItems: 8
+                        type: array
                       suspend:
                         type: boolean
                       tunnel:

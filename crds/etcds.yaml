@@ -60,12 +60,42 @@ spec:
                     rule: self.matches('^--[^= ]+(=|$)')
                 maxItems: 256
                 type: array
+              helperImage:
+                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
               image:
                 description: Replaces `quay.io/coreos/etcd:v<version>`. It must hold `etcd`, `etcdctl` and `etcdutl` in `/usr/local/bin`.
                 maxLength: 512
                 minLength: 1
                 nullable: true
                 type: string
+              jobResources:
+                description: "Requests and limits of the pods that back up and restore. Default: those of a member."
+                nullable: true
+                properties:
+                  claims:
+                    items:
+                      properties:
+                        name:
+                          type: string
+                        request:
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    type: array
+                  limits:
+                    additionalProperties:
+                      x-kubernetes-int-or-string: true
+                    type: object
+                  requests:
+                    additionalProperties:
+                      x-kubernetes-int-or-string: true
+                    type: object
+                type: object
               overlay:
                 description: Changes to the StatefulSet and its pods.
                 nullable: true
@@ -3080,6 +3110,11 @@ spec:
                 required:
                 - token
                 type: object
+              renderedBy:
+                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                maxLength: 1024
+                nullable: true
+                type: string
               replicas:
                 description: "How many members: 1, 3 or 5. Default: 1."
                 format: int32

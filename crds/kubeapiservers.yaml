@@ -235,6 +235,12 @@ spec:
                   type: boolean
                 description: Feature gates to turn on or off.
                 type: object
+              helperImage:
+                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
               image:
                 description: Replaces the image that `version` implies. It must hold the binary in `/usr/local/bin`.
                 maxLength: 512
@@ -3231,6 +3237,11 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              renderedBy:
+                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                maxLength: 1024
+                nullable: true
+                type: string
               replicas:
                 default: 1
                 description: How many pods to run. 0 stops the component.
@@ -3286,6 +3297,14 @@ spec:
               serviceAccount:
                 description: How service-account tokens are signed and checked.
                 properties:
+                  acceptedIssuers:
+                    description: More that are accepted.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                    maxItems: 8
+                    type: array
                   issuer:
                     description: The `iss` claim of the tokens.
                     type: string
@@ -3327,6 +3346,30 @@ spec:
                 description: A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`, with `ca.crt` and the name `kubernetes`.
                 nullable: true
                 properties:
+                  resources:
+                    description: "Requests and limits. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi."
+                    nullable: true
+                    properties:
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            request:
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
                   tunnel:
                     description: Reach nodes, pods and Services through the agents' tunnels.
                     type: boolean

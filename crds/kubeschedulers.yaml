@@ -116,6 +116,12 @@ spec:
                   type: boolean
                 description: Feature gates to turn on or off.
                 type: object
+              helperImage:
+                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
               image:
                 description: Replaces the image that `version` implies. It must hold the binary in `/usr/local/bin`.
                 maxLength: 512
@@ -3078,6 +3084,11 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              renderedBy:
+                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                maxLength: 1024
+                nullable: true
+                type: string
               replicas:
                 default: 1
                 description: How many pods to run. 0 stops the component.

@@ -58,6 +58,11 @@ spec:
                 description: Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.
                 nullable: true
                 properties:
+                  certificateAuthority:
+                    description: As PEM, the CA of these sites, in place of the host's own.
+                    maxLength: 65536
+                    nullable: true
+                    type: string
                   cniPlugins:
                     description: "Default: `https://github.com/containernetworking/plugins/releases/download`."
                     nullable: true
@@ -76,6 +81,10 @@ spec:
                     type: string
                   kubernetes:
                     description: "Default: `https://dl.k8s.io/release`."
+                    nullable: true
+                    type: string
+                  proxy:
+                    description: The URL of an HTTP proxy for these downloads, with no login.
                     nullable: true
                     type: string
                   runc:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | python | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | gitops | proxy | python | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -110,6 +110,8 @@ for tool; do
       ;;
     worker) install_worker ;;
     s3) conda s3 seaweedfs=4.18; system_packages age zstd ;;
+    gitops) conda gitops argocd-cli=3.4.3 ;;
+    proxy) system_packages tinyproxy-bin socat ;;
     python) has python3 || system_packages python3 ;;
     haproxy) has haproxy || system_packages haproxy ;;
     *) die "unknown tool: $tool" ;;

@@ -172,3 +172,21 @@ fn kubermatics_form_converts_however_it_was_written() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_class_in_the_input_is_rendered_with_the_images_that_are_listed() {
+    let plane = resource("ControlPlane", "version: 1.33.4, imageRegistry: mine.test, addons: {sites: {enabled: true}}");
+    let all = items("render -f examples/platform/class.yaml -f - --image-registry m.test", &plane);
+    let listed = run("images --version 1.33.4 --image-registry m.test", "").unwrap();
+    let pods: Vec<_> = all.iter().filter_map(|object| object.pointer("/spec/template/spec")).collect();
+    assert_eq!(pods.len(), 5);
+    for pod in pods {
+        assert_eq!(pod["priorityClassName"], "control-planes");
+        for container in pod["containers"].as_array().unwrap() {
+            assert!(listed.contains(&format!(" {}\n", container["image"].as_str().unwrap())), "{container}");
+            assert!(container["resources"]["limits"].is_object(), "{container}");
+        }
+    }
+    let typo = resource("ControlPlaneClass", "locked: [pods.toleration]");
+    assert!(run("render -f -", &typo).unwrap_err().contains("did you mean pods.tolerations?"));
+}

@@ -6,12 +6,16 @@ image:
   # sha256:…, which pins the tag.
   digest: ""
   pullPolicy: IfNotPresent
+# A mirror, as mirror.example/k8s, for every image: this one, and all of the tenants' that name no other. They keep their paths.
+imageRegistry: ""
 # For the operator's and the gateway's pods, as [{name: …}].
 imagePullSecrets: []
 
 # One replica leads, and the others stand by.
 replicas: 1
-# Serve only these namespaces, which must exist, with no rights outside them. Default: all.
+# How many control planes roll at once for a new release or a change of their class. With 0, none does.
+maxRolling: 2
+# Serve only these namespaces, which must exist, with no rights outside them but to read the classes. Default: all.
 watchNamespaces: []
 # The same for a single one.
 watchNamespace: ""
@@ -49,8 +53,11 @@ rbac:
 # Reserves the fields that reach the host, such as hostPath, images and flags. docs/security.md has the rules.
 admissionPolicy:
   enabled: false
-  # The rules whose fields everyone may set: host, privilege, service-account, images, flags, placement, annotations.
+  # The rules whose fields everyone may set: host, privilege, service-account, images, flags, placement, annotations, hold.
   allowed: []
+# Refuses to delete a ControlPlane with the annotation matryoshka.onmetal.de/protected, or its namespace. It outlives the release.
+deletionProtection:
+  enabled: true
 # Has the operator keep NetworkPolicies around the tenants' pods.
 networkPolicies:
   enabled: false

@@ -7,10 +7,16 @@ worker_down() { host_down 2; }
 
 # worker_up IMAGE...: it knows the names that are in the node's /etc/hosts now.
 worker_up() {
-  local root=$HOSTS/2/root
-  make_host 2 worker
+  kubeadm_host_up 2 worker 10.245.0.0/24 "$@"
+  worker_exec iptables -t mangle -A PREROUTING -i eth0 -m conntrack --ctstate NEW -j DROP
+}
+
+# kubeadm_host_up N NAME POD_RANGE IMAGE...
+kubeadm_host_up() {
+  local number=$1 root=$HOSTS/$1/root
+  make_host "$number" "$2"
   install "$TOOLS/kubernetes-$KUBE_VERSION"/bin/{kubelet,kubeadm} "$root/usr/bin/"
-  configure_containerd "$root" true 10.245.0.0/24
+  configure_containerd "$root" true "$3"
   # The disk is shared with everything else, and a collected image can't be pulled again.
   cat >"$root/etc/systemd/system/kubelet.service" <<'END'
 [Unit]
@@ -25,13 +31,10 @@ RestartSec=1
 [Install]
 WantedBy=multi-user.target
 END
-  start_host 2
-  wait_for 60 worker_exec systemctl is-active containerd
-  worker_exec sh -ec "
-    sysctl -qw net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
-    iptables -t mangle -A PREROUTING -i eth0 -m conntrack --ctstate NEW -j DROP
-    systemctl enable --quiet kubelet"
+  start_host "$number"
+  wait_for 60 host_exec "$number" systemctl is-active containerd
+  host_exec "$number" sh -ec "sysctl -qw net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1; systemctl enable --quiet kubelet"
   # shellcheck disable=SC2329 # provide_images calls it
-  ctr() { worker_exec ctr "$@"; }
-  provide_images registry.k8s.io/pause:3.10.1 "$@"
+  ctr() { host_exec "$number" ctr "$@"; }
+  provide_images registry.k8s.io/pause:3.10.1 "${@:4}"
 }

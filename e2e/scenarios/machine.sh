@@ -2,10 +2,12 @@
 # From a Cluster and Machines alone, hosts become nodes over SSH, follow an upgrade, and are left clean.
 
 . "$REPO/e2e/hosts.sh"
+. "$REPO/e2e/proxy.sh"
 BARE=11 EQUIPPED=12
 
 prepare() {
   prepare_hosts
+  "$REPO/scripts/tools.sh" proxy
   load_control_plane_images $OLD_VERSION
   load_control_plane_images "$KUBE_VERSION"
 }
@@ -38,10 +40,14 @@ scenario() {
   authorize_key $EQUIPPED /root
   traces $BARE >"$WORK/bare"
   traces $EQUIPPED >"$WORK/equipped"
+  start_private_site "${DOWNLOADS_URL##*:}"
+  patch cluster/site "spec: {downloads: {kubernetes: '$PRIVATE_SITE/kubernetes', proxy: '$PROXY_URL',
+    certificateAuthority: $(jq -Rs . "$WORK/site/ca.crt")}}"
   eventually prints Running standing cluster/site
 
   faults
   joining
+  expect_use_of_proxy
   changed_key
   upgrade
   deletion

@@ -25,10 +25,11 @@ pub const LONGEST_CONTROL_PLANE: usize = 47;
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
 /// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
-pub const KINDS: [(&str, BuildCrd); 11] = [
+pub const KINDS: [(&str, BuildCrd); 12] = [
     ("ControlPlane", || {
         as_control_plane_provider(with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE))
     }),
+    (matryoshka::CLASS_KIND, matryoshka::control_plane_class_crd),
     ("ControlPlaneTemplate", || as_control_plane_provider(matryoshka::control_plane_template_crd())),
     ("Etcd", || with_service_name(matryoshka::Etcd::crd(), LONGEST_STATEFUL_SET)),
     ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),

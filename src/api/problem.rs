@@ -62,6 +62,11 @@ pub enum Reason {
     BackupFailing,
     Rotating,
     NotEncrypted,
+    ClassMissing,
+    InvalidClass,
+    Held,
+    Halted,
+    NotBack,
 }
 
 impl Reason {
@@ -99,7 +104,7 @@ impl Reason {
                 self,
                 Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
             )
-            || matches!(self, Rotating | ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
+            || matches!(self, Rotating | Held | ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
     }
 
     /// Of a Machine: whether another host would do better.

@@ -166,6 +166,7 @@ fn connect(bucket: &Bucket, place: &Workplace) -> anyhow::Result<impl ObjectStor
         let authorities = Certificate::from_pem_bundle(&place.read(Mount::Authority, Mount::AUTHORITY_FILE)?)?;
         options = authorities.into_iter().fold(options, ClientOptions::with_root_certificate);
     }
+    options = bucket.proxy.iter().fold(options, ClientOptions::with_proxy_url);
     let builder = AmazonS3Builder::new()
         .with_bucket_name(&bucket.bucket)
         .with_region(bucket.region.as_deref().unwrap_or("us-east-1"))

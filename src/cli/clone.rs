@@ -19,8 +19,8 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The clone has the source's spec and data, but keys of its own, and none of its Nodes and tokens. It is neither exposed \
-nor backed up until you say so.")]
+The clone has the source's spec and data, but keys of its own, and none of its Nodes and tokens. It is exposed \
+and backed up only as its class says.")]
 pub struct Arguments {
     /// The control plane to copy.
     #[arg(value_parser = object_name)]

@@ -18,8 +18,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let all = || KINDS.iter().chain(&ADOPTED_KINDS);
     let find = |wanted: &String| {
-        let singular = wanted.strip_suffix('s').unwrap_or(wanted);
-        let found = all().find(|(name, _)| name.eq_ignore_ascii_case(singular));
+        let found = all()
+            .find(|(name, _)| ["", "s", "es"].iter().any(|end| wanted.eq_ignore_ascii_case(&format!("{name}{end}"))));
         let names = || all().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
         found.map(|(_, crd)| json!(crd())).with_context(|| format!("no kind {wanted:?}; choose from {}", names()))
     };

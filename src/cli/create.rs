@@ -26,7 +26,7 @@ use crate::{
     render::{Settings, control_plane::Plan, gateway::Gateway, without_nulls},
 };
 
-const DEFAULT_VERSION: &str = "1.34.3";
+pub const DEFAULT_VERSION: &str = "1.34.3";
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -37,6 +37,9 @@ pub struct Arguments {
     /// The Kubernetes version.
     #[arg(long, default_value = DEFAULT_VERSION)]
     version: String,
+    /// The ControlPlaneClass. Default: the platform's default.
+    #[arg(long, value_parser = super::object_name, value_name = "NAME")]
+    class: Option<String>,
     /// How many API servers. Default: 1.
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i32).range(1..))]
     replicas: Option<i32>,
@@ -86,6 +89,7 @@ impl Arguments {
             "metadata": {"name": self.name, "namespace": namespace},
             "spec": {
                 "version": self.version,
+                "className": self.class,
                 "replicas": self.replicas,
                 "deletionPolicy": self.deletion_policy,
                 "expose": given(json!({"type": self.expose, "host": self.host, "parentRefs": parents})),

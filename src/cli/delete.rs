@@ -19,6 +19,7 @@ use super::{Patience, host::Host, object_name, terminal};
 use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{
+        class,
         control_plane::Parts,
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
@@ -66,8 +67,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             host.namespace
         );
     }
-    let spec = found.as_ref().map(|found| &found.data["spec"]);
-    let is_final = |spec: &serde_json::Value| {
+    let spec = found.as_ref().map(|found| class::effective_spec(&found.data));
+    let is_final = |spec: serde_json::Value| {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
     if (arguments.purge || spec.is_some_and(is_final)) && !arguments.yes && io::stdin().is_terminal() {

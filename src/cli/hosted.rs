@@ -5,9 +5,12 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::terminal::Mark;
-use crate::api::{
-    matryoshka::{ControlPlaneStatus, PARTS},
-    problem::Reason,
+use crate::{
+    api::{
+        matryoshka::{ControlPlaneStatus, PARTS},
+        problem::Reason,
+    },
+    render::class,
 };
 
 pub struct Hosted {
@@ -25,8 +28,9 @@ impl Hosted {
         self.object.name_any()
     }
 
-    pub fn spec(&self) -> &Value {
-        &self.object.data["spec"]
+    /// With what its class supplies.
+    pub fn spec(&self) -> Value {
+        class::effective_spec(&self.object.data)
     }
 
     pub fn to_value(&self) -> Value {

@@ -43,13 +43,14 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         tell(format!("No control planes{place}."));
         return Ok(());
     }
-    let header = ["NAMESPACE", "NAME", "READY", "STATUS", "VERSION", "ENDPOINT", "AGE"].map(String::from);
+    let header =
+        ["NAMESPACE", "NAME", "READY", "STATUS", "VERSION", "CLASS", "PLATFORM", "ENDPOINT", "AGE"].map(String::from);
     let rows = [header].into_iter().chain(all.iter().map(row));
     let skipped = usize::from(!arguments.all_namespaces);
     terminal::print(&table(&rows.map(|row| row[skipped..].to_vec()).collect::<Vec<_>>()))
 }
 
-fn row(hosted: &Hosted) -> [String; 7] {
+fn row(hosted: &Hosted) -> [String; 9] {
     let (details, created) = (&hosted.status.details, hosted.object.creation_timestamp());
     [
         hosted.object.namespace(),
@@ -57,6 +58,8 @@ fn row(hosted: &Hosted) -> [String; 7] {
         hosted.status.ready().map(|ready| ready.status.clone()),
         Some(hosted.state().into()),
         details.version.clone(),
+        details.platform.as_ref().and_then(|platform| platform.taken.class.clone()),
+        hosted.condition("PlatformCurrent").map(|it| it.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
         created.map(|time| span(Timestamp::now().duration_since(time.0))),
     ]

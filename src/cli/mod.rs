@@ -18,6 +18,7 @@ mod gateway;
 mod helper;
 mod host;
 mod hosted;
+mod images;
 mod join_command;
 mod kubeconfig;
 mod list;
@@ -88,7 +89,9 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Print the objects that resources would produce, with no cluster.
     Render(render::Arguments),
-    /// Turn Kubermatic's node deployments into NodeDeployments, with no cluster.
+    /// List the images that a version needs, for mirroring, with no cluster.
+    Images(images::Arguments),
+    /// Turn Kamaji's control planes and Kubermatic's node deployments into our resources, with no cluster.
     Convert(convert::Arguments),
     /// Print the CustomResourceDefinitions.
     Crds(crds::Arguments),
@@ -133,6 +136,7 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
+        Command::Images(arguments) => images::run(&arguments)?,
         Command::Convert(arguments) => convert::run(&arguments, choice.namespace.as_deref())?,
         Command::Crds(arguments) => crds::run(&arguments)?,
         Command::Operator(arguments) => operator::run(*arguments, choice).await?,
@@ -234,10 +238,23 @@ const OWN_IMAGE: &str = match option_env!("MATRYOSHKA_IMAGE") {
 };
 
 #[derive(Args)]
-struct Platform {
+struct ImageSources {
     /// The operator's own image. It is also the sidecar, the node agent, and a probe for API servers.
     #[arg(long, default_value = OWN_IMAGE, value_name = "IMAGE")]
     helper_image: String,
+    /// Replaces the registry of every default image, where no class or spec names another. The images keep their paths.
+    #[arg(long, value_parser = registry, value_name = "REGISTRY")]
+    image_registry: Option<String>,
+}
+
+fn registry(text: &str) -> Result<String, Problem> {
+    crate::render::images::check_registry("the value", text).map(|()| text.into())
+}
+
+#[derive(Args)]
+struct Platform {
+    #[command(flatten)]
+    images: ImageSources,
     /// The shared gateway's domain. Without it, there is no such gateway.
     #[arg(long, value_parser = object_name, value_name = "DOMAIN")]
     gateway_domain: Option<String>,
@@ -256,6 +273,6 @@ impl From<Platform> for Settings {
     fn from(platform: Platform) -> Self {
         let Platform { gateway_port: port, gateway_namespace: namespace, gateway_service: service, .. } = platform;
         let gateway = platform.gateway_domain.map(|domain| Gateway { domain, port, namespace, service });
-        Self { helper_image: platform.helper_image, gateway }
+        Self { helper_image: platform.images.helper_image, image_registry: platform.images.image_registry, gateway }
     }
 }

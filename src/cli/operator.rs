@@ -13,7 +13,7 @@ use super::{
     object_name,
 };
 use crate::{
-    controllers::{self, Policy},
+    controllers::{self, Policy, Turns},
     hosts::Reach,
     render::{Settings, fence},
     runtime::{Runtime, lease::Election, metrics::Metrics},
@@ -44,6 +44,9 @@ pub struct Arguments {
     /// link-local and metadata addresses, which a range must name exactly.
     #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
     allowed_host_ranges: Vec<ipnet::IpNet>,
+    /// How many control planes may roll at once for a new release or a change of their class. With 0, none does.
+    #[arg(long, default_value_t = 2, value_name = "COUNT")]
+    max_rolling: usize,
     /// Put private keys and the admin's kubeconfig in each ClusterCredential, for all who can read that kind to see.
     #[arg(long)]
     inline_credentials: bool,
@@ -90,8 +93,9 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
                 network: arguments.network_policy,
             };
             let settings = Settings::from(arguments.platform);
-            join_all(runtimes.iter().map(|each| controllers::start(each, &enabled, settings.clone(), policy.clone())))
-                .await;
+            let turns = Turns::new(arguments.max_rolling, runtimes.len());
+            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), turns.clone());
+            join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
         });

@@ -65,6 +65,10 @@ fn check_type(value: &Value, schema: &Value) -> Result<(), String> {
     };
     match schema["enum"].as_array() {
         _ if !fits => Err(format!("must be {wanted}")),
+        Some(choices) if choices.len() > 20 && !choices.contains(value) => {
+            let names: Vec<String> = choices.iter().filter_map(|each| Some(each.as_str()?.into())).collect();
+            Err(unknown_field(value.as_str().unwrap_or_default(), names.iter()))
+        }
         Some(choices) if !choices.contains(value) => {
             Err(format!("must be one of {}", choices.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(", ")))
         }

@@ -6,7 +6,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Format,
@@ -19,6 +19,7 @@ use crate::{
     api::matryoshka::{Etcd, EtcdState},
     pki,
     render::{
+        class,
         control_plane::Parts,
         inputs::secret_files,
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
@@ -94,6 +95,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         let node = Node::new("certificates", state, format!("the first {when}"));
         tree.parts.push(node.with(certificates(&host, &arguments.name, &parts.etcd).await));
     }
+    tree.parts.extend(platform(&hosted));
     tree.parts.extend(hosted.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
 
     if let Some(format) = arguments.output {
@@ -116,6 +118,32 @@ fn root(hosted: &Hosted) -> Node {
         _ => (Mark::Waiting, "no operator has seen the latest spec; if that lasts, run: matryoshka doctor"),
     };
     Node::new(name.trim_end(), state, message)
+}
+
+/// With the values in effect of all that its class supplies.
+fn platform(hosted: &Hosted) -> Option<Node> {
+    fn values(path: &str, supplied: &Value, effective: &Value, locked: &[String]) -> Vec<Node> {
+        if let Some(fields) = supplied.as_object().filter(|fields| !fields.is_empty()) {
+            let inner = |(name, field): (&String, _)| {
+                values(format!("{path}.{name}").trim_start_matches('.'), field, &effective[name], locked)
+            };
+            return fields.iter().flat_map(inner).collect();
+        }
+        let note = match effective {
+            Value::Null => return Vec::new(),
+            _ if effective != supplied => " (its own)",
+            _ if class::covers(locked, path) => " (locked)",
+            _ => "",
+        };
+        vec![Node::new(
+            path,
+            Mark::Good,
+            format!("{}{note}", effective.as_str().map_or(effective.to_string(), String::from)),
+        )]
+    }
+    let (condition, taken) = (hosted.condition("PlatformCurrent")?, &hosted.status.details.platform.as_ref()?.taken);
+    let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &hosted.spec(), &taken.locked));
+    Some(Node::new("platform", hosted::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }
 
 async fn pods(host: &Host, app: &str) -> kube::Result<Vec<Node>> {

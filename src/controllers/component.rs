@@ -15,7 +15,7 @@ use crate::{
         CHECKSUM_ANNOTATION, Settings,
         component::{Component, Plan},
     },
-    runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Truth},
+    runtime::{Cache, Controller, Halt, Pass, Report, Truth},
 };
 
 pub struct Components {
@@ -85,20 +85,21 @@ impl<C: Component + Sync> Controller<C> for Components {
         report: &mut Report<Replicas>,
         burst: &mut Burst,
     ) -> Result<String, Halt> {
-        let existing = pass.get(&self.deployments, &component.deployment_name()).await?;
+        let existing = pass.cached(&self.deployments, &component.deployment_name());
         let built = self.build(component, pass, report).await;
         if let Ok(deployment) = &built {
             burst.sit_out(deployment, pass).await?;
         }
         let failure = if built.is_err() { (Truth::True, "BuildError") } else { (Truth::Unknown, "ApplyError") };
+        let is_frozen = self.settings.must_leave(&component.common().provenance);
         let applied = match built {
-            Ok(deployment) => pass.apply(&deployment, existing.as_ref().map(|each| &each.claim), Lifetime::Owned).await,
+            Ok(deployment) => rollout::keep(&self.deployments, &deployment, is_frozen, pass).await,
             Err(halt) => Err(halt),
         };
 
         // What is running is reported also when it can't be changed.
         let (written, problem) = match applied {
-            Ok(written) => (written.map(|object| self.deployments.written(object)), None),
+            Ok(written) => (Some(written), None),
             Err(Halt::Problem(problem)) => (None, Some(problem)),
             Err(Halt::Outdated) => return Err(Halt::Outdated),
         };

@@ -8,6 +8,7 @@ use kube::{
     ResourceExt,
     api::{ApiResource, DynamicObject},
 };
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::observed::{Common, Conditions, Contents, Written};
@@ -20,8 +21,9 @@ use crate::{
     hosts::{Address, Reach},
     pki::ClientIdentity,
     render::{
+        class,
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, Shape},
-        fence,
+        fence, images,
         inputs::{Files, secret_files},
         names,
         pool::{Facts, hosts::REVISION_ANNOTATION},
@@ -75,14 +77,14 @@ pub struct Hosted {
     pub endpoint: Option<String>,
     /// What the names of its Secrets start with.
     pub prefix: Option<String>,
-    pub image_registry: Option<String>,
+    pub images: images::Sources,
     pub families: Vec<u8>,
     pub uses_ipvs: bool,
 }
 
 impl Contents for Hosted {
     fn of(object: DynamicObject) -> Self {
-        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let (spec, status) = (&class::effective_spec(&object.data), &object.data["status"]);
         let ranges = ["podCIDRs", "serviceCIDRs"]
             .iter()
             .filter_map(|field| spec["network"][field].as_array())
@@ -96,7 +98,7 @@ impl Contents for Hosted {
                 .as_str()
                 .and_then(|name| name.strip_suffix("-kubeconfig"))
                 .map(String::from),
-            image_registry: spec["imageRegistry"].as_str().map(String::from),
+            images: Deserialize::deserialize(spec).unwrap_or_default(),
             families: ranges.filter(|all| !all.is_empty()).map_or(vec![4], |all| all.iter().map(family).collect()),
             uses_ipvs: spec["addons"]["kubeProxy"]["mode"] == "ipvs",
         }

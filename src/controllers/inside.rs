@@ -60,7 +60,7 @@ pub async fn keep(
 
 async fn keep_one(
     tenant: &Tenant,
-    TenantObject { mut object, is_editable, is_wanted }: TenantObject,
+    TenantObject { mut object, is_editable, is_wanted, is_frozen }: TenantObject,
 ) -> Result<(), Error> {
     let path = path(&object);
     if !is_editable {
@@ -72,7 +72,7 @@ async fn keep_one(
         // The tenant's own.
         Some(Value::Null) => return Ok(()),
         Some(_) if !is_wanted => return tenant.delete(&path).await,
-        Some(applied) if *applied == hash => return Ok(()),
+        Some(applied) if *applied == hash || is_frozen => return Ok(()),
         None if !is_wanted => return Ok(()),
         _ => object["metadata"]["annotations"][HASH_ANNOTATION] = hash,
     }

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::Value;
 
-use super::observed::{Common, PodState, diagnose};
+use super::observed::{Common, End, PodState, diagnose};
 use crate::{
     api::problem::{Problem, Reason},
     backup::{Ending, Failure},
@@ -42,30 +42,46 @@ impl Slot<'_> {
         report: &mut Report<Details>,
     ) -> Result<State, Halt> {
         let wanted: Pod = runner.pod(owner, &self.app, needs, &pass.digests(needs.sources()).await?)?;
+        let (pod, end) = match self.await_end(&wanted, pass, report).await? {
+            Ok(ended) => ended,
+            Err(problem) => {
+                let pods = pass.group(&self.common.pods, &self.app);
+                let server = pods.iter().find(|pod| needs.serves() && pod.is_ready() && pod.name == wanted.name_any());
+                return Ok(server.and_then(|pod| pod.address).map_or(State::Running(problem), State::Serving));
+            }
+        };
+        let cut_off =
+            || Failure { message: format!("pod {} was cut off: {}", pod.name, end.reason), is_unfinished: true };
+        Ok(match serde_json::from_str::<Ending>(&end.words).unwrap_or_else(|_| Err(cut_off())) {
+            Ok(answer) => State::Done(answer),
+            Err(failure) => State::Failed(failure, pod),
+        })
+    }
+
+    /// Makes the pod in place of any other. The inner error says why it hasn't ended.
+    pub async fn await_end<Details: Clone>(
+        &self,
+        wanted: &Pod,
+        pass: &mut Pass,
+        report: &mut Report<Details>,
+    ) -> Result<Result<(Arc<PodState>, End), Problem>, Halt> {
         let (name, pods) = (wanted.name_any(), pass.group(&self.common.pods, &self.app));
-        let working = |what: &str| Ok(State::Running(Problem::new(Reason::Working, format!("pod {name} {what}"))));
+        let working = |what: &str| Ok(Err(Problem::new(Reason::Working, format!("pod {name} {what}"))));
         let Some(pod) = pods.iter().find(|pod| pod.name == name) else {
             if self.clear(pass).await? {
                 self.common.fence.limit_egress(pass).await?;
-                pass.apply(&wanted, None, Lifetime::Owned).await?;
+                pass.apply(wanted, None, Lifetime::Owned).await?;
             }
             return working("is starting");
         };
-        if pod.is_terminating {
-            return working("is stopping");
+        match &pod.end {
+            _ if pod.is_terminating => working("is stopping"),
+            Some(end) => Ok(Ok((pod.clone(), End::clone(end)))),
+            None => match diagnose(std::slice::from_ref(pod), pass, report).await {
+                Err(Halt::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
+                _ => working(if pod.is_ready() { "is at work" } else { "is starting" }),
+            },
         }
-        let Some(end) = &pod.end else {
-            return match diagnose(std::slice::from_ref(pod), pass, report).await {
-                Err(Halt::Problem(problem)) if problem.reason != Reason::Crashing => Ok(State::Running(problem)),
-                _ if !pod.is_ready() => working("is starting"),
-                _ => pod.address.filter(|_| needs.serves()).map_or(working("is at work"), |it| Ok(State::Serving(it))),
-            };
-        };
-        let cut_off = || Failure { message: format!("pod {name} was cut off: {}", end.reason), is_unfinished: true };
-        Ok(match serde_json::from_str::<Ending>(&end.words).unwrap_or_else(|_| Err(cut_off())) {
-            Ok(answer) => State::Done(answer),
-            Err(failure) => State::Failed(failure, pod.clone()),
-        })
     }
 
     /// Lets a pod that failed run again, after a pause that grows with the time since the work began.
@@ -78,7 +94,16 @@ impl Slot<'_> {
     ) -> Result<(), Halt> {
         let ended = pod.end.as_ref().map_or(since, |end| end.at);
         let pause = (ended.duration_since(since) / 4).clamp(SignedDuration::from_secs(3), SignedDuration::from_mins(5));
-        match Duration::try_from(Timestamp::now().duration_until(ended + pause)) {
+        self.clear_at(ended + pause, pass, report).await
+    }
+
+    pub async fn clear_at<Details: Clone>(
+        &self,
+        due: Timestamp,
+        pass: &mut Pass,
+        report: &mut Report<Details>,
+    ) -> Result<(), Halt> {
+        match Duration::try_from(Timestamp::now().duration_until(due)) {
             Ok(left) => report.look_again_within(left),
             Err(_) => drop(self.clear(pass).await?),
         }

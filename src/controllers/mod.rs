@@ -23,6 +23,7 @@ mod sites;
 use std::{collections::BTreeSet, sync::Arc};
 
 use component::Components;
+pub use control_plane::Turns;
 use fleet::Fleet;
 pub use fleet::Policy;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
@@ -42,6 +43,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
         "kubecertificate",
         "etcd",
         "controlplane",
+        "controlplaneclass",
         "backup",
         "cluster",
         "machine",
@@ -52,7 +54,13 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 /// Starts the named controllers and the watches that they need, and no others.
-pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: Settings, policy: Policy) {
+pub async fn start(
+    runtime: &Arc<Runtime>,
+    enabled: &BTreeSet<&str>,
+    settings: Settings,
+    policy: Policy,
+    turns: Arc<Turns>,
+) {
     if enabled.contains("sites") && runtime.serves_all_namespaces() {
         sites::start(runtime).await;
     }
@@ -103,12 +111,18 @@ pub async fn start(runtime: &Arc<Runtime>, enabled: &BTreeSet<&str>, settings: S
     if !has_wholes {
         return;
     }
-    let common = Common::start(runtime, pods, deployments, fence).await;
+    let common = Common::start(runtime, pods, deployments, fence, enabled.contains("controlplaneclass")).await;
     if etcd {
         drive(runtime, etcd::Etcds::start(runtime, common.clone(), settings.clone()).await).await;
     }
     if control_plane {
-        drive(runtime, control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone()).await).await;
+        let planes =
+            control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone(), turns.clone()).await;
+        let first_round = drive(runtime, planes).await;
+        tokio::spawn(async move {
+            first_round.over().await;
+            turns.count_as_started();
+        });
     }
     if enabled.contains("backup") {
         drive(runtime, Arc::new(backup::Backups { common: common.clone(), settings: settings.clone() })).await;

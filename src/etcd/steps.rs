@@ -141,6 +141,11 @@ impl Cluster {
         }
     }
 
+    /// Whether the cluster works, and only by this member.
+    pub fn is_alone(&self, ordinal: usize) -> bool {
+        self.seat(ordinal).is_healthy() && self.find(|other, seat| other != ordinal && seat.is_voter()).is_none()
+    }
+
     /// One pod holds the only copy of the data.
     pub fn is_irreplaceable(&self) -> bool {
         self.is_ephemeral && self.seats.values().filter(|seat| seat.is_voter()).count() == 1

@@ -11,6 +11,7 @@ use crate::{
         devops::{ClusterSpec, Customization, Downloads, MachineSpec, NodeSettings, Upgrade, UpgradeMode},
         problem::Problem,
     },
+    pki,
     render::{
         cluster::flags_of,
         inputs::{Inputs, Source, SourceKind},
@@ -180,9 +181,15 @@ impl Settings {
             ("kubernetes", given.kubernetes, &mut kept.kubernetes),
             ("containerd", given.containerd, &mut kept.containerd),
             ("runc", given.runc, &mut kept.runc),
+            ("proxy", given.proxy, &mut kept.proxy),
             ("cniPlugins", given.cni_plugins, &mut kept.cni_plugins),
         ] {
             *kept = given.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(kept.take());
+        }
+        if let Some(text) = given.certificate_authority {
+            let all: String = pki::certificates(text.as_bytes()).map(|each| each.to_pem()).collect();
+            let refusal = Problem::invalid("spec.downloads.certificateAuthority", "must hold a certificate as PEM");
+            kept.certificate_authority = Some(Some(all).filter(|all| !all.is_empty()).ok_or(refusal)?);
         }
         for (given, kept) in [
             (given.containerd_version, &mut kept.containerd_version),

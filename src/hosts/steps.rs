@@ -196,8 +196,15 @@ fn system(host: &Membership) -> Script {
         .with_list("settings", host.families.iter().flat_map(settings).chain(&["net.ipv4.ip_forward"]))
 }
 
+/// For a script that calls `fetch`.
+fn downloading(body: &'static str, settings: &Settings) -> Script {
+    Script::new(body, 20)
+        .knowing("download_proxy", settings.downloads.proxy.as_deref().unwrap_or_default())
+        .knowing("download_authority", settings.downloads.certificate_authority.as_deref().unwrap_or_default())
+}
+
 fn components(host: &Membership, settings: &Settings) -> Script {
-    Script::new(include_str!("scripts/components.sh"), 20)
+    downloading(include_str!("scripts/components.sh"), settings)
         .with("version", &host.version)
         .with_list("programs", ["kubeadm", "kubelet"].into_iter().chain(host.control_plane.as_ref().map(|_| "kubectl")))
         .with("source", settings.downloads.kubernetes.as_deref().unwrap_or("https://dl.k8s.io/release"))
@@ -205,7 +212,7 @@ fn components(host: &Membership, settings: &Settings) -> Script {
 
 fn runtime(host: &Membership, settings: &Settings) -> Script {
     let given = &settings.downloads;
-    let mut script = Script::new(include_str!("scripts/runtime.sh"), 20);
+    let mut script = downloading(include_str!("scripts/runtime.sh"), settings);
     for (name, source, project, version, usual) in [
         ("containerd", &given.containerd, "containerd/containerd", &given.containerd_version, "2.1.5"),
         ("runc", &given.runc, "opencontainers/runc", &given.runc_version, "1.3.3"),

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod certificate;
+pub mod class;
 pub mod cluster;
 pub mod component;
 pub mod control_plane;
@@ -10,6 +11,7 @@ pub mod etcd;
 pub mod fence;
 mod flags;
 pub mod gateway;
+pub mod images;
 pub mod inputs;
 pub mod kubeconfig;
 pub mod names;
@@ -32,12 +34,36 @@ use k8s_openapi::{
 use kube::core::ObjectMeta;
 pub use pod::CHECKSUM_ANNOTATION;
 
+use crate::api::matryoshka::Provenance;
+
 /// What the platform decides, as opposed to the tenant.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// Our own image, for the helpers that run in tenants' pods.
     pub helper_image: String,
+    /// For all that names none of its own.
+    pub image_registry: Option<String>,
     pub gateway: Option<gateway::Gateway>,
+}
+
+impl Settings {
+    /// Tells this build of the operator from others, which may render the same spec differently.
+    pub fn release(&self) -> String {
+        format!("{} {}", env!("CARGO_PKG_VERSION"), self.helper_image)
+    }
+
+    /// Whether the resource waits for its ControlPlane's turn to be rendered by this release.
+    pub fn must_leave(&self, provenance: &Provenance) -> bool {
+        provenance.rendered_by.as_ref().is_some_and(|release| *release != self.release())
+    }
+
+    fn image(&self, official: &str) -> String {
+        images::mirrored(official, self.image_registry.as_deref())
+    }
+
+    fn helper_for(&self, provenance: &Provenance) -> String {
+        provenance.helper_image.clone().unwrap_or_else(|| self.image(&self.helper_image))
+    }
 }
 
 pub fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
@@ -80,6 +106,11 @@ pub fn merge(base: &mut serde_json::Value, changes: &serde_json::Value) {
 /// For a time that was stored where a tenant can write. Plain addition would panic at the end of the range.
 pub fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+/// As a status holds it, so that what is read back is equal.
+pub fn whole_second(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 pub fn base64(bytes: impl Into<Vec<u8>>) -> String {

@@ -53,6 +53,11 @@ pub fn requests(cpu: &str, memory: &str) -> ResourceRequirements {
     ResourceRequirements { requests: Some(amounts.into()), ..Default::default() }
 }
 
+/// Those that are given, or else these requests.
+pub fn sized(given: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
+    given.clone().unwrap_or_else(|| requests(cpu, memory))
+}
+
 pub fn app_labels(app: &str) -> BTreeMap<String, String> {
     [(APP_LABEL.into(), app.into())].into()
 }

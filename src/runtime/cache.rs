@@ -9,7 +9,7 @@ use std::{
 
 use futures::StreamExt;
 use kube::{
-    ResourceExt,
+    Api, ResourceExt,
     api::{ApiResource, DynamicObject},
     runtime::watcher::{self, Event},
 };
@@ -79,6 +79,12 @@ impl<T: Summary> Cache<T> {
         Self::start(runtime, resource, watcher::Config::default(), |_, _, _| ()).await
     }
 
+    /// Watches a kind that is in no namespace, also where only some namespaces are served.
+    pub async fn cluster_scoped(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
+        let api = Api::all_with(runtime.client.clone(), &resource);
+        Self::empty(runtime, resource).fill(api, watcher::Config::default(), |_, _, _| ()).await
+    }
+
     /// `arrived` is told of each object that wasn't there before, with its UID. A kind that isn't
     /// installed counts as empty, and is picked up when it comes.
     pub(super) async fn start(
@@ -87,10 +93,19 @@ impl<T: Summary> Cache<T> {
         config: watcher::Config,
         arrived: impl Fn(&Arc<Self>, Key, String) + Send + 'static,
     ) -> Arc<Self> {
-        let cache = Self::empty(runtime, resource);
-        tokio::spawn(cache.clone().follow(config.page_size(PAGE_SIZE), arrived));
-        cache.listed.wait().await;
-        cache
+        let api = runtime.watched(&resource);
+        Self::empty(runtime, resource).fill(api, config, arrived).await
+    }
+
+    async fn fill(
+        self: Arc<Self>,
+        api: Api<DynamicObject>,
+        config: watcher::Config,
+        arrived: impl Fn(&Arc<Self>, Key, String) + Send + 'static,
+    ) -> Arc<Self> {
+        tokio::spawn(self.clone().follow(api, config.page_size(PAGE_SIZE), arrived));
+        self.listed.wait().await;
+        self
     }
 
     /// For a kind that the platform has switched off.
@@ -134,8 +149,13 @@ impl<T: Summary> Cache<T> {
         summary
     }
 
-    async fn follow(self: Arc<Self>, config: watcher::Config, arrived: impl Fn(&Arc<Self>, Key, String)) {
-        let mut events = pin!(watcher::watcher(self.runtime.watched(&self.resource), config));
+    async fn follow(
+        self: Arc<Self>,
+        api: Api<DynamicObject>,
+        config: watcher::Config,
+        arrived: impl Fn(&Arc<Self>, Key, String),
+    ) {
+        let mut events = pin!(watcher::watcher(api, config));
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
         let mut unconfirmed = HashSet::new();
         let mut is_installed = true;

@@ -15,7 +15,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    sync::{Notify, OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, Semaphore},
     time::{Instant, sleep_until, timeout},
 };
 use tracing::Instrument;
@@ -80,6 +80,22 @@ pub trait Controller<K>: Send + Sync + 'static {
 /// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
 pub(super) struct Stored(Box<str>);
 
+impl Stored {
+    pub(super) fn parse(&self) -> Value {
+        serde_json::from_str(&self.0).unwrap_or_default()
+    }
+}
+
+/// Each resource's task holds it for reading until its first pass is over.
+pub struct FirstRound(Arc<RwLock<()>>);
+
+impl FirstRound {
+    /// Returns once every resource that was there at the start has had a pass.
+    pub async fn over(self) {
+        drop(self.0.write().await);
+    }
+}
+
 impl Summary for Stored {
     fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
@@ -89,19 +105,22 @@ impl Summary for Stored {
 }
 
 /// Starts the controller, and returns once it knows its resources.
-pub async fn drive<K, C>(runtime: &Arc<Runtime>, controller: Arc<C>)
+pub async fn drive<K, C>(runtime: &Arc<Runtime>, controller: Arc<C>) -> FirstRound
 where
     K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
     C: Controller<K>,
 {
     let (shared, turns) = (runtime.clone(), Arc::new(Semaphore::new(PASSES_PER_KIND)));
+    let first_round = FirstRound(Arc::default());
+    let round = first_round.0.clone();
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
         let (runtime, resources, turns) = (shared.clone(), resources.clone(), turns.clone());
         let task = Task { runtime, resources, turns, key, uid, woken: Arc::default() };
-        tokio::spawn(task.run::<K, C>(controller.clone()).instrument(span));
+        tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()).instrument(span));
     };
     Cache::start(runtime, ApiResource::erase::<K>(&()), watcher::Config::default(), arrived).await;
+    first_round
 }
 
 struct Task {
@@ -120,7 +139,11 @@ struct Finished {
 }
 
 impl Task {
-    async fn run<K: DeserializeOwned + Send + Sync, C: Controller<K>>(self, controller: Arc<C>) {
+    async fn run<K: DeserializeOwned + Send + Sync, C: Controller<K>>(
+        self,
+        controller: Arc<C>,
+        mut first_round: Option<OwnedRwLockReadGuard<()>>,
+    ) {
         let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
         let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
         let mut credit = Instant::now();
@@ -135,7 +158,7 @@ impl Task {
             // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
             let finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;
             tally.finished(finished.outcome, started.elapsed());
-            drop((running, pass.turn));
+            drop((running, pass.turn, pass.stored, first_round.take()));
             _subscriptions = Some(pass.subscriptions);
 
             if pass.has_written {
@@ -168,6 +191,7 @@ impl Task {
         let mut pass = Pass {
             runtime: self.runtime.clone(),
             resources: self.resources.clone(),
+            stored: None,
             owner: Owner { reference, namespace: namespace.clone(), shared_by: None },
             resource_version: None,
             suspended_by: None,
@@ -187,7 +211,8 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     memory: &mut C::Memory,
     published: &mut Option<Instant>,
 ) -> Finished {
-    let mut object: Value = serde_json::from_str(&stored.0).unwrap_or_default();
+    let mut object = stored.parse();
+    pass.stored = Some(stored);
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
     let is_deleted = metadata.deletion_timestamp.is_some();
@@ -196,6 +221,7 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     let skipped = |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, look_again_in: None };
     if is_deleted && !is_held {
         // Garbage collection does the rest, and we must not put back what it removes.
+        *memory = Default::default();
         return skipped(false);
     }
     pass.resource_version = metadata.resource_version;

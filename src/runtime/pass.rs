@@ -9,6 +9,7 @@ use kube::{
     core::Request,
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::{
@@ -25,6 +26,7 @@ pub struct Pass {
     pub(super) runtime: Arc<Runtime>,
     /// The cache of the resource's own kind.
     pub(super) resources: Arc<Cache<Stored>>,
+    pub(super) stored: Option<Arc<Stored>>,
     pub(super) owner: Owner,
     pub(super) resource_version: Option<String>,
     /// The field that suspends the resource, if one does.
@@ -86,6 +88,17 @@ impl Pass {
     pub fn all<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
         self.subscribe(&cache.resource.kind, Topic::ANY);
         cache.select(&self.owner.namespace, |_| true)
+    }
+
+    /// Every object of a kind that is in no namespace.
+    pub fn cluster_scoped<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
+        self.subscriptions.add(Topic::new(&cache.resource.kind, "", Topic::ANY));
+        cache.select("", |_| true)
+    }
+
+    /// The resource's spec as it is stored, where an unset field differs from a false or an empty one.
+    pub fn stored_spec(&self) -> Value {
+        self.stored.as_ref().map(|stored| stored.parse()["spec"].take()).unwrap_or_default()
     }
 
     /// Shows `visit` each object that matches: live, a page at a time, and with no subscription.

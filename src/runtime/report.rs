@@ -47,7 +47,7 @@ impl<Details: Clone> Report<Details> {
             conditions: Vec::new(),
             previous: previous.conditions.clone(),
             generation,
-            now: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+            now: Time(crate::render::whole_second(now)),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod backups;
 mod certificates;
+mod classes;
 mod clouds;
 mod cluster_api;
 mod clusters;
@@ -13,6 +14,7 @@ mod etcds;
 mod exposure;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod imports;
 mod kubeconfigs;
 mod pools;
 mod runtime;

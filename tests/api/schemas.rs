@@ -84,7 +84,7 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
 #[test]
 fn there_is_room_under_the_size_limits() {
     let largest = fs::read_to_string("charts/matryoshka/generated/controlplanes.json").unwrap();
-    assert!(largest.len() < 230 * 1024, "{}", largest.len());
+    assert!(largest.len() < 240 * 1024, "{}", largest.len());
     let release = shell(
         "chart=$(mktemp -d -p $HOST_DIRECTORY)/matryoshka
          cp -R charts/matryoshka $chart

@@ -49,6 +49,22 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
     };
     until(|| rule_against(json!({"hostPID": true})), |rule| rule == "host");
 
+    for (rule, fields) in [
+        (
+            "placement",
+            r#""metadata": {"name": "a"}, "spec": {"version": "1.34.3", "pods": {"tolerations": [{"key": "a"}]}}"#,
+        ),
+        ("images", r#""metadata": {"name": "a"}, "spec": {"version": "1.34.3", "images": {"a": "b"}}"#),
+        (
+            "hold",
+            r#""metadata": {"name": "a", "annotations": {"matryoshka.onmetal.de/hold": ""}}, "spec": {"version": "1.34.3"}"#,
+        ),
+    ] {
+        let object = format!(r#"{{"apiVersion": "matryoshka.onmetal.de/v1alpha1", "kind": "ControlPlane", {fields}}}"#);
+        let answer = team.kubectl(&format!("create --as tenant --dry-run=server -f - <<<'{object}' 2>&1 || true"));
+        assert_holds(&answer, &format!("the rule \"{rule}\" reserves"));
+    }
+
     let crd: Value =
         serde_json::from_str(&fs::read_to_string("charts/matryoshka/generated/etcds.json").unwrap()).unwrap();
     let pod = crd

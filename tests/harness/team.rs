@@ -20,10 +20,8 @@ fn api_version(kind: &str) -> &'static str {
         "Deployment" | "ReplicaSet" | "StatefulSet" => "apps/v1",
         "Lease" => "coordination.k8s.io/v1",
         "PodDisruptionBudget" => "policy/v1",
-        "Backup" | "ControlPlane" | "ControlPlaneTemplate" | "Etcd" | "NodeDeployment" | "SSHHost" => {
-            "matryoshka.onmetal.de/v1alpha1"
-        }
-        _ if kind.starts_with("Kube") => "matryoshka.onmetal.de/v1alpha1",
+        "Backup" | "Etcd" | "NodeDeployment" | "SSHHost" => "matryoshka.onmetal.de/v1alpha1",
+        _ if kind.starts_with("Kube") || kind.starts_with("ControlPlane") => "matryoshka.onmetal.de/v1alpha1",
         _ => "v1",
     }
 }
@@ -43,9 +41,10 @@ impl Team {
     pub fn path(&self, object: &str) -> String {
         let (kind, rest) = object.split_at(object.find(['/', '?']).unwrap_or(object.len()));
         let root = if api_version(kind) == "v1" { "api" } else { "apis" };
-        let is_namespaced = !["Node", "NodeUnit", "NodeGroup"].contains(&kind);
+        let is_namespaced = !["ControlPlaneClass", "Node", "NodeUnit", "NodeGroup"].contains(&kind);
         let scope = if is_namespaced { format!("/namespaces/{}", self.namespace) } else { String::new() };
-        format!("/{root}/{}{scope}/{}s{rest}", api_version(kind), kind.trim_start_matches("capi.").to_lowercase())
+        let plural = format!("{}s", kind.trim_start_matches("capi.").to_lowercase()).replace("sss", "sses");
+        format!("/{root}/{}{scope}/{plural}{rest}", api_version(kind))
     }
 
     /// `fields` are the top-level ones, without braces.

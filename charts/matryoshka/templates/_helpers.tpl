@@ -18,8 +18,18 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{- define "matryoshka.image" -}}
+{{- define "matryoshka.officialImage" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Under imageRegistry, as `matryoshka images` names it. */}}
+{{- define "matryoshka.image" -}}
+{{- $image := include "matryoshka.officialImage" . }}
+{{- $registry := print (trimSuffix "/" (.Values.imageRegistry | default "")) "/" }}
+{{- if and .Values.imageRegistry (not (hasPrefix $registry $image)) }}
+{{- $image = print $registry (regexReplaceAll "^([^/]*[.:][^/]*|localhost)/" $image "") }}
+{{- end }}
+{{- $image }}
 {{- end }}
 
 {{/* Releases that serve different namespaces must not wait for each other. */}}
@@ -32,11 +42,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ append (.Values.watchNamespaces | default list) .Values.watchNamespace | compact | uniq | sortAlpha | join "," }}
 {{- end }}
 
-{{/* The plurals of our kinds as a list, each with the suffix that is given. */}}
+{{/* The plurals of our namespaced kinds as a list, each with the suffix that is given. */}}
 {{- define "matryoshka.resources" -}}
 {{- $names := list }}
 {{- range $path, $_ := (first .).Files.Glob "generated/*.json" }}
+{{- if ne (base $path) "controlplaneclasses.json" }}
 {{- $names = append $names (print (base $path | trimSuffix ".json") (last $)) }}
+{{- end }}
 {{- end }}
 {{- toJson $names }}
 {{- end }}

@@ -4,7 +4,7 @@ of that name with "Spec" appended, which holds a ControlPlane's spec, or that of
 */}}
 {{- define "matryoshka.admission.fields" -}}
 {{- $spec := printf "variables.%sSpec" . }}
-{{- $scopes := list (list "" (printf "variables.%sCluster" .)) (list "expose." (print $spec ".?expose.orValue({})")) }}
+{{- $scopes := list (list "" (printf "variables.%sCluster" .)) (list "expose." (print $spec ".?expose.orValue({})")) (list "pods." (print $spec ".?pods.orValue({})")) }}
 {{- range $part := list "" "apiServer." "controllerManager." "scheduler." "etcd.managed." }}
 {{- $paths := list "" "overlay.metadata." "overlay.spec." }}
 {{- range $kind := list "apiServer" "controllerManager" "scheduler" "etcd" }}
@@ -29,7 +29,7 @@ of that name with "Spec" appended, which holds a ControlPlane's spec, or that of
   "host" (print "f.key in ['hostNetwork', 'hostPID', 'hostIPC', 'additionalVolumeDevices'] || (f.key == 'additionalPorts' && f.value.exists(p, has(p.hostPort))) || (f.key == 'additionalVolumes' && f.value.exists(v, v.exists(k, !(k in " $plain "))))")
   "privilege" "f.key in ['securityContext', 'shareProcessNamespace', 'runtimeClassName']"
   "service-account" "f.key in ['serviceAccountName', 'automountServiceAccountToken'] || (f.key == 'additionalVolumes' && f.value.exists(v, has(v.projected)))"
-  "images" (print "f.key in ['image', 'imageRegistry'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && variables.objectFields.exists(g, g.key in " $mounting "))")
+  "images" (print "f.key in ['image', 'images', 'imageRegistry', 'helperImage'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && variables.objectFields.exists(g, g.key in " $mounting "))")
   "flags" "f.key in ['extraArgs', 'removeArgs', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
   "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
   "annotations" "f.key in ['annotations', 'finalizers']"
@@ -84,6 +84,14 @@ spec:
       'the rule "{{ $rule }}" reserves ' + variables.asked.filter(f, {{ $condition }}).map(f, string(f.at) + string(f.key)).join(', ')
       + ' for the platform. Remove it, or ask for the right to use privileges.matryoshka.onmetal.de/{{ $rule }}'
   {{- end }}
+  - expression: >-
+      {{ has "hold" .Values.admissionPolicy.allowed }} || !object.metadata.?annotations[?'matryoshka.onmetal.de/hold'].hasValue()
+      || (oldObject != null && object.metadata.annotations[?'matryoshka.onmetal.de/hold'] == oldObject.metadata.?annotations[?'matryoshka.onmetal.de/hold'])
+      || authorizer.group('matryoshka.onmetal.de').resource('privileges').namespace(request.namespace).name('hold').check('use').allowed()
+    reason: Forbidden
+    message: >-
+      the rule "hold" reserves the annotation matryoshka.onmetal.de/hold for the platform.
+      Remove it, or ask for the right to use privileges.matryoshka.onmetal.de/hold
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

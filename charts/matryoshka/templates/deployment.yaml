@@ -33,7 +33,11 @@ spec:
         - operator
         - --leader-elect
         - --leader-election-id={{ include "matryoshka.lease" . }}
-        - {{ print "--helper-image=" (include "matryoshka.image" .) | quote }}
+        - {{ print "--helper-image=" (include "matryoshka.officialImage" .) | quote }}
+        {{- with .Values.imageRegistry }}
+        - {{ print "--image-registry=" . | quote }}
+        {{- end }}
+        - --max-rolling={{ .Values.maxRolling | int }}
         - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if not .Values.apis.sites }},-sites{{ end }}
         {{- with .Values.hosts.allowedRanges }}
         - {{ print "--allowed-host-ranges=" (join "," .) | quote }}

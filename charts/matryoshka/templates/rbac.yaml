@@ -144,6 +144,29 @@ subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}
 {{- end }}
+{{- if not (has "-controlplaneclass" .Values.controllers) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "matryoshka.globalName" . }}:classes
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+rules:
+- {apiGroups: [matryoshka.onmetal.de], resources: [controlplaneclasses], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "matryoshka.globalName" . }}:classes
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ include "matryoshka.globalName" . }}:classes"}
+subjects:
+- {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
+{{- if .Values.rbac.aggregate }}
+# So that tenants can choose one.
+- {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "system:authenticated"}
+{{- end }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

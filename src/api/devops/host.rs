@@ -111,6 +111,11 @@ pub struct Downloads {
     pub cni_plugins: Option<String>,
     /// For a host with none in `/opt/cni/bin`. Default: `1.8.0`.
     pub cni_plugins_version: Option<String>,
+    /// The URL of an HTTP proxy for these downloads, with no login.
+    pub proxy: Option<String>,
+    /// As PEM, the CA of these sites, in place of the host's own.
+    #[schemars(length(max = 65536))]
+    pub certificate_authority: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

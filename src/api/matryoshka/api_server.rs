@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::ResourceRequirements;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -106,6 +107,10 @@ pub struct Authentication {
 pub struct ServiceAccountTokens {
     /// The `iss` claim of the tokens.
     pub issuer: String,
+    /// More that are accepted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), inner(length(min = 1, max = 512)))]
+    pub accepted_issuers: Vec<String>,
     /// The keys or certificates that verify tokens. Default key: `tls.key`.
     pub key_secret: SecretSelector,
     /// The private key that signs tokens. Default key: `tls.key`.
@@ -162,6 +167,9 @@ pub struct Sidecar {
     /// Reach nodes, pods and Services through the agents' tunnels.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,
+    /// Requests and limits. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi.
+    #[schemars(transform = schema::embedded)]
+    pub resources: Option<ResourceRequirements>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -119,6 +119,9 @@ pub struct Bucket {
     pub credentials_secret: SecretReference,
     /// The server's CA, in place of the usual ones. Default key: `ca.crt`.
     pub ca_secret: Option<SecretSelector>,
+    /// The URL of an HTTP proxy, with no login. Default: none.
+    #[schemars(length(max = 256), pattern("^https?://[^ @]+$"))]
+    pub proxy: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{SecretSelector, is_false};
+use super::{Provenance, SecretSelector, is_false};
 use crate::api::{schema, status::Status};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -25,6 +25,8 @@ pub struct ComponentSpec {
     /// Replaces the image that `version` implies. It must hold the binary in `/usr/local/bin`.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
+    #[serde(flatten)]
+    pub provenance: Provenance,
     /// The Deployment's selector, which can't change later. Default: the `matryoshka.onmetal.de/app` label.
     #[schemars(transform = schema::embedded, extend("x-kubernetes-map-type" = "atomic"))]
     pub selector: Option<LabelSelector>,

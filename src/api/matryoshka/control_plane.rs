@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Answer, ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
-    EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, RecoveryPolicy, RestoreFrom, RotationSettings,
-    RotationState, SchedulerPodOverlay, Tunnel,
+    EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, PlatformState, PodSettings, RecoveryPolicy, Resources,
+    RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference, Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -37,6 +37,13 @@ use crate::api::status::Status;
     printcolumn(name = "Endpoint", type_ = "string", json_path = ".status.endpoint"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"UpToDate\")].reason"),
+    printcolumn(name = "Class", type_ = "string", priority = 1, json_path = ".status.platform.class"),
+    printcolumn(
+        name = "Platform",
+        type_ = "string",
+        priority = 1,
+        json_path = ".status.conditions[?(@.type==\"PlatformCurrent\")].reason"
+    ),
     printcolumn(name = "Last backup", type_ = "date", priority = 1, json_path = ".status.lastBackupAt"),
     printcolumn(
         name = "Message",
@@ -53,6 +60,9 @@ pub struct ControlPlaneSpec {
         "message": "must be a full Kubernetes version, such as 1.34.3",
     }]))]
     pub version: String,
+    /// The ControlPlaneClass that supplies what this spec leaves out. Default: the platform's default, if there is one.
+    #[schemars(length(min = 1, max = 253))]
+    pub class_name: Option<String>,
     /// The prefix of the Secrets' names, which can't change. Default: the label `cluster.x-k8s.io/cluster-name`, or else the name.
     #[schemars(length(min = 1, max = 63))]
     pub cluster_name: Option<String>,
@@ -63,6 +73,14 @@ pub struct ControlPlaneSpec {
     /// Replaces the registry of every default image, in the host and in the tenant. The images keep their paths.
     #[schemars(length(min = 1, max = 253))]
     pub image_registry: Option<String>,
+    /// For an image as `matryoshka images` lists it: its digest, as `sha256:…`, or a whole reference in its place.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 500))]
+    pub images: BTreeMap<String, String>,
+    /// For every pod that it has in the host, etcd and jobs too. The same field in a part's overlay wins.
+    pub pods: Option<PodSettings>,
+    /// Each container's requests and limits, in place of ours. Those in a part's overlay win.
+    pub resources: Option<Resources>,
     /// `Retain` keeps etcd's volumes and the root keys, and the same name adopts them. Default: `Retain`.
     pub deletion_policy: Option<DeletionPolicy>,
     /// The tenant's own network. It can't change, but a second family may be added.
@@ -79,6 +97,10 @@ pub struct ControlPlaneSpec {
     pub encryption: Option<EncryptionAtRest>,
     /// How the roots are replaced, when `matryoshka rotate` asks for it.
     pub rotation: Option<RotationSettings>,
+    /// The first is the `iss` of new service-account tokens, and all are accepted. Default: `https://kubernetes.default.svc.<dnsDomain>`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), inner(length(min = 1, max = 512)))]
+    pub service_account_issuers: Vec<String>,
     /// Identity providers whose tokens the API accepts.
     pub authentication: Option<Logins>,
     /// The audit log. An empty object turns it on.
@@ -95,6 +117,8 @@ pub struct ControlPlaneSpec {
     pub backup: Option<BackupPolicy>,
     /// The backup to start from. It is read only while the control plane has no data.
     pub restore_from: Option<RestoreFrom>,
+    /// Takes over the keys of another control plane, whose etcd is `etcd.external`. Remove it once that one has stopped.
+    pub import: Option<Import>,
     /// With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`.
     pub recovery_policy: Option<RecoveryPolicy>,
     /// For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
@@ -102,6 +126,12 @@ pub struct ControlPlaneSpec {
     /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Import {
+    /// Has `ca.crt`, `ca.key` and `sa.key`, and may have `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
+    pub secret: SecretReference,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -163,6 +193,8 @@ pub struct Addons {
     pub kube_proxy: Option<KubeProxy>,
     /// NodeUnit and NodeGroup for the tenant. Their controller runs beside the API server.
     pub sites: Option<Sites>,
+    /// A Secret of the type `kubernetes.io/dockerconfigjson` for their images. It is copied to the tenant's `kube-system`.
+    pub image_pull_secret: Option<SecretReference>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -272,6 +304,8 @@ pub struct ControlPlaneState {
     pub rotation: Option<RotationState>,
     /// How the last rotation ended.
     pub last_rotation: Option<Answer>,
+    /// What it has taken from its class and from the operator, which may since have changed.
+    pub platform: Option<PlatformState>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -2,14 +2,20 @@
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::ControlPlane;
 use crate::api::{GROUP, schema};
 
-pub fn control_plane_template_crd() -> CustomResourceDefinition {
+/// The schema of a ControlPlane's spec, with no field required.
+pub(super) fn partial_spec() -> Value {
     let mut spec = json!(ControlPlane::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
     spec.as_object_mut().map(|all| all.remove("required"));
+    spec
+}
+
+pub fn control_plane_template_crd() -> CustomResourceDefinition {
+    let mut spec = partial_spec();
     // These differ for each cluster, and Cluster API sets the first two.
     for field in ["version", "replicas", "clusterName", "controlPlaneEndpoint"] {
         spec["properties"].as_object_mut().map(|all| all.remove(field));

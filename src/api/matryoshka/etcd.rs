@@ -1,13 +1,13 @@
 //! Etcd.
 
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::{api::core::v1::ResourceRequirements, apimachinery::pkg::api::resource::Quantity};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, Rebuild, SecretReference, certificate::go_duration,
-    component::flag_items, is_false,
+    Answer, ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, Provenance, Rebuild, SecretReference,
+    certificate::go_duration, component::flag_items, is_false,
 };
 use crate::api::{schema, status::Status};
 
@@ -37,6 +37,11 @@ use crate::api::{schema, status::Status};
 pub struct EtcdSpec {
     #[serde(flatten)]
     pub settings: EtcdSettings,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    /// Requests and limits of the pods that back up and restore. Default: those of a member.
+    #[schemars(transform = schema::embedded)]
+    pub job_resources: Option<ResourceRequirements>,
     /// The certificates. Without `caSecret`, the CA is made as the Secret `<name>-ca`.
     pub pki: Option<Pki>,
     /// What deleting this resource does to the volumes and the CA that it made. Default: `Retain`.

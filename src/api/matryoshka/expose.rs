@@ -59,6 +59,9 @@ pub struct Expose {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2))]
     pub ip_families: Vec<IpFamily>,
+    /// Another control plane's Service. Once the API answers, its first port leads here, and it loses its owners. It is never deleted.
+    #[schemars(length(min = 1, max = 63))]
+    pub adopt_service: Option<String>,
     /// The class of the Ingress. Its controller must pass TLS through. Default: the host's default.
     #[schemars(length(min = 1, max = 253))]
     pub ingress_class_name: Option<String>,

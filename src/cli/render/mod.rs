@@ -9,7 +9,7 @@ use super::{Output, Platform, documents, schema};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Secrets and ConfigMaps are taken from the same input, and other kinds are passed over. The output holds Secrets. \
+Secrets, ConfigMaps and ControlPlaneClasses are taken from the same input, and other kinds are passed over. The output holds Secrets. \
 Keys are new on every run, unless the input has the Secrets of an earlier one. \
 --namespace is given to objects that name none.")]
 pub struct Arguments {

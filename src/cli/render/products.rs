@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use super::world::View;
 use crate::{
     api::{
-        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler},
+        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Platform},
         problem::Problem,
     },
     render::{
         Settings, certificate,
+        class::Class,
         component::{self, Component},
         control_plane::{self, Assigned, Parts, Record},
         credentials::{Credentials, Found},
@@ -30,8 +31,8 @@ pub struct Product {
 /// All that runs no pod.
 pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
     match view.kind() {
-        "ControlPlane" => control_plane(view, &view.resource()?, settings),
-        "Etcd" => etcd(view, &view.resource()?),
+        "ControlPlane" => with_plan(view, settings, |resource, plan| control_plane(view, resource, plan)),
+        "Etcd" => etcd(view, &view.resource()?, settings),
         "KubeCertificate" => {
             let plan = certificate::Plan::new(&view.resource()?)?;
             view.check_free("Secret", plan.target.name())?;
@@ -52,19 +53,17 @@ pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
 
 pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
     match view.kind() {
-        "ControlPlane" => {
-            let resource = view.resource()?;
-            let plan = control_plane_plan(view, &resource, settings)?;
+        "ControlPlane" => with_plan(view, settings, |_, plan| {
             let digests = view.inputs([plan.sites_source()?].into(), inputs::digests);
             let sites = plan.has_sites().then(|| plan.sites_deployment(&digests)).transpose()?;
             Ok(Product { objects: sites.iter().map(|each| json!(each)).collect(), ignored: Vec::new() })
-        }
+        }),
         "KubeAPIServer" => component(view, &view.resource::<KubeAPIServer>()?, settings),
         "KubeControllerManager" => component(view, &view.resource::<KubeControllerManager>()?, settings),
         "KubeScheduler" => component(view, &view.resource::<KubeScheduler>()?, settings),
         "Etcd" => {
             let resource = view.resource()?;
-            let plan = etcd::Plan::new(&resource)?;
+            let plan = etcd::Plan::new(&resource, settings)?;
             let members = plan.members(plan.replicas, plan.size)?;
             let digests = view.inputs(members.sources(), inputs::digests);
             Ok(Product { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
@@ -79,22 +78,30 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
     Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
-fn control_plane_plan<'a>(
+/// Plans a ControlPlane with its class.
+fn with_plan(
     view: &View,
-    resource: &'a ControlPlane,
-    settings: &'a Settings,
-) -> Result<control_plane::Plan<'a>, Problem> {
-    let record = Parts::of(resource.metadata.name.as_deref().unwrap_or_default()).record;
+    settings: &Settings,
+    produce: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Product, Problem>,
+) -> Result<Product, Problem> {
+    let given: ControlPlane = view.resource()?;
+    let record = Parts::of(given.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
-    control_plane::Plan::new(resource, earlier.as_ref(), settings)
+    let class = Class::choose(&view.classes(), &given, given.spec.class_name.as_ref(), None)?;
+    let platform = Platform::offered(class, settings, &given, earlier.as_ref().map(|record| &record.inherited));
+    let (resource, overruled) = platform.apply(&given, view.spec())?;
+    let mut plan = control_plane::Plan::new(&resource, earlier.as_ref(), settings)?;
+    plan.stand_on(&platform, overruled);
+    produce(&resource, plan)
 }
 
-fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> Result<Product, Problem> {
-    let plan = control_plane_plan(view, resource, settings)?;
+fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Product, Problem> {
+    let imported =
+        plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
     let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0])));
-    objects.extend(issue(view, &plan.credentials(&endpoint)?)?);
+    objects.extend(issue(view, &plan.credentials(&endpoint)?, imported)?);
     objects.extend(plan.etcd().map(|etcd| json!(etcd)));
     objects.push(json!(plan.api_server(&endpoint, &release)?));
     objects.push(json!(plan.controller_manager(&release)?));
@@ -106,20 +113,21 @@ fn control_plane(view: &View, resource: &ControlPlane, settings: &Settings) -> R
     Ok(Product { objects, ignored: plan.ignored })
 }
 
-fn etcd(view: &View, resource: &Etcd) -> Result<Product, Problem> {
-    let plan = etcd::Plan::new(resource)?;
-    let mut objects = issue(view, &plan.credentials()?)?;
+fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Product, Problem> {
+    let plan = etcd::Plan::new(resource, settings)?;
+    let mut objects = issue(view, &plan.credentials()?, Vec::new())?;
     objects.extend(plan.services(false).map(|service| json!(service)));
     objects.push(json!(plan.admission(&Admission::Closed)));
     objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
     Ok(Product { objects, ignored: plan.ignored() })
 }
 
-fn issue(view: &View, wanted: &Credentials) -> Result<Vec<Value>, Problem> {
+fn issue(view: &View, wanted: &Credentials, imported: Vec<(String, Files)>) -> Result<Vec<Value>, Problem> {
     let find = |name: &String| {
         let files = view.files("Secret", name)?.clone();
         Some((name.clone(), Found { files, is_ours: view.check_free("Secret", name).is_ok() }))
     };
-    let (made, _) = wanted.finish(&wanted.names().filter_map(find).collect(), Timestamp::now())?;
+    let imported = imported.into_iter().map(|(name, files)| (name, Found { files, is_ours: true }));
+    let (made, _) = wanted.finish(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
     Ok(made.iter().map(|each| json!(each.secret)).collect())
 }

@@ -18,10 +18,12 @@ use super::{
 use crate::{
     api::{
         self, GROUP,
+        matryoshka::CLASS_KIND,
         problem::{Problem, Reason},
     },
     render::{
         Settings,
+        class::Class,
         inputs::{self, Files, Inputs, Source},
         names::{self, WRITER_ANNOTATION},
         without_nulls,
@@ -90,6 +92,7 @@ struct World {
     files: BTreeMap<Identity, Files>,
     /// `Kind/name` for each object, or None for one that isn't ours.
     writers: BTreeMap<Identity, Option<String>>,
+    classes: Vec<Class>,
     rendered: Rendered,
 }
 
@@ -109,6 +112,10 @@ impl World {
             };
             ensure!(api_version == wanted, "{document}: apiVersion: must be {wanted}");
             self.admit_one(&mut document, schema, namespace).map_err(|problem| anyhow!("{document}: {problem}"))?;
+            if document.text("/kind") == CLASS_KIND {
+                let spec = serde_json::from_value(document.object["spec"].clone()).unwrap_or_default();
+                self.classes.push(Class { name: document.text("/metadata/name").into(), spec });
+            }
             resources.extend(is_ours.then_some(document));
         }
         Ok(resources)
@@ -180,6 +187,14 @@ impl View<'_> {
 
     pub fn resource<K: DeserializeOwned>(&self) -> Result<K, Problem> {
         decode(self.resource)
+    }
+
+    pub fn spec(&self) -> &Value {
+        &self.resource["spec"]
+    }
+
+    pub fn classes(&self) -> Vec<&Class> {
+        self.world.classes.iter().collect()
     }
 
     fn neighbour(&self, kind: &str, name: &str) -> Identity {

@@ -6,6 +6,8 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{ResourceExt, api::ApiResource};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use super::{
@@ -15,14 +17,14 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Backup, BackupState, DeletionPolicy, Etcd},
+        matryoshka::{Backup, BackupState, ControlPlane, DeletionPolicy, Etcd},
         problem::{Problem, Reason},
     },
     backup::{FETCH_PORT, Fetched, Job, Location, Mount, Task},
     render::{
         Settings,
         backup::{NOTE_ANNOTATION, Needs, Note, Runner, check_stored, contents_secret, stored_location},
-        control_plane::{Parts, Record},
+        control_plane::{Parts, Pods, Record},
         names, secret,
     },
     runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
@@ -122,9 +124,7 @@ impl Controller<Backup> for Backups {
 impl Work<'_> {
     /// Fails until the pod is done or serves, and tries again for as long as it takes.
     async fn run(&mut self, needs: Needs) -> Result<State, Halt> {
-        let name = Parts::of(&self.backup.spec.control_plane).etcd;
-        let etcd: Option<Etcd> = self.pass.read(&ApiResource::erase::<Etcd>(&()), &name).await?;
-        let runner = Runner::new(etcd.as_ref(), &self.settings.helper_image)?;
+        let runner = Runner::new(&self.etcd().await?, self.settings)?;
         match self.slot.run(&self.backup.name_any(), &runner, &needs, self.pass, self.report).await? {
             State::Running(problem) => Err(problem.into()),
             State::Failed(failure, pod) => {
@@ -136,6 +136,22 @@ impl Work<'_> {
             }
             state => Ok(state),
         }
+    }
+
+    /// The one whose pods ours are like. Before there is one, and after, that is what the platform would make.
+    async fn etcd(&mut self) -> Result<Etcd, Halt> {
+        let owner = &self.backup.spec.control_plane;
+        if let Some(etcd) = self.pass.read(&ApiResource::erase::<Etcd>(&()), &Parts::of(owner).etcd).await? {
+            return Ok(etcd);
+        }
+        let plane: Option<Value> = self.pass.read(&ApiResource::erase::<ControlPlane>(&()), owner).await?;
+        let plane =
+            plane.unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
+        let given = ControlPlane::deserialize(&plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
+        let platform =
+            self.slot.common.offer(&given, given.spec.class_name.as_ref(), None, None, self.settings, self.pass)?;
+        let (whole, _) = platform.apply(&given, &plane["spec"])?;
+        Ok(Etcd::new("usual", Pods::new(&whole.spec, self.settings, None).etcd()))
     }
 
     async fn note(&mut self, note: &Note) -> Result<(), Halt> {

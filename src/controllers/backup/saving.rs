@@ -18,6 +18,7 @@ use crate::{
     controllers::{jobs::State, observed::backups::keys},
     render::{
         backup::{Needs, Note, check_policy, contents_secret, new_location},
+        class,
         control_plane::{Parts, Record},
         credentials::encryption::Providers,
         etcd,
@@ -38,10 +39,10 @@ impl Work<'_> {
         self.pass.listen_to("ControlPlane", name);
         let plane = self.pass.read::<DynamicObject>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
         let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
-        let spec =
-            plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?.data["spec"]
-                .take();
-        let policy: BackupPolicy = serde_json::from_value(spec["backup"].clone()).unwrap_or_default();
+        let plane = plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?.data;
+        let policy: BackupPolicy =
+            serde_json::from_value(class::effective_spec(&plane)["backup"].take()).unwrap_or_default();
+        let spec = class::portable_spec(&plane);
         check_policy(&policy)
             .map_err(|problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}")))?;
         let record = self.pass.cached(&self.slot.common.config_maps, &parts.record);

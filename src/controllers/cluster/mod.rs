@@ -101,7 +101,9 @@ impl Controller<Cluster> for Clusters {
 
         let api = api?;
         if plan.has_flannel() {
-            let kept = inside::keep(&api, plan.flannel(), pass, &mut memory.inside).await;
+            let plane = pass.cached(&self.fleet.control_planes, &plan.name).filter(|_| plan.shape == Shape::Hosted);
+            let flannel = plan.flannel(plane.map(|plane| plane.contents.images.clone()));
+            let kept = inside::keep(&api, flannel, pass, &mut memory.inside).await;
             let kept = kept.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
             Stage::of(&kept).report(report, if plan.shape == Shape::Hosted { "EnsureCni" } else { "EnsureDeployCni" });
             report.unfinished = report.unfinished.take().or(kept.err());

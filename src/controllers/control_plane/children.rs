@@ -100,6 +100,10 @@ impl Kinds {
         }
     }
 
+    pub fn store_mark(&self, parts: &Parts, pass: &mut Pass) -> Option<String> {
+        pass.cached(&self.etcds, &parts.etcd)?.contents.started_over.clone()
+    }
+
     /// A child that a person suspended is theirs to resume.
     pub async fn hand_down_suspension(&self, parts: &Parts, is_suspended: bool, pass: &mut Pass) -> Result<(), Halt> {
         let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
@@ -134,7 +138,7 @@ impl Children {
         pass: &mut Pass,
     ) -> Result<Self, Halt> {
         let etcd = match plan.etcd() {
-            Some(etcd) => Some(pass.ensure(&kinds.etcds, &etcd, Lifetime::Owned).await?),
+            Some(etcd) => Some(ensure(plan, &kinds.etcds, &etcd, pass).await?),
             None => None,
         };
         let store_mark = etcd.as_ref().and_then(|etcd| etcd.contents.started_over.clone());
@@ -164,26 +168,26 @@ impl Children {
 
         let mut kubeconfigs = Vec::new();
         for kubeconfig in plan.kubeconfigs(endpoint) {
-            kubeconfigs.push(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
+            kubeconfigs.push(ensure(plan, &kinds.kubeconfigs, &kubeconfig, pass).await?);
         }
         let mut audit = None;
         let servers = pass.cached(&kinds.api_servers, &parts.api_server);
         if let Some(kubeconfig) = plan.audit_kubeconfig() {
-            audit = Some(pass.ensure(&kinds.kubeconfigs, &kubeconfig, Lifetime::Owned).await?);
+            audit = Some(ensure(plan, &kinds.kubeconfigs, &kubeconfig, pass).await?);
         } else if servers.is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook) {
             // Its Secret goes with it, so it stays for as long as an API server may read that.
             pass.prune(&kinds.kubeconfigs, &parts.audit).await?;
         }
         // The API server starts as soon as its Secrets are there, and waits for etcd.
         let is_due = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
-        let api_server = ensure_once(is_due, &kinds.api_servers, &server, pass).await?;
+        let api_server = ensure_once(is_due, plan, &kinds.api_servers, &server, pass).await?;
         // The controller manager has a long start, but until etcd is up it would only take processor time from that. The
         // scheduler's is short, and it backs off from an API server that isn't there.
         let is_serving = api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0);
         let is_due = is_serving || (is_due && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
         let clients = [
-            ensure_once(is_due, &kinds.controller_managers, &manager, pass).await?,
-            ensure_once(is_serving, &kinds.schedulers, &scheduler, pass).await?,
+            ensure_once(is_due, plan, &kinds.controller_managers, &manager, pass).await?,
+            ensure_once(is_serving, plan, &kinds.schedulers, &scheduler, pass).await?,
         ];
         Ok(Self { etcd, api_server, clients, kubeconfigs, audit })
     }
@@ -225,15 +229,28 @@ impl Children {
     }
 }
 
+async fn ensure<K: Resource<DynamicType = ()> + Serialize>(
+    plan: &Plan<'_>,
+    kind: &Kind,
+    desired: &K,
+    pass: &mut Pass,
+) -> Result<Arc<Written<Child>>, Halt> {
+    match pass.cached(kind, &desired.name_any()).filter(|child| plan.is_frozen && pass.collects(&child.claim)) {
+        Some(child) => Ok(child),
+        None => pass.ensure(kind, desired, Lifetime::Owned).await,
+    }
+}
+
 /// A child that exists is kept whether or not it is due.
 async fn ensure_once<K: Resource<DynamicType = ()> + Serialize>(
     is_due: bool,
+    plan: &Plan<'_>,
     kind: &Kind,
     desired: &K,
     pass: &mut Pass,
 ) -> Result<Option<Arc<Written<Child>>>, Halt> {
     match is_due || pass.cached(kind, &desired.name_any()).is_some() {
-        true => pass.ensure(kind, desired, Lifetime::Owned).await.map(Some),
+        true => ensure(plan, kind, desired, pass).await.map(Some),
         false => Ok(None),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Service;
 use kube::api::{ApiResource, DynamicObject};
 
 use super::ControlPlanes;
@@ -30,13 +31,13 @@ impl Served {
 }
 
 impl ControlPlanes {
-    /// Changes nothing if the new way in can't be had.
+    /// Changes nothing if the new way in can't be had. Also returns the Service to adopt, if that exists.
     pub(super) async fn expose(
         &self,
         plan: &mut Plan<'_>,
         served: &mut Served,
         pass: &mut Pass,
-    ) -> Result<Endpoint, Halt> {
+    ) -> Result<(Endpoint, Option<Service>), Halt> {
         claim_hosts(plan, pass).await?;
         if let Some(kind) = plan.route_kind()
             && served.of(kind, pass).await?.is_none()
@@ -45,7 +46,12 @@ impl ControlPlanes {
             return Err(Problem::new(Reason::RouteRefused, message).into());
         }
         let assigned = self.keep_service(plan, pass).await?;
-        let endpoint = plan.endpoint(&assigned)?;
+        let mut endpoint = plan.endpoint(&assigned)?;
+        let adopted = match plan.adopted_service() {
+            Some(name) => pass.read(&ApiResource::erase::<Service>(&()), name).await?,
+            None => None,
+        };
+        endpoint.alt_names.extend(adopted.iter().flat_map(|service| plan.names_of(service)));
 
         if let Some(earlier) = plan.record.route.filter(|earlier| Some(*earlier) != plan.route_kind())
             && let Some(resource) = Served::default().of(earlier, pass).await?
@@ -60,7 +66,24 @@ impl ControlPlanes {
         plan.record.route = plan.route_kind();
         plan.record.hosts.clone_from(&endpoint.hosts_to_record);
         plan.record.node_port = assigned.node_port.or(plan.record.node_port);
-        Ok(endpoint)
+        Ok((endpoint, adopted))
+    }
+
+    /// Not before the API `is_open`, as clients use that Service meanwhile. Returns why it can't be had.
+    pub(super) async fn adopt(
+        &self,
+        plan: &Plan<'_>,
+        service: Option<&Service>,
+        is_open: bool,
+        pass: &mut Pass,
+    ) -> Result<Option<Problem>, Halt> {
+        let Some(name) = plan.adopted_service() else { return Ok(None) };
+        match plan.adoption(service) {
+            Ok(Some(change)) if is_open => pass.patch(&self.common.services, name, change).await?,
+            other => return Ok(other.err()),
+        }
+        pass.event("Normal", "Adopted", &format!("Service {name:?} now leads here")).await;
+        Ok(None)
     }
 
     /// Workers have the node port in their kubeconfigs, so a new Service first asks for the one that it had.

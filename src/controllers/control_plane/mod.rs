@@ -5,6 +5,7 @@ mod children;
 mod cluster_api;
 mod exposure;
 mod origin;
+mod platform;
 mod probe;
 mod refresh;
 mod requests;
@@ -12,6 +13,7 @@ mod restore;
 mod rotation;
 mod sites;
 mod tunnel;
+mod turns;
 mod verdict;
 mod versions;
 
@@ -23,7 +25,10 @@ use std::{
 use children::{Children, Kinds};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
+use platform::Footing;
 use rotation::Turn;
+pub use turns::Turns;
+use verdict::Verdict;
 
 use super::{
     credentials::{self, Checked},
@@ -52,6 +57,7 @@ pub struct ControlPlanes {
     common: Arc<Common>,
     kinds: Kinds,
     settings: Settings,
+    turns: Arc<Turns>,
 }
 
 #[derive(Default)]
@@ -65,6 +71,7 @@ pub struct Memory {
     backup_age: Option<BackupAge>,
     vigil: requests::Vigil,
     sweep: refresh::Sweep,
+    place: Option<turns::Place>,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
 }
@@ -72,8 +79,13 @@ pub struct Memory {
 type Outcome = Result<String, Problem>;
 
 impl ControlPlanes {
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self { common, kinds: Kinds::start(runtime).await, settings })
+    pub async fn start(
+        runtime: &Arc<Runtime>,
+        common: Arc<Common>,
+        settings: Settings,
+        turns: Arc<Turns>,
+    ) -> Arc<Self> {
+        Arc::new(Self { common, kinds: Kinds::start(runtime).await, settings, turns })
     }
 
     async fn record(&self, name: &str, pass: &mut Pass) -> Result<Option<Record>, Halt> {
@@ -86,21 +98,24 @@ impl ControlPlanes {
     /// pass early.
     async fn plan<'a>(
         &'a self,
-        resource: &'a ControlPlane,
+        (resource, overruled): (&'a ControlPlane, Vec<String>),
+        footing: &Footing<'_>,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
     ) -> Result<(Plan<'a>, bool, Result<(), Problem>), Halt> {
-        let parts = Parts::of(&resource.name_any());
-        self.kinds.hand_down_suspension(&parts, pass.suspended_by.is_some(), pass).await?;
-        let earlier = self.record(&parts.record, pass).await?;
+        let (parts, earlier) = (Parts::of(&resource.name_any()), footing.earlier.as_ref());
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
         let has_data =
             earlier.is_some() || volumes.iter().any(|claim| claim.may_hold_data) || origin::has_had_data(resource);
         let mut plan = match resource.spec.restore_from.as_ref().filter(|_| !has_data) {
             Some(from) => self.origin(resource, from, pass).await?,
-            None => Plan::new(resource, earlier.as_ref(), &self.settings)?,
+            None => Plan::new(resource, earlier, &self.settings)?,
         };
+        plan.stand_on(&footing.taken, overruled);
+        if !has_data {
+            origin::import(&mut plan, pass).await?;
+        }
         let has_its_volumes = !volumes.is_empty() || !plan.can_be_rebuilt();
         origin::await_the_rest(
             resource,
@@ -110,6 +125,9 @@ impl ControlPlanes {
         report.ignored.clone_from(&plan.ignored);
         if resource.spec.restore_from.is_some() && !plan.record.is_restored {
             report.ignored.push("spec.restoreFrom: there was data already; use `matryoshka restore`".into());
+        }
+        if resource.spec.import.is_some() && !plan.record.is_imported {
+            report.ignored.push("spec.import: it had keys of its own already".into());
         }
         let operating = self.operate(resource, &mut plan, &mut memory.vigil, pass, report).await?;
         if earlier.is_some_and(|earlier| {
@@ -152,17 +170,18 @@ impl ControlPlanes {
         Ok(standing)
     }
 
+    /// Its `unfinished` is of the parts alone.
     async fn run(
         &self,
-        resource: &ControlPlane,
+        footing: &Footing<'_>,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
-    ) -> Result<Outcome, Halt> {
-        report.look_again_within(IDLE_POLL);
-        cluster_api::heed_pause(resource, pass, report).await?;
-        let (mut plan, has_data, mut operating) = self.plan(resource, pass, report, memory).await?;
-        let endpoint = self.expose(&mut plan, &mut memory.route, pass).await?;
+    ) -> Result<Verdict, Halt> {
+        let (ref resource, overruled) = footing.resource()?;
+        let (mut plan, has_data, mut operating) =
+            self.plan((resource, overruled), footing, pass, report, memory).await?;
+        let (endpoint, adopted) = self.expose(&mut plan, &mut memory.route, pass).await?;
         let standing = Self::issue(&mut plan, &endpoint, has_data, pass, &mut memory.credentials).await?;
         report.look_again_at(standing.next_renewal);
         let position = self.position(&plan, pass, report);
@@ -177,6 +196,9 @@ impl ControlPlanes {
         }
 
         let versions = self.choose_versions(&plan, &position, &endpoint, pass, report).await?;
+        let store_mark = self.kinds.store_mark(&plan.parts, pass);
+        plan.is_frozen =
+            self.is_frozen(plan.basis(&endpoint, [&versions.servers, &versions.clients], store_mark.as_ref()), report);
         let children = Children::keep(&self.kinds, &plan, &endpoint, &versions, pass).await?;
         for budget in plan.disruption_budgets() {
             self.common.keep_budget(pass, &budget, resource.spec.replicas > 1).await?;
@@ -207,6 +229,8 @@ impl ControlPlanes {
         let servers = pass.group(&self.common.pods, &plan.parts.components()[0].1);
         let found = probe::look(&plan, &endpoint, &versions.clients, &servers, pass, report, memory).await?;
         let is_serving = found.is_some();
+        let is_open = found.as_ref().is_some_and(|found| found.access.is_ok());
+        let route_problem = route_problem.or(self.adopt(&plan, adopted.as_ref(), is_open, pass).await?);
         let sites = self.keep_sites(&plan, is_serving, pass, report).await?;
         let verdict = verdict::judge(&endpoint, &children, route_problem, found, sites, report);
 
@@ -225,10 +249,36 @@ impl ControlPlanes {
             .clone()
             .filter(|problem| !problem.reason.is_routine())
             .or(rotating)
-            .or(verdict.unfinished);
+            .or(verdict.unfinished.clone());
         report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, parts));
         let is_faulty = verdict.ready.as_ref().is_err_and(|problem| !problem.reason.is_routine());
-        Ok(operating.filter(|_| stage == Some(Stage::Starting) && !is_faulty).map_or(verdict.ready, Err))
+        let ready =
+            operating.clone().filter(|_| stage == Some(Stage::Starting) && !is_faulty).map_or(verdict.ready, Err);
+        Ok(Verdict { ready, unfinished: verdict.unfinished.or(operating) })
+    }
+
+    async fn run_in_turn(
+        &self,
+        given: &ControlPlane,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+        memory: &mut Memory,
+    ) -> Result<Outcome, Halt> {
+        report.look_again_within(IDLE_POLL);
+        self.resume_turn(given, &mut memory.place, report);
+        cluster_api::heed_pause(given, pass, report).await?;
+        let parts = Parts::of(&given.name_any());
+        self.kinds.hand_down_suspension(&parts, pass.suspended_by.is_some(), pass).await?;
+        let earlier = self.record(&parts.record, pass).await?;
+        let footing = self.footing(given, earlier, pass, report)?;
+        let verdict = self.run(&footing, pass, report, memory).await;
+        let amiss = match &verdict {
+            Ok(verdict) => verdict.unfinished.as_ref(),
+            Err(Halt::Problem(problem)) => Some(problem),
+            Err(Halt::Outdated) => return Err(Halt::Outdated),
+        };
+        self.take_turn(&footing, amiss, &mut memory.place, pass, report);
+        verdict.map(|verdict| verdict.ready)
     }
 }
 
@@ -247,10 +297,18 @@ impl Controller<ControlPlane> for ControlPlanes {
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
     ) -> Result<String, Halt> {
-        let verdict = self.run(resource, pass, report, memory).await;
+        let verdict = self.run_in_turn(resource, pass, report, memory).await;
         let servers = pass.group(&self.common.pods, &Parts::of(&resource.name_any()).components()[0].1);
         cluster_api::report(servers.iter().map(Arc::as_ref), verdict.as_ref().ok().cloned(), report);
-        self.report_backups(&resource.name_any(), resource.spec.backup.is_some(), &mut memory.backup_age, pass, report);
+        let inherits_backups =
+            report.details.platform.as_ref().is_some_and(|it| it.taken.defaults.contains_key("backup"));
+        self.report_backups(
+            &resource.name_any(),
+            resource.spec.backup.is_some() || inherits_backups,
+            &mut memory.backup_age,
+            pass,
+            report,
+        );
         if verdict.is_err() {
             report.keep_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
         }

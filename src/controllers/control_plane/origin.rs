@@ -1,4 +1,4 @@
-//! Where a control plane that has no record comes from: nothing, a backup, or objects that are still being put back.
+//! Where a control plane that has no record comes from: nothing, a backup, an import, or objects that are still being put back.
 
 use k8s_openapi::{
     api::core::v1::Secret,
@@ -17,9 +17,9 @@ use crate::{
         backup::check_stored,
         control_plane::{
             Plan, Record, SECRET_TYPE,
+            encryption::Encryption,
             operation::{Operation, Stage},
             origin_backup,
-            rotation::Encryption,
         },
         credentials::encryption::Providers,
         etcd::FOUNDED_ANNOTATION,
@@ -100,19 +100,36 @@ fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
 /// Writes those that are missing. Those that are there must be the backup's, unless it is known to be of this cluster,
 /// which may have rotated them since.
 pub async fn put_back_roots(plan: &Plan<'_>, contents: &Contents, is_own: bool, pass: &mut Pass) -> Result<(), Halt> {
+    // Only the encryption's can be newer than a backup.
+    let files = |suffix| contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
+    let roots = plan.record.roots().into_iter().map(|(suffix, name)| (name, files(suffix))).collect();
+    let cure = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
+    create_roots(plan, roots, (!is_own).then_some(cure), pass).await
+}
+
+pub async fn import(plan: &mut Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
+    let inputs = pass.files(plan.import_source()?.into_iter().collect()).await?;
+    let roots = plan.import(&inputs, Timestamp::now())?;
+    create_roots(plan, roots, Some("spec.import. Choose another name for the control plane"), pass).await
+}
+
+/// With `mismatch`, none is made if one that is there has another key.
+async fn create_roots(
+    plan: &Plan<'_>,
+    roots: Vec<(String, Files)>,
+    mismatch: Option<&str>,
+    pass: &mut Pass,
+) -> Result<(), Halt> {
     let mut missing = Vec::new();
-    for (suffix, name) in plan.record.roots() {
-        // Only the encryption's can be newer than a backup.
-        let files = contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
-        match pass.secret(&name).await?.map(secret_files) {
-            None => missing.push(root(plan, &name, files)),
-            Some(found) if is_own || found.get("tls.key") == files.get("tls.key") => {}
-            Some(_) => {
-                let message = format!(
-                    "Secret {name:?} has another key than the backup, which is of another cluster. Make a clone of it, or restore it under a new name"
+    for (name, files) in roots {
+        match (pass.secret(&name).await?.map(secret_files), mismatch) {
+            (None, _) => missing.push(root(plan, &name, files)),
+            (Some(found), Some(rest)) if found.get("tls.key") != files.get("tls.key") => {
+                return Err(
+                    Problem::new(Reason::NotOwned, format!("Secret {name:?} has another key than {rest}")).into()
                 );
-                return Err(Problem::new(Reason::NotOwned, message).into());
             }
+            _ => {}
         }
     }
     for root in missing {

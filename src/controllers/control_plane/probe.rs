@@ -17,7 +17,7 @@ use crate::{
     controllers::{inside, observed::PodState},
     pki::ClientIdentity,
     render::{
-        control_plane::{Endpoint, Plan},
+        control_plane::{Endpoint, Plan, own_endpoint},
         inputs::secret_files,
         version::Version,
     },
@@ -30,6 +30,7 @@ use crate::{
 /// On top of a Lease's own duration, for a change of leader and for clocks that differ.
 const LEASE_GRACE: SignedDuration = SignedDuration::from_secs(15);
 const HEAD_START: Duration = Duration::from_secs(5);
+const IMPORT_POLL: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the tenant's own API showed.
@@ -118,11 +119,17 @@ pub async fn look(
     // Nothing acts on the add-ons before the controllers work, and writing them would slow their start.
     let is_time_for_more = found.leaders[0].is_ok() || has_lasted(HEAD_START);
     found.addons = if is_time_for_more {
-        let objects = plan.tenant_objects(endpoint, version, &identity.authority)?;
-        match inside::keep(&tenant, objects, pass, &mut memory.inside).await {
-            Ok(()) => Ok("The add-ons and the settings for kubeadm are as the spec asks".into()),
-            Err(error) => Err(Problem::new(patiently(Reason::NotWorking), error.to_string())),
+        let mut objects = plan.tenant_objects(endpoint, version, &identity.authority)?;
+        let pull_secret = plan.copied_pull_secret(&pass.files(plan.pull_secret()?.into_iter().collect()).await?);
+        objects.splice(..0, pull_secret.iter().cloned());
+        let mut kept = inside::keep(&tenant, objects, pass, &mut memory.inside).await;
+        // The other API servers write their own address there, and take it out as they stop.
+        if plan.import_source()?.is_some() {
+            report.look_again_within(IMPORT_POLL);
+            kept = kept.and(inside::keep(&tenant, own_endpoint(endpoint), pass, &mut Default::default()).await);
         }
+        let kept = kept.map_err(|error| Problem::new(patiently(Reason::NotWorking), error.to_string()));
+        pull_secret.and(kept).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
     } else {
         Err(Problem::new(Reason::RollingOut, "waiting for the controller manager"))
     };

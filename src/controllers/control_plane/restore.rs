@@ -125,7 +125,7 @@ impl ControlPlanes {
             Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
             Err(problem) => return Ok(Err(problem.message)),
         };
-        let runner = Runner::new(plan.etcd().as_ref(), &self.settings.helper_image)?;
+        let runner = Runner::new(&plan.etcd().ok_or(Halt::Outdated)?, &self.settings)?;
         let work = async {
             if pass.group(&self.common.pods, &slot.app).is_empty() {
                 origin::put_back_roots(plan, &backup.contents(pass).await?, true, pass).await?;

@@ -19,12 +19,13 @@ use crate::{
     render::{
         control_plane::{
             Consumer, Endpoint, Plan,
-            rotation::{AUTHORITY_LABEL, Encryption, ROTATE_ANNOTATION, Rotation, SWITCH_TOKEN, encrypts, node_mark},
+            encryption::{Encryption, encrypts},
+            rotation::{AUTHORITY_LABEL, ROTATE_ANNOTATION, Rotation, SWITCH_TOKEN, node_mark},
         },
         credentials::{Standing, encryption::is_rewritten},
         etcd::{CLIENT_PORT, client_secret},
         inputs::{self, Inputs, secret_files},
-        later, names,
+        later, names, whole_second,
     },
     runtime::{
         Halt, Pass, Report, Truth,
@@ -293,7 +294,7 @@ async fn unmoved_nodes(tenant: &Tenant, hash: &str, rotation: &Rotation) -> Resu
 }
 
 pub fn report(plan: &Plan<'_>, standing: &Standing, report: &mut Report<ControlPlaneState>) -> Result<(), Problem> {
-    let whole = |time: Timestamp| Time(Timestamp::from_second(time.as_second()).unwrap_or(time));
+    let whole = |time: Timestamp| Time(whole_second(time));
     let (until, earlier) = (tokens_valid_until(plan)?.map(whole), report.details.rotation.take());
     report.details.last_rotation.clone_from(&plan.record.trust.answer);
     report.details.rotation = plan.rotation().map(|rotation| RotationState {

@@ -6,7 +6,7 @@ use crate::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    controllers::observed::diagnose,
+    controllers::observed::{diagnose, rollout},
     render::control_plane::Plan,
     runtime::{Halt, Lifetime, Pass, Report},
 };
@@ -35,8 +35,8 @@ impl ControlPlanes {
             if digests.0.is_empty() || !is_serving {
                 return Err(Problem::new(Reason::RollingOut, "waiting for the API server").into());
             }
-            let rollout =
-                pass.ensure(&self.common.deployments, &plan.sites_deployment(&digests)?, Lifetime::Owned).await?;
+            let wanted = plan.sites_deployment(&digests)?;
+            let rollout = rollout::keep(&self.common.deployments, &wanted, plan.is_frozen, pass).await?;
             diagnose(&pass.group(&self.common.pods, &plan.sites_app()), pass, report).await?;
             Ok(rollout.judge(1)?)
         };

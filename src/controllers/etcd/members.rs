@@ -100,6 +100,7 @@ impl Etcds {
             );
         }
         let step = cluster.next_step();
+        self.try_template(plan, seen, cluster, step, pass, report).await?;
         let (reason, doing) = describe_step(plan, cluster, step);
         match step {
             Step::Rest if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(doing),

@@ -5,17 +5,19 @@ mod observe;
 mod rebuild;
 mod storage;
 mod survey;
+mod trial;
 
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::{ResourceExt, api::DeleteParams};
 use observe::{Observed, Set};
+use serde_json::json;
 use survey::Survey;
 
 use super::{
     credentials::{self, Checked},
-    observed::{self, Common, Written},
+    observed::{self, Common, Written, rollout},
 };
 use crate::{
     api::{
@@ -66,6 +68,16 @@ impl Etcds {
         let members = plan.members(count, storage::smallest_volume(plan, seen))?;
         let digests = pass.digests(members.sources()).await?;
         let desired = members.finish(&digests)?;
+        if let Some(set) = seen.set.as_ref().filter(|set| plan.is_frozen && pass.collects(&set.claim)) {
+            let checksum = rollout::checksum(&json!(desired));
+            if (set.contents.replicas, &set.contents.checksum) != (count, &checksum) {
+                let mut change = rollout::renewal(checksum);
+                change["spec"]["replicas"] = count.into();
+                pass.patch(&self.sets, &plan.name, change).await?;
+                seen.set = pass.cached(&self.sets, &plan.name);
+            }
+            return Ok(());
+        }
         let template = (!plan.storage.ephemeral).then(|| (plan.size, plan.storage.storage_class_name.clone()));
         if let Some(set) = seen.set.as_ref().filter(|set| set.claim.is_terminating || set.contents.template != template)
         {
@@ -101,7 +113,7 @@ impl Controller<Etcd> for Etcds {
         report: &mut Report<EtcdState>,
         checked: &mut Checked,
     ) -> Result<String, Halt> {
-        let mut plan = Plan::new(resource)?;
+        let mut plan = Plan::new(resource, &self.settings)?;
         report.ignored = plan.ignored();
         report.look_again_within(IDLE_POLL);
         let mut seen = self.observe(&plan, pass).await?;

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::api::DynamicObject;
+use serde_json::Value;
 
 use super::{Etcds, survey};
 use crate::{
-    controllers::observed::{Contents, PodState, VolumeClaim, Written},
+    controllers::observed::{Contents, PodState, VolumeClaim, Written, rollout},
     etcd::Volume,
     render::{
         etcd::{self, Plan},
@@ -21,12 +22,14 @@ pub struct Set {
     /// None until its controller has seen the latest template.
     pub revision: Option<String>,
     pub image: Option<String>,
+    pub checksum: Value,
     /// The size and class of new volumes. None if ephemeral.
     pub template: Option<(u64, Option<String>)>,
 }
 
 impl Contents for Set {
     fn of(object: DynamicObject) -> Self {
+        let checksum = rollout::checksum(&object.data);
         let set: StatefulSet = object.try_parse().unwrap_or_default();
         let (spec, status) = (set.spec.unwrap_or_default(), set.status.unwrap_or_default());
         let claim = spec.volume_claim_templates.into_iter().flatten().find_map(|claim| claim.spec);
@@ -34,6 +37,7 @@ impl Contents for Set {
             replicas: spec.replicas.unwrap_or(1).unsigned_abs() as usize,
             revision: status.update_revision.filter(|_| status.observed_generation >= set.metadata.generation),
             image: spec.template.spec.and_then(|pod| pod.containers.into_iter().next()?.image),
+            checksum,
             template: claim.map(|claim| {
                 let size = claim.resources.and_then(|all| quantity::bytes(all.requests?.get("storage")?));
                 (size.unwrap_or(0), claim.storage_class_name)

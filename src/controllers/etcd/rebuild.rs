@@ -86,7 +86,7 @@ impl Etcds {
         self.keep_set(plan, seen, 0, pass).await?;
         (report.details.ready_replicas, report.details.leader) = (Some(0), None);
         report.look_again_within(Duration::from_secs(5));
-        let runner = Runner::new(Some(resource), &self.settings.helper_image)?;
+        let runner = Runner::new(resource, &self.settings)?;
         let mut work = Work { etcds: self, plan, seen, wish, runner, state, pass, report };
         let outcome = work.advance().await?;
         work.state.outcome = Some(outcome.clone());

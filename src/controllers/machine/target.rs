@@ -19,7 +19,7 @@ use crate::{
     render::{
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, ROOTS, Shape},
         control_plane::{Parts, Record},
-        token,
+        images, token,
         version::Version,
     },
     runtime::{Halt, Pass},
@@ -150,7 +150,7 @@ impl<'a> Target<'a> {
                 self.may_found,
             )?);
         }
-        let registry = hosted.map_or(plan.and_then(Plan::image_registry), |plane| plane.image_registry.as_deref());
+        let registry = hosted.map_or(plan.and_then(Plan::image_registry), |plane| plane.images.registry.as_deref());
         Ok(Membership {
             owner: format!(
                 "Machine {}/{} (CA {})",
@@ -164,7 +164,7 @@ impl<'a> Target<'a> {
             authority: self.rotated_authority.clone().map_or(self.identity.authority.clone(), String::into_bytes),
             rotated_authority: self.rotated_authority.clone(),
             authority_hash,
-            image_registry: registry.unwrap_or("registry.k8s.io").trim_end_matches('/').into(),
+            image_registry: registry.unwrap_or(images::KUBERNETES_REGISTRY).trim_end_matches('/').into(),
             names: plan.map(|plan| plan.host_names(self.own_api.map(|own| own.ip()))).unwrap_or_default(),
             families: hosted
                 .map(|plane| plane.families.clone())

@@ -15,16 +15,22 @@ use k8s_openapi::api::{
 };
 use kube::{
     Resource, ResourceExt,
-    api::{ApiResource, DynamicObject},
+    api::{ApiResource, DynamicObject, GroupVersionKind},
 };
-pub use pods::{PodState, diagnose};
+pub use pods::{End, PodState, diagnose, last_words};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
 use super::fence::Fence;
 use crate::{
-    api::matryoshka::Backup,
+    api::{
+        GROUP,
+        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, Platform},
+        problem::Problem,
+    },
     render::{
+        Settings,
+        class::{Class, Inherited},
         control_plane::Assigned,
         inputs::{self, Files},
         names::APP_LABEL,
@@ -75,6 +81,12 @@ impl Contents for Files {
     }
 }
 
+impl Summary for Class {
+    fn new(mut object: DynamicObject) -> Self {
+        Self { name: object.name_any(), spec: serde_json::from_value(object.data["spec"].take()).unwrap_or_default() }
+    }
+}
+
 /// What Etcd, ControlPlane and Backup need.
 pub struct Common {
     pub pods: Arc<Cache<PodState>>,
@@ -85,6 +97,7 @@ pub struct Common {
     /// Grouped by their control plane.
     pub backups: Arc<Cache<backups::Kept>>,
     pub fence: Arc<Fence>,
+    classes: Arc<Cache<Class>>,
     budgets: Arc<Cache<Written<()>>>,
 }
 
@@ -94,17 +107,40 @@ impl Common {
         pods: Arc<Cache<PodState>>,
         deployments: Arc<Cache<Rollout>>,
         fence: Arc<Fence>,
+        has_classes: bool,
     ) -> Arc<Self> {
+        let classes =
+            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1alpha1", CLASS_KIND), CLASS_PLURAL);
         Arc::new(Self {
             pods,
             deployments,
             fence,
+            classes: if has_classes {
+                Cache::cluster_scoped(runtime, classes).await
+            } else {
+                Cache::empty(runtime, classes)
+            },
             claims: watch::<PersistentVolumeClaim, _>(runtime).await,
             services: watch::<Service, _>(runtime).await,
             config_maps: watch::<ConfigMap, _>(runtime).await,
             backups: Cache::whole(runtime, ApiResource::erase::<Backup>(&())).await,
             budgets: watch::<PodDisruptionBudget, _>(runtime).await,
         })
+    }
+
+    /// What the platform now has for a control plane. `last` is the class that it had.
+    pub fn offer(
+        &self,
+        resource: &ControlPlane,
+        named: Option<&String>,
+        last: Option<&String>,
+        first: Option<&Inherited>,
+        settings: &Settings,
+        pass: &mut Pass,
+    ) -> Result<Platform, Problem> {
+        let classes = pass.cluster_scoped(&self.classes);
+        let class = Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, named, last)?;
+        Ok(Platform::offered(class, settings, resource, first))
     }
 
     /// Of any control plane in the namespace.

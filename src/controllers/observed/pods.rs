@@ -55,12 +55,14 @@ pub struct Unready {
     pub exit: Option<Exit>,
 }
 
+#[derive(Clone)]
 pub struct End {
     pub at: Timestamp,
     /// Its first container's termination message.
     pub words: String,
     /// As the kubelet has it.
     pub reason: String,
+    pub is_success: bool,
 }
 
 impl End {
@@ -71,6 +73,7 @@ impl End {
         let how = format!("{}, with exit code {}", end.reason.unwrap_or_default(), end.exit_code);
         Self {
             at: end.finished_at.map_or(created, |time| time.0),
+            is_success: end.exit_code == 0 && status.phase.as_deref() != Some("Failed"),
             reason: status.message.clone().unwrap_or(how),
             words,
         }
@@ -221,7 +224,7 @@ fn container_problem(container: &ContainerStatus) -> Option<(Reason, String)> {
 }
 
 /// The last error in the tail of a log, or else its last line, without the parts that differ on every run.
-fn last_words(log: &str) -> String {
+pub fn last_words(log: &str) -> String {
     let is_logged = |line: &str, levels: &[char]| {
         line.strip_prefix(levels).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };

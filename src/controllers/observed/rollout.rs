@@ -1,26 +1,32 @@
-//! What a Deployment's status says of its rollout.
+//! Keeping a Deployment, and what its status says of its rollout.
 
-use k8s_openapi::api::apps::v1::{DeploymentCondition, DeploymentStatus};
-use kube::api::DynamicObject;
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition, DeploymentStatus};
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::{Value, json};
 
 use crate::{
     api::{
         matryoshka::Replicas,
         problem::{Problem, Reason},
     },
-    runtime::{Claim, Report, Summary, Truth},
+    render::CHECKSUM_ANNOTATION,
+    runtime::{Cache, Claim, Halt, Lifetime, Pass, Report, Summary, Truth},
 };
 
 pub struct Rollout {
     pub claim: Claim,
     generation: Option<i64>,
     status: DeploymentStatus,
+    checksum: Value,
 }
 
 impl Summary for Rollout {
     fn new(mut object: DynamicObject) -> Self {
         let status = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
-        Self { claim: Claim::new(&object.metadata), generation: object.metadata.generation, status }
+        let checksum = checksum(&object.data);
+        Self { claim: Claim::new(&object.metadata), generation: object.metadata.generation, status, checksum }
     }
 }
 
@@ -61,6 +67,34 @@ impl Rollout {
             format!("of {wanted} wanted pods, {updated} are up to date; {available} of {all} running are available");
         Err(Problem::new(Reason::RollingOut, message))
     }
+}
+
+/// Of what a workload's pods read.
+pub fn checksum(workload: &Value) -> Value {
+    workload["spec"]["template"]["metadata"]["annotations"][CHECKSUM_ANNOTATION].clone()
+}
+
+/// The change that rolls a workload's pods as they are, with this checksum.
+pub fn renewal(checksum: Value) -> Value {
+    json!({"spec": {"template": {"metadata": {"annotations": {CHECKSUM_ANNOTATION: checksum}}}}})
+}
+
+/// One that `is_frozen` keeps its template, and still rolls when a certificate is renewed.
+pub async fn keep(
+    cache: &Cache<Rollout>,
+    wanted: &Deployment,
+    is_frozen: bool,
+    pass: &mut Pass,
+) -> Result<Arc<Rollout>, Halt> {
+    let name = wanted.name_any();
+    let Some(existing) = pass.cached(cache, &name).filter(|each| is_frozen && pass.collects(&each.claim)) else {
+        return pass.ensure(cache, wanted, Lifetime::Owned).await;
+    };
+    let checksum = checksum(&json!(wanted));
+    if existing.checksum != checksum {
+        pass.patch(cache, &name, renewal(checksum)).await?;
+    }
+    pass.cached(cache, &name).ok_or(Halt::Outdated)
 }
 
 /// Copies the counts and conditions of the Deployment, if there is one.

@@ -36,6 +36,11 @@ put_files() {
 # fetch URL CHECKSUM_URL FILE: the checksums are alone in their file, or beside the names.
 fetch() {
   local get=(curl --fail --silent --show-error --location --retry 2 --connect-timeout 20 --globoff) sums sum
+  [[ ! $download_proxy ]] || get+=(--proxy "$download_proxy")
+  if [[ $download_authority ]]; then
+    printf %s "$download_authority" >$STATE/downloads.crt
+    get+=(--cacert "$STATE/downloads.crt")
+  fi
   sums=$("${get[@]}" --url "$2") || fail "couldn't fetch $2"
   "${get[@]}" --url "$1" --output "$3" || fail "couldn't fetch $1"
   sum=$(sha256sum <"$3" | cut -c-64)

@@ -9,7 +9,7 @@ use crate::{
     api::{matryoshka::Etcd, problem::Problem},
     backup::{FETCH_PORT, Job, Mount, Task},
     render::{
-        etcd,
+        Settings, etcd,
         fence::SAVES_LABEL,
         flags,
         inputs::{Inputs, Source, SourceKind, hex, sha256},
@@ -91,13 +91,16 @@ fn field(mount: Mount) -> &'static str {
 }
 
 impl Runner {
-    pub fn new(etcd: Option<&Etcd>, helper_image: &str) -> Result<Self, Problem> {
-        let usual = Etcd::new("usual", Default::default());
-        let plan = etcd::Plan::new(etcd.unwrap_or(&usual))?;
-        Ok(Self { helper_image: helper_image.into(), like: plan.members(1, plan.size)?.pod() })
+    pub fn new(etcd: &Etcd, settings: &Settings) -> Result<Self, Problem> {
+        let plan = etcd::Plan::new(etcd, settings)?;
+        let mut like = plan.members(1, plan.size)?.pod();
+        // A scratch etcd needs what a member does.
+        let resources = &mut like.containers[0].resources;
+        *resources = etcd.spec.job_resources.clone().or(resources.take());
+        Ok(Self { helper_image: settings.helper_for(&etcd.spec.provenance), like })
     }
 
-    /// Its name holds a hash of its task and of the store's Secrets, so a mended setting is tried at once.
+    /// Its name holds a hash of its spec and of the store's Secrets, so a mended setting is tried at once.
     pub fn pod(&self, owner: &str, app: &str, needs: &Needs, digests: &Inputs<[u8; 32]>) -> Result<Pod, Problem> {
         let (job, mut identity) = (without_nulls(json!(needs.job)).to_string(), Vec::new());
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
@@ -110,10 +113,8 @@ impl Runner {
             volumes.push((mount.name(), json!({"secret": {"secretName": source.name(), "items": items}})));
         }
         for (mount, claim) in &needs.claims {
-            identity.extend(claim.bytes());
             volumes.push((mount.name(), json!({"persistentVolumeClaim": {"claimName": claim}})));
         }
-        identity.extend(job.bytes().chain(needs.request.bytes()));
         let (verb, needs_etcd) = match needs.job.task {
             Task::Save { .. } => ("save", true),
             Task::Inspect => ("inspect", true),
@@ -131,7 +132,6 @@ impl Runner {
             (container["image"], container["command"]) = (json!(image), command);
             container["volumeMounts"] =
                 mounts.map(|(it, _)| json!({"name": it, "mountPath": names::mount_path(it)})).collect();
-            // A scratch etcd needs what a member does.
             container["resources"] = json!(member.resources);
             container
         };
@@ -162,10 +162,12 @@ impl Runner {
             "affinity": like.affinity.as_ref().map(|affinity| json!({"nodeAffinity": affinity.node_affinity})),
             "tolerations": like.tolerations,
             "priorityClassName": like.priority_class_name,
+            "runtimeClassName": like.runtime_class_name,
             "initContainers": needs_etcd.then_some([install]),
             "containers": [main],
             "volumes": volumes.iter().map(named).collect::<Value>(),
         });
+        identity.extend(spec.to_string().bytes().chain(needs.request.bytes()));
         let name = format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex(&sha256(&identity))[..7]);
         let mut labels = pod::app_labels(app);
         if let Task::Save { host, .. } = &needs.job.task {

@@ -5,13 +5,14 @@ use serde_json::{Value, json};
 use super::{Plan, network};
 use crate::render::{
     control_plane::{SYSTEM, TenantObject, account, grant, workload},
-    pod, without_nulls,
+    images, pod, without_nulls,
 };
 
 const SETTINGS: &str = "kube-flannel-cfg";
 
 impl Plan<'_> {
-    pub fn flannel(&self) -> Vec<TenantObject> {
+    /// `hosted` is what its ControlPlane says of images, if it has one.
+    pub fn flannel(&self, hosted: Option<images::Sources>) -> Vec<TenantObject> {
         let range = |ipv4: bool| {
             self.network.pods.iter().find(|range| network::is_ipv4(range) == ipv4).map(ToString::to_string)
         };
@@ -47,7 +48,7 @@ impl Plan<'_> {
                 "DaemonSet",
                 SYSTEM,
                 "kube-flannel-ds",
-                workload(&json!({"app": "flannel"}), self.flannel_pod()),
+                workload(&json!({"app": "flannel"}), self.flannel_pod(hosted)),
             ),
         ];
         grant(None, "flannel", rules, &[("ServiceAccount", "flannel")])
@@ -57,12 +58,10 @@ impl Plan<'_> {
             .collect()
     }
 
-    fn flannel_pod(&self) -> Value {
-        let registry = self.image_registry().unwrap_or("ghcr.io");
-        let (daemon, plugin) = (
-            format!("{registry}/flannel-io/flannel:v0.27.4"),
-            format!("{registry}/flannel-io/flannel-cni-plugin:v1.8.0-flannel1"),
-        );
+    fn flannel_pod(&self, hosted: Option<images::Sources>) -> Value {
+        let own = || images::Sources { registry: self.spec.image_registry.clone(), ..Default::default() };
+        let (sources, resources) = (hosted.unwrap_or_else(own), pod::requests("100m", "50Mi"));
+        let [daemon, plugin] = images::FLANNEL.map(|official| sources.image(official));
         let paths = [
             ("run", "/run/flannel"),
             ("plugins", "/opt/cni/bin"),
@@ -79,11 +78,12 @@ impl Plan<'_> {
             "hostNetwork": true,
             "tolerations": [{"operator": "Exists"}],
             "initContainers": [
-                {"name": "plugin", "image": plugin, "command": ["cp", "-f", "/flannel", "/opt/cni/bin/flannel"], "volumeMounts": [mount(1)]},
+                {"name": "plugin", "image": plugin, "command": ["cp", "-f", "/flannel", "/opt/cni/bin/flannel"], "resources": resources, "volumeMounts": [mount(1)]},
                 {
                     "name": "network",
                     "image": daemon,
                     "command": ["cp", "-f", "/etc/kube-flannel/cni-conf.json", "/etc/cni/net.d/10-flannel.conflist"],
+                    "resources": resources,
                     "volumeMounts": [mount(2), settings],
                 },
             ],
@@ -93,7 +93,7 @@ impl Plan<'_> {
                 // The Node's address, which follows networkDevice.
                 "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"],
                 "env": [own("POD_NAME", "metadata.name"), own("POD_NAMESPACE", "metadata.namespace"), own("NODE_IP", "status.hostIP")],
-                "resources": pod::requests("100m", "50Mi"),
+                "resources": resources,
                 "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
                 "volumeMounts": [mount(0), mount(3), settings],
             }],

@@ -44,6 +44,7 @@ impl Component for KubeAPIServer {
         }
         if let Some(wanted) = &spec.sidecar {
             process.sidecar_arguments = Some(sidecar::configure(process, wanted, &spec.secure_serving)?);
+            process.sidecar_resources.clone_from(&wanted.resources);
         }
         let access = authentication::configure(process, &spec.authentication, &spec.service_account)?;
         // Restarting an API server doesn't mend etcd, so etcd counts for readiness alone.

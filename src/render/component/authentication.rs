@@ -20,7 +20,9 @@ pub fn configure(
     spec: &Authentication,
     tokens: &ServiceAccountTokens,
 ) -> Result<Access, Problem> {
-    process.flags.set("service-account-issuer", &tokens.issuer);
+    for issuer in [&tokens.issuer].into_iter().chain(&tokens.accepted_issuers) {
+        process.flags.set("service-account-issuer", issuer);
+    }
     process.flags.set("enable-bootstrap-token-auth", spec.bootstrap_token);
     for (field, slot, selector, flag) in [
         (

@@ -21,7 +21,7 @@ use crate::{
         problem::Problem,
     },
     render::{
-        Settings, flags,
+        Settings, flags, images,
         inputs::{Inputs, Source},
         names, overlay,
         pod::{app_labels, app_selector, restricted_container, restricted_context},
@@ -120,7 +120,8 @@ fn pod<C: Component>(
     let variables: Vec<&str> =
         container_overlay.additional_env.iter().flatten().map(|each| each.name.as_str()).collect();
     let arguments = process.flags.arguments().map(|argument| flags::escape(&argument, &variables));
-    let official_image = || format!("registry.k8s.io/{}:{}", C::BINARY, process.version.tag);
+    let official_image = || settings.image(&images::kubernetes(C::BINARY, &process.version));
+    let helper_image = settings.helper_for(&component.common().provenance);
     let mut main = Container {
         image: Some(component.common().image.clone().unwrap_or_else(official_image)),
         command: Some([format!("/usr/local/bin/{}", C::BINARY)].into_iter().chain(arguments).collect()),
@@ -131,12 +132,12 @@ fn pod<C: Component>(
         ..restricted_container(C::BINARY, &process.capabilities)
     };
     overlay::merge_container(&mut main, container_overlay);
-    let sidecar = sidecar::container(process, &mut main, &settings.helper_image)?;
+    let sidecar = sidecar::container(process, &mut main, &helper_image)?;
 
     // It has the main container's mounts, to read the token file, and its resources, which cost
     // an init container nothing and satisfy a quota.
     let helper = probes.helper_arguments.map(|arguments| Container {
-        image: Some(settings.helper_image.clone()),
+        image: Some(helper_image),
         args: Some(arguments.iter().map(|argument| flags::escape(argument, &[])).collect()),
         volume_mounts: main.volume_mounts.clone(),
         resources: main.resources.clone(),

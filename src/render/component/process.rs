@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, ObjectFieldSelector, SecretVolumeSource,
-    Volume, VolumeMount,
+    DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, ObjectFieldSelector, ResourceRequirements,
+    SecretVolumeSource, Volume, VolumeMount,
 };
 use serde_json::Value;
 
@@ -38,6 +38,7 @@ pub struct Process {
     pub ignored: Vec<String>,
     pub capabilities: Vec<String>,
     pub sidecar_arguments: Option<Vec<String>>,
+    pub sidecar_resources: Option<ResourceRequirements>,
 }
 
 impl Process {
@@ -55,6 +56,7 @@ impl Process {
             ignored: Vec::new(),
             capabilities: Vec::new(),
             sidecar_arguments: None,
+            sidecar_resources: None,
         })
     }
 

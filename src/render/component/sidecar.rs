@@ -74,7 +74,7 @@ pub fn container(process: &Process, main: &mut Container, image: &str) -> Result
         args: Some(command.into_iter().chain(arguments.clone()).collect()),
         ports: Some(vec![ours]),
         volume_mounts: Some(mounts.cloned().collect()),
-        resources: Some(resources),
+        resources: Some(process.sidecar_resources.clone().unwrap_or(resources)),
         ..pod::restricted_container("matryoshka-sidecar", &[])
     }))
 }

@@ -23,7 +23,7 @@ fn plan<C: Component + DeserializeOwned>(name: &str, base: &str, changes: &str) 
     let mut spec: BTreeMap<String, Value> = yaml(base);
     spec.extend(yaml::<BTreeMap<String, Value>>(&format!("{{{changes}}}")));
     let component: C = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
-    Plan::new(&component, &Settings { helper_image: "helper".into(), gateway: None })
+    Plan::new(&component, &Settings { helper_image: "helper".into(), ..Default::default() })
 }
 
 /// Every source exists, with every key that these tests use. The one named `changed` differs.

@@ -13,8 +13,10 @@ use crate::{
         problem::Problem,
     },
     render::{
+        base64,
         flags::{self, Flags},
-        inputs::{hex, sha256},
+        images,
+        inputs::{Inputs, Source, SourceKind, hex, sha256},
         pod, to_yaml,
         version::Version,
     },
@@ -23,6 +25,8 @@ use crate::{
 pub const SYSTEM: Option<&str> = Some("kube-system");
 /// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
 const PROXY_FILES: &str = "kube-proxy-kubeconfig";
+const PULL_SECRET: &str = "matryoshka-registry";
+const PULL_FIELD: &str = "spec.addons.imagePullSecret";
 
 /// An object inside a tenant.
 #[derive(Clone, Debug)]
@@ -32,6 +36,8 @@ pub struct TenantObject {
     pub is_editable: bool,
     /// If not, it is removed where we made it.
     pub is_wanted: bool,
+    /// It is made if it is missing, and not changed.
+    pub is_frozen: bool,
 }
 
 impl TenantObject {
@@ -41,7 +47,7 @@ impl TenantObject {
         if let Some(namespace) = namespace {
             object["metadata"]["namespace"] = namespace.into();
         }
-        Self { object, is_editable: false, is_wanted: true }
+        Self { object, is_editable: false, is_wanted: true, is_frozen: false }
     }
 
     pub fn editable(self) -> Self {
@@ -64,7 +70,23 @@ impl Plan<'_> {
         if proxy.mode == Some(ProxyMode::Nftables) && !self.version.since(31) {
             return Err(Problem::invalid("spec.addons.kubeProxy.mode", "nftables needs version 1.31 or later"));
         }
+        self.pull_secret()?;
         self.proxy_flags(&proxy).map(drop)
+    }
+
+    /// The Secret to copy for the add-ons' images.
+    pub fn pull_secret(&self) -> Result<Option<Source>, Problem> {
+        let named = self.spec.addons.as_ref().and_then(|addons| addons.image_pull_secret.as_ref());
+        named.map(|secret| Source::new(SourceKind::Secret, &secret.name, PULL_FIELD)).transpose()
+    }
+
+    /// Apart from the other objects, so that a missing Secret holds none of them up.
+    pub fn copied_pull_secret(&self, inputs: &Inputs<Vec<u8>>) -> Result<TenantObject, Problem> {
+        let file = self.pull_secret()?.map(|source| inputs.file(&source, ".dockerconfigjson", PULL_FIELD).cloned());
+        let file = file.transpose()?.map(base64);
+        let fields = json!({"type": "kubernetes.io/dockerconfigjson", "data": {".dockerconfigjson": file}});
+        let copy = TenantObject::new("v1", "Secret", SYSTEM, PULL_SECRET, fields).editable();
+        Ok(TenantObject { is_wanted: file.is_some(), ..copy })
     }
 
     /// All that we keep inside the tenant. `authority` is the CA's certificate.
@@ -86,10 +108,15 @@ impl Plan<'_> {
                 addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
             );
         }
-        if let Some(mark) = &self.record.trust.addons_mark {
-            for pods in objects.iter_mut().filter_map(|each| each.object.pointer_mut("/spec/template/metadata")) {
-                pods["annotations"][super::rotation::ROTATED_ANNOTATION] = mark.as_str().into();
+        for each in &mut objects {
+            let Some(pods) = each.object.pointer_mut("/spec/template") else { continue };
+            if let Some(mark) = &self.record.trust.addons_mark {
+                pods["metadata"]["annotations"][super::rotation::ROTATED_ANNOTATION] = mark.as_str().into();
             }
+            if self.pull_secret()?.is_some() {
+                pods["spec"]["imagePullSecrets"] = json!([{"name": PULL_SECRET}]);
+            }
+            each.is_frozen = self.is_frozen;
         }
         objects.extend(self.sites_kinds());
         Ok(objects)
@@ -120,12 +147,12 @@ impl Plan<'_> {
         });
         let container = json!({
             "name": "coredns",
-            "image": spec.image.clone().unwrap_or(self.image("registry.k8s.io/coredns/coredns:v1.12.1")),
+            "image": spec.image.clone().unwrap_or(self.pods.images.image(images::CORE_DNS)),
             "args": ["-conf", "/etc/coredns/Corefile"],
             "ports": ports("containerPort"),
             "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 2},
             "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5},
-            "resources": pod::requests("100m", "70Mi"),
+            "resources": pod::sized(&self.pods.resources.core_dns, "100m", "70Mi"),
             "securityContext": pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context,
             "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
         });
@@ -191,9 +218,10 @@ impl Plan<'_> {
         let arguments = flags.arguments().map(|argument| flags::escape(&argument, &["NODE_NAME"]));
         let container = json!({
             "name": "kube-proxy",
-            "image": spec.image.clone().unwrap_or(self.image(&format!("registry.k8s.io/kube-proxy:{version}"))),
+            "image": spec.image.clone().unwrap_or(self.pods.images.image(&images::kubernetes("kube-proxy", version))),
             "command": (["/usr/local/bin/kube-proxy".into()].into_iter().chain(arguments).collect::<Vec<_>>()),
             "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+            "resources": pod::sized(&self.pods.resources.kube_proxy, "10m", "32Mi"),
             "securityContext": {"privileged": true},
             "volumeMounts": [
                 {"name": "config", "mountPath": "/var/lib/kube-proxy"},

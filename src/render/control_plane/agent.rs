@@ -39,11 +39,11 @@ impl Plan<'_> {
     }
 
     pub(super) fn agent(&self, endpoint: &Endpoint) -> Vec<TenantObject> {
-        let image = self.agent_image().unwrap_or(self.image(&self.settings.helper_image));
+        let image = self.agent_image().unwrap_or(self.pods.helper_image.clone());
         let container = |name: &str, capabilities: &[String], arguments: Vec<String>| {
             let mut container = json!(pod::restricted_container(name, capabilities));
             (container["image"], container["args"]) = (json!(image), json!(arguments));
-            container["resources"] = json!(pod::requests("5m", "16Mi"));
+            container["resources"] = json!(pod::sized(&self.pods.resources.agent, "5m", "16Mi"));
             container
         };
         let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];

@@ -13,6 +13,7 @@ use super::{
     endpoint::DEFAULT_PORT,
     network,
     operation::{Operation, Stage},
+    pods::or_default,
 };
 use crate::{
     api::{
@@ -23,7 +24,8 @@ use crate::{
         problem::Problem,
     },
     render::{
-        component, credentials::TRUSTED_FILE, etcd, flags::Flags, names::VERSION_LABEL, pod, typed, version::Version,
+        component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, merge, names::VERSION_LABEL, pod, typed,
+        version::Version,
     },
 };
 
@@ -45,7 +47,7 @@ struct Role<'a, Pod> {
     field: &'static str,
     binary: &'static str,
     tuning: &'a Option<Tuning<Pod>>,
-    requests: ResourceRequirements,
+    resources: ResourceRequirements,
 }
 
 fn secret(name: impl Serialize) -> Value {
@@ -67,7 +69,7 @@ impl Plan<'_> {
         let (release, settings) = (self.wanted_release(), self.settings);
         let endpoint = self.endpoint(&Assigned::default())?;
         let store = self.etcd().map_or(Ok(Vec::new()), |resource| {
-            let plan = etcd::Plan::new(&resource)?;
+            let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
         let ignored = |plan: Result<component::Plan, Problem>| plan.map(|plan| plan.ignored);
@@ -90,29 +92,24 @@ impl Plan<'_> {
 
     /// None for an external one.
     pub fn etcd(&self) -> Option<Etcd> {
-        let store = self.spec.etcd.clone().unwrap_or_default();
-        let mut settings = store.external.is_none().then(|| store.managed.unwrap_or_default())?;
-        let version = settings.version.get_or_insert(etcd::DEFAULT_VERSION.into()).trim_start_matches('v');
-        if self.spec.image_registry.is_some() {
-            settings.image.get_or_insert(self.image(&format!("quay.io/coreos/etcd:v{version}")));
-        }
+        let spec = self.record.external_prefix.is_none().then(|| self.pods.etcd())?;
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
         // The record outlives the Etcd, and with it the knowledge that there was data.
         let had_data =
-            self.record.version.is_some() && !settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
+            self.record.version.is_some() && !spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
         let mut metadata = self.metadata(&self.parts.etcd);
         metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
         let rebuild =
             self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
-        let spec = EtcdSpec { settings, pki, rebuild, deletion_policy: self.spec.deletion_policy, suspend: false };
+        let spec = EtcdSpec { pki, rebuild, deletion_policy: self.spec.deletion_policy, ..spec };
         Some(Etcd { metadata, spec, status: None })
     }
 
     pub fn api_server(&self, endpoint: &Endpoint, release: &Release) -> Result<KubeAPIServer, Problem> {
-        let (tuning, requests) = (&self.spec.api_server, pod::requests("100m", "320Mi"));
-        let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, requests };
-        let (authenticators, audit) = (self.authenticators()?, self.audit()?);
+        let (tuning, resources) = (&self.spec.api_server, pod::sized(&self.pods.resources.api_server, "100m", "320Mi"));
+        let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
+        let (authenticators, audit, issuers) = (self.authenticators()?, self.audit()?, self.token_issuers());
         self.component(role, release, |flags| {
             // We write the endpoint, as clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
@@ -142,24 +139,28 @@ impl Plan<'_> {
                 "secureServing": {"secret": serving},
                 "authentication": authentication,
                 "serviceAccount": {
-                    "issuer": self.token_issuer(),
+                    "issuer": issuers[0],
+                    "acceptedIssuers": issuers[1..],
                     "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
                     "signingKeySecret": secret(self.secret("sa")),
                 },
-                "sidecar": self.has_agents().then(|| json!({"tunnel": self.has_tunnel()})),
+                "sidecar": self.has_agents().then(|| json!({"tunnel": self.has_tunnel(), "resources": self.pods.resources.sidecar})),
                 "kubeletClient": {"keySecret": secret(self.secret("kubelet-client"))},
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })
         })
     }
 
-    pub(super) fn token_issuer(&self) -> String {
-        format!("https://kubernetes.default.svc.{}", self.network.domain)
+    /// Never empty.
+    pub(super) fn token_issuers(&self) -> Vec<String> {
+        let given = Some(self.spec.service_account_issuers.clone()).filter(|all| !all.is_empty());
+        given.unwrap_or_else(|| vec![format!("https://kubernetes.default.svc.{}", self.network.domain)])
     }
 
     pub fn controller_manager(&self, release: &Release) -> Result<KubeControllerManager, Problem> {
-        let (tuning, requests) = (&self.spec.controller_manager, pod::requests("25m", "128Mi"));
-        let role = Role { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, requests };
+        let (tuning, resources) =
+            (&self.spec.controller_manager, pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi"));
+        let role = Role { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
         self.component(role, release, |flags| {
             flags.set("allocate-node-cidrs", true);
             flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
@@ -186,8 +187,8 @@ impl Plan<'_> {
     }
 
     pub fn scheduler(&self, release: &Release) -> Result<KubeScheduler, Problem> {
-        let (tuning, requests) = (&self.spec.scheduler, pod::requests("10m", "64Mi"));
-        let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, requests };
+        let (tuning, resources) = (&self.spec.scheduler, pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
+        let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
         self.component(role, release, |_| {
             json!({
@@ -216,20 +217,15 @@ impl Plan<'_> {
         if let Some(mark) = &release.store_mark {
             overlay["metadata"]["annotations"][etcd::STARTED_OVER_ANNOTATION] = mark.as_str().into();
         }
-        let or_default = |given: &mut Value, default: Value| {
-            if given.is_null() {
-                *given = default;
-            }
-        };
-        or_default(&mut overlay["spec"]["topologySpreadConstraints"], json!(pod::spread(app)));
-        or_default(&mut overlay["spec"]["enableServiceLinks"], false.into());
-        or_default(&mut overlay["spec"][format!("{}Container", role.field)]["resources"], json!(role.requests));
+        self.pods.place(&mut overlay, role.field, Some(&role.resources));
+        or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::spread(app)));
+        or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
-        let official = format!("registry.k8s.io/{}:{}", role.binary, release.version);
         let image = if release.version == self.version { &tuning.image } else { &release.earlier_image };
-        let mirrored = self.spec.image_registry.as_ref().map(|_| self.image(&official));
+        let usual = || self.pods.images.image(&images::kubernetes(role.binary, &release.version));
+        merge(&mut spec, &json!(self.pods.provenance));
         spec["version"] = release.version.tag.as_str().into();
-        spec["image"] = json!(image.clone().or(mirrored));
+        spec["image"] = image.clone().unwrap_or_else(usual).into();
         let replicas = if self.record.operation.as_ref().is_some_and(Operation::halts_components) {
             0
         } else {

@@ -51,7 +51,7 @@ impl Plan<'_> {
         let components = self.parts.components().into_iter().zip(plans);
         let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
         if let Some(resource) = self.etcd().filter(|_| self.rotates_etcd()) {
-            let plan = etcd::Plan::new(&resource)?;
+            let plan = etcd::Plan::new(&resource, settings)?;
             all.push(Consumer { read: plan.members(1, plan.size)?.read, app: plan.app });
         }
         if self.has_sites() {

@@ -60,7 +60,7 @@ pub struct Endpoint {
     pub former_hosts: Vec<String>,
     /// Those, and `host` if it isn't just the Service's name.
     pub hosts_to_record: Vec<String>,
-    pub(super) alt_names: Vec<AltName>,
+    pub alt_names: Vec<AltName>,
 }
 
 impl Endpoint {

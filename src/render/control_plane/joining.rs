@@ -11,7 +11,7 @@ use super::{
 use crate::{
     api::matryoshka::RotationStage,
     pki,
-    render::{to_yaml, version::Version},
+    render::{images, to_yaml, version::Version},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -101,7 +101,7 @@ impl Plan<'_> {
             "clusterName": self.record.cluster_name,
             "kubernetesVersion": version.tag,
             "controlPlaneEndpoint": endpoint.authority(),
-            "imageRepository": self.image("registry.k8s.io/").trim_end_matches('/'),
+            "imageRepository": self.pods.images.registry.as_deref().unwrap_or(images::KUBERNETES_REGISTRY).trim_end_matches('/'),
             "networking": {
                 "dnsDomain": self.network.domain,
                 "serviceSubnet": network::texts(&self.network.services).join(","),
@@ -125,7 +125,7 @@ impl Plan<'_> {
 }
 
 /// Where the tenant's `kubernetes` Service leads, in both of the forms that proxies read.
-fn own_endpoint(endpoint: &Endpoint) -> Vec<TenantObject> {
+pub fn own_endpoint(endpoint: &Endpoint) -> Vec<TenantObject> {
     let Some(address) = endpoint.advertised else { return Vec::new() };
     let ports = json!([{"name": "https", "port": address.port(), "protocol": "TCP"}]);
     let slice = json!({

@@ -36,7 +36,7 @@ impl Plan<'_> {
         let Some(spec) = &self.spec.authentication else { return Ok(Vec::new()) };
         let short = spec.oidc.iter().map(|oidc| (None, in_full(oidc)));
         let all = short.chain(spec.jwt.iter().cloned().enumerate().map(|(index, it)| (Some(index), it)));
-        let (mut taken, mut files) = (BTreeSet::from([self.token_issuer()]), Vec::new());
+        let (mut taken, mut files) = (BTreeSet::from_iter(self.token_issuers()), Vec::new());
         for (index, mut each) in all {
             check(&each, &mut taken).map_err(|(field, cure)| match index {
                 Some(index) => Problem::invalid(format!("spec.authentication.jwt[{index}].{field}"), cure),
@@ -86,11 +86,7 @@ fn check(authenticator: &JwtAuthenticator, taken: &mut BTreeSet<String>) -> Resu
         authenticator;
     for (field, url) in [("issuer.url", Some(&issuer.url)), ("issuer.discoveryURL", issuer.discovery_url.as_ref())] {
         let Some(url) = url else { continue };
-        require(
-            names::is_url(url, &["https"]),
-            field,
-            "must be an https URL, with no user, query or fragment",
-        )?;
+        require(names::is_url(url, &["https"]), field, "must be an https URL, with no user, query or fragment")?;
         require(
             taken.insert(url.clone()),
             field,

@@ -7,11 +7,15 @@ mod backups;
 mod certificates;
 mod children;
 mod consumers;
+pub mod encryption;
 mod endpoint;
+mod expiry;
+pub mod import;
 mod joining;
 mod logins;
 mod network;
 pub mod operation;
+mod pods;
 mod record;
 pub mod rotation;
 #[cfg(test)]
@@ -33,20 +37,24 @@ pub use children::{Release, relocate, relocate_problem};
 pub use consumers::Consumer;
 pub use endpoint::{Assigned, Endpoint, is_routable};
 pub(super) use joining::grant;
-pub use joining::{JOINERS, admin_binding};
+pub use joining::{JOINERS, admin_binding, own_endpoint};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
+pub use pods::Pods;
 pub use record::Record;
 pub use routes::{RouteKind, route_verdict};
+use serde_json::json;
 
 use super::{
     Settings,
+    inputs::{hex, sha256},
     names::{self, CONTROL_PLANE_LABEL, Limit},
     pod,
     version::Version,
+    without_nulls,
 };
 use crate::api::{
-    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, Expose},
+    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, Expose, Platform},
     problem::Problem,
 };
 
@@ -99,8 +107,11 @@ pub struct Plan<'a> {
     pub record: Record,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
+    /// Another release wrote its workloads, and they stay as they are until its turn.
+    pub is_frozen: bool,
     network: Network,
     expose: Expose,
+    pods: Pods<'a>,
 }
 
 impl<'a> Plan<'a> {
@@ -123,15 +134,40 @@ impl<'a> Plan<'a> {
             version,
             record,
             ignored: Vec::new(),
+            is_frozen: false,
             network,
             expose,
+            pods: Pods::new(spec, settings, None),
         };
         plan.check_exposure()?;
         plan.check_keys()?;
         plan.ignored = plan.check_children()?;
+        plan.ignored.extend(plan.pods.images.check(&plan.version, &settings.helper_image)?);
+        plan.check_import()?;
         plan.check_addons()?;
         plan.check_backups()?;
         Ok(plan)
+    }
+
+    /// `overruled` is what [`Platform::apply`] gave with the resource.
+    pub fn stand_on(&mut self, platform: &Platform, overruled: Vec<String>) {
+        self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
+        self.record.inherited = platform.inherited();
+        self.ignored.splice(..0, overruled);
+    }
+
+    /// Changes with all that its workloads follow from, but for the operator's release.
+    pub fn basis(&self, endpoint: &Endpoint, versions: [&Version; 2], store_mark: Option<&String>) -> String {
+        let (record, stage) = (&self.record, self.record.operation.as_ref().map(|operation| operation.stage));
+        let keys = (record.has_encryption(), &record.trust.addons_mark);
+        let mut spec = json!(self.spec);
+        for field in ["backup", "className", "controlPlaneEndpoint", "import", "recoveryPolicy", "rotation", "suspend"]
+        {
+            spec[field].take();
+        }
+        let all =
+            json!([spec, endpoint.url(), endpoint.advertised, versions.map(|it| &it.tag), store_mark, stage, keys]);
+        hex(&sha256(without_nulls(all).to_string().as_bytes())[..8])
     }
 
     /// The name of one of its Secrets.
@@ -153,13 +189,5 @@ impl<'a> Plan<'a> {
         labels.insert(CONTROL_PLANE_LABEL.into(), self.name.clone());
         let namespace = self.resource.namespace();
         ObjectMeta { name: Some(name.into()), namespace, labels: Some(labels), ..Default::default() }
-    }
-
-    /// `official` starts with its registry.
-    fn image(&self, official: &str) -> String {
-        match (&self.spec.image_registry, official.split_once('/')) {
-            (Some(registry), Some((_, path))) => format!("{}/{path}", registry.trim_end_matches('/')),
-            _ => official.into(),
-        }
     }
 }

@@ -9,16 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     CLUSTER_NAME_LABEL, Plan, RouteKind,
+    encryption::Encryption,
     network::{self, Network},
     operation::{Operation, request, requests},
-    rotation::{Encryption, Trust},
+    rotation::Trust,
 };
 use crate::{
     api::{
         matryoshka::{Answer, ControlPlane, Root},
         problem::{Problem, Reason},
     },
-    render::{inputs::Files, names, version::Version},
+    render::{class::Inherited, inputs::Files, names, version::Version},
 };
 
 const KEY: &str = "record.json";
@@ -66,6 +67,11 @@ pub struct Record {
     pub encryption: Option<Encryption>,
     #[serde(default)]
     pub trust: Trust,
+    /// Its roots came from `spec.import`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_imported: bool,
+    #[serde(default)]
+    pub inherited: Inherited,
 }
 
 impl Record {
@@ -133,6 +139,7 @@ impl Record {
             operation: None,
             answer: None,
             is_restored: false,
+            inherited: Inherited::default(),
             ..self.clone()
         }
     }

@@ -6,10 +6,13 @@ use clap::ValueEnum;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, children::users_flags};
+use super::{
+    Plan,
+    encryption::{Encryption, encrypts, wishes_encryption},
+};
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, Root, RotationStage},
+        matryoshka::{Answer, Root, RotationStage},
         problem::Problem,
     },
     pki,
@@ -31,7 +34,6 @@ pub const AUTHORITY_LABEL: &str = "matryoshka.onmetal.de/authority";
 pub(super) const ROTATED_ANNOTATION: &str = "matryoshka.onmetal.de/rotated";
 /// The token of a rotation that turns encryption on or off.
 pub const SWITCH_TOKEN: &str = "spec.encryption";
-const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 
 /// What has become of the roots. Stored, in the record: add fields with defaults, and never rename one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -63,35 +65,6 @@ pub struct Rotation {
     pub old_nodes: BTreeSet<String>,
     /// What it does, for its answer.
     pub outcome: String,
-}
-
-/// Stored, in the record, from when data may depend on the Secret with the encryption's keys.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Encryption {
-    /// The providers that there were when all data was last rewritten. Empty if that is still to do.
-    pub rewritten: Vec<String>,
-}
-
-impl Encryption {
-    /// For a control plane that has no record yet.
-    pub(super) fn at_first(resource: &ControlPlane) -> Option<Self> {
-        (wishes_encryption(resource) != Some(false) && !has_own_encryption(resource)).then(Self::default)
-    }
-}
-
-fn wishes_encryption(resource: &ControlPlane) -> Option<bool> {
-    resource.spec.encryption.as_ref()?.enabled
-}
-
-fn has_own_encryption(resource: &ControlPlane) -> bool {
-    let tuning = resource.spec.api_server.as_ref();
-    let removed =
-        tuning.iter().flat_map(|it| &it.remove_args).any(|name| name.trim_start_matches('-') == ENCRYPTION_FLAG);
-    removed || users_flags(tuning.map(|it| &it.extra_args)).user_sets(ENCRYPTION_FLAG)
-}
-
-pub fn encrypts(providers: &[String]) -> bool {
-    providers.first().is_some_and(|name| name != PLAIN)
 }
 
 /// The value of [`AUTHORITY_LABEL`].
@@ -137,31 +110,6 @@ impl Plan<'_> {
         let given = pki::parse_duration(FIELD, &self.spec.rotation.clone().unwrap_or_default().token_overlap)?;
         let overlap = Some(given.unwrap_or(SignedDuration::from_hours(1))).filter(|it| it.as_hours() <= 8760);
         overlap.ok_or(Problem::invalid(FIELD, "must be at most 8760h"))
-    }
-
-    pub(super) fn check_keys(&self) -> Result<(), Problem> {
-        let is_plain =
-            self.record.encryption.as_ref().is_none_or(|it| it.rewritten.first().is_some_and(|name| name == PLAIN));
-        let is_turning = self.rotation().is_some_and(|it| it.has(Root::EncryptionKey));
-        if has_own_encryption(self.resource)
-            && (!is_plain || is_turning || wishes_encryption(self.resource) == Some(true))
-        {
-            let cure = format!(
-                "--{ENCRYPTION_FLAG} is ours while spec.encryption is on. Leave it alone, set spec.encryption.enabled to false, \
-                 and wait until the control plane is up to date"
-            );
-            return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
-        }
-        self.token_overlap().map(drop)
-    }
-
-    pub fn has_encryption_flag(&self) -> bool {
-        has_own_encryption(self.resource)
-    }
-
-    /// By a flag or by a Secret of their own, of which we can say nothing.
-    pub fn has_users_encryption(&self, standing: &Standing) -> bool {
-        has_own_encryption(self.resource) || standing.given.contains(&self.root_secret(Root::EncryptionKey))
     }
 
     pub fn root_secret(&self, root: Root) -> String {
@@ -272,33 +220,6 @@ impl Plan<'_> {
             RotationStage::Dropping => return trust.answer = Some(Answer::new(&rotation.token, Ok(rotation.outcome))),
         };
         trust.rotation = Some(Rotation { since: now, ..rotation });
-    }
-
-    /// The CA that is nearest its end, of those that nobody renews where it counts. With the warning to give from its time on.
-    pub fn expiring_authority<'a>(&'a self, standing: &'a Standing) -> Option<(&'a Term, String)> {
-        let given = standing.given.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
-        let given = given.map(|(name, term)| {
-            (
-                term,
-                format!(
-                    "The CA in Secret {name:?} ends at {}. Renew it with the same key, and give it to the nodes",
-                    term.ends_at
-                ),
-            )
-        });
-        let copies =
-            self.record.trust.node_authority.iter().filter(|_| !standing.given.contains(&self.record.ca_secret));
-        let copies = copies.map(|term| {
-            let command = self.rotate_command();
-            (
-                term,
-                format!(
-                    "The copies of the CA that nodes and clients hold end at {}. Run: {command} --only ca",
-                    term.ends_at
-                ),
-            )
-        });
-        given.chain(copies).min_by_key(|(term, _)| term.warn_at)
     }
 }
 

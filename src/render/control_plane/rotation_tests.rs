@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
 use super::{
-    rotation::encrypts,
+    encryption::encrypts,
     tests::{SETTINGS, assigned, resource},
     *,
 };
@@ -14,7 +14,7 @@ use crate::{
     api::matryoshka::{Root, RotationStage},
     render::{
         credentials::{Found, Standing, encryption::PLAIN},
-        inputs::{Files, secret_files},
+        inputs::{Files, Inputs, secret_files},
     },
     testing::seeded,
 };
@@ -77,6 +77,28 @@ fn verifies(leaf: &Files, truster: &Files) -> bool {
     fs::write(directory.path().join("trusted"), &truster["ca.crt"]).unwrap();
     let arguments = ["verify", "-x509_strict", "-CAfile", "trusted", "-untrusted", "chain", "chain"];
     Command::new("openssl").args(arguments).current_dir(&directory).output().unwrap().status.success()
+}
+
+#[test]
+fn an_imported_authority_stays_as_it_came_until_it_is_rotated() {
+    let donor = Tenant::new("pki: {caDuration: 1000h}").secrets;
+    let files = [("ca.crt", "a-etcd", "tls.crt"), ("ca.key", "a-etcd", "tls.key"), ("sa.key", "a-sa", "tls.key")];
+    let files: Files = files.map(|(name, secret, key)| (name.into(), donor[secret][key].clone())).into();
+    let resource = resource(
+        "import: {secret: {name: s}}, etcd: {external: {servers: [e]}}, network: {serviceCIDRs: [10.1.0.0/16], podCIDRs: [10.2.0.0/16]}",
+    );
+    let mut plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+    let inputs = Inputs([(plan.import_source().unwrap().unwrap(), files.clone())].into());
+    let secrets = plan.import(&inputs, Timestamp::now()).unwrap().into_iter().collect();
+    let mut tenant = Tenant { resource, record: None, secrets, given: Vec::new() };
+    assert_eq!(tenant.pass(|_, standing| standing.imported.clone()), ["a-ca"]);
+    let states = tenant.rotate("all");
+    assert_eq!(states[1]["a-ca"]["tls.crt"], files["ca.crt"]);
+    assert!(
+        verifies(&states[4]["a-apiserver"], &states[0]["a-admin"])
+            && !verifies(&states[0]["a-admin"], &states[4]["a-apiserver"])
+    );
+    assert!(tenant.pass(|_, standing| standing.imported.is_empty()));
 }
 
 #[test]
@@ -191,7 +213,7 @@ proptest! {
                 tenant.pass(|plan, standing| {
                     if stage == RotationStage::Waiting {
                         in_use = vec![now[0].clone()];
-                        plan.record.encryption = Some(rotation::Encryption { rewritten: now.clone() });
+                        plan.record.encryption = Some(encryption::Encryption { rewritten: now.clone() });
                     }
                     plan.end_stage(standing, Timestamp::now());
                 });

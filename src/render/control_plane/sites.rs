@@ -9,7 +9,7 @@ use crate::{
     api::{self, matryoshka::Kubeconfig, problem::Problem, site},
     render::{
         inputs::{Inputs, Source, SourceKind},
-        names, pod,
+        names, overlay, pod,
         references::{self, Reference},
         typed,
     },
@@ -46,7 +46,7 @@ impl Plan<'_> {
         references::check(&read, digests)?;
         let checksum = references::checksum(&read, digests);
         let mut container = json!(pod::restricted_container("sites", &[]));
-        container["image"] = self.settings.helper_image.as_str().into();
+        container["image"] = self.pods.helper_image.as_str().into();
         container["args"] = json!([
             "operator",
             "--controllers=sites",
@@ -58,21 +58,21 @@ impl Plan<'_> {
         container["ports"] =
             json!([{"name": "metrics", "containerPort": 8080}, {"name": "health", "containerPort": 8081}]);
         container["readinessProbe"] = json!({"httpGet": {"path": "/readyz", "port": "health"}, "periodSeconds": 2});
-        container["resources"] = json!(pod::requests("10m", "32Mi"));
+        container["resources"] = json!(pod::sized(&self.pods.resources.sites, "10m", "32Mi"));
         container["volumeMounts"] =
             json!([{"name": "kubeconfig", "mountPath": names::mount_path("kubeconfig"), "readOnly": true}]);
         let mut labels = self.metadata("").labels.unwrap_or_default();
         labels.extend(pod::app_labels(&app));
-        let pods = json!({
-            "metadata": {"labels": labels, "annotations": {pod::CHECKSUM_ANNOTATION: checksum}},
-            "spec": {
-                "automountServiceAccountToken": false,
-                "enableServiceLinks": false,
-                "securityContext": pod::restricted_context(),
-                "containers": [container],
-                "volumes": [{"name": "kubeconfig", "secret": {"secretName": source.name(), "defaultMode": 0o440}}],
-            },
-        });
+        let mut pod = typed(json!({
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "securityContext": pod::restricted_context(),
+            "containers": [container],
+            "volumes": [{"name": "kubeconfig", "secret": {"secretName": source.name(), "defaultMode": 0o440}}],
+        }));
+        overlay::merge_pod(&mut pod, self.pods.overlay())?;
+        let pods =
+            json!({"metadata": {"labels": labels, "annotations": {pod::CHECKSUM_ANNOTATION: checksum}}, "spec": pod});
         let spec = json!({"replicas": 1, "selector": pod::app_selector(&app), "template": pods});
         Ok(typed(json!({"metadata": self.metadata(&self.parts.sites), "spec": spec})))
     }
@@ -102,6 +102,11 @@ impl Plan<'_> {
     pub(super) fn sites_kinds(&self) -> impl Iterator<Item = TenantObject> {
         let kinds =
             api::ADOPTED_KINDS.iter().filter(|(name, _)| self.has_sites() && ["NodeUnit", "NodeGroup"].contains(name));
-        kinds.map(|(_, crd)| TenantObject { object: json!(crd()), is_editable: true, is_wanted: true })
+        kinds.map(|(_, crd)| TenantObject {
+            object: json!(crd()),
+            is_editable: true,
+            is_wanted: true,
+            is_frozen: self.is_frozen,
+        })
     }
 }

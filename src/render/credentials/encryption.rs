@@ -14,7 +14,7 @@ use crate::{
 
 /// The provider that stores data as it is. It always stays, so that what was stored before encryption still reads.
 pub const PLAIN: &str = "identity";
-const FILE: &str = "encryption.yaml";
+pub const FILE: &str = "encryption.yaml";
 
 /// The first writes, and all read. It has no `Debug`, so that it can't reach a log.
 pub struct Providers(Vec<Value>);
@@ -44,6 +44,11 @@ fn entries(files: &Files) -> Vec<Value> {
 /// Only Secrets are rewritten, so a file that covers anything else is its writer's, and keeps every key.
 pub(super) fn covers_more(files: &Files) -> bool {
     entries(files).iter().enumerate().any(|(index, entry)| index > 0 || entry["resources"] != json!(["secrets"]))
+}
+
+/// Of a file that somebody else wrote.
+pub fn check(files: &Files) -> Result<(), pki::Error> {
+    if covers_more(files) { Ok(()) } else { Providers::parse(files).map(drop) }
 }
 
 fn name(provider: &Value) -> String {

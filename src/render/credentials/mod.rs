@@ -92,6 +92,8 @@ pub struct Standing {
     pub authorities: BTreeMap<String, Term>,
     /// The roots that somebody else made, and that we only read.
     pub given: Vec<String>,
+    /// The CAs that only a rotation replaces.
+    pub imported: Vec<String>,
     /// The names of the encryption's providers. The first writes.
     pub providers: Vec<String>,
 }

@@ -15,6 +15,8 @@ const NEXT_KEY: &str = "next.key";
 const PREVIOUS: &str = "previous.crt";
 /// Each CA's key, certified by the one before it. The newest is first.
 const BRIDGES: &str = "bridge.crt";
+/// Another issuer's certificate, which is never renewed while it signs: ours could spell its name differently.
+pub const IMPORTED: &str = "imported.crt";
 const MOST_BRIDGES: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

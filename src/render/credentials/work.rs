@@ -8,7 +8,7 @@ use kube::core::ObjectMeta;
 use super::{
     Credentials, Found, Made, OLDEST_FILE, Role, Standing, TRUSTED_FILE, Term,
     encryption::{self, Providers},
-    succession::{self, Phase, file, pair},
+    succession::{self, IMPORTED, Phase, file, pair},
 };
 use crate::{
     pki::{self, Authority, Key, Profile},
@@ -35,9 +35,15 @@ pub struct Work<'a> {
 
 impl<'a> Work<'a> {
     pub fn new(all: &'a Credentials, now: Timestamp) -> Self {
-        let (authorities, given, providers) = Default::default();
-        let standing =
-            Standing { first_expiry: Timestamp::MAX, next_renewal: Timestamp::MAX, authorities, given, providers };
+        let (authorities, given, imported, providers) = Default::default();
+        let standing = Standing {
+            first_expiry: Timestamp::MAX,
+            next_renewal: Timestamp::MAX,
+            authorities,
+            given,
+            imported,
+            providers,
+        };
         Self { all, now, issuers: BTreeMap::new(), made: Vec::new(), standing }
     }
 
@@ -96,6 +102,13 @@ impl<'a> Work<'a> {
         if let Some(phase) = phase.filter(|_| current.is_some()) {
             succession::bridge(&mut files, phase, profile, now)?;
             succession::advance(&mut files, phase, || succession::next_authority(profile, now))?;
+        }
+        if files.get(IMPORTED).is_some_and(|imported| imported == file(&files, "tls.crt")) {
+            self.note(pair(&files)?.certificate.not_after(), None);
+            self.add_issuer(name, &files)?;
+            self.standing.imported.push(name.into());
+            self.write(name, files, true, None);
+            return Ok(());
         }
         let profile = succession::named_as(profile, file(&files, "tls.crt"));
         let issued = pki::ensure(&profile, None, current.map(|_| pair(&files)).transpose()?, now)?;

@@ -15,8 +15,10 @@ use k8s_openapi::{
 use kube::{ResourceExt, core::ObjectMeta};
 
 use super::{
+    Settings,
     credentials::Credentials,
     flags::Flags,
+    images,
     inputs::Files,
     names::{self, Limit},
     pod,
@@ -104,10 +106,12 @@ pub struct Plan<'a> {
     pub replicas: usize,
     pub storage: Storage,
     pub size: u64,
+    /// Its StatefulSet keeps the template that another release wrote.
+    pub is_frozen: bool,
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(etcd: &'a Etcd) -> Result<Self, Problem> {
+    pub fn new(etcd: &'a Etcd, platform: &Settings) -> Result<Self, Problem> {
         let (name, settings) = (etcd.name_any(), &etcd.spec.settings);
         names::check_service_name(&name, Limit::StatefulSet)?;
         let version = Version::parse(settings.version.as_deref().unwrap_or(DEFAULT_VERSION)).ok();
@@ -121,8 +125,9 @@ impl<'a> Plan<'a> {
         let size = storage.size.as_ref().map_or(Some(8 * GIB), quantity::bytes).filter(|size| *size >= GIB);
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
         let size = size.next_multiple_of(quantity::MIB);
-        let image = settings.image.clone().unwrap_or(format!("quay.io/coreos/etcd:{version}"));
-        Ok(Self { etcd, app: names::app_label("Etcd", &name), name, version, image, replicas, storage, size })
+        let image = settings.image.clone().unwrap_or_else(|| platform.image(&images::etcd(&version.tag)));
+        let (app, is_frozen) = (names::app_label("Etcd", &name), platform.must_leave(&etcd.spec.provenance));
+        Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen })
     }
 
     /// Fields that were accepted but have no effect, each with the reason.

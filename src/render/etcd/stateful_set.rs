@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
-    core::v1::{PersistentVolumeClaim, PodSpec},
+    core::v1::{PersistentVolumeClaim, Pod, PodSpec},
 };
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use crate::{
     render::{
         credentials::OLDEST_FILE,
         flags::{self, Flags},
-        inputs::{Inputs, Source, SourceKind},
+        inputs::{Inputs, Source, SourceKind, hex, sha256},
         names, overlay, pod, quantity,
         references::{self, Reference},
         typed,
@@ -113,6 +113,23 @@ impl Plan<'_> {
             },
         }));
         Ok(Members { set, read })
+    }
+
+    /// Ends well only if a member could be admitted, placed and pulled, and its flags read. Naming the member's claim places
+    /// it where that is, and no container mounts it.
+    pub fn trial(&self, app: &str, ordinal: usize, volume_size: u64) -> Result<Pod, Problem> {
+        let mut pod = self.members(1, volume_size)?.pod();
+        pod.containers.truncate(1);
+        let main = &mut pod.containers[0];
+        main.command.get_or_insert_default().push("--version".into());
+        (main.ports, main.readiness_probe, main.liveness_probe) = (None, None, None);
+        main.volume_mounts.get_or_insert_default().retain(|mount| mount.name != "data");
+        let claim = json!({"name": "data", "persistentVolumeClaim": {"claimName": claim_name(&self.name, ordinal)}});
+        pod.volumes.get_or_insert_default().push(typed(claim));
+        pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
+        (pod.init_containers, pod.topology_spread_constraints, pod.restart_policy) = (None, None, Some("Never".into()));
+        let name = format!("{}-trial-{:.4}", self.name, hex(&sha256(json!(pod).to_string().as_bytes())));
+        Ok(typed(json!({"metadata": {"name": name, "labels": pod::app_labels(app)}, "spec": pod})))
     }
 
     fn claim_template(&self) -> Value {

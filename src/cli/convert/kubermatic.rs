@@ -1,57 +1,41 @@
-//! `matryoshka convert`: Kubermatic's JSON form of a NodeDeployment, as our resource.
-
-use std::path::PathBuf;
+//! Kubermatic's JSON form of a NodeDeployment, as our resource.
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{Output, documents, object_name, schema, terminal};
 use crate::{
     api::{GROUP, matryoshka::NodeDeployment},
+    cli::{schema, terminal},
     render::{names, pool::cloud::Plan, without_nulls},
 };
 
 /// What Kubermatic's API adds to a reply.
 const OUTPUT_ONLY: [&str; 4] = ["id", "creationTimestamp", "deletionTimestamp", "status"];
 
-#[derive(clap::Args)]
-#[command(after_help = "\
-It reads a node deployment as Kubermatic's API takes or returns it, or a list of them. That form lacks what \
-Kubermatic keeps elsewhere, so add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys to the result.")]
-pub struct Arguments {
-    /// A JSON or YAML file, a directory of them, or - for standard input. May be repeated.
-    #[arg(short, long = "filename", required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// The ControlPlane or Cluster that the workers join. Default: the input's label system/cluster.
-    #[arg(long, value_parser = object_name, value_name = "NAME")]
-    cluster_name: Option<String>,
-    #[command(flatten)]
-    output: Output,
-}
-
-pub fn run(arguments: &Arguments, namespace: Option<&str>) -> anyhow::Result<()> {
+pub fn convert_all(
+    files: Vec<(String, Vec<Value>)>,
+    cluster: Option<&str>,
+    namespace: Option<&str>,
+) -> anyhow::Result<Vec<Value>> {
     let schema = json!(NodeDeployment::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
     let mut pools: Vec<Value> = Vec::new();
-    for path in &arguments.files {
-        for (file, values) in documents::read_values(path)? {
-            let inputs = values.into_iter().flat_map(|value| value.as_array().cloned().unwrap_or(vec![value]));
-            for (index, input) in inputs.enumerate() {
-                let place = format!("{file}: node deployment {}", index + 1);
-                let (pool, notes) =
-                    convert(input, arguments.cluster_name.as_deref(), namespace, &schema).context(place.clone())?;
-                let name = &pool["metadata"]["name"];
-                ensure!(
-                    pools.iter().all(|other| other["metadata"]["name"] != *name),
-                    "{place}: name: {name} is there twice"
-                );
-                notes.iter().for_each(|note| terminal::tell(format!("warning: {file}: {name}: {note}")));
-                pools.push(pool);
-            }
+    for (file, values) in files {
+        let inputs = values.into_iter().flat_map(|value| value.as_array().cloned().unwrap_or(vec![value]));
+        for (index, input) in inputs.enumerate() {
+            let place = format!("{file}: node deployment {}", index + 1);
+            let (pool, notes) = convert(input, cluster, namespace, &schema).context(place.clone())?;
+            let name = &pool["metadata"]["name"];
+            ensure!(
+                pools.iter().all(|other| other["metadata"]["name"] != *name),
+                "{place}: name: {name} is there twice"
+            );
+            notes.iter().for_each(|note| terminal::tell(format!("warning: {file}: {name}: {note}")));
+            pools.push(pool);
         }
     }
-    ensure!(!pools.is_empty(), "the input holds no node deployment");
-    arguments.output.print(&pools)
+    ensure!(!pools.is_empty(), "the input holds no node deployment, and no TenantControlPlane");
+    Ok(pools)
 }
 
 /// Also returns what is left for a person to do.
@@ -65,7 +49,7 @@ fn convert(
     let fields = input.as_object_mut().context("must be an object with name and spec")?;
     ensure!(
         !fields.contains_key("kind"),
-        "kind: this is a Kubernetes object already; give Kubermatic's form, with name and spec"
+        "kind: this is a Kubernetes object already; give Kubermatic's form, with name and spec, or Kamaji's TenantControlPlane"
     );
     fields.retain(|name, _| !OUTPUT_ONLY.contains(&name.as_str()));
     let text = json!({"type": "string"});

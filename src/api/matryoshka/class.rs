@@ -1,0 +1,184 @@
+//! ControlPlaneClass, and what a ControlPlane has taken from it. A class holds part of a spec, so it is a schema with no type.
+
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::control_plane_template::partial_spec;
+use crate::api::{GROUP, schema};
+
+pub const CLASS_KIND: &str = "ControlPlaneClass";
+pub const CLASS_PLURAL: &str = "controlplaneclasses";
+
+/// Each control plane has its own.
+const NOT_SHARED: [&str; 9] = [
+    "version",
+    "replicas",
+    "className",
+    "clusterName",
+    "controlPlaneEndpoint",
+    "restoreFrom",
+    "import",
+    "serviceAccountIssuers",
+    "suspend",
+];
+/// These too, but a class may forbid them.
+const ONLY_LOCKED: [&str; 6] = [
+    "pki.caSecret",
+    "etcd.external",
+    "expose.adoptService",
+    "expose.nodePort",
+    "expose.loadBalancerIP",
+    "expose.dropHosts",
+];
+
+/// Half of a class's and half of a tenant's would be neither's, so these are taken and locked whole.
+pub const INDIVISIBLE: [&str; 7] = [
+    "addons.imagePullSecret",
+    "audit.webhook",
+    "authentication.oidc",
+    "backup.keySecret",
+    "backup.store",
+    "etcd.external",
+    "pods.nodeAffinity",
+];
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ClassSpec {
+    pub default: bool,
+    pub namespaces: Vec<String>,
+    pub defaults: Map<String, Value>,
+    pub locked: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Platform {
+    /// The ControlPlaneClass.
+    pub class: Option<String>,
+    /// What stands in for the fields that the spec leaves out.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::any_object")]
+    pub defaults: Map<String, Value>,
+    /// The fields that the spec can't change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub locked: Vec<String>,
+    /// Those within them that stay the spec's, as they were locked too late to change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exempt: Vec<String>,
+    /// The image of the sidecar, the node agent and the jobs, before any registry is applied.
+    pub helper_image: String,
+    /// The release of the operator that last wrote its workloads.
+    pub rendered_by: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PlatformState {
+    #[serde(flatten)]
+    pub taken: Platform,
+    /// A hash of all else that the workloads follow from. While it stays, another release leaves them alone.
+    pub basis: Option<String>,
+    /// Present while it rolls for a change of the platform's.
+    pub turn: Option<RollingTurn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RollingTurn {
+    /// When it took the change.
+    pub since: Time,
+    /// All its parts worked before, so the others wait until they do again.
+    pub was_sound: bool,
+}
+
+/// Takes out a field, by a path with dots.
+fn remove_field(schema: &mut Value, path: &str) {
+    let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
+    let pointer: String = parents.split_terminator('.').map(|each| format!("/properties/{each}")).collect();
+    schema.pointer_mut(&format!("{pointer}/properties")).and_then(Value::as_object_mut).map(|all| all.remove(name));
+}
+
+/// The rules between fields hold for a whole spec, and the operator checks them there.
+fn drop_rules(schema: &mut Value) {
+    let Some(schema) = schema.as_object_mut().filter(|schema| schema.contains_key("properties")) else { return };
+    schema.remove("x-kubernetes-validations");
+    schema["properties"].as_object_mut().into_iter().flat_map(Map::values_mut).for_each(drop_rules);
+}
+
+/// Down to the fields that have a Kubernetes type, which carry no description beneath them.
+fn lockable(schema: &Value, prefix: &str) -> Vec<String> {
+    let fields = schema["properties"].as_object().into_iter().flatten();
+    let paths = fields.filter(|(_, field)| field["description"].is_string()).flat_map(|(name, field)| {
+        let path = format!("{prefix}{name}");
+        let is_whole = INDIVISIBLE.contains(&path.as_str()) || name == "overlay" || name.ends_with("Secret");
+        let inner = if is_whole { Vec::new() } else { lockable(field, &format!("{path}.")) };
+        [path].into_iter().chain(inner)
+    });
+    paths.collect()
+}
+
+pub fn control_plane_class_crd() -> CustomResourceDefinition {
+    let mut defaults = partial_spec();
+    NOT_SHARED.iter().for_each(|path| remove_field(&mut defaults, path));
+    let mut paths = lockable(&defaults, "");
+    paths.retain(|path| path != "etcd.managed.version");
+    ONLY_LOCKED.iter().for_each(|path| remove_field(&mut defaults, path));
+    drop_rules(&mut defaults);
+    defaults["properties"]["etcd"]["properties"]["managed"]["x-kubernetes-validations"] = json!([{
+        "rule": "has(self.version) || !has(self.image)",
+        "message": "give version with image, so that no running etcd is given another minor",
+    }]);
+    defaults["description"] = format!(
+        "A ControlPlane's spec, without `{}`. Maps merge with the tenant's, whose other values win.",
+        [&NOT_SHARED[..], &ONLY_LOCKED].concat().join("`, `")
+    )
+    .into();
+    let mut defaults = defaults.try_into().unwrap_or_default();
+    schema::embedded(&mut defaults);
+    let spec = json!({"type": "object", "default": {}, "properties": {
+        "default": {
+            "type": "boolean",
+            "description": "It is for ControlPlanes with no `className`. Of several, one that lists `namespaces` wins, and then the first by name.",
+        },
+        "namespaces": {
+            "type": "array",
+            "description": "The namespaces that may use it. A `*` at the end matches any rest. Default: all.",
+            "maxItems": 1000,
+            "items": {"type": "string", "maxLength": 63, "pattern": "^[-a-z0-9]*[a-z0-9*]$"},
+        },
+        "defaults": defaults,
+        "locked": {
+            "type": "array",
+            "description": "Fields such as `pods.tolerations` or `backup`, for which a tenant's value has no effect.",
+            "x-kubernetes-list-type": "set",
+            "items": {"type": "string", "enum": paths},
+        },
+    }});
+    let description = "The platform's settings for many ControlPlanes. An edit reaches them a few at a time.";
+    let column = |name: &str, type_: &str, path: &str| json!({"name": name, "type": type_, "jsonPath": path});
+    let crd = json!({
+        "metadata": {"name": format!("{CLASS_PLURAL}.{GROUP}")},
+        "spec": {
+            "group": GROUP,
+            "scope": "Cluster",
+            "names": {"kind": CLASS_KIND, "plural": CLASS_PLURAL, "singular": "controlplaneclass", "shortNames": ["hcpc"]},
+            "versions": [{
+                "name": "v1alpha1",
+                "served": true,
+                "storage": true,
+                "schema": {"openAPIV3Schema": {"type": "object", "description": description, "properties": {"spec": spec}}},
+                "additionalPrinterColumns": [
+                    column("Default", "boolean", ".spec.default"),
+                    column("Age", "date", ".metadata.creationTimestamp"),
+                ],
+            }],
+        },
+    });
+    serde_json::from_value(crd).expect("the literal has the shape of its type")
+}

@@ -1,0 +1,68 @@
+//! What all the pods of a ControlPlane have in common, and what each container may use.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{LocalObjectReference, NodeAffinity, ResourceRequirements, Toleration};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::api::schema;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::embedded_fields)]
+pub struct PodSettings {
+    /// Secrets of the same namespace to pull the images with.
+    pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
+    /// Labels that the node must have.
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// Which nodes to run on.
+    pub node_affinity: Option<NodeAffinity>,
+    /// Node taints to tolerate.
+    pub tolerations: Option<Vec<Toleration>>,
+    /// The pods' PriorityClass.
+    pub priority_class_name: Option<String>,
+    /// The pods' RuntimeClass.
+    pub runtime_class_name: Option<String>,
+    /// Sets no user, group or `fsGroup`, for a host that assigns them, as OpenShift does. Default: false.
+    #[serde(rename = "hostAssignsIDs")]
+    pub host_assigns_ids: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::embedded_fields)]
+pub struct Resources {
+    /// Default: requests of 100m and 320Mi.
+    pub api_server: Option<ResourceRequirements>,
+    /// Beside the API server. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi.
+    pub sidecar: Option<ResourceRequirements>,
+    /// Default: requests of 25m and 128Mi.
+    pub controller_manager: Option<ResourceRequirements>,
+    /// Default: requests of 10m and 64Mi.
+    pub scheduler: Option<ResourceRequirements>,
+    /// Each member. Default: requests of 50m and 64Mi.
+    pub etcd: Option<ResourceRequirements>,
+    /// The pods that back up and restore, which run an etcd. Default: as `etcd`.
+    pub jobs: Option<ResourceRequirements>,
+    /// The controller of `addons.sites`. Default: requests of 10m and 32Mi.
+    pub sites: Option<ResourceRequirements>,
+    /// On each of the tenant's nodes. Default: requests of 5m and 16Mi.
+    pub agent: Option<ResourceRequirements>,
+    /// In the tenant. Default: requests of 100m and 70Mi.
+    #[serde(rename = "coreDNS")]
+    pub core_dns: Option<ResourceRequirements>,
+    /// On each of the tenant's nodes. Default: requests of 10m and 32Mi.
+    pub kube_proxy: Option<ResourceRequirements>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Provenance {
+    /// The image of our helpers in its pods and jobs. Default: the operator's own.
+    #[schemars(length(min = 1, max = 512))]
+    pub helper_image: Option<String>,
+    /// A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+    #[schemars(length(max = 1024))]
+    pub rendered_by: Option<String>,
+}

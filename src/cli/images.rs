@@ -1,0 +1,37 @@
+//! `matryoshka images`.
+
+use super::{ImageSources, create::DEFAULT_VERSION, terminal};
+use crate::render::{etcd, images, version::Version};
+
+#[derive(clap::Args)]
+#[command(after_help = "With --image-registry, each line has a second word: the name that the mirror must have.")]
+pub struct Arguments {
+    /// The Kubernetes version. May be repeated, as for an upgrade.
+    #[arg(long, default_value = DEFAULT_VERSION, value_parser = version, value_delimiter = ',')]
+    version: Vec<Version>,
+    /// The version of etcd.
+    #[arg(long, default_value = etcd::DEFAULT_VERSION, value_parser = version, value_name = "VERSION")]
+    etcd_version: Version,
+    /// Also those of flannel, for a Cluster with the hook cniInstall.
+    #[arg(long)]
+    flannel: bool,
+    #[command(flatten)]
+    sources: ImageSources,
+}
+
+fn version(text: &str) -> Result<Version, &'static str> {
+    Version::parse(text).map_err(|_| "give a full version, with all three numbers")
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let ImageSources { helper_image, image_registry } = &arguments.sources;
+    let of_version = |version| images::of_control_plane(version, &arguments.etcd_version.tag, helper_image);
+    let flannel = images::FLANNEL.into_iter().filter(|_| arguments.flannel).map(String::from);
+    let all: std::collections::BTreeSet<String> =
+        arguments.version.iter().flat_map(of_version).chain(flannel).collect();
+    let line = |official: &String| match image_registry {
+        Some(registry) => format!("{official} {}\n", images::mirrored(official, Some(registry))),
+        None => format!("{official}\n"),
+    };
+    terminal::print_data(&all.iter().map(line).collect::<String>())
+}

@@ -1,0 +1,213 @@
+//! What the platform adds to a ControlPlane's spec: the defaults and locks of its class, and the operator's own.
+
+mod locks;
+#[cfg(test)]
+mod tests;
+
+pub use locks::covers;
+use locks::implied;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Settings, etcd, merge, version::Version, without_nulls};
+use crate::api::{
+    matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
+    problem::{Problem, Reason},
+};
+
+/// On a ControlPlane: it takes no change of the platform's.
+pub const HOLD_ANNOTATION: &str = "matryoshka.onmetal.de/hold";
+
+/// The data, or the workers, depend on these. So a control plane keeps what its class first said of them.
+const FIXED: [&str; 15] = [
+    "network.serviceCIDRs",
+    "network.podCIDRs",
+    "network.dnsDomain",
+    "pki.caSecret",
+    "etcd.external",
+    "etcd.managed.storage.ephemeral",
+    "expose.type",
+    "expose.host",
+    "expose.port",
+    "expose.nodePort",
+    "expose.advertiseAddress",
+    "expose.loadBalancerClass",
+    "expose.loadBalancerIP",
+    "expose.adoptService",
+    "expose.ipFamilies",
+];
+const ETCD_VERSION: &str = "etcd.managed.version";
+
+pub struct Class {
+    pub name: String,
+    pub spec: ClassSpec,
+}
+
+/// The fixed part of a [`Platform`], and its etcd version. Stored, in the record.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inherited {
+    defaults: Map<String, Value>,
+    locked: Vec<String>,
+}
+
+fn get<'a>(value: &'a Value, path: &str) -> &'a Value {
+    path.split('.').fold(value, |value, name| &value[name])
+}
+
+/// A null removes it, and the maps that this leaves empty, but for the two that mean something by being there.
+fn set(value: &mut Value, path: &str, new: Value) {
+    match path.split_once('.') {
+        _ if new.is_null() && get(value, path).is_null() => {}
+        None if new.is_null() => drop(value.as_object_mut().map(|fields| fields.remove(path))),
+        None => value[path] = new,
+        Some((name, rest)) => {
+            set(&mut value[name], rest, new);
+            if value[name].as_object().is_some_and(Map::is_empty) && !["audit", "backup"].contains(&name) {
+                set(value, name, Value::Null);
+            }
+        }
+    }
+}
+
+fn into_map(value: Value) -> Map<String, Value> {
+    if let Value::Object(fields) = value { fields } else { Map::new() }
+}
+
+impl Class {
+    fn admits(&self, namespace: &str) -> bool {
+        let matches = |pattern: &String| match pattern.strip_suffix('*') {
+            Some(start) => namespace.starts_with(start),
+            None => pattern == namespace,
+        };
+        self.spec.namespaces.is_empty() || self.spec.namespaces.iter().any(matches)
+    }
+
+    /// One that has had a class never drops to none, as that would take away its registry and its placement.
+    pub fn choose<'a>(
+        all: &[&'a Self],
+        resource: &ControlPlane,
+        named: Option<&String>,
+        last: Option<&String>,
+    ) -> Result<Option<&'a Self>, Problem> {
+        let namespace = resource.metadata.namespace.as_deref().unwrap_or("default");
+        let open = || all.iter().copied().filter(|class| class.admits(namespace));
+        let default = open()
+            .filter(|class| class.spec.default)
+            .min_by_key(|class| (class.spec.namespaces.is_empty(), &class.name));
+        let Some(name) = named.or(default.map(|class| &class.name)).or(last) else {
+            return Ok(None);
+        };
+        open().find(|class| class.name == *name).map(Some).ok_or_else(|| {
+            let names = open().map(|class| class.name.as_str()).collect::<Vec<_>>().join(", ");
+            let cure = if names.is_empty() { "ask the platform for it".into() } else { format!("choose from {names}") };
+            Problem::new(
+                Reason::ClassMissing,
+                format!("spec.className: this namespace has no {CLASS_KIND} {name:?}; {cure}"),
+            )
+        })
+    }
+}
+
+impl Platform {
+    /// As the class and the operator now are. `first` is None for a control plane that has no record yet.
+    pub fn offered(
+        class: Option<&Class>,
+        settings: &Settings,
+        resource: &ControlPlane,
+        first: Option<&Inherited>,
+    ) -> Self {
+        let mut defaults = without_nulls(json!({"imageRegistry": settings.image_registry}));
+        set(&mut defaults, ETCD_VERSION, etcd::DEFAULT_VERSION.into());
+        let spec = class.map(|class| class.spec.clone()).unwrap_or_default();
+        merge(&mut defaults, &spec.defaults.into());
+        let (mut locked, mut kept) = (spec.locked, vec![ETCD_VERSION]);
+        if let Some(first) = first {
+            first.impose(&mut defaults);
+            kept.extend(FIXED.iter().filter(|path| !covers(&first.locked, path)));
+            locked.extend(first.locked.iter().filter(|path| !covers(&locked, path)).cloned().collect::<Vec<_>>());
+        } else if resource.spec.restore_from.is_some() || resource.spec.import.is_some() {
+            // Its data comes with a network.
+            set(&mut defaults, "network", Value::Null);
+            kept.extend(FIXED.iter().filter(|path| path.starts_with("network.")));
+        }
+        Self {
+            class: class.map(|class| class.name.clone()),
+            defaults: into_map(defaults),
+            exempt: kept.into_iter().filter(|path| covers(&locked, path)).map(String::from).collect(),
+            locked,
+            helper_image: settings.helper_image.clone(),
+            rendered_by: settings.release(),
+        }
+    }
+
+    pub fn inherited(&self) -> Inherited {
+        let (all, mut defaults) = (json!(self.defaults), json!({}));
+        FIXED.iter().chain([&ETCD_VERSION]).for_each(|path| set(&mut defaults, path, get(&all, path).clone()));
+        let is_locked = |path: &&str| covers(&self.locked, path) && !covers(&self.exempt, path);
+        let locked = FIXED.into_iter().filter(is_locked).map(String::from).collect();
+        Inherited { defaults: into_map(defaults), locked }
+    }
+
+    /// The spec that takes effect, and the fields of `given` that a lock has set aside.
+    pub fn complete(&self, given: &Value) -> (Value, Vec<String>) {
+        let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
+        let (mut own, mut whole) = (given.clone(), json!(self.defaults));
+        locks.iter().for_each(|path| set(&mut own, path, Value::Null));
+        self.exempt.iter().for_each(|path| set(&mut own, path, get(given, path).clone()));
+        if own["etcd"]["external"].is_object() {
+            set(&mut whole, "etcd.managed", Value::Null);
+        }
+        let replaced = INDIVISIBLE.iter().filter(|path| !get(&own, path).is_null());
+        replaced.for_each(|path| set(&mut whole, path, Value::Null));
+        if ![&Value::Null, get(&whole, ETCD_VERSION)].contains(&get(&own, ETCD_VERSION)) {
+            set(&mut whole, "etcd.managed.image", Value::Null);
+        }
+        merge(&mut whole, &own);
+
+        let is_overruled = |path: &&String| {
+            let (mut wish, given) = (get(&whole, path).clone(), get(given, path));
+            merge(&mut wish, given);
+            !given.is_null() && wish != *get(&whole, path)
+        };
+        let class = self.class.as_deref().unwrap_or_default();
+        let overruled =
+            locks.iter().filter(is_overruled).map(|path| format!("spec.{path}: {CLASS_KIND} {class:?} locks it"));
+        let overruled = overruled.collect();
+        (whole, overruled)
+    }
+
+    /// [`Self::complete`] for planning. `given` is the resource's spec as it is stored, in which false and empty still show.
+    pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
+        let (whole, overruled) = self.complete(given);
+        let spec = serde_path_to_error::deserialize(whole)
+            .map_err(|error| Problem::invalid(format!("spec.{}", error.path()), error.inner()))?;
+        Ok((ControlPlane { metadata: resource.metadata.clone(), spec, status: None }, overruled))
+    }
+}
+
+impl Inherited {
+    /// Puts back the fixed values, and etcd's version unless the new one is a patch of it.
+    fn impose(&self, defaults: &mut Value) {
+        let first = json!(self.defaults);
+        FIXED.iter().for_each(|path| set(defaults, path, get(&first, path).clone()));
+        let minor = |all: &Value| Some(Version::parse(get(all, ETCD_VERSION).as_str()?).ok()?.release);
+        if minor(&first).is_some() && minor(&first) != minor(defaults) {
+            set(defaults, "etcd.managed.image", Value::Null);
+            set(defaults, ETCD_VERSION, get(&first, ETCD_VERSION).clone());
+        }
+    }
+}
+
+/// Of a ControlPlane as JSON, by what its status says that it has taken.
+pub fn effective_spec(object: &Value) -> Value {
+    let taken = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
+    taken.complete(&object["spec"]).0
+}
+
+/// For a backup: the spec as it was given, with the fixed values that its class supplied. Another host has other classes.
+pub fn portable_spec(object: &Value) -> Value {
+    let (mut spec, whole) = (object["spec"].clone(), effective_spec(object));
+    FIXED.iter().for_each(|path| set(&mut spec, path, get(&whole, path).clone()));
+    spec
+}

@@ -1,0 +1,138 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::{seeded, yaml};
+
+fn class(name: &str, spec: &str) -> Class {
+    Class { name: name.into(), spec: yaml(&format!("{{{spec}}}")) }
+}
+
+fn resource(spec: &str) -> ControlPlane {
+    yaml(&format!("{{metadata: {{name: a, namespace: team-a}}, spec: {{version: 1.34.3, {spec}}}}}"))
+}
+
+fn offered(spec: &str, first: Option<&Platform>) -> Platform {
+    let first = first.map(Platform::inherited);
+    Platform::offered(Some(&class("c", spec)), &Settings::default(), &resource(""), first.as_ref())
+}
+
+fn complete(platform: &Platform, given: &str) -> (Value, Vec<String>) {
+    platform.complete(&yaml(&format!("{{{given}}}")))
+}
+
+#[test]
+fn a_class_is_chosen_by_name_then_as_the_default_and_is_never_lost() {
+    let all = [
+        class("a", "default: true"),
+        class("closed", "default: true, namespaces: [team]"),
+        class("near", "default: true, namespaces: ['team-*']"),
+        class("plain", ""),
+    ];
+    let all: Vec<_> = all.iter().collect();
+    let choose = |all: &[&Class], spec, last: Option<&str>| {
+        let chosen = Class::choose(
+            all,
+            &resource(spec),
+            resource(spec).spec.class_name.as_ref(),
+            last.map(String::from).as_ref(),
+        );
+        chosen.map_or_else(|problem| problem.message, |class| class.map_or("none".into(), |it| it.name.clone()))
+    };
+    assert_eq!(choose(&all, "", Some("plain")), "near");
+    assert_eq!(choose(&all[..2], "", None), "a");
+    assert_eq!(choose(&all, "className: plain", None), "plain");
+    assert_eq!([None, Some("plain")].map(|last| choose(&all[3..], "", last)), ["none", "plain"]);
+    assert!(choose(&all, "className: closed", None).ends_with("\"closed\"; choose from a, near, plain"));
+    assert!(choose(&[], "", Some("gone")).contains("has no ControlPlaneClass \"gone\""));
+}
+
+#[test]
+fn maps_merge_and_the_tenant_wins_even_with_false_or_nothing() {
+    let platform = offered(
+        "defaults: {pods: {nodeSelector: {a: b}, tolerations: [{key: k}]}, etcd: {managed: {storage: {ephemeral: true}}},
+         backup: {keep: 3, store: {s3: {bucket: b}}}}",
+        None,
+    );
+    let own = "pods: {nodeSelector: {c: d}, tolerations: []}, etcd: {managed: {storage: {ephemeral: false}}}, backup: {store: {volume: {}}}";
+    let expected = "{pods: {nodeSelector: {a: b, c: d}, tolerations: []}, backup: {keep: 3, store: {volume: {}}},
+        etcd: {managed: {version: 3.5.16, storage: {ephemeral: false}}}}";
+    assert_eq!(complete(&platform, own), (yaml(expected), vec![]));
+    assert_eq!(complete(&platform, "etcd: {external: {prefix: /a}}").0["etcd"], json!({"external": {"prefix": "/a"}}));
+}
+
+#[test]
+fn a_lock_holds_against_every_other_way_and_names_its_class() {
+    let platform = offered(
+        "defaults: {imageRegistry: m.test, pods: {priorityClassName: low}}, locked: [imageRegistry, pods, resources.etcd]",
+        None,
+    );
+    let (whole, overruled) = complete(
+        &platform,
+        "imageRegistry: m.test, pods: {priorityClassName: high}, apiServer: {image: mine, overlay: {spec: {nodeName: n, hostname: h}}},
+         etcd: {managed: {overlay: {spec: {etcdContainer: {resources: {limits: {cpu: 9}}}}}}}",
+    );
+    assert_eq!(whole, complete(&platform, "apiServer: {overlay: {spec: {hostname: h}}}").0);
+    let fields = overruled.iter().map(|text| text.strip_suffix(": ControlPlaneClass \"c\" locks it").unwrap());
+    assert_eq!(
+        fields.collect::<Vec<_>>().join(" "),
+        "spec.pods spec.apiServer.image spec.apiServer.overlay.spec.nodeName spec.etcd.managed.overlay.spec.etcdContainer.resources"
+    );
+}
+
+#[test]
+fn a_lock_within_the_audit_log_leaves_it_on() {
+    assert_eq!(complete(&offered("locked: [audit.webhook]", None), "audit: {webhook: {url: a}}").0["audit"], json!({}));
+}
+
+#[test]
+fn etcd_follows_the_platform_by_patches_alone() {
+    let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
+    let patched = offered(&with("3.5.26"), Some(&offered("", None)));
+    let later = offered(&with("3.6.4"), Some(&patched));
+    let store = |platform, own| complete(platform, own).0["etcd"]["managed"].take();
+    assert_eq!(store(&patched, ""), json!({"version": "3.5.26", "image": "e:3.5.26"}));
+    assert_eq!(store(&later, ""), json!({"version": "3.5.26"}));
+    assert_eq!(store(&patched, "etcd: {managed: {version: 3.6.4}}"), json!({"version": "3.6.4"}));
+}
+
+fn any_spec() -> impl Strategy<Value = String> {
+    let fields = vec![
+        "network: {dnsDomain: NAME}",
+        "expose: {type: NAME, port: 1, labels: {a: NAME}}",
+        "etcd: {managed: {replicas: 3, storage: {ephemeral: NAME}}}",
+        "imageRegistry: NAME",
+    ];
+    (prop::sample::subsequence(fields, 0..=4), "[a-c]")
+        .prop_map(|(fields, name)| fields.join(", ").replace("NAME", &name))
+}
+
+fn any_class() -> impl Strategy<Value = String> {
+    let locks = vec![
+        "network",
+        "network.dnsDomain",
+        "network.podCIDRs",
+        "expose",
+        "expose.type",
+        "etcd",
+        "etcd.managed.storage",
+    ];
+    (any_spec(), prop::sample::subsequence(locks, 0..=4))
+        .prop_map(|(defaults, locks)| format!("defaults: {{{defaults}}}, locked: [{}]", locks.join(", ")))
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn no_run_of_edits_changes_what_is_fixed(own in any_spec(), classes in prop::collection::vec(any_class(), 2..5)) {
+        let fixed = |platform: &Platform| FIXED.map(|path| get(&complete(platform, &own).0, path).clone());
+        let mut platform = offered(&classes[0], None);
+        prop_assert_eq!(&offered(&classes[0], Some(&platform)), &platform);
+        let first = fixed(&platform);
+        for class in &classes[1..] {
+            platform = offered(class, Some(&platform));
+            prop_assert_eq!(&fixed(&platform), &first);
+            prop_assert_eq!(&offered(class, Some(&platform)), &platform);
+        }
+    }
+}

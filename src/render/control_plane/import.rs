@@ -1,0 +1,146 @@
+//! Taking over another control plane: its keys, and its Service.
+
+use k8s_openapi::{
+    api::core::v1::{Service, ServicePort},
+    apimachinery::pkg::util::intstr::IntOrString,
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
+use serde_json::{Map, Value, json};
+
+use super::{Assigned, Plan};
+use crate::{
+    api::{
+        matryoshka::Root,
+        problem::{Problem, Reason},
+    },
+    pki::{self, AltName, Authority, Key, KeyPair},
+    render::{
+        credentials::{encryption, succession::IMPORTED},
+        inputs::{Files, Inputs, Source, SourceKind},
+        names::{self, APP_LABEL},
+        without_nulls,
+    },
+};
+
+const FIELD: &str = "spec.import.secret";
+const SERVICE_FIELD: &str = "spec.expose.adoptService";
+/// On an adopted Service: the merge patch that gives it back.
+const UNDO_ANNOTATION: &str = "matryoshka.onmetal.de/undo";
+
+impl Plan<'_> {
+    pub(super) fn check_import(&self) -> Result<(), Problem> {
+        if let Some(name) = self.adopted_service() {
+            names::check_object_name(SERVICE_FIELD, name)?;
+            if *name == self.name {
+                return Err(Problem::invalid(
+                    SERVICE_FIELD,
+                    "must differ from the control plane's name, which its own has",
+                ));
+            }
+        }
+        let network = self.spec.network.clone().unwrap_or_default();
+        match self.import_source()? {
+            None => Ok(()),
+            _ if self.record.external_prefix.is_none() => {
+                Err(Problem::invalid("spec.etcd.external", "is required with import: name the etcd that has the data"))
+            }
+            _ if network.service_cidrs.is_empty() || network.pod_cidrs.is_empty() => {
+                Err(Problem::invalid("spec.network", "with import, give the cluster's serviceCIDRs and podCIDRs"))
+            }
+            _ if self.spec.pki.as_ref().is_some_and(|pki| pki.ca_secret.is_some()) => {
+                Err(Problem::invalid("spec.pki.caSecret", "can't go with import, which brings the CA; remove it"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn import_source(&self) -> Result<Option<Source>, Problem> {
+        self.spec.import.as_ref().map(|import| Source::new(SourceKind::Secret, &import.secret.name, FIELD)).transpose()
+    }
+
+    /// Each root's Secret and its files. The record then says that they were imported.
+    pub fn import(&mut self, inputs: &Inputs<Vec<u8>>, now: Timestamp) -> Result<Vec<(String, Files)>, Problem> {
+        let Some(source) = self.import_source()? else { return Ok(Vec::new()) };
+        let (all, file) = (inputs.all(&source, FIELD)?, |name: &str| inputs.file(&source, name, FIELD).cloned());
+        let unusable = |name: &str, error: pki::Error| {
+            Problem::new(Reason::InvalidSecret, format!("{FIELD}: {name} of {source}: {error}"))
+        };
+        let has_proxy = all.keys().any(|name| name.starts_with("front-proxy-ca."));
+        let mut roots = Vec::new();
+        for (root, stem) in
+            [(Root::Ca, "ca")].into_iter().chain(has_proxy.then_some((Root::FrontProxyCa, "front-proxy-ca")))
+        {
+            let (certificate, key) = (file(&format!("{stem}.crt"))?, file(&format!("{stem}.key"))?);
+            let authority = KeyPair::parse(&certificate, &key).and_then(|pair| Authority::new(pair, now));
+            authority.map_err(|error| unusable(&format!("{stem}.crt"), error))?;
+            let files = [("tls.crt", certificate.clone()), (IMPORTED, certificate), ("tls.key", key)];
+            roots.push((root, files.map(|(name, file)| (name.into(), file)).into()));
+        }
+        let signing_key = file("sa.key")?;
+        Key::parse(&signing_key).map_err(|error| unusable("sa.key", error))?;
+        roots.push((Root::ServiceAccountKey, [("tls.key".into(), signing_key)].into()));
+        if let Some(text) = all.get(encryption::FILE) {
+            if self.has_encryption_flag() {
+                let cure =
+                    format!("--encryption-provider-config can't go with {} in {source}; remove one", encryption::FILE);
+                return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
+            }
+            let files = [(encryption::FILE.into(), text.clone())].into();
+            encryption::check(&files).map_err(|error| unusable(encryption::FILE, error))?;
+            self.record.encryption.get_or_insert_default();
+            roots.push((Root::EncryptionKey, files));
+        } else if self.record.encryption.is_some() {
+            let cure =
+                "the other API servers couldn't read what this one encrypts; set it to false until they have stopped";
+            return Err(Problem::invalid("spec.encryption.enabled", cure));
+        }
+        self.record.is_imported = true;
+        Ok(roots.into_iter().map(|(root, files)| (self.root_secret(root), files)).collect())
+    }
+
+    pub fn adopted_service(&self) -> Option<&String> {
+        self.expose.adopt_service.as_ref()
+    }
+
+    /// By which clients may know an adopted Service.
+    pub fn names_of(&self, service: &Service) -> Vec<AltName> {
+        let Assigned { cluster_ips, load_balancer, .. } = Assigned::of(service);
+        let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
+        let hosts = names::of_service(&service.name_any(), self.own_metadata()).map(AltName::Dns);
+        let addresses =
+            cluster_ips.into_iter().map(AltName::Ip).chain(external.filter_map(|text| AltName::parse(text)));
+        hosts.into_iter().chain(addresses).chain(load_balancer).collect()
+    }
+
+    /// The merge patch that makes a Service lead to our API servers. None if it does.
+    pub fn adoption(&self, service: Option<&Service>) -> Result<Option<Value>, Problem> {
+        let name = self.adopted_service().cloned().unwrap_or_default();
+        let refusal = |why: &str| Problem::new(Reason::NotOwned, format!("{SERVICE_FIELD}: Service {name:?} {why}"));
+        let service = service.ok_or_else(|| refusal("doesn't exist; create it, or remove the field"))?;
+        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.parts.components()[0].1);
+        let (selector, mut ports) = (spec.selector.unwrap_or_default(), spec.ports.clone().unwrap_or_default());
+        if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
+            return Err(refusal("leads to another resource of ours"));
+        }
+        let first: &mut ServicePort = ports.first_mut().ok_or_else(|| refusal("has no port"))?;
+        let target = Some(IntOrString::String("https".into()));
+        if selector.len() == 1 && selector.contains_key(APP_LABEL) && first.target_port == target {
+            return Ok(None);
+        }
+        first.target_port = target;
+        let mut ours: Map<_, _> = selector.keys().map(|key| (key.clone(), Value::Null)).collect();
+        ours.insert(APP_LABEL.into(), app.as_str().into());
+        let mut theirs = json!(selector);
+        theirs[APP_LABEL] = Value::Null;
+        let undo = json!({
+            "metadata": {"annotations": {UNDO_ANNOTATION: null}},
+            "spec": {"selector": (!selector.is_empty()).then_some(theirs), "ports": without_nulls(json!(spec.ports))},
+        });
+        let undo = service.annotations().get(UNDO_ANNOTATION).cloned().unwrap_or(undo.to_string());
+        Ok(Some(json!({
+            "metadata": {"resourceVersion": service.resource_version(), "ownerReferences": null, "annotations": {UNDO_ANNOTATION: undo}},
+            "spec": {"selector": ours, "ports": ports},
+        })))
+    }
+}

@@ -1,0 +1,148 @@
+//! Every image that we name, and where it is pulled from.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::version::Version;
+use crate::api::problem::Problem;
+
+pub const CORE_DNS: &str = "registry.k8s.io/coredns/coredns:v1.12.1";
+pub const FLANNEL: [&str; 2] =
+    ["ghcr.io/flannel-io/flannel:v0.27.4", "ghcr.io/flannel-io/flannel-cni-plugin:v1.8.0-flannel1"];
+pub const KUBERNETES_REGISTRY: &str = "registry.k8s.io";
+const BINARIES: [&str; 4] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
+
+pub fn kubernetes(binary: &str, version: &Version) -> String {
+    format!("{KUBERNETES_REGISTRY}/{binary}:{version}")
+}
+
+pub fn etcd(version: &str) -> String {
+    format!("quay.io/coreos/etcd:v{}", version.trim_start_matches('v'))
+}
+
+/// The one that kubeadm has a worker's runtime use.
+fn pause(version: &Version) -> String {
+    let tag = match version.release.1 {
+        ..=30 => "3.9",
+        31..=33 => "3.10",
+        _ => "3.10.1",
+    };
+    format!("{KUBERNETES_REGISTRY}/pause:{tag}")
+}
+
+/// All that a ControlPlane and its workers pull.
+pub fn of_control_plane(version: &Version, etcd_version: &str, helper: &str) -> Vec<String> {
+    let own = BINARIES.map(|binary| kubernetes(binary, version));
+    own.into_iter().chain([etcd(etcd_version), CORE_DNS.into(), pause(version), helper.into()]).collect()
+}
+
+/// With its path, under another registry. One that is there already stays.
+pub fn mirrored(official: &str, registry: Option<&str>) -> String {
+    let Some(registry) = registry.map(|text| format!("{}/", text.trim_end_matches('/'))) else {
+        return official.into();
+    };
+    match official.split_once('/') {
+        _ if official.starts_with(&registry) => official.into(),
+        Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => registry + path,
+        _ => registry + official,
+    }
+}
+
+fn is_plain(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/@[]".contains(c))
+}
+
+pub fn check_registry(field: &str, text: &str) -> Result<(), Problem> {
+    match is_plain(text) && !text.contains("//") && !text.contains('@') {
+        true => Ok(()),
+        false => Err(Problem::invalid(field, "must be a host and any path, such as mirror.example/k8s")),
+    }
+}
+
+fn without_digest(reference: &str) -> &str {
+    reference.split('@').next().unwrap_or_default()
+}
+
+fn repository(reference: &str) -> &str {
+    let name = without_digest(reference);
+    name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(repository, _)| repository)
+}
+
+/// The fields of a ControlPlane's spec that say where its images come from.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Sources {
+    #[serde(rename = "imageRegistry")]
+    pub registry: Option<String>,
+    #[serde(rename = "images")]
+    pub overrides: BTreeMap<String, String>,
+}
+
+impl Sources {
+    pub fn image(&self, official: &str) -> String {
+        let usual = mirrored(official, self.registry.as_deref());
+        match self.overrides.get(official) {
+            Some(digest) if digest.starts_with("sha256:") => format!("{}@{digest}", without_digest(&usual)),
+            other => other.cloned().unwrap_or(usual),
+        }
+    }
+
+    /// Returns the overrides that have no effect. One for another tag may be for another version, and is none of those.
+    pub(super) fn check(&self, version: &Version, helper: &str) -> Result<Vec<String>, Problem> {
+        self.registry.iter().try_for_each(|text| check_registry("spec.imageRegistry", text))?;
+        let ours: Vec<_> = of_control_plane(version, "", helper).into_iter().chain(FLANNEL.map(String::from)).collect();
+        let mut ignored = Vec::new();
+        for (official, other) in &self.overrides {
+            let field = format!("spec.images[{official:?}]");
+            let is_digest = |text: &str| text.len() == 64 && text.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
+            if !is_plain(other) || other.split_once("sha256:").is_some_and(|(_, it)| !is_digest(it)) {
+                return Err(Problem::invalid(field, "must be sha256: and 64 hexadecimal digits, or a whole reference"));
+            }
+            if repository(official) == repository(&pause(version)) {
+                ignored.push(format!("{field}: a node's container runtime chooses that image"));
+            } else if repository(official) == official
+                || ours.iter().all(|each| repository(each) != repository(official))
+            {
+                ignored.push(format!("{field}: we use no such image; write it as `matryoshka images` does"));
+            }
+        }
+        Ok(ignored)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    #[test]
+    fn an_image_keeps_its_path_and_is_mirrored_once() {
+        for (official, expected) in [
+            ("quay.io/coreos/etcd:v3", "m.test/k/coreos/etcd:v3"),
+            ("localhost/a:1", "m.test/k/a:1"),
+            ("team/a:1", "m.test/k/team/a:1"),
+            ("a:1", "m.test/k/a:1"),
+            ("m.test/k/a:1", "m.test/k/a:1"),
+            ("m.test/kk/a:1", "m.test/k/kk/a:1"),
+        ] {
+            assert_eq!(mirrored(official, Some("m.test/k/")), expected);
+        }
+    }
+
+    #[test]
+    fn an_override_is_a_digest_or_a_reference_and_an_idle_one_is_named() {
+        let (digest, version) = (format!("sha256:{}", "0".repeat(64)), Version::parse("1.34.3").unwrap());
+        let sources: Sources = yaml(&format!(
+            "{{imageRegistry: m.test, images: {{'{CORE_DNS}': '{digest}', 'h:1@old': '{digest}', 'quay.io/coreos/etcd:v9': 'e/f:9',
+              'registry.k8s.io/kube-proxy': a, 'etcd:v9': a, 'registry.k8s.io/pause:3.9': a}}}}"
+        ));
+        assert_eq!(sources.image(CORE_DNS), format!("m.test/coredns/coredns:v1.12.1@{digest}"));
+        assert_eq!(sources.image("h:1@old"), format!("m.test/h:1@{digest}"));
+        assert_eq!([etcd("9"), etcd("8")].map(|each| sources.image(&each)), ["e/f:9", "m.test/coreos/etcd:v8"]);
+        assert_eq!(sources.check(&version, "h:2").unwrap().len(), 3);
+        for bad in ["{images: {a: 'sha256:0'}}", "{images: {a: 'b c'}}", "{imageRegistry: 'https://m.test'}"] {
+            assert!(yaml::<Sources>(bad).check(&version, "h").is_err(), "{bad}");
+        }
+    }
+}

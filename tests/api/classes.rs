@@ -1,0 +1,138 @@
+//! Classes, and the platform's changes. The scenarios `platform` and `fleet` go on with running pods.
+
+use serde_json::{Value, json};
+
+use crate::{
+    harness::{Operator, Team, assert_holds, condition, shell, until},
+    setup,
+};
+
+const A: &str = "ControlPlane/a";
+
+/// The default of the team's namespace alone.
+fn class(team: &Team, more: &str) -> String {
+    let class = format!("ControlPlaneClass/{}", team.namespace);
+    team.create(&class, &format!("spec: {{default: true, namespaces: [{}], {more}}}", team.namespace));
+    class
+}
+
+/// One whose API server has been ready.
+fn running(team: &Team, name: &str) {
+    team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
+    until(|| (team.start_pods(), team.get(&format!("Deployment/{name}-scheduler"))).1, Value::is_object);
+    team.roll_out(&format!("KubeScheduler/{name}-scheduler"));
+    team.roll_out(&format!("KubeControllerManager/{name}-controller-manager"));
+}
+
+#[track_caller]
+fn await_platform(team: &Team, object: &str, reason: &str) -> String {
+    let found = team.until(object, |found| condition(found, "PlatformCurrent")["reason"] == reason);
+    condition(&found, "PlatformCurrent")["message"].as_str().unwrap().into()
+}
+
+fn pod(team: &Team, workload: &str) -> Value {
+    team.get(workload)["spec"]["template"]["spec"].take()
+}
+
+#[test]
+fn a_missing_class_is_waited_for_and_a_lock_must_be_a_field() {
+    let (team, _operator) = setup("class-missing");
+    team.create(A, "spec: {version: 1.34.3, className: class-missing}");
+    assert_holds(&team.await_reason(A, "ClassMissing"), "spec.className: this namespace has no ControlPlaneClass");
+    assert!(team.get("Secret/a-ca").is_null());
+    assert_holds(&team.try_create("ControlPlaneClass/typo", "spec: {locked: [pod]}").unwrap_err(), "spec.locked[0]");
+    assert_holds(
+        &team.try_create("ControlPlaneClass/typo", "spec: {defaults: {version: 1.34.3}}").unwrap_err(),
+        "unknown field",
+    );
+    class(&team, "defaults: {expose: {type: NodePort, host: a.test}, etcd: {managed: {storage: {size: 2Gi}}}}");
+    team.await_reason(A, "StorageUnavailable");
+    assert_eq!(team.get("Service/a")["spec"]["type"], "NodePort");
+    assert_eq!(team.get("PersistentVolumeClaim/data-a-etcd-0")["spec"]["resources"]["requests"]["storage"], "2Gi");
+}
+
+#[test]
+fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
+    let (team, mut operator) = setup("class-edits");
+    let class = class(&team, "defaults: {network: {dnsDomain: first.test}}");
+    running(&team, "a");
+    team.patch(&class, "spec: {defaults: {backup: {schedule: never}}}");
+    assert_holds(
+        &await_platform(&team, A, "InvalidClass"),
+        "with ControlPlaneClass \"class-edits\", spec.backup.schedule",
+    );
+    let edit =
+        "backup: null, network: {dnsDomain: second.test}, expose: {type: LoadBalancer}, pods: {nodeSelector: {a: b}},
+        etcd: {managed: {version: 3.6.4, storage: {ephemeral: true}}}";
+    team.patch(&class, &format!("spec: {{defaults: {{{edit}}}}}"));
+    for workload in ["Deployment/a", "Deployment/a-scheduler", "StatefulSet/a-etcd"] {
+        until(|| pod(&team, workload), |pod| pod["nodeSelector"] == json!({"a": "b"}));
+    }
+    assert_holds(&pod(&team, "Deployment/a").to_string(), "svc.first.test");
+    let store = team.get("Etcd/a-etcd")["spec"].take();
+    assert_eq!(
+        (&store["version"], &store["storage"], &team.get("Service/a")["spec"]["type"]),
+        (&json!("3.5.16"), &Value::Null, &json!("ClusterIP"))
+    );
+
+    team.patch(A, "spec: {className: absent}");
+    team.patch(&class, "spec: {defaults: {pods: {nodeSelector: {a: c}}}}");
+    until(|| pod(&team, "Deployment/a"), |pod| pod["nodeSelector"] == json!({"a": "c"}));
+    team.patch(A, "spec: {className: null}");
+    team.delete(&class);
+    operator.restart();
+    operator.pass(&team, A);
+    assert_eq!(team.get(A)["status"]["platform"]["class"], "class-edits");
+    assert_eq!(pod(&team, "Deployment/a")["nodeSelector"], json!({"a": "c"}));
+}
+
+/// A changed field stands for one that the earlier release rendered differently.
+#[test]
+fn another_release_only_renews_until_the_turn_comes() {
+    let (team, operator) = setup("class-release");
+    running(&team, "a");
+    drop(operator);
+    team.kubectl("set image deployment/a-scheduler kube-scheduler=earlier");
+    team.kubectl("set image statefulset/a-etcd etcd=earlier");
+    let images = || {
+        [("Deployment/a", 1), ("Deployment/a-scheduler", 0), ("StatefulSet/a-etcd", 0)]
+            .map(|(workload, index)| pod(&team, workload)["containers"][index]["image"].take())
+    };
+    let (before, checksum) = (images(), || team.get("Deployment/a-scheduler")["spec"]["template"]["metadata"].take());
+    let start = |limit| Operator::run(&team, &["--namespace=class-release", "--helper-image=next", limit]).ready();
+
+    let operator = start("--max-rolling=0");
+    await_platform(&team, A, "WaitingForTurn");
+    let old_checksum = checksum();
+    team.delete("Secret/a-scheduler");
+    until(checksum, |checksum| *checksum != old_checksum);
+    team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/hold: 'true'}}, spec: {recoveryPolicy: Manual}");
+    drop(operator);
+    let operator = start("--max-rolling=1");
+    await_platform(&team, A, "Held");
+    operator.pass(&team, "Etcd/a-etcd");
+    assert_eq!(images(), before);
+
+    team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/hold: null}}");
+    until(images, |images| {
+        *images == ["next", "registry.k8s.io/kube-scheduler:v1.34.3", "quay.io/coreos/etcd:v3.5.16"]
+    });
+}
+
+#[test]
+fn a_protected_control_plane_holds_its_own_namespace_alone() {
+    let (team, other) = (Team::new("protected"), Team::new("not-protected"));
+    shell(
+        "helm template protected charts/matryoshka --show-only templates/deletion-protection.yaml | kubectl create -f -",
+    );
+    other.create(A, "spec: {version: 1.34.3}");
+    team.create("ControlPlane/free", "spec: {version: 1.34.3}");
+    team.create(A, "metadata: {annotations: {matryoshka.onmetal.de/protected: 'true'}}, spec: {version: 1.34.3}");
+    let answer = |what: &str| team.kubectl(&format!("delete {what} --dry-run=server 2>&1 || true"));
+    for what in ["controlplane a", "namespace protected"] {
+        until(|| answer(what), |answer| answer.contains("ControlPlane a is protected"));
+    }
+    ["controlplane free", "namespace not-protected"].iter().for_each(|what| assert_holds(&answer(what), "deleted"));
+    team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/protected: null}}");
+    until(|| answer("namespace protected"), |answer| answer.contains("deleted"));
+}
