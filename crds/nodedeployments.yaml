@@ -441,7 +441,6 @@ spec:
                           disks:
                             description: The disks.
                             items:
-                              description: ""
                               properties:
                                 performanceType:
                                   description: Such as `ENT3`.
@@ -923,7 +922,6 @@ spec:
                           secondaryDisks:
                             description: More disks.
                             items:
-                              description: ""
                               properties:
                                 size:
                                   description: Such as `20Gi`.
@@ -936,7 +934,6 @@ spec:
                           topologySpreadConstraints:
                             description: How the machines spread.
                             items:
-                              description: ""
                               properties:
                                 maxSkew:
                                   description: As for pods.
@@ -1106,7 +1103,6 @@ spec:
                           tags:
                             description: The machines' tags.
                             items:
-                              description: ""
                               properties:
                                 categoryID:
                                   description: "Default: the datacenter's `tagCategoryID`."

@@ -15,10 +15,9 @@ const HOSTED: &str = "ControlPlane/shop-hosted";
 fn make_secrets(team: &Team) {
     shell(&format!(
         "cd $(mktemp -d -p $HOST_DIRECTORY)
-         for phase in ca front-proxy-ca etcd-ca apiserver-etcd-client; do
-           kubeadm init phase certs $phase --cert-dir $PWD --kubernetes-version v1.34.3
-         done
-         kubeadm init phase certs sa --cert-dir $PWD
+         printf 'apiVersion: kubeadm.k8s.io/v1beta4\\nkind: %s\\n%s\\n---\\n' InitConfiguration 'localAPIEndpoint: {{advertiseAddress: 192.0.2.7}}' \\
+           ClusterConfiguration \"certificatesDir: $PWD\"$'\\nkubernetesVersion: v1.34.3' >kubeadm.yaml
+         kubeadm init phase certs all --config kubeadm.yaml
          secret() {{ kubectl --namespace {} create secret generic shop-\"$@\"; }}
          secret ca --from-file=ca.{{crt,key}}
          secret front-proxy-ca-certificate --from-file=front-proxy-ca.{{crt,key}}

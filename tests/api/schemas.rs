@@ -80,6 +80,17 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
     until(|| (team.start_pods(), team.list("Pod").len()), |(_, pods)| *pods == 4);
 }
 
+/// Whatever the server drops or rewrites, a GitOps tool would show as drift for ever.
+#[test]
+fn the_crds_are_stored_as_they_are_written() {
+    let plain = "walk(if type == \"number\" then . + 0 else . end) | del(.conversion, .names.listKind)";
+    shell(&format!(
+        "for file in $(find charts/matryoshka/generated -name '*.json'); do
+           diff <(jq -S '.spec | {plain}' $file) <(kubectl get -f $file -o json | jq -S '.spec | {plain}') >&2
+         done"
+    ));
+}
+
 /// A dozen more kinds of the size of a component would still fit.
 #[test]
 fn there_is_room_under_the_size_limits() {

@@ -44,9 +44,15 @@ impl Fields {
         self.0.iter().filter(move |(_, field)| is_required(field)).map(|(name, _)| name.as_str())
     }
 
-    fn schema(&self, description: &str) -> Value {
+    fn schema(&self) -> Value {
         let properties: Value = self.0.iter().map(|(name, field)| (name, field.schema())).collect();
-        json!({"type": "object", "description": description, "properties": properties, "required": Vec::from_iter(self.required())})
+        json!({"type": "object", "properties": properties, "required": Vec::from_iter(self.required())})
+    }
+
+    fn described(&self, description: &str) -> Value {
+        let mut schema = self.schema();
+        schema["description"] = description.into();
+        schema
     }
 }
 
@@ -58,8 +64,8 @@ impl Field {
     fn schema(&self) -> Value {
         let text = || json!({"type": "string"});
         let (mut schema, description) = match self {
-            Self::Object { object, fields } => return fields.schema(object),
-            Self::List { list, fields } => (json!({"type": "array", "items": fields.schema("")}), list.as_str()),
+            Self::Object { object, fields } => return fields.described(object),
+            Self::List { list, fields } => (json!({"type": "array", "items": fields.schema()}), list.as_str()),
             Self::Plain(field) => match type_of(field) {
                 ("map", description) => (json!({"type": "object", "additionalProperties": text()}), description),
                 ("list", description) => (json!({"type": "array", "items": text()}), description),
@@ -81,13 +87,13 @@ impl Field {
 pub(super) fn add_nodes(schema: &mut Schema) {
     add(schema, |cloud| {
         let keys: Vec<_> = cloud.credentials().map(|(key, _)| format!("`{key}`")).collect();
-        cloud.node.schema(&format!("Keys in `credentialsSecret`: {}.", keys.join(", ")))
+        cloud.node.described(&format!("Keys in `credentialsSecret`: {}.", keys.join(", ")))
     });
     exactly_one(schema);
 }
 
 pub(super) fn add_datacenters(schema: &mut Schema) {
-    add(schema, |cloud| cloud.datacenter.schema("For a pool in this cloud."));
+    add(schema, |cloud| cloud.datacenter.described("For a pool in this cloud."));
 }
 
 fn add(schema: &mut Schema, field: impl Fn(&Cloud) -> Value) {
