@@ -108,9 +108,10 @@ gateway:
   tolerations: []
   affinity: {}
 
+# It idles on far less, but on a busy node a smaller share costs it its Lease.
 resources:
   requests:
-    cpu: 10m
+    cpu: 100m
     memory: 32Mi
 # The image's user is 65532, and any other works too.
 podSecurityContext:

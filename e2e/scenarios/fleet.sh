@@ -10,6 +10,9 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
+# The node has little to spare.
+eventually() { POLL=2 wait_for "$PATIENCE" "$@"; }
+
 clean_up() { kubectl delete --ignore-not-found controlplaneclass/fleet >/dev/null 2>&1 || true; }
 
 # Three writes a second, each on a new connection.
@@ -45,14 +48,14 @@ etcd_ids() { host get pods "${TENANTS[@]/%/-etcd-0}" -o 'jsonpath={.items[*].met
 
 # From the Deployments, and not from what the operator says of itself.
 watch_rollouts() {
-  host get deployments --watch -o json >"$WORK/rollouts" &
+  kubectl --namespace "$NAMESPACE" get deployments --watch >"$WORK/rollouts" \
+    -o 'jsonpath={.metadata.name} {.metadata.generation} {.status.observedGeneration} {.status.replicas}/{.status.updatedReplicas}/{.status.availableReplicas}{"\n"}' &
   WATCH=$!
 }
 
 most_at_once() {
   kill "$WATCH"
-  jq -n '[foreach inputs as $each ({}; .[$each.metadata.name] = ($each | .metadata.generation != .status.observedGeneration
-      or ([.status | .replicas, .updatedReplicas, .availableReplicas] != [1, 1, 1]));
+  jq -Rn '[foreach (inputs | split(" ")) as [$name, $wanted, $seen, $pods] ({}; .[$name] = ($wanted != $seen or $pods != "1/1/1");
     [to_entries[] | select(.value).key[:1]] | unique | length)] | max' "$WORK/rollouts"
 }
 

@@ -72,7 +72,7 @@ scenario() {
   restricted_namespace matryoshka-system
   move_images_to_mirror
   make_host_strict
-  install_chart --set imageRegistry=$MIRROR --set-json 'tolerations=[{"key": "pool", "operator": "Exists"}]'
+  install_chart --set imageRegistry=$MIRROR,admissionPolicy.enabled=true --set-json 'tolerations=[{"key": "pool", "operator": "Exists"}]'
   expect "*image: $MIRROR/matryoshka:$IMAGE_TAG*runAsUser: $ASSIGNED_ID*" platform get pods -l $OPERATOR -o yaml
   start_s3
   start_private_site "${S3_URL##*:}"
@@ -83,7 +83,7 @@ scenario() {
   kubectl apply -f "$REPO/examples/platform/class.yaml" >/dev/null
   patch controlplaneclass/standard "spec: {defaults: {pods: {hostAssignsIDs: true}, backup: {store: $STORE, keySecret: {name: age}},
     addons: {sites: {enabled: true}, imagePullSecret: {name: mirror}}, images: {'registry.k8s.io/kube-scheduler:v$KUBE_VERSION': '$DIGEST'}}}"
-  host get pods --watch -o json >"$WORK/pods.json" &
+  kubectl --namespace "$NAMESPACE" get pods --watch -o json >"$WORK/pods.json" &
 
   one_field
   locks

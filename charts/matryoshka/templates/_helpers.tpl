@@ -67,3 +67,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 labels: {{- include "matryoshka.gateway.selector" (first .) | nindent 2 }}
 annotations: {{- merge (dict "helm.sh/resource-policy" "keep") (last .) | toYaml | nindent 2 }}
 {{- end }}
+
+{{/* What the server would fill in to a policy's rules, which it compares whole, and so a GitOps tool would see as drift. */}}
+{{- define "matryoshka.matchDefaults" -}}
+matchPolicy: Equivalent
+objectSelector: {}
+{{- end }}

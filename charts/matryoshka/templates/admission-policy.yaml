@@ -42,13 +42,16 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    {{- include "matryoshka.matchDefaults" . | nindent 4 }}
+    namespaceSelector: {}
     resourceRules:
     - apiGroups: [matryoshka.onmetal.de]
       apiVersions: ["*"]
       operations: [CREATE, UPDATE]
+      scope: "*"
       resources: [controlplanes, controlplanetemplates, etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers]
     {{- if .Values.apis.devops }}
-    - {apiGroups: [devops.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [clusters]}
+    - {apiGroups: [devops.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], scope: "*", resources: [clusters]}
     {{- end }}
   variables:
   {{- range $object := list "object" "oldObject" }}
@@ -103,6 +106,7 @@ spec:
   validationActions: [Deny]
   {{- with include "matryoshka.namespaces" . }}
   matchResources:
+    {{- include "matryoshka.matchDefaults" $ | nindent 4 }}
     namespaceSelector:
       matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ splitList "," . | toJson }}}]
   {{- end }}

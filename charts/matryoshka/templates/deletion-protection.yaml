@@ -18,8 +18,10 @@ spec:
   paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane}
   {{- end }}
   matchConstraints:
+    {{- include "matryoshka.matchDefaults" $ | nindent 4 }}
+    namespaceSelector: {}
     resourceRules:
-    - {apiGroups: [{{ $isNamespace | ternary "" "matryoshka.onmetal.de" | quote }}], apiVersions: ["*"], operations: [DELETE], resources: [{{ $resource }}]}
+    - {apiGroups: [{{ $isNamespace | ternary "" "matryoshka.onmetal.de" | quote }}], apiVersions: ["*"], operations: [DELETE], scope: "*", resources: [{{ $resource }}]}
   validations:
   - expression: "{{ $plane }}.metadata.?annotations[?'matryoshka.onmetal.de/protected'].orValue('false') == 'false'"
     reason: Forbidden
