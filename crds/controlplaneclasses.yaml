@@ -12906,6 +12906,7 @@ spec:
                   pattern: ^[-a-z0-9]*[a-z0-9*]$
                   type: string
                 maxItems: 1000
+                minItems: 1
                 type: array
             type: object
         type: object

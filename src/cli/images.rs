@@ -24,6 +24,7 @@ fn version(text: &str) -> Result<Version, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    anyhow::ensure!(arguments.version.iter().all(|each| each.since(30)), "--version: must be 1.30 or later");
     let ImageSources { helper_image, image_registry } = &arguments.sources;
     let of_version = |version| images::of_control_plane(version, &arguments.etcd_version.tag, helper_image);
     let flannel = images::FLANNEL.into_iter().filter(|_| arguments.flannel).map(String::from);

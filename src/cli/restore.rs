@@ -136,7 +136,11 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         spec["restoreFrom"] = json!({"backup": chosen});
         create(&host, name, spec).await?
     };
-    terminal::print(&format!("{}. {name} is ready.\n", follower.request(name, &token).await?))
+    let done = follower.request(name, &token).await?;
+    if let Some(ignored) = host.control_plane(name).await?.condition("FieldsIgnored") {
+        terminal::tell(format!("warning: {}", terminal::plain(&ignored.message)));
+    }
+    terminal::print(&format!("{done}. {name} is ready.\n"))
 }
 
 pub fn new_token() -> String {

@@ -54,9 +54,11 @@ fn is_plain(text: &str) -> bool {
 }
 
 pub fn check_registry(field: &str, text: &str) -> Result<(), Problem> {
-    match is_plain(text) && !text.contains("//") && !text.contains('@') {
+    let (_, path) = text.split_once('/').unwrap_or_default();
+    let is_path = path.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_./".contains(c));
+    match is_plain(text) && is_path && !text.contains("//") && !text.contains('@') {
         true => Ok(()),
-        false => Err(Problem::invalid(field, "must be a host and any path, such as mirror.example/k8s")),
+        false => Err(Problem::invalid(field, "must be a host and any lower-case path, such as mirror.example/k8s")),
     }
 }
 
@@ -141,7 +143,12 @@ mod tests {
         assert_eq!(sources.image("h:1@old"), format!("m.test/h:1@{digest}"));
         assert_eq!([etcd("9"), etcd("8")].map(|each| sources.image(&each)), ["e/f:9", "m.test/coreos/etcd:v8"]);
         assert_eq!(sources.check(&version, "h:2").unwrap().len(), 3);
-        for bad in ["{images: {a: 'sha256:0'}}", "{images: {a: 'b c'}}", "{imageRegistry: 'https://m.test'}"] {
+        for bad in [
+            "{images: {a: 'sha256:0'}}",
+            "{images: {a: 'b c'}}",
+            "{imageRegistry: 'https://m.test'}",
+            "{imageRegistry: 'm.test/a:1'}",
+        ] {
             assert!(yaml::<Sources>(bad).check(&version, "h").is_err(), "{bad}");
         }
     }

@@ -75,6 +75,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
         (&pod["nodeSelector"], &pod["containers"][0]["resources"]),
         (&json!({"pool": "planes"}), &json!({"requests": {"memory": "1Gi"}}))
     );
+    assert_holds(&pod["containers"][0]["volumeMounts"].to_string(), "/etc/keys");
     let spec = team.get(HOSTED)["spec"].take();
     assert_eq!(spec["addons"], json!({"kubeProxy": {"enabled": false}}));
     assert_eq!(spec["scheduler"]["overlay"]["spec"]["additionalVolumes"], json!([{"name": "scratch", "emptyDir": {}}]));

@@ -29,7 +29,7 @@ spec:
       resources:
         apiServer: {requests: {memory: 1Gi}}
       extraArgs:
-        apiServer: [--encryption-provider-config=/etc/keys/config.yaml, --event-ttl=2h, --etcd-prefix=/stale]
+        apiServer: [--encryption-provider-config=/etc/keys/config.yaml, --event-ttl=2h, --etcd-prefix=/stale, --tls-sni-cert-key=/etc/keys/other.pem]
         scheduler: [--v=4]
       additionalVolumes:
       - {name: keys, secret: {secretName: shop-keys, items: [{key: current, path: config.yaml}]}}

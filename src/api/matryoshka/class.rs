@@ -149,6 +149,7 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
         "namespaces": {
             "type": "array",
             "description": "The namespaces that may use it. A `*` at the end matches any rest. Default: all.",
+            "minItems": 1,
             "maxItems": 1000,
             "items": {"type": "string", "maxLength": 63, "pattern": "^[-a-z0-9]*[a-z0-9*]$"},
         },

@@ -54,9 +54,9 @@ impl Tenant<'_> {
         // Kamaji's Deployment and Secrets have the names that ours would.
         let name = names::fit(&format!("{}-hosted", old.replace('.', "-")), Limit::ControlPlane);
         let (keys_name, client_name) = (format!("{name}-import"), format!("{name}-datastore"));
+        let (mut external, client) = self.store()?;
         let mut keys = self.roots()?;
         keys.extend(self.encryption()?.map(|file| (encryption::FILE.into(), file)));
-        let (mut external, client) = self.store()?;
         (external["certificateAuthoritySecret"], external["keySecret"]) =
             (json!({"name": client_name}), json!({"name": client_name}));
         let taken_over = json!({
@@ -176,7 +176,7 @@ impl Tenant<'_> {
             let (name, number) = name.split_once(':').unwrap_or((name, ""));
             (host, port) = (json!(name), number.parse::<u16>().map_or(service_port.clone(), Value::from));
             let type_ = if route == "ingress" { "Ingress" } else { "TLSRoute" };
-            self.notes.push(format!("spec.controlPlane.{route}: its {type_} goes with the {KIND}; set spec.expose.type to {type_} before that"));
+            self.notes.push(format!("spec.controlPlane.{route}: its {type_} goes with the {KIND}; set spec.expose.type to {type_}, with its class or its parents, before that"));
         }
         ensure!(
             host.is_string(),

@@ -107,8 +107,12 @@ impl Fields {
             let below = path.strip_prefix(mount["mountPath"].as_str()?.trim_end_matches('/'))?;
             mount["subPath"].as_str().filter(|_| below.is_empty()).or(below.strip_prefix('/')).map(String::from)
         };
+        let other_flags = json!(rest.list("extraArgs.apiServer")).to_string();
         let mounts = rest.list("additionalVolumeMounts.apiServer")?;
-        let mount = mounts.extract_if(.., |mount| key_in(mount).is_some()).next()?;
+        let mount = mounts.iter().find(|mount| key_in(mount).is_some())?.clone();
+        // Another flag may read a file beside it.
+        mounts
+            .retain(|each| *each != mount || each["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
         let volume = rest.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
         let (file, mut items) = (key_in(&mount)?, volume["secret"]["items"].as_array().into_iter().flatten());
         let key = items.find(|item| item["path"] == *file).and_then(|item| item["key"].as_str()).unwrap_or(&file);

@@ -20,6 +20,12 @@ pub async fn examine(host: &Host, hosted: &Hosted, findings: &mut Findings) {
     for (part, condition) in hosted.parts() {
         findings.add(part, of_condition(host, condition));
     }
+    if let Some(condition) = hosted.condition("PlatformCurrent") {
+        findings.add(
+            "platform",
+            Finding { state: crate::cli::hosted::mark(condition), message: condition.message.clone(), cure: None },
+        );
+    }
     for notice in hosted.notices() {
         findings.add(&notice.type_, Finding { state: Mark::Warning, message: notice.message.clone(), cure: None });
     }

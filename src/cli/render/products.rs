@@ -90,7 +90,8 @@ fn with_plan(
     let class = Class::choose(&view.classes(), &given, given.spec.class_name.as_ref(), None)?;
     let platform = Platform::offered(class, settings, &given, earlier.as_ref().map(|record| &record.inherited));
     let (resource, overruled) = platform.apply(&given, view.spec())?;
-    let mut plan = control_plane::Plan::new(&resource, earlier.as_ref(), settings)?;
+    let planned = control_plane::Plan::new(&resource, earlier.as_ref(), settings);
+    let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
     plan.stand_on(&platform, overruled);
     produce(&resource, plan)
 }

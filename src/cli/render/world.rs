@@ -41,6 +41,9 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
     let mut resources = world.admit(documents, namespace)?;
     // The children in an earlier output are rendered through their parents.
     resources.retain(|each| !world.writers.contains_key(&writer_identity(&each.object)));
+    if !world.classes.is_empty() && resources.iter().all(|each| each.text("/kind") != "ControlPlane") {
+        world.rendered.warnings.push("a class is checked in full only beside a ControlPlane; add one".into());
+    }
     if resources.is_empty() {
         world.rendered.warnings.push(format!("the input holds no resource of {GROUP}"));
     }

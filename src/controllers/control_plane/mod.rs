@@ -271,7 +271,10 @@ impl ControlPlanes {
         self.kinds.hand_down_suspension(&parts, pass.suspended_by.is_some(), pass).await?;
         let earlier = self.record(&parts.record, pass).await?;
         let footing = self.footing(given, earlier, pass, report)?;
-        let verdict = self.run(&footing, pass, report, memory).await;
+        let verdict = match self.run(&footing, pass, report, memory).await {
+            Err(Halt::Problem(problem)) => Err(footing.taken.explain(problem, &footing.spec).into()),
+            other => other,
+        };
         let amiss = match &verdict {
             Ok(verdict) => verdict.unfinished.as_ref(),
             Err(Halt::Problem(problem)) => Some(problem),

@@ -32,7 +32,7 @@ const SHORT_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
 pub struct Footing<'a> {
     given: &'a ControlPlane,
     /// As it is stored.
-    spec: Value,
+    pub spec: Value,
     pub earlier: Option<Record>,
     pub taken: Platform,
     /// What it would have if it were made now.
@@ -98,13 +98,14 @@ impl ControlPlanes {
             }
             (Err(problem), _) => return Err(problem),
         };
-        let taken = match last.filter(|_| has_run) {
+        let mut taken = match last.filter(|_| has_run) {
             None => offered.clone(),
             Some(last) if given.spec.class_name.is_some() && missing.is_none() && last.class != offered.class => {
                 Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..offered.clone() }
             }
             Some(last) => last,
         };
+        taken.stop_deleting_as(&offered);
         report.details.platform.get_or_insert_default().taken = taken.clone();
         Ok(Footing { given, spec: pass.stored_spec(), earlier, taken, offered, missing })
     }

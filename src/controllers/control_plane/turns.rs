@@ -51,7 +51,10 @@ impl Turns {
     pub(super) fn take(self: &Arc<Self>, name: &str, alarm: &Arc<Notify>) -> Result<Place, Problem> {
         let mut state = self.state.lock();
         let refusal = if state.rolling.values().any(|has_failed| *has_failed) {
-            Problem::new(Reason::Halted, "another control plane has not come back from one, so all wait")
+            Problem::new(
+                Reason::Halted,
+                "another control plane is NotBack, so all wait. `matryoshka list -A` shows which",
+            )
         } else if state.starting > 0 || state.rolling.len() >= self.limit {
             Problem::new(Reason::WaitingForTurn, format!("at most {} control planes roll at once", self.limit))
         } else {

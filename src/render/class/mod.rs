@@ -99,12 +99,10 @@ impl Class {
             return Ok(None);
         };
         open().find(|class| class.name == *name).map(Some).ok_or_else(|| {
+            let field = if resource.spec.class_name.is_some() { "spec.className: " } else { "" };
             let names = open().map(|class| class.name.as_str()).collect::<Vec<_>>().join(", ");
             let cure = if names.is_empty() { "ask the platform for it".into() } else { format!("choose from {names}") };
-            Problem::new(
-                Reason::ClassMissing,
-                format!("spec.className: this namespace has no {CLASS_KIND} {name:?}; {cure}"),
-            )
+            Problem::new(Reason::ClassMissing, format!("{field}this namespace has no {CLASS_KIND} {name:?}; {cure}"))
         })
     }
 }
@@ -177,9 +175,38 @@ impl Platform {
         (whole, overruled)
     }
 
+    /// Says so if the field at fault is the class's.
+    pub fn explain(&self, problem: Problem, given: &Value) -> Problem {
+        let path =
+            problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
+        let is_supplied = get(given, path).is_null() && !get(&json!(self.defaults), path).is_null();
+        match self.class.as_ref().filter(|_| is_supplied && problem.reason == Reason::InvalidSpec) {
+            Some(class) => {
+                Problem::new(problem.reason, format!("{problem}. The field comes from {CLASS_KIND} {class:?}"))
+            }
+            None => problem,
+        }
+    }
+
+    /// Keeping the data rolls no pod, and can't wait for a turn.
+    pub fn stop_deleting_as(&mut self, offered: &Self) {
+        const FIELD: &str = "deletionPolicy";
+        match offered.defaults.get(FIELD) {
+            Some(policy) if policy == "Delete" => {}
+            Some(policy) => drop(self.defaults.insert(FIELD.into(), policy.clone())),
+            None => drop(self.defaults.remove(FIELD)),
+        }
+    }
+
     /// [`Self::complete`] for planning. `given` is the resource's spec as it is stored, in which false and empty still show.
     pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
         let (whole, overruled) = self.complete(given);
+        // Without what it asks for, an import would take over a cluster and then cut off its workers.
+        if let Some(first) = overruled.first().filter(|_| resource.spec.import.is_some()) {
+            let message =
+                format!("{first}, and an import must be as it is given. Choose another class, or remove the field");
+            return Err(Problem::new(Reason::InvalidSpec, message));
+        }
         let spec = serde_path_to_error::deserialize(whole)
             .map_err(|error| Problem::invalid(format!("spec.{}", error.path()), error.inner()))?;
         Ok((ControlPlane { metadata: resource.metadata.clone(), spec, status: None }, overruled))

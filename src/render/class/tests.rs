@@ -85,6 +85,27 @@ fn a_lock_within_the_audit_log_leaves_it_on() {
 }
 
 #[test]
+fn an_import_is_refused_rather_than_overruled_and_a_bad_default_names_its_class() {
+    let platform = offered("defaults: {backup: {keep: 0}}, locked: [expose]", None);
+    let own = "import: {secret: {name: s}}, expose: {host: a.test}";
+    let refusal = platform.apply(&resource(own), &yaml(&format!("{{version: a, {own}}}"))).unwrap_err();
+    assert!(refusal.message.starts_with("spec.expose: ControlPlaneClass \"c\" locks it, and an import"));
+    let blames_class =
+        |given| platform.explain(Problem::invalid("spec.backup.keep", "no"), &yaml(given)).message.ends_with("\"c\"");
+    assert_eq!(["{}", "{backup: {keep: 0}}"].map(blames_class), [true, false]);
+}
+
+#[test]
+fn a_change_to_keeping_the_data_needs_no_turn() {
+    let [deleting, keeping] =
+        ["Delete", "Retain"].map(|policy| offered(&format!("defaults: {{deletionPolicy: {policy}}}"), None));
+    for (mut taken, next) in [(deleting.clone(), &keeping), (keeping.clone(), &deleting)] {
+        taken.stop_deleting_as(next);
+        assert_eq!(taken, keeping);
+    }
+}
+
+#[test]
 fn etcd_follows_the_platform_by_patches_alone() {
     let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
     let patched = offered(&with("3.5.26"), Some(&offered("", None)));
