@@ -41,8 +41,6 @@ scenario() {
   traces $BARE >"$WORK/bare"
   traces $EQUIPPED >"$WORK/equipped"
   start_private_site "${DOWNLOADS_URL##*:}"
-  patch cluster/site "spec: {downloads: {kubernetes: '$PRIVATE_SITE/kubernetes', proxy: '$PROXY_URL',
-    certificateAuthority: $(jq -Rs . "$WORK/site/ca.crt")}}"
   eventually prints Running standing cluster/site
 
   faults
@@ -72,9 +70,10 @@ faults() {
 }
 
 joining() {
-  step "a bare host joins, while the operator is killed"
+  step "a bare host joins, with downloads through a proxy, while the operator is killed"
   machine bare $BARE "$SUDOER, labels: {site: north}, taints: [{key: old, effect: PreferNoSchedule}]" \
-    "kubeletExtraArgs: {provider-id: \"x://a b'\\\"\$(c)%H\$HOME\"}"
+    "downloads: {kubernetes: '$PRIVATE_SITE/kubernetes', proxy: '$PROXY_URL', certificateAuthority: $(jq -Rs . "$WORK/site/ca.crt")},
+     kubeletExtraArgs: {provider-id: \"x://a b'\\\"\$(c)%H\$HOME\"}"
   POLL=0.05 wait_for "$PATIENCE" test -e "$MATRYOSHKA_CACHE/clusters/e2e/hosts/$BARE/root/var/lib/matryoshka/joining"
   kill_operator
   eventually prints Running standing machine/bare
@@ -90,7 +89,8 @@ joining() {
   machine equipped $EQUIPPED 'credentialsSecret: {name: key}' 'upgrade: {mode: Auto}'
   eventually prints Running standing machine/equipped
   expect '' grep -E "^10.250.0.$EQUIPPED .* /(kubernetes|containerd|runc)/" "$log"
-  expect '*kubelet.sha256*' grep "^10.250.0.$BARE " "$log"
+  # The bare one's came through the proxy, which is on the node.
+  expect '*kubelet.sha256*' grep "^$NODE_IP " "$log"
   machine rival $EQUIPPED 'credentialsSecret: {name: key}'
   eventually prints "*the host belongs to Machine $NAMESPACE/equipped *" standing machine/rival
   host delete machine rival >/dev/null
