@@ -87,6 +87,7 @@ scenario() {
 
   one_field
   locks
+  class_edit
   gitops
   protection
 }
@@ -127,6 +128,20 @@ locks() {
   expect "$before" revision demo
   expect '*pods.priorityClassName*control-planes (locked)*' matryoshka status demo
   patch controlplane/demo 'spec: {pods: null, apiServer: null, backup: null}'
+}
+
+class_edit() {
+  step "an edit of the class restarts the only member, but not with a flag that it would refuse"
+  local member
+  note demo kept
+  member=$(field pod/demo-etcd-0 .metadata.uid)
+  patch controlplaneclass/standard 'spec: {defaults: {etcd: {managed: {extraArgs: [--no-such-flag]}}}}'
+  eventually prints 'NotBack: *a trial of the new template fails: *exit code 2*' condition PlatformCurrent controlplane/demo
+  expect "$member" field pod/demo-etcd-0 .metadata.uid
+  patch controlplaneclass/standard 'spec: {defaults: {etcd: {managed: {extraArgs: [--log-level=warn]}}}}'
+  eventually prints '*--log-level=warn*' field pod/demo-etcd-0 '.spec.containers[0].command'
+  eventually prints 'PlatformCurrent: *' condition PlatformCurrent controlplane/demo
+  eventually prints kept notes demo
 }
 
 argo_health() {
