@@ -73,14 +73,15 @@ scenario() {
   move_images_to_mirror
   make_host_strict
   install_chart --set imageRegistry=$MIRROR,admissionPolicy.enabled=true --set-json 'tolerations=[{"key": "pool", "operator": "Exists"}]'
-  expect "*image: $MIRROR/matryoshka:$IMAGE_TAG*runAsUser: $ASSIGNED_ID*" platform get pods -l $OPERATOR -o yaml
+  expect "*image: $MIRROR/matryoshka:$IMAGE_TAG*runAsUser: $ASSIGNED_ID*" platform get pods -l "$OPERATOR" -o yaml
   start_s3
   start_private_site "${S3_URL##*:}"
   give_secrets
   host create secret generic private-ca --from-file "$WORK/site/ca.crt" >/dev/null
   host create secret docker-registry mirror --docker-server mirror.test --docker-username puller --docker-password pass-of-the-puller >/dev/null
   STORE="{s3: {endpoint: '$PRIVATE_SITE', proxy: '$PROXY_URL', caSecret: {name: private-ca}, bucket: backups, credentialsSecret: {name: s3}}}"
-  kubectl apply -f "$REPO/examples/platform/class.yaml" >/dev/null
+  sed "s/^  default: true/&\n  namespaces: [$NAMESPACE]/" "$REPO/examples/platform/class.yaml" >"$WORK/class.yaml"
+  kubectl apply -f "$WORK/class.yaml" >/dev/null
   patch controlplaneclass/standard "spec: {defaults: {pods: {hostAssignsIDs: true}, backup: {store: $STORE, keySecret: {name: age}},
     addons: {sites: {enabled: true}, imagePullSecret: {name: mirror}}, images: {'registry.k8s.io/kube-scheduler:v$KUBE_VERSION': '$DIGEST'}}}"
   kubectl --namespace "$NAMESPACE" get pods --watch -o json >"$WORK/pods.json" &
@@ -184,7 +185,7 @@ END
   host diff -f "$REPO/examples/control-plane.yaml"
   host apply --server-side -f "$REPO/examples/control-plane.yaml" >/dev/null
   host diff --server-side -f "$REPO/examples/control-plane.yaml"
-  kubectl diff -f "$REPO/examples/platform/class.yaml"
+  kubectl diff -f "$WORK/class.yaml"
   helm get values matryoshka --namespace matryoshka-system -o json | helm template matryoshka "$CHART" --namespace matryoshka-system -f - |
     kubectl diff --server-side -f -
 }
