@@ -15,6 +15,12 @@ imagePullSecrets: []
 replicas: 1
 # How many control planes roll at once for a new release or a change of their class. With 0, none does.
 maxRolling: 2
+# How many sleeping control planes start at once. The others queue.
+maxWaking: 4
+# The most routine probes of tenants and etcds in a second. In a larger fleet each is probed less often.
+pollsPerSecond: 2
+# More operators, each with its own Lease, for the resources whose label matryoshka.onmetal.de/shard has its name. The first serves all others.
+shards: []
 # Serve only these namespaces, which must exist, with no rights outside them but to read the classes. Default: all.
 watchNamespaces: []
 # The same for a single one.
