@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | kubernetes-VERSION | netns | sandbox | worker | s3 | gitops | proxy | python | haproxy ...
+#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | prometheus | kubernetes-VERSION | netns | sandbox | worker | s3 | gitops | proxy | python | haproxy ...
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -69,26 +69,50 @@ install_worker() {
   echo "$packages" >"$TOOLS/worker.installed"
 }
 
-# Debian 13 has etcd 3.5, which is unpacked here without touching the machine's apt state.
-# Elsewhere conda-forge's 3.4 does for the API tests.
-install_etcd() {
-  [[ ! -x $TOOLS/etcd/bin/etcd ]] || return 0
-  [[ $(sed -n 's/^ID=//p' /etc/os-release) == debian ]] || { conda etcd etcd; return; }
-  echo "Installing etcd"
-  local apt=$TOOLS/apt mirror deb
+is_debian() { grep -qsx ID=debian /etc/os-release; }
+
+# debian_13 DIRECTORY PACKAGE...: unpacks their programs, without touching the machine's apt state.
+debian_13() {
+  local prefix=$TOOLS/$1 apt=$TOOLS/apt mirror deb
+  shift
   mirror=$(debian_mirror)
-  rm -rf "$apt"
-  mkdir -p "$apt"/{lists/partial,cache/archives/partial} "$TOOLS/etcd"
+  rm -rf "$apt" "$prefix"
+  mkdir -p "$apt"/{lists/partial,cache/archives/partial} "$prefix"
   : >"$apt/status"
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
   local options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=/nonexistent
     -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o "Dir::State::status=$apt/status"
     -o "APT::Sandbox::User=$(id -un)")
   apt-get "${options[@]}" update
-  (cd "$apt" && apt-get "${options[@]}" download etcd-server etcd-client)
-  for deb in "$apt"/etcd-*.deb; do dpkg -x "$deb" "$apt/root"; done
-  mv "$apt/root/usr/bin" "$TOOLS/etcd/"
+  (cd "$apt" && apt-get "${options[@]}" download "$@")
+  for deb in "$apt"/*.deb; do dpkg -x "$deb" "$apt/root"; done
+  mv "$apt/root/usr/bin" "$prefix/"
   rm -rf "$apt"
+}
+
+# Debian 13 has etcd 3.5. Elsewhere conda-forge's 3.4 does for the API tests.
+install_etcd() {
+  [[ ! -x $TOOLS/etcd/bin/etcd ]] || return 0
+  is_debian || { conda etcd etcd; return; }
+  echo "Installing etcd"
+  debian_13 etcd etcd-server etcd-client
+}
+
+# The server and promtool, which conda-forge lacks.
+install_prometheus() {
+  local version=$1 prefix=$TOOLS/prometheus release
+  [[ $(cat "$prefix/.installed" 2>/dev/null) != "$version" ]] || return 0
+  echo "Installing prometheus=$version"
+  if is_debian; then
+    debian_13 prometheus "prometheus=$version+*" "promtool=$version+*"
+  else
+    has curl || system_packages curl ca-certificates
+    release=prometheus-$version.$(uname -sm | sed 's/Linux /linux-/; s/Darwin /darwin-/; s/x86_64/amd64/; s/aarch64/arm64/')
+    mkdir -p "$prefix/bin"
+    curl -fsSL "https://github.com/prometheus/prometheus/releases/download/v$version/$release.tar.gz" |
+      tar -xzf - -C "$prefix/bin" --strip-components 1 "$release"/{prometheus,promtool}
+  fi
+  echo "$version" >"$prefix/.installed"
 }
 
 for tool; do
@@ -100,6 +124,7 @@ for tool; do
     kind) conda kind kubernetes-kind=0.31.0 ;;
     helm3) conda helm3 'kubernetes-helm>=3.17,<4' ;;
     etcd) install_etcd ;;
+    prometheus) install_prometheus 2.53.3 ;;
     clients-*) conda "$tool" "kubernetes-client=${tool#clients-}" ;;
     kubernetes-*) conda "$tool" "kubernetes-server=${tool#kubernetes-}" ;;
     netns) has ip || system_packages iproute2 ;;
