@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Every check that runs no test.
+# Every check that needs no cluster and is no test of the Rust code.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
 cd "$REPO"
-scripts/tools.sh lint
+scripts/tools.sh lint prometheus
 cargo fmt --check
 cargo clippy --locked --all-targets -- -D warnings
 # --all-targets passes over these, even when they are named beside it.
@@ -15,6 +15,9 @@ helm lint --strict --quiet charts/matryoshka
 helm lint --strict --quiet charts/matryoshka --set apis.sites=true,admissionPolicy.enabled=true,networkPolicies.enabled=true
 helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false \
   --set gateway.enabled=true,gateway.domain=example.test,apis.devops=false,apis.etcdadm=false
+helm lint --strict --quiet charts/matryoshka --set=metrics.{serviceMonitor,rules,dashboard}.enabled=true --set 'shards={a,b}'
+"$TOOLS/prometheus/bin/promtool" check rules --lint-fatal charts/matryoshka/monitoring/rules.yaml
+"$TOOLS/prometheus/bin/promtool" test rules tests/alerts.yaml
 
 version=$(cargo pkgid | sed 's/.*[#@]//')
 [[ $(grep -cE "^(version|appVersion): $version\$" charts/matryoshka/Chart.yaml) == 2 ]] ||

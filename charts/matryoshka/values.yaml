@@ -77,11 +77,25 @@ networkPolicies:
     - ipBlock: {cidr: "2000::/3"}
   # More rules, as for an object store, an identity provider or an external etcd on a private address.
   extraEgress: []
+# The first three need the Prometheus operator's CRDs, and the labels that your Prometheus selects. See docs/monitoring.md.
 metrics:
-  podMonitor:
-    # Needs the Prometheus operator's CRDs.
+  # Scrapes the operator and the gateway.
+  serviceMonitor:
     enabled: false
     labels: {}
+  # The same with no Service. Choose one of the two.
+  podMonitor:
+    enabled: false
+    labels: {}
+  # The alerts, as a PrometheusRule.
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
 
 # One address for all tenants with `expose.type: SharedGateway`. Once made, it outlives the release.
 gateway:

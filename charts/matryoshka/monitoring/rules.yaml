@@ -1,0 +1,101 @@
+groups:
+# A tenant's series move with the leader from pod to pod, so each rule drops the pod's labels.
+- name: matryoshka-tenants
+  rules:
+  - alert: MatryoshkaControlPlaneNotReady
+    expr: |
+      max by (namespace, name) (matryoshka_control_plane_ready) == 0
+      unless on (namespace, name) matryoshka_control_plane_asleep == 1
+    for: 10m
+    labels: {severity: critical}
+    annotations:
+      summary: A control plane is not ready.
+      description: "Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
+
+  # A certificate is renewed with a third of its life left. So whatever its lifetime, it is overdue once it has stood
+  # for more than twice the time that remains.
+  - alert: MatryoshkaCertificateExpiring
+    expr: |
+      min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds) < time()
+      or (min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds) < time() + 3600)
+        == min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds offset 2h)
+      or (min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds) < time() + 86400)
+        == min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds offset 2d)
+      or (min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds) < time() + 7 * 86400)
+        == min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds offset 14d)
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: A control plane's certificate was not renewed.
+      description: "It ends at {{ $value | humanizeTimestamp }}. Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
+
+  - alert: MatryoshkaBackupFailing
+    expr: max by (namespace, name) (matryoshka_control_plane_backed_up) == 0
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: A control plane's backups fail, or it has no good one.
+      description: "Run: matryoshka backups -n {{ $labels.namespace }}, and read the condition BackedUp of {{ $labels.name }}."
+
+  # The hour lets one that has just woken catch up.
+  - alert: MatryoshkaBackupOld
+    expr: |
+      min by (namespace, name) (matryoshka_backup_age_seconds) > 25 * 3600
+      unless on (namespace, name) matryoshka_control_plane_asleep == 1
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: A control plane's last good backup is over a day old.
+      description: "Check spec.backup.schedule, or run: matryoshka backup -n {{ $labels.namespace }} {{ $labels.name }}"
+
+  # At 80% the operator defragments, so what stays above that is data.
+  - alert: MatryoshkaEtcdNearQuota
+    expr: max by (namespace, name, control_plane) (matryoshka_etcd_size_bytes / matryoshka_etcd_quota_bytes) > 0.8
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: An etcd will soon refuse writes.
+      description: "{{ $labels.namespace }}/{{ $labels.name }} is at {{ $value | humanizePercentage }} of its quota. Delete data, or raise storage.size."
+
+- name: matryoshka-platform
+  rules:
+  # Each shard is a Deployment, which its pods are named after. One that has lost all its pods is missed for an hour.
+  - alert: MatryoshkaNoLeader
+    expr: |
+      max by (namespace, deployment) (
+        label_replace(matryoshka_leader or 0 * last_over_time(matryoshka_leader[1h]), "deployment", "$1", "pod", "(.+)-[^-]+-[^-]+")
+      ) == 0
+      or absent(matryoshka_leader)
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: No operator leads, or none is scraped.
+      description: Its tenants run on, but nothing is renewed, mended or alerted on. Look at the operator's pods.
+
+  - alert: MatryoshkaWatchErrors
+    expr: sum by (namespace, pod, kind) (rate(matryoshka_watch_errors_total[5m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The operator or the gateway can't watch the host.
+      description: "The log of {{ $labels.pod }} says why it can't watch {{ $labels.kind }}."
+
+  - alert: MatryoshkaPassesFailing
+    expr: sum by (kind) (matryoshka_resources{outcome="failed"}) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The operator's requests keep failing.
+      description: "Each {{ $labels.kind }} with the reason RequestFailed says why in its condition Ready."
+
+  # Anyone can send junk or an unknown name, so only connections to a tenant count.
+  - alert: MatryoshkaGatewayConnectionsFailing
+    expr: |
+      sum by (namespace) (rate(matryoshka_gateway_connections_total{outcome=~"unreachable|over_limit|wake_timed_out"}[5m]))
+      / sum by (namespace) (rate(matryoshka_gateway_connections_total{outcome=~"unreachable|over_limit|wake_timed_out|routed"}[5m]))
+      > 0.05
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: The gateway can't connect clients to their tenants.
+      description: "{{ $value | humanizePercentage }} of connections fail. The gateway's log names the tenants."
