@@ -12766,6 +12766,17 @@ spec:
                         maxItems: 128
                         type: array
                     type: object
+                  sleep:
+                    nullable: true
+                    properties:
+                      idleAfter:
+                        maxLength: 32
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
+                          rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                    type: object
                   tunnel:
                     nullable: true
                     properties:
@@ -12893,6 +12904,8 @@ spec:
                   - scheduler.image
                   - scheduler.overlay
                   - scheduler.removeArgs
+                  - sleep
+                  - sleep.idleAfter
                   - tunnel
                   - tunnel.agentImage
                   - tunnel.enabled

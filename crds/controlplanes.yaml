@@ -13425,6 +13425,19 @@ spec:
                   type: string
                 maxItems: 8
                 type: array
+              sleep:
+                description: When it goes to zero pods, until the next connection.
+                nullable: true
+                properties:
+                  idleAfter:
+                    description: "How long it may have no connection through the shared gateway, and no ready node. At least `10s`; `0s` is never. Default: never."
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
+                      rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                type: object
               suspend:
                 description: Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
                 type: boolean
@@ -13504,6 +13517,11 @@ spec:
                 description: Always true. It tells Cluster API that the control plane has no Nodes.
                 nullable: true
                 type: boolean
+              firstReadyAt:
+                description: When it first was ready.
+                format: date-time
+                nullable: true
+                type: string
               formerHosts:
                 description: Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
                 items:
@@ -13552,6 +13570,24 @@ spec:
                 type: object
               lastRotation:
                 description: How the last rotation ended.
+                nullable: true
+                properties:
+                  message:
+                    description: What was done, or why not.
+                    type: string
+                  succeeded:
+                    description: If not, the data is as it was.
+                    type: boolean
+                  token:
+                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    type: string
+                required:
+                - message
+                - succeeded
+                - token
+                type: object
+              lastSleepRequest:
+                description: The answer to the last request to sleep or to wake.
                 nullable: true
                 properties:
                   message:
@@ -13686,6 +13722,30 @@ spec:
                 description: The API server pods' selector, for autoscalers.
                 nullable: true
                 type: string
+              sleep:
+                description: Absent while it is awake.
+                nullable: true
+                properties:
+                  since:
+                    description: When the stage began.
+                    format: date-time
+                    type: string
+                  stage:
+                    description: The gateway holds new connections, the pods stop, it sleeps, the API server starts, and the controllers follow.
+                    enum:
+                    - Holding
+                    - Stopping
+                    - Asleep
+                    - Starting
+                    - Resuming
+                    type: string
+                  untilWoken:
+                    description: No connection wakes it.
+                    type: boolean
+                required:
+                - since
+                - stage
+                type: object
               upToDateReplicas:
                 description: API server pods of the current revision.
                 format: int32

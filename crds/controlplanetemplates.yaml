@@ -12972,6 +12972,17 @@ spec:
                           type: string
                         maxItems: 8
                         type: array
+                      sleep:
+                        nullable: true
+                        properties:
+                          idleAfter:
+                            maxLength: 32
+                            nullable: true
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
+                              rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                        type: object
                       suspend:
                         type: boolean
                       tunnel:

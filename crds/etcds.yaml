@@ -42,6 +42,9 @@ spec:
           spec:
             description: The etcd cluster to run.
             properties:
+              asleep:
+                description: Stops all members, and keeps their volumes. Certificates are still renewed.
+                type: boolean
               deletionPolicy:
                 description: "What deleting this resource does to the volumes and the CA that it made. Default: `Retain`."
                 enum:

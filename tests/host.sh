@@ -34,7 +34,7 @@ rules:
 - {level: Metadata, userGroups: ["system:serviceaccounts"], verbs: [create, update, patch, delete]}
 END
 
-"$TOOLS/etcd/bin/etcd" --data-dir etcd --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
+"$TOOLS/etcd/bin/etcd" --data-dir etcd --unsafe-no-fsync --quota-backend-bytes 8000000000 --listen-peer-urls http://127.0.0.1:2380 \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 >etcd.log 2>&1 &
 kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 192.0.2.1 --endpoint-reconciler-type none \
   --service-cluster-ip-range 10.96.0.0/16,fd00:96::/108 --authorization-mode RBAC --client-ca-file ca.crt \

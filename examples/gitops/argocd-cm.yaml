@@ -15,6 +15,9 @@ data:
         if obj.status == nil or obj.status.observedGeneration ~= obj.metadata.generation then
           return {status = "Progressing", message = "Waiting for the operator"}
         end
+        if obj.status.sleep ~= nil and obj.status.sleep.stage == "Asleep" then
+          return {status = "Healthy", message = "It sleeps"}
+        end
         for _, rule in ipairs({{"Suspended", "Suspended"}, {"Stalled", "Degraded"}, {"Reconciling", "Progressing"}, {"Ready", "Healthy"}}) do
           for _, condition in ipairs(obj.status.conditions or {}) do
             if condition.type == rule[1] and condition.status == "True" then

@@ -14,4 +14,4 @@ spec:
   - apiVersion: matryoshka.onmetal.de/v1alpha1
     kind: ControlPlane
     failed: status.conditions.exists(c, c.type == 'Stalled' && c.status == 'True')
-    current: status.conditions.exists(c, c.type == 'UpToDate' && c.status == 'True')
+    current: status.conditions.exists(c, c.type == 'UpToDate' && (c.status == 'True' || c.reason == 'Asleep'))

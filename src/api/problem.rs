@@ -67,6 +67,11 @@ pub enum Reason {
     Held,
     Halted,
     NotBack,
+    Asleep,
+    FallingAsleep,
+    Waking,
+    NotShared,
+    Moving,
 }
 
 impl Reason {
@@ -93,7 +98,10 @@ impl Reason {
     /// Whether the cause can go away without any of our watches seeing it.
     pub fn needs_retry(self) -> bool {
         use Reason::*;
-        matches!(self, NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer | HostTaken | RouteRefused)
+        matches!(
+            self,
+            NotOwned | Rejected | RequestFailed | QuotaExceeded | InvalidIssuer | HostTaken | RouteRefused | NotShared
+        )
     }
 
     /// Whether it is part of any start or change, and no fault.
@@ -105,6 +113,12 @@ impl Reason {
                 Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
             )
             || matches!(self, Rotating | Held | ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
+            || matches!(self, Asleep | FallingAsleep | Waking | Moving)
+    }
+
+    /// Whether nothing is under way, and nothing is wrong.
+    pub fn is_at_rest(self) -> bool {
+        matches!(self, Self::Suspended | Self::Asleep)
     }
 
     /// Of a Machine: whether another host would do better.

@@ -83,6 +83,7 @@ pub struct Access {
 impl Access {
     /// A port-forward lasts as long as the process.
     pub async fn open(host: &Host, published: &Published, may_dial: bool) -> anyhow::Result<Self> {
+        super::sleep::rouse(host, &published.name).await?;
         let direct = Self { kubeconfig: published.kubeconfig(None), is_forwarded: false };
         let answer = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
         if may_dial && matches!(timeout(DIRECT_PATIENCE, answer).await, Ok(Ok(_))) {

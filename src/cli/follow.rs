@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::{
     host::Host,
-    hosted::is_routine,
+    hosted::{Hosted, is_routine},
     terminal::{self, Mark, plain, tell},
 };
 use crate::{
@@ -114,15 +114,26 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn rotation(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
+        let outcome =
+            |hosted: &Hosted| match hosted.status.details.last_rotation.as_ref().filter(|it| it.token == token) {
+                Some(answer) if !answer.succeeded => bail!("nothing was rotated: {}", plain(&answer.message)),
+                answer => Ok(answer.map(|answer| plain(&answer.message))),
+            };
+        self.until(name, outcome).await
+    }
+
+    /// Shows what the control plane says is left to do, until there is an outcome.
+    pub async fn until<T>(
+        &mut self,
+        name: &str,
+        outcome: impl Fn(&Hosted) -> anyhow::Result<Option<T>>,
+    ) -> anyhow::Result<T> {
         loop {
             let hosted = self.host.control_plane(name).await?;
-            match (
-                hosted.status.details.last_rotation.as_ref().filter(|answer| answer.token == token),
-                hosted.condition("UpToDate"),
-            ) {
-                (Some(answer), _) if answer.succeeded => return self.wipe().map(|()| plain(&answer.message)),
-                (Some(answer), _) => {
-                    return self.wipe().and(Err(anyhow!("nothing was rotated: {}", plain(&answer.message))));
+            match (outcome(&hosted).transpose(), hosted.condition("UpToDate")) {
+                (Some(outcome), _) => return self.wipe().and(outcome),
+                _ if hosted.is("Suspended") => {
+                    self.show("", &format!("{name} is suspended, so the request waits"), &[]).await?
                 }
                 (_, Some(state)) if state.status != "True" => self.show(&state.reason, &state.message, &[]).await?,
                 _ => self.show("Working", "waiting for the operator", &[]).await?,

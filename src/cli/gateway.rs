@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::atomic::Ordering};
 
 use anyhow::Context;
-use kube::{Client, core::Duration};
+use kube::{Api, Client, core::Duration};
 
 use super::{
     daemon::{Endpoints, Logging, stop_requested},
@@ -57,16 +57,20 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
 
     let namespace = arguments.claims_namespace.unwrap_or(config.default_namespace.clone());
     let client = Client::try_from(config)?;
-    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new());
+    let runtime =
+        |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new(), Default::default());
     let tenants: Vec<_> = arguments.scope.with(host.namespace).into_iter().map(runtime).collect();
     let home = runtime(Some(namespace.clone()));
+    let uses = Api::namespaced(client.clone(), &namespace);
     let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
     let routes = tokio::select! {
-        routes = Routes::watch(settings, &tenants, &home) => routes,
+        routes = Routes::watch(settings, &tenants, &home, uses) => routes,
         () = &mut stop_requested => return Ok(()),
     };
     let limit = arguments.connections_per_tenant.try_into()?;
-    let gateway = Gateway::new(Box::new(move |name| routes.find(name)), limit, counts);
+    tokio::spawn(routes.clone().tidy());
+    let gateway = Gateway::new(Box::new(routes), limit, counts);
+    tokio::spawn(gateway.clone().note_lasting_use());
     let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free one")?;
     is_ready.store(true, Ordering::Relaxed);
 

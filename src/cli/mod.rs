@@ -29,6 +29,7 @@ mod render;
 mod restore;
 mod rotate;
 mod schema;
+mod sleep;
 mod status;
 mod terminal;
 
@@ -83,6 +84,10 @@ enum Command {
     Recover(recover::Arguments),
     /// Replace the CAs and keys of a control plane, with no downtime.
     Rotate(rotate::Arguments),
+    /// Take a control plane to zero pods. Its data stays.
+    Sleep(sleep::Arguments),
+    /// Start a control plane that sleeps.
+    Wake(sleep::Target),
     /// Run etcdctl against a control plane's etcd.
     Etcdctl(etcdctl::Arguments),
     /// Check the host or a control plane, and name the cure for each fault.
@@ -133,6 +138,8 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
         Command::Clone(arguments) => clone::run(arguments, choice.host().await?).await?,
         Command::Recover(arguments) => recover::run(arguments, choice.host().await?).await?,
         Command::Rotate(arguments) => rotate::run(arguments, choice.host().await?).await?,
+        Command::Sleep(arguments) => sleep::sleep(arguments, choice.host().await?).await?,
+        Command::Wake(arguments) => sleep::wake(arguments, choice.host().await?).await?,
         Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
         Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
         Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,

@@ -1,6 +1,6 @@
 //! `matryoshka operator`.
 
-use std::{collections::BTreeSet, sync::atomic::Ordering};
+use std::{collections::BTreeSet, num::NonZeroUsize, sync::atomic::Ordering};
 
 use clap::ArgAction;
 use futures::future::join_all;
@@ -13,10 +13,10 @@ use super::{
     object_name,
 };
 use crate::{
-    controllers::{self, Policy, Turns},
+    controllers::{self, Policy, Turns, Wakers},
     hosts::Reach,
-    render::{Settings, fence},
-    runtime::{Runtime, lease::Election, metrics::Metrics},
+    render::{Settings, fence, names::SHARD_LABEL},
+    runtime::{Duty, Polls, Runtime, lease::Election, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
@@ -47,6 +47,16 @@ pub struct Arguments {
     /// How many control planes may roll at once for a new release or a change of their class. With 0, none does.
     #[arg(long, default_value_t = 2, value_name = "COUNT")]
     max_rolling: usize,
+    /// How many sleeping control planes may start at once. The others queue.
+    #[arg(long, default_value = "4", value_name = "COUNT")]
+    max_waking: NonZeroUsize,
+    /// The most routine probes in a second. In a larger fleet, each tenant and etcd is probed less often.
+    #[arg(long, default_value_t = 2.0, value_parser = rate, value_name = "RATE")]
+    polls_per_second: f64,
+    /// Drive only the resources that this selects by their label matryoshka.onmetal.de/shard, as in
+    /// `matryoshka.onmetal.de/shard=a`. Each selector needs its own --leader-election-id.
+    #[arg(long, value_parser = shard_selector, value_name = "SELECTOR")]
+    shard_selector: Option<String>,
     /// Put private keys and the admin's kubeconfig in each ClusterCredential, for all who can read that kind to see.
     #[arg(long)]
     inline_credentials: bool,
@@ -76,7 +86,8 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let identity = identity()?;
     let mut election = arguments.leader_elect.then(|| election(&arguments, &config, &identity)).transpose()?;
     let client = Client::try_from(config)?;
-    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone());
+    let duty = Duty { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
+    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), duty.clone());
     let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
     let lead = async {
         if let Some(election) = &mut election {
@@ -93,8 +104,8 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
                 network: arguments.network_policy,
             };
             let settings = Settings::from(arguments.platform);
-            let turns = Turns::new(arguments.max_rolling, runtimes.len());
-            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), turns.clone());
+            let queues = (Turns::new(arguments.max_rolling, runtimes.len()), Wakers::new(arguments.max_waking.get()));
+            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), queues.clone());
             join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
@@ -113,6 +124,26 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         election.resign().await;
     }
     Ok(())
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| *rate > 0.0).ok_or("give a number above 0")
+}
+
+/// No other label is handed down to a control plane's parts.
+fn shard_selector(text: &str) -> Result<String, String> {
+    let rest = text.trim().trim_start_matches('!').strip_prefix(SHARD_LABEL).map(str::trim);
+    let is_name = |name: &str| object_name(name.trim()).is_ok();
+    let is_list = |list: &str| list.trim().strip_prefix('(')?.strip_suffix(')')?.split(',').all(is_name).then_some(());
+    let is_valid = match rest {
+        Some("") => true,
+        Some(rest) if !text.contains(&format!("!{SHARD_LABEL}")) => {
+            ["=", "==", "!="].iter().any(|sign| rest.strip_prefix(sign).is_some_and(is_name))
+                || ["in", "notin"].iter().any(|word| rest.strip_prefix(word).and_then(is_list).is_some())
+        }
+        _ => false,
+    };
+    is_valid.then(|| text.into()).ok_or(format!("give one test of {SHARD_LABEL}, with =, !=, in, notin or a leading !"))
 }
 
 fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static str>> {
@@ -145,6 +176,13 @@ mod tests {
     fn choose(list: &str) -> Result<String, String> {
         let chosen = choose_controllers(&list.split(',').map(String::from).collect::<Vec<_>>());
         chosen.map(|names| Vec::from_iter(names).join(",")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_shard_is_selected_by_its_own_label_alone() {
+        let is_valid = |text: &str| shard_selector(&text.replace('L', SHARD_LABEL)).is_ok();
+        assert_eq!(["L=a", "L != a", "!L", "L", "L notin (a, b)"].map(is_valid), [true; 5]);
+        assert_eq!(["team=a", "L=a,team=b", "!L=a", "L in (a", "Lx=a", ""].map(is_valid), [false; 6]);
     }
 
     #[test]

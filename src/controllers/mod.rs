@@ -23,7 +23,7 @@ mod sites;
 use std::{collections::BTreeSet, sync::Arc};
 
 use component::Components;
-pub use control_plane::Turns;
+pub use control_plane::{Turns, Wakers};
 use fleet::Fleet;
 pub use fleet::Policy;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
@@ -59,7 +59,7 @@ pub async fn start(
     enabled: &BTreeSet<&str>,
     settings: Settings,
     policy: Policy,
-    turns: Arc<Turns>,
+    (turns, wakers): (Arc<Turns>, Arc<Wakers>),
 ) {
     if enabled.contains("sites") && runtime.serves_all_namespaces() {
         sites::start(runtime).await;
@@ -117,7 +117,7 @@ pub async fn start(
     }
     if control_plane {
         let planes =
-            control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone(), turns.clone()).await;
+            control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone(), turns.clone(), wakers).await;
         let first_round = drive(runtime, planes).await;
         tokio::spawn(async move {
             first_round.over().await;

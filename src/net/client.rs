@@ -25,13 +25,22 @@ pub async fn secure(
     name: &ServerName<'static>,
     protocol: &[u8],
 ) -> anyhow::Result<TlsStream<TcpStream>> {
+    handshake(stream, certificates(authorities)?, name, &[protocol]).await
+}
+
+pub async fn handshake(
+    stream: TcpStream,
+    authorities: Vec<CertificateDer<'static>>,
+    name: &ServerName<'static>,
+    protocols: &[&[u8]],
+) -> anyhow::Result<TlsStream<TcpStream>> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(authorities)?);
+    roots.add_parsable_certificates(authorities);
     let mut config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = vec![protocol.into()];
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await?)
 }
 

@@ -1,6 +1,6 @@
 //! One address for all tenants. It routes on the server name, and never ends TLS.
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
@@ -8,41 +8,75 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
-use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio::{
+    io::AsyncWriteExt,
+    net::TcpStream,
+    time::{Instant, sleep},
+};
 
 use super::{
+    client::{HTTP, handshake},
     hello::Verdict,
     listener::connect,
     lobby::{Dismissal, Lobby, read_hello},
     relay::relay,
     within,
 };
+use crate::render::gateway::{Door, Holder};
 
 /// A fatal TLS alert, `unrecognized_name`, which clients show in words.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 /// A Service leads to a pod that has just died until the host notices, so another try may meet another pod.
 const TRIES: usize = 4;
 
-/// From a server name to the tenant's Service.
-type Routes = Box<dyn Fn(&str) -> Option<SocketAddr> + Send + Sync>;
+/// A client that offers this protocol beside its own is no use of the tenant.
+const PROBE: &[u8] = b"matryoshka-probe";
+const LONGEST_HOLD: Duration = Duration::from_secs(120);
+const HOLD_POLL: Duration = Duration::from_millis(50);
+/// Also the most often that a tenant's use is noted.
+const USE_POLL: Duration = Duration::from_secs(1);
+
+pub struct Route {
+    pub holder: Holder,
+    /// Of the tenant's Service.
+    pub address: SocketAddr,
+    pub door: Door,
+}
+
+pub trait Routes: Send + Sync {
+    fn find(&self, server_name: &str) -> Option<Route>;
+    fn door(&self, holder: &Holder) -> Door;
+    /// Tells the operator, in the background.
+    fn note_use(&self, holder: &Holder);
+}
+
+#[derive(Default)]
+struct Usage {
+    /// With probes.
+    open: usize,
+    clients: usize,
+    noted: Option<Instant>,
+}
 
 pub struct Gateway {
-    routes: Routes,
+    routes: Box<dyn Routes>,
     lobby: Lobby,
     connections_per_tenant: usize,
-    open_by_tenant: Mutex<HashMap<SocketAddr, usize>>,
+    usage: Mutex<HashMap<Holder, Usage>>,
     counts: Counts,
 }
 
 #[derive(Clone, Default)]
 pub struct Counts {
     open: Gauge,
+    held: Gauge,
     outcomes: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 impl Counts {
     pub fn register(&self, registry: &mut Registry) {
         registry.register("gateway_open_connections", "Connections that are being relayed", self.open.clone());
+        registry.register("gateway_held_connections", "Connections that wait for a tenant to wake", self.held.clone());
         registry.register("gateway_connections", "Connections, by how their handshake ended", self.outcomes.clone());
     }
 }
@@ -50,23 +84,77 @@ impl Counts {
 /// One of a tenant's connections, counted until it is dropped.
 struct Slot<'a> {
     gateway: &'a Gateway,
-    tenant: SocketAddr,
+    tenant: Holder,
+    is_client: bool,
 }
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        let mut open = self.gateway.open_by_tenant.lock();
-        if let Some(count @ 2..) = open.remove(&self.tenant) {
-            open.insert(self.tenant, count - 1);
+        if let Some(usage) = self.gateway.usage.lock().get_mut(&self.tenant) {
+            (usage.open, usage.clients) = (usage.open - 1, usage.clients - usize::from(self.is_client));
         }
         self.gateway.counts.open.dec();
     }
 }
 
 impl Gateway {
-    pub fn new(routes: Routes, connections_per_tenant: usize, counts: Counts) -> Arc<Self> {
-        let (lobby, open_by_tenant) = Default::default();
-        Arc::new(Self { routes, lobby, connections_per_tenant, open_by_tenant, counts })
+    pub fn new(routes: Box<dyn Routes>, connections_per_tenant: usize, counts: Counts) -> Arc<Self> {
+        let (lobby, usage) = Default::default();
+        Arc::new(Self { routes, lobby, connections_per_tenant, usage, counts })
+    }
+
+    /// Keeps awake the tenants that have a connection, however quiet.
+    pub async fn note_lasting_use(self: Arc<Self>) {
+        loop {
+            sleep(USE_POLL).await;
+            let mut all = self.usage.lock();
+            all.retain(|_, usage| {
+                usage.open > 0 || usage.noted.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
+            });
+            for (tenant, usage) in all.iter_mut().filter(|(_, usage)| usage.clients > 0) {
+                if let door @ Door::Watched(_) = self.routes.door(tenant) {
+                    self.note_use(tenant, door, usage);
+                }
+            }
+        }
+    }
+
+    fn note_use(&self, tenant: &Holder, door: Door, usage: &mut Usage) {
+        let interval = match door {
+            Door::Watched(seconds) => Duration::from_secs(seconds).max(USE_POLL),
+            Door::Closed => USE_POLL,
+            Door::Open | Door::Opening | Door::Locked => return,
+        };
+        if usage.noted.is_none_or(|time| time.elapsed() >= interval) {
+            usage.noted = Some(Instant::now());
+            self.routes.note_use(tenant);
+        }
+    }
+
+    /// Until the tenant's API server answers, or the client leaves.
+    async fn hold(&self, route: &Route, client: &TcpStream) -> anyhow::Result<TcpStream> {
+        let waking = async {
+            loop {
+                match self.routes.door(&route.holder) {
+                    Door::Locked => bail!("it sleeps until it is woken by hand"),
+                    door @ (Door::Closed | Door::Opening) => {
+                        self.note_use(&route.holder, door, self.usage.lock().entry(route.holder.clone()).or_default());
+                    }
+                    // The host's proxy takes a moment to lead to the new pod.
+                    _ if let Ok(server) = within(1, "connecting", connect(route.address)).await => return Ok(server),
+                    _ => {}
+                }
+                sleep(HOLD_POLL).await;
+            }
+        };
+        let mut byte = [0];
+        self.counts.held.inc();
+        let server = tokio::select! {
+            server = within(LONGEST_HOLD.as_secs(), "waking", waking) => server,
+            Ok(0) | Err(_) = client.peek(&mut byte) => Err(anyhow::anyhow!("the client gave up waiting")),
+        };
+        self.counts.held.dec();
+        server
     }
 
     pub async fn handle(self: Arc<Self>, mut client: TcpStream, address: SocketAddr) -> anyhow::Result<()> {
@@ -96,33 +184,53 @@ impl Gateway {
         };
         let (verdict @ Verdict::Hello(_), hello) = greeting?? else { bail!("it sent no ClientHello of up to 16 KiB") };
         let name = verdict.server_name().unwrap_or_default();
-        let Some(tenant) = (self.routes)(&name) else {
+        let Some(route) = self.routes.find(&name) else {
             client.write_all(&UNKNOWN_NAME).await?;
             bail!("no tenant has the name {name:?}");
         };
 
+        let is_client = !verdict.offers(PROBE);
         *outcome = "over_limit";
-        let slot = self.slot(tenant).with_context(|| format!("{name} has all the connections that it may"))?;
-        *outcome = "unreachable";
-        let mut server = within(2, "connecting", connect(tenant)).await;
-        for _ in 1..TRIES {
-            if server.is_err() {
-                server = within(2, "connecting", connect(tenant)).await;
-            }
-        }
+        let slot =
+            self.slot(&route, is_client).with_context(|| format!("{name} has all the connections that it may"))?;
+        let server;
+        (*outcome, server) = match route.door {
+            Door::Open | Door::Watched(_) => ("unreachable", reach(route.address).await),
+            Door::Closed | Door::Opening if is_client => ("wake_timed_out", self.hold(&route, client).await),
+            _ => ("asleep", Err(anyhow::anyhow!("it sleeps"))),
+        };
         let server = server.with_context(|| format!("{name} has no API server that answers"))?;
         *outcome = "routed";
         tracing::debug!(client = %address, name, source = %server.local_addr()?, "routed");
         Ok((slot, hello, server))
     }
 
-    fn slot(&self, tenant: SocketAddr) -> Option<Slot<'_>> {
-        let mut open = self.open_by_tenant.lock();
-        let count = open.entry(tenant).or_default();
-        (*count < self.connections_per_tenant).then(|| {
-            *count += 1;
-            self.counts.open.inc();
-            Slot { gateway: self, tenant }
-        })
+    fn slot(&self, route: &Route, is_client: bool) -> Option<Slot<'_>> {
+        let mut all = self.usage.lock();
+        let usage =
+            Some(all.entry(route.holder.clone()).or_default()).filter(|it| it.open < self.connections_per_tenant)?;
+        (usage.open, usage.clients) = (usage.open + 1, usage.clients + usize::from(is_client));
+        if is_client {
+            self.note_use(&route.holder, route.door, usage);
+        }
+        self.counts.open.inc();
+        Some(Slot { gateway: self, tenant: route.holder.clone(), is_client })
     }
+}
+
+async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
+    let mut server = within(2, "connecting", connect(service)).await;
+    for _ in 1..TRIES {
+        if server.is_err() {
+            server = within(2, "connecting", connect(service)).await;
+        }
+    }
+    server
+}
+
+/// Whether the gateway leads the name to a server of these CAs. It neither wakes a tenant nor keeps it awake.
+pub async fn probe(gateway: SocketAddr, name: &str, authorities: Vec<Vec<u8>>) -> anyhow::Result<()> {
+    let (name, authorities) = (name.to_string().try_into()?, authorities.into_iter().map(Into::into).collect());
+    let greeting = async { handshake(connect(gateway).await?, authorities, &name, &[HTTP, PROBE]).await };
+    Ok(within(5, "the handshake", greeting).await?.shutdown().await?)
 }

@@ -15,6 +15,8 @@ pub const CONTROL_PLANE_LABEL: &str = "matryoshka.onmetal.de/control-plane";
 pub const VERSION_LABEL: &str = "matryoshka.onmetal.de/version";
 /// Holds `Kind/name`. It stands in for an owner reference on roots, and after a restore or an orphaning delete.
 pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
+/// Says which operator drives a resource.
+pub const SHARD_LABEL: &str = "matryoshka.onmetal.de/shard";
 /// The node agent's DaemonSet and ServiceAccount, in a tenant's kube-system.
 pub const AGENT: &str = "matryoshka-agent";
 

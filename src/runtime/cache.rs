@@ -1,7 +1,7 @@
 //! A watched kind in memory, each object cut down to what its readers need.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -39,13 +39,15 @@ pub trait Summary: Send + Sync + 'static {
 struct Entry<T> {
     uid: String,
     version: u64,
+    /// False for the answer to a write, until the watch brings it.
+    is_announced: bool,
     summary: Arc<T>,
 }
 
 impl<T: Summary> Entry<T> {
     fn new(object: DynamicObject) -> Self {
         let version = object.resource_version().and_then(|text| text.parse().ok()).unwrap_or_default();
-        Self { uid: object.uid().unwrap_or_default(), version, summary: Arc::new(T::new(object)) }
+        Self { uid: object.uid().unwrap_or_default(), version, is_announced: false, summary: Arc::new(T::new(object)) }
     }
 
     fn is_newer_than(&self, other: &Self) -> bool {
@@ -64,6 +66,8 @@ pub struct Cache<T> {
     pub(super) resource: ApiResource,
     runtime: Arc<Runtime>,
     entries: Mutex<BTreeMap<Key, Entry<T>>>,
+    /// Namespace, group and name, so that no reader walks through its neighbours.
+    groups: Mutex<BTreeSet<[Box<str>; 3]>>,
     listed: SetOnce<()>,
     installed: SetOnce<()>,
 }
@@ -83,6 +87,17 @@ impl<T: Summary> Cache<T> {
     pub async fn cluster_scoped(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
         let api = Api::all_with(runtime.client.clone(), &resource);
         Self::empty(runtime, resource).fill(api, watcher::Config::default(), |_, _, _| ()).await
+    }
+
+    /// Watches the objects that carry `label` in a namespace of the platform's.
+    pub async fn in_namespace(
+        runtime: &Arc<Runtime>,
+        resource: ApiResource,
+        namespace: &str,
+        label: &str,
+    ) -> Arc<Self> {
+        let api = Api::namespaced_with(runtime.client.clone(), namespace, &resource);
+        Self::empty(runtime, resource).fill(api, watcher::Config::default().labels(label), |_, _, _| ()).await
     }
 
     /// `arrived` is told of each object that wasn't there before, with its UID. A kind that isn't
@@ -110,8 +125,8 @@ impl<T: Summary> Cache<T> {
 
     /// For a kind that the platform has switched off.
     pub fn empty(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
-        let (listed, installed) = Default::default();
-        Arc::new(Self { resource, runtime: runtime.clone(), entries: Mutex::default(), listed, installed })
+        let (entries, groups, listed, installed) = Default::default();
+        Arc::new(Self { resource, runtime: runtime.clone(), entries, groups, listed, installed })
     }
 
     /// Returns once the cluster has the kind.
@@ -132,10 +147,18 @@ impl<T: Summary> Cache<T> {
     }
 
     /// By name. The namespace of a cluster-scoped kind is empty.
-    pub(super) fn select(&self, namespace: &str, is_wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+    pub(super) fn all(&self, namespace: &str) -> Vec<Arc<T>> {
         let entries = self.entries.lock();
         let neighbours = entries.range((namespace.into(), String::new())..).take_while(|(key, _)| key.0 == namespace);
-        neighbours.map(|(_, entry)| &entry.summary).filter(|each| is_wanted(each)).cloned().collect()
+        neighbours.map(|(_, entry)| entry.summary.clone()).collect()
+    }
+
+    pub(super) fn group(&self, namespace: &str, group: &str) -> Vec<Arc<T>> {
+        let (entries, groups, first) = (self.entries.lock(), self.groups.lock(), [namespace, group, ""].map(Box::from));
+        let members = groups.range(first.clone()..).take_while(|each| each[..2] == first[..2]);
+        members
+            .filter_map(|[_, _, name]| Some(entries.get(&(namespace.into(), name.to_string()))?.summary.clone()))
+            .collect()
     }
 
     /// Takes in the answer to a write, so that the next pass doesn't act on an older copy. It never
@@ -144,6 +167,7 @@ impl<T: Summary> Cache<T> {
         let (key, new) = (key(&object), Entry::<T>::new(object));
         let summary = new.summary.clone();
         if let Some(old) = self.entries.lock().get_mut(&key).filter(|old| new.is_newer_than(old)) {
+            self.regroup(&key, Some(old), Some(&new));
             *old = new;
         }
         summary
@@ -217,20 +241,33 @@ impl<T: Summary> Cache<T> {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
         let is_new = old.is_none_or(|old| old.uid != entry.uid);
+        let is_news = |old: &Entry<T>| {
+            !(is_listed && old.version == entry.version && old.is_announced)
+                && entry.summary.is_news_after(&old.summary)
+        };
         // Woken readers wait for the lock, and so see the new entry.
-        if is_new || old.is_some_and(|old| entry.summary.is_news_after(&old.summary)) {
+        if is_new || old.is_some_and(is_news) {
             old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each));
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
-            entries.insert(key.clone(), entry);
+            self.regroup(key, old, Some(&entry));
+            entries.insert(key.clone(), Entry { is_announced: true, ..entry });
         }
         is_new
     }
 
     fn remove(&self, key: &Key) {
         if let Some(entry) = self.entries.lock().remove(key) {
+            self.regroup(key, Some(&entry), None);
             self.announce(key, &entry);
         }
+    }
+
+    fn regroup(&self, (namespace, name): &Key, old: Option<&Entry<T>>, new: Option<&Entry<T>>) {
+        let place = |entry: Option<&Entry<T>>| Some([namespace, entry?.summary.group()?, name].map(Box::from));
+        let mut groups = self.groups.lock();
+        place(old).map(|place| groups.remove(&place));
+        groups.extend(place(new));
     }
 
     fn announce(&self, (namespace, name): &Key, entry: &Entry<T>) {

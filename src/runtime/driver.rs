@@ -15,21 +15,27 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
-    sync::{Notify, OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, Semaphore},
+    sync::{OwnedRwLockReadGuard, RwLock},
     time::{Instant, sleep_until, timeout},
 };
 use tracing::Instrument;
 
 use super::{
-    Backoff, Cache, Halt, Pass, Report, Runtime, Summary, cache::Key, metrics::Outcome, ownership::Owner,
+    Backoff, Cache, Halt, Pass, Report, Runtime, Sample, Summary,
+    cache::Key,
+    metrics::Outcome,
+    ownership::Owner,
+    pacing::{Bell, Lanes, Next, Turn, Urgency, sooner},
     topics::Subscriptions,
 };
-use crate::api::{
-    problem::{Problem, Reason},
-    status::Status,
+use crate::{
+    api::{
+        problem::{Problem, Reason},
+        status::Status,
+    },
+    render::names::SHARD_LABEL,
 };
 
-const PASSES_PER_KIND: usize = 8;
 const PASS_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// A resource whose passes keep writing, as in a fight with another writer, is slowed to one a second.
@@ -48,6 +54,8 @@ pub trait Controller<K>: Send + Sync + 'static {
 
     /// For a kind with state that garbage collection can't reach.
     const FINALIZER: Option<&'static str> = None;
+    /// If not, its passes call [`Pass::hold`] once there is such state.
+    const IS_ALWAYS_HELD: bool = true;
     /// What users set to suspend it.
     const SUSPENDED_BY: &'static str = "spec.suspend";
 
@@ -67,6 +75,11 @@ pub trait Controller<K>: Send + Sync + 'static {
     /// Puts the outcome of any pass in the kind's own status fields.
     fn summarize(_report: &mut Report<Self::Details>, _problem: Option<&Problem>) {}
 
+    /// Its own metrics.
+    fn samples(_metadata: &ObjectMeta, _status: &Status<Self::Details>) -> Vec<Sample> {
+        Vec::new()
+    }
+
     /// Returns the message of a true `Ready` condition.
     fn reconcile(
         &self,
@@ -78,11 +91,15 @@ pub trait Controller<K>: Send + Sync + 'static {
 }
 
 /// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
-pub(super) struct Stored(Box<str>);
+pub(super) struct Stored {
+    text: Box<str>,
+    /// Its spec has changed since its status was written.
+    is_new: bool,
+}
 
 impl Stored {
     pub(super) fn parse(&self) -> Value {
-        serde_json::from_str(&self.0).unwrap_or_default()
+        serde_json::from_str(&self.text).unwrap_or_default()
     }
 }
 
@@ -100,7 +117,8 @@ impl Summary for Stored {
     fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         object.metadata.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
-        Self(json!(object).to_string().into())
+        let is_new = object.data["status"]["observedGeneration"].as_i64() != object.metadata.generation;
+        Self { text: json!(object).to_string().into(), is_new }
     }
 }
 
@@ -110,32 +128,35 @@ where
     K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
     C: Controller<K>,
 {
-    let (shared, turns) = (runtime.clone(), Arc::new(Semaphore::new(PASSES_PER_KIND)));
+    let (shared, lanes) = (runtime.clone(), Lanes::new());
     let first_round = FirstRound(Arc::default());
     let round = first_round.0.clone();
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
-        let (runtime, resources, turns) = (shared.clone(), resources.clone(), turns.clone());
-        let task = Task { runtime, resources, turns, key, uid, woken: Arc::default() };
+        let (runtime, resources, lanes) = (shared.clone(), resources.clone(), lanes.clone());
+        let task = Task { runtime, resources, lanes, key, uid, bell: Arc::default() };
         tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()).instrument(span));
     };
-    Cache::start(runtime, ApiResource::erase::<K>(&()), watcher::Config::default(), arrived).await;
+    let ours = watcher::Config { label_selector: runtime.duty.shard.clone(), ..Default::default() };
+    Cache::start(runtime, ApiResource::erase::<K>(&()), ours, arrived).await;
     first_round
 }
 
 struct Task {
     runtime: Arc<Runtime>,
     resources: Arc<Cache<Stored>>,
-    turns: Arc<Semaphore>,
+    lanes: Lanes,
     key: Key,
     uid: String,
-    woken: Arc<Notify>,
+    bell: Arc<Bell>,
 }
 
 struct Finished {
     outcome: Outcome,
     needs_retry: bool,
-    look_again_in: Option<Duration>,
+    next: Next,
+    /// None leaves them as they are.
+    samples: Option<Vec<Sample>>,
 }
 
 impl Task {
@@ -149,36 +170,46 @@ impl Task {
         let mut credit = Instant::now();
         let (mut memory, mut published) = (C::Memory::default(), None);
         let mut _subscriptions = None;
+        let is_new = self.resources.get(&self.key).is_some_and(|stored| stored.is_new);
+        let mut urgency = if is_new { Urgency::Urgent } else { Urgency::Routine };
+        // So that a change takes it out of the queue for its first pass.
+        _subscriptions.replace(self.new_pass(Turn::default()).subscriptions);
         loop {
-            let turn = tally.waiting(self.turns.clone().acquire_owned()).await;
+            let turn = Box::pin(tally.waiting(self.lanes.enter(urgency, &self.bell))).await;
             let running = self.runtime.running.read().await;
-            let mut pass = self.new_pass(turn.ok());
+            self.bell.silence();
+            let mut pass = Box::new(self.new_pass(turn));
             let Some(stored) = self.resources.get_instance(&self.key, &self.uid) else { return };
             let started = Instant::now();
             // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
-            let finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;
+            let mut finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;
             tally.finished(finished.outcome, started.elapsed());
-            drop((running, pass.turn, pass.stored, first_round.take()));
-            _subscriptions = Some(pass.subscriptions);
+            if let Some(samples) = finished.samples.take() {
+                tally.show([&self.key.0, &self.key.1, &self.uid], samples);
+            }
+            drop((running, first_round.take()));
+            let has_written = pass.has_written;
+            _subscriptions = Some(pass.end());
 
-            if pass.has_written {
+            if has_written {
                 credit = credit.max(Instant::now()) + WRITING_INTERVAL;
                 if credit > Instant::now() + WRITING_BURST {
                     sleep_until(credit - WRITING_BURST).await;
                 }
             }
-            let retry_in = finished.needs_retry.then(|| backoff.next_delay());
-            if retry_in.is_none() {
-                backoff.reset();
+            match finished.needs_retry {
+                true => sooner(&mut finished.next.within, backoff.next_delay()),
+                false => backoff.reset(),
             }
-            match retry_in.into_iter().chain(finished.look_again_in).min() {
-                Some(delay) => timeout(delay, self.woken.notified()).await.unwrap_or_default(),
-                None => self.woken.notified().await,
-            }
+            urgency = tokio::select! {
+                biased;
+                urgency = self.bell.rung() => urgency,
+                urgency = self.runtime.duty.polls.await_next(finished.next) => urgency,
+            };
         }
     }
 
-    fn new_pass(&self, turn: Option<OwnedSemaphorePermit>) -> Pass {
+    fn new_pass(&self, turn: Turn) -> Pass {
         let (resource, (namespace, name)) = (&self.resources.resource, &self.key);
         let reference = OwnerReference {
             api_version: resource.api_version.clone(),
@@ -192,10 +223,10 @@ impl Task {
             runtime: self.runtime.clone(),
             resources: self.resources.clone(),
             stored: None,
-            owner: Owner { reference, namespace: namespace.clone(), shared_by: None },
+            owner: Owner { reference, namespace: namespace.clone(), shard: None, shared_by: None },
             resource_version: None,
             suspended_by: None,
-            subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.woken.clone()),
+            subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.bell.clone()),
             has_written: false,
             turn,
         };
@@ -216,15 +247,17 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
     let is_deleted = metadata.deletion_timestamp.is_some();
-    let mut finalizers = metadata.finalizers.unwrap_or_default();
+    let mut finalizers = metadata.finalizers.clone().unwrap_or_default();
     let is_held = finalizers.iter().any(|each| Some(each.as_str()) == C::FINALIZER);
-    let skipped = |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, look_again_in: None };
+    let skipped =
+        |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, next: Next::default(), samples: None };
     if is_deleted && !is_held {
         // Garbage collection does the rest, and we must not put back what it removes.
         *memory = Default::default();
         return skipped(false);
     }
-    pass.resource_version = metadata.resource_version;
+    pass.resource_version.clone_from(&metadata.resource_version);
+    pass.owner.shard = metadata.labels.as_ref().and_then(|labels| labels.get(SHARD_LABEL)).cloned();
     let mut report = Report::new(&previous, metadata.generation, Timestamp::now());
     let resource = serde_path_to_error::deserialize::<_, K>(object);
     let work = async {
@@ -236,9 +269,8 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
             return pass.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
         }
         let resource = resource.map_err(|error| Problem::invalid(error.path(), error.inner()))?;
-        if let Some(ours) = C::FINALIZER.filter(|_| !is_held) {
-            finalizers.push(ours.into());
-            pass.edit_own_metadata(json!({"finalizers": finalizers})).await?;
+        if let Some(ours) = C::FINALIZER.filter(|_| C::IS_ALWAYS_HELD) {
+            pass.hold(&metadata, ours).await?;
         }
         pass.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
         controller.reconcile(&resource, pass, &mut report, memory).await.map(Some)
@@ -256,9 +288,11 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     let mut finished = Finished {
         outcome: Outcome::of(reason),
         needs_retry: reason.is_some_and(Reason::needs_retry),
-        look_again_in: report.look_again_in,
+        next: report.next,
+        samples: None,
     };
     let status = report.finish(&result, pass.suspended_by);
+    finished.samples = Some(C::samples(&metadata, &status));
     if status == previous {
         return finished;
     }
@@ -266,8 +300,8 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
         && status.observed_generation == previous.observed_generation
         && previous.ready().map(|ready| &ready.reason) == status.ready().map(|ready| &ready.reason);
     let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
-    if pause.is_some() {
-        finished.look_again_in = finished.look_again_in.into_iter().chain(pause).min();
+    if let Some(pause) = pause {
+        sooner(&mut finished.next.within, pause);
     } else {
         *published = Some(Instant::now());
         match timeout(PASS_DEADLINE, publish(pass, &previous, &status, reason)).await {

@@ -1,12 +1,12 @@
-//! The one reach of a pass beyond its own namespace: the shared gateway's claims on hostnames, and its address.
+//! A pass's reach into the shared gateway's namespace: the claims on hostnames, the notes of use, and its address.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
 use serde_json::{Value, json};
 
-use super::{Halt, Pass, pass::requests_in};
+use super::{Cache, Halt, Pass, Summary, pass::requests_in, topics::Topic};
 use crate::{
     api::matryoshka::ControlPlane,
     pki::AltName,
@@ -71,6 +71,12 @@ impl Pass {
         let record = self.read_in(namespace, &config_maps(), &Parts::of(name).record).await?.map(config_map_files);
         let lists_it = |record: Record| record.hosts.iter().any(|each| each == host);
         Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_it)))
+    }
+
+    pub fn last_use<T: Summary>(&mut self, gateway: &Gateway, notes: &Cache<T>) -> Option<Arc<T>> {
+        let name = gateway::use_name(&self.as_holder());
+        self.subscriptions.add(Topic::new(&notes.resource.kind, &gateway.namespace, &name));
+        notes.get(&(gateway.namespace.clone(), name))
     }
 
     pub async fn gateway_address(&self, gateway: &Gateway) -> Result<Option<SocketAddr>, Halt> {

@@ -1,12 +1,7 @@
-//! Prometheus metrics. Every label comes from a fixed set, but for a control plane's name.
+//! Prometheus metrics. Every label comes from a fixed set, but for those of single resources.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::jiff::Timestamp;
-use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -17,6 +12,7 @@ use prometheus_client::{
     registry::{Registry, Unit},
 };
 
+use super::figures::{Figures, Sample};
 use crate::api::problem::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,9 +38,6 @@ impl Outcome {
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
-/// When a backup was taken.
-pub type BackupAge = Arc<Mutex<Timestamp>>;
-
 pub struct Metrics {
     registry: Registry,
     passes: Family<Labels<2>, Counter>,
@@ -54,8 +47,7 @@ pub struct Metrics {
     writes: Family<Labels<2>, Counter>,
     watch_errors: Family<Labels<1>, Counter>,
     pub leader: Gauge,
-    backup_ages: Family<Labels<2>, Gauge>,
-    backups: Mutex<Vec<(Labels<2>, Weak<Mutex<Timestamp>>)>>,
+    figures: Arc<Figures>,
 }
 
 impl Metrics {
@@ -69,8 +61,7 @@ impl Metrics {
             writes: Family::default(),
             watch_errors: Family::default(),
             leader: Gauge::default(),
-            backup_ages: Family::default(),
-            backups: Mutex::default(),
+            figures: Arc::default(),
         };
         all.registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
         all
@@ -92,27 +83,14 @@ impl Metrics {
         registry.register("resources", "Resources, by the outcome of their last pass", all.resources.clone());
         registry.register("writes", "Writes sent to the host, not counting the Lease", all.writes.clone());
         registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
-        let help = "Since the snapshot of a control plane's last good backup began";
-        registry.register_with_unit("backup_age", help, Unit::Seconds, all.backup_ages.clone());
+        registry.register_collector(Box::new(all.figures.clone()));
         Arc::new(all)
     }
 
     pub(super) fn text(&self) -> String {
-        self.backup_ages.clear();
-        for (labels, taken) in self.backups.lock().iter().filter_map(|(labels, taken)| Some((labels, taken.upgrade()?)))
-        {
-            self.backup_ages.get_or_create(labels).set(Timestamp::now().duration_since(*taken.lock()).as_secs());
-        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes any text");
         text
-    }
-
-    pub(super) fn backup_age(&self, namespace: &str, name: &str) -> BackupAge {
-        let (age, mut all) = (BackupAge::default(), self.backups.lock());
-        all.retain(|(_, taken)| taken.strong_count() > 0);
-        all.push(([("namespace", namespace.into()), ("name", name.into())], Arc::downgrade(&age)));
-        age
     }
 
     pub(super) fn wrote(&self, kind: &str, verb: &'static str) {
@@ -125,7 +103,7 @@ impl Metrics {
     }
 
     pub(super) fn resource(self: &Arc<Self>, kind: &str) -> Tally {
-        Tally { metrics: self.clone(), kind: kind.into(), counted_in: None }
+        Tally { metrics: self.clone(), kind: kind.into(), counted_in: None, shown_as: None }
     }
 }
 
@@ -134,6 +112,7 @@ pub(super) struct Tally {
     metrics: Arc<Metrics>,
     kind: String,
     counted_in: Option<Gauge>,
+    shown_as: Option<[String; 3]>,
 }
 
 impl Tally {
@@ -143,6 +122,13 @@ impl Tally {
         let turn = turn.await;
         queued.dec();
         turn
+    }
+
+    pub fn show(&mut self, resource: [&str; 3], samples: Vec<Sample>) {
+        if !samples.is_empty() || self.shown_as.is_some() {
+            let key = self.shown_as.get_or_insert_with(|| resource.map(String::from));
+            self.metrics.figures.0.lock().insert(key.clone(), samples.into());
+        }
     }
 
     pub fn finished(&mut self, outcome: Outcome, duration: Duration) {
@@ -160,5 +146,6 @@ impl Tally {
 impl Drop for Tally {
     fn drop(&mut self) {
         self.counted_in.as_ref().map(Gauge::dec);
+        self.shown_as.as_ref().map(|key| self.metrics.figures.0.lock().remove(key));
     }
 }

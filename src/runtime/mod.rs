@@ -3,11 +3,13 @@
 mod cache;
 mod driver;
 pub mod endpoints;
+mod figures;
 mod gateway;
 mod halt;
 pub mod lease;
 pub mod metrics;
 mod ownership;
+mod pacing;
 mod pass;
 mod report;
 mod sources;
@@ -21,6 +23,7 @@ use std::{sync::Arc, time::Duration};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 pub use cache::{Cache, Summary};
 pub use driver::{Controller, drive};
+pub use figures::{Figure, Sample};
 pub use halt::Halt;
 use kube::{
     Api, Client,
@@ -28,6 +31,7 @@ use kube::{
 };
 use metrics::Metrics;
 pub use ownership::{Claim, HASH_ANNOTATION, Lifetime, Sharers, applied_hash};
+pub use pacing::Polls;
 pub use pass::Pass;
 pub use report::{Report, Truth};
 pub use sources::watch_sources;
@@ -46,11 +50,40 @@ pub struct Runtime {
     running: RwLock<()>,
     /// Names this process in events.
     identity: String,
+    duty: Duty,
+}
+
+/// Which resources a process drives, and how hard.
+#[derive(Clone)]
+pub struct Duty {
+    /// A label selector.
+    pub shard: Option<String>,
+    pub polls: Arc<Polls>,
+}
+
+impl Default for Duty {
+    fn default() -> Self {
+        Self { shard: None, polls: Polls::new(f64::INFINITY) }
+    }
 }
 
 impl Runtime {
-    pub fn new(client: Client, namespace: Option<String>, metrics: Arc<Metrics>, identity: String) -> Arc<Self> {
-        Arc::new(Self { client, namespace, topics: Arc::default(), metrics, running: RwLock::default(), identity })
+    pub fn new(
+        client: Client,
+        namespace: Option<String>,
+        metrics: Arc<Metrics>,
+        identity: String,
+        duty: Duty,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            client,
+            namespace,
+            topics: Arc::default(),
+            metrics,
+            running: RwLock::default(),
+            identity,
+            duty,
+        })
     }
 
     /// Lets the passes under way finish, and starts no more. False if one is still going.

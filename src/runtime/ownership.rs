@@ -13,7 +13,7 @@ use crate::{
     api::{self, GROUP, matryoshka::DeletionPolicy},
     render::{
         inputs::{hex, sha256},
-        names::WRITER_ANNOTATION,
+        names::{SHARD_LABEL, WRITER_ANNOTATION},
     },
 };
 
@@ -36,6 +36,8 @@ pub enum Lifetime {
 pub struct Owner {
     pub reference: OwnerReference,
     pub namespace: String,
+    /// Its [`SHARD_LABEL`], which the resources that it writes get too.
+    pub shard: Option<String>,
     /// Set while it writes what belongs to several resources, and so goes with none of them.
     pub shared_by: Option<Sharers>,
 }
@@ -73,6 +75,10 @@ impl Owner {
     pub fn stamp(&self, object: &mut Value, lifetime: Lifetime) {
         if lifetime == Lifetime::Owned && self.shared_by.is_none() {
             object["metadata"]["ownerReferences"] = json!([self.reference]);
+        }
+        let [version, kind] = ["apiVersion", "kind"].map(|field| object[field].as_str().unwrap_or_default());
+        if let Some(shard) = self.shard.as_ref().filter(|_| api::is_served(version, kind)) {
+            object["metadata"]["labels"][SHARD_LABEL] = shard.as_str().into();
         }
         object["metadata"]["annotations"][WRITER_ANNOTATION] = self.signature().into();
         object["metadata"]["annotations"][HASH_ANNOTATION] = applied_hash(object);

@@ -10,13 +10,13 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::Notify;
 
 use super::{
     Cache, Halt, Runtime, Summary,
     driver::Stored,
-    metrics::BackupAge,
     ownership::Owner,
+    pacing::Turn,
     sources,
     topics::{Subscriptions, Topic},
 };
@@ -34,7 +34,7 @@ pub struct Pass {
     pub(super) subscriptions: Subscriptions,
     pub(super) has_written: bool,
     /// One of the few places for passes of its kind.
-    pub(super) turn: Option<OwnedSemaphorePermit>,
+    pub(super) turn: Turn,
 }
 
 /// Reading. Whatever a pass reads, present or not, brings another pass when it changes.
@@ -61,7 +61,7 @@ impl Pass {
 
     /// Call before talking to a tenant, so that one that is slow or down delays no other.
     pub fn give_way(&mut self) {
-        self.turn = None;
+        self.turn = Turn::default();
     }
 
     /// For an object that is read live, and that some cache watches.
@@ -69,31 +69,30 @@ impl Pass {
         self.subscribe(kind, name);
     }
 
-    /// Shows in the metrics for as long as it is held.
-    pub fn backup_age(&self) -> BackupAge {
-        self.runtime.metrics.backup_age(&self.owner.namespace, &self.owner.reference.name)
+    pub fn listen_to_all<T: Summary>(&mut self, cache: &Cache<T>) {
+        self.subscribe(&cache.resource.kind, Topic::ANY);
     }
 
     /// Lets work in the background ask for another pass.
     pub fn alarm(&self) -> Arc<Notify> {
-        self.subscriptions.reader.clone()
+        self.subscriptions.reader.urgent.clone()
     }
 
     pub fn group<T: Summary>(&mut self, cache: &Cache<T>, group: &str) -> Vec<Arc<T>> {
         self.subscribe(&cache.resource.kind, group);
-        cache.select(&self.owner.namespace, |each| each.group() == Some(group))
+        cache.group(&self.owner.namespace, group)
     }
 
     /// Every object of the kind in the namespace, by name.
     pub fn all<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
-        self.subscribe(&cache.resource.kind, Topic::ANY);
-        cache.select(&self.owner.namespace, |_| true)
+        self.listen_to_all(cache);
+        cache.all(&self.owner.namespace)
     }
 
     /// Every object of a kind that is in no namespace.
     pub fn cluster_scoped<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
         self.subscriptions.add(Topic::new(&cache.resource.kind, "", Topic::ANY));
-        cache.select("", |_| true)
+        cache.all("")
     }
 
     /// The resource's spec as it is stored, where an unset field differs from a false or an empty one.
@@ -158,9 +157,13 @@ impl Pass {
         Ok(warnings.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
     }
 
+    pub(super) fn end(self: Box<Self>) -> Subscriptions {
+        self.subscriptions
+    }
+
     pub(super) fn subscribe(&mut self, kind: &str, name: &str) -> Topic {
         let topic = Topic::new(kind, &self.owner.namespace, name);
-        self.subscriptions.add(topic.clone());
+        self.subscriptions.add(topic);
         topic
     }
 

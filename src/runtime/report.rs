@@ -7,6 +7,7 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
+use super::pacing::{Next, sooner};
 use crate::api::{
     problem::{Problem, Reason},
     status::Status,
@@ -29,8 +30,7 @@ pub struct Report<Details> {
     pub ignored: Vec<String>,
     /// Why the spec isn't met in full, although the resource may be ready.
     pub unfinished: Option<Problem>,
-    /// When to look again even if nothing changes.
-    pub(super) look_again_in: Option<Duration>,
+    pub(super) next: Next,
     conditions: Vec<Condition>,
     previous: Vec<Condition>,
     generation: Option<i64>,
@@ -43,7 +43,7 @@ impl<Details: Clone> Report<Details> {
             details: previous.details.clone(),
             ignored: Vec::new(),
             unfinished: None,
-            look_again_in: None,
+            next: Next::default(),
             conditions: Vec::new(),
             previous: previous.conditions.clone(),
             generation,
@@ -83,20 +83,36 @@ impl<Details: Clone> Report<Details> {
     }
 
     pub fn look_again_within(&mut self, delay: Duration) {
-        self.look_again_in = Some(self.look_again_in.map_or(delay, |earlier| earlier.min(delay)));
+        sooner(&mut self.next.within, delay);
     }
 
-    /// Timers don't follow the wall clock when it jumps or the machine is paused, so no sleep is long.
     pub fn look_again_at(&mut self, time: Timestamp) {
-        let delay = Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();
-        self.look_again_within(delay.min(Duration::from_secs(600)));
+        sooner(&mut self.next.at, time);
+    }
+
+    /// For what may go on for ever. In a large fleet it comes later than asked.
+    pub fn poll_every(&mut self, period: Duration) {
+        sooner(&mut self.next.poll, period);
+    }
+
+    /// For how long the last status has had a part failing for one of these reasons.
+    pub fn failing_for(&self, reasons: &[Reason]) -> Option<Duration> {
+        let is_listed = |each: &&Condition| reasons.iter().any(|reason| each.reason == format!("{reason:?}"));
+        let since = self.previous.iter().filter(is_listed).map(|each| each.last_transition_time.0).max()?;
+        Some(self.now.0.duration_since(since).unsigned_abs())
+    }
+
+    /// Of the last status.
+    pub fn was(&self, type_: &str) -> bool {
+        let is_current = |each: &Condition| each.status == "True" && each.observed_generation == self.generation;
+        self.previous.iter().any(|each| each.type_ == type_ && is_current(each))
     }
 
     pub(super) fn finish(mut self, outcome: &Result<String, Problem>, suspended_by: Option<&str>) -> Status<Details> {
         let own = std::mem::take(&mut self.conditions);
         self.outcome("Ready", outcome);
         let unfinished = outcome.clone().err().or(self.unfinished.take());
-        if let Some(Problem { reason, message }) = unfinished.filter(|problem| problem.reason != Reason::Suspended) {
+        if let Some(Problem { reason, message }) = unfinished.filter(|problem| !problem.reason.is_at_rest()) {
             let type_ = if reason.stalls() { "Stalled" } else { "Reconciling" };
             self.condition(type_, Truth::True, &format!("{reason:?}"), &message);
         }

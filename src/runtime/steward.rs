@@ -33,7 +33,7 @@ impl Steward {
     }
 
     pub fn all<T: Summary>(&self, cache: &Cache<T>) -> Vec<Arc<T>> {
-        cache.select("", |_| true)
+        cache.all("")
     }
 
     pub async fn patch<T: Summary>(&self, cache: &Cache<T>, name: &str, fields: Value) -> Result<(), Halt> {
@@ -55,9 +55,9 @@ impl Steward {
     }
 
     pub async fn next_round(&mut self, needs_retry: bool) {
-        let changed = || self.subscriptions.reader.notified();
+        let changed = || self.subscriptions.reader.rung();
         if needs_retry {
-            timeout(self.backoff.next_delay(), changed()).await.unwrap_or_default();
+            timeout(self.backoff.next_delay(), changed()).await.ok();
         } else {
             self.backoff.reset();
             changed().await;

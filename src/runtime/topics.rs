@@ -12,16 +12,23 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
-use crate::render::inputs::Digests;
+use super::pacing::{Bell, Urgency};
+use crate::render::inputs::{Digests, sha256};
 
-/// An object, which need not exist, or a group of objects that share a label.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// With more readers than this, a change is no single tenant's.
+const MOST_URGED: usize = 32;
+
+/// An object, which need not exist, or a group of objects that share a label. Hashed, as each tenant has dozens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Topic {
-    pub kind: String,
-    pub namespace: String,
-    pub name: String,
+    kind: [u8; 8],
+    name: [u8; 16],
+}
+
+fn digest<const N: usize>(text: &str) -> [u8; N] {
+    let whole = sha256(text.as_bytes());
+    std::array::from_fn(|index| whole[index])
 }
 
 impl Topic {
@@ -29,12 +36,12 @@ impl Topic {
     pub const ANY: &str = "*";
 
     pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
-        Self { kind: kind.into(), namespace: namespace.into(), name: name.into() }
+        Self { kind: digest(kind), name: digest(&format!("{namespace}/{name}")) }
     }
 }
 
 struct Entry {
-    readers: Vec<Arc<Notify>>,
+    readers: Vec<Arc<Bell>>,
     /// New with each change, and higher than that of any entry before.
     revision: u64,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
@@ -53,10 +60,10 @@ impl Default for Entry {
 }
 
 impl Entry {
-    fn change(&mut self) {
+    fn change(&mut self, urgency: Urgency) {
         self.revision = next_revision();
         self.digests = None;
-        self.readers.iter().for_each(|reader| reader.notify_one());
+        self.readers.iter().for_each(|reader| reader.ring(urgency));
     }
 }
 
@@ -65,12 +72,18 @@ pub struct Topics(Mutex<HashMap<Topic, Entry>>);
 
 impl Topics {
     pub fn changed(&self, topic: &Topic) {
-        self.0.lock().get_mut(topic).map(Entry::change);
+        if let Some(entry) = self.0.lock().get_mut(topic) {
+            entry.change(if entry.readers.len() > MOST_URGED { Urgency::Routine } else { Urgency::Urgent });
+        }
     }
 
     /// For when a watch has missed changes.
     pub fn all_changed(&self, kind: &str) {
-        self.0.lock().iter_mut().filter(|(topic, _)| topic.kind == kind).for_each(|(_, entry)| entry.change());
+        let (kind, mut entries) = (digest(kind), self.0.lock());
+        entries
+            .iter_mut()
+            .filter(|(topic, _)| topic.kind == kind)
+            .for_each(|(_, entry)| entry.change(Urgency::Routine));
     }
 
     pub fn revision(&self, topics: &[Topic]) -> u64 {
@@ -103,18 +116,20 @@ impl Topics {
 /// What one pass read. Dropping it ends the subscriptions.
 pub struct Subscriptions {
     topics: Arc<Topics>,
-    pub(super) reader: Arc<Notify>,
+    pub(super) reader: Arc<Bell>,
     read: Vec<Topic>,
 }
 
 impl Subscriptions {
-    pub fn new(topics: Arc<Topics>, reader: Arc<Notify>) -> Self {
+    pub fn new(topics: Arc<Topics>, reader: Arc<Bell>) -> Self {
         Self { topics, reader, read: Vec::new() }
     }
 
     pub fn add(&mut self, topic: Topic) {
-        self.topics.0.lock().entry(topic.clone()).or_default().readers.push(self.reader.clone());
-        self.read.push(topic);
+        if !self.read.contains(&topic) {
+            self.topics.0.lock().entry(topic).or_default().readers.push(self.reader.clone());
+            self.read.push(topic);
+        }
     }
 }
 
@@ -139,7 +154,7 @@ mod tests {
 
     use super::*;
 
-    fn subscribe(topics: &Arc<Topics>, reader: &Arc<Notify>, name: &str) -> Subscriptions {
+    fn subscribe(topics: &Arc<Topics>, reader: &Arc<Bell>, name: &str) -> Subscriptions {
         let mut subscriptions = Subscriptions::new(topics.clone(), reader.clone());
         subscriptions.add(Topic::new("Secret", "a", name));
         subscriptions
@@ -153,7 +168,7 @@ mod tests {
         drop(first);
         for (namespace, name, wakes) in [("a", "old", false), ("b", "kept", false), ("a", "kept", true)] {
             topics.changed(&Topic::new("Secret", namespace, name));
-            assert_eq!(reader.notified().now_or_never().is_some(), wakes, "{namespace}/{name}");
+            assert_eq!(reader.silence(), wakes, "{namespace}/{name}");
         }
         drop(second);
         assert!(topics.0.lock().is_empty());

@@ -243,6 +243,16 @@ impl Pass {
         self.edit_own_metadata(json!({"annotations": {key: value}})).await
     }
 
+    /// Adds the finalizer, unless `own` has it.
+    pub async fn hold(&mut self, own: &ObjectMeta, finalizer: &str) -> Result<(), Halt> {
+        let mut finalizers = own.finalizers.clone().unwrap_or_default();
+        if finalizers.iter().any(|each| each == finalizer) {
+            return Ok(());
+        }
+        finalizers.push(finalizer.into());
+        self.edit_own_metadata(json!({"finalizers": finalizers})).await
+    }
+
     pub async fn edit_own_metadata(&mut self, fields: Value) -> Result<(), Halt> {
         self.edit_own(json!({"metadata": fields})).await
     }

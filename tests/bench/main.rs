@@ -5,6 +5,7 @@ mod harness;
 mod hosts;
 mod network;
 mod operator;
+mod scale;
 mod sites;
 
 use std::{process::ExitCode, time::Duration};
@@ -40,12 +41,15 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 fn main() -> ExitCode {
     let mut results = Results::default();
+    let word = |index| std::env::args().nth(index).unwrap_or_default();
     match std::env::args().nth(1).as_deref() {
         Some("operator") => operator::measure(&mut results),
         Some("network") => network::measure(&mut results),
         Some("hosts") => hosts::measure(&mut results),
         Some("sites") => sites::measure(&mut results),
-        _ => panic!("give operator, network, hosts or sites"),
+        Some("fleet") => scale::ours(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
+        Some("plain-fleet") => scale::plain(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
+        _ => panic!("give operator, network, hosts or sites, or fleet or plain-fleet with a count and a directory"),
     }
     if results.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

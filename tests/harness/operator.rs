@@ -69,6 +69,10 @@ impl Operator {
         entries.map(|entry| format!("{} {}", entry["verb"], entry["requestURI"])).collect()
     }
 
+    pub fn write_count(&self) -> usize {
+        shell(&format!("grep -cF '\"{}\"' {}", self.account, host_file("audit.log"))).trim().parse().unwrap()
+    }
+
     /// Ten more passes and a restart write nothing.
     #[track_caller]
     pub fn assert_settled(&mut self, team: &Team, object: &str) {

@@ -89,6 +89,13 @@ impl Process {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
+    /// Of all its threads that are still there.
+    pub fn processor_seconds(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let statistics = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        statistics.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+    }
+
     pub fn resident_mebibytes(&self) -> f64 {
         self.mebibytes("VmRSS:")
     }

@@ -1,16 +1,25 @@
+{{- range $shard := prepend .Values.shards "" }}
+{{- with $ }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "matryoshka.name" . | quote }}
+  name: "{{ include "matryoshka.name" . }}{{ with $shard }}-shard-{{ . }}{{ end }}"
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "matryoshka.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "matryoshka.selector" . | nindent 6 }}
+      {{- with $shard }}
+      matryoshka.onmetal.de/shard: {{ . | quote }}
+      {{- end }}
   template:
     metadata:
       labels: {{- merge (include "matryoshka.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- with $shard }}
+        matryoshka.onmetal.de/shard: {{ . | quote }}
+        {{- end }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -32,13 +41,20 @@ spec:
         args:
         - operator
         - --leader-elect
-        - --leader-election-id={{ include "matryoshka.lease" . }}
+        - --leader-election-id={{ with $shard }}{{ . }}.shard.{{ end }}{{ include "matryoshka.lease" . }}
+        {{- if $shard }}
+        - --shard-selector=matryoshka.onmetal.de/shard={{ $shard }}
+        {{- else if .Values.shards }}
+        - --shard-selector=matryoshka.onmetal.de/shard notin ({{ join "," .Values.shards }})
+        {{- end }}
         - {{ print "--helper-image=" (include "matryoshka.officialImage" .) | quote }}
         {{- with .Values.imageRegistry }}
         - {{ print "--image-registry=" . | quote }}
         {{- end }}
         - --max-rolling={{ .Values.maxRolling | int }}
-        - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if not .Values.apis.sites }},-sites{{ end }}
+        - --max-waking={{ .Values.maxWaking | int }}
+        - --polls-per-second={{ .Values.pollsPerSecond }}
+        - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if or $shard (not .Values.apis.sites) }},-sites{{ end }}
         {{- with .Values.hosts.allowedRanges }}
         - {{ print "--allowed-host-ranges=" (join "," .) | quote }}
         {{- end }}
@@ -81,3 +97,5 @@ spec:
         {{- dict $field . | toYaml | nindent 8 }}
         {{- end }}
         {{- end }}
+{{- end }}
+{{- end }}

@@ -23,6 +23,10 @@ metadata:
   {{- $marks | nindent 2 }}
 rules:
 - {apiGroups: [""], resources: [{{ $resource }}], verbs: [list, watch]}
+{{- if eq $resource "configmaps" }}
+# To note which tenants are in use.
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, patch, delete]}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $scope }}Binding

@@ -180,8 +180,17 @@ rules:
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [{{ include "matryoshka.lease" . | quote }}]
+  resourceNames:
+  {{- range $shard := prepend .Values.shards "" }}
+  - {{ print (empty $shard | ternary "" (print $shard ".shard.")) (include "matryoshka.lease" $) | quote }}
+  {{- end }}
   verbs: [get, update]
+{{- if .Values.gateway.enabled }}
+# The gateway's notes of which tenants are in use.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [list, watch]
+{{- end }}
 {{- if and .Values.gateway.enabled $namespaces }}
 # The claims on hostnames, and the gateway's address.
 - apiGroups: [""]

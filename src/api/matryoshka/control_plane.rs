@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     Answer, ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
     EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, PlatformState, PodSettings, RecoveryPolicy, Resources,
-    RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference, Tunnel,
+    RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference, SleepPolicy, SleepState,
+    Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -121,6 +122,8 @@ pub struct ControlPlaneSpec {
     pub import: Option<Import>,
     /// With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`.
     pub recovery_policy: Option<RecoveryPolicy>,
+    /// When it goes to zero pods, until the next connection.
+    pub sleep: Option<SleepPolicy>,
     /// For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
     pub control_plane_endpoint: Option<ApiEndpoint>,
     /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
@@ -304,6 +307,12 @@ pub struct ControlPlaneState {
     pub rotation: Option<RotationState>,
     /// How the last rotation ended.
     pub last_rotation: Option<Answer>,
+    /// Absent while it is awake.
+    pub sleep: Option<SleepState>,
+    /// The answer to the last request to sleep or to wake.
+    pub last_sleep_request: Option<Answer>,
+    /// When it first was ready.
+    pub first_ready_at: Option<Time>,
     /// What it has taken from its class and from the operator, which may since have changed.
     pub platform: Option<PlatformState>,
 }

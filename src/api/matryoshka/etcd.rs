@@ -48,6 +48,9 @@ pub struct EtcdSpec {
     pub deletion_policy: Option<DeletionPolicy>,
     /// Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
     pub rebuild: Option<Rebuild>,
+    /// Stops all members, and keeps their volumes. Certificates are still renewed.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub asleep: bool,
     /// Leaves the pods running and stops all changes, repair and maintenance.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,

@@ -20,6 +20,7 @@ mod pods;
 mod rotation;
 mod scheduler;
 mod secret;
+mod sleep;
 mod ssh_host;
 
 pub use api_server::*;
@@ -42,6 +43,7 @@ pub use pods::*;
 pub use rotation::*;
 pub use scheduler::*;
 pub use secret::*;
+pub use sleep::*;
 pub use ssh_host::*;
 
 use super::is_false;

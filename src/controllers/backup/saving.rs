@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Work;
 use crate::{
     api::{
-        matryoshka::{BackupPolicy, ControlPlane},
+        matryoshka::{BackupPolicy, ControlPlane, Etcd},
         problem::{Problem, Reason},
     },
     backup::{Contents, Job, Keys, Location, Mount, Saved, Task},
@@ -53,6 +53,15 @@ impl Work<'_> {
             return Err(
                 Problem::invalid("spec.controlPlane", "its etcd is external, and so is yours to back up").into()
             );
+        }
+
+        if record.sleep.is_some() {
+            self.pass.listen_to("Etcd", &parts.etcd);
+            let is_up =
+                |etcd: Etcd| !etcd.spec.asleep && etcd.status.is_none_or(|it| it.details.ready_replicas > Some(0));
+            if !is_up(self.etcd().await?) {
+                return Err(waiting(format!("waiting for the etcd of {name:?}, which sleeps, to start")).into());
+            }
         }
 
         let location = new_location(self.backup, &policy);

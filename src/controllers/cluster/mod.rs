@@ -76,7 +76,7 @@ impl Controller<Cluster> for Clusters {
         report: &mut Report<ClusterState>,
         memory: &mut Memory,
     ) -> Result<String, Halt> {
-        report.look_again_within(POLL);
+        report.poll_every(POLL);
         let planned = self.plan(cluster, report);
         Stage::of(&planned).report(report, "EnsureClusterComplete");
         let plan = planned?;

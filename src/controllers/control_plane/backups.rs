@@ -8,15 +8,16 @@ use kube::api::DeleteParams;
 use super::ControlPlanes;
 use crate::{
     api::{
-        matryoshka::ControlPlaneState,
+        matryoshka::{ControlPlaneState, SleepStage},
         problem::{Problem, Reason},
     },
     controllers::observed::backups::Kept,
     render::{
         backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
         control_plane::{Parts, Plan, Record},
+        whole_second,
     },
-    runtime::{Halt, Pass, Report, metrics::BackupAge},
+    runtime::{Halt, Pass, Report},
 };
 
 impl ControlPlanes {
@@ -64,7 +65,11 @@ impl ControlPlanes {
         let (all, policy) = (self.backups_of(&plan.name, pass), plan.backup_policy().cloned().unwrap_or_default());
         let of = |cause: &'static str| all.iter().filter(move |each| each.cause.as_deref() == Some(cause));
         let schedule = policy.schedule.as_deref().map(schedule::parse).transpose()?;
-        let may_start = plan.record.version.is_some() && plan.record.operation.is_none();
+        let slept =
+            plan.record.sleep.as_ref().filter(|it| it.stage == SleepStage::Asleep).map(|it| whole_second(it.since));
+        let has_all =
+            |each: &Arc<Kept>| each.good().is_ok_and(|(_, index)| slept.is_some_and(|since| index.taken_at >= since));
+        let may_start = plan.record.version.is_some() && plan.record.operation.is_none() && !all.iter().any(has_all);
         if let Some([due, next]) = schedule.and_then(|it| it.around(Timestamp::now())).filter(|_| may_start) {
             report.look_again_at(next);
             // One that keeps failing is tried again by its own controller, and is as good as a new one.
@@ -96,7 +101,6 @@ impl ControlPlanes {
         &self,
         name: &str,
         is_asked: bool,
-        age: &mut Option<BackupAge>,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
     ) {
@@ -104,11 +108,15 @@ impl ControlPlanes {
         let last = all.iter().rev().find_map(|each| Some((&each.name, each.good().ok()?.1.taken_at)));
         (report.details.last_backup, report.details.last_backup_at) =
             last.map(|(name, time)| (name.clone(), Time(time))).unzip();
-        match last {
-            Some((_, time)) => *age.get_or_insert_with(|| pass.backup_age()).lock() = time,
-            None => *age = None,
-        }
-        let good = last.map(|(name, time)| format!("The last good backup is {name:?}, taken at {time}"));
+        let asleep = report.details.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
+        let good = last.map(|(name, time)| {
+            let scope = match asleep {
+                Some(sleep) if time >= sleep.since.0 => ", in its sleep, and so has all its data",
+                Some(_) => ", and lacks what was written from then until it fell asleep",
+                None => "",
+            };
+            format!("The last good backup is {name:?}, taken at {time}{scope}")
+        });
         let outcome =
             match (all.iter().rev().take_while(|each| each.good().is_err()).find_map(|each| failure(each)), good) {
                 (Some(failure), good) => Err(Problem::new(

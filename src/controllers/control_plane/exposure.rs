@@ -134,7 +134,7 @@ pub async fn keep_route(
         Err(outdated) => return Err(outdated),
     };
     if problem.is_some() {
-        report.look_again_within(ROUTE_POLL);
+        report.poll_every(ROUTE_POLL);
     }
     Ok(problem)
 }

@@ -11,11 +11,14 @@ mod refresh;
 mod requests;
 mod restore;
 mod rotation;
+mod samples;
 mod sites;
+mod sleep;
 mod tunnel;
 mod turns;
 mod verdict;
 mod versions;
+mod wakers;
 
 use std::{
     sync::Arc,
@@ -23,12 +26,14 @@ use std::{
 };
 
 use children::{Children, Kinds};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::ResourceExt;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::{ResourceExt, api::ApiResource, core::ObjectMeta};
 use platform::Footing;
 use rotation::Turn;
+use sleep::Night;
 pub use turns::Turns;
 use verdict::Verdict;
+pub use wakers::Wakers;
 
 use super::{
     credentials::{self, Checked},
@@ -37,7 +42,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{ControlPlane, ControlPlaneState},
+        matryoshka::{ControlPlane, ControlPlaneState, ControlPlaneStatus, SleepStage},
         problem::{Problem, Reason},
     },
     render::{
@@ -45,19 +50,24 @@ use crate::{
         control_plane::{Endpoint, Parts, Plan, Record, operation::Stage},
         credentials::Standing,
         etcd::FOUNDED_ANNOTATION,
+        gateway,
         inputs::{hex, secret_files, sha256},
-        names,
+        names, whole_second,
     },
-    runtime::{Controller, Halt, Pass, Report, Runtime, metrics::BackupAge},
+    runtime::{Cache, Controller, Halt, Pass, Report, Runtime, Sample},
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);
+const SLEEPING_POLL: Duration = Duration::from_secs(600);
 
 pub struct ControlPlanes {
     common: Arc<Common>,
     kinds: Kinds,
     settings: Settings,
     turns: Arc<Turns>,
+    wakers: Arc<Wakers>,
+    /// None without a shared gateway.
+    uses: Option<Arc<Cache<sleep::Use>>>,
 }
 
 #[derive(Default)]
@@ -68,12 +78,13 @@ pub struct Memory {
     tunnel: tunnel::Turn,
     /// The revision of the Secrets that were last copied for Cluster API.
     copied: Option<u64>,
-    backup_age: Option<BackupAge>,
+    bedside: sleep::Bedside,
     vigil: requests::Vigil,
     sweep: refresh::Sweep,
     place: Option<turns::Place>,
     /// Since when every probe has found something amiss.
     amiss_since: Option<Instant>,
+    has_probed: bool,
 }
 
 type Outcome = Result<String, Problem>;
@@ -84,8 +95,14 @@ impl ControlPlanes {
         common: Arc<Common>,
         settings: Settings,
         turns: Arc<Turns>,
+        wakers: Arc<Wakers>,
     ) -> Arc<Self> {
-        Arc::new(Self { common, kinds: Kinds::start(runtime).await, settings, turns })
+        let leases = ApiResource::erase::<Lease>(&());
+        let uses = match &settings.gateway {
+            Some(home) => Some(Cache::in_namespace(runtime, leases, &home.namespace, gateway::LABEL).await),
+            None => None,
+        };
+        Arc::new(Self { common, kinds: Kinds::start(runtime).await, settings, turns, wakers, uses })
     }
 
     async fn record(&self, name: &str, pass: &mut Pass) -> Result<Option<Record>, Halt> {
@@ -190,7 +207,15 @@ impl ControlPlanes {
             operating = self.conclude(&mut plan, operation, &endpoint, &mut memory.sweep, pass, report).await?;
             memory.inside = Default::default();
         }
+        let (earlier, bedside) = (plan.record.sleep.clone(), &mut memory.bedside);
+        Night { planes: self, resource, plan: &mut plan, endpoint: &endpoint, bedside, pass, report }.step().await?;
         self.save(&plan, pass, report).await?;
+        if plan.record.sleep != earlier {
+            // The gateway must hear of it first.
+            return Err(Halt::Outdated);
+        }
+        let sleeping = sleep::report(&plan, report);
+        plan.is_being_saved = self.backups_of(&plan.name, pass).iter().any(|backup| backup.is_saving());
         if plan.record.version.is_some() && !origin::has_had_data(resource) && pass.check_active("").is_ok() {
             pass.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
         }
@@ -225,6 +250,11 @@ impl ControlPlanes {
         }
 
         let route_problem = exposure::keep_route(&plan, &mut memory.route, pass, report).await?;
+        if let Some(problem) = sleeping.clone().filter(|_| plan.is_down()) {
+            pass.prune(&self.common.deployments, &plan.parts.sites).await?;
+            rotation::report(&plan, &standing, report)?;
+            return Err(problem.into());
+        }
         // Its pods tell sooner than its resource that an API server is ready.
         let servers = pass.group(&self.common.pods, &plan.parts.components()[0].1);
         let found = probe::look(&plan, &endpoint, &versions.clients, &servers, pass, report, memory).await?;
@@ -250,10 +280,11 @@ impl ControlPlanes {
             .filter(|problem| !problem.reason.is_routine())
             .or(rotating)
             .or(verdict.unfinished.clone());
+        let operating = operating.or(sleeping.clone());
         report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, parts));
         let is_faulty = verdict.ready.as_ref().is_err_and(|problem| !problem.reason.is_routine());
-        let ready =
-            operating.clone().filter(|_| stage == Some(Stage::Starting) && !is_faulty).map_or(verdict.ready, Err);
+        let is_starting = stage == Some(Stage::Starting) || sleeping.is_some();
+        let ready = operating.clone().filter(|_| is_starting && !is_faulty).map_or(verdict.ready, Err);
         Ok(Verdict { ready, unfinished: verdict.unfinished.or(operating) })
     }
 
@@ -264,7 +295,6 @@ impl ControlPlanes {
         report: &mut Report<ControlPlaneState>,
         memory: &mut Memory,
     ) -> Result<Outcome, Halt> {
-        report.look_again_within(IDLE_POLL);
         self.resume_turn(given, &mut memory.place, report);
         cluster_api::heed_pause(given, pass, report).await?;
         let parts = Parts::of(&given.name_any());
@@ -293,6 +323,10 @@ impl Controller<ControlPlane> for ControlPlanes {
         resource.spec.suspend
     }
 
+    fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
+        samples::of(metadata, status)
+    }
+
     async fn reconcile(
         &self,
         resource: &ControlPlane,
@@ -301,17 +335,16 @@ impl Controller<ControlPlane> for ControlPlanes {
         memory: &mut Memory,
     ) -> Result<String, Halt> {
         let verdict = self.run_in_turn(resource, pass, report, memory).await;
+        let is_asleep = report.details.sleep.as_ref().is_some_and(|sleep| sleep.stage == SleepStage::Asleep);
+        report.poll_every(if is_asleep { SLEEPING_POLL } else { IDLE_POLL });
+        if matches!(verdict, Ok(Ok(_))) {
+            report.details.first_ready_at.get_or_insert(Time(whole_second(Timestamp::now())));
+        }
         let servers = pass.group(&self.common.pods, &Parts::of(&resource.name_any()).components()[0].1);
         cluster_api::report(servers.iter().map(Arc::as_ref), verdict.as_ref().ok().cloned(), report);
         let inherits_backups =
             report.details.platform.as_ref().is_some_and(|it| it.taken.defaults.contains_key("backup"));
-        self.report_backups(
-            &resource.name_any(),
-            resource.spec.backup.is_some() || inherits_backups,
-            &mut memory.backup_age,
-            pass,
-            report,
-        );
+        self.report_backups(&resource.name_any(), resource.spec.backup.is_some() || inherits_backups, pass, report);
         if verdict.is_err() {
             report.keep_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
         }

@@ -131,8 +131,8 @@ impl ControlPlanes {
         let mut state = report.details.platform.take().unwrap_or_default();
         let outcome = self.advance(footing, &mut state, amiss, place, pass);
         place.take_if(|_| state.turn.is_none());
-        let class = state.taken.class.as_ref().map(|name| format!("{CLASS_KIND} {name:?} and "));
-        let current = format!("It has {}the operator's release as they now are", class.unwrap_or_default());
+        let class = state.taken.class.as_ref().map(|name| format!("{CLASS_KIND} {name:?} as it now is, and "));
+        let current = format!("It has {}the operator's present release", class.unwrap_or_default());
         report.outcome("PlatformCurrent", &outcome.and(footing.missing.clone().map_or(Ok(current), Err)));
         report.details.platform = Some(state);
         let is_asked =
@@ -206,6 +206,9 @@ impl ControlPlanes {
         let is_busy = |problem: &Problem| {
             matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers | Reason::Restoring)
         };
+        if amiss.is_some_and(|it| matches!(it.reason, Reason::Asleep | Reason::FallingAsleep | Reason::Waking)) {
+            return Err(Problem::new(Reason::Asleep, "only one that is awake can show that the change works"));
+        }
         if state.turn.is_none() && amiss.is_some_and(is_busy) {
             return Err(Problem::new(Reason::WaitingForTurn, "its own work comes first"));
         }

@@ -15,6 +15,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::{inside, observed::PodState},
+    net::gateway,
     pki::ClientIdentity,
     render::{
         control_plane::{Endpoint, Plan, own_endpoint},
@@ -83,6 +84,12 @@ pub async fn look(
     memory: &mut Memory,
 ) -> Result<Option<Findings>, Halt> {
     let servers: Vec<&PodState> = servers.iter().map(Arc::as_ref).filter(|pod| pod.is_ready()).collect();
+    // A restart must not take a fault that has lasted for a start.
+    if !std::mem::replace(&mut memory.has_probed, true) {
+        let lasted = report.failing_for(&[Reason::Unreachable, Reason::NotWorking]);
+        memory.amiss_since =
+            lasted.and_then(|lasted| Instant::now().checked_sub(lasted.clamp(PATIENCE, 10 * PATIENCE)));
+    }
     if servers.is_empty() {
         memory.amiss_since = None;
         return Ok(None);
@@ -105,7 +112,14 @@ pub async fn look(
     inside::bind_admin(&tenant, pass, &mut memory.inside).await;
     let visit = async {
         let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
-        leaders(plan, &dial(address, &endpoint.host.to_string(), &identity)?, patiently(Reason::NotWorking)).await
+        let (host, mut address) = (endpoint.host.to_string(), address);
+        // Any other connection through the gateway would keep it awake.
+        if let Some(gateway) = address.filter(|_| plan.gateway().is_some()) {
+            let greeted = gateway::probe(gateway, &host, identity.authorities()).await;
+            greeted.map_err(|error| Error::NoAnswer(format!("{error:#}")))?;
+            address = endpoint.internal;
+        }
+        leaders(plan, &dial(address, &host, &identity)?, patiently(Reason::NotWorking)).await
     };
     let mut found = Findings::none(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
     match visit.await {
@@ -139,7 +153,7 @@ pub async fn look(
         found.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
             .await
             .map_or(Tunnel::NoNodes, Tunnel::Probed);
-        report.look_again_within(tunnel::POLL);
+        report.poll_every(tunnel::POLL);
     }
 
     let is_amiss = found.access.is_err() || found.addons.is_err() || found.leaders.iter().any(Result::is_err);
@@ -147,7 +161,8 @@ pub async fn look(
     if let Some(since) = memory.amiss_since {
         // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
         let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
-        report.look_again_within((since.elapsed() / 8).max(shortest));
+        let pause = (since.elapsed() / 8).max(shortest);
+        if since.elapsed() < PATIENCE { report.look_again_within(pause) } else { report.poll_every(pause) }
     }
     Ok(Some(found))
 }

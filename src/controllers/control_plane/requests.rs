@@ -69,8 +69,8 @@ impl ControlPlanes {
         let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
         let fault = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
         let is_lost = fault == Some(Reason::DataLost);
-        let has_quorum =
-            etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0) || fault == Some(Reason::Unreachable);
+        let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
+            || matches!(fault, Some(Reason::Unreachable | Reason::Asleep));
         match resource.spec.recovery_policy {
             Some(RecoveryPolicy::Automatic) if plan.can_be_rebuilt() && plan.record.operation.is_none() => {
                 vigil.keep(is_lost, has_quorum, report);

@@ -59,11 +59,11 @@ impl ControlPlanes {
         let step = match operation.stage {
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
             Stage::Stopping => {
-                let stopped = self.stop_components(plan, pass).await?;
-                if stopped.is_ok() {
-                    self.learn_keys(plan, &mut operation, pass).await?;
+                if !self.stop_components(plan, pass).await? {
+                    return Ok(progress(STOPPING));
                 }
-                Ok(stopped)
+                self.learn_keys(plan, &mut operation, pass).await?;
+                Ok(Ok(()))
             }
             Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass).await?,
             Stage::Starting => return Ok(progress(STARTING)),
@@ -148,8 +148,8 @@ impl ControlPlanes {
             }
             Err(halt) => return Err(halt),
         };
-        let can_save =
-            pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
+        let can_save = plan.record.sleep.is_some()
+            || pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
         if checked.is_err() || !operation.saves_first || !can_save {
             return Ok(Ok(checked));
         }
@@ -163,8 +163,8 @@ impl ControlPlanes {
         })))
     }
 
-    /// They hold no data, and an API server without etcd can't drain, so none gets its grace period.
-    async fn stop_components(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Step, Halt> {
+    /// They hold no data, and an API server without etcd can't drain, so none gets its grace period. True once all are gone.
+    pub(super) async fn stop_components(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<bool, Halt> {
         let mut is_quiet = true;
         for (name, app) in plan.parts.components() {
             is_quiet &= pass.cached(&self.common.deployments, name).is_none_or(|it| it.judge(0).is_ok());
@@ -181,7 +181,7 @@ impl ControlPlanes {
                 }
             }
         }
-        Ok(if is_quiet { Ok(()) } else { progress(STOPPING) })
+        Ok(is_quiet)
     }
 
     /// Before its data comes, as the Backup may be gone by then. One that can't be read mustn't hold up a recovery.

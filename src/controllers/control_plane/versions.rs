@@ -83,10 +83,13 @@ impl ControlPlanes {
         report: &mut Report<ControlPlaneState>,
     ) -> Result<Versions, Halt> {
         let held = match position.judge(&plan.version) {
+            _ if let Some(ran) = position.last_ran.as_ref().filter(|ran| plan.is_down() && **ran != plan.version) => {
+                Some(Problem::new(Reason::UpgradeHeld, format!("spec.version: it sleeps, and stays at {ran}")))
+            }
             Verdict::Go => None,
             Verdict::Stay(problem) => Some(problem),
             Verdict::AskKubelets => {
-                report.look_again_within(HELD_POLL);
+                report.poll_every(HELD_POLL);
                 let nodes = match probe::as_operator(plan, endpoint, pass).await? {
                     Ok((tenant, _)) => tenant.nodes("Version").await,
                     Err(error) => Err(error),

@@ -107,9 +107,9 @@ impl Etcds {
             Step::Rest => {
                 return Err(Problem::new(Reason::RollingOut, "waiting for the host's StatefulSet controller").into());
             }
-            Step::AwaitSpace => report.look_again_within(WAITING_POLL),
+            Step::AwaitSpace => report.poll_every(WAITING_POLL),
             Step::AwaitJoining(ordinal) | Step::AwaitMember(ordinal) => {
-                report.look_again_within(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
+                report.poll_every(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
                 if cluster.seats[&ordinal].member.is_some_and(|member| !member.has_started) {
                     self.hurry(ordinal, seen, pass).await?;
                 }
@@ -145,7 +145,7 @@ impl Etcds {
         pass: &mut Pass,
         report: &mut Report<EtcdState>,
     ) -> Result<Problem, Halt> {
-        report.look_again_within(WAITING_POLL);
+        report.poll_every(WAITING_POLL);
         for ordinal in seen.pods.keys().filter(|ordinal| !survey.answers.contains_key(ordinal)) {
             if survey.seat(*ordinal, seen).is_stuck_on_old_revision() {
                 self.restart(*ordinal, seen, "its template changed", pass).await?;

@@ -9,8 +9,8 @@ mod trial;
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::apps::v1::StatefulSet;
-use kube::{ResourceExt, api::DeleteParams};
+use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity};
+use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
 use observe::{Observed, Set};
 use serde_json::json;
 use survey::Survey;
@@ -21,15 +21,17 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Etcd, EtcdState},
+        matryoshka::{Etcd, EtcdState, EtcdStatus},
         problem::{Problem, Reason},
     },
     render::{
         Settings,
         etcd::{self, Admission, FOUNDED_ANNOTATION, Plan, STARTED_OVER_ANNOTATION},
+        names::CONTROL_PLANE_LABEL,
+        quantity,
         version::Version,
     },
-    runtime::{Cache, Controller, Halt, Lifetime, Pass, Report, Runtime},
+    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample},
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);
@@ -106,6 +108,17 @@ impl Controller<Etcd> for Etcds {
         resource.spec.suspend
     }
 
+    fn samples(metadata: &ObjectMeta, status: &EtcdStatus) -> Vec<Sample> {
+        let owner =
+            metadata.labels.as_ref().and_then(|labels| labels.get(CONTROL_PLANE_LABEL)).map_or("", String::as_str);
+        let sample = |(figure, size): (Figure, &Option<String>)| {
+            let value = quantity::bytes(&Quantity(size.clone()?))?.try_into().ok()?;
+            Some(Sample { figure, value, label: Some(("control_plane", owner.into())) })
+        };
+        let sizes = [(Figure::EtcdSize, &status.details.database_size), (Figure::EtcdQuota, &status.details.quota)];
+        sizes.into_iter().filter_map(sample).collect()
+    }
+
     async fn reconcile(
         &self,
         resource: &Etcd,
@@ -115,7 +128,10 @@ impl Controller<Etcd> for Etcds {
     ) -> Result<String, Halt> {
         let mut plan = Plan::new(resource, &self.settings)?;
         report.ignored = plan.ignored();
-        report.look_again_within(IDLE_POLL);
+        let is_asleep = resource.spec.asleep && !plan.storage.ephemeral;
+        if !is_asleep {
+            report.poll_every(IDLE_POLL);
+        }
         let mut seen = self.observe(&plan, pass).await?;
         self.keep_claims_owner(resource, &seen, pass).await?;
         keep_running_version(&mut plan, &seen, report)?;
@@ -136,6 +152,11 @@ impl Controller<Etcd> for Etcds {
 
         self.common.fence.surround(resource, pass).await?;
         self.rebuild(resource, &plan, &mut seen, pass, report).await?;
+        if is_asleep {
+            self.keep_set(&plan, &mut seen, 0, pass).await?;
+            Survey::default().report(&plan, None, report);
+            return Err(Problem::new(Reason::Asleep, "spec.asleep stops the members").into());
+        }
         let survey = Survey::take(&plan, &seen, pass).await?;
         let cluster = survey.cluster(&plan, &seen);
         survey.report(&plan, cluster.as_ref(), report);

@@ -56,7 +56,7 @@ impl Controller<Machine> for Machines {
         memory: &mut Memory,
     ) -> Result<String, Halt> {
         let fleet = &*self.0;
-        report.look_again_within(POLL);
+        report.poll_every(POLL);
         let cluster = pass.cached(&fleet.clusters, &machine.spec.cluster_name);
         let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
         if cluster.is_some_and(|cluster| cluster.spec.pause) {

@@ -22,6 +22,7 @@ pub struct Kept {
     /// None if a person made it.
     pub cause: Option<String>,
     pub created: Timestamp,
+    is_existing: bool,
     pub note: Option<Note>,
     ready: Result<String, Problem>,
     pub last_failure: Option<String>,
@@ -35,6 +36,7 @@ impl Summary for Kept {
             control_plane: object.data["spec"]["controlPlane"].as_str().unwrap_or_default().into(),
             cause: object.labels().get(CAUSE_LABEL).cloned(),
             created: object.creation_timestamp().map(|time| time.0).unwrap_or_default(),
+            is_existing: object.data["spec"]["existing"].is_object(),
             note: Note::of(object.annotations()).ok().flatten(),
             ready: Conditions::of(&object).outcome("Ready"),
             last_failure: object.data["status"]["lastFailure"].as_str().map(String::from),
@@ -55,6 +57,10 @@ impl Kept {
     /// Whether it ever was good.
     pub fn is_finished(&self) -> bool {
         self.note.as_ref().is_some_and(|note| note.index.is_some())
+    }
+
+    pub fn is_saving(&self) -> bool {
+        !self.is_finished() && !self.is_existing
     }
 
     pub fn good(&self) -> Result<(&Location, &Index), Problem> {

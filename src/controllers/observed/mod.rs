@@ -145,7 +145,10 @@ impl Common {
 
     /// Of any control plane in the namespace.
     pub fn backup(&self, name: Option<&String>, pass: &mut Pass) -> Option<Arc<backups::Kept>> {
-        pass.all(&self.backups).into_iter().find(|each| Some(&each.name) == name)
+        let name = name?;
+        // Changes are announced by control plane, and this may be another's.
+        pass.listen_to_all(&self.backups);
+        pass.cached(&self.backups, name)
     }
 
     pub async fn keep_budget(

@@ -168,7 +168,7 @@ pub async fn diagnose<Details: Clone>(
         report.look_again_within(remaining);
         return Ok(());
     }
-    report.look_again_within(PATIENCE.unsigned_abs());
+    report.poll_every(PATIENCE.unsigned_abs());
     let cause = pass.last_warning(&pod.uid).await?.unwrap_or("its log may say why".into());
     Err(Problem::new(Reason::PodNotReady, format!("pod {} is not ready: {cause}", pod.name)).into())
 }

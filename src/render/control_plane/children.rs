@@ -96,13 +96,14 @@ impl Plan<'_> {
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
         // The record outlives the Etcd, and with it the knowledge that there was data.
-        let had_data =
-            self.record.version.is_some() && !spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
+        let is_ephemeral = spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
+        let had_data = self.record.version.is_some() && !is_ephemeral;
         let mut metadata = self.metadata(&self.parts.etcd);
         metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
         let rebuild =
             self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
-        let spec = EtcdSpec { pki, rebuild, deletion_policy: self.spec.deletion_policy, ..spec };
+        let asleep = self.etcd_rests(is_ephemeral);
+        let spec = EtcdSpec { pki, rebuild, asleep, deletion_policy: self.spec.deletion_policy, ..spec };
         Some(Etcd { metadata, spec, status: None })
     }
 
@@ -226,11 +227,8 @@ impl Plan<'_> {
         merge(&mut spec, &json!(self.pods.provenance));
         spec["version"] = release.version.tag.as_str().into();
         spec["image"] = image.clone().unwrap_or_else(usual).into();
-        let replicas = if self.record.operation.as_ref().is_some_and(Operation::halts_components) {
-            0
-        } else {
-            self.spec.replicas
-        };
+        let is_halted = self.record.operation.as_ref().is_some_and(Operation::halts_components);
+        let replicas = if is_halted || self.rests(role.index == 0) { 0 } else { self.spec.replicas };
         spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
         spec["featureGates"] = json!(tuning.feature_gates);
         spec["extraArgs"] = flags.arguments().collect();

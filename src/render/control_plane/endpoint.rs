@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Service;
-use kube::{ResourceExt, core::ObjectMeta};
+use kube::core::ObjectMeta;
 use serde_json::json;
 
 use super::Plan;
@@ -149,6 +149,7 @@ impl Plan<'_> {
             metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
             let hosts = self.routed_hosts().join(",");
             metadata.annotations.get_or_insert_default().insert(gateway::HOSTS_ANNOTATION.into(), hosts);
+            metadata.annotations.get_or_insert_default().extend(self.door().annotation());
         }
         let is_balanced = type_ == ExposeType::LoadBalancer;
         typed(json!({
@@ -174,7 +175,7 @@ impl Plan<'_> {
     /// The host that follows from the spec alone.
     pub(super) fn named_host(&self) -> Result<Option<AltName>, Problem> {
         const FIELD: &str = "spec.expose.host";
-        let namespace = self.resource.namespace().unwrap_or("default".into());
+        let namespace = self.namespace();
         let default = self.gateway().map(|gateway| format!("{}.{namespace}.{}", self.name, gateway.domain));
         match self.expose.host.clone().or(default).map(|text| AltName::checked(FIELD, &text)).transpose()? {
             Some(AltName::Dns(name)) if name.starts_with('*') => Err(Problem::invalid(FIELD, "can't be a wildcard")),

@@ -22,6 +22,7 @@ pub mod rotation;
 mod rotation_tests;
 mod routes;
 mod sites;
+pub mod sleep;
 #[cfg(test)]
 mod tests;
 pub mod upgrade;
@@ -109,6 +110,8 @@ pub struct Plan<'a> {
     pub ignored: Vec<String>,
     /// Another release wrote its workloads, and they stay as they are until its turn.
     pub is_frozen: bool,
+    /// A Backup is unfinished, and so needs etcd also in its sleep.
+    pub is_being_saved: bool,
     network: Network,
     expose: Expose,
     pods: Pods<'a>,
@@ -135,6 +138,7 @@ impl<'a> Plan<'a> {
             record,
             ignored: Vec::new(),
             is_frozen: false,
+            is_being_saved: false,
             network,
             expose,
             pods: Pods::new(spec, settings, None),
@@ -146,6 +150,7 @@ impl<'a> Plan<'a> {
         plan.check_import()?;
         plan.check_addons()?;
         plan.check_backups()?;
+        plan.check_sleep()?;
         Ok(plan)
     }
 
@@ -158,10 +163,13 @@ impl<'a> Plan<'a> {
 
     /// Changes with all that its workloads follow from, but for the operator's release.
     pub fn basis(&self, endpoint: &Endpoint, versions: [&Version; 2], store_mark: Option<&String>) -> String {
-        let (record, stage) = (&self.record, self.record.operation.as_ref().map(|operation| operation.stage));
+        let record = &self.record;
+        let sleep = self.sleep_stage().map(|stage| json!([stage, self.is_being_saved]));
+        let stage = record.operation.as_ref().map(|operation| json!(operation.stage)).or(sleep);
         let keys = (record.has_encryption(), &record.trust.addons_mark);
         let mut spec = json!(self.spec);
-        for field in ["backup", "className", "controlPlaneEndpoint", "import", "recoveryPolicy", "rotation", "suspend"]
+        for field in
+            ["backup", "className", "controlPlaneEndpoint", "import", "recoveryPolicy", "rotation", "sleep", "suspend"]
         {
             spec[field].take();
         }
@@ -177,6 +185,10 @@ impl<'a> Plan<'a> {
 
     pub fn deletion_policy(&self) -> DeletionPolicy {
         self.spec.deletion_policy.unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> String {
+        self.resource.namespace().unwrap_or("default".into())
     }
 
     pub fn own_metadata(&self) -> &ObjectMeta {

@@ -5,6 +5,10 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    rotation::ROTATE_ANNOTATION,
+    sleep::{SLEEP_ANNOTATION, WAKE_ANNOTATION},
+};
 use crate::{
     api::matryoshka::Rebuild,
     render::inputs::{hex, sha256},
@@ -73,6 +77,7 @@ pub fn request(annotations: &BTreeMap<String, String>, key: &str) -> Option<Stri
 
 /// The annotations that ask for something, as `annotation=value`.
 pub(super) fn requests(annotations: &BTreeMap<String, String>) -> Vec<String> {
-    let keys = [RECOVER_ANNOTATION, RESTORE_ANNOTATION, super::rotation::ROTATE_ANNOTATION].into_iter();
+    let keys =
+        [RECOVER_ANNOTATION, RESTORE_ANNOTATION, ROTATE_ANNOTATION, SLEEP_ANNOTATION, WAKE_ANNOTATION].into_iter();
     keys.filter_map(|key| Some(format!("{key}={}", request(annotations, key)?))).collect()
 }

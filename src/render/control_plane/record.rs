@@ -13,6 +13,7 @@ use super::{
     network::{self, Network},
     operation::{Operation, request, requests},
     rotation::Trust,
+    sleep::{SLEEP_ANNOTATION, Sleep, WAKE_ANNOTATION},
 };
 use crate::{
     api::{
@@ -72,6 +73,10 @@ pub struct Record {
     pub is_imported: bool,
     #[serde(default)]
     pub inherited: Inherited,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleep: Option<Sleep>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleep_answer: Option<Answer>,
 }
 
 impl Record {
@@ -140,6 +145,8 @@ impl Record {
             answer: None,
             is_restored: false,
             inherited: Inherited::default(),
+            sleep: None,
+            sleep_answer: None,
             ..self.clone()
         }
     }
@@ -183,6 +190,10 @@ impl Record {
     /// The annotation's value, the first time that it is seen. So one that Git puts back isn't met again.
     pub fn take_up(&mut self, annotations: &BTreeMap<String, String>, key: &str) -> Option<String> {
         let value = request(annotations, key).filter(|value| !self.requests.contains(&format!("{key}={value}")))?;
+        // These are many, and would push out a restore's, which must never be met twice.
+        if [SLEEP_ANNOTATION, WAKE_ANNOTATION].contains(&key) {
+            self.requests.retain(|each| !each.starts_with(&format!("{key}=")));
+        }
         self.requests.push(format!("{key}={value}"));
         self.requests.drain(..self.requests.len().saturating_sub(MOST_REMEMBERED));
         Some(value)

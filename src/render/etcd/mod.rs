@@ -137,6 +137,9 @@ impl<'a> Plan<'a> {
         if self.storage.ephemeral && self.storage.storage_class_name.is_some() {
             ignored.push("spec.storage.storageClassName: doesn't apply to ephemeral storage".into());
         }
+        if self.storage.ephemeral && self.etcd.spec.asleep {
+            ignored.push("spec.asleep: ephemeral storage would lose its data".into());
+        }
         ignored
     }
 

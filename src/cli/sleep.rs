@@ -1,0 +1,89 @@
+//! `matryoshka sleep` and `matryoshka wake`.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+
+use super::{
+    Patience,
+    follow::{Follower, Waiting},
+    host::Host,
+    hosted::Hosted,
+    object_name, restore, terminal,
+};
+use crate::{
+    api::matryoshka::SleepStage,
+    render::control_plane::sleep::{SLEEP_ANNOTATION, UNTIL_WOKEN, WAKE_ANNOTATION},
+};
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The control plane's name.
+    #[arg(value_parser = object_name)]
+    name: String,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Behind the shared gateway, the next connection wakes it.")]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+    /// Sleep although it has ready nodes, and let no connection wake it.
+    #[arg(long)]
+    until_woken: bool,
+}
+
+pub async fn sleep(Arguments { target, until_woken }: Arguments, host: Host) -> anyhow::Result<()> {
+    let token = restore::new_token() + if until_woken { UNTIL_WOKEN } else { "" };
+    let is_asleep = |hosted: &Hosted| match hosted.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
+        Some(SleepStage::Holding | SleepStage::Stopping) => Ok(false),
+        Some(SleepStage::Asleep) => Ok(true),
+        _ => bail!("it was woken at once. To keep its clients from doing that, give --until-woken"),
+    };
+    ask(&target, &host, (SLEEP_ANNOTATION, &token), is_asleep).await?;
+    target.conclude(&host, "asleep")
+}
+
+pub async fn wake(target: Target, host: Host) -> anyhow::Result<()> {
+    ask(&target, &host, (WAKE_ANNOTATION, &restore::new_token()), |hosted| Ok(hosted.is("Ready"))).await?;
+    target.conclude(&host, "ready")
+}
+
+/// For a command that needs the API, and may have no gateway to wait in.
+pub async fn rouse(host: &Host, name: &str) -> anyhow::Result<()> {
+    let Some(sleep) = host.control_plane(name).await?.status.details.sleep else { return Ok(()) };
+    ensure!(!sleep.until_woken, "{name} sleeps until you run: matryoshka wake {name} -n {}", host.namespace);
+    let target =
+        Target { name: name.into(), patience: Patience { wait: true, timeout: Duration::from_mins(5).into() } };
+    ask(&target, host, (WAKE_ANNOTATION, &restore::new_token()), |hosted| Ok(hosted.status.details.sleep.is_none()))
+        .await
+}
+
+impl Target {
+    fn conclude(&self, host: &Host, state: &str) -> anyhow::Result<()> {
+        terminal::print(&match self.patience.wait {
+            true => format!("{} is {state}.\n", self.name),
+            false => format!("To follow it, run: matryoshka status {} -n {}\n", self.name, host.namespace),
+        })
+    }
+}
+
+async fn ask(
+    Target { name, patience }: &Target,
+    host: &Host,
+    (annotation, token): (&str, &str),
+    is_done: impl Fn(&Hosted) -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
+    restore::ask(host, name, annotation, token).await?;
+    if !patience.wait {
+        return Ok(());
+    }
+    let outcome = |hosted: &Hosted| match hosted.status.details.last_sleep_request.as_ref() {
+        Some(answer) if answer.token == token && !answer.succeeded => bail!("{}", terminal::plain(&answer.message)),
+        Some(answer) if answer.token == token => Ok(is_done(hosted)?.then_some(())),
+        _ => Ok(None),
+    };
+    Follower::new(host, &Waiting { timeout: patience.timeout }).until(name, outcome).await
+}

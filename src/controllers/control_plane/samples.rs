@@ -1,0 +1,28 @@
+//! A control plane's metrics.
+
+use kube::core::ObjectMeta;
+
+use crate::{
+    api::matryoshka::ControlPlaneStatus,
+    runtime::{Figure, Sample},
+};
+
+pub fn of(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
+    let state = &status.details;
+    let truth =
+        |type_| status.conditions.iter().find(|each| each.type_ == type_).map(|it| (it.status == "True").into());
+    let [created, first_ready, expiry, backup] =
+        [&metadata.creation_timestamp, &state.first_ready_at, &state.certificates_expire_at, &state.last_backup_at]
+            .map(|time| time.as_ref().map(|time| time.0.as_second()));
+    let values = [
+        (Figure::Ready, truth("Ready")),
+        (Figure::Asleep, Some(state.sleep.is_some().into())),
+        (Figure::CertificateExpiry, expiry),
+        (Figure::TimeToReady, first_ready.zip(created).map(|(ready, created)| ready - created)),
+        (Figure::BackedUp, truth("BackedUp")),
+        (Figure::BackupAge, backup),
+    ];
+    let info = |version: &str| Sample { figure: Figure::Info, value: 1, label: Some(("version", version.into())) };
+    let plain = values.into_iter().filter_map(|(figure, value)| Some(Sample { figure, value: value?, label: None }));
+    plain.chain(state.version.as_deref().map(info)).collect()
+}

@@ -1,0 +1,176 @@
+//! When a resource's next pass comes, and which passes go first.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep},
+};
+
+const PASSES_PER_KIND: usize = 8;
+const ROUTINE_PASSES_PER_KIND: usize = 2;
+/// Timers don't follow the wall clock when it jumps or the machine is paused, and the fleet changes.
+const LONGEST_TIMER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Urgency {
+    /// Something of its own changed.
+    Urgent,
+    /// It is one of many: after a start, a lost watch or a change that they share, or for a poll.
+    Routine,
+}
+
+/// Calls for one resource's next pass.
+#[derive(Default)]
+pub struct Bell {
+    pub urgent: Arc<Notify>,
+    routine: Notify,
+}
+
+impl Bell {
+    pub fn ring(&self, urgency: Urgency) {
+        match urgency {
+            Urgency::Urgent => self.urgent.notify_one(),
+            Urgency::Routine => self.routine.notify_one(),
+        }
+    }
+
+    /// Whether it had rung. A pass that starts now sees all that it rang for.
+    pub fn silence(&self) -> bool {
+        self.urgent.notified().now_or_never().is_some() | self.routine.notified().now_or_never().is_some()
+    }
+
+    pub async fn rung(&self) -> Urgency {
+        tokio::select! {
+            biased;
+            () = self.urgent.notified() => Urgency::Urgent,
+            () = self.routine.notified() => Urgency::Routine,
+        }
+    }
+}
+
+/// The places for passes of one kind. Routine ones queue for a few of them, so that no backlog delays an urgent one.
+#[derive(Clone)]
+pub struct Lanes {
+    all: Arc<Semaphore>,
+    routine: Arc<Semaphore>,
+}
+
+pub type Turn = [Option<OwnedSemaphorePermit>; 2];
+
+impl Lanes {
+    pub fn new() -> Self {
+        Self { all: Semaphore::new(PASSES_PER_KIND).into(), routine: Semaphore::new(ROUTINE_PASSES_PER_KIND).into() }
+    }
+
+    pub async fn enter(&self, urgency: Urgency, bell: &Bell) -> Turn {
+        let routine = match urgency {
+            Urgency::Urgent => None,
+            Urgency::Routine => tokio::select! {
+                biased;
+                () = bell.urgent.notified() => None,
+                permit = self.routine.clone().acquire_owned() => permit.ok(),
+            },
+        };
+        [routine, self.all.clone().acquire_owned().await.ok()]
+    }
+}
+
+/// When to look again even if nothing changes.
+#[derive(Clone, Copy, Default)]
+pub struct Next {
+    pub within: Option<Duration>,
+    pub at: Option<Timestamp>,
+    pub poll: Option<Duration>,
+}
+
+pub fn sooner<T: Ord>(earlier: &mut Option<T>, other: T) {
+    *earlier = earlier.take().into_iter().chain([other]).min();
+}
+
+/// Stretches all polls alike once they would come faster than the limit, so that a fleet at rest costs the same at any size.
+pub struct Polls {
+    per_second: f64,
+    /// The polls a second that the resting resources ask for.
+    demand: Mutex<f64>,
+}
+
+struct Demand<'a>(&'a Polls, f64);
+
+impl Drop for Demand<'_> {
+    fn drop(&mut self) {
+        *self.0.demand.lock() -= self.1;
+    }
+}
+
+impl Polls {
+    pub fn new(per_second: f64) -> Arc<Self> {
+        Arc::new(Self { per_second, demand: Mutex::default() })
+    }
+
+    fn ask(&self, period: Duration) -> Demand<'_> {
+        let rate = 1.0 / period.as_secs_f64().max(1.0);
+        *self.demand.lock() += rate;
+        Demand(self, rate)
+    }
+
+    /// `luck`, from 0 to 1, keeps apart those that came to rest together.
+    fn stretch(&self, period: Duration, luck: f64) -> Duration {
+        match *self.demand.lock() / self.per_second {
+            ..=1.0 => period,
+            excess => period.mul_f64(excess.min(1e6) * (0.5 + luck)),
+        }
+    }
+
+    pub async fn await_next(&self, next: Next) -> Urgency {
+        let (started, _demand) = (Instant::now(), next.poll.map(|period| self.ask(period)));
+        let luck = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
+        loop {
+            let left = |delay: Duration| delay.saturating_sub(started.elapsed());
+            let until = |time| Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();
+            let timers = [
+                (next.within.map(left), Urgency::Urgent),
+                (next.at.map(until), Urgency::Routine),
+                (next.poll.map(|period| left(self.stretch(period, luck))), Urgency::Routine),
+            ];
+            let set = timers.into_iter().filter_map(|(left, urgency)| Some((left?, urgency)));
+            match set.min_by_key(|(left, _)| *left) {
+                None => std::future::pending().await,
+                Some((Duration::ZERO, urgency)) => return urgency,
+                Some((left, _)) => sleep(left.min(LONGEST_TIMER)).await,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polls_keep_their_period_up_to_the_limit_and_their_proportions_past_it() {
+        let (polls, [short, long]) = (Polls::new(2.0), [4, 32].map(Duration::from_secs));
+        let mut demands: Vec<_> = (0..64).map(|_| polls.ask(long)).collect();
+        assert_eq!([0.0, 1.0].map(|luck| polls.stretch(long, luck)), [long; 2]);
+        demands.extend((0..24).map(|_| polls.ask(short)));
+        assert_eq!([short, long].map(|period| polls.stretch(period, 0.5)), [short * 4, long * 4]);
+        drop(demands);
+        assert_eq!(polls.stretch(long, 0.0), long);
+    }
+
+    #[tokio::test]
+    async fn an_urgent_pass_overtakes_a_backlog_also_from_within_it() {
+        let (lanes, bell, own) = (Lanes::new(), Bell::default(), Bell::default());
+        let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(lanes.enter(Urgency::Routine, &bell))).collect();
+        let running: Vec<Turn> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
+        assert_eq!(running.len(), ROUTINE_PASSES_PER_KIND);
+        assert!(lanes.enter(Urgency::Urgent, &own).now_or_never().is_some());
+        let mut last = Box::pin(lanes.enter(Urgency::Routine, &own));
+        assert!(last.as_mut().now_or_never().is_none());
+        own.ring(Urgency::Urgent);
+        assert!(last.now_or_never().is_some());
+    }
+}

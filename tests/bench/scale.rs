@@ -1,0 +1,203 @@
+//! A fleet of ControlPlanes on a host with no kubelet. Each side and size has a new host, and leaves its figures in a directory.
+
+use std::{
+    fs,
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
+use kube::{
+    Api, ResourceExt,
+    core::PartialObjectMeta,
+    runtime::{WatchStreamExt, watcher},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Results,
+    harness::{CLIENT, Operator, RUNTIME, Team, until},
+    median,
+};
+
+/// As many as the operator has passes of one kind.
+const CONCURRENCY: usize = 8;
+const PER_NAMESPACE: usize = 10;
+const QUIET: Duration = Duration::from_secs(40);
+const REST: Duration = Duration::from_secs(60);
+const WRITTEN_KINDS: [&str; 11] = [
+    "ControlPlane",
+    "Service",
+    "Secret",
+    "ConfigMap",
+    "Etcd",
+    "Kubeconfig",
+    "StatefulSet",
+    "KubeAPIServer",
+    "KubeControllerManager",
+    "KubeScheduler",
+    "Deployment",
+];
+
+fn team(tenant: usize) -> Team {
+    Team { namespace: format!("fleet-{:03}", tenant / PER_NAMESPACE) }
+}
+
+fn name(tenant: usize) -> String {
+    format!("tenant{tenant:04}")
+}
+
+/// The answer is left as text, so that the client costs little.
+async fn send(method: &str, path: &str, content_type: &str, body: String) -> Result<String, kube::Error> {
+    let request = http::Request::builder().method(method).uri(path).header("Content-Type", content_type);
+    CLIENT.request_text(request.body(body.into_bytes()).unwrap()).await
+}
+
+/// Says of each new pod that it is ready. It has no address, so the tenants come to rest as Unreachable.
+fn prepare_host(count: usize) {
+    (0..count).step_by(PER_NAMESPACE).for_each(|tenant| drop(Team::new(&team(tenant).namespace)));
+    let pending = watcher::Config::default().fields("status.phase=Pending");
+    let pods = watcher(Api::<PartialObjectMeta<Pod>>::all(CLIENT.clone()), pending).default_backoff().applied_objects();
+    RUNTIME.spawn(pods.for_each_concurrent(CONCURRENCY, async |pod| {
+        let Ok(pod) = pod else { return };
+        let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace().unwrap(), pod.name_any());
+        let status = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
+        send("PATCH", &path, "application/merge-patch+json", status.to_string()).await.ok();
+    }));
+}
+
+/// The kubelet's part goes on meanwhile.
+fn pause(duration: Duration) {
+    RUNTIME.block_on(async { tokio::time::sleep(duration).await });
+}
+
+/// The scheduler's Deployment is the last object of each.
+fn create_all(count: usize) -> f64 {
+    let started = Instant::now();
+    let creating = stream::iter(0..count).for_each_concurrent(CONCURRENCY, async |tenant| {
+        let (version, metadata) = ("matryoshka.onmetal.de/v1alpha1", json!({"name": name(tenant)}));
+        let body =
+            json!({"apiVersion": version, "kind": "ControlPlane", "metadata": metadata, "spec": {"version": "1.34.3"}});
+        send("POST", &team(tenant).path("ControlPlane"), "application/json", body.to_string()).await.unwrap();
+    });
+    let watching = async {
+        let all = watcher(Api::<PartialObjectMeta<Deployment>>::all(CLIENT.clone()), Default::default());
+        let (mut events, mut seen) =
+            (Box::pin(all.default_backoff().applied_objects()), std::collections::HashSet::new());
+        while seen.len() < 3 * count {
+            seen.extend(events.try_next().await.ok().flatten().map(|deployment| deployment.name_any()));
+        }
+    };
+    RUNTIME.block_on(async { futures::join!(creating, watching) });
+    started.elapsed().as_secs_f64()
+}
+
+fn await_rest(operator: &Operator) {
+    let mut writes = u64::MAX;
+    while std::mem::replace(&mut writes, operator.metric("writes_total")) != writes {
+        pause(QUIET);
+    }
+}
+
+/// Of the first tenant, without what the server filled in.
+fn objects() -> Vec<Value> {
+    let of_kind = |kind: &'static str| {
+        let list = team(0).get(kind);
+        let items = list["items"].as_array().unwrap().clone().into_iter();
+        items.filter(|each| each["metadata"]["name"].as_str().unwrap().starts_with(&name(0))).map(move |mut object| {
+            let fields = &object["metadata"];
+            object["metadata"] =
+                json!({"name": fields["name"], "labels": fields["labels"], "annotations": fields["annotations"]});
+            (object["apiVersion"], object["kind"]) = (list["apiVersion"].clone(), kind.into());
+            if kind == "Service" && object["spec"]["clusterIP"] != "None" {
+                object["spec"].as_object_mut().unwrap().retain(|field, _| !field.starts_with("clusterIP"));
+            }
+            object
+        })
+    };
+    WRITTEN_KINDS.into_iter().flat_map(of_kind).collect()
+}
+
+/// From the request that changes a ControlPlane until its Deployment has the change, in ms.
+fn change(tenant: usize) -> f64 {
+    let (team, started) = (team(tenant), Instant::now());
+    team.patch(&format!("ControlPlane/{}", name(tenant)), "spec: {scheduler: {extraArgs: [--v=7]}}");
+    team.until(&format!("Deployment/{}-scheduler", name(tenant)), |found| found["spec"].to_string().contains("--v=7"));
+    started.elapsed().as_secs_f64() * 1000.0
+}
+
+pub fn ours(results: &mut Results, count: usize, directory: &Path) {
+    println!("{count} ControlPlanes, with no kubelet");
+    let home = Team::new("bench");
+    Operator::install(&home, false);
+    let mut operator = Operator::run(&home, &[]).ready();
+    prepare_host(count);
+    let seconds = create_all(count);
+    results.report("Until all their objects exist", seconds, "s", None);
+    results.report("The operator's processor time for that", operator.processor_seconds(), "s", None);
+    fs::write(directory.join(count.to_string()), seconds.to_string()).unwrap();
+    if let Ok(tenth) = fs::read_to_string(directory.join((count / 10).to_string())) {
+        results.report("Against a tenth as many", seconds / tenth.parse::<f64>().unwrap(), "times", Some(12.0));
+    }
+
+    await_rest(&operator);
+    fs::write(directory.join("objects"), json!(objects()).to_string()).unwrap();
+    results.report("Writes for each", operator.metric("writes_total") as f64 / count as f64, "", None);
+    let (writes, processor) = (operator.write_count(), operator.processor_seconds());
+    sleep(REST);
+    let share = (operator.processor_seconds() - processor) / REST.as_secs_f64() * 100.0;
+    results.report("Processor at rest", share, "%", Some(1.0));
+    results.report("Writes in 60 s at rest", (operator.write_count() - writes) as f64, "", Some(0.0));
+    let limit = if count <= 100 { 32.0 } else { 96.0 };
+    results.report("Memory at rest", operator.resident_mebibytes(), "MiB", Some(limit));
+
+    let started = Instant::now();
+    operator.restart();
+    results.report("A restart, until it has been over every resource", started.elapsed().as_secs_f64(), "s", None);
+    sleep(QUIET);
+    results.report(
+        "Writes in that restart and the 40 s after it",
+        (operator.write_count() - writes) as f64,
+        "",
+        Some(0.0),
+    );
+    results.report("Memory after it", operator.resident_mebibytes(), "MiB", Some(limit));
+
+    operator.respawn();
+    operator.await_line("ready");
+    until(|| operator.metric("queued_passes"), |queued| *queued > 0);
+    let is_resyncing = || operator.metric("queued_passes{kind=\"ControlPlane\"}") > 0;
+    let times: Vec<f64> = (count - 5..count).take_while(|_| is_resyncing()).map(change).collect();
+    assert!(!times.is_empty(), "the resync was over before the first change");
+    let (what, slowest) =
+        (format!("{} changes during a resync", times.len()), times.iter().copied().fold(0.0, f64::max));
+    results.report(&format!("{what}, the median"), median(times), "ms", None);
+    results.report(&format!("{what}, the slowest"), slowest, "ms", Some(1000.0));
+}
+
+/// Creates each object once, and writes the status of each of our resources once.
+pub fn plain(results: &mut Results, count: usize, directory: &Path) {
+    let objects: Vec<Value> = serde_json::from_slice(&fs::read(directory.join("objects")).unwrap()).unwrap();
+    let texts: Vec<_> =
+        objects.iter().map(|each| (each, each.to_string(), json!({"status": each["status"]}).to_string())).collect();
+    prepare_host(count);
+    let started = Instant::now();
+    RUNTIME.block_on(stream::iter(0..count).for_each_concurrent(CONCURRENCY, async |tenant| {
+        let own =
+            |text: &str| text.replace(&name(0), &name(tenant)).replace(&team(0).namespace, &team(tenant).namespace);
+        for (object, body, status) in &texts {
+            let path = team(tenant).path(object["kind"].as_str().unwrap());
+            send("POST", &path, "application/json", own(body)).await.unwrap();
+            if path.contains("matryoshka") {
+                let path = format!("{path}/{}/status", own(object["metadata"]["name"].as_str().unwrap()));
+                send("PATCH", &path, "application/merge-patch+json", own(status)).await.unwrap();
+            }
+        }
+    }));
+    let (seconds, ours) =
+        (started.elapsed().as_secs_f64(), fs::read_to_string(directory.join(count.to_string())).unwrap());
+    results.report(&format!("A plain client, for the same {} objects each", objects.len()), seconds, "s", None);
+    results.report("The operator against that", ours.parse::<f64>().unwrap() / seconds, "times", Some(1.5));
+}
