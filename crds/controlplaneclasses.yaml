@@ -9289,6 +9289,21 @@ spec:
                         x-kubernetes-validations:
                         - message: give version with image, so that no running etcd is given another minor
                           rule: has(self.version) || !has(self.image)
+                      shared:
+                        nullable: true
+                        properties:
+                          name:
+                            maxLength: 52
+                            minLength: 1
+                            type: string
+                          namespace:
+                            maxLength: 63
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
                     type: object
                   expose:
                     nullable: true
@@ -12848,6 +12863,7 @@ spec:
                   - etcd.managed.storage.ephemeral
                   - etcd.managed.storage.size
                   - etcd.managed.storage.storageClassName
+                  - etcd.shared
                   - expose
                   - expose.adoptService
                   - expose.advertiseAddress

@@ -6602,7 +6602,7 @@ spec:
                     type: boolean
                 type: object
               etcd:
-                description: "Where the data is stored, which can't change. Default: `managed`."
+                description: "Where the data is stored. A change between `managed` and `shared` moves it; `external` can't change. Default: `managed`."
                 nullable: true
                 properties:
                   external:
@@ -9651,10 +9651,28 @@ spec:
                         - message: must be a full etcd version, such as 3.5.16
                           rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
                     type: object
+                  shared:
+                    description: An Etcd that has this namespace in its `sharedWith`.
+                    nullable: true
+                    properties:
+                      name:
+                        description: Its name.
+                        maxLength: 52
+                        minLength: 1
+                        type: string
+                      namespace:
+                        description: "Default: that of the control plane."
+                        maxLength: 63
+                        minLength: 1
+                        nullable: true
+                        type: string
+                    required:
+                    - name
+                    type: object
                 type: object
                 x-kubernetes-validations:
-                - message: give either managed or external
-                  rule: "!(has(self.managed) && has(self.external))"
+                - message: give one of managed, shared and external
+                  rule: "[has(self.managed), has(self.shared), has(self.external)].filter(given, given).size() <= 1"
               expose:
                 description: How clients and workers reach the API.
                 nullable: true
@@ -13551,7 +13569,7 @@ spec:
                 nullable: true
                 type: string
               lastRequest:
-                description: How the last restore or recovery ended.
+                description: How the last restore, recovery or move ended.
                 nullable: true
                 properties:
                   message:
@@ -13722,6 +13740,25 @@ spec:
                 description: The API server pods' selector, for autoscalers.
                 nullable: true
                 type: string
+              sharedKeys:
+                description: Where it has keys in a shared etcd. A move has two such places for a while.
+                items:
+                  properties:
+                    name:
+                      description: The Etcd's name.
+                      type: string
+                    namespace:
+                      description: The Etcd's namespace.
+                      type: string
+                    prefix:
+                      description: The start of all its keys.
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  - prefix
+                  type: object
+                type: array
               sleep:
                 description: Absent while it is awake.
                 nullable: true

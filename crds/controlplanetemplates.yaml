@@ -9338,10 +9338,25 @@ spec:
                                 - message: must be a full etcd version, such as 3.5.16
                                   rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
                             type: object
+                          shared:
+                            nullable: true
+                            properties:
+                              name:
+                                maxLength: 52
+                                minLength: 1
+                                type: string
+                              namespace:
+                                maxLength: 63
+                                minLength: 1
+                                nullable: true
+                                type: string
+                            required:
+                            - name
+                            type: object
                         type: object
                         x-kubernetes-validations:
-                        - message: give either managed or external
-                          rule: "!(has(self.managed) && has(self.external))"
+                        - message: give one of managed, shared and external
+                          rule: "[has(self.managed), has(self.shared), has(self.external)].filter(given, given).size() <= 1"
                       expose:
                         nullable: true
                         properties:

@@ -3126,6 +3126,14 @@ spec:
                 x-kubernetes-validations:
                 - message: must be 1, 3 or 5
                   rule: self in [1, 3, 5]
+              sharedWith:
+                description: The namespaces whose ControlPlanes may keep their data here, each by name or as a start and `*`. It turns on etcd's users for good.
+                items:
+                  maxLength: 63
+                  minLength: 1
+                  type: string
+                maxItems: 1000
+                type: array
               storage:
                 description: Each member's volume.
                 nullable: true
@@ -3200,6 +3208,9 @@ spec:
                 description: The URL for clients.
                 nullable: true
                 type: string
+              isShared:
+                description: etcd's users are on, so it can take tenants.
+                type: boolean
               leader:
                 description: The name of the member that leads.
                 nullable: true

@@ -17,6 +17,7 @@ use crate::render::inputs::{Files, hex, sha256};
 
 pub const FORMAT: u32 = 1;
 pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
+pub const KEY_DUMP: &str = "key-dump";
 pub const SNAPSHOT_FILE: &str = "snapshot.zst.age";
 pub const CONTENTS_FILE: &str = "cluster.json.age";
 /// Written last, and so the proof that the backup is good.
@@ -42,7 +43,7 @@ impl Index {
         let index: Value = serde_json::from_slice(bytes).with_context(|| format!("{INDEX_FILE} is damaged"))?;
         let (format, payload) = (&index["format"], &index["payload"]);
         ensure!(
-            *format == FORMAT && payload == ETCD_SNAPSHOT,
+            *format == FORMAT && (payload == ETCD_SNAPSHOT || payload == KEY_DUMP),
             "the backup has format {format} and payload {payload}, which need a later release of matryoshka"
         );
         serde_json::from_value(index).with_context(|| format!("{INDEX_FILE} is damaged"))
@@ -185,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_refused_by_name() {
-        let error = Index::parse(br#"{"format": 1, "payload": "key-dump"}"#).unwrap_err();
-        assert!(error.to_string().contains("\"key-dump\", which need a later release"));
+        let error = Index::parse(br#"{"format": 1, "payload": "other"}"#).unwrap_err();
+        assert!(error.to_string().contains("\"other\", which need a later release"));
     }
 }

@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
-use super::{Index, Keys, format::CONTENTS_FILE, save, seed, store::Store};
+use super::{Index, Keys, dump, format::CONTENTS_FILE, save, seed, store::Store};
 use crate::{
     api::matryoshka::{BackupStore, SecretSelector},
+    etcd::Connection,
     net::listener::Listener,
+    pki::ClientIdentity,
     runtime::describe,
 };
 
@@ -40,6 +42,9 @@ pub enum Task {
     Save {
         host: String,
         port: u16,
+        /// Only these keys, and no snapshot.
+        #[serde(default)]
+        prefix: Option<String>,
     },
     /// Serves [`Fetched`] until it is stopped. That is too long for last words, and the pod has no right to write a Secret.
     Fetch,
@@ -50,6 +55,17 @@ pub enum Task {
     Inspect,
     /// From the backup, or without one from the volume's own data.
     Seed(Seed),
+    /// Into a shared store. Answers with the store's revision.
+    Load(Load),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Load {
+    pub host: String,
+    pub port: u16,
+    pub prefix: String,
+    pub is_clone: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,6 +120,7 @@ impl Mount {
     pub const KEY_FILE: &str = "key";
     pub const AUTHORITY_FILE: &str = "ca.crt";
     pub const CONTENTS_FILE: &str = CONTENTS_FILE;
+    pub const CLIENT_FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
     pub const CREDENTIAL_FILES: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 
     pub fn name(self) -> String {
@@ -142,6 +159,13 @@ impl Workplace {
         Keys::parse(&self.read(Mount::Key, Mount::KEY_FILE)?).context("the key")
     }
 
+    pub(super) async fn connect(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
+        let [authority, certificate, key] = Mount::CLIENT_FILES.map(|file| self.read(Mount::EtcdClient, file));
+        let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
+        let address = tokio::net::lookup_host((host, port)).await?.next().context("it has no address")?;
+        Ok(Connection::open(address, host, &identity).await?)
+    }
+
     pub async fn run(&self, job: Job) -> anyhow::Result<()> {
         let result = self.work(job).await;
         let failure = |error: &anyhow::Error| Failure {
@@ -159,7 +183,10 @@ impl Workplace {
             (Task::Inspect, _) => json!(seed::revision_on_volume(self).await?),
             (Task::Seed(wish), store) => json!(seed::seed(self, &wish, store.as_ref()).await?),
             (_, None) => anyhow::bail!("the task needs a location"),
-            (Task::Save { host, port }, Some(store)) => json!(save::save(self, &store, &host, port).await?),
+            (Task::Save { host, port, prefix }, Some(store)) => {
+                json!(save::save(self, &store, (&host, port), prefix).await?)
+            }
+            (Task::Load(wish), Some(store)) => json!(dump::load(self, &wish, &store).await?),
             (Task::Check, Some(store)) => json!(store.download_proven(&self.keys()?, std::io::sink()).await?),
             (Task::Forget, Some(store)) => store.clear().await.map(|()| Value::Null)?,
             (Task::Fetch, Some(store)) => serve(store, &self.keys()?).await?,

@@ -1,6 +1,7 @@
 //! Backups: their format, and the work that pods in the tenant's namespace do with them.
 
 mod archive;
+mod dump;
 mod format;
 mod job;
 mod progress;
@@ -10,5 +11,5 @@ mod seed;
 mod store;
 
 pub use format::{Contents, Index, Keys};
-pub use job::{Ending, FETCH_PORT, Failure, Fetched, Job, Location, Mount, Saved, Seed, Task, Workplace};
+pub use job::{Ending, FETCH_PORT, Failure, Fetched, Job, Load, Location, Mount, Saved, Seed, Task, Workplace};
 pub use progress::Progress;

@@ -8,65 +8,96 @@ use serde_json::json;
 use tokio::runtime::Handle;
 
 use super::{
-    Index, Mount, Progress, Saved, Workplace,
-    format::{CONTENTS_FILE, ETCD_SNAPSHOT, FORMAT, INDEX_FILE},
-    scratch::{self, Scratch},
+    Index, Keys, Mount, Progress, Saved, Workplace, dump,
+    format::{CONTENTS_FILE, ETCD_SNAPSHOT, FORMAT, INDEX_FILE, KEY_DUMP},
+    scratch::Scratch,
     store::Store,
 };
-use crate::{etcd::Connection, pki::ClientIdentity};
+use crate::etcd::{Connection, Reader};
 
 /// It touches only its own directory, and leaves one alone that an earlier attempt finished.
-pub async fn save(place: &Workplace, store: &Store, host: &str, port: u16) -> anyhow::Result<Saved> {
+pub async fn save(
+    place: &Workplace,
+    store: &Store,
+    source: (&str, u16),
+    prefix: Option<String>,
+) -> anyhow::Result<Saved> {
     if store.read(INDEX_FILE).await?.is_some() {
         return Ok(Saved { index: store.contents(&place.keys()?).await?.0, seconds_to_save: 0.0 });
     }
     store.clear().await?;
-    let saved = attempt(place, store, host, port).await;
+    let saved = attempt(place, store, source, prefix).await;
     if saved.is_err() {
         store.clear().await.ok();
     }
     saved
 }
 
-async fn attempt(place: &Workplace, store: &Store, host: &str, port: u16) -> anyhow::Result<Saved> {
-    let (started, taken_at, keys) =
-        (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, place.keys()?);
-    let mut contents = keys.open(&place.read(Mount::Contents, CONTENTS_FILE)?)?;
-    let [authority, certificate, key] =
-        ["ca.crt", "tls.crt", "tls.key"].map(|file| place.read(Mount::EtcdClient, file));
-    let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
-    let source = async {
-        let address = tokio::net::lookup_host((host, port)).await?.next().context("it has no address")?;
-        let etcd = Connection::open(address, host, &identity).await?;
-        // Only a member with a quorum answers this, and only once it has every write that was acknowledged.
-        etcd.members().await?;
-        anyhow::Ok((etcd.status().await?, etcd.snapshot().await?))
-    };
-    let (status, mut snapshot) = source.await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
+/// What is in the store, and the revision and the number of keys that it must at least restore to.
+type Upload = ((u64, String), (i64, i64));
 
+async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
+    // Only a member with a quorum answers this, and only once it has every write that was acknowledged.
+    etcd.members().await.context("etcd has no quorum")?;
+    let (status, mut snapshot) = (etcd.status().await?, etcd.snapshot().await?);
     let (runtime, mut progress) = (Handle::current(), Progress::begin("saving", status.db_size));
-    let upload = store.upload(&keys, move |out| {
+    let upload = store.upload(keys, move |out| {
         while let Some(part) = runtime.block_on(snapshot.next()).context("etcd stopped sending")? {
             out.write_all(&part).context("couldn't write to the store")?;
             progress.advance(part.len());
         }
         Ok(())
     });
-    let (size, sha256) = upload.await?;
+    Ok((upload.await?, (status.header.revision, 0)))
+}
+
+async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
+    let (revision, count) = etcd.count(prefix).await?;
+    let (runtime, mut progress, mut reader) =
+        (Handle::current(), Progress::begin("saving", 0), Reader::new(etcd, prefix, revision));
+    let upload = store.upload(keys, move |out| {
+        while let page = runtime.block_on(reader.next_page()).context("etcd stopped sending")?
+            && !page.is_empty()
+        {
+            page.iter().try_for_each(|entry| dump::write(out, entry)).context("couldn't write to the store")?;
+            progress.advance(page.iter().map(|entry| entry.value.len()).sum());
+        }
+        Ok(())
+    });
+    Ok((upload.await?, (revision, count)))
+}
+
+async fn attempt(
+    place: &Workplace,
+    store: &Store,
+    (host, port): (&str, u16),
+    prefix: Option<String>,
+) -> anyhow::Result<Saved> {
+    let (started, taken_at, keys) =
+        (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, place.keys()?);
+    let mut contents = keys.open(&place.read(Mount::Contents, CONTENTS_FILE)?)?;
+    let etcd = place.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
+    let (payload, ((size, sha256), (source_revision, source_count))) = match &prefix {
+        Some(prefix) => (KEY_DUMP, upload_dump(&etcd, prefix, store, &keys).await?),
+        None => (ETCD_SNAPSHOT, upload_snapshot(&etcd, store, &keys).await?),
+    };
     let seconds_to_save = started.elapsed().as_secs_f64();
 
-    let [file, data] = ["snapshot.db", "data"].map(|name| place.directory(Mount::Scratch).join(name));
+    let file = place.directory(Mount::Scratch).join("payload");
     store.download(&keys, size, &sha256, File::create(&file)?).await.context("it didn't read back")?;
-    Progress::begin("restoring into a scratch etcd", 0);
-    scratch::restore(place, &file, &data, &[]).await?;
-    std::fs::remove_file(file)?;
-    let scratch = Scratch::start(place, &data).await?;
-    let (revision, count) = scratch.etcd.count("").await?;
-    let least = status.header.revision;
-    ensure!(revision >= least, "the restored copy is at revision {revision}, but etcd was at {least}");
+    let scratch = Scratch::holding(place, payload, &file).await?;
+    let (mut revision, count) = scratch.etcd.count("").await?;
+    match prefix {
+        Some(_) => revision = source_revision,
+        None => ensure!(
+            revision >= source_revision,
+            "the restored copy is at revision {revision}, but etcd was at {source_revision}"
+        ),
+    }
+    ensure!(count >= source_count, "the restored copy has {count} keys, but etcd had {source_count}");
 
     let kubernetes_version = contents.record["version"].as_str().unwrap_or_default().into();
-    let (format, payload, etcd_version) = (FORMAT, ETCD_SNAPSHOT.into(), status.version);
+    let (format, payload, etcd_version) = (FORMAT, payload.into(), scratch.etcd.status().await?.version);
     let index =
         Index { format, payload, taken_at, kubernetes_version, etcd_version, revision, keys: count, size, sha256 };
     contents.index = Some(index.clone());

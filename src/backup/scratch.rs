@@ -3,6 +3,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
+    io::Write,
     net::TcpListener,
     path::Path,
     process::Stdio,
@@ -12,8 +13,27 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use tokio::process::{Child, Command};
 
-use super::{Mount, Workplace};
+use super::{
+    Mount, Progress, Workplace,
+    dump::{self, REGISTRY},
+    format::KEY_DUMP,
+};
 use crate::etcd::Connection;
+
+/// What would let the source's nodes and credentials into a clone.
+const NOT_CLONED: [&str; 10] = [
+    "minions/",
+    "csinodes/",
+    "volumeattachments/",
+    "leases/kube-node-lease/",
+    "leases/kube-system/",
+    "masterleases/",
+    "certificatesigningrequests/",
+    "secrets/kube-system/bootstrap-token-",
+    "configmaps/kube-public/cluster-info",
+    // API servers add their CAs to this, and remove none.
+    "configmaps/kube-system/extension-apiserver-authentication",
+];
 
 fn last_line(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(log);
@@ -72,6 +92,41 @@ impl Scratch {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    /// With a backup's data, whose file is then removed.
+    pub async fn holding(place: &Workplace, payload: &str, file: &Path) -> anyhow::Result<Self> {
+        Progress::begin("restoring into a scratch etcd", 0);
+        let data = place.directory(Mount::Scratch).join("data");
+        if payload != KEY_DUMP {
+            restore(place, file, &data, &[]).await?;
+            fs::remove_file(file)?;
+            return Self::start(place, &data).await;
+        }
+        let scratch = Self::start(place, &data).await?;
+        dump::fill(&scratch.etcd, file).await?;
+        Ok(fs::remove_file(file).map(|()| scratch)?)
+    }
+
+    pub async fn save_to(self, file: &Path) -> anyhow::Result<()> {
+        let (mut snapshot, mut file) = (self.etcd.snapshot().await?, File::create(file)?);
+        while let Some(part) = snapshot.next().await? {
+            file.write_all(&part)?;
+        }
+        self.stop().await
+    }
+
+    pub async fn check_registry(&self) -> anyhow::Result<()> {
+        let (_, found) = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
+        ensure!(found > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
+        Ok(())
+    }
+
+    pub async fn leave_out_nodes(&self) -> anyhow::Result<()> {
+        for prefix in NOT_CLONED {
+            self.etcd.delete(&format!("{REGISTRY}{prefix}")).await?;
+        }
+        Ok(())
     }
 
     /// What it has acknowledged is in its log.

@@ -9,31 +9,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
     Mount, Progress, Seed, Workplace,
+    format::KEY_DUMP,
     job::Unfinished,
     scratch::{self, Scratch},
     store::Store,
 };
 
 const MARK_FILE: &str = "rebuilt-for";
-/// What would let the source's nodes and credentials into a clone.
-const NOT_CLONED: [&str; 10] = [
-    "minions/",
-    "csinodes/",
-    "volumeattachments/",
-    "leases/kube-node-lease/",
-    "leases/kube-system/",
-    "masterleases/",
-    "certificatesigningrequests/",
-    "secrets/kube-system/bootstrap-token-",
-    "configmaps/kube-public/cluster-info",
-    // API servers add their CAs to this, and remove none.
-    "configmaps/kube-system/extension-apiserver-authentication",
-];
 
 /// Clients may have seen any revision up to the moment of the loss, also in an earlier restore of the same backup.
 /// So the new one comes from the clock, which runs faster than any etcd can write.
@@ -93,13 +80,20 @@ fn remove(directory: &Path) -> std::io::Result<()> {
 }
 
 async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &Path) -> anyhow::Result<()> {
-    let (file, revision) = match store {
+    let (file, (revision, seen)) = match store {
         Some(store) => {
             let file = place.directory(Mount::Scratch).join("snapshot.db");
             let index = store.download_proven(&place.keys()?, File::create(&file)?).await?;
-            (file, index.revision)
+            if index.payload == KEY_DUMP {
+                Scratch::holding(place, KEY_DUMP, &file).await?.save_to(&file).await?;
+            }
+            // A dump's keys get revisions from 1, and the bump must pass the store's too.
+            (file, if index.payload == KEY_DUMP { (0, index.revision) } else { (index.revision, index.revision) })
         }
-        None => (database(place), revision_on_volume(place).await?.context("the volume has no sound data")?),
+        None => {
+            let revision = revision_on_volume(place).await?.context("the volume has no sound data")?;
+            (database(place), (revision, revision))
+        }
     };
     Progress::begin("restoring", 0);
     let Seed { token, member, peer_url, is_clone } = wish;
@@ -109,7 +103,7 @@ async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &P
         format!("--initial-advertise-peer-urls={peer_url}"),
         // It gives the cluster a new ID, which keeps out any old member that still runs.
         format!("--initial-cluster-token={token}"),
-        format!("--bump-revision={}", bump(revision, Timestamp::now())),
+        format!("--bump-revision={}", bump(seen, Timestamp::now()) + seen - revision),
         "--mark-compacted".into(),
         // A member's own file has no hash, and a download's checksum shows that it is the snapshot that was proved.
         "--skip-hash-check".into(),
@@ -117,11 +111,8 @@ async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &P
     scratch::restore(place, &file, staged, &flags).await?;
     if *is_clone {
         let scratch = Scratch::start(place, staged).await?;
-        let (_, found) = scratch.etcd.count("/registry/namespaces/kube-system").await?;
-        ensure!(found > 0, "the data isn't under /registry, so its Nodes and tokens can't be left out");
-        for prefix in NOT_CLONED {
-            scratch.etcd.delete(&format!("/registry/{prefix}")).await?;
-        }
+        scratch.check_registry().await?;
+        scratch.leave_out_nodes().await?;
         scratch.etcd.compact(scratch.etcd.count("").await?.0).await?;
         scratch.stop().await?;
     }

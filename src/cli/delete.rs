@@ -10,9 +10,10 @@ use anyhow::{anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
 use kube::{
     Api, Resource, ResourceExt,
-    api::{DeleteParams, DynamicObject, ListParams, Preconditions},
+    api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, Preconditions},
     runtime::wait::{await_condition, conditions::is_deleted},
 };
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{Patience, host::Host, object_name, terminal};
@@ -20,7 +21,7 @@ use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{
         class,
-        control_plane::Parts,
+        control_plane::{Parts, shared_store::PURGE_ANNOTATION},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
 };
@@ -54,6 +55,11 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
         return Err(host.no_such(name).await);
     }
+    let home = host.record(name).await.map(|record| record.home).unwrap_or_default();
+    ensure!(
+        found.is_some() || home.is_own(),
+        "the keys of {name} are in {home}, where only the operator can delete them. Create it again with that store, and purge that"
+    );
     if let Some(owner) =
         found.iter().flat_map(|found| found.owner_references()).find(|owner| owner.controller == Some(true))
     {
@@ -80,6 +86,10 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
 
     let work = async {
         if let Some(found) = &found {
+            if arguments.purge && found.data["status"]["sharedKeys"].is_array() {
+                let mark = json!({"metadata": {"annotations": {PURGE_ANNOTATION: found.uid()}}});
+                api.patch(name, &PatchParams::default(), &Patch::Merge(mark)).await?;
+            }
             tokio::select! {
                 removed = remove(&api, found, arguments.patience.wait) => removed?,
                 () = cut_draining_short(&host, name) => {}
@@ -98,6 +108,9 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         anyhow::Ok(match arguments.purge {
             _ if kept.is_empty() => format!("{name} is deleted.\n"),
             true => format!("{name} is deleted, and so are:\n{list}"),
+            false if !home.is_own() => format!(
+                "{name} is deleted. Its keys in {home} are kept, and a control plane of the same name adopts them, with:\n{list}"
+            ),
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
                  To delete them too:\n  matryoshka delete {name} -n {} --purge\n",

@@ -11,6 +11,7 @@ use super::{host::Host, object_name};
 use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{
+        class,
         control_plane::Parts,
         etcd::{SERVING_LABEL, TLS_DIRECTORY},
         names,
@@ -60,6 +61,9 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
     match host.untyped::<ControlPlane>().get_opt(name).await? {
         Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
             bail!("{name} has an external etcd, which we don't run")
+        }
+        Some(found) if class::effective_spec(&found.data)["etcd"]["shared"].is_object() => {
+            bail!("{name} has a shared etcd. If that is yours, name the Etcd; status.sharedKeys has the prefix")
         }
         Some(_) => Ok(Parts::of(name).etcd),
         None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),

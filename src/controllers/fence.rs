@@ -7,7 +7,10 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use super::observed::{Written, watch};
 use crate::{
     api::matryoshka::Etcd,
-    render::fence::Rules,
+    render::{
+        control_plane::shared_store::StoreName,
+        fence::{self, Rules},
+    },
     runtime::{Cache, Halt, Lifetime, Pass, Runtime, Sharers},
 };
 
@@ -28,6 +31,17 @@ impl Fence {
         let kept = pass.ensure(policies, &rules.egress(), Lifetime::Owned).await;
         pass.share_with(None);
         kept.map(drop)
+    }
+
+    pub async fn open_to(&self, store: &StoreName, control_plane: &str, pass: &mut Pass) -> Result<(), Halt> {
+        let Some((_, policies)) = &self.0 else { return Ok(()) };
+        pass.ensure(policies, &fence::egress_to(store, control_plane), Lifetime::Owned).await?;
+        self.limit_egress(pass).await
+    }
+
+    pub async fn close_to(&self, store: &StoreName, control_plane: &str, pass: &mut Pass) -> Result<(), Halt> {
+        let Some((_, policies)) = &self.0 else { return Ok(()) };
+        pass.prune(policies, &store.object_name(control_plane)).await
     }
 
     pub async fn surround(&self, etcd: &Etcd, pass: &mut Pass) -> Result<(), Halt> {

@@ -80,8 +80,20 @@ impl Connection {
         timeout(deadline, exchange).await.unwrap_or(Err(Error::Late))
     }
 
-    async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
-        self.call::<Empty>(method, request, SLOW).await.map(drop)
+    pub(super) fn for_large_answers(self) -> Self {
+        Self(self.0.max_decoding_message_size(256 << 20))
+    }
+
+    pub(super) async fn ask<Answer: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl Message + 'static,
+    ) -> Result<Answer, Error> {
+        self.call(method, request, SLOW).await
+    }
+
+    pub(super) async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
+        self.ask::<Empty>(method, request).await.map(drop)
     }
 
     pub async fn status(&self) -> Result<Status, Error> {

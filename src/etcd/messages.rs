@@ -115,13 +115,17 @@ pub struct SnapshotPart {
     pub blob: prost::bytes::Bytes,
 }
 
-/// To count keys or to delete them.
+/// To read keys, to count them or to delete them.
 #[derive(Clone, Message)]
 pub struct Range {
     #[prost(bytes = "vec", tag = "1")]
     pub key: Vec<u8>,
     #[prost(bytes = "vec", tag = "2")]
     pub end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
+    #[prost(int64, tag = "4")]
+    pub revision: i64,
     #[prost(bool, tag = "9")]
     pub count_only: bool,
 }
@@ -130,7 +134,7 @@ impl Range {
     /// Keys are text, and so never hold the byte 255.
     pub fn under(prefix: &str, count_only: bool) -> Self {
         let key = if prefix.is_empty() { vec![0] } else { prefix.into() };
-        Self { key, end: [prefix.as_bytes(), &[255]].concat(), count_only }
+        Self { key, end: [prefix.as_bytes(), &[255]].concat(), count_only, ..Default::default() }
     }
 }
 

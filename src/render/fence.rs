@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    control_plane::Parts,
+    control_plane::{Parts, shared_store::StoreName},
     etcd::{CLIENT_PORT, PEER_PORT},
     names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
     pod, typed,
@@ -15,6 +15,8 @@ use crate::api::matryoshka::Etcd;
 
 /// On the pod that takes a backup. It holds the name of the Etcd.
 pub const SAVES_LABEL: &str = "matryoshka.onmetal.de/saves";
+
+const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 
 /// What the platform decides.
 #[derive(Clone, Debug, Deserialize)]
@@ -29,13 +31,30 @@ fn metadata(name: &str, app: &str) -> ObjectMeta {
     ObjectMeta { name: Some(name.into()), labels: Some(pod::app_labels(app)), ..Default::default() }
 }
 
+fn our_pods() -> Value {
+    json!({"matchExpressions": [{"key": APP_LABEL, "operator": "Exists"}]})
+}
+
+/// For the API servers and the jobs of a control plane whose data is there.
+pub fn egress_to(store: &StoreName, control_plane: &str) -> NetworkPolicy {
+    let members = json!({
+        "namespaceSelector": {"matchLabels": {NAMESPACE_LABEL: store.namespace}},
+        "podSelector": pod::app_selector(&names::app_label("Etcd", &store.name)),
+    });
+    let rule = json!({"to": [members], "ports": [{"port": CLIENT_PORT, "protocol": "TCP"}]});
+    let metadata = metadata(&store.object_name(control_plane), &names::app_label("ControlPlane", control_plane));
+    typed(
+        json!({"metadata": metadata, "spec": {"podSelector": our_pods(), "policyTypes": ["Egress"], "egress": [rule]}}),
+    )
+}
+
 impl Rules {
     /// One for all our pods in a namespace, so that no kind, composed by hand or not, is a way around it.
     pub fn egress(&self) -> NetworkPolicy {
         let rules =
             [json!({"to": [{"podSelector": {}}]})].into_iter().chain(self.egress.iter().map(|rule| json!(rule)));
         let spec = json!({
-            "podSelector": {"matchExpressions": [{"key": APP_LABEL, "operator": "Exists"}]},
+            "podSelector": our_pods(),
             "policyTypes": ["Egress"],
             "egress": rules.collect::<Value>(),
         });
@@ -55,6 +74,12 @@ impl Rules {
             None => vec![json!({"podSelector": {}})],
         };
         clients.push(json!(self.operator));
+        if !etcd.spec.shared_with.is_empty() {
+            // No selector takes a pattern.
+            let is_exact = !etcd.spec.shared_with.iter().any(|pattern| pattern.ends_with('*'));
+            let named = json!([{"key": NAMESPACE_LABEL, "operator": "In", "values": etcd.spec.shared_with}]);
+            clients.push(json!({"namespaceSelector": {"matchExpressions": is_exact.then_some(named)}, "podSelector": our_pods()}));
+        }
         let port = |port: u16| json!([{"port": port, "protocol": "TCP"}]);
         let ingress =
             json!([{"from": clients, "ports": port(CLIENT_PORT)}, {"from": [of_app(&app)], "ports": port(PEER_PORT)}]);

@@ -85,6 +85,11 @@ pub fn of_service(name: &str, owner: &kube::core::ObjectMeta) -> [String; 3] {
     [name.into(), format!("{name}.{namespace}"), format!("{name}.{namespace}.svc")]
 }
 
+/// A pattern is a name, or a start and `*`.
+pub fn is_among(patterns: &[String], name: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start)))
+}
+
 /// With the namespace, as pasted into another context it could meet a namesake.
 pub fn purge_advice(control_plane: &str, owner: &kube::core::ObjectMeta) -> String {
     let namespace = owner.namespace.as_deref().unwrap_or("default");

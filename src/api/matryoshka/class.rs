@@ -37,13 +37,14 @@ const ONLY_LOCKED: [&str; 6] = [
 ];
 
 /// Half of a class's and half of a tenant's would be neither's, so these are taken and locked whole.
-pub const INDIVISIBLE: [&str; 7] = [
+pub const INDIVISIBLE: [&str; 8] = [
     "addons.imagePullSecret",
     "audit.webhook",
     "authentication.oidc",
     "backup.keySecret",
     "backup.store",
     "etcd.external",
+    "etcd.shared",
     "pods.nodeAffinity",
 ];
 

@@ -90,7 +90,7 @@ pub struct ControlPlaneSpec {
     pub expose: Option<Expose>,
     /// How the API server reaches workers that accept no inbound connection.
     pub tunnel: Option<Tunnel>,
-    /// Where the data is stored, which can't change. Default: `managed`.
+    /// Where the data is stored. A change between `managed` and `shared` moves it; `external` can't change. Default: `managed`.
     pub etcd: Option<Store>,
     /// The certificates. Without `caSecret`, the cluster's CA is the Secret `<clusterName>-ca`.
     pub pki: Option<Pki>,
@@ -155,14 +155,36 @@ pub struct Network {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "!(has(self.managed) && has(self.external))",
-    "message": "give either managed or external",
+    "rule": "[has(self.managed), has(self.shared), has(self.external)].filter(given, given).size() <= 1",
+    "message": "give one of managed, shared and external",
 }]))]
 pub struct Store {
     /// An Etcd of its own, named `<name>-etcd`.
     pub managed: Option<EtcdSettings>,
+    /// An Etcd that has this namespace in its `sharedWith`.
+    pub shared: Option<SharedEtcd>,
     /// An etcd that you run. Deleting the control plane never removes its keys there.
     pub external: Option<EtcdConnection>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SharedEtcd {
+    /// Its name.
+    #[schemars(length(min = 1, max = 52))]
+    pub name: String,
+    /// Default: that of the control plane.
+    #[schemars(length(min = 1, max = 63))]
+    pub namespace: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SharedKeys {
+    /// The Etcd's namespace.
+    pub namespace: String,
+    /// The Etcd's name.
+    pub name: String,
+    /// The start of all its keys.
+    pub prefix: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -301,12 +323,15 @@ pub struct ControlPlaneState {
     pub last_backup: Option<String>,
     /// When that was taken.
     pub last_backup_at: Option<Time>,
-    /// How the last restore or recovery ended.
+    /// How the last restore, recovery or move ended.
     pub last_request: Option<Answer>,
     /// The rotation that is under way.
     pub rotation: Option<RotationState>,
     /// How the last rotation ended.
     pub last_rotation: Option<Answer>,
+    /// Where it has keys in a shared etcd. A move has two such places for a while.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_keys: Vec<SharedKeys>,
     /// Absent while it is awake.
     pub sleep: Option<SleepState>,
     /// The answer to the last request to sleep or to wake.

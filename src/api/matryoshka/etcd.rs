@@ -48,6 +48,10 @@ pub struct EtcdSpec {
     pub deletion_policy: Option<DeletionPolicy>,
     /// Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
     pub rebuild: Option<Rebuild>,
+    /// The namespaces whose ControlPlanes may keep their data here, each by name or as a start and `*`. It turns on etcd's users for good.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000), inner(length(min = 1, max = 63)))]
+    pub shared_with: Vec<String>,
     /// Stops all members, and keeps their volumes. Certificates are still renewed.
     #[serde(default, skip_serializing_if = "is_false")]
     pub asleep: bool,
@@ -149,6 +153,9 @@ pub struct EtcdState {
     pub database_size: Option<String>,
     /// The size at which etcd refuses writes.
     pub quota: Option<String>,
+    /// etcd's users are on, so it can take tenants.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub is_shared: bool,
     /// How the last `rebuild` ended.
     pub rebuilt: Option<Answer>,
 }

@@ -92,11 +92,18 @@ impl Work<'_> {
         }
         self.note(&note).await?;
 
-        let task = Task::Save { host: parts.etcd.clone(), port: etcd::CLIENT_PORT };
+        let (host, client, prefix) = match record.home.shared() {
+            Some(store) => {
+                let keys = store.keys_of(&self.backup.namespace().unwrap_or_default(), name, record.identity.as_ref());
+                (store.host(), store.object_name(name), Some(keys.prefix))
+            }
+            None => (parts.etcd.clone(), etcd::client_secret(&parts.etcd), None),
+        };
+        let task = Task::Save { host, port: etcd::CLIENT_PORT, prefix };
         let needs = Needs::new(Job { task, location: Some(location) })?
             .for_request(&providers.join(" "))
             .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
-            .secret(Mount::EtcdClient, &etcd::client_secret(&parts.etcd), &["ca.crt", "tls.crt", "tls.key"])?;
+            .secret(Mount::EtcdClient, &client, &Mount::CLIENT_FILES)?;
         let State::Done(answer) = self.run(needs).await? else { return Err(Halt::Outdated) };
         let saved: Saved =
             serde_json::from_value(answer).map_err(|error| Problem::new(Reason::JobFailed, error.to_string()))?;

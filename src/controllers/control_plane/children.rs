@@ -121,6 +121,8 @@ impl Kinds {
 
 pub struct Children {
     etcd: Option<Arc<Written<Child>>>,
+    /// How it is with the shared etcd, in place of that.
+    pub shared_store: Option<Outcome>,
     /// A component is None until it is due.
     pub api_server: Option<Arc<Written<Child>>>,
     /// The controller manager and the scheduler.
@@ -189,12 +191,12 @@ impl Children {
             ensure_once(is_due, plan, &kinds.controller_managers, &manager, pass).await?,
             ensure_once(is_serving, plan, &kinds.schedulers, &scheduler, pass).await?,
         ];
-        Ok(Self { etcd, api_server, clients, kubeconfigs, audit })
+        Ok(Self { etcd, shared_store: None, api_server, clients, kubeconfigs, audit })
     }
 
     /// None for an external one, which only the API server's readiness speaks of.
     pub fn etcd(&self) -> Option<Outcome> {
-        self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed"))
+        self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed")).or(self.shared_store.clone())
     }
 
     pub fn etcd_unfinished(&self) -> Option<Problem> {

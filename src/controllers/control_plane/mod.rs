@@ -4,6 +4,7 @@ mod backups;
 mod children;
 mod cluster_api;
 mod exposure;
+mod moving;
 mod origin;
 mod platform;
 mod probe;
@@ -12,6 +13,7 @@ mod requests;
 mod restore;
 mod rotation;
 mod samples;
+mod shared_store;
 mod sites;
 mod sleep;
 mod tunnel;
@@ -79,6 +81,7 @@ pub struct Memory {
     /// The revision of the Secrets that were last copied for Cluster API.
     copied: Option<u64>,
     bedside: sleep::Bedside,
+    admitted: shared_store::Admitted,
     vigil: requests::Vigil,
     sweep: refresh::Sweep,
     place: Option<turns::Place>,
@@ -147,6 +150,12 @@ impl ControlPlanes {
             report.ignored.push("spec.import: it had keys of its own already".into());
         }
         let operating = self.operate(resource, &mut plan, &mut memory.vigil, pass, report).await?;
+        self.keep_former_etcd(&mut plan, pass).await?;
+        let is_moving = plan.record.operation.as_ref().is_some_and(|operation| operation.moving.is_some());
+        let operating = operating.map_err(|problem| match problem.reason {
+            Reason::Restoring if is_moving => Problem::new(Reason::Moving, problem.message),
+            _ => problem,
+        });
         if earlier.is_some_and(|earlier| {
             earlier.requests != plan.record.requests || earlier.operation != plan.record.operation
         }) {
@@ -220,11 +229,13 @@ impl ControlPlanes {
             pass.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
         }
 
+        let shared_store = self.keep_stores(&plan, &mut operating, &mut memory.admitted, pass, report).await?;
         let versions = self.choose_versions(&plan, &position, &endpoint, pass, report).await?;
         let store_mark = self.kinds.store_mark(&plan.parts, pass);
         plan.is_frozen =
             self.is_frozen(plan.basis(&endpoint, [&versions.servers, &versions.clients], store_mark.as_ref()), report);
-        let children = Children::keep(&self.kinds, &plan, &endpoint, &versions, pass).await?;
+        let mut children = Children::keep(&self.kinds, &plan, &endpoint, &versions, pass).await?;
+        children.shared_store = shared_store;
         for budget in plan.disruption_budgets() {
             self.common.keep_budget(pass, &budget, resource.spec.replicas > 1).await?;
         }
@@ -236,7 +247,8 @@ impl ControlPlanes {
         self.keep_backups(&plan, pass, report).await?;
         let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
         let operating = operating.err().filter(|_| stage.is_some());
-        if let Some(problem) = operating.clone().filter(|_| matches!(stage, Some(Stage::Stopping | Stage::Rebuilding)))
+        if let Some(problem) =
+            operating.clone().filter(|_| plan.record.operation.as_ref().is_some_and(|it| it.halts_components()))
         {
             return Err(problem.into());
         }
@@ -268,6 +280,7 @@ impl ControlPlanes {
         let turn =
             Turn { planes: self, plan: &mut plan, endpoint: &endpoint, standing: &standing, sweep, pass, report };
         let rotating = turn.take(resource, is_serving).await?;
+        let leaving = self.leave_former_store(&mut plan, verdict.ready.is_ok(), pass, report).await?;
         if plan.record != earlier {
             self.save(&plan, pass, report).await?;
         }
@@ -280,7 +293,7 @@ impl ControlPlanes {
             .filter(|problem| !problem.reason.is_routine())
             .or(rotating)
             .or(verdict.unfinished.clone());
-        let operating = operating.or(sleeping.clone());
+        let operating = operating.or(sleeping.clone()).or(leaving).or(moving::obstacle(resource, &plan));
         report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, parts));
         let is_faulty = verdict.ready.as_ref().is_err_and(|problem| !problem.reason.is_routine());
         let is_starting = stage == Some(Stage::Starting) || sleeping.is_some();
@@ -319,8 +332,22 @@ impl Controller<ControlPlane> for ControlPlanes {
     type Details = ControlPlaneState;
     type Memory = Memory;
 
+    const FINALIZER: Option<&'static str> = Some(shared_store::FINALIZER);
+    const IS_ALWAYS_HELD: bool = false;
+
     fn is_suspended(resource: &ControlPlane) -> bool {
         resource.spec.suspend
+    }
+
+    async fn finalize(
+        &self,
+        resource: &ControlPlane,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+        memory: &mut Memory,
+    ) -> Result<(), Halt> {
+        *memory = Memory::default();
+        shared_store::finalize(resource, pass, report).await
     }
 
     fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {

@@ -65,7 +65,9 @@ impl ControlPlanes {
     ) -> Result<Plan<'a>, Halt> {
         let store = resource.spec.etcd.clone().unwrap_or_default();
         if store.external.is_some() || store.managed.and_then(|it| it.storage).is_some_and(|it| it.ephemeral) {
-            return Err(Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume").into());
+            return Err(
+                Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume, or a shared one").into()
+            );
         }
         let name = from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any()));
         let backup = self.common.backup(Some(&name), pass);

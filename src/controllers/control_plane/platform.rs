@@ -204,7 +204,7 @@ impl ControlPlanes {
             return Err(Problem::new(reason, format!("{}{why}", class.unwrap_or_default())));
         }
         let is_busy = |problem: &Problem| {
-            matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers | Reason::Restoring)
+            matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers | Reason::Restoring | Reason::Moving)
         };
         if amiss.is_some_and(|it| matches!(it.reason, Reason::Asleep | Reason::FallingAsleep | Reason::Waking)) {
             return Err(Problem::new(Reason::Asleep, "only one that is awake can show that the change works"));

@@ -56,7 +56,9 @@ impl ControlPlanes {
         report: &mut Report<ControlPlaneState>,
     ) {
         let (annotations, salt) = (resource.annotations(), resource.resource_version().unwrap_or_default());
+        self.accept_move(resource, plan);
         match &plan.record.operation {
+            Some(it) if it.moving.is_some() && it.stage != Stage::Starting => return,
             Some(it)
                 if it.stage == Stage::Checking
                     && request(annotations, RESTORE_ANNOTATION).as_ref() != Some(&it.token) =>
@@ -87,7 +89,9 @@ impl ControlPlanes {
         } else {
             return;
         };
-        match if plan.can_be_rebuilt() { wish } else { Err("only a managed etcd with volumes can be rebuilt") } {
+        let is_shared_restore = !plan.record.home.is_own() && wish.as_ref().is_ok_and(|it| !it.from_survivor);
+        let is_possible = plan.can_be_rebuilt() || is_shared_restore;
+        match if is_possible { wish } else { Err("only a managed etcd with volumes can be rebuilt") } {
             Ok(rebuild) => {
                 let stage = if rebuild.from_survivor { Stage::Stopping } else { Stage::Checking };
                 let saves_first = !rebuild.from_survivor && !token.ends_with(NO_SAVE);

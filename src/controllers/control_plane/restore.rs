@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::DeleteParams;
 
 use super::{
-    ControlPlanes, origin, probe,
+    ControlPlanes, Outcome, moving, origin, probe,
     refresh::{self, Sweep},
     requests::Vigil,
 };
@@ -21,7 +21,7 @@ use crate::{
         backup::{Needs, Runner, schedule::RESTORE},
         control_plane::{
             Endpoint, Plan,
-            operation::{Operation, Stage},
+            operation::{Move, Operation, Stage},
         },
         later, names,
     },
@@ -31,9 +31,9 @@ use crate::{
 const STOPPING: &str = "stopping the API servers and the controllers";
 const STARTING: &str = "starting on the new data";
 
-type Step = Result<(), Problem>;
+pub type Step = Result<(), Problem>;
 
-fn progress(message: impl Into<String>) -> Step {
+pub fn progress(message: impl Into<String>) -> Step {
     Err(Problem::new(Reason::Restoring, message))
 }
 
@@ -52,11 +52,17 @@ impl ControlPlanes {
             return Ok(plan.record.operation.as_ref().map_or(Ok(()), |_| pass.check_active("go on with the restore")));
         }
         self.accept(resource, plan, vigil, pass, report);
-        if plan.record.operation.as_ref().is_none_or(|operation| operation.stage != Stage::Checking) {
+        let has_job = |it: &Operation| {
+            it.stage == Stage::Checking || (it.stage == Stage::Rebuilding && !plan.record.home.is_own())
+        };
+        if !plan.record.operation.as_ref().is_some_and(has_job) {
             slot.clear(pass).await?;
         }
         let Some(mut operation) = plan.record.operation.clone() else { return Ok(Ok(())) };
         let step = match operation.stage {
+            Stage::Checking if let Some(Move { to, .. }) = &operation.moving => {
+                Ok(self.check_move(plan, &operation, to, pass).await?)
+            }
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
             Stage::Stopping => {
                 if !self.stop_components(plan, pass).await? {
@@ -65,7 +71,21 @@ impl ControlPlanes {
                 self.learn_keys(plan, &mut operation, pass).await?;
                 Ok(Ok(()))
             }
-            Stage::Rebuilding => self.await_etcd(plan, &mut operation, pass).await?,
+            Stage::Saving => {
+                let suffix = format!("move-{}", operation.rebuild.token);
+                operation.rebuild.backup = Some(format!("{}-{suffix}", plan.name));
+                Ok(self.save_for_move(plan, &suffix, pass).await?)
+            }
+            Stage::Rebuilding => {
+                let (outcome, is_from_backup) = match plan.record.home.shared() {
+                    Some(store) => (self.load(plan, (&operation, store), &slot, pass, report).await?, true),
+                    None => self.await_etcd(plan, &operation, pass),
+                };
+                match outcome {
+                    Ok(Ok(done)) => self.take_in(plan, &mut operation, done, is_from_backup, pass).await?.map(Ok),
+                    other => other.map(|step| step.map(drop)),
+                }
+            }
             Stage::Starting => return Ok(progress(STARTING)),
         };
         match step {
@@ -90,15 +110,21 @@ impl ControlPlanes {
                     ),
                 )));
             }
-            Err(why) => plan.record.finish(Err(why)),
+            Err(why) => moving::abandon(plan, why),
             Ok(Err(problem)) => return Ok(Err(problem)),
             Ok(Ok(())) => {
                 let message;
                 (operation.stage, message) = match operation.stage {
                     Stage::Checking => (Stage::Stopping, STOPPING),
-                    Stage::Stopping => (Stage::Rebuilding, "waiting for etcd's controller"),
+                    Stage::Stopping if operation.moving.is_some() => (Stage::Saving, "saving the data to move it"),
+                    Stage::Stopping | Stage::Saving => (Stage::Rebuilding, "putting the data in place"),
                     _ => (Stage::Starting, STARTING),
                 };
+                match (&operation.moving, operation.stage) {
+                    (Some(Move { to, .. }), Stage::Rebuilding) => plan.record.home = to.clone(),
+                    (Some(Move { from, .. }), Stage::Starting) => plan.record.vacated = Some(from.clone()),
+                    _ => {}
+                }
                 plan.record.operation = Some(operation);
                 return Ok(progress(message));
             }
@@ -125,7 +151,7 @@ impl ControlPlanes {
             Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
             Err(problem) => return Ok(Err(problem.message)),
         };
-        let runner = Runner::new(&plan.etcd().ok_or(Halt::Outdated)?, &self.settings)?;
+        let runner = Runner::new(&plan.job_model(), &self.settings)?;
         let work = async {
             if pass.group(&self.common.pods, &slot.app).is_empty() {
                 origin::put_back_roots(plan, &backup.contents(pass).await?, true, pass).await?;
@@ -149,6 +175,7 @@ impl ControlPlanes {
             Err(halt) => return Err(halt),
         };
         let can_save = plan.record.sleep.is_some()
+            || !plan.record.home.is_own()
             || pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
         if checked.is_err() || !operation.saves_first || !can_save {
             return Ok(Ok(checked));
@@ -193,36 +220,44 @@ impl ControlPlanes {
         Ok(())
     }
 
-    async fn await_etcd(
-        &self,
-        plan: &mut Plan<'_>,
-        operation: &mut Operation,
-        pass: &mut Pass,
-    ) -> Result<Result<Step, String>, Halt> {
+    /// What was done, how far it is, or why the old data stays; and whether the new is the backup's.
+    fn await_etcd(&self, plan: &Plan<'_>, operation: &Operation, pass: &mut Pass) -> (Result<Outcome, String>, bool) {
         let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
         let state = etcd
             .as_ref()
             .and_then(|etcd| etcd.contents.rebuilding.clone())
             .filter(|it| it.token == operation.rebuild.token);
-        let Some((outcome, choice)) = state.and_then(|state| Some((state.outcome?, state.choice))) else {
-            let said =
-                etcd.and_then(|etcd| etcd.contents.ready.clone().err()).filter(|it| it.reason != Reason::RollingOut);
-            let said = said.map(|it| Err(Problem::new(it.reason, format!("etcd: {it}"))));
-            return Ok(Ok(said.unwrap_or(progress("waiting for etcd's controller"))));
-        };
-        (operation.done, operation.since) = match outcome {
-            Ok(done) => (done, Timestamp::now()),
-            Err(why) => return Ok(Err(why)),
-        };
-        if choice.is_none_or(|it| !it.is_from_backup) {
+        if let Some((outcome, choice)) = state.and_then(|state| Some((state.outcome?, state.choice))) {
+            return (outcome.map(Ok), choice.is_some_and(|it| it.is_from_backup));
+        }
+        let said = etcd.and_then(|etcd| etcd.contents.ready.clone().err()).filter(|it| it.reason != Reason::RollingOut);
+        let said = said.map(|it| Problem::new(it.reason, format!("etcd: {it}")));
+        (Ok(Err(said.unwrap_or(Problem::new(Reason::Restoring, "waiting for etcd's controller")))), false)
+    }
+
+    /// Brings the record and the keys in line with the new data.
+    async fn take_in(
+        &self,
+        plan: &mut Plan<'_>,
+        operation: &mut Operation,
+        done: String,
+        is_from_backup: bool,
+        pass: &mut Pass,
+    ) -> Result<Result<(), String>, Halt> {
+        (operation.done, operation.since) = (done, Timestamp::now());
+        if let Some(Move { to, .. }) = &operation.moving {
+            operation.done = format!("Moved to {to}. {}", operation.done);
+            return Ok(Ok(()));
+        }
+        if !is_from_backup {
             operation.has_foreign_tokens = false;
-            return Ok(Ok(Ok(())));
+            return Ok(Ok(()));
         }
         let Some(used) = self.common.backup(operation.rebuild.backup.as_ref(), pass) else {
             return Ok(if operation.rebuild.clone {
                 Err("its Backup is gone, and with it the keys".into())
             } else {
-                Ok(Ok(()))
+                Ok(())
             });
         };
         // The data has last run what the backup had, so the spec may go back to that too.
@@ -232,7 +267,7 @@ impl ControlPlanes {
         }
         let contents = used.sealed_contents(pass).await?;
         operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, pass).await?;
-        Ok(Ok(Ok(())))
+        Ok(Ok(()))
     }
 
     /// Ends an operation once the API answers on the new data. The inner error says why it hasn't.
@@ -267,6 +302,10 @@ impl ControlPlanes {
             report.look_again_within((waited / 40).max(Duration::from_millis(250)));
             let is_late = waited > Duration::from_secs(60);
             return Ok(refreshed.err().filter(|_| is_late).map_or(progress(STARTING), |error| Err(error.problem())));
+        }
+        if operation.moving.is_some() {
+            let severity = if operation.done.contains(moving::REVISION_FELL) { "Warning" } else { "Normal" };
+            pass.event(severity, "Moved", &operation.done).await;
         }
         plan.record.finish(Ok(operation.done));
         Ok(Ok(()))

@@ -82,7 +82,8 @@ impl Night<'_, '_> {
             self.answer(&token, Ok("It is awake"));
             self.bedside.quiet = None;
         }
-        self.bedside.quiet.take_if(|(seen, _)| *seen != last_use);
+        // A start or a change leaves it the whole time.
+        self.bedside.quiet.take_if(|(seen, _)| *seen != last_use || !self.report.was("UpToDate"));
         let quiet_for = self.bedside.quiet.get_or_insert_with(|| (last_use.clone(), Instant::now())).1.elapsed();
         let request = self.take_request(SLEEP_ANNOTATION);
         if request.is_none() {

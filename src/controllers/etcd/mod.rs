@@ -31,7 +31,7 @@ use crate::{
         quantity,
         version::Version,
     },
-    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample},
+    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample, describe},
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);
@@ -162,6 +162,7 @@ impl Controller<Etcd> for Etcds {
         survey.report(&plan, cluster.as_ref(), report);
         if cluster.is_some() {
             self.note_founding(&plan, &seen, is_founded, pass).await?;
+            share(resource, &survey, pass, report).await;
         }
         let is_new = !is_founded && seen.pod_count() == 1;
         let may_start_over = (plan.storage.ephemeral || !is_founded) && seen.is_all_empty();
@@ -184,6 +185,25 @@ impl Controller<Etcd> for Etcds {
             Some(cluster) => self.advance(&plan, &seen, &survey, &cluster, pass, report).await,
             None => Err(self.revive(&plan, &seen, &survey, admission == Admission::Found, pass, report).await?.into()),
         }
+    }
+}
+
+/// Users are never turned off again, as the tenants' certificates stay valid.
+async fn share(resource: &Etcd, survey: &Survey, pass: &Pass, report: &mut Report<EtcdState>) {
+    let Some((leader, _)) = survey.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
+    let turn_on = async {
+        let failed =
+            |error| Problem::new(Reason::RequestFailed, format!("couldn't turn on etcd's users: {}", describe(&error)));
+        if !leader.checks_users().await.map_err(failed)? {
+            pass.check_active("turn on etcd's users")?;
+            leader.check_users(&etcd::ADMINS).await.map_err(failed)?;
+        }
+        Ok(())
+    };
+    // A full store refuses it, and must still be repaired.
+    match turn_on.await {
+        Ok(()) => report.details.is_shared = true,
+        Err(problem) => report.unfinished = Some(problem),
     }
 }
 

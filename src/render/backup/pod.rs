@@ -119,6 +119,7 @@ impl Runner {
             Task::Save { .. } => ("save", true),
             Task::Inspect => ("inspect", true),
             Task::Seed(_) => ("seed", true),
+            Task::Load(_) => ("load", true),
             Task::Fetch => ("fetch", false),
             Task::Check => ("check", false),
             Task::Forget => ("forget", false),
@@ -170,7 +171,7 @@ impl Runner {
         identity.extend(spec.to_string().bytes().chain(needs.request.bytes()));
         let name = format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex(&sha256(&identity))[..7]);
         let mut labels = pod::app_labels(app);
-        if let Task::Save { host, .. } = &needs.job.task {
+        if let Task::Save { host, prefix: None, .. } = &needs.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());
         }
         Ok(typed(json!({"metadata": {"name": name, "labels": labels}, "spec": spec})))

@@ -9,7 +9,7 @@ use locks::implied;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Settings, etcd, merge, version::Version, without_nulls};
+use super::{Settings, etcd, merge, names, version::Version, without_nulls};
 use crate::api::{
     matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
     problem::{Problem, Reason},
@@ -19,12 +19,13 @@ use crate::api::{
 pub const HOLD_ANNOTATION: &str = "matryoshka.onmetal.de/hold";
 
 /// The data, or the workers, depend on these. So a control plane keeps what its class first said of them.
-const FIXED: [&str; 15] = [
+const FIXED: [&str; 16] = [
     "network.serviceCIDRs",
     "network.podCIDRs",
     "network.dnsDomain",
     "pki.caSecret",
     "etcd.external",
+    "etcd.shared",
     "etcd.managed.storage.ephemeral",
     "expose.type",
     "expose.host",
@@ -76,11 +77,7 @@ fn into_map(value: Value) -> Map<String, Value> {
 
 impl Class {
     fn admits(&self, namespace: &str) -> bool {
-        let matches = |pattern: &String| match pattern.strip_suffix('*') {
-            Some(start) => namespace.starts_with(start),
-            None => pattern == namespace,
-        };
-        self.spec.namespaces.is_empty() || self.spec.namespaces.iter().any(matches)
+        self.spec.namespaces.is_empty() || names::is_among(&self.spec.namespaces, namespace)
     }
 
     /// One that has had a class never drops to none, as that would take away its registry and its placement.
@@ -153,7 +150,18 @@ impl Platform {
         let (mut own, mut whole) = (given.clone(), json!(self.defaults));
         locks.iter().for_each(|path| set(&mut own, path, Value::Null));
         self.exempt.iter().for_each(|path| set(&mut own, path, get(given, path).clone()));
-        if own["etcd"]["external"].is_object() {
+        let is_bound_to_shared = covers(&locks, "etcd.shared") && whole["etcd"]["shared"].is_object();
+        let other_stores = ["etcd.managed", "etcd.external"].map(String::from);
+        let locks = if is_bound_to_shared { [&locks[..], &other_stores].concat() } else { locks };
+        for store in &other_stores {
+            match get(&own, store) {
+                Value::Null => {}
+                _ if is_bound_to_shared => set(&mut own, store, Value::Null),
+                _ => set(&mut whole, "etcd.shared", Value::Null),
+            }
+        }
+        if [&own["etcd"]["external"], &own["etcd"]["shared"], &whole["etcd"]["shared"]].iter().any(|it| it.is_object())
+        {
             set(&mut whole, "etcd.managed", Value::Null);
         }
         let replaced = INDIVISIBLE.iter().filter(|path| !get(&own, path).is_null());

@@ -14,6 +14,7 @@ use super::{
     network,
     operation::{Operation, Stage},
     pods::or_default,
+    shared_store::Home,
 };
 use crate::{
     api::{
@@ -63,12 +64,14 @@ impl Plan<'_> {
     /// Returns the fields that have no effect.
     pub(super) fn check_children(&self) -> Result<Vec<String>, Problem> {
         let store = self.spec.etcd.as_ref();
-        if store.is_some_and(|store| store.managed.is_some() && store.external.is_some()) {
-            return Err(Problem::invalid("spec.etcd", "give either managed or external"));
+        let given = store.iter().flat_map(|it| [it.managed.is_some(), it.shared.is_some(), it.external.is_some()]);
+        if given.filter(|is_given| *is_given).count() > 1 {
+            return Err(Problem::invalid("spec.etcd", "give one of managed, shared and external"));
         }
         let (release, settings) = (self.wanted_release(), self.settings);
         let endpoint = self.endpoint(&Assigned::default())?;
-        let store = self.etcd().map_or(Ok(Vec::new()), |resource| {
+        let arriving = self.destination().filter(Home::is_own).map(|_| self.job_model());
+        let store = self.etcd().or(arriving).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
@@ -90,9 +93,16 @@ impl Plan<'_> {
         Release { version: self.version.clone(), earlier_image: None, store_mark: None }
     }
 
-    /// None for an external one.
+    /// The Etcd whose pods its jobs are like.
+    pub fn job_model(&self) -> Etcd {
+        self.etcd().unwrap_or_else(|| Etcd::new(&self.parts.etcd, self.pods.etcd()))
+    }
+
+    /// None for an external or a shared one.
     pub fn etcd(&self) -> Option<Etcd> {
-        let spec = self.record.external_prefix.is_none().then(|| self.pods.etcd())?;
+        let mut spec =
+            (self.record.external_prefix.is_none() && self.record.home.is_own()).then(|| self.pods.etcd())?;
+        spec.settings = self.former_etcd.clone().unwrap_or(spec.settings);
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
         // The record outlives the Etcd, and with it the knowledge that there was data.
@@ -117,9 +127,14 @@ impl Plan<'_> {
             // The tenant's Service IPs mean nothing where the API server runs.
             flags.set("enable-aggregator-routing", true);
             let client = secret(etcd::client_secret(&self.parts.etcd));
-            let members = self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()?.replicas);
+            let settings = self.former_etcd.as_ref().or(self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()));
+            let members = settings.and_then(|settings| settings.replicas);
             let servers = etcd::client_urls(&self.parts.etcd, members.unwrap_or(1));
             let managed = json!({"servers": servers, "certificateAuthoritySecret": client, "keySecret": client});
+            let shared = self.record.home.shared().map(|store| self.shared_connection(store));
+            if shared.is_some() {
+                flags.set("etcd-compaction-interval", "0s");
+            }
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
             let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
@@ -131,7 +146,7 @@ impl Plan<'_> {
             json!({
                 "audit": audit,
                 "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
-                "etcd": external.map_or(managed, |external| json!(external)),
+                "etcd": external.map_or(shared.unwrap_or(managed), |external| json!(external)),
                 "port": DEFAULT_PORT,
                 "advertiseAddress": endpoint.advertised.map(|address| address.ip()),
                 "serviceCIDRs": network::texts(&self.network.services),

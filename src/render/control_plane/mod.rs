@@ -21,6 +21,7 @@ pub mod rotation;
 #[cfg(test)]
 mod rotation_tests;
 mod routes;
+pub mod shared_store;
 mod sites;
 pub mod sleep;
 #[cfg(test)]
@@ -55,7 +56,7 @@ use super::{
     without_nulls,
 };
 use crate::api::{
-    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, Expose, Platform},
+    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform},
     problem::Problem,
 };
 
@@ -112,6 +113,8 @@ pub struct Plan<'a> {
     pub is_frozen: bool,
     /// A Backup is unfinished, and so needs etcd also in its sleep.
     pub is_being_saved: bool,
+    /// Of its own Etcd, while the spec names a shared one.
+    pub former_etcd: Option<EtcdSettings>,
     network: Network,
     expose: Expose,
     pods: Pods<'a>,
@@ -139,12 +142,14 @@ impl<'a> Plan<'a> {
             ignored: Vec::new(),
             is_frozen: false,
             is_being_saved: false,
+            former_etcd: None,
             network,
             expose,
             pods: Pods::new(spec, settings, None),
         };
         plan.check_exposure()?;
         plan.check_keys()?;
+        plan.check_shared_store()?;
         plan.ignored = plan.check_children()?;
         plan.ignored.extend(plan.pods.images.check(&plan.version, &settings.helper_image)?);
         plan.check_import()?;
@@ -168,6 +173,7 @@ impl<'a> Plan<'a> {
         let stage = record.operation.as_ref().map(|operation| json!(operation.stage)).or(sleep);
         let keys = (record.has_encryption(), &record.trust.addons_mark);
         let mut spec = json!(self.spec);
+        spec["home"] = json!(record.home.shared());
         for field in
             ["backup", "className", "controlPlaneEndpoint", "import", "recoveryPolicy", "rotation", "sleep", "suspend"]
         {

@@ -1,4 +1,4 @@
-//! A restore or a recovery of a control plane: how it is asked for, and its position.
+//! A restore, a recovery or a move of a control plane: how it is asked for, and its position.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     rotation::ROTATE_ANNOTATION,
+    shared_store::Home,
     sleep::{SLEEP_ANNOTATION, WAKE_ANNOTATION},
 };
 use crate::{
@@ -38,6 +39,14 @@ pub struct Operation {
     /// The data's token Secrets were signed with another key than the cluster's.
     #[serde(default)]
     pub has_foreign_tokens: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moving: Option<Move>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub from: Home,
+    pub to: Home,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -46,6 +55,8 @@ pub enum Stage {
     Checking,
     /// Its components stop, so that none acts on what it has cached.
     Stopping,
+    /// Of a move: the backup that is restored is taken now.
+    Saving,
     Rebuilding,
     Starting,
 }
@@ -63,11 +74,12 @@ impl Operation {
             is_origin: false,
             done: String::new(),
             has_foreign_tokens: false,
+            moving: None,
         }
     }
 
     pub fn halts_components(&self) -> bool {
-        matches!(self.stage, Stage::Stopping | Stage::Rebuilding)
+        matches!(self.stage, Stage::Stopping | Stage::Saving | Stage::Rebuilding)
     }
 }
 

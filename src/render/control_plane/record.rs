@@ -11,8 +11,9 @@ use super::{
     CLUSTER_NAME_LABEL, Plan, RouteKind,
     encryption::Encryption,
     network::{self, Network},
-    operation::{Operation, request, requests},
+    operation::{Operation, Stage, request, requests},
     rotation::Trust,
+    shared_store::Home,
     sleep::{SLEEP_ANNOTATION, Sleep, WAKE_ANNOTATION},
 };
 use crate::{
@@ -77,6 +78,11 @@ pub struct Record {
     pub sleep: Option<Sleep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sleep_answer: Option<Answer>,
+    #[serde(default, skip_serializing_if = "Home::is_own")]
+    pub home: Home,
+    /// It has a copy of the data that is no longer used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vacated: Option<Home>,
 }
 
 impl Record {
@@ -99,7 +105,12 @@ impl Record {
             encryption: Encryption::at_first(resource),
             ..Default::default()
         };
+        let has_data = |record: &&Self| match &record.operation {
+            Some(operation) if operation.is_origin => operation.stage == Stage::Starting,
+            _ => record.version.is_some(),
+        };
         let record = Self {
+            home: earlier.filter(has_data).map_or(Home::wanted_by(resource), |earlier| earlier.home.clone()),
             ca_secret,
             cluster_name,
             service_cidrs: network::texts(&network.services),
@@ -147,6 +158,8 @@ impl Record {
             inherited: Inherited::default(),
             sleep: None,
             sleep_answer: None,
+            home: Home::Own,
+            vacated: None,
             ..self.clone()
         }
     }
@@ -176,7 +189,7 @@ impl Record {
                 ("spec.clusterName", record.cluster_name.clone()),
                 ("spec.network.dnsDomain", record.dns_domain.clone()),
                 ("spec.pki.caSecret", record.ca_secret.clone()),
-                ("spec.etcd", store.unwrap_or("managed".into())),
+                ("spec.etcd", store.unwrap_or("managed or shared".into())),
             ]
         };
         match fixed(self).into_iter().zip(fixed(earlier)).find(|(now, before)| now != before) {

@@ -174,7 +174,7 @@ impl Plan<'_> {
         let secret = self.root_secret(root);
         Some(match root {
             _ if standing.given.contains(&secret) => format!("Secret {secret:?} is yours, and is only read"),
-            Root::EtcdCa if store.is_none() => "etcd is external".into(),
+            Root::EtcdCa if store.is_none() => "its etcd is external or shared".into(),
             Root::EtcdCa if is_only_copy => "restarting the one ephemeral member would lose the data".into(),
             Root::EncryptionKey if !encrypts(&standing.providers) => "spec.encryption is off".into(),
             _ => return None,

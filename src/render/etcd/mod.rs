@@ -46,6 +46,14 @@ pub const STARTED_OVER_ANNOTATION: &str = "matryoshka.onmetal.de/started-over";
 const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 /// Only members have this name, so that a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
+const CLIENT_NAME: &str = "etcd-client";
+/// The users that may do all in a shared one.
+pub const ADMINS: [&str; 2] = [MEMBER_NAME, CLIENT_NAME];
+
+pub fn authority_secret(etcd: &Etcd) -> String {
+    let own = etcd.spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
+    own.map_or(format!("{}-ca", etcd.name_any()), |own| own.name.clone())
+}
 
 pub fn client_secret(etcd: &str) -> String {
     format!("{etcd}-client")
@@ -122,6 +130,9 @@ impl<'a> Plan<'a> {
             _ => return Err(Problem::invalid("spec.replicas", "must be 1, 3 or 5")),
         };
         let storage = settings.storage.clone().unwrap_or_default();
+        if storage.ephemeral && !etcd.spec.shared_with.is_empty() {
+            return Err(Problem::invalid("spec.sharedWith", "needs volumes, as it would start over with no users"));
+        }
         let size = storage.size.as_ref().map_or(Some(8 * GIB), quantity::bytes).filter(|size| *size >= GIB);
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
         let size = size.next_multiple_of(quantity::MIB);
@@ -196,7 +207,7 @@ impl<'a> Plan<'a> {
     pub fn credentials(&self) -> Result<Credentials, Problem> {
         let spec = self.etcd.spec.pki.clone().unwrap_or_default();
         let mut all = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
-        let authority = spec.ca_secret.as_ref().map_or(format!("{}-ca", self.name), |own| own.name.clone());
+        let authority = authority_secret(self.etcd);
         match spec.ca_secret {
             Some(_) => all.own_authority(&authority),
             None => all.authority(&authority, "etcd-ca"),
@@ -207,7 +218,7 @@ impl<'a> Plan<'a> {
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
         all.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
         all.with_oldest = Some(member_secret(&self.name));
-        all.client(&client_secret(&self.name), &authority, "etcd-client", None);
+        all.client(&client_secret(&self.name), &authority, CLIENT_NAME, None);
         Ok(all)
     }
 

@@ -223,9 +223,9 @@ impl Plan<'_> {
         flags.set(&format!("{stage}peer-skip-client-san-verification"), true);
         flags.set(&format!("{stage}watch-progress-notify-interval"), "5s");
         flags.set("quota-backend-bytes", self.quota(volume_size));
-        // Longer than the API server's own five minutes, which it leaves in charge.
+        // Longer than the API server's own five minutes, which it leaves in charge. In a shared one they don't compact.
         flags.set("auto-compaction-mode", "periodic");
-        flags.set("auto-compaction-retention", "30m");
+        flags.set("auto-compaction-retention", if self.etcd.spec.shared_with.is_empty() { "30m" } else { "10m" });
         flags.set("snapshot-count", 10_000);
         Ok(flags)
     }

@@ -1,0 +1,256 @@
+//! Keeps a control plane's user and certificate for a shared etcd, and takes its keys out when it leaves.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{ResourceExt, api::DeleteParams};
+
+use super::{ControlPlanes, Outcome};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneState, DeletionPolicy, SharedKeys},
+        problem::{Problem, Reason},
+    },
+    controllers::patience::{Patience, waiting},
+    etcd::{self, Connection},
+    render::{
+        control_plane::{
+            Plan,
+            shared_store::{Home, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
+        },
+        credentials::Found,
+        inputs::secret_files,
+        names,
+    },
+    runtime::{Claim, Halt, Lifetime, Pass, Report, SharedStore, describe},
+};
+
+pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";
+/// How long a good answer stands. The store may be in a namespace that isn't watched.
+const FRESH: Duration = Duration::from_secs(25);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// By the Secret of each store: what it was checked for, and when.
+#[derive(Default)]
+pub struct Admitted(BTreeMap<String, (String, Instant)>);
+
+fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
+    Problem::new(Reason::Unreachable, format!("{} doesn't answer: {}", Home::Shared(store.clone()), describe(error)))
+}
+
+async fn connect(found: &SharedStore, store: &StoreName, pass: &mut Pass) -> Result<Connection, Problem> {
+    pass.give_way();
+    Connection::open(found.address, &store.name, &found.admin).await.map_err(|error| unreachable(store, &error))
+}
+
+impl ControlPlanes {
+    /// Joins the store that has its data, and the one that a move leads to. Fails if its API servers must not start.
+    pub(super) async fn keep_stores(
+        &self,
+        plan: &Plan<'_>,
+        operating: &mut Result<(), Problem>,
+        admitted: &mut Admitted,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Option<Outcome>, Halt> {
+        let (operation, home) = (plan.record.operation.as_ref(), &plan.record.home);
+        let destination = operation.and_then(|it| it.moving.as_ref()).map(|it| &it.to).filter(|to| *to != home);
+        if let Some(store) = destination.and_then(Home::shared) {
+            *operating = self.join_store(plan, store, admitted, pass, report).await?.and(operating.clone());
+        }
+        let Some(store) = home.shared() else { return Ok(None) };
+        match self.join_store(plan, store, admitted, pass, report).await? {
+            Err(problem)
+                if problem.reason == Reason::DataLost
+                    || pass.secret(&store.object_name(&plan.name)).await?.is_none() =>
+            {
+                Err(problem.into())
+            }
+            outcome => Ok(Some(outcome)),
+        }
+    }
+
+    /// Removes the copy that a move has left behind, once the cluster `works` without it. Returns what is left to do.
+    pub(super) async fn leave_former_store(
+        &self,
+        plan: &mut Plan<'_>,
+        works: bool,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Option<Problem>, Halt> {
+        plan.record.vacated.take_if(|former| *former == plan.record.home);
+        let Some(former) = plan.record.vacated.clone().filter(|_| works && plan.record.operation.is_none()) else {
+            return Ok(None);
+        };
+        let doing = format!("removing the copy in {former}");
+        Ok(match self.vacate(plan, &former, pass, report).await {
+            Ok(true) => plan.record.vacated.take().and(None),
+            Ok(false) => Some(Problem::new(Reason::Moving, doing)),
+            Err(Halt::Problem(problem)) => Some(Problem::new(problem.reason, format!("{doing}: {problem}"))),
+            Err(Halt::Outdated) => return Err(Halt::Outdated),
+        })
+    }
+
+    async fn join_store(
+        &self,
+        plan: &Plan<'_>,
+        store: &StoreName,
+        admitted: &mut Admitted,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<Outcome, Halt> {
+        let (secret, keys) = (store.object_name(&plan.name), plan.shared_keys(store));
+        let state = format!("{:?}", (pass.secrets_revision([&secret].into_iter()), plan.shared_credentials(store)?));
+        let good = format!("Its keys are under {} in {}", keys.prefix, Home::Shared(store.clone()));
+        if admitted.0.get(&secret).is_some_and(|(seen, time)| *seen == state && time.elapsed() < FRESH) {
+            return Ok(Ok(good));
+        }
+        admitted.0.remove(&secret);
+        match self.admit(plan, store, pass, report).await {
+            Ok(()) => drop(admitted.0.insert(secret, (state, Instant::now()))),
+            Err(Halt::Problem(problem)) => {
+                report.poll_every(RETRY);
+                return Ok(Err(problem));
+            }
+            Err(Halt::Outdated) => return Err(Halt::Outdated),
+        }
+        Ok(Ok(good))
+    }
+
+    async fn admit(
+        &self,
+        plan: &Plan<'_>,
+        store: &StoreName,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<(), Halt> {
+        let (keys, StoreName { namespace, name }) = (plan.shared_keys(store), store);
+        let found = pass.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
+            let cure = format!("there is no Etcd {namespace}/{name} whose sharedWith has {:?}", plan.namespace());
+            Problem::new(Reason::NotShared, format!("spec.etcd.shared: {cure}; ask its owner, or name another"))
+        })?;
+        let (etcd, failed) = (connect(&found, store, pass).await?, |error| unreachable(store, &error));
+        // Until then, any certificate of its CA opens everything.
+        if !etcd.checks_users().await.map_err(failed)? {
+            return Err(
+                Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {namespace}/{name} to start")).into()
+            );
+        }
+        pass.hold(plan.own_metadata(), FINALIZER).await?;
+        if !report.details.shared_keys.contains(&keys) {
+            pass.check_active("join the shared etcd")?;
+            report.details.shared_keys.push(keys.clone());
+        }
+        etcd.admit(&keys.user(), &keys.prefix).await.map_err(failed)?;
+        self.common.fence.open_to(store, &plan.name, pass).await?;
+
+        let secret = store.object_name(&plan.name);
+        let (claim, files) = pass.secret(&secret).await?.map(|it| (Claim::new(&it.metadata), secret_files(it))).unzip();
+        let own = files.map(|files| (secret, Found { files, is_ours: true }));
+        let secrets =
+            own.into_iter().chain([(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })]);
+        let (wanted, secrets) = (plan.shared_credentials(store)?, secrets.collect());
+        let issuing = tokio::task::spawn_blocking(move || wanted.finish(&secrets, Timestamp::now()));
+        let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
+        report.look_again_at(standing.next_renewal);
+        for each in made {
+            pass.apply(&each.secret, claim.as_ref(), Lifetime::Owned).await?;
+        }
+
+        let must_have_data = plan.record.version.is_some() && plan.record.operation.is_none();
+        let first = format!("{}namespaces/kube-system", keys.prefix);
+        if must_have_data
+            && plan.record.home.shared() == Some(store)
+            && etcd.count(&first).await.map_err(failed)?.1 == 0
+        {
+            let restore = format!("matryoshka restore {} -n {} --no-save", plan.name, plan.namespace());
+            let cure =
+                format!("To bring them back, run: {restore}. {}", names::purge_advice(&plan.name, plan.own_metadata()));
+            return Err(Problem::new(
+                Reason::DataLost,
+                format!("its keys are gone from Etcd {namespace}/{name}. {cure}"),
+            )
+            .into());
+        }
+        Ok(())
+    }
+
+    /// True once the copy is gone.
+    async fn vacate(
+        &self,
+        plan: &Plan<'_>,
+        home: &Home,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<bool, Halt> {
+        let Some(store) = home.shared() else {
+            if pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| pass.owns(&etcd.claim)) {
+                return pass.prune(&self.kinds.etcds, &plan.parts.etcd).await.map(|()| false);
+            }
+            let is_anothers = pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some();
+            let claims = pass.group(&self.common.claims, &names::app_label("Etcd", &plan.parts.etcd));
+            for claim in claims.iter().filter(|claim| !claim.is_terminating && !is_anothers) {
+                pass.delete(
+                    &self.common.claims,
+                    &claim.name,
+                    &claim.uid,
+                    DeleteParams::default(),
+                    "the data has moved",
+                )
+                .await?;
+            }
+            return Ok(claims.is_empty() || is_anothers);
+        };
+        let keys = plan.shared_keys(store);
+        expel(&keys, pass).await?;
+        report.details.shared_keys.retain(|each| *each != keys);
+        pass.prune_secret(&store.object_name(&plan.name)).await?;
+        self.common.fence.close_to(store, &plan.name, pass).await.map(|()| true)
+    }
+}
+
+async fn expel(keys: &SharedKeys, pass: &mut Pass) -> Result<(), Halt> {
+    let store = keys.store();
+    let Some(found) = pass.shared_store(&store).await? else { return Ok(()) };
+    pass.check_active("remove its keys from the shared etcd")?;
+    let expelled = connect(&found, &store, pass).await?.expel(&keys.user(), &keys.prefix).await;
+    expelled.map_err(|error| unreachable(&store, &error))?;
+    pass.event("Normal", "Deleted", &format!("Deleted the keys under {} in {}", keys.prefix, Home::Shared(store)))
+        .await;
+    Ok(())
+}
+
+/// Keys are kept where volumes would be: under `Retain`, unless the namespace goes too. It reads only the status, as the
+/// record may be gone.
+pub async fn finalize(
+    resource: &ControlPlane,
+    pass: &mut Pass,
+    report: &mut Report<ControlPlaneState>,
+) -> Result<(), Halt> {
+    let whole = report.details.platform.clone().unwrap_or_default().taken.complete(&pass.stored_spec()).0;
+    let is_asked = whole["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
+        || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
+    let (patience, all) = (Patience::of(&resource.metadata), report.details.shared_keys.clone());
+    let removal = async {
+        if is_asked || pass.is_namespace_deleted().await? {
+            for keys in &all {
+                expel(keys, pass).await?;
+            }
+        }
+        Ok(())
+    };
+    let problem = match removal.await {
+        Err(Halt::Problem(problem)) => problem,
+        other => return other,
+    };
+    if patience.waited < patience.limit {
+        report.look_again_within(Duration::from_secs(5));
+        return Err(waiting(problem, patience.limit));
+    }
+    let prefixes: Vec<&str> = all.iter().map(|keys| keys.prefix.as_str()).collect();
+    pass.event("Warning", "KeysKept", &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! Reading all keys under a prefix as they were at one revision, and writing them under another.
+
+use std::collections::HashMap;
+
+use prost::Message;
+
+use super::{
+    Connection, Error,
+    messages::{Header, Range},
+};
+
+/// The most that etcd takes in a transaction by default.
+const BATCH: usize = 128;
+const BATCH_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Without the prefix.
+    pub key: Vec<u8>,
+    pub value: Vec<u8>,
+    /// The seconds that it has left, or 0 if it stays.
+    pub lifetime: u32,
+}
+
+#[derive(Clone, Message)]
+struct Page {
+    #[prost(message, required, tag = "1")]
+    header: Header,
+    #[prost(message, repeated, tag = "2")]
+    entries: Vec<Stored>,
+}
+
+#[derive(Clone, Message)]
+struct Stored {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "5")]
+    value: Vec<u8>,
+    #[prost(int64, tag = "6")]
+    lease: i64,
+}
+
+/// The seconds to grant, or the ID to ask about.
+#[derive(Clone, Message)]
+struct LeaseRequest {
+    #[prost(int64, tag = "1")]
+    number: i64,
+}
+
+#[derive(Clone, Message)]
+struct Lease {
+    #[prost(int64, tag = "2")]
+    id: i64,
+    #[prost(int64, tag = "3")]
+    seconds: i64,
+}
+
+#[derive(Clone, Message)]
+struct Transaction {
+    #[prost(message, repeated, tag = "2")]
+    steps: Vec<Step>,
+}
+
+#[derive(Clone, Message)]
+struct Step {
+    #[prost(message, required, tag = "2")]
+    put: Put,
+}
+
+#[derive(Clone, Message)]
+struct Put {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    value: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    lease: i64,
+}
+
+pub struct Reader {
+    etcd: Connection,
+    prefix_length: usize,
+    rest: Range,
+    lifetimes: HashMap<i64, u32>,
+}
+
+impl Reader {
+    pub fn new(etcd: &Connection, prefix: &str, revision: i64) -> Self {
+        let rest = Range { limit: BATCH as i64, revision, ..Range::under(prefix, false) };
+        Self { etcd: etcd.clone().for_large_answers(), prefix_length: prefix.len(), rest, lifetimes: HashMap::new() }
+    }
+
+    /// Empty at the end.
+    pub async fn next_page(&mut self) -> Result<Vec<Entry>, Error> {
+        let mut entries = Vec::new();
+        for Stored { key, value, lease } in
+            self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.rest.clone()).await?.entries
+        {
+            self.rest.key = [&key[..], &[0]].concat();
+            let lifetime = if lease == 0 { 0 } else { self.lifetime(lease).await? };
+            entries.push(Entry { key: key.get(self.prefix_length..).unwrap_or_default().into(), value, lifetime });
+        }
+        Ok(entries)
+    }
+
+    async fn lifetime(&mut self, id: i64) -> Result<u32, Error> {
+        if !self.lifetimes.contains_key(&id) {
+            let lease: Lease =
+                self.etcd.ask("/etcdserverpb.Lease/LeaseTimeToLive", LeaseRequest { number: id }).await?;
+            self.lifetimes.insert(id, lease.seconds.max(1).try_into().unwrap_or(u32::MAX));
+        }
+        Ok(self.lifetimes[&id])
+    }
+}
+
+pub struct Writer {
+    etcd: Connection,
+    prefix: String,
+    batch: Vec<Entry>,
+    bytes: usize,
+}
+
+impl Writer {
+    pub fn new(etcd: &Connection, prefix: &str) -> Self {
+        Self { etcd: etcd.clone(), prefix: prefix.into(), batch: Vec::new(), bytes: 0 }
+    }
+
+    pub async fn put(&mut self, entry: Entry) -> Result<(), Error> {
+        let bytes = self.prefix.len() + entry.key.len() + entry.value.len();
+        if self.batch.len() == BATCH || self.bytes + bytes > BATCH_BYTES {
+            self.flush().await?;
+        }
+        self.bytes += bytes;
+        self.batch.push(entry);
+        Ok(())
+    }
+
+    /// Each batch has its own leases, so that none ends before its keys are written.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        let (mut steps, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
+        for Entry { key, value, lifetime } in self.batch.drain(..) {
+            let minutes = lifetime.div_ceil(60);
+            if !leases.contains_key(&minutes) {
+                let request = LeaseRequest { number: i64::from(minutes) * 60 };
+                leases.insert(minutes, self.etcd.ask::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);
+            }
+            steps.push(Step {
+                put: Put { key: [self.prefix.as_bytes(), &key].concat(), value, lease: leases[&minutes] },
+            });
+        }
+        self.bytes = 0;
+        self.etcd.command("/etcdserverpb.KV/Txn", Transaction { steps }).await
+    }
+}

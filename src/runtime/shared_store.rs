@@ -1,0 +1,70 @@
+//! A pass's reach to an Etcd that has opted in to being shared, in whatever namespace.
+
+use std::net::SocketAddr;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use kube::api::{ApiResource, PostParams};
+use serde_json::{Value, json};
+
+use super::{Halt, Pass};
+use crate::{
+    api::{
+        matryoshka::Etcd,
+        problem::{Problem, Reason},
+    },
+    pki::ClientIdentity,
+    render::{
+        control_plane::{Assigned, shared_store::StoreName},
+        etcd,
+        inputs::{Files, secret_files},
+        names,
+    },
+};
+
+pub struct SharedStore {
+    /// If not, a tenant that is there may still be taken out.
+    pub admits_namespace: bool,
+    pub address: SocketAddr,
+    pub authority: Files,
+    pub admin: ClientIdentity,
+}
+
+impl Pass {
+    /// None if there is no such Etcd, or it has never been shared.
+    pub async fn shared_store(&self, store: &StoreName) -> Result<Option<SharedStore>, Halt> {
+        store.check()?;
+        let StoreName { namespace, name } = store;
+        let Some(found) = self.read_in::<Etcd>(namespace, &ApiResource::erase::<Etcd>(&()), name).await? else {
+            return Ok(None);
+        };
+        let admits_namespace = names::is_among(&found.spec.shared_with, &self.owner.namespace);
+        if !admits_namespace && !found.status.as_ref().is_some_and(|status| status.details.is_shared) {
+            return Ok(None);
+        }
+        let starting =
+            || Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {namespace}/{name} to start"));
+        let files = async |name: String| {
+            names::check_object_name("the shared Etcd's Secret", &name)?;
+            let secret = self.read_in::<Secret>(namespace, &ApiResource::erase::<Secret>(&()), &name).await?;
+            Ok::<_, Halt>(secret_files(secret.ok_or_else(starting)?))
+        };
+        let service = self.read_in::<Service>(namespace, &ApiResource::erase::<Service>(&()), name).await?;
+        Ok(Some(SharedStore {
+            admits_namespace,
+            address: service.and_then(|service| Assigned::of(&service).address()).ok_or_else(starting)?,
+            authority: files(etcd::authority_secret(&found)).await?,
+            admin: ClientIdentity::of_secret(files(etcd::client_secret(name)).await?),
+        }))
+    }
+
+    /// By a dry run, which needs no right to read namespaces.
+    pub async fn is_namespace_deleted(&self) -> Result<bool, Halt> {
+        let (options, probe) =
+            (PostParams { dry_run: true, field_manager: None }, json!({"metadata": {"generateName": "a"}}));
+        let request = self.requests(&ApiResource::erase::<ConfigMap>(&())).create(&options, probe.to_string().into());
+        match self.send::<Value>(request).await.map_err(|error| Halt::of_request("try", "a ConfigMap", error)) {
+            Err(Halt::Problem(problem)) if problem.reason == Reason::Deleting => Ok(true),
+            answer => answer.map(|_| false),
+        }
+    }
+}
