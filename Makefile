@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups audit fuzz generate tools
+.PHONY: demo demo-down test lint unit api monitoring e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -23,6 +23,10 @@ unit: tools
 # ONLY=word runs the tests whose names hold the word.
 api: tools
 	tests=$$(scripts/test-binary.sh api) && tests/host.sh "$$tests" $(ONLY)
+
+monitoring: tools
+	scripts/tools.sh prometheus
+	binary=$$(scripts/static-binary.sh dev) && tests/host.sh tests/monitoring.sh "$$binary"
 
 # ONLY=scenario runs one.
 e2e:
