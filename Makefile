@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api monitoring e2e bench bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups audit fuzz generate tools
+.PHONY: demo demo-down test lint unit api monitoring e2e bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -32,14 +32,20 @@ monitoring: tools
 e2e:
 	e2e/run.sh $(ONLY)
 
-bench: bench-operator bench-network bench-hosts bench-sites bench-startup bench-backups
+# A part that misses a target doesn't keep the others from running.
+bench:
+	$(MAKE) --keep-going $(addprefix bench-,operator scale network hosts sites startup crowd waking backups)
 
 bench-operator bench-network bench-hosts bench-sites: tools
 	scripts/tools.sh $(if $(filter bench-network,$@),haproxy)
 	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
 	  MATRYOSHKA_BINARY=$$binary tests/host.sh "$$bench" $(@:bench-%=%)
 
-bench-startup bench-backups:
+bench-scale: tools
+	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
+	  MATRYOSHKA_BINARY=$$binary tests/bench/scale.sh "$$bench" $(or $(COUNTS),100 1000)
+
+bench-startup bench-crowd bench-waking bench-backups:
 	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh $(@:bench-%=%)
 
 audit: tools

@@ -1,16 +1,16 @@
 # shellcheck shell=bash
 # What a careful person would make by hand: certificates made beforehand, all pods at once, probes every second.
 
-BASELINE_PORT=30444 NODE_IP=10.250.0.1
+BASELINE_PORT=30444 BASELINE_IP=10.96.0.101 NODE_IP=10.250.0.1
 
 # baseline_certificates: in the current directory.
 baseline_certificates() {
   new_roots
-  new_certificate apiserver /CN=apiserver "IP:$NODE_IP,IP:127.0.0.1,IP:10.96.0.101"
+  new_certificate apiserver /CN=apiserver "IP:$NODE_IP,IP:127.0.0.1,IP:$BASELINE_IP"
   new_certificate etcd /CN=etcd "IP:127.0.0.1,DNS:etcd-0.etcd.$1.svc.host.test"
   new_kubeconfig admin /O=system:masters/CN=admin "https://$NODE_IP:$BASELINE_PORT"
-  new_kubeconfig manager /CN=system:kube-controller-manager "https://10.96.0.101:$BASELINE_PORT"
-  new_kubeconfig scheduler /CN=system:kube-scheduler "https://10.96.0.101:$BASELINE_PORT"
+  new_kubeconfig manager /CN=system:kube-controller-manager "https://$BASELINE_IP:$BASELINE_PORT"
+  new_kubeconfig scheduler /CN=system:kube-scheduler "https://$BASELINE_IP:$BASELINE_PORT"
   sed -i "s|$PWD|/pki|g" manager.conf scheduler.conf
 }
 
@@ -66,7 +66,7 @@ kind: Service
 metadata: {name: api}
 spec:
   type: NodePort
-  clusterIP: 10.96.0.101
+  clusterIP: $BASELINE_IP
   selector: {app: kube-apiserver}
   ports: [{port: $BASELINE_PORT, nodePort: $BASELINE_PORT}]
 ---

@@ -102,6 +102,8 @@ paths_work() {
 
 streams_work() {
   local first follower forwarder port
+  # Or the last round's port may be read before the new job has emptied the file.
+  rm -f "$WORK/forwarded" "$WORK/back"
   first=$(tenant logs client --tail 1)
   tenant logs client --follow --tail 1 >"$WORK/followed" &
   follower=$!
@@ -114,7 +116,6 @@ streams_work() {
   expect '*test.example/v1*' curl --silent --insecure "https://127.0.0.1:$port"
   pkill -P "$follower,$forwarder"
 
-  rm -f "$WORK/back"
   tenant cp "$WORK/big" client:/tmp/big
   tenant cp client:/tmp/big "$WORK/back" >/dev/null
   cmp "$WORK/big" "$WORK/back"

@@ -131,10 +131,13 @@ pub struct Range {
 }
 
 impl Range {
-    /// Keys are text, and so never hold the byte 255.
+    /// As etcd's own clients ask for a prefix. Text never holds the byte 255.
     pub fn under(prefix: &str, count_only: bool) -> Self {
-        let key = if prefix.is_empty() { vec![0] } else { prefix.into() };
-        Self { key, end: [prefix.as_bytes(), &[255]].concat(), count_only, ..Default::default() }
+        let (key, end) = match prefix.as_bytes().split_last() {
+            Some((last, start)) => (prefix.into(), [start, &[last + 1]].concat()),
+            None => (vec![0], vec![0]),
+        };
+        Self { key, end, count_only, ..Default::default() }
     }
 }
 

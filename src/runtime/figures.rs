@@ -26,7 +26,7 @@ pub enum Figure {
 
 const SERIES: [(Figure, &str, &str); 9] = [
     (Figure::Ready, "control_plane_ready", "1 while its condition Ready is true"),
-    (Figure::Asleep, "control_plane_asleep", "1 from falling asleep until it is awake again"),
+    (Figure::Asleep, "control_plane_asleep", "1 from falling asleep until it starts to wake"),
     (Figure::Info, "control_plane_info", "1, with the version of its API servers"),
     (
         Figure::CertificateExpiry,

@@ -20,6 +20,7 @@ mod pools;
 mod runtime;
 mod samples;
 mod schemas;
+mod shards;
 mod sites;
 mod tenancy;
 mod tunnel;

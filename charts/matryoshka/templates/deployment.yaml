@@ -1,4 +1,4 @@
-{{- range $shard := prepend .Values.shards "" }}
+{{- range $shard := prepend (.Values.shards | default list) "" }}
 {{- with $ }}
 ---
 apiVersion: apps/v1
@@ -52,8 +52,8 @@ spec:
         - {{ print "--image-registry=" . | quote }}
         {{- end }}
         - --max-rolling={{ .Values.maxRolling | int }}
-        - --max-waking={{ .Values.maxWaking | int }}
-        - --polls-per-second={{ .Values.pollsPerSecond }}
+        - --max-waking={{ .Values.maxWaking | default 4 | int }}
+        - --polls-per-second={{ .Values.pollsPerSecond | default 2 }}
         - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if or $shard (not .Values.apis.sites) }},-sites{{ end }}
         {{- with .Values.hosts.allowedRanges }}
         - {{ print "--allowed-host-ranges=" (join "," .) | quote }}

@@ -181,7 +181,7 @@ rules:
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames:
-  {{- range $shard := prepend .Values.shards "" }}
+  {{- range $shard := prepend (.Values.shards | default list) "" }}
   - {{ print (empty $shard | ternary "" (print $shard ".shard.")) (include "matryoshka.lease" $) | quote }}
   {{- end }}
   verbs: [get, update]

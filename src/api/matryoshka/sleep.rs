@@ -24,6 +24,12 @@ pub enum SleepStage {
     Resuming,
 }
 
+impl SleepStage {
+    pub fn is_waking(self) -> bool {
+        matches!(self, Self::Starting | Self::Resuming)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SleepState {

@@ -16,7 +16,7 @@ pub fn of(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
             .map(|time| time.as_ref().map(|time| time.0.as_second()));
     let values = [
         (Figure::Ready, truth("Ready")),
-        (Figure::Asleep, Some(state.sleep.is_some().into())),
+        (Figure::Asleep, Some(state.sleep.as_ref().is_some_and(|sleep| !sleep.stage.is_waking()).into())),
         (Figure::CertificateExpiry, expiry),
         (Figure::TimeToReady, first_ready.zip(created).map(|(ready, created)| ready - created)),
         (Figure::BackedUp, truth("BackedUp")),

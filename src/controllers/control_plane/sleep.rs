@@ -148,7 +148,7 @@ impl Night<'_, '_> {
 
     async fn while_asleep(&mut self, mut sleep: Sleep, last_use: Option<String>) -> Result<(), Halt> {
         self.bedside.quiet = None;
-        let is_waking = sleep.is_called || matches!(sleep.stage, SleepStage::Starting | SleepStage::Resuming);
+        let is_waking = sleep.is_called || sleep.stage.is_waking();
         if let Some(token) = self.take_request(SLEEP_ANNOTATION) {
             sleep.is_until_woken |= !is_waking && token.ends_with(UNTIL_WOKEN);
             self.answer(&token, if is_waking { Err("it is waking; ask again".into()) } else { Ok("It sleeps") });
