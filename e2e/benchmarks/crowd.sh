@@ -46,6 +46,7 @@ baseline() {
 
 operator_figure() { awk "$2" "/proc/$(pgrep -f '^[^ ]*matryoshka operator')/$1"; }
 
+# shellcheck disable=SC2016 # awk's
 operator_kibibytes() { operator_figure status '/^VmRSS/ {print $2}'; }
 
 # shellcheck disable=SC2016 # awk's

@@ -69,9 +69,10 @@ moving_in() {
   kubectl --namespace $STORES apply -f - >/dev/null <<<'{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: pool}, spec: {}}'
   control_plane one "version: $KUBE_VERSION, deletionPolicy: Delete, $SHARED"
   eventually prints 'NotShared: spec.etcd.shared: *' readiness controlplane/one
-  NAMESPACE=$STORES patch etcd/pool "spec: {sharedWith: [$NAMESPACE, shared-g*]}"
+  kubectl --namespace $STORES patch etcd/pool --type merge --patch "spec: {sharedWith: [$NAMESPACE, shared-g*]}" >/dev/null
   local name
-  for name in two three; do control_plane $name "version: $KUBE_VERSION, $SHARED"; done
+  # With no node, CoreDNS's Deployment would give up after ten minutes, which is a change of keys.
+  for name in two three; do control_plane $name "version: $KUBE_VERSION, addons: {coreDNS: {enabled: false}}, $SHARED"; done
   for name in one two three; do
     await_up_to_date $name
     note $name "of-$name"
@@ -109,6 +110,15 @@ restoring() {
   quietly matryoshka backup one
   note one later
   quietly matryoshka restore one --yes
+  expect of-one notes one
+
+  step "lost keys are never taken for a new cluster, nor backed up"
+  store del --prefix "$(prefix one)" >/dev/null
+  eventually prints 'DataLost: its keys are gone*' readiness controlplane/one
+  backup of-nothing one
+  eventually prints 'JobFailed: *are lost*' readiness backup/of-nothing
+  host delete backup of-nothing >/dev/null
+  quietly matryoshka restore one --yes --no-save
   expect of-one notes one
   expect open-sesame sealed one
   quietly matryoshka clone one copy

@@ -12,10 +12,19 @@ use std::{
 use anyhow::{Context, ensure};
 
 use super::{Load, Mount, Progress, Workplace, job::Unfinished, scratch::Scratch, store::Store};
-use crate::etcd::{Connection, Entry, Reader, Writer};
+use crate::etcd::{Connection, Entry, Error, Reader, Writer};
 
 /// Where an API server with an etcd of its own keeps its data.
 pub const REGISTRY: &str = "/registry/";
+
+/// A key beside a tenant's own, which says that they are whole. An API server would make all others anew in an empty store.
+pub const WHOLE_MARK: &str = "matryoshka-whole";
+
+pub async fn mark_as_whole(etcd: &Connection, prefix: &str) -> Result<(), Error> {
+    let mut writer = Writer::new(etcd, prefix);
+    writer.put(Entry { key: WHOLE_MARK.into(), value: Vec::new(), lifetime: 0 }).await?;
+    writer.flush().await
+}
 
 pub fn write(out: &mut dyn Write, Entry { key, value, lifetime }: &Entry) -> anyhow::Result<()> {
     let head = [key.len().try_into()?, value.len().try_into()?, *lifetime].map(u32::to_be_bytes);
@@ -56,23 +65,25 @@ pub async fn load(place: &Workplace, wish: &Load, store: &Store) -> anyhow::Resu
         scratch.leave_out_nodes().await?;
     }
     let (revision, count) = scratch.etcd.count(REGISTRY).await?;
+    // An API server notes its compactions outside its prefix.
+    ensure!(scratch.etcd.count("").await?.1 <= count + 1, "it has data outside /registry, which would be left behind");
+    let target = place.connect(&wish.host, wish.port).await?;
     let replace = async {
-        let (target, mut progress) = (place.connect(&wish.host, wish.port).await?, Progress::begin("loading", 0));
+        let mut progress = Progress::begin("loading", 0);
         target.delete(&wish.prefix).await?;
         let (mut reader, mut writer) =
             (Reader::new(&scratch.etcd, REGISTRY, revision), Writer::new(&target, &wish.prefix));
         while let page = reader.next_page().await?
             && !page.is_empty()
         {
-            for entry in page {
+            for entry in page.into_iter().filter(|entry| entry.key != WHOLE_MARK.as_bytes()) {
                 progress.advance(entry.value.len());
                 writer.put(entry).await?;
             }
         }
         writer.flush().await?;
-        let (revision, found) = target.count(&wish.prefix).await?;
-        ensure!(found > 0 && found <= count, "the store has {found} of the {count} keys");
-        anyhow::Ok(revision)
+        mark_as_whole(&target, &wish.prefix).await?;
+        anyhow::Ok(target.count(&wish.prefix).await?.0)
     };
     replace.await.context(Unfinished)
 }

@@ -10,6 +10,7 @@ mod scratch;
 mod seed;
 mod store;
 
+pub use dump::{WHOLE_MARK, mark_as_whole};
 pub use format::{Contents, Index, Keys};
 pub use job::{Ending, FETCH_PORT, Failure, Fetched, Job, Load, Location, Mount, Saved, Seed, Task, Workplace};
 pub use progress::Progress;

@@ -53,6 +53,8 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
 
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     let (revision, count) = etcd.count(prefix).await?;
+    let mark = Reader::new(etcd, &format!("{prefix}{}", dump::WHOLE_MARK), revision).next_page().await?;
+    ensure!(!mark.is_empty(), "its keys in the shared etcd are lost, or are being restored");
     let (runtime, mut progress, mut reader) =
         (Handle::current(), Progress::begin("saving", 0), Reader::new(etcd, prefix, revision));
     let upload = store.upload(keys, move |out| {

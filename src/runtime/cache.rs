@@ -39,6 +39,8 @@ pub trait Summary: Send + Sync + 'static {
 struct Entry<T> {
     uid: String,
     version: u64,
+    /// Tells one stay in the cache from the next, as an object may leave a selector and come back.
+    arrival: u64,
     /// False for the answer to a write, until the watch brings it.
     is_announced: bool,
     summary: Arc<T>,
@@ -47,7 +49,13 @@ struct Entry<T> {
 impl<T: Summary> Entry<T> {
     fn new(object: DynamicObject) -> Self {
         let version = object.resource_version().and_then(|text| text.parse().ok()).unwrap_or_default();
-        Self { uid: object.uid().unwrap_or_default(), version, is_announced: false, summary: Arc::new(T::new(object)) }
+        Self {
+            uid: object.uid().unwrap_or_default(),
+            version,
+            arrival: version,
+            is_announced: false,
+            summary: Arc::new(T::new(object)),
+        }
     }
 
     fn is_newer_than(&self, other: &Self) -> bool {
@@ -142,8 +150,13 @@ impl<T: Summary> Cache<T> {
         self.entries.lock().get(key).map(|entry| entry.summary.clone())
     }
 
-    pub(super) fn get_instance(&self, key: &Key, uid: &str) -> Option<Arc<T>> {
-        self.entries.lock().get(key).filter(|entry| entry.uid == uid).map(|entry| entry.summary.clone())
+    pub(super) fn arrival(&self, key: &Key) -> Option<u64> {
+        self.entries.lock().get(key).map(|entry| entry.arrival)
+    }
+
+    pub(super) fn get_instance(&self, key: &Key, uid: &str, arrival: Option<u64>) -> Option<Arc<T>> {
+        let is_same = |entry: &&Entry<T>| entry.uid == uid && Some(entry.arrival) == arrival;
+        self.entries.lock().get(key).filter(is_same).map(|entry| entry.summary.clone())
     }
 
     /// By name. The namespace of a cluster-scoped kind is empty.
@@ -168,7 +181,7 @@ impl<T: Summary> Cache<T> {
         let summary = new.summary.clone();
         if let Some(old) = self.entries.lock().get_mut(&key).filter(|old| new.is_newer_than(old)) {
             self.regroup(&key, Some(old), Some(&new));
-            *old = new;
+            *old = Entry { arrival: old.arrival, ..new };
         }
         summary
     }
@@ -251,7 +264,8 @@ impl<T: Summary> Cache<T> {
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
             self.regroup(key, old, Some(&entry));
-            entries.insert(key.clone(), Entry { is_announced: true, ..entry });
+            let arrival = old.filter(|_| !is_new).map_or(entry.arrival, |old| old.arrival);
+            entries.insert(key.clone(), Entry { is_announced: true, arrival, ..entry });
         }
         is_new
     }

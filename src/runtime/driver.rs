@@ -134,7 +134,7 @@ where
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
         let (runtime, resources, lanes) = (shared.clone(), resources.clone(), lanes.clone());
-        let task = Task { runtime, resources, lanes, key, uid, bell: Arc::default() };
+        let task = Task { arrival: resources.arrival(&key), runtime, resources, lanes, key, uid, bell: Arc::default() };
         tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()).instrument(span));
     };
     let ours = watcher::Config { label_selector: runtime.duty.shard.clone(), ..Default::default() };
@@ -148,6 +148,7 @@ struct Task {
     lanes: Lanes,
     key: Key,
     uid: String,
+    arrival: Option<u64>,
     bell: Arc<Bell>,
 }
 
@@ -179,7 +180,7 @@ impl Task {
             let running = self.runtime.running.read().await;
             self.bell.silence();
             let mut pass = Box::new(self.new_pass(turn));
-            let Some(stored) = self.resources.get_instance(&self.key, &self.uid) else { return };
+            let Some(stored) = self.resources.get_instance(&self.key, &self.uid, self.arrival) else { return };
             let started = Instant::now();
             // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
             let mut finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;

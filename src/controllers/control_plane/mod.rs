@@ -126,8 +126,9 @@ impl ControlPlanes {
     ) -> Result<(Plan<'a>, bool, Result<(), Problem>), Halt> {
         let (parts, earlier) = (Parts::of(&resource.name_any()), footing.earlier.as_ref());
         let volumes = pass.group(&self.common.claims, &names::app_label("Etcd", &parts.etcd));
-        let has_data =
-            earlier.is_some() || volumes.iter().any(|claim| claim.may_hold_data) || origin::has_had_data(resource);
+        let has_data = earlier.is_some()
+            || volumes.iter().any(|claim| claim.may_hold_data)
+            || origin::has_had_data(&resource.metadata);
         let mut plan = match resource.spec.restore_from.as_ref().filter(|_| !has_data) {
             Some(from) => self.origin(resource, from, pass).await?,
             None => Plan::new(resource, earlier, &self.settings)?,
@@ -225,7 +226,7 @@ impl ControlPlanes {
         }
         let sleeping = sleep::report(&plan, report);
         plan.is_being_saved = self.backups_of(&plan.name, pass).iter().any(|backup| backup.is_saving());
-        if plan.record.version.is_some() && !origin::has_had_data(resource) && pass.check_active("").is_ok() {
+        if plan.record.version.is_some() && !origin::has_had_data(&resource.metadata) && pass.check_active("").is_ok() {
             pass.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
         }
 
@@ -364,6 +365,9 @@ impl Controller<ControlPlane> for ControlPlanes {
         let verdict = self.run_in_turn(resource, pass, report, memory).await;
         let is_asleep = report.details.sleep.as_ref().is_some_and(|sleep| sleep.stage == SleepStage::Asleep);
         report.poll_every(if is_asleep { SLEEPING_POLL } else { IDLE_POLL });
+        if matches!(&verdict, Err(Halt::Problem(problem)) if problem.reason != Reason::Waking) {
+            memory.bedside.leave_queue();
+        }
         if matches!(verdict, Ok(Ok(_))) {
             report.details.first_ready_at.get_or_insert(Time(whole_second(Timestamp::now())));
         }

@@ -105,12 +105,9 @@ impl ControlPlanes {
         {
             return Ok(progress(format!("waiting for {to}")));
         }
-        self.save_for_move(plan, &format!("before-move-{}", operation.rebuild.token), pass).await
-    }
-
-    pub(super) async fn save_for_move(&self, plan: &Plan<'_>, suffix: &str, pass: &mut Pass) -> Result<Step, Halt> {
-        Ok(self.back_up(plan, RESTORE, suffix, pass).await?.or_else(|problem| match problem.reason.is_routine() {
-            true => progress(format!("saving the data to move it: {problem}")),
+        let suffix = format!("before-move-{}", operation.rebuild.token);
+        Ok(self.back_up(plan, RESTORE, &suffix, pass).await?.or_else(|problem| match problem.reason.is_routine() {
+            true => progress(format!("making sure that it can be saved: {problem}")),
             false => {
                 Err(Problem::new(problem.reason, format!("{problem}. To give up the move, change spec.etcd back")))
             }
@@ -164,10 +161,8 @@ impl ControlPlanes {
             State::Running(_) | State::Serving(_) => {
                 return waiting(Reason::Restoring, format!("putting the data into {}", plan.record.home));
             }
-            // Only then is it sure that no earlier attempt has removed keys that it needs.
-            State::Failed(failure, _)
-                if !failure.is_unfinished && (operation.moving.is_some() || operation.is_origin) =>
-            {
+            // If an earlier attempt got halfway, the keys lack their mark, and no API server starts on them.
+            State::Failed(failure, _) if !failure.is_unfinished || operation.moving.is_some() => {
                 return Ok(Err(failure.message));
             }
             State::Failed(failure, pod) => slot.retry(&pod, operation.since, pass, report).await.map(|()| failure)?,

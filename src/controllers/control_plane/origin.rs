@@ -4,7 +4,7 @@ use k8s_openapi::{
     api::core::v1::Secret,
     jiff::{SignedDuration, Timestamp},
 };
-use kube::ResourceExt;
+use kube::{ResourceExt, core::ObjectMeta};
 
 use super::ControlPlanes;
 use crate::{
@@ -33,8 +33,8 @@ use crate::{
 const RESTORE_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
 
 /// Whether the resource itself says so. The annotation holds its name, so that it doesn't count on a copy.
-pub fn has_had_data(resource: &ControlPlane) -> bool {
-    resource.annotations().get(FOUNDED_ANNOTATION) == resource.metadata.name.as_ref()
+pub fn has_had_data(own: &ObjectMeta) -> bool {
+    own.annotations.as_ref().and_then(|all| all.get(FOUNDED_ANNOTATION)) == own.name.as_ref()
 }
 
 /// A tool that puts objects back skips those that exist, so a record or an empty claim made now would stay.
@@ -45,8 +45,8 @@ pub fn await_the_rest(
 ) -> Result<(), Problem> {
     let until = resource.creation_timestamp().map(|time| time.0 + RESTORE_PATIENCE);
     let is_new_object = report.details.initialization.is_none();
-    let Some(until) =
-        until.filter(|until| has_had_data(resource) && is_new_object && !is_complete && Timestamp::now() < *until)
+    let Some(until) = until
+        .filter(|until| has_had_data(&resource.metadata) && is_new_object && !is_complete && Timestamp::now() < *until)
     else {
         return Ok(());
     };

@@ -74,7 +74,11 @@ impl ControlPlanes {
             Stage::Saving => {
                 let suffix = format!("move-{}", operation.rebuild.token);
                 operation.rebuild.backup = Some(format!("{}-{suffix}", plan.name));
-                Ok(self.save_for_move(plan, &suffix, pass).await?)
+                // The API is down meanwhile, so the first fault ends the move.
+                match self.back_up(plan, RESTORE, &suffix, pass).await? {
+                    Err(problem) if !problem.reason.is_routine() => Err(problem.message),
+                    saved => Ok(saved.or_else(|problem| progress(format!("saving the data to move it: {problem}")))),
+                }
             }
             Stage::Rebuilding => {
                 let (outcome, is_from_backup) = match plan.record.home.shared() {
@@ -190,14 +194,17 @@ impl ControlPlanes {
         })))
     }
 
-    /// They hold no data, and an API server without etcd can't drain, so none gets its grace period. True once all are gone.
+    /// They hold no data, and an API server without etcd can't drain, so they get no grace period. True once all are gone.
     pub(super) async fn stop_components(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<bool, Halt> {
+        // A process outlives its pod's object for a while, and here its store stays up.
+        let may_still_write =
+            plan.record.operation.as_ref().is_some_and(|it| it.moving.is_some() || !plan.record.home.is_own());
         let mut is_quiet = true;
         for (name, app) in plan.parts.components() {
             is_quiet &= pass.cached(&self.common.deployments, name).is_none_or(|it| it.judge(0).is_ok());
             for pod in pass.group(&self.common.pods, &app).iter().filter(|pod| !pod.is_finished) {
                 is_quiet = false;
-                if pod.is_terminating {
+                if pod.is_terminating && !may_still_write {
                     pass.delete_quietly(
                         &self.common.pods,
                         &pod.name,

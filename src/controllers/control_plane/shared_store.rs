@@ -8,12 +8,13 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use kube::{ResourceExt, api::DeleteParams};
 
-use super::{ControlPlanes, Outcome};
+use super::{ControlPlanes, Outcome, origin::has_had_data};
 use crate::{
     api::{
         matryoshka::{ControlPlane, ControlPlaneState, DeletionPolicy, SharedKeys},
         problem::{Problem, Reason},
     },
+    backup::{WHOLE_MARK, mark_as_whole},
     controllers::patience::{Patience, waiting},
     etcd::{self, Connection},
     render::{
@@ -64,7 +65,7 @@ impl ControlPlanes {
         let Some(store) = home.shared() else { return Ok(None) };
         match self.join_store(plan, store, admitted, pass, report).await? {
             Err(problem)
-                if problem.reason == Reason::DataLost
+                if matches!(problem.reason, Reason::DataLost | Reason::RootLost)
                     || pass.secret(&store.object_name(&plan.name)).await?.is_none() =>
             {
                 Err(problem.into())
@@ -103,7 +104,9 @@ impl ControlPlanes {
         report: &mut Report<ControlPlaneState>,
     ) -> Result<Outcome, Halt> {
         let (secret, keys) = (store.object_name(&plan.name), plan.shared_keys(store));
-        let state = format!("{:?}", (pass.secrets_revision([&secret].into_iter()), plan.shared_credentials(store)?));
+        let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
+        let state =
+            format!("{:?}", (pass.secrets_revision([&secret].into_iter()), plan.shared_credentials(store)?, stage));
         let good = format!("Its keys are under {} in {}", keys.prefix, Home::Shared(store.clone()));
         if admitted.0.get(&secret).is_some_and(|(seen, time)| *seen == state && time.elapsed() < FRESH) {
             return Ok(Ok(good));
@@ -140,11 +143,22 @@ impl ControlPlanes {
             );
         }
         pass.hold(plan.own_metadata(), FINALIZER).await?;
+        if let Some(known) = report.details.shared_keys.iter().find(|it| it.store() == *store && **it != keys) {
+            let message = format!(
+                "its keys are under {}, but ConfigMap {:?} has lost its identity. Restore that",
+                known.prefix, plan.parts.record
+            );
+            return Err(Problem::new(Reason::RootLost, message).into());
+        }
         if !report.details.shared_keys.contains(&keys) {
             pass.check_active("join the shared etcd")?;
             report.details.shared_keys.push(keys.clone());
         }
         etcd.admit(&keys.user(), &keys.prefix).await.map_err(failed)?;
+        let is_home = plan.record.home.shared() == Some(store);
+        if is_home && plan.record.version.is_none() && !has_had_data(plan.own_metadata()) {
+            mark_as_whole(&etcd, &keys.prefix).await.map_err(failed)?;
+        }
         self.common.fence.open_to(store, &plan.name, pass).await?;
 
         let secret = store.object_name(&plan.name);
@@ -160,12 +174,8 @@ impl ControlPlanes {
             pass.apply(&each.secret, claim.as_ref(), Lifetime::Owned).await?;
         }
 
-        let must_have_data = plan.record.version.is_some() && plan.record.operation.is_none();
-        let first = format!("{}namespaces/kube-system", keys.prefix);
-        if must_have_data
-            && plan.record.home.shared() == Some(store)
-            && etcd.count(&first).await.map_err(failed)?.1 == 0
-        {
+        let is_halted = plan.record.operation.as_ref().is_some_and(|operation| operation.halts_components());
+        if is_home && !is_halted && etcd.count(&format!("{}{WHOLE_MARK}", keys.prefix)).await.map_err(failed)?.1 == 0 {
             let restore = format!("matryoshka restore {} -n {} --no-save", plan.name, plan.namespace());
             let cure =
                 format!("To bring them back, run: {restore}. {}", names::purge_advice(&plan.name, plan.own_metadata()));
@@ -205,7 +215,10 @@ impl ControlPlanes {
             return Ok(claims.is_empty() || is_anothers);
         };
         let keys = plan.shared_keys(store);
-        expel(&keys, pass).await?;
+        // Otherwise it never got in, and the store may be none that we can reach.
+        if report.details.shared_keys.contains(&keys) || pass.secret(&store.object_name(&plan.name)).await?.is_some() {
+            expel(&keys, pass).await?;
+        }
         report.details.shared_keys.retain(|each| *each != keys);
         pass.prune_secret(&store.object_name(&plan.name)).await?;
         self.common.fence.close_to(store, &plan.name, pass).await.map(|()| true)

@@ -40,7 +40,16 @@ impl Summary for Use {
 pub struct Bedside {
     /// The last note of use, and since when it has been awake with that.
     quiet: Option<(Option<String>, Instant)>,
+    /// Since when its Service has told the gateway to hold connections.
+    closed: Option<Instant>,
     ticket: Option<Ticket>,
+}
+
+impl Bedside {
+    /// One that can't go on must not hold a place.
+    pub fn leave_queue(&mut self) {
+        self.ticket = None;
+    }
 }
 
 /// One pass's work on sleep.
@@ -77,7 +86,7 @@ impl Night<'_, '_> {
     }
 
     async fn while_awake(&mut self, last_use: Option<String>) -> Result<(), Halt> {
-        self.bedside.ticket = None;
+        (self.bedside.ticket, self.bedside.closed) = (None, None);
         if let Some(token) = self.take_request(WAKE_ANNOTATION) {
             self.answer(&token, Ok("It is awake"));
             self.bedside.quiet = None;
@@ -162,8 +171,11 @@ impl Night<'_, '_> {
             // An operation stops and starts the components by itself.
             _ if self.plan.record.operation.as_ref().is_some_and(|operation| operation.halts_components()) => None,
             SleepStage::Holding if sleep.is_called => None,
-            SleepStage::Holding if lasted < NOTICE => {
-                self.report.look_again_within(NOTICE - lasted);
+            SleepStage::Holding
+                if let Some(left) =
+                    NOTICE.checked_sub(self.bedside.closed.get_or_insert_with(Instant::now).elapsed()) =>
+            {
+                self.report.look_again_within(left);
                 Some(SleepStage::Holding)
             }
             SleepStage::Holding => Some(SleepStage::Stopping),

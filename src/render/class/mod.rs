@@ -150,11 +150,13 @@ impl Platform {
         let (mut own, mut whole) = (given.clone(), json!(self.defaults));
         locks.iter().for_each(|path| set(&mut own, path, Value::Null));
         self.exempt.iter().for_each(|path| set(&mut own, path, get(given, path).clone()));
-        let is_bound_to_shared = covers(&locks, "etcd.shared") && whole["etcd"]["shared"].is_object();
+        let is_bound_to_shared = covers(&locks, "etcd.shared")
+            && !covers(&self.exempt, "etcd.shared")
+            && whole["etcd"]["shared"].is_object();
         let other_stores = ["etcd.managed", "etcd.external"].map(String::from);
         let locks = if is_bound_to_shared { [&locks[..], &other_stores].concat() } else { locks };
         for store in &other_stores {
-            match get(&own, store) {
+            match get(given, store) {
                 Value::Null => {}
                 _ if is_bound_to_shared => set(&mut own, store, Value::Null),
                 _ => set(&mut whole, "etcd.shared", Value::Null),

@@ -21,6 +21,24 @@ fn complete(platform: &Platform, given: &str) -> (Value, Vec<String>) {
 }
 
 #[test]
+fn a_tenant_leaves_its_classes_shared_etcd_unless_that_is_locked() {
+    let store = |locked: &str, given: &str| {
+        let platform = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{locked}]"), None);
+        let (whole, overruled) = complete(&platform, given);
+        (whole["etcd"].as_object().unwrap().keys().cloned().collect::<String>(), overruled.len())
+    };
+    assert_eq!(store("", ""), ("shared".into(), 0));
+    assert_eq!(store("", "etcd: {managed: {}}"), ("managed".into(), 0));
+    let first = offered("defaults: {etcd: {shared: {name: pool}}}", None);
+    for lock in ["etcd.managed.replicas", "etcd.shared", "etcd"] {
+        let later = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{lock}]"), Some(&first));
+        assert!(complete(&later, "etcd: {managed: {replicas: 3}}").0["etcd"]["shared"].is_null(), "{lock} moves it");
+    }
+    assert_eq!(store("etcd.shared", "etcd: {managed: {replicas: 3}}"), ("shared".into(), 1));
+    assert_eq!(store("etcd.shared", "etcd: {external: {servers: [a]}}"), ("shared".into(), 1));
+}
+
+#[test]
 fn a_class_is_chosen_by_name_then_as_the_default_and_is_never_lost() {
     let all = [
         class("a", "default: true"),

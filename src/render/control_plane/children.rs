@@ -321,7 +321,9 @@ pub fn kubeconfig(
 
 /// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.
 fn discovery_access(flags: &Flags, version: &Version) -> Value {
-    if flags.user_sets("anonymous-auth") || flags.user_sets("authentication-config") {
+    // The binary turns anonymous requests off when nothing would limit them.
+    let allows_all = flags.items("authorization-mode").contains(&"AlwaysAllow");
+    if allows_all || flags.user_sets("anonymous-auth") || flags.user_sets("authentication-config") {
         json!({})
     } else if !version.since(32) || flags.user_sets_any(|name| name.starts_with("oidc-")) {
         json!({"anonymous": true})

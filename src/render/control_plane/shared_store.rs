@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Plan, SECRET_TYPE, children::users_flags};
+use super::{Plan, SECRET_TYPE, children::users_flags, operation::Stage};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Pki, SharedKeys},
@@ -124,7 +124,9 @@ impl Plan<'_> {
             ));
         }
         let storage = self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()?.storage.as_ref());
-        match storage.is_some_and(|storage| storage.ephemeral) {
+        let unfinished = self.record.operation.as_ref().filter(|operation| operation.stage != Stage::Starting);
+        let may_go_back = unfinished.and_then(|operation| operation.moving.as_ref()).is_some_and(|it| it.from.is_own());
+        match storage.is_some_and(|storage| storage.ephemeral) && !may_go_back {
             true => Err(Problem::invalid("spec.etcd.managed.storage.ephemeral", "the data can move only to a volume")),
             false => Ok(()),
         }

@@ -62,6 +62,11 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
 }
 
 #[test]
+fn a_server_that_authorises_everyone_needs_no_anonymous_paths() {
+    Plan::new(&resource("apiServer: {extraArgs: [--authorization-mode=AlwaysAllow]}"), None, &SETTINGS).unwrap();
+}
+
+#[test]
 fn bad_input_is_named_as_the_user_wrote_it() {
     let jwt = |mappings: &str, more: &str| {
         format!(
@@ -69,6 +74,13 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         )
     };
     for (spec, start) in [
+        ("sleep: {idleAfter: 5s}", "spec.sleep.idleAfter: must be from 10s"),
+        ("etcd: {shared: {name: a/b}}", "spec.etcd.shared.name: "),
+        ("etcd: {shared: {name: s}, managed: {}}", "spec.etcd: give one of"),
+        (
+            "etcd: {shared: {name: s}}, apiServer: {removeArgs: [etcd-compaction-interval]}",
+            "spec.apiServer.extraArgs: --etcd-comp",
+        ),
         ("network: {serviceCIDRs: [10.0.0.0]}", "spec.network.serviceCIDRs[0]: "),
         ("network: {serviceCIDRs: [10.0.0.0/30]}", "spec.network.serviceCIDRs[0]: 10.0.0.0/30 must be from /12"),
         ("network: {podCIDRs: [10.0.0.0/16, 10.1.0.0/16]}", "spec.network.podCIDRs: give at most one"),
