@@ -56,9 +56,13 @@ machine_start() {
 }
 
 machine_stop() {
-  local pid
+  local pid cgroup
   if pid=$(machine_pid "$1"); then
     kill -KILL "$pid"
+    # runc freezes a container while it changes its cgroup, and a frozen process can't die.
+    while read -r cgroup; do
+      find "$cgroup" -name freezer.state -exec sh -c 'echo THAWED >"$0"' {} \; 2>/dev/null || true
+    done <"$1/cgroups"
     POLL=0.05 wait_for 120 machine_is_gone "$1"
   fi
   [[ ! -f $1/cgroups ]] || wait_for 60 remove_cgroups "$1"

@@ -52,7 +52,8 @@ scenario() {
   patch cluster/metal 'spec: {version: 1.35.0}'
   eventually prints 'Running: VersionRefused: *skips a minor*' standing cluster/metal
   patch cluster/metal "spec: {version: $KUBE_VERSION}"
-  eventually prints "v$KUBE_VERSION" field cluster/metal .status.version
+  # The hosts take it in turn.
+  PATIENCE=$((PATIENCE * ${#MASTERS[@]})) eventually prints "v$KUBE_VERSION" field cluster/metal .status.version
   eventually settled 3
   expect '3 3 3 3' replicas updated
   losing_the_first

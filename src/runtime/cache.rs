@@ -19,7 +19,7 @@ use tokio::sync::SetOnce;
 use super::{Backoff, Runtime, describe, topics::Topic};
 
 /// Small, because a page is held in its most wasteful form.
-const PAGE_SIZE: u32 = 20;
+const PAGE_SIZE: u32 = 8;
 
 pub trait Summary: Send + Sync + 'static {
     /// This can't fail, so that one odd object never stops a watch.

@@ -25,7 +25,7 @@ use super::{
     cache::Key,
     metrics::Outcome,
     ownership::Owner,
-    pacing::{Bell, Lanes, Next, Turn, Urgency, sooner},
+    pacing::{Bell, Next, Turn, Urgency, sooner},
     topics::Subscriptions,
 };
 use crate::{
@@ -128,13 +128,13 @@ where
     K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
     C: Controller<K>,
 {
-    let (shared, lanes) = (runtime.clone(), Lanes::new());
+    let shared = runtime.clone();
     let first_round = FirstRound(Arc::default());
     let round = first_round.0.clone();
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
-        let (runtime, resources, lanes) = (shared.clone(), resources.clone(), lanes.clone());
-        let task = Task { arrival: resources.arrival(&key), runtime, resources, lanes, key, uid, bell: Arc::default() };
+        let (runtime, resources) = (shared.clone(), resources.clone());
+        let task = Task { arrival: resources.arrival(&key), runtime, resources, key, uid, bell: Arc::default() };
         tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()).instrument(span));
     };
     let ours = watcher::Config { label_selector: runtime.duty.shard.clone(), ..Default::default() };
@@ -145,7 +145,6 @@ where
 struct Task {
     runtime: Arc<Runtime>,
     resources: Arc<Cache<Stored>>,
-    lanes: Lanes,
     key: Key,
     uid: String,
     arrival: Option<u64>,
@@ -176,7 +175,7 @@ impl Task {
         // So that a change takes it out of the queue for its first pass.
         _subscriptions.replace(self.new_pass(Turn::default()).subscriptions);
         loop {
-            let turn = Box::pin(tally.waiting(self.lanes.enter(urgency, &self.bell))).await;
+            let turn = Box::pin(tally.waiting(self.runtime.lanes.enter(urgency, &self.bell))).await;
             let running = self.runtime.running.read().await;
             self.bell.silence();
             let mut pass = Box::new(self.new_pass(turn));

@@ -53,6 +53,7 @@ pub struct Runtime {
     /// Names this process in events.
     identity: String,
     duty: Duty,
+    lanes: pacing::Lanes,
 }
 
 /// Which resources a process drives, and how hard.
@@ -85,6 +86,7 @@ impl Runtime {
             running: RwLock::default(),
             identity,
             duty,
+            lanes: pacing::Lanes::new(),
         })
     }
 

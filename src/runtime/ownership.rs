@@ -5,8 +5,11 @@
 //! whoever changes or removes a field takes it out of our managed fields, so if those still cover
 //! all that we want, nothing has drifted. Both live on the object, and so outlast a restart.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
+use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -94,8 +97,26 @@ pub struct Claim {
     holder: Option<String>,
     pub(super) is_collected: bool,
     hash: Option<String>,
-    /// As JSON text, which takes a twentieth of the memory.
-    fields: Box<str>,
+    /// As JSON text, which takes a twentieth of the memory, and without the one part that differs between tenants.
+    fields: Arc<str>,
+    owner_uid: Box<str>,
+}
+
+const OWNER_UID: &str = "\0";
+
+/// One copy of each text that is in use.
+fn intern(text: String) -> Arc<str> {
+    static KNOWN: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
+    let mut known = KNOWN.lock();
+    if let Some(found) = known.get(text.as_str()) {
+        return found.clone();
+    }
+    if known.len().is_multiple_of(64) {
+        known.retain(|each| Arc::strong_count(each) > 1);
+    }
+    let text = Arc::<str>::from(text);
+    known.insert(text.clone());
+    text
 }
 
 impl Claim {
@@ -110,6 +131,8 @@ impl Claim {
         let ours = ours.filter(|entry| entry.manager.as_ref().is_some_and(|manager| manager.starts_with(GROUP)));
         // A root has only the entry of its creation until it is first renewed.
         let entry = ours.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
+        let fields = entry.and_then(|entry| entry.fields_v1.as_ref()).map(|set| set.0.to_string()).unwrap_or_default();
+        let owner_uid = controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(OWNER_UID);
         Self {
             uid: metadata.uid.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
@@ -117,11 +140,8 @@ impl Claim {
             is_collected: holder.is_some(),
             holder: holder.or_else(|| annotation(WRITER_ANNOTATION)),
             hash: annotation(HASH_ANNOTATION),
-            fields: entry
-                .and_then(|entry| entry.fields_v1.as_ref())
-                .map(|set| set.0.to_string())
-                .unwrap_or_default()
-                .into(),
+            fields: intern(fields.replace(owner_uid, OWNER_UID)),
+            owner_uid: owner_uid.into(),
         }
     }
 
@@ -147,7 +167,8 @@ impl Claim {
         for (parent, field) in [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")] {
             wanted.pointer_mut(parent).and_then(Value::as_object_mut).map(|fields| fields.remove(field));
         }
-        serde_json::from_str(&self.fields).is_ok_and(|fields| covers(&fields, &wanted))
+        serde_json::from_str(&self.fields.replace(OWNER_UID, &self.owner_uid))
+            .is_ok_and(|fields| covers(&fields, &wanted))
     }
 }
 

@@ -10,8 +10,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-const PASSES_PER_KIND: usize = 8;
-const ROUTINE_PASSES_PER_KIND: usize = 2;
+/// Each holds a connection and a plan, and so these set the peak of memory.
+const PASSES: usize = 8;
+const ROUTINE_PASSES: usize = 3;
 /// Timers don't follow the wall clock when it jumps or the machine is paused, and the fleet changes.
 const LONGEST_TIMER: Duration = Duration::from_secs(60);
 
@@ -52,8 +53,7 @@ impl Bell {
     }
 }
 
-/// The places for passes of one kind. Routine ones queue for a few of them, so that no backlog delays an urgent one.
-#[derive(Clone)]
+/// The places for passes. Routine ones queue for a few of them, so that no backlog delays an urgent one.
 pub struct Lanes {
     all: Arc<Semaphore>,
     routine: Arc<Semaphore>,
@@ -63,7 +63,7 @@ pub type Turn = [Option<OwnedSemaphorePermit>; 2];
 
 impl Lanes {
     pub fn new() -> Self {
-        Self { all: Semaphore::new(PASSES_PER_KIND).into(), routine: Semaphore::new(ROUTINE_PASSES_PER_KIND).into() }
+        Self { all: Semaphore::new(PASSES).into(), routine: Semaphore::new(ROUTINE_PASSES).into() }
     }
 
     pub async fn enter(&self, urgency: Urgency, bell: &Bell) -> Turn {
@@ -166,7 +166,7 @@ mod tests {
         let (lanes, bell, own) = (Lanes::new(), Bell::default(), Bell::default());
         let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(lanes.enter(Urgency::Routine, &bell))).collect();
         let running: Vec<Turn> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
-        assert_eq!(running.len(), ROUTINE_PASSES_PER_KIND);
+        assert_eq!(running.len(), ROUTINE_PASSES);
         assert!(lanes.enter(Urgency::Urgent, &own).now_or_never().is_some());
         let mut last = Box::pin(lanes.enter(Urgency::Routine, &own));
         assert!(last.as_mut().now_or_never().is_none());

@@ -33,7 +33,7 @@ pub struct Pass {
     pub suspended_by: Option<&'static str>,
     pub(super) subscriptions: Subscriptions,
     pub(super) has_written: bool,
-    /// One of the few places for passes of its kind.
+    /// One of the few places for passes.
     pub(super) turn: Turn,
 }
 

@@ -45,8 +45,11 @@ struct Entry {
     /// New with each change, and higher than that of any entry before.
     revision: u64,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
-    digests: Option<Option<Digests>>,
+    digests: Option<Option<Packed>>,
 }
+
+/// A map would take room for eleven.
+type Packed = Box<[(String, [u8; 32])]>;
 
 fn next_revision() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
@@ -102,12 +105,12 @@ impl Topics {
         read: impl Future<Output = Result<Option<Digests>, E>>,
     ) -> Result<Option<Digests>, E> {
         let revision = match self.0.lock().get(topic) {
-            Some(Entry { digests: Some(known), .. }) => return Ok(known.clone()),
+            Some(Entry { digests: Some(known), .. }) => return Ok(known.clone().map(Digests::from_iter)),
             entry => entry.map(|entry| entry.revision),
         };
         let digests = read.await?;
         if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.revision) == revision) {
-            entry.digests = Some(digests.clone());
+            entry.digests = Some(digests.clone().map(Packed::from_iter));
         }
         Ok(digests)
     }
