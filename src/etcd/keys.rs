@@ -1,6 +1,6 @@
 //! Reading all keys under a prefix as they were at one revision, and writing them under another.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map::Entry::Vacant};
 
 use prost::Message;
 
@@ -140,9 +140,9 @@ impl Writer {
         let (mut steps, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
         for Entry { key, value, lifetime } in self.batch.drain(..) {
             let minutes = lifetime.div_ceil(60);
-            if !leases.contains_key(&minutes) {
+            if let Vacant(missing) = leases.entry(minutes) {
                 let request = LeaseRequest { number: i64::from(minutes) * 60 };
-                leases.insert(minutes, self.etcd.ask::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);
+                missing.insert(self.etcd.ask::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);
             }
             steps.push(Step {
                 put: Put { key: [self.prefix.as_bytes(), &key].concat(), value, lease: leases[&minutes] },

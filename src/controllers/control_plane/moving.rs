@@ -68,10 +68,10 @@ impl ControlPlanes {
     /// Begins a move that the spec asks for, or ends one that it no longer does.
     pub(super) fn accept_move(&self, resource: &ControlPlane, plan: &mut Plan<'_>) {
         match (&plan.record.operation, plan.destination()) {
-            (Some(Operation { moving: Some(Move { to, .. }), stage, .. }), _) => {
-                if *to != Home::wanted_by(resource) && *stage != Stage::Starting {
-                    abandon(plan, "spec.etcd has changed again".into());
-                }
+            (Some(Operation { moving: Some(Move { to, .. }), stage, .. }), _)
+                if *to != Home::wanted_by(resource) && *stage != Stage::Starting =>
+            {
+                abandon(plan, "spec.etcd has changed again".into());
             }
             (None, Some(to)) if obstacle(resource, plan).is_none() => {
                 let salt = resource.resource_version().unwrap_or_default();
