@@ -66,6 +66,7 @@ END
   old kubeadm init --config /kubeadm.yaml --ignore-preflight-errors all >"$WORK/kubeadm.log" 2>&1 || die "$(tail -n 30 "$WORK/kubeadm.log")"
   old cat /etc/kubernetes/admin.conf >"$WORK/kubeadm.conf"
   worker sh -c "$(old kubeadm token create --print-join-command)" >"$WORK/kubeadm.log" 2>&1 || die "$(cat "$WORK/kubeadm.log")"
+  eventually tenant get node/worker
   tenant wait --for condition=Ready node/worker --timeout "${PATIENCE}s" >/dev/null
 }
 

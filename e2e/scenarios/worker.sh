@@ -74,6 +74,8 @@ join() {
   await_up_to_date "$TENANT"
   expect 'NoNodes: *' condition TunnelReady "controlplane/$TENANT"
   worker sh -c "$(matryoshka join-command "$TENANT" --ttl 10m 2>/dev/null)" >"$WORK/join.log" 2>&1 || die "$(cat "$WORK/join.log")"
+  # kubeadm may return before the kubelet has registered.
+  eventually tenant get node/worker
   tenant wait --for condition=Ready node/worker --timeout "${PATIENCE}s" >/dev/null
   await_system_pods
   step "  joined"
