@@ -132,7 +132,7 @@ by_hand() {
   patch controlplane/demo 'spec: {pki: null, sleep: null, etcd: {managed: {replicas: 3}}}'
   await_up_to_date demo
   ready_node
-  await_up_to_date demo
+  eventually prints 'TunnelDown: *' condition UpToDate controlplane/demo
   expect '*its node "live" is ready*--until-woken*' matryoshka sleep demo
   expect '*demo is asleep.' matryoshka sleep demo --until-woken
   await_asleep demo

@@ -102,10 +102,11 @@ impl<Details: Clone> Report<Details> {
         Some(self.now.0.duration_since(since).unsigned_abs())
     }
 
-    /// Of the last status.
-    pub fn was(&self, type_: &str) -> bool {
-        let is_current = |each: &Condition| each.status == "True" && each.observed_generation == self.generation;
-        self.previous.iter().any(|each| each.type_ == type_ && is_current(each))
+    /// The condition's reason in the last status, if that speaks of this spec. A true one's is its type.
+    pub fn last_reason(&self, type_: &str) -> Option<&str> {
+        let found =
+            self.previous.iter().find(|each| each.type_ == type_ && each.observed_generation == self.generation);
+        found.map(|each| each.reason.as_str())
     }
 
     pub(super) fn finish(mut self, outcome: &Result<String, Problem>, suspended_by: Option<&str>) -> Status<Details> {

@@ -85,7 +85,8 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
     assert!(inside.get("Secret/a-cloud-credentials").is_object());
     inside.patch(copy, "metadata: {finalizers: []}");
     team.await_gone(pool);
-    assert_eq!([inside.get(copy), inside.get("Secret/a-cloud-credentials")], [Value::Null, Value::Null]);
+    assert_eq!(inside.get(copy), Value::Null);
+    inside.await_gone("Secret/a-cloud-credentials");
 
     inside.create("MachineDeployment/theirs", "spec: {replicas: 7}");
     team.create("NodeDeployment/theirs", &format!("spec: {{clusterName: c, {template}}}"));

@@ -8,7 +8,7 @@ use kube::{ResourceExt, api::DynamicObject};
 use super::{ControlPlanes, probe, refresh, wakers::Ticket};
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, ControlPlaneState, SleepStage, SleepState},
+        matryoshka::{Answer, ControlPlane, ControlPlaneState, PARTS, SleepStage, SleepState},
         problem::{Problem, Reason},
     },
     render::{
@@ -92,7 +92,8 @@ impl Night<'_, '_> {
             self.bedside.quiet = None;
         }
         // A start or a change leaves it the whole time.
-        self.bedside.quiet.take_if(|(seen, _)| *seen != last_use || !self.report.was("UpToDate"));
+        let is_sound = self.is_sound();
+        self.bedside.quiet.take_if(|(seen, _)| *seen != last_use || !is_sound);
         let quiet_for = self.bedside.quiet.get_or_insert_with(|| (last_use.clone(), Instant::now())).1.elapsed();
         let request = self.take_request(SLEEP_ANNOTATION);
         if request.is_none() {
@@ -120,7 +121,7 @@ impl Night<'_, '_> {
     /// Only one that is sound, as nothing is repaired in its sleep.
     async fn may_sleep(&mut self, despite_nodes: bool) -> Result<Result<(), String>, Halt> {
         let is_rolling = self.report.details.platform.as_ref().is_some_and(|platform| platform.turn.is_some());
-        if !self.report.was("UpToDate") || is_rolling || self.has_work() {
+        if !self.is_sound() || is_rolling || self.has_work() {
             return Ok(Err("it isn't up to date, and `matryoshka status` says why; ask again when it is".into()));
         }
         if despite_nodes {
@@ -133,6 +134,17 @@ impl Night<'_, '_> {
             }),
             Err(error) => Err(format!("its nodes can't be listed: {error}")),
         })
+    }
+
+    /// A tunnel that is down is a node's fault, and may hide a part that isn't done.
+    fn is_sound(&self) -> bool {
+        let is_done = |(part, _): &(&str, &str)| {
+            self.report.last_reason(part).is_none_or(|it| [part, "TunnelDown"].contains(&it))
+        };
+        match self.report.last_reason("UpToDate") {
+            Some("TunnelDown") => PARTS.iter().all(is_done),
+            reason => reason == Some("UpToDate"),
+        }
     }
 
     fn has_work(&self) -> bool {
