@@ -119,7 +119,9 @@ streams_work() {
   pkill -P "$follower,$forwarder"
 
   tenant cp "$WORK/big" client:/tmp/big
-  tenant cp client:/tmp/big "$WORK/back" >/dev/null
+  # Kubernetes may lose the end of a long output if the command exits first, as cp's does. This one waits for its input to end.
+  # shellcheck disable=SC2094 # the left side waits for what the right one writes
+  eventually cmp "$WORK/big" "$WORK/back" | tenant exec -i client -- sh -c 'cat /tmp/big -' >"$WORK/back"
   cmp "$WORK/big" "$WORK/back"
 }
 
