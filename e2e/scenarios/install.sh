@@ -14,7 +14,7 @@ prepare() {
   # With the dependencies that the tests have built.
   local options=(--quiet --locked --debug --target-dir "$TARGET")
   cargo install "${options[@]}" --root from-crate --path matryoshka-*/
-  cargo install "${options[@]}" --root from-git --git "file://$REPO"
+  cargo install "${options[@]}" --root from-git --git "file://$REPO" matryoshka
 }
 
 reconciles() {
