@@ -12,7 +12,7 @@ kind: StorageClass
 metadata: {name: standard, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
 provisioner: kubernetes.io/no-provisioner
 END
-  for number in {1..20}; do
+  for number in {1..30}; do
     mkdir -p "$VOLUMES/local-$number"
     cat <<END
 ---

@@ -33,8 +33,13 @@ pub async fn save(
     saved
 }
 
-/// What is in the store, and the revision and the number of keys that it must at least restore to.
-type Upload = ((u64, String), (i64, i64));
+struct Upload {
+    size: u64,
+    sha256: String,
+    /// What it must at least restore to.
+    source_revision: i64,
+    source_count: i64,
+}
 
 async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     // Only a member with a quorum answers this, and only once it has every write that was acknowledged.
@@ -48,7 +53,8 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
         }
         Ok(())
     });
-    Ok((upload.await?, (status.header.revision, 0)))
+    let (size, sha256) = upload.await?;
+    Ok(Upload { size, sha256, source_revision: status.header.revision, source_count: 0 })
 }
 
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
@@ -66,7 +72,8 @@ async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys
         }
         Ok(())
     });
-    Ok((upload.await?, (revision, count)))
+    let (size, sha256) = upload.await?;
+    Ok(Upload { size, sha256, source_revision: revision, source_count: count })
 }
 
 async fn attempt(
@@ -79,7 +86,7 @@ async fn attempt(
         (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, place.keys()?);
     let mut contents = keys.open(&place.read(Mount::Contents, CONTENTS_FILE)?)?;
     let etcd = place.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
-    let (payload, ((size, sha256), (source_revision, source_count))) = match &prefix {
+    let (payload, Upload { size, sha256, source_revision, source_count }) = match &prefix {
         Some(prefix) => (KEY_DUMP, upload_dump(&etcd, prefix, store, &keys).await?),
         None => (ETCD_SNAPSHOT, upload_snapshot(&etcd, store, &keys).await?),
     };

@@ -50,7 +50,7 @@ pub struct Arguments {
     /// How many sleeping control planes may start at once. The others queue.
     #[arg(long, default_value = "4", value_name = "COUNT")]
     max_waking: NonZeroUsize,
-    /// The most routine probes in a second. In a larger fleet, each tenant and etcd is probed less often.
+    /// The most routine probes in a second. In a larger fleet, each tenant, etcd, host and pool is probed less often.
     #[arg(long, default_value_t = 2.0, value_parser = rate, value_name = "RATE")]
     polls_per_second: f64,
     /// Drive only the resources that this selects by their label matryoshka.onmetal.de/shard, as in

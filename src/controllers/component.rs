@@ -74,6 +74,8 @@ impl<C: Component + Sync> Controller<C> for Components {
     type Details = Replicas;
     type Memory = Burst;
 
+    const IS_FIRST_STATUS_AWAITED: bool = false;
+
     fn is_suspended(component: &C) -> bool {
         component.common().suspend
     }

@@ -10,12 +10,25 @@ use crate::{
         credentials::{Credentials, Found, Standing},
         inputs::{secret_files, sha256},
     },
-    runtime::{Claim, Halt, Lifetime, Pass},
+    runtime::{Claim, Halt, Lifetime, Pass, version},
 };
 
 /// Spares most passes a dozen reads and signature checks, and holds no key.
 #[derive(Default)]
-pub struct Checked(Option<([u8; 32], Standing)>);
+pub struct Checked(Option<Check>);
+
+struct Check {
+    wanted: [u8; 32],
+    /// Of the Secrets, before they were read.
+    revision: u64,
+    issued: Issued,
+}
+
+pub struct Issued {
+    pub standing: Standing,
+    /// The versions of the Secrets that it wrote.
+    written: Vec<u64>,
+}
 
 pub async fn keep(
     pass: &mut Pass,
@@ -23,15 +36,31 @@ pub async fn keep(
     roots: Lifetime,
     checked: &mut Checked,
 ) -> Result<Standing, Halt> {
-    let state = sha256(format!("{:?}", (&wanted, roots, pass.secrets_revision(wanted.names()))).as_bytes());
-    if let Some((_, standing)) =
-        checked.0.as_ref().filter(|(seen, standing)| *seen == state && Timestamp::now() < standing.next_renewal)
+    let hash = sha256(format!("{:?}", (&wanted, roots)).as_bytes());
+    if let Some(Check { wanted: seen, revision, issued }) = &checked.0
+        && *seen == hash
+        && pass.secrets_revision(wanted.names(), &issued.written) <= *revision
+        && Timestamp::now() < issued.standing.next_renewal
     {
-        return Ok(standing.clone());
+        return Ok(issued.standing.clone());
     }
+    let revision = pass.secrets_revision(wanted.names(), &[]);
+    let issued = issue(pass, wanted, roots, BTreeMap::new()).await?;
+    Ok(checked.0.insert(Check { wanted: hash, revision, issued }).issued.standing.clone())
+}
 
-    let (mut found, mut claims) = (BTreeMap::new(), BTreeMap::new());
+/// `found` starts with the issuers that are in no Secret of this namespace.
+pub async fn issue(
+    pass: &mut Pass,
+    wanted: Credentials,
+    roots: Lifetime,
+    mut found: BTreeMap<String, Found>,
+) -> Result<Issued, Halt> {
+    let mut claims = BTreeMap::new();
     for name in wanted.names() {
+        if found.contains_key(name) {
+            continue;
+        }
         let Some(secret) = pass.secret(name).await? else { continue };
         let claim = Claim::new(&secret.metadata);
         // Sharing a neighbour's root would open each to the other's clients.
@@ -46,6 +75,7 @@ pub async fn keep(
     let always_kept = wanted.always_kept.clone();
     let issuing = tokio::task::spawn_blocking(move || wanted.finish(&found, Timestamp::now()));
     let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
+    let mut written = Vec::new();
     for each in made {
         let name = each.secret.name_any();
         let lifetime = match each.is_root {
@@ -53,11 +83,10 @@ pub async fn keep(
             true => roots,
             false => Lifetime::Owned,
         };
-        pass.apply(&each.secret, claims.get(&name), lifetime).await?;
+        written.extend(pass.apply(&each.secret, claims.get(&name), lifetime).await?.as_ref().and_then(version));
         if let Some(cause) = each.cause {
             pass.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
         }
     }
-    checked.0 = Some((state, standing.clone()));
-    Ok(standing)
+    Ok(Issued { standing, written })
 }

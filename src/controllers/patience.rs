@@ -21,6 +21,11 @@ impl Patience {
         let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
         Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
     }
+
+    /// Holds up the deletion for the problem. Once the time is up, it gives the problem back.
+    pub fn wait_for(&self, problem: Problem) -> Result<Problem, Halt> {
+        if self.waited < self.limit { Err(waiting(problem, self.limit)) } else { Ok(problem) }
+    }
 }
 
 pub fn waiting(problem: Problem, limit: SignedDuration) -> Halt {

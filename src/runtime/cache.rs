@@ -16,7 +16,7 @@ use kube::{
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::{Backoff, Runtime, describe, topics::Topic};
+use super::{Backoff, Runtime, describe, pacing::Urgency, topics::Topic, version};
 
 /// Small, because a page is held in its most wasteful form.
 const PAGE_SIZE: u32 = 8;
@@ -48,7 +48,7 @@ struct Entry<T> {
 
 impl<T: Summary> Entry<T> {
     fn new(object: DynamicObject) -> Self {
-        let version = object.resource_version().and_then(|text| text.parse().ok()).unwrap_or_default();
+        let version = version(&object).unwrap_or_default();
         Self {
             uid: object.uid().unwrap_or_default(),
             version,
@@ -258,9 +258,10 @@ impl<T: Summary> Cache<T> {
             !(is_listed && old.version == entry.version && old.is_announced)
                 && entry.summary.is_news_after(&old.summary)
         };
-        // Woken readers wait for the lock, and so see the new entry.
-        if is_new || old.is_some_and(is_news) {
-            old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each));
+        // Woken readers wait for the lock, and so see the new entry. Nobody has read a cache before its first list.
+        if (is_new || old.is_some_and(is_news)) && self.listed.initialized() {
+            let urgency = if is_listed { Urgency::Routine } else { Urgency::Urgent };
+            old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each, urgency));
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
             self.regroup(key, old, Some(&entry));
@@ -273,7 +274,7 @@ impl<T: Summary> Cache<T> {
     fn remove(&self, key: &Key) {
         if let Some(entry) = self.entries.lock().remove(key) {
             self.regroup(key, Some(&entry), None);
-            self.announce(key, &entry);
+            self.announce(key, &entry, Urgency::Urgent);
         }
     }
 
@@ -284,9 +285,9 @@ impl<T: Summary> Cache<T> {
         groups.extend(place(new));
     }
 
-    fn announce(&self, (namespace, name): &Key, entry: &Entry<T>) {
+    fn announce(&self, (namespace, name): &Key, entry: &Entry<T>, urgency: Urgency) {
         for name in [entry.summary.group().unwrap_or(name), Topic::ANY] {
-            self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name));
+            self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name), urgency, None);
         }
     }
 }

@@ -56,6 +56,8 @@ pub trait Controller<K>: Send + Sync + 'static {
     const FINALIZER: Option<&'static str> = None;
     /// If not, its passes call [`Pass::hold`] once there is such state.
     const IS_ALWAYS_HELD: bool = true;
+    /// If not, a new resource may stay without a status for as long as it rolls out and the operator is busy.
+    const IS_FIRST_STATUS_AWAITED: bool = true;
     /// What users set to suspend it.
     const SUSPENDED_BY: &'static str = "spec.suspend";
 
@@ -242,7 +244,7 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     memory: &mut C::Memory,
     published: &mut Option<Instant>,
 ) -> Finished {
-    let mut object = stored.parse();
+    let (mut object, is_routine) = (stored.parse(), pass.turn.is_routine());
     pass.stored = Some(stored);
     let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
@@ -297,14 +299,20 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
         return finished;
     }
     let is_progress = reason.is_some_and(Reason::is_progress)
-        && status.observed_generation == previous.observed_generation
-        && previous.ready().map(|ready| &ready.reason) == status.ready().map(|ready| &ready.reason);
+        && previous.ready().map_or(!C::IS_FIRST_STATUS_AWAITED, |before| {
+            status.observed_generation == previous.observed_generation
+                && status.ready().is_some_and(|ready| ready.reason == before.reason)
+        });
     let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
     if let Some(pause) = pause {
         sooner(&mut finished.next.within, pause);
+    } else if is_progress && !is_routine && pass.runtime.lanes.are_full() {
+        // A routine pass writes it, behind the work that others wait for. By then it is often out of date.
+        sooner(&mut finished.next.at, Timestamp::now());
     } else {
+        let is_part = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");
         *published = Some(Instant::now());
-        match timeout(PASS_DEADLINE, publish(pass, &previous, &status, reason)).await {
+        match timeout(PASS_DEADLINE, publish(pass, [&previous, &status], reason, is_part)).await {
             Ok(Ok(())) => {}
             Ok(Err(Halt::Problem(problem))) => {
                 tracing::warn!("{problem}");
@@ -316,16 +324,18 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     finished
 }
 
-/// Writes the status, and records an Event if `Ready` has another reason than before. That a new resource starts is no news.
+/// Writes the status, and records an Event if `Ready` has another reason than before. That a new resource starts is no news,
+/// nor that a part of a ControlPlane has rolled out.
 async fn publish<Details: Serialize>(
     pass: &mut Pass,
-    previous: &Status<Details>,
-    status: &Status<Details>,
+    [previous, status]: [&Status<Details>; 2],
     reason: Option<Reason>,
+    is_part: bool,
 ) -> Result<(), Halt> {
     pass.write_status(json!(status)).await?;
     let before = previous.ready().map_or("RollingOut", |ready| &ready.reason);
-    if let Some(ready) = status.ready().filter(|ready| ready.reason != before) {
+    let is_foregone = is_part && before == "RollingOut" && reason.is_none();
+    if let Some(ready) = status.ready().filter(|ready| ready.reason != before && !is_foregone) {
         let is_routine = reason.is_none_or(Reason::is_routine);
         pass.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }

@@ -27,7 +27,7 @@ pub use driver::{Controller, drive};
 pub use figures::{Figure, Sample};
 pub use halt::Halt;
 use kube::{
-    Api, Client,
+    Api, Client, Resource,
     api::{ApiResource, DynamicObject},
 };
 use metrics::Metrics;
@@ -130,6 +130,11 @@ impl Backoff {
     fn reset(&mut self) {
         *self = Self::up_to(self.longest);
     }
+}
+
+/// Its `resourceVersion`, which every API server counts up.
+pub fn version(object: &impl Resource) -> Option<u64> {
+    object.meta().resource_version.as_ref()?.parse().ok()
 }
 
 /// An error with its causes, each said once.

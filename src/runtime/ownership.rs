@@ -5,7 +5,10 @@
 //! whoever changes or removes a field takes it out of our managed fields, so if those still cover
 //! all that we want, nothing has drifted. Both live on the object, and so outlast a restart.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
@@ -100,6 +103,8 @@ pub struct Claim {
     /// As JSON text, which takes a twentieth of the memory, and without the one part that differs between tenants.
     fields: Arc<str>,
     owner_uid: Box<str>,
+    /// Whether `fields` cover the object that has this hash. It is the dearest part of a pass that changes nothing.
+    is_whole: OnceLock<bool>,
 }
 
 const OWNER_UID: &str = "\0";
@@ -142,6 +147,7 @@ impl Claim {
             hash: annotation(HASH_ANNOTATION),
             fields: intern(fields.replace(owner_uid, OWNER_UID)),
             owner_uid: owner_uid.into(),
+            is_whole: OnceLock::new(),
         }
     }
 
@@ -159,9 +165,11 @@ impl Claim {
     }
 
     pub(super) fn is_current(&self, stamped: &Value) -> bool {
-        if self.hash.as_deref() != stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str() {
-            return false;
-        }
+        self.hash.as_deref() == stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str()
+            && *self.is_whole.get_or_init(|| self.covers(stamped))
+    }
+
+    fn covers(&self, stamped: &Value) -> bool {
         // An object's identity is nobody's managed field.
         let mut wanted = stamped.clone();
         for (parent, field) in [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")] {

@@ -59,7 +59,17 @@ pub struct Lanes {
     routine: Arc<Semaphore>,
 }
 
-pub type Turn = [Option<OwnedSemaphorePermit>; 2];
+#[derive(Default)]
+pub struct Turn {
+    routine: Option<OwnedSemaphorePermit>,
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+impl Turn {
+    pub fn is_routine(&self) -> bool {
+        self.routine.is_some()
+    }
+}
 
 impl Lanes {
     pub fn new() -> Self {
@@ -75,7 +85,11 @@ impl Lanes {
                 permit = self.routine.clone().acquire_owned() => permit.ok(),
             },
         };
-        [routine, self.all.clone().acquire_owned().await.ok()]
+        Turn { routine, _place: self.all.clone().acquire_owned().await.ok() }
+    }
+
+    pub fn are_full(&self) -> bool {
+        self.all.available_permits() == 0
     }
 }
 

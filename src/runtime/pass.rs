@@ -53,10 +53,10 @@ impl Pass {
         cache.get(&(self.owner.namespace.clone(), name.into()))
     }
 
-    /// A number that stays the same for as long as none of these Secrets changes.
-    pub fn secrets_revision<'a>(&mut self, names: impl Iterator<Item = &'a String>) -> u64 {
+    /// A number that rises when one of these Secrets changes, unless to a version that the caller has `written`.
+    pub fn secrets_revision<'a>(&mut self, names: impl Iterator<Item = &'a String>, written: &[u64]) -> u64 {
         let topics: Vec<Topic> = names.map(|name| self.subscribe("Secret", name)).collect();
-        self.runtime.topics.revision(&topics)
+        self.runtime.topics.revision(&topics, written)
     }
 
     /// Call before talking to a tenant, so that one that is slow or down delays no other.

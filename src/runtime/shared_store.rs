@@ -8,10 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Halt, Pass};
 use crate::{
-    api::{
-        matryoshka::Etcd,
-        problem::{Problem, Reason},
-    },
+    api::{matryoshka::Etcd, problem::Reason},
     pki::ClientIdentity,
     render::{
         control_plane::{Assigned, shared_store::StoreName},
@@ -41,8 +38,7 @@ impl Pass {
         if !admits_namespace && !found.status.as_ref().is_some_and(|status| status.details.is_shared) {
             return Ok(None);
         }
-        let starting =
-            || Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {namespace}/{name} to start"));
+        let starting = || store.starting();
         let files = async |name: String| {
             names::check_object_name("the shared Etcd's Secret", &name)?;
             let secret = self.read_in::<Secret>(namespace, &ApiResource::erase::<Secret>(&()), &name).await?;

@@ -10,7 +10,7 @@ use kube::{
 };
 use tokio::{sync::SetOnce, time::timeout};
 
-use super::{Backoff, Runtime, describe, topics::Topic};
+use super::{Backoff, Runtime, describe, pacing::Urgency, topics::Topic, version};
 use crate::render::inputs::SourceKind;
 
 /// The server ends a watch before this. One that lasts longer is a dead connection.
@@ -71,8 +71,8 @@ impl Watch {
         while let Some(event) = events.try_next().await? {
             self.position = match event {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) | WatchEvent::Deleted(object) => {
-                    let namespace = object.namespace().unwrap_or_default();
-                    self.runtime.topics.changed(&Topic::new(&self.kind, &namespace, &object.name_any()));
+                    let topic = Topic::new(&self.kind, &object.namespace().unwrap_or_default(), &object.name_any());
+                    self.runtime.topics.changed(&topic, Urgency::Urgent, version(&object));
                     object.resource_version()
                 }
                 WatchEvent::Bookmark(bookmark) => Some(bookmark.metadata.resource_version),

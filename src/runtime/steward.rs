@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     Backoff, Cache, Halt, Runtime, Summary,
+    pacing::Urgency,
     pass::requests_in,
     topics::{Subscriptions, Topic},
 };
@@ -51,7 +52,7 @@ impl Steward {
 
     /// Brings another pass of the resource.
     pub fn wake(&self, kind: &str, name: &str) {
-        self.runtime.topics.changed(&Topic::new(kind, "", name));
+        self.runtime.topics.changed(&Topic::new(kind, "", name), Urgency::Urgent, None);
     }
 
     pub async fn next_round(&mut self, needs_retry: bool) {

@@ -44,6 +44,8 @@ struct Entry {
     readers: Vec<Arc<Bell>>,
     /// New with each change, and higher than that of any entry before.
     revision: u64,
+    /// The object's version after that change, if a watch told it.
+    version: Option<u64>,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
     digests: Option<Option<Packed>>,
 }
@@ -58,14 +60,13 @@ fn next_revision() -> u64 {
 
 impl Default for Entry {
     fn default() -> Self {
-        Self { readers: Vec::new(), revision: next_revision(), digests: None }
+        Self { readers: Vec::new(), revision: next_revision(), version: None, digests: None }
     }
 }
 
 impl Entry {
-    fn change(&mut self, urgency: Urgency) {
-        self.revision = next_revision();
-        self.digests = None;
+    fn change(&mut self, urgency: Urgency, version: Option<u64>) {
+        (self.revision, self.version, self.digests) = (next_revision(), version, None);
         self.readers.iter().for_each(|reader| reader.ring(urgency));
     }
 }
@@ -74,9 +75,9 @@ impl Entry {
 pub struct Topics(Mutex<HashMap<Topic, Entry>>);
 
 impl Topics {
-    pub fn changed(&self, topic: &Topic) {
+    pub fn changed(&self, topic: &Topic, urgency: Urgency, version: Option<u64>) {
         if let Some(entry) = self.0.lock().get_mut(topic) {
-            entry.change(if entry.readers.len() > MOST_URGED { Urgency::Routine } else { Urgency::Urgent });
+            entry.change(if entry.readers.len() > MOST_URGED { Urgency::Routine } else { urgency }, version);
         }
     }
 
@@ -86,16 +87,17 @@ impl Topics {
         entries
             .iter_mut()
             .filter(|(topic, _)| topic.kind == kind)
-            .for_each(|(_, entry)| entry.change(Urgency::Routine));
+            .for_each(|(_, entry)| entry.change(Urgency::Routine, None));
     }
 
-    pub fn revision(&self, topics: &[Topic]) -> u64 {
+    /// The highest, without the topics whose object is at one of the `known` versions.
+    pub fn revision(&self, topics: &[Topic], known: &[u64]) -> u64 {
         let entries = self.0.lock();
-        topics
-            .iter()
-            .map(|topic| entries.get(topic).map_or_else(next_revision, |entry| entry.revision))
-            .max()
-            .unwrap_or(0)
+        let revision = |topic| match entries.get(topic) {
+            Some(Entry { version: Some(version), .. }) if known.contains(version) => 0,
+            entry => entry.map_or_else(next_revision, |entry| entry.revision),
+        };
+        topics.iter().map(revision).max().unwrap_or(0)
     }
 
     /// The remembered digests, or else those that `read` finds.
@@ -170,11 +172,25 @@ mod tests {
         let second = subscribe(&topics, &reader, "kept");
         drop(first);
         for (namespace, name, wakes) in [("a", "old", false), ("b", "kept", false), ("a", "kept", true)] {
-            topics.changed(&Topic::new("Secret", namespace, name));
+            topics.changed(&Topic::new("Secret", namespace, name), Urgency::Urgent, None);
             assert_eq!(reader.silence(), wakes, "{namespace}/{name}");
         }
         drop(second);
         assert!(topics.0.lock().is_empty());
+    }
+
+    #[test]
+    fn the_echo_of_a_write_is_no_news_and_all_after_it_is() {
+        let (topics, topic) = (Arc::<Topics>::default(), Topic::new("Secret", "a", "x"));
+        let _subscriptions = subscribe(&topics, &Arc::default(), "x");
+        let read_at = topics.revision(&[topic], &[]);
+        let is_news = || topics.revision(&[topic], &[7]) > read_at;
+        for (version, expected) in [(6, true), (7, false), (8, true), (7, false)] {
+            topics.changed(&topic, Urgency::Urgent, Some(version));
+            assert_eq!(is_news(), expected, "{version}");
+        }
+        topics.all_changed("Secret");
+        assert!(is_news());
     }
 
     #[test]
@@ -184,7 +200,7 @@ mod tests {
         let read = |byte, changes| {
             let reading = async {
                 if changes {
-                    topics.changed(&topic);
+                    topics.changed(&topic, Urgency::Urgent, None);
                 }
                 Ok::<_, ()>(Some(Digests::from([("key".into(), [byte; 32])])))
             };

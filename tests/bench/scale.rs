@@ -1,16 +1,22 @@
 //! A fleet of ControlPlanes on a host with no kubelet. Each side and size has a new host, and leaves its figures in a directory.
 
 use std::{
+    collections::HashSet,
+    fmt::Debug,
     fs,
+    future::ready,
     path::Path,
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{PersistentVolumeClaim, Pod},
+};
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     core::PartialObjectMeta,
     runtime::{WatchStreamExt, watcher},
 };
@@ -55,17 +61,32 @@ async fn send(method: &str, path: &str, content_type: &str, body: String) -> Res
     CLIENT.request_text(request.body(body.into_bytes()).unwrap()).await
 }
 
-/// Says of each new pod that it is ready. It has no address, so the tenants come to rest as Unreachable.
+/// Gives each new object of a kind this status.
+fn answer_each<K: Resource<DynamicType = ()> + Clone + Debug + Send + Sync + 'static>(
+    selection: watcher::Config,
+    status: Value,
+) {
+    let api = Api::<PartialObjectMeta<K>>::all(CLIENT.clone());
+    let (objects, mut seen) = (watcher(api, selection).default_backoff().applied_objects(), HashSet::new());
+    let new = objects.filter_map(move |object| ready(object.ok().filter(|object| seen.insert(object.uid()))));
+    RUNTIME.spawn(new.for_each_concurrent(CONCURRENCY, move |object| {
+        let path = format!("{}/{}/status", K::url_path(&(), object.namespace().as_deref()), object.name_any());
+        let body = json!({"status": status}).to_string();
+        async move { drop(send("PATCH", &path, "application/merge-patch+json", body).await.unwrap()) }
+    }));
+}
+
+/// Says of each new claim that it is bound, and of each pod that it is ready. No pod has an address, so the tenants come to rest
+/// as Unreachable.
 fn prepare_host(count: usize) {
     (0..count).step_by(PER_NAMESPACE).for_each(|tenant| drop(Team::new(&team(tenant).namespace)));
-    let pending = watcher::Config::default().fields("status.phase=Pending");
-    let pods = watcher(Api::<PartialObjectMeta<Pod>>::all(CLIENT.clone()), pending).default_backoff().applied_objects();
-    RUNTIME.spawn(pods.for_each_concurrent(CONCURRENCY, async |pod| {
-        let Ok(pod) = pod else { return };
-        let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace().unwrap(), pod.name_any());
-        let status = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
-        send("PATCH", &path, "application/merge-patch+json", status.to_string()).await.ok();
-    }));
+    let default = json!({"name": "default", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}});
+    let class = json!({"metadata": default, "provisioner": "bench.test"}).to_string();
+    RUNTIME.block_on(send("POST", "/apis/storage.k8s.io/v1/storageclasses", "application/json", class)).unwrap();
+    let running = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+    answer_each::<Pod>(watcher::Config::default().fields("status.phase=Pending"), running);
+    let bound = json!({"phase": "Bound", "capacity": {"storage": "1Ti"}});
+    answer_each::<PersistentVolumeClaim>(Default::default(), bound);
 }
 
 /// The kubelet's part goes on meanwhile.
@@ -84,8 +105,7 @@ fn create_all(count: usize) -> f64 {
     });
     let watching = async {
         let all = watcher(Api::<PartialObjectMeta<Deployment>>::all(CLIENT.clone()), Default::default());
-        let (mut events, mut seen) =
-            (Box::pin(all.default_backoff().applied_objects()), std::collections::HashSet::new());
+        let (mut events, mut seen) = (Box::pin(all.default_backoff().applied_objects()), HashSet::new());
         while seen.len() < 3 * count {
             seen.extend(events.try_next().await.ok().flatten().map(|deployment| deployment.name_any()));
         }

@@ -13,6 +13,8 @@ spec:
     matchLabels: {{- include "matryoshka.selector" . | nindent 6 }}
       {{- with $shard }}
       matryoshka.onmetal.de/shard: {{ . | quote }}
+      {{- else }}
+    matchExpressions: [{key: matryoshka.onmetal.de/shard, operator: DoesNotExist}]
       {{- end }}
   template:
     metadata:

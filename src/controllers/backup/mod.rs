@@ -13,7 +13,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 use super::{
     jobs::{Slot, State},
     observed::{Common, backups::keys},
-    patience::{Patience, waiting},
+    patience::Patience,
 };
 use crate::{
     api::{
@@ -95,8 +95,8 @@ impl Controller<Backup> for Backups {
             .into_iter()
             .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
         let mut readers = operations.filter(|it| it.halts_components() && it.rebuild.backup == backup.metadata.name);
-        if readers.next().is_some() && patience.waited < patience.limit {
-            return Err(waiting(Problem::new(Reason::Deleting, "a restore is reading it"), patience.limit));
+        if readers.next().is_some() {
+            patience.wait_for(Problem::new(Reason::Deleting, "a restore is reading it"))?;
         }
         let is_kept = backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
         let Some(Note { location, .. }) = Note::of(backup.annotations()).ok().flatten().filter(|_| !is_kept) else {
@@ -113,9 +113,7 @@ impl Controller<Backup> for Backups {
         };
         // No pod starts in a namespace that is being deleted, which is what keeps that from emptying a bucket.
         let is_hopeless = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
-        if !is_hopeless && patience.waited < patience.limit {
-            return Err(waiting(problem, patience.limit));
-        }
+        let problem = if is_hopeless { problem } else { patience.wait_for(problem)? };
         pass.event("Warning", "FilesKept", &format!("{} is left as it is: {problem}", location.url())).await;
         Ok(())
     }

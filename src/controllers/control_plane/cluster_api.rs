@@ -64,7 +64,7 @@ impl Owner {
             .chain([("kubeconfig", plan.secret("kubeconfig"))]);
         let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
         let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
-        let revision = Some(pass.secrets_revision(pairs.iter().flatten()));
+        let revision = Some(pass.secrets_revision(pairs.iter().flatten(), &[]));
         for [own, name] in pairs.iter().filter(|_| *seen != revision) {
             let Some(original) = pass.secret(own).await? else { continue };
             let mut copy = secret(&original.metadata.clone(), name, SECRET_TYPE, secret_files(original));

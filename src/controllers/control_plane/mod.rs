@@ -225,7 +225,8 @@ impl ControlPlanes {
             return Err(Halt::Outdated);
         }
         let sleeping = sleep::report(&plan, report);
-        plan.is_being_saved = self.backups_of(&plan.name, pass).iter().any(|backup| backup.is_saving());
+        plan.is_being_saved =
+            sleeping.is_some() && self.backups_of(&plan.name, pass).iter().any(|backup| backup.is_saving());
         if plan.record.version.is_some() && !origin::has_had_data(&resource.metadata) && pass.check_active("").is_ok() {
             pass.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
         }
@@ -248,9 +249,7 @@ impl ControlPlanes {
         self.keep_backups(&plan, pass, report).await?;
         let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
         let operating = operating.err().filter(|_| stage.is_some());
-        if let Some(problem) =
-            operating.clone().filter(|_| plan.record.operation.as_ref().is_some_and(|it| it.halts_components()))
-        {
+        if let Some(problem) = operating.clone().filter(|_| plan.record.is_halted()) {
             return Err(problem.into());
         }
 

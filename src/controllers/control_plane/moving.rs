@@ -6,7 +6,7 @@ use kube::{ResourceExt, api::ApiResource};
 
 use super::{
     ControlPlanes,
-    restore::{Step, progress},
+    restore::{Arrival, Step, progress},
 };
 use crate::{
     api::{
@@ -16,7 +16,7 @@ use crate::{
     backup::{Job, Load, Mount, Task},
     controllers::jobs::{Slot, State},
     render::{
-        backup::{Needs, Runner, schedule::RESTORE},
+        backup::{Needs, Runner},
         control_plane::{
             Plan,
             operation::{Move, Operation, Stage},
@@ -106,15 +106,10 @@ impl ControlPlanes {
             return Ok(progress(format!("waiting for {to}")));
         }
         let suffix = format!("before-move-{}", operation.rebuild.token);
-        Ok(self.back_up(plan, RESTORE, &suffix, pass).await?.or_else(|problem| match problem.reason.is_routine() {
-            true => progress(format!("making sure that it can be saved: {problem}")),
-            false => {
-                Err(Problem::new(problem.reason, format!("{problem}. To give up the move, change spec.etcd back")))
-            }
-        }))
+        self.await_backup(plan, &suffix, "To give up the move, change spec.etcd back", pass).await
     }
 
-    /// Replaces its keys in a shared store with a backup's. The middle error says why they are as they were.
+    /// Replaces its keys in a shared store with a backup's.
     pub(super) async fn load(
         &self,
         plan: &Plan<'_>,
@@ -122,9 +117,9 @@ impl ControlPlanes {
         slot: &Slot<'_>,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Result<Result<String, Problem>, String>, Halt> {
+    ) -> Result<Arrival, Halt> {
         let (name, secret) = (operation.rebuild.backup.clone().unwrap_or_default(), store.object_name(&plan.name));
-        let waiting = |reason, why: String| Ok(Ok(Err(Problem::new(reason, why))));
+        let waiting = |reason, why: String| Ok(Arrival::Pending(Problem::new(reason, why)));
         let backup = self.common.backup(Some(&name), pass);
         // It may have got halfway, so it can't give up.
         let Some((location, index)) =
@@ -155,15 +150,16 @@ impl ControlPlanes {
                         ". {REVISION_FELL} from {before} to {now}, so restart the kubelets and all else that watches"
                     )
                 });
-                return Ok(Ok(Ok(format!("Restored Backup {name:?}{}", warning.unwrap_or_default()))));
+                let said = format!("Restored Backup {name:?}{}", warning.unwrap_or_default());
+                return Ok(Arrival::Done { said, is_from_backup: true });
             }
-            State::Running(problem) if !problem.reason.is_routine() => return Ok(Ok(Err(problem))),
+            State::Running(problem) if !problem.reason.is_routine() => return Ok(Arrival::Pending(problem)),
             State::Running(_) | State::Serving(_) => {
                 return waiting(Reason::Restoring, format!("putting the data into {}", plan.record.home));
             }
             // If an earlier attempt got halfway, the keys lack their mark, and no API server starts on them.
             State::Failed(failure, _) if !failure.is_unfinished || operation.moving.is_some() => {
-                return Ok(Err(failure.message));
+                return Ok(Arrival::Failed(failure.message));
             }
             State::Failed(failure, pod) => slot.retry(&pod, operation.since, pass, report).await.map(|()| failure)?,
         };

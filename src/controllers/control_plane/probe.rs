@@ -162,7 +162,12 @@ pub async fn look(
         // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
         let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
         let pause = (since.elapsed() / 8).max(shortest);
-        if since.elapsed() < PATIENCE { report.look_again_within(pause) } else { report.poll_every(pause) }
+        match since.elapsed() {
+            lasted if lasted < HEAD_START => report.look_again_within(pause),
+            // No longer ahead of other tenants' starts.
+            lasted if lasted < PATIENCE => report.look_again_at(Timestamp::now() + pause),
+            _ => report.poll_every(pause),
+        }
     }
     Ok(Some(found))
 }

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::DeleteParams;
 
 use super::{
-    ControlPlanes, Outcome, moving, origin, probe,
+    ControlPlanes, moving, origin, probe,
     refresh::{self, Sweep},
     requests::Vigil,
 };
@@ -32,6 +32,18 @@ const STOPPING: &str = "stopping the API servers and the controllers";
 const STARTING: &str = "starting on the new data";
 
 pub type Step = Result<(), Problem>;
+
+/// How the new data's arrival in its store stands.
+pub enum Arrival {
+    /// What was done, and whether the data is the backup's.
+    Done {
+        said: String,
+        is_from_backup: bool,
+    },
+    Pending(Problem),
+    /// Why the old data stays.
+    Failed(String),
+}
 
 pub fn progress(message: impl Into<String>) -> Step {
     Err(Problem::new(Reason::Restoring, message))
@@ -81,13 +93,16 @@ impl ControlPlanes {
                 }
             }
             Stage::Rebuilding => {
-                let (outcome, is_from_backup) = match plan.record.home.shared() {
-                    Some(store) => (self.load(plan, (&operation, store), &slot, pass, report).await?, true),
+                let arrival = match plan.record.home.shared() {
+                    Some(store) => self.load(plan, (&operation, store), &slot, pass, report).await?,
                     None => self.await_etcd(plan, &operation, pass),
                 };
-                match outcome {
-                    Ok(Ok(done)) => self.take_in(plan, &mut operation, done, is_from_backup, pass).await?.map(Ok),
-                    other => other.map(|step| step.map(drop)),
+                match arrival {
+                    Arrival::Done { said, is_from_backup } => {
+                        self.take_in(plan, &mut operation, said, is_from_backup, pass).await?.map(Ok)
+                    }
+                    Arrival::Pending(problem) => Ok(Err(problem)),
+                    Arrival::Failed(why) => Err(why),
                 }
             }
             Stage::Starting => return Ok(progress(STARTING)),
@@ -184,14 +199,24 @@ impl ControlPlanes {
         if checked.is_err() || !operation.saves_first || !can_save {
             return Ok(Ok(checked));
         }
-        let saved = self.back_up(plan, RESTORE, &format!("before-restore-{}", operation.rebuild.token), pass).await?;
-        Ok(Ok(saved.or_else(|problem| match problem.reason.is_routine() {
-            true => progress(format!("saving the present state: {problem}")),
-            false => Err(Problem::new(
-                problem.reason,
-                format!("saving the present state: {problem}. To go on without, ask again with --no-save"),
-            )),
-        })))
+        let suffix = format!("before-restore-{}", operation.rebuild.token);
+        self.await_backup(plan, &suffix, "To go on without, ask again with --no-save", pass).await.map(Ok)
+    }
+
+    /// Holds up an operation until the present state is in a good backup.
+    pub(super) async fn await_backup(
+        &self,
+        plan: &Plan<'_>,
+        suffix: &str,
+        way_out: &str,
+        pass: &mut Pass,
+    ) -> Result<Step, Halt> {
+        let Err(problem) = self.back_up(plan, RESTORE, suffix, pass).await? else { return Ok(Ok(())) };
+        let doing = format!("saving the present state: {problem}");
+        Ok(match problem.reason.is_routine() {
+            true => progress(doing),
+            false => Err(Problem::new(problem.reason, format!("{doing}. {way_out}"))),
+        })
     }
 
     /// They hold no data, and an API server without etcd can't drain, so they get no grace period. True once all are gone.
@@ -227,19 +252,19 @@ impl ControlPlanes {
         Ok(())
     }
 
-    /// What was done, how far it is, or why the old data stays; and whether the new is the backup's.
-    fn await_etcd(&self, plan: &Plan<'_>, operation: &Operation, pass: &mut Pass) -> (Result<Outcome, String>, bool) {
+    fn await_etcd(&self, plan: &Plan<'_>, operation: &Operation, pass: &mut Pass) -> Arrival {
         let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
         let state = etcd
             .as_ref()
             .and_then(|etcd| etcd.contents.rebuilding.clone())
             .filter(|it| it.token == operation.rebuild.token);
         if let Some((outcome, choice)) = state.and_then(|state| Some((state.outcome?, state.choice))) {
-            return (outcome.map(Ok), choice.is_some_and(|it| it.is_from_backup));
+            let is_from_backup = choice.is_some_and(|it| it.is_from_backup);
+            return outcome.map_or_else(Arrival::Failed, |said| Arrival::Done { said, is_from_backup });
         }
         let said = etcd.and_then(|etcd| etcd.contents.ready.clone().err()).filter(|it| it.reason != Reason::RollingOut);
         let said = said.map(|it| Problem::new(it.reason, format!("etcd: {it}")));
-        (Ok(Err(said.unwrap_or(Problem::new(Reason::Restoring, "waiting for etcd's controller")))), false)
+        Arrival::Pending(said.unwrap_or(Problem::new(Reason::Restoring, "waiting for etcd's controller")))
     }
 
     /// Brings the record and the keys in line with the new data.

@@ -15,18 +15,18 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::{WHOLE_MARK, mark_as_whole},
-    controllers::patience::{Patience, waiting},
+    controllers::{credentials, patience::Patience},
     etcd::{self, Connection},
     render::{
         control_plane::{
             Plan,
             shared_store::{Home, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
         },
-        credentials::Found,
-        inputs::secret_files,
+        credentials::{Found, Standing},
+        inputs::sha256,
         names,
     },
-    runtime::{Claim, Halt, Lifetime, Pass, Report, SharedStore, describe},
+    runtime::{Halt, Lifetime, Pass, Report, SharedStore, describe},
 };
 
 pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";
@@ -34,9 +34,16 @@ pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";
 const FRESH: Duration = Duration::from_secs(25);
 const RETRY: Duration = Duration::from_secs(2);
 
-/// By the Secret of each store: what it was checked for, and when.
+/// By the Secret of each store.
 #[derive(Default)]
-pub struct Admitted(BTreeMap<String, (String, Instant)>);
+pub struct Admitted(BTreeMap<String, Admission>);
+
+struct Admission {
+    /// All that it was checked for.
+    state: [u8; 32],
+    checked: Instant,
+    next_renewal: Timestamp,
+}
 
 fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
     Problem::new(Reason::Unreachable, format!("{} doesn't answer: {}", Home::Shared(store.clone()), describe(error)))
@@ -105,31 +112,37 @@ impl ControlPlanes {
     ) -> Result<Outcome, Halt> {
         let (secret, keys) = (store.object_name(&plan.name), plan.shared_keys(store));
         let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
-        let state =
-            format!("{:?}", (pass.secrets_revision([&secret].into_iter()), plan.shared_credentials(store)?, stage));
-        let good = format!("Its keys are under {} in {}", keys.prefix, Home::Shared(store.clone()));
-        if admitted.0.get(&secret).is_some_and(|(seen, time)| *seen == state && time.elapsed() < FRESH) {
-            return Ok(Ok(good));
-        }
-        admitted.0.remove(&secret);
-        match self.admit(plan, store, pass, report).await {
-            Ok(()) => drop(admitted.0.insert(secret, (state, Instant::now()))),
-            Err(Halt::Problem(problem)) => {
-                report.poll_every(RETRY);
-                return Ok(Err(problem));
-            }
-            Err(Halt::Outdated) => return Err(Halt::Outdated),
-        }
-        Ok(Ok(good))
+        let state = (pass.secrets_revision([&secret].into_iter(), &[]), plan.shared_credentials(store)?, stage);
+        let state = sha256(format!("{state:?}").as_bytes());
+        // The status must name the keys, as the finalizer has nothing else to go by.
+        let stands = |it: &Admission| {
+            let is_fresh = it.checked.elapsed() < FRESH && Timestamp::now() < it.next_renewal;
+            is_fresh && it.state == state && report.details.shared_keys.contains(&keys)
+        };
+        let admission = match admitted.0.remove(&secret).filter(stands) {
+            Some(admission) => admission,
+            None => match self.admit(plan, store, pass, report).await {
+                Ok(Standing { next_renewal, .. }) => Admission { state, checked: Instant::now(), next_renewal },
+                Err(Halt::Problem(problem)) => {
+                    report.poll_every(RETRY);
+                    return Ok(Err(problem));
+                }
+                Err(Halt::Outdated) => return Err(Halt::Outdated),
+            },
+        };
+        report.look_again_at(admission.next_renewal);
+        admitted.0.insert(secret, admission);
+        Ok(Ok(format!("Its keys are under {} in {}", keys.prefix, Home::Shared(store.clone()))))
     }
 
+    /// Its user, its way there and its certificate.
     async fn admit(
         &self,
         plan: &Plan<'_>,
         store: &StoreName,
         pass: &mut Pass,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<(), Halt> {
+    ) -> Result<Standing, Halt> {
         let (keys, StoreName { namespace, name }) = (plan.shared_keys(store), store);
         let found = pass.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
             let cure = format!("there is no Etcd {namespace}/{name} whose sharedWith has {:?}", plan.namespace());
@@ -138,9 +151,7 @@ impl ControlPlanes {
         let (etcd, failed) = (connect(&found, store, pass).await?, |error| unreachable(store, &error));
         // Until then, any certificate of its CA opens everything.
         if !etcd.checks_users().await.map_err(failed)? {
-            return Err(
-                Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {namespace}/{name} to start")).into()
-            );
+            return Err(store.starting().into());
         }
         pass.hold(plan.own_metadata(), FINALIZER).await?;
         if let Some(known) = report.details.shared_keys.iter().find(|it| it.store() == *store && **it != keys) {
@@ -161,21 +172,11 @@ impl ControlPlanes {
         }
         self.common.fence.open_to(store, &plan.name, pass).await?;
 
-        let secret = store.object_name(&plan.name);
-        let (claim, files) = pass.secret(&secret).await?.map(|it| (Claim::new(&it.metadata), secret_files(it))).unzip();
-        let own = files.map(|files| (secret, Found { files, is_ours: true }));
-        let secrets =
-            own.into_iter().chain([(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })]);
-        let (wanted, secrets) = (plan.shared_credentials(store)?, secrets.collect());
-        let issuing = tokio::task::spawn_blocking(move || wanted.finish(&secrets, Timestamp::now()));
-        let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
-        report.look_again_at(standing.next_renewal);
-        for each in made {
-            pass.apply(&each.secret, claim.as_ref(), Lifetime::Owned).await?;
-        }
+        let issuer = [(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })];
+        let issued = credentials::issue(pass, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
 
-        let is_halted = plan.record.operation.as_ref().is_some_and(|operation| operation.halts_components());
-        if is_home && !is_halted && etcd.count(&format!("{}{WHOLE_MARK}", keys.prefix)).await.map_err(failed)?.1 == 0 {
+        let mark = format!("{}{WHOLE_MARK}", keys.prefix);
+        if is_home && !plan.record.is_halted() && etcd.count(&mark).await.map_err(failed)?.1 == 0 {
             let restore = format!("matryoshka restore {} -n {} --no-save", plan.name, plan.namespace());
             let cure =
                 format!("To bring them back, run: {restore}. {}", names::purge_advice(&plan.name, plan.own_metadata()));
@@ -185,7 +186,7 @@ impl ControlPlanes {
             )
             .into());
         }
-        Ok(())
+        Ok(issued.standing)
     }
 
     /// True once the copy is gone.
@@ -246,7 +247,7 @@ pub async fn finalize(
     let whole = report.details.platform.clone().unwrap_or_default().taken.complete(&pass.stored_spec()).0;
     let is_asked = whole["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
         || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
-    let (patience, all) = (Patience::of(&resource.metadata), report.details.shared_keys.clone());
+    let all = report.details.shared_keys.clone();
     let removal = async {
         if is_asked || pass.is_namespace_deleted().await? {
             for keys in &all {
@@ -259,10 +260,8 @@ pub async fn finalize(
         Err(Halt::Problem(problem)) => problem,
         other => return other,
     };
-    if patience.waited < patience.limit {
-        report.look_again_within(Duration::from_secs(5));
-        return Err(waiting(problem, patience.limit));
-    }
+    report.look_again_within(Duration::from_secs(5));
+    let problem = Patience::of(&resource.metadata).wait_for(problem)?;
     let prefixes: Vec<&str> = all.iter().map(|keys| keys.prefix.as_str()).collect();
     pass.event("Warning", "KeysKept", &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
     Ok(())

@@ -149,7 +149,7 @@ impl Night<'_, '_> {
 
     fn has_work(&self) -> bool {
         let record = &self.plan.record;
-        let is_asked = record.clone().take_up(self.resource.annotations(), ROTATE_ANNOTATION).is_some();
+        let is_asked = record.new_request(self.resource.annotations(), ROTATE_ANNOTATION).is_some();
         is_asked || record.operation.is_some() || record.trust.rotation.is_some()
     }
 
@@ -181,7 +181,7 @@ impl Night<'_, '_> {
         let lasted = Duration::try_from(Timestamp::now().duration_since(sleep.since)).unwrap_or_default();
         let next = match sleep.stage {
             // An operation stops and starts the components by itself.
-            _ if self.plan.record.operation.as_ref().is_some_and(|operation| operation.halts_components()) => None,
+            _ if self.plan.record.is_halted() => None,
             SleepStage::Holding if sleep.is_called => None,
             SleepStage::Holding
                 if let Some(left) =

@@ -102,7 +102,7 @@ async fn is_stale(secret: &Secret, owners: &Owners, pass: &Pass) -> Result<bool,
 pub async fn publish_address(owners: &Owners, pass: &mut Pass, report: &mut Report<EtcdadmState>) -> Result<(), Halt> {
     let Some(role) = report.details.role.clone().filter(|_| owners.has_machine) else { return Ok(()) };
     let existing = pass.secret(&address_secret(owners)).await?;
-    report.look_again_within(if existing.is_some() { POLL * 12 } else { POLL });
+    report.poll_every(if existing.is_some() { POLL * 12 } else { POLL });
     let is_due = match &existing {
         Some(secret) => is_stale(secret, owners, pass).await?,
         None => role == "init",

@@ -75,12 +75,12 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
 
         let owners = Owners::find(config, pass).await;
         if plan.is_some() || owners.is_err() {
-            report.look_again_within(POLL);
+            report.poll_every(POLL);
         }
         let owners = owners?;
         if owners.is_paused {
             pass.suspended_by.get_or_insert("the Cluster's spec.paused");
-            report.look_again_within(POLL);
+            report.poll_every(POLL);
         }
         let join_url = founding::join_url(&owners, plan.is_some(), pass).await?;
         if let Some((old, new)) = note(JOINS_ANNOTATION).zip(join_url.as_ref()).filter(|(old, new)| old != *new)

@@ -12,7 +12,7 @@ use crate::{
     },
     controllers::{
         fleet::{self, Fleet},
-        patience::{Patience, waiting},
+        patience::Patience,
     },
     render::pool::cloud::{CREDENTIALS_FIELD, Plan, secret_name},
     runtime::{
@@ -52,7 +52,7 @@ pub async fn keep(
     report: &mut Report<NodeDeploymentState>,
 ) -> Result<String, Halt> {
     let result = apply(fleet, pool, pass, report).await;
-    report.look_again_within(if result.is_ok() && report.unfinished.is_none() { IDLE_POLL } else { BUSY_POLL });
+    report.poll_every(if result.is_ok() && report.unfinished.is_none() { IDLE_POLL } else { BUSY_POLL });
     result
 }
 
@@ -163,9 +163,7 @@ pub async fn remove(
         Err(Halt::Problem(problem)) => problem,
         other => return other,
     };
-    if patience.waited < patience.limit && fleet.way_in(cluster, pass).is_some() {
-        return Err(waiting(problem, patience.limit));
-    }
+    let problem = if fleet.way_in(cluster, pass).is_some() { patience.wait_for(problem)? } else { problem };
     if report.details.updated_replicas.is_none() {
         return Ok(());
     }

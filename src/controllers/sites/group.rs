@@ -53,7 +53,7 @@ impl Controller<NodeGroup> for Sites {
         let mut message = format!("Every Node of its units has the label {name}");
         message += &passed_over(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
         for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
-            report.look_again_within(WORKLOAD_POLL);
+            report.poll_every(WORKLOAD_POLL);
             match tally(workload, &format!("spec.workload[{index}]"), pass).await? {
                 Ok(tally) => {
                     message +=

@@ -12,7 +12,7 @@ use super::{
     certificates::{FRONT_PROXY_CLIENT, SECRET_TYPE},
     endpoint::DEFAULT_PORT,
     network,
-    operation::{Operation, Stage},
+    operation::Stage,
     pods::or_default,
     shared_store::Home,
 };
@@ -242,8 +242,7 @@ impl Plan<'_> {
         merge(&mut spec, &json!(self.pods.provenance));
         spec["version"] = release.version.tag.as_str().into();
         spec["image"] = image.clone().unwrap_or_else(usual).into();
-        let is_halted = self.record.operation.as_ref().is_some_and(Operation::halts_components);
-        let replicas = if is_halted || self.rests(role.index == 0) { 0 } else { self.spec.replicas };
+        let replicas = if self.record.is_halted() || self.rests(role.index == 0) { 0 } else { self.spec.replicas };
         spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
         spec["featureGates"] = json!(tuning.feature_gates);
         spec["extraArgs"] = flags.arguments().collect();

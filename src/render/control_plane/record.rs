@@ -200,9 +200,13 @@ impl Record {
         }
     }
 
+    pub fn new_request(&self, annotations: &BTreeMap<String, String>, key: &str) -> Option<String> {
+        request(annotations, key).filter(|value| !self.requests.contains(&format!("{key}={value}")))
+    }
+
     /// The annotation's value, the first time that it is seen. So one that Git puts back isn't met again.
     pub fn take_up(&mut self, annotations: &BTreeMap<String, String>, key: &str) -> Option<String> {
-        let value = request(annotations, key).filter(|value| !self.requests.contains(&format!("{key}={value}")))?;
+        let value = self.new_request(annotations, key)?;
         // These are many, and would push out a restore's, which must never be met twice.
         if [SLEEP_ANNOTATION, WAKE_ANNOTATION].contains(&key) {
             self.requests.retain(|each| !each.starts_with(&format!("{key}=")));
@@ -215,6 +219,11 @@ impl Record {
     /// False for a backup that the last restore went back past.
     pub fn stands_by(&self, backup: &str, taken: Timestamp) -> bool {
         self.last_restore.as_ref().is_none_or(|(used, at)| used == backup || taken >= *at)
+    }
+
+    /// Whether an operation keeps the components stopped.
+    pub fn is_halted(&self) -> bool {
+        self.operation.as_ref().is_some_and(Operation::halts_components)
     }
 
     /// Ends the operation.

@@ -7,7 +7,7 @@ use super::{Plan, SECRET_TYPE, children::users_flags, operation::Stage};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Pki, SharedKeys},
-        problem::Problem,
+        problem::{Problem, Reason},
     },
     render::{
         credentials::Credentials,
@@ -67,6 +67,10 @@ impl StoreName {
     pub fn check(&self) -> Result<(), Problem> {
         names::check_object_name("spec.etcd.shared.namespace", &self.namespace)?;
         names::check_object_name("spec.etcd.shared.name", &self.name)
+    }
+
+    pub fn starting(&self) -> Problem {
+        Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {}/{} to start", self.namespace, self.name))
     }
 
     pub fn host(&self) -> String {
