@@ -18,7 +18,7 @@ maxRolling: 2
 # How many sleeping control planes start at once. The others queue.
 maxWaking: 4
 # The most routine probes of tenants, etcds, hosts and pools in a second. In a larger fleet each is probed less often.
-pollsPerSecond: 2
+pollsPerSecond: 1.5
 # More operators, each with its own Lease, for the resources whose label matryoshka.onmetal.de/shard has its name. The first serves all others.
 shards: []
 # Serve only these namespaces, which must exist, with no rights outside them but to read the classes. Default: all.

@@ -154,13 +154,31 @@ moving() {
   note one own
   undisturbed moved-out
 
-  step "and one moves it back, and says that the revision fell"
-  patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: pool}}}"
+  step "and one moves it to a shared store, and says that the revision fell"
+  kubectl --namespace $STORES apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: other},
+    spec: {sharedWith: [$NAMESPACE]}}"
+  patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: other}}}"
   await_up_to_date one
-  expect "Moved to the shared Etcd $STORES/pool*revision fell*restart*" answer_of one
-  expect 'of-one own refused' notes one
-  expect open-sesame sealed one
+  expect "Moved to the shared Etcd $STORES/other*revision fell*restart*" answer_of one
   expect persistentvolumeclaim/one-backups host get etcds,pvc -o name
+  note one other
+
+  step "a move that is taken back once the API has stopped leaves the data where it was"
+  patch controlplane/one 'spec: {etcd: {shared: {name: pool}}}'
+  eventually prints '*"stage": "Saving*' field configmap/one-record .data.record\\.json
+  patch controlplane/one 'spec: {etcd: {shared: {name: other}}}'
+  await_up_to_date one
+  expect 'spec.etcd has changed again' answer_of one
+  expect other field controlplane/one '.status.sharedKeys[*].name'
+  expect 'of-one other own refused' notes one
+
+  step "from one shared store to another"
+  patch controlplane/one 'spec: {etcd: {shared: {name: pool}}}'
+  await_up_to_date one
+  expect "Moved to the shared Etcd $STORES/pool*" answer_of one
+  expect 'of-one other own refused' notes one
+  expect open-sesame sealed one
+  expect '' "$CLI" --namespace $STORES etcdctl other -- get --prefix /tenants/ --keys-only </dev/null
   undisturbed moved-in
 }
 

@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, default_value = "4", value_name = "COUNT")]
     max_waking: NonZeroUsize,
     /// The most routine probes in a second. In a larger fleet, each tenant, etcd, host and pool is probed less often.
-    #[arg(long, default_value_t = 2.0, value_parser = rate, value_name = "RATE")]
+    #[arg(long, default_value_t = 1.5, value_parser = rate, value_name = "RATE")]
     polls_per_second: f64,
     /// Drive only the resources that this selects by their label matryoshka.onmetal.de/shard, as in
     /// `matryoshka.onmetal.de/shard=a`. Each selector needs its own --leader-election-id.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use tokio::sync::Semaphore;
 
 use crate::{
     render::{
@@ -12,6 +13,9 @@ use crate::{
     },
     runtime::{Claim, Halt, Lifetime, Pass, version},
 };
+
+/// For the work on keys. Each thread keeps a heap of its own.
+static THREADS: Semaphore = Semaphore::const_new(2);
 
 /// Spares most passes a dozen reads and signature checks, and holds no key.
 #[derive(Default)]
@@ -73,7 +77,11 @@ pub async fn issue(
         claims.insert(name.clone(), claim);
     }
     let always_kept = wanted.always_kept.clone();
-    let issuing = tokio::task::spawn_blocking(move || wanted.finish(&found, Timestamp::now()));
+    let thread = THREADS.acquire().await;
+    let issuing = tokio::task::spawn_blocking(move || {
+        let _thread = thread;
+        wanted.finish(&found, Timestamp::now())
+    });
     let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
     let mut written = Vec::new();
     for each in made {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -36,8 +37,13 @@ pub trait Summary: Send + Sync + 'static {
     }
 }
 
+/// Stands for a UID, in an eighth of the memory.
+fn instance(uid: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(uid)
+}
+
 struct Entry<T> {
-    uid: String,
+    instance: u64,
     version: u64,
     /// Tells one stay in the cache from the next, as an object may leave a selector and come back.
     arrival: u64,
@@ -50,7 +56,7 @@ impl<T: Summary> Entry<T> {
     fn new(object: DynamicObject) -> Self {
         let version = version(&object).unwrap_or_default();
         Self {
-            uid: object.uid().unwrap_or_default(),
+            instance: instance(&object.uid().unwrap_or_default()),
             version,
             arrival: version,
             is_announced: false,
@@ -59,7 +65,7 @@ impl<T: Summary> Entry<T> {
     }
 
     fn is_newer_than(&self, other: &Self) -> bool {
-        self.uid == other.uid && self.version > other.version
+        self.instance == other.instance && self.version > other.version
     }
 }
 
@@ -155,7 +161,7 @@ impl<T: Summary> Cache<T> {
     }
 
     pub(super) fn get_instance(&self, key: &Key, uid: &str, arrival: Option<u64>) -> Option<Arc<T>> {
-        let is_same = |entry: &&Entry<T>| entry.uid == uid && Some(entry.arrival) == arrival;
+        let is_same = |entry: &&Entry<T>| entry.instance == instance(uid) && Some(entry.arrival) == arrival;
         self.entries.lock().get(key).filter(is_same).map(|entry| entry.summary.clone())
     }
 
@@ -223,8 +229,7 @@ impl<T: Summary> Cache<T> {
                     continue;
                 }
             };
-            let (key, entry) = (key(&object), Entry::new(object));
-            let uid = entry.uid.clone();
+            let (key, uid, entry) = (key(&object), object.uid().unwrap_or_default(), Entry::new(object));
             unconfirmed.remove(&key);
             if self.store(&key, entry, is_listed) {
                 arrived(&self, key, uid);
@@ -253,7 +258,7 @@ impl<T: Summary> Cache<T> {
     fn store(&self, key: &Key, entry: Entry<T>, is_listed: bool) -> bool {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
-        let is_new = old.is_none_or(|old| old.uid != entry.uid);
+        let is_new = old.is_none_or(|old| old.instance != entry.instance);
         let is_news = |old: &Entry<T>| {
             !(is_listed && old.version == entry.version && old.is_announced)
                 && entry.summary.is_news_after(&old.summary)

@@ -26,6 +26,7 @@ use super::{
     metrics::Outcome,
     ownership::Owner,
     pacing::{Bell, Next, Turn, Urgency, sooner},
+    packed::Packed,
     topics::Subscriptions,
 };
 use crate::{
@@ -94,14 +95,14 @@ pub trait Controller<K>: Send + Sync + 'static {
 
 /// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
 pub(super) struct Stored {
-    text: Box<str>,
+    text: Packed,
     /// Its spec has changed since its status was written.
     is_new: bool,
 }
 
 impl Stored {
     pub(super) fn parse(&self) -> Value {
-        serde_json::from_str(&self.text).unwrap_or_default()
+        serde_json::from_slice(&self.text.bytes()).unwrap_or_default()
     }
 }
 
@@ -120,7 +121,8 @@ impl Summary for Stored {
         object.metadata.managed_fields = None;
         object.metadata.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
         let is_new = object.data["status"]["observedGeneration"].as_i64() != object.metadata.generation;
-        Self { text: json!(object).to_string().into(), is_new }
+        let kind = object.types.as_ref().map_or("", |types| &types.kind);
+        Self { text: Packed::new(kind, &json!(object).to_string()), is_new }
     }
 }
 
@@ -134,10 +136,10 @@ where
     let first_round = FirstRound(Arc::default());
     let round = first_round.0.clone();
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
-        let span = tracing::info_span!("pass", kind = resources.resource.kind, namespace = key.0, resource = key.1);
         let (runtime, resources) = (shared.clone(), resources.clone());
-        let task = Task { arrival: resources.arrival(&key), runtime, resources, key, uid, bell: Arc::default() };
-        tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()).instrument(span));
+        let task =
+            Box::new(Task { arrival: resources.arrival(&key), runtime, resources, key, uid, bell: Arc::default() });
+        tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()));
     };
     let ours = watcher::Config { label_selector: runtime.duty.shard.clone(), ..Default::default() };
     Cache::start(runtime, ApiResource::erase::<K>(&()), ours, arrived).await;
@@ -163,12 +165,12 @@ struct Finished {
 
 impl Task {
     async fn run<K: DeserializeOwned + Send + Sync, C: Controller<K>>(
-        self,
+        self: Box<Self>,
         controller: Arc<C>,
         mut first_round: Option<OwnedRwLockReadGuard<()>>,
     ) {
         let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
-        let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
+        let mut backoff = None;
         let mut credit = Instant::now();
         let (mut memory, mut published) = (C::Memory::default(), None);
         let mut _subscriptions = None;
@@ -178,35 +180,43 @@ impl Task {
         _subscriptions.replace(self.new_pass(Turn::default()).subscriptions);
         loop {
             let turn = Box::pin(tally.waiting(self.runtime.lanes.enter(urgency, &self.bell))).await;
-            let running = self.runtime.running.read().await;
-            self.bell.silence();
-            let mut pass = Box::new(self.new_pass(turn));
-            let Some(stored) = self.resources.get_instance(&self.key, &self.uid, self.arrival) else { return };
-            let started = Instant::now();
-            // Boxed, so that a sleeping task doesn't hold the room that a pass needs.
-            let mut finished = Box::pin(one_pass(&*controller, stored, &mut pass, &mut memory, &mut published)).await;
-            tally.finished(finished.outcome, started.elapsed());
-            if let Some(samples) = finished.samples.take() {
-                tally.show([&self.key.0, &self.key.1, &self.uid], samples);
-            }
-            drop((running, first_round.take()));
-            let has_written = pass.has_written;
-            _subscriptions = Some(pass.end());
-
-            if has_written {
-                credit = credit.max(Instant::now()) + WRITING_INTERVAL;
-                if credit > Instant::now() + WRITING_BURST {
-                    sleep_until(credit - WRITING_BURST).await;
+            // Boxed, so that a task that rests or queues doesn't hold the room that a pass needs.
+            let working = Box::pin(async {
+                let running = self.runtime.running.read().await;
+                self.bell.silence();
+                let mut pass = self.new_pass(turn);
+                let stored = self.resources.get_instance(&self.key, &self.uid, self.arrival)?;
+                let (started, (namespace, resource)) = (Instant::now(), &self.key);
+                let span = tracing::info_span!("pass", kind = self.resources.resource.kind, namespace, resource);
+                let mut finished =
+                    one_pass(&*controller, stored, &mut pass, &mut memory, &mut published).instrument(span).await;
+                tally.finished(finished.outcome, started.elapsed());
+                if let Some(samples) = finished.samples.take() {
+                    tally.show([namespace, resource, &self.uid], samples);
                 }
-            }
-            match finished.needs_retry {
-                true => sooner(&mut finished.next.within, backoff.next_delay()),
-                false => backoff.reset(),
-            }
+                drop((running, first_round.take()));
+                let has_written = pass.has_written;
+                _subscriptions = Some(pass.end());
+
+                if has_written {
+                    credit = credit.max(Instant::now()) + WRITING_INTERVAL;
+                    if credit > Instant::now() + WRITING_BURST {
+                        sleep_until(credit - WRITING_BURST).await;
+                    }
+                }
+                backoff = finished
+                    .needs_retry
+                    .then(|| backoff.take().unwrap_or_else(|| Box::new(Backoff::up_to(LONGEST_BACKOFF))));
+                if let Some(backoff) = &mut backoff {
+                    sooner(&mut finished.next.within, backoff.next_delay());
+                }
+                Some(self.runtime.duty.polls.timer(finished.next))
+            });
+            let Some(timer) = working.await else { return };
             urgency = tokio::select! {
                 biased;
                 urgency = self.bell.rung() => urgency,
-                urgency = self.runtime.duty.polls.await_next(finished.next) => urgency,
+                urgency = timer => urgency,
             };
         }
     }

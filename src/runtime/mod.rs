@@ -10,6 +10,7 @@ pub mod lease;
 pub mod metrics;
 mod ownership;
 mod pacing;
+mod packed;
 mod pass;
 mod report;
 mod shared_store;

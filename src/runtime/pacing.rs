@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
@@ -110,6 +110,7 @@ pub struct Polls {
     per_second: f64,
     /// The polls a second that the resting resources ask for.
     demand: Mutex<f64>,
+    born: Instant,
 }
 
 struct Demand<'a>(&'a Polls, f64);
@@ -122,7 +123,7 @@ impl Drop for Demand<'_> {
 
 impl Polls {
     pub fn new(per_second: f64) -> Arc<Self> {
-        Arc::new(Self { per_second, demand: Mutex::default() })
+        Arc::new(Self { per_second, demand: Mutex::default(), born: Instant::now() })
     }
 
     fn ask(&self, period: Duration) -> Demand<'_> {
@@ -139,7 +140,15 @@ impl Polls {
         }
     }
 
-    pub async fn await_next(&self, next: Next) -> Urgency {
+    /// Most resources have none, and then it takes no room.
+    pub fn timer(&self, next: Next) -> BoxFuture<'_, Urgency> {
+        match next {
+            Next { within: None, at: None, poll: None } => std::future::pending().boxed(),
+            _ => self.await_next(next).boxed(),
+        }
+    }
+
+    async fn await_next(&self, next: Next) -> Urgency {
         let (started, _demand) = (Instant::now(), next.poll.map(|period| self.ask(period)));
         let luck = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
         loop {
@@ -154,9 +163,15 @@ impl Polls {
             match set.min_by_key(|(left, _)| *left) {
                 None => std::future::pending().await,
                 Some((Duration::ZERO, urgency)) => return urgency,
-                Some((left, _)) => sleep(left.min(LONGEST_TIMER)).await,
+                Some((left, _)) => sleep(left.min(self.until_next_check())).await,
             }
         }
+    }
+
+    /// The same moment for all, so that thousands of long timers wake the process once.
+    fn until_next_check(&self) -> Duration {
+        let age = self.born.elapsed();
+        LONGEST_TIMER * (age.div_duration_f64(LONGEST_TIMER) as u32 + 1) - age
     }
 }
 

@@ -157,7 +157,8 @@ impl Pass {
         Ok(warnings.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
     }
 
-    pub(super) fn end(self: Box<Self>) -> Subscriptions {
+    pub(super) fn end(mut self) -> Subscriptions {
+        self.subscriptions.shrink();
         self.subscriptions
     }
 

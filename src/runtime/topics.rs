@@ -60,7 +60,7 @@ fn next_revision() -> u64 {
 
 impl Default for Entry {
     fn default() -> Self {
-        Self { readers: Vec::new(), revision: next_revision(), version: None, digests: None }
+        Self { readers: Vec::with_capacity(2), revision: next_revision(), version: None, digests: None }
     }
 }
 
@@ -135,6 +135,10 @@ impl Subscriptions {
             self.topics.0.lock().entry(topic).or_default().readers.push(self.reader.clone());
             self.read.push(topic);
         }
+    }
+
+    pub fn shrink(&mut self) {
+        self.read.shrink_to_fit();
     }
 }
 

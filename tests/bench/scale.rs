@@ -31,6 +31,8 @@ use crate::{
 /// As many as the operator has passes of one kind.
 const CONCURRENCY: usize = 8;
 const PER_NAMESPACE: usize = 10;
+/// The operator's default.
+const POLLS_PER_SECOND: f64 = 1.5;
 const QUIET: Duration = Duration::from_secs(40);
 const REST: Duration = Duration::from_secs(60);
 const WRITTEN_KINDS: [&str; 11] = [
@@ -165,10 +167,8 @@ pub fn ours(results: &mut Results, count: usize, directory: &Path) {
     await_rest(&operator);
     fs::write(directory.join("objects"), json!(objects()).to_string()).unwrap();
     results.report("Writes for each", operator.metric("writes_total") as f64 / count as f64, "", None);
-    let (writes, processor) = (operator.write_count(), operator.processor_seconds());
+    let writes = operator.write_count();
     sleep(REST);
-    let share = (operator.processor_seconds() - processor) / REST.as_secs_f64() * 100.0;
-    results.report("Processor at rest", share, "%", Some(1.0));
     results.report("Writes in 60 s at rest", (operator.write_count() - writes) as f64, "", Some(0.0));
     let limit = if count <= 100 { 32.0 } else { 96.0 };
     results.report("Memory at rest", operator.resident_mebibytes(), "MiB", Some(limit));
@@ -195,6 +195,24 @@ pub fn ours(results: &mut Results, count: usize, directory: &Path) {
         (format!("{} changes during a resync", times.len()), times.iter().copied().fold(0.0, f64::max));
     results.report(&format!("{what}, the median"), median(times), "ms", None);
     results.report(&format!("{what}, the slowest"), slowest, "ms", Some(1000.0));
+    await_rest(&operator);
+    probing(results, &operator, limit);
+}
+
+/// Probes are stretched, so a large fleet's first minutes at rest have none. This waits for a minute with the full rate.
+fn probing(results: &mut Results, operator: &Operator, memory_limit: f64) {
+    let read = || [operator.metric("passes_total") as f64, operator.processor_seconds()];
+    loop {
+        let before = read();
+        sleep(REST);
+        let after = read();
+        let [passes, processor] = [0, 1].map(|index| (after[index] - before[index]) / REST.as_secs_f64());
+        if passes >= 0.9 * POLLS_PER_SECOND {
+            results.report("Passes a second at rest", passes, "", None);
+            results.report("Processor at rest", processor * 100.0, "%", Some(1.0));
+            return results.report("Memory by then", operator.resident_mebibytes(), "MiB", Some(memory_limit));
+        }
+    }
 }
 
 /// Creates each object once, and writes the status of each of our resources once.

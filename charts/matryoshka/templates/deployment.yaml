@@ -55,7 +55,7 @@ spec:
         {{- end }}
         - --max-rolling={{ .Values.maxRolling | int }}
         - --max-waking={{ .Values.maxWaking | default 4 | int }}
-        - --polls-per-second={{ .Values.pollsPerSecond | default 2 }}
+        - --polls-per-second={{ .Values.pollsPerSecond | default 1.5 }}
         - --controllers={{ join "," .Values.controllers }}{{ if not .Values.apis.devops }},-cluster,-machine{{ end }}{{ if not .Values.apis.etcdadm }},-etcdadmconfig{{ end }}{{ if or $shard (not .Values.apis.sites) }},-sites{{ end }}
         {{- with .Values.hosts.allowedRanges }}
         - {{ print "--allowed-host-ranges=" (join "," .) | quote }}
