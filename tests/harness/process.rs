@@ -89,11 +89,11 @@ impl Process {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
-    /// Of all its threads that are still there.
+    /// With that of threads that have ended. Linux gives it in hundredths.
     pub fn processor_seconds(&self) -> f64 {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
-        let statistics = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        statistics.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+        let statistics = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        let fields = statistics.rsplit_once(") ").unwrap().1.split(' ');
+        fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
     }
 
     pub fn resident_mebibytes(&self) -> f64 {
