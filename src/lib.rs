@@ -9,6 +9,7 @@ mod api;
 mod backup;
 mod cli;
 mod controllers;
+mod errors;
 mod etcd;
 mod hosts;
 mod net;

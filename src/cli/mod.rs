@@ -165,7 +165,7 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
 fn describe(error: &anyhow::Error) -> String {
     match error.chain().next().and_then(|outermost| outermost.downcast_ref()) {
         Some(kube::Error::Api(status)) => status.message.clone(),
-        _ => crate::runtime::describe(error.as_ref()),
+        _ => crate::errors::describe(error.as_ref()),
     }
 }
 

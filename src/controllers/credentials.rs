@@ -11,7 +11,7 @@ use crate::{
         credentials::{Credentials, Found, Standing},
         inputs::{secret_files, sha256},
     },
-    runtime::{Claim, Halt, Lifetime, Pass, version},
+    runtime::{Claim, Halt, Lifetime, Pass},
 };
 
 /// For the work on keys. Each thread keeps a heap of its own.
@@ -91,7 +91,7 @@ pub async fn issue(
             true => roots,
             false => Lifetime::Owned,
         };
-        written.extend(pass.apply(&each.secret, claims.get(&name), lifetime).await?.as_ref().and_then(version));
+        written.extend(pass.apply_secret(&each.secret, claims.get(&name), lifetime).await?);
         if let Some(cause) = each.cause {
             pass.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
         }

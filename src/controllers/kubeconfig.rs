@@ -2,15 +2,23 @@
 
 use crate::{
     api::matryoshka::{Kubeconfig, WrittenSecret},
-    render::kubeconfig::Plan,
+    render::{inputs::Source, kubeconfig::Plan},
     runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
 };
 
 pub struct Kubeconfigs;
 
+/// Spares the passes that our own writes bring the reading of each Secret.
+pub struct Checked {
+    generation: Option<i64>,
+    /// Of the Secrets, before they were read.
+    revision: u64,
+    written: Option<u64>,
+}
+
 impl Controller<Kubeconfig> for Kubeconfigs {
     type Details = WrittenSecret;
-    type Memory = ();
+    type Memory = Option<Checked>;
 
     fn is_suspended(kubeconfig: &Kubeconfig) -> bool {
         kubeconfig.spec.suspend
@@ -21,14 +29,22 @@ impl Controller<Kubeconfig> for Kubeconfigs {
         kubeconfig: &Kubeconfig,
         pass: &mut Pass,
         report: &mut Report<WrittenSecret>,
-        (): &mut (),
+        checked: &mut Option<Checked>,
     ) -> Result<String, Halt> {
-        let name = &kubeconfig.spec.secret_name;
+        let (name, generation) = (&kubeconfig.spec.secret_name, kubeconfig.metadata.generation);
         let plan = Plan::new(kubeconfig)?;
-        let inputs = pass.files(plan.sources()).await?;
-        let secret = plan.finish(&inputs)?;
-        let existing = pass.secret(name).await?.map(|existing| Claim::new(&existing.metadata));
-        pass.apply(&secret, existing.as_ref(), Lifetime::Owned).await?;
+        let names: Vec<String> = plan.sources().iter().map(Source::name).chain([&**name]).map(String::from).collect();
+        if checked.as_ref().is_none_or(|last| {
+            last.generation != generation
+                || pass.secrets_revision(names.iter(), last.written.as_slice()) > last.revision
+        }) {
+            let revision = pass.secrets_revision(names.iter(), &[]);
+            let inputs = pass.files(plan.sources()).await?;
+            let secret = plan.finish(&inputs)?;
+            let existing = pass.secret(name).await?.map(|existing| Claim::new(&existing.metadata));
+            let written = pass.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?;
+            *checked = Some(Checked { generation, revision, written });
+        }
         if let Some(earlier) = report.details.secret_name.as_ref().filter(|earlier| *earlier != name) {
             pass.prune_secret(earlier).await?;
         }

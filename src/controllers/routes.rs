@@ -18,12 +18,13 @@ use kube::{
 use serde_json::json;
 
 use crate::{
+    errors::describe,
     net::gateway::{self as net, Route},
     render::{
         control_plane::Assigned,
         gateway::{self, Door, Gateway, HOSTS_ANNOTATION, Holder, LABEL, Title},
     },
-    runtime::{Cache, Runtime, Summary, describe},
+    runtime::{Cache, Runtime, Summary},
 };
 
 struct Backend {

@@ -17,7 +17,8 @@ use kube::{
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::{Backoff, Runtime, describe, pacing::Urgency, topics::Topic, version};
+use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
+use crate::errors::describe;
 
 /// Small, because a page is held in its most wasteful form.
 const PAGE_SIZE: u32 = 8;

@@ -1,7 +1,9 @@
 //! The two ways in which a pass ends early.
 
-use super::describe;
-use crate::api::problem::{Problem, Reason};
+use crate::{
+    api::problem::{Problem, Reason},
+    errors::describe,
+};
 
 #[derive(Debug)]
 pub enum Halt {

@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Api, api::PostParams, core::ObjectMeta};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::describe;
+use crate::errors::describe;
 
 const DURATION_SECONDS: i32 = 15;
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);

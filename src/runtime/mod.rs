@@ -134,17 +134,6 @@ impl Backoff {
 }
 
 /// Its `resourceVersion`, which every API server counts up.
-pub fn version(object: &impl Resource) -> Option<u64> {
+fn version(object: &impl Resource) -> Option<u64> {
     object.meta().resource_version.as_ref()?.parse().ok()
-}
-
-/// An error with its causes, each said once.
-pub fn describe(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }

@@ -10,8 +10,8 @@ use kube::{
 };
 use tokio::{sync::SetOnce, time::timeout};
 
-use super::{Backoff, Runtime, describe, pacing::Urgency, topics::Topic, version};
-use crate::render::inputs::SourceKind;
+use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
+use crate::{errors::describe, render::inputs::SourceKind};
 
 /// The server ends a watch before this. One that lasts longer is a dead connection.
 const LONGEST_WATCH: Duration = Duration::from_secs(310);

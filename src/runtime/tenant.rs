@@ -12,9 +12,9 @@ use kube::{Client, Config, core::ObjectMeta};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::describe;
 use crate::{
     api::problem::{Problem, Reason},
+    errors::describe,
     pki::ClientIdentity,
 };
 

@@ -44,7 +44,7 @@ struct Entry {
     readers: Vec<Arc<Bell>>,
     /// New with each change, and higher than that of any entry before.
     revision: u64,
-    /// The object's version after that change, if a watch told it.
+    /// The object's version after that change, if a watch or our own write told it.
     version: Option<u64>,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
     digests: Option<Option<Packed>>,
@@ -66,7 +66,9 @@ impl Default for Entry {
 
 impl Entry {
     fn change(&mut self, urgency: Urgency, version: Option<u64>) {
-        (self.revision, self.version, self.digests) = (next_revision(), version, None);
+        let is_echo = version.is_some() && version == self.version;
+        (self.revision, self.version) = (next_revision(), version);
+        self.digests.take_if(|_| !is_echo);
         self.readers.iter().for_each(|reader| reader.ring(urgency));
     }
 }
@@ -98,6 +100,14 @@ impl Topics {
             entry => entry.map_or_else(next_revision, |entry| entry.revision),
         };
         topics.iter().map(revision).max().unwrap_or(0)
+    }
+
+    /// Remembers the digests of what we wrote, unless another change has come since `revision`.
+    pub fn wrote(&self, topic: &Topic, revision: u64, version: u64, digests: Digests) {
+        let is_latest = |entry: &&mut Entry| entry.revision == revision || entry.version == Some(version);
+        if let Some(entry) = self.0.lock().get_mut(topic).filter(is_latest) {
+            (entry.version, entry.digests) = (Some(version), Some(Some(Packed::from_iter(digests))));
+        }
     }
 
     /// The remembered digests, or else those that `read` finds.
@@ -195,6 +205,30 @@ mod tests {
         }
         topics.all_changed("Secret");
         assert!(is_news());
+    }
+
+    #[test]
+    fn the_digests_of_a_write_hold_until_another_change_whenever_the_watch_tells_of_it() {
+        let topic = Topic::new("Secret", "a", "x");
+        for (before_the_answer, after_it, is_remembered) in [
+            (&[][..], &[][..], true),
+            (&[], &[Some(7)], true),
+            (&[Some(7)], &[], true),
+            (&[Some(7), Some(8)], &[], false),
+            (&[Some(7)], &[Some(8)], false),
+            (&[None], &[], false),
+            (&[], &[None], false),
+        ] {
+            let topics = Arc::<Topics>::default();
+            let _subscriptions = subscribe(&topics, &Arc::default(), "x");
+            let tell = |all: &[Option<u64>]| all.iter().for_each(|each| topics.changed(&topic, Urgency::Urgent, *each));
+            let revision = topics.revision(&[topic], &[]);
+            tell(before_the_answer);
+            topics.wrote(&topic, revision, 7, Digests::new());
+            tell(after_it);
+            let known = topics.digests(&topic, async { Err(()) }).now_or_never().unwrap();
+            assert_eq!(known.is_ok(), is_remembered, "{before_the_answer:?} {after_it:?}");
+        }
     }
 
     #[test]

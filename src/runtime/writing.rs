@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::{HeaderValue, header::CONTENT_TYPE};
 use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
+    api::core::v1::{Event, EventSource, ObjectReference, Secret},
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
@@ -22,11 +22,12 @@ use super::{
     report::shorten,
     sources,
     tenant::{self, Tenant},
+    version,
 };
 use crate::{
     api::problem::{Problem, Reason},
     render::{
-        inputs::SourceKind,
+        inputs::{SourceKind, digests, secret_files},
         names::{self, Limit},
         without_nulls,
     },
@@ -65,6 +66,23 @@ impl Pass {
         lifetime: Lifetime,
     ) -> Result<Option<DynamicObject>, Halt> {
         self.apply_as(&ApiResource::erase::<K>(&()), without_nulls(json!(desired)), existing, lifetime).await
+    }
+
+    /// [`Self::apply`] that spares a read to those who only ask whether it changed. Returns the version that it wrote.
+    pub async fn apply_secret(
+        &mut self,
+        desired: &Secret,
+        existing: Option<&Claim>,
+        lifetime: Lifetime,
+    ) -> Result<Option<u64>, Halt> {
+        let topic = self.subscribe("Secret", &desired.name_any());
+        let revision = self.runtime.topics.revision(&[topic], &[]);
+        let written = self.apply(desired, existing, lifetime).await?;
+        Ok(written.and_then(|written| {
+            let (version, files) = (version(&written)?, secret_files(written.try_parse().ok()?));
+            self.runtime.topics.wrote(&topic, revision, version, digests(&files));
+            Some(version)
+        }))
     }
 
     /// For a kind whose version only the host can tell.

@@ -16,6 +16,7 @@ use crate::{
     },
     backup::{WHOLE_MARK, mark_as_whole},
     controllers::{credentials, patience::Patience},
+    errors::describe,
     etcd::{self, Connection},
     render::{
         control_plane::{
@@ -26,7 +27,7 @@ use crate::{
         inputs::sha256,
         names,
     },
-    runtime::{Halt, Lifetime, Pass, Report, SharedStore, describe},
+    runtime::{Halt, Lifetime, Pass, Report, SharedStore},
 };
 
 pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";

@@ -15,9 +15,10 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::observed::diagnose,
+    errors::describe,
     etcd::{Cluster, Step, Volume},
     render::etcd::{Plan, SERVING_LABEL},
-    runtime::{Halt, Pass, Report, describe},
+    runtime::{Halt, Pass, Report},
 };
 
 const BUSY_POLL: Duration = Duration::from_secs(1);

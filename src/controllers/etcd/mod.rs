@@ -24,6 +24,7 @@ use crate::{
         matryoshka::{Etcd, EtcdState, EtcdStatus},
         problem::{Problem, Reason},
     },
+    errors::describe,
     render::{
         Settings,
         etcd::{self, Admission, FOUNDED_ANNOTATION, Plan, STARTED_OVER_ANNOTATION},
@@ -31,7 +32,7 @@ use crate::{
         quantity,
         version::Version,
     },
-    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample, describe},
+    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample},
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);

@@ -11,6 +11,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::observed::PodState,
+    errors::describe,
     etcd::{self, Cluster, Connection, Health, Member, Seat, Status, Volume},
     pki::ClientIdentity,
     render::{
@@ -19,7 +20,7 @@ use crate::{
         quantity::{self, MIB},
         version::Version,
     },
-    runtime::{Halt, Pass, Report, Truth, describe},
+    runtime::{Halt, Pass, Report, Truth},
 };
 
 /// In entries of the log. A member that is further behind is no help to a quorum yet.

@@ -22,11 +22,12 @@ use crate::{
         fleet::{self, Fleet},
         patience::{Patience, waiting},
     },
+    errors::describe,
     etcd::Connection,
     hosts::{Address, steps},
     pki::ClientIdentity,
     render::etcd::CLIENT_PORT,
-    runtime::{Halt, Pass, Report, describe},
+    runtime::{Halt, Pass, Report},
 };
 
 pub async fn remove(
