@@ -13448,13 +13448,15 @@ spec:
                 nullable: true
                 properties:
                   idleAfter:
-                    description: "How long it may have no connection through the shared gateway, and no ready node. At least `10s`; `0s` is never. Default: never."
+                    description: "How long it may have no connection through the shared gateway, and no ready node. From `10s` to `8760h`; `0s` is never. Default: never."
                     maxLength: 32
                     nullable: true
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                    - message: must be from 10s to 8760h, or 0s for never
+                      rule: duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))
                 type: object
               suspend:
                 description: Leaves the pods running and stops all changes and repair, also of the resources that this one owns.

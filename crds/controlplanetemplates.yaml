@@ -12997,6 +12997,8 @@ spec:
                             x-kubernetes-validations:
                             - message: must be a duration in hours, minutes or seconds, such as 8760h or 1h30m
                               rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
+                            - message: must be from 10s to 8760h, or 0s for never
+                              rule: duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))
                         type: object
                       suspend:
                         type: boolean

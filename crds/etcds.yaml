@@ -3131,6 +3131,7 @@ spec:
                 items:
                   maxLength: 63
                   minLength: 1
+                  pattern: ^([a-z0-9][-a-z0-9]*)?\*?$
                   type: string
                 maxItems: 1000
                 type: array

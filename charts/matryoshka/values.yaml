@@ -61,7 +61,7 @@ admissionPolicy:
   enabled: false
   # The rules whose fields everyone may set: host, privilege, service-account, images, flags, placement, annotations, hold.
   allowed: []
-# Refuses to delete a ControlPlane with the annotation matryoshka.onmetal.de/protected, or its namespace. It outlives the release.
+# Refuses to delete a ControlPlane or an Etcd with the annotation matryoshka.onmetal.de/protected, or its namespace. It outlives the release.
 deletionProtection:
   enabled: true
 # Has the operator keep NetworkPolicies around the tenants' pods.

@@ -23,6 +23,14 @@ clear_namespaces() {
   wait
 }
 
+await_in_each() {
+  local each
+  for each in "${CROWD[@]}"; do
+    POLL=0.5 wait_for 600 curl --silent --fail --insecure --max-time 5 --cert "$each/admin.crt" --key "$each/admin.key" \
+      "https://$NODE_IP:$((30450 + each))/$1"
+  done
+}
+
 baseline() {
   local each
   for each in "${CROWD[@]}"; do
@@ -37,9 +45,11 @@ baseline() {
   sleep $SETTLE
   STARTED=$(milliseconds)
   kubectl create -f all.json >/dev/null
-  for each in "${CROWD[@]}"; do
-    POLL=0.5 wait_for 600 curl --silent --fail --insecure --max-time 5 --cert "$each/admin.crt" --key "$each/admin.key" \
-      "https://$NODE_IP:$((30450 + each))/api/v1/namespaces/default/serviceaccounts/default"
+  await_in_each api/v1/namespaces/default/serviceaccounts/default
+  note baseline-account
+  # The rest of what `Ready` asks of the components.
+  for each in kube-controller-manager kube-scheduler; do
+    await_in_each "apis/coordination.k8s.io/v1/namespaces/kube-system/leases/$each"
   done
   note baseline-ready
 }
@@ -50,7 +60,7 @@ operator_figure() { awk "$2" "/proc/$(pgrep -f '^[^ ]*matryoshka operator')/$1";
 operator_kibibytes() { operator_figure status '/^VmRSS/ {print $2}'; }
 
 # shellcheck disable=SC2016 # awk's
-operator_milliseconds() { operator_figure schedstat '{print int($1 / 1e6)}'; }
+operator_milliseconds() { operator_figure stat '{print ($14 + $15) * 10}'; }
 
 ours() {
   local each before
@@ -83,10 +93,11 @@ scenario() {
       (cd "$(mktemp -d -p "$WORK")" && $side)
       clear_namespaces $side
     done
-    step "round $round, in ms: $(latest {baseline,ours}-ready)"
+    step "round $round, in ms: $(latest baseline-account {baseline,ours}-ready)"
   done
   compare 'Until all eight are ready' ready 1.1
-  printf '%-40s %5s %s\n' 'The operator, with no tenant' "$EMPTY" KiB 'More for each that is Ready' "$(median memory)" KiB \
+  printf '%-40s %5s %s\n' "The baseline, to its ServiceAccounts" "$(seconds baseline-account)" s \
+    'The operator, with no tenant' "$EMPTY" KiB 'More for each that is Ready' "$(median memory)" KiB \
     'Its processor time for each, at rest' "$(median processor)" 'ms a minute'
   ! $HAS_MISSED
 }

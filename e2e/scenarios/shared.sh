@@ -12,6 +12,11 @@ prepare() {
 
 clean_up() { kubectl delete namespace "$NAMESPACE" shared-guest "$STORES" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null; }
 
+# make_store NAME SPEC
+make_store() {
+  kubectl --namespace $STORES apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: $1}, spec: {$2}}"
+}
+
 # store ARGUMENT...: etcdctl as the store's owner.
 store() { "$CLI" --namespace $STORES etcdctl pool -- "$@" </dev/null; }
 
@@ -62,11 +67,12 @@ scenario() {
   restoring
   moving
   deleting
+  without_the_store
 }
 
 moving_in() {
   step "a store takes only the namespaces that it names"
-  kubectl --namespace $STORES apply -f - >/dev/null <<<'{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: pool}, spec: {}}'
+  make_store pool ''
   control_plane one "version: $KUBE_VERSION, deletionPolicy: Delete, $SHARED"
   eventually prints 'NotShared: spec.etcd.shared: *' readiness controlplane/one
   kubectl --namespace $STORES patch etcd/pool --type merge --patch "spec: {sharedWith: [$NAMESPACE, shared-g*]}" >/dev/null
@@ -155,8 +161,7 @@ moving() {
   undisturbed moved-out
 
   step "and one moves it to a shared store, and says that the revision fell"
-  kubectl --namespace $STORES apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: other},
-    spec: {sharedWith: [$NAMESPACE]}}"
+  make_store other "sharedWith: [$NAMESPACE]"
   patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: other}}}"
   await_up_to_date one
   expect "Moved to the shared Etcd $STORES/other*revision fell*restart*" answer_of one
@@ -207,4 +212,16 @@ deleting() {
   kubectl delete namespace shared-guest >/dev/null
   expect 0 count /tenants/shared-guest/
   undisturbed namespace-deleted
+}
+
+without_the_store() {
+  step "a tenant names its store's fault, and a purge says that it left the keys"
+  NAMESPACE=$STORES patch etcd/pool 'spec: {asleep: true}'
+  eventually prints "StoreNotReady: Etcd $STORES/pool says Asleep*" condition EtcdReady controlplane/three
+  kubectl --namespace $STORES delete etcd pool --cascade=foreground >/dev/null
+  expect "*couldn't be taken out*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
+
+  step "a store that is made anew has its data"
+  make_store pool "sharedWith: [$NAMESPACE]"
+  eventually prints '*of-two*' notes two
 }

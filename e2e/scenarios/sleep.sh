@@ -148,4 +148,12 @@ by_hand() {
   expect '*demo is asleep.' matryoshka sleep demo
   await_asleep demo
   expect '*configmap/kept' within demo get configmap kept -o name
+
+  step "one that is deleted in its sleep, and made anew, starts"
+  await_up_to_date demo
+  expect '*demo is asleep.' matryoshka sleep demo --until-woken
+  quietly matryoshka delete demo
+  control_plane demo "version: $KUBE_VERSION, etcd: {managed: {replicas: 3}}"
+  await_ready controlplane/demo
+  expect '*configmap/kept' within demo get configmap kept -o name
 }

@@ -71,6 +71,7 @@ pub enum Reason {
     FallingAsleep,
     Waking,
     NotShared,
+    StoreNotReady,
     Moving,
 }
 

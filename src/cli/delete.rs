@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{anyhow, bail, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Event, PersistentVolumeClaim, Pod, Secret};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, Preconditions},
@@ -21,7 +21,10 @@ use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{
         class,
-        control_plane::{Parts, shared_store::PURGE_ANNOTATION},
+        control_plane::{
+            Parts,
+            shared_store::{KEYS_KEPT, PURGE_ANNOTATION},
+        },
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
 };
@@ -55,7 +58,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
         return Err(host.no_such(name).await);
     }
-    let home = host.record(name).await.map(|record| record.home).unwrap_or_default();
+    let with_data = host.record(name).await.ok().filter(|it| it.version.is_some() || it.operation.is_some());
+    let home = with_data.map(|record| record.home).unwrap_or_default();
     ensure!(
         found.is_some() || home.is_own(),
         "the keys of {name} are in {home}, where only the operator can delete them. Create it again with that store, and purge that"
@@ -104,6 +108,13 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             for each in &kept {
                 remove(&each.api, &each.object, true).await?;
             }
+            if let Some(found) = found.as_ref().filter(|_| !home.is_own()) {
+                ensure!(
+                    !has_left_keys(&host, found).await?,
+                    "{name} is deleted, but its keys couldn't be taken out of {home}. Its owner can delete those under /tenants/{}/{name}/",
+                    host.namespace
+                );
+            }
         }
         anyhow::Ok(match arguments.purge {
             _ if kept.is_empty() => format!("{name} is deleted.\n"),
@@ -120,6 +131,13 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     };
     let late = |_| anyhow!("the deletion of {name} is still under way; run the command again to finish it");
     terminal::print(&timeout(arguments.patience.timeout.into(), work).await.map_err(late)??)
+}
+
+/// Its finalizer goes by the status, and tells of a failure only in an Event.
+async fn has_left_keys(host: &Host, deleted: &DynamicObject) -> kube::Result<bool> {
+    let selector = format!("reason={KEYS_KEPT},involvedObject.uid={}", deleted.uid().unwrap_or_default());
+    let warnings = host.api::<Event>().list(&ListParams::default().fields(&selector)).await?;
+    Ok(!deleted.data["status"]["sharedKeys"].is_array() || !warnings.items.is_empty())
 }
 
 /// In the foreground, so that it is gone only when its parts are.

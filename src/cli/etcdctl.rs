@@ -11,7 +11,6 @@ use super::{host::Host, object_name};
 use crate::{
     api::matryoshka::{ControlPlane, Etcd},
     render::{
-        class,
         control_plane::Parts,
         etcd::{SERVING_LABEL, TLS_DIRECTORY},
         names,
@@ -62,7 +61,7 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
         Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
             bail!("{name} has an external etcd, which we don't run")
         }
-        Some(found) if class::effective_spec(&found.data)["etcd"]["shared"].is_object() => {
+        Some(_) if host.record(name).await.is_ok_and(|record| !record.home.is_own()) => {
             bail!("{name} has a shared etcd. If that is yours, name the Etcd; status.sharedKeys has the prefix")
         }
         Some(_) => Ok(Parts::of(name).etcd),

@@ -80,6 +80,7 @@ pub fn mark(condition: &Condition) -> Mark {
     match condition.status.as_str() {
         "True" => Mark::Good,
         "Unknown" => Mark::Skipped,
+        _ if condition.reason == "Asleep" => Mark::Skipped,
         _ if is_routine(&condition.reason) => Mark::Waiting,
         _ => Mark::Bad,
     }

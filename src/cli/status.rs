@@ -162,8 +162,9 @@ async fn pods(host: &Host, app: &str) -> kube::Result<Vec<Node>> {
 }
 
 async fn etcd(host: &Host, name: &str, mut node: Node) -> Node {
-    let state: EtcdState = match host.untyped::<Etcd>().get(name).await {
-        Ok(mut etcd) => serde_json::from_value(etcd.data["status"].take()).unwrap_or_default(),
+    let state: EtcdState = match host.untyped::<Etcd>().get_opt(name).await {
+        Ok(Some(mut etcd)) => serde_json::from_value(etcd.data["status"].take()).unwrap_or_default(),
+        Ok(None) => return node,
         Err(error) => return node.with(Err(error)),
     };
     if let (Some(size), Some(quota)) = (&state.database_size, &state.quota) {

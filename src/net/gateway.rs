@@ -75,6 +75,10 @@ pub struct Counts {
 
 impl Counts {
     pub fn register(&self, registry: &mut Registry) {
+        // So that a rate sees the first failure of a tenant's client.
+        for outcome in ["routed", "unreachable", "over_limit", "wake_timed_out"] {
+            self.outcomes.get_or_create(&[("outcome", outcome)]).inc_by(0);
+        }
         registry.register("gateway_open_connections", "Connections that are being relayed", self.open.clone());
         registry.register("gateway_held_connections", "Connections that wait for a tenant to wake", self.held.clone());
         registry.register("gateway_connections", "Connections, by how their handshake ended", self.outcomes.clone());

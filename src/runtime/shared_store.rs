@@ -21,6 +21,8 @@ use crate::{
 pub struct SharedStore {
     /// If not, a tenant that is there may still be taken out.
     pub admits_namespace: bool,
+    /// Why it isn't ready, by its own account.
+    pub unready: Option<Reason>,
     pub address: SocketAddr,
     pub authority: Files,
     pub admin: ClientIdentity,
@@ -45,8 +47,10 @@ impl Pass {
             Ok::<_, Halt>(secret_files(secret.ok_or_else(starting)?))
         };
         let service = self.read_in::<Service>(namespace, &ApiResource::erase::<Service>(&()), name).await?;
+        let ready = found.status.as_ref().and_then(|status| status.ready());
         Ok(Some(SharedStore {
             admits_namespace,
+            unready: ready.and_then(|ready| serde_json::from_value(json!(ready.reason)).ok()),
             address: service.and_then(|service| Assigned::of(&service).address()).ok_or_else(starting)?,
             authority: files(etcd::authority_secret(&found)).await?,
             admin: ClientIdentity::of_secret(files(etcd::client_secret(name)).await?),

@@ -120,7 +120,7 @@ fn another_release_only_renews_until_the_turn_comes() {
 }
 
 #[test]
-fn a_protected_control_plane_holds_its_own_namespace_alone() {
+fn a_protected_control_plane_or_etcd_holds_its_own_namespace_alone() {
     let (team, other) = (Team::new("protected"), Team::new("not-protected"));
     shell(
         "helm template protected charts/matryoshka --show-only templates/deletion-protection.yaml | kubectl create -f -",
@@ -135,4 +135,9 @@ fn a_protected_control_plane_holds_its_own_namespace_alone() {
     ["controlplane free", "namespace not-protected"].iter().for_each(|what| assert_holds(&answer(what), "deleted"));
     team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/protected: null}}");
     until(|| answer("namespace protected"), |answer| answer.contains("deleted"));
+    team.create("Etcd/pool", "metadata: {annotations: {matryoshka.onmetal.de/protected: 'true'}}, spec: {}");
+    for what in ["etcd pool", "namespace protected"] {
+        until(|| answer(what), |answer| answer.contains("Etcd pool is protected"));
+    }
+    assert_holds(&answer("namespace not-protected"), "deleted");
 }

@@ -1,9 +1,11 @@
 {{- if .Values.deletionProtection.enabled }}
-{{- range $resource := list "controlplanes" "namespaces" }}
-{{- $name := print (include "matryoshka.globalName" $ | replace ":" ".") ".protect-" $resource }}
-{{- /* Deleting a namespace would take the keys and the volumes, so there each of its ControlPlanes is a parameter. */}}
+{{- range $kind := list "ControlPlane" "Etcd" }}
+{{- $plural := print (lower $kind) "s" }}
+{{- range $resource := list $plural "namespaces" }}
+{{- /* Deleting a namespace would take the keys and the volumes, so there each resource in it is a parameter. */}}
 {{- $isNamespace := eq $resource "namespaces" }}
-{{- $plane := $isNamespace | ternary "params" "oldObject" }}
+{{- $name := print (include "matryoshka.globalName" $ | replace ":" ".") ".protect-" $resource ((and $isNamespace (eq $kind "Etcd")) | ternary "-of-etcds" "") }}
+{{- $object := $isNamespace | ternary "params" "oldObject" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -15,7 +17,7 @@ spec:
   {{- if $isNamespace }}
   # Or no namespace could be deleted once the CRD is gone.
   failurePolicy: Ignore
-  paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane}
+  paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: {{ $kind }}}
   {{- end }}
   matchConstraints:
     {{- include "matryoshka.matchDefaults" $ | nindent 4 }}
@@ -23,10 +25,10 @@ spec:
     resourceRules:
     - {apiGroups: [{{ $isNamespace | ternary "" "matryoshka.onmetal.de" | quote }}], apiVersions: ["*"], operations: [DELETE], scope: "*", resources: [{{ $resource }}]}
   validations:
-  - expression: "{{ $plane }}.metadata.?annotations[?'matryoshka.onmetal.de/protected'].orValue('false') == 'false'"
+  - expression: "{{ $object }}.metadata.?annotations[?'matryoshka.onmetal.de/protected'].orValue('false') == 'false'"
     reason: Forbidden
     messageExpression: >-
-      'ControlPlane ' + string({{ $plane }}.metadata.name) + ' is protected. First remove its annotation matryoshka.onmetal.de/protected'
+      '{{ $kind }} ' + string({{ $object }}.metadata.name) + ' is protected. First remove its annotation matryoshka.onmetal.de/protected'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -40,5 +42,6 @@ spec:
   {{- if $isNamespace }}
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -50,7 +50,7 @@ pub struct EtcdSpec {
     pub rebuild: Option<Rebuild>,
     /// The namespaces whose ControlPlanes may keep their data here, each by name or as a start and `*`. It turns on etcd's users for good.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 1000), inner(length(min = 1, max = 63)))]
+    #[schemars(length(max = 1000), inner(length(min = 1, max = 63), regex(pattern = r"^([a-z0-9][-a-z0-9]*)?\*?$")))]
     pub shared_with: Vec<String>,
     /// Stops all members, and keeps their volumes. Certificates are still renewed.
     #[serde(default, skip_serializing_if = "is_false")]

@@ -18,7 +18,7 @@ use crate::cli::{
 pub async fn examine(host: &Host, hosted: &Hosted, findings: &mut Findings) {
     findings.add(&hosted.name(), whole(host, hosted));
     for (part, condition) in hosted.parts() {
-        findings.add(part, of_condition(host, condition));
+        findings.add(part, of_condition(host, hosted, condition));
     }
     if let Some(condition) = hosted.condition("PlatformCurrent") {
         findings.add(
@@ -57,14 +57,16 @@ fn whole(host: &Host, hosted: &Hosted) -> Finding {
         .find(|each| each.status != "True");
     match first_false {
         _ if !hosted.is_observed() => Finding::bad("no operator has seen its latest spec", "see the operator's log"),
-        Some(condition) => of_condition(host, condition),
+        Some(condition) => of_condition(host, hosted, condition),
         None => Finding::good("ready and up to date"),
     }
 }
 
 /// Most messages name their own cure. These quote the host, which names none.
-fn of_condition(host: &Host, condition: &Condition) -> Finding {
+fn of_condition(host: &Host, hosted: &Hosted, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
+    let is_store_down =
+        hosted.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
     let cure = match condition.reason.as_str() {
         "ImagePullFailed" => Some("check spec.version, spec.imageRegistry and the overlay's imagePullSecrets".into()),
         "Unschedulable" => {
@@ -72,6 +74,7 @@ fn of_condition(host: &Host, condition: &Condition) -> Finding {
         }
         "QuotaExceeded" => Some(format!("raise the quota; see: {kubectl} describe quota")),
         "PodRejected" => Some("change the part's overlay to fit the host's admission rules".into()),
+        "Crashing" if is_store_down => Some("mend etcd first".into()),
         "Crashing" | "ContainerCannotStart" => {
             Some("undo the last change to the part's flags, gates, image or overlay".into())
         }

@@ -21,7 +21,7 @@ use crate::{
     render::{
         control_plane::{
             Plan,
-            shared_store::{Home, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
+            shared_store::{Home, KEYS_KEPT, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
         },
         credentials::{Found, Standing},
         inputs::sha256,
@@ -52,7 +52,8 @@ fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
 
 async fn connect(found: &SharedStore, store: &StoreName, pass: &mut Pass) -> Result<Connection, Problem> {
     pass.give_way();
-    Connection::open(found.address, &store.name, &found.admin).await.map_err(|error| unreachable(store, &error))
+    let opened = Connection::open(found.address, &store.name, &found.admin).await;
+    opened.map_err(|error| found.unready.map_or_else(|| unreachable(store, &error), |reason| store.unready(reason)))
 }
 
 impl ControlPlanes {
@@ -229,7 +230,12 @@ impl ControlPlanes {
 
 async fn expel(keys: &SharedKeys, pass: &mut Pass) -> Result<(), Halt> {
     let store = keys.store();
-    let Some(found) = pass.shared_store(&store).await? else { return Ok(()) };
+    // It may be gone for good, so nothing waits for it.
+    let Some(found) = pass.shared_store(&store).await? else {
+        let why = format!("{} is gone, and its volumes may still have them", Home::Shared(store));
+        pass.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {why}", keys.prefix)).await;
+        return Ok(());
+    };
     pass.check_active("remove its keys from the shared etcd")?;
     let expelled = connect(&found, &store, pass).await?.expel(&keys.user(), &keys.prefix).await;
     expelled.map_err(|error| unreachable(&store, &error))?;
@@ -264,6 +270,6 @@ pub async fn finalize(
     report.look_again_within(Duration::from_secs(5));
     let problem = Patience::of(&resource.metadata).wait_for(problem)?;
     let prefixes: Vec<&str> = all.iter().map(|keys| keys.prefix.as_str()).collect();
-    pass.event("Warning", "KeysKept", &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
+    pass.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
     Ok(())
 }

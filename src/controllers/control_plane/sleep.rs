@@ -164,7 +164,11 @@ impl Night<'_, '_> {
             (sleep.generation != self.resource.metadata.generation, "its spec has changed"),
         ];
         let unasked = causes.into_iter().find(|(holds, _)| *holds && !sleep.is_until_woken).map(|(_, cause)| cause);
-        unasked.or(self.has_work().then_some("there is work on its data or keys"))
+        // The record outlives the resource, and only one that has been ready falls asleep.
+        let is_new = self.report.details.first_ready_at.is_none();
+        unasked
+            .or(is_new.then_some("it was made anew"))
+            .or(self.has_work().then_some("there is work on its data or keys"))
     }
 
     async fn while_asleep(&mut self, mut sleep: Sleep, last_use: Option<String>) -> Result<(), Halt> {

@@ -147,7 +147,7 @@ impl Etcds {
             Some(_) if is_late => pass
                 .last_warning(&claim.uid)
                 .await?
-                .map(|why| format!("{why}; check storage.storageClassName and its provisioner")),
+                .map(|why| format!("{why}; check storage.size, storage.storageClassName and its provisioner")),
             Some(_) => {
                 return Err(
                     Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()

@@ -19,6 +19,8 @@ use crate::{
 
 /// On a ControlPlane that is about to be deleted: its keys go too, whatever its policy.
 pub const PURGE_ANNOTATION: &str = "matryoshka.onmetal.de/purge";
+/// The reason of the Event that says that keys couldn't be removed.
+pub const KEYS_KEPT: &str = "KeysKept";
 /// Stands for the store's CA among the Secrets of [`Plan::shared_credentials`]. No Secret can have this name.
 pub const STORE_AUTHORITY: &str = "the shared etcd's CA";
 const OUR_FLAGS: [&str; 4] = ["etcd-prefix", "etcd-compaction-interval", "etcd-servers", "etcd-servers-overrides"];
@@ -71,6 +73,12 @@ impl StoreName {
 
     pub fn starting(&self) -> Problem {
         Problem::new(Reason::ClusterNotReady, format!("waiting for Etcd {}/{} to start", self.namespace, self.name))
+    }
+
+    /// Only the reason of its `Ready` condition, as the message is its owner's.
+    pub fn unready(&self, reason: Reason) -> Problem {
+        let message = format!("Etcd {}/{} says {reason:?}; ask its owner", self.namespace, self.name);
+        if reason.is_progress() { self.starting() } else { Problem::new(Reason::StoreNotReady, message) }
     }
 
     pub fn host(&self) -> String {
