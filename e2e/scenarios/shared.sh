@@ -187,6 +187,16 @@ moving() {
   undisturbed moved-in
 }
 
+come_and_go_and_come_back() {
+  control_plane guest "version: $KUBE_VERSION, $SHARED"
+  await_up_to_date guest
+  note guest retained
+  quietly matryoshka delete guest
+  control_plane guest "version: $KUBE_VERSION, $SHARED"
+  await_up_to_date guest
+  expect retained notes guest
+}
+
 deleting() {
   step "deletion removes exactly its keys, its user and its role"
   local old
@@ -199,16 +209,7 @@ deleting() {
 
   step "under Retain the keys wait for the same name, and go with their namespace"
   restricted_namespace shared-guest
-  (
-    NAMESPACE=shared-guest
-    control_plane guest "version: $KUBE_VERSION, $SHARED"
-    await_up_to_date guest
-    note guest retained
-    quietly matryoshka delete guest
-    control_plane guest "version: $KUBE_VERSION, $SHARED"
-    await_up_to_date guest
-    expect retained notes guest
-  )
+  NAMESPACE=shared-guest come_and_go_and_come_back
   kubectl delete namespace shared-guest >/dev/null
   expect 0 count /tenants/shared-guest/
   undisturbed namespace-deleted
