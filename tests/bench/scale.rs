@@ -123,6 +123,12 @@ fn await_rest(operator: &Operator) {
     }
 }
 
+fn still_starting(count: usize) -> usize {
+    let lists = (0..count).step_by(PER_NAMESPACE).map(|tenant| team(tenant).get("ControlPlane"));
+    let tenants = lists.flat_map(|list| list["items"].as_array().unwrap().clone());
+    tenants.filter(|each| !each["status"].to_string().contains("Unreachable")).count()
+}
+
 /// Of the first tenant, without what the server filled in.
 fn objects() -> Vec<Value> {
     let of_kind = |kind: &'static str| {
@@ -165,6 +171,7 @@ pub fn ours(results: &mut Results, count: usize, directory: &Path) {
     }
 
     await_rest(&operator);
+    results.report("Tenants that are still said to be starting", still_starting(count) as f64, "", Some(0.0));
     fs::write(directory.join("objects"), json!(objects()).to_string()).unwrap();
     results.report("Writes for each", operator.metric("writes_total") as f64 / count as f64, "", None);
     let writes = operator.write_count();

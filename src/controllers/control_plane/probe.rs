@@ -162,10 +162,11 @@ pub async fn look(
         // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
         let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
         let pause = (since.elapsed() / 8).max(shortest);
-        match since.elapsed() {
+        // By the clock that judged it, or a fault could be called a start until a poll that is far off.
+        match amiss_for.unwrap_or_default() {
             lasted if lasted < HEAD_START => report.look_again_within(pause),
             // No longer ahead of other tenants' starts.
-            lasted if lasted < PATIENCE => report.look_again_at(Timestamp::now() + pause),
+            lasted if lasted <= PATIENCE => report.look_again_at(Timestamp::now() + pause),
             _ => report.poll_every(pause),
         }
     }
