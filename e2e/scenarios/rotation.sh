@@ -93,10 +93,17 @@ scenario() {
   for name in Trusting Moving Waiting Dropping; do
     POLL=0.5 wait_for 900 prints $name stage
     step "$name"
-    exec_works
+    # There the Machine's kubelet is restarting.
+    [[ $name == Waiting ]] || exec_works
     kill_operator
     expect_no_failure_so_far
-    [[ $name != Waiting ]] || move_worker
+    if [[ $name == Waiting ]]; then
+      move_worker
+      # A kubelet that restarts may call its node not ready, until it has heard from the runtime.
+      eventually prints 'True@* True@* ' ready_since
+      nodes=$(ready_since)
+    fi
+    expect "$nodes" ready_since
   done
   wait $command || die "$(cat "$WORK/rotate.log")"
   expect '*Rotated ca, etcd-ca, front-proxy-ca, service-account-key, encryption-key.' cat "$WORK/rotate.log"
@@ -105,10 +112,11 @@ scenario() {
   exec_works
   stop_client demo
   expect "$nodes" ready_since
+  expect '' tenant get events --field-selector reason=NodeNotReady,source=node-controller -o name
   expect Running standing machine/managed
   # A 429 is a server that is shutting down, and client-go asks again.
   expect '' grep -vE '^(rereading|stale) (200|429)$' <(tenant logs token-user)
-  step "the nodes stayed Ready, and the pod's $(tenant logs token-user | wc -l) requests were served"
+  step "no node lost contact, and the pod's $(tenant logs token-user | wc -l) requests were served"
 
   step "what the old keys signed is refused, and nothing trusts them"
   expect '401 401 401 401 401 401 000 ' verdicts "$WORK/old"
@@ -129,6 +137,8 @@ scenario() {
 
 move_worker() {
   eventually prints '\["worker"\]' field controlplane/demo .status.rotation.nodes
+  eventually tenant exec managed -- true
+  exec_works
   expect "Rotating: *the nodes worker have the old CA*matryoshka rotate demo -n $NAMESPACE --node-script*" condition UpToDate controlplane/demo
   expect '200 200 200 200 200 401 415 ' verdicts "$WORK/old"
   matryoshka rotate demo --node-script >"$WORK/move.sh"
