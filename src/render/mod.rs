@@ -23,6 +23,7 @@ mod references;
 pub mod sites;
 pub mod token;
 pub mod version;
+pub mod versions;
 
 use std::collections::BTreeMap;
 

@@ -1,0 +1,163 @@
+//! The versions of Kubernetes and etcd that we know, and the rules for moving between those of etcd.
+//!
+//! Every default follows from these tables. `scripts/versions.sh` reads their rows too, so each stays on one line.
+
+use super::version::Version;
+
+/// One minor version of Kubernetes. Its etcd, CoreDNS and pause are those that its kubeadm installs.
+pub struct KubernetesMinor {
+    pub newest_patch: &'static str,
+    /// The newest patch of the minor that kubeadm installs.
+    pub etcd: &'static str,
+    pub core_dns: &'static str,
+    pub pause: &'static str,
+    pub end_of_life: &'static str,
+}
+
+/// One minor version of etcd.
+struct EtcdMinor {
+    default_patch: &'static str,
+    /// etcd supports an upgrade to the next minor only from this patch on.
+    oldest_upgradable: &'static str,
+    /// Earlier patches let a user get around the permissions of its role.
+    oldest_shareable: &'static str,
+}
+
+const ETCD_3_5: &str = "3.5.36";
+const ETCD_3_6: &str = "3.6.18";
+const ETCD_3_7: &str = "3.7.5";
+
+#[rustfmt::skip]
+pub const KUBERNETES: [KubernetesMinor; 8] = [
+    KubernetesMinor { newest_patch: "1.30.14", etcd: ETCD_3_5, core_dns: "1.11.3", pause: "3.9", end_of_life: "2025-07-15" },
+    KubernetesMinor { newest_patch: "1.31.14", etcd: ETCD_3_5, core_dns: "1.11.3", pause: "3.10", end_of_life: "2025-11-11" },
+    KubernetesMinor { newest_patch: "1.32.13", etcd: ETCD_3_5, core_dns: "1.11.3", pause: "3.10", end_of_life: "2026-02-28" },
+    KubernetesMinor { newest_patch: "1.33.13", etcd: ETCD_3_5, core_dns: "1.12.0", pause: "3.10", end_of_life: "2026-06-28" },
+    KubernetesMinor { newest_patch: "1.34.12", etcd: ETCD_3_6, core_dns: "1.12.1", pause: "3.10.1", end_of_life: "2026-10-27" },
+    KubernetesMinor { newest_patch: "1.35.12", etcd: ETCD_3_6, core_dns: "1.13.1", pause: "3.10.1", end_of_life: "2027-02-28" },
+    KubernetesMinor { newest_patch: "1.36.8", etcd: ETCD_3_6, core_dns: "1.14.2", pause: "3.10.2", end_of_life: "2027-06-28" },
+    KubernetesMinor { newest_patch: "1.37.4", etcd: ETCD_3_7, core_dns: "1.14.6", pause: "3.10.2", end_of_life: "2027-10-28" },
+];
+
+const ETCD: [EtcdMinor; 3] = [
+    EtcdMinor { default_patch: ETCD_3_5, oldest_upgradable: "3.5.26", oldest_shareable: "3.5.33" },
+    EtcdMinor { default_patch: ETCD_3_6, oldest_upgradable: "3.6.11", oldest_shareable: "3.6.14" },
+    EtcdMinor { default_patch: ETCD_3_7, oldest_upgradable: "3.7.0", oldest_shareable: "3.7.1" },
+];
+
+pub const NEWEST_KUBERNETES: &KubernetesMinor = &KUBERNETES[KUBERNETES.len() - 1];
+
+/// The default where nothing tells which minor wrote the data. It must stay on this minor, as etcd can't skip one.
+pub const OLDEST_ETCD: &str = ETCD_3_5;
+
+fn parse(text: &str) -> Version {
+    Version::parse(text).expect("a test parses every version in the tables")
+}
+
+/// Returns the row of this version's minor, or the nearest row if the table lacks that minor.
+pub fn kubernetes(version: &Version) -> &'static KubernetesMinor {
+    KUBERNETES.iter().find(|row| parse(row.newest_patch).release >= version.release).unwrap_or(NEWEST_KUBERNETES)
+}
+
+fn etcd(version: &Version) -> Option<&'static EtcdMinor> {
+    ETCD.iter().find(|row| parse(row.default_patch).release == version.release)
+}
+
+/// Returns our default patch of this etcd's minor, or the version itself if it is newer.
+pub fn patched_etcd(version: &Version) -> Version {
+    etcd(version).map(|row| parse(row.default_patch)).into_iter().fold(version.clone(), Ord::max)
+}
+
+/// Checks that members which run one version of etcd may be restarted with another. The error says what to do.
+pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), String> {
+    let is_upgradable = etcd(running).is_none_or(|row| *running >= parse(row.oldest_upgradable));
+    match wanted.minors_after(running) {
+        0 => Ok(()),
+        1 if is_upgradable => Ok(()),
+        1 => Err(format!("the members run {running}. Upgrade them to {} before {wanted}", patched_etcd(running))),
+        _ => Err(format!("the members run {running}, so {wanted} must be of the same minor or the next")),
+    }
+}
+
+/// Checks that this etcd keeps its users apart. The error says what to do.
+pub fn check_etcd_shareable(version: &Version) -> Result<(), String> {
+    match etcd(version).filter(|row| *version < parse(row.oldest_shareable)) {
+        Some(row) => Err(format!(
+            "etcd {version} lets one tenant read and write the keys of another. Upgrade it to {}",
+            row.default_patch
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Checks that this etcd can start on a snapshot, which it can't if a later minor made that. The error says what to do.
+pub fn check_etcd_restore(snapshot: &Version, running: &Version) -> Result<(), String> {
+    if snapshot.release <= running.release {
+        return Ok(());
+    }
+    Err(format!(
+        "it was made with etcd {snapshot}, whose data {running} can't open. Set etcd's version to {}",
+        patched_etcd(snapshot)
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::jiff::civil::Date;
+
+    use super::*;
+
+    #[test]
+    fn the_tables_have_each_minor_once_and_in_order() {
+        let minors = KUBERNETES.each_ref().map(|row| parse(row.newest_patch).release.1);
+        assert!(minors.windows(2).all(|pair| pair[1] == pair[0] + 1));
+        assert!(KUBERNETES.each_ref().map(|row| row.end_of_life.parse::<Date>().unwrap()).is_sorted());
+        for row in &KUBERNETES {
+            assert_eq!(etcd(&parse(row.etcd)).unwrap().default_patch, row.etcd);
+        }
+        for row in &ETCD {
+            let default = parse(row.default_patch);
+            for oldest in [row.oldest_upgradable, row.oldest_shareable].map(parse) {
+                assert!(oldest.release == default.release && oldest <= default, "{oldest}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_minor_outside_the_table_gets_the_nearest_row() {
+        let pause = |version| kubernetes(&parse(version)).pause;
+        assert_eq!(["1.29.1", "1.35.99", "1.36.0", "1.99.0"].map(pause), ["3.9", "3.10.1", "3.10.2", "3.10.2"]);
+    }
+
+    #[test]
+    fn etcd_moves_up_one_minor_at_a_time_from_a_patch_that_allows_it() {
+        for (running, wanted, is_allowed) in [
+            ("3.5.16", "3.5.36", true),
+            ("3.5.25", "3.6.18", false),
+            ("3.5.26", "3.6.18", true),
+            ("3.5.36", "3.7.5", false),
+            ("3.6.4", "3.6.1", true),
+            ("3.6.4", "3.5.36", false),
+            ("3.6.10", "3.7.0", false),
+            ("3.6.11", "3.7.0", true),
+            ("3.8.0", "3.9.0", true),
+        ] {
+            assert_eq!(check_etcd_upgrade(&parse(running), &parse(wanted)).is_ok(), is_allowed, "{running} {wanted}");
+        }
+        let refusal = check_etcd_upgrade(&parse("3.5.16"), &parse("3.6.18")).unwrap_err();
+        assert!(refusal.contains(&format!("Upgrade them to v{ETCD_3_5} before")), "{refusal}");
+    }
+
+    #[test]
+    fn only_an_etcd_that_enforces_its_roles_is_shared() {
+        let is_shareable = |version| check_etcd_shareable(&parse(version)).is_ok();
+        assert_eq!(["3.5.16", "3.5.32", "3.6.13", "3.7.0"].map(is_shareable), [false; 4]);
+        assert_eq!(["3.5.33", "3.6.14", "3.7.1", "3.8.0"].map(is_shareable), [true; 4]);
+    }
+
+    #[test]
+    fn a_snapshot_needs_its_own_minor_or_a_later_one() {
+        let opens = |running| check_etcd_restore(&parse("3.6.18"), &parse(running)).is_ok();
+        assert_eq!(["3.5.36", "3.6.0", "3.7.5"].map(opens), [false, true, true]);
+    }
+}
