@@ -3,4 +3,4 @@ kind: ControlPlane
 metadata:
   name: demo
 spec:
-  version: 1.34.3
+  version: 1.37.4

@@ -4,7 +4,7 @@ kind: ControlPlane
 metadata:
   name: production
 spec:
-  version: 1.34.3
+  version: 1.37.4
   replicas: 2
   expose:
     type: LoadBalancer

@@ -78,7 +78,7 @@ fn a_dry_run_prints_a_manifest_that_renders() {
     let service = &items("render -f -", &manifest)[0];
     assert_eq!((&service["metadata"]["namespace"], &service["spec"]["type"]), (&json!("team"), &json!("NodePort")));
     let plain: Value = serde_json::from_str(&run("create a --dry-run -o json", "").unwrap()).unwrap();
-    assert_eq!(plain["spec"], json!({"version": "1.34.3"}));
+    assert_eq!(plain["spec"], json!({"version": "1.37.4"}));
     assert!(run("create a --dry-run --version 1.29.4", "").unwrap_err().contains("must be 1.30 or later"));
 }
 

@@ -67,9 +67,9 @@ deletionProtection:
 # Has the operator keep NetworkPolicies around the tenants' pods.
 networkPolicies:
   enabled: false
-  # What those pods may dial outside their own namespace: DNS, and public addresses.
+  # What those pods may dial outside their own namespace: DNS, and public addresses. OpenShift's DNS pods listen on 5353.
   egress:
-  - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+  - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}, {port: 5353, protocol: UDP}, {port: 5353, protocol: TCP}]
   - to:
     - ipBlock:
         cidr: 0.0.0.0/0

@@ -3,7 +3,7 @@ kind: KubeAPIServer
 metadata:
   name: demo
 spec:
-  version: 1.34.3
+  version: 1.37.4
   serviceCIDRs: [10.112.0.0/16]
   etcd:
     servers: ["https://demo-etcd:2379"]
@@ -35,7 +35,7 @@ kind: KubeControllerManager
 metadata:
   name: demo-controller-manager
 spec:
-  version: 1.34.3
+  version: 1.37.4
   generic:
     kubeconfigSecret: {name: demo-controller-manager-kubeconfig}
   shared:
@@ -52,6 +52,6 @@ kind: KubeScheduler
 metadata:
   name: demo-scheduler
 spec:
-  version: 1.34.3
+  version: 1.37.4
   componentConfig:
     kubeconfigSecret: {name: demo-scheduler-kubeconfig}

@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
       - name: etcd
-        image: quay.io/coreos/etcd:v3.5.16
+        image: quay.io/coreos/etcd:v3.7.5
         command:
         - /usr/local/bin/etcd
         - --data-dir=/data/etcd

@@ -5,7 +5,7 @@ metadata:
   name: metal
 spec:
   clusterType: baremetal
-  version: 1.34.3
+  version: 1.37.4
   features:
     enableMasterSchedule: true
     hooks: {cniInstall: flannel}

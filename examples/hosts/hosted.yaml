@@ -5,7 +5,7 @@ metadata:
   name: site
 spec:
   clusterType: hosted
-  version: 1.34.3
+  version: 1.37.4
   publicAlternativeNames: [192.0.2.1]
   features:
     hooks: {cniInstall: flannel}

@@ -5,7 +5,7 @@ metadata:
   name: hosted
 spec:
   # These are as in the ConfigMap kubeadm-config, and in the old API server's flags.
-  version: 1.34.3
+  version: 1.37.4
   network:
     serviceCIDRs: [10.96.0.0/12]
     podCIDRs: [10.244.0.0/16]

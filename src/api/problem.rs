@@ -21,7 +21,9 @@ pub enum Reason {
     ImagePullFailed,
     ContainerCannotStart,
     Crashing,
+    PodStarting,
     PodNotReady,
+    NodeUnreachable,
     InvalidIssuer,
     RootLost,
     StorageUnavailable,
@@ -130,7 +132,7 @@ impl Reason {
 
     /// Whether its message changes often, and only to say how far the work is.
     pub fn is_progress(self) -> bool {
-        matches!(self, Self::RollingOut | Self::Provisioning)
+        matches!(self, Self::RollingOut | Self::PodStarting | Self::Provisioning)
     }
 }
 

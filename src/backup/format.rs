@@ -13,7 +13,10 @@ use k8s_openapi::{ByteString, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::render::inputs::{Files, hex, sha256};
+use crate::render::{
+    inputs::{Files, hex, sha256},
+    version::Version,
+};
 
 pub const FORMAT: u32 = 1;
 pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
@@ -39,6 +42,11 @@ pub struct Index {
 }
 
 impl Index {
+    /// Returns the etcd that made a snapshot. A dump of keys has none, as every etcd can load it.
+    pub fn snapshot_version(&self) -> Option<Version> {
+        Version::parse(&self.etcd_version).ok().filter(|_| self.payload == ETCD_SNAPSHOT)
+    }
+
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let index: Value = serde_json::from_slice(bytes).with_context(|| format!("{INDEX_FILE} is damaged"))?;
         let (format, payload) = (&index["format"], &index["payload"]);

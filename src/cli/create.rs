@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow, bail};
 use futures::StreamExt;
+use k8s_openapi::jiff::Timestamp;
 use kube::{
     api::{DynamicObject, PostParams},
     runtime::{WatchStreamExt, watcher},
@@ -23,10 +24,15 @@ use super::{
 };
 use crate::{
     api::matryoshka::{ControlPlane, DeletionPolicy, ExposeType},
-    render::{Settings, control_plane::Plan, gateway::Gateway, without_nulls},
+    render::{
+        Settings,
+        control_plane::Plan,
+        gateway::Gateway,
+        versions::{self, NEWEST_KUBERNETES},
+        without_nulls,
+    },
 };
 
-pub const DEFAULT_VERSION: &str = "1.34.3";
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -35,7 +41,7 @@ pub struct Arguments {
     /// The control plane's name.
     name: String,
     /// The Kubernetes version.
-    #[arg(long, default_value = DEFAULT_VERSION)]
+    #[arg(long, default_value = NEWEST_KUBERNETES.newest_patch)]
     version: String,
     /// The ControlPlaneClass. Default: the platform's default.
     #[arg(long, value_parser = super::object_name, value_name = "NAME")]
@@ -103,7 +109,9 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     let (name, manifest) = (&arguments.name, arguments.manifest(choice.namespace.as_deref()));
     // Only the operator knows whether there is a gateway.
     let gateway = Some(Gateway { domain: "example".into(), ..Default::default() });
-    Plan::new(&serde_json::from_value(manifest.clone())?, None, &Settings { gateway, ..Default::default() })?;
+    let (resource, settings) = (serde_json::from_value(manifest.clone())?, Settings { gateway, ..Default::default() });
+    let version = Plan::new(&resource, None, &settings)?.version;
+    versions::end_of_life_warning(&version, Timestamp::now()).into_iter().for_each(tell);
     if arguments.dry_run {
         return arguments.output.unwrap_or(Format::Yaml).print_one(&manifest);
     }

@@ -1,17 +1,21 @@
 //! `matryoshka images`.
 
-use super::{ImageSources, create::DEFAULT_VERSION, terminal};
-use crate::render::{etcd, images, version::Version};
+use super::{ImageSources, terminal};
+use crate::render::{
+    images,
+    version::Version,
+    versions::{self, NEWEST_KUBERNETES},
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "With --image-registry, each line has a second word: the name that the mirror must have.")]
 pub struct Arguments {
     /// The Kubernetes version. May be repeated, as for an upgrade.
-    #[arg(long, default_value = DEFAULT_VERSION, value_parser = version, value_delimiter = ',')]
+    #[arg(long, default_value = NEWEST_KUBERNETES.newest_patch, value_parser = version, value_delimiter = ',')]
     version: Vec<Version>,
-    /// The version of etcd.
-    #[arg(long, default_value = etcd::DEFAULT_VERSION, value_parser = version, value_name = "VERSION")]
-    etcd_version: Version,
+    /// The version of etcd. May be repeated. Default: the one that a new control plane of each Kubernetes version gets.
+    #[arg(long, value_parser = version, value_delimiter = ',', value_name = "VERSION")]
+    etcd_version: Vec<Version>,
     /// Also those of flannel, for a Cluster with the hook cniInstall.
     #[arg(long)]
     flannel: bool,
@@ -26,10 +30,14 @@ fn version(text: &str) -> Result<Version, &'static str> {
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     anyhow::ensure!(arguments.version.iter().all(|each| each.since(30)), "--version: must be 1.30 or later");
     let ImageSources { helper_image, image_registry } = &arguments.sources;
-    let of_version = |version| images::of_control_plane(version, &arguments.etcd_version.tag, helper_image);
+    let of_version = |version| {
+        let etcd = arguments.etcd_version.first().map_or(versions::kubernetes(version).etcd, |given| &given.tag);
+        images::of_control_plane(version, etcd, helper_image)
+    };
+    let etcds = arguments.etcd_version.iter().map(|version| images::etcd(&version.tag));
     let flannel = images::FLANNEL.into_iter().filter(|_| arguments.flannel).map(String::from);
     let all: std::collections::BTreeSet<String> =
-        arguments.version.iter().flat_map(of_version).chain(flannel).collect();
+        arguments.version.iter().flat_map(of_version).chain(etcds).chain(flannel).collect();
     let line = |official: &String| match image_registry {
         Some(registry) => format!("{official} {}\n", images::mirrored(official, Some(registry))),
         None => format!("{official}\n"),

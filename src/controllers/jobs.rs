@@ -9,7 +9,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::Value;
 
-use super::observed::{Common, End, PodState, diagnose};
+use super::observed::{Common, End, PodState, check_nodes, diagnose};
 use crate::{
     api::problem::{Problem, Reason},
     backup::{Ending, Failure},
@@ -67,6 +67,9 @@ impl Slot<'_> {
     ) -> Result<Result<(Arc<PodState>, End), Problem>, Halt> {
         let (name, pods) = (wanted.name_any(), pass.group(&self.common.pods, &self.app));
         let working = |what: &str| Ok(Err(Problem::new(Reason::Working, format!("pod {name} {what}"))));
+        if let Err(problem) = check_nodes(&pods, report) {
+            return Ok(Err(problem));
+        }
         let Some(pod) = pods.iter().find(|pod| pod.name == name) else {
             if self.clear(pass).await? {
                 self.common.fence.limit_egress(pass).await?;
@@ -75,7 +78,7 @@ impl Slot<'_> {
             return working("is starting");
         };
         match &pod.end {
-            _ if pod.is_terminating => working("is stopping"),
+            _ if pod.is_terminating() => working("is stopping"),
             Some(end) => Ok(Ok((pod.clone(), End::clone(end)))),
             None => match diagnose(std::slice::from_ref(pod), pass, report).await {
                 Err(Halt::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
@@ -113,7 +116,7 @@ impl Slot<'_> {
     /// True if none was there.
     pub async fn clear(&self, pass: &mut Pass) -> Result<bool, Halt> {
         let pods = pass.group(&self.common.pods, &self.app);
-        for pod in pods.iter().filter(|pod| !pod.is_terminating) {
+        for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
             pass.delete_quietly(&self.common.pods, &pod.name, &pod.uid, DeleteParams::default()).await?;
         }
         Ok(pods.is_empty())

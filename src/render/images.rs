@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::version::Version;
+use super::{version::Version, versions};
 use crate::api::problem::Problem;
 
-pub const CORE_DNS: &str = "registry.k8s.io/coredns/coredns:v1.12.1";
 pub const FLANNEL: [&str; 2] =
     ["ghcr.io/flannel-io/flannel:v0.27.4", "ghcr.io/flannel-io/flannel-cni-plugin:v1.8.0-flannel1"];
 pub const KUBERNETES_REGISTRY: &str = "registry.k8s.io";
@@ -21,20 +20,19 @@ pub fn etcd(version: &str) -> String {
     format!("quay.io/coreos/etcd:v{}", version.trim_start_matches('v'))
 }
 
+pub fn core_dns(version: &Version) -> String {
+    format!("{KUBERNETES_REGISTRY}/coredns/coredns:v{}", versions::kubernetes(version).core_dns)
+}
+
 /// The one that kubeadm has a worker's runtime use.
 fn pause(version: &Version) -> String {
-    let tag = match version.release.1 {
-        ..=30 => "3.9",
-        31..=33 => "3.10",
-        _ => "3.10.1",
-    };
-    format!("{KUBERNETES_REGISTRY}/pause:{tag}")
+    format!("{KUBERNETES_REGISTRY}/pause:{}", versions::kubernetes(version).pause)
 }
 
 /// All that a ControlPlane and its workers pull.
 pub fn of_control_plane(version: &Version, etcd_version: &str, helper: &str) -> Vec<String> {
     let own = BINARIES.map(|binary| kubernetes(binary, version));
-    own.into_iter().chain([etcd(etcd_version), CORE_DNS.into(), pause(version), helper.into()]).collect()
+    own.into_iter().chain([etcd(etcd_version), core_dns(version), pause(version), helper.into()]).collect()
 }
 
 /// With its path, under another registry. One that is there already stays.
@@ -69,6 +67,11 @@ fn without_digest(reference: &str) -> &str {
 fn repository(reference: &str) -> &str {
     let name = without_digest(reference);
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(repository, _)| repository)
+}
+
+/// Returns the version in an image's tag, if the tag is one.
+pub fn version_of(reference: &str) -> Option<Version> {
+    Version::parse(without_digest(reference).rsplit_once(':')?.1).ok()
 }
 
 /// The fields of a ControlPlane's spec that say where its images come from.
@@ -135,11 +138,12 @@ mod tests {
     #[test]
     fn an_override_is_a_digest_or_a_reference_and_an_idle_one_is_named() {
         let (digest, version) = (format!("sha256:{}", "0".repeat(64)), Version::parse("1.34.3").unwrap());
+        let dns = core_dns(&version);
         let sources: Sources = yaml(&format!(
-            "{{imageRegistry: m.test, images: {{'{CORE_DNS}': '{digest}', 'h:1@old': '{digest}', 'quay.io/coreos/etcd:v9': 'e/f:9',
+            "{{imageRegistry: m.test, images: {{'{dns}': '{digest}', 'h:1@old': '{digest}', 'quay.io/coreos/etcd:v9': 'e/f:9',
               'registry.k8s.io/kube-proxy': a, 'etcd:v9': a, 'registry.k8s.io/pause:3.9': a}}}}"
         ));
-        assert_eq!(sources.image(CORE_DNS), format!("m.test/coredns/coredns:v1.12.1@{digest}"));
+        assert_eq!(sources.image(&dns), format!("m.test/coredns/coredns:v1.12.1@{digest}"));
         assert_eq!(sources.image("h:1@old"), format!("m.test/h:1@{digest}"));
         assert_eq!([etcd("9"), etcd("8")].map(|each| sources.image(&each)), ["e/f:9", "m.test/coreos/etcd:v8"]);
         assert_eq!(sources.check(&version, "h:2").unwrap().len(), 3);

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::{
     api::{
         core::v1::{
-            Capabilities, Container, PodSecurityContext, ResourceRequirements, SeccompProfile, SecurityContext,
-            TopologySpreadConstraint,
+            Capabilities, Container, PodAffinityTerm, PodAntiAffinity, PodSecurityContext, ResourceRequirements,
+            SeccompProfile, SecurityContext, TopologySpreadConstraint, WeightedPodAffinityTerm,
         },
         policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
     },
@@ -66,24 +66,47 @@ pub fn app_selector(app: &str) -> LabelSelector {
     LabelSelector { match_labels: Some(app_labels(app)), match_expressions: None }
 }
 
-/// A wish and no demand, so that one node is enough. It is there for one replica too, so that scaling rolls nothing.
-pub fn spread(app: &str) -> Vec<TopologySpreadConstraint> {
-    let across = |key: &str| TopologySpreadConstraint {
+/// Prefers different zones. It is there for one replica too, so that scaling rolls nothing.
+pub fn zone_spread(app: &str) -> Vec<TopologySpreadConstraint> {
+    vec![TopologySpreadConstraint {
         max_skew: 1,
-        topology_key: key.into(),
+        topology_key: "topology.kubernetes.io/zone".into(),
         when_unsatisfiable: "ScheduleAnyway".into(),
         label_selector: Some(app_selector(app)),
         ..Default::default()
+    }]
+}
+
+/// Prefers different nodes, so that one node is still enough. A second spread constraint wouldn't do, as the scheduler
+/// ignores all of a pod's constraints on a node that lacks the zone label.
+pub fn node_anti_affinity(app: &str) -> PodAntiAffinity {
+    let pod_affinity_term = PodAffinityTerm {
+        topology_key: "kubernetes.io/hostname".into(),
+        label_selector: Some(app_selector(app)),
+        // In a Deployment's rollout the old pods would make all nodes look alike. Other pods lack the label.
+        match_label_keys: Some(vec!["pod-template-hash".into()]),
+        ..Default::default()
     };
-    vec![across("kubernetes.io/hostname"), across("topology.kubernetes.io/zone")]
+    let preferred = vec![WeightedPodAffinityTerm { weight: 100, pod_affinity_term }];
+    PodAntiAffinity { preferred_during_scheduling_ignored_during_execution: Some(preferred), ..Default::default() }
 }
 
 /// For several replicas only: a budget on a single pod would block every drain, or protect nothing.
-pub fn disruption_budget(metadata: ObjectMeta, app: &str) -> PodDisruptionBudget {
+/// With `may_evict_unready`, a tenant whose pods all fail doesn't block the host's drains.
+pub fn disruption_budget(metadata: ObjectMeta, app: &str, may_evict_unready: bool) -> PodDisruptionBudget {
     let spec = PodDisruptionBudgetSpec {
         max_unavailable: Some(IntOrString::Int(1)),
         selector: Some(app_selector(app)),
+        unhealthy_pod_eviction_policy: may_evict_unready.then(|| "AlwaysAllow".into()),
         ..Default::default()
     };
     PodDisruptionBudget { metadata, spec: Some(spec), status: None }
+}
+
+/// Returns the metadata of a pod that runs once. It asks the common service meshes not to add a proxy, which would never exit.
+pub fn run_once_metadata(name: String, mut labels: BTreeMap<String, String>) -> ObjectMeta {
+    let owned = |(key, value): (&str, &str)| (key.into(), value.into());
+    labels.extend([("sidecar.istio.io/inject", "false"), ("kuma.io/sidecar-injection", "disabled")].map(owned));
+    let annotations = [("linkerd.io/inject", "disabled"), ("consul.hashicorp.com/connect-inject", "false")].map(owned);
+    ObjectMeta { name: Some(name), labels: Some(labels), annotations: Some(annotations.into()), ..Default::default() }
 }

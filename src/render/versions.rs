@@ -2,7 +2,9 @@
 //!
 //! Every default follows from these tables. `scripts/versions.sh` reads their rows too, so each stays on one line.
 
-use super::version::Version;
+use k8s_openapi::jiff::Timestamp;
+
+use super::{images, version::Version};
 
 /// One minor version of Kubernetes. Its etcd, CoreDNS and pause are those that its kubeadm installs.
 pub struct KubernetesMinor {
@@ -59,8 +61,29 @@ pub fn kubernetes(version: &Version) -> &'static KubernetesMinor {
     KUBERNETES.iter().find(|row| parse(row.newest_patch).release >= version.release).unwrap_or(NEWEST_KUBERNETES)
 }
 
+/// Returns a warning if the Kubernetes project no longer patches this version's minor.
+pub fn end_of_life_warning(version: &Version, now: Timestamp) -> Option<String> {
+    let (end, newest) = (kubernetes(version).end_of_life, NEWEST_KUBERNETES.newest_patch);
+    let is_known = version.release <= parse(newest).release;
+    // Dates of this form sort as text.
+    (is_known && now.strftime("%F").to_string().as_str() > end).then(|| {
+        format!(
+            "Kubernetes {version} has had no security fixes since {end}. The newest version that we know is {newest}."
+        )
+    })
+}
+
 fn etcd(version: &Version) -> Option<&'static EtcdMinor> {
     ETCD.iter().find(|row| parse(row.default_patch).release == version.release)
+}
+
+/// Returns the etcd version of a new control plane. The version selects etcd's flags, so it must fit a custom image.
+pub fn default_etcd(kubernetes_version: &str, custom_image: Option<&str>) -> String {
+    let Some(image) = custom_image else {
+        return Version::parse(kubernetes_version).map_or(NEWEST_KUBERNETES, |it| kubernetes(&it)).etcd.into();
+    };
+    let row = images::version_of(image).and_then(|version| etcd(&version));
+    row.map_or(OLDEST_ETCD, |row| row.default_patch).into()
 }
 
 /// Returns our default patch of this etcd's minor, or the version itself if it is newer.
@@ -127,6 +150,46 @@ mod tests {
     fn a_minor_outside_the_table_gets_the_nearest_row() {
         let pause = |version| kubernetes(&parse(version)).pause;
         assert_eq!(["1.29.1", "1.35.99", "1.36.0", "1.99.0"].map(pause), ["3.9", "3.10.1", "3.10.2", "3.10.2"]);
+    }
+
+    #[test]
+    fn a_minor_is_past_its_end_of_life_from_the_next_day() {
+        let warns = |(version, day)| {
+            end_of_life_warning(&parse(version), format!("{day}T12:00:00Z").parse().unwrap()).is_some()
+        };
+        let cases = [("1.35.0", "2027-02-28"), ("1.35.0", "2027-03-01"), ("1.99.0", "2040-01-01")];
+        assert_eq!(cases.map(warns), [false, true, false]);
+    }
+
+    #[test]
+    fn the_examples_and_the_manual_follow_the_tables() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let page = std::fs::read_to_string(root.join("docs/versions.md")).unwrap();
+        for KubernetesMinor { newest_patch, etcd, core_dns, pause, end_of_life } in &KUBERNETES {
+            let row = format!("| {newest_patch} | {etcd} | {core_dns} | {pause} | {end_of_life} |");
+            assert!(page.contains(&row), "docs/versions.md lacks {row}");
+        }
+        for EtcdMinor { default_patch, oldest_upgradable, oldest_shareable } in &ETCD {
+            let row = format!("| {default_patch} | {oldest_upgradable} | {oldest_shareable} |");
+            assert!(page.contains(&row), "docs/versions.md lacks {row}");
+        }
+        let mut paths = Vec::from(["README.md", "docs", "examples"].map(|name| root.join(name)));
+        while let Some(path) = paths.pop() {
+            if path.is_dir() {
+                paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+                continue;
+            }
+            for rest in std::fs::read_to_string(&path).unwrap().split("version: 1.").skip(1) {
+                assert!(format!("1.{rest}").starts_with(NEWEST_KUBERNETES.newest_patch), "{path:?}: 1.{rest:.8}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_default_etcd_follows_kubernetes_or_else_a_custom_image() {
+        assert_eq!(["1.33.1", "v1.34.0", "1.37.0"].map(|it| default_etcd(it, None)), [ETCD_3_5, ETCD_3_6, ETCD_3_7]);
+        let images = ["mirror.test:5000/etcd:3.6.4-0", "etcd:v3.5.16@sha256:00", "mirror.test:5000/etcd", "etcd:ours"];
+        assert_eq!(images.map(|it| default_etcd("1.37.0", Some(it))), [ETCD_3_6, ETCD_3_5, ETCD_3_5, ETCD_3_5]);
     }
 
     #[test]

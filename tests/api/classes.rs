@@ -72,7 +72,7 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     let store = team.get("Etcd/a-etcd")["spec"].take();
     assert_eq!(
         (&store["version"], &store["storage"], &team.get("Service/a")["spec"]["type"]),
-        (&json!("3.5.16"), &Value::Null, &json!("ClusterIP"))
+        (&json!("3.6.18"), &Value::Null, &json!("ClusterIP"))
     );
 
     team.patch(A, "spec: {className: absent}");
@@ -115,7 +115,7 @@ fn another_release_only_renews_until_the_turn_comes() {
 
     team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/hold: null}}");
     until(images, |images| {
-        *images == ["next", "registry.k8s.io/kube-scheduler:v1.34.3", "quay.io/coreos/etcd:v3.5.16"]
+        *images == ["next", "registry.k8s.io/kube-scheduler:v1.34.3", "quay.io/coreos/etcd:v3.6.18"]
     });
 }
 

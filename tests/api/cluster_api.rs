@@ -73,7 +73,7 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
         operator.pass(&team, PLANE);
         team.until("Deployment/plane", |found| found["spec"]["replicas"] == replicas);
     }
-    team.await_reason("KubeAPIServer/plane", "PodNotReady");
+    team.await_reason("KubeAPIServer/plane", "PodStarting");
     operator.assert_settled(&team, PLANE);
 }
 

@@ -55,7 +55,7 @@ fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     until(|| team.list("Pod").len(), |pods| *pods == 3);
     team.until(A, |found| found["status"]["replicas"] == 2);
     // Its status goes on changing until its pods count as late.
-    team.await_reason("KubeAPIServer/a", "PodNotReady");
+    team.await_reason("KubeAPIServer/a", "PodStarting");
     operator.assert_settled(&team, A);
     operator.assert_settled(&team, "Etcd/a-etcd");
     assert_eq!(team.list("Event?fieldSelector=reason=Updated"), [""; 0], "each object is written once");

@@ -108,7 +108,7 @@ fn listed_namespaces_are_served_and_fenced_with_no_other_right() {
     assert!(third.get("Etcd/b")["status"].is_null());
 
     // Several kinds keep this one, and must not take it from each other.
-    team.await_reason("KubeAPIServer/a", "PodNotReady");
+    team.await_reason("KubeAPIServer/a", "PodStarting");
     team.kubectl(r#"patch networkpolicy matryoshka-egress --type merge --patch '{"spec": {"egress": [{}]}}'"#);
     until(
         || team.kubectl("get networkpolicy matryoshka-egress -o 'jsonpath={.spec.egress[*].ports[*].port}'"),

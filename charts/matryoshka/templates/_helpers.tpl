@@ -53,6 +53,17 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- toJson $names }}
 {{- end }}
 
+{{/* Takes the user's tolerations. Our pods hold no data, so they leave a dead node after 20 s and not after five minutes. */}}
+{{- define "matryoshka.tolerations" -}}
+{{- $all := . | default list }}
+{{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- if not (contains $key (toJson $)) }}
+{{- $all = append $all (dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 20) }}
+{{- end }}
+{{- end }}
+{{- toYaml $all }}
+{{- end }}
+
 {{- define "matryoshka.gateway.name" -}}
 {{ include "matryoshka.name" . | trunc 55 | trimSuffix "-" }}-gateway
 {{- end }}

@@ -31,11 +31,12 @@ spec:
       {{- with .Values.podSecurityContext }}
       securityContext: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "affinity" "topologySpreadConstraints" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      tolerations: {{- include "matryoshka.tolerations" .Values.tolerations | nindent 6 }}
       containers:
       - name: operator
         image: {{ include "matryoshka.image" . | quote }}

@@ -32,19 +32,22 @@ spec:
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $field := list "priorityClassName" "nodeSelector" }}
       {{- with get $gateway $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      tolerations: {{- include "matryoshka.tolerations" $gateway.tolerations | nindent 6 }}
+      {{- /* A spread constraint for nodes would be ignored wherever a node lacks the zone label. */}}
+      {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (fromYaml $selector)) "matchLabelKeys" (list "pod-template-hash") }}
+      {{- $apart := dict "preferredDuringSchedulingIgnoredDuringExecution" (list (dict "weight" 100 "podAffinityTerm" $term)) }}
+      affinity: {{- merge (deepCopy ($gateway.affinity | default dict)) (dict "podAntiAffinity" $apart) | toYaml | nindent 8 }}
       topologySpreadConstraints:
-      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
       - maxSkew: 1
-        topologyKey: {{ . }}
+        topologyKey: topology.kubernetes.io/zone
         whenUnsatisfiable: ScheduleAnyway
         labelSelector:
           matchLabels: {{- $selector | nindent 12 }}
-      {{- end }}
       containers:
       - name: gateway
         image: {{ include "matryoshka.image" . | quote }}
@@ -111,6 +114,7 @@ metadata:
   {{- include "matryoshka.gateway.marks" (list . dict) | nindent 2 }}
 spec:
   maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- $selector | nindent 6 }}
 {{- end }}

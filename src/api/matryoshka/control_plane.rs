@@ -241,7 +241,7 @@ pub struct ApiEndpoint {
 pub struct CoreDns {
     /// When false, what we installed is removed. Default: true.
     pub enabled: Option<bool>,
-    /// Default: `registry.k8s.io/coredns/coredns:v1.12.1`.
+    /// Default: the CoreDNS that kubeadm installs with this version of Kubernetes.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
     /// How many pods to run. Default: 2.

@@ -63,10 +63,11 @@ pub struct EtcdSpec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdSettings {
-    /// The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: `3.5.16`.
+    /// The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: our
+    /// newest patch of the minor that a ControlPlane was created with, and of 3.5 for an Etcd.
     #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
-        "message": "must be a full etcd version, such as 3.5.16",
+        "message": "must be a full etcd version, such as 3.7.5",
     }]))]
     pub version: Option<String>,
     /// Replaces `quay.io/coreos/etcd:v<version>`. It must hold `etcd`, `etcdctl` and `etcdutl` in `/usr/local/bin`.
@@ -130,6 +131,9 @@ pub enum DeletionPolicy {
     Retain,
     Delete,
 }
+
+/// A condition of an Etcd, which its ControlPlane repeats.
+pub const MEMBERS_SHARE_NODE: &str = "MembersShareNode";
 
 pub type EtcdStatus = Status<EtcdState>;
 

@@ -78,7 +78,7 @@ fn of_condition(host: &Host, hosted: &Hosted, condition: &Condition) -> Finding 
         "Crashing" | "ContainerCannotStart" => {
             Some("undo the last change to the part's flags, gates, image or overlay".into())
         }
-        "PodNotReady" | "NotWorking" | "MemberDown" | "QuorumLost" => {
+        "PodStarting" | "PodNotReady" | "NotWorking" | "MemberDown" | "QuorumLost" => {
             Some(format!("see: {kubectl} get pods, and their logs"))
         }
         "Unreachable" => {

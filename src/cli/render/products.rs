@@ -101,7 +101,7 @@ fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
     let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
-    objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0])));
+    objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0], false)));
     objects.extend(issue(view, &plan.credentials(&endpoint)?, imported)?);
     objects.extend(plan.etcd().map(|etcd| json!(etcd)));
     objects.push(json!(plan.api_server(&endpoint, &release)?));

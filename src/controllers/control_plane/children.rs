@@ -1,6 +1,6 @@
 //! The resources that a ControlPlane owns, and what they say of themselves.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use kube::{Resource, ResourceExt, api::DynamicObject};
 use serde::Serialize;
@@ -9,7 +9,10 @@ use serde_json::Value;
 use super::{Outcome, versions::Versions};
 use crate::{
     api::{
-        matryoshka::{ControlPlaneState, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig},
+        matryoshka::{
+            ControlPlaneState, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig,
+            MEMBERS_SHARE_NODE,
+        },
         problem::Problem,
     },
     controllers::observed::{Conditions, Contents, Written, watch},
@@ -20,6 +23,9 @@ use crate::{
     },
     runtime::{Cache, Halt, INHERITED_SUSPENSION, Lifetime, Pass, Report, Runtime, Truth},
 };
+
+/// The conditions of an Etcd that its ControlPlane repeats.
+const ETCD_WARNINGS: [&str; 2] = ["StoreNearlyFull", MEMBERS_SHARE_NODE];
 
 pub struct Child {
     /// Its `Ready` condition, as far as that speaks of its current spec.
@@ -34,8 +40,11 @@ pub struct Child {
     available_replicas: i32,
     updated_replicas: i32,
     selector: Option<String>,
-    nearly_full: Option<String>,
+    /// The types and messages of those `ETCD_WARNINGS` that it has.
+    warnings: Vec<(&'static str, String)>,
     ignored: Option<String>,
+    /// Of a KubeAPIServer.
+    pub advertise_address: Option<IpAddr>,
     /// Of an Etcd, and as a component has been told it.
     started_over: Option<String>,
     store_mark: Option<String>,
@@ -67,7 +76,8 @@ impl Contents for Child {
             available_replicas: count("availableReplicas"),
             updated_replicas: if is_current { count("updatedReplicas") } else { 0 },
             selector: text(&status["selector"]),
-            nearly_full: message("StoreNearlyFull"),
+            warnings: ETCD_WARNINGS.into_iter().filter_map(|type_| Some((type_, message(type_)?))).collect(),
+            advertise_address: spec["advertiseAddress"].as_str().and_then(|text| text.parse().ok()),
             ignored: message("FieldsIgnored"),
             started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
             store_mark: text(&spec["overlay"]["metadata"]["annotations"][STARTED_OVER_ANNOTATION]),
@@ -225,8 +235,8 @@ impl Children {
                 report.ignored.push(ignored);
             }
         }
-        if let Some(message) = self.etcd.as_ref().and_then(|etcd| etcd.contents.nearly_full.as_ref()) {
-            report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", message);
+        for (type_, message) in self.etcd.iter().flat_map(|etcd| &etcd.contents.warnings) {
+            report.condition(type_, Truth::True, type_, message);
         }
     }
 }

@@ -11,22 +11,26 @@ use crate::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    render::control_plane::{Assigned, Endpoint, Plan, RouteKind, route_verdict},
+    render::control_plane::{Assigned, Endpoint, Plan, RouteKind, openshift_routes, route_verdict},
     runtime::{Claim, Halt, Lifetime, Pass, Report},
 };
 
 const ROUTE_POLL: Duration = Duration::from_secs(3);
 
-/// The version in which the host serves the route's kind.
+/// What the host's discovery said of the route's kind.
 #[derive(Default)]
-pub struct Served(Option<(RouteKind, ApiResource)>);
+pub struct Served {
+    route: Option<(RouteKind, ApiResource)>,
+    is_openshift: bool,
+}
 
 impl Served {
     async fn of(&mut self, kind: RouteKind, pass: &Pass) -> Result<Option<ApiResource>, Halt> {
-        if self.0.as_ref().is_none_or(|(known, _)| *known != kind) {
-            self.0 = pass.first_served(kind.resources()).await?.map(|resource| (kind, resource));
+        if self.route.as_ref().is_none_or(|(known, _)| *known != kind) {
+            self.is_openshift = pass.first_served(vec![openshift_routes()]).await?.is_some();
+            self.route = pass.first_served(kind.resources()).await?.map(|resource| (kind, resource));
         }
-        Ok(self.0.as_ref().map(|(_, resource)| resource.clone()))
+        Ok(self.route.as_ref().map(|(_, resource)| resource.clone()))
     }
 }
 
@@ -118,12 +122,13 @@ pub async fn keep_route(
     pass: &mut Pass,
     report: &mut Report<ControlPlaneState>,
 ) -> Result<Option<Problem>, Halt> {
-    let Some((kind, resource)) = served.0.clone().filter(|(kind, _)| Some(*kind) == plan.route_kind()) else {
+    let Some((kind, resource)) = served.route.clone().filter(|(kind, _)| Some(*kind) == plan.route_kind()) else {
         return Ok(None);
     };
     let existing = pass.read::<DynamicObject>(&resource, &plan.name).await?;
     let claim = existing.as_ref().map(|object| Claim::new(&object.metadata));
-    let problem = match pass.apply_as(&resource, plan.route(kind, &resource), claim.as_ref(), Lifetime::Owned).await {
+    let route = plan.route(kind, &resource, served.is_openshift);
+    let problem = match pass.apply_as(&resource, route, claim.as_ref(), Lifetime::Owned).await {
         Ok(_) if kind == RouteKind::Ingress => None,
         Ok(written) => route_verdict(&written.or(existing).ok_or(Halt::Outdated)?.data["status"]).err(),
         Err(Halt::Problem(problem)) => {

@@ -208,7 +208,7 @@ impl ControlPlanes {
         let (ref resource, overruled) = footing.resource()?;
         let (mut plan, has_data, mut operating) =
             self.plan((resource, overruled), footing, pass, report, memory).await?;
-        let (endpoint, adopted) = self.expose(&mut plan, &mut memory.route, pass).await?;
+        let (mut endpoint, adopted) = self.expose(&mut plan, &mut memory.route, pass).await?;
         let standing = Self::issue(&mut plan, &endpoint, has_data, pass, &mut memory.credentials).await?;
         report.look_again_at(standing.next_renewal);
         let position = self.position(&plan, pass, report);
@@ -236,6 +236,9 @@ impl ControlPlanes {
         let store_mark = self.kinds.store_mark(&plan.parts, pass);
         plan.is_frozen =
             self.is_frozen(plan.basis(&endpoint, [&versions.servers, &versions.clients], store_mark.as_ref()), report);
+        if let Some(servers) = pass.cached(&self.kinds.api_servers, &plan.parts.api_server).filter(|_| plan.is_frozen) {
+            endpoint.retain_advertised(servers.contents.advertise_address);
+        }
         let mut children = Children::keep(&self.kinds, &plan, &endpoint, &versions, pass).await?;
         children.shared_store = shared_store;
         for budget in plan.disruption_budgets() {
@@ -294,7 +297,10 @@ impl ControlPlanes {
             .or(rotating)
             .or(verdict.unfinished.clone());
         let operating = operating.or(sleeping.clone()).or(leaving).or(moving::obstacle(resource, &plan));
-        report.unfinished = operating.clone().or(versions.unfinished(&plan, &position, parts));
+        // etcd's own account of a lost node comes first, as its cure includes the member's volume.
+        let lost_node = parts.clone().filter(|problem| problem.reason == Reason::NodeUnreachable);
+        let lost_node = lost_node.or(self.check_nodes(&plan, pass, report).err());
+        report.unfinished = operating.clone().or(lost_node).or(versions.unfinished(&plan, &position, parts));
         let is_faulty = verdict.ready.as_ref().is_err_and(|problem| !problem.reason.is_routine());
         let is_starting = stage == Some(Stage::Starting) || sleeping.is_some();
         let ready = operating.clone().filter(|_| is_starting && !is_faulty).map_or(verdict.ready, Err);

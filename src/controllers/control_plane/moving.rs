@@ -140,7 +140,7 @@ impl ControlPlanes {
             &secret,
             &Mount::CLIENT_FILES,
         )?;
-        let runner = Runner::new(&plan.job_model(), &self.settings)?;
+        let runner = Runner::new(&plan.job_model_for(&index), &self.settings)?;
         let failure = match slot.run(&plan.name, &runner, &needs, pass, report).await? {
             State::Done(revision) => {
                 let (before, now) = (index.revision, revision.as_i64().unwrap_or_default());

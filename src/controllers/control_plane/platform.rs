@@ -24,8 +24,8 @@ use crate::{
     runtime::{Pass, Report},
 };
 
-/// To come back in, if it shows no fault.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
+/// A control plane that shows no fault has this long to finish its update. It leaves room for a pod that waits for a new node.
+const PATIENCE: SignedDuration = SignedDuration::from_mins(20);
 /// For one that was at fault before, whose coming back can't be told.
 const SHORT_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
 

@@ -15,7 +15,7 @@ use crate::{
         matryoshka::{ControlPlane, ControlPlaneState},
         problem::{Problem, Reason},
     },
-    backup::{Job, Task},
+    backup::{Index, Job, Task},
     controllers::jobs::{Slot, State},
     render::{
         backup::{Needs, Runner, schedule::RESTORE},
@@ -23,7 +23,7 @@ use crate::{
             Endpoint, Plan,
             operation::{Move, Operation, Stage},
         },
-        later, names,
+        etcd, later, names,
     },
     runtime::{Halt, Pass, Report},
 };
@@ -78,7 +78,7 @@ impl ControlPlanes {
             Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
             Stage::Stopping => {
                 if !self.stop_components(plan, pass).await? {
-                    return Ok(progress(STOPPING));
+                    return Ok(self.check_nodes(plan, pass, report).and(progress(STOPPING)));
                 }
                 self.learn_keys(plan, &mut operation, pass).await?;
                 Ok(Ok(()))
@@ -165,6 +165,9 @@ impl ControlPlanes {
             return Ok(Err(format!("there is no Backup {name:?} in this namespace")));
         };
         let location = match backup.good() {
+            Ok((_, index)) if let Err(why) = self.check_etcd_version(plan, index)? => {
+                return Ok(Err(format!("Backup {name:?}: {why}")));
+            }
             Ok((location, _)) if backup.is_of(&plan.record) => location.clone(),
             Ok(_) => return Ok(Err(format!("Backup {name:?} is of another control plane; make a clone of it"))),
             Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
@@ -203,6 +206,12 @@ impl ControlPlanes {
         self.await_backup(plan, &suffix, "To go on without, ask again with --no-save", pass).await.map(Ok)
     }
 
+    /// A shared store takes any backup, as the job copies the keys out of a scratch etcd that fits it.
+    fn check_etcd_version(&self, plan: &Plan<'_>, index: &Index) -> Result<Result<(), String>, Problem> {
+        let Some(resource) = plan.etcd() else { return Ok(Ok(())) };
+        Ok(etcd::Plan::new(&resource, &self.settings)?.check_restore(index))
+    }
+
     /// Holds up an operation until the present state is in a good backup.
     pub(super) async fn await_backup(
         &self,
@@ -229,7 +238,7 @@ impl ControlPlanes {
             is_quiet &= pass.cached(&self.common.deployments, name).is_none_or(|it| it.judge(0).is_ok());
             for pod in pass.group(&self.common.pods, &app).iter().filter(|pod| !pod.is_finished) {
                 is_quiet = false;
-                if pod.is_terminating && !may_still_write {
+                if pod.is_terminating() && !may_still_write {
                     pass.delete_quietly(
                         &self.common.pods,
                         &pod.name,

@@ -26,6 +26,8 @@ use crate::{
         credentials::{Found, Standing},
         inputs::sha256,
         names,
+        version::Version,
+        versions,
     },
     runtime::{Halt, Lifetime, Pass, Report, SharedStore},
 };
@@ -151,6 +153,13 @@ impl ControlPlanes {
             Problem::new(Reason::NotShared, format!("spec.etcd.shared: {cure}; ask its owner, or name another"))
         })?;
         let (etcd, failed) = (connect(&found, store, pass).await?, |error| unreachable(store, &error));
+        if !report.details.shared_keys.contains(&keys) && pass.secret(&store.object_name(&plan.name)).await?.is_none() {
+            let version = Version::parse(&etcd.status().await.map_err(failed)?.version)?;
+            versions::check_etcd_shareable(&version).map_err(|cure| {
+                let message = format!("spec.etcd.shared: ask the owner of Etcd {namespace}/{name}: {cure}");
+                Problem::new(Reason::NotShared, message)
+            })?;
+        }
         // Until then, any certificate of its CA opens everything.
         if !etcd.checks_users().await.map_err(failed)? {
             return Err(store.starting().into());

@@ -8,7 +8,7 @@ use crate::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    controllers::observed::PodState,
+    controllers::observed::{PodState, check_nodes},
     render::{
         backup::schedule::UPGRADE,
         control_plane::{
@@ -52,6 +52,17 @@ impl ControlPlanes {
             oldest_server: oldest(&pods[..1]),
             oldest_pod: oldest(&pods),
         }
+    }
+
+    /// Fails if a component's pod is on a node that doesn't answer, as an upgrade or a restore would wait for it for ever.
+    pub(super) fn check_nodes(
+        &self,
+        plan: &Plan<'_>,
+        pass: &mut Pass,
+        report: &mut Report<ControlPlaneState>,
+    ) -> Result<(), Problem> {
+        let pods = plan.parts.components().map(|(_, app)| pass.group(&self.common.pods, &app));
+        check_nodes(pods.iter().flatten(), report)
     }
 
     /// Holds the API servers back until what they would change is in a good backup.

@@ -14,10 +14,10 @@ use crate::{
         matryoshka::EtcdState,
         problem::{Problem, Reason},
     },
-    controllers::observed::diagnose,
+    controllers::observed::{check_nodes, diagnose},
     errors::describe,
     etcd::{Cluster, Step, Volume},
-    render::etcd::{Plan, SERVING_LABEL},
+    render::etcd::{Plan, SERVING_LABEL, claim_name},
     runtime::{Halt, Pass, Report},
 };
 
@@ -114,6 +114,7 @@ impl Etcds {
                 if cluster.seats[&ordinal].member.is_some_and(|member| !member.has_started) {
                     self.hurry(ordinal, seen, pass).await?;
                 }
+                check_nodes(seen.pods.get(&ordinal), report).map_err(|it| with_volume_cure(it, plan, ordinal))?;
                 self.diagnose(ordinal, seen, pass, report).await?;
             }
             Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", pass).await?,
@@ -192,6 +193,15 @@ impl Etcds {
             ),
         })
     }
+}
+
+/// A local volume would tie the member's next pod to the lost node. Call only while the others hold the quorum.
+fn with_volume_cure(problem: Problem, plan: &Plan<'_>, ordinal: usize) -> Problem {
+    if plan.storage.ephemeral {
+        return problem;
+    }
+    let command = format!("kubectl -n {} delete pvc {}", plan.namespace(), claim_name(&plan.name, ordinal));
+    Problem::new(problem.reason, format!("{problem}. The other members have the data, so then run: {command}"))
 }
 
 async fn call(

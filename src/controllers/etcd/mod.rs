@@ -31,6 +31,7 @@ use crate::{
         names::CONTROL_PLANE_LABEL,
         quantity,
         version::Version,
+        versions,
     },
     runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample},
 };
@@ -161,9 +162,10 @@ impl Controller<Etcd> for Etcds {
         let survey = Survey::take(&plan, &seen, pass).await?;
         let cluster = survey.cluster(&plan, &seen);
         survey.report(&plan, cluster.as_ref(), report);
+        seen.report_placement(report);
         if cluster.is_some() {
             self.note_founding(&plan, &seen, is_founded, pass).await?;
-            share(resource, &survey, pass, report).await;
+            share(resource, &plan, &survey, pass, report).await;
         }
         let is_new = !is_founded && seen.pod_count() == 1;
         let may_start_over = (plan.storage.ephemeral || !is_founded) && seen.is_all_empty();
@@ -190,9 +192,13 @@ impl Controller<Etcd> for Etcds {
 }
 
 /// Users are never turned off again, as the tenants' certificates stay valid.
-async fn share(resource: &Etcd, survey: &Survey, pass: &Pass, report: &mut Report<EtcdState>) {
+async fn share(resource: &Etcd, plan: &Plan<'_>, survey: &Survey, pass: &Pass, report: &mut Report<EtcdState>) {
     let Some((leader, _)) = survey.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
     let turn_on = async {
+        // The tenants that it already has keep running, and it is still repaired.
+        versions::check_etcd_shareable(&plan.version).map_err(|cure| {
+            Problem::new(Reason::VersionRefused, format!("spec.sharedWith: it takes no new tenant, as {cure}"))
+        })?;
         let failed =
             |error| Problem::new(Reason::RequestFailed, format!("couldn't turn on etcd's users: {}", describe(&error)));
         if !leader.checks_users().await.map_err(failed)? {
@@ -204,7 +210,7 @@ async fn share(resource: &Etcd, survey: &Survey, pass: &Pass, report: &mut Repor
     // A full store refuses it, and must still be repaired.
     match turn_on.await {
         Ok(()) => report.details.is_shared = true,
-        Err(problem) => report.unfinished = Some(problem),
+        Err(problem) => drop(report.unfinished.get_or_insert(problem)),
     }
 }
 
@@ -213,36 +219,9 @@ fn keep_running_version(plan: &mut Plan<'_>, seen: &Observed, report: &mut Repor
     let Some(running) = report.details.version.as_ref().and_then(|text| Version::parse(text).ok()) else {
         return Ok(());
     };
-    let Err(refusal) = check_version(&plan.version, &running) else { return Ok(()) };
+    let Err(cure) = versions::check_etcd_upgrade(&running, &plan.version) else { return Ok(()) };
+    let refusal = Problem::new(Reason::VersionRefused, format!("spec.version: {cure}"));
     plan.image = seen.set.as_ref().and_then(|set| set.contents.image.clone()).ok_or(refusal.clone())?;
     (plan.version, report.unfinished) = (running, Some(refusal));
     Ok(())
-}
-
-/// etcd can't open the data of a later minor, or join members that are two minors behind. And before
-/// 3.5.26 it may store an outdated member list, which 3.6 then believes.
-fn check_version(wanted: &Version, running: &Version) -> Result<(), Problem> {
-    let rule = match wanted.minors_after(running) {
-        1 if *running < Version::parse("3.5.26")? => "must wait until they run 3.5.26 or a later patch",
-        0 | 1 => return Ok(()),
-        _ => "must be of the same minor or the next",
-    };
-    Err(Problem::new(Reason::VersionRefused, format!("spec.version: the members run {running}, so {wanted} {rule}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_version_moves_up_by_at_most_one_minor() {
-        let allows = |running, wanted| {
-            check_version(&Version::parse(wanted).unwrap(), &Version::parse(running).unwrap()).is_ok()
-        };
-        assert_eq!(
-            ["3.5.16", "3.6.1", "3.7.0", "3.8.0"].map(|wanted| allows("3.6.4", wanted)),
-            [false, true, true, false]
-        );
-        assert_eq!(["3.5.16", "3.5.26"].map(|running| allows(running, "3.6.4")), [false, true]);
-    }
 }

@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use super::{Etcds, survey};
 use crate::{
+    api::matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
     controllers::observed::{Contents, PodState, VolumeClaim, Written, rollout},
     etcd::Volume,
     render::{
         etcd::{self, Plan},
         quantity,
     },
-    runtime::{Halt, Pass},
+    runtime::{Halt, Pass, Report, Truth},
 };
 
 pub struct Set {
@@ -63,6 +64,20 @@ impl Observed {
             .map(|(ordinal, _)| ordinal + 1)
             .max();
         self.set.as_ref().map(|set| set.contents.replicas).max(kept).unwrap_or(1).clamp(1, 5)
+    }
+
+    /// The scheduler only prefers to keep members apart, and a local volume then ties each to its node.
+    pub fn report_placement(&self, report: &mut Report<EtcdState>) {
+        let mut by_node: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for pod in self.pods.values().filter(|pod| !pod.is_finished) {
+            pod.node.iter().for_each(|node| by_node.entry(node).or_default().push(&pod.name));
+        }
+        let Some((node, members)) = by_node.iter().find(|(_, members)| members.len() > 1) else { return };
+        let message = format!(
+            "{} run on node {node}, so they fail together. To move one, add a node, and delete its claim and its pod",
+            members.join(" and ")
+        );
+        report.condition(MEMBERS_SHARE_NODE, Truth::True, MEMBERS_SHARE_NODE, &message);
     }
 
     pub fn is_all_empty(&self) -> bool {

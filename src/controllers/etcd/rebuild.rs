@@ -14,7 +14,10 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::{Job, Location, Seed, Task},
-    controllers::jobs::{Slot, State},
+    controllers::{
+        jobs::{Slot, State},
+        observed::check_nodes,
+    },
     render::{
         backup::{Needs, Runner},
         etcd::{
@@ -122,6 +125,7 @@ impl Work<'_> {
                 };
                 let choice = match (survivor, good) {
                     (Some(seat), _) => Choice { seat, is_from_backup: false },
+                    (None, Some((_, index))) if let Err(why) = self.plan.check_restore(index) => return Ok(Err(why)),
                     (None, Some(_)) => Choice { seat: self.free_seat()?, is_from_backup: true },
                     (None, None) if self.wish.from_survivor => {
                         return Ok(Err("no member has data, and there is no good backup".into()));
@@ -159,7 +163,7 @@ impl Work<'_> {
     async fn run(&mut self, ordinal: usize, task: Task, location: Option<Location>) -> Result<State, Halt> {
         let (slot, member) = (self.etcds.slot(self.plan, ordinal), self.plan.pod_name(ordinal));
         if self.seen.pods.contains_key(&ordinal) {
-            return Ok(State::Running(Problem::new(Reason::Restoring, format!("waiting for pod {member} to stop"))));
+            return Ok(State::Running(self.wait_for_stop(ordinal)));
         }
         let needs = Needs::new(Job { task, location })?
             .member(claim_name(&self.plan.name, ordinal))
@@ -201,10 +205,17 @@ impl Work<'_> {
     }
 
     /// The first, unless its pod doesn't stop.
-    fn free_seat(&self) -> Result<usize, Halt> {
+    fn free_seat(&mut self) -> Result<usize, Halt> {
         let seats = 0..if self.is_late() { self.plan.replicas } else { 1 };
         let free = seats.into_iter().find(|seat| !self.seen.pods.contains_key(seat));
-        free.map_or_else(|| waiting(format!("waiting for pod {} to stop", self.plan.pod_name(0))), Ok)
+        free.ok_or_else(|| self.wait_for_stop(0).into())
+    }
+
+    /// Returns why the member's pod is still there.
+    fn wait_for_stop(&mut self, ordinal: usize) -> Problem {
+        let stopping = format!("waiting for pod {} to stop", self.plan.pod_name(ordinal));
+        let fault = check_nodes(self.seen.pods.get(&ordinal), self.report).err();
+        fault.unwrap_or(Problem::new(Reason::Restoring, stopping))
     }
 
     async fn seed(&mut self, seat: usize, location: Option<Location>) -> Result<Result<(), String>, Halt> {

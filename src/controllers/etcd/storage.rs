@@ -14,6 +14,7 @@ use crate::{
         matryoshka::{DeletionPolicy, Etcd, EtcdState},
         problem::{Problem, Reason},
     },
+    controllers::observed::starting_or,
     render::{
         etcd::{Plan, claim_name},
         names::APP_LABEL,
@@ -138,16 +139,19 @@ impl Etcds {
     pub(super) async fn diagnose_volume(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
         let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_bound) else { return Ok(()) };
         let is_late = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
+        let mut reason = Reason::StorageUnavailable;
         let cause = match &claim.class {
             _ if claim.is_lost => Some("its volume no longer exists".into()),
             None => Some(
                 "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
                     .into(),
             ),
-            Some(_) if is_late => pass
-                .last_warning(&claim.uid)
-                .await?
-                .map(|why| format!("{why}; check storage.size, storage.storageClassName and its provisioner")),
+            Some(_) if is_late => {
+                // A cloud's provisioner also warns of a request that timed out, and then tries again.
+                reason = starting_or(reason, claim.created, Timestamp::now());
+                let warning = pass.last_warning(&claim.uid).await?;
+                warning.map(|why| format!("{why}; check storage.size, storage.storageClassName and its provisioner"))
+            }
             Some(_) => {
                 return Err(
                     Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()
@@ -155,6 +159,6 @@ impl Etcds {
             }
         };
         let Some(cause) = cause else { return Ok(()) };
-        Err(Problem::new(Reason::StorageUnavailable, format!("claim {} has no volume: {cause}", claim.name)).into())
+        Err(Problem::new(reason, format!("claim {} has no volume: {cause}", claim.name)).into())
     }
 }

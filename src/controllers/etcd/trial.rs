@@ -43,6 +43,9 @@ impl Etcds {
         };
         let member = plan.pod_name(ordinal);
         Err(match problem.reason.is_routine() {
+            true if problem.reason == Reason::PodStarting => {
+                Problem::new(problem.reason, format!("trying the new template before {member} restarts: {problem}"))
+            }
             true => Problem::new(Reason::RollingOut, format!("trying the new template before {member} restarts")),
             false => Problem::new(
                 problem.reason,

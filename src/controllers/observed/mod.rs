@@ -2,6 +2,7 @@
 
 pub mod backups;
 mod conditions;
+mod diagnosis;
 mod pods;
 pub mod rollout;
 mod volumes;
@@ -9,6 +10,7 @@ mod volumes;
 use std::sync::Arc;
 
 pub use conditions::Conditions;
+pub use diagnosis::{check_nodes, diagnose, starting_or};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, PersistentVolumeClaim, Service},
     policy::v1::PodDisruptionBudget,
@@ -17,7 +19,7 @@ use kube::{
     Resource, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
-pub use pods::{End, PodState, diagnose, last_words};
+pub use pods::{End, PodState, last_words};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 

@@ -1,10 +1,10 @@
 //! Our pods, and why one isn't ready.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::net::IpAddr;
 
 use k8s_openapi::{
-    api::core::v1::{ContainerStatus, PodStatus},
-    jiff::{SignedDuration, Timestamp},
+    api::core::v1::{ContainerStateTerminated, ContainerStatus, PodStatus},
+    jiff::Timestamp,
 };
 use kube::{ResourceExt, api::DynamicObject};
 
@@ -12,20 +12,22 @@ use crate::{
     api::problem::{Problem, Reason},
     render::{
         CHECKSUM_ANNOTATION,
+        backup::JOB_CONTAINER,
         etcd::SERVING_LABEL,
         names::{APP_LABEL, VERSION_LABEL},
         version::Version,
     },
-    runtime::{Halt, Pass, Report, Summary},
+    runtime::Summary,
 };
 
-/// A pod that shows no fault gets this long before we look for the cause in its events.
-const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+/// The main containers of the pods that we run once. A service mesh may add a proxy beside them, which never exits.
+const RUN_ONCE: [&str; 2] = [JOB_CONTAINER, "etcd"];
 
 pub struct PodState {
     app: String,
     pub name: String,
     pub uid: String,
+    pub node: Option<String>,
     pub address: Option<IpAddr>,
     /// The number of its port named `https`.
     pub https_port: Option<u16>,
@@ -33,7 +35,8 @@ pub struct PodState {
     pub is_gone: bool,
     /// Its containers have stopped for good.
     pub is_finished: bool,
-    pub is_terminating: bool,
+    /// When its grace period ends, if it is being deleted.
+    pub deleted_at: Option<Timestamp>,
     /// Of one that is finished.
     pub end: Option<Box<End>>,
     /// Of a ControlPlane's pod.
@@ -48,17 +51,53 @@ pub struct PodState {
 }
 
 pub struct Unready {
-    created: Timestamp,
-    since: Timestamp,
+    pub(super) created: Timestamp,
+    pub(super) since: Timestamp,
+    pub(super) stage: Stage,
     pub problem: Option<Problem>,
     /// How a container named `etcd` last ended.
     pub exit: Option<Exit>,
 }
 
+/// How far a pod that isn't ready has come.
+#[derive(Debug, PartialEq)]
+pub(super) enum Stage {
+    /// The scheduler has found no node, for this reason.
+    Unscheduled(String),
+    /// It has not been ready since its containers started.
+    Starting,
+    /// It was ready, and now fails its probe.
+    Failing,
+    /// Its kubelet last called it ready, and the host's node controller has taken that back.
+    NodeUnreachable,
+}
+
+impl Stage {
+    fn of(status: &PodStatus, unready_since: Timestamp) -> Self {
+        let condition = |type_| status.conditions.iter().flatten().find(|each| each.type_ == type_);
+        if let Some(scheduled) = condition("PodScheduled").filter(|each| each.status == "False") {
+            // Waiting for a volume is part of every start. If it lasts, the pod's events tell.
+            let why = scheduled.message.clone().unwrap_or_default();
+            let is_usual = why.contains("unbound immediate PersistentVolumeClaims");
+            return if is_usual { Self::Starting } else { Self::Unscheduled(why) };
+        }
+        // The kubelet gives a reason for a pod whose containers are ready, such as a readiness gate.
+        let has_no_reason = condition("Ready").is_some_and(|ready| ready.reason.is_none());
+        if has_no_reason && condition("ContainersReady").is_some_and(|each| each.status == "True") {
+            return Self::NodeUnreachable;
+        }
+        let started = |each: &ContainerStatus| Some(each.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0);
+        // The kubelet may send its first status a moment after the first container has started.
+        let was_ready = |time: Timestamp| unready_since.duration_since(time).as_secs() > 2;
+        let last_start = status.container_statuses.iter().flatten().filter_map(started).max();
+        if last_start.is_some_and(was_ready) { Self::Failing } else { Self::Starting }
+    }
+}
+
 #[derive(Clone)]
 pub struct End {
     pub at: Timestamp,
-    /// Its first container's termination message.
+    /// Its main container's termination message.
     pub words: String,
     /// As the kubelet has it.
     pub reason: String,
@@ -67,8 +106,9 @@ pub struct End {
 
 impl End {
     fn of(status: &PodStatus, created: Timestamp) -> Self {
-        let containers = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-        let end = containers.filter_map(|each| each.state.clone()?.terminated).next().unwrap_or_default();
+        let init_ends = status.init_container_statuses.iter().flatten().filter_map(termination);
+        let end = main_termination(status).or(init_ends.max_by_key(|end| end.exit_code != 0));
+        let end = end.cloned().unwrap_or_default();
         let words = end.message.unwrap_or_default();
         let how = format!("{}, with exit code {}", end.reason.unwrap_or_default(), end.exit_code);
         Self {
@@ -78,6 +118,14 @@ impl End {
             words,
         }
     }
+}
+
+fn termination(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    container.state.as_ref()?.terminated.as_ref()
+}
+
+fn main_termination(status: &PodStatus) -> Option<&ContainerStateTerminated> {
+    termination(status.container_statuses.iter().flatten().find(|each| RUN_ONCE.contains(&each.name.as_str()))?)
 }
 
 pub struct Exit {
@@ -101,6 +149,10 @@ impl PodState {
         self.unready.as_ref()?.exit.as_ref()
     }
 
+    pub fn is_terminating(&self) -> bool {
+        self.deleted_at.is_some()
+    }
+
     pub fn is_ready(&self) -> bool {
         !self.is_gone && self.unready.is_none()
     }
@@ -111,16 +163,16 @@ impl Summary for PodState {
         let status: PodStatus = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
         // The phase follows a second later, once the kubelet has stopped the sandbox.
-        let has_ended = |each: &ContainerStatus| each.state.as_ref().is_some_and(|state| state.terminated.is_some());
-        let has_run = object.data["spec"]["restartPolicy"] == "Never"
-            && status.container_statuses.as_ref().is_some_and(|all| all.iter().all(has_ended));
+        let has_run = object.data["spec"]["restartPolicy"] == "Never" && main_termination(&status).is_some();
         let is_finished = has_run || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {
+            let since = ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0);
             Box::new(Unready {
+                stage: Stage::of(&status, since),
                 problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
-                since: ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0),
+                since,
                 exit: status.container_statuses.iter().flatten().find(|each| each.name == "etcd").and_then(exit),
                 created,
             })
@@ -132,7 +184,8 @@ impl Summary for PodState {
         Self {
             app: label(APP_LABEL).unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
-            is_terminating: object.metadata.deletion_timestamp.is_some(),
+            node: object.data["spec"]["nodeName"].as_str().map(String::from),
+            deleted_at: object.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             end: is_finished.then(|| Box::new(End::of(&status, created))),
             address: status.pod_ip.and_then(|text| text.parse().ok()),
             https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
@@ -152,27 +205,6 @@ impl Summary for PodState {
     }
 }
 
-/// Fails with what holds these pods up, if they tell.
-pub async fn diagnose<Details: Clone>(
-    pods: &[Arc<PodState>],
-    pass: &mut Pass,
-    report: &mut Report<Details>,
-) -> Result<(), Halt> {
-    let mut unready: Vec<_> = pods.iter().filter_map(|pod| Some((pod, pod.unready.as_ref()?))).collect();
-    unready.sort_by_key(|(_, state)| std::cmp::Reverse(state.created));
-    if let Some(problem) = unready.iter().find_map(|(_, state)| state.problem.clone()) {
-        return Err(problem.into());
-    }
-    let Some((pod, state)) = unready.first() else { return Ok(()) };
-    if let Ok(remaining) = Duration::try_from(PATIENCE - Timestamp::now().duration_since(state.since)) {
-        report.look_again_within(remaining);
-        return Ok(());
-    }
-    report.poll_every(PATIENCE.unsigned_abs());
-    let cause = pass.last_warning(&pod.uid).await?.unwrap_or("its log may say why".into());
-    Err(Problem::new(Reason::PodNotReady, format!("pod {} is not ready: {cause}", pod.name)).into())
-}
-
 fn exit(container: &ContainerStatus) -> Option<Exit> {
     let state = container.state.as_ref()?;
     let end = state.terminated.as_ref().or_else(|| container.last_state.as_ref()?.terminated.as_ref())?;
@@ -188,12 +220,6 @@ fn exit(container: &ContainerStatus) -> Option<Exit> {
 }
 
 fn problem(status: &PodStatus) -> Option<(Reason, String)> {
-    let mut conditions = status.conditions.iter().flatten();
-    if let Some(unplaced) = conditions.find(|each| each.type_ == "PodScheduled" && each.status == "False") {
-        // Waiting for a volume is part of every start. If it lasts, the pod's events tell.
-        let why = unplaced.message.clone().unwrap_or_default();
-        return (!why.contains("unbound immediate PersistentVolumeClaims")).then_some((Reason::Unschedulable, why));
-    }
     let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     containers.filter(|container| !container.ready).find_map(container_problem)
 }
@@ -265,6 +291,22 @@ mod tests {
             ("", ""),
         ] {
             assert_eq!(last_words(log), words);
+        }
+    }
+
+    #[test]
+    fn a_job_ends_with_its_own_container_whatever_a_mesh_adds() {
+        let end = |proxy: &str, work: &str| {
+            let containers = format!("[{{name: a-proxy, state: {proxy}}}, {{name: work, state: {work}}}]");
+            let pod = "metadata: {}, spec: {restartPolicy: Never}";
+            PodState::new(yaml(&format!("{{{pod}, status: {{phase: Running, containerStatuses: {containers}}}}}"))).end
+        };
+        let (running, done) = ("{running: {}}", "{terminated: {exitCode: 0, message: ours}}");
+        let killed = "{terminated: {exitCode: 137, message: theirs}}";
+        assert!(end(killed, running).is_none());
+        for proxy in [running, killed] {
+            let end = end(proxy, done).unwrap();
+            assert_eq!((end.words.as_str(), end.is_success), ("ours", true));
         }
     }
 

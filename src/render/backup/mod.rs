@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-pub use pod::{Needs, Runner};
+pub use pod::{JOB_CONTAINER, Needs, Runner};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 

@@ -18,6 +18,7 @@ use crate::{
     },
 };
 
+pub const JOB_CONTAINER: &str = "work";
 /// Far more than 8 GiB needs. It ends a pod that hangs where no other deadline reaches.
 const DEADLINE_SECONDS: u32 = 4 * 3600;
 
@@ -140,7 +141,7 @@ impl Runner {
         let install = container("install", ours, json!([own, "helper", "install", format!("--directory={directory}")]));
         let (image, program) =
             if needs_etcd { (member.image.as_ref(), format!("{directory}/matryoshka")) } else { (ours, own.into()) };
-        let mut main = container("work", image, json!([program, "helper", "job", flags::escape(&job, &[])]));
+        let mut main = container(JOB_CONTAINER, image, json!([program, "helper", "job", flags::escape(&job, &[])]));
         if needs.serves() {
             main["readinessProbe"] = json!({"tcpSocket": {"port": FETCH_PORT}, "periodSeconds": 1});
         }
@@ -174,6 +175,6 @@ impl Runner {
         if let Task::Save { host, prefix: None, .. } = &needs.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());
         }
-        Ok(typed(json!({"metadata": {"name": name, "labels": labels}, "spec": spec})))
+        Ok(typed(json!({"metadata": pod::run_once_metadata(name, labels), "spec": spec})))
     }
 }

@@ -9,7 +9,7 @@ use locks::implied;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Settings, etcd, merge, names, version::Version, without_nulls};
+use super::{Settings, merge, names, version::Version, versions, without_nulls};
 use crate::api::{
     matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
     problem::{Problem, Reason},
@@ -38,6 +38,7 @@ const FIXED: [&str; 16] = [
     "expose.ipFamilies",
 ];
 const ETCD_VERSION: &str = "etcd.managed.version";
+const ETCD_IMAGE: &str = "etcd.managed.image";
 
 pub struct Class {
     pub name: String,
@@ -113,9 +114,14 @@ impl Platform {
         first: Option<&Inherited>,
     ) -> Self {
         let mut defaults = without_nulls(json!({"imageRegistry": settings.image_registry}));
-        set(&mut defaults, ETCD_VERSION, etcd::DEFAULT_VERSION.into());
         let spec = class.map(|class| class.spec.clone()).unwrap_or_default();
         merge(&mut defaults, &spec.defaults.into());
+        if get(&defaults, ETCD_VERSION).is_null() {
+            let own_image = resource.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()?.image.as_deref());
+            let image = own_image.or(get(&defaults, ETCD_IMAGE).as_str());
+            let version = versions::default_etcd(&resource.spec.version, image);
+            set(&mut defaults, ETCD_VERSION, version.into());
+        }
         let (mut locked, mut kept) = (spec.locked, vec![ETCD_VERSION]);
         if let Some(first) = first {
             first.impose(&mut defaults);
@@ -169,7 +175,7 @@ impl Platform {
         let replaced = INDIVISIBLE.iter().filter(|path| !get(&own, path).is_null());
         replaced.for_each(|path| set(&mut whole, path, Value::Null));
         if ![&Value::Null, get(&whole, ETCD_VERSION)].contains(&get(&own, ETCD_VERSION)) {
-            set(&mut whole, "etcd.managed.image", Value::Null);
+            set(&mut whole, ETCD_IMAGE, Value::Null);
         }
         merge(&mut whole, &own);
 
@@ -224,14 +230,16 @@ impl Platform {
 }
 
 impl Inherited {
-    /// Puts back the fixed values, and etcd's version unless the new one is a patch of it.
+    /// Puts back the fixed values. If the default etcd is now of another minor, the control plane keeps its own minor, and
+    /// gets our default patch of that.
     fn impose(&self, defaults: &mut Value) {
         let first = json!(self.defaults);
         FIXED.iter().for_each(|path| set(defaults, path, get(&first, path).clone()));
-        let minor = |all: &Value| Some(Version::parse(get(all, ETCD_VERSION).as_str()?).ok()?.release);
-        if minor(&first).is_some() && minor(&first) != minor(defaults) {
-            set(defaults, "etcd.managed.image", Value::Null);
-            set(defaults, ETCD_VERSION, get(&first, ETCD_VERSION).clone());
+        let version = |all: &Value| Version::parse(get(all, ETCD_VERSION).as_str()?).ok();
+        let Some(running) = version(&first) else { return };
+        if version(defaults).is_none_or(|default| default.release != running.release) {
+            set(defaults, ETCD_IMAGE, Value::Null);
+            set(defaults, ETCD_VERSION, versions::patched_etcd(&running).tag.trim_start_matches('v').into());
         }
     }
 }

@@ -126,12 +126,22 @@ fn a_change_to_keeping_the_data_needs_no_turn() {
 #[test]
 fn etcd_follows_the_platform_by_patches_alone() {
     let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
-    let patched = offered(&with("3.5.26"), Some(&offered("", None)));
+    let patched = offered(&with("3.5.26"), Some(&offered(&with("3.5.16"), None)));
     let later = offered(&with("3.6.4"), Some(&patched));
     let store = |platform, own| complete(platform, own).0["etcd"]["managed"].take();
     assert_eq!(store(&patched, ""), json!({"version": "3.5.26", "image": "e:3.5.26"}));
-    assert_eq!(store(&later, ""), json!({"version": "3.5.26"}));
+    assert_eq!(store(&later, ""), json!({"version": versions::OLDEST_ETCD}));
     assert_eq!(store(&patched, "etcd: {managed: {version: 3.6.4}}"), json!({"version": "3.6.4"}));
+}
+
+#[test]
+fn an_existing_etcd_gets_the_patches_of_its_own_minor_when_the_default_is_a_later_one() {
+    let version = |platform: Platform| complete(&platform, "").0["etcd"]["managed"]["version"].take();
+    let existing = |version| offered(&format!("defaults: {{etcd: {{managed: {{version: {version}}}}}}}"), None);
+    assert_eq!(version(offered("", None)), versions::default_etcd("1.34.3", None));
+    assert_eq!(version(offered("", Some(&existing("3.5.16")))), versions::OLDEST_ETCD);
+    assert_eq!(version(offered("", Some(&existing("3.5.99")))), "3.5.99");
+    assert_eq!(version(offered("defaults: {etcd: {managed: {image: 'e:v3.5.16'}}}", None)), versions::OLDEST_ETCD);
 }
 
 fn any_spec() -> impl Strategy<Value = String> {

@@ -99,9 +99,9 @@ impl Plan<'_> {
         let (dns, proxy) = self.addons();
         let mut objects = self.joining(endpoint, version, authority);
         for (enabled, addon) in [
-            (dns.enabled, self.core_dns(&dns)),
+            (dns.enabled, self.core_dns(&dns, version)),
             (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?),
-            (Some(self.has_agents()), self.agent(endpoint)),
+            (Some(self.has_agents(endpoint)), self.agent(endpoint)),
             (Some(self.has_sites()), self.sites_grants()),
         ] {
             objects.extend(
@@ -122,7 +122,7 @@ impl Plan<'_> {
         Ok(objects)
     }
 
-    fn core_dns(&self, spec: &CoreDns) -> Vec<TenantObject> {
+    fn core_dns(&self, spec: &CoreDns, version: &Version) -> Vec<TenantObject> {
         let labels = json!({"k8s-app": "kube-dns"});
         let corefile = format!(
             ".:53 {{\n    errors\n    health {{\n        lameduck 5s\n    }}\n    ready\n    \
@@ -147,7 +147,7 @@ impl Plan<'_> {
         });
         let container = json!({
             "name": "coredns",
-            "image": spec.image.clone().unwrap_or(self.pods.images.image(images::CORE_DNS)),
+            "image": spec.image.clone().unwrap_or(self.pods.images.image(&images::core_dns(version))),
             "args": ["-conf", "/etc/coredns/Corefile"],
             "ports": ports("containerPort"),
             "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 2},

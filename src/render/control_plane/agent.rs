@@ -15,27 +15,37 @@ use crate::render::{names::AGENT, pod};
 const LOCAL_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 0, 64)), IpAddr::V6(Ipv6Addr::new(0xfd6d, 0x6174, 0x7279, 0, 0, 0, 0, 1))];
 
+impl Endpoint {
+    /// Returns where the agents must listen, if the tenant's `kubernetes` Service leads to them.
+    fn agent_address(&self) -> Option<SocketAddr> {
+        self.advertised.filter(|address| LOCAL_ADDRESSES.contains(&address.ip()))
+    }
+}
+
 impl Plan<'_> {
     pub fn has_tunnel(&self) -> bool {
         self.spec.tunnel.as_ref().and_then(|tunnel| tunnel.enabled) != Some(false)
     }
 
-    pub(super) fn has_agents(&self) -> bool {
-        self.has_tunnel() || self.exposure().is_by_hostname()
+    pub(super) fn has_agents(&self, endpoint: &Endpoint) -> bool {
+        self.has_tunnel() || endpoint.agent_address().is_some()
     }
 
     /// Where the tenant's `kubernetes` Service leads, if only a hostname finds the API.
     pub(super) fn agent_address(&self) -> Option<SocketAddr> {
         let address = LOCAL_ADDRESSES.into_iter().find(|address| self.network.is_primary_family(address))?;
-        self.exposure().is_by_hostname().then_some(SocketAddr::new(address, 6443))
+        Some(SocketAddr::new(address, 6443))
     }
 
     fn agent_image(&self) -> Option<String> {
         self.spec.tunnel.as_ref()?.agent_image.clone()
     }
 
-    pub(super) fn ignored_agent_image(&self) -> Option<String> {
-        self.agent_image().filter(|_| !self.has_agents()).map(|_| "spec.tunnel.agentImage: no agent runs".into())
+    /// A load balancer may yet turn out to have only a hostname.
+    pub(super) fn ignored_agent_image(&self, endpoint: &Endpoint) -> Option<String> {
+        self.agent_image()
+            .filter(|_| !self.has_agents(endpoint) && !endpoint.is_pending)
+            .map(|_| "spec.tunnel.agentImage: no agent runs".into())
     }
 
     pub(super) fn agent(&self, endpoint: &Endpoint) -> Vec<TenantObject> {
@@ -48,10 +58,10 @@ impl Plan<'_> {
         };
         let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];
         arguments.extend(self.has_tunnel().then(|| "--tunnel".into()));
-        arguments.extend(self.agent_address().map(|address| format!("--listen={address}")));
+        arguments.extend(endpoint.agent_address().map(|address| format!("--listen={address}")));
         let mut main = container("agent", &[], arguments);
         main["env"] = json!([{"name": "NODE_ADDRESSES", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}]);
-        let addressing = self.agent_address().map(|address| {
+        let addressing = endpoint.agent_address().map(|address| {
             let arguments = vec!["helper".into(), "add-address".into(), address.ip().to_string()];
             let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
             // Only root gets to use a capability that a container is given.

@@ -76,7 +76,7 @@ impl Plan<'_> {
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
         let ignored = |plan: Result<component::Plan, Problem>| plan.map(|plan| plan.ignored);
-        let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image()).collect();
+        let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
         for (field, planned) in [
             ("etcd.managed", store),
             ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &release)?, settings))),
@@ -160,7 +160,7 @@ impl Plan<'_> {
                     "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
                     "signingKeySecret": secret(self.secret("sa")),
                 },
-                "sidecar": self.has_agents().then(|| json!({"tunnel": self.has_tunnel(), "resources": self.pods.resources.sidecar})),
+                "sidecar": self.has_agents(endpoint).then(|| json!({"tunnel": self.has_tunnel(), "resources": self.pods.resources.sidecar})),
                 "kubeletClient": {"keySecret": secret(self.secret("kubelet-client"))},
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })
@@ -234,7 +234,8 @@ impl Plan<'_> {
             overlay["metadata"]["annotations"][etcd::STARTED_OVER_ANNOTATION] = mark.as_str().into();
         }
         self.pods.place(&mut overlay, role.field, Some(&role.resources));
-        or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::spread(app)));
+        or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
+        or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
         or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
         let image = if release.version == self.version { &tuning.image } else { &release.earlier_image };
@@ -291,7 +292,7 @@ impl Plan<'_> {
 
     /// They are wanted only with several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
-        self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app))
+        self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
     }
 }
 

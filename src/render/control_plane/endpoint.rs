@@ -54,6 +54,8 @@ pub struct Endpoint {
     pub is_pending: bool,
     /// Where the tenant's `kubernetes` Service leads.
     pub advertised: Option<SocketAddr>,
+    /// The address that follows from the exposure alone. It is the host's Service where pods go through their agent instead.
+    pub(super) exposed: Option<SocketAddr>,
     /// Where the operator reaches the API.
     pub internal: Option<SocketAddr>,
     /// Earlier hosts, which the certificate keeps.
@@ -66,6 +68,11 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn authority(&self) -> String {
         self.host.with_port(self.port)
+    }
+
+    /// Workloads that wait for their update may have no agent that listens, so they keep the address that they run with.
+    pub fn retain_advertised(&mut self, running: Option<IpAddr>) {
+        self.advertised = self.exposed.filter(|address| Some(address.ip()) == running).or(self.advertised);
     }
 
     pub fn url(&self) -> String {
@@ -215,14 +222,13 @@ impl Plan<'_> {
         let own_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
         let outer = public.iter().chain(balancer).filter_map(AltName::address);
-        let outer = explicit.into_iter().chain(outer.filter(is_routable)).map(|address| SocketAddr::new(address, port));
-        let inner = || assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port));
-        let advertised = self
-            .agent_address()
-            .into_iter()
-            .chain(outer)
-            .chain(inner())
-            .find(|address| self.network.is_primary_family(&address.ip()));
+        let mut outer =
+            explicit.into_iter().chain(outer.filter(is_routable)).map(|address| SocketAddr::new(address, port));
+        let is_usable = |address: &SocketAddr| self.network.is_primary_family(&address.ip());
+        let outer = if self.exposure().is_by_hostname() { self.agent_address() } else { outer.find(is_usable) };
+        let inner = assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port)).find(is_usable);
+        // A worker that dials a public host may have no route to the host's Services, but its agent reaches that host.
+        let advertised = outer.or(if public.is_some() { self.agent_address() } else { inner });
 
         let mut alt_names = Vec::from(own_names.clone());
         alt_names.extend(public.iter().chain(balancer).chain(&former).cloned());
@@ -238,6 +244,7 @@ impl Plan<'_> {
             host: public.unwrap_or(service_name),
             port,
             advertised,
+            exposed: outer.or(inner),
             internal: assigned.address(),
             alt_names,
         })

@@ -44,7 +44,7 @@ use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
 pub use pods::Pods;
 pub use record::Record;
-pub use routes::{RouteKind, route_verdict};
+pub use routes::{RouteKind, openshift_routes, route_verdict};
 use serde_json::json;
 
 use super::{
@@ -179,8 +179,7 @@ impl<'a> Plan<'a> {
         {
             spec[field].take();
         }
-        let all =
-            json!([spec, endpoint.url(), endpoint.advertised, versions.map(|it| &it.tag), store_mark, stage, keys]);
+        let all = json!([spec, endpoint.url(), endpoint.exposed, versions.map(|it| &it.tag), store_mark, stage, keys]);
         hex(&sha256(without_nulls(all).to_string().as_bytes())[..8])
     }
 

@@ -3,9 +3,11 @@
 use k8s_openapi::api::core::v1::{PodSecurityContext, ResourceRequirements};
 use serde_json::{Value, json};
 
+use super::Plan;
 use crate::{
-    api::matryoshka::{ControlPlaneSpec, EtcdSpec, PodOverlay, Provenance, Resources},
-    render::{Settings, etcd, images, pod, typed, without_nulls},
+    api::matryoshka::{ControlPlaneSpec, Etcd, EtcdSpec, PodOverlay, Provenance, Resources},
+    backup::Index,
+    render::{Settings, images, pod, typed, version::Version, versions, without_nulls},
 };
 
 /// A control plane's spec, with the operator that it has taken.
@@ -67,13 +69,31 @@ impl<'a> Pods<'a> {
     /// All that decides how its members and its jobs run.
     pub fn etcd(&self) -> EtcdSpec {
         let mut settings = self.spec.etcd.as_ref().and_then(|store| store.managed.clone()).unwrap_or_default();
-        let version = settings.version.get_or_insert(etcd::DEFAULT_VERSION.into());
+        let version = settings
+            .version
+            .get_or_insert_with(|| versions::default_etcd(&self.spec.version, settings.image.as_deref()));
         settings.image.get_or_insert(self.images.image(&images::etcd(version)));
         let mut overlay = json!(settings.overlay);
         self.place(&mut overlay, "etcd", self.resources.etcd.as_ref());
         settings.overlay = typed(overlay);
         let (provenance, job_resources) = (self.provenance.clone(), self.resources.jobs.clone());
         EtcdSpec { settings, provenance, job_resources, ..Default::default() }
+    }
+}
+
+impl Plan<'_> {
+    /// Returns the Etcd that a job is modelled on if it opens this backup in a scratch etcd, which may need a later minor.
+    pub fn job_model_for(&self, index: &Index) -> Etcd {
+        let mut model = self.job_model();
+        let settings = &mut model.spec.settings;
+        let usual = settings.version.as_deref().and_then(|text| Version::parse(text).ok());
+        let is_later = |made_by: &Version| usual.as_ref().is_some_and(|usual| made_by.release > usual.release);
+        if let Some(made_by) = index.snapshot_version().filter(is_later) {
+            let version = versions::patched_etcd(&made_by).tag;
+            settings.image = Some(self.pods.images.image(&images::etcd(&version)));
+            settings.version = Some(version);
+        }
+        model
     }
 }
 

@@ -42,6 +42,11 @@ impl RouteKind {
     }
 }
 
+/// Returns the kind by which a host shows that it is OpenShift.
+pub fn openshift_routes() -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("route.openshift.io", "v1", "Route"))
+}
+
 impl Plan<'_> {
     /// The shared gateway, if this control plane is behind it.
     pub fn gateway(&self) -> Option<&Gateway> {
@@ -63,7 +68,7 @@ impl Plan<'_> {
         all.filter(|each| matches!(each, AltName::Dns(_))).map(|each| each.to_string()).collect()
     }
 
-    pub fn route(&self, kind: RouteKind, resource: &ApiResource) -> Value {
+    pub fn route(&self, kind: RouteKind, resource: &ApiResource, is_openshift: bool) -> Value {
         let (hosts, port, mut metadata) = (self.routed_hosts(), self.service_port(), self.exposed_metadata());
         let spec = match kind {
             RouteKind::Ingress => {
@@ -72,7 +77,9 @@ impl Plan<'_> {
                     annotations.entry(key.into()).or_insert(value.into());
                 }
                 let backend = json!({"service": {"name": self.name, "port": {"number": port}}});
-                let paths = json!([{"path": "/", "pathType": "Prefix", "backend": backend}]);
+                // OpenShift copies the path into a Route, which must have none to pass TLS through. Cilium needs `/`.
+                let (path, type_) = if is_openshift { (None, "ImplementationSpecific") } else { (Some("/"), "Prefix") };
+                let paths = json!([{"path": path, "pathType": type_, "backend": backend}]);
                 let rules: Value = hosts.iter().map(|host| json!({"host": host, "http": {"paths": paths}})).collect();
                 json!({"ingressClassName": self.expose.ingress_class_name, "rules": rules})
             }

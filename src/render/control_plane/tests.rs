@@ -36,11 +36,11 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
     for (spec, url, advertised) in [
         ("".into(), "https://a.team.svc:6443", "10.96.0.7:6443"),
         (six.into(), "https://a.team.svc:6443", "[fd00:96::7]:6443"),
-        ("expose: {host: API.test, port: 443}".into(), "https://api.test:443", "10.96.0.7:443"),
+        ("expose: {host: API.test, port: 443}".into(), "https://api.test:443", "192.0.0.64:6443"),
         ("expose: {type: NodePort, host: 192.0.2.7}".into(), "https://192.0.2.7:30001", "192.0.2.7:30001"),
-        ("expose: {type: NodePort, host: 127.0.0.1}".into(), "https://127.0.0.1:30001", "10.96.0.7:6443"),
+        ("expose: {type: NodePort, host: 127.0.0.1}".into(), "https://127.0.0.1:30001", "192.0.0.64:6443"),
         ("expose: {advertiseAddress: 192.0.2.9}".into(), "https://192.0.2.9:6443", "192.0.2.9:6443"),
-        ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "10.96.0.7:6443"),
+        ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "192.0.0.64:6443"),
         (format!("{six}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
         ("expose: {type: SharedGateway}".into(), "https://a.team.gw.test:8443", "192.0.0.64:6443"),
         (
@@ -59,6 +59,60 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
         let endpoint = Plan::new(&resource, None, &SETTINGS).unwrap().endpoint(&assigned()).unwrap();
         assert_eq!((endpoint.url().as_str(), endpoint.advertised.unwrap().to_string().as_str()), (url, advertised));
     }
+}
+
+#[test]
+fn pods_go_through_their_agent_if_the_load_balancer_has_only_a_hostname() {
+    let resource = resource("expose: {type: LoadBalancer}, tunnel: {enabled: false}");
+    let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+    let behind = |address| {
+        let load_balancer = crate::pki::AltName::parse(address).into_iter().collect();
+        plan.endpoint(&Assigned { load_balancer, ..assigned() }).unwrap()
+    };
+    let way = |endpoint: &Endpoint| {
+        let has_sidecar = plan.api_server(endpoint, &plan.wanted_release()).unwrap().spec.sidecar.is_some();
+        (endpoint.advertised.unwrap().to_string(), has_sidecar)
+    };
+    assert_eq!(way(&behind("192.0.2.7")), ("192.0.2.7:6443".into(), false));
+    let mut endpoint = behind("lb.test");
+    assert_eq!(way(&endpoint), ("192.0.0.64:6443".into(), true));
+    endpoint.retain_advertised("10.96.0.7".parse().ok());
+    assert_eq!(way(&endpoint), ("10.96.0.7:6443".into(), false));
+}
+
+#[test]
+fn replicas_prefer_different_nodes_whatever_their_labels_and_can_be_drained_when_broken() {
+    let nodes = "nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1, preference: {}}]}";
+    for (spec, etcd_policy) in [
+        (format!("pods: {{{nodes}}}"), Some("AlwaysAllow")),
+        ("etcd: {managed: {storage: {ephemeral: true}}}".into(), None),
+    ] {
+        let resource = resource(&spec);
+        let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+        let etcd = plan.etcd().unwrap();
+        let etcd = crate::render::etcd::Plan::new(&etcd, &SETTINGS).unwrap();
+        let scheduler = json!(plan.scheduler(&plan.wanted_release()).unwrap().spec)["overlay"]["spec"].take();
+        for pod in [json!(etcd.members(3, etcd.size).unwrap().pod()), scheduler] {
+            let term = &pod["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0];
+            assert_eq!(term["podAffinityTerm"]["topologyKey"], "kubernetes.io/hostname");
+            assert_eq!(pod["topologySpreadConstraints"].as_array().unwrap().len(), 1);
+            assert_eq!(pod["affinity"]["nodeAffinity"].is_object(), spec.starts_with("pods"));
+        }
+        let budgets = plan.disruption_budgets().into_iter().chain([etcd.disruption_budget()]);
+        let policies: Vec<_> = budgets.map(|budget| budget.spec.unwrap().unhealthy_pod_eviction_policy).collect();
+        assert_eq!(json!(policies), json!(["AlwaysAllow", "AlwaysAllow", "AlwaysAllow", etcd_policy]));
+    }
+}
+
+#[test]
+fn an_ingress_has_no_path_on_openshift() {
+    let resource = resource("expose: {type: Ingress, host: a.test}");
+    let (plan, kind) = (Plan::new(&resource, None, &SETTINGS).unwrap(), RouteKind::Ingress);
+    let path = |is_openshift| {
+        let path = plan.route(kind, &kind.resources()[0], is_openshift)["spec"]["rules"][0]["http"]["paths"][0].take();
+        json!([path["path"], path["pathType"]])
+    };
+    assert_eq!([false, true].map(path), [json!(["/", "Prefix"]), json!([null, "ImplementationSpecific"])]);
 }
 
 #[test]

@@ -24,16 +24,17 @@ use super::{
     pod,
     quantity::{self, GIB},
     version::Version,
+    versions,
 };
 use crate::{
     api::{
         matryoshka::{Etcd, Storage, Usage},
         problem::Problem,
     },
+    backup::Index,
     pki::AltName,
 };
 
-pub const DEFAULT_VERSION: &str = "3.5.16";
 pub const CLIENT_PORT: u16 = 2379;
 pub(super) const PEER_PORT: u16 = 2380;
 pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
@@ -122,7 +123,7 @@ impl<'a> Plan<'a> {
     pub fn new(etcd: &'a Etcd, platform: &Settings) -> Result<Self, Problem> {
         let (name, settings) = (etcd.name_any(), &etcd.spec.settings);
         names::check_service_name(&name, Limit::StatefulSet)?;
-        let version = Version::parse(settings.version.as_deref().unwrap_or(DEFAULT_VERSION)).ok();
+        let version = Version::parse(settings.version.as_deref().unwrap_or(versions::OLDEST_ETCD)).ok();
         let version = version.filter(|version| version.release >= (3, 5));
         let version = version.ok_or(Problem::invalid("spec.version", "must be a full etcd version, from 3.5.0"))?;
         let replicas = match settings.replicas.unwrap_or(1) {
@@ -154,6 +155,11 @@ impl<'a> Plan<'a> {
         ignored
     }
 
+    /// Checks that its members can start on this backup's data. The error says what to do.
+    pub fn check_restore(&self, index: &Index) -> Result<(), String> {
+        index.snapshot_version().map_or(Ok(()), |made_by| versions::check_etcd_restore(&made_by, &self.version))
+    }
+
     pub fn how_to_start_over(&self) -> String {
         match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
             Some(owner) => names::purge_advice(owner, &self.etcd.metadata),
@@ -163,10 +169,7 @@ impl<'a> Plan<'a> {
 
     pub fn how_to_recover(&self) -> String {
         match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
-            Some(owner) => format!(
-                "To rebuild it, run: matryoshka recover {owner} -n {}",
-                self.etcd.namespace().unwrap_or_default()
-            ),
+            Some(owner) => format!("To rebuild it, run: matryoshka recover {owner} -n {}", self.namespace()),
             None => "To rebuild it, set spec.rebuild".into(),
         }
     }
@@ -176,6 +179,10 @@ impl<'a> Plan<'a> {
         let flags = Flags::new(&self.etcd.spec.settings.extra_args, &[]).unwrap_or_default();
         let users = flags.value("quota-backend-bytes").and_then(|text| text.parse().ok());
         users.filter(|bytes| *bytes > 0).unwrap_or((volume_size / 4).min(8 * GIB))
+    }
+
+    pub fn namespace(&self) -> String {
+        self.etcd.namespace().unwrap_or_default()
     }
 
     pub fn pod_name(&self, ordinal: usize) -> String {
@@ -279,6 +286,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn disruption_budget(&self) -> PodDisruptionBudget {
-        pod::disruption_budget(self.metadata(self.name.clone()), &self.app)
+        // Members without a quorum are all unready, and evicting an ephemeral one would destroy its data.
+        pod::disruption_budget(self.metadata(self.name.clone()), &self.app, !self.storage.ephemeral)
     }
 }

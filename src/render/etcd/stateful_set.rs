@@ -77,6 +77,7 @@ impl Plan<'_> {
         let mut pod = self.pod(volume_size, &variables.chain(["POD_NAME"]).collect::<Vec<_>>())?;
         overlay::merge_container(&mut pod.containers[0], container_overlay);
         overlay::merge_pod(&mut pod, spec.pod)?;
+        pod.affinity.get_or_insert_default().pod_anti_affinity.get_or_insert(pod::node_anti_affinity(&self.app));
         if !self.storage.ephemeral {
             pod.volumes.get_or_insert_default().retain(|volume| volume.name != "data");
         }
@@ -129,7 +130,7 @@ impl Plan<'_> {
         pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
         (pod.init_containers, pod.topology_spread_constraints, pod.restart_policy) = (None, None, Some("Never".into()));
         let name = format!("{}-trial-{:.4}", self.name, hex(&sha256(json!(pod).to_string().as_bytes())));
-        Ok(typed(json!({"metadata": {"name": name, "labels": pod::app_labels(app)}, "spec": pod})))
+        Ok(Pod { metadata: pod::run_once_metadata(name, pod::app_labels(app)), spec: Some(pod), status: None })
     }
 
     fn claim_template(&self) -> Value {
@@ -163,7 +164,7 @@ impl Plan<'_> {
             // etcd takes any ETCD_* variable as a flag, and a Service named etcd would set some.
             "enableServiceLinks": false,
             "securityContext": pod::restricted_context(),
-            "topologySpreadConstraints": pod::spread(&self.app),
+            "topologySpreadConstraints": pod::zone_spread(&self.app),
             "volumes": [{"name": "tls", "secret": {"secretName": super::member_secret(&self.name)}}, {"name": "data", "emptyDir": {}}],
             "containers": [{
                 "name": main.name,
@@ -204,7 +205,10 @@ impl Plan<'_> {
         // Go listens on both families for this address.
         flags.set("listen-client-urls", format!("https://0.0.0.0:{CLIENT_PORT}"));
         // Only with a port of its own does gRPC finish its requests when the member stops. An API server needs no HTTP.
-        if self.etcd.labels().contains_key(names::CONTROL_PLANE_LABEL) && self.version >= Version::parse("3.5.8")? {
+        let is_shared = !self.etcd.spec.shared_with.is_empty();
+        if (is_shared || self.etcd.labels().contains_key(names::CONTROL_PLANE_LABEL))
+            && self.version >= Version::parse("3.5.8")?
+        {
             flags.set("listen-client-http-urls", format!("https://127.0.0.1:{HTTP_PORT}"));
         }
         flags.set("listen-peer-urls", format!("https://0.0.0.0:{PEER_PORT}"));
@@ -223,9 +227,10 @@ impl Plan<'_> {
         flags.set(&format!("{stage}peer-skip-client-san-verification"), true);
         flags.set(&format!("{stage}watch-progress-notify-interval"), "5s");
         flags.set("quota-backend-bytes", self.quota(volume_size));
-        // Longer than the API server's own five minutes, which it leaves in charge. In a shared one they don't compact.
+        // Longer than the API server's own five minutes, which it leaves in charge. In a shared one they don't compact,
+        // and Kubernetes expects history to end within ten minutes. etcd keeps up to twice the retention.
         flags.set("auto-compaction-mode", "periodic");
-        flags.set("auto-compaction-retention", if self.etcd.spec.shared_with.is_empty() { "30m" } else { "10m" });
+        flags.set("auto-compaction-retention", if is_shared { "4m" } else { "30m" });
         flags.set("snapshot-count", 10_000);
         Ok(flags)
     }
