@@ -2,6 +2,8 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+# Cargo refuses a manifest that declares a test whose file is missing.
+COPY tests tests
 # The name under which the image is published: the default of --helper-image.
 ARG IMAGE
 # Static, because the binary is also copied into tenants' pods, whose images have no C library.

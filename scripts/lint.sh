@@ -23,3 +23,4 @@ version=$(cargo pkgid | sed 's/.*[#@]//')
 [[ $(grep -cE "^(version|appVersion): $version\$" charts/matryoshka/Chart.yaml) == 2 ]] ||
   die "set version and appVersion in Chart.yaml to $version, as in Cargo.toml"
 scripts/generate.sh --check
+scripts/check-build-context.sh
