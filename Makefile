@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api monitoring e2e bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
+.PHONY: demo demo-down test lint unit api monitoring e2e conformance bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -11,6 +11,8 @@ demo:
 demo-down:
 	@e2e/demo.sh down
 
+# It never waits for Kubernetes to be built.
+test: export PROGRAMS_FALLBACK := packaged
 test: lint unit api
 	e2e/run.sh $(CORE_SCENARIOS)
 
@@ -21,9 +23,11 @@ unit: tools
 	scripts/with-tools.sh cargo test --locked
 
 # ONLY=word runs the tests whose names hold the word.
+api: export PROGRAMS_FALLBACK := packaged
 api: tools
-	tests=$$(scripts/test-binary.sh api) && tests/host.sh "$$tests" $(ONLY)
+	tests=$$(scripts/test-binary.sh api) && tests/host.sh tests/api.sh "$$tests" $(ONLY)
 
+monitoring: export PROGRAMS_FALLBACK := packaged
 monitoring: tools
 	scripts/tools.sh prometheus
 	binary=$$(scripts/static-binary.sh dev) && tests/host.sh tests/monitoring.sh "$$binary"
@@ -31,6 +35,10 @@ monitoring: tools
 # ONLY=scenario runs one.
 e2e:
 	e2e/run.sh $(ONLY)
+
+# FOCUS=regex runs the tests whose names match. With STORE=shared, the tenant's data is in a shared etcd.
+conformance:
+	E2E_PROVIDER=namespace e2e/run.sh conformance
 
 # A part that misses a target doesn't keep the others from running.
 bench:

@@ -10,7 +10,7 @@ S3_STORE="store: {s3: {endpoint: '$S3_URL', bucket: backups, prefix: all/of/them
 NODE_PORT="expose: {type: NodePort, host: 10.250.0.1, nodePort: 30443}"
 
 prepare_backups() {
-  needs_sandbox "it reaches into the node's volumes and network" || return
+  needs_node "it reaches into the node's volumes and network"
   "$REPO/scripts/tools.sh" s3
   load_control_plane_images "$KUBE_VERSION"
   load_images "$CURL_IMAGE"
@@ -77,7 +77,8 @@ root_keys() {
 }
 
 # volume_of CLAIM: its directory on the node.
-volume_of() { kubectl get "pv/$(field "pvc/$1" .spec.volumeName)" -o 'jsonpath={.spec.local.path}'; }
+# shellcheck disable=SC2153 # run.sh sets it
+volume_of() { kubectl get "pv/$(field "pvc/$1" .spec.volumeName)" -o "jsonpath=$NODE_ROOT{.spec.local.path}{.spec.hostPath.path}"; }
 
 # lose_volumes MEMBER...
 lose_volumes() { host delete "${@/#/pvc/data-}" "${@/#/pod/}" --wait=false >/dev/null; }
@@ -86,6 +87,3 @@ lose_volumes() { host delete "${@/#/pvc/data-}" "${@/#/pod/}" --wait=false >/dev
 backup() {
   host create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Backup, metadata: {name: $1}, spec: {controlPlane: $2}}"
 }
-
-# quietly COMMAND...: its output is shown only if it fails.
-quietly() { "$@" >"$WORK/output" 2>&1 || die "$* failed: $(cat "$WORK/output")"; }

@@ -1,29 +1,43 @@
 # shellcheck shell=bash
-# A client outside the host that writes 20 times a second, and follows the published kubeconfig.
+# Clients outside the host. Each writes to one ControlPlane at a steady rate, and follows its published kubeconfig.
 
-fetch_kubeconfig() { secret_file "$1-kubeconfig" value >"$WORK/client.new" && mv "$WORK/client.new" "$WORK/client.conf"; }
+fetch_kubeconfig() { secret_file "$1-kubeconfig" value >"$WORK/$1.client.new" && mv "$WORK/$1.client"{.new,}; }
 
-# start_client CONTROL_PLANE
+# start_client CONTROL_PLANE [WRITES_PER_SECOND]
 start_client() {
   fetch_kubeconfig "$1"
   while sleep 2; do fetch_kubeconfig "$1" || true; done &
-  python3 "$REPO/e2e/programs/client.py" "$WORK/client.conf" >"$WORK/answers" &
-  CLIENT=$!
-  eventually has_answers 20
+  echo $! >"$WORK/$1.pids"
+  python3 "$REPO/e2e/programs/client.py" "$WORK/$1.client" "${2:-20}" >"$WORK/$1.answers" &
+  echo $! >>"$WORK/$1.pids"
+  await_answers "$1" 20
 }
 
-count_answers() { wc -l <"$WORK/answers"; }
+has_answers() { (($(wc -l <"$WORK/$1.answers") >= $2)); }
 
-has_answers() { (($(count_answers) >= $1)); }
+# await_answers CONTROL_PLANE COUNT: that many more.
+await_answers() { eventually has_answers "$1" $(($(cat "$WORK/$1.answers" 2>/dev/null | wc -l) + $2)); }
 
-expect_no_failure_so_far() { expect '' grep -v ' ok$' "$WORK/answers"; }
+expect_no_failure_so_far() { expect '' matching -v ' ok$' "$WORK"/*.answers; }
 
-# stop_client CONTROL_PLANE: no request has failed, and the tenant has every write.
+# Prints the longest time between two writes that succeeded, in seconds.
+longest_pause_of() {
+  grep ' ok$' "$WORK/$1.answers" | sort -n | awk 'last && $1 - last > most {most = $1 - last} {last = $1} END {printf "%.1f", most}'
+}
+
+# end_client CONTROL_PLANE: the tenant has every write that it acknowledged.
+end_client() {
+  await_answers "$1" 40
+  xargs kill <"$WORK/$1.pids"
+  grep ' ok$' "$WORK/$1.answers" | cut -d' ' -f2 | sort >"$WORK/acknowledged"
+  within "$1" get configmaps --no-headers | cut -d' ' -f1 | sort >"$WORK/stored"
+  expect '' comm -23 "$WORK/acknowledged" "$WORK/stored"
+  step "  $1: $(wc -l <"$WORK/acknowledged") writes acknowledged, none lost; $(matching -vc ' ok$' "$WORK/$1.answers") failed;" \
+    "longest pause $(longest_pause_of "$1") s"
+}
+
+# stop_client CONTROL_PLANE: and no request has failed.
 stop_client() {
-  eventually has_answers $(($(count_answers) + 40))
-  kill "$CLIENT"
+  end_client "$1"
   expect_no_failure_so_far
-  expect '' comm -23 <(cut -d' ' -f2 "$WORK/answers" | sort) <(within "$1" get configmaps --no-headers | cut -d' ' -f1 | sort)
-  step "$(sort -n "$WORK/answers" | awk 'NR == 1 {first = $1} last && $1 - last > most {most = $1 - last} {last = $1}
-    END {printf "%d writes at %.0f a second, none failed or lost; longest pause %.1f s", NR, NR / (last - first), most}')"
 }

@@ -5,6 +5,11 @@
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
 CLUSTER=demo NAMESPACE=demo WORK=$MATRYOSHKA_CACHE/demo
+# A running demo keeps the versions that it started with.
+[[ ! -f $WORK/programs ]] || PROGRAMS=$(cat "$WORK/programs")
+PROGRAMS_FALLBACK=packaged
+. "$REPO/scripts/versions.sh"
+. "$REPO/e2e/provider.sh"
 . "$REPO/e2e/steps.sh"
 
 tenant() { matryoshka connect demo -- kubectl "$@"; }
@@ -21,8 +26,10 @@ create() {
   install_chart --set replicas=1
   restricted_namespace "$NAMESPACE"
   kubectl config set-context --current --namespace "$NAMESPACE" >/dev/null
-  cd "$REPO"
-  show host apply -f examples/control-plane.yaml
+  cd "$WORK"
+  example_file control-plane.yaml >demo.yaml
+  printf '\n$ cat demo.yaml\n%s\n' "$(cat demo.yaml)"
+  show host apply -f demo.yaml
   show host wait --for condition=Ready controlplane/demo --timeout 5m
   show matryoshka status demo
   show tenant get namespaces
@@ -43,13 +50,13 @@ if [[ ${1:-} == --inside ]]; then
   exit
 fi
 
-. "$REPO/e2e/provider.sh"
 case ${1:-} in
   up)
-    cluster_is_up || { echo "Starting a cluster ($E2E_PROVIDER)"; cluster_up; }
+    cluster_is_up || { echo "Starting a cluster ($E2E_PROVIDER)"; cluster_up "${E2E_NODES:-1}"; }
     load_operator_image
     load_control_plane_images "$KUBE_VERSION"
     mkdir -p "$WORK"
+    echo "$PROGRAMS" >"$WORK/programs"
     in_cluster "$REPO/e2e/demo.sh" --inside create
     ;;
   down)

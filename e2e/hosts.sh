@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # What the scenarios with hosts over SSH share.
 
-OLD_VERSION=1.33.4
+. "$REPO/e2e/workers.sh"
+OLD_VERSION=$(kubernetes_patch 1.36)
 DOWNLOADS_URL=http://10.250.0.1:8070
 PASSWORD="it's \$(a) \"secret\""
 # The disk is shared with everything else. The versions are those of e2e/sandbox/downloads.sh.
@@ -14,8 +15,8 @@ HOST_SETTINGS="kubeletExtraArgs: {image-gc-high-threshold: '100', eviction-hard:
 NETWORK_FILE='{src: configmap/network/list, dst: /etc/cni/net.d/10-pods.conflist}'
 
 prepare_hosts() {
-  needs_sandbox "its hosts are machines in the namespace cluster" || return
-  "$REPO/scripts/tools.sh" worker {kubernetes,clients}-{"$OLD_VERSION","$KUBE_VERSION"}
+  prepare_workers
+  "$REPO/scripts/tools.sh" kubernetes-{"$OLD_VERSION","$KUBE_VERSION"}
 }
 
 # For `clean_up`: what a failure left can't be reset once its host is gone.
@@ -24,18 +25,18 @@ abandon_machines() {
 }
 
 # on N COMMAND...
-on() { on_node host_exec "$@"; }
+on() { in_sandbox host_exec "$@"; }
 
 # offer_downloads IMAGE...: also a network plugin's settings, and the Secrets `password` and `key`.
 offer_downloads() {
   local version
   for version in $OLD_VERSION "$KUBE_VERSION"; do
-    on_node publish_kubernetes "$version"
-    on_node publish_images "registry.k8s.io/kube-proxy:v$version"
+    in_sandbox publish_kubernetes "$version"
+    in_sandbox publish_images "registry.k8s.io/kube-proxy:v$version" "$(pause_image "$version")" "$(core_dns_image "$version")"
   done
-  on_node publish_runtime
-  on_node publish_images registry.k8s.io/pause:{3.10,3.10.1} registry.k8s.io/coredns/coredns:v1.12.{0,1} "$CURL_IMAGE" "$@"
-  "$REPO/e2e/sandbox/cluster.sh" e2e inside serve_downloads "${DOWNLOADS_URL##*:}" &
+  in_sandbox publish_runtime
+  in_sandbox publish_images "$CURL_IMAGE" "$@"
+  "$REPO/e2e/sandbox/cluster.sh" "$CLUSTER" inside serve_downloads "${DOWNLOADS_URL##*:}" &
   eventually curl --silent --fail "$DOWNLOADS_URL"
 
   host create configmap network --from-literal 'list={"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge",

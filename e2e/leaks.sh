@@ -24,7 +24,10 @@ all_that_is_said() {
 }
 
 # leaks FILE: the start of each line that has one.
-leaks() { { grep -aE "$SECRET_SHAPES" "$1"; grep -aF -f <(known_secrets) "$1"; } | cut -c-160; }
+leaks() {
+  known_secrets >"$WORK/known-secrets" || return
+  { matching -aE "$SECRET_SHAPES" "$1" && matching -aF -f "$WORK/known-secrets" "$1"; } | cut -c-160
+}
 
 expect_no_leak() {
   all_that_is_said >"$WORK/said"

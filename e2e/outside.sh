@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Reaching tenants by hostname from outside the host, on the namespace cluster.
+# Reaching tenants by hostname from outside the host, for a scenario that runs on the first node.
 
 NODE_IP=10.250.0.1
 GATEWAY_PORT=30445
@@ -10,10 +10,7 @@ install_chart_with_gateway() {
     --set "gateway.service.type=NodePort,gateway.service.nodePort=$GATEWAY_PORT"
 }
 
-# on_node FUNCTION ARGUMENT...: one of e2e/sandbox.
-on_node() { "$REPO/e2e/sandbox/cluster.sh" e2e inside "$@"; }
-
-# This /etc/hosts is the sandbox's own.
+# This /etc/hosts is not the machine's own.
 resolve_to_node() { grep -qxF "$NODE_IP $*" /etc/hosts || echo "$NODE_IP $*" >>/etc/hosts; }
 
 # outside CONTROL_PLANE ARGUMENT...: kubectl through the endpoint, and no other way.

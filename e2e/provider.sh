@@ -1,7 +1,14 @@
 # shellcheck shell=bash
-# Sourced with CLUSTER set. A provider sets IMAGE_TAG; TENANT_PORT, which leads to NodePort 30443; CLI,
-# our binary; and ON_NODE, the words that run a command on the node. It defines cluster_up, cluster_is_up,
-# cluster_down, cluster_exec, load_operator_image, load_images and save_node_logs.
+# Sourced with CLUSTER set. A provider sets:
+#   IMAGE_TAG    the tag of our image
+#   CLI          our binary
+#   TENANT_PORT  a port on 127.0.0.1 that leads to NodePort 30443
+#   FIRST_NODE   the node with the host's control plane, which is the only one unless several were asked for
+# It defines, for use outside the cluster:
+#   cluster_up NODES, cluster_is_up, cluster_down, cluster_exec COMMAND..., save_node_logs DIRECTORY,
+#   load_operator_image, load_images REFERENCE..., and use_node_network, which fails if it can't put a scenario on FIRST_NODE
+# and for use in a scenario:
+#   node_exec NODE COMMAND..., and node_kill, node_start, node_disconnect and node_connect, each with a NODE
 
 if [[ -z ${E2E_PROVIDER:-} ]]; then
   if docker info >/dev/null 2>&1; then E2E_PROVIDER=kind; else E2E_PROVIDER=namespace; fi
@@ -12,13 +19,16 @@ case $E2E_PROVIDER in
   *) die "E2E_PROVIDER must be kind or namespace, not \"$E2E_PROVIDER\"" ;;
 esac
 
+load_etcd_image() { load_images "quay.io/coreos/etcd:v$1"; }
+
 # load_control_plane_images VERSION
 load_control_plane_images() {
-  load_images quay.io/coreos/etcd:v3.5.16 "registry.k8s.io/kube-"{apiserver,controller-manager,scheduler}":v$1"
+  load_etcd_image "$(etcd_for "$1")"
+  load_images "registry.k8s.io/kube-"{apiserver,controller-manager,scheduler}":v$1"
 }
 
-# in_cluster COMMAND...: with the cluster as kubectl's, and what e2e/steps.sh needs to know.
+# in_cluster COMMAND...: with the cluster as kubectl's, and the choices that were made out here.
 in_cluster() {
-  cluster_exec env E2E_PROVIDER="$E2E_PROVIDER" IMAGE_TAG="$IMAGE_TAG" TENANT_PORT="$TENANT_PORT" \
-    CLI="$CLI" ON_NODE="$ON_NODE" MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" "$@"
+  cluster_exec env E2E_PROVIDER="$E2E_PROVIDER" PROGRAMS="$PROGRAMS" PROFILE="${PROFILE:-}" \
+    MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" "$@"
 }

@@ -2,9 +2,13 @@
 # Runs the named scenarios, or all, on a new cluster. With KEEP=1 the cluster stays, and is used again.
 #
 # A scenario is a file in e2e/scenarios with two functions. `prepare` runs outside the cluster, where
-# there is a network, and returns 77 to skip. `scenario` runs inside, in a namespace of its own.
+# there is a network. `scenario` runs inside, in a namespace of its own. Either may call `skip`.
+# The cluster has as many nodes as the file's NODES says, or else E2E_NODES, or else one.
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
+. "$REPO/scripts/versions.sh"
+CLUSTER=e2e
+. "$REPO/e2e/provider.sh"
 SCENARIOS=$REPO/e2e/scenarios
 ARTIFACTS=$REPO/e2e/artifacts
 SKIP=77
@@ -15,8 +19,27 @@ file_of() { if [[ -f $SCENARIOS/$1.sh ]]; then echo "$SCENARIOS/$1.sh"; else ech
 # shellcheck source=/dev/null
 load() { . "$(file_of "$1")"; }
 
-# needs_sandbox WHY: for `prepare`.
-needs_sandbox() { [[ $E2E_PROVIDER == namespace ]] || { skipped "$name: $1"; return $SKIP; }; }
+# skip WHY: ends the scenario, which then counts as skipped.
+skip() {
+  skipped "$*"
+  exit $SKIP
+}
+
+# needs_sandbox WHY
+needs_sandbox() { [[ $E2E_PROVIDER == namespace ]] || skip "$1"; }
+
+# needs_node WHY: for `prepare`. The scenario then shares the first node's network and processes, and finds its files in NODE_ROOT.
+needs_node() { use_node_network || skip "$1, which needs Docker to run on this machine's own Linux"; }
+# shellcheck disable=SC2034 # for the scenarios
+NODE_ROOT=/proc/1/root
+
+# ensure_cluster NODES: replaces a cluster that has another number of them.
+ensure_cluster() {
+  if cluster_is_up && (($(in_cluster kubectl get nodes -o name | wc -l) == ($1 > 1 ? $1 + 1 : 1))); then return; fi
+  echo "Starting a cluster ($E2E_PROVIDER, Kubernetes $KUBE_VERSION, nodes: $1)"
+  cluster_up "$1"
+  load_operator_image
+}
 
 save_evidence() {
   local namespace pod
@@ -45,7 +68,7 @@ finish_scenario() {
   # shellcheck disable=SC2046 # a list of process ids
   kill $(jobs -p) 2>/dev/null || true
   rm -rf "$WORK"
-  ((status == 0)) || save_evidence "$ARTIFACTS/$NAMESPACE" 2>/dev/null || true
+  ((status == 0 || status == SKIP)) || save_evidence "$ARTIFACTS/$NAMESPACE" 2>/dev/null || true
   # A failure stays to be looked at if the cluster does. Otherwise, that deletion ends is part of every scenario.
   [[ $status != 0 && $KEEP ]] || remove_namespace || status=1
   exit "$status"
@@ -72,15 +95,13 @@ ALL=$(cd "$SCENARIOS" && for file in *.sh; do printf '%s ' "${file%.sh}"; done)
 (($#)) || set -- $ALL
 for name; do [[ -f $(file_of "$name") ]] || die "there is no scenario \"$name\"; choose from $ALL"; done
 
-CLUSTER=e2e
-. "$REPO/e2e/provider.sh"
-[[ ${KEEP:-} ]] || trap cluster_down EXIT
-if [[ -z ${KEEP:-} ]] || ! cluster_is_up; then
-  echo "Starting a cluster ($E2E_PROVIDER)"
-  cluster_up
+if [[ -z ${KEEP:-} ]]; then
+  cluster_down
+  trap cluster_down EXIT
+elif cluster_is_up; then
+  load_operator_image
+  in_cluster kubectl --namespace matryoshka-system delete pods --all >/dev/null
 fi
-load_operator_image
-[[ -z ${KEEP:-} ]] || in_cluster kubectl --namespace matryoshka-system delete pods --all >/dev/null
 
 passed=0 failed=0 skips=0
 for name; do
@@ -91,6 +112,7 @@ for name; do
   (
     set -e
     load "$name"
+    ensure_cluster "${NODES:-${E2E_NODES:-1}}"
     prepare
     in_cluster "$REPO/e2e/run.sh" --inside "$name" "${KEEP:-}"
   )
@@ -102,7 +124,7 @@ for name; do
     *)
       failed=$((failed + 1))
       mkdir -p "$ARTIFACTS/$name"
-      save_node_logs "$ARTIFACTS/$name/node"
+      save_node_logs "$ARTIFACTS/$name/node" || true
       echo "FAILED: $name. Logs and events are in e2e/artifacts/$name"
       ;;
   esac

@@ -2,7 +2,6 @@
 # What scenarios and the demo are made of. They run in the cluster, with NAMESPACE and WORK set.
 
 CHART=$REPO/charts/matryoshka
-EXAMPLE=$REPO/examples/components
 PATIENCE=300
 OPERATOR=app.kubernetes.io/name=matryoshka
 GATEWAY=app.kubernetes.io/name=matryoshka-gateway
@@ -41,16 +40,30 @@ secret_file() { host get secret "$1" -o "go-template={{index .data \"$2\" | base
 
 patch() { host patch "$1" --type merge --patch "$2" >/dev/null; }
 
-# prints PATTERN COMMAND...: whether the output, whole, matches the shell pattern.
-prints() {
-  local pattern=$1 output
-  shift
-  output=$("$@" 2>&1) || true
+# ends_as success|failure PATTERN COMMAND...: whether the command ends so, and its whole output matches the shell pattern.
+ends_as() {
+  local output outcome=success
+  output=$("${@:3}" 2>&1) || outcome=failure
   # shellcheck disable=SC2053 # it is a pattern
-  [[ $output == $pattern ]] || { printf 'expected: %s\n     got: %s\n' "$pattern" "$output" >&2; return 1; }
+  [[ $outcome == "$1" && $output == $2 ]] ||
+    { printf 'expected %s: %s\n     got %s: %s\n' "$1" "$2" $outcome "$output" >&2; return 1; }
 }
 
-expect() { prints "$@" || die "unexpected output from: ${*:2}"; }
+# prints PATTERN COMMAND...
+prints() { ends_as success "$@"; }
+
+# fails_with PATTERN COMMAND...
+fails_with() { ends_as failure "$@"; }
+
+expect() { prints "$@" || die "unexpected result of: ${*:2}"; }
+
+expect_failure() { fails_with "$@" || die "unexpected result of: ${*:2}"; }
+
+# matching GREP_ARGUMENT...: grep, for which finding nothing is no failure.
+matching() { grep "$@" || (($? == 1)); }
+
+# quietly COMMAND...: its output is shown only if it fails.
+quietly() { "$@" >"$WORK/output" 2>&1 || die "$* failed: $(cat "$WORK/output")"; }
 
 eventually() { POLL=0.5 wait_for "$PATIENCE" "$@"; }
 
@@ -93,6 +106,13 @@ install_chart() {
   helm upgrade --install matryoshka "$CHART" --namespace matryoshka-system --set "image.tag=$IMAGE_TAG" \
     --reset-values --wait --timeout "${PATIENCE}s" "$@" >/dev/null
   kubectl api-resources >/dev/null # so that its cache has our category
+  # Only one etcd is packaged, and it isn't our default.
+  [[ $PROGRAMS != packaged ]] || eventually default_to_etcd "$ETCD_VERSION"
+}
+
+default_to_etcd() {
+  kubectl apply -f - <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneClass, metadata: {name: packaged},
+    spec: {default: true, defaults: {etcd: {managed: {version: $1}}}}}"
 }
 
 remove_chart() {
@@ -115,9 +135,9 @@ restart_operator() {
 
 # kill_container NAMESPACE POD: its first container, with no chance to clean up.
 kill_container() {
-  local id
-  id=$(kubectl --namespace "$1" get "$2" -o 'jsonpath={.status.containerStatuses[0].containerID}')
-  $ON_NODE ctr --namespace k8s.io tasks kill --signal KILL "${id#containerd://}"
+  local found
+  found=$(kubectl --namespace "$1" get "$2" -o 'jsonpath={.spec.nodeName} {.status.containerStatuses[0].containerID}')
+  node_exec "${found% *}" ctr --namespace k8s.io tasks kill --signal KILL "${found#* containerd://}"
 }
 
 # The pod is then replaced, so that the kubelet's back-off doesn't grow. Returns once the new one leads.
@@ -139,10 +159,17 @@ restricted_pod() {
         securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: ["ALL"]}}}]}}' | host create -f - >/dev/null
 }
 
-# example [VERSION]: the example's objects as one JSON List.
+# example_file PATH [VERSION]: a file of examples/, with the versions that are tested in place of the newest.
+example_file() {
+  local version=${2:-$KUBE_VERSION}
+  sed -E "s/version: $NEWEST_VERSION/version: $version/; s|coreos/etcd:v[0-9.]+|coreos/etcd:v$(etcd_for "$version")|" "$REPO/examples/$1"
+}
+
+# example [VERSION]: the objects of examples/components, as one JSON List.
 example() {
-  host create --dry-run=client -f "$EXAMPLE" -o json | jq -s --arg version "${1:-$KUBE_VERSION}" \
-    '{apiVersion: "v1", kind: "List", items: map((.spec | select(has("version")).version) = $version)}'
+  local file
+  for file in "$REPO"/examples/components/*.yaml; do echo ---; example_file "components/${file##*/}" "$@"; done |
+    host create --dry-run=client -f - -o json | jq -s '{apiVersion: "v1", kind: "List", items: .}'
 }
 
 await_control_plane() {
@@ -170,7 +197,7 @@ scheduler_verdicts() { tenant get pods -l "app=$1" -o 'jsonpath={.items[*].statu
 
 # The tenant has no node, so the proof of its scheduler is a verdict on each pod.
 expect_working_controllers() {
-  eventually tenant create deployment "$1" --image registry.k8s.io/pause:3.10.1 --replicas 2
+  eventually tenant create deployment "$1" --image "$(pause_image "$KUBE_VERSION")" --replicas 2
   eventually prints "replicaset.apps/$1-*" tenant get replicasets -l "app=$1" -o name
   eventually prints 'Unschedulable Unschedulable' scheduler_verdicts "$1"
 }

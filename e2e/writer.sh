@@ -45,7 +45,7 @@ write_rate() { write_times | jq 'length / (last - first) | round'; }
 longest_pause() { write_times | jq '[range(1; length) as $n | .[$n] - .[$n - 1]] | max * 10 | ceil / 10'; }
 
 # Also any that didn't have a connection of its own.
-failed_requests() { grep ' answer ' "$WORK/writer.log" | grep -v ' answer 201 1 ' || true; }
+failed_requests() { grep ' answer ' "$WORK/writer.log" | matching -v ' answer 201 1 '; }
 
 expect_no_failed_write() {
   expect_no_lost_write

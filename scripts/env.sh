@@ -7,7 +7,6 @@ REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 MATRYOSHKA_CACHE=${MATRYOSHKA_CACHE:-$HOME/.cache/matryoshka}
 TOOLS=$MATRYOSHKA_CACHE/tools
 TARGET=${CARGO_TARGET_DIR:-$REPO/target}
-KUBE_VERSION=1.34.3
 CURL_IMAGE=docker.io/curlimages/curl:8.11.1
 PATH=$TOOLS/clients/bin:$TOOLS/lint/bin:$TOOLS/deny/bin:$PATH:$HOME/.cargo/bin:$TOOLS/bin:/usr/sbin:/sbin
 
@@ -16,6 +15,9 @@ die() { echo "error: $*" >&2; exit 1; }
 skipped() { printf '\n*** SKIPPED: %s ***\n\n' "$*" >&2; }
 
 as_root() { if [[ $(id -u) == 0 ]]; then "$@"; else sudo "$@"; fi; }
+
+# shellcheck disable=SC2016 # apt expands it
+debian_mirror() { apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p; }
 
 # wait_for SECONDS COMMAND...: poll until COMMAND succeeds.
 wait_for() {

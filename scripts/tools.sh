@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing of the named tools, under $MATRYOSHKA_CACHE. Only compilers and the
 # sandbox's container runtime come from system packages.
-#   tools.sh rust | clients[-VERSION] | lint | deny | kind | helm3 | etcd | prometheus | kubernetes-VERSION | netns | sandbox | worker | s3 | gitops | proxy | python | haproxy ...
+#   tools.sh TOOL...; the end of this file lists them.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
+. "$REPO/scripts/downloads.sh"
+. "$REPO/scripts/go-tools.sh"
 
 has() { command -v "$1" >/dev/null; }
 
@@ -53,9 +55,6 @@ install_rust() {
   has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
 }
 
-# shellcheck disable=SC2016 # apt expands it
-debian_mirror() { apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | sed -n 1p; }
-
 # The root filesystem of the sandbox's hosts.
 install_worker() {
   local packages=systemd,systemd-sysv,dbus,iproute2,iptables,conntrack,procps,containerd,runc,containernetworking-plugins
@@ -91,7 +90,7 @@ debian_13() {
 }
 
 # Debian 13 has etcd 3.5. Elsewhere conda-forge's 3.4 does for the API tests.
-install_etcd() {
+install_packaged_etcd() {
   [[ ! -x $TOOLS/etcd/bin/etcd ]] || return 0
   is_debian || { conda etcd etcd; return; }
   echo "Installing etcd"
@@ -115,22 +114,50 @@ install_prometheus() {
   echo "$version" >"$prefix/.installed"
 }
 
+# install_kubernetes VERSION PROGRAM...
+install_kubernetes() {
+  . "$REPO/scripts/versions.sh"
+  if [[ " $PACKAGED_KUBERNETES " == *" $1 "* ]]; then
+    # The clients have a kubectl of the newest packaged version.
+    [[ ${*:2} == kubectl ]] || conda "kubernetes-$1" "kubernetes-server=$1"
+  elif [[ $PROGRAMS == downloaded ]]; then
+    download_kubernetes "$@"
+  else
+    build_kubernetes "$@"
+  fi
+}
+
+# install_etcd VERSION
+install_etcd() {
+  . "$REPO/scripts/versions.sh"
+  if [[ $1 == "$PACKAGED_ETCD" ]]; then
+    install_packaged_etcd
+  elif [[ $PROGRAMS == downloaded ]]; then
+    download_etcd "$1"
+  else
+    build_etcd "$1"
+  fi
+}
+
 for tool; do
   case $tool in
     rust) install_rust ;;
-    clients) conda clients "kubernetes-client=$KUBE_VERSION" kubernetes-helm=4.2.0 jq openssl ;;
+    clients) conda clients kubernetes-client=1.34.3 kubernetes-helm=4.2.0 jq openssl ;;
     lint) conda lint shellcheck=0.11.0 actionlint=1.7.12 ;;
     deny) conda deny cargo-deny=0.19.0 ;;
-    kind) conda kind kubernetes-kind=0.31.0 ;;
+    kind) download_kind 0.33.0 ;;
     helm3) conda helm3 'kubernetes-helm>=3.17,<4' ;;
-    etcd) install_etcd ;;
+    etcd-*) install_etcd "${tool#etcd-}" ;;
     prometheus) install_prometheus 2.53.3 ;;
-    clients-*) conda "$tool" "kubernetes-client=${tool#clients-}" ;;
-    kubernetes-*) conda "$tool" "kubernetes-server=${tool#kubernetes-}" ;;
+    kubectl-*) install_kubernetes "${tool#kubectl-}" kubectl ;;
+    control-plane-*) install_kubernetes "${tool#control-plane-}" kube-{apiserver,controller-manager,scheduler} ;;
+    kubernetes-*) install_kubernetes "${tool#kubernetes-}" kube-{apiserver,controller-manager,scheduler,proxy} kube{let,adm,ctl} ;;
+    network-policies) system_packages nftables; build_network_policies 0.8.0 ;;
+    buildah) system_packages buildah debootstrap ;;
     netns) has ip || system_packages iproute2 ;;
     sandbox)
       system_packages containerd containernetworking-plugins iptables conntrack iproute2 procps \
-        busybox-static libcap2-bin curl gcc libc6-dev
+        busybox-static libcap2-bin curl socat gcc libc6-dev
       conda sandbox coredns runc
       ;;
     worker) install_worker ;;

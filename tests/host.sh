@@ -3,10 +3,11 @@
 # in a network with no way out, and end with the command. There is no node, so pods never start.
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
+. "$REPO/scripts/versions.sh"
 
 if [[ ${1:-} != --inside ]]; then
   [[ $(uname) == Linux ]] || { skipped "$1 needs Linux's network namespaces"; exit; }
-  "$REPO/scripts/tools.sh" clients netns etcd "kubernetes-$KUBE_VERSION"
+  "$REPO/scripts/tools.sh" clients netns "etcd-$ETCD_VERSION" {control-plane,kubectl}-"$KUBE_VERSION"
   HOST_DIRECTORY=$(mktemp -d)
   export HOST_DIRECTORY
   trap 'rm -rf "$HOST_DIRECTORY"' EXIT
@@ -16,8 +17,8 @@ fi
 
 . "$REPO/scripts/pki.sh"
 unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
-export PATH=$PATH:$TOOLS/kubernetes-$KUBE_VERSION/bin KUBECONFIG=$HOST_DIRECTORY/admin.conf
-export KUBECACHEDIR=$HOST_DIRECTORY/cache PROGRAMS_OF_ETCD=$TOOLS/etcd/bin
+export PATH KUBECONFIG=$HOST_DIRECTORY/admin.conf
+export KUBECACHEDIR=$HOST_DIRECTORY/cache ETCD_PROGRAMS
 ip link set lo up
 
 cd "$HOST_DIRECTORY"
@@ -34,7 +35,7 @@ rules:
 - {level: Metadata, userGroups: ["system:serviceaccounts"], verbs: [create, update, patch, delete]}
 END
 
-"$TOOLS/etcd/bin/etcd" --data-dir etcd --unsafe-no-fsync --quota-backend-bytes 8000000000 --listen-peer-urls http://127.0.0.1:2380 \
+"$ETCD_PROGRAMS/etcd" --data-dir etcd --unsafe-no-fsync --quota-backend-bytes 8000000000 --listen-peer-urls http://127.0.0.1:2380 \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 >etcd.log 2>&1 &
 kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 192.0.2.1 --endpoint-reconciler-type none \
   --service-cluster-ip-range 10.96.0.0/16,fd00:96::/108 --authorization-mode RBAC --client-ca-file ca.crt \

@@ -3,6 +3,7 @@
 # It plays the kubelet and the Prometheus operator. Usage: tests/host.sh tests/monitoring.sh BINARY
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
+. "$REPO/scripts/versions.sh"
 
 [[ ${HOST_DIRECTORY:-} && $# == 1 ]] || die "run it with: make monitoring"
 BINARY=$(realpath "$1")

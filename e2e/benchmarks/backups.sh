@@ -32,7 +32,7 @@ watch_memory() {
 }
 
 snapshot() {
-  "$TOOLS/etcd/bin/etcdctl" --endpoints "https://$(field service/demo-etcd .spec.clusterIP):2379" --insecure-skip-tls-verify \
+  "$ETCD_PROGRAMS/etcdctl" --endpoints "https://$(field service/demo-etcd .spec.clusterIP):2379" --insecure-skip-tls-verify \
     --cert "$WORK/etcd.crt" --key "$WORK/etcd.key" snapshot save "$WORK/snapshot.db"
 }
 
@@ -51,7 +51,7 @@ measure() {
     timed save snapshot
     timed whole matryoshka backup demo --name "$name"
     host get events --field-selector "involvedObject.name=$name,reason=Saved" -o 'jsonpath={.items[0].message}' | sed 's/.* in \([0-9.]*\) s.*/\1\n/' >>"$WORK/ours"
-    timed unpack "$TOOLS/etcd/bin/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
+    timed unpack "$ETCD_PROGRAMS/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
     rm -r "$WORK/data"
     timed cold start copy
     quietly matryoshka delete copy --purge

@@ -86,7 +86,7 @@ spec:
       volumes: [{name: pki, secret: {secretName: pki}}]
       containers:
       - name: etcd
-        image: quay.io/coreos/etcd:v3.5.16
+        image: quay.io/coreos/etcd:v$ETCD_VERSION
         command: $(words /usr/local/bin/etcd --data-dir=/data/etcd --listen-client-urls=https://0.0.0.0:2379 \
     "--advertise-client-urls=$etcd" --listen-metrics-urls=http://0.0.0.0:2381 \
     --listen-peer-urls=http://127.0.0.1:2380 "$(etcd_tls_flags /pki)")

@@ -82,7 +82,7 @@ floor() {
   STARTED=$(milliseconds)
   # shellcheck disable=SC2046 # lists of words
   {
-    "$TOOLS/etcd/bin/etcd" --listen-peer-urls http://127.0.0.1:12380 $(etcd_tls_flags .) \
+    "$ETCD_PROGRAMS/etcd" --listen-peer-urls http://127.0.0.1:12380 $(etcd_tls_flags .) \
       --listen-client-urls https://127.0.0.1:12379 --advertise-client-urls https://127.0.0.1:12379 &
     processes=$!
     kube-apiserver $(api_server_flags . https://127.0.0.1:12379) &

@@ -1,6 +1,6 @@
-"""Writes 20 times a second, each on a new connection, with the kubeconfig as it then is. Prints a line for each answer.
+"""Writes at a steady rate, each time on a new connection, with the kubeconfig as it then is. Prints a line for each answer.
 
-Usage: client.py KUBECONFIG
+Usage: client.py KUBECONFIG WRITES_PER_SECOND
 """
 
 import base64
@@ -57,5 +57,5 @@ def write(name: str) -> None:
 
 started = time.time()
 for number in itertools.count():
-    time.sleep(max(0, started + number / 20 - time.time()))
+    time.sleep(max(0, started + number / int(sys.argv[2]) - time.time()))
     threading.Thread(target=write, args=(f"written-{started:.0f}-{number}",), daemon=True).start()

@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # Stands in for the sites that hosts download from, and for a registry, each in its own layout.
 
-DOWNLOADS=$NODE/downloads
+DOWNLOADS=$CLUSTER_DIRECTORY/downloads
 ARCHITECTURE=$(dpkg --print-architecture)
 
 publish_kubernetes() {
   local program directory=$DOWNLOADS/kubernetes/v$1/bin/linux/$ARCHITECTURE
   mkdir -p "$directory"
-  for program in "$TOOLS/kubernetes-$1"/bin/{kubelet,kubeadm} "$TOOLS/clients-$1/bin/kubectl"; do
+  for program in "$TOOLS/kubernetes-$1"/bin/{kubelet,kubeadm,kubectl}; do
     ln -sf "$program" "$directory/"
     sha256 "$program" >"$directory/${program##*/}.sha256"
   done
@@ -51,4 +51,4 @@ publish_images() {
   done
 }
 
-serve_downloads() { cd "$DOWNLOADS" && exec python3 "$SANDBOX/downloads.py" "$NODE_IP" "$1" 2>"$NODE/logs/downloads.log"; }
+serve_downloads() { cd "$DOWNLOADS" && exec python3 "$SANDBOX/downloads.py" "$NODE_IP" "$1" 2>"$CLUSTER_DIRECTORY/logs/downloads.log"; }

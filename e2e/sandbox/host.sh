@@ -2,10 +2,12 @@
 # Debian hosts under systemd, with sshd. Each is a machine inside the node's, and so ends with it. Host N has the address
 # 10.250.0.N. Call these from inside the cluster.
 
-HOSTS=$NODE/hosts
+HOSTS=$CLUSTER_DIRECTORY/hosts
 
 # host_exec N COMMAND...
-host_exec() { nsenter -t "$(machine_pid "$HOSTS/$1")" --all env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin "${@:2}"; }
+host_exec() {
+  nsenter -t "$(machine_pid "$HOSTS/$1")" --all "${WITHOUT_MACHINE_CAPABILITIES[@]}" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin "${@:2}"
+}
 
 host_down() { machine_stop "$HOSTS/$1"; }
 
@@ -52,7 +54,7 @@ boot_host() {
   hash -r
   umount -l /.old
   mount --make-rshared /
-  exec setpriv --bounding-set -sys_time,-sys_module,-sys_boot env -i container=sandbox /lib/systemd/systemd
+  exec "${WITHOUT_MACHINE_CAPABILITIES[@]}" env -i container=sandbox /lib/systemd/systemd
 }
 
 start_host() {

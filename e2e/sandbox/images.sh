@@ -2,6 +2,9 @@
 # Stands in for a registry: builds images under their official names from local binaries. Each is
 # as strict as the official one, with no shell and no tool that it lacks.
 
+# Archives of images that were built in another way, each named after its reference.
+IMAGE_ARCHIVES=$MATRYOSHKA_CACHE/images
+
 # add ROOT PATH BINARY: copies a binary and the libraries that it needs.
 add() {
   local library
@@ -42,7 +45,8 @@ fill() {
       echo '{}'
       ;;
     quay.io/coreos/etcd | registry.k8s.io/etcd)
-      for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$TOOLS/etcd/bin/$binary"; done
+      tag=${tag#v}
+      for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$(etcd_programs "${tag%-0}")/$binary"; done
       echo '{}'
       ;;
     registry.k8s.io/coredns/coredns)
@@ -51,7 +55,7 @@ fill() {
       echo '{"User": "65532:65532", "Entrypoint": ["/coredns"]}'
       ;;
     registry.k8s.io/pause)
-      install "$NODE/pause" "$root/pause"
+      install "$CLUSTER_DIRECTORY/pause" "$root/pause"
       echo '{"User": "65535:65535", "Entrypoint": ["/pause"]}'
       ;;
     docker.io/curlimages/curl)
@@ -73,7 +77,7 @@ sha256() { openssl dgst -sha256 -r "$1" | cut -d' ' -f1; }
 # build_image REFERENCE: prints a new directory with layer.tar and config.json.
 build_image() {
   local work config
-  work=$(mktemp -d "$NODE/image.XXXXXX")
+  work=$(mktemp -d "$CLUSTER_DIRECTORY/image.XXXXXX")
   mkdir -m 755 "$work/root"
   config=$(fill "$work/root" "$1")
   tar -C "$work/root" --sort=name --mtime=@0 --owner=0 --group=0 --xattrs --xattrs-include=security.capability \
@@ -84,21 +88,33 @@ build_image() {
   echo "$work"
 }
 
-import_image() {
-  local work
-  work=$(build_image "$1")
-  jq -n --arg reference "$1" '[{Config: "config.json", RepoTags: [$reference], Layers: ["layer.tar"]}]' \
-    >"$work/manifest.json"
-  tar -C "$work" -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
-  rm -rf "$work"
+# image_archive REFERENCE: prints the path of an archive that containerd imports. Only our own image changes under its name.
+image_archive() {
+  local archive=$CLUSTER_DIRECTORY/images/${1//\//_}.tar work
+  if [[ -e $IMAGE_ARCHIVES/${archive##*/} ]]; then
+    archive=$IMAGE_ARCHIVES/${archive##*/}
+  elif [[ $1 == */matryoshka:* || ! -e $archive ]]; then
+    mkdir -p "$CLUSTER_DIRECTORY/images"
+    work=$(build_image "$1")
+    jq -n --arg reference "$1" '[{Config: "config.json", RepoTags: [$reference], Layers: ["layer.tar"]}]' >"$work/manifest.json"
+    tar -C "$work" -cf "$archive" manifest.json config.json layer.tar
+    rm -rf "$work"
+  fi
+  echo "$archive"
 }
 
-# Only our own image changes under its name.
-provide_images() {
-  local reference
-  for reference; do
-    if [[ $reference == */matryoshka:* || -z $(ctr -n k8s.io images list -q "name==$reference") ]]; then
-      import_image "$reference"
-    fi
+# import_images "WORDS THAT RUN A COMMAND ON A MACHINE" REFERENCE...
+import_images() {
+  local reference archive
+  for reference in "${@:2}"; do
+    [[ $reference == */matryoshka:* || -z $($1 ctr -n k8s.io images list -q "name==$reference") ]] || continue
+    archive=$(image_archive "$reference")
+    $1 ctr -n k8s.io images import - <"$archive" >/dev/null
   done
+}
+
+# Puts them on every node of the host cluster.
+provide_images() {
+  local node
+  for node in $(node_names); do import_images "node_exec $node" "$@"; done
 }

@@ -2,6 +2,10 @@
 # A machine is a process tree in its own network, mount, PID, UTS, IPC and cgroup namespaces, with
 # its files in one directory. Killing its PID 1 ends its processes, mounts and interfaces.
 
+# A machine shares the kernel, so nothing in it may set the clock, load a module or reboot.
+# shellcheck disable=SC2034,SC2054 # for the kinds of machine; one argument has commas
+WITHOUT_MACHINE_CAPABILITIES=(setpriv --bounding-set -sys_time,-sys_module,-sys_boot)
+
 start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | cut -d' ' -f20; }
 
 # machine_pid DIRECTORY: its PID 1 as seen from here. The start time guards against reuse of the PID.
@@ -55,7 +59,8 @@ machine_start() {
   echo "$pid $(start_time "$pid")" >"$directory/pid"
 }
 
-machine_stop() {
+# machine_kill DIRECTORY: ends it, and keeps its files.
+machine_kill() {
   local pid cgroup
   if pid=$(machine_pid "$1"); then
     kill -KILL "$pid"
@@ -66,6 +71,10 @@ machine_stop() {
     POLL=0.05 wait_for 120 machine_is_gone "$1"
   fi
   [[ ! -f $1/cgroups ]] || wait_for 60 remove_cgroups "$1"
+}
+
+machine_stop() {
+  machine_kill "$1"
   rm -rf --one-file-system "${1:?}"
 }
 
@@ -90,6 +99,9 @@ mount_kernel_filesystems() {
   mount --bind "$root/proc/sys" "$root/proc/sys"
   mount --bind "$root/proc/sys/net" "$root/proc/sys/net"
   mount -o remount,bind,ro "$root/proc/sys"
+  for directory in "$root"/proc/{bus,fs,irq,sysrq-trigger}; do
+    [[ ! -e $directory ]] || mount --bind -o ro "$directory" "$directory"
+  done
   # The kubelet insists on these machine-wide values, so it is shown copies that hold them.
   mkdir -p "$root/run/sysctl"
   for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \

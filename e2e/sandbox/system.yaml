@@ -1,3 +1,20 @@
+# What the host cluster itself needs: a StorageClass, an account for the enforcer of NetworkPolicies, and DNS.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata: {name: standard, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
+provisioner: kubernetes.io/no-provisioner
+volumeBindingMode: WaitForFirstConsumer
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: network-policies, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: network-policies}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: view}
+subjects: [{kind: ServiceAccount, name: network-policies, namespace: kube-system}]
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: coredns, namespace: kube-system}
@@ -45,6 +62,8 @@ spec:
     spec:
       serviceAccountName: coredns
       dnsPolicy: Default
+      nodeSelector: {kubernetes.io/hostname: host}
+      tolerations: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       containers:
       - name: coredns
         image: registry.k8s.io/coredns/coredns:local

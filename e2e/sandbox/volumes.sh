@@ -1,42 +1,31 @@
 # shellcheck shell=bash
-# The sandbox's default StorageClass: a pool of directories, each emptied and offered again when its claim goes.
+# The sandbox's default StorageClass: a pool of directories on each node, each emptied and offered again when its claim goes.
 
-VOLUMES=/var/lib/volumes
-
-# Unlike hostPath, `local` honours fsGroup.
-storage() {
+# create_volumes NODE. Unlike hostPath, `local` honours fsGroup.
+create_volumes() {
   local number
-  cat <<END
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata: {name: standard, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
-provisioner: kubernetes.io/no-provisioner
-END
   for number in {1..30}; do
-    mkdir -p "$VOLUMES/local-$number"
+    mkdir -p "$(node_directory "$1")/lib/volumes/$1.$number"
     cat <<END
 ---
 apiVersion: v1
 kind: PersistentVolume
-metadata: {name: local-$number}
+metadata: {name: $1.$number}
 spec:
   storageClassName: standard
   capacity: {storage: 10Gi}
   accessModes: [ReadWriteOnce]
-  local: {path: $VOLUMES/local-$number}
-  nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]}}
+  local: {path: /var/lib/volumes/$1.$number}
+  nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [$1]}]}]}}
 END
-  done
+  done | kubectl create -f - >/dev/null
 }
 
-# The server ends a watch now and then.
 recycle_volumes() {
-  local name phase
-  while true; do
-    while read -r name phase; do
-      [[ $phase == Released ]] || continue
-      find "$VOLUMES/${name:?}" -mindepth 1 -delete
-      kubectl patch persistentvolume "$name" --patch '{"spec": {"claimRef": null}}'
-    done < <(kubectl get persistentvolumes --watch -o 'jsonpath={.metadata.name} {.status.phase}{"\n"}')
-  done
+  local name class phase
+  while read -r name class phase; do
+    [[ $class == standard && $phase == Released ]] || continue
+    find "$(node_directory "${name%.*}")/lib/volumes/$name" -mindepth 1 -delete
+    kubectl patch persistentvolume "$name" --patch '{"spec": {"claimRef": null}}'
+  done < <(kubectl get persistentvolumes --watch -o 'jsonpath={.metadata.name} {.spec.storageClassName} {.status.phase}{"\n"}')
 }

@@ -11,13 +11,13 @@ worker_up() {
   worker_exec iptables -t mangle -A PREROUTING -i eth0 -m conntrack --ctstate NEW -j DROP
 }
 
-# kubeadm_host_up N NAME POD_RANGE IMAGE...
+# kubeadm_host_up N NAME POD_RANGE IMAGE...: with the kubelet and kubeadm of WORKER_VERSION, or else the newest.
 kubeadm_host_up() {
-  local number=$1 root=$HOSTS/$1/root
+  local number=$1 root=$HOSTS/$1/root version=${WORKER_VERSION:-$KUBE_VERSION}
   make_host "$number" "$2"
-  install "$TOOLS/kubernetes-$KUBE_VERSION"/bin/{kubelet,kubeadm} "$root/usr/bin/"
-  configure_containerd "$root" true "$3"
-  # The disk is shared with everything else, and a collected image can't be pulled again.
+  install "$TOOLS/kubernetes-$version"/bin/{kubelet,kubeadm} "$root/usr/bin/"
+  configure_containerd "$root" true "$(pause_image "$version")" "$3"
+  # The disk is shared with everything else, a collected image can't be pulled again, and the machine has cgroup v1.
   cat >"$root/etc/systemd/system/kubelet.service" <<'END'
 [Unit]
 After=containerd.service
@@ -25,7 +25,7 @@ After=containerd.service
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 ExecStart=/usr/bin/kubelet --config /var/lib/kubelet/config.yaml --kubeconfig /etc/kubernetes/kubelet.conf \
   --bootstrap-kubeconfig /etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS \
-  --image-gc-high-threshold 100 --eviction-hard memory.available<100Mi
+  --image-gc-high-threshold 100 --eviction-hard memory.available<100Mi --fail-cgroupv1=false
 Restart=always
 RestartSec=1
 [Install]
@@ -34,7 +34,5 @@ END
   start_host "$number"
   wait_for 60 host_exec "$number" systemctl is-active containerd
   host_exec "$number" sh -ec "sysctl -qw net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1; systemctl enable --quiet kubelet"
-  # shellcheck disable=SC2329 # provide_images calls it
-  ctr() { host_exec "$number" ctr "$@"; }
-  provide_images registry.k8s.io/pause:3.10.1 "${@:4}"
+  import_images "host_exec $number" "$(pause_image "$version")" "${@:4}"
 }

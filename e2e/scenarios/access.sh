@@ -5,7 +5,7 @@
 ISSUER=https://10.250.0.1:8444
 
 prepare() {
-  needs_sandbox "its provider listens on the node"
+  needs_node "its provider listens on the node"
   "$REPO/scripts/tools.sh" python
   load_control_plane_images "$KUBE_VERSION"
 }
@@ -58,8 +58,8 @@ providers() {
   step "a provider's token logs in with its user and groups, and the audit log has the request"
   local claims='{name: "user-1", groups: ["one", "two"], team: "blue"}' server
   eventually prints 'oidc:user-1 oidc:one oidc:two system:authenticated' bearer "$claims"
-  expect '*Unauthorized*' bearer "$claims + {team: \"red\"}"
-  expect '*Unauthorized*' bearer "$claims + {aud: \"another\"}"
+  expect_failure '*Unauthorized*' bearer "$claims + {team: \"red\"}"
+  expect_failure '*Unauthorized*' bearer "$claims + {aud: \"another\"}"
   expect 'create selfsubjectreviews' logged oidc:user-1
 
   step "bad settings are named, and the server goes on"
@@ -96,14 +96,14 @@ short_lived() {
   matryoshka kubeconfig demo --user 'user two' --group one --group two --ttl 15m >"$WORK/user.conf" 2>/dev/null
   expect 'user two one two system:authenticated' whoami --kubeconfig "$WORK/user.conf"
   expect 15 minutes_left "$WORK/user.conf"
-  expect '*Forbidden*' kubectl --kubeconfig "$WORK/user.conf" get secrets
-  expect '*use --break-glass*' matryoshka kubeconfig demo --user a --group system:masters
+  expect_failure '*Forbidden*' kubectl --kubeconfig "$WORK/user.conf" get secrets
+  expect_failure '*use --break-glass*' matryoshka kubeconfig demo --user a --group system:masters
 
   step "with the operator down and the admin's binding deleted, the glass can be broken, by those who may read the CA"
   platform scale deployment/matryoshka --replicas 0 >/dev/null
   eventually prints '' platform get pods -l "$OPERATOR" -o name
   within demo delete clusterrolebinding matryoshka:cluster-admins --wait=false >/dev/null
-  eventually prints '*Forbidden*' within demo get secrets
+  eventually fails_with '*Forbidden*' within demo get secrets
   host delete secret demo-kubeconfig >/dev/null
   matryoshka kubeconfig demo --break-glass >"$WORK/glass.conf" 2>/dev/null
   expect 'break-glass system:masters system:authenticated' whoami --kubeconfig "$WORK/glass.conf"
@@ -112,7 +112,7 @@ short_lived() {
   host create serviceaccount viewer >/dev/null
   host create rolebinding viewer --clusterrole view --serviceaccount "$NAMESPACE:viewer" >/dev/null
   as_account viewer
-  expect '*secrets "demo-ca" is forbidden*' matryoshka --kubeconfig "$WORK/viewer.conf" kubeconfig demo --break-glass
+  expect_failure '*secrets "demo-ca" is forbidden*' matryoshka --kubeconfig "$WORK/viewer.conf" kubeconfig demo --break-glass
   platform scale deployment/matryoshka --replicas 1 >/dev/null
   eventually within demo get secrets
 }

@@ -9,7 +9,7 @@ prepare() { prepare_hosts; }
 clean_up() {
   local number
   abandon_machines
-  for number in "${MASTERS[@]}"; do on_node host_down "$number"; done
+  for number in "${MASTERS[@]}"; do in_sandbox host_down "$number"; done
 }
 
 # through N ARGUMENT...: kubectl with the published credentials, to that host's API server.
@@ -28,7 +28,7 @@ scenario() {
   KEY_TYPE=rsa offer_downloads registry.k8s.io/etcd:3.5.16-0 \
     registry.k8s.io/kube-{apiserver,controller-manager,scheduler}:v{"$OLD_VERSION","$KUBE_VERSION"}
   for number in "${MASTERS[@]}"; do
-    on_node bare_host_up "$number"
+    in_sandbox bare_host_up "$number"
     add_sudoer "$number"
     on "$number" sh -c 'echo "admin ALL=(ALL) NOPASSWD:ALL" >/etc/sudoers.d/admin'
     authorize_key "$number" /home/admin
@@ -86,7 +86,7 @@ count_flags() { through 21 -n kube-system get pods -l component=kube-apiserver -
 
 losing_the_first() {
   step "with the first host stopped, the cluster reads and writes"
-  on_node host_down 21
+  in_sandbox host_down 21
   echo '{apiVersion: v1, kind: ConfigMap, metadata: {name: later}}' >"$WORK/later.yaml"
   eventually through 22 apply -f "$WORK/later.yaml"
   expect $'configmap/kept\nconfigmap/later' through 23 get configmap kept later -o name
@@ -107,5 +107,5 @@ losing_the_first() {
 members() {
   local key
   for key in ca.crt tls.crt tls.key; do secret_file metal-etcd-client $key >"$WORK/$key"; done
-  "$TOOLS/etcd/bin/etcdctl" --endpoints https://10.250.0.22:2379 --cacert "$WORK/ca.crt" --cert "$WORK/tls.crt" --key "$WORK/tls.key" member list
+  "$ETCD_PROGRAMS/etcdctl" --endpoints https://10.250.0.22:2379 --cacert "$WORK/ca.crt" --cert "$WORK/tls.crt" --key "$WORK/tls.key" member list
 }

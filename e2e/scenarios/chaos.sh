@@ -47,14 +47,13 @@ partition_member() {
   "${rules[@]}" -F
 }
 
+# The node starts it again.
 restart_host_api() {
-  local process command
+  local process
   CHOSEN=
-  process=$(pgrep -f "^kube-apiserver --etcd-servers http://127.0.0.1:2379")
-  mapfile -d '' command <"/proc/$process/cmdline"
+  process=$(pgrep -f '^kube-apiserver .*--etcd-servers=https?://127.0.0.1:2379')
   kill -KILL "$process"
   eventually test ! -e "/proc/$process"
-  on_node daemon "${command[@]}"
   eventually kubectl get --raw /readyz
 }
 
@@ -62,7 +61,7 @@ delete_chosen() {
   local uid
   uid=$(field "$CHOSEN" .metadata.uid)
   host delete "$CHOSEN" --wait=false >/dev/null
-  eventually prints "!($uid|Error*)" field "$CHOSEN" .metadata.uid
+  eventually prints "!($uid)" field "$CHOSEN" .metadata.uid
 }
 
 delete_owned() { choose "${OWNED[@]}" && delete_chosen; }

@@ -10,12 +10,12 @@ scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
   step "the example becomes a working control plane"
-  host apply -f "$EXAMPLE" >/dev/null
+  example | host apply -f - >/dev/null
   await_control_plane
   expect_working_controllers web
 
   step "kubectl verifies the server, and anonymous requests reach only the health paths"
-  expect '*certificate is valid for*' tenant --tls-server-name other.example get namespaces
+  expect_failure '*certificate is valid for*' tenant --tls-server-name other.example get namespaces
   expect 200 answer /readyz
   expect 401 answer /version
   expect false pods kubeapiserver-demo '.spec.volumes | any(.name | startswith("kube-api-access"))'
@@ -79,7 +79,7 @@ renewal() {
   patch kubecertificate/demo-apiserver 'spec: {renewBefore: null}'
   expect '*as it was due for renewal*' host events --for kubecertificate/demo-apiserver
 
-  eventually prints '*NotFound*' host get pod "$old_pod"
+  eventually fails_with '*NotFound*' host get pod "$old_pod"
   await_ready kubeapiserver/demo
   expect "$(issued_serial)" served_serial
   expect "$authority" secret_file demo-ca tls.crt
@@ -97,7 +97,7 @@ roles() {
   eventually prints yes host auth can-i create kubeapiservers --as admin
   eventually prints yes host auth can-i patch kubeschedulers --subresource scale --as edit
   eventually prints yes host auth can-i list kubecertificates --as view
-  expect no host auth can-i create kubeconfigs --as view
-  expect no host auth can-i update kubeconfigs --subresource status --as admin
-  expect no kubectl --namespace default auth can-i list kubeconfigs --as admin
+  expect_failure no host auth can-i create kubeconfigs --as view
+  expect_failure no host auth can-i update kubeconfigs --subresource status --as admin
+  expect_failure no kubectl --namespace default auth can-i list kubeconfigs --as admin
 }

@@ -1,12 +1,12 @@
 # shellcheck shell=bash
 # Two ControlPlanes in one restricted namespace: they work, keep apart, keep their data, and go.
 
-OLDEST_VERSION=1.30.3
+OLDEST_VERSION=$(kubernetes_patch "${MINORS%% *}")
 OPENSSL_IMAGE=docker.io/alpine/openssl:3.3.2
 
 prepare() {
   load_control_plane_images "$KUBE_VERSION"
-  load_control_plane_images $OLDEST_VERSION
+  load_control_plane_images "$OLDEST_VERSION"
   load_images $OPENSSL_IMAGE "$CURL_IMAGE"
 }
 
@@ -18,8 +18,8 @@ scenario() {
   matryoshka doctor >/dev/null
 
   step "the one-field object becomes ready, on $KUBE_VERSION and on $OLDEST_VERSION"
-  host apply -f "$REPO/examples/control-plane.yaml" >/dev/null
-  expect '*✓ etcd*✓ scheduler*old is ready at*' matryoshka create old --version $OLDEST_VERSION
+  example_file control-plane.yaml | host apply -f - >/dev/null
+  expect '*✓ etcd*✓ scheduler*old is ready at*' matryoshka create old --version "$OLDEST_VERSION"
   await_up_to_date demo
   for TENANT in old demo; do
     expect_working_controllers web
@@ -74,7 +74,7 @@ separation() {
   expect 415 curl_with demo-etcd-client demo-etcd-client https://demo-etcd:2379/version
   expect 000 curl_with old-etcd-client demo-etcd-client https://demo-etcd:2379/version
   expect 000 curl_with demo-admin demo-etcd-client https://demo-etcd:2379/version
-  expect '*Unauthorized*' as_bearer "$(within old create token default)" get --raw /api
+  expect_failure '*Unauthorized*' as_bearer "$(within old create token default)" get --raw /api
   expect '*"versions"*' as_bearer "$(within demo create token default)" get --raw /api
 }
 
@@ -102,7 +102,7 @@ anonymously() {
 # An extension that admits only the front proxy's certificate, and sits at an address that the API server can reach.
 aggregation() {
   step "with the tunnel off, the aggregation layer leads straight to an extension's server"
-  expect '' system get daemonsets -l k8s-app=matryoshka-agent -o name
+  eventually prints '' system get daemonsets -l k8s-app=matryoshka-agent -o name
   local trusted
   trusted=$(tenant -n kube-system get configmap extension-apiserver-authentication -o 'jsonpath={.data.requestheader-client-ca-file}')
   host create configmap extension --from-literal "ca.crt=$trusted" >/dev/null
@@ -162,12 +162,12 @@ return_after_deletion() {
   matryoshka kubeconfig demo >"$WORK/old"
   expect '*These are kept*data-demo-etcd-0*demo-record*demo-ca*' matryoshka delete demo
   expect '' host get matryoshka,pods,services -o name
-  control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: 127.0.0.1}, tunnel: {enabled: false}"
+  control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: 127.0.0.1, advertiseAddress: 192.0.2.1}, tunnel: {enabled: false}"
   await_ready controlplane/demo
   expect "$uid" kubectl --kubeconfig "$WORK/old" --server "https://127.0.0.1:$TENANT_PORT" get deployment web -o 'jsonpath={.metadata.uid}'
 }
 
-leftovers() { host get matryoshka,all,secrets,configmaps,pvc,pdb,controllerrevisions -o name | grep "[/-]$1"; }
+leftovers() { host get matryoshka,all,secrets,configmaps,pvc,pdb,controllerrevisions -o name | matching "[/-]$1"; }
 
 deletion_without_a_trace() {
   step "Delete leaves nothing"

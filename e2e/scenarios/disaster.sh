@@ -5,9 +5,11 @@
 
 prepare() {
   prepare_backups
+  "$REPO/scripts/tools.sh" "etcd-$ETCD_VERSION"
   in_cluster "$REPO/e2e/run.sh" --inside disaster '' before
   echo "Destroying the host cluster, and starting a new one"
-  cluster_up
+  cluster_up 1
+  use_node_network
   load_operator_image
   load_control_plane_images "$KUBE_VERSION"
 }
@@ -41,7 +43,7 @@ before() {
   local place
   place=$(field backup/second .status.location)
   s3 "${place#s3://}/snapshot.zst.age" | age -d -i "$S3_HOME/key" | zstd -d >"$WORK/snapshot.db"
-  quietly "$TOOLS/etcd/bin/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
+  quietly "$ETCD_PROGRAMS/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
   expect 'ca encryption etcd proxy sa' jq -r '.roots | keys | join(" ")' <(s3 "${place#s3://}/cluster.json.age" | age -d -i "$S3_HOME/key")
   expect '1 etcd-snapshot' jq -r '"\(.format) \(.payload)"' <(s3 "${place#s3://}/index.json")
   stop_s3

@@ -5,7 +5,7 @@
 COUNT=100
 
 prepare() {
-  needs_sandbox "it reads etcd's volume"
+  needs_node "it reads etcd's volume"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -20,6 +20,8 @@ readable() {
   within "$1" get secrets -o json | jq '[.items[] | select((.data.text // "" | @base64d) == "confidential-" + .metadata.name[2:])] | length'
 }
 
+stored_in_plain() { stored "$1" | matching -ac confidential-; }
+
 stored() { matryoshka etcdctl "$1" -- get --prefix /registry/secrets/default/s- --print-value-only; }
 
 # stored_with CONTROL_PLANE: how many values each key has encrypted.
@@ -27,7 +29,7 @@ stored_with() { stored "$1" | grep -aoE 'k8s:enc:secretbox:v1:[0-9a-f]+' | cut -
 
 keys() { secret_file "$1-encryption" encryption.yaml | sed -n 's/.* name: "\?\([0-9a-f]*\).*/\1/p' | xargs; }
 
-on_volume() { grep -rlaF "$2" "$(volume_of "data-$1-etcd-0")" | wc -l; }
+on_volume() { matching -rlaF "$2" "$(volume_of "data-$1-etcd-0")" | wc -l; }
 
 # expect_encrypted CONTROL_PLANE: with its one key.
 expect_encrypted() {
@@ -65,7 +67,7 @@ scenario() {
   eventually prints '*Secret forced/left has outlived its namespace*' condition UpToDate controlplane/demo
   expect '* *' keys demo
   expect '*this one comes after it*' matryoshka rotate demo --only front-proxy-ca --wait=false
-  expect '*the request "front-proxy-ca@*" waits for it*' matryoshka rotate demo --yes
+  expect_failure '*the request "front-proxy-ca@*" waits for it*' matryoshka rotate demo --yes
   within demo create namespace forced >/dev/null
   quietly matryoshka rotate demo --follow
   eventually prints 'Rotated front-proxy-ca' field controlplane/demo .status.lastRotation.message
@@ -105,7 +107,7 @@ orphan_a_secret() {
 
 force_namespace() {
   within demo get namespace forced -o json | jq '.spec.finalizers = []' | within demo replace --raw /api/v1/namespaces/forced/finalize -f -
-  prints '*NotFound*' within demo get namespace forced
+  fails_with '*NotFound*' within demo get namespace forced
 }
 
 refusal() {
@@ -130,20 +132,20 @@ switching() {
   await_up_to_date plain
   make_secrets plain
   expect 'NotEncrypted: *' condition Encrypted controlplane/plain
-  expect $COUNT grep -ac confidential- <(stored plain)
+  expect $COUNT stored_in_plain plain
   expect '*encryption-key stays, as spec.encryption is off' matryoshka rotate plain --only encryption-key
   read_all_along &
   patch controlplane/plain 'spec: {encryption: {enabled: true}}'
   eventually prints Moving field controlplane/plain .status.rotation.stage
   kill_operator
   expect_encrypted plain
-  expect 0 grep -ac confidential- <(stored plain)
+  expect 0 stored_in_plain plain
 
   patch controlplane/plain 'spec: {apiServer: {removeArgs: [encryption-provider-config]}}'
   eventually prints 'InvalidSpec: *is ours while spec.encryption is on*' condition UpToDate controlplane/plain
   patch controlplane/plain 'spec: {apiServer: null, encryption: {enabled: false}}'
   eventually prints 'Turned encryption off' field controlplane/plain .status.lastRotation.message
   expect '' keys plain
-  expect $COUNT grep -ac confidential- <(stored plain)
+  expect $COUNT stored_in_plain plain
   expect '' cat "$WORK/reads"
 }

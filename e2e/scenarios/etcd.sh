@@ -30,7 +30,7 @@ under_load() {
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  matryoshka create demo 2>/dev/null >/dev/null
+  quietly matryoshka create demo --version "$KUBE_VERSION"
   local cluster
   cluster=$(cluster_ids)
 
@@ -106,7 +106,7 @@ add_ballast() {
 
 # The first alarm may come from free pages alone, which the operator gives back by itself.
 is_full() {
-  prints '*database space exceeded*' add_ballast 10 && prints 'StoreFull: etcd: *delete*' readiness controlplane/demo
+  fails_with '*database space exceeded*' add_ballast 10 && prints 'StoreFull: etcd: *delete*' readiness controlplane/demo
 }
 
 fill_and_free() {

@@ -12,9 +12,9 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-clean_up() { on_node host_down $HOST; }
+clean_up() { in_sandbox host_down $HOST; }
 
-on_host() { on_node host_exec $HOST "$@"; }
+on_host() { in_sandbox host_exec $HOST "$@"; }
 
 stand_in() {
   cat <<END
@@ -64,8 +64,8 @@ scenario() {
   await_ready etcdadmconfig/first
 
   step "cloud-init accepts the data, and runs it"
-  on_node equipped_host_up $HOST "$KUBE_VERSION"
-  on_host install -m 755 /dev/stdin /usr/local/bin/etcd <"$TOOLS/etcd/bin/etcd"
+  in_sandbox equipped_host_up $HOST "$KUBE_VERSION"
+  on_host install -m 755 /dev/stdin /usr/local/bin/etcd <"$ETCD_PROGRAMS/etcd"
   secret_file first value | on_host install -D /dev/stdin /var/lib/cloud/seed/nocloud/user-data
   on_host sh -ec 'cd /var/lib/cloud/seed/nocloud; echo "{instance-id: one, local-hostname: member-one}" >meta-data
     echo "{network: {config: disabled}, locale: false, resize_rootfs: false, growpart: {mode: \"off\"}}" \

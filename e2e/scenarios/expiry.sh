@@ -5,7 +5,7 @@
 . "$REPO/e2e/client.sh"
 
 prepare() {
-  needs_sandbox "its client dials the node"
+  needs_node "its client dials the node"
   "$REPO/scripts/tools.sh" python
   load_control_plane_images "$KUBE_VERSION"
 }
@@ -44,7 +44,7 @@ scenario() {
   step "the operator is stopped until every leaf has expired"
   POLL=2 wait_for 400 is_past "$(secret_file demo-etcd-member tls.crt | openssl x509 -noout -enddate -dateopt iso_8601 | sed 's/.*=//; s/ /T/')"
   POLL=2 wait_for 400 is_past "$(expiry)"
-  expect '*certificate has expired*' outside demo get namespaces
+  expect_failure '*certificate has expired*' outside demo get namespaces
   platform scale deployment/matryoshka --replicas 1 >/dev/null
   step "it is back"
   eventually prints 4 renewals

@@ -3,7 +3,7 @@
 
 prepare() {
   load_control_plane_images "$KUBE_VERSION"
-  load_images docker.io/curlimages/curl:8.11.1
+  load_images "$CURL_IMAGE"
 }
 
 # breaks OBJECT SPEC PATTERN: the change gives this condition.
@@ -18,7 +18,7 @@ scenario() {
   local server=kubeapiserver/demo scheduler=kubescheduler/demo-scheduler
   install_chart
   restricted_namespace "$NAMESPACE"
-  host apply -f "$EXAMPLE" >/dev/null
+  example | host apply -f - >/dev/null
   await_control_plane
   start_polling
 
@@ -26,14 +26,14 @@ scenario() {
   breaks $server 'featureGates: {TTLAfterFinished: true}' 'Crashing: *unrecognized feature gate: TTLAfterFinished*'
   breaks $server 'image: "absent:1", overlay: {spec: {apiServerContainer: {imagePullPolicy: Never}}}' \
     "ImagePullFailed: *can't pull absent:1*"
-  breaks $server 'overlay: {spec: {nodeSelector: {no-such: node}}}' 'Unschedulable: *node affinity/selector*'
-  breaks $server 'image: "quay.io/coreos/etcd:v3.5.16"' 'ContainerCannotStart: *no such file*'
+  breaks $server 'overlay: {spec: {nodeSelector: {no-such: node}}}' 'PodStarting: *waits for a node: *node affinity/selector*'
+  breaks $server "image: 'quay.io/coreos/etcd:v$ETCD_VERSION'" 'ContainerCannotStart: *no such file*'
   expect 1 field $server .status.availableReplicas
   expect_no_failed_poll
   patch $server 'spec: {image: null}'
   await_ready $server
 
-  breaks $scheduler 'extraArgs: ["--master=https://127.0.0.1:1"]' 'PodNotReady: *Readiness probe failed*'
+  breaks $scheduler 'extraArgs: ["--master=https://127.0.0.1:1"]' 'PodStarting: *is not ready: * probe failed*'
 
   step "the user and fsGroup can be left to the host"
   breaks $scheduler 'overlay: {spec: {securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}},

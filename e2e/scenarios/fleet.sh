@@ -6,7 +6,7 @@ TENANTS=(a b c d e)
 HOLD=matryoshka.onmetal.de/hold
 
 prepare() {
-  needs_sandbox "its clients dial the Services from the node"
+  needs_node "its clients dial the Services from the node"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -29,7 +29,7 @@ has_more_answers() { (($(wc -l <"$WORK/$1.answers") > $2)); }
 expect_no_failed_request() {
   local name
   for name in "${TENANTS[@]}"; do eventually has_more_answers "$name" $(($(wc -l <"$WORK/$name.answers") + 2)); done
-  expect '' grep -h '^. [0-9]\{3\} .\|^. [013-9]' "$WORK"/*.answers
+  expect '' matching -h '^. [0-9]\{3\} .\|^. [013-9]' "$WORK"/*.answers
   step "  all $(cat "$WORK"/*.answers | wc -l) requests so far have succeeded"
 }
 
@@ -63,7 +63,7 @@ scenario() {
   local name members
   install_chart
   restricted_namespace "$NAMESPACE"
-  ctr --namespace k8s.io images tag --force docker.io/library/matryoshka:{"$IMAGE_TAG",next} >/dev/null
+  node_exec "$FIRST_NODE" ctr --namespace k8s.io images tag --force docker.io/library/matryoshka:{"$IMAGE_TAG",next} >/dev/null
   kubectl apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneClass, metadata: {name: fleet},
     spec: {default: true, namespaces: [$NAMESPACE]}}"
   for name in "${TENANTS[@]}"; do control_plane "$name" "version: $KUBE_VERSION"; done
@@ -110,11 +110,16 @@ rollback() {
 }
 
 bad_class() {
-  step "a class whose pods fit no node stops after the first two, also across a restart"
+  step "pods that wait for a node are no fault yet, and no other tenant starts to roll meanwhile"
   local before
   before=$(pod_ids)
   watch_rollouts
   patch controlplaneclass/fleet 'spec: {defaults: {pods: {nodeSelector: {pool: absent}}}}'
+  eventually prints '*waits for a node*waits for a node*' of_tenants '.status.conditions[] | select(.type == "APIServerReady").message'
+  expect 'RollingOut RollingOut WaitingForTurn WaitingForTurn WaitingForTurn' sorted_reasons
+
+  step "a class whose images can't be pulled stops after the first two, also across a restart"
+  patch controlplaneclass/fleet 'spec: {defaults: {pods: null, imageRegistry: absent.test}}'
   eventually prints 'Halted Halted Halted NotBack NotBack' sorted_reasons
   eventually prints '*runs on as it was*runs on as it was*' of_tenants '.status.conditions[] | select(.type == "EtcdReady").message'
   kill_operator

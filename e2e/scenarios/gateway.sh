@@ -2,7 +2,7 @@
 # Two tenants behind one address: they keep apart, bad clients harm neither, and the gateway needs no operator.
 
 prepare() {
-  needs_sandbox "it runs agents on the node"
+  needs_node "it runs agents on the node"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -14,7 +14,7 @@ scenario() {
   ONE=one.$NAMESPACE.$DOMAIN TWO=api.two.test
   resolve_to_node "$ONE" "$TWO" unknown.test
   control_plane two "version: $KUBE_VERSION, expose: {type: SharedGateway, host: $TWO}"
-  expect "*one is ready at https://$ONE:$GATEWAY_PORT*" matryoshka create one --expose SharedGateway
+  expect "*one is ready at https://$ONE:$GATEWAY_PORT*" matryoshka create one --version "$KUBE_VERSION" --expose SharedGateway
   await_up_to_date two
   expect '*✓ gateway*' matryoshka doctor
 
@@ -85,9 +85,9 @@ outcomes() {
 
 bad_clients() {
   step "an unknown name, no name and garbage are refused"
-  expect '*unrecognized name*' ask unknown.test
-  expect '*unrecognized name*' ask "$NODE_IP"
-  expect 000 curl --silent --write-out '%{http_code}' "http://$ONE:$GATEWAY_PORT"
+  expect_failure '*unrecognized name*' ask unknown.test
+  expect_failure '*unrecognized name*' ask "$NODE_IP"
+  expect_failure 000 curl --silent --write-out '%{http_code}' "http://$ONE:$GATEWAY_PORT"
   expect '2 1' echo "$(outcomes unknown_name) $(outcomes not_tls)"
 
   step "a thousand half-open handshakes time out, while both tenants are served"

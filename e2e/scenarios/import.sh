@@ -1,26 +1,24 @@
 # shellcheck shell=bash
 # A control plane that kubeadm made is taken over with its worker and its data, and then given back.
 
+. "$REPO/e2e/workers.sh"
 OLD=3
 OLD_PKI=/etc/kubernetes/pki
 ISSUER=https://issuer.test
 
 prepare() {
-  needs_sandbox "the old control plane and its worker are machines in the namespace cluster"
-  "$REPO/scripts/tools.sh" worker
+  prepare_workers
   load_control_plane_images "$KUBE_VERSION"
 }
 
-old() { on_node host_exec $OLD "$@"; }
-
-worker() { on_node worker_exec "$@"; }
+old() { in_sandbox host_exec $OLD "$@"; }
 
 # With the kubeconfig that kubeadm wrote.
 tenant() { outside kubeadm --request-timeout 20s "$@"; }
 
 clean_up() {
-  on_node worker_down
-  on_node host_down $OLD
+  in_sandbox worker_down
+  in_sandbox host_down $OLD
 }
 
 # What workers and clients dial is a node port, which leads to the machine.
@@ -32,12 +30,12 @@ END
 }
 
 found_with_kubeadm() {
-  local addons=("docker.io/library/matryoshka:$IMAGE_TAG" "registry.k8s.io/kube-proxy:v$KUBE_VERSION" registry.k8s.io/coredns/coredns:v1.12.1)
-  on_node kubeadm_host_up $OLD old 10.245.1.0/24 "${addons[@]}" registry.k8s.io/etcd:3.5.16-0 \
+  # shellcheck disable=SC2046 # a list of words
+  in_sandbox kubeadm_host_up $OLD old 10.245.1.0/24 $(addon_images) "registry.k8s.io/etcd:$ETCD_VERSION-0" \
     registry.k8s.io/kube-{apiserver,controller-manager,scheduler}":v$KUBE_VERSION"
   # It reaches itself through the node port.
   ip link set host$OLD type bridge_slave hairpin on
-  on_node worker_up "${addons[@]}" "$CURL_IMAGE"
+  start_worker "$CURL_IMAGE"
   host apply -f - >/dev/null <<<'{apiVersion: v1, kind: Service, metadata: {name: legacy}, spec: {type: NodePort, ports: [{port: 6443, nodePort: 30443}]}}'
   lead_to_machine
   old install -D /dev/stdin $OLD_PKI/encryption.yaml <<END
@@ -51,7 +49,7 @@ kind: ClusterConfiguration
 kubernetesVersion: v$KUBE_VERSION
 controlPlaneEndpoint: $NODE_IP:30443
 networking: {serviceSubnet: 10.120.0.0/16, podSubnet: 10.245.0.0/16}
-etcd: {local: {imageTag: 3.5.16-0}}
+etcd: {local: {imageTag: $ETCD_VERSION-0}}
 apiServer:
   extraArgs:
   - {name: etcd-prefix, value: /old}
@@ -65,7 +63,7 @@ oomScoreAdj: 0
 END
   old kubeadm init --config /kubeadm.yaml --ignore-preflight-errors all >"$WORK/kubeadm.log" 2>&1 || die "$(tail -n 30 "$WORK/kubeadm.log")"
   old cat /etc/kubernetes/admin.conf >"$WORK/kubeadm.conf"
-  worker sh -c "$(old kubeadm token create --print-join-command)" >"$WORK/kubeadm.log" 2>&1 || die "$(cat "$WORK/kubeadm.log")"
+  worker sh -c "$(old kubeadm token create --print-join-command) $KUBEADM_EXCEPTIONS" >"$WORK/kubeadm.log" 2>&1 || die "$(cat "$WORK/kubeadm.log")"
   eventually tenant get node/worker
   tenant wait --for condition=Ready node/worker --timeout "${PATIENCE}s" >/dev/null
 }
@@ -129,12 +127,12 @@ take_over() {
   host create secret generic keys --from-file="$WORK"/pki/{ca.crt,ca.key,front-proxy-ca.crt,front-proxy-ca.key,sa.key,encryption.yaml} >/dev/null
   host create secret generic store --from-file={ca.crt="$WORK/pki/etcd/ca.crt",tls.crt="$WORK/pki/apiserver-etcd-client.crt",tls.key="$WORK/pki/apiserver-etcd-client.key"} >/dev/null
   sed "s/api.old.example/$NODE_IP/; s/port: 6443/port: 30443/; s/192.0.2.10/10.250.0.$OLD/; s|prefix: /registry|prefix: /old|; s/10.96.0.0.12/10.120.0.0\/16/
-    s/10.244.0.0/10.245.0.0/; s|https://kubernetes.default.svc.cluster.local|$ISSUER|; s/# adoptService/adoptService/" "$REPO/examples/platform/import.yaml" | host apply -f - >/dev/null
+    s/10.244.0.0/10.245.0.0/; s|https://kubernetes.default.svc.cluster.local|$ISSUER|; s/# adoptService/adoptService/" <(example_file platform/import.yaml) | host apply -f - >/dev/null
   eventually prints kubeapiserver-hosted field service/legacy '.spec.selector.matryoshka\.onmetal\.de/app'
   step "the Service is taken over"
   host delete endpointslice machine >/dev/null
   move_static_pods manifests .
-  eventually prints '' old pgrep -f '^kube-(apiserver|controller-manager|scheduler)'
+  eventually fails_with '' old pgrep -f '^kube-(apiserver|controller-manager|scheduler)'
   await_up_to_date hosted
 }
 

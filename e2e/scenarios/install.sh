@@ -1,7 +1,11 @@
 # shellcheck shell=bash
-# What people install, from outside the checkout: the crate, the git repository and the packaged chart.
+# What people install, from outside the checkout: the crate, the git repository, the packaged chart and the image.
 
+. "$REPO/e2e/image.sh"
+. "$REPO/e2e/workers.sh"
 INSTALLED=$MATRYOSHKA_CACHE/installed
+# The tag that the chart asks for by default.
+CHART_TAG=$(sed -n 's/^appVersion: //p' "$REPO/charts/matryoshka/Chart.yaml")
 
 prepare() {
   "$REPO/scripts/tools.sh" rust helm3
@@ -15,7 +19,17 @@ prepare() {
   local options=(--quiet --locked --debug --target-dir "$TARGET")
   cargo install "${options[@]}" --root from-crate --path matryoshka-*/
   cargo install "${options[@]}" --root from-git --git "file://$REPO" matryoshka
+  # With kind, every scenario runs the Dockerfile's image.
+  [[ $E2E_PROVIDER == namespace ]] || return 0
+  prepare_workers
+  build_dockerfile "docker.io/library/matryoshka:$CHART_TAG"
+  load_images "docker.io/library/matryoshka:$CHART_TAG"
+  load_control_plane_images "$KUBE_VERSION"
 }
+
+clean_up() { [[ $E2E_PROVIDER != namespace ]] || in_sandbox worker_down; }
+
+tenant() { within demo "$@"; }
 
 reconciles() {
   host apply -f - >/dev/null <<END
@@ -67,4 +81,28 @@ scenario() {
   chart helm4 --take-ownership --force-conflicts
   PATH=$TOOLS/helm3/bin:$PATH chart helm3 --take-ownership
   remove_crds
+  needs_sandbox "the binaries and the chart passed, but the worker is a machine in the namespace cluster"
+  from_image_to_pod
+}
+
+from_image_to_pod() {
+  step "the chart runs the Dockerfile's image, with no value set"
+  helm install matryoshka "$INSTALLED"/matryoshka-*.tgz --namespace matryoshka-system --wait --timeout "${PATIENCE}s" >/dev/null
+  expect "matryoshka:$CHART_TAG" platform get pods -l "$OPERATOR" -o 'jsonpath={.items[*].spec.containers[*].image}'
+  control_plane demo "version: $KUBE_VERSION, expose: {type: LoadBalancer}, addons: {$KUBE_PROXY}"
+  await_up_to_date demo
+  expect "*Server Version: v$KUBE_VERSION" tenant version
+
+  step "a worker joins, and a pod answers through a Service"
+  IMAGE_TAG=$CHART_TAG start_worker "$CURL_IMAGE"
+  join_worker demo
+  await_system_pods
+  tenant create deployment web --image "$CURL_IMAGE" -- sh -c 'echo served >/tmp/index.html; exec httpd -f -p 8080 -h /tmp' >/dev/null
+  tenant expose deployment web --port 80 --target-port 8080 >/dev/null
+  tenant run client --image "$CURL_IMAGE" --command -- sleep 10000 >/dev/null
+  eventually prints served tenant exec client -- curl --silent --fail --max-time 3 http://web
+
+  step "the image's own backup job works"
+  quietly matryoshka backup demo
+  host delete backups --all >/dev/null
 }

@@ -9,19 +9,19 @@ scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
   step "a lost volume is reported, also by a control plane that is made anew"
-  matryoshka create demo >/dev/null 2>&1
+  quietly matryoshka create demo --version "$KUBE_VERSION"
   patch controlplane/demo 'spec: {etcd: {managed: {storage: {size: 2Gi}}}}'
   eventually prints "*spec.etcd.managed.storage.size: *can't shrink" condition FieldsIgnored controlplane/demo
   host delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --wait=false >/dev/null
   eventually prints 'DataLost: etcd: 1 of 1 *matryoshka delete demo -n loss --purge' readiness controlplane/demo
   matryoshka delete demo >/dev/null
-  expect "*can't start*have lost their data*" matryoshka create demo
+  expect_failure "*can't start*have lost their data*" matryoshka create demo --version "$KUBE_VERSION"
   matryoshka delete demo --purge >/dev/null
 
   step "an ephemeral member is not restarted for a change, and a version that it can't take is refused"
-  matryoshka create demo --ephemeral >/dev/null 2>&1
+  quietly matryoshka create demo --version "$KUBE_VERSION" --ephemeral
   tenant create configmap note >/dev/null
-  patch controlplane/demo 'spec: {etcd: {managed: {version: 3.7.0, extraArgs: [--snapshot-count=5000]}}}'
+  patch controlplane/demo 'spec: {etcd: {managed: {version: 3.5.0, extraArgs: [--snapshot-count=5000]}}}'
   eventually prints 'VersionRefused: etcd: spec.etcd.managed.version: *' condition UpToDate controlplane/demo
   patch controlplane/demo 'spec: {etcd: {managed: {version: null}}}'
   await_up_to_date demo
@@ -32,6 +32,6 @@ scenario() {
   host delete pod demo-etcd-0 --now >/dev/null
   eventually prints 2 revision demo
   await_up_to_date demo
-  expect '*NotFound*' tenant get configmap note
+  expect_failure '*NotFound*' tenant get configmap note
   expect_working_controllers web
 }

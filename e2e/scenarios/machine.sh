@@ -8,14 +8,14 @@ BARE=11 EQUIPPED=12
 prepare() {
   prepare_hosts
   "$REPO/scripts/tools.sh" proxy
-  load_control_plane_images $OLD_VERSION
+  load_control_plane_images "$OLD_VERSION"
   load_control_plane_images "$KUBE_VERSION"
 }
 
 clean_up() {
   abandon_machines
-  on_node host_down $BARE
-  on_node host_down $EQUIPPED
+  in_sandbox host_down $BARE
+  in_sandbox host_down $EQUIPPED
 }
 
 tenant() { within site "$@"; }
@@ -33,10 +33,10 @@ scenario() {
     clusterCIDR: 10.245.0.0/16, properties: {maxNodePodNum: 64}, upgrade: {mode: Manual}, deletionPolicy: Delete,
     features: {ha: {thirdParty: {vip: $NODE_IP, vport: 30446}}, files: [$NETWORK_FILE], hooks: {postInstall: 'echo ran >>/tmp/hook'}},
     apiServerExtraArgs: {audit-policy-file: /etc/kubernetes/audit-policy.yaml, audit-log-path: /var/log/kubernetes/audit.log},
-    controlPlane: {addons: {kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}}}"
-  on_node bare_host_up $BARE
+    controlPlane: {addons: {$KUBE_PROXY}}"
+  in_sandbox bare_host_up $BARE
   add_sudoer $BARE
-  on_node equipped_host_up $EQUIPPED $OLD_VERSION
+  in_sandbox equipped_host_up $EQUIPPED "$OLD_VERSION"
   authorize_key $EQUIPPED /root
   traces $BARE >"$WORK/bare"
   traces $EQUIPPED >"$WORK/equipped"
@@ -65,7 +65,7 @@ faults() {
   machine bare $BARE "$SUDOER" "feature: {hooks: {preInstall: 'sleep 1000'}}"
   eventually on $BARE pgrep -x sleep
   host delete machine absent bare --timeout 60s >/dev/null
-  expect '' on $BARE pgrep -x sleep
+  expect_failure '' on $BARE pgrep -x sleep
   diff "$WORK/bare" <(traces $BARE)
 }
 
@@ -88,7 +88,7 @@ joining() {
   local log=$MATRYOSHKA_CACHE/clusters/e2e/logs/downloads.log
   machine equipped $EQUIPPED 'credentialsSecret: {name: key}' 'upgrade: {mode: Auto}'
   eventually prints Running standing machine/equipped
-  expect '' grep -E "^10.250.0.$EQUIPPED .* /(kubernetes|containerd|runc)/" "$log"
+  expect '' matching -E "^10.250.0.$EQUIPPED .* /(kubernetes|containerd|runc)/" "$log"
   # The bare one's came through the proxy, which is on the node.
   expect '*kubelet.sha256*' grep "^$NODE_IP " "$log"
   machine rival $EQUIPPED 'credentialsSecret: {name: key}'
@@ -102,7 +102,7 @@ joining() {
   eventually prints 'Running: StepFailed: EnsureKubelet: *old ones are back*no-such-flag*' standing machine/equipped
   patch machine/equipped 'spec: {kubeletExtraArgs: null}'
   eventually prints Running standing machine/equipped
-  expect '' on $EQUIPPED grep -r no-such-flag /etc/systemd/system
+  expect_failure '' on $EQUIPPED grep -r no-such-flag /etc/systemd/system
 
   step "labels and taints follow the spec, a deleted Node comes back, and the Cluster adds the nodes up"
   patch machine/bare 'spec: {machine: {labels: {site: null, rack: a}, taints: null}}'
@@ -155,7 +155,7 @@ deletion() {
   step "no password or token is in a log or a status"
   { platform logs deployment/matryoshka; host get machines.devops.k8s.io,clusters.devops.k8s.io,clustercredentials,events -o yaml; } >"$WORK/told"
   on $BARE journalctl >>"$WORK/told"
-  expect '' grep -E -e '[$][(]a[)]|PRIVATE KEY|pass phrase|[ "=][a-z0-9]{6}[.][a-z0-9]{16}\b' "$WORK/told"
+  expect '' matching -E -e '[$][(]a[)]|PRIVATE KEY|pass phrase|[ "=][a-z0-9]{6}[.][a-z0-9]{16}\b' "$WORK/told"
 
   step "deleting a Machine drains and removes its Node, and leaves the host as it was"
   host delete machine bare --timeout "${PATIENCE}s" >/dev/null

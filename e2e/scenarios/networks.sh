@@ -2,7 +2,7 @@
 # An IPv6 endpoint, dual-stack ranges, and DNS domains that aren't the default, in the host (host.test) and in the tenant.
 
 prepare() {
-  needs_sandbox "the kind cluster has no IPv6"
+  needs_node "it dials the node by IPv6"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -11,13 +11,12 @@ tenant() { kubectl --kubeconfig "$WORK/kubeconfig" --cache-dir "$WORK/cache" --r
 served_names() { openssl s_client -connect "$1" </dev/null 2>/dev/null | openssl x509 -noout -ext subjectAltName; }
 
 # mentions TEXT host|tenant [ARGUMENT]
-mentions() { "$2" get all,configmaps -o yaml "${@:3}" | grep -c "$1"; }
+mentions() { "$2" get all,configmaps -o yaml "${@:3}" | matching -c "$1"; }
 
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  local address
-  address=$(kubectl get node host -o json | jq -r '.status.addresses[].address | select(contains(":"))')
+  local address=fd00:250::1
 
   step "IPv6 first, on an IPv6 endpoint"
   control_plane six "version: $KUBE_VERSION, expose: {type: NodePort, host: '$address', nodePort: 30443, ipFamilies: [IPv6]},

@@ -9,15 +9,16 @@ TAINT=pool=control-planes:NoSchedule
 
 prepare() {
   prepare_backups
-  "$REPO/scripts/tools.sh" proxy gitops
+  "$REPO/scripts/tools.sh" proxy gitops "kubernetes-$KUBE_VERSION"
+  load_images "registry.k8s.io/kube-proxy:v$KUBE_VERSION" "$(core_dns_image "$KUBE_VERSION")" "$(pause_image "$KUBE_VERSION")"
 }
 
-images() { ctr --namespace k8s.io images "$@"; }
+images() { node_exec "$FIRST_NODE" ctr --namespace k8s.io images "$@"; }
 
 listed() { "$CLI" images --version "$KUBE_VERSION" --helper-image "matryoshka:$IMAGE_TAG" --image-registry $MIRROR; }
 
 clean_up() {
-  kubectl taint node host $TAINT- >/dev/null 2>&1 || true
+  kubectl taint node "$FIRST_NODE" $TAINT- >/dev/null 2>&1 || true
   images tag "$MIRROR/matryoshka:$IMAGE_TAG" "docker.io/library/matryoshka:$IMAGE_TAG" >/dev/null 2>&1 || true
   host annotate controlplanes --all matryoshka.onmetal.de/protected- >/dev/null 2>&1 || true
   kubectl delete --ignore-not-found controlplaneclass/standard {mutating,validating}admissionpolicy{,binding}/strict-host >/dev/null 2>&1 || true
@@ -27,7 +28,7 @@ clean_up() {
 move_images_to_mirror() {
   local official mirrored
   while read -r official mirrored; do
-    if [[ $official == */* ]]; then on_node provide_images "$official"; else official=docker.io/library/$official; fi
+    [[ $official == */* ]] || official=docker.io/library/$official
     images tag --force "$official" "$mirrored" >/dev/null
     [[ $official == */pause:* ]] || images remove "$official" >/dev/null
   done < <(listed)
@@ -37,13 +38,13 @@ move_images_to_mirror() {
 
 # As OpenShift does, it gives a pod the namespace's IDs unless that asks for others.
 make_host_strict() {
-  kubectl taint node host $TAINT --overwrite >/dev/null
-  kubectl label node host pool=control-planes >/dev/null
+  kubectl taint node "$FIRST_NODE" $TAINT --overwrite >/dev/null
+  kubectl label node "$FIRST_NODE" pool=control-planes >/dev/null
   host create quota limits --hard limits.cpu=20,limits.memory=20Gi,requests.cpu=2,requests.memory=4Gi >/dev/null
   kubectl apply -f - >/dev/null <<END
 {apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: control-planes}, value: 1000}
 ---
-apiVersion: admissionregistration.k8s.io/v1beta1
+apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingAdmissionPolicy
 metadata: {name: strict-host}
 spec:
@@ -57,7 +58,7 @@ spec:
     applyConfiguration:
       expression: "Object{spec: Object.spec{securityContext: Object.spec.securityContext{runAsUser: $ASSIGNED_ID, fsGroup: $ASSIGNED_ID}}}"
 ---
-{apiVersion: admissionregistration.k8s.io/v1beta1, kind: MutatingAdmissionPolicyBinding, metadata: {name: strict-host}, spec: {policyName: strict-host}}
+{apiVersion: admissionregistration.k8s.io/v1, kind: MutatingAdmissionPolicyBinding, metadata: {name: strict-host}, spec: {policyName: strict-host}}
 END
   eventually prints "*runAsUser: $ASSIGNED_ID*" platform run probe --image none --dry-run=server -o yaml \
     --overrides '{"spec": {"securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -95,7 +96,8 @@ scenario() {
 
 one_field() {
   step "one field is ready, and backs up over TLS through a proxy"
-  host apply -f "$REPO/examples/control-plane.yaml" >/dev/null
+  example_file control-plane.yaml >"$WORK/demo.yaml"
+  host apply -f "$WORK/demo.yaml" >/dev/null
   await_up_to_date demo
   eventually prints 'BackedUp: *' condition BackedUp controlplane/demo
   expect_use_of_proxy
@@ -152,7 +154,7 @@ argo_health() {
 }
 
 # The host's API server evaluates Flux's expressions, and gives those that hold as a refusal.
-flux_health() { host annotate controlplane demo judged=true --dry-run=server 2>&1 | sed -n 's/.*holds: //p'; }
+flux_health() { { ! host annotate controlplane demo judged=true --dry-run=server; } 2>&1 | sed -n 's/.*holds: //p'; }
 
 gitops() {
   step "Argo CD and Flux's expressions judge its health"
@@ -182,9 +184,9 @@ END
   await_up_to_date demo
 
   step "the same manifests show no drift"
-  host diff -f "$REPO/examples/control-plane.yaml"
-  host apply --server-side -f "$REPO/examples/control-plane.yaml" >/dev/null
-  host diff --server-side -f "$REPO/examples/control-plane.yaml"
+  host diff -f "$WORK/demo.yaml"
+  host apply --server-side -f "$WORK/demo.yaml" >/dev/null
+  host diff --server-side -f "$WORK/demo.yaml"
   kubectl diff -f "$WORK/class.yaml"
   helm get values matryoshka --namespace matryoshka-system -o json | helm template matryoshka "$CHART" --namespace matryoshka-system -f - |
     kubectl diff --server-side -f -
@@ -193,7 +195,7 @@ END
 protection() {
   step "a protected control plane can't be deleted, nor can its namespace"
   host annotate controlplane demo matryoshka.onmetal.de/protected=true >/dev/null
-  eventually prints '*ControlPlane demo is protected*' kubectl delete namespace "$NAMESPACE" --dry-run=server
-  expect '*ControlPlane demo is protected*' matryoshka delete demo --purge
+  eventually fails_with '*ControlPlane demo is protected*' kubectl delete namespace "$NAMESPACE" --dry-run=server
+  expect_failure '*ControlPlane demo is protected*' matryoshka delete demo --purge
   await_up_to_date demo
 }

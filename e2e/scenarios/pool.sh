@@ -11,8 +11,8 @@ prepare() {
 
 clean_up() {
   abandon_machines
-  on_node host_down 11
-  on_node host_down 12
+  in_sandbox host_down 11
+  in_sandbox host_down 12
 }
 
 tenant() { within site "$@"; }
@@ -31,11 +31,11 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   offer_downloads "docker.io/library/matryoshka:$IMAGE_TAG"
   control_plane site "version: $KUBE_VERSION, deletionPolicy: Delete, expose: {type: NodePort, host: $NODE_IP},
-    addons: {sites: {enabled: true}, coreDNS: {enabled: false}, kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}}"
+    addons: {sites: {enabled: true}, coreDNS: {enabled: false}, $KUBE_PROXY}"
   local number zone
   for zone in 11:north 12:south; do
     number=${zone%:*}
-    on_node equipped_host_up "$number" "$KUBE_VERSION"
+    in_sandbox equipped_host_up "$number" "$KUBE_VERSION"
     authorize_key "$number" /root
     traces "$number" >"$WORK/traces-$number"
     host create -f - >/dev/null <<END

@@ -10,19 +10,19 @@ await_members() { eventually prints 'Ready: 3 of 3 members are healthy' readines
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  quietly matryoshka create demo --etcd-replicas 3
+  quietly matryoshka create demo --version "$KUBE_VERSION" --etcd-replicas 3
   await_members
   note demo a-saved
   quietly matryoshka backup demo --name saved
   note demo b-later
   local keys
   keys=$(root_keys demo)
-  expect '*is healthy*' matryoshka recover demo --yes
+  expect_failure '*is healthy*' matryoshka recover demo --yes
 
   step "two of three volumes are lost, and recovery keeps all that the survivor had"
   lose_volumes demo-etcd-{0,1}
   eventually prints "DataLost: etcd: 2 of 3 *matryoshka recover demo -n $NAMESPACE*" readiness controlplane/demo
-  expect '*Give --yes*' matryoshka recover demo </dev/null
+  expect_failure '*Give --yes*' matryoshka recover demo </dev/null
   expect '*Rebuilt etcd from the data of demo-etcd-2. demo is ready.' matryoshka recover demo --yes
   expect 'a-saved b-later' notes demo
   await_members
@@ -39,12 +39,12 @@ scenario() {
 
   step "a new cluster of that name gets neither the old one's backup nor an empty etcd"
   matryoshka delete demo --purge >/dev/null
-  quietly matryoshka create demo
+  quietly matryoshka create demo --version "$KUBE_VERSION"
   expect '' field controlplane/demo .status.lastBackup
-  expect '*is of another control plane*' matryoshka restore demo --yes
+  expect_failure '*is of another control plane*' matryoshka restore demo --yes
   lose_volumes demo-etcd-0
   eventually prints 'DataLost: *' readiness controlplane/demo
-  expect '*no member has data, and there is no good backup*' matryoshka recover demo --yes
+  expect_failure '*no member has data, and there is no good backup*' matryoshka recover demo --yes
   eventually prints 'DataLost: *' readiness controlplane/demo
   host delete backup saved >/dev/null
   expect '' find "$(volume_of demo-backups)" -type f

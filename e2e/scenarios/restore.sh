@@ -7,12 +7,12 @@
 prepare() {
   prepare_hosts
   prepare_backups
-  load_control_plane_images $OLD_VERSION
+  load_control_plane_images "$OLD_VERSION"
 }
 
 clean_up() {
   abandon_machines
-  on_node host_down 11
+  in_sandbox host_down 11
 }
 
 tenant() { within demo "$@"; }
@@ -31,8 +31,8 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   offer_downloads "docker.io/library/matryoshka:$IMAGE_TAG"
   control_plane demo "version: $OLD_VERSION, $NODE_PORT, backup: {},
-    addons: {coreDNS: {enabled: false}, kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}}"
-  on_node equipped_host_up 11 $OLD_VERSION
+    addons: {coreDNS: {enabled: false}, $KUBE_PROXY}"
+  in_sandbox equipped_host_up 11 "$OLD_VERSION"
   authorize_key 11 /root
   devops Machine worker "clusterName: demo, machine: {ip: 10.250.0.11, credentialsSecret: {name: key}},
     feature: {files: [$NETWORK_FILE]}, upgrade: {mode: Manual}, $HOST_SETTINGS"
@@ -99,7 +99,7 @@ cloning() {
   done
   expect "$(secret_file twin-ca tls.crt)" within twin -n kube-system get configmap extension-apiserver-authentication \
     -o 'jsonpath={.data.client-ca-file}'
-  expect '*is of another control plane*' matryoshka restore twin --backup saved --yes
+  expect_failure '*is of another control plane*' matryoshka restore twin --backup saved --yes
   matryoshka delete twin --purge >/dev/null
 }
 

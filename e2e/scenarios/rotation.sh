@@ -14,11 +14,9 @@ prepare() {
 
 clean_up() {
   abandon_machines
-  on_node host_down 11
-  on_node worker_down
+  in_sandbox host_down 11
+  in_sandbox worker_down
 }
-
-worker() { on_node worker_exec "$@"; }
 
 tenant() { within demo "$@"; }
 
@@ -36,14 +34,13 @@ set_up() {
   restricted_namespace "$NAMESPACE"
   offer_downloads "docker.io/library/matryoshka:$IMAGE_TAG"
   control_plane demo "version: $KUBE_VERSION, replicas: 2, etcd: {managed: {replicas: 3}}, $NODE_PORT, rotation: {tokenOverlap: 10m},
-    addons: {coreDNS: {replicas: 1}, kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}}"
-  on_node equipped_host_up 11 "$KUBE_VERSION"
+    addons: {coreDNS: {replicas: 1}, $KUBE_PROXY}"
+  in_sandbox equipped_host_up 11 "$KUBE_VERSION"
   authorize_key 11 /root
   devops Machine managed "clusterName: demo, machine: {ip: $MACHINE, credentialsSecret: {name: key}}, feature: {files: [$NETWORK_FILE]}, $HOST_SETTINGS"
-  on_node worker_up "docker.io/library/matryoshka:$IMAGE_TAG" "registry.k8s.io/kube-proxy:v$KUBE_VERSION" \
-    registry.k8s.io/coredns/coredns:v1.12.1 "$CURL_IMAGE"
+  start_worker "$CURL_IMAGE"
   await_up_to_date demo
-  quietly worker sh -c "$(matryoshka join-command demo 2>/dev/null)"
+  join_worker demo
   eventually prints Running standing machine/managed
   await_system_pods
   tenant create -f "$REPO/e2e/worker/token-user.yaml" >/dev/null
@@ -74,7 +71,7 @@ verdicts() {
   "${ask[@]}" --oauth2-bearer "$(<"$1/token")" "$api"
   "${ask[@]}" --oauth2-bearer "$(<"$1/legacy")" "$api"
   "${ask[@]}" --cert "$1/kubelet-client" https://$MACHINE:10250/healthz
-  "${ask[@]}" --cert "$1/etcd-client" "https://$(field service/demo-etcd .spec.clusterIP):2379/version"
+  "${ask[@]}" --cert "$1/etcd-client" "https://$(field service/demo-etcd .spec.clusterIP):2379/version" || (($? == 56 || $? == 55 || $? == 35))
 }
 
 scenario() {
@@ -84,9 +81,9 @@ scenario() {
   expect 'True@* True@* ' ready_since
   save_credentials "$WORK/old"
   expect "$accepted" verdicts "$WORK/old"
-  expect '*the CA of demo has not been rotated' matryoshka rotate demo --node-script
+  expect_failure '*the CA of demo has not been rotated' matryoshka rotate demo --node-script
   start_client demo
-  expect '*Give --yes to go on' matryoshka rotate demo </dev/null
+  expect_failure '*Give --yes to go on' matryoshka rotate demo </dev/null
   matryoshka rotate demo --yes >"$WORK/rotate.log" 2>&1 &
   local command=$!
 
@@ -115,7 +112,8 @@ scenario() {
   expect '' tenant get events --field-selector reason=NodeNotReady,source=node-controller -o name
   expect Running standing machine/managed
   # A 429 is a server that is shutting down, and client-go asks again.
-  expect '' grep -vE '^(rereading|stale) (200|429)$' <(tenant logs token-user)
+  tenant logs token-user >"$WORK/token-user"
+  expect '' matching -vE '^(rereading|stale) (200|429)$' "$WORK/token-user"
   step "no node lost contact, and the pod's $(tenant logs token-user | wc -l) requests were served"
 
   step "what the old keys signed is refused, and nothing trusts them"

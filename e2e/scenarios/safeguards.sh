@@ -9,7 +9,7 @@ prepare() { prepare_backups; }
 clean_up() {
   host delete pvc small --wait=false >/dev/null 2>&1 || true
   kubectl delete pv small --wait=false >/dev/null 2>&1 || true
-  umount --lazy $SMALL 2>/dev/null || true
+  node_exec "$FIRST_NODE" umount --lazy $SMALL 2>/dev/null || true
 }
 
 tenant_pods() { host get pods -l 'matryoshka.onmetal.de/app in (etcd-demo-etcd,kubeapiserver-demo)' -o 'jsonpath={.items[*].metadata.uid}'; }
@@ -46,7 +46,7 @@ scenario() {
 refused() {
   cp -p "$FIRST/$1" "$WORK/whole"
   "${@:3}"
-  expect "*$2*The data of demo is as it was" matryoshka restore demo --backup first --yes
+  expect_failure "*$2*The data of demo is as it was" matryoshka restore demo --backup first --yes
   cp -p "$WORK/whole" "$FIRST/$1"
 }
 
@@ -72,27 +72,29 @@ bad_backups() {
 
 bad_stores() {
   step "a full volume is named, and the backup completes once there is room"
-  mkdir -p $SMALL
-  mount -t tmpfs -o size=1m tmpfs $SMALL
-  kubectl get pv local-1 -o json | jq --arg path $SMALL '{apiVersion, kind, metadata: {name: "small"},
-    spec: (.spec | del(.claimRef) | .storageClassName = "small" | .local.path = $path)}' | kubectl create -f - >/dev/null
+  node_exec "$FIRST_NODE" mount --mkdir -t tmpfs -o size=1m tmpfs $SMALL
+  kubectl create -f - >/dev/null <<END
+{apiVersion: v1, kind: PersistentVolume, metadata: {name: small}, spec: {
+  storageClassName: small, capacity: {storage: 10Gi}, accessModes: [ReadWriteOnce], local: {path: $SMALL},
+  nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [$FIRST_NODE]}]}]}}}}
+END
   patch controlplane/demo 'spec: {backup: {store: {volume: {claimName: small, storageClassName: small}}}}'
-  expect '*No space left*' matryoshka backup demo --name full
+  expect_failure '*No space left*' matryoshka backup demo --name full
   eventually prints 'BackupFailing: The last good backup is "first"*No space left*' condition BackedUp controlplane/demo
-  mount -o remount,size=200m $SMALL
+  node_exec "$FIRST_NODE" mount -o remount,size=200m $SMALL
   await_ready backup/full
   host delete backup full >/dev/null
 
   step "so are an unreachable store and wrong credentials, and an upgrade waits"
   give_secrets
   patch secret/s3 'stringData: {AWS_SECRET_ACCESS_KEY: wrong}'
-  patch controlplane/demo "spec: {version: 1.34.99, backup: {${S3_STORE/s3:/volume: null, s3:}}}"
+  patch controlplane/demo "spec: {version: ${KUBE_VERSION%.*}.99, backup: {${S3_STORE/s3:/volume: null, s3:}}}"
   eventually prints 'UpgradeHeld: *waits for a backup*onnection refused*' condition UpToDate controlplane/demo
   start_s3
   eventually prints 'UpgradeHeld: *403*' condition UpToDate controlplane/demo
   patch controlplane/demo "spec: {version: $KUBE_VERSION}"
   patch secret/s3 'stringData: {AWS_SECRET_ACCESS_KEY: secret-of-tester}'
-  eventually prints 'BackedUp: *"demo-before-v1-34-99-*' condition BackedUp controlplane/demo
+  eventually prints 'BackedUp: *"demo-before-v1-*-99-*' condition BackedUp controlplane/demo
   host delete backups -l matryoshka.onmetal.de/cause=upgrade >/dev/null
   stop_s3
   patch controlplane/demo 'spec: {backup: null}'
@@ -104,7 +106,7 @@ kill_at() {
   POLL=0.02 wait_for "$PATIENCE" pgrep -f "helper job .*\"$1\""
   process=$(pgrep -f "helper job .*\"$1\"")
   pod=$(tr '\0' '\n' <"/proc/$process/environ" | sed -n 's/^HOSTNAME=//p')
-  POLL=0.01 wait_for 60 grep -q "$2" "/var/log/pods/${NAMESPACE}_$pod"_*/work/0.log
+  POLL=0.01 wait_for 60 grep -q "$2" "$NODE_ROOT/var/log/pods/${NAMESPACE}_$pod"_*/work/0.log
   kill -KILL "$process"
   POLL=0.02 wait_for 60 test ! -e "/proc/$process"
 }

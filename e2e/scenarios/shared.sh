@@ -6,7 +6,10 @@ STORES=shared-stores
 SHARED="etcd: {shared: {namespace: $STORES, name: pool}}"
 
 prepare() {
-  needs_sandbox "it dials etcd from the node"
+  needs_node "it dials etcd from the node"
+  "$REPO/scripts/tools.sh" "etcd-$ETCD_VERSION"
+  load_etcd_image "$PACKAGED_ETCD"
+  load_etcd_image "$(etcd_patch 3.5)"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -25,7 +28,7 @@ as_tenant() {
   local secret file
   secret=$(field "kubeapiserver/$1" .spec.etcd.keySecret.name)
   for file in tls.crt tls.key; do secret_file "$secret" $file >"$WORK/$file"; done
-  "$TOOLS/etcd/bin/etcdctl" --endpoints "https://$(NAMESPACE=$STORES field service/pool .spec.clusterIP):2379" \
+  "$ETCD_PROGRAMS/etcdctl" --endpoints "https://$(NAMESPACE=$STORES field service/pool .spec.clusterIP):2379" \
     --insecure-skip-tls-verify --cert "$WORK/tls.crt" --key "$WORK/tls.key" "${@:2}"
 }
 
@@ -72,10 +75,14 @@ scenario() {
 
 moving_in() {
   step "a store takes only the namespaces that it names"
-  make_store pool ''
+  make_store pool "version: $PACKAGED_ETCD"
   control_plane one "version: $KUBE_VERSION, deletionPolicy: Delete, $SHARED"
   eventually prints 'NotShared: spec.etcd.shared: *' readiness controlplane/one
   kubectl --namespace $STORES patch etcd/pool --type merge --patch "spec: {sharedWith: [$NAMESPACE, shared-g*]}" >/dev/null
+  step "and none while its etcd lets tenants get around their roles"
+  eventually prints "NotShared: *etcd v$PACKAGED_ETCD lets one tenant read and write*" readiness controlplane/one
+  NAMESPACE=$STORES eventually prints 'VersionRefused: spec.sharedWith: *' condition Stalled etcd/pool
+  NAMESPACE=$STORES patch etcd/pool 'spec: {version: null}'
   local name
   # With no node, CoreDNS's Deployment would give up after ten minutes, which is a change of keys.
   for name in two three; do control_plane $name "version: $KUBE_VERSION, addons: {coreDNS: {enabled: false}}, $SHARED"; done
@@ -95,12 +102,12 @@ moving_in() {
 apart() {
   step "one's credentials reach its own keys alone"
   expect '*/configmaps/default/of-one*' as_tenant one get --prefix "$(prefix one)" --keys-only
-  expect '*permission denied*' as_tenant one get --prefix "$(prefix two)"
-  expect '*permission denied*' as_tenant one get --prefix /
-  expect '*permission denied*' as_tenant one put "$(prefix two)key" value
-  expect '*permission denied*' as_tenant one del --prefix "$(prefix two)"
-  expect '*permission denied*' as_tenant one user list
-  expect '*permission denied*' as_tenant one snapshot save "$WORK/snapshot"
+  expect_failure '*permission denied*' as_tenant one get --prefix "$(prefix two)"
+  expect_failure '*permission denied*' as_tenant one get --prefix /
+  expect_failure '*permission denied*' as_tenant one put "$(prefix two)key" value
+  expect_failure '*permission denied*' as_tenant one del --prefix "$(prefix two)"
+  expect_failure '*permission denied*' as_tenant one user list
+  expect_failure '*permission denied*' as_tenant one snapshot save "$WORK/snapshot"
   expect '*--etcd-compaction-interval=0s*' field deployment/one '.spec.template.spec.containers[*].command'
   undisturbed tried
 }
@@ -161,7 +168,7 @@ moving() {
   undisturbed moved-out
 
   step "and one moves it to a shared store, and says that the revision fell"
-  make_store other "sharedWith: [$NAMESPACE]"
+  make_store other "version: $ETCD_VERSION, sharedWith: [$NAMESPACE]"
   patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: other}}}"
   await_up_to_date one
   expect "Moved to the shared Etcd $STORES/other*revision fell*restart*" answer_of one
@@ -220,7 +227,7 @@ without_the_store() {
   NAMESPACE=$STORES patch etcd/pool 'spec: {asleep: true}'
   eventually prints "StoreNotReady: Etcd $STORES/pool says Asleep*" condition EtcdReady controlplane/three
   kubectl --namespace $STORES delete etcd pool --cascade=foreground >/dev/null
-  expect "*couldn't be taken out*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
+  expect_failure "*couldn't be taken out*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
 
   step "a store that is made anew has its data"
   make_store pool "sharedWith: [$NAMESPACE]"

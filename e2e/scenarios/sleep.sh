@@ -4,7 +4,7 @@
 . "$REPO/e2e/backups.sh"
 
 prepare() {
-  needs_sandbox "it reaches the gateway by name"
+  needs_node "it reaches the gateway by name"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -133,11 +133,11 @@ by_hand() {
   await_up_to_date demo
   ready_node
   eventually prints 'TunnelDown: *' condition UpToDate controlplane/demo
-  expect '*its node "live" is ready*--until-woken*' matryoshka sleep demo
+  expect_failure '*its node "live" is ready*--until-woken*' matryoshka sleep demo
   expect '*demo is asleep.' matryoshka sleep demo --until-woken
   await_asleep demo
   ! read_note 2>/dev/null || die "a client was served"
-  expect '*matryoshka wake demo*' within demo get configmap kept
+  expect_failure '*matryoshka wake demo*' within demo get configmap kept
   expect Asleep stage demo
   expect '*demo is ready.' matryoshka wake demo
   within demo delete node live >/dev/null

@@ -5,8 +5,9 @@ SERVED=tenancy-neighbour UNSERVED=tenancy-unserved
 ROLE=matryoshka:matryoshka-system
 
 prepare() {
-  needs_sandbox "it reads the node's table of connections"
-  "$REPO/scripts/tools.sh" python
+  [[ $E2E_PROVIDER == kind || $PROGRAMS != packaged ]] || skip "nothing enforces NetworkPolicies with PROGRAMS=packaged"
+  load_images "$CURL_IMAGE"
+  load_etcd_image "$(etcd_patch 3.5)"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -29,15 +30,14 @@ try() { resource "$1" tried "$2" | tenant create --dry-run=server -f -; }
 
 scenario() {
   local each
+  shopt -s extglob
   eventually prints '' kubectl get namespace $SERVED $UNSERVED --ignore-not-found -o name
   for each in "$NAMESPACE" $SERVED $UNSERVED; do restricted_namespace "$each"; done
-  kubectl get pods -A --watch -o json >"$WORK/pods" &
-  conntrack --event --event-mask NEW --buffer-size 20000000 >"$WORK/connections" 2>/dev/null &
   install_chart --set "watchNamespaces={$NAMESPACE,$SERVED},admissionPolicy.enabled=true,networkPolicies.enabled=true"
   host create serviceaccount tenant >/dev/null
   host create rolebinding tenant --clusterrole $ROLE:edit --serviceaccount "$NAMESPACE:tenant" >/dev/null
   as_account tenant
-  eventually prints '*the rule "images"*' try ControlPlane "version: $KUBE_VERSION, imageRegistry: other.test"
+  eventually fails_with '*the rule "images"*' try ControlPlane "version: $KUBE_VERSION, imageRegistry: other.test"
   resource ControlPlane demo "version: $KUBE_VERSION, etcd: {managed: {replicas: 3}}, addons: {sites: {enabled: true}}" | tenant create -f - >/dev/null
   resource Etcd alone '' | kubectl --namespace $SERVED create -f - >/dev/null
   resource Etcd alone '' | kubectl --namespace $UNSERVED create -f - >/dev/null
@@ -64,12 +64,12 @@ rights() {
   for ability in 'get secrets' 'create pods' 'patch configmaps' 'delete networkpolicies' 'patch controlplanes --subresource status' \
     "create controlplanes --namespace $SERVED" 'delete validatingadmissionpolicybindings -A'; do
     # shellcheck disable=SC2086 # a list of words
-    expect '*no' tenant auth can-i $ability
+    expect_failure '*no' tenant auth can-i $ability
   done
 }
 
 # refused RULE FIELD KIND SPEC_FIELDS
-refused() { expect "*the rule \"$1\" reserves $2 for the platform*" try "$3" "$4"; }
+refused() { expect_failure "*the rule \"$1\" reserves $2 for the platform*" try "$3" "$4"; }
 
 reserved_fields() {
   step "fields that reach the host are refused by the rule that reserves them, in every kind"
@@ -110,28 +110,28 @@ END
   expect '* created *' try Cluster "$plane, clusterType: baremetal, machines: [{ip: 192.0.2.1}], apiServerExtraArgs: {v: '9'}"
   expect '* created *' try ControlPlane "$plane, replicas: 2, audit: {}, apiServer: {overlay: {spec: {hostPID: false, nodeSelector: {a: b}}}}"
   await_up_to_date demo
-  expect '*the rule "images"*' tenant patch kubeapiserver demo --type merge --patch 'spec: {image: a}'
+  expect_failure '*the rule "images"*' tenant patch kubeapiserver demo --type merge --patch 'spec: {image: a}'
 
   step "what the platform has set may stay, and it can lend a rule"
   local change=(tenant patch controlplane demo --type merge --dry-run=server --patch)
   patch controlplane/demo 'spec: {scheduler: {extraArgs: [--v=1]}}'
   expect '* patched*' "${change[@]}" 'spec: {replicas: 2}'
-  expect '*the rule "flags"*' "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
+  expect_failure '*the rule "flags"*' "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
   patch controlplane/demo 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, emptyDir: {}}],
     schedulerContainer: {additionalVolumeMounts: [{name: a, mountPath: /a}]}}}}}'
-  expect '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, configMap: {name: a}}]}}}}'
+  expect_failure '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, configMap: {name: a}}]}}}}'
   host create -f - >/dev/null <<<'{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: flags},
     rules: [{apiGroups: [matryoshka.onmetal.de], resources: [privileges], resourceNames: [flags], verbs: [use]}]}'
   host create rolebinding flags --role flags --serviceaccount "$NAMESPACE:tenant" >/dev/null
   eventually "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
-  expect '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {image: a}}'
+  expect_failure '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {image: a}}'
 }
 
 references() {
   step "no reference leads to another namespace's Secret"
   local far="../../$SERVED/secrets/alone-ca" rest="clusters: [], contexts: [], currentContext: ''"
   local users="users: [{name: a, user: {tokenSecret: {name: NAME, key: tls.key}}}], $rest"
-  expect '*unknown field "spec.pki.caSecret.namespace"*' try Etcd "pki: {caSecret: {name: alone-ca, namespace: $SERVED}}"
+  expect_failure '*unknown field "spec.pki.caSecret.namespace"*' try Etcd "pki: {caSecret: {name: alone-ca, namespace: $SERVED}}"
   {
     resource Kubeconfig path "secretName: loot, ${users/NAME/$far}"
     echo ---; resource Kubeconfig name "secretName: loot, ${users/NAME/alone-ca}"
@@ -142,7 +142,7 @@ references() {
   eventually prints 'SecretMissing: *' readiness kubeconfig/name
   eventually prints 'InvalidSpec: spec.issuerSecret: * is not a valid name: *' readiness kubecertificate/path
   eventually prints 'InvalidSpec: spec.controlPlane: * is not a valid name: *' readiness backup/path
-  expect '*not found' host get secret loot
+  expect_failure '*not found' host get secret loot
 
   step "nor may a resource take over what is another's, or have the operator dial its own pod"
   resource Kubeconfig over "secretName: demo-ca, users: [], $rest" | tenant create -f - >/dev/null
@@ -157,41 +157,54 @@ confinement() {
   local as=(auth can-i --as system:serviceaccount:matryoshka-system:matryoshka)
   eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd alone -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
   expect '' kubectl --namespace $UNSERVED get etcd alone -o 'jsonpath={.status}'
-  expect '*no release of the chart serves*' "$CLI" doctor --namespace $UNSERVED
+  expect_failure '*no release of the chart serves*' "$CLI" doctor --namespace $UNSERVED
   expect '*matryoshka-system/matryoshka is running*' matryoshka doctor
   expect yes kubectl "${as[@]}" get secrets --namespace $SERVED
-  for place in "--namespace=$UNSERVED" --namespace=matryoshka-system -A; do expect no kubectl "${as[@]}" list secrets "$place"; done
-  expect '' grep -E '"level":"(WARN|ERROR)".*forbidden' <(platform logs deployment/matryoshka)
+  for place in "--namespace=$UNSERVED" --namespace=matryoshka-system -A; do expect_failure no kubectl "${as[@]}" list secrets "$place"; done
+  platform logs deployment/matryoshka >"$WORK/operator.log"
+  expect '' matching -E '"level":"(WARN|ERROR)".*forbidden' "$WORK/operator.log"
 }
 
-judge() { python3 "$REPO/e2e/programs/policies.py" "$WORK/objects"; }
+# dial NAMESPACE POD ADDRESS PORT: from inside that pod, through a container that joins it. Prints `open` or `blocked`.
+dial() {
+  local probe=(kubectl --namespace "$1" exec "$2" -c probe --) status=0
+  if [[ -z $(kubectl --namespace "$1" get pod "$2" -o 'jsonpath={.spec.ephemeralContainers}') ]]; then
+    kubectl --namespace "$1" debug "$2" --container probe --image "$CURL_IMAGE" --profile restricted -- sleep 3600 >/dev/null 2>&1
+  fi
+  eventually "${probe[@]}" true
+  # Each port that is dialled has a server, so only a dropped packet leaves the connection unmade.
+  "${probe[@]}" curl --silent --output /dev/null --connect-timeout 3 --max-time 5 --write-out '%{time_connect}' \
+    "http://$3:$4" >"$WORK/dialled" 2>/dev/null || status=$?
+  if [[ $(<"$WORK/dialled") == *[1-9]* ]]; then echo open; else ((status == 28)) && echo blocked; fi
+}
 
 connections() {
-  step "the NetworkPolicies allow every connection that the pods make"
+  step "with the NetworkPolicies enforced, a backup works, and so does every part"
   resource Backup saved 'controlPlane: demo' | tenant create -f - >/dev/null
   await_ready backup/saved
   await_up_to_date demo
-  kubectl get namespaces,networkpolicies -A -o json | jq --slurpfile pods "$WORK/pods" '.items + $pods' >"$WORK/objects"
-  # From the first source to the one that answers, which is behind any Service. The node may always reach its pods.
-  sed -nE 's/.* (tcp|udp) [^=]* src=([^ ]+) .* src=([^ ]+) dst=[^ ]+ sport=([0-9]+) .*/\1 \2 \3 \4/p' "$WORK/connections" |
-    sort -u | judge | awk '$3 ~ /\//' >"$WORK/verdicts"
-  expect '' grep -v ^allowed "$WORK/verdicts"
-  local way
-  for way in 'demo-[0-9a-f]+-[^ ]+ [^ ]+/demo-etcd-. 2379' 'saved-save-[^ ]+ [^ ]+/demo-etcd-. 2379' 'matryoshka-[^ ]+ [^ ]+/demo-etcd-. 2379' \
-    'demo-etcd-. [^ ]+/demo-etcd-. 2380' 'demo-scheduler-[^ ]+ [^ ]+ 7443' 'demo-sites-[^ ]+ [^ ]+ 7443' 'demo-[^ ]+ kube-system/[^ ]+ 53'; do
-    grep -qE "/$way\$" "$WORK/verdicts" || die "no connection was seen like $way"
-  done
-  step "  $(wc -l <"$WORK/verdicts") different ones"
+  expect 'SitesReady: *' condition SitesReady controlplane/demo
 
-  step "and would deny the others, which are only judged and never made"
-  local server member scheduler neighbour ours
-  server=$(pods kubeapiserver-demo .status.podIP)
-  scheduler=$(pods kubescheduler-demo-scheduler 'select(.metadata.deletionTimestamp | not).status.podIP')
-  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(kubectl --namespace $SERVED get pod alone-0 -o 'jsonpath={.status.podIP}')
+  step "the pods reach nothing else in the host"
+  local server scheduler member neighbour ours way
+  server=$(pods kubeapiserver-demo .metadata.name)
+  eventually prints '+([^ ])' pods kubescheduler-demo-scheduler .metadata.name
+  scheduler=$(pods kubescheduler-demo-scheduler .metadata.name)
+  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(NAMESPACE=$SERVED field pod/alone-0 .status.podIP)
   ours=$(platform get pods -l "$OPERATOR" -o 'jsonpath={.items[0].status.podIP}')
-  for way in "$scheduler $member 2379" "$server $member 2380" "$neighbour $member 2379" "$server $neighbour 2379" \
-    "$server $ours 8080" "$server $NODE_IP 10250" "$server 169.254.169.254 80" "$server fd00:ec2::254 80"; do
-    expect 'denied *' judge <<<"tcp $way"
-  done
-  expect 'allowed *' judge <<<"tcp $server 203.0.113.1 443"
+  local forbidden=("$NAMESPACE $scheduler $member 2379" "$NAMESPACE $server $member 2380" "$SERVED alone-0 $member 2379"
+    "$NAMESPACE $server $neighbour 2379" "$NAMESPACE $server $ours 8080")
+  expect open dial "$NAMESPACE" "$server" "$member" 2379
+  # shellcheck disable=SC2086 # a list of words
+  for way in "${forbidden[@]}"; do expect blocked dial $way; done
+  # Enforcers differ in whether a pod reaches its own node, and nothing here may dial a metadata address.
+  expect "*169.254.0.0/16*" field networkpolicy/matryoshka-egress '.spec.egress[*].to[*].ipBlock.except'
+  expect '0.0.0.0/0 2000::/3' field networkpolicy/matryoshka-egress '.spec.egress[*].to[*].ipBlock.cidr'
+
+  step "without the policies, each of those connections is made"
+  remove_chart
+  for way in "$NAMESPACE" $SERVED; do kubectl --namespace "$way" delete networkpolicies --all >/dev/null; done
+  # shellcheck disable=SC2086 # a list of words
+  for way in "${forbidden[@]}"; do eventually prints open dial $way; done
+  install_chart
 }

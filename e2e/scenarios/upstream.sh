@@ -4,11 +4,10 @@
 OLD_VERSION=1.22.4
 
 prepare() {
-  if [[ ! -d ${MATRYOSHKA_UPSTREAM:-}/matryoshka/samples ]]; then
-    skipped "upstream: MATRYOSHKA_UPSTREAM must name a directory with onmetal's matryoshka/crds and matryoshka/samples"
-    return "$SKIP"
-  fi
-  load_control_plane_images $OLD_VERSION
+  [[ -d ${MATRYOSHKA_UPSTREAM:-}/matryoshka/samples ]] ||
+    skip "MATRYOSHKA_UPSTREAM must name a directory with onmetal's matryoshka/crds and matryoshka/samples"
+  load_etcd_image "$PACKAGED_ETCD"
+  load_images registry.k8s.io/kube-{apiserver,controller-manager,scheduler}:v$OLD_VERSION
 }
 
 COMPONENTS="kubeapiserver/apiserver-sample kubecontrollermanager/kubecontrollermanager-sample
@@ -17,7 +16,7 @@ COMPONENTS="kubeapiserver/apiserver-sample kubecontrollermanager/kubecontrollerm
 apply_samples() {
   local file
   for file in "$MATRYOSHKA_UPSTREAM"/matryoshka/samples/*.yaml; do
-    sed "s/version: 1.22.1/version: $OLD_VERSION/; s/etcd:v3.5.0/etcd:v3.5.16/" "$file" | host apply -f - >/dev/null
+    sed "s/version: 1.22.1/version: $OLD_VERSION/; s/etcd:v3.5.0/etcd:v$PACKAGED_ETCD/" "$file" | host apply -f - >/dev/null
   done
 }
 

@@ -8,8 +8,8 @@ prepare() { prepare_backups; }
 
 # put_back JQ_CONDITION: an object that is there already is skipped. A Service that is there is refused for its node port first.
 put_back() {
-  jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" | host create -f - 2>&1 |
-    { grep -v 'created$\|already exists\|Service "demo" .* port is already allocated' || true; }
+  jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" >"$WORK/put-back.json" || return
+  { host create -f "$WORK/put-back.json" || true; } 2>&1 | matching -v 'created$\|already exists\|Service "demo" .* port is already allocated'
 }
 
 scenario() {
@@ -28,7 +28,7 @@ scenario() {
   host get matryoshka,backups,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods -o json | jq '.items[] |= (del(.status)
     | .metadata |= {name, labels, annotations: (.annotations // {} | with_entries(select(.key | startswith("pv.") | not)))}
     | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs) end
-    | if .kind == "PersistentVolumeClaim" then del(.spec.volumeName) end | if .kind == "Pod" then del(.spec.nodeName) end)' >"$WORK/objects.json"
+    | if .kind == "PersistentVolumeClaim" then del(.spec.volumeName, .metadata.annotations["volume.kubernetes.io/selected-node"]) end | if .kind == "Pod" then del(.spec.nodeName) end)' >"$WORK/objects.json"
   for claim in data-demo-etcd-0 demo-backups; do cp -a "$(volume_of $claim)" "$WORK/$claim"; done
   kubectl delete namespace "$NAMESPACE" >/dev/null
   restricted_namespace "$NAMESPACE"
@@ -41,7 +41,10 @@ scenario() {
   step "all else but the roots comes, and none is made anew"
   expect '' put_back '.kind == "PersistentVolumeClaim"'
   for claim in data-demo-etcd-0 demo-backups; do
-    eventually prints Bound field pvc/$claim .status.phase
+    # A claim gets its volume only once a pod uses it, for which Velero makes one too.
+    restricted_pod binder "$CURL_IMAGE" "{\"persistentVolumeClaim\": {\"claimName\": \"$claim\"}}" true
+    eventually prints Succeeded field pod/binder .status.phase
+    host delete pod binder >/dev/null
     cp -a "$WORK/$claim/." "$(volume_of $claim)"
   done
   # shellcheck disable=SC2016 # for jq

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# The real binaries of each supported version run with the flags of every typed field.
+# The real binaries of each supported version run with the flags of every typed field, and as a ControlPlane with its defaults.
 
-VERSIONS="1.30.3 1.31.4 1.32.3 1.33.4 1.34.3"
+VERSIONS=$(for minor in $MINORS; do kubernetes_patch "$minor"; done)
 
 prepare() {
   local version
@@ -35,7 +35,7 @@ resources: [{resources: [secrets], providers: [{secretbox: {keys: [{name: a, sec
     >/dev/null
 
   for version in $VERSIONS; do
-    step "$version"
+    step "$version, on etcd $(etcd_for "$version")"
     example "$version" | jq "$EVERY_FIELD" | host apply -f - >/dev/null
     await_control_plane
     expect "*v$version*" tenant get --raw /version
@@ -44,6 +44,12 @@ resources: [{resources: [secrets], providers: [{secretbox: {keys: [{name: a, sec
     expect 200 answer /version --header 'Authorization: Bearer a-token'
     eventually prints '*"username":"holder"*' host logs deployment/demo -c kube-apiserver
     expect 0 pods kubeapiserver-demo '.status.containerStatuses[].restartCount'
-    host delete kubeapiservers,kubecontrollermanagers,kubeschedulers --all --cascade=foreground >/dev/null
+    host delete kubeapiservers,kubecontrollermanagers,kubeschedulers,deployments,statefulsets --all --cascade=foreground >/dev/null
+
+    control_plane whole "version: $version, deletionPolicy: Delete"
+    await_up_to_date whole
+    expect "v$(etcd_for "$version")" field etcd/whole-etcd .status.version
+    expect "$(core_dns_image "$version")" within whole -n kube-system get deployment coredns -o 'jsonpath={..image}'
+    host delete controlplane whole --cascade=foreground >/dev/null
   done
 }

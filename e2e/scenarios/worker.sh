@@ -2,25 +2,23 @@
 # A worker that drops every inbound connection joins with stock kubeadm, and is fully usable through every exposure.
 
 . "$REPO/e2e/worker/traefik.sh"
+. "$REPO/e2e/workers.sh"
 RECOVERY_SECONDS=15
 ACCOUNT=/var/run/secrets/kubernetes.io/serviceaccount
-# nf_conntrack_max is machine-wide. The kubelet renews a certificate of three minutes within about two.
-SETTINGS="version: $KUBE_VERSION, addons: {kubeProxy: {extraArgs: [--conntrack-max-per-core=0, --oom-score-adj=0]}},
+# The kubelet renews a certificate of three minutes within about two.
+SETTINGS="version: $KUBE_VERSION, addons: {$KUBE_PROXY},
   controllerManager: {extraArgs: [--cluster-signing-duration=3m]}"
 
 prepare() {
-  needs_sandbox "the worker is a machine in the namespace cluster"
-  "$REPO/scripts/tools.sh" worker
+  prepare_workers
   load_control_plane_images "$KUBE_VERSION"
 }
-
-worker() { on_node worker_exec "$@"; }
 
 # With SERVER set, through that API server's pod.
 tenant() { outside "$TENANT" ${SERVER:+--server "$SERVER" --tls-server-name kubernetes} "$@"; }
 
 clean_up() {
-  on_node worker_down
+  in_sandbox worker_down
   remove_gateway
 }
 
@@ -29,8 +27,7 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   resolve_to_node "shared.$NAMESPACE.$DOMAIN" route.test ingress.test
   control_plane shared "$SETTINGS, replicas: 2, expose: {type: SharedGateway}"
-  on_node worker_up "docker.io/library/matryoshka:$IMAGE_TAG" "registry.k8s.io/kube-proxy:v$KUBE_VERSION" \
-    registry.k8s.io/coredns/coredns:v1.12.1 "$CURL_IMAGE" docker.io/alpine/socat:1.8.0.1
+  start_worker "$CURL_IMAGE" docker.io/alpine/socat:1.8.0.1
   head -c 100M /dev/urandom >"$WORK/big"
 
   step "through the gateway, with two API servers"
@@ -73,10 +70,7 @@ join() {
   TENANT=$1
   await_up_to_date "$TENANT"
   expect 'NoNodes: *' condition TunnelReady "controlplane/$TENANT"
-  worker sh -c "$(matryoshka join-command "$TENANT" --ttl 10m 2>/dev/null)" >"$WORK/join.log" 2>&1 || die "$(cat "$WORK/join.log")"
-  # kubeadm may return before the kubelet has registered.
-  eventually tenant get node/worker
-  tenant wait --for condition=Ready node/worker --timeout "${PATIENCE}s" >/dev/null
+  join_worker "$TENANT"
   await_system_pods
   step "  joined"
 
@@ -99,7 +93,7 @@ paths_work() {
     prints '*system:serviceaccount:default:default*' tenant --request-timeout 3s exec client -- sh -c "
       curl --silent --max-time 2 --cacert $ACCOUNT/ca.crt --oauth2-bearer \$(cat $ACCOUNT/token) --json '{}' \
         https://kubernetes.default.svc/apis/authentication.k8s.io/v1/selfsubjectreviews" &&
-    prints '*the webhook was here*' tenant --request-timeout 3s create quota refused
+    fails_with '*the webhook was here*' tenant --request-timeout 3s create quota refused
 }
 
 streams_work() {
@@ -182,7 +176,7 @@ lost_agent() {
   eventually prints 'TunnelDown: *no node agent is connected*' condition TunnelReady controlplane/shared
   step "with the agent gone, the condition says so after $((SECONDS - started)) s"
   ((SECONDS - started <= 30))
-  expect '*no node agent is connected*' tenant logs client
+  expect_failure '*no node agent is connected*' tenant logs client
   tenant -n kube-system patch daemonset matryoshka-agent --patch 'spec: {template: {spec: {nodeSelector: {absent: null}}}}' >/dev/null
   eventually prints 'TunnelReady: *' condition TunnelReady controlplane/shared
 }

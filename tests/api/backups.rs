@@ -1,6 +1,6 @@
 //! This host has no node, so the pods' work runs here as a process, and the controller's ends where a pod would start.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use serde_json::{Value, json};
 
@@ -10,11 +10,9 @@ use crate::{
 };
 
 #[test]
-fn a_backup_of_format_1_restores_and_a_seed_can_be_cut_off_anywhere() {
-    let (programs, mounts) = (std::env::var("PROGRAMS_OF_ETCD").unwrap(), host_file("job"));
-    if !Path::new(&programs).join("etcdutl").exists() {
-        return drop(fs::write("/dev/stderr", "\n*** SKIPPED: this etcd has no etcdutl ***\n"));
-    }
+#[ignore = "needs an etcd with etcdutl"]
+fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
+    let (programs, mounts) = (std::env::var("ETCD_PROGRAMS").unwrap(), host_file("job"));
     shell(&format!(
         "mkdir -p {mounts}/{{key,member/data,scratch,store/team/demo}}; echo old >{mounts}/member/data/file
          cp -r tests/api/format-1 {mounts}/store/team/demo/1; cp tests/api/format-1/key {mounts}/key"

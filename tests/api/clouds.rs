@@ -101,7 +101,7 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
 
 /// Each goes through `matryoshka convert` first.
 fn every_cloud_lands(team: &Team, inside: &Team) {
-    let (cases, examples) = (yaml(include_str!("clouds.yaml")), documents("machine-controller"));
+    let cases = yaml(include_str!("clouds.yaml"));
     assert_eq!(cases.as_object().unwrap().len(), 13);
     for (cloud, case) in cases.as_object().unwrap() {
         let land = |name: &str, case: &Value, mut more: Value| {
@@ -120,27 +120,38 @@ fn every_cloud_lands(team: &Team, inside: &Team) {
         let least = land(&format!("{cloud}-least"), &case["least"], json!({}));
         assert_eq!(least["cloudProviderSpec"], case["least"]["spec"], "{cloud}");
 
-        let (mut expected, mut files) = (case["spec"].clone(), json!({}));
-        for path in case["credentials"].as_array().unwrap().iter().map(|path| path.as_str().unwrap()) {
-            let key = path.rsplit('/').next().unwrap();
-            let reference =
-                json!({"namespace": "kube-system", "name": format!("{cloud}-cloud-credentials"), "key": key});
-            path.split('/').fold(&mut expected, |parent, step| &mut parent[step])["secretKeyRef"] = reference;
-            files[key] = "secret".into();
-        }
+        let (expected, files) = with_credentials(cloud, case);
         team.create(&format!("Secret/{cloud}"), &format!("stringData: {files}"));
         let full = land(cloud, case, json!({"projectID": "p", "credentialsSecret": {"name": cloud}}));
         assert_eq!(full["cloudProvider"], case["provider"].as_str().unwrap_or(cloud));
         assert_eq!(full["cloudProviderSpec"], expected, "{cloud}");
+    }
+}
 
-        if !examples.is_empty() {
-            let provider = case.get("example").unwrap_or(&full["cloudProvider"]);
-            let mut examples = examples.iter().map(|(_, example)| config(example));
-            let example = examples
-                .rfind(|it| it["cloudProvider"] == *provider && it["cloudProviderSpec"]["datastoreCluster"].is_null());
-            let unshown = beyond(&full["cloudProviderSpec"], &example.unwrap()["cloudProviderSpec"]);
-            assert_eq!(json!(unshown), *case.get("unshown").unwrap_or(&json!([])), "{cloud}");
-        }
+/// The case's `cloudProviderSpec` with the references to its credentials, and the files of their Secret.
+fn with_credentials(cloud: &str, case: &Value) -> (Value, Value) {
+    let (mut expected, mut files) = (case["spec"].clone(), json!({}));
+    for path in case["credentials"].as_array().unwrap().iter().map(|path| path.as_str().unwrap()) {
+        let key = path.rsplit('/').next().unwrap();
+        let reference = json!({"namespace": "kube-system", "name": format!("{cloud}-cloud-credentials"), "key": key});
+        path.split('/').fold(&mut expected, |parent, step| &mut parent[step])["secretKeyRef"] = reference;
+        files[key] = "secret".into();
+    }
+    (expected, files)
+}
+
+#[test]
+#[ignore = "needs MATRYOSHKA_UPSTREAM"]
+fn what_lands_has_the_shape_of_the_upstream_examples() {
+    let examples = documents("machine-controller");
+    for (cloud, case) in yaml(include_str!("clouds.yaml")).as_object().unwrap() {
+        let provider = case["example"].as_str().or(case["provider"].as_str()).unwrap_or(cloud);
+        let mut examples = examples.iter().map(|(_, example)| config(example));
+        let example = examples
+            .rfind(|it| it["cloudProvider"] == provider && it["cloudProviderSpec"]["datastoreCluster"].is_null());
+        let (ours, _) = with_credentials(cloud, case);
+        let unshown = beyond(&ours, &example.unwrap()["cloudProviderSpec"]);
+        assert_eq!(json!(unshown), *case.get("unshown").unwrap_or(&json!([])), "{cloud}");
     }
 }
 

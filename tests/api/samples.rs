@@ -9,14 +9,13 @@ use crate::{
     setup,
 };
 
+/// Returns the directory of another project's files. `tests/api.sh` runs the tests that have `upstream` in their names if it is given.
+pub fn upstream(project: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("MATRYOSHKA_UPSTREAM").expect("MATRYOSHKA_UPSTREAM is set")).join(project)
+}
+
 pub fn documents(project: &str) -> Vec<(PathBuf, Value)> {
-    let Some(root) = std::env::var_os("MATRYOSHKA_UPSTREAM").filter(|root| !root.is_empty()) else {
-        // Past the capture of a test's output.
-        fs::write("/dev/stderr", format!("\n*** SKIPPED: set MATRYOSHKA_UPSTREAM to try {project}'s samples ***\n"))
-            .ok();
-        return Vec::new();
-    };
-    let files = fs::read_dir(PathBuf::from(root).join(project)).unwrap().map(|entry| entry.unwrap().path());
+    let files = fs::read_dir(upstream(project)).unwrap().map(|entry| entry.unwrap().path());
     let read = |path: PathBuf| {
         let all: Vec<Value> = serde_saphyr::from_multiple(&fs::read_to_string(&path).unwrap()).unwrap();
         all.into_iter().map(move |document| (path.clone(), document))
@@ -34,7 +33,8 @@ fn our_examples_are_accepted() {
 }
 
 #[test]
-fn every_cluster_and_machine_that_fits_its_own_schema_is_accepted() {
+#[ignore = "needs MATRYOSHKA_UPSTREAM"]
+fn every_upstream_cluster_and_machine_that_fits_its_own_schema_is_accepted() {
     let team = Team::new("samples");
     for (path, mut document) in documents("kok-operator").into_iter().filter(|(_, each)| each["kind"] != "Namespace") {
         document["metadata"]["namespace"] = team.namespace.as_str().into();
@@ -52,7 +52,8 @@ fn every_cluster_and_machine_that_fits_its_own_schema_is_accepted() {
 }
 
 #[test]
-fn every_etcdadm_spec_renders() {
+#[ignore = "needs MATRYOSHKA_UPSTREAM"]
+fn every_upstream_etcdadm_spec_renders() {
     let (team, _operator) = setup("etcdadm-samples");
     for (path, document) in documents("eks-anywhere") {
         let (name, spec) = (path.file_stem().unwrap().to_str().unwrap(), &document["spec"]["etcdadmConfigSpec"]);

@@ -1,4 +1,4 @@
-use std::{fs, io::Write};
+use std::fs;
 
 use serde_json::{Value, json};
 
@@ -141,16 +141,13 @@ fn differences(ours: &Value, theirs: &Value, path: &str, found: &mut Vec<String>
 }
 
 #[test]
-fn our_schemas_are_supersets_of_onmetals() {
-    let Some(upstream) = std::env::var("MATRYOSHKA_UPSTREAM").ok().filter(|path| !path.is_empty()) else {
-        // Past the capture of the tests' output.
-        return std::io::stderr()
-            .write_all(b"\n*** SKIPPED: onmetal's schemas; set MATRYOSHKA_UPSTREAM ***\n")
-            .unwrap();
-    };
+#[ignore = "needs MATRYOSHKA_UPSTREAM"]
+fn our_schemas_are_supersets_of_the_upstream_ones() {
     let mut found = Vec::new();
     for plural in ["kubeapiservers", "kubecontrollermanagers", "kubeschedulers", "kubeconfigs"] {
-        let theirs = yaml(&fs::read_to_string(format!("{upstream}/matryoshka/crds/{plural}.yaml")).unwrap());
+        let theirs = yaml(
+            &fs::read_to_string(crate::samples::upstream("matryoshka").join(format!("crds/{plural}.yaml"))).unwrap(),
+        );
         let ours = installed(plural);
         let schema = |crd: &Value| crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone();
         differences(&schema(&ours), &schema(&theirs), "", &mut found);

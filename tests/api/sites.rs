@@ -1,4 +1,4 @@
-//! The kinds are cluster-scoped, so one test has them to itself.
+//! The kinds are cluster-scoped, so one test has them to itself. Ignored tests run after the others.
 
 use serde_json::{Value, json};
 
@@ -92,10 +92,18 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     until(|| [marks(&team, "one"), marks(&team, "two")], |now| *now == before);
 
     team.kubectl("create -f examples/sites.yaml");
+    team.await_reason("NodeGroup/site", "Ready");
+}
+
+#[test]
+#[ignore = "needs MATRYOSHKA_UPSTREAM"]
+fn the_upstream_samples_become_ready() {
+    let team = Team::new("site-samples");
+    Operator::install(&team, false);
+    let _operator = Operator::run(&team, &["--controllers=sites"]).ready();
     for (_, sample) in documents("superedge") {
         let object = format!("{}/{}", sample["kind"].as_str().unwrap(), sample["metadata"]["name"].as_str().unwrap());
         team.create(&object, &format!("spec: {}", sample["spec"]));
         team.await_reason(&object, "Ready");
     }
-    team.await_reason("NodeGroup/site", "Ready");
 }
