@@ -13,8 +13,8 @@ SCENARIOS=$REPO/e2e/scenarios
 ARTIFACTS=$REPO/e2e/artifacts
 SKIP=77
 
-# A benchmark is written as a scenario is, and runs only by name.
-file_of() { if [[ -f $SCENARIOS/$1.sh ]]; then echo "$SCENARIOS/$1.sh"; else echo "$REPO/e2e/benchmarks/$1.sh"; fi; }
+# The benchmarks and the conformance suite are written as scenarios are, and run only by name.
+file_of() { find "$REPO"/e2e/{scenarios,benchmarks,conformance} -name "$1.sh"; }
 
 # shellcheck source=/dev/null
 load() { . "$(file_of "$1")"; }

@@ -44,6 +44,7 @@ build_kubernetes() (
     case $program in
       e2e.test) package=k8s.io/kubernetes/test/e2e ;;
       ginkgo) package=github.com/onsi/ginkgo/v2/ginkgo ;;
+      sample-apiserver) package=k8s.io/sample-apiserver ;;
       */*) package=k8s.io/kubernetes/$program ;;
       *) package=k8s.io/kubernetes/cmd/$program ;;
     esac
@@ -64,4 +65,20 @@ build_etcd() (
 build_network_policies() (
   go_module network-policies "sigs.k8s.io/kube-network-policies@v$1"
   go_build "$TOOLS/network-policies/bin/kube-network-policies" sigs.k8s.io/kube-network-policies/cmd
+)
+
+# build_conformance VERSION: the suite, and the programs and files of its images.
+build_conformance() (
+  local images=$TOOLS/kubernetes-$1/images
+  build_kubernetes "$1" e2e.test ginkgo test/images/agnhost sample-apiserver
+  cd "$TOOLS/go/kubernetes-$1" || exit
+  [[ -d $images ]] || cp -R --no-preserve=mode "$(go list -mod=mod -m -f '{{.Dir}}' k8s.io/kubernetes)/test/images" "$images"
+)
+
+build_containerd() (
+  local program
+  go_module containerd "github.com/containerd/containerd/v2@v$1"
+  for program in containerd containerd-shim-runc-v2 ctr; do
+    go_build "$TOOLS/containerd/bin/$program" "github.com/containerd/containerd/v2/cmd/$program"
+  done
 )

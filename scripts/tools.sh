@@ -139,6 +139,16 @@ install_etcd() {
   fi
 }
 
+# install_conformance VERSION
+install_conformance() {
+  system_packages bind9-dnsutils netcat-openbsd
+  build_conformance "$1"
+  build_containerd 2.4.2
+  # It is only unpacked, as installing it would start a server.
+  [[ ! -d $TOOLS/nginx ]] || return 0
+  (cd "$TOOLS" && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx && rm nginx_*.deb)
+}
+
 for tool; do
   case $tool in
     rust) install_rust ;;
@@ -153,6 +163,7 @@ for tool; do
     control-plane-*) install_kubernetes "${tool#control-plane-}" kube-{apiserver,controller-manager,scheduler} ;;
     kubernetes-*) install_kubernetes "${tool#kubernetes-}" kube-{apiserver,controller-manager,scheduler,proxy} kube{let,adm,ctl} ;;
     network-policies) system_packages nftables; build_network_policies 0.8.0 ;;
+    conformance-*) install_conformance "${tool#conformance-}" ;;
     buildah) system_packages buildah debootstrap ;;
     netns) has ip || system_packages iproute2 ;;
     sandbox)

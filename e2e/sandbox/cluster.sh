@@ -11,6 +11,7 @@ CLUSTER_DIRECTORY=$MATRYOSHKA_CACHE/clusters/$NAME
 . "$REPO/scripts/pki.sh"
 . "$SANDBOX/machine.sh"
 . "$SANDBOX/images.sh"
+. "$SANDBOX/conformance-images.sh"
 . "$SANDBOX/node.sh"
 . "$SANDBOX/control-plane.sh"
 . "$SANDBOX/volumes.sh"

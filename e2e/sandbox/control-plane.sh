@@ -38,6 +38,7 @@ start_controllers() {
 # start_cluster NODES: as with kind, one node also runs the control plane, and several stand beside a node that runs only that.
 start_cluster() {
   local number node
+  configure_network host
   make_pki
   start_api_server
   wait_for 120 kubectl get --raw /readyz

@@ -45,8 +45,10 @@ fill() {
       echo '{}'
       ;;
     quay.io/coreos/etcd | registry.k8s.io/etcd)
+      # The conformance suite and kubeadm ask for a patch of their own, and get ours of that minor.
       tag=${tag#v}
-      for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$(etcd_programs "${tag%-0}")/$binary"; done
+      [[ $name != registry.k8s.io/etcd ]] || tag=$(etcd_patch "${tag%.*}")
+      for binary in etcd etcdctl etcdutl; do add "$root" "/usr/local/bin/$binary" "$(etcd_programs "$tag")/$binary"; done
       echo '{}'
       ;;
     registry.k8s.io/coredns/coredns)
@@ -54,6 +56,7 @@ fill() {
       setcap cap_net_bind_service=+ep "$root/coredns"
       echo '{"User": "65532:65532", "Entrypoint": ["/coredns"]}'
       ;;
+    registry.k8s.io/e2e-test-images/*) fill_test_image "$root" "$binary" ;;
     registry.k8s.io/pause)
       install "$CLUSTER_DIRECTORY/pause" "$root/pause"
       echo '{"User": "65535:65535", "Entrypoint": ["/pause"]}'

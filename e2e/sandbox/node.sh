@@ -144,7 +144,6 @@ start_network_policies() {
 start_services() {
   local address address6 range range6
   read -r address address6 range range6 < <(node_addresses "$1")
-  configure_network "$1"
   configure_containerd / false "$(pause_image "$KUBE_VERSION")" "$range" "$range6"
   daemon containerd
   wait_for 60 ctr version
@@ -173,6 +172,7 @@ node_start() {
   POLL=0.05 wait_for 30 node_exec "$1" test -e /run/booted
   # The kernel takes a moment to remove an earlier machine's link.
   wait_for 60 ip link add "$1" up master lan0 type veth peer name lan0 netns "$(machine_pid "$NODES/$1")"
+  node_exec "$1" "$SANDBOX/cluster.sh" "$NAME" inside configure_network "$1"
   node_exec "$1" "$SANDBOX/cluster.sh" "$NAME" inside start_services "$1"
 }
 

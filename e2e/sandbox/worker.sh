@@ -36,3 +36,16 @@ END
   host_exec "$number" sh -ec "sysctl -qw net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1; systemctl enable --quiet kubelet"
   import_images "host_exec $number" "$(pause_image "$version")" "${@:4}"
 }
+
+# use_containerd_2 N REGISTRY_URL: with a newer runc, and that registry in place of the public ones.
+use_containerd_2() {
+  local root=$HOSTS/$1/root registry
+  host_exec "$1" systemctl stop containerd
+  install "$TOOLS/containerd/bin"/* "$root/usr/bin/"
+  install "$TOOLS/sandbox/bin/runc" "$root/usr/sbin/"
+  printf '[plugins."io.containerd.grpc.v1.cri".registry]\n  config_path = "/etc/containerd/certs.d"\n' >>"$root/etc/containerd/config.toml"
+  for registry in registry.k8s.io docker.io; do
+    printf 'server = "%s"\n' "$2" | install -D /dev/stdin "$root/etc/containerd/certs.d/$registry/hosts.toml"
+  done
+  host_exec "$1" systemctl start containerd
+}
