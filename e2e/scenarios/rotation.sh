@@ -24,6 +24,14 @@ stage() { field controlplane/demo .status.rotation.stage; }
 
 ready_since() { tenant get nodes -o 'jsonpath={range .items[*].status.conditions[?(@.type=="Ready")]}{.status}@{.lastTransitionTime} {end}'; }
 
+# The watch ends whenever an API server restarts.
+watch_readiness() {
+  while true; do
+    tenant get nodes --watch --request-timeout 0 -o json 2>/dev/null | jq -r --unbuffered \
+      '.metadata.name as $node | .status.conditions[] | select(.type == "Ready") | "\($node) \(.status) \(.message)"' || true
+  done >"$WORK/readiness"
+}
+
 exec_works() {
   expect here tenant exec token-user -- echo here
   expect here tenant exec managed -- echo here
@@ -79,6 +87,7 @@ scenario() {
   local nodes name accepted='200 200 200 200 200 200 415 '
   nodes=$(ready_since)
   expect 'True@* True@* ' ready_since
+  watch_readiness &
   save_credentials "$WORK/old"
   expect "$accepted" verdicts "$WORK/old"
   expect_failure '*the CA of demo has not been rotated' matryoshka rotate demo --node-script
@@ -94,12 +103,8 @@ scenario() {
     [[ $name == Waiting ]] || exec_works
     kill_operator
     expect_no_failure_so_far
-    if [[ $name == Waiting ]]; then
-      move_worker
-      # A kubelet that restarts may call its node not ready, until it has heard from the runtime.
-      eventually prints 'True@* True@* ' ready_since
-      nodes=$(ready_since)
-    fi
+    [[ $name != Waiting ]] || move_worker
+    expect '' matching -v ' True ' "$WORK/readiness"
     expect "$nodes" ready_since
   done
   wait $command || die "$(cat "$WORK/rotate.log")"
@@ -114,7 +119,7 @@ scenario() {
   # A 429 is a server that is shutting down, and client-go asks again.
   tenant logs token-user >"$WORK/token-user"
   expect '' matching -vE '^(rereading|stale) (200|429)$' "$WORK/token-user"
-  step "no node lost contact, and the pod's $(tenant logs token-user | wc -l) requests were served"
+  step "the nodes stayed Ready, and the pod's $(tenant logs token-user | wc -l) requests were served"
 
   step "what the old keys signed is refused, and nothing trusts them"
   expect '401 401 401 401 401 401 000 ' verdicts "$WORK/old"
