@@ -124,3 +124,21 @@ pub fn service_name_rule(longest: usize) -> String {
 fn schemas(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
     crd.spec.versions.iter_mut().filter_map(|each| each.schema.as_mut()?.open_api_v3_schema.as_mut())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Client-side `kubectl apply` copies an object into an annotation, and all of them may hold 256 KiB together.
+    #[test]
+    fn every_crd_fits_a_client_side_apply_with_room_to_spare() {
+        const LIMIT: usize = 256 * 1024;
+        const MARGIN: usize = 16 * 1024;
+        for (kind, crd) in KINDS.iter().chain(&ADOPTED_KINDS) {
+            let text = serde_json::to_string(&crd()).unwrap();
+            // Go writes each of these characters as an escape of six.
+            let size = text.len() + 5 * text.matches(['<', '>', '&']).count();
+            assert!(size + MARGIN <= LIMIT, "{kind} has {size} bytes; shorten its descriptions, or drop a field");
+        }
+    }
+}
