@@ -26,6 +26,22 @@ fn only_the_agents_own_account_gets_a_tunnel() {
 }
 
 #[test]
+fn an_agent_finds_a_service_by_its_name() {
+    let sidecar = Sidecar::start(7504);
+    let address = shell(
+        "{ kubectl create namespace auth
+           kubectl -n auth create service clusterip dex --tcp 5556
+           kubectl -n auth create role agent --verb get --resource services
+           kubectl -n auth create rolebinding agent --role agent --serviceaccount kube-system:matryoshka-agent; } >&2
+         kubectl -n auth get service dex -o 'jsonpath={.spec.clusterIP}'",
+    );
+    serve(SocketAddr::new(address.trim().parse().unwrap(), 5556));
+    let _agent = sidecar.agent("matryoshka-agent", &[]);
+    assert_echoes(&mut eventually(|| sidecar.connect("dex.auth.svc:5556")));
+    assert_holds(&sidecar.connect("absent.auth.svc:5556").unwrap_err(), "the API server answered 404");
+}
+
+#[test]
 fn stalled_streams_hold_up_no_other_and_a_restart_of_either_end_mends_itself() {
     let (mut sidecar, target) = (Sidecar::start(7502), "[2001:db8::72]:7000".parse().unwrap());
     serve(target);

@@ -1,6 +1,7 @@
 //! Runs on each of a tenant's nodes. It only ever dials out, and only to the tenant's endpoint.
 
 mod servers;
+mod services;
 mod serving;
 
 use std::{

@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use http::{Method, Request, Response, StatusCode, header::AUTHORIZATION};
 use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn, upgrade};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{net::lookup_host, sync::SetOnce};
+use tokio::sync::SetOnce;
 
 use super::Agent;
 use crate::net::{listener::connect, relay::relay, tunnel::*, within};
@@ -65,7 +65,8 @@ impl Tunnel {
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
-        let answer = if request.method() == Method::CONNECT { reach(request).await } else { self.greet(&request) };
+        let answer =
+            if request.method() == Method::CONNECT { reach(&self.agent, request).await } else { self.greet(&request) };
         Ok(answer.unwrap_or_else(|error| {
             let mut response = Response::default();
             *response.status_mut() = StatusCode::BAD_GATEWAY;
@@ -95,10 +96,11 @@ fn error_header() -> http::HeaderName {
     http::HeaderName::from_static(ERROR_HEADER)
 }
 
-async fn reach(request: Request<Incoming>) -> anyhow::Result<Response<String>> {
-    let target = request.uri().authority().context("CONNECT needs a host and a port")?.to_string();
+async fn reach(agent: &Agent, request: Request<Incoming>) -> anyhow::Result<Response<String>> {
+    let target = request.uri().authority().context("CONNECT needs a host and a port")?.clone();
     let connecting = async {
-        let addresses: Vec<SocketAddr> = lookup_host(&target).await?.filter(|each| is_allowed(each.ip())).collect();
+        let mut addresses = agent.resolve(&target).await?;
+        addresses.retain(|each| is_allowed(each.ip()));
         ensure!(!addresses.is_empty(), "loopback and link-local addresses are refused");
         Ok(connect(&addresses[..]).await?)
     };
