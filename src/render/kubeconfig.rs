@@ -167,12 +167,19 @@ fn outline(spec: &KubeconfigSpec) -> Value {
             "tls-server-name": given(&cluster.tls_server_name),
             "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify.then_some(true),
             "proxy-url": given(&cluster.proxy_url),
+            "disable-compression": cluster.disable_compression.then_some(true),
         });
         entry(&each.name, "cluster", body)
     });
     let users = spec.users.iter().map(|each| {
         let user = &each.user;
-        let body = json!({"username": given(&user.username), "as": given(&user.as_user), "as-groups": user.as_groups});
+        let body = json!({
+            "username": given(&user.username),
+            "as": given(&user.as_user),
+            "as-uid": given(&user.as_uid),
+            "as-groups": user.as_groups,
+            "as-user-extra": user.as_user_extra,
+        });
         entry(&each.name, "user", body)
     });
     let contexts = spec.contexts.iter().map(|each| entry(&each.name, "context", json!(each.context)));

@@ -17,7 +17,8 @@ fn spec(user: &str, more: &str) -> String {
 fn kubectl_logs_in_with_the_written_file() {
     let (team, mut operator) = setup("login");
     let user =
-        "clientCertificateSecret: {name: in, key: admin.crt}, clientKeySecret: {name: in, key: admin.key}, as: visitor";
+        "clientCertificateSecret: {name: in, key: admin.crt}, clientKeySecret: {name: in, key: admin.key}, as: visitor,
+        asUID: id-7, asUserExtra: {team: [blue]}";
     team.create(A, &spec(user, "secretType: a/b, secretLabels: {c: d}, kubeconfigKey: one, additionalKeys: [two]"));
     assert_holds(&team.await_reason(A, "SecretMissing"), "Secret \"in\"");
     let files = ["ca.crt", "admin.crt", "admin.key"].map(|name| format!("--from-file={}", host_file(name)));
@@ -25,7 +26,8 @@ fn kubectl_logs_in_with_the_written_file() {
     team.await_reason(A, "Ready");
 
     std::fs::write(host_file("written.conf"), team.file("out", "two")).unwrap();
-    assert_holds(&shell(&format!("kubectl --kubeconfig {} auth whoami", host_file("written.conf"))), "visitor");
+    let identity = shell(&format!("kubectl --kubeconfig {} auth whoami", host_file("written.conf")));
+    ["visitor", "id-7", "blue"].iter().for_each(|part| assert_holds(&identity, part));
     let secret = team.get("Secret/out");
     assert!(
         secret["type"] == "a/b"

@@ -80,6 +80,9 @@ pub struct Cluster {
     /// A proxy to connect through.
     #[serde(rename = "proxyURL")]
     pub proxy_url: Option<String>,
+    /// Ask for responses without compression, which is faster on a fast network.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub disable_compression: bool,
     /// The CAs that verify the server. Default key: `ca.crt`.
     pub certificate_authority_secret: Option<SecretSelector>,
 }
@@ -110,6 +113,12 @@ pub struct User {
     pub as_user: Option<String>,
     /// Groups to impersonate.
     pub as_groups: Option<Vec<String>>,
+    /// The UID to impersonate.
+    #[serde(rename = "asUID", skip_serializing_if = "Option::is_none")]
+    pub as_uid: Option<String>,
+    /// More attributes of the user to impersonate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub as_user_extra: Option<BTreeMap<String, Vec<String>>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
