@@ -33,7 +33,7 @@ spec:
                 description: It is for ControlPlanes with no `className`. Of several, one that lists `namespaces` wins, and then the first by name.
                 type: boolean
               defaults:
-                description: A ControlPlane's spec, without `version`, `replicas`, `className`, `clusterName`, `controlPlaneEndpoint`, `restoreFrom`, `import`, `serviceAccountIssuers`, `suspend`, `pki.caSecret`, `etcd.external`, `expose.adoptService`, `expose.nodePort`, `expose.loadBalancerIP`, `expose.dropHosts`. Maps merge with the tenant's, whose other values win.
+                description: A ControlPlane's spec, without `version`, `replicas`, `className`, `clusterName`, `controlPlaneEndpoint`, `restoreFrom`, `import`, `serviceAccountIssuers`, `suspend`, `pki.caSecret`, `etcd.external`, `expose.adoptService`, `expose.nodePort`, `expose.loadBalancerIP`, `expose.dropHosts`. Maps and flags merge with the tenant's, whose other values win.
                 properties:
                   addons:
                     nullable: true
@@ -3240,6 +3240,13 @@ spec:
                                   nullable: true
                                   type: string
                                 discoveryURL:
+                                  nullable: true
+                                  type: string
+                                egressSelectorType:
+                                  enum:
+                                  - cluster
+                                  - controlplane
+                                  - null
                                   nullable: true
                                   type: string
                                 url:
@@ -9853,6 +9860,9 @@ spec:
                   scheduler:
                     nullable: true
                     properties:
+                      configuration:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       extraArgs:
                         items:
                           maxLength: 16384
@@ -12917,6 +12927,7 @@ spec:
                   - rotation
                   - rotation.tokenOverlap
                   - scheduler
+                  - scheduler.configuration
                   - scheduler.extraArgs
                   - scheduler.featureGates
                   - scheduler.image

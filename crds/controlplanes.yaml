@@ -141,7 +141,7 @@ spec:
                 nullable: true
                 properties:
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
                     items:
                       maxLength: 16384
                       type: string
@@ -3111,7 +3111,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags to leave out.
+                    description: Names of our flags, or of the class's, to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -3182,7 +3182,7 @@ spec:
                                 properties:
                                   group:
                                     default: ""
-                                    description: "The API group. Default: the core one."
+                                    description: "The API group, or from 1.36 `*` for all. Default: the core one."
                                     type: string
                                   resourceNames:
                                     description: "It needs `resources`. Default: all."
@@ -3382,6 +3382,14 @@ spec:
                               type: string
                             discoveryURL:
                               description: "Where the discovery document is. Default: `/.well-known/openid-configuration` under `url`."
+                              nullable: true
+                              type: string
+                            egressSelectorType:
+                              description: "From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which dials it from the host."
+                              enum:
+                              - cluster
+                              - controlplane
+                              - null
                               nullable: true
                               type: string
                             url:
@@ -3607,7 +3615,7 @@ spec:
                 nullable: true
                 properties:
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
                     items:
                       maxLength: 16384
                       type: string
@@ -6577,7 +6585,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags to leave out.
+                    description: Names of our flags, or of the class's, to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -10457,8 +10465,12 @@ spec:
                 description: Changes to the scheduler.
                 nullable: true
                 properties:
+                  configuration:
+                    description: The fields of a KubeSchedulerConfiguration, such as `profiles`. We add `clientConnection.kubeconfig`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
                     items:
                       maxLength: 16384
                       type: string
@@ -13428,7 +13440,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags to leave out.
+                    description: Names of our flags, or of the class's, to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -13659,6 +13671,9 @@ spec:
                     items:
                       type: string
                     type: array
+                  mergesFlags:
+                    description: The class's flags merge with the spec's. Without it, as earlier releases wrote it, the spec's replace them.
+                    type: boolean
                   renderedBy:
                     description: The release of the operator that last wrote its workloads.
                     type: string

@@ -3248,6 +3248,13 @@ spec:
                                     discoveryURL:
                                       nullable: true
                                       type: string
+                                    egressSelectorType:
+                                      enum:
+                                      - cluster
+                                      - controlplane
+                                      - null
+                                      nullable: true
+                                      type: string
                                     url:
                                       pattern: ^https://
                                       type: string
@@ -10052,6 +10059,9 @@ spec:
                       scheduler:
                         nullable: true
                         properties:
+                          configuration:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
                           extraArgs:
                             items:
                               maxLength: 16384

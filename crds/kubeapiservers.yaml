@@ -221,7 +221,7 @@ spec:
                 - servers
                 type: object
               extraArgs:
-                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
                 items:
                   maxLength: 16384
                   type: string
@@ -3231,7 +3231,7 @@ spec:
                 nullable: true
                 type: integer
               removeArgs:
-                description: Names of our flags to leave out, such as `event-ttl`.
+                description: Names of our flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces ours.
                 items:
                   maxLength: 128
                   type: string

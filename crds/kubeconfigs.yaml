@@ -66,6 +66,9 @@ spec:
                               type: string
                           type: object
                           x-kubernetes-map-type: atomic
+                        disableCompression:
+                          description: Ask for responses without compression, which is faster on a fast network.
+                          type: boolean
                         insecureSkipTLSVerify:
                           description: Don't verify the server's certificate.
                           type: boolean
@@ -164,6 +167,18 @@ spec:
                             type: string
                           nullable: true
                           type: array
+                        asUID:
+                          description: The UID to impersonate.
+                          nullable: true
+                          type: string
+                        asUserExtra:
+                          additionalProperties:
+                            items:
+                              type: string
+                            type: array
+                          description: More attributes of the user to impersonate.
+                          nullable: true
+                          type: object
                         clientCertificateSecret:
                           description: "The client certificate. Default key: `tls.crt`."
                           nullable: true

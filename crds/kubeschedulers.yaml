@@ -101,8 +101,12 @@ spec:
                 required:
                 - kubeconfigSecret
                 type: object
+              configuration:
+                description: The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. We add `clientConnection.kubeconfig`.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               extraArgs:
-                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
                 items:
                   maxLength: 16384
                   type: string
@@ -3078,7 +3082,7 @@ spec:
                     type: object
                 type: object
               removeArgs:
-                description: Names of our flags to leave out, such as `event-ttl`.
+                description: Names of our flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces ours.
                 items:
                   maxLength: 128
                   type: string

@@ -13,7 +13,7 @@ use crate::{
     api::{matryoshka::Replicas, problem::Reason},
     render::{
         CHECKSUM_ANNOTATION, Settings,
-        component::{Component, Plan},
+        component::{Component, Plan, configuration_sources},
     },
     runtime::{Cache, Controller, Halt, Pass, Report, Truth},
 };
@@ -61,7 +61,8 @@ impl Components {
         pass: &mut Pass,
         report: &mut Report<Replicas>,
     ) -> Result<Deployment, Halt> {
-        let plan = Plan::new(component, &self.settings)?;
+        let files = pass.files(configuration_sources(component)).await?;
+        let plan = Plan::with_files(component, &self.settings, &files)?;
         report.ignored.clone_from(&plan.ignored);
         report.details.selector = Some(plan.selector.clone());
         self.fence.limit_egress(pass).await?;

@@ -14,6 +14,7 @@ use crate::{
     pki,
     render::{
         cluster::flags_of,
+        flags::merge_maps,
         inputs::{Inputs, Source, SourceKind},
         names,
     },
@@ -164,7 +165,7 @@ impl Settings {
 
     fn add(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
         self.add_upgrade(spec.upgrade.as_ref(), "spec.upgrade")?;
-        self.kubelet_flags.extend(flags_of("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
+        merge_maps(&mut self.kubelet_flags, flags_of("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
         self.device = spec.network_device.clone().unwrap_or(std::mem::take(&mut self.device));
         for (registry, mirror) in spec.registry.iter().flat_map(|registry| registry.mirrors.iter().flatten()) {
             let (field, name) =

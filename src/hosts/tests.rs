@@ -27,11 +27,13 @@ fn settings(cluster: &str, machine: &str) -> Result<Settings, Problem> {
 
 #[test]
 fn a_machine_adds_to_its_cluster() {
-    let cluster = "kubeletExtraArgs: {a: '1', b: '1'}, upgrade: {mode: Manual, strategy: {maxUnready: 50%}}, features: {hooks: {preInstall: one}}";
-    let both =
-        settings(cluster, "kubeletExtraArgs: {b: '2'}, upgrade: {mode: Auto}, feature: {hooks: {preInstall: two}}")
-            .unwrap();
-    assert_eq!(both.kubelet_flags, yaml("{a: '1', b: '2'}"));
+    let cluster = "kubeletExtraArgs: {a: '1', b: '1', node-labels: 'x=1,y=1'}, upgrade: {mode: Manual, strategy: {maxUnready: 50%}}, features: {hooks: {preInstall: one}}";
+    let both = settings(
+        cluster,
+        "kubeletExtraArgs: {b: '2', node-labels: y=2}, upgrade: {mode: Auto}, feature: {hooks: {preInstall: two}}",
+    )
+    .unwrap();
+    assert_eq!(both.kubelet_flags, yaml("{a: '1', b: '2', node-labels: 'y=2,x=1'}"));
     assert_eq!((both.is_upgraded_by_label, both.max_unready.of(9)), (false, 4));
     assert_eq!(both.hooks[0], ["one", "two"]);
 }

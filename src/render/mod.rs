@@ -9,7 +9,7 @@ pub mod control_plane;
 pub mod credentials;
 pub mod etcd;
 pub mod fence;
-mod flags;
+pub mod flags;
 pub mod gateway;
 pub mod images;
 pub mod inputs;

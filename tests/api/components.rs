@@ -230,3 +230,18 @@ fn deleting_takes_the_pods_along_and_an_orphan_is_adopted() {
     team.kubectl("delete kubescheduler/a --cascade=foreground --timeout=120s");
     assert!(team.list("Pod").is_empty() && team.list("Deployment").is_empty());
 }
+
+#[test]
+fn a_mounted_scheduler_configuration_is_refused_until_it_names_a_kubeconfig() {
+    let (team, _operator) = setup("mounted");
+    team.create("Secret/k", KUBECONFIG_DATA);
+    team.create("ConfigMap/profile", "data: {config.yaml: 'profiles: []'}");
+    let mounted = "extraArgs: [--config=/etc/profile/config.yaml], overlay: {spec: {
+        additionalVolumes: [{name: v, configMap: {name: profile}}],
+        schedulerContainer: {additionalVolumeMounts: [{name: v, mountPath: /etc/profile}]}}}";
+    team.create(A, &scheduler(mounted));
+    let cure = "clientConnection: {kubeconfig: /srv/kubernetes/kubeconfig/kubeconfig}";
+    assert_holds(&team.await_reason(A, "InvalidSpec"), cure);
+    team.patch("ConfigMap/profile", &format!("data: {{config.yaml: '{cure}'}}"));
+    team.roll_out(A);
+}

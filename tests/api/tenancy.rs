@@ -56,6 +56,10 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
         ),
         ("images", r#""metadata": {"name": "a"}, "spec": {"version": "1.34.3", "images": {"a": "b"}}"#),
         (
+            "flags",
+            r#""metadata": {"name": "a"}, "spec": {"version": "1.34.3", "scheduler": {"configuration": {"a": 1}}}"#,
+        ),
+        (
             "hold",
             r#""metadata": {"name": "a", "annotations": {"matryoshka.onmetal.de/hold": ""}}, "spec": {"version": "1.34.3"}"#,
         ),

@@ -30,7 +30,7 @@ of that name with "Spec" appended, which holds a ControlPlane's spec, or that of
   "privilege" "f.key in ['securityContext', 'shareProcessNamespace', 'runtimeClassName']"
   "service-account" "f.key in ['serviceAccountName', 'automountServiceAccountToken'] || (f.key == 'additionalVolumes' && f.value.exists(v, has(v.projected)))"
   "images" (print "f.key in ['image', 'images', 'imageRegistry', 'helperImage'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && variables.objectFields.exists(g, g.key in " $mounting "))")
-  "flags" "f.key in ['extraArgs', 'removeArgs', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
+  "flags" "f.key in ['extraArgs', 'removeArgs', 'configuration', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
   "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
   "annotations" "f.key in ['annotations', 'finalizers']"
 }}

@@ -63,7 +63,7 @@ pub struct AuditRule {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditResources {
-    /// The API group. Default: the core one.
+    /// The API group, or from 1.36 `*` for all. Default: the core one.
     #[serde(default)]
     pub group: String,
     /// Plurals, as in `pods` or `pods/log`. Default: all of the group.

@@ -72,6 +72,9 @@ pub struct Platform {
     /// Those within them that stay the spec's, as they were locked too late to change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exempt: Vec<String>,
+    /// The class's flags merge with the spec's. Without it, as earlier releases wrote it, the spec's replace them.
+    #[serde(default, skip_serializing_if = "super::is_false")]
+    pub merges_flags: bool,
     /// The image of the sidecar, the node agent and the jobs, before any registry is applied.
     pub helper_image: String,
     /// The release of the operator that last wrote its workloads.
@@ -136,7 +139,7 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
         "message": "give version with image, so that no running etcd is given another minor",
     }]);
     defaults["description"] = format!(
-        "A ControlPlane's spec, without `{}`. Maps merge with the tenant's, whose other values win.",
+        "A ControlPlane's spec, without `{}`. Maps and flags merge with the tenant's, whose other values win.",
         [&NOT_SHARED[..], &ONLY_LOCKED].concat().join("`, `")
     )
     .into();

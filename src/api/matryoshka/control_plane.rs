@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{
     Answer, ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
@@ -15,7 +16,7 @@ use super::{
     component::{flag_items, one},
     is_false,
 };
-use crate::api::status::Status;
+use crate::api::{schema, status::Status};
 
 /// The control plane to host. `version` alone gives a working one.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -111,7 +112,7 @@ pub struct ControlPlaneSpec {
     /// Changes to the controller manager.
     pub controller_manager: Option<Tuning<ControllerManagerPodOverlay>>,
     /// Changes to the scheduler.
-    pub scheduler: Option<Tuning<SchedulerPodOverlay>>,
+    pub scheduler: Option<SchedulerTuning>,
     /// What runs in the tenant. A field that someone changes there is theirs from then on.
     pub addons: Option<Addons>,
     /// Where backups go, and when they are made. Without it, they are made only on request, on a volume.
@@ -190,11 +191,11 @@ pub struct SharedKeys {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tuning<Pod> {
-    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name; repeats keep their order.
+    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), transform = flag_items)]
     pub extra_args: Vec<String>,
-    /// Names of our flags to leave out.
+    /// Names of our flags, or of the class's, to leave out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), inner(length(max = 128)))]
     pub remove_args: Vec<String>,
@@ -206,6 +207,16 @@ pub struct Tuning<Pod> {
     pub image: Option<String>,
     /// Changes to the Deployment and its pods.
     pub overlay: Option<Overlay<Pod>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct SchedulerTuning {
+    #[serde(flatten)]
+    pub tuning: Tuning<SchedulerPodOverlay>,
+    /// The fields of a KubeSchedulerConfiguration, such as `profiles`. We add `clientConnection.kubeconfig`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::any_object")]
+    pub configuration: Option<Map<String, Value>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -71,6 +71,16 @@ pub struct JwtIssuer {
     pub audiences: Vec<String>,
     /// Several audiences imply it.
     pub audience_match_policy: Option<AudienceMatch>,
+    /// From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which dials it from the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress_selector_type: Option<EgressSelectorType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum EgressSelectorType {
+    Cluster,
+    ControlPlane,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]

@@ -2,11 +2,13 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{
     ComponentSpec, ComponentStatus, ContainerOverlay, DelegatedAuthentication, DelegatedAuthorization, Overlay,
     PodOverlay, SecretSelector, SecureServing, component::component_kind,
 };
+use crate::api::schema;
 
 component_kind! {
     "KubeScheduler",
@@ -17,6 +19,10 @@ component_kind! {
         pub component: ComponentSpec,
         /// Which cluster to schedule for.
         pub component_config: SchedulerConfig,
+        /// The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. We add `clientConnection.kubeconfig`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[schemars(schema_with = "schema::any_object")]
+        pub configuration: Option<Map<String, Value>>,
         /// The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
         pub secure_serving: Option<SecureServing>,
         /// How callers of the metrics endpoint are authenticated.

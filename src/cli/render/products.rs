@@ -73,7 +73,8 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
 }
 
 fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Product, Problem> {
-    let plan = component::Plan::new(resource, settings)?;
+    let files = view.inputs(component::configuration_sources(resource), Files::clone);
+    let plan = component::Plan::with_files(resource, settings, &files)?;
     let (digests, ignored) = (view.inputs(plan.sources(), inputs::digests), plan.ignored.clone());
     Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }

@@ -33,6 +33,8 @@ pub fn implied(locks: &[String]) -> Vec<String> {
     let sources = ["imageRegistry", "images"].into_iter().filter(|_| fixes_images || fixes_one);
     let others = sources.chain(TENANT_IMAGES.into_iter().filter(|_| fixes_images));
     let mut paths: Vec<String> = others.map(String::from).collect();
+    // A configuration file can say most of what the scheduler's flags can.
+    paths.extend(covers(locks, "scheduler.extraArgs").then(|| "scheduler.configuration".into()));
     for (part, container) in PARTS {
         let placed = IN_OVERLAYS.iter().filter(|(field, _)| covers(locks, &format!("pods.{field}")));
         paths.extend(placed.flat_map(|(_, others)| *others).map(|field| format!("{part}.overlay.spec.{field}")));

@@ -1,5 +1,6 @@
 //! What the platform adds to a ControlPlane's spec: the defaults and locks of its class, and the operator's own.
 
+mod flags;
 mod locks;
 #[cfg(test)]
 mod tests;
@@ -137,6 +138,7 @@ impl Platform {
             defaults: into_map(defaults),
             exempt: kept.into_iter().filter(|path| covers(&locked, path)).map(String::from).collect(),
             locked,
+            merges_flags: true,
             helper_image: settings.helper_image.clone(),
             rendered_by: settings.release(),
         }
@@ -176,6 +178,9 @@ impl Platform {
         replaced.for_each(|path| set(&mut whole, path, Value::Null));
         if ![&Value::Null, get(&whole, ETCD_VERSION)].contains(&get(&own, ETCD_VERSION)) {
             set(&mut whole, ETCD_IMAGE, Value::Null);
+        }
+        if self.merges_flags {
+            flags::merge(&whole, &mut own, |path| covers(&locks, path));
         }
         merge(&mut whole, &own);
 

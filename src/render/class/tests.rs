@@ -98,6 +98,45 @@ fn a_lock_holds_against_every_other_way_and_names_its_class() {
 }
 
 #[test]
+fn a_tenants_flags_merge_with_those_of_its_class() {
+    let defaults = "defaults: {scheduler: {extraArgs: [--v=1, --profiling, --feature-gates=A=true], removeArgs: [a]}}";
+    let (open, locked) =
+        (offered(defaults, None), offered(&format!("{defaults}, locked: [scheduler.extraArgs]"), None));
+    let earlier = Platform { merges_flags: false, ..open.clone() };
+    let all = "[--v=1, --profiling, --feature-gates=A=true]";
+    for (platform, own, extra, removed) in [
+        (
+            &open,
+            "extraArgs: [--v=2, --feature-gates=B=true]",
+            "[--profiling, --v=2, '--feature-gates=B=true,A=true']",
+            "[a]",
+        ),
+        (&open, "removeArgs: [profiling]", "[--v=1, --feature-gates=A=true]", "[a, profiling]"),
+        (&open, "extraArgs: [], removeArgs: []", "[]", "[]"),
+        (
+            &locked,
+            "extraArgs: [--v=2], removeArgs: [profiling], configuration: {parallelism: 1}",
+            all,
+            "[a, profiling]",
+        ),
+        (&earlier, "extraArgs: [--v=2]", "[--v=2]", "[a]"),
+    ] {
+        let expected: Value = yaml(&format!("{{extraArgs: {extra}, removeArgs: {removed}}}"));
+        assert_eq!(complete(platform, &format!("scheduler: {{{own}}}")).0["scheduler"], expected, "{own}");
+    }
+}
+
+#[test]
+fn removing_a_flag_of_the_class_is_no_mistake() {
+    let platform = offered("defaults: {scheduler: {extraArgs: [--profiling]}}", None);
+    let (own, settings) = ("scheduler: {removeArgs: [profiling, other]}", Settings::default());
+    let (whole, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
+    let mut plan = crate::render::control_plane::Plan::new(&whole, None, &settings).unwrap();
+    plan.stand_on(&platform, overruled);
+    assert_eq!(plan.ignored, ["spec.scheduler.removeArgs: we set no flag \"other\" here"]);
+}
+
+#[test]
 fn a_lock_within_the_audit_log_leaves_it_on() {
     assert_eq!(complete(&offered("locked: [audit.webhook]", None), "audit: {webhook: {url: a}}").0["audit"], json!({}));
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde_json::{Value, json};
 
-use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, flags_of, network};
+use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, flags_of, kubeadm_flags, network};
 use crate::{
     api::{
         devops::{Machine, MachineSpec},
@@ -228,7 +228,7 @@ impl Plan<'_> {
             },
             "etcd": self.etcd()?,
             "apiServer": {"certSANs": names, "extraArgs": arguments(self.flags[0].clone()), "extraVolumes": volumes.map(volume).collect::<Value>()},
-            "controllerManager": {"extraArgs": arguments(self.mask_flags_for_kubeadm().chain(self.flags[1].clone()).collect())},
+            "controllerManager": {"extraArgs": arguments(flags::merge_pairs(self.mask_flags_for_kubeadm(), self.flags[1].clone()).into_iter().collect())},
             "scheduler": {"extraArgs": arguments(self.flags[2].clone())},
         });
         let kubelet = json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "cgroupDriver": "systemd"});
@@ -245,7 +245,9 @@ impl Plan<'_> {
         });
         let finish = |(kind, mut document): (&str, Value)| {
             document["kind"] = kind.into();
+            let ours = document.clone();
             self.spec.kubeadm.iter().filter_map(|all| all.get(kind)).for_each(|changes| merge(&mut document, changes));
+            kubeadm_flags::merge(&ours, &mut document);
             without_nulls(document)
         };
         Ok(DOCUMENTS.into_iter().zip([cluster, kubelet, proxy]).map(finish).collect())

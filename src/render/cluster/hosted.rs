@@ -2,13 +2,14 @@
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, audit_policy, network};
+use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, add_missing, audit_policy, network};
 use crate::{
     api::{GROUP, matryoshka::ControlPlane, problem::Problem},
     pki::AltName,
-    render::{Settings, control_plane, merge, typed, without_nulls},
+    render::{Settings, control_plane, flags, merge, typed, without_nulls},
 };
 
 pub(super) const TYPE_ANNOTATION: &str = "k8s.io/apiserver.type";
@@ -17,8 +18,11 @@ impl Plan<'_> {
     /// As JSON, so that the host refuses a field of `spec.controlPlane` that doesn't exist. Also its idle fields.
     pub fn control_plane(&self, settings: &Settings) -> Result<(Value, Vec<String>), Problem> {
         let arguments = |index: usize| {
-            let masks = self.network.mask_flags().filter(|(name, _)| index == 1 && !self.flags[1].contains_key(name));
-            masks.chain(self.flags[index].clone()).map(|(name, value)| format!("--{name}={value}")).collect::<Vec<_>>()
+            let masks = self.network.mask_flags().filter(|_| index == 1);
+            flags::merge_pairs(masks, self.flags[index].clone())
+                .into_iter()
+                .map(|(name, value)| format!("--{name}={value}"))
+                .collect::<Vec<_>>()
         };
         let external = self.spec.etcd.as_ref().and_then(|etcd| etcd.external.as_ref());
         let (ranges, enabled) =
@@ -44,7 +48,9 @@ impl Plan<'_> {
                     "follows from the Cluster; remove it",
                 ));
             }
+            let ours = spec.clone();
             merge(&mut spec, changes);
+            keep_flags(&ours, changes, &mut spec);
         }
         let object = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "ControlPlane", "metadata": self.metadata(&self.name), "spec": spec});
 
@@ -105,5 +111,21 @@ impl Plan<'_> {
         typed(
             json!({"metadata": self.metadata(&self.secret("audit-policy")), "data": {"audit-policy.yaml": audit_policy()}}),
         )
+    }
+}
+
+/// A list in `changes` has replaced ours. This puts the Cluster's flags back, with the volumes that they name.
+fn keep_flags(ours: &Value, changes: &Value, spec: &mut Value) {
+    let texts = |list: &Value| Vec::<String>::deserialize(list).ok();
+    for part in ["apiServer", "controllerManager", "scheduler"] {
+        if let Some((base, later)) = texts(&ours[part]["extraArgs"]).zip(texts(&changes[part]["extraArgs"])) {
+            let removed = texts(&changes[part]["removeArgs"]).unwrap_or_default();
+            spec[part]["extraArgs"] = flags::merge_arguments(&base, &later, &removed).into();
+        }
+    }
+    let pod = "/apiServer/overlay/spec";
+    for (list, key) in [("additionalVolumes", "name"), ("apiServerContainer/additionalVolumeMounts", "mountPath")] {
+        let pointer = format!("{pod}/{list}");
+        add_missing(spec.pointer_mut(&pointer), ours.pointer(&pointer), key);
     }
 }

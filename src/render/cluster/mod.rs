@@ -4,6 +4,7 @@ mod baremetal;
 mod credential;
 mod flannel;
 mod hosted;
+mod kubeadm_flags;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -326,6 +327,16 @@ fn audit_policy() -> String {
     super::to_yaml(
         &serde_json::json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata"}]}),
     )
+}
+
+/// Appends to a list the items of `ours` whose `key` none of its items has.
+fn add_missing(list: Option<&mut serde_json::Value>, ours: Option<&serde_json::Value>, key: &str) {
+    let Some(list) = list.and_then(|list| list.as_array_mut()) else { return };
+    for item in ours.and_then(|ours| ours.as_array()).into_iter().flatten() {
+        if list.iter().all(|each| each[key] != item[key]) {
+            list.push(item.clone());
+        }
+    }
 }
 
 fn alt_names(field: &str, texts: &Option<Vec<String>>) -> Result<Vec<AltName>, Problem> {

@@ -137,6 +137,37 @@ fn a_hosted_cluster_is_exposed_as_its_addresses_ask() {
 }
 
 #[test]
+fn a_hosted_clusters_flags_merge_with_those_of_its_control_plane() {
+    let spec = control_plane(
+        "apiServerExtraArgs: {feature-gates: A=true, audit-log-path: /var/log/kubernetes/a},
+         controllerManagerExtraArgs: {node-cidr-mask-size: '25'},
+         controlPlane: {apiServer: {extraArgs: [--feature-gates=B=true], overlay: {spec: {additionalVolumes: [{name: v}]}}}}",
+    )
+    .unwrap();
+    let expected = json!(["--audit-log-path=/var/log/kubernetes/a", "--feature-gates=B=true,A=true"]);
+    assert_eq!(spec["apiServer"]["extraArgs"], expected);
+    assert_eq!(spec["controllerManager"]["extraArgs"], json!(["--node-cidr-mask-size=25"]));
+}
+
+#[test]
+fn kubeadms_own_lists_stay_beside_a_clusters_flags() {
+    let fields = format!(
+        "{METAL}, controllerManagerExtraArgs: {{controllers: '*,-ttl'}}, apiServerExtraArgs: {{v: '2', service-account-key-file: /a}},
+         kubeadm: {{ClusterConfiguration: {{apiServer: {{extraArgs: [{{name: enable-admission-plugins, value: A}}]}}}}}}"
+    );
+    let document = &master(&fields, "1.34.3").documents[0];
+    let flags = |part: &str| {
+        let all = document[part]["extraArgs"].as_array().unwrap().iter();
+        all.map(|each| format!("{}={}", each["name"], each["value"]).replace('"', "")).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(flags("controllerManager"), "controllers=*,-ttl,bootstrapsigner,tokencleaner node-cidr-mask-size=24");
+    assert_eq!(
+        flags("apiServer"),
+        "service-account-key-file=/a service-account-key-file=/etc/kubernetes/pki/sa.pub v=2 enable-admission-plugins=A,NodeRestriction"
+    );
+}
+
+#[test]
 fn a_field_that_cannot_apply_is_named() {
     let resource =
         cluster("criType: docker, features: {gpuType: Physical, hooks: {cniInstall: dke-cni}}, machines: [{ip: a}]");

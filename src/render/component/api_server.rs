@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::Value;
 
-use super::{Component, Overlays, Process, authentication, probes::Health, sidecar};
+use super::{Component, Overlays, Process, authentication, authorization, egress, probes::Health, sidecar};
 use crate::api::{
     matryoshka::{Aggregation, Audit, ComponentSpec, EtcdConnection, KubeAPIServer, KubeAPIServerSpec, KubeletClient},
     problem::Problem,
@@ -13,6 +13,7 @@ use crate::api::{
 
 impl Component for KubeAPIServer {
     const BINARY: &str = "kube-apiserver";
+    const FILE_FLAGS: &[&str] = &[authentication::FILE_FLAG, authorization::FILE_FLAG, egress::FILE_FLAG];
 
     fn common(&self) -> &ComponentSpec {
         &self.spec.component
@@ -53,13 +54,19 @@ impl Component for KubeAPIServer {
 }
 
 fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Problem> {
-    process.flags.set("secure-port", spec.port.unwrap_or(443));
+    match spec.port {
+        Some(port) => process.flags.set_field("secure-port", "spec.port", port),
+        None => process.flags.set("secure-port", 443),
+    }
     process.flags.set("profiling", false);
-    process.flags.set("service-cluster-ip-range", service_ranges(&spec.service_cidrs)?);
+    match service_ranges(&spec.service_cidrs)? {
+        Some(ranges) => process.flags.set_field("service-cluster-ip-range", "spec.serviceCIDRs", ranges),
+        None => process.flags.set("service-cluster-ip-range", "100.64.0.0/24"),
+    }
     if let Some(text) = &spec.advertise_address {
         let cure = || format!("{text:?} must be an IP address; a hostname belongs in the certificate and kubeconfigs");
         let address: IpAddr = text.parse().map_err(|_| Problem::invalid("spec.advertiseAddress", cure()))?;
-        process.flags.set("advertise-address", address);
+        process.flags.set_field("advertise-address", "spec.advertiseAddress", address);
     }
     process.serving_certificate(&spec.secure_serving)?;
     if process.flags.value("tls-cert-file").is_none() {
@@ -68,15 +75,15 @@ fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Proble
     Ok(())
 }
 
-fn service_ranges(texts: &[String]) -> Result<String, Problem> {
+fn service_ranges(texts: &[String]) -> Result<Option<String>, Problem> {
     let ranges = texts.iter().enumerate().map(|(index, text)| {
         let cure = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
         text.parse::<IpNet>().map_err(|_| Problem::invalid(format!("spec.serviceCIDRs[{index}]"), cure()))
     });
     match ranges.collect::<Result<Vec<_>, _>>()?[..] {
-        [] => Ok("100.64.0.0/24".into()),
-        [only] => Ok(only.to_string()),
-        [first, second] if first.addr().is_ipv4() != second.addr().is_ipv4() => Ok(format!("{first},{second}")),
+        [] => Ok(None),
+        [only] => Ok(Some(only.to_string())),
+        [first, second] if first.addr().is_ipv4() != second.addr().is_ipv4() => Ok(Some(format!("{first},{second}"))),
         _ => Err(Problem::invalid("spec.serviceCIDRs", "give at most one IPv4 and one IPv6 range")),
     }
 }
@@ -96,7 +103,7 @@ fn shutdown(process: &mut Process) {
 fn storage(process: &mut Process, etcd: &EtcdConnection) -> Result<(), Problem> {
     process.flags.set_list("etcd-servers", "spec.etcd.servers", &etcd.servers)?;
     if let Some(prefix) = &etcd.prefix {
-        process.flags.set("etcd-prefix", prefix);
+        process.flags.set_field("etcd-prefix", "spec.etcd.prefix", prefix);
     }
     let authority = &etcd.certificate_authority_secret;
     process.selected("spec.etcd.certificateAuthoritySecret", "etcd-ca", authority, ("etcd-cafile", "ca.crt"))?;
@@ -111,18 +118,10 @@ fn storage(process: &mut Process, etcd: &EtcdConnection) -> Result<(), Problem> 
 }
 
 fn policies(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Problem> {
+    authorization::configure(process);
     let flags = &mut process.flags;
-    if !flags.user_sets("authorization-config") {
-        flags.set("authorization-mode", "Node,RBAC");
-    }
-    // The binary refuses a plugin that is both enabled and disabled, and the old flag beside the new.
-    let disabled = flags.items("disable-admission-plugins");
-    let enabled: Vec<String> =
-        spec.admission_plugins.iter().filter(|name| !disabled.contains(&name.as_str())).cloned().collect();
-    if !flags.user_sets("admission-control") {
-        flags.set_list("enable-admission-plugins", "spec.admissionPlugins", &enabled)?;
-    }
-    flags.set("allow-privileged", spec.allow_privileged);
+    flags.set_list("enable-admission-plugins", "spec.admissionPlugins", &spec.admission_plugins)?;
+    flags.set_switch("allow-privileged", "spec.allowPrivileged", spec.allow_privileged);
     flags.set("event-ttl", "1h");
     flags.set("kubelet-preferred-address-types", "InternalIP,Hostname,ExternalIP");
     flags.set_switches("runtime-config", "spec.runtimeConfig", &spec.runtime_config)

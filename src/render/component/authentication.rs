@@ -2,28 +2,33 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Process, probes::Access};
+use super::{Process, authorization::allows_everyone, egress, probes::Access};
 use crate::{
     api::{
         matryoshka::{Authentication, ServiceAccountTokens},
         problem::Problem,
     },
-    render::flags::{Flags, is_true},
+    render::{
+        flags::{Flags, Gate, is_true},
+        version::Version,
+    },
 };
 
 const FIELD: &str = "spec.authentication.configuration";
 pub const FILE_FLAG: &str = "authentication-config";
 const HEALTH_PATHS: [&str; 3] = ["/healthz", "/livez", "/readyz"];
+const FILE_GATE: Gate = Gate { name: "StructuredAuthenticationConfiguration", alpha: 29, beta: 30, stable: Some(34) };
+const PATHS_GATE: Gate = Gate { name: "AnonymousAuthConfigurableEndpoints", alpha: 31, beta: 32, stable: Some(34) };
 
 pub fn configure(
     process: &mut Process,
     spec: &Authentication,
     tokens: &ServiceAccountTokens,
 ) -> Result<Access, Problem> {
-    for issuer in [&tokens.issuer].into_iter().chain(&tokens.accepted_issuers) {
-        process.flags.set("service-account-issuer", issuer);
-    }
-    process.flags.set("enable-bootstrap-token-auth", spec.bootstrap_token);
+    process
+        .flags
+        .set_issuers("spec.serviceAccount.issuer", [&tokens.issuer].into_iter().chain(&tokens.accepted_issuers));
+    process.flags.set_switch("enable-bootstrap-token-auth", "spec.authentication.bootstrapToken", spec.bootstrap_token);
     for (field, slot, selector, flag) in [
         (
             "serviceAccount.keySecret",
@@ -49,20 +54,23 @@ pub fn configure(
     }
 
     let file_opens_health = configuration_file(process, spec)?;
-    if !file_opens_health {
-        process.flags.set("anonymous-auth", spec.anonymous);
+    // The binary refuses the flag beside a file that speaks of anonymous requests.
+    if process.mounted.get(FILE_FLAG).is_some_and(|file| !file["anonymous"].is_null()) {
+        let note = format!("spec.authentication.anonymous: gives way to `anonymous` in the file of --{FILE_FLAG}");
+        process.ignored.extend(spec.anonymous.then_some(note));
+    } else if !file_opens_health {
+        process.flags.set_switch("anonymous-auth", "spec.authentication.anonymous", spec.anonymous);
     }
     let flags = &process.flags;
     // With neither flag, the binary lets anonymous requests in; a user's own file may not.
     let flag_opens_health = flags.value("anonymous-auth").map_or(!flags.user_sets(FILE_FLAG), is_true);
-    let is_open = (file_opens_health || flag_opens_health) && !authorises_everyone(flags);
+    let is_open = (file_opens_health || flag_opens_health) && !allows_everyone(flags);
     Ok(if is_open { Access::Anonymous } else { Access::Token })
 }
 
-/// The binary turns anonymous requests off when nothing would limit them.
-fn authorises_everyone(flags: &Flags) -> bool {
-    let modes = flags.items("authorization-mode");
-    modes.contains(&"AlwaysAllow") || (modes.is_empty() && !flags.user_sets("authorization-config"))
+/// Whether an AuthenticationConfiguration can open single paths to anonymous requests.
+pub fn can_limit_anonymous_paths(flags: &Flags, version: &Version) -> bool {
+    flags.has_feature(&FILE_GATE, version) && flags.has_feature(&PATHS_GATE, version)
 }
 
 /// Renders the AuthenticationConfiguration if one is needed. True if it governs anonymous requests.
@@ -74,20 +82,17 @@ fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bo
         }
         return Ok(false);
     }
-    if spec.configuration.is_some() && !version.since(30) {
-        return Err(Problem::invalid(FIELD, "needs version 1.30 or later"));
+    if spec.configuration.is_some() && !(version.since(30) && flags.has_feature(&FILE_GATE, version)) {
+        let cure = format!("needs version 1.30 or later, with the feature gate {} on", FILE_GATE.name);
+        return Err(Problem::invalid(FIELD, cure));
     }
-    let gated_off = flags.items("feature-gates").iter().filter_map(|gate| gate.split_once('=')).any(|(name, value)| {
-        ["AnonymousAuthConfigurableEndpoints", "StructuredAuthenticationConfiguration", "AllBeta"].contains(&name)
-            && !is_true(value)
-    });
-    let opens_health = version.since(32)
+    let opens_health = can_limit_anonymous_paths(flags, version)
         && !spec.anonymous
-        && !gated_off
         && !flags.user_sets("anonymous-auth")
-        && !authorises_everyone(flags);
+        && !allows_everyone(flags);
 
     let mut file = spec.configuration.clone().unwrap_or_default();
+    egress::route_issuers(process, FIELD, &mut file)?;
     if opens_health {
         open_health_paths(&mut file)?;
     } else if file.contains_key("anonymous") {

@@ -23,9 +23,18 @@ impl Component for KubeControllerManager {
         process.elected_client(kubeconfig, &spec.authentication, &spec.authorization)?;
         process.serving_certificate(&spec.secure_serving)?;
         process.flags.set_list("controllers", "spec.generic.controllers", &spec.generic.controllers)?;
-        process.flags.set("cluster-name", &spec.shared.cluster_name);
+        if !process.flags.items("controllers").contains(&"*")
+            && spec.generic.controllers.iter().any(|name| name == "*")
+            && process.flags.keeps("controllers")
+        {
+            let cure = "add * to run the default ones too, or name controllers in removeArgs to run yours alone";
+            process
+                .ignored
+                .push(format!("spec.extraArgs: --controllers has no *, so only named controllers run; {cure}"));
+        }
+        process.flags.set_field("cluster-name", "spec.shared.clusterName", &spec.shared.cluster_name);
         let own_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;
-        process.flags.set("use-service-account-credentials", own_accounts);
+        process.flags.set_field("use-service-account-credentials", "spec.shared.controllerCredentials", own_accounts);
 
         if let Some(accounts) = &spec.service_account_controller {
             process.selected(
@@ -52,10 +61,5 @@ impl Component for KubeControllerManager {
 fn signer(process: &mut Process, secret: &SigningSecret) -> Result<(), Problem> {
     let certificate = secret.certificate_key.as_deref().unwrap_or("ca.crt");
     let flags = [("cluster-signing-cert-file", certificate), ("cluster-signing-key-file", "tls.key")];
-    // The binary refuses these two beside the files of a single signer.
-    let per_signer = process.flags.user_sets_any(|name| {
-        name.starts_with("cluster-signing-") && name.ends_with("-file") && flags.iter().all(|(ours, _)| name != *ours)
-    });
-    let flags = if per_signer { &[][..] } else { &flags };
-    process.secret("spec.csrSigningController.clusterSigningSecret", "cluster-signing", &secret.name, flags)
+    process.secret("spec.csrSigningController.clusterSigningSecret", "cluster-signing", &secret.name, &flags)
 }

@@ -8,13 +8,13 @@ use std::{
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment},
-        core::v1::{Container, PodSpec, PodTemplateSpec},
+        core::v1::{Container, PodSpec, PodTemplateSpec, Volume},
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 use kube::core::{ObjectMeta, Selector, SelectorExt};
 
-use super::{Component, Overlays, Process, authentication, probes, sidecar};
+use super::{Component, Overlays, Process, authentication, mounted, probes, sidecar};
 use crate::{
     api::{
         matryoshka::{ContainerOverlay, OverlayMetadata},
@@ -37,22 +37,36 @@ pub struct Plan {
     pub selector: String,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
+    /// Those of them that give way to a flag. A ControlPlane fills such fields itself, and so reports its own.
+    pub(in crate::render) overridden: Vec<String>,
 }
 
 impl Plan {
+    /// Plans without a look at the configuration files that the user mounts.
     pub fn new<C: Component>(component: &C, settings: &Settings) -> Result<Self, Problem> {
+        Self::with_files(component, settings, &Inputs(BTreeMap::new()))
+    }
+
+    /// `files` has the contents of [`super::configuration_sources`].
+    pub fn with_files<C: Component>(
+        component: &C,
+        settings: &Settings,
+        files: &Inputs<Vec<u8>>,
+    ) -> Result<Self, Problem> {
         let Overlays { metadata, pod: pod_overlay, container: container_overlay } = component.overlays();
-        let mut process = Process::new(component.common())?;
+        let mut process = Process::new(component.common(), mounted::read(component, files))?;
         let health = component.configure(&mut process)?;
         let mut ignored = ignored_fields(&process, &metadata);
         let mut pod = pod(component, &mut process, &health, container_overlay, settings)?;
         overlay::merge_pod(&mut pod, pod_overlay)?;
-        ignored.append(&mut process.ignored);
+        let overridden = std::mem::take(&mut process.flags.overridden);
+        ignored.extend(process.ignored.iter().chain(&overridden).cloned());
 
         let (labels, selector) = labels_and_selector(component, &metadata)?;
         let selector_text = check_selector(&selector, &labels)?;
         let mut pod_annotations = metadata.annotations.clone().unwrap_or_default();
         pod_annotations.append(&mut process.annotations);
+        allow_scale_down(&mut pod_annotations, &pod, &process.volumes);
         let read = references::of(&pod)?;
         let pod_metadata = ObjectMeta {
             labels: Some(labels.clone()),
@@ -77,7 +91,7 @@ impl Plan {
             }),
             status: None,
         };
-        Ok(Self { deployment, required: process.required, read, selector: selector_text, ignored })
+        Ok(Self { deployment, required: process.required, read, selector: selector_text, ignored, overridden })
     }
 
     pub fn sources(&self) -> BTreeSet<Source> {
@@ -93,9 +107,29 @@ impl Plan {
 }
 
 fn ignored_fields(process: &Process, metadata: &OverlayMetadata) -> Vec<String> {
-    let removals = process.flags.idle_removals(&[authentication::FILE_FLAG]);
-    let removals = removals.map(|name| format!("spec.removeArgs: we set no flag {name:?} here"));
+    let has_own_file = process.flags.user_sets(authentication::FILE_FLAG);
+    // We leave these two out by ourselves where they would conflict, so removing them is no mistake.
+    let also_known =
+        Vec::from_iter([authentication::FILE_FLAG].into_iter().chain(has_own_file.then_some("anonymous-auth")));
+    let removals = process.flags.idle_removals(&also_known);
+    let removals = removals.map(|name| flags::idle_removal(name));
     removals.chain(overlay::ignored_metadata(metadata)).collect()
+}
+
+/// The cluster autoscaler keeps the node of a pod that has an `emptyDir` on disk, unless an annotation lists the volume.
+/// Every rollout empties them, so all are listed. A user who gives the annotation has chosen among their own.
+fn allow_scale_down(annotations: &mut BTreeMap<String, String>, pod: &PodSpec, ours: &[Volume]) {
+    const ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+    let given = annotations.get(ANNOTATION);
+    let volumes = if given.is_some() { ours } else { pod.volumes.as_deref().unwrap_or_default() };
+    let is_on_disk =
+        |volume: &&Volume| volume.empty_dir.as_ref().is_some_and(|it| it.medium.as_deref() != Some("Memory"));
+    let listed = given.into_iter().flat_map(|list| list.split(',')).filter(|name| !name.is_empty());
+    let names: BTreeSet<&str> = volumes.iter().filter(is_on_disk).map(|it| it.name.as_str()).chain(listed).collect();
+    if !names.is_empty() {
+        let list = Vec::from_iter(names).join(",");
+        annotations.insert(ANNOTATION.into(), list);
+    }
 }
 
 /// An old pod stops only once its replacement is ready.
@@ -126,6 +160,7 @@ fn pod<C: Component>(
         image: Some(component.common().image.clone().unwrap_or_else(official_image)),
         command: Some([format!("/usr/local/bin/{}", C::BINARY)].into_iter().chain(arguments).collect()),
         ports: probes.port.map(|port| vec![port]),
+        startup_probe: probes.startup,
         readiness_probe: probes.readiness,
         liveness_probe: probes.liveness,
         volume_mounts: Some(process.mounts.clone()),

@@ -2,8 +2,11 @@
 
 mod api_server;
 mod authentication;
+mod authorization;
 mod controller_manager;
 mod deployment;
+mod egress;
+mod mounted;
 mod probes;
 mod process;
 mod scheduler;
@@ -11,9 +14,13 @@ mod sidecar;
 #[cfg(test)]
 mod tests;
 
+pub(super) use authentication::can_limit_anonymous_paths;
+pub(super) use authorization::allows_everyone;
 pub use deployment::Plan;
+pub(super) use egress::check_issuer_support;
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Resource, ResourceExt};
+pub use mounted::configuration_sources;
 use process::Process;
 
 use super::names::{self, Limit};
@@ -26,6 +33,8 @@ use crate::api::{
 pub trait Component: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Sized {
     /// Names the image, the command and the container.
     const BINARY: &str;
+    /// The flags that name a configuration file which can outweigh one of our flags.
+    const FILE_FLAGS: &[&str] = &[];
 
     fn common(&self) -> &ComponentSpec;
 

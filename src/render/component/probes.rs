@@ -13,6 +13,9 @@ use crate::{
     render::{flags::Flags, names},
 };
 
+/// A restart on a loaded host only adds to the load, so a component gets this long before its first one.
+const SECONDS_TO_START: i32 = 360;
+
 pub struct Health {
     /// Where the binary listens without `--secure-port`.
     pub default_port: u16,
@@ -46,6 +49,7 @@ impl Health {
 #[derive(Default)]
 pub struct Probes {
     pub port: Option<ContainerPort>,
+    pub startup: Option<Probe>,
     pub readiness: Option<Probe>,
     pub liveness: Option<Probe>,
     /// The arguments of the init container that puts the helper in place, if the probes need it.
@@ -93,6 +97,8 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
             Probe { http_get: Some(get), ..Default::default() }
         }
     };
+    // The period decides how soon a new pod serves. Starting a process for each probe costs more.
+    let period = if needs_helper { 2 } else { 1 };
     Ok(Probes {
         port: Some(ContainerPort {
             name: Some("https".into()),
@@ -100,16 +106,20 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
             protocol: Some("TCP".into()),
             ..Default::default()
         }),
-        // The period decides how soon a new pod serves. Starting a process for each probe costs more.
+        startup: Some(Probe {
+            period_seconds: Some(period),
+            timeout_seconds: Some(10),
+            failure_threshold: Some(SECONDS_TO_START / period),
+            ..action(health.live)
+        }),
         readiness: Some(Probe {
-            period_seconds: Some(if needs_helper { 2 } else { 1 }),
+            period_seconds: Some(period),
             timeout_seconds: Some(5),
             failure_threshold: Some(3),
             ..action(health.ready)
         }),
-        // Two minutes to start, and then one minute of silence, before a restart.
+        // A component that has started is restarted after one minute of silence.
         liveness: Some(Probe {
-            initial_delay_seconds: Some(60),
             period_seconds: Some(10),
             timeout_seconds: Some(10),
             failure_threshold: Some(6),

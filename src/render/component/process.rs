@@ -29,6 +29,8 @@ const LARGEST_INLINE_FILE: usize = 64 * 1024;
 pub struct Process {
     pub version: Version,
     pub flags: Flags,
+    /// The user's own configuration files, by flag, as far as we can read them.
+    pub mounted: BTreeMap<&'static str, Value>,
     pub volumes: Vec<Volume>,
     pub mounts: Vec<VolumeMount>,
     pub annotations: BTreeMap<String, String>,
@@ -42,13 +44,14 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(spec: &ComponentSpec) -> Result<Self, Problem> {
+    pub fn new(spec: &ComponentSpec, mounted: BTreeMap<&'static str, Value>) -> Result<Self, Problem> {
         let mut flags = Flags::new(&spec.extra_args, &spec.remove_args)?;
         flags.set("bind-address", "0.0.0.0");
         flags.set_switches("feature-gates", "spec.featureGates", &spec.feature_gates)?;
         Ok(Self {
             version: Version::parse(&spec.version)?,
             flags,
+            mounted,
             volumes: Vec::new(),
             mounts: Vec::new(),
             annotations: BTreeMap::new(),
@@ -65,8 +68,8 @@ impl Process {
         let mut keys = Vec::new();
         for (flag, key) in flags {
             names::check_data_key(field, key)?;
-            self.flags.set(flag, format!("{}/{key}", names::mount_path(slot)));
-            if !self.flags.user_sets(flag) && !self.flags.user_removes(flag) {
+            self.flags.set_field(flag, field, format!("{}/{key}", names::mount_path(slot)));
+            if self.flags.keeps(flag) {
                 keys.push(key.to_string());
             }
         }
@@ -100,9 +103,16 @@ impl Process {
         self.secret("spec.secureServing.secret", "tls", &serving.secret.name, &flags)
     }
 
-    /// Hands the binary a file that holds no secret. It travels in the pod's own annotations, so
-    /// old pods keep the old file when a new one turns out to be bad.
+    /// Points a flag at an [`Self::inline_file`].
     pub fn inline(&mut self, field: &str, flag: &str, contents: &Value) -> Result<(), Problem> {
+        let path = self.inline_file(field, flag, contents)?;
+        self.flags.set_field(flag, field, path);
+        Ok(())
+    }
+
+    /// Mounts a file that holds no secret, and returns its path. It travels in the pod's own annotations, so
+    /// old pods keep the old file when a new one turns out to be bad.
+    pub fn inline_file(&mut self, field: &str, flag: &str, contents: &Value) -> Result<String, Problem> {
         let (annotation, contents) = (format!("{GROUP}/{flag}"), contents.to_string());
         if contents.len() > LARGEST_INLINE_FILE {
             return Err(Problem::invalid(field, "must be at most 64 KiB; mount a larger file through the overlay"));
@@ -113,11 +123,11 @@ impl Process {
             field_ref: Some(ObjectFieldSelector { field_path, api_version: Some("v1".into()) }),
             ..Default::default()
         };
-        self.flags.set(flag, format!("{}/{}", names::mount_path(flag), file.path));
+        let path = format!("{}/{}", names::mount_path(flag), file.path);
         self.annotations.insert(annotation, contents);
         let files = DownwardAPIVolumeSource { items: Some(vec![file]), ..Default::default() };
         self.mount(flag, names::mount_path(flag), Volume { downward_api: Some(files), ..Default::default() });
-        Ok(())
+        Ok(path)
     }
 
     /// A writable directory in a pod whose root is read-only.
@@ -142,8 +152,15 @@ impl Process {
     ) -> Result<(), Problem> {
         self.flags.set("leader-elect", true);
         self.flags.set("v", 2);
+        if self.flags.value("master").is_some_and(|server| !server.is_empty()) {
+            self.ignored.push("spec.extraArgs: --master takes the place of the server in the kubeconfig".into());
+        }
         if let Some(authentication) = authentication {
-            self.flags.set("authentication-skip-lookup", authentication.skip_lookup);
+            self.flags.set_switch(
+                "authentication-skip-lookup",
+                "spec.authentication.skipLookup",
+                authentication.skip_lookup,
+            );
         }
         let authentication = authentication.as_ref().map(|each| &each.kubeconfig_secret);
         let authorization = authorization.as_ref().map(|each| &each.kubeconfig_secret);

@@ -6,9 +6,8 @@ use k8s_openapi::{
     api::core::v1::{Container, ContainerPort},
     apimachinery::pkg::api::resource::Quantity,
 };
-use serde_json::json;
 
-use super::Process;
+use super::{Process, egress};
 use crate::{
     api::{
         matryoshka::{SecureServing, Sidecar},
@@ -32,14 +31,8 @@ pub fn configure(
     let mut arguments = Vec::from(files.map(|(flag, key)| format!("--{flag}={}/{key}", names::mount_path("tls"))));
     if spec.tunnel {
         let socket = format!("{}/egress.sock", names::mount_path(SOCKET_SLOT));
-        let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
-        let configuration = json!({
-            "apiVersion": "apiserver.k8s.io/v1beta1",
-            "kind": "EgressSelectorConfiguration",
-            "egressSelections": [{"name": "cluster", "connection": connection}],
-        });
-        process.inline("spec.sidecar.tunnel", "egress-selector-config-file", &configuration)?;
-        process.scratch(SOCKET_SLOT, names::mount_path(SOCKET_SLOT), false);
+        egress::use_tunnel(process, &socket)?;
+        process.scratch(SOCKET_SLOT, names::mount_path(SOCKET_SLOT), true);
         arguments.push(format!("--egress-socket={socket}"));
     }
     Ok(arguments)

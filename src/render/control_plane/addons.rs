@@ -14,9 +14,10 @@ use crate::{
     },
     render::{
         base64,
-        flags::{self, Flags},
+        flags::{self, Flags, Gate},
         images,
         inputs::{Inputs, Source, SourceKind, hex, sha256},
+        names::AGENT,
         pod, to_yaml,
         version::Version,
     },
@@ -25,6 +26,8 @@ use crate::{
 pub const SYSTEM: Option<&str> = Some("kube-system");
 /// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
 const PROXY_FILES: &str = "kube-proxy-kubeconfig";
+const PROXY_KUBECONFIG: &str = "/var/lib/kube-proxy/kubeconfig.conf";
+const NFTABLES: Gate = Gate { name: "NFTablesProxyMode", alpha: 29, beta: 31, stable: Some(33) };
 const PULL_SECRET: &str = "matryoshka-registry";
 const PULL_FIELD: &str = "spec.addons.imagePullSecret";
 
@@ -65,13 +68,33 @@ impl Plan<'_> {
         (addons.core_dns.unwrap_or_default(), addons.kube_proxy.unwrap_or_default())
     }
 
-    pub(super) fn check_addons(&self) -> Result<(), Problem> {
-        let (_, proxy) = self.addons();
-        if proxy.mode == Some(ProxyMode::Nftables) && !self.version.since(31) {
-            return Err(Problem::invalid("spec.addons.kubeProxy.mode", "nftables needs version 1.31 or later"));
-        }
+    /// Returns the fields that have no effect.
+    pub(super) fn check_addons(&self) -> Result<Vec<String>, Problem> {
+        const FIELD: &str = "spec.addons.kubeProxy";
         self.pull_secret()?;
-        self.proxy_flags(&proxy).map(drop)
+        let (_, proxy) = self.addons();
+        let mut flags = self.proxy_flags(&proxy)?;
+        if proxy.enabled == Some(false) {
+            return Ok(Vec::new());
+        }
+        // No field mounts a file, but the user may add one to the DaemonSet or its ConfigMap in the tenant.
+        if flags.value("config").is_some_and(|path| !path.is_empty()) {
+            return Ok(vec![format!(
+                "{FIELD}.extraArgs: with --config, kube-proxy ignores our flags and yours. Put the file in the tenant's \
+                 ConfigMap {PROXY_FILES}, with mode, clusterCIDR and `clientConnection: {{kubeconfig: {PROXY_KUBECONFIG}}}`"
+            )]);
+        }
+        if flags.value("proxy-mode") == Some("nftables") && !flags.has_feature(&NFTABLES, &self.version) {
+            let field = if flags.user_sets("proxy-mode") { "extraArgs" } else { "mode" };
+            let cure = format!("nftables needs version 1.31 or later, and the feature gate {} on", NFTABLES.name);
+            return Err(Problem::invalid(format!("{FIELD}.{field}"), cure));
+        }
+        if flags.user_sets("master") {
+            flags
+                .overridden
+                .push(format!("{FIELD}.extraArgs: --master takes the place of the endpoint in the kubeconfig"));
+        }
+        Ok(flags.overridden)
     }
 
     /// The Secret to copy for the add-ons' images.
@@ -102,6 +125,7 @@ impl Plan<'_> {
             (dns.enabled, self.core_dns(&dns, version)),
             (proxy.enabled, self.kube_proxy(&proxy, endpoint, version)?),
             (Some(self.has_agents(endpoint)), self.agent(endpoint)),
+            (Some(self.has_provider_in_cluster()), service_lookup_grant()),
             (Some(self.has_sites()), self.sites_grants()),
         ] {
             objects.extend(
@@ -192,10 +216,14 @@ impl Plan<'_> {
     fn proxy_flags(&self, spec: &KubeProxy) -> Result<Flags, Problem> {
         let relocated = |problem| super::relocate_problem(problem, "addons.kubeProxy");
         let mut flags = Flags::new(&spec.extra_args, &[]).map_err(relocated)?;
-        flags.set("kubeconfig", "/var/lib/kube-proxy/kubeconfig.conf");
+        flags.set("kubeconfig", PROXY_KUBECONFIG);
         flags.set("hostname-override", "$(NODE_NAME)");
-        flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
-        flags.set("proxy-mode", format!("{:?}", spec.mode.unwrap_or_default()).to_lowercase());
+        flags.set_field("cluster-cidr", "spec.network.podCIDRs", network::texts(&self.network.pods).join(","));
+        let name = |mode: ProxyMode| format!("{mode:?}").to_lowercase();
+        match spec.mode {
+            Some(mode) => flags.set_field("proxy-mode", "spec.addons.kubeProxy.mode", name(mode)),
+            None => flags.set("proxy-mode", name(ProxyMode::default())),
+        }
         Ok(flags)
     }
 
@@ -253,6 +281,12 @@ impl Plan<'_> {
             TenantObject::new("apps/v1", "DaemonSet", SYSTEM, "kube-proxy", daemon_set),
         ])
     }
+}
+
+/// Lets the agents find the address of a Service that the API server asks for by name.
+fn service_lookup_grant() -> Vec<TenantObject> {
+    let rules = json!([{"apiGroups": [""], "resources": ["services"], "verbs": ["get"]}]);
+    grant(None, "matryoshka:agent-services", rules, &[("ServiceAccount", AGENT)]).into()
 }
 
 pub fn workload(labels: &Value, mut pod: Value) -> Value {

@@ -8,7 +8,7 @@ use crate::{
         matryoshka::{AuditRule, AuditWebhook, Kubeconfig},
         problem::Problem,
     },
-    render::{names, typed, without_nulls},
+    render::{names, typed, version::Version, without_nulls},
 };
 
 impl Plan<'_> {
@@ -16,7 +16,7 @@ impl Plan<'_> {
     pub(super) fn audit(&self) -> Result<Option<Value>, Problem> {
         let Some(spec) = &self.spec.audit else { return Ok(None) };
         for (index, rule) in spec.policy.iter().flat_map(|policy| &policy.rules).enumerate() {
-            check_rule(rule)
+            check_rule(rule, &self.version)
                 .map_err(|(field, cure)| Problem::invalid(format!("spec.audit.policy.rules[{index}].{field}"), cure))?;
         }
         spec.webhook.iter().try_for_each(check_webhook)?;
@@ -78,14 +78,20 @@ fn check_webhook(webhook: &AuditWebhook) -> Result<(), Problem> {
     if names::is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", cure)) }
 }
 
-fn check_rule(rule: &AuditRule) -> Result<(), (&'static str, &'static str)> {
+fn check_rule(rule: &AuditRule, version: &Version) -> Result<(), (&'static str, &'static str)> {
     let is_path =
         |url: &String| url == "*" || (url.starts_with('/') && !url.strip_suffix('*').unwrap_or(url).contains('*'));
     if !rule.non_resource_urls.iter().all(is_path) {
         Err(("nonResourceURLs", "each must start with /, and may have * only at its end"))
     } else if !(rule.non_resource_urls.is_empty() || rule.resources.is_empty() && rule.namespaces.is_empty()) {
         Err(("nonResourceURLs", "can't go with resources or namespaces; make two rules"))
-    } else if rule.resources.iter().any(|each| !each.group.is_empty() && !names::is_subdomain(&each.group)) {
+    } else if !version.since(36) && rule.resources.iter().any(|each| each.group == "*") {
+        Err(("resources", "the group * needs version 1.36 or later; list the groups"))
+    } else if rule
+        .resources
+        .iter()
+        .any(|each| !["", "*"].contains(&each.group.as_str()) && !names::is_subdomain(&each.group))
+    {
         Err(("resources", "a group must be a name such as apps, with no version"))
     } else if rule.resources.iter().any(|each| each.resources.is_empty() && !each.resource_names.is_empty()) {
         Err(("resources", "resourceNames needs resources"))

@@ -55,10 +55,6 @@ fn secret(name: impl Serialize) -> Value {
     json!({"name": name})
 }
 
-pub(super) fn users_flags(arguments: Option<&Vec<String>>) -> Flags {
-    arguments.and_then(|arguments| Flags::new(arguments, &[]).ok()).unwrap_or_default()
-}
-
 impl Plan<'_> {
     /// Plans each child as its own controller will, so that bad input changes nothing, and is named as the user wrote it.
     /// Returns the fields that have no effect.
@@ -75,7 +71,12 @@ impl Plan<'_> {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
-        let ignored = |plan: Result<component::Plan, Problem>| plan.map(|plan| plan.ignored);
+        let ignored = |plan: Result<component::Plan, Problem>| {
+            let component::Plan { mut ignored, overridden, .. } = plan?;
+            // The feature gates are the only such field that the user fills as it is.
+            ignored.retain(|note| !overridden.contains(note) || note.starts_with("spec.featureGates"));
+            Ok(ignored)
+        };
         let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
         for (field, planned) in [
             ("etcd.managed", store),
@@ -86,6 +87,7 @@ impl Plan<'_> {
             let ignored = planned.map_err(|problem| relocate_problem(problem, field))?;
             all.extend(ignored.iter().map(|message| relocate(message, field)));
         }
+        all.extend(self.overridden_fields());
         Ok(all)
     }
 
@@ -126,6 +128,11 @@ impl Plan<'_> {
             flags.set("endpoint-reconciler-type", "none");
             // The tenant's Service IPs mean nothing where the API server runs.
             flags.set("enable-aggregator-routing", true);
+            // The binary would publish the advertised address with the port that it listens on, which clients may not reach.
+            flags.set("external-hostname", endpoint.authority());
+            if flags.keeps("external-hostname") {
+                flags.set("service-account-jwks-uri", format!("{}/openid/v1/jwks", endpoint.url()));
+            }
             let client = secret(etcd::client_secret(&self.parts.etcd));
             let settings = self.former_etcd.as_ref().or(self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()));
             let members = settings.and_then(|settings| settings.replicas);
@@ -138,7 +145,7 @@ impl Plan<'_> {
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
             let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
-            let mut authentication = discovery_access(flags, &release.version);
+            let mut authentication = discovery_access(&self.api_server_flags(), &release.version);
             (authentication["bootstrapToken"], authentication["clientCertificateSecret"]) = (true.into(), serving.clone());
             if !authenticators.is_empty() {
                 authentication["configuration"]["jwt"] = authenticators.into();
@@ -165,12 +172,6 @@ impl Plan<'_> {
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })
         })
-    }
-
-    /// Never empty.
-    pub(super) fn token_issuers(&self) -> Vec<String> {
-        let given = Some(self.spec.service_account_issuers.clone()).filter(|all| !all.is_empty());
-        given.unwrap_or_else(|| vec![format!("https://kubernetes.default.svc.{}", self.network.domain)])
     }
 
     pub fn controller_manager(&self, release: &Release) -> Result<KubeControllerManager, Problem> {
@@ -203,12 +204,15 @@ impl Plan<'_> {
     }
 
     pub fn scheduler(&self, release: &Release) -> Result<KubeScheduler, Problem> {
-        let (tuning, resources) = (&self.spec.scheduler, pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
+        let (given, resources) =
+            (self.spec.scheduler.as_ref(), pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
+        let tuning = &given.map(|given| given.tuning.clone());
         let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
         self.component(role, release, |_| {
             json!({
                 "componentConfig": {"kubeconfigSecret": kubeconfig},
+                "configuration": given.and_then(|given| given.configuration.as_ref()),
                 "secureServing": {"secret": secret(self.secret("scheduler"))},
                 "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
                 "authorization": {"kubeconfigSecret": kubeconfig},
@@ -275,21 +279,6 @@ impl Plan<'_> {
         format!("https://{}:{}", self.name, self.service_port())
     }
 
-    /// The Leases in kube-system of the controller manager and the scheduler, unless the user's flags move them.
-    pub fn leases(&self) -> [Option<&'static str>; 2] {
-        let manager = self.spec.controller_manager.as_ref().map(|tuning| &tuning.extra_args);
-        let scheduler = self.spec.scheduler.as_ref().map(|tuning| &tuning.extra_args);
-        let moves =
-            |name: &str| ["leader-elect", "config"].contains(&name) || name.starts_with("leader-elect-resource");
-        [(manager, "kube-controller-manager"), (scheduler, "kube-scheduler")]
-            .map(|(arguments, lease)| (!users_flags(arguments).user_sets_any(moves)).then_some(lease))
-    }
-
-    /// Whether the controller manager is sure to make each namespace's default ServiceAccount.
-    pub fn makes_accounts(&self) -> bool {
-        !users_flags(self.spec.controller_manager.as_ref().map(|tuning| &tuning.extra_args)).user_sets("controllers")
-    }
-
     /// They are wanted only with several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
         self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
@@ -321,11 +310,14 @@ pub fn kubeconfig(
 
 /// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.
 fn discovery_access(flags: &Flags, version: &Version) -> Value {
-    // The binary turns anonymous requests off when nothing would limit them.
-    let allows_all = flags.items("authorization-mode").contains(&"AlwaysAllow");
-    if allows_all || flags.user_sets("anonymous-auth") || flags.user_sets("authentication-config") {
+    if component::allows_everyone(flags)
+        || flags.user_sets("anonymous-auth")
+        || flags.user_sets("authentication-config")
+    {
         json!({})
-    } else if !version.since(32) || flags.user_sets_any(|name| name.starts_with("oidc-")) {
+    } else if !component::can_limit_anonymous_paths(flags, version)
+        || flags.user_sets_any(|name| name.starts_with("oidc-"))
+    {
         json!({"anonymous": true})
     } else {
         json!({"configuration": {"anonymous": {"conditions": [{"path": CLUSTER_INFO}]}}})
@@ -344,6 +336,9 @@ pub fn relocate(message: &str, field: &str) -> String {
         }
         Some(rest) if field == "apiServer" && rest.starts_with("authentication.configuration") => {
             rest.replacen("authentication.configuration", "spec.authentication", 1)
+        }
+        Some(rest) if field == "apiServer" && rest.starts_with("sidecar.tunnel") => {
+            rest.replacen("sidecar.", "spec.", 1)
         }
         Some(rest) if field == "apiServer" && rest.starts_with("audit.") => {
             message.replacen("webhookKubeconfigSecret", "webhook", 1)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, children::users_flags};
+use super::{Plan, tuning::users_flags};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Root},
@@ -33,10 +33,7 @@ pub(super) fn wishes_encryption(resource: &ControlPlane) -> Option<bool> {
 }
 
 fn has_own_encryption(resource: &ControlPlane) -> bool {
-    let tuning = resource.spec.api_server.as_ref();
-    let removed =
-        tuning.iter().flat_map(|it| &it.remove_args).any(|name| name.trim_start_matches('-') == ENCRYPTION_FLAG);
-    removed || users_flags(tuning.map(|it| &it.extra_args)).user_sets(ENCRYPTION_FLAG)
+    !users_flags(resource.spec.api_server.as_ref()).keeps(ENCRYPTION_FLAG)
 }
 
 pub fn encrypts(providers: &[String]) -> bool {

@@ -4,18 +4,24 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{Plan, children::users_flags};
+use super::Plan;
 use crate::{
     api::{
-        matryoshka::{AudienceMatch, JwtAuthenticator, Mapping, Oidc, PrefixedMapping},
+        matryoshka::{AudienceMatch, EgressSelectorType, JwtAuthenticator, Mapping, Oidc, PrefixedMapping},
         problem::Problem,
     },
     pki,
-    render::{names, typed, without_nulls},
+    render::{component, names, typed, without_nulls},
 };
 
 /// A field, from its authenticator on, and the cure.
 type Fault = (String, &'static str);
+
+/// The URLs that no further authenticator may have.
+struct Taken {
+    issuers: BTreeSet<String>,
+    discovery: BTreeSet<String>,
+}
 
 fn require(holds: bool, field: impl Into<String>, cure: &'static str) -> Result<(), Fault> {
     if holds { Ok(()) } else { Err((field.into(), cure)) }
@@ -36,22 +42,40 @@ impl Plan<'_> {
         let Some(spec) = &self.spec.authentication else { return Ok(Vec::new()) };
         let short = spec.oidc.iter().map(|oidc| (None, in_full(oidc)));
         let all = short.chain(spec.jwt.iter().cloned().enumerate().map(|(index, it)| (Some(index), it)));
-        let (mut taken, mut files) = (BTreeSet::from_iter(self.token_issuers()), Vec::new());
+        let mut taken = Taken { issuers: self.accepted_issuers().into_iter().collect(), discovery: BTreeSet::new() };
+        let (flags, mut files) = (self.api_server_flags(), Vec::new());
         for (index, mut each) in all {
             check(&each, &mut taken).map_err(|(field, cure)| match index {
                 Some(index) => Problem::invalid(format!("spec.authentication.jwt[{index}].{field}"), cure),
                 None => Problem::invalid(format!("spec.authentication.oidc.{}", in_short(&field)), cure),
             })?;
+            if let Some(index) = index.filter(|_| each.issuer.egress_selector_type.is_some()) {
+                component::check_issuer_support(
+                    &flags,
+                    &self.version,
+                    format!("spec.authentication.jwt[{index}].issuer"),
+                )?;
+            }
             each.issuer.audience_match_policy = Some(AudienceMatch::MatchAny);
             files.push(without_nulls(json!(each)));
         }
-        let flags = users_flags(self.spec.api_server.as_ref().map(|tuning| &tuning.extra_args));
         if !files.is_empty() && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
         {
             let cure = "can't go with --oidc-* or --authentication-config in spec.apiServer.extraArgs; remove one";
             return Err(Problem::invalid("spec.authentication", cure));
         }
         Ok(files)
+    }
+
+    pub(super) fn provider_urls(&self) -> impl Iterator<Item = &String> {
+        let all = self.spec.authentication.iter();
+        all.flat_map(|spec| spec.oidc.iter().map(|it| &it.issuer_url).chain(spec.jwt.iter().map(|it| &it.issuer.url)))
+    }
+
+    /// Whether the agents are asked to dial a provider, which may have the name of one of the tenant's Services.
+    pub(super) fn has_provider_in_cluster(&self) -> bool {
+        let mut issuers = self.spec.authentication.iter().flat_map(|spec| &spec.jwt).map(|it| &it.issuer);
+        self.has_tunnel() && issuers.any(|issuer| issuer.egress_selector_type == Some(EgressSelectorType::Cluster))
     }
 }
 
@@ -81,17 +105,18 @@ fn in_short(field: &str) -> &'static str {
     }
 }
 
-fn check(authenticator: &JwtAuthenticator, taken: &mut BTreeSet<String>) -> Result<(), Fault> {
+fn check(authenticator: &JwtAuthenticator, taken: &mut Taken) -> Result<(), Fault> {
     let JwtAuthenticator { issuer, claim_validation_rules: rules, claim_mappings: mappings, user_validation_rules } =
         authenticator;
-    for (field, url) in [("issuer.url", Some(&issuer.url)), ("issuer.discoveryURL", issuer.discovery_url.as_ref())] {
-        let Some(url) = url else { continue };
-        require(names::is_url(url, &["https"]), field, "must be an https URL, with no user, query or fragment")?;
-        require(
-            taken.insert(url.clone()),
-            field,
-            "must differ from every other issuer's URLs, and from the cluster's own",
-        )?;
+    let cure = "must be an https URL, with no user, query or fragment";
+    require(names::is_url(&issuer.url, &["https"]), "issuer.url", cure)?;
+    let is_new = taken.issuers.insert(issuer.url.clone());
+    require(is_new, "issuer.url", "must differ from every other issuer's URL, and from the cluster's own")?;
+    if let Some(url) = issuer.discovery_url.as_ref().filter(|url| !url.is_empty()) {
+        require(names::is_url(url, &["https"]), "issuer.discoveryURL", cure)?;
+        let is_new =
+            url.trim_end_matches('/') != issuer.url.trim_end_matches('/') && taken.discovery.insert(url.clone());
+        require(is_new, "issuer.discoveryURL", "must differ from url, and from every other issuer's discoveryURL")?;
     }
     require(
         !issuer.audiences.is_empty() && are_distinct(&issuer.audiences),

@@ -26,6 +26,9 @@ mod sites;
 pub mod sleep;
 #[cfg(test)]
 mod tests;
+mod tuning;
+#[cfg(test)]
+mod tuning_tests;
 pub mod upgrade;
 
 pub use addons::TenantObject;
@@ -48,7 +51,7 @@ pub use routes::{RouteKind, openshift_routes, route_verdict};
 use serde_json::json;
 
 use super::{
-    Settings,
+    Settings, flags,
     inputs::{hex, sha256},
     names::{self, CONTROL_PLANE_LABEL, Limit},
     pod,
@@ -153,7 +156,7 @@ impl<'a> Plan<'a> {
         plan.ignored = plan.check_children()?;
         plan.ignored.extend(plan.pods.images.check(&plan.version, &settings.helper_image)?);
         plan.check_import()?;
-        plan.check_addons()?;
+        plan.ignored.extend(plan.check_addons()?);
         plan.check_backups()?;
         plan.check_sleep()?;
         Ok(plan)
@@ -163,6 +166,9 @@ impl<'a> Plan<'a> {
     pub fn stand_on(&mut self, platform: &Platform, overruled: Vec<String>) {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
+        let of_class = platform.removable_flags().map(|(part, name)| relocate(&flags::idle_removal(&name), part));
+        let of_class: Vec<String> = of_class.collect();
+        self.ignored.retain(|note| !of_class.contains(note));
         self.ignored.splice(..0, overruled);
     }
 

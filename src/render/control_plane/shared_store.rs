@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Plan, SECRET_TYPE, children::users_flags, operation::Stage};
+use super::{Plan, SECRET_TYPE, operation::Stage, tuning::users_flags};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Pki, SharedKeys},
@@ -126,10 +126,12 @@ impl Plan<'_> {
             return Ok(());
         }
         stores.try_for_each(StoreName::check)?;
-        let is_removed =
-            |flag| tuning.iter().flat_map(|it| &it.remove_args).any(|it| it.trim_start_matches('-') == flag);
-        let flags = users_flags(tuning.map(|it| &it.extra_args));
-        if let Some(flag) = OUR_FLAGS.into_iter().find(|flag| flags.user_sets(flag) || is_removed(*flag)) {
+        let flags = users_flags(tuning);
+        // Saying what we say does no harm, and a control plane that was converted from Kamaji does.
+        let agrees = |flag| flag == "etcd-compaction-interval" && matches!(flags.value(flag), Some("0" | "0s" | "0m"));
+        if let Some(flag) =
+            OUR_FLAGS.into_iter().find(|flag| (flags.user_sets(flag) || flags.user_removes(flag)) && !agrees(*flag))
+        {
             return Err(Problem::invalid(
                 "spec.apiServer.extraArgs",
                 format!("--{flag} is ours with a shared etcd; leave it alone"),

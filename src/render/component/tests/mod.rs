@@ -1,3 +1,6 @@
+mod files;
+mod merging;
+
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
@@ -16,14 +19,31 @@ etcd: {servers: ['https://etcd:2379']}
 authentication: {}
 serviceAccount: {issuer: ours, keySecret: {name: sa}, signingKeySecret: {name: sa}}";
 const CONTROLLER_MANAGER: &str = "{version: 1.34.3, generic: {kubeconfigSecret: {name: k}}, shared: {}}";
+const TUNNEL: &str = "secureServing: {secret: {name: tls}}, sidecar: {tunnel: true}";
 const SCHEDULER: &str = "{version: 1.34.3, componentConfig: {kubeconfigSecret: {name: k}}}";
 
 /// The top-level fields of `changes` replace those of `base`.
 fn plan<C: Component + DeserializeOwned>(name: &str, base: &str, changes: &str) -> Result<Plan, Problem> {
+    plan_with_file::<C>(name, base, changes, "")
+}
+
+/// Each Secret or ConfigMap from which a flag takes its configuration has `file` under the key `other`.
+fn plan_with_file<C: Component + DeserializeOwned>(
+    name: &str,
+    base: &str,
+    changes: &str,
+    file: &str,
+) -> Result<Plan, Problem> {
     let mut spec: BTreeMap<String, Value> = yaml(base);
     spec.extend(yaml::<BTreeMap<String, Value>>(&format!("{{{changes}}}")));
     let component: C = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
-    Plan::new(&component, &Settings { helper_image: "helper".into(), ..Default::default() })
+    let files =
+        configuration_sources(&component).into_iter().map(|source| (source, [("other".into(), file.into())].into()));
+    Plan::with_files(
+        &component,
+        &Settings { helper_image: "helper".into(), ..Default::default() },
+        &Inputs(files.collect()),
+    )
 }
 
 /// Every source exists, with every key that these tests use. The one named `changed` differs.
@@ -99,7 +119,7 @@ fn a_repeated_flag_keeps_its_order_and_a_default_gives_way_to_what_excludes_it()
         "extraArgs: [--service-account-issuer=b, --service-account-issuer=a, --authorization-config=/a,
                      --oidc-issuer-url=u, '--disable-admission-plugins=LimitRanger']",
     );
-    assert_eq!(flag(&server, "service-account-issuer"), ["b", "a"]);
+    assert_eq!(flag(&server, "service-account-issuer"), ["b", "a", "ours"]);
     assert!(flag(&server, "authorization-mode").is_empty() && flag(&server, "authentication-config").is_empty());
     assert!(!flag(&server, "enable-admission-plugins")[0].contains("LimitRanger"));
 }
@@ -122,6 +142,9 @@ fn probes_sit_on_the_real_container_and_follow_the_final_flags() {
         let probe = main(&deployment)["readinessProbe"][action].to_string();
         assert!(probe.contains(target), "{target} in {probe}");
         assert!(main(&deployment)["livenessProbe"][action].is_object());
+        let startup = &main(&deployment)["startupProbe"];
+        assert_eq!(startup[action], main(&deployment)["livenessProbe"][action]);
+        assert!(startup["periodSeconds"].as_i64().unwrap() * startup["failureThreshold"].as_i64().unwrap() >= 300);
         assert_eq!(pod(&deployment)["initContainers"].is_array(), action == "exec");
     }
 }
@@ -232,4 +255,25 @@ fn a_field_without_effect_is_reported() {
     let ignored = plan::<KubeAPIServer>("a", API_SERVER, changes).unwrap().ignored;
     let fields: Vec<_> = ignored.iter().map(|text| text.split_once(':').unwrap().0).collect();
     assert_eq!(fields, ["spec.removeArgs", "spec.overlay.metadata.name", "spec.etcd.keySecret.key"]);
+}
+
+#[test]
+fn no_volume_keeps_a_node_from_being_scaled_down() {
+    const ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+    let listed = |deployment: Value| deployment["spec"]["template"]["metadata"]["annotations"][ANNOTATION].clone();
+    let server = api_server(TUNNEL);
+    let scratch: Vec<_> =
+        pod(&server)["volumes"].as_array().unwrap().iter().filter_map(|it| it.get("emptyDir")).collect();
+    assert_eq!(scratch, [&json!({"medium": "Memory"})]);
+    assert_eq!(listed(server), Value::Null);
+
+    let with = |metadata: &str| {
+        let volumes = "[{name: a, emptyDir: {}}, {name: b, emptyDir: {}}]";
+        listed(api_server(&format!(
+            "version: 1.31.4, overlay: {{metadata: {{{metadata}}}, spec: {{additionalVolumes: {volumes}}}}}"
+        )))
+    };
+    let helper = names::volume("helper");
+    assert_eq!(with(""), format!("a,b,{helper}"));
+    assert_eq!(with(&format!("annotations: {{{ANNOTATION}: b}}")), format!("b,{helper}"));
 }

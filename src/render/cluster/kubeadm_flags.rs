@@ -1,0 +1,53 @@
+//! Merges the flags of a ClusterConfiguration, as kubeadm would replace a list of its own with ours.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::add_missing;
+use crate::render::flags::merge_pairs;
+
+/// Each component, and the lists that kubeadm gives it. `service-account-issuer` isn't among them: some releases of
+/// kubeadm sort a repeated flag by its value, which would change the issuer that signs.
+const KUBEADM_LISTS: [(&str, &[(&str, &str)]); 4] = [
+    (
+        "/apiServer",
+        &[
+            ("enable-admission-plugins", "NodeRestriction"),
+            ("requestheader-allowed-names", "front-proxy-client"),
+            ("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
+            ("requestheader-group-headers", "X-Remote-Group"),
+            ("requestheader-username-headers", "X-Remote-User"),
+            ("service-account-key-file", "/etc/kubernetes/pki/sa.pub"),
+        ],
+    ),
+    ("/controllerManager", &[("controllers", "*,bootstrapsigner,tokencleaner")]),
+    ("/scheduler", &[]),
+    ("/etcd/local", &[]),
+];
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Argument {
+    name: String,
+    value: String,
+}
+
+fn pairs(component: &Value) -> Option<Vec<(String, String)>> {
+    let arguments = Vec::<Argument>::deserialize(&component["extraArgs"]).ok()?;
+    Some(arguments.into_iter().map(|Argument { name, value }| (name, value)).collect())
+}
+
+/// `ours` is the document from the Cluster's own fields, and `document` is the same with `spec.kubeadm` applied.
+/// A list in any other form than names and values is left for kubeadm to judge.
+pub fn merge(ours: &Value, document: &mut Value) {
+    for (pointer, lists) in KUBEADM_LISTS {
+        let (Some(base), Some(component)) = (ours.pointer(pointer), document.pointer_mut(pointer)) else { continue };
+        add_missing(component.get_mut("extraVolumes"), base.get("extraVolumes"), "mountPath");
+        let Some((base, given)) = pairs(base).zip(pairs(component)) else { continue };
+        let given = merge_pairs(base, given);
+        let replaced = lists.iter().filter(|(list, _)| given.iter().any(|(name, _)| name == list));
+        let replaced: Vec<_> = replaced.map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let merged = merge_pairs(replaced, given).into_iter().map(|(name, value)| Argument { name, value });
+        component["extraArgs"] = json!(merged.collect::<Vec<_>>());
+    }
+}

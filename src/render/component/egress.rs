@@ -1,0 +1,64 @@
+//! Which of the API server's connections go through the tunnel.
+
+use serde_json::{Map, Value, json};
+
+use super::Process;
+use crate::{
+    api::problem::Problem,
+    render::{
+        flags::{Flags, Gate},
+        version::Version,
+    },
+};
+
+pub const FILE_FLAG: &str = "egress-selector-config-file";
+const ISSUER_FIELD: &str = "egressSelectorType";
+const ISSUER_GATE: Gate =
+    Gate { name: "StructuredAuthenticationConfigurationEgressSelector", alpha: 34, beta: 34, stable: None };
+
+/// Leads the connections to nodes, pods and Services to the sidecar's socket.
+pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
+    const FIELD: &str = "spec.sidecar.tunnel";
+    let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
+    let selection = json!({"name": "cluster", "connection": connection});
+    let theirs = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
+    let has_tunnel = theirs.is_some_and(|selections| selections.contains(&selection));
+    if let Some(cause) = process.flags.displacement(FILE_FLAG).filter(|_| !has_tunnel) {
+        process.ignored.push(format!("{FIELD}: gives way to {cause}, unless your egressSelections have {selection}"));
+    }
+    let configuration = json!({
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [selection],
+    });
+    let path = process.inline_file(FIELD, FILE_FLAG, &configuration)?;
+    process.flags.set(FILE_FLAG, path);
+    Ok(())
+}
+
+/// Checks `egressSelectorType` of each issuer in an AuthenticationConfiguration, after the tunnel is configured.
+///
+/// The binary refuses a type that its egress selector lacks. We dial all such traffic directly, as an issuer without
+/// a type does, so that type is left out. With a selector of the user's own, every type is passed on.
+pub fn route_issuers(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
+    let (flags, authenticators) = (&process.flags, file.get_mut("jwt").and_then(Value::as_array_mut));
+    for (index, authenticator) in authenticators.into_iter().flatten().enumerate() {
+        let Some(issuer) = authenticator.get_mut("issuer").and_then(Value::as_object_mut) else { continue };
+        let Some(type_) = issuer.get(ISSUER_FIELD).and_then(Value::as_str) else { continue };
+        check_issuer_support(flags, &process.version, format!("{field}.jwt[{index}].issuer"))?;
+        let is_direct = type_ == "controlplane" || (type_ == "cluster" && flags.value(FILE_FLAG).is_none());
+        if is_direct && !flags.user_sets(FILE_FLAG) {
+            issuer.remove(ISSUER_FIELD);
+        }
+    }
+    Ok(())
+}
+
+/// `issuer` is the field of an issuer that has an `egressSelectorType`.
+pub fn check_issuer_support(flags: &Flags, version: &Version, issuer: String) -> Result<(), Problem> {
+    if flags.has_feature(&ISSUER_GATE, version) {
+        return Ok(());
+    }
+    let cure = format!("needs version 1.34 or later, with the feature gate {} on", ISSUER_GATE.name);
+    Err(Problem::invalid(format!("{issuer}.{ISSUER_FIELD}"), cure))
+}

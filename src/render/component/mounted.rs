@@ -1,0 +1,74 @@
+//! Finds the configuration files that a user's flags name, where the overlay mounts them from a Secret or a ConfigMap.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use k8s_openapi::api::core::v1::{KeyToPath, Volume};
+use serde_json::Value;
+
+use super::{Component, Overlays};
+use crate::render::{
+    flags::Flags,
+    inputs::{Inputs, Source, SourceKind},
+};
+
+/// A flag, and a key that may hold its file. A projected volume gives several.
+struct Candidate {
+    flag: &'static str,
+    source: Source,
+    key: String,
+}
+
+/// What the caller must read for [`super::Plan::with_files`]. It is empty unless the user's flags name such a file.
+pub fn configuration_sources(component: &impl Component) -> BTreeSet<Source> {
+    candidates(component).into_iter().map(|candidate| candidate.source).collect()
+}
+
+/// Returns each flag's file. One that is missing or malformed is left out, as the references' check or the binary reports it.
+pub fn read(component: &impl Component, files: &Inputs<Vec<u8>>) -> BTreeMap<&'static str, Value> {
+    let parse = |Candidate { flag, source, key }| {
+        let text = str::from_utf8(files.0.get(&source)?.get(&key)?).ok()?;
+        Some((flag, serde_saphyr::from_str::<Value>(text).ok().filter(Value::is_object)?))
+    };
+    candidates(component).into_iter().filter_map(parse).collect()
+}
+
+fn candidates<C: Component>(component: &C) -> Vec<Candidate> {
+    let flags = Flags::new(&component.common().extra_args, &[]).unwrap_or_default();
+    let mut found = Vec::new();
+    for (flag, path) in C::FILE_FLAGS.iter().filter_map(|flag| Some((*flag, flags.value(flag)?))) {
+        if let Some((volume, file)) = locate(component.overlays(), Path::new(path)) {
+            found.extend(keys(&volume, &file).into_iter().map(|(source, key)| Candidate { flag, source, key }));
+        }
+    }
+    found
+}
+
+/// Returns the volume that holds a path of the container, and the path within it. The innermost mount hides the others.
+fn locate(overlays: Overlays, path: &Path) -> Option<(Volume, PathBuf)> {
+    let mounts = overlays.container.additional_volume_mounts?.into_iter();
+    let mount = mounts.filter(|each| path.starts_with(&each.mount_path)).max_by_key(|each| each.mount_path.len())?;
+    let below = path.strip_prefix(&mount.mount_path).ok().filter(|_| mount.sub_path_expr.is_none())?;
+    let file = Path::new(mount.sub_path.as_deref().unwrap_or_default()).components().chain(below.components());
+    Some((overlays.pod.additional_volumes?.into_iter().find(|volume| volume.name == mount.name)?, file.collect()))
+}
+
+fn keys(volume: &Volume, file: &Path) -> Vec<(Source, String)> {
+    let key = |kind, name: &str, items: &Option<Vec<KeyToPath>>| {
+        let key = match items.as_ref().filter(|items| !items.is_empty()) {
+            Some(items) => items.iter().find(|item| Path::new(&item.path) == file)?.key.clone(),
+            None => file.to_str()?.into(),
+        };
+        Some((Source::new(kind, name, "spec.overlay").ok()?, key))
+    };
+    let mut keys = Vec::new();
+    keys.extend(volume.config_map.as_ref().and_then(|map| key(SourceKind::ConfigMap, &map.name, &map.items)));
+    keys.extend(volume.secret.as_ref().and_then(|it| key(SourceKind::Secret, it.secret_name.as_ref()?, &it.items)));
+    for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+        keys.extend(part.config_map.as_ref().and_then(|map| key(SourceKind::ConfigMap, &map.name, &map.items)));
+        keys.extend(part.secret.as_ref().and_then(|secret| key(SourceKind::Secret, &secret.name, &secret.items)));
+    }
+    keys
+}

@@ -1,0 +1,117 @@
+//! What the user's flags mean for the rest of a ControlPlane: the values that are really used, and the fields that aren't.
+
+use serde_json::Value;
+
+use super::{Plan, network};
+use crate::{
+    api::matryoshka::Tuning,
+    render::flags::{Flags, is_true, runs_controller},
+};
+
+const ISSUER_FLAG: &str = "service-account-issuer";
+
+/// A component's flags, before any of ours. Malformed ones are left out, as planning the component reports them.
+pub(super) fn users_flags<Pod>(tuning: Option<&Tuning<Pod>>) -> Flags {
+    let Some(tuning) = tuning else { return Flags::default() };
+    let mut flags = Flags::new(&tuning.extra_args, &tuning.remove_args).unwrap_or_default();
+    flags.set_switches("feature-gates", "spec.featureGates", &tuning.feature_gates).ok();
+    flags.overridden.clear();
+    flags
+}
+
+impl Plan<'_> {
+    pub(super) fn api_server_flags(&self) -> Flags {
+        users_flags(self.spec.api_server.as_ref())
+    }
+
+    /// The issuers that we give the API server. There is always one.
+    pub(super) fn token_issuers(&self) -> Vec<String> {
+        if !self.spec.service_account_issuers.is_empty() {
+            return self.spec.service_account_issuers.clone();
+        }
+        let default = format!("https://kubernetes.default.svc.{}", self.network.domain);
+        // A user who names their own issuer may trust another cluster, such as the host, that has our default one.
+        let is_taken = self.provider_urls().any(|url| *url == default);
+        vec![self.api_server_flags().values(ISSUER_FLAG).next().filter(|_| is_taken).map_or(default, String::from)]
+    }
+
+    /// The issuers that the API server accepts, with those of the user's flags.
+    pub(super) fn accepted_issuers(&self) -> Vec<String> {
+        let mut flags = self.api_server_flags();
+        self.token_issuers().iter().for_each(|issuer| flags.set(ISSUER_FLAG, issuer));
+        flags.values(ISSUER_FLAG).map(String::from).collect()
+    }
+
+    /// The Leases in kube-system of the controller manager and the scheduler, unless the user's settings move them.
+    pub fn leases(&self) -> [Option<&'static str>; 2] {
+        let scheduler = self.spec.scheduler.as_ref();
+        let election = scheduler.and_then(|given| given.configuration.as_ref()?.get("leaderElection"));
+        [
+            usual_lease("kube-controller-manager", &users_flags(self.spec.controller_manager.as_ref()), &Value::Null),
+            usual_lease(
+                "kube-scheduler",
+                &users_flags(scheduler.map(|it| &it.tuning)),
+                election.unwrap_or(&Value::Null),
+            ),
+        ]
+    }
+
+    /// Whether the controller manager makes each namespace's default ServiceAccount.
+    pub fn makes_accounts(&self) -> bool {
+        let mut flags = users_flags(self.spec.controller_manager.as_ref());
+        flags.set("controllers", "*");
+        flags.value("controllers").is_none() || runs_controller(&flags.items("controllers"), "serviceaccount")
+    }
+
+    /// The fields that a flag leaves without effect in a component, each with the reason.
+    pub(super) fn overridden_fields(&self) -> Vec<String> {
+        let (mut server, mut manager) = (self.api_server_flags(), users_flags(self.spec.controller_manager.as_ref()));
+        let [services, pods] = [&self.network.services, &self.network.pods].map(|all| network::texts(all).join(","));
+        server.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
+        manager.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
+        manager.set_field("cluster-cidr", "spec.network.podCIDRs", pods);
+        server.set_issuers("spec.serviceAccountIssuers", &self.spec.service_account_issuers);
+        if let Some(external) = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref()) {
+            server.set_field("etcd-servers", "spec.etcd.external.servers", external.servers.join(","));
+            if let Some(prefix) = &external.prefix {
+                server.set_field("etcd-prefix", "spec.etcd.external.prefix", prefix);
+            }
+        }
+        let (audit, external) = (self.spec.audit.as_ref(), self.spec.etcd.as_ref().and_then(|it| it.external.as_ref()));
+        let files = [
+            ("audit.policy", "audit-policy-file", audit.is_some_and(|it| it.policy.is_some())),
+            ("audit.webhook", "audit-webhook-config-file", audit.is_some_and(|it| it.webhook.is_some())),
+            ("etcd.external.keySecret", "etcd-certfile", external.is_some_and(|it| it.key_secret.is_some())),
+            (
+                "etcd.external.certificateAuthoritySecret",
+                "etcd-cafile",
+                external.is_some_and(|it| it.certificate_authority_secret.is_some()),
+            ),
+            ("expose.extraSANs", "tls-cert-file", !self.expose.extra_sans.is_empty()),
+        ];
+        let displaced = |(field, flag, is_given): (&str, &str, bool)| {
+            Some(format!("spec.{field}: gives way to {}", server.displacement(flag).filter(|_| is_given)?))
+        };
+        let mut all: Vec<String> = files.into_iter().filter_map(displaced).collect();
+        if server.user_sets("advertise-address") && server.keeps("endpoint-reconciler-type") {
+            let cure = "--advertise-address doesn't change where the kubernetes Service leads; set spec.expose.advertiseAddress";
+            all.push(format!("spec.apiServer.extraArgs: {cure}"));
+        }
+        all.extend(server.overridden.into_iter().chain(manager.overridden));
+        all.dedup();
+        all
+    }
+}
+
+/// `election` is `leaderElection` of the component's configuration, which its flags outweigh.
+fn usual_lease(name: &'static str, flags: &Flags, election: &Value) -> Option<&'static str> {
+    let is_usual =
+        |flag, field: &str, usual| flags.value(flag).or(election[field].as_str()).is_none_or(|it| it == usual);
+    let elects = flags.value("leader-elect").map_or(election["leaderElect"] != false, is_true);
+    // A file that the user mounts may say anything.
+    (elects
+        && !flags.user_sets("config")
+        && is_usual("leader-elect-resource-name", "resourceName", name)
+        && is_usual("leader-elect-resource-namespace", "resourceNamespace", "kube-system"))
+    .then_some(name)
+}

@@ -1,0 +1,104 @@
+//! How Kubernetes' binaries read a flag that is given twice, and which flags they refuse together.
+
+/// The shape of a flag whose values add up. Any flag without one has a single value, or is a list that means
+/// something only as a whole, such as `--authorization-mode`, `--etcd-servers` and `--tls-cipher-suites`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shape {
+    /// Names, separated by commas.
+    Set,
+    /// Keys with values, separated by commas.
+    Map,
+    /// Names, each of which `-` turns off, and `*` for the default ones.
+    Controllers,
+    /// One value for each time that the flag is given. A comma is part of the value.
+    Repeated,
+}
+
+pub fn shape(flag: &str) -> Option<Shape> {
+    match flag {
+        "api-audiences"
+        | "authorization-always-allow-paths"
+        | "cors-allowed-origins"
+        | "disable-admission-plugins"
+        | "disabled-metrics"
+        | "enable-admission-plugins"
+        | "ipvs-exclude-cidrs"
+        | "requestheader-allowed-names"
+        | "requestheader-extra-headers-prefix"
+        | "requestheader-group-headers"
+        | "requestheader-uid-headers"
+        | "requestheader-username-headers" => Some(Shape::Set),
+        "etcd-servers-overrides" | "feature-gates" | "runtime-config" | "vmodule" | "watch-cache-sizes" => {
+            Some(Shape::Map)
+        }
+        // These belong to the kubelet.
+        "eviction-hard"
+        | "eviction-minimum-reclaim"
+        | "eviction-soft"
+        | "eviction-soft-grace-period"
+        | "kube-reserved"
+        | "node-labels"
+        | "system-reserved" => Some(Shape::Map),
+        "controllers" => Some(Shape::Controllers),
+        "oidc-required-claim" | "service-account-issuer" | "service-account-key-file" | "tls-sni-cert-key" => {
+            Some(Shape::Repeated)
+        }
+        _ => None,
+    }
+}
+
+/// The prefix of a feature gate that names Kubernetes itself. A binary refuses gates with it beside gates without it.
+pub const GATE_PREFIX: &str = "kube:";
+
+/// Two items of a flag speak of the same thing when their keys are equal.
+pub fn key(flag: &str, item: &str) -> String {
+    let name = item.split(['=', '<', '#']).next().unwrap_or_default().trim();
+    match (flag, shape(flag)) {
+        ("feature-gates", _) => name.trim_start_matches(GATE_PREFIX).into(),
+        ("runtime-config", _) if ["v1", "/v1"].contains(&name) => "api/v1".into(),
+        ("oidc-required-claim", _) | (_, Some(Shape::Map)) => name.into(),
+        // A controller has a short name too: `tokencleaner` is `token-cleaner-controller`.
+        (_, Some(Shape::Controllers)) => name.trim_end_matches("-controller").replace('-', ""),
+        _ => item.into(),
+    }
+}
+
+/// The flag that must not name the same item as this one.
+pub fn opposite(flag: &str) -> Option<&'static str> {
+    match flag {
+        "enable-admission-plugins" => Some("disable-admission-plugins"),
+        "disable-admission-plugins" => Some("enable-admission-plugins"),
+        _ => None,
+    }
+}
+
+/// A binary refuses a flag of one side beside a flag of the other. A `*` at the end matches any rest.
+const EXCLUSIVE: [(&[&str], &[&str]); 6] = [
+    (&["admission-control"], &["enable-admission-plugins", "disable-admission-plugins"]),
+    (&["authentication-config"], &["oidc-*"]),
+    (&["authorization-config"], &["authorization-mode", "authorization-webhook-*"]),
+    (
+        &["cluster-signing-cert-file", "cluster-signing-key-file"],
+        &["cluster-signing-kube*", "cluster-signing-legacy-unknown-*"],
+    ),
+    (&["node-cidr-mask-size"], &["node-cidr-mask-size-ipv4", "node-cidr-mask-size-ipv6"]),
+    (&["service-account-signing-endpoint"], &["service-account-key-file", "service-account-signing-key-file"]),
+];
+
+pub fn are_exclusive(one: &str, other: &str) -> bool {
+    let has = |side: &[&str], flag: &str| {
+        side.iter().any(|name| name.strip_suffix('*').map_or(*name == flag, |start| flag.starts_with(start)))
+    };
+    EXCLUSIVE.iter().any(|(left, right)| has(left, one) && has(right, other) || has(left, other) && has(right, one))
+}
+
+/// In Kubernetes, a list that turns a controller on and has no `*` runs no controller but those that it names.
+pub fn names_all_controllers(items: &[&str]) -> bool {
+    !items.contains(&"*") && items.iter().any(|item| !item.starts_with('-'))
+}
+
+/// Whether a controller that is on by default runs. The first item that names it decides.
+pub fn runs_controller(items: &[&str], controller: &str) -> bool {
+    let named = items.iter().find(|item| key("controllers", item) == key("controllers", controller));
+    named.map_or(items.contains(&"*"), |item| !item.starts_with('-'))
+}
