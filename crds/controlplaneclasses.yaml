@@ -9290,7 +9290,7 @@ spec:
                             nullable: true
                             type: string
                             x-kubernetes-validations:
-                            - message: must be a full etcd version, such as 3.5.16
+                            - message: must be a full etcd version, such as 3.7.5
                               rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
                         type: object
                         x-kubernetes-validations:

@@ -3156,12 +3156,12 @@ spec:
                 description: Leaves the pods running and stops all changes, repair and maintenance.
                 type: boolean
               version:
-                description: "The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: `3.5.16`."
+                description: "The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: our\nnewest patch of the minor that a ControlPlane was created with, and of 3.5 for an Etcd."
                 maxLength: 127
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: must be a full etcd version, such as 3.5.16
+                - message: must be a full etcd version, such as 3.7.5
                   rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
             type: object
           status:
