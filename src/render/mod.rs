@@ -16,7 +16,7 @@ pub mod inputs;
 pub mod kubeconfig;
 pub mod names;
 mod overlay;
-mod pod;
+pub mod pod;
 pub mod pool;
 pub mod quantity;
 mod references;

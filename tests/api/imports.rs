@@ -16,7 +16,7 @@ fn make_secrets(team: &Team) {
     shell(&format!(
         "cd $(mktemp -d -p $HOST_DIRECTORY)
          printf 'apiVersion: kubeadm.k8s.io/v1beta4\\nkind: %s\\n%s\\n---\\n' InitConfiguration 'localAPIEndpoint: {{advertiseAddress: 192.0.2.7}}' \\
-           ClusterConfiguration \"certificatesDir: $PWD\"$'\\nkubernetesVersion: v1.34.3' >kubeadm.yaml
+           ClusterConfiguration \"certificatesDir: $PWD\"$'\\nkubernetesVersion: '$(kubeadm version -o short) >kubeadm.yaml
          kubeadm init phase certs all --config kubeadm.yaml
          secret() {{ kubectl --namespace {} create secret generic shop-\"$@\"; }}
          secret ca --from-file=ca.{{crt,key}}
@@ -68,6 +68,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
         "--advertise-address=192.0.2.7",
         "--encryption-provider-config=/srv/kubernetes/encryption/encryption.yaml",
         "--event-ttl=2h",
+        "--anonymous-auth=true",
     ] {
         assert_holds(&pod["containers"][0]["command"].to_string(), flag);
     }

@@ -5,7 +5,10 @@ use k8s_openapi::jiff::Timestamp;
 use kube::{CustomResourceExt, core::ObjectMeta};
 use serde_json::{Value, json};
 
-use super::kamaji_fields::{self, Fields};
+use super::{
+    kamaji_defaults,
+    kamaji_fields::{self, Fields},
+};
 use crate::{
     api::{GROUP, matryoshka::ControlPlane},
     cli::{documents::Document, schema, terminal},
@@ -66,6 +69,7 @@ impl Tenant<'_> {
             "encryption": {"enabled": (!keys.contains_key(encryption::FILE)).then_some(false)},
         });
         let mut spec = self.fields.carry_over();
+        kamaji_defaults::keep_or_name(&mut self.fields, &mut spec, (old, &name));
         merge(&mut spec, &without_nulls(taken_over));
         kamaji_fields::drop_empty(&mut spec);
         let as_ours = |error: String| anyhow!("as a ControlPlane, {error}");

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::render::without_nulls;
 
 const DEPLOYMENT: &str = "controlPlane.deployment";
-const COMPONENTS: [&str; 3] = ["apiServer", "controllerManager", "scheduler"];
+pub const COMPONENTS: [&str; 3] = ["apiServer", "controllerManager", "scheduler"];
 
 /// These go on as they are, on the adopted Service or in the tenant's own objects.
 const UNTOUCHED: [&str; 7] = [
@@ -55,6 +55,10 @@ fn pointer(path: &str) -> String {
     format!("/{}", path.replace('.', "/"))
 }
 
+pub fn items(list: &Value) -> Vec<Value> {
+    list.as_array().cloned().unwrap_or_default()
+}
+
 fn is_blank(value: &Value) -> bool {
     [Value::Null, json!(""), json!([]), json!({})].contains(value)
 }
@@ -85,7 +89,7 @@ impl Fields {
             .unwrap_or_default()
     }
 
-    fn of_pods(&mut self, path: &str) -> Value {
+    pub fn of_pods(&mut self, path: &str) -> Value {
         self.take(&format!("{DEPLOYMENT}.{path}"))
     }
 
@@ -161,7 +165,6 @@ impl Fields {
     fn carry_over_components(&mut self, spec: &mut Value) {
         let (metadata, volumes) = (self.of_pods("podAdditionalMetadata"), self.of_pods("additionalVolumes"));
         let (containers, first) = (self.of_pods("additionalContainers"), self.of_pods("additionalInitContainers"));
-        let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
         let joined = |list: Value| {
             Some(items(&list).iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
                 .filter(|it| !it.is_empty())

@@ -83,11 +83,13 @@ fn convert(
         "add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys, which Kubermatic keeps elsewhere".into(),
     );
     let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|it| !it.is_empty());
-    notes.extend(
-        pinned.map(|it| {
-            format!("spec.template.versions.kubelet: it stays at {it}; remove it to follow the control plane")
-        }),
-    );
+    notes.push(match pinned {
+        Some(it) => format!("spec.template.versions.kubelet: it stays at {it}; remove it to follow the control plane"),
+        None => "spec.template.versions.kubelet: without it, each upgrade of the control plane replaces the machines; \
+                 set it to choose the time, as with Kubermatic"
+            .into(),
+    });
+    notes.extend(differences(&pool["spec"]["template"]));
     if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
         for secret in ["rhelSubscriptionManagerPassword", "rhsmOfflineToken"] {
             notes.retain(|note| !note.contains(secret));
@@ -96,6 +98,28 @@ fn convert(
         }
     }
     Ok((without_nulls(pool), notes))
+}
+
+/// Says where the same template gives other machines than it does with Kubermatic.
+fn differences(template: &Value) -> Vec<String> {
+    let newly_used = [
+        "cloud/anexia/disks",
+        "cloud/azure/assignAvailabilitySet",
+        "cloud/gcp/assignPublicIP",
+        "cloud/vmwareclouddirector/network",
+        "cloud/vmwareclouddirector/vapp",
+        "cloud/vsphere/tags",
+        "operatingSystem/flatcar/provisioningUtility",
+    ];
+    let given = newly_used.into_iter().filter(|path| template.pointer(&format!("/{path}")).is_some());
+    let note = |path: &str| {
+        format!("spec.template.{}: it takes effect here, and may have had none in Kubermatic", path.replace('/', "."))
+    };
+    let aws = &template["cloud"]["aws"];
+    let encryption = (aws.is_object() && aws["ebsVolumeEncrypted"].is_null()).then(|| {
+        "spec.template.cloud.aws.ebsVolumeEncrypted: volumes are encrypted here, unless you set it to false".into()
+    });
+    given.map(note).chain(encryption).collect()
 }
 
 /// Kubermatic writes an unset field as its type's zero, which here could mean something or be refused.
@@ -107,5 +131,31 @@ fn drop_zero_values(spec: &mut Value) {
     }
     if let Some(fields) = spec.as_object_mut().filter(|fields| fields.get("maxReplicas") == Some(&0.into())) {
         fields.retain(|name, _| !["minReplicas", "maxReplicas"].contains(&name.as_str()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::yaml;
+
+    fn notes(template: &str) -> String {
+        let schema =
+            json!(NodeDeployment::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
+        let input =
+            yaml(&format!("{{spec: {{replicas: 1, template: {{operatingSystem: {{ubuntu: {{}}}}, {template}}}}}}}"));
+        convert(input, Some("c"), None, &schema).unwrap().1.join("\n")
+    }
+
+    #[test]
+    fn what_differs_from_kubermatic_is_named() {
+        let usual = notes("cloud: {aws: {instanceType: a}}");
+        assert!(usual.contains("volumes are encrypted here") && usual.contains("replaces the machines"), "{usual}");
+        let chosen = notes("cloud: {aws: {instanceType: a, ebsVolumeEncrypted: false}}, versions: {kubelet: 1.34.3}");
+        assert!(!chosen.contains("encrypted here") && !chosen.contains("replaces the machines"), "{chosen}");
+        assert!(
+            notes("cloud: {azure: {size: a, assignAvailabilitySet: false}}")
+                .contains("assignAvailabilitySet: it takes")
+        );
     }
 }

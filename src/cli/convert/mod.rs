@@ -1,6 +1,7 @@
 //! `matryoshka convert`: other projects' resources, as ours.
 
 mod kamaji;
+mod kamaji_defaults;
 mod kamaji_fields;
 mod kubermatic;
 
@@ -20,7 +21,7 @@ The output is a ControlPlane NAME-hosted that imports it, and two Secrets with i
 Kubermatic: give a node deployment as its API takes or returns it, or a list of them. That form lacks what \
 Kubermatic keeps elsewhere, so add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys to the result.
 
-Whatever isn't carried over is named on standard error.")]
+Whatever isn't carried over, or behaves differently here, is named on standard error.")]
 pub struct Arguments {
     /// A JSON or YAML file, a directory of them, or - for standard input. May be repeated.
     #[arg(short, long = "filename", required = true, value_name = "FILE")]

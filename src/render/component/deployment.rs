@@ -94,6 +94,11 @@ impl Plan {
         Ok(Self { deployment, required: process.required, read, selector: selector_text, ignored, overridden })
     }
 
+    #[cfg(test)]
+    pub fn pod(&self) -> Option<&PodSpec> {
+        self.deployment.spec.as_ref()?.template.spec.as_ref()
+    }
+
     pub fn sources(&self) -> BTreeSet<Source> {
         self.read.iter().map(|reference| reference.source.clone()).collect()
     }
