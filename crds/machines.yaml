@@ -142,6 +142,15 @@ spec:
                   type: string
                 nullable: true
                 type: array
+              ignorePreflightErrors:
+                description: "kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none."
+                items:
+                  maxLength: 128
+                  pattern: ^[-A-Za-z0-9_.]+$
+                  type: string
+                maxItems: 64
+                nullable: true
+                type: array
               kubeletExtraArgs:
                 additionalProperties:
                   type: string

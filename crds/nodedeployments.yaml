@@ -722,6 +722,15 @@ spec:
                                 nullable: true
                                 type: array
                             type: object
+                          ignorePreflightErrors:
+                            description: "kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none."
+                            items:
+                              maxLength: 128
+                              pattern: ^[-A-Za-z0-9_.]+$
+                              type: string
+                            maxItems: 64
+                            nullable: true
+                            type: array
                           kubeletExtraArgs:
                             additionalProperties:
                               type: string

@@ -22,6 +22,7 @@ use crate::{
     pki::ClientIdentity,
     render::{
         class,
+        cluster::EtcdMember,
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, Shape},
         fence, images,
         inputs::{Files, secret_files},
@@ -301,6 +302,18 @@ impl<'a> Stage<'a> {
             Self::Failed(message) => report.condition(step, Truth::False, "FailedProcess", message),
         }
     }
+}
+
+/// Lists the members of a bare-metal Cluster's own etcd.
+pub async fn etcd_members(api: &Tenant) -> Result<Vec<EtcdMember>, Problem> {
+    let mut members = Vec::new();
+    let note = |pod: Pod| {
+        let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.as_deref());
+        members.extend(image.and_then(|image| EtcdMember::new(image, is_ready(&pod))));
+    };
+    let path = "/api/v1/namespaces/kube-system/pods?labelSelector=tier=control-plane,component=etcd";
+    api.each(path, note).await.map_err(|error| error.problem())?;
+    Ok(members)
 }
 
 pub fn is_step(condition: &str) -> bool {

@@ -7,6 +7,8 @@ mod reach;
 mod script;
 mod settings;
 mod ssh;
+#[cfg(test)]
+mod step_tests;
 pub mod steps;
 #[cfg(test)]
 mod tests;

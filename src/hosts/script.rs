@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::quote;
 use crate::render::{
     base64,
@@ -73,6 +75,15 @@ impl Script {
         self.body.contains("$token")
     }
 
+    /// Whether it must be told what the cluster's kubelet configuration says about cgroup v1.
+    pub fn needs_kubelet_config(&self) -> bool {
+        self.context.lines().any(|line| line == "allows_cgroup_v1=unknown")
+    }
+
+    pub fn with_kubelet_config(self, config: &Value) -> Self {
+        self.knowing("allows_cgroup_v1", config["failCgroupV1"] == false)
+    }
+
     pub fn with_token(mut self, token: &str) -> Self {
         self.secrets.extend(token.split('.').skip(1).map(String::from));
         self.knowing("token", token)
@@ -81,6 +92,11 @@ impl Script {
     /// It leaves out the script's own text, so that a new operator doesn't rerun every step on every host.
     pub fn digest(&self) -> String {
         hex(&sha256(self.inputs.as_bytes())[..16])
+    }
+
+    /// Also changes with what the script only knows.
+    pub(super) fn full_digest(&self) -> String {
+        hex(&sha256([&*self.inputs, &self.context].concat().as_bytes())[..16])
     }
 
     /// For a person to run, on a host that we don't manage. The body may use only `fail` of the runner.

@@ -13,7 +13,7 @@ use crate::{
     },
     pki,
     render::{
-        cluster::flags_of,
+        cluster::{Shape, flags_of},
         flags::merge_maps,
         inputs::{Inputs, Source, SourceKind},
         names,
@@ -43,6 +43,10 @@ pub struct Settings {
     /// Before and after the installation.
     pub(super) hooks: [Vec<String>; 2],
     pub(super) kubelet_flags: BTreeMap<String, String>,
+    /// In lower case, as kubeadm compares them.
+    ignored_checks: BTreeSet<String>,
+    /// `failCgroupV1` in a bare-metal Cluster's KubeletConfiguration.
+    pub(super) fails_cgroup_v1: Option<bool>,
     pub(super) device: String,
     pub(super) os_family: &'static str,
     pub(super) downloads: Downloads,
@@ -80,7 +84,10 @@ impl Settings {
             Some("centos" | "rhel") => "rhel",
             Some(_) => return Err(Problem::invalid("spec.osType", "must be centos, debian or ubuntu, or left out")),
         };
-        let mut settings = Self { os_family, ..Self::default() };
+        let kubeadm =
+            spec.kubeadm.as_ref().filter(|_| Shape::parse(spec.cluster_type.as_deref()) == Some(Shape::Baremetal));
+        let fails_cgroup_v1 = kubeadm.and_then(|all| all["KubeletConfiguration"]["failCgroupV1"].as_bool());
+        let mut settings = Self { os_family, fails_cgroup_v1, ..Self::default() };
         if let Some(features) = &spec.features {
             settings.add_customization(&features.customization, "spec.features", &["cniInstall"])?;
             settings.add_upgrade(features.upgrade.as_ref(), "spec.features.upgrade")?;
@@ -166,6 +173,7 @@ impl Settings {
     fn add(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
         self.add_upgrade(spec.upgrade.as_ref(), "spec.upgrade")?;
         merge_maps(&mut self.kubelet_flags, flags_of("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
+        self.ignored_checks.extend(spec.ignore_preflight_errors.iter().flatten().map(|name| name.to_lowercase()));
         self.device = spec.network_device.clone().unwrap_or(std::mem::take(&mut self.device));
         for (registry, mirror) in spec.registry.iter().flat_map(|registry| registry.mirrors.iter().flatten()) {
             let (field, name) =
@@ -200,6 +208,19 @@ impl Settings {
             *kept = given.map(|version| version.trim_start_matches('v').into()).or(kept.take());
         }
         Ok(())
+    }
+
+    /// kubeadm refuses any other name beside `all`.
+    pub(super) fn ignored_checks(&self) -> Vec<&str> {
+        let has_all = self.ignored_checks.contains("all");
+        self.ignored_checks.iter().map(String::as_str).filter(|name| !has_all || *name == "all").collect()
+    }
+
+    /// Whether the spec lets the kubelet start on cgroup v1. None leaves that to the cluster's `kubelet-config`.
+    pub(super) fn allows_cgroup_v1(&self) -> Option<bool> {
+        // These are the words for false that Go's flags take.
+        let is_off = |value: &String| ["false", "False", "FALSE", "f", "F", "0"].contains(&value.as_str());
+        self.kubelet_flags.get("fail-cgroupv1").map(is_off).or(self.fails_cgroup_v1.map(|fails| !fails))
     }
 
     pub fn sources(&self) -> BTreeSet<Source> {

@@ -18,6 +18,8 @@ use crate::{
 
 pub const CRI_SOCKET: &str = "unix:///run/containerd/containerd.sock";
 
+const CONTAINERD_VERSION: &str = "2.1.5";
+
 pub const CONNECTION: &str = "EnsureConnection";
 pub const MARK_NODE: &str = "EnsureMarkNode";
 pub const MARK_CONTROL_PLANE: &str = "EnsureMarkControlPlane";
@@ -35,6 +37,7 @@ pub const JOIN_NODE: &str = "EnsureJoinNode";
 /// Spelt as the manifests that name it have it.
 pub const JOIN_CONTROL_PLANE: &str = "EnsureJoinControlePlane";
 const REBUILD: &str = "EnsureRebuildControlPlane";
+const ETCD_PATCH: &str = "EnsureEtcdPatch";
 const AUTHORITY: &str = "EnsureAuthority";
 const NODE_READY: &str = "EnsureNodeReady";
 const POST_INSTALL: &str = "EnsurePostInstallHook";
@@ -99,7 +102,8 @@ pub fn plan(
         |index: usize| Script::new(include_str!("scripts/hooks.sh"), 30).with_list("hooks", &settings.hooks[index]);
     let upgrade = Script::new(include_str!("scripts/upgrade.sh"), 20)
         .with("version", &host.version)
-        .knowing("node", host.address.node_name());
+        .knowing("node", host.address.node_name())
+        .knowing("ignored_checks", settings.ignored_checks().join(","));
     let is_master = host.control_plane.is_some();
     let run = |script| vec![Action::Run(script)];
     let mut steps = vec![
@@ -112,9 +116,11 @@ pub fn plan(
         (RUNTIME, run(runtime(host, settings))),
         (UPGRADE, vec![Action::Drain { is_master }, Action::Run(upgrade)]),
         (KUBELET, run(kubelet(host, settings))),
-        (if is_master { JOIN_CONTROL_PLANE } else { JOIN_NODE }, run(join(host))),
+        (if is_master { JOIN_CONTROL_PLANE } else { JOIN_NODE }, run(join(host, settings))),
     ];
     steps.extend(host.control_plane.as_ref().map(|master| (REBUILD, run(rebuild(host, master)))));
+    let patch = host.control_plane.as_ref().and_then(|master| etcd_patch(host, master));
+    steps.extend(patch.map(|script| (ETCD_PATCH, run(script))));
     steps.extend(host.rotated_authority.as_deref().map(|authority| (AUTHORITY, run(move_to(authority)))));
     // A control-plane host must be done before there can be a network plugin, which a ready Node needs.
     steps.push((NODE_READY, vec![Action::AwaitNode { must_be_ready: !is_master }, Action::Resume]));
@@ -141,8 +147,17 @@ pub fn plan(
 
 /// Changes when any step has more to do.
 pub fn digest(steps: &[Step]) -> String {
+    digest_by(steps, Script::digest)
+}
+
+/// Also changes with a setting that repeats no step, but that may be the cure for one that fails.
+pub fn full_digest(steps: &[Step]) -> String {
+    digest_by(steps, Script::full_digest)
+}
+
+fn digest_by(steps: &[Step], digest: fn(&Script) -> String) -> String {
     let scripts = steps.iter().flat_map(|step| &step.actions);
-    let digests = scripts.map(|action| if let Action::Run(script) = action { script.digest() } else { "-".into() });
+    let digests = scripts.map(|action| if let Action::Run(script) = action { digest(script) } else { "-".into() });
     hex(&sha256(digests.collect::<String>().as_bytes())[..16])
 }
 
@@ -176,7 +191,15 @@ fn preflight(host: &Membership, settings: &Settings) -> Script {
     let mut ports = vec!["10250"];
     ports.extend(host.control_plane.iter().flat_map(|_| ["6443", "10257", "10259"]));
     ports.extend(data_directory.iter().flat_map(|_| ["2379", "2380"]));
+    let checks = settings.ignored_checks();
+    let allows_cgroup_v1 = settings.allows_cgroup_v1().or((!host.version.since(35)).then_some(true));
     Script::new(include_str!("scripts/preflight.sh"), 1)
+        .knowing("version", &host.version)
+        .knowing("minor", host.version.release.1)
+        .knowing("allows_cgroup_v1", allows_cgroup_v1.map_or("unknown".into(), |allows| allows.to_string()))
+        .knowing("skips_verification", checks.contains(&"systemverification") || checks.contains(&"all"))
+        .knowing("has_pause_flag", settings.kubelet_flags.contains_key("pod-infra-container-image"))
+        .knowing("containerd_version", settings.downloads.containerd_version.as_deref().unwrap_or(CONTAINERD_VERSION))
         .with("family", settings.os_family)
         .with("device", &settings.device)
         .with("data_directory", data_directory.unwrap_or_default())
@@ -214,7 +237,7 @@ fn runtime(host: &Membership, settings: &Settings) -> Script {
     let given = &settings.downloads;
     let mut script = downloading(include_str!("scripts/runtime.sh"), settings);
     for (name, source, project, version, usual) in [
-        ("containerd", &given.containerd, "containerd/containerd", &given.containerd_version, "2.1.5"),
+        ("containerd", &given.containerd, "containerd/containerd", &given.containerd_version, CONTAINERD_VERSION),
         ("runc", &given.runc, "opencontainers/runc", &given.runc_version, "1.3.3"),
         ("cni", &given.cni_plugins, "containernetworking/plugins", &given.cni_plugins_version, "1.8.0"),
     ] {
@@ -233,7 +256,11 @@ fn kubelet(host: &Membership, settings: &Settings) -> Script {
     ];
     let ours = ours.into_iter().filter_map(|(name, value)| Some((name.to_string(), value?)));
     let word = |(name, value)| quote_for_systemd(&format!("--{name}={value}")).replace('$', "$$");
+    // An upgrade gives the kubelet the configuration that the cluster has stored, which may not have this field yet.
+    let cgroup_flag = settings.fails_cgroup_v1.filter(|fails| !fails && host.version.since(35));
     Script::new(include_str!("scripts/kubelet.sh"), 3)
+        .knowing("minor", host.version.release.1)
+        .knowing("cgroup_flag", cgroup_flag.map_or("", |_| "--fail-cgroupv1=false"))
         .with("version", &host.version)
         .with("address", &host.address.host)
         .with("device", &settings.device)
@@ -242,16 +269,20 @@ fn kubelet(host: &Membership, settings: &Settings) -> Script {
 }
 
 /// What kubeadm's files for founding and for joining share.
-fn own_configuration(host: &Membership, kind: &str) -> Value {
-    json!({
+fn own_configuration(host: &Membership, kind: &str, ignored_checks: &[&str]) -> Value {
+    let mut own = json!({
         "apiVersion": if host.version.since(31) { cluster::KUBEADM } else { "kubeadm.k8s.io/v1beta3" },
         "kind": kind,
         "nodeRegistration": {"name": host.address.node_name(), "criSocket": CRI_SOCKET, "taints": host.taints},
-    })
+    });
+    if !ignored_checks.is_empty() {
+        own["nodeRegistration"]["ignorePreflightErrors"] = json!(ignored_checks);
+    }
+    own
 }
 
-fn founding_configuration(host: &Membership, master: &ControlPlaneHost) -> String {
-    let mut own = own_configuration(host, "InitConfiguration");
+fn founding_configuration(host: &Membership, master: &ControlPlaneHost, ignored_checks: &[&str]) -> String {
+    let mut own = own_configuration(host, "InitConfiguration", ignored_checks);
     own["localAPIEndpoint"] = json!({"advertiseAddress": host.address.host.to_string()});
     own["patches"] = json!({"directory": cluster::PATCHES});
     // kubeadm always makes one, and we make our own.
@@ -264,8 +295,9 @@ fn master_files(master: &ControlPlaneHost) -> impl Iterator<Item = File> {
     master.files.iter().map(|(path, content)| (path.clone(), "0600".into(), content.clone()))
 }
 
-fn join(host: &Membership) -> Script {
-    let mut joining = own_configuration(host, "JoinConfiguration");
+fn join(host: &Membership, settings: &Settings) -> Script {
+    let ignored_checks = settings.ignored_checks();
+    let mut joining = own_configuration(host, "JoinConfiguration", &ignored_checks);
     let discovery =
         json!({"apiServerEndpoint": host.endpoint, "token": "TOKEN", "caCertHashes": [host.authority_hash]});
     joining["discovery"] = json!({"bootstrapToken": discovery});
@@ -279,7 +311,10 @@ fn join(host: &Membership) -> Script {
         .knowing("version", &host.version)
         // As JSON, in which a token of digits alone stays text.
         .knowing("joining", joining)
-        .knowing("founding", founder.map(|master| founding_configuration(host, master)).unwrap_or_default())
+        .knowing(
+            "founding",
+            founder.map(|master| founding_configuration(host, master, &ignored_checks)).unwrap_or_default(),
+        )
 }
 
 fn rebuild(host: &Membership, master: &ControlPlaneHost) -> Script {
@@ -290,5 +325,18 @@ fn rebuild(host: &Membership, master: &ControlPlaneHost) -> Script {
         .knowing_files(master_files(master))
         .knowing("node", host.address.node_name())
         .knowing("server", format!("https://{}", host.address.host.with_port(cluster::API_PORT)))
-        .knowing("configuration", founding_configuration(host, master))
+        .knowing("configuration", founding_configuration(host, master, &[]))
+}
+
+fn etcd_patch(host: &Membership, master: &ControlPlaneHost) -> Option<Script> {
+    let (tag, mut patched) = (master.etcd_patch.as_deref()?, master.clone());
+    patched.documents[0]["etcd"]["local"]["imageTag"] = tag.into();
+    let script = Script::new(include_str!("scripts/etcd_patch.sh"), 20)
+        .with("tag", tag)
+        // With other settings for etcd, the rebuild puts kubeadm's own tag back.
+        .with("etcd_revision", &master.etcd_revision)
+        .knowing("node", host.address.node_name())
+        .knowing("server", format!("https://{}", host.address.host.with_port(cluster::API_PORT)))
+        .knowing("configuration", founding_configuration(host, &patched, &[]));
+    Some(script)
 }

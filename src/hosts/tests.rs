@@ -20,7 +20,7 @@ pub fn bash(script: &str) -> String {
     String::from_utf8(shell.wait_with_output().unwrap().stdout).unwrap()
 }
 
-fn settings(cluster: &str, machine: &str) -> Result<Settings, Problem> {
+pub fn settings(cluster: &str, machine: &str) -> Result<Settings, Problem> {
     Settings::of_cluster(&yaml(&format!("{{{cluster}}}")))?
         .with_machine(&yaml(&format!("{{clusterName: c, {machine}}}")))
 }

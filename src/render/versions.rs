@@ -91,6 +91,11 @@ pub fn patched_etcd(version: &Version) -> Version {
     etcd(version).map(|row| parse(row.default_patch)).into_iter().fold(version.clone(), Ord::max)
 }
 
+/// Returns the first patch of this etcd's minor that may go to the next minor, or the version itself if it is newer.
+pub fn oldest_upgradable_etcd(version: &Version) -> Version {
+    etcd(version).map(|row| parse(row.oldest_upgradable)).into_iter().fold(version.clone(), Ord::max)
+}
+
 /// Checks that members which run one version of etcd may be restarted with another. The error says what to do.
 pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), String> {
     let is_upgradable = etcd(running).is_none_or(|row| *running >= parse(row.oldest_upgradable));

@@ -72,6 +72,9 @@ pub struct NodeSettings {
     pub network_device: Option<String>,
     /// The kubelet's flags, by name without dashes.
     pub kubelet_extra_args: Option<BTreeMap<String, String>>,
+    /// kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none.
+    #[schemars(length(max = 64), inner(length(max = 128), pattern(r"^[-A-Za-z0-9_.]+$")))]
+    pub ignore_preflight_errors: Option<Vec<String>>,
     /// Where containerd pulls images from.
     pub registry: Option<Registry>,
     /// Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.

@@ -21,7 +21,7 @@ use crate::{
     },
     hosts::steps::JOIN_CONTROL_PLANE,
     render::{
-        cluster::Plan,
+        cluster::{EtcdHold, Plan},
         control_plane::upgrade::{self, Position, Verdict},
         version::Version,
     },
@@ -74,6 +74,7 @@ pub async fn keep(
     let has_joined = |master: &Arc<Member>| master.conditions.outcome(JOIN_CONTROL_PLANE).is_ok();
     let mut version = wanted.iter().any(has_joined).then(|| plan.version.clone());
     report.unfinished.clone_from(&trouble);
+    let mut etcd_patch = None;
     if let Some(recorded) = plan.record.as_ref().and_then(|record| running_version(&record.version)) {
         let position = Position {
             last_ran: versions().max(),
@@ -81,7 +82,17 @@ pub async fn keep(
             oldest_server: None,
             oldest_pod: versions().min(),
         };
-        let refusal = judge(&position, &plan.version, &api).await.err();
+        let mut refusal = judge(&position, &plan.version, &api).await.err();
+        let is_next_minor = plan.version.minors_after(&recorded) == 1 && plan.data_directory().is_some();
+        // The API may be down while a member restarts with its patch.
+        if is_next_minor
+            && (refusal.is_none() || api.is_err())
+            && let Err(hold) = check_etcd(plan, &api).await
+        {
+            // A host that can't take the patch has more to say.
+            let fault = trouble.clone().filter(|problem| !problem.reason.is_routine());
+            (refusal, etcd_patch) = (fault.or(Some(hold.problem)), hold.patch);
+        }
         version = Some(if refusal.is_some() { recorded } else { plan.version.clone() });
         report.unfinished = refusal.or(trouble.clone());
     }
@@ -94,7 +105,7 @@ pub async fn keep(
         Some(problem) if is_starting || api.is_err() => Err(problem),
         _ => api,
     };
-    Ok(Findings { api, version })
+    Ok(Findings { api, version, etcd_patch })
 }
 
 async fn judge(position: &Position, wanted: &Version, api: &Result<Tenant, Problem>) -> Result<(), Problem> {
@@ -108,6 +119,15 @@ async fn judge(position: &Position, wanted: &Version, api: &Result<Tenant, Probl
             upgrade::check_kubelets(wanted, &nodes.map_err(held)?)
         }
     }
+}
+
+async fn check_etcd(plan: &Plan<'_>, api: &Result<Tenant, Problem>) -> Result<(), EtcdHold> {
+    let unknown = |problem: Problem| EtcdHold {
+        problem: Problem::new(Reason::Upgrading, format!("spec.version: couldn't list etcd's members: {problem}")),
+        patch: plan.record.as_ref().and_then(|record| record.etcd_patch.clone()),
+    };
+    let api = api.as_ref().map_err(|problem| unknown(problem.clone()))?;
+    plan.check_etcd_for_upgrade(&fleet::etcd_members(api).await.map_err(unknown)?)
 }
 
 /// A dead host goes at once, so that its successor can join. One that serves goes when all that stay do.

@@ -74,7 +74,7 @@ pub async fn keep(
         }
         Err(problem) => Err(named(problem)),
     };
-    Ok(Findings { api, version: plane.version.clone() })
+    Ok(Findings { api, version: plane.version.clone(), etcd_patch: None })
 }
 
 async fn components(parts: &Parts, has_own_etcd: bool, pass: &Pass) -> Result<Vec<ComponentState>, Halt> {

@@ -56,6 +56,8 @@ struct Findings {
     api: Result<Tenant, Problem>,
     /// What to record, once the cluster has data.
     version: Option<Version>,
+    /// The image tag that a bare-metal etcd needs before the next version.
+    etcd_patch: Option<String>,
 }
 
 impl Controller<Cluster> for Clusters {
@@ -84,12 +86,13 @@ impl Controller<Cluster> for Clusters {
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
         let credential = self.earlier_credential(&plan, pass).await?;
         self.hand_down_restore(cluster, pass).await?;
-        let Findings { api, version } = match plan.shape {
+        let Findings { api, version, etcd_patch } = match plan.shape {
             Shape::Hosted => hosted::keep(&self.fleet, &plan, &self.settings, pass, report).await?,
             Shape::Baremetal => baremetal::keep(&self.fleet, &plan, pass, report, &mut memory.credentials).await?,
         };
-        if let Some(record) =
-            version.map(|version| plan.record_with(&version)).filter(|record| Some(record) != plan.record.as_ref())
+        if let Some(record) = version
+            .map(|version| plan.record_with(&version).with_etcd_patch(etcd_patch))
+            .filter(|record| Some(record) != plan.record.as_ref())
         {
             pass.annotate(RECORD_ANNOTATION, &json!(record).to_string()).await?;
         }

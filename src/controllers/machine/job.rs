@@ -187,11 +187,15 @@ impl Runner {
 
     /// A token exists only while a host that asked for one is joining.
     async fn run_script(&self, script: &Script, session: &Session) -> Result<(), Problem> {
-        let ending = session.run(script).await?;
+        let mut script = script.clone();
+        if let Some(duties) = self.work.duties.as_ref().filter(|_| script.needs_kubelet_config()) {
+            script = script.with_kubelet_config(&duties.kubelet_config().await);
+        }
+        let ending = session.run(&script).await?;
         self.progress.lock().is_accepted = true;
         let (Ending::NeedsToken, Some(duties)) = (ending, &self.work.duties) else { return Ok(()) };
         let token = duties.mint_token().await?;
-        let ending = session.run(&script.clone().with_token(&token)).await;
+        let ending = session.run(&script.with_token(&token)).await;
         duties.revoke(&token).await;
         ending.map(drop)
     }

@@ -184,6 +184,13 @@ impl Duties {
         Node::new(fleet::answering(&self.servers, &self.identity).await, &self.address)
     }
 
+    /// Returns what kubeadm would give the kubelet, or null if that can't be read, as before the cluster is founded.
+    pub async fn kubelet_config(&self) -> Value {
+        let Ok(api) = self.node().await.api else { return Value::Null };
+        let map = api.get("/api/v1/namespaces/kube-system/configmaps/kubelet-config").await.ok().flatten();
+        map.and_then(|map| serde_saphyr::from_str(map["data"]["kubelet"].as_str()?).ok()).unwrap_or_default()
+    }
+
     /// With no API there is nothing to drain: the host may be about to found the cluster, or to mend it.
     pub async fn drain_for_upgrade(&self, is_master: bool) -> Result<(), Problem> {
         let node = self.node().await;

@@ -24,7 +24,7 @@ use crate::{
         steps::{self, Step},
     },
     render::{cluster::Plan, version::Version},
-    runtime::{Halt, Pass, Report},
+    runtime::{Halt, Pass, Report, tenant::Tenant},
 };
 
 pub struct Visit<'a> {
@@ -46,7 +46,7 @@ impl Visit<'_> {
     ) -> Result<String, Halt> {
         pass.give_way();
         let api = fleet::answering(&self.target.servers, &self.target.identity).await;
-        let node = Node::new(api, &self.login.address);
+        let node = Node::new(api.clone(), &self.login.address);
         let seen = node.look().await;
         let own_api = self.own_api(report).await;
         match &seen {
@@ -82,11 +82,13 @@ impl Visit<'_> {
             && !found.is_some_and(node::is_upgrading)
         {
             Progress::finished()
+        } else if let Err(problem) = self.check_etcd(&api, &version).await {
+            Progress::held_by(problem)
         } else if let Err(problem) = self.may_start(&turn, pass).await? {
             Progress::held_by(problem)
         } else {
             let duties = Duties::new(&self.target, &self.settings, &self.login.address, version.clone());
-            let key = format!("{digest} {} {}", self.target.may_found, duties.terms());
+            let key = format!("{} {} {}", steps::full_digest(&steps), self.target.may_found, duties.terms());
             let work =
                 Work { login: self.login.clone(), reach: self.fleet.policy.reach.clone(), steps, duties: Some(duties) };
             // So that going back to the last spec also undoes a change that failed halfway.
@@ -192,6 +194,13 @@ impl Visit<'_> {
             self.record.save_with(RESTORE_ANNOTATION, pass).await?;
         }
         Ok(steps)
+    }
+
+    /// With no API we can't know the members, and the change may be what mends it.
+    async fn check_etcd(&self, api: &Result<Tenant, Problem>, version: &Version) -> Result<(), Problem> {
+        let plan = self.target.plan.as_ref().filter(|plan| self.is_master() && plan.data_directory().is_some());
+        let (Some(plan), Ok(api)) = (plan, api) else { return Ok(()) };
+        plan.check_etcd_for_host(version, &fleet::etcd_members(api).await.unwrap_or_default())
     }
 
     /// Control-plane hosts change one at a time, and only while the others hold the cluster up.

@@ -1,6 +1,7 @@
 # The kubelet's service. kubeadm starts it when the host joins.
 
 UNIT=/etc/systemd/system/kubelet.service.d/90-matryoshka.conf
+KUBEADM_FLAGS=/var/lib/kubelet/kubeadm-flags.env
 
 # first_address FAMILY: of the interface, leaving out those that don't last.
 first_address() { ip -o "-$1" address show dev "$device" scope global -temporary -deprecated | awk '{sub("/.*", "", $4); print $4; exit}'; }
@@ -26,6 +27,8 @@ step() {
   local addresses program earlier
   earlier=$(cat $UNIT 2>/dev/null || true)
   addresses=$(node_addresses)
+  # The kubelet refuses this flag from 1.35. Only kubeadm 1.35 removes it, and a worker may skip that minor.
+  if ((minor >= 35)) && [[ -e $KUBEADM_FLAGS ]]; then sed -i -E 's/ ?--pod-infra-container-image=[^ "]*//' $KUBEADM_FLAGS; fi
   if ! systemctl cat kubelet >/dev/null 2>&1; then
     printf '[Unit]\nDescription=kubelet\n[Install]\nWantedBy=multi-user.target\n' | put /etc/systemd/system/kubelet.service 644
   fi
@@ -35,11 +38,11 @@ Wants=network-online.target
 After=network-online.target containerd.service
 StartLimitIntervalSec=0
 [Service]
-EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+EnvironmentFile=-$KUBEADM_FLAGS
 ExecStartPre=-$(command -v swapoff || echo /bin/true) -a
 ExecStart=
 ExecStart=$bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \\
-  --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \$KUBELET_KUBEADM_ARGS $addresses $flags
+  --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \$KUBELET_KUBEADM_ARGS $addresses${cgroup_flag:+ $cgroup_flag} $flags
 Restart=always
 RestartSec=2
 END

@@ -1,4 +1,5 @@
 # Runs the function `step` once for each `digest`, alone on the host, and to its end even if the connection drops.
+# When the step is done already, the function `recheck` runs if the script has one.
 
 STATE=/var/lib/matryoshka
 LOCK=/run/matryoshka.lock
@@ -76,7 +77,10 @@ main() {
   flock -n 9 || { [[ $name != Reset ]] || kill "$(<$LOCK)" || true; flock 9; }
   echo $PPID >$LOCK
   claim
-  [[ $(cat "$STATE/done/$name" 2>/dev/null) != "$digest" ]] || exit 0
+  if [[ $(cat "$STATE/done/$name" 2>/dev/null) == "$digest" ]]; then
+    ! declare -F recheck >/dev/null || recheck </dev/null
+    exit 0
+  fi
   rm -f "$STATE/done/$name"
   trap 'tail -c 4000 "$STATE/logs/$name" 2>/dev/null || true' EXIT
   (step) </dev/null >"$STATE/logs/$name" 2>&1 9>&-

@@ -15,6 +15,8 @@ as_node() { unshare --uts bash -c 'hostname "$0" || true; exec "$@"' "$node" "$@
 step() {
   has_joined && [[ -e $STATE/version && $(<"$STATE/version") != "$version" ]] || return 0
   rm -rf "$STATE/working"
-  if is_first; then as_node kubeadm upgrade apply "$version" --yes; else as_node kubeadm upgrade node; fi
+  local command=(node)
+  ! is_first || command=(apply "$version" --yes)
+  as_node kubeadm upgrade "${command[@]}" ${ignored_checks:+"--ignore-preflight-errors=$ignored_checks"}
   echo "$version" >"$STATE/version"
 }

@@ -40,6 +40,7 @@ pub(super) const API_NAME: &str = "api.matryoshka.internal";
 const DOCUMENTS: [&str; 3] = ["ClusterConfiguration", "KubeletConfiguration", "KubeProxyConfiguration"];
 
 /// What only a control-plane host gets.
+#[derive(Clone)]
 pub struct ControlPlaneHost {
     /// kubeadm's, but for the one about the host itself.
     pub documents: Vec<Value>,
@@ -48,6 +49,8 @@ pub struct ControlPlaneHost {
     pub revision: String,
     /// The same for etcd. Empty if that is external.
     pub etcd_revision: String,
+    /// The image tag that its etcd member is to get ahead of an upgrade.
+    pub etcd_patch: Option<String>,
     pub data_directory: Option<String>,
     pub skips_addons: bool,
     pub may_found: bool,
@@ -187,7 +190,17 @@ impl Plan<'_> {
         let etcd_revision = self.data_directory().map(|_| hash(documents[0]["etcd"].clone())).unwrap_or_default();
         documents[0]["kubernetesVersion"] = version.tag.as_str().into();
         let (data_directory, skips_addons) = (self.data_directory(), self.skips_addons());
-        Ok(ControlPlaneHost { documents, files, revision, etcd_revision, data_directory, skips_addons, may_found })
+        let etcd_patch = self.record.as_ref().and_then(|record| record.etcd_patch.clone());
+        Ok(ControlPlaneHost {
+            documents,
+            files,
+            revision,
+            etcd_revision,
+            etcd_patch,
+            data_directory,
+            skips_addons,
+            may_found,
+        })
     }
 
     fn etcd(&self) -> Result<Value, Problem> {

@@ -2,6 +2,7 @@
 
 mod baremetal;
 mod credential;
+mod etcd_upgrade;
 mod flannel;
 mod hosted;
 mod kubeadm_flags;
@@ -13,6 +14,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 pub use baremetal::{API_PORT, CONTROL_PLANE_HOST_LABEL, ControlPlaneHost, KUBEADM, PATCHES, ROOTS};
 pub use credential::CERTIFICATES;
+pub use etcd_upgrade::{EtcdHold, EtcdMember};
 use kube::{ResourceExt, core::ObjectMeta};
 pub use network::Network;
 use serde::{Deserialize, Serialize};
@@ -55,11 +57,18 @@ impl Shape {
 pub struct Record {
     /// What the control-plane hosts are to run.
     pub version: String,
+    /// The image tag that their etcd members are to get, before the hosts get the next minor.
+    #[serde(default, rename = "etcdPatch", skip_serializing_if = "Option::is_none")]
+    pub etcd_patch: Option<String>,
     /// What can't change, by the fields that it follows from.
     fixed: BTreeMap<String, String>,
 }
 
 impl Record {
+    pub fn with_etcd_patch(self, etcd_patch: Option<String>) -> Self {
+        Self { etcd_patch, ..self }
+    }
+
     pub fn of(cluster: &Cluster) -> Result<Option<Self>, Problem> {
         let damaged =
             |error| Problem::invalid(RECORD_ANNOTATION, format!("the annotation is damaged; put it back: {error}"));
@@ -158,6 +167,7 @@ impl<'a> Plan<'a> {
         }
         Record {
             version: version.to_string(),
+            etcd_patch: None,
             fixed: fixed.into_iter().map(|(field, value)| (field.into(), value)).collect(),
         }
     }

@@ -216,3 +216,58 @@ proptest! {
         }
     }
 }
+
+fn with_etcd_tag(version: &str, tag: &str) -> Cluster {
+    cluster(&format!(
+        "{METAL}, version: {version}, kubeadm: {{ClusterConfiguration: {{etcd: {{local: {{imageTag: '{tag}'}}}}}}}}"
+    ))
+}
+
+/// A `!` marks one that isn't ready.
+fn members(tags: &str) -> Vec<EtcdMember> {
+    let member =
+        |tag: &str| EtcdMember::new(&format!("m.test:5000/etcd:{}", tag.trim_matches('!')), !tag.contains('!'));
+    tags.split(' ').map(|tag| member(tag).unwrap()).collect()
+}
+
+#[test]
+fn etcd_gets_the_patch_that_its_next_minor_needs_before_the_hosts_are_upgraded() {
+    let patch = |tag: &str| Err((Reason::Upgrading, Some(tag.to_string())));
+    for (version, tag, running, expected) in [
+        ("1.33.4", "", "3.5.16-0 3.5.16-0 3.5.16-0", Ok(())),
+        ("1.34.3", "", "3.5.24-0 3.5.24-0 3.5.24-0", patch("3.5.26-0")),
+        ("1.34.3", "", "3.5.26-0 3.5.26-0 3.5.24-0", patch("3.5.26-0")),
+        ("1.34.3", "", "3.5.26-0 3.5.26-0", Err((Reason::Upgrading, None))),
+        ("1.34.3", "", "3.5.26-0 3.5.26-0 3.5.26-0!", Err((Reason::Upgrading, None))),
+        ("1.34.3", "", "3.5.26-0 3.5.26-0 3.5.26-0", Ok(())),
+        ("1.36.8", "", "3.6.6-0 3.6.6-0 3.6.6-0", Ok(())),
+        ("1.37.3", "", "3.6.8-0 3.6.8-0 3.6.8-0", patch("3.6.11-0")),
+        ("1.37.3", "", "3.5.26-0 3.5.26-0 3.5.26-0", Err((Reason::UpgradeHeld, None))),
+        ("1.34.3", "3.5.16-0", "3.5.16-0 3.5.16-0 3.5.16-0", Ok(())),
+        ("1.34.3", "3.5.26-0", "3.5.24-0 3.5.24-0 3.5.24-0", Err((Reason::Upgrading, None))),
+    ] {
+        let outcome = Plan::new(&with_etcd_tag(version, tag)).unwrap().check_etcd_for_upgrade(&members(running));
+        assert_eq!(outcome.map_err(|hold| (hold.problem.reason, hold.patch)), expected, "{version} {tag} {running}");
+    }
+}
+
+#[test]
+fn no_change_of_etcds_tag_crosses_a_minor_from_an_old_patch() {
+    let check = |version: &str, tag, running| {
+        let cluster = with_etcd_tag(version, tag);
+        Plan::new(&cluster).unwrap().check_etcd_for_host(&Version::parse(version).unwrap(), &members(running))
+    };
+    for (version, tag, running, cure) in [
+        ("1.33.4", "3.6.5-0", "3.5.26-0 3.5.24-0", "3.5.26-0"),
+        ("1.34.3", "", "3.5.16-0", "3.5.26-0"),
+        ("1.36.8", "3.7.0-0", "3.6.8-0", "3.6.11-0"),
+        ("1.33.4", "", "3.6.17-0", "3.6.17-0"),
+    ] {
+        let message = check(version, tag, running).unwrap_err().message;
+        assert!(message.contains(&format!("tag to {cure},")), "{message}");
+    }
+    for (tag, running) in [("", "3.5.26-0"), ("", "3.5.16-0 3.6.5-0"), ("3.5.26-0", "3.5.16-0"), ("own", "3.5.16-0")] {
+        assert_eq!(check("1.34.3", tag, running), Ok(()), "{tag} {running}");
+    }
+    assert_eq!(check("1.99.0", "", "3.99.0-0"), Ok(()));
+}

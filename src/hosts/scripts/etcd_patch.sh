@@ -1,0 +1,37 @@
+# Gives this host's etcd member a later patch of its minor. If the member then isn't ready, it goes back.
+
+MANIFEST=/etc/kubernetes/manifests/etcd.yaml
+
+member_is_ready() {
+  [[ $(kubectl --kubeconfig /etc/kubernetes/admin.conf --server "$server" --request-timeout 5s -n kube-system get pod "etcd-$node" \
+    -o 'jsonpath={.spec.containers[0].image} {.status.containerStatuses[0].ready}') == *":$tag true" ]]
+}
+
+# The kubelet passes over a file whose name starts with a dot, so it never sees half a manifest.
+set_tag() {
+  sed -E "s/^( *image: .*):[^:]+\$/\1:$1/" $MANIFEST | install -m 600 /dev/stdin "${MANIFEST%/*}/.etcd.yaml"
+  mv "${MANIFEST%/*}/.etcd.yaml" $MANIFEST
+}
+
+step() {
+  local present deadline
+  present=$(sed -nE 's/^ *image: .*:([^:]+)$/\1/p' $MANIFEST)
+  [[ ${present%.*} == "${tag%.*}" ]] && printf '%s\n' "$present" "$tag" | sort -VC || return 0
+  if [[ $present != "$tag" ]]; then
+    # Each new try takes the member down again, so there are few.
+    [[ -z $(find "$STATE/etcd-refused" -mmin -360 2>/dev/null) ]] || fail "$(<"$STATE/etcd-refused")"
+    printf %s "$configuration" >"$STATE/etcd-patch.yaml"
+    kubeadm config images pull --config "$STATE/etcd-patch.yaml" ||
+      fail "nothing was changed. The registry needs etcd:$tag, or set the Cluster's kubeadm.ClusterConfiguration.etcd.local.imageTag"
+    set_tag "$tag"
+  fi
+  deadline=$((SECONDS + 300))
+  until member_is_ready 2>/dev/null; do
+    if ((SECONDS >= deadline)); then
+      set_tag "$present"
+      echo "etcd $tag wasn't ready in 5 minutes, so $present is back" >"$STATE/etcd-refused"
+      fail "$(<"$STATE/etcd-refused")"
+    fi
+    sleep 2
+  done
+}

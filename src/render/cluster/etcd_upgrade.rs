@@ -1,0 +1,119 @@
+//! Keeps the etcd of a bare-metal Cluster from entering a new minor from a patch that doesn't allow it.
+//!
+//! kubeadm moves etcd to the next minor along with Kubernetes, and its own patches are too old for that. So the members
+//! first get a later patch, and only then do the hosts get the new version of Kubernetes.
+
+use super::Plan;
+use crate::{
+    api::problem::{Problem, Reason},
+    render::{version::Version, versions},
+};
+
+const TAG_FIELD: &str = "spec.kubeadm.ClusterConfiguration.etcd.local.imageTag";
+
+/// What a member's static pod shows.
+pub struct EtcdMember {
+    pub version: Version,
+    pub is_ready: bool,
+}
+
+impl EtcdMember {
+    /// Returns None if the image's tag is no version.
+    pub fn new(image: &str, is_ready: bool) -> Option<Self> {
+        let (_, tag) = image.split('@').next()?.rsplit_once(':')?;
+        Some(Self { version: version_of_tag(tag)?, is_ready })
+    }
+}
+
+/// The suffix in `3.5.26-0` counts the image's builds, and marks no pre-release.
+fn version_of_tag(tag: &str) -> Option<Version> {
+    Version::parse(tag.split(['-', '_']).next()?).ok()
+}
+
+/// Why the hosts can't get the spec's version yet.
+#[derive(Debug)]
+pub struct EtcdHold {
+    pub problem: Problem,
+    /// The image tag that the members are to get meanwhile.
+    pub patch: Option<String>,
+}
+
+impl Plan<'_> {
+    fn etcd_tag(&self) -> Option<&str> {
+        let tag = self.spec.kubeadm.as_ref()?.pointer("/ClusterConfiguration/etcd/local/imageTag")?;
+        tag.as_str().filter(|tag| !tag.is_empty())
+    }
+
+    /// Checks the members before the hosts get the spec's version, which is of a new minor.
+    pub fn check_etcd_for_upgrade(&self, members: &[EtcdMember]) -> Result<(), EtcdHold> {
+        let usual = kubeadms_etcd(&self.version);
+        let wait = |what: String, patch| {
+            let message = format!("spec.version: {} waits until every etcd member {what}", self.version);
+            Err(EtcdHold { problem: Problem::new(Reason::Upgrading, message), patch })
+        };
+        let earlier_patch = || self.record.as_ref().and_then(|record| record.etcd_patch.clone());
+        // A member's pod is absent for a moment while its image changes.
+        let is_complete = members.len() >= self.masters.len();
+        let Some(oldest) = members.iter().map(|member| &member.version).min().filter(|_| is_complete) else {
+            let is_unversioned = self.etcd_tag().is_some_and(|tag| version_of_tag(tag).is_none());
+            return if is_unversioned { Ok(()) } else { wait("has a pod".into(), earlier_patch()) };
+        };
+        if oldest.release >= usual.release {
+            return Ok(());
+        }
+        if let Some(tag) = self.etcd_tag() {
+            // kubeadm's upgrade reads the tag from the cluster, which lacks it until the hosts have been given it.
+            return match version_of_tag(tag).is_none_or(|own| members.iter().all(|member| member.version == own)) {
+                true => Ok(()),
+                false => wait(format!("runs {tag}"), None),
+            };
+        }
+        match versions::check_etcd_upgrade(oldest, &usual) {
+            Ok(()) if members.iter().all(|member| member.is_ready) => Ok(()),
+            // The last member to get the patch may still be starting.
+            Ok(()) => wait("is ready".into(), earlier_patch()),
+            Err(_) if usual.minors_after(oldest) == 1 => {
+                let tag = image_tag(&versions::oldest_upgradable_etcd(oldest));
+                wait(format!("runs {tag}, which etcd's next minor requires"), Some(tag))
+            }
+            Err(_) => Err(EtcdHold { problem: refusal(oldest, &usual), patch: None }),
+        }
+    }
+
+    /// Checks the members before a control-plane host that is to run this version is changed in any way.
+    pub fn check_etcd_for_host(&self, version: &Version, members: &[EtcdMember]) -> Result<(), Problem> {
+        let wanted = self.etcd_tag().map_or(Some(kubeadms_etcd(version)), version_of_tag);
+        let Some((oldest, wanted)) = members.iter().map(|member| &member.version).min().zip(wanted) else {
+            return Ok(());
+        };
+        // Once a member has the new minor, the others must follow.
+        let has_begun = members.iter().any(|member| member.version.release == wanted.release);
+        // A kubeadm that is newer than our table may have installed a later etcd than we expect.
+        let is_unknown = self.etcd_tag().is_none()
+            && Version::parse(versions::NEWEST_KUBERNETES.newest_patch)
+                .is_ok_and(|known| version.release > known.release)
+            && oldest.release > wanted.release;
+        if has_begun || is_unknown || versions::check_etcd_upgrade(oldest, &wanted).is_ok() {
+            return Ok(());
+        }
+        Err(refusal(oldest, &wanted))
+    }
+}
+
+/// Only its minor is kubeadm's.
+fn kubeadms_etcd(kubernetes: &Version) -> Version {
+    Version::parse(versions::kubernetes(kubernetes).etcd).expect("a test parses every version in the tables")
+}
+
+fn image_tag(version: &Version) -> String {
+    format!("{}-0", version.tag.trim_start_matches('v'))
+}
+
+fn refusal(oldest: &Version, wanted: &Version) -> Problem {
+    let ((major, minor), first) = (wanted.release, image_tag(&versions::oldest_upgradable_etcd(oldest)));
+    let message = format!(
+        "{TAG_FIELD}: etcd can't go from {oldest} to {major}.{minor}. Set the Cluster's tag to {first}, and from \
+         there raise it by one minor at a time"
+    );
+    Problem::new(Reason::UpgradeHeld, message)
+}
