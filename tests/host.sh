@@ -7,7 +7,7 @@ set -euo pipefail
 
 if [[ ${1:-} != --inside ]]; then
   [[ $(uname) == Linux ]] || { skipped "$1 needs Linux's network namespaces"; exit; }
-  "$REPO/scripts/tools.sh" clients netns "etcd-$ETCD_VERSION" {control-plane,kubectl}-"$KUBE_VERSION"
+  "$REPO/scripts/tools.sh" clients netns proxy "etcd-$ETCD_VERSION" {control-plane,kubectl}-"$KUBE_VERSION"
   HOST_DIRECTORY=$(mktemp -d)
   export HOST_DIRECTORY
   trap 'rm -rf "$HOST_DIRECTORY"' EXIT
@@ -16,7 +16,7 @@ if [[ ${1:-} != --inside ]]; then
 fi
 
 . "$REPO/scripts/pki.sh"
-unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
+unset {http,https,all,no}_proxy {HTTP,HTTPS,ALL,NO}_PROXY
 export PATH KUBECONFIG=$HOST_DIRECTORY/admin.conf
 export KUBECACHEDIR=$HOST_DIRECTORY/cache ETCD_PROGRAMS
 ip link set lo up

@@ -13,6 +13,14 @@ imagePullSecrets: []
 
 # One replica leads, and the others stand by.
 replicas: 1
+# The leader renews its Lease every retry period, and exits if it can't for the renew deadline. A standby takes over at
+# once from a leader that stops cleanly, and after the lease duration from one that goes silent.
+leaderElection:
+  leaseDurationSeconds: 120
+  # Less than the lease duration.
+  renewDeadlineSeconds: 90
+  # At most a third of the renew deadline.
+  retryPeriodSeconds: 2
 # How many control planes roll at once for a new release or a change of their class. With 0, none does.
 maxRolling: 2
 # How many sleeping control planes start at once. The others queue.

@@ -7,7 +7,7 @@ use k8s_openapi::{
     ByteString,
     api::core::v1::{Pod, Secret},
 };
-use kube::{Client, Config, ResourceExt, config::Kubeconfig};
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{
+    connection::Connection,
     host::{Host, is_ready},
     hosted::Hosted,
     terminal::tell,
@@ -102,11 +103,7 @@ impl Access {
     }
 
     pub async fn client(&self) -> anyhow::Result<Client> {
-        let kubeconfig: Kubeconfig = serde_json::from_value(self.kubeconfig.clone())?;
-        let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
-        config.proxy_url = config.proxy_url.filter(|_| !self.is_forwarded);
-        config.default_retry = false;
-        Ok(Client::try_from(config)?)
+        Connection::of_kubeconfig(&self.kubeconfig).await?.client_without_retries()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::atomic::Ordering};
 
 use anyhow::Context;
-use kube::{Api, Client, core::Duration};
+use kube::{Api, core::Duration};
 
 use super::{
     daemon::{Endpoints, Logging, stop_requested},
@@ -51,12 +51,13 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     arguments.logging.start();
-    let (mut stop_requested, config, counts) = (pin!(stop_requested()?), host.config().await?, Counts::default());
+    let (mut stop_requested, connection, counts) =
+        (pin!(stop_requested()?), host.connection().await?, Counts::default());
     let metrics = Metrics::of_gateway(|registry| counts.register(registry));
     let is_ready = arguments.endpoints.serve(&metrics).await?;
 
-    let namespace = arguments.claims_namespace.unwrap_or(config.default_namespace.clone());
-    let client = Client::try_from(config)?;
+    let namespace = arguments.claims_namespace.unwrap_or(connection.namespace());
+    let client = connection.client()?;
     let runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new(), Default::default());
     let tenants: Vec<_> = arguments.scope.with(host.namespace).into_iter().map(runtime).collect();

@@ -1,20 +1,19 @@
 //! The cluster that hosts the control planes, chosen as kubectl would.
 
-use std::{fmt::Debug, path::PathBuf, time::Duration};
+use std::{ffi::OsString, fmt::Debug, path::Path};
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::core::v1::{ConfigMap, Pod},
 };
 use kube::{
-    Api, Client, Config, Resource,
+    Api, Client, Resource,
     api::{ApiResource, DynamicObject, ListParams},
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
 
-use super::{hosted::Hosted, object_name};
+use super::{connection::Connection, hosted::Hosted, object_name};
 use crate::{
     api::matryoshka::ControlPlane,
     render::{
@@ -34,32 +33,21 @@ pub struct Choice {
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// The kubeconfig file. Default: $KUBECONFIG, ~/.kube/config, or else the pod's service account.
-    #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[arg(long, global = true, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    kubeconfig: Option<OsString>,
 }
 
 impl Choice {
-    pub async fn config(&self) -> anyhow::Result<Config> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let config = async {
-            anyhow::Ok(match &self.kubeconfig {
-                Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-                None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
-                None => Config::infer().await?,
-            })
-        };
-        config.await.context(match (&self.context, &self.kubeconfig) {
-            (Some(_), _) => "--context: choose one from `kubectl config get-contexts`",
-            (_, Some(_)) => "--kubeconfig",
-            _ => "couldn't find a cluster; pass --kubeconfig or set KUBECONFIG",
-        })
+    /// As with kubectl, an empty flag counts as none.
+    pub async fn connection(&self) -> anyhow::Result<Connection> {
+        let file = self.kubeconfig.as_ref().filter(|path| !path.is_empty()).map(Path::new);
+        Connection::find(file, self.context.as_deref().filter(|name| !name.is_empty())).await
     }
 
     pub async fn host(&self) -> anyhow::Result<Host> {
-        let mut config = self.config().await?;
-        config.connect_timeout = Some(Duration::from_secs(10));
-        let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
-        Ok(Host { url: config.cluster_url.to_string(), client: Client::try_from(config)?, namespace })
+        let connection = self.connection().await?;
+        let namespace = self.namespace.clone().unwrap_or(connection.namespace());
+        Ok(Host { url: connection.url(), client: connection.client()?, namespace })
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeSet, num::NonZeroUsize, sync::atomic::Ordering};
 
-use clap::ArgAction;
 use futures::future::join_all;
-use kube::{Api, Client, Config};
 
 use super::{
     Platform,
     daemon::{Endpoints, Logging, Scope, identity, stop_requested},
+    election,
     host::Choice,
     object_name,
 };
@@ -16,7 +15,7 @@ use crate::{
     controllers::{self, Policy, Turns, Wakers},
     hosts::Reach,
     render::{Settings, fence, names::SHARD_LABEL},
-    runtime::{Duty, Polls, Runtime, lease::Election, metrics::Metrics},
+    runtime::{Duty, Polls, Runtime, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
@@ -30,16 +29,8 @@ pub struct Arguments {
     scope: Scope,
     #[command(flatten)]
     endpoints: Endpoints,
-    /// Work only while holding a Lease, so that several replicas can run.
-    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
-    #[arg(default_value_t = false, default_missing_value = "true")]
-    leader_elect: bool,
-    /// The Lease's name. The default is that of onmetal's operator, so that the two never work at once.
-    #[arg(long, default_value = "ac80ddf4.onmetal.de", value_parser = object_name, value_name = "NAME")]
-    leader_election_id: String,
-    /// The Lease's namespace. Default: the pod's, or the context's.
-    #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
-    leader_election_namespace: Option<String>,
+    #[command(flatten)]
+    election: election::Arguments,
     /// The only ranges in which a Machine or a Cluster may name a host, separated by commas. Default: all but loopback,
     /// link-local and metadata addresses, which a range must name exactly.
     #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
@@ -75,17 +66,18 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
     let namespaces = arguments.scope.with(host.namespace.clone());
     anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; drop --namespace");
+    arguments.election.times()?;
     arguments.logging.start();
     let stop_requested = stop_requested()?;
-    let config = host.config().await?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), host = %config.cluster_url, "starting");
+    let connection = host.connection().await?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), host = connection.url(), "starting");
 
     let metrics = Metrics::of_operator();
     let is_ready = arguments.endpoints.serve(&metrics).await?;
 
     let identity = identity()?;
-    let mut election = arguments.leader_elect.then(|| election(&arguments, &config, &identity)).transpose()?;
-    let client = Client::try_from(config)?;
+    let mut election = arguments.election.election(&connection, &identity)?;
+    let client = connection.client()?;
     let duty = Duty { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
     let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), duty.clone());
     let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
@@ -120,8 +112,8 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         () = stop_requested => tracing::info!("stopping"),
     }
     let has_stopped = join_all(runtimes.iter().map(|each| each.stop())).await.into_iter().all(|stopped| stopped);
-    if let Some(election) = election.filter(|_| has_stopped) {
-        election.resign().await;
+    if let Some(election) = election {
+        election.resign(has_stopped).await;
     }
     Ok(())
 }
@@ -158,15 +150,6 @@ fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static st
         known.into_iter().filter(|name| (by_default || has(name)) && !has(&format!("-{name}"))).collect();
     anyhow::ensure!(!chosen.is_empty(), "--controllers: that leaves none to run");
     Ok(chosen)
-}
-
-/// It has a client of its own, which doesn't retry: a late renewal must count as a failed one.
-fn election(arguments: &Arguments, config: &Config, identity: &str) -> anyhow::Result<Election> {
-    let mut config = config.clone();
-    config.default_retry = false;
-    let namespace = arguments.leader_election_namespace.clone().unwrap_or(config.default_namespace.clone());
-    let leases = Api::namespaced(Client::try_from(config)?, &namespace);
-    Ok(Election::new(leases, arguments.leader_election_id.clone(), identity.into()))
 }
 
 #[cfg(test)]

@@ -15,15 +15,36 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::errors::describe;
 
-const DURATION_SECONDS: i32 = 15;
-const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const RETRY_PERIOD: Duration = Duration::from_secs(2);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
+/// A standby looks at least this often, so that long times don't slow down a handover.
+const STANDBY_PERIOD: Duration = Duration::from_secs(2);
+/// With the wait for the passes, this fits in a pod's default grace period.
+const RESIGN_DEADLINE: Duration = Duration::from_secs(10);
+/// How long a successor waits for a leader that exits with requests still under way.
+const EXIT_SECONDS: i32 = 15;
+
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub lease_duration: Duration,
+    pub renew_deadline: Duration,
+    pub retry_period: Duration,
+}
+
+impl Times {
+    fn lease_seconds(self) -> i32 {
+        self.lease_duration.as_secs().try_into().unwrap_or(i32::MAX)
+    }
+
+    /// A slow server gets time to answer, and a request that hangs leaves time for another.
+    fn request_deadline(self) -> Duration {
+        self.renew_deadline / 3
+    }
+}
 
 pub struct Election {
     leases: Api<Lease>,
     name: String,
     identity: String,
+    times: Times,
     /// The version that we last saw, and since when.
     seen: Option<(Option<String>, Instant)>,
     /// When the last write that succeeded was sent.
@@ -31,8 +52,8 @@ pub struct Election {
 }
 
 impl Election {
-    pub fn new(leases: Api<Lease>, name: String, identity: String) -> Self {
-        Self { leases, name, identity, seen: None, renewed: Instant::now() }
+    pub fn new(leases: Api<Lease>, name: String, identity: String, times: Times) -> Self {
+        Self { leases, name, identity, times, seen: None, renewed: Instant::now() }
     }
 
     /// Returns once we lead. `standing_by` is called whenever another is found to.
@@ -44,16 +65,16 @@ impl Election {
                 Some(false) => standing_by(),
                 None => {}
             }
-            sleep(RETRY_PERIOD).await;
+            sleep(self.times.retry_period.min(STANDBY_PERIOD)).await;
         }
     }
 
     /// Returns once we may no longer lead.
     pub async fn keep(&mut self) {
         loop {
-            let deadline = self.renewed + RENEW_DEADLINE;
+            let deadline = self.renewed + self.times.renew_deadline;
             let renewal = async {
-                sleep(RETRY_PERIOD).await;
+                sleep(self.times.retry_period).await;
                 self.attempt().await
             };
             if let Ok(Some(false)) | Err(_) = timeout_at(deadline, renewal).await {
@@ -62,22 +83,31 @@ impl Election {
         }
     }
 
-    /// Lets a successor start at once, in place of waiting for the Lease to lapse.
-    pub async fn resign(&self) {
+    /// Lets a successor start without waiting out the Lease: at once if `has_stopped`, and otherwise soon.
+    pub async fn resign(&self, has_stopped: bool) {
         let release = async {
-            let mut lease = self.leases.get(&self.name).await?;
-            if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.identity) {
-                self.leases.replace(&self.name, &PostParams::default(), &lease).await?;
+            loop {
+                let Some(mut lease) = self.leases.get_opt(&self.name).await? else { return Ok(()) };
+                let spec = lease.spec.get_or_insert_default();
+                if spec.holder_identity.as_ref() != Some(&self.identity) {
+                    return Ok(());
+                }
+                spec.holder_identity.take_if(|_| has_stopped);
+                spec.lease_duration_seconds = Some(self.times.lease_seconds().min(EXIT_SECONDS));
+                match self.leases.replace(&self.name, &PostParams::default(), &lease).await {
+                    // Our last renewal may have landed after the read.
+                    Err(kube::Error::Api(status)) if status.code == 409 => {}
+                    written => return written.map(drop),
+                }
             }
-            Ok(())
         };
-        self.within_deadline(release).await;
+        self.within(RESIGN_DEADLINE, release).await;
     }
 
     /// Whether we lead now, or None if we couldn't find out.
     async fn attempt(&mut self) -> Option<bool> {
-        let started = Instant::now();
-        let existing = self.within_deadline(self.leases.get_opt(&self.name)).await?;
+        let (started, deadline) = (Instant::now(), self.times.request_deadline());
+        let existing = self.within(deadline, self.leases.get_opt(&self.name)).await?;
         if existing.as_ref().is_some_and(|lease| self.is_held_by_another(lease)) {
             return Some(false);
         }
@@ -90,7 +120,7 @@ impl Election {
                 }
             }
         };
-        self.within_deadline(write).await?;
+        self.within(deadline, write).await?;
         self.renewed = started;
         Some(true)
     }
@@ -100,7 +130,7 @@ impl Election {
         self.seen.take_if(|(seen, _)| seen != version);
         let (_, since) = self.seen.get_or_insert_with(|| (version.clone(), Instant::now()));
         let Some(spec) = &lease.spec else { return false };
-        let duration = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
+        let duration = spec.lease_duration_seconds.unwrap_or(self.times.lease_seconds()).unsigned_abs();
         spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty() && *holder != self.identity)
             && since.elapsed() < Duration::from_secs(duration.into())
     }
@@ -113,12 +143,12 @@ impl Election {
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
         spec.renew_time = now;
-        spec.lease_duration_seconds = Some(DURATION_SECONDS);
+        spec.lease_duration_seconds = Some(self.times.lease_seconds());
         lease
     }
 
-    async fn within_deadline<T>(&self, request: impl Future<Output = Result<T, kube::Error>>) -> Option<T> {
-        let error = match timeout(REQUEST_DEADLINE, request).await {
+    async fn within<T>(&self, deadline: Duration, request: impl Future<Output = Result<T, kube::Error>>) -> Option<T> {
+        let error = match timeout(deadline, request).await {
             Ok(Ok(answer)) => return Some(answer),
             Ok(Err(kube::Error::Api(status))) if status.code == 409 => return None,
             Ok(Err(error)) => describe(&error),

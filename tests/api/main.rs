@@ -8,6 +8,7 @@ mod cluster_api;
 mod clusters;
 mod commands;
 mod components;
+mod connections;
 mod control_planes;
 mod etcdadm;
 mod etcds;
@@ -26,6 +27,9 @@ mod tenancy;
 mod tunnel;
 
 use harness::{Operator, Team};
+
+/// Nodes have no namespace, so the tests that make some take turns.
+static NODES: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
 fn setup(namespace: &str) -> (Team, Operator) {
     let team = Team::new(namespace);

@@ -5,6 +5,7 @@ use crate::{
 };
 
 const ROOT: &str = "KubeCertificate/root";
+const SHORT_TIMES: [&str; 2] = ["--leader-elect-lease-duration=15s", "--leader-elect-renew-deadline=12s"];
 const ROOT_SPEC: &str = "spec: {secretName: root}";
 
 #[test]
@@ -75,7 +76,8 @@ fn one_replica_leads_and_another_follows_a_stop_or_a_crash() {
     let team = Team::new("election");
     Operator::install(&team, true);
     let (lease, id) = ("Lease/election.ac80ddf4.onmetal.de", "--leader-election-id=election.ac80ddf4.onmetal.de");
-    let replica = || Operator::run(&team, &["--namespace=election", "--leader-elect", id]);
+    let replica =
+        || Operator::run(&team, &["--namespace=election", "--leader-elect", id, SHORT_TIMES[0], SHORT_TIMES[1]]);
     let standby = || {
         let operator = replica();
         until(|| operator.fetch("health", "/readyz"), |answer| answer.contains("200 OK"));
@@ -96,4 +98,45 @@ fn one_replica_leads_and_another_follows_a_stop_or_a_crash() {
     team.patch(lease, "spec: {holderIdentity: usurper}");
     assert!(!third.await_exit().success());
     assert_holds(&third.log(), "lost the Lease");
+}
+
+/// The Lease outlasts the test's patience, so nobody gets it by waiting.
+#[test]
+fn a_long_lease_delays_neither_a_restarted_container_nor_a_handover() {
+    let team = Team::new("long-lease");
+    Operator::install(&team, true);
+    let replica = |identity: &str| {
+        let flags = format!(
+            "--namespace=long-lease --leader-elect --leader-election-id=long-lease.ac80ddf4.onmetal.de \
+             --leader-election-identity={identity} --leader-elect-lease-duration=1h --leader-elect-renew-deadline=30m \
+             --leader-elect-retry-period=10m"
+        );
+        Operator::run(&team, &flags.split(' ').collect::<Vec<_>>())
+    };
+    let lease = || team.get("Lease/long-lease.ac80ddf4.onmetal.de")["spec"].take();
+    let (mut leader, standby) = (replica("a").ready(), replica("b"));
+    until(|| standby.fetch("health", "/readyz"), |answer| answer.contains("200 OK"));
+    leader.restart();
+    assert!(lease()["holderIdentity"] == "a" && lease()["leaseDurationSeconds"] == 3600, "{}", lease());
+    assert!(leader.terminate().success());
+    standby.await_line("leading");
+}
+
+#[test]
+fn the_flags_and_the_chart_refuse_lease_times_that_contradict_each_other() {
+    let team = Team::new("lease-times");
+    let chart = |values: &str| {
+        let only = "--show-only templates/deployment.yaml --set crds.install=false";
+        shell(&format!("helm template charts/matryoshka {only} --set {values} 2>&1 || true"))
+    };
+    for (flag, value, words) in [
+        ("lease-duration=90s", "leaseDurationSeconds=90", ["must be shorter than", "must be less than"]),
+        ("retry-period=31s", "retryPeriodSeconds=31", ["at most a third"; 2]),
+        ("renew-deadline=0s", "renewDeadlineSeconds=0", ["give whole seconds", "renewDeadlineSeconds"]),
+    ] {
+        assert_holds(&team.matryoshka(&format!("operator --leader-elect-{flag}")).unwrap_err(), words[0]);
+        assert_holds(&chart(&format!("leaderElection.{value}")), words[1]);
+    }
+    assert_holds(&chart("leaderElection.leaseDurationSeconds=137"), "--leader-elect-lease-duration=137s");
+    assert_holds(&chart("leaderElection=null"), "--leader-elect-renew-deadline=90s");
 }

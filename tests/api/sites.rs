@@ -19,6 +19,7 @@ fn marks(team: &Team, node: &str) -> Value {
 
 #[test]
 fn units_and_groups_mark_nodes_and_leave_no_trace() {
+    let _turn = crate::NODES.lock();
     let team = Team::new("sites");
     Operator::install(&team, false);
     let mut operator = Operator::run(&team, &["--controllers=sites"]).ready();

@@ -1,6 +1,7 @@
 //! Our binary as a child process that logs JSON.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File},
     io::{Read, Write},
     net::TcpStream,
@@ -22,12 +23,21 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(arguments: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self::spawn_with(arguments, None::<(&str, &str)>)
+    }
+
+    /// With more variables in its environment, which a respawn doesn't get.
+    pub fn spawn_with(
+        arguments: impl IntoIterator<Item = impl ToString>,
+        variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+    ) -> Self {
         static RUNS: AtomicUsize = AtomicUsize::new(0);
         let arguments: Vec<String> = arguments.into_iter().map(|each| each.to_string()).collect();
         let log_file = host_file(&format!("process-{}.log", RUNS.fetch_add(1, Ordering::Relaxed)));
         let binary = std::env::var("MATRYOSHKA_BINARY").unwrap_or(env!("CARGO_BIN_EXE_matryoshka").into());
         let log = File::create(&log_file).unwrap();
-        let child = Command::new(binary).args(&arguments).arg("--log-format=json").stderr(log).spawn().unwrap();
+        let child =
+            Command::new(binary).args(&arguments).arg("--log-format=json").envs(variables).stderr(log).spawn().unwrap();
         Self { child, log_file, arguments }
     }
 

@@ -1,3 +1,13 @@
+{{- /* `helm upgrade --reuse-values` may bring no leaderElection. */}}
+{{- $election := .Values.leaderElection | default dict }}
+{{- $duration := $election.leaseDurationSeconds | default 120 | int }}
+{{- $deadline := $election.renewDeadlineSeconds | default 90 | int }}
+{{- $period := $election.retryPeriodSeconds | default 2 | int }}
+{{- if ge $deadline $duration }}
+{{- fail "leaderElection.renewDeadlineSeconds: must be less than leaseDurationSeconds" }}
+{{- else if gt (mul $period 3) $deadline }}
+{{- fail "leaderElection.retryPeriodSeconds: must be at most a third of renewDeadlineSeconds" }}
+{{- end }}
 {{- range $shard := prepend (.Values.shards | default list) "" }}
 {{- with $ }}
 ---
@@ -45,6 +55,11 @@ spec:
         - operator
         - --leader-elect
         - --leader-election-id={{ with $shard }}{{ . }}.shard.{{ end }}{{ include "matryoshka.lease" . }}
+        {{- /* A pod runs one instance of its container at a time, so a restarted one may take up its own Lease. */}}
+        - --leader-election-identity=$(POD_NAME)_$(POD_UID)
+        - --leader-elect-lease-duration={{ $duration }}s
+        - --leader-elect-renew-deadline={{ $deadline }}s
+        - --leader-elect-retry-period={{ $period }}s
         {{- if $shard }}
         - --shard-selector=matryoshka.onmetal.de/shard={{ $shard }}
         {{- else if .Values.shards }}
@@ -83,6 +98,9 @@ spec:
         {{- range .Values.extraArgs }}
         - {{ quote . }}
         {{- end }}
+        env:
+        - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
+        - {name: POD_UID, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.uid}}}
         ports:
         - {name: metrics, containerPort: 8080}
         - {name: health, containerPort: 8081}

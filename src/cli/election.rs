@@ -1,0 +1,74 @@
+//! The operator's flags for leader election.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::{ArgAction, builder::NonEmptyStringValueParser};
+use kube::Api;
+
+use super::{connection::Connection, object_name};
+use crate::runtime::lease::{Election, Times};
+
+#[derive(clap::Args)]
+#[group(id = "election")]
+pub struct Arguments {
+    /// Work only while holding a Lease, so that several replicas can run.
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    leader_elect: bool,
+    /// The Lease's name. The default is that of onmetal's operator, so that the two never work at once.
+    #[arg(long, default_value = "ac80ddf4.onmetal.de", value_parser = object_name, value_name = "NAME")]
+    leader_election_id: String,
+    /// The Lease's namespace. Default: the pod's, or the context's.
+    #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
+    leader_election_namespace: Option<String>,
+    /// The name under which it holds the Lease. With one that outlasts the process, such as the pod's UID, it leads
+    /// again at once after a crash. No two running operators may share it. Default: a new one at each start.
+    #[arg(long, value_parser = NonEmptyStringValueParser::new(), value_name = "NAME")]
+    leader_election_identity: Option<String>,
+    /// How long a standby waits for a leader that has gone silent.
+    #[arg(long, default_value = "120s", value_parser = seconds, value_name = "DURATION")]
+    leader_elect_lease_duration: Duration,
+    /// How long the leader works on without a renewal, before it exits.
+    #[arg(long, default_value = "90s", value_parser = seconds, value_name = "DURATION")]
+    leader_elect_renew_deadline: Duration,
+    /// How long the leader waits between renewals.
+    #[arg(long, default_value = "2s", value_parser = seconds, value_name = "DURATION")]
+    leader_elect_retry_period: Duration,
+}
+
+/// A Lease holds its duration in seconds.
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse::<kube::core::Duration>().ok().filter(|time| !time.is_negative()).map(Duration::from);
+    time.filter(|time| time.subsec_nanos() == 0 && (1..=3600).contains(&time.as_secs()))
+        .ok_or("give whole seconds from 1s to 1h, such as 90s or 2m")
+}
+
+impl Arguments {
+    pub fn times(&self) -> anyhow::Result<Times> {
+        let (lease_duration, renew_deadline, retry_period) =
+            (self.leader_elect_lease_duration, self.leader_elect_renew_deadline, self.leader_elect_retry_period);
+        ensure!(
+            renew_deadline < lease_duration,
+            "--leader-elect-renew-deadline: {renew_deadline:?} must be shorter than --leader-elect-lease-duration, which \
+             is {lease_duration:?}, so that a leader stops before another starts"
+        );
+        ensure!(
+            retry_period * 3 <= renew_deadline,
+            "--leader-elect-retry-period: {retry_period:?} must be at most a third of --leader-elect-renew-deadline, \
+             which is {renew_deadline:?}, so that a failed renewal can be tried again"
+        );
+        Ok(Times { lease_duration, renew_deadline, retry_period })
+    }
+
+    /// Its client doesn't retry, as a late renewal must count as a failed one.
+    pub fn election(&self, connection: &Connection, usual_identity: &str) -> anyhow::Result<Option<Election>> {
+        if !self.leader_elect {
+            return Ok(None);
+        }
+        let namespace = self.leader_election_namespace.clone().unwrap_or(connection.namespace());
+        let leases = Api::namespaced(connection.client_without_retries()?, &namespace);
+        let identity = self.leader_election_identity.as_deref().unwrap_or(usual_identity);
+        Ok(Some(Election::new(leases, self.leader_election_id.clone(), identity.into(), self.times()?)))
+    }
+}
