@@ -5,9 +5,10 @@
 OLD_VERSION=$(kubernetes_patch 1.36)
 DOWNLOADS_URL=http://10.250.0.1:8070
 PASSWORD="it's \$(a) \"secret\""
-# The disk is shared with everything else. The versions are those of e2e/sandbox/downloads.sh.
+# The disk is shared with everything else, and the machine has cgroup v1. The versions are those of e2e/sandbox/downloads.sh.
 # shellcheck disable=SC2034 # for the scenarios
-HOST_SETTINGS="kubeletExtraArgs: {image-gc-high-threshold: '100', eviction-hard: 'memory.available<100Mi'},
+HOST_SETTINGS="kubeletExtraArgs: {image-gc-high-threshold: '100', eviction-hard: 'memory.available<100Mi', fail-cgroupv1: 'false'},
+  ignorePreflightErrors: [SystemVerification],
   registry: {mirrors: {registry.k8s.io: {endpoint: ['$DOWNLOADS_URL']}, docker.io: {endpoints: ['$DOWNLOADS_URL']}}},
   downloads: {kubernetes: '$DOWNLOADS_URL/kubernetes', containerd: '$DOWNLOADS_URL/containerd', containerdVersion: '0',
     runc: '$DOWNLOADS_URL/runc', runcVersion: '0', cniPlugins: '$DOWNLOADS_URL/cni', cniPluginsVersion: '0'}"

@@ -2,6 +2,7 @@
 # Logging in with a provider's token or a short-lived certificate, the audit log, and breaking the glass.
 
 . "$REPO/e2e/backups.sh"
+. "$REPO/e2e/oidc.sh"
 ISSUER=https://10.250.0.1:8444
 
 prepare() {
@@ -10,32 +11,11 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-url_safe() { basenc --base64url -w0 | tr -d =; }
-
 start_provider() {
-  mkdir -p "$WORK/provider/.well-known"
-  cd "$WORK/provider" || return
-  openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=provider -addext "subjectAltName=IP:$NODE_IP" -keyout tls.key -out tls.crt 2>/dev/null
-  openssl genrsa -out ../signing.key 2048
-  jq -n --arg n "$(openssl rsa -in ../signing.key -noout -modulus | cut -d= -f2 | basenc --base16 -d | url_safe)" \
-    '{keys: [{kty: "RSA", alg: "RS256", use: "sig", e: "AQAB", $n}]}' >keys
-  jq -n --arg issuer $ISSUER '{$issuer, jwks_uri: "\($issuer)/keys"}' >.well-known/openid-configuration
-  python3 "$REPO/e2e/programs/provider.py" "$NODE_IP" "${ISSUER##*:}" 2>/dev/null &
-  cd - >/dev/null || return
+  make_provider "IP:$NODE_IP"
+  (cd "$WORK/provider" && exec python3 "$REPO/e2e/programs/provider.py" "$NODE_IP" "${ISSUER##*:}" 2>/dev/null) &
   eventually curl --silent --fail --cacert "$WORK/provider/tls.crt" $ISSUER/keys
 }
-
-# token CLAIMS: as jq writes an object.
-token() {
-  local signed
-  signed=$(printf '{"alg":"RS256"}' | url_safe).$(jq -cjn --arg iss $ISSUER "{\$iss, aud: \"kubectl\", exp: (now + 600 | floor)} + $1" | url_safe)
-  echo "$signed.$(printf %s "$signed" | openssl dgst -sha256 -sign "$WORK/signing.key" | url_safe)"
-}
-
-# whoami KUBECTL_ARGUMENT...
-whoami() { kubectl "$@" auth whoami -o 'jsonpath={.status.userInfo.username} {.status.userInfo.groups[*]}'; }
-
-bearer() { whoami --kubeconfig /dev/null --server "https://$NODE_IP:30443" --certificate-authority "$WORK/ca.crt" --token "$(token "$1")"; }
 
 logged() { host logs deployment/demo -c kube-apiserver | jq -Rr --arg user "$1" 'fromjson? | select(.user.username? == $user) | "\(.verb) \(.objectRef.resource)"'; }
 

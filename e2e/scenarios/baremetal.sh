@@ -4,7 +4,10 @@
 . "$REPO/e2e/hosts.sh"
 MASTERS=(21 22 23)
 
-prepare() { prepare_hosts; }
+prepare() {
+  prepare_hosts
+  "$REPO/scripts/tools.sh" "etcd-$(etcd_for "$OLD_VERSION")" "etcd-$ETCD_VERSION"
+}
 
 clean_up() {
   local number
@@ -25,7 +28,8 @@ scenario() {
   local number PATIENCE=900
   install_chart
   restricted_namespace "$NAMESPACE"
-  KEY_TYPE=rsa offer_downloads registry.k8s.io/etcd:3.5.16-0 \
+  # kubeadm installs the first and the last of these, and etcd allows that upgrade only from the second.
+  KEY_TYPE=rsa offer_downloads registry.k8s.io/etcd:{3.6.8,3.6.11,3.7.0}-0 \
     registry.k8s.io/kube-{apiserver,controller-manager,scheduler}:v{"$OLD_VERSION","$KUBE_VERSION"}
   for number in "${MASTERS[@]}"; do
     in_sandbox bare_host_up "$number"
@@ -40,7 +44,7 @@ scenario() {
   # nf_conntrack_max is machine-wide.
   devops Cluster metal "clusterType: baremetal, version: $OLD_VERSION, machines: [$(hosts "${MASTERS[@]}")], $HOST_SETTINGS,
     clusterCIDR: 10.245.0.0/16, features: {enableMasterSchedule: true, files: [$NETWORK_FILE]}, upgrade: {strategy: {maxUnready: 3}},
-    kubeadm: {ClusterConfiguration: {etcd: {local: {imageTag: 3.5.16-0}}}, KubeProxyConfiguration: {oomScoreAdj: 0, conntrack: {maxPerCore: 0}}}"
+    kubeadm: {KubeProxyConfiguration: {oomScoreAdj: 0, conntrack: {maxPerCore: 0}}}"
   eventually settled 3
   outside metal wait --for condition=Ready nodes --all --timeout 120s >/dev/null
   outside metal create configmap kept >/dev/null
@@ -49,13 +53,16 @@ scenario() {
 
   reconfiguring
   step "an upgrade; a skipped minor is refused"
-  patch cluster/metal 'spec: {version: 1.35.0}'
+  patch cluster/metal 'spec: {version: 1.38.0}'
   eventually prints 'Running: VersionRefused: *skips a minor*' standing cluster/metal
   patch cluster/metal "spec: {version: $KUBE_VERSION}"
   # The hosts take it in turn.
   PATIENCE=$((PATIENCE * ${#MASTERS[@]})) eventually prints "v$KUBE_VERSION" field cluster/metal .status.version
   eventually settled 3
   expect '3 3 3 3' replicas updated
+  for number in "${MASTERS[@]}"; do
+    expect '*etcd/manifests/3.6.11-0*etcd/manifests/3.7.0-0*' grep "^10.250.0.$number " "$MATRYOSHKA_CACHE/clusters/$CLUSTER/logs/downloads.log"
+  done
   losing_the_first
 
   step "deleting the Cluster leaves the hosts as they were, but for an archive of the data"

@@ -61,6 +61,10 @@ faults() {
   eventually prints 'Initializing: StepFailed: EnsurePreInstallHook: exit code 3: no disk' standing machine/bare
   expect 'FailedProcess: exit code 3: no disk' condition EnsurePreInstallHook machine/bare
 
+  step "a host whose cgroups the kubelet would refuse is named before anything is installed"
+  machine bare $BARE "$SUDOER" "kubeletExtraArgs: {fail-cgroupv1: 'true'}"
+  eventually prints 'Initializing: StepFailed: EnsurePreflight: *cgroup v1*' standing machine/bare
+
   step "a hook that hangs doesn't hold deletion up"
   machine bare $BARE "$SUDOER" "feature: {hooks: {preInstall: 'sleep 1000'}}"
   eventually on $BARE pgrep -x sleep

@@ -73,7 +73,7 @@ fn maps_merge_and_the_tenant_wins_even_with_false_or_nothing() {
     );
     let own = "pods: {nodeSelector: {c: d}, tolerations: []}, etcd: {managed: {storage: {ephemeral: false}}}, backup: {store: {volume: {}}}";
     let expected = "{pods: {nodeSelector: {a: b, c: d}, tolerations: []}, backup: {keep: 3, store: {volume: {}}},
-        etcd: {managed: {version: 3.5.16, storage: {ephemeral: false}}}}";
+        etcd: {managed: {version: 3.6.18, storage: {ephemeral: false}}}}";
     assert_eq!(complete(&platform, own), (yaml(expected), vec![]));
     assert_eq!(complete(&platform, "etcd: {external: {prefix: /a}}").0["etcd"], json!({"external": {"prefix": "/a"}}));
 }

@@ -1,6 +1,6 @@
 //! The resources of the inner kinds that make up a control plane.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use k8s_openapi::api::{core::v1::ResourceRequirements, policy::v1::PodDisruptionBudget};
 use kube::core::ObjectMeta;
@@ -30,6 +30,8 @@ use crate::{
     },
 };
 
+/// The gate `ListFromCacheSnapshot` is on by default in these, and can be turned off. A later minor may lock it.
+const SNAPSHOT_GATE_MINORS: RangeInclusive<u32> = 34..=37;
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
 /// What one component is to run now, which during an upgrade may not be what the spec says.
@@ -152,8 +154,11 @@ impl Plan<'_> {
             }
             json!({
                 "audit": audit,
+                // The watch cache drops old pages only when the API server compacts, so continue tokens would never expire.
+                "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&release.version.release.1))
+                    .then(|| json!({"ListFromCacheSnapshot": false})),
                 "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
-                "etcd": external.map_or(shared.unwrap_or(managed), |external| json!(external)),
+                "etcd": external.map_or(shared.clone().unwrap_or(managed), |external| json!(external)),
                 "port": DEFAULT_PORT,
                 "advertiseAddress": endpoint.advertised.map(|address| address.ip()),
                 "serviceCIDRs": network::texts(&self.network.services),
@@ -249,7 +254,7 @@ impl Plan<'_> {
         spec["image"] = image.clone().unwrap_or_else(usual).into();
         let replicas = if self.record.is_halted() || self.rests(role.index == 0) { 0 } else { self.spec.replicas };
         spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
-        spec["featureGates"] = json!(tuning.feature_gates);
+        merge(&mut spec, &json!({"featureGates": tuning.feature_gates}));
         spec["extraArgs"] = flags.arguments().collect();
         spec["removeArgs"] = flags.idle_removals(&[]).cloned().collect();
         spec["overlay"] = overlay;

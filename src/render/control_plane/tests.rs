@@ -105,6 +105,20 @@ fn replicas_prefer_different_nodes_whatever_their_labels_and_can_be_drained_when
 }
 
 #[test]
+fn a_shared_store_serves_the_pages_of_lists_itself_unless_the_tenant_says_otherwise() {
+    let gates = |spec: &str| {
+        let resource = resource(spec);
+        let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_release()).unwrap();
+        json!(server.spec.component.feature_gates)
+    };
+    let shared = |gates| format!("etcd: {{shared: {{name: s}}}}, apiServer: {{featureGates: {{{gates}}}}}");
+    assert_eq!(gates(""), json!({}));
+    assert_eq!(gates(&shared("A: true")), json!({"A": true, "ListFromCacheSnapshot": false}));
+    assert_eq!(gates(&shared("ListFromCacheSnapshot: true")), json!({"ListFromCacheSnapshot": true}));
+}
+
+#[test]
 fn an_ingress_has_no_path_on_openshift() {
     let resource = resource("expose: {type: Ingress, host: a.test}");
     let (plan, kind) = (Plan::new(&resource, None, &SETTINGS).unwrap(), RouteKind::Ingress);
