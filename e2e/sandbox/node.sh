@@ -138,6 +138,14 @@ start_network_policies() {
   install -D "$PKI/ca.crt" $account/ca.crt
   kubectl -n kube-system create token network-policies --duration 720h >$account/token
   KUBERNETES_SERVICE_HOST=$NODE_IP KUBERNETES_SERVICE_PORT=6443 daemon "$TOOLS/network-policies/bin/kube-network-policies" --disable-nri
+  # Its own rules need the queue statement of nftables, which some kernels lack. These hand it every connection of a pod.
+  local range tables=iptables side
+  for range in ${POD_RANGES/,/ }; do
+    for side in --source --destination; do
+      $tables -t mangle -A FORWARD $side "$range" -m conntrack --ctstate NEW -j NFQUEUE --queue-num 100
+    done
+    tables=ip6tables
+  done
 }
 
 # start_services NAME: runs on the node.

@@ -64,7 +64,7 @@ pub struct BackupPolicy {
     #[schemars(length(min = 1, max = 100))]
     pub schedule: Option<String>,
     /// How many good ones to keep of each cause: the schedule, upgrades and restores. Those made by hand stay. Default: 7.
-    #[schemars(range(min = 1, max = 1000))]
+    #[schemars(with = "Option<i32>", range(min = 1, max = 1000))]
     pub keep: Option<u32>,
     /// Holds each upgrade until a backup is good. Default: true.
     pub before_upgrade: Option<bool>,
