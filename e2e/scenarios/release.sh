@@ -118,6 +118,7 @@ upgrade() {
   expect '*kubernetes class.test*' tenant -n kube-system get configmap coredns -o 'jsonpath={.data.Corefile}'
   expect 'Asleep: *' readiness controlplane/sleeper
   eventually outside sleeper get configmap saved
+  await_ready controlplane/sleeper
   for name in main guest held sleeper; do expect "of-$name" secret_of $name; done
 
   step "without its hold, it takes the update too"

@@ -178,6 +178,17 @@ dial() {
   if [[ $(<"$WORK/dialled") == *[1-9]* ]]; then echo open; else ((status == 28)) && echo blocked; fi
 }
 
+# Prints the arguments of `dial` for each connection that no policy allows.
+forbidden_connections() {
+  local server scheduler member neighbour ours
+  server=$(pods kubeapiserver-demo .metadata.name)
+  scheduler=$(pods kubescheduler-demo-scheduler 'select(.metadata.deletionTimestamp | not).metadata.name')
+  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(NAMESPACE=$SERVED field pod/alone-0 .status.podIP)
+  ours=$(platform get pods -l "$OPERATOR" -o json | jq -r '.items[] | select(.metadata.deletionTimestamp | not).status.podIP')
+  printf '%s\n' "$NAMESPACE $scheduler $member 2379" "$NAMESPACE $server $member 2380" "$SERVED alone-0 $member 2379" \
+    "$NAMESPACE $server $neighbour 2379" "$NAMESPACE $server $ours 8080"
+}
+
 connections() {
   step "with the NetworkPolicies enforced, a backup works, and so does every part"
   resource Backup saved 'controlPlane: demo' | tenant create -f - >/dev/null
@@ -186,25 +197,18 @@ connections() {
   expect 'SitesReady: *' condition SitesReady controlplane/demo
 
   step "the pods reach nothing else in the host"
-  local server scheduler member neighbour ours way
-  server=$(pods kubeapiserver-demo .metadata.name)
-  eventually prints '+([^ ])' pods kubescheduler-demo-scheduler .metadata.name
-  scheduler=$(pods kubescheduler-demo-scheduler .metadata.name)
-  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(NAMESPACE=$SERVED field pod/alone-0 .status.podIP)
-  ours=$(platform get pods -l "$OPERATOR" -o 'jsonpath={.items[0].status.podIP}')
-  local forbidden=("$NAMESPACE $scheduler $member 2379" "$NAMESPACE $server $member 2380" "$SERVED alone-0 $member 2379"
-    "$NAMESPACE $server $neighbour 2379" "$NAMESPACE $server $ours 8080")
-  expect open dial "$NAMESPACE" "$server" "$member" 2379
-  # shellcheck disable=SC2086 # a list of words
-  for way in "${forbidden[@]}"; do expect blocked dial $way; done
+  local way each
+  expect open dial "$NAMESPACE" "$(pods kubeapiserver-demo .metadata.name)" "$(field pod/demo-etcd-0 .status.podIP)" 2379
+  forbidden_connections >"$WORK/forbidden"
+  while read -ra way; do expect blocked dial "${way[@]}" </dev/null; done <"$WORK/forbidden"
   # Enforcers differ in whether a pod reaches its own node, and nothing here may dial a metadata address.
   expect "*169.254.0.0/16*" field networkpolicy/matryoshka-egress '.spec.egress[*].to[*].ipBlock.except'
   expect '0.0.0.0/0 2000::/3' field networkpolicy/matryoshka-egress '.spec.egress[*].to[*].ipBlock.cidr'
 
   step "without the policies, each of those connections is made"
-  remove_chart
-  for way in "$NAMESPACE" $SERVED; do kubectl --namespace "$way" delete networkpolicies --all >/dev/null; done
-  # shellcheck disable=SC2086 # a list of words
-  for way in "${forbidden[@]}"; do eventually prints open dial $way; done
   install_chart
+  eventually prints '+([^ ])' platform get pods -l "$OPERATOR" -o 'jsonpath={.items[*].metadata.name}'
+  for each in "$NAMESPACE" $SERVED; do kubectl --namespace "$each" delete networkpolicies --all >/dev/null; done
+  forbidden_connections >"$WORK/forbidden"
+  while read -ra way; do eventually prints open dial "${way[@]}" </dev/null; done <"$WORK/forbidden"
 }
