@@ -8,7 +8,8 @@ start_client() {
   fetch_kubeconfig "$1"
   while sleep 2; do fetch_kubeconfig "$1" || true; done &
   echo $! >"$WORK/$1.pids"
-  python3 "$REPO/e2e/programs/client.py" "$WORK/$1.client" "${2:-20}" >"$WORK/$1.answers" &
+  : >"$WORK/$1.answers"
+  python3 "$REPO/e2e/programs/client.py" "$WORK/$1.client" "${2:-20}" >>"$WORK/$1.answers" &
   echo $! >>"$WORK/$1.pids"
   await_answers "$1" 20
 }
@@ -16,7 +17,7 @@ start_client() {
 has_answers() { (($(wc -l <"$WORK/$1.answers") >= $2)); }
 
 # await_answers CONTROL_PLANE COUNT: that many more.
-await_answers() { eventually has_answers "$1" $(($(cat "$WORK/$1.answers" 2>/dev/null | wc -l) + $2)); }
+await_answers() { eventually has_answers "$1" $(($(wc -l <"$WORK/$1.answers") + $2)); }
 
 expect_no_failure_so_far() { expect '' matching -v ' ok$' "$WORK"/*.answers; }
 
