@@ -129,7 +129,7 @@ remove_gateway() {
 remove_crds() { kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null; }
 
 restart_operator() {
-  platform delete pods -l $OPERATOR >/dev/null
+  platform delete pods -l $OPERATOR --now >/dev/null
   platform rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
 }
 

@@ -51,26 +51,18 @@ scenario() {
   load_balancers
 }
 
-# etcd drops the writes that arrive while its leader hands over, and nothing outside etcd can prevent that. They all fail within a second.
-expect_at_most_a_handover() {
-  matching -v ' ok$' "$WORK/demo.answers" >"$WORK/failed"
-  expect '' matching -vE ' 500 .*(etcdserver: request timed out|etcdserver: leader changed|raft proposal dropped)' "$WORK/failed"
-  expect true jq -Rn '[inputs | split(" ")[0] | tonumber] | length == 0 or max - min < 1' "$WORK/failed"
-}
-
 drains() {
-  local node leaders_node
+  local node
+  start_client demo 10
   for node in $(nodes_of $MEMBERS); do
-    leaders_node=$(field "pod/$(field etcd/demo-etcd .status.leader)" .spec.nodeName)
-    step "$node is drained, while etcd's leader is on $leaders_node"
-    start_client demo 10
+    step "$node is drained, while etcd's leader is on $(field "pod/$(field etcd/demo-etcd .status.leader)" .spec.nodeName)"
     quietly kubectl drain "$node" --ignore-daemonsets --delete-emptydir-data --timeout "${PATIENCE}s"
     eventually prints '2 2 2' host get deployments -o 'jsonpath={.items[*].status.readyReplicas}'
     kubectl uncordon "$node" >/dev/null
     await_whole
-    end_client demo
-    if [[ $node == "$leaders_node" ]]; then expect_at_most_a_handover; else expect_no_failure_so_far; fi
+    expect_no_failure_so_far
   done
+  stop_client demo
   expect 2 count_nodes_of $SERVERS
 }
 

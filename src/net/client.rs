@@ -7,11 +7,14 @@ use http::{Request, Response};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
+    ClientConfig, ConfigBuilder, RootCertStore,
+    client::WantsClientCert,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use crate::pki::ClientIdentity;
 
 pub fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
@@ -34,14 +37,31 @@ pub async fn handshake(
     name: &ServerName<'static>,
     protocols: &[&[u8]],
 ) -> anyhow::Result<TlsStream<TcpStream>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities);
-    let mut config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
+    let mut config = trusting(authorities)?.with_no_client_auth();
     config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await?)
+}
+
+/// A [`handshake`] with a client certificate.
+pub async fn handshake_as(
+    stream: TcpStream,
+    identity: &ClientIdentity,
+    name: &ServerName<'static>,
+    protocol: &[u8],
+) -> anyhow::Result<TlsStream<TcpStream>> {
+    let chain = CertificateDer::pem_slice_iter(&identity.certificate).collect::<Result<_, _>>()?;
+    let mut config = trusting(identity.authorities().into_iter().map(Into::into).collect())?
+        .with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(&identity.key)?)?;
+    config.alpn_protocols = vec![protocol.into()];
+    Ok(TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await?)
+}
+
+fn trusting(authorities: Vec<CertificateDer<'static>>) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities);
+    Ok(ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots))
 }
 
 pub const HTTP: &[u8] = b"http/1.1";

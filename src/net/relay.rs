@@ -92,11 +92,21 @@ impl Direction {
 }
 
 /// `read_ahead` is what was already taken from the client. Either side may hang up at any time, so no end is an error.
-pub async fn relay(mut client: impl Stream, read_ahead: Vec<u8>, mut server: impl Stream) {
+pub fn relay(client: impl Stream, read_ahead: Vec<u8>, server: impl Stream) -> impl Future<Output = ()> {
+    relay_unless(|_| false, client, read_ahead, server)
+}
+
+/// A [`relay`] that passes nothing on to the server while `is_paused`, which must wake the task when that ends.
+pub async fn relay_unless(
+    is_paused: impl Fn(&Context) -> bool,
+    mut client: impl Stream,
+    read_ahead: Vec<u8>,
+    mut server: impl Stream,
+) {
     let (mut there, mut back) = (Direction { unsent: read_ahead, ..Default::default() }, Direction::default());
     let mut linger = None;
     let both = poll_fn(|context| {
-        let there = there.poll(context, &mut client, &mut server);
+        let there = if is_paused(context) { Poll::Pending } else { there.poll(context, &mut client, &mut server) };
         let back = back.poll(context, &mut server, &mut client);
         match (there.is_ready(), back.is_ready()) {
             (true, true) => Poll::Ready(()),

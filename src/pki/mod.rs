@@ -9,7 +9,7 @@ mod renewal;
 #[cfg(test)]
 mod tests;
 
-pub use certificate::{Authority, KeyPair, certificates, expiry, public_key};
+pub use certificate::{Authority, Certificate, KeyPair, certificates, expiry, public_key};
 pub use identity::ClientIdentity;
 pub use issue::signing_request;
 pub use key::Key;

@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::SocketAddr,
+    time::{Duration, Instant},
 };
 
 use crate::harness::{
@@ -75,4 +76,23 @@ fn clients_and_pods_reach_the_api_and_the_audit_log_tells_them_apart() {
         assert_holds(&answer, "system:serviceaccount:default:default");
         until(|| audited_sources(name), |sources| *sources == [format!("[\"{source}\"]")]);
     }
+}
+
+#[test]
+fn only_the_operator_can_pause_the_clients_and_not_for_long() {
+    let _sidecar = Sidecar::start(7505);
+    // Prints how many bytes the sidecar answers, and the status of a request that follows at once.
+    let pause_as = |user: &str| {
+        shell(&format!(
+            ". scripts/pki.sh; cd $HOST_DIRECTORY; new_certificate pauser /CN={user}
+             exec 3< <(openssl s_client -quiet -connect 127.0.0.1:7505 -alpn matryoshka-pause/1 -cert pauser.crt -key pauser.key \\
+               </dev/null 2>/dev/null)
+             head -c 1 <&3 | wc -c
+             curl --silent --insecure --max-time 60 --output /dev/null --write-out '%{{http_code}}' https://127.0.0.1:7505/livez"
+        ))
+    };
+    assert_eq!(pause_as("somebody"), "0\n200");
+    let started = Instant::now();
+    assert_eq!(pause_as("matryoshka:operator"), "1\n200");
+    assert!(started.elapsed() >= Duration::from_secs(3), "the request wasn't held until the pause ran out");
 }

@@ -112,6 +112,10 @@ spec:
           httpGet: {path: /healthz, port: health}
           timeoutSeconds: 5
           failureThreshold: 6
+        # A drain evicts it together with the tenants' etcd members, whose leadership it must move first.
+        lifecycle:
+          preStop:
+            sleep: {seconds: 5}
         terminationMessagePolicy: FallbackToLogsOnError
         {{- range $field := list "resources" "securityContext" }}
         {{- with get $.Values $field }}

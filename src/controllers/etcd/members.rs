@@ -123,7 +123,7 @@ impl Etcds {
                 pass.check_active(&doing)?;
                 report.look_again_within(BUSY_POLL);
                 // etcd refuses a change that would be unsafe just now, as in the 5 s after another.
-                if let Err(error) = call(plan, survey, cluster, step).await? {
+                if let Err(error) = self.call(plan, survey, cluster, step, pass).await? {
                     return Err(Problem::new(reason, format!("{doing}: {}", describe(&error))).into());
                 }
                 pass.event("Normal", &format!("{reason:?}"), &format!("Done: {doing}")).await;
@@ -135,6 +135,27 @@ impl Etcds {
             doing,
         )
         .into())
+    }
+
+    async fn call(
+        &self,
+        plan: &Plan<'_>,
+        survey: &Survey,
+        cluster: &Cluster,
+        step: Step,
+        pass: &mut Pass,
+    ) -> Result<Result<(), crate::etcd::Error>, Halt> {
+        let (leader, _) = survey.leader().ok_or(Halt::Outdated)?;
+        let id = |ordinal| cluster.seats[&ordinal].member.map(|member| member.id).ok_or(Halt::Outdated);
+        Ok(match step {
+            Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
+            Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
+            Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
+            Step::MoveLeader { to, .. } => self.move_leader(plan, leader, id(to)?, pass).await?,
+            Step::Defragment(ordinal) => survey.answers.get(&ordinal).ok_or(Halt::Outdated)?.0.defragment().await,
+            Step::Disarm => leader.disarm().await,
+            _ => return Err(Halt::Outdated),
+        })
     }
 
     /// With no quorum, only what can't lose data is done. Returns why there is none.
@@ -202,25 +223,6 @@ fn with_volume_cure(problem: Problem, plan: &Plan<'_>, ordinal: usize) -> Proble
     }
     let command = format!("kubectl -n {} delete pvc {}", plan.namespace(), claim_name(&plan.name, ordinal));
     Problem::new(problem.reason, format!("{problem}. The other members have the data, so then run: {command}"))
-}
-
-async fn call(
-    plan: &Plan<'_>,
-    survey: &Survey,
-    cluster: &Cluster,
-    step: Step,
-) -> Result<Result<(), crate::etcd::Error>, Halt> {
-    let (leader, _) = survey.leader().ok_or(Halt::Outdated)?;
-    let id = |ordinal| cluster.seats[&ordinal].member.map(|member| member.id).ok_or(Halt::Outdated);
-    Ok(match step {
-        Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
-        Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
-        Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
-        Step::MoveLeader { to, .. } => leader.move_leader(id(to)?).await,
-        Step::Defragment(ordinal) => survey.answers.get(&ordinal).ok_or(Halt::Outdated)?.0.defragment().await,
-        Step::Disarm => leader.disarm().await,
-        _ => return Err(Halt::Outdated),
-    })
 }
 
 fn describe_step(plan: &Plan<'_>, cluster: &Cluster, step: Step) -> (Reason, String) {

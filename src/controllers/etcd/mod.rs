@@ -1,5 +1,6 @@
 //! Keeps an etcd cluster: its objects first, and then one step with its members.
 
+mod handover;
 mod members;
 mod observe;
 mod rebuild;
@@ -135,6 +136,8 @@ impl Controller<Etcd> for Etcds {
             report.poll_every(IDLE_POLL);
         }
         let mut seen = self.observe(&plan, pass).await?;
+        // Taking the hook away would restart the last member of a cluster that shrinks.
+        plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
         self.keep_claims_owner(resource, &seen, pass).await?;
         keep_running_version(&mut plan, &seen, report)?;
         let is_founded = resource.annotations().contains_key(FOUNDED_ANNOTATION);
@@ -160,6 +163,7 @@ impl Controller<Etcd> for Etcds {
             return Err(Problem::new(Reason::Asleep, "spec.asleep stops the members").into());
         }
         let survey = Survey::take(&plan, &seen, pass).await?;
+        self.relieve_stopping_leader(&plan, &survey, pass).await?;
         let cluster = survey.cluster(&plan, &seen);
         survey.report(&plan, cluster.as_ref(), report);
         seen.report_placement(report);

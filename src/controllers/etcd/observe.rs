@@ -24,6 +24,7 @@ pub struct Set {
     pub revision: Option<String>,
     pub image: Option<String>,
     pub checksum: Value,
+    pub delays_stop: bool,
     /// The size and class of new volumes. None if ephemeral.
     pub template: Option<(u64, Option<String>)>,
 }
@@ -34,10 +35,12 @@ impl Contents for Set {
         let set: StatefulSet = object.try_parse().unwrap_or_default();
         let (spec, status) = (set.spec.unwrap_or_default(), set.status.unwrap_or_default());
         let claim = spec.volume_claim_templates.into_iter().flatten().find_map(|claim| claim.spec);
+        let main = spec.template.spec.and_then(|pod| pod.containers.into_iter().next()).unwrap_or_default();
         Self {
             replicas: spec.replicas.unwrap_or(1).unsigned_abs() as usize,
             revision: status.update_revision.filter(|_| status.observed_generation >= set.metadata.generation),
-            image: spec.template.spec.and_then(|pod| pod.containers.into_iter().next()?.image),
+            image: main.image,
+            delays_stop: main.lifecycle.is_some(),
             checksum,
             template: claim.map(|claim| {
                 let size = claim.resources.and_then(|all| quantity::bytes(all.requests?.get("storage")?));

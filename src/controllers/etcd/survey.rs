@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
+use k8s_openapi::jiff::Timestamp;
 
 use super::{Observed, storage};
 use crate::{
@@ -29,6 +30,8 @@ const LARGEST_LAG: u64 = 1000;
 #[derive(Default)]
 pub struct Survey {
     pub answers: BTreeMap<usize, (Connection, Status)>,
+    /// The answers of pods that are being deleted, which count for nothing but a handover.
+    stopping: Vec<(Connection, Status)>,
     /// Why the last of the silent pods didn't answer.
     pub failure: Option<String>,
     /// None without a quorum.
@@ -45,7 +48,9 @@ pub fn volume(pod: &PodState) -> Volume {
 
 impl Survey {
     pub async fn take(plan: &Plan<'_>, seen: &Observed, pass: &mut Pass) -> Result<Self, Halt> {
-        let running = seen.pods.iter().filter(|(_, pod)| !pod.is_gone);
+        // A pod that outlives its grace period is on a dead node.
+        let may_answer = |pod: &PodState| !pod.is_finished && pod.deleted_at.is_none_or(|end| Timestamp::now() < end);
+        let running = seen.pods.iter().filter(|(_, pod)| may_answer(pod));
         let addresses: Vec<_> = running.filter_map(|(ordinal, pod)| Some((*ordinal, pod.address?))).collect();
         let mut survey = Self::default();
         if addresses.is_empty() {
@@ -61,6 +66,7 @@ impl Survey {
         };
         for answer in join_all(addresses.into_iter().map(ask)).await {
             match answer {
+                Ok((ordinal, answer)) if seen.pods[&ordinal].is_gone => survey.stopping.push(answer),
                 Ok((ordinal, answer)) => drop(survey.answers.insert(ordinal, answer)),
                 Err(error) => survey.failure = Some(describe(&error)),
             }
@@ -93,6 +99,14 @@ impl Survey {
 
     pub fn leader(&self) -> Option<&(Connection, Status)> {
         self.answers.values().find(|(_, status)| status.leader == status.header.member_id)
+    }
+
+    /// Returns the leader if its pod is being deleted, with the ID of the voter that has the most of its log.
+    pub fn stopping_leader(&self) -> Option<(&Connection, u64)> {
+        let (leader, own) = self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
+        let followers = self.answers.values().map(|(_, status)| status);
+        let voters = followers.filter(|status| !status.is_learner && status.leader == own.leader);
+        Some((leader, voters.max_by_key(|status| status.raft_applied_index)?.header.member_id))
     }
 
     pub fn seat(&self, ordinal: usize, seen: &Observed) -> Seat {

@@ -2,17 +2,21 @@
 
 mod agents;
 mod egress;
+mod pause;
 mod review;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
+    task::Context,
     time::Duration,
 };
 
 use agents::Agents;
-use anyhow::Context;
+use anyhow::Context as _;
+pub use pause::pause;
+use pause::{PAUSE, Pause};
 use rustls::{
     ServerConfig,
     pki_types::{PrivateKeyDer, pem::PemObject},
@@ -28,9 +32,12 @@ use super::{
     hello::Verdict,
     listener::{Listener, connect, tune},
     lobby::{Lobby, read_hello},
-    relay::relay,
+    relay::relay_unless,
     tunnel::{TUNNEL, WRAPPED, steady_the_heap},
 };
+
+/// Every API server's certificate has this name.
+const SERVER_NAME: &str = "kubernetes";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -61,6 +68,7 @@ struct Sidecar {
     tls: Arc<ServerConfig>,
     lobby: Lobby,
     agents: Agents,
+    pause: Pause,
     /// Tells this run from any other.
     identity: String,
 }
@@ -75,8 +83,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         .with_single_cert(chain, key)?;
     (tls.alpn_protocols, tls.send_tls13_tickets) = (vec![TUNNEL.into(), WRAPPED.into()], 0);
     let (api_server, listener) = (options.api_server, Listener::on_every_interface(options.port)?);
-    let (lobby, agents) = Default::default();
-    let sidecar = Arc::new(Sidecar { options, tls: tls.into(), lobby, agents, identity });
+    let (lobby, agents, pause) = Default::default();
+    let sidecar = Arc::new(Sidecar { options, tls: tls.into(), lobby, agents, pause, identity });
     if let Some(path) = &sidecar.options.egress_socket {
         // An earlier run of this container leaves its socket behind.
         std::fs::remove_file(path).ok();
@@ -98,23 +106,25 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
 impl Sidecar {
     async fn handle(self: Arc<Self>, client: TcpStream, address: SocketAddr) -> anyhow::Result<()> {
         let (verdict, hello) = self.lobby.wait(read_hello(&client)).await??;
+        let is_paused = |context: &Context| self.pause.is_on(context);
         if verdict.offers(TUNNEL) {
             let (agent, connection) = self.lobby.wait(self.greet(verdict, client, address)).await??;
             // On its own, as a tunnel never ends by itself, and so mustn't hold up the draining.
             tokio::spawn(async move { self.keep(agent, connection, address).await });
+        } else if verdict.offers(PAUSE) {
+            Box::pin(self.serve_pause(verdict, client)).await?;
         } else if verdict.offers(WRAPPED) {
             let client = Box::new(self.lobby.wait(self.secure(verdict, client)).await??);
-            relay(client, Vec::new(), self.api_server_for(address.ip()).await?).await;
+            relay_unless(is_paused, client, Vec::new(), self.api_server_for(address.ip()).await?).await;
         } else {
             drop(verdict);
-            relay(client, hello, self.api_server_for(address.ip()).await?).await;
+            relay_unless(is_paused, client, hello, self.api_server_for(address.ip()).await?).await;
         }
         Ok(())
     }
 
     async fn secure(&self, verdict: Verdict, client: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
-        let Verdict::Hello(hello) = verdict else { anyhow::bail!("it sent no ClientHello") };
-        Ok(StartHandshake::from_parts(*hello, client).into_stream(self.tls.clone()).await?)
+        accept(verdict, client, self.tls.clone()).await
     }
 
     async fn api_server_for(&self, client: IpAddr) -> std::io::Result<TcpStream> {
@@ -127,6 +137,11 @@ impl Sidecar {
         socket.bind((stand_in(client), 0).into()).ok();
         socket.connect(server).await.inspect(tune)
     }
+}
+
+async fn accept(verdict: Verdict, client: TcpStream, tls: Arc<ServerConfig>) -> anyhow::Result<TlsStream<TcpStream>> {
+    let Verdict::Hello(hello) = verdict else { anyhow::bail!("it sent no ClientHello") };
+    Ok(StartHandshake::from_parts(*hello, client).into_stream(tls).await?)
 }
 
 /// The loopback address that the audit log shows for a client: 127 and the last three bytes of its own.

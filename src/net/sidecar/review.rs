@@ -8,7 +8,7 @@ use http::{
 use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
-use super::Sidecar;
+use super::{SERVER_NAME, Sidecar};
 use crate::{
     net::{
         client::{HTTP, secure, send},
@@ -16,8 +16,6 @@ use crate::{
     },
     render::names::AGENT,
 };
-
-const SERVER_NAME: &str = "kubernetes";
 
 impl Sidecar {
     /// The agent's node, or None for any other token. An error means that the API server couldn't tell.

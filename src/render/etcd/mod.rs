@@ -117,6 +117,8 @@ pub struct Plan<'a> {
     pub size: u64,
     /// Its StatefulSet keeps the template that another release wrote.
     pub is_frozen: bool,
+    /// Its members wait before they stop, so that the leadership can be moved first. A single member has no need to.
+    pub delays_stop: bool,
 }
 
 impl<'a> Plan<'a> {
@@ -139,7 +141,7 @@ impl<'a> Plan<'a> {
         let size = size.next_multiple_of(quantity::MIB);
         let image = settings.image.clone().unwrap_or_else(|| platform.image(&images::etcd(&version.tag)));
         let (app, is_frozen) = (names::app_label("Etcd", &name), platform.must_leave(&etcd.spec.provenance));
-        Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen })
+        Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen, delays_stop: replicas > 1 })
     }
 
     /// Fields that were accepted but have no effect, each with the reason.
@@ -160,15 +162,20 @@ impl<'a> Plan<'a> {
         index.snapshot_version().map_or(Ok(()), |made_by| versions::check_etcd_restore(&made_by, &self.version))
     }
 
+    /// Returns the name of the ControlPlane that it is a part of.
+    pub fn control_plane(&self) -> Option<&str> {
+        self.etcd.labels().get(names::CONTROL_PLANE_LABEL).map(String::as_str)
+    }
+
     pub fn how_to_start_over(&self) -> String {
-        match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
+        match self.control_plane() {
             Some(owner) => names::purge_advice(owner, &self.etcd.metadata),
             None => "To start over with no data, delete this resource and its volume claims".into(),
         }
     }
 
     pub fn how_to_recover(&self) -> String {
-        match self.etcd.labels().get(names::CONTROL_PLANE_LABEL) {
+        match self.control_plane() {
             Some(owner) => format!("To rebuild it, run: matryoshka recover {owner} -n {}", self.namespace()),
             None => "To rebuild it, set spec.rebuild".into(),
         }

@@ -6,7 +6,6 @@ use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{PersistentVolumeClaim, Pod, PodSpec},
 };
-use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
@@ -25,6 +24,8 @@ use crate::{
 
 const METRICS_PORT: u16 = 2381;
 const HTTP_PORT: u16 = 2382;
+/// The operator needs about a second to move the leadership, and more on a busy host.
+const STOP_DELAY_SECONDS: u32 = 5;
 
 /// Changing one of these would cut a member off, or split the cluster.
 const RESERVED_FLAGS: [&str; 16] = [
@@ -186,6 +187,7 @@ impl Plan<'_> {
                     "timeoutSeconds": 10,
                     "failureThreshold": 18,
                 },
+                "lifecycle": self.delays_stop.then(|| json!({"preStop": {"sleep": {"seconds": STOP_DELAY_SECONDS}}})),
                 "volumeMounts": [{"name": "tls", "mountPath": TLS_DIRECTORY}, {"name": "data", "mountPath": "/var/lib/etcd"}],
                 "resources": pod::requests("50m", "64Mi"),
                 "securityContext": main.security_context,
@@ -206,9 +208,7 @@ impl Plan<'_> {
         flags.set("listen-client-urls", format!("https://0.0.0.0:{CLIENT_PORT}"));
         // Only with a port of its own does gRPC finish its requests when the member stops. An API server needs no HTTP.
         let is_shared = !self.etcd.spec.shared_with.is_empty();
-        if (is_shared || self.etcd.labels().contains_key(names::CONTROL_PLANE_LABEL))
-            && self.version >= Version::parse("3.5.8")?
-        {
+        if (is_shared || self.control_plane().is_some()) && self.version >= Version::parse("3.5.8")? {
             flags.set("listen-client-http-urls", format!("https://127.0.0.1:{HTTP_PORT}"));
         }
         flags.set("listen-peer-urls", format!("https://0.0.0.0:{PEER_PORT}"));

@@ -1,0 +1,95 @@
+//! Moves etcd's leadership with no failed request.
+//!
+//! etcd drops the writes that arrive while its leader hands over, and a client can't tell whether to send one again. So
+//! the sidecars of the control plane's API servers hold their clients back meanwhile.
+
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+
+use super::{Etcds, survey::Survey};
+use crate::{
+    errors::describe,
+    etcd::{self, Connection},
+    net::sidecar,
+    pki::ClientIdentity,
+    render::{
+        control_plane::{Parts, Record},
+        etcd::Plan,
+        inputs::secret_files,
+    },
+    runtime::{Halt, Pass},
+};
+
+/// Requests that had passed a sidecar count as finished once etcd has had no write for this long.
+const QUIET_PERIOD: Duration = Duration::from_millis(250);
+/// Well within the time after which a sidecar ends the pause by itself.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+impl Etcds {
+    pub(super) async fn move_leader(
+        &self,
+        plan: &Plan<'_>,
+        leader: &Connection,
+        successor: u64,
+        pass: &mut Pass,
+    ) -> Result<Result<(), etcd::Error>, Halt> {
+        let pauses = self.pause_clients(plan, pass).await?;
+        let handover = async {
+            if !pauses.is_empty() {
+                await_quiet(leader).await?;
+            }
+            leader.move_leader(successor).await
+        };
+        Ok(handover.await)
+    }
+
+    /// An evicted member would hand over by itself as it stops, with no pause. Its pod's preStop hook lets us do it first.
+    /// Ends the pass if it has moved the leadership.
+    pub(super) async fn relieve_stopping_leader(
+        &self,
+        plan: &Plan<'_>,
+        survey: &Survey,
+        pass: &mut Pass,
+    ) -> Result<(), Halt> {
+        let Some((leader, successor)) = survey.stopping_leader().filter(|_| pass.check_active("").is_ok()) else {
+            return Ok(());
+        };
+        match self.move_leader(plan, leader, successor, pass).await? {
+            Ok(()) => {
+                pass.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
+                return Err(Halt::Outdated);
+            }
+            Err(error) => tracing::warn!(error = describe(&error), "couldn't move the leadership"),
+        }
+        Ok(())
+    }
+
+    /// The pause lasts until the result is dropped. An API server that has no sidecar, or doesn't answer, isn't paused.
+    async fn pause_clients(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Vec<impl Send + use<>>, Halt> {
+        let Some(parts) = plan.control_plane().map(Parts::of) else { return Ok(Vec::new()) };
+        let record = pass.cached(&self.common.config_maps, &parts.record);
+        let secret = match record.and_then(|map| Record::read(&parts.record, &map.contents).ok()) {
+            Some(record) => pass.secret(&format!("{}-operator", record.cluster_name)).await?,
+            None => None,
+        };
+        let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
+        // One that is stopping still serves the connections that it has.
+        let servers = pass.group(&self.common.pods, &parts.components()[0].1);
+        let running = servers.iter().filter(|pod| !pod.is_finished);
+        let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
+        let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &operator))).await;
+        Ok(pauses.into_iter().flatten().collect())
+    }
+}
+
+async fn await_quiet(leader: &Connection) -> Result<(), etcd::Error> {
+    let (started, mut last) = (Instant::now(), leader.status().await?.header.revision);
+    while started.elapsed() < LONGEST_WAIT {
+        tokio::time::sleep(QUIET_PERIOD).await;
+        if std::mem::replace(&mut last, leader.status().await?.header.revision) == last {
+            break;
+        }
+    }
+    Ok(())
+}

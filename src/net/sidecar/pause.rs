@@ -1,0 +1,94 @@
+//! Holds back the clients' requests for a moment, while etcd changes its leader and would drop their writes.
+//!
+//! The operator connects with the protocol [`PAUSE`] and its own client certificate. The sidecar answers with one byte once it
+//! holds all requests back, and lets them through again when that connection closes.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use anyhow::{Context as _, ensure};
+use parking_lot::Mutex;
+use rustls::{RootCertStore, ServerConfig, server::WebPkiClientVerifier};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::client::TlsStream;
+
+use super::{SERVER_NAME, Sidecar, accept};
+use crate::{
+    net::{
+        client::{certificates, handshake_as},
+        hello::Verdict,
+        listener::connect,
+        within,
+    },
+    pki::{Certificate, ClientIdentity},
+    render::control_plane::OPERATOR,
+};
+
+pub const PAUSE: &[u8] = b"matryoshka-pause/1";
+/// An operator that hangs or dies can't hold the tenant up for longer.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+/// Holds the relays that wait, and is None while there is no pause.
+#[derive(Default)]
+pub struct Pause(Mutex<Option<Vec<Waker>>>);
+
+impl Pause {
+    /// Returns whether there is a pause. If so, the task is woken at its end.
+    pub fn is_on(&self, context: &Context) -> bool {
+        self.0.lock().as_mut().map(|waiting| waiting.push(context.waker().clone())).is_some()
+    }
+
+    /// Pauses until the work ends, or for [`LONGEST_PAUSE`].
+    async fn during(&self, work: impl Future) {
+        self.0.lock().get_or_insert_default();
+        timeout(LONGEST_PAUSE, work).await.ok();
+        self.0.lock().take().into_iter().flatten().for_each(Waker::wake);
+    }
+}
+
+impl Sidecar {
+    pub(super) async fn serve_pause(&self, verdict: Verdict, client: TcpStream) -> anyhow::Result<()> {
+        let mut operator = self.lobby.wait(accept(verdict, client, self.tls_for_operator()?)).await??;
+        let leaf = operator.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;
+        let name = Certificate::from_der(leaf.to_vec())?.common_name();
+        ensure!(name.as_deref() == Some(OPERATOR), "only the operator may pause the API, and not {name:?}");
+        let until_closed = async {
+            operator.write_u8(0).await?;
+            operator.flush().await?;
+            operator.read_u8().await
+        };
+        self.pause.during(until_closed).await;
+        Ok(())
+    }
+
+    /// Reads the CAs anew, so that a rotation needs no restart.
+    fn tls_for_operator(&self) -> anyhow::Result<Arc<ServerConfig>> {
+        let (mut roots, provider) = (RootCertStore::empty(), self.tls.crypto_provider().clone());
+        roots.add_parsable_certificates(certificates(&self.options.ca_file)?);
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
+        let mut tls = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(self.tls.cert_resolver.clone());
+        tls.alpn_protocols = vec![PAUSE.into()];
+        Ok(tls.into())
+    }
+}
+
+/// Pauses the clients of one API server until the returned connection is dropped. It fails if there is no sidecar.
+pub async fn pause(sidecar: SocketAddr, operator: &ClientIdentity) -> anyhow::Result<TlsStream<TcpStream>> {
+    let request = async {
+        let mut stream = handshake_as(connect(sidecar).await?, operator, &SERVER_NAME.try_into()?, PAUSE).await?;
+        stream.read_u8().await?;
+        anyhow::Ok(stream)
+    };
+    within(1, "the pause", request).await
+}
