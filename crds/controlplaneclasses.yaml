@@ -3314,7 +3314,7 @@ spec:
                         nullable: true
                         type: boolean
                       keep:
-                        format: uint32
+                        format: int32
                         maximum: 1000.0
                         minimum: 1.0
                         nullable: true

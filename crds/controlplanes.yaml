@@ -3473,7 +3473,7 @@ spec:
                     type: boolean
                   keep:
                     description: "How many good ones to keep of each cause: the schedule, upgrades and restores. Those made by hand stay. Default: 7."
-                    format: uint32
+                    format: int32
                     maximum: 1000.0
                     minimum: 1.0
                     nullable: true

@@ -144,8 +144,6 @@ kill_container() {
 kill_operator() {
   kill_container matryoshka-system "$(platform get pods -l $OPERATOR -o name)"
   restart_operator
-  # Its successor would wait two minutes for the Lease of a leader that we know to be dead.
-  platform delete leases -l '!matryoshka.onmetal.de/gateway' >/dev/null
   eventually prints '*"message":"ready"*' platform logs deployment/matryoshka
 }
 

@@ -17,7 +17,8 @@ make_pki() (
 start_api_server() {
   daemon "$ETCD_PROGRAMS/etcd" --data-dir /var/lib/etcd --unsafe-no-fsync \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-  daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address "$NODE_IP" \
+  # It listens on one address, so that the load balancers on this node can use its port on theirs.
+  daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address "$NODE_IP" --bind-address "$NODE_IP" \
     --service-cluster-ip-range 10.96.0.0/16,fd00:96::/108 --authorization-mode Node,RBAC --allow-privileged \
     --enable-admission-plugins NodeRestriction,OwnerReferencesPermissionEnforcement --client-ca-file "$PKI/ca.crt" \
     --tls-cert-file "$PKI/apiserver.crt" --tls-private-key-file "$PKI/apiserver.key" \

@@ -22,8 +22,8 @@ pub struct Arguments {
     /// The Lease's namespace. Default: the pod's, or the context's.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
-    /// The name under which it holds the Lease. With one that outlasts the process, such as the pod's UID, it leads
-    /// again at once after a crash. No two running operators may share it. Default: a new one at each start.
+    /// The name under which it holds the Lease, which no two running operators may share. With pod/NAMESPACE/NAME/UID,
+    /// it leads again at once after a crash, and another does once the pod is deleted. Default: a new one at each start.
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), value_name = "NAME")]
     leader_election_identity: Option<String>,
     /// How long a standby waits for a leader that has gone silent.

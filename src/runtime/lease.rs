@@ -1,12 +1,16 @@
 //! Leader election on a Lease, by compare-and-swap.
 //!
 //! Only this process's own clock is trusted: a Lease has lapsed when we have seen it unchanged
-//! for its whole duration. The leader gives up well before anyone can conclude that.
+//! for its whole duration. The leader gives up well before anyone can conclude that. A Lease is also
+//! free when its holder is a pod that no longer exists.
 
 use std::time::Duration;
 
 use k8s_openapi::{
-    api::coordination::v1::{Lease, LeaseSpec},
+    api::{
+        coordination::v1::{Lease, LeaseSpec},
+        core::v1::Pod,
+    },
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
@@ -108,7 +112,9 @@ impl Election {
     async fn attempt(&mut self) -> Option<bool> {
         let (started, deadline) = (Instant::now(), self.times.request_deadline());
         let existing = self.within(deadline, self.leases.get_opt(&self.name)).await?;
-        if existing.as_ref().is_some_and(|lease| self.is_held_by_another(lease)) {
+        if let Some(holder) = existing.as_ref().and_then(|lease| self.other_holder(lease))
+            && !timeout(deadline, self.is_deleted_pod(holder)).await.unwrap_or(false)
+        {
             return Some(false);
         }
         let write = async {
@@ -125,14 +131,28 @@ impl Election {
         Some(true)
     }
 
-    fn is_held_by_another(&mut self, lease: &Lease) -> bool {
+    /// Who else holds the Lease, unless it has lapsed.
+    fn other_holder<'a>(&mut self, lease: &'a Lease) -> Option<&'a str> {
         let version = &lease.metadata.resource_version;
         self.seen.take_if(|(seen, _)| seen != version);
         let (_, since) = self.seen.get_or_insert_with(|| (version.clone(), Instant::now()));
-        let Some(spec) = &lease.spec else { return false };
+        let spec = lease.spec.as_ref()?;
         let duration = spec.lease_duration_seconds.unwrap_or(self.times.lease_seconds()).unsigned_abs();
-        spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty() && *holder != self.identity)
-            && since.elapsed() < Duration::from_secs(duration.into())
+        let has_lapsed = since.elapsed() >= Duration::from_secs(duration.into());
+        spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != self.identity && !has_lapsed)
+    }
+
+    /// A pod that is deleted by force can't resign, and neither can one whose rights Helm has removed first.
+    async fn is_deleted_pod(&self, holder: &str) -> bool {
+        // If our own pod is missing too, the operators run in another cluster than the one that holds the Lease.
+        self.pod_exists(holder).await == Some(false) && self.pod_exists(&self.identity).await == Some(true)
+    }
+
+    /// None if the identity names no pod, or if we can't find out.
+    async fn pod_exists(&self, identity: &str) -> Option<bool> {
+        let ["pod", namespace, name, uid] = identity.split('/').collect::<Vec<_>>()[..] else { return None };
+        let pods = Api::<Pod>::namespaced(self.leases.clone().into_client(), namespace);
+        Some(pods.get_metadata_opt(name).await.ok()?.is_some_and(|pod| pod.metadata.uid.as_deref() == Some(uid)))
     }
 
     fn claim(&self, mut lease: Lease) -> Lease {

@@ -123,6 +123,29 @@ fn a_long_lease_delays_neither_a_restarted_container_nor_a_handover() {
 }
 
 #[test]
+fn a_standby_takes_over_once_the_leaders_pod_is_deleted() {
+    let team = Team::new("deleted-leader");
+    Operator::install(&team, true);
+    let replica = |name: &str| {
+        let pod = team.create(&format!("Pod/{name}"), "spec: {containers: [{name: a, image: a}]}");
+        let flags = format!(
+            "--namespace=deleted-leader --leader-elect --leader-election-id=deleted-leader.ac80ddf4.onmetal.de \
+             --leader-election-identity=pod/deleted-leader/{name}/{} --leader-elect-lease-duration=1h \
+             --leader-elect-renew-deadline=30m --leader-elect-retry-period=10m",
+            pod["metadata"]["uid"].as_str().unwrap()
+        );
+        Operator::run(&team, &flags.split(' ').collect::<Vec<_>>())
+    };
+    let holder = || team.get("Lease/deleted-leader.ac80ddf4.onmetal.de")["spec"]["holderIdentity"].to_string();
+    let (_leader, standby) = (replica("a").ready(), replica("b"));
+    until(|| standby.fetch("health", "/readyz"), |answer| answer.contains("200 OK"));
+    assert_holds(&holder(), "pod/deleted-leader/a/");
+    team.delete("Pod/a");
+    standby.await_line("leading");
+    assert_holds(&holder(), "pod/deleted-leader/b/");
+}
+
+#[test]
 fn the_flags_and_the_chart_refuse_lease_times_that_contradict_each_other() {
     let team = Team::new("lease-times");
     let chart = |values: &str| {

@@ -56,7 +56,7 @@ spec:
         - --leader-elect
         - --leader-election-id={{ with $shard }}{{ . }}.shard.{{ end }}{{ include "matryoshka.lease" . }}
         {{- /* A pod runs one instance of its container at a time, so a restarted one may take up its own Lease. */}}
-        - --leader-election-identity=$(POD_NAME)_$(POD_UID)
+        - --leader-election-identity=pod/{{ .Release.Namespace }}/$(POD_NAME)/$(POD_UID)
         - --leader-elect-lease-duration={{ $duration }}s
         - --leader-elect-renew-deadline={{ $deadline }}s
         - --leader-elect-retry-period={{ $period }}s

@@ -185,6 +185,10 @@ rules:
   - {{ print (empty $shard | ternary "" (print $shard ".shard.")) (include "matryoshka.lease" $) | quote }}
   {{- end }}
   verbs: [get, update]
+# A standby takes over from a leader whose pod is gone.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get]
 {{- if .Values.gateway.enabled }}
 # The gateway's notes of which tenants are in use.
 - apiGroups: [coordination.k8s.io]
