@@ -178,8 +178,7 @@ node_start() {
   mkdir -p "$NODES/$1"
   machine_start "$NODES/$1" "$SANDBOX/cluster.sh" "$NAME" inside boot "$1"
   POLL=0.05 wait_for 30 node_exec "$1" test -e /run/booted
-  # The kernel takes a moment to remove an earlier machine's link.
-  wait_for 60 ip link add "$1" up master lan0 type veth peer name lan0 netns "$(machine_pid "$NODES/$1")"
+  ip link add "$1" up master lan0 type veth peer name lan0 netns "$(machine_pid "$NODES/$1")"
   node_exec "$1" "$SANDBOX/cluster.sh" "$NAME" inside configure_network "$1"
   node_exec "$1" "$SANDBOX/cluster.sh" "$NAME" inside start_services "$1"
 }
@@ -190,6 +189,6 @@ node_connect() { ip link set "$1" master lan0; }
 
 # As in a power failure, its peers get no word that their connections have ended.
 node_kill() {
-  node_disconnect "$1"
+  ip link delete "$1"
   machine_kill "$NODES/$1"
 }
