@@ -63,7 +63,7 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     );
     let edit =
         "backup: null, network: {dnsDomain: second.test}, expose: {type: LoadBalancer}, pods: {nodeSelector: {a: b}},
-        etcd: {managed: {version: 3.6.4, storage: {ephemeral: true}}}";
+        etcd: {managed: {version: 3.7.5, storage: {ephemeral: true}}}";
     team.patch(&class, &format!("spec: {{defaults: {{{edit}}}}}"));
     for workload in ["Deployment/a", "Deployment/a-scheduler", "StatefulSet/a-etcd"] {
         until(|| pod(&team, workload), |pod| pod["nodeSelector"] == json!({"a": "b"}));

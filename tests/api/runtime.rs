@@ -127,7 +127,11 @@ fn a_standby_takes_over_once_the_leaders_pod_is_deleted() {
     let team = Team::new("deleted-leader");
     Operator::install(&team, true);
     let replica = |name: &str| {
-        let pod = team.create(&format!("Pod/{name}"), "spec: {containers: [{name: a, image: a}]}");
+        let pod = team.create(
+            &format!("Pod/{name}"),
+            "spec: {containers: [{name: a, image: a, securityContext: {runAsNonRoot: true, allowPrivilegeEscalation: false,
+             capabilities: {drop: [ALL]}, seccompProfile: {type: RuntimeDefault}}}]}",
+        );
         let flags = format!(
             "--namespace=deleted-leader --leader-elect --leader-election-id=deleted-leader.ac80ddf4.onmetal.de \
              --leader-election-identity=pod/deleted-leader/{name}/{} --leader-elect-lease-duration=1h \
