@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
     /// The name under which it holds the Lease, which no two running operators may share. With pod/NAMESPACE/NAME/UID,
-    /// it leads again at once after a crash, and another does once the pod is deleted. Default: a new one at each start.
+    /// it leads again at once after a crash, and another soon after the pod is deleted. Default: a new one at each start.
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), value_name = "NAME")]
     leader_election_identity: Option<String>,
     /// How long a standby waits for a leader that has gone silent.

@@ -112,10 +112,12 @@ impl Election {
     async fn attempt(&mut self) -> Option<bool> {
         let (started, deadline) = (Instant::now(), self.times.request_deadline());
         let existing = self.within(deadline, self.leases.get_opt(&self.name)).await?;
-        if let Some(holder) = existing.as_ref().and_then(|lease| self.other_holder(lease))
-            && !timeout(deadline, self.is_deleted_pod(holder)).await.unwrap_or(false)
-        {
-            return Some(false);
+        if let Some((holder, silence)) = existing.as_ref().and_then(|lease| self.other_holder(lease)) {
+            // The process of a deleted pod runs on until its kubelet has killed it.
+            let has_had_time_to_exit = silence.as_secs() >= EXIT_SECONDS.unsigned_abs().into();
+            if !has_had_time_to_exit || !timeout(deadline, self.is_deleted_pod(holder)).await.unwrap_or(false) {
+                return Some(false);
+            }
         }
         let write = async {
             match existing {
@@ -131,15 +133,15 @@ impl Election {
         Some(true)
     }
 
-    /// Who else holds the Lease, unless it has lapsed.
-    fn other_holder<'a>(&mut self, lease: &'a Lease) -> Option<&'a str> {
+    /// Who else holds the Lease, and for how long we have seen no renewal. None once it has lapsed.
+    fn other_holder<'a>(&mut self, lease: &'a Lease) -> Option<(&'a str, Duration)> {
         let version = &lease.metadata.resource_version;
         self.seen.take_if(|(seen, _)| seen != version);
         let (_, since) = self.seen.get_or_insert_with(|| (version.clone(), Instant::now()));
         let spec = lease.spec.as_ref()?;
         let duration = spec.lease_duration_seconds.unwrap_or(self.times.lease_seconds()).unsigned_abs();
-        let has_lapsed = since.elapsed() >= Duration::from_secs(duration.into());
-        spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != self.identity && !has_lapsed)
+        let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != self.identity)?;
+        (since.elapsed() < Duration::from_secs(duration.into())).then_some((holder, since.elapsed()))
     }
 
     /// A pod that is deleted by force can't resign, and neither can one whose rights Helm has removed first.

@@ -3,9 +3,10 @@
 //! etcd drops the writes that arrive while its leader hands over, and a client can't tell whether to send one again. So
 //! the sidecars of the control plane's API servers hold their clients back meanwhile.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Etcds, survey::Survey};
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
 /// Requests that had passed a sidecar count as finished once etcd has had no write for this long.
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
 /// Well within the time after which a sidecar ends the pause by itself.
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 
 impl Etcds {
     pub(super) async fn move_leader(
@@ -34,14 +35,13 @@ impl Etcds {
         successor: u64,
         pass: &mut Pass,
     ) -> Result<Result<(), etcd::Error>, Halt> {
+        let deadline = Instant::now() + LONGEST_WAIT;
         let pauses = self.pause_clients(plan, pass).await?;
-        let handover = async {
-            if !pauses.is_empty() {
-                await_quiet(leader).await?;
-            }
-            leader.move_leader(successor).await
-        };
-        Ok(handover.await)
+        if !pauses.is_empty() {
+            // If etcd doesn't go quiet or can't tell, a handover during the pause still fails the fewest requests.
+            timeout_at(deadline, await_quiet(leader)).await.ok();
+        }
+        Ok(leader.move_leader(successor).await)
     }
 
     /// An evicted member would hand over by itself as it stops, with no pause. Its pod's preStop hook lets us do it first.
@@ -84,12 +84,11 @@ impl Etcds {
 }
 
 async fn await_quiet(leader: &Connection) -> Result<(), etcd::Error> {
-    let (started, mut last) = (Instant::now(), leader.status().await?.header.revision);
-    while started.elapsed() < LONGEST_WAIT {
-        tokio::time::sleep(QUIET_PERIOD).await;
+    let mut last = leader.status().await?.header.revision;
+    loop {
+        sleep(QUIET_PERIOD).await;
         if std::mem::replace(&mut last, leader.status().await?.header.revision) == last {
-            break;
+            return Ok(());
         }
     }
-    Ok(())
 }

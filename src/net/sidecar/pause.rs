@@ -36,21 +36,33 @@ pub const PAUSE: &[u8] = b"matryoshka-pause/1";
 /// An operator that hangs or dies can't hold the tenant up for longer.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
-/// Holds the relays that wait, and is None while there is no pause.
 #[derive(Default)]
-pub struct Pause(Mutex<Option<Vec<Waker>>>);
+pub struct Pause(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// One pause may start before the sidecar has seen the end of the last.
+    requests: usize,
+    waiting_relays: Vec<Waker>,
+}
 
 impl Pause {
     /// Returns whether there is a pause. If so, the task is woken at its end.
     pub fn is_on(&self, context: &Context) -> bool {
-        self.0.lock().as_mut().map(|waiting| waiting.push(context.waker().clone())).is_some()
+        let mut state = self.0.lock();
+        if state.requests > 0 {
+            state.waiting_relays.push(context.waker().clone());
+        }
+        state.requests > 0
     }
 
     /// Pauses until the work ends, or for [`LONGEST_PAUSE`].
     async fn during(&self, work: impl Future) {
-        self.0.lock().get_or_insert_default();
+        self.0.lock().requests += 1;
         timeout(LONGEST_PAUSE, work).await.ok();
-        self.0.lock().take().into_iter().flatten().for_each(Waker::wake);
+        let mut state = self.0.lock();
+        state.requests -= 1;
+        state.waiting_relays.drain(..).for_each(Waker::wake);
     }
 }
 
