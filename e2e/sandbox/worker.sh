@@ -43,6 +43,8 @@ use_containerd_2() {
   host_exec "$1" systemctl stop containerd
   install "$TOOLS/containerd/bin"/* "$root/usr/bin/"
   install "$TOOLS/sandbox/bin/runc" "$root/usr/sbin/"
+  # It needs a newer libseccomp than Debian's, and looks for it at this path.
+  install -D {,"$root"}"$TOOLS/sandbox/lib/libseccomp.so.2"
   printf '[plugins."io.containerd.grpc.v1.cri".registry]\n  config_path = "/etc/containerd/certs.d"\n' >>"$root/etc/containerd/config.toml"
   for registry in registry.k8s.io docker.io; do
     printf 'server = "%s"\n' "$2" | install -D /dev/stdin "$root/etc/containerd/certs.d/$registry/hosts.toml"
