@@ -113,7 +113,8 @@ streams_work() {
   pkill -P "$follower,$forwarder"
 
   tenant cp "$WORK/big" client:/tmp/big
-  # Kubernetes may lose the end of a long output if the command exits first, as cp's does. This one waits for its input to end.
+  # Kubernetes loses the end of a long output if the command exits while the reader lags, as cp's may. It does so with the
+  # tunnel off too, when none of our code is on the path. So this command waits for its input to end.
   # shellcheck disable=SC2094 # the left side waits for what the right one writes
   eventually cmp "$WORK/big" "$WORK/back" | tenant exec -i client -- sh -c 'cat /tmp/big -' >"$WORK/back"
   cmp "$WORK/big" "$WORK/back"
