@@ -15,7 +15,7 @@ use crate::{
     controllers::{self, Policy, Turns, Wakers},
     hosts::Reach,
     render::{Settings, fence, names::SHARD_LABEL},
-    runtime::{Duty, Polls, Runtime, metrics::Metrics},
+    runtime::{Duty, Polls, Runtime, lease::Handover, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
@@ -113,7 +113,7 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     }
     let has_stopped = join_all(runtimes.iter().map(|each| each.stop())).await.into_iter().all(|stopped| stopped);
     if let Some(election) = election {
-        election.resign(has_stopped).await;
+        election.resign(if has_stopped { Handover::AtOnce } else { Handover::AfterExit }).await;
     }
     Ok(())
 }

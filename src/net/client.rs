@@ -57,11 +57,15 @@ pub async fn handshake_as(
 }
 
 fn trusting(authorities: Vec<CertificateDer<'static>>) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities);
     Ok(ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots))
+        .with_root_certificates(root_store(authorities)))
+}
+
+pub fn root_store(authorities: Vec<CertificateDer<'static>>) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities);
+    roots
 }
 
 pub const HTTP: &[u8] = b"http/1.1";

@@ -1,8 +1,8 @@
 //! Leader election on a Lease, by compare-and-swap.
 //!
 //! Only this process's own clock is trusted: a Lease has lapsed when we have seen it unchanged
-//! for its whole duration. The leader gives up well before anyone can conclude that. A Lease is also
-//! free when its holder is a pod that no longer exists.
+//! for its whole duration. The leader gives up well before anyone can conclude that. If the holder is
+//! a pod that no longer exists, the Lease lapses sooner, after [`EXIT_SECONDS`].
 
 use std::time::Duration;
 
@@ -42,6 +42,15 @@ impl Times {
     fn request_deadline(self) -> Duration {
         self.renew_deadline / 3
     }
+}
+
+/// When a successor may start.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Handover {
+    /// All of our reconciles have ended.
+    AtOnce,
+    /// A reconcile is still running, so the successor must wait until this process has exited.
+    AfterExit,
 }
 
 pub struct Election {
@@ -87,8 +96,8 @@ impl Election {
         }
     }
 
-    /// Lets a successor start without waiting out the Lease: at once if `has_stopped`, and otherwise soon.
-    pub async fn resign(&self, has_stopped: bool) {
+    /// Lets a successor start without waiting out the Lease.
+    pub async fn resign(&self, handover: Handover) {
         let release = async {
             loop {
                 let Some(mut lease) = self.leases.get_opt(&self.name).await? else { return Ok(()) };
@@ -96,7 +105,9 @@ impl Election {
                 if spec.holder_identity.as_ref() != Some(&self.identity) {
                     return Ok(());
                 }
-                spec.holder_identity.take_if(|_| has_stopped);
+                if handover == Handover::AtOnce {
+                    spec.holder_identity = None;
+                }
                 spec.lease_duration_seconds = Some(self.times.lease_seconds().min(EXIT_SECONDS));
                 match self.leases.replace(&self.name, &PostParams::default(), &lease).await {
                     // Our last renewal may have landed after the read.

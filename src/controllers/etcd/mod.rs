@@ -214,7 +214,7 @@ async fn share(resource: &Etcd, plan: &Plan<'_>, survey: &Survey, pass: &Pass, r
     // A full store refuses it, and must still be repaired.
     match turn_on.await {
         Ok(()) => report.details.is_shared = true,
-        Err(problem) => drop(report.unfinished.get_or_insert(problem)),
+        Err(problem) => report.unfinished = report.unfinished.take().or(Some(problem)),
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use parking_lot::Mutex;
-use rustls::{RootCertStore, ServerConfig, server::WebPkiClientVerifier};
+use rustls::{ServerConfig, server::WebPkiClientVerifier};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -23,7 +23,7 @@ use tokio_rustls::client::TlsStream;
 use super::{SERVER_NAME, Sidecar, accept};
 use crate::{
     net::{
-        client::{certificates, handshake_as},
+        client::{certificates, handshake_as, root_store},
         hello::Verdict,
         listener::connect,
         within,
@@ -83,8 +83,7 @@ impl Sidecar {
 
     /// Reads the CAs anew, so that a rotation needs no restart.
     fn tls_for_operator(&self) -> anyhow::Result<Arc<ServerConfig>> {
-        let (mut roots, provider) = (RootCertStore::empty(), self.tls.crypto_provider().clone());
-        roots.add_parsable_certificates(certificates(&self.options.ca_file)?);
+        let (roots, provider) = (root_store(certificates(&self.options.ca_file)?), self.tls.crypto_provider().clone());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
         let mut tls = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
