@@ -3,7 +3,7 @@
 
 S3_URL=http://10.250.0.1:8333
 # Outside the cluster's directory, so that it outlives the cluster.
-S3_HOME=$MATRYOSHKA_CACHE/s3
+S3_HOME=$MATRYOSHKA_CACHE/clusters/$CLUSTER.s3
 # shellcheck disable=SC2034 # for the scenarios
 S3_STORE="store: {s3: {endpoint: '$S3_URL', bucket: backups, prefix: all/of/them, credentialsSecret: {name: s3}}}, keySecret: {name: age}"
 # shellcheck disable=SC2034
@@ -80,8 +80,12 @@ root_keys() {
 # shellcheck disable=SC2153 # run.sh sets it
 volume_of() { kubectl get "pv/$(field "pvc/$1" .spec.volumeName)" -o "jsonpath=$NODE_ROOT{.spec.local.path}{.spec.hostPath.path}"; }
 
-# lose_volumes MEMBER...
-lose_volumes() { host delete "${@/#/pvc/data-}" "${@/#/pod/}" --wait=false >/dev/null; }
+# lose_volumes MEMBER...: they all halt first, or one that stops gracefully would hold the quorum while another is replaced.
+lose_volumes() {
+  local member
+  for member; do signal_container STOP "$NAMESPACE" "pod/$member"; done
+  host delete "${@/#/pvc/data-}" "${@/#/pod/}" --now --wait=false >/dev/null
+}
 
 # backup NAME CONTROL_PLANE
 backup() {

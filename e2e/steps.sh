@@ -133,12 +133,15 @@ restart_operator() {
   platform rollout status deployment/matryoshka --timeout "${PATIENCE}s" >/dev/null
 }
 
-# kill_container NAMESPACE POD: its first container, with no chance to clean up.
-kill_container() {
+# signal_container SIGNAL NAMESPACE POD: its first container.
+signal_container() {
   local found
-  found=$(kubectl --namespace "$1" get "$2" -o 'jsonpath={.spec.nodeName} {.status.containerStatuses[0].containerID}')
-  node_exec "${found% *}" ctr --namespace k8s.io tasks kill --signal KILL "${found#* containerd://}"
+  found=$(kubectl --namespace "$2" get "$3" -o 'jsonpath={.spec.nodeName} {.status.containerStatuses[0].containerID}')
+  node_exec "${found% *}" ctr --namespace k8s.io tasks kill --signal "$1" "${found#* containerd://}"
 }
+
+# kill_container NAMESPACE POD: with no chance to clean up.
+kill_container() { signal_container KILL "$@"; }
 
 # The pod is then replaced, so that the kubelet's back-off doesn't grow. Returns once the new one leads.
 kill_operator() {

@@ -70,7 +70,7 @@ build_network_policies() (
 # build_conformance VERSION: the suite, and the programs and files of its images.
 build_conformance() (
   local images=$TOOLS/kubernetes-$1/images
-  build_kubernetes "$1" e2e.test ginkgo test/images/agnhost sample-apiserver
+  build_kubernetes "$1" e2e.test ginkgo test/images/{agnhost,nonewprivs} sample-apiserver
   cd "$TOOLS/go/kubernetes-$1" || exit
   [[ -d $images ]] || cp -R --no-preserve=mode "$(go list -mod=mod -m -f '{{.Dir}}' k8s.io/kubernetes)/test/images" "$images"
 )

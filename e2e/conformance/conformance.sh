@@ -29,7 +29,7 @@ pod_range() { echo "10.245.$(($1 - 2)).0/24"; }
 start_registry() {
   # shellcheck disable=SC2046 # lists of words
   in_sandbox publish_images $(addon_images) \
-    $(listed_images 'etcd|pause|agnhost|busybox|nginx|nautilus|kitten|nonroot|glibc-dns-testing|sample-apiserver')
+    $(listed_images 'etcd|pause|agnhost|busybox|nginx|nautilus|kitten|nonewprivs|nonroot|glibc-dns-testing|sample-apiserver')
   "$REPO/e2e/sandbox/cluster.sh" "$CLUSTER" inside serve_downloads $REGISTRY_PORT &
   eventually curl --silent --fail "http://$NODE_IP:$REGISTRY_PORT"
 }

@@ -46,8 +46,13 @@ fill_test_image() {
       echo '{"Entrypoint": ["/agnhost"], "Cmd": ["test-webserver"]}'
       ;;
     busybox)
-      add_base "$1"
+      # The shell of Debian's BusyBox drops variables with a dash in their name.
+      add_programs "$1"
       echo '{"Cmd": ["sh"]}'
+      ;;
+    nonewprivs)
+      install -D -m 6755 "$SUITE/bin/nonewprivs" "$1/usr/local/bin/nnp"
+      echo '{"Cmd": ["nnp"]}'
       ;;
     nonroot)
       add_base "$1"

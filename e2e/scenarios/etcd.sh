@@ -58,12 +58,13 @@ grow() {
 }
 
 kill_leader() {
-  local leader id
+  local leader id restarts
   leader=$(field $ETCD .status.leader)
-  id=$(member_id "$leader")
+  # A member that joined later has restarted already, while it waited to be admitted.
+  id=$(member_id "$leader") restarts=$(field "pod/$leader" '.status.containerStatuses[0].restartCount')
   kill_container "$NAMESPACE" "pod/$leader"
   kill_operator
-  eventually prints '1 true' field "pod/$leader" '.status.containerStatuses[0].restartCount} {.status.containerStatuses[0].ready'
+  eventually prints "$((restarts + 1)) true" field "pod/$leader" '.status.containerStatuses[0].restartCount} {.status.containerStatuses[0].ready'
   await_members 3
   expect "$id" member_id "$leader"
 }

@@ -78,7 +78,7 @@ joining() {
   machine bare $BARE "$SUDOER, labels: {site: north}, taints: [{key: old, effect: PreferNoSchedule}]" \
     "downloads: {kubernetes: '$PRIVATE_SITE/kubernetes', proxy: '$PROXY_URL', certificateAuthority: $(jq -Rs . "$WORK/site/ca.crt")},
      kubeletExtraArgs: {provider-id: \"x://a b'\\\"\$(c)%H\$HOME\"}"
-  POLL=0.05 wait_for "$PATIENCE" test -e "$MATRYOSHKA_CACHE/clusters/e2e/hosts/$BARE/root/var/lib/matryoshka/joining"
+  POLL=0.05 wait_for "$PATIENCE" test -e "$MATRYOSHKA_CACHE/clusters/$CLUSTER/hosts/$BARE/root/var/lib/matryoshka/joining"
   kill_operator
   eventually prints Running standing machine/bare
   expect ran on $BARE cat /tmp/hook
@@ -89,7 +89,7 @@ joining() {
   eventually prints working tenant logs deployment/work
 
   step "a host with its own containerd and kubelet fetches neither, and no second Machine gets it"
-  local log=$MATRYOSHKA_CACHE/clusters/e2e/logs/downloads.log
+  local log=$MATRYOSHKA_CACHE/clusters/$CLUSTER/logs/downloads.log
   machine equipped $EQUIPPED 'credentialsSecret: {name: key}' 'upgrade: {mode: Auto}'
   eventually prints Running standing machine/equipped
   expect '' matching -E "^10.250.0.$EQUIPPED .* /(kubernetes|containerd|runc)/" "$log"

@@ -29,7 +29,7 @@ scenario() {
   await_up_to_date two
   expect 'one 8' share "!$LABEL"
   expect 'two 8' share "$LABEL=b"
-  expect 'matryoshka-*_* matryoshka-shard-b-*' platform get leases -o 'jsonpath={.items[*].spec.holderIdentity}'
+  expect 'pod/matryoshka-system/matryoshka-* pod/matryoshka-system/matryoshka-shard-b-*' platform get leases -o 'jsonpath={.items[*].spec.holderIdentity}'
 
   step "a label moves a tenant, and nothing rolls"
   local before

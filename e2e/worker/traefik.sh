@@ -34,6 +34,6 @@ END
   eventually host apply -f "$WORK/traefik.yaml"
   "$TOOLS/traefik/bin/traefik" --global.checkNewVersion=false --global.sendAnonymousUsage=false --log.level=INFO \
     "--entryPoints.tls.address=:$TRAEFIK_PORT" --providers.kubernetesGateway --providers.kubernetesIngressNGINX \
-    >"$MATRYOSHKA_CACHE/clusters/e2e/logs/traefik.log" 2>&1 &
+    >"$MATRYOSHKA_CACHE/clusters/$CLUSTER/logs/traefik.log" 2>&1 &
   wait_for 60 prints '*True*' field gateway/traefik '.status.conditions[*].status'
 }
