@@ -3382,7 +3382,7 @@ spec:
                 maxLength: 127
                 type: string
                 x-kubernetes-validations:
-                - message: must be a full Kubernetes version, such as 1.34.3
+                - message: must be a full Kubernetes version, such as 1.37.0
                   rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
             required:
             - authentication

@@ -3,9 +3,12 @@
 
 . "$REPO/e2e/backups.sh"
 COUNT=100
+# This is the last minor that refuses to rewrite a Secret whose namespace is gone.
+OLD_VERSION=$(kubernetes_patch 1.36)
 
 prepare() {
   needs_node "it reads etcd's volume"
+  load_control_plane_images "$OLD_VERSION"
   load_control_plane_images "$KUBE_VERSION"
 }
 
@@ -45,7 +48,7 @@ scenario() {
   shopt -s extglob
   install_chart
   restricted_namespace "$NAMESPACE"
-  control_plane demo "version: $KUBE_VERSION, rotation: {tokenOverlap: 0s}"
+  control_plane demo "version: $OLD_VERSION, rotation: {tokenOverlap: 0s}"
   await_up_to_date demo
   step "it is on by default"
   make_secrets demo

@@ -117,7 +117,7 @@ dead_node() {
   for command in "${cure[@]}"; do quietly sh -c "$command"; done
   await_whole
   expect_writes_to_have_resumed
-  expect 'MembersShareNode: demo-etcd-? and demo-etcd-? run on node *' condition MembersShareNode controlplane/demo
+  expect 'MembersShareNode: node * runs several members, which fail together: demo-etcd-?, demo-etcd-?. *' condition MembersShareNode controlplane/demo
 }
 
 load_balancers() {

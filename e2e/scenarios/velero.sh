@@ -25,7 +25,8 @@ scenario() {
   outside demo get namespaces >/dev/null
 
   step "its objects and volumes are copied, and its namespace is deleted"
-  host get matryoshka,backups,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods -o json | jq '.items[] |= (del(.status)
+  host get matryoshka,backups,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods \
+    -l velero.io/exclude-from-backup!=true -o json | jq '.items[] |= (del(.status)
     | .metadata |= {name, labels, annotations: (.annotations // {} | with_entries(select(.key | startswith("pv.") | not)))}
     | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs) end
     | if .kind == "PersistentVolumeClaim" then del(.spec.volumeName, .metadata.annotations["volume.kubernetes.io/selected-node"]) end | if .kind == "Pod" then del(.spec.nodeName) end)' >"$WORK/objects.json"

@@ -56,7 +56,7 @@ impl Hosted {
 
     /// The true conditions that a person should know of.
     pub fn notices(&self) -> impl Iterator<Item = &Condition> {
-        ["StoreNearlyFull", "AuthorityExpiring", "Suspended", "FieldsIgnored"]
+        ["StoreNearlyFull", "MembersShareNode", "AuthorityExpiring", "Suspended", "FieldsIgnored"]
             .into_iter()
             .filter_map(|type_| self.condition(type_))
     }

@@ -29,6 +29,8 @@ fn version(text: &str) -> Result<Version, &'static str> {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     anyhow::ensure!(arguments.version.iter().all(|each| each.since(30)), "--version: must be 1.30 or later");
+    let is_supported = |etcd: &Version| etcd.release >= (3, 5);
+    anyhow::ensure!(arguments.etcd_version.iter().all(is_supported), "--etcd-version: must be 3.5 or later");
     let ImageSources { helper_image, image_registry } = &arguments.sources;
     let of_version = |version| {
         let etcd = arguments.etcd_version.first().map_or(versions::kubernetes(version).etcd, |given| &given.tag);

@@ -23,7 +23,7 @@ impl Version {
             [Some(major), Some(minor), Some(patch)] if fits_a_tag => {
                 Ok(Self { release: (major, minor), patch, tag: format!("v{bare}") })
             }
-            _ => Err(Problem::invalid("spec.version", format!("{text:?} must be a full version, such as 1.34.3"))),
+            _ => Err(Problem::invalid("spec.version", format!("{text:?} must be a full version, such as 1.37.0"))),
         }
     }
 

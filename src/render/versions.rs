@@ -103,6 +103,7 @@ pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), Str
         0 => Ok(()),
         1 if is_upgradable => Ok(()),
         1 => Err(format!("the members run {running}. Upgrade them to {} before {wanted}", patched_etcd(running))),
+        ..0 => Err(format!("the members run {running}, and etcd can't go back to the minor of {wanted}")),
         _ => Err(format!("the members run {running}, so {wanted} must be of the same minor or the next")),
     }
 }

@@ -46,7 +46,7 @@ const WRITING_INTERVAL: Duration = Duration::from_secs(1);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Conditions that call for a person although the resource is ready.
-const WARNINGS: [&str; 3] = ["Stalled", "StoreNearlyFull", "AuthorityExpiring"];
+const WARNINGS: [&str; 4] = ["Stalled", "StoreNearlyFull", "MembersShareNode", "AuthorityExpiring"];
 
 pub trait Controller<K>: Send + Sync + 'static {
     type Details: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync;

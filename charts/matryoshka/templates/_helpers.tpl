@@ -19,6 +19,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "matryoshka.officialImage" -}}
+{{- if regexMatch ":[^/]*$" .Values.image.repository }}
+{{- fail "image.repository must have no tag or digest: give those in image.tag and image.digest" }}
+{{- end -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 

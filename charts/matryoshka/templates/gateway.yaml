@@ -20,6 +20,8 @@ spec:
   template:
     metadata:
       labels: {{- $selector | nindent 8 }}
+        # Kubernetes refuses a copy of a pod that has the affinity below.
+        velero.io/exclude-from-backup: "true"
       {{- with $gateway.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -15,7 +15,7 @@ pub struct ComponentSpec {
     /// The Kubernetes version, with or without its `v`. It chooses the image and the flags.
     #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
-        "message": "must be a full Kubernetes version, such as 1.34.3",
+        "message": "must be a full Kubernetes version, such as 1.37.0",
     }]))]
     pub version: String,
     /// How many pods to run. 0 stops the component.

@@ -59,7 +59,7 @@ pub struct ControlPlaneSpec {
     /// The Kubernetes version, from 1.30, with or without its `v`. Raise it by one minor at a time to upgrade.
     #[schemars(length(max = 63), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
-        "message": "must be a full Kubernetes version, such as 1.34.3",
+        "message": "must be a full Kubernetes version, such as 1.37.0",
     }]))]
     pub version: String,
     /// The ControlPlaneClass that supplies what this spec leaves out. Default: the platform's default, if there is one.

@@ -77,8 +77,8 @@ impl Observed {
         }
         let Some((node, members)) = by_node.iter().find(|(_, members)| members.len() > 1) else { return };
         let message = format!(
-            "{} run on node {node}, so they fail together. To move one, add a node, and delete its claim and its pod",
-            members.join(" and ")
+            "node {node} runs several members, which fail together: {}. To move one, add a node, and delete its claim and its pod",
+            members.join(", ")
         );
         report.condition(MEMBERS_SHARE_NODE, Truth::True, MEMBERS_SHARE_NODE, &message);
     }

@@ -135,7 +135,7 @@ impl Etcds {
         self.restart(ordinal, seen, why, pass).await
     }
 
-    /// Fails if the pod waits for a volume that doesn't come.
+    /// Fails if the pod waits for a volume that doesn't come. A claim for a missing class is replaced once the spec names no class.
     pub(super) async fn diagnose_volume(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
         let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_bound) else { return Ok(()) };
         let is_late = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
@@ -146,12 +146,23 @@ impl Etcds {
                 "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
                     .into(),
             ),
-            Some(_) if is_late => {
-                // A cloud's provisioner also warns of a request that timed out, and then tries again.
-                reason = starting_or(reason, claim.created, Timestamp::now());
-                let warning = pass.last_warning(&claim.uid).await?;
-                warning.map(|why| format!("{why}; check storage.size, storage.storageClassName and its provisioner"))
-            }
+            Some(class) if is_late => match pass.last_warning(&claim.uid).await? {
+                Some(why) if why.ends_with(&format!("{class:?} not found")) => {
+                    let template = seen.set.as_ref().and_then(|set| set.contents.template.as_ref());
+                    if !claim.may_hold_data && template.is_some_and(|(_, class)| class.is_none()) {
+                        return self.discard(ordinal, seen, "its StorageClass doesn't exist", pass).await;
+                    }
+                    Some(format!(
+                        "the host has no StorageClass {class:?}; make it, or correct storage.storageClassName"
+                    ))
+                }
+                warning => {
+                    // A cloud's provisioner also warns of a request that timed out, and then tries again.
+                    reason = starting_or(reason, claim.created, Timestamp::now());
+                    warning
+                        .map(|why| format!("{why}; check storage.size, storage.storageClassName and its provisioner"))
+                }
+            },
             Some(_) => {
                 return Err(
                     Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()

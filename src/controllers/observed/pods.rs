@@ -254,9 +254,9 @@ pub fn last_words(log: &str) -> String {
     let is_logged = |line: &str, levels: &[char]| {
         line.strip_prefix(levels).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };
-    let is_error = |line: &&str| {
-        is_logged(line, &['E', 'F']) || ["Error: ", "error: ", "panic: "].iter().any(|start| line.starts_with(start))
-    };
+    // etcd reports a bad flag in the last two ways, and then prints its usage.
+    let starts = ["Error: ", "error: ", "panic: ", "flag provided but not defined: ", "invalid value "];
+    let is_error = |line: &&str| is_logged(line, &['E', 'F']) || starts.iter().any(|start| line.starts_with(start));
     let mut lines = log.lines().map(str::trim).filter(|line| !line.is_empty());
     let line = lines.clone().rfind(is_error).or(lines.next_back()).unwrap_or_default();
     if let Ok(entry) = serde_json::from_str::<serde_json::Value>(line) {
@@ -285,6 +285,7 @@ mod tests {
                 "E1225 10:00:00.1  1 run.go:72] \"failed\" err=\"[a] b\"\nI1225 10:00:00.2  1 a.go:1] bye",
                 "\"failed\" err=\"[a] b\"",
             ),
+            ("flag provided but not defined: -x\nUsage:\n\n  etcd [flags]\n", "flag provided but not defined: -x"),
             ("one\ntwo [x] three\r\n", "two [x] three"),
             (r#"{"ts": "now", "msg": "failed", "error": "no space"}"#, "failed: no space"),
             ("E1225 10:00:00.1  1 run.go:72] \"failed\" err=<\n\tinvalid: a\n\t | b\n >\n", "invalid: a"),

@@ -12,14 +12,14 @@ fn texts(list: &Value) -> Vec<String> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect()
 }
 
-/// Adds the flags of `defaults` to `own`. An empty list still replaces the class's, and a locked one stays as it is.
-pub fn merge(defaults: &Value, own: &mut Value, is_locked: impl Fn(&str) -> bool) {
+/// Adds the flags of `defaults` to `own`, which holds no locked field. An empty list still replaces the class's.
+pub fn merge(defaults: &Value, own: &mut Value) {
     for part in PARTS {
         let [extra, remove] = ["extraArgs", "removeArgs"].map(|field| format!("{part}.{field}"));
         let is_emptied = |path: &str| get(own, path).as_array().is_some_and(Vec::is_empty);
         let (inherited, removed) = (texts(get(defaults, &extra)), texts(get(own, &remove)));
-        let has_a_say = !get(own, &extra).is_null() || !removed.is_empty();
-        if has_a_say && !inherited.is_empty() && !is_emptied(&extra) && !is_locked(&extra) {
+        let changes_flags = !get(own, &extra).is_null() || !removed.is_empty();
+        if changes_flags && !inherited.is_empty() && !is_emptied(&extra) {
             let merged = flags::merge_arguments(&inherited, &texts(get(own, &extra)), &removed);
             set(own, &extra, merged.into());
         }

@@ -39,6 +39,7 @@ pub fn implied(locks: &[String]) -> Vec<String> {
         let placed = IN_OVERLAYS.iter().filter(|(field, _)| covers(locks, &format!("pods.{field}")));
         paths.extend(placed.flat_map(|(_, others)| *others).map(|field| format!("{part}.overlay.spec.{field}")));
         paths.extend(fixes_images.then(|| format!("{part}.image")));
+        paths.extend(covers(locks, &format!("{part}.extraArgs")).then(|| format!("{part}.removeArgs")));
         if covers(locks, &format!("resources.{container}")) {
             paths.push(format!("{part}.overlay.spec.{container}Container.resources"));
         }

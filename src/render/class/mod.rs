@@ -180,7 +180,7 @@ impl Platform {
             set(&mut whole, ETCD_IMAGE, Value::Null);
         }
         if self.merges_flags {
-            flags::merge(&whole, &mut own, |path| covers(&locks, path));
+            flags::merge(&whole, &mut own);
         }
         merge(&mut whole, &own);
 

@@ -113,12 +113,7 @@ fn a_tenants_flags_merge_with_those_of_its_class() {
         ),
         (&open, "removeArgs: [profiling]", "[--v=1, --feature-gates=A=true]", "[a, profiling]"),
         (&open, "extraArgs: [], removeArgs: []", "[]", "[]"),
-        (
-            &locked,
-            "extraArgs: [--v=2], removeArgs: [profiling], configuration: {parallelism: 1}",
-            all,
-            "[a, profiling]",
-        ),
+        (&locked, "extraArgs: [--v=2], removeArgs: [profiling], configuration: {parallelism: 1}", all, "[a]"),
         (&earlier, "extraArgs: [--v=2]", "[--v=2]", "[a]"),
     ] {
         let expected: Value = yaml(&format!("{{extraArgs: {extra}, removeArgs: {removed}}}"));

@@ -245,6 +245,8 @@ impl Plan<'_> {
         self.pods.place(&mut overlay, role.field, Some(&role.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
         or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
+        // Kubernetes refuses a copy of a pod that has this affinity, so a restore must leave the pods to their Deployment.
+        or_default(&mut overlay["metadata"]["labels"]["velero.io/exclude-from-backup"], &"true".into());
         or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
         let image = if release.version == self.version { &tuning.image } else { &release.earlier_image };

@@ -61,7 +61,7 @@ fn check(spec: &NodeDeploymentSpec) -> Result<Vec<String>, Problem> {
 
 fn asked_kubelet(spec: &NodeDeploymentSpec) -> Result<Option<Version>, Problem> {
     let text = spec.template.versions.as_ref().and_then(|versions| versions.kubelet.as_ref());
-    let invalid = |text| Problem::invalid(KUBELET_FIELD, format!("{text:?} must be a full version, such as 1.34.3"));
+    let invalid = |text| Problem::invalid(KUBELET_FIELD, format!("{text:?} must be a full version, such as 1.37.0"));
     text.filter(|text| !text.is_empty()).map(|text| Version::parse(text).map_err(|_| invalid(text))).transpose()
 }
 
