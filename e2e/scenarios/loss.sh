@@ -8,8 +8,13 @@ tenant() { within demo "$@"; }
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
+  step "a misspelt StorageClass is named, and its claim is replaced once the field is removed"
+  control_plane demo "version: $KUBE_VERSION, etcd: {managed: {storage: {storageClassName: typo}}}"
+  eventually prints 'StorageUnavailable: etcd: *the host has no StorageClass "typo"*' readiness controlplane/demo
+  patch controlplane/demo 'spec: {etcd: null}'
+  await_up_to_date demo
+
   step "a lost volume is reported, also by a control plane that is made anew"
-  quietly matryoshka create demo --version "$KUBE_VERSION"
   patch controlplane/demo 'spec: {etcd: {managed: {storage: {size: 2Gi}}}}'
   eventually prints "*spec.etcd.managed.storage.size: *can't shrink" condition FieldsIgnored controlplane/demo
   host delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --wait=false >/dev/null

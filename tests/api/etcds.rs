@@ -60,9 +60,6 @@ fn a_claim_that_never_had_a_volume_follows_the_spec() {
     assert_holds(&team.await_reason(E, "StorageUnavailable"), "no default StorageClass");
     team.patch(E, "spec: {storage: {storageClassName: other}}");
     team.until(CLAIM, |claim| claim["spec"]["storageClassName"] == "other");
-    team.until(E, |found| condition(found, "Ready")["message"].to_string().contains("has no StorageClass"));
-    team.patch(E, "spec: {storage: null}");
-    team.until(CLAIM, |claim| claim.is_object() && claim["spec"]["storageClassName"].is_null());
     team.patch(E, "spec: {storage: {ephemeral: true}}");
     team.until("Pod/e-0", |pod| pod["spec"]["volumes"].to_string().contains("emptyDir"));
     team.await_gone(CLAIM);

@@ -171,9 +171,9 @@ fn the_flags_and_the_chart_refuse_lease_times_that_contradict_each_other() {
 #[test]
 fn the_chart_refuses_a_tag_in_the_repository() {
     let chart = |repository| {
-        let only = "--show-only templates/deployment.yaml --set crds.install=false,image.tag=1";
+        let only = "--show-only templates/deployment.yaml --set crds.install=false,image.tag=one";
         shell(&format!("helm template charts/matryoshka {only} --set image.repository={repository} 2>&1 || true"))
     };
-    assert_holds(&chart("mirror.test:5000/ours"), "\"mirror.test:5000/ours:1\"");
-    assert_holds(&chart("mirror.test:5000/ours:1"), "image.repository must have no tag");
+    assert_holds(&chart("mirror.test:5000/ours"), "\"mirror.test:5000/ours:one\"");
+    assert_holds(&chart("mirror.test:5000/ours:one"), "image.repository must have no tag");
 }
