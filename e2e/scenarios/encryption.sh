@@ -136,7 +136,7 @@ switching() {
   make_secrets plain
   expect 'NotEncrypted: *' condition Encrypted controlplane/plain
   expect $COUNT stored_in_plain plain
-  expect '*encryption-key stays, as spec.encryption is off' matryoshka rotate plain --only encryption-key
+  expect_failure '*encryption-key stays, as spec.encryption is off' matryoshka rotate plain --only encryption-key
   read_all_along &
   patch controlplane/plain 'spec: {encryption: {enabled: true}}'
   eventually prints Moving field controlplane/plain .status.rotation.stage
