@@ -32,6 +32,11 @@ watch_readiness() {
   done >"$WORK/readiness"
 }
 
+# A kubelet that restarts may report its node before it has finished starting. Any restart does that if the API is a little slow.
+STARTING='CSINode is not yet initialized|container runtime status check may not have completed yet|PLEG is not healthy: pleg has yet to be successful'
+
+faults_of_nodes() { matching -vE "^[^ ]+ (True .*|False [[]?(($STARTING)(, )?)+[]]?)$" "$WORK/readiness"; }
+
 exec_works() {
   expect here tenant exec token-user -- echo here
   expect here tenant exec managed -- echo here
@@ -103,8 +108,13 @@ scenario() {
     [[ $name == Waiting ]] || exec_works
     kill_operator
     expect_no_failure_so_far
-    [[ $name != Waiting ]] || move_worker
-    expect '' matching -v ' True ' "$WORK/readiness"
+    # The kubelets restart in this stage alone.
+    if [[ $name == Waiting ]]; then
+      move_worker
+      eventually prints 'True@* True@* ' ready_since
+      nodes=$(ready_since)
+    fi
+    expect '' faults_of_nodes
     expect "$nodes" ready_since
   done
   wait $command || die "$(cat "$WORK/rotate.log")"
@@ -113,13 +123,14 @@ scenario() {
   await_system_pods
   exec_works
   stop_client demo
+  expect '' faults_of_nodes
   expect "$nodes" ready_since
   expect '' tenant get events --field-selector reason=NodeNotReady,source=node-controller -o name
   expect Running standing machine/managed
   # A 429 is a server that is shutting down, and client-go asks again.
   tenant logs token-user >"$WORK/token-user"
   expect '' matching -vE '^(rereading|stale) (200|429)$' "$WORK/token-user"
-  step "the nodes stayed Ready, and the pod's $(tenant logs token-user | wc -l) requests were served"
+  step "no node had a fault, and the pod's $(tenant logs token-user | wc -l) requests were served"
 
   step "what the old keys signed is refused, and nothing trusts them"
   expect '401 401 401 401 401 401 000 ' verdicts "$WORK/old"
