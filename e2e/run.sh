@@ -67,7 +67,7 @@ finish_scenario() {
   local status=$?
   # shellcheck disable=SC2046 # a list of process ids
   kill $(jobs -p) 2>/dev/null || true
-  rm -rf "$WORK"
+  cd "$REPO" && rm -rf "$WORK"
   ((status == 0 || status == SKIP)) || save_evidence "$ARTIFACTS/$NAMESPACE" 2>/dev/null || true
   # A failure stays to be looked at if the cluster does. Otherwise, that deletion ends is part of every scenario.
   [[ $status != 0 && $KEEP ]] || remove_namespace || status=1

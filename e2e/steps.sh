@@ -126,7 +126,13 @@ remove_gateway() {
   platform delete configmaps -l matryoshka.onmetal.de/gateway >/dev/null
 }
 
-remove_crds() { kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null; }
+remove_crds() {
+  local kinds
+  # The deletion of a CRD can hang for minutes if nobody has listed its objects yet.
+  kinds=$(kubectl get --ignore-not-found -f "$REPO/crds" -o name | cut -d/ -f2 | paste -sd, -)
+  [[ ! $kinds ]] || eventually kubectl get --all-namespaces "$kinds"
+  kubectl delete --ignore-not-found -f "$REPO/crds" >/dev/null
+}
 
 restart_operator() {
   platform delete pods -l $OPERATOR --now >/dev/null
