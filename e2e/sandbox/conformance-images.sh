@@ -23,6 +23,19 @@ add_programs() {
   ln -sf bash "$1/bin/sh"
 }
 
+# Tests compare the messages of BusyBox's shell. Unlike the official build, Debian's drops variables with a name such as `data-1`,
+# so bash runs the commands that have such a variable.
+add_busybox() {
+  add_programs "$1"
+  rm "$1/bin/sh"
+  install /dev/stdin "$1/bin/sh" <<'END'
+#!/bin/bash
+shell=/bin/busybox
+if /bin/env | /bin/cut -d= -f1 | /bin/grep -q '[^A-Za-z0-9_]'; then shell=/bin/bash; fi
+exec -a "$0" $shell "$@"
+END
+}
+
 add_agnhost() {
   add_programs "$1" curl dig getent ip nc socat ss
   add "$1" /agnhost "$SUITE/bin/agnhost"
@@ -46,8 +59,7 @@ fill_test_image() {
       echo '{"Entrypoint": ["/agnhost"], "Cmd": ["test-webserver"]}'
       ;;
     busybox)
-      # The shell of Debian's BusyBox drops variables with a dash in their name.
-      add_programs "$1"
+      add_busybox "$1"
       echo '{"Cmd": ["sh"]}'
       ;;
     nonewprivs)
