@@ -90,7 +90,7 @@ sites() {
   tenant apply -f - <"$REPO/examples/sites.yaml" >/dev/null
   eventually prints 'north south' nodes .metadata.labels.site
   eventually prints 'north south' tenant get nodegroup site -o 'jsonpath={.status.workloadstatus[0].readyunit[*]}'
-  expect "1/1 $SOUTH" tenant get nodeunit south -o 'jsonpath={.status.readyrate} {.status.readynodes[*]}'
+  eventually prints "1/1 $SOUTH" tenant get nodeunit south -o 'jsonpath={.status.readyrate} {.status.readynodes[*]}'
   tenant label node $SOUTH example.com/camera=true >/dev/null
   eventually prints example.com/camera nodes '.spec.taints[]?.key'
   tenant delete nodeunit cameras >/dev/null
