@@ -86,7 +86,8 @@ upgrade_kubernetes() {
 upgrade_etcd() {
   step "to etcd $(etcd_patch "$1")"
   start_writer demo 30
-  asks_for_etcd "$1" 'RollingOut: etcd: *'
+  # The reason is RollingOut only for moments, between the restarts of the members.
+  asks_for_etcd "$1" '@(RollingOut|MemberDown): etcd: *'
   eventually prints "v$(etcd_patch "$1")" field etcd/demo-etcd .status.version
   await_up_to_date demo
   expect_no_failed_write
