@@ -58,7 +58,7 @@ list_pods() {
     | $pods | to_entries | map(.value + {address: "127.0.1.\(.key + 1)"})' >pods.json
 }
 
-# Each pod becomes a process, with its arguments and its account.
+# Each pod becomes a process, with its arguments and its account. As a kubelet does, it expands the variables in them.
 run_pods() {
   local pod name arguments
   jq -c '.[]' pods.json | while read -r pod; do
@@ -66,7 +66,8 @@ run_pods() {
     kubectl config view --raw -o json |
       jq --arg token "$(platform create token "$(jq -r .spec.serviceAccountName <<<"$pod")")" \
         '.users[0].user = {$token} | .contexts[0].context.namespace = "matryoshka-system"' >"$name.conf"
-    mapfile -t arguments < <(jq -r '.spec.containers[0].args[],
+    mapfile -t arguments < <(jq -r '.metadata as $pod
+      | (.spec.containers[0].args[] | sub("[$][(]POD_NAME[)]"; $pod.name) | sub("[$][(]POD_UID[)]"; $pod.uid)),
       "--metrics-bind-address=\(.address):8080", "--health-probe-bind-address=0"' <<<"$pod")
     KUBECONFIG=$name.conf "$BINARY" "${arguments[@]}" 2>"$name.pod.log" &
   done
