@@ -58,7 +58,8 @@ list_pods() {
     | $pods | to_entries | map(.value + {address: "127.0.1.\(.key + 1)"})' >pods.json
 }
 
-# Each pod becomes a process, with its arguments and its account. As a kubelet does, it expands the variables in them.
+# Each pod becomes a process, with its arguments and its account. The arguments need the pod's name and UID filled in, or all
+# replicas would hold the Lease under one identity.
 run_pods() {
   local pod name arguments
   jq -c '.[]' pods.json | while read -r pod; do

@@ -23,8 +23,8 @@ add_programs() {
   ln -sf bash "$1/bin/sh"
 }
 
-# Tests compare the messages of BusyBox's shell. Unlike the official build, Debian's drops variables with a name such as `data-1`,
-# so bash runs the commands that have such a variable.
+# One test expects an error message of BusyBox's shell. Others need environment variables with names such as `data-1`, which Debian's
+# build of that shell drops. So /bin/sh starts bash if the environment has such a name, and BusyBox otherwise.
 add_busybox() {
   add_programs "$1"
   rm "$1/bin/sh"
