@@ -9,7 +9,6 @@ mod api;
 mod backup;
 mod cli;
 mod controllers;
-mod errors;
 mod etcd;
 mod hosts;
 mod net;
@@ -18,5 +17,6 @@ mod render;
 mod runtime;
 #[cfg(test)]
 mod testing;
+mod util;
 
 pub use cli::main;

@@ -3,11 +3,13 @@
 pub mod devops;
 pub mod etcdadm;
 pub mod matryoshka;
+pub mod names;
 pub mod problem;
 mod schema;
 pub mod selector;
 pub mod site;
 pub mod status;
+pub mod version;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,

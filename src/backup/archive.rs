@@ -6,7 +6,6 @@ use anyhow::{Context, ensure};
 use aws_lc_rs::digest;
 
 use super::Keys;
-use crate::render::inputs::hex;
 
 /// The fastest that still finds the repeats in Kubernetes' objects.
 const LEVEL: i32 = 1;
@@ -30,7 +29,7 @@ impl<T> Measured<T> {
     }
 
     fn finish(self) -> (u64, String) {
-        (self.size, hex(self.hash.finish().as_ref()))
+        (self.size, hex::encode(self.hash.finish().as_ref()))
     }
 }
 

@@ -13,9 +13,9 @@ use k8s_openapi::{ByteString, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::render::{
-    inputs::{Files, hex, sha256},
-    version::Version,
+use crate::{
+    api::version::Version,
+    util::{files::Files, hash::short_hash},
 };
 
 pub const FORMAT: u32 = 1;
@@ -130,7 +130,7 @@ impl Keys {
 
     /// Not the public keys, with which anyone could forge a backup.
     pub fn fingerprints(&self) -> impl Iterator<Item = String> {
-        self.0.iter().map(|key| hex(&sha256(key.recipient().1.as_bytes())[..8]))
+        self.0.iter().map(|key| short_hash(key.recipient().1, 8))
     }
 
     pub(super) fn encryptor(&self) -> anyhow::Result<age::Encryptor> {

@@ -11,10 +11,10 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 use super::{Index, Keys, dump, format::CONTENTS_FILE, save, seed, store::Store};
 use crate::{
     api::matryoshka::{BackupStore, SecretSelector},
-    errors::describe,
     etcd::Connection,
     net::listener::Listener,
     pki::ClientIdentity,
+    util::errors::describe,
 };
 
 pub const FETCH_PORT: u16 = 8443;

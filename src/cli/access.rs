@@ -22,7 +22,8 @@ use super::{
 };
 use crate::{
     pki::ClientIdentity,
-    render::{control_plane::Parts, inputs::secret_files, without_nulls},
+    render::control_plane::ChildNames,
+    util::{encoding::without_nulls, files::secret_files},
 };
 
 const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
@@ -90,7 +91,7 @@ impl Access {
         if may_dial && matches!(timeout(DIRECT_PATIENCE, answer).await, Ok(Ok(_))) {
             return Ok(direct);
         }
-        let (host, app) = (host.clone(), Parts::of(&published.name).components()[0].1.clone());
+        let (host, app) = (host.clone(), ChildNames::of(&published.name).components()[0].1.clone());
         ready_server(&host, &app).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let kubeconfig = published.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));

@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{
     api::matryoshka::{Backup, BackupSpec, StoredBackup},
-    render::{backup::default_key_secret, quantity, without_nulls},
+    render::{backup::default_key_secret, quantity},
+    util::encoding::without_nulls,
 };
 
 #[derive(clap::Args)]

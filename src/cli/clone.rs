@@ -1,6 +1,7 @@
 //! `matryoshka clone`.
 
 use anyhow::ensure;
+use json_patch::merge;
 use serde_json::json;
 
 use super::{
@@ -9,12 +10,9 @@ use super::{
     host::Host,
     object_name, restore, terminal,
 };
-use crate::{
-    api::matryoshka::ControlPlane,
-    render::{
-        merge,
-        names::{self, Limit},
-    },
+use crate::api::{
+    matryoshka::ControlPlane,
+    names::{self, Limit},
 };
 
 #[derive(clap::Args)]

@@ -11,7 +11,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{access::Access, host::Host, login::Login, object_name, terminal::tell};
-use crate::render::to_yaml;
+use crate::util::encoding::to_yaml;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -29,8 +29,8 @@ use crate::{
         control_plane::Plan,
         gateway::Gateway,
         versions::{self, NEWEST_KUBERNETES},
-        without_nulls,
     },
+    util::encoding::without_nulls,
 };
 
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(10);

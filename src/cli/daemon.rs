@@ -8,10 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::{
-    render::inputs::hex,
-    runtime::{endpoints, metrics::Metrics},
-};
+use crate::runtime::{endpoints, metrics::Metrics};
 
 #[derive(clap::Args)]
 pub struct Logging {
@@ -104,5 +101,5 @@ impl Scope {
 pub fn identity() -> anyhow::Result<String> {
     let mut random = [0; 4];
     aws_lc_rs::rand::fill(&mut random)?;
-    Ok(format!("{}_{}", std::env::var("HOSTNAME").unwrap_or("matryoshka".into()), hex(&random)))
+    Ok(format!("{}_{}", std::env::var("HOSTNAME").unwrap_or("matryoshka".into()), hex::encode(random)))
 }

@@ -18,14 +18,16 @@ use tokio::time::{sleep, timeout};
 
 use super::{Patience, host::Host, object_name, terminal};
 use crate::{
-    api::matryoshka::{ControlPlane, Etcd},
+    api::{
+        matryoshka::{ControlPlane, Etcd},
+        names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
+    },
     render::{
         class,
         control_plane::{
-            Parts,
+            ChildNames,
             shared_store::{KEYS_KEPT, PURGE_ANNOTATION},
         },
-        names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
 };
 
@@ -157,7 +159,7 @@ async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) ->
 /// An API server whose etcd has gone can't drain, and holds no data, so we needn't sit out its grace period.
 /// This never returns.
 async fn cut_draining_short(host: &Host, name: &str) {
-    let [(_, app), ..] = Parts::of(name).components();
+    let [(_, app), ..] = ChildNames::of(name).components();
     loop {
         let pods = host.labelled::<Pod>(APP_LABEL, &app).await.unwrap_or_default();
         for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()) {
@@ -169,7 +171,7 @@ async fn cut_draining_short(host: &Host, name: &str) {
 
 /// The data comes first, so that an interrupted purge leaves none without its keys. A root that the user gave isn't ours.
 async fn kept(host: &Host, name: &str) -> anyhow::Result<Vec<Kept>> {
-    let (etcd, writer) = (Parts::of(name).etcd, format!("ControlPlane/{name}"));
+    let (etcd, writer) = (ChildNames::of(name).etcd, format!("ControlPlane/{name}"));
     let is_ours = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
     let (own, mut kept) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
     // An Etcd of that name that stands alone has volumes of the same name.

@@ -113,7 +113,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{render::to_yaml, testing::seeded};
+    use crate::{testing::seeded, util::encoding::to_yaml};
 
     fn objects(text: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
         let documents = parse(text.as_ref())

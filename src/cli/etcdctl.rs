@@ -9,11 +9,13 @@ use tokio::io::{self, AsyncWriteExt};
 
 use super::{host::Host, object_name};
 use crate::{
-    api::matryoshka::{ControlPlane, Etcd},
-    render::{
-        control_plane::Parts,
-        etcd::{SERVING_LABEL, TLS_DIRECTORY},
+    api::{
+        matryoshka::{ControlPlane, Etcd},
         names,
+    },
+    render::{
+        control_plane::ChildNames,
+        etcd::{SERVING_LABEL, TLS_DIRECTORY},
     },
 };
 
@@ -64,7 +66,7 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
         Some(_) if host.record(name).await.is_ok_and(|record| !record.home.is_own()) => {
             bail!("{name} has a shared etcd. If that is yours, name the Etcd; status.sharedKeys has the prefix")
         }
-        Some(_) => Ok(Parts::of(name).etcd),
+        Some(_) => Ok(ChildNames::of(name).etcd),
         None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),
         None => Err(host.no_such(name).await),
     }

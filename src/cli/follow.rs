@@ -16,9 +16,9 @@ use super::{
     terminal::{self, Mark, plain, tell},
 };
 use crate::{
-    api::matryoshka::Backup,
+    api::{matryoshka::Backup, names},
     backup::Progress,
-    render::{backup::Note, control_plane::Parts, names},
+    render::{backup::BackupInfo, control_plane::ChildNames},
 };
 
 #[derive(clap::Args)]
@@ -58,20 +58,20 @@ impl<'a> Follower<'a> {
     }
 
     /// Fails on the first fault, although the operator goes on trying.
-    pub async fn backup(&mut self, name: &str) -> anyhow::Result<(Backup, Note)> {
+    pub async fn backup(&mut self, name: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         let advice =
             format!("The operator keeps at it until you run: kubectl delete hcpb {name} -n {}", self.host.namespace);
         self.backup_with(name, &advice).await
     }
 
     /// `advice` follows a fault.
-    pub async fn backup_with(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, Note)> {
+    pub async fn backup_with(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         loop {
             let backup = self.host.api::<Backup>().get(name).await?;
             let ready = backup.status.as_ref().and_then(|status| status.ready());
             let (reason, message) =
                 ready.map_or(("Working", "waiting for the operator"), |it| (&it.reason, &it.message));
-            match Note::of(backup.annotations())? {
+            match BackupInfo::of(backup.annotations())? {
                 Some(note) if reason == "Ready" => return self.wipe().map(|()| (backup, note)),
                 _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
                 _ => {
@@ -84,7 +84,8 @@ impl<'a> Follower<'a> {
 
     /// Until the request is answered, and the control plane is ready.
     pub async fn request(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
-        let members = (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", Parts::of(name).etcd)));
+        let members =
+            (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", ChildNames::of(name).etcd)));
         let apps: Vec<String> = members.chain([names::app_label("Restore", name)]).collect();
         loop {
             let hosted = self.host.control_plane(name).await?;

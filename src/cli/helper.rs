@@ -18,7 +18,6 @@ use super::daemon::{Logging, identity, stop_requested};
 use crate::{
     backup::Workplace,
     net::{agent, local_address, sidecar},
-    render::inputs::hex,
 };
 
 /// What runs inside the pods that the operator makes.
@@ -93,7 +92,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()> {
-    let token = hex(&crate::pki::random::<32>()?);
+    let token = hex::encode(crate::pki::random::<32>()?);
     let theirs = users_file.map(|path| fs::read(path).with_context(|| format!("couldn't read {}", path.display())));
     let ours = format!("\n{token},matryoshka:probe,matryoshka:probe\n");
     fs::write(directory.join("token.csv"), [theirs.transpose()?.unwrap_or_default(), ours.into()].concat())?;

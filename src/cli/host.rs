@@ -15,12 +15,9 @@ use serde::de::DeserializeOwned;
 
 use super::{connection::Connection, hosted::Hosted, object_name};
 use crate::{
-    api::matryoshka::ControlPlane,
-    render::{
-        control_plane::{Parts, Record},
-        inputs::config_map_files,
-        names::APP_LABEL,
-    },
+    api::{matryoshka::ControlPlane, names::APP_LABEL},
+    render::control_plane::{ChildNames, Record},
+    util::files::config_map_files,
 };
 
 #[derive(clap::Args)]
@@ -78,11 +75,11 @@ impl Host {
 
     /// Whether an earlier control plane of this name has left its data.
     pub async fn has_record(&self, name: &str) -> bool {
-        matches!(self.api::<ConfigMap>().get_opt(&Parts::of(name).record).await, Ok(Some(_)))
+        matches!(self.api::<ConfigMap>().get_opt(&ChildNames::of(name).record).await, Ok(Some(_)))
     }
 
     pub async fn record(&self, name: &str) -> anyhow::Result<Record> {
-        let name = Parts::of(name).record;
+        let name = ChildNames::of(name).record;
         Ok(Record::read(&name, &config_map_files(self.api::<ConfigMap>().get(&name).await?))?)
     }
 

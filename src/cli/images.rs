@@ -1,10 +1,12 @@
 //! `matryoshka images`.
 
 use super::{ImageSources, terminal};
-use crate::render::{
-    images,
-    version::Version,
-    versions::{self, NEWEST_KUBERNETES},
+use crate::{
+    api::version::Version,
+    render::{
+        images,
+        versions::{self, NEWEST_KUBERNETES},
+    },
 };
 
 #[derive(clap::Args)]

@@ -12,7 +12,7 @@ use super::{
     object_name,
     terminal::{self, tell},
 };
-use crate::render::{to_yaml, token};
+use crate::{render::token, util::encoding::to_yaml};
 
 #[derive(clap::Args)]
 #[command(after_help = "The worker needs kubeadm, a kubelet and a container runtime. Run the command on it as root.")]

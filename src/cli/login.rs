@@ -24,7 +24,8 @@ use super::{
 use crate::{
     api::matryoshka::{KeyAlgorithm, Usage},
     pki::{self, Authority, ClientIdentity, Key, Profile},
-    render::{credentials::succession, inputs::secret_files},
+    render::credentials::succession,
+    util::files::secret_files,
 };
 
 const SIGNING_PATIENCE: Duration = Duration::from_secs(30);

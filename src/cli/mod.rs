@@ -42,8 +42,9 @@ use k8s_openapi::jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use crate::{
-    api::problem::Problem,
-    render::{Settings, gateway::Gateway, names, to_yaml},
+    api::{names, problem::Problem},
+    render::{Settings, gateway::Gateway},
+    util::encoding::to_yaml,
 };
 
 /// Hosts Kubernetes control planes as pods.
@@ -167,7 +168,7 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
 fn describe(error: &anyhow::Error) -> String {
     match error.chain().next().and_then(|outermost| outermost.downcast_ref()) {
         Some(kube::Error::Api(status)) => status.message.clone(),
-        _ => crate::errors::describe(error.as_ref()),
+        _ => crate::util::errors::describe(error.as_ref()),
     }
 }
 

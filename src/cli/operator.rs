@@ -12,10 +12,11 @@ use super::{
     object_name,
 };
 use crate::{
-    controllers::{self, Policy, Turns, Wakers},
+    api::names::SHARD_LABEL,
+    controllers::{self, Policy, RolloutLimiter, WakeLimiter},
     hosts::Reach,
-    render::{Settings, fence, names::SHARD_LABEL},
-    runtime::{Duty, Polls, Runtime, lease::Handover, metrics::Metrics},
+    render::{Settings, network_policies},
+    runtime::{Assignment, Polls, Runtime, lease::Handover, metrics::Metrics},
 };
 
 #[derive(clap::Args)]
@@ -53,8 +54,8 @@ pub struct Arguments {
     inline_credentials: bool,
     /// Keep NetworkPolicies around the tenants' pods. `operator` is the peer that selects our own pods, and `egress` has the
     /// rules for what theirs may dial outside their namespace.
-    #[arg(long, value_parser = |text: &str| serde_json::from_str::<fence::Rules>(text), value_name = "JSON")]
-    network_policy: Option<fence::Rules>,
+    #[arg(long, value_parser = |text: &str| serde_json::from_str::<network_policies::Rules>(text), value_name = "JSON")]
+    network_policy: Option<network_policies::Rules>,
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
@@ -78,8 +79,10 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let identity = identity()?;
     let mut election = arguments.election.election(&connection, &identity)?;
     let client = connection.client()?;
-    let duty = Duty { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
-    let runtime = |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), duty.clone());
+    let assignment =
+        Assignment { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
+    let runtime =
+        |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), assignment.clone());
     let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
     let lead = async {
         if let Some(election) = &mut election {
@@ -96,7 +99,10 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
                 network: arguments.network_policy,
             };
             let settings = Settings::from(arguments.platform);
-            let queues = (Turns::new(arguments.max_rolling, runtimes.len()), Wakers::new(arguments.max_waking.get()));
+            let queues = (
+                RolloutLimiter::new(arguments.max_rolling, runtimes.len()),
+                WakeLimiter::new(arguments.max_waking.get()),
+            );
             let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), queues.clone());
             join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);

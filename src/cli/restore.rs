@@ -22,13 +22,12 @@ use crate::{
     backup::{Keys, Mount},
     render::{
         backup::{
-            Note, check_stored, contents_secret,
+            BackupInfo, check_stored, contents_secret,
             schedule::{CAUSE_LABEL, RESTORE},
         },
         control_plane::operation::{NO_SAVE, RESTORE_ANNOTATION},
-        inputs::secret_files,
-        without_nulls,
     },
+    util::{encoding::without_nulls, files::secret_files},
 };
 
 #[derive(clap::Args)]
@@ -156,7 +155,7 @@ pub async fn ask(host: &Host, name: &str, annotation: &str, token: &str) -> anyh
 }
 
 /// With the version that its data last ran, and without what held it back.
-pub async fn stored_spec(host: &Host, backup: &str, note: &Note) -> anyhow::Result<Value> {
+pub async fn stored_spec(host: &Host, backup: &str, note: &BackupInfo) -> anyhow::Result<Value> {
     let file = async |name: &str, key: &str| {
         secret_files(host.api::<Secret>().get(name).await?)
             .remove(key)

@@ -16,14 +16,13 @@ use super::{
     terminal::{self, Mark, plain, span, table},
 };
 use crate::{
-    api::matryoshka::{Etcd, EtcdState},
-    pki,
-    render::{
-        class,
-        control_plane::Parts,
-        inputs::secret_files,
+    api::{
+        matryoshka::{Etcd, EtcdState},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
     },
+    pki,
+    render::{class, control_plane::ChildNames},
+    util::files::secret_files,
 };
 
 #[derive(clap::Args)]
@@ -69,7 +68,7 @@ impl Node {
 
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let hosted = host.control_plane(&arguments.name).await?;
-    let parts = Parts::of(&arguments.name);
+    let parts = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = parts.components().map(|(_, app)| app);
     let mut tree = root(&hosted);
     for (name, condition) in hosted.parts() {

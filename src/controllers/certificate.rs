@@ -5,11 +5,9 @@ use kube::ResourceExt;
 
 use crate::{
     api::matryoshka::{IssuedCertificate, KubeCertificate},
-    render::{
-        certificate::{Outcome, Plan, ROOT_ANNOTATION},
-        inputs::secret_files,
-    },
-    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
+    render::certificate::{Outcome, Plan, ROOT_ANNOTATION},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::files::secret_files,
 };
 
 pub struct Certificates;
@@ -25,33 +23,33 @@ impl Controller<KubeCertificate> for Certificates {
     async fn reconcile(
         &self,
         certificate: &KubeCertificate,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<IssuedCertificate>,
         (): &mut (),
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let name = &certificate.spec.secret_name;
         let plan = Plan::new(certificate)?;
         report.ignored.clone_from(&plan.ignored);
-        let existing = pass.secret(name).await?;
-        let claim = existing.as_ref().map(|secret| Claim::new(&secret.metadata));
-        pass.check_owned("Secret", name, claim.as_ref())?;
-        let inputs = pass.files(plan.sources()).await?;
+        let existing = ctx.secret(name).await?;
+        let claim = existing.as_ref().map(|secret| Ownership::new(&secret.metadata));
+        ctx.check_owned("Secret", name, claim.as_ref())?;
+        let inputs = ctx.files(plan.sources()).await?;
 
         let issuing = move || plan.finish(&inputs, existing.map(secret_files).as_ref(), Timestamp::now());
         let Outcome { secret, issued, is_root } =
-            tokio::task::spawn_blocking(issuing).await.map_err(|_| Halt::Outdated)??;
-        pass.apply(&secret, claim.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
+            tokio::task::spawn_blocking(issuing).await.map_err(|_| ReconcileError::Conflict)??;
+        ctx.apply(&secret, claim.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
         if let Some(cause) = issued.cause {
-            pass.event("Normal", "Issued", &format!("Issued a certificate, as {cause}")).await;
+            ctx.event("Normal", "Issued", &format!("Issued a certificate, as {cause}")).await;
         }
         if is_root && certificate.annotations().get(ROOT_ANNOTATION) != Some(name) {
-            pass.annotate(ROOT_ANNOTATION, name).await?;
+            ctx.annotate(ROOT_ANNOTATION, name).await?;
         }
         if let Some(earlier) = report.details.secret_name.as_ref().filter(|earlier| *earlier != name) {
-            pass.prune_secret(earlier).await?;
+            ctx.prune_secret(earlier).await?;
         }
 
-        report.look_again_at(issued.renew_at.unwrap_or(issued.not_after));
+        report.requeue_at(issued.renew_at.unwrap_or(issued.not_after));
         report.details = IssuedCertificate {
             secret_name: Some(name.clone()),
             not_after: Some(Time(issued.not_after)),

@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::apps::v1::Deployment;
 
-use super::fence::Fence;
-use super::observed::{
-    PodState, diagnose,
-    rollout::{self, Rollout},
+use super::{
+    network_policies::NetworkPolicies,
+    observed::{
+        PodState, diagnose,
+        rollout::{self, Rollout},
+    },
 };
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
@@ -15,13 +17,13 @@ use crate::{
         CHECKSUM_ANNOTATION, Settings,
         component::{Component, Plan, configuration_sources},
     },
-    runtime::{Cache, Controller, Halt, Pass, Report, Truth},
+    runtime::{Cache, ConditionStatus, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
 pub struct Components {
     pub deployments: Arc<Cache<Rollout>>,
     pub pods: Arc<Cache<PodState>>,
-    pub fence: Arc<Fence>,
+    pub network_policies: Arc<NetworkPolicies>,
     pub settings: Settings,
 }
 
@@ -37,7 +39,7 @@ impl Burst {
     const MOST_PAUSES: u8 = 5;
 
     /// Ends the pass after a pause, if what the pods read has changed since the last.
-    async fn sit_out(&mut self, deployment: &Deployment, pass: &mut Pass) -> Result<(), Halt> {
+    async fn sit_out(&mut self, deployment: &Deployment, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let annotations =
             deployment.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref());
         let checksum = annotations.and_then(|all| all.get(CHECKSUM_ANNOTATION)).cloned().unwrap_or_default();
@@ -48,9 +50,9 @@ impl Burst {
             return Ok(());
         }
         self.pauses += 1;
-        pass.give_way();
+        ctx.release_permit();
         tokio::time::sleep(Self::PAUSE).await;
-        Err(Halt::Outdated)
+        Err(ReconcileError::Conflict)
     }
 }
 
@@ -58,15 +60,15 @@ impl Components {
     async fn build(
         &self,
         component: &impl Component,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Replicas>,
-    ) -> Result<Deployment, Halt> {
-        let files = pass.files(configuration_sources(component)).await?;
+    ) -> ReconcileResult<Deployment> {
+        let files = ctx.files(configuration_sources(component)).await?;
         let plan = Plan::with_files(component, &self.settings, &files)?;
         report.ignored.clone_from(&plan.ignored);
         report.details.selector = Some(plan.selector.clone());
-        self.fence.limit_egress(pass).await?;
-        let digests = pass.digests(plan.sources()).await?;
+        self.network_policies.limit_egress(ctx).await?;
+        let digests = ctx.digests(plan.sources()).await?;
         Ok(plan.finish(&digests)?)
     }
 }
@@ -84,40 +86,44 @@ impl<C: Component + Sync> Controller<C> for Components {
     async fn reconcile(
         &self,
         component: &C,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Replicas>,
         burst: &mut Burst,
-    ) -> Result<String, Halt> {
-        let existing = pass.cached(&self.deployments, &component.deployment_name());
-        let built = self.build(component, pass, report).await;
+    ) -> ReconcileResult<String> {
+        let existing = ctx.cached(&self.deployments, &component.deployment_name());
+        let built = self.build(component, ctx, report).await;
         if let Ok(deployment) = &built {
-            burst.sit_out(deployment, pass).await?;
+            burst.sit_out(deployment, ctx).await?;
         }
-        let failure = if built.is_err() { (Truth::True, "BuildError") } else { (Truth::Unknown, "ApplyError") };
+        let failure = if built.is_err() {
+            (ConditionStatus::True, "BuildError")
+        } else {
+            (ConditionStatus::Unknown, "ApplyError")
+        };
         let is_frozen = self.settings.must_leave(&component.common().provenance);
         let applied = match built {
-            Ok(deployment) => rollout::keep(&self.deployments, &deployment, is_frozen, pass).await,
+            Ok(deployment) => rollout::ensure(&self.deployments, &deployment, is_frozen, ctx).await,
             Err(halt) => Err(halt),
         };
 
         // What is running is reported also when it can't be changed.
         let (written, problem) = match applied {
             Ok(written) => (Some(written), None),
-            Err(Halt::Problem(problem)) => (None, Some(problem)),
-            Err(Halt::Outdated) => return Err(Halt::Outdated),
+            Err(ReconcileError::Problem(problem)) => (None, Some(problem)),
+            Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
         };
-        let rollout = written.or(existing).filter(|rollout| pass.owns(&rollout.claim));
+        let rollout = written.or(existing).filter(|rollout| ctx.owns(&rollout.ownership));
         rollout::mirror(rollout.as_deref(), report);
         if let Some(problem) = problem {
             report.condition("DeploymentFailure", failure.0, failure.1, &problem.message);
             return Err(problem.into());
         }
-        report.condition("DeploymentFailure", Truth::False, "Applied", "The Deployment is as the spec asks");
+        report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment is as the spec asks");
 
-        let progress = rollout.ok_or(Halt::Outdated)?.judge(component.common().replicas);
+        let progress = rollout.ok_or(ReconcileError::Conflict)?.judge(component.common().replicas);
         if progress.as_ref().is_err_and(|problem| problem.reason == Reason::RollingOut) {
-            let pods = pass.group(&self.pods, &component.app_label());
-            diagnose(&pods, pass, report).await?;
+            let pods = ctx.group(&self.pods, &component.app_label());
+            diagnose(&pods, ctx, report).await?;
         }
         Ok(progress?)
     }

@@ -7,11 +7,9 @@ use kube::ResourceExt;
 use tokio::sync::Semaphore;
 
 use crate::{
-    render::{
-        credentials::{Credentials, Found, Standing},
-        inputs::{secret_files, sha256},
-    },
-    runtime::{Claim, Halt, Lifetime, Pass},
+    render::credentials::{CredentialSummary, Credentials, Found},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult},
+    util::{files::secret_files, hash::sha256},
 };
 
 /// For the work on keys. Each thread keeps a heap of its own.
@@ -29,51 +27,51 @@ struct Check {
 }
 
 pub struct Issued {
-    pub standing: Standing,
+    pub standing: CredentialSummary,
     /// The versions of the Secrets that it wrote.
     written: Vec<u64>,
 }
 
-pub async fn keep(
-    pass: &mut Pass,
+pub async fn ensure(
+    ctx: &mut ReconcileContext,
     wanted: Credentials,
     roots: Lifetime,
     checked: &mut Checked,
-) -> Result<Standing, Halt> {
+) -> ReconcileResult<CredentialSummary> {
     let hash = sha256(format!("{:?}", (&wanted, roots)).as_bytes());
     if let Some(Check { wanted: seen, revision, issued }) = &checked.0
         && *seen == hash
-        && pass.secrets_revision(wanted.names(), &issued.written) <= *revision
+        && ctx.secrets_revision(wanted.names(), &issued.written) <= *revision
         && Timestamp::now() < issued.standing.next_renewal
     {
         return Ok(issued.standing.clone());
     }
-    let revision = pass.secrets_revision(wanted.names(), &[]);
-    let issued = issue(pass, wanted, roots, BTreeMap::new()).await?;
+    let revision = ctx.secrets_revision(wanted.names(), &[]);
+    let issued = issue(ctx, wanted, roots, BTreeMap::new()).await?;
     Ok(checked.0.insert(Check { wanted: hash, revision, issued }).issued.standing.clone())
 }
 
 /// `found` starts with the issuers that are in no Secret of this namespace.
 pub async fn issue(
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     wanted: Credentials,
     roots: Lifetime,
     mut found: BTreeMap<String, Found>,
-) -> Result<Issued, Halt> {
+) -> ReconcileResult<Issued> {
     let mut claims = BTreeMap::new();
     for name in wanted.names() {
         if found.contains_key(name) {
             continue;
         }
-        let Some(secret) = pass.secret(name).await? else { continue };
-        let claim = Claim::new(&secret.metadata);
+        let Some(secret) = ctx.secret(name).await? else { continue };
+        let claim = Ownership::new(&secret.metadata);
         // Sharing a neighbour's root would open each to the other's clients.
         if wanted.may_be_given(name)
             && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| claim.holder().starts_with(kind))
         {
-            pass.check_owned("Secret", name, Some(&claim))?;
+            ctx.check_owned("Secret", name, Some(&claim))?;
         }
-        found.insert(name.clone(), Found { is_ours: pass.owns(&claim), files: secret_files(secret) });
+        found.insert(name.clone(), Found { is_ours: ctx.owns(&claim), files: secret_files(secret) });
         claims.insert(name.clone(), claim);
     }
     let always_kept = wanted.always_kept.clone();
@@ -82,7 +80,7 @@ pub async fn issue(
         let _thread = thread;
         wanted.finish(&found, Timestamp::now())
     });
-    let (made, standing) = issuing.await.map_err(|_| Halt::Outdated)??;
+    let (made, standing) = issuing.await.map_err(|_| ReconcileError::Conflict)??;
     let mut written = Vec::new();
     for each in made {
         let name = each.secret.name_any();
@@ -91,9 +89,9 @@ pub async fn issue(
             true => roots,
             false => Lifetime::Owned,
         };
-        written.extend(pass.apply_secret(&each.secret, claims.get(&name), lifetime).await?);
+        written.extend(ctx.apply_secret(&each.secret, claims.get(&name), lifetime).await?);
         if let Some(cause) = each.cause {
-            pass.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
+            ctx.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
         }
     }
     Ok(Issued { standing, written })

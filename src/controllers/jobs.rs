@@ -9,15 +9,15 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::Value;
 
-use super::observed::{Common, End, PodState, check_nodes, diagnose};
+use super::observed::{Caches, End, PodState, check_nodes, diagnose};
 use crate::{
     api::problem::{Problem, Reason},
     backup::{Ending, Failure},
-    render::backup::{Needs, Runner},
-    runtime::{Halt, Lifetime, Pass, Report},
+    render::backup::{JobRequirements, JobTemplate},
+    runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
-pub enum State {
+pub enum JobState {
     /// With what holds it up, if anything does.
     Running(Problem),
     Serving(IpAddr),
@@ -26,35 +26,35 @@ pub enum State {
 }
 
 /// The pods of one piece of work. Only one runs at a time, as two could write to the same place.
-pub struct Slot<'a> {
-    pub common: &'a Common,
+pub struct JobSlot<'a> {
+    pub caches: &'a Caches,
     pub app: String,
 }
 
-impl Slot<'_> {
+impl JobSlot<'_> {
     /// `owner` starts the pod's name.
     pub async fn run<Details: Clone>(
         &self,
         owner: &str,
-        runner: &Runner,
-        needs: &Needs,
-        pass: &mut Pass,
+        runner: &JobTemplate,
+        needs: &JobRequirements,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
-    ) -> Result<State, Halt> {
-        let wanted: Pod = runner.pod(owner, &self.app, needs, &pass.digests(needs.sources()).await?)?;
-        let (pod, end) = match self.await_end(&wanted, pass, report).await? {
+    ) -> ReconcileResult<JobState> {
+        let wanted: Pod = runner.pod(owner, &self.app, needs, &ctx.digests(needs.sources()).await?)?;
+        let (pod, end) = match self.await_end(&wanted, ctx, report).await? {
             Ok(ended) => ended,
             Err(problem) => {
-                let pods = pass.group(&self.common.pods, &self.app);
+                let pods = ctx.group(&self.caches.pods, &self.app);
                 let server = pods.iter().find(|pod| needs.serves() && pod.is_ready() && pod.name == wanted.name_any());
-                return Ok(server.and_then(|pod| pod.address).map_or(State::Running(problem), State::Serving));
+                return Ok(server.and_then(|pod| pod.address).map_or(JobState::Running(problem), JobState::Serving));
             }
         };
         let cut_off =
             || Failure { message: format!("pod {} was cut off: {}", pod.name, end.reason), is_unfinished: true };
         Ok(match serde_json::from_str::<Ending>(&end.words).unwrap_or_else(|_| Err(cut_off())) {
-            Ok(answer) => State::Done(answer),
-            Err(failure) => State::Failed(failure, pod),
+            Ok(answer) => JobState::Done(answer),
+            Err(failure) => JobState::Failed(failure, pod),
         })
     }
 
@@ -62,26 +62,26 @@ impl Slot<'_> {
     pub async fn await_end<Details: Clone>(
         &self,
         wanted: &Pod,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
-    ) -> Result<Result<(Arc<PodState>, End), Problem>, Halt> {
-        let (name, pods) = (wanted.name_any(), pass.group(&self.common.pods, &self.app));
+    ) -> ReconcileResult<Result<(Arc<PodState>, End), Problem>> {
+        let (name, pods) = (wanted.name_any(), ctx.group(&self.caches.pods, &self.app));
         let working = |what: &str| Ok(Err(Problem::new(Reason::Working, format!("pod {name} {what}"))));
         if let Err(problem) = check_nodes(&pods, report) {
             return Ok(Err(problem));
         }
         let Some(pod) = pods.iter().find(|pod| pod.name == name) else {
-            if self.clear(pass).await? {
-                self.common.fence.limit_egress(pass).await?;
-                pass.apply(wanted, None, Lifetime::Owned).await?;
+            if self.clear(ctx).await? {
+                self.caches.network_policies.limit_egress(ctx).await?;
+                ctx.apply(wanted, None, Lifetime::Owned).await?;
             }
             return working("is starting");
         };
         match &pod.end {
             _ if pod.is_terminating() => working("is stopping"),
             Some(end) => Ok(Ok((pod.clone(), End::clone(end)))),
-            None => match diagnose(std::slice::from_ref(pod), pass, report).await {
-                Err(Halt::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
+            None => match diagnose(std::slice::from_ref(pod), ctx, report).await {
+                Err(ReconcileError::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
                 _ => working(if pod.is_ready() { "is at work" } else { "is starting" }),
             },
         }
@@ -92,32 +92,32 @@ impl Slot<'_> {
         &self,
         pod: &PodState,
         since: Timestamp,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         let ended = pod.end.as_ref().map_or(since, |end| end.at);
         let pause = (ended.duration_since(since) / 4).clamp(SignedDuration::from_secs(3), SignedDuration::from_mins(5));
-        self.clear_at(ended + pause, pass, report).await
+        self.clear_at(ended + pause, ctx, report).await
     }
 
     pub async fn clear_at<Details: Clone>(
         &self,
         due: Timestamp,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         match Duration::try_from(Timestamp::now().duration_until(due)) {
-            Ok(left) => report.look_again_within(left),
-            Err(_) => drop(self.clear(pass).await?),
+            Ok(left) => report.requeue_after(left),
+            Err(_) => drop(self.clear(ctx).await?),
         }
         Ok(())
     }
 
     /// True if none was there.
-    pub async fn clear(&self, pass: &mut Pass) -> Result<bool, Halt> {
-        let pods = pass.group(&self.common.pods, &self.app);
+    pub async fn clear(&self, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+        let pods = ctx.group(&self.caches.pods, &self.app);
         for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
-            pass.delete_quietly(&self.common.pods, &pod.name, &pod.uid, DeleteParams::default()).await?;
+            ctx.delete_quietly(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default()).await?;
         }
         Ok(pods.is_empty())
     }

@@ -3,7 +3,7 @@
 use crate::{
     api::matryoshka::{Kubeconfig, WrittenSecret},
     render::{inputs::Source, kubeconfig::Plan},
-    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
 };
 
 pub struct Kubeconfigs;
@@ -27,26 +27,25 @@ impl Controller<Kubeconfig> for Kubeconfigs {
     async fn reconcile(
         &self,
         kubeconfig: &Kubeconfig,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<WrittenSecret>,
         checked: &mut Option<Checked>,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let (name, generation) = (&kubeconfig.spec.secret_name, kubeconfig.metadata.generation);
         let plan = Plan::new(kubeconfig)?;
         let names: Vec<String> = plan.sources().iter().map(Source::name).chain([&**name]).map(String::from).collect();
         if checked.as_ref().is_none_or(|last| {
-            last.generation != generation
-                || pass.secrets_revision(names.iter(), last.written.as_slice()) > last.revision
+            last.generation != generation || ctx.secrets_revision(names.iter(), last.written.as_slice()) > last.revision
         }) {
-            let revision = pass.secrets_revision(names.iter(), &[]);
-            let inputs = pass.files(plan.sources()).await?;
+            let revision = ctx.secrets_revision(names.iter(), &[]);
+            let inputs = ctx.files(plan.sources()).await?;
             let secret = plan.finish(&inputs)?;
-            let existing = pass.secret(name).await?.map(|existing| Claim::new(&existing.metadata));
-            let written = pass.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?;
+            let existing = ctx.secret(name).await?.map(|existing| Ownership::new(&existing.metadata));
+            let written = ctx.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?;
             *checked = Some(Checked { generation, revision, written });
         }
         if let Some(earlier) = report.details.secret_name.as_ref().filter(|earlier| *earlier != name) {
-            pass.prune_secret(earlier).await?;
+            ctx.prune_secret(earlier).await?;
         }
         report.details.secret_name = Some(name.clone());
         Ok(format!("Secret {name:?} is up to date"))

@@ -6,28 +6,28 @@ mod cluster;
 mod component;
 mod control_plane;
 mod credentials;
+mod deletion_timeout;
 mod etcd;
 mod etcdadm;
-mod fence;
-mod fleet;
-mod inside;
+mod host_caches;
 mod jobs;
 mod kubeconfig;
 mod machine;
+mod network_policies;
 mod observed;
-mod patience;
 mod pool;
 pub mod routes;
 mod sites;
+mod tenant_objects;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use component::Components;
-pub use control_plane::{Turns, Wakers};
-use fleet::Fleet;
-pub use fleet::Policy;
+pub use control_plane::{RolloutLimiter, WakeLimiter};
+use host_caches::HostCaches;
+pub use host_caches::Policy;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
-use observed::Common;
+use observed::Caches;
 
 use crate::{
     api::matryoshka::{KubeAPIServer, KubeControllerManager, KubeScheduler},
@@ -59,7 +59,7 @@ pub async fn start(
     enabled: &BTreeSet<&str>,
     settings: Settings,
     policy: Policy,
-    (turns, wakers): (Arc<Turns>, Arc<Wakers>),
+    (turns, wakers): (Arc<RolloutLimiter>, Arc<WakeLimiter>),
 ) {
     if enabled.contains("sites") && runtime.serves_all_namespaces() {
         sites::start(runtime).await;
@@ -90,12 +90,12 @@ pub async fn start(
     }
     let pods = observed::watch::<Pod, _>(runtime).await;
     let deployments = observed::watch::<Deployment, _>(runtime).await;
-    let fence = fence::Fence::start(runtime, policy.network.clone()).await;
+    let network_policies = network_policies::NetworkPolicies::start(runtime, policy.network.clone()).await;
     if has_components {
         let components = Arc::new(Components {
             deployments: deployments.clone(),
             pods: pods.clone(),
-            fence: fence.clone(),
+            network_policies: network_policies.clone(),
             settings: settings.clone(),
         });
         if api_server {
@@ -111,13 +111,14 @@ pub async fn start(
     if !has_wholes {
         return;
     }
-    let common = Common::start(runtime, pods, deployments, fence, enabled.contains("controlplaneclass")).await;
+    let caches =
+        Caches::start(runtime, pods, deployments, network_policies, enabled.contains("controlplaneclass")).await;
     if etcd {
-        drive(runtime, etcd::Etcds::start(runtime, common.clone(), settings.clone()).await).await;
+        drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
     }
     if control_plane {
         let planes =
-            control_plane::ControlPlanes::start(runtime, common.clone(), settings.clone(), turns.clone(), wakers).await;
+            control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), turns.clone(), wakers).await;
         let first_round = drive(runtime, planes).await;
         tokio::spawn(async move {
             first_round.over().await;
@@ -125,18 +126,18 @@ pub async fn start(
         });
     }
     if enabled.contains("backup") {
-        drive(runtime, Arc::new(backup::Backups { common: common.clone(), settings: settings.clone() })).await;
+        drive(runtime, Arc::new(backup::Backups { caches: caches.clone(), settings: settings.clone() })).await;
     }
     if cluster || machine || pool {
-        let fleet = Fleet::start(runtime, common, policy, cluster || machine).await;
+        let caches = HostCaches::start(runtime, caches, policy, cluster || machine).await;
         if pool {
-            drive(runtime, pool::Pools::start(runtime, fleet.clone()).await).await;
+            drive(runtime, pool::Pools::start(runtime, caches.clone()).await).await;
         }
         if cluster {
-            drive(runtime, Arc::new(cluster::Clusters { fleet: fleet.clone(), settings })).await;
+            drive(runtime, Arc::new(cluster::Clusters { caches: caches.clone(), settings })).await;
         }
         if machine {
-            drive(runtime, Arc::new(machine::Machines(fleet))).await;
+            drive(runtime, Arc::new(machine::Machines(caches))).await;
         }
     }
 }

@@ -18,26 +18,29 @@ use kube::{
 use serde_json::json;
 
 use crate::{
-    errors::describe,
-    net::gateway::{self as net, Route},
+    net::{
+        gateway::{self as net, Holder, Route},
+        gateway_mode::GatewayMode,
+    },
     render::{
-        control_plane::Assigned,
-        gateway::{self, Door, Gateway, HOSTS_ANNOTATION, Holder, LABEL, Title},
+        control_plane::ServiceAddresses,
+        gateway::{self, Gateway, HOSTS_ANNOTATION, LABEL, Title},
     },
     runtime::{Cache, Runtime, Summary},
+    util::errors::describe,
 };
 
 struct Backend {
     address: Option<SocketAddr>,
     hosts: String,
-    door: Door,
+    mode: GatewayMode,
 }
 
 impl Summary for Backend {
     fn new(object: DynamicObject) -> Self {
         let hosts = object.annotations().get(HOSTS_ANNOTATION).cloned().unwrap_or_default();
-        let door = Door::of(object.annotations());
-        Self { hosts, door, address: Assigned::of(&object.try_parse().unwrap_or_default()).address() }
+        let mode = GatewayMode::of(object.annotations());
+        Self { hosts, mode, address: ServiceAddresses::of(&object.try_parse().unwrap_or_default()).address() }
     }
 }
 
@@ -87,8 +90,8 @@ impl Routes {
 }
 
 impl net::Routes for Routes {
-    fn door(&self, holder: &Holder) -> Door {
-        self.backend(holder).map_or(Door::Locked, |backend| backend.door)
+    fn mode(&self, holder: &Holder) -> GatewayMode {
+        self.backend(holder).map_or(GatewayMode::Refuse, |backend| backend.mode)
     }
 
     fn note_use(&self, holder: &Holder) {
@@ -117,6 +120,6 @@ impl net::Routes for Routes {
             Title::ByClaim => (*self.claims.get(&(self.gateway.namespace.clone(), gateway::claim_name(host)))?).clone(),
         };
         let backend = self.backend(&holder).filter(|backend| backend.hosts.split(',').any(|wanted| wanted == host))?;
-        Some(Route { holder, address: backend.address?, door: backend.door })
+        Some(Route { holder, address: backend.address?, mode: backend.mode })
     }
 }

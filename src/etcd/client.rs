@@ -64,12 +64,12 @@ impl Connection {
         Ok(Self(Grpc::new(channel).max_decoding_message_size(64 << 10)))
     }
 
-    async fn call<Answer: Message + Default + 'static>(
+    async fn call<RequestResult: Message + Default + 'static>(
         &self,
         method: &'static str,
         request: impl Message + 'static,
         deadline: Duration,
-    ) -> Result<Answer, Error> {
+    ) -> Result<RequestResult, Error> {
         let mut grpc = self.0.clone();
         let exchange = async {
             grpc.ready().await?;
@@ -84,11 +84,11 @@ impl Connection {
         Self(self.0.max_decoding_message_size(256 << 20))
     }
 
-    pub(super) async fn ask<Answer: Message + Default + 'static>(
+    pub(super) async fn ask<RequestResult: Message + Default + 'static>(
         &self,
         method: &'static str,
         request: impl Message + 'static,
-    ) -> Result<Answer, Error> {
+    ) -> Result<RequestResult, Error> {
         self.call(method, request, SLOW).await
     }
 

@@ -11,4 +11,4 @@ mod tests;
 pub use client::{Connection, Error};
 pub use keys::{Entry, Reader, Writer};
 pub use messages::Status;
-pub use steps::{Cluster, Health, Member, Seat, Step, Volume};
+pub use steps::{Admission, Cluster, Health, Member, Seat, Step, Volume};

@@ -3,7 +3,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::render::etcd::Admission;
+/// What a member that starts without data may do. One with data never looks.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Admission {
+    /// The first member starts a cluster.
+    Found,
+    /// This one has been added to the members, and may join.
+    Invite { guest: usize, members: Vec<usize> },
+    /// It exits, and so can neither start an empty cluster nor vote with a log that it has forgotten.
+    Closed,
+}
 
 /// Everything that has one ordinal. Members are numbered as their pods are.
 #[derive(Clone, Debug, Default)]

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{render::etcd::Admission, testing::seeded};
+use crate::{etcd::Admission, testing::seeded};
 
 /// A word per seat. `V`oter, `L`eader, `l`earner or `i`nvited make it a member. It is healthy unless `d`own,
 /// `e`mpty or e`x`pelled, and may be `o`utdated or `f`ragmented. `c` is a claim with no pod, and `-` nothing.

@@ -6,13 +6,12 @@ use russh::keys::{PrivateKey, PublicKey, decode_secret_key, ssh_key::Kdf};
 use crate::{
     api::{
         devops::Host,
+        names,
         problem::{Problem, Reason},
     },
     pki::AltName,
-    render::{
-        inputs::{Files, Source, SourceKind, sha256},
-        names,
-    },
+    render::inputs::{Source, SourceKind},
+    util::{files::Files, hash::sha256},
 };
 
 /// ssh-keygen's default is 24. Each round takes some milliseconds of the operator's processor.

@@ -8,11 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    api::{devops::Host, problem::Problem},
-    render::{
-        names,
-        sites::{self, Slot},
-    },
+    api::{devops::Host, names, problem::Problem},
+    render::sites::{self, Slot},
 };
 
 /// On the Node: what we last set.
@@ -78,7 +75,7 @@ impl Marks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{render::merge, testing::yaml};
+    use crate::testing::yaml;
 
     #[test]
     fn only_what_we_set_is_ever_removed() {
@@ -91,7 +88,7 @@ mod tests {
         ] {
             let change = |node: &Value| yaml::<Marks>(marks).change(&serde_json::from_value(node.clone()).unwrap());
             let fields = change(&node).unwrap();
-            merge(&mut node, &fields);
+            json_patch::merge(&mut node, &fields);
             assert_eq!(node["metadata"]["labels"], yaml::<Value>(labels));
             assert_eq!(node["spec"]["taints"].as_array().unwrap().len(), taints);
             assert_eq!(node["spec"]["taints"][0]["key"], "theirs");

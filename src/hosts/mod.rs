@@ -21,7 +21,7 @@ use serde_json::Value;
 pub use settings::{Allowance, Settings};
 pub use ssh::{Ending, Session};
 
-use crate::{api::problem::Problem, render::without_nulls};
+use crate::{api::problem::Problem, util::encoding::without_nulls};
 
 /// One word for a POSIX shell, whatever it holds. No word can hold a NUL, so specs with one are refused first.
 fn quote(text: &str) -> String {

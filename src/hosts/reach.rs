@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::{
     api::problem::{Problem, Reason},
-    render::control_plane::is_routable,
+    net::is_routable,
 };
 
 /// The metadata services of Alibaba Cloud, AWS and Google Cloud that aren't link-local.

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::quote;
-use crate::render::{
-    base64,
-    inputs::{hex, sha256},
-};
+use crate::util::hash::short_hash;
 
 const RUNNER: &str = include_str!("scripts/runner.sh");
 
@@ -34,7 +32,7 @@ fn array<T: AsRef<str>>(name: &str, values: impl IntoIterator<Item = T>) -> Stri
 }
 
 fn file_array(files: impl IntoIterator<Item = File>) -> String {
-    array("files", files.into_iter().flat_map(|(path, mode, content)| [path, mode, base64(content)]))
+    array("files", files.into_iter().flat_map(|(path, mode, content)| [path, mode, BASE64_STANDARD.encode(content)]))
 }
 
 impl Script {
@@ -91,12 +89,12 @@ impl Script {
 
     /// It leaves out the script's own text, so that a new operator doesn't rerun every step on every host.
     pub fn digest(&self) -> String {
-        hex(&sha256(self.inputs.as_bytes())[..16])
+        short_hash(&self.inputs, 16)
     }
 
     /// Also changes with what the script only knows.
     pub(super) fn full_digest(&self) -> String {
-        hex(&sha256([&*self.inputs, &self.context].concat().as_bytes())[..16])
+        short_hash([&*self.inputs, &self.context].concat(), 16)
     }
 
     /// For a person to run, on a host that we don't manage. The body may use only `fail` of the runner.

@@ -9,6 +9,7 @@ use super::{check_text, is_registry_path, script::File, steps, to_toml};
 use crate::{
     api::{
         devops::{ClusterSpec, Customization, Downloads, MachineSpec, NodeSettings, Upgrade, UpgradeMode},
+        names,
         problem::Problem,
     },
     pki,
@@ -16,7 +17,6 @@ use crate::{
         cluster::{Shape, flags_of},
         flags::merge_maps,
         inputs::{Inputs, Source, SourceKind},
-        names,
     },
 };
 

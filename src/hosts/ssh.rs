@@ -16,7 +16,7 @@ use tokio::{net::TcpStream, time::timeout};
 use super::{Login, Reach, Script};
 use crate::{
     api::problem::{Problem, Reason},
-    errors::describe,
+    util::errors::describe,
 };
 
 const LOGIN_DEADLINE: Duration = Duration::from_secs(20);

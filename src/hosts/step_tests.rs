@@ -10,7 +10,8 @@ use super::{
     *,
 };
 use crate::{
-    render::{cluster::ControlPlaneHost, inputs::Inputs, version::Version},
+    api::version::Version,
+    render::{cluster::ControlPlaneHost, inputs::Inputs},
     testing::yaml,
 };
 

@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 
 use super::{Address, Script, Settings, quote_for_systemd, script::File};
 use crate::{
-    api::problem::Problem,
+    api::{problem::Problem, version::Version},
     render::{
         cluster::{self, ControlPlaneHost},
         control_plane::rotation::{AUTHORITY_LABEL, node_mark},
-        inputs::{Inputs, hex, sha256},
-        to_yaml, token,
-        version::Version,
+        inputs::Inputs,
+        token,
     },
+    util::{encoding::to_yaml, hash::short_hash},
 };
 
 pub const CRI_SOCKET: &str = "unix:///run/containerd/containerd.sock";
@@ -158,7 +158,7 @@ pub fn full_digest(steps: &[Step]) -> String {
 fn digest_by(steps: &[Step], digest: fn(&Script) -> String) -> String {
     let scripts = steps.iter().flat_map(|step| &step.actions);
     let digests = scripts.map(|action| if let Action::Run(script) = action { digest(script) } else { "-".into() });
-    hex(&sha256(digests.collect::<String>().as_bytes())[..16])
+    short_hash(digests.collect::<String>(), 16)
 }
 
 /// With `keeps_copy`, the host keeps an archive of etcd's data and of its keys.

@@ -8,8 +8,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     api::devops::Host,
-    render::inputs::Files,
     testing::{seeded, yaml},
+    util::files::Files,
 };
 
 const HOST_KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f";

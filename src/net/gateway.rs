@@ -18,11 +18,14 @@ use super::{
     client::{HTTP, handshake},
     hello::Verdict,
     listener::connect,
-    lobby::{Dismissal, Lobby, read_hello},
+    pending_handshakes::{Dismissal, PendingHandshakes, read_hello},
     relay::relay,
     within,
 };
-use crate::render::gateway::{Door, Holder};
+use crate::net::gateway_mode::GatewayMode;
+
+/// The namespace and the name of a ControlPlane, which are also those of its Service.
+pub type Holder = (String, String);
 
 /// A fatal TLS alert, `unrecognized_name`, which clients show in words.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
@@ -40,12 +43,12 @@ pub struct Route {
     pub holder: Holder,
     /// Of the tenant's Service.
     pub address: SocketAddr,
-    pub door: Door,
+    pub mode: GatewayMode,
 }
 
 pub trait Routes: Send + Sync {
     fn find(&self, server_name: &str) -> Option<Route>;
-    fn door(&self, holder: &Holder) -> Door;
+    fn mode(&self, holder: &Holder) -> GatewayMode;
     /// Tells the operator, in the background.
     fn note_use(&self, holder: &Holder);
 }
@@ -60,7 +63,7 @@ struct Usage {
 
 pub struct Gateway {
     routes: Box<dyn Routes>,
-    lobby: Lobby,
+    handshakes: PendingHandshakes,
     connections_per_tenant: usize,
     usage: Mutex<HashMap<Holder, Usage>>,
     counts: Counts,
@@ -103,8 +106,8 @@ impl Drop for Slot<'_> {
 
 impl Gateway {
     pub fn new(routes: Box<dyn Routes>, connections_per_tenant: usize, counts: Counts) -> Arc<Self> {
-        let (lobby, usage) = Default::default();
-        Arc::new(Self { routes, lobby, connections_per_tenant, usage, counts })
+        let (handshakes, usage) = Default::default();
+        Arc::new(Self { routes, handshakes, connections_per_tenant, usage, counts })
     }
 
     /// Keeps awake the tenants that have a connection, however quiet.
@@ -116,18 +119,18 @@ impl Gateway {
                 usage.open > 0 || usage.noted.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
             });
             for (tenant, usage) in all.iter_mut().filter(|(_, usage)| usage.clients > 0) {
-                if let door @ Door::Watched(_) = self.routes.door(tenant) {
-                    self.note_use(tenant, door, usage);
+                if let mode @ GatewayMode::ForwardAndReport(_) = self.routes.mode(tenant) {
+                    self.note_use(tenant, mode, usage);
                 }
             }
         }
     }
 
-    fn note_use(&self, tenant: &Holder, door: Door, usage: &mut Usage) {
-        let interval = match door {
-            Door::Watched(seconds) => Duration::from_secs(seconds).max(USE_POLL),
-            Door::Closed => USE_POLL,
-            Door::Open | Door::Opening | Door::Locked => return,
+    fn note_use(&self, tenant: &Holder, mode: GatewayMode, usage: &mut Usage) {
+        let interval = match mode {
+            GatewayMode::ForwardAndReport(seconds) => Duration::from_secs(seconds).max(USE_POLL),
+            GatewayMode::HoldAndWake => USE_POLL,
+            GatewayMode::Forward | GatewayMode::Hold | GatewayMode::Refuse => return,
         };
         if usage.noted.is_none_or(|time| time.elapsed() >= interval) {
             usage.noted = Some(Instant::now());
@@ -139,10 +142,10 @@ impl Gateway {
     async fn hold(&self, route: &Route, client: &TcpStream) -> anyhow::Result<TcpStream> {
         let waking = async {
             loop {
-                match self.routes.door(&route.holder) {
-                    Door::Locked => bail!("it sleeps until it is woken by hand"),
-                    door @ (Door::Closed | Door::Opening) => {
-                        self.note_use(&route.holder, door, self.usage.lock().entry(route.holder.clone()).or_default());
+                match self.routes.mode(&route.holder) {
+                    GatewayMode::Refuse => bail!("it sleeps until it is woken by hand"),
+                    mode @ (GatewayMode::HoldAndWake | GatewayMode::Hold) => {
+                        self.note_use(&route.holder, mode, self.usage.lock().entry(route.holder.clone()).or_default());
                     }
                     // The host's proxy takes a moment to lead to the new pod.
                     _ if let Ok(server) = within(1, "connecting", connect(route.address)).await => return Ok(server),
@@ -177,7 +180,7 @@ impl Gateway {
         address: SocketAddr,
         outcome: &mut &'static str,
     ) -> anyhow::Result<(Slot<'_>, Vec<u8>, TcpStream)> {
-        let greeting = self.lobby.wait(read_hello(client)).await;
+        let greeting = self.handshakes.wait(read_hello(client)).await;
         *outcome = match &greeting {
             Err(Dismissal::TimedOut) => "timed_out",
             Err(Dismissal::Crowded) => "crowded_out",
@@ -198,9 +201,11 @@ impl Gateway {
         let slot =
             self.slot(&route, is_client).with_context(|| format!("{name} has all the connections that it may"))?;
         let server;
-        (*outcome, server) = match route.door {
-            Door::Open | Door::Watched(_) => ("unreachable", reach(route.address).await),
-            Door::Closed | Door::Opening if is_client => ("wake_timed_out", self.hold(&route, client).await),
+        (*outcome, server) = match route.mode {
+            GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => ("unreachable", reach(route.address).await),
+            GatewayMode::HoldAndWake | GatewayMode::Hold if is_client => {
+                ("wake_timed_out", self.hold(&route, client).await)
+            }
             _ => ("asleep", Err(anyhow::anyhow!("it sleeps"))),
         };
         let server = server.with_context(|| format!("{name} has no API server that answers"))?;
@@ -215,7 +220,7 @@ impl Gateway {
             Some(all.entry(route.holder.clone()).or_default()).filter(|it| it.open < self.connections_per_tenant)?;
         (usage.open, usage.clients) = (usage.open + 1, usage.clients + usize::from(is_client));
         if is_client {
-            self.note_use(&route.holder, route.door, usage);
+            self.note_use(&route.holder, route.mode, usage);
         }
         self.counts.open.inc();
         Some(Slot { gateway: self, tenant: route.holder.clone(), is_client })

@@ -3,17 +3,18 @@
 pub mod agent;
 mod client;
 pub mod gateway;
+pub mod gateway_mode;
 mod hello;
 pub mod listener;
-mod lobby;
 pub mod local_address;
+mod pending_handshakes;
 mod relay;
 pub mod sidecar;
 #[cfg(test)]
 mod tests;
 mod tunnel;
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 /// Ends the work with an error that says what took too long.
 async fn within<T, E>(seconds: u64, what: &str, work: impl Future<Output = Result<T, E>>) -> anyhow::Result<T>
@@ -24,4 +25,13 @@ where
         Ok(result) => Ok(result?),
         Err(_) => anyhow::bail!("{what} took over {seconds} s"),
     }
+}
+
+/// Whether Kubernetes accepts the address as an endpoint of a Service.
+pub fn is_routable(address: &IpAddr) -> bool {
+    let is_link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(is_link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast())
 }

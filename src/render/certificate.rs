@@ -5,16 +5,15 @@ use std::collections::BTreeSet;
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::{ResourceExt, core::ObjectMeta};
 
-use super::{
-    inputs::{Files, Inputs, Source, SourceKind},
-    names::{self, Limit},
-};
+use super::inputs::{Inputs, Source, SourceKind};
 use crate::{
     api::{
         matryoshka::KubeCertificate,
+        names::{self, Limit},
         problem::{Problem, Reason},
     },
     pki::{self, Authority, Issued, KeyPair, Profile},
+    util::files::Files,
 };
 
 /// Set on a KubeCertificate once its root exists, and holds the Secret's name. It tells a root

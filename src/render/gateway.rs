@@ -3,48 +3,19 @@
 //! `<name>.<namespace>.<domain>` belongs to that ControlPlane by its very form. Any other belongs to the first who asks,
 //! as noted in a ConfigMap in the gateway's namespace, where no tenant can write.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::ConfigMap;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{
-    names::{self, Limit},
-    typed,
+use super::typed;
+use crate::{
+    api::names::{self, Limit},
+    net::gateway::Holder,
 };
 
 /// On the Services and the claims that the gateway watches, and on the Leases in which it notes their use.
 pub const LABEL: &str = "matryoshka.onmetal.de/gateway";
 /// On a Service: the hostnames that it wants, separated by commas.
 pub const HOSTS_ANNOTATION: &str = "matryoshka.onmetal.de/hosts";
-
-const DOOR_ANNOTATION: &str = "matryoshka.onmetal.de/door";
-
-/// What the gateway does with a tenant's connections, as its Service says.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Door {
-    #[default]
-    Open,
-    /// It notes their use, every so many seconds.
-    Watched(u64),
-    /// It holds them, and notes their use at once.
-    Closed,
-    /// It holds them.
-    Opening,
-    /// It refuses them.
-    Locked,
-}
-
-impl Door {
-    pub fn annotation(self) -> Option<(String, String)> {
-        (self != Self::Open).then(|| (DOOR_ANNOTATION.into(), json!(self).to_string()))
-    }
-
-    pub fn of(annotations: &BTreeMap<String, String>) -> Self {
-        annotations.get(DOOR_ANNOTATION).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
-    }
-}
 
 /// Of the Lease in the gateway's namespace. Neither part has a dot, or over 63 characters.
 pub fn use_name((namespace, name): &Holder) -> String {
@@ -63,9 +34,6 @@ pub struct Gateway {
     pub namespace: String,
     pub service: String,
 }
-
-/// A ControlPlane's namespace and name, which are its Service's too.
-pub type Holder = (String, String);
 
 #[derive(Debug, PartialEq)]
 pub enum Title {

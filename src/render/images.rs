@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{version::Version, versions};
-use crate::api::problem::Problem;
+use super::versions;
+use crate::api::{problem::Problem, version::Version};
 
 pub const FLANNEL: [&str; 2] =
     ["ghcr.io/flannel-io/flannel:v0.27.4", "ghcr.io/flannel-io/flannel-cni-plugin:v1.8.0-flannel1"];

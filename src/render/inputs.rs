@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use aws_lc_rs::digest;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-
-use super::names;
-use crate::api::problem::{Problem, Reason};
+use crate::api::{
+    names,
+    problem::{Problem, Reason},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SourceKind {
@@ -38,24 +37,6 @@ impl fmt::Display for Source {
     }
 }
 
-pub type Files = BTreeMap<String, Vec<u8>>;
-/// Stands in for [`Files`] where it only matters that they exist and whether they changed.
-pub type Digests = BTreeMap<String, [u8; 32]>;
-
-pub fn secret_files(secret: Secret) -> Files {
-    let binary = secret.data.into_iter().flatten().map(|(key, file)| (key, file.0));
-    binary.chain(secret.string_data.into_iter().flatten().map(|(key, text)| (key, text.into()))).collect()
-}
-
-pub fn config_map_files(map: ConfigMap) -> Files {
-    let binary = map.binary_data.into_iter().flatten().map(|(key, file)| (key, file.0));
-    binary.chain(map.data.into_iter().flatten().map(|(key, text)| (key, text.into()))).collect()
-}
-
-pub fn digests(files: &Files) -> Digests {
-    files.iter().map(|(key, file)| (key.clone(), sha256(file))).collect()
-}
-
 /// The sources that exist, of those that a plan asked for.
 pub struct Inputs<File>(pub BTreeMap<Source, BTreeMap<String, File>>);
 
@@ -76,14 +57,4 @@ impl<File> Inputs<File> {
             Problem::new(Reason::KeyMissing, format!("{field}: {source} has no key {key:?}; it has {present:?}"))
         })
     }
-}
-
-pub fn sha256(bytes: &[u8]) -> [u8; 32] {
-    let mut hash = [0; 32];
-    hash.copy_from_slice(digest::digest(&digest::SHA256, bytes).as_ref());
-    hash
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

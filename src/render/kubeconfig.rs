@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde_json::{Value, json};
 
-use super::{
-    inputs::{Inputs, Source, SourceKind},
-    names, to_yaml,
-};
-use crate::api::{
-    matryoshka::{Cluster, Kubeconfig, KubeconfigSpec, SecretSelector, User},
-    problem::{Problem, Reason},
+use super::inputs::{Inputs, Source, SourceKind};
+use crate::{
+    api::{
+        matryoshka::{Cluster, Kubeconfig, KubeconfigSpec, SecretSelector, User},
+        names,
+        problem::{Problem, Reason},
+    },
+    util::encoding::to_yaml,
 };
 
 /// A kubeconfig that lacks only the contents of its Secrets.

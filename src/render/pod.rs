@@ -14,7 +14,7 @@ use k8s_openapi::{
 };
 use kube::core::ObjectMeta;
 
-use super::names::APP_LABEL;
+use crate::api::names::APP_LABEL;
 
 pub const CHECKSUM_ANNOTATION: &str = "matryoshka.onmetal.de/checksum";
 const NON_ROOT_ID: i64 = 65532;

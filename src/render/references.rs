@@ -5,9 +5,8 @@ use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, PodTemplateSpec,
 use super::inputs::{
     Inputs, Source,
     SourceKind::{self, ConfigMap, Secret},
-    hex, sha256,
 };
-use crate::api::problem::Problem;
+use crate::{api::problem::Problem, util::hash::sha256};
 
 #[derive(Debug)]
 pub struct Reference {
@@ -93,9 +92,9 @@ pub(super) fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> S
     for Reference { source, keys, .. } in references {
         for (key, digest) in inputs.0.get(source).into_iter().flatten() {
             if keys.as_ref().is_none_or(|keys| keys.contains(key)) {
-                summary += &format!("{source} {key} {}\n", hex(digest));
+                summary += &format!("{source} {key} {}\n", hex::encode(digest));
             }
         }
     }
-    hex(&sha256(summary.as_bytes()))
+    hex::encode(sha256(summary.as_bytes()))
 }

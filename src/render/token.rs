@@ -3,16 +3,12 @@
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use serde_json::json;
 
-use super::{
-    control_plane::JOINERS,
-    inputs::{hex, sha256},
-    typed,
-};
-use crate::pki;
+use super::{control_plane::JOINERS, typed};
+use crate::{pki, util::hash::sha256};
 
 /// It stays the same when the CA is renewed.
 pub fn authority_hash(certificate: &[u8]) -> Option<String> {
-    pki::public_key(certificate).map(|key| format!("sha256:{}", hex(&sha256(&key))))
+    pki::public_key(certificate).map(|key| format!("sha256:{}", hex::encode(sha256(&key))))
 }
 
 /// Of the certificates in a file, the one with this hash, as PEM.

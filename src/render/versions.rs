@@ -4,7 +4,8 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{images, version::Version};
+use super::images;
+use crate::api::version::Version;
 
 /// One minor version of Kubernetes. Its etcd, CoreDNS and pause are those that its kubeadm installs.
 pub struct KubernetesMinor {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -18,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
-use crate::errors::describe;
+use crate::util::errors::describe;
 
 /// Small, because a page is held in its most wasteful form.
 const PAGE_SIZE: u32 = 8;
@@ -38,13 +37,8 @@ pub trait Summary: Send + Sync + 'static {
     }
 }
 
-/// Stands for a UID, in an eighth of the memory.
-fn instance(uid: &str) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(uid)
-}
-
 struct Entry<T> {
-    instance: u64,
+    uid: String,
     version: u64,
     /// Tells one stay in the cache from the next, as an object may leave a selector and come back.
     arrival: u64,
@@ -57,7 +51,7 @@ impl<T: Summary> Entry<T> {
     fn new(object: DynamicObject) -> Self {
         let version = version(&object).unwrap_or_default();
         Self {
-            instance: instance(&object.uid().unwrap_or_default()),
+            uid: object.uid().unwrap_or_default(),
             version,
             arrival: version,
             is_announced: false,
@@ -66,7 +60,7 @@ impl<T: Summary> Entry<T> {
     }
 
     fn is_newer_than(&self, other: &Self) -> bool {
-        self.instance == other.instance && self.version > other.version
+        self.uid == other.uid && self.version > other.version
     }
 }
 
@@ -162,7 +156,7 @@ impl<T: Summary> Cache<T> {
     }
 
     pub(super) fn get_instance(&self, key: &Key, uid: &str, arrival: Option<u64>) -> Option<Arc<T>> {
-        let is_same = |entry: &&Entry<T>| entry.instance == instance(uid) && Some(entry.arrival) == arrival;
+        let is_same = |entry: &&Entry<T>| entry.uid == uid && Some(entry.arrival) == arrival;
         self.entries.lock().get(key).filter(is_same).map(|entry| entry.summary.clone())
     }
 
@@ -259,7 +253,7 @@ impl<T: Summary> Cache<T> {
     fn store(&self, key: &Key, entry: Entry<T>, is_listed: bool) -> bool {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
-        let is_new = old.is_none_or(|old| old.instance != entry.instance);
+        let is_new = old.is_none_or(|old| old.uid != entry.uid);
         let is_news = |old: &Entry<T>| {
             !(is_listed && old.version == entry.version && old.is_announced)
                 && entry.summary.is_news_after(&old.summary)

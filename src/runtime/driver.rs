@@ -21,20 +21,17 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
-    Backoff, Cache, Halt, Pass, Report, Runtime, Sample, Summary,
+    Backoff, Cache, ReconcileContext, ReconcileError, ReconcileResult, Report, Runtime, Sample, Summary,
     cache::Key,
     metrics::Outcome,
     ownership::Owner,
-    pacing::{Bell, Next, Turn, Urgency, sooner},
-    packed::Packed,
+    pacing::{Next, Permit, Trigger, Urgency, sooner},
     topics::Subscriptions,
 };
-use crate::{
-    api::{
-        problem::{Problem, Reason},
-        status::Status,
-    },
-    render::names::SHARD_LABEL,
+use crate::api::{
+    names::SHARD_LABEL,
+    problem::{Problem, Reason},
+    status::Status,
 };
 
 const PASS_DEADLINE: Duration = Duration::from_secs(30);
@@ -55,8 +52,8 @@ pub trait Controller<K>: Send + Sync + 'static {
 
     /// For a kind with state that garbage collection can't reach.
     const FINALIZER: Option<&'static str> = None;
-    /// If not, its passes call [`Pass::hold`] once there is such state.
-    const IS_ALWAYS_HELD: bool = true;
+    /// If not, its passes call [`ReconcileContext::add_finalizer`] once there is such state.
+    const ALWAYS_ADDS_FINALIZER: bool = true;
     /// If not, a new resource may stay without a status for as long as it rolls out and the operator is busy.
     const IS_FIRST_STATUS_AWAITED: bool = true;
     /// What users set to suspend it.
@@ -68,10 +65,10 @@ pub trait Controller<K>: Send + Sync + 'static {
     fn finalize(
         &self,
         _resource: &K,
-        _pass: &mut Pass,
+        _pass: &mut ReconcileContext,
         _report: &mut Report<Self::Details>,
         _memory: &mut Self::Memory,
-    ) -> impl Future<Output = Result<(), Halt>> + Send {
+    ) -> impl Future<Output = ReconcileResult<()>> + Send {
         async { Ok(()) }
     }
 
@@ -87,22 +84,22 @@ pub trait Controller<K>: Send + Sync + 'static {
     fn reconcile(
         &self,
         resource: &K,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<Self::Details>,
         memory: &mut Self::Memory,
-    ) -> impl Future<Output = Result<String, Halt>> + Send;
+    ) -> impl Future<Output = ReconcileResult<String>> + Send;
 }
 
 /// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
 pub(super) struct Stored {
-    text: Packed,
+    text: Box<str>,
     /// Its spec has changed since its status was written.
     is_new: bool,
 }
 
 impl Stored {
     pub(super) fn parse(&self) -> Value {
-        serde_json::from_slice(&self.text.bytes()).unwrap_or_default()
+        serde_json::from_str(&self.text).unwrap_or_default()
     }
 }
 
@@ -121,8 +118,7 @@ impl Summary for Stored {
         object.metadata.managed_fields = None;
         object.metadata.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
         let is_new = object.data["status"]["observedGeneration"].as_i64() != object.metadata.generation;
-        let kind = object.types.as_ref().map_or("", |types| &types.kind);
-        Self { text: Packed::new(kind, &json!(object).to_string()), is_new }
+        Self { text: json!(object).to_string().into(), is_new }
     }
 }
 
@@ -138,10 +134,10 @@ where
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let (runtime, resources) = (shared.clone(), resources.clone());
         let task =
-            Box::new(Task { arrival: resources.arrival(&key), runtime, resources, key, uid, bell: Arc::default() });
+            Box::new(Task { arrival: resources.arrival(&key), runtime, resources, key, uid, trigger: Arc::default() });
         tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()));
     };
-    let ours = watcher::Config { label_selector: runtime.duty.shard.clone(), ..Default::default() };
+    let ours = watcher::Config { label_selector: runtime.assignment.shard.clone(), ..Default::default() };
     Cache::start(runtime, ApiResource::erase::<K>(&()), ours, arrived).await;
     first_round
 }
@@ -152,7 +148,7 @@ struct Task {
     key: Key,
     uid: String,
     arrival: Option<u64>,
-    bell: Arc<Bell>,
+    trigger: Arc<Trigger>,
 }
 
 struct Finished {
@@ -177,26 +173,26 @@ impl Task {
         let is_new = self.resources.get(&self.key).is_some_and(|stored| stored.is_new);
         let mut urgency = if is_new { Urgency::Urgent } else { Urgency::Routine };
         // So that a change takes it out of the queue for its first pass.
-        _subscriptions.replace(self.new_pass(Turn::default()).subscriptions);
+        _subscriptions.replace(self.new_context(Permit::default()).subscriptions);
         loop {
-            let turn = Box::pin(tally.waiting(self.runtime.lanes.enter(urgency, &self.bell))).await;
+            let permit = Box::pin(tally.waiting(self.runtime.lanes.enter(urgency, &self.trigger))).await;
             // Boxed, so that a task that rests or queues doesn't hold the room that a pass needs.
             let working = Box::pin(async {
                 let running = self.runtime.running.read().await;
-                self.bell.silence();
-                let mut pass = self.new_pass(turn);
+                self.trigger.silence();
+                let mut ctx = self.new_context(permit);
                 let stored = self.resources.get_instance(&self.key, &self.uid, self.arrival)?;
                 let (started, (namespace, resource)) = (Instant::now(), &self.key);
                 let span = tracing::info_span!("pass", kind = self.resources.resource.kind, namespace, resource);
                 let mut finished =
-                    one_pass(&*controller, stored, &mut pass, &mut memory, &mut published).instrument(span).await;
+                    reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published).instrument(span).await;
                 tally.finished(finished.outcome, started.elapsed());
                 if let Some(samples) = finished.samples.take() {
                     tally.show([namespace, resource, &self.uid], samples);
                 }
                 drop((running, first_round.take()));
-                let has_written = pass.has_written;
-                _subscriptions = Some(pass.end());
+                let has_written = ctx.has_written;
+                _subscriptions = Some(ctx.end());
 
                 if has_written {
                     credit = credit.max(Instant::now()) + WRITING_INTERVAL;
@@ -210,18 +206,18 @@ impl Task {
                 if let Some(backoff) = &mut backoff {
                     sooner(&mut finished.next.within, backoff.next_delay());
                 }
-                Some(self.runtime.duty.polls.timer(finished.next))
+                Some(self.runtime.assignment.polls.timer(finished.next))
             });
             let Some(timer) = working.await else { return };
             urgency = tokio::select! {
                 biased;
-                urgency = self.bell.rung() => urgency,
+                urgency = self.trigger.rung() => urgency,
                 urgency = timer => urgency,
             };
         }
     }
 
-    fn new_pass(&self, turn: Turn) -> Pass {
+    fn new_context(&self, permit: Permit) -> ReconcileContext {
         let (resource, (namespace, name)) = (&self.resources.resource, &self.key);
         let reference = OwnerReference {
             api_version: resource.api_version.clone(),
@@ -231,32 +227,32 @@ impl Task {
             controller: Some(true),
             block_owner_deletion: Some(true),
         };
-        let mut pass = Pass {
+        let mut ctx = ReconcileContext {
             runtime: self.runtime.clone(),
             resources: self.resources.clone(),
             stored: None,
             owner: Owner { reference, namespace: namespace.clone(), shard: None, shared_by: None },
             resource_version: None,
             suspended_by: None,
-            subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.bell.clone()),
+            subscriptions: Subscriptions::new(self.runtime.topics.clone(), self.trigger.clone()),
             has_written: false,
-            turn,
+            permit,
         };
-        pass.subscribe(&resource.kind, name);
-        pass
+        ctx.subscribe(&resource.kind, name);
+        ctx
     }
 }
 
-async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
+async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     controller: &C,
     stored: Arc<Stored>,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     memory: &mut C::Memory,
     published: &mut Option<Instant>,
 ) -> Finished {
-    let (mut object, is_routine) = (stored.parse(), pass.turn.is_routine());
-    pass.stored = Some(stored);
-    let previous: Status<C::Details> = serde_json::from_value(object["status"].take()).unwrap_or_default();
+    let (mut object, is_routine) = (stored.parse(), ctx.permit.is_routine());
+    ctx.stored = Some(stored);
+    let previous = serde_path_to_error::deserialize::<_, Option<Status<C::Details>>>(object["status"].take());
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
     let is_deleted = metadata.deletion_timestamp.is_some();
     let mut finalizers = metadata.finalizers.clone().unwrap_or_default();
@@ -268,30 +264,39 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
         *memory = Default::default();
         return skipped(false);
     }
-    pass.resource_version.clone_from(&metadata.resource_version);
-    pass.owner.shard = metadata.labels.as_ref().and_then(|labels| labels.get(SHARD_LABEL)).cloned();
+    if let Some(error) = previous.as_ref().err().filter(|_| !is_deleted) {
+        // A status holds decisions, such as which release a held tenant runs, so it must not count as empty.
+        let message = format!(
+            "The operator changes nothing, because it can't read the status: {error}. Install the release that wrote it"
+        );
+        ctx.event("Warning", "UnreadableStatus", &message).await;
+        return Finished { outcome: Outcome::Failed, ..skipped(false) };
+    }
+    let previous = previous.ok().flatten().unwrap_or_default();
+    ctx.resource_version.clone_from(&metadata.resource_version);
+    ctx.owner.shard = metadata.labels.as_ref().and_then(|labels| labels.get(SHARD_LABEL)).cloned();
     let mut report = Report::new(&previous, metadata.generation, Timestamp::now());
     let resource = serde_path_to_error::deserialize::<_, K>(object);
     let work = async {
         if is_deleted {
             if let Ok(resource) = &resource {
-                controller.finalize(resource, pass, &mut report, memory).await?;
+                controller.finalize(resource, ctx, &mut report, memory).await?;
             }
             finalizers.retain(|each| Some(each.as_str()) != C::FINALIZER);
-            return pass.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
+            return ctx.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
         }
         let resource = resource.map_err(|error| Problem::invalid(error.path(), error.inner()))?;
-        if let Some(ours) = C::FINALIZER.filter(|_| C::IS_ALWAYS_HELD) {
-            pass.hold(&metadata, ours).await?;
+        if let Some(ours) = C::FINALIZER.filter(|_| C::ALWAYS_ADDS_FINALIZER) {
+            ctx.add_finalizer(&metadata, ours).await?;
         }
-        pass.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
-        controller.reconcile(&resource, pass, &mut report, memory).await.map(Some)
+        ctx.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
+        controller.reconcile(&resource, ctx, &mut report, memory).await.map(Some)
     };
     let result = match timeout(PASS_DEADLINE, work).await {
         Ok(Ok(Some(message))) => Ok(message),
         Ok(Ok(None)) => return skipped(false),
-        Ok(Err(Halt::Problem(problem))) => Err(problem),
-        Ok(Err(Halt::Outdated)) => return skipped(true),
+        Ok(Err(ReconcileError::Problem(problem))) => Err(problem),
+        Ok(Err(ReconcileError::Conflict)) => return skipped(true),
         Err(_) => Err(Problem::new(Reason::RequestFailed, "a pass took over 30 s; trying again")),
     };
     C::summarize(&mut report, result.as_ref().err());
@@ -303,7 +308,7 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
         next: report.next,
         samples: None,
     };
-    let status = report.finish(&result, pass.suspended_by);
+    let status = report.finish(&result, ctx.suspended_by);
     finished.samples = Some(C::samples(&metadata, &status));
     if status == previous {
         return finished;
@@ -316,19 +321,19 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
     let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
     if let Some(pause) = pause {
         sooner(&mut finished.next.within, pause);
-    } else if is_progress && !is_routine && pass.runtime.lanes.are_full() {
+    } else if is_progress && !is_routine && ctx.runtime.lanes.are_full() {
         // A routine pass writes it, behind the work that others wait for. By then it is often out of date.
         sooner(&mut finished.next.at, Timestamp::now());
     } else {
         let is_part = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");
         *published = Some(Instant::now());
-        match timeout(PASS_DEADLINE, publish(pass, [&previous, &status], reason, is_part)).await {
+        match timeout(PASS_DEADLINE, publish(ctx, [&previous, &status], reason, is_part)).await {
             Ok(Ok(())) => {}
-            Ok(Err(Halt::Problem(problem))) => {
+            Ok(Err(ReconcileError::Problem(problem))) => {
                 tracing::warn!("{problem}");
                 (finished.outcome, finished.needs_retry) = (Outcome::Failed, true);
             }
-            Ok(Err(Halt::Outdated)) | Err(_) => finished.needs_retry = true,
+            Ok(Err(ReconcileError::Conflict)) | Err(_) => finished.needs_retry = true,
         }
     }
     finished
@@ -337,23 +342,23 @@ async fn one_pass<K: DeserializeOwned + Sync, C: Controller<K>>(
 /// Writes the status, and records an Event if `Ready` has another reason than before. That a new resource starts is no news,
 /// nor that a part of a ControlPlane has rolled out.
 async fn publish<Details: Serialize>(
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     [previous, status]: [&Status<Details>; 2],
     reason: Option<Reason>,
     is_part: bool,
-) -> Result<(), Halt> {
-    pass.write_status(json!(status)).await?;
+) -> ReconcileResult<()> {
+    ctx.write_status(&[], json!(status)).await?;
     let before = previous.ready().map_or("RollingOut", |ready| &ready.reason);
     let is_foregone = is_part && before == "RollingOut" && reason.is_none();
     if let Some(ready) = status.ready().filter(|ready| ready.reason != before && !is_foregone) {
         let is_routine = reason.is_none_or(Reason::is_routine);
-        pass.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
+        ctx.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }
     let warnings =
         status.conditions.iter().filter(|each| each.status == "True" && WARNINGS.contains(&each.type_.as_str()));
     for warning in warnings.filter(|_| reason.is_none()) {
         if !previous.conditions.iter().any(|before| before.type_ == warning.type_ && before.reason == warning.reason) {
-            pass.event("Warning", &warning.reason, &warning.message).await;
+            ctx.event("Warning", &warning.reason, &warning.message).await;
         }
     }
     Ok(())

@@ -6,28 +6,29 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
 use serde_json::{Value, json};
 
-use super::{Cache, Halt, Pass, Summary, pass::requests_in, topics::Topic};
+use super::{Cache, ReconcileContext, ReconcileResult, Summary, context::requests_in, topics::Topic};
 use crate::{
     api::matryoshka::ControlPlane,
+    net::gateway::Holder,
     pki::AltName,
     render::{
-        control_plane::{Assigned, Parts, Record},
-        gateway::{self, Gateway, Holder, Title},
-        inputs::config_map_files,
+        control_plane::{ChildNames, Record, ServiceAddresses},
+        gateway::{self, Gateway, Title},
     },
+    util::files::config_map_files,
 };
 
 fn config_maps() -> ApiResource {
     ApiResource::erase::<ConfigMap>(&())
 }
 
-impl Pass {
+impl ReconcileContext {
     fn as_holder(&self) -> Holder {
         (self.owner.namespace.clone(), self.owner.reference.name.clone())
     }
 
     /// False if it is another's.
-    pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> Result<bool, Halt> {
+    pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
         if let Title::ByForm(holder) = gateway::title(host, &gateway.domain) {
             return Ok(holder == self.as_holder());
         }
@@ -44,7 +45,7 @@ impl Pass {
         self.change::<Value>("create", "ConfigMap", &name, request).await.map(|_| true)
     }
 
-    pub async fn release_host(&mut self, gateway: &Gateway, host: &str) -> Result<(), Halt> {
+    pub async fn release_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<()> {
         let claim = self.read_in(&gateway.namespace, &config_maps(), &gateway::claim_name(host)).await?;
         match claim.filter(|claim| gateway::holder(claim) == self.as_holder()) {
             Some(claim) => self.delete_claim(gateway, claim).await,
@@ -52,7 +53,7 @@ impl Pass {
         }
     }
 
-    async fn delete_claim(&mut self, gateway: &Gateway, claim: ConfigMap) -> Result<(), Halt> {
+    async fn delete_claim(&mut self, gateway: &Gateway, claim: ConfigMap) -> ReconcileResult<()> {
         let name = claim.metadata.name.unwrap_or_default();
         let same =
             DeleteParams::default().preconditions(Preconditions { uid: claim.metadata.uid, resource_version: None });
@@ -62,13 +63,13 @@ impl Pass {
 
     /// A claim lasts as long as the holder's data, so a ControlPlane that is deleted and made anew still has its name.
     /// The spec covers the time before the record is written.
-    async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> Result<bool, Halt> {
+    async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> ReconcileResult<bool> {
         let resource = self.read_in::<DynamicObject>(namespace, &ApiResource::erase::<ControlPlane>(&()), name).await?;
         let named = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
         if named.is_some_and(|named| named.to_string() == host) {
             return Ok(true);
         }
-        let record = self.read_in(namespace, &config_maps(), &Parts::of(name).record).await?.map(config_map_files);
+        let record = self.read_in(namespace, &config_maps(), &ChildNames::of(name).record).await?.map(config_map_files);
         let lists_it = |record: Record| record.hosts.iter().any(|each| each == host);
         Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_it)))
     }
@@ -79,8 +80,8 @@ impl Pass {
         notes.get(&(gateway.namespace.clone(), name))
     }
 
-    pub async fn gateway_address(&self, gateway: &Gateway) -> Result<Option<SocketAddr>, Halt> {
+    pub async fn gateway_address(&self, gateway: &Gateway) -> ReconcileResult<Option<SocketAddr>> {
         let service = self.read_in(&gateway.namespace, &ApiResource::erase::<Service>(&()), &gateway.service).await?;
-        Ok(service.and_then(|service| Assigned::of(&service).address()))
+        Ok(service.and_then(|service| ServiceAddresses::of(&service).address()))
     }
 }

@@ -17,7 +17,7 @@ use k8s_openapi::{
 use kube::{Api, api::PostParams, core::ObjectMeta};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::errors::describe;
+use crate::util::errors::describe;
 
 /// A standby looks at least this often, so that long times don't slow down a handover.
 const STANDBY_PERIOD: Duration = Duration::from_secs(2);

@@ -116,12 +116,12 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub async fn waiting<T>(&self, turn: impl Future<Output = T>) -> T {
+    pub async fn waiting<T>(&self, permit: impl Future<Output = T>) -> T {
         let queued = self.metrics.queued.get_or_create_owned(&[("kind", self.kind.clone())]);
         queued.inc();
-        let turn = turn.await;
+        let permit = permit.await;
         queued.dec();
-        turn
+        permit
     }
 
     pub fn show(&mut self, resource: [&str; 3], samples: Vec<Sample>) {

@@ -1,21 +1,20 @@
 //! What every controller needs, once: watching, driving passes, writing, reporting and electing.
 
+mod batch_writer;
 mod cache;
+mod context;
 mod driver;
 pub mod endpoints;
+mod error;
 mod figures;
 mod gateway;
-mod halt;
 pub mod lease;
 pub mod metrics;
 mod ownership;
 mod pacing;
-mod packed;
-mod pass;
 mod report;
 mod shared_store;
 mod sources;
-mod steward;
 pub mod tenant;
 mod topics;
 mod writing;
@@ -23,22 +22,22 @@ mod writing;
 use std::{sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+pub use batch_writer::BatchWriter;
 pub use cache::{Cache, Summary};
+pub use context::ReconcileContext;
 pub use driver::{Controller, drive};
+pub use error::{ReconcileError, ReconcileResult, catch_problem};
 pub use figures::{Figure, Sample};
-pub use halt::Halt;
 use kube::{
     Api, Client, Resource,
     api::{ApiResource, DynamicObject},
 };
 use metrics::Metrics;
-pub use ownership::{Claim, HASH_ANNOTATION, Lifetime, Sharers, applied_hash};
+pub use ownership::{HASH_ANNOTATION, Lifetime, Ownership, Sharers, applied_hash};
 pub use pacing::Polls;
-pub use pass::Pass;
-pub use report::{Report, Truth};
+pub use report::{ConditionStatus, Report};
 pub use shared_store::SharedStore;
 pub use sources::watch_sources;
-pub use steward::Steward;
 use tokio::sync::RwLock;
 use topics::Topics;
 pub use writing::INHERITED_SUSPENSION;
@@ -53,19 +52,19 @@ pub struct Runtime {
     running: RwLock<()>,
     /// Names this process in events.
     identity: String,
-    duty: Duty,
+    assignment: Assignment,
     lanes: pacing::Lanes,
 }
 
 /// Which resources a process drives, and how hard.
 #[derive(Clone)]
-pub struct Duty {
+pub struct Assignment {
     /// A label selector.
     pub shard: Option<String>,
     pub polls: Arc<Polls>,
 }
 
-impl Default for Duty {
+impl Default for Assignment {
     fn default() -> Self {
         Self { shard: None, polls: Polls::new(f64::INFINITY) }
     }
@@ -77,7 +76,7 @@ impl Runtime {
         namespace: Option<String>,
         metrics: Arc<Metrics>,
         identity: String,
-        duty: Duty,
+        assignment: Assignment,
     ) -> Arc<Self> {
         Arc::new(Self {
             client,
@@ -86,7 +85,7 @@ impl Runtime {
             metrics,
             running: RwLock::default(),
             identity,
-            duty,
+            assignment,
             lanes: pacing::Lanes::new(),
         })
     }

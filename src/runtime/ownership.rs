@@ -16,18 +16,19 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::{self, GROUP, matryoshka::DeletionPolicy},
-    render::{
-        inputs::{hex, sha256},
+    api::{
+        self, GROUP,
+        matryoshka::DeletionPolicy,
         names::{SHARD_LABEL, WRITER_ANNOTATION},
     },
+    util::hash::short_hash,
 };
 
 pub const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
 
 /// The value of [`HASH_ANNOTATION`] for an object that doesn't have it yet.
 pub fn applied_hash(object: &Value) -> Value {
-    hex(&sha256(object.to_string().as_bytes())[..16]).into()
+    short_hash(object.to_string(), 16).into()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +93,7 @@ impl Owner {
 }
 
 /// What an existing object's metadata says of the two questions.
-pub struct Claim {
+pub struct Ownership {
     pub uid: String,
     pub is_terminating: bool,
     pub(super) resource_version: Option<String>,
@@ -124,7 +125,7 @@ fn intern(text: String) -> Arc<str> {
     text
 }
 
-impl Claim {
+impl Ownership {
     pub fn new(metadata: &ObjectMeta) -> Self {
         let annotation = |name| metadata.annotations.as_ref()?.get(name).cloned();
         let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));

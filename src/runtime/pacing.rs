@@ -26,12 +26,12 @@ pub enum Urgency {
 
 /// Calls for one resource's next pass.
 #[derive(Default)]
-pub struct Bell {
+pub struct Trigger {
     pub urgent: Arc<Notify>,
     routine: Notify,
 }
 
-impl Bell {
+impl Trigger {
     pub fn ring(&self, urgency: Urgency) {
         match urgency {
             Urgency::Urgent => self.urgent.notify_one(),
@@ -60,12 +60,12 @@ pub struct Lanes {
 }
 
 #[derive(Default)]
-pub struct Turn {
+pub struct Permit {
     routine: Option<OwnedSemaphorePermit>,
     _place: Option<OwnedSemaphorePermit>,
 }
 
-impl Turn {
+impl Permit {
     pub fn is_routine(&self) -> bool {
         self.routine.is_some()
     }
@@ -76,16 +76,16 @@ impl Lanes {
         Self { all: Semaphore::new(PASSES).into(), routine: Semaphore::new(ROUTINE_PASSES).into() }
     }
 
-    pub async fn enter(&self, urgency: Urgency, bell: &Bell) -> Turn {
+    pub async fn enter(&self, urgency: Urgency, trigger: &Trigger) -> Permit {
         let routine = match urgency {
             Urgency::Urgent => None,
             Urgency::Routine => tokio::select! {
                 biased;
-                () = bell.urgent.notified() => None,
+                () = trigger.urgent.notified() => None,
                 permit = self.routine.clone().acquire_owned() => permit.ok(),
             },
         };
-        Turn { routine, _place: self.all.clone().acquire_owned().await.ok() }
+        Permit { routine, _place: self.all.clone().acquire_owned().await.ok() }
     }
 
     pub fn are_full(&self) -> bool {
@@ -99,21 +99,29 @@ pub struct Next {
     pub within: Option<Duration>,
     pub at: Option<Timestamp>,
     pub poll: Option<Duration>,
+    pub retry: Option<Duration>,
 }
 
 pub fn sooner<T: Ord>(earlier: &mut Option<T>, other: T) {
     *earlier = earlier.take().into_iter().chain([other]).min();
 }
 
-/// Stretches all polls alike once they would come faster than the limit, so that a fleet at rest costs the same at any size.
+/// Limits the rate of polls, so that a fleet costs the same at any size. Retries have a budget of their own, so that
+/// unhealthy tenants don't slow the probes of healthy ones.
 pub struct Polls {
-    per_second: f64,
-    /// The polls a second that the resting resources ask for.
-    demand: Mutex<f64>,
-    born: Instant,
+    probes: Budget,
+    retries: Budget,
+    created: Instant,
 }
 
-struct Demand<'a>(&'a Polls, f64);
+/// Stretches all its periods by the same factor once they would exceed the limit.
+struct Budget {
+    per_second: f64,
+    /// How many polls a second the idle resources ask for.
+    demand: Mutex<f64>,
+}
+
+struct Demand<'a>(&'a Budget, f64);
 
 impl Drop for Demand<'_> {
     fn drop(&mut self) {
@@ -121,43 +129,48 @@ impl Drop for Demand<'_> {
     }
 }
 
-impl Polls {
-    pub fn new(per_second: f64) -> Arc<Self> {
-        Arc::new(Self { per_second, demand: Mutex::default(), born: Instant::now() })
-    }
-
-    fn ask(&self, period: Duration) -> Demand<'_> {
+impl Budget {
+    fn register(&self, period: Duration) -> Demand<'_> {
         let rate = 1.0 / period.as_secs_f64().max(1.0);
         *self.demand.lock() += rate;
         Demand(self, rate)
     }
 
-    /// `luck`, from 0 to 1, keeps apart those that came to rest together.
-    fn stretch(&self, period: Duration, luck: f64) -> Duration {
+    /// `jitter`, from 0 to 1, spreads out the resources that became idle together.
+    fn stretch(&self, period: Duration, jitter: f64) -> Duration {
         match *self.demand.lock() / self.per_second {
             ..=1.0 => period,
-            excess => period.mul_f64(excess.min(1e6) * (0.5 + luck)),
+            excess => period.mul_f64(excess.min(1e6) * (0.5 + jitter)),
         }
     }
+}
 
-    /// Most resources have none, and then it takes no room.
+impl Polls {
+    pub fn new(per_second: f64) -> Arc<Self> {
+        let budget = || Budget { per_second, demand: Mutex::default() };
+        Arc::new(Self { probes: budget(), retries: budget(), created: Instant::now() })
+    }
+
+    /// Most resources ask for no timer, and their future then takes no memory.
     pub fn timer(&self, next: Next) -> BoxFuture<'_, Urgency> {
         match next {
-            Next { within: None, at: None, poll: None } => std::future::pending().boxed(),
+            Next { within: None, at: None, poll: None, retry: None } => std::future::pending().boxed(),
             _ => self.await_next(next).boxed(),
         }
     }
 
     async fn await_next(&self, next: Next) -> Urgency {
-        let (started, _demand) = (Instant::now(), next.poll.map(|period| self.ask(period)));
-        let luck = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
+        let (started, polls) = (Instant::now(), [(&self.probes, next.poll), (&self.retries, next.retry)]);
+        let _demands = polls.map(|(budget, period)| period.map(|period| budget.register(period)));
+        let jitter = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
         loop {
             let left = |delay: Duration| delay.saturating_sub(started.elapsed());
             let until = |time| Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();
+            let poll = polls.iter().filter_map(|(budget, period)| Some(budget.stretch((*period)?, jitter))).min();
             let timers = [
                 (next.within.map(left), Urgency::Urgent),
                 (next.at.map(until), Urgency::Routine),
-                (next.poll.map(|period| left(self.stretch(period, luck))), Urgency::Routine),
+                (poll.map(left), Urgency::Routine),
             ];
             let set = timers.into_iter().filter_map(|(left, urgency)| Some((left?, urgency)));
             match set.min_by_key(|(left, _)| *left) {
@@ -168,9 +181,9 @@ impl Polls {
         }
     }
 
-    /// The same moment for all, so that thousands of long timers wake the process once.
+    /// All timers are checked at the same moment, so that thousands of long ones wake the process only once.
     fn until_next_check(&self) -> Duration {
-        let age = self.born.elapsed();
+        let age = self.created.elapsed();
         LONGEST_TIMER * (age.div_duration_f64(LONGEST_TIMER) as u32 + 1) - age
     }
 }
@@ -181,20 +194,29 @@ mod tests {
 
     #[test]
     fn polls_keep_their_period_up_to_the_limit_and_their_proportions_past_it() {
-        let (polls, [short, long]) = (Polls::new(2.0), [4, 32].map(Duration::from_secs));
-        let mut demands: Vec<_> = (0..64).map(|_| polls.ask(long)).collect();
+        let (polls, [short, long]) = (&Polls::new(2.0).probes, [4, 32].map(Duration::from_secs));
+        let mut demands: Vec<_> = (0..64).map(|_| polls.register(long)).collect();
         assert_eq!([0.0, 1.0].map(|luck| polls.stretch(long, luck)), [long; 2]);
-        demands.extend((0..24).map(|_| polls.ask(short)));
+        demands.extend((0..24).map(|_| polls.register(short)));
         assert_eq!([short, long].map(|period| polls.stretch(period, 0.5)), [short * 4, long * 4]);
         drop(demands);
         assert_eq!(polls.stretch(long, 0.0), long);
     }
 
     #[tokio::test]
+    async fn the_retries_of_broken_tenants_do_not_slow_the_probes_of_healthy_ones() {
+        let (polls, [retry, probe]) = (Polls::new(1.5), [2, 30].map(Duration::from_secs));
+        let mut broken: Vec<_> = (0..30).map(|_| polls.timer(Next { retry: Some(retry), ..Next::default() })).collect();
+        assert!(broken.iter_mut().all(|timer| timer.now_or_never().is_none()));
+        assert_eq!(polls.probes.stretch(probe, 0.5), probe);
+        assert_eq!(polls.retries.stretch(retry, 0.5), retry * 10);
+    }
+
+    #[tokio::test]
     async fn an_urgent_pass_overtakes_a_backlog_also_from_within_it() {
-        let (lanes, bell, own) = (Lanes::new(), Bell::default(), Bell::default());
-        let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(lanes.enter(Urgency::Routine, &bell))).collect();
-        let running: Vec<Turn> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
+        let (lanes, trigger, own) = (Lanes::new(), Trigger::default(), Trigger::default());
+        let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(lanes.enter(Urgency::Routine, &trigger))).collect();
+        let running: Vec<Permit> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
         assert_eq!(running.len(), ROUTINE_PASSES);
         assert!(lanes.enter(Urgency::Urgent, &own).now_or_never().is_some());
         let mut last = Box::pin(lanes.enter(Urgency::Routine, &own));

@@ -17,7 +17,7 @@ use crate::api::{
 const LONGEST_MESSAGE: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     Unknown,
@@ -47,12 +47,12 @@ impl<Details: Clone> Report<Details> {
             conditions: Vec::new(),
             previous: previous.conditions.clone(),
             generation,
-            now: Time(crate::render::whole_second(now)),
+            now: Time(crate::util::time::whole_second(now)),
         }
     }
 
     /// A condition that a pass doesn't set is dropped.
-    pub fn condition(&mut self, type_: &str, truth: Truth, reason: &str, message: &str) {
+    pub fn condition(&mut self, type_: &str, truth: ConditionStatus, reason: &str, message: &str) {
         let status = format!("{truth:?}");
         let unchanged = self.previous.iter().find(|each| each.type_ == type_ && each.status == status);
         self.conditions.push(Condition {
@@ -68,13 +68,15 @@ impl<Details: Clone> Report<Details> {
     /// A condition that is true, with its own type as the reason, unless there is a problem.
     pub fn outcome(&mut self, type_: &str, outcome: &Result<String, Problem>) {
         match outcome {
-            Ok(message) => self.condition(type_, Truth::True, type_, message),
-            Err(Problem { reason, message }) => self.condition(type_, Truth::False, &format!("{reason:?}"), message),
+            Ok(message) => self.condition(type_, ConditionStatus::True, type_, message),
+            Err(Problem { reason, message }) => {
+                self.condition(type_, ConditionStatus::False, &format!("{reason:?}"), message)
+            }
         }
     }
 
     /// For a pass that ends before it can judge these.
-    pub fn keep_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
+    pub fn retain_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
         let is_set = |type_: &str| self.conditions.iter().any(|each| each.type_ == type_);
         let kept = self.previous.iter().filter(|each| is_wanted(&each.type_) && !is_set(&each.type_));
         let kept: Vec<_> =
@@ -82,17 +84,22 @@ impl<Details: Clone> Report<Details> {
         self.conditions.extend(kept);
     }
 
-    pub fn look_again_within(&mut self, delay: Duration) {
+    pub fn requeue_after(&mut self, delay: Duration) {
         sooner(&mut self.next.within, delay);
     }
 
-    pub fn look_again_at(&mut self, time: Timestamp) {
+    pub fn requeue_at(&mut self, time: Timestamp) {
         sooner(&mut self.next.at, time);
     }
 
     /// For what may go on for ever. In a large fleet it comes later than asked.
     pub fn poll_every(&mut self, period: Duration) {
         sooner(&mut self.next.poll, period);
+    }
+
+    /// Like [`Self::poll_every`], for a resource that is unhealthy or waits. These polls have a budget of their own.
+    pub fn retry_every(&mut self, period: Duration) {
+        sooner(&mut self.next.retry, period);
     }
 
     /// For how long the last status has had a part failing for one of these reasons.
@@ -115,13 +122,18 @@ impl<Details: Clone> Report<Details> {
         let unfinished = outcome.clone().err().or(self.unfinished.take());
         if let Some(Problem { reason, message }) = unfinished.filter(|problem| !problem.reason.is_at_rest()) {
             let type_ = if reason.stalls() { "Stalled" } else { "Reconciling" };
-            self.condition(type_, Truth::True, &format!("{reason:?}"), &message);
+            self.condition(type_, ConditionStatus::True, &format!("{reason:?}"), &message);
         }
         if let Some(field) = suspended_by {
-            self.condition("Suspended", Truth::True, "Suspended", &format!("{field} stops all changes and repair"));
+            self.condition(
+                "Suspended",
+                ConditionStatus::True,
+                "Suspended",
+                &format!("{field} stops all changes and repair"),
+            );
         }
         if !self.ignored.is_empty() {
-            self.condition("FieldsIgnored", Truth::True, "NoEffect", &self.ignored.join("; "));
+            self.condition("FieldsIgnored", ConditionStatus::True, "NoEffect", &self.ignored.join("; "));
         }
         self.conditions.extend(own);
         Status { observed_generation: self.generation, conditions: self.conditions, details: self.details }
@@ -139,7 +151,7 @@ pub(super) fn shorten(message: &str) -> String {
 mod tests {
     use super::*;
 
-    fn pass(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
+    fn ctx(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
         let outcome = outcome.map(String::from).map_err(|reason| Problem::new(reason, "why"));
         Report::new(previous, Some(1), Timestamp::new(second, 5).unwrap()).finish(&outcome, None)
     }
@@ -153,11 +165,11 @@ mod tests {
             (3, Ok("one"), 3, "Ready"),
             (4, Ok("two"), 3, "Ready"),
         ] {
-            status = pass(&status, second, outcome);
+            status = ctx(&status, second, outcome);
             assert_eq!(status.conditions[0].last_transition_time.0, Timestamp::from_second(since).unwrap());
             assert_eq!(status.conditions.iter().map(|each| each.type_.as_str()).collect::<Vec<_>>().join(" "), types);
         }
-        assert_eq!(pass(&status, 5, Ok("two")), status);
+        assert_eq!(ctx(&status, 5, Ok("two")), status);
     }
 
     #[test]

@@ -6,16 +6,15 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use kube::api::{ApiResource, PostParams};
 use serde_json::{Value, json};
 
-use super::{Halt, Pass};
+use super::{ReconcileContext, ReconcileError, ReconcileResult};
 use crate::{
-    api::{matryoshka::Etcd, problem::Reason},
+    api::{matryoshka::Etcd, names, problem::Reason},
     pki::ClientIdentity,
     render::{
-        control_plane::{Assigned, shared_store::StoreName},
+        control_plane::{ServiceAddresses, shared_store::StoreName},
         etcd,
-        inputs::{Files, secret_files},
-        names,
     },
+    util::files::{Files, secret_files},
 };
 
 pub struct SharedStore {
@@ -28,9 +27,9 @@ pub struct SharedStore {
     pub admin: ClientIdentity,
 }
 
-impl Pass {
+impl ReconcileContext {
     /// None if there is no such Etcd, or it has never been shared.
-    pub async fn shared_store(&self, store: &StoreName) -> Result<Option<SharedStore>, Halt> {
+    pub async fn shared_store(&self, store: &StoreName) -> ReconcileResult<Option<SharedStore>> {
         store.check()?;
         let StoreName { namespace, name } = store;
         let Some(found) = self.read_in::<Etcd>(namespace, &ApiResource::erase::<Etcd>(&()), name).await? else {
@@ -44,26 +43,27 @@ impl Pass {
         let files = async |name: String| {
             names::check_object_name("the shared Etcd's Secret", &name)?;
             let secret = self.read_in::<Secret>(namespace, &ApiResource::erase::<Secret>(&()), &name).await?;
-            Ok::<_, Halt>(secret_files(secret.ok_or_else(starting)?))
+            Ok::<_, ReconcileError>(secret_files(secret.ok_or_else(starting)?))
         };
         let service = self.read_in::<Service>(namespace, &ApiResource::erase::<Service>(&()), name).await?;
         let ready = found.status.as_ref().and_then(|status| status.ready());
         Ok(Some(SharedStore {
             admits_namespace,
             unready: ready.and_then(|ready| serde_json::from_value(json!(ready.reason)).ok()),
-            address: service.and_then(|service| Assigned::of(&service).address()).ok_or_else(starting)?,
+            address: service.and_then(|service| ServiceAddresses::of(&service).address()).ok_or_else(starting)?,
             authority: files(etcd::authority_secret(&found)).await?,
             admin: ClientIdentity::of_secret(files(etcd::client_secret(name)).await?),
         }))
     }
 
     /// By a dry run, which needs no right to read namespaces.
-    pub async fn is_namespace_deleted(&self) -> Result<bool, Halt> {
+    pub async fn is_namespace_deleted(&self) -> ReconcileResult<bool> {
         let (options, probe) =
             (PostParams { dry_run: true, field_manager: None }, json!({"metadata": {"generateName": "a"}}));
         let request = self.requests(&ApiResource::erase::<ConfigMap>(&())).create(&options, probe.to_string().into());
-        match self.send::<Value>(request).await.map_err(|error| Halt::of_request("try", "a ConfigMap", error)) {
-            Err(Halt::Problem(problem)) if problem.reason == Reason::Deleting => Ok(true),
+        match self.send::<Value>(request).await.map_err(|error| ReconcileError::of_request("try", "a ConfigMap", error))
+        {
+            Err(ReconcileError::Problem(problem)) if problem.reason == Reason::Deleting => Ok(true),
             answer => answer.map(|_| false),
         }
     }

@@ -11,7 +11,7 @@ use kube::{
 use tokio::{sync::SetOnce, time::timeout};
 
 use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
-use crate::{errors::describe, render::inputs::SourceKind};
+use crate::{render::inputs::SourceKind, util::errors::describe};
 
 /// The server ends a watch before this. One that lasts longer is a dead connection.
 const LONGEST_WATCH: Duration = Duration::from_secs(310);

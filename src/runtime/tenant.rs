@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use crate::{
     api::problem::{Problem, Reason},
-    errors::describe,
     pki::ClientIdentity,
+    util::errors::describe,
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);

@@ -13,45 +13,37 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::pacing::{Bell, Urgency};
-use crate::render::inputs::{Digests, sha256};
+use super::pacing::{Trigger, Urgency};
+use crate::util::files::Digests;
 
 /// With more readers than this, a change is no single tenant's.
 const MOST_URGED: usize = 32;
 
-/// An object, which need not exist, or a group of objects that share a label. Hashed, as each tenant has dozens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Topic {
-    kind: [u8; 8],
-    name: [u8; 16],
-}
-
-fn digest<const N: usize>(text: &str) -> [u8; N] {
-    let whole = sha256(text.as_bytes());
-    std::array::from_fn(|index| whole[index])
-}
+/// Names an object, which need not exist, or a group of objects that share a label. It holds `Kind/namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Topic(Arc<str>);
 
 impl Topic {
     /// The name of the topic that changes with any object of the kind in the namespace.
     pub const ANY: &str = "*";
 
     pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
-        Self { kind: digest(kind), name: digest(&format!("{namespace}/{name}")) }
+        Self(format!("{kind}/{namespace}/{name}").into())
     }
 }
 
 struct Entry {
-    readers: Vec<Arc<Bell>>,
+    readers: Vec<Arc<Trigger>>,
     /// New with each change, and higher than that of any entry before.
     revision: u64,
     /// The object's version after that change, if a watch or our own write told it.
     version: Option<u64>,
     /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
-    digests: Option<Option<Packed>>,
+    digests: Option<Option<DigestList>>,
 }
 
 /// A map would take room for eleven.
-type Packed = Box<[(String, [u8; 32])]>;
+type DigestList = Box<[(String, [u8; 32])]>;
 
 fn next_revision() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
@@ -85,10 +77,10 @@ impl Topics {
 
     /// For when a watch has missed changes.
     pub fn all_changed(&self, kind: &str) {
-        let (kind, mut entries) = (digest(kind), self.0.lock());
+        let mut entries = self.0.lock();
         entries
             .iter_mut()
-            .filter(|(topic, _)| topic.kind == kind)
+            .filter(|(topic, _)| topic.0.split('/').next() == Some(kind))
             .for_each(|(_, entry)| entry.change(Urgency::Routine, None));
     }
 
@@ -106,7 +98,7 @@ impl Topics {
     pub fn wrote(&self, topic: &Topic, revision: u64, version: u64, digests: Digests) {
         let is_latest = |entry: &&mut Entry| entry.revision == revision || entry.version == Some(version);
         if let Some(entry) = self.0.lock().get_mut(topic).filter(is_latest) {
-            (entry.version, entry.digests) = (Some(version), Some(Some(Packed::from_iter(digests))));
+            (entry.version, entry.digests) = (Some(version), Some(Some(DigestList::from_iter(digests))));
         }
     }
 
@@ -122,7 +114,7 @@ impl Topics {
         };
         let digests = read.await?;
         if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.revision) == revision) {
-            entry.digests = Some(digests.clone().map(Packed::from_iter));
+            entry.digests = Some(digests.clone().map(DigestList::from_iter));
         }
         Ok(digests)
     }
@@ -131,18 +123,18 @@ impl Topics {
 /// What one pass read. Dropping it ends the subscriptions.
 pub struct Subscriptions {
     topics: Arc<Topics>,
-    pub(super) reader: Arc<Bell>,
+    pub(super) reader: Arc<Trigger>,
     read: Vec<Topic>,
 }
 
 impl Subscriptions {
-    pub fn new(topics: Arc<Topics>, reader: Arc<Bell>) -> Self {
+    pub fn new(topics: Arc<Topics>, reader: Arc<Trigger>) -> Self {
         Self { topics, reader, read: Vec::new() }
     }
 
     pub fn add(&mut self, topic: Topic) {
         if !self.read.contains(&topic) {
-            self.topics.0.lock().entry(topic).or_default().readers.push(self.reader.clone());
+            self.topics.0.lock().entry(topic.clone()).or_default().readers.push(self.reader.clone());
             self.read.push(topic);
         }
     }
@@ -169,11 +161,13 @@ impl Drop for Subscriptions {
 
 #[cfg(test)]
 mod tests {
+    use std::slice::from_ref;
+
     use futures::FutureExt;
 
     use super::*;
 
-    fn subscribe(topics: &Arc<Topics>, reader: &Arc<Bell>, name: &str) -> Subscriptions {
+    fn subscribe(topics: &Arc<Topics>, reader: &Arc<Trigger>, name: &str) -> Subscriptions {
         let mut subscriptions = Subscriptions::new(topics.clone(), reader.clone());
         subscriptions.add(Topic::new("Secret", "a", name));
         subscriptions
@@ -197,8 +191,8 @@ mod tests {
     fn the_echo_of_a_write_is_no_news_and_all_after_it_is() {
         let (topics, topic) = (Arc::<Topics>::default(), Topic::new("Secret", "a", "x"));
         let _subscriptions = subscribe(&topics, &Arc::default(), "x");
-        let read_at = topics.revision(&[topic], &[]);
-        let is_news = || topics.revision(&[topic], &[7]) > read_at;
+        let read_at = topics.revision(from_ref(&topic), &[]);
+        let is_news = || topics.revision(from_ref(&topic), &[7]) > read_at;
         for (version, expected) in [(6, true), (7, false), (8, true), (7, false)] {
             topics.changed(&topic, Urgency::Urgent, Some(version));
             assert_eq!(is_news(), expected, "{version}");
@@ -222,7 +216,7 @@ mod tests {
             let topics = Arc::<Topics>::default();
             let _subscriptions = subscribe(&topics, &Arc::default(), "x");
             let tell = |all: &[Option<u64>]| all.iter().for_each(|each| topics.changed(&topic, Urgency::Urgent, *each));
-            let revision = topics.revision(&[topic], &[]);
+            let revision = topics.revision(from_ref(&topic), &[]);
             tell(before_the_answer);
             topics.wrote(&topic, revision, 7, Digests::new());
             tell(after_it);

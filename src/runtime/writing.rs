@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderValue, header::CONTENT_TYPE};
+use json_patch::{AddOperation, PatchOperation, ReplaceOperation, jsonptr::PointerBuf};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference, Secret},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -17,19 +17,22 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
-    Cache, Claim, Halt, Lifetime, Pass, Sharers, Summary,
-    pass::Built,
+    Cache, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Sharers, Summary,
+    context::Built,
     report::shorten,
     sources,
     tenant::{self, Tenant},
     version,
 };
 use crate::{
-    api::problem::{Problem, Reason},
-    render::{
-        inputs::{SourceKind, digests, secret_files},
+    api::{
         names::{self, Limit},
-        without_nulls,
+        problem::{Problem, Reason},
+    },
+    render::inputs::SourceKind,
+    util::{
+        encoding::without_nulls,
+        files::{digests, secret_files},
     },
 };
 
@@ -39,17 +42,17 @@ const IF_ABSENT: &str = "1";
 /// On a child that is suspended because its owner is, and not by a person.
 pub const INHERITED_SUSPENSION: &str = "matryoshka.onmetal.de/suspended-by-owner";
 
-impl Pass {
-    pub fn owns(&self, claim: &Claim) -> bool {
+impl ReconcileContext {
+    pub fn owns(&self, claim: &Ownership) -> bool {
         claim.is_held_by(&self.owner)
     }
 
     /// Whether it goes when this resource does.
-    pub fn collects(&self, claim: &Claim) -> bool {
+    pub fn is_controller_of(&self, claim: &Ownership) -> bool {
         claim.is_collected && self.owns(claim)
     }
 
-    pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Claim>) -> Result<(), Problem> {
+    pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Ownership>) -> Result<(), Problem> {
         let Some(claim) = claim.filter(|claim| !self.owns(claim)) else { return Ok(()) };
         let message = format!(
             "{kind} {name:?} belongs to {}; choose another name, or delete that if nothing needs it",
@@ -62,9 +65,9 @@ impl Pass {
     pub async fn apply<K: Resource<DynamicType = ()> + Serialize>(
         &mut self,
         desired: &K,
-        existing: Option<&Claim>,
+        existing: Option<&Ownership>,
         lifetime: Lifetime,
-    ) -> Result<Option<DynamicObject>, Halt> {
+    ) -> ReconcileResult<Option<DynamicObject>> {
         self.apply_as(&ApiResource::erase::<K>(&()), without_nulls(json!(desired)), existing, lifetime).await
     }
 
@@ -72,11 +75,11 @@ impl Pass {
     pub async fn apply_secret(
         &mut self,
         desired: &Secret,
-        existing: Option<&Claim>,
+        existing: Option<&Ownership>,
         lifetime: Lifetime,
-    ) -> Result<Option<u64>, Halt> {
+    ) -> ReconcileResult<Option<u64>> {
         let topic = self.subscribe("Secret", &desired.name_any());
-        let revision = self.runtime.topics.revision(&[topic], &[]);
+        let revision = self.runtime.topics.revision(std::slice::from_ref(&topic), &[]);
         let written = self.apply(desired, existing, lifetime).await?;
         Ok(written.and_then(|written| {
             let (version, files) = (version(&written)?, secret_files(written.try_parse().ok()?));
@@ -90,9 +93,9 @@ impl Pass {
         &mut self,
         resource: &ApiResource,
         mut object: Value,
-        existing: Option<&Claim>,
+        existing: Option<&Ownership>,
         lifetime: Lifetime,
-    ) -> Result<Option<DynamicObject>, Halt> {
+    ) -> ReconcileResult<Option<DynamicObject>> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default().to_string();
         self.check_owned(&resource.kind, &name, existing)?;
         self.owner.stamp(&mut object, lifetime);
@@ -123,8 +126,8 @@ impl Pass {
         tenant: &Tenant,
         path: &str,
         mut object: Value,
-        existing: Option<&Claim>,
-    ) -> Result<Option<Value>, Halt> {
+        existing: Option<&Ownership>,
+    ) -> ReconcileResult<Option<Value>> {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_string();
         let (kind, name) = (format!("the cluster's {}", text("/kind")), text("/metadata/name"));
         self.check_owned(&kind, &name, existing)?;
@@ -132,7 +135,7 @@ impl Pass {
         if existing.is_some_and(|claim| claim.is_terminating || claim.is_current(&object)) {
             return Ok(None);
         }
-        self.check_active(&format!("apply {kind} {name:?}"))?;
+        self.check_not_suspended(&format!("apply {kind} {name:?}"))?;
         self.has_written = true;
         let version = existing.and_then(|claim| claim.resource_version.as_deref());
         object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
@@ -140,7 +143,7 @@ impl Pass {
             let is_refusal = matches!(error, tenant::Error::Refused { code: ..500, .. });
             let reason = if is_refusal { Reason::Rejected } else { Reason::RequestFailed };
             let problem = Problem::new(reason, format!("couldn't apply {kind} {name:?}: {error}"));
-            if error.is(409) { Halt::Outdated } else { problem.into() }
+            if error.is(409) { ReconcileError::Conflict } else { problem.into() }
         })?;
         let verb = if existing.is_some() { "Updated" } else { "Created" };
         self.event("Normal", verb, &format!("{verb} {kind} {name:?}")).await;
@@ -148,19 +151,19 @@ impl Pass {
     }
 
     /// [`Self::apply`] for a cached kind. Returns the object as it now is.
-    pub async fn ensure<K: Resource<DynamicType = ()> + Serialize, T: Summary + AsRef<Claim>>(
+    pub async fn ensure<K: Resource<DynamicType = ()> + Serialize, T: Summary + AsRef<Ownership>>(
         &mut self,
         cache: &Cache<T>,
         desired: &K,
         lifetime: Lifetime,
-    ) -> Result<Arc<T>, Halt> {
+    ) -> ReconcileResult<Arc<T>> {
         let existing = self.get(cache, &desired.name_any()).await?;
         let written = self.apply(desired, existing.as_deref().map(T::as_ref), lifetime).await?;
-        written.map(|object| cache.written(object)).or(existing).ok_or(Halt::Outdated)
+        written.map(|object| cache.written(object)).or(existing).ok_or(ReconcileError::Conflict)
     }
 
     /// Deletes an object of ours that is no longer wanted, if it is there.
-    pub async fn prune<T: Summary + AsRef<Claim>>(&mut self, cache: &Cache<T>, name: &str) -> Result<(), Halt> {
+    pub async fn prune<T: Summary + AsRef<Ownership>>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let Some(existing) = self.cached(cache, name) else { return Ok(()) };
         match (*existing).as_ref() {
             claim if self.owns(claim) && !claim.is_terminating => {
@@ -178,7 +181,7 @@ impl Pass {
         uid: &str,
         options: DeleteParams,
         why: &str,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         self.delete_quietly(cache, name, uid, options).await?;
         self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, as {why}", cache.resource.kind)).await;
         Ok(())
@@ -191,7 +194,7 @@ impl Pass {
         name: &str,
         uid: &str,
         options: DeleteParams,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         let options = options.preconditions(Preconditions { uid: Some(uid.into()), resource_version: None });
         let request = self.requests(&cache.resource).delete(name, &options);
         cache.written(self.change("delete", &cache.resource.kind, name, request).await?);
@@ -199,12 +202,12 @@ impl Pass {
     }
 
     /// Makes an object that is never applied again, and that stays when the resource goes.
-    pub async fn create<K: Resource<DynamicType = ()> + Serialize>(&mut self, desired: &K) -> Result<(), Halt> {
+    pub async fn create<K: Resource<DynamicType = ()> + Serialize>(&mut self, desired: &K) -> ReconcileResult<()> {
         self.apply(desired, None, Lifetime::Outlives).await.map(drop)
     }
 
     /// Changes single fields of an object that another controller makes.
-    pub async fn patch<T: Summary>(&mut self, cache: &Cache<T>, name: &str, fields: Value) -> Result<(), Halt> {
+    pub async fn patch<T: Summary>(&mut self, cache: &Cache<T>, name: &str, fields: Value) -> ReconcileResult<()> {
         let options = PatchParams { field_manager: Some("matryoshka".into()), ..Default::default() };
         let request = self.requests(&cache.resource).patch(name, &options, &Patch::Merge(fields));
         cache.written(self.change("patch", &cache.resource.kind, name, request).await?);
@@ -212,7 +215,7 @@ impl Pass {
     }
 
     /// Makes a child as suspended as this resource: the one change that a suspended resource makes.
-    pub async fn hand_down_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> Result<(), Halt> {
+    pub async fn propagate_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let suspended_by = self.suspended_by.take();
         let (mark, field) = (suspended_by.map(|_| "true"), suspended_by.map(|_| true));
         let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: mark}}, "spec": {"suspend": field}});
@@ -222,7 +225,7 @@ impl Pass {
     }
 
     /// Call before any change that doesn't go to the host.
-    pub fn check_active(&self, change: &str) -> Result<(), Problem> {
+    pub fn check_not_suspended(&self, change: &str) -> Result<(), Problem> {
         let refusal = |field| Problem::new(Reason::Suspended, format!("{field} keeps us from doing this: {change}"));
         self.suspended_by.map(refusal).map_or(Ok(()), Err)
     }
@@ -233,16 +236,16 @@ impl Pass {
     }
 
     /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.
-    pub async fn prune_secret(&mut self, name: &str) -> Result<(), Halt> {
+    pub async fn prune_secret(&mut self, name: &str) -> ReconcileResult<()> {
         names::check_object_name("status.secretName", name)?;
         self.subscribe("Secret", name);
         self.prune_unwatched(&sources::resource(SourceKind::Secret), name).await
     }
 
     /// Deletes an object that an earlier spec asked for, unless it outlives the resource or is no longer ours.
-    pub async fn prune_unwatched(&mut self, resource: &ApiResource, name: &str) -> Result<(), Halt> {
-        let claim = self.read::<DynamicObject>(resource, name).await?.map(|object| Claim::new(&object.metadata));
-        let Some(claim) = claim.filter(|claim| self.collects(claim)) else { return Ok(()) };
+    pub async fn prune_unwatched(&mut self, resource: &ApiResource, name: &str) -> ReconcileResult<()> {
+        let claim = self.read::<DynamicObject>(resource, name).await?.map(|object| Ownership::new(&object.metadata));
+        let Some(claim) = claim.filter(|claim| self.is_controller_of(claim)) else { return Ok(()) };
         self.delete_unchanged(resource, name, &claim).await?;
         let message = format!("Deleted {} {name:?}, which the spec no longer names", resource.kind);
         self.event("Normal", "Deleted", &message).await;
@@ -250,19 +253,24 @@ impl Pass {
     }
 
     /// Deletes an object, whoever holds it, unless it has changed since it was read.
-    pub async fn delete_unchanged(&mut self, resource: &ApiResource, name: &str, claim: &Claim) -> Result<(), Halt> {
+    pub async fn delete_unchanged(
+        &mut self,
+        resource: &ApiResource,
+        name: &str,
+        claim: &Ownership,
+    ) -> ReconcileResult<()> {
         let unchanged = Preconditions { resource_version: claim.resource_version.clone(), uid: None };
         let request = self.requests(resource).delete(name, &DeleteParams::default().preconditions(unchanged));
         self.change::<Value>("delete", &resource.kind, name, request).await.map(drop)
     }
 
     /// Records a fact on the resource itself, where a restore that drops the status keeps it.
-    pub async fn annotate(&mut self, key: &str, value: &str) -> Result<(), Halt> {
+    pub async fn annotate(&mut self, key: &str, value: &str) -> ReconcileResult<()> {
         self.edit_own_metadata(json!({"annotations": {key: value}})).await
     }
 
     /// Adds the finalizer, unless `own` has it.
-    pub async fn hold(&mut self, own: &ObjectMeta, finalizer: &str) -> Result<(), Halt> {
+    pub async fn add_finalizer(&mut self, own: &ObjectMeta, finalizer: &str) -> ReconcileResult<()> {
         let mut finalizers = own.finalizers.clone().unwrap_or_default();
         if finalizers.iter().any(|each| each == finalizer) {
             return Ok(());
@@ -271,11 +279,11 @@ impl Pass {
         self.edit_own_metadata(json!({"finalizers": finalizers})).await
     }
 
-    pub async fn edit_own_metadata(&mut self, fields: Value) -> Result<(), Halt> {
+    pub async fn edit_own_metadata(&mut self, fields: Value) -> ReconcileResult<()> {
         self.edit_own(json!({"metadata": fields})).await
     }
 
-    pub async fn edit_own(&mut self, mut patch: Value) -> Result<(), Halt> {
+    pub async fn edit_own(&mut self, mut patch: Value) -> ReconcileResult<()> {
         let (kind, name) = (self.owner.reference.kind.clone(), self.owner.reference.name.clone());
         patch["metadata"]["resourceVersion"] = json!(self.resource_version);
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
@@ -286,27 +294,31 @@ impl Pass {
         Ok(())
     }
 
-    pub(super) async fn write_status(&mut self, status: Value) -> Result<(), Halt> {
+    /// Replaces the status, or the field at `path` within it. The driver writes the whole after each reconcile.
+    pub async fn write_status(&mut self, path: &[&str], status: Value) -> ReconcileResult<()> {
         // The scale subresource refuses a null.
         let status = without_nulls(status);
+        // Replacing the whole object without its metadata would take the metadata's fields away from their managers.
+        let (version, value) = (PointerBuf::from_tokens(["metadata", "resourceVersion"]), json!(self.resource_version));
+        let patch = Patch::<()>::Json(json_patch::Patch(vec![
+            PatchOperation::Replace(ReplaceOperation { path: version, value }),
+            PatchOperation::Add(AddOperation {
+                path: PointerBuf::from_tokens(["status"].iter().chain(path).copied()),
+                value: status,
+            }),
+        ]));
         let (owner, resource) = (&self.owner.reference, &self.resources.resource);
-        // A JSON patch. A replacement without the metadata would take its fields away from their managers.
-        let steps = json!([
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": self.resource_version},
-            {"op": "add", "path": "/status", "value": status},
-        ]);
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
-        let request = self.requests(resource).patch_subresource("status", &owner.name, &options, &Patch::Merge(steps));
-        let request = request.map(|mut request| {
-            request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json-patch+json"));
-            request
-        });
+        let request = self.requests(resource).patch_subresource("status", &owner.name, &options, &patch);
         self.has_written = true;
         self.runtime.metrics.wrote(&owner.kind, "status");
-        match self.send(request).await {
-            Ok(written) => drop(self.resources.written(written)),
-            Err(kube::Error::Api(status)) if status.code == 404 => return Err(Halt::Outdated),
-            Err(error) => return Err(Halt::of_request("write", "the status", error)),
+        match self.send::<DynamicObject>(request).await {
+            Ok(written) => {
+                self.resource_version = written.resource_version();
+                self.resources.written(written);
+            }
+            Err(kube::Error::Api(status)) if status.code == 404 => return Err(ReconcileError::Conflict),
+            Err(error) => return Err(ReconcileError::of_request("write", "the status", error)),
         }
         Ok(())
     }
@@ -353,11 +365,11 @@ impl Pass {
         kind: &str,
         name: &str,
         request: Built,
-    ) -> Result<T, Halt> {
+    ) -> ReconcileResult<T> {
         let object = format!("{kind} {name:?}");
-        self.check_active(&format!("{verb} {object}"))?;
+        self.check_not_suspended(&format!("{verb} {object}"))?;
         self.has_written = true;
         self.runtime.metrics.wrote(kind, verb);
-        self.send(request).await.map_err(|error| Halt::of_request(verb, &object, error))
+        self.send(request).await.map_err(|error| ReconcileError::of_request(verb, &object, error))
     }
 }

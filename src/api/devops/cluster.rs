@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Customization, Host, NodeSettings, Standing, Upgrade};
+use super::{Customization, Host, NodeSettings, PhaseSummary, Upgrade};
 use crate::api::{is_false, matryoshka::DeletionPolicy, schema, status::Status};
 
 /// The cluster to build. `clusterType` and `version` are enough for a hosted one.
@@ -198,7 +198,7 @@ pub type ClusterStatus = Status<ClusterState>;
 #[serde(rename_all = "camelCase")]
 pub struct ClusterState {
     #[serde(flatten)]
-    pub standing: Standing,
+    pub standing: PhaseSummary,
     /// The lowest version among its API servers.
     pub version: Option<String>,
     /// Where the API is served.

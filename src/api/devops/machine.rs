@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Customization, Host, NodeSettings, Standing};
+use super::{Customization, Host, NodeSettings, PhaseSummary};
 use crate::api::{is_false, schema, status::Status};
 
 /// The host, and the cluster that it joins. What it sets is added to what its Cluster sets.
@@ -57,7 +57,7 @@ pub type MachineStatus = Status<MachineState>;
 #[serde(rename_all = "camelCase")]
 pub struct MachineState {
     #[serde(flatten)]
-    pub standing: Standing,
+    pub standing: PhaseSummary,
     /// The Node's addresses.
     #[schemars(transform = schema::embedded)]
     pub addresses: Option<Vec<NodeAddress>>,

@@ -20,7 +20,7 @@ pub const RESTORE_ANNOTATION: &str = "k8s.io/step.restore";
 
 /// The summary that Cluster and Machine share.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Standing {
+pub struct PhaseSummary {
     /// `Initializing`, then `Running` from the first time that it is ready; or `Failed`, `NotSupport` or `Terminating`.
     pub phase: Option<String>,
     /// The reason of what is left to do, if anything is.
@@ -31,7 +31,7 @@ pub struct Standing {
     pub locked: Option<bool>,
 }
 
-impl Standing {
+impl PhaseSummary {
     /// `unfinished` is what is left to do although it is ready.
     pub fn update(&mut self, problem: Option<&Problem>, unfinished: Option<&Problem>) {
         let phase = match problem.map(|problem| problem.reason) {

@@ -165,7 +165,7 @@ pub struct Rebuild {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Answer {
+pub struct RequestResult {
     /// The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
     pub token: String,
     /// If not, the data is as it was.
@@ -174,7 +174,7 @@ pub struct Answer {
     pub message: String,
 }
 
-impl Answer {
+impl RequestResult {
     pub fn new(token: &str, outcome: Result<String, String>) -> Self {
         Self { token: token.into(), succeeded: outcome.is_ok(), message: outcome.unwrap_or_else(|why| why) }
     }

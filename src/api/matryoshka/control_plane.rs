@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    Answer, ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
-    EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, PlatformState, PodSettings, RecoveryPolicy, Resources,
-    RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference, SleepPolicy, SleepState,
-    Tunnel,
+    ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
+    EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, PlatformState, PodSettings, RecoveryPolicy,
+    RequestResult, Resources, RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference,
+    SleepPolicy, SleepState, Tunnel,
     component::{flag_items, one},
     is_false,
 };
@@ -335,18 +335,18 @@ pub struct ControlPlaneState {
     /// When that was taken.
     pub last_backup_at: Option<Time>,
     /// How the last restore, recovery or move ended.
-    pub last_request: Option<Answer>,
+    pub last_request: Option<RequestResult>,
     /// The rotation that is under way.
     pub rotation: Option<RotationState>,
     /// How the last rotation ended.
-    pub last_rotation: Option<Answer>,
+    pub last_rotation: Option<RequestResult>,
     /// Where it has keys in a shared etcd. A move has two such places for a while.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_keys: Vec<SharedKeys>,
     /// Absent while it is awake.
     pub sleep: Option<SleepState>,
     /// The answer to the last request to sleep or to wake.
-    pub last_sleep_request: Option<Answer>,
+    pub last_sleep_request: Option<RequestResult>,
     /// When it first was ready.
     pub first_ready_at: Option<Time>,
     /// What it has taken from its class and from the operator, which may since have changed.

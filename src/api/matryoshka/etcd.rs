@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, Provenance, Rebuild, SecretReference,
+    ContainerOverlay, KeyAlgorithm, Overlay, PodOverlay, Provenance, Rebuild, RequestResult, SecretReference,
     certificate::go_duration, component::flag_items, is_false,
 };
 use crate::api::{schema, status::Status};
@@ -161,7 +161,7 @@ pub struct EtcdState {
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_shared: bool,
     /// How the last `rebuild` ended.
-    pub rebuilt: Option<Answer>,
+    pub rebuilt: Option<RequestResult>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

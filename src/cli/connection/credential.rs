@@ -1,6 +1,7 @@
 //! What a kubeconfig's user presents to the server, and where that comes from.
 
 use anyhow::{Context, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderValue;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -10,7 +11,6 @@ use super::{
     files::{Selection, data_or_file, text},
     oidc::Provider,
 };
-use crate::render::base64;
 
 /// Tokens and certificates in files are replaced while we run, as a service account's token is.
 const FILE_LIFE: SignedDuration = SignedDuration::from_secs(60);
@@ -98,7 +98,7 @@ pub fn bearer(token: &str) -> anyhow::Result<HeaderValue> {
 }
 
 pub fn basic(user: &str, password: &str) -> anyhow::Result<HeaderValue> {
-    header(format!("Basic {}", base64(format!("{user}:{password}"))))
+    header(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
 }
 
 fn header(text: String) -> anyhow::Result<HeaderValue> {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::jiff::Timestamp;
 use kube::config::{ExecConfig, ExecInteractiveMode};
 use serde_json::{Value, json};
@@ -15,7 +16,7 @@ use super::{
     credential::{Credential, Identity, bearer},
     files::{self, text},
 };
-use crate::render::{base64, without_nulls};
+use crate::util::encoding::without_nulls;
 
 const EXTENSION: &str = "client.authentication.k8s.io/exec";
 
@@ -33,7 +34,7 @@ impl Plugin {
             "server": cluster["server"],
             "tls-server-name": cluster["tls-server-name"],
             "insecure-skip-tls-verify": cluster["insecure-skip-tls-verify"],
-            "certificate-authority-data": files::data_or_file(cluster, "certificate-authority")?.map(base64),
+            "certificate-authority-data": files::data_or_file(cluster, "certificate-authority")?.map(|bytes| BASE64_STANDARD.encode(bytes)),
             "proxy-url": cluster["proxy-url"],
             "disable-compression": cluster["disable-compression"],
             "config": extensions.find(|each| each["name"] == EXTENSION).map(|each| &each["extension"]),

@@ -11,7 +11,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::render::to_yaml;
+use crate::util::encoding::to_yaml;
 
 /// A document, and the path of its file.
 pub type Kubeconfig = (PathBuf, Value);

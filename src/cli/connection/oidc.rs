@@ -10,6 +10,7 @@ use http::{
     request::Builder,
 };
 use http_body_util::{BodyExt, Limited};
+use json_patch::merge;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use url::form_urlencoded::{Serializer, byte_serialize};
@@ -20,7 +21,7 @@ use super::{
     proxy::Proxy,
     transport::Endpoint,
 };
-use crate::{cli::terminal::tell, render::merge};
+use crate::cli::terminal::tell;
 
 /// A token is renewed this long before it expires, so that it doesn't on its way.
 const MARGIN: SignedDuration = SignedDuration::from_secs(10);

@@ -1,6 +1,7 @@
 //! Kamaji's TenantControlPlane, as a ControlPlane that imports it: its keys, its store and its address.
 
 use anyhow::{Context, anyhow, bail, ensure};
+use json_patch::merge;
 use k8s_openapi::jiff::Timestamp;
 use kube::{CustomResourceExt, core::ObjectMeta};
 use serde_json::{Value, json};
@@ -10,17 +11,17 @@ use super::{
     kamaji_fields::{self, Fields},
 };
 use crate::{
-    api::{GROUP, matryoshka::ControlPlane},
+    api::{
+        GROUP,
+        matryoshka::ControlPlane,
+        names::{self, Limit},
+    },
     cli::{documents::Document, schema, terminal},
     pki,
-    render::{
-        Settings,
-        control_plane::Plan,
-        credentials::encryption,
-        inputs::{Files, Inputs, secret_files},
-        merge,
-        names::{self, Limit},
-        secret, without_nulls,
+    render::{Settings, control_plane::Plan, credentials::encryption, inputs::Inputs, secret},
+    util::{
+        encoding::without_nulls,
+        files::{Files, secret_files},
     },
 };
 

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
 use super::kamaji_fields::{COMPONENTS, Fields, items};
-use crate::render::{merge, pod, without_nulls};
+use crate::{render::pod, util::encoding::without_nulls};
 
 /// Where Kamaji mounts its certificates and kubeconfigs.
 const KAMAJIS_DIRECTORIES: [&str; 4] =

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::render::without_nulls;
+use crate::util::encoding::without_nulls;
 
 const DEPLOYMENT: &str = "controlPlane.deployment";
 pub const COMPONENTS: [&str; 3] = ["apiServer", "controllerManager", "scheduler"];

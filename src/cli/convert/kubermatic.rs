@@ -5,9 +5,10 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{GROUP, matryoshka::NodeDeployment},
+    api::{GROUP, matryoshka::NodeDeployment, names},
     cli::{schema, terminal},
-    render::{names, pool::cloud::Plan, without_nulls},
+    render::pool::cloud::Plan,
+    util::encoding::without_nulls,
 };
 
 /// What Kubermatic's API adds to a reply.

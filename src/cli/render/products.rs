@@ -9,16 +9,16 @@ use crate::{
         matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Platform},
         problem::Problem,
     },
+    etcd::Admission,
     render::{
         Settings, certificate,
         class::Class,
         component::{self, Component},
-        control_plane::{self, Assigned, Parts, Record},
+        control_plane::{self, ChildNames, Record, ServiceAddresses},
         credentials::{Credentials, Found},
-        etcd::{self, Admission},
-        inputs::{self, Files},
-        kubeconfig, pool,
+        etcd, kubeconfig, pool,
     },
+    util::files::{self, Files},
 };
 
 #[derive(Default)]
@@ -54,7 +54,7 @@ pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
 pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |_, plan| {
-            let digests = view.inputs([plan.sites_source()?].into(), inputs::digests);
+            let digests = view.inputs([plan.sites_source()?].into(), files::digests);
             let sites = plan.has_sites().then(|| plan.sites_deployment(&digests)).transpose()?;
             Ok(Product { objects: sites.iter().map(|each| json!(each)).collect(), ignored: Vec::new() })
         }),
@@ -65,7 +65,7 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
             let resource = view.resource()?;
             let plan = etcd::Plan::new(&resource, settings)?;
             let members = plan.members(plan.replicas, plan.size)?;
-            let digests = view.inputs(members.sources(), inputs::digests);
+            let digests = view.inputs(members.sources(), files::digests);
             Ok(Product { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
         }
         _ => Ok(Product::default()),
@@ -75,7 +75,7 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
 fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Product, Problem> {
     let files = view.inputs(component::configuration_sources(resource), Files::clone);
     let plan = component::Plan::with_files(resource, settings, &files)?;
-    let (digests, ignored) = (view.inputs(plan.sources(), inputs::digests), plan.ignored.clone());
+    let (digests, ignored) = (view.inputs(plan.sources(), files::digests), plan.ignored.clone());
     Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
@@ -86,7 +86,7 @@ fn with_plan(
     produce: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Product, Problem>,
 ) -> Result<Product, Problem> {
     let given: ControlPlane = view.resource()?;
-    let record = Parts::of(given.metadata.name.as_deref().unwrap_or_default()).record;
+    let record = ChildNames::of(given.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
     let class = Class::choose(&view.classes(), &given, given.spec.class_name.as_ref(), None)?;
     let platform = Platform::offered(class, settings, &given, earlier.as_ref().map(|record| &record.inherited));
@@ -100,7 +100,7 @@ fn with_plan(
 fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Product, Problem> {
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
-    let (endpoint, release) = (plan.endpoint(&Assigned::default())?, plan.wanted_release());
+    let (endpoint, release) = (plan.endpoint(&ServiceAddresses::default())?, plan.wanted_release());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0], false)));
     objects.extend(issue(view, &plan.credentials(&endpoint)?, imported)?);

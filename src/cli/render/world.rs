@@ -19,14 +19,17 @@ use crate::{
     api::{
         self, GROUP,
         matryoshka::CLASS_KIND,
+        names::{self, WRITER_ANNOTATION},
         problem::{Problem, Reason},
     },
     render::{
         Settings,
         class::Class,
-        inputs::{self, Files, Inputs, Source},
-        names::{self, WRITER_ANNOTATION},
-        without_nulls,
+        inputs::{Inputs, Source},
+    },
+    util::{
+        encoding::without_nulls,
+        files::{self, Files},
     },
 };
 
@@ -168,8 +171,8 @@ impl World {
     fn hold_files(&mut self, object: &Value) -> Result<(), Problem> {
         let id = identity(object);
         match id.0.as_str() {
-            "Secret" => self.files.insert(id, inputs::secret_files(decode(object)?)),
-            "ConfigMap" => self.files.insert(id, inputs::config_map_files(decode(object)?)),
+            "Secret" => self.files.insert(id, files::secret_files(decode(object)?)),
+            "ConfigMap" => self.files.insert(id, files::config_map_files(decode(object)?)),
             _ => None,
         };
         Ok(())

@@ -12,20 +12,20 @@ use super::Work;
 use crate::{
     api::{
         matryoshka::{BackupPolicy, ControlPlane, Etcd},
+        names,
         problem::{Problem, Reason},
     },
     backup::{Contents, Job, Keys, Location, Mount, Saved, Task},
-    controllers::{jobs::State, observed::backups::keys},
+    controllers::{jobs::JobState, observed::backups::keys},
     render::{
-        backup::{Needs, Note, check_policy, contents_secret, new_location},
+        backup::{BackupInfo, JobRequirements, check_policy, contents_secret, new_location},
         class,
-        control_plane::{Parts, Record},
+        control_plane::{ChildNames, Record},
         credentials::encryption::Providers,
-        etcd,
-        inputs::secret_files,
-        names, quantity, secret,
+        etcd, quantity, secret,
     },
-    runtime::{Halt, Sharers},
+    runtime::{ReconcileError, ReconcileResult, Sharers},
+    util::files::secret_files,
 };
 
 fn encryption_keys(contents: &Contents) -> Vec<String> {
@@ -34,10 +34,10 @@ fn encryption_keys(contents: &Contents) -> Vec<String> {
 
 impl Work<'_> {
     /// Each attempt takes the settings as they then are, so that mending them is enough.
-    pub(super) async fn save(&mut self, earlier: Option<Note>) -> Result<Note, Halt> {
-        let (name, parts) = (&self.backup.spec.control_plane, Parts::of(&self.backup.spec.control_plane));
-        self.pass.listen_to("ControlPlane", name);
-        let plane = self.pass.read::<DynamicObject>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
+    pub(super) async fn save(&mut self, earlier: Option<BackupInfo>) -> ReconcileResult<BackupInfo> {
+        let (name, parts) = (&self.backup.spec.control_plane, ChildNames::of(&self.backup.spec.control_plane));
+        self.ctx.watch_object("ControlPlane", name);
+        let plane = self.ctx.read::<DynamicObject>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
         let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
         let plane = plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?.data;
         let policy: BackupPolicy =
@@ -45,7 +45,7 @@ impl Work<'_> {
         let spec = class::portable_spec(&plane);
         check_policy(&policy)
             .map_err(|problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}")))?;
-        let record = self.pass.cached(&self.slot.common.config_maps, &parts.record);
+        let record = self.ctx.cached(&self.slot.caches.config_maps, &parts.record);
         let record = record.map(|map| Record::read(&parts.record, &map.contents)).transpose()?;
         let record =
             record.filter(|it| it.version.is_some()).ok_or(waiting(format!("waiting for {name:?} to start")))?;
@@ -56,7 +56,7 @@ impl Work<'_> {
         }
 
         if record.sleep.is_some() {
-            self.pass.listen_to("Etcd", &parts.etcd);
+            self.ctx.watch_object("Etcd", &parts.etcd);
             let is_up =
                 |etcd: Etcd| !etcd.spec.asleep && etcd.status.is_none_or(|it| it.details.ready_replicas > Some(0));
             if !is_up(self.etcd().await?) {
@@ -69,18 +69,18 @@ impl Work<'_> {
         if policy.key_secret.is_none() {
             self.make_key(&location).await?;
         }
-        let keys = keys(&location, self.pass).await?;
+        let keys = keys(&location, self.ctx).await?;
         self.make_volume(&location).await?;
-        let mut note = Note {
+        let mut note = BackupInfo {
             cluster: record.identity.clone(),
             location: location.clone(),
             fingerprint: keys.fingerprints().next(),
             index: None,
         };
         let is_same = earlier.is_some_and(|earlier| earlier.text() == note.text());
-        let sealed = self.pass.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
+        let sealed = self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
         let opened = sealed.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok()).filter(|_| is_same);
-        let is_idle = self.pass.group(&self.slot.common.pods, &self.slot.app).is_empty();
+        let is_idle = self.ctx.group(&self.slot.caches.pods, &self.slot.app).is_empty();
         let contents = self.gather(spec, &record).await?;
         // The snapshot may hold data under any key that has come since its pod was made, so that is made anew.
         let mut providers = opened.as_ref().map(encryption_keys).unwrap_or_default();
@@ -100,30 +100,30 @@ impl Work<'_> {
             None => (parts.etcd.clone(), etcd::client_secret(&parts.etcd), None),
         };
         let task = Task::Save { host, port: etcd::CLIENT_PORT, prefix };
-        let needs = Needs::new(Job { task, location: Some(location) })?
+        let needs = JobRequirements::new(Job { task, location: Some(location) })?
             .for_request(&providers.join(" "))
             .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
             .secret(Mount::EtcdClient, &client, &Mount::CLIENT_FILES)?;
-        let State::Done(answer) = self.run(needs).await? else { return Err(Halt::Outdated) };
+        let JobState::Done(answer) = self.run(needs).await? else { return Err(ReconcileError::Conflict) };
         let saved: Saved =
             serde_json::from_value(answer).map_err(|error| Problem::new(Reason::JobFailed, error.to_string()))?;
         let size = quantity::text(saved.index.size.next_multiple_of(quantity::MIB));
         note.index = Some(saved.index);
         self.note(&note).await?;
-        self.pass
+        self.ctx
             .event("Normal", "Saved", &format!("Saved {size} in {:.2} s, and then proved it", saved.seconds_to_save))
             .await;
         Ok(note)
     }
 
-    async fn gather(&mut self, spec: Value, record: &Record) -> Result<Contents, Halt> {
+    async fn gather(&mut self, spec: Value, record: &Record) -> ReconcileResult<Contents> {
         let name = self.backup.spec.control_plane.clone();
         let mut contents =
             Contents { index: None, name, spec, record: json!(record.for_backup()), roots: Default::default() };
         for (suffix, name) in record.roots() {
             names::check_object_name("the record's root", &name)?;
             let lost = || Problem::new(Reason::RootLost, format!("Secret {name:?} held a root key, and is gone"));
-            let files = secret_files(self.pass.secret(&name).await?.ok_or_else(lost)?);
+            let files = secret_files(self.ctx.secret(&name).await?.ok_or_else(lost)?);
             contents
                 .roots
                 .insert(suffix.into(), files.into_iter().map(|(key, file)| (key, ByteString(file))).collect());
@@ -132,14 +132,14 @@ impl Work<'_> {
     }
 
     /// Once, and never again while a backup depends on it.
-    async fn make_key(&mut self, location: &Location) -> Result<(), Halt> {
+    async fn make_key(&mut self, location: &Location) -> ReconcileResult<()> {
         let (name, owner) = (&location.key_secret.name, &self.backup.spec.control_plane);
-        if self.pass.secret(name).await?.is_some() {
+        if self.ctx.secret(name).await?.is_some() {
             return Ok(());
         }
-        let others = self.pass.group(&self.slot.common.backups, owner);
+        let others = self.ctx.group(&self.slot.caches.backups, owner);
         let mut users = others.iter().filter(|it| {
-            it.is_finished() && it.note.as_ref().is_some_and(|note| note.location.key_secret.name == *name)
+            it.is_finished() && it.info.as_ref().is_some_and(|note| note.location.key_secret.name == *name)
         });
         if let Some(user) = users.next() {
             let message = format!(
@@ -158,17 +158,17 @@ impl Work<'_> {
     }
 
     /// What the backups of one control plane share.
-    async fn create_for_all<K: Resource<DynamicType = ()> + Serialize>(&mut self, object: &K) -> Result<(), Halt> {
-        self.pass.share_with(Some(Sharers::Set(self.backup.spec.control_plane.clone())));
-        let made = self.pass.create(object).await;
-        self.pass.share_with(None);
+    async fn create_for_all<K: Resource<DynamicType = ()> + Serialize>(&mut self, object: &K) -> ReconcileResult<()> {
+        self.ctx.share_with(Some(Sharers::Set(self.backup.spec.control_plane.clone())));
+        let made = self.ctx.create(object).await;
+        self.ctx.share_with(None);
         made
     }
 
-    async fn make_volume(&mut self, location: &Location) -> Result<(), Halt> {
-        let (claims, owner) = (&self.slot.common.claims, &self.backup.spec.control_plane);
+    async fn make_volume(&mut self, location: &Location) -> ReconcileResult<()> {
+        let (claims, owner) = (&self.slot.caches.claims, &self.backup.spec.control_plane);
         let Some(name) = location.claim_name() else { return Ok(()) };
-        let Some(claim) = self.pass.get(claims, name).await? else {
+        let Some(claim) = self.ctx.get(claims, name).await? else {
             return self.create_for_all(&location.claim(owner)).await;
         };
         let has_size = location.store.volume.as_ref().is_some_and(|volume| volume.size.is_some());
@@ -176,7 +176,7 @@ impl Work<'_> {
             let larger =
                 json!({"spec": {"resources": {"requests": {"storage": quantity::text(location.volume_size())}}}});
             // A volume that can't grow may still have room.
-            if let Err(Halt::Problem(problem)) = self.pass.patch(claims, name, larger).await {
+            if let Err(ReconcileError::Problem(problem)) = self.ctx.patch(claims, name, larger).await {
                 self.report.ignored.push(format!("the ControlPlane's spec.backup.store.volume.size: {problem}"));
             }
         }

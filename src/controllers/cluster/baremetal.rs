@@ -14,53 +14,53 @@ use crate::{
         devops::{ClusterState, ComponentState, Replicas},
         matryoshka::Kubeconfig,
         problem::{Problem, Reason},
+        version::Version,
     },
     controllers::{
         credentials::{self, Checked},
-        fleet::{self, Fleet, Member, Stage, is_step, running_version},
+        host_caches::{self, HostCaches, Member, Stage, is_step, running_version},
     },
     hosts::steps::JOIN_CONTROL_PLANE,
     render::{
         cluster::{EtcdHold, Plan},
         control_plane::upgrade::{self, Position, Verdict},
-        version::Version,
     },
-    runtime::{Claim, Halt, Lifetime, Pass, Report, tenant::Tenant},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, tenant::Tenant},
 };
 
 pub async fn keep(
-    fleet: &Fleet,
+    caches: &HostCaches,
     plan: &Plan<'_>,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ClusterState>,
     checked: &mut Checked,
-) -> Result<Findings, Halt> {
+) -> ReconcileResult<Findings> {
     report.details.addresses = Some(plan.addresses());
-    let dates = credentials::keep(pass, plan.credentials()?, plan.deletion_policy().into(), checked).await?;
-    report.look_again_at(dates.next_renewal);
+    let dates = credentials::ensure(ctx, plan.credentials()?, plan.deletion_policy().into(), checked).await?;
+    report.requeue_at(dates.next_renewal);
     Stage::Done.report(report, "EnsureCerts");
-    let kubeconfig = pass.read::<DynamicObject>(&ApiResource::erase::<Kubeconfig>(&()), &plan.name).await?;
-    pass.apply(&plan.kubeconfig(), kubeconfig.map(|found| Claim::new(&found.metadata)).as_ref(), Lifetime::Owned)
+    let kubeconfig = ctx.read::<DynamicObject>(&ApiResource::erase::<Kubeconfig>(&()), &plan.name).await?;
+    ctx.apply(&plan.kubeconfig(), kubeconfig.map(|found| Ownership::new(&found.metadata)).as_ref(), Lifetime::Owned)
         .await?;
-    let is_published = pass.secret(&plan.secret("kubeconfig")).await?.is_some();
+    let is_published = ctx.secret(&plan.secret("kubeconfig")).await?.is_some();
     if is_published { Stage::Done } else { Stage::Waiting("") }.report(report, "EnsureExtKubeconfig");
 
-    let mut surplus = fleet.masters(pass, &plan.name);
+    let mut surplus = caches.masters(ctx, &plan.name);
     let mut wanted = Vec::new();
     for machine in plan.machines() {
         let existing = surplus.extract_if(.., |master| master.name == machine.name_any()).next();
-        wanted.push(match existing.filter(|master| master.claim.is_terminating) {
+        wanted.push(match existing.filter(|master| master.ownership.is_terminating) {
             Some(leaving) => leaving,
-            None => pass.ensure(&fleet.machines, &machine, Lifetime::Owned).await?,
+            None => ctx.ensure(&caches.machines, &machine, Lifetime::Owned).await?,
         });
     }
-    retire_one(fleet, &wanted, &surplus, pass).await?;
+    retire_one(caches, &wanted, &surplus, ctx).await?;
     report_steps(&wanted, report);
 
     let all: Vec<&Arc<Member>> = wanted.iter().chain(&surplus).collect();
-    let identity = fleet::identity(pass, &plan.name, "operator").await?;
-    pass.give_way();
-    let api = fleet::answering(&fleet.allowed(all.iter().filter_map(|master| master.api)), &identity).await;
+    let identity = host_caches::identity(ctx, &plan.name, "operator").await?;
+    ctx.release_permit();
+    let api = host_caches::answering(&caches.allowed(all.iter().filter_map(|master| master.api)), &identity).await;
     let versions = || all.iter().filter_map(|master| master.version.clone());
     report.details.version = versions().min().map(|version| version.to_string());
     // Its Node is not ready without a network plugin, which is no fault of the cluster's.
@@ -127,27 +127,30 @@ async fn check_etcd(plan: &Plan<'_>, api: &Result<Tenant, Problem>) -> Result<()
         patch: plan.record.as_ref().and_then(|record| record.etcd_patch.clone()),
     };
     let api = api.as_ref().map_err(|problem| unknown(problem.clone()))?;
-    plan.check_etcd_for_upgrade(&fleet::etcd_members(api).await.map_err(unknown)?)
+    plan.check_etcd_for_upgrade(&host_caches::etcd_members(api).await.map_err(unknown)?)
 }
 
 /// A dead host goes at once, so that its successor can join. One that serves goes when all that stay do.
 async fn retire_one(
-    fleet: &Fleet,
+    caches: &HostCaches,
     wanted: &[Arc<Member>],
     surplus: &[Arc<Member>],
-    pass: &mut Pass,
-) -> Result<(), Halt> {
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<()> {
     let is_settled = wanted.iter().all(|master| master.is_serving && !master.is_locked);
     let has_server = wanted.iter().chain(surplus).any(|master| master.is_serving);
     let is_due = |master: &&Arc<Member>| is_settled || master.version.is_none() || (!master.is_serving && has_server);
-    let next =
-        surplus.iter().filter(|master| pass.owns(&master.claim)).filter(is_due).min_by_key(|master| master.is_serving);
-    match next.filter(|_| !wanted.iter().chain(surplus).any(|master| master.claim.is_terminating)) {
+    let next = surplus
+        .iter()
+        .filter(|master| ctx.owns(&master.ownership))
+        .filter(is_due)
+        .min_by_key(|master| master.is_serving);
+    match next.filter(|_| !wanted.iter().chain(surplus).any(|master| master.ownership.is_terminating)) {
         Some(master) => {
-            pass.delete(
-                &fleet.machines,
+            ctx.delete(
+                &caches.machines,
                 &master.name,
-                &master.claim.uid,
+                &master.ownership.uid,
                 DeleteParams::default(),
                 "it is not in spec.machines",
             )
@@ -191,7 +194,7 @@ async fn components(api: &Tenant, plan: &Plan<'_>, version: Option<&Version>) ->
         let Some(part) = all.iter_mut().find(|part| pod.labels().get("component") == Some(&part.type_)) else { return };
         let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.clone()).unwrap_or_default();
         part.replicas.current += 1;
-        part.replicas.available += i32::from(fleet::is_ready(&pod));
+        part.replicas.available += i32::from(host_caches::is_ready(&pod));
         part.replicas.updated +=
             i32::from(part.type_ == "etcd" || version.is_none_or(|version| image.ends_with(&version.tag)));
     };

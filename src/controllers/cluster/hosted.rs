@@ -10,9 +10,9 @@ use crate::{
         matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler},
         problem::Problem,
     },
-    controllers::fleet::{self, Fleet, Stage},
-    render::{Settings, cluster::Plan, control_plane::Parts},
-    runtime::{Halt, Lifetime, Pass, Report},
+    controllers::host_caches::{self, HostCaches, Stage},
+    render::{Settings, cluster::Plan, control_plane::ChildNames},
+    runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
 /// Each step, and the condition of the ControlPlane that speaks of it.
@@ -25,23 +25,24 @@ const STEPS: [(&str, &str); 5] = [
 ];
 
 pub async fn keep(
-    fleet: &Fleet,
+    caches: &HostCaches,
     plan: &Plan<'_>,
     settings: &Settings,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ClusterState>,
-) -> Result<Findings, Halt> {
+) -> ReconcileResult<Findings> {
     let (wanted, ignored) = plan.control_plane(settings)?;
     let has_own_etcd = wanted.pointer("/spec/etcd/external").is_none();
     report.ignored.extend(ignored);
     let policy = plan.audit_policy();
     if plan.uses_audit_policy() {
-        pass.ensure(&fleet.common.config_maps, &policy, Lifetime::Owned).await?;
+        ctx.ensure(&caches.caches.config_maps, &policy, Lifetime::Owned).await?;
     }
-    let existing = pass.get(&fleet.control_planes, &plan.name).await?;
-    let claim = existing.as_ref().map(|plane| &plane.claim);
-    let written = pass.apply_as(&ApiResource::erase::<ControlPlane>(&()), wanted, claim, Lifetime::Owned).await?;
-    let plane = written.map(|object| fleet.control_planes.written(object)).or(existing).ok_or(Halt::Outdated)?;
+    let existing = ctx.get(&caches.control_planes, &plan.name).await?;
+    let claim = existing.as_ref().map(|plane| &plane.ownership);
+    let written = ctx.apply_as(&ApiResource::erase::<ControlPlane>(&()), wanted, claim, Lifetime::Owned).await?;
+    let plane =
+        written.map(|object| caches.control_planes.written(object)).or(existing).ok_or(ReconcileError::Conflict)?;
     let (plane, name) = (&plane.contents, &plan.name);
 
     for (step, condition) in STEPS.into_iter().filter(|(step, _)| has_own_etcd || *step != "EnsureEtcd") {
@@ -53,11 +54,11 @@ pub async fn keep(
     let named = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
     report.unfinished = plane.conditions.unfinished().map(named);
     if report.unfinished.is_none() && !plan.uses_audit_policy() {
-        pass.prune(&fleet.common.config_maps, &policy.name_any()).await?;
+        ctx.prune(&caches.caches.config_maps, &policy.name_any()).await?;
     }
     report.details.version = plane.version.as_ref().map(ToString::to_string);
-    report.details.components = Some(components(&Parts::of(name), has_own_etcd, pass).await?);
-    let internal = fleet.service_address(pass, name);
+    report.details.components = Some(components(&ChildNames::of(name), has_own_etcd, ctx).await?);
+    let internal = caches.service_address(ctx, name);
     let public = plane.endpoint.as_ref().and_then(|endpoint| endpoint.rsplit_once(':'));
     let public =
         public.and_then(|(host, port)| Some(("Public", host.trim_matches(['[', ']']).to_string(), port.parse().ok()?)));
@@ -68,32 +69,36 @@ pub async fn keep(
 
     let api = match plane.conditions.outcome("Ready") {
         Ok(_) => {
-            let identity = fleet::identity(pass, name, "operator").await?;
-            pass.give_way();
-            fleet::answering(internal.as_slice(), &identity).await
+            let identity = host_caches::identity(ctx, name, "operator").await?;
+            ctx.release_permit();
+            host_caches::answering(internal.as_slice(), &identity).await
         }
         Err(problem) => Err(named(problem)),
     };
     Ok(Findings { api, version: plane.version.clone(), etcd_patch: None })
 }
 
-async fn components(parts: &Parts, has_own_etcd: bool, pass: &Pass) -> Result<Vec<ComponentState>, Halt> {
+async fn components(
+    parts: &ChildNames,
+    has_own_etcd: bool,
+    ctx: &ReconcileContext,
+) -> ReconcileResult<Vec<ComponentState>> {
     let count = |value: &Value| value.as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
     let mut all = Vec::new();
     if has_own_etcd {
-        let etcd = read::<Etcd>(pass, &parts.etcd).await?;
+        let etcd = read::<Etcd>(ctx, &parts.etcd).await?;
         let current = etcd["status"]["members"].as_array().map_or(0, |members| members.len().try_into().unwrap_or(0));
         let (desired, available) = (count(&etcd["spec"]["replicas"]).max(1), count(&etcd["status"]["readyReplicas"]));
-        let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(pass, &parts.etcd).await?;
+        let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(ctx, &parts.etcd).await?;
         all.push((
             "etcd",
             Replicas { desired, current, available, updated: count(&pods["status"]["updatedReplicas"]) },
         ));
     }
     for (type_, object) in [
-        ("kube-apiserver", read::<KubeAPIServer>(pass, &parts.api_server).await?),
-        ("kube-controller-manager", read::<KubeControllerManager>(pass, &parts.controller_manager).await?),
-        ("kube-scheduler", read::<KubeScheduler>(pass, &parts.scheduler).await?),
+        ("kube-apiserver", read::<KubeAPIServer>(ctx, &parts.api_server).await?),
+        ("kube-controller-manager", read::<KubeControllerManager>(ctx, &parts.controller_manager).await?),
+        ("kube-scheduler", read::<KubeScheduler>(ctx, &parts.scheduler).await?),
     ] {
         let [current, available, updated] =
             ["replicas", "availableReplicas", "updatedReplicas"].map(|field| count(&object["status"][field]));

@@ -17,36 +17,36 @@ use serde_json::{Value, json};
 
 use super::{
     credentials::Checked,
-    fleet::{self, Fleet, Stage, is_step},
-    inside,
+    host_caches::{self, HostCaches, Stage, is_step},
+    tenant_objects,
 };
 use crate::{
     api::{
         devops::{Cluster, ClusterState, Machine, RESTORE_ANNOTATION, credential_resource},
         matryoshka::ControlPlane,
         problem::{Problem, Reason},
+        version::Version,
     },
     hosts::{self, Login, Marks},
     render::{
         Settings,
         cluster::{CERTIFICATES, Plan, RECORD_ANNOTATION, Shape},
-        version::Version,
     },
-    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report, tenant::Tenant},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, tenant::Tenant},
 };
 
 const POLL: Duration = Duration::from_secs(30);
 const TOTALS_PERIOD: Duration = Duration::from_secs(30);
 
 pub struct Clusters {
-    pub fleet: Arc<Fleet>,
+    pub caches: Arc<HostCaches>,
     pub settings: Settings,
 }
 
 #[derive(Default)]
 pub struct Memory {
     credentials: Checked,
-    inside: inside::Applied,
+    inside: tenant_objects::Applied,
     totalled: Option<Instant>,
 }
 
@@ -74,39 +74,41 @@ impl Controller<Cluster> for Clusters {
     async fn reconcile(
         &self,
         cluster: &Cluster,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ClusterState>,
         memory: &mut Memory,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         report.poll_every(POLL);
         let planned = self.plan(cluster, report);
         Stage::of(&planned).report(report, "EnsureClusterComplete");
         let plan = planned?;
         plan.network.report(&mut report.details);
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
-        let credential = self.earlier_credential(&plan, pass).await?;
-        self.hand_down_restore(cluster, pass).await?;
+        let credential = self.earlier_credential(&plan, ctx).await?;
+        self.hand_down_restore(cluster, ctx).await?;
         let Findings { api, version, etcd_patch } = match plan.shape {
-            Shape::Hosted => hosted::keep(&self.fleet, &plan, &self.settings, pass, report).await?,
-            Shape::Baremetal => baremetal::keep(&self.fleet, &plan, pass, report, &mut memory.credentials).await?,
+            Shape::Hosted => hosted::keep(&self.caches, &plan, &self.settings, ctx, report).await?,
+            Shape::Baremetal => baremetal::keep(&self.caches, &plan, ctx, report, &mut memory.credentials).await?,
         };
         if let Some(record) = version
             .map(|version| plan.record_with(&version).with_etcd_patch(etcd_patch))
             .filter(|record| Some(record) != plan.record.as_ref())
         {
-            pass.annotate(RECORD_ANNOTATION, &json!(record).to_string()).await?;
+            ctx.annotate(RECORD_ANNOTATION, &json!(record).to_string()).await?;
         }
-        let view = plan
-            .credential(&fleet::secrets(pass, &plan.name, &CERTIFICATES).await?, self.fleet.policy.inlines_credentials);
-        pass.apply_as(&credential_resource(), view, credential.as_ref(), Lifetime::Owned).await?;
-        let machines = pass.group(&self.fleet.machines, &plan.name);
+        let view = plan.credential(
+            &host_caches::secrets(ctx, &plan.name, &CERTIFICATES).await?,
+            self.caches.policy.inlines_credentials,
+        );
+        ctx.apply_as(&credential_resource(), view, credential.as_ref(), Lifetime::Owned).await?;
+        let machines = ctx.group(&self.caches.machines, &plan.name);
         report.details.standing.locked = Some(machines.iter().any(|machine| machine.is_locked));
 
         let api = api?;
         if plan.has_flannel() {
-            let plane = pass.cached(&self.fleet.control_planes, &plan.name).filter(|_| plan.shape == Shape::Hosted);
+            let plane = ctx.cached(&self.caches.control_planes, &plan.name).filter(|_| plan.shape == Shape::Hosted);
             let flannel = plan.flannel(plane.map(|plane| plane.contents.images.clone()));
-            let kept = inside::keep(&api, flannel, pass, &mut memory.inside).await;
+            let kept = tenant_objects::ensure(&api, flannel, ctx, &mut memory.inside).await;
             let kept = kept.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
             Stage::of(&kept).report(report, if plan.shape == Shape::Hosted { "EnsureCni" } else { "EnsureDeployCni" });
             report.unfinished = report.unfinished.take().or(kept.err());
@@ -122,19 +124,19 @@ impl Controller<Cluster> for Clusters {
     async fn finalize(
         &self,
         cluster: &Cluster,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         _: &mut Report<ClusterState>,
         _: &mut Memory,
-    ) -> Result<(), Halt> {
-        let machines = pass.group(&self.fleet.machines, &cluster.name_any());
-        if self.is_outlived(cluster, pass).await? {
+    ) -> ReconcileResult<()> {
+        let machines = ctx.group(&self.caches.machines, &cluster.name_any());
+        if self.is_outlived(cluster, ctx).await? {
             return Ok(());
         }
-        for machine in machines.iter().filter(|machine| !machine.claim.is_terminating) {
-            pass.delete(
-                &self.fleet.machines,
+        for machine in machines.iter().filter(|machine| !machine.ownership.is_terminating) {
+            ctx.delete(
+                &self.caches.machines,
                 &machine.name,
-                &machine.claim.uid,
+                &machine.ownership.uid,
                 DeleteParams::default(),
                 "its Cluster is deleted",
             )
@@ -152,7 +154,7 @@ impl Controller<Cluster> for Clusters {
 
     fn summarize(report: &mut Report<ClusterState>, problem: Option<&Problem>) {
         if problem.is_some() {
-            report.keep_conditions(is_step);
+            report.retain_conditions(is_step);
         }
         report.details.standing.update(problem, report.unfinished.as_ref());
     }
@@ -167,7 +169,7 @@ impl Clusters {
         for (index, (address, host)) in plan.masters.iter().zip(cluster.spec.machines.iter().flatten()).enumerate() {
             let field = format!("spec.machines[{index}]");
             let named = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
-            self.fleet.policy.reach.check(*address).map_err(named)?;
+            self.caches.policy.reach.check(*address).map_err(named)?;
             Marks::check(host, &field)?;
             if Login::source(host, &field)?.is_none() {
                 Login::new(host, &field, None, None)?;
@@ -177,13 +179,13 @@ impl Clusters {
     }
 
     /// Whether its control plane stays, as it is orphaned or never was its own. Read live, as hosts are reset if not.
-    async fn is_outlived(&self, cluster: &Cluster, pass: &mut Pass) -> Result<bool, Halt> {
+    async fn is_outlived(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
         let name = cluster.name_any();
-        let masters = self.fleet.masters(pass, &name);
+        let masters = self.caches.masters(ctx, &name);
         let masters = masters.iter().map(|master| (ApiResource::erase::<Machine>(&()), &master.name));
         for (kind, name) in masters.chain([(ApiResource::erase::<ControlPlane>(&()), &name)]) {
-            let found = pass.read::<DynamicObject>(&kind, name).await?;
-            if found.is_some_and(|found| !pass.collects(&Claim::new(&found.metadata))) {
+            let found = ctx.read::<DynamicObject>(&kind, name).await?;
+            if found.is_some_and(|found| !ctx.is_controller_of(&Ownership::new(&found.metadata))) {
                 return Ok(true);
             }
         }
@@ -191,11 +193,15 @@ impl Clusters {
     }
 
     /// One that another operator wrote may hold the only copy of a CA.
-    async fn earlier_credential(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Option<Claim>, Halt> {
-        let Some(found) = pass.read::<DynamicObject>(&credential_resource(), &plan.name).await? else {
+    async fn earlier_credential(
+        &self,
+        plan: &Plan<'_>,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Option<Ownership>> {
+        let Some(found) = ctx.read::<DynamicObject>(&credential_resource(), &plan.name).await? else {
             return Ok(None);
         };
-        if found.data["caKey"].is_string() && pass.secret(&plan.secret("ca")).await?.is_none() {
+        if found.data["caKey"].is_string() && ctx.secret(&plan.secret("ca")).await?.is_none() {
             let message = format!(
                 "ClusterCredential {:?} holds a CA that no Secret has. Put it in Secret {:?} as tls.crt and tls.key, or delete the ClusterCredential to start over",
                 plan.name,
@@ -203,25 +209,25 @@ impl Clusters {
             );
             return Err(Problem::new(Reason::RootLost, message).into());
         }
-        Ok(Some(Claim::new(&found.metadata)))
+        Ok(Some(Ownership::new(&found.metadata)))
     }
 
     /// The cluster's own steps are repeated on every pass, so only its control-plane hosts need telling.
-    async fn hand_down_restore(&self, cluster: &Cluster, pass: &mut Pass) -> Result<(), Halt> {
+    async fn hand_down_restore(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let Some(step) = cluster.annotations().get(RESTORE_ANNOTATION) else { return Ok(()) };
-        for master in self.fleet.masters(pass, &cluster.name_any()) {
-            pass.patch(
-                &self.fleet.machines,
+        for master in self.caches.masters(ctx, &cluster.name_any()) {
+            ctx.patch(
+                &self.caches.machines,
                 &master.name,
                 json!({"metadata": {"annotations": {RESTORE_ANNOTATION: step}}}),
             )
             .await?;
         }
-        pass.edit_own_metadata(json!({"annotations": {RESTORE_ANNOTATION: null}})).await
+        ctx.edit_own_metadata(json!({"annotations": {RESTORE_ANNOTATION: null}})).await
     }
 }
 
 /// Live, for a kind that only the driver watches. Null if it doesn't exist.
-async fn read<K: Resource<DynamicType = ()>>(pass: &Pass, name: &str) -> Result<Value, Halt> {
-    Ok(pass.read(&ApiResource::erase::<K>(&()), name).await?.unwrap_or_default())
+async fn read<K: Resource<DynamicType = ()>>(ctx: &ReconcileContext, name: &str) -> ReconcileResult<Value> {
+    Ok(ctx.read(&ApiResource::erase::<K>(&()), name).await?.unwrap_or_default())
 }

@@ -7,7 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use crate::{api::devops::Totals, controllers::fleet::LIVE_PODS, render::quantity, runtime::tenant::Tenant};
+use crate::{api::devops::Totals, controllers::host_caches::LIVE_PODS, render::quantity, runtime::tenant::Tenant};
 
 /// Well within a pass. A cluster too large for it keeps its last totals.
 const DEADLINE: Duration = Duration::from_secs(15);

@@ -11,26 +11,26 @@ use crate::{
         matryoshka::{ControlPlaneState, SleepStage},
         problem::{Problem, Reason},
     },
-    controllers::observed::backups::Kept,
+    controllers::observed::backups::BackupSummary,
     render::{
         backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
-        control_plane::{Parts, Plan, Record},
-        whole_second,
+        control_plane::{ChildNames, Plan, Record},
     },
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report},
+    util::time::whole_second,
 };
 
 impl ControlPlanes {
     /// The oldest first, and without those of an earlier cluster of its name.
-    pub(super) fn backups_of(&self, control_plane: &str, pass: &mut Pass) -> Vec<Arc<Kept>> {
-        let mut all = pass.group(&self.common.backups, control_plane);
+    pub(super) fn backups_of(&self, control_plane: &str, ctx: &mut ReconcileContext) -> Vec<Arc<BackupSummary>> {
+        let mut all = ctx.group(&self.caches.backups, control_plane);
         if all.is_empty() {
             return all;
         }
-        let map = pass.cached(&self.common.config_maps, &Parts::of(control_plane).record);
+        let map = ctx.cached(&self.caches.config_maps, &ChildNames::of(control_plane).record);
         let record = map.and_then(|map| Record::read("", &map.contents).ok());
         all.retain(|each| {
-            !each.claim.is_terminating && (!each.is_finished() || record.as_ref().is_some_and(|it| each.is_of(it)))
+            !each.ownership.is_terminating && (!each.is_finished() || record.as_ref().is_some_and(|it| each.is_of(it)))
         });
         all.sort_by_key(|each| each.good().map_or(each.created, |(_, index)| index.taken_at));
         all
@@ -42,14 +42,13 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         cause: &str,
         suffix: &str,
-        pass: &mut Pass,
-    ) -> Result<Result<(), Problem>, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Result<(), Problem>> {
         let wanted = plan.backup(cause, suffix);
         let name = wanted.metadata.name.clone().unwrap_or_default();
-        let Some(found) = pass.group(&self.common.backups, &plan.name).into_iter().find(|each| each.name == name)
-        else {
-            if pass.check_active("").is_ok() {
-                pass.create(&wanted).await?;
+        let Some(found) = ctx.group(&self.caches.backups, &plan.name).into_iter().find(|each| each.name == name) else {
+            if ctx.check_not_suspended("").is_ok() {
+                ctx.create(&wanted).await?;
             }
             return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
         };
@@ -59,34 +58,35 @@ impl ControlPlanes {
     pub(super) async fn keep_backups(
         &self,
         plan: &Plan<'_>,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<(), Halt> {
-        let (all, policy) = (self.backups_of(&plan.name, pass), plan.backup_policy().cloned().unwrap_or_default());
+    ) -> ReconcileResult<()> {
+        let (all, policy) = (self.backups_of(&plan.name, ctx), plan.backup_policy().cloned().unwrap_or_default());
         let of = |cause: &'static str| all.iter().filter(move |each| each.cause.as_deref() == Some(cause));
         let schedule = policy.schedule.as_deref().map(schedule::parse).transpose()?;
         let slept =
             plan.record.sleep.as_ref().filter(|it| it.stage == SleepStage::Asleep).map(|it| whole_second(it.since));
-        let has_all =
-            |each: &Arc<Kept>| each.good().is_ok_and(|(_, index)| slept.is_some_and(|since| index.taken_at >= since));
+        let has_all = |each: &Arc<BackupSummary>| {
+            each.good().is_ok_and(|(_, index)| slept.is_some_and(|since| index.taken_at >= since))
+        };
         let may_start = plan.record.version.is_some() && plan.record.operation.is_none() && !all.iter().any(has_all);
         if let Some([due, next]) = schedule.and_then(|it| it.around(Timestamp::now())).filter(|_| may_start) {
-            report.look_again_at(next);
+            report.requeue_at(next);
             // One that keeps failing is tried again by its own controller, and is as good as a new one.
             if of(SCHEDULE).all(|each| each.is_finished() && each.created < due) {
-                self.back_up(plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string(), pass).await?.ok();
+                self.back_up(plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string(), ctx).await?.ok();
             }
         }
-        if plan.record.operation.is_some() || pass.check_active("").is_err() {
+        if plan.record.operation.is_some() || ctx.check_not_suspended("").is_err() {
             return Ok(());
         }
         for cause in [SCHEDULE, UPGRADE, RESTORE] {
             let are_good: Vec<bool> = of(cause).map(|each| each.good().is_ok()).collect();
             for old in of(cause).take(schedule::surplus(&are_good, policy.keep.unwrap_or(7) as usize)) {
-                pass.delete(
-                    &self.common.backups,
+                ctx.delete(
+                    &self.caches.backups,
                     &old.name,
-                    &old.claim.uid,
+                    &old.ownership.uid,
                     DeleteParams::default(),
                     "newer ones are good",
                 )
@@ -101,10 +101,10 @@ impl ControlPlanes {
         &self,
         name: &str,
         is_asked: bool,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) {
-        let all = self.backups_of(name, pass);
+        let all = self.backups_of(name, ctx);
         let last = all.iter().rev().find_map(|each| Some((&each.name, each.good().ok()?.1.taken_at)));
         (report.details.last_backup, report.details.last_backup_at) =
             last.map(|(name, time)| (name.clone(), Time(time))).unzip();
@@ -134,7 +134,7 @@ impl ControlPlanes {
 }
 
 /// It stands while the backup is tried again.
-fn failure(backup: &Kept) -> Option<Problem> {
+fn failure(backup: &BackupSummary) -> Option<Problem> {
     let earlier = backup
         .last_failure
         .as_ref()

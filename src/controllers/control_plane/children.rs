@@ -14,14 +14,16 @@ use crate::{
             MEMBERS_SHARE_NODE,
         },
         problem::Problem,
-    },
-    controllers::observed::{Conditions, Contents, Written, watch},
-    render::{
-        control_plane::{Endpoint, Parts, Plan, Release, relocate, relocate_audit, relocate_problem},
-        etcd::{STARTED_OVER_ANNOTATION, rebuild::Rebuilding},
         version::Version,
     },
-    runtime::{Cache, Halt, INHERITED_SUSPENSION, Lifetime, Pass, Report, Runtime, Truth},
+    controllers::observed::{Conditions, Contents, Managed, watch},
+    render::{
+        control_plane::{ChildNames, Endpoint, Plan, Release, relocate, relocate_audit, relocate_problem},
+        etcd::{RESET_ANNOTATION, rebuild::Rebuilding},
+    },
+    runtime::{
+        Cache, ConditionStatus, INHERITED_SUSPENSION, Lifetime, ReconcileContext, ReconcileResult, Report, Runtime,
+    },
 };
 
 /// The conditions of an Etcd that its ControlPlane repeats.
@@ -79,8 +81,8 @@ impl Contents for Child {
             warnings: ETCD_WARNINGS.into_iter().filter_map(|type_| Some((type_, message(type_)?))).collect(),
             advertise_address: spec["advertiseAddress"].as_str().and_then(|text| text.parse().ok()),
             ignored: message("FieldsIgnored"),
-            started_over: object.annotations().get(STARTED_OVER_ANNOTATION).cloned(),
-            store_mark: text(&spec["overlay"]["metadata"]["annotations"][STARTED_OVER_ANNOTATION]),
+            started_over: object.annotations().get(RESET_ANNOTATION).cloned(),
+            store_mark: text(&spec["overlay"]["metadata"]["annotations"][RESET_ANNOTATION]),
             rebuilding: Rebuilding::of(object.annotations()),
             has_webhook: spec["audit"]["webhookKubeconfigSecret"].is_object(),
             is_suspended: spec["suspend"] == true,
@@ -89,7 +91,7 @@ impl Contents for Child {
     }
 }
 
-type Kind = Arc<Cache<Written<Child>>>;
+type Kind = Arc<Cache<Managed<Child>>>;
 
 pub struct Kinds {
     pub etcds: Kind,
@@ -110,19 +112,24 @@ impl Kinds {
         }
     }
 
-    pub fn store_mark(&self, parts: &Parts, pass: &mut Pass) -> Option<String> {
-        pass.cached(&self.etcds, &parts.etcd)?.contents.started_over.clone()
+    pub fn store_mark(&self, parts: &ChildNames, ctx: &mut ReconcileContext) -> Option<String> {
+        ctx.cached(&self.etcds, &parts.etcd)?.contents.started_over.clone()
     }
 
     /// A child that a person suspended is theirs to resume.
-    pub async fn hand_down_suspension(&self, parts: &Parts, is_suspended: bool, pass: &mut Pass) -> Result<(), Halt> {
+    pub async fn propagate_suspension(
+        &self,
+        parts: &ChildNames,
+        is_suspended: bool,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
         let names = [&parts.api_server, &parts.controller_manager, &parts.scheduler];
         let kubeconfigs = names.into_iter().chain([&parts.sites, &parts.audit]).map(|name| (&self.kubeconfigs, name));
         for (kind, name) in components.into_iter().zip(names).chain(kubeconfigs).chain([(&self.etcds, &parts.etcd)]) {
-            let Some(child) = pass.cached(kind, name).filter(|child| pass.owns(&child.claim)) else { continue };
+            let Some(child) = ctx.cached(kind, name).filter(|child| ctx.owns(&child.ownership)) else { continue };
             if if is_suspended { !child.contents.is_suspended } else { child.contents.inherits_suspension } {
-                pass.hand_down_suspension(kind, name).await?;
+                ctx.propagate_suspension(kind, name).await?;
             }
         }
         Ok(())
@@ -130,15 +137,15 @@ impl Kinds {
 }
 
 pub struct Children {
-    etcd: Option<Arc<Written<Child>>>,
+    etcd: Option<Arc<Managed<Child>>>,
     /// How it is with the shared etcd, in place of that.
     pub shared_store: Option<Outcome>,
     /// A component is None until it is due.
-    pub api_server: Option<Arc<Written<Child>>>,
+    pub api_server: Option<Arc<Managed<Child>>>,
     /// The controller manager and the scheduler.
-    pub clients: [Option<Arc<Written<Child>>>; 2],
-    kubeconfigs: Vec<Arc<Written<Child>>>,
-    audit: Option<Arc<Written<Child>>>,
+    pub clients: [Option<Arc<Managed<Child>>>; 2],
+    kubeconfigs: Vec<Arc<Managed<Child>>>,
+    audit: Option<Arc<Managed<Child>>>,
 }
 
 impl Children {
@@ -147,20 +154,20 @@ impl Children {
         plan: &Plan<'_>,
         endpoint: &Endpoint,
         versions: &Versions,
-        pass: &mut Pass,
-    ) -> Result<Self, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Self> {
         let etcd = match plan.etcd() {
-            Some(etcd) => Some(ensure(plan, &kinds.etcds, &etcd, pass).await?),
+            Some(etcd) => Some(ensure(plan, &kinds.etcds, &etcd, ctx).await?),
             None => None,
         };
         let store_mark = etcd.as_ref().and_then(|etcd| etcd.contents.started_over.clone());
         // An API server from before an empty start would fill its clients' caches with the old data, for good.
-        let servers = pass.cached(&kinds.api_servers, &plan.parts.api_server);
+        let servers = ctx.cached(&kinds.api_servers, &plan.children.api_server);
         let have_restarted =
             servers.is_some_and(|it| it.contents.store_mark == store_mark && it.contents.ready.is_ok());
         let mut release = |kind: &Kind, name: &str, version: &Version| {
-            let child = pass.cached(kind, name);
-            let waiting = child.as_ref().filter(|_| !have_restarted && name != plan.parts.api_server);
+            let child = ctx.cached(kind, name);
+            let waiting = child.as_ref().filter(|_| !have_restarted && name != plan.children.api_server);
             let store_mark = waiting.map_or(&store_mark, |child| &child.contents.store_mark).clone();
             let same = child.filter(|child| child.contents.version.as_ref() == Some(version));
             Release {
@@ -169,7 +176,7 @@ impl Children {
                 store_mark,
             }
         };
-        let parts = &plan.parts;
+        let parts = &plan.children;
         let server = plan.api_server(endpoint, &release(&kinds.api_servers, &parts.api_server, &versions.servers))?;
         let manager = plan.controller_manager(&release(
             &kinds.controller_managers,
@@ -180,26 +187,26 @@ impl Children {
 
         let mut kubeconfigs = Vec::new();
         for kubeconfig in plan.kubeconfigs(endpoint) {
-            kubeconfigs.push(ensure(plan, &kinds.kubeconfigs, &kubeconfig, pass).await?);
+            kubeconfigs.push(ensure(plan, &kinds.kubeconfigs, &kubeconfig, ctx).await?);
         }
         let mut audit = None;
-        let servers = pass.cached(&kinds.api_servers, &parts.api_server);
+        let servers = ctx.cached(&kinds.api_servers, &parts.api_server);
         if let Some(kubeconfig) = plan.audit_kubeconfig() {
-            audit = Some(ensure(plan, &kinds.kubeconfigs, &kubeconfig, pass).await?);
+            audit = Some(ensure(plan, &kinds.kubeconfigs, &kubeconfig, ctx).await?);
         } else if servers.is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook) {
             // Its Secret goes with it, so it stays for as long as an API server may read that.
-            pass.prune(&kinds.kubeconfigs, &parts.audit).await?;
+            ctx.prune(&kinds.kubeconfigs, &parts.audit).await?;
         }
         // The API server starts as soon as its Secrets are there, and waits for etcd.
         let is_due = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
-        let api_server = ensure_once(is_due, plan, &kinds.api_servers, &server, pass).await?;
+        let api_server = ensure_once(is_due, plan, &kinds.api_servers, &server, ctx).await?;
         // The controller manager has a long start, but until etcd is up it would only take processor time from that. The
         // scheduler's is short, and it backs off from an API server that isn't there.
         let is_serving = api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0);
         let is_due = is_serving || (is_due && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
         let clients = [
-            ensure_once(is_due, plan, &kinds.controller_managers, &manager, pass).await?,
-            ensure_once(is_serving, plan, &kinds.schedulers, &scheduler, pass).await?,
+            ensure_once(is_due, plan, &kinds.controller_managers, &manager, ctx).await?,
+            ensure_once(is_serving, plan, &kinds.schedulers, &scheduler, ctx).await?,
         ];
         Ok(Self { etcd, shared_store: None, api_server, clients, kubeconfigs, audit })
     }
@@ -236,7 +243,7 @@ impl Children {
             }
         }
         for (type_, message) in self.etcd.iter().flat_map(|etcd| &etcd.contents.warnings) {
-            report.condition(type_, Truth::True, type_, message);
+            report.condition(type_, ConditionStatus::True, type_, message);
         }
     }
 }
@@ -245,11 +252,12 @@ async fn ensure<K: Resource<DynamicType = ()> + Serialize>(
     plan: &Plan<'_>,
     kind: &Kind,
     desired: &K,
-    pass: &mut Pass,
-) -> Result<Arc<Written<Child>>, Halt> {
-    match pass.cached(kind, &desired.name_any()).filter(|child| plan.is_frozen && pass.collects(&child.claim)) {
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Arc<Managed<Child>>> {
+    match ctx.cached(kind, &desired.name_any()).filter(|child| plan.is_frozen && ctx.is_controller_of(&child.ownership))
+    {
         Some(child) => Ok(child),
-        None => pass.ensure(kind, desired, Lifetime::Owned).await,
+        None => ctx.ensure(kind, desired, Lifetime::Owned).await,
     }
 }
 
@@ -259,10 +267,10 @@ async fn ensure_once<K: Resource<DynamicType = ()> + Serialize>(
     plan: &Plan<'_>,
     kind: &Kind,
     desired: &K,
-    pass: &mut Pass,
-) -> Result<Option<Arc<Written<Child>>>, Halt> {
-    match is_due || pass.cached(kind, &desired.name_any()).is_some() {
-        true => ensure(plan, kind, desired, pass).await.map(Some),
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
+    match is_due || ctx.cached(kind, &desired.name_any()).is_some() {
+        true => ensure(plan, kind, desired, ctx).await.map(Some),
         false => Ok(None),
     }
 }

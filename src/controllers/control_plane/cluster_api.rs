@@ -12,15 +12,16 @@ use super::Outcome;
 use crate::{
     api::{
         matryoshka::{ApiEndpoint, ControlPlane, ControlPlaneState, Initialization, VersionCount},
+        names,
         problem::{Problem, Reason},
     },
     controllers::observed::PodState,
     render::{
         control_plane::{CLUSTER_NAME_LABEL, Endpoint, Plan, SECRET_TYPE},
-        inputs::secret_files,
-        names, secret,
+        secret,
     },
-    runtime::{Claim, Halt, Lifetime, Pass, Report, Truth},
+    runtime::{ConditionStatus, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::files::secret_files,
 };
 
 const GROUP: &str = "cluster.x-k8s.io";
@@ -44,18 +45,28 @@ impl Owner {
     }
 
     /// The one field of a spec that we write, as Cluster API reads the address nowhere else.
-    pub async fn publish(&self, resource: &ControlPlane, endpoint: &Endpoint, pass: &mut Pass) -> Result<(), Halt> {
+    pub async fn publish(
+        &self,
+        resource: &ControlPlane,
+        endpoint: &Endpoint,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let actual = api_endpoint(endpoint);
         if endpoint.is_pending || resource.spec.control_plane_endpoint.as_ref() == Some(&actual) {
             return Ok(());
         }
-        pass.edit_own(json!({"spec": {"controlPlaneEndpoint": actual}})).await?;
+        ctx.edit_own(json!({"spec": {"controlPlaneEndpoint": actual}})).await?;
         // The status must speak of the new generation.
-        Err(Halt::Outdated)
+        Err(ReconcileError::Conflict)
     }
 
     /// Cluster API finds Secrets by the Cluster's name. Ours may have been named before it took us, or be the user's own CA.
-    pub async fn copy_secrets(&self, plan: &Plan<'_>, seen: &mut Option<u64>, pass: &mut Pass) -> Result<(), Halt> {
+    pub async fn copy_secrets(
+        &self,
+        plan: &Plan<'_>,
+        seen: &mut Option<u64>,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let all = plan
             .record
             .roots()
@@ -64,13 +75,13 @@ impl Owner {
             .chain([("kubeconfig", plan.secret("kubeconfig"))]);
         let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
         let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
-        let revision = Some(pass.secrets_revision(pairs.iter().flatten(), &[]));
+        let revision = Some(ctx.secrets_revision(pairs.iter().flatten(), &[]));
         for [own, name] in pairs.iter().filter(|_| *seen != revision) {
-            let Some(original) = pass.secret(own).await? else { continue };
+            let Some(original) = ctx.secret(own).await? else { continue };
             let mut copy = secret(&original.metadata.clone(), name, SECRET_TYPE, secret_files(original));
             copy.labels_mut().insert(CLUSTER_NAME_LABEL.into(), self.name.clone());
-            let claim = pass.secret(name).await?.map(|found| Claim::new(&found.metadata));
-            pass.apply(&copy, claim.as_ref(), Lifetime::Owned).await?;
+            let claim = ctx.secret(name).await?.map(|found| Ownership::new(&found.metadata));
+            ctx.apply(&copy, claim.as_ref(), Lifetime::Owned).await?;
         }
         *seen = revision;
         Ok(())
@@ -89,24 +100,27 @@ pub fn ignored_endpoint(resource: &ControlPlane, endpoint: &Endpoint) -> Option<
 /// Suspends the pass if Cluster API asks for that. The Cluster is read live, so nothing is written after it is paused.
 pub async fn heed_pause(
     resource: &ControlPlane,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
-) -> Result<(), Halt> {
+) -> ReconcileResult<()> {
     let owner = Owner::of(resource);
     let mut cause =
         resource.annotations().contains_key(PAUSED_ANNOTATION).then_some("the annotation cluster.x-k8s.io/paused");
     if let Some(Owner { kind, name }) = &owner {
-        let cluster = pass.read::<DynamicObject>(kind, name).await?;
+        let cluster = ctx.read::<DynamicObject>(kind, name).await?;
         cause = cause.or(cluster.filter(|it| it.data["spec"]["paused"] == true).map(|_| "the Cluster's spec.paused"));
     }
     match cause {
-        Some(cause) => {
-            report.condition("Paused", Truth::True, "Paused", &format!("{cause} stops all changes and repair"))
-        }
-        None if owner.is_some() => report.condition("Paused", Truth::False, "NotPaused", ""),
+        Some(cause) => report.condition(
+            "Paused",
+            ConditionStatus::True,
+            "Paused",
+            &format!("{cause} stops all changes and repair"),
+        ),
+        None if owner.is_some() => report.condition("Paused", ConditionStatus::False, "NotPaused", ""),
         None => {}
     }
-    pass.suspended_by = pass.suspended_by.or(cause);
+    ctx.suspended_by = ctx.suspended_by.or(cause);
     Ok(())
 }
 

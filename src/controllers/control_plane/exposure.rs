@@ -11,8 +11,8 @@ use crate::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    render::control_plane::{Assigned, Endpoint, Plan, RouteKind, openshift_routes, route_verdict},
-    runtime::{Claim, Halt, Lifetime, Pass, Report},
+    render::control_plane::{Endpoint, Plan, RouteKind, ServiceAddresses, openshift_routes, route_verdict},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
 const ROUTE_POLL: Duration = Duration::from_secs(3);
@@ -25,10 +25,10 @@ pub struct Served {
 }
 
 impl Served {
-    async fn of(&mut self, kind: RouteKind, pass: &Pass) -> Result<Option<ApiResource>, Halt> {
+    async fn of(&mut self, kind: RouteKind, ctx: &ReconcileContext) -> ReconcileResult<Option<ApiResource>> {
         if self.route.as_ref().is_none_or(|(known, _)| *known != kind) {
-            self.is_openshift = pass.first_served(vec![openshift_routes()]).await?.is_some();
-            self.route = pass.first_served(kind.resources()).await?.map(|resource| (kind, resource));
+            self.is_openshift = ctx.first_served(vec![openshift_routes()]).await?.is_some();
+            self.route = ctx.first_served(kind.resources()).await?.map(|resource| (kind, resource));
         }
         Ok(self.route.as_ref().map(|(_, resource)| resource.clone()))
     }
@@ -40,31 +40,31 @@ impl ControlPlanes {
         &self,
         plan: &mut Plan<'_>,
         served: &mut Served,
-        pass: &mut Pass,
-    ) -> Result<(Endpoint, Option<Service>), Halt> {
-        claim_hosts(plan, pass).await?;
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<(Endpoint, Option<Service>)> {
+        claim_hosts(plan, ctx).await?;
         if let Some(kind) = plan.route_kind()
-            && served.of(kind, pass).await?.is_none()
+            && served.of(kind, ctx).await?.is_none()
         {
             let message = format!("spec.expose.type: the host doesn't know the kind {kind:?}; install the Gateway API");
             return Err(Problem::new(Reason::RouteRefused, message).into());
         }
-        let assigned = self.keep_service(plan, pass).await?;
+        let assigned = self.keep_service(plan, ctx).await?;
         let mut endpoint = plan.endpoint(&assigned)?;
         let adopted = match plan.adopted_service() {
-            Some(name) => pass.read(&ApiResource::erase::<Service>(&()), name).await?,
+            Some(name) => ctx.read(&ApiResource::erase::<Service>(&()), name).await?,
             None => None,
         };
         endpoint.alt_names.extend(adopted.iter().flat_map(|service| plan.names_of(service)));
 
         if let Some(earlier) = plan.record.route.filter(|earlier| Some(*earlier) != plan.route_kind())
-            && let Some(resource) = Served::default().of(earlier, pass).await?
+            && let Some(resource) = Served::default().of(earlier, ctx).await?
         {
-            pass.prune_unwatched(&resource, &plan.name).await?;
+            ctx.prune_unwatched(&resource, &plan.name).await?;
         }
         if let Some(gateway) = &self.settings.gateway {
             for dropped in plan.record.hosts.iter().filter(|host| !endpoint.hosts_to_record.contains(host)) {
-                pass.release_host(gateway, dropped).await?;
+                ctx.release_host(gateway, dropped).await?;
             }
         }
         plan.record.route = plan.route_kind();
@@ -79,35 +79,35 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         service: Option<&Service>,
         is_open: bool,
-        pass: &mut Pass,
-    ) -> Result<Option<Problem>, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Option<Problem>> {
         let Some(name) = plan.adopted_service() else { return Ok(None) };
         match plan.adoption(service) {
-            Ok(Some(change)) if is_open => pass.patch(&self.common.services, name, change).await?,
+            Ok(Some(change)) if is_open => ctx.patch(&self.caches.services, name, change).await?,
             other => return Ok(other.err()),
         }
-        pass.event("Normal", "Adopted", &format!("Service {name:?} now leads here")).await;
+        ctx.event("Normal", "Adopted", &format!("Service {name:?} now leads here")).await;
         Ok(None)
     }
 
     /// Workers have the node port in their kubeconfigs, so a new Service first asks for the one that it had.
-    async fn keep_service(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Assigned, Halt> {
-        let services = &self.common.services;
-        if plan.record.node_port.is_some() && pass.get(services, &plan.name).await?.is_none() {
-            match pass.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await {
-                Err(Halt::Problem(problem)) if problem.reason == Reason::Rejected => {}
+    async fn keep_service(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<ServiceAddresses> {
+        let services = &self.caches.services;
+        if plan.record.node_port.is_some() && ctx.get(services, &plan.name).await?.is_none() {
+            match ctx.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await {
+                Err(ReconcileError::Problem(problem)) if problem.reason == Reason::Rejected => {}
                 other => return Ok(other?.contents.clone()),
             }
         }
-        Ok(pass.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
+        Ok(ctx.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
     }
 }
 
 /// A former host that is another's by now is merely not routed.
-async fn claim_hosts(plan: &Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
+async fn claim_hosts(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let Some(gateway) = plan.gateway() else { return Ok(()) };
     for (index, host) in plan.routed_hosts().iter().enumerate() {
-        if !pass.claim_host(gateway, host).await? && index == 0 {
+        if !ctx.claim_host(gateway, host).await? && index == 0 {
             let message = format!("spec.expose.host: {host} belongs to another control plane; choose another, or none");
             return Err(Problem::new(Reason::HostTaken, message).into());
         }
@@ -119,19 +119,19 @@ async fn claim_hosts(plan: &Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
 pub async fn keep_route(
     plan: &Plan<'_>,
     served: &mut Served,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
-) -> Result<Option<Problem>, Halt> {
+) -> ReconcileResult<Option<Problem>> {
     let Some((kind, resource)) = served.route.clone().filter(|(kind, _)| Some(*kind) == plan.route_kind()) else {
         return Ok(None);
     };
-    let existing = pass.read::<DynamicObject>(&resource, &plan.name).await?;
-    let claim = existing.as_ref().map(|object| Claim::new(&object.metadata));
+    let existing = ctx.read::<DynamicObject>(&resource, &plan.name).await?;
+    let claim = existing.as_ref().map(|object| Ownership::new(&object.metadata));
     let route = plan.route(kind, &resource, served.is_openshift);
-    let problem = match pass.apply_as(&resource, route, claim.as_ref(), Lifetime::Owned).await {
+    let problem = match ctx.apply_as(&resource, route, claim.as_ref(), Lifetime::Owned).await {
         Ok(_) if kind == RouteKind::Ingress => None,
-        Ok(written) => route_verdict(&written.or(existing).ok_or(Halt::Outdated)?.data["status"]).err(),
-        Err(Halt::Problem(problem)) => {
+        Ok(written) => route_verdict(&written.or(existing).ok_or(ReconcileError::Conflict)?.data["status"]).err(),
+        Err(ReconcileError::Problem(problem)) => {
             // The version may have gone.
             *served = Served::default();
             Some(problem)
@@ -139,7 +139,7 @@ pub async fn keep_route(
         Err(outdated) => return Err(outdated),
     };
     if problem.is_some() {
-        report.poll_every(ROUTE_POLL);
+        report.retry_every(ROUTE_POLL);
     }
     Ok(problem)
 }

@@ -14,9 +14,9 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::{Job, Load, Mount, Task},
-    controllers::jobs::{Slot, State},
+    controllers::jobs::{JobSlot, JobState},
     render::{
-        backup::{Needs, Runner},
+        backup::{JobRequirements, JobTemplate},
         control_plane::{
             Plan,
             operation::{Move, Operation, Stage},
@@ -24,7 +24,7 @@ use crate::{
         },
         etcd::CLIENT_PORT,
     },
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report},
 };
 
 pub const REVISION_FELL: &str = "The revision fell";
@@ -84,9 +84,13 @@ impl ControlPlanes {
     }
 
     /// The spec no longer describes the Etcd that the data is leaving, which must stay as it is.
-    pub(super) async fn keep_former_etcd(&self, plan: &mut Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
+    pub(super) async fn keep_former_etcd(
+        &self,
+        plan: &mut Plan<'_>,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         if plan.record.home.is_own() && plan.destination().is_some() {
-            let found = pass.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.parts.etcd).await?;
+            let found = ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
             plan.former_etcd = found.map(|etcd| etcd.spec.settings);
         }
         Ok(())
@@ -98,15 +102,15 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         operation: &Operation,
         to: &Home,
-        pass: &mut Pass,
-    ) -> Result<Step, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Step> {
         if let Some(store) = to.shared()
-            && pass.secret(&store.object_name(&plan.name)).await?.is_none()
+            && ctx.secret(&store.object_name(&plan.name)).await?.is_none()
         {
             return Ok(progress(format!("waiting for {to}")));
         }
         let suffix = format!("before-move-{}", operation.rebuild.token);
-        self.await_backup(plan, &suffix, "To give up the move, change spec.etcd back", pass).await
+        self.await_backup(plan, &suffix, "To give up the move, change spec.etcd back", ctx).await
     }
 
     /// Replaces its keys in a shared store with a backup's.
@@ -114,35 +118,33 @@ impl ControlPlanes {
         &self,
         plan: &Plan<'_>,
         (operation, store): (&Operation, &StoreName),
-        slot: &Slot<'_>,
-        pass: &mut Pass,
+        slot: &JobSlot<'_>,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Arrival, Halt> {
+    ) -> ReconcileResult<Arrival> {
         let (name, secret) = (operation.rebuild.backup.clone().unwrap_or_default(), store.object_name(&plan.name));
         let waiting = |reason, why: String| Ok(Arrival::Pending(Problem::new(reason, why)));
-        let backup = self.common.backup(Some(&name), pass);
+        let backup = self.caches.backup(Some(&name), ctx);
         // It may have got halfway, so it can't give up.
         let Some((location, index)) =
-            backup.and_then(|it| it.note.clone()).and_then(|it| Some((it.location, it.index?)))
+            backup.and_then(|it| it.info.clone()).and_then(|it| Some((it.location, it.index?)))
         else {
             return waiting(
                 Reason::NoBackup,
                 format!("Backup {name:?} is gone; make one of that name with spec.existing"),
             );
         };
-        if plan.record.identity.is_none() || pass.secret(&secret).await?.is_none() {
+        if plan.record.identity.is_none() || ctx.secret(&secret).await?.is_none() {
             return waiting(Reason::Restoring, format!("waiting for {}", plan.record.home));
         }
         let (prefix, is_clone) = (plan.shared_keys(store).prefix, operation.rebuild.clone);
         let task = Task::Load(Load { host: store.host(), port: CLIENT_PORT, prefix, is_clone });
-        let needs = Needs::new(Job { task, location: Some(location) })?.for_request(&operation.rebuild.token).secret(
-            Mount::EtcdClient,
-            &secret,
-            &Mount::CLIENT_FILES,
-        )?;
-        let runner = Runner::new(&plan.job_model_for(&index), &self.settings)?;
-        let failure = match slot.run(&plan.name, &runner, &needs, pass, report).await? {
-            State::Done(revision) => {
+        let needs = JobRequirements::new(Job { task, location: Some(location) })?
+            .for_request(&operation.rebuild.token)
+            .secret(Mount::EtcdClient, &secret, &Mount::CLIENT_FILES)?;
+        let runner = JobTemplate::new(&plan.job_model_for(&index), &self.settings)?;
+        let failure = match slot.run(&plan.name, &runner, &needs, ctx, report).await? {
+            JobState::Done(revision) => {
                 let (before, now) = (index.revision, revision.as_i64().unwrap_or_default());
                 let has_clients = operation.moving.is_some() || (operation.is_origin && !is_clone);
                 let warning = (has_clients && now < before).then(|| {
@@ -153,15 +155,15 @@ impl ControlPlanes {
                 let said = format!("Restored Backup {name:?}{}", warning.unwrap_or_default());
                 return Ok(Arrival::Done { said, is_from_backup: true });
             }
-            State::Running(problem) if !problem.reason.is_routine() => return Ok(Arrival::Pending(problem)),
-            State::Running(_) | State::Serving(_) => {
+            JobState::Running(problem) if !problem.reason.is_routine() => return Ok(Arrival::Pending(problem)),
+            JobState::Running(_) | JobState::Serving(_) => {
                 return waiting(Reason::Restoring, format!("putting the data into {}", plan.record.home));
             }
             // If an earlier attempt got halfway, the keys lack their mark, and no API server starts on them.
-            State::Failed(failure, _) if !failure.is_unfinished || operation.moving.is_some() => {
+            JobState::Failed(failure, _) if !failure.is_unfinished || operation.moving.is_some() => {
                 return Ok(Arrival::Failed(failure.message));
             }
-            State::Failed(failure, pod) => slot.retry(&pod, operation.since, pass, report).await.map(|()| failure)?,
+            JobState::Failed(failure, pod) => slot.retry(&pod, operation.since, ctx, report).await.map(|()| failure)?,
         };
         waiting(Reason::JobFailed, format!("{}. It is tried again", failure.message))
     }

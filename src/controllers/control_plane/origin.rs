@@ -23,10 +23,10 @@ use crate::{
         },
         credentials::encryption::Providers,
         etcd::FOUNDED_ANNOTATION,
-        inputs::{Files, secret_files},
         secret,
     },
-    runtime::{Claim, Halt, Lifetime, Pass, Report},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
+    util::files::{Files, secret_files},
 };
 
 /// How long after a restored ControlPlane its record and volumes may come.
@@ -50,7 +50,7 @@ pub fn await_the_rest(
     else {
         return Ok(());
     };
-    report.look_again_at(until);
+    report.requeue_at(until);
     let message = format!("it has had data, so it waits until {until} for its record and its volumes to be put back");
     Err(Problem::new(Reason::Restoring, message))
 }
@@ -61,8 +61,8 @@ impl ControlPlanes {
         &'a self,
         resource: &'a ControlPlane,
         from: &RestoreFrom,
-        pass: &mut Pass,
-    ) -> Result<Plan<'a>, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Plan<'a>> {
         let store = resource.spec.etcd.clone().unwrap_or_default();
         if store.external.is_some() || store.managed.and_then(|it| it.storage).is_some_and(|it| it.ephemeral) {
             return Err(
@@ -70,15 +70,19 @@ impl ControlPlanes {
             );
         }
         let name = from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any()));
-        let backup = self.common.backup(Some(&name), pass);
+        let backup = self.caches.backup(Some(&name), ctx);
         if let Some(stored) = &from.existing {
             check_stored(stored, "spec.restoreFrom.existing")?;
-            pass.apply(&origin_backup(resource, &name, stored), backup.as_ref().map(|it| &it.claim), Lifetime::Owned)
-                .await?;
+            ctx.apply(
+                &origin_backup(resource, &name, stored),
+                backup.as_ref().map(|it| &it.ownership),
+                Lifetime::Owned,
+            )
+            .await?;
         }
         let missing =
             || Problem::new(Reason::NoBackup, format!("spec.restoreFrom: waiting for Backup {name:?} to exist"));
-        let contents = backup.ok_or_else(missing)?.contents(pass).await?;
+        let contents = backup.ok_or_else(missing)?.contents(ctx).await?;
         let damaged =
             |error| Problem::new(Reason::InvalidSecret, format!("Backup {name:?} has no sound record: {error}"));
         let source: Record = serde_json::from_value(contents.record.clone()).map_err(damaged)?;
@@ -87,7 +91,7 @@ impl ControlPlanes {
         let operation = Operation { stage: Stage::Rebuilding, is_origin: true, ..operation };
         let plan = Plan::new(resource, Some(&source.inherited_by(resource, operation)), &self.settings)?;
         if !from.clone {
-            put_back_roots(&plan, &contents, false, pass).await?;
+            put_back_roots(&plan, &contents, false, ctx).await?;
         }
         Ok(plan)
     }
@@ -101,18 +105,23 @@ fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
 
 /// Writes those that are missing. Those that are there must be the backup's, unless it is known to be of this cluster,
 /// which may have rotated them since.
-pub async fn put_back_roots(plan: &Plan<'_>, contents: &Contents, is_own: bool, pass: &mut Pass) -> Result<(), Halt> {
+pub async fn put_back_roots(
+    plan: &Plan<'_>,
+    contents: &Contents,
+    is_own: bool,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<()> {
     // Only the encryption's can be newer than a backup.
     let files = |suffix| contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
     let roots = plan.record.roots().into_iter().map(|(suffix, name)| (name, files(suffix))).collect();
     let cure = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
-    create_roots(plan, roots, (!is_own).then_some(cure), pass).await
+    create_roots(plan, roots, (!is_own).then_some(cure), ctx).await
 }
 
-pub async fn import(plan: &mut Plan<'_>, pass: &mut Pass) -> Result<(), Halt> {
-    let inputs = pass.files(plan.import_source()?.into_iter().collect()).await?;
+pub async fn import(plan: &mut Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    let inputs = ctx.files(plan.import_source()?.into_iter().collect()).await?;
     let roots = plan.import(&inputs, Timestamp::now())?;
-    create_roots(plan, roots, Some("spec.import. Choose another name for the control plane"), pass).await
+    create_roots(plan, roots, Some("spec.import. Choose another name for the control plane"), ctx).await
 }
 
 /// With `mismatch`, none is made if one that is there has another key.
@@ -120,11 +129,11 @@ async fn create_roots(
     plan: &Plan<'_>,
     roots: Vec<(String, Files)>,
     mismatch: Option<&str>,
-    pass: &mut Pass,
-) -> Result<(), Halt> {
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<()> {
     let mut missing = Vec::new();
     for (name, files) in roots {
-        match (pass.secret(&name).await?.map(secret_files), mismatch) {
+        match (ctx.secret(&name).await?.map(secret_files), mismatch) {
             (None, _) => missing.push(root(plan, &name, files)),
             (Some(found), Some(rest)) if found.get("tls.key") != files.get("tls.key") => {
                 return Err(
@@ -135,37 +144,41 @@ async fn create_roots(
         }
     }
     for root in missing {
-        pass.create(&root).await?;
+        ctx.create(&root).await?;
     }
     Ok(())
 }
 
 /// Lets the API servers read the backup's data until it is rewritten. True if its tokens were signed with another key.
-pub async fn take_over_keys(plan: &mut Plan<'_>, contents: &Contents, pass: &mut Pass) -> Result<bool, Halt> {
+pub async fn take_over_keys(
+    plan: &mut Plan<'_>,
+    contents: &Contents,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<bool> {
     let (name, theirs) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
     if !plan.has_encryption_flag() && (plan.record.encryption.is_some() || theirs.is_some()) {
         plan.record.encryption = Some(Encryption::default());
     }
     if let Some(theirs) = theirs {
-        let (claim, ours) = pass.secret(&name).await?.map(|it| (Claim::new(&it.metadata), secret_files(it))).unzip();
+        let (claim, ours) = ctx.secret(&name).await?.map(|it| (Ownership::new(&it.metadata), secret_files(it))).unzip();
         match (ours.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&theirs)) {
             (Ok(mut providers), Ok(theirs))
-                if !plan.has_encryption_flag() && claim.as_ref().is_none_or(|claim| pass.owns(claim)) =>
+                if !plan.has_encryption_flag() && claim.as_ref().is_none_or(|claim| ctx.owns(claim)) =>
             {
                 providers.learn(theirs);
                 let lifetime = plan.deletion_policy().into();
-                pass.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
+                ctx.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
             }
             _ if ours.as_ref() == Some(&theirs) => {}
             _ => {
                 let message = format!(
                     "The backup has other keys than Secret {name:?}, and the encryption is yours. See that it can read the data"
                 );
-                pass.event("Warning", "KeysDiffer", &message).await;
+                ctx.event("Warning", "KeysDiffer", &message).await;
             }
         }
     }
-    let signing_key = pass.secret(&plan.root_secret(Root::ServiceAccountKey)).await?.map(secret_files);
+    let signing_key = ctx.secret(&plan.root_secret(Root::ServiceAccountKey)).await?.map(secret_files);
     Ok(signing_key.and_then(|mut files| files.remove("tls.key"))
         != contents.root("sa").and_then(|mut files| files.remove("tls.key")))
 }

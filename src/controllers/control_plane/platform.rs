@@ -19,9 +19,9 @@ use crate::{
     render::{
         class::HOLD_ANNOTATION,
         control_plane::{Plan, Record},
-        later, whole_second,
     },
-    runtime::{Pass, Report},
+    runtime::{ReconcileContext, Report},
+    util::time::{later, whole_second},
 };
 
 /// A control plane that shows no fault has this long to finish its update. It leaves room for a pod that waits for a new node.
@@ -79,7 +79,7 @@ impl ControlPlanes {
         &self,
         given: &'a ControlPlane,
         earlier: Option<Record>,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) -> Result<Footing<'a>, Problem> {
         let last = report.details.platform.as_ref().map(|state| state.taken.clone());
@@ -87,7 +87,7 @@ impl ControlPlanes {
         let class = last.as_ref().and_then(|last| last.class.as_ref());
         // The record can be edited by the tenant, so it counts only once the status is lost.
         let first = earlier.as_ref().map(|record| last.as_ref().map_or(record.inherited.clone(), Platform::inherited));
-        let mut offer = |named| self.common.offer(given, named, class, first.as_ref(), &self.settings, pass);
+        let mut offer = |named| self.caches.offer(given, named, class, first.as_ref(), &self.settings, ctx);
         let (offered, missing) = match (offer(given.spec.class_name.as_ref()), &last) {
             (Ok(offered), _) => (offered, None),
             (Err(problem), Some(last)) if has_run => {
@@ -107,7 +107,7 @@ impl ControlPlanes {
         };
         taken.stop_deleting_as(&offered);
         report.details.platform.get_or_insert_default().taken = taken.clone();
-        Ok(Footing { given, spec: pass.stored_spec(), earlier, taken, offered, missing })
+        Ok(Footing { given, spec: ctx.stored_spec(), earlier, taken, offered, missing })
     }
 
     /// Whether its workloads stay as another release wrote them. If they have to change anyway, this release writes them.
@@ -125,11 +125,11 @@ impl ControlPlanes {
         footing: &Footing<'_>,
         amiss: Option<&Problem>,
         place: &mut Option<Place>,
-        pass: &Pass,
+        ctx: &ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) {
         let mut state = report.details.platform.take().unwrap_or_default();
-        let outcome = self.advance(footing, &mut state, amiss, place, pass);
+        let outcome = self.advance(footing, &mut state, amiss, place, ctx);
         place.take_if(|_| state.turn.is_none());
         let class = state.taken.class.as_ref().map(|name| format!("{CLASS_KIND} {name:?} as it now is, and "));
         let current = format!("It has {}the operator's present release", class.unwrap_or_default());
@@ -146,14 +146,14 @@ impl ControlPlanes {
         state: &mut PlatformState,
         amiss: Option<&Problem>,
         place: &mut Option<Place>,
-        pass: &Pass,
+        ctx: &ReconcileContext,
     ) -> Result<(), Problem> {
-        let hold = holder(footing.given).or(pass.suspended_by);
+        let hold = holder(footing.given).or(ctx.suspended_by);
         state.turn.take_if(|_| hold.is_some());
         let mut waiting = Ok(());
         if state.taken != footing.offered {
             let free = hold.map_or(Ok(()), |by| Err(Problem::new(Reason::Held, format!("{by} holds it"))));
-            waiting = free.and_then(|()| self.begin(footing, state, amiss, place, pass));
+            waiting = free.and_then(|()| self.begin(footing, state, amiss, place, ctx));
             if waiting.is_ok() {
                 return Err(Problem::new(Reason::RollingOut, "It is rolling for a change of the platform's"));
             }
@@ -186,7 +186,7 @@ impl ControlPlanes {
         state: &mut PlatformState,
         amiss: Option<&Problem>,
         place: &mut Option<Place>,
-        pass: &Pass,
+        ctx: &ReconcileContext,
     ) -> Result<(), Problem> {
         let own_encryption = |platform: &Platform| {
             let (resource, _) = platform.apply(footing.given, &footing.spec)?;
@@ -213,7 +213,7 @@ impl ControlPlanes {
             return Err(Problem::new(Reason::WaitingForTurn, "its own work comes first"));
         }
         if place.is_none() {
-            *place = Some(self.turns.take(&name_of(footing.given), &pass.alarm())?);
+            *place = Some(self.turns.take(&name_of(footing.given), &ctx.notifier())?);
         }
         let was_sound = state.turn.as_ref().map_or(amiss.is_none(), |turn| turn.was_sound);
         (state.taken, state.turn) =

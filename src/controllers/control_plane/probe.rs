@@ -13,19 +13,17 @@ use crate::{
     api::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
-    },
-    controllers::{inside, observed::PodState},
-    net::gateway,
-    pki::ClientIdentity,
-    render::{
-        control_plane::{Endpoint, Plan, own_endpoint},
-        inputs::secret_files,
         version::Version,
     },
+    controllers::{observed::PodState, tenant_objects},
+    net::gateway,
+    pki::ClientIdentity,
+    render::control_plane::{Endpoint, Plan, own_endpoint},
     runtime::{
-        Halt, Pass, Report,
+        ReconcileContext, ReconcileError, ReconcileResult, Report,
         tenant::{Error, Tenant},
     },
+    util::files::secret_files,
 };
 
 /// On top of a Lease's own duration, for a change of leader and for clocks that differ.
@@ -65,11 +63,11 @@ fn dial(address: Option<SocketAddr>, name: &str, identity: &ClientIdentity) -> R
 pub async fn as_operator(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
-    pass: &mut Pass,
-) -> Result<Result<(Tenant, ClientIdentity), Error>, Halt> {
-    let secret = pass.secret(&plan.secret("operator")).await?.ok_or(Halt::Outdated)?;
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Result<(Tenant, ClientIdentity), Error>> {
+    let secret = ctx.secret(&plan.secret("operator")).await?.ok_or(ReconcileError::Conflict)?;
     let identity = ClientIdentity::of_secret(secret_files(secret));
-    pass.give_way();
+    ctx.release_permit();
     Ok(dial(endpoint.internal, "kubernetes", &identity).map(|tenant| (tenant, identity)))
 }
 
@@ -79,10 +77,10 @@ pub async fn look(
     endpoint: &Endpoint,
     version: &Version,
     servers: &[Arc<PodState>],
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
     memory: &mut Memory,
-) -> Result<Option<Findings>, Halt> {
+) -> ReconcileResult<Option<Findings>> {
     let servers: Vec<&PodState> = servers.iter().map(Arc::as_ref).filter(|pod| pod.is_ready()).collect();
     // A restart must not take a fault that has lasted for a start.
     if !std::mem::replace(&mut memory.has_probed, true) {
@@ -98,18 +96,18 @@ pub async fn look(
     let amiss_for = memory.amiss_since.map(|since| since.elapsed());
     let has_lasted = |duration| amiss_for > Some(duration);
     let patiently = |reason| if has_lasted(PATIENCE) { reason } else { Reason::RollingOut };
-    let published = pass.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
+    let published = ctx.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
     let published = published.and_then(|files| ClientIdentity::of_kubeconfig(files.get("kubeconfig")?));
     let (way, address) = match plan.gateway() {
-        Some(gateway) => ("shared gateway", pass.gateway_address(gateway).await?),
+        Some(gateway) => ("shared gateway", ctx.gateway_address(gateway).await?),
         None => ("Service", endpoint.internal),
     };
 
-    let (tenant, identity) = match as_operator(plan, endpoint, pass).await? {
+    let (tenant, identity) = match as_operator(plan, endpoint, ctx).await? {
         Ok(operator) => operator,
         Err(error) => return Ok(Some(Findings::none(&Problem::new(Reason::Unreachable, error.to_string())))),
     };
-    inside::bind_admin(&tenant, pass, &mut memory.inside).await;
+    tenant_objects::bind_admin(&tenant, ctx, &mut memory.inside).await;
     let visit = async {
         let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
         let (host, mut address) = (endpoint.host.to_string(), address);
@@ -134,13 +132,14 @@ pub async fn look(
     let is_time_for_more = found.leaders[0].is_ok() || has_lasted(HEAD_START);
     found.addons = if is_time_for_more {
         let mut objects = plan.tenant_objects(endpoint, version, &identity.authority)?;
-        let pull_secret = plan.copied_pull_secret(&pass.files(plan.pull_secret()?.into_iter().collect()).await?);
+        let pull_secret = plan.copied_pull_secret(&ctx.files(plan.pull_secret()?.into_iter().collect()).await?);
         objects.splice(..0, pull_secret.iter().cloned());
-        let mut kept = inside::keep(&tenant, objects, pass, &mut memory.inside).await;
+        let mut kept = tenant_objects::ensure(&tenant, objects, ctx, &mut memory.inside).await;
         // The other API servers write their own address there, and take it out as they stop.
         if plan.import_source()?.is_some() {
-            report.look_again_within(IMPORT_POLL);
-            kept = kept.and(inside::keep(&tenant, own_endpoint(endpoint), pass, &mut Default::default()).await);
+            report.requeue_after(IMPORT_POLL);
+            kept =
+                kept.and(tenant_objects::ensure(&tenant, own_endpoint(endpoint), ctx, &mut Default::default()).await);
         }
         let kept = kept.map_err(|error| Problem::new(patiently(Reason::NotWorking), error.to_string()));
         pull_secret.and(kept).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
@@ -164,10 +163,10 @@ pub async fn look(
         let pause = (since.elapsed() / 8).max(shortest);
         // By the clock that judged it, or a fault could be called a start until a poll that is far off.
         match amiss_for.unwrap_or_default() {
-            lasted if lasted < HEAD_START => report.look_again_within(pause),
+            lasted if lasted < HEAD_START => report.requeue_after(pause),
             // No longer ahead of other tenants' starts.
-            lasted if lasted <= PATIENCE => report.look_again_at(Timestamp::now() + pause),
-            _ => report.poll_every(pause),
+            lasted if lasted <= PATIENCE => report.requeue_at(Timestamp::now() + pause),
+            _ => report.retry_every(pause),
         }
     }
     Ok(Some(found))

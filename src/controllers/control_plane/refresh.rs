@@ -6,11 +6,13 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    render::{control_plane::Plan, inputs::secret_files, names},
+    api::names,
+    render::control_plane::Plan,
     runtime::{
-        Halt, Pass,
+        ReconcileContext, ReconcileError, ReconcileResult,
         tenant::{Error, Tenant},
     },
+    util::files::secret_files,
 };
 
 /// So few that their annotations fit in one answer.
@@ -91,11 +93,15 @@ pub async fn release_leases(tenant: &Tenant, plan: &Plan<'_>, since: Timestamp) 
 }
 
 /// Extension API servers trust the CAs in this ConfigMap, to which API servers add theirs and from which they remove none.
-pub async fn forget_authorities(tenant: &Tenant, plan: &Plan<'_>, pass: &mut Pass) -> Result<Result<(), Error>, Halt> {
+pub async fn forget_authorities(
+    tenant: &Tenant,
+    plan: &Plan<'_>,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Result<(), Error>> {
     let mut change = json!({});
     for (key, leaf) in [("client-ca-file", "apiserver"), ("requestheader-client-ca-file", "front-proxy-client")] {
-        let trusted = pass.secret(&plan.secret(leaf)).await?.and_then(|secret| secret_files(secret).remove("ca.crt"));
-        change["data"][key] = String::from_utf8_lossy(&trusted.ok_or(Halt::Outdated)?).into();
+        let trusted = ctx.secret(&plan.secret(leaf)).await?.and_then(|secret| secret_files(secret).remove("ca.crt"));
+        change["data"][key] = String::from_utf8_lossy(&trusted.ok_or(ReconcileError::Conflict)?).into();
     }
     let changed =
         tenant.merge("/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication", &change).await;

@@ -8,14 +8,14 @@ use kube::ResourceExt;
 use super::ControlPlanes;
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, ControlPlaneState, Rebuild, RecoveryPolicy},
+        matryoshka::{ControlPlane, ControlPlaneState, Rebuild, RecoveryPolicy, RequestResult},
         problem::Reason,
     },
     render::control_plane::{
         Plan,
         operation::{NO_SAVE, Operation, RECOVER_ANNOTATION, RESTORE_ANNOTATION, Stage, request},
     },
-    runtime::{Pass, Report},
+    runtime::{ReconcileContext, Report},
 };
 
 /// How long data must be lost before it is recovered unasked, and how long after a failure that is tried again.
@@ -32,7 +32,7 @@ impl Vigil {
         let goes_on = is_lost || (self.0.is_some() && !has_quorum);
         self.0 = goes_on.then(|| self.0.unwrap_or(Instant::now() + AUTOMATIC_DELAY));
         if let Some(due) = self.0 {
-            report.look_again_within(due.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)));
+            report.requeue_after(due.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)));
         }
     }
 
@@ -52,7 +52,7 @@ impl ControlPlanes {
         resource: &ControlPlane,
         plan: &mut Plan<'_>,
         vigil: &mut Vigil,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) {
         let (annotations, salt) = (resource.annotations(), resource.resource_version().unwrap_or_default());
@@ -68,7 +68,7 @@ impl ControlPlanes {
             Some(it) if it.halts_components() || (it.stage == Stage::Starting && it.rebuild.clone) => return,
             _ => {}
         }
-        let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
+        let etcd = ctx.cached(&self.kinds.etcds, &plan.children.etcd);
         let fault = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
         let is_lost = fault == Some(Reason::DataLost);
         let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
@@ -81,11 +81,11 @@ impl ControlPlanes {
         }
 
         let (token, wish) = if let Some(token) = plan.record.take_up(annotations, RECOVER_ANNOTATION) {
-            (token, self.recovery(plan, has_quorum, pass))
+            (token, self.recovery(plan, has_quorum, ctx))
         } else if let Some(token) = plan.record.take_up(annotations, RESTORE_ANNOTATION) {
             (token.clone(), restore(&token))
         } else if is_lost && vigil.take_if_due() {
-            ("recoveryPolicy".into(), self.recovery(plan, has_quorum, pass))
+            ("recoveryPolicy".into(), self.recovery(plan, has_quorum, ctx))
         } else {
             return;
         };
@@ -98,15 +98,15 @@ impl ControlPlanes {
                 plan.record.operation =
                     Some(Operation { stage, saves_first, ..Operation::new(&token, &salt, rebuild, Timestamp::now()) });
             }
-            Err(why) => plan.record.answer = Some(Answer::new(&token, Err(why.into()))),
+            Err(why) => plan.record.answer = Some(RequestResult::new(&token, Err(why.into()))),
         }
     }
 
-    fn recovery(&self, plan: &Plan<'_>, has_quorum: bool, pass: &mut Pass) -> Result<Rebuild, &'static str> {
+    fn recovery(&self, plan: &Plan<'_>, has_quorum: bool, ctx: &mut ReconcileContext) -> Result<Rebuild, &'static str> {
         if has_quorum {
             return Err("etcd has a quorum, and mends itself. To go back to a backup, restore it");
         }
-        let all = self.backups_of(&plan.name, pass);
+        let all = self.backups_of(&plan.name, ctx);
         let latest = all
             .iter()
             .rfind(|each| each.good().is_ok_and(|(_, index)| plan.record.stands_by(&each.name, index.taken_at)));

@@ -13,19 +13,21 @@ use super::{
 use crate::{
     api::{
         matryoshka::{ControlPlane, ControlPlaneState},
+        names,
         problem::{Problem, Reason},
     },
     backup::{Index, Job, Task},
-    controllers::jobs::{Slot, State},
+    controllers::jobs::{JobSlot, JobState},
     render::{
-        backup::{Needs, Runner, schedule::RESTORE},
+        backup::{JobRequirements, JobTemplate, schedule::RESTORE},
         control_plane::{
             Endpoint, Plan,
             operation::{Move, Operation, Stage},
         },
-        etcd, later, names,
+        etcd,
     },
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::time::later,
 };
 
 const STOPPING: &str = "stopping the API servers and the controllers";
@@ -56,50 +58,54 @@ impl ControlPlanes {
         resource: &ControlPlane,
         plan: &mut Plan<'_>,
         vigil: &mut Vigil,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Step, Halt> {
-        let slot = Slot { common: &self.common, app: names::app_label("Restore", &plan.name) };
-        if pass.check_active("").is_err() {
-            return Ok(plan.record.operation.as_ref().map_or(Ok(()), |_| pass.check_active("go on with the restore")));
+    ) -> ReconcileResult<Step> {
+        let slot = JobSlot { caches: &self.caches, app: names::app_label("Restore", &plan.name) };
+        if ctx.check_not_suspended("").is_err() {
+            return Ok(plan
+                .record
+                .operation
+                .as_ref()
+                .map_or(Ok(()), |_| ctx.check_not_suspended("go on with the restore")));
         }
-        self.accept(resource, plan, vigil, pass, report);
+        self.accept(resource, plan, vigil, ctx, report);
         let has_job = |it: &Operation| {
             it.stage == Stage::Checking || (it.stage == Stage::Rebuilding && !plan.record.home.is_own())
         };
         if !plan.record.operation.as_ref().is_some_and(has_job) {
-            slot.clear(pass).await?;
+            slot.clear(ctx).await?;
         }
         let Some(mut operation) = plan.record.operation.clone() else { return Ok(Ok(())) };
         let step = match operation.stage {
             Stage::Checking if let Some(Move { to, .. }) = &operation.moving => {
-                Ok(self.check_move(plan, &operation, to, pass).await?)
+                Ok(self.check_move(plan, &operation, to, ctx).await?)
             }
-            Stage::Checking => self.check(plan, &operation, &slot, pass, report).await?,
+            Stage::Checking => self.check(plan, &operation, &slot, ctx, report).await?,
             Stage::Stopping => {
-                if !self.stop_components(plan, pass).await? {
-                    return Ok(self.check_nodes(plan, pass, report).and(progress(STOPPING)));
+                if !self.stop_components(plan, ctx).await? {
+                    return Ok(self.check_nodes(plan, ctx, report).and(progress(STOPPING)));
                 }
-                self.learn_keys(plan, &mut operation, pass).await?;
+                self.learn_keys(plan, &mut operation, ctx).await?;
                 Ok(Ok(()))
             }
             Stage::Saving => {
                 let suffix = format!("move-{}", operation.rebuild.token);
                 operation.rebuild.backup = Some(format!("{}-{suffix}", plan.name));
                 // The API is down meanwhile, so the first fault ends the move.
-                match self.back_up(plan, RESTORE, &suffix, pass).await? {
+                match self.back_up(plan, RESTORE, &suffix, ctx).await? {
                     Err(problem) if !problem.reason.is_routine() => Err(problem.message),
                     saved => Ok(saved.or_else(|problem| progress(format!("saving the data to move it: {problem}")))),
                 }
             }
             Stage::Rebuilding => {
                 let arrival = match plan.record.home.shared() {
-                    Some(store) => self.load(plan, (&operation, store), &slot, pass, report).await?,
-                    None => self.await_etcd(plan, &operation, pass),
+                    Some(store) => self.load(plan, (&operation, store), &slot, ctx, report).await?,
+                    None => self.await_etcd(plan, &operation, ctx),
                 };
                 match arrival {
                     Arrival::Done { said, is_from_backup } => {
-                        self.take_in(plan, &mut operation, said, is_from_backup, pass).await?.map(Ok)
+                        self.take_in(plan, &mut operation, said, is_from_backup, ctx).await?.map(Ok)
                     }
                     Arrival::Pending(problem) => Ok(Err(problem)),
                     Arrival::Failed(why) => Err(why),
@@ -111,7 +117,7 @@ impl ControlPlanes {
             // It has no data to go back to, so it keeps trying.
             Err(why) if operation.is_origin => {
                 let due = later(operation.since, SignedDuration::from_secs(30));
-                report.look_again_at(due);
+                report.requeue_at(due);
                 if Timestamp::now() >= due {
                     let again = Operation::new(
                         &operation.token,
@@ -156,12 +162,12 @@ impl ControlPlanes {
         &self,
         plan: &Plan<'_>,
         operation: &Operation,
-        slot: &Slot<'_>,
-        pass: &mut Pass,
+        slot: &JobSlot<'_>,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Result<Step, String>, Halt> {
+    ) -> ReconcileResult<Result<Step, String>> {
         let name = operation.rebuild.backup.clone().unwrap_or_default();
-        let Some(backup) = self.common.backup(Some(&name), pass) else {
+        let Some(backup) = self.caches.backup(Some(&name), ctx) else {
             return Ok(Err(format!("there is no Backup {name:?} in this namespace")));
         };
         let location = match backup.good() {
@@ -173,37 +179,39 @@ impl ControlPlanes {
             Err(problem) if problem.reason.is_routine() => return Ok(Ok(progress(problem.message))),
             Err(problem) => return Ok(Err(problem.message)),
         };
-        let runner = Runner::new(&plan.job_model(), &self.settings)?;
+        let runner = JobTemplate::new(&plan.job_model(), &self.settings)?;
         let work = async {
-            if pass.group(&self.common.pods, &slot.app).is_empty() {
-                origin::put_back_roots(plan, &backup.contents(pass).await?, true, pass).await?;
+            if ctx.group(&self.caches.pods, &slot.app).is_empty() {
+                origin::put_back_roots(plan, &backup.contents(ctx).await?, true, ctx).await?;
             }
-            let needs =
-                Needs::new(Job { task: Task::Check, location: Some(location) })?.for_request(&operation.rebuild.token);
-            slot.run(&plan.name, &runner, &needs, pass, report).await
+            let needs = JobRequirements::new(Job { task: Task::Check, location: Some(location) })?
+                .for_request(&operation.rebuild.token);
+            slot.run(&plan.name, &runner, &needs, ctx, report).await
         };
         let checked = match work.await {
-            Ok(State::Done(_)) => Ok(()),
-            Ok(State::Failed(failure, pod)) if failure.is_unfinished => {
-                slot.retry(&pod, operation.since, pass, report).await?;
+            Ok(JobState::Done(_)) => Ok(()),
+            Ok(JobState::Failed(failure, pod)) if failure.is_unfinished => {
+                slot.retry(&pod, operation.since, ctx, report).await?;
                 progress(failure.message)
             }
-            Ok(State::Failed(failure, _)) => return Ok(Err(format!("Backup {name:?}: {}", failure.message))),
-            Ok(State::Running(problem)) if !problem.reason.is_routine() => Err(problem),
+            Ok(JobState::Failed(failure, _)) => return Ok(Err(format!("Backup {name:?}: {}", failure.message))),
+            Ok(JobState::Running(problem)) if !problem.reason.is_routine() => Err(problem),
             Ok(_) => progress(format!("reading Backup {name:?} through")),
-            Err(Halt::Problem(problem)) if !problem.reason.needs_retry() || problem.reason == Reason::NotOwned => {
+            Err(ReconcileError::Problem(problem))
+                if !problem.reason.needs_retry() || problem.reason == Reason::NotOwned =>
+            {
                 return Ok(Err(problem.message));
             }
             Err(halt) => return Err(halt),
         };
         let can_save = plan.record.sleep.is_some()
             || !plan.record.home.is_own()
-            || pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
+            || ctx.cached(&self.kinds.etcds, &plan.children.etcd).is_some_and(|etcd| etcd.contents.ready_replicas > 0);
         if checked.is_err() || !operation.saves_first || !can_save {
             return Ok(Ok(checked));
         }
         let suffix = format!("before-restore-{}", operation.rebuild.token);
-        self.await_backup(plan, &suffix, "To go on without, ask again with --no-save", pass).await.map(Ok)
+        self.await_backup(plan, &suffix, "To go on without, ask again with --no-save", ctx).await.map(Ok)
     }
 
     /// A shared store takes any backup, as the job copies the keys out of a scratch etcd that fits it.
@@ -218,9 +226,9 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         suffix: &str,
         way_out: &str,
-        pass: &mut Pass,
-    ) -> Result<Step, Halt> {
-        let Err(problem) = self.back_up(plan, RESTORE, suffix, pass).await? else { return Ok(Ok(())) };
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Step> {
+        let Err(problem) = self.back_up(plan, RESTORE, suffix, ctx).await? else { return Ok(Ok(())) };
         let doing = format!("saving the present state: {problem}");
         Ok(match problem.reason.is_routine() {
             true => progress(doing),
@@ -229,23 +237,18 @@ impl ControlPlanes {
     }
 
     /// They hold no data, and an API server without etcd can't drain, so they get no grace period. True once all are gone.
-    pub(super) async fn stop_components(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<bool, Halt> {
+    pub(super) async fn stop_components(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
         // A process outlives its pod's object for a while, and here its store stays up.
         let may_still_write =
             plan.record.operation.as_ref().is_some_and(|it| it.moving.is_some() || !plan.record.home.is_own());
         let mut is_quiet = true;
-        for (name, app) in plan.parts.components() {
-            is_quiet &= pass.cached(&self.common.deployments, name).is_none_or(|it| it.judge(0).is_ok());
-            for pod in pass.group(&self.common.pods, &app).iter().filter(|pod| !pod.is_finished) {
+        for (name, app) in plan.children.components() {
+            is_quiet &= ctx.cached(&self.caches.deployments, name).is_none_or(|it| it.judge(0).is_ok());
+            for pod in ctx.group(&self.caches.pods, &app).iter().filter(|pod| !pod.is_finished) {
                 is_quiet = false;
                 if pod.is_terminating() && !may_still_write {
-                    pass.delete_quietly(
-                        &self.common.pods,
-                        &pod.name,
-                        &pod.uid,
-                        DeleteParams::default().grace_period(0),
-                    )
-                    .await?;
+                    ctx.delete_quietly(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default().grace_period(0))
+                        .await?;
                 }
             }
         }
@@ -253,16 +256,21 @@ impl ControlPlanes {
     }
 
     /// Before its data comes, as the Backup may be gone by then. One that can't be read mustn't hold up a recovery.
-    async fn learn_keys(&self, plan: &mut Plan<'_>, operation: &mut Operation, pass: &mut Pass) -> Result<(), Halt> {
-        let Some(backup) = self.common.backup(operation.rebuild.backup.as_ref(), pass) else { return Ok(()) };
-        if let Ok(contents) = backup.sealed_contents(pass).await {
-            operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, pass).await?;
+    async fn learn_keys(
+        &self,
+        plan: &mut Plan<'_>,
+        operation: &mut Operation,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
+        let Some(backup) = self.caches.backup(operation.rebuild.backup.as_ref(), ctx) else { return Ok(()) };
+        if let Ok(contents) = backup.read_contents(ctx).await {
+            operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, ctx).await?;
         }
         Ok(())
     }
 
-    fn await_etcd(&self, plan: &Plan<'_>, operation: &Operation, pass: &mut Pass) -> Arrival {
-        let etcd = pass.cached(&self.kinds.etcds, &plan.parts.etcd);
+    fn await_etcd(&self, plan: &Plan<'_>, operation: &Operation, ctx: &mut ReconcileContext) -> Arrival {
+        let etcd = ctx.cached(&self.kinds.etcds, &plan.children.etcd);
         let state = etcd
             .as_ref()
             .and_then(|etcd| etcd.contents.rebuilding.clone())
@@ -283,8 +291,8 @@ impl ControlPlanes {
         operation: &mut Operation,
         done: String,
         is_from_backup: bool,
-        pass: &mut Pass,
-    ) -> Result<Result<(), String>, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Result<(), String>> {
         (operation.done, operation.since) = (done, Timestamp::now());
         if let Some(Move { to, .. }) = &operation.moving {
             operation.done = format!("Moved to {to}. {}", operation.done);
@@ -294,7 +302,7 @@ impl ControlPlanes {
             operation.has_foreign_tokens = false;
             return Ok(Ok(()));
         }
-        let Some(used) = self.common.backup(operation.rebuild.backup.as_ref(), pass) else {
+        let Some(used) = self.caches.backup(operation.rebuild.backup.as_ref(), ctx) else {
             return Ok(if operation.rebuild.clone {
                 Err("its Backup is gone, and with it the keys".into())
             } else {
@@ -302,12 +310,12 @@ impl ControlPlanes {
             });
         };
         // The data has last run what the backup had, so the spec may go back to that too.
-        if let Some(index) = used.note.as_ref().and_then(|note| note.index.as_ref()) {
+        if let Some(index) = used.info.as_ref().and_then(|note| note.index.as_ref()) {
             plan.record.version = Some(index.kubernetes_version.clone());
             plan.record.last_restore = Some((used.name.clone(), operation.since));
         }
-        let contents = used.sealed_contents(pass).await?;
-        operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, pass).await?;
+        let contents = used.read_contents(ctx).await?;
+        operation.has_foreign_tokens = origin::take_over_keys(plan, &contents, ctx).await?;
         Ok(Ok(()))
     }
 
@@ -318,17 +326,17 @@ impl ControlPlanes {
         operation: Operation,
         endpoint: &Endpoint,
         sweep: &mut Sweep,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Step, Halt> {
-        if pass.check_active("").is_err()
-            || !pass.group(&self.common.pods, &plan.parts.components()[0].1).iter().any(|pod| pod.is_ready())
+    ) -> ReconcileResult<Step> {
+        if ctx.check_not_suspended("").is_err()
+            || !ctx.group(&self.caches.pods, &plan.children.components()[0].1).iter().any(|pod| pod.is_ready())
         {
             return Ok(progress(STARTING));
         }
-        let refreshed = match probe::as_operator(plan, endpoint, pass).await? {
+        let refreshed = match probe::as_operator(plan, endpoint, ctx).await? {
             Ok((tenant, _)) => {
-                let forgotten = refresh::forget_authorities(&tenant, plan, pass).await?;
+                let forgotten = refresh::forget_authorities(&tenant, plan, ctx).await?;
                 async {
                     forgotten.and(refresh::release_leases(&tenant, plan, operation.since).await)?;
                     Ok(!operation.has_foreign_tokens || sweep.reissue_tokens(&tenant, &operation.rebuild.token).await?)
@@ -340,13 +348,13 @@ impl ControlPlanes {
         if !matches!(refreshed, Ok(true)) {
             // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
             let waited = Timestamp::now().duration_since(operation.since).unsigned_abs();
-            report.look_again_within((waited / 40).max(Duration::from_millis(250)));
+            report.requeue_after((waited / 40).max(Duration::from_millis(250)));
             let is_late = waited > Duration::from_secs(60);
             return Ok(refreshed.err().filter(|_| is_late).map_or(progress(STARTING), |error| Err(error.problem())));
         }
         if operation.moving.is_some() {
             let severity = if operation.done.contains(moving::REVISION_FELL) { "Warning" } else { "Normal" };
-            pass.event(severity, "Moved", &operation.done).await;
+            ctx.event(severity, "Moved", &operation.done).await;
         }
         plan.record.finish(Ok(operation.done));
         Ok(Ok(()))

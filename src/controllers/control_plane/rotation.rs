@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, ControlPlaneState, Root, RotationStage, RotationState},
+        matryoshka::{ControlPlane, ControlPlaneState, RequestResult, Root, RotationStage, RotationState},
+        names,
         problem::{Problem, Reason},
     },
     etcd::Connection,
@@ -22,14 +23,17 @@ use crate::{
             encryption::{Encryption, encrypts},
             rotation::{AUTHORITY_LABEL, ROTATE_ANNOTATION, Rotation, SWITCH_TOKEN, node_mark},
         },
-        credentials::{Standing, encryption::is_rewritten},
+        credentials::{CredentialSummary, encryption::is_rewritten},
         etcd::{CLIENT_PORT, client_secret},
-        inputs::{self, Inputs, secret_files},
-        later, names, whole_second,
+        inputs::Inputs,
     },
     runtime::{
-        Halt, Pass, Report, Truth,
+        ConditionStatus, ReconcileContext, ReconcileError, ReconcileResult, Report,
         tenant::{Error, Tenant},
+    },
+    util::{
+        files::{self, secret_files},
+        time::{later, whole_second},
     },
 };
 
@@ -42,9 +46,9 @@ pub struct Turn<'a, 'plan> {
     pub planes: &'a ControlPlanes,
     pub plan: &'a mut Plan<'plan>,
     pub endpoint: &'a Endpoint,
-    pub standing: &'a Standing,
+    pub standing: &'a CredentialSummary,
     pub sweep: &'a mut Sweep,
-    pub pass: &'a mut Pass,
+    pub ctx: &'a mut ReconcileContext,
     pub report: &'a mut Report<ControlPlaneState>,
 }
 
@@ -58,7 +62,7 @@ fn some_of(names: &[String]) -> String {
     }
 }
 
-fn needs_rewriting(plan: &Plan<'_>, standing: &Standing) -> bool {
+fn needs_rewriting(plan: &Plan<'_>, standing: &CredentialSummary) -> bool {
     let is_too_early =
         plan.rotation().is_some_and(|it| it.has(Root::EncryptionKey) && it.stage < RotationStage::Waiting);
     let is_left = |encryption: &Encryption| !is_rewritten(&standing.providers, &encryption.rewritten);
@@ -67,9 +71,9 @@ fn needs_rewriting(plan: &Plan<'_>, standing: &Standing) -> bool {
 
 impl Turn<'_, '_> {
     /// Returns what is left to do.
-    pub async fn take(mut self, resource: &ControlPlane, is_serving: bool) -> Result<Option<Problem>, Halt> {
+    pub async fn take(mut self, resource: &ControlPlane, is_serving: bool) -> ReconcileResult<Option<Problem>> {
         let earlier = self.plan.rotation().map(|rotation| rotation.stage);
-        let obstacle = match self.pass.suspended_by {
+        let obstacle = match self.ctx.suspended_by {
             Some(field) => Some(format!("{field} holds it")),
             _ if self.plan.record.operation.is_some() => Some("a restore comes first".into()),
             _ if !is_serving => Some("waiting for the API server".into()),
@@ -88,14 +92,14 @@ impl Turn<'_, '_> {
         };
         let step = format!("{work}, step {} of 4, {:?}", rotation.stage as u8 + 1, rotation.stage);
         if earlier != Some(rotation.stage) {
-            self.pass.event("Normal", "Rotating", &format!("Began {step}")).await;
+            self.ctx.event("Normal", "Rotating", &format!("Began {step}")).await;
         }
         let message = obstacle.map_or(step.clone(), |obstacle| format!("{step}: {obstacle}"));
         Ok(Some(Problem::new(Reason::Rotating, message)))
     }
 
     /// It changes the record at most once, as all that it sees follows from the record as it was.
-    async fn advance(&mut self, resource: &ControlPlane) -> Result<Obstacle, Halt> {
+    async fn advance(&mut self, resource: &ControlPlane) -> ReconcileResult<Obstacle> {
         let rotation = self.plan.rotation().cloned();
         if needs_rewriting(self.plan, self.standing) {
             return self.rewrite().await;
@@ -104,7 +108,7 @@ impl Turn<'_, '_> {
             self.begin(resource).await;
             return Ok(None);
         };
-        self.report.look_again_within(POLL);
+        self.report.requeue_after(POLL);
         let obstacle = match rotation.stage {
             RotationStage::Waiting => self.await_tenant(&rotation).await?,
             stage => match self.await_pods(usize::MAX).await? {
@@ -126,8 +130,8 @@ impl Turn<'_, '_> {
             match plan.requested_rotation(&token, self.standing, now) {
                 Ok(rotation) => plan.record.trust.rotation = Some(rotation),
                 Err(why) => {
-                    self.pass.event("Warning", "RotationRefused", &format!("{token:?}: {why}")).await;
-                    plan.record.trust.answer = Some(Answer::new(&token, Err(why)));
+                    self.ctx.event("Warning", "RotationRefused", &format!("{token:?}: {why}")).await;
+                    plan.record.trust.answer = Some(RequestResult::new(&token, Err(why)));
                 }
             }
         }
@@ -139,10 +143,10 @@ impl Turn<'_, '_> {
 
     /// For the first `count` consumers to run with the Secrets as they now are. These are read live, as this pass may
     /// just have written them.
-    async fn await_pods(&mut self, count: usize) -> Result<Obstacle, Halt> {
+    async fn await_pods(&mut self, count: usize) -> ReconcileResult<Obstacle> {
         // First, or pods would count as current for having a Secret that is about to change.
         for derived in self.plan.derived_secrets() {
-            let [own, origin] = [self.pass.secret(&derived.name).await?, self.pass.secret(&derived.origin).await?]
+            let [own, origin] = [self.ctx.secret(&derived.name).await?, self.ctx.secret(&derived.origin).await?]
                 .map(|it| it.map(secret_files));
             if !own.zip(origin).is_some_and(|(own, origin)| (derived.is_current)(own, origin)) {
                 return Ok(Some(format!("waiting for Secret {:?}", derived.name)));
@@ -158,11 +162,11 @@ impl Turn<'_, '_> {
         Ok(None)
     }
 
-    async fn stragglers(&mut self, consumer: &Consumer) -> Result<Vec<String>, Halt> {
-        let files = self.pass.files(consumer.sources()).await?.0;
+    async fn stragglers(&mut self, consumer: &Consumer) -> ReconcileResult<Vec<String>> {
+        let files = self.ctx.files(consumer.sources()).await?.0;
         let checksum = consumer
-            .checksum(&Inputs(files.into_iter().map(|(source, files)| (source, inputs::digests(&files))).collect()));
-        let mut pods = self.pass.group(&self.planes.common.pods, &consumer.app);
+            .checksum(&Inputs(files.into_iter().map(|(source, files)| (source, files::digests(&files))).collect()));
+        let mut pods = self.ctx.group(&self.planes.caches.pods, &consumer.app);
         pods.retain(|pod| !pod.is_finished);
         if pods.is_empty() {
             return Ok(vec![format!("of {}", consumer.app)]);
@@ -174,17 +178,17 @@ impl Turn<'_, '_> {
             .collect())
     }
 
-    async fn tenant(&mut self) -> Result<Result<Tenant, Error>, Halt> {
-        Ok(probe::as_operator(self.plan, self.endpoint, self.pass).await?.map(|(tenant, _)| tenant))
+    async fn tenant(&mut self) -> ReconcileResult<Result<Tenant, Error>> {
+        Ok(probe::as_operator(self.plan, self.endpoint, self.ctx).await?.map(|(tenant, _)| tenant))
     }
 
-    async fn rewrite(&mut self) -> Result<Obstacle, Halt> {
-        self.report.look_again_within(POLL);
+    async fn rewrite(&mut self) -> ReconcileResult<Obstacle> {
+        self.report.requeue_after(POLL);
         if let Some(obstacle) = self.await_pods(1).await? {
             return Ok(Some(obstacle));
         }
         // A member that misses the rewrite would keep data whose key then goes, and a recovery might take that.
-        let store = self.pass.cached(&self.planes.kinds.etcds, &self.plan.parts.etcd);
+        let store = self.ctx.cached(&self.planes.kinds.etcds, &self.plan.children.etcd);
         if store.is_some_and(|store| store.contents.ready.is_err()) {
             return Ok(Some("waiting for every member of etcd to be healthy".into()));
         }
@@ -196,14 +200,14 @@ impl Turn<'_, '_> {
                 "every Secret is rewritten".into()
             }
             Ok(false) => {
-                self.report.look_again_within(Duration::ZERO);
+                self.report.requeue_after(Duration::ZERO);
                 format!("rewriting the Secrets; {} are done", self.sweep.count)
             }
             Err(error) => format!("rewriting the Secrets: {error}"),
         }))
     }
 
-    async fn await_tenant(&mut self, rotation: &Rotation) -> Result<Obstacle, Halt> {
+    async fn await_tenant(&mut self, rotation: &Rotation) -> ReconcileResult<Obstacle> {
         let tenant = match self.tenant().await? {
             Ok(tenant) => tenant,
             Err(error) => return Ok(Some(error.problem().message)),
@@ -227,14 +231,15 @@ impl Turn<'_, '_> {
     }
 
     /// They take up a new certificate without a restart, once their kubelets have refreshed the file.
-    async fn await_members(&mut self) -> Result<Obstacle, Halt> {
-        let name = &self.plan.parts.etcd;
+    async fn await_members(&mut self) -> ReconcileResult<Obstacle> {
+        let name = &self.plan.children.etcd;
         let mut identity = ClientIdentity::of_secret(secret_files(
-            self.pass.secret(&client_secret(name)).await?.ok_or(Halt::Outdated)?,
+            self.ctx.secret(&client_secret(name)).await?.ok_or(ReconcileError::Conflict)?,
         ));
-        identity.authority = pki::certificates(&identity.authority).next().ok_or(Halt::Outdated)?.to_pem().into();
+        identity.authority =
+            pki::certificates(&identity.authority).next().ok_or(ReconcileError::Conflict)?.to_pem().into();
         let mut behind = Vec::new();
-        for pod in self.pass.group(&self.planes.common.pods, &names::app_label("Etcd", name)) {
+        for pod in self.ctx.group(&self.planes.caches.pods, &names::app_label("Etcd", name)) {
             let Some(address) = pod.address.filter(|_| !pod.is_gone) else { continue };
             if Connection::open((address, CLIENT_PORT).into(), name, &identity).await.is_err() {
                 behind.push(pod.name.clone());
@@ -261,9 +266,9 @@ impl Turn<'_, '_> {
         }))
     }
 
-    async fn forget(&mut self) -> Result<Obstacle, Halt> {
+    async fn forget(&mut self) -> ReconcileResult<Obstacle> {
         let forgotten = match self.tenant().await? {
-            Ok(tenant) => refresh::forget_authorities(&tenant, self.plan, self.pass).await?,
+            Ok(tenant) => refresh::forget_authorities(&tenant, self.plan, self.ctx).await?,
             Err(error) => Err(error),
         };
         Ok(forgotten.err().map(|error| error.problem().message))
@@ -293,7 +298,11 @@ async fn unmoved_nodes(tenant: &Tenant, hash: &str, rotation: &Rotation) -> Resu
     Ok(names)
 }
 
-pub fn report(plan: &Plan<'_>, standing: &Standing, report: &mut Report<ControlPlaneState>) -> Result<(), Problem> {
+pub fn report(
+    plan: &Plan<'_>,
+    standing: &CredentialSummary,
+    report: &mut Report<ControlPlaneState>,
+) -> Result<(), Problem> {
     let whole = |time: Timestamp| Time(whole_second(time));
     let (until, earlier) = (tokens_valid_until(plan)?.map(whole), report.details.rotation.take());
     report.details.last_rotation.clone_from(&plan.record.trust.answer);
@@ -307,7 +316,7 @@ pub fn report(plan: &Plan<'_>, standing: &Standing, report: &mut Report<ControlP
     });
     match plan.expiring_authority(standing) {
         Some((term, warning)) if term.warn_at <= Timestamp::now() => {
-            report.condition("AuthorityExpiring", Truth::True, "AuthorityExpiring", &warning)
+            report.condition("AuthorityExpiring", ConditionStatus::True, "AuthorityExpiring", &warning)
         }
         _ => {}
     }

@@ -12,24 +12,23 @@ use super::{ControlPlanes, Outcome, origin::has_had_data};
 use crate::{
     api::{
         matryoshka::{ControlPlane, ControlPlaneState, DeletionPolicy, SharedKeys},
+        names,
         problem::{Problem, Reason},
+        version::Version,
     },
     backup::{WHOLE_MARK, mark_as_whole},
-    controllers::{credentials, patience::Patience},
-    errors::describe,
+    controllers::{credentials, deletion_timeout::DeletionTimeout},
     etcd::{self, Connection},
     render::{
         control_plane::{
             Plan,
             shared_store::{Home, KEYS_KEPT, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
         },
-        credentials::{Found, Standing},
-        inputs::sha256,
-        names,
-        version::Version,
+        credentials::{CredentialSummary, Found},
         versions,
     },
-    runtime::{Halt, Lifetime, Pass, Report, SharedStore},
+    runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report, SharedStore},
+    util::{errors::describe, hash::sha256},
 };
 
 pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";
@@ -52,8 +51,8 @@ fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
     Problem::new(Reason::Unreachable, format!("{} doesn't answer: {}", Home::Shared(store.clone()), describe(error)))
 }
 
-async fn connect(found: &SharedStore, store: &StoreName, pass: &mut Pass) -> Result<Connection, Problem> {
-    pass.give_way();
+async fn connect(found: &SharedStore, store: &StoreName, ctx: &mut ReconcileContext) -> Result<Connection, Problem> {
+    ctx.release_permit();
     let opened = Connection::open(found.address, &store.name, &found.admin).await;
     opened.map_err(|error| found.unready.map_or_else(|| unreachable(store, &error), |reason| store.unready(reason)))
 }
@@ -65,19 +64,19 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         operating: &mut Result<(), Problem>,
         admitted: &mut Admitted,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Option<Outcome>, Halt> {
+    ) -> ReconcileResult<Option<Outcome>> {
         let (operation, home) = (plan.record.operation.as_ref(), &plan.record.home);
         let destination = operation.and_then(|it| it.moving.as_ref()).map(|it| &it.to).filter(|to| *to != home);
         if let Some(store) = destination.and_then(Home::shared) {
-            *operating = self.join_store(plan, store, admitted, pass, report).await?.and(operating.clone());
+            *operating = self.join_store(plan, store, admitted, ctx, report).await?.and(operating.clone());
         }
         let Some(store) = home.shared() else { return Ok(None) };
-        match self.join_store(plan, store, admitted, pass, report).await? {
+        match self.join_store(plan, store, admitted, ctx, report).await? {
             Err(problem)
                 if matches!(problem.reason, Reason::DataLost | Reason::RootLost)
-                    || pass.secret(&store.object_name(&plan.name)).await?.is_none() =>
+                    || ctx.secret(&store.object_name(&plan.name)).await?.is_none() =>
             {
                 Err(problem.into())
             }
@@ -90,19 +89,19 @@ impl ControlPlanes {
         &self,
         plan: &mut Plan<'_>,
         works: bool,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Option<Problem>, Halt> {
+    ) -> ReconcileResult<Option<Problem>> {
         plan.record.vacated.take_if(|former| *former == plan.record.home);
         let Some(former) = plan.record.vacated.clone().filter(|_| works && plan.record.operation.is_none()) else {
             return Ok(None);
         };
         let doing = format!("removing the copy in {former}");
-        Ok(match self.vacate(plan, &former, pass, report).await {
+        Ok(match self.vacate(plan, &former, ctx, report).await {
             Ok(true) => plan.record.vacated.take().and(None),
             Ok(false) => Some(Problem::new(Reason::Moving, doing)),
-            Err(Halt::Problem(problem)) => Some(Problem::new(problem.reason, format!("{doing}: {problem}"))),
-            Err(Halt::Outdated) => return Err(Halt::Outdated),
+            Err(ReconcileError::Problem(problem)) => Some(Problem::new(problem.reason, format!("{doing}: {problem}"))),
+            Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
         })
     }
 
@@ -111,12 +110,12 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         store: &StoreName,
         admitted: &mut Admitted,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Outcome, Halt> {
+    ) -> ReconcileResult<Outcome> {
         let (secret, keys) = (store.object_name(&plan.name), plan.shared_keys(store));
         let stage = plan.record.operation.as_ref().map(|operation| operation.stage);
-        let state = (pass.secrets_revision([&secret].into_iter(), &[]), plan.shared_credentials(store)?, stage);
+        let state = (ctx.secrets_revision([&secret].into_iter(), &[]), plan.shared_credentials(store)?, stage);
         let state = sha256(format!("{state:?}").as_bytes());
         // The status must name the keys, as the finalizer has nothing else to go by.
         let stands = |it: &Admission| {
@@ -125,16 +124,18 @@ impl ControlPlanes {
         };
         let admission = match admitted.0.remove(&secret).filter(stands) {
             Some(admission) => admission,
-            None => match self.admit(plan, store, pass, report).await {
-                Ok(Standing { next_renewal, .. }) => Admission { state, checked: Instant::now(), next_renewal },
-                Err(Halt::Problem(problem)) => {
-                    report.poll_every(RETRY);
+            None => match self.admit(plan, store, ctx, report).await {
+                Ok(CredentialSummary { next_renewal, .. }) => {
+                    Admission { state, checked: Instant::now(), next_renewal }
+                }
+                Err(ReconcileError::Problem(problem)) => {
+                    report.retry_every(RETRY);
                     return Ok(Err(problem));
                 }
-                Err(Halt::Outdated) => return Err(Halt::Outdated),
+                Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
             },
         };
-        report.look_again_at(admission.next_renewal);
+        report.requeue_at(admission.next_renewal);
         admitted.0.insert(secret, admission);
         Ok(Ok(format!("Its keys are under {} in {}", keys.prefix, Home::Shared(store.clone()))))
     }
@@ -144,16 +145,16 @@ impl ControlPlanes {
         &self,
         plan: &Plan<'_>,
         store: &StoreName,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Standing, Halt> {
+    ) -> ReconcileResult<CredentialSummary> {
         let (keys, StoreName { namespace, name }) = (plan.shared_keys(store), store);
-        let found = pass.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
+        let found = ctx.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
             let cure = format!("there is no Etcd {namespace}/{name} whose sharedWith has {:?}", plan.namespace());
             Problem::new(Reason::NotShared, format!("spec.etcd.shared: {cure}; ask its owner, or name another"))
         })?;
-        let (etcd, failed) = (connect(&found, store, pass).await?, |error| unreachable(store, &error));
-        if !report.details.shared_keys.contains(&keys) && pass.secret(&store.object_name(&plan.name)).await?.is_none() {
+        let (etcd, failed) = (connect(&found, store, ctx).await?, |error| unreachable(store, &error));
+        if !report.details.shared_keys.contains(&keys) && ctx.secret(&store.object_name(&plan.name)).await?.is_none() {
             let version = Version::parse(&etcd.status().await.map_err(failed)?.version)?;
             versions::check_etcd_shareable(&version).map_err(|cure| {
                 let message = format!("spec.etcd.shared: ask the owner of Etcd {namespace}/{name}: {cure}");
@@ -164,16 +165,16 @@ impl ControlPlanes {
         if !etcd.checks_users().await.map_err(failed)? {
             return Err(store.starting().into());
         }
-        pass.hold(plan.own_metadata(), FINALIZER).await?;
+        ctx.add_finalizer(plan.own_metadata(), FINALIZER).await?;
         if let Some(known) = report.details.shared_keys.iter().find(|it| it.store() == *store && **it != keys) {
             let message = format!(
                 "its keys are under {}, but ConfigMap {:?} has lost its identity. Restore that",
-                known.prefix, plan.parts.record
+                known.prefix, plan.children.record
             );
             return Err(Problem::new(Reason::RootLost, message).into());
         }
         if !report.details.shared_keys.contains(&keys) {
-            pass.check_active("join the shared etcd")?;
+            ctx.check_not_suspended("join the shared etcd")?;
             report.details.shared_keys.push(keys.clone());
         }
         etcd.admit(&keys.user(), &keys.prefix).await.map_err(failed)?;
@@ -181,10 +182,10 @@ impl ControlPlanes {
         if is_home && plan.record.version.is_none() && !has_had_data(plan.own_metadata()) {
             mark_as_whole(&etcd, &keys.prefix).await.map_err(failed)?;
         }
-        self.common.fence.open_to(store, &plan.name, pass).await?;
+        self.caches.network_policies.allow_egress_to(store, &plan.name, ctx).await?;
 
         let issuer = [(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })];
-        let issued = credentials::issue(pass, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
+        let issued = credentials::issue(ctx, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
 
         let mark = format!("{}{WHOLE_MARK}", keys.prefix);
         if is_home && !plan.record.is_halted() && etcd.count(&mark).await.map_err(failed)?.1 == 0 {
@@ -205,51 +206,44 @@ impl ControlPlanes {
         &self,
         plan: &Plan<'_>,
         home: &Home,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<bool, Halt> {
+    ) -> ReconcileResult<bool> {
         let Some(store) = home.shared() else {
-            if pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some_and(|etcd| pass.owns(&etcd.claim)) {
-                return pass.prune(&self.kinds.etcds, &plan.parts.etcd).await.map(|()| false);
+            if ctx.cached(&self.kinds.etcds, &plan.children.etcd).is_some_and(|etcd| ctx.owns(&etcd.ownership)) {
+                return ctx.prune(&self.kinds.etcds, &plan.children.etcd).await.map(|()| false);
             }
-            let is_anothers = pass.cached(&self.kinds.etcds, &plan.parts.etcd).is_some();
-            let claims = pass.group(&self.common.claims, &names::app_label("Etcd", &plan.parts.etcd));
+            let is_anothers = ctx.cached(&self.kinds.etcds, &plan.children.etcd).is_some();
+            let claims = ctx.group(&self.caches.claims, &names::app_label("Etcd", &plan.children.etcd));
             for claim in claims.iter().filter(|claim| !claim.is_terminating && !is_anothers) {
-                pass.delete(
-                    &self.common.claims,
-                    &claim.name,
-                    &claim.uid,
-                    DeleteParams::default(),
-                    "the data has moved",
-                )
-                .await?;
+                ctx.delete(&self.caches.claims, &claim.name, &claim.uid, DeleteParams::default(), "the data has moved")
+                    .await?;
             }
             return Ok(claims.is_empty() || is_anothers);
         };
         let keys = plan.shared_keys(store);
         // Otherwise it never got in, and the store may be none that we can reach.
-        if report.details.shared_keys.contains(&keys) || pass.secret(&store.object_name(&plan.name)).await?.is_some() {
-            expel(&keys, pass).await?;
+        if report.details.shared_keys.contains(&keys) || ctx.secret(&store.object_name(&plan.name)).await?.is_some() {
+            expel(&keys, ctx).await?;
         }
         report.details.shared_keys.retain(|each| *each != keys);
-        pass.prune_secret(&store.object_name(&plan.name)).await?;
-        self.common.fence.close_to(store, &plan.name, pass).await.map(|()| true)
+        ctx.prune_secret(&store.object_name(&plan.name)).await?;
+        self.caches.network_policies.revoke_egress_to(store, &plan.name, ctx).await.map(|()| true)
     }
 }
 
-async fn expel(keys: &SharedKeys, pass: &mut Pass) -> Result<(), Halt> {
+async fn expel(keys: &SharedKeys, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let store = keys.store();
     // It may be gone for good, so nothing waits for it.
-    let Some(found) = pass.shared_store(&store).await? else {
+    let Some(found) = ctx.shared_store(&store).await? else {
         let why = format!("{} is gone, and its volumes may still have them", Home::Shared(store));
-        pass.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {why}", keys.prefix)).await;
+        ctx.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {why}", keys.prefix)).await;
         return Ok(());
     };
-    pass.check_active("remove its keys from the shared etcd")?;
-    let expelled = connect(&found, &store, pass).await?.expel(&keys.user(), &keys.prefix).await;
+    ctx.check_not_suspended("remove its keys from the shared etcd")?;
+    let expelled = connect(&found, &store, ctx).await?.expel(&keys.user(), &keys.prefix).await;
     expelled.map_err(|error| unreachable(&store, &error))?;
-    pass.event("Normal", "Deleted", &format!("Deleted the keys under {} in {}", keys.prefix, Home::Shared(store)))
-        .await;
+    ctx.event("Normal", "Deleted", &format!("Deleted the keys under {} in {}", keys.prefix, Home::Shared(store))).await;
     Ok(())
 }
 
@@ -257,28 +251,28 @@ async fn expel(keys: &SharedKeys, pass: &mut Pass) -> Result<(), Halt> {
 /// record may be gone.
 pub async fn finalize(
     resource: &ControlPlane,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
-) -> Result<(), Halt> {
-    let whole = report.details.platform.clone().unwrap_or_default().taken.complete(&pass.stored_spec()).0;
+) -> ReconcileResult<()> {
+    let whole = report.details.platform.clone().unwrap_or_default().taken.complete(&ctx.stored_spec()).0;
     let is_asked = whole["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
         || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
     let all = report.details.shared_keys.clone();
     let removal = async {
-        if is_asked || pass.is_namespace_deleted().await? {
+        if is_asked || ctx.is_namespace_deleted().await? {
             for keys in &all {
-                expel(keys, pass).await?;
+                expel(keys, ctx).await?;
             }
         }
         Ok(())
     };
     let problem = match removal.await {
-        Err(Halt::Problem(problem)) => problem,
+        Err(ReconcileError::Problem(problem)) => problem,
         other => return other,
     };
-    report.look_again_within(Duration::from_secs(5));
-    let problem = Patience::of(&resource.metadata).wait_for(problem)?;
+    report.requeue_after(Duration::from_secs(5));
+    let problem = DeletionTimeout::of(&resource.metadata).wait_for(problem)?;
     let prefixes: Vec<&str> = all.iter().map(|keys| keys.prefix.as_str()).collect();
-    pass.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
+    ctx.event("Warning", KEYS_KEPT, &format!("The keys under {} stay: {problem}", prefixes.join(" and "))).await;
     Ok(())
 }

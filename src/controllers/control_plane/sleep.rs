@@ -8,18 +8,16 @@ use kube::{ResourceExt, api::DynamicObject};
 use super::{ControlPlanes, probe, refresh, wakers::Ticket};
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, ControlPlaneState, PARTS, SleepStage, SleepState},
+        matryoshka::{ControlPlane, ControlPlaneState, PARTS, RequestResult, SleepStage, SleepState},
         problem::{Problem, Reason},
     },
-    render::{
-        control_plane::{
-            Endpoint, Plan,
-            rotation::ROTATE_ANNOTATION,
-            sleep::{SLEEP_ANNOTATION, Sleep, UNTIL_WOKEN, WAKE_ANNOTATION},
-        },
-        whole_second,
+    render::control_plane::{
+        Endpoint, Plan,
+        rotation::ROTATE_ANNOTATION,
+        sleep::{SLEEP_ANNOTATION, Sleep, UNTIL_WOKEN, WAKE_ANNOTATION},
     },
-    runtime::{Halt, Pass, Report, Summary},
+    runtime::{ReconcileContext, ReconcileResult, Report, Summary},
+    util::time::whole_second,
 };
 
 /// For every replica of the gateway to hold new connections, and to tell of one that came just before.
@@ -59,18 +57,18 @@ pub struct Night<'a, 'plan> {
     pub plan: &'a mut Plan<'plan>,
     pub endpoint: &'a Endpoint,
     pub bedside: &'a mut Bedside,
-    pub pass: &'a mut Pass,
+    pub ctx: &'a mut ReconcileContext,
     pub report: &'a mut Report<ControlPlaneState>,
 }
 
 impl Night<'_, '_> {
-    pub async fn step(mut self) -> Result<(), Halt> {
-        if self.pass.suspended_by.is_some() {
+    pub async fn step(mut self) -> ReconcileResult<()> {
+        if self.ctx.suspended_by.is_some() {
             self.bedside.ticket = None;
             return Ok(());
         }
         let uses = self.planes.uses.as_ref().zip(self.plan.gateway());
-        let last_use = uses.and_then(|(uses, gateway)| self.pass.last_use(gateway, uses)).map(|it| it.0.clone());
+        let last_use = uses.and_then(|(uses, gateway)| self.ctx.last_use(gateway, uses)).map(|it| it.0.clone());
         match self.plan.record.sleep.clone() {
             None => self.while_awake(last_use).await,
             Some(sleep) => self.while_asleep(sleep, last_use).await,
@@ -82,10 +80,10 @@ impl Night<'_, '_> {
     }
 
     fn answer(&mut self, token: &str, outcome: Result<&str, String>) {
-        self.plan.record.sleep_answer = Some(Answer::new(token, outcome.map(String::from)));
+        self.plan.record.sleep_answer = Some(RequestResult::new(token, outcome.map(String::from)));
     }
 
-    async fn while_awake(&mut self, last_use: Option<String>) -> Result<(), Halt> {
+    async fn while_awake(&mut self, last_use: Option<String>) -> ReconcileResult<()> {
         (self.bedside.ticket, self.bedside.closed) = (None, None);
         if let Some(token) = self.take_request(WAKE_ANNOTATION) {
             self.answer(&token, Ok("It is awake"));
@@ -101,7 +99,7 @@ impl Night<'_, '_> {
             // A connection is noted up to a quarter of this before it ends.
             let left = (idle_after + idle_after / 4).saturating_sub(quiet_for);
             if !left.is_zero() {
-                self.report.look_again_within(left);
+                self.report.requeue_after(left);
                 return Ok(());
             }
         }
@@ -119,7 +117,7 @@ impl Night<'_, '_> {
     }
 
     /// Only one that is sound, as nothing is repaired in its sleep.
-    async fn may_sleep(&mut self, despite_nodes: bool) -> Result<Result<(), String>, Halt> {
+    async fn may_sleep(&mut self, despite_nodes: bool) -> ReconcileResult<Result<(), String>> {
         let is_rolling = self.report.details.platform.as_ref().is_some_and(|platform| platform.turn.is_some());
         if !self.is_sound() || is_rolling || self.has_work() {
             return Ok(Err("it isn't up to date, and `matryoshka status` says why; ask again when it is".into()));
@@ -127,7 +125,7 @@ impl Night<'_, '_> {
         if despite_nodes {
             return Ok(Ok(()));
         }
-        let tenant = probe::as_operator(self.plan, self.endpoint, self.pass).await?;
+        let tenant = probe::as_operator(self.plan, self.endpoint, self.ctx).await?;
         Ok(match async { tenant?.0.nodes("Status").await }.await {
             Ok(nodes) => nodes.iter().find(|(_, status)| status.starts_with("Ready")).map_or(Ok(()), |(node, _)| {
                 Err(format!("its node {node:?} is ready. To sleep all the same, give --until-woken"))
@@ -171,7 +169,7 @@ impl Night<'_, '_> {
             .or(self.has_work().then_some("there is work on its data or keys"))
     }
 
-    async fn while_asleep(&mut self, mut sleep: Sleep, last_use: Option<String>) -> Result<(), Halt> {
+    async fn while_asleep(&mut self, mut sleep: Sleep, last_use: Option<String>) -> ReconcileResult<()> {
         self.bedside.quiet = None;
         let is_waking = sleep.is_called || sleep.stage.is_waking();
         if let Some(token) = self.take_request(SLEEP_ANNOTATION) {
@@ -179,7 +177,7 @@ impl Night<'_, '_> {
             self.answer(&token, if is_waking { Err("it is waking; ask again".into()) } else { Ok("It sleeps") });
         }
         if let Some(cause) = self.call(&sleep, &last_use).filter(|_| !is_waking) {
-            self.pass.event("Normal", "Woken", &format!("Waking, as {cause}")).await;
+            self.ctx.event("Normal", "Woken", &format!("Waking, as {cause}")).await;
             sleep.is_called = true;
         }
         let lasted = Duration::try_from(Timestamp::now().duration_since(sleep.since)).unwrap_or_default();
@@ -191,12 +189,12 @@ impl Night<'_, '_> {
                 if let Some(left) =
                     NOTICE.checked_sub(self.bedside.closed.get_or_insert_with(Instant::now).elapsed()) =>
             {
-                self.report.look_again_within(left);
+                self.report.requeue_after(left);
                 Some(SleepStage::Holding)
             }
             SleepStage::Holding => Some(SleepStage::Stopping),
             // To the end, so that no held connection meets a pod that is about to stop.
-            SleepStage::Stopping => match self.planes.stop_components(self.plan, self.pass).await? {
+            SleepStage::Stopping => match self.planes.stop_components(self.plan, self.ctx).await? {
                 true => Some(SleepStage::Asleep),
                 false => Some(SleepStage::Stopping),
             },
@@ -213,27 +211,27 @@ impl Night<'_, '_> {
     }
 
     fn queue(&mut self) -> &Ticket {
-        self.bedside.ticket.get_or_insert_with(|| self.planes.wakers.join(self.pass.alarm()))
+        self.bedside.ticket.get_or_insert_with(|| self.planes.wakers.join(self.ctx.notifier()))
     }
 
     fn await_api_server(&mut self, lasted: Duration) -> SleepStage {
         match LONGEST_START.checked_sub(lasted) {
-            Some(left) => self.report.look_again_within(left),
+            Some(left) => self.report.requeue_after(left),
             None => self.bedside.ticket = None,
         }
-        let servers = self.pass.group(&self.planes.common.pods, &self.plan.parts.components()[0].1);
+        let servers = self.ctx.group(&self.planes.caches.pods, &self.plan.children.components()[0].1);
         if servers.iter().any(|pod| pod.is_ready()) { SleepStage::Resuming } else { SleepStage::Starting }
     }
 
     /// Or the new controllers would wait out those of pods that are gone, as they do if this keeps failing.
-    async fn release_leases(&mut self, sleep: &Sleep, lasted: Duration) -> Result<Option<SleepStage>, Halt> {
+    async fn release_leases(&mut self, sleep: &Sleep, lasted: Duration) -> ReconcileResult<Option<SleepStage>> {
         // The first pass of the stage opens the gateway and starts the controllers.
         let is_open = self.bedside.ticket.take().is_none();
-        self.report.look_again_within(Duration::from_millis(100));
+        self.report.requeue_after(Duration::from_millis(100));
         if !is_open {
             return Ok(Some(SleepStage::Resuming));
         }
-        let tenant = probe::as_operator(self.plan, self.endpoint, self.pass).await?;
+        let tenant = probe::as_operator(self.plan, self.endpoint, self.ctx).await?;
         let released = async { refresh::release_leases(&tenant?.0, self.plan, sleep.since).await }.await;
         Ok((released.is_err() && lasted < Duration::from_secs(15)).then_some(SleepStage::Resuming))
     }

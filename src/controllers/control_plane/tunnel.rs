@@ -6,9 +6,11 @@ use futures::future::join_all;
 
 use super::Outcome;
 use crate::{
-    api::problem::{Problem, Reason},
+    api::{
+        names,
+        problem::{Problem, Reason},
+    },
     pki::ClientIdentity,
-    render::names,
     runtime::tenant::{Error, Tenant},
 };
 

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use crate::api::problem::{Problem, Reason};
 
-pub struct Turns {
+pub struct RolloutLimiter {
     limit: usize,
     state: Mutex<State>,
 }
@@ -27,11 +27,11 @@ struct State {
 
 /// Dropping it gives it to the next.
 pub struct Place {
-    turns: Arc<Turns>,
+    turns: Arc<RolloutLimiter>,
     name: String,
 }
 
-impl Turns {
+impl RolloutLimiter {
     pub fn new(limit: usize, controllers: usize) -> Arc<Self> {
         Arc::new(Self { limit, state: Mutex::new(State { starting: controllers, ..Default::default() }) })
     }
@@ -47,8 +47,8 @@ impl Turns {
         Place { turns: self.clone(), name: name.into() }
     }
 
-    /// A refusal names no other control plane, as the tenant reads it. `alarm` rings when it is worth asking again.
-    pub(super) fn take(self: &Arc<Self>, name: &str, alarm: &Arc<Notify>) -> Result<Place, Problem> {
+    /// A refusal names no other control plane, as the tenant reads it. `notifier` rings when it is worth asking again.
+    pub(super) fn take(self: &Arc<Self>, name: &str, notifier: &Arc<Notify>) -> Result<Place, Problem> {
         let mut state = self.state.lock();
         let refusal = if state.rolling.values().any(|has_failed| *has_failed) {
             Problem::new(
@@ -62,15 +62,15 @@ impl Turns {
             drop(state);
             return Ok(self.resume(name));
         };
-        state.waiting.insert(name.into(), Arc::downgrade(alarm));
+        state.waiting.insert(name.into(), Arc::downgrade(notifier));
         Err(refusal)
     }
 
     /// So few that a large fleet isn't woken for each place. One that is passed over asks again at its next poll.
     fn wake(&self, count: usize) {
         let mut state = self.state.lock();
-        let alarms = std::iter::from_fn(|| state.waiting.pop_first()).filter_map(|(_, alarm)| alarm.upgrade());
-        alarms.take(count).for_each(|alarm| alarm.notify_one());
+        let alarms = std::iter::from_fn(|| state.waiting.pop_first()).filter_map(|(_, notifier)| notifier.upgrade());
+        alarms.take(count).for_each(|notifier| notifier.notify_one());
     }
 }
 
@@ -97,14 +97,14 @@ mod tests {
 
     #[test]
     fn places_are_limited_and_none_is_given_before_the_start_or_after_a_failure() {
-        let (turns, alarm) = (Turns::new(2, 1), Arc::<Notify>::default());
-        let refusal = || turns.take("c", &alarm).err().map(|problem| problem.reason);
-        let has_rung = || alarm.notified().now_or_never().is_some();
+        let (turns, notifier) = (RolloutLimiter::new(2, 1), Arc::<Notify>::default());
+        let refusal = || turns.take("c", &notifier).err().map(|problem| problem.reason);
+        let has_rung = || notifier.notified().now_or_never().is_some();
         assert_eq!(refusal(), Some(Reason::WaitingForTurn));
         let first = turns.resume("a");
         turns.count_as_started();
         assert!(has_rung());
-        let second = turns.take("b", &alarm).unwrap();
+        let second = turns.take("b", &notifier).unwrap();
         assert_eq!((refusal(), has_rung()), (Some(Reason::WaitingForTurn), false));
         first.set_failed(true);
         drop(second);

@@ -11,7 +11,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     render::control_plane::Endpoint,
-    runtime::{Report, Truth},
+    runtime::{ConditionStatus, Report},
 };
 
 pub struct Verdict {
@@ -76,7 +76,12 @@ pub fn judge(
         problems.extend(outcome.err().map(|problem| (named(part, problem), is_harmless)));
     }
     if matches!(found.tunnel, Tunnel::NoNodes) {
-        report.condition("TunnelReady", Truth::Unknown, "NoNodes", "No node is ready, so there is nothing to reach");
+        report.condition(
+            "TunnelReady",
+            ConditionStatus::Unknown,
+            "NoNodes",
+            "No node is ready, so there is nothing to reach",
+        );
     }
     problems.extend(children.etcd_unfinished().map(|problem| (named("etcd", problem), true)));
     // A fault says more than the waiting that it causes.

@@ -7,6 +7,7 @@ use crate::{
     api::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
+        version::Version,
     },
     controllers::observed::{PodState, check_nodes},
     render::{
@@ -15,9 +16,8 @@ use crate::{
             Endpoint, Plan,
             upgrade::{Position, Verdict, check_kubelets},
         },
-        version::Version,
     },
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report},
 };
 
 const HELD_POLL: Duration = Duration::from_secs(5);
@@ -33,10 +33,10 @@ impl ControlPlanes {
     pub(super) fn position(
         &self,
         plan: &Plan<'_>,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) -> Position {
-        let pods = plan.parts.components().map(|(_, app)| pass.group(&self.common.pods, &app));
+        let pods = plan.children.components().map(|(_, app)| ctx.group(&self.caches.pods, &app));
         let ready = || pods[0].iter().filter(|pod| pod.is_ready()).filter_map(|pod| pod.version.clone());
         // A pod that is stopping still serves for a while.
         let oldest = |kinds: &[Vec<Arc<PodState>>]| {
@@ -46,8 +46,8 @@ impl ControlPlanes {
         report.details.version = ready().min().map(|version| version.tag).or(report.details.version.take());
         Position {
             last_ran: ready().max().max(plan.record.last_ran()),
-            requested: pass
-                .cached(&self.kinds.api_servers, &plan.parts.api_server)
+            requested: ctx
+                .cached(&self.kinds.api_servers, &plan.children.api_server)
                 .and_then(|child| child.contents.version.clone()),
             oldest_server: oldest(&pods[..1]),
             oldest_pod: oldest(&pods),
@@ -58,15 +58,20 @@ impl ControlPlanes {
     pub(super) fn check_nodes(
         &self,
         plan: &Plan<'_>,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
     ) -> Result<(), Problem> {
-        let pods = plan.parts.components().map(|(_, app)| pass.group(&self.common.pods, &app));
+        let pods = plan.children.components().map(|(_, app)| ctx.group(&self.caches.pods, &app));
         check_nodes(pods.iter().flatten(), report)
     }
 
     /// Holds the API servers back until what they would change is in a good backup.
-    async fn save_first(&self, plan: &Plan<'_>, position: &Position, pass: &mut Pass) -> Result<Option<Problem>, Halt> {
+    async fn save_first(
+        &self,
+        plan: &Plan<'_>,
+        position: &Position,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Option<Problem>> {
         let is_due = position.last_ran.as_ref().is_some_and(|ran| *ran < plan.version)
             && position.requested.as_ref() != Some(&plan.version);
         if !is_due || plan.backup_policy().is_none_or(|policy| policy.before_upgrade == Some(false)) {
@@ -74,7 +79,7 @@ impl ControlPlanes {
         }
         let saved = match plan.record.operation {
             Some(_) => Err(Problem::new(Reason::Restoring, "a restore comes first")),
-            None => self.back_up(plan, UPGRADE, &plan.upgrade_suffix(), pass).await?,
+            None => self.back_up(plan, UPGRADE, &plan.upgrade_suffix(), ctx).await?,
         };
         Ok(saved.err().map(|problem| {
             let (reason, cure) = match problem.reason.is_routine() {
@@ -90,9 +95,9 @@ impl ControlPlanes {
         plan: &Plan<'_>,
         position: &Position,
         endpoint: &Endpoint,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<ControlPlaneState>,
-    ) -> Result<Versions, Halt> {
+    ) -> ReconcileResult<Versions> {
         let held = match position.judge(&plan.version) {
             _ if let Some(ran) = position.last_ran.as_ref().filter(|ran| plan.is_down() && **ran != plan.version) => {
                 Some(Problem::new(Reason::UpgradeHeld, format!("spec.version: it sleeps, and stays at {ran}")))
@@ -100,8 +105,8 @@ impl ControlPlanes {
             Verdict::Go => None,
             Verdict::Stay(problem) => Some(problem),
             Verdict::AskKubelets => {
-                report.poll_every(HELD_POLL);
-                let nodes = match probe::as_operator(plan, endpoint, pass).await? {
+                report.retry_every(HELD_POLL);
+                let nodes = match probe::as_operator(plan, endpoint, ctx).await? {
                     Ok((tenant, _)) => tenant.nodes("Version").await,
                     Err(error) => Err(error),
                 };
@@ -115,7 +120,7 @@ impl ControlPlanes {
                 nodes.map_err(unknown).and_then(|nodes| check_kubelets(&plan.version, &nodes)).err()
             }
         };
-        let held = if held.is_some() { held } else { self.save_first(plan, position, pass).await? };
+        let held = if held.is_some() { held } else { self.save_first(plan, position, ctx).await? };
         let servers = position.last_ran.as_ref().filter(|_| held.is_some()).unwrap_or(&plan.version).clone();
         Ok(Versions { clients: position.for_clients(&servers), servers, held })
     }

@@ -10,16 +10,15 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Etcds, survey::Survey};
 use crate::{
-    errors::describe,
     etcd::{self, Connection},
     net::sidecar,
     pki::ClientIdentity,
     render::{
-        control_plane::{Parts, Record},
+        control_plane::{ChildNames, Record},
         etcd::Plan,
-        inputs::secret_files,
     },
-    runtime::{Halt, Pass},
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult},
+    util::{errors::describe, files::secret_files},
 };
 
 /// Requests that had passed a sidecar count as finished once etcd has had no write for this long.
@@ -33,10 +32,10 @@ impl Etcds {
         plan: &Plan<'_>,
         leader: &Connection,
         successor: u64,
-        pass: &mut Pass,
-    ) -> Result<Result<(), etcd::Error>, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Result<(), etcd::Error>> {
         let deadline = Instant::now() + LONGEST_WAIT;
-        let pauses = self.pause_clients(plan, pass).await?;
+        let pauses = self.pause_clients(plan, ctx).await?;
         if !pauses.is_empty() {
             // If etcd doesn't go quiet or can't tell, a handover during the pause still fails the fewest requests.
             timeout_at(deadline, await_quiet(leader)).await.ok();
@@ -50,15 +49,15 @@ impl Etcds {
         &self,
         plan: &Plan<'_>,
         survey: &Survey,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
-        let Some((leader, successor)) = survey.stopping_leader().filter(|_| pass.check_active("").is_ok()) else {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
+        let Some((leader, successor)) = survey.stopping_leader().filter(|_| ctx.check_not_suspended("").is_ok()) else {
             return Ok(());
         };
-        match self.move_leader(plan, leader, successor, pass).await? {
+        match self.move_leader(plan, leader, successor, ctx).await? {
             Ok(()) => {
-                pass.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
-                return Err(Halt::Outdated);
+                ctx.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
+                return Err(ReconcileError::Conflict);
             }
             Err(error) => tracing::warn!(error = describe(&error), "couldn't move the leadership"),
         }
@@ -66,16 +65,20 @@ impl Etcds {
     }
 
     /// The pause lasts until the result is dropped. An API server that has no sidecar, or doesn't answer, isn't paused.
-    async fn pause_clients(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Vec<impl Send + use<>>, Halt> {
-        let Some(parts) = plan.control_plane().map(Parts::of) else { return Ok(Vec::new()) };
-        let record = pass.cached(&self.common.config_maps, &parts.record);
+    async fn pause_clients(
+        &self,
+        plan: &Plan<'_>,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Vec<impl Send + use<>>> {
+        let Some(parts) = plan.control_plane().map(ChildNames::of) else { return Ok(Vec::new()) };
+        let record = ctx.cached(&self.caches.config_maps, &parts.record);
         let secret = match record.and_then(|map| Record::read(&parts.record, &map.contents).ok()) {
-            Some(record) => pass.secret(&format!("{}-operator", record.cluster_name)).await?,
+            Some(record) => ctx.secret(&format!("{}-operator", record.cluster_name)).await?,
             None => None,
         };
         let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
         // One that is stopping still serves the connections that it has.
-        let servers = pass.group(&self.common.pods, &parts.components()[0].1);
+        let servers = ctx.group(&self.caches.pods, &parts.components()[0].1);
         let running = servers.iter().filter(|pod| !pod.is_finished);
         let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
         let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &operator))).await;

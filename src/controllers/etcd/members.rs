@@ -15,10 +15,10 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::observed::{check_nodes, diagnose},
-    errors::describe,
     etcd::{Cluster, Step, Volume},
     render::etcd::{Plan, SERVING_LABEL, claim_name},
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::errors::describe,
 };
 
 const BUSY_POLL: Duration = Duration::from_secs(1);
@@ -30,17 +30,17 @@ impl Etcds {
         ordinal: usize,
         seen: &Observed,
         why: &str,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let Some(pod) = seen.pods.get(&ordinal).filter(|pod| !pod.is_gone) else { return Ok(()) };
-        pass.delete(&self.common.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await
+        ctx.delete(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await
     }
 
     /// A pod that may now start would otherwise sit out a back-off of up to five minutes.
-    async fn hurry(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
+    async fn hurry(&self, ordinal: usize, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let pod = seen.pods.get(&ordinal).filter(|pod| survey::volume(pod) == Volume::Empty);
         match pod.and_then(|pod| pod.exit()) {
-            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start", pass).await,
+            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start", ctx).await,
             _ => Ok(()),
         }
     }
@@ -50,16 +50,16 @@ impl Etcds {
         &self,
         ordinal: usize,
         seen: &Observed,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<(), Halt> {
-        self.diagnose_volume(ordinal, seen, pass).await?;
+    ) -> ReconcileResult<()> {
+        self.diagnose_volume(ordinal, seen, ctx).await?;
         match (seen.pods.get(&ordinal), &seen.set) {
             // Exiting for want of data is how a pod asks to join.
             (Some(pod), _) if pod.has_asked_to_join() => Ok(()),
-            (Some(pod), _) => diagnose(std::slice::from_ref(pod), pass, report).await,
+            (Some(pod), _) => diagnose(std::slice::from_ref(pod), ctx, report).await,
             (None, Some(set)) if set.contents.revision.is_some() => {
-                let refusal = pass.last_warning(&set.claim.uid).await?.filter(|text| text.contains("forbidden"));
+                let refusal = ctx.last_warning(&set.ownership.uid).await?.filter(|text| text.contains("forbidden"));
                 let Some(refusal) = refusal else { return Ok(()) };
                 let reason = if refusal.contains(" quota") { Reason::QuotaExceeded } else { Reason::PodRejected };
                 Err(Problem::new(reason, refusal).into())
@@ -74,21 +74,21 @@ impl Etcds {
         seen: &Observed,
         survey: &Survey,
         cluster: &Cluster,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         for (ordinal, seat) in &cluster.seats {
             if let Some(pod) = seen.pods.get(ordinal).filter(|pod| !pod.is_gone && pod.is_serving != seat.is_voter()) {
                 let label = json!({"metadata": {"labels": {SERVING_LABEL: seat.is_voter().to_string()}}});
-                pass.patch(&self.common.pods, &pod.name, label).await?;
+                ctx.patch(&self.caches.pods, &pod.name, label).await?;
             }
             if seat.health.is_none() && seen.claims.get(ordinal).is_some_and(|claim| claim.is_lost) {
-                self.discard(*ordinal, seen, "its volume no longer exists", pass).await?;
+                self.discard(*ordinal, seen, "its volume no longer exists", ctx).await?;
             }
         }
         if let Some((leader, status)) = survey.leader().filter(|_| cluster.is_full) {
             // The API server's own compaction needs a write, which a full store refuses.
-            pass.check_active("compact the store")?;
+            ctx.check_not_suspended("compact the store")?;
             leader
                 .compact(status.header.revision)
                 .await
@@ -101,33 +101,33 @@ impl Etcds {
             );
         }
         let step = cluster.next_step();
-        self.try_template(plan, seen, cluster, step, pass, report).await?;
+        self.try_template(plan, seen, cluster, step, ctx, report).await?;
         let (reason, doing) = describe_step(plan, cluster, step);
         match step {
             Step::Rest if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(doing),
             Step::Rest => {
                 return Err(Problem::new(Reason::RollingOut, "waiting for the host's StatefulSet controller").into());
             }
-            Step::AwaitSpace => report.poll_every(WAITING_POLL),
+            Step::AwaitSpace => report.retry_every(WAITING_POLL),
             Step::AwaitJoining(ordinal) | Step::AwaitMember(ordinal) => {
-                report.poll_every(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
+                report.retry_every(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
                 if cluster.seats[&ordinal].member.is_some_and(|member| !member.has_started) {
-                    self.hurry(ordinal, seen, pass).await?;
+                    self.hurry(ordinal, seen, ctx).await?;
                 }
                 check_nodes(seen.pods.get(&ordinal), report).map_err(|it| with_volume_cure(it, plan, ordinal))?;
-                self.diagnose(ordinal, seen, pass, report).await?;
+                self.diagnose(ordinal, seen, ctx, report).await?;
             }
-            Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", pass).await?,
-            Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no member", pass).await?,
+            Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", ctx).await?,
+            Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no member", ctx).await?,
             _ => {
-                pass.check_active(&doing)?;
-                report.look_again_within(BUSY_POLL);
+                ctx.check_not_suspended(&doing)?;
+                report.requeue_after(BUSY_POLL);
                 // etcd refuses a change that would be unsafe just now, as in the 5 s after another.
-                if let Err(error) = self.call(plan, survey, cluster, step, pass).await? {
+                if let Err(error) = self.call(plan, survey, cluster, step, ctx).await? {
                     return Err(Problem::new(reason, format!("{doing}: {}", describe(&error))).into());
                 }
-                pass.event("Normal", &format!("{reason:?}"), &format!("Done: {doing}")).await;
-                report.look_again_within(Duration::ZERO);
+                ctx.event("Normal", &format!("{reason:?}"), &format!("Done: {doing}")).await;
+                report.requeue_after(Duration::ZERO);
             }
         }
         Err(Problem::new(
@@ -143,18 +143,20 @@ impl Etcds {
         survey: &Survey,
         cluster: &Cluster,
         step: Step,
-        pass: &mut Pass,
-    ) -> Result<Result<(), crate::etcd::Error>, Halt> {
-        let (leader, _) = survey.leader().ok_or(Halt::Outdated)?;
-        let id = |ordinal| cluster.seats[&ordinal].member.map(|member| member.id).ok_or(Halt::Outdated);
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Result<(), crate::etcd::Error>> {
+        let (leader, _) = survey.leader().ok_or(ReconcileError::Conflict)?;
+        let id = |ordinal| cluster.seats[&ordinal].member.map(|member| member.id).ok_or(ReconcileError::Conflict);
         Ok(match step {
             Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
             Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
             Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
-            Step::MoveLeader { to, .. } => self.move_leader(plan, leader, id(to)?, pass).await?,
-            Step::Defragment(ordinal) => survey.answers.get(&ordinal).ok_or(Halt::Outdated)?.0.defragment().await,
+            Step::MoveLeader { to, .. } => self.move_leader(plan, leader, id(to)?, ctx).await?,
+            Step::Defragment(ordinal) => {
+                survey.answers.get(&ordinal).ok_or(ReconcileError::Conflict)?.0.defragment().await
+            }
             Step::Disarm => leader.disarm().await,
-            _ => return Err(Halt::Outdated),
+            _ => return Err(ReconcileError::Conflict),
         })
     }
 
@@ -165,13 +167,13 @@ impl Etcds {
         seen: &Observed,
         survey: &Survey,
         is_founding: bool,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<Problem, Halt> {
-        report.poll_every(WAITING_POLL);
+    ) -> ReconcileResult<Problem> {
+        report.retry_every(WAITING_POLL);
         for ordinal in seen.pods.keys().filter(|ordinal| !survey.answers.contains_key(ordinal)) {
             if survey.seat(*ordinal, seen).is_stuck_on_old_revision() {
-                self.restart(*ordinal, seen, "its template changed", pass).await?;
+                self.restart(*ordinal, seen, "its template changed", ctx).await?;
             }
         }
         // A pod that waits to join has no data to lose.
@@ -184,7 +186,7 @@ impl Etcds {
         let empty =
             voters.iter().filter(|ordinal| seen.pods.get(ordinal).is_some_and(|pod| pod.has_asked_to_join())).count();
         if is_founding {
-            self.hurry(0, seen, pass).await?;
+            self.hurry(0, seen, ctx).await?;
         } else if empty * 2 >= count.max(1) {
             let cure = if plan.storage.ephemeral {
                 "Delete all its pods to start empty".into()
@@ -197,7 +199,7 @@ impl Etcds {
             ));
         }
         for ordinal in voters.into_iter().filter(|ordinal| !survey.answers.contains_key(ordinal)) {
-            self.diagnose(ordinal, seen, pass, report).await?;
+            self.diagnose(ordinal, seen, ctx, report).await?;
         }
         let answering = survey.answers.len();
         Ok(match &survey.failure {

@@ -18,36 +18,36 @@ use survey::Survey;
 
 use super::{
     credentials::{self, Checked},
-    observed::{self, Common, Written, rollout},
+    observed::{self, Caches, Managed, rollout},
 };
 use crate::{
     api::{
         matryoshka::{Etcd, EtcdState, EtcdStatus},
+        names::CONTROL_PLANE_LABEL,
         problem::{Problem, Reason},
+        version::Version,
     },
-    errors::describe,
+    etcd::Admission,
     render::{
         Settings,
-        etcd::{self, Admission, FOUNDED_ANNOTATION, Plan, STARTED_OVER_ANNOTATION},
-        names::CONTROL_PLANE_LABEL,
-        quantity,
-        version::Version,
-        versions,
+        etcd::{self, FOUNDED_ANNOTATION, Plan, RESET_ANNOTATION},
+        quantity, versions,
     },
-    runtime::{Cache, Controller, Figure, Halt, Lifetime, Pass, Report, Runtime, Sample},
+    runtime::{Cache, Controller, Figure, Lifetime, ReconcileContext, ReconcileResult, Report, Runtime, Sample},
+    util::errors::describe,
 };
 
 const IDLE_POLL: Duration = Duration::from_secs(30);
 
 pub struct Etcds {
-    common: Arc<Common>,
-    sets: Arc<Cache<Written<Set>>>,
+    caches: Arc<Caches>,
+    sets: Arc<Cache<Managed<Set>>>,
     settings: Settings,
 }
 
 impl Etcds {
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self { common, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
+    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self { caches, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
     }
 
     /// Call while the cluster answers, and before the admission is closed.
@@ -56,41 +56,48 @@ impl Etcds {
         plan: &Plan<'_>,
         seen: &Observed,
         is_founded: bool,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
-        let admission = pass.cached(&self.common.config_maps, &plan.admission_name());
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
+        let admission = ctx.cached(&self.caches.config_maps, &plan.admission_name());
         match seen.pods.get(&0) {
-            _ if !is_founded => pass.annotate(FOUNDED_ANNOTATION, "true").await,
+            _ if !is_founded => ctx.annotate(FOUNDED_ANNOTATION, "true").await,
             Some(pod) if plan.storage.ephemeral && admission.is_some_and(|map| etcd::admits_founder(&map.contents)) => {
-                pass.annotate(STARTED_OVER_ANNOTATION, &pod.uid).await
+                ctx.annotate(RESET_ANNOTATION, &pod.uid).await
             }
             _ => Ok(()),
         }
     }
 
     /// A StatefulSet's claim template can't change, so the set is made anew around its running pods.
-    async fn keep_set(&self, plan: &Plan<'_>, seen: &mut Observed, count: usize, pass: &mut Pass) -> Result<(), Halt> {
+    async fn keep_set(
+        &self,
+        plan: &Plan<'_>,
+        seen: &mut Observed,
+        count: usize,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let members = plan.members(count, storage::smallest_volume(plan, seen))?;
-        let digests = pass.digests(members.sources()).await?;
+        let digests = ctx.digests(members.sources()).await?;
         let desired = members.finish(&digests)?;
-        if let Some(set) = seen.set.as_ref().filter(|set| plan.is_frozen && pass.collects(&set.claim)) {
+        if let Some(set) = seen.set.as_ref().filter(|set| plan.is_frozen && ctx.is_controller_of(&set.ownership)) {
             let checksum = rollout::checksum(&json!(desired));
             if (set.contents.replicas, &set.contents.checksum) != (count, &checksum) {
                 let mut change = rollout::renewal(checksum);
                 change["spec"]["replicas"] = count.into();
-                pass.patch(&self.sets, &plan.name, change).await?;
-                seen.set = pass.cached(&self.sets, &plan.name);
+                ctx.patch(&self.sets, &plan.name, change).await?;
+                seen.set = ctx.cached(&self.sets, &plan.name);
             }
             return Ok(());
         }
         let template = (!plan.storage.ephemeral).then(|| (plan.size, plan.storage.storage_class_name.clone()));
-        if let Some(set) = seen.set.as_ref().filter(|set| set.claim.is_terminating || set.contents.template != template)
+        if let Some(set) =
+            seen.set.as_ref().filter(|set| set.ownership.is_terminating || set.contents.template != template)
         {
-            if !set.claim.is_terminating {
-                pass.delete(
+            if !set.ownership.is_terminating {
+                ctx.delete(
                     &self.sets,
                     &plan.name,
-                    &set.claim.uid,
+                    &set.ownership.uid,
                     DeleteParams::orphan(),
                     "its volumes' template changed",
                 )
@@ -98,7 +105,7 @@ impl Etcds {
             }
             return Err(Problem::new(Reason::RollingOut, "waiting for the earlier StatefulSet to go").into());
         }
-        seen.set = Some(pass.ensure(&self.sets, &desired, Lifetime::Owned).await?);
+        seen.set = Some(ctx.ensure(&self.sets, &desired, Lifetime::Owned).await?);
         Ok(())
     }
 }
@@ -125,51 +132,51 @@ impl Controller<Etcd> for Etcds {
     async fn reconcile(
         &self,
         resource: &Etcd,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
         checked: &mut Checked,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let mut plan = Plan::new(resource, &self.settings)?;
         report.ignored = plan.ignored();
         let is_asleep = resource.spec.asleep && !plan.storage.ephemeral;
         if !is_asleep {
             report.poll_every(IDLE_POLL);
         }
-        let mut seen = self.observe(&plan, pass).await?;
+        let mut seen = self.observe(&plan, ctx).await?;
         // Taking the hook away would restart the last member of a cluster that shrinks.
         plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
-        self.keep_claims_owner(resource, &seen, pass).await?;
+        self.keep_claims_owner(resource, &seen, ctx).await?;
         keep_running_version(&mut plan, &seen, report)?;
         let is_founded = resource.annotations().contains_key(FOUNDED_ANNOTATION);
         storage::check_kind(&plan, &seen, is_founded)?;
         if seen.set.is_none() || (is_founded && seen.pods.values().all(|pod| !pod.is_ready())) {
-            self.check_for_unlabelled_claims(&plan, &seen, pass).await?;
+            self.check_for_unlabelled_claims(&plan, &seen, ctx).await?;
         }
 
         let mut wanted = plan.credentials()?;
         let has_data = is_founded || seen.claims.values().any(|claim| claim.may_hold_data);
         wanted.has_data = has_data.then(|| plan.how_to_start_over());
         let roots = resource.spec.deletion_policy.unwrap_or_default().into();
-        report.look_again_at(credentials::keep(pass, wanted, roots, checked).await?.next_renewal);
+        report.requeue_at(credentials::ensure(ctx, wanted, roots, checked).await?.next_renewal);
         report.details.endpoint =
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
 
-        self.common.fence.surround(resource, pass).await?;
-        self.rebuild(resource, &plan, &mut seen, pass, report).await?;
+        self.caches.network_policies.ensure_for_etcd(resource, ctx).await?;
+        self.rebuild(resource, &plan, &mut seen, ctx, report).await?;
         if is_asleep {
-            self.keep_set(&plan, &mut seen, 0, pass).await?;
+            self.keep_set(&plan, &mut seen, 0, ctx).await?;
             Survey::default().report(&plan, None, report);
             return Err(Problem::new(Reason::Asleep, "spec.asleep stops the members").into());
         }
-        let survey = Survey::take(&plan, &seen, pass).await?;
-        self.relieve_stopping_leader(&plan, &survey, pass).await?;
+        let survey = Survey::take(&plan, &seen, ctx).await?;
+        self.relieve_stopping_leader(&plan, &survey, ctx).await?;
         let cluster = survey.cluster(&plan, &seen);
         survey.report(&plan, cluster.as_ref(), report);
         seen.report_placement(report);
         if cluster.is_some() {
-            self.note_founding(&plan, &seen, is_founded, pass).await?;
-            share(resource, &plan, &survey, pass, report).await;
+            self.note_founding(&plan, &seen, is_founded, ctx).await?;
+            share(resource, &plan, &survey, ctx, report).await;
         }
         let is_new = !is_founded && seen.pod_count() == 1;
         let may_start_over = (plan.storage.ephemeral || !is_founded) && seen.is_all_empty();
@@ -178,25 +185,31 @@ impl Controller<Etcd> for Etcds {
             None if is_new || may_start_over => (1, Admission::Found),
             None => (seen.pod_count(), Admission::Closed),
         };
-        pass.ensure(&self.common.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
-        self.keep_set(&plan, &mut seen, count, pass).await?;
+        ctx.ensure(&self.caches.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
+        self.keep_set(&plan, &mut seen, count, ctx).await?;
         // After the set, whose first pod takes longest.
         for service in plan.services(count == 1 && seen.pods.values().all(|pod| pod.unready.is_some())) {
-            pass.ensure(&self.common.services, &service, Lifetime::Owned).await?;
+            ctx.ensure(&self.caches.services, &service, Lifetime::Owned).await?;
         }
-        self.common.keep_budget(pass, &plan.disruption_budget(), plan.replicas > 1).await?;
-        self.keep_volumes(&plan, &seen, pass, report).await?;
+        self.caches.ensure_budget(ctx, &plan.disruption_budget(), plan.replicas > 1).await?;
+        self.keep_volumes(&plan, &seen, ctx, report).await?;
 
         // Again, as applying the set may have outdated its pods, or changed their number.
         match survey.cluster(&plan, &seen) {
-            Some(cluster) => self.advance(&plan, &seen, &survey, &cluster, pass, report).await,
-            None => Err(self.revive(&plan, &seen, &survey, admission == Admission::Found, pass, report).await?.into()),
+            Some(cluster) => self.advance(&plan, &seen, &survey, &cluster, ctx, report).await,
+            None => Err(self.revive(&plan, &seen, &survey, admission == Admission::Found, ctx, report).await?.into()),
         }
     }
 }
 
 /// Users are never turned off again, as the tenants' certificates stay valid.
-async fn share(resource: &Etcd, plan: &Plan<'_>, survey: &Survey, pass: &Pass, report: &mut Report<EtcdState>) {
+async fn share(
+    resource: &Etcd,
+    plan: &Plan<'_>,
+    survey: &Survey,
+    ctx: &ReconcileContext,
+    report: &mut Report<EtcdState>,
+) {
     let Some((leader, _)) = survey.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
     let turn_on = async {
         // The tenants that it already has keep running, and it is still repaired.
@@ -206,7 +219,7 @@ async fn share(resource: &Etcd, plan: &Plan<'_>, survey: &Survey, pass: &Pass, r
         let failed =
             |error| Problem::new(Reason::RequestFailed, format!("couldn't turn on etcd's users: {}", describe(&error)));
         if !leader.checks_users().await.map_err(failed)? {
-            pass.check_active("turn on etcd's users")?;
+            ctx.check_not_suspended("turn on etcd's users")?;
             leader.check_users(&etcd::ADMINS).await.map_err(failed)?;
         }
         Ok(())

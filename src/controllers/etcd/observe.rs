@@ -9,13 +9,13 @@ use serde_json::Value;
 use super::{Etcds, survey};
 use crate::{
     api::matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
-    controllers::observed::{Contents, PodState, VolumeClaim, Written, rollout},
+    controllers::observed::{Contents, Managed, PodState, VolumeClaim, rollout},
     etcd::Volume,
     render::{
         etcd::{self, Plan},
         quantity,
     },
-    runtime::{Halt, Pass, Report, Truth},
+    runtime::{ConditionStatus, ReconcileContext, ReconcileResult, Report},
 };
 
 pub struct Set {
@@ -52,7 +52,7 @@ impl Contents for Set {
 
 /// By ordinal.
 pub struct Observed {
-    pub set: Option<Arc<Written<Set>>>,
+    pub set: Option<Arc<Managed<Set>>>,
     pub pods: BTreeMap<usize, Arc<PodState>>,
     pub claims: BTreeMap<usize, Arc<VolumeClaim>>,
 }
@@ -80,7 +80,7 @@ impl Observed {
             "node {node} runs several members, which fail together: {}. To move one, add a node, and delete its claim and its pod",
             members.join(", ")
         );
-        report.condition(MEMBERS_SHARE_NODE, Truth::True, MEMBERS_SHARE_NODE, &message);
+        report.condition(MEMBERS_SHARE_NODE, ConditionStatus::True, MEMBERS_SHARE_NODE, &message);
     }
 
     pub fn is_all_empty(&self) -> bool {
@@ -90,10 +90,10 @@ impl Observed {
 }
 
 impl Etcds {
-    pub(super) async fn observe(&self, plan: &Plan<'_>, pass: &mut Pass) -> Result<Observed, Halt> {
-        let set = pass.get(&self.sets, &plan.name).await?;
-        pass.check_owned("StatefulSet", &plan.name, set.as_ref().map(|set| &set.claim))?;
-        let (pods, claims) = (pass.group(&self.common.pods, &plan.app), pass.group(&self.common.claims, &plan.app));
+    pub(super) async fn observe(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<Observed> {
+        let set = ctx.get(&self.sets, &plan.name).await?;
+        ctx.check_owned("StatefulSet", &plan.name, set.as_ref().map(|set| &set.ownership))?;
+        let (pods, claims) = (ctx.group(&self.caches.pods, &plan.app), ctx.group(&self.caches.claims, &plan.app));
         let numbered =
             |name: &str, expected: &dyn Fn(usize) -> String| etcd::ordinal(name).filter(|n| expected(*n) == name);
         let pod = |pod: Arc<PodState>| Some((numbered(&pod.name, &|n| plan.pod_name(n))?, pod));

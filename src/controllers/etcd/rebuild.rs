@@ -11,22 +11,23 @@ use super::{Etcds, Observed};
 use crate::{
     api::{
         matryoshka::{Etcd, EtcdMember, EtcdState, Rebuild},
+        names,
         problem::{Problem, Reason},
     },
     backup::{Job, Location, Seed, Task},
     controllers::{
-        jobs::{Slot, State},
+        jobs::{JobSlot, JobState},
         observed::check_nodes,
     },
+    etcd::Admission,
     render::{
-        backup::{Needs, Runner},
+        backup::{JobRequirements, JobTemplate},
         etcd::{
-            Admission, FOUNDED_ANNOTATION, Plan, claim_name,
+            FOUNDED_ANNOTATION, Plan, claim_name,
             rebuild::{Choice, REBUILD_ANNOTATION, Rebuilding, best_survivor},
         },
-        names,
     },
-    runtime::{Halt, Lifetime, Pass, Report},
+    runtime::{Lifetime, ReconcileContext, ReconcileResult, Report},
 };
 
 /// For a volume that can't be read, as on a node that is down, once another has data.
@@ -38,13 +39,13 @@ struct Work<'a> {
     plan: &'a Plan<'a>,
     seen: &'a Observed,
     wish: &'a Rebuild,
-    runner: Runner,
+    runner: JobTemplate,
     state: Rebuilding,
-    pass: &'a mut Pass,
+    ctx: &'a mut ReconcileContext,
     report: &'a mut Report<EtcdState>,
 }
 
-fn waiting<T>(message: impl Into<String>) -> Result<T, Halt> {
+fn waiting<T>(message: impl Into<String>) -> ReconcileResult<T> {
     Err(Problem::new(Reason::Restoring, message).into())
 }
 
@@ -55,15 +56,15 @@ impl Etcds {
         resource: &Etcd,
         plan: &Plan<'_>,
         seen: &mut Observed,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         let noted = Rebuilding::of(resource.annotations());
         let is_asked =
             |wish: &&Rebuild| noted.as_ref().is_none_or(|noted| noted.token != wish.token || noted.outcome.is_none());
         let Some(wish) = resource.spec.rebuild.as_ref().filter(is_asked) else {
             for ordinal in 0..5 {
-                self.slot(plan, ordinal).clear(pass).await?;
+                self.slot(plan, ordinal).clear(ctx).await?;
             }
             report.details.rebuilt = noted.and_then(|it| it.answer());
             return Ok(());
@@ -71,7 +72,7 @@ impl Etcds {
         if plan.storage.ephemeral {
             return Err(Problem::invalid("spec.rebuild", "ephemeral storage has no volume to put the data on").into());
         }
-        pass.check_active("rebuild the cluster")?;
+        ctx.check_not_suspended("rebuild the cluster")?;
         let fresh = Rebuilding {
             token: wish.token.clone(),
             since: Timestamp::now(),
@@ -83,37 +84,37 @@ impl Etcds {
         let state = noted.filter(|_| is_noted).unwrap_or(fresh);
         if !is_noted {
             let notes = json!({REBUILD_ANNOTATION: json!(state).to_string(), FOUNDED_ANNOTATION: "true"});
-            pass.edit_own_metadata(json!({"annotations": notes})).await?;
+            ctx.edit_own_metadata(json!({"annotations": notes})).await?;
         }
-        pass.ensure(&self.common.config_maps, &plan.admission(&Admission::Closed), Lifetime::Owned).await?;
-        self.keep_set(plan, seen, 0, pass).await?;
+        ctx.ensure(&self.caches.config_maps, &plan.admission(&Admission::Closed), Lifetime::Owned).await?;
+        self.keep_set(plan, seen, 0, ctx).await?;
         (report.details.ready_replicas, report.details.leader) = (Some(0), None);
-        report.look_again_within(Duration::from_secs(5));
-        let runner = Runner::new(resource, &self.settings)?;
-        let mut work = Work { etcds: self, plan, seen, wish, runner, state, pass, report };
+        report.requeue_after(Duration::from_secs(5));
+        let runner = JobTemplate::new(resource, &self.settings)?;
+        let mut work = Work { etcds: self, plan, seen, wish, runner, state, ctx, report };
         let outcome = work.advance().await?;
         work.state.outcome = Some(outcome.clone());
         work.note().await?;
         let (severity, message) = outcome.map_or_else(|why| ("Warning", why), |done| ("Normal", done));
-        pass.event(severity, "Rebuild", &message).await;
+        ctx.event(severity, "Rebuild", &message).await;
         waiting("starting the members")
     }
 
-    fn slot(&self, plan: &Plan<'_>, ordinal: usize) -> Slot<'_> {
-        Slot { common: &self.common, app: names::app_label("Rebuild", &plan.pod_name(ordinal)) }
+    fn slot(&self, plan: &Plan<'_>, ordinal: usize) -> JobSlot<'_> {
+        JobSlot { caches: &self.caches, app: names::app_label("Rebuild", &plan.pod_name(ordinal)) }
     }
 }
 
 impl Work<'_> {
-    async fn note(&mut self) -> Result<(), Halt> {
-        self.pass.annotate(REBUILD_ANNOTATION, &json!(self.state).to_string()).await
+    async fn note(&mut self) -> ReconcileResult<()> {
+        self.ctx.annotate(REBUILD_ANNOTATION, &json!(self.state).to_string()).await
     }
 
     /// What was done, or why the old data stays.
-    async fn advance(&mut self) -> Result<Result<String, String>, Halt> {
-        let backup = self.etcds.common.backup(self.wish.backup.as_ref(), self.pass);
+    async fn advance(&mut self) -> ReconcileResult<Result<String, String>> {
+        let backup = self.etcds.caches.backup(self.wish.backup.as_ref(), self.ctx);
         // Whether it is still good is the seed's to find out, which may have got halfway.
-        let note = backup.as_ref().and_then(|backup| backup.note.as_ref());
+        let note = backup.as_ref().and_then(|backup| backup.info.as_ref());
         let good = note.and_then(|note| Some((&note.location, note.index.as_ref()?)));
         let choice = match self.state.choice {
             Some(choice) => choice,
@@ -148,7 +149,7 @@ impl Work<'_> {
             self.note().await?;
         }
         for ordinal in self.seen.claims.keys().filter(|ordinal| **ordinal != choice.seat) {
-            self.etcds.discard(*ordinal, self.seen, "the cluster was rebuilt on another volume", self.pass).await?;
+            self.etcds.discard(*ordinal, self.seen, "the cluster was rebuilt on another volume", self.ctx).await?;
         }
         let first = self.plan.pod_name(choice.seat);
         // The others have nothing to lose while they wait for it.
@@ -160,38 +161,41 @@ impl Work<'_> {
         }))
     }
 
-    async fn run(&mut self, ordinal: usize, task: Task, location: Option<Location>) -> Result<State, Halt> {
+    async fn run(&mut self, ordinal: usize, task: Task, location: Option<Location>) -> ReconcileResult<JobState> {
         let (slot, member) = (self.etcds.slot(self.plan, ordinal), self.plan.pod_name(ordinal));
         if self.seen.pods.contains_key(&ordinal) {
-            return Ok(State::Running(self.wait_for_stop(ordinal)));
+            return Ok(JobState::Running(self.wait_for_stop(ordinal)));
         }
-        let needs = Needs::new(Job { task, location })?
+        let needs = JobRequirements::new(Job { task, location })?
             .member(claim_name(&self.plan.name, ordinal))
             .for_request(&self.wish.token);
-        match slot.run(&member, &self.runner, &needs, self.pass, self.report).await? {
-            State::Failed(failure, pod) if failure.is_unfinished => {
-                slot.retry(&pod, self.state.since, self.pass, self.report).await?;
-                Ok(State::Running(Problem::new(Reason::JobFailed, format!("{}. It is tried again", failure.message))))
+        match slot.run(&member, &self.runner, &needs, self.ctx, self.report).await? {
+            JobState::Failed(failure, pod) if failure.is_unfinished => {
+                slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
+                Ok(JobState::Running(Problem::new(
+                    Reason::JobFailed,
+                    format!("{}. It is tried again", failure.message),
+                )))
             }
             state => Ok(state),
         }
     }
 
     /// A volume that couldn't be read is never given up for a backup, as it may hold more.
-    async fn find_survivor(&mut self, backup: Option<i64>) -> Result<Option<usize>, Halt> {
+    async fn find_survivor(&mut self, backup: Option<i64>) -> ReconcileResult<Option<usize>> {
         let (mut revisions, mut unread) = (BTreeMap::new(), None);
         for (ordinal, claim) in
             self.seen.claims.iter().filter(|(_, it)| it.may_hold_data && !it.is_lost && !it.is_terminating)
         {
             let cure = |why: &str| format!("reading claim {}: {why}. To go on without it, delete it", claim.name);
             match self.run(*ordinal, Task::Inspect, None).await? {
-                State::Done(answer) => revisions.extend(answer.as_i64().map(|revision| (*ordinal, revision))),
-                State::Running(problem) if problem.reason.is_routine() && !self.is_late() => {
+                JobState::Done(answer) => revisions.extend(answer.as_i64().map(|revision| (*ordinal, revision))),
+                JobState::Running(problem) if problem.reason.is_routine() && !self.is_late() => {
                     unread = Some(Problem::new(Reason::Restoring, "looking for the member with the most data"));
                 }
-                State::Running(problem) => unread = Some(Problem::new(problem.reason, cure(&problem.message))),
-                State::Failed(failure, _) => unread = Some(Problem::new(Reason::JobFailed, cure(&failure.message))),
-                State::Serving(_) => {}
+                JobState::Running(problem) => unread = Some(Problem::new(problem.reason, cure(&problem.message))),
+                JobState::Failed(failure, _) => unread = Some(Problem::new(Reason::JobFailed, cure(&failure.message))),
+                JobState::Serving(_) => {}
             }
         }
         match unread.filter(|_| revisions.is_empty() || !self.is_late()) {
@@ -205,7 +209,7 @@ impl Work<'_> {
     }
 
     /// The first, unless its pod doesn't stop.
-    fn free_seat(&mut self) -> Result<usize, Halt> {
+    fn free_seat(&mut self) -> ReconcileResult<usize> {
         let seats = 0..if self.is_late() { self.plan.replicas } else { 1 };
         let free = seats.into_iter().find(|seat| !self.seen.pods.contains_key(seat));
         free.ok_or_else(|| self.wait_for_stop(0).into())
@@ -218,16 +222,16 @@ impl Work<'_> {
         fault.unwrap_or(Problem::new(Reason::Restoring, stopping))
     }
 
-    async fn seed(&mut self, seat: usize, location: Option<Location>) -> Result<Result<(), String>, Halt> {
+    async fn seed(&mut self, seat: usize, location: Option<Location>) -> ReconcileResult<Result<(), String>> {
         for other in (0..5).filter(|other| *other != seat) {
-            self.etcds.slot(self.plan, other).clear(self.pass).await?;
+            self.etcds.slot(self.plan, other).clear(self.ctx).await?;
         }
         match self.seen.claims.get(&seat) {
             None if location.is_none() => return Ok(Err("the survivor's volume is gone".into())),
-            None => self.pass.create(&self.plan.claim(seat)).await?,
+            None => self.ctx.create(&self.plan.claim(seat)).await?,
             Some(claim) if claim.is_lost || claim.is_terminating => {
-                self.etcds.slot(self.plan, seat).clear(self.pass).await?;
-                self.etcds.discard(seat, self.seen, "its volume no longer exists", self.pass).await?;
+                self.etcds.slot(self.plan, seat).clear(self.ctx).await?;
+                self.etcds.discard(seat, self.seen, "its volume no longer exists", self.ctx).await?;
                 return waiting(format!("waiting for claim {} to go", claim.name));
             }
             Some(_) => {}
@@ -235,11 +239,11 @@ impl Work<'_> {
         let (member, peer_url) = (self.plan.pod_name(seat), self.plan.peer_url(seat));
         let seed = Seed { token: self.wish.token.clone(), member, peer_url, is_clone: self.wish.clone };
         match self.run(seat, Task::Seed(seed), location).await? {
-            State::Done(_) => Ok(Ok(())),
-            State::Failed(failure, _) => Ok(Err(failure.message)),
-            State::Running(problem) if !problem.reason.is_routine() => Err(problem.into()),
+            JobState::Done(_) => Ok(Ok(())),
+            JobState::Failed(failure, _) => Ok(Err(failure.message)),
+            JobState::Running(problem) if !problem.reason.is_routine() => Err(problem.into()),
             _ => {
-                self.etcds.diagnose_volume(seat, self.seen, self.pass).await?;
+                self.etcds.diagnose_volume(seat, self.seen, self.ctx).await?;
                 waiting(format!("putting the data on claim {}", claim_name(&self.plan.name, seat)))
             }
         }

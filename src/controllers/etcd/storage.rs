@@ -12,15 +12,15 @@ use crate::{
     api::{
         GROUP,
         matryoshka::{DeletionPolicy, Etcd, EtcdState},
+        names::APP_LABEL,
         problem::{Problem, Reason},
     },
     controllers::observed::starting_or,
     render::{
         etcd::{Plan, claim_name},
-        names::APP_LABEL,
         quantity,
     },
-    runtime::{Halt, Pass, Report, Summary},
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report, Summary},
 };
 
 /// The quota follows the volumes, and not the wish for larger ones.
@@ -49,8 +49,8 @@ impl Etcds {
         &self,
         resource: &Etcd,
         seen: &Observed,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let is_ours = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
         let outermost =
             resource.owner_references().iter().find(is_ours).cloned().or(resource.controller_owner_ref(&()));
@@ -60,7 +60,7 @@ impl Etcds {
             if !claim.owners.iter().filter(is_ours).eq(&wanted) {
                 let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_ours(owner)).chain(&wanted).collect();
                 let metadata = json!({"resourceVersion": claim.resource_version, "ownerReferences": owners});
-                pass.patch(&self.common.claims, &claim.name, json!({"metadata": metadata})).await?;
+                ctx.patch(&self.caches.claims, &claim.name, json!({"metadata": metadata})).await?;
             }
         }
         Ok(())
@@ -71,11 +71,11 @@ impl Etcds {
         &self,
         plan: &Plan<'_>,
         seen: &Observed,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         for ordinal in (0..5).filter(|ordinal| !plan.storage.ephemeral && !seen.claims.contains_key(ordinal)) {
             let name = claim_name(&plan.name, ordinal);
-            if pass.get(&self.common.claims, &name).await?.is_some_and(|claim| claim.group() != Some(&plan.app)) {
+            if ctx.get(&self.caches.claims, &name).await?.is_some_and(|claim| claim.group() != Some(&plan.app)) {
                 let cure =
                     format!("if it holds this cluster's data, label it {APP_LABEL}={}; otherwise delete it", plan.app);
                 return Err(Problem::new(Reason::NotOwned, format!("claim {name} isn't ours; {cure}")).into());
@@ -89,15 +89,15 @@ impl Etcds {
         &self,
         plan: &Plan<'_>,
         seen: &Observed,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         let (class, size) = (&plan.storage.storage_class_name, quantity::text(plan.size));
         for (ordinal, claim) in seen.claims.iter().filter(|(_, claim)| !claim.is_terminating) {
             let differs =
                 plan.storage.ephemeral || claim.requested != plan.size || (class.is_some() && *class != claim.class);
             if !claim.may_hold_data && differs {
-                self.discard(*ordinal, seen, "it never had a volume, and spec.storage changed", pass).await?;
+                self.discard(*ordinal, seen, "it never had a volume, and spec.storage changed", ctx).await?;
             } else if claim.requested > plan.size {
                 report
                     .ignored
@@ -106,8 +106,8 @@ impl Etcds {
                 let mut state = "is growing".to_string();
                 if claim.requested < plan.size {
                     let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
-                    match pass.patch(&self.common.claims, &claim.name, larger).await {
-                        Err(Halt::Problem(problem)) => {
+                    match ctx.patch(&self.caches.claims, &claim.name, larger).await {
+                        Err(ReconcileError::Problem(problem)) => {
                             state =
                                 format!("can't grow, so set it back to {}: {problem}", quantity::text(claim.requested))
                         }
@@ -127,16 +127,21 @@ impl Etcds {
         ordinal: usize,
         seen: &Observed,
         why: &str,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         if let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_terminating) {
-            pass.delete(&self.common.claims, &claim.name, &claim.uid, DeleteParams::default(), why).await?;
+            ctx.delete(&self.caches.claims, &claim.name, &claim.uid, DeleteParams::default(), why).await?;
         }
-        self.restart(ordinal, seen, why, pass).await
+        self.restart(ordinal, seen, why, ctx).await
     }
 
     /// Fails if the pod waits for a volume that doesn't come. A claim for a missing class is replaced once the spec names no class.
-    pub(super) async fn diagnose_volume(&self, ordinal: usize, seen: &Observed, pass: &mut Pass) -> Result<(), Halt> {
+    pub(super) async fn diagnose_volume(
+        &self,
+        ordinal: usize,
+        seen: &Observed,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_bound) else { return Ok(()) };
         let is_late = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
         let mut reason = Reason::StorageUnavailable;
@@ -146,11 +151,11 @@ impl Etcds {
                 "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
                     .into(),
             ),
-            Some(class) if is_late => match pass.last_warning(&claim.uid).await? {
+            Some(class) if is_late => match ctx.last_warning(&claim.uid).await? {
                 Some(why) if why.ends_with(&format!("{class:?} not found")) => {
                     let template = seen.set.as_ref().and_then(|set| set.contents.template.as_ref());
                     if !claim.may_hold_data && template.is_some_and(|(_, class)| class.is_none()) {
-                        return self.discard(ordinal, seen, "its StorageClass doesn't exist", pass).await;
+                        return self.discard(ordinal, seen, "its StorageClass doesn't exist", ctx).await;
                     }
                     Some(format!(
                         "the host has no StorageClass {class:?}; make it, or correct storage.storageClassName"

@@ -10,18 +10,17 @@ use crate::{
     api::{
         matryoshka::{EtcdMember, EtcdState},
         problem::{Problem, Reason},
+        version::Version,
     },
     controllers::observed::PodState,
-    errors::describe,
     etcd::{self, Cluster, Connection, Health, Member, Seat, Status, Volume},
     pki::ClientIdentity,
     render::{
         etcd::{CLIENT_PORT, Plan, client_secret},
-        inputs::secret_files,
         quantity::{self, MIB},
-        version::Version,
     },
-    runtime::{Halt, Pass, Report, Truth},
+    runtime::{ConditionStatus, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::{errors::describe, files::secret_files},
 };
 
 /// In entries of the log. A member that is further behind is no help to a quorum yet.
@@ -47,7 +46,7 @@ pub fn volume(pod: &PodState) -> Volume {
 }
 
 impl Survey {
-    pub async fn take(plan: &Plan<'_>, seen: &Observed, pass: &mut Pass) -> Result<Self, Halt> {
+    pub async fn take(plan: &Plan<'_>, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<Self> {
         // A pod that outlives its grace period is on a dead node.
         let may_answer = |pod: &PodState| !pod.is_finished && pod.deleted_at.is_none_or(|end| Timestamp::now() < end);
         let running = seen.pods.iter().filter(|(_, pod)| may_answer(pod));
@@ -56,9 +55,9 @@ impl Survey {
         if addresses.is_empty() {
             return Ok(survey);
         }
-        let secret = pass.secret(&client_secret(&plan.name)).await?.ok_or(Halt::Outdated)?;
+        let secret = ctx.secret(&client_secret(&plan.name)).await?.ok_or(ReconcileError::Conflict)?;
         let identity = ClientIdentity::of_secret(secret_files(secret));
-        pass.give_way();
+        ctx.release_permit();
         let ask = async |(ordinal, address)| {
             let connection = Connection::open((address, CLIENT_PORT).into(), &plan.name, &identity).await?;
             let status = connection.status().await?;
@@ -175,11 +174,11 @@ impl Survey {
         if cluster.is_full || cluster.largest(|health| health.size_in_use) >= cluster.quota / 10 * 7 {
             let quota = quantity::text(cluster.quota);
             let message = format!("over 70% of the quota of {quota} is in use; delete data, or raise storage.size");
-            report.condition("StoreNearlyFull", Truth::True, "StoreNearlyFull", &message);
+            report.condition("StoreNearlyFull", ConditionStatus::True, "StoreNearlyFull", &message);
         }
     }
 }
 
-fn has_alarm(status: &Status, alarm: &str) -> bool {
-    status.errors.iter().any(|error| error.contains(alarm))
+fn has_alarm(status: &Status, notifier: &str) -> bool {
+    status.errors.iter().any(|error| error.contains(notifier))
 }

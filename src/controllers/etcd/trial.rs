@@ -6,12 +6,14 @@ use super::{Etcds, Observed, storage};
 use crate::{
     api::{
         matryoshka::EtcdState,
+        names,
         problem::{Problem, Reason},
     },
-    controllers::{jobs::Slot, observed::last_words},
+    controllers::{jobs::JobSlot, observed::last_words},
     etcd::{Cluster, Step},
-    render::{etcd::Plan, later, names},
-    runtime::{Halt, Pass, Report},
+    render::etcd::Plan,
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::time::later,
 };
 
 impl Etcds {
@@ -22,24 +24,24 @@ impl Etcds {
         seen: &Observed,
         cluster: &Cluster,
         step: Step,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Result<(), Halt> {
-        let slot = Slot { common: &self.common, app: names::app_label("Trial", &plan.name) };
+    ) -> ReconcileResult<()> {
+        let slot = JobSlot { caches: &self.caches, app: names::app_label("Trial", &plan.name) };
         let ordinal = match step {
             Step::Restart(ordinal) if cluster.is_alone(ordinal) => ordinal,
-            _ => return slot.clear(pass).await.map(drop),
+            _ => return slot.clear(ctx).await.map(drop),
         };
         let trial = plan.trial(&slot.app, ordinal, storage::smallest_volume(plan, seen))?;
-        let problem = match slot.await_end(&trial, pass, report).await {
+        let problem = match slot.await_end(&trial, ctx, report).await {
             Ok(Ok((_, end))) if end.is_success => return Ok(()),
             Ok(Ok((_, end))) => {
                 // The fault may have been the node's.
-                slot.clear_at(later(end.at, SignedDuration::from_mins(2)), pass, report).await?;
+                slot.clear_at(later(end.at, SignedDuration::from_mins(2)), ctx, report).await?;
                 Problem::new(Reason::Crashing, format!("{}: {}", end.reason, last_words(&end.words)))
             }
-            Ok(Err(problem)) | Err(Halt::Problem(problem)) => problem,
-            Err(Halt::Outdated) => return Err(Halt::Outdated),
+            Ok(Err(problem)) | Err(ReconcileError::Problem(problem)) => problem,
+            Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
         };
         let member = plan.pod_name(ordinal);
         Err(match problem.reason.is_routine() {

@@ -12,11 +12,13 @@ use super::{Owners, POLL, waiting};
 use crate::{
     api::{
         etcdadm::{EtcdadmConfig, EtcdadmState},
+        names,
         problem::{Problem, Reason},
     },
     pki::AltName,
-    render::{etcd::CLIENT_PORT, inputs::secret_files, names},
-    runtime::{Claim, Halt, Lifetime, Pass, Report},
+    render::etcd::CLIENT_PORT,
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::files::secret_files,
 };
 
 const LOCK_KEY: &str = "lock-information";
@@ -28,10 +30,14 @@ fn address_secret(owners: &Owners) -> String {
 }
 
 /// None until the cluster has been founded.
-pub async fn join_url(owners: &Owners, needs_data: bool, pass: &mut Pass) -> Result<Option<String>, Halt> {
+pub async fn join_url(
+    owners: &Owners,
+    needs_data: bool,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Option<String>> {
     let name = address_secret(owners);
-    let Some(secret) = pass.secret(&name).await? else { return Ok(None) };
-    if needs_data && is_stale(&secret, owners, pass).await? {
+    let Some(secret) = ctx.secret(&name).await? else { return Ok(None) };
+    if needs_data && is_stale(&secret, owners, ctx).await? {
         let message =
             format!("waiting for a member to replace the address in Secret {name:?}. If none is left, delete it");
         return Err(waiting(Reason::WaitingForInit, message));
@@ -55,7 +61,7 @@ pub async fn join_url(owners: &Owners, needs_data: bool, pass: &mut Pass) -> Res
 }
 
 /// The lock is created and never overwritten, so of all that race for it one wins.
-pub async fn take_lock(owners: &Owners, pass: &mut Pass) -> Result<(), Halt> {
+pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let (name, secret) = (format!("{}-etcd-lock", owners.cluster), address_secret(owners));
     let wait_for = |founder: &str| {
         let cure = if owners.has_machine {
@@ -68,10 +74,10 @@ pub async fn take_lock(owners: &Owners, pass: &mut Pass) -> Result<(), Halt> {
     if owners.is_initialized {
         return wait_for("");
     }
-    let Some(lock) = pass.config_map(&name).await? else {
+    let Some(lock) = ctx.config_map(&name).await? else {
         let metadata = ObjectMeta { name: Some(name), labels: Some(owners.labels()), ..Default::default() };
         let data = Some([(LOCK_KEY.into(), json!({"machineName": owners.member}).to_string())].into());
-        return pass.apply(&ConfigMap { metadata, data, ..Default::default() }, None, Lifetime::Owned).await.map(drop);
+        return ctx.apply(&ConfigMap { metadata, data, ..Default::default() }, None, Lifetime::Owned).await.map(drop);
     };
     let information =
         lock.data.as_ref().and_then(|data| serde_json::from_str::<Value>(data.get(LOCK_KEY)?).ok()).unwrap_or_default();
@@ -81,30 +87,34 @@ pub async fn take_lock(owners: &Owners, pass: &mut Pass) -> Result<(), Halt> {
         return Ok(());
     }
     for kind in owners.machines.iter().chain(&[ApiResource::erase::<EtcdadmConfig>(&())]) {
-        if pass.read::<DynamicObject>(kind, holder).await?.is_some() {
+        if ctx.read::<DynamicObject>(kind, holder).await?.is_some() {
             return wait_for(&format!(", {holder:?}"));
         }
     }
-    pass.delete_unchanged(&ApiResource::erase::<ConfigMap>(&()), &name, &Claim::new(&lock.metadata)).await?;
-    Err(Halt::Outdated)
+    ctx.delete_unchanged(&ApiResource::erase::<ConfigMap>(&()), &name, &Ownership::new(&lock.metadata)).await?;
+    Err(ReconcileError::Conflict)
 }
 
 /// Whether the address is that of a Machine which no longer exists.
-async fn is_stale(secret: &Secret, owners: &Owners, pass: &Pass) -> Result<bool, Halt> {
+async fn is_stale(secret: &Secret, owners: &Owners, ctx: &ReconcileContext) -> ReconcileResult<bool> {
     let Some((machines, name)) = owners.machines.as_ref().zip(secret.annotations().get(MACHINE_ANNOTATION)) else {
         return Ok(false);
     };
     names::check_object_name(MACHINE_ANNOTATION, name)?;
-    Ok(pass.read::<DynamicObject>(machines, name).await?.is_none())
+    Ok(ctx.read::<DynamicObject>(machines, name).await?.is_none())
 }
 
 /// Stock Cluster API has nothing that would. The founder does it first, and any member once that one is gone.
-pub async fn publish_address(owners: &Owners, pass: &mut Pass, report: &mut Report<EtcdadmState>) -> Result<(), Halt> {
+pub async fn publish_address(
+    owners: &Owners,
+    ctx: &mut ReconcileContext,
+    report: &mut Report<EtcdadmState>,
+) -> ReconcileResult<()> {
     let Some(role) = report.details.role.clone().filter(|_| owners.has_machine) else { return Ok(()) };
-    let existing = pass.secret(&address_secret(owners)).await?;
-    report.poll_every(if existing.is_some() { POLL * 12 } else { POLL });
+    let existing = ctx.secret(&address_secret(owners)).await?;
+    report.retry_every(if existing.is_some() { POLL * 12 } else { POLL });
     let is_due = match &existing {
-        Some(secret) => is_stale(secret, owners, pass).await?,
+        Some(secret) => is_stale(secret, owners, ctx).await?,
         None => role == "init",
     };
     let Some(host) = owners.address.as_deref().and_then(AltName::parse).filter(|_| is_due) else { return Ok(()) };
@@ -114,6 +124,6 @@ pub async fn publish_address(owners: &Owners, pass: &mut Pass, report: &mut Repo
     secret.metadata.annotations = Some([(MACHINE_ANNOTATION.into(), owners.member.clone())].into());
     // A later Cluster of the same name must be founded anew.
     secret.metadata.owner_references = owners.reference.clone().map(|cluster| vec![cluster]);
-    let claim = existing.map(|secret| Claim::new(&secret.metadata));
-    pass.apply(&secret, claim.as_ref(), Lifetime::Outlives).await.map(drop)
+    let claim = existing.map(|secret| Ownership::new(&secret.metadata));
+    ctx.apply(&secret, claim.as_ref(), Lifetime::Outlives).await.map(drop)
 }

@@ -22,9 +22,12 @@ use crate::{
         self,
         control_plane::{CLUSTER_NAME_LABEL, SECRET_TYPE},
         credentials::Credentials,
-        inputs::{Files, hex, secret_files, sha256},
     },
-    runtime::{Claim, Controller, Halt, Lifetime, Pass, Report, Sharers},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report, Sharers},
+    util::{
+        files::{Files, secret_files},
+        hash::short_hash,
+    },
 };
 
 /// Cluster API's objects aren't watched, as its kinds may not exist.
@@ -49,15 +52,15 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
     async fn reconcile(
         &self,
         config: &EtcdadmConfig,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<EtcdadmState>,
         checked: &mut Checked,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let name = config.name_any();
-        let existing = pass.secret(&name).await?;
-        pass.check_owned("Secret", &name, existing.as_ref().map(|secret| Claim::new(&secret.metadata)).as_ref())?;
+        let existing = ctx.secret(&name).await?;
+        ctx.check_owned("Secret", &name, existing.as_ref().map(|secret| Ownership::new(&secret.metadata)).as_ref())?;
         let note = |key| existing.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
-        let spec_hash = hex(&sha256(render::without_nulls(json!(config.spec)).to_string().as_bytes())[..8]);
+        let spec_hash = short_hash(crate::util::encoding::without_nulls(json!(config.spec)).to_string(), 8);
         report.details = EtcdadmState {
             ready: Some(existing.is_some()),
             data_secret_name: existing.as_ref().map(|_| name.clone()),
@@ -73,16 +76,16 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
         }
         let plan = if existing.is_none() { Some(plan?) } else { None };
 
-        let owners = Owners::find(config, pass).await;
+        let owners = Owners::find(config, ctx).await;
         if plan.is_some() || owners.is_err() {
-            report.poll_every(POLL);
+            report.retry_every(POLL);
         }
         let owners = owners?;
         if owners.is_paused {
-            pass.suspended_by.get_or_insert("the Cluster's spec.paused");
-            report.poll_every(POLL);
+            ctx.suspended_by.get_or_insert("the Cluster's spec.paused");
+            report.retry_every(POLL);
         }
-        let join_url = founding::join_url(&owners, plan.is_some(), pass).await?;
+        let join_url = founding::join_url(&owners, plan.is_some(), ctx).await?;
         if let Some((old, new)) = note(JOINS_ANNOTATION).zip(join_url.as_ref()).filter(|(old, new)| old != *new)
             && !owners.has_machine
         {
@@ -91,13 +94,13 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             ));
         }
         if plan.is_some() && join_url.is_none() {
-            founding::take_lock(&owners, pass).await?;
+            founding::take_lock(&owners, ctx).await?;
         }
         let has_data = join_url.is_some() || existing.is_some();
-        pass.share_with(Some(Sharers::Set(owners.cluster.clone())));
-        let shared = keep_shared(config, &owners, has_data, pass, report, checked).await;
-        let published = founding::publish_address(&owners, pass, report).await;
-        pass.share_with(None);
+        ctx.share_with(Some(Sharers::Set(owners.cluster.clone())));
+        let shared = keep_shared(config, &owners, has_data, ctx, report, checked).await;
+        let published = founding::publish_address(&owners, ctx, report).await;
+        ctx.share_with(None);
         let (authority, ()) = (shared?, published?);
 
         if let Some(plan) = plan {
@@ -110,14 +113,14 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
                 authority: text("tls.crt"),
                 authority_key: text("tls.key"),
             };
-            let data = plan.render(&member, &pass.files(plan.sources()?).await?)?;
+            let data = plan.render(&member, &ctx.files(plan.sources()?).await?)?;
             let format = json!(plan.format).as_str().unwrap_or_default().into();
             let mut secret = owners.secret(&name, [("value".into(), data.into()), ("format".into(), format)].into());
             secret
                 .annotations_mut()
                 .extend([(ROLE_ANNOTATION.into(), role.into()), (SPEC_ANNOTATION.into(), spec_hash)]);
             secret.annotations_mut().extend(member.join_url.map(|url| (JOINS_ANNOTATION.into(), url)));
-            pass.apply(&secret, None, Lifetime::Owned).await?;
+            ctx.apply(&secret, None, Lifetime::Owned).await?;
             report.details =
                 EtcdadmState { ready: Some(true), data_secret_name: Some(name.clone()), role: Some(role.into()) };
         }
@@ -135,34 +138,36 @@ async fn keep_shared(
     config: &EtcdadmConfig,
     owners: &Owners,
     has_data: bool,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<EtcdadmState>,
     checked: &mut Checked,
-) -> Result<Files, Halt> {
+) -> ReconcileResult<Files> {
     let cluster = &owners.cluster;
     let (root, client, public) =
         (format!("{cluster}-managed-etcd"), format!("{cluster}-apiserver-etcd-client"), format!("{cluster}-etcd"));
     let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
     wanted.authority(&root, "etcd-ca");
     // Another controller may publish these two, but not another CA.
-    let claim = |secret: Option<Secret>| secret.map(|secret| Claim::new(&secret.metadata));
-    if claim(pass.secret(&client).await?).is_none_or(|claim| pass.owns(&claim)) {
-        let user =
-            render::names::fit(&format!("{cluster}-kube-apiserver-etcd-client"), render::names::Limit::CommonName);
+    let claim = |secret: Option<Secret>| secret.map(|secret| Ownership::new(&secret.metadata));
+    if claim(ctx.secret(&client).await?).is_none_or(|claim| ctx.owns(&claim)) {
+        let user = crate::api::names::fit(
+            &format!("{cluster}-kube-apiserver-etcd-client"),
+            crate::api::names::Limit::CommonName,
+        );
         wanted.client(&client, &root, &user, Some("system:masters"));
     }
     wanted.has_data = has_data.then(|| "Each member has a copy in /etc/etcd/pki".into());
-    report.look_again_at(credentials::keep(pass, wanted, Lifetime::Outlives, checked).await?.next_renewal);
+    report.requeue_at(credentials::ensure(ctx, wanted, Lifetime::Outlives, checked).await?.next_renewal);
 
-    let authority = secret_files(pass.secret(&root).await?.ok_or(Halt::Outdated)?);
+    let authority = secret_files(ctx.secret(&root).await?.ok_or(ReconcileError::Conflict)?);
     let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
-    let published = pass.secret(&public).await?;
+    let published = ctx.secret(&public).await?;
     let existing = claim(published.clone());
     let is_same = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ours| pem_blocks(file).contains(ours));
-    let is_foreign = existing.as_ref().is_some_and(|claim| !pass.owns(claim));
+    let is_foreign = existing.as_ref().is_some_and(|claim| !ctx.owns(claim));
     if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(is_same)) {
         let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));
-        pass.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;
+        ctx.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;
     }
     Ok(authority)
 }
@@ -179,6 +184,6 @@ impl Owners {
     }
 }
 
-fn waiting(reason: Reason, message: String) -> Halt {
+fn waiting(reason: Reason, message: String) -> ReconcileError {
     Problem::new(reason, message).into()
 }

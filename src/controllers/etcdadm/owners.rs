@@ -8,12 +8,13 @@ use kube::{
 
 use super::waiting;
 use crate::{
-    api::{etcdadm::EtcdadmConfig, problem::Reason},
-    render::{
-        control_plane::CLUSTER_NAME_LABEL,
+    api::{
+        etcdadm::EtcdadmConfig,
         names::{self, Limit},
+        problem::Reason,
     },
-    runtime::{Halt, Pass},
+    render::control_plane::CLUSTER_NAME_LABEL,
+    runtime::{ReconcileContext, ReconcileResult},
 };
 
 const GROUP: &str = "cluster.x-k8s.io";
@@ -38,15 +39,15 @@ fn resource(version: &str, kind: &str) -> ApiResource {
 }
 
 impl Owners {
-    pub async fn find(config: &EtcdadmConfig, pass: &Pass) -> Result<Self, Halt> {
+    pub async fn find(config: &EtcdadmConfig, ctx: &ReconcileContext) -> ReconcileResult<Self> {
         let machines =
-            pass.first_served(["v1beta2", "v1beta1"].map(|version| resource(version, "Machine")).into()).await?;
+            ctx.first_served(["v1beta2", "v1beta1"].map(|version| resource(version, "Machine")).into()).await?;
         let is_machine = |version: &str, kind: &str| kind == "Machine" && version.split('/').next() == Some(GROUP);
         let owner = config.owner_references().iter().find(|owner| is_machine(&owner.api_version, &owner.kind));
         let read = async |kind: &str, name: Option<&String>| {
             let Some((machines, name)) = machines.as_ref().zip(name) else { return Ok(None) };
             names::check_object_name(format!("the name of its {kind}"), name)?;
-            pass.read::<DynamicObject>(&resource(&machines.version, kind), name).await
+            ctx.read::<DynamicObject>(&resource(&machines.version, kind), name).await
         };
         let machine = read("Machine", owner.map(|owner| &owner.name)).await?;
         let of_machine =

@@ -13,13 +13,13 @@ use tracing::Instrument;
 use super::node::Duties;
 use crate::{
     api::problem::{Problem, Reason},
-    controllers::fleet::Stage,
+    controllers::host_caches::Stage,
     hosts::{
         Ending, Login, Reach, Script, Session,
         steps::{Action, Step},
     },
-    render::inputs::sha256,
-    runtime::{Pass, Report},
+    runtime::{ReconcileContext, Report},
+    util::hash::sha256,
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
@@ -64,12 +64,12 @@ impl Drop for Job {
 
 impl Job {
     /// Starts the work, unless the job in the slot has the same purpose and login.
-    pub fn keep(slot: &mut Option<Self>, purpose: &str, pass: &Pass, work: Work) -> Progress {
+    pub fn keep(slot: &mut Option<Self>, purpose: &str, ctx: &ReconcileContext, work: Work) -> Progress {
         let (purpose, login) = (sha256(purpose.as_bytes()), work.login.digest());
         slot.take_if(|job| (job.purpose, job.login) != (purpose, login));
         let start = || {
             let progress = Arc::new(Mutex::new(Progress { has_started: true, ..Default::default() }));
-            let runner = Runner { work, progress: progress.clone(), alarm: pass.alarm() };
+            let runner = Runner { work, progress: progress.clone(), notifier: ctx.notifier() };
             Self { purpose, login, progress, task: tokio::spawn(runner.run().in_current_span()).abort_handle() }
         };
         slot.get_or_insert_with(start).progress.lock().clone()
@@ -122,7 +122,7 @@ impl Progress {
 struct Runner {
     work: Work,
     progress: Arc<Mutex<Progress>>,
-    alarm: Arc<Notify>,
+    notifier: Arc<Notify>,
 }
 
 impl Runner {
@@ -141,7 +141,7 @@ impl Runner {
 
     fn update(&self, change: impl FnOnce(&mut Progress)) {
         change(&mut self.progress.lock());
-        self.alarm.notify_one();
+        self.notifier.notify_one();
     }
 
     fn reached(&self, done: usize) {

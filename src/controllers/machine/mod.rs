@@ -15,20 +15,20 @@ use record::Record;
 use target::Target;
 use visit::Visit;
 
-use super::fleet::{Fleet, SERVING, is_step};
+use super::host_caches::{HostCaches, SERVING, is_step};
 use crate::{
     api::{
         devops::{Host, Machine, MachineState},
         problem::{Problem, Reason},
     },
     hosts::{Login, Marks, steps},
-    runtime::{Controller, Halt, Pass, Report},
+    runtime::{Controller, ReconcileContext, ReconcileResult, Report},
 };
 
 const POLL: Duration = Duration::from_secs(30);
 const FIELD: &str = "spec.machine";
 
-pub struct Machines(pub Arc<Fleet>);
+pub struct Machines(pub Arc<HostCaches>);
 
 #[derive(Default)]
 pub struct Memory {
@@ -51,18 +51,18 @@ impl Controller<Machine> for Machines {
     async fn reconcile(
         &self,
         machine: &Machine,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<MachineState>,
         memory: &mut Memory,
-    ) -> Result<String, Halt> {
-        let fleet = &*self.0;
+    ) -> ReconcileResult<String> {
+        let caches = &*self.0;
         report.poll_every(POLL);
-        let cluster = pass.cached(&fleet.clusters, &machine.spec.cluster_name);
+        let cluster = ctx.cached(&caches.clusters, &machine.spec.cluster_name);
         let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
         if cluster.is_some_and(|cluster| cluster.spec.pause) {
-            pass.suspended_by.get_or_insert("the Cluster's spec.pause");
+            ctx.suspended_by.get_or_insert("the Cluster's spec.pause");
         }
-        memory.job.take_if(|_| pass.suspended_by.is_some());
+        memory.job.take_if(|_| ctx.suspended_by.is_some());
 
         let host = machine
             .spec
@@ -73,40 +73,40 @@ impl Controller<Machine> for Machines {
         let settings = target::settings(machine, cluster, &mut report.ignored)?;
         Marks::check(host, FIELD)?;
         record.check_unchanged(machine, host)?;
-        let login = login(host, &record, pass).await?;
-        fleet.check_exists(&machine.spec.cluster_name, pass)?;
+        let login = login(host, &record, ctx).await?;
+        caches.check_exists(&machine.spec.cluster_name, ctx)?;
         if record.key_for(host).is_none() {
-            pass.check_active("log in to the host")?;
-            let work = Work { login, reach: fleet.policy.reach.clone(), steps: Vec::new(), duties: None };
-            let progress = Job::keep(&mut memory.job, "first login", pass, work);
+            ctx.check_not_suspended("log in to the host")?;
+            let work = Work { login, reach: caches.policy.reach.clone(), steps: Vec::new(), duties: None };
+            let progress = Job::keep(&mut memory.job, "first login", ctx, work);
             progress.report(&[steps::CONNECTION], &[], report)?;
             record.pin(host, progress.host_key);
-            record.save(pass).await?;
+            record.save(ctx).await?;
             return Err(Problem::new(Reason::Provisioning, "logged in, and pinned the host's key").into());
         }
-        let target = Target::find(fleet, machine, cluster, host, pass).await?;
-        Visit { fleet, machine, host, settings, target, record, login }.run(pass, report, memory).await
+        let target = Target::find(caches, machine, cluster, host, ctx).await?;
+        Visit { caches, machine, host, settings, target, record, login }.run(ctx, report, memory).await
     }
 
     async fn finalize(
         &self,
         machine: &Machine,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<MachineState>,
         memory: &mut Memory,
-    ) -> Result<(), Halt> {
-        removal::remove(&self.0, machine, pass, report, memory).await
+    ) -> ReconcileResult<()> {
+        removal::remove(&self.0, machine, ctx, report, memory).await
     }
 
     fn summarize(report: &mut Report<MachineState>, problem: Option<&Problem>) {
-        report.keep_conditions(|type_| is_step(type_) || type_ == SERVING);
+        report.retain_conditions(|type_| is_step(type_) || type_ == SERVING);
         report.details.standing.update(problem, report.unfinished.as_ref());
     }
 }
 
-async fn login(host: &Host, record: &Record, pass: &mut Pass) -> Result<Login, Halt> {
+async fn login(host: &Host, record: &Record, ctx: &mut ReconcileContext) -> ReconcileResult<Login> {
     let source = Login::source(host, FIELD)?;
-    let inputs = pass.files(source.iter().cloned().collect()).await?;
+    let inputs = ctx.files(source.iter().cloned().collect()).await?;
     let secret = source.map(|source| inputs.all(&source, "spec.machine.credentialsSecret")).transpose()?;
     Ok(Login::new(host, FIELD, secret, record.key_for(host))?)
 }

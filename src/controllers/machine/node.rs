@@ -13,14 +13,16 @@ use super::target::Target;
 use crate::{
     api::{
         devops::MachineState,
+        names,
         problem::{Problem, Reason},
+        version::Version,
     },
-    controllers::fleet::{self, LIVE_PODS, running_version},
+    controllers::host_caches::{self, LIVE_PODS, running_version},
     hosts::{Address, Allowance, Marks, Settings, steps::CRI_SOCKET},
     pki::ClientIdentity,
-    render::{names, token, version::Version},
+    render::token,
     runtime::{
-        Pass,
+        ReconcileContext,
         tenant::{Error, Tenant},
     },
 };
@@ -66,19 +68,19 @@ impl Node {
         self.api()?.merge(&self.path(), &fields).await.map_err(Error::problem)
     }
 
-    pub async fn mark(&self, marks: &Marks, found: Option<&NodeObject>, pass: &Pass) -> Result<(), Problem> {
+    pub async fn mark(&self, marks: &Marks, found: Option<&NodeObject>, ctx: &ReconcileContext) -> Result<(), Problem> {
         let found = found.ok_or(Problem::new(Reason::Provisioning, "waiting for the Node"))?;
         let Some(change) = marks.change(found) else { return Ok(()) };
-        pass.check_active("set the Node's labels and taints")?;
+        ctx.check_not_suspended("set the Node's labels and taints")?;
         // Most often the Node has changed since it was read.
         self.change(change).await.map_err(|problem| Problem::new(Reason::RequestFailed, problem.message))
     }
 
     /// Puts back what a step has set, and a restore or a new registration has taken off.
-    pub async fn keep_labels(&self, change: Value, found: &NodeObject, pass: &Pass) -> Result<(), Problem> {
+    pub async fn keep_labels(&self, change: Value, found: &NodeObject, ctx: &ReconcileContext) -> Result<(), Problem> {
         let mut wanted = change["metadata"]["labels"].as_object().into_iter().flatten();
         match wanted.all(|(name, value)| found.labels().get(name).is_some_and(|has| value == has))
-            || pass.check_active("").is_err()
+            || ctx.check_not_suspended("").is_err()
         {
             true => Ok(()),
             false => self.change(change).await,
@@ -181,7 +183,7 @@ impl Duties {
 
     /// Anew each time, as the job may be restarting the API server that answered last.
     async fn node(&self) -> Node {
-        Node::new(fleet::answering(&self.servers, &self.identity).await, &self.address)
+        Node::new(host_caches::answering(&self.servers, &self.identity).await, &self.address)
     }
 
     /// Returns what kubeadm would give the kubelet, or null if that can't be read, as before the cluster is founded.
@@ -229,7 +231,7 @@ impl Duties {
         let (mut total, mut unready, mut example) = (0, 0, String::new());
         let count = |pod: Pod| {
             total += 1;
-            if pod.metadata.deletion_timestamp.is_none() && !fleet::is_ready(&pod) {
+            if pod.metadata.deletion_timestamp.is_none() && !host_caches::is_ready(&pod) {
                 (unready, example) = (unready + 1, full_name(&pod));
             }
         };

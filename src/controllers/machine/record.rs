@@ -12,8 +12,9 @@ use crate::{
         problem::Problem,
     },
     hosts::steps::Membership,
-    render::{cluster::RECORD_ANNOTATION, without_nulls},
-    runtime::{Halt, Pass},
+    render::cluster::RECORD_ANNOTATION,
+    runtime::{ReconcileContext, ReconcileResult},
+    util::encoding::without_nulls,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,13 +80,13 @@ impl Record {
         Ok(())
     }
 
-    pub async fn save(&self, pass: &mut Pass) -> Result<(), Halt> {
-        pass.annotate(RECORD_ANNOTATION, &self.text()).await
+    pub async fn save(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        ctx.annotate(RECORD_ANNOTATION, &self.text()).await
     }
 
     /// In the same write, removes an annotation whose wish it now holds.
-    pub async fn save_with(&self, fulfilled: &str, pass: &mut Pass) -> Result<(), Halt> {
-        pass.edit_own_metadata(json!({"annotations": {RECORD_ANNOTATION: self.text(), fulfilled: null}})).await
+    pub async fn save_with(&self, fulfilled: &str, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        ctx.edit_own_metadata(json!({"annotations": {RECORD_ANNOTATION: self.text(), fulfilled: null}})).await
     }
 
     fn text(&self) -> String {

@@ -19,52 +19,52 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::{
-        fleet::{self, Fleet},
-        patience::{Patience, waiting},
+        deletion_timeout::{DeletionTimeout, waiting},
+        host_caches::{self, HostCaches},
     },
-    errors::describe,
     etcd::Connection,
     hosts::{Address, steps},
     pki::ClientIdentity,
     render::etcd::CLIENT_PORT,
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    util::errors::describe,
 };
 
 pub async fn remove(
-    fleet: &Fleet,
+    caches: &HostCaches,
     machine: &Machine,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<MachineState>,
     memory: &mut Memory,
-) -> Result<(), Halt> {
+) -> ReconcileResult<()> {
     let record = Record::of(machine).unwrap_or_default();
     let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
     let host = record.claimed_host(machine);
     let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
     // The drain gets half of the time.
-    let Patience { waited, limit: timeout } = Patience::of(&machine.metadata);
-    report.look_again_within(Duration::from_secs(2));
+    let DeletionTimeout { waited, limit: timeout } = DeletionTimeout::of(&machine.metadata);
+    report.requeue_after(Duration::from_secs(2));
 
-    let cluster = pass.cached(&fleet.clusters, cluster_name);
+    let cluster = ctx.cached(&caches.clusters, cluster_name);
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
     let is_ending = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
-    let way = fleet.way_in(cluster_name, pass).filter(|_| !is_ending);
+    let way = caches.way_in(cluster_name, ctx).filter(|_| !is_ending);
     let identity = match &way {
         Some((prefix, _)) => {
-            fleet::secrets(pass, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
+            host_caches::secrets(ctx, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
         }
         None => None,
     };
-    let mut others = fleet.masters(pass, cluster_name);
+    let mut others = caches.masters(ctx, cluster_name);
     let is_master = others.iter().any(|master| master.name == machine.name_any());
-    others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.claim.is_terminating);
+    others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.ownership.is_terminating);
     if is_master && way.is_some() && others.is_empty() && report.details.machine_info.is_some() {
         let message =
             "the host is left as it is, as no other serves its Cluster. To end the cluster, delete the Cluster";
-        pass.event("Warning", "HostKept", message).await;
+        ctx.event("Warning", "HostKept", message).await;
         return Ok(());
     }
-    pass.give_way();
+    ctx.release_permit();
     // None if the cluster goes too, or the host never was this Machine's.
     let node = match way.as_ref().zip(identity.as_ref()).filter(|_| record.is_accepted) {
         Some(((_, servers), identity)) if !is_master || !others.is_empty() => {
@@ -73,7 +73,7 @@ pub async fn remove(
                 .copied()
                 .filter(|server| !is_master || Some(server.ip()) != address.host.address())
                 .collect();
-            Some(Node::new(fleet::answering(&servers, identity).await, &address))
+            Some(Node::new(host_caches::answering(&servers, identity).await, &address))
         }
         _ => None,
     };
@@ -82,16 +82,16 @@ pub async fn remove(
         memory.job = None;
         match drain(node).await {
             Err(problem) if waited < timeout / 2 => return Err(waiting(problem, timeout / 2)),
-            Err(problem) => pass.event("Warning", "DrainSkipped", &problem.message).await,
+            Err(problem) => ctx.event("Warning", "DrainSkipped", &problem.message).await,
             Ok(()) => {}
         }
         if record.data_directory.is_some() {
-            let identity = fleet::identity(pass, cluster_name, "etcd-client").await?;
-            match leave_etcd(&address, &fleet.allowed(others.iter().filter_map(|other| other.api)), &identity).await {
+            let identity = host_caches::identity(ctx, cluster_name, "etcd-client").await?;
+            match leave_etcd(&address, &caches.allowed(others.iter().filter_map(|other| other.api)), &identity).await {
                 Err(problem) if waited < timeout => return Err(waiting(problem, timeout)),
                 // Resetting a member that still counts could cost the cluster its quorum.
                 Err(problem) => {
-                    pass.event("Warning", "HostKept", &format!("the host is left as it is: {problem}")).await;
+                    ctx.event("Warning", "HostKept", &format!("the host is left as it is: {problem}")).await;
                     return Ok(());
                 }
                 Ok(()) => {}
@@ -102,14 +102,14 @@ pub async fn remove(
 
     let keeps_copy =
         node.is_none() && cluster.is_none_or(|cluster| cluster.spec.deletion_policy != Some(DeletionPolicy::Delete));
-    let progress = match login(&host, &record, pass).await {
+    let progress = match login(&host, &record, ctx).await {
         Ok(login) => {
             let steps = vec![steps::reset(owner, record.data_directory.as_deref(), keeps_copy)];
-            let work = Work { login, reach: fleet.policy.reach.clone(), steps, duties: None };
-            Ok(Job::keep(&mut memory.job, steps::RESET, pass, work))
+            let work = Work { login, reach: caches.policy.reach.clone(), steps, duties: None };
+            Ok(Job::keep(&mut memory.job, steps::RESET, ctx, work))
         }
         // As when the whole namespace is deleted. A job that has started has the credentials still.
-        Err(Halt::Problem(problem)) if problem.reason != Reason::RequestFailed => {
+        Err(ReconcileError::Problem(problem)) if problem.reason != Reason::RequestFailed => {
             memory.job.as_ref().and_then(|job| job.progress_at(steps::RESET)).ok_or(problem)
         }
         Err(halt) => return Err(halt),
@@ -132,7 +132,7 @@ pub async fn remove(
         [("ResetSkipped", "the host was not reset", reset), ("NodeKept", "the Node was not removed", removed)]
     {
         if let Err(problem) = outcome {
-            pass.event("Warning", reason, &format!("{undone}: {problem}")).await;
+            ctx.event("Warning", reason, &format!("{undone}: {problem}")).await;
         }
     }
     Ok(())

@@ -9,26 +9,26 @@ use crate::{
     api::{
         devops::{Cluster, Host, Machine},
         problem::{Problem, Reason},
+        version::Version,
     },
     controllers::{
-        fleet::{self, Fleet, Hosted, Member, running_version},
-        observed::Written,
+        host_caches::{self, HostCaches, Hosted, Member, running_version},
+        observed::Managed,
     },
     hosts::{Address, Marks, Settings, steps::Membership},
     pki::ClientIdentity,
     render::{
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, ROOTS, Shape},
-        control_plane::{Parts, Record},
+        control_plane::{ChildNames, Record},
         images, token,
-        version::Version,
     },
-    runtime::{Halt, Pass},
+    runtime::{ReconcileContext, ReconcileResult},
 };
 
 pub struct Target<'a> {
     /// None for a ControlPlane alone.
     pub plan: Option<Plan<'a>>,
-    hosted: Option<Arc<Written<Hosted>>>,
+    hosted: Option<Arc<Managed<Hosted>>>,
     /// What this host should run.
     pub version: Version,
     pub servers: Vec<SocketAddr>,
@@ -67,16 +67,16 @@ pub fn settings(machine: &Machine, cluster: Option<&Cluster>, ignored: &mut Vec<
 
 impl<'a> Target<'a> {
     pub async fn find(
-        fleet: &Fleet,
+        caches: &HostCaches,
         machine: &Machine,
         cluster: Option<&'a Cluster>,
         host: &Host,
-        pass: &mut Pass,
-    ) -> Result<Self, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Self> {
         let name = &machine.spec.cluster_name;
         let plan = cluster.map(Plan::new).transpose().map_err(of_cluster)?;
         let baremetal = plan.as_ref().filter(|plan| plan.shape == Shape::Baremetal);
-        let hosted = baremetal.is_none().then(|| pass.cached(&fleet.control_planes, name)).flatten();
+        let hosted = baremetal.is_none().then(|| ctx.cached(&caches.control_planes, name)).flatten();
         if cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some()) {
             return Err(not_ready("its Cluster is being deleted").into());
         }
@@ -100,14 +100,14 @@ impl<'a> Target<'a> {
             _ => cluster.and_then(|cluster| running_version(cluster.status.as_ref()?.details.version.as_ref()?)),
         };
         let (version, (prefix, servers)) =
-            version.zip(fleet.way_in(name, pass)).ok_or_else(|| fleet::starting(name))?;
+            version.zip(caches.way_in(name, ctx)).ok_or_else(|| host_caches::starting(name))?;
         let is_first = own.is_some() && baremetal.map(|plan| plan.masters[0]) == own;
         let is_rival = |other: &Arc<Member>| other.name != machine.name_any() && other.version.is_some();
-        let may_found = is_first && record.is_none() && !fleet.masters(pass, name).iter().any(is_rival);
-        let identity = fleet::identity(pass, &prefix, "operator").await?;
-        let stored = hosted.as_ref().and_then(|_| pass.cached(&fleet.common.config_maps, &Parts::of(name).record));
+        let may_found = is_first && record.is_none() && !caches.masters(ctx, name).iter().any(is_rival);
+        let identity = host_caches::identity(ctx, &prefix, "operator").await?;
+        let stored = hosted.as_ref().and_then(|_| ctx.cached(&caches.caches.config_maps, &ChildNames::of(name).record));
         let trust = stored
-            .map(|map| Record::read(&Parts::of(name).record, &map.contents))
+            .map(|map| Record::read(&ChildNames::of(name).record, &map.contents))
             .transpose()?
             .unwrap_or_default()
             .trust;
@@ -136,8 +136,8 @@ impl<'a> Target<'a> {
         address: &Address,
         version: Version,
         marks: &Marks,
-        pass: &mut Pass,
-    ) -> Result<Membership, Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Membership> {
         let (plan, hosted) = (self.plan.as_ref(), self.hosted.as_ref().map(|plane| &plane.contents));
         let authority_hash =
             token::authority_hash(&self.identity.authority).ok_or(not_ready("the cluster's CA can't be read"))?;
@@ -146,7 +146,7 @@ impl<'a> Target<'a> {
             let suffixes: Vec<&str> = ROOTS.iter().map(|root| root.0).chain(["admin"]).collect();
             control_plane = Some(plan.control_plane_host(
                 &version,
-                &fleet::secrets(pass, &plan.name, &suffixes).await?,
+                &host_caches::secrets(ctx, &plan.name, &suffixes).await?,
                 self.may_found,
             )?);
         }

@@ -6,47 +6,47 @@ use kube::{ResourceExt, core::ObjectMeta};
 use crate::{
     api::{
         devops::Machine,
+        names::{self, APP_LABEL, Limit},
         problem::{Problem, Reason},
     },
-    controllers::fleet::Fleet,
-    render::names::{self, APP_LABEL, Limit},
-    runtime::{Halt, Lifetime, Pass},
+    controllers::host_caches::HostCaches,
+    runtime::{Lifetime, ReconcileContext, ReconcileResult},
 };
 
-pub struct Turn<'a> {
-    fleet: &'a Fleet,
+pub struct NodeLock<'a> {
+    caches: &'a HostCaches,
     lock: ConfigMap,
 }
 
-impl<'a> Turn<'a> {
-    pub fn of(fleet: &'a Fleet, machine: &Machine) -> Self {
+impl<'a> NodeLock<'a> {
+    pub fn of(caches: &'a HostCaches, machine: &Machine) -> Self {
         let cluster = &machine.spec.cluster_name;
         let metadata = ObjectMeta {
             name: Some(names::fit(&format!("{cluster}-node-turn"), Limit::Deployment)),
             labels: Some([(APP_LABEL.into(), names::app_label("Cluster", cluster))].into()),
             ..Default::default()
         };
-        Self { fleet, lock: ConfigMap { metadata, ..Default::default() } }
+        Self { caches, lock: ConfigMap { metadata, ..Default::default() } }
     }
 
-    pub fn is_held(&self, pass: &mut Pass) -> bool {
-        pass.cached(&self.fleet.common.config_maps, &self.lock.name_any()).is_some_and(|lock| pass.owns(&lock.claim))
+    pub fn is_held(&self, ctx: &mut ReconcileContext) -> bool {
+        ctx.cached(&self.caches.caches.config_maps, &self.lock.name_any()).is_some_and(|lock| ctx.owns(&lock.ownership))
     }
 
-    pub async fn take(&self, pass: &mut Pass) -> Result<Result<(), Problem>, Halt> {
-        let maps = &self.fleet.common.config_maps;
-        let lock = pass.get(maps, &self.lock.name_any()).await?;
-        if let Some(lock) = lock.filter(|lock| !pass.owns(&lock.claim)) {
-            let message = format!("hosts change one at a time, and it is the turn of {}", lock.claim.holder());
+    pub async fn take(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Result<(), Problem>> {
+        let maps = &self.caches.caches.config_maps;
+        let lock = ctx.get(maps, &self.lock.name_any()).await?;
+        if let Some(lock) = lock.filter(|lock| !ctx.owns(&lock.ownership)) {
+            let message = format!("hosts change one at a time, and it is the turn of {}", lock.ownership.holder());
             return Ok(Err(Problem::new(Reason::WaitingForTurn, message)));
         }
-        match pass.check_active("upgrade the host") {
-            Ok(()) => pass.ensure(maps, &self.lock, Lifetime::Owned).await.map(|_| Ok(())),
+        match ctx.check_not_suspended("upgrade the host") {
+            Ok(()) => ctx.ensure(maps, &self.lock, Lifetime::Owned).await.map(|_| Ok(())),
             refusal => Ok(refusal),
         }
     }
 
-    pub async fn end(&self, pass: &mut Pass) -> Result<(), Halt> {
-        pass.prune(&self.fleet.common.config_maps, &self.lock.name_any()).await
+    pub async fn end(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        ctx.prune(&self.caches.caches.config_maps, &self.lock.name_any()).await
     }
 }

@@ -7,8 +7,8 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use super::pods::{PodState, Stage, Unready};
 use crate::{
     api::problem::{Problem, Reason},
-    render::later,
-    runtime::{Halt, Pass, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report},
+    util::time::later,
 };
 
 /// A pod that shows no fault gets this long before we look for the cause in its events.
@@ -31,7 +31,7 @@ pub fn check_nodes<'a, Details: Clone>(
     let now = Timestamp::now();
     for pod in pods {
         check_node(pod, now)?;
-        stop_deadline(pod).into_iter().for_each(|deadline| report.look_again_at(deadline));
+        stop_deadline(pod).into_iter().for_each(|deadline| report.requeue_at(deadline));
     }
     Ok(())
 }
@@ -56,9 +56,9 @@ fn check_node(pod: &PodState, now: Timestamp) -> Result<(), Problem> {
 /// Fails with what holds these pods up, if they tell.
 pub async fn diagnose<Details: Clone>(
     pods: &[Arc<PodState>],
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<Details>,
-) -> Result<(), Halt> {
+) -> ReconcileResult<()> {
     check_nodes(pods, report)?;
     let mut unready: Vec<_> = pods.iter().filter_map(|pod| Some((pod, pod.unready.as_ref()?))).collect();
     unready.sort_by_key(|(_, state)| std::cmp::Reverse(state.created));
@@ -70,15 +70,15 @@ pub async fn diagnose<Details: Clone>(
     let message = match &state.stage {
         Stage::Unscheduled(why) => format!("pod {name} waits for a node: {why}"),
         _ if now < events_due => {
-            report.look_again_within(now.duration_until(events_due).unsigned_abs());
+            report.requeue_after(now.duration_until(events_due).unsigned_abs());
             return Ok(());
         }
         _ => {
-            let cause = pass.last_warning(&pod.uid).await?.unwrap_or("its log may say why".into());
+            let cause = ctx.last_warning(&pod.uid).await?.unwrap_or("its log may say why".into());
             format!("pod {name} is not ready: {cause}")
         }
     };
-    report.poll_every(EVENTS_DELAY.unsigned_abs());
+    report.retry_every(EVENTS_DELAY.unsigned_abs());
     Err(Problem::new(reason(state, now), message).into())
 }
 

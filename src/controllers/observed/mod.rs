@@ -23,21 +23,21 @@ pub use pods::{End, PodState, last_words};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
-use super::fence::Fence;
+use super::network_policies::NetworkPolicies;
 use crate::{
     api::{
         GROUP,
         matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, Platform},
+        names::APP_LABEL,
         problem::Problem,
     },
     render::{
         Settings,
         class::{Class, Inherited},
-        control_plane::Assigned,
-        inputs::{self, Files},
-        names::APP_LABEL,
+        control_plane::ServiceAddresses,
     },
-    runtime::{Cache, Claim, Halt, Lifetime, Pass, Runtime, Summary},
+    runtime::{Cache, Lifetime, Ownership, ReconcileContext, ReconcileResult, Runtime, Summary},
+    util::files::{self, Files},
 };
 
 /// Watches the objects of a kind that carry our label.
@@ -46,8 +46,8 @@ pub async fn watch<K: Resource<DynamicType = ()>, T: Summary>(runtime: &Arc<Runt
 }
 
 /// An object that we write, with the little that we read back.
-pub struct Written<Contents> {
-    pub claim: Claim,
+pub struct Managed<Contents> {
+    pub ownership: Ownership,
     pub contents: Contents,
 }
 
@@ -55,15 +55,15 @@ pub trait Contents: Send + Sync + 'static {
     fn of(object: DynamicObject) -> Self;
 }
 
-impl<C: Contents> Summary for Written<C> {
+impl<C: Contents> Summary for Managed<C> {
     fn new(object: DynamicObject) -> Self {
-        Self { claim: Claim::new(&object.metadata), contents: C::of(object) }
+        Self { ownership: Ownership::new(&object.metadata), contents: C::of(object) }
     }
 }
 
-impl<C> AsRef<Claim> for Written<C> {
-    fn as_ref(&self) -> &Claim {
-        &self.claim
+impl<C> AsRef<Ownership> for Managed<C> {
+    fn as_ref(&self) -> &Ownership {
+        &self.ownership
     }
 }
 
@@ -71,7 +71,7 @@ impl Contents for () {
     fn of(_: DynamicObject) {}
 }
 
-impl Contents for Assigned {
+impl Contents for ServiceAddresses {
     fn of(object: DynamicObject) -> Self {
         Self::of(&object.try_parse().unwrap_or_default())
     }
@@ -79,7 +79,7 @@ impl Contents for Assigned {
 
 impl Contents for Files {
     fn of(object: DynamicObject) -> Self {
-        inputs::config_map_files(object.try_parse().unwrap_or_default())
+        files::config_map_files(object.try_parse().unwrap_or_default())
     }
 }
 
@@ -90,25 +90,25 @@ impl Summary for Class {
 }
 
 /// What Etcd, ControlPlane and Backup need.
-pub struct Common {
+pub struct Caches {
     pub pods: Arc<Cache<PodState>>,
     pub deployments: Arc<Cache<Rollout>>,
     pub claims: Arc<Cache<VolumeClaim>>,
-    pub services: Arc<Cache<Written<Assigned>>>,
-    pub config_maps: Arc<Cache<Written<Files>>>,
+    pub services: Arc<Cache<Managed<ServiceAddresses>>>,
+    pub config_maps: Arc<Cache<Managed<Files>>>,
     /// Grouped by their control plane.
-    pub backups: Arc<Cache<backups::Kept>>,
-    pub fence: Arc<Fence>,
+    pub backups: Arc<Cache<backups::BackupSummary>>,
+    pub network_policies: Arc<NetworkPolicies>,
     classes: Arc<Cache<Class>>,
-    budgets: Arc<Cache<Written<()>>>,
+    budgets: Arc<Cache<Managed<()>>>,
 }
 
-impl Common {
+impl Caches {
     pub async fn start(
         runtime: &Arc<Runtime>,
         pods: Arc<Cache<PodState>>,
         deployments: Arc<Cache<Rollout>>,
-        fence: Arc<Fence>,
+        network_policies: Arc<NetworkPolicies>,
         has_classes: bool,
     ) -> Arc<Self> {
         let classes =
@@ -116,7 +116,7 @@ impl Common {
         Arc::new(Self {
             pods,
             deployments,
-            fence,
+            network_policies,
             classes: if has_classes {
                 Cache::cluster_scoped(runtime, classes).await
             } else {
@@ -138,30 +138,30 @@ impl Common {
         last: Option<&String>,
         first: Option<&Inherited>,
         settings: &Settings,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
     ) -> Result<Platform, Problem> {
-        let classes = pass.cluster_scoped(&self.classes);
+        let classes = ctx.cluster_scoped(&self.classes);
         let class = Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, named, last)?;
         Ok(Platform::offered(class, settings, resource, first))
     }
 
     /// Of any control plane in the namespace.
-    pub fn backup(&self, name: Option<&String>, pass: &mut Pass) -> Option<Arc<backups::Kept>> {
+    pub fn backup(&self, name: Option<&String>, ctx: &mut ReconcileContext) -> Option<Arc<backups::BackupSummary>> {
         let name = name?;
         // Changes are announced by control plane, and this may be another's.
-        pass.listen_to_all(&self.backups);
-        pass.cached(&self.backups, name)
+        ctx.watch_kind(&self.backups);
+        ctx.cached(&self.backups, name)
     }
 
-    pub async fn keep_budget(
+    pub async fn ensure_budget(
         &self,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         budget: &PodDisruptionBudget,
         is_wanted: bool,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         match is_wanted {
-            true => pass.ensure(&self.budgets, budget, Lifetime::Owned).await.map(drop),
-            false => pass.prune(&self.budgets, &budget.name_any()).await,
+            true => ctx.ensure(&self.budgets, budget, Lifetime::Owned).await.map(drop),
+            false => ctx.prune(&self.budgets, &budget.name_any()).await,
         }
     }
 }

@@ -9,14 +9,12 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DynamicObject};
 
 use crate::{
-    api::problem::{Problem, Reason},
-    render::{
-        CHECKSUM_ANNOTATION,
-        backup::JOB_CONTAINER,
-        etcd::SERVING_LABEL,
+    api::{
         names::{APP_LABEL, VERSION_LABEL},
+        problem::{Problem, Reason},
         version::Version,
     },
+    render::{CHECKSUM_ANNOTATION, backup::JOB_CONTAINER, etcd::SERVING_LABEL},
     runtime::Summary,
 };
 

@@ -12,11 +12,13 @@ use crate::{
         problem::{Problem, Reason},
     },
     render::CHECKSUM_ANNOTATION,
-    runtime::{Cache, Claim, Halt, Lifetime, Pass, Report, Summary, Truth},
+    runtime::{
+        Cache, ConditionStatus, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report, Summary,
+    },
 };
 
 pub struct Rollout {
-    pub claim: Claim,
+    pub ownership: Ownership,
     generation: Option<i64>,
     status: DeploymentStatus,
     checksum: Value,
@@ -26,13 +28,13 @@ impl Summary for Rollout {
     fn new(mut object: DynamicObject) -> Self {
         let status = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let checksum = checksum(&object.data);
-        Self { claim: Claim::new(&object.metadata), generation: object.metadata.generation, status, checksum }
+        Self { ownership: Ownership::new(&object.metadata), generation: object.metadata.generation, status, checksum }
     }
 }
 
-impl AsRef<Claim> for Rollout {
-    fn as_ref(&self) -> &Claim {
-        &self.claim
+impl AsRef<Ownership> for Rollout {
+    fn as_ref(&self) -> &Ownership {
+        &self.ownership
     }
 }
 
@@ -80,21 +82,22 @@ pub fn renewal(checksum: Value) -> Value {
 }
 
 /// One that `is_frozen` keeps its template, and still rolls when a certificate is renewed.
-pub async fn keep(
+pub async fn ensure(
     cache: &Cache<Rollout>,
     wanted: &Deployment,
     is_frozen: bool,
-    pass: &mut Pass,
-) -> Result<Arc<Rollout>, Halt> {
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Arc<Rollout>> {
     let name = wanted.name_any();
-    let Some(existing) = pass.cached(cache, &name).filter(|each| is_frozen && pass.collects(&each.claim)) else {
-        return pass.ensure(cache, wanted, Lifetime::Owned).await;
+    let Some(existing) = ctx.cached(cache, &name).filter(|each| is_frozen && ctx.is_controller_of(&each.ownership))
+    else {
+        return ctx.ensure(cache, wanted, Lifetime::Owned).await;
     };
     let checksum = checksum(&json!(wanted));
     if existing.checksum != checksum {
-        pass.patch(cache, &name, renewal(checksum)).await?;
+        ctx.patch(cache, &name, renewal(checksum)).await?;
     }
-    pass.cached(cache, &name).ok_or(Halt::Outdated)
+    ctx.cached(cache, &name).ok_or(ReconcileError::Conflict)
 }
 
 /// Copies the counts and conditions of the Deployment, if there is one.
@@ -111,13 +114,13 @@ pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
     };
     for type_ in ["Available", "Progressing"] {
         let Some(theirs) = rollout.and_then(|rollout| rollout.condition(type_)) else {
-            report.condition(type_, Truth::Unknown, "NotReported", "No Deployment has reported this yet");
+            report.condition(type_, ConditionStatus::Unknown, "NotReported", "No Deployment has reported this yet");
             continue;
         };
         let truth = match theirs.status.as_str() {
-            "True" => Truth::True,
-            "False" => Truth::False,
-            _ => Truth::Unknown,
+            "True" => ConditionStatus::True,
+            "False" => ConditionStatus::False,
+            _ => ConditionStatus::Unknown,
         };
         let (reason, message) = (theirs.reason.as_deref(), theirs.message.as_deref());
         report.condition(type_, truth, reason.unwrap_or("NotGiven"), message.unwrap_or_default());

@@ -7,10 +7,7 @@ use k8s_openapi::{
 };
 use kube::{ResourceExt, api::DynamicObject};
 
-use crate::{
-    render::{names::APP_LABEL, quantity},
-    runtime::Summary,
-};
+use crate::{api::names::APP_LABEL, render::quantity, runtime::Summary};
 
 pub struct VolumeClaim {
     app: String,

@@ -11,12 +11,12 @@ use crate::{
         problem::{Problem, Reason},
     },
     controllers::{
-        fleet::{self, Fleet},
-        patience::Patience,
+        deletion_timeout::DeletionTimeout,
+        host_caches::{self, HostCaches},
     },
     render::pool::cloud::{CREDENTIALS_FIELD, Plan, secret_name},
     runtime::{
-        Claim, Halt, Pass, Report,
+        Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report,
         tenant::{Error, Tenant},
     },
 };
@@ -37,38 +37,41 @@ fn count(value: &Value) -> i32 {
     value.as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0)
 }
 
-async fn connect(fleet: &Fleet, cluster: &str, pass: &mut Pass) -> Result<Tenant, Halt> {
-    fleet.check_exists(cluster, pass)?;
-    let (prefix, servers) = fleet.way_in(cluster, pass).ok_or_else(|| fleet::starting(cluster))?;
-    let identity = fleet::identity(pass, &prefix, "operator").await?;
-    pass.give_way();
-    Ok(fleet::answering(&servers, &identity).await?)
+async fn connect(caches: &HostCaches, cluster: &str, ctx: &mut ReconcileContext) -> ReconcileResult<Tenant> {
+    caches.check_exists(cluster, ctx)?;
+    let (prefix, servers) = caches.way_in(cluster, ctx).ok_or_else(|| host_caches::starting(cluster))?;
+    let identity = host_caches::identity(ctx, &prefix, "operator").await?;
+    ctx.release_permit();
+    Ok(host_caches::answering(&servers, &identity).await?)
 }
 
 pub async fn keep(
-    fleet: &Fleet,
+    caches: &HostCaches,
     pool: &NodeDeployment,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<NodeDeploymentState>,
-) -> Result<String, Halt> {
-    let result = apply(fleet, pool, pass, report).await;
-    report.poll_every(if result.is_ok() && report.unfinished.is_none() { IDLE_POLL } else { BUSY_POLL });
+) -> ReconcileResult<String> {
+    let result = apply(caches, pool, ctx, report).await;
+    match result.is_ok() && report.unfinished.is_none() {
+        true => report.poll_every(IDLE_POLL),
+        false => report.retry_every(BUSY_POLL),
+    }
     result
 }
 
 async fn apply(
-    fleet: &Fleet,
+    caches: &HostCaches,
     pool: &NodeDeployment,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<NodeDeploymentState>,
-) -> Result<String, Halt> {
+) -> ReconcileResult<String> {
     let plan = Plan::new(pool)?;
     report.ignored.clone_from(&plan.ignored);
-    let inputs = pass.files(plan.credentials.iter().cloned().collect()).await?;
-    let (tenant, [path, secret_path]) = (connect(fleet, &pool.spec.cluster_name, pass).await?, paths(pool));
+    let inputs = ctx.files(plan.credentials.iter().cloned().collect()).await?;
+    let (tenant, [path, secret_path]) = (connect(caches, &pool.spec.cluster_name, ctx).await?, paths(pool));
     let existing = tenant.get(&path).await.map_err(Error::problem)?;
-    let claim = existing.as_ref().map(Claim::of);
-    pass.check_owned("the cluster's MachineDeployment", &pool.name_any(), claim.as_ref())?;
+    let claim = existing.as_ref().map(Ownership::of);
+    ctx.check_owned("the cluster's MachineDeployment", &pool.name_any(), claim.as_ref())?;
     // What runs is reported also when it can't be changed.
     mirror(existing.as_ref(), &mut report.details);
 
@@ -80,7 +83,7 @@ async fn apply(
             .ignored
             .push(format!("spec.replicas: between minReplicas and maxReplicas, the autoscaler's {replicas} holds"));
     }
-    let facts = fleet.facts(&pool.spec.cluster_name, pass)?;
+    let facts = caches.facts(&pool.spec.cluster_name, ctx)?;
     let mut wanted = plan.machine_deployment(&facts, secret.as_ref(), replicas)?;
     // Only then, as machine-controller drops a false one each time that it writes.
     if existing.as_ref().is_some_and(|found| found["spec"]["paused"] == true) {
@@ -91,17 +94,17 @@ async fn apply(
     }
     // First, as machine-controller's webhook tries the credentials.
     if let Some(secret) = secret {
-        let claim = tenant.get(&secret_path).await.map_err(Error::problem)?.as_ref().map(Claim::of);
-        pass.apply_inside(&tenant, &secret_path, secret, claim.as_ref()).await?;
+        let claim = tenant.get(&secret_path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
+        ctx.apply_inside(&tenant, &secret_path, secret, claim.as_ref()).await?;
     }
-    let written = pass.apply_inside(&tenant, &path, wanted, claim.as_ref()).await?;
-    let found = written.or(existing).ok_or(Halt::Outdated)?;
+    let written = ctx.apply_inside(&tenant, &path, wanted, claim.as_ref()).await?;
+    let found = written.or(existing).ok_or(ReconcileError::Conflict)?;
     mirror(Some(&found), &mut report.details);
     let verdict = judge(&found, replicas, report);
     // Until the last old machine has gone, machine-controller needs the old credentials to delete it.
     if plan.credentials.is_none() && report.unfinished.is_none() && verdict.is_ok() {
         let left = tenant.get(&secret_path).await.map_err(Error::problem)?;
-        if left.is_some_and(|secret| pass.owns(&Claim::of(&secret))) {
+        if left.is_some_and(|secret| ctx.owns(&Ownership::of(&secret))) {
             tenant.delete(&secret_path).await.map_err(Error::problem)?;
         }
     }
@@ -149,35 +152,35 @@ fn judge(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -
 
 /// Machines that are left behind cost money, so giving up is never silent.
 pub async fn remove(
-    fleet: &Fleet,
+    caches: &HostCaches,
     pool: &NodeDeployment,
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     report: &mut Report<NodeDeploymentState>,
-) -> Result<(), Halt> {
+) -> ReconcileResult<()> {
     if pool.spec.deletion_policy == Some(DeletionPolicy::Retain) {
         return Ok(());
     }
-    report.look_again_within(Duration::from_secs(2));
-    let (patience, cluster) = (Patience::of(&pool.metadata), &pool.spec.cluster_name);
-    let problem = match delete(fleet, pool, pass).await {
-        Err(Halt::Problem(problem)) => problem,
+    report.requeue_after(Duration::from_secs(2));
+    let (patience, cluster) = (DeletionTimeout::of(&pool.metadata), &pool.spec.cluster_name);
+    let problem = match delete(caches, pool, ctx).await {
+        Err(ReconcileError::Problem(problem)) => problem,
         other => return other,
     };
-    let problem = if fleet.way_in(cluster, pass).is_some() { patience.wait_for(problem)? } else { problem };
+    let problem = if caches.way_in(cluster, ctx).is_some() { patience.wait_for(problem)? } else { problem };
     if report.details.updated_replicas.is_none() {
         return Ok(());
     }
     let message = format!("any machines of this pool may still run in the cloud: {problem}");
-    pass.event("Warning", "MachinesKept", &message).await;
+    ctx.event("Warning", "MachinesKept", &message).await;
     Ok(())
 }
 
 /// The credentials go last, as machine-controller needs them to delete the machines.
-async fn delete(fleet: &Fleet, pool: &NodeDeployment, pass: &mut Pass) -> Result<(), Halt> {
-    let tenant = connect(fleet, &pool.spec.cluster_name, pass).await?;
+async fn delete(caches: &HostCaches, pool: &NodeDeployment, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    let tenant = connect(caches, &pool.spec.cluster_name, ctx).await?;
     for path in paths(pool) {
-        let claim = tenant.get(&path).await.map_err(Error::problem)?.as_ref().map(Claim::of);
-        let Some(claim) = claim.filter(|claim| pass.owns(claim)) else { continue };
+        let claim = tenant.get(&path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
+        let Some(claim) = claim.filter(|claim| ctx.owns(claim)) else { continue };
         if !claim.is_terminating {
             tenant.delete(&format!("{path}?propagationPolicy=Foreground")).await.map_err(Error::problem)?;
         }

@@ -20,14 +20,14 @@ use crate::{
         matryoshka::{HostPool, NodeDeployment, NodeDeploymentState, SSHHost},
         problem::{Problem, Reason},
     },
-    controllers::fleet::Member,
+    controllers::host_caches::Member,
     hosts::{Address, Settings},
     render::pool::{
         hosts::{FAILED_ANNOTATION, FIELD, Plan, REVISION_ANNOTATION, machine_name, rests_until},
         kubelet,
         steps::{self, Worker},
     },
-    runtime::{Halt, Lifetime, Pass, Report, Summary},
+    runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report, Summary},
 };
 
 /// An SSHHost, or None if it doesn't decode.
@@ -49,9 +49,9 @@ impl Faults {
     fn lasting(&mut self, members: &[Arc<Member>]) -> Vec<Option<Duration>> {
         let at_fault =
             members.iter().filter(|each| each.conditions.outcome("Ready").is_err_and(|it| it.reason.blames_host()));
-        let since = |each: &Arc<Member>| self.0.get(&each.claim.uid).copied().unwrap_or_else(Instant::now);
-        self.0 = at_fault.map(|each| (each.claim.uid.clone(), since(each))).collect();
-        members.iter().map(|each| self.0.get(&each.claim.uid).map(Instant::elapsed)).collect()
+        let since = |each: &Arc<Member>| self.0.get(&each.ownership.uid).copied().unwrap_or_else(Instant::now);
+        self.0 = at_fault.map(|each| (each.ownership.uid.clone(), since(each))).collect();
+        members.iter().map(|each| self.0.get(&each.ownership.uid).map(Instant::elapsed)).collect()
     }
 }
 
@@ -96,7 +96,7 @@ impl<'a> Inventory<'a> {
             self.hosts.iter().filter(|(node, _)| !is_taken(node)).map(|(node, host)| (node, *host)).collect();
         spares.sort_by_key(|(_, host)| (rests_until(host), host.name_any()));
         let rested = spares.partition_point(|(_, host)| rests_until(host) <= Some(Timestamp::now()));
-        spares.drain(rested..).filter_map(|(_, host)| rests_until(host)).for_each(|time| report.look_again_at(time));
+        spares.drain(rested..).filter_map(|(_, host)| rests_until(host)).for_each(|time| report.requeue_at(time));
         spares
     }
 
@@ -116,21 +116,21 @@ impl Pools {
         &self,
         pool: &NodeDeployment,
         hosts: &HostPool,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
         faults: &mut Faults,
-    ) -> Result<String, Halt> {
-        let (plan, fleet) = (self.check(pool, hosts, pass, report)?, &self.fleet);
-        let (listed, machines) = (pass.all(&self.inventory), pass.all(&fleet.machines));
+    ) -> ReconcileResult<String> {
+        let (plan, caches) = (self.check(pool, hosts, ctx, report)?, &self.caches);
+        let (listed, machines) = (ctx.all(&self.inventory), ctx.all(&caches.machines));
         let inventory = Inventory::new(&listed, &plan);
         report.ignored.extend(inventory.twins.iter().cloned());
-        let own = machines.iter().filter(|each| pass.owns(&each.claim)).cloned();
-        let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.claim.is_terminating);
+        let own = machines.iter().filter(|each| ctx.owns(&each.ownership)).cloned();
+        let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.ownership.is_terminating);
         let wanted = |each: &Arc<Member>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
         let wanted: Vec<Option<Machine>> = members.iter().map(wanted).collect();
         let lasting = faults.lasting(&members);
         let waits = lasting.iter().flatten().filter_map(|lasted| plan.replace_after.checked_sub(*lasted));
-        waits.for_each(|wait| report.look_again_within(wait));
+        waits.for_each(|wait| report.requeue_after(wait));
         let worker = |index: usize| {
             let (member, wanted) = (&members[index], wanted[index].as_ref());
             Worker {
@@ -148,17 +148,20 @@ impl Pools {
         let step = steps::next(&workers, replicas, pool.spec.paused);
 
         for index in &step.remove {
-            self.give_up(&members[*index], &workers[*index], &inventory, pass).await?;
+            self.give_up(&members[*index], &workers[*index], &inventory, ctx).await?;
         }
         let kept = (0..members.len()).filter(|index| !step.remove.contains(index));
         for index in kept.filter(|index| workers[*index].is_current || step.update == Some(*index)) {
-            pass.ensure(&fleet.machines, wanted[index].as_ref().ok_or(Halt::Outdated)?, Lifetime::Owned).await?;
+            ctx.ensure(&caches.machines, wanted[index].as_ref().ok_or(ReconcileError::Conflict)?, Lifetime::Owned)
+                .await?;
         }
         let spares = inventory.spares(&machines, report);
         for (node, host) in spares.iter().take(step.add) {
-            match pass.ensure(&fleet.machines, &plan.machine(host, node), Lifetime::Owned).await {
+            match ctx.ensure(&caches.machines, &plan.machine(host, node), Lifetime::Owned).await {
                 // Another pool was quicker.
-                Err(Halt::Problem(problem)) if problem.reason == Reason::NotOwned => return Err(Halt::Outdated),
+                Err(ReconcileError::Problem(problem)) if problem.reason == Reason::NotOwned => {
+                    return Err(ReconcileError::Conflict);
+                }
                 other => drop(other?),
             }
         }
@@ -185,12 +188,12 @@ impl Pools {
     }
 
     /// Waits, so that nobody deletes the hosts' credentials too soon. Each Machine gives up in time.
-    pub(super) async fn remove_hosts(&self, pass: &mut Pass) -> Result<(), Halt> {
-        let mut own = pass.all(&self.fleet.machines);
-        own.retain(|each| pass.collects(&each.claim));
-        for member in own.iter().filter(|each| !each.claim.is_terminating) {
+    pub(super) async fn remove_hosts(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        let mut own = ctx.all(&self.caches.machines);
+        own.retain(|each| ctx.is_controller_of(&each.ownership));
+        for member in own.iter().filter(|each| !each.ownership.is_terminating) {
             // Not one that has been orphaned since.
-            pass.delete_unchanged(&ApiResource::erase::<Machine>(&()), &member.name, &member.claim).await?;
+            ctx.delete_unchanged(&ApiResource::erase::<Machine>(&()), &member.name, &member.ownership).await?;
         }
         let waiting = |first: &Arc<Member>| {
             Problem::new(Reason::Deleting, format!("cleaning the hosts, such as that of Machine {:?}", first.name))
@@ -203,7 +206,7 @@ impl Pools {
         &self,
         pool: &'a NodeDeployment,
         hosts: &'a HostPool,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
     ) -> Result<Plan<'a>, Problem> {
         let plan = Plan::new(pool, hosts)?;
@@ -211,16 +214,16 @@ impl Pools {
         let settings = Settings::default().with_machine(&plan.common_spec());
         let settings = settings.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message)))?;
         report.ignored = plan.ignored.iter().cloned().chain(settings.ignored.iter().map(relocate)).collect();
-        if !self.fleet.machines.is_installed() {
-            report.look_again_within(Duration::from_secs(30));
+        if !self.caches.machines.is_installed() {
+            report.requeue_after(Duration::from_secs(30));
             let message = format!("{FIELD}: needs the kind Machine, which the chart's apis.devops turns on");
             return Err(Problem::new(Reason::ControllerMissing, message));
         }
         // Without its cluster it can still shrink.
         if pool.spec.replicas > 0 {
-            self.fleet.check_exists(&pool.spec.cluster_name, pass)?;
+            self.caches.check_exists(&pool.spec.cluster_name, ctx)?;
         }
-        if let Ok(facts) = self.fleet.facts(&pool.spec.cluster_name, pass) {
+        if let Ok(facts) = self.caches.facts(&pool.spec.cluster_name, ctx) {
             kubelet(&pool.spec, &facts.version)?;
         }
         Ok(plan)
@@ -231,14 +234,14 @@ impl Pools {
         member: &Member,
         worker: &Worker,
         inventory: &Inventory<'_>,
-        pass: &mut Pass,
-    ) -> Result<(), Halt> {
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         if let Some(host) = inventory.hosts.get(&member.node).filter(|_| worker.has_failed) {
             let note = json!({"metadata": {"annotations": {FAILED_ANNOTATION: format!("{:.0}", Timestamp::now())}}});
-            pass.patch(&self.inventory, &host.name_any(), note).await?;
+            ctx.patch(&self.inventory, &host.name_any(), note).await?;
         }
         let why = if worker.is_unwanted() { why_unwanted(worker) } else { "the pool has enough without it" };
-        pass.delete(&self.fleet.machines, &member.name, &member.claim.uid, DeleteParams::default(), why).await
+        ctx.delete(&self.caches.machines, &member.name, &member.ownership.uid, DeleteParams::default(), why).await
     }
 }
 

@@ -7,23 +7,23 @@ use std::sync::Arc;
 
 use kube::{ResourceExt, api::ApiResource};
 
-use super::fleet::Fleet;
+use super::host_caches::HostCaches;
 use crate::{
     api::{
         matryoshka::{NodeDeployment, NodeDeploymentState, SSHHost},
         problem::Problem,
     },
-    runtime::{Cache, Controller, Halt, Pass, Report, Runtime},
+    runtime::{Cache, Controller, ReconcileContext, ReconcileResult, Report, Runtime},
 };
 
 pub struct Pools {
-    fleet: Arc<Fleet>,
+    caches: Arc<HostCaches>,
     inventory: Arc<Cache<hosts::Listed>>,
 }
 
 impl Pools {
-    pub async fn start(runtime: &Arc<Runtime>, fleet: Arc<Fleet>) -> Arc<Self> {
-        Arc::new(Self { fleet, inventory: Cache::whole(runtime, ApiResource::erase::<SSHHost>(&())).await })
+    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<HostCaches>) -> Arc<Self> {
+        Arc::new(Self { caches, inventory: Cache::whole(runtime, ApiResource::erase::<SSHHost>(&())).await })
     }
 }
 
@@ -40,30 +40,30 @@ impl Controller<NodeDeployment> for Pools {
     async fn reconcile(
         &self,
         pool: &NodeDeployment,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
         faults: &mut hosts::Faults,
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let provider = &pool.spec.template.cloud;
         report.details.provider = Some(provider.clouds.keys().next().map_or("hosts".into(), String::clone));
         report.details.replicas.get_or_insert(0);
         match &provider.hosts {
-            Some(hosts) => self.keep_hosts(pool, hosts, pass, report, faults).await,
-            None => cloud::keep(&self.fleet, pool, pass, report).await,
+            Some(hosts) => self.keep_hosts(pool, hosts, ctx, report, faults).await,
+            None => cloud::keep(&self.caches, pool, ctx, report).await,
         }
     }
 
     async fn finalize(
         &self,
         pool: &NodeDeployment,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
         _: &mut hosts::Faults,
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         match pool.spec.template.cloud.hosts {
             _ if pool.finalizers().iter().any(|each| each == "orphan") => Ok(()),
-            Some(_) => self.remove_hosts(pass).await,
-            None => cloud::remove(&self.fleet, pool, pass, report).await,
+            Some(_) => self.remove_hosts(ctx).await,
+            None => cloud::remove(&self.caches, pool, ctx, report).await,
         }
     }
 

@@ -12,17 +12,15 @@ use serde_json::json;
 use super::Sites;
 use crate::{
     api::{
+        names::WRITER_ANNOTATION,
         problem::Problem,
         site::{NodeGroup, NodeGroupState, Workload},
     },
-    render::{
-        names::WRITER_ANNOTATION,
-        sites::{
-            Group, passed_over,
-            workload::{self, Tally},
-        },
+    render::sites::{
+        Group, passed_over,
+        workload::{self, Tally},
     },
-    runtime::{Controller, Halt, Lifetime, Pass, Report},
+    runtime::{Controller, Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
 /// Pods aren't watched, which would cost memory for each pod in the cluster.
@@ -39,13 +37,14 @@ impl Controller<NodeGroup> for Sites {
     async fn reconcile(
         &self,
         resource: &NodeGroup,
-        pass: &mut Pass,
+        ctx: &mut ReconcileContext,
         report: &mut Report<NodeGroupState>,
         (): &mut (),
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let (name, layout) = (resource.name_any(), self.layout.lock().clone());
-        let group = layout.groups.get(&name).filter(|group| group.spec == resource.spec).ok_or(Halt::Outdated)?;
-        self.keep_automatic_units(&name, group, pass).await?;
+        let group =
+            layout.groups.get(&name).filter(|group| group.spec == resource.spec).ok_or(ReconcileError::Conflict)?;
+        self.keep_automatic_units(&name, group, ctx).await?;
         report.details.unitnumber = group.units.len().try_into().ok();
         report.details.nodeunits = group.units.iter().cloned().collect();
 
@@ -54,7 +53,7 @@ impl Controller<NodeGroup> for Sites {
         message += &passed_over(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
         for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
             report.poll_every(WORKLOAD_POLL);
-            match tally(workload, &format!("spec.workload[{index}]"), pass).await? {
+            match tally(workload, &format!("spec.workload[{index}]"), ctx).await? {
                 Ok(tally) => {
                     message +=
                         &passed_over(&workload.name.clone().map(|it| vec![it]), |_| tally.is_found, "such workload");
@@ -69,34 +68,33 @@ impl Controller<NodeGroup> for Sites {
 }
 
 impl Sites {
-    async fn keep_automatic_units(&self, name: &str, group: &Group, pass: &mut Pass) -> Result<(), Halt> {
+    async fn keep_automatic_units(&self, name: &str, group: &Group, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         for unit in group.automatic(name) {
-            pass.ensure(&self.units, &unit, Lifetime::Owned).await?;
+            ctx.ensure(&self.units, &unit, Lifetime::Owned).await?;
         }
         for unit in &group.given_away {
-            if pass.cached(&self.units, unit).is_some_and(|found| pass.collects(&found.claim)) {
+            if ctx.cached(&self.units, unit).is_some_and(|found| ctx.is_controller_of(&found.ownership)) {
                 let theirs = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
-                pass.patch(&self.units, unit, theirs).await?;
+                ctx.patch(&self.units, unit, theirs).await?;
             }
         }
         for unit in &group.unwanted {
-            pass.prune(&self.units, unit).await?;
+            ctx.prune(&self.units, unit).await?;
         }
         Ok(())
     }
 }
 
-async fn tally(workload: &Workload, field: &str, pass: &Pass) -> Result<Result<Tally, Problem>, Halt> {
+async fn tally(workload: &Workload, field: &str, ctx: &ReconcileContext) -> ReconcileResult<Result<Tally, Problem>> {
     let (kind, selection) = match workload::locate(workload, field) {
         Ok(found) => found,
         Err(invalid) => return Ok(Err(invalid)),
     };
     let (mut selections, mut tally) = (Vec::new(), Tally::default());
-    pass.each(&kind, selection, |object: DynamicObject| selections.push(workload::pods_of(&kind.kind, &object)))
-        .await?;
+    ctx.each(&kind, selection, |object: DynamicObject| selections.push(workload::pods_of(&kind.kind, &object))).await?;
     tally.is_found = !selections.is_empty();
     for selection in selections.into_iter().flatten() {
-        pass.each(&ApiResource::erase::<Pod>(&()), selection, |pod| tally.add(pod)).await?;
+        ctx.each(&ApiResource::erase::<Pod>(&()), selection, |pod| tally.add(pod)).await?;
     }
     Ok(Ok(tally))
 }

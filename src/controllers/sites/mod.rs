@@ -12,11 +12,11 @@ use kube::{
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::observed::{Contents, Written};
+use super::observed::{Contents, Managed};
 use crate::{
     api::site::{NodeGroup, NodeUnit, NodeUnitState},
     render::sites::{Layout, passed_over},
-    runtime::{Cache, Controller, Halt, Pass, Report, Runtime, drive},
+    runtime::{Cache, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report, Runtime, drive},
 };
 
 /// Without its status. None if it doesn't decode.
@@ -32,8 +32,8 @@ impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K
 }
 
 struct Sites {
-    units: Arc<Cache<Written<Spec<NodeUnit>>>>,
-    groups: Arc<Cache<Written<Spec<NodeGroup>>>>,
+    units: Arc<Cache<Managed<Spec<NodeUnit>>>>,
+    groups: Arc<Cache<Managed<Spec<NodeGroup>>>>,
     /// What the Nodes were last brought to.
     layout: Mutex<Arc<Layout>>,
 }
@@ -60,13 +60,13 @@ impl Controller<NodeUnit> for Sites {
     async fn reconcile(
         &self,
         resource: &NodeUnit,
-        _: &mut Pass,
+        _: &mut ReconcileContext,
         report: &mut Report<NodeUnitState>,
         (): &mut (),
-    ) -> Result<String, Halt> {
+    ) -> ReconcileResult<String> {
         let layout = self.layout.lock().clone();
         let unit = layout.units.get(&resource.name_any()).filter(|unit| unit.spec == resource.spec);
-        let unit = unit.ok_or(Halt::Outdated)?;
+        let unit = unit.ok_or(ReconcileError::Conflict)?;
         let those = |state: bool| unit.members.iter().filter(move |(_, is_ready)| **is_ready == state);
         let [readynodes, notreadynodes]: [Vec<_>; 2] =
             [true, false].map(|state| those(state).map(|(name, _)| name.clone()).collect());

@@ -10,9 +10,9 @@ use serde_json::Value;
 use super::{Sites, Spec};
 use crate::{
     api::problem::{Problem, Reason},
-    controllers::observed::Written,
+    controllers::observed::Managed,
     render::sites::{self, Node},
-    runtime::{Cache, Halt, Runtime, Steward, Summary},
+    runtime::{BatchWriter, Cache, ReconcileError, Runtime, Summary},
 };
 
 const WRITES_AT_ONCE: usize = 8;
@@ -38,16 +38,16 @@ impl Summary for Seen {
 pub async fn keep(sites: Arc<Sites>, runtime: Arc<Runtime>) {
     sites.units.installed().await;
     let nodes = Cache::whole(&runtime, ApiResource::erase::<NodeObject>(&())).await;
-    let mut steward = Steward::new(&runtime, &["Node", "NodeUnit", "NodeGroup"]);
+    let mut writer = BatchWriter::new(&runtime, &["Node", "NodeUnit", "NodeGroup"]);
     loop {
-        let needs_retry = round(&sites, &nodes, &steward).await;
-        steward.next_round(needs_retry).await;
+        let needs_retry = round(&sites, &nodes, &writer).await;
+        writer.next_round(needs_retry).await;
     }
 }
 
 /// True if a write failed.
-async fn round(sites: &Sites, cache: &Cache<Seen>, steward: &Steward) -> bool {
-    let (nodes, units, groups) = (steward.all(cache), steward.all(&sites.units), steward.all(&sites.groups));
+async fn round(sites: &Sites, cache: &Cache<Seen>, writer: &BatchWriter) -> bool {
+    let (nodes, units, groups) = (writer.all(cache), writer.all(&sites.units), writer.all(&sites.groups));
     // On a thread of its own, as it takes a while for thousands of Nodes.
     let planning = tokio::task::spawn_blocking(move || {
         let planned =
@@ -55,7 +55,7 @@ async fn round(sites: &Sites, cache: &Cache<Seen>, steward: &Steward) -> bool {
         (planned, nodes)
     });
     let Ok(((mut layout, changes), nodes)) = planning.await else { return true };
-    let writes = changes.into_iter().map(|(index, fields)| write(steward, cache, &nodes[index].node, fields));
+    let writes = changes.into_iter().map(|(index, fields)| write(writer, cache, &nodes[index].node, fields));
     let mut failures: Vec<_> =
         stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).filter_map(std::future::ready).collect().await;
     failures.sort_by_key(|(name, _)| *name);
@@ -68,31 +68,31 @@ async fn round(sites: &Sites, cache: &Cache<Seen>, steward: &Steward) -> bool {
 
     let layout = Arc::new(layout);
     let earlier = std::mem::replace(&mut *sites.layout.lock(), layout.clone());
-    changed(&layout.units, &earlier.units).for_each(|name| steward.wake("NodeUnit", name));
-    changed(&layout.groups, &earlier.groups).for_each(|name| steward.wake("NodeGroup", name));
+    changed(&layout.units, &earlier.units).for_each(|name| writer.wake("NodeUnit", name));
+    changed(&layout.groups, &earlier.groups).for_each(|name| writer.wake("NodeGroup", name));
     !failures.is_empty()
 }
 
 /// Returns what went wrong. A heartbeat since the plan doesn't spoil it. Any other change does.
 async fn write<'a>(
-    steward: &Steward,
+    writer: &BatchWriter,
     cache: &Cache<Seen>,
     node: &'a Node,
     mut fields: Value,
 ) -> Option<(&'a str, Problem)> {
     let outcome = async {
         let now = cache.get(&(String::new(), node.name.clone())).filter(|now| now.node == *node);
-        fields["metadata"]["resourceVersion"] = now.ok_or(Halt::Outdated)?.version.clone().into();
-        steward.patch(cache, &node.name, fields).await
+        fields["metadata"]["resourceVersion"] = now.ok_or(ReconcileError::Conflict)?.version.clone().into();
+        writer.patch(cache, &node.name, fields).await
     };
     let problem = match outcome.await.err()? {
-        Halt::Problem(problem) => problem,
-        Halt::Outdated => Problem::new(Reason::RollingOut, "a Node changed as it was being written"),
+        ReconcileError::Problem(problem) => problem,
+        ReconcileError::Conflict => Problem::new(Reason::RollingOut, "a Node changed as it was being written"),
     };
     Some((&node.name, problem))
 }
 
-fn decoded<K>(all: &[Arc<Written<Spec<K>>>]) -> Vec<&K> {
+fn decoded<K>(all: &[Arc<Managed<Spec<K>>>]) -> Vec<&K> {
     all.iter().filter_map(|each| each.contents.0.as_ref()).collect()
 }
 

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{HEADER, MIRRORED, Member, Plan, mirror_login};
 use crate::{
     api::{etcdadm::BottlerocketConfig, problem::Problem},
     hosts::to_toml,
-    render::{base64, inputs::Inputs, to_yaml, without_nulls},
+    render::inputs::Inputs,
+    util::encoding::{to_yaml, without_nulls},
 };
 
 const FIELD: &str = "spec.bottlerocketConfig";
@@ -115,8 +117,9 @@ impl Plan<'_> {
         });
         let bundles = spec.cert_bundles.iter().flatten().map(|bundle| (bundle.name.as_str(), bundle.data.as_str()));
         let bundles = bundles.chain(self.mirror_authority().map(|text| (MIRROR_BUNDLE, text)));
-        let bundles: Vec<_> =
-            bundles.map(|(name, text)| (name, json!({"data": base64(text), "trusted": true}))).collect();
+        let bundles: Vec<_> = bundles
+            .map(|(name, text)| (name, json!({"data": BASE64_STANDARD.encode(text), "trusted": true})))
+            .collect();
         let login = mirror_login(inputs)?;
         let registry = self.mirror().map(|endpoint| {
             let entry = |[username, password]: [String; 2]| {
@@ -154,11 +157,12 @@ impl Plan<'_> {
         let inner = to_yaml(&json!({"write_files": self.own_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
         let keys: Vec<_> =
             self.spec.users.iter().flatten().flat_map(|user| user.ssh_authorized_keys.iter().flatten()).collect();
-        let keys = (!keys.is_empty()).then(|| base64(json!({"ssh": {"authorized-keys": keys}}).to_string()));
+        let keys =
+            (!keys.is_empty()).then(|| BASE64_STANDARD.encode(json!({"ssh": {"authorized-keys": keys}}).to_string()));
         let container = |is_superpowered: bool, image: Option<&String>, data: Option<String>| json!({"enabled": true, "superpowered": is_superpowered, "source": image, "user-data": data});
         let mut all = json!({
             "admin": container(true, images.admin_image.as_ref().filter(|image| !image.is_empty()), keys),
-            "kubeadm-bootstrap": container(true, Some(&images.bootstrap_image), Some(base64(format!("{HEADER}{inner}")))),
+            "kubeadm-bootstrap": container(true, Some(&images.bootstrap_image), Some(BASE64_STANDARD.encode(format!("{HEADER}{inner}")))),
             "control": images.control_image.as_ref().filter(|image| !image.is_empty()).map(|image| container(false, Some(image), None)),
         });
         for each in images.custom_host_containers.iter().flatten() {

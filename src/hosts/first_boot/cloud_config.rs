@@ -1,5 +1,6 @@
 //! The format `cloud-config`.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::{Value, json};
 use serde_saphyr::LitString;
@@ -9,9 +10,11 @@ use crate::{
     api::{
         etcdadm::{BootFile, Encoding, User},
         problem::Problem,
+        version::Version,
     },
     hosts::{quote, quote_for_systemd, to_toml},
-    render::{base64, inputs::Inputs, to_yaml, version::Version, without_nulls},
+    render::inputs::Inputs,
+    util::encoding::{to_yaml, without_nulls},
 };
 
 /// Go checks the module against its public checksum database. etcdadm's own releases come with no checksum.
@@ -135,7 +138,8 @@ impl Plan<'_> {
             .then(|| json!({host: {"tls": authority.map(|(path, _)| json!({"ca_file": path})), "auth": login}}));
         let registry = json!({"mirrors": {MIRRORED: {"endpoint": [format!("https://{endpoint}")]}}, "configs": access});
         let addition = to_toml(&json!({"plugins": {"io.containerd.grpc.v1.cri": {"registry": registry}}}));
-        let mut file = root_file("/etc/containerd/config_append.toml", "0600", &base64(format!("\n{addition}")));
+        let mut file =
+            root_file("/etc/containerd/config_append.toml", "0600", &BASE64_STANDARD.encode(format!("\n{addition}")));
         // Jinja must not read the password.
         file["encoding"] = json!(Encoding::Base64);
         files.push(file);
@@ -184,8 +188,8 @@ fn users_file(file: &BootFile, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<
     let secret = file.content_from.as_ref().map(|from| from_secret(inputs, from, field)).transpose()?;
     let (content, encoding) = match (secret, file.encoding) {
         (None, encoding) => (file.content.clone().unwrap_or_default(), encoding),
-        (Some(bytes), None) => (base64(bytes.clone()), Some(Encoding::Base64)),
-        (Some(bytes), Some(Encoding::Gzip)) => (base64(bytes.clone()), Some(Encoding::GzipBase64)),
+        (Some(bytes), None) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::Base64)),
+        (Some(bytes), Some(Encoding::Gzip)) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::GzipBase64)),
         (Some(bytes), encoding) => (line(bytes), encoding),
     };
     let permissions = file.permissions.as_deref().or(secret.map(|_| "0600"));

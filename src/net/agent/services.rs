@@ -17,8 +17,8 @@ use tokio::net::lookup_host;
 
 use super::Agent;
 use crate::{
+    api::names::is_subdomain,
     net::client::{HTTP, send},
-    render::names::is_subdomain,
 };
 
 const LARGEST_SERVICE: usize = 1 << 20;

@@ -115,7 +115,7 @@ async fn reach(agent: &Agent, request: Request<Incoming>) -> anyhow::Result<Resp
 
 /// Whoever may edit a Node's addresses mustn't thereby reach what listens on a node alone, or a cloud's metadata.
 fn is_allowed(address: IpAddr) -> bool {
-    crate::render::control_plane::is_routable(&address.to_canonical())
+    crate::net::is_routable(&address.to_canonical())
 }
 
 #[cfg(test)]

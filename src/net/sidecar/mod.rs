@@ -31,7 +31,7 @@ use super::{
     client::certificates,
     hello::Verdict,
     listener::{Listener, connect, tune},
-    lobby::{Lobby, read_hello},
+    pending_handshakes::{PendingHandshakes, read_hello},
     relay::relay_unless,
     tunnel::{TUNNEL, WRAPPED, steady_the_heap},
 };
@@ -66,7 +66,7 @@ pub struct Options {
 struct Sidecar {
     options: Options,
     tls: Arc<ServerConfig>,
-    lobby: Lobby,
+    handshakes: PendingHandshakes,
     agents: Agents,
     pause: Pause,
     /// Tells this run from any other.
@@ -83,8 +83,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         .with_single_cert(chain, key)?;
     (tls.alpn_protocols, tls.send_tls13_tickets) = (vec![TUNNEL.into(), WRAPPED.into()], 0);
     let (api_server, listener) = (options.api_server, Listener::on_every_interface(options.port)?);
-    let (lobby, agents, pause) = Default::default();
-    let sidecar = Arc::new(Sidecar { options, tls: tls.into(), lobby, agents, pause, identity });
+    let (handshakes, agents, pause) = Default::default();
+    let sidecar = Arc::new(Sidecar { options, tls: tls.into(), handshakes, agents, pause, identity });
     if let Some(path) = &sidecar.options.egress_socket {
         // An earlier run of this container leaves its socket behind.
         std::fs::remove_file(path).ok();
@@ -105,16 +105,16 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
 
 impl Sidecar {
     async fn handle(self: Arc<Self>, client: TcpStream, address: SocketAddr) -> anyhow::Result<()> {
-        let (verdict, hello) = self.lobby.wait(read_hello(&client)).await??;
+        let (verdict, hello) = self.handshakes.wait(read_hello(&client)).await??;
         let is_paused = |context: &Context| self.pause.is_on(context);
         if verdict.offers(TUNNEL) {
-            let (agent, connection) = self.lobby.wait(self.greet(verdict, client, address)).await??;
+            let (agent, connection) = self.handshakes.wait(self.greet(verdict, client, address)).await??;
             // On its own, as a tunnel never ends by itself, and so mustn't hold up the draining.
             tokio::spawn(async move { self.keep(agent, connection, address).await });
         } else if verdict.offers(PAUSE) {
             Box::pin(self.serve_pause(verdict, client)).await?;
         } else if verdict.offers(WRAPPED) {
-            let client = Box::new(self.lobby.wait(self.secure(verdict, client)).await??);
+            let client = Box::new(self.handshakes.wait(self.secure(verdict, client)).await??);
             relay_unless(is_paused, client, Vec::new(), self.api_server_for(address.ip()).await?).await;
         } else {
             drop(verdict);

@@ -22,6 +22,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::{SERVER_NAME, Sidecar, accept};
 use crate::{
+    api::names::OPERATOR,
     net::{
         client::{certificates, handshake_as, root_store},
         hello::Verdict,
@@ -29,7 +30,6 @@ use crate::{
         within,
     },
     pki::{Certificate, ClientIdentity},
-    render::control_plane::OPERATOR,
 };
 
 pub const PAUSE: &[u8] = b"matryoshka-pause/1";
@@ -68,7 +68,7 @@ impl Pause {
 
 impl Sidecar {
     pub(super) async fn serve_pause(&self, verdict: Verdict, client: TcpStream) -> anyhow::Result<()> {
-        let mut operator = self.lobby.wait(accept(verdict, client, self.tls_for_operator()?)).await??;
+        let mut operator = self.handshakes.wait(accept(verdict, client, self.tls_for_operator()?)).await??;
         let leaf = operator.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;
         let name = Certificate::from_der(leaf.to_vec())?.common_name();
         ensure!(name.as_deref() == Some(OPERATOR), "only the operator may pause the API, and not {name:?}");

@@ -10,11 +10,11 @@ use serde_json::Value;
 
 use super::{SERVER_NAME, Sidecar};
 use crate::{
+    api::names::AGENT,
     net::{
         client::{HTTP, secure, send},
         listener::connect,
     },
-    render::names::AGENT,
 };
 
 impl Sidecar {

@@ -7,29 +7,30 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-pub use pod::{JOB_CONTAINER, Needs, Runner};
+pub use pod::{JOB_CONTAINER, JobRequirements, JobTemplate};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
     inputs::{Source, SourceKind},
-    names::{self, Limit},
-    quantity, typed, without_nulls,
+    quantity, typed,
 };
 use crate::{
     api::{
         matryoshka::{Backup, BackupPolicy, BackupStore, SecretSelector, StoredBackup},
+        names::{self, Limit},
         problem::Problem,
     },
     backup::{Index, Location, Mount},
+    util::encoding::without_nulls,
 };
 
-/// On a Backup: its [`Note`]. A restore of the objects keeps this, and drops the status.
+/// On a Backup: its [`BackupInfo`]. A restore of the objects keeps this, and drops the status.
 pub const NOTE_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
 
 /// Stored: add fields with defaults, and never rename one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Note {
+pub struct BackupInfo {
     /// Noted before anything is written there.
     pub location: Location,
     /// Of its key. None for one that was found in a store.
@@ -40,7 +41,7 @@ pub struct Note {
     pub index: Option<Index>,
 }
 
-impl Note {
+impl BackupInfo {
     pub fn of(annotations: &BTreeMap<String, String>) -> Result<Option<Self>, Problem> {
         let note = annotations.get(NOTE_ANNOTATION).map(|text| serde_json::from_str(text)).transpose();
         note.map_err(|error| Problem::invalid(NOTE_ANNOTATION, format!("the annotation is damaged: {error}")))

@@ -6,16 +6,19 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, json};
 
 use crate::{
-    api::{matryoshka::Etcd, problem::Problem},
+    api::{
+        matryoshka::Etcd,
+        names::{self, Limit},
+        problem::Problem,
+    },
     backup::{FETCH_PORT, Job, Mount, Task},
     render::{
-        Settings, etcd,
-        fence::SAVES_LABEL,
-        flags,
-        inputs::{Inputs, Source, SourceKind, hex, sha256},
-        names::{self, Limit},
-        pod, typed, without_nulls,
+        Settings, etcd, flags,
+        inputs::{Inputs, Source, SourceKind},
+        network_policies::SAVES_LABEL,
+        pod, typed,
     },
+    util::{encoding::without_nulls, hash::sha256},
 };
 
 pub const JOB_CONTAINER: &str = "work";
@@ -23,7 +26,7 @@ pub const JOB_CONTAINER: &str = "work";
 const DEADLINE_SECONDS: u32 = 4 * 3600;
 
 /// Where etcd's own pods may run, and with which image and user.
-pub struct Runner {
+pub struct JobTemplate {
     helper_image: String,
     like: PodSpec,
 }
@@ -32,14 +35,14 @@ pub struct Runner {
 type Items = Vec<(String, &'static str)>;
 
 /// A job, and the volumes that it is given.
-pub struct Needs {
+pub struct JobRequirements {
     job: Job,
     secrets: Vec<(Mount, Source, Items)>,
     claims: Vec<(Mount, String)>,
     request: String,
 }
 
-impl Needs {
+impl JobRequirements {
     pub fn new(job: Job) -> Result<Self, Problem> {
         let mut needs = Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new() };
         let Some(location) = job.location else { return Ok(needs) };
@@ -91,7 +94,7 @@ fn field(mount: Mount) -> &'static str {
     }
 }
 
-impl Runner {
+impl JobTemplate {
     pub fn new(etcd: &Etcd, settings: &Settings) -> Result<Self, Problem> {
         let plan = etcd::Plan::new(etcd, settings)?;
         let mut like = plan.members(1, plan.size)?.pod();
@@ -102,7 +105,13 @@ impl Runner {
     }
 
     /// Its name holds a hash of its spec and of the store's Secrets, so a mended setting is tried at once.
-    pub fn pod(&self, owner: &str, app: &str, needs: &Needs, digests: &Inputs<[u8; 32]>) -> Result<Pod, Problem> {
+    pub fn pod(
+        &self,
+        owner: &str,
+        app: &str,
+        needs: &JobRequirements,
+        digests: &Inputs<[u8; 32]>,
+    ) -> Result<Pod, Problem> {
         let (job, mut identity) = (without_nulls(json!(needs.job)).to_string(), Vec::new());
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
         for (mount, source, files) in &needs.secrets {
@@ -170,7 +179,8 @@ impl Runner {
             "volumes": volumes.iter().map(named).collect::<Value>(),
         });
         identity.extend(spec.to_string().bytes().chain(needs.request.bytes()));
-        let name = format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex(&sha256(&identity))[..7]);
+        let name =
+            format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&identity))[..7]);
         let mut labels = pod::app_labels(app);
         if let Task::Save { host, prefix: None, .. } = &needs.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());

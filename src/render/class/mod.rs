@@ -5,15 +5,21 @@ mod locks;
 #[cfg(test)]
 mod tests;
 
+use json_patch::merge;
 pub use locks::covers;
 use locks::implied;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Settings, merge, names, version::Version, versions, without_nulls};
-use crate::api::{
-    matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
-    problem::{Problem, Reason},
+use super::{Settings, versions};
+use crate::{
+    api::{
+        matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
+        names,
+        problem::{Problem, Reason},
+        version::Version,
+    },
+    util::encoding::without_nulls,
 };
 
 /// On a ControlPlane: it takes no change of the platform's.

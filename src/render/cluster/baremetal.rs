@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
 use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, flags_of, kubeadm_flags, network};
@@ -9,18 +10,17 @@ use crate::{
     api::{
         devops::{Machine, MachineSpec},
         matryoshka::Kubeconfig,
+        names::OPERATOR,
         problem::{Problem, Reason},
+        version::Version,
     },
     pki::{self, AltName},
     render::{
-        control_plane::{CLUSTER_NAME_LABEL, OPERATOR, SECRET_TYPE, kubeconfig},
+        control_plane::{CLUSTER_NAME_LABEL, SECRET_TYPE, kubeconfig},
         credentials::Credentials,
         flags,
-        inputs::{Files, hex, sha256},
-        merge,
-        version::Version,
-        without_nulls,
     },
+    util::{encoding::without_nulls, files::Files, hash::short_hash},
 };
 
 pub const API_PORT: u16 = 6443;
@@ -179,7 +179,7 @@ impl Plan<'_> {
             files.push((format!("/etc/kubernetes/pki/{private}"), file(suffix, "tls.key")?));
         }
         let mut documents = self.documents()?;
-        let hash = |value: Value| hex(&sha256(value.to_string().as_bytes())[..8]);
+        let hash = |value: Value| short_hash(value.to_string(), 8);
         let renewal = pki::expiry(&file("admin", "tls.crt")?).map(|time| time.as_second());
         let revision = hash(json!([documents, files, renewal]));
         let patch = json!({"metadata": {"annotations": {"matryoshka.onmetal.de/revision": revision}}}).to_string();

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{Plan, ROOTS};
 use crate::{
     api::devops::credential_resource,
-    render::{base64, inputs::Files, without_nulls},
+    util::{encoding::without_nulls, files::Files},
 };
 
 /// The suffixes of the Secrets that it shows.
@@ -16,9 +17,10 @@ pub const CERTIFICATES: [&str; 7] = ["ca", "proxy", "sa", "etcd", "etcd-client",
 impl Plan<'_> {
     /// `secrets` is by suffix.
     pub fn credential(&self, secrets: &BTreeMap<&str, Files>, has_private_parts: bool) -> Value {
-        let public = |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(base64);
+        let public =
+            |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));
         let private = |suffix: &str, key: &str| secrets.get(suffix)?.get(key).filter(|_| has_private_parts);
-        let key = |suffix: &str| private(suffix, "tls.key").cloned().map(base64);
+        let key = |suffix: &str| private(suffix, "tls.key").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));
         let kubeconfig = private("kubeconfig", "value").map(|file| String::from_utf8_lossy(file));
         let files = ROOTS
             .into_iter()

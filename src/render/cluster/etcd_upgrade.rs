@@ -5,8 +5,11 @@
 
 use super::Plan;
 use crate::{
-    api::problem::{Problem, Reason},
-    render::{version::Version, versions},
+    api::{
+        problem::{Problem, Reason},
+        version::Version,
+    },
+    render::versions,
 };
 
 const TAG_FIELD: &str = "spec.kubeadm.ClusterConfiguration.etcd.local.imageTag";

@@ -3,9 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{Plan, network};
-use crate::render::{
-    control_plane::{SYSTEM, TenantObject, account, grant, workload},
-    images, pod, without_nulls,
+use crate::{
+    render::{
+        control_plane::{SYSTEM, TenantObject, account, grant, workload},
+        images, pod,
+    },
+    util::encoding::without_nulls,
 };
 
 const SETTINGS: &str = "kube-flannel-cfg";

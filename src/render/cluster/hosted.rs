@@ -1,5 +1,6 @@
 //! The ControlPlane of a hosted Cluster.
 
+use json_patch::merge;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde::Deserialize;
@@ -9,7 +10,8 @@ use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, add_missing, audit_policy, networ
 use crate::{
     api::{GROUP, matryoshka::ControlPlane, problem::Problem},
     pki::AltName,
-    render::{Settings, control_plane, flags, merge, typed, without_nulls},
+    render::{Settings, control_plane, flags, typed},
+    util::encoding::without_nulls,
 };
 
 pub(super) const TYPE_ANNOTATION: &str = "k8s.io/apiserver.type";

@@ -19,12 +19,14 @@ use kube::{ResourceExt, core::ObjectMeta};
 pub use network::Network;
 use serde::{Deserialize, Serialize};
 
-use super::{names, pod, version::Version};
+use super::pod;
 use crate::{
     api::{
         devops::{Cluster, ClusterAddress, ClusterSpec, Features},
         matryoshka::DeletionPolicy,
+        names,
         problem::{Problem, Reason},
+        version::Version,
     },
     pki::AltName,
 };
@@ -334,7 +336,7 @@ impl<'a> Plan<'a> {
 }
 
 fn audit_policy() -> String {
-    super::to_yaml(
+    crate::util::encoding::to_yaml(
         &serde_json::json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata"}]}),
     )
 }

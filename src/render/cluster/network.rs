@@ -4,12 +4,10 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::{
-    api::{
-        devops::{ClusterSpec, ClusterState},
-        problem::Problem,
-    },
-    render::names,
+use crate::api::{
+    devops::{ClusterSpec, ClusterState},
+    names,
+    problem::Problem,
 };
 
 const PODS: &str = "spec.clusterCIDR";

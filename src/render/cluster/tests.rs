@@ -12,7 +12,7 @@ const METAL: &str = "clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 19
 fn cluster(fields: &str) -> Cluster {
     let mut object: Value =
         yaml("{metadata: {name: c, namespace: team}, spec: {clusterType: hosted, version: v1.34.3}}");
-    super::super::merge(&mut object["spec"], &yaml(&format!("{{{fields}}}")));
+    json_patch::merge(&mut object["spec"], &yaml(&format!("{{{fields}}}")));
     serde_json::from_value(object).unwrap()
 }
 

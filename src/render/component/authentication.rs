@@ -7,11 +7,9 @@ use crate::{
     api::{
         matryoshka::{Authentication, ServiceAccountTokens},
         problem::Problem,
-    },
-    render::{
-        flags::{Flags, Gate, is_true},
         version::Version,
     },
+    render::flags::{Flags, Gate, is_true},
 };
 
 const FIELD: &str = "spec.authentication.configuration";

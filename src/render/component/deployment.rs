@@ -18,12 +18,13 @@ use super::{Component, Overlays, Process, authentication, mounted, probes, sidec
 use crate::{
     api::{
         matryoshka::{ContainerOverlay, OverlayMetadata},
+        names,
         problem::Problem,
     },
     render::{
         Settings, flags, images,
         inputs::{Inputs, Source},
-        names, overlay,
+        overlay,
         pod::{app_labels, app_selector, restricted_container, restricted_context},
         references::{self, Reference},
     },

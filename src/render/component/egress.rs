@@ -4,11 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::Process;
 use crate::{
-    api::problem::Problem,
-    render::{
-        flags::{Flags, Gate},
-        version::Version,
-    },
+    api::{problem::Problem, version::Version},
+    render::flags::{Flags, Gate},
 };
 
 pub const FILE_FLAG: &str = "egress-selector-config-file";

@@ -23,9 +23,9 @@ use kube::{Resource, ResourceExt};
 pub use mounted::configuration_sources;
 use process::Process;
 
-use super::names::{self, Limit};
 use crate::api::{
     matryoshka::{ComponentSpec, ContainerOverlay, Overlay, OverlayMetadata, PodOverlay},
+    names::{self, Limit},
     problem::Problem,
 };
 

@@ -9,8 +9,8 @@ use k8s_openapi::{
 
 use super::Process;
 use crate::{
-    api::problem::Problem,
-    render::{flags::Flags, names},
+    api::{names, problem::Problem},
+    render::flags::Flags,
 };
 
 /// A restart on a loaded host only adds to the load, so a component gets this long before its first one.

@@ -12,14 +12,14 @@ use crate::{
     api::{
         GROUP,
         matryoshka::{ComponentSpec, DelegatedAuthentication, DelegatedAuthorization, SecretSelector, SecureServing},
+        names,
         problem::Problem,
+        version::Version,
     },
     render::{
         flags::Flags,
         inputs::{Source, SourceKind},
-        names,
         references::Reference,
-        version::Version,
     },
 };
 

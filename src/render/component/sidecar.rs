@@ -11,9 +11,10 @@ use super::{Process, egress};
 use crate::{
     api::{
         matryoshka::{SecureServing, Sidecar},
+        names,
         problem::Problem,
     },
-    render::{names, pod},
+    render::pod,
 };
 
 const PORT: u16 = 7443;

@@ -1,5 +1,6 @@
 //! CoreDNS and kube-proxy, under the names that kubeadm gives them.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{
@@ -10,17 +11,17 @@ use super::{
 use crate::{
     api::{
         matryoshka::{CoreDns, KubeProxy, ProxyMode},
-        problem::Problem,
-    },
-    render::{
-        base64,
-        flags::{self, Flags, Gate},
-        images,
-        inputs::{Inputs, Source, SourceKind, hex, sha256},
         names::AGENT,
-        pod, to_yaml,
+        problem::Problem,
         version::Version,
     },
+    render::{
+        flags::{self, Flags, Gate},
+        images,
+        inputs::{Inputs, Source, SourceKind},
+        pod,
+    },
+    util::{encoding::to_yaml, hash::sha256},
 };
 
 pub const SYSTEM: Option<&str> = Some("kube-system");
@@ -106,7 +107,7 @@ impl Plan<'_> {
     /// Apart from the other objects, so that a missing Secret holds none of them up.
     pub fn copied_pull_secret(&self, inputs: &Inputs<Vec<u8>>) -> Result<TenantObject, Problem> {
         let file = self.pull_secret()?.map(|source| inputs.file(&source, ".dockerconfigjson", PULL_FIELD).cloned());
-        let file = file.transpose()?.map(base64);
+        let file = file.transpose()?.map(|bytes| BASE64_STANDARD.encode(bytes));
         let fields = json!({"type": "kubernetes.io/dockerconfigjson", "data": {".dockerconfigjson": file}});
         let copy = TenantObject::new("v1", "Secret", SYSTEM, PULL_SECRET, fields).editable();
         Ok(TenantObject { is_wanted: file.is_some(), ..copy })
@@ -273,7 +274,7 @@ impl Plan<'_> {
             }),
         );
         daemon_set["spec"]["template"]["metadata"]["annotations"][pod::CHECKSUM_ANNOTATION] =
-            hex(&sha256(kubeconfig.as_bytes())).into();
+            hex::encode(sha256(kubeconfig.as_bytes())).into();
         Ok(vec![
             account("kube-proxy"),
             binding(None, "kubeadm:node-proxier", "system:node-proxier", &[("ServiceAccount", "kube-proxy")]),

@@ -9,7 +9,7 @@ use super::{
     addons::{SYSTEM, account, workload},
     joining::grant,
 };
-use crate::render::{names::AGENT, pod};
+use crate::{api::names::AGENT, render::pod};
 
 /// On every node, and routed nowhere: one from the IETF's own block, and a unique local one.
 const LOCAL_ADDRESSES: [IpAddr; 2] =

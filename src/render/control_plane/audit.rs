@@ -6,9 +6,12 @@ use super::Plan;
 use crate::{
     api::{
         matryoshka::{AuditRule, AuditWebhook, Kubeconfig},
+        names,
         problem::Problem,
+        version::Version,
     },
-    render::{names, typed, version::Version, without_nulls},
+    render::typed,
+    util::encoding::without_nulls,
 };
 
 impl Plan<'_> {
@@ -50,7 +53,7 @@ impl Plan<'_> {
             "contexts": [{"name": "audit", "context": {"cluster": "audit", "user": "audit"}}],
             "currentContext": "audit",
         });
-        Some(typed(json!({"metadata": self.metadata(&self.parts.audit), "spec": spec})))
+        Some(typed(json!({"metadata": self.metadata(&self.children.audit), "spec": spec})))
     }
 }
 

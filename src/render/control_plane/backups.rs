@@ -6,12 +6,10 @@ use super::Plan;
 use crate::{
     api::{
         matryoshka::{Backup, BackupPolicy, BackupSpec, ControlPlane, StoredBackup},
+        names::CONTROL_PLANE_LABEL,
         problem::Problem,
     },
-    render::{
-        backup::{check_policy, schedule::CAUSE_LABEL},
-        names::CONTROL_PLANE_LABEL,
-    },
+    render::backup::{check_policy, schedule::CAUSE_LABEL},
 };
 
 impl Plan<'_> {

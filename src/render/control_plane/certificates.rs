@@ -7,15 +7,18 @@ use std::{
 
 use super::{CLUSTER_NAME_LABEL, Endpoint, Plan};
 use crate::{
-    api::{matryoshka::Usage, problem::Problem},
+    api::{
+        matryoshka::Usage,
+        names::{CONTROL_PLANE_LABEL, OPERATOR},
+        problem::Problem,
+    },
     pki::AltName,
-    render::{credentials::Credentials, names::CONTROL_PLANE_LABEL},
+    render::credentials::Credentials,
 };
 
 pub const SECRET_TYPE: &str = "cluster.x-k8s.io/secret";
 /// The published admin's rights come from a binding of this group, and so can be withdrawn.
 pub const ADMIN_GROUP: &str = "matryoshka:cluster-admins";
-pub const OPERATOR: &str = "matryoshka:operator";
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
+use json_patch::merge;
 use k8s_openapi::api::{core::v1::ResourceRequirements, policy::v1::PodDisruptionBudget};
 use kube::core::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Assigned, Endpoint, Plan,
+    Endpoint, Plan, ServiceAddresses,
     certificates::{FRONT_PROXY_CLIENT, SECRET_TYPE},
     endpoint::DEFAULT_PORT,
     network,
@@ -22,12 +23,11 @@ use crate::{
             Etcd, EtcdSpec, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig, Pki, SecretReference,
             Tuning,
         },
+        names::VERSION_LABEL,
         problem::Problem,
-    },
-    render::{
-        component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, merge, names::VERSION_LABEL, pod, typed,
         version::Version,
     },
+    render::{component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, pod, typed},
 };
 
 /// The gate `ListFromCacheSnapshot` is on by default in these, and can be turned off. A later minor may lock it.
@@ -45,7 +45,7 @@ pub struct Release {
 
 /// What sets one component apart.
 struct Role<'a, Pod> {
-    /// Its place in `Parts::components`.
+    /// Its place in `ChildNames::components`.
     index: usize,
     field: &'static str,
     binary: &'static str,
@@ -67,7 +67,7 @@ impl Plan<'_> {
             return Err(Problem::invalid("spec.etcd", "give one of managed, shared and external"));
         }
         let (release, settings) = (self.wanted_release(), self.settings);
-        let endpoint = self.endpoint(&Assigned::default())?;
+        let endpoint = self.endpoint(&ServiceAddresses::default())?;
         let arriving = self.destination().filter(Home::is_own).map(|_| self.job_model());
         let store = self.etcd().or(arriving).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
@@ -99,7 +99,7 @@ impl Plan<'_> {
 
     /// The Etcd whose pods its jobs are like.
     pub fn job_model(&self) -> Etcd {
-        self.etcd().unwrap_or_else(|| Etcd::new(&self.parts.etcd, self.pods.etcd()))
+        self.etcd().unwrap_or_else(|| Etcd::new(&self.children.etcd, self.pods.etcd()))
     }
 
     /// None for an external or a shared one.
@@ -112,7 +112,7 @@ impl Plan<'_> {
         // The record outlives the Etcd, and with it the knowledge that there was data.
         let is_ephemeral = spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
         let had_data = self.record.version.is_some() && !is_ephemeral;
-        let mut metadata = self.metadata(&self.parts.etcd);
+        let mut metadata = self.metadata(&self.children.etcd);
         metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
         let rebuild =
             self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
@@ -135,10 +135,10 @@ impl Plan<'_> {
             if flags.keeps("external-hostname") {
                 flags.set("service-account-jwks-uri", format!("{}/openid/v1/jwks", endpoint.url()));
             }
-            let client = secret(etcd::client_secret(&self.parts.etcd));
+            let client = secret(etcd::client_secret(&self.children.etcd));
             let settings = self.former_etcd.as_ref().or(self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()));
             let members = settings.and_then(|settings| settings.replicas);
-            let servers = etcd::client_urls(&self.parts.etcd, members.unwrap_or(1));
+            let servers = etcd::client_urls(&self.children.etcd, members.unwrap_or(1));
             let managed = json!({"servers": servers, "certificateAuthoritySecret": client, "keySecret": client});
             let shared = self.record.home.shared().map(|store| self.shared_connection(store));
             if shared.is_some() {
@@ -232,7 +232,7 @@ impl Plan<'_> {
         release: &Release,
         own: impl FnOnce(&mut Flags) -> Value,
     ) -> Result<Child, Problem> {
-        let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.parts.components()[role.index]);
+        let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.children.components()[role.index]);
         let flags = Flags::new(&tuning.extra_args, &tuning.remove_args);
         let mut flags = flags.map_err(|problem| relocate_problem(problem, role.field))?;
         let mut spec = own(&mut flags);
@@ -240,7 +240,7 @@ impl Plan<'_> {
         let mut overlay = json!(tuning.overlay.unwrap_or_default());
         overlay["metadata"]["labels"][VERSION_LABEL] = release.version.tag.as_str().into();
         if let Some(mark) = &release.store_mark {
-            overlay["metadata"]["annotations"][etcd::STARTED_OVER_ANNOTATION] = mark.as_str().into();
+            overlay["metadata"]["annotations"][etcd::RESET_ANNOTATION] = mark.as_str().into();
         }
         self.pods.place(&mut overlay, role.field, Some(&role.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
@@ -272,12 +272,12 @@ impl Plan<'_> {
         [
             kubeconfig(&self.name, "admin", "kubeconfig", &endpoint.url()),
             kubeconfig(
-                &self.parts.controller_manager,
+                &self.children.controller_manager,
                 "controller-manager",
                 "controller-manager-kubeconfig",
                 &internal,
             ),
-            kubeconfig(&self.parts.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
+            kubeconfig(&self.children.scheduler, "scheduler", "scheduler-kubeconfig", &internal),
         ]
     }
 
@@ -288,7 +288,7 @@ impl Plan<'_> {
 
     /// They are wanted only with several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
-        self.parts.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
+        self.children.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
     }
 }
 

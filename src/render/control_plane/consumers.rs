@@ -10,9 +10,10 @@ use crate::{
         component,
         credentials::succession,
         etcd,
-        inputs::{Files, Inputs, Source},
+        inputs::{Inputs, Source},
         references::{self, Reference},
     },
+    util::files::Files,
 };
 
 /// The pods of one workload.
@@ -48,7 +49,7 @@ impl Plan<'_> {
             component::Plan::new(&self.controller_manager(&release)?, settings)?,
             component::Plan::new(&self.scheduler(&release)?, settings)?,
         ];
-        let components = self.parts.components().into_iter().zip(plans);
+        let components = self.children.components().into_iter().zip(plans);
         let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
         if let Some(resource) = self.etcd().filter(|_| self.rotates_etcd()) {
             let plan = etcd::Plan::new(&resource, settings)?;
@@ -75,7 +76,7 @@ impl Plan<'_> {
             origin: self.secret(user),
             is_current: embeds,
         });
-        let leaves = [etcd::client_secret(&self.parts.etcd), etcd::member_secret(&self.parts.etcd)]
+        let leaves = [etcd::client_secret(&self.children.etcd), etcd::member_secret(&self.children.etcd)]
             .into_iter()
             .filter(|_| self.rotates_etcd());
         kubeconfigs

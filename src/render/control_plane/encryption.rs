@@ -8,7 +8,7 @@ use crate::{
         matryoshka::{ControlPlane, Root},
         problem::Problem,
     },
-    render::credentials::{Standing, encryption::PLAIN},
+    render::credentials::{CredentialSummary, encryption::PLAIN},
 };
 
 const ENCRYPTION_FLAG: &str = "encryption-provider-config";
@@ -62,7 +62,7 @@ impl Plan<'_> {
     }
 
     /// By a flag or by a Secret of their own, of which we can say nothing.
-    pub fn has_users_encryption(&self, standing: &Standing) -> bool {
+    pub fn has_users_encryption(&self, standing: &CredentialSummary) -> bool {
         has_own_encryption(self.resource) || standing.given.contains(&self.root_secret(Root::EncryptionKey))
     }
 }

@@ -9,9 +9,10 @@ use serde_json::json;
 
 use super::Plan;
 use crate::{
-    api::{matryoshka::ExposeType, problem::Problem},
+    api::{matryoshka::ExposeType, names, problem::Problem},
+    net::is_routable,
     pki::AltName,
-    render::{gateway, names, pod, typed},
+    render::{gateway, pod, typed},
 };
 
 pub const DEFAULT_PORT: i32 = 6443;
@@ -19,14 +20,14 @@ const MOST_FORMER_HOSTS: usize = 100;
 
 /// What the host gave the Service. The default is a Service that doesn't exist yet.
 #[derive(Clone, Debug, Default)]
-pub struct Assigned {
+pub struct ServiceAddresses {
     pub cluster_ips: Vec<IpAddr>,
     pub port: Option<i32>,
     pub node_port: Option<i32>,
     pub load_balancer: Vec<AltName>,
 }
 
-impl Assigned {
+impl ServiceAddresses {
     pub fn of(service: &Service) -> Self {
         let spec = service.spec.clone().unwrap_or_default();
         let balancer = service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.as_ref());
@@ -118,7 +119,7 @@ impl Plan<'_> {
             ));
         }
         names::check_labels("spec.expose.labels", self.expose.labels.iter().flatten())?;
-        self.endpoint(&Assigned::default()).map(drop)
+        self.endpoint(&ServiceAddresses::default()).map(drop)
     }
 
     pub(super) fn ignored_exposure(&self) -> impl Iterator<Item = String> {
@@ -156,14 +157,14 @@ impl Plan<'_> {
             metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
             let hosts = self.routed_hosts().join(",");
             metadata.annotations.get_or_insert_default().insert(gateway::HOSTS_ANNOTATION.into(), hosts);
-            metadata.annotations.get_or_insert_default().extend(self.door().annotation());
+            metadata.annotations.get_or_insert_default().extend(self.mode().annotation());
         }
         let is_balanced = type_ == ExposeType::LoadBalancer;
         typed(json!({
             "metadata": metadata,
             "spec": {
                 "type": type_,
-                "selector": pod::app_labels(&self.parts.components()[0].1),
+                "selector": pod::app_labels(&self.children.components()[0].1),
                 "ipFamilyPolicy": (["PreferDualStack", "SingleStack", "RequireDualStack"][expose.ip_families.len().min(2)]),
                 "ipFamilies": Some(&expose.ip_families).filter(|families| !families.is_empty()),
                 "loadBalancerClass": expose.load_balancer_class.as_ref().filter(|_| is_balanced),
@@ -200,7 +201,7 @@ impl Plan<'_> {
         hosts
     }
 
-    pub fn endpoint(&self, assigned: &Assigned) -> Result<Endpoint, Problem> {
+    pub fn endpoint(&self, assigned: &ServiceAddresses) -> Result<Endpoint, Problem> {
         let (expose, service_port) = (&self.expose, port_number(self.service_port()));
         let explicit = expose.advertise_address.as_ref().filter(|_| !self.exposure().is_by_hostname());
         let explicit = explicit.map(|text| self.advertise_address(text)).transpose()?;
@@ -256,13 +257,4 @@ impl Plan<'_> {
         let cure = "must be an IP address of the family of the first serviceCIDR, and not loopback or link-local";
         address.ok_or(Problem::invalid("spec.expose.advertiseAddress", cure))
     }
-}
-
-/// Kubernetes refuses any other as a Service's endpoint.
-pub fn is_routable(address: &IpAddr) -> bool {
-    let is_link_local = match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    };
-    !(is_link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast())
 }

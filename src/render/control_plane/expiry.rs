@@ -1,11 +1,11 @@
 //! The warning that a CA nears its end.
 
 use super::Plan;
-use crate::render::credentials::{Standing, Term};
+use crate::render::credentials::{CaValidity, CredentialSummary};
 
 impl Plan<'_> {
     /// The CA that is nearest its end, of those that nobody renews where it counts. With the warning to give from its time on.
-    pub fn expiring_authority<'a>(&'a self, standing: &'a Standing) -> Option<(&'a Term, String)> {
+    pub fn expiring_authority<'a>(&'a self, standing: &'a CredentialSummary) -> Option<(&'a CaValidity, String)> {
         let given = standing.given.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
         let given = given.map(|(name, term)| {
             (

@@ -8,19 +8,19 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
-use super::{Assigned, Plan};
+use super::{Plan, ServiceAddresses};
 use crate::{
     api::{
         matryoshka::Root,
+        names::{self, APP_LABEL},
         problem::{Problem, Reason},
     },
     pki::{self, AltName, Authority, Key, KeyPair},
     render::{
         credentials::{encryption, succession::IMPORTED},
-        inputs::{Files, Inputs, Source, SourceKind},
-        names::{self, APP_LABEL},
-        without_nulls,
+        inputs::{Inputs, Source, SourceKind},
     },
+    util::{encoding::without_nulls, files::Files},
 };
 
 const FIELD: &str = "spec.import.secret";
@@ -105,7 +105,7 @@ impl Plan<'_> {
 
     /// By which clients may know an adopted Service.
     pub fn names_of(&self, service: &Service) -> Vec<AltName> {
-        let Assigned { cluster_ips, load_balancer, .. } = Assigned::of(service);
+        let ServiceAddresses { cluster_ips, load_balancer, .. } = ServiceAddresses::of(service);
         let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
         let hosts = names::of_service(&service.name_any(), self.own_metadata()).map(AltName::Dns);
         let addresses =
@@ -118,7 +118,7 @@ impl Plan<'_> {
         let name = self.adopted_service().cloned().unwrap_or_default();
         let refusal = |why: &str| Problem::new(Reason::NotOwned, format!("{SERVICE_FIELD}: Service {name:?} {why}"));
         let service = service.ok_or_else(|| refusal("doesn't exist; create it, or remove the field"))?;
-        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.parts.components()[0].1);
+        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.children.components()[0].1);
         let (selector, mut ports) = (spec.selector.unwrap_or_default(), spec.ports.clone().unwrap_or_default());
         if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
             return Err(refusal("leads to another resource of ours"));

@@ -9,9 +9,10 @@ use super::{
     network,
 };
 use crate::{
-    api::matryoshka::RotationStage,
+    api::{matryoshka::RotationStage, version::Version},
     pki,
-    render::{images, to_yaml, version::Version},
+    render::images,
+    util::encoding::to_yaml,
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";

@@ -8,10 +8,12 @@ use super::Plan;
 use crate::{
     api::{
         matryoshka::{AudienceMatch, EgressSelectorType, JwtAuthenticator, Mapping, Oidc, PrefixedMapping},
+        names,
         problem::Problem,
     },
     pki,
-    render::{component, names, typed, without_nulls},
+    render::{component, typed},
+    util::encoding::without_nulls,
 };
 
 /// A field, from its authenticator on, and the cure.

@@ -35,11 +35,11 @@ pub use addons::TenantObject;
 pub(super) use addons::{SYSTEM, account, workload};
 pub use audit::relocate_audit;
 pub use backups::origin_backup;
-pub use certificates::{OPERATOR, SECRET_TYPE};
+pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
 pub use children::{Release, relocate, relocate_problem};
 pub use consumers::Consumer;
-pub use endpoint::{Assigned, Endpoint, is_routable};
+pub use endpoint::{Endpoint, ServiceAddresses};
 pub(super) use joining::grant;
 pub use joining::{JOINERS, admin_binding, own_endpoint};
 use kube::{ResourceExt, core::ObjectMeta};
@@ -49,23 +49,21 @@ pub use record::Record;
 pub use routes::{RouteKind, openshift_routes, route_verdict};
 use serde_json::json;
 
-use super::{
-    Settings, flags,
-    inputs::{hex, sha256},
-    names::{self, CONTROL_PLANE_LABEL, Limit},
-    pod,
-    version::Version,
-    without_nulls,
-};
-use crate::api::{
-    matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform},
-    problem::Problem,
+use super::{Settings, flags, pod};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform},
+        names::{self, CONTROL_PLANE_LABEL, Limit},
+        problem::Problem,
+        version::Version,
+    },
+    util::{encoding::without_nulls, hash::short_hash},
 };
 
 pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 
 /// The names of what a ControlPlane owns, but for its Secrets.
-pub struct Parts {
+pub struct ChildNames {
     pub etcd: String,
     pub api_server: String,
     pub controller_manager: String,
@@ -75,7 +73,7 @@ pub struct Parts {
     pub record: String,
 }
 
-impl Parts {
+impl ChildNames {
     pub fn of(name: &str) -> Self {
         Self {
             etcd: format!("{name}-etcd"),
@@ -105,7 +103,7 @@ pub struct Plan<'a> {
     spec: &'a ControlPlaneSpec,
     settings: &'a Settings,
     pub name: String,
-    pub parts: Parts,
+    pub children: ChildNames,
     pub version: Version,
     /// What to record: the earlier record, with what the spec may add.
     pub record: Record,
@@ -137,7 +135,7 @@ impl<'a> Plan<'a> {
             resource,
             spec,
             settings,
-            parts: Parts::of(&name),
+            children: ChildNames::of(&name),
             name,
             version,
             record,
@@ -185,7 +183,7 @@ impl<'a> Plan<'a> {
             spec[field].take();
         }
         let all = json!([spec, endpoint.url(), endpoint.exposed, versions.map(|it| &it.tag), store_mark, stage, keys]);
-        hex(&sha256(without_nulls(all).to_string().as_bytes())[..8])
+        short_hash(without_nulls(all).to_string(), 8)
     }
 
     /// The name of one of its Secrets.

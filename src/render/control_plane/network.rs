@@ -5,10 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::Record;
-use crate::{
-    api::{matryoshka, problem::Problem},
-    render::names,
-};
+use crate::api::{matryoshka, names, problem::Problem};
 
 const SERVICES: &str = "spec.network.serviceCIDRs";
 const PODS: &str = "spec.network.podCIDRs";

@@ -10,10 +10,7 @@ use super::{
     shared_store::Home,
     sleep::{SLEEP_ANNOTATION, WAKE_ANNOTATION},
 };
-use crate::{
-    api::matryoshka::Rebuild,
-    render::inputs::{hex, sha256},
-};
+use crate::{api::matryoshka::Rebuild, util::hash::short_hash};
 
 /// Its value is `BACKUP@TOKEN`, or `BACKUP@TOKEN@no-save` to skip the saving of the present state.
 pub const RESTORE_ANNOTATION: &str = "matryoshka.onmetal.de/restore";
@@ -64,7 +61,7 @@ pub enum Stage {
 impl Operation {
     /// `salt` tells it from any earlier one with the same token.
     pub fn new(token: &str, salt: &str, mut rebuild: Rebuild, now: Timestamp) -> Self {
-        rebuild.token = hex(&sha256(format!("{token} {salt}").as_bytes())[..5]);
+        rebuild.token = short_hash(format!("{token} {salt}"), 5);
         Self {
             token: token.into(),
             stage: Stage::Checking,

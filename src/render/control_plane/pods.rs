@@ -5,9 +5,13 @@ use serde_json::{Value, json};
 
 use super::Plan;
 use crate::{
-    api::matryoshka::{ControlPlaneSpec, Etcd, EtcdSpec, PodOverlay, Provenance, Resources},
+    api::{
+        matryoshka::{ControlPlaneSpec, Etcd, EtcdSpec, PodOverlay, Provenance, Resources},
+        version::Version,
+    },
     backup::Index,
-    render::{Settings, images, pod, typed, version::Version, versions, without_nulls},
+    render::{Settings, images, pod, typed, versions},
+    util::encoding::without_nulls,
 };
 
 /// A control plane's spec, with the operator that it has taken.

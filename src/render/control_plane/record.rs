@@ -18,10 +18,13 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Answer, ControlPlane, Root},
+        matryoshka::{ControlPlane, RequestResult, Root},
+        names,
         problem::{Problem, Reason},
+        version::Version,
     },
-    render::{class::Inherited, inputs::Files, names, version::Version},
+    render::class::Inherited,
+    util::files::Files,
 };
 
 const KEY: &str = "record.json";
@@ -61,7 +64,7 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation: Option<Operation>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub answer: Option<Answer>,
+    pub answer: Option<RequestResult>,
     /// It began with `restoreFrom`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_restored: bool,
@@ -77,7 +80,7 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sleep: Option<Sleep>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub sleep_answer: Option<Answer>,
+    pub sleep_answer: Option<RequestResult>,
     #[serde(default, skip_serializing_if = "Home::is_own")]
     pub home: Home,
     /// It has a copy of the data that is no longer used.
@@ -228,7 +231,7 @@ impl Record {
 
     /// Ends the operation.
     pub fn finish(&mut self, outcome: Result<String, String>) {
-        self.answer = self.operation.take().map(|operation| Answer::new(&operation.token, outcome));
+        self.answer = self.operation.take().map(|operation| RequestResult::new(&operation.token, outcome));
     }
 
     pub fn last_ran(&self) -> Option<Version> {
@@ -239,6 +242,6 @@ impl Record {
 impl Plan<'_> {
     pub fn record_object(&self) -> ConfigMap {
         let data = Some([(KEY.into(), format!("{:#}\n", serde_json::json!(self.record)))].into());
-        ConfigMap { metadata: self.metadata(&self.parts.record), data, ..Default::default() }
+        ConfigMap { metadata: self.metadata(&self.children.record), data, ..Default::default() }
     }
 }

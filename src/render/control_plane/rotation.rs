@@ -12,18 +12,16 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Answer, Root, RotationStage},
+        matryoshka::{RequestResult, Root, RotationStage},
         problem::Problem,
     },
     pki,
-    render::{
-        credentials::{
-            Credentials, Standing, Term,
-            encryption::{PLAIN, Wish},
-            succession::Phase,
-        },
-        inputs::{hex, sha256},
+    render::credentials::{
+        CaValidity, CredentialSummary, Credentials,
+        encryption::{PLAIN, Wish},
+        succession::Phase,
     },
+    util::hash::short_hash,
 };
 
 /// Its value is a token, or `ROOT,ROOT@TOKEN` for some of the roots.
@@ -40,11 +38,11 @@ pub const SWITCH_TOKEN: &str = "spec.encryption";
 #[serde(default, rename_all = "camelCase")]
 pub struct Trust {
     pub rotation: Option<Rotation>,
-    pub answer: Option<Answer>,
+    pub answer: Option<RequestResult>,
     /// The hash of the CA before its first rotation, by which hosts know their cluster.
     pub first_authority: Option<String>,
     /// The CA's certificate as nodes got it. Renewing it doesn't reach their copies.
-    pub node_authority: Option<Term>,
+    pub node_authority: Option<CaValidity>,
     pub addons_mark: Option<String>,
 }
 
@@ -74,7 +72,7 @@ pub fn node_mark(hash: &str) -> String {
 
 impl Rotation {
     fn new(token: &str, roots: Vec<Root>, outcome: String, now: Timestamp) -> Self {
-        let id = hex(&sha256(format!("{token} {now}").as_bytes())[..5]);
+        let id = short_hash(format!("{token} {now}"), 5);
         let (token, stage) = (token.into(), RotationStage::Trusting);
         Self { token, id, roots, stage, since: now, decrypts: false, old_nodes: BTreeSet::new(), outcome }
     }
@@ -144,7 +142,12 @@ impl Plan<'_> {
     }
 
     /// What the annotation's value asks for, or why it can't be.
-    pub fn requested_rotation(&self, token: &str, standing: &Standing, now: Timestamp) -> Result<Rotation, String> {
+    pub fn requested_rotation(
+        &self,
+        token: &str,
+        standing: &CredentialSummary,
+        now: Timestamp,
+    ) -> Result<Rotation, String> {
         let all = Root::value_variants();
         let parse = |name: &str| {
             Root::from_str(name.trim(), true)
@@ -168,7 +171,7 @@ impl Plan<'_> {
         Ok(Rotation::new(token, roots, left.join("; "), now))
     }
 
-    fn obstacle(&self, root: Root, standing: &Standing) -> Option<String> {
+    fn obstacle(&self, root: Root, standing: &CredentialSummary) -> Option<String> {
         let store = self.etcd().map(|etcd| etcd.spec.settings);
         let is_only_copy = store.as_ref().is_some_and(|it| it.replicas.unwrap_or(1) == 1) && !self.can_be_rebuilt();
         let secret = self.root_secret(root);
@@ -182,7 +185,7 @@ impl Plan<'_> {
     }
 
     /// Turning encryption on or off is a rotation from or to no key.
-    pub fn change_of_encryption(&self, standing: &Standing, now: Timestamp) -> Option<Rotation> {
+    pub fn change_of_encryption(&self, standing: &CredentialSummary, now: Timestamp) -> Option<Rotation> {
         let is_ours = !self.has_users_encryption(standing);
         let wanted =
             wishes_encryption(self.resource).filter(|wanted| is_ours && *wanted != encrypts(&standing.providers))?;
@@ -191,7 +194,7 @@ impl Plan<'_> {
     }
 
     /// Call once all that the stage waits for is done.
-    pub fn end_stage(&mut self, standing: &Standing, now: Timestamp) {
+    pub fn end_stage(&mut self, standing: &CredentialSummary, now: Timestamp) {
         let (authority, trust) = (standing.authorities.get(&self.record.ca_secret).cloned(), &mut self.record.trust);
         let Some(mut rotation) = trust.rotation.take() else { return };
         // Their pods get new tokens as soon as there are any, and at the end forget the old CA.
@@ -217,7 +220,9 @@ impl Plan<'_> {
                 RotationStage::Waiting
             }
             RotationStage::Waiting => RotationStage::Dropping,
-            RotationStage::Dropping => return trust.answer = Some(Answer::new(&rotation.token, Ok(rotation.outcome))),
+            RotationStage::Dropping => {
+                return trust.answer = Some(RequestResult::new(&rotation.token, Ok(rotation.outcome)));
+            }
         };
         trust.rotation = Some(Rotation { since: now, ..rotation });
     }

@@ -13,10 +13,11 @@ use super::{
 use crate::{
     api::matryoshka::{Root, RotationStage},
     render::{
-        credentials::{Found, Standing, encryption::PLAIN},
-        inputs::{Files, Inputs, secret_files},
+        credentials::{CredentialSummary, Found, encryption::PLAIN},
+        inputs::Inputs,
     },
     testing::seeded,
+    util::files::{Files, secret_files},
 };
 
 #[derive(Clone)]
@@ -35,7 +36,7 @@ impl Tenant {
     }
 
     /// Writes the Secrets, and then lets `then` change the record.
-    fn pass<T>(&mut self, then: impl FnOnce(&mut Plan, &Standing) -> T) -> T {
+    fn pass<T>(&mut self, then: impl FnOnce(&mut Plan, &CredentialSummary) -> T) -> T {
         let mut plan = Plan::new(&self.resource, self.record.as_ref(), &SETTINGS).unwrap();
         let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
         wanted.has_data = self.record.as_ref().map(|_| String::new());

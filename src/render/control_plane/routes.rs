@@ -11,7 +11,8 @@ use crate::{
         problem::{Problem, Reason},
     },
     pki::AltName,
-    render::{gateway::Gateway, without_nulls},
+    render::gateway::Gateway,
+    util::encoding::without_nulls,
 };
 
 const GATEWAY_API: &str = "gateway.networking.k8s.io";

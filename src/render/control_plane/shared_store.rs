@@ -7,14 +7,11 @@ use super::{Plan, SECRET_TYPE, operation::Stage, tuning::users_flags};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Pki, SharedKeys},
+        names::{self, Limit},
         problem::{Problem, Reason},
     },
-    render::{
-        credentials::Credentials,
-        etcd,
-        inputs::{hex, sha256},
-        names::{self, Limit},
-    },
+    render::{credentials::Credentials, etcd},
+    util::hash::{sha256, short_hash},
 };
 
 /// On a ControlPlane that is about to be deleted: its keys go too, whatever its policy.
@@ -87,12 +84,15 @@ impl StoreName {
 
     /// Of the control plane's Secret and NetworkPolicy for this store.
     pub fn object_name(&self, control_plane: &str) -> String {
-        names::fit(&format!("{control_plane}-store-{:.6}", hex(&sha256(self.host().as_bytes()))), Limit::Deployment)
+        names::fit(
+            &format!("{control_plane}-store-{:.6}", hex::encode(sha256(self.host().as_bytes()))),
+            Limit::Deployment,
+        )
     }
 
     /// The prefix follows from names that a tenant can't choose for another. The identity keeps out an earlier cluster of the name.
     pub fn keys_of(&self, namespace: &str, control_plane: &str, identity: Option<&String>) -> SharedKeys {
-        let identity = hex(&sha256(identity.map_or(&[], String::as_bytes))[..6]);
+        let identity = short_hash(identity.map_or("", String::as_str), 6);
         let prefix = format!("/tenants/{namespace}/{control_plane}/{identity}/");
         SharedKeys { namespace: self.namespace.clone(), name: self.name.clone(), prefix }
     }
@@ -105,7 +105,7 @@ impl SharedKeys {
 
     /// Also its role, and its certificate's common name, which has no room for the prefix itself.
     pub fn user(&self) -> String {
-        format!("tenant-{}", hex(&sha256(self.prefix.as_bytes())[..16]))
+        format!("tenant-{}", short_hash(&self.prefix, 16))
     }
 }
 

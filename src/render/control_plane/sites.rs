@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::{Plan, TenantObject, addons::SYSTEM, children::kubeconfig, joining::grant};
 use crate::{
-    api::{self, matryoshka::Kubeconfig, problem::Problem, site},
+    api::{self, matryoshka::Kubeconfig, names, problem::Problem, site},
     render::{
         inputs::{Inputs, Source, SourceKind},
-        names, overlay, pod,
+        overlay, pod,
         references::{self, Reference},
         typed,
     },
@@ -23,7 +23,7 @@ impl Plan<'_> {
     }
 
     pub fn sites_kubeconfig(&self) -> Kubeconfig {
-        let (metadata, server) = (self.metadata(&self.parts.sites), self.internal_url());
+        let (metadata, server) = (self.metadata(&self.children.sites), self.internal_url());
         kubeconfig(metadata, &self.record.cluster_name, ("sites", "sites-kubeconfig"), &server, self.secret_labels())
     }
 
@@ -74,7 +74,7 @@ impl Plan<'_> {
         let pods =
             json!({"metadata": {"labels": labels, "annotations": {pod::CHECKSUM_ANNOTATION: checksum}}, "spec": pod});
         let spec = json!({"replicas": 1, "selector": pod::app_selector(&app), "template": pods});
-        Ok(typed(json!({"metadata": self.metadata(&self.parts.sites), "spec": spec})))
+        Ok(typed(json!({"metadata": self.metadata(&self.children.sites), "spec": spec})))
     }
 
     /// Its rights in the tenant.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Plan;
 use crate::{
     api::{matryoshka::SleepStage, problem::Problem},
+    net::gateway_mode::GatewayMode,
     pki,
-    render::gateway::Door,
 };
 
 /// Its value is a token, with [`UNTIL_WOKEN`] behind it or not.
@@ -80,17 +80,19 @@ impl Plan<'_> {
         self.sleep_stage() == Some(SleepStage::Asleep) && !self.is_being_saved && !is_ephemeral
     }
 
-    pub(super) fn door(&self) -> Door {
+    pub(super) fn mode(&self) -> GatewayMode {
         match &self.record.sleep {
-            Some(sleep) if sleep.stage == SleepStage::Starting || sleep.is_called => Door::Opening,
+            Some(sleep) if sleep.stage == SleepStage::Starting || sleep.is_called => GatewayMode::Hold,
             Some(sleep) if sleep.stage != SleepStage::Resuming => {
                 if sleep.is_until_woken {
-                    Door::Locked
+                    GatewayMode::Refuse
                 } else {
-                    Door::Closed
+                    GatewayMode::HoldAndWake
                 }
             }
-            _ => self.idle_after().map_or(Door::Open, |idle| Door::Watched(idle.as_secs() / 4)),
+            _ => {
+                self.idle_after().map_or(GatewayMode::Forward, |idle| GatewayMode::ForwardAndReport(idle.as_secs() / 4))
+            }
         }
     }
 }

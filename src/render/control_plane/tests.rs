@@ -10,9 +10,9 @@ use crate::{
     render::{
         credentials::{Found, Made},
         gateway::Gateway,
-        inputs::secret_files,
     },
     testing::{seeded, yaml},
+    util::files::secret_files,
 };
 
 pub(super) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
@@ -25,9 +25,9 @@ pub(super) fn resource(spec: &str) -> ControlPlane {
     yaml(&format!("{{metadata: {{name: a, namespace: team}}, spec: {{version: 1.34.3, {spec}}}}}"))
 }
 
-pub(super) fn assigned() -> Assigned {
+pub(super) fn assigned() -> ServiceAddresses {
     let cluster_ips = vec!["10.96.0.7".parse().unwrap(), "fd00:96::7".parse().unwrap()];
-    Assigned { cluster_ips, port: Some(6443), node_port: Some(30_001), load_balancer: Vec::new() }
+    ServiceAddresses { cluster_ips, port: Some(6443), node_port: Some(30_001), load_balancer: Vec::new() }
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn pods_go_through_their_agent_if_the_load_balancer_has_only_a_hostname() {
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let behind = |address| {
         let load_balancer = crate::pki::AltName::parse(address).into_iter().collect();
-        plan.endpoint(&Assigned { load_balancer, ..assigned() }).unwrap()
+        plan.endpoint(&ServiceAddresses { load_balancer, ..assigned() }).unwrap()
     };
     let way = |endpoint: &Endpoint| {
         let has_sidecar = plan.api_server(endpoint, &plan.wanted_release()).unwrap().spec.sidecar.is_some();

@@ -1,8 +1,8 @@
 //! Which version each component is to run now. The position in an upgrade is read from the pods.
 
-use crate::{
-    api::problem::{Problem, Reason},
-    render::version::Version,
+use crate::api::{
+    problem::{Problem, Reason},
+    version::Version,
 };
 
 /// How many minors a kubelet may lag behind its API server.

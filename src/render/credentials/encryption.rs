@@ -1,15 +1,12 @@
 //! The keys with which an API server encrypts Secrets, in the file that it reads.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::succession::{Phase, file};
 use crate::{
     pki,
-    render::{
-        base64,
-        inputs::{Files, hex},
-        to_yaml,
-    },
+    util::{encoding::to_yaml, files::Files},
 };
 
 /// The provider that stores data as it is. It always stays, so that what was stored before encryption still reads.
@@ -85,7 +82,7 @@ impl Providers {
     /// Secretbox, as AES-GCM needs a new key every 200,000 writes, and AES-CBC isn't authenticated.
     fn add_key(&mut self, name: &str) -> Result<(), pki::Error> {
         self.learn(Self(vec![
-            json!({"secretbox": {"keys": [{"name": name, "secret": base64(pki::random::<32>()?)}]}}),
+            json!({"secretbox": {"keys": [{"name": name, "secret": BASE64_STANDARD.encode(pki::random::<32>()?)}]}}),
         ]));
         Ok(())
     }
@@ -101,7 +98,7 @@ impl Wish {
         let mut providers = current.unwrap_or_else(Providers::plain);
         providers.learn(Providers::plain());
         if is_new && self.starts_encrypted {
-            let first = hex(&pki::random::<5>()?);
+            let first = hex::encode(pki::random::<5>()?);
             providers.add_key(&first)?;
             providers.lead_with(&first);
         }

@@ -15,16 +15,14 @@ use serde::{Deserialize, Serialize};
 use succession::Phase;
 use work::Work;
 
-use super::{
-    inputs::Files,
-    names::{self, Limit},
-};
 use crate::{
     api::{
         matryoshka::{Pki, Usage},
+        names::{self, Limit},
         problem::{Problem, Reason},
     },
     pki::{AltName, Profile},
+    util::files::Files,
 };
 
 /// Renewal leaves a third of this, which must cover a rollout, or the kubelet's refresh of a volume.
@@ -85,11 +83,11 @@ pub struct Made {
 
 /// What the Secrets say once they are written. It holds no key.
 #[derive(Clone)]
-pub struct Standing {
+pub struct CredentialSummary {
     pub first_expiry: Timestamp,
     pub next_renewal: Timestamp,
     /// By their Secrets.
-    pub authorities: BTreeMap<String, Term>,
+    pub authorities: BTreeMap<String, CaValidity>,
     /// The roots that somebody else made, and that we only read.
     pub given: Vec<String>,
     /// The CAs that only a rotation replaces.
@@ -101,7 +99,7 @@ pub struct Standing {
 /// Of a CA's certificate. Stored, in the record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Term {
+pub struct CaValidity {
     /// As `kubeadm join` takes it.
     pub hash: String,
     pub warn_at: Timestamp,
@@ -188,7 +186,11 @@ impl Credentials {
     }
 
     /// The Secrets that are ours to write, roots first. This may generate keys, which is slow.
-    pub fn finish(&self, found: &BTreeMap<String, Found>, now: Timestamp) -> Result<(Vec<Made>, Standing), Problem> {
+    pub fn finish(
+        &self,
+        found: &BTreeMap<String, Found>,
+        now: Timestamp,
+    ) -> Result<(Vec<Made>, CredentialSummary), Problem> {
         let mut work = Work::new(self, now);
         for (name, role) in &self.secrets {
             let found = found.get(name);

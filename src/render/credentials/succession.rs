@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     pki::{self, Authority, Key, KeyPair, Profile},
-    render::inputs::Files,
+    util::files::Files,
 };
 
 const NEXT_CERTIFICATE: &str = "next.crt";

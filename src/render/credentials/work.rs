@@ -6,13 +6,14 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::core::ObjectMeta;
 
 use super::{
-    Credentials, Found, Made, OLDEST_FILE, Role, Standing, TRUSTED_FILE, Term,
+    CaValidity, CredentialSummary, Credentials, Found, Made, OLDEST_FILE, Role, TRUSTED_FILE,
     encryption::{self, Providers},
     succession::{self, IMPORTED, Phase, file, pair},
 };
 use crate::{
     pki::{self, Authority, Key, Profile},
-    render::{inputs::Files, secret, token},
+    render::{secret, token},
+    util::files::Files,
 };
 
 const LONGEST_NOTICE: SignedDuration = SignedDuration::from_hours(8760);
@@ -30,13 +31,13 @@ pub struct Work<'a> {
     now: Timestamp,
     issuers: BTreeMap<&'a str, Issuer>,
     pub made: Vec<Made>,
-    pub standing: Standing,
+    pub standing: CredentialSummary,
 }
 
 impl<'a> Work<'a> {
     pub fn new(all: &'a Credentials, now: Timestamp) -> Self {
         let (authorities, given, imported, providers) = Default::default();
-        let standing = Standing {
+        let standing = CredentialSummary {
             first_expiry: Timestamp::MAX,
             next_renewal: Timestamp::MAX,
             authorities,
@@ -142,7 +143,7 @@ impl<'a> Work<'a> {
         let (own, ends_at) = (pair.certificate.to_pem(), pair.certificate.not_after());
         let notice = (ends_at.duration_since(pair.certificate.not_before()) / 3).min(LONGEST_NOTICE);
         let hash = token::authority_hash(own.as_bytes()).ok_or(pki::Error::UnreadableCertificate)?;
-        self.standing.authorities.insert(name.into(), Term { hash, warn_at: ends_at - notice, ends_at });
+        self.standing.authorities.insert(name.into(), CaValidity { hash, warn_at: ends_at - notice, ends_at });
         let (trusted, bridges) = (succession::trusted(own.as_bytes(), files), succession::bridges(files, self.now));
         let oldest = succession::oldest(files).unwrap_or(own).into();
         self.issuers.insert(name, Issuer { authority: Authority::new(pair, self.now)?, trusted, oldest, bridges });

@@ -18,21 +18,21 @@ use super::{
     Settings,
     credentials::Credentials,
     flags::Flags,
-    images,
-    inputs::Files,
-    names::{self, Limit},
-    pod,
+    images, pod,
     quantity::{self, GIB},
-    version::Version,
     versions,
 };
 use crate::{
     api::{
         matryoshka::{Etcd, Storage, Usage},
+        names::{self, Limit},
         problem::Problem,
+        version::Version,
     },
     backup::Index,
+    etcd::Admission,
     pki::AltName,
+    util::files::Files,
 };
 
 pub const CLIENT_PORT: u16 = 2379;
@@ -43,7 +43,7 @@ pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
 /// Set once the cluster has answered. From then on an empty volume is lost data, and no fresh start.
 pub const FOUNDED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
 /// Changes whenever an ephemeral cluster has started empty again, after which its clients must restart.
-pub const STARTED_OVER_ANNOTATION: &str = "matryoshka.onmetal.de/started-over";
+pub const RESET_ANNOTATION: &str = "matryoshka.onmetal.de/etcd-reset";
 const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 /// Only members have this name, so that a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
@@ -88,17 +88,6 @@ pub fn claim_name(etcd: &str, ordinal: usize) -> String {
 /// Of a member's pod or volume claim.
 pub fn ordinal(name: &str) -> Option<usize> {
     name.rsplit_once('-')?.1.parse().ok()
-}
-
-/// What a member that starts without data may do. One with data never looks.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Admission {
-    /// The first member starts a cluster.
-    Found,
-    /// This one has been added to the members, and may join.
-    Invite { guest: usize, members: Vec<usize> },
-    /// It exits, and so can neither start an empty cluster nor vote with a log that it has forgotten.
-    Closed,
 }
 
 /// Of the ConfigMap that [`Plan::admission`] makes.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::api::matryoshka::Answer;
+use crate::api::matryoshka::RequestResult;
 
 /// On an Etcd: its [`Rebuilding`].
 pub const REBUILD_ANNOTATION: &str = "matryoshka.onmetal.de/rebuild";
@@ -36,8 +36,8 @@ impl Rebuilding {
         serde_json::from_str(annotations.get(REBUILD_ANNOTATION)?).ok()
     }
 
-    pub fn answer(self) -> Option<Answer> {
-        Some(Answer::new(&self.token, self.outcome?))
+    pub fn answer(self) -> Option<RequestResult> {
+        Some(RequestResult::new(&self.token, self.outcome?))
     }
 }
 

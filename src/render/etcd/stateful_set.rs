@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 
 use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
 use crate::{
-    api::problem::Problem,
+    api::{names, problem::Problem, version::Version},
     render::{
         credentials::OLDEST_FILE,
         flags::{self, Flags},
-        inputs::{Inputs, Source, SourceKind, hex, sha256},
-        names, overlay, pod, quantity,
+        inputs::{Inputs, Source, SourceKind},
+        overlay, pod, quantity,
         references::{self, Reference},
         typed,
-        version::Version,
     },
+    util::hash::sha256,
 };
 
 const METRICS_PORT: u16 = 2381;
@@ -130,7 +130,7 @@ impl Plan<'_> {
         pod.volumes.get_or_insert_default().push(typed(claim));
         pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
         (pod.init_containers, pod.topology_spread_constraints, pod.restart_policy) = (None, None, Some("Never".into()));
-        let name = format!("{}-trial-{:.4}", self.name, hex(&sha256(json!(pod).to_string().as_bytes())));
+        let name = format!("{}-trial-{:.4}", self.name, hex::encode(sha256(json!(pod).to_string().as_bytes())));
         Ok(Pod { metadata: pod::run_once_metadata(name, pod::app_labels(app)), spec: Some(pod), status: None })
     }
 

@@ -1,7 +1,7 @@
 //! Whether a feature is on, by a binary's version and its final flags.
 
 use super::{Flags, is_true, rules};
-use crate::render::version::Version;
+use crate::api::version::Version;
 
 /// A feature gate, with the minors of Kubernetes in which it reached each stage. It is on by default from beta.
 pub struct Gate {

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{render::version::Version, testing::seeded};
+use crate::{api::version::Version, testing::seeded};
 
 fn flags(extra: &[&str], remove: &[&str]) -> Result<Flags, Problem> {
     let owned = |texts: &[&str]| texts.iter().map(ToString::to_string).collect::<Vec<_>>();

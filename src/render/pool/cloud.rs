@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use json_patch::merge;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -13,15 +15,11 @@ use super::{
 use crate::{
     api::{
         matryoshka::{CLOUDS, Cloud, NodeDeployment, NodeDeploymentSpec},
+        names::{self, Limit},
         problem::{Problem, Reason},
     },
-    render::{
-        base64,
-        inputs::{Files, Source, SourceKind, hex, sha256},
-        merge,
-        names::{self, Limit},
-        without_nulls,
-    },
+    render::inputs::{Source, SourceKind},
+    util::{encoding::without_nulls, files::Files, hash::sha256},
 };
 
 pub const CREDENTIALS_FIELD: &str = "spec.credentialsSecret";
@@ -97,7 +95,7 @@ impl<'a> Plan<'a> {
 
     /// The keys of the user's Secret that this cloud reads, and no others.
     pub fn secret(&self, files: &Files) -> Result<Value, Problem> {
-        let copy = |(key, _): (&'static str, _)| Some((key, base64(files.get(key)?.trim_ascii())));
+        let copy = |(key, _): (&'static str, _)| Some((key, BASE64_STANDARD.encode(files.get(key)?.trim_ascii())));
         let data: BTreeMap<_, _> = self.cloud.credentials().filter_map(copy).collect();
         if data.is_empty() {
             let keys = self.cloud.credentials().map(|(key, _)| key).collect::<Vec<_>>().join(", ");
@@ -133,7 +131,7 @@ impl<'a> Plan<'a> {
                 &path.rsplit('.').fold(reference, |inner, step| json!({step: inner})),
             );
         }
-        let identity = format!("md-{}-{}", spec.cluster_name, &hex(&sha256(name.as_bytes()))[..10]);
+        let identity = format!("md-{}-{}", spec.cluster_name, &hex::encode(sha256(name.as_bytes()))[..10]);
         let labels = json!({"machine": names::fit(&identity, Limit::Label)});
         Ok(without_nulls(json!({
             "apiVersion": "cluster.k8s.io/v1alpha1",

@@ -12,13 +12,11 @@ use crate::{
     api::{
         devops::{Host, Machine, MachineSpec},
         matryoshka::{HostPool, NodeDeployment, SSHHost},
+        names::{self, Limit},
         problem::Problem,
     },
-    render::{
-        inputs::{hex, sha256},
-        names::{self, Limit},
-        typed, without_nulls,
-    },
+    render::typed,
+    util::{encoding::without_nulls, hash::short_hash},
 };
 
 /// On a pool's Machines and their Nodes. It holds the pool's name.
@@ -93,7 +91,7 @@ impl<'a> Plan<'a> {
         let taints: Vec<_> = host.taints.iter().chain(&self.pool.spec.template.taints).flatten().cloned().collect();
         host.taints = (!taints.is_empty()).then_some(taints);
         let spec = MachineSpec { machine: Some(host), ..self.common_spec() };
-        let revision = hex(&sha256(without_nulls(json!(spec)).to_string().as_bytes())[..8]);
+        let revision = short_hash(without_nulls(json!(spec)).to_string(), 8);
         let metadata = json!({
             "name": machine_name(node),
             "namespace": self.pool.namespace(),

@@ -9,13 +9,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use super::{
-    names::{self, Limit},
-    version::Version,
-};
 use crate::api::{
     matryoshka::{NodeDeployment, NodeDeploymentSpec},
+    names::{self, Limit},
     problem::{Problem, Reason},
+    version::Version,
 };
 
 const PROJECT: &str = "system/project";

@@ -1,9 +1,10 @@
+use json_patch::merge;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{cloud::Plan, *};
 use crate::{
-    render::{merge, typed},
+    render::typed,
     testing::{seeded, yaml},
 };
 

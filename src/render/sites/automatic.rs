@@ -12,11 +12,12 @@ use super::{
     unit::{self, Rule},
 };
 use crate::{
-    api::site::{self, NodeUnit, NodeUnitSpec, Selector},
-    render::{
-        inputs::{hex, sha256},
-        names, typed,
+    api::{
+        names,
+        site::{self, NodeUnit, NodeUnitSpec, Selector},
     },
+    render::typed,
+    util::hash::sha256,
 };
 
 /// Holds the labels that an automatic unit was made for, whatever somebody does to its selector.
@@ -52,10 +53,10 @@ pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>
     let joined = combination.values().cloned().collect::<Vec<_>>().join("-");
     let plain = match joined.len() {
         ..64 => Some(joined.clone()).filter(|name| names::is_subdomain(name)),
-        _ => Some(hex(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, joined.as_bytes()).as_ref())),
+        _ => Some(hex::encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, joined.as_bytes()).as_ref())),
     };
     let stem = joined.to_lowercase().replace(['_', '.'], "-");
-    let hashed = format!("{stem:.52}-{}", &hex(&sha256(text(combination).as_bytes()))[..10]);
+    let hashed = format!("{stem:.52}-{}", &hex::encode(sha256(text(combination).as_bytes()))[..10]);
     let names = || plain.clone().into_iter().chain([hashed.trim_start_matches('-').into()]);
     let stands_for = |unit: &NodeUnit| {
         unit.annotations().get(FOUND_ANNOTATION) == Some(&text(combination))

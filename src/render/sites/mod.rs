@@ -16,8 +16,8 @@ pub use node::{Node, Slot};
 use serde_json::Value;
 use unit::{Rule, Terms};
 
-use super::names;
 use crate::api::{
+    names,
     problem::{Problem, Reason},
     site::{NodeGroup, NodeGroupSpec, NodeUnit, NodeUnitSpec},
 };

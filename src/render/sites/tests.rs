@@ -1,9 +1,10 @@
+use json_patch::merge;
 use proptest::prelude::*;
 use serde_json::json;
 
 use super::{node::RECORD_ANNOTATION, workload::Tally, *};
 use crate::{
-    render::{merge, typed},
+    render::typed,
     testing::{seeded, yaml},
 };
 

@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::node::{Marks, RECORD_ANNOTATION, Slot};
-use crate::{
-    api::{
-        problem::Problem,
-        selector::Expression,
-        site::{NodeUnitSpec, Selector},
-    },
-    render::names,
+use crate::api::{
+    names,
+    problem::Problem,
+    selector::Expression,
+    site::{NodeUnitSpec, Selector},
 };
 
 /// The value of the label that a unit's name is the key of.

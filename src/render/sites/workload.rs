@@ -10,12 +10,10 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{Group, Layout, Terms};
-use crate::{
-    api::{
-        problem::Problem,
-        site::{Workload, WorkloadState},
-    },
-    render::names,
+use crate::api::{
+    names,
+    problem::Problem,
+    site::{Workload, WorkloadState},
 };
 
 /// Each kind's group, and its other spellings.

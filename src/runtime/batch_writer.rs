@@ -7,9 +7,9 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Backoff, Cache, Halt, Runtime, Summary,
+    Backoff, Cache, ReconcileError, ReconcileResult, Runtime, Summary,
+    context::requests_in,
     pacing::Urgency,
-    pass::requests_in,
     topics::{Subscriptions, Topic},
 };
 use crate::api::problem::{Problem, Reason};
@@ -19,13 +19,13 @@ const QUIET: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
 
-pub struct Steward {
+pub struct BatchWriter {
     runtime: Arc<Runtime>,
     subscriptions: Subscriptions,
     backoff: Backoff,
 }
 
-impl Steward {
+impl BatchWriter {
     /// Any change to an object of these kinds brings another round.
     pub fn new(runtime: &Arc<Runtime>, kinds: &[&str]) -> Self {
         let mut subscriptions = Subscriptions::new(runtime.topics.clone(), Arc::default());
@@ -37,7 +37,7 @@ impl Steward {
         cache.all("")
     }
 
-    pub async fn patch<T: Summary>(&self, cache: &Cache<T>, name: &str, fields: Value) -> Result<(), Halt> {
+    pub async fn patch<T: Summary>(&self, cache: &Cache<T>, name: &str, fields: Value) -> ReconcileResult<()> {
         let _running = self.runtime.running.read().await;
         let object = format!("{} {name:?}", cache.resource.kind);
         let options = PatchParams { field_manager: Some("matryoshka-sites".into()), ..Default::default() };
@@ -46,7 +46,7 @@ impl Steward {
         let exchange = async { self.runtime.client.request(request.map_err(kube::Error::BuildRequest)?).await };
         let answer = timeout(REQUEST_DEADLINE, exchange).await;
         let answer = answer.map_err(|_| Problem::new(Reason::RequestFailed, format!("no answer for {object}")))?;
-        cache.written(answer.map_err(|error| Halt::of_request("patch", &object, error))?);
+        cache.written(answer.map_err(|error| ReconcileError::of_request("patch", &object, error))?);
         Ok(())
     }
 

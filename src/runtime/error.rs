@@ -2,30 +2,41 @@
 
 use crate::{
     api::problem::{Problem, Reason},
-    errors::describe,
+    util::errors::describe,
 };
 
+pub type ReconcileResult<T> = Result<T, ReconcileError>;
+
 #[derive(Debug)]
-pub enum Halt {
+pub enum ReconcileError {
     Problem(Problem),
     /// Something changed between our read and our write. The pass is repeated, and nothing is reported.
-    Outdated,
+    Conflict,
 }
 
-impl From<Problem> for Halt {
+/// Turns a problem into a value, for a caller that reports it and continues. A conflict still ends the reconcile.
+pub fn catch_problem<T>(result: ReconcileResult<T>) -> ReconcileResult<Result<T, Problem>> {
+    match result {
+        Ok(value) => Ok(Ok(value)),
+        Err(ReconcileError::Problem(problem)) => Ok(Err(problem)),
+        Err(conflict) => Err(conflict),
+    }
+}
+
+impl From<Problem> for ReconcileError {
     fn from(problem: Problem) -> Self {
         Self::Problem(problem)
     }
 }
 
-impl Halt {
+impl ReconcileError {
     /// `object` reads like `Secret "name"`.
     pub(super) fn of_request(verb: &str, object: &str, error: kube::Error) -> Self {
         let failed = |reason, why: &str| Problem::new(reason, format!("couldn't {verb} {object}: {why}")).into();
         let kube::Error::Api(status) = &error else { return failed(Reason::RequestFailed, &describe(&error)) };
         let causes = || status.details.iter().flat_map(|details| &details.causes);
         if status.code == 409 || (status.code == 404 && ["delete", "patch"].contains(&verb)) {
-            Self::Outdated
+            Self::Conflict
         } else if let Some(fixed) = causes().find(|cause| cause.message.contains("field is immutable")) {
             let cure = format!("its {} can't change. Undo the change, or delete it to have it made anew", fixed.field);
             failed(Reason::Rejected, &cure)

@@ -11,26 +11,27 @@ use kube::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::observed::{Common, Conditions, Contents, Written};
+use super::observed::{Caches, Conditions, Contents, Managed};
 use crate::{
     api::{
         devops::{Cluster, Machine},
         matryoshka::ControlPlane,
+        names,
         problem::{Problem, Reason},
+        version::Version,
     },
     hosts::{Address, Reach},
     pki::ClientIdentity,
     render::{
         class,
-        cluster::EtcdMember,
-        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, Plan, Shape},
-        fence, images,
-        inputs::{Files, secret_files},
-        names,
+        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, EtcdMember, Plan, Shape},
+        images, network_policies,
         pool::{Facts, hosts::REVISION_ANNOTATION},
-        version::Version,
     },
-    runtime::{Cache, Claim, Halt, Pass, Report, Runtime, Summary, Truth, tenant::Tenant},
+    runtime::{
+        Cache, ConditionStatus, Ownership, ReconcileContext, ReconcileResult, Report, Runtime, Summary, tenant::Tenant,
+    },
+    util::files::{Files, secret_files},
 };
 
 /// On a Machine that is a control-plane host.
@@ -42,13 +43,13 @@ pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,
 pub struct Policy {
     pub reach: Reach,
     pub inlines_credentials: bool,
-    pub network: Option<fence::Rules>,
+    pub network: Option<network_policies::Rules>,
 }
 
-pub struct Fleet {
-    pub common: Arc<Common>,
+pub struct HostCaches {
+    pub caches: Arc<Caches>,
     pub clusters: Arc<Cache<Decoded>>,
-    pub control_planes: Arc<Cache<Written<Hosted>>>,
+    pub control_planes: Arc<Cache<Managed<Hosted>>>,
     /// Grouped by their cluster's name.
     pub machines: Arc<Cache<Member>>,
     pub policy: Policy,
@@ -108,7 +109,7 @@ impl Contents for Hosted {
 
 /// A Machine.
 pub struct Member {
-    pub claim: Claim,
+    pub ownership: Ownership,
     pub name: String,
     cluster: String,
     /// None unless it is a control-plane host.
@@ -141,7 +142,7 @@ impl Summary for Member {
         let all = || status["conditions"].as_array().into_iter().flatten();
         let holds = |type_: &str| all().any(|each| each["type"] == type_ && each["status"] == "True");
         Self {
-            claim: Claim::new(&object.metadata),
+            ownership: Ownership::new(&object.metadata),
             name: object.name_any(),
             cluster: spec["clusterName"].as_str().unwrap_or_default().into(),
             api: api.map(|address| SocketAddr::new(address, API_PORT)),
@@ -161,26 +162,26 @@ impl Summary for Member {
     }
 }
 
-impl AsRef<Claim> for Member {
-    fn as_ref(&self) -> &Claim {
-        &self.claim
+impl AsRef<Ownership> for Member {
+    fn as_ref(&self) -> &Ownership {
+        &self.ownership
     }
 }
 
-impl Fleet {
+impl HostCaches {
     /// Without `has_hosts`, Clusters and Machines may be another operator's, and are not watched.
-    pub async fn start(runtime: &Arc<Runtime>, common: Arc<Common>, policy: Policy, has_hosts: bool) -> Arc<Self> {
+    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, policy: Policy, has_hosts: bool) -> Arc<Self> {
         let (clusters, machines) = (ApiResource::erase::<Cluster>(&()), ApiResource::erase::<Machine>(&()));
         let (clusters, machines) = match has_hosts {
             true => (Cache::whole(runtime, clusters).await, Cache::whole(runtime, machines).await),
             false => (Cache::empty(runtime, clusters), Cache::empty(runtime, machines)),
         };
         let control_planes = Cache::whole(runtime, ApiResource::erase::<ControlPlane>(&())).await;
-        Arc::new(Self { common, clusters, control_planes, machines, policy })
+        Arc::new(Self { caches, clusters, control_planes, machines, policy })
     }
 
-    pub fn check_exists(&self, name: &str, pass: &mut Pass) -> Result<(), Problem> {
-        if pass.cached(&self.clusters, name).is_some() || pass.cached(&self.control_planes, name).is_some() {
+    pub fn check_exists(&self, name: &str, ctx: &mut ReconcileContext) -> Result<(), Problem> {
+        if ctx.cached(&self.clusters, name).is_some() || ctx.cached(&self.control_planes, name).is_some() {
             return Ok(());
         }
         let message = format!("spec.clusterName: there is no Cluster or ControlPlane {name:?} in this namespace");
@@ -188,40 +189,40 @@ impl Fleet {
     }
 
     /// The Cluster of this name, if its control plane is on hosts.
-    fn baremetal(&self, name: &str, pass: &mut Pass) -> Option<Cluster> {
-        let cluster = pass.cached(&self.clusters, name)?;
+    fn baremetal(&self, name: &str, ctx: &mut ReconcileContext) -> Option<Cluster> {
+        let cluster = ctx.cached(&self.clusters, name)?;
         cluster.0.as_ref().filter(|it| Shape::parse(it.spec.cluster_type.as_deref()) == Some(Shape::Baremetal)).cloned()
     }
 
     /// The prefix of the cluster's Secrets, and where its API is. It needs no valid spec, so that deletion doesn't.
-    pub fn way_in(&self, name: &str, pass: &mut Pass) -> Option<(String, Vec<SocketAddr>)> {
-        if self.baremetal(name, pass).is_some() {
-            return Some((name.into(), self.allowed(self.masters(pass, name).iter().filter_map(|master| master.api))));
+    pub fn way_in(&self, name: &str, ctx: &mut ReconcileContext) -> Option<(String, Vec<SocketAddr>)> {
+        if self.baremetal(name, ctx).is_some() {
+            return Some((name.into(), self.allowed(self.masters(ctx, name).iter().filter_map(|master| master.api))));
         }
-        let plane = pass.cached(&self.control_planes, name).filter(|plane| !plane.claim.is_terminating)?;
-        Some((plane.contents.prefix.clone()?, self.service_address(pass, name).into_iter().collect()))
+        let plane = ctx.cached(&self.control_planes, name).filter(|plane| !plane.ownership.is_terminating)?;
+        Some((plane.contents.prefix.clone()?, self.service_address(ctx, name).into_iter().collect()))
     }
 
-    pub fn facts(&self, name: &str, pass: &mut Pass) -> Result<Facts, Problem> {
+    pub fn facts(&self, name: &str, ctx: &mut ReconcileContext) -> Result<Facts, Problem> {
         let of_hosts = |cluster: Cluster| {
             let version = running_version(cluster.status.as_ref()?.details.version.as_ref()?)?;
             Some(Facts { version, families: Plan::new(&cluster).ok()?.network.families() })
         };
         let of_pods =
             |plane: &Hosted| Some(Facts { version: plane.version.clone()?, families: plane.families.clone() });
-        let facts = match self.baremetal(name, pass) {
+        let facts = match self.baremetal(name, ctx) {
             Some(cluster) => of_hosts(cluster),
-            None => pass.cached(&self.control_planes, name).and_then(|plane| of_pods(&plane.contents)),
+            None => ctx.cached(&self.control_planes, name).and_then(|plane| of_pods(&plane.contents)),
         };
         facts.ok_or_else(|| starting(name))
     }
 
-    pub fn masters(&self, pass: &mut Pass, cluster: &str) -> Vec<Arc<Member>> {
-        pass.group(&self.machines, cluster).into_iter().filter(|member| member.api.is_some()).collect()
+    pub fn masters(&self, ctx: &mut ReconcileContext, cluster: &str) -> Vec<Arc<Member>> {
+        ctx.group(&self.machines, cluster).into_iter().filter(|member| member.api.is_some()).collect()
     }
 
-    pub fn service_address(&self, pass: &mut Pass, control_plane: &str) -> Option<SocketAddr> {
-        pass.cached(&self.common.services, control_plane)?.contents.address()
+    pub fn service_address(&self, ctx: &mut ReconcileContext, control_plane: &str) -> Option<SocketAddr> {
+        ctx.cached(&self.caches.services, control_plane)?.contents.address()
     }
 
     /// Those that a spec may make us dial.
@@ -258,22 +259,22 @@ pub fn is_ready(pod: &Pod) -> bool {
 
 /// The Secrets with these suffixes that exist.
 pub async fn secrets<'a>(
-    pass: &mut Pass,
+    ctx: &mut ReconcileContext,
     prefix: &str,
     suffixes: &[&'a str],
-) -> Result<BTreeMap<&'a str, Files>, Halt> {
+) -> ReconcileResult<BTreeMap<&'a str, Files>> {
     let mut found = BTreeMap::new();
     for suffix in suffixes {
         let name = format!("{prefix}-{suffix}");
         names::check_object_name("spec.clusterName", &name)?;
-        found.extend(pass.secret(&name).await?.map(|secret| (*suffix, secret_files(secret))));
+        found.extend(ctx.secret(&name).await?.map(|secret| (*suffix, secret_files(secret))));
     }
     Ok(found)
 }
 
-pub async fn identity(pass: &mut Pass, prefix: &str, suffix: &str) -> Result<ClientIdentity, Halt> {
+pub async fn identity(ctx: &mut ReconcileContext, prefix: &str, suffix: &str) -> ReconcileResult<ClientIdentity> {
     let missing = || Problem::new(Reason::ClusterNotReady, format!("waiting for Secret \"{prefix}-{suffix}\""));
-    Ok(ClientIdentity::of_secret(secrets(pass, prefix, &[suffix]).await?.remove(suffix).ok_or_else(missing)?))
+    Ok(ClientIdentity::of_secret(secrets(ctx, prefix, &[suffix]).await?.remove(suffix).ok_or_else(missing)?))
 }
 
 /// How far one step is. Each is a condition, with the reasons that scripts know.
@@ -296,10 +297,10 @@ impl<'a> Stage<'a> {
 
     pub fn report<Details: Clone>(self, report: &mut Report<Details>, step: &str) {
         match self {
-            Self::Done => report.condition(step, Truth::True, "SuccessfulProcess", ""),
-            Self::Skipped => report.condition(step, Truth::True, "SkipProcess", ""),
-            Self::Waiting(message) => report.condition(step, Truth::Unknown, "WaitingProcess", message),
-            Self::Failed(message) => report.condition(step, Truth::False, "FailedProcess", message),
+            Self::Done => report.condition(step, ConditionStatus::True, "SuccessfulProcess", ""),
+            Self::Skipped => report.condition(step, ConditionStatus::True, "SkipProcess", ""),
+            Self::Waiting(message) => report.condition(step, ConditionStatus::Unknown, "WaitingProcess", message),
+            Self::Failed(message) => report.condition(step, ConditionStatus::False, "FailedProcess", message),
         }
     }
 }

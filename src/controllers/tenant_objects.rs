@@ -5,14 +5,12 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::{
-    render::{
-        control_plane::{TenantObject, admin_binding},
-        inputs::sha256,
-    },
+    render::control_plane::{TenantObject, admin_binding},
     runtime::{
-        HASH_ANNOTATION, Pass, applied_hash,
+        HASH_ANNOTATION, ReconcileContext, applied_hash,
         tenant::{Error, Tenant},
     },
+    util::hash::sha256,
 };
 
 /// The tenant isn't watched, so this is how long a deleted object may stay away.
@@ -27,21 +25,21 @@ pub struct Applied {
 }
 
 /// Comes before all else, as the published kubeconfig is of no use without it.
-pub async fn bind_admin(tenant: &Tenant, pass: &Pass, applied: &mut Applied) {
-    if !applied.is_admin_bound && pass.check_active("").is_ok() {
+pub async fn bind_admin(tenant: &Tenant, ctx: &ReconcileContext, applied: &mut Applied) {
+    if !applied.is_admin_bound && ctx.check_not_suspended("").is_ok() {
         applied.is_admin_bound = keep_one(tenant, admin_binding()).await.is_ok();
     }
 }
 
-pub async fn keep(
+pub async fn ensure(
     tenant: &Tenant,
     objects: Vec<TenantObject>,
-    pass: &Pass,
+    ctx: &ReconcileContext,
     applied: &mut Applied,
 ) -> Result<(), Error> {
     let wanted = sha256(format!("{objects:?}").as_bytes());
     let is_recent = applied.all.is_some_and(|(hash, time)| hash == wanted && time.elapsed() < REPAIR_PERIOD);
-    if is_recent || pass.check_active("").is_err() {
+    if is_recent || ctx.check_not_suspended("").is_err() {
         return Ok(());
     }
     let mut first_refusal = None;

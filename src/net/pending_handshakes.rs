@@ -20,9 +20,9 @@ pub enum Dismissal {
 
 /// The seats by order of arrival. Dropping a sender dismisses its guest.
 #[derive(Default)]
-pub struct Lobby(Mutex<(u64, BTreeMap<u64, oneshot::Sender<()>>)>);
+pub struct PendingHandshakes(Mutex<(u64, BTreeMap<u64, oneshot::Sender<()>>)>);
 
-impl Lobby {
+impl PendingHandshakes {
     /// A full lobby dismisses its oldest guest, so that idle connections can't lock out one that speaks at once.
     pub async fn wait<T>(&self, handshake: impl Future<Output = T>) -> Result<T, Dismissal> {
         let (sender, dismissed) = oneshot::channel();
@@ -71,11 +71,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_full_lobby_dismisses_its_oldest_guest() {
-        let lobby = Lobby::default();
-        let mut idle: Vec<_> = (0..SEATS).map(|_| Box::pin(lobby.wait(pending::<()>()))).collect();
+        let handshakes = PendingHandshakes::default();
+        let mut idle: Vec<_> = (0..SEATS).map(|_| Box::pin(handshakes.wait(pending::<()>()))).collect();
         assert!(idle.iter_mut().all(|guest| guest.now_or_never().is_none()));
-        assert_eq!(lobby.wait(async { "served" }).await, Ok("served"));
+        assert_eq!(handshakes.wait(async { "served" }).await, Ok("served"));
         assert_eq!(idle.remove(0).await, Err(Dismissal::Crowded));
-        assert_eq!((idle[0].as_mut().now_or_never(), lobby.0.lock().1.len()), (None, SEATS - 1));
+        assert_eq!((idle[0].as_mut().now_or_never(), handshakes.0.lock().1.len()), (None, SEATS - 1));
     }
 }

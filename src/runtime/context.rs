@@ -13,16 +13,19 @@ use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::{
-    Cache, Halt, Runtime, Summary,
+    Cache, ReconcileError, ReconcileResult, Runtime, Summary,
     driver::Stored,
     ownership::Owner,
-    pacing::Turn,
+    pacing::Permit,
     sources,
     topics::{Subscriptions, Topic},
 };
-use crate::render::inputs::{self, Files, Inputs, Source, SourceKind};
+use crate::{
+    render::inputs::{Inputs, Source, SourceKind},
+    util::files::{self, Files},
+};
 
-pub struct Pass {
+pub struct ReconcileContext {
     pub(super) runtime: Arc<Runtime>,
     /// The cache of the resource's own kind.
     pub(super) resources: Arc<Cache<Stored>>,
@@ -34,13 +37,13 @@ pub struct Pass {
     pub(super) subscriptions: Subscriptions,
     pub(super) has_written: bool,
     /// One of the few places for passes.
-    pub(super) turn: Turn,
+    pub(super) permit: Permit,
 }
 
 /// Reading. Whatever a pass reads, present or not, brings another pass when it changes.
-impl Pass {
+impl ReconcileContext {
     /// From the cache, or else live: an object that isn't ours may lack the cache's label.
-    pub async fn get<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> Result<Option<Arc<T>>, Halt> {
+    pub async fn get<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<Option<Arc<T>>> {
         match self.cached(cache, name) {
             None => Ok(self.read(&cache.resource, name).await?.map(|object| Arc::new(T::new(object)))),
             cached => Ok(cached),
@@ -60,21 +63,21 @@ impl Pass {
     }
 
     /// Call before talking to a tenant, so that one that is slow or down delays no other.
-    pub fn give_way(&mut self) {
-        self.turn = Turn::default();
+    pub fn release_permit(&mut self) {
+        self.permit = Permit::default();
     }
 
     /// For an object that is read live, and that some cache watches.
-    pub fn listen_to(&mut self, kind: &str, name: &str) {
+    pub fn watch_object(&mut self, kind: &str, name: &str) {
         self.subscribe(kind, name);
     }
 
-    pub fn listen_to_all<T: Summary>(&mut self, cache: &Cache<T>) {
+    pub fn watch_kind<T: Summary>(&mut self, cache: &Cache<T>) {
         self.subscribe(&cache.resource.kind, Topic::ANY);
     }
 
     /// Lets work in the background ask for another pass.
-    pub fn alarm(&self) -> Arc<Notify> {
+    pub fn notifier(&self) -> Arc<Notify> {
         self.subscriptions.reader.urgent.clone()
     }
 
@@ -85,7 +88,7 @@ impl Pass {
 
     /// Every object of the kind in the namespace, by name.
     pub fn all<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
-        self.listen_to_all(cache);
+        self.watch_kind(cache);
         cache.all(&self.owner.namespace)
     }
 
@@ -106,11 +109,11 @@ impl Pass {
         resource: &ApiResource,
         mut selection: ListParams,
         mut visit: impl FnMut(T),
-    ) -> Result<(), Halt> {
+    ) -> ReconcileResult<()> {
         selection.limit = Some(100);
         loop {
             let page = self.send::<ObjectList<T>>(self.requests(resource).list(&selection)).await;
-            let page = page.map_err(|error| Halt::of_request("list", &resource.plural, error))?;
+            let page = page.map_err(|error| ReconcileError::of_request("list", &resource.plural, error))?;
             page.items.into_iter().for_each(&mut visit);
             selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if selection.continue_token.is_none() {
@@ -120,17 +123,17 @@ impl Pass {
     }
 
     /// Always live, so that key material is neither stale nor kept in memory.
-    pub async fn secret(&mut self, name: &str) -> Result<Option<Secret>, Halt> {
+    pub async fn secret(&mut self, name: &str) -> ReconcileResult<Option<Secret>> {
         self.subscribe("Secret", name);
         self.read(&sources::resource(SourceKind::Secret), name).await
     }
 
-    pub async fn config_map(&mut self, name: &str) -> Result<Option<ConfigMap>, Halt> {
+    pub async fn config_map(&mut self, name: &str) -> ReconcileResult<Option<ConfigMap>> {
         self.subscribe("ConfigMap", name);
         self.read(&sources::resource(SourceKind::ConfigMap), name).await
     }
 
-    pub async fn files(&mut self, sources: BTreeSet<Source>) -> Result<Inputs<Vec<u8>>, Halt> {
+    pub async fn files(&mut self, sources: BTreeSet<Source>) -> ReconcileResult<Inputs<Vec<u8>>> {
         let mut found = Inputs(Default::default());
         for source in sources {
             self.subscribe(&sources::resource(source.kind).kind, source.name());
@@ -139,21 +142,22 @@ impl Pass {
         Ok(found)
     }
 
-    pub async fn digests(&mut self, sources: BTreeSet<Source>) -> Result<Inputs<[u8; 32]>, Halt> {
+    pub async fn digests(&mut self, sources: BTreeSet<Source>) -> ReconcileResult<Inputs<[u8; 32]>> {
         let mut found = Inputs(Default::default());
         for source in sources {
             let topic = self.subscribe(&sources::resource(source.kind).kind, source.name());
-            let read = async { Ok::<_, Halt>(self.read_files(&source).await?.as_ref().map(inputs::digests)) };
+            let read = async { Ok::<_, ReconcileError>(self.read_files(&source).await?.as_ref().map(files::digests)) };
             found.0.extend(self.runtime.topics.digests(&topic, read).await?.map(|digests| (source, digests)));
         }
         Ok(found)
     }
 
     /// The newest warning about an object. Events aren't watched.
-    pub async fn last_warning(&self, uid: &str) -> Result<Option<String>, Halt> {
+    pub async fn last_warning(&self, uid: &str) -> ReconcileResult<Option<String>> {
         let events = Api::<Event>::namespaced(self.runtime.client.clone(), &self.owner.namespace);
         let warnings = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}")).limit(50);
-        let warnings = events.list(&warnings).await.map_err(|error| Halt::of_request("list", "events", error))?;
+        let warnings =
+            events.list(&warnings).await.map_err(|error| ReconcileError::of_request("list", "events", error))?;
         Ok(warnings.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
     }
 
@@ -164,34 +168,36 @@ impl Pass {
 
     pub(super) fn subscribe(&mut self, kind: &str, name: &str) -> Topic {
         let topic = Topic::new(kind, &self.owner.namespace, name);
-        self.subscriptions.add(topic);
+        self.subscriptions.add(topic.clone());
         topic
     }
 
-    async fn read_files(&self, source: &Source) -> Result<Option<Files>, Halt> {
+    async fn read_files(&self, source: &Source) -> ReconcileResult<Option<Files>> {
         let (resource, name) = (sources::resource(source.kind), source.name());
         Ok(match source.kind {
-            SourceKind::Secret => self.read::<Secret>(&resource, name).await?.map(inputs::secret_files),
-            SourceKind::ConfigMap => self.read::<ConfigMap>(&resource, name).await?.map(inputs::config_map_files),
+            SourceKind::Secret => self.read::<Secret>(&resource, name).await?.map(files::secret_files),
+            SourceKind::ConfigMap => self.read::<ConfigMap>(&resource, name).await?.map(files::config_map_files),
         })
     }
 
     /// The first of these that the host serves.
-    pub async fn first_served(&self, resources: Vec<ApiResource>) -> Result<Option<ApiResource>, Halt> {
+    pub async fn first_served(&self, resources: Vec<ApiResource>) -> ReconcileResult<Option<ApiResource>> {
         for resource in resources {
             match self.runtime.client.list_api_group_resources(&resource.api_version).await {
                 Ok(list) if list.resources.iter().any(|each| each.name == resource.plural) => {
                     return Ok(Some(resource));
                 }
                 Err(kube::Error::Api(status)) if status.code == 404 => {}
-                answer => drop(answer.map_err(|error| Halt::of_request("discover", &resource.api_version, error))?),
+                answer => {
+                    drop(answer.map_err(|error| ReconcileError::of_request("discover", &resource.api_version, error))?)
+                }
             }
         }
         Ok(None)
     }
 
     /// Live, and with no subscription.
-    pub async fn read<T: DeserializeOwned>(&self, resource: &ApiResource, name: &str) -> Result<Option<T>, Halt> {
+    pub async fn read<T: DeserializeOwned>(&self, resource: &ApiResource, name: &str) -> ReconcileResult<Option<T>> {
         self.read_in(&self.owner.namespace, resource, name).await
     }
 
@@ -200,11 +206,12 @@ impl Pass {
         namespace: &str,
         resource: &ApiResource,
         name: &str,
-    ) -> Result<Option<T>, Halt> {
+    ) -> ReconcileResult<Option<T>> {
         let request = requests_in(namespace, resource).get(name, &Default::default());
         match self.send(request).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            answer => answer.map_err(|error| Halt::of_request("read", &format!("{} {name:?}", resource.kind), error)),
+            answer => answer
+                .map_err(|error| ReconcileError::of_request("read", &format!("{} {name:?}", resource.kind), error)),
         }
     }
 

@@ -5,17 +5,17 @@ use kube::core::ObjectMeta;
 
 use crate::{
     api::problem::{Problem, Reason},
-    runtime::Halt,
+    runtime::{ReconcileError, ReconcileResult},
 };
 
 const TIMEOUT_ANNOTATION: &str = "matryoshka.onmetal.de/deletion-timeout";
 
-pub struct Patience {
+pub struct DeletionTimeout {
     pub waited: SignedDuration,
     pub limit: SignedDuration,
 }
 
-impl Patience {
+impl DeletionTimeout {
     pub fn of(metadata: &ObjectMeta) -> Self {
         let asked = metadata.annotations.as_ref().and_then(|all| all.get(TIMEOUT_ANNOTATION)?.parse().ok());
         let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
@@ -23,11 +23,11 @@ impl Patience {
     }
 
     /// Holds up the deletion for the problem. Once the time is up, it gives the problem back.
-    pub fn wait_for(&self, problem: Problem) -> Result<Problem, Halt> {
+    pub fn wait_for(&self, problem: Problem) -> ReconcileResult<Problem> {
         if self.waited < self.limit { Err(waiting(problem, self.limit)) } else { Ok(problem) }
     }
 }
 
-pub fn waiting(problem: Problem, limit: SignedDuration) -> Halt {
+pub fn waiting(problem: Problem, limit: SignedDuration) -> ReconcileError {
     Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
 }

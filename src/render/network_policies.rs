@@ -6,12 +6,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    control_plane::{Parts, shared_store::StoreName},
+    control_plane::{ChildNames, shared_store::StoreName},
     etcd::{CLIENT_PORT, PEER_PORT},
-    names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
     pod, typed,
 };
-use crate::api::matryoshka::Etcd;
+use crate::api::{
+    matryoshka::Etcd,
+    names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
+};
 
 /// On the pod that takes a backup. It holds the name of the Etcd.
 pub const SAVES_LABEL: &str = "matryoshka.onmetal.de/saves";
@@ -68,7 +70,7 @@ impl Rules {
         let of_app = |app: &str| json!({"podSelector": pod::app_selector(app)});
         let mut clients = match etcd.labels().get(CONTROL_PLANE_LABEL) {
             Some(owner) => vec![
-                of_app(&Parts::of(owner).components()[0].1),
+                of_app(&ChildNames::of(owner).components()[0].1),
                 json!({"podSelector": {"matchLabels": {SAVES_LABEL: name}}}),
             ],
             None => vec![json!({"podSelector": {}})],

@@ -4,8 +4,10 @@ use std::fmt::Display;
 
 use k8s_openapi::api::core::v1::Taint;
 
-use super::inputs::{hex, sha256};
-use crate::api::{self, problem::Problem};
+use crate::{
+    api::{self, problem::Problem},
+    util::hash::short_hash,
+};
 
 /// On a component's Deployment and pods. Users' Services select on it.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
@@ -19,6 +21,8 @@ pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
 pub const SHARD_LABEL: &str = "matryoshka.onmetal.de/shard";
 /// The node agent's DaemonSet and ServiceAccount, in a tenant's kube-system.
 pub const AGENT: &str = "matryoshka-agent";
+/// The user name in the operator's client certificate for a tenant.
+pub const OPERATOR: &str = "matryoshka:operator";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {
@@ -39,7 +43,7 @@ pub fn fit(name: &str, limit: Limit) -> String {
         return name.into();
     }
     let start = &name[..name.floor_char_boundary(limit as usize - HASH - 1)];
-    format!("{}-{}", start.trim_end_matches(['-', '.']), &hex(&sha256(name.as_bytes()))[..HASH])
+    format!("{}-{}", start.trim_end_matches(['-', '.']), short_hash(name, HASH / 2))
 }
 
 pub fn app_label(kind: &str, name: &str) -> String {

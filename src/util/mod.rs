@@ -1,0 +1,7 @@
+//! Small functions that know nothing of the product, and that every other module may import.
+
+pub mod encoding;
+pub mod errors;
+pub mod files;
+pub mod hash;
+pub mod time;
