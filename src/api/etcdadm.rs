@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{is_false, status::Status};
 
-/// How the machine is set up. It is rendered once, so a later change doesn't apply.
+/// How the machine is set up. The data is rendered once, so later changes have no effect.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "bootstrap.cluster.x-k8s.io",
@@ -33,7 +33,7 @@ use super::{is_false, status::Status};
 pub struct EtcdadmConfigSpec {
     /// Default: `cloud-config`.
     pub format: Option<BootFormat>,
-    /// The image has etcdadm, so nothing installs it.
+    /// The image already has etcdadm, so don't install it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub etcdadm_builtin: bool,
     /// Commands that install etcdadm. Default: if it is missing, build v0.1.5 with Go, which verifies its checksum.
@@ -48,7 +48,7 @@ pub struct EtcdadmConfigSpec {
     /// Accounts to create. Bottlerocket takes only their keys, for its admin container.
     #[schemars(length(max = 256))]
     pub users: Option<Vec<User>>,
-    /// TLS suites, with commas between. It needs an etcdadm that has `--cipher-suites`.
+    /// Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
     pub cipher_suites: Option<String>,
     /// Time servers.
     pub ntp: Option<Ntp>,
@@ -58,9 +58,9 @@ pub struct EtcdadmConfigSpec {
     pub registry_mirror: Option<RegistryMirror>,
     /// More CAs to trust.
     pub cert_bundles: Option<Vec<CertBundle>>,
-    /// For `cloud-config`.
+    /// Settings for the format `cloud-config`.
     pub cloud_init_config: Option<CloudInitConfig>,
-    /// For `bottlerocket`, which needs it.
+    /// Settings for the format `bottlerocket`, which requires them.
     pub bottlerocket_config: Option<BottlerocketConfig>,
     /// Leave the CA's key out of the data, which a machine's metadata service may show to any process. A command must then put it in `/etc/etcd/pki/ca.key`.
     #[serde(default, rename = "omitCAKey", skip_serializing_if = "is_false")]
@@ -80,17 +80,17 @@ pub enum BootFormat {
 pub struct BootFile {
     /// An absolute path.
     pub path: String,
-    /// Such as `root:root`.
+    /// The file's owner, such as `root:root`.
     pub owner: Option<String>,
-    /// In octal, such as `"0640"`.
+    /// The octal mode, such as `"0640"`.
     pub permissions: Option<String>,
     /// How the content is encoded.
     pub encoding: Option<Encoding>,
-    /// Add to the file.
+    /// Append to the file instead of replacing it.
     pub append: Option<bool>,
     /// The content.
     pub content: Option<String>,
-    /// Or where to find it.
+    /// The Secret that holds the content, instead of `content`.
     pub content_from: Option<FromSecret>,
 }
 
@@ -124,7 +124,7 @@ pub struct User {
     pub name: String,
     /// The real name.
     pub gecos: Option<String>,
-    /// More groups, with commas between.
+    /// Additional groups, separated by commas.
     pub groups: Option<String>,
     /// The login shell.
     pub shell: Option<String>,
@@ -132,7 +132,7 @@ pub struct User {
     pub sudo: Option<String>,
     /// The home directory.
     pub home_dir: Option<String>,
-    /// Default: a new group of the user's name.
+    /// Default: a new group with the user's name.
     pub primary_group: Option<String>,
     /// Create the account expired, so that nobody can log in to it.
     pub inactive: Option<bool>,
@@ -140,7 +140,7 @@ pub struct User {
     pub lock_password: Option<bool>,
     /// A password's hash.
     pub passwd: Option<String>,
-    /// Or where to find it.
+    /// The Secret that holds the hash, instead of `passwd`.
     pub passwd_from: Option<FromSecret>,
     /// Public keys that may log in.
     pub ssh_authorized_keys: Option<Vec<String>>,
@@ -150,18 +150,18 @@ pub struct User {
 pub struct Ntp {
     /// Bottlerocket gets the servers only if this is true.
     pub enabled: Option<bool>,
-    /// Their names or addresses.
+    /// The time servers' names or addresses.
     pub servers: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Proxy {
-    /// For plain HTTP. Bottlerocket has no such setting.
+    /// The proxy for plain HTTP. Bottlerocket has no such setting.
     pub http_proxy: Option<String>,
-    /// For HTTPS.
+    /// The proxy for HTTPS.
     pub https_proxy: Option<String>,
-    /// Destinations that are dialled directly.
+    /// Destinations that bypass the proxy.
     pub no_proxy: Option<Vec<String>>,
 }
 
@@ -170,7 +170,7 @@ pub struct Proxy {
 pub struct RegistryMirror {
     /// `host[:port][/path]`, with no scheme.
     pub endpoint: Option<String>,
-    /// Its CA as PEM. Default: those that the system trusts.
+    /// The mirror's CA as PEM. Default: the CAs that the system trusts.
     pub ca_cert: Option<String>,
 }
 
@@ -178,7 +178,7 @@ pub struct RegistryMirror {
 pub struct CertBundle {
     /// A name that no other bundle has.
     pub name: String,
-    /// PEM.
+    /// The certificates as PEM.
     pub data: String,
 }
 
@@ -190,7 +190,7 @@ pub struct CloudInitConfig {
     /// Where etcdadm fetches etcd.
     #[serde(rename = "etcdReleaseURL")]
     pub etcd_release_url: Option<String>,
-    /// Where it puts etcd's programs.
+    /// Where etcdadm installs etcd's binaries.
     pub install_dir: Option<String>,
 }
 
@@ -205,7 +205,7 @@ pub struct BottlerocketConfig {
     pub pause_image: String,
     /// The admin container's image. Default: the system's.
     pub admin_image: Option<String>,
-    /// Adds the control container.
+    /// The control container's image. Setting it adds the container.
     pub control_image: Option<String>,
     /// More host containers.
     pub custom_host_containers: Option<Vec<HostContainer>>,
@@ -222,26 +222,26 @@ pub struct BottlerocketConfig {
 pub struct HostContainer {
     /// A name that no other host container has.
     pub name: String,
-    /// Whether it has all of root's powers.
+    /// Whether the container has full root privileges on the host.
     pub superpowered: bool,
-    /// Its image.
+    /// The container's image.
     pub image: String,
-    /// Its user data, in base64.
+    /// The container's user data, in base64.
     pub user_data: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BootstrapContainer {
-    /// A name that no other has.
+    /// A name that no other bootstrap container has.
     pub name: String,
-    /// Its image.
+    /// The container's image.
     pub image: String,
-    /// On which boots it runs.
+    /// On which boots the container runs.
     pub mode: RunMode,
-    /// Whether boot stops if it fails.
+    /// Whether the boot stops if the container fails.
     pub essential: Option<bool>,
-    /// Its user data, in base64.
+    /// The container's user data, in base64.
     pub user_data: Option<String>,
 }
 
@@ -272,9 +272,9 @@ pub type EtcdadmConfigStatus = Status<EtcdadmState>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdadmState {
-    /// Whether the data exists. It says nothing of etcd.
+    /// Whether the bootstrap data exists. This is not the health of etcd.
     pub ready: Option<bool>,
-    /// The Secret, which has the data as `value`, beside `format`.
+    /// The Secret with the keys `value`, for the bootstrap data, and `format`.
     pub data_secret_name: Option<String>,
     /// `init` for the first member, and `join` for the others.
     pub role: Option<String>,

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::names::SHARD_LABEL,
     controllers::{self, Policy, RolloutLimiter, WakeLimiter},
-    hosts::Reach,
+    hosts::AllowedRanges,
     render::{Settings, network_policies},
     runtime::{Assignment, Polls, Runtime, lease::Handover, metrics::Metrics},
 };
@@ -94,7 +94,7 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         let (runtimes, is_ready) = (runtimes.clone(), is_ready.clone());
         tokio::spawn(async move {
             let policy = Policy {
-                reach: Reach(arguments.allowed_host_ranges),
+                allowed_ranges: AllowedRanges(arguments.allowed_host_ranges),
                 inlines_credentials: arguments.inline_credentials,
                 network: arguments.network_policy,
             };

@@ -55,7 +55,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         let hash = record.trust.moved_to().with_context(|| format!("the CA of {name} has not been rotated"))?;
         let authority = token::with_hash(&Published::read(&host, &hosted).await?.identity.authority, hash);
         return terminal::print_data(
-            &steps::move_to(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
+            &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );
     }
     let token = match arguments.follow {

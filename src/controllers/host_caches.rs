@@ -1,4 +1,4 @@
-//! What the controllers of Cluster, Machine and NodeDeployment all watch, and how they reach a cluster's API.
+//! The caches that the Cluster, Machine and NodeDeployment controllers share, and their access to a cluster's API.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
@@ -20,13 +20,13 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    hosts::{Address, Reach},
+    hosts::{Address, AllowedRanges},
     pki::ClientIdentity,
     render::{
         class,
-        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, EtcdMember, Plan, Shape},
+        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, ClusterType, EtcdMember, Plan},
         images, network_policies,
-        pool::{Facts, hosts::REVISION_ANNOTATION},
+        pool::{ClusterInfo, hosts::REVISION_ANNOTATION},
     },
     runtime::{
         Cache, ConditionStatus, Ownership, ReconcileContext, ReconcileResult, Report, Runtime, Summary, tenant::Tenant,
@@ -34,31 +34,31 @@ use crate::{
     util::files::{Files, secret_files},
 };
 
-/// On a Machine that is a control-plane host.
-pub const SERVING: &str = "APIServerReady";
+/// The condition of a control-plane Machine that says whether its API server is ready.
+pub const API_SERVER_READY: &str = "APIServerReady";
 pub const LIVE_PODS: &str = "/api/v1/pods?fieldSelector=status.phase!=Succeeded,status.phase!=Failed";
 
-/// What the platform allows.
+/// The operator's settings that restrict what a spec may do.
 #[derive(Clone, Default)]
 pub struct Policy {
-    pub reach: Reach,
+    pub allowed_ranges: AllowedRanges,
     pub inlines_credentials: bool,
     pub network: Option<network_policies::Rules>,
 }
 
 pub struct HostCaches {
-    pub caches: Arc<Caches>,
-    pub clusters: Arc<Cache<Decoded>>,
-    pub control_planes: Arc<Cache<Managed<Hosted>>>,
+    pub shared: Arc<Caches>,
+    pub clusters: Arc<Cache<CachedCluster>>,
+    pub control_planes: Arc<Cache<Managed<ControlPlaneSummary>>>,
     /// Grouped by their cluster's name.
-    pub machines: Arc<Cache<Member>>,
+    pub machines: Arc<Cache<MachineSummary>>,
     pub policy: Policy,
 }
 
-/// None if it doesn't decode.
-pub struct Decoded(pub Option<Cluster>);
+/// A Cluster, or None if it doesn't decode.
+pub struct CachedCluster(pub Option<Cluster>);
 
-impl Summary for Decoded {
+impl Summary for CachedCluster {
     fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         let status = serde_json::from_value(object.data["status"].take()).ok();
@@ -66,25 +66,25 @@ impl Summary for Decoded {
     }
 }
 
-/// Without the suffix that distributions give a kubelet's version.
+/// Parses a version without the `+` suffix that distributions add to a kubelet's version.
 pub fn running_version(text: &str) -> Option<Version> {
     Version::parse(text.split('+').next()?).ok()
 }
 
-/// A ControlPlane.
-pub struct Hosted {
+/// The fields of a ControlPlane that these controllers need.
+pub struct ControlPlaneSummary {
     pub conditions: Conditions,
     pub version: Option<Version>,
-    /// Its host and port.
+    /// The API server's host and port.
     pub endpoint: Option<String>,
-    /// What the names of its Secrets start with.
+    /// The prefix of the control plane's Secret names.
     pub prefix: Option<String>,
     pub images: images::Sources,
     pub families: Vec<u8>,
     pub uses_ipvs: bool,
 }
 
-impl Contents for Hosted {
+impl Contents for ControlPlaneSummary {
     fn of(object: DynamicObject) -> Self {
         let (spec, status) = (&class::effective_spec(&object.data), &object.data["status"]);
         let ranges = ["podCIDRs", "serviceCIDRs"]
@@ -107,32 +107,32 @@ impl Contents for Hosted {
     }
 }
 
-/// A Machine.
-pub struct Member {
+/// The fields of a Machine that these controllers need.
+pub struct MachineSummary {
     pub ownership: Ownership,
     pub name: String,
     cluster: String,
-    /// None unless it is a control-plane host.
+    /// The address of the host's API server. None for a worker.
     pub api: Option<SocketAddr>,
-    /// None until it has joined.
+    /// The kubelet's version. None until the host has joined.
     pub version: Option<Version>,
-    /// Whether its API server answered when it last looked.
+    /// Whether the host's API server answered the last probe.
     pub is_serving: bool,
-    /// Whether its host is being changed.
+    /// Whether the host is being changed.
     pub is_locked: bool,
-    /// The name that its Node has or would have.
+    /// The name that the Machine's Node has or will have.
     pub node: String,
-    /// When it last looked, whatever its spec was then.
+    /// The last Ready condition, even if it is for an older generation.
     pub is_ready: bool,
-    /// In seconds.
+    /// The creation time in Unix seconds.
     pub created: i64,
-    /// Of a pool's Machine.
+    /// The hash of the spec, if a pool created the Machine.
     pub revision: Option<String>,
-    /// Without those of the steps, for a worker.
+    /// For a worker, the steps' conditions are left out.
     pub conditions: Conditions,
 }
 
-impl Summary for Member {
+impl Summary for MachineSummary {
     fn new(object: DynamicObject) -> Self {
         let (spec, status) = (&object.data["spec"], &object.data["status"]);
         let address = spec["machine"]["ip"].as_str().and_then(|text| text.parse().ok());
@@ -140,17 +140,17 @@ impl Summary for Member {
         let mut conditions = Conditions::of(&object);
         conditions.0.retain(|each| api.is_some() || !is_step(&each.type_));
         let all = || status["conditions"].as_array().into_iter().flatten();
-        let holds = |type_: &str| all().any(|each| each["type"] == type_ && each["status"] == "True");
+        let is_true = |type_: &str| all().any(|each| each["type"] == type_ && each["status"] == "True");
         Self {
             ownership: Ownership::new(&object.metadata),
             name: object.name_any(),
             cluster: spec["clusterName"].as_str().unwrap_or_default().into(),
             api: api.map(|address| SocketAddr::new(address, API_PORT)),
             version: status["machineInfo"]["kubeletVersion"].as_str().and_then(running_version),
-            is_serving: holds(SERVING),
+            is_serving: is_true(API_SERVER_READY),
             is_locked: status["locked"] == true,
-            node: Address::node_of(spec["machine"]["ip"].as_str().unwrap_or_default(), "").unwrap_or_default(),
-            is_ready: holds("Ready"),
+            node: Address::node_name_of(spec["machine"]["ip"].as_str().unwrap_or_default(), "").unwrap_or_default(),
+            is_ready: is_true("Ready"),
             created: object.creation_timestamp().map_or(0, |time| time.0.as_second()),
             revision: object.annotations().get(REVISION_ANNOTATION).cloned(),
             conditions,
@@ -162,22 +162,22 @@ impl Summary for Member {
     }
 }
 
-impl AsRef<Ownership> for Member {
+impl AsRef<Ownership> for MachineSummary {
     fn as_ref(&self) -> &Ownership {
         &self.ownership
     }
 }
 
 impl HostCaches {
-    /// Without `has_hosts`, Clusters and Machines may be another operator's, and are not watched.
-    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, policy: Policy, has_hosts: bool) -> Arc<Self> {
+    /// Without `has_hosts`, Clusters and Machines aren't watched, because another operator may manage them.
+    pub async fn start(runtime: &Arc<Runtime>, shared: Arc<Caches>, policy: Policy, has_hosts: bool) -> Arc<Self> {
         let (clusters, machines) = (ApiResource::erase::<Cluster>(&()), ApiResource::erase::<Machine>(&()));
         let (clusters, machines) = match has_hosts {
             true => (Cache::whole(runtime, clusters).await, Cache::whole(runtime, machines).await),
             false => (Cache::empty(runtime, clusters), Cache::empty(runtime, machines)),
         };
         let control_planes = Cache::whole(runtime, ApiResource::erase::<ControlPlane>(&())).await;
-        Arc::new(Self { caches, clusters, control_planes, machines, policy })
+        Arc::new(Self { shared, clusters, control_planes, machines, policy })
     }
 
     pub fn check_exists(&self, name: &str, ctx: &mut ReconcileContext) -> Result<(), Problem> {
@@ -188,14 +188,14 @@ impl HostCaches {
         Err(Problem::new(Reason::ClusterNotReady, message))
     }
 
-    /// The Cluster of this name, if its control plane is on hosts.
+    /// Returns the Cluster with this name, if it is a bare-metal one.
     fn baremetal(&self, name: &str, ctx: &mut ReconcileContext) -> Option<Cluster> {
         let cluster = ctx.cached(&self.clusters, name)?;
-        cluster.0.as_ref().filter(|it| Shape::parse(it.spec.cluster_type.as_deref()) == Some(Shape::Baremetal)).cloned()
+        cluster.0.as_ref().filter(|cluster| ClusterType::of(&cluster.spec) == Some(ClusterType::Baremetal)).cloned()
     }
 
-    /// The prefix of the cluster's Secrets, and where its API is. It needs no valid spec, so that deletion doesn't.
-    pub fn way_in(&self, name: &str, ctx: &mut ReconcileContext) -> Option<(String, Vec<SocketAddr>)> {
+    /// Returns the prefix of the cluster's Secrets and its API addresses. Deletion uses it, so it needs no valid spec.
+    pub fn api_access(&self, name: &str, ctx: &mut ReconcileContext) -> Option<(String, Vec<SocketAddr>)> {
         if self.baremetal(name, ctx).is_some() {
             return Some((name.into(), self.allowed(self.masters(ctx, name).iter().filter_map(|master| master.api))));
         }
@@ -203,40 +203,41 @@ impl HostCaches {
         Some((plane.contents.prefix.clone()?, self.service_address(ctx, name).into_iter().collect()))
     }
 
-    pub fn facts(&self, name: &str, ctx: &mut ReconcileContext) -> Result<Facts, Problem> {
-        let of_hosts = |cluster: Cluster| {
+    pub fn cluster_info(&self, name: &str, ctx: &mut ReconcileContext) -> Result<ClusterInfo, Problem> {
+        let of_baremetal = |cluster: Cluster| {
             let version = running_version(cluster.status.as_ref()?.details.version.as_ref()?)?;
-            Some(Facts { version, families: Plan::new(&cluster).ok()?.network.families() })
+            Some(ClusterInfo { version, families: Plan::new(&cluster).ok()?.network.families() })
         };
-        let of_pods =
-            |plane: &Hosted| Some(Facts { version: plane.version.clone()?, families: plane.families.clone() });
-        let facts = match self.baremetal(name, ctx) {
-            Some(cluster) => of_hosts(cluster),
-            None => ctx.cached(&self.control_planes, name).and_then(|plane| of_pods(&plane.contents)),
+        let of_hosted = |plane: &ControlPlaneSummary| {
+            Some(ClusterInfo { version: plane.version.clone()?, families: plane.families.clone() })
         };
-        facts.ok_or_else(|| starting(name))
+        let cluster_info = match self.baremetal(name, ctx) {
+            Some(cluster) => of_baremetal(cluster),
+            None => ctx.cached(&self.control_planes, name).and_then(|plane| of_hosted(&plane.contents)),
+        };
+        cluster_info.ok_or_else(|| control_plane_not_ready(name))
     }
 
-    pub fn masters(&self, ctx: &mut ReconcileContext, cluster: &str) -> Vec<Arc<Member>> {
+    pub fn masters(&self, ctx: &mut ReconcileContext, cluster: &str) -> Vec<Arc<MachineSummary>> {
         ctx.group(&self.machines, cluster).into_iter().filter(|member| member.api.is_some()).collect()
     }
 
     pub fn service_address(&self, ctx: &mut ReconcileContext, control_plane: &str) -> Option<SocketAddr> {
-        ctx.cached(&self.caches.services, control_plane)?.contents.address()
+        ctx.cached(&self.shared.services, control_plane)?.contents.address()
     }
 
-    /// Those that a spec may make us dial.
+    /// Returns the addresses that the operator is allowed to connect to.
     pub fn allowed(&self, servers: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
-        servers.into_iter().filter(|server| self.policy.reach.check(server.ip()).is_ok()).collect()
+        servers.into_iter().filter(|server| self.policy.allowed_ranges.check(server.ip()).is_ok()).collect()
     }
 }
 
-pub fn starting(cluster: &str) -> Problem {
+pub fn control_plane_not_ready(cluster: &str) -> Problem {
     Problem::new(Reason::ClusterNotReady, format!("waiting for the control plane of {cluster:?}"))
 }
 
-/// A client for the first of the API servers that is ready.
-pub async fn answering(servers: &[SocketAddr], identity: &ClientIdentity) -> Result<Tenant, Problem> {
+/// Returns a client for whichever API server first reports that it is ready.
+pub async fn connect_to_any(servers: &[SocketAddr], identity: &ClientIdentity) -> Result<Tenant, Problem> {
     let attempt = |address: &SocketAddr| {
         let (address, tenant) = (*address, Tenant::new(*address, "kubernetes", identity));
         Box::pin(async move {
@@ -257,7 +258,7 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions.any(|each| each.type_ == "Ready" && each.status == "True")
 }
 
-/// The Secrets with these suffixes that exist.
+/// Reads the Secrets with these suffixes, and leaves out those that don't exist.
 pub async fn secrets<'a>(
     ctx: &mut ReconcileContext,
     prefix: &str,
@@ -277,16 +278,16 @@ pub async fn identity(ctx: &mut ReconcileContext, prefix: &str, suffix: &str) ->
     Ok(ClientIdentity::of_secret(secrets(ctx, prefix, &[suffix]).await?.remove(suffix).ok_or_else(missing)?))
 }
 
-/// How far one step is. Each is a condition, with the reasons that scripts know.
+/// The state of one step. It is reported as a condition, with reasons that users' scripts rely on.
 #[derive(Clone, Copy)]
-pub enum Stage<'a> {
+pub enum StepState<'a> {
     Done,
     Skipped,
     Waiting(&'a str),
     Failed(&'a str),
 }
 
-impl<'a> Stage<'a> {
+impl<'a> StepState<'a> {
     pub fn of<T>(outcome: &'a Result<T, Problem>) -> Self {
         match outcome {
             Ok(_) => Self::Done,
@@ -308,12 +309,12 @@ impl<'a> Stage<'a> {
 /// Lists the members of a bare-metal Cluster's own etcd.
 pub async fn etcd_members(api: &Tenant) -> Result<Vec<EtcdMember>, Problem> {
     let mut members = Vec::new();
-    let note = |pod: Pod| {
+    let collect = |pod: Pod| {
         let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.as_deref());
         members.extend(image.and_then(|image| EtcdMember::new(image, is_ready(&pod))));
     };
     let path = "/api/v1/namespaces/kube-system/pods?labelSelector=tier=control-plane,component=etcd";
-    api.each(path, note).await.map_err(|error| error.problem())?;
+    api.each(path, collect).await.map_err(|error| error.problem())?;
     Ok(members)
 }
 

@@ -1,4 +1,4 @@
-//! Where a host is and how to get in, validated. No I/O.
+//! A host's validated SSH address and credentials. No I/O.
 
 use k8s_openapi::ByteString;
 use russh::keys::{PrivateKey, PublicKey, decode_secret_key, ssh_key::Kdf};
@@ -14,8 +14,8 @@ use crate::{
     util::{files::Files, hash::sha256},
 };
 
-/// ssh-keygen's default is 24. Each round takes some milliseconds of the operator's processor.
-const MOST_KEY_ROUNDS: u32 = 256;
+/// Limits the CPU time spent on decrypting a key. Each round takes milliseconds, and ssh-keygen's default is 24.
+const MAX_KEY_ROUNDS: u32 = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
@@ -31,7 +31,7 @@ impl Address {
         names::check_object_name(field, &address.node_name()).map(|()| address)
     }
 
-    pub fn node_of(ip: &str, field: &str) -> Result<String, Problem> {
+    pub fn node_name_of(ip: &str, field: &str) -> Result<String, Problem> {
         Self::new(&Host { ip: ip.into(), ..Default::default() }, field).map(|address| address.node_name())
     }
 
@@ -40,7 +40,7 @@ impl Address {
     }
 }
 
-/// It has no `Debug`, so that it can't reach a log.
+/// SSH credentials. The type doesn't implement `Debug`, so that they can't end up in a log.
 #[derive(Clone)]
 pub struct Login {
     pub address: Address,
@@ -48,7 +48,7 @@ pub struct Login {
     pub(super) password: Option<String>,
     private_key: Option<String>,
     passphrase: Option<String>,
-    /// Empty only for the first connection.
+    /// The trusted host keys. Empty only for the first connection.
     pub(super) host_keys: Vec<PublicKey>,
 }
 
@@ -58,7 +58,7 @@ impl Login {
         host.credentials_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, &field)).transpose()
     }
 
-    /// The keys in the spec come before the one that was pinned on first use.
+    /// Host keys in the spec take precedence over the key that was `pinned` on first use.
     pub fn new(host: &Host, field: &str, secret: Option<&Files>, pinned: Option<&str>) -> Result<Self, Problem> {
         let decoded = |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
         let text = |key: &str, inline: Option<Vec<u8>>| {
@@ -69,8 +69,8 @@ impl Login {
         };
         let given: Vec<&str> = host.host_keys.iter().flatten().map(String::as_str).collect();
         let host_key = |(index, text)| {
-            let cure = "must be a public key, as in the host's /etc/ssh/ssh_host_ed25519_key.pub";
-            parse_host_key(text).ok_or_else(|| Problem::invalid(format!("{field}.hostKeys[{index}]"), cure))
+            let advice = "must be a public key, as in the host's /etc/ssh/ssh_host_ed25519_key.pub";
+            parse_host_key(text).ok_or_else(|| Problem::invalid(format!("{field}.hostKeys[{index}]"), advice))
         };
         let host_keys = if given.is_empty() { pinned.into_iter().collect() } else { given };
         let login = Self {
@@ -93,19 +93,19 @@ impl Login {
         }
     }
 
-    /// Changes when any part does. It stays in memory.
+    /// Returns a hash that changes with any field. The hash is never stored.
     pub fn digest(&self) -> [u8; 32] {
         let Self { address, user, password, private_key, passphrase, host_keys } = self;
         sha256(format!("{:?}", (address, user, password, private_key, passphrase, host_keys)).as_bytes())
     }
 
-    /// Slow for a key with a passphrase. Only OpenSSH's format tells beforehand how slow.
+    /// Decodes the private key, which is slow with a passphrase. Only OpenSSH's format states the cost in advance.
     pub(super) fn key(&self) -> Result<Option<PrivateKey>, Problem> {
         let Some(text) = &self.private_key else { return Ok(None) };
         let text = text.replace('\r', "");
         let key = match PrivateKey::from_openssh(&text) {
             Ok(key) if !key.is_encrypted() => Some(key),
-            Ok(key) if matches!(key.kdf(), Kdf::Bcrypt { rounds: ..=MOST_KEY_ROUNDS, .. }) => {
+            Ok(key) if matches!(key.kdf(), Kdf::Bcrypt { rounds: ..=MAX_KEY_ROUNDS, .. }) => {
                 self.passphrase.as_ref().and_then(|passphrase| key.decrypt(passphrase).ok())
             }
             Ok(_) => None,
@@ -115,14 +115,14 @@ impl Login {
             }
             Err(_) => decode_secret_key(&text, None).ok(),
         };
-        let cure = format!(
-            "the private key can't be read. Give one as ssh-keygen writes it, with its passphrase and at most {MOST_KEY_ROUNDS} rounds"
+        let advice = format!(
+            "the private key can't be read. Use a key in ssh-keygen's format, with its passphrase and at most {MAX_KEY_ROUNDS} rounds"
         );
-        key.map(Some).ok_or(Problem::new(Reason::InvalidSecret, cure))
+        key.map(Some).ok_or(Problem::new(Reason::InvalidSecret, advice))
     }
 }
 
-/// `ssh-keyscan` puts the host's name first.
+/// Also accepts the output of `ssh-keyscan`, which starts with the host's name.
 fn parse_host_key(text: &str) -> Option<PublicKey> {
     let words: Vec<&str> = text.split_whitespace().collect();
     words.windows(2).find_map(|pair| PublicKey::from_openssh(&pair.join(" ")).ok())

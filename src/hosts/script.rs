@@ -1,4 +1,4 @@
-//! A bash script for a host. Its text is fixed, and all that comes from a spec is a quoted variable.
+//! A bash script for a host. The script's text is fixed, and values from a spec are passed only as quoted variables.
 
 use std::time::Duration;
 
@@ -13,19 +13,19 @@ const RUNNER: &str = include_str!("scripts/runner.sh");
 #[derive(Clone)]
 pub struct Script {
     body: &'static str,
-    pub(super) deadline: Duration,
-    /// The script runs again when these change.
+    pub(super) timeout: Duration,
+    /// Variable assignments. The script runs again when they change.
     inputs: String,
-    /// And not when these do.
+    /// Variable assignments whose changes don't make the script run again.
     context: String,
-    /// Kept out of any output that we quote.
+    /// Strings that are redacted from the output in messages.
     pub(super) secrets: Vec<String>,
 }
 
 /// The file's path, mode and content.
 pub type File = (String, String, Vec<u8>);
 
-/// By way of `set`, as bash garbles some control characters in an array's literal.
+/// Assigns an array through `set`, because bash garbles some control characters in an array literal.
 fn array<T: AsRef<str>>(name: &str, values: impl IntoIterator<Item = T>) -> String {
     let words: Vec<String> = values.into_iter().map(|value| quote(value.as_ref())).collect();
     format!("set -- {}\n{name}=(\"$@\")\n", words.join(" "))
@@ -39,32 +39,32 @@ impl Script {
     pub(super) const NEEDS_TOKEN: u32 = 75;
 
     pub(super) fn new(body: &'static str, minutes: u64) -> Self {
-        let deadline = Duration::from_mins(minutes);
-        Self { body, deadline, inputs: String::new(), context: String::new(), secrets: Vec::new() }
+        let timeout = Duration::from_mins(minutes);
+        Self { body, timeout, inputs: String::new(), context: String::new(), secrets: Vec::new() }
     }
 
-    pub(super) fn with(mut self, name: &str, value: impl ToString) -> Self {
+    pub(super) fn input(mut self, name: &str, value: impl ToString) -> Self {
         self.inputs += &format!("{name}={}\n", quote(&value.to_string()));
         self
     }
 
-    pub(super) fn with_list<T: AsRef<str>>(mut self, name: &str, values: impl IntoIterator<Item = T>) -> Self {
+    pub(super) fn input_list<T: AsRef<str>>(mut self, name: &str, values: impl IntoIterator<Item = T>) -> Self {
         self.inputs += &array(name, values);
         self
     }
 
-    /// For `put_files`.
-    pub(super) fn with_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
+    /// Sets the files that the shell function `put_files` writes.
+    pub(super) fn input_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
         self.inputs += &file_array(files);
         self
     }
 
-    pub(super) fn knowing_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
+    pub(super) fn context_files(mut self, files: impl IntoIterator<Item = File>) -> Self {
         self.context += &file_array(files);
         self
     }
 
-    pub(super) fn knowing(mut self, name: &str, value: impl ToString) -> Self {
+    pub(super) fn context(mut self, name: &str, value: impl ToString) -> Self {
         self.context += &format!("{name}={}\n", quote(&value.to_string()));
         self
     }
@@ -73,37 +73,37 @@ impl Script {
         self.body.contains("$token")
     }
 
-    /// Whether it must be told what the cluster's kubelet configuration says about cgroup v1.
+    /// Whether the script needs the cgroup v1 setting from the cluster's kubelet configuration.
     pub fn needs_kubelet_config(&self) -> bool {
         self.context.lines().any(|line| line == "allows_cgroup_v1=unknown")
     }
 
     pub fn with_kubelet_config(self, config: &Value) -> Self {
-        self.knowing("allows_cgroup_v1", config["failCgroupV1"] == false)
+        self.context("allows_cgroup_v1", config["failCgroupV1"] == false)
     }
 
     pub fn with_token(mut self, token: &str) -> Self {
         self.secrets.extend(token.split('.').skip(1).map(String::from));
-        self.knowing("token", token)
+        self.context("token", token)
     }
 
-    /// It leaves out the script's own text, so that a new operator doesn't rerun every step on every host.
+    /// Hashes the inputs but not the script's text, so that a new operator version doesn't rerun steps on every host.
     pub fn digest(&self) -> String {
         short_hash(&self.inputs, 16)
     }
 
-    /// Also changes with what the script only knows.
+    /// Hashes both the inputs and the context.
     pub(super) fn full_digest(&self) -> String {
         short_hash([&*self.inputs, &self.context].concat(), 16)
     }
 
-    /// For a person to run, on a host that we don't manage. The body may use only `fail` of the runner.
+    /// Returns a script that a person runs on an unmanaged host. Of the runner's functions, only `fail` is available.
     pub fn standalone(&self) -> String {
         let fail = r#"fail() { echo "error: $*" >&2; exit 1; }"#;
         format!("#!/usr/bin/env bash\nset -eo pipefail\n{}{}{fail}\n\n{}\nstep\n", self.inputs, self.context, self.body)
     }
 
-    /// The last line starts it, so a script that is cut off on its way does nothing.
+    /// Only the last line starts the script, so a truncated transfer runs nothing.
     pub(super) fn text(&self) -> String {
         format!("{}{}digest={}\n{RUNNER}\n{}\nmain\n", self.inputs, self.context, self.digest(), self.body)
     }

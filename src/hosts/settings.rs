@@ -1,11 +1,11 @@
-//! What a Cluster and a Machine together ask of one host, validated. No I/O.
+//! The merged and validated settings that a Cluster and a Machine give one host. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
 
-use super::{check_text, is_registry_path, script::File, steps, to_toml};
+use super::{check_no_nul, is_registry_path, script::File, steps, to_toml};
 use crate::{
     api::{
         devops::{ClusterSpec, Customization, Downloads, MachineSpec, NodeSettings, Upgrade, UpgradeMode},
@@ -14,16 +14,16 @@ use crate::{
     },
     pki,
     render::{
-        cluster::{Shape, flags_of},
+        cluster::{ClusterType, parse_flags},
         flags::merge_maps,
         inputs::{Inputs, Source, SourceKind},
     },
 };
 
-/// All of a host's files together, as they pass through the operator's memory.
-const MOST_FILE_BYTES: usize = 8 << 20;
+/// The limit for all of a host's files together, because the operator holds them in memory.
+const MAX_FILE_BYTES: usize = 8 << 20;
 
-struct WantedFile {
+struct FileSpec {
     field: String,
     source: Source,
     key: String,
@@ -34,16 +34,16 @@ struct WantedFile {
 #[derive(Default)]
 pub struct Settings {
     pub skipped: BTreeSet<String>,
-    /// Fields of the last spec added that have no effect, each with the reason.
+    /// Fields of the most recently added spec that have no effect, each with the reason.
     pub ignored: Vec<String>,
     pub is_upgraded_by_label: bool,
     pub skips_drain: bool,
-    pub max_unready: Allowance,
-    files: Vec<WantedFile>,
-    /// Before and after the installation.
+    pub max_unready: CountOrPercent,
+    files: Vec<FileSpec>,
+    /// The `preInstall` and the `postInstall` commands.
     pub(super) hooks: [Vec<String>; 2],
     pub(super) kubelet_flags: BTreeMap<String, String>,
-    /// In lower case, as kubeadm compares them.
+    /// Preflight checks to ignore, in lower case because that is how kubeadm compares them.
     ignored_checks: BTreeSet<String>,
     /// `failCgroupV1` in a bare-metal Cluster's KubeletConfiguration.
     pub(super) fails_cgroup_v1: Option<bool>,
@@ -54,12 +54,12 @@ pub struct Settings {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Allowance {
+pub struct CountOrPercent {
     amount: usize,
     is_percentage: bool,
 }
 
-impl Allowance {
+impl CountOrPercent {
     fn parse(value: &IntOrString) -> Option<Self> {
         match value {
             IntOrString::Int(count) => Some(Self { amount: (*count).try_into().ok()?, is_percentage: false }),
@@ -77,15 +77,14 @@ impl Allowance {
 
 impl Settings {
     pub fn of_cluster(spec: &ClusterSpec) -> Result<Self, Problem> {
-        check_text("spec", &json!(spec))?;
+        check_no_nul("spec", &json!(spec))?;
         let os_family = match spec.os_type.as_deref().map(str::to_lowercase).as_deref() {
             None | Some("") => "",
             Some("debian" | "ubuntu") => "debian",
             Some("centos" | "rhel") => "rhel",
             Some(_) => return Err(Problem::invalid("spec.osType", "must be centos, debian or ubuntu, or left out")),
         };
-        let kubeadm =
-            spec.kubeadm.as_ref().filter(|_| Shape::parse(spec.cluster_type.as_deref()) == Some(Shape::Baremetal));
+        let kubeadm = spec.kubeadm.as_ref().filter(|_| ClusterType::of(spec) == Some(ClusterType::Baremetal));
         let fails_cgroup_v1 = kubeadm.and_then(|all| all["KubeletConfiguration"]["failCgroupV1"].as_bool());
         let mut settings = Self { os_family, fails_cgroup_v1, ..Self::default() };
         if let Some(features) = &spec.features {
@@ -96,7 +95,7 @@ impl Settings {
     }
 
     pub fn with_machine(mut self, spec: &MachineSpec) -> Result<Self, Problem> {
-        check_text("spec", &json!(spec))?;
+        check_no_nul("spec", &json!(spec))?;
         self.ignored.clear();
         self.files.iter_mut().for_each(|file| file.field = format!("the Cluster's {}", file.field));
         if let Some(feature) = &spec.feature {
@@ -116,7 +115,7 @@ impl Settings {
             match ["preInstall", "postInstall"].iter().position(|each| each == name) {
                 Some(index) => self.hooks[index].push(command.replace("\r\n", "\n")),
                 None if other_hooks.contains(&name.as_str()) => {}
-                None => self.ignored.push(format!("{field}.hooks.{name}: there is no such hook here")),
+                None => self.ignored.push(format!("{field}.hooks.{name}: this resource has no such hook")),
             }
         }
         for (index, file) in spec.files.iter().flatten().enumerate() {
@@ -125,8 +124,8 @@ impl Settings {
                 ["configmap", name, key] => (SourceKind::ConfigMap, name, key),
                 ["secret", name, key] => (SourceKind::Secret, name, key),
                 _ => {
-                    let cure = "nothing is read from the operator's disk. Write configmap/NAME/KEY or secret/NAME/KEY";
-                    self.ignored.push(format!("{field}.src: {cure}"));
+                    let advice = "the operator reads no local files. Use configmap/NAME/KEY or secret/NAME/KEY";
+                    self.ignored.push(format!("{field}.src: {advice}"));
                     continue;
                 }
             };
@@ -137,13 +136,11 @@ impl Settings {
                 || !parts[1..].iter().all(is_plain)
                 || file.dst.contains(char::is_control)
             {
-                return Err(Problem::invalid(
-                    format!("{field}.dst"),
-                    "must be the absolute path of a file, on one line",
-                ));
+                let message = "must be the absolute path of a file, on one line";
+                return Err(Problem::invalid(format!("{field}.dst"), message));
             }
             let is_program = parts[parts.len() - 2].ends_with("bin");
-            let usual = if is_program {
+            let default_mode = if is_program {
                 "0755"
             } else if kind == SourceKind::Secret {
                 "0600"
@@ -151,8 +148,8 @@ impl Settings {
                 "0644"
             };
             let (source, mode) =
-                (Source::new(kind, name, &format!("{field}.src"))?, file.mode.clone().unwrap_or(usual.into()));
-            self.files.push(WantedFile { field, source, key: key.into(), path: file.dst.clone(), mode });
+                (Source::new(kind, name, &format!("{field}.src"))?, file.mode.clone().unwrap_or(default_mode.into()));
+            self.files.push(FileSpec { field, source, key: key.into(), path: file.dst.clone(), mode });
         }
         Ok(())
     }
@@ -165,60 +162,61 @@ impl Settings {
         if let Some(value) = &strategy.max_unready {
             let refusal =
                 Problem::invalid(format!("{field}.strategy.maxUnready"), "must be a count, or from 0% to 100%");
-            self.max_unready = Allowance::parse(value).ok_or(refusal)?;
+            self.max_unready = CountOrPercent::parse(value).ok_or(refusal)?;
         }
         Ok(())
     }
 
     fn add(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
         self.add_upgrade(spec.upgrade.as_ref(), "spec.upgrade")?;
-        merge_maps(&mut self.kubelet_flags, flags_of("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
+        merge_maps(&mut self.kubelet_flags, parse_flags("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
         self.ignored_checks.extend(spec.ignore_preflight_errors.iter().flatten().map(|name| name.to_lowercase()));
         self.device = spec.network_device.clone().unwrap_or(std::mem::take(&mut self.device));
         for (registry, mirror) in spec.registry.iter().flat_map(|registry| registry.mirrors.iter().flatten()) {
             let (field, name) =
                 (format!("spec.registry.mirrors.{registry}"), if registry == "*" { "_default" } else { registry });
             if !is_registry_path(name) || name.contains('/') {
-                return Err(Problem::invalid(field, "name a registry by its host, such as docker.io, or all by *"));
+                return Err(Problem::invalid(field, "must be a registry's host, such as docker.io, or *"));
             }
             let urls = mirror.endpoint.iter().chain(&mirror.endpoints).flatten();
             let urls = urls.map(|url| if url.contains("://") { url.clone() } else { format!("https://{url}") });
             self.mirrors.insert(name.into(), urls.map(|url| checked_url(&field, &url)).collect::<Result<_, _>>()?);
         }
-        let (given, kept) = (spec.downloads.clone().unwrap_or_default(), &mut self.downloads);
-        for (name, given, kept) in [
-            ("kubernetes", given.kubernetes, &mut kept.kubernetes),
-            ("containerd", given.containerd, &mut kept.containerd),
-            ("runc", given.runc, &mut kept.runc),
-            ("proxy", given.proxy, &mut kept.proxy),
-            ("cniPlugins", given.cni_plugins, &mut kept.cni_plugins),
+        let (given, merged) = (spec.downloads.clone().unwrap_or_default(), &mut self.downloads);
+        for (name, given, merged) in [
+            ("kubernetes", given.kubernetes, &mut merged.kubernetes),
+            ("containerd", given.containerd, &mut merged.containerd),
+            ("runc", given.runc, &mut merged.runc),
+            ("proxy", given.proxy, &mut merged.proxy),
+            ("cniPlugins", given.cni_plugins, &mut merged.cni_plugins),
         ] {
-            *kept = given.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(kept.take());
+            *merged =
+                given.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(merged.take());
         }
         if let Some(text) = given.certificate_authority {
             let all: String = pki::certificates(text.as_bytes()).map(|each| each.to_pem()).collect();
             let refusal = Problem::invalid("spec.downloads.certificateAuthority", "must hold a certificate as PEM");
-            kept.certificate_authority = Some(Some(all).filter(|all| !all.is_empty()).ok_or(refusal)?);
+            merged.certificate_authority = Some(Some(all).filter(|all| !all.is_empty()).ok_or(refusal)?);
         }
-        for (given, kept) in [
-            (given.containerd_version, &mut kept.containerd_version),
-            (given.runc_version, &mut kept.runc_version),
-            (given.cni_plugins_version, &mut kept.cni_plugins_version),
+        for (given, merged) in [
+            (given.containerd_version, &mut merged.containerd_version),
+            (given.runc_version, &mut merged.runc_version),
+            (given.cni_plugins_version, &mut merged.cni_plugins_version),
         ] {
-            *kept = given.map(|version| version.trim_start_matches('v').into()).or(kept.take());
+            *merged = given.map(|version| version.trim_start_matches('v').into()).or(merged.take());
         }
         Ok(())
     }
 
-    /// kubeadm refuses any other name beside `all`.
+    /// Returns only `all` if that is listed, because kubeadm refuses other names alongside it.
     pub(super) fn ignored_checks(&self) -> Vec<&str> {
         let has_all = self.ignored_checks.contains("all");
         self.ignored_checks.iter().map(String::as_str).filter(|name| !has_all || *name == "all").collect()
     }
 
-    /// Whether the spec lets the kubelet start on cgroup v1. None leaves that to the cluster's `kubelet-config`.
+    /// Whether the spec lets the kubelet start on cgroup v1. With None, the cluster's `kubelet-config` decides.
     pub(super) fn allows_cgroup_v1(&self) -> Option<bool> {
-        // These are the words for false that Go's flags take.
+        // Go's flag parser accepts these spellings of false.
         let is_off = |value: &String| ["false", "False", "FALSE", "f", "F", "0"].contains(&value.as_str());
         self.kubelet_flags.get("fail-cgroupv1").map(is_off).or(self.fails_cgroup_v1.map(|fails| !fails))
     }
@@ -228,18 +226,18 @@ impl Settings {
     }
 
     pub(super) fn files(&self, inputs: &Inputs<Vec<u8>>) -> Result<Vec<File>, Problem> {
-        let mut room = MOST_FILE_BYTES;
-        let read = |file: &WantedFile| {
+        let mut remaining = MAX_FILE_BYTES;
+        let read = |file: &FileSpec| {
             let content = inputs.file(&file.source, &file.key, &format!("{}.src", file.field))?;
-            room = room
+            remaining = remaining
                 .checked_sub(content.len())
-                .ok_or(Problem::invalid(&file.field, "a host's files may have 8 MiB in all"))?;
+                .ok_or(Problem::invalid(&file.field, "a host's files must not exceed 8 MiB in total"))?;
             Ok((file.path.clone(), file.mode.clone(), content.clone()))
         };
         self.files.iter().map(read).collect()
     }
 
-    /// containerd tries them in the order of the file, so each is serialised alone.
+    /// containerd tries mirrors in file order, so each one is serialised separately to keep that order.
     pub(super) fn mirror_files(&self) -> impl Iterator<Item = File> {
         self.mirrors.iter().map(|(registry, urls)| {
             let table = |url: &String| to_toml(&json!({"host": {url: {"capabilities": ["pull", "resolve"]}}}));

@@ -1,4 +1,4 @@
-//! A connection to a host, which runs scripts there as root. We trust the host with neither our time nor our memory.
+//! An SSH session that runs scripts on a host as root. The host is untrusted, so time and output are limited.
 
 use std::{
     net::{Shutdown, SocketAddr},
@@ -8,56 +8,56 @@ use std::{
 
 use russh::{
     ChannelMsg, Preferred,
-    client::{self, Handle, KeyboardInteractiveAuthResponse as Dialogue},
+    client::{self, Handle, KeyboardInteractiveAuthResponse as InteractiveResponse},
     keys::{Algorithm, HashAlg, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate},
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{Login, Reach, Script};
+use super::{AllowedRanges, Login, Script};
 use crate::{
     api::problem::{Problem, Reason},
     util::errors::describe,
 };
 
-const LOGIN_DEADLINE: Duration = Duration::from_secs(20);
-/// On top of a script's own deadline, which the host enforces.
-const GRACE: Duration = Duration::from_secs(30);
-/// The end of the output says what went wrong.
-const KEPT_OUTPUT: usize = 4096;
-const QUOTED_OUTPUT: usize = 700;
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// Added to a script's own timeout, which the host enforces.
+const GRACE_PERIOD: Duration = Duration::from_secs(30);
+/// Only the end of the output is kept, because that is where the error is.
+const MAX_OUTPUT_BYTES: usize = 4096;
+const MAX_MESSAGE_BYTES: usize = 700;
 
 pub struct Session {
-    handle: Handle<KeyCheck>,
-    /// As in a `.pub` file.
+    handle: Handle<HostKeyCheck>,
+    /// The key that the host presented, in the format of a `.pub` file.
     pub host_key: String,
-    /// What goes before a command, and before its input, to run it as root.
-    elevation: (&'static str, String),
+    /// The prefixes for a command and for its input that make it run as root.
+    sudo: (&'static str, String),
     password: Option<String>,
-    _socket: Socket,
+    _socket: SocketGuard,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Ending {
+pub enum ScriptOutcome {
     Done,
-    /// The script wants to be run again with a token.
+    /// The script must be run again with a bootstrap token.
     NeedsToken,
 }
 
-/// The library's own task holds the connection, and a host could keep that waiting.
-struct Socket(socket2::Socket);
+/// Closes the connection on drop. Otherwise a stalling host could keep russh's background task alive.
+struct SocketGuard(socket2::Socket);
 
-impl Drop for Socket {
+impl Drop for SocketGuard {
     fn drop(&mut self) {
         self.0.shutdown(Shutdown::Both).ok();
     }
 }
 
-struct KeyCheck {
+struct HostKeyCheck {
     trusted: Vec<PublicKey>,
     presented: Arc<OnceLock<PublicKey>>,
 }
 
-impl client::Handler for KeyCheck {
+impl client::Handler for HostKeyCheck {
     type Error = russh::Error;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
@@ -71,77 +71,79 @@ fn unreachable(login: &Login, why: impl std::fmt::Display) -> Problem {
 }
 
 impl Session {
-    pub async fn open(login: &Login, reach: &Reach) -> Result<Self, Problem> {
-        let opening = timeout(LOGIN_DEADLINE, Self::log_in(login, reach)).await;
+    pub async fn open(login: &Login, allowed_ranges: &AllowedRanges) -> Result<Self, Problem> {
+        let opening = timeout(LOGIN_TIMEOUT, Self::log_in(login, allowed_ranges)).await;
         opening.unwrap_or_else(|_| Err(unreachable(login, "no answer in 20 s")))
     }
 
-    async fn log_in(login: &Login, reach: &Reach) -> Result<Self, Problem> {
-        let lost = |error: &dyn std::error::Error| unreachable(login, describe(error));
+    async fn log_in(login: &Login, allowed_ranges: &AllowedRanges) -> Result<Self, Problem> {
+        let failed = |error: &dyn std::error::Error| unreachable(login, describe(error));
         let owned = login.clone();
-        let key = tokio::task::spawn_blocking(move || owned.key()).await.map_err(|error| lost(&error))??;
-        // The addresses that were checked are the ones that are dialled, whatever DNS says later.
+        let key = tokio::task::spawn_blocking(move || owned.key()).await.map_err(|error| failed(&error))??;
+        // Connect to the addresses that were checked, so that a second DNS answer can't bypass the check.
         let found = tokio::net::lookup_host((login.address.host.to_string(), login.address.port)).await;
-        let addresses: Vec<SocketAddr> = found.map_err(|error| lost(&error))?.collect();
-        addresses.iter().try_for_each(|address| reach.check(address.ip()))?;
-        let stream = TcpStream::connect(&addresses[..]).await.map_err(|error| lost(&error))?;
+        let addresses: Vec<SocketAddr> = found.map_err(|error| failed(&error))?.collect();
+        addresses.iter().try_for_each(|address| allowed_ranges.check(address.ip()))?;
+        let stream = TcpStream::connect(&addresses[..]).await.map_err(|error| failed(&error))?;
         stream.set_nodelay(true).ok();
-        let socket = Socket(socket2::SockRef::from(&stream).try_clone().map_err(|error| lost(&error))?);
+        let socket = SocketGuard(socket2::SockRef::from(&stream).try_clone().map_err(|error| failed(&error))?);
 
         let presented = Arc::<OnceLock<PublicKey>>::default();
-        let check = KeyCheck { trusted: login.host_keys.clone(), presented: presented.clone() };
+        let check = HostKeyCheck { trusted: login.host_keys.clone(), presented: presented.clone() };
         let mut handle = match (client::connect_stream(config(login), stream, check).await, presented.get()) {
             (Err(russh::Error::UnknownKey), Some(key)) => return Err(changed_key(key)),
-            (handle, _) => handle.map_err(|error| lost(&error))?,
+            (handle, _) => handle.map_err(|error| failed(&error))?,
         };
-        if !authenticate(&mut handle, login, key).await.map_err(|error| lost(&error))? {
+        if !authenticate(&mut handle, login, key).await.map_err(|error| failed(&error))? {
             let message = format!("the host refused the key or password of user {:?}", login.user);
             return Err(Problem::new(Reason::LoginRefused, message));
         }
         let host_key = presented.get().and_then(|key| key.to_openssh().ok()).unwrap_or_default();
         let password = login.password.clone();
-        Self { handle, host_key, elevation: ("", String::new()), password, _socket: socket }.elevate(login).await
+        Self { handle, host_key, sudo: ("", String::new()), password, _socket: socket }.become_root(login).await
     }
 
-    /// The password is sent only to a sudo that asks for one, or the shell would read it as a command.
-    async fn elevate(mut self, login: &Login) -> Result<Self, Problem> {
+    /// Finds out how to become root. The password is sent only if sudo needs it, or the shell would run it.
+    async fn become_root(mut self, login: &Login) -> Result<Self, Problem> {
         let with_password = self.password.as_ref().map(|password| ("sudo -k -S -p '' ", format!("{password}\n")));
-        let mut said = String::new();
+        let mut error_output = String::new();
         for (prefix, input) in [("", String::new()), ("sudo -k -n ", String::new())].into_iter().chain(with_password) {
             let answer = self.execute(&format!("{prefix}sh -c 'test $(id -u) = 0'"), input.clone()).await;
             let (code, output) = answer.map_err(|error| unreachable(login, error))?;
             if code == Some(0) {
-                self.elevation = (prefix, input);
+                self.sudo = (prefix, input);
                 return Ok(self);
             }
-            said = self.quote(&output, &[]);
+            error_output = self.excerpt(&output, &[]);
         }
-        let message = format!("user {:?} is not root, and can't use sudo: {said}", login.user);
+        let message = format!("user {:?} is not root, and can't use sudo: {error_output}", login.user);
         Err(Problem::new(Reason::LoginRefused, message))
     }
 
-    /// The script goes in on standard input, so nothing of it shows in the host's process list or sudo's log.
-    pub async fn run(&self, script: &Script) -> Result<Ending, Problem> {
-        let (seconds, (prefix, first_line)) = (script.deadline.as_secs(), &self.elevation);
+    /// Sends the script on standard input, so that it appears in neither the host's process list nor sudo's log.
+    pub async fn run(&self, script: &Script) -> Result<ScriptOutcome, Problem> {
+        let (seconds, (prefix, first_line)) = (script.timeout.as_secs(), &self.sudo);
         let command = format!("{prefix}timeout -k 10 {seconds} bash -s");
-        let answer = timeout(script.deadline + GRACE, self.execute(&command, format!("{first_line}{}", script.text())));
-        let lost = |why: &str| Problem::new(Reason::HostUnreachable, format!("the connection was lost: {why}"));
-        let (code, output) = answer.await.map_err(|_| lost("no answer"))?.map_err(|error| lost(&describe(&error)))?;
-        let ending = match code {
-            Some(0) => return Ok(Ending::Done),
-            Some(Script::NEEDS_TOKEN) if script.takes_token() => return Ok(Ending::NeedsToken),
-            Some(124 | 137) => format!("it didn't end within {seconds} s"),
+        let answer =
+            timeout(script.timeout + GRACE_PERIOD, self.execute(&command, format!("{first_line}{}", script.text())));
+        let failed = |why: &str| Problem::new(Reason::HostUnreachable, format!("the connection was lost: {why}"));
+        let (code, output) =
+            answer.await.map_err(|_| failed("no answer"))?.map_err(|error| failed(&describe(&error)))?;
+        let failure = match code {
+            Some(0) => return Ok(ScriptOutcome::Done),
+            Some(Script::NEEDS_TOKEN) if script.takes_token() => return Ok(ScriptOutcome::NeedsToken),
+            Some(124 | 137) => format!("the script timed out after {seconds} s"),
             Some(code) => format!("exit code {code}"),
-            None => return Err(lost("the step has no result")),
+            None => return Err(failed("the script returned no exit code")),
         };
-        Err(Problem::new(Reason::StepFailed, format!("{ending}: {}", self.quote(&output, &script.secrets))))
+        Err(Problem::new(Reason::StepFailed, format!("{failure}: {}", self.excerpt(&output, &script.secrets))))
     }
 
     async fn execute(&self, command: &str, input: String) -> Result<(Option<u32>, Vec<u8>), russh::Error> {
         let (mut reader, writer) = self.handle.channel_open_session().await?.split();
         writer.exec(false, command).await?;
         let send = async {
-            // A command may end without reading, and its exit code then says more than this error.
+            // A command may exit without reading its input. Its exit code is then more useful than the write error.
             if writer.data(input.as_bytes()).await.is_ok() {
                 writer.eof().await.ok();
             }
@@ -153,7 +155,7 @@ impl Session {
                 match message {
                     ChannelMsg::Data { data } | ChannelMsg::ExtendedData { data, .. } => {
                         output.extend_from_slice(&data);
-                        output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+                        output.drain(..output.len().saturating_sub(MAX_OUTPUT_BYTES));
                     }
                     ChannelMsg::ExitStatus { exit_status } => code = Some(exit_status),
                     _ => {}
@@ -164,16 +166,16 @@ impl Session {
         tokio::select! { answer = receive => answer, never = send => never }
     }
 
-    /// The end of the output, on one line and with no secret.
-    fn quote(&self, output: &[u8], secrets: &[String]) -> String {
+    /// Returns the end of the output on one line, with secrets redacted.
+    fn excerpt(&self, output: &[u8], secrets: &[String]) -> String {
         let text = String::from_utf8_lossy(output).into_owned();
         let text = secrets.iter().chain(&self.password).fold(text, |text, secret| text.replace(secret, "[hidden]"));
         let words: Vec<&str> =
             text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty()).collect();
         let text = words.join(" ");
-        match text.len().checked_sub(QUOTED_OUTPUT) {
+        match text.len().checked_sub(MAX_MESSAGE_BYTES) {
             Some(start) => format!("…{}", &text[text.ceil_char_boundary(start)..]),
-            None if text.is_empty() => "it printed nothing".into(),
+            None if text.is_empty() => "no output".into(),
             None => text,
         }
     }
@@ -184,7 +186,7 @@ fn config(login: &Login) -> Arc<client::Config> {
         let is_rsa = matches!(algorithm, Algorithm::Rsa { .. });
         login.host_keys.iter().any(|key| key.algorithm() == *algorithm || (is_rsa && key.algorithm().is_rsa()))
     };
-    // A host has keys of several types, and presents the first that we ask for.
+    // A host has keys of several types and presents the first type that the client lists.
     let mut types = Preferred::default().key.into_owned();
     types.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
     types.sort_by_key(|algorithm| !is_pinned(algorithm));
@@ -196,8 +198,8 @@ fn config(login: &Login) -> Arc<client::Config> {
 
 fn changed_key(key: &PublicKey) -> Problem {
     let message = format!(
-        "the host presented the {} key {}, which is not the pinned one, so nothing was sent to it. \
-         If the host really has a new key, put that in hostKeys",
+        "the host presented the {} key {}, which is not the pinned one, so the operator didn't log in. \
+         If the host really has a new key, put the key in hostKeys",
         key.algorithm(),
         key.fingerprint(HashAlg::Sha256)
     );
@@ -205,7 +207,7 @@ fn changed_key(key: &PublicKey) -> Problem {
 }
 
 async fn authenticate(
-    handle: &mut Handle<KeyCheck>,
+    handle: &mut Handle<HostKeyCheck>,
     login: &Login,
     key: Option<russh::keys::PrivateKey>,
 ) -> Result<bool, russh::Error> {
@@ -219,12 +221,12 @@ async fn authenticate(
     if handle.authenticate_password(&login.user, password).await?.success() {
         return Ok(true);
     }
-    // Some hosts take a password only this way. PAM asks for it, and then sends a round with no question.
-    let mut dialogue = handle.authenticate_keyboard_interactive_start(&login.user, None).await?;
+    // Some hosts accept only keyboard-interactive logins. PAM prompts once, and then sends an empty round.
+    let mut response = handle.authenticate_keyboard_interactive_start(&login.user, None).await?;
     for _ in 0..2 {
-        let Dialogue::InfoRequest { prompts, .. } = &dialogue else { break };
-        dialogue =
+        let InteractiveResponse::InfoRequest { prompts, .. } = &response else { break };
+        response =
             handle.authenticate_keyboard_interactive_respond(vec![password.clone(); prompts.len().min(1)]).await?;
     }
-    Ok(matches!(dialogue, Dialogue::Success))
+    Ok(matches!(response, InteractiveResponse::Success))
 }

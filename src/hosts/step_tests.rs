@@ -1,11 +1,11 @@
-//! The steps' inputs, and their scripts' decisions. The functions that look at the host or change it are replaced.
+//! Tests the steps' inputs and their scripts' logic. Shell functions that read or change the host are stubbed.
 
 use std::{collections::BTreeMap, fs};
 
 use serde_json::{Value, json};
 
 use super::{
-    steps::{self, Action, Membership, Step},
+    steps::{self, Action, NodeConfig, Step},
     tests::{bash, settings},
     *,
 };
@@ -20,14 +20,14 @@ const IGNORE: &str = "ignorePreflightErrors: [SystemVerification]";
 const CONFIGURED: &str = "clusterType: baremetal, kubeadm: {KubeletConfiguration: {failCgroupV1: false}}";
 
 fn plan(version: &str, cluster: &str, control_plane: Option<ControlPlaneHost>) -> Vec<Step> {
-    let host = Membership {
+    let host = NodeConfig {
         owner: "o".into(),
         address: Address::new(&yaml("{ip: 192.0.2.1}"), "").unwrap(),
         version: Version::parse(version).unwrap(),
         endpoint: "api.test:6443".into(),
         authority: Vec::new(),
         authority_hash: String::new(),
-        rotated_authority: None,
+        rotated_ca: None,
         image_registry: "registry.k8s.io".into(),
         names: Vec::new(),
         families: vec![4],
@@ -48,7 +48,7 @@ fn master(etcd_patch: Option<&str>) -> Option<ControlPlaneHost> {
         etcd_patch: etcd_patch.map(String::from),
         data_directory: Some("/var/lib/etcd".into()),
         skips_addons: false,
-        may_found: true,
+        may_init: true,
     })
 }
 
@@ -57,31 +57,31 @@ fn script(steps: &[Step], name: &str) -> Script {
     actions.find_map(|action| if let Action::Run(script) = action { Some(script.clone()) } else { None }).unwrap()
 }
 
-/// Runs `commands` in place of the script's last line, in a directory of their own. Returns both streams.
+/// Runs `commands` instead of the script's `main`, in a temporary directory. Returns stdout and stderr.
 fn run(script: &Script, commands: &str) -> String {
     let (directory, text) = (tempfile::tempdir().unwrap(), script.text());
     fs::create_dir(directory.path().join("done")).unwrap();
-    let (place, text) = (directory.path().display(), text.strip_suffix("main\n").unwrap());
-    bash(&format!("{text}\nexec 2>&1; set -eo pipefail; STATE={place}; LOCK={place}/lock; cd {place}\n{commands}\n"))
+    let (path, text) = (directory.path().display(), text.strip_suffix("main\n").unwrap());
+    bash(&format!("{text}\nexec 2>&1; set -eo pipefail; STATE={path}; LOCK={path}/lock; cd {path}\n{commands}\n"))
 }
 
-/// What the preflight step says on a node of 1.34 that has passed it before.
+/// Returns the preflight step's output on a 1.34 node that has already passed the step.
 fn recheck(script: &Script, host: &str) -> String {
-    let node = "claim() { :; }; has_joined() { true; }; echo v1.34.3 >version; echo $digest >done/$name";
+    let node = "claim_host() { :; }; has_joined() { true; }; echo v1.34.3 >version; echo $digest >done/$name";
     run(script, &format!("{node}; has_cgroup_v2() {{ false; }}; containerd() {{ echo a b v1.6.20; }}; {host}\nmain"))
 }
 
 #[test]
 fn an_upgrade_is_checked_against_the_hosts_cgroups_before_the_drain() {
     let steps = plan("1.35.4", "", None);
-    let place = |name| steps.iter().position(|step| step.name == name).unwrap();
-    assert!(place("EnsurePreflight") < place("EnsureK8sComponent").min(place("EnsureUpgrade")));
+    let position = |name| steps.iter().position(|step| step.name == name).unwrap();
+    assert!(position("EnsurePreflight") < position("EnsureK8sComponent").min(position("EnsureUpgrade")));
 
     let preflight = |version, cluster: &str| script(&plan(version, cluster, None), "EnsurePreflight");
-    let cures = |script: &Script| {
-        let said = recheck(script, "");
-        assert_eq!(said.is_empty(), !said.contains("refuses its cgroup v1"), "{said}");
-        ["fail-cgroupv1", "SystemVerification"].map(|cure| said.contains(cure))
+    let fixes = |script: &Script| {
+        let output = recheck(script, "");
+        assert_eq!(output.is_empty(), !output.contains("refuses cgroup v1"), "{output}");
+        ["fail-cgroupv1", "SystemVerification"].map(|fix| output.contains(fix))
     };
     for (version, cluster, expected) in [
         ("1.34.9", "".into(), [false, false]),
@@ -93,41 +93,42 @@ fn an_upgrade_is_checked_against_the_hosts_cgroups_before_the_drain() {
         ("1.37.3", format!("{CONFIGURED}, kubeletExtraArgs: {{fail-cgroupv1: 'true'}}"), [true, true]),
         ("1.37.3", CONFIGURED.replace("baremetal", "hosted"), [true, true]),
     ] {
-        assert_eq!(cures(&preflight(version, &cluster)), expected, "{version} {cluster}");
+        assert_eq!(fixes(&preflight(version, &cluster)), expected, "{version} {cluster}");
     }
     let open = preflight("1.35.4", IGNORE);
     assert!(open.needs_kubelet_config() && !preflight("1.35.4", FLAG).needs_kubelet_config());
-    assert_eq!(cures(&open.clone().with_kubelet_config(&Value::Null)), [true, false]);
-    assert_eq!(cures(&open.clone().with_kubelet_config(&json!({"failCgroupV1": false}))), [false, false]);
+    assert_eq!(fixes(&open.clone().with_kubelet_config(&Value::Null)), [true, false]);
+    assert_eq!(fixes(&open.clone().with_kubelet_config(&json!({"failCgroupV1": false}))), [false, false]);
     assert_eq!(recheck(&open, "has_cgroup_v2() { true; }"), "");
     assert_eq!(recheck(&open, "echo v1.35.4 >version"), "");
-    assert!(run(&open, "has_joined() { false; }; has_cgroup_v2() { false; }; step").contains("refuses its cgroup v1"));
+    assert!(run(&open, "has_joined() { false; }; has_cgroup_v2() { false; }; step").contains("refuses cgroup v1"));
 }
 
 #[test]
-fn containerd_1_and_a_removed_flag_are_refused_with_the_kubelet_that_refuses_them() {
-    let said = |version, cluster, host: &str| {
+fn containerd_1_and_a_removed_flag_are_refused_only_for_kubelets_that_dropped_them() {
+    let output = |version, cluster, host: &str| {
         let preflight = script(&plan(version, cluster, None), "EnsurePreflight");
         recheck(&preflight, &format!("has_cgroup_v2() {{ true; }}; {host}"))
     };
     let (absent, old) = ("containerd() { false; }", "downloads: {containerdVersion: v1.7.9}");
-    assert_eq!(said("1.37.3", "", ""), "");
-    assert!(said("1.38.0", "", "").contains("needs containerd 2, not 1.6.20"));
-    assert_eq!(said("1.38.0", old, "containerd() { echo a b 2.0.0; }"), "");
-    assert_eq!(said("1.38.0", "", absent), "");
-    assert!(said("1.38.0", old, absent).contains("not 1.7.9"));
+    assert_eq!(output("1.37.3", "", ""), "");
+    assert!(output("1.38.0", "", "").contains("needs containerd 2, not 1.6.20"));
+    assert_eq!(output("1.38.0", old, "containerd() { echo a b 2.0.0; }"), "");
+    assert_eq!(output("1.38.0", "", absent), "");
+    assert!(output("1.38.0", old, absent).contains("not 1.7.9"));
     let pause = "kubeletExtraArgs: {pod-infra-container-image: a}";
     assert!(
-        said("1.35.4", pause, "").contains("no flag pod-infra-container-image") && said("1.34.9", pause, "").is_empty()
+        output("1.35.4", pause, "").contains("no flag pod-infra-container-image")
+            && output("1.34.9", pause, "").is_empty()
     );
 }
 
 #[test]
 fn only_the_users_settings_relax_kubeadm_and_the_kubelet() {
     let upgrade = "has_joined() { true; }; is_first() { false; }; as_node() { echo \"$*\"; }; echo old >version; step";
-    let (usual, relaxed) =
+    let (strict, relaxed) =
         (plan("1.37.3", "", master(None)), plan("1.37.3", &format!("{CONFIGURED}, {IGNORE}"), master(None)));
-    assert_eq!(run(&script(&usual, "EnsureUpgrade"), upgrade), "kubeadm upgrade node\n");
+    assert_eq!(run(&script(&strict, "EnsureUpgrade"), upgrade), "kubeadm upgrade node\n");
     assert_eq!(
         run(&script(&relaxed, "EnsureUpgrade"), &upgrade.replace("false", "true")),
         "kubeadm upgrade apply v1.37.3 --yes --ignore-preflight-errors=systemverification\n"
@@ -135,39 +136,39 @@ fn only_the_users_settings_relax_kubeadm_and_the_kubelet() {
     // The script ends at its first change to systemd.
     let kubelet = "KUBEADM_FLAGS=flags; UNIT=unit; echo 'A=\"--a --pod-infra-container-image=r/pause:3\"' >flags
         node_addresses() { :; }; systemctl() { [[ $1 == cat ]] || exit; }; put() { cat - flags; }; step";
-    for (steps, is_relaxed) in [(&usual, false), (&relaxed, true)] {
-        let files = run(&script(steps, steps::JOIN_CONTROL_PLANE), "echo \"$joining $founding\"");
+    for (steps, is_relaxed) in [(&strict, false), (&relaxed, true)] {
+        let files = run(&script(steps, steps::JOIN_CONTROL_PLANE), "echo \"$join_config $init_config\"");
         assert_eq!(files.matches("ignorePreflightErrors").count(), if is_relaxed { 2 } else { 0 }, "{files}");
         let unit = run(&script(steps, "EnsureKubelet"), kubelet);
         assert_eq!(unit.contains("--fail-cgroupv1=false"), is_relaxed, "{unit}");
         assert!(unit.ends_with("A=\"--a\"\n"), "{unit}");
     }
-    // These settings must restart a job that fails for lack of them, and must touch no host that is done.
-    assert_eq!(steps::digest(&usual), steps::digest(&relaxed));
-    assert_ne!(steps::full_digest(&usual), steps::full_digest(&relaxed));
+    // These settings must restart a job that fails without them, but must not rerun steps on a finished host.
+    assert_eq!(steps::digest(&strict), steps::digest(&relaxed));
+    assert_ne!(steps::full_digest(&strict), steps::full_digest(&relaxed));
 }
 
 #[test]
-fn etcd_gets_its_patch_only_once_the_image_is_there() {
+fn etcd_gets_its_patch_only_after_the_image_is_pulled() {
     assert!(plan("1.33.4", "", master(None)).iter().all(|step| step.name != "EnsureEtcdPatch"));
     let patch = script(&plan("1.33.4", "", master(Some("3.5.26-0"))), "EnsureEtcdPatch");
     let image = |present: &str, host: &str| {
         let manifest = format!("MANIFEST=./etcd.yaml; echo '    image: m.test:5000/etcd:{present}' >$MANIFEST");
         let programs =
             "kubeadm() { grep -q 'imageTag: .*3.5.26-0' \"$5\"; }; kubectl() { echo \"$(<$MANIFEST) true\"; }";
-        let said = run(&patch, &format!("{manifest}; {programs}; {host}\n(step) || true; cat $MANIFEST"));
-        said.replace("    image: m.test:5000/etcd:", "")
+        let output = run(&patch, &format!("{manifest}; {programs}; {host}\n(step) || true; cat $MANIFEST"));
+        output.replace("    image: m.test:5000/etcd:", "")
     };
     for (present, expected) in [("3.5.9-0", "3.5.26-0\n"), ("3.5.30-0", "3.5.30-0\n"), ("3.4.1-0", "3.4.1-0\n")] {
         assert_eq!(image(present, ""), expected);
     }
-    let said = image("3.5.24-0", "kubeadm() { false; }");
-    assert!(said.starts_with("nothing was changed") && said.ends_with("\n3.5.24-0\n"), "{said}");
-    let said = image("3.5.24-0", "kubectl() { false; }; sleep() { SECONDS=$((SECONDS + 100)); }");
-    assert!(said.ends_with("so 3.5.24-0 is back\n3.5.24-0\n"), "{said}");
+    let output = image("3.5.24-0", "kubeadm() { false; }");
+    assert!(output.starts_with("nothing was changed") && output.ends_with("\n3.5.24-0\n"), "{output}");
+    let output = image("3.5.24-0", "kubectl() { false; }; sleep() { SECONDS=$((SECONDS + 100)); }");
+    assert!(output.ends_with("so it was rolled back to 3.5.24-0\n3.5.24-0\n"), "{output}");
 }
 
-/// A change to one of these would have the operator log in to every host of its users.
+/// If one of these hashes changed, upgrading the operator would make it log in to every host.
 #[test]
 fn an_unchanged_spec_keeps_its_hash() {
     let digests = [plan("1.34.3", "", None), plan("1.35.4", "", master(None))].map(|steps| steps::digest(&steps));

@@ -26,7 +26,7 @@ pub fn settings(cluster: &str, machine: &str) -> Result<Settings, Problem> {
 }
 
 #[test]
-fn a_machine_adds_to_its_cluster() {
+fn a_machines_settings_are_merged_over_its_clusters() {
     let cluster = "kubeletExtraArgs: {a: '1', b: '1', node-labels: 'x=1,y=1'}, upgrade: {mode: Manual, strategy: {maxUnready: 50%}}, features: {hooks: {preInstall: one}}";
     let both = settings(
         cluster,
@@ -39,9 +39,9 @@ fn a_machine_adds_to_its_cluster() {
 }
 
 #[test]
-fn what_cannot_apply_is_named_and_bad_input_is_refused() {
-    let idle = "feature: {hooks: {installType: a}, skipConditions: [EnsureEth], files: [{src: /var/run/secrets/token, dst: /a}]}";
-    let found = settings("", idle).unwrap();
+fn ignored_fields_are_reported_and_invalid_ones_are_refused() {
+    let machine = "feature: {hooks: {installType: a}, skipConditions: [EnsureEth], files: [{src: /var/run/secrets/token, dst: /a}]}";
+    let found = settings("", machine).unwrap();
     let fields: Vec<_> = found.ignored.iter().filter_map(|text| text.split(':').next()).collect();
     assert_eq!(fields, ["spec.feature.skipConditions", "spec.feature.hooks.installType", "spec.feature.files[0].src"]);
     assert!(found.sources().is_empty());
@@ -49,7 +49,7 @@ fn what_cannot_apply_is_named_and_bad_input_is_refused() {
         ("feature: {files: [{src: secret/a/b, dst: etc/a}]}", "spec.feature.files[0].dst: "),
         ("feature: {files: [{src: secret/a/b, dst: \"/a\\n/etc\"}]}", "spec.feature.files[0].dst: "),
         ("feature: {files: [{src: secret/../b, dst: /a}]}", "spec.feature.files[0].src: "),
-        ("feature: {hooks: {preInstall: \"a\\0b\"}}", "spec.feature.hooks.preInstall: can't hold a NUL"),
+        ("feature: {hooks: {preInstall: \"a\\0b\"}}", "spec.feature.hooks.preInstall: must not contain a NUL"),
         ("registry: {mirrors: {'..': {}}}", "spec.registry.mirrors...: "),
         ("downloads: {kubernetes: 'https://user:word@a.test'}", "spec.downloads.kubernetes: "),
         ("downloads: {runc: 'file:///etc'}", "spec.downloads.runc: "),
@@ -73,7 +73,7 @@ fn mirrors_keep_their_order() {
 }
 
 #[test]
-fn credentials_are_read_as_people_save_them() {
+fn credentials_tolerate_a_byte_order_mark_and_a_trailing_newline() {
     let host: Host = yaml(&format!("{{ip: 'FD00::1', password: inline, hostKeys: ['a.test {HOST_KEY} note']}}"));
     let secret = Files::from([("password".into(), "\u{feff}a b \r\n".into())]);
     let login = Login::new(&host, "spec", Some(&secret), Some("unused")).unwrap();
@@ -88,7 +88,7 @@ fn credentials_are_read_as_people_save_them() {
 }
 
 #[test]
-fn a_word_for_systemd_has_no_specifier_quote_or_line_break() {
+fn systemd_quoting_escapes_specifiers_quotes_and_line_breaks() {
     assert_eq!(quote_for_systemd("a \"%H\\\n"), r#""a \"%%H\\\x0a""#);
 }
 
@@ -96,8 +96,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]
 
     #[test]
-    fn any_text_reaches_a_script_as_it_is(text in "([^\\x00]|[\"'`$()\\\\\n;!* -])*") {
-        let script = Script::new("main() { printf '%s|%s' \"$one\" \"${list[1]}\"; }", 1).with("one", &text).with_list("list", ["", &text]);
+    fn any_text_reaches_a_script_unchanged(text in "([^\\x00]|[\"'`$()\\\\\n;!* -])*") {
+        let script = Script::new("main() { printf '%s|%s' \"$one\" \"${list[1]}\"; }", 1).input("one", &text).input_list("list", ["", &text]);
         prop_assert_eq!(bash(&script.text()), format!("{text}|{text}"));
     }
 }

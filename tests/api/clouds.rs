@@ -1,4 +1,4 @@
-//! Cloud pools, with this host's API server as the tenant's. No machine-controller runs.
+//! Cloud pools. The test's API server also acts as the tenant's, and no machine-controller runs.
 
 use std::{collections::BTreeSet, fs};
 
@@ -11,7 +11,7 @@ use crate::{
 
 const SYSTEM: &str = "operatingSystem: {ubuntu: {}}";
 
-/// A ControlPlane `c` that leads here.
+/// Creates a ControlPlane `c` whose Service points to the test's own API server.
 fn tenant(namespace: &str) -> (Team, Operator) {
     let team = Team::new(namespace);
     Operator::install(&team, true);
@@ -33,7 +33,7 @@ fn config(deployment: &Value) -> &Value {
 }
 
 #[test]
-fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
+fn a_pool_waits_for_machine_controller_and_then_reconciles_its_machine_deployment() {
     let ((team, mut operator), inside) = (tenant("clouds"), Team { namespace: "kube-system".into() });
     let (pool, copy) = ("NodeDeployment/a", "MachineDeployment/a");
     let template = format!("template: {{cloud: {{hetzner: {{type: t}}}}, {SYSTEM}}}");
@@ -56,7 +56,7 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
     let status = team.get(pool)["status"].take();
     assert!(yaml(&format!("{{{counts}}}")).as_object().unwrap().iter().all(|(name, count)| status[name] == *count));
 
-    // Neither a default of machine-controller's, nor new credentials, nor a restart replaces a machine.
+    // No machine is replaced by machine-controller's defaults, by new credentials or by an operator restart.
     let before =
         inside.patch(copy, "spec: {template: {spec: {providerSpec: {value: {cloudProviderSpec: {image: i}}}}}}");
     team.patch("Secret/cloud", "stringData: {token: two}");
@@ -73,7 +73,7 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
     team.patch(pool, "spec: {minReplicas: 1, maxReplicas: 4}");
     inside.until(copy, |found| found["spec"]["replicas"] == 4);
     inside.patch(copy, "spec: {replicas: 2}");
-    team.until(pool, |found| condition(found, "FieldsIgnored").to_string().contains("the autoscaler's 2 holds"));
+    team.until(pool, |found| condition(found, "FieldsIgnored").to_string().contains("the autoscaler's 2 applies"));
 
     team.patch(pool, "spec: {template: {versions: {kubelet: 1.30.1}}}");
     assert_holds(&team.await_reason(pool, "VersionRefused"), "spec.template.versions.kubelet: v1.30.1 doesn't fit");
@@ -96,15 +96,15 @@ fn a_pool_waits_for_machine_controller_and_then_keeps_its_machine_deployment() {
     team.kubectl("delete nodedeployments theirs kept");
     assert_eq!(inside.names("MachineDeployment"), ["kept", "theirs"]);
 
-    every_cloud_lands(&team, &inside);
+    check_every_cloud(&team, &inside);
 }
 
-/// Each goes through `matryoshka convert` first.
-fn every_cloud_lands(team: &Team, inside: &Team) {
+/// Checks each cloud's MachineDeployment. Each spec goes through `matryoshka convert` first.
+fn check_every_cloud(team: &Team, inside: &Team) {
     let cases = yaml(include_str!("clouds.yaml"));
     assert_eq!(cases.as_object().unwrap().len(), 13);
     for (cloud, case) in cases.as_object().unwrap() {
-        let land = |name: &str, case: &Value, mut more: Value| {
+        let render = |name: &str, case: &Value, mut more: Value| {
             let template = json!({"cloud": {cloud: case["node"]}, "operatingSystem": {"ubuntu": {}}});
             let file = host_file(&format!("{name}.json"));
             fs::write(&file, json!({"name": name, "spec": {"template": template}}).to_string()).unwrap();
@@ -117,18 +117,18 @@ fn every_cloud_lands(team: &Team, inside: &Team) {
             assert_eq!(condition(&pool, "Stalled"), &Value::Null);
             config(&inside.get(&format!("MachineDeployment/{name}"))).clone()
         };
-        let least = land(&format!("{cloud}-least"), &case["least"], json!({}));
+        let least = render(&format!("{cloud}-least"), &case["least"], json!({}));
         assert_eq!(least["cloudProviderSpec"], case["least"]["spec"], "{cloud}");
 
         let (expected, files) = with_credentials(cloud, case);
         team.create(&format!("Secret/{cloud}"), &format!("stringData: {files}"));
-        let full = land(cloud, case, json!({"projectID": "p", "credentialsSecret": {"name": cloud}}));
+        let full = render(cloud, case, json!({"projectID": "p", "credentialsSecret": {"name": cloud}}));
         assert_eq!(full["cloudProvider"], case["provider"].as_str().unwrap_or(cloud));
         assert_eq!(full["cloudProviderSpec"], expected, "{cloud}");
     }
 }
 
-/// The case's `cloudProviderSpec` with the references to its credentials, and the files of their Secret.
+/// Returns the case's `cloudProviderSpec` with references to its credentials, and the data of their Secret.
 fn with_credentials(cloud: &str, case: &Value) -> (Value, Value) {
     let (mut expected, mut files) = (case["spec"].clone(), json!({}));
     for path in case["credentials"].as_array().unwrap().iter().map(|path| path.as_str().unwrap()) {
@@ -142,23 +142,23 @@ fn with_credentials(cloud: &str, case: &Value) -> (Value, Value) {
 
 #[test]
 #[ignore = "needs MATRYOSHKA_UPSTREAM"]
-fn what_lands_has_the_shape_of_the_upstream_examples() {
+fn rendered_provider_specs_have_the_shape_of_the_upstream_examples() {
     let examples = documents("machine-controller");
     for (cloud, case) in yaml(include_str!("clouds.yaml")).as_object().unwrap() {
         let provider = case["example"].as_str().or(case["provider"].as_str()).unwrap_or(cloud);
         let mut examples = examples.iter().map(|(_, example)| config(example));
         let example = examples
             .rfind(|it| it["cloudProvider"] == provider && it["cloudProviderSpec"]["datastoreCluster"].is_null());
-        let (ours, _) = with_credentials(cloud, case);
-        let unshown = beyond(&ours, &example.unwrap()["cloudProviderSpec"]);
+        let (rendered, _) = with_credentials(cloud, case);
+        let unshown = extra_keys(&rendered, &example.unwrap()["cloudProviderSpec"]);
         assert_eq!(json!(unshown), *case.get("unshown").unwrap_or(&json!([])), "{cloud}");
     }
 }
 
-/// Our keys that the example lacks. Those that it has must have its shape.
-fn beyond<'a>(ours: &'a Value, example: &Value) -> BTreeSet<&'a str> {
+/// Returns the rendered keys that the example lacks, and asserts that the shared keys have the same types.
+fn extra_keys<'a>(rendered: &'a Value, example: &Value) -> BTreeSet<&'a str> {
     let mut keys = BTreeSet::new();
-    for (key, value) in ours.as_object().into_iter().flatten() {
+    for (key, value) in rendered.as_object().into_iter().flatten() {
         let theirs = &example[key];
         if theirs.is_null() {
             keys.insert(key.as_str());
@@ -167,7 +167,7 @@ fn beyond<'a>(ours: &'a Value, example: &Value) -> BTreeSet<&'a str> {
             assert!(shape(value) == shape(theirs) && (theirs.is_number() || !value.is_number()), "{key}");
             let is_users = ["tags", "labels"].contains(&key.as_str()) && value.is_object();
             let (inner, theirs) = (value.get(0).unwrap_or(value), theirs.get(0).unwrap_or(theirs));
-            keys.extend(beyond(inner, theirs).into_iter().filter(|_| !is_users));
+            keys.extend(extra_keys(inner, theirs).into_iter().filter(|_| !is_users));
         }
     }
     keys

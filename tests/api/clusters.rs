@@ -84,7 +84,7 @@ fn a_baremetal_cluster_makes_machines_and_deletes_only_its_own() {
 }
 
 #[test]
-fn loopback_is_not_dialled_unless_the_platform_names_it() {
+fn the_operator_connects_to_loopback_only_if_an_allowed_range_names_it() {
     let (team, operator) = setup("reach");
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
@@ -112,7 +112,7 @@ fn loopback_is_not_dialled_unless_the_platform_names_it() {
 }
 
 #[test]
-fn a_machine_whose_credentials_went_first_is_deleted_and_says_what_it_skipped() {
+fn a_machine_without_its_credentials_is_deleted_and_reports_the_skipped_reset() {
     let (team, _operator) = setup("doomed-hosts");
     let record = r#"{"ip":"192.0.2.1","owner":"o","cluster":"a"}"#;
     let spec = "spec: {clusterName: a, machine: {ip: 192.0.2.1, credentialsSecret: {name: gone}}}";

@@ -8,9 +8,9 @@ use crate::{
 const LABEL: &str = "metadata: {labels: {cluster.x-k8s.io/cluster-name: store}}";
 
 #[test]
-fn of_ten_configs_created_at_once_exactly_one_founds() {
+fn of_ten_configs_created_at_once_exactly_one_initializes_etcd() {
     let (team, mut operator) = setup("etcdadm-race");
-    // A second operator makes the race a real one, as during a change of leader.
+    // A second operator makes this a real race, as during a change of leader.
     let rival = Operator::run(&team, &["--namespace", &team.namespace]).ready();
     let names: Vec<String> = (0..10).map(|index| format!("m{index}")).collect();
     std::thread::scope(|scope| {
@@ -26,9 +26,9 @@ fn of_ten_configs_created_at_once_exactly_one_founds() {
 
     team.create("Secret/store-etcd-init", "stringData: {address: \"fd00::1\\r\\n\"}");
     until(|| count("Ready"), |ready| *ready == 10);
-    let (founders, joiners): (Vec<_>, Vec<_>) =
+    let (initializers, joiners): (Vec<_>, Vec<_>) =
         names.iter().partition(|name| team.file(name, "value").contains("etcdadm init"));
-    assert_eq!(founders.len(), 1);
+    assert_eq!(initializers.len(), 1);
     let authority = team.file("store-managed-etcd", "tls.crt");
     for name in &joiners {
         assert_holds(&team.file(name, "value"), "https://[fd00::1]:2379");
@@ -51,7 +51,7 @@ fn of_ten_configs_created_at_once_exactly_one_founds() {
 }
 
 #[test]
-fn another_may_publish_its_ca_but_no_other() {
+fn a_foreign_public_secret_is_accepted_only_with_the_same_ca() {
     let (team, _operator) = setup("etcdadm-foreign");
     team.create("Secret/store-etcd", "stringData: {tls.crt: another}");
     team.create("EtcdadmConfig/first", LABEL);
@@ -62,7 +62,7 @@ fn another_may_publish_its_ca_but_no_other() {
 }
 
 #[test]
-fn data_is_rendered_once_and_a_founder_that_goes_is_replaced() {
+fn data_is_rendered_once_and_a_deleted_first_member_is_replaced() {
     let (team, _operator) = setup("etcdadm-once");
     team.create("EtcdadmConfig/first", LABEL);
     team.await_reason("EtcdadmConfig/first", "Ready");
@@ -77,7 +77,7 @@ fn data_is_rendered_once_and_a_founder_that_goes_is_replaced() {
 }
 
 #[test]
-fn with_cluster_api_it_waits_for_its_machine_and_publishes_the_founders_address() {
+fn with_cluster_api_a_config_waits_for_its_machine_and_publishes_the_first_members_address() {
     install_cluster_api();
     let (team, _operator) = setup("etcdadm-capi");
     team.create("capi.Cluster/store", "spec: {paused: true}");
@@ -109,7 +109,7 @@ fn with_cluster_api_it_waits_for_its_machine_and_publishes_the_founders_address(
 
     team.patch("capi.Machine/second-machine/status", "status: {addresses: [{type: InternalIP, address: 192.0.2.3}]}");
     team.delete("capi.Machine/first-machine");
-    // It would look by itself within a minute.
+    // The patch triggers a reconcile, which would otherwise take up to a minute.
     team.patch("EtcdadmConfig/second", "spec: {cipherSuites: A}");
     until(|| team.file("store-etcd-init", "address"), |address| address == "192.0.2.3");
 }

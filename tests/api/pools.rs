@@ -1,4 +1,4 @@
-//! Pools of hosts. The controller of Machines is off, so no host is dialled and the tests say how each fares.
+//! Pools of SSH hosts. The Machine controller is off, so nothing connects to a host and the tests set each status.
 
 use serde_json::Value;
 
@@ -99,10 +99,10 @@ fn a_change_reaches_one_host_at_a_time_and_none_while_paused() {
 }
 
 #[test]
-fn a_host_that_stays_at_fault_goes_once_a_spare_is_ready() {
+fn a_host_that_keeps_failing_is_removed_once_a_spare_is_ready() {
     let (team, operator) = inventory("pool-replace", 3);
     team.create(A, &pool(2, "replaceAfter: 1s"));
-    // That the cluster's API is down is no host's fault.
+    // An outage of the cluster's API doesn't count against a host.
     report(&team, 2, "Unreachable");
     report(&team, 1, "NodeNotReady");
     until(|| taken(&team), |names| names == "123");

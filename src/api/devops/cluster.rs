@@ -11,13 +11,13 @@ use serde_json::Value;
 use super::{Customization, Host, NodeSettings, PhaseSummary, Upgrade};
 use crate::api::{is_false, matryoshka::DeletionPolicy, schema, status::Status};
 
-/// The cluster to build. `clusterType` and `version` are enough for a hosted one.
+/// The cluster to build. A hosted cluster needs only `clusterType` and `version`.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "devops.k8s.io",
     version = "v1",
     kind = "Cluster",
-    doc = "A whole cluster, whose control plane is a ControlPlane or runs on hosts of its own.",
+    doc = "A whole cluster, whose control plane is a ControlPlane or runs on dedicated hosts.",
     namespaced,
     shortname = "vc",
     category = "matryoshka",
@@ -31,31 +31,31 @@ use crate::api::{is_false, matryoshka::DeletionPolicy, schema, status::Status};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterSpec {
-    /// `hosted` (or `managed`) for a ControlPlane of the same name, `baremetal` for kubeadm on `machines`. It can't change.
+    /// `hosted` (or `managed`) for a ControlPlane of the same name, `baremetal` for kubeadm on `machines`. Immutable.
     pub cluster_type: Option<String>,
-    /// The Kubernetes version: from 1.30 for `hosted`, from 1.31 for `baremetal`. Raise it by one minor at a time to upgrade.
+    /// The Kubernetes version: at least 1.30 for `hosted` and 1.31 for `baremetal`. Upgrade one minor at a time.
     pub version: Option<String>,
     /// The owner, which is copied to the ClusterCredential.
     #[serde(rename = "tenantID")]
     pub tenant_id: Option<String>,
-    /// For people to read.
+    /// A name for display only.
     pub display_name: Option<String>,
-    /// The range for pods, or one of each family with a comma between. It can't change. Default: `10.244.0.0/16`.
+    /// The pod range, or one per IP family separated by a comma. Immutable. Default: `10.244.0.0/16`.
     #[serde(rename = "clusterCIDR")]
     pub cluster_cidr: Option<String>,
-    /// The ranges for Services, likewise. Default: the last `maxClusterServiceNum` addresses of `clusterCIDR`.
+    /// The Service ranges, written like `clusterCIDR`. Immutable. Default: its last `maxClusterServiceNum` addresses.
     #[serde(rename = "serviceCIDR")]
     pub service_cidr: Option<String>,
-    /// The domain of its Services, which can't change. Default: `cluster.local`.
+    /// The DNS domain of Services. Immutable. Default: `cluster.local`.
     pub dns_domain: Option<String>,
-    /// More names for the API server's certificate. For `hosted`, the first is also what clients and workers dial.
+    /// Extra names for the API server's certificate. For `hosted`, clients and workers connect to the first.
     #[schemars(length(max = 100))]
     pub public_alternative_names: Option<Vec<String>>,
-    /// Switches, addresses, files and hooks.
+    /// Optional features, addresses, files and hooks.
     pub features: Option<Features>,
-    /// The sizes of the network.
+    /// The sizes of the Service range and of each node's range.
     pub properties: Option<Properties>,
-    /// The control-plane hosts of `baremetal`, usually one or three. The first founds the cluster.
+    /// The control-plane hosts for `baremetal`, usually one or three. The first runs `kubeadm init`.
     #[schemars(length(max = 7))]
     pub machines: Option<Vec<Host>>,
     #[serde(flatten)]
@@ -67,29 +67,29 @@ pub struct ClusterSpec {
     pub deletion_policy: Option<DeletionPolicy>,
     /// The API server's flags, by name without dashes.
     pub api_server_extra_args: Option<BTreeMap<String, String>>,
-    /// The controller manager's.
+    /// The controller manager's flags, by name without dashes.
     pub controller_manager_extra_args: Option<BTreeMap<String, String>>,
-    /// The scheduler's.
+    /// The scheduler's flags, by name without dashes.
     pub scheduler_extra_args: Option<BTreeMap<String, String>>,
-    /// Where the data is stored. Default: an etcd of its own.
+    /// Where the data is stored. Default: a dedicated etcd.
     pub etcd: Option<ClusterEtcd>,
-    /// For `hosted`: fields of a ControlPlane's spec, merged over those that follow from this one.
+    /// For `hosted`: fields of a ControlPlane's spec, merged over those that are derived from this spec.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::any_object")]
     pub control_plane: Option<Value>,
-    /// For `baremetal`: fields merged over kubeadm's files, under the keys `ClusterConfiguration`, `KubeletConfiguration` and `KubeProxyConfiguration`. A kubelet gets its own when it joins or is upgraded.
+    /// For `baremetal`: fields merged over kubeadm's files, under the keys `ClusterConfiguration`, `KubeletConfiguration` and `KubeProxyConfiguration`. A kubelet gets changes when it joins or is upgraded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::any_object")]
     pub kubeadm: Option<Value>,
     /// Fields of flannel's `Backend`, such as `Type: host-gw`.
     pub network_args: Option<BTreeMap<String, String>>,
-    /// `centos`, `debian` or `ubuntu`. A host of the other family is refused. Default: either family.
+    /// `centos`, `debian` or `ubuntu`. A host of another distribution family is refused. Default: Debian or RHEL.
     pub os_type: Option<String>,
-    /// `containerd`. No other applies.
+    /// Only `containerd` is supported.
     pub cri_type: Option<String>,
-    /// Doesn't apply: see `networkDevice` and the hook `cniInstall`.
+    /// Ignored. See `networkDevice` and the hook `cniInstall`.
     pub network_type: Option<String>,
-    /// Doesn't apply: finalizers are in `metadata`.
+    /// Ignored. Use `metadata.finalizers`.
     pub finalizers: Option<Vec<String>>,
     /// Stops all changes to the cluster and its Machines, but not deletion.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -101,30 +101,30 @@ pub struct ClusterSpec {
 pub struct Features {
     #[serde(flatten)]
     pub customization: Customization,
-    /// Run kube-proxy in the mode `ipvs`. Default: false.
+    /// Run kube-proxy in `ipvs` mode. Default: false.
     pub ipvs: Option<bool>,
-    /// Add a range of the other family to `clusterCIDR` and `serviceCIDR`, if they name just one.
+    /// Add a range of the other IP family to `clusterCIDR` and `serviceCIDR`, if they have only one.
     pub ipv6_dual_stack: Option<bool>,
-    /// For `hosted`: expose it by a load balancer.
+    /// For `hosted`: expose the API through a load balancer.
     #[serde(rename = "publicLB")]
     pub public_lb: Option<bool>,
-    /// For `hosted`: the same, with the annotations that make it internal on AWS, Azure, Google Cloud and OpenStack.
+    /// Like `publicLB`, with the annotations for an internal load balancer on AWS, Azure, Google Cloud and OpenStack.
     #[serde(rename = "internalLB")]
     pub internal_lb: Option<bool>,
     /// For `baremetal`: let any pod run on the control-plane hosts.
     pub enable_master_schedule: Option<bool>,
     /// An address in front of the API servers. You provide it.
     pub ha: Option<HighAvailability>,
-    /// Stands in for `spec.upgrade`.
+    /// An alternative to `spec.upgrade`, which takes precedence.
     pub upgrade: Option<Upgrade>,
-    /// Doesn't apply: install GPU drivers with a hook.
+    /// Ignored. Install GPU drivers with a hook.
     pub gpu_type: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HighAvailability {
-    /// An address that moves between the hosts, with port 6443.
+    /// A virtual IP that moves between the hosts, with port 6443.
     pub kube: Option<VirtualAddress>,
     /// A load balancer.
     pub third_party: Option<LoadBalancer>,
@@ -138,9 +138,9 @@ pub struct VirtualAddress {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LoadBalancer {
-    /// Its IP address or DNS name.
+    /// The load balancer's IP address or DNS name.
     pub vip: String,
-    /// Its port. For `hosted`, one from 30000 to 32767 is also the node port.
+    /// The load balancer's port. For `hosted`, a port from 30000 to 32767 is also used as the node port.
     #[schemars(range(min = 1, max = 65535))]
     pub vport: i32,
 }
@@ -148,11 +148,11 @@ pub struct LoadBalancer {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Properties {
-    /// How many addresses Services get, without `serviceCIDR`: a power of two from 32 to 32768. Default: 256.
+    /// The number of Service addresses if `serviceCIDR` is unset: a power of two from 32 to 32768. Default: 256.
     pub max_cluster_service_num: Option<i32>,
-    /// The most pods on a node, and so the size of its range: 16, 32, 64, 128 or 256. Default: 256.
+    /// The maximum number of pods per node, and the size of its range: 16, 32, 64, 128 or 256. Default: 256.
     pub max_node_pod_num: Option<i32>,
-    /// Doesn't apply: Kubernetes has no such setting.
+    /// Ignored. Kubernetes has no such setting.
     pub oversold_ratio: Option<BTreeMap<String, String>>,
 }
 
@@ -167,7 +167,7 @@ pub struct ClusterEtcd {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct LocalEtcd {
-    /// It can't change. Default: `/var/lib/etcd`.
+    /// etcd's data directory. Immutable. Default: `/var/lib/etcd`.
     pub data_dir: Option<String>,
     /// etcd's flags, by name without dashes.
     pub extra_args: Option<BTreeMap<String, String>>,
@@ -186,9 +186,9 @@ pub struct ExternalEtcd {
     pub endpoints: Vec<String>,
     /// For `baremetal`: the path of the CA on each host. For `hosted`, name Secrets in `controlPlane.etcd.external`.
     pub ca_file: Option<String>,
-    /// Likewise, the client certificate.
+    /// For `baremetal`: the path of the client certificate on each host.
     pub cert_file: Option<String>,
-    /// Likewise, its key.
+    /// For `baremetal`: the path of the client key on each host.
     pub key_file: Option<String>,
 }
 
@@ -198,8 +198,8 @@ pub type ClusterStatus = Status<ClusterState>;
 #[serde(rename_all = "camelCase")]
 pub struct ClusterState {
     #[serde(flatten)]
-    pub standing: PhaseSummary,
-    /// The lowest version among its API servers.
+    pub summary: PhaseSummary,
+    /// The lowest version among the API servers.
     pub version: Option<String>,
     /// Where the API is served.
     pub addresses: Option<Vec<ClusterAddress>>,
@@ -208,28 +208,28 @@ pub struct ClusterState {
     /// The primary range for pods.
     #[serde(rename = "clusterCIDR")]
     pub cluster_cidr: Option<String>,
-    /// That of the second family.
+    /// The pod range of the second IP family.
     #[serde(rename = "secondaryClusterCIDR")]
     pub secondary_cluster_cidr: Option<String>,
     /// The primary range for Services.
     #[serde(rename = "serviceCIDR")]
     pub service_cidr: Option<String>,
-    /// That of the second family.
+    /// The Service range of the second IP family.
     #[serde(rename = "secondaryServiceCIDR")]
     pub secondary_service_cidr: Option<String>,
     /// The prefix length of a node's range, in the primary family.
     #[serde(rename = "nodeCIDRMaskSize")]
     pub node_cidr_mask_size: Option<i32>,
-    /// The same for IPv4.
+    /// The prefix length of a node's IPv4 range.
     #[serde(rename = "nodeCIDRMaskSizeIPv4")]
     pub node_cidr_mask_size_ipv4: Option<i32>,
-    /// The same for IPv6.
+    /// The prefix length of a node's IPv6 range.
     #[serde(rename = "nodeCIDRMaskSizeIPv6")]
     pub node_cidr_mask_size_ipv6: Option<i32>,
     /// The address of the cluster's DNS.
     #[serde(rename = "dnsIP")]
     pub dns_ip: Option<String>,
-    /// The parts of the control plane.
+    /// The control plane's components.
     pub components: Option<Vec<ComponentState>>,
     /// Totals over all nodes, at most a minute old.
     pub resource: Option<Totals>,
@@ -240,7 +240,7 @@ pub struct ClusterState {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterAddress {
-    /// `Real` for one API server, `Advertise` for what is in front of them, `Public` for what clients dial, `Internal` for inside the host.
+    /// `Real` for one API server, `Advertise` for their load balancer or virtual IP, `Public` for clients, `Internal` within the host cluster.
     #[serde(rename = "type")]
     pub type_: String,
     /// An IP address or a DNS name.
@@ -268,10 +268,10 @@ pub struct Replicas {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Totals {
-    /// All that the nodes have.
+    /// The nodes' total capacity.
     #[schemars(transform = schema::embedded)]
     pub capacity: BTreeMap<String, Quantity>,
-    /// What pods may have of that.
+    /// The part of the capacity that is available to pods.
     #[schemars(transform = schema::embedded)]
     pub allocatable: BTreeMap<String, Quantity>,
     /// What the pods on the nodes request.

@@ -1,8 +1,10 @@
-//! ClusterCredential, whose fields stand beside its metadata.
+//! ClusterCredential, which has its fields at the top level and no spec.
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::api::{ApiResource, GroupVersionKind};
-use serde_json::{Value, json};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, CustomResourceDefinitionNames, CustomResourceDefinitionSpec,
+    CustomResourceDefinitionVersion, CustomResourceValidation, JSONSchemaProps, JSONSchemaPropsOrBool,
+};
+use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
 
 use super::GROUP;
 
@@ -12,49 +14,64 @@ pub fn credential_resource() -> ApiResource {
 
 pub fn credential_crd() -> CustomResourceDefinition {
     const INLINED: &str = "Only with the chart's `hosts.inlineCredentials`.";
-    const NEVER: &str = "Never set: we make no credential of this kind that lasts.";
-    let (text, bytes) = (json!({"type": "string"}), json!({"type": "string", "format": "byte"}));
-    let map_of = |value: &Value| json!({"type": "object", "additionalProperties": value});
+    const NEVER: &str = "Never set: the operator creates no long-lived credential of this kind.";
+    let text = JSONSchemaProps { type_: Some("string".into()), ..Default::default() };
+    let bytes = JSONSchemaProps { format: Some("byte".into()), ..text.clone() };
+    let object = || JSONSchemaProps { type_: Some("object".into()), ..Default::default() };
+    let map_of = |value: &JSONSchemaProps| JSONSchemaProps {
+        additional_properties: Some(JSONSchemaPropsOrBool::Schema(value.clone().into())),
+        ..object()
+    };
     let fields = [
-        ("tenantID", &text, "The Cluster's.", ""),
+        ("tenantID", &text, "The Cluster's `tenantID`.", ""),
         ("clusterName", &text, "The Cluster's name.", ""),
         ("kubeconfigSecret", &text, "The Secret with the admin's kubeconfig.", ""),
         ("caCert", &bytes, "The cluster's CA.", ""),
-        ("caKey", &bytes, "Its key.", INLINED),
+        ("caKey", &bytes, "The key of `caCert`.", INLINED),
         ("etcdCACert", &bytes, "etcd's CA, unless etcd is external.", ""),
-        ("etcdCAKey", &bytes, "Its key.", INLINED),
+        ("etcdCAKey", &bytes, "The key of `etcdCACert`.", INLINED),
         ("etcdAPIClientCert", &bytes, "A client certificate for etcd.", ""),
-        ("etcdAPIClientKey", &bytes, "Its key.", INLINED),
+        ("etcdAPIClientKey", &bytes, "The key of `etcdAPIClientCert`.", INLINED),
         ("clientCert", &bytes, "The admin's certificate.", ""),
-        ("clientKey", &bytes, "Its key.", INLINED),
+        ("clientKey", &bytes, "The key of `clientCert`.", INLINED),
         ("certsBinaryData", &map_of(&bytes), "The certificates by kubeadm's paths, and their keys if inlined.", ""),
         ("extData", &map_of(&text), "The admin's kubeconfig, as `external-admin.conf`.", INLINED),
-        ("kubeData", &map_of(&text), "The same, as `/etc/kubernetes/admin.conf`.", INLINED),
+        ("kubeData", &map_of(&text), "The admin's kubeconfig, as `/etc/kubernetes/admin.conf`.", INLINED),
         ("manifestsData", &map_of(&text), "Always empty.", ""),
         ("token", &text, "A static admin token.", NEVER),
         ("bootstrapToken", &text, "A token for joining.", NEVER),
         ("certificateKey", &text, "The key for `kubeadm upload-certs`.", NEVER),
     ];
-    let field = |(name, shape, meaning, when): (&str, &Value, &str, &str)| {
-        let mut field = shape.clone();
-        field["description"] = format!("{meaning} {when}").trim_end().into();
-        (name.to_string(), field)
+    let property = |(name, schema, meaning, when): (&str, &JSONSchemaProps, &str, &str)| {
+        let description = Some(format!("{meaning} {when}").trim_end().into());
+        (name.to_string(), JSONSchemaProps { description, ..schema.clone() })
     };
-    let ApiResource { kind, plural, version, .. } = credential_resource();
-    let schema = json!({
-        "description": "A view of a Cluster's certificates, which the operator writes. The Secrets are the truth.",
-        "type": "object",
-        "required": ["clusterName"],
-        "properties": fields.into_iter().map(field).collect::<Value>(),
-    });
-    let crd = json!({
-        "metadata": {"name": format!("{plural}.{GROUP}")},
-        "spec": {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {"singular": kind.to_lowercase(), "kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}],
+    let schema = JSONSchemaProps {
+        description: Some("A read-only view of the certificates in a Cluster's Secrets.".into()),
+        required: Some(vec!["clusterName".into()]),
+        properties: Some(fields.map(property).into()),
+        ..object()
+    };
+    let schema = Some(CustomResourceValidation { open_api_v3_schema: Some(schema) });
+    let ApiResource { kind, plural, version: name, .. } = credential_resource();
+    let metadata = ObjectMeta { name: Some(format!("{plural}.{GROUP}")), ..Default::default() };
+    let spec = CustomResourceDefinitionSpec {
+        group: GROUP.into(),
+        scope: "Namespaced".into(),
+        names: CustomResourceDefinitionNames {
+            singular: Some(kind.to_lowercase()),
+            kind,
+            plural,
+            ..Default::default()
         },
-    });
-    serde_json::from_value(crd).expect("the literal is a CRD")
+        versions: vec![CustomResourceDefinitionVersion {
+            name,
+            served: true,
+            storage: true,
+            schema,
+            ..Default::default()
+        }],
+        ..Default::default()
+    };
+    CustomResourceDefinition { metadata, spec, status: None }
 }

@@ -11,7 +11,7 @@ use crate::api::{matryoshka::SecretReference, schema};
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Host {
-    /// The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+    /// The IP address or DNS name to connect to. It is also the Node's name, with `-` for each `:`.
     #[schemars(length(min = 1, max = 253))]
     pub ip: String,
     /// The SSH port. Default: 22.
@@ -19,17 +19,17 @@ pub struct Host {
     pub port: Option<i32>,
     /// Root, or a user who may run anything with sudo. Default: `root`.
     pub username: Option<String>,
-    /// A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password also serves for sudo.
+    /// A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password is also used for sudo.
     pub credentials_secret: Option<SecretReference>,
-    /// The password, for all who can read this object to see. Prefer `credentialsSecret`.
+    /// The password, visible to anyone who can read this object. Prefer `credentialsSecret`.
     pub password: Option<String>,
-    /// The private key in base64, for all who can read this object to see. Prefer `credentialsSecret`.
+    /// The private key in base64, visible to anyone who can read this object. Prefer `credentialsSecret`.
     #[schemars(extend("format" = "byte"))]
     pub private_key: Option<String>,
-    /// Its passphrase, in base64.
+    /// The private key's passphrase, in base64.
     #[schemars(extend("format" = "byte"))]
     pub pass_phrase: Option<String>,
-    /// The keys that the host may present, each as in a `.pub` file or as `ssh-keyscan` prints it. Default: the one that it first presented.
+    /// The trusted host keys, as in a `.pub` file or from `ssh-keyscan`. Default: the key seen on the first login.
     #[schemars(length(max = 16), inner(length(max = 4096)))]
     pub host_keys: Option<Vec<String>>,
     /// Labels for the Node.
@@ -56,14 +56,14 @@ pub struct Customization {
 pub struct HostFile {
     /// `configmap/NAME/KEY` or `secret/NAME/KEY`, in the same namespace.
     pub src: String,
-    /// The absolute path on the host. What was there is put back when the Machine is deleted.
+    /// The absolute path on the host. The original file is restored when the Machine is deleted.
     pub dst: String,
-    /// In octal. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, and otherwise `0644`.
+    /// The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`.
     #[schemars(pattern(r"^[0-7]{3,4}$"))]
     pub mode: Option<String>,
 }
 
-/// What a Cluster sets for all of its hosts, and a Machine may set for its own.
+/// Settings that a Cluster applies to all of its hosts, and that a Machine can override.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeSettings {
@@ -72,12 +72,12 @@ pub struct NodeSettings {
     pub network_device: Option<String>,
     /// The kubelet's flags, by name without dashes.
     pub kubelet_extra_args: Option<BTreeMap<String, String>>,
-    /// kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none.
+    /// kubeadm's preflight checks to ignore on join and upgrade, such as `SystemVerification`. Default: none.
     #[schemars(length(max = 64), inner(length(max = 128), pattern(r"^[-A-Za-z0-9_.]+$")))]
     pub ignore_preflight_errors: Option<Vec<String>>,
     /// Where containerd pulls images from.
     pub registry: Option<Registry>,
-    /// Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.
+    /// Where a host downloads missing binaries. A mirror must have the layout and checksum files of the original.
     pub downloads: Option<Downloads>,
     /// How workers follow the cluster's version.
     pub upgrade: Option<Upgrade>,
@@ -85,7 +85,7 @@ pub struct NodeSettings {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Registry {
-    /// By the registry's host name.
+    /// The mirrors, keyed by the registry's hostname.
     pub mirrors: Option<BTreeMap<String, Mirror>>,
 }
 
@@ -93,7 +93,7 @@ pub struct Registry {
 pub struct Mirror {
     /// URLs to try in order, before the registry itself.
     pub endpoint: Option<Vec<String>>,
-    /// The same, and tried after those.
+    /// More URLs, tried after those in `endpoint`.
     pub endpoints: Option<Vec<String>>,
 }
 
@@ -104,19 +104,19 @@ pub struct Downloads {
     pub kubernetes: Option<String>,
     /// Default: `https://github.com/containerd/containerd/releases/download`.
     pub containerd: Option<String>,
-    /// For a host with no containerd of 1.6 or later. Default: `2.1.5`.
+    /// The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`.
     pub containerd_version: Option<String>,
     /// Default: `https://github.com/opencontainers/runc/releases/download`.
     pub runc: Option<String>,
-    /// For a host with no runc. Default: `1.3.3`.
+    /// The version to install if the host lacks runc. Default: `1.3.3`.
     pub runc_version: Option<String>,
     /// Default: `https://github.com/containernetworking/plugins/releases/download`.
     pub cni_plugins: Option<String>,
-    /// For a host with none in `/opt/cni/bin`. Default: `1.8.0`.
+    /// The version to install if `/opt/cni/bin` has no plugins. Default: `1.8.0`.
     pub cni_plugins_version: Option<String>,
     /// The URL of an HTTP proxy for these downloads, with no login.
     pub proxy: Option<String>,
-    /// As PEM, the CA of these sites, in place of the host's own.
+    /// The CA for these downloads as PEM, used instead of the CAs that the host trusts.
     #[schemars(length(max = 65536))]
     pub certificate_authority: Option<String>,
 }
@@ -125,7 +125,7 @@ pub struct Downloads {
 pub struct Upgrade {
     /// With `Manual`, a worker waits until its Node has the label `platform.k8s.io/need-upgrade`. Default: `Auto`.
     pub mode: Option<UpgradeMode>,
-    /// What happens around each node's upgrade.
+    /// How each node is drained, and when the next may start.
     pub strategy: Option<UpgradeStrategy>,
 }
 

@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::{Customization, Host, NodeSettings, PhaseSummary};
 use crate::api::{is_false, schema, status::Status};
 
-/// The host, and the cluster that it joins. What it sets is added to what its Cluster sets.
+/// The host, and the cluster that it joins. These settings are merged over the Cluster's.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "devops.k8s.io",
     version = "v1",
     kind = "Machine",
-    doc = "A Linux host that is made a node over SSH, kept at the cluster's version, and cleaned on deletion.",
+    doc = "A Linux host that is joined as a node over SSH, kept at the cluster's version, and reset on deletion.",
     namespaced,
     shortname = "mc",
     category = "matryoshka",
@@ -29,22 +29,22 @@ use crate::api::{is_false, schema, status::Status};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct MachineSpec {
-    /// A Cluster in the same namespace, or else a ControlPlane. It can't change once the host has been changed.
+    /// A Cluster in the same namespace, or else a ControlPlane. Immutable once provisioning has started.
     #[schemars(length(min = 1, max = 253))]
     pub cluster_name: String,
-    /// The host. Its `ip` can't change once the host has been changed.
+    /// The host. Its `ip` is immutable once provisioning has started.
     pub machine: Option<Host>,
-    /// Files, hooks and steps to skip, after the Cluster's.
+    /// Files, hooks and steps to skip, in addition to the Cluster's.
     pub feature: Option<Customization>,
     #[serde(flatten)]
     pub settings: NodeSettings,
-    /// `hosted` or `baremetal`, for people to read. One that isn't the cluster's is reported.
+    /// `hosted` or `baremetal`, for information only. A mismatch with the Cluster is reported.
     #[serde(rename = "type")]
     pub type_: Option<String>,
-    /// The owner, for people to read.
+    /// The owner, for information only.
     #[serde(rename = "tenantID")]
     pub tenant_id: Option<String>,
-    /// Doesn't apply: finalizers are in `metadata`.
+    /// Ignored. Use `metadata.finalizers`.
     pub finalizers: Option<Vec<String>>,
     /// Stops all changes to the host and its Node, but not deletion.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -57,14 +57,14 @@ pub type MachineStatus = Status<MachineState>;
 #[serde(rename_all = "camelCase")]
 pub struct MachineState {
     #[serde(flatten)]
-    pub standing: PhaseSummary,
+    pub summary: PhaseSummary,
     /// The Node's addresses.
     #[schemars(transform = schema::embedded)]
     pub addresses: Option<Vec<NodeAddress>>,
     /// The Node's `status.nodeInfo`.
     #[schemars(transform = schema::embedded)]
     pub machine_info: Option<MachineInfo>,
-    /// A hash of all that was last applied to the host in full. While it holds, we don't log in. Empty during a change.
+    /// A hash of the last fully applied settings. While it matches, the operator doesn't log in. Empty during a change.
     pub applied_hash: Option<String>,
 }
 

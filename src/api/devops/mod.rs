@@ -15,24 +15,24 @@ use serde::{Deserialize, Serialize};
 use super::problem::{Problem, Reason};
 
 pub const GROUP: &str = "devops.k8s.io";
-/// Names a step. It and those after it run again, and the annotation is removed.
+/// Names a step. That step and all later ones run again, and the operator then removes the annotation.
 pub const RESTORE_ANNOTATION: &str = "k8s.io/step.restore";
 
 /// The summary that Cluster and Machine share.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PhaseSummary {
-    /// `Initializing`, then `Running` from the first time that it is ready; or `Failed`, `NotSupport` or `Terminating`.
+    /// `Initializing`, then `Running` once the resource has been ready; or `Failed`, `NotSupport` or `Terminating`.
     pub phase: Option<String>,
-    /// The reason of what is left to do, if anything is.
+    /// Why the resource isn't ready or isn't up to date.
     pub reason: Option<String>,
-    /// Its message.
+    /// The message for `reason`.
     pub message: Option<String>,
-    /// Whether an upgrade or another change of a host is under way.
+    /// Whether a host is being upgraded or otherwise changed.
     pub locked: Option<bool>,
 }
 
 impl PhaseSummary {
-    /// `unfinished` is what is left to do although it is ready.
+    /// `unfinished` says why a resource that is ready isn't up to date.
     pub fn update(&mut self, problem: Option<&Problem>, unfinished: Option<&Problem>) {
         let phase = match problem.map(|problem| problem.reason) {
             Some(Reason::Deleting) => "Terminating",
@@ -42,9 +42,9 @@ impl PhaseSummary {
             Some(reason) if reason.stalls() => "Failed",
             Some(_) => "Initializing",
         };
-        let left = problem.or(unfinished);
+        let pending = problem.or(unfinished);
         self.phase = Some(phase.into());
-        self.reason = left.map(|problem| format!("{:?}", problem.reason));
-        self.message = left.map(|problem| problem.message.clone());
+        self.reason = pending.map(|problem| format!("{:?}", problem.reason));
+        self.message = pending.map(|problem| problem.message.clone());
     }
 }

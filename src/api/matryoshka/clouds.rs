@@ -1,4 +1,4 @@
-//! The table of clouds, and the schemas that follow from it.
+//! The table of cloud providers in `clouds.yaml`, and the schemas that are derived from it.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -11,9 +11,9 @@ pub static CLOUDS: LazyLock<BTreeMap<String, Cloud>> =
 
 #[derive(Deserialize)]
 pub struct Cloud {
-    /// machine-controller's name for it.
+    /// machine-controller's name for the cloud.
     pub provider: String,
-    /// Paths in `spec`. The last part of each is its key in the Secret.
+    /// The credentials' paths in `spec`. The last part of each path is its key in the Secret.
     credentials: Vec<String>,
     pub node: Fields,
     pub datacenter: Fields,
@@ -21,7 +21,7 @@ pub struct Cloud {
 }
 
 impl Cloud {
-    /// Each one's key in the Secret, and its path in `spec`.
+    /// Returns each credential's key in the Secret, and its path in `spec`.
     pub fn credentials(&self) -> impl Iterator<Item = (&str, &str)> {
         self.credentials.iter().map(|path| (path.rsplit('.').next().unwrap_or(path), path.as_str()))
     }
@@ -83,7 +83,7 @@ impl Field {
     }
 }
 
-/// Gives `spec.template.cloud` a field for each cloud, and asks for exactly one.
+/// Gives `spec.template.cloud` a field for each cloud, and requires exactly one.
 pub(super) fn add_nodes(schema: &mut Schema) {
     add(schema, |cloud| {
         let keys: Vec<_> = cloud.credentials().map(|(key, _)| format!("`{key}`")).collect();

@@ -22,7 +22,7 @@ use crate::api::{
     group = "matryoshka.onmetal.de",
     version = "v1alpha1",
     kind = "NodeDeployment",
-    doc = "A pool of like workers: cloud machines through machine-controller, or hosts from an inventory.",
+    doc = "A pool of identical workers: cloud machines through machine-controller, or hosts from an inventory.",
     namespaced,
     shortname = "nd",
     category = "matryoshka",
@@ -45,31 +45,31 @@ use crate::api::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct NodeDeploymentSpec {
-    /// A Cluster in the same namespace, or else a ControlPlane. It can't change.
+    /// A Cluster in the same namespace, or else a ControlPlane. Immutable.
     #[schemars(length(min = 1, max = 253), extend("x-kubernetes-validations" = [{
         "rule": "self == oldSelf",
-        "message": "can't change; make another pool",
+        "message": "can't change; create another pool",
     }]))]
     pub cluster_name: String,
-    /// How many workers.
+    /// The number of workers.
     #[serde(default)]
     #[schemars(range(min = 0, max = 5000))]
     pub replicas: i32,
-    /// For the cluster autoscaler, in a cloud. With both bounds, `replicas` counts only when the pool is made.
+    /// The cluster autoscaler's lower bound, for a cloud pool. With both bounds, `replicas` is only the initial size.
     #[schemars(range(min = 0))]
     pub min_replicas: Option<i32>,
-    /// Its upper bound.
+    /// The cluster autoscaler's upper bound.
     #[schemars(range(min = 1))]
     pub max_replicas: Option<i32>,
-    /// Stops rolling and replacing, but not scaling.
+    /// Stops rollouts and replacements, but not scaling.
     #[serde(default, skip_serializing_if = "is_false")]
     pub paused: bool,
     /// Must be false: kubelets dropped dynamic configuration in 1.24.
     #[serde(default, skip_serializing_if = "is_false")]
     pub dynamic_config: bool,
-    /// What each worker is. In a cloud, a change replaces the machines, as does one to the fields below.
+    /// The workers' template. In a cloud, a change to it or to the fields below replaces the machines.
     pub template: NodeTemplate,
-    /// Where in the cloud the machines are: what Kubermatic takes from its Datacenter and its Cluster.
+    /// Where in the cloud the machines run. Kubermatic takes these settings from its Datacenter and its Cluster.
     pub datacenter: Option<Datacenter>,
     /// The cloud's credentials, which are copied into the cluster. Default: those in machine-controller's environment.
     pub credentials_secret: Option<SecretReference>,
@@ -81,7 +81,7 @@ pub struct NodeDeploymentSpec {
     /// Goes in the Nodes' label `system/project`, and in the cloud's tags.
     #[serde(rename = "projectID")]
     pub project_id: Option<String>,
-    /// `Retain` leaves a cloud's machines running when the pool is deleted, and the same name adopts them. Default: `Delete`.
+    /// `Retain` leaves cloud machines running when the pool is deleted. A new pool of the same name adopts them. Default: `Delete`.
     pub deletion_policy: Option<DeletionPolicy>,
 }
 
@@ -93,17 +93,17 @@ pub struct NodeDeploymentSpec {
     "fieldPath": ".operatingSystem",
 }, {
     "rule": "has(self.cloud.hosts) == has(oldSelf.cloud.hosts)",
-    "message": "can't change between hosts and a cloud; make another pool",
+    "message": "can't change between hosts and a cloud; create another pool",
     "fieldPath": ".cloud",
 }]))]
 pub struct NodeTemplate {
     /// Exactly one provider.
     pub cloud: Provider,
-    /// Exactly one, in a cloud.
+    /// Exactly one operating system. Required for a cloud pool.
     pub operating_system: Option<OperatingSystem>,
-    /// What the workers run.
+    /// The versions that the workers run.
     pub versions: Option<Versions>,
-    /// Doesn't apply: the image decides.
+    /// Ignored. The image sets the user name.
     pub ssh_user_name: Option<String>,
     /// Labels for the Nodes.
     #[schemars(transform = schema::label_values)]
@@ -116,7 +116,7 @@ pub struct NodeTemplate {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = clouds::add_nodes)]
 pub struct Provider {
-    /// No cloud: a Machine for each of some SSHHosts in the same namespace.
+    /// Use SSHHosts from the same namespace instead of a cloud. Each host that the pool takes gets a Machine.
     pub hosts: Option<HostPool>,
     #[serde(flatten)]
     #[schemars(skip)]
@@ -126,13 +126,13 @@ pub struct Provider {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HostPool {
-    /// The SSHHosts that it may take, by their labels. Default: all.
+    /// Selects the SSHHosts that the pool may take. Default: all.
     #[schemars(transform = schema::embedded)]
     pub selector: Option<LabelSelector>,
-    /// How long a host may be at fault before a spare replaces it, such as `90s` or `1h`. Default: `10m`.
+    /// How long a host may be failing before a spare replaces it, such as `90s` or `1h`. Default: `10m`.
     #[schemars(pattern(r"^([0-9]{1,6}[hms]){1,3}$"))]
     pub replace_after: Option<String>,
-    /// Files, hooks and steps to skip, as a Machine has them.
+    /// Files, hooks and steps to skip, as in a Machine.
     pub feature: Option<Customization>,
     #[serde(flatten)]
     pub settings: NodeSettings,
@@ -142,7 +142,7 @@ pub struct HostPool {
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = clouds::add_datacenters)]
 pub struct Datacenter {
-    /// By operating system, the profile that its machines get.
+    /// The profile for the machines, keyed by operating system.
     pub operating_system_profiles: Option<BTreeMap<String, String>>,
     #[serde(flatten)]
     #[schemars(skip)]
@@ -162,7 +162,7 @@ pub struct OperatingSystem {
     rhel: Option<Rhel>,
     /// Rocky Linux.
     rockylinux: Option<Distribution>,
-    /// Gives a condition, as machine-controller can't set up SUSE.
+    /// Refused, because machine-controller can't set up SUSE.
     sles: Option<Distribution>,
     /// Ubuntu.
     ubuntu: Option<Distribution>,
@@ -191,7 +191,7 @@ struct Rhel {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Flatcar {
-    /// Stops it from updating itself.
+    /// Stops Flatcar from updating itself.
     disable_auto_update: Option<bool>,
     /// `ignition` or `cloud-init`. Default: `ignition`, but `cloud-init` on Anexia.
     #[schemars(pattern("^(ignition|cloud-init)?$"))]
@@ -214,12 +214,12 @@ pub struct NodeDeploymentState {
     pub provider: Option<String>,
     /// Workers of any revision.
     pub replicas: Option<i32>,
-    /// Those of the current template.
+    /// Workers that match the current template.
     pub updated_replicas: Option<i32>,
-    /// Those whose Node is ready.
+    /// Workers whose Node is ready.
     pub ready_replicas: Option<i32>,
-    /// Those that have been so for long enough.
+    /// Workers that have been ready for long enough.
     pub available_replicas: Option<i32>,
-    /// How many more should be available.
+    /// How many more workers should be available.
     pub unavailable_replicas: Option<i32>,
 }

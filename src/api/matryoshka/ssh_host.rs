@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::SecretReference;
 use crate::api::schema;
 
-/// How to log in to it.
+/// How to log in to the host.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "matryoshka.onmetal.de",
     version = "v1alpha1",
     kind = "SSHHost",
-    doc = "A Linux host that a NodeDeployment may take. Nothing dials it until one does.",
+    doc = "A Linux host that a NodeDeployment may take. The operator doesn't connect to it until then.",
     namespaced,
     category = "matryoshka",
     printcolumn(name = "Address", type_ = "string", json_path = ".spec.ip"),
@@ -29,7 +29,7 @@ use crate::api::schema;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct SSHHostSpec {
-    /// The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+    /// The IP address or DNS name to connect to. It is also the Node's name, with `-` for each `:`.
     #[schemars(length(min = 1, max = 253))]
     pub ip: String,
     /// The SSH port. Default: 22.
@@ -39,13 +39,13 @@ pub struct SSHHostSpec {
     pub username: Option<String>,
     /// A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both.
     pub credentials_secret: SecretReference,
-    /// The keys that the host may present. Default: the one that it presents when a pool takes it.
+    /// The trusted host keys. Default: the key that the host presents when a pool takes it.
     #[schemars(length(max = 16), inner(length(max = 4096)))]
     pub host_keys: Option<Vec<String>>,
-    /// Labels for its Node, such as its site. The pool's go over them.
+    /// Labels for the Node, such as its site. The pool's labels take precedence.
     #[schemars(transform = schema::label_values)]
     pub labels: Option<BTreeMap<String, String>>,
-    /// Taints for its Node, besides the pool's.
+    /// Taints for the Node, in addition to the pool's.
     #[schemars(length(max = 32), transform = schema::taints)]
     pub taints: Option<Vec<Taint>>,
 }

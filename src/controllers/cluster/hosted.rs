@@ -1,21 +1,21 @@
-//! A Cluster whose control plane is a ControlPlane.
+//! Reconciles a hosted Cluster, whose control plane is a ControlPlane.
 
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::Value;
 
-use super::{Findings, read};
+use super::{ControlPlaneOutcome, read};
 use crate::{
     api::{
         devops::{ClusterAddress, ClusterState, ComponentState, Replicas},
         matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler},
-        problem::Problem,
+        problem::{Problem, Reason},
     },
-    controllers::host_caches::{self, HostCaches, Stage},
+    controllers::host_caches::{self, HostCaches, StepState},
     render::{Settings, cluster::Plan, control_plane::ChildNames},
-    runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{Lifetime, ReconcileContext, ReconcileResult, Report},
 };
 
-/// Each step, and the condition of the ControlPlane that speaks of it.
+/// Each step, and the ControlPlane condition that it mirrors.
 const STEPS: [(&str, &str); 5] = [
     ("EnsureEtcd", "EtcdReady"),
     ("EnsureKubeMaster", "APIServerReady"),
@@ -24,37 +24,37 @@ const STEPS: [(&str, &str); 5] = [
     ("EnsureAddons", "AddonsReady"),
 ];
 
-pub async fn keep(
+pub async fn reconcile(
     caches: &HostCaches,
     plan: &Plan<'_>,
     settings: &Settings,
     ctx: &mut ReconcileContext,
     report: &mut Report<ClusterState>,
-) -> ReconcileResult<Findings> {
+) -> ReconcileResult<ControlPlaneOutcome> {
     let (wanted, ignored) = plan.control_plane(settings)?;
     let has_own_etcd = wanted.pointer("/spec/etcd/external").is_none();
     report.ignored.extend(ignored);
     let policy = plan.audit_policy();
     if plan.uses_audit_policy() {
-        ctx.ensure(&caches.caches.config_maps, &policy, Lifetime::Owned).await?;
+        ctx.ensure(&caches.shared.config_maps, &policy, Lifetime::Owned).await?;
     }
     let existing = ctx.get(&caches.control_planes, &plan.name).await?;
-    let claim = existing.as_ref().map(|plane| &plane.ownership);
-    let written = ctx.apply_as(&ApiResource::erase::<ControlPlane>(&()), wanted, claim, Lifetime::Owned).await?;
-    let plane =
-        written.map(|object| caches.control_planes.written(object)).or(existing).ok_or(ReconcileError::Conflict)?;
+    let ownership = existing.as_ref().map(|plane| &plane.ownership);
+    let written = ctx.apply_as(&ApiResource::erase::<ControlPlane>(&()), wanted, ownership, Lifetime::Owned).await?;
+    let missing = || Problem::new(Reason::RequestFailed, format!("ControlPlane {:?} was not created", plan.name));
+    let plane = written.map(|object| caches.control_planes.written(object)).or(existing).ok_or_else(missing)?;
     let (plane, name) = (&plane.contents, &plan.name);
 
     for (step, condition) in STEPS.into_iter().filter(|(step, _)| has_own_etcd || *step != "EnsureEtcd") {
         let (outcome, is_skipped) =
             (plane.conditions.outcome(condition), step == "EnsureAddons" && plan.skips_addons());
-        if is_skipped { Stage::Skipped } else { Stage::of(&outcome) }.report(report, step);
+        if is_skipped { StepState::Skipped } else { StepState::of(&outcome) }.report(report, step);
     }
-    plane.prefix.as_ref().map_or(Stage::Waiting(""), |_| Stage::Done).report(report, "EnsureCerts");
+    plane.prefix.as_ref().map_or(StepState::Waiting(""), |_| StepState::Done).report(report, "EnsureCerts");
     let named = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
     report.unfinished = plane.conditions.unfinished().map(named);
     if report.unfinished.is_none() && !plan.uses_audit_policy() {
-        ctx.prune(&caches.caches.config_maps, &policy.name_any()).await?;
+        ctx.prune(&caches.shared.config_maps, &policy.name_any()).await?;
     }
     report.details.version = plane.version.as_ref().map(ToString::to_string);
     report.details.components = Some(components(&ChildNames::of(name), has_own_etcd, ctx).await?);
@@ -71,11 +71,11 @@ pub async fn keep(
         Ok(_) => {
             let identity = host_caches::identity(ctx, name, "operator").await?;
             ctx.release_permit();
-            host_caches::answering(internal.as_slice(), &identity).await
+            host_caches::connect_to_any(internal.as_slice(), &identity).await
         }
         Err(problem) => Err(named(problem)),
     };
-    Ok(Findings { api, version: plane.version.clone(), etcd_patch: None })
+    Ok(ControlPlaneOutcome { api, version: plane.version.clone(), etcd_patch: None })
 }
 
 async fn components(
@@ -90,10 +90,8 @@ async fn components(
         let current = etcd["status"]["members"].as_array().map_or(0, |members| members.len().try_into().unwrap_or(0));
         let (desired, available) = (count(&etcd["spec"]["replicas"]).max(1), count(&etcd["status"]["readyReplicas"]));
         let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(ctx, &parts.etcd).await?;
-        all.push((
-            "etcd",
-            Replicas { desired, current, available, updated: count(&pods["status"]["updatedReplicas"]) },
-        ));
+        let updated = count(&pods["status"]["updatedReplicas"]);
+        all.push(("etcd", Replicas { desired, current, available, updated }));
     }
     for (type_, object) in [
         ("kube-apiserver", read::<KubeAPIServer>(ctx, &parts.api_server).await?),

@@ -1,4 +1,4 @@
-//! Composes a Cluster from a ControlPlane or from Machines, and reports on the whole.
+//! Builds a Cluster from a ControlPlane or from Machines, and reports their combined status.
 
 mod baremetal;
 mod hosted;
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     credentials::Checked,
-    host_caches::{self, HostCaches, Stage, is_step},
+    host_caches::{self, HostCaches, StepState, is_step},
     tenant_objects,
 };
 use crate::{
@@ -27,10 +27,10 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    hosts::{self, Login, Marks},
+    hosts::{self, LabelsAndTaints, Login},
     render::{
         Settings,
-        cluster::{CERTIFICATES, Plan, RECORD_ANNOTATION, Shape},
+        cluster::{CERTIFICATES, ClusterType, Plan, RECORD_ANNOTATION},
     },
     runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, tenant::Tenant},
 };
@@ -46,15 +46,15 @@ pub struct Clusters {
 #[derive(Default)]
 pub struct Memory {
     credentials: Checked,
-    inside: tenant_objects::Applied,
-    totalled: Option<Instant>,
+    tenant_objects: tenant_objects::Applied,
+    totals_counted_at: Option<Instant>,
 }
 
-/// What either type of cluster found.
-struct Findings {
-    /// Its API, if the cluster is ready.
+/// The result of reconciling the control plane of either type of Cluster.
+struct ControlPlaneOutcome {
+    /// A client for the cluster's API, or why the cluster isn't ready.
     api: Result<Tenant, Problem>,
-    /// What to record, once the cluster has data.
+    /// The version to record. None until the cluster has data.
     version: Option<Version>,
     /// The image tag that a bare-metal etcd needs before the next version.
     etcd_patch: Option<String>,
@@ -80,15 +80,17 @@ impl Controller<Cluster> for Clusters {
     ) -> ReconcileResult<String> {
         report.poll_every(POLL);
         let planned = self.plan(cluster, report);
-        Stage::of(&planned).report(report, "EnsureClusterComplete");
+        StepState::of(&planned).report(report, "EnsureClusterComplete");
         let plan = planned?;
         plan.network.report(&mut report.details);
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
-        let credential = self.earlier_credential(&plan, ctx).await?;
-        self.hand_down_restore(cluster, ctx).await?;
-        let Findings { api, version, etcd_patch } = match plan.shape {
-            Shape::Hosted => hosted::keep(&self.caches, &plan, &self.settings, ctx, report).await?,
-            Shape::Baremetal => baremetal::keep(&self.caches, &plan, ctx, report, &mut memory.credentials).await?,
+        let credential = self.existing_credential(&plan, ctx).await?;
+        self.forward_restore_annotation(cluster, ctx).await?;
+        let ControlPlaneOutcome { api, version, etcd_patch } = match plan.cluster_type {
+            ClusterType::Hosted => hosted::reconcile(&self.caches, &plan, &self.settings, ctx, report).await?,
+            ClusterType::Baremetal => {
+                baremetal::reconcile(&self.caches, &plan, ctx, report, &mut memory.credentials).await?
+            }
         };
         if let Some(record) = version
             .map(|version| plan.record_with(&version).with_etcd_patch(etcd_patch))
@@ -102,25 +104,26 @@ impl Controller<Cluster> for Clusters {
         );
         ctx.apply_as(&credential_resource(), view, credential.as_ref(), Lifetime::Owned).await?;
         let machines = ctx.group(&self.caches.machines, &plan.name);
-        report.details.standing.locked = Some(machines.iter().any(|machine| machine.is_locked));
+        report.details.summary.locked = Some(machines.iter().any(|machine| machine.is_locked));
 
         let api = api?;
         if plan.has_flannel() {
-            let plane = ctx.cached(&self.caches.control_planes, &plan.name).filter(|_| plan.shape == Shape::Hosted);
+            let is_hosted = plan.cluster_type == ClusterType::Hosted;
+            let plane = ctx.cached(&self.caches.control_planes, &plan.name).filter(|_| is_hosted);
             let flannel = plan.flannel(plane.map(|plane| plane.contents.images.clone()));
-            let kept = tenant_objects::ensure(&api, flannel, ctx, &mut memory.inside).await;
-            let kept = kept.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
-            Stage::of(&kept).report(report, if plan.shape == Shape::Hosted { "EnsureCni" } else { "EnsureDeployCni" });
-            report.unfinished = report.unfinished.take().or(kept.err());
+            let applied = tenant_objects::ensure(&api, flannel, ctx, &mut memory.tenant_objects).await;
+            let applied = applied.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
+            StepState::of(&applied).report(report, if is_hosted { "EnsureCni" } else { "EnsureDeployCni" });
+            report.unfinished = report.unfinished.take().or(applied.err());
         }
-        if memory.totalled.is_none_or(|time| time.elapsed() >= TOTALS_PERIOD) {
-            memory.totalled = Some(Instant::now());
+        if memory.totals_counted_at.is_none_or(|time| time.elapsed() >= TOTALS_PERIOD) {
+            memory.totals_counted_at = Some(Instant::now());
             report.details.resource = totals::count(&api).await.or(report.details.resource.take());
         }
-        Ok("The API answers".into())
+        Ok("The API server is ready".into())
     }
 
-    /// Its Machines go first, while it can still tell them what to keep.
+    /// Deletes the Machines first, because they read the Cluster's deletion policy while they reset their hosts.
     async fn finalize(
         &self,
         cluster: &Cluster,
@@ -129,39 +132,28 @@ impl Controller<Cluster> for Clusters {
         _: &mut Memory,
     ) -> ReconcileResult<()> {
         let machines = ctx.group(&self.caches.machines, &cluster.name_any());
-        if self.is_outlived(cluster, ctx).await? {
+        if self.leaves_control_plane(cluster, ctx).await? {
             return Ok(());
         }
         for machine in machines.iter().filter(|machine| !machine.ownership.is_terminating) {
-            ctx.delete(
-                &self.caches.machines,
-                &machine.name,
-                &machine.ownership.uid,
-                DeleteParams::default(),
-                "its Cluster is deleted",
-            )
-            .await?;
+            let (name, uid) = (&machine.name, &machine.ownership.uid);
+            ctx.delete(&self.caches.machines, name, uid, DeleteParams::default(), "its Cluster is deleted").await?;
         }
-        match machines.first() {
-            Some(first) => Err(Problem::new(
-                Reason::Deleting,
-                format!("waiting for {} Machines, such as {:?}", machines.len(), first.name),
-            )
-            .into()),
-            None => Ok(()),
-        }
+        let Some(first) = machines.first() else { return Ok(()) };
+        let message = format!("waiting for {} Machines to be deleted, such as {:?}", machines.len(), first.name);
+        Err(Problem::new(Reason::Deleting, message).into())
     }
 
     fn summarize(report: &mut Report<ClusterState>, problem: Option<&Problem>) {
         if problem.is_some() {
             report.retain_conditions(is_step);
         }
-        report.details.standing.update(problem, report.unfinished.as_ref());
+        report.details.summary.update(problem, report.unfinished.as_ref());
     }
 }
 
 impl Clusters {
-    /// Also checks what only its Machines use, so that a mistake is named where it was made.
+    /// Also validates the fields that only the Machines use, so that an error is reported on the Cluster.
     fn plan<'a>(&self, cluster: &'a Cluster, report: &mut Report<ClusterState>) -> Result<Plan<'a>, Problem> {
         let (plan, hosts) = (Plan::new(cluster)?, hosts::Settings::of_cluster(&cluster.spec)?);
         report.ignored = plan.ignored.iter().chain(&hosts.ignored).cloned().collect();
@@ -169,8 +161,8 @@ impl Clusters {
         for (index, (address, host)) in plan.masters.iter().zip(cluster.spec.machines.iter().flatten()).enumerate() {
             let field = format!("spec.machines[{index}]");
             let named = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
-            self.caches.policy.reach.check(*address).map_err(named)?;
-            Marks::check(host, &field)?;
+            self.caches.policy.allowed_ranges.check(*address).map_err(named)?;
+            LabelsAndTaints::check(host, &field)?;
             if Login::source(host, &field)?.is_none() {
                 Login::new(host, &field, None, None)?;
             }
@@ -178,8 +170,8 @@ impl Clusters {
         Ok(plan)
     }
 
-    /// Whether its control plane stays, as it is orphaned or never was its own. Read live, as hosts are reset if not.
-    async fn is_outlived(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+    /// Whether the control plane is orphaned or was never this Cluster's. Reads live, because a wrong no resets hosts.
+    async fn leaves_control_plane(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
         let name = cluster.name_any();
         let masters = self.caches.masters(ctx, &name);
         let masters = masters.iter().map(|master| (ApiResource::erase::<Machine>(&()), &master.name));
@@ -192,8 +184,8 @@ impl Clusters {
         Ok(cluster.finalizers().iter().any(|each| each == "orphan"))
     }
 
-    /// One that another operator wrote may hold the only copy of a CA.
-    async fn earlier_credential(
+    /// Refuses to overwrite a ClusterCredential from another operator that may hold the only copy of a CA.
+    async fn existing_credential(
         &self,
         plan: &Plan<'_>,
         ctx: &mut ReconcileContext,
@@ -203,7 +195,7 @@ impl Clusters {
         };
         if found.data["caKey"].is_string() && ctx.secret(&plan.secret("ca")).await?.is_none() {
             let message = format!(
-                "ClusterCredential {:?} holds a CA that no Secret has. Put it in Secret {:?} as tls.crt and tls.key, or delete the ClusterCredential to start over",
+                "ClusterCredential {:?} holds a CA that no Secret has. Put the CA in Secret {:?} as tls.crt and tls.key, or delete the ClusterCredential to start over",
                 plan.name,
                 plan.secret("ca")
             );
@@ -212,22 +204,18 @@ impl Clusters {
         Ok(Some(Ownership::new(&found.metadata)))
     }
 
-    /// The cluster's own steps are repeated on every pass, so only its control-plane hosts need telling.
-    async fn hand_down_restore(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    /// Moves the annotation to the control-plane Machines. The Cluster's own steps run on every reconcile anyway.
+    async fn forward_restore_annotation(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let Some(step) = cluster.annotations().get(RESTORE_ANNOTATION) else { return Ok(()) };
+        let patch = json!({"metadata": {"annotations": {RESTORE_ANNOTATION: step}}});
         for master in self.caches.masters(ctx, &cluster.name_any()) {
-            ctx.patch(
-                &self.caches.machines,
-                &master.name,
-                json!({"metadata": {"annotations": {RESTORE_ANNOTATION: step}}}),
-            )
-            .await?;
+            ctx.patch(&self.caches.machines, &master.name, patch.clone()).await?;
         }
         ctx.edit_own_metadata(json!({"annotations": {RESTORE_ANNOTATION: null}})).await
     }
 }
 
-/// Live, for a kind that only the driver watches. Null if it doesn't exist.
+/// Reads an object live, for a kind that has no cache here. Returns null if the object doesn't exist.
 async fn read<K: Resource<DynamicType = ()>>(ctx: &ReconcileContext, name: &str) -> ReconcileResult<Value> {
     Ok(ctx.read(&ApiResource::erase::<K>(&()), name).await?.unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! The resources of all nodes together, and what their pods request.
+//! Sums the resources of all nodes and the requests of their pods.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,19 +9,19 @@ use k8s_openapi::{
 
 use crate::{api::devops::Totals, controllers::host_caches::LIVE_PODS, render::quantity, runtime::tenant::Tenant};
 
-/// Well within a pass. A cluster too large for it keeps its last totals.
-const DEADLINE: Duration = Duration::from_secs(15);
-/// Names of resources, of which a tenant could invent any number.
-const MOST_KINDS: usize = 64;
+/// Well within a reconcile's timeout. A cluster that is too large to count in time keeps its previous totals.
+const TIMEOUT: Duration = Duration::from_secs(15);
+/// Limits the number of resource names, because a tenant can invent any number of them.
+const MAX_RESOURCE_NAMES: usize = 64;
 
-/// In thousandths.
+/// Quantities by resource name, in thousandths.
 #[derive(Clone, Default)]
 struct Amounts(BTreeMap<String, u128>);
 
 impl Amounts {
     fn combine(&mut self, more: impl IntoIterator<Item = (String, u128)>, how: fn(u128, u128) -> u128) {
         for (name, amount) in more {
-            if self.0.len() < MOST_KINDS || self.0.contains_key(&name) {
+            if self.0.len() < MAX_RESOURCE_NAMES || self.0.contains_key(&name) {
                 self.0.entry(name).and_modify(|sum| *sum = how(*sum, amount)).or_insert(amount);
             }
         }
@@ -43,7 +43,7 @@ impl Amounts {
     }
 }
 
-/// As the scheduler counts: the most that runs at once, with sidecars beside every later container.
+/// Returns a pod's requests as the scheduler counts them: the peak, where sidecars run beside all later containers.
 fn requests(pod: &PodSpec) -> Amounts {
     let own = |container: &Container| container.resources.as_ref()?.requests.clone();
     let (mut running, mut peak) = (Amounts::default(), Amounts::default());
@@ -74,7 +74,7 @@ pub async fn count(api: &Tenant) -> Option<Totals> {
         let pod = |pod: Pod| allocated.combine(requests(&pod.spec.unwrap_or_default()).0, u128::saturating_add);
         api.each(&format!("{LIVE_PODS},spec.nodeName!="), pod).await
     };
-    tokio::time::timeout(DEADLINE, counting).await.ok()?.ok()?;
+    tokio::time::timeout(TIMEOUT, counting).await.ok()?.ok()?;
     Some(Totals {
         capacity: capacity.quantities(),
         allocatable: allocatable.quantities(),
@@ -88,7 +88,7 @@ mod tests {
     use crate::testing::yaml;
 
     #[test]
-    fn a_pod_counts_with_the_most_that_it_runs_at_once() {
+    fn a_pod_counts_with_its_peak_requests() {
         let pod = yaml(
             "{initContainers: [{name: s, restartPolicy: Always, resources: {requests: {cpu: 100m, memory: 1Mi}}},
                                {name: i, resources: {requests: {cpu: '2'}}}],

@@ -1,6 +1,6 @@
-//! Renders each EtcdadmConfig once: one to found its etcd cluster, and all others to join it.
+//! Renders each EtcdadmConfig once. One member initializes the etcd cluster, and all others join it.
 
-mod founding;
+mod init;
 mod owners;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -14,6 +14,7 @@ use super::credentials::{self, Checked};
 use crate::{
     api::{
         etcdadm::{EtcdadmConfig, EtcdadmState},
+        names::{self, Limit},
         problem::{Problem, Reason},
     },
     hosts::first_boot::{Member, Plan},
@@ -25,14 +26,15 @@ use crate::{
     },
     runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report, Sharers},
     util::{
+        encoding::without_nulls,
         files::{Files, secret_files},
         hash::short_hash,
     },
 };
 
-/// Cluster API's objects aren't watched, as its kinds may not exist.
+/// Cluster API's objects are polled and not watched, because their CRDs may not be installed.
 const POLL: Duration = Duration::from_secs(5);
-/// On the data Secret, which so tells all that the status does.
+/// Annotations on the data Secret, from which a lost status can be rebuilt.
 const ROLE_ANNOTATION: &str = "matryoshka.onmetal.de/role";
 const SPEC_ANNOTATION: &str = "matryoshka.onmetal.de/spec";
 const JOINS_ANNOTATION: &str = "matryoshka.onmetal.de/joins";
@@ -59,17 +61,17 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
         let name = config.name_any();
         let existing = ctx.secret(&name).await?;
         ctx.check_owned("Secret", &name, existing.as_ref().map(|secret| Ownership::new(&secret.metadata)).as_ref())?;
-        let note = |key| existing.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
-        let spec_hash = short_hash(crate::util::encoding::without_nulls(json!(config.spec)).to_string(), 8);
+        let annotation = |key| existing.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
+        let spec_hash = short_hash(without_nulls(json!(config.spec)).to_string(), 8);
         report.details = EtcdadmState {
             ready: Some(existing.is_some()),
             data_secret_name: existing.as_ref().map(|_| name.clone()),
-            role: note(ROLE_ANNOTATION),
+            role: annotation(ROLE_ANNOTATION),
         };
         let plan = Plan::new(&config.spec);
-        if note(SPEC_ANNOTATION).is_some_and(|hash| hash != spec_hash) {
+        if annotation(SPEC_ANNOTATION).is_some_and(|hash| hash != spec_hash) {
             report.ignored.push(format!(
-                "spec: it has changed since the data was rendered. To render it again, delete Secret {name:?}"
+                "spec: changed since the bootstrap data was rendered. To render the data again, delete Secret {name:?}"
             ));
         } else if let Ok(plan) = &plan {
             report.ignored.clone_from(&plan.ignored);
@@ -85,21 +87,21 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             ctx.suspended_by.get_or_insert("the Cluster's spec.paused");
             report.retry_every(POLL);
         }
-        let join_url = founding::join_url(&owners, plan.is_some(), ctx).await?;
-        if let Some((old, new)) = note(JOINS_ANNOTATION).zip(join_url.as_ref()).filter(|(old, new)| old != *new)
+        let join_url = init::join_url(&owners, plan.is_some(), ctx).await?;
+        if let Some((old, new)) = annotation(JOINS_ANNOTATION).zip(join_url.as_ref()).filter(|(old, new)| old != *new)
             && !owners.has_machine
         {
             report.ignored.push(format!(
-                "the address {new}: the data joins {old}. If its machine hasn't joined yet, delete Secret {name:?}"
+                "the address {new}: the data joins {old}. If the machine hasn't joined yet, delete Secret {name:?}"
             ));
         }
         if plan.is_some() && join_url.is_none() {
-            founding::take_lock(&owners, ctx).await?;
+            init::take_lock(&owners, ctx).await?;
         }
         let has_data = join_url.is_some() || existing.is_some();
         ctx.share_with(Some(Sharers::Set(owners.cluster.clone())));
-        let shared = keep_shared(config, &owners, has_data, ctx, report, checked).await;
-        let published = founding::publish_address(&owners, ctx, report).await;
+        let shared = ensure_shared_secrets(config, &owners, has_data, ctx, report, checked).await;
+        let published = init::publish_address(&owners, ctx, report).await;
         ctx.share_with(None);
         let (authority, ()) = (shared?, published?);
 
@@ -110,8 +112,8 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             let member = Member {
                 name: owners.member.clone(),
                 join_url,
-                authority: text("tls.crt"),
-                authority_key: text("tls.key"),
+                ca_certificate: text("tls.crt"),
+                ca_key: text("tls.key"),
             };
             let data = plan.render(&member, &ctx.files(plan.sources()?).await?)?;
             let format = json!(plan.format).as_str().unwrap_or_default().into();
@@ -124,17 +126,17 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             report.details =
                 EtcdadmState { ready: Some(true), data_secret_name: Some(name.clone()), role: Some(role.into()) };
         }
-        Ok(format!("Secret {name:?} has the data"))
+        Ok(format!("Secret {name:?} has the bootstrap data"))
     }
 
     fn summarize(report: &mut Report<EtcdadmState>, problem: Option<&Problem>) {
-        let lack = problem.filter(|_| report.details.ready != Some(true));
-        report.outcome("DataSecretAvailable", &lack.cloned().map_or(Ok(String::new()), Err));
+        let problem = problem.filter(|_| report.details.ready != Some(true));
+        report.outcome("DataSecretAvailable", &problem.cloned().map_or(Ok(String::new()), Err));
     }
 }
 
-/// The CA, which it returns, and the two Secrets that an API server needs. They outlive every member.
-async fn keep_shared(
+/// Ensures and returns the CA, and ensures the two Secrets that an API server needs. All three outlive the members.
+async fn ensure_shared_secrets(
     config: &EtcdadmConfig,
     owners: &Owners,
     has_data: bool,
@@ -147,24 +149,22 @@ async fn keep_shared(
         (format!("{cluster}-managed-etcd"), format!("{cluster}-apiserver-etcd-client"), format!("{cluster}-etcd"));
     let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
     wanted.authority(&root, "etcd-ca");
-    // Another controller may publish these two, but not another CA.
-    let claim = |secret: Option<Secret>| secret.map(|secret| Ownership::new(&secret.metadata));
-    if claim(ctx.secret(&client).await?).is_none_or(|claim| ctx.owns(&claim)) {
-        let user = crate::api::names::fit(
-            &format!("{cluster}-kube-apiserver-etcd-client"),
-            crate::api::names::Limit::CommonName,
-        );
+    // Another controller may provide the client and public Secrets, but the public one must hold the same CA.
+    let ownership_of = |secret: Option<Secret>| secret.map(|secret| Ownership::new(&secret.metadata));
+    if ownership_of(ctx.secret(&client).await?).is_none_or(|ownership| ctx.owns(&ownership)) {
+        let user = names::fit(&format!("{cluster}-kube-apiserver-etcd-client"), Limit::CommonName);
         wanted.client(&client, &root, &user, Some("system:masters"));
     }
     wanted.has_data = has_data.then(|| "Each member has a copy in /etc/etcd/pki".into());
     report.requeue_at(credentials::ensure(ctx, wanted, Lifetime::Outlives, checked).await?.next_renewal);
 
-    let authority = secret_files(ctx.secret(&root).await?.ok_or(ReconcileError::Conflict)?);
+    let missing = || waiting(Reason::RollingOut, format!("waiting for Secret {root:?}"));
+    let authority = secret_files(ctx.secret(&root).await?.ok_or_else(missing)?);
     let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
     let published = ctx.secret(&public).await?;
-    let existing = claim(published.clone());
-    let is_same = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ours| pem_blocks(file).contains(ours));
-    let is_foreign = existing.as_ref().is_some_and(|claim| !ctx.owns(claim));
+    let existing = ownership_of(published.clone());
+    let is_same = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ca| pem_blocks(file).contains(ca));
+    let is_foreign = existing.as_ref().is_some_and(|ownership| !ctx.owns(ownership));
     if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(is_same)) {
         let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));
         ctx.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;

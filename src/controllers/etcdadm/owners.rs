@@ -1,4 +1,4 @@
-//! Which cluster and member an EtcdadmConfig is for, with Cluster API's objects or without.
+//! Finds the cluster and the member that an EtcdadmConfig belongs to, with or without Cluster API.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
@@ -21,16 +21,16 @@ const GROUP: &str = "cluster.x-k8s.io";
 
 pub struct Owners {
     pub cluster: String,
-    /// To Cluster API's Cluster.
+    /// An owner reference to Cluster API's Cluster.
     pub reference: Option<OwnerReference>,
     pub member: String,
     pub is_paused: bool,
-    /// Whether the Cluster says that etcd has been founded.
+    /// Whether the Cluster reports that etcd has been initialized.
     pub is_initialized: bool,
-    /// Of the owning Machine, if it has one yet.
+    /// The owning Machine's address, if it has one yet.
     pub address: Option<String>,
     pub has_machine: bool,
-    /// Cluster API's kind Machine, if the host has it.
+    /// Cluster API's Machine kind, if the host cluster serves it.
     pub machines: Option<ApiResource>,
 }
 
@@ -46,7 +46,7 @@ impl Owners {
         let owner = config.owner_references().iter().find(|owner| is_machine(&owner.api_version, &owner.kind));
         let read = async |kind: &str, name: Option<&String>| {
             let Some((machines, name)) = machines.as_ref().zip(name) else { return Ok(None) };
-            names::check_object_name(format!("the name of its {kind}"), name)?;
+            names::check_object_name(format!("the name of the owning {kind}"), name)?;
             ctx.read::<DynamicObject>(&resource(&machines.version, kind), name).await
         };
         let machine = read("Machine", owner.map(|owner| &owner.name)).await?;
@@ -54,12 +54,13 @@ impl Owners {
             machine.as_ref().and_then(|machine| machine.data["spec"]["clusterName"].as_str().map(String::from));
         let name = of_machine.or(config.labels().get(CLUSTER_NAME_LABEL).cloned());
         let cluster = read("Cluster", name.as_ref()).await?;
-        // The data is rendered once, so it must not be before the owner has told the names.
+        // The data is rendered only once, so wait until the owning Machine provides the names.
         if machines.is_some() && machine.is_none() && (name.is_none() || cluster.is_some() || owner.is_some()) {
-            let cure = format!(
-                "To do without Cluster API, give it the label {CLUSTER_NAME_LABEL} with a name that no Cluster has"
+            let advice = format!(
+                "To use it without Cluster API, set the label {CLUSTER_NAME_LABEL} to a name that no Cluster has"
             );
-            return Err(waiting(Reason::WaitingForOwner, format!("waiting for a Machine to own it. {cure}")));
+            let message = format!("waiting for a Machine to own this EtcdadmConfig. {advice}");
+            return Err(waiting(Reason::WaitingForOwner, message));
         }
         let name = name.unwrap_or(names::fit(&config.name_any(), Limit::Label));
         names::check_object_name(format!("metadata.labels.{CLUSTER_NAME_LABEL}"), &name)?;
@@ -68,10 +69,8 @@ impl Owners {
             .as_ref()
             .zip(machines.as_ref())
             .and_then(|(cluster, machines)| cluster.owner_ref(&resource(&machines.version, "Cluster")));
-        let (cluster, status) = (
-            cluster.map(|cluster| cluster.data).unwrap_or_default(),
-            machine.as_ref().map(|machine| &machine.data["status"]),
-        );
+        let cluster = cluster.map(|cluster| cluster.data).unwrap_or_default();
+        let status = machine.as_ref().map(|machine| &machine.data["status"]);
         let mut conditions = cluster["status"]["conditions"].as_array().into_iter().flatten();
         let address = |type_| {
             status?["addresses"].as_array()?.iter().find(|each| each["type"] == type_)?["address"]

@@ -1,4 +1,4 @@
-//! Runs a host's steps in the background, and again after a failure. The host knows which are done, so any restart resumes.
+//! Runs a host's steps in the background, with retries. The host records finished steps, so a restarted job resumes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,12 +10,12 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::node::Duties;
+use super::node::NodeOperations;
 use crate::{
     api::problem::{Problem, Reason},
-    controllers::host_caches::Stage,
+    controllers::host_caches::StepState,
     hosts::{
-        Ending, Login, Reach, Script, Session,
+        AllowedRanges, Login, Script, ScriptOutcome, Session,
         steps::{Action, Step},
     },
     runtime::{ReconcileContext, Report},
@@ -23,22 +23,22 @@ use crate::{
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
-/// Hosts ban an address whose logins keep failing. New credentials are tried at once.
+/// Hosts may ban an address after repeated failed logins. Changed credentials are still tried immediately.
 const LOGIN_RETRY: Duration = Duration::from_secs(120);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
-/// How long a step waits for the cluster before it counts as failed. It is then tried again.
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_RETRY: Duration = Duration::from_secs(300);
+/// How long a step waits for the cluster before it fails and is retried.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub struct Work {
+pub struct JobSpec {
     pub login: Login,
-    pub reach: Reach,
+    pub allowed_ranges: AllowedRanges,
     pub steps: Vec<Step>,
-    pub duties: Option<Duties>,
+    pub operations: Option<NodeOperations>,
 }
 
-/// Dropping it ends the work.
+/// A background task, which is aborted on drop.
 pub struct Job {
-    purpose: [u8; 32],
+    key: [u8; 32],
     login: [u8; 32],
     progress: Arc<Mutex<Progress>>,
     task: AbortHandle,
@@ -48,11 +48,11 @@ pub struct Job {
 pub struct Progress {
     /// How many steps are done. Logging in is the first.
     done: usize,
-    /// Why the next isn't. A failure stays while we try again.
-    obstacle: Option<Problem>,
+    /// Why the next step isn't done. A failure stays here during the retry.
+    problem: Option<Problem>,
     has_started: bool,
     pub host_key: Option<String>,
-    /// Whether any script has run, as none does on another Machine's host.
+    /// Whether a script has succeeded, which proves that no other Machine owns the host.
     pub is_accepted: bool,
 }
 
@@ -63,20 +63,20 @@ impl Drop for Job {
 }
 
 impl Job {
-    /// Starts the work, unless the job in the slot has the same purpose and login.
-    pub fn keep(slot: &mut Option<Self>, purpose: &str, ctx: &ReconcileContext, work: Work) -> Progress {
-        let (purpose, login) = (sha256(purpose.as_bytes()), work.login.digest());
-        slot.take_if(|job| (job.purpose, job.login) != (purpose, login));
+    /// Starts a job, unless the job in `slot` has the same key and login. Returns the job's progress.
+    pub fn ensure(slot: &mut Option<Self>, key: &str, ctx: &ReconcileContext, spec: JobSpec) -> Progress {
+        let (key, login) = (sha256(key.as_bytes()), spec.login.digest());
+        slot.take_if(|job| (job.key, job.login) != (key, login));
         let start = || {
             let progress = Arc::new(Mutex::new(Progress { has_started: true, ..Default::default() }));
-            let runner = Runner { work, progress: progress.clone(), notifier: ctx.notifier() };
-            Self { purpose, login, progress, task: tokio::spawn(runner.run().in_current_span()).abort_handle() }
+            let runner = Runner { spec, progress: progress.clone(), notifier: ctx.notifier() };
+            Self { key, login, progress, task: tokio::spawn(runner.run().in_current_span()).abort_handle() }
         };
         slot.get_or_insert_with(start).progress.lock().clone()
     }
 
-    pub fn progress_at(&self, purpose: &str) -> Option<Progress> {
-        (self.purpose == sha256(purpose.as_bytes())).then(|| self.progress.lock().clone())
+    pub fn progress_of(&self, key: &str) -> Option<Progress> {
+        (self.key == sha256(key.as_bytes())).then(|| self.progress.lock().clone())
     }
 }
 
@@ -85,13 +85,13 @@ impl Progress {
         Self { done: usize::MAX, has_started: true, is_accepted: true, ..Default::default() }
     }
 
-    pub fn held_by(problem: Problem) -> Self {
-        Self { obstacle: Some(problem), ..Default::default() }
+    pub fn blocked_by(problem: Problem) -> Self {
+        Self { problem: Some(problem), ..Default::default() }
     }
 
-    /// `names` starts with the step of logging in.
+    /// `names` lists the steps in order, starting with the login.
     pub fn outcome(&self, names: &[&str]) -> Result<(), Problem> {
-        match (names.get(self.done), self.obstacle.clone()) {
+        match (names.get(self.done), self.problem.clone()) {
             (None, _) => Ok(()),
             (_, Some(problem)) if !self.has_started => Err(problem),
             (Some(step), Some(problem)) => Err(Problem::new(problem.reason, format!("{step}: {problem}"))),
@@ -105,22 +105,22 @@ impl Progress {
         skipped: &[&str],
         report: &mut Report<Details>,
     ) -> Result<(), Problem> {
-        let current = self.obstacle.clone().map_or(Err(Problem::new(Reason::Provisioning, "running")), Err::<(), _>);
+        let current = self.problem.clone().map_or(Err(Problem::new(Reason::Provisioning, "running")), Err::<(), _>);
         for (index, name) in names.iter().enumerate().filter(|_| self.has_started) {
-            let stage = match index.cmp(&self.done) {
-                _ if skipped.contains(name) && index != self.done => Stage::Skipped,
-                std::cmp::Ordering::Less => Stage::Done,
-                std::cmp::Ordering::Equal => Stage::of(&current),
-                std::cmp::Ordering::Greater => Stage::Waiting(""),
+            let state = match index.cmp(&self.done) {
+                _ if skipped.contains(name) && index != self.done => StepState::Skipped,
+                std::cmp::Ordering::Less => StepState::Done,
+                std::cmp::Ordering::Equal => StepState::of(&current),
+                std::cmp::Ordering::Greater => StepState::Waiting(""),
             };
-            stage.report(report, name);
+            state.report(report, name);
         }
         self.outcome(names)
     }
 }
 
 struct Runner {
-    work: Work,
+    spec: JobSpec,
     progress: Arc<Mutex<Progress>>,
     notifier: Arc<Notify>,
 }
@@ -133,9 +133,9 @@ impl Runner {
                 (delay, furthest) = (FIRST_RETRY, index);
             }
             let pause = if problem.reason == Reason::LoginRefused { delay.max(LOGIN_RETRY) } else { delay };
-            self.update(|progress| (progress.done, progress.obstacle) = (index, Some(problem)));
+            self.update(|progress| (progress.done, progress.problem) = (index, Some(problem)));
             sleep(pause).await;
-            delay = (delay * 2).min(LONGEST_RETRY);
+            delay = (delay * 2).min(MAX_RETRY);
         }
     }
 
@@ -146,57 +146,60 @@ impl Runner {
 
     fn reached(&self, done: usize) {
         if self.progress.lock().done < done {
-            self.update(|progress| (progress.done, progress.obstacle) = (done, None));
+            self.update(|progress| (progress.done, progress.problem) = (done, None));
         }
     }
 
     async fn attempt(&self) -> Result<(), (usize, Problem)> {
-        let session = Session::open(&self.work.login, &self.work.reach).await.map_err(|problem| (0, problem))?;
+        let session =
+            Session::open(&self.spec.login, &self.spec.allowed_ranges).await.map_err(|problem| (0, problem))?;
         self.progress.lock().host_key = Some(session.host_key.clone());
         self.reached(1);
-        for (index, step) in (1..).zip(&self.work.steps) {
+        for (index, step) in (1..).zip(&self.spec.steps) {
             for action in &step.actions {
-                self.act(action, index, &session).await.map_err(|problem| (index, problem))?;
+                self.run_action(action, index, &session).await.map_err(|problem| (index, problem))?;
             }
             self.reached(index + 1);
         }
         Ok(())
     }
 
-    async fn act(&self, action: &Action, index: usize, session: &Session) -> Result<(), Problem> {
-        let deadline = Instant::now() + PATIENCE;
+    async fn run_action(&self, action: &Action, index: usize, session: &Session) -> Result<(), Problem> {
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
-            let wait = match (action, &self.work.duties) {
+            let wait = match (action, &self.spec.operations) {
                 (Action::Run(script), _) => return self.run_script(script, session).await,
-                (Action::Drain { is_master }, Some(duties)) => duties.drain_for_upgrade(*is_master).await,
-                (Action::AwaitNode { must_be_ready }, Some(duties)) => duties.check_node(*must_be_ready).await,
-                (Action::Resume, Some(duties)) => duties.resume().await,
+                (Action::Drain { is_master }, Some(operations)) => operations.drain_for_upgrade(*is_master).await,
+                (Action::AwaitNode { must_be_ready }, Some(operations)) => operations.check_node(*must_be_ready).await,
+                (Action::Resume, Some(operations)) => operations.resume().await,
                 (_, None) => Ok(()),
             };
             let Err(problem) = wait else { return Ok(()) };
             if Instant::now() > deadline {
                 return Err(Problem::new(Reason::StepFailed, problem.message));
             }
-            let (note, shown) = (Problem::new(Reason::Provisioning, problem.message), self.progress.lock().clone());
-            if shown.done == index && shown.obstacle.is_none_or(|shown| shown.reason == note.reason && shown != note) {
-                self.update(|progress| progress.obstacle = Some(note));
+            let (waiting, shown) = (Problem::new(Reason::Provisioning, problem.message), self.progress.lock().clone());
+            if shown.done == index
+                && shown.problem.is_none_or(|shown| shown.reason == waiting.reason && shown != waiting)
+            {
+                self.update(|progress| progress.problem = Some(waiting));
             }
             sleep(Duration::from_secs(2)).await;
         }
     }
 
-    /// A token exists only while a host that asked for one is joining.
+    /// Creates a bootstrap token only if the script asks for one, and revokes it afterwards.
     async fn run_script(&self, script: &Script, session: &Session) -> Result<(), Problem> {
         let mut script = script.clone();
-        if let Some(duties) = self.work.duties.as_ref().filter(|_| script.needs_kubelet_config()) {
-            script = script.with_kubelet_config(&duties.kubelet_config().await);
+        if let Some(operations) = self.spec.operations.as_ref().filter(|_| script.needs_kubelet_config()) {
+            script = script.with_kubelet_config(&operations.kubelet_config().await);
         }
-        let ending = session.run(&script).await?;
+        let outcome = session.run(&script).await?;
         self.progress.lock().is_accepted = true;
-        let (Ending::NeedsToken, Some(duties)) = (ending, &self.work.duties) else { return Ok(()) };
-        let token = duties.mint_token().await?;
-        let ending = session.run(&script.with_token(&token)).await;
-        duties.revoke(&token).await;
-        ending.map(drop)
+        let (ScriptOutcome::NeedsToken, Some(operations)) = (outcome, &self.spec.operations) else { return Ok(()) };
+        let token = operations.create_token().await?;
+        let outcome = session.run(&script.with_token(&token)).await;
+        operations.revoke(&token).await;
+        outcome.map(drop)
     }
 }

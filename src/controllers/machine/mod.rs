@@ -1,27 +1,27 @@
-//! Makes a host a node. A pass only decides and reports: all that logs in to a host runs as a job in the background.
+//! Turns a host into a node. A reconcile only decides and reports, and all SSH work runs in a background job.
 
 mod job;
+mod lock;
 mod node;
+mod provision;
 mod record;
 mod removal;
 mod target;
-mod turn;
-mod visit;
 
 use std::{sync::Arc, time::Duration};
 
-use job::{Job, Work};
+use job::{Job, JobSpec};
+use provision::Provisioner;
 use record::Record;
-use target::Target;
-use visit::Visit;
+use target::TargetCluster;
 
-use super::host_caches::{HostCaches, SERVING, is_step};
+use super::host_caches::{API_SERVER_READY, HostCaches, is_step};
 use crate::{
     api::{
         devops::{Host, Machine, MachineState},
         problem::{Problem, Reason},
     },
-    hosts::{Login, Marks, steps},
+    hosts::{LabelsAndTaints, Login, steps},
     runtime::{Controller, ReconcileContext, ReconcileResult, Report},
 };
 
@@ -33,8 +33,8 @@ pub struct Machines(pub Arc<HostCaches>);
 #[derive(Default)]
 pub struct Memory {
     job: Option<Job>,
-    /// Of a Machine that is being deleted: its pods and its etcd member are gone.
-    has_left: bool,
+    /// During deletion: whether the Node has been drained and the etcd member removed.
+    has_left_cluster: bool,
 }
 
 impl Controller<Machine> for Machines {
@@ -64,28 +64,26 @@ impl Controller<Machine> for Machines {
         }
         memory.job.take_if(|_| ctx.suspended_by.is_some());
 
-        let host = machine
-            .spec
-            .machine
-            .as_ref()
-            .ok_or(Problem::invalid(FIELD, "is required: give the host's ip and credentials"))?;
+        let host = machine.spec.machine.as_ref();
+        let host = host.ok_or(Problem::invalid(FIELD, "is required: set the host's ip and credentials"))?;
         let mut record = Record::of(machine)?;
         let settings = target::settings(machine, cluster, &mut report.ignored)?;
-        Marks::check(host, FIELD)?;
+        LabelsAndTaints::check(host, FIELD)?;
         record.check_unchanged(machine, host)?;
         let login = login(host, &record, ctx).await?;
         caches.check_exists(&machine.spec.cluster_name, ctx)?;
         if record.key_for(host).is_none() {
             ctx.check_not_suspended("log in to the host")?;
-            let work = Work { login, reach: caches.policy.reach.clone(), steps: Vec::new(), duties: None };
-            let progress = Job::keep(&mut memory.job, "first login", ctx, work);
+            let allowed_ranges = caches.policy.allowed_ranges.clone();
+            let spec = JobSpec { login, allowed_ranges, steps: Vec::new(), operations: None };
+            let progress = Job::ensure(&mut memory.job, "first login", ctx, spec);
             progress.report(&[steps::CONNECTION], &[], report)?;
             record.pin(host, progress.host_key);
             record.save(ctx).await?;
             return Err(Problem::new(Reason::Provisioning, "logged in, and pinned the host's key").into());
         }
-        let target = Target::find(caches, machine, cluster, host, ctx).await?;
-        Visit { caches, machine, host, settings, target, record, login }.run(ctx, report, memory).await
+        let target = TargetCluster::find(caches, machine, cluster, host, ctx).await?;
+        Provisioner { caches, machine, host, settings, target, record, login }.run(ctx, report, memory).await
     }
 
     async fn finalize(
@@ -99,8 +97,8 @@ impl Controller<Machine> for Machines {
     }
 
     fn summarize(report: &mut Report<MachineState>, problem: Option<&Problem>) {
-        report.retain_conditions(|type_| is_step(type_) || type_ == SERVING);
-        report.details.standing.update(problem, report.unfinished.as_ref());
+        report.retain_conditions(|type_| is_step(type_) || type_ == API_SERVER_READY);
+        report.details.summary.update(problem, report.unfinished.as_ref());
     }
 }
 

@@ -1,15 +1,15 @@
-//! A Machine's Node, and its pods, through the cluster's API.
+//! Reads and changes a Machine's Node and its pods through the cluster's API.
 
 use std::net::SocketAddr;
 
 use k8s_openapi::{
-    api::core::v1::{Node as NodeObject, Pod},
+    api::core::v1::{Node, Pod},
     jiff::{SignedDuration, Timestamp},
 };
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::target::Target;
+use super::target::TargetCluster;
 use crate::{
     api::{
         devops::MachineState,
@@ -18,7 +18,7 @@ use crate::{
         version::Version,
     },
     controllers::host_caches::{self, LIVE_PODS, running_version},
-    hosts::{Address, Allowance, Marks, Settings, steps::CRI_SOCKET},
+    hosts::{Address, CountOrPercent, LabelsAndTaints, Settings, steps::CRI_SOCKET},
     pki::ClientIdentity,
     render::token,
     runtime::{
@@ -28,12 +28,12 @@ use crate::{
 };
 
 pub const UPGRADE_LABEL: &str = "platform.k8s.io/need-upgrade";
-/// On a Node from before its drain until its pods are back. It says whether we cordoned it.
+/// A Node annotation that lasts from the drain until the pods are ready. It says whether the operator cordoned it.
 const UPGRADING: &str = "matryoshka.onmetal.de/upgrading";
-const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(15);
+const TOKEN_TTL: SignedDuration = SignedDuration::from_mins(15);
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 
-pub struct Node {
+pub struct NodeClient {
     api: Result<Tenant, Problem>,
     name: String,
 }
@@ -46,7 +46,7 @@ fn full_name(pod: &Pod) -> String {
     format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())
 }
 
-impl Node {
+impl NodeClient {
     pub fn new(api: Result<Tenant, Problem>, address: &Address) -> Self {
         Self { api, name: address.node_name() }
     }
@@ -59,55 +59,51 @@ impl Node {
         format!("/api/v1/nodes/{}", self.name)
     }
 
-    pub async fn look(&self) -> Result<Option<NodeObject>, Problem> {
+    pub async fn get(&self) -> Result<Option<Node>, Problem> {
         let found = self.api()?.get(&self.path()).await.map_err(Error::problem)?;
         found.map(serde_json::from_value).transpose().map_err(|error| Error::NoAnswer(error.to_string()).problem())
     }
 
-    pub async fn change(&self, fields: Value) -> Result<(), Problem> {
+    pub async fn patch(&self, fields: Value) -> Result<(), Problem> {
         self.api()?.merge(&self.path(), &fields).await.map_err(Error::problem)
     }
 
-    pub async fn mark(&self, marks: &Marks, found: Option<&NodeObject>, ctx: &ReconcileContext) -> Result<(), Problem> {
+    pub async fn ensure_labels_and_taints(
+        &self,
+        desired: &LabelsAndTaints,
+        found: Option<&Node>,
+        ctx: &ReconcileContext,
+    ) -> Result<(), Problem> {
         let found = found.ok_or(Problem::new(Reason::Provisioning, "waiting for the Node"))?;
-        let Some(change) = marks.change(found) else { return Ok(()) };
+        let Some(change) = desired.patch(found) else { return Ok(()) };
         ctx.check_not_suspended("set the Node's labels and taints")?;
-        // Most often the Node has changed since it was read.
-        self.change(change).await.map_err(|problem| Problem::new(Reason::RequestFailed, problem.message))
+        // The usual cause is that the Node changed since it was read, so the reconcile is retried.
+        self.patch(change).await.map_err(|problem| Problem::new(Reason::RequestFailed, problem.message))
     }
 
-    /// Puts back what a step has set, and a restore or a new registration has taken off.
-    pub async fn keep_labels(&self, change: Value, found: &NodeObject, ctx: &ReconcileContext) -> Result<(), Problem> {
+    /// Restores labels that a step set, and that a restore or a new registration of the Node removed.
+    pub async fn ensure_labels(&self, change: Value, found: &Node, ctx: &ReconcileContext) -> Result<(), Problem> {
         let mut wanted = change["metadata"]["labels"].as_object().into_iter().flatten();
-        match wanted.all(|(name, value)| found.labels().get(name).is_some_and(|has| value == has))
-            || ctx.check_not_suspended("").is_err()
-        {
-            true => Ok(()),
-            false => self.change(change).await,
-        }
+        let has_all = wanted.all(|(name, value)| found.labels().get(name).is_some_and(|has| value == has));
+        if has_all || ctx.suspended_by.is_some() { Ok(()) } else { self.patch(change).await }
     }
 
     pub async fn delete(&self) -> Result<(), Problem> {
-        self.api()?
-            .delete(&self.path())
-            .await
-            .or_else(|error| if error.is(404) { Ok(()) } else { Err(error.problem()) })
+        let deleted = self.api()?.delete(&self.path()).await;
+        deleted.or_else(|error| if error.is(404) { Ok(()) } else { Err(error.problem()) })
     }
 
-    /// One round of evictions on a cordoned Node. It succeeds once only pods are left that would come straight back.
+    /// Runs one round of evictions on a cordoned Node. Succeeds once only DaemonSet pods and static pods are left.
     pub async fn evict(&self) -> Result<(), Problem> {
         let (api, mut pods) = (self.api()?, Vec::new());
-        let note = |pod: Pod| {
+        let collect = |pod: Pod| {
             let stays = pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()));
             if !stays && pods.len() < 1000 {
-                pods.push((
-                    pod.namespace().unwrap_or_default(),
-                    pod.name_any(),
-                    pod.metadata.deletion_timestamp.is_some(),
-                ));
+                let is_stopping = pod.metadata.deletion_timestamp.is_some();
+                pods.push((pod.namespace().unwrap_or_default(), pod.name_any(), is_stopping));
             }
         };
-        api.each(&format!("{LIVE_PODS},spec.nodeName={}", self.name), note).await.map_err(Error::problem)?;
+        api.each(&format!("{LIVE_PODS},spec.nodeName={}", self.name), collect).await.map_err(Error::problem)?;
         let mut why = pods.first().map(|(namespace, name, _)| format!("pod {namespace}/{name} is still stopping"));
         for (namespace, name, _) in pods.iter().filter(|(_, _, is_stopping)| !is_stopping) {
             names::check_object_name("a pod's name", name)
@@ -122,99 +118,93 @@ impl Node {
     }
 }
 
-pub fn version(node: &NodeObject) -> Option<Version> {
+pub fn version(node: &Node) -> Option<Version> {
     running_version(&node.status.as_ref()?.node_info.as_ref()?.kubelet_version)
 }
 
-pub fn is_upgrading(node: &NodeObject) -> bool {
+pub fn is_upgrading(node: &Node) -> bool {
     node.annotations().contains_key(UPGRADING)
 }
 
-pub fn readiness(node: Option<&NodeObject>) -> Result<(), Problem> {
+pub fn readiness(node: Option<&Node>) -> Result<(), Problem> {
     let Some(node) = node else { return wait("the Node has not registered".into()) };
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     match conditions.find(|condition| condition.type_ == "Ready") {
         Some(ready) if ready.status == "True" => Ok(()),
         Some(ready) => {
-            let said = ready.message.as_deref().unwrap_or_default();
-            let cure = if said.contains("cni") { ". Install a network plugin in the cluster" } else { "" };
-            wait(format!("the Node is not ready: {said}{cure}"))
+            let message = ready.message.as_deref().unwrap_or_default();
+            let advice = if message.contains("cni") { ". Install a network plugin in the cluster" } else { "" };
+            wait(format!("the Node is not ready: {message}{advice}"))
         }
         None => wait("the Node has not reported yet".into()),
     }
 }
 
-/// What was known stays if the Node is gone, as it tells that the host once joined.
-pub fn report(node: Option<&NodeObject>, state: &mut MachineState) {
+/// Keeps the previous values if the Node is gone, because they show that the host once joined.
+pub fn report(node: Option<&Node>, state: &mut MachineState) {
     if let Some(status) = node.and_then(|node| node.status.as_ref()) {
         state.addresses = status.addresses.as_ref().map(|all| all.iter().take(32).cloned().collect());
         state.machine_info = serde_json::from_value(json!(status.node_info)).ok();
     }
 }
 
-/// What a job does through the cluster's API. Each is one try, whose error says what it waits for.
-pub struct Duties {
+/// What a job does through the cluster's API. Each method makes one attempt, and its error says what it waits for.
+pub struct NodeOperations {
     servers: Vec<SocketAddr>,
     identity: ClientIdentity,
     address: Address,
     version: Version,
     drains: bool,
-    max_unready: Allowance,
+    max_unready: CountOrPercent,
 }
 
-impl Duties {
-    pub fn new(target: &Target, settings: &Settings, address: &Address, version: Version) -> Self {
+impl NodeOperations {
+    pub fn new(target: &TargetCluster, settings: &Settings, address: &Address, version: Version) -> Self {
         let (servers, identity) = (target.servers.clone(), target.identity.clone());
-        Self {
-            servers,
-            identity,
-            address: address.clone(),
-            version,
-            drains: !settings.skips_drain,
-            max_unready: settings.max_unready,
-        }
+        let (drains, max_unready) = (!settings.skips_drain, settings.max_unready);
+        Self { servers, identity, address: address.clone(), version, drains, max_unready }
     }
 
-    /// All that a running job must start again to learn of.
-    pub fn terms(&self) -> String {
+    /// Returns the settings whose change must restart a running job.
+    pub fn restart_key(&self) -> String {
         let Self { servers, identity, address, version, drains, max_unready } = self;
         format!("{:?}", (servers, &identity.certificate, address.node_name(), &version.tag, drains, max_unready))
     }
 
-    /// Anew each time, as the job may be restarting the API server that answered last.
-    async fn node(&self) -> Node {
-        Node::new(host_caches::answering(&self.servers, &self.identity).await, &self.address)
+    /// Connects again for each call, because the job may be restarting the API server that answered last.
+    async fn node(&self) -> NodeClient {
+        NodeClient::new(host_caches::connect_to_any(&self.servers, &self.identity).await, &self.address)
     }
 
-    /// Returns what kubeadm would give the kubelet, or null if that can't be read, as before the cluster is founded.
+    /// Returns the cluster's kubelet configuration, or null if it can't be read, for example before `kubeadm init`.
     pub async fn kubelet_config(&self) -> Value {
         let Ok(api) = self.node().await.api else { return Value::Null };
         let map = api.get("/api/v1/namespaces/kube-system/configmaps/kubelet-config").await.ok().flatten();
         map.and_then(|map| serde_saphyr::from_str(map["data"]["kubelet"].as_str()?).ok()).unwrap_or_default()
     }
 
-    /// With no API there is nothing to drain: the host may be about to found the cluster, or to mend it.
+    /// A control-plane host skips the drain if the API is down, because it may be about to create or repair the API.
     pub async fn drain_for_upgrade(&self, is_master: bool) -> Result<(), Problem> {
         let node = self.node().await;
-        let found = node.look().await.or_else(|problem| if is_master { Ok(None) } else { Err(problem) })?;
+        let found = node.get().await.or_else(|problem| if is_master { Ok(None) } else { Err(problem) })?;
         let Some(found) = found.filter(|found| version(found).is_some_and(|running| running < self.version)) else {
             return Ok(());
         };
         if !is_upgrading(&found) {
             let cordons = self.drains && found.spec.is_none_or(|spec| spec.unschedulable != Some(true));
-            // kubeadm needs the second, which a Node that registered again has lost.
-            let notes = json!({UPGRADING: if cordons { "cordoned" } else { "" }, "kubeadm.alpha.kubernetes.io/cri-socket": CRI_SOCKET});
-            let mut fields = json!({"metadata": {"annotations": notes}});
+            // kubeadm needs the cri-socket annotation, which a Node loses when it registers again.
+            let annotations = json!({UPGRADING: if cordons { "cordoned" } else { "" }, "kubeadm.alpha.kubernetes.io/cri-socket": CRI_SOCKET});
+            let mut fields = json!({"metadata": {"annotations": annotations}});
             if cordons {
                 fields["spec"]["unschedulable"] = true.into();
             }
-            node.change(fields).await?;
+            node.patch(fields).await?;
         }
         if self.drains { node.evict().await } else { Ok(()) }
     }
 
     pub async fn check_node(&self, must_be_ready: bool) -> Result<(), Problem> {
-        let found = self.node().await.look().await?;
+        let found = self.node().await.get().await?;
         match found.as_ref().and_then(version) {
             Some(running) if running != self.version => wait(format!("the Node still reports {running}")),
             Some(_) if !must_be_ready => Ok(()),
@@ -224,9 +214,9 @@ impl Duties {
 
     pub async fn resume(&self) -> Result<(), Problem> {
         let node = self.node().await;
-        let Some(found) = node.look().await?.filter(is_upgrading) else { return Ok(()) };
+        let Some(found) = node.get().await?.filter(is_upgrading) else { return Ok(()) };
         if found.annotations()[UPGRADING] == "cordoned" {
-            node.change(json!({"metadata": {"annotations": {UPGRADING: ""}}, "spec": {"unschedulable": null}})).await?;
+            node.patch(json!({"metadata": {"annotations": {UPGRADING: ""}}, "spec": {"unschedulable": null}})).await?;
         }
         let (mut total, mut unready, mut example) = (0, 0, String::new());
         let count = |pod: Pod| {
@@ -242,16 +232,16 @@ impl Duties {
                 "{unready} pods are not ready, such as {example}, and upgrade.strategy.maxUnready allows {allowed}"
             ));
         }
-        node.change(json!({"metadata": {"annotations": {UPGRADING: null}, "labels": {UPGRADE_LABEL: null}}})).await
+        node.patch(json!({"metadata": {"annotations": {UPGRADING: null}, "labels": {UPGRADE_LABEL: null}}})).await
     }
 
-    pub async fn mint_token(&self) -> Result<String, Problem> {
-        let minted = token::mint(&format!("For node {}", self.address.node_name()), Timestamp::now() + TOKEN_LIFE);
+    pub async fn create_token(&self) -> Result<String, Problem> {
+        let minted = token::mint(&format!("For node {}", self.address.node_name()), Timestamp::now() + TOKEN_TTL);
         let (token, secret) = minted.map_err(|error| Problem::new(Reason::StepFailed, error.to_string()))?;
         self.node().await.api()?.create(SECRETS, &json!(secret)).await.map(|()| token).map_err(Error::problem)
     }
 
-    /// If this fails, the token soon expires.
+    /// Errors are ignored, because the token soon expires anyway.
     pub async fn revoke(&self, token: &str) {
         if let Ok(api) = self.node().await.api() {
             api.delete(&format!("{SECRETS}/bootstrap-token-{}", &token[..6])).await.ok();

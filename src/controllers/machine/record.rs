@@ -1,4 +1,4 @@
-//! What a Machine has learnt of its host and done to it. It is an annotation, which a restore that drops the status keeps.
+//! A Machine's record of its host. It is stored in an annotation, which survives a restore that drops the status.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::{
         devops::{Host, Machine},
         problem::Problem,
     },
-    hosts::steps::Membership,
+    hosts::steps::NodeConfig,
     render::cluster::RECORD_ANNOTATION,
     runtime::{ReconcileContext, ReconcileResult},
     util::encoding::without_nulls,
@@ -20,17 +20,17 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
-    /// The `ip` that the rest speaks of.
+    /// The address of the host that this record describes.
     ip: String,
     host_key: Option<String>,
-    /// Set before the host is first changed, as are the next two.
+    /// `owner`, `cluster` and `data_directory` are set before the host is first changed.
     pub owner: Option<String>,
     pub cluster: Option<String>,
     pub data_directory: Option<String>,
-    /// The host has agreed to be this Machine's. Until then, its Node may be another's.
+    /// Whether the host has recorded this Machine as its owner. Until then, the Node may belong to another Machine.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_accepted: bool,
-    /// Steps that were asked to run again, and when.
+    /// The steps that were requested to run again, each with the time of the request.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub repeats: BTreeMap<String, i64>,
 }
@@ -51,17 +51,15 @@ impl Record {
         (self.ip, self.host_key) = (host.ip.clone(), key);
     }
 
-    /// The host as it was when we changed it, with the credentials of the spec.
+    /// Returns the host with the recorded address and the spec's current credentials.
     pub fn claimed_host(&self, machine: &Machine) -> Host {
         Host { ip: self.ip.clone(), ..machine.spec.machine.clone().unwrap_or_default() }
     }
 
     pub fn check_unchanged(&self, machine: &Machine, host: &Host) -> Result<(), Problem> {
         let refusal = |field, was| {
-            Err(Problem::invalid(
-                field,
-                format!("can't change; put back {was:?}, or delete this Machine and make another"),
-            ))
+            let message = format!("can't change; set it back to {was:?}, or delete and recreate this Machine");
+            Err(Problem::invalid(field, message))
         };
         match &self.cluster {
             Some(_) if self.ip != host.ip => refusal("spec.machine.ip", &self.ip),
@@ -70,13 +68,14 @@ impl Record {
         }
     }
 
-    pub fn claim(&mut self, machine: &Machine, membership: &Membership) -> Result<(), Problem> {
-        if *self.owner.get_or_insert(membership.owner.clone()) != membership.owner {
-            let cure = "the host joined an earlier cluster of this name, with another CA. Delete this Machine, and make it anew";
-            return Err(Problem::invalid("spec.clusterName", cure));
+    pub fn claim(&mut self, machine: &Machine, node_config: &NodeConfig) -> Result<(), Problem> {
+        if *self.owner.get_or_insert(node_config.owner.clone()) != node_config.owner {
+            let advice =
+                "the host joined an earlier cluster of this name, with another CA. Delete and recreate this Machine";
+            return Err(Problem::invalid("spec.clusterName", advice));
         }
         self.cluster = Some(machine.spec.cluster_name.clone());
-        self.data_directory = membership.control_plane.as_ref().and_then(|master| master.data_directory.clone());
+        self.data_directory = node_config.control_plane.as_ref().and_then(|master| master.data_directory.clone());
         Ok(())
     }
 
@@ -84,9 +83,9 @@ impl Record {
         ctx.annotate(RECORD_ANNOTATION, &self.text()).await
     }
 
-    /// In the same write, removes an annotation whose wish it now holds.
-    pub async fn save_with(&self, fulfilled: &str, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
-        ctx.edit_own_metadata(json!({"annotations": {RECORD_ANNOTATION: self.text(), fulfilled: null}})).await
+    /// Saves the record and, in the same write, removes the annotation whose request the record now holds.
+    pub async fn save_with(&self, request_annotation: &str, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        ctx.edit_own_metadata(json!({"annotations": {RECORD_ANNOTATION: self.text(), request_annotation: null}})).await
     }
 
     fn text(&self) -> String {

@@ -1,4 +1,4 @@
-//! Deleting a Machine: drain its Node, take it out of etcd, reset the host, and remove the Node. Each part gives up in time.
+//! Deletes a Machine: drains its Node, removes its etcd member, resets the host and deletes the Node, with timeouts.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::{
     FIELD, Memory,
-    job::{Job, Work},
+    job::{Job, JobSpec},
     login,
-    node::{self, Node},
+    node::{self, NodeClient},
     record::Record,
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     hosts::{Address, steps},
     pki::ClientIdentity,
     render::etcd::CLIENT_PORT,
-    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
     util::errors::describe,
 };
 
@@ -41,15 +41,15 @@ pub async fn remove(
     let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
     let host = record.claimed_host(machine);
     let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
-    // The drain gets half of the time.
+    // The drain gets half of the timeout.
     let DeletionTimeout { waited, limit: timeout } = DeletionTimeout::of(&machine.metadata);
     report.requeue_after(Duration::from_secs(2));
 
     let cluster = ctx.cached(&caches.clusters, cluster_name);
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
-    let is_ending = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
-    let way = caches.way_in(cluster_name, ctx).filter(|_| !is_ending);
-    let identity = match &way {
+    let is_cluster_deleting = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
+    let access = caches.api_access(cluster_name, ctx).filter(|_| !is_cluster_deleting);
+    let identity = match &access {
         Some((prefix, _)) => {
             host_caches::secrets(ctx, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
         }
@@ -58,27 +58,24 @@ pub async fn remove(
     let mut others = caches.masters(ctx, cluster_name);
     let is_master = others.iter().any(|master| master.name == machine.name_any());
     others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.ownership.is_terminating);
-    if is_master && way.is_some() && others.is_empty() && report.details.machine_info.is_some() {
+    if is_master && access.is_some() && others.is_empty() && report.details.machine_info.is_some() {
         let message =
-            "the host is left as it is, as no other serves its Cluster. To end the cluster, delete the Cluster";
+            "the host was not reset, because it runs the last working API server. To remove it, delete the Cluster";
         ctx.event("Warning", "HostKept", message).await;
         return Ok(());
     }
     ctx.release_permit();
-    // None if the cluster goes too, or the host never was this Machine's.
-    let node = match way.as_ref().zip(identity.as_ref()).filter(|_| record.is_accepted) {
+    // None if the cluster is being deleted too, or if the host never belonged to this Machine.
+    let node = match access.as_ref().zip(identity.as_ref()).filter(|_| record.is_accepted) {
         Some(((_, servers), identity)) if !is_master || !others.is_empty() => {
-            let servers: Vec<_> = servers
-                .iter()
-                .copied()
-                .filter(|server| !is_master || Some(server.ip()) != address.host.address())
-                .collect();
-            Some(Node::new(host_caches::answering(&servers, identity).await, &address))
+            let mut servers = servers.clone();
+            servers.retain(|server| !is_master || Some(server.ip()) != address.host.address());
+            Some(NodeClient::new(host_caches::connect_to_any(&servers, identity).await, &address))
         }
         _ => None,
     };
 
-    if let Some(node) = node.as_ref().filter(|_| !memory.has_left) {
+    if let Some(node) = node.as_ref().filter(|_| !memory.has_left_cluster) {
         memory.job = None;
         match drain(node).await {
             Err(problem) if waited < timeout / 2 => return Err(waiting(problem, timeout / 2)),
@@ -87,32 +84,31 @@ pub async fn remove(
         }
         if record.data_directory.is_some() {
             let identity = host_caches::identity(ctx, cluster_name, "etcd-client").await?;
-            match leave_etcd(&address, &caches.allowed(others.iter().filter_map(|other| other.api)), &identity).await {
+            let members = caches.allowed(others.iter().filter_map(|other| other.api));
+            match remove_etcd_member(&address, &members, &identity).await {
                 Err(problem) if waited < timeout => return Err(waiting(problem, timeout)),
-                // Resetting a member that still counts could cost the cluster its quorum.
+                // Resetting a host that is still an etcd member could cost the cluster its quorum.
                 Err(problem) => {
-                    ctx.event("Warning", "HostKept", &format!("the host is left as it is: {problem}")).await;
+                    ctx.event("Warning", "HostKept", &format!("the host was not reset: {problem}")).await;
                     return Ok(());
                 }
                 Ok(()) => {}
             }
         }
-        memory.has_left = true;
+        memory.has_left_cluster = true;
     }
 
     let keeps_copy =
         node.is_none() && cluster.is_none_or(|cluster| cluster.spec.deletion_policy != Some(DeletionPolicy::Delete));
-    let progress = match login(&host, &record, ctx).await {
+    let progress = match catch_problem(login(&host, &record, ctx).await)? {
         Ok(login) => {
             let steps = vec![steps::reset(owner, record.data_directory.as_deref(), keeps_copy)];
-            let work = Work { login, reach: caches.policy.reach.clone(), steps, duties: None };
-            Ok(Job::keep(&mut memory.job, steps::RESET, ctx, work))
+            let spec = JobSpec { login, allowed_ranges: caches.policy.allowed_ranges.clone(), steps, operations: None };
+            Ok(Job::ensure(&mut memory.job, steps::RESET, ctx, spec))
         }
-        // As when the whole namespace is deleted. A job that has started has the credentials still.
-        Err(ReconcileError::Problem(problem)) if problem.reason != Reason::RequestFailed => {
-            memory.job.as_ref().and_then(|job| job.progress_at(steps::RESET)).ok_or(problem)
-        }
-        Err(halt) => return Err(halt),
+        Err(problem) if problem.reason == Reason::RequestFailed => return Err(problem.into()),
+        // The Secret may be gone, as when the namespace is deleted. A running job still has the credentials.
+        Err(problem) => memory.job.as_ref().and_then(|job| job.progress_of(steps::RESET)).ok_or(problem),
     };
     let reset = match progress.map(|progress| progress.outcome(&[steps::CONNECTION, steps::RESET])) {
         Ok(Err(problem)) if waited < timeout && problem.reason != Reason::AddressRefused => {
@@ -120,7 +116,7 @@ pub async fn remove(
         }
         outcome => outcome.flatten(),
     };
-    // Only now, as a kubelet that still ran could register again.
+    // Delete the Node only after the reset, because a running kubelet could register it again.
     let removed = match &node {
         Some(node) => node.delete().await,
         None => Ok(()),
@@ -128,30 +124,30 @@ pub async fn remove(
     if let Some(problem) = removed.clone().err().filter(|_| waited < timeout) {
         return Err(waiting(problem, timeout));
     }
-    for (reason, undone, outcome) in
+    for (reason, skipped, outcome) in
         [("ResetSkipped", "the host was not reset", reset), ("NodeKept", "the Node was not removed", removed)]
     {
         if let Err(problem) = outcome {
-            ctx.event("Warning", reason, &format!("{undone}: {problem}")).await;
+            ctx.event("Warning", reason, &format!("{skipped}: {problem}")).await;
         }
     }
     Ok(())
 }
 
-/// The pods of a Node that isn't ready would never finish stopping.
-async fn drain(node: &Node) -> Result<(), Problem> {
-    let found = node.look().await?;
+/// Skips a Node that isn't ready, because its pods would never finish terminating.
+async fn drain(node: &NodeClient) -> Result<(), Problem> {
+    let found = node.get().await?;
     if node::readiness(found.as_ref()).is_err() {
         return Ok(());
     }
     if found.and_then(|found| found.spec?.unschedulable) != Some(true) {
-        node.change(json!({"spec": {"unschedulable": true}})).await?;
+        node.patch(json!({"spec": {"unschedulable": true}})).await?;
     }
     node.evict().await
 }
 
-/// Through the other hosts, so that it works for a dead one. etcd refuses if it would lose its quorum.
-async fn leave_etcd(own: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
+/// Removes the member through the other hosts, so that it works for a dead host. etcd refuses to lose its quorum.
+async fn remove_etcd_member(own: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
     let peer =
         own.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
     let mut outcome = Err("no other member can be reached".to_string());
@@ -169,5 +165,5 @@ async fn leave_etcd(own: &Address, others: &[SocketAddr], identity: &ClientIdent
             break;
         }
     }
-    outcome.map_err(|why| Problem::new(Reason::Unreachable, format!("couldn't remove its etcd member: {why}")))
+    outcome.map_err(|why| Problem::new(Reason::Unreachable, format!("couldn't remove the host's etcd member: {why}")))
 }

@@ -1,4 +1,4 @@
-//! A cloud pool: a MachineDeployment in the cluster, which machine-controller acts on.
+//! A cloud pool is a MachineDeployment in the tenant cluster, which machine-controller acts on.
 
 use std::time::Duration;
 
@@ -16,12 +16,12 @@ use crate::{
     },
     render::pool::cloud::{CREDENTIALS_FIELD, Plan, secret_name},
     runtime::{
-        Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report,
+        Ownership, ReconcileContext, ReconcileResult, Report, catch_problem,
         tenant::{Error, Tenant},
     },
 };
 
-/// The cluster isn't watched.
+/// The pool is polled, because the operator doesn't watch the tenant cluster.
 const IDLE_POLL: Duration = Duration::from_secs(30);
 const BUSY_POLL: Duration = Duration::from_secs(5);
 const GROUP: &str = "/apis/cluster.k8s.io/v1alpha1";
@@ -39,13 +39,14 @@ fn count(value: &Value) -> i32 {
 
 async fn connect(caches: &HostCaches, cluster: &str, ctx: &mut ReconcileContext) -> ReconcileResult<Tenant> {
     caches.check_exists(cluster, ctx)?;
-    let (prefix, servers) = caches.way_in(cluster, ctx).ok_or_else(|| host_caches::starting(cluster))?;
+    let (prefix, servers) =
+        caches.api_access(cluster, ctx).ok_or_else(|| host_caches::control_plane_not_ready(cluster))?;
     let identity = host_caches::identity(ctx, &prefix, "operator").await?;
     ctx.release_permit();
-    Ok(host_caches::answering(&servers, &identity).await?)
+    Ok(host_caches::connect_to_any(&servers, &identity).await?)
 }
 
-pub async fn keep(
+pub async fn reconcile(
     caches: &HostCaches,
     pool: &NodeDeployment,
     ctx: &mut ReconcileContext,
@@ -70,45 +71,46 @@ async fn apply(
     let inputs = ctx.files(plan.credentials.iter().cloned().collect()).await?;
     let (tenant, [path, secret_path]) = (connect(caches, &pool.spec.cluster_name, ctx).await?, paths(pool));
     let existing = tenant.get(&path).await.map_err(Error::problem)?;
-    let claim = existing.as_ref().map(Ownership::of);
-    ctx.check_owned("the cluster's MachineDeployment", &pool.name_any(), claim.as_ref())?;
-    // What runs is reported also when it can't be changed.
-    mirror(existing.as_ref(), &mut report.details);
+    let ownership = existing.as_ref().map(Ownership::of);
+    ctx.check_owned("the cluster's MachineDeployment", &pool.name_any(), ownership.as_ref())?;
+    // Report the current replicas even if the rest of the reconcile fails.
+    copy_replica_counts(existing.as_ref(), &mut report.details);
 
     let secret =
         plan.credentials.as_ref().map(|source| plan.secret(inputs.all(source, CREDENTIALS_FIELD)?)).transpose()?;
     let replicas = plan.replicas(existing.as_ref().map(|found| count(&found["spec"]["replicas"])));
     if replicas != pool.spec.replicas {
-        report
-            .ignored
-            .push(format!("spec.replicas: between minReplicas and maxReplicas, the autoscaler's {replicas} holds"));
+        report.ignored.push(format!(
+            "spec.replicas: minReplicas and maxReplicas are set, so the autoscaler's {replicas} applies"
+        ));
     }
-    let facts = caches.facts(&pool.spec.cluster_name, ctx)?;
-    let mut wanted = plan.machine_deployment(&facts, secret.as_ref(), replicas)?;
-    // Only then, as machine-controller drops a false one each time that it writes.
+    let cluster_info = caches.cluster_info(&pool.spec.cluster_name, ctx)?;
+    let mut wanted = plan.machine_deployment(&cluster_info, secret.as_ref(), replicas)?;
+    // Write `paused: false` only to unpause, because machine-controller drops a false value whenever it writes.
     if existing.as_ref().is_some_and(|found| found["spec"]["paused"] == true) {
         wanted["spec"]["paused"] = pool.spec.paused.into();
     }
     if existing.is_none() {
         check_installed(&tenant).await?;
     }
-    // First, as machine-controller's webhook tries the credentials.
+    // Write the Secret first, because machine-controller's webhook tests the credentials.
     if let Some(secret) = secret {
-        let claim = tenant.get(&secret_path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
-        ctx.apply_inside(&tenant, &secret_path, secret, claim.as_ref()).await?;
+        let ownership = tenant.get(&secret_path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
+        ctx.apply_inside(&tenant, &secret_path, secret, ownership.as_ref()).await?;
     }
-    let written = ctx.apply_inside(&tenant, &path, wanted, claim.as_ref()).await?;
-    let found = written.or(existing).ok_or(ReconcileError::Conflict)?;
-    mirror(Some(&found), &mut report.details);
-    let verdict = judge(&found, replicas, report);
+    let written = ctx.apply_inside(&tenant, &path, wanted, ownership.as_ref()).await?;
+    let missing = || Problem::new(Reason::RequestFailed, "the MachineDeployment was not created");
+    let found = written.or(existing).ok_or_else(missing)?;
+    copy_replica_counts(Some(&found), &mut report.details);
+    let outcome = check_rollout(&found, replicas, report);
     // Until the last old machine has gone, machine-controller needs the old credentials to delete it.
-    if plan.credentials.is_none() && report.unfinished.is_none() && verdict.is_ok() {
-        let left = tenant.get(&secret_path).await.map_err(Error::problem)?;
-        if left.is_some_and(|secret| ctx.owns(&Ownership::of(&secret))) {
+    if plan.credentials.is_none() && report.unfinished.is_none() && outcome.is_ok() {
+        let old_secret = tenant.get(&secret_path).await.map_err(Error::problem)?;
+        if old_secret.is_some_and(|secret| ctx.owns(&Ownership::of(&secret))) {
             tenant.delete(&secret_path).await.map_err(Error::problem)?;
         }
     }
-    Ok(verdict?)
+    Ok(outcome?)
 }
 
 async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
@@ -117,27 +119,24 @@ async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
         return Ok(());
     }
     let message = "the cluster has no CRD machinedeployments.cluster.k8s.io. Install Kubermatic's machine-controller \
-                   for it, with its CRDs and operating-system-manager, or use the provider hosts";
+                   for the cluster, with its CRDs and operating-system-manager, or use the provider hosts";
     Err(Problem::new(Reason::ControllerMissing, message))
 }
 
-fn mirror(found: Option<&Value>, state: &mut NodeDeploymentState) {
+fn copy_replica_counts(found: Option<&Value>, state: &mut NodeDeploymentState) {
     let field = |name| Some(found.map_or(0, |found| count(&found["status"][name])));
     (state.replicas, state.updated_replicas) = (field("replicas"), field("updatedReplicas"));
     (state.ready_replicas, state.available_replicas) = (field("readyReplicas"), field("availableReplicas"));
     state.unavailable_replicas = field("unavailableReplicas");
 }
 
-fn judge(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -> Result<String, Problem> {
+fn check_rollout(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -> Result<String, Problem> {
     let status = &found["status"];
     let [all, updated, available] =
         ["replicas", "updatedReplicas", "availableReplicas"].map(|name| count(&status[name]));
     let summary = format!("{available} of {wanted} machines are available");
-    let left = if found["metadata"]["deletionTimestamp"].is_string() {
-        return Err(Problem::new(
-            Reason::Deleting,
-            "somebody deleted the MachineDeployment; it is made anew once it has gone",
-        ));
+    let unfinished = if found["metadata"]["deletionTimestamp"].is_string() {
+        return Err(Problem::new(Reason::Deleting, "the MachineDeployment is being deleted, and will be recreated"));
     } else if status["observedGeneration"] != found["metadata"]["generation"] {
         Some(Problem::new(Reason::RollingOut, "waiting for machine-controller, which must run for this cluster"))
     } else if found["spec"]["paused"] == true && updated < all {
@@ -146,11 +145,11 @@ fn judge(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -
         let progress = format!("{summary}, and {updated} of {all} are up to date");
         ([all, updated, available] != [wanted; 3]).then(|| Problem::new(Reason::RollingOut, progress))
     };
-    report.unfinished.clone_from(&left);
-    left.filter(|_| available < wanted).map_or(Ok(summary), Err)
+    report.unfinished.clone_from(&unfinished);
+    unfinished.filter(|_| available < wanted).map_or(Ok(summary), Err)
 }
 
-/// Machines that are left behind cost money, so giving up is never silent.
+/// Machines that are left behind cost money, so giving up on deleting them raises a warning Event.
 pub async fn remove(
     caches: &HostCaches,
     pool: &NodeDeployment,
@@ -161,27 +160,24 @@ pub async fn remove(
         return Ok(());
     }
     report.requeue_after(Duration::from_secs(2));
-    let (patience, cluster) = (DeletionTimeout::of(&pool.metadata), &pool.spec.cluster_name);
-    let problem = match delete(caches, pool, ctx).await {
-        Err(ReconcileError::Problem(problem)) => problem,
-        other => return other,
-    };
-    let problem = if caches.way_in(cluster, ctx).is_some() { patience.wait_for(problem)? } else { problem };
+    let (timeout, cluster) = (DeletionTimeout::of(&pool.metadata), &pool.spec.cluster_name);
+    let Err(problem) = catch_problem(delete(caches, pool, ctx).await)? else { return Ok(()) };
+    let problem = if caches.api_access(cluster, ctx).is_some() { timeout.wait_for(problem)? } else { problem };
     if report.details.updated_replicas.is_none() {
         return Ok(());
     }
-    let message = format!("any machines of this pool may still run in the cloud: {problem}");
+    let message = format!("this pool's machines may still be running in the cloud: {problem}");
     ctx.event("Warning", "MachinesKept", &message).await;
     Ok(())
 }
 
-/// The credentials go last, as machine-controller needs them to delete the machines.
+/// Deletes the credentials last, because machine-controller needs them to delete the machines.
 async fn delete(caches: &HostCaches, pool: &NodeDeployment, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let tenant = connect(caches, &pool.spec.cluster_name, ctx).await?;
     for path in paths(pool) {
-        let claim = tenant.get(&path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
-        let Some(claim) = claim.filter(|claim| ctx.owns(claim)) else { continue };
-        if !claim.is_terminating {
+        let ownership = tenant.get(&path).await.map_err(Error::problem)?.as_ref().map(Ownership::of);
+        let Some(ownership) = ownership.filter(|ownership| ctx.owns(ownership)) else { continue };
+        if !ownership.is_terminating {
             tenant.delete(&format!("{path}?propagationPolicy=Foreground")).await.map_err(Error::problem)?;
         }
         if path.starts_with(GROUP) {

@@ -1,4 +1,4 @@
-//! A hosts pool: a Machine for each of some SSHHosts.
+//! A hosts pool creates one Machine for each SSHHost that it takes.
 
 use std::{
     collections::BTreeMap,
@@ -20,10 +20,10 @@ use crate::{
         matryoshka::{HostPool, NodeDeployment, NodeDeploymentState, SSHHost},
         problem::{Problem, Reason},
     },
-    controllers::host_caches::Member,
+    controllers::host_caches::MachineSummary,
     hosts::{Address, Settings},
     render::pool::{
-        hosts::{FAILED_ANNOTATION, FIELD, Plan, REVISION_ANNOTATION, machine_name, rests_until},
+        hosts::{FAILED_ANNOTATION, FIELD, Plan, REVISION_ANNOTATION, cooldown_end, machine_name},
         kubelet,
         steps::{self, Worker},
     },
@@ -31,26 +31,27 @@ use crate::{
 };
 
 /// An SSHHost, or None if it doesn't decode.
-pub struct Listed(Option<SSHHost>);
+pub struct CachedHost(Option<SSHHost>);
 
-impl Summary for Listed {
+impl Summary for CachedHost {
     fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         Self(object.try_parse().ok())
     }
 }
 
-/// Since when each Machine's own host has been at fault. The time of a condition would count
-/// an outage of the cluster's API against every host.
+/// When each Machine's host started failing, by the Machine's UID. A condition's transition time won't do, because it
+/// would count an outage of the cluster's API against every host.
 #[derive(Default)]
-pub struct Faults(BTreeMap<String, Instant>);
+pub struct FailureTimers(BTreeMap<String, Instant>);
 
-impl Faults {
-    fn lasting(&mut self, members: &[Arc<Member>]) -> Vec<Option<Duration>> {
-        let at_fault =
-            members.iter().filter(|each| each.conditions.outcome("Ready").is_err_and(|it| it.reason.blames_host()));
-        let since = |each: &Arc<Member>| self.0.get(&each.ownership.uid).copied().unwrap_or_else(Instant::now);
-        self.0 = at_fault.map(|each| (each.ownership.uid.clone(), since(each))).collect();
+impl FailureTimers {
+    fn update(&mut self, members: &[Arc<MachineSummary>]) -> Vec<Option<Duration>> {
+        let failing = members
+            .iter()
+            .filter(|each| each.conditions.outcome("Ready").is_err_and(|problem| problem.reason.blames_host()));
+        let since = |each: &Arc<MachineSummary>| self.0.get(&each.ownership.uid).copied().unwrap_or_else(Instant::now);
+        self.0 = failing.map(|each| (each.ownership.uid.clone(), since(each))).collect();
         members.iter().map(|each| self.0.get(&each.ownership.uid).map(Instant::elapsed)).collect()
     }
 }
@@ -58,53 +59,54 @@ impl Faults {
 /// The SSHHosts that a pool selects.
 #[derive(Default)]
 struct Inventory<'a> {
-    /// By the name of the Node. Of two entries for one address, the older counts.
+    /// The hosts by Node name. If two SSHHosts have the same address, the older one is used.
     hosts: BTreeMap<String, &'a SSHHost>,
-    fault: Option<Problem>,
-    twins: Vec<String>,
+    invalid_host: Option<Problem>,
+    duplicates: Vec<String>,
 }
 
 impl<'a> Inventory<'a> {
-    fn new(all: &'a [Arc<Listed>], plan: &Plan) -> Self {
+    fn new(all: &'a [Arc<CachedHost>], plan: &Plan) -> Self {
         let mut inventory = Self::default();
         let mut selected: Vec<_> =
             all.iter().filter_map(|each| each.0.as_ref()).filter(|host| plan.selects(host)).collect();
         selected.sort_by_key(|host| host.creation_timestamp());
         for host in selected {
-            match Address::node_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
+            match Address::node_name_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
                 Ok(node) => {
                     let [first, name] = [inventory.hosts.entry(node).or_insert(host), host].map(ResourceExt::name_any);
                     inventory
-                        .twins
+                        .duplicates
                         .extend((first != name).then(|| format!("SSHHost {name:?}: {first:?} has the same address")));
                 }
-                Err(problem) => drop(inventory.fault.get_or_insert(problem)),
+                Err(problem) => drop(inventory.invalid_host.get_or_insert(problem)),
             }
         }
         inventory
     }
 
-    /// Those that no Machine has, in the order in which they are taken.
+    /// Returns the hosts that have no Machine and aren't cooling down, in the order in which the pool takes them.
     fn spares(
         &self,
-        machines: &[Arc<Member>],
+        machines: &[Arc<MachineSummary>],
         report: &mut Report<NodeDeploymentState>,
     ) -> Vec<(&String, &'a SSHHost)> {
         let is_taken =
             |node: &String| machines.iter().any(|each| each.node == *node || each.name == machine_name(node));
         let mut spares: Vec<_> =
             self.hosts.iter().filter(|(node, _)| !is_taken(node)).map(|(node, host)| (node, *host)).collect();
-        spares.sort_by_key(|(_, host)| (rests_until(host), host.name_any()));
-        let rested = spares.partition_point(|(_, host)| rests_until(host) <= Some(Timestamp::now()));
-        spares.drain(rested..).filter_map(|(_, host)| rests_until(host)).for_each(|time| report.requeue_at(time));
+        spares.sort_by_key(|(_, host)| (cooldown_end(host), host.name_any()));
+        let available = spares.partition_point(|(_, host)| cooldown_end(host) <= Some(Timestamp::now()));
+        spares.drain(available..).filter_map(|(_, host)| cooldown_end(host)).for_each(|time| report.requeue_at(time));
         spares
     }
 
     fn shortage(&self, missing: usize, own: usize) -> Problem {
-        let failed = self.hosts.values().filter(|host| rests_until(host) > Some(Timestamp::now())).count();
+        let failed = self.hosts.values().filter(|host| cooldown_end(host) > Some(Timestamp::now())).count();
         let message = format!(
             "spec.replicas: the pool has {own} host(s) and needs {missing} more. Of the {} SSHHost(s) that it selects, \
-             {failed} rest for their annotation {FAILED_ANNOTATION} and the others have Machines. Add SSHHosts, or ask for fewer",
+             {failed} failed recently (see their annotation {FAILED_ANNOTATION}) and the others have Machines. \
+             Add SSHHosts, or lower spec.replicas",
             self.hosts.len()
         );
         Problem::new(Reason::TooFewHosts, message)
@@ -112,24 +114,24 @@ impl<'a> Inventory<'a> {
 }
 
 impl Pools {
-    pub(super) async fn keep_hosts(
+    pub(super) async fn reconcile_hosts(
         &self,
         pool: &NodeDeployment,
         hosts: &HostPool,
         ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
-        faults: &mut Faults,
+        timers: &mut FailureTimers,
     ) -> ReconcileResult<String> {
         let (plan, caches) = (self.check(pool, hosts, ctx, report)?, &self.caches);
         let (listed, machines) = (ctx.all(&self.inventory), ctx.all(&caches.machines));
         let inventory = Inventory::new(&listed, &plan);
-        report.ignored.extend(inventory.twins.iter().cloned());
+        report.ignored.extend(inventory.duplicates.iter().cloned());
         let own = machines.iter().filter(|each| ctx.owns(&each.ownership)).cloned();
         let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.ownership.is_terminating);
-        let wanted = |each: &Arc<Member>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
+        let wanted = |each: &Arc<MachineSummary>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
         let wanted: Vec<Option<Machine>> = members.iter().map(wanted).collect();
-        let lasting = faults.lasting(&members);
-        let waits = lasting.iter().flatten().filter_map(|lasted| plan.replace_after.checked_sub(*lasted));
+        let failing_for = timers.update(&members);
+        let waits = failing_for.iter().flatten().filter_map(|elapsed| plan.replace_after.checked_sub(*elapsed));
         waits.for_each(|wait| report.requeue_after(wait));
         let worker = |index: usize| {
             let (member, wanted) = (&members[index], wanted[index].as_ref());
@@ -137,8 +139,8 @@ impl Pools {
                 is_ready: member.is_ready,
                 is_settled: member.conditions.unfinished().is_none(),
                 is_current: wanted
-                    .is_some_and(|it| it.annotations().get(REVISION_ANNOTATION) == member.revision.as_ref()),
-                has_failed: lasting[index] >= Some(plan.replace_after),
+                    .is_some_and(|machine| machine.annotations().get(REVISION_ANNOTATION) == member.revision.as_ref()),
+                has_failed: failing_for[index] >= Some(plan.replace_after),
                 is_unlisted: wanted.is_none(),
                 created: member.created,
             }
@@ -148,17 +150,17 @@ impl Pools {
         let step = steps::next(&workers, replicas, pool.spec.paused);
 
         for index in &step.remove {
-            self.give_up(&members[*index], &workers[*index], &inventory, ctx).await?;
+            self.remove_host(&members[*index], &workers[*index], &inventory, ctx).await?;
         }
         let kept = (0..members.len()).filter(|index| !step.remove.contains(index));
-        for index in kept.filter(|index| workers[*index].is_current || step.update == Some(*index)) {
-            ctx.ensure(&caches.machines, wanted[index].as_ref().ok_or(ReconcileError::Conflict)?, Lifetime::Owned)
-                .await?;
+        let applied = kept.filter(|index| workers[*index].is_current || step.update == Some(*index));
+        for machine in applied.filter_map(|index| wanted[index].as_ref()) {
+            ctx.ensure(&caches.machines, machine, Lifetime::Owned).await?;
         }
         let spares = inventory.spares(&machines, report);
         for (node, host) in spares.iter().take(step.add) {
             match ctx.ensure(&caches.machines, &plan.machine(host, node), Lifetime::Owned).await {
-                // Another pool was quicker.
+                // Another pool took the host after it was read as a spare.
                 Err(ReconcileError::Problem(problem)) if problem.reason == Reason::NotOwned => {
                     return Err(ReconcileError::Conflict);
                 }
@@ -166,14 +168,15 @@ impl Pools {
             }
         }
 
-        let ready = count(&workers, replicas, &mut report.details);
+        let ready = report_counts(&workers, replicas, &mut report.details);
         let shortage = (step.add > spares.len() && (leaving.is_empty() || step.add > spares.len() + leaving.len()))
-            .then(|| match members.iter().zip(&workers).find(|(_, it)| it.is_unwanted()) {
+            .then(|| match members.iter().zip(&workers).find(|(_, worker)| worker.is_unwanted()) {
                 Some((member, worker)) if members.len() >= replicas => no_spare(member, worker),
                 _ => inventory.shortage(step.add - spares.len(), members.len() + spares.len()),
             });
-        let mut amiss: Vec<Problem> = members.iter().chain(&leaving).filter_map(|each| trouble(each)).collect();
-        amiss.sort_by_key(|problem| problem.reason.is_routine());
+        let mut problems: Vec<Problem> =
+            members.iter().chain(&leaving).filter_map(|each| machine_problem(each)).collect();
+        problems.sort_by_key(|problem| problem.reason.is_routine());
         let outdated = workers.iter().filter(|each| !each.is_current).count();
         let summary = format!("{ready} of {replicas} hosts are ready");
         let progress = match pool.spec.paused && outdated > 0 {
@@ -183,25 +186,28 @@ impl Pools {
             false => (outdated > 0 || workers.len() != replicas || !leaving.is_empty())
                 .then(|| Problem::new(Reason::RollingOut, &summary)),
         };
-        report.unfinished = inventory.fault.or(shortage).or(amiss.into_iter().next()).or(progress);
+        report.unfinished = inventory.invalid_host.or(shortage).or(problems.into_iter().next()).or(progress);
         Ok(report.unfinished.clone().filter(|_| ready < replicas).map_or(Ok(summary), Err)?)
     }
 
-    /// Waits, so that nobody deletes the hosts' credentials too soon. Each Machine gives up in time.
+    /// Waits for the Machines, so that the hosts' credentials aren't deleted too early. Each Machine has a timeout.
     pub(super) async fn remove_hosts(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let mut own = ctx.all(&self.caches.machines);
         own.retain(|each| ctx.is_controller_of(&each.ownership));
         for member in own.iter().filter(|each| !each.ownership.is_terminating) {
-            // Not one that has been orphaned since.
+            // The precondition protects a Machine that was orphaned since it was cached.
             ctx.delete_unchanged(&ApiResource::erase::<Machine>(&()), &member.name, &member.ownership).await?;
         }
-        let waiting = |first: &Arc<Member>| {
-            Problem::new(Reason::Deleting, format!("cleaning the hosts, such as that of Machine {:?}", first.name))
+        let waiting = |first: &Arc<MachineSummary>| {
+            Problem::new(
+                Reason::Deleting,
+                format!("waiting for the hosts to be reset, such as Machine {:?}", first.name),
+            )
         };
         own.first().map_or(Ok(()), |first| Err(waiting(first).into()))
     }
 
-    /// Before any Machine is touched, so that a mistake in the template reaches none.
+    /// Validates the template before any Machine is changed, so that a mistake in it reaches no host.
     fn check<'a>(
         &self,
         pool: &'a NodeDeployment,
@@ -210,37 +216,37 @@ impl Pools {
         report: &mut Report<NodeDeploymentState>,
     ) -> Result<Plan<'a>, Problem> {
         let plan = Plan::new(pool, hosts)?;
-        let relocate = |message: &String| message.replacen("spec", FIELD, 1);
+        let fix_field_path = |message: &String| message.replacen("spec", FIELD, 1);
         let settings = Settings::default().with_machine(&plan.common_spec());
-        let settings = settings.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message)))?;
-        report.ignored = plan.ignored.iter().cloned().chain(settings.ignored.iter().map(relocate)).collect();
+        let settings = settings.map_err(|problem| Problem::new(problem.reason, fix_field_path(&problem.message)))?;
+        report.ignored = plan.ignored.iter().cloned().chain(settings.ignored.iter().map(fix_field_path)).collect();
         if !self.caches.machines.is_installed() {
             report.requeue_after(Duration::from_secs(30));
             let message = format!("{FIELD}: needs the kind Machine, which the chart's apis.devops turns on");
             return Err(Problem::new(Reason::ControllerMissing, message));
         }
-        // Without its cluster it can still shrink.
+        // A pool can still scale to zero after its cluster is gone.
         if pool.spec.replicas > 0 {
             self.caches.check_exists(&pool.spec.cluster_name, ctx)?;
         }
-        if let Ok(facts) = self.caches.facts(&pool.spec.cluster_name, ctx) {
-            kubelet(&pool.spec, &facts.version)?;
+        if let Ok(cluster_info) = self.caches.cluster_info(&pool.spec.cluster_name, ctx) {
+            kubelet(&pool.spec, &cluster_info.version)?;
         }
         Ok(plan)
     }
 
-    async fn give_up(
+    async fn remove_host(
         &self,
-        member: &Member,
+        member: &MachineSummary,
         worker: &Worker,
         inventory: &Inventory<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
         if let Some(host) = inventory.hosts.get(&member.node).filter(|_| worker.has_failed) {
-            let note = json!({"metadata": {"annotations": {FAILED_ANNOTATION: format!("{:.0}", Timestamp::now())}}});
-            ctx.patch(&self.inventory, &host.name_any(), note).await?;
+            let patch = json!({"metadata": {"annotations": {FAILED_ANNOTATION: format!("{:.0}", Timestamp::now())}}});
+            ctx.patch(&self.inventory, &host.name_any(), patch).await?;
         }
-        let why = if worker.is_unwanted() { why_unwanted(worker) } else { "the pool has enough without it" };
+        let why = if worker.is_unwanted() { why_unwanted(worker) } else { "the pool has more hosts than it needs" };
         ctx.delete(&self.caches.machines, &member.name, &member.ownership.uid, DeleteParams::default(), why).await
     }
 }
@@ -249,11 +255,12 @@ fn why_unwanted(worker: &Worker) -> &'static str {
     if worker.has_failed { "its host has failed" } else { "the pool selects no SSHHost with its address" }
 }
 
-fn trouble(member: &Member) -> Option<Problem> {
-    member.conditions.unfinished().map(|it| Problem::new(it.reason, format!("Machine {:?}: {it}", member.name)))
+fn machine_problem(member: &MachineSummary) -> Option<Problem> {
+    let problem = member.conditions.unfinished()?;
+    Some(Problem::new(problem.reason, format!("Machine {:?}: {problem}", member.name)))
 }
 
-fn no_spare(member: &Member, worker: &Worker) -> Problem {
+fn no_spare(member: &MachineSummary, worker: &Worker) -> Problem {
     let cause = member.conditions.unfinished().map(|problem| format!(" ({problem})")).unwrap_or_default();
     let message = format!(
         "no spare SSHHost can replace Machine {:?}, so it stays although {}{cause}",
@@ -263,8 +270,8 @@ fn no_spare(member: &Member, worker: &Worker) -> Problem {
     Problem::new(Reason::TooFewHosts, message)
 }
 
-/// Returns how many are ready.
-fn count(workers: &[Worker], replicas: usize, state: &mut NodeDeploymentState) -> usize {
+/// Writes the replica counts to the status, and returns the number of ready workers.
+fn report_counts(workers: &[Worker], replicas: usize, state: &mut NodeDeploymentState) -> usize {
     let number = |count: usize| count.try_into().ok();
     let ready = workers.iter().filter(|each| each.is_ready).count();
     state.replicas = number(workers.len());

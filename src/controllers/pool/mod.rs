@@ -1,4 +1,4 @@
-//! Keeps a NodeDeployment's workers, in a cloud or on hosts.
+//! Reconciles a NodeDeployment's workers, which are cloud machines or SSH hosts.
 
 mod cloud;
 mod hosts;
@@ -18,7 +18,7 @@ use crate::{
 
 pub struct Pools {
     caches: Arc<HostCaches>,
-    inventory: Arc<Cache<hosts::Listed>>,
+    inventory: Arc<Cache<hosts::CachedHost>>,
 }
 
 impl Pools {
@@ -29,7 +29,7 @@ impl Pools {
 
 impl Controller<NodeDeployment> for Pools {
     type Details = NodeDeploymentState;
-    type Memory = hosts::Faults;
+    type Memory = hosts::FailureTimers;
 
     const FINALIZER: Option<&'static str> = Some("matryoshka.onmetal.de/workers");
 
@@ -42,14 +42,14 @@ impl Controller<NodeDeployment> for Pools {
         pool: &NodeDeployment,
         ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
-        faults: &mut hosts::Faults,
+        timers: &mut hosts::FailureTimers,
     ) -> ReconcileResult<String> {
         let provider = &pool.spec.template.cloud;
         report.details.provider = Some(provider.clouds.keys().next().map_or("hosts".into(), String::clone));
         report.details.replicas.get_or_insert(0);
         match &provider.hosts {
-            Some(hosts) => self.keep_hosts(pool, hosts, ctx, report, faults).await,
-            None => cloud::keep(&self.caches, pool, ctx, report).await,
+            Some(hosts) => self.reconcile_hosts(pool, hosts, ctx, report, timers).await,
+            None => cloud::reconcile(&self.caches, pool, ctx, report).await,
         }
     }
 
@@ -58,7 +58,7 @@ impl Controller<NodeDeployment> for Pools {
         pool: &NodeDeployment,
         ctx: &mut ReconcileContext,
         report: &mut Report<NodeDeploymentState>,
-        _: &mut hosts::Faults,
+        _: &mut hosts::FailureTimers,
     ) -> ReconcileResult<()> {
         match pool.spec.template.cloud.hosts {
             _ if pool.finalizers().iter().any(|each| each == "orphan") => Ok(()),
@@ -68,7 +68,7 @@ impl Controller<NodeDeployment> for Pools {
     }
 
     fn summarize(report: &mut Report<NodeDeploymentState>, problem: Option<&Problem>) {
-        let left = problem.or(report.unfinished.as_ref()).cloned();
-        report.outcome("UpToDate", &left.map_or(Ok("Every worker is as the spec asks".into()), Err));
+        let unfinished = problem.or(report.unfinished.as_ref()).cloned();
+        report.outcome("UpToDate", &unfinished.map_or(Ok("Every worker matches the spec".into()), Err));
     }
 }

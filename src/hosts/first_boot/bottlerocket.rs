@@ -1,11 +1,11 @@
-//! The format `bottlerocket`.
+//! Renders bootstrap data in the `bottlerocket` format.
 
 use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::{HEADER, MIRRORED, Member, Plan, mirror_login};
+use super::{HEADER, MIRRORED_REGISTRY, Member, Plan, mirror_login};
 use crate::{
     api::{etcdadm::BottlerocketConfig, problem::Problem},
     hosts::to_toml,
@@ -18,13 +18,11 @@ const MIRROR_BUNDLE: &str = "registry-mirror-ca";
 
 impl Plan<'_> {
     fn images(&self) -> Result<&BottlerocketConfig, Problem> {
-        self.spec
-            .bottlerocket_config
-            .as_ref()
-            .ok_or(Problem::invalid(FIELD, "is required for bottlerocket: give bootstrapImage and pauseImage"))
+        let message = "is required for bottlerocket: set bootstrapImage and pauseImage";
+        self.spec.bottlerocket_config.as_ref().ok_or(Problem::invalid(FIELD, message))
     }
 
-    /// The repository and the version, which the bootstrap container puts together again.
+    /// Splits etcd's image into repository and version, which the bootstrap container takes separately.
     fn etcd_image(&self) -> Result<(&str, &str), Problem> {
         let Some(image) = self.images()?.etcd_image.as_deref().filter(|image| !image.is_empty()) else {
             return Ok(("", ""));
@@ -36,21 +34,18 @@ impl Plan<'_> {
         Ok((repository, tag.strip_prefix('v').unwrap_or(tag)))
     }
 
-    /// Returns the fields that have no effect.
+    /// Validates the spec, and returns the fields that have no effect.
     pub(super) fn check_bottlerocket(&self) -> Result<Vec<String>, Problem> {
         let (spec, images) = (self.spec, self.images()?);
         self.etcd_image()?;
         for (field, text) in
             [("spec.bottlerocketConfig.etcdImage", &images.etcd_image), ("spec.cipherSuites", &spec.cipher_suites)]
         {
-            if text
-                .as_ref()
-                .is_some_and(|text| !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,:/@[]".contains(c)))
-            {
-                return Err(Problem::invalid(
-                    field,
-                    "must be one plain word, as the bootstrap container reads its command by position",
-                ));
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,:/@[]".contains(c);
+            if text.as_ref().is_some_and(|text| !text.chars().all(is_allowed)) {
+                let message =
+                    "may contain only letters, digits and -_.,:/@[], because it becomes a positional argument";
+                return Err(Problem::invalid(field, message));
             }
         }
         let hosts = images.custom_host_containers.iter().flatten().map(|each| each.name.as_str());
@@ -73,7 +68,7 @@ impl Plan<'_> {
                 .as_object()
                 .is_some_and(|fields| fields.keys().any(|key| !["name", "sshAuthorizedKeys"].contains(&key.as_str())))
         };
-        let idle = [
+        let ignored = [
             ("spec.files", spec.files.is_some(), "Bottlerocket takes no files; use customBootstrapContainers"),
             ("spec.preEtcdadmCommands", spec.pre_etcdadm_commands.is_some(), "Bottlerocket has no shell"),
             ("spec.postEtcdadmCommands", spec.post_etcdadm_commands.is_some(), "Bottlerocket has no shell"),
@@ -89,23 +84,20 @@ impl Plan<'_> {
                 proxy.http_proxy.is_some() && proxy.http_proxy != proxy.https_proxy,
                 "Bottlerocket takes only httpsProxy",
             ),
-            ("spec.proxy.noProxy", proxy.no_proxy.is_some() && proxy.https_proxy.is_none(), "there is no httpsProxy"),
+            ("spec.proxy.noProxy", proxy.no_proxy.is_some() && proxy.https_proxy.is_none(), "needs httpsProxy"),
             (
                 "spec.ntp",
                 spec.ntp.as_ref().is_some_and(|ntp| ntp.enabled != Some(true)),
-                "Bottlerocket always keeps time, and takes servers only with enabled",
+                "Bottlerocket always runs NTP, and uses the servers only if enabled is true",
             ),
             (
                 "spec.bottlerocketConfig.etcdImage",
                 images.etcd_image.as_ref().is_some_and(|image| image.contains('@')),
-                "its digest can't be passed on",
+                "the bootstrap container uses the tag and not the digest",
             ),
         ];
-        Ok(idle
-            .into_iter()
-            .filter(|(_, is_idle, _)| *is_idle)
-            .map(|(field, _, why)| format!("{field}: {why}"))
-            .collect())
+        let ignored = ignored.into_iter().filter(|(_, is_ignored, _)| *is_ignored);
+        Ok(ignored.map(|(field, _, why)| format!("{field}: {why}")).collect())
     }
 
     pub(super) fn bottlerocket(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
@@ -116,17 +108,17 @@ impl Plan<'_> {
             all.iter().map(|each| &each.name).zip(fields).collect::<Value>()
         });
         let bundles = spec.cert_bundles.iter().flatten().map(|bundle| (bundle.name.as_str(), bundle.data.as_str()));
-        let bundles = bundles.chain(self.mirror_authority().map(|text| (MIRROR_BUNDLE, text)));
+        let bundles = bundles.chain(self.mirror_ca().map(|text| (MIRROR_BUNDLE, text)));
         let bundles: Vec<_> = bundles
             .map(|(name, text)| (name, json!({"data": BASE64_STANDARD.encode(text), "trusted": true})))
             .collect();
         let login = mirror_login(inputs)?;
         let registry = self.mirror().map(|endpoint| {
             let entry = |[username, password]: [String; 2]| {
-                [MIRRORED, endpoint]
+                [MIRRORED_REGISTRY, endpoint]
                     .map(|registry| json!({"registry": registry, "username": username, "password": password}))
             };
-            json!({"mirrors": {MIRRORED: [format!("https://{endpoint}")]}, "credentials": login.map(entry)})
+            json!({"mirrors": {MIRRORED_REGISTRY: [format!("https://{endpoint}")]}, "credentials": login.map(entry)})
         });
         let servers = spec.ntp.as_ref().filter(|ntp| ntp.enabled == Some(true)).and_then(|ntp| ntp.servers.as_ref());
         let parameters = images.boot.as_ref().and_then(|boot| boot.boot_kernel_parameters.as_ref());
@@ -154,7 +146,7 @@ impl Plan<'_> {
         let words = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
         let command =
             member.join_url.as_ref().map_or(format!("EtcdadmInit {words}"), |url| format!("EtcdadmJoin {words} {url}"));
-        let inner = to_yaml(&json!({"write_files": self.own_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
+        let inner = to_yaml(&json!({"write_files": self.common_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
         let keys: Vec<_> =
             self.spec.users.iter().flatten().flat_map(|user| user.ssh_authorized_keys.iter().flatten()).collect();
         let keys =

@@ -1,11 +1,11 @@
-//! The format `cloud-config`.
+//! Renders bootstrap data in the `cloud-config` format.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::{Value, json};
 use serde_saphyr::LitString;
 
-use super::{HEADER, MIRRORED, Member, Plan, from_secret, line, mirror_login, root_file};
+use super::{HEADER, MIRRORED_REGISTRY, Member, Plan, from_secret, mirror_login, root_file, trimmed_text};
 use crate::{
     api::{
         etcdadm::{BootFile, Encoding, User},
@@ -17,14 +17,14 @@ use crate::{
     util::encoding::{to_yaml, without_nulls},
 };
 
-/// Go checks the module against its public checksum database. etcdadm's own releases come with no checksum.
+/// Builds etcdadm with Go, which verifies the module's checksum. etcdadm's own releases have no checksums.
 const INSTALL: [&str; 2] = [
     "command -v etcdadm || command -v go || { apt-get update && apt-get install -y golang-go; } || yum install -y golang",
     "command -v etcdadm || HOME=/root GOBIN=/usr/local/bin go install sigs.k8s.io/etcdadm@v0.1.5",
 ];
 const RESTART_CONTAINERD: &str = "systemctl daemon-reload && systemctl try-restart containerd";
 
-/// Jinja runs before YAML is parsed, so a quote within `{{ }}` must reach it unescaped, as only a literal block lets it.
+/// Jinja runs before YAML is parsed, so quotes within `{{ }}` must stay unescaped. That needs a literal block.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Command {
@@ -38,56 +38,50 @@ struct Commands {
 }
 
 impl Plan<'_> {
-    /// Returns the fields that have no effect.
+    /// Validates the spec, and returns the fields that have no effect.
     pub(super) fn check_cloud_config(&self) -> Result<Vec<String>, Problem> {
+        let is_mode = |text: &str| u32::from_str_radix(text, 8).is_ok_and(|mode| mode <= 0o7777);
         for (index, file) in self.spec.files.iter().flatten().enumerate() {
-            let refusal = |field, cure| Err(Problem::invalid(format!("spec.files[{index}].{field}"), cure));
+            let refusal = |field, advice| Err(Problem::invalid(format!("spec.files[{index}].{field}"), advice));
             if !file.path.starts_with('/') {
                 return refusal("path", "must be absolute");
             } else if file.content.is_some() && file.content_from.is_some() {
-                return refusal("contentFrom", "give either this or content");
-            } else if file
-                .permissions
-                .as_ref()
-                .is_some_and(|text| !u32::from_str_radix(text, 8).is_ok_and(|mode| mode <= 0o7777))
-            {
+                return refusal("contentFrom", "set either contentFrom or content, not both");
+            } else if !file.permissions.as_deref().is_none_or(is_mode) {
                 return refusal("permissions", "must be octal, such as \"0640\"");
             } else if file.encoding == Some(Encoding::Gzip) && file.content.is_some() {
-                return refusal("encoding", "text can't hold gzip; use gzip+base64, or contentFrom");
+                return refusal("encoding", "content can't be raw gzip; use gzip+base64, or contentFrom");
             }
         }
         if let Some(index) =
             self.spec.users.iter().flatten().position(|user| user.passwd.is_some() && user.passwd_from.is_some())
         {
-            return Err(Problem::invalid(format!("spec.users[{index}].passwdFrom"), "give either this or passwd"));
+            let message = "set either passwdFrom or passwd, not both";
+            return Err(Problem::invalid(format!("spec.users[{index}].passwdFrom"), message));
         }
         let version = self.spec.cloud_init_config.as_ref().and_then(|etcd| etcd.version.as_deref());
         if version.is_some_and(|version| !version.is_empty() && Version::parse(version).is_err()) {
             return Err(Problem::invalid("spec.cloudInitConfig.version", "must be a full version, such as 3.5.16"));
         }
-        let idle = [
+        let ignored = [
             ("spec.bottlerocketConfig: applies only to bottlerocket", self.spec.bottlerocket_config.is_some()),
             (
                 "spec.etcdadmInstallCommands: etcdadmBuiltin is set",
                 self.spec.etcdadm_builtin && self.spec.etcdadm_install_commands.is_some(),
             ),
         ];
-        Ok(idle.into_iter().filter(|(_, is_idle)| *is_idle).map(|(text, _)| text.into()).collect())
+        Ok(ignored.into_iter().filter(|(_, is_ignored)| *is_ignored).map(|(text, _)| text.into()).collect())
     }
 
     pub(super) fn cloud_config(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
         let spec = self.spec;
-        let mut files = self.own_files(member, "/etc/etcd/pki");
+        let mut files = self.common_files(member, "/etc/etcd/pki");
         files.extend(self.containerd_files(inputs)?);
         for (index, file) in spec.files.iter().flatten().enumerate() {
-            files.push(users_file(file, inputs, &format!("spec.files[{index}].contentFrom"))?);
+            files.push(spec_file(file, inputs, &format!("spec.files[{index}].contentFrom"))?);
         }
-        let users = spec
-            .users
-            .iter()
-            .flatten()
-            .enumerate()
-            .map(|(index, user)| account(user, inputs, &format!("spec.users[{index}].passwdFrom")));
+        let users = spec.users.iter().flatten().enumerate();
+        let users = users.map(|(index, user)| account(user, inputs, &format!("spec.users[{index}].passwdFrom")));
         let bundles: Vec<&String> = spec.cert_bundles.iter().flatten().map(|bundle| &bundle.data).collect();
         let settings = without_nulls(json!({
             "write_files": files,
@@ -104,7 +98,7 @@ impl Plan<'_> {
         };
         let commands = Commands { runcmd: self.commands(member).into_iter().map(command).collect() };
         let text = format!("{HEADER}{}{}", to_yaml(&settings), to_yaml(&commands));
-        // A shell's `${#name}` would open a Jinja comment. This yields the brace with no quote, and so suits any scalar.
+        // A shell's `${#name}` would open a Jinja comment. The replacement needs no quotes, so it fits any YAML scalar.
         Ok(if text.contains("endraw") { text } else { text.replace("${#", "${{ {}|string|first }}#") })
     }
 
@@ -127,26 +121,26 @@ impl Plan<'_> {
         );
         let Some(endpoint) = self.mirror() else { return Ok(files) };
 
-        let authority =
-            self.mirror_authority().map(|text| (format!("/etc/containerd/certs.d/{endpoint}/ca.crt"), text));
+        let authority = self.mirror_ca().map(|text| (format!("/etc/containerd/certs.d/{endpoint}/ca.crt"), text));
         files.extend(authority.as_ref().map(|(path, text)| root_file(path, "0644", text)));
         let login =
             mirror_login(inputs)?.map(|[username, password]| json!({"username": username, "password": password}));
-        // containerd looks these up by the host alone.
+        // containerd looks up TLS and login settings by the host alone, without the path.
         let host = endpoint.split('/').next().unwrap_or_default();
         let access = (authority.is_some() || login.is_some())
             .then(|| json!({host: {"tls": authority.map(|(path, _)| json!({"ca_file": path})), "auth": login}}));
-        let registry = json!({"mirrors": {MIRRORED: {"endpoint": [format!("https://{endpoint}")]}}, "configs": access});
+        let registry =
+            json!({"mirrors": {MIRRORED_REGISTRY: {"endpoint": [format!("https://{endpoint}")]}}, "configs": access});
         let addition = to_toml(&json!({"plugins": {"io.containerd.grpc.v1.cri": {"registry": registry}}}));
         let mut file =
             root_file("/etc/containerd/config_append.toml", "0600", &BASE64_STANDARD.encode(format!("\n{addition}")));
-        // Jinja must not read the password.
+        // Base64 keeps Jinja from interpreting the password.
         file["encoding"] = json!(Encoding::Base64);
         files.push(file);
         Ok(files)
     }
 
-    /// They run as one script, so the proxy's variables reach the downloads that follow.
+    /// cloud-init runs these commands as one script, so the exported proxy variables apply to later downloads.
     fn commands(&self, member: &Member) -> Vec<String> {
         let (spec, variables) = (self.spec, self.proxy_variables());
         let given = |commands: &Option<Vec<String>>| {
@@ -183,14 +177,14 @@ impl Plan<'_> {
     }
 }
 
-/// A Secret's content goes as base64, so that neither Jinja nor YAML touches it.
-fn users_file(file: &BootFile, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<Value, Problem> {
+/// A Secret's content is written as base64, so that neither Jinja nor YAML changes it.
+fn spec_file(file: &BootFile, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<Value, Problem> {
     let secret = file.content_from.as_ref().map(|from| from_secret(inputs, from, field)).transpose()?;
     let (content, encoding) = match (secret, file.encoding) {
         (None, encoding) => (file.content.clone().unwrap_or_default(), encoding),
         (Some(bytes), None) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::Base64)),
         (Some(bytes), Some(Encoding::Gzip)) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::GzipBase64)),
-        (Some(bytes), encoding) => (line(bytes), encoding),
+        (Some(bytes), encoding) => (trimmed_text(bytes), encoding),
     };
     let permissions = file.permissions.as_deref().or(secret.map(|_| "0600"));
     Ok(
@@ -208,10 +202,10 @@ fn account(user: &User, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<Value, 
         "sudo": user.sudo,
         "homedir": user.home_dir,
         "primary_group": user.primary_group,
-        // cloud-init's `inactive` is a number of days, and locks nothing by itself.
+        // cloud-init's `inactive` is a number of days and doesn't lock the account, so expire the account.
         "expiredate": (user.inactive == Some(true)).then_some("1970-01-02"),
         "lock_passwd": user.lock_password,
-        "passwd": hash.map(|bytes| line(bytes)).or(user.passwd.clone()),
+        "passwd": hash.map(|bytes| trimmed_text(bytes)).or(user.passwd.clone()),
         "ssh_authorized_keys": user.ssh_authorized_keys.as_ref().filter(|keys| !keys.is_empty()),
     }))
 }

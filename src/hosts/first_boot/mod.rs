@@ -1,4 +1,4 @@
-//! An EtcdadmConfig to the data for its machine's first boot. No I/O.
+//! Renders an EtcdadmConfig as the bootstrap data for its machine's first boot. No I/O.
 
 mod bottlerocket;
 mod cloud_config;
@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{check_text, is_registry_path};
+use super::{check_no_nul, is_registry_path};
 use crate::{
     api::{
         etcdadm::{BootFormat, EtcdadmConfigSpec, FromSecret},
@@ -18,19 +18,19 @@ use crate::{
     render::inputs::{Inputs, Source, SourceKind},
 };
 
-/// The registry that `registryMirror` stands in for.
-const MIRRORED: &str = "public.ecr.aws";
+/// The registry that `registryMirror` mirrors.
+const MIRRORED_REGISTRY: &str = "public.ecr.aws";
 const MIRROR_LOGIN: &str = "registry-credentials";
 const HEADER: &str = "## template: jinja\n#cloud-config\n";
 
-/// What the spec doesn't say.
+/// The inputs for one etcd member that don't come from the spec.
 pub struct Member {
     pub name: String,
-    /// Where it joins. None for the first.
+    /// The URL of the etcd cluster to join. None for the first member.
     pub join_url: Option<String>,
-    /// As PEM.
-    pub authority: String,
-    pub authority_key: String,
+    /// The etcd CA's certificate and key, as PEM.
+    pub ca_certificate: String,
+    pub ca_key: String,
 }
 
 /// A spec that has been validated.
@@ -43,19 +43,19 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(spec: &'a EtcdadmConfigSpec) -> Result<Self, Problem> {
-        check_text("spec", &json!(spec))?;
+        check_no_nul("spec", &json!(spec))?;
         let mut plan = Self { spec, format: spec.format.unwrap_or_default(), ignored: Vec::new() };
         if plan.mirror().is_some_and(|endpoint| !is_registry_path(endpoint)) {
             return Err(Problem::invalid("spec.registryMirror.endpoint", "must be host[:port][/path], with no scheme"));
         }
-        let mut idle = match plan.format {
+        let mut ignored = match plan.format {
             BootFormat::CloudConfig => plan.check_cloud_config()?,
             BootFormat::Bottlerocket => plan.check_bottlerocket()?,
         };
         if spec.registry_mirror.as_ref().is_some_and(|mirror| mirror.ca_cert.is_some()) && plan.mirror().is_none() {
-            idle.push("spec.registryMirror.caCert: there is no endpoint".into());
+            ignored.push("spec.registryMirror.caCert: has no effect without an endpoint".into());
         }
-        plan.ignored = idle;
+        plan.ignored = ignored;
         plan.sources().map(|_| plan)
     }
 
@@ -81,18 +81,18 @@ impl<'a> Plan<'a> {
         self.spec.registry_mirror.as_ref()?.endpoint.as_deref().filter(|endpoint| !endpoint.is_empty())
     }
 
-    fn mirror_authority(&self) -> Option<&str> {
+    fn mirror_ca(&self) -> Option<&str> {
         self.mirror().and(self.spec.registry_mirror.as_ref()?.ca_cert.as_deref()).filter(|text| !text.is_empty())
     }
 
-    /// The `write_files` of both formats.
-    fn own_files(&self, member: &Member, directory: &str) -> Vec<Value> {
+    /// Returns the `write_files` entries that both formats need.
+    fn common_files(&self, member: &Member, directory: &str) -> Vec<Value> {
         let mut files = vec![
-            root_file(&format!("{directory}/ca.crt"), "0640", &member.authority),
+            root_file(&format!("{directory}/ca.crt"), "0640", &member.ca_certificate),
             root_file("/run/cluster-api/placeholder", "0640", "This file makes its directory exist.\n"),
         ];
         files.extend(
-            (!self.spec.omit_ca_key).then(|| root_file(&format!("{directory}/ca.key"), "0600", &member.authority_key)),
+            (!self.spec.omit_ca_key).then(|| root_file(&format!("{directory}/ca.key"), "0600", &member.ca_key)),
         );
         files
     }
@@ -106,14 +106,14 @@ fn from_secret<'a>(inputs: &'a Inputs<Vec<u8>>, from: &FromSecret, field: &str) 
     inputs.file(&Source::new(SourceKind::Secret, &from.secret.name, field)?, &from.secret.key, field)
 }
 
-/// Without the line break that a file ends in.
-fn line(bytes: &[u8]) -> String {
+/// Decodes a file as text, without a byte order mark or trailing line breaks.
+fn trimmed_text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()
 }
 
-/// The user and the password, if the Secret exists.
+/// Returns the mirror's username and password, if their Secret exists.
 fn mirror_login(inputs: &Inputs<Vec<u8>>) -> Result<Option<[String; 2]>, Problem> {
     let source = Source::new(SourceKind::Secret, MIRROR_LOGIN, "")?;
-    let part = |key| inputs.file(&source, key, "spec.registryMirror").map(|bytes| line(bytes));
+    let part = |key| inputs.file(&source, key, "spec.registryMirror").map(|bytes| trimmed_text(bytes));
     inputs.0.contains_key(&source).then(|| Ok([part("username")?, part("password")?])).transpose()
 }

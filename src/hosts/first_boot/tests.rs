@@ -13,8 +13,8 @@ fn render(spec: Value, join_url: Option<&str>) -> String {
     let member = Member {
         name: "m".into(),
         join_url: join_url.map(String::from),
-        authority: "CRT\n".into(),
-        authority_key: "KEY\n".into(),
+        ca_certificate: "CRT\n".into(),
+        ca_key: "KEY\n".into(),
     };
     let login = [("username".into(), "u\n".into()), ("password".into(), "p\"".into())].into();
     let inputs = Inputs([(Source::new(SourceKind::Secret, MIRROR_LOGIN, "").unwrap(), login)].into());
@@ -30,7 +30,7 @@ fn decoded(value: &Value) -> String {
 }
 
 #[test]
-fn an_empty_spec_founds_or_joins() {
+fn an_empty_spec_runs_etcdadm_init_or_join() {
     for (url, command) in [
         (None, "etcdadm init --init-system systemd && "),
         (Some("https://a:2379"), "etcdadm join https://a:2379 --init"),
@@ -52,7 +52,7 @@ fn a_mirror_without_a_ca_is_still_verified() {
 }
 
 #[test]
-fn the_bootstrap_container_gets_its_words_by_position() {
+fn the_bootstrap_container_gets_positional_arguments() {
     for (more, url, command) in [
         ("}", None, "EtcdadmInit   "),
         (
@@ -73,7 +73,7 @@ fn the_bootstrap_container_gets_its_words_by_position() {
 }
 
 #[test]
-fn bad_input_and_idle_fields_are_named() {
+fn invalid_and_ignored_fields_are_named() {
     for (spec, start) in [
         ("format: bottlerocket", "spec.bottlerocketConfig: is required"),
         (&format!("{IMAGES}, etcdImage: 'r:5000/etcd'}}"), "spec.bottlerocketConfig.etcdImage: must have a tag"),
@@ -95,13 +95,13 @@ fn bad_input_and_idle_fields_are_named() {
     }
 }
 
-const ODD_TEXT: &str = "([^\\x00]|[\"'`$()\\\\\n\t:#= -]|yes|0644){1,24}";
+const SPECIAL_TEXT: &str = "([^\\x00]|[\"'`$()\\\\\n\t:#= -]|yes|0644){1,24}";
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
     #[test]
-    fn any_text_survives_cloud_config_and_its_shell(text in ODD_TEXT) {
+    fn any_text_survives_cloud_config_and_its_shell(text in SPECIAL_TEXT) {
         let spec = json!({
             "etcdadmBuiltin": true,
             "proxy": {"httpProxy": text},
@@ -113,12 +113,12 @@ proptest! {
         prop_assert_eq!(&data["write_files"][4]["content"], &text);
         prop_assert_eq!(&data["users"], &json!([{"name": text, "ssh_authorized_keys": [text]}]));
         let commands: Vec<&str> = data["runcmd"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
-        let stand_ins = "systemctl() { :; }; etcdadm() { printf '%s|%s' \"$5\" \"$http_proxy\"; false; }";
-        prop_assert_eq!(bash(&format!("{stand_ins}\n{}", commands.join("\n"))), format!("{text}|{text}"));
+        let stubs = "systemctl() { :; }; etcdadm() { printf '%s|%s' \"$5\" \"$http_proxy\"; false; }";
+        prop_assert_eq!(bash(&format!("{stubs}\n{}", commands.join("\n"))), format!("{text}|{text}"));
     }
 
     #[test]
-    fn the_toml_parses_back_to_the_values_given(text in ODD_TEXT) {
+    fn the_toml_parses_back_to_the_values_given(text in SPECIAL_TEXT) {
         let name = format!("x{text}");
         let spec = json!({
             "format": "bottlerocket",

@@ -1,16 +1,16 @@
-# Moves a node that kubeadm joined to its cluster's new CA. The kubelet restarts, and its pods run on.
+# Switches a node that kubeadm joined to its cluster's new CA. The kubelet restarts, and its pods keep running.
 
 CERTIFICATE=/var/lib/kubelet/pki/kubelet-client-current.pem
 BOOTSTRAP=/etc/kubernetes/bootstrap-kubelet.conf
 TRUSTED=/etc/kubernetes/pki/ca.crt
 
-# ask PATH CONTENT_TYPE CURL_ARGUMENT...: as the node, of a server that the new CA vouches for.
-ask() {
+# call_api PATH CONTENT_TYPE CURL_ARGUMENT...: sends a request as the node, and verifies the server with the new CA.
+call_api() {
   curl --silent --show-error --fail --globoff --max-time 10 --retry 3 --cacert "$TRUSTED.next" --cert $CERTIFICATE \
     --header "Content-Type: application/$2" "${@:3}" --url "$server$1"
 }
 
-# A kubelet that finds no certificate works on with the one in this file, and at once asks for another.
+# A kubelet without a certificate falls back to the bootstrap kubeconfig, and immediately requests a new certificate.
 renew() {
   local old
   old=$(base64 -w0 $CERTIFICATE)
@@ -36,15 +36,15 @@ await_certificate() {
 
 step() {
   local server node
-  # An earlier run was cut off.
+  # Finish an earlier run that was interrupted.
   [[ -e $CERTIFICATE || ! -e $BOOTSTRAP ]] || await_certificate
-  [[ -e $CERTIFICATE ]] || fail "there is no $CERTIFICATE. This needs a node that kubeadm joined, whose kubelet rotates its certificate"
+  [[ -e $CERTIFICATE ]] || fail "there is no $CERTIFICATE. This script needs a node that kubeadm joined, whose kubelet rotates its certificate"
   server=$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf)
   printf %s "$new_authority" >"$TRUSTED.next"
-  node=$(ask /apis/authentication.k8s.io/v1/selfsubjectreviews json --data '{}' | sed -n 's/.*"username": *"system:node:\([^"]*\)".*/\1/p')
-  [[ $node ]] || fail "$server doesn't take this host for a node of the cluster"
+  node=$(call_api /apis/authentication.k8s.io/v1/selfsubjectreviews json --data '{}' | sed -n 's/.*"username": *"system:node:\([^"]*\)".*/\1/p')
+  [[ $node ]] || fail "$server doesn't recognise this host as a node of the cluster"
   if [[ -e $BOOTSTRAP || $(<$TRUSTED) != "$(<"$TRUSTED.next")" ]]; then renew; fi
-  ask "/api/v1/nodes/$node" merge-patch+json --request PATCH --data "$mark" >/dev/null
+  call_api "/api/v1/nodes/$node" merge-patch+json --request PATCH --data "$mark" >/dev/null
   rm "$TRUSTED.next"
   echo "Node $node has the new CA"
 }

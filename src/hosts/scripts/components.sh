@@ -1,4 +1,4 @@
-# Each version has a directory of its own, so fetching one disturbs nothing that runs.
+# Installs the Kubernetes binaries. Each version has its own directory, so a download doesn't affect what is running.
 
 # version_of PROGRAM PATH
 version_of() {
@@ -11,12 +11,12 @@ version_of() {
 
 step() {
   local program present url
-  own /opt/matryoshka
+  track /opt/matryoshka
   mkdir -p "$bin"
   for program in "${programs[@]}"; do
     present=$(command -v "$program" || true)
     if [[ $present && $(version_of "$program" "$present") == "$version" ]]; then
-      # A copy, so that the package manager can't change a node's version.
+      # Copy the binary, so that the package manager can't change the node's version.
       [[ $present -ef $bin/$program ]] || put "$bin/$program" 755 <"$present"
     else
       url=$source/$version/bin/linux/$(architecture)/$program

@@ -1,4 +1,4 @@
-# Gives this host's etcd member a later patch of its minor. If the member then isn't ready, it goes back.
+# Upgrades this host's etcd member to a later patch version, and rolls back if the member then isn't ready.
 
 MANIFEST=/etc/kubernetes/manifests/etcd.yaml
 
@@ -7,7 +7,7 @@ member_is_ready() {
     -o 'jsonpath={.spec.containers[0].image} {.status.containerStatuses[0].ready}') == *":$tag true" ]]
 }
 
-# The kubelet passes over a file whose name starts with a dot, so it never sees half a manifest.
+# The kubelet ignores files whose names start with a dot, so it never sees a partly written manifest.
 set_tag() {
   sed -E "s/^( *image: .*):[^:]+\$/\1:$1/" $MANIFEST | install -m 600 /dev/stdin "${MANIFEST%/*}/.etcd.yaml"
   mv "${MANIFEST%/*}/.etcd.yaml" $MANIFEST
@@ -18,7 +18,7 @@ step() {
   present=$(sed -nE 's/^ *image: .*:([^:]+)$/\1/p' $MANIFEST)
   [[ ${present%.*} == "${tag%.*}" ]] && printf '%s\n' "$present" "$tag" | sort -VC || return 0
   if [[ $present != "$tag" ]]; then
-    # Each new try takes the member down again, so there are few.
+    # Each attempt takes the member down, so a failed upgrade is retried only after six hours.
     [[ -z $(find "$STATE/etcd-refused" -mmin -360 2>/dev/null) ]] || fail "$(<"$STATE/etcd-refused")"
     printf %s "$configuration" >"$STATE/etcd-patch.yaml"
     kubeadm config images pull --config "$STATE/etcd-patch.yaml" ||
@@ -29,7 +29,7 @@ step() {
   until member_is_ready 2>/dev/null; do
     if ((SECONDS >= deadline)); then
       set_tag "$present"
-      echo "etcd $tag wasn't ready in 5 minutes, so $present is back" >"$STATE/etcd-refused"
+      echo "etcd $tag wasn't ready in 5 minutes, so it was rolled back to $present" >"$STATE/etcd-refused"
       fail "$(<"$STATE/etcd-refused")"
     fi
     sleep 2

@@ -1,8 +1,8 @@
-# Founds the cluster or joins it. An attempt that fails is undone, so the next starts clean.
+# Runs kubeadm init or kubeadm join. A failed attempt is undone, so that the next one starts clean.
 
 undo() {
   kubeadm reset --force --cri-socket unix:///run/containerd/containerd.sock >/dev/null 2>&1
-  # The reset empties directories that a user's files may be in.
+  # kubeadm reset empties directories that may hold the user's files, so those must be copied again.
   rm -f "$STATE/joining" "$STATE/join.yaml" "$STATE/done/EnsureCopyFiles"
   fail "$*"
 }
@@ -16,16 +16,16 @@ attempt() {
 }
 
 step() {
-  [[ ! -e $STATE/joining ]] || undo "an earlier attempt was cut off, and is now undone"
+  [[ ! -e $STATE/joining ]] || undo "an earlier attempt was interrupted and has been undone"
   if has_joined; then
-    # It registers only as it starts.
+    # The kubelet registers its Node only when it starts.
     systemctl restart kubelet
-  elif [[ $founding ]]; then
-    install -m 600 /dev/stdin "$STATE/join.yaml" <<<"$founding"
+  elif [[ $init_config ]]; then
+    install -m 600 /dev/stdin "$STATE/join.yaml" <<<"$init_config"
     attempt init --config "$STATE/join.yaml" --skip-token-print
   else
     [[ $token ]] || exit 75
-    install -m 600 /dev/stdin "$STATE/join.yaml" <<<"${joining/TOKEN/$token}"
+    install -m 600 /dev/stdin "$STATE/join.yaml" <<<"${join_config/TOKEN/$token}"
     attempt join --config "$STATE/join.yaml"
   fi
   echo "$version" >"$STATE/version"

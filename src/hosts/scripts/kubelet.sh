@@ -1,12 +1,12 @@
-# The kubelet's service. kubeadm starts it when the host joins.
+# Sets up the kubelet's systemd service. kubeadm starts the service when the host joins.
 
 UNIT=/etc/systemd/system/kubelet.service.d/90-matryoshka.conf
 KUBEADM_FLAGS=/var/lib/kubelet/kubeadm-flags.env
 
-# first_address FAMILY: of the interface, leaving out those that don't last.
+# first_address FAMILY: prints the interface's first address that is neither temporary nor deprecated.
 first_address() { ip -o "-$1" address show dev "$device" scope global -temporary -deprecated | awk '{sub("/.*", "", $4); print $4; exit}'; }
 
-# The address that we dial may be a name, or one that a router translates. The kubelet then chooses.
+# Prints --node-ip. If the SSH address is a DNS name or behind NAT and no device is set, the kubelet chooses.
 node_addresses() {
   local family found=() own
   own=$(ip -o address show | awk -v wanted="$address" '{sub("/.*", "", $4)} $4 == wanted {print $2; exit}')
@@ -54,7 +54,7 @@ END
   fi
   find /opt/matryoshka -mindepth 1 -maxdepth 1 ! -path "${bin%/bin}" -exec rm -rf {} +
   for program in "$bin"/*; do
-    [[ -e /usr/local/bin/${program##*/} ]] || { own "/usr/local/bin/${program##*/}" && ln -sf "$program" /usr/local/bin/; }
+    [[ -e /usr/local/bin/${program##*/} ]] || { track "/usr/local/bin/${program##*/}" && ln -sf "$program" /usr/local/bin/; }
   done
 }
 
@@ -62,17 +62,17 @@ await_kubelet() {
   local deadline=$((SECONDS + 60))
   until curl --silent --noproxy '*' --insecure --output /dev/null https://localhost:10250 ||
     curl --silent --noproxy '*' --fail --output /dev/null http://127.0.0.1:10248/healthz; do
-    ((SECONDS < deadline && $(systemctl show --property NRestarts --value kubelet) < 2)) || go_back
+    ((SECONDS < deadline && $(systemctl show --property NRestarts --value kubelet) < 2)) || roll_back
     sleep 1
   done
 }
 
-# One wrong flag on a Cluster would otherwise stop every node.
-go_back() {
-  local said
-  said=$(journalctl -u kubelet -o cat -n 400 | grep -E '^E|^[Ee]rror' | tail -n 1) || true
+# Restores the previous unit. Otherwise one wrong flag on a Cluster would stop every node.
+roll_back() {
+  local reason
+  reason=$(journalctl -u kubelet -o cat -n 400 | grep -E '^E|^[Ee]rror' | tail -n 1) || true
   if [[ $earlier ]]; then put $UNIT 644 <<<"$earlier"; else rm $UNIT; fi
   systemctl daemon-reload
   systemctl restart kubelet
-  fail "the kubelet didn't start with the new settings, so the old ones are back. $said"
+  fail "the kubelet didn't start with the new settings, so the old ones are back. $reason"
 }

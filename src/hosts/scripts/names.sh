@@ -1,4 +1,4 @@
-# In place, as /etc/hosts may be a mount, and pods in the host's network copy it.
+# Edits /etc/hosts in place, because it may be a mount, and host-network pods copy it.
 step() {
   local kept line
   kept=$(grep -v ' # matryoshka$' /etc/hosts || true)

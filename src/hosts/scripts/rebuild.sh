@@ -1,13 +1,13 @@
-# Gives a control-plane host new certificates and the settings of the spec. If its pods then don't start, it goes back.
+# Gives a control-plane host new certificates and the spec's settings, and rolls back if its pods then don't start.
 
 KUBERNETES=/etc/kubernetes
 
 phase() { kubeadm init phase "$@" --config "$STATE/kubeadm.yaml"; }
 
-# Through this host's own API server.
+# Runs kubectl against this host's own API server.
 in_cluster() { kubectl --kubeconfig $KUBERNETES/admin.conf --server "$server" --request-timeout 5s -n kube-system "$@"; }
 
-# The annotation tells the new pods from the old.
+# The revision annotation distinguishes the new pods from the old ones.
 pods_are_ready() {
   local part
   for part in kube-apiserver kube-controller-manager kube-scheduler; do
@@ -19,22 +19,22 @@ pods_are_ready() {
 
 restore() { cp -a "$STATE"/working/. $KUBERNETES/ && rm -rf "$STATE/working"; }
 
-# last_words PATTERN: the last line that starts so, in the logs of pods made since the change.
-last_words() {
+# last_error PATTERN: prints the last log line that starts with PATTERN, from pods created since the change.
+last_error() {
   find /var/log/pods/kube-system_{etcd,kube-apiserver,kube-controller-manager,kube-scheduler}-"$node"_* -maxdepth 0 \
     -newer "$STATE/kubeadm.yaml" -exec grep -rahE "^[^ ]+ stderr F ($1)" {} + 2>/dev/null | tail -n 1 | cut -d' ' -f4- || true
 }
 
-go_back() {
-  local said
-  said=$(last_words 'Error:|flag provided|invalid |E.*command failed')
+roll_back() {
+  local reason
+  reason=$(last_error 'Error:|flag provided|invalid |E.*command failed')
   restore
-  printf '%s\n%s\n' "$digest" "the new settings didn't start, so the old ones are back. $said" >"$STATE/refused"
+  printf '%s\n%s\n' "$digest" "the new settings didn't start, so the old ones are back. $reason" >"$STATE/refused"
   fail "$(tail -n 1 "$STATE/refused")"
 }
 
 step() {
-  # Each new try takes the API server down again, so there are few.
+  # Each attempt takes the API server down, so settings that failed are retried only after six hours.
   find "$STATE/refused" -mmin +360 -delete 2>/dev/null || true
   [[ $(head -n 1 "$STATE/refused" 2>/dev/null) != "$digest" ]] || fail "$(tail -n 1 "$STATE/refused")"
   if [[ ! -d $STATE/working ]]; then
@@ -49,14 +49,14 @@ step() {
     [[ ! -e $KUBERNETES/$client.conf ]] || kubeadm certs renew $client.conf --config "$STATE/kubeadm.yaml" >/dev/null
   done
   phase control-plane all >/dev/null
-  # etcd reloads its certificates, so only other settings restart it.
+  # etcd reloads its certificates by itself, so it is restarted only when its settings change.
   [[ -e $STATE/etcd-revision ]] || echo "$etcd_revision" >"$STATE/etcd-revision"
   [[ $(<"$STATE/etcd-revision") == "$etcd_revision" ]] || phase etcd local >/dev/null
 
-  # The kubelet can take over two minutes to report healthy pods. A refused flag needs no such wait.
+  # The kubelet can take over two minutes to report healthy pods. An invalid flag is rolled back without waiting.
   local deadline=$((SECONDS + 300))
   until pods_are_ready 2>/dev/null; do
-    ((SECONDS < deadline)) && [[ -z $(last_words 'Error: (unknown flag|invalid argument)|flag provided') ]] || go_back
+    ((SECONDS < deadline)) && [[ -z $(last_error 'Error: (unknown flag|invalid argument)|flag provided') ]] || roll_back
     sleep 2
   done
   echo "$etcd_revision" >"$STATE/etcd-revision"
@@ -65,7 +65,7 @@ step() {
   [[ -z $has_proxy ]] || update_proxy
 }
 
-# Its pods read their settings only as they start.
+# kube-proxy reads its configuration only at startup.
 update_proxy() {
   local before
   before=$(in_cluster get configmap kube-proxy --ignore-not-found -o 'jsonpath={.data}')

@@ -1,4 +1,4 @@
-# Takes the host out of its cluster, and puts back what we changed. Packages that we installed stay.
+# Removes the host from its cluster and undoes the operator's changes. Installed packages stay.
 
 remove_containers() {
   local task
@@ -8,7 +8,7 @@ remove_containers() {
 
 archive() {
   local name=/var/backups/matryoshka/control-plane
-  # etcd must stand still, or the copy may be torn.
+  # Stop etcd first, or the copy may be inconsistent.
   systemctl stop kubelet
   ctr -n k8s.io tasks list -q | xargs -r -n 1 ctr -n k8s.io tasks kill --all --signal KILL || true
   install -d -m 700 "${name%/*}"
@@ -32,14 +32,14 @@ leave() {
   rm -rf --one-file-system /etc/kubernetes /var/lib/{kubelet,cni} /var/log/{pods,containers} /etc/cni/net.d/10-flannel.conflist
 }
 
-is_ours() { grep -qxF "$1" "$STATE/made"; }
+is_tracked() { grep -qxF "$1" "$STATE/made"; }
 
 step() {
   local path kept
   [[ ! -e $STATE/version && ! -e $STATE/joining ]] || leave
   rm -f "$STATE/version" "$STATE/joining"
-  ! is_ours /etc/systemd/system/kubelet.service.d/90-matryoshka.conf || systemctl disable --now kubelet || true
-  ! is_ours /etc/systemd/system/containerd.service || systemctl disable --now containerd || true
+  ! is_tracked /etc/systemd/system/kubelet.service.d/90-matryoshka.conf || systemctl disable --now kubelet || true
+  ! is_tracked /etc/systemd/system/containerd.service || systemctl disable --now containerd || true
   while read -r path; do
     rm -rf --one-file-system -- "$path"
     [[ ! -e $STATE/before$path ]] || cp -a -- "$STATE/before$path" "$path"

@@ -1,5 +1,5 @@
-# Runs the function `step` once for each `digest`, alone on the host, and to its end even if the connection drops.
-# When the step is done already, the function `recheck` runs if the script has one.
+# Runs the function `step` once per `digest`, under a host-wide lock, and to completion even if the connection drops.
+# If the step is already done, the function `recheck` runs instead, if the script has one.
 
 STATE=/var/lib/matryoshka
 LOCK=/run/matryoshka.lock
@@ -10,8 +10,8 @@ fail() { echo "$*" >&2; exit 1; }
 
 is_same() { [[ -f $1 && -f $2 && $(sha256sum <"$1") == "$(sha256sum <"$2")" ]]; }
 
-# own PATH: the reset will remove it, and put back what is there now.
-own() {
+# track PATH: backs up PATH, so that the reset can remove it and restore the original.
+track() {
   grep -qxF -- "$1" $STATE/made && return
   [[ ! -e $1 ]] || cp -a --parents -- "$1" $STATE/before
   printf '%s\n' "$1" >>$STATE/made
@@ -21,7 +21,7 @@ own() {
 put() {
   [[ ! -d $1 ]] || fail "$1 is a directory"
   mkdir -p -- "${1%/*}/"
-  own "$1"
+  track "$1"
   install -m "$2" /dev/stdin "$1.new"
   mv -f -- "$1.new" "$1"
 }
@@ -34,7 +34,7 @@ put_files() {
   done
 }
 
-# fetch URL CHECKSUM_URL FILE: the checksums are alone in their file, or beside the names.
+# fetch URL CHECKSUM_URL FILE: the checksum file holds either one checksum, or lines of checksum and file name.
 fetch() {
   local get=(curl --fail --silent --show-error --location --retry 2 --connect-timeout 20 --globoff) sums sum
   [[ ! $download_proxy ]] || get+=(--proxy "$download_proxy")
@@ -52,8 +52,8 @@ architecture() { uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/'; }
 
 has_joined() { [[ -e /etc/kubernetes/kubelet.conf && ! -e $STATE/joining ]]; }
 
-# A host serves one Machine, and we touch no node of another cluster.
-claim() {
+# Records the Machine that owns this host. Fails if another Machine or another cluster already has the host.
+claim_host() {
   if [[ -s $STATE/owner ]]; then
     [[ $(<$STATE/owner) == "$owner" ]] || fail "the host belongs to $(<$STATE/owner). Delete that Machine first"
     return
@@ -73,10 +73,10 @@ main() {
   export PATH=$bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C
   [[ $name != Reset || $(cat $STATE/owner 2>/dev/null) == "$owner" ]] || exit 0
   exec 9>>$LOCK
-  # The lock's holder is a `timeout`, which hands the signal on to all of its step.
+  # The lock file holds the PID of a `timeout` process, which forwards the signal to its whole step.
   flock -n 9 || { [[ $name != Reset ]] || kill "$(<$LOCK)" || true; flock 9; }
   echo $PPID >$LOCK
-  claim
+  claim_host
   if [[ $(cat "$STATE/done/$name" 2>/dev/null) == "$digest" ]]; then
     ! declare -F recheck >/dev/null || recheck </dev/null
     exit 0

@@ -1,4 +1,4 @@
-# containerd, runc and the CNI plugins: each the host's own, if it has one that will do.
+# Installs containerd, runc and the CNI plugins, unless the host already has a usable version.
 
 CONFIG=/etc/containerd/config.toml
 
@@ -9,7 +9,7 @@ unpack() {
   rm -rf "$STATE/unpacked"
   mkdir "$STATE/unpacked"
   tar -xzf "$STATE/archive" -C "$STATE/unpacked"
-  # Backwards by name, so that the file by which we know the rest comes late.
+  # Install in reverse order, so that the file which is checked for (bridge, containerd) comes late.
   find "$STATE/unpacked" -type f -perm -u+x | sort -r | while read -r file; do put "$3/${file##*/}" 755 <"$file"; done
   rm -rf "$STATE/archive" "$STATE/unpacked"
 }
@@ -22,12 +22,12 @@ install_programs() {
   fi
   if [[ ! -x /opt/cni/bin/bridge ]]; then
     url=$cni_source/v$cni_version/cni-plugins-linux-$(architecture)-v$cni_version.tgz
-    [[ -d /opt/cni ]] || own /opt/cni
+    [[ -d /opt/cni ]] || track /opt/cni
     unpack "$url" "$url.sha256" /opt/cni/bin
   fi
   if ! { echo 1.6; containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}' || echo 0; } | sort -VC; then
     url=$containerd_source/v$containerd_version/containerd-static-$containerd_version-linux-$(architecture).tar.gz
-    [[ -d /var/lib/containerd ]] || own /var/lib/containerd
+    [[ -d /var/lib/containerd ]] || track /var/lib/containerd
     unpack "$url" "$url.sha256sum" /usr/local/bin
   fi
   if grep -qx /usr/local/bin/containerd "$STATE/made" || ! systemctl cat containerd >/dev/null 2>&1; then
@@ -50,7 +50,7 @@ END
   fi
 }
 
-# A configuration with the systemd cgroup driver was made for Kubernetes, and is left as it is.
+# A configuration with the systemd cgroup driver was written for Kubernetes, so it is left unchanged.
 configure() {
   local pause is_confined=false
   if grep -qsE '^[^#]*SystemdCgroup *= *true' $CONFIG && ! grep -q '^# Written by matryoshka' $CONFIG; then
@@ -59,7 +59,7 @@ configure() {
     return
   fi
   pause=$(kubeadm config images list --kubernetes-version "$version" --image-repository "$registry" | grep /pause:)
-  # Root in a system container may not shield a process from the OOM killer.
+  # In a system container, root may be unable to protect a process from the OOM killer.
   (echo -998 >/proc/self/oom_score_adj) 2>/dev/null || is_confined=true
   put $CONFIG 644 <<END
 # Written by matryoshka. Without this line, the file is yours.
@@ -87,7 +87,7 @@ step() {
   put_files
   systemctl daemon-reload
   systemctl enable --quiet --now containerd
-  # Containers outlive a restart.
+  # Running containers survive a restart of containerd.
   is_same $CONFIG "$STATE/containerd.toml" || systemctl restart containerd
   cp $CONFIG "$STATE/containerd.toml"
 }

@@ -1,4 +1,4 @@
-# The packages and kernel settings that a node needs, and no others. The firewall is left alone.
+# Installs only the packages and kernel settings that a node needs. The firewall is not changed.
 
 # need COMMAND DEBIAN_PACKAGE RHEL_PACKAGE
 need() { has "$1" || if has apt-get; then missing+=("$2"); else missing+=("$3"); fi; }
@@ -20,7 +20,7 @@ step() {
   fi
 
   printf '%s\n' "${modules[@]}" | put /etc/modules-load.d/matryoshka.conf 644
-  # One that is built in can't be loaded. A missing one shows below, or in kube-proxy's log.
+  # A built-in module can't be loaded. A missing module causes an error below, or in kube-proxy's log.
   for module in "${modules[@]}"; do modprobe "$module" 2>/dev/null || true; done
   printf '%s = 1\n' "${settings[@]}" | put /etc/sysctl.d/90-matryoshka.conf 644
   for setting in "${settings[@]}"; do echo 1 >"/proc/sys/${setting//.//}"; done

@@ -1,11 +1,11 @@
-//! The certificates, the Machines and kubeadm's settings of a Cluster on hosts of its own.
+//! Renders the certificates, the Machines and kubeadm's configuration of a bare-metal Cluster.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
 use json_patch::merge;
 use serde_json::{Value, json};
 
-use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, flags_of, kubeadm_flags, network};
+use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, alt_names, audit_policy, kubeadm_flags, network, parse_flags};
 use crate::{
     api::{
         devops::{Machine, MachineSpec},
@@ -26,7 +26,7 @@ use crate::{
 pub const API_PORT: u16 = 6443;
 pub const KUBEADM: &str = "kubeadm.k8s.io/v1beta4";
 pub const PATCHES: &str = "/etc/kubernetes/patches";
-/// On the Machines that a Cluster makes of `spec.machines`.
+/// Marks the Machines that a Cluster creates from `spec.machines`.
 pub const CONTROL_PLANE_HOST_LABEL: &str = "matryoshka.onmetal.de/control-plane-host";
 /// Each Secret's suffix, and the paths of its `tls.crt` and `tls.key` in kubeadm's directory.
 pub const ROOTS: [(&str, &str, &str); 4] = [
@@ -35,25 +35,25 @@ pub const ROOTS: [(&str, &str, &str); 4] = [
     ("sa", "sa.pub", "sa.key"),
     ("etcd", "etcd/ca.crt", "etcd/ca.key"),
 ];
-/// It is in each host's `/etc/hosts`, once for every control-plane host.
+/// The API's hostname. Each host's `/etc/hosts` maps it to every control-plane host.
 pub(super) const API_NAME: &str = "api.matryoshka.internal";
 const DOCUMENTS: [&str; 3] = ["ClusterConfiguration", "KubeletConfiguration", "KubeProxyConfiguration"];
 
-/// What only a control-plane host gets.
+/// The configuration that only a control-plane host gets.
 #[derive(Clone)]
 pub struct ControlPlaneHost {
-    /// kubeadm's, but for the one about the host itself.
+    /// kubeadm's configuration documents, except for the host-specific InitConfiguration.
     pub documents: Vec<Value>,
     pub files: Vec<(String, Vec<u8>)>,
-    /// Changes with all that its pods must restart for, but not with the version.
+    /// A hash of everything that must restart the static pods, except for the version.
     pub revision: String,
-    /// The same for etcd. Empty if that is external.
+    /// The same hash for etcd's pod. Empty if etcd is external.
     pub etcd_revision: String,
-    /// The image tag that its etcd member is to get ahead of an upgrade.
+    /// The image tag that the host's etcd member must get before a Kubernetes upgrade.
     pub etcd_patch: Option<String>,
     pub data_directory: Option<String>,
     pub skips_addons: bool,
-    pub may_found: bool,
+    pub may_init: bool,
 }
 
 impl Plan<'_> {
@@ -62,20 +62,18 @@ impl Plan<'_> {
         for (index, host) in self.spec.machines.iter().flatten().enumerate() {
             let is_primary = |address: &IpAddr| address.is_ipv4() == network::is_ipv4(&self.network.pods[0]);
             let address = host.ip.parse().ok().filter(|address| is_primary(address) && !masters.contains(address));
-            let cure = "must be an IP address of the family of the first clusterCIDR, and differ from the others";
-            masters.push(address.ok_or(Problem::invalid(format!("spec.machines[{index}].ip"), cure))?);
+            let advice = "must be an IP address of the family of the first clusterCIDR, and differ from the others";
+            masters.push(address.ok_or(Problem::invalid(format!("spec.machines[{index}].ip"), advice))?);
         }
         if masters.is_empty() {
-            return Err(Problem::invalid("spec.machines", "is required for baremetal: give one host, or three"));
+            return Err(Problem::invalid("spec.machines", "is required for baremetal: list one host, or three"));
         }
         let changes = self.spec.kubeadm.iter().filter_map(Value::as_object).flatten();
         if let Some((name, _)) =
             changes.clone().find(|(name, fields)| !DOCUMENTS.contains(&name.as_str()) || !fields.is_object())
         {
-            return Err(Problem::invalid(
-                format!("spec.kubeadm.{name}"),
-                format!("give an object, under one of {}", DOCUMENTS.join(", ")),
-            ));
+            let message = format!("must be an object under one of the keys {}", DOCUMENTS.join(", "));
+            return Err(Problem::invalid(format!("spec.kubeadm.{name}"), message));
         }
         for field in [
             "kubernetesVersion",
@@ -85,30 +83,22 @@ impl Plan<'_> {
             "etcd/local/dataDir",
             "etcd/external",
         ] {
-            if self
-                .spec
-                .kubeadm
-                .as_ref()
-                .is_some_and(|all| all.pointer(&format!("/ClusterConfiguration/{field}")).is_some())
-            {
+            let pointer = format!("/ClusterConfiguration/{field}");
+            if self.spec.kubeadm.as_ref().is_some_and(|all| all.pointer(&pointer).is_some()) {
                 let field = format!("spec.kubeadm.ClusterConfiguration.{}", field.replace('/', "."));
-                return Err(Problem::invalid(field, "follows from the Cluster; remove it"));
+                return Err(Problem::invalid(field, "is derived from the Cluster's other fields; remove it"));
             }
         }
-        // Deleting the cluster removes `member` in it.
-        if self
-            .data_directory()
-            .is_some_and(|path| !path.starts_with('/') || path.len() < 2 || path.contains(char::is_control))
-        {
-            return Err(Problem::invalid(
-                "spec.etcd.local.dataDir",
-                "must be the absolute path of a directory of its own",
-            ));
+        // Deleting the cluster removes the subdirectory `member` of this path.
+        let is_invalid = |path: String| !path.starts_with('/') || path.len() < 2 || path.contains(char::is_control);
+        if self.data_directory().is_some_and(is_invalid) {
+            let message = "must be the absolute path of a dedicated directory";
+            return Err(Problem::invalid("spec.etcd.local.dataDir", message));
         }
         self.etcd().map(|_| masters)
     }
 
-    /// None if etcd is external.
+    /// Returns etcd's data directory, or None if etcd is external.
     pub fn data_directory(&self) -> Option<String> {
         let etcd = self.spec.etcd.clone().unwrap_or_default();
         let given = etcd.local.and_then(|local| local.data_dir).filter(|path| !path.is_empty());
@@ -142,8 +132,8 @@ impl Plan<'_> {
     }
 
     pub fn kubeconfig(&self) -> Kubeconfig {
-        let port = self.fronts.first().map_or(API_PORT, |(_, port)| *port);
-        let host = self.annotated_address.map(AltName::Ip).or(self.fronts.first().map(|(host, _)| host.clone()));
+        let port = self.frontends.first().map_or(API_PORT, |(_, port)| *port);
+        let host = self.annotated_address.map(AltName::Ip).or(self.frontends.first().map(|(host, _)| host.clone()));
         let server = format!("https://{}", host.unwrap_or(AltName::Ip(self.masters[0])).with_port(port));
         kubeconfig(self.metadata(&self.name), &self.name, ("admin", "kubeconfig"), &server, self.secret_labels())
     }
@@ -159,12 +149,12 @@ impl Plan<'_> {
         })
     }
 
-    /// `secrets` has the roots and the admin's, by suffix. The host renews its own certificates whenever the admin's is.
+    /// `secrets` holds the root keys and the admin certificate by suffix. Renewing the latter renews the host's too.
     pub fn control_plane_host(
         &self,
         version: &Version,
         secrets: &BTreeMap<&str, Files>,
-        may_found: bool,
+        may_init: bool,
     ) -> Result<ControlPlaneHost, Problem> {
         let file = |suffix: &str, key: &str| {
             let missing =
@@ -199,20 +189,19 @@ impl Plan<'_> {
             etcd_patch,
             data_directory,
             skips_addons,
-            may_found,
+            may_init,
         })
     }
 
     fn etcd(&self) -> Result<Value, Problem> {
         let etcd = self.spec.etcd.clone().unwrap_or_default();
-        let (local, texts) = (etcd.local.unwrap_or_default(), |names: Vec<AltName>| {
-            names.iter().map(ToString::to_string).collect::<Value>()
-        });
+        let local = etcd.local.unwrap_or_default();
+        let texts = |names: Vec<AltName>| names.iter().map(ToString::to_string).collect::<Value>();
         Ok(match etcd.external {
             Some(external) => json!({"external": external}),
             None => json!({"local": {
                 "dataDir": self.data_directory(),
-                "extraArgs": arguments(flags_of("spec.etcd.local.extraArgs", &local.extra_args)?),
+                "extraArgs": arguments(parse_flags("spec.etcd.local.extraArgs", &local.extra_args)?),
                 "serverCertSANs": texts(alt_names("spec.etcd.local.serverCertSANs", &local.server_cert_sans)?),
                 "peerCertSANs": texts(alt_names("spec.etcd.local.peerCertSANs", &local.peer_cert_sans)?),
             }}),
@@ -224,7 +213,7 @@ impl Plan<'_> {
         let volumes = volumes.into_iter().filter(|(_, path, _)| self.uses_path(path));
         let volume =
             |(name, path, type_)| json!({"name": name, "hostPath": path, "mountPath": path, "pathType": type_});
-        // Each host's own address is in its own certificate, so a new host restarts no other.
+        // Each host's address goes only in its own certificate, so that adding a host restarts no other.
         let is_master = |name: &String| self.masters.iter().any(|address| address.to_string() == *name);
         let names: Vec<String> = self.certificate_names().into_iter().filter(|name| !is_master(name)).collect();
         let registry = self.image_registry();
@@ -245,28 +234,25 @@ impl Plan<'_> {
             "scheduler": {"extraArgs": arguments(self.flags[2].clone())},
         });
         let kubelet = json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "cgroupDriver": "systemd"});
-        // IPVS would otherwise remove the rules of whatever holds these addresses.
-        let fronts = self
-            .fronts
-            .iter()
-            .filter_map(|(host, _)| host.address())
-            .map(|address| ipnet::IpNet::from(address).to_string());
+        // kube-proxy would otherwise remove the IPVS rules of the load balancer that has these addresses.
+        let frontends = self.frontends.iter().filter_map(|(host, _)| host.address());
+        let frontends = frontends.map(|address| ipnet::IpNet::from(address).to_string());
         let proxy = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "mode": if self.uses_ipvs() { "ipvs" } else { "iptables" },
-            "ipvs": self.uses_ipvs().then(|| json!({"excludeCIDRs": fronts.collect::<Value>()})),
+            "ipvs": self.uses_ipvs().then(|| json!({"excludeCIDRs": frontends.collect::<Value>()})),
         });
         let finish = |(kind, mut document): (&str, Value)| {
             document["kind"] = kind.into();
-            let ours = document.clone();
+            let generated = document.clone();
             self.spec.kubeadm.iter().filter_map(|all| all.get(kind)).for_each(|changes| merge(&mut document, changes));
-            kubeadm_flags::merge(&ours, &mut document);
+            kubeadm_flags::merge(&generated, &mut document);
             without_nulls(document)
         };
         Ok(DOCUMENTS.into_iter().zip([cluster, kubelet, proxy]).map(finish).collect())
     }
 
-    /// With one family, kubeadm checks the range against the flag that names none.
+    /// In a single-stack cluster, kubeadm checks the range against the flag that has no IP family suffix.
     fn mask_flags_for_kubeadm(&self) -> impl Iterator<Item = (String, String)> {
         let is_single = self.network.pods.len() == 1;
         self.network

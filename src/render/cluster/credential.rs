@@ -1,4 +1,4 @@
-//! The ClusterCredential: a view of the Secrets.
+//! Renders the ClusterCredential, which is a view of the cluster's Secrets.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,11 @@ use crate::{
     util::{encoding::without_nulls, files::Files},
 };
 
-/// The suffixes of the Secrets that it shows.
+/// The suffixes of the Secrets that a ClusterCredential shows.
 pub const CERTIFICATES: [&str; 7] = ["ca", "proxy", "sa", "etcd", "etcd-client", "admin", "kubeconfig"];
 
 impl Plan<'_> {
-    /// `secrets` is by suffix.
+    /// `secrets` is keyed by suffix.
     pub fn credential(&self, secrets: &BTreeMap<&str, Files>, has_private_parts: bool) -> Value {
         let public =
             |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));

@@ -1,7 +1,7 @@
-//! Keeps the etcd of a bare-metal Cluster from entering a new minor from a patch that doesn't allow it.
+//! Keeps a bare-metal Cluster's etcd from upgrading to a new minor from a patch version that doesn't support it.
 //!
-//! kubeadm moves etcd to the next minor along with Kubernetes, and its own patches are too old for that. So the members
-//! first get a later patch, and only then do the hosts get the new version of Kubernetes.
+//! kubeadm upgrades etcd along with Kubernetes, but the etcd patch versions that it installs are too old to upgrade
+//! from. So the members first get a later patch version, and only then do the hosts get the new Kubernetes version.
 
 use super::Plan;
 use crate::{
@@ -14,21 +14,21 @@ use crate::{
 
 const TAG_FIELD: &str = "spec.kubeadm.ClusterConfiguration.etcd.local.imageTag";
 
-/// What a member's static pod shows.
+/// An etcd member, as read from its static pod.
 pub struct EtcdMember {
     pub version: Version,
     pub is_ready: bool,
 }
 
 impl EtcdMember {
-    /// Returns None if the image's tag is no version.
+    /// Returns None if the image's tag is not a version.
     pub fn new(image: &str, is_ready: bool) -> Option<Self> {
         let (_, tag) = image.split('@').next()?.rsplit_once(':')?;
         Some(Self { version: version_of_tag(tag)?, is_ready })
     }
 }
 
-/// The suffix in `3.5.26-0` counts the image's builds, and marks no pre-release.
+/// The suffix in `3.5.26-0` is the image's build number, and not a pre-release.
 fn version_of_tag(tag: &str) -> Option<Version> {
     Version::parse(tag.split(['-', '_']).next()?).ok()
 }
@@ -37,7 +37,7 @@ fn version_of_tag(tag: &str) -> Option<Version> {
 #[derive(Debug)]
 pub struct EtcdHold {
     pub problem: Problem,
-    /// The image tag that the members are to get meanwhile.
+    /// The image tag that the etcd members must get first.
     pub patch: Option<String>,
 }
 
@@ -47,9 +47,9 @@ impl Plan<'_> {
         tag.as_str().filter(|tag| !tag.is_empty())
     }
 
-    /// Checks the members before the hosts get the spec's version, which is of a new minor.
+    /// Checks the etcd members before the hosts are upgraded to the spec's version, which is a new minor.
     pub fn check_etcd_for_upgrade(&self, members: &[EtcdMember]) -> Result<(), EtcdHold> {
-        let usual = kubeadms_etcd(&self.version);
+        let default = kubeadms_etcd(&self.version);
         let wait = |what: String, patch| {
             let message = format!("spec.version: {} waits until every etcd member {what}", self.version);
             Err(EtcdHold { problem: Problem::new(Reason::Upgrading, message), patch })
@@ -61,29 +61,29 @@ impl Plan<'_> {
             let is_unversioned = self.etcd_tag().is_some_and(|tag| version_of_tag(tag).is_none());
             return if is_unversioned { Ok(()) } else { wait("has a pod".into(), earlier_patch()) };
         };
-        if oldest.release >= usual.release {
+        if oldest.release >= default.release {
             return Ok(());
         }
         if let Some(tag) = self.etcd_tag() {
-            // kubeadm's upgrade reads the tag from the cluster, which lacks it until the hosts have been given it.
+            // kubeadm's upgrade reads the tag from the cluster, where it is stored only once the hosts have applied it.
             return match version_of_tag(tag).is_none_or(|own| members.iter().all(|member| member.version == own)) {
                 true => Ok(()),
                 false => wait(format!("runs {tag}"), None),
             };
         }
-        match versions::check_etcd_upgrade(oldest, &usual) {
+        match versions::check_etcd_upgrade(oldest, &default) {
             Ok(()) if members.iter().all(|member| member.is_ready) => Ok(()),
             // The last member to get the patch may still be starting.
             Ok(()) => wait("is ready".into(), earlier_patch()),
-            Err(_) if usual.minors_after(oldest) == 1 => {
+            Err(_) if default.minors_after(oldest) == 1 => {
                 let tag = image_tag(&versions::oldest_upgradable_etcd(oldest));
                 wait(format!("runs {tag}, which etcd's next minor requires"), Some(tag))
             }
-            Err(_) => Err(EtcdHold { problem: refusal(oldest, &usual), patch: None }),
+            Err(_) => Err(EtcdHold { problem: refusal(oldest, &default), patch: None }),
         }
     }
 
-    /// Checks the members before a control-plane host that is to run this version is changed in any way.
+    /// Checks the etcd members before any change to a control-plane host that should run `version`.
     pub fn check_etcd_for_host(&self, version: &Version, members: &[EtcdMember]) -> Result<(), Problem> {
         let wanted = self.etcd_tag().map_or(Some(kubeadms_etcd(version)), version_of_tag);
         let Some((oldest, wanted)) = members.iter().map(|member| &member.version).min().zip(wanted) else {
@@ -91,7 +91,7 @@ impl Plan<'_> {
         };
         // Once a member has the new minor, the others must follow.
         let has_begun = members.iter().any(|member| member.version.release == wanted.release);
-        // A kubeadm that is newer than our table may have installed a later etcd than we expect.
+        // A kubeadm that is newer than the version table may have installed a later etcd than the table says.
         let is_unknown = self.etcd_tag().is_none()
             && Version::parse(versions::NEWEST_KUBERNETES.newest_patch)
                 .is_ok_and(|known| version.release > known.release)
@@ -103,7 +103,7 @@ impl Plan<'_> {
     }
 }
 
-/// Only its minor is kubeadm's.
+/// Returns the etcd version for a Kubernetes version. Only its minor matches what kubeadm installs.
 fn kubeadms_etcd(kubernetes: &Version) -> Version {
     Version::parse(versions::kubernetes(kubernetes).etcd).expect("a test parses every version in the tables")
 }

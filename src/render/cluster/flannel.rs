@@ -1,4 +1,4 @@
-//! flannel, for the hook `cniInstall`. Once installed, it is never removed by us.
+//! Renders flannel for the hook `cniInstall`. The operator never uninstalls it.
 
 use serde_json::{Value, json};
 
@@ -14,14 +14,14 @@ use crate::{
 const SETTINGS: &str = "kube-flannel-cfg";
 
 impl Plan<'_> {
-    /// `hosted` is what its ControlPlane says of images, if it has one.
+    /// `hosted` holds the image settings of the Cluster's ControlPlane, if there is one.
     pub fn flannel(&self, hosted: Option<images::Sources>) -> Vec<TenantObject> {
         let range = |ipv4: bool| {
             self.network.pods.iter().find(|range| network::is_ipv4(range) == ipv4).map(ToString::to_string)
         };
         let mut backend = json!({"Type": "vxlan"});
         for (name, text) in self.spec.network_args.iter().flatten() {
-            // Ports and switches must be numbers and booleans.
+            // flannel needs its ports as numbers and its switches as booleans.
             let scalar =
                 serde_json::from_str::<Value>(text).ok().filter(|value| value.is_number() || value.is_boolean());
             backend[name] = scalar.unwrap_or(text.as_str().into());
@@ -93,7 +93,7 @@ impl Plan<'_> {
             "containers": [{
                 "name": "flannel",
                 "image": daemon,
-                // The Node's address, which follows networkDevice.
+                // flannel uses the Node's address, which follows `networkDevice`.
                 "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"],
                 "env": [own("POD_NAME", "metadata.name"), own("POD_NAMESPACE", "metadata.namespace"), own("NODE_IP", "status.hostIP")],
                 "resources": resources,

@@ -1,4 +1,4 @@
-//! The ControlPlane of a hosted Cluster.
+//! Renders the ControlPlane of a hosted Cluster.
 
 use json_patch::merge;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -10,14 +10,14 @@ use super::{AUDIT_POLICY, LOG_DIRECTORY, Plan, add_missing, audit_policy, networ
 use crate::{
     api::{GROUP, matryoshka::ControlPlane, problem::Problem},
     pki::AltName,
-    render::{Settings, control_plane, flags, typed},
+    render::{Settings, control_plane, flags},
     util::encoding::without_nulls,
 };
 
 pub(super) const TYPE_ANNOTATION: &str = "k8s.io/apiserver.type";
 
 impl Plan<'_> {
-    /// As JSON, so that the host refuses a field of `spec.controlPlane` that doesn't exist. Also its idle fields.
+    /// Returns the ControlPlane and its ignored fields. It stays JSON, so that the API server refuses unknown fields.
     pub fn control_plane(&self, settings: &Settings) -> Result<(Value, Vec<String>), Problem> {
         let arguments = |index: usize| {
             let masks = self.network.mask_flags().filter(|_| index == 1);
@@ -45,23 +45,23 @@ impl Plan<'_> {
             if let Some(field) =
                 ["version", "network", "clusterName"].into_iter().find(|field| changes.get(field).is_some())
             {
-                return Err(Problem::invalid(
-                    format!("spec.controlPlane.{field}"),
-                    "follows from the Cluster; remove it",
-                ));
+                let message = "is derived from the Cluster's other fields; remove it";
+                return Err(Problem::invalid(format!("spec.controlPlane.{field}"), message));
             }
-            let ours = spec.clone();
+            let generated = spec.clone();
             merge(&mut spec, changes);
-            keep_flags(&ours, changes, &mut spec);
+            restore_flags(&generated, changes, &mut spec);
         }
         let object = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "ControlPlane", "metadata": self.metadata(&self.name), "spec": spec});
 
-        let relocate = |text: &str| text.replacen("spec.", "spec.controlPlane.", 1);
+        let fix_field_path = |text: &str| text.replacen("spec.", "spec.controlPlane.", 1);
         let decoded = serde_path_to_error::deserialize::<_, ControlPlane>(&object);
-        let decoded = decoded.map_err(|error| Problem::invalid(relocate(&error.path().to_string()), error.inner()))?;
+        let decoded =
+            decoded.map_err(|error| Problem::invalid(fix_field_path(&error.path().to_string()), error.inner()))?;
         let planned = control_plane::Plan::new(&decoded, None, settings);
-        let ignored = planned.map_err(|problem| Problem::new(problem.reason, relocate(&problem.message)))?.ignored;
-        Ok((without_nulls(object), ignored.iter().map(|text| relocate(text)).collect()))
+        let ignored =
+            planned.map_err(|problem| Problem::new(problem.reason, fix_field_path(&problem.message)))?.ignored;
+        Ok((without_nulls(object), ignored.iter().map(|text| fix_field_path(text)).collect()))
     }
 
     fn expose(&self) -> Value {
@@ -72,9 +72,9 @@ impl Plan<'_> {
         let is_annotated =
             self.resource.annotations().get(TYPE_ANNOTATION).is_some_and(|type_| type_ == "LoadBalancer");
         let is_balanced = is_annotated || ((is_public || is_internal) && self.balancer().is_none());
-        let front = self.annotated_address.map(AltName::Ip).or(self.fronts.first().map(|(host, _)| host.clone()));
-        let host = self.public_names.first().or(front.as_ref());
-        let port = self.fronts.first().map(|(_, port)| *port);
+        let frontend = self.annotated_address.map(AltName::Ip).or(self.frontends.first().map(|(host, _)| host.clone()));
+        let host = self.public_names.first().or(frontend.as_ref());
+        let port = self.frontends.first().map(|(_, port)| *port);
         let is_primary = |address: &std::net::IpAddr| address.is_ipv4() == network::is_ipv4(&self.network.pods[0]);
         let internal = json!({
             "service.beta.kubernetes.io/aws-load-balancer-internal": "true",
@@ -87,7 +87,7 @@ impl Plan<'_> {
             "host": host.map(ToString::to_string),
             "port": port,
             "nodePort": port.filter(|port| (30000..=32767).contains(port)),
-            "advertiseAddress": front.as_ref().and_then(AltName::address).filter(is_primary),
+            "advertiseAddress": frontend.as_ref().and_then(AltName::address).filter(is_primary),
             "loadBalancerIP": self.annotated_address.filter(|_| is_balanced),
             "annotations": (is_balanced && is_internal && !is_public).then_some(internal),
             "extraSANs": self.certificate_names(),
@@ -110,17 +110,16 @@ impl Plan<'_> {
     }
 
     pub fn audit_policy(&self) -> ConfigMap {
-        typed(
-            json!({"metadata": self.metadata(&self.secret("audit-policy")), "data": {"audit-policy.yaml": audit_policy()}}),
-        )
+        let data = Some([("audit-policy.yaml".into(), audit_policy())].into());
+        ConfigMap { metadata: self.metadata(&self.secret("audit-policy")), data, ..Default::default() }
     }
 }
 
-/// A list in `changes` has replaced ours. This puts the Cluster's flags back, with the volumes that they name.
-fn keep_flags(ours: &Value, changes: &Value, spec: &mut Value) {
+/// Merging `changes` replaces whole lists. This restores the Cluster's flags, and the volumes that they need.
+fn restore_flags(generated: &Value, changes: &Value, spec: &mut Value) {
     let texts = |list: &Value| Vec::<String>::deserialize(list).ok();
     for part in ["apiServer", "controllerManager", "scheduler"] {
-        if let Some((base, later)) = texts(&ours[part]["extraArgs"]).zip(texts(&changes[part]["extraArgs"])) {
+        if let Some((base, later)) = texts(&generated[part]["extraArgs"]).zip(texts(&changes[part]["extraArgs"])) {
             let removed = texts(&changes[part]["removeArgs"]).unwrap_or_default();
             spec[part]["extraArgs"] = flags::merge_arguments(&base, &later, &removed).into();
         }
@@ -128,6 +127,6 @@ fn keep_flags(ours: &Value, changes: &Value, spec: &mut Value) {
     let pod = "/apiServer/overlay/spec";
     for (list, key) in [("additionalVolumes", "name"), ("apiServerContainer/additionalVolumeMounts", "mountPath")] {
         let pointer = format!("{pod}/{list}");
-        add_missing(spec.pointer_mut(&pointer), ours.pointer(&pointer), key);
+        add_missing(spec.pointer_mut(&pointer), generated.pointer(&pointer), key);
     }
 }

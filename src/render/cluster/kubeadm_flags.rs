@@ -1,4 +1,4 @@
-//! Merges the flags of a ClusterConfiguration, as kubeadm would replace a list of its own with ours.
+//! Merges the flags of a ClusterConfiguration, because kubeadm would replace its default list with the given one.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::add_missing;
 use crate::render::flags::merge_pairs;
 
-/// Each component, and the lists that kubeadm gives it. `service-account-issuer` isn't among them: some releases of
-/// kubeadm sort a repeated flag by its value, which would change the issuer that signs.
+/// Each component, and kubeadm's defaults for its list flags. `service-account-issuer` is left out because some
+/// releases of kubeadm sort a repeated flag by value, which would change the issuer that signs tokens.
 const KUBEADM_LISTS: [(&str, &[(&str, &str)]); 4] = [
     (
         "/apiServer",
@@ -37,11 +37,13 @@ fn pairs(component: &Value) -> Option<Vec<(String, String)>> {
     Some(arguments.into_iter().map(|Argument { name, value }| (name, value)).collect())
 }
 
-/// `ours` is the document from the Cluster's own fields, and `document` is the same with `spec.kubeadm` applied.
-/// A list in any other form than names and values is left for kubeadm to judge.
-pub fn merge(ours: &Value, document: &mut Value) {
+/// `generated` is the document from the Cluster's own fields, and `document` is that with `spec.kubeadm` applied.
+/// A list that doesn't consist of names and values is left unchanged for kubeadm to validate.
+pub fn merge(generated: &Value, document: &mut Value) {
     for (pointer, lists) in KUBEADM_LISTS {
-        let (Some(base), Some(component)) = (ours.pointer(pointer), document.pointer_mut(pointer)) else { continue };
+        let (Some(base), Some(component)) = (generated.pointer(pointer), document.pointer_mut(pointer)) else {
+            continue;
+        };
         add_missing(component.get_mut("extraVolumes"), base.get("extraVolumes"), "mountPath");
         let Some((base, given)) = pairs(base).zip(pairs(component)) else { continue };
         let given = merge_pairs(base, given);

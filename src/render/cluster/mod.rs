@@ -1,4 +1,4 @@
-//! Cluster to a ControlPlane, or to Machines and kubeadm's settings; and to its ClusterCredential.
+//! Renders a Cluster as a ControlPlane, or as Machines and kubeadm's configuration, plus its ClusterCredential.
 
 mod baremetal;
 mod credential;
@@ -18,6 +18,7 @@ pub use etcd_upgrade::{EtcdHold, EtcdMember};
 use kube::{ResourceExt, core::ObjectMeta};
 pub use network::Network;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::pod;
 use crate::{
@@ -29,22 +30,27 @@ use crate::{
         version::Version,
     },
     pki::AltName,
+    util::encoding::to_yaml,
 };
 
 pub const RECORD_ANNOTATION: &str = "matryoshka.onmetal.de/record";
 const ADDRESS_ANNOTATION: &str = "k8s.io/apiserver.vip";
 const AUDIT_POLICY: &str = "/etc/kubernetes/audit-policy.yaml";
 const LOG_DIRECTORY: &str = "/var/log/kubernetes";
-/// The steps of a cluster, as opposed to a host, that `skipConditions` may name.
+/// The cluster-wide steps that `skipConditions` may name. The steps of a host are in `hosts::steps`.
 pub const SKIPPABLE: [&str; 4] = ["EnsureAddons", "EnsureKubeadmInitAddonPhase", "EnsureCni", "EnsureDeployCni"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shape {
+pub enum ClusterType {
     Hosted,
     Baremetal,
 }
 
-impl Shape {
+impl ClusterType {
+    pub fn of(spec: &ClusterSpec) -> Option<Self> {
+        Self::parse(spec.cluster_type.as_deref())
+    }
+
     pub fn parse(text: Option<&str>) -> Option<Self> {
         match text?.to_lowercase().as_str() {
             "hosted" | "managed" => Some(Self::Hosted),
@@ -54,15 +60,15 @@ impl Shape {
     }
 }
 
-/// In an annotation from the moment that the cluster has data, where a restore that drops the status keeps it.
+/// Stored in an annotation once the cluster has data, so that it survives a restore that drops the status.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// What the control-plane hosts are to run.
+    /// The version that the control-plane hosts should run.
     pub version: String,
-    /// The image tag that their etcd members are to get, before the hosts get the next minor.
+    /// The image tag that the etcd members must get before the hosts are upgraded to the next minor.
     #[serde(default, rename = "etcdPatch", skip_serializing_if = "Option::is_none")]
     pub etcd_patch: Option<String>,
-    /// What can't change, by the fields that it follows from.
+    /// The immutable values, keyed by the spec field that they are derived from.
     fixed: BTreeMap<String, String>,
 }
 
@@ -73,18 +79,18 @@ impl Record {
 
     pub fn of(cluster: &Cluster) -> Result<Option<Self>, Problem> {
         let damaged =
-            |error| Problem::invalid(RECORD_ANNOTATION, format!("the annotation is damaged; put it back: {error}"));
+            |error| Problem::invalid(RECORD_ANNOTATION, format!("the annotation is damaged; restore it: {error}"));
         cluster.annotations().get(RECORD_ANNOTATION).map(|text| serde_json::from_str(text).map_err(damaged)).transpose()
     }
 }
 
-/// A spec that has been validated, also against what its data was made with.
+/// A validated spec, whose immutable fields match the record.
 pub struct Plan<'a> {
     resource: &'a Cluster,
     spec: &'a ClusterSpec,
     features: Features,
     pub name: String,
-    pub shape: Shape,
+    pub cluster_type: ClusterType,
     pub version: Version,
     pub network: Network,
     /// None until the cluster has data.
@@ -94,32 +100,32 @@ pub struct Plan<'a> {
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
     public_names: Vec<AltName>,
-    /// What stands in front of the API servers, the preferred first.
-    fronts: Vec<(AltName, u16)>,
-    /// Where the first public name leads.
+    /// The load balancer and the virtual IP in front of the API servers, the preferred one first.
+    frontends: Vec<(AltName, u16)>,
+    /// The address that the first public name resolves to.
     annotated_address: Option<IpAddr>,
-    /// Of the API server, the controller manager and the scheduler.
+    /// The flags of the API server, the controller manager and the scheduler, in that order.
     flags: [BTreeMap<String, String>; 3],
 }
 
 impl<'a> Plan<'a> {
     pub fn new(resource: &'a Cluster) -> Result<Self, Problem> {
         let (spec, features) = (&resource.spec, resource.spec.features.clone().unwrap_or_default());
-        let shape = Shape::parse(spec.cluster_type.as_deref());
-        let shape = shape.ok_or(Problem::invalid("spec.clusterType", "must be hosted or baremetal"))?;
+        let cluster_type = ClusterType::of(spec);
+        let cluster_type = cluster_type.ok_or(Problem::invalid("spec.clusterType", "must be hosted or baremetal"))?;
         let version = Version::parse(spec.version.as_deref().unwrap_or_default())?;
-        let oldest = if shape == Shape::Hosted { 30 } else { 31 };
+        let oldest = if cluster_type == ClusterType::Hosted { 30 } else { 31 };
         if !version.since(oldest) {
-            let message = format!("spec.version: {version} is too old; give 1.{oldest} or later");
+            let message = format!("spec.version: {version} is too old; use 1.{oldest} or later");
             return Err(Problem::new(Reason::VersionRefused, message));
         }
         names::check_service_name(&resource.name_any(), names::Limit::ControlPlane)?;
         let public_names = alt_names("spec.publicAlternativeNames", &spec.public_alternative_names)?;
         let availability = features.ha.clone().unwrap_or_default();
         let balancer =
-            availability.third_party.map(|front| ("thirdParty", front.vip, front.vport.try_into().unwrap_or_default()));
-        let fronts = balancer.into_iter().chain(availability.kube.map(|front| ("kube", front.vip, API_PORT)));
-        let front = |(name, host, port): (&str, String, u16)| {
+            availability.third_party.map(|lb| ("thirdParty", lb.vip, lb.vport.try_into().unwrap_or_default()));
+        let frontends = balancer.into_iter().chain(availability.kube.map(|frontend| ("kube", frontend.vip, API_PORT)));
+        let frontend = |(name, host, port): (&str, String, u16)| {
             Ok((AltName::checked(format!("spec.features.ha.{name}.vip"), &host)?, port))
         };
         let annotated = resource.annotations().get(ADDRESS_ANNOTATION).map(|text| text.trim().parse());
@@ -127,43 +133,43 @@ impl<'a> Plan<'a> {
             resource,
             spec,
             name: resource.name_any(),
-            shape,
+            cluster_type,
             version,
             network: Network::new(spec, features.ipv6_dual_stack == Some(true))?,
             record: Record::of(resource)?,
             masters: Vec::new(),
             ignored: Vec::new(),
             public_names,
-            fronts: fronts.map(front).collect::<Result<_, Problem>>()?,
+            frontends: frontends.map(frontend).collect::<Result<_, Problem>>()?,
             annotated_address: annotated
                 .transpose()
                 .map_err(|_| Problem::invalid(ADDRESS_ANNOTATION, "must be an IP address"))?,
             flags: [
-                flags_of("spec.apiServerExtraArgs", &spec.api_server_extra_args)?,
-                flags_of("spec.controllerManagerExtraArgs", &spec.controller_manager_extra_args)?,
-                flags_of("spec.schedulerExtraArgs", &spec.scheduler_extra_args)?,
+                parse_flags("spec.apiServerExtraArgs", &spec.api_server_extra_args)?,
+                parse_flags("spec.controllerManagerExtraArgs", &spec.controller_manager_extra_args)?,
+                parse_flags("spec.schedulerExtraArgs", &spec.scheduler_extra_args)?,
             ],
             features,
         };
         if spec.etcd.as_ref().is_some_and(|etcd| etcd.external.is_some() && plan.has_local_settings()) {
-            return Err(Problem::invalid("spec.etcd", "give either local or external"));
+            return Err(Problem::invalid("spec.etcd", "set either local or external, not both"));
         }
-        if shape == Shape::Baremetal {
+        if cluster_type == ClusterType::Baremetal {
             plan.masters = plan.check_baremetal()?;
         }
-        plan.ignored = plan.idle_fields();
+        plan.ignored = plan.ignored_fields();
         plan.check_unchanged().map(|()| plan)
     }
 
     pub fn record_with(&self, version: &Version) -> Record {
         let mut fixed = vec![
-            ("spec.clusterType", format!("{:?}", self.shape).to_lowercase()),
+            ("spec.clusterType", format!("{:?}", self.cluster_type).to_lowercase()),
             ("spec.clusterCIDR", network::joined(&self.network.pods)),
             ("spec.serviceCIDR", network::joined(&self.network.services)),
             ("spec.dnsDomain", self.network.domain.clone()),
             ("spec.properties.maxNodePodNum", self.network.pods_per_node.to_string()),
         ];
-        if self.shape == Shape::Baremetal {
+        if self.cluster_type == ClusterType::Baremetal {
             fixed.push(("spec.etcd", self.data_directory().unwrap_or("external".into())));
             fixed.push(("spec.features.ha.thirdParty", self.hosts_endpoint()));
         }
@@ -179,7 +185,7 @@ impl<'a> Plan<'a> {
         let mut recorded = self.record.iter().flat_map(|record| &record.fixed);
         match recorded.find(|(field, value)| now.get(*field).is_some_and(|now| now != *value)) {
             Some((field, value)) => {
-                Err(Problem::invalid(field, format!("the cluster was made with {value}, which can't change")))
+                Err(Problem::invalid(field, format!("the cluster was created with {value}, which can't change")))
             }
             None => Ok(()),
         }
@@ -189,8 +195,8 @@ impl<'a> Plan<'a> {
         self.spec.etcd.as_ref().and_then(|etcd| etcd.local.as_ref()).is_some_and(|local| *local != Default::default())
     }
 
-    fn idle_fields(&self) -> Vec<String> {
-        let (spec, features, is_hosted) = (self.spec, &self.features, self.shape == Shape::Hosted);
+    fn ignored_fields(&self) -> Vec<String> {
+        let (spec, features, is_hosted) = (self.spec, &self.features, self.cluster_type == ClusterType::Hosted);
         let is_on = |switch: Option<bool>| switch == Some(true);
         let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
         let external = spec.etcd.as_ref().and_then(|etcd| etcd.external.as_ref());
@@ -201,14 +207,14 @@ impl<'a> Plan<'a> {
         const HOSTED: &str = "applies only to hosted";
         const BAREMETAL: &str = "applies only to baremetal";
         const BALANCER: &str = "applies only to hosted, without ha.thirdParty";
-        let idle = [
+        let ignored = [
             (
                 "spec.criType",
                 spec.cri_type.as_deref().is_some_and(|name| !["containerd", ""].contains(&name)),
-                "containerd is used",
+                "only containerd is supported",
             ),
             ("spec.networkType", has_text(&spec.network_type), "see networkDevice and the hook cniInstall"),
-            ("spec.finalizers", spec.finalizers.is_some(), "finalizers are in metadata"),
+            ("spec.finalizers", spec.finalizers.is_some(), "use metadata.finalizers"),
             ("spec.features.gpuType", has_text(&features.gpu_type), "install GPU drivers with a hook"),
             (
                 "spec.features.hooks.cniInstall",
@@ -234,22 +240,26 @@ impl<'a> Plan<'a> {
             (
                 "spec.etcd.external",
                 has_paths && is_hosted,
-                "a pod has no such files; name Secrets in controlPlane.etcd.external",
+                "a hosted control plane can't read files on hosts; name Secrets in controlPlane.etcd.external",
             ),
             ("spec.controlPlane", spec.control_plane.is_some() && !is_hosted, HOSTED),
             (hosted::TYPE_ANNOTATION, annotation(hosted::TYPE_ANNOTATION).is_some() && !is_hosted, HOSTED),
             (
                 "k8s.io/local.dir",
                 annotation("k8s.io/local.dir").is_some(),
-                "nothing is read from the operator's disk; see spec.downloads",
+                "the operator reads no local files; see spec.downloads",
             ),
             (
                 "k8s.io/apply.step",
                 annotation("k8s.io/apply.step").is_some_and(|steps| steps.contains("EnsureMetricsServer")),
-                "every step is kept up to date, but metrics-server is yours to install",
+                "the operator keeps every step up to date, but doesn't install metrics-server",
             ),
         ];
-        idle.into_iter().filter(|(_, is_idle, _)| *is_idle).map(|(field, _, why)| format!("{field}: {why}")).collect()
+        ignored
+            .into_iter()
+            .filter(|(_, is_ignored, _)| *is_ignored)
+            .map(|(field, _, why)| format!("{field}: {why}"))
+            .collect()
     }
 
     fn skips(&self, steps: &[&str]) -> bool {
@@ -280,7 +290,7 @@ impl<'a> Plan<'a> {
         self.features.ipvs == Some(true)
     }
 
-    pub fn schedules_on_masters(&self) -> bool {
+    pub fn allows_workloads_on_masters(&self) -> bool {
         self.features.enable_master_schedule == Some(true)
     }
 
@@ -288,43 +298,43 @@ impl<'a> Plan<'a> {
         format!("{}-{suffix}", self.name)
     }
 
-    /// Those that follow from the spec.
+    /// Returns the API addresses that are derived from the spec.
     pub fn addresses(&self) -> Vec<ClusterAddress> {
         let real = self.masters.iter().map(|address| ("Real", address.to_string(), API_PORT));
-        let fronts = self.fronts.iter().map(|(host, port)| ("Advertise", host.to_string(), *port));
-        real.chain(fronts)
+        let frontends = self.frontends.iter().map(|(host, port)| ("Advertise", host.to_string(), *port));
+        real.chain(frontends)
             .map(|(type_, host, port)| ClusterAddress { type_: type_.into(), host, port: port.into() })
             .collect()
     }
 
-    /// Lines for `/etc/hosts`, by which a host finds the API with no DNS. `own` is its address, if it is a master.
+    /// Returns `/etc/hosts` lines that let a host find the API without DNS. `own` is a control-plane host's address.
     pub fn host_names(&self, own: Option<IpAddr>) -> Vec<String> {
-        let front = self.annotated_address.or(self.fronts.first().and_then(|(host, _)| host.address()));
+        let frontend = self.annotated_address.or(self.frontends.first().and_then(|(host, _)| host.address()));
         let public =
             self.public_names.first().filter(|name| matches!(name, AltName::Dns(name) if !name.starts_with('*')));
         let mut lines: Vec<String> =
-            public.zip(front).map(|(name, address)| format!("{address} {name}")).into_iter().collect();
-        if self.shape == Shape::Baremetal && self.balancer().is_none() {
+            public.zip(frontend).map(|(name, address)| format!("{address} {name}")).into_iter().collect();
+        if self.cluster_type == ClusterType::Baremetal && self.balancer().is_none() {
             let others = self.masters.iter().copied().filter(|address| Some(*address) != own);
-            // A client tries each in turn, so any one may be down.
+            // A client tries the addresses in order, so any one of them may be down.
             lines.extend(
-                own.or(front).into_iter().chain(others).map(|address| format!("{address} {}", baremetal::API_NAME)),
+                own.or(frontend).into_iter().chain(others).map(|address| format!("{address} {}", baremetal::API_NAME)),
             );
         }
         lines
     }
 
     fn balancer(&self) -> Option<&(AltName, u16)> {
-        self.fronts.first().filter(|_| self.features.ha.as_ref().is_some_and(|ha| ha.third_party.is_some()))
+        self.frontends.first().filter(|_| self.features.ha.as_ref().is_some_and(|ha| ha.third_party.is_some()))
     }
 
     fn certificate_names(&self) -> Vec<String> {
-        let fronts = self.fronts.iter().map(|(host, _)| host);
+        let frontends = self.frontends.iter().map(|(host, _)| host);
         let addresses = self.annotated_address.iter().chain(&self.masters).map(ToString::to_string);
-        self.public_names.iter().chain(fronts).map(ToString::to_string).chain(addresses).collect()
+        self.public_names.iter().chain(frontends).map(ToString::to_string).chain(addresses).collect()
     }
 
-    /// Flags that name the audit policy or the log directory get them.
+    /// Whether an API server flag refers to this path, which must then be mounted.
     fn uses_path(&self, path: &str) -> bool {
         self.flags[0].values().any(|value| value.starts_with(path))
     }
@@ -336,15 +346,13 @@ impl<'a> Plan<'a> {
 }
 
 fn audit_policy() -> String {
-    crate::util::encoding::to_yaml(
-        &serde_json::json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata"}]}),
-    )
+    to_yaml(&json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata"}]}))
 }
 
-/// Appends to a list the items of `ours` whose `key` none of its items has.
-fn add_missing(list: Option<&mut serde_json::Value>, ours: Option<&serde_json::Value>, key: &str) {
+/// Appends the items of `generated` to `list`, unless `list` has an item with the same `key`.
+fn add_missing(list: Option<&mut Value>, generated: Option<&Value>, key: &str) {
     let Some(list) = list.and_then(|list| list.as_array_mut()) else { return };
-    for item in ours.and_then(|ours| ours.as_array()).into_iter().flatten() {
+    for item in generated.and_then(|generated| generated.as_array()).into_iter().flatten() {
         if list.iter().all(|each| each[key] != item[key]) {
             list.push(item.clone());
         }
@@ -352,19 +360,15 @@ fn add_missing(list: Option<&mut serde_json::Value>, ours: Option<&serde_json::V
 }
 
 fn alt_names(field: &str, texts: &Option<Vec<String>>) -> Result<Vec<AltName>, Problem> {
-    texts
-        .iter()
-        .flatten()
-        .enumerate()
-        .map(|(index, text)| AltName::checked(format!("{field}[{index}]"), text))
-        .collect()
+    let texts = texts.iter().flatten().enumerate();
+    texts.map(|(index, text)| AltName::checked(format!("{field}[{index}]"), text)).collect()
 }
 
-/// Leading dashes are forgiven.
-pub fn flags_of(field: &str, flags: &Option<BTreeMap<String, String>>) -> Result<BTreeMap<String, String>, Problem> {
+/// Validates flag names, and strips leading dashes.
+pub fn parse_flags(field: &str, flags: &Option<BTreeMap<String, String>>) -> Result<BTreeMap<String, String>, Problem> {
     let flag = |(name, value): (&String, &String)| match name.trim_start_matches('-') {
         bare if super::flags::is_flag_name(bare) => Ok((bare.into(), value.clone())),
-        _ => Err(Problem::invalid(field, format!("{name:?} must be a flag's name alone, such as v"))),
+        _ => Err(Problem::invalid(field, format!("{name:?} must be a flag's name without a value, such as v"))),
     };
     flags.iter().flatten().map(flag).collect()
 }

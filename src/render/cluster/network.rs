@@ -1,4 +1,4 @@
-//! A Cluster's ranges, and what follows from them.
+//! A Cluster's pod and Service ranges, and the values derived from them.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ const SERVICE_COUNT: &str = "spec.properties.maxClusterServiceNum";
 
 #[derive(Debug)]
 pub struct Network {
-    /// One or two, the primary first.
+    /// One range per IP family, with the primary first.
     pub pods: Vec<IpNet>,
     pub services: Vec<IpNet>,
     pub domain: String,
@@ -36,13 +36,13 @@ impl Network {
         }
         let (mut pods, mut services) = (ranges(PODS, &spec.cluster_cidr)?, ranges(SERVICES, &spec.service_cidr)?);
         if !services.is_empty() && sizes.max_cluster_service_num.is_some() {
-            return Err(Problem::invalid(SERVICE_COUNT, "give either this or serviceCIDR"));
+            return Err(Problem::invalid(SERVICE_COUNT, "set either this field or serviceCIDR, not both"));
         }
         if pods.is_empty() || (pods.len() == 1 && is_dual_stack) {
             let has = |ipv4: bool| pods.iter().any(|range| is_ipv4(range) == ipv4);
-            let usual = [("10.244.0.0/16", !has(true)), ("fd00:245::/56", !has(false) && is_dual_stack)];
+            let default = [("10.244.0.0/16", !has(true)), ("fd00:245::/56", !has(false) && is_dual_stack)];
             pods.extend(
-                usual.iter().filter(|(_, is_missing)| *is_missing).filter_map(|(text, _)| text.parse::<IpNet>().ok()),
+                default.iter().filter(|(_, is_missing)| *is_missing).filter_map(|(text, _)| text.parse::<IpNet>().ok()),
             );
         }
         let domain = spec.dns_domain.clone().filter(|domain| !domain.is_empty()).unwrap_or("cluster.local".into());
@@ -56,22 +56,18 @@ impl Network {
             if given.contains(range) || range.contains(given) {
                 return Err(Problem::invalid(SERVICES, format!("{given} overlaps clusterCIDR {range}")));
             } else if !lengths.contains(&given.prefix_len()) {
-                return Err(Problem::invalid(
-                    SERVICES,
-                    format!("{given} must be from /{} to /{}", lengths.start(), lengths.end()),
-                ));
+                let message = format!("{given} must be from /{} to /{}", lengths.start(), lengths.end());
+                return Err(Problem::invalid(SERVICES, message));
             }
         }
         let mut network = Self { pods, services: Vec::new(), domain, pods_per_node };
         for (index, range) in network.pods.iter().enumerate() {
             let mask = network.node_mask(range);
-            // The controller manager tracks at most 65536 nodes' ranges.
+            // The controller manager can allocate at most 65536 node ranges.
             let (widest, narrowest) = (mask - 16, if is_ipv4(range) { 24 } else { mask });
             if !(widest..=narrowest).contains(&range.prefix_len()) {
-                return Err(Problem::invalid(
-                    PODS,
-                    format!("{range} must be from /{widest} to /{narrowest} when each node gets a /{mask}"),
-                ));
+                let message = format!("{range} must be from /{widest} to /{narrowest} when each node gets a /{mask}");
+                return Err(Problem::invalid(PODS, message));
             }
             if index >= services.len() {
                 let length = range.max_prefix_len() - service_count.trailing_zeros() as u8;
@@ -79,7 +75,9 @@ impl Network {
                 if length.min(mask) <= range.prefix_len() {
                     return Err(Problem::invalid(
                         PODS,
-                        format!("{range} has no room for a node beside the Services; widen it, or give serviceCIDR"),
+                        format!(
+                            "{range} has no room for a node beside the Services; widen the range, or set serviceCIDR"
+                        ),
                     ));
                 }
                 services.push(last);
@@ -93,12 +91,12 @@ impl Network {
         if is_ipv4(range) { 32 - self.pods_per_node.trailing_zeros() as u8 } else { 64 }
     }
 
-    /// 4 or 6, the primary first.
+    /// Returns the IP families, 4 or 6, with the primary first.
     pub fn families(&self) -> Vec<u8> {
         self.pods.iter().map(|range| if is_ipv4(range) { 4 } else { 6 }).collect()
     }
 
-    /// For the controller manager.
+    /// Returns the controller manager's flags for the size of a node's range.
     pub(super) fn mask_flags(&self) -> impl Iterator<Item = (String, String)> {
         let flag = |(family, range)| (format!("node-cidr-mask-size-ipv{family}"), self.node_mask(range).to_string());
         self.families().into_iter().zip(&self.pods).map(flag)
@@ -137,7 +135,7 @@ fn ranges(field: &str, text: &Option<String>) -> Result<Vec<IpNet>, Problem> {
         }
         _ => Err(Problem::invalid(
             field,
-            "must be a range such as 10.244.0.0/16, or one of each family with a comma between",
+            "must be a range such as 10.244.0.0/16, or one range per IP family separated by a comma",
         )),
     }
 }

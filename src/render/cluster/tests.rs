@@ -7,7 +7,7 @@ use crate::{
     testing::{seeded, yaml},
 };
 
-const METAL: &str = "clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 192.0.2.2}, {ip: 192.0.2.3}]";
+const BAREMETAL: &str = "clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 192.0.2.2}, {ip: 192.0.2.3}]";
 
 fn cluster(fields: &str) -> Cluster {
     let mut object: Value =
@@ -71,7 +71,7 @@ fn bad_input_names_its_field() {
         ("serviceCIDR: 10.1.0.0/29", "spec.serviceCIDR: 10.1.0.0/29 must be from"),
         (
             "serviceCIDR: 10.1.0.0/16, properties: {maxClusterServiceNum: 64}",
-            "spec.properties.maxClusterServiceNum: give either",
+            "spec.properties.maxClusterServiceNum: set either",
         ),
         ("properties: {maxClusterServiceNum: 100}", "spec.properties.maxClusterServiceNum: must be a power"),
         ("properties: {maxNodePodNum: 110}", "spec.properties.maxNodePodNum: "),
@@ -82,8 +82,8 @@ fn bad_input_names_its_field() {
         ("controlPlane: {expose: {type: Ingress}}", "spec.controlPlane.expose.host: "),
         ("clusterType: baremetal", "spec.machines: is required"),
         ("clusterType: baremetal, machines: [{ip: 192.0.2.1}, {ip: 192.0.2.1}]", "spec.machines[1].ip: "),
-        (&format!("{METAL}, kubeadm: {{Other: {{}}}}"), "spec.kubeadm.Other: "),
-        (&format!("{METAL}, etcd: {{local: {{dataDir: etcd}}}}"), "spec.etcd.local.dataDir: "),
+        (&format!("{BAREMETAL}, kubeadm: {{Other: {{}}}}"), "spec.kubeadm.Other: "),
+        (&format!("{BAREMETAL}, etcd: {{local: {{dataDir: etcd}}}}"), "spec.etcd.local.dataDir: "),
     ] {
         let message = control_plane(fields).unwrap_err().message;
         assert!(message.starts_with(start), "{fields}: {message}");
@@ -91,8 +91,8 @@ fn bad_input_names_its_field() {
 }
 
 #[test]
-fn what_the_data_was_made_with_stays() {
-    let first = cluster(METAL);
+fn immutable_fields_cannot_change_once_the_cluster_has_data() {
+    let first = cluster(BAREMETAL);
     let plan = Plan::new(&first).unwrap();
     for (change, refused) in [
         ("version: 1.35.0, publicAlternativeNames: [a.test], features: {ha: {kube: {vip: 192.0.2.9}}}", None),
@@ -101,14 +101,14 @@ fn what_the_data_was_made_with_stays() {
         ("etcd: {external: {endpoints: [a]}}", Some("spec.etcd")),
         ("features: {ha: {thirdParty: {vip: 192.0.2.9, vport: 1}}}", Some("spec.features.ha.thirdParty")),
     ] {
-        let mut later = cluster(&format!("{METAL}, {change}"));
+        let mut later = cluster(&format!("{BAREMETAL}, {change}"));
         later.annotations_mut().insert(RECORD_ANNOTATION.into(), json!(plan.record_with(&plan.version)).to_string());
         assert_eq!(Plan::new(&later).err().as_ref().and_then(|problem| problem.message.split(':').next()), refused);
     }
 }
 
 #[test]
-fn a_hosted_cluster_is_exposed_as_its_addresses_ask() {
+fn a_hosted_cluster_is_exposed_according_to_its_addresses() {
     for (fields, expose) in [
         ("", "{type: ClusterIP, extraSANs: []}"),
         ("features: {publicLB: true}", "{type: LoadBalancer, extraSANs: []}"),
@@ -150,9 +150,9 @@ fn a_hosted_clusters_flags_merge_with_those_of_its_control_plane() {
 }
 
 #[test]
-fn kubeadms_own_lists_stay_beside_a_clusters_flags() {
+fn kubeadms_default_lists_are_merged_with_a_clusters_flags() {
     let fields = format!(
-        "{METAL}, controllerManagerExtraArgs: {{controllers: '*,-ttl'}}, apiServerExtraArgs: {{v: '2', service-account-key-file: /a}},
+        "{BAREMETAL}, controllerManagerExtraArgs: {{controllers: '*,-ttl'}}, apiServerExtraArgs: {{v: '2', service-account-key-file: /a}},
          kubeadm: {{ClusterConfiguration: {{apiServer: {{extraArgs: [{{name: enable-admission-plugins, value: A}}]}}}}}}"
     );
     let document = &master(&fields, "1.34.3").documents[0];
@@ -168,7 +168,7 @@ fn kubeadms_own_lists_stay_beside_a_clusters_flags() {
 }
 
 #[test]
-fn a_field_that_cannot_apply_is_named() {
+fn ignored_fields_are_reported() {
     let resource =
         cluster("criType: docker, features: {gpuType: Physical, hooks: {cniInstall: dke-cni}}, machines: [{ip: a}]");
     let ignored = Plan::new(&resource).unwrap().ignored;
@@ -177,23 +177,23 @@ fn a_field_that_cannot_apply_is_named() {
 }
 
 #[test]
-fn control_plane_hosts_restart_for_their_settings_but_not_for_a_version_or_a_neighbour() {
-    let usual = master(METAL, "1.33.4");
-    assert_eq!(master("clusterType: baremetal, machines: [{ip: 192.0.2.1}]", "1.34.3").revision, usual.revision);
+fn control_plane_hosts_restart_for_their_settings_but_not_for_a_version_or_another_host() {
+    let default = master(BAREMETAL, "1.33.4");
+    assert_eq!(master("clusterType: baremetal, machines: [{ip: 192.0.2.1}]", "1.34.3").revision, default.revision);
     let changed = master(
         &format!(
-            "{METAL}, apiServerExtraArgs: {{a: '$(B)'}}, features: {{ipvs: true, ha: {{kube: {{vip: 192.0.2.9}}}}}}"
+            "{BAREMETAL}, apiServerExtraArgs: {{a: '$(B)'}}, features: {{ipvs: true, ha: {{kube: {{vip: 192.0.2.9}}}}}}"
         ),
         "1.33.4",
     );
-    assert!(changed.revision != usual.revision && changed.etcd_revision == usual.etcd_revision);
+    assert!(changed.revision != default.revision && changed.etcd_revision == default.etcd_revision);
     assert_eq!(changed.documents[0]["apiServer"]["extraArgs"], yaml::<Value>("[{name: a, value: '$$(B)'}]"));
     assert_eq!(changed.documents[2]["ipvs"]["excludeCIDRs"], json!(["192.0.2.9/32"]));
 }
 
 #[test]
 fn each_host_finds_the_api_by_its_own_address_first() {
-    let resource = cluster(METAL);
+    let resource = cluster(BAREMETAL);
     let lines = Plan::new(&resource).unwrap().host_names("192.0.2.2".parse().ok());
     assert_eq!(
         lines,
@@ -205,7 +205,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn any_network_that_is_accepted_suits_a_control_plane(start: u32, length in 0..=32, services in 4..17, pods in 3..10) {
+    fn any_network_that_is_accepted_is_valid_for_a_control_plane(start: u32, length in 0..=32, services in 4..17, pods in 3..10) {
         let range = format!("{}/{length}", std::net::Ipv4Addr::from(start));
         let fields = format!("clusterCIDR: {range}, properties: {{maxClusterServiceNum: {}, maxNodePodNum: {}}}", 1 << services, 1 << pods);
         let resource = cluster(&fields);
@@ -219,11 +219,11 @@ proptest! {
 
 fn with_etcd_tag(version: &str, tag: &str) -> Cluster {
     cluster(&format!(
-        "{METAL}, version: {version}, kubeadm: {{ClusterConfiguration: {{etcd: {{local: {{imageTag: '{tag}'}}}}}}}}"
+        "{BAREMETAL}, version: {version}, kubeadm: {{ClusterConfiguration: {{etcd: {{local: {{imageTag: '{tag}'}}}}}}}}"
     ))
 }
 
-/// A `!` marks one that isn't ready.
+/// Parses space-separated image tags. A `!` marks a member that isn't ready.
 fn members(tags: &str) -> Vec<EtcdMember> {
     let member =
         |tag: &str| EtcdMember::new(&format!("m.test:5000/etcd:{}", tag.trim_matches('!')), !tag.contains('!'));
@@ -252,19 +252,19 @@ fn etcd_gets_the_patch_that_its_next_minor_needs_before_the_hosts_are_upgraded()
 }
 
 #[test]
-fn no_change_of_etcds_tag_crosses_a_minor_from_an_old_patch() {
+fn etcd_cannot_change_its_minor_from_an_old_patch_version() {
     let check = |version: &str, tag, running| {
         let cluster = with_etcd_tag(version, tag);
         Plan::new(&cluster).unwrap().check_etcd_for_host(&Version::parse(version).unwrap(), &members(running))
     };
-    for (version, tag, running, cure) in [
+    for (version, tag, running, advice) in [
         ("1.33.4", "3.6.5-0", "3.5.26-0 3.5.24-0", "3.5.26-0"),
         ("1.34.3", "", "3.5.16-0", "3.5.26-0"),
         ("1.36.8", "3.7.0-0", "3.6.8-0", "3.6.11-0"),
         ("1.33.4", "", "3.6.17-0", "3.6.17-0"),
     ] {
         let message = check(version, tag, running).unwrap_err().message;
-        assert!(message.contains(&format!("tag to {cure},")), "{message}");
+        assert!(message.contains(&format!("tag to {advice},")), "{message}");
     }
     for (tag, running) in [("", "3.5.26-0"), ("", "3.5.16-0 3.6.5-0"), ("3.5.26-0", "3.5.16-0"), ("own", "3.5.16-0")] {
         assert_eq!(check("1.34.3", tag, running), Ok(()), "{tag} {running}");

@@ -1,5 +1,5 @@
-//! A cloud pool's MachineDeployment. Any change to its template replaces every machine, so
-//! nothing in there depends on the time, on chance, on a UID or on a credential's value.
+//! Renders a cloud pool's MachineDeployment. Any change to its template replaces every machine, so the template must
+//! not depend on the time, randomness, a UID or a credential's value.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    Facts, check, kubelet, node_labels,
+    ClusterInfo, check, kubelet, node_labels,
     template::{Context, is_empty, is_true},
 };
 use crate::{
@@ -31,14 +31,14 @@ pub struct Plan<'a> {
     pool: &'a NodeDeployment,
     cloud: &'static Cloud,
     system: String,
-    /// machine-controller's `providerSpec.value`, but for what the cluster and the credentials decide.
+    /// machine-controller's `providerSpec.value`, without the parts that depend on the cluster or the credentials.
     config: Value,
     pub credentials: Option<Source>,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
 }
 
-/// That of the copy in the cluster's kube-system.
+/// Returns the name of the credentials' copy in the tenant cluster's kube-system namespace.
 pub fn secret_name(pool: &NodeDeployment) -> String {
     names::fit(&format!("{}-cloud-credentials", pool.name_any()), Limit::Deployment)
 }
@@ -47,16 +47,14 @@ impl<'a> Plan<'a> {
     pub fn new(pool: &'a NodeDeployment) -> Result<Self, Problem> {
         let (spec, mut ignored) = (&pool.spec, check(&pool.spec)?);
         let found = spec.template.cloud.clouds.iter().find_map(|(name, node)| Some((name, node, CLOUDS.get(name)?)));
-        let (name, node, cloud) = found.ok_or(Problem::invalid("spec.template.cloud", "give a cloud"))?;
+        let (name, node, cloud) = found.ok_or(Problem::invalid("spec.template.cloud", "set a cloud provider"))?;
         let (system, system_spec) = operating_system(spec, name, &mut ignored)?;
         match (spec.min_replicas, spec.max_replicas) {
             (None, None) => {}
-            (Some(fewest), Some(most)) if fewest <= most => {}
+            (Some(min), Some(max)) if min <= max => {}
             _ => {
-                return Err(Problem::invalid(
-                    "spec.minReplicas",
-                    "give it with a maxReplicas that is no lower, or neither",
-                ));
+                let message = "needs a maxReplicas that is no lower; set both or neither";
+                return Err(Problem::invalid("spec.minReplicas", message));
             }
         }
 
@@ -86,50 +84,49 @@ impl<'a> Plan<'a> {
             "operatingSystem": system,
             "operatingSystemSpec": system_spec,
         });
-        let source = spec
-            .credentials_secret
-            .as_ref()
-            .map(|secret| Source::new(SourceKind::Secret, &secret.name, CREDENTIALS_FIELD));
+        let secret = spec.credentials_secret.as_ref();
+        let source = secret.map(|secret| Source::new(SourceKind::Secret, &secret.name, CREDENTIALS_FIELD));
         Ok(Self { pool, cloud, system, config, credentials: source.transpose()?, ignored })
     }
 
-    /// The keys of the user's Secret that this cloud reads, and no others.
+    /// Returns the Secret for the tenant cluster. It has only those keys of the user's Secret that this cloud reads.
     pub fn secret(&self, files: &Files) -> Result<Value, Problem> {
         let copy = |(key, _): (&'static str, _)| Some((key, BASE64_STANDARD.encode(files.get(key)?.trim_ascii())));
         let data: BTreeMap<_, _> = self.cloud.credentials().filter_map(copy).collect();
         if data.is_empty() {
             let keys = self.cloud.credentials().map(|(key, _)| key).collect::<Vec<_>>().join(", ");
-            return Err(Problem::new(
-                Reason::KeyMissing,
-                format!("{CREDENTIALS_FIELD}: the Secret has none of the keys {keys}"),
-            ));
+            let message = format!("{CREDENTIALS_FIELD}: the Secret has none of the keys {keys}");
+            return Err(Problem::new(Reason::KeyMissing, message));
         }
         let metadata = json!({"name": secret_name(self.pool), "namespace": "kube-system"});
         Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}))
     }
 
-    /// `present` is what the MachineDeployment asks for now, which an autoscaler may have chosen.
+    /// `present` is the MachineDeployment's current replica count, which an autoscaler may have set.
     pub fn replicas(&self, present: Option<i32>) -> i32 {
         let spec = &self.pool.spec;
         let bounds = spec.min_replicas.zip(spec.max_replicas);
-        bounds.map_or(spec.replicas, |(fewest, most)| present.unwrap_or(spec.replicas).clamp(fewest, most))
+        bounds.map_or(spec.replicas, |(min, max)| present.unwrap_or(spec.replicas).clamp(min, max))
     }
 
     /// `secret` is from [`Self::secret`].
-    pub fn machine_deployment(&self, cluster: &Facts, secret: Option<&Value>, replicas: i32) -> Result<Value, Problem> {
+    pub fn machine_deployment(
+        &self,
+        cluster: &ClusterInfo,
+        secret: Option<&Value>,
+        replicas: i32,
+    ) -> Result<Value, Problem> {
         let (name, spec) = (self.pool.name_any(), &self.pool.spec);
         let mut config = self.config.clone();
         let families: Vec<String> = cluster.families.iter().map(|family| format!("IPv{family}")).collect();
         config["network"] = json!({"ipFamily": families.join("+")});
         for (key, path) in
-            self.cloud.credentials().filter(|(key, _)| secret.is_some_and(|it| it["data"][key].is_string()))
+            self.cloud.credentials().filter(|(key, _)| secret.is_some_and(|secret| secret["data"][key].is_string()))
         {
             let reference =
                 json!({"secretKeyRef": {"namespace": "kube-system", "name": secret_name(self.pool), "key": key}});
-            merge(
-                &mut config["cloudProviderSpec"],
-                &path.rsplit('.').fold(reference, |inner, step| json!({step: inner})),
-            );
+            let patch = path.rsplit('.').fold(reference, |inner, step| json!({step: inner}));
+            merge(&mut config["cloudProviderSpec"], &patch);
         }
         let identity = format!("md-{}-{}", spec.cluster_name, &hex::encode(sha256(name.as_bytes()))[..10]);
         let labels = json!({"machine": names::fit(&identity, Limit::Label)});
@@ -169,7 +166,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Its name and its settings.
+/// Returns the operating system's name and settings.
 fn operating_system(
     spec: &NodeDeploymentSpec,
     cloud: &str,
@@ -177,23 +174,20 @@ fn operating_system(
 ) -> Result<(String, Value), Problem> {
     let (field, all) = ("spec.template.operatingSystem", without_nulls(json!(spec.template.operating_system)));
     let [(name, given)] = Vec::from_iter(all.as_object().into_iter().flatten())[..] else {
-        return Err(Problem::invalid(field, "give exactly one system"));
+        return Err(Problem::invalid(field, "set exactly one operating system"));
     };
     let text = |name: &str| Some(&given[name]).filter(|value| is_true(value));
     for (secret, variable) in [
         ("rhelSubscriptionManagerPassword", "RHEL_SUBSCRIPTION_MANAGER_PASSWORD"),
         ("rhsmOfflineToken", "REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN"),
     ] {
-        let why =
-            format!("it would lie in the cluster in clear text, so remove it and give machine-controller {variable}");
+        let why = format!("would be stored in clear text; remove it, and set {variable} for machine-controller");
         ignored.extend(text(secret).map(|_| format!("{field}.rhel.{secret}: {why}")));
     }
     let settings = match name.as_str() {
         "sles" => {
-            return Err(Problem::invalid(
-                format!("{field}.sles"),
-                "machine-controller can't set up SUSE; choose another",
-            ));
+            let message = "machine-controller can't set up SUSE; choose another system";
+            return Err(Problem::invalid(format!("{field}.sles"), message));
         }
         "flatcar" => json!({
             "disableAutoUpdate": given["disableAutoUpdate"] == true,

@@ -1,4 +1,4 @@
-//! NodeDeployment to a MachineDeployment in its cluster, or to Machines beside it.
+//! Renders a NodeDeployment as a MachineDeployment in the tenant cluster, or as Machines in its own namespace.
 
 pub mod cloud;
 pub mod hosts;
@@ -18,18 +18,18 @@ use crate::api::{
 
 const PROJECT: &str = "system/project";
 const KUBELET_FIELD: &str = "spec.template.versions.kubelet";
-/// Kubernetes' own rule.
-const MOST_MINORS_BEHIND: i64 = 3;
+/// The limit from Kubernetes' version skew policy.
+const MAX_MINORS_BEHIND: i64 = 3;
 
-/// What a pool needs to know of its cluster.
-pub struct Facts {
-    /// The oldest of its API servers.
+/// What a pool needs to know about its cluster.
+pub struct ClusterInfo {
+    /// The lowest version among the cluster's API servers.
     pub version: Version,
-    /// 4, 6 or both, the primary first.
+    /// The IP families, 4 or 6, with the primary first.
     pub families: Vec<u8>,
 }
 
-/// As far as that can be done with no cluster. Returns the fields that have no effect.
+/// Validates a pool as far as possible without its cluster. Returns the fields that have no effect.
 pub fn validate(pool: &NodeDeployment) -> Result<Vec<String>, Problem> {
     match &pool.spec.template.cloud.hosts {
         Some(hosts) => hosts::Plan::new(pool, hosts).map(|plan| plan.ignored),
@@ -37,39 +37,40 @@ pub fn validate(pool: &NodeDeployment) -> Result<Vec<String>, Problem> {
     }
 }
 
-/// Checks what every provider has, and returns the fields of that which have no effect.
+/// Validates the fields that all providers share, and returns those that have no effect.
 fn check(spec: &NodeDeploymentSpec) -> Result<Vec<String>, Problem> {
     let template = &spec.template;
     names::check_object_name("spec.clusterName", &spec.cluster_name)?;
     if template.cloud.clouds.len() + usize::from(template.cloud.hosts.is_some()) != 1 {
-        return Err(Problem::invalid("spec.template.cloud", "give exactly one provider"));
+        return Err(Problem::invalid("spec.template.cloud", "set exactly one provider"));
     }
     if spec.dynamic_config {
-        return Err(Problem::invalid("spec.dynamicConfig", "kubelets dropped it in 1.24; remove it"));
+        let message = "Kubernetes removed this feature in 1.24; remove the field";
+        return Err(Problem::invalid("spec.dynamicConfig", message));
     }
     names::check_labels("spec.template.labels", template.labels.iter().flatten())?;
     names::check_labels("spec.projectID", [(&PROJECT.into(), &spec.project_id.clone().unwrap_or_default())])?;
     for (index, taint) in template.taints.iter().flatten().enumerate() {
         names::check_taint(&format!("spec.template.taints[{index}]"), taint)?;
     }
-    asked_kubelet(spec)?;
+    requested_kubelet(spec)?;
     let user = template.ssh_user_name.iter().filter(|name| !name.is_empty());
-    Ok(user.map(|_| "spec.template.sshUserName: the image or the SSHHost decides".into()).collect())
+    Ok(user.map(|_| "spec.template.sshUserName: the image or the SSHHost sets the user name".into()).collect())
 }
 
-fn asked_kubelet(spec: &NodeDeploymentSpec) -> Result<Option<Version>, Problem> {
+fn requested_kubelet(spec: &NodeDeploymentSpec) -> Result<Option<Version>, Problem> {
     let text = spec.template.versions.as_ref().and_then(|versions| versions.kubelet.as_ref());
     let invalid = |text| Problem::invalid(KUBELET_FIELD, format!("{text:?} must be a full version, such as 1.37.0"));
     text.filter(|text| !text.is_empty()).map(|text| Version::parse(text).map_err(|_| invalid(text))).transpose()
 }
 
 pub fn kubelet(spec: &NodeDeploymentSpec, server: &Version) -> Result<Version, Problem> {
-    let version = asked_kubelet(spec)?.unwrap_or(server.clone());
-    if (0..=MOST_MINORS_BEHIND).contains(&server.minors_after(&version)) {
+    let version = requested_kubelet(spec)?.unwrap_or(server.clone());
+    if (0..=MAX_MINORS_BEHIND).contains(&server.minors_after(&version)) {
         return Ok(version);
     }
     let (major, minor) = server.release;
-    let oldest = i64::from(minor) - MOST_MINORS_BEHIND;
+    let oldest = i64::from(minor) - MAX_MINORS_BEHIND;
     let message = format!(
         "{KUBELET_FIELD}: {version} doesn't fit the control plane's {server}; choose from {major}.{oldest} to {major}.{minor}, or leave it out"
     );

@@ -1,19 +1,19 @@
-//! What a hosts pool does next. A spare is ready before the host that it replaces goes, and at
-//! most one host is being replaced or changed at a time.
+//! Decides what a hosts pool does next. A spare is ready before the host that it replaces is removed, and at most one
+//! host is replaced or updated at a time.
 
 use std::cmp::Reverse;
 
-/// One of its Machines that isn't being deleted.
+/// One of the pool's Machines that isn't being deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Worker {
     pub is_ready: bool,
-    /// Ready, with nothing left to do.
+    /// Whether the Machine is ready and has no change pending.
     pub is_settled: bool,
-    /// Its spec is the one that the pool asks for.
+    /// Whether the Machine's spec matches the pool's template.
     pub is_current: bool,
-    /// At fault for too long.
+    /// Whether the host has been failing for longer than `replaceAfter`.
     pub has_failed: bool,
-    /// No SSHHost that the pool selects has its address.
+    /// Whether none of the SSHHosts that the pool selects has the Machine's address.
     pub is_unlisted: bool,
     pub created: i64,
 }
@@ -26,19 +26,19 @@ impl Worker {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Step {
-    /// How many spare hosts to take, as far as there are any.
+    /// How many spare hosts to take, if that many are available.
     pub add: usize,
-    /// These two are indexes of workers.
+    /// `remove` and `update` hold indexes into the workers.
     pub remove: Vec<usize>,
     pub update: Option<usize>,
 }
 
 pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
     let mut order: Vec<usize> = (0..workers.len()).collect();
-    // The last goes first. Of two that failed that is the spare, as the other has pods and data.
+    // The last worker is removed first. Of two failed ones that is the newer, because the older has pods and data.
     order.sort_by_key(|index| {
-        let it = &workers[*index];
-        (it.has_failed, it.is_unlisted, !it.is_ready, !it.is_current, it.created)
+        let worker = &workers[*index];
+        (worker.has_failed, worker.is_unlisted, !worker.is_ready, !worker.is_current, worker.created)
     });
     let (mut step, mut is_replacing) = (Step::default(), false);
     while order.len() > replicas {
@@ -54,12 +54,12 @@ pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
     let left = || order.iter().map(|index| (*index, &workers[*index]));
     let replaces = !is_paused && !is_replacing && step.remove.is_empty() && left().any(|(_, each)| each.is_unwanted());
     step.add = (replicas - order.len()).max(replaces.into());
-    // One that is amiss comes first: the change may be its cure, and if not, no other is harmed.
+    // Update an unhealthy worker first: the change may fix it, and otherwise no healthy worker is harmed.
     let outdated = left().filter(|(_, each)| !is_paused && !each.is_current && !each.is_unlisted);
-    let holds_up =
+    let blocks =
         |other: &Worker, next: &Worker| other.is_current && !other.is_settled && (next.is_settled || !other.has_failed);
     let next = outdated.max_by_key(|(_, each)| (!each.is_settled, Reverse(each.created)));
-    step.update = next.filter(|(_, next)| !left().any(|(_, other)| holds_up(other, next))).map(|(index, _)| index);
+    step.update = next.filter(|(_, next)| !left().any(|(_, other)| blocks(other, next))).map(|(index, _)| index);
     step
 }
 
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    /// Well, outdated, joining, failed, unlisted, or broken by an earlier template.
+    /// Each letter is a worker: well, outdated, joining, failed, unlisted, or broken by an earlier template.
     fn workers(letters: &str) -> Vec<Worker> {
         let worker = |(created, letter)| Worker {
             is_ready: "wou".contains(letter),
@@ -84,7 +84,7 @@ mod tests {
     }
 
     #[test]
-    fn the_next_step() {
+    fn the_next_step_adds_removes_or_updates_the_right_workers() {
         for (letters, replicas, is_paused, add, remove, update) in [
             ("", 2, true, 2, vec![], None),
             ("wjw", 1, true, 0, vec![1, 2], None),
@@ -110,7 +110,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_pool_converges_and_never_gives_up_more_than_it_must(letters in "[wojfub]{0,6}", replicas in 0..6usize) {
+        fn a_pool_converges_and_never_removes_a_ready_host_that_it_needs(letters in "[wojfub]{0,6}", replicas in 0..6usize) {
             let mut pool = workers(&letters);
             let ready = |pool: &[Worker]| pool.iter().filter(|each| each.is_ready && !each.is_unlisted).count();
             for _ in 0..30 {

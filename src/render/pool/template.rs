@@ -1,15 +1,16 @@
-//! The small language in which the table of clouds says what machine-controller gets.
+//! The template language in `clouds.yaml`, which describes what machine-controller gets for each cloud.
 //!
-//! `$(a.b)` alone is that value of the context, and within text it is spliced in. `OS` in a path stands for the
-//! operating system. What is absent or empty is left out, with any text that holds it. Only the table is
-//! evaluated, never a user's value. The operators:
+//! `$(a.b)` alone is that value from the context, and within text it is interpolated. `OS` in a path stands for the
+//! operating system. An absent or empty value is left out, along with any text that contains it. Only the table is
+//! evaluated, never a user's value. The operators are:
 //!
-//! - `$first`: the first of a list that is present and not 0.
-//! - `$join`: maps merged, the last winning; or lists as one, sorted and without repeats.
-//! - `$if`: `then` if it is present and neither false nor 0, or `is` a value, or `holds` a text. Otherwise `else`.
-//! - `$each`: `then` for each of a list, as `item`.
+//! - `$first`: the first item of a list that is present and not 0.
+//! - `$join`: merges maps, where the last wins, or combines lists, sorted and without duplicates.
+//! - `$if`: `then` if the operand is present and neither false nor 0, or else `else`. With `is`, the operand must
+//!   equal that value, and with `holds`, it must contain that text.
+//! - `$each`: evaluates `then` for each element of a list, which is available as `item`.
 //! - `$text`: a number as text.
-//! - `$refuse`: the spec is invalid, with this message.
+//! - `$refuse`: rejects the spec with this message.
 
 use std::{cell::RefCell, collections::BTreeSet};
 
@@ -39,7 +40,7 @@ impl Context {
         Self { values, read: RefCell::default() }
     }
 
-    /// The fields of one of its objects that hold something, and that nothing has looked at.
+    /// Returns the fields of `object` that are set, but that no template has read.
     pub fn unread(&self, object: &str) -> Vec<&String> {
         let read = self.read.borrow();
         let is_read = |name: &str| read.iter().any(|path| path.split('.').take(2).eq([object, name]));
@@ -48,30 +49,33 @@ impl Context {
     }
 
     pub fn evaluate(&self, template: &Value) -> Result<Value, Problem> {
-        self.within(template, &Value::Null)
+        self.evaluate_with(template, &Value::Null)
     }
 
-    fn within(&self, template: &Value, item: &Value) -> Result<Value, Problem> {
+    fn evaluate_with(&self, template: &Value, item: &Value) -> Result<Value, Problem> {
         let all = |templates: &Vec<Value>| {
-            let values: Result<Vec<_>, _> = templates.iter().map(|each| self.within(each, item)).collect();
+            let values: Result<Vec<_>, _> = templates.iter().map(|each| self.evaluate_with(each, item)).collect();
             values.map(|values| values.into_iter().filter(|value| !value.is_null()))
         };
         let result = match template {
-            Value::String(text) => return Ok(self.splice(text, item).unwrap_or_default()),
+            Value::String(text) => return Ok(self.interpolate(text, item).unwrap_or_default()),
             Value::Array(templates) => all(templates)?.collect(),
             Value::Object(fields) => match fields.iter().find(|(name, _)| name.starts_with('$')) {
                 Some((name, Value::Array(choices))) if name == "$first" => {
-                    let mut values = choices.iter().map(|choice| self.within(choice, item));
+                    let mut values = choices.iter().map(|choice| self.evaluate_with(choice, item));
                     values
-                        .find(|value| !value.as_ref().is_ok_and(|it| it.is_null() || *it == 0))
+                        .find(|value| !value.as_ref().is_ok_and(|value| value.is_null() || *value == 0))
                         .unwrap_or(Ok(().into()))?
                 }
                 Some((name, Value::Array(parts))) if name == "$join" => join(all(parts)?),
-                Some((name, operand)) => self.operate(name, self.within(operand, item)?, template, item)?,
+                Some((name, operand)) => {
+                    self.apply_operator(name, self.evaluate_with(operand, item)?, template, item)?
+                }
                 None => {
                     let mut object = Map::new();
                     for (name, field) in fields {
-                        if let (Some(Value::String(name)), value) = (self.splice(name, item), self.within(field, item)?)
+                        if let (Some(Value::String(name)), value) =
+                            (self.interpolate(name, item), self.evaluate_with(field, item)?)
                         {
                             object.extend((!value.is_null()).then_some((name, value)));
                         }
@@ -84,7 +88,7 @@ impl Context {
         Ok(if is_empty(&result) { Value::Null } else { result })
     }
 
-    fn operate(&self, name: &str, operand: Value, template: &Value, item: &Value) -> Result<Value, Problem> {
+    fn apply_operator(&self, name: &str, operand: Value, template: &Value, item: &Value) -> Result<Value, Problem> {
         match name {
             "$if" => {
                 let holds = match (template.get("is"), template["holds"].as_str()) {
@@ -92,10 +96,11 @@ impl Context {
                     (_, Some(part)) => operand.as_str().is_some_and(|text| text.contains(part)),
                     _ => is_true(&operand),
                 };
-                self.within(&template[if holds { "then" } else { "else" }], item)
+                self.evaluate_with(&template[if holds { "then" } else { "else" }], item)
             }
             "$each" => {
-                let values = operand.as_array().into_iter().flatten().map(|item| self.within(&template["then"], item));
+                let values =
+                    operand.as_array().into_iter().flatten().map(|item| self.evaluate_with(&template["then"], item));
                 values.filter(|value| !value.as_ref().is_ok_and(Value::is_null)).collect()
             }
             "$text" => Ok(operand.as_i64().map(|number| number.to_string()).into()),
@@ -103,18 +108,18 @@ impl Context {
         }
     }
 
-    fn splice(&self, text: &str, item: &Value) -> Option<Value> {
+    fn interpolate(&self, text: &str, item: &Value) -> Option<Value> {
         let mut parts = text.split("$(");
-        let mut spliced = parts.next()?.to_string();
+        let mut interpolated = parts.next()?.to_string();
         for part in parts {
             let (path, after) = part.split_once(')')?;
             let value = self.look_up(path, item)?;
             if path.len() + 3 == text.len() {
                 return Some(value.clone());
             }
-            spliced = format!("{spliced}{}{after}", value.as_str()?);
+            interpolated = format!("{interpolated}{}{after}", value.as_str()?);
         }
-        Some(spliced.into())
+        Some(interpolated.into())
     }
 
     fn look_up<'a>(&'a self, path: &str, item: &'a Value) -> Option<&'a Value> {

@@ -3,15 +3,12 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{cloud::Plan, *};
-use crate::{
-    render::typed,
-    testing::{seeded, yaml},
-};
+use crate::testing::{seeded, yaml};
 
 fn pool(changes: &Value) -> NodeDeployment {
     let mut spec = yaml("{clusterName: c, template: {cloud: {hetzner: {type: t}}, operatingSystem: {ubuntu: {}}}}");
     merge(&mut spec, changes);
-    NodeDeployment::new("a", typed(spec))
+    NodeDeployment::new("a", serde_json::from_value(spec).unwrap())
 }
 
 fn in_cloud(cloud: &str, node: &str, datacenter: &str) -> Value {
@@ -19,12 +16,12 @@ fn in_cloud(cloud: &str, node: &str, datacenter: &str) -> Value {
 }
 
 fn convert(pool: &NodeDeployment) -> Result<Value, Problem> {
-    let cluster = Facts { version: Version::parse("1.34.3").unwrap(), families: vec![6, 4] };
+    let cluster = ClusterInfo { version: Version::parse("1.34.3").unwrap(), families: vec![6, 4] };
     Plan::new(pool)?.machine_deployment(&cluster, None, 2)
 }
 
 #[test]
-fn what_a_spec_converts_to_never_changes_as_that_would_replace_its_machines() {
+fn the_rendered_machine_deployment_is_stable_because_a_change_would_replace_its_machines() {
     let mut pool = pool(&yaml(
         "{projectID: p, paused: true, minReplicas: 1, maxReplicas: 3, sshPublicKeys: [\"ssh-ed25519 AAAA\\r\\n\"],
           machineAnnotations: {forceRestart: now}, datacenter: {operatingSystemProfiles: {ubuntu: osp, rhel: other}},
@@ -58,7 +55,7 @@ spec:
 }
 
 #[test]
-fn every_system_has_its_settings_and_no_password() {
+fn every_operating_system_has_its_settings_and_no_password() {
     let upgrade = "{distUpgradeOnBoot: true}";
     let flatcar =
         |utility| format!("{{disableAutoUpdate: true, disableLocksmithD: true, provisioningUtility: {utility}}}");
@@ -79,7 +76,7 @@ fn every_system_has_its_settings_and_no_password() {
 }
 
 #[test]
-fn a_spec_that_can_not_work_is_refused_by_its_field() {
+fn an_invalid_spec_is_refused_with_the_field_name() {
     let anexia = "{vlanID: v, templateID: t, cpus: 1, memory: 1, diskSize: 1, disks: [{size: 1}]}";
     let kubevirt = "{cpus: '1', memory: 1G, primaryDiskOSImage: i, primaryDiskSize: s, primaryDiskStorageClassName: c}";
     for (changes, start) in [
@@ -105,7 +102,7 @@ fn a_spec_that_can_not_work_is_refused_by_its_field() {
 }
 
 #[test]
-fn a_field_that_has_no_effect_is_named() {
+fn ignored_fields_are_reported() {
     let mut changes = in_cloud("aws", "{instanceType: i, spotInstanceMaxPrice: '1'}", "{region: r}");
     merge(&mut changes, &yaml("{datacenter: {gcp: {}}, template: {sshUserName: root}}"));
     let ignored = validate(&pool(&changes)).unwrap();
@@ -120,7 +117,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn users_text_stays_text(text in r#"(\$\(cluster\)|\$first|\$refuse|[$()a/~"\n]){1,6}"#) {
+    fn user_input_is_never_evaluated_as_a_template(text in r#"(\$\(cluster\)|\$first|\$refuse|[$()a/~"\n]){1,6}"#) {
         let node = json!({"instanceType": text, "tags": {&text: text}});
         let changes = json!({"template": {"cloud": {"hetzner": null, "aws": node}}, "datacenter": {"aws": {"region": text}}});
         let converted = convert(&pool(&changes)).unwrap();

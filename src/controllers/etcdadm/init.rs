@@ -1,4 +1,4 @@
-//! Who founds an etcd cluster, and how the others learn where it is.
+//! Chooses the member that initializes an etcd cluster, and publishes its address for the other members.
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{
@@ -17,19 +17,19 @@ use crate::{
     },
     pki::AltName,
     render::etcd::CLIENT_PORT,
-    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
     util::files::secret_files,
 };
 
 const LOCK_KEY: &str = "lock-information";
-/// On the address Secret: whose address it is.
+/// An annotation on the address Secret. It names the Machine that has the address.
 const MACHINE_ANNOTATION: &str = "matryoshka.onmetal.de/machine";
 
 fn address_secret(owners: &Owners) -> String {
     format!("{}-etcd-init", owners.cluster)
 }
 
-/// None until the cluster has been founded.
+/// Returns the URLs at which new members join, or None until the first member's address is published.
 pub async fn join_url(
     owners: &Owners,
     needs_data: bool,
@@ -38,38 +38,38 @@ pub async fn join_url(
     let name = address_secret(owners);
     let Some(secret) = ctx.secret(&name).await? else { return Ok(None) };
     if needs_data && is_stale(&secret, owners, ctx).await? {
-        let message =
-            format!("waiting for a member to replace the address in Secret {name:?}. If none is left, delete it");
+        let message = format!(
+            "waiting for a member to replace the address in Secret {name:?}. If no member is left, delete the Secret"
+        );
         return Err(waiting(Reason::WaitingForInit, message));
     }
     let files = secret_files(secret);
     let text = |key| {
-        files
-            .get(key)
-            .map(|file| String::from_utf8_lossy(file).trim_start_matches('\u{feff}').trim().to_string())
-            .filter(|text| !text.is_empty())
+        let text = String::from_utf8_lossy(files.get(key)?);
+        Some(text.trim_start_matches('\u{feff}').trim().to_string()).filter(|text| !text.is_empty())
     };
     let own = || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
     let is_url = |text: &str| {
         text.starts_with("https://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/[]".contains(c))
     };
     let urls = text("clientUrls").or_else(own).filter(|urls| urls.split(',').all(is_url));
-    let cure = format!(
-        "Secret {name:?} must have the first member's host as address, or https URLs with commas between as clientUrls"
+    let advice = format!(
+        "Secret {name:?} must have the key address with the first member's host, or the key clientUrls with comma-separated https URLs"
     );
-    Ok(Some(urls.ok_or(Problem::new(Reason::InvalidSecret, cure))?))
+    Ok(Some(urls.ok_or(Problem::new(Reason::InvalidSecret, advice))?))
 }
 
-/// The lock is created and never overwritten, so of all that race for it one wins.
+/// Takes the lock for `etcdadm init`. The lock is only ever created, so exactly one member wins a race for it.
 pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let (name, secret) = (format!("{}-etcd-lock", owners.cluster), address_secret(owners));
-    let wait_for = |founder: &str| {
-        let cure = if owners.has_machine {
+    let wait_for = |first_member: &str| {
+        let advice = if owners.has_machine {
             String::new()
         } else {
-            format!(". Once it runs, put its host in Secret {secret:?} as address")
+            format!(". Once that member runs, put its host under the key address in Secret {secret:?}")
         };
-        Err(waiting(Reason::WaitingForInit, format!("waiting for the address of the first member{founder}{cure}")))
+        let message = format!("waiting for the address of the first member{first_member}{advice}");
+        Err(waiting(Reason::WaitingForInit, message))
     };
     if owners.is_initialized {
         return wait_for("");
@@ -92,10 +92,10 @@ pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> Reconcile
         }
     }
     ctx.delete_unchanged(&ApiResource::erase::<ConfigMap>(&()), &name, &Ownership::new(&lock.metadata)).await?;
-    Err(ReconcileError::Conflict)
+    Err(waiting(Reason::WaitingForInit, format!("the first member, {holder:?}, is gone; choosing another")))
 }
 
-/// Whether the address is that of a Machine which no longer exists.
+/// Whether the published address belongs to a Machine that no longer exists.
 async fn is_stale(secret: &Secret, owners: &Owners, ctx: &ReconcileContext) -> ReconcileResult<bool> {
     let Some((machines, name)) = owners.machines.as_ref().zip(secret.annotations().get(MACHINE_ANNOTATION)) else {
         return Ok(false);
@@ -104,7 +104,7 @@ async fn is_stale(secret: &Secret, owners: &Owners, ctx: &ReconcileContext) -> R
     Ok(ctx.read::<DynamicObject>(machines, name).await?.is_none())
 }
 
-/// Stock Cluster API has nothing that would. The founder does it first, and any member once that one is gone.
+/// Upstream Cluster API publishes no address, so the first member does. Any member takes over once that one is gone.
 pub async fn publish_address(
     owners: &Owners,
     ctx: &mut ReconcileContext,
@@ -122,8 +122,8 @@ pub async fn publish_address(
     let files = [("address".into(), host.to_string().into()), ("clientUrls".into(), url.into())];
     let mut secret = owners.secret(&address_secret(owners), files.into());
     secret.metadata.annotations = Some([(MACHINE_ANNOTATION.into(), owners.member.clone())].into());
-    // A later Cluster of the same name must be founded anew.
+    // The Secret is deleted with its Cluster, so that a later Cluster of the same name initializes a new etcd.
     secret.metadata.owner_references = owners.reference.clone().map(|cluster| vec![cluster]);
-    let claim = existing.map(|secret| Ownership::new(&secret.metadata));
-    ctx.apply(&secret, claim.as_ref(), Lifetime::Outlives).await.map(drop)
+    let ownership = existing.map(|secret| Ownership::new(&secret.metadata));
+    ctx.apply(&secret, ownership.as_ref(), Lifetime::Outlives).await.map(drop)
 }

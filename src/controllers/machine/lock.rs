@@ -1,4 +1,4 @@
-//! Lets one host of a cluster be disturbed at a time. The turn is a ConfigMap, which goes with the Machine that has it.
+//! A lock that lets only one host per cluster be disrupted at a time. It is a ConfigMap that the holding Machine owns.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, core::ObjectMeta};
@@ -30,14 +30,14 @@ impl<'a> NodeLock<'a> {
     }
 
     pub fn is_held(&self, ctx: &mut ReconcileContext) -> bool {
-        ctx.cached(&self.caches.caches.config_maps, &self.lock.name_any()).is_some_and(|lock| ctx.owns(&lock.ownership))
+        ctx.cached(&self.caches.shared.config_maps, &self.lock.name_any()).is_some_and(|lock| ctx.owns(&lock.ownership))
     }
 
-    pub async fn take(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Result<(), Problem>> {
-        let maps = &self.caches.caches.config_maps;
+    pub async fn acquire(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Result<(), Problem>> {
+        let maps = &self.caches.shared.config_maps;
         let lock = ctx.get(maps, &self.lock.name_any()).await?;
         if let Some(lock) = lock.filter(|lock| !ctx.owns(&lock.ownership)) {
-            let message = format!("hosts change one at a time, and it is the turn of {}", lock.ownership.holder());
+            let message = format!("hosts change one at a time, and the lock is held by {}", lock.ownership.holder());
             return Ok(Err(Problem::new(Reason::WaitingForTurn, message)));
         }
         match ctx.check_not_suspended("upgrade the host") {
@@ -46,7 +46,7 @@ impl<'a> NodeLock<'a> {
         }
     }
 
-    pub async fn end(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
-        ctx.prune(&self.caches.caches.config_maps, &self.lock.name_any()).await
+    pub async fn release(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        ctx.prune(&self.caches.shared.config_maps, &self.lock.name_any()).await
     }
 }

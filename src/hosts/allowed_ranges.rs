@@ -1,4 +1,4 @@
-//! Which addresses a spec may make the operator dial. No I/O.
+//! Limits the addresses that a spec can make the operator connect to. No I/O.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -16,15 +16,15 @@ const METADATA: [IpAddr; 3] = [
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
 
-/// The platform's ranges. With none, every ordinary address is allowed.
+/// The ranges that the platform's administrator allows. If there are none, every ordinary address is allowed.
 #[derive(Clone, Debug, Default)]
-pub struct Reach(pub Vec<IpNet>);
+pub struct AllowedRanges(pub Vec<IpNet>);
 
-impl Reach {
+impl AllowedRanges {
     pub fn check(&self, address: IpAddr) -> Result<(), Problem> {
         let address = address.to_canonical();
         let is_ordinary = |address: &IpAddr| is_routable(address) && !METADATA.contains(address);
-        // A wide range such as 0.0.0.0/0 doesn't mean the special addresses within it.
+        // A wide range such as 0.0.0.0/0 doesn't allow the special addresses within it.
         let allows = |range: &IpNet| {
             let is_special = !is_ordinary(&range.network()) && !is_ordinary(&range.broadcast());
             range.contains(&address) && (is_ordinary(&address) || (is_special && range.prefix_len() > 3))
@@ -35,8 +35,8 @@ impl Reach {
             true => "is outside the ranges that the platform allows",
             false => "is a loopback, link-local, multicast or metadata address",
         };
-        let cure = "Give the host's own address, or have the chart's hosts.allowedRanges changed";
-        Err(Problem::new(Reason::AddressRefused, format!("{address} {why}. {cure}")))
+        let advice = "Use the host's own address, or ask an administrator to change the chart's hosts.allowedRanges";
+        Err(Problem::new(Reason::AddressRefused, format!("{address} {why}. {advice}")))
     }
 }
 
@@ -45,11 +45,12 @@ mod tests {
     use super::*;
 
     fn allows(ranges: &[&str], address: &str) -> bool {
-        Reach(ranges.iter().map(|range| range.parse().unwrap()).collect()).check(address.parse().unwrap()).is_ok()
+        let ranges = AllowedRanges(ranges.iter().map(|range| range.parse().unwrap()).collect());
+        ranges.check(address.parse().unwrap()).is_ok()
     }
 
     #[test]
-    fn special_addresses_are_refused_unless_a_range_names_just_them() {
+    fn special_addresses_are_refused_unless_a_narrow_range_allows_them() {
         let special = "127.0.0.1 127.9.9.9 ::1 0.0.0.0 :: 169.254.169.254 fe80::1 ::ffff:127.0.0.1 ::ffff:169.254.0.1 \
                        224.0.0.1 fd00:ec2::254 100.100.100.200";
         for address in special.split_whitespace() {
@@ -62,7 +63,7 @@ mod tests {
     }
 
     #[test]
-    fn ranges_shut_out_all_else() {
+    fn addresses_outside_the_ranges_are_refused() {
         assert!(allows(&[], "10.1.2.3") && allows(&[], "fd00::1") && allows(&["0.0.0.0/0"], "10.1.2.3"));
         assert!(allows(&["10.1.0.0/16"], "10.1.2.3") && allows(&["10.1.0.0/16"], "::ffff:10.1.2.3"));
         assert!(!allows(&["10.1.0.0/16"], "10.2.0.1") && !allows(&["10.1.0.0/16"], "fd00::1"));
