@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-/// Standard output, or else standard error.
+/// Runs the binary. Returns its standard output if it succeeds, and its standard error if it fails.
 fn run(arguments: &str, input: &str) -> Result<String, String> {
     let mut child = Command::new(env!("CARGO_BIN_EXE_matryoshka"))
         .args(arguments.split(' '))
@@ -47,7 +47,7 @@ fn kubeconfig(server: &str, user: &str) -> String {
 }
 
 #[test]
-fn the_example_renders_and_renders_the_same_from_its_own_secrets() {
+fn rendering_the_example_again_with_its_secrets_gives_the_same_output() {
     let first = items("render -f examples/components", "");
     let count = |kind| first.iter().filter(|object| object["kind"] == kind).count();
     assert_eq!((count("Deployment"), count("Secret")), (3, 12));
@@ -56,7 +56,7 @@ fn the_example_renders_and_renders_the_same_from_its_own_secrets() {
 }
 
 #[test]
-fn a_control_plane_is_expanded_all_the_way_down() {
+fn a_control_plane_is_rendered_down_to_its_workloads() {
     let first = items("render -f examples", "");
     let count = |kind| first.iter().filter(|object| object["kind"] == kind).count();
     assert_eq!(
@@ -135,7 +135,7 @@ fn crds_and_completions_are_printed() {
 }
 
 #[test]
-fn kubermatics_form_converts_however_it_was_written() {
+fn a_kubermatic_node_deployment_converts_from_any_file_format() {
     let rhel =
         json!({"distUpgradeOnBoot": false, "rhelSubscriptionManagerPassword": "hunter2", "rhsmOfflineToken": ""});
     let template = json!({
@@ -164,9 +164,9 @@ fn kubermatics_form_converts_however_it_was_written() {
         ),
         (text.replace(r#""gcp":null"#, r#""gcp":{}"#), "spec.template.cloud: give exactly one"),
         (text.replace("system/cluster", "other"), "give --cluster-name"),
-        (format!("[{text},{text}]"), "is there twice"),
-        (converted[0].to_string(), "is a Kubernetes object already"),
-        ("[]".into(), "holds no node deployment"),
+        (format!("[{text},{text}]"), "appears twice"),
+        (converted[0].to_string(), "is already a Kubernetes object"),
+        ("[]".into(), "contains no node deployment"),
     ] {
         let error = run("convert -f -", &input).unwrap_err();
         assert!(error.contains(cause), "{error}");

@@ -1,81 +1,89 @@
 image:
-  # A published chart names its own image here. From a checkout, build the Dockerfile and name yours.
+  # The published chart sets its own image here. If you install from a checkout, build the Dockerfile and set your
+  # image.
   repository: matryoshka
   # Default: the chart's appVersion.
   tag: ""
-  # sha256:…, which pins the tag.
+  # Pins the image to a digest, such as sha256:….
   digest: ""
   pullPolicy: IfNotPresent
-# A mirror, as mirror.example/k8s, for every image: this one, and all of the tenants' that name no other. They keep their paths.
+# A mirror, such as mirror.example/k8s, for the operator's image and all default tenant images. Image paths stay the
+# same.
 imageRegistry: ""
-# For the operator's and the gateway's pods, as [{name: …}].
+# Pull secrets for the operator's and the gateway's pods, such as [{name: …}].
 imagePullSecrets: []
 
-# One replica leads, and the others stand by.
+# The number of operator pods. One is the leader, and the others are standbys.
 replicas: 1
-# The leader renews its Lease every retry period, and exits if it can't for the renew deadline. A standby takes over at
-# once from a leader that stops cleanly, and after the lease duration from one that goes silent.
+# The leader renews its Lease every retry period, and exits if it can't renew within the renew deadline. A standby takes
+# over immediately if the leader stops cleanly, and otherwise after the lease duration.
 leaderElection:
   leaseDurationSeconds: 120
-  # Less than the lease duration.
+  # Must be less than the lease duration.
   renewDeadlineSeconds: 90
-  # At most a third of the renew deadline.
+  # Must be at most a third of the renew deadline.
   retryPeriodSeconds: 2
-# How many control planes roll at once for a new release or a change of their class. With 0, none does.
+# How many control planes may be updated at once after an operator upgrade or a class change. 0 pauses these updates.
 maxRolling: 2
-# How many sleeping control planes start at once. The others queue.
+# How many sleeping control planes may wake at once. The others wait in a queue.
 maxWaking: 4
-# The most routine probes of tenants, etcds, hosts and pools in a second. In a larger fleet each is probed less often.
+# The maximum rate of periodic health checks. With many tenants, etcds, SSH hosts and pools, each is checked less often.
 pollsPerSecond: 1.5
-# More operators, each with its own Lease, for the resources whose label matryoshka.onmetal.de/shard has its name. The first serves all others.
+# Names of extra operators, each with its own Lease. Each reconciles the resources whose label
+# matryoshka.onmetal.de/shard is its name. The main operator reconciles all other resources.
 shards: []
-# Serve only these namespaces, which must exist, with no rights outside them but to read the classes. Default: all.
+# Watch only these namespaces, which must exist. Outside them, the operator may only read ControlPlaneClasses. Default:
+# all namespaces.
 watchNamespaces: []
-# The same for a single one.
+# Like watchNamespaces, for a single namespace.
 watchNamespace: ""
-# "*" for all, a kind in lower case to add it, -kind to leave it out.
+# The controllers to run: "*" for all, a kind in lower case to include one, or -kind to exclude one.
 controllers: ["*"]
 log:
   # error, warn, info or debug
   level: info
   # json or text
   format: json
-# More arguments for `matryoshka operator`.
+# Extra arguments for `matryoshka operator`.
 extraArgs: []
 
-# Other projects' APIs. Turn one off where its original operator is installed.
+# APIs of other projects that the operator implements. Disable one if its original operator is installed.
 apis:
   # Cluster, Machine and ClusterCredential, of devops.k8s.io.
   devops: true
   # EtcdadmConfig, of bootstrap.cluster.x-k8s.io.
   etcdadm: true
-  # NodeUnit and NodeGroup, of site.superedge.io, for the host's own Nodes. It gives the operator the right to change them.
-  # A tenant's addons.sites doesn't need it.
+  # NodeUnit and NodeGroup, of site.superedge.io, for the host cluster's Nodes. This lets the operator modify those
+  # Nodes. A tenant's addons.sites works without it.
   sites: false
 hosts:
-  # The only ranges in which tenants may have the operator dial a host. Default: all but loopback, link-local and metadata addresses.
+  # The IP ranges that tenants' SSH hosts must be in. Default: any address except loopback, link-local and cloud
+  # metadata addresses.
   allowedRanges: []
   # Put private keys in each ClusterCredential, for tools that read them there.
   inlineCredentials: false
 
 crds:
-  # `helm upgrade` updates them and `helm uninstall` leaves them. Turn off if another release owns them.
+  # Install the CRDs. `helm upgrade` updates them, and `helm uninstall` keeps them. Disable this if another release owns
+  # them.
   install: true
 rbac:
-  # Give the holders of admin, edit and view the same access to our kinds, and Cluster API access to ControlPlanes.
+  # Extend the built-in admin, edit and view roles to matryoshka's kinds, and give Cluster API access to ControlPlanes.
   aggregate: true
-# Reserves the fields that reach the host, such as hostPath, images and flags. docs/security.md has the rules.
+# Restricts who may set fields that affect the host cluster, such as hostPath, images and flags. See docs/security.md.
 admissionPolicy:
   enabled: false
-  # The rules whose fields everyone may set: host, privilege, service-account, images, flags, placement, annotations, hold.
+  # Rules to turn off, so that everyone may set their fields. Choose from host, privilege, service-account, images,
+  # flags, placement, annotations and hold.
   allowed: []
-# Refuses to delete a ControlPlane or an Etcd with the annotation matryoshka.onmetal.de/protected, or its namespace. It outlives the release.
+# Rejects the deletion of a ControlPlane or an Etcd with the annotation matryoshka.onmetal.de/protected, and of its
+# namespace. The policy remains after `helm uninstall`.
 deletionProtection:
   enabled: true
-# Has the operator keep NetworkPolicies around the tenants' pods.
+# Makes the operator create NetworkPolicies for the control plane pods.
 networkPolicies:
   enabled: false
-  # What those pods may dial outside their own namespace: DNS, and public addresses. OpenShift's DNS pods listen on 5353.
+  # The traffic that may leave a tenant's namespace: DNS, and public addresses. OpenShift's DNS pods listen on 5353.
   egress:
   - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}, {port: 5353, protocol: UDP}, {port: 5353, protocol: TCP}]
   - to:
@@ -83,15 +91,16 @@ networkPolicies:
         cidr: 0.0.0.0/0
         except: [10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16/32, 169.254.0.0/16, 172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16]
     - ipBlock: {cidr: "2000::/3"}
-  # More rules, as for an object store, an identity provider or an external etcd on a private address.
+  # Extra egress rules, such as for an object store, an identity provider or an external etcd on a private address.
   extraEgress: []
-# The first three need the Prometheus operator's CRDs, and the labels that your Prometheus selects. See docs/monitoring.md.
+# serviceMonitor, podMonitor and rules need the Prometheus operator's CRDs, and the labels that your Prometheus selects.
+# See docs/monitoring.md.
 metrics:
   # Scrapes the operator and the gateway.
   serviceMonitor:
     enabled: false
     labels: {}
-  # The same with no Service. Choose one of the two.
+  # Like serviceMonitor, but needs no Service. Enable only one of the two.
   podMonitor:
     enabled: false
     labels: {}
@@ -99,32 +108,32 @@ metrics:
   rules:
     enabled: false
     labels: {}
-  # A ConfigMap for Grafana's sidecar.
+  # The Grafana dashboard, as a ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false
     labels:
       grafana_dashboard: "1"
 
-# One address for all tenants with `expose.type: SharedGateway`. Once made, it outlives the release.
+# The shared gateway: one address for all tenants with `expose.type: SharedGateway`. It remains after `helm uninstall`.
 gateway:
   enabled: false
   # Required. A tenant gets <name>.<namespace>.<domain>, so point *.<domain> at the gateway's Service.
   domain: ""
-  # The Service's port, which clients dial.
+  # The Service's port, which clients connect to.
   port: 443
   replicas: 2
-  # Through each replica.
+  # The maximum number of connections per tenant through each replica.
   connectionsPerTenant: 10000
   service:
     type: LoadBalancer
     annotations: {}
-    # With the type NodePort, give the same number here and in `port`.
+    # If the type is NodePort, set this and `gateway.port` to the same number.
     nodePort: 0
     loadBalancerClass: ""
     loadBalancerSourceRanges: []
-    # Local keeps the clients' addresses for the gateway's log.
+    # Set this to Local to see the clients' real addresses in the gateway's log.
     externalTrafficPolicy: ""
-  # More arguments for `matryoshka gateway`.
+  # Extra arguments for `matryoshka gateway`.
   extraArgs: []
   resources:
     requests:
@@ -136,12 +145,12 @@ gateway:
   tolerations: []
   affinity: {}
 
-# It idles on far less, but on a busy node a smaller share costs it its Lease.
+# The idle operator uses far less CPU, but with a smaller request it can lose its Lease on a busy node.
 resources:
   requests:
     cpu: 100m
     memory: 32Mi
-# The image's user is 65532, and any other works too.
+# The image runs as user 65532 by default. Any other user works too.
 podSecurityContext:
   runAsNonRoot: true
   seccompProfile:

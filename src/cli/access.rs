@@ -1,4 +1,4 @@
-//! A way from this machine to a tenant's API: its endpoint, or else a port-forward through the host.
+//! Connects from this machine to a tenant's API server, directly or by a port-forward through the host cluster.
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -26,17 +26,19 @@ use crate::{
     util::{encoding::without_nulls, files::secret_files},
 };
 
-const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
+const DIRECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The admin's credential. The file is made anew from it, as the one in the Secret could have been edited to run a command.
-pub struct Published {
+/// A client certificate for a tenant. The kubeconfig is rebuilt from it, because someone could have edited the one in
+/// the Secret to run a command.
+pub struct TenantCredential {
     name: String,
     user: String,
     pub identity: ClientIdentity,
     pub endpoint: String,
 }
 
-impl Published {
+impl TenantCredential {
+    /// Reads the admin's credential from the control plane's kubeconfig Secret.
     pub async fn read(host: &Host, hosted: &Hosted) -> anyhow::Result<Self> {
         let (name, details) = (hosted.name(), &hosted.status.details);
         let absent = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
@@ -47,14 +49,13 @@ impl Published {
         Ok(Self::new(host, hosted, "admin".into(), identity))
     }
 
-    /// With another credential than the admin's.
     pub fn new(host: &Host, hosted: &Hosted, user: String, identity: ClientIdentity) -> Self {
         let (name, endpoint) = (hosted.name(), hosted.status.details.endpoint.clone());
         let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
         Self { name, user, identity, endpoint }
     }
 
-    /// `server` stands in for the endpoint.
+    /// `server`, if given, replaces the endpoint.
     pub fn kubeconfig(&self, server: Option<&str>) -> Value {
         let data = |file: &[u8]| ByteString(file.into());
         let (name, identity, user) = (&self.name, &self.identity, format!("{}-{}", self.name, self.user));
@@ -83,18 +84,18 @@ pub struct Access {
 }
 
 impl Access {
-    /// A port-forward lasts as long as the process.
-    pub async fn open(host: &Host, published: &Published, may_dial: bool) -> anyhow::Result<Self> {
-        super::sleep::rouse(host, &published.name).await?;
-        let direct = Self { kubeconfig: published.kubeconfig(None), is_forwarded: false };
-        let answer = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
-        if may_dial && matches!(timeout(DIRECT_PATIENCE, answer).await, Ok(Ok(_))) {
+    /// Tries the endpoint if `try_direct` is set, and falls back to a port-forward that lasts until the process exits.
+    pub async fn open(host: &Host, credential: &TenantCredential, try_direct: bool) -> anyhow::Result<Self> {
+        super::sleep::rouse(host, &credential.name).await?;
+        let direct = Self { kubeconfig: credential.kubeconfig(None), is_forwarded: false };
+        let probe = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
+        if try_direct && matches!(timeout(DIRECT_TIMEOUT, probe).await, Ok(Ok(_))) {
             return Ok(direct);
         }
-        let (host, app) = (host.clone(), ChildNames::of(&published.name).components()[0].1.clone());
+        let (host, app) = (host.clone(), ChildNames::of(&credential.name).components()[0].1.clone());
         ready_server(&host, &app).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let kubeconfig = published.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));
+        let kubeconfig = credential.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));
         tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
                 tokio::spawn(forward(host.clone(), app.clone(), connection));
@@ -104,28 +105,28 @@ impl Access {
     }
 
     pub async fn client(&self) -> anyhow::Result<Client> {
-        Connection::of_kubeconfig(&self.kubeconfig).await?.client_without_retries()
+        Connection::from_kubeconfig(&self.kubeconfig).await?.client_without_retries()
     }
 }
 
-/// A pod's name and port.
+/// Returns the name and port of a ready API server pod.
 async fn ready_server(host: &Host, app: &str) -> anyhow::Result<(String, u16)> {
     let pod = host.pods(app).await?.into_iter().next().filter(is_ready);
-    let pod = pod.context("no API server is ready; `matryoshka status` says why")?;
+    let pod = pod.context("no API server is ready; for the reason, see: matryoshka status NAME")?;
     let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
     let port =
         ports.find(|port| port.name.as_deref() == Some("https")).context("the API server has no port named https")?;
     Ok((pod.name_any(), port.container_port.try_into()?))
 }
 
-/// Each connection picks its own pod, so that the forward outlives a rollout.
+/// Each connection picks its own pod, so that the port-forward survives a rollout.
 async fn forward(host: Host, app: String, mut connection: TcpStream) {
     let relay = async {
         let (pod, port) = ready_server(&host, &app).await?;
         let mut forwarder = host.api::<Pod>().portforward(&pod, &[port]).await?;
-        let mut stream = forwarder.take_stream(port).context("the host opened no stream")?;
+        let mut stream = forwarder.take_stream(port).context("the host cluster opened no port-forward stream")?;
         connection.set_nodelay(true)?;
-        // Either side may hang up at any time.
+        // Errors are ignored, because either side may close the connection at any time.
         tokio::io::copy_bidirectional(&mut connection, &mut stream).await.ok();
         forwarder.abort();
         anyhow::Ok(())

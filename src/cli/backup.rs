@@ -14,12 +14,12 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It goes to the store in the control plane's spec.backup, or else to a volume.")]
+#[command(after_help = "The backup goes to the store in the control plane's spec.backup, or else to a volume.")]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// The Backup's name. Default: the control plane's, with a random ending.
+    /// The Backup's name. Default: the control plane's name with a random suffix.
     #[arg(long = "name", value_parser = object_name, value_name = "NAME")]
     backup: Option<String>,
     #[command(flatten)]
@@ -29,19 +29,20 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let name = &arguments.name;
     host.control_plane(name).await?;
-    let made = create(&host, name, arguments.backup, None).await?;
-    let (_, note) = Follower::new(&host, &arguments.waiting).backup(&made).await?;
-    let size = quantity::text(note.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));
-    terminal::print(&format!("Backup {made} is good: {size} in {}\n", terminal::plain(&note.location.url())))?;
-    let key = &note.location.key_secret.name;
+    let backup = create(&host, name, arguments.backup, None).await?;
+    let (_, info) = Follower::new(&host, &arguments.waiting).backup(&backup).await?;
+    let size = quantity::text(info.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));
+    let url = terminal::sanitize(&info.location.url());
+    terminal::print(&format!("Backup {backup} is saved and verified: {size} in {url}\n"))?;
+    let key = &info.location.key_secret.name;
     if *key == default_key_secret(name) {
         let command = format!("kubectl get secret {key} -n {} -o jsonpath={{.data.key}} | base64 -d", host.namespace);
-        terminal::tell(format!("Only its key opens it, so keep a copy of that elsewhere:\n  {command}"));
+        terminal::tell(format!("The backup is encrypted. Keep a copy of its key outside this cluster:\n  {command}"));
     }
     Ok(())
 }
 
-/// Returns the Backup's name.
+/// Creates a Backup and returns its name.
 pub async fn create(
     host: &Host,
     control_plane: &str,

@@ -8,7 +8,7 @@ use super::{
     Format,
     host::Host,
     object_name,
-    terminal::{self, plain, span, table, tell},
+    terminal::{self, sanitize, short_duration, table, tell},
 };
 use crate::{
     api::matryoshka::Backup,
@@ -17,37 +17,37 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only those of this control plane, which need not exist any more.
+    /// List only the backups of this control plane, which may have been deleted.
     #[arg(value_parser = object_name)]
     name: Option<String>,
-    /// Print the resources as a List, in place of the table.
+    /// Print the resources as a YAML or JSON List instead of a table.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
 
-/// The oldest first.
+/// Returns the backups, oldest first.
 pub async fn list(host: &Host, control_plane: Option<&str>) -> anyhow::Result<Vec<Backup>> {
     let mut all = host.api::<Backup>().list(&Default::default()).await?.items;
-    all.retain(|each| control_plane.is_none_or(|name| each.spec.control_plane == name));
-    all.iter_mut().for_each(|each| each.metadata.managed_fields = None);
-    all.sort_by_key(|each| {
-        each.status.as_ref().and_then(|it| it.details.taken_at.clone()).or(each.creation_timestamp())
+    all.retain(|backup| control_plane.is_none_or(|name| backup.spec.control_plane == name));
+    all.iter_mut().for_each(|backup| backup.metadata.managed_fields = None);
+    all.sort_by_key(|backup| {
+        backup.status.as_ref().and_then(|status| status.details.taken_at.clone()).or(backup.creation_timestamp())
     });
     Ok(all)
 }
 
 pub fn is_good(backup: &Backup) -> bool {
     backup.metadata.deletion_timestamp.is_none()
-        && backup.status.as_ref().and_then(|it| it.ready()).is_some_and(|it| it.status == "True")
+        && backup.status.as_ref().and_then(|status| status.ready()).is_some_and(|ready| ready.status == "True")
 }
 
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let all = list(&host, arguments.name.as_deref()).await?;
     if let Some(format) = arguments.output {
-        return format.print_one(&super::list_of(&all.iter().map(|each| json!(each)).collect::<Vec<_>>()));
+        return format.print_one(&super::list_of(&all.iter().map(|backup| json!(backup)).collect::<Vec<_>>()));
     }
     if all.is_empty() {
-        tell(format!("No backups in namespace {:?}. `matryoshka backup NAME` makes one.", host.namespace));
+        tell(format!("No backups in namespace {:?}. To create one, run: matryoshka backup NAME", host.namespace));
         return Ok(());
     }
     let header =
@@ -63,10 +63,13 @@ fn row(backup: &Backup) -> Vec<String> {
         Some(backup.spec.control_plane.clone()),
         if is_good(backup) { Some("Good".into()) } else { state },
         backup.labels().get(CAUSE_LABEL).cloned().or(Some("by hand".into())),
-        details.taken_at.or(backup.creation_timestamp()).map(|time| span(Timestamp::now().duration_since(time.0))),
+        details
+            .taken_at
+            .or(backup.creation_timestamp())
+            .map(|time| short_duration(Timestamp::now().duration_since(time.0))),
         details.kubernetes_version,
         details.size.map(|size| quantity::text(size.unsigned_abs().next_multiple_of(quantity::MIB))),
         details.location,
     ];
-    cells.map(|cell| cell.map_or("<none>".into(), |text| plain(&text))).into()
+    cells.map(|cell| cell.map_or("<none>".into(), |text| sanitize(&text))).into()
 }

@@ -18,10 +18,10 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Go through the host without trying the endpoint first.
+    /// Always use a port-forward through the host cluster, without trying the endpoint first.
     #[arg(long)]
     port_forward: bool,
-    /// Runs with KUBECONFIG set, and gives the exit status. Default: $SHELL.
+    /// The command to run with KUBECONFIG set. Its exit status is passed on. Default: $SHELL.
     #[arg(last = true)]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -32,17 +32,17 @@ pub async fn run(
     Arguments { name, port_forward, mut command, login }: Arguments,
     host: Host,
 ) -> anyhow::Result<ExitCode> {
-    let published = login.credential(&host, &name).await?;
-    let access = Access::open(&host, &published, !port_forward).await?;
+    let credential = login.credential(&host, &name).await?;
+    let access = Access::open(&host, &credential, !port_forward).await?;
     let mut file = tempfile::Builder::new().prefix("matryoshka-").suffix(".kubeconfig").tempfile()?;
     file.write_all(to_yaml(&access.kubeconfig).as_bytes())?;
     if command.is_empty() {
-        let way = if access.is_forwarded { ", through a port-forward" } else { "" };
-        tell(format!("In this shell, kubectl talks to {name}{way}. Leave with exit."));
+        let suffix = if access.is_forwarded { ", through a port-forward" } else { "" };
+        tell(format!("In this shell, kubectl talks to {name}{suffix}. Type exit to leave."));
         command.push(std::env::var_os("SHELL").unwrap_or("sh".into()));
     }
 
-    // Ctrl-C is the command's to handle. On the other two we leave, and take the file with us.
+    // The child handles Ctrl-C. On SIGTERM and SIGHUP we return normally, so that the kubeconfig file is deleted.
     let _interrupts = signal(SignalKind::interrupt())?;
     let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let mut child = Command::new(&command[0]);

@@ -8,7 +8,7 @@ use crate::api::{ADOPTED_KINDS, KINDS};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only these, by kind or plural.
+    /// Print only these CRDs, named by kind or plural. Default: all.
     #[arg(value_name = "KIND")]
     kinds: Vec<String>,
     #[command(flatten)]
@@ -21,7 +21,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let found = all()
             .find(|(name, _)| ["", "s", "es"].iter().any(|end| wanted.eq_ignore_ascii_case(&format!("{name}{end}"))));
         let names = || all().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        found.map(|(_, crd)| json!(crd())).with_context(|| format!("no kind {wanted:?}; choose from {}", names()))
+        found.map(|(_, crd)| json!(crd())).with_context(|| format!("unknown kind {wanted:?}; choose from {}", names()))
     };
     let chosen: Vec<Value> = match arguments.kinds.as_slice() {
         [] => all().map(|(_, crd)| json!(crd())).collect(),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use futures::StreamExt;
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -17,10 +17,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    Format, Patience,
+    Format, WaitOptions,
     host::{Choice, Host, explain_missing_kind},
     hosted::{self, Hosted},
-    terminal::{self, Mark, plain, tell},
+    terminal::{self, Mark, sanitize, tell},
 };
 use crate::{
     api::matryoshka::{ControlPlane, DeletionPolicy, ExposeType},
@@ -33,48 +33,48 @@ use crate::{
     util::encoding::without_nulls,
 };
 
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(10);
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
-#[command(after_help = "For the other fields, start a manifest with --dry-run.")]
+#[command(after_help = "To set other fields, print a manifest with --dry-run, edit it and apply it.")]
 pub struct Arguments {
     /// The control plane's name.
     name: String,
     /// The Kubernetes version.
     #[arg(long, default_value = NEWEST_KUBERNETES.newest_patch)]
     version: String,
-    /// The ControlPlaneClass. Default: the platform's default.
+    /// The ControlPlaneClass. Default: the class that is marked as the default.
     #[arg(long, value_parser = super::object_name, value_name = "NAME")]
     class: Option<String>,
-    /// How many API servers. Default: 1.
+    /// The number of API servers. Default: 1.
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i32).range(1..))]
     replicas: Option<i32>,
-    /// How clients and workers reach it. Default: ClusterIP.
+    /// How clients and workers reach the API server. Default: ClusterIP.
     #[arg(long, value_enum, ignore_case = true, value_name = "TYPE")]
     expose: Option<ExposeType>,
-    /// The name or IP address that clients dial. NodePort, Ingress and TLSRoute need it.
+    /// The hostname or IP address that clients connect to. Required for NodePort, Ingress and TLSRoute.
     #[arg(long, value_name = "HOST")]
     host: Option<String>,
-    /// The Gateway of a TLSRoute.
+    /// The Gateway that the TLSRoute attaches to.
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     parent: Option<String>,
-    /// How many etcd members: 1, 3 or 5. Default: 1.
+    /// The number of etcd members: 1, 3 or 5. Default: 1.
     #[arg(long, value_name = "COUNT")]
     etcd_replicas: Option<i32>,
-    /// The class of etcd's volumes. Default: the host's default.
+    /// The StorageClass of etcd's volumes. Default: the host cluster's default.
     #[arg(long, value_name = "NAME")]
     storage_class: Option<String>,
-    /// Give etcd no volume: the data goes with its pod.
+    /// Run etcd without a persistent volume. The data is lost with its pods.
     #[arg(long, conflicts_with = "storage_class")]
     ephemeral: bool,
-    /// What deleting it does to the data and the root keys. Default: Retain.
+    /// Whether deleting the control plane keeps its data and root keys. Default: Retain.
     #[arg(long, value_enum, ignore_case = true, value_name = "POLICY")]
     deletion_policy: Option<DeletionPolicy>,
-    /// Print the manifest, and contact no cluster.
+    /// Only print the manifest, without contacting a cluster.
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    patience: Patience,
+    wait_options: WaitOptions,
     /// Print the resource in this format.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
@@ -82,9 +82,10 @@ pub struct Arguments {
 
 impl Arguments {
     fn manifest(&self, namespace: Option<&str>) -> Value {
-        let given = |fields: Value| Some(without_nulls(fields)).filter(|fields| *fields != json!({}));
+        let non_empty = |fields: Value| Some(without_nulls(fields)).filter(|fields| *fields != json!({}));
         let storage =
-            given(json!({"storageClassName": self.storage_class, "ephemeral": self.ephemeral.then_some(true)}));
+            non_empty(json!({"storageClassName": self.storage_class, "ephemeral": self.ephemeral.then_some(true)}));
+        let managed = non_empty(json!({"replicas": self.etcd_replicas, "storage": storage}));
         let parents = self.parent.as_ref().map(|parent| match parent.split_once('/') {
             Some((namespace, name)) => json!([{"namespace": namespace, "name": name}]),
             None => json!([{"name": parent}]),
@@ -98,8 +99,8 @@ impl Arguments {
                 "className": self.class,
                 "replicas": self.replicas,
                 "deletionPolicy": self.deletion_policy,
-                "expose": given(json!({"type": self.expose, "host": self.host, "parentRefs": parents})),
-                "etcd": given(json!({"managed": given(json!({"replicas": self.etcd_replicas, "storage": storage}))})),
+                "expose": non_empty(json!({"type": self.expose, "host": self.host, "parentRefs": parents})),
+                "etcd": non_empty(json!({"managed": managed})),
             },
         }))
     }
@@ -107,7 +108,7 @@ impl Arguments {
 
 pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     let (name, manifest) = (&arguments.name, arguments.manifest(choice.namespace.as_deref()));
-    // Only the operator knows whether there is a gateway.
+    // Validation assumes that there is a shared gateway, because only the operator knows whether there is.
     let gateway = Some(Gateway { domain: "example".into(), ..Default::default() });
     let (resource, settings) = (serde_json::from_value(manifest.clone())?, Settings { gateway, ..Default::default() });
     let version = Plan::new(&resource, None, &settings)?.version;
@@ -116,47 +117,47 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
         return arguments.output.unwrap_or(Format::Yaml).print_one(&manifest);
     }
     let host = choice.host().await?;
-    let adopts = host.has_record(name).await;
+    let has_retained_data = host.has_record(name).await;
     let options = PostParams { field_manager: Some("matryoshka-create".into()), dry_run: false };
     let object: DynamicObject = serde_json::from_value(manifest)?;
     let mut hosted =
         Hosted::new(host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?);
-    let place = format!("{name} -n {}", host.namespace);
-    if adopts {
+    let target = format!("{name} -n {}", host.namespace);
+    if has_retained_data {
         tell(format!(
-            "It adopts the data and the keys that an earlier {name} left. Its settings, such as --expose, must be given again."
+            "Reusing the data and keys of the deleted {name}. Its old settings, such as --expose, are not restored."
         ));
     }
-    if arguments.patience.wait {
-        let late =
-            || anyhow!("{name} isn't ready yet, and the operator goes on trying. See: matryoshka doctor {place}");
-        hosted = timeout(arguments.patience.timeout.into(), follow(&host, name)).await.map_err(|_| late())??;
+    if arguments.wait_options.wait {
+        let waited = timeout(arguments.wait_options.timeout.into(), follow(&host, name)).await;
+        let message = format!("{name} isn't ready yet. The operator keeps trying. See: matryoshka doctor {target}");
+        hosted = waited.ok().context(message)??;
     }
     if let Some(format) = arguments.output {
         return format.print_one(&hosted.to_value());
     }
     terminal::print(&match hosted.status.details.endpoint {
         Some(endpoint) => {
-            format!("{name} is ready at {}. To use it:\n  matryoshka connect {place}\n", plain(&endpoint))
+            format!("{name} is ready at {}. To use it:\n  matryoshka connect {target}\n", sanitize(&endpoint))
         }
-        None => format!("{name} is created. To see how it fares:\n  matryoshka status {place}\n"),
+        None => format!("{name} was created. To see its progress:\n  matryoshka status {target}\n"),
     })
 }
 
-/// Prints a line whenever a part's state changes, until it is ready or only a person can help.
+/// Prints a line whenever a component's state changes, until the control plane is ready or stalled.
 async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
     let mut changes = pin!(watcher::watch_object(host.untyped::<ControlPlane>(), name).default_backoff());
     let (started, mut shown) = (Instant::now(), BTreeMap::new());
     let mut show = |part: &'static str, mark: Mark, message: &str| {
-        // All waiting looks alike, so that routine takes a line.
+        // Only failures are compared by message, so that normal progress takes one line.
         let state = (mark, (mark == Mark::Bad).then(|| message.to_string()));
         if shown.insert(part, state.clone()) != Some(state) {
-            tell(format!("{:>6.1}s  {mark} {part:<18}  {}", started.elapsed().as_secs_f64(), plain(message)));
+            tell(format!("{:>6.1}s  {mark} {part:<18}  {}", started.elapsed().as_secs_f64(), sanitize(message)));
         }
     };
     let mut is_observed = false;
     loop {
-        let hosted = match timeout(OPERATOR_PATIENCE, changes.next()).await {
+        let hosted = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
             Ok(Some(Ok(object))) => Hosted::new(object.with_context(|| format!("{name} was deleted"))?),
             Ok(Some(Err(error))) => {
                 show("host", Mark::Bad, &error.to_string());
@@ -164,7 +165,7 @@ async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
             }
             _ if is_observed => continue,
             _ => {
-                show("operator", Mark::Bad, "none has looked at it; `matryoshka doctor` says why");
+                show("operator", Mark::Bad, "no operator has seen this control plane; run: matryoshka doctor");
                 continue;
             }
         };
@@ -172,7 +173,7 @@ async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
         hosted.parts().for_each(|(part, condition)| show(part, hosted::mark(condition), &condition.message));
         let Some(ready) = hosted.status.ready().filter(|_| is_observed) else { continue };
         if hosted.is("Stalled") && !hosted.is("Ready") {
-            bail!("{name} is created, but can't start: {}", plain(&ready.message));
+            bail!("{name} was created, but can't start: {}", sanitize(&ready.message));
         } else if hosted.is("Ready") {
             return Ok(hosted);
         } else if hosted.parts().next().is_none() {

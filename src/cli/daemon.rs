@@ -1,4 +1,4 @@
-//! What the commands that run until they are stopped have in common.
+//! Flags and helpers shared by the long-running commands.
 
 use std::sync::{Arc, atomic::AtomicBool};
 
@@ -12,10 +12,10 @@ use crate::runtime::{endpoints, metrics::Metrics};
 
 #[derive(clap::Args)]
 pub struct Logging {
-    /// How to write the log, which goes to standard error.
+    /// The format of the log, which is written to standard error.
     #[arg(long, value_enum, default_value_t = LogFormat::Text, value_name = "FORMAT")]
     log_format: LogFormat,
-    /// error, warn, info or debug.
+    /// The log level: error, warn, info or debug.
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: LevelFilter,
 }
@@ -27,7 +27,7 @@ enum LogFormat {
 }
 
 impl Logging {
-    /// Only our own lines: the client library's can quote the body of a response, which may be a Secret.
+    /// Logs only this crate's events, because the client library's can quote a response body, which may be a Secret.
     pub fn start(&self) {
         let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
         let lines = match self.log_format {
@@ -43,16 +43,16 @@ impl Logging {
 
 #[derive(clap::Args)]
 pub struct Endpoints {
-    /// Where to serve /metrics; 0 for nowhere.
+    /// The address that serves /metrics, or 0 to disable it.
     #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
     metrics_bind_address: String,
-    /// Where to serve /healthz and /readyz; 0 for nowhere.
+    /// The address that serves /healthz and /readyz, or 0 to disable them.
     #[arg(long, default_value = ":8081", value_name = "ADDRESS")]
     health_probe_bind_address: String,
 }
 
 impl Endpoints {
-    /// Returns the switch for /readyz.
+    /// Starts both servers, and returns the flag that /readyz reports.
     pub async fn serve(&self, metrics: &Arc<Metrics>) -> anyhow::Result<Arc<AtomicBool>> {
         let is_ready = Arc::new(AtomicBool::new(false));
         for (flag, name, address, routes) in [
@@ -64,9 +64,8 @@ impl Endpoints {
                 endpoints::health(is_ready.clone()),
             ),
         ] {
-            let cure =
-                || format!("{flag}: couldn't listen on {address:?}; give a free host:port or :port, or 0 for none");
-            endpoints::serve(name, address, routes).await.with_context(cure)?;
+            let message = format!("{flag}: couldn't listen on {address:?}; give a free [host]:port, or 0 to disable");
+            endpoints::serve(name, address, routes).await.context(message)?;
         }
         Ok(is_ready)
     }
@@ -84,20 +83,20 @@ pub fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
 
 #[derive(clap::Args)]
 pub struct Scope {
-    /// Serve only these namespaces, separated by commas, with no right outside them. Each has its own watches.
+    /// Watch only these namespaces, separated by commas. Needs no permissions in other namespaces.
     #[arg(long, value_delimiter = ',', value_parser = super::object_name, value_name = "NAMESPACES")]
     namespaces: Vec<String>,
 }
 
 impl Scope {
-    /// With that of `--namespace`. A single None stands for all.
-    pub fn with(&self, one: Option<String>) -> Vec<Option<String>> {
-        let named: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(one).collect();
+    /// Returns these namespaces plus that of `--namespace`. A single `None` means all namespaces.
+    pub fn with(&self, namespace: Option<String>) -> Vec<Option<String>> {
+        let named: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(namespace).collect();
         if named.is_empty() { vec![None] } else { named.into_iter().map(Some).collect() }
     }
 }
 
-/// The pod's name, and a suffix that tells this run from its last.
+/// Returns the pod's name plus a random suffix, so that a restarted process has a new identity.
 pub fn identity() -> anyhow::Result<String> {
     let mut random = [0; 4];
     aws_lc_rs::rand::fill(&mut random)?;

@@ -16,7 +16,7 @@ use kube::{
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{Patience, host::Host, object_name, terminal};
+use super::{WaitOptions, host::Host, object_name, terminal};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Etcd},
@@ -43,7 +43,7 @@ pub struct Arguments {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    patience: Patience,
+    patience: WaitOptions,
 }
 
 /// An object that outlives its control plane.

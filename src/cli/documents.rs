@@ -1,4 +1,4 @@
-//! Files to objects.
+//! Reads Kubernetes objects from YAML and JSON files.
 
 use std::{
     fmt,
@@ -10,14 +10,14 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use serde_json::Value;
 
-const LARGEST_FILE: u64 = 32 << 20;
+const MAX_FILE_SIZE: u64 = 32 << 20;
 
 pub struct Document {
     file: String,
     pub object: Value,
 }
 
-/// As errors name it.
+/// Identifies the document in error messages.
 impl fmt::Display for Document {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}: {} {:?}", self.file, self.text("/kind"), self.text("/metadata/name"))
@@ -25,12 +25,12 @@ impl fmt::Display for Document {
 }
 
 impl Document {
-    /// A resource that this one produces.
+    /// Wraps a child resource, so that its errors also name this parent.
     pub fn child(&self, object: &Value) -> Self {
         Self { file: self.to_string(), object: object.clone() }
     }
 
-    /// Empty if absent.
+    /// Returns the string at a JSON pointer, or an empty string.
     pub fn text(&self, pointer: &str) -> &str {
         self.object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }
@@ -44,7 +44,7 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
     Ok(documents)
 }
 
-/// Each file's name, and its documents that aren't empty.
+/// Returns each file's name and its non-empty documents.
 pub fn read_values(path: &Path) -> anyhow::Result<Vec<(String, Vec<Value>)>> {
     let name = path.display().to_string();
     if name == "-" {
@@ -65,13 +65,13 @@ pub fn read_values(path: &Path) -> anyhow::Result<Vec<(String, Vec<Value>)>> {
 
 pub(super) fn parse(reader: impl Read) -> anyhow::Result<Vec<Value>> {
     let mut bytes = Vec::new();
-    reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE, "is over the limit of 32 MiB; split it");
+    reader.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_SIZE, "is over the limit of 32 MiB; split it");
     let text = String::from_utf8(bytes)
         .ok()
         .filter(|text| !text.contains('\0'))
         .context("is not UTF-8 text; save it as UTF-8")?;
-    // As kubectl reads it, 0644 is octal. An error quotes no line, as that may be a Secret's.
+    // 0644 is octal, as it is for kubectl. Errors quote no input, because the input may contain a Secret.
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
@@ -123,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_reads_the_same_however_it_was_saved() {
+    fn line_endings_a_bom_and_json_give_the_same_objects() {
         let clean = "apiVersion: v1\nkind: A\nmode: 0644\ntext: |\n  a\n  b\n";
         let expected = json!({"apiVersion": "v1", "kind": "A", "mode": 420, "text": "a\nb\n"});
         for saved in [
@@ -139,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn what_can_not_be_read_is_refused_with_its_cause() {
+    fn unreadable_input_is_rejected_with_its_cause() {
         let laughs = (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 9].join(",")));
         for (text, cause) in [
             (b"\xff\xfea\0".to_vec(), "UTF-8"),

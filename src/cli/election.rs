@@ -12,24 +12,25 @@ use crate::runtime::lease::{Election, Times};
 #[derive(clap::Args)]
 #[group(id = "election")]
 pub struct Arguments {
-    /// Work only while holding a Lease, so that several replicas can run.
+    /// Reconcile only while holding a Lease, so that several replicas can run.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(default_value_t = false, default_missing_value = "true")]
     leader_elect: bool,
-    /// The Lease's name. The default is that of onmetal's operator, so that the two never work at once.
+    /// The Lease's name. The default matches onmetal's original operator, so that the two are never active together.
     #[arg(long, default_value = "ac80ddf4.onmetal.de", value_parser = object_name, value_name = "NAME")]
     leader_election_id: String,
-    /// The Lease's namespace. Default: the pod's, or the context's.
+    /// The Lease's namespace. Default: the pod's or the context's namespace.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
-    /// The name under which it holds the Lease, which no two running operators may share. With pod/NAMESPACE/NAME/UID,
-    /// it leads again at once after a crash, and another soon after the pod is deleted. Default: a new one at each start.
+    /// The Lease holder's identity, which must be unique among running operators. With the form pod/NAMESPACE/NAME/UID,
+    /// the leader resumes immediately after a crash, and a standby takes over soon after the pod is deleted. Default: a
+    /// new identity at each start.
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), value_name = "NAME")]
     leader_election_identity: Option<String>,
-    /// How long a standby waits for a leader that has gone silent.
+    /// How long a standby waits before it takes over from a leader that has stopped renewing the Lease.
     #[arg(long, default_value = "120s", value_parser = seconds, value_name = "DURATION")]
     leader_elect_lease_duration: Duration,
-    /// How long the leader works on without a renewal, before it exits.
+    /// How long the leader keeps working while it can't renew the Lease. After that it exits.
     #[arg(long, default_value = "90s", value_parser = seconds, value_name = "DURATION")]
     leader_elect_renew_deadline: Duration,
     /// How long the leader waits between renewals.
@@ -37,7 +38,7 @@ pub struct Arguments {
     leader_elect_retry_period: Duration,
 }
 
-/// A Lease holds its duration in seconds.
+/// Accepts only whole seconds, because that is how a Lease stores its duration.
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let time = text.parse::<kube::core::Duration>().ok().filter(|time| !time.is_negative()).map(Duration::from);
     time.filter(|time| time.subsec_nanos() == 0 && (1..=3600).contains(&time.as_secs()))
@@ -61,14 +62,14 @@ impl Arguments {
         Ok(Times { lease_duration, renew_deadline, retry_period })
     }
 
-    /// Its client doesn't retry, as a late renewal must count as a failed one.
-    pub fn election(&self, connection: &Connection, usual_identity: &str) -> anyhow::Result<Option<Election>> {
+    /// The election's client doesn't retry, because a late renewal must count as a failed one.
+    pub fn election(&self, connection: &Connection, default_identity: &str) -> anyhow::Result<Option<Election>> {
         if !self.leader_elect {
             return Ok(None);
         }
         let namespace = self.leader_election_namespace.clone().unwrap_or(connection.namespace());
         let leases = Api::namespaced(connection.client_without_retries()?, &namespace);
-        let identity = self.leader_election_identity.as_deref().unwrap_or(usual_identity);
+        let identity = self.leader_election_identity.as_deref().unwrap_or(default_identity);
         Ok(Some(Election::new(leases, self.leader_election_id.clone(), identity.into(), self.times()?)))
     }
 }

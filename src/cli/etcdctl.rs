@@ -20,32 +20,32 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It runs in a member's pod, so the paths in its arguments are that pod's.")]
+#[command(after_help = "etcdctl runs in an etcd member's pod, so file paths refer to that pod.")]
 pub struct Arguments {
-    /// The name of a control plane, or else of an Etcd.
+    /// The name of a control plane or of an Etcd.
     #[arg(value_parser = object_name)]
     name: String,
-    /// As in: -- endpoint status --cluster -w table
+    /// The arguments for etcdctl, such as: -- endpoint status --cluster -w table
     #[arg(last = true, required = true)]
     arguments: Vec<String>,
 }
 
 pub async fn run(Arguments { name, arguments }: Arguments, host: Host) -> anyhow::Result<ExitCode> {
-    let pod = member(&host, &etcd_of(&host, &name).await?).await?;
+    let pod = running_member(&host, &etcd_of(&host, &name).await?).await?;
     let tls = [("cacert", "ca.crt"), ("cert", "tls.crt"), ("key", "tls.key")];
     let tls = tls.map(|(flag, file)| format!("--{flag}={TLS_DIRECTORY}/{file}"));
     let command = ["/usr/local/bin/etcdctl".into()].into_iter().chain(tls).chain(arguments);
     let streams = AttachParams::default().container("etcd").stdin(!std::io::stdin().is_terminal());
-    let mut process =
-        host.api::<Pod>().exec(&pod, command, &streams).await.with_context(|| format!("couldn't enter pod {pod}"))?;
+    let process = host.api::<Pod>().exec(&pod, command, &streams).await;
+    let mut process = process.with_context(|| format!("couldn't exec into pod {pod}"))?;
 
     if let Some(mut input) = process.stdin() {
         tokio::spawn(async move { io::copy(&mut io::stdin(), &mut input).await.and(input.shutdown().await) });
     }
     let streams = process.stdout().zip(process.stderr()).zip(process.take_status());
-    let ((mut output, mut errors), status) = streams.context("the host opened no streams")?;
-    let (mut own_output, mut own_errors) = (io::stdout(), io::stderr());
-    match tokio::try_join!(io::copy(&mut output, &mut own_output), io::copy(&mut errors, &mut own_errors)) {
+    let ((mut output, mut errors), status) = streams.context("the host cluster opened no exec streams")?;
+    let (mut stdout, mut stderr) = (io::stdout(), io::stderr());
+    match tokio::try_join!(io::copy(&mut output, &mut stdout), io::copy(&mut errors, &mut stderr)) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
         copied => copied?,
     };
@@ -61,10 +61,10 @@ pub async fn run(Arguments { name, arguments }: Arguments, host: Host) -> anyhow
 async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
     match host.untyped::<ControlPlane>().get_opt(name).await? {
         Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
-            bail!("{name} has an external etcd, which we don't run")
+            bail!("{name} uses an external etcd, which the operator doesn't manage; run etcdctl against it directly")
         }
         Some(_) if host.record(name).await.is_ok_and(|record| !record.home.is_own()) => {
-            bail!("{name} has a shared etcd. If that is yours, name the Etcd; status.sharedKeys has the prefix")
+            bail!("{name} uses a shared etcd. If you own that Etcd, pass its name; status.sharedKeys has the prefix")
         }
         Some(_) => Ok(ChildNames::of(name).etcd),
         None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),
@@ -72,8 +72,8 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
     }
 }
 
-/// One that isn't ready will do, as that is when etcdctl is needed most.
-async fn member(host: &Host, etcd: &str) -> anyhow::Result<String> {
+/// Returns the pod of a running voting member. The pod need not be ready, because that is when etcdctl is needed most.
+async fn running_member(host: &Host, etcd: &str) -> anyhow::Result<String> {
     let is_running_voter = |pod: &Pod| {
         let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         pod.labels().get(SERVING_LABEL).is_some_and(|value| value == "true")
@@ -82,5 +82,5 @@ async fn member(host: &Host, etcd: &str) -> anyhow::Result<String> {
     };
     let pod = host.pods(&names::app_label("Etcd", etcd)).await?.into_iter().find(is_running_voter);
     pod.map(|pod| pod.name_any())
-        .with_context(|| format!("no member of {etcd} is running; `kubectl get etcd -o wide` says why"))
+        .with_context(|| format!("no member of {etcd} is running; for the reason, see: kubectl get etcd -o wide"))
 }

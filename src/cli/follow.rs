@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::{
     host::Host,
     hosted::{Hosted, is_routine},
-    terminal::{self, Mark, plain, tell},
+    terminal::{self, Mark, sanitize, tell},
 };
 use crate::{
     api::{matryoshka::Backup, names},
@@ -76,7 +76,7 @@ impl<'a> Follower<'a> {
                 _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
                 _ => {
                     self.wipe()?;
-                    bail!("{}\n{advice}", plain(message));
+                    bail!("{}\n{advice}", sanitize(message));
                 }
             }
         }
@@ -93,16 +93,16 @@ impl<'a> Follower<'a> {
             match (answer, hosted.condition("UpToDate")) {
                 (Some(answer), _) if !answer.succeeded => {
                     self.wipe()?;
-                    bail!("{}. The data of {name} is as it was", plain(&answer.message));
+                    bail!("{}. The data of {name} is as it was", sanitize(&answer.message));
                 }
-                (Some(answer), _) if hosted.is("Ready") => return self.wipe().map(|()| plain(&answer.message)),
+                (Some(answer), _) if hosted.is("Ready") => return self.wipe().map(|()| sanitize(&answer.message)),
                 (_, Some(state))
                     if hosted.is_observed() && ["InvalidSpec", "NotOwned"].contains(&state.reason.as_str()) =>
                 {
                     self.wipe()?;
                     bail!(
                         "the request stands, and {name} goes on with it once this is mended: {}",
-                        plain(&state.message)
+                        sanitize(&state.message)
                     );
                 }
                 _ if hosted.is("Suspended") => {
@@ -117,8 +117,8 @@ impl<'a> Follower<'a> {
     pub async fn rotation(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
         let outcome =
             |hosted: &Hosted| match hosted.status.details.last_rotation.as_ref().filter(|it| it.token == token) {
-                Some(answer) if !answer.succeeded => bail!("nothing was rotated: {}", plain(&answer.message)),
-                answer => Ok(answer.map(|answer| plain(&answer.message))),
+                Some(answer) if !answer.succeeded => bail!("nothing was rotated: {}", sanitize(&answer.message)),
+                answer => Ok(answer.map(|answer| sanitize(&answer.message))),
             };
         self.until(name, outcome).await
     }
@@ -145,12 +145,12 @@ impl<'a> Follower<'a> {
     async fn show(&mut self, reason: &str, message: &str, apps: &[String]) -> anyhow::Result<()> {
         if self.started.elapsed() > self.timeout {
             self.wipe()?;
-            return Err(anyhow!("it isn't done yet, and the operator goes on: {}", plain(message)));
+            return Err(anyhow!("it isn't done yet, and the operator goes on: {}", sanitize(message)));
         }
         if self.shown != message {
             self.wipe()?;
             let mark = if is_routine(reason) { Mark::Waiting } else { Mark::Bad };
-            tell(format!("{:>6.1}s  {mark} {}", self.started.elapsed().as_secs_f64(), plain(message)));
+            tell(format!("{:>6.1}s  {mark} {}", self.started.elapsed().as_secs_f64(), sanitize(message)));
             self.shown = message.into();
         }
         if io::stderr().is_terminal() && !apps.is_empty() {
@@ -183,10 +183,10 @@ impl<'a> Follower<'a> {
 fn bar(Progress { step, done, total, .. }: &Progress) -> String {
     const WIDTH: u64 = 30;
     let Some(filled) = (done.min(total).saturating_mul(WIDTH)).checked_div(*total) else {
-        return format!("         {}", plain(step));
+        return format!("         {}", sanitize(step));
     };
     let (full, empty) = ("█".repeat(filled as usize), "░".repeat((WIDTH - filled) as usize));
-    format!("         {full}{empty} {} of {} MiB, {}", done.min(total) >> 20, total >> 20, plain(step))
+    format!("         {full}{empty} {} of {} MiB, {}", done.min(total) >> 20, total >> 20, sanitize(step))
 }
 
 #[cfg(test)]

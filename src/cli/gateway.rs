@@ -21,26 +21,27 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It serves the tenants of all namespaces, unless --namespace or --namespaces names some.")]
+#[command(after_help = "The gateway serves tenants in all namespaces, unless you set --namespace or --namespaces.")]
 pub struct Arguments {
-    /// A tenant's default hostname is <name>.<namespace>.<domain>.
+    /// The gateway's domain. A tenant's default hostname is <name>.<namespace>.<domain>.
     #[arg(long, value_parser = object_name)]
     domain: String,
     /// The port to listen on.
     #[arg(long, default_value_t = 8443)]
     port: u16,
-    /// Where the claims on other hostnames are. Default: the pod's namespace, or the context's.
+    /// The namespace where the operator records which tenant owns each custom hostname. Default: the pod's or the
+    /// context's namespace.
     #[arg(long, value_parser = object_name, value_name = "NAMESPACE")]
     claims_namespace: Option<String>,
     #[command(flatten)]
     scope: super::daemon::Scope,
-    /// The most connections that one tenant may have through this replica.
+    /// The maximum number of connections per tenant through this replica.
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..), value_name = "COUNT")]
     connections_per_tenant: u32,
-    /// How long to go on accepting when told to stop, so that load balancers can turn away first.
+    /// How long to keep accepting connections after SIGTERM, so that load balancers can remove this replica first.
     #[arg(long, default_value = "5s", value_name = "DURATION")]
     shutdown_delay: Duration,
-    /// How long open connections may go on after that.
+    /// How long open connections may continue after the shutdown delay.
     #[arg(long, default_value = "20s", value_name = "DURATION")]
     drain_timeout: Duration,
     #[command(flatten)]
@@ -61,18 +62,18 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new(), Default::default());
     let tenants: Vec<_> = arguments.scope.with(host.namespace).into_iter().map(runtime).collect();
-    let home = runtime(Some(namespace.clone()));
+    let claims_runtime = runtime(Some(namespace.clone()));
     let uses = Api::namespaced(client.clone(), &namespace);
     let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
     let routes = tokio::select! {
-        routes = Routes::watch(settings, &tenants, &home, uses) => routes,
+        routes = Routes::watch(settings, &tenants, &claims_runtime, uses) => routes,
         () = &mut stop_requested => return Ok(()),
     };
     let limit = arguments.connections_per_tenant.try_into()?;
     tokio::spawn(routes.clone().tidy());
     let gateway = Gateway::new(Box::new(routes), limit, counts);
     tokio::spawn(gateway.clone().note_lasting_use());
-    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free one")?;
+    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; choose another")?;
     is_ready.store(true, Ordering::Relaxed);
 
     let stop = async {

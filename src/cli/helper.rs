@@ -1,8 +1,8 @@
-//! `matryoshka helper`: what runs in the pods that the operator makes.
+//! `matryoshka helper`: the commands that run inside the pods that the operator creates.
 //!
-//! `probe` asks a server that the kubelet can't, from inside its container. The official images hold no shell and no
-//! HTTP client, so an init container copies this program in. The probe's token never leaves the pod, and its user has
-//! no rights beyond those of any authenticated one.
+//! `probe` checks, from inside its container, a server that the kubelet can't probe. The official images have no shell
+//! and no HTTP client, so an init container copies this program in. The probe's token never leaves the pod, and has
+//! only the permissions of any authenticated user.
 
 use std::{
     fs,
@@ -20,22 +20,22 @@ use crate::{
     net::{agent, local_address, sidecar},
 };
 
-/// What runs inside the pods that the operator makes.
+/// Internal commands that run inside the pods that the operator creates.
 #[derive(clap::Parser)]
 #[command(name = "matryoshka helper")]
 pub enum Command {
-    /// Copy this program, and make up a token for it.
+    /// Copy this program into a directory, and generate a token for its probes.
     Install {
         #[arg(long)]
         directory: PathBuf,
-        /// Receives `token`, and `token.csv` for the API server.
+        /// Where to write `token` for the probe, and `token.csv` for the API server.
         #[arg(long)]
         token_directory: Option<PathBuf>,
-        /// Static tokens to keep beside ours.
+        /// A file of static tokens to include in `token.csv`.
         #[arg(long)]
         token_auth_file: Option<PathBuf>,
     },
-    /// Succeed if a health path does.
+    /// Request a health endpoint, and fail unless it succeeds.
     Probe {
         #[arg(long)]
         address: SocketAddr,
@@ -44,26 +44,26 @@ pub enum Command {
         #[arg(long)]
         token_directory: Option<PathBuf>,
     },
-    /// Stand in front of an API server, and serve node agents.
+    /// Proxy an API server's traffic, and accept tunnels from node agents.
     Sidecar {
         #[command(flatten)]
         options: sidecar::Options,
         #[command(flatten)]
         logging: Logging,
     },
-    /// Keep a node's tunnels, and carry its pods' traffic to the API.
+    /// Keep a node's tunnels open, and forward its pods' traffic to the API server.
     Agent {
         #[command(flatten)]
         options: agent::Options,
         #[command(flatten)]
         logging: Logging,
     },
-    /// Work on a backup, or on a stopped member's volume.
+    /// Run a job on a backup, or on a stopped etcd member's volume.
     Job {
-        /// As JSON.
+        /// The job, as JSON.
         job: String,
         #[command(flatten)]
-        place: Workplace,
+        options: Workplace,
     },
     /// Add an address to the loopback interface.
     AddAddress { address: IpAddr },
@@ -84,7 +84,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             logging.start();
             agent::run(options, stop_requested()?).await
         }
-        Command::Job { job, place } => place.run(serde_json::from_str(&job)?).await,
+        Command::Job { job, options } => options.run(serde_json::from_str(&job)?).await,
         Command::AddAddress { address } => {
             local_address::add(address).with_context(|| format!("couldn't add {address}"))
         }
@@ -93,14 +93,15 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 
 fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()> {
     let token = hex::encode(crate::pki::random::<32>()?);
-    let theirs = users_file.map(|path| fs::read(path).with_context(|| format!("couldn't read {}", path.display())));
-    let ours = format!("\n{token},matryoshka:probe,matryoshka:probe\n");
-    fs::write(directory.join("token.csv"), [theirs.transpose()?.unwrap_or_default(), ours.into()].concat())?;
+    let read = |path: &Path| fs::read(path).with_context(|| format!("couldn't read {}", path.display()));
+    let mut tokens = users_file.map(read).transpose()?.unwrap_or_default();
+    tokens.extend(format!("\n{token},matryoshka:probe,matryoshka:probe\n").bytes());
+    fs::write(directory.join("token.csv"), tokens)?;
     Ok(fs::write(directory.join("token"), token)?)
 }
 
 async fn probe(address: SocketAddr, path: &str, token_directory: Option<PathBuf>) -> anyhow::Result<()> {
-    // Like the kubelet, it doesn't verify the server, which is in the same pod.
+    // Like the kubelet, the probe doesn't verify the server's certificate. The server is in the same pod.
     let mut config = Config::new(format!("https://{address}").parse()?);
     (config.accept_invalid_certs, config.root_cert, config.default_retry) = (true, Some(Vec::new()), false);
     let mut request = Request::get(path);

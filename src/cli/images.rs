@@ -10,15 +10,15 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "With --image-registry, each line has a second word: the name that the mirror must have.")]
+#[command(after_help = "With --image-registry, each line also shows the name that the image must have in your mirror.")]
 pub struct Arguments {
-    /// The Kubernetes version. May be repeated, as for an upgrade.
+    /// The Kubernetes version. Repeat the flag to include several, such as for an upgrade.
     #[arg(long, default_value = NEWEST_KUBERNETES.newest_patch, value_parser = version, value_delimiter = ',')]
     version: Vec<Version>,
-    /// The version of etcd. May be repeated. Default: the one that a new control plane of each Kubernetes version gets.
+    /// The etcd version. May be repeated. Default: the default etcd version of each Kubernetes version.
     #[arg(long, value_parser = version, value_delimiter = ',', value_name = "VERSION")]
     etcd_version: Vec<Version>,
-    /// Also those of flannel, for a Cluster with the hook cniInstall.
+    /// Include the flannel images, which a Cluster with the cniInstall hook needs.
     #[arg(long)]
     flannel: bool,
     #[command(flatten)]
@@ -26,7 +26,7 @@ pub struct Arguments {
 }
 
 fn version(text: &str) -> Result<Version, &'static str> {
-    Version::parse(text).map_err(|_| "give a full version, with all three numbers")
+    Version::parse(text).map_err(|_| "give a full version, such as 1.34.3")
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {

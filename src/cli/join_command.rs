@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     Format,
-    access::{Access, Published},
+    access::{Access, TenantCredential},
     host::Host,
     object_name,
     terminal::{self, tell},
@@ -20,13 +20,13 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// How long the token admits workers, from 1m to 168h. Those that have joined don't need it.
-    #[arg(long, default_value = "1h", value_parser = |text: &str| super::lifetime(text, 1, 168), value_name = "DURATION")]
+    /// How long the token is valid, from 1m to 168h. Workers that have already joined no longer need it.
+    #[arg(long, default_value = "1h", value_parser = |text: &str| super::parse_ttl(text, 1, 168), value_name = "DURATION")]
     ttl: SignedDuration,
     /// Print cloud-init user data that runs the command.
     #[arg(long, conflicts_with = "output")]
     cloud_init: bool,
-    /// Print the command's parts as data.
+    /// Print the endpoint, token, CA hash and command as YAML or JSON.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -36,17 +36,17 @@ pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: H
     let see = format!("See: matryoshka status {name} -n {}", host.namespace);
     let url = hosted.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;
     let endpoint = url.trim_start_matches("https://");
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
-    ensure!(endpoint.chars().all(is_plain) && !endpoint.starts_with('-'), "{url:?} is no endpoint. {see}");
-    let published = Published::read(&host, &hosted).await?;
-    let hash = token::authority_hash(&published.identity.authority).context("the published kubeconfig has no CA")?;
+    let is_safe = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
+    ensure!(endpoint.chars().all(is_safe) && !endpoint.starts_with('-'), "{url:?} is not a valid endpoint. {see}");
+    let credential = TenantCredential::read(&host, &hosted).await?;
+    let hash = token::authority_hash(&credential.identity.authority).context("the admin kubeconfig has no CA")?;
 
     let expiry = Timestamp::from_second((Timestamp::now() + ttl).as_second())?;
     let (token, secret) = token::mint("Made by matryoshka join-command", expiry)?;
-    let access = Access::open(&host, &published, true).await?;
+    let access = Access::open(&host, &credential, true).await?;
     Api::namespaced(access.client().await?, "kube-system").create(&PostParams::default(), &secret).await?;
     if endpoint.contains(".svc:") {
-        tell(format!("warning: only workers inside the host reach {endpoint}. For others, set spec.expose"));
+        tell(format!("warning: only workers in the host cluster can reach {endpoint}. For others, set spec.expose"));
     }
     let command = ["kubeadm", "join", endpoint, "--token", &token, "--discovery-token-ca-cert-hash", &hash];
     if let Some(format) = output {
@@ -56,7 +56,7 @@ pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: H
     tell(format!("The token expires at {expiry}."));
     terminal::print_data(&match cloud_init {
         true => format!("#cloud-config\n{}", to_yaml(&json!({"runcmd": [command]}))),
-        // A shell would take the brackets of an IPv6 address for a pattern.
+        // Without quotes, a shell would treat the brackets of an IPv6 address as a glob.
         false => {
             command.map(|word| if word.contains('[') { format!("'{word}'") } else { word.into() }).join(" ") + "\n"
         }

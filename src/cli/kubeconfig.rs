@@ -7,9 +7,10 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Dial this URL, such as that of a tunnel of your own. The certificate is then checked for the name `kubernetes`.
+    /// Use this server URL, such as your own tunnel's. The certificate is then verified against the name `kubernetes`.
     #[arg(long, value_name = "URL")]
     server: Option<String>,
+    /// The output format.
     #[arg(short, long, value_enum, default_value_t = Format::Yaml, value_name = "FORMAT")]
     output: Format,
     #[command(flatten)]
@@ -17,6 +18,6 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
-    let published = arguments.login.credential(&host, &arguments.name).await?;
-    arguments.output.print_one(&published.kubeconfig(arguments.server.as_deref()))
+    let credential = arguments.login.credential(&host, &arguments.name).await?;
+    arguments.output.print_one(&credential.kubeconfig(arguments.server.as_deref()))
 }

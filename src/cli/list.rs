@@ -10,19 +10,19 @@ use super::{
     Format,
     host::{Host, explain_missing_kind},
     hosted::Hosted,
-    terminal::{self, plain, span, table, tell},
+    terminal::{self, sanitize, short_duration, table, tell},
 };
 use crate::api::matryoshka::ControlPlane;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// In every namespace.
+    /// List control planes in all namespaces.
     #[arg(short = 'A', long)]
     all_namespaces: bool,
-    /// Only those with these labels, as in team=a,tier!=test.
+    /// Filter by label, such as team=a,tier!=test.
     #[arg(short = 'l', long, value_name = "SELECTOR")]
     selector: Option<String>,
-    /// Print the resources as a List, in place of the table.
+    /// Print the resources as a YAML or JSON List instead of a table.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -38,9 +38,9 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         return format.print_one(&super::list_of(&all.iter().map(Hosted::to_value).collect::<Vec<_>>()));
     }
     if all.is_empty() {
-        let place =
+        let scope =
             if arguments.all_namespaces { String::new() } else { format!(" in namespace {:?}", host.namespace) };
-        tell(format!("No control planes{place}."));
+        tell(format!("No control planes{scope}."));
         return Ok(());
     }
     let header =
@@ -59,9 +59,9 @@ fn row(hosted: &Hosted) -> [String; 9] {
         Some(hosted.state().into()),
         details.version.clone(),
         details.platform.as_ref().and_then(|platform| platform.taken.class.clone()),
-        hosted.condition("PlatformCurrent").map(|it| it.reason.replace("PlatformCurrent", "Current")),
+        hosted.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
-        created.map(|time| span(Timestamp::now().duration_since(time.0))),
+        created.map(|time| short_duration(Timestamp::now().duration_since(time.0))),
     ]
-    .map(|cell| cell.map_or("<none>".into(), |text| plain(&text)))
+    .map(|cell| cell.map_or("<none>".into(), |text| sanitize(&text)))
 }

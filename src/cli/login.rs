@@ -1,4 +1,4 @@
-//! Whom a kubeconfig is for: the published admin, or a user with a certificate that soon ends.
+//! Chooses a kubeconfig's credential: the admin's, or a new short-lived certificate for a user.
 
 use std::time::Duration;
 
@@ -16,9 +16,9 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    access::{Access, Published},
+    access::{Access, TenantCredential},
     host::Host,
-    lifetime,
+    parse_ttl,
     terminal::tell,
 };
 use crate::{
@@ -28,22 +28,22 @@ use crate::{
     util::files::secret_files,
 };
 
-const SIGNING_PATIENCE: Duration = Duration::from_secs(30);
+const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Short-lived access", group = clap::ArgGroup::new("whom").multiple(true))]
+#[command(next_help_heading = "Short-lived access", group = clap::ArgGroup::new("subject").multiple(true))]
 pub struct Login {
-    /// In place of the admin's credential, have the cluster sign a new one for this user. Nothing can revoke it but a rotation.
-    #[arg(long, value_parser = subject, value_name = "NAME", group = "whom")]
+    /// Have the tenant cluster sign a certificate for this user. Only a CA rotation can revoke it.
+    #[arg(long, value_parser = subject, value_name = "NAME", group = "subject")]
     user: Option<String>,
-    /// One of the user's groups. It may be repeated.
+    /// A group of the user. May be repeated.
     #[arg(long = "group", value_parser = subject, value_name = "NAME", requires = "user", conflicts_with = "break_glass")]
     groups: Vec<String>,
-    /// How long it lasts, from 10m to 8760h. Default: 1h.
-    #[arg(long, value_parser = |text: &str| lifetime(text, 10, 8760), value_name = "DURATION", requires = "whom")]
+    /// How long the certificate is valid, from 10m to 8760h. Default: 1h.
+    #[arg(long, value_parser = |text: &str| parse_ttl(text, 10, 8760), value_name = "DURATION", requires = "subject")]
     ttl: Option<SignedDuration>,
-    /// Sign it here with the CA's key, for system:masters. It needs neither the operator nor any binding in the cluster.
-    #[arg(long, group = "whom")]
+    /// Sign a system:masters certificate locally with the CA's key. Needs neither the operator nor RBAC bindings.
+    #[arg(long, group = "subject")]
     break_glass: bool,
 }
 
@@ -56,10 +56,10 @@ fn subject(text: &str) -> anyhow::Result<String> {
 }
 
 impl Login {
-    pub async fn credential(self, host: &Host, name: &str) -> anyhow::Result<Published> {
+    pub async fn credential(self, host: &Host, name: &str) -> anyhow::Result<TenantCredential> {
         let hosted = host.control_plane(name).await?;
         let (user, groups) = match (self.user, self.break_glass) {
-            (None, false) => return Published::read(host, &hosted).await,
+            (None, false) => return TenantCredential::read(host, &hosted).await,
             (Some(user), false) => (user, self.groups),
             (user, true) => (user.unwrap_or("break-glass".into()), vec!["system:masters".into()]),
         };
@@ -71,15 +71,15 @@ impl Login {
             ..Profile::lasting(false, KeyAlgorithm::default(), "", &None, SignedDuration::ZERO)?
         };
         let identity = match self.break_glass {
-            true => sign_here(host, name, &profile).await?,
-            false => have_signed(host, Published::read(host, &hosted).await?, &profile).await?,
+            true => sign_locally(host, name, &profile).await?,
+            false => sign_in_cluster(host, TenantCredential::read(host, &hosted).await?, &profile).await?,
         };
-        pki::expiry(&identity.certificate).inspect(|end| tell(format!("The credential of {user} expires at {end}.")));
-        Ok(Published::new(host, &hosted, user, identity))
+        pki::expiry(&identity.certificate).inspect(|end| tell(format!("The certificate for {user} expires at {end}.")));
+        Ok(TenantCredential::new(host, &hosted, user, identity))
     }
 }
 
-async fn sign_here(host: &Host, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
+async fn sign_locally(host: &Host, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
     let (name, now) = (host.record(name).await?.ca_secret, Timestamp::now());
     let files = secret_files(host.api::<Secret>().get(&name).await?);
     let issue = || {
@@ -91,11 +91,11 @@ async fn sign_here(host: &Host, name: &str, profile: &Profile) -> anyhow::Result
     issue().with_context(|| format!("Secret {name:?}"))
 }
 
-/// By a CertificateSigningRequest, which the cluster's audit log shows. The key never leaves this machine.
-async fn have_signed(host: &Host, admin: Published, profile: &Profile) -> anyhow::Result<ClientIdentity> {
+/// Uses a CertificateSigningRequest, so that the cluster's audit log records it. The key never leaves this machine.
+async fn sign_in_cluster(host: &Host, admin: TenantCredential, profile: &Profile) -> anyhow::Result<ClientIdentity> {
     if profile.groups.contains("system:masters") {
         bail!(
-            "--group: no cluster signs for system:masters; use --break-glass, or the group matryoshka:cluster-admins"
+            "--group: Kubernetes won't sign for system:masters; use --break-glass or --group matryoshka:cluster-admins"
         );
     }
     let key = Key::generate(profile.algorithm)?;
@@ -115,9 +115,8 @@ async fn have_signed(host: &Host, admin: Published, profile: &Profile) -> anyhow
         |request: Option<&CertificateSigningRequest>| Some(request?.status.as_ref()?.certificate.clone()?.0);
     let signing =
         await_condition(requests, &name, |request: Option<&CertificateSigningRequest>| certificate(request).is_some());
-    let unsigned =
-        || format!("the controller manager hasn't signed the request {name}; `matryoshka status` may say why");
-    let signed = tokio::time::timeout(SIGNING_PATIENCE, signing).await.ok().with_context(unsigned)??;
+    let unsigned = || format!("the controller manager hasn't signed the CSR {name}; see: matryoshka status NAME");
+    let signed = tokio::time::timeout(SIGNING_TIMEOUT, signing).await.ok().with_context(unsigned)??;
     Ok(ClientIdentity {
         certificate: certificate(signed.as_ref()).with_context(unsigned)?,
         key: key.file().into(),

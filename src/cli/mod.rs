@@ -1,4 +1,4 @@
-//! The command line, a file per command.
+//! The command line. Each command has its own file.
 
 mod access;
 mod backup;
@@ -47,7 +47,7 @@ use crate::{
     util::encoding::to_yaml,
 };
 
-/// Hosts Kubernetes control planes as pods.
+/// Runs Kubernetes control planes as pods in a host cluster.
 #[derive(Parser)]
 #[command(name = "matryoshka", version, max_term_width = 110)]
 struct Cli {
@@ -59,53 +59,53 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Create a control plane, and show each part as it starts.
+    /// Create a control plane, and show each component as it starts.
     Create(create::Arguments),
     /// List the control planes.
     #[command(alias = "ls")]
     List(list::Arguments),
-    /// Show a control plane's parts and certificates as a tree.
+    /// Show a control plane's components and certificates as a tree.
     Status(status::Arguments),
-    /// Print a kubeconfig: the admin's, or a short-lived one.
+    /// Print a control plane's admin kubeconfig, or a short-lived kubeconfig for a user.
     Kubeconfig(kubeconfig::Arguments),
-    /// Run a command or a shell against a control plane, with a port-forward if it needs one.
+    /// Run a command or a shell with KUBECONFIG set for a control plane, using a port-forward if needed.
     Connect(connect::Arguments),
-    /// Print the command that joins a worker to a control plane, with a new token.
+    /// Create a bootstrap token, and print the kubeadm command that joins a worker to a control plane.
     #[command(name = "join-command")]
     Join(join_command::Arguments),
-    /// Delete a control plane. Its deletion policy says whether the data stays.
+    /// Delete a control plane. Its deletion policy decides whether the data is kept.
     Delete(delete::Arguments),
-    /// Back up a control plane, and prove that the backup restores.
+    /// Back up a control plane, and verify that the backup can be restored.
     Backup(backup::Arguments),
     /// List the backups.
     Backups(backups::Arguments),
-    /// Take a control plane back to a backup, or bring back one that is gone.
+    /// Restore a control plane from a backup, even if the control plane was deleted.
     Restore(restore::Arguments),
-    /// Copy a control plane under a new name, with keys of its own.
+    /// Copy a control plane under a new name, with new CAs and keys.
     Clone(clone::Arguments),
-    /// Rebuild an etcd that has lost its quorum.
+    /// Rebuild an etcd cluster that has lost its quorum.
     Recover(recover::Arguments),
     /// Replace the CAs and keys of a control plane, with no downtime.
     Rotate(rotate::Arguments),
-    /// Take a control plane to zero pods. Its data stays.
+    /// Scale a control plane down to zero pods. Its data is kept.
     Sleep(sleep::Arguments),
-    /// Start a control plane that sleeps.
+    /// Start a sleeping control plane.
     Wake(sleep::Target),
     /// Run etcdctl against a control plane's etcd.
     Etcdctl(etcdctl::Arguments),
-    /// Check the host or a control plane, and name the cure for each fault.
+    /// Check the host cluster or a control plane, and suggest how to fix each problem.
     Doctor(doctor::Arguments),
-    /// Print the objects that resources would produce, with no cluster.
+    /// Print the objects that the operator would create for your manifests. Needs no cluster.
     Render(render::Arguments),
-    /// List the images that a version needs, for mirroring, with no cluster.
+    /// List the images that a Kubernetes version needs, so that you can mirror them. Needs no cluster.
     Images(images::Arguments),
-    /// Turn Kamaji's control planes and Kubermatic's node deployments into our resources, with no cluster.
+    /// Convert Kamaji control planes and Kubermatic node deployments to matryoshka resources. Needs no cluster.
     Convert(convert::Arguments),
     /// Print the CustomResourceDefinitions.
     Crds(crds::Arguments),
-    /// Run the controllers, in a pod or from a kubeconfig.
+    /// Run the operator, in a pod or with a kubeconfig.
     Operator(Box<operator::Arguments>),
-    /// Run the shared gateway, in a pod or from a kubeconfig.
+    /// Run the shared gateway, in a pod or with a kubeconfig.
     Gateway(gateway::Arguments),
     /// Print a completion script for a shell.
     Completions { shell: clap_complete::Shell },
@@ -113,7 +113,8 @@ enum Command {
 
 /// Runs the `matryoshka` command with the process's arguments.
 pub fn main() -> ExitCode {
-    // Alone, as building every command's parser would touch pages all over the binary, which each sidecar then holds.
+    // `helper` is parsed separately to save memory in every sidecar: building the parsers of all commands would load
+    // pages from all over the binary.
     let result = match std::env::args_os().nth(1).is_some_and(|word| word == "helper") {
         true => {
             block_on(helper::run(helper::Command::parse_from(std::env::args_os().skip(1)))).map(|()| ExitCode::SUCCESS)
@@ -156,7 +157,7 @@ async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One thread is plenty for work that waits on an API server, and keeps the process small.
+/// Uses one thread, which is enough for work that mostly waits for an API server, and keeps the process small.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(Box::pin(work));
@@ -164,7 +165,7 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     result
 }
 
-/// An API server's refusal is given in its own words.
+/// Formats an error for the user. An API error is reduced to the server's own message.
 fn describe(error: &anyhow::Error) -> String {
     match error.chain().next().and_then(|outermost| outermost.downcast_ref()) {
         Some(kube::Error::Api(status)) => status.message.clone(),
@@ -172,7 +173,7 @@ fn describe(error: &anyhow::Error) -> String {
     }
 }
 
-/// That of another program.
+/// Passes on the exit code of another program.
 fn exit_code(code: Option<i32>) -> ExitCode {
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }
@@ -181,10 +182,10 @@ fn object_name(text: &str) -> Result<String, Problem> {
     names::check_object_name("the value", text).map(|()| text.into())
 }
 
-fn lifetime(text: &str, fewest_minutes: i64, most_hours: i64) -> Result<SignedDuration, String> {
-    let allowed = SignedDuration::from_mins(fewest_minutes)..=SignedDuration::from_hours(most_hours);
+fn parse_ttl(text: &str, min_minutes: i64, max_hours: i64) -> Result<SignedDuration, String> {
+    let allowed = SignedDuration::from_mins(min_minutes)..=SignedDuration::from_hours(max_hours);
     let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|it| allowed.contains(it));
-    duration.ok_or(format!("give a duration from {fewest_minutes}m to {most_hours}h, such as 30m"))
+    duration.ok_or(format!("give a duration from {min_minutes}m to {max_hours}h, such as 30m"))
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
@@ -194,19 +195,19 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 }
 
 #[derive(Args)]
-struct Patience {
-    /// Whether to wait until it is done.
+struct WaitOptions {
+    /// Wait until the operation finishes. Use --wait=false to return immediately.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
     wait: bool,
-    /// How long to wait, as in 90s or 10m.
+    /// How long to wait, such as 90s or 10m.
     #[arg(long, default_value = "5m", value_name = "DURATION")]
     timeout: kube::core::Duration,
 }
 
 #[derive(Args)]
 struct Output {
-    /// YAML documents, or one JSON List.
+    /// Print YAML documents, or a single JSON List.
     #[arg(short, long, value_enum, default_value_t = Format::Yaml, value_name = "FORMAT")]
     output: Format,
 }
@@ -233,26 +234,26 @@ fn list_of(objects: &[Value]) -> Value {
 impl Output {
     fn print(&self, objects: &[Value]) -> anyhow::Result<()> {
         match self.output {
-            Format::Yaml => {
-                terminal::print_data(&objects.iter().map(|each| format!("---\n{}", to_yaml(each))).collect::<String>())
-            }
+            Format::Yaml => terminal::print_data(
+                &objects.iter().map(|object| format!("---\n{}", to_yaml(object))).collect::<String>(),
+            ),
             Format::Json => self.output.print_one(&list_of(objects)),
         }
     }
 }
 
-/// A release is built with the name of its own image.
-const OWN_IMAGE: &str = match option_env!("MATRYOSHKA_IMAGE") {
+/// Release builds set `MATRYOSHKA_IMAGE` to the name of the published image.
+const OPERATOR_IMAGE: &str = match option_env!("MATRYOSHKA_IMAGE") {
     Some(image) => image,
     None => concat!("matryoshka:", env!("CARGO_PKG_VERSION")),
 };
 
 #[derive(Args)]
 struct ImageSources {
-    /// The operator's own image. It is also the sidecar, the node agent, and a probe for API servers.
-    #[arg(long, default_value = OWN_IMAGE, value_name = "IMAGE")]
+    /// The operator's image, which also runs the API server's sidecar and probes, and the node agent.
+    #[arg(long, default_value = OPERATOR_IMAGE, value_name = "IMAGE")]
     helper_image: String,
-    /// Replaces the registry of every default image, where no class or spec names another. The images keep their paths.
+    /// Pull all default images from this registry, unless a class or a spec sets another. Image paths stay the same.
     #[arg(long, value_parser = registry, value_name = "REGISTRY")]
     image_registry: Option<String>,
 }
@@ -265,16 +266,16 @@ fn registry(text: &str) -> Result<String, Problem> {
 struct Platform {
     #[command(flatten)]
     images: ImageSources,
-    /// The shared gateway's domain. Without it, there is no such gateway.
+    /// The shared gateway's domain. Required for control planes that are exposed through the shared gateway.
     #[arg(long, value_parser = object_name, value_name = "DOMAIN")]
     gateway_domain: Option<String>,
-    /// The port at which clients dial it.
+    /// The port that clients use to connect to the shared gateway.
     #[arg(long, default_value_t = 443, value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
     gateway_port: u16,
-    /// Its namespace, which holds the claims on hostnames.
+    /// The shared gateway's namespace, where the operator records which tenant owns each hostname.
     #[arg(long, default_value = "matryoshka-system", value_parser = object_name, value_name = "NAMESPACE")]
     gateway_namespace: String,
-    /// Its Service, through which tenants are probed.
+    /// The shared gateway's Service, through which the operator probes tenants.
     #[arg(long, default_value = "matryoshka-gateway", value_parser = object_name, value_name = "NAME")]
     gateway_service: String,
 }

@@ -20,10 +20,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "It serves all namespaces, unless --namespace or --namespaces names some.")]
+#[command(after_help = "The operator watches all namespaces, unless you set --namespace or --namespaces.")]
 pub struct Arguments {
-    /// The controllers to run, separated by commas: `*` for all, `-name` to leave one out. Each is named after its
-    /// kind, in lower case, but for `sites`, which is NodeUnit and NodeGroup, and doesn't run with --namespace.
+    /// The controllers to run, separated by commas: `*` for all, `-name` to exclude one. Each is named after its kind
+    /// in lower case, except `sites`, which handles NodeUnit and NodeGroup and doesn't run with --namespace.
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_name = "NAMES")]
     controllers: Vec<String>,
     #[command(flatten)]
@@ -32,28 +32,28 @@ pub struct Arguments {
     endpoints: Endpoints,
     #[command(flatten)]
     election: election::Arguments,
-    /// The only ranges in which a Machine or a Cluster may name a host, separated by commas. Default: all but loopback,
-    /// link-local and metadata addresses, which a range must name exactly.
+    /// The IP ranges that the SSH hosts of a Machine or a Cluster must be in, separated by commas. Default: any address
+    /// except loopback, link-local and cloud metadata addresses. To allow one of those, list it exactly.
     #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
     allowed_host_ranges: Vec<ipnet::IpNet>,
-    /// How many control planes may roll at once for a new release or a change of their class. With 0, none does.
+    /// How many control planes may be updated at once after an operator upgrade or a class change. 0 pauses updates.
     #[arg(long, default_value_t = 2, value_name = "COUNT")]
     max_rolling: usize,
-    /// How many sleeping control planes may start at once. The others queue.
+    /// How many sleeping control planes may wake at once. The others wait in a queue.
     #[arg(long, default_value = "4", value_name = "COUNT")]
     max_waking: NonZeroUsize,
-    /// The most routine probes in a second. In a larger fleet, each tenant, etcd, host and pool is probed less often.
+    /// The maximum rate of periodic health checks. In a large fleet, each resource is checked less often.
     #[arg(long, default_value_t = 1.5, value_parser = rate, value_name = "RATE")]
     polls_per_second: f64,
-    /// Drive only the resources that this selects by their label matryoshka.onmetal.de/shard, as in
-    /// `matryoshka.onmetal.de/shard=a`. Each selector needs its own --leader-election-id.
+    /// Reconcile only resources whose shard label matches this selector, such as `matryoshka.onmetal.de/shard=a`. Each
+    /// selector needs its own --leader-election-id.
     #[arg(long, value_parser = shard_selector, value_name = "SELECTOR")]
     shard_selector: Option<String>,
-    /// Put private keys and the admin's kubeconfig in each ClusterCredential, for all who can read that kind to see.
+    /// Put private keys and the admin kubeconfig in each ClusterCredential, visible to anyone who can read that kind.
     #[arg(long)]
     inline_credentials: bool,
-    /// Keep NetworkPolicies around the tenants' pods. `operator` is the peer that selects our own pods, and `egress` has the
-    /// rules for what theirs may dial outside their namespace.
+    /// Create NetworkPolicies for the control plane pods. In the JSON, `operator` is the NetworkPolicy peer that
+    /// selects the operator's pods, and `egress` lists the rules for traffic that leaves a tenant's namespace.
     #[arg(long, value_parser = |text: &str| serde_json::from_str::<network_policies::Rules>(text), value_name = "JSON")]
     network_policy: Option<network_policies::Rules>,
     #[command(flatten)]
@@ -66,7 +66,7 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
     let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
     let namespaces = arguments.scope.with(host.namespace.clone());
-    anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; drop --namespace");
+    anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; remove --namespace");
     arguments.election.times()?;
     arguments.logging.start();
     let stop_requested = stop_requested()?;
@@ -86,7 +86,7 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
     let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
     let lead = async {
         if let Some(election) = &mut election {
-            // A standby is ready, or a rolling update would wait for it for ever.
+            // A standby reports ready, because otherwise a rolling update would wait for it forever.
             election.win(|| is_ready.store(true, Ordering::Relaxed)).await;
         }
         metrics.leader.set(1);
@@ -99,11 +99,11 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
                 network: arguments.network_policy,
             };
             let settings = Settings::from(arguments.platform);
-            let queues = (
+            let limiters = (
                 RolloutLimiter::new(arguments.max_rolling, runtimes.len()),
                 WakeLimiter::new(arguments.max_waking.get()),
             );
-            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), queues.clone());
+            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), limiters.clone());
             join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
@@ -128,7 +128,7 @@ fn rate(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|rate| *rate > 0.0).ok_or("give a number above 0")
 }
 
-/// No other label is handed down to a control plane's parts.
+/// Accepts only the shard label, because a control plane's child resources inherit no other label.
 fn shard_selector(text: &str) -> Result<String, String> {
     let rest = text.trim().trim_start_matches('!').strip_prefix(SHARD_LABEL).map(str::trim);
     let is_name = |name: &str| object_name(name.trim()).is_ok();
@@ -141,20 +141,20 @@ fn shard_selector(text: &str) -> Result<String, String> {
         }
         _ => false,
     };
-    is_valid.then(|| text.into()).ok_or(format!("give one test of {SHARD_LABEL}, with =, !=, in, notin or a leading !"))
+    is_valid.then(|| text.into()).ok_or(format!("give one selector on {SHARD_LABEL}: =, !=, in, notin or a leading !"))
 }
 
 fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static str>> {
     let choices: Vec<String> = choices.iter().map(|choice| choice.trim().to_lowercase()).collect();
     let known: Vec<&str> = controllers::names().collect();
     if let Some(unknown) = choices.iter().find(|each| *each != "*" && !known.contains(&each.trim_start_matches('-'))) {
-        anyhow::bail!("--controllers: there is no {unknown:?}; choose from {}", known.join(", "));
+        anyhow::bail!("--controllers: unknown controller {unknown:?}; choose from {}", known.join(", "));
     }
     let has = |choice: &str| choices.iter().any(|each| each == choice);
     let by_default = has("*") || choices.iter().all(|each| each.starts_with('-'));
     let chosen: BTreeSet<_> =
         known.into_iter().filter(|name| (by_default || has(name)) && !has(&format!("-{name}"))).collect();
-    anyhow::ensure!(!chosen.is_empty(), "--controllers: that leaves none to run");
+    anyhow::ensure!(!chosen.is_empty(), "--controllers: this list excludes every controller");
     Ok(chosen)
 }
 
@@ -168,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shard_is_selected_by_its_own_label_alone() {
+    fn a_shard_selector_may_use_only_the_shard_label() {
         let is_valid = |text: &str| shard_selector(&text.replace('L', SHARD_LABEL)).is_ok();
         assert_eq!(["L=a", "L != a", "!L", "L", "L notin (a, b)"].map(is_valid), [true; 5]);
         assert_eq!(["team=a", "L=a,team=b", "!L=a", "L in (a", "Lx=a", ""].map(is_valid), [false; 6]);
@@ -180,7 +180,7 @@ mod tests {
         assert_eq!(choose("*").unwrap().split(',').count(), controllers::names().count());
         assert_eq!(choose("*,-kubeconfig"), choose("-kubeconfig"));
         assert!(!choose("-kubeconfig").unwrap().contains("kubeconfig"));
-        assert!(choose("*,-etc").unwrap_err().contains("there is no \"-etc\""));
-        assert!(choose("kubeconfig,-kubeconfig").unwrap_err().contains("none to run"));
+        assert!(choose("*,-etc").unwrap_err().contains("unknown controller \"-etc\""));
+        assert!(choose("kubeconfig,-kubeconfig").unwrap_err().contains("excludes every controller"));
     }
 }

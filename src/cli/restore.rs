@@ -137,7 +137,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     };
     let done = follower.request(name, &token).await?;
     if let Some(ignored) = host.control_plane(name).await?.condition("FieldsIgnored") {
-        terminal::tell(format!("warning: {}", terminal::plain(&ignored.message)));
+        terminal::tell(format!("warning: {}", terminal::sanitize(&ignored.message)));
     }
     terminal::print(&format!("{done}. {name} is ready.\n"))
 }
@@ -149,7 +149,8 @@ pub fn new_token() -> String {
 pub async fn ask(host: &Host, name: &str, annotation: &str, token: &str) -> anyhow::Result<()> {
     let hosted = host.control_plane(name).await?;
     let invalid = hosted.status.ready().filter(|ready| hosted.is_observed() && ready.reason == "InvalidSpec");
-    invalid.map_or(Ok(()), |ready| Err(anyhow::anyhow!("mend {name} first: {}", terminal::plain(&ready.message))))?;
+    invalid
+        .map_or(Ok(()), |ready| Err(anyhow::anyhow!("mend {name} first: {}", terminal::sanitize(&ready.message))))?;
     let request = Patch::Merge(json!({"metadata": {"annotations": {annotation: token}}}));
     Ok(host.untyped::<ControlPlane>().patch(name, &PatchParams::default(), &request).await.map(drop)?)
 }

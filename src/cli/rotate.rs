@@ -5,7 +5,7 @@ use clap::ArgAction;
 use kube::ResourceExt;
 
 use super::{
-    access::Published,
+    access::TenantCredential,
     follow::{Consent, Follower, Waiting},
     host::Host,
     hosted::Hosted,
@@ -53,7 +53,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         }
         let record = host.record(name).await?;
         let hash = record.trust.moved_to().with_context(|| format!("the CA of {name} has not been rotated"))?;
-        let authority = token::with_hash(&Published::read(&host, &hosted).await?.identity.authority, hash);
+        let authority = token::with_hash(&TenantCredential::read(&host, &hosted).await?.identity.authority, hash);
         return terminal::print_data(
             &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );

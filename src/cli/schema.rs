@@ -1,15 +1,21 @@
 //! Checks an object against its schema, as the API server would with strict field validation.
-//! The CRDs' CEL rules are not run: the planning code makes the same checks.
+//! The CRDs' CEL rules are not evaluated, because the planning code makes the same checks.
 
-use serde_json::Value;
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
 
 use crate::api::problem::Problem;
 
-/// Also drops nulls, which the server takes to mean unset.
+/// Returns the schema of a custom resource's `spec`.
+pub fn of_spec<K: CustomResourceExt>() -> Value {
+    json!(K::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take()
+}
+
+/// Validates `value`, and removes its nulls, which the API server treats as unset.
 pub fn check(value: &mut Value, schema: &Value, path: &str) -> Result<(), Problem> {
     check_type(value, schema)
         .and_then(|()| check_bounds(value, schema))
-        .map_err(|cure| Problem::invalid(path, cure))?;
+        .map_err(|message| Problem::invalid(path, message))?;
     match value {
         Value::Array(items) => {
             let mut items = items.iter_mut().enumerate();
@@ -49,7 +55,7 @@ fn unknown_field<'a>(name: &str, known: impl ExactSizeIterator<Item = &'a String
     }
 }
 
-/// The cure never quotes the value, which may be a Secret's.
+/// The error never quotes the value, which may come from a Secret.
 fn check_type(value: &Value, schema: &Value) -> Result<(), String> {
     let (fits, wanted) = match schema["type"].as_str() {
         _ if schema["x-kubernetes-int-or-string"] == true => {

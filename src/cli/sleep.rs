@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 
 use super::{
-    Patience,
+    WaitOptions,
     follow::{Follower, Waiting},
     host::Host,
     hosted::Hosted,
@@ -22,7 +22,7 @@ pub struct Target {
     #[arg(value_parser = object_name)]
     name: String,
     #[command(flatten)]
-    patience: Patience,
+    patience: WaitOptions,
 }
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub async fn rouse(host: &Host, name: &str) -> anyhow::Result<()> {
     let Some(sleep) = host.control_plane(name).await?.status.details.sleep else { return Ok(()) };
     ensure!(!sleep.until_woken, "{name} sleeps until you run: matryoshka wake {name} -n {}", host.namespace);
     let target =
-        Target { name: name.into(), patience: Patience { wait: true, timeout: Duration::from_mins(5).into() } };
+        Target { name: name.into(), patience: WaitOptions { wait: true, timeout: Duration::from_mins(5).into() } };
     ask(&target, host, (WAKE_ANNOTATION, &restore::new_token()), |hosted| Ok(hosted.status.details.sleep.is_none()))
         .await
 }
@@ -81,7 +81,7 @@ async fn ask(
         return Ok(());
     }
     let outcome = |hosted: &Hosted| match hosted.status.details.last_sleep_request.as_ref() {
-        Some(answer) if answer.token == token && !answer.succeeded => bail!("{}", terminal::plain(&answer.message)),
+        Some(answer) if answer.token == token && !answer.succeeded => bail!("{}", terminal::sanitize(&answer.message)),
         Some(answer) if answer.token == token => Ok(is_done(hosted)?.then_some(())),
         _ => Ok(None),
     };

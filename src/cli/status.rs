@@ -13,7 +13,7 @@ use super::{
     host::{Host, is_ready},
     hosted::{self, Hosted},
     object_name,
-    terminal::{self, Mark, plain, span, table},
+    terminal::{self, Mark, sanitize, short_duration, table},
 };
 use crate::{
     api::{
@@ -30,7 +30,7 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Print the tree as data.
+    /// Print the tree as YAML or JSON.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -51,17 +51,17 @@ impl Node {
         Self { name: name.into(), state, message: message.into(), expires_at: None, parts: Vec::new() }
     }
 
-    /// Somebody who may see the resource may not see all of its parts.
+    /// Adds the children, or the error that hid them, such as a missing permission to list pods.
     fn with(self, parts: kube::Result<Vec<Self>>) -> Self {
         let hidden = |error| vec![Self::new("not shown", Mark::Skipped, super::describe(&anyhow::Error::from(error)))];
         Self { parts: parts.unwrap_or_else(hidden), ..self }
     }
 
-    fn rows(&self, branch: &str, stem: &str, rows: &mut Vec<Vec<String>>) {
-        rows.push(vec![format!("{branch}{} {}", self.state, plain(&self.name)), plain(&self.message)]);
+    fn rows(&self, branch: &str, indent: &str, rows: &mut Vec<Vec<String>>) {
+        rows.push(vec![format!("{branch}{} {}", self.state, sanitize(&self.name)), sanitize(&self.message)]);
         for (index, part) in self.parts.iter().enumerate() {
             let (fork, line) = if index + 1 == self.parts.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
-            part.rows(&format!("{stem}{fork}"), &format!("{stem}{line}"), rows);
+            part.rows(&format!("{indent}{fork}"), &format!("{indent}{line}"), rows);
         }
     }
 }
@@ -81,7 +81,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             _ => node,
         });
     }
-    tree.parts.extend(hosted.condition("BackedUp").map(|it| Node::new("backup", hosted::mark(it), &it.message)));
+    tree.parts
+        .extend(hosted.condition("BackedUp").map(|backup| Node::new("backup", hosted::mark(backup), &backup.message)));
     tree.parts.extend(hosted.condition("Encrypted").map(|it| {
         Node::new("encryption", if it.reason == "NotEncrypted" { Mark::Skipped } else { hosted::mark(it) }, &it.message)
     }));
@@ -91,7 +92,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     );
     if let Some(first) = &hosted.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
-        let node = Node::new("certificates", state, format!("the first {when}"));
+        let node = Node::new("certificates", state, format!("the earliest {when}"));
         tree.parts.push(node.with(certificates(&host, &arguments.name, &parts.etcd).await));
     }
     tree.parts.extend(platform(&hosted));
@@ -108,18 +109,18 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
 fn root(hosted: &Hosted) -> Node {
     let name = format!("{} {}", hosted.name(), hosted.status.details.version.as_deref().unwrap_or_default());
     let (state, message) = match (hosted.status.ready(), hosted.condition("UpToDate")) {
-        _ if hosted.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "it is being deleted"),
+        _ if hosted.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
         (Some(ready), _) if hosted.is_observed() && !hosted.is("Ready") => {
             (hosted::mark(ready), ready.message.as_str())
         }
-        (_, Some(rest)) if hosted.is_observed() && !hosted.is("UpToDate") => (Mark::Warning, rest.message.as_str()),
+        (_, Some(update)) if hosted.is_observed() && !hosted.is("UpToDate") => (Mark::Warning, update.message.as_str()),
         _ if hosted.is_observed() => (Mark::Good, "ready and up to date"),
-        _ => (Mark::Waiting, "no operator has seen the latest spec; if that lasts, run: matryoshka doctor"),
+        _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),
     };
     Node::new(name.trim_end(), state, message)
 }
 
-/// With the values in effect of all that its class supplies.
+/// Returns the `platform` node, which lists the effective value of each field that the class sets.
 fn platform(hosted: &Hosted) -> Option<Node> {
     fn values(path: &str, supplied: &Value, effective: &Value, locked: &[String]) -> Vec<Node> {
         if let Some(fields) = supplied.as_object().filter(|fields| !fields.is_empty()) {
@@ -130,7 +131,7 @@ fn platform(hosted: &Hosted) -> Option<Node> {
         }
         let note = match effective {
             Value::Null => return Vec::new(),
-            _ if effective != supplied => " (its own)",
+            _ if effective != supplied => " (overrides the class)",
             _ if class::covers(locked, path) => " (locked)",
             _ => "",
         };
@@ -192,6 +193,6 @@ async fn certificates(host: &Host, name: &str, etcd: &str) -> kube::Result<Vec<N
 pub fn expiry(time: Timestamp) -> (Mark, String) {
     match Timestamp::now().duration_until(time) {
         left if left.is_negative() => (Mark::Bad, format!("expired at {time}")),
-        left => (Mark::Good, format!("expires in {}, at {time}", span(left))),
+        left => (Mark::Good, format!("expires in {}, at {time}", short_duration(left))),
     }
 }

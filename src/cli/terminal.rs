@@ -1,4 +1,4 @@
-//! Text for people. It has colour on a terminal, unless NO_COLOR is set.
+//! Terminal output. It is coloured on a terminal, unless NO_COLOR is set.
 
 use std::{fmt, io::Write};
 
@@ -29,8 +29,8 @@ impl fmt::Display for Mark {
     }
 }
 
-/// A message may quote a tenant's log, which mustn't steer the terminal.
-pub fn plain(text: &str) -> String {
+/// Replaces control characters, because a message may quote a tenant's log, which could contain escape sequences.
+pub fn sanitize(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
@@ -38,12 +38,12 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     write(anstream::stdout(), text)
 }
 
-/// Byte for byte.
+/// Prints the text unchanged, whereas [`print()`] may strip colours.
 pub fn print_data(text: &str) -> anyhow::Result<()> {
     write(std::io::stdout(), text)
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Ignores a broken pipe, which only means that a reader such as `head` has finished.
 fn write(mut out: impl Write, text: &str) -> anyhow::Result<()> {
     match out.write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -51,15 +51,15 @@ fn write(mut out: impl Write, text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Progress and hints, which stay out of a pipe.
+/// Prints progress and hints to standard error, so that they stay out of piped output.
 pub fn tell(text: impl fmt::Display) {
     writeln!(anstream::stderr(), "{text}").ok();
 }
 
 pub fn confirm(name: &str, warning: &str) -> anyhow::Result<()> {
-    tell(format!("{warning} Type {name} to go on:"));
+    tell(format!("{warning} Type {name} to continue:"));
     let answer = std::io::stdin().lines().next().transpose()?;
-    anyhow::ensure!(answer.is_some_and(|line| line.trim() == name), "nothing was changed");
+    anyhow::ensure!(answer.is_some_and(|line| line.trim() == name), "cancelled; nothing was changed");
     Ok(())
 }
 
@@ -77,8 +77,8 @@ pub fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect()
 }
 
-/// In its largest unit that gives at least two.
-pub fn span(duration: SignedDuration) -> String {
+/// Formats a duration in the largest unit that gives a number of at least two.
+pub fn short_duration(duration: SignedDuration) -> String {
     let seconds = duration.as_secs().max(0);
     let units = [(365 * 86_400, 'y'), (86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
@@ -100,9 +100,9 @@ mod tests {
     }
 
     #[test]
-    fn a_span_has_one_unit() {
-        let spans = [-5, 119, 120, 47 * 3600, 364 * 86_400, 3650 * 86_400]
-            .map(|seconds| span(SignedDuration::from_secs(seconds)));
-        assert_eq!(spans, ["0s", "119s", "2m", "47h", "364d", "10y"]);
+    fn a_short_duration_has_one_unit() {
+        let texts = [-5, 119, 120, 47 * 3600, 364 * 86_400, 3650 * 86_400]
+            .map(|seconds| short_duration(SignedDuration::from_secs(seconds)));
+        assert_eq!(texts, ["0s", "119s", "2m", "47h", "364d", "10y"]);
     }
 }

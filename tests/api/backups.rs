@@ -88,10 +88,10 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     team.start_pods();
     team.until("Backup/b", |found| condition(found, "Ready")["message"].to_string().contains("is at work"));
     let written = operator.metric("writes_total{kind=\"Pod\"");
-    (0..3).for_each(|_| operator.pass(&team, "Backup/b"));
+    (0..3).for_each(|_| operator.reconcile(&team, "Backup/b"));
     assert_eq!(operator.metric("writes_total{kind=\"Pod\""), written);
     operator.restart();
-    operator.pass(&team, "Backup/b");
+    operator.reconcile(&team, "Backup/b");
     assert_eq!(operator.metric("writes_total{kind=\"Pod\"") + operator.metric("writes_total{kind=\"Secret\""), 0);
 
     team.patch("ControlPlane/a", "metadata: {annotations: {matryoshka.onmetal.de/restore: absent@1}}");
@@ -102,6 +102,6 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     ask("absent@2");
     team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@2");
     ask("absent@1");
-    (0..2).for_each(|_| operator.pass(&team, "ControlPlane/a"));
+    (0..2).for_each(|_| operator.reconcile(&team, "ControlPlane/a"));
     assert_eq!(team.get("ControlPlane/a")["status"]["lastRequest"]["token"], "absent@2");
 }

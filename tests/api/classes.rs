@@ -81,7 +81,7 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     team.patch(A, "spec: {className: null}");
     team.delete(&class);
     operator.restart();
-    operator.pass(&team, A);
+    operator.reconcile(&team, A);
     assert_eq!(team.get(A)["status"]["platform"]["class"], "class-edits");
     assert_eq!(pod(&team, "Deployment/a")["nodeSelector"], json!({"a": "c"}));
 }
@@ -110,7 +110,7 @@ fn another_release_only_renews_until_the_turn_comes() {
     drop(operator);
     let operator = start("--max-rolling=1");
     await_platform(&team, A, "Held");
-    operator.pass(&team, "Etcd/a-etcd");
+    operator.reconcile(&team, "Etcd/a-etcd");
     assert_eq!(images(), before);
 
     team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/hold: null}}");

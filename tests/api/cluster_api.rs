@@ -70,7 +70,7 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
         let servers = team.get("KubeAPIServer/plane");
         assert!(servers["spec"]["suspend"] == true && servers["spec"]["replicas"] != replicas);
         team.patch(object, &resume);
-        operator.pass(&team, PLANE);
+        operator.reconcile(&team, PLANE);
         team.until("Deployment/plane", |found| found["spec"]["replicas"] == replicas);
     }
     team.await_reason("KubeAPIServer/plane", "PodStarting");

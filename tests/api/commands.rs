@@ -1,4 +1,4 @@
-//! The commands, as far as they need no running pod.
+//! Tests of the commands that need an API server but no running pod.
 
 use crate::{
     harness::{Team, assert_holds, shell, yaml},
@@ -8,7 +8,7 @@ use crate::{
 #[test]
 fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     let (team, _operator) = setup("commands");
-    assert_holds(&team.matryoshka("create a --wait=false --etcd-replicas 3").unwrap(), "a is created");
+    assert_holds(&team.matryoshka("create a --wait=false --etcd-replicas 3").unwrap(), "a was created");
     assert_holds(
         &team.matryoshka("create a").unwrap_err(),
         "error: controlplanes.matryoshka.onmetal.de \"a\" already exists\n",
@@ -23,10 +23,10 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_holds(&status, "├─ ✗ etcd ");
     assert_holds(&status, "─ ✓ a-apiserver ");
     assert_eq!(yaml(&team.matryoshka("status a -o yaml").unwrap())["parts"][0]["state"], "bad");
-    assert_holds(&team.matryoshka("doctor").unwrap_err(), "→ make one the default");
+    assert_holds(&team.matryoshka("doctor").unwrap_err(), "→ mark a StorageClass as the default");
     let labels = "metadata: {labels: {app.kubernetes.io/name: matryoshka-gateway}}";
-    team.create("Service/door", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
-    assert_holds(&team.matryoshka("doctor").unwrap_err(), "Service commands/door has no address");
+    team.create("Service/gateway", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
+    assert_holds(&team.matryoshka("doctor").unwrap_err(), "Service commands/gateway has no address");
     assert_holds(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
     assert_holds(&team.matryoshka("connect a -- true").unwrap_err(), "no API server is ready");
     assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
@@ -40,7 +40,7 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
 }
 
 #[test]
-fn create_stops_waiting_when_only_a_person_can_help() {
+fn create_stops_waiting_when_the_control_plane_is_stalled() {
     let (team, _operator) = setup("commands-stalled");
     team.create("Service/a", "spec: {ports: [{port: 80}]}");
     assert_holds(&team.matryoshka("create a").unwrap_err(), "can't start: Service \"a\" belongs to something else");
@@ -48,7 +48,7 @@ fn create_stops_waiting_when_only_a_person_can_help() {
 }
 
 #[test]
-fn a_kubeconfig_that_was_edited_runs_no_command() {
+fn an_exec_plugin_added_to_the_kubeconfig_secret_is_dropped() {
     let (team, mut operator) = setup("commands-edited");
     team.create("ControlPlane/a", "spec: {version: 1.34.3}");
     team.await_reason("ControlPlane/a", "StorageUnavailable");

@@ -136,7 +136,7 @@ fn a_changed_source_rolls_each_user_once_and_nothing_else() {
         team.patch(object, change);
         until(counts, |seen| *seen == expected);
         for component in [A, "KubeScheduler/b"] {
-            operator.pass(&team, component);
+            operator.reconcile(&team, component);
             team.roll_out(component);
         }
         assert_eq!(counts(), expected);
@@ -213,7 +213,7 @@ fn suspending_stops_changes_and_repair() {
     team.patch(A, "spec: {suspend: true, replicas: 2}");
     team.await_reason(A, "Suspended");
     team.kubectl("set image deployment/a kube-scheduler=other");
-    operator.pass(&team, A);
+    operator.reconcile(&team, A);
     assert_eq!(container(&team.get("Deployment/a"))["image"], "other");
     team.patch(A, "spec: {suspend: false}");
     assert_eq!(container(&team.roll_out(A))["image"], "registry.k8s.io/kube-scheduler:v1.34.3");

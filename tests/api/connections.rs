@@ -1,4 +1,4 @@
-//! Kubeconfigs and environments, each tried with kubectl and with our command line.
+//! Checks that `matryoshka` and kubectl treat each kubeconfig and environment the same way.
 
 use std::{
     fs,
@@ -16,21 +16,22 @@ use serde_json::{Value, json};
 
 use crate::harness::{ANY_PORTS, Operator, Process, Team, assert_holds, eventually, host_file, shell, until, yaml};
 
-/// The host's API server, at an address that is not exempt from proxies.
-const FAR: &str = "server: 'https://192.0.2.80:6443', tls-server-name: kubernetes";
-const NEAR: &str = "server: 'https://127.0.0.1:6443'";
+/// The host cluster's API server, at an address that is not exempt from proxies.
+const REMOTE_SERVER: &str = "server: 'https://192.0.2.80:6443', tls-server-name: kubernetes";
+const LOCAL_SERVER: &str = "server: 'https://127.0.0.1:6443'";
 const AS_ALICE: &str = "client-certificate: alice.crt, client-key: alice.key";
-const OURS: &str = env!("CARGO_BIN_EXE_matryoshka");
-const CLOSED: &str = "http://127.0.0.1:9";
+const MATRYOSHKA: &str = env!("CARGO_BIN_EXE_matryoshka");
+const CLOSED_PROXY: &str = "http://127.0.0.1:9";
 
-/// A directory with the CA, and the certificate of a user who has no rights. The server's refusal shows who asked.
-struct Home {
+/// A directory with the CA, and the certificate of a user without permissions. The API server's Forbidden error shows
+/// which user made a request.
+struct Fixture {
     team: Team,
     directory: String,
     servers: Vec<Child>,
 }
 
-impl Home {
+impl Fixture {
     fn new(namespace: &str) -> Self {
         let directory = host_file(namespace);
         shell(&format!(
@@ -66,7 +67,7 @@ impl Home {
         self.team.kubectl(&format!("create token {account}"))
     }
 
-    /// It runs in another directory than the files are in. `$D` is theirs.
+    /// Runs a command outside the directory, to test relative paths. `$D` is the directory.
     fn output(&self, variables: &str, command: &str) -> String {
         shell(&format!(
             "cd /; D={}; env KUBECONFIG=$D/config {variables} {command} 2>&1 </dev/null || true",
@@ -74,15 +75,15 @@ impl Home {
         ))
     }
 
-    /// The commands that list control planes: kubectl's, and ours.
-    fn lists(&self) -> [String; 2] {
-        [format!("kubectl get --raw {}", self.team.path("ControlPlane")), format!("{OURS} list")]
+    /// Returns the kubectl command and the `matryoshka` command that list control planes.
+    fn list_commands(&self) -> [String; 2] {
+        [format!("kubectl get --raw {}", self.team.path("ControlPlane")), format!("{MATRYOSHKA} list")]
     }
 
-    /// Both reach the server as this user. With None, neither reaches it.
+    /// Asserts that both commands reach the server as this user, or with `None` that neither reaches it.
     #[track_caller]
     fn assert_user(&self, variables: &str, expected: Option<&str>) {
-        for command in self.lists() {
+        for command in self.list_commands() {
             let output = self.output(variables, &command);
             let user = output.split_once("User \"").map(|(_, rest)| rest.split('"').next().unwrap());
             let name = user.map(|user| user.rsplit(':').next().unwrap());
@@ -90,10 +91,10 @@ impl Home {
         }
     }
 
-    /// Both reach the server, and each adds to the count.
+    /// Asserts that both commands reach the server, and that each increases the proxy's request count.
     #[track_caller]
     fn assert_proxied(&self, variables: &str, count: impl Fn() -> usize) {
-        for command in self.lists() {
+        for command in self.list_commands() {
             let before = count();
             assert_holds(&self.output(variables, &command), "User \"alice\"");
             until(&count, |now| *now > before);
@@ -107,7 +108,7 @@ impl Home {
         eventually(|| TcpStream::connect(("127.0.0.1", port)));
     }
 
-    /// Returns its URL, with the login that it demands.
+    /// Starts an HTTP proxy, and returns its URL including the required login.
     fn start_proxy(&mut self, port: u16) -> String {
         let log = format!("LogFile \"{}/proxy.log\"", self.directory);
         self.write(
@@ -118,7 +119,7 @@ impl Home {
         format!("http://me:pass%2Dword@127.0.0.1:{port}")
     }
 
-    /// The addresses that the proxy was asked for.
+    /// Returns the addresses that clients requested from the proxy.
     fn proxied(&self) -> Vec<String> {
         let log = fs::read_to_string(format!("{}/proxy.log", self.directory)).unwrap();
         let requests = log.lines().filter(|line| line.contains("Request (file descriptor"));
@@ -132,7 +133,7 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for Fixture {
     fn drop(&mut self) {
         for server in &mut self.servers {
             server.kill().and_then(|()| server.wait()).unwrap();
@@ -140,7 +141,7 @@ impl Drop for Home {
     }
 }
 
-/// Answers each connection in a thread of its own, and returns the port.
+/// Handles each connection in its own thread, and returns the port.
 fn listen(answer: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) -> u16 {
     let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
     let port = listener.local_addr().unwrap().port();
@@ -153,14 +154,14 @@ fn listen(answer: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) 
     port
 }
 
-/// A SOCKS 5 proxy to the API server that demands a login. Returns its port, and how many clients it let through.
+/// Starts a SOCKS 5 proxy to the API server that requires a login. Returns its port and a count of accepted clients.
 fn start_socks() -> (u16, Arc<AtomicUsize>) {
     fn take(stream: &mut TcpStream, length: u8) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length.into()];
         stream.read_exact(&mut bytes).map(|()| bytes)
     }
     let count = Arc::new(AtomicUsize::new(0));
-    let passed = count.clone();
+    let accepted = count.clone();
     let port = listen(move |mut client| {
         let methods = take(&mut client, 2)?[1];
         take(&mut client, methods)?;
@@ -169,7 +170,7 @@ fn start_socks() -> (u16, Arc<AtomicUsize>) {
         client.write_all(&[1, 0])?;
         assert_eq!(take(&mut client, 10)?, [5, 1, 0, 1, 192, 0, 2, 80, 0x19, 0x2b]);
         client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
-        passed.fetch_add(1, Ordering::Relaxed);
+        accepted.fetch_add(1, Ordering::Relaxed);
         let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, 6443))?;
         let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
         thread::spawn(move || io::copy(&mut from, &mut to));
@@ -180,18 +181,18 @@ fn start_socks() -> (u16, Arc<AtomicUsize>) {
 
 #[test]
 fn proxies_are_chosen_and_used_as_by_kubectl() {
-    let mut home = Home::new("proxies");
-    let proxy = home.start_proxy(18880);
-    home.start_tls(18881, 18880);
-    let count = || home.proxied().len();
+    let mut fixture = Fixture::new("proxies");
+    let proxy = fixture.start_proxy(18880);
+    fixture.start_tls(18881, 18880);
+    let count = || fixture.proxied().len();
 
-    home.configure(NEAR, AS_ALICE);
-    home.assert_user(&format!("HTTPS_PROXY={CLOSED} NO_PROXY=127.0.0.1"), Some("alice"));
-    home.assert_user(&format!("HTTPS_PROXY={CLOSED}"), Some("alice"));
-    home.configure(FAR, AS_ALICE);
-    home.assert_proxied(&format!("HTTPS_PROXY={proxy} https_proxy={CLOSED}"), count);
-    home.assert_proxied(&format!("HTTPS_PROXY= https_proxy={}", proxy.trim_start_matches("http://")), count);
-    home.assert_user(&format!("HTTP_PROXY={CLOSED} ALL_PROXY={CLOSED}"), Some("alice"));
+    fixture.configure(LOCAL_SERVER, AS_ALICE);
+    fixture.assert_user(&format!("HTTPS_PROXY={CLOSED_PROXY} NO_PROXY=127.0.0.1"), Some("alice"));
+    fixture.assert_user(&format!("HTTPS_PROXY={CLOSED_PROXY}"), Some("alice"));
+    fixture.configure(REMOTE_SERVER, AS_ALICE);
+    fixture.assert_proxied(&format!("HTTPS_PROXY={proxy} https_proxy={CLOSED_PROXY}"), count);
+    fixture.assert_proxied(&format!("HTTPS_PROXY= https_proxy={}", proxy.trim_start_matches("http://")), count);
+    fixture.assert_user(&format!("HTTP_PROXY={CLOSED_PROXY} ALL_PROXY={CLOSED_PROXY}"), Some("alice"));
     for (list, is_direct) in [
         ("NO_PROXY='a, *'", true),
         ("no_proxy=,192.0.2.0/24,", true),
@@ -199,67 +200,67 @@ fn proxies_are_chosen_and_used_as_by_kubectl() {
         ("NO_PROXY=192.0.2.80:443", false),
         ("NO_PROXY=kubernetes,.2.80 no_proxy='*'", false),
     ] {
-        home.assert_user(&format!("HTTPS_PROXY={CLOSED} {list}"), is_direct.then_some("alice"));
+        fixture.assert_user(&format!("HTTPS_PROXY={CLOSED_PROXY} {list}"), is_direct.then_some("alice"));
     }
 
-    let (socks, passed) = start_socks();
-    let through = |url: &str| home.configure(&format!("{FAR}, proxy-url: '{url}'"), AS_ALICE);
+    let (socks, accepted) = start_socks();
+    let through = |url: &str| fixture.configure(&format!("{REMOTE_SERVER}, proxy-url: '{url}'"), AS_ALICE);
     for url in [proxy.clone(), proxy.replace("http:", "https:").replace("18880", "18881")] {
         through(&url);
-        home.assert_proxied(&format!("HTTPS_PROXY={CLOSED} NO_PROXY='*'"), count);
+        fixture.assert_proxied(&format!("HTTPS_PROXY={CLOSED_PROXY} NO_PROXY='*'"), count);
     }
     through(&format!("socks5://me:p%40ss@127.0.0.1:{socks}"));
-    home.assert_proxied("", || passed.load(Ordering::Relaxed));
+    fixture.assert_proxied("", || accepted.load(Ordering::Relaxed));
     through(&proxy.replace("pass%2D", "wrong"));
-    home.assert_user("", None);
-    let refusal = home.output("", &home.lists()[1]);
+    fixture.assert_user("", None);
+    let refusal = fixture.output("", &fixture.list_commands()[1]);
     assert!(refusal.contains("the proxy at 127.0.0.1:18880") && !refusal.contains("wrongword"), "{refusal}");
 }
 
 #[test]
 fn files_are_found_and_read_as_by_kubectl() {
-    let home = Home::new("kubeconfig-files");
-    let plain = home.kubeconfig(&format!("{NEAR}, certificate-authority: ca.crt"), AS_ALICE);
+    let fixture = Fixture::new("kubeconfig-files");
+    let plain = fixture.kubeconfig(&format!("{LOCAL_SERVER}, certificate-authority: ca.crt"), AS_ALICE);
     let utf16 = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let wrapped = json!(home.shell("base64 ca.crt"));
+    let wrapped = json!(fixture.shell("base64 ca.crt"));
     let blanks = "token: '', as: '', client-key-data: '', exec: null";
     for content in [
         format!("\u{feff}{plain}").replace('\n', "\r\n").into_bytes(),
         format!("{:#}", yaml(&plain)).replace("  ", "\t").into(),
         utf16,
         format!("current-context: other\nusers: []\n{plain}").into(),
-        home.kubeconfig(&format!("{NEAR}, certificate-authority-data: {wrapped}"), AS_ALICE).into(),
-        home.kubeconfig(&format!("{NEAR}, insecure-skip-tls-verify: true, proxy-url: ''"), AS_ALICE).into(),
+        fixture.kubeconfig(&format!("{LOCAL_SERVER}, certificate-authority-data: {wrapped}"), AS_ALICE).into(),
+        fixture.kubeconfig(&format!("{LOCAL_SERVER}, insecure-skip-tls-verify: true, proxy-url: ''"), AS_ALICE).into(),
         plain.replace(AS_ALICE, &format!("{AS_ALICE}, {blanks}")).into(),
     ] {
-        home.write("config", content);
-        home.assert_user("", Some("alice"));
+        fixture.write("config", content);
+        fixture.assert_user("", Some("alice"));
     }
-    home.configure(&format!("{NEAR}, tls-server-name: other.test"), AS_ALICE);
-    home.assert_user("", None);
+    fixture.configure(&format!("{LOCAL_SERVER}, tls-server-name: other.test"), AS_ALICE);
+    fixture.assert_user("", None);
 
-    home.shell("mkdir other .kube; touch empty; cp ca.crt alice.* .kube");
-    home.write("other/token", home.token("bob"));
-    home.write("other/first", "{current-context: '', users: [{name: u, user: {tokenFile: token}}]}");
-    ["config", ".kube/config"].iter().for_each(|name| home.write(name, &plain));
-    home.assert_user("KUBECONFIG=$D/missing::$D/empty:$D/other/first:$D/config", Some("bob"));
-    home.assert_user("KUBECONFIG=.$D/config:$D/other/first", Some("alice"));
-    home.assert_user("KUBECONFIG= HOME=$D", Some("alice"));
+    fixture.shell("mkdir other .kube; touch empty; cp ca.crt alice.* .kube");
+    fixture.write("other/token", fixture.token("bob"));
+    fixture.write("other/first", "{current-context: '', users: [{name: u, user: {tokenFile: token}}]}");
+    ["config", ".kube/config"].iter().for_each(|name| fixture.write(name, &plain));
+    fixture.assert_user("KUBECONFIG=$D/missing::$D/empty:$D/other/first:$D/config", Some("bob"));
+    fixture.assert_user("KUBECONFIG=.$D/config:$D/other/first", Some("alice"));
+    fixture.assert_user("KUBECONFIG= HOME=$D", Some("alice"));
     for (flags, words) in [
         ("--kubeconfig '' --context ''", "User \"alice\""),
         ("--kubeconfig $D/missing", "--kubeconfig: couldn't read "),
         ("--kubeconfig $D/empty", "no kubeconfig has a current context"),
         ("--context other", "--context: there is no context \"other\""),
     ] {
-        assert_holds(&home.output("", &format!("{OURS} list {flags}")), words);
+        assert_holds(&fixture.output("", &format!("{MATRYOSHKA} list {flags}")), words);
     }
 }
 
 #[test]
 fn every_kind_of_credential_works_as_with_kubectl() {
-    let home = Home::new("credentials");
-    home.write("token", home.token("bob"));
-    home.shell(
+    let fixture = Fixture::new("credentials");
+    fixture.write("token", fixture.token("bob"));
+    fixture.shell(
         "openssl ecparam -name prime256v1 -genkey -out old.key
          openssl req -new -key old.key -subj /CN=old | openssl x509 -req -CA ca.crt -CAkey ca.key -out old.crt",
     );
@@ -270,35 +271,35 @@ fn every_kind_of_credential_works_as_with_kubectl() {
         ("client-certificate: old.crt, client-key: old.key".into(), "old"),
         (format!("{admin}, as: carol, as-uid: '1', as-groups: [a], as-user-extra: {{a.test/b: [c]}}"), "carol"),
     ] {
-        home.configure(NEAR, &user);
-        home.assert_user("", Some(name));
+        fixture.configure(LOCAL_SERVER, &user);
+        fixture.assert_user("", Some(name));
     }
 
-    home.write("plugin", "#!/bin/sh\ncd \"${0%/*}\"; echo \"$KUBERNETES_EXEC_INFO\" >>calls; cat \"$1$END\"\n");
-    home.shell("chmod +x plugin");
+    fixture.write("plugin", "#!/bin/sh\ncd \"${0%/*}\"; echo \"$KUBERNETES_EXEC_INFO\" >>calls; cat \"$1$END\"\n");
+    fixture.shell("chmod +x plugin");
     let exec = |command: &str| {
         format!(
             "exec: {{apiVersion: client.authentication.k8s.io/v1, command: {command}, args: [ans], env: [{{name: END, value: wer}}],
                interactiveMode: IfAvailable, provideClusterInfo: true, installHint: Ask Dave}}"
         )
     };
-    let certificate =
-        json!({"clientCertificateData": home.shell("cat alice.crt"), "clientKeyData": home.shell("cat alice.key")});
+    let [pem, key] = ["cat alice.crt", "cat alice.key"].map(|command| fixture.shell(command));
+    let certificate = json!({"clientCertificateData": pem, "clientKeyData": key});
     for (command, status, name) in
-        [("./plugin", json!({"token": home.token("bob")}), "bob"), ("plugin", certificate, "alice")]
+        [("./plugin", json!({"token": fixture.token("bob")}), "bob"), ("plugin", certificate, "alice")]
     {
-        home.write("answer", exec_credential(status));
-        home.write("calls", "");
-        home.configure(
-            &format!("{NEAR}, extensions: [{{name: client.authentication.k8s.io/exec, extension: {{a: b}}}}]"),
+        fixture.write("answer", exec_credential(status));
+        fixture.write("calls", "");
+        fixture.configure(
+            &format!("{LOCAL_SERVER}, extensions: [{{name: client.authentication.k8s.io/exec, extension: {{a: b}}}}]"),
             &exec(command),
         );
-        home.assert_user("PATH=$D:$PATH", Some(name));
-        let calls: Vec<Value> = home.shell("grep . calls").lines().map(yaml).collect();
+        fixture.assert_user("PATH=$D:$PATH", Some(name));
+        let calls: Vec<Value> = fixture.shell("grep . calls").lines().map(yaml).collect();
         assert_eq!(calls, [calls[0].clone(), calls[0].clone()]);
     }
-    home.configure(NEAR, &exec("absent"));
-    home.lists().iter().for_each(|command| assert_holds(&home.output("", command), "Ask Dave"));
+    fixture.configure(LOCAL_SERVER, &exec("absent"));
+    fixture.list_commands().iter().for_each(|command| assert_holds(&fixture.output("", command), "Ask Dave"));
 }
 
 fn exec_credential(status: Value) -> String {
@@ -307,9 +308,9 @@ fn exec_credential(status: Value) -> String {
 
 #[test]
 fn an_oidc_token_is_renewed_and_saved_for_kubectl() {
-    let mut home = Home::new("oidc");
-    // A service account's token is a JWT that the host accepts. Each refresh token is good for one use.
-    let (token, used) = (home.token("bob"), Arc::new(AtomicUsize::new(0)));
+    let mut fixture = Fixture::new("oidc");
+    // A service account's token is a JWT that the API server accepts. Each refresh token is valid only once.
+    let (token, used) = (fixture.token("bob"), Arc::new(AtomicUsize::new(0)));
     let uses = used.clone();
     let port = listen(move |stream| {
         let mut reader = BufReader::new(&stream);
@@ -329,30 +330,30 @@ fn an_oidc_token_is_renewed_and_saved_for_kubectl() {
         };
         write!(&stream, "HTTP/1.0 {status} -\r\nContent-Type: application/json\r\n\r\n{answer}")
     });
-    home.start_tls(18882, port);
+    fixture.start_tls(18882, port);
     let issuer =
         format!("idp-issuer-url: 'https://127.0.0.1:18882', idp-certificate-authority: {}", host_file("ca.crt"));
-    home.configure(
-        NEAR,
+    fixture.configure(
+        LOCAL_SERVER,
         &format!("auth-provider: {{name: oidc, config: {{{issuer}, client-id: id, refresh-token: r0}}}}"),
     );
-    let [kubectl, ours] = home.lists();
+    let [kubectl, matryoshka] = fixture.list_commands();
     let expire = "kubectl config set-credentials u --auth-provider-arg id-token=e30.eyJleHAiOjF9.e30";
-    for (renewals, command) in (1..).zip([&ours, &kubectl, &ours]) {
-        assert_holds(&home.output("", command), ":bob\"");
-        home.assert_user("", Some("bob"));
+    for (renewals, command) in (1..).zip([&matryoshka, &kubectl, &matryoshka]) {
+        assert_holds(&fixture.output("", command), ":bob\"");
+        fixture.assert_user("", Some("bob"));
         assert_eq!(used.load(Ordering::Relaxed), renewals);
-        assert_holds(&home.output("", expire), "set");
+        assert_holds(&fixture.output("", expire), "set");
     }
 }
 
 #[test]
 fn a_websocket_passes_through_a_proxy() {
-    let _turn = crate::NODES.lock();
-    let mut home = Home::new("proxied-websocket");
-    let (proxy, team) = (home.start_proxy(18883), &home.team);
-    home.configure(
-        &format!("{FAR}, proxy-url: '{proxy}'"),
+    let _lock = crate::NODES.lock();
+    let mut fixture = Fixture::new("proxied-websocket");
+    let (proxy, team) = (fixture.start_proxy(18883), &fixture.team);
+    fixture.configure(
+        &format!("{REMOTE_SERVER}, proxy-url: '{proxy}'"),
         "client-certificate: ../admin.crt, client-key: ../admin.key",
     );
     // The API server accepts the websocket first, and then reports through it that the node has no kubelet.
@@ -365,27 +366,27 @@ fn a_websocket_passes_through_a_proxy() {
     team.patch("Pod/e-0", "metadata: {labels: {matryoshka.onmetal.de/serving: 'true'}}");
     let running = "{name: etcd, image: i, imageID: i, ready: true, restartCount: 0, state: {running: {}}}";
     team.patch("Pod/e-0/status", &format!("status: {{phase: Running, containerStatuses: [{running}]}}"));
-    let said = home.output("", &format!("{OURS} etcdctl e -- version"));
+    let output = fixture.output("", &format!("{MATRYOSHKA} etcdctl e -- version"));
     team.delete("Node/proxied-websocket");
-    assert!(said.contains("couldn't run etcdctl in pod e-0: ") && said.contains("127.0.0.1:9"), "{said}");
-    assert!(!home.proxied().is_empty());
+    assert!(output.contains("couldn't run etcdctl in pod e-0: ") && output.contains("127.0.0.1:9"), "{output}");
+    assert!(!fixture.proxied().is_empty());
 }
 
 #[test]
-fn the_operator_uses_a_proxy_for_the_host_alone_and_replaces_a_refused_token() {
-    let mut home = Home::new("proxied-operator");
-    let (proxy, team) = (home.start_proxy(18884), &home.team);
+fn the_operator_uses_a_proxy_only_for_the_host_cluster_and_replaces_a_rejected_token() {
+    let mut fixture = Fixture::new("proxied-operator");
+    let (proxy, team) = (fixture.start_proxy(18884), &fixture.team);
     Operator::install(team, true);
-    home.write("answer", exec_credential(json!({"token": "refused"})));
+    fixture.write("answer", exec_credential(json!({"token": "refused"})));
     let exec = "apiVersion: client.authentication.k8s.io/v1, interactiveMode: Never, command: cat";
-    home.configure(FAR, &format!("exec: {{{exec}, args: [{}/answer]}}", home.directory));
-    let flags = [format!("--kubeconfig={}/config", home.directory), format!("--namespace={}", team.namespace)];
+    fixture.configure(REMOTE_SERVER, &format!("exec: {{{exec}, args: [{}/answer]}}", fixture.directory));
+    let flags = [format!("--kubeconfig={}/config", fixture.directory), format!("--namespace={}", team.namespace)];
     let lease = "--leader-election-id=proxied-operator.ac80ddf4.onmetal.de";
     let arguments = [&["operator", "--leader-elect", lease, &flags[0], &flags[1]], &ANY_PORTS[..]].concat();
     let operator =
         Process::spawn_with(arguments, ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"].map(|name| (name, &proxy)));
     until(|| operator.log(), |log| log.contains("Unauthorized"));
-    home.write("answer", exec_credential(json!({"token": home.token("matryoshka")})));
+    fixture.write("answer", exec_credential(json!({"token": fixture.token("matryoshka")})));
     operator.await_line("ready");
 
     shell("ip address replace 192.0.2.81 dev lo");
@@ -401,7 +402,7 @@ fn the_operator_uses_a_proxy_for_the_host_alone_and_replaces_a_refused_token() {
         team.get("ControlPlane/a")["status"].to_string()
     };
     until(tenant, |status| status.contains("Network is unreachable"));
-    let mut addresses = home.proxied();
+    let mut addresses = fixture.proxied();
     addresses.dedup();
     assert_eq!(addresses, ["192.0.2.80:6443"]);
 }

@@ -151,7 +151,7 @@ fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
     });
     team.patch("ConfigMap/a-record", &format!("data: {}", json!({"record.json": record.to_string()})));
     team.until(A, |found| found["status"]["rotation"]["stage"] == "Waiting");
-    operator.pass(&team, A);
+    operator.reconcile(&team, A);
 }
 
 #[test]

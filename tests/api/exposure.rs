@@ -65,7 +65,7 @@ fn a_hostname_stays_with_its_first_holder_for_as_long_as_its_data() {
     team.create("ControlPlane/b", &shared("new.test"));
     team.await_reason("ControlPlane/b", "HostTaken");
     team.matryoshka("delete a --purge").unwrap();
-    operator.pass(&team, "ControlPlane/b");
+    operator.reconcile(&team, "ControlPlane/b");
     team.await_reason("ControlPlane/b", WAITING);
     assert_eq!(holders(&team), ["new.test b"]);
 }

@@ -1,4 +1,4 @@
-//! Taking over from Kamaji. The scenario `import` takes over a running cluster of kubeadm's.
+//! Tests importing from Kamaji. The e2e scenario `import` covers importing a running kubeadm cluster.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ use crate::{
 
 const HOSTED: &str = "ControlPlane/shop-hosted";
 
-/// Kamaji has kubeadm make them too.
+/// Creates Kamaji's Secrets with kubeadm, as Kamaji does.
 fn make_secrets(team: &Team) {
     shell(&format!(
         "cd $(mktemp -d -p $HOST_DIRECTORY)
@@ -41,7 +41,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
     };
     for (old, new, cause) in [
         ("driver: etcd", "driver: MySQL", "is MySQL, and only etcd can be imported"),
-        ("secretName: shop-ca", "secretName: other", "the input lacks its Secret \"other\""),
+        ("secretName: shop-ca", "secretName: other", "the input has no Secret \"other\""),
         ("controlPlaneEndpoint", "other", "status.controlPlaneEndpoint: "),
         ("v1.34.3", "v1.29.0", "as a ControlPlane, spec.version: must be 1.30 or later"),
     ] {
@@ -81,14 +81,14 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
     assert_eq!(spec["addons"], json!({"kubeProxy": {"enabled": false}}));
     assert_eq!(spec["scheduler"]["overlay"]["spec"]["additionalVolumes"], json!([{"name": "scratch", "emptyDir": {}}]));
     operator.restart();
-    for (ours, theirs) in [
+    for (imported, original) in [
         (("ca", "tls.crt"), ("ca", "ca.crt")),
         (("proxy", "tls.crt"), ("front-proxy-ca-certificate", "front-proxy-ca.crt")),
         (("sa", "tls.crt"), ("sa-certificate", "sa.pub")),
     ] {
         assert_eq!(
-            team.file(&format!("shop-hosted-{}", ours.0), ours.1),
-            team.file(&format!("shop-{}", theirs.0), theirs.1)
+            team.file(&format!("shop-hosted-{}", imported.0), imported.1),
+            team.file(&format!("shop-{}", original.0), original.1)
         );
     }
     assert_holds(&team.file("shop-hosted-encryption", "encryption.yaml"), "name: old");
@@ -102,12 +102,12 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
     assert_eq!(
         service["selector"],
         json!({"kamaji.clastix.io/name": "shop"}),
-        "it is adopted only once the API answers"
+        "the Service must be adopted only after the API server responds"
     );
 }
 
 #[test]
-fn keys_that_are_missing_or_do_not_match_make_nothing() {
+fn missing_or_mismatched_keys_block_the_import() {
     let (team, _operator) = setup("bad-import");
     make_secrets(&team);
     let own = "version: 1.34.3, import: {secret: {name: shop-ca}}, expose: {adoptService: absent}";

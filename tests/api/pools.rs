@@ -90,7 +90,7 @@ fn a_change_reaches_one_host_at_a_time_and_none_while_paused() {
     let first = if team.get(&machine(1))["metadata"]["generation"] == 2 { 1 } else { 2 };
     report(&team, first, "StepFailed");
     team.await_reason(A, "StepFailed");
-    operator.pass(&team, A);
+    operator.reconcile(&team, A);
     assert_eq!(changed(), 1);
     report(&team, first, "Ready");
     until(changed, |count| *count == 2);
@@ -107,7 +107,7 @@ fn a_host_that_keeps_failing_is_removed_once_a_spare_is_ready() {
     report(&team, 1, "NodeNotReady");
     until(|| taken(&team), |names| names == "123");
     report(&team, 3, "Ready");
-    operator.pass(&team, A);
+    operator.reconcile(&team, A);
     assert_eq!(taken(&team), "123");
     report(&team, 2, "Ready");
     until(|| taken(&team), |names| names == "23");

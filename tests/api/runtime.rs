@@ -47,7 +47,7 @@ fn it_serves_only_the_namespace_and_controllers_that_it_is_given() {
     team.create(ROOT, ROOT_SPEC);
     let operator = Operator::run(&team, &["--namespace=chosen", "--controllers=*,-kubescheduler"]).ready();
     team.await_reason(ROOT, "Ready");
-    operator.pass(&team, ROOT);
+    operator.reconcile(&team, ROOT);
     assert_eq!(operator.metric("resources"), 1);
     assert!(other.get(ROOT)["status"].is_null() && team.get("KubeScheduler/a")["status"].is_null());
     assert!(team.list("Lease").is_empty());

@@ -59,7 +59,7 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     team.create("Service/web", "spec: {selector: {app: web}, ports: [{port: 80}]}");
     until(|| team.list("Pod").len(), |pods| *pods == 1);
     team.start_pods();
-    operator.pass(&team, "NodeGroup/sites");
+    operator.reconcile(&team, "NodeGroup/sites");
     let expected =
         ["sites/web", "web"].map(|name| json!({"workloadname": name, "readyunit": ["west"], "notreadyunit": ["east"]}));
     team.until("NodeGroup/sites", |group| group["status"]["workloadstatus"] == json!(expected));

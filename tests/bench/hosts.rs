@@ -1,4 +1,4 @@
-//! Whether hosts that never answer slow a ControlPlane down.
+//! Measures whether unresponsive SSH hosts slow down a ControlPlane's reconcile.
 
 use std::{net::TcpListener, thread::sleep, time::Instant};
 
@@ -19,7 +19,8 @@ const MACHINES: usize = 20;
 const ROUNDS: usize = 6;
 const PER_ROUND: usize = 5;
 
-/// From before the request that creates it, through its certificates and its Etcd, to the watch event of etcd's StatefulSet.
+/// Times a new ControlPlane from the create request to the watch event of etcd's StatefulSet. That includes issuing the
+/// certificates and reconciling the Etcd.
 fn milliseconds_to_etcd(team: &Team, name: &str) -> f64 {
     let sets = Api::<StatefulSet>::namespaced(CLIENT.clone(), &team.namespace);
     let only = WatchParams::default().fields(&format!("metadata.name={name}-etcd"));
@@ -39,7 +40,7 @@ pub fn measure(results: &mut Results) {
     Operator::install(&team, false);
     let _operator = Operator::run(&team, &["--allowed-host-ranges=127.0.0.0/8"]).ready();
     team.create("ControlPlane/a", "spec: {version: 1.34.3, suspend: true}");
-    // The kernel accepts each connection, and nothing ever speaks on it.
+    // The kernel accepts each connection, but nothing is ever sent on it.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let spec = format!(
         "spec: {{clusterName: a, machine: {{ip: 127.0.0.1, port: {}, password: a}}}}",
@@ -60,6 +61,6 @@ pub fn measure(results: &mut Results) {
     }
     let (without, with) = (median(without), median(with));
     results.report("ControlPlane to etcd's StatefulSet, median", without, "ms", None);
-    results.report("The same beside 20 Machines whose hosts never answer", with, "ms", None);
+    results.report("The same with 20 Machines whose hosts never answer", with, "ms", None);
     results.report("Ratio", with / without, "times", Some(1.2));
 }

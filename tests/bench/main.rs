@@ -10,7 +10,7 @@ mod sites;
 
 use std::{process::ExitCode, time::Duration};
 
-/// For work that nothing signals the end of, such as the first events of a watch.
+/// How long to wait for work whose end can't be observed, such as the first events of a watch.
 const SETTLE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ impl Results {
 
     fn print(&mut self, what: &str, value: f64, unit: &str, target: Option<(String, bool)>) {
         self.has_missed |= matches!(target, Some((_, false)));
-        let verdict = target.map(|(target, holds)| format!("{target}: {}", if holds { "holds" } else { "MISSED" }));
+        let verdict = target.map(|(target, is_met)| format!("{target}: {}", if is_met { "met" } else { "MISSED" }));
         println!("{what:<60} {value:>8.2} {unit:<6} {}", verdict.unwrap_or_default());
     }
 }
@@ -47,8 +47,8 @@ fn main() -> ExitCode {
         Some("network") => network::measure(&mut results),
         Some("hosts") => hosts::measure(&mut results),
         Some("sites") => sites::measure(&mut results),
-        Some("fleet") => scale::ours(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
-        Some("plain-fleet") => scale::plain(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
+        Some("fleet") => scale::measure_operator(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
+        Some("plain-fleet") => scale::measure_baseline(&mut results, word(2).parse().unwrap(), word(3).as_ref()),
         _ => panic!("give operator, network, hosts or sites, or fleet or plain-fleet with a count and a directory"),
     }
     if results.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }

@@ -1,4 +1,4 @@
-//! The gateway beside HAProxy, and the sidecar and the agent. docs/benchmarks.md has the method.
+//! Compares the gateway with HAProxy, and measures the sidecar and the agent. docs/benchmarks.md has the method.
 
 use std::{
     io::{Read, Write},
@@ -24,13 +24,17 @@ const ROUNDS: usize = 21;
 const NAME: &str = "a.bench.gw.test";
 const BULK_MEBIBYTES: usize = 512;
 
-/// The median for each of the ways, which take turns.
-fn medians<Way, const N: usize>(rounds: usize, ways: &[Way; N], mut measure: impl FnMut(&Way) -> f64) -> [f64; N] {
-    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| ways.each_ref().map(&mut measure)).collect();
+/// Returns the median for each variant. The variants alternate, so that noise affects them equally.
+fn medians<Variant, const N: usize>(
+    rounds: usize,
+    variants: &[Variant; N],
+    mut measure: impl FnMut(&Variant) -> f64,
+) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| variants.each_ref().map(&mut measure)).collect();
     std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
 }
 
-/// The median, in microseconds.
+/// Returns the median duration of `work`, in microseconds.
 fn time(count: usize, mut work: impl FnMut()) -> f64 {
     let once = |_| {
         let started = Instant::now();
@@ -40,7 +44,7 @@ fn time(count: usize, mut work: impl FnMut()) -> f64 {
     median((0..count).map(once).collect())
 }
 
-/// In MiB a second.
+/// Returns the throughput in MiB per second.
 fn throughput(mut stream: impl Read + Write) -> f64 {
     let (mut buffer, started) = (vec![0; 1 << 20], Instant::now());
     stream.write_all(&[FLOOD]).unwrap();
@@ -71,7 +75,7 @@ pub fn measure(results: &mut Results) {
 
 fn gateway(results: &mut Results, team: &Team, server: SocketAddr) {
     Operator::install(team, false);
-    let (gateway, ours) = network::gateway(team, &[]);
+    let (gateway, gateway_address) = network::gateway(team, &[]);
     let configuration = format!(
         "global\n maxconn 6000\n\
          defaults\n mode tcp\n timeout connect 5s\n timeout client 1h\n timeout server 1h\n\
@@ -82,26 +86,27 @@ fn gateway(results: &mut Results, team: &Team, server: SocketAddr) {
     std::fs::write(host_file("haproxy.cfg"), configuration).unwrap();
     let mut haproxy =
         Command::new("haproxy").args(["-db", "-f", &host_file("haproxy.cfg")]).stdin(Stdio::null()).spawn().unwrap();
-    let (ways, hello) = ([server, ours, ([127, 0, 0, 1], 7100).into()], client_hello(NAME));
-    let open = |way: &SocketAddr| greet(*way, &hello).unwrap().0;
-    ways.iter().for_each(|way| drop(eventually(|| greet(*way, &hello).ok_or(way))));
+    let (variants, hello) = ([server, gateway_address, ([127, 0, 0, 1], 7100).into()], client_hello(NAME));
+    let open = |variant: &SocketAddr| greet(*variant, &hello).unwrap().0;
+    variants.iter().for_each(|variant| drop(eventually(|| greet(*variant, &hello).ok_or(variant))));
     sleep(SETTLE);
 
-    let [_, gateways, haproxys] = medians(ROUNDS, &ways, |way| throughput(open(way)));
-    results.report("Bulk throughput of the gateway", gateways, "MiB/s", None);
-    results.report("  of HAProxy", haproxys, "MiB/s", None);
-    results.report_at_least("  ratio", gateways / haproxys, 0.9);
-    let trips = medians(ROUNDS, &ways, |way| round_trip(open(way)));
-    let openings = medians(ROUNDS * 100, &ways, |way| time(1, || drop(open(way))));
-    for (what, [direct, gateways, haproxys]) in [("a round trip", trips), ("a new connection's first answer", openings)]
+    let [_, of_gateway, of_haproxy] = medians(ROUNDS, &variants, |variant| throughput(open(variant)));
+    results.report("Bulk throughput of the gateway", of_gateway, "MiB/s", None);
+    results.report("  of HAProxy", of_haproxy, "MiB/s", None);
+    results.report_at_least("  ratio", of_gateway / of_haproxy, 0.9);
+    let trips = medians(ROUNDS, &variants, |variant| round_trip(open(variant)));
+    let openings = medians(ROUNDS * 100, &variants, |variant| time(1, || drop(open(variant))));
+    for (what, [direct, of_gateway, of_haproxy]) in
+        [("a round trip", trips), ("a new connection's first response", openings)]
     {
-        results.report(&format!("Latency that the gateway adds to {what}"), gateways - direct, "µs", None);
-        results.report("  that HAProxy adds", haproxys - direct, "µs", None);
-        results.report("  ratio", (gateways - direct) / (haproxys - direct), "times", Some(1.2));
+        results.report(&format!("Latency that the gateway adds to {what}"), of_gateway - direct, "µs", None);
+        results.report("  that HAProxy adds", of_haproxy - direct, "µs", None);
+        results.report("  ratio", (of_gateway - direct) / (of_haproxy - direct), "times", Some(1.2));
     }
     haproxy.kill().and_then(|()| haproxy.wait()).unwrap();
 
-    let mut idle: Vec<_> = (0..5000).map(|_| open(&ours)).collect();
+    let mut idle: Vec<_> = (0..5000).map(|_| open(&gateway_address)).collect();
     idle.iter_mut().for_each(assert_echoes);
     sleep(SETTLE);
     assert_eq!(gateway.metric("gateway_open_connections"), 5000);
@@ -129,29 +134,29 @@ fn tunnel(results: &mut Results, server: SocketAddr) {
         let request = http::Request::get("/api/v1/namespaces/default").body(Vec::new()).unwrap();
         drop(RUNTIME.block_on(client.request_text(request)).unwrap());
     };
-    let [direct, passed, wrapped] =
+    let [direct, via_sidecar, via_agent] =
         medians(ROUNDS * 100, &[6443, 7443, 7444].map(client), |client| time(1, || get(client)));
     results.report("An API request, straight to the API server", direct, "µs", None);
-    results.report("  more through the sidecar", passed - direct, "µs", None);
-    results.report("  more through the agent and the sidecar", wrapped - direct, "µs", None);
+    results.report("  more through the sidecar", via_sidecar - direct, "µs", None);
+    results.report("  more through the agent and the sidecar", via_agent - direct, "µs", None);
     sleep(SETTLE * 6);
     results.report("Memory of the idle sidecar", sidecar.process.resident_mebibytes(), "MiB", Some(10.0));
     results.report("Memory of the idle agent", agent.resident_mebibytes(), "MiB", Some(10.0));
 
-    let beside = |stalled: usize, measure: fn(_) -> f64| {
+    let with_stalled = |stalled: usize, measure: fn(_) -> f64| {
         let _stalled: Vec<_> = (0..stalled).map(|_| sidecar.stall(server)).collect();
-        // They stall only once every buffer on their way is full.
+        // The streams stall only once every buffer on their path is full.
         let mut last = None;
         while last.replace(network::WRITES.load(Ordering::Relaxed)) != last {
             sleep(SETTLE / 10);
         }
         measure(sidecar.connect(server).unwrap())
     };
-    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| beside(*stalled, throughput));
+    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| with_stalled(*stalled, throughput));
     results.report("Throughput of a stream in the tunnel", alone, "MiB/s", None);
-    results.report_at_least("  beside 20 stalled streams", stalled / alone, 0.9);
-    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| beside(*stalled, round_trip));
+    results.report_at_least("  with 20 stalled streams", stalled / alone, 0.9);
+    let [alone, stalled] = medians(ROUNDS, &[0, 20], |stalled| with_stalled(*stalled, round_trip));
     results.report("A round trip in the tunnel", alone, "µs", None);
-    results.report("  beside 20 stalled streams", stalled / alone, "times", Some(1.2));
+    results.report("  with 20 stalled streams", stalled / alone, "times", Some(1.2));
     results.report("Memory of the sidecar after that", sidecar.process.resident_mebibytes(), "MiB", None);
 }

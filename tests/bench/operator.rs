@@ -1,4 +1,4 @@
-//! The operator's speed, memory and writes.
+//! Measures the operator's speed, memory and writes.
 
 use std::{
     thread::sleep,
@@ -20,12 +20,12 @@ use crate::{
 const RESOURCES: u64 = 300;
 const IDLE: Duration = Duration::from_secs(60);
 
-/// From before the request that creates the resource, to the watch event of its Deployment.
+/// Times a new KubeAPIServer from the create request to the watch event of its Deployment.
 fn milliseconds_to_deployment(team: &Team, name: &str) -> f64 {
     let deployments = Api::<Deployment>::namespaced(CLIENT.clone(), &team.namespace);
     let only = WatchParams::default().fields(&format!("metadata.name={name}"));
     let mut events = Box::pin(RUNTIME.block_on(deployments.watch(&only, "0")).unwrap());
-    // After the watch has taken its connection, so that the timed request finds another one open.
+    // The watch now holds one connection. This request opens another, which the timed request reuses.
     team.create(&format!("Secret/{name}"), "stringData: {tls.key: key}");
     let started = Instant::now();
     team.create(

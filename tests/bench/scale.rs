@@ -1,4 +1,5 @@
-//! A fleet of ControlPlanes on a host with no kubelet. Each side and size has a new host, and leaves its figures in a directory.
+//! Measures many ControlPlanes in a host cluster with no kubelet, and compares the operator with a plain client. Each
+//! run gets a new cluster, and saves its results in a directory for later runs.
 
 use std::{
     collections::HashSet,
@@ -28,13 +29,13 @@ use crate::{
     median,
 };
 
-/// As many as the operator has passes of one kind.
+/// Matches the number of concurrent reconciles that the operator runs per kind.
 const CONCURRENCY: usize = 8;
 const PER_NAMESPACE: usize = 10;
 /// The operator's default.
 const POLLS_PER_SECOND: f64 = 1.5;
 const QUIET: Duration = Duration::from_secs(40);
-const REST: Duration = Duration::from_secs(60);
+const IDLE: Duration = Duration::from_secs(60);
 const WRITTEN_KINDS: [&str; 11] = [
     "ControlPlane",
     "Service",
@@ -57,14 +58,14 @@ fn name(tenant: usize) -> String {
     format!("tenant{tenant:04}")
 }
 
-/// The answer is left as text, so that the client costs little.
+/// Leaves the response unparsed, so that the client uses little CPU.
 async fn send(method: &str, path: &str, content_type: &str, body: String) -> Result<String, kube::Error> {
     let request = http::Request::builder().method(method).uri(path).header("Content-Type", content_type);
     CLIENT.request_text(request.body(body.into_bytes()).unwrap()).await
 }
 
-/// Gives each new object of a kind this status.
-fn answer_each<K: Resource<DynamicType = ()> + Clone + Debug + Send + Sync + 'static>(
+/// Patches this status onto each new object of a kind.
+fn patch_new_objects<K: Resource<DynamicType = ()> + Clone + Debug + Send + Sync + 'static>(
     selection: watcher::Config,
     status: Value,
 ) {
@@ -78,25 +79,25 @@ fn answer_each<K: Resource<DynamicType = ()> + Clone + Debug + Send + Sync + 'st
     }));
 }
 
-/// Says of each new claim that it is bound, and of each pod that it is ready. No pod has an address, so the tenants come to rest
-/// as Unreachable.
+/// Marks each new volume claim as bound, and each pod as ready. No pod has an IP address, so the tenants end up as
+/// Unreachable.
 fn prepare_host(count: usize) {
     (0..count).step_by(PER_NAMESPACE).for_each(|tenant| drop(Team::new(&team(tenant).namespace)));
     let default = json!({"name": "default", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}});
     let class = json!({"metadata": default, "provisioner": "bench.test"}).to_string();
     RUNTIME.block_on(send("POST", "/apis/storage.k8s.io/v1/storageclasses", "application/json", class)).unwrap();
     let running = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
-    answer_each::<Pod>(watcher::Config::default().fields("status.phase=Pending"), running);
+    patch_new_objects::<Pod>(watcher::Config::default().fields("status.phase=Pending"), running);
     let bound = json!({"phase": "Bound", "capacity": {"storage": "1Ti"}});
-    answer_each::<PersistentVolumeClaim>(Default::default(), bound);
+    patch_new_objects::<PersistentVolumeClaim>(Default::default(), bound);
 }
 
-/// The kubelet's part goes on meanwhile.
+/// Sleeps while the tasks that simulate the kubelet keep running.
 fn pause(duration: Duration) {
     RUNTIME.block_on(async { tokio::time::sleep(duration).await });
 }
 
-/// The scheduler's Deployment is the last object of each.
+/// Creates the ControlPlanes, and returns the seconds until each has its three Deployments, which are created last.
 fn create_all(count: usize) -> f64 {
     let started = Instant::now();
     let creating = stream::iter(0..count).for_each_concurrent(CONCURRENCY, async |tenant| {
@@ -116,7 +117,7 @@ fn create_all(count: usize) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-fn await_rest(operator: &Operator) {
+fn await_idle(operator: &Operator) {
     let mut writes = u64::MAX;
     while std::mem::replace(&mut writes, operator.metric("writes_total")) != writes {
         pause(QUIET);
@@ -129,7 +130,7 @@ fn still_starting(count: usize) -> usize {
     tenants.filter(|each| !each["status"].to_string().contains("Unreachable")).count()
 }
 
-/// Of the first tenant, without what the server filled in.
+/// Returns the first tenant's objects, without the fields that the API server filled in.
 fn objects() -> Vec<Value> {
     let of_kind = |kind: &'static str| {
         let list = team(0).get(kind);
@@ -148,7 +149,7 @@ fn objects() -> Vec<Value> {
     WRITTEN_KINDS.into_iter().flat_map(of_kind).collect()
 }
 
-/// From the request that changes a ControlPlane until its Deployment has the change, in ms.
+/// Returns the milliseconds from patching a ControlPlane until its Deployment has the change.
 fn change(tenant: usize) -> f64 {
     let (team, started) = (team(tenant), Instant::now());
     team.patch(&format!("ControlPlane/{}", name(tenant)), "spec: {scheduler: {extraArgs: [--v=7]}}");
@@ -156,33 +157,33 @@ fn change(tenant: usize) -> f64 {
     started.elapsed().as_secs_f64() * 1000.0
 }
 
-pub fn ours(results: &mut Results, count: usize, directory: &Path) {
+pub fn measure_operator(results: &mut Results, count: usize, directory: &Path) {
     println!("{count} ControlPlanes, with no kubelet");
-    let home = Team::new("bench");
-    Operator::install(&home, false);
-    let mut operator = Operator::run(&home, &[]).ready();
+    let operator_team = Team::new("bench");
+    Operator::install(&operator_team, false);
+    let mut operator = Operator::run(&operator_team, &[]).ready();
     prepare_host(count);
     let seconds = create_all(count);
     results.report("Until all their objects exist", seconds, "s", None);
-    results.report("The operator's processor time for that", operator.processor_seconds(), "s", None);
+    results.report("The operator's CPU time for that", operator.cpu_seconds(), "s", None);
     fs::write(directory.join(count.to_string()), seconds.to_string()).unwrap();
     if let Ok(tenth) = fs::read_to_string(directory.join((count / 10).to_string())) {
-        results.report("Against a tenth as many", seconds / tenth.parse::<f64>().unwrap(), "times", Some(12.0));
+        results.report("Compared with a tenth as many", seconds / tenth.parse::<f64>().unwrap(), "times", Some(12.0));
     }
 
-    await_rest(&operator);
-    results.report("Tenants that are still said to be starting", still_starting(count) as f64, "", Some(0.0));
+    await_idle(&operator);
+    results.report("Tenants whose status still says starting", still_starting(count) as f64, "", Some(0.0));
     fs::write(directory.join("objects"), json!(objects()).to_string()).unwrap();
-    results.report("Writes for each", operator.metric("writes_total") as f64 / count as f64, "", None);
+    results.report("Writes per tenant", operator.metric("writes_total") as f64 / count as f64, "", None);
     let writes = operator.write_count();
-    sleep(REST);
-    results.report("Writes in 60 s at rest", (operator.write_count() - writes) as f64, "", Some(0.0));
+    sleep(IDLE);
+    results.report("Writes in 60 s while idle", (operator.write_count() - writes) as f64, "", Some(0.0));
     let limit = if count <= 100 { 32.0 } else { 96.0 };
-    results.report("Memory at rest", operator.resident_mebibytes(), "MiB", Some(limit));
+    results.report("Memory while idle", operator.resident_mebibytes(), "MiB", Some(limit));
 
     let started = Instant::now();
     operator.restart();
-    results.report("A restart, until it has been over every resource", started.elapsed().as_secs_f64(), "s", None);
+    results.report("A restart, until it has reconciled every resource", started.elapsed().as_secs_f64(), "s", None);
     sleep(QUIET);
     results.report(
         "Writes in that restart and the 40 s after it",
@@ -190,7 +191,7 @@ pub fn ours(results: &mut Results, count: usize, directory: &Path) {
         "",
         Some(0.0),
     );
-    results.report("Memory after it", operator.resident_mebibytes(), "MiB", Some(limit));
+    results.report("Memory after that restart", operator.resident_mebibytes(), "MiB", Some(limit));
 
     operator.respawn();
     operator.await_line("ready");
@@ -202,47 +203,58 @@ pub fn ours(results: &mut Results, count: usize, directory: &Path) {
         (format!("{} changes during a resync", times.len()), times.iter().copied().fold(0.0, f64::max));
     results.report(&format!("{what}, the median"), median(times), "ms", None);
     results.report(&format!("{what}, the slowest"), slowest, "ms", Some(1000.0));
-    await_rest(&operator);
-    probing(results, &operator, limit);
+    await_idle(&operator);
+    measure_health_checks(results, &operator, limit);
 }
 
-/// Probes are stretched, so a large fleet's first minutes at rest have none. This waits for a minute with the full rate.
-fn probing(results: &mut Results, operator: &Operator, memory_limit: f64) {
-    let read = || [operator.metric("passes_total") as f64, operator.processor_seconds()];
+/// Measures the cost of periodic health checks. A large fleet has none in its first idle minutes, because their
+/// interval grows with the fleet, so this waits for a minute at the full rate.
+fn measure_health_checks(results: &mut Results, operator: &Operator, memory_limit: f64) {
+    let read = || [operator.metric("passes_total") as f64, operator.cpu_seconds()];
     loop {
         let before = read();
-        sleep(REST);
+        sleep(IDLE);
         let after = read();
-        let [passes, processor] = [0, 1].map(|index| (after[index] - before[index]) / REST.as_secs_f64());
-        if passes >= 0.9 * POLLS_PER_SECOND {
-            results.report("Passes a second at rest", passes, "", None);
-            results.report("Processor at rest", processor * 100.0, "%", Some(1.0));
-            return results.report("Memory by then", operator.resident_mebibytes(), "MiB", Some(memory_limit));
+        let [reconciles, cpu] = [0, 1].map(|index| (after[index] - before[index]) / IDLE.as_secs_f64());
+        if reconciles >= 0.9 * POLLS_PER_SECOND {
+            results.report("Reconciles per second while idle", reconciles, "", None);
+            results.report("CPU while idle", cpu * 100.0, "%", Some(1.0));
+            return results.report(
+                "Memory during health checks",
+                operator.resident_mebibytes(),
+                "MiB",
+                Some(memory_limit),
+            );
         }
     }
 }
 
-/// Creates each object once, and writes the status of each of our resources once.
-pub fn plain(results: &mut Results, count: usize, directory: &Path) {
+/// The baseline: creates each object once, and writes the status of each custom resource once.
+pub fn measure_baseline(results: &mut Results, count: usize, directory: &Path) {
     let objects: Vec<Value> = serde_json::from_slice(&fs::read(directory.join("objects")).unwrap()).unwrap();
     let texts: Vec<_> =
         objects.iter().map(|each| (each, each.to_string(), json!({"status": each["status"]}).to_string())).collect();
     prepare_host(count);
     let started = Instant::now();
     RUNTIME.block_on(stream::iter(0..count).for_each_concurrent(CONCURRENCY, async |tenant| {
-        let own =
+        let for_tenant =
             |text: &str| text.replace(&name(0), &name(tenant)).replace(&team(0).namespace, &team(tenant).namespace);
         for (object, body, status) in &texts {
             let path = team(tenant).path(object["kind"].as_str().unwrap());
-            send("POST", &path, "application/json", own(body)).await.unwrap();
+            send("POST", &path, "application/json", for_tenant(body)).await.unwrap();
             if path.contains("matryoshka") {
-                let path = format!("{path}/{}/status", own(object["metadata"]["name"].as_str().unwrap()));
-                send("PATCH", &path, "application/merge-patch+json", own(status)).await.unwrap();
+                let path = format!("{path}/{}/status", for_tenant(object["metadata"]["name"].as_str().unwrap()));
+                send("PATCH", &path, "application/merge-patch+json", for_tenant(status)).await.unwrap();
             }
         }
     }));
-    let (seconds, ours) =
+    let (seconds, operator_seconds) =
         (started.elapsed().as_secs_f64(), fs::read_to_string(directory.join(count.to_string())).unwrap());
     results.report(&format!("A plain client, for the same {} objects each", objects.len()), seconds, "s", None);
-    results.report("The operator against that", ours.parse::<f64>().unwrap() / seconds, "times", Some(1.5));
+    results.report(
+        "The operator compared with that",
+        operator_seconds.parse::<f64>().unwrap() / seconds,
+        "times",
+        Some(1.5),
+    );
 }

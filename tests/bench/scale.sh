@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs both sides of the fleet's benchmark at each size, on a new host each. Usage: scale.sh BENCH_BINARY COUNT...
+# Runs the fleet benchmark at each size, for the operator and for a plain client, each time in a new host cluster.
+# Usage: scale.sh BENCH_BINARY COUNT...
 set -euo pipefail
 figures=$(mktemp -d) status=0
 trap 'rm -rf "$figures"' EXIT

@@ -1,4 +1,4 @@
-//! 2,000 Nodes in 50 units.
+//! Measures the sites controller with 2,000 Nodes in 50 NodeUnits.
 
 use std::{collections::BTreeSet, thread::sleep, time::Instant};
 
@@ -12,7 +12,7 @@ use crate::{
 const NODES: usize = 2000;
 const UNITS: usize = 50;
 
-/// With the labels, conditions and list of images that make a real one large.
+/// Returns a Node with the labels, conditions and image list that make a real Node large.
 fn node(index: usize) -> String {
     let mut labels: Value =
         (0..12).map(|n| (format!("node.example.com/feature-{n}"), format!("value-{index}"))).collect();
@@ -32,7 +32,7 @@ fn conditions(ready: &str, second: usize) -> String {
     format!("conditions: {}", pressures.into_iter().chain([each("Ready", ready)]).collect::<Value>())
 }
 
-/// The paths that the operator writes for a change, once it has had time to write more.
+/// Runs `work`, waits for any late writes, and returns the API paths that the operator wrote.
 fn written(operator: &Operator, work: impl FnOnce()) -> Vec<String> {
     let before = operator.writes().len();
     work();
@@ -110,6 +110,6 @@ pub fn measure(results: &mut Results) {
     converge("found,!site,!tier");
     sleep(SETTLE);
     let paths = paths_of(&operator.writes()[before..]);
-    results.report("Automatic units in their place, at a start: most writes", most_per_node(&paths), "", Some(1.0));
+    results.report("Switch to automatic units at startup: most writes of a Node", most_per_node(&paths), "", Some(1.0));
     results.report("Memory for that, at its peak", operator.peak_mebibytes(), "MiB", Some(64.0));
 }

@@ -1,4 +1,4 @@
-//! Other projects' kinds, whose controllers don't run here.
+//! Installs CRDs of other projects, whose controllers don't run in the tests.
 
 use std::sync::Once;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{request, shell};
 
-/// With no schema. Only the names of its fields matter here.
+/// Installs a CRD that accepts any fields, because the tests only depend on field names.
 pub fn declare_kind(api_version: &str, kind: &str) {
     let ((group, version), plural) = (api_version.split_once('/').unwrap(), format!("{}s", kind.to_lowercase()));
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -20,7 +20,7 @@ pub fn declare_kind(api_version: &str, kind: &str) {
     shell(&format!("kubectl wait --for condition=Established crd/{plural}.{group}"));
 }
 
-/// Its own CRDs, if MATRYOSHKA_CLUSTER_API_CRDS names a directory of them.
+/// Installs the real CRDs from the directory in MATRYOSHKA_CLUSTER_API_CRDS if it is set, and otherwise stubs.
 pub fn install_cluster_api() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| match std::env::var("MATRYOSHKA_CLUSTER_API_CRDS") {

@@ -1,4 +1,4 @@
-//! A blocking client for the host that `tests/host.sh` starts, and our programs as child processes.
+//! A blocking client for the host cluster that `tests/host.sh` starts, and helpers to run `matryoshka` processes.
 
 #![allow(dead_code, reason = "each test target uses a part")]
 
@@ -23,7 +23,7 @@ use serde_json::Value;
 pub use team::Team;
 use tokio::runtime::{Builder, Runtime};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
 pub static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| {
@@ -39,7 +39,7 @@ pub fn yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap_or_else(|error| panic!("{error}\n{text}"))
 }
 
-/// A request as the host's admin. The error is the server's message.
+/// Sends a request as the host cluster's admin. The error is the server's message.
 pub fn request(method: &str, path: &str, content_type: &str, body: &Value) -> Result<Value, String> {
     let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
     let request = http::Request::builder().method(method).uri(path).header("Content-Type", content_type);
@@ -50,14 +50,14 @@ pub fn request(method: &str, path: &str, content_type: &str, body: &Value) -> Re
     })
 }
 
-/// Polls until the attempt succeeds. Its error is what it saw.
+/// Polls until the attempt succeeds. On a timeout, panics with the attempt's last error.
 #[track_caller]
 pub fn eventually<T, Seen: Debug>(mut attempt: impl FnMut() -> Result<T, Seen>) -> T {
     let started = Instant::now();
     loop {
         match attempt() {
             Ok(found) => return found,
-            Err(seen) => assert!(started.elapsed() < PATIENCE, "timed out; last seen: {seen:#?}"),
+            Err(seen) => assert!(started.elapsed() < TIMEOUT, "timed out; last seen: {seen:#?}"),
         }
         std::thread::sleep(Duration::from_millis(25));
     }
@@ -79,7 +79,7 @@ pub fn shell(script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Null if the object lacks it.
+/// Returns the object's condition of this type, or null.
 pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
     all.find(|each| each["type"] == type_).unwrap_or(&Value::Null)

@@ -1,4 +1,4 @@
-//! The gateway, the sidecar and the agent as processes, and a server for them to lead to.
+//! Runs the gateway, the sidecar and the agent as processes, and a test server for them to forward to.
 
 use std::{
     fs,
@@ -14,35 +14,35 @@ use std::{
 
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
-use super::{ANY_PORTS, PATIENCE, Process, Team, host_file, shell};
+use super::{ANY_PORTS, Process, TIMEOUT, Team, host_file, shell};
 
-/// What a client asks of a [`serve`]d connection, in one byte.
+/// The first byte that a client sends to [`serve`]. It asks the server to echo, or to send data endlessly.
 pub const ECHO: u8 = b'e';
 pub const FLOOD: u8 = b'f';
 
-/// How many writes all [`serve`]d connections have finished.
+/// The number of writes that all connections of [`serve`] have completed.
 pub static WRITES: AtomicU64 = AtomicU64::new(0);
 
-/// Gives the address to this network and listens there. A TLS record that comes first is passed over, and the server
-/// then answers with its port's two bytes.
+/// Adds the address to the loopback interface and listens on it. If a connection starts with a TLS record, the server
+/// skips the record and replies with its port as two bytes.
 pub fn serve(address: SocketAddr) {
     shell(&format!("ip address replace {} dev lo", address.ip()));
-    // An IPv6 address is tentative until the kernel has got round to it.
+    // Binding fails while the kernel still marks a new IPv6 address as tentative.
     let listener = super::eventually(|| TcpListener::bind(address));
     let answer = move |mut stream: TcpStream| -> io::Result<()> {
         stream.set_nodelay(true)?;
-        let mut wish = [0];
-        stream.read_exact(&mut wish)?;
-        if wish == [22] {
+        let mut mode = [0];
+        stream.read_exact(&mut mode)?;
+        if mode == [22] {
             let mut header = [0; 4];
             stream.read_exact(&mut header)?;
             stream.read_exact(&mut vec![0; u16::from_be_bytes([header[2], header[3]]).into()])?;
             stream.write_all(&address.port().to_be_bytes())?;
-            stream.read_exact(&mut wish)?;
+            stream.read_exact(&mut mode)?;
         }
         let mut buffer = vec![0; 64 << 10];
         loop {
-            match if wish == [FLOOD] { buffer.len() } else { stream.read(&mut buffer)? } {
+            match if mode == [FLOOD] { buffer.len() } else { stream.read(&mut buffer)? } {
                 0 => return Ok(()),
                 length => stream.write_all(&buffer[..length])?,
             }
@@ -68,12 +68,12 @@ pub fn client_hello(name: &str) -> Vec<u8> {
     bytes
 }
 
-/// The connection, and the port of the server that it led to. None if it was refused.
+/// Sends a ClientHello. Returns the connection and the port of the server that answered, or `None` if refused.
 pub fn greet(address: SocketAddr, hello: &[u8]) -> Option<(TcpStream, u16)> {
     let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, [0; 2]);
-    stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
+    stream.set_nodelay(true).and(stream.set_read_timeout(Some(TIMEOUT))).unwrap();
     stream.write_all(hello).and_then(|()| stream.read_exact(&mut answer)).ok()?;
-    // The start of a TLS alert.
+    // A TLS alert starts with these bytes.
     (answer != [21, 3]).then(|| (stream, u16::from_be_bytes(answer)))
 }
 
@@ -84,7 +84,7 @@ pub fn assert_echoes(stream: &mut (impl Read + Write)) {
     assert_eq!(answer, [7]);
 }
 
-/// For the domain gw.test, with the chart's rights, which [`super::Operator::install`] grants.
+/// Starts a gateway for the domain gw.test, with the chart's RBAC, which [`super::Operator::install`] creates.
 pub fn gateway(home: &Team, arguments: &[&str]) -> (Process, SocketAddr) {
     let kubeconfig = home.kubeconfig_flag("matryoshka-gateway");
     let gateway =
@@ -93,7 +93,7 @@ pub fn gateway(home: &Team, arguments: &[&str]) -> (Process, SocketAddr) {
     (gateway, address)
 }
 
-/// It stands in front of the host's own API server.
+/// A sidecar in front of the host cluster's own API server.
 pub struct Sidecar {
     pub process: Process,
     socket: String,
@@ -121,7 +121,7 @@ impl Sidecar {
         Self { process, socket }
     }
 
-    /// With the token of a service account in kube-system, which ends in a line break.
+    /// Starts an agent with the token of a service account in kube-system. The token file ends in a line break.
     pub fn agent(&self, account: &str, arguments: &[&str]) -> Process {
         let directory = shell(&format!(
             "cd $(mktemp -d -p $HOST_DIRECTORY) && cp ../ca.crt . && echo $(kubectl -n kube-system create token {account}) >token && pwd"
@@ -130,11 +130,11 @@ impl Sidecar {
         Process::spawn([&["helper", "agent", "--tunnel", &server, "--credentials", credentials], arguments].concat())
     }
 
-    /// As the API server does. The error is the status line.
+    /// Opens a tunnel with HTTP CONNECT, as the API server does. The error is the status line.
     pub fn connect(&self, target: impl std::fmt::Display) -> Result<UnixStream, String> {
         let (mut stream, mut head) =
             (UnixStream::connect(&self.socket).map_err(|error| error.to_string())?, Vec::new());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "CONNECT {target} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").unwrap();
         while !head.ends_with(b"\r\n\r\n") {
             head.push(0);
@@ -144,7 +144,7 @@ impl Sidecar {
         if status.contains(" 200 ") { Ok(stream) } else { Err(status.into()) }
     }
 
-    /// A stream whose server sends without end, and that nobody reads.
+    /// Opens a stream on which the server sends endlessly and nobody reads.
     pub fn stall(&self, target: SocketAddr) -> UnixStream {
         let mut stream = self.connect(target).unwrap();
         stream.write_all(&[FLOOD]).and_then(|()| stream.read_exact(&mut [0])).unwrap();
@@ -152,7 +152,7 @@ impl Sidecar {
     }
 }
 
-/// The addresses from which the API server saw this user agent's requests come.
+/// Returns the source addresses of this user agent's requests in the audit log.
 pub fn audited_sources(user_agent: &str) -> Vec<String> {
     let log = fs::read_to_string(host_file("audit.log")).unwrap();
     let entries = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

@@ -1,4 +1,4 @@
-//! The operator, with the chart's rights and no others.
+//! Runs the operator with only the permissions that the chart grants.
 
 use std::{
     fs,
@@ -15,13 +15,13 @@ pub struct Operator {
 }
 
 impl Operator {
-    /// Serves the team's namespace alone, so that tests can run side by side.
+    /// Starts an operator that watches only the team's namespace, so that tests can run in parallel.
     pub fn start(team: &Team) -> Self {
         Self::install(team, true);
         Self::run(team, &["--namespace", &team.namespace]).ready()
     }
 
-    /// The chart's RBAC, the gateway's included.
+    /// Creates the chart's RBAC objects, including the gateway's.
     pub fn install(team: &Team, is_namespaced: bool) {
         let namespace = &team.namespace;
         let scope = if is_namespaced { format!("watchNamespace={namespace}") } else { "apis.sites=true".into() };
@@ -42,7 +42,7 @@ impl Operator {
         self
     }
 
-    /// Kills it and starts it again. Returns once the new one has been over every resource.
+    /// Kills and restarts the operator. Returns once the new process has reconciled every resource.
     pub fn restart(&mut self) {
         let resources = self.metric("resources");
         self.respawn();
@@ -50,18 +50,18 @@ impl Operator {
         until(|| self.metric("resources"), |seen| *seen >= resources);
     }
 
-    /// Makes it pass over the resource, and waits for that.
-    pub fn pass(&self, team: &Team, object: &str) {
-        let passes = || self.metric(&format!("passes_total{{kind=\"{}\"", object.split_once('/').unwrap().0));
-        let before = passes();
+    /// Triggers a reconcile of the resource, and waits for it.
+    pub fn reconcile(&self, team: &Team, object: &str) {
+        let reconciles = || self.metric(&format!("passes_total{{kind=\"{}\"", object.split_once('/').unwrap().0));
+        let before = reconciles();
         team.patch(
             object,
             &format!("metadata: {{annotations: {{matryoshka.onmetal.de/poke: '{}-{before}'}}}}", self.process.id()),
         );
-        until(passes, |now| *now > before);
+        until(reconciles, |now| *now > before);
     }
 
-    /// Its writes, but for the Lease, as the API server recorded them.
+    /// Returns the operator's writes from the audit log, which leaves out the Lease.
     pub fn writes(&self) -> Vec<String> {
         let log = fs::read_to_string(host_file("audit.log")).unwrap_or_default();
         let entries = log.lines().filter(|line| line.contains(&format!("\"{}\"", self.account)));
@@ -73,20 +73,20 @@ impl Operator {
         shell(&format!("grep -cF '\"{}\"' {}", self.account, host_file("audit.log"))).trim().parse().unwrap()
     }
 
-    /// Ten more passes and a restart write nothing.
+    /// Asserts that ten more reconciles and a restart write nothing.
     #[track_caller]
     pub fn assert_settled(&mut self, team: &Team, object: &str) {
-        // A poke makes a status write that is under way conflict, so that it is tried again.
+        // Triggering a reconcile makes any status write in flight conflict and retry, so first wait until writes stop.
         let new_writes = || {
             let before = self.writes().len();
-            (0..2).for_each(|_| self.pass(team, object));
+            (0..2).for_each(|_| self.reconcile(team, object));
             self.writes().split_off(before)
         };
         team.until(object, is_current);
         until(new_writes, Vec::is_empty);
         let before = self.writes();
         assert!(!before.is_empty(), "the audit log doesn't see the operator");
-        (0..10).for_each(|_| self.pass(team, object));
+        (0..10).for_each(|_| self.reconcile(team, object));
         self.restart();
         assert_eq!(self.writes()[before.len()..], [""; 0]);
     }

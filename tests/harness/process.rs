@@ -1,4 +1,4 @@
-//! Our binary as a child process that logs JSON.
+//! Runs the `matryoshka` binary as a child process that logs JSON.
 
 use std::{
     ffi::OsStr,
@@ -26,7 +26,7 @@ impl Process {
         Self::spawn_with(arguments, None::<(&str, &str)>)
     }
 
-    /// With more variables in its environment, which a respawn doesn't get.
+    /// Like [`Self::spawn`], with extra environment variables. A respawn doesn't get them.
     pub fn spawn_with(
         arguments: impl IntoIterator<Item = impl ToString>,
         variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
@@ -50,7 +50,7 @@ impl Process {
         *self = Self::spawn(&self.arguments);
     }
 
-    /// Once it listens.
+    /// Waits until the process listens, and returns its port.
     pub fn port(&self) -> u16 {
         self.await_line("listening")["address"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap()
     }
@@ -82,7 +82,7 @@ impl Process {
         })
     }
 
-    /// The whole response, from the server named `metrics` or `health`.
+    /// Returns the whole HTTP response from the server named `metrics` or `health`.
     pub fn fetch(&self, server: &str, path: &str) -> String {
         let line = self.await_line(&format!("serving {server}"));
         let mut connection = TcpStream::connect(line["address"].as_str().unwrap()).unwrap();
@@ -92,15 +92,15 @@ impl Process {
         response
     }
 
-    /// The sum of the series that start like this, after `matryoshka_`.
+    /// Returns the sum of the series whose names start with `matryoshka_` followed by `start`.
     pub fn metric(&self, start: &str) -> u64 {
         let (text, start) = (self.fetch("metrics", "/metrics"), format!("matryoshka_{start}"));
         let series = text.lines().filter(|line| line.starts_with(&start));
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
-    /// With that of threads that have ended. Linux gives it in hundredths.
-    pub fn processor_seconds(&self) -> f64 {
+    /// Returns the CPU time, including that of finished threads. Linux reports it in hundredths of a second.
+    pub fn cpu_seconds(&self) -> f64 {
         let statistics = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
         let fields = statistics.rsplit_once(") ").unwrap().1.split(' ');
         fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()

@@ -1,4 +1,4 @@
-//! A namespace of a test's own. Objects are named `Kind/name`, and written as YAML.
+//! A namespace for one test. Objects are named `Kind/name`, and written as YAML.
 
 use std::process::Command;
 
@@ -31,7 +31,7 @@ pub struct Team {
 }
 
 impl Team {
-    /// It enforces restricted Pod Security.
+    /// Creates the namespace, which enforces the restricted Pod Security level.
     pub fn new(namespace: &str) -> Self {
         let metadata = json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
         request("POST", "/api/v1/namespaces", JSON, &json!({"metadata": metadata})).unwrap();
@@ -47,7 +47,7 @@ impl Team {
         format!("/{root}/{}{scope}/{plural}{rest}", api_version(kind))
     }
 
-    /// `fields` are the top-level ones, without braces.
+    /// `fields` holds the object's top-level fields as flow YAML, without the outer braces.
     pub fn try_create(&self, object: &str, fields: &str) -> Result<Value, String> {
         let (kind, name) = object.split_once('/').unwrap();
         let mut body = yaml(&format!(
@@ -64,7 +64,7 @@ impl Team {
         self.try_create(object, fields).unwrap()
     }
 
-    /// Null if it doesn't exist.
+    /// Returns the object, or null if it doesn't exist.
     pub fn get(&self, object: &str) -> Value {
         request("GET", &self.path(object), JSON, &Value::Null).unwrap_or_else(|error| {
             assert!(error.contains("not found"), "{error}");
@@ -80,7 +80,7 @@ impl Team {
         self.list(kind).iter().map(|each| each["metadata"]["name"].as_str().unwrap().into()).collect()
     }
 
-    /// A strategic merge for built-in kinds, and a plain one for ours.
+    /// Uses a strategic merge patch for built-in kinds, and a JSON merge patch for custom resources.
     pub fn try_patch(&self, object: &str, fields: &str) -> Result<Value, String> {
         let path = self.path(object);
         let is_built_in =
@@ -104,7 +104,7 @@ impl Team {
         shell(&format!("kubectl --namespace {} {arguments}", self.namespace))
     }
 
-    /// For a process that is to act as this service account.
+    /// Returns a `--kubeconfig` flag that makes a process act as this service account.
     pub fn kubeconfig_flag(&self, account: &str) -> String {
         let kubeconfig = json!({
             "current-context": "c",
@@ -117,7 +117,7 @@ impl Team {
         format!("--kubeconfig={}", file.display())
     }
 
-    /// Our command line. The error has both of its streams.
+    /// Runs the `matryoshka` command. The error holds both standard output and standard error.
     pub fn matryoshka(&self, arguments: &str) -> Result<String, String> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_matryoshka"));
         let output = command.args(["-n", &self.namespace]).args(arguments.split(' ')).output().unwrap();
@@ -125,15 +125,15 @@ impl Team {
         if output.status.success() { Ok(out) } else { Err(out + &errors) }
     }
 
-    /// One key of a Secret, or nothing.
+    /// Returns one key of a Secret, or an empty string.
     pub fn file(&self, secret: &str, key: &str) -> String {
         let file = serde_json::from_value::<ByteString>(self.get(&format!("Secret/{secret}"))["data"][key].take());
         String::from_utf8(file.unwrap_or_default().0).unwrap()
     }
 
     #[track_caller]
-    pub fn until(&self, object: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        until(|| self.get(object), holds)
+    pub fn until(&self, object: &str, predicate: impl Fn(&Value) -> bool) -> Value {
+        until(|| self.get(object), predicate)
     }
 
     #[track_caller]
@@ -141,7 +141,7 @@ impl Team {
         self.until(object, Value::is_null);
     }
 
-    /// Waits for this reason on `Ready`, said of the current spec, and returns the message.
+    /// Waits until `Ready` has this reason for the current generation, and returns the message.
     #[track_caller]
     pub fn await_reason(&self, object: &str, reason: &str) -> String {
         let found = self.until(object, |found| condition(found, "Ready")["reason"] == reason && is_current(found));
@@ -153,14 +153,14 @@ impl Team {
         condition(&found, "Ready")["message"].as_str().unwrap().into()
     }
 
-    /// The message of an Event with this reason.
+    /// Waits for an Event with this reason, and returns its message.
     #[track_caller]
     pub fn await_event(&self, name: &str, reason: &str) -> String {
         let events = format!("Event?fieldSelector=involvedObject.name={name},reason={reason}");
         until(|| self.list(&events), |events| !events.is_empty())[0]["message"].as_str().unwrap().into()
     }
 
-    /// Says of every pod what a kubelet would, as this host has none.
+    /// Marks every pending pod as running and ready, because the test cluster has no kubelet.
     pub fn start_pods(&self) {
         for pod in self.list("Pod?fieldSelector=status.phase=Pending") {
             let object = format!("Pod/{}/status", pod["metadata"]["name"].as_str().unwrap());
@@ -180,7 +180,7 @@ impl Team {
     }
 }
 
-/// Whether its status describes its present spec.
+/// Whether the object's status describes its current generation.
 pub(super) fn is_current(found: &Value) -> bool {
     found["status"]["observedGeneration"] == found["metadata"]["generation"]
 }

@@ -1,4 +1,4 @@
-//! What a kubeconfig's user presents to the server, and where that comes from.
+//! Loads the credential of a kubeconfig's user: from its fields, an exec plugin or an OIDC provider.
 
 use anyhow::{Context, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,10 +12,10 @@ use super::{
     oidc::Provider,
 };
 
-/// Tokens and certificates in files are replaced while we run, as a service account's token is.
-const FILE_LIFE: SignedDuration = SignedDuration::from_secs(60);
+/// How often to read credential files again. They can change while we run, as a service account's token does.
+const FILE_REREAD_INTERVAL: SignedDuration = SignedDuration::from_secs(60);
 
-/// Both are PEM.
+/// A client certificate and its key, both in PEM.
 #[derive(PartialEq)]
 pub struct Identity {
     pub certificate: Vec<u8>,
@@ -25,12 +25,12 @@ pub struct Identity {
 pub struct Credential {
     pub authorization: Option<HeaderValue>,
     pub identity: Option<Identity>,
-    /// Without this, it is used until the server refuses it.
+    /// If `None`, the credential is used until the server rejects it.
     pub renew_at: Option<Timestamp>,
 }
 
 impl Credential {
-    pub fn is_due(&self) -> bool {
+    pub fn needs_renewal(&self) -> bool {
         self.renew_at.is_some_and(|time| time <= Timestamp::now())
     }
 
@@ -48,7 +48,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// As with kubectl, a token or a password in the file wins over a plugin, and so does a certificate over `exec`.
+    /// Follows kubectl's precedence: a token or password overrides any plugin, and a certificate overrides `exec`.
     pub fn new(Selection { cluster, user, user_name, user_file, .. }: Selection) -> anyhow::Result<Self> {
         let has_any = |fields: &[&str]| fields.iter().any(|field| text(&user, field).is_some());
         let has_header = has_any(&["token", "tokenFile", "username"]);
@@ -56,7 +56,7 @@ impl Source {
         Ok(match text(&user["auth-provider"], "name") {
             _ if has_header => Self::Fields(user),
             Some("oidc") => Self::Oidc(Provider::new(&user, user_name, user_file), user),
-            Some(other) => bail!("auth-provider: kubectl no longer has {other:?}; use the provider's exec plugin"),
+            Some(other) => bail!("auth-provider: kubectl no longer supports {other:?}; use the provider's exec plugin"),
             None if user["exec"].is_object() && !has_certificate => Self::Exec(Plugin::new(&user["exec"], &cluster)?),
             None => Self::Fields(user),
         })
@@ -65,7 +65,7 @@ impl Source {
     pub async fn fetch(&mut self) -> anyhow::Result<Credential> {
         match self {
             Self::Fields(user) => {
-                let renew_at = Some(Timestamp::now() + FILE_LIFE);
+                let renew_at = Some(Timestamp::now() + FILE_REREAD_INTERVAL);
                 Ok(Credential { authorization: authorization(user)?, identity: identity(user)?, renew_at })
             }
             Self::Exec(plugin) => plugin.run().await.context("exec"),
@@ -89,7 +89,7 @@ fn authorization(user: &Value) -> anyhow::Result<Option<HeaderValue>> {
 
 fn identity(user: &Value) -> anyhow::Result<Option<Identity>> {
     let Some(certificate) = data_or_file(user, "client-certificate")? else { return Ok(None) };
-    let key = data_or_file(user, "client-key")?.context("client-key: give it with client-certificate")?;
+    let key = data_or_file(user, "client-key")?.context("client-key: is required with client-certificate")?;
     Ok(Some(Identity { certificate, key }))
 }
 

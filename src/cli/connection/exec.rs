@@ -22,7 +22,7 @@ const EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 pub struct Plugin {
     config: Box<ExecConfig>,
-    /// What the plugin is told about the cluster, if it asks.
+    /// The cluster information for the plugin. Null unless `provideClusterInfo` is set.
     cluster: Value,
 }
 
@@ -30,7 +30,7 @@ impl Plugin {
     pub fn new(exec: &Value, cluster: &Value) -> anyhow::Result<Self> {
         let config: Box<ExecConfig> = serde_path_to_error::deserialize(without_nulls(exec.clone())).context("exec")?;
         let mut extensions = cluster["extensions"].as_array().into_iter().flatten();
-        let told = json!({
+        let cluster_info = json!({
             "server": cluster["server"],
             "tls-server-name": cluster["tls-server-name"],
             "insecure-skip-tls-verify": cluster["insecure-skip-tls-verify"],
@@ -39,10 +39,10 @@ impl Plugin {
             "disable-compression": cluster["disable-compression"],
             "config": extensions.find(|each| each["name"] == EXTENSION).map(|each| &each["extension"]),
         });
-        Ok(Self { cluster: if config.provide_cluster_info { told } else { Value::Null }, config })
+        Ok(Self { cluster: if config.provide_cluster_info { cluster_info } else { Value::Null }, config })
     }
 
-    /// An error names only the command, as its arguments and its output may hold secrets.
+    /// Errors name only the command, because its arguments and its output may contain secrets.
     pub async fn run(&self) -> anyhow::Result<Credential> {
         let ExecConfig { command, args, env, interactive_mode, install_hint, api_version, .. } = &*self.config;
         let program = command.as_deref().context("command: is required")?;
@@ -64,8 +64,8 @@ impl Plugin {
         let hint = install_hint.as_ref().map(|hint| format!(" ({})", hint.trim())).unwrap_or_default();
         let output = child.with_context(|| format!("couldn't run {program}{hint}"))?.wait_with_output().await?;
         ensure!(output.status.success(), "{program} failed with {}", output.status);
-        let answer = files::parse(&output.stdout).ok().and_then(|mut all| all.pop()).unwrap_or_default();
-        credential(&answer["status"]).with_context(|| format!("the output of {program}"))
+        let response = files::parse(&output.stdout).ok().and_then(|mut all| all.pop()).unwrap_or_default();
+        credential(&response["status"]).with_context(|| format!("the output of {program}"))
     }
 }
 

@@ -13,10 +13,10 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::util::encoding::to_yaml;
 
-/// A document, and the path of its file.
+/// A file's path, and one document from that file.
 pub type Kubeconfig = (PathBuf, Value);
 
-/// What a context leads to. Its paths don't depend on the current directory.
+/// A context with its cluster and user. All file paths in it are absolute.
 pub struct Selection {
     pub context: String,
     pub namespace: Option<String>,
@@ -26,7 +26,7 @@ pub struct Selection {
     pub user_file: PathBuf,
 }
 
-/// kubectl takes an empty text for an absent field, and writes such fields itself.
+/// Treats an empty string as an absent field, because kubectl does, and writes such fields itself.
 pub fn text<'a>(object: &'a Value, field: &str) -> Option<&'a str> {
     object[field].as_str().filter(|text| !text.is_empty())
 }
@@ -41,7 +41,7 @@ pub fn data_or_file(object: &Value, field: &str) -> anyhow::Result<Option<Vec<u8
     text(object, field).map(|path| fs::read(path).with_context(|| format!("{field}: couldn't read {path}"))).transpose()
 }
 
-/// Only a file that is named by the flag must exist.
+/// Loads the kubeconfig files. A missing file is an error only if `--kubeconfig` names it.
 pub fn load(flag: Option<&Path>) -> anyhow::Result<Vec<Kubeconfig>> {
     let paths: Vec<PathBuf> = match (flag, env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
         (Some(path), _) => vec![path.into()],
@@ -72,13 +72,13 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8(bytes.into()).ok(),
     };
-    let content = content.context("it is not text; save it as UTF-8")?;
-    // An error quotes no line, as that may hold a token.
+    let content = content.context("the file is not text; save it as UTF-8")?;
+    // Errors quote no input, because the input may contain a token.
     let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, with_snippet: false };
     let mut documents: Vec<Value> =
         serde_saphyr::from_str_multiple_with_options(content.trim_start_matches('\u{feff}'), options)?;
     documents.retain(|document| !document.is_null());
-    ensure!(documents.iter().all(Value::is_object), "it must be an object, in YAML or JSON");
+    ensure!(documents.iter().all(Value::is_object), "the file must contain a YAML or JSON object");
     Ok(documents)
 }
 
@@ -94,7 +94,7 @@ fn resolve_paths(file: &Path, entry: &mut Value) {
     let directory = file.parent().unwrap_or(file);
     for pointer in ["/certificate-authority", "/client-certificate", "/client-key", "/tokenFile", "/exec/command"] {
         let Some(Value::String(path)) = entry.pointer_mut(pointer) else { continue };
-        // A command without a slash is looked for in PATH.
+        // A command without a slash is looked up in PATH.
         if !path.is_empty() && (pointer != "/exec/command" || path.contains('/')) {
             *path = directory.join(&*path).to_string_lossy().into();
         }
@@ -112,7 +112,7 @@ impl Selection {
         })?;
         let [cluster_name, user_name] = ["cluster", "user"].map(|field| text(&context, field).unwrap_or_default());
         let (cluster_file, mut cluster) = find(all, "cluster", cluster_name).with_context(|| {
-            format!("the context {name:?} names the cluster {cluster_name:?}; add that to the kubeconfig")
+            format!("the context {name:?} refers to a missing cluster {cluster_name:?}; add it to the kubeconfig")
         })?;
         let (user_file, mut user) = find(all, "user", user_name).unwrap_or((Path::new(""), Value::Null));
         resolve_paths(cluster_file, &mut cluster);
@@ -122,7 +122,7 @@ impl Selection {
     }
 }
 
-/// Returns a user's entry as it is in the file now.
+/// Reads a user's current entry from the file.
 pub fn read_user(file: &Path, name: &str) -> Option<Value> {
     let documents = parse(&fs::read(file).ok()?).ok()?;
     let all: Vec<Kubeconfig> = documents.into_iter().map(|document| (file.into(), document)).collect();
@@ -136,7 +136,7 @@ pub fn change_user(file: &Path, name: &str, change: impl FnOnce(&mut Value)) -> 
     let _lock = tempfile::TempPath::try_from_path(lock)?;
     let mut documents = parse(&fs::read(&real)?)?;
     let mut users = documents.iter_mut().filter_map(|document| document.get_mut("users")?.as_array_mut()).flatten();
-    change(&mut users.find(|entry| entry["name"] == name).context("the user is gone from it")?["user"]);
+    change(&mut users.find(|entry| entry["name"] == name).context("the user is no longer in the file")?["user"]);
     let mut replacement = tempfile::NamedTempFile::new_in(real.parent().unwrap_or(&real))?;
     replacement.as_file().set_permissions(fs::metadata(&real)?.permissions())?;
     replacement.write_all(documents.iter().map(to_yaml).collect::<Vec<_>>().join("---\n").as_bytes())?;

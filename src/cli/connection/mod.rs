@@ -1,9 +1,9 @@
 //! A client for an API server that reads a kubeconfig and the environment as kubectl does.
 //!
-//! kube's own client differs from kubectl in too much: it fails on a missing file in `KUBECONFIG`, has other rules for
-//! `NO_PROXY`, can't log in to a SOCKS proxy, runs an exec plugin three times, and never saves a renewed OIDC token. So
-//! this module puts a client together from kube's layers and hyper's connectors. The operator's clients for tenants
-//! don't come from here, and so never use a proxy.
+//! kube's own client differs from kubectl in too many ways: it fails on a missing file in `KUBECONFIG`, has other rules
+//! for `NO_PROXY`, can't log in to a SOCKS proxy, runs an exec plugin three times, and never saves a renewed OIDC
+//! token. So this module builds a client from kube's layers and hyper's connectors. The operator's clients for tenants
+//! are built elsewhere, and never use a proxy.
 
 mod credential;
 mod exec;
@@ -45,23 +45,23 @@ impl Connection {
     /// Uses the pod's service account if no kubeconfig names a context.
     pub async fn find(file: Option<&Path>, context: Option<&str>) -> anyhow::Result<Self> {
         if let Some(selection) = Selection::of(&files::load(file)?, context)? {
-            return Self::of_selection(selection).await;
+            return Self::from_selection(selection).await;
         }
-        let mut config = Config::incluster().context(
-            "couldn't find a cluster, as no kubeconfig has a current context; pass --kubeconfig or --context, or set KUBECONFIG",
-        )?;
+        let mut config = Config::incluster()
+            .context("no kubeconfig has a current context; pass --kubeconfig or --context, or set KUBECONFIG")?;
         config.default_namespace = variable("POD_NAMESPACE").unwrap_or(config.default_namespace);
         let user = json!(std::mem::take(&mut config.auth_info));
-        // A proxy that is injected into every pod rarely exempts the `kubernetes` Service, which it can't reach.
+        // Proxy variables are ignored. When they are injected into every pod, they rarely exempt the `kubernetes`
+        // Service, which the proxy can't reach.
         Self::open(Endpoint { config, proxy: None }, Source::Fields(user)).await
     }
 
-    pub async fn of_kubeconfig(kubeconfig: &Value) -> anyhow::Result<Self> {
+    pub async fn from_kubeconfig(kubeconfig: &Value) -> anyhow::Result<Self> {
         let selection = Selection::of(&[(PathBuf::new(), kubeconfig.clone())], None)?;
-        Self::of_selection(selection.context("the kubeconfig has no current context")?).await
+        Self::from_selection(selection.context("the kubeconfig has no current context")?).await
     }
 
-    async fn of_selection(selection: Selection) -> anyhow::Result<Self> {
+    async fn from_selection(selection: Selection) -> anyhow::Result<Self> {
         let name = selection.context.clone();
         let open = async {
             let endpoint = endpoint(&selection)?;
@@ -87,7 +87,7 @@ impl Connection {
         self.endpoint.config.default_namespace.clone()
     }
 
-    /// Its requests are repeated while the server says that it is overloaded.
+    /// Returns a client that retries requests while the server reports that it is overloaded.
     pub fn client(&self) -> anyhow::Result<Client> {
         self.client_with(Some(RetryLayer::new(RetryPolicy::server_retry())))
     }
@@ -113,7 +113,7 @@ fn variable(name: &str) -> Option<String> {
 
 fn endpoint(selection: &Selection) -> anyhow::Result<Endpoint> {
     let Selection { cluster, user, namespace, .. } = selection;
-    let server = text(cluster, "server").context("server: the cluster has none; set it to the API server's URL")?;
+    let server = text(cluster, "server").context("server: is required; set it to the API server's URL")?;
     let server = if server.contains("://") { server.into() } else { format!("http://{server}") };
     let mut endpoint = Endpoint::new(&server, files::data_or_file(cluster, "certificate-authority")?)?;
     if let Some(url) = text(cluster, "proxy-url") {
@@ -131,7 +131,7 @@ fn endpoint(selection: &Selection) -> anyhow::Result<Endpoint> {
     Ok(endpoint)
 }
 
-/// The present credential, and the connections that were made with it.
+/// The current credential, and the connections that were opened with it.
 struct Session {
     endpoint: Endpoint,
     source: Source,
@@ -156,8 +156,8 @@ impl Session {
 
 async fn send(shared: Arc<Mutex<Session>>, mut request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
     let mut session = shared.clone().lock_owned().await;
-    if session.credential.is_due() {
-        // The task outlives a request that is given up, as a refresh token may be good for one use only.
+    if session.credential.needs_renewal() {
+        // Renewal must finish even if the request is cancelled, because a refresh token may be valid only once.
         session = tokio::spawn(async move { session.renew().await.map(|()| session) }).await??;
     }
     let (transport, authorization) = (session.transport.clone(), session.credential.authorization.clone());

@@ -1,4 +1,4 @@
-//! A kubeconfig's `oidc` auth-provider: its ID token, and the renewal of that.
+//! Reads and renews the ID token of a kubeconfig's `oidc` auth-provider.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -23,13 +23,13 @@ use super::{
 };
 use crate::cli::terminal::tell;
 
-/// A token is renewed this long before it expires, so that it doesn't on its way.
-const MARGIN: SignedDuration = SignedDuration::from_secs(10);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
+/// A token is renewed this long before it expires, so that it doesn't expire during a request.
+const RENEWAL_MARGIN: SignedDuration = SignedDuration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Provider {
     config: Value,
-    /// What the file held when we last read it.
+    /// The configuration that the file held when it was last read.
     stored: Value,
     user: String,
     file: PathBuf,
@@ -41,9 +41,9 @@ impl Provider {
         Self { stored: config.clone(), config, user, file }
     }
 
-    /// Returns the ID token, and when to ask again.
+    /// Returns the ID token, and the time at which to renew it.
     pub async fn token(&mut self) -> anyhow::Result<(String, Option<Timestamp>)> {
-        // kubectl may have renewed the tokens meanwhile, which can make ours worthless.
+        // kubectl may have renewed the tokens in the meantime, which can invalidate the ones in memory.
         let stored = files::read_user(&self.file, &self.user).map(|entry| entry["auth-provider"]["config"].clone());
         if let Some(stored) = stored.filter(|stored| *stored != self.stored) {
             (self.config, self.stored) = (stored.clone(), stored);
@@ -66,7 +66,7 @@ impl Provider {
     fn renewal_time(&self) -> Option<Timestamp> {
         let claims = text(&self.config, "id-token")?.split('.').nth(1)?.trim_end_matches('=');
         let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
-        Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()?.checked_sub(MARGIN).ok()
+        Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()?.checked_sub(RENEWAL_MARGIN).ok()
     }
 
     /// Returns the fields of the configuration that change.
@@ -74,8 +74,9 @@ impl Provider {
         let (refresh_token, id) = (self.field("refresh-token")?, self.field("client-id")?);
         let secret = text(&self.config, "client-secret").unwrap_or_default();
         let issuer = self.field("idp-issuer-url")?.trim_end_matches('/');
-        let discovery = self.ask(&format!("{issuer}/.well-known/openid-configuration"), Request::builder(), "").await?;
-        let url = text(&discovery, "token_endpoint").context("the issuer names no token_endpoint")?;
+        let discovery =
+            self.fetch_json(&format!("{issuer}/.well-known/openid-configuration"), Request::builder(), "").await?;
+        let url = text(&discovery, "token_endpoint").context("the issuer publishes no token_endpoint")?;
 
         let grant = [("grant_type", "refresh_token"), ("refresh_token", refresh_token)];
         let form = |more: &[(&str, &str)]| {
@@ -85,27 +86,28 @@ impl Provider {
         let post = || Request::builder().method("POST").header(CONTENT_TYPE, "application/x-www-form-urlencoded");
         let [user, password] = [id, secret].map(|text| byte_serialize(text.as_bytes()).collect::<String>());
         // Some issuers take the client's secret in the header, and others only in the form.
-        let answer = match self.ask(url, post().header(AUTHORIZATION, basic(&user, &password)?), &form(&[])).await {
-            Ok(answer) => answer,
-            Err(_) => self.ask(url, post(), &form(&[("client_id", id), ("client_secret", secret)])).await?,
-        };
+        let response =
+            match self.fetch_json(url, post().header(AUTHORIZATION, basic(&user, &password)?), &form(&[])).await {
+                Ok(response) => response,
+                Err(_) => self.fetch_json(url, post(), &form(&[("client_id", id), ("client_secret", secret)])).await?,
+            };
         Ok(json!({
-            "id-token": text(&answer, "id_token").context("the issuer's answer has no id_token")?,
-            "refresh-token": text(&answer, "refresh_token").unwrap_or(refresh_token),
+            "id-token": text(&response, "id_token").context("the issuer's response has no id_token")?,
+            "refresh-token": text(&response, "refresh_token").unwrap_or(refresh_token),
         }))
     }
 
-    async fn ask(&self, url: &str, request: Builder, body: &str) -> anyhow::Result<Value> {
+    async fn fetch_json(&self, url: &str, request: Builder, body: &str) -> anyhow::Result<Value> {
         let mut endpoint = Endpoint::new(url, files::data_or_file(&self.config, "idp-certificate-authority")?)?;
         endpoint.proxy = Proxy::from_environment(&endpoint.config.cluster_url)?;
         let exchange = async {
             let request = request.uri(url).body(Vec::from(body).into())?;
             let (head, body) = endpoint.transport(None)?.request(request).await?.into_parts();
-            ensure!(head.status.is_success(), "it answered {}", head.status);
+            ensure!(head.status.is_success(), "the server returned {}", head.status);
             let body = Limited::new(body, 1 << 20).collect().await.map_err(anyhow::Error::from_boxed)?;
             anyhow::Ok(serde_json::from_slice(&body.to_bytes())?)
         };
-        let answer = tokio::time::timeout(REQUEST_DEADLINE, exchange).await;
-        answer.context("no answer").flatten().context(url.to_string())
+        let response = tokio::time::timeout(REQUEST_TIMEOUT, exchange).await;
+        response.context("the request timed out").flatten().context(url.to_string())
     }
 }

@@ -1,4 +1,4 @@
-//! Which proxy leads to a server. The rules for the environment's variables are Go's, and so kubectl's.
+//! Chooses the proxy for a server. Environment variables follow Go's rules, as they do in kubectl.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,7 @@ use url::Url;
 
 #[derive(Clone)]
 pub struct Proxy {
-    /// Where to dial it. The scheme is `https` if that needs TLS, and otherwise `http`.
+    /// The proxy's address. The scheme is `https` if the proxy needs TLS, and otherwise `http`.
     pub address: Uri,
     pub is_socks: bool,
     /// The user and the password.
@@ -18,22 +18,22 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// An error never quotes the URL, as that may hold a password.
+    /// Errors never quote the URL, because it may contain a password.
     pub fn parse(text: &str) -> anyhow::Result<Self> {
-        let cure = "must be a URL such as http://proxy.example:3128";
+        let message = "must be a URL such as http://proxy.example:3128";
         let url =
-            Url::parse(&if text.contains("://") { text.into() } else { format!("http://{text}") }).context(cure)?;
-        let (scheme, usual_port, is_socks) = match url.scheme() {
+            Url::parse(&if text.contains("://") { text.into() } else { format!("http://{text}") }).context(message)?;
+        let (scheme, default_port, is_socks) = match url.scheme() {
             "http" => ("http", 80, false),
             "https" => ("https", 443, false),
             "socks5" | "socks5h" => ("http", 1080, true),
             other => bail!("the scheme {other} isn't supported; use http, https or socks5"),
         };
-        let address = format!("{scheme}://{}:{}", url.host_str().context(cure)?, url.port().unwrap_or(usual_port));
+        let address = format!("{scheme}://{}:{}", url.host_str().context(message)?, url.port().unwrap_or(default_port));
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let has_login = !url.username().is_empty() || url.password().is_some();
         let login = has_login.then(|| (decode(url.username()), decode(url.password().unwrap_or_default())));
-        Ok(Self { address: address.parse().context(cure)?, is_socks, login })
+        Ok(Self { address: address.parse().context(message)?, is_socks, login })
     }
 
     pub fn from_environment(server: &Uri) -> anyhow::Result<Option<Self>> {
@@ -42,10 +42,11 @@ impl Proxy {
 
     fn from_variables(server: &Uri, read: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Self>> {
         let either_case = |name: &str| read(name).or_else(|| read(&name.to_lowercase()));
-        let (name, usual_port) =
+        let (name, default_port) =
             if server.scheme_str() == Some("https") { ("HTTPS_PROXY", 443) } else { ("HTTP_PROXY", 80) };
         let host = server.host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase();
-        let (port, exceptions) = (server.port_u16().unwrap_or(usual_port), either_case("NO_PROXY").unwrap_or_default());
+        let (port, exceptions) =
+            (server.port_u16().unwrap_or(default_port), either_case("NO_PROXY").unwrap_or_default());
         let is_direct = host == "localhost"
             || address(&host).is_some_and(|address| address.is_loopback())
             || exceptions.to_lowercase().split(',').any(|entry| matches(entry.trim(), &host, port));
@@ -57,7 +58,7 @@ fn address(text: &str) -> Option<IpAddr> {
     text.parse::<IpAddr>().ok().map(|address| address.to_canonical())
 }
 
-/// Whether one entry of `NO_PROXY` covers the server. An entry that makes no sense covers nothing.
+/// Whether one entry of `NO_PROXY` matches the server. An invalid entry matches nothing.
 fn matches(entry: &str, host: &str, port: u16) -> bool {
     if entry == "*" {
         return true;
@@ -87,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn no_proxy_has_the_rules_of_go() {
+    fn no_proxy_follows_the_rules_of_go() {
         for (server, direct, proxied) in [
             (
                 "https://api.Shop.test",

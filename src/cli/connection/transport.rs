@@ -1,4 +1,4 @@
-//! The connections to one server: TCP, through any proxy, and TLS.
+//! Opens connections to one server: TCP, an optional proxy, and TLS.
 
 use std::{sync::Arc, time::Duration};
 
@@ -41,13 +41,13 @@ pub type Transport = Client<TimeoutConnector<HttpsConnector<Dialer>>, Body>;
 
 #[derive(Clone)]
 pub struct Endpoint {
-    /// It holds no credential, or kube would use that too.
+    /// Must not hold a credential, because kube would send that one too.
     pub config: Config,
     pub proxy: Option<Proxy>,
 }
 
 impl Endpoint {
-    /// Without `authorities`, which is PEM, the system's are trusted.
+    /// `authorities` holds CA certificates in PEM. Without it, the system's CAs are trusted.
     pub fn new(url: &str, authorities: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let mut config = Config::new(url.parse().context("server: must be a URL such as https://api.example:6443")?);
         if let Some(pem) = authorities {
@@ -71,11 +71,11 @@ impl Endpoint {
             None => Dialer::new(tcp.map_response(Stream::Http).map_err(BoxError::from)),
             Some(proxy) => {
                 // Like kubectl, we verify an HTTPS proxy with the cluster's settings.
-                let connector = self.secured(tls.clone(), tcp)?;
+                let connector = self.with_tls(tls.clone(), tcp)?;
                 Dialer::new(service_fn(move |server| dial_through(proxy.clone(), connector.clone(), server)))
             }
         };
-        let mut connector = TimeoutConnector::new(self.secured(tls, dialer)?);
+        let mut connector = TimeoutConnector::new(self.with_tls(tls, dialer)?);
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         connector.set_write_timeout(self.config.write_timeout);
         Ok(Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector))
@@ -84,7 +84,7 @@ impl Endpoint {
     fn tls(&self, identity: Option<&Identity>) -> anyhow::Result<ClientConfig> {
         let mut config = self.config.clone();
         let has_tls_proxy = self.proxy.as_ref().is_some_and(|proxy| proxy.address.scheme_str() == Some("https"));
-        // A system may have no CAs at all, which must not matter while nothing is verified.
+        // A system may have no CAs at all, which must not be an error when no certificate is verified.
         if config.accept_invalid_certs || !(self.has_tls() || has_tls_proxy) {
             config.root_cert = Some(Vec::new());
         }
@@ -100,7 +100,7 @@ impl Endpoint {
         Ok(tls)
     }
 
-    fn secured<C>(&self, tls: ClientConfig, connector: C) -> anyhow::Result<HttpsConnector<C>> {
+    fn with_tls<C>(&self, tls: ClientConfig, connector: C) -> anyhow::Result<HttpsConnector<C>> {
         let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         if let Some(name) = self.config.tls_server_name.clone() {
             let name = ServerName::try_from(name).context("tls-server-name: must be a DNS name or an IP address")?;
@@ -112,7 +112,7 @@ impl Endpoint {
 
 async fn dial_through(proxy: Proxy, connector: HttpsConnector<HttpConnector>, server: Uri) -> Result<Stream, BoxError> {
     let Proxy { address, is_socks, login } = proxy;
-    let place = format!("the proxy at {}", address.authority().map_or("", |authority| authority.as_str()));
+    let proxy_name = format!("the proxy at {}", address.authority().map_or("", |authority| authority.as_str()));
     let stream = if is_socks {
         let mut socks = SocksV5::new(address, connector);
         if let Some((user, password)) = login {
@@ -126,5 +126,5 @@ async fn dial_through(proxy: Proxy, connector: HttpsConnector<HttpConnector>, se
         }
         tunnel.oneshot(server).await.map_err(anyhow::Error::from)
     };
-    Ok(stream.context(place)?)
+    Ok(stream.context(proxy_name)?)
 }

@@ -1,4 +1,4 @@
-//! Where our defaults differ from Kamaji's. Each difference is undone in the converted spec, or else named in a note.
+//! Handles defaults that differ from Kamaji's: the converted spec keeps Kamaji's behaviour, or a warning is printed.
 
 use std::path::Path;
 
@@ -9,20 +9,20 @@ use super::kamaji_fields::{COMPONENTS, Fields, items};
 use crate::{render::pod, util::encoding::without_nulls};
 
 /// Where Kamaji mounts its certificates and kubeconfigs.
-const KAMAJIS_DIRECTORIES: [&str; 4] =
+const KAMAJI_DIRECTORIES: [&str; 4] =
     ["/etc/kubernetes/", "/etc/ca-certificates/", "/usr/share/ca-certificates/", "/usr/local/share/ca-certificates/"];
-/// The kinds of volume that look the same from every pod.
+/// The volume types whose content is the same in every pod.
 const READ_ONLY_VOLUMES: [&str; 5] = ["secret", "configMap", "projected", "downwardAPI", "image"];
 
-/// `spec` is the converted one, and `names` has the old name and the new.
-pub fn keep_or_name(fields: &mut Fields, spec: &mut Value, names: (&str, &str)) {
-    keep_flags(fields, spec, names.0);
-    keep_service_account(fields, spec);
-    keep_added_containers(fields, &mut spec["apiServer"]["overlay"]["spec"]);
+/// `spec` is the converted spec. `names` holds the control plane's old name and its new name.
+pub fn preserve_behaviour(fields: &mut Fields, spec: &mut Value, names: (&str, &str)) {
+    preserve_flags(fields, spec, names.0);
+    preserve_service_account(fields, spec);
+    preserve_added_containers(fields, &mut spec["apiServer"]["overlay"]["spec"]);
     for component in COMPONENTS {
         check_files(fields, component, &mut spec[component]);
     }
-    name_the_rest(fields, spec, names);
+    warn_about_differences(fields, spec, names);
 }
 
 fn flag_name(argument: &Value) -> &str {
@@ -33,8 +33,8 @@ fn flag_value(argument: &Value) -> &str {
     argument.as_str().and_then(|text| text.split_once('=')).map_or("", |(_, value)| value)
 }
 
-/// Returns the items of a flag's list.
-fn listed(arguments: &[Value], flag: &str) -> Vec<String> {
+/// Returns the items of a comma-separated flag.
+fn flag_items(arguments: &[Value], flag: &str) -> Vec<String> {
     let values = arguments.iter().filter(|each| flag_name(each) == flag).map(flag_value);
     values.flat_map(|value| value.split(',')).filter(|item| !item.is_empty()).map(String::from).collect()
 }
@@ -44,24 +44,24 @@ fn set(arguments: &mut Vec<Value>, flag: &str, value: &str) {
     arguments.push(format!("{flag}={value}").into());
 }
 
-fn keep_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
+fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
     let [mut server, mut manager, mut scheduler] = COMPONENTS.map(|component| items(&spec[component]["extraArgs"]));
     let has = |arguments: &[Value], flag: &str| arguments.iter().any(|each| flag_name(each) == flag);
     if !has(&server, "--anonymous-auth") && !has(&server, "--authentication-config") {
         set(&mut server, "--anonymous-auth", "true");
-        fields.notes.push(
-            "--anonymous-auth=true is added, as Kamaji has it. Remove it unless a load balancer or a client reads \
+        fields.warnings.push(
+            "--anonymous-auth=true is added to match Kamaji. Remove it unless a load balancer or a client reads \
              /healthz, /version or the like without a credential"
                 .into(),
         );
     }
     let [enabled, mut disabled] =
-        ["--enable-admission-plugins", "--disable-admission-plugins"].map(|flag| listed(&server, flag));
+        ["--enable-admission-plugins", "--disable-admission-plugins"].map(|flag| flag_items(&server, flag));
     if !enabled.iter().chain(&disabled).any(|plugin| plugin == "NodeRestriction") {
         disabled.push("NodeRestriction".into());
         set(&mut server, "--disable-admission-plugins", &disabled.join(","));
-        fields.notes.push(
-            "the admission plugin NodeRestriction stays off, as under Kamaji. Move it to --enable-admission-plugins \
+        fields.warnings.push(
+            "the admission plugin NodeRestriction stays off to match Kamaji. Move it to --enable-admission-plugins \
              once no kubelet needs to change other nodes or restricted labels"
                 .into(),
         );
@@ -70,7 +70,7 @@ fn keep_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
         set(&mut server, "--kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname");
     }
 
-    // Kamaji passes only the last of a repeated flag to these two.
+    // Kamaji passes only the last value of a repeated flag to the controller manager and the scheduler.
     for arguments in [&mut manager, &mut scheduler] {
         for argument in std::mem::take(arguments) {
             arguments.retain(|earlier| flag_name(earlier) != flag_name(&argument));
@@ -81,15 +81,15 @@ fn keep_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
         ["--bind-address", "--leader-elect"].into_iter().filter(|flag| has(&scheduler, flag)).collect::<Vec<_>>()
     {
         scheduler.retain(|each| flag_name(each) != flag);
-        fields.notes.push(format!("the scheduler's {flag} is left out, as Kamaji overrides it"));
+        fields.warnings.push(format!("the scheduler's {flag} is left out, because Kamaji overrides it"));
     }
-    // Cloud providers put this name in those of their load balancers and routes.
+    // Cloud providers use the cluster name in the names of their load balancers and routes.
     if !has(&manager, "--cluster-name") {
         set(&mut manager, "--cluster-name", old_name);
     }
-    // A user's list replaces Kamaji's, whose two extra controllers we would keep.
+    // In Kamaji a user's list replaces the default, whereas the operator would add these two controllers.
     if has(&manager, "--controllers") {
-        let mut controllers = listed(&manager, "--controllers");
+        let mut controllers = flag_items(&manager, "--controllers");
         for name in ["bootstrapsigner", "tokencleaner"] {
             if !controllers.iter().any(|each| each.replace('-', "").starts_with(name)) {
                 controllers.push(format!("-{name}"));
@@ -102,67 +102,68 @@ fn keep_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
     }
 }
 
-fn keep_service_account(fields: &mut Fields, spec: &mut Value) {
+fn preserve_service_account(fields: &mut Fields, spec: &mut Value) {
     for field in ["serviceAccountName", "automountServiceAccountToken"] {
-        let given = fields.of_pods(field);
+        let given = fields.take_deployment(field);
         COMPONENTS.into_iter().for_each(|component| spec[component]["overlay"]["spec"][field] = given.clone());
     }
 }
 
-/// Our pod's security context would apply to the added containers too, so it moves to the API server's container.
-fn keep_added_containers(fields: &mut Fields, overlay: &mut Value) {
+/// Moves the default pod security context to the API server's container, so that it doesn't affect added containers.
+fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
     let added = [items(&overlay["additionalContainers"]), items(&overlay["additionalInitContainers"])].concat();
     if added.is_empty() {
         return;
     }
-    let (given, mut ours) = (fields.of_pods("podSecurityContext"), without_nulls(json!(pod::restricted_context())));
-    let mut context = json!({"fsGroup": ours["fsGroup"].take()});
-    // What every added container has anyway can stay on the pod, where a namespace's Pod Security level may need it.
+    let (given, mut defaults) =
+        (fields.take_deployment("podSecurityContext"), without_nulls(json!(pod::restricted_context())));
+    let mut context = json!({"fsGroup": defaults["fsGroup"].take()});
+    // A setting that every added container already has stays on the pod, where Pod Security admission may require it.
     let all = |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
-    if all(|own| own["runAsNonRoot"] == true) {
+    if all(|security| security["runAsNonRoot"] == true) {
         context["runAsNonRoot"] = true.into();
     }
-    if all(|own| own["seccompProfile"].is_object()) && given["seccompProfile"].is_null() {
-        context["seccompProfile"] = ours["seccompProfile"].clone();
+    if all(|security| security["seccompProfile"].is_object()) && given["seccompProfile"].is_null() {
+        context["seccompProfile"] = defaults["seccompProfile"].clone();
     }
     if given.is_object() {
         merge(&mut context, &given);
     }
-    let mut own = json!(pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context);
-    // The API server shares a socket with our sidecar, whose user is that of the pod, or else of our image.
-    for (name, value) in ours.as_object().into_iter().flatten() {
+    let mut security = json!(pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context);
+    // The API server shares a socket with the sidecar, which runs as the pod's user, or else as its image's user.
+    for (name, value) in defaults.as_object().into_iter().flatten() {
         let is_given = given.get(name).is_some() || (name == "runAsNonRoot" && given.get("runAsUser").is_some());
-        own[name] = if is_given { Value::Null } else { value.clone() };
+        security[name] = if is_given { Value::Null } else { value.clone() };
     }
-    (overlay["securityContext"], overlay["apiServerContainer"]["securityContext"]) = (context, without_nulls(own));
+    (overlay["securityContext"], overlay["apiServerContainer"]["securityContext"]) = (context, without_nulls(security));
     overlay["enableServiceLinks"] = true.into();
     if overlay["automountServiceAccountToken"].is_null() {
         overlay["automountServiceAccountToken"] = true.into();
     }
-    fields.notes.push(format!(
-        "the added containers keep their users, and run beside the API server alone, which is at localhost:6443. The \
-         controller manager and the scheduler have pods of their own. The volumes belong to the group {}",
+    fields.warnings.push(format!(
+        "the additional containers keep their user IDs, and run only in the API server's pod, where the API is at \
+         localhost:6443. The controller manager and the scheduler run in separate pods. Volumes belong to the group {}",
         overlay["securityContext"]["fsGroup"]
     ));
 }
 
-/// Kamaji's containers can write anywhere, and have its certificates at paths that ours lack.
-fn check_files(fields: &mut Fields, component: &str, tuning: &mut Value) {
-    let (arguments, container) = (items(&tuning["extraArgs"]), format!("{component}Container"));
-    let overlay = &mut tuning["overlay"]["spec"];
+/// Checks flags that name files, because Kamaji's containers can write anywhere and mount other certificates.
+fn check_files(fields: &mut Fields, component: &str, spec: &mut Value) {
+    let (arguments, container) = (items(&spec["extraArgs"]), format!("{component}Container"));
+    let overlay = &mut spec["overlay"]["spec"];
     let (mut volumes, mut mounts) =
         (items(&overlay["additionalVolumes"]), items(&overlay[&container]["additionalVolumeMounts"]));
     for volume in volumes.iter().filter(|_| component != COMPONENTS[0]) {
         if READ_ONLY_VOLUMES.iter().all(|kind| volume.get(kind).is_none()) {
-            fields.notes.push(format!(
-                "{component}: it has a pod of its own, so it may not see what other containers write to the volume {}",
+            fields.warnings.push(format!(
+                "{component}: now runs in a separate pod, so it may not see what other containers write to volume {}",
                 volume["name"]
             ));
         }
     }
     for argument in &arguments {
         let (flag, path) = (flag_name(argument), Path::new(flag_value(argument)));
-        let covers = |mount: &Value| mount["mountPath"].as_str().is_some_and(|place| path.starts_with(place));
+        let covers = |mount: &Value| mount["mountPath"].as_str().is_some_and(|mount_path| path.starts_with(mount_path));
         if !path.is_absolute() || mounts.iter().any(covers) {
             continue;
         }
@@ -170,8 +171,8 @@ fn check_files(fields: &mut Fields, component: &str, tuning: &mut Value) {
         if let Some(directory) = directory.filter(|_| flag == "--audit-log-path" && !path.starts_with("/dev")) {
             volumes.push(json!({"name": "kamaji-audit-log", "emptyDir": {}}));
             mounts.push(json!({"name": "kamaji-audit-log", "mountPath": directory}));
-        } else if KAMAJIS_DIRECTORIES.iter().any(|directory| path.starts_with(directory)) {
-            fields.notes.push(format!(
+        } else if KAMAJI_DIRECTORIES.iter().any(|directory| path.starts_with(directory)) {
+            fields.warnings.push(format!(
                 "{component}: {flag} names {}, which only Kamaji mounts; mount that file, or remove the flag",
                 path.display()
             ));
@@ -180,12 +181,12 @@ fn check_files(fields: &mut Fields, component: &str, tuning: &mut Value) {
     (overlay["additionalVolumes"], overlay[&container]["additionalVolumeMounts"]) = (volumes.into(), mounts.into());
 }
 
-fn name_the_rest(fields: &mut Fields, spec: &Value, (old, new): (&str, &str)) {
+fn warn_about_differences(fields: &mut Fields, spec: &Value, (old, new): (&str, &str)) {
     let without_requests: Vec<&str> = COMPONENTS.into_iter().filter(|name| spec["resources"][name].is_null()).collect();
-    let notes = [
+    let warnings = [
         Some(
-            "the components run as the user 65532, on a read-only root file system and with no token of the host, unless \
-             their overlays say otherwise. That user needs access to any hostPath volume"
+            "the components run as user 65532, with a read-only root file system and no service account token of the \
+             host cluster, unless their overlays change that. That user needs access to any hostPath volume"
                 .into(),
         ),
         Some(format!(
@@ -193,20 +194,22 @@ fn name_the_rest(fields: &mut Fields, spec: &Value, (old, new): (&str, &str)) {
              admin's kubeconfig moves from the Secret {old}-admin-kubeconfig to {new}-kubeconfig"
         )),
         Some(
-            "the pods are spread over nodes, get a disruption budget if there are several, are replaced one at a time, \
-             and pull an image only if the node lacks it. A default ControlPlaneClass may add to this spec"
+            "the pods are spread over nodes, get a PodDisruptionBudget if there are several, are replaced one at a \
+             time, and pull an image only if the node lacks it. A default ControlPlaneClass may add to this spec"
                 .into(),
         ),
         Some(
-            "the API server has --profiling=false and dials aggregated APIs at their pods, and the controller manager \
-             has higher rate limits, unless extraArgs say otherwise"
+            "the API server has --profiling=false and connects to aggregated APIs by pod IP, and the controller \
+             manager has higher rate limits, unless extraArgs say otherwise"
                 .into(),
         ),
-        (!without_requests.is_empty()).then(|| format!("spec.resources: our default requests apply to {}", without_requests.join(", "))),
+        (!without_requests.is_empty())
+            .then(|| format!("spec.resources: default requests apply to {}", without_requests.join(", "))),
         (spec["replicas"].as_i64() > Some(2)).then(|| "the controller manager and the scheduler get 2 replicas".into()),
-        (spec["tunnel"]["enabled"] != false).then(|| "our tunnel replaces konnectivity, whose agents you can delete".into()),
+        (spec["tunnel"]["enabled"] != false)
+            .then(|| "the built-in tunnel replaces konnectivity, whose agents you can delete".into()),
     ];
-    fields.notes.extend(notes.into_iter().flatten());
+    fields.warnings.extend(warnings.into_iter().flatten());
 }
 
 #[cfg(test)]
@@ -225,7 +228,7 @@ mod tests {
             "{{kubernetes: {{version: v1.34.3}}, controlPlane: {{deployment: {{{deployment}}}}}}}"
         )));
         let mut spec = fields.carry_over();
-        keep_or_name(&mut fields, &mut spec, ("shop", "shop-hosted"));
+        preserve_behaviour(&mut fields, &mut spec, ("shop", "shop-hosted"));
         drop_empty(&mut spec);
         let resource: ControlPlane =
             serde_json::from_value(json!({"metadata": {"name": "shop-hosted", "namespace": "a"}, "spec": spec}))
@@ -238,7 +241,7 @@ mod tests {
             component::Plan::new(&plan.controller_manager(&release).unwrap(), &settings),
             component::Plan::new(&plan.scheduler(&release).unwrap(), &settings),
         ];
-        (planned.map(|plan| json!(plan.unwrap().pod())), [fields.left(), fields.notes].concat().join("\n"))
+        (planned.map(|plan| json!(plan.unwrap().pod())), [fields.unconverted(), fields.warnings].concat().join("\n"))
     }
 
     fn setting(pod: &Value, container: &Value, name: &str) -> Value {
@@ -246,7 +249,7 @@ mod tests {
     }
 
     fn flag(pod: &Value, name: &str) -> Vec<String> {
-        listed(&items(&pod["containers"][0]["command"]), name)
+        flag_items(&items(&pod["containers"][0]["command"]), name)
     }
 
     #[test]
@@ -265,15 +268,15 @@ mod tests {
         }
 
         let given = "podSecurityContext: {runAsUser: 7}, serviceAccountName: s, automountServiceAccountToken: false";
-        let ([pod, ..], notes) = convert(&format!("{added}, {given}"));
+        let ([pod, ..], warnings) = convert(&format!("{added}, {given}"));
         assert!(items(&pod["containers"]).iter().all(|container| setting(&pod, container, "runAsUser") == 7));
         assert_eq!(json!([pod["serviceAccountName"], pod["automountServiceAccountToken"]]), json!(["s", false]));
-        assert!(!notes.contains("podSecurityContext"), "{notes}");
+        assert!(!warnings.contains("podSecurityContext"), "{warnings}");
         assert!(convert(given).1.contains("spec.controlPlane.deployment.podSecurityContext"));
     }
 
     #[test]
-    fn the_components_behave_as_with_kamajis_flags() {
+    fn the_components_keep_kamajis_flags() {
         let ([server, manager, scheduler], _) = convert(
             "extraArgs: {apiServer: [--disable-admission-plugins=Priority], scheduler: [--leader-elect=false],
                controllerManager: [--controllers=job, '--controllers=*,token-cleaner-controller']}",
@@ -293,17 +296,17 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_only_kamaji_has_is_provided_or_named() {
-        let ([server, ..], notes) = convert(
+    fn a_path_that_only_kamaji_has_gets_a_volume_or_a_warning() {
+        let ([server, ..], warnings) = convert(
             "replicas: 3, extraArgs: {apiServer: [--audit-log-path=/var/log/audit.log,
                --kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt, --audit-policy-file=/etc/kubernetes/own/a]},
              additionalVolumes: [{name: own, emptyDir: {}}], additionalVolumeMounts: {
                apiServer: [{name: own, mountPath: /etc/kubernetes/own}], scheduler: [{name: own, mountPath: /own}]}",
         );
         assert!(items(&server["containers"][0]["volumeMounts"]).iter().any(|mount| mount["mountPath"] == "/var/log"));
-        for words in ["--kubelet-certificate-authority names", "scheduler: it has a pod of its own", "get 2 replicas"] {
-            assert!(notes.contains(words), "{notes}");
+        for words in ["--kubelet-certificate-authority names", "scheduler: now runs in a separate", "get 2 replicas"] {
+            assert!(warnings.contains(words), "{warnings}");
         }
-        assert!(!notes.contains("--audit-policy-file"), "{notes}");
+        assert!(!warnings.contains("--audit-policy-file"), "{warnings}");
     }
 }

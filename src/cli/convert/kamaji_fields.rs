@@ -1,4 +1,4 @@
-//! The settings in the spec of Kamaji's TenantControlPlane. Each is taken out as it is carried over, so the rest can be named.
+//! Converts a TenantControlPlane's spec. Each converted field is removed, so that the rest can be reported.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use crate::util::encoding::without_nulls;
 const DEPLOYMENT: &str = "controlPlane.deployment";
 pub const COMPONENTS: [&str; 3] = ["apiServer", "controllerManager", "scheduler"];
 
-/// These go on as they are, on the adopted Service or in the tenant's own objects.
+/// These need no conversion, because they stay in effect on the adopted Service or in the tenant's own objects.
 const UNTOUCHED: [&str; 7] = [
     "controlPlane.service",
     "networkProfile.loadBalancerSourceRanges",
@@ -18,14 +18,15 @@ const UNTOUCHED: [&str; 7] = [
     "kubernetes.kubelet.configurationJSONPatches",
 ];
 
-/// The starts of the flags that Kamaji derives, and for which it drops a user's. Here the user's would win.
+/// Prefixes of the flags that Kamaji sets itself, ignoring the user's value. They are dropped, because here the user's
+/// value would take effect.
 const DERIVED_FLAGS: &str = "advertise-address= client-ca-file= enable-admission-plugins= service-cluster-ip-range= kubelet-client- \
     kubelet-preferred-address-types= proxy-client- requestheader-allowed-names= requestheader-client-ca-file= secure-port= \
     service-account-key-file= service-account-signing-key-file= tls-cert-file= tls-private-key-file= etcd-servers etcd-prefix= \
     etcd-cafile= etcd-certfile= etcd-keyfile= etcd-compaction-interval= egress-selector-config-file= kubeconfig= \
     authentication-kubeconfig= authorization-kubeconfig=";
 
-/// What Kamaji's API server fills in, and so is nobody's wish.
+/// The defaults that Kamaji's CRD fills in. A field with such a value counts as unset.
 fn defaults() -> Value {
     let proxy = "registry.k8s.io/kas-network-proxy/proxy";
     json!({
@@ -63,7 +64,7 @@ fn is_blank(value: &Value) -> bool {
     [Value::Null, json!(""), json!([]), json!({})].contains(value)
 }
 
-/// Not within lists, where an empty map may mean something, as `emptyDir` does.
+/// Removes empty fields, except inside lists, where an empty map such as `emptyDir` can have a meaning.
 pub fn drop_empty(value: &mut Value) {
     let Some(fields) = value.as_object_mut() else { return };
     fields.values_mut().for_each(drop_empty);
@@ -73,15 +74,15 @@ pub fn drop_empty(value: &mut Value) {
 pub struct Fields {
     spec: Value,
     defaults: Value,
-    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Fields {
     pub fn new(spec: &Value) -> Self {
-        Self { spec: without_nulls(spec.clone()), defaults: defaults(), notes: Vec::new() }
+        Self { spec: without_nulls(spec.clone()), defaults: defaults(), warnings: Vec::new() }
     }
 
-    /// Null if it is blank, or as Kamaji filled it in.
+    /// Removes and returns a field. Returns null if the field is empty or has Kamaji's default.
     pub fn take(&mut self, path: &str) -> Value {
         let taken = self.spec.pointer_mut(&pointer(path)).map(Value::take);
         taken
@@ -89,7 +90,7 @@ impl Fields {
             .unwrap_or_default()
     }
 
-    pub fn of_pods(&mut self, path: &str) -> Value {
+    pub fn take_deployment(&mut self, path: &str) -> Value {
         self.take(&format!("{DEPLOYMENT}.{path}"))
     }
 
@@ -103,7 +104,8 @@ impl Fields {
         taken.into_iter().flatten().filter_map(|each| value(&each)).collect()
     }
 
-    /// The Secret and the key of the encryption's file, if the flag leads to one. Otherwise the flag and its volume stay.
+    /// Removes `--encryption-provider-config` and its mount, and returns the Secret and key that hold the file. Changes
+    /// nothing if the file isn't in a Secret.
     pub fn take_encryption(&mut self) -> Option<(String, String)> {
         let mut rest = Self::new(&self.spec);
         let path = rest.take_flag("--encryption-provider-config").pop()?;
@@ -114,7 +116,7 @@ impl Fields {
         let other_flags = json!(rest.list("extraArgs.apiServer")).to_string();
         let mounts = rest.list("additionalVolumeMounts.apiServer")?;
         let mount = mounts.iter().find(|mount| key_in(mount).is_some())?.clone();
-        // Another flag may read a file beside it.
+        // Keep the mount if another flag reads a file from it.
         mounts
             .retain(|each| *each != mount || each["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
         let volume = rest.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
@@ -125,92 +127,96 @@ impl Fields {
         Some(found)
     }
 
-    /// As part of a ControlPlane's spec, with blanks.
+    /// Returns the converted part of the ControlPlane's spec, which may still have empty fields.
     pub fn carry_over(&mut self) -> Value {
         UNTOUCHED.iter().for_each(|path| drop(self.take(path)));
         let has = |addon: &str| self.spec["addons"][addon].is_object();
         let [dns, proxy, tunnel] = ["coreDNS", "kubeProxy", "konnectivity"].map(|addon| (!has(addon)).then_some(false));
-        let [services, pods] = [("service", "10.96.0.0/16"), ("pod", "10.244.0.0/16")].map(|(kind, usual)| {
+        let [services, pods] = [("service", "10.96.0.0/16"), ("pod", "10.244.0.0/16")].map(|(kind, default)| {
             let (one, all) =
                 (self.take(&format!("networkProfile.{kind}Cidr")), self.take(&format!("networkProfile.{kind}Cidrs")));
-            if all.is_array() { all } else { json!([one.as_str().unwrap_or(usual)]) }
+            if all.is_array() { all } else { json!([one.as_str().unwrap_or(default)]) }
         });
         let domain = self.take("networkProfile.clusterDomain");
         let mut issuers = self.take_flag("--service-account-issuer");
-        // Kamaji's doesn't follow the domain, as ours does.
+        // Kamaji's default issuer ignores the cluster domain, whereas the operator's includes it.
         if issuers.is_empty() && domain.as_str().is_some_and(|domain| domain != "cluster.local") {
             issuers.push("https://kubernetes.default.svc.cluster.local".into());
         }
         let mut spec = json!({
             "version": self.take("kubernetes.version"),
-            "replicas": self.of_pods("replicas").as_i64().unwrap_or(2),
-            "imageRegistry": self.of_pods("registrySettings.registry"),
+            "replicas": self.take_deployment("replicas").as_i64().unwrap_or(2),
+            "imageRegistry": self.take_deployment("registrySettings.registry"),
             "network": {"serviceCIDRs": services, "podCIDRs": pods, "dnsDomain": domain},
             "expose": {"extraSANs": self.take("networkProfile.certSANs")},
             "serviceAccountIssuers": issuers,
             "tunnel": {"enabled": tunnel},
             "addons": {"coreDNS": {"enabled": dns}, "kubeProxy": {"enabled": proxy}},
             "pods": {
-                "nodeSelector": self.of_pods("nodeSelector"),
-                "nodeAffinity": self.of_pods("affinity.nodeAffinity"),
-                "tolerations": self.of_pods("tolerations"),
-                "runtimeClassName": self.of_pods("runtimeClassName"),
+                "nodeSelector": self.take_deployment("nodeSelector"),
+                "nodeAffinity": self.take_deployment("affinity.nodeAffinity"),
+                "tolerations": self.take_deployment("tolerations"),
+                "runtimeClassName": self.take_deployment("runtimeClassName"),
             },
         });
         self.carry_over_components(&mut spec);
         spec
     }
 
-    /// Kamaji runs the three in one pod, so its other containers go beside the API server.
+    /// Kamaji runs all three components in one pod. Its additional containers move to the API server's pod.
     fn carry_over_components(&mut self, spec: &mut Value) {
-        let (metadata, volumes) = (self.of_pods("podAdditionalMetadata"), self.of_pods("additionalVolumes"));
-        let (containers, first) = (self.of_pods("additionalContainers"), self.of_pods("additionalInitContainers"));
+        let (metadata, volumes) =
+            (self.take_deployment("podAdditionalMetadata"), self.take_deployment("additionalVolumes"));
+        let (containers, init_containers) =
+            (self.take_deployment("additionalContainers"), self.take_deployment("additionalInitContainers"));
         let joined = |list: Value| {
             Some(items(&list).iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
                 .filter(|it| !it.is_empty())
         };
-        let own_flags = [
-            // Its user may touch only its own prefix, and the store is shared.
+        let api_server_flags = [
+            // Compaction is off, because the etcd is shared and this tenant's etcd user may only access its own prefix.
             ("etcd-compaction-interval", Some("0".into())),
             ("enable-admission-plugins", joined(self.take("kubernetes.admissionControllers"))),
             ("kubelet-preferred-address-types", joined(self.take("kubernetes.kubelet.preferredAddressTypes"))),
         ];
         for component in COMPONENTS {
-            let (is_first, mounts) =
-                (component == COMPONENTS[0], self.of_pods(&format!("additionalVolumeMounts.{component}")));
-            let own = own_flags
+            let (is_api_server, mounts) =
+                (component == COMPONENTS[0], self.take_deployment(&format!("additionalVolumeMounts.{component}")));
+            let added = api_server_flags
                 .iter()
-                .filter(|_| is_first)
+                .filter(|_| is_api_server)
                 .filter_map(|(name, value)| Some(json!(format!("--{name}={}", value.as_ref()?))));
             let flag = |argument: &Value| argument.as_str().unwrap_or_default().trim_start_matches('-').to_string();
             let is_derived = |argument: &Value| DERIVED_FLAGS.split(' ').any(|start| flag(argument).starts_with(start));
-            let given = items(&self.of_pods(&format!("extraArgs.{component}")));
+            let given = items(&self.take_deployment(&format!("extraArgs.{component}")));
             let (dropped, given): (Vec<_>, Vec<_>) = given.into_iter().partition(is_derived);
-            let note = |argument| {
+            let warning = |argument| {
                 format!(
-                    "spec.{DEPLOYMENT}.extraArgs.{component}: --{} is left out, as the operator sets it",
+                    "spec.{DEPLOYMENT}.extraArgs.{component}: --{} is left out, because the operator sets it",
                     flag(argument)
                 )
             };
-            self.notes.extend(dropped.iter().map(note));
-            let arguments: Value = own.chain(given).collect();
-            let [containers, first] = [&containers, &first].map(|list| if is_first { items(list) } else { Vec::new() });
-            let others = containers.iter().chain(&first).flat_map(|container| items(&container["volumeMounts"]));
+            self.warnings.extend(dropped.iter().map(warning));
+            let arguments: Value = added.chain(given).collect();
+            let [containers, init_containers] =
+                [&containers, &init_containers].map(|list| if is_api_server { items(list) } else { Vec::new() });
+            let others =
+                containers.iter().chain(&init_containers).flat_map(|container| items(&container["volumeMounts"]));
             let used: Vec<Value> =
                 items(&mounts).into_iter().chain(others).map(|mount| mount["name"].clone()).collect();
             let volumes: Value = items(&volumes).into_iter().filter(|volume| used.contains(&volume["name"])).collect();
-            spec["resources"][component] = self.of_pods(&format!("resources.{component}"));
+            spec["resources"][component] = self.take_deployment(&format!("resources.{component}"));
             spec[component] = json!({"extraArgs": arguments, "overlay": {"metadata": metadata, "spec": {
                 "additionalVolumes": volumes,
                 "additionalContainers": containers,
-                "additionalInitContainers": first,
+                "additionalInitContainers": init_containers,
                 format!("{component}Container"): {"additionalVolumeMounts": mounts},
             }}});
         }
     }
 
-    /// The fields that say something and weren't taken, each as high up as it can be named.
-    pub fn left(&self) -> Vec<String> {
+    /// Returns the paths of the fields that are set but weren't converted. A deep field is reported by its parent.
+    pub fn unconverted(&self) -> Vec<String> {
         fn find(path: String, value: &Value, default: &Value, depth: usize) -> Vec<String> {
             let inner = |(name, field): (&String, _)| find(format!("{path}.{name}"), field, &default[name], depth + 1);
             match value.as_object().map(|fields| fields.iter().flat_map(inner).collect::<Vec<_>>()) {

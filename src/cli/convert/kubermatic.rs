@@ -1,7 +1,6 @@
-//! Kubermatic's JSON form of a NodeDeployment, as our resource.
+//! Converts a node deployment from the JSON of Kubermatic's API to a NodeDeployment resource.
 
 use anyhow::{Context, anyhow, bail, ensure};
-use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
@@ -19,27 +18,27 @@ pub fn convert_all(
     cluster: Option<&str>,
     namespace: Option<&str>,
 ) -> anyhow::Result<Vec<Value>> {
-    let schema = json!(NodeDeployment::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
+    let schema = schema::of_spec::<NodeDeployment>();
     let mut pools: Vec<Value> = Vec::new();
     for (file, values) in files {
         let inputs = values.into_iter().flat_map(|value| value.as_array().cloned().unwrap_or(vec![value]));
         for (index, input) in inputs.enumerate() {
-            let place = format!("{file}: node deployment {}", index + 1);
-            let (pool, notes) = convert(input, cluster, namespace, &schema).context(place.clone())?;
+            let location = format!("{file}: node deployment {}", index + 1);
+            let (pool, warnings) = convert(input, cluster, namespace, &schema).context(location.clone())?;
             let name = &pool["metadata"]["name"];
             ensure!(
                 pools.iter().all(|other| other["metadata"]["name"] != *name),
-                "{place}: name: {name} is there twice"
+                "{location}: name: {name} appears twice in the input"
             );
-            notes.iter().for_each(|note| terminal::tell(format!("warning: {file}: {name}: {note}")));
+            warnings.iter().for_each(|warning| terminal::tell(format!("warning: {file}: {name}: {warning}")));
             pools.push(pool);
         }
     }
-    ensure!(!pools.is_empty(), "the input holds no node deployment, and no TenantControlPlane");
+    ensure!(!pools.is_empty(), "the input contains no node deployment and no TenantControlPlane");
     Ok(pools)
 }
 
-/// Also returns what is left for a person to do.
+/// Returns the NodeDeployment, and warnings about what the user must still do.
 fn convert(
     input: Value,
     cluster: Option<&str>,
@@ -50,7 +49,7 @@ fn convert(
     let fields = input.as_object_mut().context("must be an object with name and spec")?;
     ensure!(
         !fields.contains_key("kind"),
-        "kind: this is a Kubernetes object already; give Kubermatic's form, with name and spec, or Kamaji's TenantControlPlane"
+        "kind: this is already a Kubernetes object; give a Kubermatic node deployment or a Kamaji TenantControlPlane"
     );
     fields.retain(|name, _| !OUTPUT_ONLY.contains(&name.as_str()));
     let text = json!({"type": "string"});
@@ -60,7 +59,7 @@ fn convert(
     let mut spec = input["spec"].take();
     let label = |key: &str| spec["template"]["labels"][key].as_str().map(String::from);
     let Some(cluster) = cluster.map(String::from).or(label("system/cluster")) else {
-        bail!("names no cluster; give --cluster-name");
+        bail!("has no system/cluster label; give --cluster-name");
     };
     (spec["projectID"], spec["clusterName"]) = (label("system/project").into(), cluster.as_str().into());
     drop_zero_values(&mut spec);
@@ -75,33 +74,34 @@ fn convert(
     let metadata = json!({"name": name, "namespace": namespace, "annotations": input["annotations"]});
     let mut pool = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "NodeDeployment", "metadata": metadata, "spec": spec});
     let resource: NodeDeployment = serde_path_to_error::deserialize(&pool).map_err(|error| anyhow!("{error}"))?;
-    let mut notes = match Plan::new(&resource) {
+    let mut warnings = match Plan::new(&resource) {
         Ok(plan) => plan.ignored,
         Err(problem) if problem.message.contains("spec.datacenter") => vec![problem.message],
         Err(problem) => return Err(problem.into()),
     };
-    notes.push(
+    warnings.push(
         "add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys, which Kubermatic keeps elsewhere".into(),
     );
     let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|it| !it.is_empty());
-    notes.push(match pinned {
-        Some(it) => format!("spec.template.versions.kubelet: it stays at {it}; remove it to follow the control plane"),
-        None => "spec.template.versions.kubelet: without it, each upgrade of the control plane replaces the machines; \
-                 set it to choose the time, as with Kubermatic"
-            .into(),
+    const FIELD: &str = "spec.template.versions.kubelet";
+    warnings.push(match pinned {
+        Some(version) => format!("{FIELD}: is pinned to {version}; remove it to follow the control plane's version"),
+        None => {
+            format!("{FIELD}: is unset, so each control plane upgrade replaces the machines; set it to choose when")
+        }
     });
-    notes.extend(differences(&pool["spec"]["template"]));
+    warnings.extend(differences(&pool["spec"]["template"]));
     if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
         for secret in ["rhelSubscriptionManagerPassword", "rhsmOfflineToken"] {
-            notes.retain(|note| !note.contains(secret));
-            let why = "left out, as it is a secret. Give it to machine-controller in its environment";
-            notes.extend(rhel.remove(secret).map(|_| format!("spec.template.operatingSystem.rhel.{secret}: {why}")));
+            warnings.retain(|warning| !warning.contains(secret));
+            let why = "is left out, because it is a secret. Pass it to machine-controller as an environment variable";
+            warnings.extend(rhel.remove(secret).map(|_| format!("spec.template.operatingSystem.rhel.{secret}: {why}")));
         }
     }
-    Ok((without_nulls(pool), notes))
+    Ok((without_nulls(pool), warnings))
 }
 
-/// Says where the same template gives other machines than it does with Kubermatic.
+/// Returns warnings for the fields that produce different machines here than in Kubermatic.
 fn differences(template: &Value) -> Vec<String> {
     let newly_used = [
         "cloud/anexia/disks",
@@ -113,17 +113,17 @@ fn differences(template: &Value) -> Vec<String> {
         "operatingSystem/flatcar/provisioningUtility",
     ];
     let given = newly_used.into_iter().filter(|path| template.pointer(&format!("/{path}")).is_some());
-    let note = |path: &str| {
-        format!("spec.template.{}: it takes effect here, and may have had none in Kubermatic", path.replace('/', "."))
+    let warning = |path: &str| {
+        format!("spec.template.{}: takes effect here, although Kubermatic may have ignored it", path.replace('/', "."))
     };
     let aws = &template["cloud"]["aws"];
     let encryption = (aws.is_object() && aws["ebsVolumeEncrypted"].is_null()).then(|| {
         "spec.template.cloud.aws.ebsVolumeEncrypted: volumes are encrypted here, unless you set it to false".into()
     });
-    given.map(note).chain(encryption).collect()
+    given.map(warning).chain(encryption).collect()
 }
 
-/// Kubermatic writes an unset field as its type's zero, which here could mean something or be refused.
+/// Kubermatic writes unset fields as zero values, which here could have a meaning or be rejected.
 fn drop_zero_values(spec: &mut Value) {
     let is_unset = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty) || *value == json!({});
     for part in ["/template/cloud", "/template/operatingSystem"] {
@@ -140,23 +140,23 @@ mod tests {
     use super::*;
     use crate::testing::yaml;
 
-    fn notes(template: &str) -> String {
-        let schema =
-            json!(NodeDeployment::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
+    fn warnings(template: &str) -> String {
+        let schema = schema::of_spec::<NodeDeployment>();
         let input =
             yaml(&format!("{{spec: {{replicas: 1, template: {{operatingSystem: {{ubuntu: {{}}}}, {template}}}}}}}"));
         convert(input, Some("c"), None, &schema).unwrap().1.join("\n")
     }
 
     #[test]
-    fn what_differs_from_kubermatic_is_named() {
-        let usual = notes("cloud: {aws: {instanceType: a}}");
+    fn differences_from_kubermatic_are_reported() {
+        let usual = warnings("cloud: {aws: {instanceType: a}}");
         assert!(usual.contains("volumes are encrypted here") && usual.contains("replaces the machines"), "{usual}");
-        let chosen = notes("cloud: {aws: {instanceType: a, ebsVolumeEncrypted: false}}, versions: {kubelet: 1.34.3}");
+        let chosen =
+            warnings("cloud: {aws: {instanceType: a, ebsVolumeEncrypted: false}}, versions: {kubelet: 1.34.3}");
         assert!(!chosen.contains("encrypted here") && !chosen.contains("replaces the machines"), "{chosen}");
         assert!(
-            notes("cloud: {azure: {size: a, assignAvailabilitySet: false}}")
-                .contains("assignAvailabilitySet: it takes")
+            warnings("cloud: {azure: {size: a, assignAvailabilitySet: false}}")
+                .contains("assignAvailabilitySet: takes effect")
         );
     }
 }

@@ -1,4 +1,4 @@
-//! `matryoshka convert`: other projects' resources, as ours.
+//! `matryoshka convert`: converts other projects' resources to matryoshka's.
 
 mod kamaji;
 mod kamaji_defaults;
@@ -14,14 +14,14 @@ use super::{Output, documents, object_name};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Kamaji: give each TenantControlPlane with its status, its DataStore and its namespace's Secrets, as from
+Kamaji: pass each TenantControlPlane with its status, its DataStore and its namespace's Secrets. To export them:
   kubectl get tenantcontrolplanes,datastores,secrets -n NAMESPACE -o yaml
-The output is a ControlPlane NAME-hosted that imports it, and two Secrets with its keys.
+The output is a ControlPlane named NAME-hosted that imports the tenant, and two Secrets with its keys.
 
-Kubermatic: give a node deployment as its API takes or returns it, or a list of them. That form lacks what \
-Kubermatic keeps elsewhere, so add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys to the result.
+Kubermatic: pass a node deployment in the format of Kubermatic's API, or a list of them. Kubermatic stores some \
+settings elsewhere, so add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys to the result.
 
-Whatever isn't carried over, or behaves differently here, is named on standard error.")]
+Fields that aren't converted, or that behave differently here, are reported on standard error.")]
 pub struct Arguments {
     /// A JSON or YAML file, a directory of them, or - for standard input. May be repeated.
     #[arg(short, long = "filename", required = true, value_name = "FILE")]
@@ -33,18 +33,18 @@ pub struct Arguments {
     output: Output,
 }
 
-fn is_of_kamaji(value: &Value) -> bool {
+fn is_kamaji_object(value: &Value) -> bool {
     value["apiVersion"].as_str().is_some_and(|text| text.starts_with("kamaji.clastix.io/"))
-        || value["items"].as_array().is_some_and(|items| items.iter().any(is_of_kamaji))
+        || value["items"].as_array().is_some_and(|items| items.iter().any(is_kamaji_object))
 }
 
 pub fn run(arguments: &Arguments, namespace: Option<&str>) -> anyhow::Result<()> {
     let files =
         arguments.files.iter().map(|path| documents::read_values(path)).collect::<anyhow::Result<Vec<_>>>()?.concat();
-    if !files.iter().flat_map(|(_, values)| values).any(is_of_kamaji) {
+    if !files.iter().flat_map(|(_, values)| values).any(is_kamaji_object) {
         return arguments.output.print(&kubermatic::convert_all(files, arguments.cluster_name.as_deref(), namespace)?);
     }
-    ensure!(arguments.cluster_name.is_none(), "--cluster-name is for Kubermatic's node deployments; drop it");
+    ensure!(arguments.cluster_name.is_none(), "--cluster-name only applies to Kubermatic input; remove it");
     let mut all = Vec::new();
     for (file, values) in files {
         all.extend(documents::objects(&file, values).context(file)?);

@@ -1,4 +1,4 @@
-//! Whether the host can run control planes.
+//! Checks whether the host cluster can run control planes.
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -10,29 +10,28 @@ use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Finding, Findings, PATIENCE};
+use super::{CHECK_TIMEOUT, Finding, Findings};
 use crate::{api::GROUP, cli::host::Host};
 
-const GATEWAY: &str = "app.kubernetes.io/name=matryoshka-gateway";
+const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=matryoshka-gateway";
 
-/// False if no control plane can be read. `for_new_ones` adds what only making one needs.
-pub async fn examine(host: &Host, for_new_ones: bool, findings: &mut Findings) -> bool {
-    if !(findings.check("host", version(host)).await && findings.check("kinds", kinds(host)).await) {
+/// Returns false if control planes can't be read at all. `for_create` adds the checks for creating a control plane.
+pub async fn check(host: &Host, for_create: bool, findings: &mut Findings) -> bool {
+    if !(findings.check("host", version(host)).await && findings.check("kinds", crds(host)).await) {
         return false;
     }
     findings.check("operator", operator(host)).await;
-    // Most hosts have none, and most tenants may not look.
-    if let Ok(Ok(services)) =
-        timeout(PATIENCE, Api::<Service>::all(host.client.clone()).list(&ListParams::default().labels(GATEWAY))).await
-    {
+    // Errors are ignored, because most host clusters have no gateway, and most tenants may not list all Services.
+    let (api, labels) = (Api::<Service>::all(host.client.clone()), ListParams::default().labels(GATEWAY_SELECTOR));
+    if let Ok(Ok(services)) = timeout(CHECK_TIMEOUT, api.list(&labels)).await {
         for service in services {
             findings.check("gateway", gateway(host, service)).await;
         }
     }
     findings.check("host's nodes", nodes(host)).await;
-    if for_new_ones {
+    if for_create {
         findings.check("storage", storage(host)).await;
-        findings.check("rights", rights(host)).await;
+        findings.check("rights", permissions(host)).await;
         findings.check("namespace", namespace(host)).await;
     }
     true
@@ -48,17 +47,18 @@ async fn version(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn kinds(host: &Host) -> anyhow::Result<Finding> {
+async fn crds(host: &Host) -> anyhow::Result<Finding> {
     let served = match host.client.list_api_group_resources(&format!("{GROUP}/v1alpha1")).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
-        answer => answer?.resources,
+        response => response?.resources,
     };
     let mut missing = Vec::from(crate::api::kind_names());
     missing.retain(|kind| !served.iter().any(|resource| resource.kind == *kind));
     Ok(match missing.is_empty() {
-        true => Finding::good("all are installed"),
+        true => Finding::good("all CRDs are installed"),
         false => {
-            Finding::bad(format!("the host lacks {}", missing.join(", ")), "install or upgrade the matryoshka chart")
+            let message = format!("the host cluster has no CRDs for {}", missing.join(", "));
+            Finding::bad(message, "install or upgrade the matryoshka chart")
         }
     })
 }
@@ -68,7 +68,7 @@ async fn operator(host: &Host) -> anyhow::Result<Finding> {
     let all = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
     let serves_here = |deployment: &&Deployment| {
         let containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
-        let flags = containers.flat_map(|each| &each.args).flatten().filter_map(|flag| flag.split_once('='));
+        let flags = containers.flat_map(|container| &container.args).flatten().filter_map(|flag| flag.split_once('='));
         let watched = flags.filter(|(name, _)| ["--namespace", "--namespaces"].contains(name));
         let watched: Vec<&str> = watched.flat_map(|(_, names)| names.split(',')).collect();
         watched.is_empty() || watched.contains(&host.namespace.as_str())
@@ -77,7 +77,7 @@ async fn operator(host: &Host) -> anyhow::Result<Finding> {
         let message = format!("no release of the chart serves namespace {:?}", host.namespace);
         return Ok(Finding::bad(
             message,
-            "install the chart or add to its watchNamespaces, unless you run `matryoshka operator` some other way",
+            "install the chart, or add this namespace to its watchNamespaces. Ignore this if you don't use Helm",
         ));
     };
     let (name, namespace) = (deployment.name_any(), deployment.namespace().unwrap_or_default());
@@ -100,11 +100,11 @@ async fn gateway(host: &Host, service: Service) -> anyhow::Result<Finding> {
         (true, true) => Finding::good(format!("{namespace}/{name} is running")),
         (_, false) => Finding::warning(
             format!("Service {namespace}/{name} has no address"),
-            "give the host a load balancer, or set the chart's gateway.service.type=NodePort",
+            "install a load balancer controller in the host cluster, or set the chart's gateway.service.type=NodePort",
         ),
         (false, true) => Finding::warning(
             format!("{namespace}/{name} has no ready pod"),
-            format!("see: kubectl -n {namespace} describe deployment,pods -l {GATEWAY}"),
+            format!("see: kubectl -n {namespace} describe deployment,pods -l {GATEWAY_SELECTOR}"),
         ),
     })
 }
@@ -116,16 +116,16 @@ pub fn is_node_ready(node: &Node) -> bool {
 
 async fn nodes(host: &Host) -> anyhow::Result<Finding> {
     let all = Api::<Node>::all(host.client.clone()).list(&ListParams::default().limit(500)).await?;
-    let takes_pods = |node: &&Node| {
+    let is_schedulable = |node: &&Node| {
         let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
         is_node_ready(node) && taints.all(|taint| taint.effect == "PreferNoSchedule")
     };
-    Ok(match all.iter().filter(takes_pods).count() {
+    Ok(match all.iter().filter(is_schedulable).count() {
         0 if all.iter().any(is_node_ready) => {
-            Finding::warning("all have taints", "give each part tolerations in its overlay")
+            Finding::warning("all ready nodes have taints", "add tolerations to each component's overlay")
         }
-        0 => Finding::bad("none is ready", "add a node; see: kubectl describe nodes"),
-        count => Finding::good(format!("{count} of {} can take pods", all.items.len())),
+        0 => Finding::bad("no node is ready", "add a node; see: kubectl describe nodes"),
+        count => Finding::good(format!("{count} of {} nodes can run pods", all.items.len())),
     })
 }
 
@@ -136,26 +136,29 @@ async fn storage(host: &Host) -> anyhow::Result<Finding> {
     };
     Ok(match all.iter().find(is_default) {
         Some(class) if class.allow_volume_expansion == Some(true) => {
-            Finding::good(format!("the default class is {}", class.name_any()))
+            Finding::good(format!("the default StorageClass is {}", class.name_any()))
         }
-        Some(class) => Finding::good(format!("the default class is {}, whose volumes can't grow", class.name_any())),
+        Some(class) => {
+            Finding::good(format!("the default StorageClass is {}; its volumes can't grow", class.name_any()))
+        }
         None => Finding::bad(
-            "the host has no default StorageClass",
-            "make one the default, or set storageClassName or ephemeral in each spec.etcd.managed.storage",
+            "the host cluster has no default StorageClass",
+            "mark a StorageClass as the default, or set storageClassName or ephemeral in spec.etcd.managed.storage",
         ),
     })
 }
 
-async fn rights(host: &Host) -> anyhow::Result<Finding> {
-    let wish = json!({"namespace": host.namespace, "group": GROUP, "resource": "controlplanes", "verb": "create"});
+async fn permissions(host: &Host) -> anyhow::Result<Finding> {
+    let attributes =
+        json!({"namespace": host.namespace, "group": GROUP, "resource": "controlplanes", "verb": "create"});
     let review: SelfSubjectAccessReview =
-        serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": wish}}))?;
-    let answer = Api::all(host.client.clone()).create(&Default::default(), &review).await?;
-    Ok(match answer.status.is_some_and(|status| status.allowed) {
+        serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
+    let response = Api::all(host.client.clone()).create(&Default::default(), &review).await?;
+    Ok(match response.status.is_some_and(|status| status.allowed) {
         true => Finding::good(format!("you may create control planes in {:?}", host.namespace)),
         false => Finding::bad(
             format!("you may not create control planes in {:?}", host.namespace),
-            "ask for the role edit there",
+            "ask an administrator for the edit role in that namespace",
         ),
     })
 }
@@ -164,7 +167,7 @@ async fn namespace(host: &Host) -> anyhow::Result<Finding> {
     let name = &host.namespace;
     Ok(match Api::<Namespace>::all(host.client.clone()).get_opt(name).await? {
         Some(found) if found.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),
-        Some(_) => Finding::bad(format!("{name:?} is being deleted"), "choose another with -n"),
+        Some(_) => Finding::bad(format!("{name:?} is being deleted"), "choose another namespace with -n"),
         None => Finding::bad(format!("{name:?} doesn't exist"), format!("run: kubectl create namespace {name}")),
     })
 }

@@ -12,18 +12,18 @@ use super::{
     Format,
     host::Host,
     object_name,
-    terminal::{self, Mark, plain, table},
+    terminal::{self, Mark, sanitize, table},
 };
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if a check fails. One that you lack the rights for is skipped.")]
+#[command(after_help = "The exit status is 1 if a check fails. Checks that you lack permission for are skipped.")]
 pub struct Arguments {
-    /// A control plane to check, after the host.
+    /// Also check this control plane.
     #[arg(value_parser = object_name)]
     name: Option<String>,
-    /// Print the findings as data.
+    /// Print the results as YAML or JSON.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -32,29 +32,33 @@ pub struct Arguments {
 struct Finding {
     state: Mark,
     message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cure: Option<String>,
+    #[serde(rename = "cure", skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
 }
 
 impl Finding {
+    fn new(state: Mark, message: impl Into<String>) -> Self {
+        Self { state, message: message.into(), fix: None }
+    }
+
     fn good(message: impl Into<String>) -> Self {
-        Self { state: Mark::Good, message: message.into(), cure: None }
+        Self::new(Mark::Good, message)
     }
 
-    fn warning(message: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { state: Mark::Warning, message: message.into(), cure: Some(cure.into()) }
+    fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { state: Mark::Warning, message: message.into(), fix: Some(fix.into()) }
     }
 
-    fn bad(message: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { state: Mark::Bad, ..Self::warning(message, cure) }
+    fn bad(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { state: Mark::Bad, ..Self::warning(message, fix) }
     }
 }
 
 #[derive(Default, Serialize)]
-struct Findings(Vec<Checked>);
+struct Findings(Vec<CheckResult>);
 
 #[derive(Serialize)]
-struct Checked {
+struct CheckResult {
     check: String,
     #[serde(flatten)]
     finding: Finding,
@@ -62,20 +66,18 @@ struct Checked {
 
 impl Findings {
     fn add(&mut self, check: &str, finding: Finding) {
-        self.0.push(Checked { check: check.into(), finding });
+        self.0.push(CheckResult { check: check.into(), finding });
     }
 
-    /// False if it failed.
+    /// Runs a check and records its result. Returns false if the check failed.
     async fn check(&mut self, check: &str, work: impl Future<Output = anyhow::Result<Finding>>) -> bool {
-        let late = |_| Err(anyhow::anyhow!("no answer in {} s", PATIENCE.as_secs()));
-        let finding = tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(late).unwrap_or_else(|error| {
-            let is_forbidden = matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403);
-            match is_forbidden {
-                true => {
-                    Finding { state: Mark::Skipped, message: "you lack the rights to check this".into(), cure: None }
-                }
-                false => Finding { state: Mark::Bad, message: super::describe(&error), cure: None },
+        let timed_out = |_| Err(anyhow::anyhow!("timed out after {} s", CHECK_TIMEOUT.as_secs()));
+        let result = tokio::time::timeout(CHECK_TIMEOUT, work).await.unwrap_or_else(timed_out);
+        let finding = result.unwrap_or_else(|error| match error.downcast_ref() {
+            Some(kube::Error::Api(status)) if status.code == 403 => {
+                Finding::new(Mark::Skipped, "you lack permission to check this")
             }
+            _ => Finding::new(Mark::Bad, super::describe(&error)),
         });
         let has_passed = finding.state != Mark::Bad;
         self.add(check, finding);
@@ -83,9 +85,9 @@ impl Findings {
     }
 
     fn text(&self) -> String {
-        let rows = self.0.iter().flat_map(|Checked { check, finding }| {
-            let cure = finding.cure.as_ref().map(|cure| vec![String::new(), format!("→ {}", plain(cure))]);
-            [vec![format!("{} {check}", finding.state), plain(&finding.message)]].into_iter().chain(cure)
+        let rows = self.0.iter().flat_map(|CheckResult { check, finding }| {
+            let fix = finding.fix.as_ref().map(|fix| vec![String::new(), format!("→ {}", sanitize(fix))]);
+            [vec![format!("{} {check}", finding.state), sanitize(&finding.message)]].into_iter().chain(fix)
         });
         table(&rows.collect::<Vec<_>>())
     }
@@ -93,9 +95,9 @@ impl Findings {
 
 pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
-    let is_usable = host::examine(&host, arguments.name.is_none(), &mut findings).await;
+    let is_usable = host::check(&host, arguments.name.is_none(), &mut findings).await;
     if let Some(name) = arguments.name.filter(|_| is_usable) {
-        tenant::examine(&host, &host.control_plane(&name).await?, &mut findings).await;
+        tenant::check(&host, &host.control_plane(&name).await?, &mut findings).await;
     }
     match arguments.output {
         Some(format) => format.print_one(&json!({"checks": findings}))?,

@@ -1,7 +1,7 @@
-//! `matryoshka render`: the operator's planning, with files in place of a cluster.
+//! `matryoshka render`: runs the operator's planning code on files instead of a cluster.
 
+mod cluster;
 mod products;
-mod world;
 
 use std::path::PathBuf;
 
@@ -9,9 +9,9 @@ use super::{Output, Platform, documents, schema};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Secrets, ConfigMaps and ControlPlaneClasses are taken from the same input, and other kinds are passed over. The output holds Secrets. \
-Keys are new on every run, unless the input has the Secrets of an earlier one. \
---namespace is given to objects that name none.")]
+Secrets, ConfigMaps and ControlPlaneClasses are read from the same input. Kinds of other projects are ignored. \
+The output contains Secrets. Keys are generated on every run, unless the input includes the Secrets of an earlier run. \
+--namespace applies to objects that have no namespace.")]
 pub struct Arguments {
     /// A YAML or JSON file, a directory of them, or - for standard input. May be repeated.
     #[arg(short, long = "filename", required = true, value_name = "FILE")]
@@ -27,7 +27,7 @@ pub fn run(arguments: Arguments, namespace: Option<&str>) -> anyhow::Result<()> 
     for path in &arguments.files {
         documents.extend(documents::read(path)?);
     }
-    let rendered = world::render(documents, namespace, &arguments.platform.into())?;
+    let rendered = cluster::render(documents, namespace, &arguments.platform.into())?;
     for warning in &rendered.warnings {
         eprintln!("warning: {warning}");
     }

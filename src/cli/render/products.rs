@@ -3,7 +3,7 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::world::View;
+use super::cluster::View;
 use crate::{
     api::{
         matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Platform},

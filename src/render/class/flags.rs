@@ -6,39 +6,40 @@ use super::{get, set};
 use crate::{api::matryoshka::Platform, render::flags};
 
 /// The parts of a spec that have `extraArgs`.
-const PARTS: [&str; 5] = ["apiServer", "controllerManager", "scheduler", "etcd.managed", "addons.kubeProxy"];
+const COMPONENTS: [&str; 5] = ["apiServer", "controllerManager", "scheduler", "etcd.managed", "addons.kubeProxy"];
 
-fn texts(list: &Value) -> Vec<String> {
+fn strings(list: &Value) -> Vec<String> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect()
 }
 
-/// Adds the flags of `defaults` to `own`, which holds no locked field. An empty list still replaces the class's.
+/// Adds the class's flags in `defaults` to the tenant's spec `own`, from which locked fields are already removed. An
+/// empty list in `own` still replaces the class's list.
 pub fn merge(defaults: &Value, own: &mut Value) {
-    for part in PARTS {
-        let [extra, remove] = ["extraArgs", "removeArgs"].map(|field| format!("{part}.{field}"));
+    for component in COMPONENTS {
+        let [extra, remove] = ["extraArgs", "removeArgs"].map(|field| format!("{component}.{field}"));
         let is_emptied = |path: &str| get(own, path).as_array().is_some_and(Vec::is_empty);
-        let (inherited, removed) = (texts(get(defaults, &extra)), texts(get(own, &remove)));
+        let (inherited, removed) = (strings(get(defaults, &extra)), strings(get(own, &remove)));
         let changes_flags = !get(own, &extra).is_null() || !removed.is_empty();
         if changes_flags && !inherited.is_empty() && !is_emptied(&extra) {
-            let merged = flags::merge_arguments(&inherited, &texts(get(own, &extra)), &removed);
+            let merged = flags::merge_arguments(&inherited, &strings(get(own, &extra)), &removed);
             set(own, &extra, merged.into());
         }
         if !removed.is_empty() {
-            let inherited = texts(get(defaults, &remove)).into_iter().filter(|name| !removed.contains(name));
+            let inherited = strings(get(defaults, &remove)).into_iter().filter(|name| !removed.contains(name));
             set(own, &remove, inherited.chain(removed.clone()).collect());
         }
     }
 }
 
 impl Platform {
-    /// The part and the name of each flag of the class's that a tenant's `removeArgs` leaves out.
+    /// Returns the component and name of each class flag that a tenant may remove with `removeArgs`.
     pub fn removable_flags(&self) -> impl Iterator<Item = (&'static str, String)> {
         let defaults = Value::from(self.defaults.clone());
-        let is_open = |path: &String| self.merges_flags && !super::covers(&self.locked, path);
-        PARTS.into_iter().flat_map(move |part| {
-            let path = Some(format!("{part}.extraArgs")).filter(is_open);
-            let arguments = path.map(|path| texts(get(&defaults, &path))).unwrap_or_default();
-            arguments.into_iter().map(move |argument| (part, flags::name_of(&argument)))
+        let is_unlocked = |path: &String| self.merges_flags && !super::covers(&self.locked, path);
+        COMPONENTS.into_iter().flat_map(move |component| {
+            let path = Some(format!("{component}.extraArgs")).filter(is_unlocked);
+            let arguments = path.map(|path| strings(get(&defaults, &path))).unwrap_or_default();
+            arguments.into_iter().map(move |argument| (component, flags::name_of(&argument)))
         })
     }
 }

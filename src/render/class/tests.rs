@@ -21,25 +21,26 @@ fn complete(platform: &Platform, given: &str) -> (Value, Vec<String>) {
 }
 
 #[test]
-fn a_tenant_leaves_its_classes_shared_etcd_unless_that_is_locked() {
+fn a_tenant_can_opt_out_of_the_shared_etcd_of_its_class_unless_locked() {
     let store = |locked: &str, given: &str| {
         let platform = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{locked}]"), None);
-        let (whole, overruled) = complete(&platform, given);
-        (whole["etcd"].as_object().unwrap().keys().cloned().collect::<String>(), overruled.len())
+        let (effective, overruled) = complete(&platform, given);
+        (effective["etcd"].as_object().unwrap().keys().cloned().collect::<String>(), overruled.len())
     };
     assert_eq!(store("", ""), ("shared".into(), 0));
     assert_eq!(store("", "etcd: {managed: {}}"), ("managed".into(), 0));
     let first = offered("defaults: {etcd: {shared: {name: pool}}}", None);
     for lock in ["etcd.managed.replicas", "etcd.shared", "etcd"] {
         let later = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{lock}]"), Some(&first));
-        assert!(complete(&later, "etcd: {managed: {replicas: 3}}").0["etcd"]["shared"].is_null(), "{lock} moves it");
+        let spec = complete(&later, "etcd: {managed: {replicas: 3}}").0;
+        assert!(spec["etcd"]["shared"].is_null(), "locking {lock} moves the tenant to the shared etcd");
     }
     assert_eq!(store("etcd.shared", "etcd: {managed: {replicas: 3}}"), ("shared".into(), 1));
     assert_eq!(store("etcd.shared", "etcd: {external: {servers: [a]}}"), ("shared".into(), 1));
 }
 
 #[test]
-fn a_class_is_chosen_by_name_then_as_the_default_and_is_never_lost() {
+fn the_named_class_wins_then_the_default_then_the_previous_one() {
     let all = [
         class("a", "default: true"),
         class("closed", "default: true, namespaces: [team]"),
@@ -65,7 +66,7 @@ fn a_class_is_chosen_by_name_then_as_the_default_and_is_never_lost() {
 }
 
 #[test]
-fn maps_merge_and_the_tenant_wins_even_with_false_or_nothing() {
+fn maps_merge_and_the_tenant_wins_even_with_false_or_an_empty_list() {
     let platform = offered(
         "defaults: {pods: {nodeSelector: {a: b}, tolerations: [{key: k}]}, etcd: {managed: {storage: {ephemeral: true}}},
          backup: {keep: 3, store: {s3: {bucket: b}}}}",
@@ -79,17 +80,17 @@ fn maps_merge_and_the_tenant_wins_even_with_false_or_nothing() {
 }
 
 #[test]
-fn a_lock_holds_against_every_other_way_and_names_its_class() {
+fn a_lock_cannot_be_bypassed_and_its_warning_names_the_class() {
     let platform = offered(
         "defaults: {imageRegistry: m.test, pods: {priorityClassName: low}}, locked: [imageRegistry, pods, resources.etcd]",
         None,
     );
-    let (whole, overruled) = complete(
+    let (effective, overruled) = complete(
         &platform,
         "imageRegistry: m.test, pods: {priorityClassName: high}, apiServer: {image: mine, overlay: {spec: {nodeName: n, hostname: h}}},
          etcd: {managed: {overlay: {spec: {etcdContainer: {resources: {limits: {cpu: 9}}}}}}}",
     );
-    assert_eq!(whole, complete(&platform, "apiServer: {overlay: {spec: {hostname: h}}}").0);
+    assert_eq!(effective, complete(&platform, "apiServer: {overlay: {spec: {hostname: h}}}").0);
     let fields = overruled.iter().map(|text| text.strip_suffix(": ControlPlaneClass \"c\" locks it").unwrap());
     assert_eq!(
         fields.collect::<Vec<_>>().join(" "),
@@ -122,17 +123,17 @@ fn a_tenants_flags_merge_with_those_of_its_class() {
 }
 
 #[test]
-fn removing_a_flag_of_the_class_is_no_mistake() {
+fn removing_a_flag_of_the_class_gives_no_warning() {
     let platform = offered("defaults: {scheduler: {extraArgs: [--profiling]}}", None);
     let (own, settings) = ("scheduler: {removeArgs: [profiling, other]}", Settings::default());
-    let (whole, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
-    let mut plan = crate::render::control_plane::Plan::new(&whole, None, &settings).unwrap();
+    let (effective, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
+    let mut plan = crate::render::control_plane::Plan::new(&effective, None, &settings).unwrap();
     plan.stand_on(&platform, overruled);
     assert_eq!(plan.ignored, ["spec.scheduler.removeArgs: we set no flag \"other\" here"]);
 }
 
 #[test]
-fn a_lock_within_the_audit_log_leaves_it_on() {
+fn locking_an_audit_field_keeps_auditing_enabled() {
     assert_eq!(complete(&offered("locked: [audit.webhook]", None), "audit: {webhook: {url: a}}").0["audit"], json!({}));
 }
 
@@ -148,7 +149,7 @@ fn an_import_is_refused_rather_than_overruled_and_a_bad_default_names_its_class(
 }
 
 #[test]
-fn a_change_to_keeping_the_data_needs_no_turn() {
+fn a_change_to_retain_applies_without_waiting_for_a_rollout() {
     let [deleting, keeping] =
         ["Delete", "Retain"].map(|policy| offered(&format!("defaults: {{deletionPolicy: {policy}}}"), None));
     for (mut taken, next) in [(deleting.clone(), &keeping), (keeping.clone(), &deleting)] {
@@ -158,7 +159,7 @@ fn a_change_to_keeping_the_data_needs_no_turn() {
 }
 
 #[test]
-fn etcd_follows_the_platform_by_patches_alone() {
+fn etcd_takes_only_patch_versions_from_the_class() {
     let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
     let patched = offered(&with("3.5.26"), Some(&offered(&with("3.5.16"), None)));
     let later = offered(&with("3.6.4"), Some(&patched));
@@ -207,7 +208,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn no_run_of_edits_changes_what_is_fixed(own in any_spec(), classes in prop::collection::vec(any_class(), 2..5)) {
+    fn class_edits_never_change_fixed_fields(own in any_spec(), classes in prop::collection::vec(any_class(), 2..5)) {
         let fixed = |platform: &Platform| FIXED.map(|path| get(&complete(platform, &own).0, path).clone());
         let mut platform = offered(&classes[0], None);
         prop_assert_eq!(&offered(&classes[0], Some(&platform)), &platform);

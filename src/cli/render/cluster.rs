@@ -1,5 +1,5 @@
-//! Plays the cluster: holds the input's Secrets and ConfigMaps, and renders each resource once
-//! those that it reads are there.
+//! An in-memory stand-in for the cluster. It holds the input's Secrets and ConfigMaps, and renders each resource once
+//! the ones that the resource reads exist.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,23 +40,23 @@ pub struct Rendered {
 }
 
 pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Settings) -> anyhow::Result<Rendered> {
-    let mut world = World::default();
-    let mut resources = world.admit(documents, namespace)?;
-    // The children in an earlier output are rendered through their parents.
-    resources.retain(|each| !world.writers.contains_key(&writer_identity(&each.object)));
-    if !world.classes.is_empty() && resources.iter().all(|each| each.text("/kind") != "ControlPlane") {
-        world.rendered.warnings.push("a class is checked in full only beside a ControlPlane; add one".into());
+    let mut cluster = FakeCluster::default();
+    let mut resources = cluster.load(documents, namespace)?;
+    // If the input includes earlier output, skip the child resources: their parents render them again.
+    resources.retain(|document| !cluster.writers.contains_key(&writer_identity(&document.object)));
+    if !cluster.classes.is_empty() && resources.iter().all(|document| document.text("/kind") != "ControlPlane") {
+        cluster.rendered.warnings.push("to validate a ControlPlaneClass fully, add a ControlPlane to the input".into());
     }
     if resources.is_empty() {
-        world.rendered.warnings.push(format!("the input holds no resource of {GROUP}"));
+        cluster.rendered.warnings.push(format!("the input has no resource of the API group {GROUP}"));
     }
-    // All Secrets come before any pod, so that a pod's optional Secret counts if it is made here.
+    // All Secrets are rendered before any workload, so that a pod sees an optional Secret that is also rendered here.
     let mut waiting = std::mem::take(&mut resources);
     while !waiting.is_empty() {
         let (before, mut missing) = (resources.len(), None);
         for document in std::mem::take(&mut waiting) {
-            let product = products::secrets(&world.view(&document.object), settings);
-            match product.and_then(|product| world.store(&document, product)) {
+            let product = products::secrets(&cluster.view(&document.object), settings);
+            match product.and_then(|product| cluster.store(&document, product)) {
                 Ok(children) => {
                     waiting.extend(children);
                     resources.push(document);
@@ -71,12 +71,12 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
         missing.filter(|_| resources.len() == before).map_or(Ok(()), Err)?;
     }
     for document in resources {
-        let product = products::workload(&world.view(&document.object), settings);
+        let product = products::workload(&cluster.view(&document.object), settings);
         product
-            .and_then(|product| world.store(&document, product))
+            .and_then(|product| cluster.store(&document, product))
             .map_err(|problem| anyhow!("{document}: {problem}"))?;
     }
-    Ok(world.rendered)
+    Ok(cluster.rendered)
 }
 
 /// Kind, namespace and name.
@@ -94,40 +94,40 @@ fn writer_identity(object: &Value) -> Identity {
 }
 
 #[derive(Default)]
-struct World {
+struct FakeCluster {
     files: BTreeMap<Identity, Files>,
-    /// `Kind/name` for each object, or None for one that isn't ours.
+    /// The `Kind/name` of the resource that wrote each object, or `None` if the user supplied the object.
     writers: BTreeMap<Identity, Option<String>>,
     classes: Vec<Class>,
     rendered: Rendered,
 }
 
-impl World {
+impl FakeCluster {
     /// Validates the input, keeps its Secrets and ConfigMaps, and returns its resources.
-    fn admit(&mut self, documents: Vec<Document>, namespace: Option<&str>) -> anyhow::Result<Vec<Document>> {
+    fn load(&mut self, documents: Vec<Document>, namespace: Option<&str>) -> anyhow::Result<Vec<Document>> {
         let schemas = schemas(&documents);
         let mut resources = Vec::new();
         for mut document in documents {
             let (api_version, kind) = (document.text("/apiVersion"), document.text("/kind"));
-            let is_ours = api_version.split('/').next() == Some(GROUP);
+            let is_matryoshka = api_version.split('/').next() == Some(GROUP);
             let Some((wanted, schema)) =
-                schemas.get(kind).filter(|(wanted, _)| is_ours || wanted != "v1" || api_version == "v1")
+                schemas.get(kind).filter(|(wanted, _)| is_matryoshka || wanted != "v1" || api_version == "v1")
             else {
-                ensure!(!is_ours, "{document}: kind: must be one of {}", api::kind_names().join(", "));
+                ensure!(!is_matryoshka, "{document}: kind: must be one of {}", api::kind_names().join(", "));
                 continue;
             };
             ensure!(api_version == wanted, "{document}: apiVersion: must be {wanted}");
-            self.admit_one(&mut document, schema, namespace).map_err(|problem| anyhow!("{document}: {problem}"))?;
+            self.load_one(&mut document, schema, namespace).map_err(|problem| anyhow!("{document}: {problem}"))?;
             if document.text("/kind") == CLASS_KIND {
                 let spec = serde_json::from_value(document.object["spec"].clone()).unwrap_or_default();
                 self.classes.push(Class { name: document.text("/metadata/name").into(), spec });
             }
-            resources.extend(is_ours.then_some(document));
+            resources.extend(is_matryoshka.then_some(document));
         }
         Ok(resources)
     }
 
-    fn admit_one(&mut self, document: &mut Document, schema: &Value, namespace: Option<&str>) -> Result<(), Problem> {
+    fn load_one(&mut self, document: &mut Document, schema: &Value, namespace: Option<&str>) -> Result<(), Problem> {
         document.object.as_object_mut().map(|fields| fields.remove("status"));
         schema::check(&mut document.object, schema, "")?;
         names::check_object_name("metadata.name", document.text("/metadata/name"))?;
@@ -137,16 +137,16 @@ impl World {
         let (object, id) = (&document.object, identity(&document.object));
         let writer = object["metadata"]["annotations"][WRITER_ANNOTATION].as_str().map(String::from);
         if self.writers.insert(id, writer).is_some() {
-            return Err(Problem::invalid("metadata.name", "the input holds this object twice; remove one"));
+            return Err(Problem::invalid("metadata.name", "the input contains this object twice; remove one copy"));
         }
-        self.hold_files(object)
+        self.store_files(object)
     }
 
     fn view<'a>(&'a self, resource: &'a Value) -> View<'a> {
-        View { world: self, resource, id: identity(resource) }
+        View { cluster: self, resource, id: identity(resource) }
     }
 
-    /// Returns the objects that are resources themselves.
+    /// Stores the rendered objects, and returns those that are matryoshka resources and must be rendered next.
     fn store(&mut self, document: &Document, product: Product) -> Result<Vec<Document>, Problem> {
         let (kind, _, name) = identity(&document.object);
         let (writer, mut children) = (format!("{kind}/{name}"), Vec::new());
@@ -154,21 +154,21 @@ impl World {
             object["metadata"]["annotations"][WRITER_ANNOTATION] = writer.as_str().into();
             let id = identity(&object);
             self.view(&document.object).check_free(&id.0, &id.2)?;
-            self.hold_files(&object)?;
+            self.store_files(&object)?;
             self.writers.insert(id, Some(writer.clone()));
             children.extend(
                 object["apiVersion"].as_str().filter(|text| text.starts_with(GROUP)).map(|_| document.child(&object)),
             );
             self.rendered.objects.push(object);
         }
-        // A parent speaks for its children.
+        // A child's warnings would only repeat its parent's.
         if writer_identity(&document.object).0.is_empty() {
             self.rendered.warnings.extend(product.ignored.iter().map(|field| format!("{document}: {field}")));
         }
         Ok(children)
     }
 
-    fn hold_files(&mut self, object: &Value) -> Result<(), Problem> {
+    fn store_files(&mut self, object: &Value) -> Result<(), Problem> {
         let id = identity(object);
         match id.0.as_str() {
             "Secret" => self.files.insert(id, files::secret_files(decode(object)?)),
@@ -181,7 +181,7 @@ impl World {
 
 /// One resource, and what it can see of its namespace.
 pub struct View<'a> {
-    world: &'a World,
+    cluster: &'a FakeCluster,
     resource: &'a Value,
     id: Identity,
 }
@@ -200,15 +200,15 @@ impl View<'_> {
     }
 
     pub fn classes(&self) -> Vec<&Class> {
-        self.world.classes.iter().collect()
+        self.cluster.classes.iter().collect()
     }
 
-    fn neighbour(&self, kind: &str, name: &str) -> Identity {
+    fn in_namespace(&self, kind: &str, name: &str) -> Identity {
         (kind.into(), self.id.1.clone(), name.into())
     }
 
     pub fn files(&self, kind: &str, name: &str) -> Option<&Files> {
-        self.world.files.get(&self.neighbour(kind, name))
+        self.cluster.files.get(&self.in_namespace(kind, name))
     }
 
     pub fn inputs<File>(&self, sources: BTreeSet<Source>, view: fn(&Files) -> BTreeMap<String, File>) -> Inputs<File> {
@@ -219,7 +219,7 @@ impl View<'_> {
 
     pub fn check_free(&self, kind: &str, name: &str) -> Result<(), Problem> {
         let writer = format!("{}/{}", self.id.0, self.id.2);
-        let holder = self.world.writers.get(&self.neighbour(kind, name));
+        let holder = self.cluster.writers.get(&self.in_namespace(kind, name));
         let Some(holder) = holder.filter(|holder| holder.as_ref() != Some(&writer)) else { return Ok(()) };
         let field = if self.resource["spec"]["secretName"] == name { "spec.secretName" } else { "metadata.name" };
         let holder = holder.as_deref().unwrap_or("something else");
@@ -234,14 +234,14 @@ fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Problem> {
     serde_path_to_error::deserialize(object).map_err(|error| Problem::invalid(error.path(), error.inner()))
 }
 
-/// The API version and schema of each kind that we read of these documents.
+/// Returns the API version and schema of each kind that `render` reads from these documents.
 fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
     fn of<T: JsonSchema>() -> Value {
         let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
         settings.into_generator().into_root_schema_for::<T>().into()
     }
     let present = api::KINDS.iter().filter(|(name, _)| documents.iter().any(|each| each.text("/kind") == *name));
-    let ours = present.map(|(_, build)| {
+    let custom = present.map(|(_, build)| {
         let crd = build();
         let version = &crd.spec.versions[0];
         let mut schema = json!(version.schema)["openAPIV3Schema"].take();
@@ -250,5 +250,5 @@ fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
         (crd.spec.names.kind.clone(), (format!("{}/{}", crd.spec.group, version.name), schema))
     });
     let core = [("Secret", of::<Secret>()), ("ConfigMap", of::<ConfigMap>())];
-    ours.chain(core.map(|(kind, schema)| (kind.into(), ("v1".into(), schema)))).collect()
+    custom.chain(core.map(|(kind, schema)| (kind.into(), ("v1".into(), schema)))).collect()
 }
