@@ -7,7 +7,7 @@ mod hello;
 
 use std::sync::{Arc, LazyLock};
 
-use hello::{LONGEST_HELLO, Reader};
+use hello::{MAX_HELLO_BYTES, Reader};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -21,7 +21,7 @@ static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
 fn read(bytes: &[u8], chunk: usize) -> Option<(Option<String>, bool)> {
     let mut reader = Reader::default();
     let verdict = bytes.chunks(chunk).find_map(|chunk| reader.feed(chunk));
-    assert!(bytes.starts_with(&reader.bytes) && reader.bytes.len() < LONGEST_HELLO + chunk);
+    assert!(bytes.starts_with(&reader.bytes) && reader.bytes.len() < MAX_HELLO_BYTES + chunk);
     verdict.map(|verdict| (verdict.server_name(), verdict.offers(b"h2")))
 }
 

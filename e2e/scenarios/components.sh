@@ -77,7 +77,7 @@ renewal() {
   patch kubecertificate/demo-apiserver "spec: {renewBefore: $((8760 * 3600 - age - 5))s}"
   eventually was_renewed "$first"
   patch kubecertificate/demo-apiserver 'spec: {renewBefore: null}'
-  expect '*as it was due for renewal*' host events --for kubecertificate/demo-apiserver
+  expect '*because it was due for renewal*' host events --for kubecertificate/demo-apiserver
 
   eventually fails_with '*NotFound*' host get pod "$old_pod"
   await_ready kubeapiserver/demo

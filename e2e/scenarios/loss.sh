@@ -10,7 +10,7 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   step "a misspelt StorageClass is named, and its claim is replaced once the field is removed"
   control_plane demo "version: $KUBE_VERSION, etcd: {managed: {storage: {storageClassName: typo}}}"
-  eventually prints 'StorageUnavailable: etcd: *the host has no StorageClass "typo"*' readiness controlplane/demo
+  eventually prints 'StorageUnavailable: etcd: *the host cluster has no StorageClass "typo"*' readiness controlplane/demo
   patch controlplane/demo 'spec: {etcd: null}'
   await_up_to_date demo
 

@@ -57,7 +57,7 @@ bad_backups() {
   local snapshot=$FIRST/snapshot.zst.age key
   refused snapshot.zst.age 'cut short or altered' truncate --size -1000 "$snapshot"
   refused snapshot.zst.age 'cut short or altered' dd if=/dev/zero "of=$snapshot" bs=16 count=1 seek=9000 conv=notrunc status=none
-  refused cluster.json.age 'it is damaged' truncate --size -1 "$FIRST/cluster.json.age"
+  refused cluster.json.age 'the file is damaged' truncate --size -1 "$FIRST/cluster.json.age"
   refused index.json 'index.json is altered' sed -i 's/"revision": /&1/' "$FIRST/index.json"
   key=$(secret_file demo-backup-key key)
   set_key "$(cat "$S3_HOME/key")"

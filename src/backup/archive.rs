@@ -1,4 +1,4 @@
-//! A snapshot's way to and from its stored form: zstd, then age. Neither holds more than a window in memory.
+//! Compresses a snapshot with zstd and encrypts it with age, and reverses both. Both stream, so memory use is bounded.
 
 use std::io::{self, Read, Write};
 
@@ -7,10 +7,10 @@ use aws_lc_rs::digest;
 
 use super::Keys;
 
-/// The fastest that still finds the repeats in Kubernetes' objects.
+/// This is the fastest level that still finds the repetition in Kubernetes objects.
 const LEVEL: i32 = 1;
 
-/// Counts and hashes what passes.
+/// Counts and hashes the bytes that are read or written.
 struct Measured<T> {
     inner: T,
     size: u64,
@@ -49,7 +49,7 @@ impl<T: Read> Read for Measured<T> {
     }
 }
 
-/// Stores what `fill` writes, and returns the size and checksum of that.
+/// Compresses and encrypts what `fill` writes. Returns the size and checksum of the stored file.
 pub fn pack(
     keys: &Keys,
     stored: impl Write,
@@ -64,12 +64,12 @@ pub fn pack(
 pub fn unpack(keys: &Keys, stored: impl Read, expected: (u64, &str), mut plain: impl Write) -> anyhow::Result<()> {
     let mut stored = Measured::new(stored);
     let (mut decoder, mut buffer) = (zstd::Decoder::new(keys.decrypt(&mut stored)?)?, vec![0; 256 << 10]);
-    while let count @ 1.. = decoder.read(&mut buffer).context("it is cut short or altered")? {
-        plain.write_all(&buffer[..count]).context("couldn't write it to the pod's scratch space")?;
+    while let count @ 1.. = decoder.read(&mut buffer).context("the file is cut short or altered")? {
+        plain.write_all(&buffer[..count]).context("couldn't write the snapshot to the pod's scratch space")?;
     }
     drop(decoder);
     let (size, checksum) = stored.finish();
-    ensure!((size, checksum.as_str()) == expected, "it isn't the file that was saved: its checksum differs");
+    ensure!((size, checksum.as_str()) == expected, "the file's checksum differs from the one that was saved");
     Ok(())
 }
 
@@ -84,7 +84,7 @@ mod tests {
         #![proptest_config(proptest::test_runner::Config { cases: 48, ..seeded() })]
 
         #[test]
-        fn it_comes_back_whole_or_not_at_all(words in prop::collection::vec(any::<u64>(), 0..20_000), at in any::<prop::sample::Index>()) {
+        fn a_snapshot_unpacks_intact_or_fails(words in prop::collection::vec(any::<u64>(), 0..20_000), at in any::<prop::sample::Index>()) {
             let keys = || Keys::parse(Keys::generate_file().as_bytes()).unwrap();
             let (key, data) = (keys(), words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
             let save = || {

@@ -1,6 +1,7 @@
-//! What a backup's files hold. No I/O. docs/backups.md describes it for other programs.
+//! The format of a backup's files. This module does no I/O. docs/backups.md describes the format for other programs.
 //!
-//! Stored: add fields with defaults, never rename one, and raise [`FORMAT`] only for what older releases must refuse.
+//! These types are stored. Add fields with defaults, never rename one, and raise [`FORMAT`] only for a change that
+//! older releases must refuse.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +24,7 @@ pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
 pub const KEY_DUMP: &str = "key-dump";
 pub const SNAPSHOT_FILE: &str = "snapshot.zst.age";
 pub const CONTENTS_FILE: &str = "cluster.json.age";
-/// Written last, and so the proof that the backup is good.
+/// The index is written last, so its presence shows that the backup is complete and verified.
 pub const INDEX_FILE: &str = "index.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,13 +37,13 @@ pub struct Index {
     pub etcd_version: String,
     pub revision: i64,
     pub keys: i64,
-    /// These two are of the snapshot as it is stored.
+    /// `size` and `sha256` describe the stored snapshot, after compression and encryption.
     pub size: u64,
     pub sha256: String,
 }
 
 impl Index {
-    /// Returns the etcd that made a snapshot. A dump of keys has none, as every etcd can load it.
+    /// Returns the version of the etcd that made a snapshot. A key dump has none, because every etcd can load it.
     pub fn snapshot_version(&self) -> Option<Version> {
         Version::parse(&self.etcd_version).ok().filter(|_| self.payload == ETCD_SNAPSHOT)
     }
@@ -58,16 +59,16 @@ impl Index {
     }
 }
 
-/// All but the data. It has no `Debug`, so that it can't reach a log.
+/// Everything in a backup except etcd's data. It has no `Debug`, so that its keys can't reach a log.
 #[derive(Serialize, Deserialize)]
 pub struct Contents {
-    /// A copy that can't be altered without the key, and so vouches for the snapshot. None until that is proven.
+    /// This copy of the index can't be altered without the key, so it authenticates the snapshot once that is verified.
     pub index: Option<Index>,
     pub name: String,
     pub spec: Value,
-    /// What the data was made with.
+    /// The control plane's record, which holds the settings that the data was written with.
     pub record: Value,
-    /// The files of each root's Secret, by the suffix of its name.
+    /// The files of each root Secret, by the suffix of the Secret's name.
     pub roots: BTreeMap<String, BTreeMap<String, ByteString>>,
 }
 
@@ -77,7 +78,7 @@ impl Contents {
     }
 }
 
-/// The user's age keys. The first encrypts.
+/// The user's age keys. The first key encrypts, and any key decrypts.
 #[derive(Clone)]
 pub struct Keys(Vec<Key>);
 
@@ -108,27 +109,27 @@ impl Key {
 }
 
 impl Keys {
-    /// As age-keygen writes it.
+    /// Returns a new key file in the format of age-keygen.
     #[expect(deprecated, reason = "every version of age reads this kind, and its public half is never published")]
     pub fn generate_file() -> String {
         let key = x25519::Identity::generate();
         format!("# An age key for matryoshka's backups.\n{}\n", key.to_string().expose_secret())
     }
 
-    /// The error quotes no line.
+    /// The error never quotes the file, because that could reveal a key.
     pub fn parse(file: &[u8]) -> anyhow::Result<Self> {
         let text = String::from_utf8_lossy(file);
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
         let key = |(number, line): (usize, &str)| {
-            Key::parse(line).with_context(|| format!("line {number} is no age key; make the file with age-keygen"))
+            Key::parse(line).with_context(|| format!("line {number} is not an age key; make the file with age-keygen"))
         };
         let keys: Vec<_> =
             lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(key).collect::<Result<_, _>>()?;
-        ensure!((1..=100).contains(&keys.len()), "it must hold 1 to 100 keys; make the file with age-keygen");
+        ensure!((1..=100).contains(&keys.len()), "the key file must hold 1 to 100 keys; make the file with age-keygen");
         Ok(Self(keys))
     }
 
-    /// Not the public keys, with which anyone could forge a backup.
+    /// Returns hashes and not the public keys, because anyone with a public key could forge a backup.
     pub fn fingerprints(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|key| short_hash(key.recipient().1, 8))
     }
@@ -138,13 +139,13 @@ impl Keys {
     }
 
     pub(super) fn decrypt<R: Read>(&self, file: R) -> anyhow::Result<impl Read + use<R>> {
-        let opened = age::Decryptor::new(file).and_then(|it| it.decrypt(self.0.iter().map(Key::identity)));
+        let opened = age::Decryptor::new(file).and_then(|file| file.decrypt(self.0.iter().map(Key::identity)));
         opened.map_err(|error| match error {
-            age::DecryptError::NoMatchingKeys => anyhow!("it was encrypted with another key"),
+            age::DecryptError::NoMatchingKeys => anyhow!("the file was encrypted with another key"),
             age::DecryptError::Io(error) if error.kind() == std::io::ErrorKind::Other => {
                 anyhow!("the read failed: {error}")
             }
-            error => anyhow!("it is damaged: {error}"),
+            error => anyhow!("the file is damaged: {error}"),
         })
     }
 
@@ -156,7 +157,7 @@ impl Keys {
 
     pub fn open(&self, file: &[u8]) -> anyhow::Result<Contents> {
         let mut plain = Vec::new();
-        let read = self.decrypt(file).and_then(|mut it| it.read_to_end(&mut plain).context("it is damaged"));
+        let read = self.decrypt(file).and_then(|mut file| file.read_to_end(&mut plain).context("the file is damaged"));
         read.context(CONTENTS_FILE)?;
         serde_json::from_slice(&plain).map_err(|_| anyhow!("{CONTENTS_FILE} isn't of a format that this release knows"))
     }

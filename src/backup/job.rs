@@ -1,4 +1,4 @@
-//! What the operator asks of a pod, and what the pod answers as its last words.
+//! The task that the operator gives a pod, and the result that the pod returns in its termination message.
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
@@ -19,13 +19,13 @@ use crate::{
 
 pub const FETCH_PORT: u16 = 8443;
 
-/// Stored, in each Backup's note.
+/// This is stored in an annotation on each Backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Location {
     pub store: BackupStore,
     pub key_secret: SecretSelector,
-    /// Beneath the bucket's prefix, or the volume's root.
+    /// The path below the bucket's prefix, or below the volume's root.
     pub path: String,
 }
 
@@ -38,24 +38,25 @@ pub struct Job {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Task {
-    /// Answers with [`Saved`].
+    /// Takes a backup, and returns [`Saved`].
     Save {
         host: String,
         port: u16,
-        /// Only these keys, and no snapshot.
+        /// If set, the job dumps the keys with this prefix instead of taking a snapshot.
         #[serde(default)]
         prefix: Option<String>,
     },
-    /// Serves [`Fetched`] until it is stopped. That is too long for last words, and the pod has no right to write a Secret.
+    /// Serves [`Fetched`] until stopped. It is too long for a termination message, and the pod may not write a Secret.
     Fetch,
-    /// Reads a backup through, and keeps nothing.
+    /// Reads a whole backup to verify it, and keeps nothing.
     Check,
+    /// Deletes a backup's files.
     Forget,
-    /// Answers with the revision on a stopped member's volume, or null.
+    /// Returns the revision on a stopped member's volume, or null.
     Inspect,
-    /// From the backup, or without one from the volume's own data.
+    /// Rebuilds a member's volume from the backup, or from the volume's own data if there is no location.
     Seed(Seed),
-    /// Into a shared store. Answers with the store's revision.
+    /// Loads a backup into a shared etcd, and returns that etcd's revision.
     Load(Load),
 }
 
@@ -81,15 +82,15 @@ pub struct Seed {
 #[serde(rename_all = "camelCase")]
 pub struct Saved {
     pub index: Index,
-    /// Before it was read back.
+    /// This excludes the time taken to verify the backup.
     pub seconds_to_save: f64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Fetched {
-    /// Of the very backup, if the newest was asked for.
+    /// The path of the backup that was found, which differs from the request if that asked for the newest.
     pub path: String,
-    /// Still encrypted.
+    /// The contents file, still encrypted.
     pub contents: ByteString,
 }
 
@@ -97,11 +98,11 @@ pub struct Fetched {
 #[serde(rename_all = "camelCase")]
 pub struct Failure {
     pub message: String,
-    /// It was cut off, and may have got anywhere, so it must run again.
+    /// The job was interrupted at an unknown point, so it must run again.
     pub is_unfinished: bool,
 }
 
-pub type Ending = Result<Value, Failure>;
+pub type JobResult = Result<Value, Failure>;
 
 /// The directories that a pod may be given.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -129,23 +130,24 @@ impl Mount {
 }
 
 #[derive(clap::Args)]
-pub struct Workplace {
-    /// Holds the pod's volumes.
+pub struct JobEnvironment {
+    /// The directory that holds the pod's volumes.
     #[arg(long, default_value = "/srv/kubernetes")]
     mounts: PathBuf,
-    /// Holds etcd and etcdutl.
+    /// The directory that holds etcd and etcdutl.
     #[arg(long, default_value = "/usr/local/bin")]
     pub(super) programs: PathBuf,
-    #[arg(long, default_value = "/dev/termination-log")]
-    last_words: PathBuf,
+    /// The file to which the result is written.
+    #[arg(long = "last-words", default_value = "/dev/termination-log")]
+    termination_log: PathBuf,
 }
 
-/// Marks an error after which the work must be done again, and not given up.
+/// Marks an error after which the job must be retried, and never abandoned.
 #[derive(Debug, thiserror::Error)]
 #[error("couldn't put the new data in place")]
 pub(super) struct Unfinished;
 
-impl Workplace {
+impl JobEnvironment {
     pub(super) fn directory(&self, mount: Mount) -> PathBuf {
         self.mounts.join(mount.name())
     }
@@ -162,18 +164,18 @@ impl Workplace {
     pub(super) async fn connect(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
         let [authority, certificate, key] = Mount::CLIENT_FILES.map(|file| self.read(Mount::EtcdClient, file));
         let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
-        let address = tokio::net::lookup_host((host, port)).await?.next().context("it has no address")?;
+        let address = tokio::net::lookup_host((host, port)).await?.next().context("etcd's hostname has no address")?;
         Ok(Connection::open(address, host, &identity).await?)
     }
 
     pub async fn run(&self, job: Job) -> anyhow::Result<()> {
         let result = self.work(job).await;
         let failure = |error: &anyhow::Error| Failure {
-            // The kubelet keeps 4 KiB for a pod.
+            // The kubelet keeps at most 4 KiB of a termination message.
             message: describe(error.as_ref()).chars().take(500).collect(),
             is_unfinished: error.is::<Unfinished>(),
         };
-        fs::write(&self.last_words, json!(result.as_ref().map_err(failure)).to_string())?;
+        fs::write(&self.termination_log, json!(result.as_ref().map_err(failure)).to_string())?;
         result.map(drop)
     }
 
@@ -181,13 +183,13 @@ impl Workplace {
         let store = location.map(|location| Store::open(&location, self)).transpose()?;
         Ok(match (task, store) {
             (Task::Inspect, _) => json!(seed::revision_on_volume(self).await?),
-            (Task::Seed(wish), store) => json!(seed::seed(self, &wish, store.as_ref()).await?),
+            (Task::Seed(request), store) => json!(seed::seed(self, &request, store.as_ref()).await?),
             (_, None) => anyhow::bail!("the task needs a location"),
             (Task::Save { host, port, prefix }, Some(store)) => {
                 json!(save::save(self, &store, (&host, port), prefix).await?)
             }
-            (Task::Load(wish), Some(store)) => json!(dump::load(self, &wish, &store).await?),
-            (Task::Check, Some(store)) => json!(store.download_proven(&self.keys()?, std::io::sink()).await?),
+            (Task::Load(request), Some(store)) => json!(dump::load(self, &request, &store).await?),
+            (Task::Check, Some(store)) => json!(store.download_verified(&self.keys()?, std::io::sink()).await?),
             (Task::Forget, Some(store)) => store.clear().await.map(|()| Value::Null)?,
             (Task::Fetch, Some(store)) => serve(store, &self.keys()?).await?,
         })

@@ -1,4 +1,4 @@
-//! Backups: their format, and the work that pods in the tenant's namespace do with them.
+//! The backup format, and the jobs that save and restore backups from pods in the tenant's namespace.
 
 mod archive;
 mod dump;
@@ -10,7 +10,7 @@ mod scratch;
 mod seed;
 mod store;
 
-pub use dump::{WHOLE_MARK, mark_as_whole};
+pub use dump::{COMPLETE_MARKER, mark_complete};
 pub use format::{Contents, Index, Keys};
-pub use job::{Ending, FETCH_PORT, Failure, Fetched, Job, Load, Location, Mount, Saved, Seed, Task, Workplace};
+pub use job::{FETCH_PORT, Failure, Fetched, Job, JobEnvironment, JobResult, Load, Location, Mount, Saved, Seed, Task};
 pub use progress::Progress;

@@ -1,4 +1,4 @@
-//! How far a pod's work is, as lines in its log. The command line draws them, and the host is spared the writes.
+//! Reports a job's progress as lines in its log, which the CLI displays. This needs no writes to the host cluster.
 
 use std::{
     io::Write,
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct Progress {
     pub step: String,
-    /// In bytes. Both are 0 for a step that can't tell.
+    /// `done` and `total` are in bytes. Both are 0 for a step that can't measure its progress.
     pub done: u64,
     pub total: u64,
     #[serde(skip)]

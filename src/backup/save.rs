@@ -1,4 +1,4 @@
-//! Makes a backup, and proves it.
+//! Takes a backup, and verifies it by restoring it into a scratch etcd.
 
 use std::{fs::File, time::Instant};
 
@@ -8,25 +8,25 @@ use serde_json::json;
 use tokio::runtime::Handle;
 
 use super::{
-    Index, Keys, Mount, Progress, Saved, Workplace, dump,
+    Index, JobEnvironment, Keys, Mount, Progress, Saved, dump,
     format::{CONTENTS_FILE, ETCD_SNAPSHOT, FORMAT, INDEX_FILE, KEY_DUMP},
     scratch::Scratch,
     store::Store,
 };
 use crate::etcd::{Connection, Reader};
 
-/// It touches only its own directory, and leaves one alone that an earlier attempt finished.
+/// Writes only to the backup's own directory, and keeps a backup that an earlier attempt finished.
 pub async fn save(
-    place: &Workplace,
+    env: &JobEnvironment,
     store: &Store,
     source: (&str, u16),
     prefix: Option<String>,
 ) -> anyhow::Result<Saved> {
     if store.read(INDEX_FILE).await?.is_some() {
-        return Ok(Saved { index: store.contents(&place.keys()?).await?.0, seconds_to_save: 0.0 });
+        return Ok(Saved { index: store.contents(&env.keys()?).await?.0, seconds_to_save: 0.0 });
     }
     store.clear().await?;
-    let saved = attempt(place, store, source, prefix).await;
+    let saved = attempt(env, store, source, prefix).await;
     if saved.is_err() {
         store.clear().await.ok();
     }
@@ -36,7 +36,7 @@ pub async fn save(
 struct Upload {
     size: u64,
     sha256: String,
-    /// What it must at least restore to.
+    /// The restored copy must have at least this revision and this number of keys.
     source_revision: i64,
     source_count: i64,
 }
@@ -59,8 +59,8 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
 
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     let (revision, count) = etcd.count(prefix).await?;
-    let mark = Reader::new(etcd, &format!("{prefix}{}", dump::WHOLE_MARK), revision).next_page().await?;
-    ensure!(!mark.is_empty(), "its keys in the shared etcd are lost, or are being restored");
+    let mark = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
+    ensure!(!mark.is_empty(), "the control plane's keys in the shared etcd are lost, or are being restored");
     let (runtime, mut progress, mut reader) =
         (Handle::current(), Progress::begin("saving", 0), Reader::new(etcd, prefix, revision));
     let upload = store.upload(keys, move |out| {
@@ -77,24 +77,24 @@ async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys
 }
 
 async fn attempt(
-    place: &Workplace,
+    env: &JobEnvironment,
     store: &Store,
     (host, port): (&str, u16),
     prefix: Option<String>,
 ) -> anyhow::Result<Saved> {
     let (started, taken_at, keys) =
-        (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, place.keys()?);
-    let mut contents = keys.open(&place.read(Mount::Contents, CONTENTS_FILE)?)?;
-    let etcd = place.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
+        (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, env.keys()?);
+    let mut contents = keys.open(&env.read(Mount::Contents, CONTENTS_FILE)?)?;
+    let etcd = env.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
     let (payload, Upload { size, sha256, source_revision, source_count }) = match &prefix {
         Some(prefix) => (KEY_DUMP, upload_dump(&etcd, prefix, store, &keys).await?),
         None => (ETCD_SNAPSHOT, upload_snapshot(&etcd, store, &keys).await?),
     };
     let seconds_to_save = started.elapsed().as_secs_f64();
 
-    let file = place.directory(Mount::Scratch).join("payload");
-    store.download(&keys, size, &sha256, File::create(&file)?).await.context("it didn't read back")?;
-    let scratch = Scratch::holding(place, payload, &file).await?;
+    let file = env.directory(Mount::Scratch).join("payload");
+    store.download(&keys, size, &sha256, File::create(&file)?).await.context("couldn't read the backup back")?;
+    let scratch = Scratch::with_backup(env, payload, &file).await?;
     let (mut revision, count) = scratch.etcd.count("").await?;
     match prefix {
         Some(_) => revision = source_revision,
@@ -112,7 +112,7 @@ async fn attempt(
     contents.index = Some(index.clone());
     let sealed = keys.seal(&contents)?;
     store.write(CONTENTS_FILE, sealed.clone()).await?;
-    ensure!(store.read(CONTENTS_FILE).await? == Some(sealed), "{CONTENTS_FILE} didn't read back");
+    ensure!(store.read(CONTENTS_FILE).await? == Some(sealed), "{CONTENTS_FILE} differs when read back");
     store.write(INDEX_FILE, format!("{:#}\n", json!(index)).into()).await?;
     Ok(Saved { index, seconds_to_save })
 }

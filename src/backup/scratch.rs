@@ -1,4 +1,4 @@
-//! etcd's own programs, run inside the pod.
+//! Runs etcd and etcdutl inside the job's pod.
 
 use std::{
     ffi::OsStr,
@@ -14,13 +14,13 @@ use anyhow::{Context, bail, ensure};
 use tokio::process::{Child, Command};
 
 use super::{
-    Mount, Progress, Workplace,
+    JobEnvironment, Mount, Progress,
     dump::{self, REGISTRY},
     format::KEY_DUMP,
 };
 use crate::etcd::Connection;
 
-/// What would let the source's nodes and credentials into a clone.
+/// A clone omits these keys, because they would let the source's nodes and credentials into it.
 const NOT_CLONED: [&str; 10] = [
     "minions/",
     "csinodes/",
@@ -31,44 +31,44 @@ const NOT_CLONED: [&str; 10] = [
     "certificatesigningrequests/",
     "secrets/kube-system/bootstrap-token-",
     "configmaps/kube-public/cluster-info",
-    // API servers add their CAs to this, and remove none.
+    // API servers add their CAs to this ConfigMap, and never remove one.
     "configmaps/kube-system/extension-apiserver-authentication",
 ];
 
 fn last_line(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(log);
-    let telling = text.lines().rfind(|line| ["Error", "panic", "fatal"].iter().any(|word| line.contains(word)));
-    telling.or(text.lines().last()).unwrap_or("it said nothing").into()
+    let error = text.lines().rfind(|line| ["Error", "panic", "fatal"].iter().any(|word| line.contains(word)));
+    error.or(text.lines().last()).unwrap_or("its log is empty").into()
 }
 
-/// The outer error is that it couldn't run or was killed, and the inner that it refused.
-pub async fn etcdutl(place: &Workplace, arguments: &[&OsStr]) -> anyhow::Result<Result<Vec<u8>, String>> {
-    let output = Command::new(place.programs.join("etcdutl")).args(arguments).kill_on_drop(true).output().await;
+/// The outer error means that etcdutl couldn't run or was killed. The inner error is etcdutl's own message.
+pub async fn etcdutl(env: &JobEnvironment, arguments: &[&OsStr]) -> anyhow::Result<Result<Vec<u8>, String>> {
+    let output = Command::new(env.programs.join("etcdutl")).args(arguments).kill_on_drop(true).output().await;
     let output = output.context("couldn't run etcdutl, which etcd's image must have")?;
     ensure!(output.status.code().is_some(), "etcdutl was killed; it may need more memory");
     Ok(if output.status.success() { Ok(output.stdout) } else { Err(last_line(&output.stderr)) })
 }
 
-pub async fn restore(place: &Workplace, snapshot: &Path, data: &Path, flags: &[String]) -> anyhow::Result<()> {
+pub async fn restore(env: &JobEnvironment, snapshot: &Path, data: &Path, flags: &[String]) -> anyhow::Result<()> {
     let mut arguments =
         vec!["snapshot".as_ref(), "restore".as_ref(), snapshot.as_os_str(), "--data-dir".as_ref(), data.as_os_str()];
     arguments.extend(flags.iter().map(OsStr::new));
-    etcdutl(place, &arguments).await?.map(drop).or_else(|why| bail!("etcdutl couldn't restore the snapshot: {why}"))
+    etcdutl(env, &arguments).await?.map(drop).or_else(|why| bail!("etcdutl couldn't restore the snapshot: {why}"))
 }
 
-/// A single member that only this pod can reach. Dropping it kills it.
+/// A single-member etcd that only this pod can reach. Dropping this kills the process.
 pub struct Scratch {
     pub etcd: Connection,
     process: Child,
 }
 
 impl Scratch {
-    pub async fn start(place: &Workplace, data: &Path) -> anyhow::Result<Self> {
+    pub async fn start(env: &JobEnvironment, data: &Path) -> anyhow::Result<Self> {
         let free = (TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
         let (clients, peers) = (free.0.local_addr()?, free.1.local_addr()?);
         drop(free);
-        let log = place.directory(Mount::Scratch).join("etcd.log");
-        let mut process = Command::new(place.programs.join("etcd"))
+        let log = env.directory(Mount::Scratch).join("etcd.log");
+        let mut process = Command::new(env.programs.join("etcd"))
             .arg("--data-dir")
             .arg(data)
             .args(["listen-client-urls", "advertise-client-urls"].map(|flag| format!("--{flag}=http://{clients}")))
@@ -94,16 +94,16 @@ impl Scratch {
         }
     }
 
-    /// With a backup's data, whose file is then removed.
-    pub async fn holding(place: &Workplace, payload: &str, file: &Path) -> anyhow::Result<Self> {
+    /// Starts an etcd with a backup's data, and removes the payload file.
+    pub async fn with_backup(env: &JobEnvironment, payload: &str, file: &Path) -> anyhow::Result<Self> {
         Progress::begin("restoring into a scratch etcd", 0);
-        let data = place.directory(Mount::Scratch).join("data");
+        let data = env.directory(Mount::Scratch).join("data");
         if payload != KEY_DUMP {
-            restore(place, file, &data, &[]).await?;
+            restore(env, file, &data, &[]).await?;
             fs::remove_file(file)?;
-            return Self::start(place, &data).await;
+            return Self::start(env, &data).await;
         }
-        let scratch = Self::start(place, &data).await?;
+        let scratch = Self::start(env, &data).await?;
         dump::fill(&scratch.etcd, file).await?;
         Ok(fs::remove_file(file).map(|()| scratch)?)
     }
@@ -122,14 +122,14 @@ impl Scratch {
         Ok(())
     }
 
-    pub async fn leave_out_nodes(&self) -> anyhow::Result<()> {
+    pub async fn delete_uncloned_keys(&self) -> anyhow::Result<()> {
         for prefix in NOT_CLONED {
             self.etcd.delete(&format!("{REGISTRY}{prefix}")).await?;
         }
         Ok(())
     }
 
-    /// What it has acknowledged is in its log.
+    /// Killing etcd is safe, because every acknowledged write is in its write-ahead log.
     pub async fn stop(mut self) -> anyhow::Result<()> {
         Ok(self.process.kill().await?)
     }

@@ -1,7 +1,7 @@
-//! Turns a stopped member's volume into a new cluster of one.
+//! Turns a stopped member's volume into a new single-member cluster.
 //!
-//! The new data is built beside the old and marked with the request's token, and two renames put it in place.
-//! So a failure leaves the old data as it was, and a pod that is cut off anywhere can run again.
+//! The new data is built beside the old and marked with the request's token, and two renames then swap them. A failure
+//! therefore leaves the old data intact, and a pod that is interrupted at any point can run again.
 
 use std::{
     fs::{self, File},
@@ -13,7 +13,7 @@ use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    Mount, Progress, Seed, Workplace,
+    JobEnvironment, Mount, Progress, Seed,
     format::KEY_DUMP,
     job::Unfinished,
     scratch::{self, Scratch},
@@ -22,47 +22,45 @@ use super::{
 
 const MARK_FILE: &str = "rebuilt-for";
 
-/// Clients may have seen any revision up to the moment of the loss, also in an earlier restore of the same backup.
-/// So the new one comes from the clock, which runs faster than any etcd can write.
+/// Clients may have seen any revision up to the moment of the loss, even in an earlier restore of the same backup. The
+/// new revision therefore comes from the clock, which advances faster than any etcd can write.
 fn bump(revision: i64, now: Timestamp) -> i64 {
     const START_OF_2025: i64 = 1_735_689_600;
     ((now.as_second() - START_OF_2025) * 100_000 - revision).max(1_000_000_000)
 }
 
-fn database(place: &Workplace) -> PathBuf {
-    place.directory(Mount::Member).join("data/member/snap/db")
+fn database(env: &JobEnvironment) -> PathBuf {
+    env.directory(Mount::Member).join("data/member/snap/db")
 }
 
-/// None only if it has no data. What can't be read may be the best there is, so that is an error.
-pub async fn revision_on_volume(place: &Workplace) -> anyhow::Result<Option<i64>> {
-    let file = database(place);
+/// Returns None only if the volume has no data. Unreadable data is an error, because it may be the best copy left.
+pub async fn revision_on_volume(env: &JobEnvironment) -> anyhow::Result<Option<i64>> {
+    let file = database(env);
     if !file.try_exists()? {
         return Ok(None);
     }
-    let status = scratch::etcdutl(
-        place,
-        &["snapshot".as_ref(), "status".as_ref(), "--write-out=json".as_ref(), file.as_os_str()],
-    )
-    .await?;
+    let status =
+        scratch::etcdutl(env, &["snapshot".as_ref(), "status".as_ref(), "--write-out=json".as_ref(), file.as_os_str()])
+            .await?;
     let status = match status {
-        // A member that waits to join has made the file, but no log.
-        Err(_) if !place.directory(Mount::Member).join("data/member/wal").try_exists()? => return Ok(None),
-        status => status.map_err(|why| anyhow::anyhow!("etcdutl can't read its data: {why}"))?,
+        // A member that is waiting to join has created the database file, but no write-ahead log.
+        Err(_) if !env.directory(Mount::Member).join("data/member/wal").try_exists()? => return Ok(None),
+        status => status.map_err(|why| anyhow::anyhow!("etcdutl can't read the member's data: {why}"))?,
     };
     Ok(serde_json::from_slice::<serde_json::Value>(&status)?["revision"].as_i64().filter(|revision| *revision > 1))
 }
 
-pub async fn seed(place: &Workplace, wish: &Seed, store: Option<&Store>) -> anyhow::Result<()> {
-    let volume = place.directory(Mount::Member);
+pub async fn seed(env: &JobEnvironment, request: &Seed, store: Option<&Store>) -> anyhow::Result<()> {
+    let volume = env.directory(Mount::Member);
     let [data, staged, previous] = ["data", "staged", "previous"].map(|name| volume.join(name));
     let is_marked =
-        |directory: &Path| fs::read(directory.join(MARK_FILE)).is_ok_and(|mark| mark == wish.token.as_bytes());
+        |directory: &Path| fs::read(directory.join(MARK_FILE)).is_ok_and(|mark| mark == request.token.as_bytes());
     if is_marked(&data) {
         return Ok(());
     }
     if !is_marked(&staged) {
         remove(&staged)?;
-        stage(place, wish, store, &staged).await.inspect_err(|_| drop(remove(&staged)))?;
+        stage(env, request, store, &staged).await.inspect_err(|_| drop(remove(&staged)))?;
     }
     let swap = || {
         if data.try_exists()? {
@@ -79,40 +77,40 @@ fn remove(directory: &Path) -> std::io::Result<()> {
     if directory.try_exists()? { fs::remove_dir_all(directory) } else { Ok(()) }
 }
 
-async fn stage(place: &Workplace, wish: &Seed, store: Option<&Store>, staged: &Path) -> anyhow::Result<()> {
+async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, staged: &Path) -> anyhow::Result<()> {
     let (file, (revision, seen)) = match store {
         Some(store) => {
-            let file = place.directory(Mount::Scratch).join("snapshot.db");
-            let index = store.download_proven(&place.keys()?, File::create(&file)?).await?;
+            let file = env.directory(Mount::Scratch).join("snapshot.db");
+            let index = store.download_verified(&env.keys()?, File::create(&file)?).await?;
             if index.payload == KEY_DUMP {
-                Scratch::holding(place, KEY_DUMP, &file).await?.save_to(&file).await?;
+                Scratch::with_backup(env, KEY_DUMP, &file).await?.save_to(&file).await?;
             }
-            // A dump's keys get revisions from 1, and the bump must pass the store's too.
+            // A dump's keys get revisions from 1, and the new revision must also exceed that of the shared etcd.
             (file, if index.payload == KEY_DUMP { (0, index.revision) } else { (index.revision, index.revision) })
         }
         None => {
-            let revision = revision_on_volume(place).await?.context("the volume has no sound data")?;
-            (database(place), (revision, revision))
+            let revision = revision_on_volume(env).await?.context("the volume has no usable data")?;
+            (database(env), (revision, revision))
         }
     };
     Progress::begin("restoring", 0);
-    let Seed { token, member, peer_url, is_clone } = wish;
+    let Seed { token, member, peer_url, is_clone } = request;
     let flags = [
         format!("--name={member}"),
         format!("--initial-cluster={member}={peer_url}"),
         format!("--initial-advertise-peer-urls={peer_url}"),
-        // It gives the cluster a new ID, which keeps out any old member that still runs.
+        // The token gives the cluster a new ID, which keeps out any old member that is still running.
         format!("--initial-cluster-token={token}"),
         format!("--bump-revision={}", bump(seen, Timestamp::now()) + seen - revision),
         "--mark-compacted".into(),
-        // A member's own file has no hash, and a download's checksum shows that it is the snapshot that was proved.
+        // A member's own file has no hash, and a download has already been verified against its checksum.
         "--skip-hash-check".into(),
     ];
-    scratch::restore(place, &file, staged, &flags).await?;
+    scratch::restore(env, &file, staged, &flags).await?;
     if *is_clone {
-        let scratch = Scratch::start(place, staged).await?;
+        let scratch = Scratch::start(env, staged).await?;
         scratch.check_registry().await?;
-        scratch.leave_out_nodes().await?;
+        scratch.delete_uncloned_keys().await?;
         scratch.etcd.compact(scratch.etcd.count("").await?.0).await?;
         scratch.stop().await?;
     }
@@ -126,7 +124,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_second_restore_of_one_backup_passes_all_that_followed_the_first() {
+    fn a_second_restore_of_one_backup_exceeds_every_revision_written_after_the_first() {
         let at = |text: &str| text.parse().unwrap();
         let [first, second] = ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + bump(500, at(time)));
         assert!(second > first + 60 * 50_000 && second < 1 << 53);

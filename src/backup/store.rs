@@ -12,12 +12,12 @@ use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
-    Index, Keys, Location, Mount, Progress, Workplace, archive,
+    Index, JobEnvironment, Keys, Location, Mount, Progress, archive,
     format::{CONTENTS_FILE, INDEX_FILE, SNAPSHOT_FILE},
 };
 use crate::api::matryoshka::Bucket;
 
-/// S3's least, which is enough for 50 GiB. Three are in memory at once.
+/// This is S3's minimum part size, which is enough for 50 GiB. Three parts are in memory at once.
 const PART_SIZE: usize = 5 << 20;
 const LARGEST_SMALL_FILE: u64 = 2 << 20;
 
@@ -29,16 +29,16 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(location: &Location, place: &Workplace) -> anyhow::Result<Self> {
+    pub fn open(location: &Location, env: &JobEnvironment) -> anyhow::Result<Self> {
         let path = location.path.trim_matches('/').to_string();
         ensure!(path.contains('/') && Path::parse(&path).is_ok(), "{path:?} is not the path of a backup");
         Ok(match &location.store.s3 {
             Some(bucket) => {
                 let prefix = bucket.prefix.clone().unwrap_or_default();
-                Self { objects: Arc::new(connect(bucket, place)?), prefix, volume: None, path }
+                Self { objects: Arc::new(connect(bucket, env)?), prefix, volume: None, path }
             }
             None => {
-                let volume = place.directory(Mount::Store);
+                let volume = env.directory(Mount::Store);
                 let objects = Arc::new(LocalFileSystem::new_with_prefix(&volume)?.with_fsync(true));
                 Self { objects, prefix: String::new(), volume: Some(volume), path }
             }
@@ -64,7 +64,7 @@ impl Store {
         self.objects.put(&self.file(name), bytes.into()).await.map(drop).context("couldn't write to the store")
     }
 
-    /// The index goes first, so that what is half deleted isn't taken for good.
+    /// Deletes the backup's files. The index goes first, so that a half-deleted backup doesn't look complete.
     pub async fn clear(&self) -> anyhow::Result<()> {
         for name in [INDEX_FILE, CONTENTS_FILE, SNAPSHOT_FILE] {
             match self.objects.delete(&self.file(name)).await {
@@ -72,13 +72,13 @@ impl Store {
                 deleted => deleted.context("couldn't delete from the store")?,
             }
         }
-        // An upload that was cut off leaves a file of another name.
+        // An interrupted upload leaves a temporary file, so remove the whole directory.
         let directory = self.volume.as_ref().map(|volume| volume.join(&self.path));
-        let directory = directory.filter(|it| self.path.split('/').count() == 3 && it.exists());
+        let directory = directory.filter(|path| self.path.split('/').count() == 3 && path.exists());
         Ok(directory.map_or(Ok(()), std::fs::remove_dir_all)?)
     }
 
-    /// Itself if it is a good backup, or else the newest such in it.
+    /// Returns this directory if it is a complete backup, or else the newest complete backup inside it.
     pub async fn newest(self) -> anyhow::Result<Self> {
         if self.read(INDEX_FILE).await?.is_some() {
             return Ok(self);
@@ -91,17 +91,17 @@ impl Store {
                 ids.extend((name.as_ref() == INDEX_FILE).then(|| id.as_ref().to_string()));
             }
         }
-        // An ID has the time at which its backup was asked for, and one that took many attempts is newer than that.
+        // An ID holds the time of the request, but a backup that took many attempts is newer, so compare the indexes.
         let mut newest = None;
         for id in ids.iter().rev().take(20) {
             let index = Index::parse(&self.read(&format!("{id}/{INDEX_FILE}")).await?.unwrap_or_default());
             newest = newest.max(Some((index.with_context(|| format!("backup {id}"))?.taken_at, id)));
         }
-        let cure = || format!("the store has no good backup at {directory}; check the prefix and the path");
-        Ok(Self { path: format!("{}/{}", self.path, newest.with_context(cure)?.1), ..self })
+        let hint = || format!("the store has no good backup at {directory}; check the prefix and the path");
+        Ok(Self { path: format!("{}/{}", self.path, newest.with_context(hint)?.1), ..self })
     }
 
-    /// The index that the key vouches for, and the encrypted file that holds it.
+    /// Returns the index after checking it against its encrypted copy, and the encrypted file that holds the copy.
     pub async fn contents(&self, keys: &Keys) -> anyhow::Result<(Index, Vec<u8>)> {
         let read = async |name| self.read(name).await?.with_context(|| format!("the store has no {}", self.file(name)));
         let (index, file) = (Index::parse(&read(INDEX_FILE).await?)?, read(CONTENTS_FILE).await?);
@@ -135,7 +135,7 @@ impl Store {
     ) -> anyhow::Result<()> {
         let file = self.objects.get(&self.file(SNAPSHOT_FILE)).await.context("couldn't read the store")?;
         let found = file.meta.size;
-        ensure!(found == size, "{SNAPSHOT_FILE}: it is cut short or altered: it has {found} bytes, and had {size}");
+        ensure!(found == size, "{SNAPSHOT_FILE} is cut short or altered: it has {found} bytes, and had {size}");
         let mut progress = Progress::begin("reading", size);
         let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));
         let (stored, keys, checksum) =
@@ -143,18 +143,18 @@ impl Store {
         spawn_blocking(move || archive::unpack(&keys, stored, (size, &checksum), plain)).await?.context(SNAPSHOT_FILE)
     }
 
-    pub async fn download_proven(&self, keys: &Keys, plain: impl Write + Send + 'static) -> anyhow::Result<Index> {
+    pub async fn download_verified(&self, keys: &Keys, plain: impl Write + Send + 'static) -> anyhow::Result<Index> {
         let (index, _) = self.contents(keys).await?;
         self.download(keys, index.size, &index.sha256, plain).await.map(|()| index)
     }
 }
 
-/// Both credentials are always given, so the client never looks for a machine's or a pod's.
-fn connect(bucket: &Bucket, place: &Workplace) -> anyhow::Result<impl ObjectStore + use<>> {
+/// Both credentials are always set, so that the client never looks for those of a machine or a pod.
+fn connect(bucket: &Bucket, env: &JobEnvironment) -> anyhow::Result<impl ObjectStore + use<>> {
     let [id, secret] = Mount::CREDENTIAL_FILES.map(|name| {
-        let text = String::from_utf8_lossy(&place.read(Mount::Credentials, name)?).trim().to_string();
-        let is_sound = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
-        is_sound.then_some(text).ok_or(anyhow!("{name} must be one word of ASCII"))
+        let text = String::from_utf8_lossy(&env.read(Mount::Credentials, name)?).trim().to_string();
+        let is_valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
+        is_valid.then_some(text).ok_or(anyhow!("{name} must be one word of ASCII"))
     });
     let is_plain = bucket.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
     let mut options = ClientOptions::new()
@@ -163,7 +163,7 @@ fn connect(bucket: &Bucket, place: &Workplace) -> anyhow::Result<impl ObjectStor
         .with_timeout_disabled()
         .with_read_timeout(Duration::from_secs(60));
     if bucket.ca_secret.is_some() {
-        let authorities = Certificate::from_pem_bundle(&place.read(Mount::Authority, Mount::AUTHORITY_FILE)?)?;
+        let authorities = Certificate::from_pem_bundle(&env.read(Mount::Authority, Mount::AUTHORITY_FILE)?)?;
         options = authorities.into_iter().fold(options, ClientOptions::with_root_certificate);
     }
     options = bucket.proxy.iter().fold(options, ClientOptions::with_proxy_url);
@@ -173,7 +173,7 @@ fn connect(bucket: &Bucket, place: &Workplace) -> anyhow::Result<impl ObjectStor
         .with_access_key_id(id?)
         .with_secret_access_key(secret?)
         .with_client_options(options)
-        // The operator tries again too, and meanwhile says why.
+        // Retries are few, because the operator retries too, and reports the error in the meantime.
         .with_retry(RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..Default::default() });
     Ok(bucket.endpoint.iter().fold(builder, |builder, url| builder.with_endpoint(url.trim_end_matches('/'))).build()?)
 }

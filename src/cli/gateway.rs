@@ -70,10 +70,10 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
         () = &mut stop_requested => return Ok(()),
     };
     let limit = arguments.connections_per_tenant.try_into()?;
-    tokio::spawn(routes.clone().tidy());
+    tokio::spawn(routes.clone().prune_leases());
     let gateway = Gateway::new(Box::new(routes), limit, counts);
-    tokio::spawn(gateway.clone().note_lasting_use());
-    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; choose another")?;
+    tokio::spawn(gateway.clone().report_open_connections());
+    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free one")?;
     is_ready.store(true, Ordering::Relaxed);
 
     let stop = async {

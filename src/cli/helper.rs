@@ -16,7 +16,7 @@ use kube::{Client, Config};
 
 use super::daemon::{Logging, identity, stop_requested};
 use crate::{
-    backup::Workplace,
+    backup::JobEnvironment,
     net::{agent, local_address, sidecar},
 };
 
@@ -63,7 +63,7 @@ pub enum Command {
         /// The job, as JSON.
         job: String,
         #[command(flatten)]
-        options: Workplace,
+        options: JobEnvironment,
     },
     /// Add an address to the loopback interface.
     AddAddress { address: IpAddr },

@@ -109,7 +109,7 @@ pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
             tracing::info!("ready");
         });
         match &mut election {
-            Some(election) => election.keep().await,
+            Some(election) => election.renew_until_lost().await,
             None => std::future::pending().await,
         }
     };

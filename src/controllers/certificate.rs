@@ -1,12 +1,13 @@
-//! Keeps a KubeCertificate's Secret issued, and wakes when it is due.
+//! The KubeCertificate controller, which issues the certificate's Secret and renews it when it is due.
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
 
+use super::credentials::task_failed;
 use crate::{
     api::matryoshka::{IssuedCertificate, KubeCertificate},
     render::certificate::{Outcome, Plan, ROOT_ANNOTATION},
-    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
     util::files::secret_files,
 };
 
@@ -31,16 +32,15 @@ impl Controller<KubeCertificate> for Certificates {
         let plan = Plan::new(certificate)?;
         report.ignored.clone_from(&plan.ignored);
         let existing = ctx.secret(name).await?;
-        let claim = existing.as_ref().map(|secret| Ownership::new(&secret.metadata));
-        ctx.check_owned("Secret", name, claim.as_ref())?;
+        let ownership = existing.as_ref().map(|secret| Ownership::new(&secret.metadata));
+        ctx.check_owned("Secret", name, ownership.as_ref())?;
         let inputs = ctx.files(plan.sources()).await?;
 
         let issuing = move || plan.finish(&inputs, existing.map(secret_files).as_ref(), Timestamp::now());
-        let Outcome { secret, issued, is_root } =
-            tokio::task::spawn_blocking(issuing).await.map_err(|_| ReconcileError::Conflict)??;
-        ctx.apply(&secret, claim.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
+        let Outcome { secret, issued, is_root } = tokio::task::spawn_blocking(issuing).await.map_err(task_failed)??;
+        ctx.apply(&secret, ownership.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
         if let Some(cause) = issued.cause {
-            ctx.event("Normal", "Issued", &format!("Issued a certificate, as {cause}")).await;
+            ctx.event("Normal", "Issued", &format!("Issued a certificate, because {cause}")).await;
         }
         if is_root && certificate.annotations().get(ROOT_ANNOTATION) != Some(name) {
             ctx.annotate(ROOT_ANNOTATION, name).await?;
@@ -55,7 +55,7 @@ impl Controller<KubeCertificate> for Certificates {
             not_after: Some(Time(issued.not_after)),
             renew_at: issued.renew_at.map(Time),
         };
-        let limit = if issued.renew_at.is_none() { ", when its issuer ends" } else { "" };
+        let limit = if issued.renew_at.is_none() { ", when its issuer expires" } else { "" };
         Ok(format!("Secret {name:?} is valid until {}{limit}", issued.not_after))
     }
 }

@@ -1,34 +1,35 @@
-//! Keeps the Secrets of a ControlPlane or an Etcd issued.
+//! Issues and renews the Secrets of a ControlPlane or an Etcd.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::JoinError};
 
 use crate::{
+    api::problem::{Problem, Reason},
     render::credentials::{CredentialSummary, Credentials, Found},
-    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult},
+    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult},
     util::{files::secret_files, hash::sha256},
 };
 
-/// For the work on keys. Each thread keeps a heap of its own.
+/// Limits the threads that generate and check keys, because each thread keeps a heap of its own.
 static THREADS: Semaphore = Semaphore::const_new(2);
 
-/// Spares most passes a dozen reads and signature checks, and holds no key.
+/// The result of the last check, which saves most reconciles a dozen reads and signature checks. It holds no key.
 #[derive(Default)]
 pub struct Checked(Option<Check>);
 
 struct Check {
     wanted: [u8; 32],
-    /// Of the Secrets, before they were read.
+    /// The Secrets' revision before they were read.
     revision: u64,
     issued: Issued,
 }
 
 pub struct Issued {
-    pub standing: CredentialSummary,
-    /// The versions of the Secrets that it wrote.
+    pub summary: CredentialSummary,
+    /// The resource versions of the Secrets that were written.
     written: Vec<u64>,
 }
 
@@ -42,37 +43,37 @@ pub async fn ensure(
     if let Some(Check { wanted: seen, revision, issued }) = &checked.0
         && *seen == hash
         && ctx.secrets_revision(wanted.names(), &issued.written) <= *revision
-        && Timestamp::now() < issued.standing.next_renewal
+        && Timestamp::now() < issued.summary.next_renewal
     {
-        return Ok(issued.standing.clone());
+        return Ok(issued.summary.clone());
     }
     let revision = ctx.secrets_revision(wanted.names(), &[]);
     let issued = issue(ctx, wanted, roots, BTreeMap::new()).await?;
-    Ok(checked.0.insert(Check { wanted: hash, revision, issued }).issued.standing.clone())
+    Ok(checked.0.insert(Check { wanted: hash, revision, issued }).issued.summary.clone())
 }
 
-/// `found` starts with the issuers that are in no Secret of this namespace.
+/// `found` must already hold any issuers that aren't in a Secret of this namespace.
 pub async fn issue(
     ctx: &mut ReconcileContext,
     wanted: Credentials,
     roots: Lifetime,
     mut found: BTreeMap<String, Found>,
 ) -> ReconcileResult<Issued> {
-    let mut claims = BTreeMap::new();
+    let mut ownerships = BTreeMap::new();
     for name in wanted.names() {
         if found.contains_key(name) {
             continue;
         }
         let Some(secret) = ctx.secret(name).await? else { continue };
-        let claim = Ownership::new(&secret.metadata);
-        // Sharing a neighbour's root would open each to the other's clients.
+        let ownership = Ownership::new(&secret.metadata);
+        // Two clusters that share a root CA would each accept the other's clients.
         if wanted.may_be_given(name)
-            && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| claim.holder().starts_with(kind))
+            && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| ownership.holder().starts_with(kind))
         {
-            ctx.check_owned("Secret", name, Some(&claim))?;
+            ctx.check_owned("Secret", name, Some(&ownership))?;
         }
-        found.insert(name.clone(), Found { is_ours: ctx.owns(&claim), files: secret_files(secret) });
-        claims.insert(name.clone(), claim);
+        found.insert(name.clone(), Found { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
+        ownerships.insert(name.clone(), ownership);
     }
     let always_kept = wanted.always_kept.clone();
     let thread = THREADS.acquire().await;
@@ -80,19 +81,24 @@ pub async fn issue(
         let _thread = thread;
         wanted.finish(&found, Timestamp::now())
     });
-    let (made, standing) = issuing.await.map_err(|_| ReconcileError::Conflict)??;
+    let (made, summary) = issuing.await.map_err(task_failed)??;
     let mut written = Vec::new();
-    for each in made {
-        let name = each.secret.name_any();
-        let lifetime = match each.is_root {
+    for item in made {
+        let name = item.secret.name_any();
+        let lifetime = match item.is_root {
             true if always_kept.as_ref() == Some(&name) => Lifetime::Outlives,
             true => roots,
             false => Lifetime::Owned,
         };
-        written.extend(ctx.apply_secret(&each.secret, claims.get(&name), lifetime).await?);
-        if let Some(cause) = each.cause {
-            ctx.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, as {cause}")).await;
+        written.extend(ctx.apply_secret(&item.secret, ownerships.get(&name), lifetime).await?);
+        if let Some(cause) = item.cause {
+            ctx.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, because {cause}")).await;
         }
     }
-    Ok(Issued { standing, written })
+    Ok(Issued { summary, written })
+}
+
+/// Converts the failure of the thread that issues certificates into a problem that is retried.
+pub fn task_failed(error: JoinError) -> Problem {
+    Problem::new(Reason::RequestFailed, format!("couldn't issue certificates: {error}"))
 }

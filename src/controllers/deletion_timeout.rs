@@ -1,4 +1,4 @@
-//! How long a finalizer waits.
+//! Limits how long a finalizer may delay a deletion.
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::core::ObjectMeta;
@@ -22,12 +22,12 @@ impl DeletionTimeout {
         Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
     }
 
-    /// Holds up the deletion for the problem. Once the time is up, it gives the problem back.
+    /// Blocks the deletion with the problem until the timeout. After that, it returns the problem as a value.
     pub fn wait_for(&self, problem: Problem) -> ReconcileResult<Problem> {
         if self.waited < self.limit { Err(waiting(problem, self.limit)) } else { Ok(problem) }
     }
 }
 
 pub fn waiting(problem: Problem, limit: SignedDuration) -> ReconcileError {
-    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, deletion goes on without this")).into()
+    Problem::new(Reason::Deleting, format!("{problem}. After {limit:#}, the deletion continues anyway")).into()
 }

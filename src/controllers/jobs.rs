@@ -9,10 +9,10 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::Value;
 
-use super::observed::{Caches, End, PodState, check_nodes, diagnose};
+use super::observed::{Caches, PodState, Termination, check_nodes, diagnose};
 use crate::{
     api::problem::{Problem, Reason},
-    backup::{Ending, Failure},
+    backup::{Failure, JobResult},
     render::backup::{JobRequirements, JobTemplate},
     runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
@@ -52,7 +52,7 @@ impl JobSlot<'_> {
         };
         let cut_off =
             || Failure { message: format!("pod {} was cut off: {}", pod.name, end.reason), is_unfinished: true };
-        Ok(match serde_json::from_str::<Ending>(&end.words).unwrap_or_else(|_| Err(cut_off())) {
+        Ok(match serde_json::from_str::<JobResult>(&end.message).unwrap_or_else(|_| Err(cut_off())) {
             Ok(answer) => JobState::Done(answer),
             Err(failure) => JobState::Failed(failure, pod),
         })
@@ -64,7 +64,7 @@ impl JobSlot<'_> {
         wanted: &Pod,
         ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
-    ) -> ReconcileResult<Result<(Arc<PodState>, End), Problem>> {
+    ) -> ReconcileResult<Result<(Arc<PodState>, Termination), Problem>> {
         let (name, pods) = (wanted.name_any(), ctx.group(&self.caches.pods, &self.app));
         let working = |what: &str| Ok(Err(Problem::new(Reason::Working, format!("pod {name} {what}"))));
         if let Err(problem) = check_nodes(&pods, report) {
@@ -79,7 +79,7 @@ impl JobSlot<'_> {
         };
         match &pod.end {
             _ if pod.is_terminating() => working("is stopping"),
-            Some(end) => Ok(Ok((pod.clone(), End::clone(end)))),
+            Some(end) => Ok(Ok((pod.clone(), Termination::clone(end)))),
             None => match diagnose(std::slice::from_ref(pod), ctx, report).await {
                 Err(ReconcileError::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
                 _ => working(if pod.is_ready() { "is at work" } else { "is starting" }),

@@ -1,4 +1,4 @@
-//! Keeps a Kubeconfig's Secret written.
+//! The Kubeconfig controller, which writes the kubeconfig's Secret.
 
 use crate::{
     api::matryoshka::{Kubeconfig, WrittenSecret},
@@ -8,10 +8,10 @@ use crate::{
 
 pub struct Kubeconfigs;
 
-/// Spares the passes that our own writes bring the reading of each Secret.
+/// The result of the last check, so that a reconcile triggered by the operator's own write reads no Secrets.
 pub struct Checked {
     generation: Option<i64>,
-    /// Of the Secrets, before they were read.
+    /// The Secrets' revision before they were read.
     revision: u64,
     written: Option<u64>,
 }

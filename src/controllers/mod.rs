@@ -121,7 +121,7 @@ pub async fn start(
             control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), turns.clone(), wakers).await;
         let first_round = drive(runtime, planes).await;
         tokio::spawn(async move {
-            first_round.over().await;
+            first_round.finished().await;
             turns.count_as_started();
         });
     }

@@ -1,4 +1,4 @@
-//! Keeps the NetworkPolicies, where the platform wants them. Call before making a pod.
+//! Applies the NetworkPolicies, if they are enabled. Call these methods before creating a pod.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::{
     runtime::{Cache, Lifetime, ReconcileContext, ReconcileResult, Runtime, Sharers},
 };
 
-/// Without rules it needs no right to the kind.
+/// Without rules nothing is watched, so the operator needs no permission for NetworkPolicies.
 pub struct NetworkPolicies(Option<(Rules, Arc<Cache<Managed<()>>>)>);
 
 impl NetworkPolicies {

@@ -1,4 +1,4 @@
-//! The gateway's routes. It reads them from the host itself, and so needs no operator.
+//! The gateway's routes. The gateway reads them from the host cluster itself, so it works without the operator.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -52,37 +52,34 @@ impl Summary for Holder {
 
 #[derive(Clone)]
 pub struct Routes {
-    uses: Api<Lease>,
+    leases: Api<Lease>,
     gateway: Gateway,
     backends: Vec<Arc<Cache<Backend>>>,
     claims: Arc<Cache<Holder>>,
 }
 
 impl Routes {
-    /// Returns once it has them all. `home` watches the gateway's own namespace.
-    pub async fn watch(gateway: Gateway, tenants: &[Arc<Runtime>], home: &Arc<Runtime>, uses: Api<Lease>) -> Self {
+    /// Returns once all routes are listed. `home` watches the gateway's own namespace.
+    pub async fn watch(gateway: Gateway, tenants: &[Arc<Runtime>], home: &Arc<Runtime>, leases: Api<Lease>) -> Self {
         let backends =
-            join_all(tenants.iter().map(|each| Cache::labelled(each, ApiResource::erase::<Service>(&()), LABEL))).await;
-        Self {
-            uses,
-            gateway,
-            backends,
-            claims: Cache::labelled(home, ApiResource::erase::<ConfigMap>(&()), LABEL).await,
-        }
+            join_all(tenants.iter().map(|runtime| Cache::labelled(runtime, ApiResource::erase::<Service>(&()), LABEL)))
+                .await;
+        let claims = Cache::labelled(home, ApiResource::erase::<ConfigMap>(&()), LABEL).await;
+        Self { leases, gateway, backends, claims }
     }
 
     fn backend(&self, holder: &Holder) -> Option<Arc<Backend>> {
         self.backends.iter().find_map(|cache| cache.get(holder))
     }
 
-    /// Removes the notes of tenants that are gone. One that is missed is met the next time.
-    pub async fn tidy(self) {
+    /// Deletes the activity Leases of tenants that no longer exist. A failed deletion is retried an hour later.
+    pub async fn prune_leases(self) {
         loop {
             tokio::time::sleep(Duration::from_hours(1)).await;
-            let notes = self.uses.list_metadata(&ListParams::default().labels(LABEL)).await.map(|list| list.items);
-            for name in notes.unwrap_or_default().iter().map(ResourceExt::name_any) {
+            let listed = self.leases.list_metadata(&ListParams::default().labels(LABEL)).await.map(|list| list.items);
+            for name in listed.unwrap_or_default().iter().map(ResourceExt::name_any) {
                 if gateway::user(&name).is_some_and(|holder| self.backend(&holder).is_none()) {
-                    self.uses.delete(&name, &DeleteParams::default()).await.ok();
+                    self.leases.delete(&name, &DeleteParams::default()).await.ok();
                 }
             }
         }
@@ -94,26 +91,27 @@ impl net::Routes for Routes {
         self.backend(holder).map_or(GatewayMode::Refuse, |backend| backend.mode)
     }
 
-    fn note_use(&self, holder: &Holder) {
-        let (uses, name) = (self.uses.clone(), gateway::use_name(holder));
-        let note = json!({
+    fn report_activity(&self, holder: &Holder) {
+        let (leases, name) = (self.leases.clone(), gateway::use_name(holder));
+        let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
             "metadata": {"name": name, "labels": {LABEL: "true"}},
             "spec": {"renewTime": MicroTime(Timestamp::now())},
         });
         tokio::spawn(async move {
-            let (options, note) = (PatchParams::apply("matryoshka-gateway").force(), Patch::Apply(note));
-            let error = match tokio::time::timeout(Duration::from_secs(10), uses.patch(&name, &options, &note)).await {
+            let (options, lease) = (PatchParams::apply("matryoshka-gateway").force(), Patch::Apply(lease));
+            let error = match tokio::time::timeout(Duration::from_secs(10), leases.patch(&name, &options, &lease)).await
+            {
                 Ok(Ok(_)) => return,
                 Ok(Err(error)) => describe(&error),
                 Err(elapsed) => elapsed.to_string(),
             };
-            tracing::warn!(lease = name, error, "couldn't note a tenant's use");
+            tracing::warn!(lease = name, error, "couldn't report a tenant's activity");
         });
     }
 
-    /// A tenant may write anything on its Service, so that can only decline a name, and never gain one.
+    /// A tenant may write anything on its Service, so the annotation can only decline a hostname, and never gain one.
     fn find(&self, host: &str) -> Option<Route> {
         let holder = match gateway::title(host, &self.gateway.domain) {
             Title::ByForm(holder) => holder,

@@ -1,4 +1,4 @@
-//! Keeps our objects inside a tenant, and leaves to the tenant what it has changed.
+//! Applies the operator's objects inside a tenant's cluster, without overwriting fields that the tenant has changed.
 
 use std::time::{Duration, Instant};
 
@@ -13,21 +13,21 @@ use crate::{
     util::hash::sha256,
 };
 
-/// The tenant isn't watched, so this is how long a deleted object may stay away.
+/// The tenant's cluster isn't watched, so a deleted object is recreated only after this long.
 const REPAIR_PERIOD: Duration = Duration::from_secs(600);
 
-/// What was last applied in full, and when.
+/// The hash of the objects that were last applied without an error, and when that was.
 #[derive(Default)]
 pub struct Applied {
     all: Option<([u8; 32], Instant)>,
-    /// Reset it when the admin is refused, as somebody may have deleted the binding.
+    /// Reset this when the admin's request is refused, because somebody may have deleted the binding.
     pub is_admin_bound: bool,
 }
 
-/// Comes before all else, as the published kubeconfig is of no use without it.
+/// Call this first, because the published kubeconfig is useless without the admin's binding.
 pub async fn bind_admin(tenant: &Tenant, ctx: &ReconcileContext, applied: &mut Applied) {
     if !applied.is_admin_bound && ctx.check_not_suspended("").is_ok() {
-        applied.is_admin_bound = keep_one(tenant, admin_binding()).await.is_ok();
+        applied.is_admin_bound = ensure_object(tenant, admin_binding()).await.is_ok();
     }
 }
 
@@ -43,9 +43,9 @@ pub async fn ensure(
         return Ok(());
     }
     let mut first_refusal = None;
-    for each in objects {
-        let name = format!("{} {}", each.object["kind"].as_str().unwrap_or_default(), each.object["metadata"]["name"]);
-        match keep_one(tenant, each).await {
+    for item in objects {
+        let name = format!("{} {}", item.object["kind"].as_str().unwrap_or_default(), item.object["metadata"]["name"]);
+        match ensure_object(tenant, item).await {
             Err(error @ Error::Refused { .. }) => {
                 first_refusal.get_or_insert(Error::NoAnswer(format!("{name}: {error}")));
             }
@@ -56,7 +56,7 @@ pub async fn ensure(
     first_refusal.map_or(Ok(()), Err)
 }
 
-async fn keep_one(
+async fn ensure_object(
     tenant: &Tenant,
     TenantObject { mut object, is_editable, is_wanted, is_frozen }: TenantObject,
 ) -> Result<(), Error> {
@@ -67,7 +67,7 @@ async fn keep_one(
     let hash = applied_hash(&object);
     let existing = tenant.get(&path).await?;
     match existing.as_ref().map(|existing| &existing["metadata"]["annotations"][HASH_ANNOTATION]) {
-        // The tenant's own.
+        // The object has no hash, so the tenant created it.
         Some(Value::Null) => return Ok(()),
         Some(_) if !is_wanted => return tenant.delete(&path).await,
         Some(applied) if *applied == hash || is_frozen => return Ok(()),
@@ -77,7 +77,7 @@ async fn keep_one(
     match tenant.apply(&path, &object, false).await {
         Err(Error::Refused { code: 409, status }) => {
             let conflicts = status["details"]["causes"].as_array().into_iter().flatten();
-            conflicts.filter_map(|cause| cause["field"].as_str()).for_each(|field| give_up(&mut object, field));
+            conflicts.filter_map(|cause| cause["field"].as_str()).for_each(|field| remove_field(&mut object, field));
             tenant.apply(&path, &object, false).await
         }
         other => other,
@@ -93,7 +93,7 @@ fn path(object: &Value) -> String {
 }
 
 /// Removes the field that a conflict names, such as `.spec.containers[name="a"].image` or `.data.a.conf`.
-fn give_up(value: &mut Value, field: &str) {
+fn remove_field(value: &mut Value, field: &str) {
     match value {
         Value::Object(fields) => {
             let rest_after = |name: &String| field.strip_prefix('.')?.strip_prefix(name.as_str());
@@ -103,7 +103,7 @@ fn give_up(value: &mut Value, field: &str) {
             let Some(name) = names.max_by_key(|name| name.len()).cloned() else { return };
             match rest_after(&name).unwrap_or_default() {
                 "" => drop(fields.remove(&name)),
-                rest => give_up(&mut fields[&name], rest),
+                rest => remove_field(&mut fields[&name], rest),
             }
         }
         Value::Array(items) => {
@@ -112,7 +112,7 @@ fn give_up(value: &mut Value, field: &str) {
             let has_keys = |item: &Value| {
                 keys().all(|(name, text)| serde_json::from_str::<Value>(text).is_ok_and(|key| item[name] == key))
             };
-            items.iter_mut().filter(|item| has_keys(item)).for_each(|item| give_up(item, rest));
+            items.iter_mut().filter(|item| has_keys(item)).for_each(|item| remove_field(item, rest));
         }
         _ => {}
     }
@@ -124,12 +124,12 @@ mod tests {
     use crate::testing::yaml;
 
     #[test]
-    fn only_the_field_in_conflict_is_given_up() {
+    fn only_the_field_in_conflict_is_removed() {
         let mut object = yaml(
             "{data: {a: 1, a.conf: 2}, ports: [{port: 53, protocol: UDP, name: u}, {port: 53, protocol: TCP, name: t}]}",
         );
         for field in [".data.a.conf", r#".ports[port=53,protocol="TCP"].name"#, ".absent", ".ports[", ""] {
-            give_up(&mut object, field);
+            remove_field(&mut object, field);
         }
         assert_eq!(
             object,

@@ -1,4 +1,4 @@
-//! Users and roles in a shared store. A client is the user that its certificate's common name names.
+//! Users and roles in a shared etcd. etcd takes a client's user name from its certificate's common name.
 
 use prost::Message;
 
@@ -7,7 +7,7 @@ use super::{Connection, Error, messages::Range};
 const ROOT: &str = "root";
 const READ_AND_WRITE: i32 = 2;
 
-/// Of a user or a role, and for a grant also the role.
+/// The name of a user or a role. A request that grants a role to a user sets both fields.
 #[derive(Clone, Message)]
 struct Names {
     #[prost(string, tag = "1")]
@@ -64,18 +64,18 @@ fn named(name: &str) -> Names {
     Names { name: name.into(), role: String::new() }
 }
 
-/// Lets each step run twice.
-fn unless(words: &str, answer: Result<(), Error>) -> Result<(), Error> {
+/// Ignores an error that contains these words, which makes a call idempotent.
+fn ignore_error(words: &str, answer: Result<(), Error>) -> Result<(), Error> {
     answer.or_else(|error| if error.to_string().contains(words) { Ok(()) } else { Err(error) })
 }
 
 impl Connection {
-    pub async fn checks_users(&self) -> Result<bool, Error> {
+    pub async fn is_auth_enabled(&self) -> Result<bool, Error> {
         Ok(self.ask::<AuthStatus>("/etcdserverpb.Auth/AuthStatus", Names::default()).await?.is_enabled)
     }
 
-    /// From then on, a client can do only what its user may. `admins` may do all.
-    pub async fn check_users(&self, admins: &[&str]) -> Result<(), Error> {
+    /// Enables authentication, which limits each client to its user's permissions. `admins` get the root role.
+    pub async fn enable_auth(&self, admins: &[&str]) -> Result<(), Error> {
         self.add_role(ROOT).await?;
         for admin in [ROOT].iter().chain(admins) {
             self.add_user(admin, ROOT).await?;
@@ -84,20 +84,20 @@ impl Connection {
     }
 
     async fn add_role(&self, name: &str) -> Result<(), Error> {
-        unless("already exists", self.command("/etcdserverpb.Auth/RoleAdd", named(name)).await)
+        ignore_error("already exists", self.command("/etcdserverpb.Auth/RoleAdd", named(name)).await)
     }
 
     async fn add_user(&self, name: &str, role: &str) -> Result<(), Error> {
         let user = AddUser { name: name.into(), options: UserOptions { no_password: true } };
-        unless("already exists", self.command("/etcdserverpb.Auth/UserAdd", user).await)?;
+        ignore_error("already exists", self.command("/etcdserverpb.Auth/UserAdd", user).await)?;
         self.command("/etcdserverpb.Auth/UserGrantRole", Names { name: name.into(), role: role.into() }).await
     }
 
-    /// Gives the user a role of its name, for the keys that start so. It writes nothing if that is done.
-    pub async fn admit(&self, user: &str, prefix: &str) -> Result<(), Error> {
+    /// Ensures a user and a role of the same name, with access to the prefix. It writes nothing if both exist.
+    pub async fn add_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
         match self.ask::<User>("/etcdserverpb.Auth/UserGet", named(user)).await {
             Ok(found) if found.roles == [user] => return Ok(()),
-            answer => unless("not found", answer.map(drop))?,
+            answer => ignore_error("not found", answer.map(drop))?,
         }
         self.add_role(user).await?;
         let Range { key, end, .. } = Range::under(prefix, false);
@@ -106,10 +106,10 @@ impl Connection {
         self.add_user(user, user).await
     }
 
-    /// The keys go last, so that an API server that still runs can't write more.
-    pub async fn expel(&self, user: &str, prefix: &str) -> Result<(), Error> {
+    /// The keys are deleted last, so that an API server that is still running can't write new ones.
+    pub async fn remove_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
         for method in ["/etcdserverpb.Auth/UserDelete", "/etcdserverpb.Auth/RoleDelete"] {
-            unless("not found", self.command(method, named(user)).await)?;
+            ignore_error("not found", self.command(method, named(user)).await)?;
         }
         self.delete(prefix).await
     }

@@ -1,4 +1,4 @@
-//! Calls to one member. Each has a deadline.
+//! A client for one etcd member. Every call has a timeout.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -17,9 +17,9 @@ use super::messages::{
 };
 use crate::pki::ClientIdentity;
 
-const QUICK: Duration = Duration::from_secs(3);
-/// etcd goes on with the work if this passes, and doesn't answer until it is done.
-const SLOW: Duration = Duration::from_secs(15);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// After this timeout etcd continues the work, and answers no other call until it is done.
+const LONG_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,18 +28,18 @@ pub enum Error {
     #[error("{}", .0.message())]
     Refused(Box<tonic::Status>),
     #[error("no answer in time")]
-    Late,
+    Timeout,
 }
 
 #[derive(Clone)]
 pub struct Connection(Grpc<Channel>);
 
-/// The database, and then its SHA-256.
+/// A stream of the database, followed by its SHA-256.
 pub struct Snapshot(tonic::Streaming<SnapshotPart>);
 
 impl Snapshot {
     pub async fn next(&mut self) -> Result<Option<prost::bytes::Bytes>, Error> {
-        let part = timeout(4 * SLOW, self.0.message()).await.map_err(|_| Error::Late)?;
+        let part = timeout(4 * LONG_TIMEOUT, self.0.message()).await.map_err(|_| Error::Timeout)?;
         Ok(part.map_err(|status| Error::Refused(status.into()))?.map(|part| part.blob))
     }
 }
@@ -54,22 +54,22 @@ impl Connection {
         Self::connect(Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?).await
     }
 
-    /// For a scratch member on this pod's own loopback.
+    /// Connects without TLS, to a scratch etcd on this pod's loopback address.
     pub async fn open_plain(address: SocketAddr) -> Result<Self, Error> {
         Self::connect(Endpoint::from_shared(format!("http://{address}"))?).await
     }
 
     async fn connect(endpoint: Endpoint) -> Result<Self, Error> {
-        let channel = timeout(QUICK, endpoint.connect()).await.map_err(|_| Error::Late)??;
+        let channel = timeout(SHORT_TIMEOUT, endpoint.connect()).await.map_err(|_| Error::Timeout)??;
         Ok(Self(Grpc::new(channel).max_decoding_message_size(64 << 10)))
     }
 
-    async fn call<RequestResult: Message + Default + 'static>(
+    async fn call<Response: Message + Default + 'static>(
         &self,
         method: &'static str,
         request: impl Message + 'static,
         deadline: Duration,
-    ) -> Result<RequestResult, Error> {
+    ) -> Result<Response, Error> {
         let mut grpc = self.0.clone();
         let exchange = async {
             grpc.ready().await?;
@@ -77,19 +77,19 @@ impl Connection {
                 grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
             answer.await.map(tonic::Response::into_inner).map_err(|status| Error::Refused(status.into()))
         };
-        timeout(deadline, exchange).await.unwrap_or(Err(Error::Late))
+        timeout(deadline, exchange).await.unwrap_or(Err(Error::Timeout))
     }
 
     pub(super) fn for_large_answers(self) -> Self {
         Self(self.0.max_decoding_message_size(256 << 20))
     }
 
-    pub(super) async fn ask<RequestResult: Message + Default + 'static>(
+    pub(super) async fn ask<Response: Message + Default + 'static>(
         &self,
         method: &'static str,
         request: impl Message + 'static,
-    ) -> Result<RequestResult, Error> {
-        self.call(method, request, SLOW).await
+    ) -> Result<Response, Error> {
+        self.call(method, request, LONG_TIMEOUT).await
     }
 
     pub(super) async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
@@ -97,13 +97,13 @@ impl Connection {
     }
 
     pub async fn status(&self) -> Result<Status, Error> {
-        self.call("/etcdserverpb.Maintenance/Status", Empty {}, QUICK).await
+        self.call("/etcdserverpb.Maintenance/Status", Empty {}, SHORT_TIMEOUT).await
     }
 
     /// Succeeds only with a quorum.
     pub async fn members(&self) -> Result<Vec<messages::Member>, Error> {
         let request = ListMembers { linearizable: true };
-        Ok(self.call::<Members>("/etcdserverpb.Cluster/MemberList", request, QUICK).await?.members)
+        Ok(self.call::<Members>("/etcdserverpb.Cluster/MemberList", request, SHORT_TIMEOUT).await?.members)
     }
 
     pub async fn add_learner(&self, peer_url: String) -> Result<(), Error> {
@@ -118,7 +118,7 @@ impl Connection {
         self.command("/etcdserverpb.Cluster/MemberRemove", MemberId { id }).await
     }
 
-    /// Only the leader takes this.
+    /// Only the leader accepts this call.
     pub async fn move_leader(&self, id: u64) -> Result<(), Error> {
         self.command("/etcdserverpb.Maintenance/MoveLeader", MemberId { id }).await
     }
@@ -135,9 +135,9 @@ impl Connection {
         }
     }
 
-    /// The store's revision, and how many keys start so.
+    /// Returns the store's revision, and the number of keys with the prefix.
     pub async fn count(&self, prefix: &str) -> Result<(i64, i64), Error> {
-        let found = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), SLOW).await?;
+        let found = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), LONG_TIMEOUT).await?;
         Ok((found.header.revision, found.count))
     }
 
@@ -148,21 +148,20 @@ impl Connection {
     pub async fn snapshot(&self) -> Result<Snapshot, Error> {
         let (mut grpc, method) = (self.0.clone(), PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot"));
         grpc.ready().await?;
-        let answer = timeout(SLOW, grpc.server_streaming(tonic::Request::new(Empty {}), method, ProstCodec::default()));
-        let answer = answer.await.map_err(|_| Error::Late)?.map_err(|status| Error::Refused(status.into()))?;
+        let answer =
+            timeout(LONG_TIMEOUT, grpc.server_streaming(tonic::Request::new(Empty {}), method, ProstCodec::default()));
+        let answer = answer.await.map_err(|_| Error::Timeout)?.map_err(|status| Error::Refused(status.into()))?;
         Ok(Snapshot(answer.into_inner()))
     }
 
-    /// Lets writes in again. Any other alarm stays.
-    pub async fn disarm(&self) -> Result<(), Error> {
+    /// Clears the NOSPACE alarms, so that etcd accepts writes again. Other alarms stay.
+    pub async fn clear_space_alarm(&self) -> Result<(), Error> {
         const ALARM: &str = "/etcdserverpb.Maintenance/Alarm";
-        let raised = self.call::<Alarms>(ALARM, AlarmRequest::default(), QUICK).await?.alarms;
-        for each in raised.into_iter().filter(|each| each.alarm == messages::NO_SPACE) {
-            self.command(
-                ALARM,
-                AlarmRequest { action: messages::DEACTIVATE, member_id: each.member_id, alarm: each.alarm },
-            )
-            .await?;
+        let alarms = self.call::<Alarms>(ALARM, AlarmRequest::default(), SHORT_TIMEOUT).await?.alarms;
+        for raised in alarms.into_iter().filter(|raised| raised.alarm == messages::NO_SPACE) {
+            let request =
+                AlarmRequest { action: messages::DEACTIVATE, member_id: raised.member_id, alarm: raised.alarm };
+            self.command(ALARM, request).await?;
         }
         Ok(())
     }

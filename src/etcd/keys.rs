@@ -1,4 +1,4 @@
-//! Reading all keys under a prefix as they were at one revision, and writing them under another.
+//! Reads all keys under a prefix at one revision, and writes them under another prefix.
 
 use std::collections::{HashMap, hash_map::Entry::Vacant};
 
@@ -9,17 +9,17 @@ use super::{
     messages::{Header, Range},
 };
 
-/// The most that etcd takes in a transaction by default.
+/// The most operations that etcd accepts in one transaction by default.
 const BATCH: usize = 128;
 const BATCH_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// Without the prefix.
+    /// The key without the prefix.
     pub key: Vec<u8>,
     pub value: Vec<u8>,
-    /// The seconds that it has left, or 0 if it stays.
-    pub lifetime: u32,
+    /// The seconds until the key expires, or 0 if it never does.
+    pub ttl: u32,
 }
 
 #[derive(Clone, Message)]
@@ -40,7 +40,7 @@ struct Stored {
     lease: i64,
 }
 
-/// The seconds to grant, or the ID to ask about.
+/// Holds the TTL in seconds when granting a lease, or the lease's ID when querying one.
 #[derive(Clone, Message)]
 struct LeaseRequest {
     #[prost(int64, tag = "1")]
@@ -81,35 +81,35 @@ pub struct Reader {
     etcd: Connection,
     prefix_length: usize,
     rest: Range,
-    lifetimes: HashMap<i64, u32>,
+    ttls: HashMap<i64, u32>,
 }
 
 impl Reader {
     pub fn new(etcd: &Connection, prefix: &str, revision: i64) -> Self {
         let rest = Range { limit: BATCH as i64, revision, ..Range::under(prefix, false) };
-        Self { etcd: etcd.clone().for_large_answers(), prefix_length: prefix.len(), rest, lifetimes: HashMap::new() }
+        Self { etcd: etcd.clone().for_large_answers(), prefix_length: prefix.len(), rest, ttls: HashMap::new() }
     }
 
-    /// Empty at the end.
+    /// Returns an empty page after the last key.
     pub async fn next_page(&mut self) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
         for Stored { key, value, lease } in
             self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.rest.clone()).await?.entries
         {
             self.rest.key = [&key[..], &[0]].concat();
-            let lifetime = if lease == 0 { 0 } else { self.lifetime(lease).await? };
-            entries.push(Entry { key: key.get(self.prefix_length..).unwrap_or_default().into(), value, lifetime });
+            let ttl = if lease == 0 { 0 } else { self.ttl(lease).await? };
+            entries.push(Entry { key: key.get(self.prefix_length..).unwrap_or_default().into(), value, ttl });
         }
         Ok(entries)
     }
 
-    async fn lifetime(&mut self, id: i64) -> Result<u32, Error> {
-        if !self.lifetimes.contains_key(&id) {
+    async fn ttl(&mut self, id: i64) -> Result<u32, Error> {
+        if !self.ttls.contains_key(&id) {
             let lease: Lease =
                 self.etcd.ask("/etcdserverpb.Lease/LeaseTimeToLive", LeaseRequest { number: id }).await?;
-            self.lifetimes.insert(id, lease.seconds.max(1).try_into().unwrap_or(u32::MAX));
+            self.ttls.insert(id, lease.seconds.max(1).try_into().unwrap_or(u32::MAX));
         }
-        Ok(self.lifetimes[&id])
+        Ok(self.ttls[&id])
     }
 }
 
@@ -135,11 +135,11 @@ impl Writer {
         Ok(())
     }
 
-    /// Each batch has its own leases, so that none ends before its keys are written.
+    /// Each batch gets its own leases, so that no lease expires before its keys are written.
     pub async fn flush(&mut self) -> Result<(), Error> {
         let (mut steps, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
-        for Entry { key, value, lifetime } in self.batch.drain(..) {
-            let minutes = lifetime.div_ceil(60);
+        for Entry { key, value, ttl } in self.batch.drain(..) {
+            let minutes = ttl.div_ceil(60);
             if let Vacant(missing) = leases.entry(minutes) {
                 let request = LeaseRequest { number: i64::from(minutes) * 60 };
                 missing.insert(self.etcd.ask::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);

@@ -1,4 +1,4 @@
-//! The fields that we use of etcd's gRPC messages. Declaring them here spares the build a protoc.
+//! The fields of etcd's gRPC messages that the operator uses. They are declared here so that the build needs no protoc.
 
 use prost::Message;
 
@@ -51,7 +51,7 @@ pub struct Members {
 pub struct Member {
     #[prost(uint64, tag = "1")]
     pub id: u64,
-    /// Empty until it has started.
+    /// The name is empty until the member has started.
     #[prost(string, tag = "2")]
     pub name: String,
     #[prost(string, repeated, tag = "3")]
@@ -68,7 +68,7 @@ pub struct AddMember {
     pub is_learner: bool,
 }
 
-/// To remove it, promote it, or make it the leader.
+/// The request to remove a member, to promote it, or to make it the leader.
 #[derive(Clone, Message)]
 pub struct MemberId {
     #[prost(uint64, tag = "1")]
@@ -86,7 +86,7 @@ pub struct Compact {
 pub const DEACTIVATE: i32 = 2;
 pub const NO_SPACE: i32 = 1;
 
-/// The default one asks for all alarms.
+/// The default request lists all alarms.
 #[derive(Clone, Message)]
 pub struct AlarmRequest {
     #[prost(int32, tag = "1")]
@@ -117,7 +117,7 @@ pub struct SnapshotPart {
     pub blob: prost::bytes::Bytes,
 }
 
-/// To read keys, to count them or to delete them.
+/// The request to read, count or delete keys.
 #[derive(Clone, Message)]
 pub struct Range {
     #[prost(bytes = "vec", tag = "1")]
@@ -133,7 +133,7 @@ pub struct Range {
 }
 
 impl Range {
-    /// As etcd's own clients ask for a prefix. Text never holds the byte 255.
+    /// Selects the keys with a prefix, as etcd's own clients do. `last + 1` can't overflow: UTF-8 has no byte 255.
     pub fn under(prefix: &str, count_only: bool) -> Self {
         let (key, end) = match prefix.as_bytes().split_last() {
             Some((last, start)) => (prefix.into(), [start, &[last + 1]].concat()),

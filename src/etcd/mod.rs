@@ -1,4 +1,4 @@
-//! Talking to etcd's members, and deciding what to do with them next.
+//! A client for etcd, and the decision what to do next with a cluster's members.
 
 mod access;
 mod client;
@@ -11,4 +11,4 @@ mod tests;
 pub use client::{Connection, Error};
 pub use keys::{Entry, Reader, Writer};
 pub use messages::Status;
-pub use steps::{Admission, Cluster, Health, Member, Seat, Step, Volume};
+pub use steps::{Admission, Cluster, Health, Member, MemberSlot, Step, Volume};

@@ -3,18 +3,19 @@ use proptest::prelude::*;
 use super::*;
 use crate::{etcd::Admission, testing::seeded};
 
-/// A word per seat. `V`oter, `L`eader, `l`earner or `i`nvited make it a member. It is healthy unless `d`own,
-/// `e`mpty or e`x`pelled, and may be `o`utdated or `f`ragmented. `c` is a claim with no pod, and `-` nothing.
-fn cluster(seats: &str, wanted: usize) -> Cluster {
-    let seat = |(ordinal, word): (usize, &str)| {
+/// Builds a cluster from one word per ordinal. `V`oter, `L`eader, `l`earner or `i`nvited make it a member. A member is
+/// healthy unless `d`own, `e`mpty or removed (`x`), and may be `o`utdated or `f`ragmented. `c` is a volume claim with
+/// no pod, and `-` is nothing.
+fn cluster(slots: &str, wanted: usize) -> Cluster {
+    let slot = |(ordinal, word): (usize, &str)| {
         let has = |letters: &str| word.contains(|letter| letters.contains(letter));
         let member =
             has("VLli").then_some(Member { id: ordinal as u64, is_learner: has("li"), has_started: !has("i") });
         let is_up = member.is_some() && !has("dex");
         let health =
-            Health { is_leader: has("L"), is_sound: true, size: if has("f") { 600 } else { 100 }, size_in_use: 100 };
-        let volume = [("e", Volume::Empty), ("x", Volume::Expelled)].into_iter().find(|(letter, _)| has(letter));
-        let seat = Seat {
+            Health { is_leader: has("L"), is_healthy: true, size: if has("f") { 600 } else { 100 }, size_in_use: 100 };
+        let volume = [("e", Volume::Empty), ("x", Volume::Removed)].into_iter().find(|(letter, _)| has(letter));
+        let slot = MemberSlot {
             member,
             health: is_up.then_some(health),
             has_pod: !has("c-"),
@@ -23,12 +24,12 @@ fn cluster(seats: &str, wanted: usize) -> Cluster {
             has_claim: !has("-"),
             volume: volume.map(|(_, volume)| volume).unwrap_or_default(),
         };
-        (ordinal, seat)
+        (ordinal, slot)
     };
-    let seats: std::collections::BTreeMap<_, _> = seats.split(' ').enumerate().map(seat).collect();
+    let slots: std::collections::BTreeMap<_, _> = slots.split(' ').enumerate().map(slot).collect();
     Cluster {
-        pods: seats.values().filter(|seat| seat.has_pod).count(),
-        seats,
+        pods: slots.values().filter(|slot| slot.has_pod).count(),
+        slots,
         wanted,
         quota: 1000,
         is_full: false,
@@ -37,9 +38,9 @@ fn cluster(seats: &str, wanted: usize) -> Cluster {
 }
 
 #[test]
-fn each_position_has_its_step_and_its_number_of_pods() {
-    for (seats, wanted, step, pods) in [
-        ("L", 1, Step::Rest, 1),
+fn each_cluster_state_has_a_next_step_and_a_number_of_pods() {
+    for (slots, wanted, step, pods) in [
+        ("L", 1, Step::Idle, 1),
         ("L", 3, Step::AwaitJoining(1), 2),
         ("L e", 3, Step::AddLearner(1), 2),
         ("L ie", 3, Step::AwaitJoining(1), 2),
@@ -64,61 +65,61 @@ fn each_position_has_its_step_and_its_number_of_pods() {
         ("Vf V Lf", 3, Step::Defragment(0), 3),
         ("Vf Vd Lf", 3, Step::AwaitMember(1), 3),
     ] {
-        let cluster = cluster(seats, wanted);
-        assert_eq!((cluster.next_step(), cluster.pods_needed()), (step, pods), "{seats} to {wanted}");
+        let cluster = cluster(slots, wanted);
+        assert_eq!((cluster.next_step(), cluster.pods_needed()), (step, pods), "{slots} to {wanted}");
     }
 }
 
 #[test]
-fn only_a_learner_that_has_never_started_is_let_in_without_data() {
-    assert_eq!(cluster("ie L V", 3).admission(), Admission::Invite { guest: 0, members: vec![0, 1, 2] });
+fn only_a_learner_that_has_never_started_may_join_without_data() {
+    assert_eq!(cluster("ie L V", 3).admission(), Admission::Invite { learner: 0, members: vec![0, 1, 2] });
     assert_eq!(cluster("le L Ve V V", 5).admission(), Admission::Closed);
 }
 
 #[test]
-fn a_full_store_is_opened_only_once_there_is_room() {
-    let full = |seats, quota| Cluster { is_full: true, quota, ..cluster(seats, 1) }.next_step();
+fn the_nospace_alarm_is_cleared_only_once_there_is_free_space() {
+    let full = |slots, quota| Cluster { is_full: true, quota, ..cluster(slots, 1) }.next_step();
     assert_eq!(
         [full("L", 100), full("Lf", 600), full("L", 200)],
-        [Step::AwaitSpace, Step::Defragment(0), Step::Disarm]
+        [Step::AwaitSpace, Step::Defragment(0), Step::ClearAlarm]
     );
-    let with_one_down = |seats| Cluster { is_full: true, ..cluster(seats, 3) }.next_step();
+    let with_one_down = |slots| Cluster { is_full: true, ..cluster(slots, 3) }.next_step();
     assert_eq!(
         ["Vd Lf V", "Vd L V", "L V d"].map(with_one_down),
-        [Step::MoveLeader { from: 1, to: 2 }, Step::Disarm, Step::Disarm]
+        [Step::MoveLeader { from: 1, to: 2 }, Step::ClearAlarm, Step::ClearAlarm]
     );
 }
 
 #[test]
 fn the_only_copy_of_ephemeral_data_is_never_restarted() {
-    let step = |seats, wanted| Cluster { is_ephemeral: true, ..cluster(seats, wanted) }.next_step();
-    assert_eq!([step("Lo", 1), step("Lo Vo V", 3)], [Step::Rest, Step::Restart(1)]);
+    let step = |slots, wanted| Cluster { is_ephemeral: true, ..cluster(slots, wanted) }.next_step();
+    assert_eq!([step("Lo", 1), step("Lo Vo V", 3)], [Step::Idle, Step::Restart(1)]);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 4000, ..seeded() })]
 
     #[test]
-    fn no_step_costs_the_quorum_or_a_members_data(
+    fn no_step_loses_the_quorum_or_a_members_data(
         mut words in prop::collection::vec("(V|V|V|Vd|Ve|l|ie|e|x|d)o?f?", 1..=5),
         leader in any::<prop::sample::Index>(),
         wanted in prop::sample::select(vec![1, 3, 5]),
     ) {
         *leader.get_mut(&mut words) = "Lo".into();
         let cluster = cluster(&words.join(" "), wanted);
-        let voters = |matches: &dyn Fn(usize, &Seat) -> bool| {
-            cluster.seats.iter().filter(|(ordinal, seat)| seat.is_voter() && matches(**ordinal, seat)).count()
+        let voters = |matches: &dyn Fn(usize, &MemberSlot) -> bool| {
+            cluster.slots.iter().filter(|(ordinal, slot)| slot.is_voter() && matches(**ordinal, slot)).count()
         };
         let all = voters(&|_, _| true);
-        if voters(&|_, seat| seat.is_healthy()) * 2 > all {
-            let healthy_without = |gone| voters(&|ordinal, seat| ordinal != gone && seat.is_healthy());
+        if voters(&|_, slot| slot.is_healthy()) * 2 > all {
+            let healthy_without = |gone| voters(&|ordinal, slot| ordinal != gone && slot.is_healthy());
             match cluster.next_step() {
                 Step::Restart(gone) | Step::Defragment(gone) => prop_assert!(all == 1 || healthy_without(gone) * 2 > all),
                 Step::Remove(gone) => prop_assert!(healthy_without(gone) * 2 > voters(&|ordinal, _| ordinal != gone)),
-                Step::Discard(gone) => prop_assert!(cluster.seats[&gone].member.is_none()),
+                Step::Discard(gone) => prop_assert!(cluster.slots[&gone].member.is_none()),
                 _ => {}
             }
-            prop_assert!(cluster.seats.iter().all(|(ordinal, seat)| seat.member.is_none() || *ordinal < cluster.pods_needed()));
+            prop_assert!(cluster.slots.iter().all(|(ordinal, slot)| slot.member.is_none() || *ordinal < cluster.pods_needed()));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! TLS and single requests to an API server. The full client would double the memory of the sidecar and the agent.
+//! TLS and single requests to an API server. kube's client would double the memory of the sidecar and the agent.
 
 use std::{path::Path, sync::Arc};
 
@@ -21,7 +21,7 @@ pub fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
     all.with_context(|| format!("couldn't read the certificates in {}", file.display()))
 }
 
-/// Reads the CAs anew, so that a rotation needs no restart.
+/// Reads the CAs for each connection, so that a rotation needs no restart.
 pub async fn secure(
     stream: TcpStream,
     authorities: &Path,
@@ -42,7 +42,7 @@ pub async fn handshake(
     Ok(TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await?)
 }
 
-/// A [`handshake`] with a client certificate.
+/// Like [`handshake`], with a client certificate.
 pub async fn handshake_as(
     stream: TcpStream,
     identity: &ClientIdentity,

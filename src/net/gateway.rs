@@ -1,4 +1,4 @@
-//! One address for all tenants. It routes on the server name, and never ends TLS.
+//! The gateway gives all tenants one address. It routes on the TLS server name, and never terminates TLS.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -16,9 +16,9 @@ use tokio::{
 
 use super::{
     client::{HTTP, handshake},
-    hello::Verdict,
+    hello::ParsedHello,
     listener::connect,
-    pending_handshakes::{Dismissal, PendingHandshakes, read_hello},
+    pending_handshakes::{HandshakeError, PendingHandshakes, read_hello},
     relay::relay,
     within,
 };
@@ -27,21 +27,21 @@ use crate::net::gateway_mode::GatewayMode;
 /// The namespace and the name of a ControlPlane, which are also those of its Service.
 pub type Holder = (String, String);
 
-/// A fatal TLS alert, `unrecognized_name`, which clients show in words.
+/// The fatal TLS alert `unrecognized_name`, which clients show as a readable error.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
-/// A Service leads to a pod that has just died until the host notices, so another try may meet another pod.
-const TRIES: usize = 4;
+/// A Service routes to a dead pod until the host cluster notices, so another attempt may reach another pod.
+const CONNECT_ATTEMPTS: usize = 4;
 
-/// A client that offers this protocol beside its own is no use of the tenant.
+/// A connection that offers this ALPN protocol is a probe, and doesn't count as activity of the tenant.
 const PROBE: &[u8] = b"matryoshka-probe";
-const LONGEST_HOLD: Duration = Duration::from_secs(120);
+const HOLD_TIMEOUT: Duration = Duration::from_secs(120);
 const HOLD_POLL: Duration = Duration::from_millis(50);
-/// Also the most often that a tenant's use is noted.
-const USE_POLL: Duration = Duration::from_secs(1);
+/// How often open connections are checked. This is also the shortest interval between a tenant's activity reports.
+const ACTIVITY_POLL: Duration = Duration::from_secs(1);
 
 pub struct Route {
     pub holder: Holder,
-    /// Of the tenant's Service.
+    /// The address of the tenant's Service.
     pub address: SocketAddr,
     pub mode: GatewayMode,
 }
@@ -49,16 +49,16 @@ pub struct Route {
 pub trait Routes: Send + Sync {
     fn find(&self, server_name: &str) -> Option<Route>;
     fn mode(&self, holder: &Holder) -> GatewayMode;
-    /// Tells the operator, in the background.
-    fn note_use(&self, holder: &Holder);
+    /// Reports the tenant's activity to the operator, in the background.
+    fn report_activity(&self, holder: &Holder);
 }
 
 #[derive(Default)]
 struct Usage {
-    /// With probes.
+    /// The number of open connections, including probes. `clients` excludes probes.
     open: usize,
     clients: usize,
-    noted: Option<Instant>,
+    reported_at: Option<Instant>,
 }
 
 pub struct Gateway {
@@ -78,7 +78,7 @@ pub struct Counts {
 
 impl Counts {
     pub fn register(&self, registry: &mut Registry) {
-        // So that a rate sees the first failure of a tenant's client.
+        // Start these at zero, so that `rate()` sees the first failed connection.
         for outcome in ["routed", "unreachable", "over_limit", "wake_timed_out"] {
             self.outcomes.get_or_create(&[("outcome", outcome)]).inc_by(0);
         }
@@ -110,44 +110,45 @@ impl Gateway {
         Arc::new(Self { routes, handshakes, connections_per_tenant, usage, counts })
     }
 
-    /// Keeps awake the tenants that have a connection, however quiet.
-    pub async fn note_lasting_use(self: Arc<Self>) {
+    /// Reports activity for the tenants that have an open connection, even an idle one, so that they stay awake.
+    pub async fn report_open_connections(self: Arc<Self>) {
         loop {
-            sleep(USE_POLL).await;
+            sleep(ACTIVITY_POLL).await;
             let mut all = self.usage.lock();
             all.retain(|_, usage| {
-                usage.open > 0 || usage.noted.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
+                usage.open > 0 || usage.reported_at.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
             });
             for (tenant, usage) in all.iter_mut().filter(|(_, usage)| usage.clients > 0) {
                 if let mode @ GatewayMode::ForwardAndReport(_) = self.routes.mode(tenant) {
-                    self.note_use(tenant, mode, usage);
+                    self.report_activity(tenant, mode, usage);
                 }
             }
         }
     }
 
-    fn note_use(&self, tenant: &Holder, mode: GatewayMode, usage: &mut Usage) {
+    fn report_activity(&self, tenant: &Holder, mode: GatewayMode, usage: &mut Usage) {
         let interval = match mode {
-            GatewayMode::ForwardAndReport(seconds) => Duration::from_secs(seconds).max(USE_POLL),
-            GatewayMode::HoldAndWake => USE_POLL,
+            GatewayMode::ForwardAndReport(seconds) => Duration::from_secs(seconds).max(ACTIVITY_POLL),
+            GatewayMode::HoldAndWake => ACTIVITY_POLL,
             GatewayMode::Forward | GatewayMode::Hold | GatewayMode::Refuse => return,
         };
-        if usage.noted.is_none_or(|time| time.elapsed() >= interval) {
-            usage.noted = Some(Instant::now());
-            self.routes.note_use(tenant);
+        if usage.reported_at.is_none_or(|time| time.elapsed() >= interval) {
+            usage.reported_at = Some(Instant::now());
+            self.routes.report_activity(tenant);
         }
     }
 
-    /// Until the tenant's API server answers, or the client leaves.
+    /// Holds the client's connection until the tenant's API server accepts a connection, or the client disconnects.
     async fn hold(&self, route: &Route, client: &TcpStream) -> anyhow::Result<TcpStream> {
         let waking = async {
             loop {
                 match self.routes.mode(&route.holder) {
-                    GatewayMode::Refuse => bail!("it sleeps until it is woken by hand"),
+                    GatewayMode::Refuse => bail!("the control plane is asleep, and must be woken by hand"),
                     mode @ (GatewayMode::HoldAndWake | GatewayMode::Hold) => {
-                        self.note_use(&route.holder, mode, self.usage.lock().entry(route.holder.clone()).or_default());
+                        let mut usage = self.usage.lock();
+                        self.report_activity(&route.holder, mode, usage.entry(route.holder.clone()).or_default());
                     }
-                    // The host's proxy takes a moment to lead to the new pod.
+                    // The host cluster's service proxy takes a moment to route to the new pod.
                     _ if let Ok(server) = within(1, "connecting", connect(route.address)).await => return Ok(server),
                     _ => {}
                 }
@@ -157,7 +158,7 @@ impl Gateway {
         let mut byte = [0];
         self.counts.held.inc();
         let server = tokio::select! {
-            server = within(LONGEST_HOLD.as_secs(), "waking", waking) => server,
+            server = within(HOLD_TIMEOUT.as_secs(), "waking", waking) => server,
             Ok(0) | Err(_) = client.peek(&mut byte) => Err(anyhow::anyhow!("the client gave up waiting")),
         };
         self.counts.held.dec();
@@ -173,7 +174,7 @@ impl Gateway {
         Ok(())
     }
 
-    /// Leaves `outcome` at the step that it reached.
+    /// Sets `outcome` before each step, so that after an error it names the step that failed.
     async fn open_route(
         &self,
         client: &mut TcpStream,
@@ -182,31 +183,32 @@ impl Gateway {
     ) -> anyhow::Result<(Slot<'_>, Vec<u8>, TcpStream)> {
         let greeting = self.handshakes.wait(read_hello(client)).await;
         *outcome = match &greeting {
-            Err(Dismissal::TimedOut) => "timed_out",
-            Err(Dismissal::Crowded) => "crowded_out",
+            Err(HandshakeError::TimedOut) => "timed_out",
+            Err(HandshakeError::TooMany) => "crowded_out",
             Ok(Err(_)) => "hung_up",
-            Ok(Ok((Verdict::NotTls, _))) => "not_tls",
-            Ok(Ok((Verdict::TooLong, _))) => "too_long",
-            Ok(Ok((Verdict::Hello(_), _))) => "unknown_name",
+            Ok(Ok((ParsedHello::NotTls, _))) => "not_tls",
+            Ok(Ok((ParsedHello::TooLong, _))) => "too_long",
+            Ok(Ok((ParsedHello::Hello(_), _))) => "unknown_name",
         };
-        let (verdict @ Verdict::Hello(_), hello) = greeting?? else { bail!("it sent no ClientHello of up to 16 KiB") };
-        let name = verdict.server_name().unwrap_or_default();
+        let (parsed @ ParsedHello::Hello(_), hello) = greeting?? else {
+            bail!("the client sent no ClientHello of up to 16 KiB")
+        };
+        let name = parsed.server_name().unwrap_or_default();
         let Some(route) = self.routes.find(&name) else {
             client.write_all(&UNKNOWN_NAME).await?;
             bail!("no tenant has the name {name:?}");
         };
 
-        let is_client = !verdict.offers(PROBE);
+        let is_client = !parsed.offers(PROBE);
         *outcome = "over_limit";
-        let slot =
-            self.slot(&route, is_client).with_context(|| format!("{name} has all the connections that it may"))?;
+        let slot = self.slot(&route, is_client).with_context(|| format!("{name} has reached its connection limit"))?;
         let server;
         (*outcome, server) = match route.mode {
             GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => ("unreachable", reach(route.address).await),
             GatewayMode::HoldAndWake | GatewayMode::Hold if is_client => {
                 ("wake_timed_out", self.hold(&route, client).await)
             }
-            _ => ("asleep", Err(anyhow::anyhow!("it sleeps"))),
+            _ => ("asleep", Err(anyhow::anyhow!("the control plane is asleep"))),
         };
         let server = server.with_context(|| format!("{name} has no API server that answers"))?;
         *outcome = "routed";
@@ -216,11 +218,11 @@ impl Gateway {
 
     fn slot(&self, route: &Route, is_client: bool) -> Option<Slot<'_>> {
         let mut all = self.usage.lock();
-        let usage =
-            Some(all.entry(route.holder.clone()).or_default()).filter(|it| it.open < self.connections_per_tenant)?;
+        let usage = Some(all.entry(route.holder.clone()).or_default())
+            .filter(|usage| usage.open < self.connections_per_tenant)?;
         (usage.open, usage.clients) = (usage.open + 1, usage.clients + usize::from(is_client));
         if is_client {
-            self.note_use(&route.holder, route.mode, usage);
+            self.report_activity(&route.holder, route.mode, usage);
         }
         self.counts.open.inc();
         Some(Slot { gateway: self, tenant: route.holder.clone(), is_client })
@@ -229,7 +231,7 @@ impl Gateway {
 
 async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
     let mut server = within(2, "connecting", connect(service)).await;
-    for _ in 1..TRIES {
+    for _ in 1..CONNECT_ATTEMPTS {
         if server.is_err() {
             server = within(2, "connecting", connect(service)).await;
         }
@@ -237,7 +239,7 @@ async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
     server
 }
 
-/// Whether the gateway leads the name to a server of these CAs. It neither wakes a tenant nor keeps it awake.
+/// Checks that the gateway routes the name to a server that these CAs signed. The probe doesn't count as activity.
 pub async fn probe(gateway: SocketAddr, name: &str, authorities: Vec<Vec<u8>>) -> anyhow::Result<()> {
     let (name, authorities) = (name.to_string().try_into()?, authorities.into_iter().map(Into::into).collect());
     let greeting = async { handshake(connect(gateway).await?, authorities, &name, &[HTTP, PROBE]).await };

@@ -1,4 +1,4 @@
-//! What the shared gateway does with a tenant's connections. The operator sets this in an annotation on the tenant's Service.
+//! What the shared gateway does with a tenant's connections. The operator sets it in an annotation on the Service.
 
 use std::collections::BTreeMap;
 

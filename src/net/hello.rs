@@ -1,13 +1,13 @@
-//! Reads a TLS ClientHello as it arrives, and keeps the bytes for whoever ends the TLS.
+//! Parses a TLS ClientHello as it arrives, and keeps the bytes for the server that terminates the TLS.
 //!
-//! The fuzz target includes this file, so it uses nothing else of ours.
+//! The fuzz target includes this file, so it must not import anything from this crate.
 
 use rustls::server::{Accepted, Acceptor};
 
-/// Ten times a browser's with post-quantum keys.
-pub const LONGEST_HELLO: usize = 16 << 10;
+/// This is ten times the size of a browser's ClientHello with post-quantum keys.
+pub const MAX_HELLO_BYTES: usize = 16 << 10;
 
-pub enum Verdict {
+pub enum ParsedHello {
     Hello(Box<Accepted>),
     NotTls,
     TooLong,
@@ -16,28 +16,28 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct Reader {
     acceptor: Acceptor,
-    /// All that was fed, which may go beyond the hello.
+    /// All bytes fed so far, which may extend beyond the ClientHello.
     pub bytes: Vec<u8>,
 }
 
 impl Reader {
-    /// None while more is needed.
-    pub fn feed(&mut self, chunk: &[u8]) -> Option<Verdict> {
-        let mut allowed = &chunk[..chunk.len().min(LONGEST_HELLO.saturating_sub(self.bytes.len()))];
+    /// Returns None while more bytes are needed.
+    pub fn feed(&mut self, chunk: &[u8]) -> Option<ParsedHello> {
+        let mut allowed = &chunk[..chunk.len().min(MAX_HELLO_BYTES.saturating_sub(self.bytes.len()))];
         self.bytes.extend(chunk);
         while !allowed.is_empty() {
             match (self.acceptor.read_tls(&mut allowed), self.acceptor.accept()) {
-                (Ok(1..), Ok(Some(hello))) => return Some(Verdict::Hello(hello.into())),
+                (Ok(1..), Ok(Some(hello))) => return Some(ParsedHello::Hello(hello.into())),
                 (Ok(1..), Ok(None)) => {}
-                _ => return Some(Verdict::NotTls),
+                _ => return Some(ParsedHello::NotTls),
             }
         }
-        (self.bytes.len() >= LONGEST_HELLO).then_some(Verdict::TooLong)
+        (self.bytes.len() >= MAX_HELLO_BYTES).then_some(ParsedHello::TooLong)
     }
 }
 
-impl Verdict {
-    /// In lower case.
+impl ParsedHello {
+    /// Returns the server name in lower case.
     pub fn server_name(&self) -> Option<String> {
         let Self::Hello(hello) = self else { return None };
         Some(hello.client_hello().server_name()?.trim_end_matches('.').to_ascii_lowercase())

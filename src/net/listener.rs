@@ -1,4 +1,4 @@
-//! Sockets as all three programs want them.
+//! Socket setup that the gateway, the sidecar and the agent share.
 
 use std::{
     io,
@@ -23,15 +23,15 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// In both families, where the kernel has both.
+    /// Listens on IPv6 and IPv4, or only on IPv4 if the kernel has no IPv6.
     pub fn on_every_interface(port: u16) -> io::Result<Self> {
         Self::bind((Ipv6Addr::UNSPECIFIED, port).into(), false)
             .or_else(|_| Self::bind((Ipv4Addr::UNSPECIFIED, port).into(), false))
     }
 
-    /// A shared address lets a successor listen before this process has gone.
+    /// With `is_shared`, a replacement process can listen on the address before this one has exited.
     pub fn bind(address: SocketAddr, is_shared: bool) -> io::Result<Self> {
-        // Each connection takes two files, and some runtimes start a container with a soft limit of 1024.
+        // Each connection takes two file descriptors, and some runtimes start a container with a soft limit of 1024.
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 
@@ -49,7 +49,7 @@ impl Listener {
         Ok(Self { socket, open: watch::channel(()).0 })
     }
 
-    /// Gives each connection a task, until `stop`. Then the port is closed, and those that are open go on.
+    /// Handles each connection in a task of its own. `stop` closes the port, but leaves open connections running.
     pub async fn serve<State: Send + Sync + 'static, Work>(
         self,
         state: Arc<State>,
@@ -69,7 +69,7 @@ impl Listener {
                         continue;
                     }
                 };
-                tune(&client);
+                set_socket_options(&client);
                 let address = SocketAddr::new(address.ip().to_canonical(), address.port());
                 let (work, open) = (Box::pin(handle(state.clone(), client, address)), self.open.subscribe());
                 tokio::spawn(async move {
@@ -97,13 +97,13 @@ impl Draining {
     }
 }
 
-/// Keep-alives clear away peers that vanished, and keep the NAT entries of quiet watches.
-pub(super) fn tune(stream: &TcpStream) {
+/// TCP keep-alives detect peers that vanished, and preserve the NAT entries of idle watches.
+pub(super) fn set_socket_options(stream: &TcpStream) {
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
-    // These fail only on a connection that is already broken, which its first use shows too.
+    // These calls fail only on a broken connection, which its first read or write reports too.
     stream.set_nodelay(true).and(SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(3))).ok();
 }
 
 pub(super) async fn connect(address: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStream> {
-    TcpStream::connect(address).await.inspect(tune)
+    TcpStream::connect(address).await.inspect(set_socket_options)
 }

@@ -1,8 +1,8 @@
-//! Gives a node the address at which its pods reach the agent. An endpoint can't be a loopback or link-local address.
+//! Gives a node the address at which its pods reach the agent. A Service's endpoint can't be loopback or link-local.
 
 use std::{io, net::IpAddr};
 
-/// Adds it to the loopback interface, if it isn't there. This takes `CAP_NET_ADMIN`.
+/// Adds the address to the loopback interface, if it isn't there. This needs `CAP_NET_ADMIN`.
 #[cfg(target_os = "linux")]
 pub fn add(address: IpAddr) -> io::Result<()> {
     use std::io::Read;
@@ -12,7 +12,7 @@ pub fn add(address: IpAddr) -> io::Result<()> {
     const NETLINK: i32 = 16;
     let mut socket = Socket::new(Domain::from(NETLINK), Type::DGRAM, None)?;
     socket.send(&request(address))?;
-    // The acknowledgement: a header, and then zero or a negated error number.
+    // The acknowledgement is a header, followed by zero or a negated error number.
     let mut answer = [0; 20];
     socket.read_exact(&mut answer)?;
     let [.., a, b, c, d] = answer;

@@ -1,4 +1,4 @@
-//! The data path: the gateway, the API server's sidecar and the node agent. docs/networking.md draws it.
+//! The data path: the gateway, the API server's sidecar and the node agent. docs/networking.md has a diagram.
 
 pub mod agent;
 mod client;
@@ -16,7 +16,7 @@ mod tunnel;
 
 use std::{net::IpAddr, time::Duration};
 
-/// Ends the work with an error that says what took too long.
+/// Runs the work with a timeout, whose error says what took too long.
 async fn within<T, E>(seconds: u64, what: &str, work: impl Future<Output = Result<T, E>>) -> anyhow::Result<T>
 where
     anyhow::Error: From<E>,
@@ -27,7 +27,7 @@ where
     }
 }
 
-/// Whether Kubernetes accepts the address as an endpoint of a Service.
+/// Returns whether Kubernetes accepts the address as an endpoint of a Service.
 pub fn is_routable(address: &IpAddr) -> bool {
     let is_link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),

@@ -1,64 +1,64 @@
-//! Where a new connection waits until it has said what it wants, for a short time and among few others.
+//! Limits how many new connections may be in their handshake, and for how long.
 
 use std::{collections::BTreeMap, io, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, sync::oneshot};
+use tokio::{net::TcpStream, sync::oneshot, time::timeout};
 
-use super::hello::{Reader, Verdict};
+use super::hello::{ParsedHello, Reader};
 
-const SEATS: usize = 2048;
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_PENDING: usize = 2048;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Dismissal {
+pub enum HandshakeError {
     #[error("the handshake took over 10 s")]
     TimedOut,
     #[error("too many handshakes are under way, and this was the oldest")]
-    Crowded,
+    TooMany,
 }
 
-/// The seats by order of arrival. Dropping a sender dismisses its guest.
+/// The last ID, and the pending handshakes in order of arrival. Dropping a sender cancels its handshake.
 #[derive(Default)]
 pub struct PendingHandshakes(Mutex<(u64, BTreeMap<u64, oneshot::Sender<()>>)>);
 
 impl PendingHandshakes {
-    /// A full lobby dismisses its oldest guest, so that idle connections can't lock out one that speaks at once.
-    pub async fn wait<T>(&self, handshake: impl Future<Output = T>) -> Result<T, Dismissal> {
-        let (sender, dismissed) = oneshot::channel();
+    /// At the limit the oldest handshake is cancelled, so that idle connections can't lock out a prompt client.
+    pub async fn wait<T>(&self, handshake: impl Future<Output = T>) -> Result<T, HandshakeError> {
+        let (sender, cancelled) = oneshot::channel();
         let number = {
-            let (last, seats) = &mut *self.0.lock();
-            if seats.len() >= SEATS {
-                seats.pop_first();
+            let (last, pending) = &mut *self.0.lock();
+            if pending.len() >= MAX_PENDING {
+                pending.pop_first();
             }
             *last += 1;
-            seats.insert(*last, sender);
+            pending.insert(*last, sender);
             *last
         };
-        // Boxed, so that a connection's task doesn't keep the room that its handshake needed.
+        // The future is boxed, so that a connection's task doesn't keep the memory that its handshake needed.
         let outcome = tokio::select! {
-            finished = Box::pin(tokio::time::timeout(PATIENCE, handshake)) => finished.or(Err(Dismissal::TimedOut)),
-            _ = dismissed => Err(Dismissal::Crowded),
+            finished = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake)) => finished.or(Err(HandshakeError::TimedOut)),
+            _ = cancelled => Err(HandshakeError::TooMany),
         };
         self.0.lock().1.remove(&number);
         outcome
     }
 }
 
-/// What the client's first bytes are, and those bytes.
-pub async fn read_hello(client: &TcpStream) -> io::Result<(Verdict, Vec<u8>)> {
+/// Reads the client's ClientHello. Returns the result of parsing it, and the bytes that were read.
+pub async fn read_hello(client: &TcpStream) -> io::Result<(ParsedHello, Vec<u8>)> {
     let mut reader = Reader::default();
     loop {
         client.readable().await?;
         let mut chunk = [0; 4096];
-        let verdict = match client.try_read(&mut chunk) {
+        let parsed = match client.try_read(&mut chunk) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(length) => reader.feed(&chunk[..length]),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             Err(error) => return Err(error),
         };
-        if let Some(verdict) = verdict {
-            return Ok((verdict, reader.bytes));
+        if let Some(parsed) = parsed {
+            return Ok((parsed, reader.bytes));
         }
     }
 }
@@ -70,12 +70,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_full_lobby_dismisses_its_oldest_guest() {
+    async fn the_oldest_handshake_is_cancelled_at_the_limit() {
         let handshakes = PendingHandshakes::default();
-        let mut idle: Vec<_> = (0..SEATS).map(|_| Box::pin(handshakes.wait(pending::<()>()))).collect();
-        assert!(idle.iter_mut().all(|guest| guest.now_or_never().is_none()));
+        let mut idle: Vec<_> = (0..MAX_PENDING).map(|_| Box::pin(handshakes.wait(pending::<()>()))).collect();
+        assert!(idle.iter_mut().all(|handshake| handshake.now_or_never().is_none()));
         assert_eq!(handshakes.wait(async { "served" }).await, Ok("served"));
-        assert_eq!(idle.remove(0).await, Err(Dismissal::Crowded));
-        assert_eq!((idle[0].as_mut().now_or_never(), handshakes.0.lock().1.len()), (None, SEATS - 1));
+        assert_eq!(idle.remove(0).await, Err(HandshakeError::TooMany));
+        assert_eq!((idle[0].as_mut().now_or_never(), handshakes.0.lock().1.len()), (None, MAX_PENDING - 1));
     }
 }

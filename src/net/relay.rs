@@ -1,5 +1,5 @@
-//! Copies bytes both ways. An idle connection holds no buffer: all share one, and keep only what their reader is
-//! too slow to take.
+//! Copies bytes in both directions. All connections share one buffer, so an idle connection holds none. A connection
+//! keeps only the bytes that its receiver was too slow to take.
 
 use std::{
     cell::RefCell,
@@ -13,10 +13,10 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 const CHUNK: usize = 64 << 10;
-/// How long one direction may go on after the other has ended. TLS has no use for a half-closed connection.
+/// How long one direction may continue after the other has ended. TLS has no use for a half-closed connection.
 const LINGER: Duration = Duration::from_secs(30);
-/// Closing with input unread would reset the connection, and lose what we have sent. So we read on, within reason.
-const MOST_DISCARDED: usize = 64 << 10;
+/// Closing with unread input would reset the connection and lose sent data, so up to this much input is discarded.
+const MAX_DISCARDED: usize = 64 << 10;
 
 thread_local! {
     static BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
@@ -32,13 +32,13 @@ struct Direction {
     needs_flush: bool,
     has_read_all: bool,
     is_done: bool,
-    /// How much was read since its reader went. None while that is there.
+    /// How many bytes were discarded since the receiver closed. This is None while the receiver is connected.
     discarded: Option<usize>,
 }
 
 impl Direction {
-    /// A failure ends this direction alone. A server that closes after a long answer resets the connection at the
-    /// client's next ping, and the rest of the answer is then still on its way.
+    /// A failure ends only this direction. A server that closes after a long response resets the connection at the
+    /// client's next ping, while the rest of the response is still on its way to the client.
     fn poll(&mut self, context: &mut Context, from: &mut impl Stream, to: &mut impl Stream) -> Poll<()> {
         while !self.is_done {
             if ready!(self.step(context, Pin::new(from), Pin::new(to))).is_err() {
@@ -48,7 +48,7 @@ impl Direction {
         Poll::Ready(())
     }
 
-    /// Fails if the reader has gone.
+    /// Fails if the receiver has closed the connection.
     fn step(
         &mut self,
         context: &mut Context,
@@ -72,17 +72,17 @@ impl Direction {
                 let mut buffer = ReadBuf::new(buffer);
                 // A failed read fills nothing, and so counts as the end.
                 ready!(from.poll_read(context, &mut buffer)).ok();
-                Poll::Ready(self.pass_on(context, buffer.filled(), to))
+                Poll::Ready(self.forward(context, buffer.filled(), to))
             });
         }
         Poll::Ready(Ok(()))
     }
 
-    fn pass_on(&mut self, context: &mut Context, chunk: &[u8], to: Pin<&mut impl Stream>) -> io::Result<()> {
+    fn forward(&mut self, context: &mut Context, chunk: &[u8], to: Pin<&mut impl Stream>) -> io::Result<()> {
         self.has_read_all = chunk.is_empty();
         if let Some(discarded) = &mut self.discarded {
             *discarded += chunk.len();
-            self.is_done = self.has_read_all || *discarded > MOST_DISCARDED;
+            self.is_done = self.has_read_all || *discarded > MAX_DISCARDED;
         } else if !self.has_read_all {
             let sent = if let Poll::Ready(sent) = to.poll_write(context, chunk) { sent? } else { 0 };
             (self.unsent, self.needs_flush) = (chunk[sent..].into(), true);
@@ -91,24 +91,25 @@ impl Direction {
     }
 }
 
-/// `read_ahead` is what was already taken from the client. Either side may hang up at any time, so no end is an error.
+/// `read_ahead` holds bytes already read from the client. Either side may close at any time, so that is never an error.
 pub fn relay(client: impl Stream, read_ahead: Vec<u8>, server: impl Stream) -> impl Future<Output = ()> {
     relay_unless(|_| false, client, read_ahead, server)
 }
 
-/// A [`relay`] that passes nothing on to the server while `is_paused`, which must wake the task when that ends.
+/// Like [`relay`], but sends nothing to the server while `is_paused`. That function must wake the task after the pause.
 pub async fn relay_unless(
     is_paused: impl Fn(&Context) -> bool,
     mut client: impl Stream,
     read_ahead: Vec<u8>,
     mut server: impl Stream,
 ) {
-    let (mut there, mut back) = (Direction { unsent: read_ahead, ..Default::default() }, Direction::default());
+    let (mut upstream, mut downstream) = (Direction { unsent: read_ahead, ..Default::default() }, Direction::default());
     let mut linger = None;
     let both = poll_fn(|context| {
-        let there = if is_paused(context) { Poll::Pending } else { there.poll(context, &mut client, &mut server) };
-        let back = back.poll(context, &mut server, &mut client);
-        match (there.is_ready(), back.is_ready()) {
+        let upstream =
+            if is_paused(context) { Poll::Pending } else { upstream.poll(context, &mut client, &mut server) };
+        let downstream = downstream.poll(context, &mut server, &mut client);
+        match (upstream.is_ready(), downstream.is_ready()) {
             (true, true) => Poll::Ready(()),
             (false, false) => Poll::Pending,
             _ => linger.get_or_insert_with(|| Box::pin(tokio::time::sleep(LINGER))).as_mut().poll(context),

@@ -5,7 +5,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use super::{
-    hello::{LONGEST_HELLO, Reader, Verdict},
+    hello::{MAX_HELLO_BYTES, ParsedHello, Reader},
     relay::relay,
 };
 use crate::testing::seeded;
@@ -25,37 +25,37 @@ fn hello(name: &str, protocols: &[Vec<u8>]) -> Vec<u8> {
     bytes
 }
 
-/// The same handshake message, in records of this size.
+/// Splits the handshake message into TLS records of this size.
 fn in_records(hello: &[u8], size: usize) -> Vec<u8> {
     let record = |part: &[u8]| [&hello[..3], &u16::try_from(part.len()).unwrap().to_be_bytes(), part].concat();
     hello[5..].chunks(size).flat_map(record).collect()
 }
 
-fn read(bytes: &[u8], chunk: usize) -> (Option<Verdict>, Vec<u8>) {
+fn read(bytes: &[u8], chunk: usize) -> (Option<ParsedHello>, Vec<u8>) {
     let mut reader = Reader::default();
     (bytes.chunks(chunk).find_map(|chunk| reader.feed(chunk)), reader.bytes)
 }
 
 #[test]
-fn an_address_is_no_name_and_other_protocols_are_no_tls() {
-    let (verdict, _) = read(&hello("192.0.2.1", &[]), 4096);
-    assert!(matches!(&verdict, Some(hello @ Verdict::Hello(_)) if hello.server_name().is_none()));
-    assert!(matches!(read(b"GET / HTTP/1.1\r\n\r\n", 4096).0, Some(Verdict::NotTls)));
+fn an_ip_address_gives_no_server_name_and_plain_http_is_not_tls() {
+    let (parsed, _) = read(&hello("192.0.2.1", &[]), 4096);
+    assert!(matches!(&parsed, Some(hello @ ParsedHello::Hello(_)) if hello.server_name().is_none()));
+    assert!(matches!(read(b"GET / HTTP/1.1\r\n\r\n", 4096).0, Some(ParsedHello::NotTls)));
 }
 
 #[test]
 fn a_hello_past_the_limit_is_refused_without_reading_on() {
-    let (verdict, kept) = read(&hello("a.test", &vec![vec![b'x'; 250]; 100]), 4096);
-    assert!(matches!(verdict, Some(Verdict::TooLong)));
-    assert_eq!(kept.len(), LONGEST_HELLO);
+    let (parsed, kept) = read(&hello("a.test", &vec![vec![b'x'; 250]; 100]), 4096);
+    assert!(matches!(parsed, Some(ParsedHello::TooLong)));
+    assert_eq!(kept.len(), MAX_HELLO_BYTES);
 }
 
 #[tokio::test]
-async fn an_answer_arrives_whole_although_its_server_has_gone_and_the_client_pings() {
-    let ((mut client, near), (far, mut server)) = (duplex(16), duplex(4096));
+async fn a_response_arrives_complete_if_the_client_writes_after_the_server_has_closed() {
+    let ((mut client, client_side), (server_side, mut server)) = (duplex(16), duplex(4096));
     server.write_all(&[7; 4096]).await.unwrap();
     drop(server);
-    let (relayed, mut answer) = (tokio::spawn(relay(near, Vec::new(), far)), Vec::new());
+    let (relayed, mut answer) = (tokio::spawn(relay(client_side, Vec::new(), server_side)), Vec::new());
     client.write_all(&[0; 100]).await.unwrap();
     client.read_to_end(&mut answer).await.unwrap();
     assert_eq!(answer, [7; 4096]);
@@ -67,7 +67,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_hello_is_read_however_it_is_cut(
+    fn a_hello_is_read_however_it_is_split(
         name in "[a-zA-Z]{1,20}(\\.[a-zA-Z]{1,20}){0,4}",
         protocols in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..30), 0..4),
         record in 4..2000_usize,
@@ -75,14 +75,14 @@ proptest! {
     ) {
         let bytes = in_records(&hello(&name, &protocols), record);
         prop_assert!(read(&bytes[..bytes.len() - 1], chunk).0.is_none());
-        let (verdict, kept) = read(&bytes, chunk);
-        let verdict = verdict.unwrap();
-        prop_assert_eq!((verdict.server_name(), kept), (Some(name.to_lowercase()), bytes));
-        prop_assert!(protocols.iter().all(|each| verdict.offers(each)) && !verdict.offers(b""));
+        let (parsed, kept) = read(&bytes, chunk);
+        let parsed = parsed.unwrap();
+        prop_assert_eq!((parsed.server_name(), kept), (Some(name.to_lowercase()), bytes));
+        prop_assert!(protocols.iter().all(|each| parsed.offers(each)) && !parsed.offers(b""));
     }
 
     #[test]
-    fn a_damaged_hello_is_judged_alike_however_it_is_cut(
+    fn a_damaged_hello_gives_the_same_result_however_it_is_split(
         damage in prop::collection::vec((0..250_usize, any::<u8>()), 1..4),
         chunk in 1..300_usize,
     ) {
@@ -96,12 +96,12 @@ proptest! {
 
     #[test]
     fn every_byte_is_relayed_in_order_through_any_buffers(
-        there in prop::collection::vec(any::<u8>(), 0..2000),
-        back in prop::collection::vec(any::<u8>(), 0..2000),
+        upstream in prop::collection::vec(any::<u8>(), 0..2000),
+        downstream in prop::collection::vec(any::<u8>(), 0..2000),
         sizes in (1..500_usize, 1..500_usize, 0..100_usize),
     ) {
-        let ((mut client, near), (far, mut server)) = (duplex(sizes.0), duplex(sizes.1));
-        let (ahead, rest) = there.split_at(sizes.2.min(there.len()));
+        let ((mut client, client_side), (server_side, mut server)) = (duplex(sizes.0), duplex(sizes.1));
+        let (ahead, rest) = upstream.split_at(sizes.2.min(upstream.len()));
         let (mut asked, mut answered) = (Vec::new(), Vec::new());
         // The answer starts only after the request has ended, and so needs the half-closed connection.
         let asking = async {
@@ -111,12 +111,12 @@ proptest! {
         };
         let answering = async {
             server.read_to_end(&mut asked).await?;
-            server.write_all(&back).await?;
+            server.write_all(&downstream).await?;
             server.shutdown().await
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let (asking, answering, ()) = runtime.block_on(async { tokio::join!(asking, answering, relay(near, ahead.into(), far)) });
+        let (asking, answering, ()) = runtime.block_on(async { tokio::join!(asking, answering, relay(client_side, ahead.into(), server_side)) });
         prop_assert!(asking.is_ok() && answering.is_ok());
-        prop_assert_eq!((asked, answered), (there, back));
+        prop_assert_eq!((asked, answered), (upstream, downstream));
     }
 }

@@ -1,4 +1,4 @@
-//! Certificates as they are found in Secrets, ours or a user's.
+//! Parses the certificates in Secrets, whether the operator or a user created them.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use super::{Error, key::Key, pem_blocks, to_pem};
 
 #[derive(Clone)]
 pub struct Certificate {
-    /// The original bytes, which are what clients hold and so what we verify against.
+    /// The original bytes. Verification uses these, because clients do too.
     pub der: Vec<u8>,
     parsed: x509_cert::Certificate,
 }
@@ -49,25 +49,25 @@ impl Certificate {
         self.fields().subject() == self.fields().issuer()
     }
 
-    /// None unless this is a CA.
+    /// Returns None unless this is a CA.
     pub fn authority_constraints(&self) -> Option<BasicConstraints> {
         let (_, constraints) = self.fields().get_extension::<BasicConstraints>().ok()??;
         constraints.ca.then_some(constraints)
     }
 }
 
-/// Those that can be read.
+/// Returns the certificates in a PEM file, skipping those that can't be parsed.
 pub fn certificates(file: &[u8]) -> impl Iterator<Item = Certificate> + use<> {
     let blocks = pem_blocks(file).into_iter().filter(|block| block.tag() == "CERTIFICATE");
     blocks.filter_map(|block| Certificate::from_der(block.into_contents()).ok())
 }
 
-/// When the first certificate of a file ends.
+/// Returns when the first certificate in a file expires.
 pub fn expiry(file: &[u8]) -> Option<Timestamp> {
     Some(certificates(file).next()?.not_after())
 }
 
-/// Of the first certificate of a file, as DER.
+/// Returns the public key of the first certificate in a file, as DER.
 pub fn public_key(file: &[u8]) -> Option<Vec<u8>> {
     certificates(file).next()?.fields().subject_public_key_info().to_der().ok()
 }
@@ -95,7 +95,7 @@ impl KeyPair {
             return Err(Error::UnreadableCertificate);
         }
         let key = Key::parse(key_file)?;
-        let own = certificates.iter().position(|each| each.fields().subject_public_key_info() == key.public());
+        let own = certificates.iter().position(|entry| entry.fields().subject_public_key_info() == key.public());
         let certificate = certificates.remove(own.ok_or(Error::KeyMismatch)?);
         Ok(Self { key, certificate, parents: certificates })
     }
@@ -117,7 +117,7 @@ impl Authority {
         Ok(Self(pair))
     }
 
-    /// `ca.crt` without any chain, and `tls.key`.
+    /// Returns `ca.crt` without any chain, and `tls.key`.
     pub fn signing_files(&self) -> BTreeMap<String, Vec<u8>> {
         [("ca.crt".into(), self.0.certificate.to_pem().into()), ("tls.key".into(), self.0.key.file().into())].into()
     }

@@ -1,11 +1,11 @@
-//! What a TLS client needs.
+//! The CA, certificate and key that a TLS client needs.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use serde_json::Value;
 
-/// Each as PEM.
+/// All fields are PEM.
 #[derive(Clone, PartialEq)]
 pub struct ClientIdentity {
     pub authority: Vec<u8>,
@@ -19,7 +19,7 @@ impl ClientIdentity {
         Self { authority: take("ca.crt"), certificate: take("tls.crt"), key: take("tls.key") }
     }
 
-    /// Takes the embedded data alone. A tenant can edit the file, which could then name a command or a path of ours.
+    /// Reads only embedded data, because a tenant could edit the file to name a command or a local path.
     pub fn of_kubeconfig(file: &[u8]) -> Option<Self> {
         let file: Value = serde_saphyr::from_slice(file).ok()?;
         let data = |pointer| Some(serde_json::from_value::<ByteString>(file.pointer(pointer)?.clone()).ok()?.0);
@@ -30,7 +30,7 @@ impl ClientIdentity {
         })
     }
 
-    /// As DER.
+    /// Returns the CA certificates as DER.
     pub fn authorities(&self) -> Vec<Vec<u8>> {
         super::pem_blocks(&self.authority).into_iter().map(pem::Pem::into_contents).collect()
     }

@@ -31,11 +31,11 @@ use x509_cert::{
 use super::{Error, KeyPair, Profile, certificate::Certificate, key::Key, profile::AltName};
 use crate::api::matryoshka::{KeyAlgorithm, Usage};
 
-/// Lets a client whose clock is behind ours accept a new certificate.
+/// Backdating lets a client whose clock is behind accept a new certificate.
 pub const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
-/// All that a certificate says but its serial number and dates. Issuing and the search for
-/// drift both start from it, so the two can't disagree.
+/// Everything in a certificate except its serial number and dates. Issuing and drift detection both start from this, so
+/// they can't disagree.
 pub struct Contents {
     subject: Name,
     issuer: Name,
@@ -79,7 +79,7 @@ impl Contents {
         Ok(Self { subject, issuer, extensions })
     }
 
-    pub fn match_those_of(&self, certificate: &Certificate) -> bool {
+    pub fn matches(&self, certificate: &Certificate) -> bool {
         let fields = certificate.fields();
         *fields.subject() == self.subject
             && *fields.issuer() == self.issuer
@@ -130,13 +130,13 @@ fn key_identifier(key: &SubjectPublicKeyInfo) -> Result<OctetString, Error> {
     Ok(OctetString::new(&hash.as_ref()[..20])?)
 }
 
-/// When a certificate issued at the given time ends.
-pub fn end_of_life(profile: &Profile, issuer: Option<&KeyPair>, issued: Timestamp) -> Timestamp {
+/// Returns the expiry of a certificate that is issued at the given time.
+pub fn expiry_time(profile: &Profile, issuer: Option<&KeyPair>, issued: Timestamp) -> Timestamp {
     let own_end = issued.checked_add(profile.duration).unwrap_or(Timestamp::MAX);
     issuer.map_or(own_end, |issuer| own_end.min(issuer.certificate.not_after()))
 }
 
-/// Without an issuer, the key signs for itself.
+/// Without an issuer, the certificate is self-signed.
 pub fn issue(profile: &Profile, key: Key, issuer: Option<&KeyPair>, now: Timestamp) -> Result<KeyPair, Error> {
     let limit = issuer.and_then(|issuer| issuer.certificate.authority_constraints()?.path_len_constraint);
     if profile.is_ca && limit == Some(0) {
@@ -151,7 +151,7 @@ fn sign(profile: &Profile, key: &Key, issuer: Option<&KeyPair>, now: Timestamp) 
     let serial = super::random::<16>()?;
     let validity = Validity::new(
         SystemTime::from(now - BACKDATE).try_into()?,
-        SystemTime::from(end_of_life(profile, issuer, now)).try_into()?,
+        SystemTime::from(expiry_time(profile, issuer, now)).try_into()?,
     );
     let contents = Contents::new(profile, key, issuer)?;
     let mut builder = CertificateBuilder::new(contents, SerialNumber::new(&serial)?, validity, key.public().clone())?;
@@ -160,14 +160,14 @@ fn sign(profile: &Profile, key: &Key, issuer: Option<&KeyPair>, now: Timestamp) 
     Certificate::from_der(builder.assemble(BitString::from_bytes(&signature)?, signer)?.to_der()?)
 }
 
-/// As PEM, for the profile's subject.
+/// Returns a certificate signing request for the profile's subject, as PEM.
 pub fn signing_request(profile: &Profile, key: &Key) -> Result<String, Error> {
     let mut builder = RequestBuilder::new(subject(profile)?)?;
     let signature = key.sign(&builder.finalize(key)?)?;
     Ok(super::to_pem("CERTIFICATE REQUEST", &builder.assemble(BitString::from_bytes(&signature)?, key)?.to_der()?))
 }
 
-/// Checks the pair as a TLS peer would. A CA is checked by a leaf that it signs for the purpose.
+/// Verifies the pair as a TLS peer would. A CA is verified through a temporary leaf that it signs.
 pub fn verify(pair: &KeyPair, profile: &Profile, trusted: &Certificate, now: Timestamp) -> Result<(), Error> {
     let (leaf, between) = if profile.is_ca {
         let probe = Profile { is_ca: false, common_name: "probe".into(), alt_names: [].into(), ..profile.clone() };

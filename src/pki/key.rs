@@ -24,7 +24,7 @@ use crate::api::matryoshka::KeyAlgorithm;
 pub struct Key {
     signer: Signer,
     public: SubjectPublicKeyInfo,
-    /// As it was given to us, so that a kept key is never re-encoded.
+    /// The original PEM file, so that an existing key is never re-encoded.
     file: Vec<u8>,
 }
 
@@ -38,7 +38,7 @@ enum Signer {
 
 impl Key {
     pub fn generate(algorithm: KeyAlgorithm) -> Result<Self, Error> {
-        // SEC1, because kube-apiserver can't take a service-account key from an EC key in PKCS#8.
+        // EC keys use SEC1, because kube-apiserver can't read a service-account key from an EC key in PKCS#8.
         let ecdsa = |curve| -> Result<String, Error> {
             Ok(to_pem("EC PRIVATE KEY", EcdsaKeyPair::generate(curve)?.private_key().as_der()?.as_ref()))
         };
@@ -87,7 +87,7 @@ impl Key {
         &self.public
     }
 
-    /// None for a type that we read but don't generate.
+    /// Returns None for a key type that the operator reads but doesn't generate.
     pub fn algorithm(&self) -> Option<KeyAlgorithm> {
         match &self.signer {
             Signer::P256(_) => Some(KeyAlgorithm::EcdsaP256),
@@ -120,7 +120,7 @@ impl Key {
     }
 }
 
-// What x509-cert's builder asks of a signer.
+// x509-cert's builder requires these traits of a signer.
 
 impl DynSignatureAlgorithmIdentifier for Key {
     fn signature_algorithm_identifier(&self) -> spki::Result<AlgorithmIdentifier> {

@@ -1,4 +1,4 @@
-//! Keys, certificates and the decision to renew. No I/O, and the time is always an input.
+//! Keys, certificates and the decision to renew. This module does no I/O, and takes the time as an input.
 
 mod certificate;
 mod identity;
@@ -16,7 +16,7 @@ pub use key::Key;
 pub use profile::{AltName, Profile, parse_duration};
 pub use renewal::{Issued, cross_sign, ensure};
 
-/// What is wrong with key material. It never quotes the material.
+/// What is wrong with key material. The messages never quote the material.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("tls.crt holds no readable PEM certificate")]
@@ -27,13 +27,13 @@ pub enum Error {
     KeyMismatch,
     #[error("encryption.yaml holds no EncryptionConfiguration")]
     UnreadableEncryption,
-    #[error("its certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
+    #[error("the certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
     NotAnAuthority,
-    #[error("its path length of 0 forbids it to sign another CA")]
+    #[error("the issuer has a path length of 0, so it may not sign another CA")]
     PathTooLong,
-    #[error("its certificate is valid only from {0} to {1}; renew it")]
+    #[error("the certificate is valid only from {0} to {1}; renew it")]
     OutOfDate(k8s_openapi::jiff::Timestamp, k8s_openapi::jiff::Timestamp),
-    #[error("clients would refuse what it signs: {0}")]
+    #[error("clients would refuse certificates that this CA signs: {0}")]
     Unverifiable(#[from] webpki::Error),
     #[error("encoding failed: {0}")]
     Encoding(#[from] x509_cert::der::Error),
@@ -43,7 +43,7 @@ pub enum Error {
     Crypto(#[from] aws_lc_rs::error::Unspecified),
 }
 
-/// The PEM blocks of a file, whatever text surrounds them.
+/// Returns the PEM blocks of a file, ignoring any text around them.
 pub fn pem_blocks(file: &[u8]) -> Vec<pem::Pem> {
     pem::parse_many(file).unwrap_or_default()
 }

@@ -15,9 +15,9 @@ use crate::api::{
 };
 
 const YEAR: SignedDuration = SignedDuration::from_hours(8760);
-const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(10);
-/// Bounds the rate of renewals, each of which may roll pods.
-const SHORTEST_USE: SignedDuration = SignedDuration::from_secs(5);
+const MIN_DURATION: SignedDuration = SignedDuration::from_secs(10);
+/// The shortest time between renewals, each of which may restart pods.
+const MIN_RENEWAL_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AltName {
@@ -27,15 +27,15 @@ pub enum AltName {
 
 impl AltName {
     pub fn checked(field: impl std::fmt::Display, text: &str) -> Result<Self, Problem> {
-        let cure = || format!("{text:?} must be a DNS name or an IP address, without scheme, brackets or port");
-        Self::parse(text).ok_or_else(|| Problem::invalid(field, cure()))
+        let hint = || format!("{text:?} must be a DNS name or an IP address, without scheme, brackets or port");
+        Self::parse(text).ok_or_else(|| Problem::invalid(field, hint()))
     }
 
     pub fn address(&self) -> Option<IpAddr> {
         if let Self::Ip(address) = self { Some(*address) } else { None }
     }
 
-    /// The one place where a host and a port become text.
+    /// Formats `host:port`, with brackets around an IPv6 address.
     pub fn with_port(&self, port: u16) -> String {
         self.address().map_or_else(|| format!("{self}:{port}"), |address| SocketAddr::new(address, port).to_string())
     }
@@ -59,7 +59,7 @@ impl std::fmt::Display for AltName {
     }
 }
 
-/// Sets stand for lists, so that reordering a spec reissues nothing.
+/// The spec's lists become sets, so that reordering them doesn't reissue the certificate.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub is_ca: bool,
@@ -73,7 +73,7 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// With no name and no usage yet.
+    /// Returns a profile with this duration, and without names or usages.
     pub fn lasting(
         is_ca: bool,
         algorithm: KeyAlgorithm,
@@ -99,13 +99,13 @@ impl Profile {
 
     pub fn new(spec: &KubeCertificateSpec, default_common_name: String) -> Result<Self, Problem> {
         let algorithm = spec.key_algorithm.unwrap_or_default();
-        let base = Self::lasting(spec.is_ca, algorithm, "spec.duration", &spec.duration, SHORTEST_LIFE)?;
+        let base = Self::lasting(spec.is_ca, algorithm, "spec.duration", &spec.duration, MIN_DURATION)?;
         let duration = base.duration;
         let renew_before = parse_duration("spec.renewBefore", &spec.renew_before)?;
         let renew_before = renew_before.unwrap_or(base.renew_before);
-        if renew_before.is_zero() || renew_before > duration - SHORTEST_USE {
-            let cure = format!("must be at least 1s, and 5s or more below the duration of {duration:#}");
-            return Err(Problem::invalid("spec.renewBefore", cure));
+        if renew_before.is_zero() || renew_before > duration - MIN_RENEWAL_INTERVAL {
+            let hint = format!("must be at least 1s, and 5s or more below the duration of {duration:#}");
+            return Err(Problem::invalid("spec.renewBefore", hint));
         }
         let alt_names =
             spec.sans.iter().enumerate().map(|(index, text)| AltName::checked(format!("spec.sans[{index}]"), text));
@@ -124,11 +124,11 @@ impl Profile {
     }
 }
 
-/// In whole seconds, as certificates count them.
+/// Rounds down to whole seconds, which is the precision of a certificate's dates.
 pub fn parse_duration(field: &str, text: &Option<String>) -> Result<Option<SignedDuration>, Problem> {
     let Some(text) = text else { return Ok(None) };
     let parsed = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
     let seconds = parsed.and_then(|duration| i64::try_from(Duration::from(duration).as_secs()).ok());
-    let cure = || format!("{text:?} must be a duration in hours, minutes or seconds, such as 8760h or 1h30m");
-    seconds.map(|seconds| Some(SignedDuration::from_secs(seconds))).ok_or_else(|| Problem::invalid(field, cure()))
+    let hint = || format!("{text:?} must be a duration in hours, minutes or seconds, such as 8760h or 1h30m");
+    seconds.map(|seconds| Some(SignedDuration::from_secs(seconds))).ok_or_else(|| Problem::invalid(field, hint()))
 }

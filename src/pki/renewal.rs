@@ -1,4 +1,4 @@
-//! Decides whether a certificate still stands, and lays out the files of its Secret.
+//! Decides whether a certificate must be reissued, and builds the files of its Secret.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     Authority, Error, KeyPair, Profile,
     certificate::Certificate,
-    issue::{BACKDATE, Contents, end_of_life, issue, verify},
+    issue::{BACKDATE, Contents, expiry_time, issue, verify},
     key::Key,
 };
 
@@ -15,21 +15,21 @@ pub struct Issued {
     /// `tls.crt`, `tls.key` and `ca.crt`.
     pub files: BTreeMap<String, Vec<u8>>,
     pub not_after: Timestamp,
-    /// None while the certificate ends with its issuer: a new one would last no longer.
+    /// This is None if the certificate expires with its issuer, because a new one would last no longer.
     pub renew_at: Option<Timestamp>,
-    /// Why a new certificate was made, if one was.
+    /// Why a new certificate was issued, if one was.
     pub cause: Option<&'static str>,
 }
 
 impl KeyPair {
-    /// Others trust this very key, so it must never be replaced.
+    /// Clients trust a root's key directly, so that key must never be replaced.
     pub fn is_root(&self) -> bool {
         self.certificate.authority_constraints().is_some() || self.certificate.is_self_issued()
     }
 }
 
-/// Keeps the current pair if it is what the profile asks for and not yet due, and otherwise issues
-/// another. Generating an RSA key can take seconds.
+/// Returns the current pair if it matches the profile and isn't due for renewal, and otherwise issues a new one.
+/// Generating an RSA key can take seconds.
 pub fn ensure(
     profile: &Profile,
     issuer: Option<&Authority>,
@@ -54,8 +54,8 @@ pub fn ensure(
     })
 }
 
-/// A certificate for a new CA's key from the old CA, as PEM. With it in their chains, the new one's leaves are accepted by
-/// those who trust only the old one. It works in that direction alone.
+/// Signs a new CA's key with the old CA, and returns the certificate as PEM. With it in their chains, the new CA's
+/// leaves are accepted by clients that trust only the old CA. It doesn't work in the other direction.
 pub fn cross_sign(profile: &Profile, new: Key, old: &Authority, now: Timestamp) -> Result<String, Error> {
     Ok(issue(profile, new, Some(&old.0), now)?.certificate.to_pem())
 }
@@ -70,9 +70,9 @@ fn cause_to_reissue(
     let issued = certificate.not_before().checked_add(BACKDATE).unwrap_or(Timestamp::MAX);
     Ok(if !current.is_root() && current.key.algorithm() != Some(profile.algorithm) {
         Some("the key algorithm changed")
-    } else if !Contents::new(profile, &current.key, issuer)?.match_those_of(certificate) {
+    } else if !Contents::new(profile, &current.key, issuer)?.matches(certificate) {
         Some("its names, usages or issuer changed")
-    } else if certificate.not_after() != end_of_life(profile, issuer, issued) {
+    } else if certificate.not_after() != expiry_time(profile, issuer, issued) {
         Some("its lifetime changed")
     } else if renewal_time(profile, issuer, certificate).is_some_and(|due| due <= now) {
         Some("it was due for renewal")
@@ -88,8 +88,8 @@ fn renewal_time(profile: &Profile, issuer: Option<&KeyPair>, certificate: &Certi
     (!ends_with_issuer).then(|| certificate.not_after() - profile.renew_before)
 }
 
-/// `ca.crt` holds the signing CA alone: its parent would also vouch for the clients of every
-/// sibling CA. `tls.crt` carries the intermediates, for peers that do trust the parent.
+/// `ca.crt` holds only the signing CA, because trusting its parent would also admit the clients of every sibling CA.
+/// `tls.crt` includes the intermediates, for peers that do trust the parent.
 fn files(pair: &KeyPair, profile: &Profile, issuer: Option<&KeyPair>) -> BTreeMap<String, Vec<u8>> {
     let above = issuer.into_iter().flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.parents));
     let chain = [&pair.certificate].into_iter().chain(above.filter(|parent| !parent.is_self_issued()));

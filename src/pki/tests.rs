@@ -1,4 +1,4 @@
-//! OpenSSL makes the foreign CAs, and judges what we issue.
+//! OpenSSL creates the user-provided CAs, and verifies the certificates that this module issues.
 
 use std::{fs, process::Command};
 
@@ -66,7 +66,7 @@ impl OpenSsl {
 const SEC1: &str = "ecparam -name prime256v1 -genkey";
 
 #[test]
-fn foreign_authorities_give_leaves_that_a_strict_client_accepts() {
+fn user_provided_cas_issue_leaves_that_a_strict_client_accepts() {
     for (make_key, options) in [
         ("genrsa -traditional 2048", "-subj /CN=pkcs1"),
         ("genpkey -algorithm RSA", "-subj /CN=pkcs8"),
@@ -134,7 +134,7 @@ fn an_unusable_issuer_is_refused_with_its_cause() {
 }
 
 #[test]
-fn a_certificate_says_what_its_profile_asks() {
+fn a_certificate_matches_its_profile() {
     let (openssl, now) = (OpenSsl::new(), Timestamp::now());
     let authority = new_authority("commonName: ca", now);
     for (algorithm, key) in [("ECDSA-P256", "P-256"), ("ECDSA-P384", "P-384"), ("RSA-2048", "2048 bit")] {
@@ -172,8 +172,8 @@ fn a_leaf_is_reissued_exactly_when_it_differs_or_is_due() {
         assert_eq!(second.files != first.files, is_reissued, "{spec} after {hours} h");
         assert_eq!(second.files["ca.crt"], first.files["ca.crt"]);
     }
-    let namesake = new_authority("", now);
-    assert!(ensure(&profile(spec), Some(&namesake), Some(pair(&first)), now).unwrap().cause.is_some());
+    let same_name_ca = new_authority("", now);
+    assert!(ensure(&profile(spec), Some(&same_name_ca), Some(pair(&first)), now).unwrap().cause.is_some());
 }
 
 #[test]
@@ -211,7 +211,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn what_was_just_issued_stands_and_never_outlives_its_issuer(
+    fn a_new_certificate_is_not_reissued_and_never_outlives_its_issuer(
         names in prop::collection::vec("[a-zA-Z]{1,9}(\\.[a-z]{1,5})?|10\\.0\\.0\\.[0-9]|fd00::[0-9a-f]", 0..4),
         groups in prop::collection::vec("\\PC{1,12}", 0..4),
         seconds in 10..7200,

@@ -1,4 +1,4 @@
-//! For cluster-scoped objects that many resources change together, so that each is written once for all of them.
+//! Writes cluster-scoped objects that depend on many resources, with one write per object for a batch of changes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,10 +14,10 @@ use super::{
 };
 use crate::api::problem::{Problem, Reason};
 
-/// Changes this close together, such as those of one `kubectl apply`, make one round.
-const QUIET: Duration = Duration::from_millis(500);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
+/// Changes this close together, such as those of one `kubectl apply`, form one batch.
+const DEBOUNCE: Duration = Duration::from_millis(500);
+const MAX_BATCH_DELAY: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct BatchWriter {
     runtime: Arc<Runtime>,
@@ -26,7 +26,7 @@ pub struct BatchWriter {
 }
 
 impl BatchWriter {
-    /// Any change to an object of these kinds brings another round.
+    /// Any change to an object of these kinds starts another batch.
     pub fn new(runtime: &Arc<Runtime>, kinds: &[&str]) -> Self {
         let mut subscriptions = Subscriptions::new(runtime.topics.clone(), Arc::default());
         kinds.iter().for_each(|kind| subscriptions.add(Topic::new(kind, "", Topic::ANY)));
@@ -44,26 +44,26 @@ impl BatchWriter {
         let request = requests_in("", &cache.resource).patch(name, &options, &Patch::Merge(fields));
         self.runtime.metrics.wrote(&cache.resource.kind, "patch");
         let exchange = async { self.runtime.client.request(request.map_err(kube::Error::BuildRequest)?).await };
-        let answer = timeout(REQUEST_DEADLINE, exchange).await;
-        let answer = answer.map_err(|_| Problem::new(Reason::RequestFailed, format!("no answer for {object}")))?;
+        let answer = timeout(REQUEST_TIMEOUT, exchange).await;
+        let answer = answer.map_err(|_| Problem::new(Reason::RequestFailed, format!("patching {object} timed out")))?;
         cache.written(answer.map_err(|error| ReconcileError::of_request("patch", &object, error))?);
         Ok(())
     }
 
-    /// Brings another pass of the resource.
+    /// Triggers a reconcile of the resource.
     pub fn wake(&self, kind: &str, name: &str) {
         self.runtime.topics.changed(&Topic::new(kind, "", name), Urgency::Urgent, None);
     }
 
-    pub async fn next_round(&mut self, needs_retry: bool) {
-        let changed = || self.subscriptions.reader.rung();
+    pub async fn next_batch(&mut self, needs_retry: bool) {
+        let changed = || self.subscriptions.reader.notified();
         if needs_retry {
             timeout(self.backoff.next_delay(), changed()).await.ok();
         } else {
             self.backoff.reset();
             changed().await;
         }
-        let latest = Instant::now() + LONGEST_WAIT;
-        while Instant::now() < latest && timeout_at(latest.min(Instant::now() + QUIET), changed()).await.is_ok() {}
+        let latest = Instant::now() + MAX_BATCH_DELAY;
+        while Instant::now() < latest && timeout_at(latest.min(Instant::now() + DEBOUNCE), changed()).await.is_ok() {}
     }
 }

@@ -1,4 +1,4 @@
-//! A watched kind in memory, each object cut down to what its readers need.
+//! An in-memory cache of a watched kind, which stores only the part of each object that its readers need.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -19,20 +19,20 @@ use tokio::sync::SetOnce;
 use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
 use crate::util::errors::describe;
 
-/// Small, because a page is held in its most wasteful form.
+/// Pages are small, because each is held as parsed JSON, which takes the most memory.
 const PAGE_SIZE: u32 = 8;
 
 pub trait Summary: Send + Sync + 'static {
-    /// This can't fail, so that one odd object never stops a watch.
+    /// This can't fail, so that one malformed object never stops a watch.
     fn new(object: DynamicObject) -> Self;
 
-    /// The name under which readers ask for it, if not its own.
+    /// Returns the name under which readers look the object up, if that isn't its own name.
     fn group(&self) -> Option<&str> {
         None
     }
 
-    /// False for a change that no reader cares about, such as a heartbeat.
-    fn is_news_after(&self, _earlier: &Self) -> bool {
+    /// Returns false for a change that no reader cares about, such as a heartbeat.
+    fn has_changed_since(&self, _earlier: &Self) -> bool {
         true
     }
 }
@@ -40,9 +40,9 @@ pub trait Summary: Send + Sync + 'static {
 struct Entry<T> {
     uid: String,
     version: u64,
-    /// Tells one stay in the cache from the next, as an object may leave a selector and come back.
+    /// The version at which the object entered the cache. An object can leave a selector and return with the same UID.
     arrival: u64,
-    /// False for the answer to a write, until the watch brings it.
+    /// This is false for the response to a write, until the watch delivers the same version.
     is_announced: bool,
     summary: Arc<T>,
 }
@@ -64,7 +64,7 @@ impl<T: Summary> Entry<T> {
     }
 }
 
-/// Namespace and name.
+/// An object's namespace and name.
 pub type Key = (String, String);
 
 fn key(object: &DynamicObject) -> Key {
@@ -75,14 +75,14 @@ pub struct Cache<T> {
     pub(super) resource: ApiResource,
     runtime: Arc<Runtime>,
     entries: Mutex<BTreeMap<Key, Entry<T>>>,
-    /// Namespace, group and name, so that no reader walks through its neighbours.
+    /// An index of namespace, group and name, so that reading a group doesn't scan the whole namespace.
     groups: Mutex<BTreeSet<[Box<str>; 3]>>,
     listed: SetOnce<()>,
     installed: SetOnce<()>,
 }
 
 impl<T: Summary> Cache<T> {
-    /// Watches the objects that carry `label`, and returns once it has them all.
+    /// Watches the objects that carry `label`, and returns once they are listed.
     pub async fn labelled(runtime: &Arc<Runtime>, resource: ApiResource, label: &str) -> Arc<Self> {
         Self::start(runtime, resource, watcher::Config::default().labels(label), |_, _, _| ()).await
     }
@@ -92,13 +92,13 @@ impl<T: Summary> Cache<T> {
         Self::start(runtime, resource, watcher::Config::default(), |_, _, _| ()).await
     }
 
-    /// Watches a kind that is in no namespace, also where only some namespaces are served.
+    /// Watches a cluster-scoped kind, even if the operator serves only some namespaces.
     pub async fn cluster_scoped(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
         let api = Api::all_with(runtime.client.clone(), &resource);
         Self::empty(runtime, resource).fill(api, watcher::Config::default(), |_, _, _| ()).await
     }
 
-    /// Watches the objects that carry `label` in a namespace of the platform's.
+    /// Watches the objects that carry `label` in one namespace, which the operator need not serve.
     pub async fn in_namespace(
         runtime: &Arc<Runtime>,
         resource: ApiResource,
@@ -109,8 +109,8 @@ impl<T: Summary> Cache<T> {
         Self::empty(runtime, resource).fill(api, watcher::Config::default().labels(label), |_, _, _| ()).await
     }
 
-    /// `arrived` is told of each object that wasn't there before, with its UID. A kind that isn't
-    /// installed counts as empty, and is picked up when it comes.
+    /// `arrived` is called with the key and UID of each new object. A kind whose CRD isn't installed counts as empty
+    /// until the CRD appears.
     pub(super) async fn start(
         runtime: &Arc<Runtime>,
         resource: ApiResource,
@@ -132,13 +132,13 @@ impl<T: Summary> Cache<T> {
         self
     }
 
-    /// For a kind that the platform has switched off.
+    /// Returns a cache that watches nothing, for a kind that is disabled.
     pub fn empty(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
         let (entries, groups, listed, installed) = Default::default();
         Arc::new(Self { resource, runtime: runtime.clone(), entries, groups, listed, installed })
     }
 
-    /// Returns once the cluster has the kind.
+    /// Returns once the kind's CRD is installed.
     pub async fn installed(&self) {
         self.installed.wait().await;
     }
@@ -160,23 +160,23 @@ impl<T: Summary> Cache<T> {
         self.entries.lock().get(key).filter(is_same).map(|entry| entry.summary.clone())
     }
 
-    /// By name. The namespace of a cluster-scoped kind is empty.
+    /// Returns the namespace's objects, sorted by name. The namespace of a cluster-scoped kind is empty.
     pub(super) fn all(&self, namespace: &str) -> Vec<Arc<T>> {
         let entries = self.entries.lock();
-        let neighbours = entries.range((namespace.into(), String::new())..).take_while(|(key, _)| key.0 == namespace);
-        neighbours.map(|(_, entry)| entry.summary.clone()).collect()
+        let in_namespace = entries.range((namespace.into(), String::new())..).take_while(|(key, _)| key.0 == namespace);
+        in_namespace.map(|(_, entry)| entry.summary.clone()).collect()
     }
 
     pub(super) fn group(&self, namespace: &str, group: &str) -> Vec<Arc<T>> {
         let (entries, groups, first) = (self.entries.lock(), self.groups.lock(), [namespace, group, ""].map(Box::from));
-        let members = groups.range(first.clone()..).take_while(|each| each[..2] == first[..2]);
+        let members = groups.range(first.clone()..).take_while(|entry| entry[..2] == first[..2]);
         members
             .filter_map(|[_, _, name]| Some(entries.get(&(namespace.into(), name.to_string()))?.summary.clone()))
             .collect()
     }
 
-    /// Takes in the answer to a write, so that the next pass doesn't act on an older copy. It never
-    /// adds an entry: the watch may have seen the object go since.
+    /// Stores the response to a write, so that the next reconcile doesn't act on an older copy. This never adds an
+    /// entry, because the watch may have seen the object's deletion since.
     pub fn written(&self, object: DynamicObject) -> Arc<T> {
         let (key, new) = (key(&object), Entry::<T>::new(object));
         let summary = new.summary.clone();
@@ -249,19 +249,19 @@ impl<T: Summary> Cache<T> {
         }
     }
 
-    /// True for an object that we didn't have. A list always wins, as versions fall when a host is restored.
+    /// Returns true for a new object. A listed object always wins, because versions fall when a cluster is restored.
     fn store(&self, key: &Key, entry: Entry<T>, is_listed: bool) -> bool {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
         let is_new = old.is_none_or(|old| old.uid != entry.uid);
-        let is_news = |old: &Entry<T>| {
+        let has_changed = |old: &Entry<T>| {
             !(is_listed && old.version == entry.version && old.is_announced)
-                && entry.summary.is_news_after(&old.summary)
+                && entry.summary.has_changed_since(&old.summary)
         };
-        // Woken readers wait for the lock, and so see the new entry. Nobody has read a cache before its first list.
-        if (is_new || old.is_some_and(is_news)) && self.listed.initialized() {
+        // Woken readers wait for the lock, so they see the new entry. A cache has no readers before its first list.
+        if (is_new || old.is_some_and(has_changed)) && self.listed.initialized() {
             let urgency = if is_listed { Urgency::Routine } else { Urgency::Urgent };
-            old.into_iter().chain([&entry]).for_each(|each| self.announce(key, each, urgency));
+            old.into_iter().chain([&entry]).for_each(|entry| self.announce(key, entry, urgency));
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
             self.regroup(key, old, Some(&entry));
@@ -279,10 +279,10 @@ impl<T: Summary> Cache<T> {
     }
 
     fn regroup(&self, (namespace, name): &Key, old: Option<&Entry<T>>, new: Option<&Entry<T>>) {
-        let place = |entry: Option<&Entry<T>>| Some([namespace, entry?.summary.group()?, name].map(Box::from));
+        let index_key = |entry: Option<&Entry<T>>| Some([namespace, entry?.summary.group()?, name].map(Box::from));
         let mut groups = self.groups.lock();
-        place(old).map(|place| groups.remove(&place));
-        groups.extend(place(new));
+        index_key(old).map(|key| groups.remove(&key));
+        groups.extend(index_key(new));
     }
 
     fn announce(&self, (namespace, name): &Key, entry: &Entry<T>, urgency: Urgency) {

@@ -1,4 +1,4 @@
-//! All that a controller may read and write, for one resource, inside that resource's namespace.
+//! The context through which a controller reads and writes for one resource, inside that resource's namespace.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -36,13 +36,13 @@ pub struct ReconcileContext {
     pub suspended_by: Option<&'static str>,
     pub(super) subscriptions: Subscriptions,
     pub(super) has_written: bool,
-    /// One of the few places for passes.
+    /// The permit to run, which limits the number of concurrent reconciles.
     pub(super) permit: Permit,
 }
 
-/// Reading. Whatever a pass reads, present or not, brings another pass when it changes.
+/// A read subscribes to the object, even to a missing one, so that a change triggers another reconcile.
 impl ReconcileContext {
-    /// From the cache, or else live: an object that isn't ours may lack the cache's label.
+    /// Reads from the cache, and then from the API server, because another owner's object may lack the cache's label.
     pub async fn get<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<Option<Arc<T>>> {
         match self.cached(cache, name) {
             None => Ok(self.read(&cache.resource, name).await?.map(|object| Arc::new(T::new(object)))),
@@ -50,24 +50,24 @@ impl ReconcileContext {
         }
     }
 
-    /// From the cache alone, for an object that is usually absent, or is only reported on.
+    /// Reads only from the cache. Use this for an object that is usually absent, or is only reported on.
     pub fn cached<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> Option<Arc<T>> {
         self.subscribe(&cache.resource.kind, name);
         cache.get(&(self.owner.namespace.clone(), name.into()))
     }
 
-    /// A number that rises when one of these Secrets changes, unless to a version that the caller has `written`.
+    /// Returns a number that rises when one of these Secrets changes, except to a version in `written`.
     pub fn secrets_revision<'a>(&mut self, names: impl Iterator<Item = &'a String>, written: &[u64]) -> u64 {
         let topics: Vec<Topic> = names.map(|name| self.subscribe("Secret", name)).collect();
         self.runtime.topics.revision(&topics, written)
     }
 
-    /// Call before talking to a tenant, so that one that is slow or down delays no other.
+    /// Call this before contacting a tenant's cluster, so that a slow or unreachable tenant delays no other.
     pub fn release_permit(&mut self) {
         self.permit = Permit::default();
     }
 
-    /// For an object that is read live, and that some cache watches.
+    /// Subscribes to an object that is read from the API server, and whose kind some cache watches.
     pub fn watch_object(&mut self, kind: &str, name: &str) {
         self.subscribe(kind, name);
     }
@@ -76,7 +76,7 @@ impl ReconcileContext {
         self.subscribe(&cache.resource.kind, Topic::ANY);
     }
 
-    /// Lets work in the background ask for another pass.
+    /// Lets a background task trigger another reconcile.
     pub fn notifier(&self) -> Arc<Notify> {
         self.subscriptions.reader.urgent.clone()
     }
@@ -86,24 +86,24 @@ impl ReconcileContext {
         cache.group(&self.owner.namespace, group)
     }
 
-    /// Every object of the kind in the namespace, by name.
+    /// Returns every object of the kind in the namespace, sorted by name.
     pub fn all<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
         self.watch_kind(cache);
         cache.all(&self.owner.namespace)
     }
 
-    /// Every object of a kind that is in no namespace.
+    /// Returns every object of a cluster-scoped kind.
     pub fn cluster_scoped<T: Summary>(&mut self, cache: &Cache<T>) -> Vec<Arc<T>> {
         self.subscriptions.add(Topic::new(&cache.resource.kind, "", Topic::ANY));
         cache.all("")
     }
 
-    /// The resource's spec as it is stored, where an unset field differs from a false or an empty one.
+    /// Returns the resource's spec as it is stored, where an unset field differs from a false or an empty one.
     pub fn stored_spec(&self) -> Value {
         self.stored.as_ref().map(|stored| stored.parse()["spec"].take()).unwrap_or_default()
     }
 
-    /// Shows `visit` each object that matches: live, a page at a time, and with no subscription.
+    /// Calls `visit` for each matching object. It lists from the API server page by page, and doesn't subscribe.
     pub async fn each<T: DeserializeOwned + Clone>(
         &self,
         resource: &ApiResource,
@@ -122,7 +122,7 @@ impl ReconcileContext {
         }
     }
 
-    /// Always live, so that key material is neither stale nor kept in memory.
+    /// Always reads from the API server, so that key material is neither stale nor kept in memory.
     pub async fn secret(&mut self, name: &str) -> ReconcileResult<Option<Secret>> {
         self.subscribe("Secret", name);
         self.read(&sources::resource(SourceKind::Secret), name).await
@@ -152,7 +152,7 @@ impl ReconcileContext {
         Ok(found)
     }
 
-    /// The newest warning about an object. Events aren't watched.
+    /// Returns the newest Warning Event about an object. This doesn't subscribe, because Events aren't watched.
     pub async fn last_warning(&self, uid: &str) -> ReconcileResult<Option<String>> {
         let events = Api::<Event>::namespaced(self.runtime.client.clone(), &self.owner.namespace);
         let warnings = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}")).limit(50);
@@ -180,11 +180,11 @@ impl ReconcileContext {
         })
     }
 
-    /// The first of these that the host serves.
+    /// Returns the first of these resources that the host cluster serves.
     pub async fn first_served(&self, resources: Vec<ApiResource>) -> ReconcileResult<Option<ApiResource>> {
         for resource in resources {
             match self.runtime.client.list_api_group_resources(&resource.api_version).await {
-                Ok(list) if list.resources.iter().any(|each| each.name == resource.plural) => {
+                Ok(list) if list.resources.iter().any(|served| served.name == resource.plural) => {
                     return Ok(Some(resource));
                 }
                 Err(kube::Error::Api(status)) if status.code == 404 => {}
@@ -196,7 +196,7 @@ impl ReconcileContext {
         Ok(None)
     }
 
-    /// Live, and with no subscription.
+    /// Reads from the API server, and doesn't subscribe.
     pub async fn read<T: DeserializeOwned>(&self, resource: &ApiResource, name: &str) -> ReconcileResult<Option<T>> {
         self.read_in(&self.owner.namespace, resource, name).await
     }
@@ -219,14 +219,14 @@ impl ReconcileContext {
         requests_in(&self.owner.namespace, resource)
     }
 
-    pub(super) async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, kube::Error> {
+    pub(super) async fn send<T: DeserializeOwned>(&self, request: BuiltRequest) -> Result<T, kube::Error> {
         self.runtime.client.request(request.map_err(kube::Error::BuildRequest)?).await
     }
 }
 
-/// A cluster-scoped resource has an empty namespace, and the whole cluster in its place.
+/// An empty namespace addresses the whole cluster, as a cluster-scoped resource needs.
 pub(super) fn requests_in(namespace: &str, resource: &ApiResource) -> Request {
     Request::new(DynamicObject::url_path(resource, Some(namespace).filter(|name| !name.is_empty())))
 }
 
-pub(super) type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+pub(super) type BuiltRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;

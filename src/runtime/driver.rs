@@ -1,7 +1,7 @@
-//! Runs a controller's passes: observe, plan, apply, and report on every exit.
+//! Runs a controller's reconciles, and writes the status however each one ends.
 //!
-//! Each resource has a small task of its own, which sleeps until something that its last pass
-//! read changes. So passes of one resource never overlap, and its backoff is a local variable.
+//! Each resource has a small task of its own, which sleeps until something that its last reconcile read changes.
+//! Reconciles of one resource therefore never overlap, and its backoff is a local variable.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -25,7 +25,7 @@ use super::{
     cache::Key,
     metrics::Outcome,
     ownership::Owner,
-    pacing::{Next, Permit, Trigger, Urgency, sooner},
+    pacing::{Permit, Requeue, Trigger, Urgency, set_earliest},
     topics::Subscriptions,
 };
 use crate::api::{
@@ -34,48 +34,48 @@ use crate::api::{
     status::Status,
 };
 
-const PASS_DEADLINE: Duration = Duration::from_secs(30);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-/// A resource whose passes keep writing, as in a fight with another writer, is slowed to one a second.
+const RECONCILE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// After this burst, a resource that keeps writing, as in a fight with another controller, is slowed to 1 per second.
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
-/// Progress of a rollout is written at most this often. Each status write is costly for the host.
+/// Rollout progress is written at most this often, because status writes are costly for the host cluster.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Conditions that call for a person although the resource is ready.
+/// These conditions cause a Warning Event even though the resource is ready.
 const WARNINGS: [&str; 4] = ["Stalled", "StoreNearlyFull", "MembersShareNode", "AuthorityExpiring"];
 
 pub trait Controller<K>: Send + Sync + 'static {
     type Details: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync;
-    /// What passes of one resource hand on to save work. A restart loses it.
+    /// A cache that one resource's reconciles share to save work. It is lost when the operator restarts.
     type Memory: Default + Send;
 
-    /// For a kind with state that garbage collection can't reach.
+    /// A kind sets this if it has state that garbage collection can't remove.
     const FINALIZER: Option<&'static str> = None;
-    /// If not, its passes call [`ReconcileContext::add_finalizer`] once there is such state.
+    /// If false, the controller calls [`ReconcileContext::add_finalizer`] once there is state to clean up.
     const ALWAYS_ADDS_FINALIZER: bool = true;
-    /// If not, a new resource may stay without a status for as long as it rolls out and the operator is busy.
+    /// If false, a new resource may have no status while it rolls out and the operator is busy.
     const IS_FIRST_STATUS_AWAITED: bool = true;
-    /// What users set to suspend it.
+    /// The field or annotation that users set to suspend the resource.
     const SUSPENDED_BY: &'static str = "spec.suspend";
 
     fn is_suspended(resource: &K) -> bool;
 
-    /// Runs on deletion, suspended or not, until it succeeds. It must give up in time.
+    /// Runs on deletion until it succeeds, even if the resource is suspended. It must eventually time out.
     fn finalize(
         &self,
         _resource: &K,
-        _pass: &mut ReconcileContext,
+        _ctx: &mut ReconcileContext,
         _report: &mut Report<Self::Details>,
         _memory: &mut Self::Memory,
     ) -> impl Future<Output = ReconcileResult<()>> + Send {
         async { Ok(()) }
     }
 
-    /// Puts the outcome of any pass in the kind's own status fields.
+    /// Copies the outcome of every reconcile into the kind's own status fields.
     fn summarize(_report: &mut Report<Self::Details>, _problem: Option<&Problem>) {}
 
-    /// Its own metrics.
+    /// Returns the metrics of one resource.
     fn samples(_metadata: &ObjectMeta, _status: &Status<Self::Details>) -> Vec<Sample> {
         Vec::new()
     }
@@ -90,10 +90,10 @@ pub trait Controller<K>: Send + Sync + 'static {
     ) -> impl Future<Output = ReconcileResult<String>> + Send;
 }
 
-/// A resource as JSON text: small, and decoded by its own pass, so that a bad one harms no other.
+/// A resource as JSON text, which is small. Each reconcile decodes its own, so an invalid resource affects no other.
 pub(super) struct Stored {
     text: Box<str>,
-    /// Its spec has changed since its status was written.
+    /// The spec has changed since the status was written.
     is_new: bool,
 }
 
@@ -103,12 +103,12 @@ impl Stored {
     }
 }
 
-/// Each resource's task holds it for reading until its first pass is over.
-pub struct FirstRound(Arc<RwLock<()>>);
+/// Each resource's task holds a read lock until its first reconcile has ended.
+pub struct FirstReconciles(Arc<RwLock<()>>);
 
-impl FirstRound {
-    /// Returns once every resource that was there at the start has had a pass.
-    pub async fn over(self) {
+impl FirstReconciles {
+    /// Returns once every resource that existed at startup has been reconciled.
+    pub async fn finished(self) {
         drop(self.0.write().await);
     }
 }
@@ -122,24 +122,24 @@ impl Summary for Stored {
     }
 }
 
-/// Starts the controller, and returns once it knows its resources.
-pub async fn drive<K, C>(runtime: &Arc<Runtime>, controller: Arc<C>) -> FirstRound
+/// Starts the controller, and returns once its resources have been listed.
+pub async fn drive<K, C>(runtime: &Arc<Runtime>, controller: Arc<C>) -> FirstReconciles
 where
     K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
     C: Controller<K>,
 {
     let shared = runtime.clone();
-    let first_round = FirstRound(Arc::default());
-    let round = first_round.0.clone();
+    let first_reconciles = FirstReconciles(Arc::default());
+    let lock = first_reconciles.0.clone();
     let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
         let (runtime, resources) = (shared.clone(), resources.clone());
         let task =
             Box::new(Task { arrival: resources.arrival(&key), runtime, resources, key, uid, trigger: Arc::default() });
-        tokio::spawn(task.run::<K, C>(controller.clone(), round.clone().try_read_owned().ok()));
+        tokio::spawn(task.run::<K, C>(controller.clone(), lock.clone().try_read_owned().ok()));
     };
-    let ours = watcher::Config { label_selector: runtime.assignment.shard.clone(), ..Default::default() };
-    Cache::start(runtime, ApiResource::erase::<K>(&()), ours, arrived).await;
-    first_round
+    let config = watcher::Config { label_selector: runtime.assignment.shard.clone(), ..Default::default() };
+    Cache::start(runtime, ApiResource::erase::<K>(&()), config, arrived).await;
+    first_reconciles
 }
 
 struct Task {
@@ -154,8 +154,8 @@ struct Task {
 struct Finished {
     outcome: Outcome,
     needs_retry: bool,
-    next: Next,
-    /// None leaves them as they are.
+    next: Requeue,
+    /// None leaves the resource's metrics unchanged.
     samples: Option<Vec<Sample>>,
 }
 
@@ -163,55 +163,55 @@ impl Task {
     async fn run<K: DeserializeOwned + Send + Sync, C: Controller<K>>(
         self: Box<Self>,
         controller: Arc<C>,
-        mut first_round: Option<OwnedRwLockReadGuard<()>>,
+        mut first_reconciles: Option<OwnedRwLockReadGuard<()>>,
     ) {
-        let mut tally = self.runtime.metrics.resource(&self.resources.resource.kind);
+        let mut metrics = self.runtime.metrics.resource(&self.resources.resource.kind);
         let mut backoff = None;
-        let mut credit = Instant::now();
+        let mut throttle_clock = Instant::now();
         let (mut memory, mut published) = (C::Memory::default(), None);
         let mut _subscriptions = None;
         let is_new = self.resources.get(&self.key).is_some_and(|stored| stored.is_new);
         let mut urgency = if is_new { Urgency::Urgent } else { Urgency::Routine };
-        // So that a change takes it out of the queue for its first pass.
+        // Subscribe now, so that a change to the resource lets its first reconcile skip the routine queue.
         _subscriptions.replace(self.new_context(Permit::default()).subscriptions);
         loop {
-            let permit = Box::pin(tally.waiting(self.runtime.lanes.enter(urgency, &self.trigger))).await;
-            // Boxed, so that a task that rests or queues doesn't hold the room that a pass needs.
+            let permit = Box::pin(metrics.waiting(self.runtime.concurrency.acquire(urgency, &self.trigger))).await;
+            // The future is boxed, so that an idle or queued task doesn't hold the memory that a reconcile needs.
             let working = Box::pin(async {
                 let running = self.runtime.running.read().await;
-                self.trigger.silence();
+                self.trigger.clear();
                 let mut ctx = self.new_context(permit);
                 let stored = self.resources.get_instance(&self.key, &self.uid, self.arrival)?;
                 let (started, (namespace, resource)) = (Instant::now(), &self.key);
-                let span = tracing::info_span!("pass", kind = self.resources.resource.kind, namespace, resource);
+                let span = tracing::info_span!("reconcile", kind = self.resources.resource.kind, namespace, resource);
                 let mut finished =
                     reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published).instrument(span).await;
-                tally.finished(finished.outcome, started.elapsed());
+                metrics.finished(finished.outcome, started.elapsed());
                 if let Some(samples) = finished.samples.take() {
-                    tally.show([namespace, resource, &self.uid], samples);
+                    metrics.set_samples([namespace, resource, &self.uid], samples);
                 }
-                drop((running, first_round.take()));
+                drop((running, first_reconciles.take()));
                 let has_written = ctx.has_written;
                 _subscriptions = Some(ctx.end());
 
                 if has_written {
-                    credit = credit.max(Instant::now()) + WRITING_INTERVAL;
-                    if credit > Instant::now() + WRITING_BURST {
-                        sleep_until(credit - WRITING_BURST).await;
+                    throttle_clock = throttle_clock.max(Instant::now()) + WRITING_INTERVAL;
+                    if throttle_clock > Instant::now() + WRITING_BURST {
+                        sleep_until(throttle_clock - WRITING_BURST).await;
                     }
                 }
                 backoff = finished
                     .needs_retry
-                    .then(|| backoff.take().unwrap_or_else(|| Box::new(Backoff::up_to(LONGEST_BACKOFF))));
+                    .then(|| backoff.take().unwrap_or_else(|| Box::new(Backoff::up_to(MAX_BACKOFF))));
                 if let Some(backoff) = &mut backoff {
-                    sooner(&mut finished.next.within, backoff.next_delay());
+                    set_earliest(&mut finished.next.within, backoff.next_delay());
                 }
                 Some(self.runtime.assignment.polls.timer(finished.next))
             });
             let Some(timer) = working.await else { return };
             urgency = tokio::select! {
                 biased;
-                urgency = self.trigger.rung() => urgency,
+                urgency = self.trigger.notified() => urgency,
                 urgency = timer => urgency,
             };
         }
@@ -256,11 +256,11 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
     let is_deleted = metadata.deletion_timestamp.is_some();
     let mut finalizers = metadata.finalizers.clone().unwrap_or_default();
-    let is_held = finalizers.iter().any(|each| Some(each.as_str()) == C::FINALIZER);
+    let has_finalizer = finalizers.iter().any(|name| Some(name.as_str()) == C::FINALIZER);
     let skipped =
-        |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, next: Next::default(), samples: None };
-    if is_deleted && !is_held {
-        // Garbage collection does the rest, and we must not put back what it removes.
+        |needs_retry| Finished { outcome: Outcome::Skipped, needs_retry, next: Requeue::default(), samples: None };
+    if is_deleted && !has_finalizer {
+        // Garbage collection does the rest, and the operator must not recreate what it removes.
         *memory = Default::default();
         return skipped(false);
     }
@@ -282,22 +282,22 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
             if let Ok(resource) = &resource {
                 controller.finalize(resource, ctx, &mut report, memory).await?;
             }
-            finalizers.retain(|each| Some(each.as_str()) != C::FINALIZER);
+            finalizers.retain(|name| Some(name.as_str()) != C::FINALIZER);
             return ctx.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
         }
         let resource = resource.map_err(|error| Problem::invalid(error.path(), error.inner()))?;
-        if let Some(ours) = C::FINALIZER.filter(|_| C::ALWAYS_ADDS_FINALIZER) {
-            ctx.add_finalizer(&metadata, ours).await?;
+        if let Some(finalizer) = C::FINALIZER.filter(|_| C::ALWAYS_ADDS_FINALIZER) {
+            ctx.add_finalizer(&metadata, finalizer).await?;
         }
         ctx.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
         controller.reconcile(&resource, ctx, &mut report, memory).await.map(Some)
     };
-    let result = match timeout(PASS_DEADLINE, work).await {
+    let result = match timeout(RECONCILE_TIMEOUT, work).await {
         Ok(Ok(Some(message))) => Ok(message),
         Ok(Ok(None)) => return skipped(false),
         Ok(Err(ReconcileError::Problem(problem))) => Err(problem),
         Ok(Err(ReconcileError::Conflict)) => return skipped(true),
-        Err(_) => Err(Problem::new(Reason::RequestFailed, "a pass took over 30 s; trying again")),
+        Err(_) => Err(Problem::new(Reason::RequestFailed, "the reconcile took over 30 s; trying again")),
     };
     C::summarize(&mut report, result.as_ref().err());
 
@@ -320,14 +320,14 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
         });
     let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
     if let Some(pause) = pause {
-        sooner(&mut finished.next.within, pause);
-    } else if is_progress && !is_routine && ctx.runtime.lanes.are_full() {
-        // A routine pass writes it, behind the work that others wait for. By then it is often out of date.
-        sooner(&mut finished.next.at, Timestamp::now());
+        set_earliest(&mut finished.next.within, pause);
+    } else if is_progress && !is_routine && ctx.runtime.concurrency.is_full() {
+        // Leave the write to a routine reconcile, which queues behind urgent work. By then it is often obsolete.
+        set_earliest(&mut finished.next.at, Timestamp::now());
     } else {
-        let is_part = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");
+        let is_child = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");
         *published = Some(Instant::now());
-        match timeout(PASS_DEADLINE, publish(ctx, [&previous, &status], reason, is_part)).await {
+        match timeout(RECONCILE_TIMEOUT, publish(ctx, [&previous, &status], reason, is_child)).await {
             Ok(Ok(())) => {}
             Ok(Err(ReconcileError::Problem(problem))) => {
                 tracing::warn!("{problem}");
@@ -339,18 +339,18 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     finished
 }
 
-/// Writes the status, and records an Event if `Ready` has another reason than before. That a new resource starts is no news,
-/// nor that a part of a ControlPlane has rolled out.
+/// Writes the status, and records an Event if the reason of `Ready` has changed. There is no Event when a new resource
+/// starts to roll out, or when a child of a ControlPlane finishes rolling out.
 async fn publish<Details: Serialize>(
     ctx: &mut ReconcileContext,
     [previous, status]: [&Status<Details>; 2],
     reason: Option<Reason>,
-    is_part: bool,
+    is_child: bool,
 ) -> ReconcileResult<()> {
     ctx.write_status(&[], json!(status)).await?;
     let before = previous.ready().map_or("RollingOut", |ready| &ready.reason);
-    let is_foregone = is_part && before == "RollingOut" && reason.is_none();
-    if let Some(ready) = status.ready().filter(|ready| ready.reason != before && !is_foregone) {
+    let is_expected = is_child && before == "RollingOut" && reason.is_none();
+    if let Some(ready) = status.ready().filter(|ready| ready.reason != before && !is_expected) {
         let is_routine = reason.is_none_or(Reason::is_routine);
         ctx.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }

@@ -20,16 +20,16 @@ pub fn metrics(metrics: Arc<Metrics>) -> Router {
     Router::new().route("/metrics", get(async move || (format, metrics.text())))
 }
 
-/// The operator has one thread for its work, so any answer shows that it isn't stuck.
+/// The operator does all its work on one thread, so any response shows that it isn't stuck.
 pub fn health(is_ready: Arc<AtomicBool>) -> Router {
     let ready = async move || match is_ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "not yet watching the host; the log says why\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "not yet watching the host cluster; see the log\n"),
     };
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
 }
 
-/// `address` is `host:port`, or `:port` for every interface, or `0` for none.
+/// `address` is `host:port`, or `:port` for every interface, or `0` to disable the endpoint.
 pub async fn serve(name: &str, address: &str, routes: Router) -> io::Result<()> {
     let listener = match address.strip_prefix(':').map(str::parse::<u16>) {
         _ if address == "0" => return Ok(()),

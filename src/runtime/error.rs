@@ -1,4 +1,4 @@
-//! The two ways in which a pass ends early.
+//! The two ways in which a reconcile ends early.
 
 use crate::{
     api::problem::{Problem, Reason},
@@ -10,7 +10,7 @@ pub type ReconcileResult<T> = Result<T, ReconcileError>;
 #[derive(Debug)]
 pub enum ReconcileError {
     Problem(Problem),
-    /// Something changed between our read and our write. The pass is repeated, and nothing is reported.
+    /// Something changed between our read and our write. The reconcile is retried, and no status is written.
     Conflict,
 }
 
@@ -38,8 +38,8 @@ impl ReconcileError {
         if status.code == 409 || (status.code == 404 && ["delete", "patch"].contains(&verb)) {
             Self::Conflict
         } else if let Some(fixed) = causes().find(|cause| cause.message.contains("field is immutable")) {
-            let cure = format!("its {} can't change. Undo the change, or delete it to have it made anew", fixed.field);
-            failed(Reason::Rejected, &cure)
+            let hint = "Undo the change, or delete the object so that the operator recreates it";
+            failed(Reason::Rejected, &format!("{} can't change. {hint}", fixed.field))
         } else if [400, 413, 422].contains(&status.code) || status.message.contains("failed to create typed patch") {
             failed(Reason::Rejected, &status.message)
         } else if causes().any(|cause| cause.reason == "NamespaceTerminating") {

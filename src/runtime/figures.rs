@@ -1,4 +1,4 @@
-//! The metrics of single resources. They follow from the status, so a restart or another shard gives the same.
+//! Per-resource metrics. They are derived from the status, so they are the same after a restart or on another shard.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -18,25 +18,25 @@ pub enum Figure {
     CertificateExpiry,
     TimeToReady,
     BackedUp,
-    /// Given as the time of the backup.
+    /// The sample holds the time of the backup, and the age is computed at each scrape.
     BackupAge,
     EtcdSize,
     EtcdQuota,
 }
 
 const SERIES: [(Figure, &str, &str); 9] = [
-    (Figure::Ready, "control_plane_ready", "1 while its condition Ready is true"),
-    (Figure::Asleep, "control_plane_asleep", "1 from falling asleep until it starts to wake"),
-    (Figure::Info, "control_plane_info", "1, with the version of its API servers"),
+    (Figure::Ready, "control_plane_ready", "1 while the control plane's Ready condition is true"),
+    (Figure::Asleep, "control_plane_asleep", "1 while the control plane is asleep or falling asleep"),
+    (Figure::Info, "control_plane_info", "Always 1, labelled with the API servers' version"),
     (
         Figure::CertificateExpiry,
         "control_plane_certificate_expiry_timestamp_seconds",
-        "When the first of its certificates would expire",
+        "The earliest expiry time of the control plane's certificates",
     ),
-    (Figure::TimeToReady, "control_plane_time_to_ready_seconds", "From its creation until it first was ready"),
-    (Figure::BackedUp, "control_plane_backed_up", "1 while its condition BackedUp is true"),
-    (Figure::BackupAge, "backup_age_seconds", "Since the snapshot of a control plane's last good backup began"),
-    (Figure::EtcdSize, "etcd_size_bytes", "The largest member's database, rounded up to 8 MiB"),
+    (Figure::TimeToReady, "control_plane_time_to_ready_seconds", "Time from creation until first ready"),
+    (Figure::BackedUp, "control_plane_backed_up", "1 while the BackedUp condition is true"),
+    (Figure::BackupAge, "backup_age_seconds", "Time since the control plane's last good backup started"),
+    (Figure::EtcdSize, "etcd_size_bytes", "The largest member's database size, rounded up to 8 MiB"),
     (Figure::EtcdQuota, "etcd_quota_bytes", "The size at which etcd refuses writes"),
 ];
 
@@ -44,15 +44,15 @@ const SERIES: [(Figure, &str, &str); 9] = [
 pub struct Sample {
     pub figure: Figure,
     pub value: i64,
-    /// Beside the namespace and the name.
+    /// An extra label, in addition to the namespace and the name.
     pub label: Option<(&'static str, Box<str>)>,
 }
 
-/// By namespace, name and UID.
+/// The samples of each resource, keyed by its namespace, name and UID.
 #[derive(Debug, Default)]
-pub(super) struct Figures(pub Mutex<BTreeMap<[String; 3], Box<[Sample]>>>);
+pub(super) struct ResourceSamples(pub Mutex<BTreeMap<[String; 3], Box<[Sample]>>>);
 
-impl Collector for Figures {
+impl Collector for ResourceSamples {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let (resources, now) = (self.0.lock(), Timestamp::now().as_second());
         for (figure, name, help) in SERIES {

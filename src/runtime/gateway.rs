@@ -1,4 +1,4 @@
-//! A pass's reach into the shared gateway's namespace: the claims on hostnames, the notes of use, and its address.
+//! Gives a reconcile access to the shared gateway's namespace: hostname claims, activity Leases and its Service.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -27,7 +27,7 @@ impl ReconcileContext {
         (self.owner.namespace.clone(), self.owner.reference.name.clone())
     }
 
-    /// False if it is another's.
+    /// Returns false if another control plane holds the hostname.
     pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
         if let Title::ByForm(holder) = gateway::title(host, &gateway.domain) {
             return Ok(holder == self.as_holder());
@@ -61,8 +61,8 @@ impl ReconcileContext {
         self.change::<Value>("delete", "ConfigMap", &name, request).await.map(drop)
     }
 
-    /// A claim lasts as long as the holder's data, so a ControlPlane that is deleted and made anew still has its name.
-    /// The spec covers the time before the record is written.
+    /// A claim lasts as long as the holder's data, so a ControlPlane that is deleted and recreated keeps its hostname.
+    /// The spec is checked too, because the record may not be written yet.
     async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> ReconcileResult<bool> {
         let resource = self.read_in::<DynamicObject>(namespace, &ApiResource::erase::<ControlPlane>(&()), name).await?;
         let named = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
@@ -70,14 +70,14 @@ impl ReconcileContext {
             return Ok(true);
         }
         let record = self.read_in(namespace, &config_maps(), &ChildNames::of(name).record).await?.map(config_map_files);
-        let lists_it = |record: Record| record.hosts.iter().any(|each| each == host);
-        Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_it)))
+        let lists_host = |record: Record| record.hosts.iter().any(|listed| listed == host);
+        Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_host)))
     }
 
-    pub fn last_use<T: Summary>(&mut self, gateway: &Gateway, notes: &Cache<T>) -> Option<Arc<T>> {
+    pub fn last_use<T: Summary>(&mut self, gateway: &Gateway, leases: &Cache<T>) -> Option<Arc<T>> {
         let name = gateway::use_name(&self.as_holder());
-        self.subscriptions.add(Topic::new(&notes.resource.kind, &gateway.namespace, &name));
-        notes.get(&(gateway.namespace.clone(), name))
+        self.subscriptions.add(Topic::new(&leases.resource.kind, &gateway.namespace, &name));
+        leases.get(&(gateway.namespace.clone(), name))
     }
 
     pub async fn gateway_address(&self, gateway: &Gateway) -> ReconcileResult<Option<SocketAddr>> {

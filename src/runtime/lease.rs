@@ -1,8 +1,8 @@
 //! Leader election on a Lease, by compare-and-swap.
 //!
-//! Only this process's own clock is trusted: a Lease has lapsed when we have seen it unchanged
-//! for its whole duration. The leader gives up well before anyone can conclude that. If the holder is
-//! a pod that no longer exists, the Lease lapses sooner, after [`EXIT_SECONDS`].
+//! A process trusts only its own clock: a Lease has expired when the process has seen it unchanged for its whole
+//! duration. The leader steps down well before anyone can conclude that. If the holder is a pod that no longer exists,
+//! the Lease expires sooner, after [`EXIT_SECONDS`].
 
 use std::time::Duration;
 
@@ -19,10 +19,10 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::util::errors::describe;
 
-/// A standby looks at least this often, so that long times don't slow down a handover.
+/// A standby checks the Lease at least this often, so that a long retry period doesn't slow down a handover.
 const STANDBY_PERIOD: Duration = Duration::from_secs(2);
-/// With the wait for the passes, this fits in a pod's default grace period.
-const RESIGN_DEADLINE: Duration = Duration::from_secs(10);
+/// Together with the wait for running reconciles, this fits in a pod's default grace period.
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a successor waits for a leader that exits with requests still under way.
 const EXIT_SECONDS: i32 = 15;
 
@@ -38,8 +38,8 @@ impl Times {
         self.lease_duration.as_secs().try_into().unwrap_or(i32::MAX)
     }
 
-    /// A slow server gets time to answer, and a request that hangs leaves time for another.
-    fn request_deadline(self) -> Duration {
+    /// The timeout is long enough for a slow API server, and leaves time to retry a request that hangs.
+    fn request_timeout(self) -> Duration {
         self.renew_deadline / 3
     }
 }
@@ -47,7 +47,7 @@ impl Times {
 /// When a successor may start.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Handover {
-    /// All of our reconciles have ended.
+    /// All reconciles of this process have ended.
     AtOnce,
     /// A reconcile is still running, so the successor must wait until this process has exited.
     AfterExit,
@@ -58,9 +58,9 @@ pub struct Election {
     name: String,
     identity: String,
     times: Times,
-    /// The version that we last saw, and since when.
+    /// The Lease's last observed resource version, and when it was first observed.
     seen: Option<(Option<String>, Instant)>,
-    /// When the last write that succeeded was sent.
+    /// When the last successful write was sent.
     renewed: Instant,
 }
 
@@ -69,7 +69,7 @@ impl Election {
         Self { leases, name, identity, times, seen: None, renewed: Instant::now() }
     }
 
-    /// Returns once we lead. `standing_by` is called whenever another is found to.
+    /// Returns once this process is the leader. `standing_by` is called whenever another process holds the Lease.
     pub async fn win(&mut self, standing_by: impl Fn()) {
         tracing::info!(lease = self.name, identity = self.identity, "waiting to lead");
         loop {
@@ -82,8 +82,8 @@ impl Election {
         }
     }
 
-    /// Returns once we may no longer lead.
-    pub async fn keep(&mut self) {
+    /// Renews the Lease, and returns once this process must stop leading.
+    pub async fn renew_until_lost(&mut self) {
         loop {
             let deadline = self.renewed + self.times.renew_deadline;
             let renewal = async {
@@ -96,7 +96,7 @@ impl Election {
         }
     }
 
-    /// Lets a successor start without waiting out the Lease.
+    /// Lets a successor start without waiting for the Lease to expire.
     pub async fn resign(&self, handover: Handover) {
         let release = async {
             loop {
@@ -110,22 +110,22 @@ impl Election {
                 }
                 spec.lease_duration_seconds = Some(self.times.lease_seconds().min(EXIT_SECONDS));
                 match self.leases.replace(&self.name, &PostParams::default(), &lease).await {
-                    // Our last renewal may have landed after the read.
+                    // This process's last renewal may have arrived after the read, so try again.
                     Err(kube::Error::Api(status)) if status.code == 409 => {}
                     written => return written.map(drop),
                 }
             }
         };
-        self.within(RESIGN_DEADLINE, release).await;
+        self.within(RESIGN_TIMEOUT, release).await;
     }
 
-    /// Whether we lead now, or None if we couldn't find out.
+    /// Acquires or renews the Lease. Returns whether this process leads now, or None if a request failed.
     async fn attempt(&mut self) -> Option<bool> {
-        let (started, deadline) = (Instant::now(), self.times.request_deadline());
+        let (started, deadline) = (Instant::now(), self.times.request_timeout());
         let existing = self.within(deadline, self.leases.get_opt(&self.name)).await?;
-        if let Some((holder, silence)) = existing.as_ref().and_then(|lease| self.other_holder(lease)) {
+        if let Some((holder, since_renewal)) = existing.as_ref().and_then(|lease| self.other_holder(lease)) {
             // The process of a deleted pod runs on until its kubelet has killed it.
-            let has_had_time_to_exit = silence.as_secs() >= EXIT_SECONDS.unsigned_abs().into();
+            let has_had_time_to_exit = since_renewal.as_secs() >= EXIT_SECONDS.unsigned_abs().into();
             if !has_had_time_to_exit || !timeout(deadline, self.is_deleted_pod(holder)).await.unwrap_or(false) {
                 return Some(false);
             }
@@ -144,7 +144,7 @@ impl Election {
         Some(true)
     }
 
-    /// Who else holds the Lease, and for how long we have seen no renewal. None once it has lapsed.
+    /// Returns the other holder of the Lease, and the time since its last observed renewal. Returns None after expiry.
     fn other_holder<'a>(&mut self, lease: &'a Lease) -> Option<(&'a str, Duration)> {
         let version = &lease.metadata.resource_version;
         self.seen.take_if(|(seen, _)| seen != version);
@@ -155,13 +155,13 @@ impl Election {
         (since.elapsed() < Duration::from_secs(duration.into())).then_some((holder, since.elapsed()))
     }
 
-    /// A pod that is deleted by force can't resign, and neither can one whose rights Helm has removed first.
+    /// A force-deleted pod can't release the Lease, and neither can a pod whose permissions Helm has removed first.
     async fn is_deleted_pod(&self, holder: &str) -> bool {
-        // If our own pod is missing too, the operators run in another cluster than the one that holds the Lease.
+        // If this process's pod is missing too, the operators run outside the cluster that holds the Lease.
         self.pod_exists(holder).await == Some(false) && self.pod_exists(&self.identity).await == Some(true)
     }
 
-    /// None if the identity names no pod, or if we can't find out.
+    /// Returns None if the identity names no pod, or if the request fails.
     async fn pod_exists(&self, identity: &str) -> Option<bool> {
         let ["pod", namespace, name, uid] = identity.split('/').collect::<Vec<_>>()[..] else { return None };
         let pods = Api::<Pod>::namespaced(self.leases.clone().into_client(), namespace);

@@ -1,4 +1,4 @@
-//! Prometheus metrics. Every label comes from a fixed set, but for those of single resources.
+//! Prometheus metrics. Label values come from a fixed set, except in the per-resource metrics.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use prometheus_client::{
     registry::{Registry, Unit},
 };
 
-use super::figures::{Figures, Sample};
+use super::figures::{ResourceSamples, Sample};
 use crate::api::problem::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +21,7 @@ pub(super) enum Outcome {
     Waiting,
     Stalled,
     Failed,
-    /// The resource is being deleted, or changed under the pass.
+    /// The resource is being deleted, or it changed during the reconcile.
     Skipped,
 }
 
@@ -40,22 +40,22 @@ type Labels<const N: usize> = [(&'static str, String); N];
 
 pub struct Metrics {
     registry: Registry,
-    passes: Family<Labels<2>, Counter>,
-    pass_duration: Family<Labels<1>, Histogram>,
+    reconciles: Family<Labels<2>, Counter>,
+    durations: Family<Labels<1>, Histogram>,
     queued: Family<Labels<1>, Gauge>,
     resources: Family<Labels<2>, Gauge>,
     writes: Family<Labels<2>, Counter>,
     watch_errors: Family<Labels<1>, Counter>,
     pub leader: Gauge,
-    figures: Arc<Figures>,
+    figures: Arc<ResourceSamples>,
 }
 
 impl Metrics {
     fn new() -> Self {
         let mut all = Self {
             registry: Registry::with_prefix("matryoshka"),
-            passes: Family::default(),
-            pass_duration: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
+            reconciles: Family::default(),
+            durations: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
             queued: Family::default(),
             resources: Family::default(),
             writes: Family::default(),
@@ -67,7 +67,7 @@ impl Metrics {
         all
     }
 
-    /// `register` adds the gateway's own.
+    /// `register` adds the gateway's own metrics.
     pub fn of_gateway(register: impl FnOnce(&mut Registry)) -> Arc<Self> {
         let mut all = Self::new();
         register(&mut all.registry);
@@ -77,11 +77,11 @@ impl Metrics {
     pub fn of_operator() -> Arc<Self> {
         let mut all = Self::new();
         let registry = &mut all.registry;
-        registry.register("passes", "Finished passes", all.passes.clone());
-        registry.register_with_unit("pass_duration", "How long passes took", Unit::Seconds, all.pass_duration.clone());
-        registry.register("queued_passes", "Passes that wait for their turn", all.queued.clone());
-        registry.register("resources", "Resources, by the outcome of their last pass", all.resources.clone());
-        registry.register("writes", "Writes sent to the host, not counting the Lease", all.writes.clone());
+        registry.register("passes", "Finished reconciles", all.reconciles.clone());
+        registry.register_with_unit("pass_duration", "Reconcile duration", Unit::Seconds, all.durations.clone());
+        registry.register("queued_passes", "Reconciles that are waiting to start", all.queued.clone());
+        registry.register("resources", "Resources, by the outcome of their last reconcile", all.resources.clone());
+        registry.register("writes", "Writes sent to the host cluster, not counting the Lease", all.writes.clone());
         registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
         registry.register_collector(Box::new(all.figures.clone()));
         Arc::new(all)
@@ -102,20 +102,20 @@ impl Metrics {
         self.watch_errors.get_or_create(&[("kind", kind.into())]).inc();
     }
 
-    pub(super) fn resource(self: &Arc<Self>, kind: &str) -> Tally {
-        Tally { metrics: self.clone(), kind: kind.into(), counted_in: None, shown_as: None }
+    pub(super) fn resource(self: &Arc<Self>, kind: &str) -> ResourceMetrics {
+        ResourceMetrics { metrics: self.clone(), kind: kind.into(), outcome_gauge: None, sample_key: None }
     }
 }
 
-/// One resource's share of the metrics, withdrawn when it is dropped.
-pub(super) struct Tally {
+/// One resource's contribution to the metrics. Dropping this removes the contribution.
+pub(super) struct ResourceMetrics {
     metrics: Arc<Metrics>,
     kind: String,
-    counted_in: Option<Gauge>,
-    shown_as: Option<[String; 3]>,
+    outcome_gauge: Option<Gauge>,
+    sample_key: Option<[String; 3]>,
 }
 
-impl Tally {
+impl ResourceMetrics {
     pub async fn waiting<T>(&self, permit: impl Future<Output = T>) -> T {
         let queued = self.metrics.queued.get_or_create_owned(&[("kind", self.kind.clone())]);
         queued.inc();
@@ -124,28 +124,28 @@ impl Tally {
         permit
     }
 
-    pub fn show(&mut self, resource: [&str; 3], samples: Vec<Sample>) {
-        if !samples.is_empty() || self.shown_as.is_some() {
-            let key = self.shown_as.get_or_insert_with(|| resource.map(String::from));
+    pub fn set_samples(&mut self, resource: [&str; 3], samples: Vec<Sample>) {
+        if !samples.is_empty() || self.sample_key.is_some() {
+            let key = self.sample_key.get_or_insert_with(|| resource.map(String::from));
             self.metrics.figures.0.lock().insert(key.clone(), samples.into());
         }
     }
 
     pub fn finished(&mut self, outcome: Outcome, duration: Duration) {
         let labels = [("kind", self.kind.clone()), ("outcome", format!("{outcome:?}").to_lowercase())];
-        self.metrics.passes.get_or_create(&labels).inc();
-        self.metrics.pass_duration.get_or_create(&[("kind", self.kind.clone())]).observe(duration.as_secs_f64());
+        self.metrics.reconciles.get_or_create(&labels).inc();
+        self.metrics.durations.get_or_create(&[("kind", self.kind.clone())]).observe(duration.as_secs_f64());
         if outcome != Outcome::Skipped {
             let gauge = self.metrics.resources.get_or_create_owned(&labels);
             gauge.inc();
-            self.counted_in.replace(gauge).as_ref().map(Gauge::dec);
+            self.outcome_gauge.replace(gauge).as_ref().map(Gauge::dec);
         }
     }
 }
 
-impl Drop for Tally {
+impl Drop for ResourceMetrics {
     fn drop(&mut self) {
-        self.counted_in.as_ref().map(Gauge::dec);
-        self.shown_as.as_ref().map(|key| self.metrics.figures.0.lock().remove(key));
+        self.outcome_gauge.as_ref().map(Gauge::dec);
+        self.sample_key.as_ref().map(|key| self.metrics.figures.0.lock().remove(key));
     }
 }

@@ -1,4 +1,4 @@
-//! What every controller needs, once: watching, driving passes, writing, reporting and electing.
+//! The machinery that all controllers share: watches, the reconcile loop, writes, status and leader election.
 
 mod batch_writer;
 mod cache;
@@ -44,22 +44,22 @@ pub use writing::INHERITED_SUSPENSION;
 
 pub struct Runtime {
     client: Client,
-    /// The one namespace to serve, or all.
+    /// The only namespace to serve. None serves all namespaces.
     namespace: Option<String>,
     topics: Arc<Topics>,
     metrics: Arc<Metrics>,
-    /// Passes hold it for reading, so that shutting down can wait for them and stop more.
+    /// Each reconcile holds a read lock, so that shutdown can wait for them and prevent new ones.
     running: RwLock<()>,
-    /// Names this process in events.
+    /// The name of this process in Events.
     identity: String,
     assignment: Assignment,
-    lanes: pacing::Lanes,
+    concurrency: pacing::ConcurrencyLimit,
 }
 
-/// Which resources a process drives, and how hard.
+/// Which resources a process reconciles, and how often it may poll.
 #[derive(Clone)]
 pub struct Assignment {
-    /// A label selector.
+    /// The label selector of this process's shard.
     pub shard: Option<String>,
     pub polls: Arc<Polls>,
 }
@@ -86,11 +86,11 @@ impl Runtime {
             running: RwLock::default(),
             identity,
             assignment,
-            lanes: pacing::Lanes::new(),
+            concurrency: pacing::ConcurrencyLimit::new(),
         })
     }
 
-    /// Lets the passes under way finish, and starts no more. False if one is still going.
+    /// Waits for running reconciles, and starts no more. Returns false if one is still running after 5 s.
     pub async fn stop(&self) -> bool {
         tokio::time::timeout(Duration::from_secs(5), self.running.write()).await.map(std::mem::forget).is_ok()
     }
@@ -132,7 +132,7 @@ impl Backoff {
     }
 }
 
-/// Its `resourceVersion`, which every API server counts up.
+/// Returns the object's `resourceVersion` as a number, which every API server increments.
 fn version(object: &impl Resource) -> Option<u64> {
     object.meta().resource_version.as_ref()?.parse().ok()
 }

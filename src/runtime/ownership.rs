@@ -1,9 +1,9 @@
-//! Whose an object is, and whether it still says what we last applied.
+//! Finds out which resource owns an object, and whether the object still matches what the operator last applied.
 //!
-//! The server defaults and rewrites what it is given, so comparing values would never settle.
-//! Two facts do instead. A hash in an annotation tells that we want the same as last time. And
-//! whoever changes or removes a field takes it out of our managed fields, so if those still cover
-//! all that we want, nothing has drifted. Both live on the object, and so outlast a restart.
+//! The API server adds defaults and rewrites values, so a comparison of values would never settle. The operator checks
+//! two things instead. A hash in an annotation shows that the desired object is unchanged. And anyone who changes or
+//! removes a field takes it out of the operator's managed fields, so nothing has drifted while those cover the desired
+//! object. Both are stored on the object, so they survive a restart.
 
 use std::{
     collections::BTreeSet,
@@ -26,33 +26,33 @@ use crate::{
 
 pub const HASH_ANNOTATION: &str = "matryoshka.onmetal.de/applied";
 
-/// The value of [`HASH_ANNOTATION`] for an object that doesn't have it yet.
+/// Returns the value of [`HASH_ANNOTATION`] for an object that doesn't have the annotation yet.
 pub fn applied_hash(object: &Value) -> Value {
     short_hash(object.to_string(), 16).into()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifetime {
-    /// Garbage-collected with the resource.
+    /// The object is garbage-collected with the resource.
     Owned,
-    /// A root of trust: created once, and never removed by us.
+    /// The object, such as a CA, is created once and stays when the resource is deleted.
     Outlives,
 }
 
-/// The resource that a pass works for.
+/// The resource that is being reconciled.
 pub struct Owner {
     pub reference: OwnerReference,
     pub namespace: String,
-    /// Its [`SHARD_LABEL`], which the resources that it writes get too.
+    /// The resource's [`SHARD_LABEL`], which its child resources get too.
     pub shard: Option<String>,
-    /// Set while it writes what belongs to several resources, and so goes with none of them.
+    /// This is set while writing objects that several resources share. Such objects get no owner reference.
     pub shared_by: Option<Sharers>,
 }
 
 pub enum Sharers {
-    /// Those of its own kind in the named set.
+    /// The resources of the owner's kind that are in the named set.
     Set(String),
-    /// All in the namespace, of any kind.
+    /// All resources in the namespace, of any kind.
     Namespace,
 }
 
@@ -70,7 +70,7 @@ impl Owner {
         }
     }
 
-    fn signature(&self) -> String {
+    fn writer_id(&self) -> String {
         match &self.shared_by {
             Some(Sharers::Set(set)) => format!("{}s/{set}", self.reference.kind),
             Some(Sharers::Namespace) => "matryoshka".into(),
@@ -78,7 +78,7 @@ impl Owner {
         }
     }
 
-    /// Marks an object as ours, and then with the hash of the whole.
+    /// Marks an object as written for this owner, and then adds the hash of the whole object.
     pub fn stamp(&self, object: &mut Value, lifetime: Lifetime) {
         if lifetime == Lifetime::Owned && self.shared_by.is_none() {
             object["metadata"]["ownerReferences"] = json!([self.reference]);
@@ -87,30 +87,31 @@ impl Owner {
         if let Some(shard) = self.shard.as_ref().filter(|_| api::is_served(version, kind)) {
             object["metadata"]["labels"][SHARD_LABEL] = shard.as_str().into();
         }
-        object["metadata"]["annotations"][WRITER_ANNOTATION] = self.signature().into();
+        object["metadata"]["annotations"][WRITER_ANNOTATION] = self.writer_id().into();
         object["metadata"]["annotations"][HASH_ANNOTATION] = applied_hash(object);
     }
 }
 
-/// What an existing object's metadata says of the two questions.
+/// What an existing object's metadata says about its owner and about drift.
 pub struct Ownership {
     pub uid: String,
     pub is_terminating: bool,
     pub(super) resource_version: Option<String>,
-    /// `Kind/name`, with the API version in front if it isn't a kind of ours.
+    /// The owner as `Kind/name`, with the API version in front if the kind isn't one of the operator's.
     holder: Option<String>,
-    pub(super) is_collected: bool,
+    pub(super) has_controller: bool,
     hash: Option<String>,
-    /// As JSON text, which takes a twentieth of the memory, and without the one part that differs between tenants.
+    /// The managed fields as JSON text, which takes a twentieth of the memory. The owner's UID is replaced with a
+    /// placeholder, so that tenants can share the text.
     fields: Arc<str>,
     owner_uid: Box<str>,
-    /// Whether `fields` cover the object that has this hash. It is the dearest part of a pass that changes nothing.
-    is_whole: OnceLock<bool>,
+    /// Caches whether `fields` cover the object with this hash, which is the costliest part of an idle reconcile.
+    covers_desired: OnceLock<bool>,
 }
 
 const OWNER_UID: &str = "\0";
 
-/// One copy of each text that is in use.
+/// Returns a shared copy of the text, so that equal texts are stored only once.
 fn intern(text: String) -> Arc<str> {
     static KNOWN: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
     let mut known = KNOWN.lock();
@@ -118,7 +119,7 @@ fn intern(text: String) -> Arc<str> {
         return found.clone();
     }
     if known.len().is_multiple_of(64) {
-        known.retain(|each| Arc::strong_count(each) > 1);
+        known.retain(|text| Arc::strong_count(text) > 1);
     }
     let text = Arc::<str>::from(text);
     known.insert(text.clone());
@@ -133,22 +134,22 @@ impl Ownership {
             true => format!("{}/{}", owner.kind, owner.name),
             false => format!("{} {}/{}", owner.api_version, owner.kind, owner.name),
         });
-        let ours = metadata.managed_fields.iter().flatten();
-        let ours = ours.filter(|entry| entry.manager.as_ref().is_some_and(|manager| manager.starts_with(GROUP)));
-        // A root has only the entry of its creation until it is first renewed.
-        let entry = ours.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
+        let entries = metadata.managed_fields.iter().flatten();
+        let entries = entries.filter(|entry| entry.manager.as_ref().is_some_and(|manager| manager.starts_with(GROUP)));
+        // A root CA's Secret is created and not applied, so it has no Apply entry until its first renewal.
+        let entry = entries.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
         let fields = entry.and_then(|entry| entry.fields_v1.as_ref()).map(|set| set.0.to_string()).unwrap_or_default();
         let owner_uid = controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(OWNER_UID);
         Self {
             uid: metadata.uid.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             resource_version: metadata.resource_version.clone(),
-            is_collected: holder.is_some(),
+            has_controller: holder.is_some(),
             holder: holder.or_else(|| annotation(WRITER_ANNOTATION)),
             hash: annotation(HASH_ANNOTATION),
             fields: intern(fields.replace(owner_uid, OWNER_UID)),
             owner_uid: owner_uid.into(),
-            is_whole: OnceLock::new(),
+            covers_desired: OnceLock::new(),
         }
     }
 
@@ -156,9 +157,9 @@ impl Ownership {
         Self::new(&serde_json::from_value(object["metadata"].clone()).unwrap_or_default())
     }
 
-    /// By name and not by UID, so that a resource that was restored or made anew finds its objects.
-    pub(super) fn is_held_by(&self, owner: &Owner) -> bool {
-        self.holder == Some(owner.signature())
+    /// Compares names and not UIDs, so that a restored or recreated resource finds its objects.
+    pub(super) fn is_owned_by(&self, owner: &Owner) -> bool {
+        self.holder == Some(owner.writer_id())
     }
 
     pub fn holder(&self) -> &str {
@@ -167,11 +168,11 @@ impl Ownership {
 
     pub(super) fn is_current(&self, stamped: &Value) -> bool {
         self.hash.as_deref() == stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str()
-            && *self.is_whole.get_or_init(|| self.covers(stamped))
+            && *self.covers_desired.get_or_init(|| self.covers(stamped))
     }
 
     fn covers(&self, stamped: &Value) -> bool {
-        // An object's identity is nobody's managed field.
+        // The fields that identify an object never appear in managed fields.
         let mut wanted = stamped.clone();
         for (parent, field) in [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")] {
             wanted.pointer_mut(parent).and_then(Value::as_object_mut).map(|fields| fields.remove(field));
@@ -181,7 +182,7 @@ impl Ownership {
     }
 }
 
-/// Whether a FieldsV1 set holds every field of a value. An empty set stands for a value held whole.
+/// Returns whether a FieldsV1 set contains every field of a value. An empty set means that the whole value is managed.
 fn covers(set: &Value, wanted: &Value) -> bool {
     let Some(set) = set.as_object().filter(|set| !set.is_empty()) else { return true };
     match wanted {
@@ -199,7 +200,7 @@ fn covers(set: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// A key may hold a field that the item left to its default, as a port does its protocol.
+/// A list key may contain a field that the item leaves to its default, such as a port's protocol.
 fn identifies(id: &Value, item: &Value) -> bool {
     match id.as_object() {
         Some(key) => key.iter().all(|(name, value)| item.get(name).is_none_or(|given| given == value)),
@@ -212,7 +213,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_field_or_item_that_left_our_set_is_drift() {
+    fn a_field_or_item_missing_from_the_managed_fields_is_drift() {
         let wanted = json!({"args": ["a"], "finalizers": ["x"], "ports": [{"port": 1, "name": "n"}], "empty": {}});
         let port = r#"k:{"port":1,"protocol":"TCP"}"#;
         let set = json!({

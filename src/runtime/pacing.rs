@@ -1,4 +1,4 @@
-//! When a resource's next pass comes, and which passes go first.
+//! Schedules each resource's next reconcile, and decides which reconciles go first.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,21 +10,21 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-/// Each holds a connection and a plan, and so these set the peak of memory.
-const PASSES: usize = 8;
-const ROUTINE_PASSES: usize = 3;
-/// Timers don't follow the wall clock when it jumps or the machine is paused, and the fleet changes.
-const LONGEST_TIMER: Duration = Duration::from_secs(60);
+/// Each running reconcile holds a connection and a plan, so these limits set the peak memory use.
+const MAX_RECONCILES: usize = 8;
+const MAX_ROUTINE_RECONCILES: usize = 3;
+/// Timers are recomputed this often, because the wall clock can jump and the number of polling resources changes.
+const TIMER_CHECK_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Urgency {
-    /// Something of its own changed.
+    /// Something that belongs to this resource changed.
     Urgent,
-    /// It is one of many: after a start, a lost watch or a change that they share, or for a poll.
+    /// Many resources are due at once: after startup, a lost watch or a change to a shared object, or for a poll.
     Routine,
 }
 
-/// Calls for one resource's next pass.
+/// Requests one resource's next reconcile.
 #[derive(Default)]
 pub struct Trigger {
     pub urgent: Arc<Notify>,
@@ -32,19 +32,19 @@ pub struct Trigger {
 }
 
 impl Trigger {
-    pub fn ring(&self, urgency: Urgency) {
+    pub fn notify(&self, urgency: Urgency) {
         match urgency {
             Urgency::Urgent => self.urgent.notify_one(),
             Urgency::Routine => self.routine.notify_one(),
         }
     }
 
-    /// Whether it had rung. A pass that starts now sees all that it rang for.
-    pub fn silence(&self) -> bool {
+    /// Drops pending requests, because a reconcile that starts now sees their changes. Returns whether there were any.
+    pub fn clear(&self) -> bool {
         self.urgent.notified().now_or_never().is_some() | self.routine.notified().now_or_never().is_some()
     }
 
-    pub async fn rung(&self) -> Urgency {
+    pub async fn notified(&self) -> Urgency {
         tokio::select! {
             biased;
             () = self.urgent.notified() => Urgency::Urgent,
@@ -53,8 +53,8 @@ impl Trigger {
     }
 }
 
-/// The places for passes. Routine ones queue for a few of them, so that no backlog delays an urgent one.
-pub struct Lanes {
+/// Limits concurrent reconciles. Routine ones may use only a few permits, so a backlog never delays an urgent one.
+pub struct ConcurrencyLimit {
     all: Arc<Semaphore>,
     routine: Arc<Semaphore>,
 }
@@ -62,7 +62,7 @@ pub struct Lanes {
 #[derive(Default)]
 pub struct Permit {
     routine: Option<OwnedSemaphorePermit>,
-    _place: Option<OwnedSemaphorePermit>,
+    _any: Option<OwnedSemaphorePermit>,
 }
 
 impl Permit {
@@ -71,12 +71,12 @@ impl Permit {
     }
 }
 
-impl Lanes {
+impl ConcurrencyLimit {
     pub fn new() -> Self {
-        Self { all: Semaphore::new(PASSES).into(), routine: Semaphore::new(ROUTINE_PASSES).into() }
+        Self { all: Semaphore::new(MAX_RECONCILES).into(), routine: Semaphore::new(MAX_ROUTINE_RECONCILES).into() }
     }
 
-    pub async fn enter(&self, urgency: Urgency, trigger: &Trigger) -> Permit {
+    pub async fn acquire(&self, urgency: Urgency, trigger: &Trigger) -> Permit {
         let routine = match urgency {
             Urgency::Urgent => None,
             Urgency::Routine => tokio::select! {
@@ -85,39 +85,39 @@ impl Lanes {
                 permit = self.routine.clone().acquire_owned() => permit.ok(),
             },
         };
-        Permit { routine, _place: self.all.clone().acquire_owned().await.ok() }
+        Permit { routine, _any: self.all.clone().acquire_owned().await.ok() }
     }
 
-    pub fn are_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.all.available_permits() == 0
     }
 }
 
-/// When to look again even if nothing changes.
+/// When to reconcile again even if nothing changes.
 #[derive(Clone, Copy, Default)]
-pub struct Next {
+pub struct Requeue {
     pub within: Option<Duration>,
     pub at: Option<Timestamp>,
     pub poll: Option<Duration>,
     pub retry: Option<Duration>,
 }
 
-pub fn sooner<T: Ord>(earlier: &mut Option<T>, other: T) {
+pub fn set_earliest<T: Ord>(earlier: &mut Option<T>, other: T) {
     *earlier = earlier.take().into_iter().chain([other]).min();
 }
 
-/// Limits the rate of polls, so that a fleet costs the same at any size. Retries have a budget of their own, so that
-/// unhealthy tenants don't slow the probes of healthy ones.
+/// Limits the rate of polls, so that their cost doesn't grow with the number of tenants. Retries have a budget of their
+/// own, so that unhealthy tenants don't slow the probes of healthy ones.
 pub struct Polls {
     probes: Budget,
     retries: Budget,
     created: Instant,
 }
 
-/// Stretches all its periods by the same factor once they would exceed the limit.
+/// Lengthens all poll periods by the same factor once the polls would exceed the limit.
 struct Budget {
     per_second: f64,
-    /// How many polls a second the idle resources ask for.
+    /// How many polls per second the idle resources request.
     demand: Mutex<f64>,
 }
 
@@ -151,15 +151,15 @@ impl Polls {
         Arc::new(Self { probes: budget(), retries: budget(), created: Instant::now() })
     }
 
-    /// Most resources ask for no timer, and their future then takes no memory.
-    pub fn timer(&self, next: Next) -> BoxFuture<'_, Urgency> {
+    /// Most resources need no timer, and their future then allocates no memory.
+    pub fn timer(&self, next: Requeue) -> BoxFuture<'_, Urgency> {
         match next {
-            Next { within: None, at: None, poll: None, retry: None } => std::future::pending().boxed(),
+            Requeue { within: None, at: None, poll: None, retry: None } => std::future::pending().boxed(),
             _ => self.await_next(next).boxed(),
         }
     }
 
-    async fn await_next(&self, next: Next) -> Urgency {
+    async fn await_next(&self, next: Requeue) -> Urgency {
         let (started, polls) = (Instant::now(), [(&self.probes, next.poll), (&self.retries, next.retry)]);
         let _demands = polls.map(|(budget, period)| period.map(|period| budget.register(period)));
         let jitter = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
@@ -184,7 +184,7 @@ impl Polls {
     /// All timers are checked at the same moment, so that thousands of long ones wake the process only once.
     fn until_next_check(&self) -> Duration {
         let age = self.created.elapsed();
-        LONGEST_TIMER * (age.div_duration_f64(LONGEST_TIMER) as u32 + 1) - age
+        TIMER_CHECK_PERIOD * (age.div_duration_f64(TIMER_CHECK_PERIOD) as u32 + 1) - age
     }
 }
 
@@ -196,7 +196,7 @@ mod tests {
     fn polls_keep_their_period_up_to_the_limit_and_their_proportions_past_it() {
         let (polls, [short, long]) = (&Polls::new(2.0).probes, [4, 32].map(Duration::from_secs));
         let mut demands: Vec<_> = (0..64).map(|_| polls.register(long)).collect();
-        assert_eq!([0.0, 1.0].map(|luck| polls.stretch(long, luck)), [long; 2]);
+        assert_eq!([0.0, 1.0].map(|jitter| polls.stretch(long, jitter)), [long; 2]);
         demands.extend((0..24).map(|_| polls.register(short)));
         assert_eq!([short, long].map(|period| polls.stretch(period, 0.5)), [short * 4, long * 4]);
         drop(demands);
@@ -206,22 +206,23 @@ mod tests {
     #[tokio::test]
     async fn the_retries_of_broken_tenants_do_not_slow_the_probes_of_healthy_ones() {
         let (polls, [retry, probe]) = (Polls::new(1.5), [2, 30].map(Duration::from_secs));
-        let mut broken: Vec<_> = (0..30).map(|_| polls.timer(Next { retry: Some(retry), ..Next::default() })).collect();
+        let mut broken: Vec<_> =
+            (0..30).map(|_| polls.timer(Requeue { retry: Some(retry), ..Requeue::default() })).collect();
         assert!(broken.iter_mut().all(|timer| timer.now_or_never().is_none()));
         assert_eq!(polls.probes.stretch(probe, 0.5), probe);
         assert_eq!(polls.retries.stretch(retry, 0.5), retry * 10);
     }
 
     #[tokio::test]
-    async fn an_urgent_pass_overtakes_a_backlog_also_from_within_it() {
-        let (lanes, trigger, own) = (Lanes::new(), Trigger::default(), Trigger::default());
-        let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(lanes.enter(Urgency::Routine, &trigger))).collect();
+    async fn an_urgent_reconcile_overtakes_the_backlog_even_if_it_was_already_queued() {
+        let (concurrency, trigger, own) = (ConcurrencyLimit::new(), Trigger::default(), Trigger::default());
+        let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(concurrency.acquire(Urgency::Routine, &trigger))).collect();
         let running: Vec<Permit> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
-        assert_eq!(running.len(), ROUTINE_PASSES);
-        assert!(lanes.enter(Urgency::Urgent, &own).now_or_never().is_some());
-        let mut last = Box::pin(lanes.enter(Urgency::Routine, &own));
+        assert_eq!(running.len(), MAX_ROUTINE_RECONCILES);
+        assert!(concurrency.acquire(Urgency::Urgent, &own).now_or_never().is_some());
+        let mut last = Box::pin(concurrency.acquire(Urgency::Routine, &own));
         assert!(last.as_mut().now_or_never().is_none());
-        own.ring(Urgency::Urgent);
+        own.notify(Urgency::Urgent);
         assert!(last.now_or_never().is_some());
     }
 }

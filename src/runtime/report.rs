@@ -1,4 +1,4 @@
-//! What a pass found, turned into a status. No I/O.
+//! Collects what a reconcile found, and builds the status from it. This module does no I/O.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
-use super::pacing::{Next, sooner};
+use super::pacing::{Requeue, set_earliest};
 use crate::api::{
     problem::{Problem, Reason},
     status::Status,
 };
 
-/// The most that an Event's message may hold.
-const LONGEST_MESSAGE: usize = 1000;
+/// The maximum length of an Event's message, in bytes.
+const MAX_MESSAGE_BYTES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ConditionStatus {
@@ -24,13 +24,13 @@ pub enum ConditionStatus {
 }
 
 pub struct Report<Details> {
-    /// Starts as the last status had it, so that a failed pass forgets nothing.
+    /// These start as a copy of the last status, so that a failed reconcile loses nothing.
     pub details: Details,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
-    /// Why the spec isn't met in full, although the resource may be ready.
+    /// Why the spec isn't fully met, although the resource may be ready.
     pub unfinished: Option<Problem>,
-    pub(super) next: Next,
+    pub(super) next: Requeue,
     conditions: Vec<Condition>,
     previous: Vec<Condition>,
     generation: Option<i64>,
@@ -43,7 +43,7 @@ impl<Details: Clone> Report<Details> {
             details: previous.details.clone(),
             ignored: Vec::new(),
             unfinished: None,
-            next: Next::default(),
+            next: Requeue::default(),
             conditions: Vec::new(),
             previous: previous.conditions.clone(),
             generation,
@@ -51,9 +51,9 @@ impl<Details: Clone> Report<Details> {
         }
     }
 
-    /// A condition that a pass doesn't set is dropped.
-    pub fn condition(&mut self, type_: &str, truth: ConditionStatus, reason: &str, message: &str) {
-        let status = format!("{truth:?}");
+    /// A condition that a reconcile doesn't set is removed from the status.
+    pub fn condition(&mut self, type_: &str, status: ConditionStatus, reason: &str, message: &str) {
+        let status = format!("{status:?}");
         let unchanged = self.previous.iter().find(|each| each.type_ == type_ && each.status == status);
         self.conditions.push(Condition {
             type_: type_.into(),
@@ -65,7 +65,7 @@ impl<Details: Clone> Report<Details> {
         });
     }
 
-    /// A condition that is true, with its own type as the reason, unless there is a problem.
+    /// Sets a condition to true with its own type as the reason, or to false with the problem's reason.
     pub fn outcome(&mut self, type_: &str, outcome: &Result<String, Problem>) {
         match outcome {
             Ok(message) => self.condition(type_, ConditionStatus::True, type_, message),
@@ -75,7 +75,7 @@ impl<Details: Clone> Report<Details> {
         }
     }
 
-    /// For a pass that ends before it can judge these.
+    /// Carries these conditions over from the last status, for a reconcile that ends before it can evaluate them.
     pub fn retain_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
         let is_set = |type_: &str| self.conditions.iter().any(|each| each.type_ == type_);
         let kept = self.previous.iter().filter(|each| is_wanted(&each.type_) && !is_set(&each.type_));
@@ -85,31 +85,31 @@ impl<Details: Clone> Report<Details> {
     }
 
     pub fn requeue_after(&mut self, delay: Duration) {
-        sooner(&mut self.next.within, delay);
+        set_earliest(&mut self.next.within, delay);
     }
 
     pub fn requeue_at(&mut self, time: Timestamp) {
-        sooner(&mut self.next.at, time);
+        set_earliest(&mut self.next.at, time);
     }
 
-    /// For what may go on for ever. In a large fleet it comes later than asked.
+    /// Requests a periodic reconcile that may repeat forever. With many tenants the period is lengthened.
     pub fn poll_every(&mut self, period: Duration) {
-        sooner(&mut self.next.poll, period);
+        set_earliest(&mut self.next.poll, period);
     }
 
     /// Like [`Self::poll_every`], for a resource that is unhealthy or waits. These polls have a budget of their own.
     pub fn retry_every(&mut self, period: Duration) {
-        sooner(&mut self.next.retry, period);
+        set_earliest(&mut self.next.retry, period);
     }
 
-    /// For how long the last status has had a part failing for one of these reasons.
+    /// Returns how long the last status has had a condition with one of these reasons.
     pub fn failing_for(&self, reasons: &[Reason]) -> Option<Duration> {
         let is_listed = |each: &&Condition| reasons.iter().any(|reason| each.reason == format!("{reason:?}"));
         let since = self.previous.iter().filter(is_listed).map(|each| each.last_transition_time.0).max()?;
         Some(self.now.0.duration_since(since).unsigned_abs())
     }
 
-    /// The condition's reason in the last status, if that speaks of this spec. A true one's is its type.
+    /// Returns the condition's last reason, if it was set for this generation. A true condition's reason is its type.
     pub fn last_reason(&self, type_: &str) -> Option<&str> {
         let found =
             self.previous.iter().find(|each| each.type_ == type_ && each.observed_generation == self.generation);
@@ -125,12 +125,7 @@ impl<Details: Clone> Report<Details> {
             self.condition(type_, ConditionStatus::True, &format!("{reason:?}"), &message);
         }
         if let Some(field) = suspended_by {
-            self.condition(
-                "Suspended",
-                ConditionStatus::True,
-                "Suspended",
-                &format!("{field} stops all changes and repair"),
-            );
+            self.outcome("Suspended", &Ok(format!("{field} stops all changes and repair")));
         }
         if !self.ignored.is_empty() {
             self.condition("FieldsIgnored", ConditionStatus::True, "NoEffect", &self.ignored.join("; "));
@@ -142,8 +137,8 @@ impl<Details: Clone> Report<Details> {
 
 pub(super) fn shorten(message: &str) -> String {
     match message.len() {
-        ..=LONGEST_MESSAGE => message.into(),
-        _ => format!("{}…", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]),
+        ..=MAX_MESSAGE_BYTES => message.into(),
+        _ => format!("{}…", &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]),
     }
 }
 
@@ -151,7 +146,7 @@ pub(super) fn shorten(message: &str) -> String {
 mod tests {
     use super::*;
 
-    fn ctx(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
+    fn finish(previous: &Status<()>, second: i64, outcome: Result<&str, Reason>) -> Status<()> {
         let outcome = outcome.map(String::from).map_err(|reason| Problem::new(reason, "why"));
         Report::new(previous, Some(1), Timestamp::new(second, 5).unwrap()).finish(&outcome, None)
     }
@@ -165,11 +160,11 @@ mod tests {
             (3, Ok("one"), 3, "Ready"),
             (4, Ok("two"), 3, "Ready"),
         ] {
-            status = ctx(&status, second, outcome);
+            status = finish(&status, second, outcome);
             assert_eq!(status.conditions[0].last_transition_time.0, Timestamp::from_second(since).unwrap());
             assert_eq!(status.conditions.iter().map(|each| each.type_.as_str()).collect::<Vec<_>>().join(" "), types);
         }
-        assert_eq!(ctx(&status, 5, Ok("two")), status);
+        assert_eq!(finish(&status, 5, Ok("two")), status);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A pass's reach to an Etcd that has opted in to being shared, in whatever namespace.
+//! Lets a reconcile read an Etcd in any namespace, if that Etcd has opted in to being shared.
 
 use std::net::SocketAddr;
 
@@ -18,9 +18,9 @@ use crate::{
 };
 
 pub struct SharedStore {
-    /// If not, a tenant that is there may still be taken out.
+    /// If false, an existing tenant's data may still be removed from the Etcd.
     pub admits_namespace: bool,
-    /// Why it isn't ready, by its own account.
+    /// The reason in the Etcd's own `Ready` condition, if it isn't ready.
     pub unready: Option<Reason>,
     pub address: SocketAddr,
     pub authority: Files,
@@ -28,7 +28,7 @@ pub struct SharedStore {
 }
 
 impl ReconcileContext {
-    /// None if there is no such Etcd, or it has never been shared.
+    /// Returns None if there is no such Etcd, or if it has never been shared.
     pub async fn shared_store(&self, store: &StoreName) -> ReconcileResult<Option<SharedStore>> {
         store.check()?;
         let StoreName { namespace, name } = store;
@@ -56,13 +56,13 @@ impl ReconcileContext {
         }))
     }
 
-    /// By a dry run, which needs no right to read namespaces.
+    /// Checks with a dry-run create, which needs no permission to read namespaces.
     pub async fn is_namespace_deleted(&self) -> ReconcileResult<bool> {
         let (options, probe) =
             (PostParams { dry_run: true, field_manager: None }, json!({"metadata": {"generateName": "a"}}));
         let request = self.requests(&ApiResource::erase::<ConfigMap>(&())).create(&options, probe.to_string().into());
-        match self.send::<Value>(request).await.map_err(|error| ReconcileError::of_request("try", "a ConfigMap", error))
-        {
+        let response = self.send::<Value>(request).await;
+        match response.map_err(|error| ReconcileError::of_request("dry-run the creation of", "a ConfigMap", error)) {
             Err(ReconcileError::Problem(problem)) if problem.reason == Reason::Deleting => Ok(true),
             answer => answer.map(|_| false),
         }

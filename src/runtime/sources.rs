@@ -1,4 +1,4 @@
-//! Notices changes to Secrets and ConfigMaps without holding, or even listing, them.
+//! Watches Secrets and ConfigMaps for changes, without caching or even listing them.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -13,8 +13,8 @@ use tokio::{sync::SetOnce, time::timeout};
 use super::{Backoff, Runtime, pacing::Urgency, topics::Topic, version};
 use crate::{render::inputs::SourceKind, util::errors::describe};
 
-/// The server ends a watch before this. One that lasts longer is a dead connection.
-const LONGEST_WATCH: Duration = Duration::from_secs(310);
+/// The API server ends every watch sooner than this, so a longer watch means that the connection is dead.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(310);
 
 pub(super) fn resource(kind: SourceKind) -> ApiResource {
     match kind {
@@ -23,7 +23,7 @@ pub(super) fn resource(kind: SourceKind) -> ApiResource {
     }
 }
 
-/// Returns once every later change is sure to be seen.
+/// Returns once the watch has started, so that no later change is missed.
 pub async fn watch_sources(runtime: &Arc<Runtime>, kind: SourceKind) {
     let resource = resource(kind);
     let started = Arc::new(SetOnce::new());
@@ -31,7 +31,7 @@ pub async fn watch_sources(runtime: &Arc<Runtime>, kind: SourceKind) {
         api: runtime.watched(&resource),
         kind: resource.kind,
         runtime: runtime.clone(),
-        position: None,
+        resource_version: None,
         started: started.clone(),
     };
     tokio::spawn(watch.run());
@@ -42,7 +42,7 @@ struct Watch {
     runtime: Arc<Runtime>,
     api: Api<DynamicObject>,
     kind: String,
-    position: Option<String>,
+    resource_version: Option<String>,
     started: Arc<SetOnce<()>>,
 }
 
@@ -50,10 +50,10 @@ impl Watch {
     async fn run(mut self) {
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
         loop {
-            match timeout(LONGEST_WATCH, self.follow()).await.unwrap_or(Ok(())) {
+            match timeout(WATCH_TIMEOUT, self.follow()).await.unwrap_or(Ok(())) {
                 Ok(()) => backoff.reset(),
-                // Our position has been compacted away, or lies in the future of a restored host.
-                Err(kube::Error::Api(status)) if [410, 504].contains(&status.code) => self.position = None,
+                // The resource version was compacted, or is in the future because the host cluster was restored.
+                Err(kube::Error::Api(status)) if [410, 504].contains(&status.code) => self.resource_version = None,
                 Err(error) => self.runtime.metrics.watch_failed(&self.kind, &describe(&error)),
             }
             tokio::time::sleep(backoff.next_delay()).await;
@@ -61,15 +61,16 @@ impl Watch {
     }
 
     async fn follow(&mut self) -> Result<(), kube::Error> {
-        if self.position.is_none() {
-            self.position = self.api.list_metadata(&ListParams::default().limit(1)).await?.metadata.resource_version;
+        if self.resource_version.is_none() {
+            self.resource_version =
+                self.api.list_metadata(&ListParams::default().limit(1)).await?.metadata.resource_version;
             self.runtime.topics.all_changed(&self.kind);
         }
-        let position = self.position.clone().unwrap_or_default();
-        let mut events = pin!(self.api.watch_metadata(&WatchParams::default(), &position).await?);
+        let resource_version = self.resource_version.clone().unwrap_or_default();
+        let mut events = pin!(self.api.watch_metadata(&WatchParams::default(), &resource_version).await?);
         self.started.set(()).ok();
         while let Some(event) = events.try_next().await? {
-            self.position = match event {
+            self.resource_version = match event {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) | WatchEvent::Deleted(object) => {
                     let topic = Topic::new(&self.kind, &object.namespace().unwrap_or_default(), &object.name_any());
                     self.runtime.topics.changed(&topic, Urgency::Urgent, version(&object));

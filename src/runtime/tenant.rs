@@ -1,4 +1,4 @@
-//! A client for a tenant's API server, which we trust with neither our time nor our memory.
+//! A client for a tenant's API server. The server is untrusted, so every request has a time limit and a size limit.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -18,10 +18,10 @@ use crate::{
     util::errors::describe,
 };
 
-const DEADLINE: Duration = Duration::from_secs(5);
-const LARGEST_ANSWER: usize = 4 << 20;
-/// Enough for the 150,000 pods that Kubernetes supports.
-const MOST_PAGES: usize = 4000;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// This is enough for the 150,000 pods that Kubernetes supports.
+const MAX_PAGES: usize = 4000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,7 +45,7 @@ impl Error {
     }
 }
 
-/// It is made anew when its Secret changes, and so always has the newest certificate.
+/// The client is recreated when its Secret changes, so it always has the newest certificate.
 #[derive(Clone)]
 pub struct Tenant(Client);
 
@@ -63,7 +63,7 @@ impl Tenant {
         Client::try_from(config).map(Self).map_err(Error::no_answer)
     }
 
-    /// None if it doesn't exist.
+    /// Returns None if the object doesn't exist.
     pub async fn get(&self, path: &str) -> Result<Option<Value>, Error> {
         match self.send(Request::get(path), None).await {
             Err(error) if error.is(404) => Ok(None),
@@ -71,22 +71,20 @@ impl Tenant {
         }
     }
 
-    /// Each node's name, and its cell in one of kubectl's columns. The rows of 5,000 nodes fit in one answer.
+    /// Returns each node's name and its value in one of kubectl's columns. The rows of 5,000 nodes fit in one response.
     pub async fn nodes(&self, column: &str) -> Result<Vec<(String, String)>, Error> {
         let request = Request::get("/api/v1/nodes?includeObject=None");
         let table = self.send(request.header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io"), None).await?;
-        let index = table["columnDefinitions"].as_array().into_iter().flatten().position(|each| each["name"] == column);
+        let index = table["columnDefinitions"].as_array().into_iter().flatten().position(|item| item["name"] == column);
         let index = index.ok_or(Error::NoAnswer(format!("the list of nodes has no column {column}")))?;
         let cell = |row: &Value, index: usize| row["cells"][index].as_str().unwrap_or_default().to_string();
         Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, index))).collect())
     }
 
-    /// Whether a path answers with success, in whatever form.
+    /// Succeeds if the path returns a success status, even with a body that isn't JSON.
     pub async fn check(&self, path: &str) -> Result<(), Error> {
-        self.send(Request::get(path), None)
-            .await
-            .map(drop)
-            .or_else(|error| if error.is(200) { Ok(()) } else { Err(error) })
+        let response = self.send(Request::get(path), None).await;
+        response.map(drop).or_else(|error| if error.is(200) { Ok(()) } else { Err(error) })
     }
 
     pub async fn apply(&self, path: &str, object: &Value, force: bool) -> Result<(), Error> {
@@ -113,24 +111,24 @@ impl Tenant {
         self.send(request.header(CONTENT_TYPE, "application/merge-patch+json"), Some(fields)).await.map(drop)
     }
 
-    /// Shows `visit` each object of a list, a page at a time. `query` is a path with at least its `?`.
+    /// Calls `visit` for each object of a list, page by page. `query` is a path that already contains a `?`.
     pub async fn each<T: DeserializeOwned>(&self, query: &str, mut visit: impl FnMut(T)) -> Result<(), Error> {
-        let mut position = String::new();
-        for _ in 0..MOST_PAGES {
-            let mut page = self.send(Request::get(format!("{query}&limit=50&continue={position}")), None).await?;
+        let mut token = String::new();
+        for _ in 0..MAX_PAGES {
+            let mut page = self.send(Request::get(format!("{query}&limit=50&continue={token}")), None).await?;
             let items: Option<Vec<T>> = serde_json::from_value(page["items"].take()).map_err(Error::no_answer)?;
             items.into_iter().flatten().for_each(&mut visit);
-            position = page["metadata"]["continue"].as_str().unwrap_or_default().into();
-            if position.is_empty() {
+            token = page["metadata"]["continue"].as_str().unwrap_or_default().into();
+            if token.is_empty() {
                 return Ok(());
             }
         }
-        Err(Error::NoAnswer(format!("the list has over {MOST_PAGES} pages")))
+        Err(Error::NoAnswer(format!("the list has over {MAX_PAGES} pages")))
     }
 
-    /// The metadata of one page of a list, and the position of the next. A position that has expired gives an empty page.
-    pub async fn metadata(&self, query: &str, position: &str) -> Result<(Vec<ObjectMeta>, Option<String>), Error> {
-        let request = Request::get(format!("{query}&continue={position}"));
+    /// Returns the metadata of one page of a list, and the next continue token. An expired token gives an empty page.
+    pub async fn metadata(&self, query: &str, token: &str) -> Result<(Vec<ObjectMeta>, Option<String>), Error> {
+        let request = Request::get(format!("{query}&continue={token}"));
         let request = request.header(ACCEPT, "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io");
         let page = match self.send(request, None).await {
             Err(Error::Refused { code: 410, status }) if status["metadata"]["continue"].is_string() => status,
@@ -151,13 +149,13 @@ impl Tenant {
         let exchange = async {
             let response = self.0.send(request.map_err(Error::no_answer)?).await.map_err(Error::no_answer)?;
             let (head, body) = response.into_parts();
-            let body = Limited::new(body, LARGEST_ANSWER).collect().await.map_err(|error| Error::no_answer(&*error))?;
+            let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| Error::no_answer(&*error))?;
             let answer = serde_json::from_slice::<Value>(&body.to_bytes()).ok().filter(Value::is_object);
             match answer {
                 Some(answer) if head.status.is_success() => Ok(answer),
                 status => Err(Error::Refused { code: head.status.as_u16(), status: status.unwrap_or_default() }),
             }
         };
-        tokio::time::timeout(DEADLINE, exchange).await.unwrap_or(Err(Error::NoAnswer("no answer in 5 s".into())))
+        tokio::time::timeout(TIMEOUT, exchange).await.unwrap_or(Err(Error::NoAnswer("no answer in 5 s".into())))
     }
 }

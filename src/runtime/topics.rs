@@ -1,7 +1,7 @@
-//! Who read what, so that a change wakes exactly the resources that depend on it.
+//! Tracks what each reconcile read, so that a change triggers exactly the resources that depend on it.
 //!
-//! A pass subscribes before it reads, so no change can slip between the two. There are no
-//! mapping functions to keep in step with the renderers.
+//! A reconcile subscribes before it reads, so it can't miss a change between the two. This replaces mapping functions,
+//! which would have to be kept in step with the renderers.
 
 use std::{
     collections::HashMap,
@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use super::pacing::{Trigger, Urgency};
 use crate::util::files::Digests;
 
-/// With more readers than this, a change is no single tenant's.
-const MOST_URGED: usize = 32;
+/// A change to an object with more readers than this affects many tenants, so it triggers routine reconciles.
+const MAX_URGENT_READERS: usize = 32;
 
 /// Names an object, which need not exist, or a group of objects that share a label. It holds `Kind/namespace/name`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,15 +34,15 @@ impl Topic {
 
 struct Entry {
     readers: Vec<Arc<Trigger>>,
-    /// New with each change, and higher than that of any entry before.
+    /// Each change assigns a new revision, which is higher than any earlier revision of any entry.
     revision: u64,
-    /// The object's version after that change, if a watch or our own write told it.
+    /// The object's resource version after that change, if a watch or the operator's own write reported it.
     version: Option<u64>,
-    /// Of a Secret or ConfigMap, until it changes or nobody reads it. The inner None: it doesn't exist.
+    /// A Secret's or ConfigMap's digests, cached until it changes or has no readers. `Some(None)` means it is absent.
     digests: Option<Option<DigestList>>,
 }
 
-/// A map would take room for eleven.
+/// This is a slice because even the smallest `BTreeMap` allocates room for eleven entries.
 type DigestList = Box<[(String, [u8; 32])]>;
 
 fn next_revision() -> u64 {
@@ -58,10 +58,10 @@ impl Default for Entry {
 
 impl Entry {
     fn change(&mut self, urgency: Urgency, version: Option<u64>) {
-        let is_echo = version.is_some() && version == self.version;
+        let is_own_write = version.is_some() && version == self.version;
         (self.revision, self.version) = (next_revision(), version);
-        self.digests.take_if(|_| !is_echo);
-        self.readers.iter().for_each(|reader| reader.ring(urgency));
+        self.digests.take_if(|_| !is_own_write);
+        self.readers.iter().for_each(|reader| reader.notify(urgency));
     }
 }
 
@@ -71,11 +71,11 @@ pub struct Topics(Mutex<HashMap<Topic, Entry>>);
 impl Topics {
     pub fn changed(&self, topic: &Topic, urgency: Urgency, version: Option<u64>) {
         if let Some(entry) = self.0.lock().get_mut(topic) {
-            entry.change(if entry.readers.len() > MOST_URGED { Urgency::Routine } else { urgency }, version);
+            entry.change(if entry.readers.len() > MAX_URGENT_READERS { Urgency::Routine } else { urgency }, version);
         }
     }
 
-    /// For when a watch has missed changes.
+    /// Triggers every reader of the kind, after a watch has missed changes.
     pub fn all_changed(&self, kind: &str) {
         let mut entries = self.0.lock();
         entries
@@ -84,7 +84,7 @@ impl Topics {
             .for_each(|(_, entry)| entry.change(Urgency::Routine, None));
     }
 
-    /// The highest, without the topics whose object is at one of the `known` versions.
+    /// Returns the highest revision of these topics, ignoring those whose object is at one of the `known` versions.
     pub fn revision(&self, topics: &[Topic], known: &[u64]) -> u64 {
         let entries = self.0.lock();
         let revision = |topic| match entries.get(topic) {
@@ -94,7 +94,7 @@ impl Topics {
         topics.iter().map(revision).max().unwrap_or(0)
     }
 
-    /// Remembers the digests of what we wrote, unless another change has come since `revision`.
+    /// Caches the digests of what the operator wrote, unless the object has changed again since `revision`.
     pub fn wrote(&self, topic: &Topic, revision: u64, version: u64, digests: Digests) {
         let is_latest = |entry: &&mut Entry| entry.revision == revision || entry.version == Some(version);
         if let Some(entry) = self.0.lock().get_mut(topic).filter(is_latest) {
@@ -102,7 +102,7 @@ impl Topics {
         }
     }
 
-    /// The remembered digests, or else those that `read` finds.
+    /// Returns the cached digests, or else calls `read` and caches its result.
     pub async fn digests<E>(
         &self,
         topic: &Topic,
@@ -120,7 +120,7 @@ impl Topics {
     }
 }
 
-/// What one pass read. Dropping it ends the subscriptions.
+/// The topics that one reconcile read. Dropping this ends the subscriptions.
 pub struct Subscriptions {
     topics: Arc<Topics>,
     pub(super) reader: Arc<Trigger>,
@@ -174,35 +174,35 @@ mod tests {
     }
 
     #[test]
-    fn a_change_wakes_those_whose_last_pass_read_it() {
+    fn a_change_triggers_the_resources_whose_last_reconcile_read_it() {
         let (topics, reader) = (Arc::default(), Arc::default());
         let first = [subscribe(&topics, &reader, "old"), subscribe(&topics, &reader, "kept")];
         let second = subscribe(&topics, &reader, "kept");
         drop(first);
         for (namespace, name, wakes) in [("a", "old", false), ("b", "kept", false), ("a", "kept", true)] {
             topics.changed(&Topic::new("Secret", namespace, name), Urgency::Urgent, None);
-            assert_eq!(reader.silence(), wakes, "{namespace}/{name}");
+            assert_eq!(reader.clear(), wakes, "{namespace}/{name}");
         }
         drop(second);
         assert!(topics.0.lock().is_empty());
     }
 
     #[test]
-    fn the_echo_of_a_write_is_no_news_and_all_after_it_is() {
+    fn the_watch_event_of_an_own_write_is_no_change_but_any_other_is() {
         let (topics, topic) = (Arc::<Topics>::default(), Topic::new("Secret", "a", "x"));
         let _subscriptions = subscribe(&topics, &Arc::default(), "x");
         let read_at = topics.revision(from_ref(&topic), &[]);
-        let is_news = || topics.revision(from_ref(&topic), &[7]) > read_at;
+        let has_changed = || topics.revision(from_ref(&topic), &[7]) > read_at;
         for (version, expected) in [(6, true), (7, false), (8, true), (7, false)] {
             topics.changed(&topic, Urgency::Urgent, Some(version));
-            assert_eq!(is_news(), expected, "{version}");
+            assert_eq!(has_changed(), expected, "{version}");
         }
         topics.all_changed("Secret");
-        assert!(is_news());
+        assert!(has_changed());
     }
 
     #[test]
-    fn the_digests_of_a_write_hold_until_another_change_whenever_the_watch_tells_of_it() {
+    fn the_digests_of_a_write_stay_cached_until_another_change_in_any_order_of_events() {
         let topic = Topic::new("Secret", "a", "x");
         for (before_the_answer, after_it, is_remembered) in [
             (&[][..], &[][..], true),

@@ -1,4 +1,4 @@
-//! All that a controller may write, for one resource, inside that resource's namespace.
+//! The writes that a controller may make for one resource, inside that resource's namespace.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use super::{
     Cache, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Sharers, Summary,
-    context::Built,
+    context::BuiltRequest,
     report::shorten,
     sources,
     tenant::{self, Tenant},
@@ -39,29 +39,29 @@ use crate::{
 /// No object has this version, so a write that names it can create but not overwrite.
 const IF_ABSENT: &str = "1";
 
-/// On a child that is suspended because its owner is, and not by a person.
+/// This annotation marks a child that was suspended along with its owner, and not by a user.
 pub const INHERITED_SUSPENSION: &str = "matryoshka.onmetal.de/suspended-by-owner";
 
 impl ReconcileContext {
-    pub fn owns(&self, claim: &Ownership) -> bool {
-        claim.is_held_by(&self.owner)
+    pub fn owns(&self, ownership: &Ownership) -> bool {
+        ownership.is_owned_by(&self.owner)
     }
 
-    /// Whether it goes when this resource does.
-    pub fn is_controller_of(&self, claim: &Ownership) -> bool {
-        claim.is_collected && self.owns(claim)
+    /// Returns whether the object is garbage-collected with this resource.
+    pub fn is_controller_of(&self, ownership: &Ownership) -> bool {
+        ownership.has_controller && self.owns(ownership)
     }
 
-    pub fn check_owned(&self, kind: &str, name: &str, claim: Option<&Ownership>) -> Result<(), Problem> {
-        let Some(claim) = claim.filter(|claim| !self.owns(claim)) else { return Ok(()) };
+    pub fn check_owned(&self, kind: &str, name: &str, ownership: Option<&Ownership>) -> Result<(), Problem> {
+        let Some(ownership) = ownership.filter(|ownership| !self.owns(ownership)) else { return Ok(()) };
         let message = format!(
-            "{kind} {name:?} belongs to {}; choose another name, or delete that if nothing needs it",
-            claim.holder()
+            "{kind} {name:?} belongs to {}; choose another name, or delete that object if nothing needs it",
+            ownership.holder()
         );
         Err(Problem::new(Reason::NotOwned, message))
     }
 
-    /// Makes `desired` so, given what this pass read under its name. None if it already was.
+    /// Applies `desired`. `existing` is what this reconcile read under that name. Returns None if nothing changed.
     pub async fn apply<K: Resource<DynamicType = ()> + Serialize>(
         &mut self,
         desired: &K,
@@ -71,7 +71,7 @@ impl ReconcileContext {
         self.apply_as(&ApiResource::erase::<K>(&()), without_nulls(json!(desired)), existing, lifetime).await
     }
 
-    /// [`Self::apply`] that spares a read to those who only ask whether it changed. Returns the version that it wrote.
+    /// Like [`Self::apply`], but also caches the Secret's digests, which saves a read. Returns the written version.
     pub async fn apply_secret(
         &mut self,
         desired: &Secret,
@@ -88,7 +88,7 @@ impl ReconcileContext {
         }))
     }
 
-    /// For a kind whose version only the host can tell.
+    /// Like [`Self::apply`], for a kind whose API version is discovered at run time.
     pub async fn apply_as(
         &mut self,
         resource: &ApiResource,
@@ -99,7 +99,7 @@ impl ReconcileContext {
         let name = object["metadata"]["name"].as_str().unwrap_or_default().to_string();
         self.check_owned(&resource.kind, &name, existing)?;
         self.owner.stamp(&mut object, lifetime);
-        if existing.is_some_and(|claim| claim.is_current(&object)) {
+        if existing.is_some_and(|ownership| ownership.is_current(&object)) {
             return Ok(None);
         }
         let manager = self.owner.field_manager();
@@ -107,7 +107,7 @@ impl ReconcileContext {
             let options = PostParams { field_manager: Some(manager), dry_run: false };
             self.requests(resource).create(&options, object.to_string().into())
         } else {
-            let version = existing.and_then(|claim| claim.resource_version.as_deref());
+            let version = existing.and_then(|ownership| ownership.resource_version.as_deref());
             object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
             self.requests(resource).patch(&name, &PatchParams::apply(&manager).force(), &Patch::Apply(object))
         };
@@ -120,7 +120,7 @@ impl ReconcileContext {
         Ok(Some(written))
     }
 
-    /// [`Self::apply`] for an object in a tenant's cluster, which no owner reference can reach.
+    /// Like [`Self::apply`], for an object in a tenant's cluster, where an owner reference wouldn't work.
     pub async fn apply_inside(
         &mut self,
         tenant: &Tenant,
@@ -132,12 +132,12 @@ impl ReconcileContext {
         let (kind, name) = (format!("the cluster's {}", text("/kind")), text("/metadata/name"));
         self.check_owned(&kind, &name, existing)?;
         self.owner.stamp(&mut object, Lifetime::Outlives);
-        if existing.is_some_and(|claim| claim.is_terminating || claim.is_current(&object)) {
+        if existing.is_some_and(|ownership| ownership.is_terminating || ownership.is_current(&object)) {
             return Ok(None);
         }
         self.check_not_suspended(&format!("apply {kind} {name:?}"))?;
         self.has_written = true;
-        let version = existing.and_then(|claim| claim.resource_version.as_deref());
+        let version = existing.and_then(|ownership| ownership.resource_version.as_deref());
         object["metadata"]["resourceVersion"] = version.unwrap_or(IF_ABSENT).into();
         let written = tenant.apply_as(&self.owner.field_manager(), path, &object, true).await.map_err(|error| {
             let is_refusal = matches!(error, tenant::Error::Refused { code: ..500, .. });
@@ -150,7 +150,7 @@ impl ReconcileContext {
         Ok(Some(written))
     }
 
-    /// [`Self::apply`] for a cached kind. Returns the object as it now is.
+    /// Like [`Self::apply`], for a cached kind. Returns the current object.
     pub async fn ensure<K: Resource<DynamicType = ()> + Serialize, T: Summary + AsRef<Ownership>>(
         &mut self,
         cache: &Cache<T>,
@@ -159,21 +159,22 @@ impl ReconcileContext {
     ) -> ReconcileResult<Arc<T>> {
         let existing = self.get(cache, &desired.name_any()).await?;
         let written = self.apply(desired, existing.as_deref().map(T::as_ref), lifetime).await?;
-        written.map(|object| cache.written(object)).or(existing).ok_or(ReconcileError::Conflict)
+        let missing = || Problem::new(Reason::RequestFailed, format!("couldn't apply {:?}", desired.name_any()));
+        Ok(written.map(|object| cache.written(object)).or(existing).ok_or_else(missing)?)
     }
 
-    /// Deletes an object of ours that is no longer wanted, if it is there.
+    /// Deletes an object that is no longer wanted, if it exists and this resource owns it.
     pub async fn prune<T: Summary + AsRef<Ownership>>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let Some(existing) = self.cached(cache, name) else { return Ok(()) };
         match (*existing).as_ref() {
-            claim if self.owns(claim) && !claim.is_terminating => {
-                self.delete(cache, name, &claim.uid, DeleteParams::default(), "it is no longer wanted").await
+            ownership if self.owns(ownership) && !ownership.is_terminating => {
+                self.delete(cache, name, &ownership.uid, DeleteParams::default(), "it is no longer wanted").await
             }
             _ => Ok(()),
         }
     }
 
-    /// Deletes the very object that was read, and no successor of its name.
+    /// Deletes the object with this UID, and never a newer object of the same name.
     pub async fn delete<T: Summary>(
         &mut self,
         cache: &Cache<T>,
@@ -183,11 +184,11 @@ impl ReconcileContext {
         why: &str,
     ) -> ReconcileResult<()> {
         self.delete_quietly(cache, name, uid, options).await?;
-        self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, as {why}", cache.resource.kind)).await;
+        self.event("Normal", "Deleted", &format!("Deleted {} {name:?}, because {why}", cache.resource.kind)).await;
         Ok(())
     }
 
-    /// For what is routine, and worth no Event.
+    /// Like [`Self::delete`], but records no Event. Use this for routine deletions.
     pub async fn delete_quietly<T: Summary>(
         &mut self,
         cache: &Cache<T>,
@@ -201,12 +202,12 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Makes an object that is never applied again, and that stays when the resource goes.
+    /// Creates an object that is never applied again, and that stays when the resource is deleted.
     pub async fn create<K: Resource<DynamicType = ()> + Serialize>(&mut self, desired: &K) -> ReconcileResult<()> {
         self.apply(desired, None, Lifetime::Outlives).await.map(drop)
     }
 
-    /// Changes single fields of an object that another controller makes.
+    /// Changes single fields of an object that another controller creates.
     pub async fn patch<T: Summary>(&mut self, cache: &Cache<T>, name: &str, fields: Value) -> ReconcileResult<()> {
         let options = PatchParams { field_manager: Some("matryoshka".into()), ..Default::default() };
         let request = self.requests(&cache.resource).patch(name, &options, &Patch::Merge(fields));
@@ -214,7 +215,7 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Makes a child as suspended as this resource: the one change that a suspended resource makes.
+    /// Suspends or resumes a child along with this resource. This is the only write that a suspended resource makes.
     pub async fn propagate_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let suspended_by = self.suspended_by.take();
         let (mark, field) = (suspended_by.map(|_| "true"), suspended_by.map(|_| true));
@@ -224,47 +225,48 @@ impl ReconcileContext {
         result
     }
 
-    /// Call before any change that doesn't go to the host.
+    /// Call this before any change that isn't a write to the host cluster. Those writes check by themselves.
     pub fn check_not_suspended(&self, change: &str) -> Result<(), Problem> {
-        let refusal = |field| Problem::new(Reason::Suspended, format!("{field} keeps us from doing this: {change}"));
+        let refusal = |field| Problem::new(Reason::Suspended, format!("{field} prevents this change: {change}"));
         self.suspended_by.map(refusal).map_or(Ok(()), Err)
     }
 
-    /// Until it is called with None, what is written belongs to these, and not to this resource alone.
+    /// Makes later writes belong to these sharers instead of this resource, until it is called with None.
     pub fn share_with(&mut self, sharers: Option<Sharers>) {
         self.owner.shared_by = sharers;
     }
 
-    /// Deletes a Secret that an earlier spec named, unless it is a root or no longer ours.
+    /// Deletes a Secret that an earlier spec named, unless it holds a root CA or has another owner.
     pub async fn prune_secret(&mut self, name: &str) -> ReconcileResult<()> {
         names::check_object_name("status.secretName", name)?;
         self.subscribe("Secret", name);
         self.prune_unwatched(&sources::resource(SourceKind::Secret), name).await
     }
 
-    /// Deletes an object that an earlier spec asked for, unless it outlives the resource or is no longer ours.
+    /// Deletes an object that an earlier spec asked for, unless it outlives the resource or has another owner.
     pub async fn prune_unwatched(&mut self, resource: &ApiResource, name: &str) -> ReconcileResult<()> {
-        let claim = self.read::<DynamicObject>(resource, name).await?.map(|object| Ownership::new(&object.metadata));
-        let Some(claim) = claim.filter(|claim| self.is_controller_of(claim)) else { return Ok(()) };
-        self.delete_unchanged(resource, name, &claim).await?;
+        let ownership =
+            self.read::<DynamicObject>(resource, name).await?.map(|object| Ownership::new(&object.metadata));
+        let Some(ownership) = ownership.filter(|ownership| self.is_controller_of(ownership)) else { return Ok(()) };
+        self.delete_unchanged(resource, name, &ownership).await?;
         let message = format!("Deleted {} {name:?}, which the spec no longer names", resource.kind);
         self.event("Normal", "Deleted", &message).await;
         Ok(())
     }
 
-    /// Deletes an object, whoever holds it, unless it has changed since it was read.
+    /// Deletes an object whoever owns it, unless it has changed since it was read.
     pub async fn delete_unchanged(
         &mut self,
         resource: &ApiResource,
         name: &str,
-        claim: &Ownership,
+        ownership: &Ownership,
     ) -> ReconcileResult<()> {
-        let unchanged = Preconditions { resource_version: claim.resource_version.clone(), uid: None };
+        let unchanged = Preconditions { resource_version: ownership.resource_version.clone(), uid: None };
         let request = self.requests(resource).delete(name, &DeleteParams::default().preconditions(unchanged));
         self.change::<Value>("delete", &resource.kind, name, request).await.map(drop)
     }
 
-    /// Records a fact on the resource itself, where a restore that drops the status keeps it.
+    /// Annotates the resource itself. Unlike the status, an annotation survives a restore of the object.
     pub async fn annotate(&mut self, key: &str, value: &str) -> ReconcileResult<()> {
         self.edit_own_metadata(json!({"annotations": {key: value}})).await
     }
@@ -272,7 +274,7 @@ impl ReconcileContext {
     /// Adds the finalizer, unless `own` has it.
     pub async fn add_finalizer(&mut self, own: &ObjectMeta, finalizer: &str) -> ReconcileResult<()> {
         let mut finalizers = own.finalizers.clone().unwrap_or_default();
-        if finalizers.iter().any(|each| each == finalizer) {
+        if finalizers.iter().any(|name| name == finalizer) {
             return Ok(());
         }
         finalizers.push(finalizer.into());
@@ -323,7 +325,7 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Logs the message and records it as an Event. Losing an Event fails no pass.
+    /// Logs the message and records it as an Event. A failure to record the Event doesn't fail the reconcile.
     pub async fn event(&self, severity: &str, reason: &str, message: &str) {
         tracing::info!(reason, "{message}");
         let (owner, now) = (&self.owner.reference, Some(Time(Timestamp::now())));
@@ -364,7 +366,7 @@ impl ReconcileContext {
         verb: &'static str,
         kind: &str,
         name: &str,
-        request: Built,
+        request: BuiltRequest,
     ) -> ReconcileResult<T> {
         let object = format!("{kind} {name:?}");
         self.check_not_suspended(&format!("{verb} {object}"))?;

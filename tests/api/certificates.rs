@@ -24,7 +24,7 @@ fn text(team: &Team, secret: &str) -> String {
 }
 
 #[test]
-fn a_changed_name_is_reissued_under_the_same_authority() {
+fn changing_a_name_reissues_the_certificate_with_the_same_ca() {
     let (team, mut operator) = issued_leaf("reissue", "sans: [old.test]");
     let authority = team.get("Secret/ca");
     team.patch(LEAF, "spec: {sans: [new.test, 'fd00::1']}");
@@ -38,7 +38,7 @@ fn a_changed_name_is_reissued_under_the_same_authority() {
 }
 
 #[test]
-fn the_clock_alone_renews_also_after_expiry() {
+fn a_certificate_is_renewed_when_due_and_after_expiry() {
     let (team, mut operator) = issued_leaf("renew", "duration: 10s, renewBefore: 5s");
     let await_renewal = || {
         let before = team.file("leaf", "tls.crt");
@@ -96,7 +96,7 @@ fn a_root_outlives_its_resource_and_is_found_again_by_name() {
 }
 
 #[test]
-fn an_issuer_whose_key_does_not_match_is_a_condition() {
+fn an_issuer_whose_key_does_not_match_is_reported_in_a_condition() {
     let (team, operator) = issued_leaf("mismatch", "");
     let (leaf, key) = (team.get("Secret/leaf"), team.file("leaf", "tls.key"));
     team.create("Secret/odd", &format!("stringData: {{tls.crt: {:?}, tls.key: {key:?}}}", team.file("ca", "tls.crt")));

@@ -48,7 +48,10 @@ fn roots(team: &Team) -> [Value; 5] {
 #[test]
 fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     let (team, mut operator) = waiting("cp-settled", "replicas: 2");
-    assert_holds(&await_volume(&team), "etcd: claim data-a-etcd-0 has no volume: the host has no default StorageClass");
+    assert_holds(
+        &await_volume(&team),
+        "etcd: claim data-a-etcd-0 has no volume: the host cluster has no default StorageClass",
+    );
     let secret = team.get("Secret/a-kubeconfig");
     assert_eq!(secret["type"], "cluster.x-k8s.io/secret");
     assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");

@@ -14,7 +14,7 @@ fn storage_class(name: &str, can_grow: bool) {
     request("POST", "/apis/storage.k8s.io/v1/storageclasses", "application/json", &class).unwrap();
 }
 
-/// Says of the claim what a provisioner would, as this host has none.
+/// Binds the claim as a provisioner would, because the test cluster has none.
 fn bind(team: &Team, size: &str) {
     team.until(CLAIM, Value::is_object);
     team.patch(CLAIM, "spec: {volumeName: volume}");
@@ -66,7 +66,7 @@ fn a_claim_that_never_had_a_volume_follows_the_spec() {
 }
 
 #[test]
-fn a_lost_authority_is_not_replaced_while_a_volume_may_hold_data() {
+fn a_lost_ca_is_not_replaced_while_a_volume_may_hold_data() {
     let (team, _operator) = setup("etcd-root");
     team.create(E, "spec: {}");
     bind(&team, "8Gi");

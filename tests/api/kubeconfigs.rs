@@ -55,7 +55,7 @@ fn the_secret_follows_its_sources_and_its_name() {
 }
 
 #[test]
-fn a_secret_of_somebody_else_is_untouched() {
+fn a_secret_with_another_owner_is_not_changed() {
     let (team, _operator) = setup("foreign");
     team.create("Secret/in", "stringData: {ca.crt: x}");
     let theirs = team.create("Secret/out", "stringData: {kubeconfig: theirs}");

@@ -9,7 +9,7 @@ const SHORT_TIMES: [&str; 2] = ["--leader-elect-lease-duration=15s", "--leader-e
 const ROOT_SPEC: &str = "spec: {secretName: root}";
 
 #[test]
-fn an_object_that_does_not_decode_hurts_no_other() {
+fn an_object_that_does_not_decode_does_not_affect_others() {
     let team = Team::new("undecodable");
     let bad = scheduler(
         "overlay: {spec: {additionalContainers: [{name: c, livenessProbe: {tcpSocket: {port: 99999999999}}}]}}",
@@ -28,7 +28,7 @@ fn an_object_that_does_not_decode_hurts_no_other() {
 }
 
 #[test]
-fn a_namespace_is_deleted_with_its_secrets_first() {
+fn a_namespace_can_be_deleted_after_its_secrets() {
     let (team, operator) = setup("doomed");
     team.kubectl("apply -f examples/components");
     team.await_reason("Kubeconfig/demo-admin", "Ready");
@@ -39,7 +39,7 @@ fn a_namespace_is_deleted_with_its_secrets_first() {
 }
 
 #[test]
-fn it_serves_only_the_namespace_and_controllers_that_it_is_given() {
+fn the_operator_serves_only_the_namespace_and_controllers_that_it_is_given() {
     let (team, other) = (Team::new("chosen"), Team::new("not-chosen"));
     Operator::install(&team, false);
     other.create(ROOT, ROOT_SPEC);
@@ -54,7 +54,7 @@ fn it_serves_only_the_namespace_and_controllers_that_it_is_given() {
 }
 
 #[test]
-fn health_and_metrics_tell_the_truth() {
+fn health_and_metrics_reflect_the_operators_state() {
     let team = Team::new("endpoints");
     Operator::install(&team, true);
     let without_rights = Operator::run(&team, &[]);
@@ -72,7 +72,7 @@ fn health_and_metrics_tell_the_truth() {
 }
 
 #[test]
-fn one_replica_leads_and_another_follows_a_stop_or_a_crash() {
+fn one_replica_leads_and_another_takes_over_after_a_stop_or_a_crash() {
     let team = Team::new("election");
     Operator::install(&team, true);
     let (lease, id) = ("Lease/election.ac80ddf4.onmetal.de", "--leader-election-id=election.ac80ddf4.onmetal.de");
@@ -100,7 +100,7 @@ fn one_replica_leads_and_another_follows_a_stop_or_a_crash() {
     assert_holds(&third.log(), "lost the Lease");
 }
 
-/// The Lease outlasts the test's patience, so nobody gets it by waiting.
+/// The Lease lasts longer than the test's timeout, so no replica can get it by waiting for it to expire.
 #[test]
 fn a_long_lease_delays_neither_a_restarted_container_nor_a_handover() {
     let team = Team::new("long-lease");

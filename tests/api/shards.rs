@@ -10,7 +10,7 @@ fn workloads(team: &Team) -> Vec<Value> {
 }
 
 #[test]
-fn shards_split_the_tenants_and_one_moves_with_its_parts() {
+fn shards_split_the_tenants_and_a_tenant_moves_with_its_children() {
     let team = Team::new("shards");
     Operator::install(&team, true);
     let [first, second] = ["notin (b)", "=b"]

@@ -1,4 +1,4 @@
-//! The chart's boundaries. The scenario `tenancy` tries them with running pods.
+//! Tests the chart's isolation of tenants. The scenario `tenancy` tests the same with running pods.
 
 use std::{collections::BTreeMap, fs};
 
@@ -15,7 +15,7 @@ fn install(team: &Team, values: &str) {
     ));
 }
 
-/// Of the field's type, and not empty.
+/// Returns a non-empty value of the schema's type.
 fn sample(schema: &Value) -> Value {
     match schema["type"].as_str() {
         Some("boolean") => true.into(),
@@ -31,7 +31,7 @@ fn sample(schema: &Value) -> Value {
     }
 }
 
-/// So a field that is added to the overlays fails this until somebody has judged it.
+/// A field that is added to the overlays fails this test until somebody has decided whether tenants may set it.
 #[test]
 fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
     let team = Team::new("reserved");
@@ -99,7 +99,7 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
 }
 
 #[test]
-fn listed_namespaces_are_served_and_fenced_with_no_other_right() {
+fn listed_namespaces_are_served_and_get_network_policies_with_no_other_permission() {
     let (team, second, third) = (Team::new("fenced"), Team::new("fenced-too"), Team::new("not-fenced"));
     install(&team, "watchNamespaces={fenced,fenced-too},admissionPolicy.enabled=true,networkPolicies.enabled=true");
     let rules = r#"--network-policy={"operator": {"podSelector": {}}, "egress": [{"ports": [{"port": 53}]}]}"#;
@@ -111,7 +111,7 @@ fn listed_namespaces_are_served_and_fenced_with_no_other_right() {
     until(|| [&team, &second].map(policies), |names| *names == ["a-etcd matryoshka-egress", "b matryoshka-egress"]);
     assert!(third.get("Etcd/b")["status"].is_null());
 
-    // Several kinds keep this one, and must not take it from each other.
+    // Several controllers apply this policy, and must not take it over from each other.
     team.await_reason("KubeAPIServer/a", "PodStarting");
     team.kubectl(r#"patch networkpolicy matryoshka-egress --type merge --patch '{"spec": {"egress": [{}]}}'"#);
     until(
@@ -122,7 +122,7 @@ fn listed_namespaces_are_served_and_fenced_with_no_other_right() {
 }
 
 #[test]
-fn an_authority_that_nears_its_end_is_announced() {
+fn a_ca_that_expires_soon_is_reported() {
     let (team, _operator) = crate::setup("ending");
     shell(
         "cd $(mktemp -d -p $HOST_DIRECTORY)

@@ -1,4 +1,4 @@
-//! The sidecar and the agent, with this host's API server as the tenant's.
+//! Tests the sidecar and the agent, with the test cluster's API server standing in for the tenant's.
 
 use std::{
     io::{Read, Write},
@@ -43,7 +43,7 @@ fn an_agent_finds_a_service_by_its_name() {
 }
 
 #[test]
-fn stalled_streams_hold_up_no_other_and_a_restart_of_either_end_mends_itself() {
+fn stalled_streams_block_no_other_and_the_tunnel_recovers_when_either_end_restarts() {
     let (mut sidecar, target) = (Sidecar::start(7502), "[2001:db8::72]:7000".parse().unwrap());
     serve(target);
     let mut agent = sidecar.agent("matryoshka-agent", &[]);

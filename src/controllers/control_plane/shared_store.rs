@@ -16,7 +16,7 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    backup::{WHOLE_MARK, mark_as_whole},
+    backup::{COMPLETE_MARKER, mark_complete},
     controllers::{credentials, deletion_timeout::DeletionTimeout},
     etcd::{self, Connection},
     render::{
@@ -162,7 +162,7 @@ impl ControlPlanes {
             })?;
         }
         // Until then, any certificate of its CA opens everything.
-        if !etcd.checks_users().await.map_err(failed)? {
+        if !etcd.is_auth_enabled().await.map_err(failed)? {
             return Err(store.starting().into());
         }
         ctx.add_finalizer(plan.own_metadata(), FINALIZER).await?;
@@ -177,17 +177,17 @@ impl ControlPlanes {
             ctx.check_not_suspended("join the shared etcd")?;
             report.details.shared_keys.push(keys.clone());
         }
-        etcd.admit(&keys.user(), &keys.prefix).await.map_err(failed)?;
+        etcd.add_tenant(&keys.user(), &keys.prefix).await.map_err(failed)?;
         let is_home = plan.record.home.shared() == Some(store);
         if is_home && plan.record.version.is_none() && !has_had_data(plan.own_metadata()) {
-            mark_as_whole(&etcd, &keys.prefix).await.map_err(failed)?;
+            mark_complete(&etcd, &keys.prefix).await.map_err(failed)?;
         }
         self.caches.network_policies.allow_egress_to(store, &plan.name, ctx).await?;
 
         let issuer = [(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })];
         let issued = credentials::issue(ctx, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
 
-        let mark = format!("{}{WHOLE_MARK}", keys.prefix);
+        let mark = format!("{}{COMPLETE_MARKER}", keys.prefix);
         if is_home && !plan.record.is_halted() && etcd.count(&mark).await.map_err(failed)?.1 == 0 {
             let restore = format!("matryoshka restore {} -n {} --no-save", plan.name, plan.namespace());
             let cure =
@@ -198,7 +198,7 @@ impl ControlPlanes {
             )
             .into());
         }
-        Ok(issued.standing)
+        Ok(issued.summary)
     }
 
     /// True once the copy is gone.
@@ -224,7 +224,7 @@ impl ControlPlanes {
         let keys = plan.shared_keys(store);
         // Otherwise it never got in, and the store may be none that we can reach.
         if report.details.shared_keys.contains(&keys) || ctx.secret(&store.object_name(&plan.name)).await?.is_some() {
-            expel(&keys, ctx).await?;
+            remove_tenant(&keys, ctx).await?;
         }
         report.details.shared_keys.retain(|each| *each != keys);
         ctx.prune_secret(&store.object_name(&plan.name)).await?;
@@ -232,7 +232,7 @@ impl ControlPlanes {
     }
 }
 
-async fn expel(keys: &SharedKeys, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+async fn remove_tenant(keys: &SharedKeys, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let store = keys.store();
     // It may be gone for good, so nothing waits for it.
     let Some(found) = ctx.shared_store(&store).await? else {
@@ -241,7 +241,7 @@ async fn expel(keys: &SharedKeys, ctx: &mut ReconcileContext) -> ReconcileResult
         return Ok(());
     };
     ctx.check_not_suspended("remove its keys from the shared etcd")?;
-    let expelled = connect(&found, &store, ctx).await?.expel(&keys.user(), &keys.prefix).await;
+    let expelled = connect(&found, &store, ctx).await?.remove_tenant(&keys.user(), &keys.prefix).await;
     expelled.map_err(|error| unreachable(&store, &error))?;
     ctx.event("Normal", "Deleted", &format!("Deleted the keys under {} in {}", keys.prefix, Home::Shared(store))).await;
     Ok(())
@@ -261,7 +261,7 @@ pub async fn finalize(
     let removal = async {
         if is_asked || ctx.is_namespace_deleted().await? {
             for keys in &all {
-                expel(keys, ctx).await?;
+                remove_tenant(keys, ctx).await?;
             }
         }
         Ok(())

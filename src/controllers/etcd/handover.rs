@@ -1,14 +1,14 @@
-//! Moves etcd's leadership with no failed request.
+//! Moves etcd's leadership without failing a request.
 //!
-//! etcd drops the writes that arrive while its leader hands over, and a client can't tell whether to send one again. So
-//! the sidecars of the control plane's API servers hold their clients back meanwhile.
+//! etcd drops the writes that arrive during a leadership transfer, and a client can't tell whether to retry them. The
+//! sidecars of the control plane's API servers therefore pause their clients during the transfer.
 
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Etcds, survey::Survey};
+use super::{Etcds, probe::Probe};
 use crate::{
     etcd::{self, Connection},
     net::sidecar,
@@ -21,10 +21,10 @@ use crate::{
     util::{errors::describe, files::secret_files},
 };
 
-/// Requests that had passed a sidecar count as finished once etcd has had no write for this long.
+/// Requests that passed a sidecar before the pause count as finished once etcd has had no write for this long.
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
-/// Well within the time after which a sidecar ends the pause by itself.
-const LONGEST_WAIT: Duration = Duration::from_millis(1500);
+/// This is well below the time after which a sidecar ends the pause by itself.
+const QUIET_TIMEOUT: Duration = Duration::from_millis(1500);
 
 impl Etcds {
     pub(super) async fn move_leader(
@@ -34,24 +34,24 @@ impl Etcds {
         successor: u64,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<Result<(), etcd::Error>> {
-        let deadline = Instant::now() + LONGEST_WAIT;
+        let deadline = Instant::now() + QUIET_TIMEOUT;
         let pauses = self.pause_clients(plan, ctx).await?;
         if !pauses.is_empty() {
-            // If etcd doesn't go quiet or can't tell, a handover during the pause still fails the fewest requests.
+            // Even if etcd doesn't become idle, a transfer during the pause still fails the fewest requests.
             timeout_at(deadline, await_quiet(leader)).await.ok();
         }
         Ok(leader.move_leader(successor).await)
     }
 
-    /// An evicted member would hand over by itself as it stops, with no pause. Its pod's preStop hook lets us do it first.
-    /// Ends the pass if it has moved the leadership.
-    pub(super) async fn relieve_stopping_leader(
+    /// An evicted leader would transfer its leadership as it stops, without a pause. Its preStop hook gives the
+    /// operator time to do that first. After a transfer the probe is stale, so this returns a conflict.
+    pub(super) async fn move_stopping_leader(
         &self,
         plan: &Plan<'_>,
-        survey: &Survey,
+        probe: &Probe,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let Some((leader, successor)) = survey.stopping_leader().filter(|_| ctx.check_not_suspended("").is_ok()) else {
+        let Some((leader, successor)) = probe.stopping_leader().filter(|_| ctx.check_not_suspended("").is_ok()) else {
             return Ok(());
         };
         match self.move_leader(plan, leader, successor, ctx).await? {
@@ -70,15 +70,15 @@ impl Etcds {
         plan: &Plan<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<Vec<impl Send + use<>>> {
-        let Some(parts) = plan.control_plane().map(ChildNames::of) else { return Ok(Vec::new()) };
-        let record = ctx.cached(&self.caches.config_maps, &parts.record);
-        let secret = match record.and_then(|map| Record::read(&parts.record, &map.contents).ok()) {
+        let Some(children) = plan.control_plane().map(ChildNames::of) else { return Ok(Vec::new()) };
+        let record = ctx.cached(&self.caches.config_maps, &children.record);
+        let secret = match record.and_then(|map| Record::read(&children.record, &map.contents).ok()) {
             Some(record) => ctx.secret(&format!("{}-operator", record.cluster_name)).await?,
             None => None,
         };
         let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
-        // One that is stopping still serves the connections that it has.
-        let servers = ctx.group(&self.caches.pods, &parts.components()[0].1);
+        // An API server that is terminating still serves its open connections, so it is paused too.
+        let servers = ctx.group(&self.caches.pods, &children.components()[0].1);
         let running = servers.iter().filter(|pod| !pod.is_finished);
         let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
         let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &operator))).await;

@@ -1,20 +1,20 @@
-//! Keeps an etcd cluster: its objects first, and then one step with its members.
+//! The Etcd controller. Each reconcile applies the cluster's objects, and then performs one step on its members.
 
 mod handover;
 mod members;
 mod observe;
+mod probe;
 mod rebuild;
 mod storage;
-mod survey;
 mod trial;
 
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity};
 use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
-use observe::{Observed, Set};
+use observe::{Observed, StatefulSetState};
+use probe::Probe;
 use serde_json::json;
-use survey::Survey;
 
 use super::{
     credentials::{self, Checked},
@@ -41,7 +41,7 @@ const IDLE_POLL: Duration = Duration::from_secs(30);
 
 pub struct Etcds {
     caches: Arc<Caches>,
-    sets: Arc<Cache<Managed<Set>>>,
+    sets: Arc<Cache<Managed<StatefulSetState>>>,
     settings: Settings,
 }
 
@@ -50,17 +50,17 @@ impl Etcds {
         Arc::new(Self { caches, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
     }
 
-    /// Call while the cluster answers, and before the admission is closed.
-    async fn note_founding(
+    /// Records that the cluster has started. Call this while it has a quorum, and before the admission is closed.
+    async fn record_bootstrap(
         &self,
         plan: &Plan<'_>,
         seen: &Observed,
-        is_founded: bool,
+        is_bootstrapped: bool,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
         let admission = ctx.cached(&self.caches.config_maps, &plan.admission_name());
         match seen.pods.get(&0) {
-            _ if !is_founded => ctx.annotate(FOUNDED_ANNOTATION, "true").await,
+            _ if !is_bootstrapped => ctx.annotate(FOUNDED_ANNOTATION, "true").await,
             Some(pod) if plan.storage.ephemeral && admission.is_some_and(|map| etcd::admits_founder(&map.contents)) => {
                 ctx.annotate(RESET_ANNOTATION, &pod.uid).await
             }
@@ -68,8 +68,8 @@ impl Etcds {
         }
     }
 
-    /// A StatefulSet's claim template can't change, so the set is made anew around its running pods.
-    async fn keep_set(
+    /// A StatefulSet's claim template can't change, so the StatefulSet is recreated while its pods keep running.
+    async fn ensure_stateful_set(
         &self,
         plan: &Plan<'_>,
         seen: &mut Observed,
@@ -94,16 +94,10 @@ impl Etcds {
             seen.set.as_ref().filter(|set| set.ownership.is_terminating || set.contents.template != template)
         {
             if !set.ownership.is_terminating {
-                ctx.delete(
-                    &self.sets,
-                    &plan.name,
-                    &set.ownership.uid,
-                    DeleteParams::orphan(),
-                    "its volumes' template changed",
-                )
-                .await?;
+                let why = "its volume claim template changed";
+                ctx.delete(&self.sets, &plan.name, &set.ownership.uid, DeleteParams::orphan(), why).await?;
             }
-            return Err(Problem::new(Reason::RollingOut, "waiting for the earlier StatefulSet to go").into());
+            return Err(Problem::new(Reason::RollingOut, "waiting for the old StatefulSet to be deleted").into());
         }
         seen.set = Some(ctx.ensure(&self.sets, &desired, Lifetime::Owned).await?);
         Ok(())
@@ -143,18 +137,18 @@ impl Controller<Etcd> for Etcds {
             report.poll_every(IDLE_POLL);
         }
         let mut seen = self.observe(&plan, ctx).await?;
-        // Taking the hook away would restart the last member of a cluster that shrinks.
+        // Removing the preStop hook would restart the last member of a cluster that shrinks.
         plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
-        self.keep_claims_owner(resource, &seen, ctx).await?;
-        keep_running_version(&mut plan, &seen, report)?;
-        let is_founded = resource.annotations().contains_key(FOUNDED_ANNOTATION);
-        storage::check_kind(&plan, &seen, is_founded)?;
-        if seen.set.is_none() || (is_founded && seen.pods.values().all(|pod| !pod.is_ready())) {
+        self.ensure_claim_owners(resource, &seen, ctx).await?;
+        retain_running_version(&mut plan, &seen, report)?;
+        let is_bootstrapped = resource.annotations().contains_key(FOUNDED_ANNOTATION);
+        storage::check_ephemeral_unchanged(&plan, &seen, is_bootstrapped)?;
+        if seen.set.is_none() || (is_bootstrapped && seen.pods.values().all(|pod| !pod.is_ready())) {
             self.check_for_unlabelled_claims(&plan, &seen, ctx).await?;
         }
 
         let mut wanted = plan.credentials()?;
-        let has_data = is_founded || seen.claims.values().any(|claim| claim.may_hold_data);
+        let has_data = is_bootstrapped || seen.claims.values().any(|claim| claim.may_hold_data);
         wanted.has_data = has_data.then(|| plan.how_to_start_over());
         let roots = resource.spec.deletion_policy.unwrap_or_default().into();
         report.requeue_at(credentials::ensure(ctx, wanted, roots, checked).await?.next_renewal);
@@ -165,79 +159,80 @@ impl Controller<Etcd> for Etcds {
         self.caches.network_policies.ensure_for_etcd(resource, ctx).await?;
         self.rebuild(resource, &plan, &mut seen, ctx, report).await?;
         if is_asleep {
-            self.keep_set(&plan, &mut seen, 0, ctx).await?;
-            Survey::default().report(&plan, None, report);
+            self.ensure_stateful_set(&plan, &mut seen, 0, ctx).await?;
+            Probe::default().report(&plan, None, report);
             return Err(Problem::new(Reason::Asleep, "spec.asleep stops the members").into());
         }
-        let survey = Survey::take(&plan, &seen, ctx).await?;
-        self.relieve_stopping_leader(&plan, &survey, ctx).await?;
-        let cluster = survey.cluster(&plan, &seen);
-        survey.report(&plan, cluster.as_ref(), report);
+        let probe = Probe::run(&plan, &seen, ctx).await?;
+        self.move_stopping_leader(&plan, &probe, ctx).await?;
+        let cluster = probe.cluster(&plan, &seen);
+        probe.report(&plan, cluster.as_ref(), report);
         seen.report_placement(report);
         if cluster.is_some() {
-            self.note_founding(&plan, &seen, is_founded, ctx).await?;
-            share(resource, &plan, &survey, ctx, report).await;
+            self.record_bootstrap(&plan, &seen, is_bootstrapped, ctx).await?;
+            ensure_auth(resource, &plan, &probe, ctx, report).await;
         }
-        let is_new = !is_founded && seen.pod_count() == 1;
-        let may_start_over = (plan.storage.ephemeral || !is_founded) && seen.is_all_empty();
+        let is_new = !is_bootstrapped && seen.pod_count() == 1;
+        let may_start_over = (plan.storage.ephemeral || !is_bootstrapped) && seen.is_all_empty();
         let (count, admission) = match &cluster {
             Some(cluster) => (cluster.pods_needed(), cluster.admission()),
-            None if is_new || may_start_over => (1, Admission::Found),
+            None if is_new || may_start_over => (1, Admission::Bootstrap),
             None => (seen.pod_count(), Admission::Closed),
         };
         ctx.ensure(&self.caches.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
-        self.keep_set(&plan, &mut seen, count, ctx).await?;
-        // After the set, whose first pod takes longest.
+        self.ensure_stateful_set(&plan, &mut seen, count, ctx).await?;
+        // The Services come after the StatefulSet, because its first pod takes the longest.
         for service in plan.services(count == 1 && seen.pods.values().all(|pod| pod.unready.is_some())) {
             ctx.ensure(&self.caches.services, &service, Lifetime::Owned).await?;
         }
         self.caches.ensure_budget(ctx, &plan.disruption_budget(), plan.replicas > 1).await?;
-        self.keep_volumes(&plan, &seen, ctx, report).await?;
+        self.ensure_volume_sizes(&plan, &seen, ctx, report).await?;
 
-        // Again, as applying the set may have outdated its pods, or changed their number.
-        match survey.cluster(&plan, &seen) {
-            Some(cluster) => self.advance(&plan, &seen, &survey, &cluster, ctx, report).await,
-            None => Err(self.revive(&plan, &seen, &survey, admission == Admission::Found, ctx, report).await?.into()),
+        // Evaluate the cluster again, because applying the StatefulSet may have outdated pods or changed their number.
+        if let Some(cluster) = probe.cluster(&plan, &seen) {
+            return self.advance(&plan, &seen, &probe, &cluster, ctx, report).await;
         }
+        let is_bootstrapping = admission == Admission::Bootstrap;
+        Err(self.repair_without_quorum(&plan, &seen, &probe, is_bootstrapping, ctx, report).await?.into())
     }
 }
 
-/// Users are never turned off again, as the tenants' certificates stay valid.
-async fn share(
+/// Enables authentication in a shared etcd. It is never disabled again, because the tenants' certificates stay valid.
+async fn ensure_auth(
     resource: &Etcd,
     plan: &Plan<'_>,
-    survey: &Survey,
+    probe: &Probe,
     ctx: &ReconcileContext,
     report: &mut Report<EtcdState>,
 ) {
-    let Some((leader, _)) = survey.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
-    let turn_on = async {
-        // The tenants that it already has keep running, and it is still repaired.
-        versions::check_etcd_shareable(&plan.version).map_err(|cure| {
-            Problem::new(Reason::VersionRefused, format!("spec.sharedWith: it takes no new tenant, as {cure}"))
+    let Some((leader, _)) = probe.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
+    let enable = async {
+        // Despite a refused version, existing tenants keep running and the cluster is still repaired.
+        versions::check_etcd_shareable(&plan.version).map_err(|hint| {
+            Problem::new(Reason::VersionRefused, format!("spec.sharedWith: no new tenant is accepted, because {hint}"))
         })?;
         let failed =
-            |error| Problem::new(Reason::RequestFailed, format!("couldn't turn on etcd's users: {}", describe(&error)));
-        if !leader.checks_users().await.map_err(failed)? {
-            ctx.check_not_suspended("turn on etcd's users")?;
-            leader.check_users(&etcd::ADMINS).await.map_err(failed)?;
+            |error| Problem::new(Reason::RequestFailed, format!("couldn't enable etcd's auth: {}", describe(&error)));
+        if !leader.is_auth_enabled().await.map_err(failed)? {
+            ctx.check_not_suspended("enable authentication in etcd")?;
+            leader.enable_auth(&etcd::ADMINS).await.map_err(failed)?;
         }
         Ok(())
     };
-    // A full store refuses it, and must still be repaired.
-    match turn_on.await {
+    // A failure doesn't end the reconcile, because a full store refuses this write and must still be repaired.
+    match enable.await {
         Ok(()) => report.details.is_shared = true,
         Err(problem) => report.unfinished = report.unfinished.take().or(Some(problem)),
     }
 }
 
-/// A refused version holds up neither repair nor renewal.
-fn keep_running_version(plan: &mut Plan<'_>, seen: &Observed, report: &mut Report<EtcdState>) -> Result<(), Problem> {
+/// Stays on the running version if the upgrade is refused, so that repair and certificate renewal continue.
+fn retain_running_version(plan: &mut Plan<'_>, seen: &Observed, report: &mut Report<EtcdState>) -> Result<(), Problem> {
     let Some(running) = report.details.version.as_ref().and_then(|text| Version::parse(text).ok()) else {
         return Ok(());
     };
-    let Err(cure) = versions::check_etcd_upgrade(&running, &plan.version) else { return Ok(()) };
-    let refusal = Problem::new(Reason::VersionRefused, format!("spec.version: {cure}"));
+    let Err(hint) = versions::check_etcd_upgrade(&running, &plan.version) else { return Ok(()) };
+    let refusal = Problem::new(Reason::VersionRefused, format!("spec.version: {hint}"));
     plan.image = seen.set.as_ref().and_then(|set| set.contents.image.clone()).ok_or(refusal.clone())?;
     (plan.version, report.unfinished) = (running, Some(refusal));
     Ok(())

@@ -1,4 +1,4 @@
-//! What the host holds of one cluster.
+//! Reads the StatefulSet, pods and volume claims of one Etcd.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,7 +6,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::api::DynamicObject;
 use serde_json::Value;
 
-use super::{Etcds, survey};
+use super::{Etcds, probe};
 use crate::{
     api::matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
     controllers::observed::{Contents, Managed, PodState, VolumeClaim, rollout},
@@ -18,18 +18,18 @@ use crate::{
     runtime::{ConditionStatus, ReconcileContext, ReconcileResult, Report},
 };
 
-pub struct Set {
+pub struct StatefulSetState {
     pub replicas: usize,
-    /// None until its controller has seen the latest template.
+    /// This is None until the StatefulSet controller has seen the latest template.
     pub revision: Option<String>,
     pub image: Option<String>,
     pub checksum: Value,
     pub delays_stop: bool,
-    /// The size and class of new volumes. None if ephemeral.
+    /// The size and StorageClass of new volumes, or None if storage is ephemeral.
     pub template: Option<(u64, Option<String>)>,
 }
 
-impl Contents for Set {
+impl Contents for StatefulSetState {
     fn of(object: DynamicObject) -> Self {
         let checksum = rollout::checksum(&object.data);
         let set: StatefulSet = object.try_parse().unwrap_or_default();
@@ -50,15 +50,15 @@ impl Contents for Set {
     }
 }
 
-/// By ordinal.
+/// The objects of one Etcd. Pods and claims are keyed by ordinal.
 pub struct Observed {
-    pub set: Option<Arc<Managed<Set>>>,
+    pub set: Option<Arc<Managed<StatefulSetState>>>,
     pub pods: BTreeMap<usize, Arc<PodState>>,
     pub claims: BTreeMap<usize, Arc<VolumeClaim>>,
 }
 
 impl Observed {
-    /// Without a StatefulSet, a pod for every volume that was kept, so that they can form a quorum.
+    /// Counts a pod for every retained volume, so that the members can form a quorum even without a StatefulSet.
     pub fn pod_count(&self) -> usize {
         let kept = self
             .claims
@@ -85,7 +85,7 @@ impl Observed {
 
     pub fn is_all_empty(&self) -> bool {
         (0..self.pod_count())
-            .all(|ordinal| self.pods.get(&ordinal).is_some_and(|pod| survey::volume(pod) == Volume::Empty))
+            .all(|ordinal| self.pods.get(&ordinal).is_some_and(|pod| probe::volume(pod) == Volume::Empty))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The members' volumes: whose they are, growing them, and saying why one is missing.
+//! Manages the members' volumes: sets their owner, expands them, and explains why one is missing.
 
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::OwnerReference,
@@ -20,45 +20,45 @@ use crate::{
         etcd::{Plan, claim_name},
         quantity,
     },
-    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report, Summary},
+    runtime::{ReconcileContext, ReconcileResult, Report, Summary, catch_problem},
 };
 
-/// The quota follows the volumes, and not the wish for larger ones.
+const NO_CLASS_HINT: &str = "create one, or set storageClassName or ephemeral in storage";
+
+/// The quota follows the volumes' actual size, and not a requested size that they haven't reached.
 pub fn smallest_volume(plan: &Plan<'_>, seen: &Observed) -> u64 {
     let bound = seen.claims.values().filter(|claim| claim.is_bound && !claim.is_terminating);
     bound.map(|claim| claim.requested.min(claim.capacity)).min().unwrap_or(plan.size)
 }
 
-pub fn check_kind(plan: &Plan<'_>, seen: &Observed, is_founded: bool) -> Result<(), Problem> {
+pub fn check_ephemeral_unchanged(plan: &Plan<'_>, seen: &Observed, is_bootstrapped: bool) -> Result<(), Problem> {
     let would_lose_data = match plan.storage.ephemeral {
         true => seen.claims.values().any(|claim| claim.may_hold_data),
-        false => is_founded && seen.set.as_ref().is_some_and(|set| set.contents.template.is_none()),
+        false => is_bootstrapped && seen.set.as_ref().is_some_and(|set| set.contents.template.is_none()),
     };
-    match would_lose_data {
-        true => {
-            let cure = format!("there is data, kept the other way; change it back. {}", plan.how_to_start_over());
-            Err(Problem::invalid("spec.storage.ephemeral", cure))
-        }
-        false => Ok(()),
+    if !would_lose_data {
+        return Ok(());
     }
+    let hint = format!("this can't change while etcd holds data; change it back. {}", plan.how_to_start_over());
+    Err(Problem::invalid("spec.storage.ephemeral", hint))
 }
 
 impl Etcds {
-    /// Under `Delete` the claims belong to the outermost resource, so that deleting a mere part of it loses nothing.
-    pub(super) async fn keep_claims_owner(
+    /// Under the `Delete` policy the top-level resource owns the claims, so that deleting only its Etcd loses no data.
+    pub(super) async fn ensure_claim_owners(
         &self,
         resource: &Etcd,
         seen: &Observed,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let is_ours = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
-        let outermost =
-            resource.owner_references().iter().find(is_ours).cloned().or(resource.controller_owner_ref(&()));
-        let wanted = outermost.filter(|_| resource.spec.deletion_policy == Some(DeletionPolicy::Delete));
+        let is_own_kind = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
+        let top_level =
+            resource.owner_references().iter().find(is_own_kind).cloned().or(resource.controller_owner_ref(&()));
+        let wanted = top_level.filter(|_| resource.spec.deletion_policy == Some(DeletionPolicy::Delete));
         let wanted = wanted.map(|owner| OwnerReference { controller: None, block_owner_deletion: Some(true), ..owner });
         for claim in seen.claims.values().filter(|claim| !claim.is_terminating) {
-            if !claim.owners.iter().filter(is_ours).eq(&wanted) {
-                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_ours(owner)).chain(&wanted).collect();
+            if !claim.owners.iter().filter(is_own_kind).eq(&wanted) {
+                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_own_kind(owner)).chain(&wanted).collect();
                 let metadata = json!({"resourceVersion": claim.resource_version, "ownerReferences": owners});
                 ctx.patch(&self.caches.claims, &claim.name, json!({"metadata": metadata})).await?;
             }
@@ -66,7 +66,7 @@ impl Etcds {
         Ok(())
     }
 
-    /// A pod would mount such a claim by its name, and we would neither count nor spare its data.
+    /// A pod would mount an unlabelled claim by its name, but the operator would neither see nor protect its data.
     pub(super) async fn check_for_unlabelled_claims(
         &self,
         plan: &Plan<'_>,
@@ -76,16 +76,17 @@ impl Etcds {
         for ordinal in (0..5).filter(|ordinal| !plan.storage.ephemeral && !seen.claims.contains_key(ordinal)) {
             let name = claim_name(&plan.name, ordinal);
             if ctx.get(&self.caches.claims, &name).await?.is_some_and(|claim| claim.group() != Some(&plan.app)) {
-                let cure =
+                let hint =
                     format!("if it holds this cluster's data, label it {APP_LABEL}={}; otherwise delete it", plan.app);
-                return Err(Problem::new(Reason::NotOwned, format!("claim {name} isn't ours; {cure}")).into());
+                let message = format!("claim {name} doesn't belong to this Etcd; {hint}");
+                return Err(Problem::new(Reason::NotOwned, message).into());
             }
         }
         Ok(())
     }
 
-    /// A volume that can't grow is reported, and holds up nothing else.
-    pub(super) async fn keep_volumes(
+    /// A volume that can't grow is reported, and blocks nothing else.
+    pub(super) async fn ensure_volume_sizes(
         &self,
         plan: &Plan<'_>,
         seen: &Observed,
@@ -106,12 +107,8 @@ impl Etcds {
                 let mut state = "is growing".to_string();
                 if claim.requested < plan.size {
                     let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
-                    match ctx.patch(&self.caches.claims, &claim.name, larger).await {
-                        Err(ReconcileError::Problem(problem)) => {
-                            state =
-                                format!("can't grow, so set it back to {}: {problem}", quantity::text(claim.requested))
-                        }
-                        other => other?,
+                    if let Err(problem) = catch_problem(ctx.patch(&self.caches.claims, &claim.name, larger).await)? {
+                        state = format!("can't grow, so set it back to {}: {problem}", quantity::text(claim.requested));
                     }
                 }
                 let message = format!("spec.storage.size: the volume of {} {state}", claim.name);
@@ -121,7 +118,7 @@ impl Etcds {
         Ok(())
     }
 
-    /// The StatefulSet makes both anew, if it still wants that ordinal.
+    /// Deletes a claim and its pod. The StatefulSet recreates both, if it still has that ordinal.
     pub(super) async fn discard(
         &self,
         ordinal: usize,
@@ -135,7 +132,7 @@ impl Etcds {
         self.restart(ordinal, seen, why, ctx).await
     }
 
-    /// Fails if the pod waits for a volume that doesn't come. A claim for a missing class is replaced once the spec names no class.
+    /// Fails if the pod's claim gets no volume. A claim for a missing class is replaced once the spec names none.
     pub(super) async fn diagnose_volume(
         &self,
         ordinal: usize,
@@ -143,22 +140,19 @@ impl Etcds {
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
         let Some(claim) = seen.claims.get(&ordinal).filter(|claim| !claim.is_bound) else { return Ok(()) };
-        let is_late = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
+        let has_timed_out = Timestamp::now().duration_since(claim.created) > SignedDuration::from_secs(10);
         let mut reason = Reason::StorageUnavailable;
         let cause = match &claim.class {
             _ if claim.is_lost => Some("its volume no longer exists".into()),
-            None => Some(
-                "the host has no default StorageClass; make one, or set storageClassName or ephemeral in storage"
-                    .into(),
-            ),
-            Some(class) if is_late => match ctx.last_warning(&claim.uid).await? {
+            None => Some(format!("the host cluster has no default StorageClass; {NO_CLASS_HINT}")),
+            Some(class) if has_timed_out => match ctx.last_warning(&claim.uid).await? {
                 Some(why) if why.ends_with(&format!("{class:?} not found")) => {
                     let template = seen.set.as_ref().and_then(|set| set.contents.template.as_ref());
                     if !claim.may_hold_data && template.is_some_and(|(_, class)| class.is_none()) {
                         return self.discard(ordinal, seen, "its StorageClass doesn't exist", ctx).await;
                     }
                     Some(format!(
-                        "the host has no StorageClass {class:?}; make it, or correct storage.storageClassName"
+                        "the host cluster has no StorageClass {class:?}; create it, or correct storage.storageClassName"
                     ))
                 }
                 warning => {
@@ -169,9 +163,8 @@ impl Etcds {
                 }
             },
             Some(_) => {
-                return Err(
-                    Problem::new(Reason::RollingOut, format!("waiting for the volume of {}", claim.name)).into()
-                );
+                let message = format!("waiting for the volume of {}", claim.name);
+                return Err(Problem::new(Reason::RollingOut, message).into());
             }
         };
         let Some(cause) = cause else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! Restarting the only member stops the cluster, so a pod with the new template must first show that it can start.
+//! Restarting the only member stops the cluster, so a trial pod must first show that the new template starts.
 
 use k8s_openapi::jiff::SignedDuration;
 
@@ -9,15 +9,15 @@ use crate::{
         names,
         problem::{Problem, Reason},
     },
-    controllers::{jobs::JobSlot, observed::last_words},
+    controllers::{jobs::JobSlot, observed::last_error},
     etcd::{Cluster, Step},
     render::etcd::Plan,
-    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
     util::time::later,
 };
 
 impl Etcds {
-    /// Fails for as long as the step must wait.
+    /// Returns a problem while the step must wait for the trial.
     pub(super) async fn try_template(
         &self,
         plan: &Plan<'_>,
@@ -33,29 +33,23 @@ impl Etcds {
             _ => return slot.clear(ctx).await.map(drop),
         };
         let trial = plan.trial(&slot.app, ordinal, storage::smallest_volume(plan, seen))?;
-        let problem = match slot.await_end(&trial, ctx, report).await {
-            Ok(Ok((_, end))) if end.is_success => return Ok(()),
-            Ok(Ok((_, end))) => {
-                // The fault may have been the node's.
+        let problem = match catch_problem(slot.await_end(&trial, ctx, report).await)?.flatten() {
+            Ok((_, end)) if end.is_success => return Ok(()),
+            Ok((_, end)) => {
+                // Repeat the trial later, because the node may have caused the failure.
                 slot.clear_at(later(end.at, SignedDuration::from_mins(2)), ctx, report).await?;
-                Problem::new(Reason::Crashing, format!("{}: {}", end.reason, last_words(&end.words)))
+                Problem::new(Reason::Crashing, format!("{}: {}", end.reason, last_error(&end.message)))
             }
-            Ok(Err(problem)) | Err(ReconcileError::Problem(problem)) => problem,
-            Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
+            Err(problem) => problem,
         };
         let member = plan.pod_name(ordinal);
-        Err(match problem.reason.is_routine() {
-            true if problem.reason == Reason::PodStarting => {
-                Problem::new(problem.reason, format!("trying the new template before {member} restarts: {problem}"))
-            }
-            true => Problem::new(Reason::RollingOut, format!("trying the new template before {member} restarts")),
-            false => Problem::new(
-                problem.reason,
-                format!(
-                    "{member} runs on as it was until you delete it, as a trial of the new template fails: {problem}"
-                ),
-            ),
-        }
-        .into())
+        let trying = format!("trying the new template before {member} restarts");
+        let kept = format!("{member} keeps its old template until you delete it");
+        let (reason, message) = match problem.reason {
+            Reason::PodStarting => (Reason::PodStarting, format!("{trying}: {problem}")),
+            reason if reason.is_routine() => (Reason::RollingOut, trying),
+            reason => (reason, format!("{kept}, because a trial of the new template fails: {problem}")),
+        };
+        Err(Problem::new(reason, message).into())
     }
 }

@@ -1,11 +1,11 @@
-//! What another resource of ours says of itself.
+//! Reads the conditions of another of the operator's resources.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::DynamicObject;
 
 use crate::api::problem::{Problem, Reason};
 
-/// Those of an object's conditions that speak of its current spec.
+/// The conditions that were set for the object's current generation.
 pub struct Conditions(pub Vec<Condition>);
 
 impl Conditions {
@@ -28,15 +28,13 @@ impl Conditions {
         }
     }
 
-    /// What is left to do, ready or not.
+    /// Returns what remains to be done, even if the object is ready.
     pub fn unfinished(&self) -> Option<Problem> {
         self.get("Stalled").or(self.get("Reconciling")).map(problem).or(self.outcome("Ready").err())
     }
 }
 
 fn problem(condition: &Condition) -> Problem {
-    Problem::new(
-        serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::RollingOut),
-        &condition.message,
-    )
+    let reason = serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::RollingOut);
+    Problem::new(reason, &condition.message)
 }

@@ -1,4 +1,4 @@
-//! Says what holds pods up, and tells the ordinary delays of a cloud from faults.
+//! Explains why pods aren't ready, and distinguishes a cloud's ordinary delays from faults.
 
 use std::sync::Arc;
 
@@ -11,14 +11,14 @@ use crate::{
     util::time::later,
 };
 
-/// A pod that shows no fault gets this long before we look for the cause in its events.
+/// If a pod shows no fault, the operator waits this long before it looks for the cause in the pod's Events.
 const EVENTS_DELAY: SignedDuration = SignedDuration::from_secs(30);
 /// Adding a node, attaching a disk and pulling an image can each take minutes.
 const START_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
-/// A kubelet that works has stopped a pod this long after its grace period.
+/// A working kubelet stops a pod within this time after its grace period.
 const STOP_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 
-/// Returns the reason for something that has waited to start since that time: progress at first, and then the fault.
+/// Returns `PodStarting` for something that has been starting since that time, and `fault` after the timeout.
 pub fn starting_or(fault: Reason, since: Timestamp, now: Timestamp) -> Reason {
     if now < later(since, START_TIMEOUT) { Reason::PodStarting } else { fault }
 }
@@ -49,11 +49,11 @@ fn check_node(pod: &PodState, now: Timestamp) -> Result<(), Problem> {
     } else {
         return Ok(());
     };
-    let cure = format!("Bring the node back or, if it is off for good, run: kubectl delete node {node}");
-    Err(Problem::new(Reason::NodeUnreachable, format!("{fault}. {cure}")))
+    let hint = format!("Bring the node back or, if it is off for good, run: kubectl delete node {node}");
+    Err(Problem::new(Reason::NodeUnreachable, format!("{fault}. {hint}")))
 }
 
-/// Fails with what holds these pods up, if they tell.
+/// Fails with the reason why these pods aren't ready, if they show one.
 pub async fn diagnose<Details: Clone>(
     pods: &[Arc<PodState>],
     ctx: &mut ReconcileContext,
@@ -107,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_start_is_progress_for_ten_minutes_but_a_pod_that_was_ready_is_at_fault() {
+    fn a_slow_start_is_progress_for_ten_minutes_but_a_pod_that_was_ready_is_a_fault() {
         let unready = |since, started| {
             format!(
                 "conditions: [{{type: Ready, status: 'False', lastTransitionTime: '{}'}}],
@@ -129,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_on_a_dead_node_names_the_node_and_the_cure() {
+    fn a_pod_on_a_dead_node_names_the_node_and_the_fix() {
         let deleted = "deletionTimestamp: '2027-01-01T12:05:00Z'";
         let marked = |reason| {
             format!(

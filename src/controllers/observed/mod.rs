@@ -19,7 +19,7 @@ use kube::{
     Resource, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
-pub use pods::{End, PodState, last_words};
+pub use pods::{PodState, Termination, last_error};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 

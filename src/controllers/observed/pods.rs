@@ -1,4 +1,4 @@
-//! Our pods, and why one isn't ready.
+//! Summarizes the pods that the operator runs, and why one isn't ready.
 
 use std::net::IpAddr;
 
@@ -18,7 +18,7 @@ use crate::{
     runtime::Summary,
 };
 
-/// The main containers of the pods that we run once. A service mesh may add a proxy beside them, which never exits.
+/// The main containers of pods that run once. A service mesh may add a proxy beside them, which never exits.
 const RUN_ONCE: [&str; 2] = [JOB_CONTAINER, "etcd"];
 
 pub struct PodState {
@@ -27,24 +27,24 @@ pub struct PodState {
     pub uid: String,
     pub node: Option<String>,
     pub address: Option<IpAddr>,
-    /// The number of its port named `https`.
+    /// The number of the port named `https`.
     pub https_port: Option<u16>,
-    /// On its way out, or finished.
+    /// The pod is being deleted, or has finished.
     pub is_gone: bool,
-    /// Its containers have stopped for good.
+    /// The pod's containers have stopped for good.
     pub is_finished: bool,
-    /// When its grace period ends, if it is being deleted.
+    /// When the grace period ends, if the pod is being deleted.
     pub deleted_at: Option<Timestamp>,
-    /// Of one that is finished.
-    pub end: Option<Box<End>>,
-    /// Of a ControlPlane's pod.
+    /// How the pod ended, if it has finished.
+    pub end: Option<Box<Termination>>,
+    /// The Kubernetes version of a ControlPlane's pod.
     pub version: Option<Version>,
-    /// Of a StatefulSet's pod.
+    /// The controller revision of a StatefulSet's pod.
     pub revision: Option<String>,
     pub is_serving: bool,
-    /// Of the Secrets and ConfigMaps that it started with.
+    /// The checksum of the Secrets and ConfigMaps that the pod started with.
     pub checksum: Option<String>,
-    /// None for a pod that is ready or gone.
+    /// This is None if the pod is ready or gone.
     pub unready: Option<Box<Unready>>,
 }
 
@@ -62,11 +62,11 @@ pub struct Unready {
 pub(super) enum Stage {
     /// The scheduler has found no node, for this reason.
     Unscheduled(String),
-    /// It has not been ready since its containers started.
+    /// The pod has not been ready since its containers started.
     Starting,
-    /// It was ready, and now fails its probe.
+    /// The pod was ready, and now fails its probe.
     Failing,
-    /// Its kubelet last called it ready, and the host's node controller has taken that back.
+    /// The kubelet last reported the pod as ready, and the node controller has since marked it unready.
     NodeUnreachable,
 }
 
@@ -74,7 +74,7 @@ impl Stage {
     fn of(status: &PodStatus, unready_since: Timestamp) -> Self {
         let condition = |type_| status.conditions.iter().flatten().find(|each| each.type_ == type_);
         if let Some(scheduled) = condition("PodScheduled").filter(|each| each.status == "False") {
-            // Waiting for a volume is part of every start. If it lasts, the pod's events tell.
+            // Every start waits for a volume. If the wait lasts, the pod's Events explain it.
             let why = scheduled.message.clone().unwrap_or_default();
             let is_usual = why.contains("unbound immediate PersistentVolumeClaims");
             return if is_usual { Self::Starting } else { Self::Unscheduled(why) };
@@ -93,27 +93,27 @@ impl Stage {
 }
 
 #[derive(Clone)]
-pub struct End {
+pub struct Termination {
     pub at: Timestamp,
-    /// Its main container's termination message.
-    pub words: String,
-    /// As the kubelet has it.
+    /// The main container's termination message.
+    pub message: String,
+    /// The reason that the kubelet reports.
     pub reason: String,
     pub is_success: bool,
 }
 
-impl End {
+impl Termination {
     fn of(status: &PodStatus, created: Timestamp) -> Self {
         let init_ends = status.init_container_statuses.iter().flatten().filter_map(termination);
         let end = main_termination(status).or(init_ends.max_by_key(|end| end.exit_code != 0));
         let end = end.cloned().unwrap_or_default();
-        let words = end.message.unwrap_or_default();
+        let message = end.message.unwrap_or_default();
         let how = format!("{}, with exit code {}", end.reason.unwrap_or_default(), end.exit_code);
         Self {
             at: end.finished_at.map_or(created, |time| time.0),
             is_success: end.exit_code == 0 && status.phase.as_deref() != Some("Failed"),
             reason: status.message.clone().unwrap_or(how),
-            words,
+            message,
         }
     }
 }
@@ -130,14 +130,14 @@ pub struct Exit {
     pub code: i32,
     pub log: String,
     pub restarts: i32,
-    /// If it runs again.
+    /// When the container started again, if it is running.
     pub restarted: Option<Timestamp>,
 }
 
 impl PodState {
-    /// etcd last exited for want of data. Only a member without any reads the admission list, and fails to find its name.
+    /// Returns whether etcd last exited because it has no data. Only then does it read the admission list.
     pub fn has_asked_to_join(&self) -> bool {
-        // One without data exits at once, so one that runs on has joined since.
+        // A member without data exits at once, so a member that keeps running has joined since.
         let has_joined =
             |exit: &Exit| exit.restarted.is_some_and(|time| Timestamp::now().duration_since(time).as_secs() > 5);
         self.exit().is_some_and(|exit| exit.log.contains("couldn't find local name") && !has_joined(exit))
@@ -160,7 +160,7 @@ impl Summary for PodState {
     fn new(mut object: DynamicObject) -> Self {
         let status: PodStatus = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
-        // The phase follows a second later, once the kubelet has stopped the sandbox.
+        // The phase changes only a second later, once the kubelet has stopped the sandbox.
         let has_run = object.data["spec"]["restartPolicy"] == "Never" && main_termination(&status).is_some();
         let is_finished = has_run || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
@@ -184,7 +184,7 @@ impl Summary for PodState {
             uid: object.uid().unwrap_or_default(),
             node: object.data["spec"]["nodeName"].as_str().map(String::from),
             deleted_at: object.metadata.deletion_timestamp.as_ref().map(|time| time.0),
-            end: is_finished.then(|| Box::new(End::of(&status, created))),
+            end: is_finished.then(|| Box::new(Termination::of(&status, created))),
             address: status.pod_ip.and_then(|text| text.parse().ok()),
             https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
@@ -234,21 +234,21 @@ fn container_problem(container: &ContainerStatus) -> Option<(Reason, String)> {
             return Some((Reason::ContainerCannotStart, format!("{name} can't start: {why}")));
         }
     }
-    // The last exit also stands while the container tries again, so that the condition doesn't flap.
+    // The last exit is also reported while the container runs again, so that the condition doesn't flap.
     let exit = state.terminated.as_ref().or_else(|| container.last_state.as_ref()?.terminated.as_ref())?;
-    let words = last_words(exit.message.as_deref().unwrap_or_default());
+    let error = last_error(exit.message.as_deref().unwrap_or_default());
     Some(match exit.reason.as_deref() {
         Some("OOMKilled") => (Reason::Crashing, format!("{name} ran out of memory; raise its limit in the overlay")),
         Some("StartError" | "ContainerCannotRun") => {
-            (Reason::ContainerCannotStart, format!("{name} can't start: {words}"))
+            (Reason::ContainerCannotStart, format!("{name} can't start: {error}"))
         }
-        _ if words.is_empty() => (Reason::Crashing, format!("{name} exited with code {}", exit.exit_code)),
-        _ => (Reason::Crashing, format!("{name} exited with code {}: {words}", exit.exit_code)),
+        _ if error.is_empty() => (Reason::Crashing, format!("{name} exited with code {}", exit.exit_code)),
+        _ => (Reason::Crashing, format!("{name} exited with code {}: {error}", exit.exit_code)),
     })
 }
 
-/// The last error in the tail of a log, or else its last line, without the parts that differ on every run.
-pub fn last_words(log: &str) -> String {
+/// Returns the last error in the tail of a log, or else its last line, without the parts that differ on every run.
+pub fn last_error(log: &str) -> String {
     let is_logged = |line: &str, levels: &[char]| {
         line.strip_prefix(levels).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };
@@ -261,7 +261,7 @@ pub fn last_words(log: &str) -> String {
         return ["msg", "error"].iter().filter_map(|field| entry[field].as_str()).collect::<Vec<_>>().join(": ");
     }
     match line.split_once("] ") {
-        // A value of several lines follows, and its first says the most.
+        // A multi-line value follows, whose first line is the most useful.
         Some((_, text)) if text.ends_with("=<") => {
             log.rsplit_once(line).and_then(|(_, rest)| rest.lines().nth(1)).unwrap_or(text).trim().into()
         }
@@ -276,8 +276,8 @@ mod tests {
     use crate::testing::yaml;
 
     #[test]
-    fn last_words_are_the_last_error() {
-        for (log, words) in [
+    fn the_last_error_is_extracted_from_a_log() {
+        for (log, expected) in [
             ("Usage:\n  --v int\n\nError: unknown flag: --x\n\n", "Error: unknown flag: --x"),
             (
                 "E1225 10:00:00.1  1 run.go:72] \"failed\" err=\"[a] b\"\nI1225 10:00:00.2  1 a.go:1] bye",
@@ -289,7 +289,7 @@ mod tests {
             ("E1225 10:00:00.1  1 run.go:72] \"failed\" err=<\n\tinvalid: a\n\t | b\n >\n", "invalid: a"),
             ("", ""),
         ] {
-            assert_eq!(last_words(log), words);
+            assert_eq!(last_error(log), expected);
         }
     }
 
@@ -305,7 +305,7 @@ mod tests {
         assert!(end(killed, running).is_none());
         for proxy in [running, killed] {
             let end = end(proxy, done).unwrap();
-            assert_eq!((end.words.as_str(), end.is_success), ("ours", true));
+            assert_eq!((end.message.as_str(), end.is_success), ("ours", true));
         }
     }
 

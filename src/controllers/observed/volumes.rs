@@ -17,10 +17,10 @@ pub struct VolumeClaim {
     pub is_terminating: bool,
     pub resource_version: Option<String>,
     pub owners: Vec<OwnerReference>,
-    /// It has or had a volume, or names a snapshot or a volume to get.
+    /// The claim has or had a volume, or names a snapshot or a volume to get its data from.
     pub may_hold_data: bool,
     pub is_bound: bool,
-    /// Its volume no longer exists.
+    /// The claim's volume no longer exists.
     pub is_lost: bool,
     pub class: Option<String>,
     pub requested: u64,

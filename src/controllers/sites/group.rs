@@ -1,4 +1,4 @@
-//! A NodeGroup's pass: its automatic units, and its workloads.
+//! Reconciles a NodeGroup: ensures its automatic NodeUnits, and reports on its workloads.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use crate::{
     runtime::{Controller, Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
-/// Pods aren't watched, which would cost memory for each pod in the cluster.
+/// Workloads are polled, because a watch would cost memory for every pod in the cluster.
 const WORKLOAD_POLL: Duration = Duration::from_secs(15);
 
 impl Controller<NodeGroup> for Sites {
@@ -44,7 +44,7 @@ impl Controller<NodeGroup> for Sites {
         let (name, layout) = (resource.name_any(), self.layout.lock().clone());
         let group =
             layout.groups.get(&name).filter(|group| group.spec == resource.spec).ok_or(ReconcileError::Conflict)?;
-        self.keep_automatic_units(&name, group, ctx).await?;
+        self.ensure_units(&name, group, ctx).await?;
         report.details.unitnumber = group.units.len().try_into().ok();
         report.details.nodeunits = group.units.iter().cloned().collect();
 
@@ -55,8 +55,8 @@ impl Controller<NodeGroup> for Sites {
             report.poll_every(WORKLOAD_POLL);
             match tally(workload, &format!("spec.workload[{index}]"), ctx).await? {
                 Ok(tally) => {
-                    message +=
-                        &passed_over(&workload.name.clone().map(|it| vec![it]), |_| tally.is_found, "such workload");
+                    let names = workload.name.clone().map(|name| vec![name]);
+                    message += &passed_over(&names, |_| tally.is_found, "such workload");
                     states.push(tally.state(workload, group, &layout));
                 }
                 Err(invalid) => drop(problem.get_or_insert(invalid)),
@@ -68,14 +68,14 @@ impl Controller<NodeGroup> for Sites {
 }
 
 impl Sites {
-    async fn keep_automatic_units(&self, name: &str, group: &Group, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    async fn ensure_units(&self, name: &str, group: &Group, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         for unit in group.automatic(name) {
             ctx.ensure(&self.units, &unit, Lifetime::Owned).await?;
         }
         for unit in &group.given_away {
             if ctx.cached(&self.units, unit).is_some_and(|found| ctx.is_controller_of(&found.ownership)) {
-                let theirs = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
-                ctx.patch(&self.units, unit, theirs).await?;
+                let release = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
+                ctx.patch(&self.units, unit, release).await?;
             }
         }
         for unit in &group.unwanted {

@@ -1,4 +1,5 @@
-//! NodeUnit and NodeGroup. One steward plans for all of them and writes the Nodes, and their passes report its plan.
+//! The NodeUnit and NodeGroup controllers. One task plans for all of them and writes the Nodes, and each reconcile
+//! reports its part of that plan.
 
 mod group;
 mod nodes;
@@ -19,13 +20,13 @@ use crate::{
     runtime::{Cache, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report, Runtime, drive},
 };
 
-/// Without its status. None if it doesn't decode.
+/// A resource without its status, or None if it doesn't decode.
 struct Spec<K>(Option<K>);
 
 impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K> {
     fn of(mut object: DynamicObject) -> Self {
         (object.metadata.managed_fields, object.data["status"]) = (None, ().into());
-        // The original CRDs admit a resource without one.
+        // The original CRDs accept a resource without a spec.
         object.data["spec"] = object.data["spec"].as_object().cloned().unwrap_or_default().into();
         Self(object.try_parse().ok())
     }
@@ -34,7 +35,7 @@ impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K
 struct Sites {
     units: Arc<Cache<Managed<Spec<NodeUnit>>>>,
     groups: Arc<Cache<Managed<Spec<NodeGroup>>>>,
-    /// What the Nodes were last brought to.
+    /// The plan that was last applied to the Nodes.
     layout: Mutex<Arc<Layout>>,
 }
 
@@ -44,7 +45,7 @@ pub async fn start(runtime: &Arc<Runtime>) {
         groups: Cache::whole(runtime, ApiResource::erase::<NodeGroup>(&())).await,
         layout: Mutex::default(),
     });
-    tokio::spawn(nodes::keep(sites.clone(), runtime.clone()));
+    tokio::spawn(nodes::ensure_forever(sites.clone(), runtime.clone()));
     drive::<NodeUnit, _>(runtime, sites.clone()).await;
     drive::<NodeGroup, _>(runtime, sites).await;
 }
@@ -67,14 +68,13 @@ impl Controller<NodeUnit> for Sites {
         let layout = self.layout.lock().clone();
         let unit = layout.units.get(&resource.name_any()).filter(|unit| unit.spec == resource.spec);
         let unit = unit.ok_or(ReconcileError::Conflict)?;
-        let those = |state: bool| unit.members.iter().filter(move |(_, is_ready)| **is_ready == state);
+        let with_readiness = |state: bool| unit.members.iter().filter(move |(_, is_ready)| **is_ready == state);
         let [readynodes, notreadynodes]: [Vec<_>; 2] =
-            [true, false].map(|state| those(state).map(|(name, _)| name.clone()).collect());
+            [true, false].map(|state| with_readiness(state).map(|(name, _)| name.clone()).collect());
         let readyrate = Some(format!("{}/{}", readynodes.len(), unit.members.len()));
         report.details = NodeUnitState { readyrate, readynodes, notreadynodes };
         let missing = passed_over(&unit.spec.nodes, |node| unit.members.contains_key(node), "Node");
-        unit.problem
-            .clone()
-            .map_or(Ok(format!("Every member holds what the unit sets{missing}")), |problem| Err(problem.into()))
+        let message = format!("Every member holds what the unit sets{missing}");
+        unit.problem.clone().map_or(Ok(message), |problem| Err(problem.into()))
     }
 }

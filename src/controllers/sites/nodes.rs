@@ -1,4 +1,4 @@
-//! Brings the Nodes to what all units and groups ask, in rounds.
+//! Updates the Nodes to match all NodeUnits and NodeGroups, in batches.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,38 +17,38 @@ use crate::{
 
 const WRITES_AT_ONCE: usize = 8;
 
-struct Seen {
+struct CachedNode {
     node: Node,
     version: Option<String>,
 }
 
-impl Summary for Seen {
+impl Summary for CachedNode {
     fn new(mut object: DynamicObject) -> Self {
         object.data["status"] = serde_json::json!({"conditions": object.data["status"]["conditions"].take()});
         let node = NodeObject { metadata: object.metadata, ..serde_json::from_value(object.data).unwrap_or_default() };
         Self { node: Node::of(&node), version: node.metadata.resource_version }
     }
 
-    fn is_news_after(&self, earlier: &Self) -> bool {
+    fn has_changed_since(&self, earlier: &Self) -> bool {
         self.node != earlier.node
     }
 }
 
-/// A cluster without the kinds pays nothing for its Nodes.
-pub async fn keep(sites: Arc<Sites>, runtime: Arc<Runtime>) {
+/// The Nodes are watched only once the NodeUnit CRD is installed, so that other clusters pay nothing for them.
+pub async fn ensure_forever(sites: Arc<Sites>, runtime: Arc<Runtime>) {
     sites.units.installed().await;
     let nodes = Cache::whole(&runtime, ApiResource::erase::<NodeObject>(&())).await;
     let mut writer = BatchWriter::new(&runtime, &["Node", "NodeUnit", "NodeGroup"]);
     loop {
-        let needs_retry = round(&sites, &nodes, &writer).await;
-        writer.next_round(needs_retry).await;
+        let needs_retry = write_batch(&sites, &nodes, &writer).await;
+        writer.next_batch(needs_retry).await;
     }
 }
 
-/// True if a write failed.
-async fn round(sites: &Sites, cache: &Cache<Seen>, writer: &BatchWriter) -> bool {
+/// Plans and writes one batch. Returns true if a write failed.
+async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWriter) -> bool {
     let (nodes, units, groups) = (writer.all(cache), writer.all(&sites.units), writer.all(&sites.groups));
-    // On a thread of its own, as it takes a while for thousands of Nodes.
+    // Planning runs on its own thread, because it takes a while for thousands of Nodes.
     let planning = tokio::task::spawn_blocking(move || {
         let planned =
             sites::plan(&Vec::from_iter(nodes.iter().map(|seen| &seen.node)), &decoded(&units), &decoded(&groups));
@@ -73,10 +73,10 @@ async fn round(sites: &Sites, cache: &Cache<Seen>, writer: &BatchWriter) -> bool
     !failures.is_empty()
 }
 
-/// Returns what went wrong. A heartbeat since the plan doesn't spoil it. Any other change does.
+/// Patches a Node, and returns any problem. Any change to the Node since the plan is a conflict, except a heartbeat.
 async fn write<'a>(
     writer: &BatchWriter,
-    cache: &Cache<Seen>,
+    cache: &Cache<CachedNode>,
     node: &'a Node,
     mut fields: Value,
 ) -> Option<(&'a str, Problem)> {
@@ -87,18 +87,18 @@ async fn write<'a>(
     };
     let problem = match outcome.await.err()? {
         ReconcileError::Problem(problem) => problem,
-        ReconcileError::Conflict => Problem::new(Reason::RollingOut, "a Node changed as it was being written"),
+        ReconcileError::Conflict => Problem::new(Reason::RollingOut, "a Node changed while it was being written"),
     };
     Some((&node.name, problem))
 }
 
 fn decoded<K>(all: &[Arc<Managed<Spec<K>>>]) -> Vec<&K> {
-    all.iter().filter_map(|each| each.contents.0.as_ref()).collect()
+    all.iter().filter_map(|object| object.contents.0.as_ref()).collect()
 }
 
 fn changed<'a, T: PartialEq>(
     now: &'a BTreeMap<String, T>,
     earlier: &BTreeMap<String, T>,
 ) -> impl Iterator<Item = &'a String> {
-    now.iter().filter(|(name, each)| earlier.get(*name) != Some(each)).map(|(name, _)| name)
+    now.iter().filter(|(name, value)| earlier.get(*name) != Some(value)).map(|(name, _)| name)
 }

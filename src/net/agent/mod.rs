@@ -1,4 +1,4 @@
-//! Runs on each of a tenant's nodes. It only ever dials out, and only to the tenant's endpoint.
+//! The agent runs on each of a tenant's nodes. It connects only outwards, and only to the tenant's endpoint.
 
 mod servers;
 mod services;
@@ -22,19 +22,19 @@ use super::{
     client::secure,
     listener::{Listener, connect},
     relay::relay,
-    tunnel::{WRAPPED, steady_the_heap},
+    tunnel::{WRAPPED, raise_heap_trim_threshold},
     within,
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The tenant's endpoint, as host:port.
     #[arg(long)]
     server: Authority,
-    /// Holds `token` and `ca.crt`, which are read anew for each use.
+    /// The directory with `token` and `ca.crt`, which are read again for each use.
     #[arg(long, default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
     credentials: PathBuf,
     /// Keep a tunnel to every API server.
@@ -43,7 +43,7 @@ pub struct Options {
     /// This node's addresses, separated by commas.
     #[arg(long, env = "NODE_ADDRESSES", default_value = "")]
     node_addresses: HeaderValue,
-    /// Carry the connections to this address to the API server.
+    /// Listen on this address, and forward its connections to the API server.
     #[arg(long)]
     listen: Option<SocketAddr>,
 }
@@ -55,15 +55,15 @@ struct Agent {
 }
 
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    steady_the_heap();
+    raise_heap_trim_threshold();
     let name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server")?;
     let agent = Arc::new(Agent { options, name, servers: Servers::default() });
     if agent.options.tunnel {
         tokio::spawn(agent.clone().follow_leases());
-        tokio::spawn(agent.clone().keep_tunnels());
+        tokio::spawn(agent.clone().ensure_tunnels());
     }
     match agent.options.listen {
-        // Watches never end, and their clients reconnect, so this waits for short requests alone.
+        // Watches never end, and their clients reconnect, so the drain only waits for short requests.
         Some(address) => {
             let listener = Listener::bind(address, true).with_context(|| format!("couldn't listen on {address}"))?;
             listener.serve(agent, Agent::wrap, stop).await.for_at_most(Duration::from_secs(5)).await;
@@ -88,18 +88,18 @@ impl Agent {
         Ok(value)
     }
 
-    /// A pod dials an IP address, and so names no server. The outer TLS names the tenant for it.
+    /// A pod dials an IP address, so its TLS has no server name. The outer TLS gives the gateway the tenant's name.
     async fn wrap(self: Arc<Self>, pod: TcpStream, _: SocketAddr) -> anyhow::Result<()> {
         relay(pod, Vec::new(), Box::new(self.dial(WRAPPED).await?)).await;
         Ok(())
     }
 
-    /// The endpoint leads to any API server, so the only way to a certain one is to dial again.
-    async fn keep_tunnels(self: Arc<Self>) {
-        let (mut pause, mut last_error) = (SHORTEST_PAUSE, String::new());
+    /// The endpoint routes to any API server, so the only way to reach a particular one is to dial repeatedly.
+    async fn ensure_tunnels(self: Arc<Self>) {
+        let (mut delay, mut last_error) = (MIN_BACKOFF, String::new());
         loop {
             if self.servers.until_incomplete().await {
-                pause = SHORTEST_PAUSE;
+                delay = MIN_BACKOFF;
             }
             for _ in 0..self.servers.dials_per_round() {
                 if let Err(error) = Box::pin(self.open_tunnel()).await {
@@ -114,15 +114,15 @@ impl Agent {
                     break;
                 }
             }
-            sleep(jittered(pause)).await;
-            pause = pause.mul_f32(1.25).min(LONGEST_PAUSE);
+            sleep(jittered(delay)).await;
+            delay = delay.mul_f32(1.25).min(MAX_BACKOFF);
         }
     }
 }
 
-/// From half to all of it, so that a fleet of agents spreads out.
-fn jittered(pause: Duration) -> Duration {
+/// Returns between half and all of the delay, so that many agents don't dial at the same moment.
+fn jittered(delay: Duration) -> Duration {
     let mut random = [0];
     aws_lc_rs::rand::fill(&mut random).ok();
-    pause / 2 + pause * random[0].into() / 510
+    delay / 2 + delay * random[0].into() / 510
 }

@@ -1,7 +1,7 @@
-//! Which API servers there are, and to which of them we have a tunnel.
+//! Tracks which API servers exist, and which of them the agent has a tunnel to.
 //!
-//! Each API server keeps a Lease that bears its hostname, from before it is ready. So an agent learns of a new one with
-//! no help from the operator. A Lease outlives its server, so only a recent renewal counts.
+//! Each API server renews a Lease that is labelled with its hostname, starting before it is ready. An agent therefore
+//! finds a new server without the operator. A Lease outlives its server, so only a recent renewal counts.
 
 use std::{
     collections::HashMap,
@@ -28,21 +28,21 @@ use crate::net::{
     within,
 };
 
-/// A Lease is renewed every 10 s.
-const SILENCE: Duration = Duration::from_secs(15);
-/// For servers that keep no Lease, or share a hostname.
-const EXPLORING: Duration = Duration::from_secs(120);
-const LONGEST_EVENT: usize = 1 << 20;
+/// An API server counts as gone after this long without a renewal. It renews its Lease every 10 s.
+const LEASE_TIMEOUT: Duration = Duration::from_secs(15);
+/// The agent dials this often even if no tunnel seems missing, to find servers that have no Lease or share a hostname.
+const DISCOVERY_PERIOD: Duration = Duration::from_secs(120);
+const MAX_EVENT_BYTES: usize = 1 << 20;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases\
                       ?watch=true&labelSelector=apiserver.kubernetes.io%2Fidentity%3Dkube-apiserver";
 
 #[derive(Default)]
 struct Known {
-    /// By hostname.
+    /// When each API server was last seen alive, by hostname.
     last_seen: HashMap<String, Instant>,
-    /// The hostname of each sidecar that we hold.
-    held: HashMap<String, String>,
-    has_news: bool,
+    /// The hostname of each connected sidecar, by the sidecar's ID.
+    connected: HashMap<String, String>,
+    resets_backoff: bool,
 }
 
 #[derive(Default)]
@@ -52,48 +52,48 @@ pub struct Servers {
 }
 
 impl Servers {
-    fn saw(&self, hostname: &str, now: Instant) {
+    fn record_renewal(&self, hostname: &str, now: Instant) {
         let mut known = self.known.lock();
-        known.last_seen.retain(|_, time| now.duration_since(*time) < SILENCE);
-        known.has_news |= known.last_seen.insert(hostname.into(), now).is_none();
+        known.last_seen.retain(|_, time| now.duration_since(*time) < LEASE_TIMEOUT);
+        known.resets_backoff |= known.last_seen.insert(hostname.into(), now).is_none();
         self.changed.notify_one();
     }
 
-    /// False if we already do.
-    pub fn hold(&self, sidecar: &str, hostname: &str) -> bool {
-        self.known.lock().held.insert(sidecar.into(), hostname.into()).is_none()
+    /// Records a tunnel. Returns false if the agent already has one to this sidecar.
+    pub fn add_tunnel(&self, sidecar: &str, hostname: &str) -> bool {
+        self.known.lock().connected.insert(sidecar.into(), hostname.into()).is_none()
     }
 
-    /// A tunnel that had lasted is news. One that was refused at once is not, or we would never slow down.
-    pub fn release(&self, sidecar: &str, had_lasted: bool) {
+    /// Losing a stable tunnel resets the backoff. A refused tunnel doesn't, or retries would never slow down.
+    pub fn remove_tunnel(&self, sidecar: &str, was_stable: bool) {
         let mut known = self.known.lock();
-        if let Some(hostname) = known.held.remove(sidecar) {
+        if let Some(hostname) = known.connected.remove(sidecar) {
             known.last_seen.insert(hostname, Instant::now());
         }
-        known.has_news |= had_lasted;
+        known.resets_backoff |= was_stable;
         self.changed.notify_one();
     }
 
     pub fn is_incomplete(&self, now: Instant) -> bool {
-        let Known { last_seen, held, .. } = &*self.known.lock();
-        let mut alive = last_seen.iter().filter(|(_, time)| now.duration_since(**time) < SILENCE);
-        held.is_empty() || alive.any(|(hostname, _)| !held.values().any(|other| other == hostname))
+        let Known { last_seen, connected, .. } = &*self.known.lock();
+        let mut alive = last_seen.iter().filter(|(_, time)| now.duration_since(**time) < LEASE_TIMEOUT);
+        connected.is_empty() || alive.any(|(hostname, _)| !connected.values().any(|other| other == hostname))
     }
 
-    /// Enough to make meeting the one that we lack likely.
+    /// Returns enough dials to make it likely that one reaches the missing API server.
     pub fn dials_per_round(&self) -> usize {
-        self.known.lock().held.len() + 1
+        self.known.lock().connected.len() + 1
     }
 
-    /// True if something has happened since the last call.
+    /// Waits until a tunnel is missing. Returns true if the backoff should be reset.
     pub async fn until_incomplete(&self) -> bool {
         let incomplete = async {
             while !self.is_incomplete(Instant::now()) {
                 self.changed.notified().await;
             }
         };
-        timeout(jittered(EXPLORING), incomplete).await.ok();
-        std::mem::take(&mut self.known.lock().has_news)
+        timeout(jittered(DISCOVERY_PERIOD), incomplete).await.ok();
+        std::mem::take(&mut self.known.lock().resets_backoff)
     }
 }
 
@@ -119,20 +119,20 @@ impl Agent {
             anyhow::bail!("the API server answered {}", response.status());
         }
         let (mut body, mut unread) = (response.into_body(), Vec::new());
-        while let Some(frame) = timeout(SILENCE * 2, body.frame()).await? {
+        while let Some(frame) = timeout(LEASE_TIMEOUT * 2, body.frame()).await? {
             unread.extend(frame?.into_data().unwrap_or_default());
             while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
                 let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice())?;
-                // An error has no version, and so makes the next watch start afresh.
+                // An error event has no resource version, so the next watch starts from the current state.
                 let metadata = &event["object"]["metadata"];
                 *position = metadata["resourceVersion"].as_str().unwrap_or_default().into();
                 if let Some(hostname) = metadata["labels"]["kubernetes.io/hostname"].as_str()
                     && event["type"] != "DELETED"
                 {
-                    self.servers.saw(hostname, Instant::now());
+                    self.servers.record_renewal(hostname, Instant::now());
                 }
             }
-            ensure!(unread.len() < LONGEST_EVENT, "an event is over 1 MiB");
+            ensure!(unread.len() < MAX_EVENT_BYTES, "an event is over 1 MiB");
         }
         Ok(())
     }
@@ -146,11 +146,11 @@ mod tests {
     fn a_server_is_wanted_while_its_lease_is_renewed() {
         let (servers, now) = (Servers::default(), Instant::now());
         assert!(servers.is_incomplete(now), "with no tunnel at all");
-        ["a", "b"].into_iter().for_each(|hostname| servers.saw(hostname, now));
-        assert!(servers.hold("1", "a") && !servers.hold("1", "a"));
-        assert!(servers.is_incomplete(now) && !servers.is_incomplete(now + SILENCE));
-        assert!(servers.hold("2", "b") && !servers.is_incomplete(now));
-        servers.release("1", true);
+        ["a", "b"].into_iter().for_each(|hostname| servers.record_renewal(hostname, now));
+        assert!(servers.add_tunnel("1", "a") && !servers.add_tunnel("1", "a"));
+        assert!(servers.is_incomplete(now) && !servers.is_incomplete(now + LEASE_TIMEOUT));
+        assert!(servers.add_tunnel("2", "b") && !servers.is_incomplete(now));
+        servers.remove_tunnel("1", true);
         assert!(servers.is_incomplete(now));
     }
 }

@@ -1,7 +1,7 @@
 //! Resolves the names of the tenant's Services.
 //!
-//! The agent uses its node's resolver, as the tenant's DNS may need the agent to start. That resolver knows no Service,
-//! so the agent asks the API.
+//! The agent uses its node's resolver, because the tenant's DNS may need the agent to start. That resolver knows no
+//! Services, so the agent looks them up in the API.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -21,7 +21,7 @@ use crate::{
     net::client::{HTTP, send},
 };
 
-const LARGEST_SERVICE: usize = 1 << 20;
+const MAX_SERVICE_BYTES: usize = 1 << 20;
 
 /// Only these fields are read, which keeps the agent's memory small.
 #[derive(Deserialize)]
@@ -36,7 +36,7 @@ struct ServiceSpec {
 }
 
 impl Agent {
-    /// A name that only looks like a Service's, or whose Service we may not read, is left to the node's resolver.
+    /// Falls back to the node's resolver if the name only looks like a Service's, or the Service is unreadable.
     pub(super) async fn resolve(&self, target: &Authority) -> anyhow::Result<Vec<SocketAddr>> {
         let by_node = async || anyhow::Ok(lookup_host(target.as_str()).await?.collect());
         let Some((path, port)) = service_path(target.host()).zip(target.port_u16()) else { return by_node().await };
@@ -50,16 +50,13 @@ impl Agent {
         let request =
             Request::get(path).header(HOST, self.options.server.as_str()).header(AUTHORIZATION, self.authorization()?);
         let response = send(self.dial(HTTP).await?, request.body(String::new())?).await?;
-        ensure!(
-            response.status().is_success(),
-            "asked for that Service, the API server answered {}",
-            response.status()
-        );
+        let status = response.status();
+        ensure!(status.is_success(), "couldn't read the Service: the API server answered {status}");
         let body =
-            Limited::new(response.into_body(), LARGEST_SERVICE).collect().await.map_err(|error| anyhow!(error))?;
+            Limited::new(response.into_body(), MAX_SERVICE_BYTES).collect().await.map_err(|error| anyhow!(error))?;
         let service: Service = serde_json::from_slice(&body.to_bytes())?;
         let addresses: Vec<IpAddr> = service.spec.cluster_ips.iter().filter_map(|text| text.parse().ok()).collect();
-        ensure!(!addresses.is_empty(), "that Service has no cluster IP");
+        ensure!(!addresses.is_empty(), "the Service has no cluster IP");
         Ok(addresses)
     }
 }
@@ -80,7 +77,7 @@ mod tests {
     use super::service_path;
 
     #[test]
-    fn only_the_name_of_a_service_leads_to_the_api() {
+    fn only_the_name_of_a_service_is_looked_up_in_the_api() {
         for host in ["dex.auth.svc", "Dex.auth.svc.cluster.local", "dex.auth.svc.tenant.test."] {
             assert_eq!(service_path(host).as_deref(), Some("/api/v1/namespaces/auth/services/dex"), "{host}");
         }

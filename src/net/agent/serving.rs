@@ -16,16 +16,17 @@ use tokio::sync::SetOnce;
 use super::Agent;
 use crate::net::{listener::connect, relay::relay, tunnel::*, within};
 
-const LASTING: Duration = Duration::from_secs(10);
+/// A tunnel that closes sooner than this was probably refused by the sidecar.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 struct Tunnel {
     agent: Arc<Agent>,
-    /// Who is at the other end, or None if another tunnel already leads there.
+    /// The ID of the sidecar at the other end, or None if the agent already has another tunnel to that sidecar.
     sidecar: SetOnce<Option<String>>,
 }
 
 impl Agent {
-    /// Returns once we know where it led. The sidecar closes one that we decline.
+    /// Returns once the sidecar has identified itself. The sidecar closes a tunnel that the agent declines.
     pub(super) async fn open_tunnel(self: &Arc<Self>) -> anyhow::Result<()> {
         let stream = self.dial(TUNNEL).await?;
         let tunnel = Arc::new(Tunnel { agent: self.clone(), sidecar: SetOnce::new() });
@@ -47,7 +48,7 @@ impl Agent {
             tokio::select! {
                 biased;
                 _ = tunnel.sidecar.wait() => Ok(()),
-                _ = &mut running => Err(anyhow::anyhow!("the server hung up; is its tunnel switched off?")),
+                _ = &mut running => Err(anyhow::anyhow!("the server closed the connection; is its tunnel disabled?")),
             }
         };
         within(10, "the greeting", greeted).await
@@ -58,9 +59,9 @@ impl Tunnel {
     async fn run(self: Arc<Self>, connection: impl Future<Output = hyper::Result<()>>) {
         let (opened, ending) = (Instant::now(), connection.await);
         let Some(Some(sidecar)) = self.sidecar.get() else { return };
-        let had_lasted = opened.elapsed() > LASTING;
-        self.agent.servers.release(sidecar, had_lasted);
-        let hint = if had_lasted { "" } else { "; the sidecar's log says whether it refused our token" };
+        let was_stable = opened.elapsed() > STABLE_AFTER;
+        self.agent.servers.remove_tunnel(sidecar, was_stable);
+        let hint = if was_stable { "" } else { "; the sidecar's log says whether it refused this agent's token" };
         tracing::info!(sidecar, error = ending.err().map(|error| error.to_string()), "a tunnel closed{hint}");
     }
 
@@ -80,7 +81,7 @@ impl Tunnel {
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let (sidecar, authorization) = (header(SIDECAR_HEADER), self.agent.authorization()?);
         if !self.sidecar.initialized() {
-            let is_new = self.agent.servers.hold(sidecar, header(HOSTNAME_HEADER));
+            let is_new = self.agent.servers.add_tunnel(sidecar, header(HOSTNAME_HEADER));
             self.sidecar.set(is_new.then(|| sidecar.into())).ok();
             if !is_new {
                 return Ok(Response::builder().status(StatusCode::CONFLICT).body(String::new())?);
@@ -106,14 +107,14 @@ async fn reach(agent: &Agent, request: Request<Incoming>) -> anyhow::Result<Resp
     };
     let stream = within(4, "connecting", connecting).await.with_context(|| format!("couldn't reach {target}"))?;
     tokio::spawn(async move {
-        if let Ok(near) = upgrade::on(request).await {
-            relay(TokioIo::new(near), Vec::new(), stream).await;
+        if let Ok(client_side) = upgrade::on(request).await {
+            relay(TokioIo::new(client_side), Vec::new(), stream).await;
         }
     });
     Ok(Response::default())
 }
 
-/// Whoever may edit a Node's addresses mustn't thereby reach what listens on a node alone, or a cloud's metadata.
+/// Permission to edit a Node's addresses must not give access to node-local ports or to a cloud's metadata service.
 fn is_allowed(address: IpAddr) -> bool {
     crate::net::is_routable(&address.to_canonical())
 }

@@ -22,11 +22,11 @@ use tokio::{
 };
 
 use super::Sidecar;
-use crate::net::{hello::Verdict, relay::relay, tunnel::*, within};
+use crate::net::{hello::ParsedHello, relay::relay, tunnel::*, within};
 
 /// How long a tunnel may outlive its agent's token.
 const REVIEW_PERIOD: Duration = Duration::from_secs(300);
-/// How many agents are asked for one connection.
+/// How many agents are tried for one connection.
 const CANDIDATES: usize = 3;
 
 pub struct Agent {
@@ -37,40 +37,41 @@ pub struct Agent {
 
 #[derive(Default)]
 pub struct Agents {
-    /// The newest last.
+    /// The connected agents, with the newest last.
     all: watch::Sender<Vec<Arc<Agent>>>,
-    turn: AtomicUsize,
+    round_robin: AtomicUsize,
 }
 
 impl Agents {
-    /// Those to ask, in order, as soon as there are any. A node is reached by its own agent, and all else by each in turn.
-    pub async fn towards(&self, target: Option<IpAddr>) -> Vec<Arc<Agent>> {
+    /// Waits for an agent, and returns the agents to try: those on the target node, then the rest round-robin.
+    pub async fn candidates_for(&self, target: Option<IpAddr>) -> Vec<Arc<Agent>> {
         let mut changes = self.all.subscribe();
         let Ok(all) = changes.wait_for(|all| !all.is_empty()).await else { return Vec::new() };
-        let is_home = |agent: &&Arc<Agent>| target.is_some_and(|target| agent.addresses.contains(&target));
-        let others = all.iter().cycle().skip(self.turn.fetch_add(1, Ordering::Relaxed) % all.len()).take(all.len());
-        let home = all.iter().rev().filter(is_home);
-        home.chain(others.filter(|agent| !is_home(agent))).take(CANDIDATES).cloned().collect()
+        let is_on_target = |agent: &&Arc<Agent>| target.is_some_and(|target| agent.addresses.contains(&target));
+        let others =
+            all.iter().cycle().skip(self.round_robin.fetch_add(1, Ordering::Relaxed) % all.len()).take(all.len());
+        let on_target = all.iter().rev().filter(is_on_target);
+        on_target.chain(others.filter(|agent| !is_on_target(agent))).take(CANDIDATES).cloned().collect()
     }
 }
 
 impl Sidecar {
-    /// The set holds the task that carries the connection, which ends with it.
+    /// Authenticates an agent. The returned set holds the connection's tasks, so dropping it closes the connection.
     pub(super) async fn greet(
         &self,
-        verdict: Verdict,
+        parsed: ParsedHello,
         client: TcpStream,
         address: SocketAddr,
     ) -> anyhow::Result<(Agent, JoinSet<()>)> {
         ensure!(self.options.egress_socket.is_some(), "the tunnel is switched off");
-        let (requests, connection) = open(self.secure(verdict, client).await?).await?;
+        let (requests, connection) = open(self.secure(parsed, client).await?).await?;
         let answer = self.ask(requests.clone()).await?;
-        let node = self.review(answer.get(AUTHORIZATION).context("it has no token")?).await?;
+        let node = self.review(answer.get(AUTHORIZATION).context("the agent sent no token")?).await?;
         let addresses = answer.get(ADDRESSES_HEADER).and_then(|list| list.to_str().ok()).unwrap_or_default();
         let addresses = addresses.split(',').filter_map(|text| text.parse().ok()).take(2).collect();
         let Some(node) = node else {
             tracing::warn!(client = %address, "refused an agent: its token is not that of this tenant's agent");
-            bail!("its token is not accepted");
+            bail!("the agent's token is not accepted");
         };
         Ok((Agent { node, addresses, requests }, connection))
     }
@@ -80,11 +81,11 @@ impl Sidecar {
             .header(SIDECAR_HEADER, &self.identity)
             .header(HOSTNAME_HEADER, &self.options.hostname);
         let (answer, _) = requests.send_request(request.body(String::new())?).await?.into_parts();
-        ensure!(answer.status.is_success(), "it answered {}", answer.status);
+        ensure!(answer.status.is_success(), "the agent answered {}", answer.status);
         Ok(answer.headers)
     }
 
-    pub(super) async fn keep(&self, agent: Agent, mut connection: JoinSet<()>, address: SocketAddr) {
+    pub(super) async fn serve_agent(&self, agent: Agent, mut connection: JoinSet<()>, address: SocketAddr) {
         let agent = Arc::new(agent);
         self.agents.all.send_modify(|all| all.push(agent.clone()));
         tracing::info!(node = agent.node, client = %address, "an agent connected");
@@ -96,7 +97,7 @@ impl Sidecar {
         tracing::info!(node = agent.node, "an agent is gone: {why}");
     }
 
-    /// An API server that can't tell, as when etcd is down, is no reason to drop a tunnel.
+    /// A review that fails, for example because etcd is down, doesn't close the tunnel.
     async fn until_refused(&self, agent: &Agent) {
         loop {
             sleep(REVIEW_PERIOD).await;
@@ -109,14 +110,14 @@ impl Sidecar {
     }
 }
 
-/// hyper keeps a connection for as long as any of its streams, in a task of its own. So it gets one end of a pipe, and we
-/// keep the means to cut it.
+/// hyper keeps a connection open in its own task for as long as any stream uses it. hyper therefore gets one end of a
+/// pipe, so that the sidecar can still close the connection.
 async fn open(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> anyhow::Result<(SendRequest<String>, JoinSet<()>)> {
-    let (ours, hypers) = tokio::io::duplex(FRAME_SIZE as usize);
+    let (own_end, hyper_end) = tokio::io::duplex(FRAME_SIZE as usize);
     let mut connection = JoinSet::new();
-    connection.spawn(relay(stream, Vec::new(), ours));
+    connection.spawn(relay(stream, Vec::new(), own_end));
     let (requests, dispatcher) = Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_stream_window_size(STREAM_WINDOW)
@@ -125,7 +126,7 @@ async fn open(
         .keep_alive_interval(PING_PERIOD)
         .keep_alive_timeout(PING_PERIOD)
         .keep_alive_while_idle(true)
-        .handshake(TokioIo::new(hypers))
+        .handshake(TokioIo::new(hyper_end))
         .await?;
     connection.spawn(async { dispatcher.await.unwrap_or_default() });
     Ok((requests, connection))

@@ -1,4 +1,4 @@
-//! The API server's egress selector, in the mode HTTPConnect.
+//! Serves the API server's egress selector, in HTTPConnect mode.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -17,8 +17,8 @@ use tokio::{io::AsyncReadExt, net::UnixListener, time::timeout};
 use super::{Sidecar, agents::Agent};
 use crate::net::{relay::relay, tunnel::ERROR_HEADER, within};
 
-/// Agents can find an API server only once it is ready, so its first callers wait for them.
-const AGENT_PATIENCE: Duration = Duration::from_secs(4);
+/// Agents can find an API server only once it is ready, so its first connections wait this long for an agent.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub async fn serve(listener: UnixListener, sidecar: Arc<Sidecar>) {
     loop {
@@ -35,8 +35,8 @@ pub async fn serve(listener: UnixListener, sidecar: Arc<Sidecar>) {
 async fn answer(sidecar: Arc<Sidecar>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
     let mut response = Response::default();
     match open(&sidecar, &request).await {
-        Ok(far) => drop(tokio::spawn(carry(request, far))),
-        // The API server shows its user the status line, and nothing else.
+        Ok(server_side) => drop(tokio::spawn(forward(request, server_side))),
+        // The API server shows its user only the status line, so the error goes there.
         Err(error) => {
             *response.status_mut() = StatusCode::BAD_GATEWAY;
             if let Ok(reason) = ReasonPhrase::try_from(format!("{error:#}")) {
@@ -52,8 +52,8 @@ async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<
     let target = target.context("only CONNECT is served")?;
     let address = target.host().trim_matches(['[', ']']).parse().ok();
     let mut first_error = None;
-    for agent in timeout(AGENT_PATIENCE, sidecar.agents.towards(address)).await.unwrap_or_default() {
-        match within(5, "its answer", through(&agent, target)).await {
+    for agent in timeout(AGENT_TIMEOUT, sidecar.agents.candidates_for(address)).await.unwrap_or_default() {
+        match within(5, "the connection", through(&agent, target)).await {
             Ok(stream) => return Ok(stream),
             Err(error) => first_error.get_or_insert(error.context(format!("the agent on node {}", agent.node))),
         };
@@ -64,14 +64,14 @@ async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<
 async fn through(agent: &Agent, target: &Authority) -> anyhow::Result<Upgraded> {
     let response = agent.requests.clone().send_request(Request::connect(target.as_str()).body(String::new())?).await?;
     let error = response.headers().get(ERROR_HEADER).and_then(|text| text.to_str().ok());
-    ensure!(response.status().is_success(), "{}", error.unwrap_or("it refused"));
+    ensure!(response.status().is_success(), "{}", error.unwrap_or("the connection was refused"));
     Ok(upgrade::on(response).await?)
 }
 
-/// Bytes that follow our answer at once fail the API server's dial, so it speaks first.
-async fn carry(request: Request<Incoming>, far: Upgraded) -> anyhow::Result<()> {
-    let (mut near, mut first) = (TokioIo::new(upgrade::on(request).await?), Vec::with_capacity(4096));
-    near.read_buf(&mut first).await?;
-    relay(near, first, TokioIo::new(far)).await;
+/// The API server's dial fails if bytes follow the CONNECT response at once, so the relay waits for its first bytes.
+async fn forward(request: Request<Incoming>, server_side: Upgraded) -> anyhow::Result<()> {
+    let (mut client_side, mut first) = (TokioIo::new(upgrade::on(request).await?), Vec::with_capacity(4096));
+    client_side.read_buf(&mut first).await?;
+    relay(client_side, first, TokioIo::new(server_side)).await;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Stands in front of one API server. It takes agents' connections off the tenant's port, and passes the rest through.
+//! The sidecar is a proxy in front of one API server. It terminates agents' connections, and forwards all others.
 
 mod agents;
 mod egress;
@@ -29,11 +29,11 @@ use tokio_rustls::{StartHandshake, server::TlsStream};
 
 use super::{
     client::certificates,
-    hello::Verdict,
-    listener::{Listener, connect, tune},
+    hello::ParsedHello,
+    listener::{Listener, connect, set_socket_options},
     pending_handshakes::{PendingHandshakes, read_hello},
     relay::relay_unless,
-    tunnel::{TUNNEL, WRAPPED, steady_the_heap},
+    tunnel::{TUNNEL, WRAPPED, raise_heap_trim_threshold},
 };
 
 /// Every API server's certificate has this name.
@@ -41,10 +41,10 @@ const SERVER_NAME: &str = "kubernetes";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The port that the tenant's Service leads to.
+    /// The port that the tenant's Service targets.
     #[arg(long)]
     port: u16,
-    /// The API server in this pod.
+    /// The address of the API server in this pod.
     #[arg(long)]
     api_server: SocketAddr,
     /// The CA of the API server's certificate, which must name `kubernetes`.
@@ -69,12 +69,12 @@ struct Sidecar {
     handshakes: PendingHandshakes,
     agents: Agents,
     pause: Pause,
-    /// Tells this run from any other.
+    /// An ID that changes each time the sidecar starts.
     identity: String,
 }
 
 pub async fn run(options: Options, identity: String, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    steady_the_heap();
+    raise_heap_trim_threshold();
     let chain = certificates(&options.tls_cert_file)?;
     let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file).context("couldn't read the private key")?;
     let mut tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
@@ -91,40 +91,40 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         tokio::spawn(egress::serve(UnixListener::bind(path).context("--egress-socket")?, sidecar.clone()));
     }
 
-    // Both containers are told to stop at once, and the API server then serves on for a while.
+    // Both containers get SIGTERM together, and the API server then keeps serving for a while.
     let api_server_gone = async {
         stop.await;
         while TcpStream::connect(api_server).await.is_ok() {
             sleep(Duration::from_millis(250)).await;
         }
     };
-    // The requests that it is finishing may still need the tunnel.
+    // The requests that the API server is finishing may still need the tunnel.
     listener.serve(sidecar, Sidecar::handle, api_server_gone).await.for_at_most(Duration::MAX).await;
     Ok(())
 }
 
 impl Sidecar {
     async fn handle(self: Arc<Self>, client: TcpStream, address: SocketAddr) -> anyhow::Result<()> {
-        let (verdict, hello) = self.handshakes.wait(read_hello(&client)).await??;
+        let (parsed, hello) = self.handshakes.wait(read_hello(&client)).await??;
         let is_paused = |context: &Context| self.pause.is_on(context);
-        if verdict.offers(TUNNEL) {
-            let (agent, connection) = self.handshakes.wait(self.greet(verdict, client, address)).await??;
-            // On its own, as a tunnel never ends by itself, and so mustn't hold up the draining.
-            tokio::spawn(async move { self.keep(agent, connection, address).await });
-        } else if verdict.offers(PAUSE) {
-            Box::pin(self.serve_pause(verdict, client)).await?;
-        } else if verdict.offers(WRAPPED) {
-            let client = Box::new(self.handshakes.wait(self.secure(verdict, client)).await??);
+        if parsed.offers(TUNNEL) {
+            let (agent, connection) = self.handshakes.wait(self.greet(parsed, client, address)).await??;
+            // The tunnel gets its own task, because it never ends by itself and must not delay the drain.
+            tokio::spawn(async move { self.serve_agent(agent, connection, address).await });
+        } else if parsed.offers(PAUSE) {
+            Box::pin(self.serve_pause(parsed, client)).await?;
+        } else if parsed.offers(WRAPPED) {
+            let client = Box::new(self.handshakes.wait(self.secure(parsed, client)).await??);
             relay_unless(is_paused, client, Vec::new(), self.api_server_for(address.ip()).await?).await;
         } else {
-            drop(verdict);
+            drop(parsed);
             relay_unless(is_paused, client, hello, self.api_server_for(address.ip()).await?).await;
         }
         Ok(())
     }
 
-    async fn secure(&self, verdict: Verdict, client: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
-        accept(verdict, client, self.tls.clone()).await
+    async fn secure(&self, parsed: ParsedHello, client: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
+        accept(parsed, client, self.tls.clone()).await
     }
 
     async fn api_server_for(&self, client: IpAddr) -> std::io::Result<TcpStream> {
@@ -133,20 +133,20 @@ impl Sidecar {
             return connect(server).await;
         }
         let socket = TcpSocket::new_v4()?;
-        // Other systems than Linux have one loopback address alone.
-        socket.bind((stand_in(client), 0).into()).ok();
-        socket.connect(server).await.inspect(tune)
+        // This may fail, because systems other than Linux have only one loopback address.
+        socket.bind((loopback_alias(client), 0).into()).ok();
+        socket.connect(server).await.inspect(set_socket_options)
     }
 }
 
-async fn accept(verdict: Verdict, client: TcpStream, tls: Arc<ServerConfig>) -> anyhow::Result<TlsStream<TcpStream>> {
-    let Verdict::Hello(hello) = verdict else { anyhow::bail!("it sent no ClientHello") };
+async fn accept(hello: ParsedHello, client: TcpStream, tls: Arc<ServerConfig>) -> anyhow::Result<TlsStream<TcpStream>> {
+    let ParsedHello::Hello(hello) = hello else { anyhow::bail!("the client sent no ClientHello") };
     Ok(StartHandshake::from_parts(*hello, client).into_stream(tls).await?)
 }
 
-/// The loopback address that the audit log shows for a client: 127 and the last three bytes of its own.
-/// Keeping the whole address would take `CAP_NET_ADMIN`.
-fn stand_in(client: IpAddr) -> Ipv4Addr {
+/// Returns the loopback address that the audit log shows for a client: 127 and the last three bytes of the client's
+/// address. Preserving the whole address would need `CAP_NET_ADMIN`.
+fn loopback_alias(client: IpAddr) -> Ipv4Addr {
     let [.., b, c, d] = match client {
         IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
         IpAddr::V6(address) => address.octets(),

@@ -1,7 +1,7 @@
-//! Holds back the clients' requests for a moment, while etcd changes its leader and would drop their writes.
+//! Pauses the clients' requests for a moment, while etcd changes its leader and would drop their writes.
 //!
-//! The operator connects with the protocol [`PAUSE`] and its own client certificate. The sidecar answers with one byte once it
-//! holds all requests back, and lets them through again when that connection closes.
+//! The operator connects with the protocol [`PAUSE`] and its own client certificate. The sidecar sends one byte once it
+//! has paused all requests, and resumes them when that connection closes.
 
 use std::{
     net::SocketAddr,
@@ -25,7 +25,7 @@ use crate::{
     api::names::OPERATOR,
     net::{
         client::{certificates, handshake_as, root_store},
-        hello::Verdict,
+        hello::ParsedHello,
         listener::connect,
         within,
     },
@@ -33,15 +33,15 @@ use crate::{
 };
 
 pub const PAUSE: &[u8] = b"matryoshka-pause/1";
-/// An operator that hangs or dies can't hold the tenant up for longer.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// A pause ends after this long, even if the operator hangs or dies.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Pause(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// One pause may start before the sidecar has seen the end of the last.
+    /// This is a count, because a pause may start before the sidecar has seen the previous one end.
     requests: usize,
     waiting_relays: Vec<Waker>,
 }
@@ -56,10 +56,10 @@ impl Pause {
         state.requests > 0
     }
 
-    /// Pauses until the work ends, or for [`LONGEST_PAUSE`].
+    /// Pauses until the work ends, or for [`PAUSE_TIMEOUT`].
     async fn during(&self, work: impl Future) {
         self.0.lock().requests += 1;
-        timeout(LONGEST_PAUSE, work).await.ok();
+        timeout(PAUSE_TIMEOUT, work).await.ok();
         let mut state = self.0.lock();
         state.requests -= 1;
         state.waiting_relays.drain(..).for_each(Waker::wake);
@@ -67,9 +67,10 @@ impl Pause {
 }
 
 impl Sidecar {
-    pub(super) async fn serve_pause(&self, verdict: Verdict, client: TcpStream) -> anyhow::Result<()> {
-        let mut operator = self.handshakes.wait(accept(verdict, client, self.tls_for_operator()?)).await??;
-        let leaf = operator.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;
+    pub(super) async fn serve_pause(&self, parsed: ParsedHello, client: TcpStream) -> anyhow::Result<()> {
+        let mut operator = self.handshakes.wait(accept(parsed, client, self.tls_for_operator()?)).await??;
+        let chain = operator.get_ref().1.peer_certificates();
+        let leaf = chain.and_then(<[_]>::first).context("the client sent no certificate")?;
         let name = Certificate::from_der(leaf.to_vec())?.common_name();
         ensure!(name.as_deref() == Some(OPERATOR), "only the operator may pause the API, and not {name:?}");
         let until_closed = async {
@@ -81,7 +82,7 @@ impl Sidecar {
         Ok(())
     }
 
-    /// Reads the CAs anew, so that a rotation needs no restart.
+    /// Reads the CAs for each connection, so that a rotation needs no restart.
     fn tls_for_operator(&self) -> anyhow::Result<Arc<ServerConfig>> {
         let (roots, provider) = (root_store(certificates(&self.options.ca_file)?), self.tls.crypto_provider().clone());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;

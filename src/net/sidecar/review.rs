@@ -1,4 +1,4 @@
-//! Asks the API server whose a token is. The token is the request's own credential, so the sidecar needs none.
+//! Asks the API server whom a token belongs to. The token authenticates that request, so the sidecar needs no other.
 
 use anyhow::{anyhow, bail};
 use http::{
@@ -18,7 +18,7 @@ use crate::{
 };
 
 impl Sidecar {
-    /// The agent's node, or None for any other token. An error means that the API server couldn't tell.
+    /// Returns the agent's node, or None if the token isn't an agent's. An error means that the review itself failed.
     pub(super) async fn review(&self, authorization: &HeaderValue) -> anyhow::Result<Option<String>> {
         let request = Request::post("/apis/authentication.k8s.io/v1/selfsubjectreviews")
             .header(HOST, SERVER_NAME)

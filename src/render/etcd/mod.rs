@@ -270,9 +270,9 @@ impl<'a> Plan<'a> {
             format!("{name}={}", self.peer_url(ordinal))
         };
         let (state, members) = match admission {
-            Admission::Found => ("new", vec![entry(0, true)]),
-            Admission::Invite { guest, members } => {
-                ("existing", members.iter().map(|each| entry(*each, each == guest)).collect())
+            Admission::Bootstrap => ("new", vec![entry(0, true)]),
+            Admission::Invite { learner, members } => {
+                ("existing", members.iter().map(|each| entry(*each, each == learner)).collect())
             }
             Admission::Closed => ("existing", vec![entry(0, false)]),
         };

@@ -1,4 +1,4 @@
-//! Asks every pod how it is, and the leader who the members are.
+//! Asks every etcd pod for its status, and the leader for the member list.
 
 use std::collections::BTreeMap;
 
@@ -13,49 +13,51 @@ use crate::{
         version::Version,
     },
     controllers::observed::PodState,
-    etcd::{self, Cluster, Connection, Health, Member, Seat, Status, Volume},
+    etcd::{self, Cluster, Connection, Health, Member, MemberSlot, Status, Volume},
     pki::ClientIdentity,
     render::{
         etcd::{CLIENT_PORT, Plan, client_secret},
         quantity::{self, MIB},
     },
-    runtime::{ConditionStatus, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{ConditionStatus, ReconcileContext, ReconcileResult, Report},
     util::{errors::describe, files::secret_files},
 };
 
-/// In entries of the log. A member that is further behind is no help to a quorum yet.
-const LARGEST_LAG: u64 = 1000;
+/// A member that is more log entries behind than this doesn't yet help the quorum.
+const MAX_LAG: u64 = 1000;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Probe {
     pub answers: BTreeMap<usize, (Connection, Status)>,
-    /// The answers of pods that are being deleted, which count for nothing but a handover.
+    /// The answers of pods that are being deleted. They are used only to move the leadership away.
     stopping: Vec<(Connection, Status)>,
-    /// Why the last of the silent pods didn't answer.
+    /// The error of the last pod that didn't answer.
     pub failure: Option<String>,
-    /// None without a quorum.
+    /// This is None without a quorum.
     members: Option<BTreeMap<usize, Member>>,
 }
 
 pub fn volume(pod: &PodState) -> Volume {
     match pod.exit().filter(|exit| exit.restarted.is_none()) {
         Some(_) if pod.has_asked_to_join() => Volume::Empty,
-        Some(exit) if exit.code == 0 || exit.log.contains("permanently removed") => Volume::Expelled,
+        Some(exit) if exit.code == 0 || exit.log.contains("permanently removed") => Volume::Removed,
         _ => Volume::Unknown,
     }
 }
 
-impl Survey {
-    pub async fn take(plan: &Plan<'_>, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<Self> {
+impl Probe {
+    pub async fn run(plan: &Plan<'_>, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<Self> {
         // A pod that outlives its grace period is on a dead node.
         let may_answer = |pod: &PodState| !pod.is_finished && pod.deleted_at.is_none_or(|end| Timestamp::now() < end);
         let running = seen.pods.iter().filter(|(_, pod)| may_answer(pod));
         let addresses: Vec<_> = running.filter_map(|(ordinal, pod)| Some((*ordinal, pod.address?))).collect();
-        let mut survey = Self::default();
+        let mut probe = Self::default();
         if addresses.is_empty() {
-            return Ok(survey);
+            return Ok(probe);
         }
-        let secret = ctx.secret(&client_secret(&plan.name)).await?.ok_or(ReconcileError::Conflict)?;
+        let name = client_secret(&plan.name);
+        let missing = || Problem::new(Reason::RollingOut, format!("waiting for Secret {name:?}"));
+        let secret = ctx.secret(&name).await?.ok_or_else(missing)?;
         let identity = ClientIdentity::of_secret(secret_files(secret));
         ctx.release_permit();
         let ask = async |(ordinal, address)| {
@@ -65,42 +67,38 @@ impl Survey {
         };
         for answer in join_all(addresses.into_iter().map(ask)).await {
             match answer {
-                Ok((ordinal, answer)) if seen.pods[&ordinal].is_gone => survey.stopping.push(answer),
-                Ok((ordinal, answer)) => drop(survey.answers.insert(ordinal, answer)),
-                Err(error) => survey.failure = Some(describe(&error)),
+                Ok((ordinal, answer)) if seen.pods[&ordinal].is_gone => probe.stopping.push(answer),
+                Ok((ordinal, answer)) => drop(probe.answers.insert(ordinal, answer)),
+                Err(error) => probe.failure = Some(describe(&error)),
             }
         }
 
-        let mut clusters = survey.answers.values().map(|(_, status)| status.header.cluster_id);
+        let mut clusters = probe.answers.values().map(|(_, status)| status.header.cluster_id);
         if clusters.next().is_some_and(|first| clusters.any(|other| other != first)) {
             let message = "the volumes hold data of different clusters; delete the claims and pods of the wrong one";
             return Err(Problem::new(Reason::DataLost, message).into());
         }
-        let Some((leader, _)) = survey.leader() else { return Ok(survey) };
-        let Ok(members) = leader.members().await else { return Ok(survey) };
+        let Some((leader, _)) = probe.leader() else { return Ok(probe) };
+        let Ok(members) = leader.members().await else { return Ok(probe) };
         let mut numbered = BTreeMap::new();
-        for each in members {
-            let ordinal = (0..5).find(|ordinal| each.peer_urls == [plan.peer_url(*ordinal)]).ok_or_else(|| {
-                let message = format!(
-                    "member {:x} at {:?} isn't one of our pods; remove it with etcdctl",
-                    each.id, each.peer_urls
-                );
-                Problem::new(Reason::NotOwned, message)
-            })?;
-            numbered.insert(
-                ordinal,
-                Member { id: each.id, is_learner: each.is_learner, has_started: !each.name.is_empty() },
-            );
+        for member in members {
+            let (id, urls) = (member.id, &member.peer_urls);
+            let Some(ordinal) = (0..5).find(|ordinal| *urls == [plan.peer_url(*ordinal)]) else {
+                let message = format!("member {id:x} at {urls:?} isn't a pod of this Etcd; remove it with etcdctl");
+                return Err(Problem::new(Reason::NotOwned, message).into());
+            };
+            numbered
+                .insert(ordinal, Member { id, is_learner: member.is_learner, has_started: !member.name.is_empty() });
         }
-        survey.members = Some(numbered);
-        Ok(survey)
+        probe.members = Some(numbered);
+        Ok(probe)
     }
 
     pub fn leader(&self) -> Option<&(Connection, Status)> {
         self.answers.values().find(|(_, status)| status.leader == status.header.member_id)
     }
 
-    /// Returns the leader if its pod is being deleted, with the ID of the voter that has the most of its log.
+    /// Returns the leader if its pod is being deleted, and the ID of the most up-to-date voter to succeed it.
     pub fn stopping_leader(&self) -> Option<(&Connection, u64)> {
         let (leader, own) = self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
         let followers = self.answers.values().map(|(_, status)| status);
@@ -108,19 +106,19 @@ impl Survey {
         Some((leader, voters.max_by_key(|status| status.raft_applied_index)?.header.member_id))
     }
 
-    pub fn seat(&self, ordinal: usize, seen: &Observed) -> Seat {
+    pub fn slot(&self, ordinal: usize, seen: &Observed) -> MemberSlot {
         let (pod, claim) = (seen.pods.get(&ordinal), seen.claims.get(&ordinal));
         let member = self.members.as_ref().and_then(|members| members.get(&ordinal)).copied();
         let status = self.answers.get(&ordinal).map(|(_, status)| status);
         let status = status.filter(|status| member.is_some_and(|member| member.id == status.header.member_id));
         let newest = self.leader().map_or(0, |(_, status)| status.raft_applied_index);
         let revision = seen.set.as_ref().and_then(|set| set.contents.revision.as_ref());
-        Seat {
+        MemberSlot {
             member,
             health: status.map(|status| Health {
                 is_leader: status.leader == status.header.member_id,
-                is_sound: status.leader != 0
-                    && newest.saturating_sub(status.raft_applied_index) <= LARGEST_LAG
+                is_healthy: status.leader != 0
+                    && newest.saturating_sub(status.raft_applied_index) <= MAX_LAG
                     && !has_alarm(status, "CORRUPT"),
                 size: status.db_size,
                 size_in_use: status.db_size_in_use,
@@ -137,7 +135,7 @@ impl Survey {
 
     pub fn cluster(&self, plan: &Plan<'_>, seen: &Observed) -> Option<Cluster> {
         self.members.as_ref().map(|_| Cluster {
-            seats: (0..5).map(|ordinal| (ordinal, self.seat(ordinal, seen))).collect(),
+            slots: (0..5).map(|ordinal| (ordinal, self.slot(ordinal, seen))).collect(),
             wanted: plan.replicas,
             pods: seen.set.as_ref().map_or(seen.pod_count(), |set| set.contents.replicas),
             quota: plan.quota(storage::smallest_volume(plan, seen)),
@@ -152,20 +150,20 @@ impl Survey {
             (details.ready_replicas, details.leader) = (Some(0), None);
             return details.members.iter_mut().for_each(|member| member.healthy = false);
         };
-        let listed = |(ordinal, seat): (&usize, &Seat)| {
-            let Member { id, is_learner, .. } = seat.member?;
+        let listed = |(ordinal, slot): (&usize, &MemberSlot)| {
+            let Member { id, is_learner, .. } = slot.member?;
             Some(EtcdMember {
                 name: plan.pod_name(*ordinal),
                 id: format!("{id:x}"),
                 learner: is_learner,
-                healthy: seat.is_healthy(),
+                healthy: slot.is_healthy(),
             })
         };
-        details.members = cluster.seats.iter().filter_map(listed).collect();
+        details.members = cluster.slots.iter().filter_map(listed).collect();
         details.ready_replicas =
-            details.members.iter().filter(|each| each.healthy && !each.learner).count().try_into().ok();
+            details.members.iter().filter(|member| member.healthy && !member.learner).count().try_into().ok();
         details.leader =
-            cluster.seats.iter().find(|(_, seat)| seat.is_leader()).map(|(ordinal, _)| plan.pod_name(*ordinal));
+            cluster.slots.iter().find(|(_, slot)| slot.is_leader()).map(|(ordinal, _)| plan.pod_name(*ordinal));
         let versions = self.answers.values().filter_map(|(_, status)| Version::parse(&status.version).ok());
         details.version = versions.min().map(|version| version.tag);
         details.database_size = Some(quantity::text(cluster.largest(|health| health.size).next_multiple_of(8 * MIB)));
@@ -179,6 +177,6 @@ impl Survey {
     }
 }
 
-fn has_alarm(status: &Status, notifier: &str) -> bool {
-    status.errors.iter().any(|error| error.contains(notifier))
+fn has_alarm(status: &Status, alarm: &str) -> bool {
+    status.errors.iter().any(|error| error.contains(alarm))
 }
