@@ -1,4 +1,4 @@
-//! Every name that we derive, and the limits that Kubernetes puts on names.
+//! The names that the operator derives, and the limits that Kubernetes puts on names.
 
 use std::fmt::Display;
 
@@ -9,15 +9,16 @@ use crate::{
     util::hash::short_hash,
 };
 
-/// On a component's Deployment and pods. Users' Services select on it.
+/// Labels a component's Deployment and pods. Users' Services select on this label.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
-/// On all that a ControlPlane writes. It holds the ControlPlane's name.
+/// Labels every object that a ControlPlane writes, and holds the ControlPlane's name.
 pub const CONTROL_PLANE_LABEL: &str = "matryoshka.onmetal.de/control-plane";
-/// On a ControlPlane's pods, from which the position in an upgrade is read.
+/// Labels a ControlPlane's pods with their version, from which the operator reads the progress of an upgrade.
 pub const VERSION_LABEL: &str = "matryoshka.onmetal.de/version";
-/// Holds `Kind/name`. It stands in for an owner reference on roots, and after a restore or an orphaning delete.
+/// Holds the owner's `Kind/name`. It replaces an owner reference on root keys, and after a restore or an orphaning
+/// delete.
 pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
-/// Says which operator drives a resource.
+/// Says which operator shard reconciles a resource.
 pub const SHARD_LABEL: &str = "matryoshka.onmetal.de/shard";
 /// The node agent's DaemonSet and ServiceAccount, in a tenant's kube-system.
 pub const AGENT: &str = "matryoshka-agent";
@@ -36,7 +37,7 @@ pub enum Limit {
     Deployment = 242,
 }
 
-/// The name itself if it fits, or else its start and a hash of the whole.
+/// Returns the name itself if it fits, or else a prefix and a hash of the whole name.
 pub fn fit(name: &str, limit: Limit) -> String {
     const HASH: usize = 10;
     if name.len() <= limit as usize {
@@ -58,7 +59,7 @@ pub fn mount_path(slot: &str) -> String {
     format!("/srv/kubernetes/{slot}")
 }
 
-/// Text from a spec becomes part of a URL only after it has passed this.
+/// A name from a spec must pass this check before it becomes part of a URL.
 pub fn check_object_name(field: impl Display, name: &str) -> Result<(), Problem> {
     if name.is_empty() {
         return Err(Problem::invalid(field, "a name is required"));
@@ -70,7 +71,7 @@ pub fn check_object_name(field: impl Display, name: &str) -> Result<(), Problem>
     Ok(())
 }
 
-/// For a resource whose name is also a Service's, and so can't be shortened.
+/// Checks the name of a resource that also names a Service, and so can't be shortened.
 pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
     let limit = limit as usize;
     if name.len() > limit
@@ -83,18 +84,18 @@ pub fn check_service_name(name: &str, limit: Limit) -> Result<(), Problem> {
     Ok(())
 }
 
-/// The DNS names of a Service that don't depend on the host's domain, the longest last.
+/// Returns the DNS names of a Service that don't depend on the host cluster's domain, the longest last.
 pub fn of_service(name: &str, owner: &kube::core::ObjectMeta) -> [String; 3] {
     let namespace = owner.namespace.as_deref().unwrap_or("default");
     [name.into(), format!("{name}.{namespace}"), format!("{name}.{namespace}.svc")]
 }
 
-/// A pattern is a name, or a start and `*`.
-pub fn is_among(patterns: &[String], name: &str) -> bool {
+/// A pattern is an exact name, or a prefix followed by `*`.
+pub fn matches_any(patterns: &[String], name: &str) -> bool {
     patterns.iter().any(|pattern| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start)))
 }
 
-/// With the namespace, as pasted into another context it could meet a namesake.
+/// The command names the namespace, so that it can't delete a control plane of the same name in another one.
 pub fn purge_advice(control_plane: &str, owner: &kube::core::ObjectMeta) -> String {
     let namespace = owner.namespace.as_deref().unwrap_or("default");
     format!("To start over with no data, run: matryoshka delete {control_plane} -n {namespace} --purge")
@@ -114,7 +115,7 @@ pub fn check_labels<'a>(
     field: &str,
     labels: impl IntoIterator<Item = (&'a String, &'a String)>,
 ) -> Result<(), Problem> {
-    let is_word = |text: &str| text.len() <= 63 && has_plain_ends(text) && text.chars().all(is_name_character);
+    let is_word = |text: &str| text.len() <= 63 && has_alphanumeric_ends(text) && text.chars().all(is_name_character);
     for (key, value) in labels {
         let key_is_valid =
             key.split_once('/').map_or(is_word(key), |(prefix, name)| is_subdomain(prefix) && is_word(name));
@@ -136,10 +137,10 @@ pub fn check_taint(field: &str, taint: &Taint) -> Result<(), Problem> {
 
 pub fn is_subdomain(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    name.len() <= 253 && name.split('.').all(|part| has_plain_ends(part) && part.chars().all(allowed))
+    name.len() <= 253 && name.split('.').all(|part| has_alphanumeric_ends(part) && part.chars().all(allowed))
 }
 
-fn has_plain_ends(text: &str) -> bool {
+fn has_alphanumeric_ends(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.ends_with(|c: char| c.is_ascii_alphanumeric())
 }
 
@@ -147,10 +148,10 @@ fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
-/// With no login, query or fragment, so that a status may quote it.
+/// Rejects credentials, a query and a fragment, so that the URL is safe to quote in a status.
 pub fn is_url(text: &str, schemes: &[&str]) -> bool {
     let Ok(url) = text.parse::<http::Uri>() else { return false };
-    let has_host = url.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'));
+    let has_host = url.authority().is_some_and(|server| !server.host().is_empty() && !server.as_str().contains('@'));
     has_host && url.scheme_str().is_some_and(|scheme| schemes.contains(&scheme)) && !text.contains(['?', '#'])
 }
 

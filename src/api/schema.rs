@@ -1,34 +1,35 @@
-//! Adjusts the schemas of the core types that our kinds embed.
+//! Adjusts the schemas of the core types that the CRDs embed.
 
 use schemars::Schema;
 use serde_json::{Map, Value, json};
 
-/// For a field of a core type: keeps our description and drops those beneath it, which would
-/// make a CRD too large for `kubectl apply`.
+/// Keeps the description of a field that has a core type, and drops the descriptions beneath it, which would make a CRD
+/// too large for `kubectl apply`.
 pub fn embedded(schema: &mut Schema) {
     if let Some(field) = schema.as_object_mut() {
         trim(field);
     }
 }
 
-/// [`embedded`] for every field of a struct.
+/// Applies [`embedded`] to every field of a struct.
 pub fn embedded_fields(schema: &mut Schema) {
     let fields = schema.get_mut("properties").and_then(Value::as_object_mut);
     fields.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut).for_each(trim);
 }
 
-/// An object whose fields are for another program to judge.
+/// Returns the schema of an object whose fields another program validates.
 pub fn any_object(_: &mut schemars::SchemaGenerator) -> Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
-/// For a map of labels. Its keys are checked in code: a rule for them would cost more than an API server allows.
+/// Validates the values of a label map. Code checks the keys, because a CEL rule would exceed the API server's cost
+/// limit.
 pub fn label_values(schema: &mut Schema) {
     let value = json!({"type": "string", "maxLength": 63, "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"});
     schema.insert("additionalProperties".into(), value);
 }
 
-/// [`embedded`] for a list of taints.
+/// Applies [`embedded`] to a list of taints, and restricts their effects.
 pub fn taints(schema: &mut Schema) {
     embedded(schema);
     if let Some(fields) = schema.pointer_mut("/items/properties") {
@@ -51,7 +52,7 @@ fn trim(schema: &mut Map<String, Value>) {
     }
 }
 
-/// Where the Rust types are stricter than Kubernetes is or once was, or lack a default, follow Kubernetes.
+/// Follows Kubernetes where the Rust types lack a default, or are stricter than some Kubernetes version.
 fn restore_markers(schema: &mut Map<String, Value>) {
     let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
     if fields.contains_key("containerPort") {

@@ -1,4 +1,4 @@
-//! Choosing objects by their labels.
+//! Label selectors.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,8 @@ pub struct LabelSelector {
 pub struct Expression {
     #[schemars(length(max = 317), pattern("^([-a-z0-9.]+/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"))]
     pub key: String,
-    /// Text, so that an object that was stored under a looser schema still decodes.
+    /// One of `In`, `NotIn`, `Exists` and `DoesNotExist`.
+    // This is a string, so that an object that was stored under a looser schema still decodes.
     #[schemars(extend("enum" = ["In", "NotIn", "Exists", "DoesNotExist"]))]
     pub operator: String,
     pub values: Option<Vec<String>>,
@@ -45,9 +46,9 @@ impl Expression {
 }
 
 impl LabelSelector {
-    /// An empty one matches everything.
+    /// An empty selector matches everything.
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().flatten().all(|each| each.holds_for(labels.get(&each.key)))
+            && self.match_expressions.iter().flatten().all(|test| test.holds_for(labels.get(&test.key)))
     }
 }

@@ -11,7 +11,7 @@ use super::{is_false, schema, selector::Expression, status::Status};
 
 pub const GROUP: &str = "site.superedge.io";
 
-/// The members, and what they get.
+/// The unit's member Nodes, and what is set on them.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "site.superedge.io",
@@ -32,21 +32,22 @@ pub const GROUP: &str = "site.superedge.io";
     )
 )]
 pub struct NodeUnitSpec {
-    /// `edge`, `cloud`, `master` or `other`, for people to read.
+    /// `edge`, `cloud`, `master` or `other`. This is only informational.
     #[serde(rename = "type")]
     #[schemars(extend("default" = "edge"))]
     pub type_: Option<String>,
-    /// Cordons the members. Only those that it cordoned are uncordoned again.
+    /// Cordons the members. Only Nodes that the unit cordoned are uncordoned again.
     #[serde(default, skip_serializing_if = "is_false")]
     pub unschedulable: bool,
-    /// Members by name. One that doesn't exist is passed over.
+    /// Members by name. A Node that doesn't exist is skipped.
     #[schemars(length(max = 10000))]
     pub nodes: Option<Vec<String>>,
-    /// More members, by their labels and annotations. An empty one matches nothing.
+    /// More members, by their labels and annotations. An empty selector matches nothing.
     pub selector: Option<Selector>,
-    /// What each member gets. A Node that leaves gets back what it had.
+    /// What to set on each member. A Node that leaves the unit gets its original values back.
     pub setnode: Option<SetNode>,
-    /// Not put on the Nodes. A group's `workloadstatus` leaves the unit out for a workload that doesn't tolerate them.
+    /// These taints aren't set on the Nodes. A group's `workloadstatus` omits the unit for a workload that doesn't
+    /// tolerate them.
     #[schemars(length(max = 64), transform = schema::taints)]
     pub taints: Option<Vec<Taint>>,
 }
@@ -59,7 +60,7 @@ pub struct SetNode {
     /// Annotations.
     #[schemars(extend("maxProperties" = 256))]
     pub annotations: Option<BTreeMap<String, String>>,
-    /// Taints, told apart by key and effect.
+    /// Taints, identified by key and effect.
     #[schemars(length(max = 64), transform = schema::taints)]
     pub taints: Option<Vec<Taint>>,
 }
@@ -85,7 +86,7 @@ pub struct NodeUnitState {
     /// The members that are ready.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub readynodes: Vec<String>,
-    /// The others.
+    /// The members that aren't ready.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notreadynodes: Vec<String>,
 }
@@ -111,10 +112,10 @@ pub struct NodeUnitState {
     )
 )]
 pub struct NodeGroupSpec {
-    /// Units by name. One that doesn't exist is passed over.
+    /// Units by name. A unit that doesn't exist is skipped.
     #[schemars(length(max = 10000))]
     pub nodeunits: Option<Vec<String>>,
-    /// More units, by their own labels and annotations. An empty one matches nothing.
+    /// More units, by their own labels and annotations. An empty selector matches nothing.
     pub selector: Option<Selector>,
     /// Keys of Node labels. A unit is made for each combination of their values, and removed when no Node has it.
     #[schemars(length(max = 16))]
@@ -128,10 +129,11 @@ pub struct NodeGroupSpec {
 pub struct Workload {
     /// `NAMESPACE/NAME`, or `NAME` for all of that name in any namespace.
     pub name: Option<String>,
-    /// `Pod`, `Job`, `CronJob`, `Deployment`, `ReplicaSet`, `StatefulSet`, `DaemonSet` or `Service`, in any case. Also `StatuefulSet`, `deploy`, `ds` and `st`.
+    /// `Pod`, `Job`, `CronJob`, `Deployment`, `ReplicaSet`, `StatefulSet`, `DaemonSet` or `Service`, in any case. Also
+    /// `StatuefulSet`, `deploy`, `ds` and `st`.
     #[serde(rename = "type")]
     pub type_: Option<String>,
-    /// The units in which it should run, by their own labels and annotations. Default: all of the group's.
+    /// The units in which the workload should run, by their own labels and annotations. Default: all of the group's.
     pub selector: Option<Selector>,
 }
 
@@ -139,9 +141,9 @@ pub type NodeGroupStatus = Status<NodeGroupState>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeGroupState {
-    /// How many units it has.
+    /// How many units the group has.
     pub unitnumber: Option<i32>,
-    /// Its named, selected and automatic units.
+    /// The group's named, selected and automatic units.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodeunits: Vec<String>,
     /// An entry for each of `spec.workload`.
@@ -152,13 +154,13 @@ pub struct NodeGroupState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct WorkloadState {
-    /// As the spec has it.
+    /// The name from `spec.workload`.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub workloadname: String,
-    /// Units that have pods of it, all of them ready.
+    /// Units that have pods of the workload, all of them ready.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub readyunit: Vec<String>,
-    /// The other units in which it should run.
+    /// The other units in which the workload should run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notreadyunit: Vec<String>,
 }

@@ -9,7 +9,7 @@ pub struct Version {
     /// Major and minor.
     pub release: (u32, u32),
     patch: u32,
-    /// With one `v`, as images are tagged.
+    /// The version with one leading `v`, as in image tags.
     pub tag: String,
 }
 
@@ -27,18 +27,18 @@ impl Version {
         }
     }
 
-    /// Whether this is Kubernetes 1.`minor` or later.
+    /// Returns whether this is Kubernetes 1.`minor` or later.
     pub fn since(&self, minor: u32) -> bool {
         self.release >= (1, minor)
     }
 
-    /// How many minors this is ahead of the other, or behind it if negative.
+    /// Returns how many minor versions this is ahead of `other`. The result is negative if it is behind.
     pub fn minors_after(&self, other: &Self) -> i64 {
         let count = |(major, minor): (u32, u32)| i64::from(major) * 1000 + i64::from(minor);
         count(self.release) - count(other.release)
     }
 
-    /// Pre-releases come before their release, and their numbers count as numbers.
+    /// Pre-releases sort before their release, and their numeric parts compare as numbers.
     fn rank(&self) -> impl Ord {
         let suffix = self.tag.split_once('-').map(|(_, suffix)| suffix);
         let parts = suffix.into_iter().flat_map(|suffix| suffix.split(['.', '-']));

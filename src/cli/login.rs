@@ -24,7 +24,7 @@ use super::{
 use crate::{
     api::matryoshka::{KeyAlgorithm, Usage},
     pki::{self, Authority, ClientIdentity, Key, Profile},
-    render::credentials::succession,
+    render::credentials::key_rotation,
     util::files::secret_files,
 };
 
@@ -83,8 +83,8 @@ async fn sign_locally(host: &Host, name: &str, profile: &Profile) -> anyhow::Res
     let (name, now) = (host.record(name).await?.ca_secret, Timestamp::now());
     let files = secret_files(host.api::<Secret>().get(&name).await?);
     let issue = || {
-        let pair = succession::pair(&files)?;
-        let authority = succession::trusted(pair.certificate.to_pem().as_bytes(), &files);
+        let pair = key_rotation::pair(&files)?;
+        let authority = key_rotation::trusted(pair.certificate.to_pem().as_bytes(), &files);
         let issued = pki::ensure(profile, Some(&Authority::new(pair, now)?), None, now)?;
         Ok::<_, pki::Error>(ClientIdentity { authority, ..ClientIdentity::of_secret(issued.files) })
     };

@@ -8,7 +8,7 @@ use tokio::{sync::Semaphore, task::JoinError};
 
 use crate::{
     api::problem::{Problem, Reason},
-    render::credentials::{CredentialSummary, Credentials, Found},
+    render::credentials::{CredentialSummary, Credentials, ExistingSecret},
     runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult},
     util::{files::secret_files, hash::sha256},
 };
@@ -57,7 +57,7 @@ pub async fn issue(
     ctx: &mut ReconcileContext,
     wanted: Credentials,
     roots: Lifetime,
-    mut found: BTreeMap<String, Found>,
+    mut found: BTreeMap<String, ExistingSecret>,
 ) -> ReconcileResult<Issued> {
     let mut ownerships = BTreeMap::new();
     for name in wanted.names() {
@@ -67,12 +67,12 @@ pub async fn issue(
         let Some(secret) = ctx.secret(name).await? else { continue };
         let ownership = Ownership::new(&secret.metadata);
         // Two clusters that share a root CA would each accept the other's clients.
-        if wanted.may_be_given(name)
+        if wanted.may_be_user_provided(name)
             && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| ownership.holder().starts_with(kind))
         {
             ctx.check_owned("Secret", name, Some(&ownership))?;
         }
-        found.insert(name.clone(), Found { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
+        found.insert(name.clone(), ExistingSecret { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
         ownerships.insert(name.clone(), ownership);
     }
     let always_kept = wanted.always_kept.clone();

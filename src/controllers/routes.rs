@@ -24,7 +24,7 @@ use crate::{
     },
     render::{
         control_plane::ServiceAddresses,
-        gateway::{self, Gateway, HOSTS_ANNOTATION, LABEL, Title},
+        gateway::{self, Gateway, HOSTS_ANNOTATION, HostnameOwner, LABEL},
     },
     runtime::{Cache, Runtime, Summary},
     util::errors::describe,
@@ -78,7 +78,7 @@ impl Routes {
             tokio::time::sleep(Duration::from_hours(1)).await;
             let listed = self.leases.list_metadata(&ListParams::default().labels(LABEL)).await.map(|list| list.items);
             for name in listed.unwrap_or_default().iter().map(ResourceExt::name_any) {
-                if gateway::user(&name).is_some_and(|holder| self.backend(&holder).is_none()) {
+                if gateway::activity_lease_holder(&name).is_some_and(|holder| self.backend(&holder).is_none()) {
                     self.leases.delete(&name, &DeleteParams::default()).await.ok();
                 }
             }
@@ -92,7 +92,7 @@ impl net::Routes for Routes {
     }
 
     fn report_activity(&self, holder: &Holder) {
-        let (leases, name) = (self.leases.clone(), gateway::use_name(holder));
+        let (leases, name) = (self.leases.clone(), gateway::activity_lease_name(holder));
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
@@ -113,9 +113,11 @@ impl net::Routes for Routes {
 
     /// A tenant may write anything on its Service, so the annotation can only decline a hostname, and never gain one.
     fn find(&self, host: &str) -> Option<Route> {
-        let holder = match gateway::title(host, &self.gateway.domain) {
-            Title::ByForm(holder) => holder,
-            Title::ByClaim => (*self.claims.get(&(self.gateway.namespace.clone(), gateway::claim_name(host)))?).clone(),
+        let holder = match gateway::hostname_owner(host, &self.gateway.domain) {
+            HostnameOwner::NamedInHostname(holder) => holder,
+            HostnameOwner::FirstClaimant => {
+                (*self.claims.get(&(self.gateway.namespace.clone(), gateway::claim_name(host)))?).clone()
+            }
         };
         let backend = self.backend(&holder).filter(|backend| backend.hosts.split(',').any(|wanted| wanted == host))?;
         Some(Route { holder, address: backend.address?, mode: backend.mode })

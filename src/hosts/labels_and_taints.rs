@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{devops::Host, names, problem::Problem},
-    render::sites::{self, Slot},
+    render::sites::{self, Attribute},
 };
 
 /// A Node annotation that records the labels and taints which the operator last set.
@@ -57,10 +57,11 @@ impl LabelsAndTaints {
         let earlier: Self = annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         let present = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
         // Ignore values that a NodeUnit has overridden, or the two controllers would overwrite each other forever.
-        let own = sites::Node::of(node).own();
-        let has = |wanted: &Taint| own.get(&Slot::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
+        let own = sites::Node::of(node).original();
+        let has =
+            |wanted: &Taint| own.get(&Attribute::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
         let record = json!(self).to_string();
-        let has_labels = self.labels.iter().all(|(key, value)| own.get(&Slot::Label(key.clone())) == Some(value));
+        let has_labels = self.labels.iter().all(|(key, value)| own.get(&Attribute::Label(key.clone())) == Some(value));
         if annotation == Some(&record) && has_labels && self.taints.iter().all(has) {
             return None;
         }

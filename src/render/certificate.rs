@@ -1,4 +1,4 @@
-//! KubeCertificate to its Secret.
+//! Renders the Secret of a KubeCertificate.
 
 use std::collections::BTreeSet;
 
@@ -16,8 +16,8 @@ use crate::{
     util::files::Files,
 };
 
-/// Set on a KubeCertificate once its root exists, and holds the Secret's name. It tells a root
-/// that was lost from one not yet made, and survives a restore that drops status and UIDs.
+/// Set on a KubeCertificate once its root key exists, and holds the Secret's name. The annotation distinguishes a lost
+/// key from one that was never created, and survives a restore that drops the status and UIDs.
 pub const ROOT_ANNOTATION: &str = "matryoshka.onmetal.de/root-created";
 
 const ISSUER_FIELD: &str = "spec.issuerSecret";
@@ -44,8 +44,8 @@ impl Plan {
         let issuer = spec.issuer_secret.as_ref().map(|to| Source::new(SourceKind::Secret, &to.name, ISSUER_FIELD));
         let issuer = issuer.transpose()?;
         if issuer.as_ref() == Some(&target) {
-            let cure = "must differ from secretName; leave it out for a self-signed certificate";
-            return Err(Problem::invalid(ISSUER_FIELD, cure));
+            let advice = "must differ from secretName; leave it out for a self-signed certificate";
+            return Err(Problem::invalid(ISSUER_FIELD, advice));
         }
         let profile = Profile::new(spec, names::fit(&certificate.name_any(), Limit::CommonName))?;
         let ignored = (spec.is_ca && !spec.usages.is_empty()).then(|| "spec.usages: doesn't apply to a CA".into());
@@ -56,7 +56,7 @@ impl Plan {
         self.issuer.iter().cloned().collect()
     }
 
-    /// `current` is what the target holds, if it exists. This may generate a key, which is slow.
+    /// `current` holds the target Secret's data, if that Secret exists. This may generate a key, which is slow.
     pub fn finish(self, inputs: &Inputs<Vec<u8>>, current: Option<&Files>, now: Timestamp) -> Result<Outcome, Problem> {
         let current = self.current_pair(current)?;
         let is_root = self.asks_for_root() || current.as_ref().is_some_and(KeyPair::is_root);
@@ -80,17 +80,17 @@ impl Plan {
         self.profile.is_ca || self.issuer.is_none()
     }
 
-    /// None if a new key may be made.
+    /// Returns the target Secret's key pair, or None if a new key may be generated.
     fn current_pair(&self, files: Option<&Files>) -> Result<Option<KeyPair>, Problem> {
         let target = &self.target;
-        let noted = self.metadata.annotations.as_ref().and_then(|all| all.get(ROOT_ANNOTATION));
-        let had_root = noted.is_some_and(|name| name == target.name());
+        let recorded = self.metadata.annotations.as_ref().and_then(|all| all.get(ROOT_ANNOTATION));
+        let had_root = recorded.is_some_and(|name| name == target.name());
         let lost = |what: String| {
-            let cure = format!(
+            let advice = format!(
                 "Restore it. To start over with a new key, which nothing trusts yet, delete the Secret and remove \
                  the annotation {ROOT_ANNOTATION}"
             );
-            Problem::new(Reason::RootLost, format!("{target} held a root key, and {what}. {cure}"))
+            Problem::new(Reason::RootLost, format!("{target} held a root key, and {what}. {advice}"))
         };
         let Some(files) = files else {
             return if had_root { Err(lost("is gone".into())) } else { Ok(None) };
@@ -106,7 +106,7 @@ impl Plan {
                 ))
             }
             Ok(pair) => Ok(Some(pair)),
-            Err(error) if had_root || self.asks_for_root() => Err(lost(format!("now {error}"))),
+            Err(error) if had_root || self.asks_for_root() => Err(lost(format!("is now unusable: {error}"))),
             Err(_) => Ok(None),
         }
     }

@@ -1,51 +1,50 @@
-//! Whose a hostname on the shared gateway is. The operator and the gateway both decide by this.
+//! Decides who owns a hostname on the shared gateway. The operator and the gateway both use these rules.
 //!
-//! `<name>.<namespace>.<domain>` belongs to that ControlPlane by its very form. Any other belongs to the first who asks,
-//! as noted in a ConfigMap in the gateway's namespace, where no tenant can write.
+//! `<name>.<namespace>.<domain>` always belongs to the ControlPlane that it names. Any other hostname belongs to the
+//! first ControlPlane to claim it. The claim is a ConfigMap in the gateway's namespace, where no tenant can write.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use serde_json::json;
+use kube::core::ObjectMeta;
 
-use super::typed;
 use crate::{
     api::names::{self, Limit},
     net::gateway::Holder,
 };
 
-/// On the Services and the claims that the gateway watches, and on the Leases in which it notes their use.
+/// Marks the Services and claims that the gateway watches, and the Leases in which it records their activity.
 pub const LABEL: &str = "matryoshka.onmetal.de/gateway";
-/// On a Service: the hostnames that it wants, separated by commas.
+/// Lists the hostnames that a Service asks for, separated by commas.
 pub const HOSTS_ANNOTATION: &str = "matryoshka.onmetal.de/hosts";
 
-/// Of the Lease in the gateway's namespace. Neither part has a dot, or over 63 characters.
-pub fn use_name((namespace, name): &Holder) -> String {
+/// Returns the name of a control plane's activity Lease. Neither part has a dot or more than 63 characters.
+pub fn activity_lease_name((namespace, name): &Holder) -> String {
     format!("use.{namespace}.{name}")
 }
 
-pub fn user(lease: &str) -> Option<Holder> {
+pub fn activity_lease_holder(lease: &str) -> Option<Holder> {
     lease.strip_prefix("use.")?.split_once('.').map(|(namespace, name)| (namespace.into(), name.into()))
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Gateway {
     pub domain: String,
-    /// The one that clients dial.
+    /// The port that clients connect to.
     pub port: u16,
     pub namespace: String,
     pub service: String,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Title {
-    ByForm(Holder),
-    ByClaim,
+pub enum HostnameOwner {
+    NamedInHostname(Holder),
+    FirstClaimant,
 }
 
-pub fn title(host: &str, domain: &str) -> Title {
+pub fn hostname_owner(host: &str, domain: &str) -> HostnameOwner {
     let labels = host.strip_suffix(domain).and_then(|start| start.strip_suffix('.'));
     match labels.and_then(|labels| labels.rsplit_once('.')) {
-        Some((name, namespace)) => Title::ByForm((namespace.into(), name.into())),
-        None => Title::ByClaim,
+        Some((name, namespace)) => HostnameOwner::NamedInHostname((namespace.into(), name.into())),
+        None => HostnameOwner::FirstClaimant,
     }
 }
 
@@ -53,12 +52,15 @@ pub fn claim_name(host: &str) -> String {
     names::fit(&format!("host.{host}"), Limit::Deployment)
 }
 
-/// Stored: never rename a key.
+/// The claim is stored, so never rename one of its keys.
 pub fn claim(host: &str, (namespace, name): &Holder) -> ConfigMap {
-    typed(json!({
-        "metadata": {"name": claim_name(host), "labels": {LABEL: "true"}},
-        "data": {"host": host, "namespace": namespace, "name": name},
-    }))
+    let labels = Some([(LABEL.into(), "true".into())].into());
+    let data = [("host", host), ("namespace", namespace), ("name", name)];
+    ConfigMap {
+        metadata: ObjectMeta { name: Some(claim_name(host)), labels, ..Default::default() },
+        data: Some(data.map(|(key, value)| (key.into(), value.into())).into()),
+        ..Default::default()
+    }
 }
 
 pub fn holder(claim: &ConfigMap) -> Holder {
@@ -72,11 +74,17 @@ mod tests {
 
     #[test]
     fn only_two_labels_under_the_domain_name_a_holder() {
-        assert_eq!(title("a.team.gw.test", "gw.test"), Title::ByForm(("team".into(), "a".into())));
-        // No ControlPlane has a dot in its name, so this one is nobody's.
-        assert_eq!(title("b.a.team.gw.test", "gw.test"), Title::ByForm(("team".into(), "b.a".into())));
+        assert_eq!(
+            hostname_owner("a.team.gw.test", "gw.test"),
+            HostnameOwner::NamedInHostname(("team".into(), "a".into()))
+        );
+        // No ControlPlane has a dot in its name, so nobody owns this hostname.
+        assert_eq!(
+            hostname_owner("b.a.team.gw.test", "gw.test"),
+            HostnameOwner::NamedInHostname(("team".into(), "b.a".into()))
+        );
         for host in ["a.gw.test", "gw.test", "a.team.xgw.test", "a.team.other.test", ""] {
-            assert_eq!(title(host, "gw.test"), Title::ByClaim, "{host}");
+            assert_eq!(hostname_owner(host, "gw.test"), HostnameOwner::FirstClaimant, "{host}");
         }
     }
 }

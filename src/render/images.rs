@@ -1,4 +1,4 @@
-//! Every image that we name, and where it is pulled from.
+//! Lists every image that the operator uses, and decides where each is pulled from.
 
 use std::collections::BTreeMap;
 
@@ -24,18 +24,18 @@ pub fn core_dns(version: &Version) -> String {
     format!("{KUBERNETES_REGISTRY}/coredns/coredns:v{}", versions::kubernetes(version).core_dns)
 }
 
-/// The one that kubeadm has a worker's runtime use.
+/// Returns the pause image that kubeadm configures for a worker's container runtime.
 fn pause(version: &Version) -> String {
     format!("{KUBERNETES_REGISTRY}/pause:{}", versions::kubernetes(version).pause)
 }
 
-/// All that a ControlPlane and its workers pull.
+/// Returns every image that a ControlPlane and its workers pull.
 pub fn of_control_plane(version: &Version, etcd_version: &str, helper: &str) -> Vec<String> {
     let own = BINARIES.map(|binary| kubernetes(binary, version));
     own.into_iter().chain([etcd(etcd_version), core_dns(version), pause(version), helper.into()]).collect()
 }
 
-/// With its path, under another registry. One that is there already stays.
+/// Moves an image to another registry and keeps its path. An image that is already in that registry is unchanged.
 pub fn mirrored(official: &str, registry: Option<&str>) -> String {
     let Some(registry) = registry.map(|text| format!("{}/", text.trim_end_matches('/'))) else {
         return official.into();
@@ -47,14 +47,14 @@ pub fn mirrored(official: &str, registry: Option<&str>) -> String {
     }
 }
 
-fn is_plain(text: &str) -> bool {
+fn has_valid_characters(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/@[]".contains(c))
 }
 
 pub fn check_registry(field: &str, text: &str) -> Result<(), Problem> {
     let (_, path) = text.split_once('/').unwrap_or_default();
     let is_path = path.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_./".contains(c));
-    match is_plain(text) && is_path && !text.contains("//") && !text.contains('@') {
+    match has_valid_characters(text) && is_path && !text.contains("//") && !text.contains('@') {
         true => Ok(()),
         false => Err(Problem::invalid(field, "must be a host and any lower-case path, such as mirror.example/k8s")),
     }
@@ -93,23 +93,25 @@ impl Sources {
         }
     }
 
-    /// Returns the overrides that have no effect. One for another tag may be for another version, and is none of those.
+    /// Returns the overrides that have no effect. An override for another tag isn't reported, because it may be meant
+    /// for another version.
     pub(super) fn check(&self, version: &Version, helper: &str) -> Result<Vec<String>, Problem> {
         self.registry.iter().try_for_each(|text| check_registry("spec.imageRegistry", text))?;
-        let ours: Vec<_> = of_control_plane(version, "", helper).into_iter().chain(FLANNEL.map(String::from)).collect();
+        let used: Vec<_> = of_control_plane(version, "", helper).into_iter().chain(FLANNEL.map(String::from)).collect();
         let mut ignored = Vec::new();
         for (official, other) in &self.overrides {
             let field = format!("spec.images[{official:?}]");
             let is_digest = |text: &str| text.len() == 64 && text.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
-            if !is_plain(other) || other.split_once("sha256:").is_some_and(|(_, it)| !is_digest(it)) {
+            if !has_valid_characters(other) || other.split_once("sha256:").is_some_and(|(_, digest)| !is_digest(digest))
+            {
                 return Err(Problem::invalid(field, "must be sha256: and 64 hexadecimal digits, or a whole reference"));
             }
             if repository(official) == repository(&pause(version)) {
                 ignored.push(format!("{field}: a node's container runtime chooses that image"));
             } else if repository(official) == official
-                || ours.iter().all(|each| repository(each) != repository(official))
+                || used.iter().all(|image| repository(image) != repository(official))
             {
-                ignored.push(format!("{field}: we use no such image; write it as `matryoshka images` does"));
+                ignored.push(format!("{field}: the operator uses no such image; `matryoshka images` lists the names"));
             }
         }
         Ok(ignored)
@@ -136,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn an_override_is_a_digest_or_a_reference_and_an_idle_one_is_named() {
+    fn an_override_is_a_digest_or_a_reference_and_an_unused_one_is_reported() {
         let (digest, version) = (format!("sha256:{}", "0".repeat(64)), Version::parse("1.34.3").unwrap());
         let dns = core_dns(&version);
         let sources: Sources = yaml(&format!(

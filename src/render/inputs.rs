@@ -1,4 +1,4 @@
-//! The Secrets and ConfigMaps that a plan needs, and their contents once someone has read them.
+//! The Secrets and ConfigMaps that a plan needs, and their contents once the caller has read them.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -37,7 +37,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// The sources that exist, of those that a plan asked for.
+/// The contents of the sources that a plan asked for. A source that doesn't exist is absent.
 pub struct Inputs<File>(pub BTreeMap<Source, BTreeMap<String, File>>);
 
 impl<File> Inputs<File> {

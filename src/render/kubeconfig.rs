@@ -1,4 +1,4 @@
-//! Kubeconfig to its Secret.
+//! Renders the Secret of a Kubeconfig.
 
 use std::collections::BTreeSet;
 
@@ -19,11 +19,12 @@ use crate::{
 pub struct Plan<'a> {
     kubeconfig: &'a Kubeconfig,
     file: Value,
-    gaps: Vec<Gap>,
+    secret_values: Vec<SecretValue>,
     keys: Vec<String>,
 }
 
-struct Gap {
+/// A value in the file that comes from a Secret.
+struct SecretValue {
     /// A JSON pointer to the object in the file that takes the value.
     parent: String,
     name: &'static str,
@@ -38,12 +39,12 @@ impl<'a> Plan<'a> {
         names::check_object_name("spec.secretName", &spec.secret_name)?;
         names::check_labels("spec.secretLabels", &spec.secret_labels)?;
         check_contexts(spec)?;
-        let main_key = given(&spec.kubeconfig_key).unwrap_or("kubeconfig");
+        let main_key = non_empty(&spec.kubeconfig_key).unwrap_or("kubeconfig");
         names::check_data_key("spec.kubeconfigKey", main_key)?;
         spec.additional_keys.iter().try_for_each(|key| names::check_data_key("spec.additionalKeys", key))?;
 
         let keys = spec.additional_keys.iter().cloned().chain([main_key.into()]).collect();
-        let mut plan = Self { kubeconfig, file: outline(spec), gaps: Vec::new(), keys };
+        let mut plan = Self { kubeconfig, file: outline(spec), secret_values: Vec::new(), keys };
         for (index, entry) in spec.clusters.iter().enumerate() {
             plan.add_cluster(index, &entry.cluster)?;
         }
@@ -56,17 +57,17 @@ impl<'a> Plan<'a> {
     fn add_cluster(&mut self, index: usize, cluster: &Cluster) -> Result<(), Problem> {
         let field = format!("spec.clusters[{index}].cluster");
         if !cluster.server.parse::<http::Uri>().is_ok_and(|url| url.host().is_some_and(|host| !host.is_empty())) {
-            let cure = "must be a URL such as https://api.example:6443, or https://[fd00::1]:6443 for IPv6";
-            return Err(Problem::invalid(format!("{field}.server"), cure));
+            let advice = "must be a URL such as https://api.example:6443, or https://[fd00::1]:6443 for IPv6";
+            return Err(Problem::invalid(format!("{field}.server"), advice));
         }
         if cluster.insecure_skip_tls_verify && cluster.certificate_authority_secret.is_some() {
             return Err(Problem::invalid(
                 field,
-                "clients refuse insecureSkipTLSVerify beside a CA; remove one of them",
+                "clients refuse insecureSkipTLSVerify together with a CA; remove one of them",
             ));
         }
         let authority = &cluster.certificate_authority_secret;
-        self.add_gaps(
+        self.add_secret_values(
             "cluster",
             index,
             [("certificateAuthoritySecret", authority, "ca.crt", "certificate-authority-data")],
@@ -78,7 +79,7 @@ impl<'a> Plan<'a> {
             let field = format!("spec.users[{index}].user.clientKeySecret");
             return Err(Problem::invalid(field, "is required with clientCertificateSecret"));
         }
-        self.add_gaps(
+        self.add_secret_values(
             "user",
             index,
             [
@@ -90,8 +91,8 @@ impl<'a> Plan<'a> {
         )
     }
 
-    /// Each row: the spec's field, its value, its default key, and the name in the file.
-    fn add_gaps<const N: usize>(
+    /// Each row has the spec's field, its value, its default key, and the field's name in the file.
+    fn add_secret_values<const N: usize>(
         &mut self,
         entry: &str,
         index: usize,
@@ -105,20 +106,20 @@ impl<'a> Plan<'a> {
             }
             let source = Source::new(SourceKind::Secret, &selector.name, &field)?;
             let (parent, key) = (format!("/{entry}s/{index}/{entry}"), selector.key_or(default_key).into());
-            self.gaps.push(Gap { parent, name, source, key, field });
+            self.secret_values.push(SecretValue { parent, name, source, key, field });
         }
         Ok(())
     }
 
     pub fn sources(&self) -> BTreeSet<Source> {
-        self.gaps.iter().map(|gap| gap.source.clone()).collect()
+        self.secret_values.iter().map(|pending| pending.source.clone()).collect()
     }
 
     pub fn finish(mut self, inputs: &Inputs<Vec<u8>>) -> Result<Secret, Problem> {
-        for gap in &self.gaps {
-            let value = gap.value(inputs.file(&gap.source, &gap.key, &gap.field)?)?;
-            if let Some(parent) = self.file.pointer_mut(&gap.parent) {
-                parent[gap.name] = value;
+        for pending in &self.secret_values {
+            let value = pending.value(inputs.file(&pending.source, &pending.key, &pending.field)?)?;
+            if let Some(parent) = self.file.pointer_mut(&pending.parent) {
+                parent[pending.name] = value;
             }
         }
         let (spec, file) = (&self.kubeconfig.spec, to_yaml(&self.file));
@@ -130,7 +131,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-impl Gap {
+impl SecretValue {
     fn value(&self, file: &[u8]) -> Result<Value, Problem> {
         let Self { field, source, key, .. } = self;
         let unusable = |why: &str| Problem::new(Reason::InvalidSecret, format!("{field}: {key:?} in {source} {why}"));
@@ -150,7 +151,7 @@ impl Gap {
     }
 }
 
-fn given(text: &Option<String>) -> Option<&str> {
+fn non_empty(text: &Option<String>) -> Option<&str> {
     text.as_deref().filter(|text| !text.is_empty())
 }
 
@@ -161,29 +162,29 @@ fn outline(spec: &KubeconfigSpec) -> Value {
         }
         json!({"name": name, kind: body})
     };
-    let clusters = spec.clusters.iter().map(|each| {
-        let cluster = &each.cluster;
+    let clusters = spec.clusters.iter().map(|named| {
+        let cluster = &named.cluster;
         let body = json!({
             "server": cluster.server,
-            "tls-server-name": given(&cluster.tls_server_name),
+            "tls-server-name": non_empty(&cluster.tls_server_name),
             "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify.then_some(true),
-            "proxy-url": given(&cluster.proxy_url),
+            "proxy-url": non_empty(&cluster.proxy_url),
             "disable-compression": cluster.disable_compression.then_some(true),
         });
-        entry(&each.name, "cluster", body)
+        entry(&named.name, "cluster", body)
     });
-    let users = spec.users.iter().map(|each| {
-        let user = &each.user;
+    let users = spec.users.iter().map(|named| {
+        let user = &named.user;
         let body = json!({
-            "username": given(&user.username),
-            "as": given(&user.as_user),
-            "as-uid": given(&user.as_uid),
+            "username": non_empty(&user.username),
+            "as": non_empty(&user.as_user),
+            "as-uid": non_empty(&user.as_uid),
             "as-groups": user.as_groups,
             "as-user-extra": user.as_user_extra,
         });
-        entry(&each.name, "user", body)
+        entry(&named.name, "user", body)
     });
-    let contexts = spec.contexts.iter().map(|each| entry(&each.name, "context", json!(each.context)));
+    let contexts = spec.contexts.iter().map(|named| entry(&named.name, "context", json!(named.context)));
     json!({
         "apiVersion": "v1",
         "kind": "Config",
@@ -195,18 +196,18 @@ fn outline(spec: &KubeconfigSpec) -> Value {
 }
 
 fn check_contexts(spec: &KubeconfigSpec) -> Result<(), Problem> {
-    let clusters = unique_names("clusters", spec.clusters.iter().map(|each| &each.name))?;
-    let users = unique_names("users", spec.users.iter().map(|each| &each.name))?;
-    let contexts = unique_names("contexts", spec.contexts.iter().map(|each| &each.name))?;
+    let clusters = unique_names("clusters", spec.clusters.iter().map(|named| &named.name))?;
+    let users = unique_names("users", spec.users.iter().map(|named| &named.name))?;
+    let contexts = unique_names("contexts", spec.contexts.iter().map(|named| &named.name))?;
     // Clients take an empty name to mean none.
     let check = |field: String, name: &String, known: &BTreeSet<&String>| match name.is_empty() || known.contains(name)
     {
         true => Ok(()),
         false => Err(Problem::invalid(field, format!("{name:?} is not defined; choose from {known:?}"))),
     };
-    for (index, each) in spec.contexts.iter().enumerate() {
-        check(format!("spec.contexts[{index}].context.cluster"), &each.context.cluster, &clusters)?;
-        check(format!("spec.contexts[{index}].context.user"), &each.context.user, &users)?;
+    for (index, named) in spec.contexts.iter().enumerate() {
+        check(format!("spec.contexts[{index}].context.cluster"), &named.context.cluster, &clusters)?;
+        check(format!("spec.contexts[{index}].context.user"), &named.context.user, &users)?;
     }
     check("spec.currentContext".into(), &spec.current_context, &contexts)
 }
@@ -217,7 +218,7 @@ fn unique_names<'a>(list: &str, names: impl Iterator<Item = &'a String>) -> Resu
         if !seen.insert(name) {
             return Err(Problem::invalid(
                 format!("spec.{list}[{index}].name"),
-                format!("{name:?} is taken; choose another"),
+                format!("{name:?} is used twice; choose another name"),
             ));
         }
     }

@@ -1,31 +1,39 @@
-//! The NetworkPolicies around the pods that we make.
+//! Renders the NetworkPolicies for the pods that the operator creates.
 
-use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyPeer};
+use k8s_openapi::{
+    api::networking::v1::{
+        NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort,
+        NetworkPolicySpec,
+    },
+    apimachinery::pkg::{
+        apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+        util::intstr::IntOrString,
+    },
+};
 use kube::{ResourceExt, core::ObjectMeta};
 use serde::Deserialize;
-use serde_json::{Value, json};
 
 use super::{
     control_plane::{ChildNames, shared_store::StoreName},
     etcd::{CLIENT_PORT, PEER_PORT},
-    pod, typed,
+    pod,
 };
 use crate::api::{
     matryoshka::Etcd,
     names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
 };
 
-/// On the pod that takes a backup. It holds the name of the Etcd.
+/// Marks the pod that takes a backup, and holds the name of the Etcd.
 pub const SAVES_LABEL: &str = "matryoshka.onmetal.de/saves";
 
 const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 
-/// What the platform decides.
+/// The rules that the platform administrator configures.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {
     operator: NetworkPolicyPeer,
-    /// Beside the pods of their own namespace.
+    /// The destinations that pods may reach in addition to the pods of their own namespace.
     egress: Vec<NetworkPolicyEgressRule>,
 }
 
@@ -33,59 +41,71 @@ fn metadata(name: &str, app: &str) -> ObjectMeta {
     ObjectMeta { name: Some(name.into()), labels: Some(pod::app_labels(app)), ..Default::default() }
 }
 
-fn our_pods() -> Value {
-    json!({"matchExpressions": [{"key": APP_LABEL, "operator": "Exists"}]})
+fn label_equals(key: &str, value: &str) -> LabelSelector {
+    LabelSelector { match_labels: Some([(key.into(), value.into())].into()), match_expressions: None }
 }
 
-/// For the API servers and the jobs of a control plane whose data is there.
+fn label_expression(key: &str, operator: &str, values: Option<Vec<String>>) -> LabelSelector {
+    let requirement = LabelSelectorRequirement { key: key.into(), operator: operator.into(), values };
+    LabelSelector { match_labels: None, match_expressions: Some(vec![requirement]) }
+}
+
+fn managed_pods() -> LabelSelector {
+    label_expression(APP_LABEL, "Exists", None)
+}
+
+/// Without `namespaces`, the peer is in the policy's own namespace.
+fn peer(namespaces: Option<LabelSelector>, pods: LabelSelector) -> NetworkPolicyPeer {
+    NetworkPolicyPeer { namespace_selector: namespaces, pod_selector: Some(pods), ip_block: None }
+}
+
+fn tcp(port: u16) -> Vec<NetworkPolicyPort> {
+    vec![NetworkPolicyPort { port: Some(IntOrString::Int(port.into())), protocol: Some("TCP".into()), end_port: None }]
+}
+
+fn egress_policy(metadata: ObjectMeta, rules: Vec<NetworkPolicyEgressRule>) -> NetworkPolicy {
+    let (pod_selector, policy_types) = (Some(managed_pods()), Some(vec!["Egress".into()]));
+    let spec = NetworkPolicySpec { pod_selector, policy_types, egress: Some(rules), ingress: None };
+    NetworkPolicy { metadata, spec: Some(spec) }
+}
+
+/// Lets a control plane's API servers and jobs reach the shared etcd that holds its data.
 pub fn egress_to(store: &StoreName, control_plane: &str) -> NetworkPolicy {
-    let members = json!({
-        "namespaceSelector": {"matchLabels": {NAMESPACE_LABEL: store.namespace}},
-        "podSelector": pod::app_selector(&names::app_label("Etcd", &store.name)),
-    });
-    let rule = json!({"to": [members], "ports": [{"port": CLIENT_PORT, "protocol": "TCP"}]});
+    let members = pod::app_selector(&names::app_label("Etcd", &store.name));
+    let members = peer(Some(label_equals(NAMESPACE_LABEL, &store.namespace)), members);
     let metadata = metadata(&store.object_name(control_plane), &names::app_label("ControlPlane", control_plane));
-    typed(
-        json!({"metadata": metadata, "spec": {"podSelector": our_pods(), "policyTypes": ["Egress"], "egress": [rule]}}),
-    )
+    egress_policy(metadata, vec![NetworkPolicyEgressRule { to: Some(vec![members]), ports: Some(tcp(CLIENT_PORT)) }])
 }
 
 impl Rules {
-    /// One for all our pods in a namespace, so that no kind, composed by hand or not, is a way around it.
+    /// One policy covers all of the operator's pods in a namespace, so that no kind of resource can bypass it.
     pub fn egress(&self) -> NetworkPolicy {
-        let rules =
-            [json!({"to": [{"podSelector": {}}]})].into_iter().chain(self.egress.iter().map(|rule| json!(rule)));
-        let spec = json!({
-            "podSelector": our_pods(),
-            "policyTypes": ["Egress"],
-            "egress": rules.collect::<Value>(),
-        });
-        typed(json!({"metadata": metadata("matryoshka-egress", "egress"), "spec": spec}))
+        let local = NetworkPolicyEgressRule { to: Some(vec![peer(None, LabelSelector::default())]), ports: None };
+        egress_policy(metadata("matryoshka-egress", "egress"), [local].into_iter().chain(self.egress.clone()).collect())
     }
 
-    /// The clients of an Etcd that stands alone are unknown, so it admits its whole namespace.
+    /// The clients of a standalone Etcd are unknown, so its policy admits the whole namespace.
     pub fn etcd(&self, etcd: &Etcd) -> NetworkPolicy {
-        let name = etcd.name_any();
+        let (name, shared_with) = (etcd.name_any(), &etcd.spec.shared_with);
         let app = names::app_label("Etcd", &name);
-        let of_app = |app: &str| json!({"podSelector": pod::app_selector(app)});
+        let of_app = |app: &str| peer(None, pod::app_selector(app));
         let mut clients = match etcd.labels().get(CONTROL_PLANE_LABEL) {
-            Some(owner) => vec![
-                of_app(&ChildNames::of(owner).components()[0].1),
-                json!({"podSelector": {"matchLabels": {SAVES_LABEL: name}}}),
-            ],
-            None => vec![json!({"podSelector": {}})],
+            Some(owner) => {
+                vec![of_app(&ChildNames::of(owner).components()[0].1), peer(None, label_equals(SAVES_LABEL, &name))]
+            }
+            None => vec![peer(None, LabelSelector::default())],
         };
-        clients.push(json!(self.operator));
-        if !etcd.spec.shared_with.is_empty() {
-            // No selector takes a pattern.
-            let is_exact = !etcd.spec.shared_with.iter().any(|pattern| pattern.ends_with('*'));
-            let named = json!([{"key": NAMESPACE_LABEL, "operator": "In", "values": etcd.spec.shared_with}]);
-            clients.push(json!({"namespaceSelector": {"matchExpressions": is_exact.then_some(named)}, "podSelector": our_pods()}));
+        clients.push(self.operator.clone());
+        if !shared_with.is_empty() {
+            // A selector can't express a wildcard, so a wildcard admits every namespace.
+            let is_exact = !shared_with.iter().any(|pattern| pattern.ends_with('*'));
+            let listed = is_exact.then(|| label_expression(NAMESPACE_LABEL, "In", Some(shared_with.clone())));
+            clients.push(peer(Some(listed.unwrap_or_default()), managed_pods()));
         }
-        let port = |port: u16| json!([{"port": port, "protocol": "TCP"}]);
-        let ingress =
-            json!([{"from": clients, "ports": port(CLIENT_PORT)}, {"from": [of_app(&app)], "ports": port(PEER_PORT)}]);
-        let spec = json!({"podSelector": pod::app_selector(&app), "policyTypes": ["Ingress"], "ingress": ingress});
-        typed(json!({"metadata": metadata(&name, &app), "spec": spec}))
+        let rule = |from, port| NetworkPolicyIngressRule { from: Some(from), ports: Some(tcp(port)) };
+        let ingress = Some(vec![rule(clients, CLIENT_PORT), rule(vec![of_app(&app)], PEER_PORT)]);
+        let (pod_selector, policy_types) = (Some(pod::app_selector(&app)), Some(vec!["Ingress".into()]));
+        let spec = NetworkPolicySpec { pod_selector, policy_types, ingress, egress: None };
+        NetworkPolicy { metadata: metadata(&name, &app), spec: Some(spec) }
     }
 }

@@ -1,4 +1,4 @@
-//! Merges a user's overlay into a pod that we rendered.
+//! Merges a user's overlay into a rendered pod.
 
 use std::collections::BTreeSet;
 
@@ -9,22 +9,22 @@ use crate::api::{
     problem::Problem,
 };
 
-fn append<T>(ours: &mut Option<Vec<T>>, theirs: Option<Vec<T>>) {
-    if let Some(theirs) = theirs.filter(|items| !items.is_empty()) {
-        ours.get_or_insert_default().extend(theirs);
+fn append<T>(rendered: &mut Option<Vec<T>>, overlay: Option<Vec<T>>) {
+    if let Some(overlay) = overlay.filter(|items| !items.is_empty()) {
+        rendered.get_or_insert_default().extend(overlay);
     }
 }
 
-fn replace<T>(ours: &mut Option<T>, theirs: Option<T>) {
-    if theirs.is_some() {
-        *ours = theirs;
+fn replace<T>(rendered: &mut Option<T>, overlay: Option<T>) {
+    if overlay.is_some() {
+        *rendered = overlay;
     }
 }
 
 pub fn ignored_metadata(metadata: &OverlayMetadata) -> impl Iterator<Item = String> {
     let given =
         [("name", &metadata.name), ("namespace", &metadata.namespace)].into_iter().filter(|(_, value)| value.is_some());
-    given.map(|(field, _)| format!("spec.overlay.metadata.{field}: the resource's own is used"))
+    given.map(|(field, _)| format!("spec.overlay.metadata.{field}: is ignored; the resource's {field} is used"))
 }
 
 pub fn merge_container(container: &mut Container, overlay: ContainerOverlay) {
@@ -39,7 +39,7 @@ pub fn merge_container(container: &mut Container, overlay: ContainerOverlay) {
 }
 
 pub fn merge_pod(pod: &mut PodSpec, overlay: PodOverlay) -> Result<(), Problem> {
-    let keeps_our_identity = overlay.security_context.is_none();
+    let has_default_context = overlay.security_context.is_none();
     pod.containers.extend(overlay.additional_containers.into_iter().flatten());
     append(&mut pod.volumes, overlay.additional_volumes);
     append(&mut pod.init_containers, overlay.additional_init_containers);
@@ -70,10 +70,10 @@ pub fn merge_pod(pod: &mut PodSpec, overlay: PodOverlay) -> Result<(), Problem> 
     replace(&mut pod.runtime_class_name, overlay.runtime_class_name);
     replace(&mut pod.enable_service_links, overlay.enable_service_links);
 
-    // A container that asks for root must not be stopped by a default of ours.
+    // The pod's default of `runAsNonRoot` must not block a container that asks to run as root.
     let containers = pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten());
     for security in containers.filter_map(|container| container.security_context.as_mut()) {
-        if keeps_our_identity && security.run_as_user == Some(0) {
+        if has_default_context && security.run_as_user == Some(0) {
             security.run_as_non_root.get_or_insert(false);
         }
     }
@@ -89,8 +89,8 @@ fn check_names(pod: &PodSpec) -> Result<(), Problem> {
         let mounts = || container.volume_mounts.iter().flatten();
         check_unique("mount path", mounts().map(|mount| &mount.mount_path))?;
         if let Some(mount) = mounts().find(|mount| !volumes().any(|name| *name == mount.name)) {
-            let cure = format!("container {:?} mounts {:?}; add it to additionalVolumes", container.name, mount.name);
-            return Err(Problem::invalid("spec.overlay.spec", cure));
+            let advice = format!("container {:?} mounts {:?}; add it to additionalVolumes", container.name, mount.name);
+            return Err(Problem::invalid("spec.overlay.spec", advice));
         }
     }
     Ok(())
@@ -100,7 +100,7 @@ fn check_unique<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> 
     let mut seen = BTreeSet::new();
     match names.find(|name| !seen.insert(*name)) {
         Some(name) => {
-            Err(Problem::invalid("spec.overlay.spec", format!("the {what} {name:?} is taken; choose another")))
+            Err(Problem::invalid("spec.overlay.spec", format!("the {what} {name:?} is already in use; choose another")))
         }
         None => Ok(()),
     }

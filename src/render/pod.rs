@@ -1,12 +1,14 @@
-//! What all the pods and workloads that we render have in common.
+//! Building blocks that all rendered pods and workloads share.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::{
         core::v1::{
-            Capabilities, Container, PodAffinityTerm, PodAntiAffinity, PodSecurityContext, ResourceRequirements,
-            SeccompProfile, SecurityContext, TopologySpreadConstraint, WeightedPodAffinityTerm,
+            Capabilities, Container, ContainerPort, HTTPGetAction, PersistentVolumeClaim, PersistentVolumeClaimSpec,
+            PodAffinityTerm, PodAntiAffinity, PodSecurityContext, Probe, ResourceRequirements, SeccompProfile,
+            SecurityContext, TopologySpreadConstraint, VolumeMount, VolumeResourceRequirements,
+            WeightedPodAffinityTerm,
         },
         policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
     },
@@ -33,7 +35,7 @@ pub fn restricted_context() -> PodSecurityContext {
 pub fn restricted_container(name: &str, capabilities: &[String]) -> Container {
     Container {
         name: name.into(),
-        // Puts a crashed binary's last words in the pod's status, so we need no right to read logs.
+        // A crashed container's last log lines become its termination message, so the operator needs no access to logs.
         termination_message_policy: Some("FallbackToLogsOnError".into()),
         security_context: Some(SecurityContext {
             allow_privilege_escalation: Some(false),
@@ -53,9 +55,40 @@ pub fn requests(cpu: &str, memory: &str) -> ResourceRequirements {
     ResourceRequirements { requests: Some(amounts.into()), ..Default::default() }
 }
 
-/// Those that are given, or else these requests.
+/// Returns the given resources, or else these requests.
 pub fn sized(given: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
     given.clone().unwrap_or_else(|| requests(cpu, memory))
+}
+
+pub fn ports(ports: &[(&str, u16)]) -> Vec<ContainerPort> {
+    let port = |&(name, number): &(&str, u16)| ContainerPort {
+        name: Some(name.into()),
+        container_port: number.into(),
+        ..Default::default()
+    };
+    ports.iter().map(port).collect()
+}
+
+pub fn mount(volume: &str, path: &str) -> VolumeMount {
+    VolumeMount { name: volume.into(), mount_path: path.into(), ..Default::default() }
+}
+
+pub fn http_probe(path: &str, port: IntOrString) -> Probe {
+    Probe {
+        http_get: Some(HTTPGetAction { path: Some(path.into()), port, ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+pub fn volume_claim(metadata: ObjectMeta, storage_class_name: Option<String>, bytes: u64) -> PersistentVolumeClaim {
+    let requests = Some([("storage".into(), Quantity(super::quantity::text(bytes)))].into());
+    let spec = PersistentVolumeClaimSpec {
+        access_modes: Some(vec!["ReadWriteOnce".into()]),
+        storage_class_name,
+        resources: Some(VolumeResourceRequirements { requests, limits: None }),
+        ..Default::default()
+    };
+    PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
 }
 
 pub fn app_labels(app: &str) -> BTreeMap<String, String> {
@@ -66,7 +99,7 @@ pub fn app_selector(app: &str) -> LabelSelector {
     LabelSelector { match_labels: Some(app_labels(app)), match_expressions: None }
 }
 
-/// Prefers different zones. It is there for one replica too, so that scaling rolls nothing.
+/// Prefers different zones. A single replica gets the constraint too, so that scaling restarts no pod.
 pub fn zone_spread(app: &str) -> Vec<TopologySpreadConstraint> {
     vec![TopologySpreadConstraint {
         max_skew: 1,
@@ -77,13 +110,13 @@ pub fn zone_spread(app: &str) -> Vec<TopologySpreadConstraint> {
     }]
 }
 
-/// Prefers different nodes, so that one node is still enough. A second spread constraint wouldn't do, as the scheduler
-/// ignores all of a pod's constraints on a node that lacks the zone label.
+/// Prefers different nodes, but still allows a single node. A second spread constraint wouldn't work, because the
+/// scheduler ignores all of a pod's constraints on a node that lacks the zone label.
 pub fn node_anti_affinity(app: &str) -> PodAntiAffinity {
     let pod_affinity_term = PodAffinityTerm {
         topology_key: "kubernetes.io/hostname".into(),
         label_selector: Some(app_selector(app)),
-        // In a Deployment's rollout the old pods would make all nodes look alike. Other pods lack the label.
+        // During a Deployment's rollout, the old pods would make all nodes look alike. Other pods lack this label.
         match_label_keys: Some(vec!["pod-template-hash".into()]),
         ..Default::default()
     };
@@ -91,8 +124,8 @@ pub fn node_anti_affinity(app: &str) -> PodAntiAffinity {
     PodAntiAffinity { preferred_during_scheduling_ignored_during_execution: Some(preferred), ..Default::default() }
 }
 
-/// For several replicas only: a budget on a single pod would block every drain, or protect nothing.
-/// With `may_evict_unready`, a tenant whose pods all fail doesn't block the host's drains.
+/// Use this only with several replicas: a budget for a single pod would block every drain, or protect nothing. With
+/// `may_evict_unready`, a tenant whose pods all fail doesn't block drains in the host cluster.
 pub fn disruption_budget(metadata: ObjectMeta, app: &str, may_evict_unready: bool) -> PodDisruptionBudget {
     let spec = PodDisruptionBudgetSpec {
         max_unavailable: Some(IntOrString::Int(1)),
@@ -103,7 +136,8 @@ pub fn disruption_budget(metadata: ObjectMeta, app: &str, may_evict_unready: boo
     PodDisruptionBudget { metadata, spec: Some(spec), status: None }
 }
 
-/// Returns the metadata of a pod that runs once. It asks the common service meshes not to add a proxy, which would never exit.
+/// Returns the metadata of a pod that runs once. It asks the common service meshes not to add a proxy, which would
+/// never exit.
 pub fn run_once_metadata(name: String, mut labels: BTreeMap<String, String>) -> ObjectMeta {
     let owned = |(key, value): (&str, &str)| (key.into(), value.into());
     labels.extend([("sidecar.istio.io/inject", "false"), ("kuma.io/sidecar-injection", "disabled")].map(owned));

@@ -1,4 +1,4 @@
-//! Sizes as Kubernetes writes them.
+//! Parses and prints Kubernetes quantities.
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -22,7 +22,7 @@ fn number(quantity: &Quantity) -> Option<f64> {
     (0.0..1e18).contains(&size).then_some(size)
 }
 
-/// Rounded up to whole mebibytes.
+/// Prints a size, rounded up to whole mebibytes.
 pub fn text(bytes: u64) -> String {
     match bytes % GIB {
         0 => format!("{}Gi", bytes / GIB),

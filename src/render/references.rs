@@ -1,4 +1,4 @@
-//! Finds every Secret and ConfigMap that a finished pod reads, and sums up their contents.
+//! Finds every Secret and ConfigMap that a rendered pod reads, and computes a checksum of their contents.
 
 use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, PodTemplateSpec, Volume};
 
@@ -14,11 +14,11 @@ pub struct Reference {
     /// None if the pod gets every key.
     pub keys: Option<Vec<String>>,
     pub optional: bool,
-    /// Where the user wrote it.
+    /// The spec field to name in messages.
     pub field: String,
 }
 
-/// Kind, name, keys and whether it is optional, as the pod gives them.
+/// The kind, name, keys and `optional` flag of a reference in a pod spec.
 type Use<'a> = (SourceKind, &'a str, Option<Vec<String>>, Option<bool>);
 
 pub fn of(pod: &PodSpec) -> Result<Vec<Reference>, Problem> {
@@ -26,8 +26,8 @@ pub fn of(pod: &PodSpec) -> Result<Vec<Reference>, Problem> {
     let containers = pod.containers.iter().chain(pod.init_containers.iter().flatten());
     let environments = containers.map(|each| (format!("environment of {:?}", each.name), in_environment(each)));
     let mut references = Vec::new();
-    for (place, uses) in volumes.chain(environments) {
-        let field = format!("spec.overlay.spec, {place}");
+    for (location, uses) in volumes.chain(environments) {
+        let field = format!("spec.overlay.spec, {location}");
         for (kind, name, keys, optional) in uses {
             let source = Source::new(kind, name, &field)?;
             references.push(Reference { source, keys, optional: optional == Some(true), field: field.clone() });
@@ -69,7 +69,7 @@ fn in_environment(container: &Container) -> Vec<Use<'_>> {
     uses
 }
 
-/// Fails if a pod couldn't start for want of one of these.
+/// Fails if a pod couldn't start because a required object or key is missing.
 pub fn check(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), Problem> {
     for Reference { source, keys, field, .. } in references.iter().filter(|each| !each.optional) {
         inputs.all(source, field)?;
@@ -78,15 +78,19 @@ pub fn check(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), 
     Ok(())
 }
 
-/// Checks the references, and marks the pods so that they roll when one changes.
-pub fn seal(pods: &mut PodTemplateSpec, references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), Problem> {
+/// Checks the references, and annotates the pod template so that the pods restart when a referenced object changes.
+pub fn add_checksum(
+    pods: &mut PodTemplateSpec,
+    references: &[Reference],
+    inputs: &Inputs<[u8; 32]>,
+) -> Result<(), Problem> {
     check(references, inputs)?;
     let annotations = pods.metadata.get_or_insert_default().annotations.get_or_insert_default();
     annotations.insert(super::pod::CHECKSUM_ANNOTATION.into(), checksum(references, inputs));
     Ok(())
 }
 
-/// Changes exactly when something that the pod reads changes.
+/// The checksum changes exactly when something that the pod reads changes.
 pub(super) fn checksum(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> String {
     let mut summary = String::new();
     for Reference { source, keys, .. } in references {

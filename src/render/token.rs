@@ -3,7 +3,7 @@
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::core::ObjectMeta;
 
-use super::control_plane::JOINERS;
+use super::control_plane::BOOTSTRAPPERS;
 use crate::{pki, util::hash::sha256};
 
 /// Hashes the CA's public key, so the hash stays the same when the certificate is renewed.
@@ -29,7 +29,7 @@ pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pk
         ("expiration", &expiration),
         ("usage-bootstrap-authentication", "true"),
         ("usage-bootstrap-signing", "true"),
-        ("auth-extra-groups", JOINERS.1),
+        ("auth-extra-groups", BOOTSTRAPPERS.1),
     ];
     let object = Secret {
         metadata: ObjectMeta { name: Some(format!("bootstrap-token-{id}")), ..Default::default() },

@@ -1,4 +1,4 @@
-//! The versions of Kubernetes and etcd that we know, and the rules for moving between those of etcd.
+//! The known versions of Kubernetes and etcd, and the rules for upgrading etcd.
 //!
 //! Every default follows from these tables. `scripts/versions.sh` reads their rows too, so each stays on one line.
 
@@ -7,10 +7,10 @@ use k8s_openapi::jiff::Timestamp;
 use super::images;
 use crate::api::version::Version;
 
-/// One minor version of Kubernetes. Its etcd, CoreDNS and pause are those that its kubeadm installs.
+/// One minor version of Kubernetes, with the versions of etcd, CoreDNS and pause that its kubeadm installs.
 pub struct KubernetesMinor {
     pub newest_patch: &'static str,
-    /// The newest patch of the minor that kubeadm installs.
+    /// The newest patch of the etcd minor version that kubeadm installs.
     pub etcd: &'static str,
     pub core_dns: &'static str,
     pub pause: &'static str,
@@ -50,7 +50,7 @@ const ETCD: [EtcdMinor; 3] = [
 
 pub const NEWEST_KUBERNETES: &KubernetesMinor = &KUBERNETES[KUBERNETES.len() - 1];
 
-/// The default where nothing tells which minor wrote the data. It must stay on this minor, as etcd can't skip one.
+/// The default if it is unknown which version wrote the data. It must stay on 3.5, because etcd can't skip a minor.
 pub const OLDEST_ETCD: &str = ETCD_3_5;
 
 fn parse(text: &str) -> Version {
@@ -69,7 +69,7 @@ pub fn end_of_life_warning(version: &Version, now: Timestamp) -> Option<String> 
     // Dates of this form sort as text.
     (is_known && now.strftime("%F").to_string().as_str() > end).then(|| {
         format!(
-            "Kubernetes {version} has had no security fixes since {end}. The newest version that we know is {newest}."
+            "Kubernetes {version} has had no security fixes since {end}. The newest version that the operator knows is {newest}."
         )
     })
 }
@@ -81,13 +81,13 @@ fn etcd(version: &Version) -> Option<&'static EtcdMinor> {
 /// Returns the etcd version of a new control plane. The version selects etcd's flags, so it must fit a custom image.
 pub fn default_etcd(kubernetes_version: &str, custom_image: Option<&str>) -> String {
     let Some(image) = custom_image else {
-        return Version::parse(kubernetes_version).map_or(NEWEST_KUBERNETES, |it| kubernetes(&it)).etcd.into();
+        return Version::parse(kubernetes_version).map_or(NEWEST_KUBERNETES, |parsed| kubernetes(&parsed)).etcd.into();
     };
     let row = images::version_of(image).and_then(|version| etcd(&version));
     row.map_or(OLDEST_ETCD, |row| row.default_patch).into()
 }
 
-/// Returns our default patch of this etcd's minor, or the version itself if it is newer.
+/// Returns the default patch of this etcd's minor version, or the version itself if it is newer.
 pub fn patched_etcd(version: &Version) -> Version {
     etcd(version).map(|row| parse(row.default_patch)).into_iter().fold(version.clone(), Ord::max)
 }
@@ -104,12 +104,12 @@ pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), Str
         0 => Ok(()),
         1 if is_upgradable => Ok(()),
         1 => Err(format!("the members run {running}. Upgrade them to {} before {wanted}", patched_etcd(running))),
-        ..0 => Err(format!("the members run {running}, and etcd can't go back to the minor of {wanted}")),
+        ..0 => Err(format!("the members run {running}, and etcd can't be downgraded to the minor version of {wanted}")),
         _ => Err(format!("the members run {running}, so {wanted} must be of the same minor or the next")),
     }
 }
 
-/// Checks that this etcd keeps its users apart. The error says what to do.
+/// Checks that this etcd version isolates its users from each other. The error says what to do.
 pub fn check_etcd_shareable(version: &Version) -> Result<(), String> {
     match etcd(version).filter(|row| *version < parse(row.oldest_shareable)) {
         Some(row) => Err(format!(
@@ -120,13 +120,14 @@ pub fn check_etcd_shareable(version: &Version) -> Result<(), String> {
     }
 }
 
-/// Checks that this etcd can start on a snapshot, which it can't if a later minor made that. The error says what to do.
+/// Checks that this etcd can start on a snapshot, which fails if a later minor version wrote it. The error says what to
+/// do.
 pub fn check_etcd_restore(snapshot: &Version, running: &Version) -> Result<(), String> {
     if snapshot.release <= running.release {
         return Ok(());
     }
     Err(format!(
-        "it was made with etcd {snapshot}, whose data {running} can't open. Set etcd's version to {}",
+        "the backup was made with etcd {snapshot}, whose data {running} can't open. Set etcd's version to {}",
         patched_etcd(snapshot)
     ))
 }

@@ -13,7 +13,7 @@ use crate::{
     pki::AltName,
     render::{
         control_plane::{ChildNames, Record, ServiceAddresses},
-        gateway::{self, Gateway, Title},
+        gateway::{self, Gateway, HostnameOwner},
     },
     util::files::config_map_files,
 };
@@ -29,7 +29,7 @@ impl ReconcileContext {
 
     /// Returns false if another control plane holds the hostname.
     pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
-        if let Title::ByForm(holder) = gateway::title(host, &gateway.domain) {
+        if let HostnameOwner::NamedInHostname(holder) = gateway::hostname_owner(host, &gateway.domain) {
             return Ok(holder == self.as_holder());
         }
         let name = gateway::claim_name(host);
@@ -75,7 +75,7 @@ impl ReconcileContext {
     }
 
     pub fn last_use<T: Summary>(&mut self, gateway: &Gateway, leases: &Cache<T>) -> Option<Arc<T>> {
-        let name = gateway::use_name(&self.as_holder());
+        let name = gateway::activity_lease_name(&self.as_holder());
         self.subscriptions.add(Topic::new(&leases.resource.kind, &gateway.namespace, &name));
         leases.get(&(gateway.namespace.clone(), name))
     }

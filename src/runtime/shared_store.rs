@@ -35,7 +35,7 @@ impl ReconcileContext {
         let Some(found) = self.read_in::<Etcd>(namespace, &ApiResource::erase::<Etcd>(&()), name).await? else {
             return Ok(None);
         };
-        let admits_namespace = names::is_among(&found.spec.shared_with, &self.owner.namespace);
+        let admits_namespace = names::matches_any(&found.spec.shared_with, &self.owner.namespace);
         if !admits_namespace && !found.status.as_ref().is_some_and(|status| status.details.is_shared) {
             return Ok(None);
         }

@@ -25,7 +25,7 @@ fn generation(team: &Team, name: &str) -> Value {
 }
 
 #[test]
-fn more_passes_and_a_restart_change_nothing() {
+fn more_reconciles_and_a_restart_change_nothing() {
     let (team, mut operator) = setup("settled");
     team.create("Secret/sa", "stringData: {tls.key: x}");
     // The overlay holds values that the server defaults or rewrites.
@@ -66,7 +66,7 @@ fn the_status_mirrors_the_deployment() {
 }
 
 #[test]
-fn what_leaves_the_spec_leaves_the_deployment() {
+fn a_field_removed_from_the_spec_is_removed_from_the_deployment() {
     let (team, _operator) = running_scheduler("swap", "extraArgs: [--old=1], overlay: {spec: {nodeSelector: {a: b}}}");
     team.patch(A, "spec: {extraArgs: [--new=1], overlay: null}");
     let deployment = team.roll_out(A)["spec"].to_string();
@@ -90,7 +90,7 @@ fn the_scale_subresource_serves_kubectl_and_autoscalers() {
     let (team, _operator) = running_scheduler("scale", "");
     team.kubectl("scale kubescheduler/a --replicas=0");
     assert_eq!(team.await_reason(A, "Ready"), "Scaled to zero");
-    // What a HorizontalPodAutoscaler does.
+    // A HorizontalPodAutoscaler scales in this way.
     let mut scale = team.get("KubeScheduler/a/scale");
     assert_eq!(scale["status"]["selector"], "matryoshka.onmetal.de/app=kubescheduler-a");
     scale["spec"]["replicas"] = 3.into();
@@ -115,7 +115,7 @@ fn drift_is_repaired() {
 }
 
 #[test]
-fn a_changed_source_rolls_each_user_once_and_nothing_else() {
+fn a_changed_source_restarts_each_consumer_once_and_nothing_else() {
     let (team, operator) = running_scheduler("sources", "");
     team.create("ConfigMap/map", "data: {a: one}");
     team.create(
@@ -161,7 +161,7 @@ fn a_missing_secret_or_key_is_a_condition_and_stops_nothing_that_runs() {
 }
 
 #[test]
-fn what_the_host_refuses_is_a_condition() {
+fn a_rejection_by_the_host_cluster_is_a_condition() {
     let (team, _operator) = running_scheduler("refused", "");
     team.patch(A, "spec: {overlay: {spec: {dnsPolicy: Nonsense}}}");
     assert_holds(&team.await_reason(A, "Rejected"), "dnsPolicy");
@@ -220,7 +220,7 @@ fn suspending_stops_changes_and_repair() {
 }
 
 #[test]
-fn deleting_takes_the_pods_along_and_an_orphan_is_adopted() {
+fn deletion_removes_the_pods_and_an_orphan_is_adopted() {
     let (team, _operator) = running_scheduler("delete", "");
     let pods = team.names("Pod");
     team.kubectl("delete kubescheduler/a --cascade=orphan");
@@ -240,8 +240,8 @@ fn a_mounted_scheduler_configuration_is_refused_until_it_names_a_kubeconfig() {
         additionalVolumes: [{name: v, configMap: {name: profile}}],
         schedulerContainer: {additionalVolumeMounts: [{name: v, mountPath: /etc/profile}]}}}";
     team.create(A, &scheduler(mounted));
-    let cure = "clientConnection: {kubeconfig: /srv/kubernetes/kubeconfig/kubeconfig}";
-    assert_holds(&team.await_reason(A, "InvalidSpec"), cure);
-    team.patch("ConfigMap/profile", &format!("data: {{config.yaml: '{cure}'}}"));
+    let advice = "clientConnection: {kubeconfig: /srv/kubernetes/kubeconfig/kubeconfig}";
+    assert_holds(&team.await_reason(A, "InvalidSpec"), advice);
+    team.patch("ConfigMap/profile", &format!("data: {{config.yaml: '{advice}'}}"));
     team.roll_out(A);
 }

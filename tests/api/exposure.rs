@@ -1,4 +1,4 @@
-//! Exposure by hostname: the claims, the real gateway, and the routes for others' proxies.
+//! Tests exposure by hostname: hostname claims, the real gateway, and routes for third-party proxies.
 
 use std::net::{SocketAddr, TcpStream};
 
@@ -15,7 +15,7 @@ use crate::{
 
 const WAITING: &str = "StorageUnavailable";
 
-/// The team is the gateway's home too.
+/// The gateway runs in the test's namespace too.
 fn with_gateway(namespace: &str, arguments: &[&str]) -> (Team, Operator, Process, SocketAddr) {
     let team = Team::new(namespace);
     Operator::install(&team, true);
@@ -29,7 +29,7 @@ fn shared(host: &str) -> String {
     format!("spec: {{version: 1.34.3, expose: {{type: SharedGateway, host: {host}}}}}")
 }
 
-/// A Service as the operator makes it, or as a tenant could forge it, with a server behind it.
+/// Creates a Service like the operator's, which a tenant could also forge, and starts a server behind it.
 fn service(team: &Team, name: &str, hosts: &str, port: u16) {
     let metadata = format!(
         "{{labels: {{matryoshka.onmetal.de/gateway: 'true'}}, annotations: {{matryoshka.onmetal.de/hosts: '{hosts}'}}}}"
@@ -45,7 +45,7 @@ fn holders(team: &Team) -> Vec<String> {
 }
 
 #[test]
-fn a_hostname_stays_with_its_first_holder_for_as_long_as_its_data() {
+fn a_hostname_stays_with_its_first_holder_until_the_data_is_deleted() {
     let (team, operator, _gateway, _) = with_gateway("gw-claims", &[]);
     team.create("ControlPlane/a", &shared("API.test"));
     team.await_reason("ControlPlane/a", WAITING);
@@ -71,7 +71,7 @@ fn a_hostname_stays_with_its_first_holder_for_as_long_as_its_data() {
 }
 
 #[test]
-fn a_service_gains_no_name_by_asking() {
+fn a_service_gets_no_hostname_that_it_does_not_own() {
     let (team, _operator, _gateway, address) = with_gateway("gw-routes", &[]);
     let leads_to = |name: &str| greet(address, &client_hello(name)).map(|(_, port)| port);
     service(&team, "a", "a.gw-routes.gw.test,b.gw-routes.gw.test,api.test,free.test", 7001);
@@ -86,7 +86,7 @@ fn a_service_gains_no_name_by_asking() {
 }
 
 #[test]
-fn a_tenant_at_its_limit_crowds_out_no_other_and_open_connections_outlast_the_listener() {
+fn a_tenant_at_its_limit_does_not_block_others_and_open_connections_outlast_the_listener() {
     let (team, _operator, mut gateway, address) =
         with_gateway("gw-limits", &["--connections-per-tenant=2", "--shutdown-delay=0s", "--drain-timeout=10m"]);
     let open = |name: &str| greet(address, &client_hello(&format!("{name}.gw-limits.gw.test"))).ok_or("refused");
@@ -128,7 +128,7 @@ fn a_route_follows_the_type_and_a_missing_proxy_changes_nothing() {
     assert_holds(&team.await_reason(A, "RouteRefused"), "install the Gateway API");
     assert_eq!(get("ingress"), ingress);
 
-    // In the older version alone.
+    // The CRD serves only the older API version.
     shell(
         "kubectl create -f - <<<'{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
            metadata: {name: tlsroutes.gateway.networking.k8s.io, annotations: {api-approved.kubernetes.io: unapproved}},

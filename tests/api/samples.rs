@@ -1,4 +1,5 @@
-//! Our examples for hosts, and other projects' own manifests. Those that name hosts are only tried with a dry run, so that none is dialled.
+//! Tests the examples for machines, and other projects' manifests. Manifests that name machines get only a dry run, so
+//! that the operator connects to none.
 
 use std::{fs, path::PathBuf};
 
@@ -9,7 +10,8 @@ use crate::{
     setup,
 };
 
-/// Returns the directory of another project's files. `tests/api.sh` runs the tests that have `upstream` in their names if it is given.
+/// Returns the directory of another project's files. `tests/api.sh` runs the tests with `upstream` in their names if
+/// `MATRYOSHKA_UPSTREAM` is set.
 pub fn upstream(project: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("MATRYOSHKA_UPSTREAM").expect("MATRYOSHKA_UPSTREAM is set")).join(project)
 }
@@ -43,7 +45,7 @@ fn every_upstream_cluster_and_machine_that_fits_its_own_schema_is_accepted() {
             Ok(stored) => {
                 assert_eq!(stored["spec"].as_object().unwrap().len(), document["spec"].as_object().unwrap().len())
             }
-            // Three are older than their project's schema.
+            // Three samples are older than their project's schema.
             Err(refusal) => {
                 assert!(document["kind"] == "Cluster" && document["spec"]["type"].is_string(), "{path:?}: {refusal}")
             }

@@ -79,11 +79,11 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
     }
     let name = "a".repeat(47);
     team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
-    // An API server that is ready brings the other two.
+    // Once the API server is ready, the controller manager and the scheduler start too.
     until(|| (team.start_pods(), team.list("Pod").len()), |(_, pods)| *pods == 4);
 }
 
-/// Whatever the server drops or rewrites, a GitOps tool would show as drift for ever.
+/// A GitOps tool would show anything that the server drops or rewrites as permanent drift.
 #[test]
 fn the_crds_are_stored_as_they_are_written() {
     let plain = "walk(if type == \"number\" then . + 0 else . end) | del(.conversion, .names.listKind)";
@@ -109,7 +109,7 @@ fn there_is_room_under_the_size_limits() {
     assert!(release.trim().parse::<usize>().unwrap() < 1024 * 1024 * 3 / 4, "{release}");
 }
 
-/// Where `ours` refuses, drops or defaults something that `theirs` doesn't.
+/// Collects the places where `ours` rejects, drops or defaults something that `theirs` doesn't.
 fn differences(ours: &Value, theirs: &Value, path: &str, found: &mut Vec<String>) {
     if ours.is_null() {
         return found.push(format!("{path}: missing"));

@@ -1,4 +1,4 @@
-//! The kinds are cluster-scoped, so one test has them to itself. Ignored tests run after the others.
+//! The kinds are cluster-scoped, so only one test at a time may use them. Ignored tests run after the others.
 
 use serde_json::{Value, json};
 
@@ -11,22 +11,22 @@ fn ready(status: &str) -> String {
     format!("status: {{conditions: [{{type: Ready, status: '{status}'}}]}}")
 }
 
-/// All that a unit could change.
-fn marks(team: &Team, node: &str) -> Value {
+/// Returns everything on a Node that a unit could change.
+fn attributes(team: &Team, node: &str) -> Value {
     let node = team.get(&format!("Node/{node}"));
     json!([node["metadata"]["labels"], node["metadata"]["annotations"], node["spec"]])
 }
 
 #[test]
 fn units_and_groups_mark_nodes_and_leave_no_trace() {
-    let _turn = crate::NODES.lock();
+    let _lock = crate::NODES.lock();
     let team = Team::new("sites");
     Operator::install(&team, false);
     let mut operator = Operator::run(&team, &["--controllers=sites"]).ready();
     let own = "metadata: {labels: {zone: west, tier: own}, annotations: {room: '1'}}";
     team.create("Node/one", &format!("{own}, spec: {{taints: [{{key: k, effect: NoExecute}}]}}, {}", ready("True")));
     team.create("Node/two", "metadata: {labels: {zone: east}}, spec: {unschedulable: true}");
-    let before = [marks(&team, "one"), marks(&team, "two")];
+    let before = [attributes(&team, "one"), attributes(&team, "two")];
 
     let set =
         "setnode: {labels: {tier: set}, annotations: {note: x}, taints: [{key: k, value: v, effect: NoSchedule}]}";
@@ -43,7 +43,7 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     for object in ["NodeUnit/u", "NodeGroup/sites", "NodeUnit/west", "NodeUnit/east"] {
         team.await_reason(object, "Ready");
     }
-    let (one, unit) = (marks(&team, "one"), team.get("NodeUnit/u"));
+    let (one, unit) = (attributes(&team, "one"), team.get("NodeUnit/u"));
     let member = "nodeunits.superedge.io";
     assert_eq!(one[0], json!({"zone": "west", "tier": "set", "u": member, "west": member, "sites": "west"}));
     assert!(one[1]["note"] == "x" && one[2]["unschedulable"] == true);
@@ -67,7 +67,7 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
 
     team.patch("Node/two", "metadata: {labels: {zone: west, tier: null}}");
     team.await_gone("NodeUnit/east");
-    assert_eq!([&marks(&team, "two")[0]["sites"], &marks(&team, "two")[0]["tier"]], ["west", "set"]);
+    assert_eq!([&attributes(&team, "two")[0]["sites"], &attributes(&team, "two")[0]["tier"]], ["west", "set"]);
     team.patch("Node/two", "metadata: {labels: {zone: east}}");
     team.create("NodeUnit/v", "spec: {nodes: [one], setnode: {labels: {tier: other}}}");
     assert_holds(&team.await_reason("NodeUnit/v", "Conflict"), "differ on its label tier");
@@ -90,7 +90,7 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     drop(operator);
     team.kubectl("delete nodegroups,nodeunits --all");
     let _operator = Operator::run(&team, &["--controllers=sites"]).ready();
-    until(|| [marks(&team, "one"), marks(&team, "two")], |now| *now == before);
+    until(|| [attributes(&team, "one"), attributes(&team, "two")], |now| *now == before);
 
     team.kubectl("create -f examples/sites.yaml");
     team.await_reason("NodeGroup/site", "Ready");

@@ -26,7 +26,7 @@ component_kind! {
         pub authentication: Authentication,
         /// How service-account tokens are signed and checked.
         pub service_account: ServiceAccountTokens,
-        /// The serving certificate. Without it, each pod makes up a self-signed one.
+        /// The serving certificate. Without it, each pod generates a self-signed one.
         pub secure_serving: Option<SecureServing>,
         /// The port to listen on, which the container names `https`. Default: 443.
         #[schemars(range(min = 1, max = 65535))]
@@ -41,7 +41,7 @@ component_kind! {
         /// Admit privileged pods, which most network plugins and kube-proxy need.
         #[serde(default, skip_serializing_if = "is_false")]
         pub allow_privileged: bool,
-        /// Admission plugins to enable beside the version's own defaults.
+        /// Admission plugins to enable in addition to the version's defaults.
         #[serde(default = "default_admission_plugins")]
         pub admission_plugins: Vec<String>,
         /// API groups and versions to turn on or off.
@@ -55,7 +55,8 @@ component_kind! {
         pub encryption: Option<Encryption>,
         /// The audit log.
         pub audit: Option<Audit>,
-        /// A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`, with `ca.crt` and the name `kubernetes`.
+        /// A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`,
+        /// with `ca.crt` and the name `kubernetes`.
         pub sidecar: Option<Sidecar>,
         /// Changes to the Deployment and its pods.
         pub overlay: Option<Overlay<ApiServerPodOverlay>>,
@@ -96,7 +97,8 @@ pub struct Authentication {
     pub token_secret: Option<SecretSelector>,
     /// The CAs whose client certificates are accepted. Default key: `ca.crt`.
     pub client_certificate_secret: Option<SecretSelector>,
-    /// The fields of an AuthenticationConfiguration: `jwt` from 1.30, and from 1.32 `anonymous.conditions`, to which we add the health paths.
+    /// The fields of an AuthenticationConfiguration: `jwt` from 1.30, and `anonymous.conditions` from 1.32. The
+    /// operator adds the health paths to the latter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::any_object")]
     pub configuration: Option<Map<String, Value>>,
@@ -107,7 +109,7 @@ pub struct Authentication {
 pub struct ServiceAccountTokens {
     /// The `iss` claim of the tokens.
     pub issuer: String,
-    /// More that are accepted.
+    /// Other issuers whose tokens are accepted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), inner(length(min = 1, max = 512)))]
     pub accepted_issuers: Vec<String>,
@@ -158,7 +160,8 @@ pub struct Audit {
     /// The fields of an audit Policy, such as `rules` and `omitStages`.
     #[schemars(schema_with = "schema::any_object")]
     pub policy: Map<String, Value>,
-    /// A kubeconfig for a webhook that receives the events. Without it they go to the pod's log. Default key: `kubeconfig`.
+    /// A kubeconfig for a webhook that receives the events. Without it they go to the pod's log. Default key:
+    /// `kubeconfig`.
     pub webhook_kubeconfig_secret: Option<SecretSelector>,
 }
 
@@ -167,7 +170,7 @@ pub struct Sidecar {
     /// Reach nodes, pods and Services through the agents' tunnels.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,
-    /// Requests and limits. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi.
+    /// Requests and limits. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has limits.
     #[schemars(transform = schema::embedded)]
     pub resources: Option<ResourceRequirements>,
 }

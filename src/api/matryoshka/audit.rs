@@ -7,7 +7,7 @@ use super::{SecretReference, SecretSelector};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct AuditLog {
-    /// What to record. Default: the metadata of every request, but for health checks and Leases.
+    /// What to record. Default: the metadata of every request, except health checks and Leases.
     pub policy: Option<AuditPolicy>,
     /// Where to post the events, in batches. Without it they go to the API server's standard output.
     pub webhook: Option<AuditWebhook>,
@@ -16,7 +16,7 @@ pub struct AuditLog {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditPolicy {
-    /// The first that matches a request decides, and a request that none matches isn't recorded.
+    /// The first rule that matches a request applies. A request that matches no rule isn't recorded.
     #[schemars(length(min = 1))]
     pub rules: Vec<AuditRule>,
     #[serde(flatten)]
@@ -26,7 +26,7 @@ pub struct AuditPolicy {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditOmissions {
-    /// Stages that give no event.
+    /// Stages that produce no event.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub omit_stages: Vec<AuditStage>,
     /// Leave `managedFields` out of the bodies.
@@ -36,7 +36,7 @@ pub struct AuditOmissions {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditRule {
-    /// Above `Metadata`, the events hold bodies, those of Secrets too.
+    /// Above `Metadata`, events include bodies, even those of Secrets.
     pub level: AuditLevel,
     /// Default: all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -50,10 +50,10 @@ pub struct AuditRule {
     /// Default: all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resources: Vec<AuditResources>,
-    /// An empty name stands for what has no namespace. Default: all.
+    /// An empty name matches cluster-scoped resources. Default: all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub namespaces: Vec<String>,
-    /// In place of `resources` and `namespaces`: paths, which may end in `*`.
+    /// URL paths, which may end in `*`. Excludes `resources` and `namespaces`.
     #[serde(default, rename = "nonResourceURLs", skip_serializing_if = "Vec::is_empty")]
     pub non_resource_urls: Vec<String>,
     #[serde(flatten)]
@@ -63,13 +63,13 @@ pub struct AuditRule {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditResources {
-    /// The API group, or from 1.36 `*` for all. Default: the core one.
+    /// The API group, or from 1.36 `*` for all. Default: the core group.
     #[serde(default)]
     pub group: String,
     /// Plurals, as in `pods` or `pods/log`. Default: all of the group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resources: Vec<String>,
-    /// It needs `resources`. Default: all.
+    /// Requires `resources`. Default: all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resource_names: Vec<String>,
 }
@@ -96,10 +96,10 @@ pub struct AuditWebhook {
     /// An `http` or `https` URL. The Secrets below need `https`.
     #[schemars(pattern("^https?://"))]
     pub url: String,
-    /// The receiver's CA. Default key: `ca.crt`. Default: those of the API server's image.
+    /// The receiver's CA. Default key: `ca.crt`. Default: the CAs in the API server's image.
     pub certificate_authority_secret: Option<SecretSelector>,
     /// A bearer token to send. Default key: `token`.
     pub token_secret: Option<SecretSelector>,
-    /// A client certificate to show, as `tls.crt` and `tls.key`.
+    /// A client certificate to present, as `tls.crt` and `tls.key`.
     pub client_certificate_secret: Option<SecretReference>,
 }

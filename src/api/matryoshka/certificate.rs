@@ -37,12 +37,12 @@ use crate::api::status::Status;
     "message": "must differ from secretName; leave it out for a self-signed certificate",
 }]))]
 pub struct KubeCertificateSpec {
-    /// The Secret to write. One that something else made is never touched.
+    /// The Secret to write. An existing Secret that something else created is never changed.
     #[schemars(length(min = 1, max = 253))]
     pub secret_name: String,
     /// Any Secret with a CA's `tls.crt` and `tls.key`. Without it the certificate is self-signed.
     pub issuer_secret: Option<SecretReference>,
-    /// Make a CA. A CA or a self-signed certificate keeps its key for good, and its Secret outlives this resource.
+    /// Create a CA. A CA or a self-signed certificate never changes its key, and its Secret outlives this resource.
     #[serde(default, rename = "isCA", skip_serializing_if = "is_false")]
     pub is_ca: bool,
     /// The subject's CN, which Kubernetes takes as the user's name. Default: the resource's name.
@@ -56,16 +56,16 @@ pub struct KubeCertificateSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(min = 1, max = 253)))]
     pub sans: Vec<String>,
-    /// Which ends of a TLS connection may use it. Default: both. Doesn't apply to a CA.
+    /// Whether servers, clients or both may use the certificate. Default: both. Doesn't apply to a CA.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2))]
     pub usages: Vec<Usage>,
     /// The type of key. Default: `ECDSA-P256`.
     pub key_algorithm: Option<KeyAlgorithm>,
-    /// The lifetime, from `10s` to `876000h`. It never outlives its issuer. Default: `8760h`, or `87600h` for a CA.
+    /// The lifetime, from `10s` to `876000h`, capped at the issuer's expiry. Default: `8760h`, or `87600h` for a CA.
     #[schemars(transform = go_duration)]
     pub duration: Option<String>,
-    /// How long before its end it is renewed. Default: a third of `duration`.
+    /// How long before expiry the certificate is renewed. Default: a third of `duration`.
     #[schemars(transform = go_duration)]
     pub renew_before: Option<String>,
     /// Leaves the Secret as it is and stops all changes, renewal included.
@@ -114,6 +114,6 @@ pub struct IssuedCertificate {
     pub secret_name: Option<String>,
     /// When the certificate expires.
     pub not_after: Option<Time>,
-    /// When it will be renewed. Absent while it ends with its issuer, as renewing would gain nothing.
+    /// When the certificate will be renewed. Absent if it expires with its issuer, because renewing would gain nothing.
     pub renew_at: Option<Time>,
 }

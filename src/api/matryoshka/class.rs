@@ -1,4 +1,5 @@
-//! ControlPlaneClass, and what a ControlPlane has taken from it. A class holds part of a spec, so it is a schema with no type.
+//! ControlPlaneClass, and the settings that a ControlPlane has taken from its class. A class holds a partial spec, so
+//! its CRD is derived from the ControlPlane's schema.
 
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -14,7 +15,7 @@ use crate::api::{GROUP, schema};
 pub const CLASS_KIND: &str = "ControlPlaneClass";
 pub const CLASS_PLURAL: &str = "controlplaneclasses";
 
-/// Each control plane has its own.
+/// The fields that a class can't set, because they differ for each control plane.
 const NOT_SHARED: [&str; 9] = [
     "version",
     "replicas",
@@ -26,7 +27,7 @@ const NOT_SHARED: [&str; 9] = [
     "serviceAccountIssuers",
     "suspend",
 ];
-/// These too, but a class may forbid them.
+/// The fields that a class can't set but can lock, which forbids them.
 const ONLY_LOCKED: [&str; 6] = [
     "pki.caSecret",
     "etcd.external",
@@ -36,7 +37,8 @@ const ONLY_LOCKED: [&str; 6] = [
     "expose.dropHosts",
 ];
 
-/// Half of a class's and half of a tenant's would be neither's, so these are taken and locked whole.
+/// The fields that are inherited and locked as a whole, because a mix of a class's and a tenant's values would be
+/// invalid.
 pub const INDIVISIBLE: [&str; 8] = [
     "addons.imagePullSecret",
     "audit.webhook",
@@ -101,21 +103,21 @@ pub struct RollingTurn {
     pub was_sound: bool,
 }
 
-/// Takes out a field, by a path with dots.
+/// Removes the field at a dotted path from a schema.
 fn remove_field(schema: &mut Value, path: &str) {
     let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
-    let pointer: String = parents.split_terminator('.').map(|each| format!("/properties/{each}")).collect();
+    let pointer: String = parents.split_terminator('.').map(|parent| format!("/properties/{parent}")).collect();
     schema.pointer_mut(&format!("{pointer}/properties")).and_then(Value::as_object_mut).map(|all| all.remove(name));
 }
 
-/// The rules between fields hold for a whole spec, and the operator checks them there.
+/// Removes the rules that relate fields. They only hold for a complete spec, which the operator validates.
 fn drop_rules(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut().filter(|schema| schema.contains_key("properties")) else { return };
     schema.remove("x-kubernetes-validations");
     schema["properties"].as_object_mut().into_iter().flat_map(Map::values_mut).for_each(drop_rules);
 }
 
-/// Down to the fields that have a Kubernetes type, which carry no description beneath them.
+/// Returns the paths that a class can lock. They end at Kubernetes' own types, whose fields have no description.
 fn lockable(schema: &Value, prefix: &str) -> Vec<String> {
     let fields = schema["properties"].as_object().into_iter().flatten();
     let paths = fields.filter(|(_, field)| field["description"].is_string()).flat_map(|(name, field)| {
@@ -136,7 +138,7 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
     drop_rules(&mut defaults);
     defaults["properties"]["etcd"]["properties"]["managed"]["x-kubernetes-validations"] = json!([{
         "rule": "has(self.version) || !has(self.image)",
-        "message": "give version with image, so that no running etcd is given another minor",
+        "message": "give version with image, so that a running etcd doesn't change its minor version",
     }]);
     defaults["description"] = format!(
         "A ControlPlane's spec, without `{}`. Maps and flags merge with the tenant's, whose other values win.",
@@ -148,11 +150,11 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
     let spec = json!({"type": "object", "default": {}, "properties": {
         "default": {
             "type": "boolean",
-            "description": "It is for ControlPlanes with no `className`. Of several, one that lists `namespaces` wins, and then the first by name.",
+            "description": "Applies the class to ControlPlanes with no `className`. Among several defaults, one that lists `namespaces` wins, and then the first by name.",
         },
         "namespaces": {
             "type": "array",
-            "description": "The namespaces that may use it. A `*` at the end matches any rest. Default: all.",
+            "description": "The namespaces that may use the class. A trailing `*` is a wildcard. Default: all.",
             "minItems": 1,
             "maxItems": 1000,
             "items": {"type": "string", "maxLength": 63, "pattern": "^[-a-z0-9]*[a-z0-9*]$"},
@@ -165,7 +167,7 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
             "items": {"type": "string", "enum": paths},
         },
     }});
-    let description = "The platform's settings for many ControlPlanes. An edit reaches them a few at a time.";
+    let description = "The platform's settings for many ControlPlanes. A change rolls out to a few of them at a time.";
     let column = |name: &str, type_: &str, path: &str| json!({"name": name, "type": type_, "jsonPath": path});
     let crd = json!({
         "metadata": {"name": format!("{CLASS_PLURAL}.{GROUP}")},

@@ -33,11 +33,11 @@ pub struct ComponentSpec {
     /// Feature gates to turn on or off.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub feature_gates: BTreeMap<String, bool>,
-    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+    /// Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps are merged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), transform = flag_items)]
     pub extra_args: Vec<String>,
-    /// Names of our flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces ours.
+    /// Names of default flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces the default list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 128)))]
     pub remove_args: Vec<String>,

@@ -1,4 +1,4 @@
-//! ControlPlaneTemplate. Only Cluster API reads it, so it is a schema with no type.
+//! ControlPlaneTemplate. Only Cluster API reads this kind, so it has a CRD but no Rust type.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::ControlPlane;
 use crate::api::{GROUP, schema};
 
-/// The schema of a ControlPlane's spec, with no field required.
+/// Returns the schema of a ControlPlane's spec, with no field required.
 pub(super) fn partial_spec() -> Value {
     let mut spec = json!(ControlPlane::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
     spec.as_object_mut().map(|all| all.remove("required"));
@@ -25,11 +25,11 @@ pub fn control_plane_template_crd() -> CustomResourceDefinition {
     let mut spec = spec.try_into().unwrap_or_default();
     schema::embedded(&mut spec);
     let map = json!({"type": "object", "additionalProperties": {"type": "string"}});
-    let metadata = json!({"type": "object", "description": "Its `labels` and `annotations`.", "properties": {"labels": map, "annotations": map}});
-    let template = json!({"type": "object", "description": "What each ControlPlane starts from.", "required": ["spec"], "properties": {"metadata": metadata, "spec": spec}});
+    let metadata = json!({"type": "object", "description": "The ControlPlane's `labels` and `annotations`.", "properties": {"labels": map, "annotations": map}});
+    let template = json!({"type": "object", "description": "The metadata and spec of each new ControlPlane.", "required": ["spec"], "properties": {"metadata": metadata, "spec": spec}});
     let schema = json!({
         "type": "object",
-        "description": "What a ClusterClass of Cluster API makes its ControlPlanes from.",
+        "description": "The template from which a Cluster API ClusterClass creates ControlPlanes.",
         "required": ["spec"],
         "properties": {"spec": {"type": "object", "required": ["template"], "properties": {"template": template}}},
     });

@@ -23,7 +23,7 @@ component_kind! {
         pub service_account_controller: Option<ServiceAccountController>,
         /// Settings of the controller that signs CertificateSigningRequests.
         pub csr_signing_controller: Option<CsrSigningController>,
-        /// The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+        /// The certificate of the metrics endpoint. Without it, each pod generates a self-signed one.
         pub secure_serving: Option<SecureServing>,
         /// How callers of the metrics endpoint are authenticated.
         pub authentication: Option<DelegatedAuthentication>,
@@ -93,7 +93,7 @@ pub struct SigningSecret {
     /// A Secret in the same namespace.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
-    /// The key that holds the CA's certificate, and no other. Default: `ca.crt`.
+    /// The key that holds only the CA's certificate. Default: `ca.crt`.
     #[schemars(length(min = 1, max = 253))]
     pub certificate_key: Option<String>,
 }

@@ -42,13 +42,14 @@ pub struct EtcdSpec {
     /// Requests and limits of the pods that back up and restore. Default: those of a member.
     #[schemars(transform = schema::embedded)]
     pub job_resources: Option<ResourceRequirements>,
-    /// The certificates. Without `caSecret`, the CA is made as the Secret `<name>-ca`.
+    /// The certificates. Without `caSecret`, the operator creates the CA as the Secret `<name>-ca`.
     pub pki: Option<Pki>,
-    /// What deleting this resource does to the volumes and the CA that it made. Default: `Retain`.
+    /// What happens to the volumes and the generated CA when this resource is deleted. Default: `Retain`.
     pub deletion_policy: Option<DeletionPolicy>,
-    /// Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
+    /// Stops all members and recreates the cluster from one member's data or a backup. The other volumes are deleted.
     pub rebuild: Option<Rebuild>,
-    /// The namespaces whose ControlPlanes may keep their data here, each by name or as a start and `*`. It turns on etcd's users for good.
+    /// The namespaces whose ControlPlanes may store their data here. A trailing `*` is a wildcard. Setting this turns
+    /// on etcd's authentication permanently.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000), inner(length(min = 1, max = 63), regex(pattern = r"^([a-z0-9][-a-z0-9]*)?\*?$")))]
     pub shared_with: Vec<String>,
@@ -63,8 +64,8 @@ pub struct EtcdSpec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdSettings {
-    /// The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: our
-    /// newest patch of the minor that a ControlPlane was created with, and of 3.5 for an Etcd.
+    /// The etcd version, from 3.5. Upgrade one minor version at a time; a minor downgrade is refused. Default: the
+    /// newest known patch of the minor that a ControlPlane was created with, or of 3.5 for an Etcd.
     #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')",
         "message": "must be a full etcd version, such as 3.7.5",
@@ -92,10 +93,10 @@ pub struct Storage {
     /// At least `1Gi`. Raising it grows the volumes. etcd's quota is a quarter of it, up to `8Gi`. Default: `8Gi`.
     #[schemars(transform = schema::embedded)]
     pub size: Option<Quantity>,
-    /// The class of volumes made from now on. Default: the host's default.
+    /// The StorageClass of new volumes. Default: the host cluster's default.
     #[schemars(length(max = 253))]
     pub storage_class_name: Option<String>,
-    /// Use no volume: a member's data goes with its pod. It can't change once there is data.
+    /// Use no volume, so a member's data is lost with its pod. Can't change once there is data.
     #[serde(default, skip_serializing_if = "is_false")]
     pub ephemeral: bool,
 }
@@ -114,12 +115,12 @@ pub struct EtcdPodOverlay {
 pub struct Pki {
     /// Your own CA, as `tls.crt` and `tls.key`. It is only read, and can't be swapped for another later.
     pub ca_secret: Option<SecretReference>,
-    /// The type of new keys. A root keeps the key that it has. Default: `ECDSA-P256`.
+    /// The type of new keys. Existing root keys don't change. Default: `ECDSA-P256`.
     pub key_algorithm: Option<KeyAlgorithm>,
-    /// The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`.
+    /// The lifetime of leaf certificates, which are renewed after two thirds of it. At least `5m`. Default: `8760h`.
     #[schemars(transform = go_duration)]
     pub leaf_duration: Option<String>,
-    /// The lifetime of the CAs that we make, which are renewed with the same key. Default: `87600h`.
+    /// The lifetime of generated CAs, which are renewed with the same key. Default: `87600h`.
     #[schemars(transform = go_duration)]
     pub ca_duration: Option<String>,
 }
@@ -132,7 +133,7 @@ pub enum DeletionPolicy {
     Delete,
 }
 
-/// A condition of an Etcd, which its ControlPlane repeats.
+/// The type of an Etcd condition that its ControlPlane copies.
 pub const MEMBERS_SHARE_NODE: &str = "MembersShareNode";
 
 pub type EtcdStatus = Status<EtcdState>;
@@ -151,13 +152,13 @@ pub struct EtcdState {
     pub members: Vec<EtcdMember>,
     /// Voting members that are healthy.
     pub ready_replicas: Option<i32>,
-    /// The name of the member that leads.
+    /// The name of the leader.
     pub leader: Option<String>,
-    /// The largest member's database, rounded up to 8 MiB so that an idle status stays still.
+    /// The size of the largest member's database, rounded up to 8 MiB so that the status changes rarely.
     pub database_size: Option<String>,
     /// The size at which etcd refuses writes.
     pub quota: Option<String>,
-    /// etcd's users are on, so it can take tenants.
+    /// Whether etcd's authentication is on, so that tenants can share it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_shared: bool,
     /// How the last `rebuild` ended.
@@ -166,13 +167,13 @@ pub struct EtcdState {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EtcdMember {
-    /// Also the name of its pod.
+    /// The name of the member and of its pod.
     pub name: String,
-    /// As etcdctl prints it.
+    /// The member ID, as etcdctl prints it.
     pub id: String,
-    /// It is catching up, and doesn't vote yet.
+    /// Whether the member is still catching up, and doesn't vote yet.
     #[serde(default, skip_serializing_if = "is_false")]
     pub learner: bool,
-    /// It answers, has a leader and keeps up.
+    /// Whether the member responds, has a leader and is up to date.
     pub healthy: bool,
 }

@@ -10,30 +10,33 @@ use serde::{Deserialize, Serialize};
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "!has(self.type) || self.type != 'NodePort' || has(self.host)",
     "fieldPath": ".host",
-    "message": "is required for NodePort: give the name or address by which clients reach the host's nodes",
+    "message": "is required for NodePort: give the name or address by which clients reach the host cluster's nodes",
 }, {
     "rule": "!has(self.type) || !(self.type in ['Ingress', 'TLSRoute']) || has(self.host)",
     "fieldPath": ".host",
     "message": "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy",
 }]))]
 pub struct Expose {
-    /// A type of Service, or one of three ways to be routed by hostname. Default: `ClusterIP`.
+    /// A Service type, or one of three ways to route by hostname. Default: `ClusterIP`.
     #[serde(rename = "type")]
     pub type_: Option<ExposeType>,
-    /// The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`.
+    /// The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the
+    /// load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`.
     #[schemars(length(min = 1, max = 253))]
     pub host: Option<String>,
-    /// The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or else 6443.
+    /// The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or
+    /// else 6443.
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<i32>,
-    /// The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the load balancer's or the Service's.
+    /// The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the
+    /// load balancer's or the Service's.
     #[schemars(length(max = 45))]
     pub advertise_address: Option<String>,
     /// More DNS names and IP addresses for the serving certificate.
     #[serde(default, rename = "extraSANs", skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
     pub extra_sans: Vec<String>,
-    /// Earlier hosts to take out of the serving certificate and the routes. `status.formerHosts` lists those that are kept.
+    /// Former hostnames to remove from the serving certificate and the routes. `status.formerHosts` lists them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 200), inner(length(min = 1, max = 253)))]
     pub drop_hosts: Vec<String>,
@@ -41,10 +44,10 @@ pub struct Expose {
     pub annotations: Option<BTreeMap<String, String>>,
     /// Labels for the Service, and for the Ingress or the TLSRoute.
     pub labels: Option<BTreeMap<String, String>>,
-    /// The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free.
+    /// The Service's node port. Default: any. A recreated control plane gets its old port if that is free.
     #[schemars(range(min = 1, max = 65535))]
     pub node_port: Option<i32>,
-    /// The address to ask the load balancer for, where its provider reads the Service's field of this name.
+    /// The address to request for the load balancer, if its provider supports `loadBalancerIP`.
     #[serde(rename = "loadBalancerIP")]
     #[schemars(length(max = 45))]
     pub load_balancer_ip: Option<String>,
@@ -55,17 +58,18 @@ pub struct Expose {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 49)))]
     pub source_ranges: Vec<String>,
-    /// The Service's families, the primary first, which can't change. Default: all that the host has.
+    /// The Service's IP families, the primary first, which can't change. Default: all of the host cluster's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2))]
     pub ip_families: Vec<IpFamily>,
-    /// Another control plane's Service. Once the API answers, its first port leads here, and it loses its owners. It is never deleted.
+    /// Another control plane's Service to take over. Once the API responds, the Service's first port points here and
+    /// its owner references are removed. It is never deleted.
     #[schemars(length(min = 1, max = 63))]
     pub adopt_service: Option<String>,
-    /// The class of the Ingress. Its controller must pass TLS through. Default: the host's default.
+    /// The IngressClass. Its controller must support TLS passthrough. Default: the host cluster's default.
     #[schemars(length(min = 1, max = 253))]
     pub ingress_class_name: Option<String>,
-    /// The Gateways of the TLSRoute, which needs one. Each must have a listener in the mode `Passthrough`.
+    /// The Gateways of the TLSRoute, at least one. Each needs a listener in `Passthrough` mode.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub parent_refs: Vec<ParentReference>,
@@ -102,22 +106,23 @@ pub struct ParentReference {
     /// The Gateway's name.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
-    /// Default: the ControlPlane's.
+    /// Default: the ControlPlane's namespace.
     #[schemars(length(min = 1, max = 63))]
     pub namespace: Option<String>,
-    /// The name of one of its listeners.
+    /// The name of one of the Gateway's listeners.
     #[schemars(length(min = 1, max = 253))]
     pub section_name: Option<String>,
-    /// The port of its listeners.
+    /// The port of the Gateway's listeners.
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Tunnel {
-    /// When false, the API server dials nodes, pods and Services from the host. Default: true.
+    /// When false, the API server connects to nodes, pods and Services directly. Default: true.
     pub enabled: Option<bool>,
-    /// The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if that is set.
+    /// The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if
+    /// that is set.
     #[serde(rename = "agentImage")]
     #[schemars(length(min = 1, max = 512))]
     pub agent_image: Option<String>,

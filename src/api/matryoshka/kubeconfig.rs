@@ -10,7 +10,7 @@ use super::{SecretSelector, is_false};
 use crate::api::status::Status;
 
 /// The kubeconfig file to write.
-#[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "matryoshka.onmetal.de",
     version = "v1alpha1",
@@ -32,7 +32,7 @@ use crate::api::status::Status;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct KubeconfigSpec {
-    /// The Secret to write. One that something else made is never touched.
+    /// The Secret to write. An existing Secret that something else created is never changed.
     pub secret_name: String,
     /// The Secret's type, which Kubernetes doesn't let change. Default: `Opaque`.
     #[schemars(length(min = 1, max = 253))]
@@ -63,11 +63,11 @@ pub struct KubeconfigSpec {
 pub struct NamedCluster {
     /// What contexts call this cluster.
     pub name: String,
-    /// How to reach it.
+    /// How to reach the cluster.
     pub cluster: Cluster,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Cluster {
     /// The API server's URL. An IPv6 address goes in brackets.
@@ -95,7 +95,7 @@ pub struct NamedUser {
     pub user: User,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct User {
     /// The client certificate. Default key: `tls.crt`.
@@ -125,7 +125,7 @@ pub struct User {
 pub struct NamedContext {
     /// The context's name.
     pub name: String,
-    /// What it pairs.
+    /// The context's cluster, user and namespace.
     pub context: Context,
 }
 

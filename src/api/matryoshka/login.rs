@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Logins {
     /// One OpenID Connect provider, in short form.
     pub oidc: Option<Oidc>,
-    /// More providers, as `jwt` of Kubernetes' AuthenticationConfiguration has them.
+    /// More providers, in the format of `jwt` in Kubernetes' AuthenticationConfiguration.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 63))]
     pub jwt: Vec<JwtAuthenticator>,
@@ -26,15 +26,15 @@ pub struct Oidc {
     #[serde(rename = "clientID")]
     #[schemars(length(min = 1))]
     pub client_id: String,
-    /// The provider's CAs, as PEM. Default: those of the API server's image.
+    /// The provider's CAs, as PEM. Default: the CAs in the API server's image.
     pub certificate_authority: Option<String>,
     /// Default: `sub`.
     pub username_claim: Option<String>,
-    /// Keeps the provider's users apart from the cluster's own. It may be empty. Default: `oidc:`.
+    /// Separates the provider's users from the cluster's own. May be empty. Default: `oidc:`.
     pub username_prefix: Option<String>,
     /// Default: `groups`.
     pub groups_claim: Option<String>,
-    /// It may be empty, which lets the provider grant `system:masters`. Default: `oidc:`.
+    /// May be empty, which lets the provider grant `system:masters`. Default: `oidc:`.
     pub groups_prefix: Option<String>,
     /// Claims that a token must have, with these values.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -44,7 +44,7 @@ pub struct Oidc {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JwtAuthenticator {
-    /// Whose tokens it takes.
+    /// The provider whose tokens are accepted.
     pub issuer: JwtIssuer,
     /// What a token must satisfy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -56,7 +56,7 @@ pub struct JwtAuthenticator {
     pub user_validation_rules: Vec<UserRule>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JwtIssuer {
     /// An `https` URL, exactly as the tokens have it in `iss`.
@@ -65,13 +65,13 @@ pub struct JwtIssuer {
     /// Where the discovery document is. Default: `/.well-known/openid-configuration` under `url`.
     #[serde(rename = "discoveryURL")]
     pub discovery_url: Option<String>,
-    /// The provider's CAs, as PEM. Default: those of the API server's image.
+    /// The provider's CAs, as PEM. Default: the CAs in the API server's image.
     pub certificate_authority: Option<String>,
     /// A token must have one of these.
     pub audiences: Vec<String>,
-    /// Several audiences imply it.
+    /// Always `MatchAny`, even if unset.
     pub audience_match_policy: Option<AudienceMatch>,
-    /// From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which dials it from the host.
+    /// From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which connects directly.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress_selector_type: Option<EgressSelectorType>,
 }
@@ -88,16 +88,16 @@ pub enum AudienceMatch {
     MatchAny,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimRule {
     /// A claim that must have `requiredValue`.
     pub claim: Option<String>,
-    /// With `claim`.
+    /// The value that `claim` must have.
     pub required_value: Option<String>,
-    /// In place of `claim`, CEL over `claims` that must be true.
+    /// Instead of `claim`, a CEL expression over `claims` that must be true.
     pub expression: Option<String>,
-    /// With `expression`: what the API server logs if it is false.
+    /// What the API server logs if `expression` is false.
     pub message: Option<String>,
 }
 
@@ -118,7 +118,7 @@ pub struct ClaimMappings {
 pub struct Mapping {
     /// The claim to take.
     pub claim: Option<String>,
-    /// In place of `claim`, CEL over `claims`.
+    /// Instead of `claim`, a CEL expression over `claims`.
     pub expression: Option<String>,
 }
 
@@ -143,6 +143,6 @@ pub struct ExtraMapping {
 pub struct UserRule {
     /// CEL over `user` that must be true.
     pub expression: String,
-    /// What the API server logs if it is false.
+    /// What the API server logs if `expression` is false.
     pub message: Option<String>,
 }

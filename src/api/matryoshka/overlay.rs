@@ -1,4 +1,4 @@
-//! Users' changes to the pods that we render.
+//! Users' changes to the pods that the operator renders.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::api::schema;
 pub struct Overlay<Spec> {
     /// Metadata for the workload and its pods.
     pub metadata: Option<OverlayMetadata>,
-    /// A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+    /// A field that starts with `additional` appends. Any other replaces the default, even if empty.
     pub spec: Option<Spec>,
 }
 
@@ -34,11 +34,12 @@ pub struct OverlayMetadata {
     pub namespace: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = schema::embedded_fields)]
 pub struct PodOverlay {
-    /// More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+    /// More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim
+    /// doesn't apply.
     pub additional_volumes: Option<Vec<Volume>>,
     /// More init containers.
     pub additional_init_containers: Option<Vec<Container>>,
@@ -70,7 +71,7 @@ pub struct PodOverlay {
     pub host_ipc: Option<bool>,
     /// Let the containers see each other's processes.
     pub share_process_namespace: Option<bool>,
-    /// Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile.
+    /// Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile.
     pub security_context: Option<PodSecurityContext>,
     /// The pod's hostname.
     pub hostname: Option<String>,
@@ -115,10 +116,11 @@ pub struct ContainerOverlay {
     pub additional_volume_mounts: Option<Vec<VolumeMount>>,
     /// Block devices.
     pub additional_volume_devices: Option<Vec<VolumeDevice>>,
-    /// Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster.
+    /// Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster.
     pub resources: Option<ResourceRequirements>,
     /// When to pull the image.
     pub image_pull_policy: Option<String>,
-    /// Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`.
+    /// Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's
+    /// `NET_BIND_SERVICE`.
     pub security_context: Option<SecurityContext>,
 }

@@ -24,7 +24,7 @@ pub struct PodSettings {
     pub priority_class_name: Option<String>,
     /// The pods' RuntimeClass.
     pub runtime_class_name: Option<String>,
-    /// Sets no user, group or `fsGroup`, for a host that assigns them, as OpenShift does. Default: false.
+    /// Sets no user, group or `fsGroup`, for host clusters that assign them, such as OpenShift. Default: false.
     #[serde(rename = "hostAssignsIDs")]
     pub host_assigns_ids: Option<bool>,
 }
@@ -35,7 +35,8 @@ pub struct PodSettings {
 pub struct Resources {
     /// Default: requests of 100m and 320Mi.
     pub api_server: Option<ResourceRequirements>,
-    /// Beside the API server. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi.
+    /// The API server's sidecar. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has
+    /// limits.
     pub sidecar: Option<ResourceRequirements>,
     /// Default: requests of 25m and 128Mi.
     pub controller_manager: Option<ResourceRequirements>,
@@ -59,10 +60,11 @@ pub struct Resources {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Provenance {
-    /// The image of our helpers in its pods and jobs. Default: the operator's own.
+    /// The image of the operator's helper containers and jobs. Default: the operator's own.
     #[schemars(length(min = 1, max = 512))]
     pub helper_image: Option<String>,
-    /// A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+    /// The operator release that rendered this resource, set by a ControlPlane. Any other release renews certificates
+    /// but doesn't change the pod template.
     #[schemars(length(max = 1024))]
     pub rendered_by: Option<String>,
 }

@@ -19,11 +19,12 @@ component_kind! {
         pub component: ComponentSpec,
         /// Which cluster to schedule for.
         pub component_config: SchedulerConfig,
-        /// The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. We add `clientConnection.kubeconfig`.
+        /// The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. The operator adds
+        /// `clientConnection.kubeconfig`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         #[schemars(schema_with = "schema::any_object")]
         pub configuration: Option<Map<String, Value>>,
-        /// The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+        /// The certificate of the metrics endpoint. Without it, each pod generates a self-signed one.
         pub secure_serving: Option<SecureServing>,
         /// How callers of the metrics endpoint are authenticated.
         pub authentication: Option<DelegatedAuthentication>,

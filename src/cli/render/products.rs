@@ -15,7 +15,7 @@ use crate::{
         class::Class,
         component::{self, Component},
         control_plane::{self, ChildNames, Record, ServiceAddresses},
-        credentials::{Credentials, Found},
+        credentials::{Credentials, ExistingSecret},
         etcd, kubeconfig, pool,
     },
     util::files::{self, Files},
@@ -127,9 +127,9 @@ fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Product, Pr
 fn issue(view: &View, wanted: &Credentials, imported: Vec<(String, Files)>) -> Result<Vec<Value>, Problem> {
     let find = |name: &String| {
         let files = view.files("Secret", name)?.clone();
-        Some((name.clone(), Found { files, is_ours: view.check_free("Secret", name).is_ok() }))
+        Some((name.clone(), ExistingSecret { files, is_ours: view.check_free("Secret", name).is_ok() }))
     };
-    let imported = imported.into_iter().map(|(name, files)| (name, Found { files, is_ours: true }));
+    let imported = imported.into_iter().map(|(name, files)| (name, ExistingSecret { files, is_ours: true }));
     let (made, _) = wanted.finish(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
     Ok(made.iter().map(|each| json!(each.secret)).collect())
 }

@@ -25,7 +25,7 @@ use crate::{
     render::{
         Settings,
         backup::{
-            BackupInfo, JobRequirements, JobTemplate, NOTE_ANNOTATION, check_stored, contents_secret, stored_location,
+            BackupInfo, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored, contents_secret, stored_location,
         },
         control_plane::{ChildNames, Pods, Record},
         secret,
@@ -163,9 +163,9 @@ impl Work<'_> {
     }
 
     async fn note(&mut self, note: &BackupInfo) -> ReconcileResult<()> {
-        match self.backup.annotations().get(NOTE_ANNOTATION) == Some(&note.text()) {
+        match self.backup.annotations().get(INFO_ANNOTATION) == Some(&note.text()) {
             true => Ok(()),
-            false => self.ctx.annotate(NOTE_ANNOTATION, &note.text()).await,
+            false => self.ctx.annotate(INFO_ANNOTATION, &note.text()).await,
         }
     }
 

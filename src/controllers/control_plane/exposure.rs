@@ -11,7 +11,7 @@ use crate::{
         matryoshka::ControlPlaneState,
         problem::{Problem, Reason},
     },
-    render::control_plane::{Endpoint, Plan, RouteKind, ServiceAddresses, openshift_routes, route_verdict},
+    render::control_plane::{Endpoint, Plan, RouteKind, ServiceAddresses, check_route_status, openshift_routes},
     runtime::{Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
 
@@ -130,7 +130,7 @@ pub async fn keep_route(
     let route = plan.route(kind, &resource, served.is_openshift);
     let problem = match ctx.apply_as(&resource, route, claim.as_ref(), Lifetime::Owned).await {
         Ok(_) if kind == RouteKind::Ingress => None,
-        Ok(written) => route_verdict(&written.or(existing).ok_or(ReconcileError::Conflict)?.data["status"]).err(),
+        Ok(written) => check_route_status(&written.or(existing).ok_or(ReconcileError::Conflict)?.data["status"]).err(),
         Err(ReconcileError::Problem(problem)) => {
             // The version may have gone.
             *served = Served::default();

@@ -52,7 +52,7 @@ use crate::{
         Settings,
         control_plane::{ChildNames, Endpoint, Plan, Record, operation::Stage},
         credentials::CredentialSummary,
-        etcd::FOUNDED_ANNOTATION,
+        etcd::BOOTSTRAPPED_ANNOTATION,
         gateway,
     },
     runtime::{Cache, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report, Runtime, Sample},
@@ -236,7 +236,7 @@ impl ControlPlanes {
             && !origin::has_had_data(&resource.metadata)
             && ctx.check_not_suspended("").is_ok()
         {
-            ctx.annotate(FOUNDED_ANNOTATION, &plan.name).await?;
+            ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
         }
 
         let shared_store = self.keep_stores(&plan, &mut operating, &mut memory.admitted, ctx, report).await?;

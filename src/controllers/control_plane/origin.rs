@@ -22,7 +22,7 @@ use crate::{
             origin_backup,
         },
         credentials::encryption::Providers,
-        etcd::FOUNDED_ANNOTATION,
+        etcd::BOOTSTRAPPED_ANNOTATION,
         secret,
     },
     runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
@@ -34,7 +34,7 @@ const RESTORE_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
 
 /// Whether the resource itself says so. The annotation holds its name, so that it doesn't count on a copy.
 pub fn has_had_data(own: &ObjectMeta) -> bool {
-    own.annotations.as_ref().and_then(|all| all.get(FOUNDED_ANNOTATION)) == own.name.as_ref()
+    own.annotations.as_ref().and_then(|all| all.get(BOOTSTRAPPED_ANNOTATION)) == own.name.as_ref()
 }
 
 /// A tool that puts objects back skips those that exist, so a record or an empty claim made now would stay.
@@ -165,7 +165,7 @@ pub async fn take_over_keys(
             (Ok(mut providers), Ok(theirs))
                 if !plan.has_encryption_flag() && claim.as_ref().is_none_or(|claim| ctx.owns(claim)) =>
             {
-                providers.learn(theirs);
+                providers.add_missing(theirs);
                 let lifetime = plan.deletion_policy().into();
                 ctx.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
             }

@@ -18,7 +18,7 @@ use crate::{
     controllers::{observed::PodState, tenant_objects},
     net::gateway,
     pki::ClientIdentity,
-    render::control_plane::{Endpoint, Plan, own_endpoint},
+    render::control_plane::{Endpoint, Plan, kubernetes_endpoints},
     runtime::{
         ReconcileContext, ReconcileError, ReconcileResult, Report,
         tenant::{Error, Tenant},
@@ -138,8 +138,9 @@ pub async fn look(
         // The other API servers write their own address there, and take it out as they stop.
         if plan.import_source()?.is_some() {
             report.requeue_after(IMPORT_POLL);
-            kept =
-                kept.and(tenant_objects::ensure(&tenant, own_endpoint(endpoint), ctx, &mut Default::default()).await);
+            kept = kept.and(
+                tenant_objects::ensure(&tenant, kubernetes_endpoints(endpoint), ctx, &mut Default::default()).await,
+            );
         }
         let kept = kept.map_err(|error| Problem::new(patiently(Reason::NotWorking), error.to_string()));
         pull_secret.and(kept).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
@@ -181,7 +182,7 @@ async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Re
             *leader = Err(Problem::new(reason, format!("nobody renews its Lease {lease:?}; its log says why")));
         }
     }
-    if !has_account && plan.makes_accounts() && leaders[0].is_ok() {
+    if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {
         leaders[0] = Err(Problem::new(reason, "it hasn't made the default ServiceAccount yet"));
     }
     Ok(leaders)

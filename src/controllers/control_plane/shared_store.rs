@@ -24,7 +24,7 @@ use crate::{
             Plan,
             shared_store::{Home, KEYS_KEPT, PURGE_ANNOTATION, STORE_AUTHORITY, StoreName},
         },
-        credentials::{CredentialSummary, Found},
+        credentials::{CredentialSummary, ExistingSecret},
         versions,
     },
     runtime::{Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report, SharedStore},
@@ -184,7 +184,7 @@ impl ControlPlanes {
         }
         self.caches.network_policies.allow_egress_to(store, &plan.name, ctx).await?;
 
-        let issuer = [(STORE_AUTHORITY.into(), Found { files: found.authority, is_ours: false })];
+        let issuer = [(STORE_AUTHORITY.into(), ExistingSecret { files: found.authority, is_ours: false })];
         let issued = credentials::issue(ctx, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
 
         let mark = format!("{}{COMPLETE_MARKER}", keys.prefix);

@@ -30,7 +30,7 @@ use crate::{
     etcd::Admission,
     render::{
         Settings,
-        etcd::{self, FOUNDED_ANNOTATION, Plan, RESET_ANNOTATION},
+        etcd::{self, BOOTSTRAPPED_ANNOTATION, Plan, RESET_ANNOTATION},
         quantity, versions,
     },
     runtime::{Cache, Controller, Figure, Lifetime, ReconcileContext, ReconcileResult, Report, Runtime, Sample},
@@ -60,8 +60,10 @@ impl Etcds {
     ) -> ReconcileResult<()> {
         let admission = ctx.cached(&self.caches.config_maps, &plan.admission_name());
         match seen.pods.get(&0) {
-            _ if !is_bootstrapped => ctx.annotate(FOUNDED_ANNOTATION, "true").await,
-            Some(pod) if plan.storage.ephemeral && admission.is_some_and(|map| etcd::admits_founder(&map.contents)) => {
+            _ if !is_bootstrapped => ctx.annotate(BOOTSTRAPPED_ANNOTATION, "true").await,
+            Some(pod)
+                if plan.storage.ephemeral && admission.is_some_and(|map| etcd::allows_bootstrap(&map.contents)) =>
+            {
                 ctx.annotate(RESET_ANNOTATION, &pod.uid).await
             }
             _ => Ok(()),
@@ -141,7 +143,7 @@ impl Controller<Etcd> for Etcds {
         plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
         self.ensure_claim_owners(resource, &seen, ctx).await?;
         retain_running_version(&mut plan, &seen, report)?;
-        let is_bootstrapped = resource.annotations().contains_key(FOUNDED_ANNOTATION);
+        let is_bootstrapped = resource.annotations().contains_key(BOOTSTRAPPED_ANNOTATION);
         storage::check_ephemeral_unchanged(&plan, &seen, is_bootstrapped)?;
         if seen.set.is_none() || (is_bootstrapped && seen.pods.values().all(|pod| !pod.is_ready())) {
             self.check_for_unlabelled_claims(&plan, &seen, ctx).await?;

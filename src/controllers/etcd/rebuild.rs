@@ -23,8 +23,8 @@ use crate::{
     render::{
         backup::{JobRequirements, JobTemplate},
         etcd::{
-            FOUNDED_ANNOTATION, Plan, claim_name,
-            rebuild::{Choice, REBUILD_ANNOTATION, Rebuilding, best_survivor},
+            BOOTSTRAPPED_ANNOTATION, Plan, claim_name,
+            rebuild::{Choice, REBUILD_ANNOTATION, Rebuilding, newest_member},
         },
     },
     runtime::{Lifetime, ReconcileContext, ReconcileResult, Report},
@@ -84,7 +84,7 @@ impl Etcds {
         let is_recorded = recorded.as_ref().is_some_and(|recorded| recorded.token == request.token);
         let state = recorded.filter(|_| is_recorded).unwrap_or(fresh);
         if !is_recorded {
-            let annotations = json!({REBUILD_ANNOTATION: json!(state).to_string(), FOUNDED_ANNOTATION: "true"});
+            let annotations = json!({REBUILD_ANNOTATION: json!(state).to_string(), BOOTSTRAPPED_ANNOTATION: "true"});
             ctx.edit_own_metadata(json!({"annotations": annotations})).await?;
         }
         ctx.ensure(&self.caches.config_maps, &plan.admission(&Admission::Closed), Lifetime::Owned).await?;
@@ -123,9 +123,9 @@ impl RebuildRun<'_> {
                 let revision = good.map(|(_, index)| index.revision);
                 let survivor = if self.request.from_survivor { self.find_survivor(revision).await? } else { None };
                 let choice = match (survivor, good) {
-                    (Some(ordinal), _) => Choice { seat: ordinal, is_from_backup: false },
+                    (Some(ordinal), _) => Choice { ordinal, is_from_backup: false },
                     (None, Some((_, index))) if let Err(why) = self.plan.check_restore(index) => return Ok(Err(why)),
-                    (None, Some(_)) => Choice { seat: self.free_ordinal()?, is_from_backup: true },
+                    (None, Some(_)) => Choice { ordinal: self.free_ordinal()?, is_from_backup: true },
                     (None, None) if self.request.from_survivor => {
                         return Ok(Err("no member has data, and there is no good backup".into()));
                     }
@@ -140,16 +140,16 @@ impl RebuildRun<'_> {
             if choice.is_from_backup && location.is_none() {
                 return waiting("the Backup to restore is gone; recreate it under the same name with spec.existing");
             }
-            if let Err(why) = self.seed(choice.seat, location).await? {
+            if let Err(why) = self.seed(choice.ordinal, location).await? {
                 return Ok(Err(why));
             }
             self.state.is_seeded = true;
             self.save_state().await?;
         }
-        for ordinal in self.seen.claims.keys().filter(|ordinal| **ordinal != choice.seat) {
+        for ordinal in self.seen.claims.keys().filter(|ordinal| **ordinal != choice.ordinal) {
             self.etcds.discard(*ordinal, self.seen, "the cluster was rebuilt on another volume", self.ctx).await?;
         }
-        let first = self.plan.pod_name(choice.seat);
+        let first = self.plan.pod_name(choice.ordinal);
         // List only this member, so that the empty others don't count as having lost data while they wait for it.
         self.report.details.members =
             vec![EtcdMember { name: first.clone(), id: String::new(), learner: false, healthy: false }];
@@ -196,7 +196,7 @@ impl RebuildRun<'_> {
         }
         match unread.filter(|_| revisions.is_empty() || !self.has_timed_out()) {
             Some(problem) => Err(problem.into()),
-            None => Ok(best_survivor(&revisions, backup)),
+            None => Ok(newest_member(&revisions, backup)),
         }
     }
 

@@ -17,8 +17,8 @@ use crate::{
         site::{NodeGroup, NodeGroupState, Workload},
     },
     render::sites::{
-        Group, passed_over,
-        workload::{self, Tally},
+        Group, describe_missing,
+        workload::{self, WorkloadPods},
     },
     runtime::{Controller, Lifetime, ReconcileContext, ReconcileError, ReconcileResult, Report},
 };
@@ -50,13 +50,13 @@ impl Controller<NodeGroup> for Sites {
 
         let (mut states, mut problem) = (Vec::new(), group.problem.clone());
         let mut message = format!("Every Node of its units has the label {name}");
-        message += &passed_over(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
+        message += &describe_missing(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
         for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
             report.poll_every(WORKLOAD_POLL);
             match tally(workload, &format!("spec.workload[{index}]"), ctx).await? {
                 Ok(tally) => {
                     let names = workload.name.clone().map(|name| vec![name]);
-                    message += &passed_over(&names, |_| tally.is_found, "such workload");
+                    message += &describe_missing(&names, |_| tally.is_found, "such workload");
                     states.push(tally.state(workload, group, &layout));
                 }
                 Err(invalid) => drop(problem.get_or_insert(invalid)),
@@ -72,7 +72,7 @@ impl Sites {
         for unit in group.automatic(name) {
             ctx.ensure(&self.units, &unit, Lifetime::Owned).await?;
         }
-        for unit in &group.given_away {
+        for unit in &group.user_edited {
             if ctx.cached(&self.units, unit).is_some_and(|found| ctx.is_controller_of(&found.ownership)) {
                 let release = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
                 ctx.patch(&self.units, unit, release).await?;
@@ -85,12 +85,16 @@ impl Sites {
     }
 }
 
-async fn tally(workload: &Workload, field: &str, ctx: &ReconcileContext) -> ReconcileResult<Result<Tally, Problem>> {
+async fn tally(
+    workload: &Workload,
+    field: &str,
+    ctx: &ReconcileContext,
+) -> ReconcileResult<Result<WorkloadPods, Problem>> {
     let (kind, selection) = match workload::locate(workload, field) {
         Ok(found) => found,
         Err(invalid) => return Ok(Err(invalid)),
     };
-    let (mut selections, mut tally) = (Vec::new(), Tally::default());
+    let (mut selections, mut tally) = (Vec::new(), WorkloadPods::default());
     ctx.each(&kind, selection, |object: DynamicObject| selections.push(workload::pods_of(&kind.kind, &object))).await?;
     tally.is_found = !selections.is_empty();
     for selection in selections.into_iter().flatten() {

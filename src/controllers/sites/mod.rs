@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::observed::{Contents, Managed};
 use crate::{
     api::site::{NodeGroup, NodeUnit, NodeUnitState},
-    render::sites::{Layout, passed_over},
+    render::sites::{Layout, describe_missing},
     runtime::{Cache, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report, Runtime, drive},
 };
 
@@ -73,7 +73,7 @@ impl Controller<NodeUnit> for Sites {
             [true, false].map(|state| with_readiness(state).map(|(name, _)| name.clone()).collect());
         let readyrate = Some(format!("{}/{}", readynodes.len(), unit.members.len()));
         report.details = NodeUnitState { readyrate, readynodes, notreadynodes };
-        let missing = passed_over(&unit.spec.nodes, |node| unit.members.contains_key(node), "Node");
+        let missing = describe_missing(&unit.spec.nodes, |node| unit.members.contains_key(node), "Node");
         let message = format!("Every member holds what the unit sets{missing}");
         unit.problem.clone().map_or(Ok(message), |problem| Err(problem.into()))
     }

@@ -60,7 +60,7 @@ async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWri
         stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).filter_map(std::future::ready).collect().await;
     failures.sort_by_key(|(name, _)| *name);
     for (index, (name, problem)) in failures.iter().enumerate() {
-        layout.blame(name, problem);
+        layout.report_node_failure(name, problem);
         if index == 0 && !problem.reason.is_routine() {
             tracing::warn!(nodes = failures.len(), "{problem}");
         }

@@ -1,4 +1,4 @@
-//! Where a backup goes, what is noted of it, and when the next is due.
+//! Decides where a backup is stored, what is recorded about it, and when the next one is due.
 
 mod pod;
 pub mod schedule;
@@ -6,14 +6,14 @@ pub mod schedule;
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::ResourceExt;
+use kube::{ResourceExt, core::ObjectMeta};
 pub use pod::{JOB_CONTAINER, JobRequirements, JobTemplate};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
     inputs::{Source, SourceKind},
-    quantity, typed,
+    quantity,
 };
 use crate::{
     api::{
@@ -25,26 +25,26 @@ use crate::{
     util::encoding::without_nulls,
 };
 
-/// On a Backup: its [`BackupInfo`]. A restore of the objects keeps this, and drops the status.
-pub const NOTE_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
+/// Holds a Backup's [`BackupInfo`]. It is an annotation because tools that restore objects drop the status.
+pub const INFO_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
 
-/// Stored: add fields with defaults, and never rename one.
+/// This is stored in an annotation, so give new fields defaults and never rename a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BackupInfo {
-    /// Noted before anything is written there.
+    /// The location is recorded before anything is written there.
     pub location: Location,
-    /// Of its key. None for one that was found in a store.
+    /// The fingerprint of the encryption key. None for a backup that was found in a store.
     pub fingerprint: Option<String>,
-    /// The identity in its control plane's record.
+    /// The cluster identity from the control plane's record.
     pub cluster: Option<String>,
-    /// None until it is good.
+    /// None until the backup has been verified.
     pub index: Option<Index>,
 }
 
 impl BackupInfo {
     pub fn of(annotations: &BTreeMap<String, String>) -> Result<Option<Self>, Problem> {
-        let note = annotations.get(NOTE_ANNOTATION).map(|text| serde_json::from_str(text)).transpose();
-        note.map_err(|error| Problem::invalid(NOTE_ANNOTATION, format!("the annotation is damaged: {error}")))
+        let info = annotations.get(INFO_ANNOTATION).map(|text| serde_json::from_str(text)).transpose();
+        info.map_err(|error| Problem::invalid(INFO_ANNOTATION, format!("the annotation is damaged: {error}")))
     }
 
     pub fn text(&self) -> String {
@@ -52,7 +52,7 @@ impl BackupInfo {
     }
 }
 
-/// The Secret with a Backup's encrypted keys and spec.
+/// Returns the name of the Secret that holds a Backup's encrypted keys and spec.
 pub fn contents_secret(backup: &str) -> String {
     names::fit(&format!("{backup}-contents"), Limit::Deployment)
 }
@@ -79,7 +79,7 @@ pub fn check_stored(stored: &StoredBackup, field: &str) -> Result<(), Problem> {
 }
 
 fn check(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Result<(), Problem> {
-    let secret = |name: &str, place: &str| names::check_object_name(format!("{field}.{place}"), name);
+    let secret = |name: &str, path: &str| names::check_object_name(format!("{field}.{path}"), name);
     key.map_or(Ok(()), |key| secret(&key.name, "keySecret"))?;
     match (&store.volume, &store.s3) {
         (Some(_), Some(_)) => Err(Problem::invalid(format!("{field}.store"), "give either volume or s3")),
@@ -95,7 +95,7 @@ fn check(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Resu
     }
 }
 
-/// With the claim's name spelled out, as the note must hold whatever happens to the defaults.
+/// Fills in the volume claim's default name, so that a recorded location stays valid if that default changes.
 fn locate(mut store: BackupStore, key_secret: SecretSelector, path: String) -> Location {
     if store.s3.is_none() {
         let owner = path.split('/').nth(1).unwrap_or_default();
@@ -108,7 +108,7 @@ pub fn stored_location(stored: &StoredBackup) -> Location {
     locate(stored.store.clone(), stored.key_secret.clone(), stored.path.trim_matches('/').into())
 }
 
-/// The directory's name starts with the time, so that the newest sorts last, and ends with the UID, so that no two meet.
+/// The directory name starts with the time, so that the newest sorts last, and ends with the UID, so that it is unique.
 pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
     let (owner, created) =
         (&backup.spec.control_plane, backup.creation_timestamp().map(|time| time.0).unwrap_or_default());
@@ -136,14 +136,13 @@ impl Location {
     }
 
     pub fn claim(&self, control_plane: &str) -> PersistentVolumeClaim {
-        let class = self.store.volume.as_ref().and_then(|volume| volume.storage_class_name.as_ref());
-        let labels = super::pod::app_labels(&names::app_label("Backups", control_plane));
-        let size = json!({"requests": {"storage": quantity::text(self.volume_size())}});
-        let spec = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class, "resources": size});
-        typed(json!({"metadata": {"name": self.claim_name(), "labels": labels}, "spec": spec}))
+        let class = self.store.volume.as_ref().and_then(|volume| volume.storage_class_name.clone());
+        let labels = Some(super::pod::app_labels(&names::app_label("Backups", control_plane)));
+        let metadata = ObjectMeta { name: self.claim_name().cloned(), labels, ..Default::default() };
+        super::pod::volume_claim(metadata, class, self.volume_size())
     }
 
-    /// Its Secret, and the key in that.
+    /// Returns the Secret that holds the encryption key, and the entry within that Secret.
     pub fn key(&self) -> Result<(Source, &str), Problem> {
         Ok((
             Source::new(SourceKind::Secret, &self.key_secret.name, "keySecret")?,
@@ -151,7 +150,7 @@ impl Location {
         ))
     }
 
-    /// For people.
+    /// Returns a URL to show to users.
     pub fn url(&self) -> String {
         let Some(bucket) = &self.store.s3 else {
             return format!("volume://{}/{}", self.claim_name().map_or("", String::as_str), self.path);

@@ -1,4 +1,4 @@
-//! The pods that work on backups and on etcd's volumes. They have no token, and only the files that their task needs.
+//! Renders the job pods for backups and etcd volumes. They get no service-account token, and only the files they need.
 
 use std::collections::BTreeSet;
 
@@ -16,25 +16,25 @@ use crate::{
         Settings, etcd, flags,
         inputs::{Inputs, Source, SourceKind},
         network_policies::SAVES_LABEL,
-        pod, typed,
+        pod,
     },
     util::{encoding::without_nulls, hash::sha256},
 };
 
 pub const JOB_CONTAINER: &str = "work";
-/// Far more than 8 GiB needs. It ends a pod that hangs where no other deadline reaches.
+/// Ends a pod that hangs where no other timeout applies. A backup of 8 GiB needs far less time.
 const DEADLINE_SECONDS: u32 = 4 * 3600;
 
-/// Where etcd's own pods may run, and with which image and user.
+/// Job pods copy their image, user and scheduling constraints from the pods of etcd's members.
 pub struct JobTemplate {
     helper_image: String,
-    like: PodSpec,
+    member_pod: PodSpec,
 }
 
-/// Keys of a Secret, and the names that their files get.
+/// Pairs of a Secret's key and the file name to mount it under.
 type Items = Vec<(String, &'static str)>;
 
-/// A job, and the volumes that it is given.
+/// A job, and the Secrets and volume claims that its pod mounts.
 pub struct JobRequirements {
     job: Job,
     secrets: Vec<(Mount, Source, Items)>,
@@ -44,20 +44,21 @@ pub struct JobRequirements {
 
 impl JobRequirements {
     pub fn new(job: Job) -> Result<Self, Problem> {
-        let mut needs = Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new() };
-        let Some(location) = job.location else { return Ok(needs) };
+        let mut requirements =
+            Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new() };
+        let Some(location) = job.location else { return Ok(requirements) };
         if !matches!(job.task, Task::Forget) {
             let (source, key) = location.key()?;
-            needs.secrets.push((Mount::Key, source, vec![(key.into(), Mount::KEY_FILE)]));
+            requirements.secrets.push((Mount::Key, source, vec![(key.into(), Mount::KEY_FILE)]));
         }
-        needs.claims.extend(location.claim_name().map(|name| (Mount::Store, name.clone())));
-        let Some(bucket) = &location.store.s3 else { return Ok(needs) };
+        requirements.claims.extend(location.claim_name().map(|name| (Mount::Store, name.clone())));
+        let Some(bucket) = &location.store.s3 else { return Ok(requirements) };
         if let Some(authority) = &bucket.ca_secret {
             let source = Source::new(SourceKind::Secret, &authority.name, "store.s3.caSecret")?;
             let key = authority.key_or(Mount::AUTHORITY_FILE).into();
-            needs.secrets.push((Mount::Authority, source, vec![(key, Mount::AUTHORITY_FILE)]));
+            requirements.secrets.push((Mount::Authority, source, vec![(key, Mount::AUTHORITY_FILE)]));
         }
-        needs.secret(Mount::Credentials, &bucket.credentials_secret.name, &Mount::CREDENTIAL_FILES)
+        requirements.secret(Mount::Credentials, &bucket.credentials_secret.name, &Mount::CREDENTIAL_FILES)
     }
 
     pub fn secret(mut self, mount: Mount, name: &str, files: &[&'static str]) -> Result<Self, Problem> {
@@ -71,7 +72,7 @@ impl JobRequirements {
         self
     }
 
-    /// So that the answer to an earlier one doesn't count.
+    /// Makes the pod's name depend on the request, so that an earlier request's result is not reused.
     pub fn for_request(self, token: &str) -> Self {
         Self { request: token.into(), ..self }
     }
@@ -97,24 +98,24 @@ fn field(mount: Mount) -> &'static str {
 impl JobTemplate {
     pub fn new(etcd: &Etcd, settings: &Settings) -> Result<Self, Problem> {
         let plan = etcd::Plan::new(etcd, settings)?;
-        let mut like = plan.members(1, plan.size)?.pod();
-        // A scratch etcd needs what a member does.
-        let resources = &mut like.containers[0].resources;
+        let mut member_pod = plan.members(1, plan.size)?.pod();
+        // A job may run a temporary etcd, which needs the same resources as a member.
+        let resources = &mut member_pod.containers[0].resources;
         *resources = etcd.spec.job_resources.clone().or(resources.take());
-        Ok(Self { helper_image: settings.helper_for(&etcd.spec.provenance), like })
+        Ok(Self { helper_image: settings.helper_for(&etcd.spec.provenance), member_pod })
     }
 
-    /// Its name holds a hash of its spec and of the store's Secrets, so a mended setting is tried at once.
+    /// The pod's name includes a hash of its spec and of the store's Secrets, so a corrected setting is tried at once.
     pub fn pod(
         &self,
         owner: &str,
         app: &str,
-        needs: &JobRequirements,
+        requirements: &JobRequirements,
         digests: &Inputs<[u8; 32]>,
     ) -> Result<Pod, Problem> {
-        let (job, mut identity) = (without_nulls(json!(needs.job)).to_string(), Vec::new());
+        let (job, mut identity) = (without_nulls(json!(requirements.job)).to_string(), Vec::new());
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
-        for (mount, source, files) in &needs.secrets {
+        for (mount, source, files) in &requirements.secrets {
             for (key, _) in files {
                 let digest = digests.file(source, key, field(*mount))?;
                 identity.extend(digest.iter().filter(|_| ![Mount::Contents, Mount::EtcdClient].contains(mount)));
@@ -122,10 +123,10 @@ impl JobTemplate {
             let items: Value = files.iter().map(|(key, path)| json!({"key": key, "path": path})).collect();
             volumes.push((mount.name(), json!({"secret": {"secretName": source.name(), "items": items}})));
         }
-        for (mount, claim) in &needs.claims {
+        for (mount, claim) in &requirements.claims {
             volumes.push((mount.name(), json!({"persistentVolumeClaim": {"claimName": claim}})));
         }
-        let (verb, needs_etcd) = match needs.job.task {
+        let (verb, needs_etcd) = match requirements.job.task {
             Task::Save { .. } => ("save", true),
             Task::Inspect => ("inspect", true),
             Task::Seed(_) => ("seed", true),
@@ -135,23 +136,30 @@ impl JobTemplate {
             Task::Forget => ("forget", false),
         };
 
-        let (directory, member) = (names::mount_path("helper"), &self.like.containers[0]);
+        let (directory, member) = (names::mount_path("helper"), &self.member_pod.containers[0]);
         volumes.extend(needs_etcd.then(|| ("helper".into(), json!({"emptyDir": {}}))));
         let container = |name: &str, image: Option<&String>, command: Value| {
             let mounts = volumes.iter().filter(|(volume, _)| name != "install" || volume == "helper");
             let mut container = json!(pod::restricted_container(name, &[]));
             (container["image"], container["command"]) = (json!(image), command);
             container["volumeMounts"] =
-                mounts.map(|(it, _)| json!({"name": it, "mountPath": names::mount_path(it)})).collect();
+                mounts.map(|(volume, _)| json!({"name": volume, "mountPath": names::mount_path(volume)})).collect();
             container["resources"] = json!(member.resources);
             container
         };
-        let (own, ours) = ("/usr/local/bin/matryoshka", Some(&self.helper_image));
-        let install = container("install", ours, json!([own, "helper", "install", format!("--directory={directory}")]));
-        let (image, program) =
-            if needs_etcd { (member.image.as_ref(), format!("{directory}/matryoshka")) } else { (ours, own.into()) };
+        let (binary, helper_image) = ("/usr/local/bin/matryoshka", Some(&self.helper_image));
+        let install = container(
+            "install",
+            helper_image,
+            json!([binary, "helper", "install", format!("--directory={directory}")]),
+        );
+        let (image, program) = if needs_etcd {
+            (member.image.as_ref(), format!("{directory}/matryoshka"))
+        } else {
+            (helper_image, binary.into())
+        };
         let mut main = container(JOB_CONTAINER, image, json!([program, "helper", "job", flags::escape(&job, &[])]));
-        if needs.serves() {
+        if requirements.serves() {
             main["readinessProbe"] = json!({"tcpSocket": {"port": FETCH_PORT}, "periodSeconds": 1});
         }
 
@@ -160,31 +168,34 @@ impl JobTemplate {
             volume["name"] = name.as_str().into();
             volume
         };
-        let like = &self.like;
+        let member_pod = &self.member_pod;
         let spec = json!({
             "restartPolicy": "Never",
             "activeDeadlineSeconds": DEADLINE_SECONDS,
             "terminationGracePeriodSeconds": 1,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "securityContext": like.security_context,
-            "imagePullSecrets": like.image_pull_secrets,
-            "nodeSelector": like.node_selector,
-            "affinity": like.affinity.as_ref().map(|affinity| json!({"nodeAffinity": affinity.node_affinity})),
-            "tolerations": like.tolerations,
-            "priorityClassName": like.priority_class_name,
-            "runtimeClassName": like.runtime_class_name,
+            "securityContext": member_pod.security_context,
+            "imagePullSecrets": member_pod.image_pull_secrets,
+            "nodeSelector": member_pod.node_selector,
+            "affinity": member_pod.affinity.as_ref().map(|affinity| json!({"nodeAffinity": affinity.node_affinity})),
+            "tolerations": member_pod.tolerations,
+            "priorityClassName": member_pod.priority_class_name,
+            "runtimeClassName": member_pod.runtime_class_name,
             "initContainers": needs_etcd.then_some([install]),
             "containers": [main],
             "volumes": volumes.iter().map(named).collect::<Value>(),
         });
-        identity.extend(spec.to_string().bytes().chain(needs.request.bytes()));
+        // The hash covers this exact JSON, including its nulls.
+        identity.extend(spec.to_string().bytes().chain(requirements.request.bytes()));
         let name =
             format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&identity))[..7]);
         let mut labels = pod::app_labels(app);
-        if let Task::Save { host, prefix: None, .. } = &needs.job.task {
+        if let Task::Save { host, prefix: None, .. } = &requirements.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());
         }
-        Ok(typed(json!({"metadata": pod::run_once_metadata(name, labels), "spec": spec})))
+        let spec = serde_json::from_value(without_nulls(spec))
+            .map_err(|error| Problem::invalid("spec.overlay.spec", format!("can't build the job's pod: {error}")))?;
+        Ok(Pod { metadata: pod::run_once_metadata(name, labels), spec: Some(spec), status: None })
     }
 }

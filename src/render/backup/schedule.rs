@@ -1,4 +1,4 @@
-//! Which backups the operator makes by itself, and which of those it lets go.
+//! Decides when the operator takes a backup automatically, and which of those backups it deletes.
 
 use chrono::DateTime;
 use croner::Cron;
@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::api::problem::Problem;
 
-/// On a Backup that the operator made: why. Only those are ever removed.
+/// Says why the operator created a Backup. Retention deletes only Backups that have this label.
 pub const CAUSE_LABEL: &str = "matryoshka.onmetal.de/cause";
 pub const SCHEDULE: &str = "schedule";
 pub const UPGRADE: &str = "upgrade";
@@ -23,15 +23,15 @@ pub fn parse(text: &str) -> Result<Schedule, Problem> {
     };
     let (text, count) = (text.trim(), text.split_whitespace().count());
     if count != 5 && !text.starts_with('@') {
-        return Err(invalid(format!("it has {count} field(s)")));
+        return Err(invalid(format!("the schedule has {count} field(s)")));
     }
     let schedule = Schedule(text.parse().map_err(|error: croner::errors::CronError| invalid(error.to_string()))?);
-    schedule.around(Timestamp::constant(2_000_000_000, 0)).ok_or(invalid("that time never comes".into()))?;
+    schedule.around(Timestamp::constant(2_000_000_000, 0)).ok_or(invalid("the schedule matches no date".into()))?;
     Ok(schedule)
 }
 
 impl Schedule {
-    /// The last time that it was due, and the next.
+    /// Returns the previous and the next scheduled time.
     pub fn around(&self, now: Timestamp) -> Option<[Timestamp; 2]> {
         let now = DateTime::from_timestamp(now.as_second(), 0)?;
         let times = [self.0.find_previous_occurrence(&now, true), self.0.find_next_occurrence(&now, false)];
@@ -40,8 +40,8 @@ impl Schedule {
     }
 }
 
-/// Of the backups of one cause, the oldest first: whether each is good. Returns how many of the oldest may go.
-/// One that isn't good never pushes out one that is.
+/// Returns how many of the oldest backups may be deleted. `are_good` says whether each backup succeeded, oldest first.
+/// A failed backup never counts towards `keep`.
 pub fn surplus(are_good: &[bool], keep: usize) -> usize {
     let good = are_good.iter().enumerate().filter(|(_, is_good)| **is_good);
     good.rev().nth(keep.max(1) - 1).map_or(0, |(oldest_kept, _)| oldest_kept)

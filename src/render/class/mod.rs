@@ -85,7 +85,7 @@ fn into_map(value: Value) -> Map<String, Value> {
 
 impl Class {
     fn admits(&self, namespace: &str) -> bool {
-        self.spec.namespaces.is_empty() || names::is_among(&self.spec.namespaces, namespace)
+        self.spec.namespaces.is_empty() || names::matches_any(&self.spec.namespaces, namespace)
     }
 
     /// One that has had a class never drops to none, as that would take away its registry and its placement.

@@ -129,7 +129,7 @@ fn removing_a_flag_of_the_class_gives_no_warning() {
     let (effective, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
     let mut plan = crate::render::control_plane::Plan::new(&effective, None, &settings).unwrap();
     plan.stand_on(&platform, overruled);
-    assert_eq!(plan.ignored, ["spec.scheduler.removeArgs: we set no flag \"other\" here"]);
+    assert_eq!(plan.ignored, ["spec.scheduler.removeArgs: the operator sets no flag \"other\" on this component"]);
 }
 
 #[test]

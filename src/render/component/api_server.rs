@@ -37,9 +37,9 @@ impl Component for KubeAPIServer {
         if let Some(layer) = &spec.aggregation {
             aggregation(process, layer)?;
         }
-        let encryption = spec.encryption.as_ref().map(|each| &each.configuration_secret);
+        let encryption = spec.encryption.as_ref().map(|encryption| &encryption.configuration_secret);
         let flag = ("encryption-provider-config", "encryption.yaml");
-        process.selected("spec.encryption.configurationSecret", "encryption", encryption, flag)?;
+        process.selected_secret("spec.encryption.configurationSecret", "encryption", encryption, flag)?;
         if let Some(log) = &spec.audit {
             audit(process, log)?;
         }
@@ -48,7 +48,7 @@ impl Component for KubeAPIServer {
             process.sidecar_resources.clone_from(&wanted.resources);
         }
         let access = authentication::configure(process, &spec.authentication, &spec.service_account)?;
-        // Restarting an API server doesn't mend etcd, so etcd counts for readiness alone.
+        // Restarting an API server doesn't fix etcd, so only the readiness probe checks etcd.
         Ok(Health { default_port: 6443, ready: "/readyz", live: "/livez?exclude=etcd", access })
     }
 }
@@ -64,8 +64,9 @@ fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Proble
         None => process.flags.set("service-cluster-ip-range", "100.64.0.0/24"),
     }
     if let Some(text) = &spec.advertise_address {
-        let cure = || format!("{text:?} must be an IP address; a hostname belongs in the certificate and kubeconfigs");
-        let address: IpAddr = text.parse().map_err(|_| Problem::invalid("spec.advertiseAddress", cure()))?;
+        let advice =
+            || format!("{text:?} must be an IP address; a hostname belongs in the certificate and kubeconfigs");
+        let address: IpAddr = text.parse().map_err(|_| Problem::invalid("spec.advertiseAddress", advice()))?;
         process.flags.set_field("advertise-address", "spec.advertiseAddress", address);
     }
     process.serving_certificate(&spec.secure_serving)?;
@@ -77,8 +78,8 @@ fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Proble
 
 fn service_ranges(texts: &[String]) -> Result<Option<String>, Problem> {
     let ranges = texts.iter().enumerate().map(|(index, text)| {
-        let cure = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
-        text.parse::<IpNet>().map_err(|_| Problem::invalid(format!("spec.serviceCIDRs[{index}]"), cure()))
+        let advice = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
+        text.parse::<IpNet>().map_err(|_| Problem::invalid(format!("spec.serviceCIDRs[{index}]"), advice()))
     });
     match ranges.collect::<Result<Vec<_>, _>>()?[..] {
         [] => Ok(None),
@@ -88,8 +89,8 @@ fn service_ranges(texts: &[String]) -> Result<Option<String>, Problem> {
     }
 }
 
-/// A pod that is told to stop goes on serving until proxies have dropped it, and then ends its
-/// watches rather than wait to be killed.
+/// A terminating pod keeps serving until proxies have stopped routing to it, and then closes its watches instead of
+/// waiting to be killed.
 fn shutdown(process: &mut Process) {
     process.flags.set("shutdown-delay-duration", "10s");
     if process.version.since(23) {
@@ -106,7 +107,7 @@ fn storage(process: &mut Process, etcd: &EtcdConnection) -> Result<(), Problem> 
         process.flags.set_field("etcd-prefix", "spec.etcd.prefix", prefix);
     }
     let authority = &etcd.certificate_authority_secret;
-    process.selected("spec.etcd.certificateAuthoritySecret", "etcd-ca", authority, ("etcd-cafile", "ca.crt"))?;
+    process.selected_secret("spec.etcd.certificateAuthoritySecret", "etcd-ca", authority, ("etcd-cafile", "ca.crt"))?;
     if let Some(client) = &etcd.key_secret {
         let flags = [("etcd-certfile", "tls.crt"), ("etcd-keyfile", "tls.key")];
         process.secret("spec.etcd.keySecret", "etcd-key", &client.name, &flags)?;
@@ -130,7 +131,7 @@ fn policies(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Probl
 fn kubelet_client(process: &mut Process, client: &KubeletClient) -> Result<(), Problem> {
     let flags = [("kubelet-client-certificate", "tls.crt"), ("kubelet-client-key", "tls.key")];
     process.secret("spec.kubeletClient.keySecret", "kubelet-client", &client.key_secret.name, &flags)?;
-    process.selected(
+    process.selected_secret(
         "spec.kubeletClient.certificateAuthoritySecret",
         "kubelet-ca",
         &client.certificate_authority_secret,
@@ -145,7 +146,7 @@ fn aggregation(process: &mut Process, layer: &Aggregation) -> Result<(), Problem
     process.flags.set_list("requestheader-allowed-names", "spec.aggregation.allowedNames", &layer.allowed_names)?;
     let flags = [("proxy-client-cert-file", "tls.crt"), ("proxy-client-key-file", "tls.key")];
     process.secret("spec.aggregation.keySecret", "front-proxy-client", &layer.key_secret.name, &flags)?;
-    process.selected(
+    process.selected_secret(
         "spec.aggregation.certificateAuthoritySecret",
         "front-proxy-ca",
         &layer.certificate_authority_secret,
@@ -165,5 +166,10 @@ fn audit(process: &mut Process, audit: &Audit) -> Result<(), Problem> {
         process.flags.set("audit-log-path", "-");
     }
     let flag = ("audit-webhook-config-file", "kubeconfig");
-    process.selected("spec.audit.webhookKubeconfigSecret", "audit-webhook", &audit.webhook_kubeconfig_secret, flag)
+    process.selected_secret(
+        "spec.audit.webhookKubeconfigSecret",
+        "audit-webhook",
+        &audit.webhook_kubeconfig_secret,
+        flag,
+    )
 }

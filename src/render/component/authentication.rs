@@ -1,4 +1,4 @@
-//! The API server's authentication flags, and what they leave open to the kubelet's probes.
+//! Sets the API server's authentication flags, and decides how the kubelet's probes can reach the health endpoints.
 
 use serde_json::{Map, Value, json};
 
@@ -48,19 +48,19 @@ pub fn configure(
             ("client-ca-file", "ca.crt"),
         ),
     ] {
-        process.selected(&format!("spec.{field}"), slot, selector, flag)?;
+        process.selected_secret(&format!("spec.{field}"), slot, selector, flag)?;
     }
 
     let file_opens_health = configuration_file(process, spec)?;
-    // The binary refuses the flag beside a file that speaks of anonymous requests.
+    // The API server rejects --anonymous-auth if its configuration file has an `anonymous` section.
     if process.mounted.get(FILE_FLAG).is_some_and(|file| !file["anonymous"].is_null()) {
-        let note = format!("spec.authentication.anonymous: gives way to `anonymous` in the file of --{FILE_FLAG}");
+        let note = format!("spec.authentication.anonymous: is overridden by `anonymous` in the file of --{FILE_FLAG}");
         process.ignored.extend(spec.anonymous.then_some(note));
     } else if !file_opens_health {
         process.flags.set_switch("anonymous-auth", "spec.authentication.anonymous", spec.anonymous);
     }
     let flags = &process.flags;
-    // With neither flag, the binary lets anonymous requests in; a user's own file may not.
+    // With neither flag, the API server allows anonymous requests. A user's configuration file may forbid them.
     let flag_opens_health = flags.value("anonymous-auth").map_or(!flags.user_sets(FILE_FLAG), is_true);
     let is_open = (file_opens_health || flag_opens_health) && !allows_everyone(flags);
     Ok(if is_open { Access::Anonymous } else { Access::Token })
@@ -71,18 +71,20 @@ pub fn can_limit_anonymous_paths(flags: &Flags, version: &Version) -> bool {
     flags.has_feature(&FILE_GATE, version) && flags.has_feature(&PATHS_GATE, version)
 }
 
-/// Renders the AuthenticationConfiguration if one is needed. True if it governs anonymous requests.
+/// Renders the AuthenticationConfiguration if one is needed. Returns whether the file opens the health paths.
 fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bool, Problem> {
     let (flags, version) = (&process.flags, &process.version);
     if flags.user_sets_any(|name| name == FILE_FLAG || name.starts_with("oidc-")) || flags.user_removes(FILE_FLAG) {
         if spec.configuration.is_some() {
-            process.ignored.push(format!("{FIELD}: gives way to --{FILE_FLAG} or --oidc-* in extraArgs or removeArgs"));
+            process
+                .ignored
+                .push(format!("{FIELD}: is overridden by --{FILE_FLAG} or --oidc-* in extraArgs or removeArgs"));
         }
         return Ok(false);
     }
     if spec.configuration.is_some() && !(version.since(30) && flags.has_feature(&FILE_GATE, version)) {
-        let cure = format!("needs version 1.30 or later, with the feature gate {} on", FILE_GATE.name);
-        return Err(Problem::invalid(FIELD, cure));
+        let advice = format!("needs version 1.30 or later, with the feature gate {} on", FILE_GATE.name);
+        return Err(Problem::invalid(FIELD, advice));
     }
     let opens_health = can_limit_anonymous_paths(flags, version)
         && !spec.anonymous
@@ -94,9 +96,9 @@ fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bo
     if opens_health {
         open_health_paths(&mut file)?;
     } else if file.contains_key("anonymous") {
-        let cure = "needs version 1.32 or later with its feature gates on, an authorisation mode, and neither \
+        let advice = "needs version 1.32 or later with its feature gates on, an authorisation mode, and neither \
                     spec.authentication.anonymous nor --anonymous-auth";
-        return Err(Problem::invalid(format!("{FIELD}.anonymous"), cure));
+        return Err(Problem::invalid(format!("{FIELD}.anonymous"), advice));
     }
     if !file.is_empty() {
         let api_version = if version.since(34) { "v1" } else { "v1beta1" };
@@ -115,18 +117,18 @@ fn open_health_paths(file: &mut Map<String, Value>) -> Result<(), Problem> {
         conditions: Vec<Value>,
     }
     let field = format!("{FIELD}.anonymous");
-    let theirs = file.remove("anonymous").map(serde_json::from_value::<Anonymous>).transpose();
-    let theirs = theirs.map_err(|error| Problem::invalid(&field, error))?.unwrap_or_default();
-    match (theirs.enabled, theirs.conditions.is_empty()) {
+    let given = file.remove("anonymous").map(serde_json::from_value::<Anonymous>).transpose();
+    let given = given.map_err(|error| Problem::invalid(&field, error))?.unwrap_or_default();
+    match (given.enabled, given.conditions.is_empty()) {
         (Some(true), true) => {
             return Err(Problem::invalid(field, "list paths in conditions, or set spec.authentication.anonymous"));
         }
-        (Some(false), false) => return Err(Problem::invalid(field, "remove conditions, or enabled: false")),
+        (Some(false), false) => return Err(Problem::invalid(field, "remove either conditions or `enabled: false`")),
         _ => {}
     }
-    let ours =
-        HEALTH_PATHS.map(|path| json!({"path": path})).into_iter().filter(|path| !theirs.conditions.contains(path));
-    let conditions: Value = ours.chain(theirs.conditions.iter().cloned()).collect();
+    let health =
+        HEALTH_PATHS.map(|path| json!({"path": path})).into_iter().filter(|path| !given.conditions.contains(path));
+    let conditions: Value = health.chain(given.conditions.iter().cloned()).collect();
     file.insert("anonymous".into(), json!({"enabled": true, "conditions": conditions}));
     Ok(())
 }

@@ -20,37 +20,39 @@ impl Component for KubeControllerManager {
     fn configure(&self, process: &mut Process) -> Result<Health, Problem> {
         let spec = &self.spec;
         let kubeconfig = ("spec.generic.kubeconfigSecret", &spec.generic.kubeconfig_secret);
-        process.elected_client(kubeconfig, &spec.authentication, &spec.authorization)?;
+        process.configure_api_client(kubeconfig, &spec.authentication, &spec.authorization)?;
         process.serving_certificate(&spec.secure_serving)?;
         process.flags.set_list("controllers", "spec.generic.controllers", &spec.generic.controllers)?;
         if !process.flags.items("controllers").contains(&"*")
             && spec.generic.controllers.iter().any(|name| name == "*")
-            && process.flags.keeps("controllers")
+            && process.flags.uses_default("controllers")
         {
-            let cure = "add * to run the default ones too, or name controllers in removeArgs to run yours alone";
+            let advice =
+                "add * to run the default controllers too, or name controllers in removeArgs to run only yours";
             process
                 .ignored
-                .push(format!("spec.extraArgs: --controllers has no *, so only named controllers run; {cure}"));
+                .push(format!("spec.extraArgs: --controllers has no *, so only named controllers run; {advice}"));
         }
         process.flags.set_field("cluster-name", "spec.shared.clusterName", &spec.shared.cluster_name);
         let own_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;
         process.flags.set_field("use-service-account-credentials", "spec.shared.controllerCredentials", own_accounts);
 
         if let Some(accounts) = &spec.service_account_controller {
-            process.selected(
+            process.selected_secret(
                 "spec.serviceAccountController.privateKeySecret",
                 "service-account-private-key",
                 &accounts.private_key_secret,
                 ("service-account-private-key-file", "tls.key"),
             )?;
-            process.selected(
+            process.selected_secret(
                 "spec.serviceAccountController.rootCertificateSecret",
                 "service-account-root-ca",
                 &accounts.root_certificate_secret,
                 ("root-ca-file", "tls.crt"),
             )?;
         }
-        if let Some(secret) = spec.csr_signing_controller.as_ref().and_then(|each| each.cluster_signing_secret.as_ref())
+        if let Some(secret) =
+            spec.csr_signing_controller.as_ref().and_then(|signer| signer.cluster_signing_secret.as_ref())
         {
             signer(process, secret)?;
         }

@@ -1,4 +1,4 @@
-//! The one place where a component's Deployment is put together.
+//! Builds the Deployment of every component kind.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -38,12 +38,13 @@ pub struct Plan {
     pub selector: String,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
-    /// Those of them that give way to a flag. A ControlPlane fills such fields itself, and so reports its own.
+    /// The subset of `ignored` that a user's flag overrides. A ControlPlane sets those fields itself, so it reports the
+    /// corresponding fields of its own spec instead.
     pub(in crate::render) overridden: Vec<String>,
 }
 
 impl Plan {
-    /// Plans without a look at the configuration files that the user mounts.
+    /// Plans without reading the configuration files that the user mounts.
     pub fn new<C: Component>(component: &C, settings: &Settings) -> Result<Self, Problem> {
         Self::with_files(component, settings, &Inputs(BTreeMap::new()))
     }
@@ -105,33 +106,35 @@ impl Plan {
     }
 
     pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
-        // First the typed fields, so that a missing Secret is reported under the field that names it.
+        // The spec's own fields are checked first, so that a missing Secret is reported under the field that names it.
         references::check(&self.required, digests)?;
-        references::seal(&mut self.deployment.spec.get_or_insert_default().template, &self.read, digests)?;
+        references::add_checksum(&mut self.deployment.spec.get_or_insert_default().template, &self.read, digests)?;
         Ok(self.deployment)
     }
 }
 
 fn ignored_fields(process: &Process, metadata: &OverlayMetadata) -> Vec<String> {
     let has_own_file = process.flags.user_sets(authentication::FILE_FLAG);
-    // We leave these two out by ourselves where they would conflict, so removing them is no mistake.
+    // The operator omits these two flags where they would conflict, so listing them in removeArgs is not a mistake.
     let also_known =
         Vec::from_iter([authentication::FILE_FLAG].into_iter().chain(has_own_file.then_some("anonymous-auth")));
-    let removals = process.flags.idle_removals(&also_known);
-    let removals = removals.map(|name| flags::idle_removal(name));
+    let removals = process.flags.unmatched_removals(&also_known);
+    let removals = removals.map(|name| flags::unmatched_removal(name));
     removals.chain(overlay::ignored_metadata(metadata)).collect()
 }
 
-/// The cluster autoscaler keeps the node of a pod that has an `emptyDir` on disk, unless an annotation lists the volume.
-/// Every rollout empties them, so all are listed. A user who gives the annotation has chosen among their own.
-fn allow_scale_down(annotations: &mut BTreeMap<String, String>, pod: &PodSpec, ours: &[Volume]) {
+/// The cluster autoscaler won't evict a pod that has an `emptyDir` on disk, unless an annotation lists the volume.
+/// Every rollout empties these volumes anyway, so all are listed. If the user sets the annotation, only the operator's
+/// volumes are added to it.
+fn allow_scale_down(annotations: &mut BTreeMap<String, String>, pod: &PodSpec, built_in: &[Volume]) {
     const ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
     let given = annotations.get(ANNOTATION);
-    let volumes = if given.is_some() { ours } else { pod.volumes.as_deref().unwrap_or_default() };
+    let volumes = if given.is_some() { built_in } else { pod.volumes.as_deref().unwrap_or_default() };
     let is_on_disk =
-        |volume: &&Volume| volume.empty_dir.as_ref().is_some_and(|it| it.medium.as_deref() != Some("Memory"));
+        |volume: &&Volume| volume.empty_dir.as_ref().is_some_and(|dir| dir.medium.as_deref() != Some("Memory"));
     let listed = given.into_iter().flat_map(|list| list.split(',')).filter(|name| !name.is_empty());
-    let names: BTreeSet<&str> = volumes.iter().filter(is_on_disk).map(|it| it.name.as_str()).chain(listed).collect();
+    let names: BTreeSet<&str> =
+        volumes.iter().filter(is_on_disk).map(|volume| volume.name.as_str()).chain(listed).collect();
     if !names.is_empty() {
         let list = Vec::from_iter(names).join(",");
         annotations.insert(ANNOTATION.into(), list);
@@ -158,7 +161,7 @@ fn pod<C: Component>(
 ) -> Result<PodSpec, Problem> {
     let probes = probes::plan(process, health)?;
     let variables: Vec<&str> =
-        container_overlay.additional_env.iter().flatten().map(|each| each.name.as_str()).collect();
+        container_overlay.additional_env.iter().flatten().map(|variable| variable.name.as_str()).collect();
     let arguments = process.flags.arguments().map(|argument| flags::escape(&argument, &variables));
     let official_image = || settings.image(&images::kubernetes(C::BINARY, &process.version));
     let helper_image = settings.helper_for(&component.common().provenance);
@@ -175,8 +178,8 @@ fn pod<C: Component>(
     overlay::merge_container(&mut main, container_overlay);
     let sidecar = sidecar::container(process, &mut main, &helper_image)?;
 
-    // It has the main container's mounts, to read the token file, and its resources, which cost
-    // an init container nothing and satisfy a quota.
+    // The init container shares the main container's mounts, to read the token file. It copies the resources too, which
+    // satisfies a ResourceQuota and reserves nothing extra.
     let helper = probes.helper_arguments.map(|arguments| Container {
         image: Some(helper_image),
         args: Some(arguments.iter().map(|argument| flags::escape(argument, &[])).collect()),
@@ -205,11 +208,12 @@ fn labels_and_selector(
     metadata: &OverlayMetadata,
 ) -> Result<(Labels, LabelSelector), Problem> {
     let app = component.app_label();
-    let ours = app_labels(&app);
+    let required = app_labels(&app);
     let selector = component.common().selector.clone().unwrap_or_else(|| app_selector(&app));
     names::check_labels("spec.selector.matchLabels", selector.match_labels.iter().flatten())?;
     names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
-    let labels = selector.match_labels.iter().chain(&metadata.labels).chain([&ours]).flat_map(Labels::clone).collect();
+    let labels =
+        selector.match_labels.iter().chain(&metadata.labels).chain([&required]).flat_map(Labels::clone).collect();
     Ok((labels, selector))
 }
 

@@ -1,4 +1,4 @@
-//! Which of the API server's connections go through the tunnel.
+//! Decides which of the API server's connections go through the tunnel.
 
 use serde_json::{Map, Value, json};
 
@@ -13,15 +13,17 @@ const ISSUER_FIELD: &str = "egressSelectorType";
 const ISSUER_GATE: Gate =
     Gate { name: "StructuredAuthenticationConfigurationEgressSelector", alpha: 34, beta: 34, stable: None };
 
-/// Leads the connections to nodes, pods and Services to the sidecar's socket.
+/// Routes connections to nodes, pods and Services through the sidecar's socket.
 pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
     const FIELD: &str = "spec.sidecar.tunnel";
     let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
     let selection = json!({"name": "cluster", "connection": connection});
-    let theirs = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
-    let has_tunnel = theirs.is_some_and(|selections| selections.contains(&selection));
-    if let Some(cause) = process.flags.displacement(FILE_FLAG).filter(|_| !has_tunnel) {
-        process.ignored.push(format!("{FIELD}: gives way to {cause}, unless your egressSelections have {selection}"));
+    let given = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
+    let has_tunnel = given.is_some_and(|selections| selections.contains(&selection));
+    if let Some(cause) = process.flags.overridden_by(FILE_FLAG).filter(|_| !has_tunnel) {
+        process
+            .ignored
+            .push(format!("{FIELD}: is overridden by {cause}, unless your egressSelections have {selection}"));
     }
     let configuration = json!({
         "apiVersion": "apiserver.k8s.io/v1beta1",
@@ -35,8 +37,8 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
 
 /// Checks `egressSelectorType` of each issuer in an AuthenticationConfiguration, after the tunnel is configured.
 ///
-/// The binary refuses a type that its egress selector lacks. We dial all such traffic directly, as an issuer without
-/// a type does, so that type is left out. With a selector of the user's own, every type is passed on.
+/// The API server rejects a type that its egress selector doesn't define. Such traffic is dialled directly, which is
+/// also what happens without a type, so the type is removed. If the user supplies the selector, every type is kept.
 pub fn route_issuers(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
     let (flags, authenticators) = (&process.flags, file.get_mut("jwt").and_then(Value::as_array_mut));
     for (index, authenticator) in authenticators.into_iter().flatten().enumerate() {
@@ -51,11 +53,11 @@ pub fn route_issuers(process: &Process, field: &str, file: &mut Map<String, Valu
     Ok(())
 }
 
-/// `issuer` is the field of an issuer that has an `egressSelectorType`.
+/// `issuer` is the field path of an issuer that has an `egressSelectorType`.
 pub fn check_issuer_support(flags: &Flags, version: &Version, issuer: String) -> Result<(), Problem> {
     if flags.has_feature(&ISSUER_GATE, version) {
         return Ok(());
     }
-    let cure = format!("needs version 1.34 or later, with the feature gate {} on", ISSUER_GATE.name);
-    Err(Problem::invalid(format!("{issuer}.{ISSUER_FIELD}"), cure))
+    let advice = format!("needs version 1.34 or later, with the feature gate {} on", ISSUER_GATE.name);
+    Err(Problem::invalid(format!("{issuer}.{ISSUER_FIELD}"), advice))
 }

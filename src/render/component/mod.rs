@@ -1,4 +1,4 @@
-//! The three component kinds to their Deployments.
+//! Renders the Deployments of KubeAPIServer, KubeControllerManager and KubeScheduler.
 
 mod api_server;
 mod authentication;
@@ -29,18 +29,18 @@ use crate::api::{
     problem::Problem,
 };
 
-/// What sets one component kind apart. All else is in [`Plan`].
+/// The parts that differ between component kinds. [`Plan`] has everything that they share.
 pub trait Component: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Sized {
-    /// Names the image, the command and the container.
+    /// The name of the image, the command and the container.
     const BINARY: &str;
-    /// The flags that name a configuration file which can outweigh one of our flags.
+    /// The flags that name a configuration file which can override one of the operator's flags.
     const FILE_FLAGS: &[&str] = &[];
 
     fn common(&self) -> &ComponentSpec;
 
     fn overlays(&self) -> Overlays;
 
-    /// Adds the kind's flags and files, and says how to probe the result.
+    /// Adds the kind's flags and files, and returns how to probe the process.
     fn configure(&self, process: &mut Process) -> Result<probes::Health, Problem>;
 
     fn deployment_name(&self) -> String {

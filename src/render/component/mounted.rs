@@ -1,4 +1,4 @@
-//! Finds the configuration files that a user's flags name, where the overlay mounts them from a Secret or a ConfigMap.
+//! Finds the configuration files that a user's flags name, if the overlay mounts them from a Secret or a ConfigMap.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,19 +14,21 @@ use crate::render::{
     inputs::{Inputs, Source, SourceKind},
 };
 
-/// A flag, and a key that may hold its file. A projected volume gives several.
+/// A key of a Secret or ConfigMap that may hold a flag's file. A projected volume can give several candidates.
 struct Candidate {
     flag: &'static str,
     source: Source,
     key: String,
 }
 
-/// What the caller must read for [`super::Plan::with_files`]. It is empty unless the user's flags name such a file.
+/// Returns the objects to read for [`super::Plan::with_files`]. There are none unless the user's flags name such a
+/// file.
 pub fn configuration_sources(component: &impl Component) -> BTreeSet<Source> {
     candidates(component).into_iter().map(|candidate| candidate.source).collect()
 }
 
-/// Returns each flag's file. One that is missing or malformed is left out, as the references' check or the binary reports it.
+/// Returns each flag's file. A missing or malformed file is skipped, because `references::check` or the binary reports
+/// it.
 pub fn read(component: &impl Component, files: &Inputs<Vec<u8>>) -> BTreeMap<&'static str, Value> {
     let parse = |Candidate { flag, source, key }| {
         let text = str::from_utf8(files.0.get(&source)?.get(&key)?).ok()?;
@@ -46,10 +48,11 @@ fn candidates<C: Component>(component: &C) -> Vec<Candidate> {
     found
 }
 
-/// Returns the volume that holds a path of the container, and the path within it. The innermost mount hides the others.
+/// Returns the volume that holds a container path, and the path within that volume. The innermost mount wins.
 fn locate(overlays: Overlays, path: &Path) -> Option<(Volume, PathBuf)> {
     let mounts = overlays.container.additional_volume_mounts?.into_iter();
-    let mount = mounts.filter(|each| path.starts_with(&each.mount_path)).max_by_key(|each| each.mount_path.len())?;
+    let mount =
+        mounts.filter(|mount| path.starts_with(&mount.mount_path)).max_by_key(|mount| mount.mount_path.len())?;
     let below = path.strip_prefix(&mount.mount_path).ok().filter(|_| mount.sub_path_expr.is_none())?;
     let file = Path::new(mount.sub_path.as_deref().unwrap_or_default()).components().chain(below.components());
     Some((overlays.pod.additional_volumes?.into_iter().find(|volume| volume.name == mount.name)?, file.collect()))
@@ -65,7 +68,9 @@ fn keys(volume: &Volume, file: &Path) -> Vec<(Source, String)> {
     };
     let mut keys = Vec::new();
     keys.extend(volume.config_map.as_ref().and_then(|map| key(SourceKind::ConfigMap, &map.name, &map.items)));
-    keys.extend(volume.secret.as_ref().and_then(|it| key(SourceKind::Secret, it.secret_name.as_ref()?, &it.items)));
+    keys.extend(
+        volume.secret.as_ref().and_then(|secret| key(SourceKind::Secret, secret.secret_name.as_ref()?, &secret.items)),
+    );
     for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
         keys.extend(part.config_map.as_ref().and_then(|map| key(SourceKind::ConfigMap, &map.name, &map.items)));
         keys.extend(part.secret.as_ref().and_then(|secret| key(SourceKind::Secret, &secret.name, &secret.items)));

@@ -13,24 +13,24 @@ use crate::{
     render::flags::Flags,
 };
 
-/// A restart on a loaded host only adds to the load, so a component gets this long before its first one.
+/// A restart on a busy node only adds load, so a component gets this long to start.
 const SECONDS_TO_START: i32 = 360;
 
 pub struct Health {
-    /// Where the binary listens without `--secure-port`.
+    /// The port that the binary listens on without `--secure-port`.
     pub default_port: u16,
     pub ready: &'static str,
     pub live: &'static str,
     pub access: Access,
 }
 
-/// What it takes to read the health paths.
+/// The credentials that a probe needs to read the health paths.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Anonymous,
-    /// A static token, which the helper makes up inside the pod.
+    /// A static token, which the helper generates inside the pod.
     Token,
-    /// Nothing that we could hold, so only the port can be probed.
+    /// The probe can't get credentials, so it only checks that the port is open.
     Closed,
 }
 
@@ -52,7 +52,7 @@ pub struct Probes {
     pub startup: Option<Probe>,
     pub readiness: Option<Probe>,
     pub liveness: Option<Probe>,
-    /// The arguments of the init container that puts the helper in place, if the probes need it.
+    /// The arguments of the init container that installs the helper binary, if the probes need that binary.
     pub helper_arguments: Option<Vec<String>>,
 }
 
@@ -60,7 +60,9 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
     let port = match process.flags.value("secure-port").map(str::parse::<u16>) {
         None => health.default_port,
         Some(Ok(0)) => {
-            process.ignored.push("probes: there are none, as --secure-port=0 turns the health endpoints off".into());
+            process
+                .ignored
+                .push("probes: the pods have no probes, because --secure-port=0 turns the health endpoints off".into());
             return Ok(Probes::default());
         }
         Some(Ok(port)) => port,
@@ -97,7 +99,7 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
             Probe { http_get: Some(get), ..Default::default() }
         }
     };
-    // The period decides how soon a new pod serves. Starting a process for each probe costs more.
+    // The period decides how soon a new pod serves. An exec probe starts a process, so it runs less often.
     let period = if needs_helper { 2 } else { 1 };
     Ok(Probes {
         port: Some(ContainerPort {
@@ -118,7 +120,7 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
             failure_threshold: Some(3),
             ..action(health.ready)
         }),
-        // A component that has started is restarted after one minute of silence.
+        // A component that has started is restarted after failing this probe for one minute.
         liveness: Some(Probe {
             period_seconds: Some(10),
             timeout_seconds: Some(10),
@@ -143,8 +145,8 @@ fn install_helper(process: &mut Process, access: Access) -> Vec<String> {
     if access == Access::Token {
         process.scratch(TOKEN_SLOT, names::mount_path(TOKEN_SLOT), true);
         arguments.push(token_directory_flag());
-        let theirs = process.flags.value("token-auth-file").filter(|path| !path.is_empty());
-        arguments.extend(theirs.map(|path| format!("--token-auth-file={path}")));
+        let user_file = process.flags.value("token-auth-file").filter(|path| !path.is_empty());
+        arguments.extend(user_file.map(|path| format!("--token-auth-file={path}")));
         process.flags.force("token-auth-file", format!("{}/token.csv", names::mount_path(TOKEN_SLOT)));
     }
     arguments

@@ -23,18 +23,18 @@ use crate::{
     },
 };
 
-/// Well below the 256 KiB that all of a pod's annotations may take.
+/// The limit is well below the 256 KiB that a pod's annotations may take in total.
 const LARGEST_INLINE_FILE: usize = 64 * 1024;
 
 pub struct Process {
     pub version: Version,
     pub flags: Flags,
-    /// The user's own configuration files, by flag, as far as we can read them.
+    /// The configuration files that the user mounts and the operator can read, by flag.
     pub mounted: BTreeMap<&'static str, Value>,
     pub volumes: Vec<Volume>,
     pub mounts: Vec<VolumeMount>,
     pub annotations: BTreeMap<String, String>,
-    /// The keys that our flags name, under the fields that chose them.
+    /// The Secret keys that the operator's flags refer to, each with the spec field that selected it.
     pub required: Vec<Reference>,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
@@ -69,7 +69,7 @@ impl Process {
         for (flag, key) in flags {
             names::check_data_key(field, key)?;
             self.flags.set_field(flag, field, format!("{}/{key}", names::mount_path(slot)));
-            if self.flags.keeps(flag) {
+            if self.flags.uses_default(flag) {
                 keys.push(key.to_string());
             }
         }
@@ -85,8 +85,8 @@ impl Process {
         Ok(())
     }
 
-    /// [`Self::secret`] for one key that the user may choose, if the selector is given.
-    pub fn selected<'a>(
+    /// Calls [`Self::secret`] for one key that the user may choose. Does nothing without a selector.
+    pub fn selected_secret<'a>(
         &mut self,
         field: &str,
         slot: &str,
@@ -110,8 +110,8 @@ impl Process {
         Ok(())
     }
 
-    /// Mounts a file that holds no secret, and returns its path. It travels in the pod's own annotations, so
-    /// old pods keep the old file when a new one turns out to be bad.
+    /// Mounts a file that holds nothing secret, and returns its path. The contents are stored in the pod's annotations,
+    /// so old pods keep the old file if a new one turns out to be bad.
     pub fn inline_file(&mut self, field: &str, flag: &str, contents: &Value) -> Result<String, Problem> {
         let (annotation, contents) = (format!("{GROUP}/{flag}"), contents.to_string());
         if contents.len() > LARGEST_INLINE_FILE {
@@ -130,7 +130,7 @@ impl Process {
         Ok(path)
     }
 
-    /// A writable directory in a pod whose root is read-only.
+    /// Mounts a writable directory, because the root filesystem is read-only.
     pub fn scratch(&mut self, slot: &str, path: String, in_memory: bool) {
         let directory = EmptyDirVolumeSource { medium: in_memory.then(|| "Memory".into()), size_limit: None };
         self.mount(slot, path, Volume { empty_dir: Some(directory), ..Default::default() });
@@ -142,9 +142,9 @@ impl Process {
         self.volumes.push(Volume { name, ..volume });
     }
 
-    /// What the controller manager and the scheduler share: both are elected clients of the API
-    /// server, which they ask about their own callers.
-    pub fn elected_client(
+    /// Sets the flags that the controller manager and the scheduler share: leader election, the kubeconfig, and
+    /// delegated authentication and authorization.
+    pub fn configure_api_client(
         &mut self,
         (field, kubeconfig): (&str, &SecretSelector),
         authentication: &Option<DelegatedAuthentication>,
@@ -153,7 +153,7 @@ impl Process {
         self.flags.set("leader-elect", true);
         self.flags.set("v", 2);
         if self.flags.value("master").is_some_and(|server| !server.is_empty()) {
-            self.ignored.push("spec.extraArgs: --master takes the place of the server in the kubeconfig".into());
+            self.ignored.push("spec.extraArgs: --master overrides the server in the kubeconfig".into());
         }
         if let Some(authentication) = authentication {
             self.flags.set_switch(
@@ -162,14 +162,14 @@ impl Process {
                 authentication.skip_lookup,
             );
         }
-        let authentication = authentication.as_ref().map(|each| &each.kubeconfig_secret);
-        let authorization = authorization.as_ref().map(|each| &each.kubeconfig_secret);
+        let authentication = authentication.as_ref().map(|spec| &spec.kubeconfig_secret);
+        let authorization = authorization.as_ref().map(|spec| &spec.kubeconfig_secret);
         for (field, slot, selector) in [
             (field, "kubeconfig", Some(kubeconfig)),
             ("spec.authentication.kubeconfigSecret", "authentication-kubeconfig", authentication),
             ("spec.authorization.kubeconfigSecret", "authorization-kubeconfig", authorization),
         ] {
-            self.selected(field, slot, selector, (slot, "kubeconfig"))?;
+            self.selected_secret(field, slot, selector, (slot, "kubeconfig"))?;
         }
         Ok(())
     }

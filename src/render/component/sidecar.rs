@@ -1,4 +1,4 @@
-//! The container in front of an API server that serves node agents.
+//! The sidecar container, which sits in front of an API server and serves the node agents.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -20,7 +20,7 @@ use crate::{
 const PORT: u16 = 7443;
 const SOCKET_SLOT: &str = "tunnel";
 
-/// Returns those of the sidecar's arguments that follow from the spec.
+/// Returns the sidecar arguments that depend on the spec.
 pub fn configure(
     process: &mut Process,
     spec: &Sidecar,
@@ -39,19 +39,20 @@ pub fn configure(
     Ok(arguments)
 }
 
-/// Takes the port's name from `main`. It is an ordinary container, as one that starts first would delay the API server.
+/// Builds the sidecar, which takes over the port name `https` from `main`. It is an ordinary container, because a
+/// native sidecar would delay the API server's start.
 pub fn container(process: &Process, main: &mut Container, image: &str) -> Result<Option<Container>, Problem> {
     let Some(arguments) = &process.sidecar_arguments else { return Ok(None) };
-    let own = main.ports.iter_mut().flatten().next().filter(|port| port.container_port != i32::from(PORT));
-    let own =
-        own.ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the port can't be 0 or {PORT}")))?;
-    let ours = ContainerPort { container_port: PORT.into(), ..own.clone() };
-    own.name = Some("apiserver".into());
+    let main_port = main.ports.iter_mut().flatten().next().filter(|port| port.container_port != i32::from(PORT));
+    let main_port = main_port
+        .ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the port can't be 0 or {PORT}")))?;
+    let port = ContainerPort { container_port: PORT.into(), ..main_port.clone() };
+    main_port.name = Some("apiserver".into());
     let bound = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
     let bound = bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let api_server = SocketAddr::new(bound, own.container_port.try_into().unwrap_or_default());
+    let api_server = SocketAddr::new(bound, main_port.container_port.try_into().unwrap_or_default());
 
-    // A quota that asks the API server for a limit asks the sidecar too.
+    // A ResourceQuota that requires a limit on the API server requires one on the sidecar too.
     let limited = main.resources.iter().flat_map(|resources| &resources.limits).flatten();
     let limit = |(name, _): (&String, _)| {
         let (_, amount) = [("cpu", "1"), ("memory", "256Mi")].into_iter().find(|(known, _)| known == name)?;
@@ -66,7 +67,7 @@ pub fn container(process: &Process, main: &mut Container, image: &str) -> Result
     Ok(Some(Container {
         image: Some(image.into()),
         args: Some(command.into_iter().chain(arguments.clone()).collect()),
-        ports: Some(vec![ours]),
+        ports: Some(vec![port]),
         volume_mounts: Some(mounts.cloned().collect()),
         resources: Some(process.sidecar_resources.clone().unwrap_or(resources)),
         ..pod::restricted_container("matryoshka-sidecar", &[])

@@ -36,11 +36,12 @@ const PULL_FIELD: &str = "spec.addons.imagePullSecret";
 #[derive(Clone, Debug)]
 pub struct TenantObject {
     pub object: Value,
-    /// A field that somebody changes is theirs, and so is an object that they made first.
+    /// Whether users may edit the object. The operator then leaves alone the fields they change, and an object they
+    /// created.
     pub is_editable: bool,
-    /// If not, it is removed where we made it.
+    /// If false, the operator deletes the object, provided that the operator created it.
     pub is_wanted: bool,
-    /// It is made if it is missing, and not changed.
+    /// If true, the object is created if it is missing, but never updated.
     pub is_frozen: bool,
 }
 
@@ -78,33 +79,31 @@ impl Plan<'_> {
         if proxy.enabled == Some(false) {
             return Ok(Vec::new());
         }
-        // No field mounts a file, but the user may add one to the DaemonSet or its ConfigMap in the tenant.
+        // No spec field mounts a file, but the user may add one to the DaemonSet or its ConfigMap in the tenant.
         if flags.value("config").is_some_and(|path| !path.is_empty()) {
             return Ok(vec![format!(
-                "{FIELD}.extraArgs: with --config, kube-proxy ignores our flags and yours. Put the file in the tenant's \
+                "{FIELD}.extraArgs: with --config, kube-proxy ignores all other flags. Put the file in the tenant's \
                  ConfigMap {PROXY_FILES}, with mode, clusterCIDR and `clientConnection: {{kubeconfig: {PROXY_KUBECONFIG}}}`"
             )]);
         }
         if flags.value("proxy-mode") == Some("nftables") && !flags.has_feature(&NFTABLES, &self.version) {
             let field = if flags.user_sets("proxy-mode") { "extraArgs" } else { "mode" };
-            let cure = format!("nftables needs version 1.31 or later, and the feature gate {} on", NFTABLES.name);
-            return Err(Problem::invalid(format!("{FIELD}.{field}"), cure));
+            let advice = format!("nftables needs version 1.31 or later, and the feature gate {} on", NFTABLES.name);
+            return Err(Problem::invalid(format!("{FIELD}.{field}"), advice));
         }
         if flags.user_sets("master") {
-            flags
-                .overridden
-                .push(format!("{FIELD}.extraArgs: --master takes the place of the endpoint in the kubeconfig"));
+            flags.overridden.push(format!("{FIELD}.extraArgs: --master overrides the endpoint in the kubeconfig"));
         }
         Ok(flags.overridden)
     }
 
-    /// The Secret to copy for the add-ons' images.
+    /// Returns the Secret to copy into the tenant for pulling the add-ons' images.
     pub fn pull_secret(&self) -> Result<Option<Source>, Problem> {
         let named = self.spec.addons.as_ref().and_then(|addons| addons.image_pull_secret.as_ref());
         named.map(|secret| Source::new(SourceKind::Secret, &secret.name, PULL_FIELD)).transpose()
     }
 
-    /// Apart from the other objects, so that a missing Secret holds none of them up.
+    /// This is separate from the other objects, so that a missing Secret doesn't block them.
     pub fn copied_pull_secret(&self, inputs: &Inputs<Vec<u8>>) -> Result<TenantObject, Problem> {
         let file = self.pull_secret()?.map(|source| inputs.file(&source, ".dockerconfigjson", PULL_FIELD).cloned());
         let file = file.transpose()?.map(|bytes| BASE64_STANDARD.encode(bytes));
@@ -113,7 +112,7 @@ impl Plan<'_> {
         Ok(TenantObject { is_wanted: file.is_some(), ..copy })
     }
 
-    /// All that we keep inside the tenant. `authority` is the CA's certificate.
+    /// Returns every object that the operator manages inside the tenant. `authority` is the CA's certificate.
     pub fn tenant_objects(
         &self,
         endpoint: &Endpoint,
@@ -130,18 +129,18 @@ impl Plan<'_> {
             (Some(self.has_sites()), self.sites_grants()),
         ] {
             objects.extend(
-                addon.into_iter().map(|each| TenantObject { is_wanted: enabled != Some(false), ..each.editable() }),
+                addon.into_iter().map(|object| TenantObject { is_wanted: enabled != Some(false), ..object.editable() }),
             );
         }
-        for each in &mut objects {
-            let Some(pods) = each.object.pointer_mut("/spec/template") else { continue };
+        for rendered in &mut objects {
+            let Some(pods) = rendered.object.pointer_mut("/spec/template") else { continue };
             if let Some(mark) = &self.record.trust.addons_mark {
                 pods["metadata"]["annotations"][super::rotation::ROTATED_ANNOTATION] = mark.as_str().into();
             }
             if self.pull_secret()?.is_some() {
                 pods["spec"]["imagePullSecrets"] = json!([{"name": PULL_SECRET}]);
             }
-            each.is_frozen = self.is_frozen;
+            rendered.is_frozen = self.is_frozen;
         }
         objects.extend(self.sites_kinds());
         Ok(objects)

@@ -1,4 +1,4 @@
-//! The node agent, inside the tenant.
+//! Renders the node agent, which runs inside the tenant.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -9,14 +9,14 @@ use super::{
     addons::{SYSTEM, account, workload},
     joining::grant,
 };
-use crate::{api::names::AGENT, render::pod};
+use crate::{api::names::AGENT, render::pod, util::encoding::without_nulls};
 
-/// On every node, and routed nowhere: one from the IETF's own block, and a unique local one.
+/// The agent adds these unrouted addresses to every node: one from the IETF's reserved block, and a unique local one.
 const LOCAL_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 0, 64)), IpAddr::V6(Ipv6Addr::new(0xfd6d, 0x6174, 0x7279, 0, 0, 0, 0, 1))];
 
 impl Endpoint {
-    /// Returns where the agents must listen, if the tenant's `kubernetes` Service leads to them.
+    /// Returns the address that the agents must listen on, if the tenant's `kubernetes` Service points to them.
     fn agent_address(&self) -> Option<SocketAddr> {
         self.advertised.filter(|address| LOCAL_ADDRESSES.contains(&address.ip()))
     }
@@ -31,7 +31,7 @@ impl Plan<'_> {
         self.has_tunnel() || endpoint.agent_address().is_some()
     }
 
-    /// Where the tenant's `kubernetes` Service leads, if only a hostname finds the API.
+    /// Returns the endpoint of the tenant's `kubernetes` Service for an API that is reachable only by hostname.
     pub(super) fn agent_address(&self) -> Option<SocketAddr> {
         let address = LOCAL_ADDRESSES.into_iter().find(|address| self.network.is_primary_family(address))?;
         Some(SocketAddr::new(address, 6443))
@@ -41,11 +41,11 @@ impl Plan<'_> {
         self.spec.tunnel.as_ref()?.agent_image.clone()
     }
 
-    /// A load balancer may yet turn out to have only a hostname.
+    /// Reports nothing while the load balancer is pending, because it may get only a hostname, which needs an agent.
     pub(super) fn ignored_agent_image(&self, endpoint: &Endpoint) -> Option<String> {
         self.agent_image()
             .filter(|_| !self.has_agents(endpoint) && !endpoint.is_pending)
-            .map(|_| "spec.tunnel.agentImage: no agent runs".into())
+            .map(|_| "spec.tunnel.agentImage: is ignored, because this control plane runs no node agent".into())
     }
 
     pub(super) fn agent(&self, endpoint: &Endpoint) -> Vec<TenantObject> {
@@ -64,7 +64,7 @@ impl Plan<'_> {
         let addressing = endpoint.agent_address().map(|address| {
             let arguments = vec!["helper".into(), "add-address".into(), address.ip().to_string()];
             let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
-            // Only root gets to use a capability that a container is given.
+            // Only root can use a capability that is added to a container.
             let context = &mut container["securityContext"];
             (context["runAsUser"], context["runAsNonRoot"]) = (0.into(), false.into());
             [container]
@@ -82,20 +82,14 @@ impl Plan<'_> {
                 "containers": [main],
             }),
         );
-        // A node's new agent has its tunnels before the old one stops.
+        // A node's new agent opens its tunnels before the old agent stops.
         daemon_set["spec"]["minReadySeconds"] = 5.into();
         daemon_set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}});
 
         let leases = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
         let mut objects = Vec::from(grant(SYSTEM, AGENT, leases, &[("ServiceAccount", AGENT)]));
         objects.push(account(AGENT));
-        objects.push(TenantObject::new(
-            "apps/v1",
-            "DaemonSet",
-            SYSTEM,
-            AGENT,
-            crate::render::without_nulls(daemon_set),
-        ));
+        objects.push(TenantObject::new("apps/v1", "DaemonSet", SYSTEM, AGENT, without_nulls(daemon_set)));
         objects
     }
 }

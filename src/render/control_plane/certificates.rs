@@ -33,7 +33,7 @@ impl Plan<'_> {
         let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
         let (cluster, proxy) = (&self.record.ca_secret, self.secret("proxy"));
         match spec.ca_secret {
-            Some(_) => all.own_authority(cluster),
+            Some(_) => all.user_authority(cluster),
             None => all.authority(cluster, "kubernetes"),
         }
         all.authority(&proxy, "front-proxy-ca");

@@ -113,7 +113,7 @@ impl Plan<'_> {
         let is_ephemeral = spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
         let had_data = self.record.version.is_some() && !is_ephemeral;
         let mut metadata = self.metadata(&self.children.etcd);
-        metadata.annotations = had_data.then(|| [(etcd::FOUNDED_ANNOTATION.into(), "true".into())].into());
+        metadata.annotations = had_data.then(|| [(etcd::BOOTSTRAPPED_ANNOTATION.into(), "true".into())].into());
         let rebuild =
             self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
         let asleep = self.etcd_rests(is_ephemeral);
@@ -132,7 +132,7 @@ impl Plan<'_> {
             flags.set("enable-aggregator-routing", true);
             // The binary would publish the advertised address with the port that it listens on, which clients may not reach.
             flags.set("external-hostname", endpoint.authority());
-            if flags.keeps("external-hostname") {
+            if flags.uses_default("external-hostname") {
                 flags.set("service-account-jwks-uri", format!("{}/openid/v1/jwks", endpoint.url()));
             }
             let client = secret(etcd::client_secret(&self.children.etcd));
@@ -242,7 +242,7 @@ impl Plan<'_> {
         if let Some(mark) = &release.store_mark {
             overlay["metadata"]["annotations"][etcd::RESET_ANNOTATION] = mark.as_str().into();
         }
-        self.pods.place(&mut overlay, role.field, Some(&role.resources));
+        self.pods.fill_overlay(&mut overlay, role.field, Some(&role.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
         or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
         // Kubernetes refuses a copy of a pod that has this affinity, so a restore must leave the pods to their Deployment.
@@ -258,7 +258,7 @@ impl Plan<'_> {
         spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
         merge(&mut spec, &json!({"featureGates": tuning.feature_gates}));
         spec["extraArgs"] = flags.arguments().collect();
-        spec["removeArgs"] = flags.idle_removals(&[]).cloned().collect();
+        spec["removeArgs"] = flags.unmatched_removals(&[]).cloned().collect();
         spec["overlay"] = overlay;
         Ok(typed(json!({"metadata": self.metadata(name), "spec": spec})))
     }

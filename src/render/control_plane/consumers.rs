@@ -8,7 +8,7 @@ use crate::{
     pki::ClientIdentity,
     render::{
         component,
-        credentials::succession,
+        credentials::key_rotation,
         etcd,
         inputs::{Inputs, Source},
         references::{self, Reference},
@@ -66,8 +66,9 @@ impl Plan<'_> {
             file.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file))
                 == Some(ClientIdentity::of_secret(leaf))
         };
-        let trusts: fn(Files, Files) -> bool =
-            |leaf, root| leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|own| succession::trusted(own, &root));
+        let trusts: fn(Files, Files) -> bool = |leaf, root| {
+            leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|own| key_rotation::trusted(own, &root))
+        };
         let users = ["controller-manager", "scheduler"].into_iter().chain(self.has_sites().then_some("sites"));
         let kubeconfigs =
             users.map(|user| (format!("{user}-kubeconfig"), user)).chain([("kubeconfig".into(), "admin")]);

@@ -33,7 +33,7 @@ pub(super) fn wishes_encryption(resource: &ControlPlane) -> Option<bool> {
 }
 
 fn has_own_encryption(resource: &ControlPlane) -> bool {
-    !users_flags(resource.spec.api_server.as_ref()).keeps(ENCRYPTION_FLAG)
+    !users_flags(resource.spec.api_server.as_ref()).uses_default(ENCRYPTION_FLAG)
 }
 
 pub fn encrypts(providers: &[String]) -> bool {
@@ -63,6 +63,6 @@ impl Plan<'_> {
 
     /// By a flag or by a Secret of their own, of which we can say nothing.
     pub fn has_users_encryption(&self, standing: &CredentialSummary) -> bool {
-        has_own_encryption(self.resource) || standing.given.contains(&self.root_secret(Root::EncryptionKey))
+        has_own_encryption(self.resource) || standing.user_provided.contains(&self.root_secret(Root::EncryptionKey))
     }
 }

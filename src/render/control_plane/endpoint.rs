@@ -1,24 +1,26 @@
-//! The Service, and the addresses that follow from it.
+//! Renders the API server's Service, and computes the addresses at which the API is reachable.
 
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::{
+    api::core::v1::{Service, ServicePort, ServiceSpec},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
 use kube::core::ObjectMeta;
-use serde_json::json;
 
 use super::Plan;
 use crate::{
     api::{matryoshka::ExposeType, names, problem::Problem},
     net::is_routable,
     pki::AltName,
-    render::{gateway, pod, typed},
+    render::{gateway, pod},
 };
 
 pub const DEFAULT_PORT: i32 = 6443;
-const MOST_FORMER_HOSTS: usize = 100;
+const MAX_FORMER_HOSTS: usize = 100;
 
-/// What the host gave the Service. The default is a Service that doesn't exist yet.
+/// The addresses that the host cluster assigned to the Service. The default describes a Service that doesn't exist yet.
 #[derive(Clone, Debug, Default)]
 pub struct ServiceAddresses {
     pub cluster_ips: Vec<IpAddr>,
@@ -40,7 +42,7 @@ impl ServiceAddresses {
         }
     }
 
-    /// Inside the host.
+    /// Returns the Service's address inside the host cluster.
     pub fn address(&self) -> Option<SocketAddr> {
         Some(SocketAddr::new(*self.cluster_ips.first()?, port_number(self.port?)))
     }
@@ -48,20 +50,21 @@ impl ServiceAddresses {
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
-    /// What clients dial. It is the Service's name while `is_pending`.
+    /// The name or address that clients connect to. It is the Service's name while `is_pending`.
     pub host: AltName,
     pub port: u16,
-    /// The load balancer has no address yet.
+    /// Whether the load balancer has no address yet.
     pub is_pending: bool,
-    /// Where the tenant's `kubernetes` Service leads.
+    /// The endpoint of the tenant's `kubernetes` Service.
     pub advertised: Option<SocketAddr>,
-    /// The address that follows from the exposure alone. It is the host's Service where pods go through their agent instead.
+    /// The address that `spec.expose` alone implies. If pods go through the node agent, this is the Service's cluster
+    /// IP.
     pub(super) exposed: Option<SocketAddr>,
-    /// Where the operator reaches the API.
+    /// The address at which the operator reaches the API.
     pub internal: Option<SocketAddr>,
-    /// Earlier hosts, which the certificate keeps.
+    /// Earlier values of `host`, which stay in the serving certificate.
     pub former_hosts: Vec<String>,
-    /// Those, and `host` if it isn't just the Service's name.
+    /// The former hosts, and `host` unless it is just the Service's name.
     pub hosts_to_record: Vec<String>,
     pub alt_names: Vec<AltName>,
 }
@@ -71,7 +74,8 @@ impl Endpoint {
         self.host.with_port(self.port)
     }
 
-    /// Workloads that wait for their update may have no agent that listens, so they keep the address that they run with.
+    /// Keeps the address that the workloads run with while their update is pending, because no agent may be listening
+    /// yet.
     pub fn retain_advertised(&mut self, running: Option<IpAddr>) {
         self.advertised = self.exposed.filter(|address| Some(address.ip()) == running).or(self.advertised);
     }
@@ -90,7 +94,8 @@ impl Plan<'_> {
         self.expose.type_.unwrap_or_default()
     }
 
-    /// With any other type, `port` is that of whatever stands in front of the Service.
+    /// For other types than ClusterIP and LoadBalancer, `spec.expose.port` is the port of the proxy in front of the
+    /// Service.
     pub(super) fn service_port(&self) -> i32 {
         let is_dialled = matches!(self.exposure(), ExposeType::ClusterIP | ExposeType::LoadBalancer);
         self.expose.port.filter(|_| is_dialled).unwrap_or(DEFAULT_PORT)
@@ -98,16 +103,16 @@ impl Plan<'_> {
 
     pub(super) fn check_exposure(&self) -> Result<(), Problem> {
         if self.exposure() == ExposeType::NodePort && self.expose.host.is_none() {
-            let cure = "is required for NodePort: give the name or address by which clients reach the host's nodes";
-            return Err(Problem::invalid("spec.expose.host", cure));
+            let advice =
+                "is required for NodePort: give the name or address by which clients reach the host cluster's nodes";
+            return Err(Problem::invalid("spec.expose.host", advice));
         }
         if self.exposure() == ExposeType::TLSRoute && self.expose.parent_refs.is_empty() {
             return Err(Problem::invalid("spec.expose.parentRefs", "is required for TLSRoute: name a Gateway"));
         }
         if self.exposure() == ExposeType::SharedGateway && self.gateway().is_none() {
-            let cure =
-                "the platform has no shared gateway. Choose another type, or have the chart's gateway.enabled set";
-            return Err(Problem::invalid("spec.expose.type", cure));
+            let advice = "the platform has no shared gateway. Choose another type, or set gateway.enabled in the operator's chart";
+            return Err(Problem::invalid("spec.expose.type", advice));
         }
         for (index, text) in self.expose.drop_hosts.iter().enumerate() {
             AltName::checked(format!("spec.expose.dropHosts[{index}]"), text)?;
@@ -124,7 +129,7 @@ impl Plan<'_> {
 
     pub(super) fn ignored_exposure(&self) -> impl Iterator<Item = String> {
         let (expose, type_) = (&self.expose, self.exposure());
-        let idle = [
+        let ignored = [
             ("nodePort", expose.node_port.is_some() && !self.has_node_port()),
             ("advertiseAddress", expose.advertise_address.is_some() && type_.is_by_hostname()),
             ("ingressClassName", expose.ingress_class_name.is_some() && type_ != ExposeType::Ingress),
@@ -133,8 +138,8 @@ impl Plan<'_> {
             ("loadBalancerIP", expose.load_balancer_ip.is_some() && type_ != ExposeType::LoadBalancer),
             ("sourceRanges", !expose.source_ranges.is_empty() && type_ != ExposeType::LoadBalancer),
         ];
-        let idle = idle.into_iter().filter(|(_, is_idle)| *is_idle);
-        idle.map(move |(field, _)| format!("spec.expose.{field}: doesn't apply to {type_:?}"))
+        let ignored = ignored.into_iter().filter(|(_, is_ignored)| *is_ignored);
+        ignored.map(move |(field, _)| format!("spec.expose.{field}: doesn't apply to {type_:?}"))
     }
 
     fn has_node_port(&self) -> bool {
@@ -148,7 +153,7 @@ impl Plan<'_> {
         metadata
     }
 
-    /// `earlier_node_port` stands in if the spec names none.
+    /// `earlier_node_port` is reused if the spec names no node port.
     pub fn service(&self, earlier_node_port: Option<i32>) -> Service {
         let (expose, mut metadata) = (&self.expose, self.exposed_metadata());
         let type_ = if self.exposure().is_by_hostname() { ExposeType::ClusterIP } else { self.exposure() };
@@ -160,36 +165,42 @@ impl Plan<'_> {
             metadata.annotations.get_or_insert_default().extend(self.mode().annotation());
         }
         let is_balanced = type_ == ExposeType::LoadBalancer;
-        typed(json!({
-            "metadata": metadata,
-            "spec": {
-                "type": type_,
-                "selector": pod::app_labels(&self.children.components()[0].1),
-                "ipFamilyPolicy": (["PreferDualStack", "SingleStack", "RequireDualStack"][expose.ip_families.len().min(2)]),
-                "ipFamilies": Some(&expose.ip_families).filter(|families| !families.is_empty()),
-                "loadBalancerClass": expose.load_balancer_class.as_ref().filter(|_| is_balanced),
-                "loadBalancerIP": expose.load_balancer_ip.as_ref().filter(|_| is_balanced),
-                "loadBalancerSourceRanges": Some(&expose.source_ranges).filter(|ranges| is_balanced && !ranges.is_empty()),
-                "ports": [{
-                    "name": "https",
-                    "port": self.service_port(),
-                    "targetPort": "https",
-                    "nodePort": expose.node_port.or(earlier_node_port).filter(|_| self.has_node_port()),
-                }],
-            },
-        }))
+        let port = ServicePort {
+            name: Some("https".into()),
+            port: self.service_port(),
+            target_port: Some(IntOrString::String("https".into())),
+            node_port: expose.node_port.or(earlier_node_port).filter(|_| self.has_node_port()),
+            ..Default::default()
+        };
+        let families: Vec<_> = expose.ip_families.iter().map(|family| format!("{family:?}")).collect();
+        let spec = ServiceSpec {
+            type_: Some(format!("{type_:?}")),
+            selector: Some(pod::app_labels(&self.children.components()[0].1)),
+            ip_family_policy: Some(
+                ["PreferDualStack", "SingleStack", "RequireDualStack"][families.len().min(2)].into(),
+            ),
+            ip_families: Some(families).filter(|families| !families.is_empty()),
+            load_balancer_class: expose.load_balancer_class.clone().filter(|_| is_balanced),
+            load_balancer_ip: expose.load_balancer_ip.clone().filter(|_| is_balanced),
+            load_balancer_source_ranges: Some(expose.source_ranges.clone())
+                .filter(|ranges| is_balanced && !ranges.is_empty()),
+            ports: Some(vec![port]),
+            ..Default::default()
+        };
+        Service { metadata, spec: Some(spec), status: None }
     }
 
-    /// The host that follows from the spec alone.
+    /// Returns the hostname or address that the spec sets or implies, without looking at the Service.
     pub(super) fn named_host(&self) -> Result<Option<AltName>, Problem> {
         const FIELD: &str = "spec.expose.host";
         let namespace = self.namespace();
         let default = self.gateway().map(|gateway| format!("{}.{namespace}.{}", self.name, gateway.domain));
         match self.expose.host.clone().or(default).map(|text| AltName::checked(FIELD, &text)).transpose()? {
             Some(AltName::Dns(name)) if name.starts_with('*') => Err(Problem::invalid(FIELD, "can't be a wildcard")),
-            None | Some(AltName::Ip(_)) if self.exposure().is_by_hostname() => {
-                Err(Problem::invalid(FIELD, format!("must be a DNS name, as {:?} routes by it", self.exposure())))
-            }
+            None | Some(AltName::Ip(_)) if self.exposure().is_by_hostname() => Err(Problem::invalid(
+                FIELD,
+                format!("must be a DNS name, because {:?} routes by hostname", self.exposure()),
+            )),
             host => Ok(host),
         }
     }
@@ -197,7 +208,7 @@ impl Plan<'_> {
     pub(super) fn former_hosts(&self, host: Option<&AltName>) -> Vec<AltName> {
         let parse = |texts: &[String]| texts.iter().filter_map(|text| AltName::parse(text)).collect::<Vec<_>>();
         let (dropped, mut hosts) = (parse(&self.expose.drop_hosts), parse(&self.record.hosts));
-        hosts.retain(|each| Some(each) != host && !dropped.contains(each));
+        hosts.retain(|former| Some(former) != host && !dropped.contains(former));
         hosts
     }
 
@@ -215,21 +226,22 @@ impl Plan<'_> {
             ExposeType::ClusterIP | ExposeType::LoadBalancer => service_port,
         });
         let former = self.former_hosts(public.as_ref());
-        if former.len() > MOST_FORMER_HOSTS {
-            let cure =
-                format!("at most {MOST_FORMER_HOSTS} former hosts are kept; name some of status.formerHosts here");
-            return Err(Problem::invalid("spec.expose.dropHosts", cure));
+        if former.len() > MAX_FORMER_HOSTS {
+            let advice =
+                format!("at most {MAX_FORMER_HOSTS} former hosts are kept; name some of status.formerHosts here");
+            return Err(Problem::invalid("spec.expose.dropHosts", advice));
         }
         let own_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
-        let outer = public.iter().chain(balancer).filter_map(AltName::address);
-        let mut outer =
-            explicit.into_iter().chain(outer.filter(is_routable)).map(|address| SocketAddr::new(address, port));
+        let external = public.iter().chain(balancer).filter_map(AltName::address);
+        let mut external =
+            explicit.into_iter().chain(external.filter(is_routable)).map(|address| SocketAddr::new(address, port));
         let is_usable = |address: &SocketAddr| self.network.is_primary_family(&address.ip());
-        let outer = if self.exposure().is_by_hostname() { self.agent_address() } else { outer.find(is_usable) };
-        let inner = assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port)).find(is_usable);
-        // A worker that dials a public host may have no route to the host's Services, but its agent reaches that host.
-        let advertised = outer.or(if public.is_some() { self.agent_address() } else { inner });
+        let external = if self.exposure().is_by_hostname() { self.agent_address() } else { external.find(is_usable) };
+        let cluster_ip =
+            assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port)).find(is_usable);
+        // A worker may have no route to the host cluster's Services, but its agent can reach the public hostname.
+        let advertised = external.or(if public.is_some() { self.agent_address() } else { cluster_ip });
 
         let mut alt_names = Vec::from(own_names.clone());
         alt_names.extend(public.iter().chain(balancer).chain(&former).cloned());
@@ -245,7 +257,7 @@ impl Plan<'_> {
             host: public.unwrap_or(service_name),
             port,
             advertised,
-            exposed: outer.or(inner),
+            exposed: external.or(cluster_ip),
             internal: assigned.address(),
             alt_names,
         })
@@ -254,7 +266,7 @@ impl Plan<'_> {
     fn advertise_address(&self, text: &str) -> Result<IpAddr, Problem> {
         let address =
             text.parse().ok().filter(|address| is_routable(address) && self.network.is_primary_family(address));
-        let cure = "must be an IP address of the family of the first serviceCIDR, and not loopback or link-local";
-        address.ok_or(Problem::invalid("spec.expose.advertiseAddress", cure))
+        let advice = "must be an IP address of the family of the first serviceCIDR, and not loopback or link-local";
+        address.ok_or(Problem::invalid("spec.expose.advertiseAddress", advice))
     }
 }

@@ -6,7 +6,7 @@ use crate::render::credentials::{CaValidity, CredentialSummary};
 impl Plan<'_> {
     /// The CA that is nearest its end, of those that nobody renews where it counts. With the warning to give from its time on.
     pub fn expiring_authority<'a>(&'a self, standing: &'a CredentialSummary) -> Option<(&'a CaValidity, String)> {
-        let given = standing.given.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
+        let given = standing.user_provided.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
         let given = given.map(|(name, term)| {
             (
                 term,
@@ -16,8 +16,12 @@ impl Plan<'_> {
                 ),
             )
         });
-        let copies =
-            self.record.trust.node_authority.iter().filter(|_| !standing.given.contains(&self.record.ca_secret));
+        let copies = self
+            .record
+            .trust
+            .node_authority
+            .iter()
+            .filter(|_| !standing.user_provided.contains(&self.record.ca_secret));
         let copies = copies.map(|term| {
             let command = self.rotate_command();
             (

@@ -17,7 +17,7 @@ use crate::{
     },
     pki::{self, AltName, Authority, Key, KeyPair},
     render::{
-        credentials::{encryption, succession::IMPORTED},
+        credentials::{encryption, key_rotation::IMPORTED},
         inputs::{Inputs, Source, SourceKind},
     },
     util::{encoding::without_nulls, files::Files},

@@ -1,4 +1,4 @@
-//! What the admin, the API server and `kubeadm join` need inside a tenant.
+//! Renders the objects that the admin, the API server and `kubeadm join` need inside a tenant.
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
@@ -16,10 +16,10 @@ use crate::{
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-pub const JOINERS: (&str, &str) = ("Group", "system:bootstrappers:kubeadm:default-node-token");
+pub const BOOTSTRAPPERS: (&str, &str) = ("Group", "system:bootstrappers:kubeadm:default-node-token");
 const NODES: (&str, &str) = ("Group", "system:nodes");
 
-/// A ClusterRoleBinding, or in a namespace a RoleBinding. A ServiceAccount is one of kube-system.
+/// Returns a ClusterRoleBinding, or a RoleBinding if there is a namespace. ServiceAccount subjects are in kube-system.
 pub(super) fn binding(namespace: Option<&str>, name: &str, role: &str, subjects: &[(&str, &str)]) -> TenantObject {
     let scope = if namespace.is_some() { "Role" } else { "ClusterRole" };
     let subject = |(kind, name): &(&str, &str)| match *kind {
@@ -33,7 +33,7 @@ pub(super) fn binding(namespace: Option<&str>, name: &str, role: &str, subjects:
     TenantObject::new(&format!("{RBAC}/v1"), &format!("{scope}Binding"), namespace, name, fields)
 }
 
-/// A role with these rules, and its binding.
+/// Returns a role with these rules, and its binding.
 pub fn grant(namespace: Option<&str>, name: &str, rules: Value, subjects: &[(&str, &str)]) -> [TenantObject; 2] {
     let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
     let role = TenantObject::new(&format!("{RBAC}/v1"), kind, namespace, name, json!({"rules": rules}));
@@ -54,15 +54,15 @@ impl Plan<'_> {
         let mut objects = Vec::from(
             [
                 ("matryoshka:kubelet-client", "system:kubelet-api-admin", ("User", KUBELET_CLIENT)),
-                ("kubeadm:kubelet-bootstrap", "system:node-bootstrapper", JOINERS),
-                ("kubeadm:node-autoapprove-bootstrap", &format!("{requests}:nodeclient"), JOINERS),
+                ("kubeadm:kubelet-bootstrap", "system:node-bootstrapper", BOOTSTRAPPERS),
+                ("kubeadm:node-autoapprove-bootstrap", &format!("{requests}:nodeclient"), BOOTSTRAPPERS),
                 ("kubeadm:node-autoapprove-certificate-rotation", &format!("{requests}:selfnodeclient"), NODES),
             ]
             .map(|(name, role, subject)| binding(None, name, role, &[subject])),
         );
         objects.push(admin_binding());
         let get_nodes = json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]);
-        objects.extend(grant(None, "kubeadm:get-nodes", get_nodes, &[JOINERS]));
+        objects.extend(grant(None, "kubeadm:get-nodes", get_nodes, &[BOOTSTRAPPERS]));
         for (namespace, name, map, readers) in [
             (
                 "kube-public",
@@ -70,22 +70,22 @@ impl Plan<'_> {
                 "cluster-info",
                 &[("User", "system:anonymous")][..],
             ),
-            ("kube-system", "kubeadm:nodes-kubeadm-config", "kubeadm-config", &[JOINERS, NODES]),
-            ("kube-system", "kubeadm:kubelet-config", "kubelet-config", &[JOINERS, NODES]),
+            ("kube-system", "kubeadm:nodes-kubeadm-config", "kubeadm-config", &[BOOTSTRAPPERS, NODES]),
+            ("kube-system", "kubeadm:kubelet-config", "kubelet-config", &[BOOTSTRAPPERS, NODES]),
         ] {
             let rule =
                 json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [map], "verbs": ["get"]});
             objects.extend(grant(Some(namespace), name, json!([rule]), readers));
         }
 
-        // Once every server has moved, a node that joins has no need of the old CA.
+        // Once every server uses the new CA, a joining node doesn't need the old one.
         let has_moved = self.rotation().is_some_and(|rotation| rotation.stage >= RotationStage::Waiting);
         let signer = pki::certificates(authority).next().filter(|_| has_moved);
         let authority = signer.map_or(authority.into(), |signer| signer.to_pem().into_bytes());
         let cluster = json!({"server": endpoint.url(), "certificate-authority-data": ByteString(authority)});
         let discovery = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});
         objects.push(config_map("kube-public", "cluster-info", "kubeconfig", to_yaml(&discovery)));
-        objects.extend(own_endpoint(endpoint));
+        objects.extend(kubernetes_endpoints(endpoint));
         let kubeadm = self.kubeadm_configuration(endpoint, version);
         objects.push(config_map("kube-system", "kubeadm-config", "ClusterConfiguration", to_yaml(&kubeadm)).editable());
         objects.push(
@@ -94,7 +94,7 @@ impl Plan<'_> {
         objects
     }
 
-    /// In the older format for as long as a kubeadm that knows no other may join.
+    /// Uses v1beta3 for as long as the version skew policy allows a kubeadm that doesn't know v1beta4.
     fn kubeadm_configuration(&self, endpoint: &Endpoint, version: &Version) -> Value {
         json!({
             "apiVersion": if version.since(34) { "kubeadm.k8s.io/v1beta4" } else { "kubeadm.k8s.io/v1beta3" },
@@ -111,7 +111,7 @@ impl Plan<'_> {
         })
     }
 
-    /// Minimal, so that older kubelets take it. kubeadm fills in the rest.
+    /// The configuration is minimal, so that older kubelets accept it. kubeadm fills in the rest.
     fn kubelet_configuration(&self) -> Value {
         json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -125,8 +125,8 @@ impl Plan<'_> {
     }
 }
 
-/// Where the tenant's `kubernetes` Service leads, in both of the forms that proxies read.
-pub fn own_endpoint(endpoint: &Endpoint) -> Vec<TenantObject> {
+/// Returns the EndpointSlice and the Endpoints of the tenant's `kubernetes` Service. Proxies may read either.
+pub fn kubernetes_endpoints(endpoint: &Endpoint) -> Vec<TenantObject> {
     let Some(address) = endpoint.advertised else { return Vec::new() };
     let ports = json!([{"name": "https", "port": address.port(), "protocol": "TCP"}]);
     let slice = json!({

@@ -41,12 +41,12 @@ pub use children::{Release, relocate, relocate_problem};
 pub use consumers::Consumer;
 pub use endpoint::{Endpoint, ServiceAddresses};
 pub(super) use joining::grant;
-pub use joining::{JOINERS, admin_binding, own_endpoint};
+pub use joining::{BOOTSTRAPPERS, admin_binding, kubernetes_endpoints};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
 pub use pods::Pods;
 pub use record::Record;
-pub use routes::{RouteKind, openshift_routes, route_verdict};
+pub use routes::{RouteKind, check_route_status, openshift_routes};
 use serde_json::json;
 
 use super::{Settings, flags, pod};
@@ -163,7 +163,7 @@ impl<'a> Plan<'a> {
     pub fn stand_on(&mut self, platform: &Platform, overruled: Vec<String>) {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
-        let of_class = platform.removable_flags().map(|(part, name)| relocate(&flags::idle_removal(&name), part));
+        let of_class = platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
         let of_class: Vec<String> = of_class.collect();
         self.ignored.retain(|note| !of_class.contains(note));
         self.ignored.splice(..0, overruled);

@@ -1,4 +1,4 @@
-//! The tenant's own ranges and DNS domain.
+//! Validates the tenant's Service ranges, pod ranges and DNS domain.
 
 use std::net::IpAddr;
 
@@ -11,14 +11,14 @@ const SERVICES: &str = "spec.network.serviceCIDRs";
 const PODS: &str = "spec.network.podCIDRs";
 
 pub struct Network {
-    /// One or two, the primary first.
+    /// One or two ranges, the primary first.
     pub services: Vec<IpNet>,
     pub pods: Vec<IpNet>,
     pub domain: String,
 }
 
 impl Network {
-    /// What the spec leaves out is as it was recorded, or else the default.
+    /// A field that the spec leaves out takes its recorded value, or else the default.
     pub fn new(spec: &matryoshka::Network, earlier: Option<&Record>) -> Result<Self, Problem> {
         let recorded = |field: fn(&Record) -> &Vec<String>| earlier.map_or(&[][..], |record| field(record));
         let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.service_cidrs))?;
@@ -34,14 +34,16 @@ impl Network {
                 .into(),
         };
         names::check_object_name("spec.network.dnsDomain", &network.domain)?;
-        // The other way round works, as the controller manager gives nodes nothing of the Services' range.
+        // A Service range inside the pod range works, because the controller manager doesn't allocate it to nodes.
         match network.services.iter().zip(&network.pods).find(|(services, pods)| services.contains(*pods)) {
-            Some((services, pods)) => Err(Problem::invalid(PODS, format!("{pods} is within the Services' {services}"))),
+            Some((services, pods)) => {
+                Err(Problem::invalid(PODS, format!("{pods} is within the Service range {services}")))
+            }
             None => Ok(network),
         }
     }
 
-    /// The address at this offset in each range for Services.
+    /// Returns the address at this offset in each Service range.
     pub fn service_addresses(&self, offset: u32) -> impl Iterator<Item = IpAddr> {
         self.services.iter().map(move |range| match range.network() {
             IpAddr::V4(start) => IpAddr::V4((start.to_bits() + offset).into()),
@@ -65,10 +67,10 @@ fn is_ipv4(range: &IpNet) -> bool {
 fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNet>, Problem> {
     let parse = |texts: &[String]| -> Result<Vec<IpNet>, Problem> {
         let range = |(index, text): (usize, &String)| {
-            let cure = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
+            let advice = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
             text.parse()
                 .map(|range: IpNet| range.trunc())
-                .map_err(|_| Problem::invalid(format!("{field}[{index}]"), cure()))
+                .map_err(|_| Problem::invalid(format!("{field}[{index}]"), advice()))
         };
         texts.iter().enumerate().map(range).collect()
     };
@@ -86,7 +88,7 @@ fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNe
     }
 }
 
-/// One range for each family. `rules` has the default and the lengths allowed, for IPv4 and for IPv6.
+/// Returns one range for each IP family. `rules` has the default and the allowed prefix lengths, for IPv4 and for IPv6.
 fn fill(
     field: &str,
     given: Vec<IpNet>,
@@ -103,8 +105,8 @@ fn fill(
             ));
         }
         if !lengths.contains(&range.prefix_len()) {
-            let cure = format!("{range} must be from /{} to /{}", lengths.start(), lengths.end());
-            return Err(Problem::invalid(format!("{field}[{index}]"), cure));
+            let advice = format!("{range} must be from /{} to /{}", lengths.start(), lengths.end());
+            return Err(Problem::invalid(format!("{field}[{index}]"), advice));
         }
         Ok(range)
     };

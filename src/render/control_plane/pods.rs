@@ -1,4 +1,4 @@
-//! Hands what a ControlPlane says of all its pods down to each part.
+//! Applies a ControlPlane's shared pod settings to each of its components.
 
 use k8s_openapi::api::core::v1::{PodSecurityContext, ResourceRequirements};
 use serde_json::{Value, json};
@@ -10,11 +10,11 @@ use crate::{
         version::Version,
     },
     backup::Index,
-    render::{Settings, images, pod, typed, versions},
+    render::{Settings, images, pod, versions},
     util::encoding::without_nulls,
 };
 
-/// A control plane's spec, with the operator that it has taken.
+/// The pod settings of a control plane, resolved for the operator release that renders it.
 pub struct Pods<'a> {
     spec: &'a ControlPlaneSpec,
     pub images: images::Sources,
@@ -24,7 +24,7 @@ pub struct Pods<'a> {
 }
 
 impl<'a> Pods<'a> {
-    /// `helper_image` is None for the operator's own.
+    /// `helper_image` is None to use the operator's own image.
     pub fn new(spec: &'a ControlPlaneSpec, settings: &Settings, helper_image: Option<&str>) -> Self {
         let images = images::Sources { registry: spec.image_registry.clone(), overrides: spec.images.clone() };
         let helper_image = images.image(helper_image.unwrap_or(&settings.helper_image));
@@ -33,33 +33,40 @@ impl<'a> Pods<'a> {
     }
 
     pub fn overlay(&self) -> PodOverlay {
-        let given = self.spec.pods.clone().unwrap_or_default();
-        let without_ids = || PodSecurityContext {
-            run_as_user: None,
-            run_as_group: None,
-            fs_group: None,
-            ..pod::restricted_context()
-        };
+        self.with_defaults(PodOverlay::default())
+    }
+
+    /// Fills the fields that a component's overlay leaves out from `spec.pods`. Image pull secrets are appended.
+    fn with_defaults(&self, mut own: PodOverlay) -> PodOverlay {
+        let shared = self.spec.pods.clone().unwrap_or_default();
+        if let Some(mut more) = shared.image_pull_secrets {
+            let secrets = own.additional_image_pull_secrets.get_or_insert_default();
+            more.retain(|secret| !secrets.contains(secret));
+            secrets.extend(more);
+        }
+        if let Some(nodes) = shared.node_affinity {
+            own.affinity.get_or_insert_default().node_affinity.get_or_insert(nodes);
+        }
+        let without_ids =
+            PodSecurityContext { run_as_user: None, run_as_group: None, fs_group: None, ..pod::restricted_context() };
         PodOverlay {
-            additional_image_pull_secrets: given.image_pull_secrets,
-            node_selector: given.node_selector,
-            affinity: given.node_affinity.map(|nodes| typed(json!({"nodeAffinity": nodes}))),
-            tolerations: given.tolerations,
-            priority_class_name: given.priority_class_name,
-            runtime_class_name: given.runtime_class_name,
-            security_context: (given.host_assigns_ids == Some(true)).then(without_ids),
-            ..Default::default()
+            node_selector: own.node_selector.or(shared.node_selector),
+            tolerations: own.tolerations.or(shared.tolerations),
+            priority_class_name: own.priority_class_name.or(shared.priority_class_name),
+            runtime_class_name: own.runtime_class_name.or(shared.runtime_class_name),
+            security_context: own.security_context.or((shared.host_assigns_ids == Some(true)).then_some(without_ids)),
+            ..own
         }
     }
 
-    /// Fills in what a part's own overlay leaves out. `container` is the name of its container there.
-    pub fn place(&self, overlay: &mut Value, container: &str, resources: Option<&ResourceRequirements>) {
+    /// Like [`Self::with_defaults`], for an overlay as JSON. Also sets the resources of `<container>Container`.
+    pub fn fill_overlay(&self, overlay: &mut Value, container: &str, resources: Option<&ResourceRequirements>) {
         let own = &mut overlay["spec"];
         let shared = without_nulls(json!(self.overlay()));
         for (name, value) in shared.as_object().into_iter().flatten() {
             match (&mut own[name], value) {
                 (Value::Array(secrets), Value::Array(more)) if name.starts_with("additional") => {
-                    secrets.extend(more.iter().filter(|each| !secrets.contains(each)).cloned().collect::<Vec<_>>())
+                    secrets.extend(more.iter().filter(|secret| !secrets.contains(secret)).cloned().collect::<Vec<_>>())
                 }
                 (field, _) if name == "affinity" => or_default(&mut field["nodeAffinity"], &value["nodeAffinity"]),
                 (field, _) => or_default(field, value),
@@ -70,28 +77,35 @@ impl<'a> Pods<'a> {
         }
     }
 
-    /// All that decides how its members and its jobs run.
+    /// Returns the settings that decide how etcd's members and jobs run.
     pub fn etcd(&self) -> EtcdSpec {
         let mut settings = self.spec.etcd.as_ref().and_then(|store| store.managed.clone()).unwrap_or_default();
         let version = settings
             .version
             .get_or_insert_with(|| versions::default_etcd(&self.spec.version, settings.image.as_deref()));
         settings.image.get_or_insert(self.images.image(&images::etcd(version)));
-        let mut overlay = json!(settings.overlay);
-        self.place(&mut overlay, "etcd", self.resources.etcd.as_ref());
-        settings.overlay = typed(overlay);
+        let overlay = settings.overlay.get_or_insert_default();
+        if self.overlay() != PodOverlay::default() {
+            let spec = overlay.spec.get_or_insert_default();
+            spec.pod = self.with_defaults(spec.pod.clone());
+        }
+        if let Some(resources) = self.resources.etcd.clone() {
+            let container = overlay.spec.get_or_insert_default().etcd_container.get_or_insert_default();
+            container.resources.get_or_insert(resources);
+        }
         let (provenance, job_resources) = (self.provenance.clone(), self.resources.jobs.clone());
         EtcdSpec { settings, provenance, job_resources, ..Default::default() }
     }
 }
 
 impl Plan<'_> {
-    /// Returns the Etcd that a job is modelled on if it opens this backup in a scratch etcd, which may need a later minor.
+    /// Returns the Etcd to model a job on if the job opens this backup in a temporary etcd. The backup may need a later
+    /// minor version than the control plane runs.
     pub fn job_model_for(&self, index: &Index) -> Etcd {
         let mut model = self.job_model();
         let settings = &mut model.spec.settings;
-        let usual = settings.version.as_deref().and_then(|text| Version::parse(text).ok());
-        let is_later = |made_by: &Version| usual.as_ref().is_some_and(|usual| made_by.release > usual.release);
+        let running = settings.version.as_deref().and_then(|text| Version::parse(text).ok());
+        let is_later = |made_by: &Version| running.as_ref().is_some_and(|running| made_by.release > running.release);
         if let Some(made_by) = index.snapshot_version().filter(is_later) {
             let version = versions::patched_etcd(&made_by).tag;
             settings.image = Some(self.pods.images.image(&images::etcd(&version)));

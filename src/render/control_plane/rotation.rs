@@ -18,8 +18,8 @@ use crate::{
     pki,
     render::credentials::{
         CaValidity, CredentialSummary, Credentials,
-        encryption::{PLAIN, Wish},
-        succession::Phase,
+        encryption::{DesiredEncryption, PLAIN},
+        key_rotation::Phase,
     },
     util::hash::short_hash,
 };
@@ -128,9 +128,9 @@ impl Plan<'_> {
         if self.record.has_encryption() {
             // A restore may bring back data that needs any key.
             let settled = self.record.encryption.as_ref().filter(|_| self.record.operation.is_none());
-            let wish = Wish {
+            let wish = DesiredEncryption {
                 starts_encrypted: self.record.encryption.is_some() && Encryption::at_first(self.resource).is_some(),
-                is_new_to_data: self.record.encryption.is_none(),
+                may_be_missing: self.record.encryption.is_none(),
                 next: rotation.filter(|it| !it.decrypts).map_or(PLAIN.into(), |it| it.id.clone()),
                 rewritten: settled.map(|it| it.rewritten.clone()).unwrap_or_default(),
             };
@@ -176,7 +176,7 @@ impl Plan<'_> {
         let is_only_copy = store.as_ref().is_some_and(|it| it.replicas.unwrap_or(1) == 1) && !self.can_be_rebuilt();
         let secret = self.root_secret(root);
         Some(match root {
-            _ if standing.given.contains(&secret) => format!("Secret {secret:?} is yours, and is only read"),
+            _ if standing.user_provided.contains(&secret) => format!("Secret {secret:?} is yours, and is only read"),
             Root::EtcdCa if store.is_none() => "its etcd is external or shared".into(),
             Root::EtcdCa if is_only_copy => "restarting the one ephemeral member would lose the data".into(),
             Root::EncryptionKey if !encrypts(&standing.providers) => "spec.encryption is off".into(),

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::matryoshka::{Root, RotationStage},
     render::{
-        credentials::{CredentialSummary, Found, encryption::PLAIN},
+        credentials::{CredentialSummary, ExistingSecret, encryption::PLAIN},
         inputs::Inputs,
     },
     testing::seeded,
@@ -41,7 +41,7 @@ impl Tenant {
         let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
         wanted.has_data = self.record.as_ref().map(|_| String::new());
         let found = |(name, files): (&String, &Files)| {
-            (name.clone(), Found { files: files.clone(), is_ours: !self.given.contains(&name.as_str()) })
+            (name.clone(), ExistingSecret { files: files.clone(), is_ours: !self.given.contains(&name.as_str()) })
         };
         let (made, standing) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
         self.secrets.extend(made.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));

@@ -1,4 +1,4 @@
-//! What tells a proxy to lead a hostname to the tenant's Service.
+//! Renders the Ingress or TLSRoute that routes a hostname to the tenant's Service.
 
 use kube::api::{ApiResource, GroupVersionKind};
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use crate::{
 };
 
 const GATEWAY_API: &str = "gateway.networking.k8s.io";
-/// An Ingress has no field for it, so each controller has its own word.
+/// An Ingress has no field for TLS passthrough, so each controller has its own annotation.
 const PASSTHROUGH: [(&str, &str); 5] = [
     ("nginx.ingress.kubernetes.io/ssl-passthrough", "true"),
     ("haproxy.org/ssl-passthrough", "true"),
@@ -32,7 +32,7 @@ pub enum RouteKind {
 }
 
 impl RouteKind {
-    /// The versions that we can write, the best first.
+    /// Returns the API versions that the operator can write, the preferred one first.
     pub fn resources(self) -> Vec<ApiResource> {
         let (group, versions, plural) = match self {
             Self::Ingress => ("networking.k8s.io", &["v1"][..], "ingresses"),
@@ -43,13 +43,13 @@ impl RouteKind {
     }
 }
 
-/// Returns the kind by which a host shows that it is OpenShift.
+/// Returns the kind whose presence shows that the host cluster is OpenShift.
 pub fn openshift_routes() -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk("route.openshift.io", "v1", "Route"))
 }
 
 impl Plan<'_> {
-    /// The shared gateway, if this control plane is behind it.
+    /// Returns the shared gateway, if this control plane is behind it.
     pub fn gateway(&self) -> Option<&Gateway> {
         self.settings.gateway.as_ref().filter(|_| self.exposure() == ExposeType::SharedGateway)
     }
@@ -62,11 +62,11 @@ impl Plan<'_> {
         }
     }
 
-    /// The host, and then the former ones, which workers may still dial.
+    /// Returns the hostname, followed by the former hostnames, which workers may still use.
     pub fn routed_hosts(&self) -> Vec<String> {
         let host = self.named_host().ok().flatten();
         let all = host.iter().cloned().chain(self.former_hosts(host.as_ref()));
-        all.filter(|each| matches!(each, AltName::Dns(_))).map(|each| each.to_string()).collect()
+        all.filter(|name| matches!(name, AltName::Dns(_))).map(|name| name.to_string()).collect()
     }
 
     pub fn route(&self, kind: RouteKind, resource: &ApiResource, is_openshift: bool) -> Value {
@@ -91,7 +91,7 @@ impl Plan<'_> {
                     parent
                 });
                 let backend = json!({"group": "", "kind": "Service", "name": self.name, "port": port, "weight": 1});
-                // A route takes 16 hostnames.
+                // A TLSRoute allows at most 16 hostnames.
                 let hosts = &hosts[..hosts.len().min(16)];
                 json!({"parentRefs": parents.collect::<Value>(), "hostnames": hosts, "rules": [{"backendRefs": [backend]}]})
             }
@@ -102,20 +102,22 @@ impl Plan<'_> {
     }
 }
 
-/// What the Gateways say of a TLSRoute. One that accepts it is enough.
-pub fn route_verdict(status: &Value) -> Result<(), Problem> {
-    let judge = |parent: &Value| {
+/// Checks the status that the Gateways report on a TLSRoute. It is enough that one Gateway accepts the route.
+pub fn check_route_status(status: &Value) -> Result<(), Problem> {
+    let check = |parent: &Value| {
         let conditions = || parent["conditions"].as_array().into_iter().flatten();
-        match conditions().find(|each| each["status"] == "False") {
-            Some(fault) => {
-                let [reason, message] = ["reason", "message"].map(|field| fault[field].as_str().unwrap_or_default());
+        match conditions().find(|condition| condition["status"] == "False") {
+            Some(failed) => {
+                let [reason, message] = ["reason", "message"].map(|field| failed[field].as_str().unwrap_or_default());
                 let why = format!("Gateway {} refuses the TLSRoute: {reason} {message}", parent["parentRef"]["name"]);
                 Some(Err(Problem::new(Reason::RouteRefused, why.trim_end())))
             }
-            None => conditions().any(|each| each["type"] == "Accepted" && each["status"] == "True").then_some(Ok(())),
+            None => conditions()
+                .any(|condition| condition["type"] == "Accepted" && condition["status"] == "True")
+                .then_some(Ok(())),
         }
     };
-    let verdicts = status["parents"].as_array().into_iter().flatten().filter_map(judge);
-    let silence = "no Gateway has accepted the TLSRoute; if none does, check spec.expose.parentRefs";
-    verdicts.min_by_key(Result::is_err).unwrap_or(Err(Problem::new(Reason::AddressPending, silence)))
+    let results = status["parents"].as_array().into_iter().flatten().filter_map(check);
+    let pending = "no Gateway has accepted the TLSRoute; if none does, check spec.expose.parentRefs";
+    results.min_by_key(Result::is_err).unwrap_or(Err(Problem::new(Reason::AddressPending, pending)))
 }

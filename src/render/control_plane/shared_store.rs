@@ -159,7 +159,7 @@ impl Plan<'_> {
     pub fn shared_credentials(&self, store: &StoreName) -> Result<Credentials, Problem> {
         let spec = Pki { ca_secret: None, ..self.spec.pki.clone().unwrap_or_default() };
         let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
-        all.own_authority(STORE_AUTHORITY);
+        all.user_authority(STORE_AUTHORITY);
         all.client(&store.object_name(&self.name), STORE_AUTHORITY, &self.shared_keys(store).user(), None);
         Ok(all)
     }

@@ -1,7 +1,14 @@
-//! The controller of a tenant's NodeUnits and NodeGroups. It runs beside the API server: on the
-//! tenant's own nodes, a unit's taint could evict the only thing that can remove that taint.
+//! Renders the controller for a tenant's NodeUnits and NodeGroups. It runs in the host cluster, because on the tenant's
+//! nodes a unit's taint could evict the only controller that can remove that taint.
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::{
+    api::{
+        apps::v1::{Deployment, DeploymentSpec},
+        core::v1::{Container, PodSpec, PodTemplateSpec, Probe, SecretVolumeSource, Volume, VolumeMount},
+    },
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::core::ObjectMeta;
 use serde_json::json;
 
 use super::{Plan, TenantObject, addons::SYSTEM, children::kubeconfig, joining::grant};
@@ -11,7 +18,6 @@ use crate::{
         inputs::{Inputs, Source, SourceKind},
         overlay, pod,
         references::{self, Reference},
-        typed,
     },
 };
 
@@ -41,43 +47,47 @@ impl Plan<'_> {
     }
 
     pub fn sites_deployment(&self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
-        let (source, app) = (self.sites_source()?, self.sites_app());
-        let read = self.sites_references()?;
-        references::check(&read, digests)?;
-        let checksum = references::checksum(&read, digests);
-        let mut container = json!(pod::restricted_container("sites", &[]));
-        container["image"] = self.pods.helper_image.as_str().into();
-        container["args"] = json!([
+        let (source, app, directory) = (self.sites_source()?, self.sites_app(), names::mount_path("kubeconfig"));
+        let arguments = [
             "operator",
             "--controllers=sites",
-            format!("--kubeconfig={}/kubeconfig", names::mount_path("kubeconfig")),
+            &format!("--kubeconfig={directory}/kubeconfig"),
             "--leader-elect",
             "--leader-election-namespace=kube-system",
             "--leader-election-id=matryoshka-sites",
-        ]);
-        container["ports"] =
-            json!([{"name": "metrics", "containerPort": 8080}, {"name": "health", "containerPort": 8081}]);
-        container["readinessProbe"] = json!({"httpGet": {"path": "/readyz", "port": "health"}, "periodSeconds": 2});
-        container["resources"] = json!(pod::sized(&self.pods.resources.sites, "10m", "32Mi"));
-        container["volumeMounts"] =
-            json!([{"name": "kubeconfig", "mountPath": names::mount_path("kubeconfig"), "readOnly": true}]);
+        ];
+        let probe = pod::http_probe("/readyz", IntOrString::String("health".into()));
+        let container = Container {
+            image: Some(self.pods.helper_image.clone()),
+            args: Some(arguments.map(String::from).into()),
+            ports: Some(pod::ports(&[("metrics", 8080), ("health", 8081)])),
+            readiness_probe: Some(Probe { period_seconds: Some(2), ..probe }),
+            resources: Some(pod::sized(&self.pods.resources.sites, "10m", "32Mi")),
+            volume_mounts: Some(vec![VolumeMount { read_only: Some(true), ..pod::mount("kubeconfig", &directory) }]),
+            ..pod::restricted_container("sites", &[])
+        };
+        let secret_name = Some(source.name().into());
+        let secret = SecretVolumeSource { secret_name, default_mode: Some(0o440), ..Default::default() };
+        let mut pod = PodSpec {
+            automount_service_account_token: Some(false),
+            enable_service_links: Some(false),
+            security_context: Some(pod::restricted_context()),
+            containers: vec![container],
+            volumes: Some(vec![Volume { name: "kubeconfig".into(), secret: Some(secret), ..Default::default() }]),
+            ..Default::default()
+        };
+        overlay::merge_pod(&mut pod, self.pods.overlay())?;
         let mut labels = self.metadata("").labels.unwrap_or_default();
         labels.extend(pod::app_labels(&app));
-        let mut pod = typed(json!({
-            "automountServiceAccountToken": false,
-            "enableServiceLinks": false,
-            "securityContext": pod::restricted_context(),
-            "containers": [container],
-            "volumes": [{"name": "kubeconfig", "secret": {"secretName": source.name(), "defaultMode": 0o440}}],
-        }));
-        overlay::merge_pod(&mut pod, self.pods.overlay())?;
-        let pods =
-            json!({"metadata": {"labels": labels, "annotations": {pod::CHECKSUM_ANNOTATION: checksum}}, "spec": pod});
-        let spec = json!({"replicas": 1, "selector": pod::app_selector(&app), "template": pods});
-        Ok(typed(json!({"metadata": self.metadata(&self.children.sites), "spec": spec})))
+        let metadata = Some(ObjectMeta { labels: Some(labels), ..Default::default() });
+        let mut template = PodTemplateSpec { metadata, spec: Some(pod) };
+        references::add_checksum(&mut template, &self.sites_references()?, digests)?;
+        let spec =
+            DeploymentSpec { replicas: Some(1), selector: pod::app_selector(&app), template, ..Default::default() };
+        Ok(Deployment { metadata: self.metadata(&self.children.sites), spec: Some(spec), status: None })
     }
 
-    /// Its rights in the tenant.
+    /// Returns the controller's RBAC objects in the tenant.
     pub(super) fn sites_grants(&self) -> Vec<TenantObject> {
         let rule = |group: &str, resources: &[&str], verbs: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": verbs});
         let rules = json!([
@@ -98,7 +108,8 @@ impl Plan<'_> {
         [grant(None, USER, rules, &[("User", USER)]), grant(SYSTEM, USER, lease, &[("User", USER)])].concat()
     }
 
-    /// They stay when the add-on is turned off, as the tenant's units would go with them.
+    /// Returns the CRDs. They stay when the add-on is turned off, because deleting them would delete the tenant's
+    /// units.
     pub(super) fn sites_kinds(&self) -> impl Iterator<Item = TenantObject> {
         let kinds =
             api::ADOPTED_KINDS.iter().filter(|(name, _)| self.has_sites() && ["NodeUnit", "NodeGroup"].contains(name));

@@ -8,7 +8,7 @@ use super::*;
 use crate::{
     pki,
     render::{
-        credentials::{Found, Made},
+        credentials::{DesiredSecret, ExistingSecret},
         gateway::Gateway,
     },
     testing::{seeded, yaml},
@@ -192,7 +192,7 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ),
         (
             "authentication: {oidc: {issuerURL: 'https://a.test', clientID: a}}, apiServer: {extraArgs: [--oidc-client-id=b]}",
-            "spec.authentication: can't go",
+            "spec.authentication: can't be combined",
         ),
         (&jwt("username: {claim: sub}", ""), "spec.authentication.jwt[0].claimMappings.username.prefix: "),
         (&jwt("username: {claim: sub, expression: a}", ""), "spec.authentication.jwt[0].claimMappings.username: "),
@@ -290,14 +290,16 @@ fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
     let resource = resource("");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
-    let stored = |made: &[Made]| -> BTreeMap<String, Found> {
+    let stored = |made: &[DesiredSecret]| -> BTreeMap<String, ExistingSecret> {
         made.iter()
-            .map(|each| (each.secret.name_any(), Found { files: secret_files(each.secret.clone()), is_ours: true }))
+            .map(|each| {
+                (each.secret.name_any(), ExistingSecret { files: secret_files(each.secret.clone()), is_ours: true })
+            })
             .collect()
     };
     let start: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
     let (first, dates) = wanted.finish(&BTreeMap::new(), start).unwrap();
-    let secrets = |made: &[Made]| made.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
+    let secrets = |made: &[DesiredSecret]| made.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
     let early = dates.next_renewal - SignedDuration::from_secs(1);
     assert_eq!(secrets(&wanted.finish(&stored(&first), early).unwrap().0), secrets(&first));
 

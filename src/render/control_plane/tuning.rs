@@ -1,4 +1,4 @@
-//! What the user's flags mean for the rest of a ControlPlane: the values that are really used, and the fields that aren't.
+//! Works out how the user's flags affect a ControlPlane: which values are really used, and which fields are overridden.
 
 use serde_json::Value;
 
@@ -10,7 +10,7 @@ use crate::{
 
 const ISSUER_FLAG: &str = "service-account-issuer";
 
-/// A component's flags, before any of ours. Malformed ones are left out, as planning the component reports them.
+/// Returns the user's flags for a component. Malformed flags are skipped, because planning the component reports them.
 pub(super) fn users_flags<Pod>(tuning: Option<&Tuning<Pod>>) -> Flags {
     let Some(tuning) = tuning else { return Flags::default() };
     let mut flags = Flags::new(&tuning.extra_args, &tuning.remove_args).unwrap_or_default();
@@ -24,46 +24,48 @@ impl Plan<'_> {
         users_flags(self.spec.api_server.as_ref())
     }
 
-    /// The issuers that we give the API server. There is always one.
+    /// Returns the issuers to configure on the API server. There is always at least one.
     pub(super) fn token_issuers(&self) -> Vec<String> {
         if !self.spec.service_account_issuers.is_empty() {
             return self.spec.service_account_issuers.clone();
         }
         let default = format!("https://kubernetes.default.svc.{}", self.network.domain);
-        // A user who names their own issuer may trust another cluster, such as the host, that has our default one.
+        // A user who sets their own issuer may also trust another cluster, such as the host cluster, that has the
+        // default.
         let is_taken = self.provider_urls().any(|url| *url == default);
         vec![self.api_server_flags().values(ISSUER_FLAG).next().filter(|_| is_taken).map_or(default, String::from)]
     }
 
-    /// The issuers that the API server accepts, with those of the user's flags.
+    /// Returns the issuers that the API server accepts, including those in the user's flags.
     pub(super) fn accepted_issuers(&self) -> Vec<String> {
         let mut flags = self.api_server_flags();
         self.token_issuers().iter().for_each(|issuer| flags.set(ISSUER_FLAG, issuer));
         flags.values(ISSUER_FLAG).map(String::from).collect()
     }
 
-    /// The Leases in kube-system of the controller manager and the scheduler, unless the user's settings move them.
+    /// Returns the Lease names of the controller manager and the scheduler, or None where the user's settings change
+    /// them.
     pub fn leases(&self) -> [Option<&'static str>; 2] {
         let scheduler = self.spec.scheduler.as_ref();
         let election = scheduler.and_then(|given| given.configuration.as_ref()?.get("leaderElection"));
         [
-            usual_lease("kube-controller-manager", &users_flags(self.spec.controller_manager.as_ref()), &Value::Null),
-            usual_lease(
+            default_lease("kube-controller-manager", &users_flags(self.spec.controller_manager.as_ref()), &Value::Null),
+            default_lease(
                 "kube-scheduler",
-                &users_flags(scheduler.map(|it| &it.tuning)),
+                &users_flags(scheduler.map(|scheduler| &scheduler.tuning)),
                 election.unwrap_or(&Value::Null),
             ),
         ]
     }
 
-    /// Whether the controller manager makes each namespace's default ServiceAccount.
-    pub fn makes_accounts(&self) -> bool {
+    /// Returns whether the controller manager creates each namespace's default ServiceAccount.
+    pub fn creates_service_accounts(&self) -> bool {
         let mut flags = users_flags(self.spec.controller_manager.as_ref());
         flags.set("controllers", "*");
         flags.value("controllers").is_none() || runs_controller(&flags.items("controllers"), "serviceaccount")
     }
 
-    /// The fields that a flag leaves without effect in a component, each with the reason.
+    /// Returns the fields that a user's flag overrides, each with the reason.
     pub(super) fn overridden_fields(&self) -> Vec<String> {
         let (mut server, mut manager) = (self.api_server_flags(), users_flags(self.spec.controller_manager.as_ref()));
         let [services, pods] = [&self.network.services, &self.network.pods].map(|all| network::texts(all).join(","));
@@ -77,25 +79,26 @@ impl Plan<'_> {
                 server.set_field("etcd-prefix", "spec.etcd.external.prefix", prefix);
             }
         }
-        let (audit, external) = (self.spec.audit.as_ref(), self.spec.etcd.as_ref().and_then(|it| it.external.as_ref()));
+        let (audit, external) =
+            (self.spec.audit.as_ref(), self.spec.etcd.as_ref().and_then(|store| store.external.as_ref()));
         let files = [
-            ("audit.policy", "audit-policy-file", audit.is_some_and(|it| it.policy.is_some())),
-            ("audit.webhook", "audit-webhook-config-file", audit.is_some_and(|it| it.webhook.is_some())),
-            ("etcd.external.keySecret", "etcd-certfile", external.is_some_and(|it| it.key_secret.is_some())),
+            ("audit.policy", "audit-policy-file", audit.is_some_and(|audit| audit.policy.is_some())),
+            ("audit.webhook", "audit-webhook-config-file", audit.is_some_and(|audit| audit.webhook.is_some())),
+            ("etcd.external.keySecret", "etcd-certfile", external.is_some_and(|etcd| etcd.key_secret.is_some())),
             (
                 "etcd.external.certificateAuthoritySecret",
                 "etcd-cafile",
-                external.is_some_and(|it| it.certificate_authority_secret.is_some()),
+                external.is_some_and(|etcd| etcd.certificate_authority_secret.is_some()),
             ),
             ("expose.extraSANs", "tls-cert-file", !self.expose.extra_sans.is_empty()),
         ];
-        let displaced = |(field, flag, is_given): (&str, &str, bool)| {
-            Some(format!("spec.{field}: gives way to {}", server.displacement(flag).filter(|_| is_given)?))
+        let overridden = |(field, flag, is_given): (&str, &str, bool)| {
+            Some(format!("spec.{field}: is overridden by {}", server.overridden_by(flag).filter(|_| is_given)?))
         };
-        let mut all: Vec<String> = files.into_iter().filter_map(displaced).collect();
-        if server.user_sets("advertise-address") && server.keeps("endpoint-reconciler-type") {
-            let cure = "--advertise-address doesn't change where the kubernetes Service leads; set spec.expose.advertiseAddress";
-            all.push(format!("spec.apiServer.extraArgs: {cure}"));
+        let mut all: Vec<String> = files.into_iter().filter_map(overridden).collect();
+        if server.user_sets("advertise-address") && server.uses_default("endpoint-reconciler-type") {
+            let advice = "--advertise-address doesn't change the endpoint of the kubernetes Service; set spec.expose.advertiseAddress";
+            all.push(format!("spec.apiServer.extraArgs: {advice}"));
         }
         all.extend(server.overridden.into_iter().chain(manager.overridden));
         all.dedup();
@@ -103,15 +106,16 @@ impl Plan<'_> {
     }
 }
 
-/// `election` is `leaderElection` of the component's configuration, which its flags outweigh.
-fn usual_lease(name: &'static str, flags: &Flags, election: &Value) -> Option<&'static str> {
-    let is_usual =
-        |flag, field: &str, usual| flags.value(flag).or(election[field].as_str()).is_none_or(|it| it == usual);
+/// `election` is the `leaderElection` section of the component's configuration, which flags override.
+fn default_lease(name: &'static str, flags: &Flags, election: &Value) -> Option<&'static str> {
+    let is_default = |flag, field: &str, default| {
+        flags.value(flag).or(election[field].as_str()).is_none_or(|value| value == default)
+    };
     let elects = flags.value("leader-elect").map_or(election["leaderElect"] != false, is_true);
-    // A file that the user mounts may say anything.
+    // The operator can't tell what a file that the user mounts says.
     (elects
         && !flags.user_sets("config")
-        && is_usual("leader-elect-resource-name", "resourceName", name)
-        && is_usual("leader-elect-resource-namespace", "resourceNamespace", "kube-system"))
+        && is_default("leader-elect-resource-name", "resourceName", name)
+        && is_default("leader-elect-resource-namespace", "resourceNamespace", "kube-system"))
     .then_some(name)
 }

@@ -1,4 +1,4 @@
-//! The user's flags and configuration, from a ControlPlane to the commands of its pods.
+//! Tests that the user's flags and configuration get from a ControlPlane into the commands of its pods.
 
 use serde_json::{Value, json};
 
@@ -28,7 +28,7 @@ fn pod_template(component: Result<impl Component, Problem>) -> Value {
     json!(plan.finish(&Inputs(sources.collect())).unwrap().spec.unwrap().template)
 }
 
-/// Of the API server, the controller manager and the scheduler.
+/// Returns the pod templates of the API server, the controller manager and the scheduler.
 fn pod_templates(resource: &ControlPlane) -> [Value; 3] {
     let plan = Plan::new(resource, None, &SETTINGS).unwrap();
     let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_release());
@@ -82,7 +82,7 @@ fn the_schedulers_configuration_reaches_its_pod() {
     assert_eq!(file["clientConnection"]["kubeconfig"], flag(&scheduler, "kubeconfig")[0]);
 }
 
-/// `Plan::basis` hashes the spec, so a field that shows when it is absent would roll every tenant.
+/// The spec is hashed, so a new field that is serialized when absent would restart every tenant's pods.
 #[test]
 fn the_fields_that_were_added_are_absent_unless_given() {
     let spec = json!(resource(&format!("scheduler: {{}}, authentication: {{jwt: [{}]}}", provider("url: a"))).spec);
@@ -105,7 +105,7 @@ fn a_provider_in_the_cluster_is_reached_through_the_agents() {
 }
 
 #[test]
-fn validation_judges_the_values_that_are_used() {
+fn validation_checks_the_values_that_are_used() {
     let jwt = |issuers: &[&str]| {
         format!("authentication: {{jwt: [{}]}}", issuers.iter().map(|it| provider(it)).collect::<Vec<_>>().join(", "))
     };
@@ -145,7 +145,7 @@ fn validation_judges_the_values_that_are_used() {
 }
 
 #[test]
-fn a_field_that_a_flag_outweighs_is_named_as_the_user_wrote_it() {
+fn a_field_that_a_flag_overrides_is_reported_as_the_user_wrote_it() {
     for (spec, fields) in [
         ("apiServer: {extraArgs: [--service-account-issuer=a, --secure-port=1, --client-ca-file=/a]}", ""),
         ("apiServer: {extraArgs: [--service-cluster-ip-range=10.112.0.0/16]}", ""),
@@ -171,7 +171,7 @@ fn a_field_that_a_flag_outweighs_is_named_as_the_user_wrote_it() {
 
 #[test]
 fn readiness_expects_what_the_final_settings_lead_to() {
-    for (spec, has_leases, makes_accounts) in [
+    for (spec, has_leases, creates_service_accounts) in [
         ("controllerManager: {extraArgs: ['--controllers=*,-ttl', --leader-elect=true]}", [true, true], true),
         ("controllerManager: {extraArgs: [--controllers=-serviceaccount-controller]}", [true, true], false),
         ("controllerManager: {extraArgs: [--controllers=job, --leader-elect=false]}", [false, true], false),
@@ -183,8 +183,8 @@ fn readiness_expects_what_the_final_settings_lead_to() {
         let resource = resource(spec);
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
         assert_eq!(
-            (plan.leases().map(|it| it.is_some()), plan.makes_accounts()),
-            (has_leases, makes_accounts),
+            (plan.leases().map(|it| it.is_some()), plan.creates_service_accounts()),
+            (has_leases, creates_service_accounts),
             "{spec}"
         );
     }

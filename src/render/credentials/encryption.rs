@@ -1,34 +1,35 @@
-//! The keys with which an API server encrypts Secrets, in the file that it reads.
+//! Manages the EncryptionConfiguration, which holds the keys with which an API server encrypts Secrets.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::succession::{Phase, file};
+use super::key_rotation::{Phase, file};
 use crate::{
     pki,
     util::{encoding::to_yaml, files::Files},
 };
 
-/// The provider that stores data as it is. It always stays, so that what was stored before encryption still reads.
+/// The provider that stores data unencrypted. It is never removed, so that data from before encryption stays readable.
 pub const PLAIN: &str = "identity";
 pub const FILE: &str = "encryption.yaml";
 
-/// The first writes, and all read. It has no `Debug`, so that it can't reach a log.
+/// The first provider encrypts, and all of them decrypt. There is no `Debug`, so that the keys can't reach a log.
 pub struct Providers(Vec<Value>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wish {
-    /// Whether a Secret that is made now has a key that writes.
+pub struct DesiredEncryption {
+    /// Whether a new configuration starts with a key that encrypts.
     pub starts_encrypted: bool,
-    /// No data depends on the Secret yet, although there is data.
-    pub is_new_to_data: bool,
-    /// The provider that a rotation leads to.
+    /// Whether the Secret may be missing although etcd has data, because none of that data is encrypted yet.
+    pub may_be_missing: bool,
+    /// The name of the provider that a rotation switches to.
     pub next: String,
-    /// The providers that there were when all data was last rewritten, if those that only read may now go.
+    /// The providers that existed when all data was last rewritten. Empty unless old providers may now be removed.
     pub rewritten: Vec<String>,
 }
 
-/// Whether all data is stored with the first of `providers`. One that has come since may be there for data that has too.
+/// Returns whether all data is stored with the first of `providers`. That is not certain if a provider was added after
+/// the rewrite, because data may have been added with it.
 pub fn is_rewritten(providers: &[String], rewritten: &[String]) -> bool {
     providers.first() == rewritten.first() && providers.iter().all(|name| rewritten.contains(name))
 }
@@ -38,12 +39,13 @@ fn entries(files: &Files) -> Vec<Value> {
     whole.get_mut("resources").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
 }
 
-/// Only Secrets are rewritten, so a file that covers anything else is its writer's, and keeps every key.
+/// Returns whether the file encrypts more than Secrets. The operator rewrites only Secrets, so it never changes such a
+/// file.
 pub(super) fn covers_more(files: &Files) -> bool {
     entries(files).iter().enumerate().any(|(index, entry)| index > 0 || entry["resources"] != json!(["secrets"]))
 }
 
-/// Of a file that somebody else wrote.
+/// Validates a file that the operator didn't write.
 pub fn check(files: &Files) -> Result<(), pki::Error> {
     if covers_more(files) { Ok(()) } else { Providers::parse(files).map(drop) }
 }
@@ -73,42 +75,42 @@ impl Providers {
         self.0.iter().map(name).collect()
     }
 
-    /// Adds, for reading, those that it lacks.
-    pub fn learn(&mut self, others: Self) {
+    /// Appends the providers that are not in the list yet, so that they can decrypt.
+    pub fn add_missing(&mut self, others: Self) {
         let known = self.names();
         self.0.extend(others.0.into_iter().filter(|other| !known.contains(&name(other))));
     }
 
-    /// Secretbox, as AES-GCM needs a new key every 200,000 writes, and AES-CBC isn't authenticated.
+    /// Uses secretbox, because AES-GCM needs a new key every 200,000 writes and AES-CBC isn't authenticated.
     fn add_key(&mut self, name: &str) -> Result<(), pki::Error> {
-        self.learn(Self(vec![
+        self.add_missing(Self(vec![
             json!({"secretbox": {"keys": [{"name": name, "secret": BASE64_STANDARD.encode(pki::random::<32>()?)}]}}),
         ]));
         Ok(())
     }
 
-    fn lead_with(&mut self, wanted: &str) {
+    fn move_to_front(&mut self, wanted: &str) {
         self.0.sort_by_key(|provider| name(provider) != wanted);
     }
 }
 
-impl Wish {
+impl DesiredEncryption {
     pub(super) fn apply(&self, current: Option<Providers>, phase: Option<Phase>) -> Result<Providers, pki::Error> {
         let is_new = current.is_none();
         let mut providers = current.unwrap_or_else(Providers::plain);
-        providers.learn(Providers::plain());
+        providers.add_missing(Providers::plain());
         if is_new && self.starts_encrypted {
             let first = hex::encode(pki::random::<5>()?);
             providers.add_key(&first)?;
-            providers.lead_with(&first);
+            providers.move_to_front(&first);
         }
         match phase {
             Some(Phase::Trust) if self.next == PLAIN => {}
             Some(Phase::Trust) => providers.add_key(&self.next)?,
-            Some(Phase::Move) => providers.lead_with(&self.next),
+            Some(Phase::Move) => providers.move_to_front(&self.next),
             Some(Phase::Drop) | None if is_rewritten(&providers.names(), &self.rewritten) => {
                 providers.0.truncate(1);
-                providers.learn(Providers::plain());
+                providers.add_missing(Providers::plain());
             }
             Some(Phase::Drop) | None => {}
         }

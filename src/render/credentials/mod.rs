@@ -1,19 +1,19 @@
-//! A set of roots and the leaves that they sign, as Secrets. ControlPlane and Etcd each have one.
+//! Renders the Secrets of a ControlPlane's or an Etcd's root keys, and of the certificates that those keys sign.
 
+mod builder;
 pub mod encryption;
-pub mod succession;
-mod work;
+pub mod key_rotation;
 
 use std::collections::BTreeMap;
 
+use builder::SecretBuilder;
 use k8s_openapi::{
     api::core::v1::Secret,
     jiff::{SignedDuration, Timestamp},
 };
+use key_rotation::Phase;
 use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
-use succession::Phase;
-use work::Work;
 
 use crate::{
     api::{
@@ -25,26 +25,26 @@ use crate::{
     util::files::Files,
 };
 
-/// Renewal leaves a third of this, which must cover a rollout, or the kubelet's refresh of a volume.
-const SHORTEST_LIFE: SignedDuration = SignedDuration::from_mins(5);
+/// Renewal starts with a third of the lifetime left, which must be enough for a rollout or a kubelet's volume refresh.
+const MIN_LIFETIME: SignedDuration = SignedDuration::from_mins(5);
 
 pub const TRUSTED_FILE: &str = "trusted.crt";
-/// The oldest CA that is trusted, which changes only when one is dropped.
+/// Holds the oldest trusted CA, which changes only when a CA is removed.
 pub const OLDEST_FILE: &str = "oldest.crt";
 
 #[derive(Clone, Debug, PartialEq)]
 enum Role {
-    /// Made and renewed by us, unless somebody else's is there.
+    /// A CA that the operator creates and renews, unless the user has already provided the Secret.
     Authority(Profile),
-    OwnAuthority,
-    /// Signs service-account tokens. It has no certificate, and so never expires.
+    UserAuthority,
+    /// The key that signs service-account tokens. It has no certificate, so it never expires.
     TokenKey,
-    Encryption(encryption::Wish),
+    Encryption(encryption::DesiredEncryption),
     Leaf {
         issuer: String,
         profile: Profile,
     },
-    /// A CA's key beside its certificate alone, as the CSR signer takes no other. All that are trusted have a file of their own.
+    /// A CA's key and only its own certificate, as the CSR signer requires. A separate file holds all trusted CAs.
     Signer {
         issuer: String,
     },
@@ -57,50 +57,50 @@ pub struct Credentials {
     labels: BTreeMap<String, String>,
     authority: Profile,
     leaf: Profile,
-    /// Each issuer comes before its leaves.
+    /// Each issuer comes before the certificates that it signs.
     secrets: Vec<(String, Role)>,
-    /// The root that stays even when the others go with the resource.
+    /// The root Secret that is kept even when the others are deleted with the resource.
     pub always_kept: Option<String>,
-    /// The leaf that also gets [`OLDEST_FILE`].
+    /// The leaf Secret that also gets [`OLDEST_FILE`].
     pub with_oldest: Option<String>,
-    /// The roots that are being replaced.
+    /// The rotation phase of each root that is being replaced.
     pub phases: BTreeMap<String, Phase>,
-    /// Set once data depends on the roots, so that a missing one is not made anew. It tells how to start over.
+    /// Set once data depends on the roots, so that a missing root is not recreated. Holds advice on how to start over.
     pub has_data: Option<String>,
 }
 
-pub struct Found {
+pub struct ExistingSecret {
     pub files: Files,
     pub is_ours: bool,
 }
 
-pub struct Made {
+pub struct DesiredSecret {
     pub secret: Secret,
     pub is_root: bool,
     /// Why an existing certificate was replaced.
     pub cause: Option<&'static str>,
 }
 
-/// What the Secrets say once they are written. It holds no key.
+/// Describes the Secrets as they are after being written. It holds no key material.
 #[derive(Clone)]
 pub struct CredentialSummary {
     pub first_expiry: Timestamp,
     pub next_renewal: Timestamp,
-    /// By their Secrets.
+    /// Each CA's validity, by the name of its Secret.
     pub authorities: BTreeMap<String, CaValidity>,
-    /// The roots that somebody else made, and that we only read.
-    pub given: Vec<String>,
-    /// The CAs that only a rotation replaces.
+    /// The root Secrets that the user provided, which the operator only reads.
+    pub user_provided: Vec<String>,
+    /// The imported CAs, which are never renewed. Only a rotation replaces them.
     pub imported: Vec<String>,
-    /// The names of the encryption's providers. The first writes.
+    /// The names of the encryption providers. The first one encrypts.
     pub providers: Vec<String>,
 }
 
-/// Of a CA's certificate. Stored, in the record.
+/// The validity of a CA certificate. This is stored in the control plane's record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CaValidity {
-    /// As `kubeadm join` takes it.
+    /// The hash of the public key, in the form that `kubeadm join` takes.
     pub hash: String,
     pub warn_at: Timestamp,
     pub ends_at: Timestamp,
@@ -114,7 +114,7 @@ impl Credentials {
         labels: BTreeMap<String, String>,
     ) -> Result<Self, Problem> {
         let profile = |is_ca, field, duration| {
-            Profile::lasting(is_ca, spec.key_algorithm.unwrap_or_default(), field, duration, SHORTEST_LIFE)
+            Profile::lasting(is_ca, spec.key_algorithm.unwrap_or_default(), field, duration, MIN_LIFETIME)
         };
         if let Some(own) = &spec.ca_secret {
             names::check_object_name("spec.pki.caSecret", &own.name)?;
@@ -138,16 +138,16 @@ impl Credentials {
         self.secrets.push((secret.into(), Role::Authority(profile)));
     }
 
-    pub fn own_authority(&mut self, secret: &str) {
-        self.secrets.push((secret.into(), Role::OwnAuthority));
+    pub fn user_authority(&mut self, secret: &str) {
+        self.secrets.push((secret.into(), Role::UserAuthority));
     }
 
     pub fn token_key(&mut self, secret: &str) {
         self.secrets.push((secret.into(), Role::TokenKey));
     }
 
-    pub fn encryption(&mut self, secret: &str, wish: encryption::Wish) {
-        self.secrets.push((secret.into(), Role::Encryption(wish)));
+    pub fn encryption(&mut self, secret: &str, desired: encryption::DesiredEncryption) {
+        self.secrets.push((secret.into(), Role::Encryption(desired)));
     }
 
     pub fn signer(&mut self, secret: &str, issuer: &str) {
@@ -178,34 +178,35 @@ impl Credentials {
         self.secrets.iter().map(|(name, _)| name)
     }
 
-    /// Whether the Secret is one that we would make, but will use if somebody else did.
-    pub fn may_be_given(&self, secret: &str) -> bool {
+    /// Returns whether the user may provide this Secret instead of letting the operator create it.
+    pub fn may_be_user_provided(&self, secret: &str) -> bool {
         self.secrets.iter().any(|(name, role)| {
             name == secret && matches!(role, Role::Authority(_) | Role::TokenKey | Role::Encryption(_))
         })
     }
 
-    /// The Secrets that are ours to write, roots first. This may generate keys, which is slow.
+    /// Returns the Secrets that the operator must write, roots first. This may generate keys, which is slow.
     pub fn finish(
         &self,
-        found: &BTreeMap<String, Found>,
+        found: &BTreeMap<String, ExistingSecret>,
         now: Timestamp,
-    ) -> Result<(Vec<Made>, CredentialSummary), Problem> {
-        let mut work = Work::new(self, now);
+    ) -> Result<(Vec<DesiredSecret>, CredentialSummary), Problem> {
+        let mut builder = SecretBuilder::new(self, now);
         for (name, role) in &self.secrets {
             let found = found.get(name);
-            let is_needed = self.may_be_given(name) && !matches!(role, Role::Encryption(wish) if wish.is_new_to_data);
-            if let Some(cure) = self.has_data.as_ref().filter(|_| found.is_none() && is_needed) {
-                let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {cure}");
+            let is_needed =
+                self.may_be_user_provided(name) && !matches!(role, Role::Encryption(desired) if desired.may_be_missing);
+            if let Some(advice) = self.has_data.as_ref().filter(|_| found.is_none() && is_needed) {
+                let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {advice}");
                 return Err(Problem::new(Reason::RootLost, message));
             }
-            work.add(name, role, found).map_err(|error| match found {
-                None if *role == Role::OwnAuthority => {
+            builder.add(name, role, found).map_err(|error| match found {
+                None if *role == Role::UserAuthority => {
                     Problem::new(Reason::SecretMissing, format!("spec.pki.caSecret: Secret {name:?} doesn't exist"))
                 }
-                Some(found) if found.is_ours && self.may_be_given(name) => Problem::new(
+                Some(found) if found.is_ours && self.may_be_user_provided(name) => Problem::new(
                     Reason::RootLost,
-                    format!("Secret {name:?} held a root key, and now {error}. Restore it"),
+                    format!("Secret {name:?} held a root key, and is now unusable: {error}. Restore it"),
                 ),
                 _ => {
                     let name = if let Role::Leaf { issuer, .. } = role { issuer } else { name };
@@ -213,7 +214,7 @@ impl Credentials {
                 }
             })?;
         }
-        work.made.sort_by_key(|made| !made.is_root);
-        Ok((work.made, work.standing))
+        builder.secrets.sort_by_key(|secret| !secret.is_root);
+        Ok((builder.secrets, builder.summary))
     }
 }

@@ -1,4 +1,4 @@
-//! Etcd to its certificates, Services and StatefulSet.
+//! Renders the certificates, Services and StatefulSet of an Etcd.
 
 pub mod rebuild;
 mod stateful_set;
@@ -38,17 +38,17 @@ use crate::{
 pub const CLIENT_PORT: u16 = 2379;
 pub(super) const PEER_PORT: u16 = 2380;
 pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
-/// The clients' Service selects on it. It is `false` on a learner, which passes its probes but refuses requests.
+/// The client Service selects on this label. It is `false` on a learner, which passes its probes but rejects requests.
 pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
-/// Set once the cluster has answered. From then on an empty volume is lost data, and no fresh start.
-pub const FOUNDED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
+/// Set once the cluster has answered a request. From then on, an empty volume means that data was lost.
+pub const BOOTSTRAPPED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
 /// Changes whenever an ephemeral cluster has started empty again, after which its clients must restart.
 pub const RESET_ANNOTATION: &str = "matryoshka.onmetal.de/etcd-reset";
 const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 /// Only members have this name, so that a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
 const CLIENT_NAME: &str = "etcd-client";
-/// The users that may do all in a shared one.
+/// The users that have full access to a shared etcd.
 pub const ADMINS: [&str; 2] = [MEMBER_NAME, CLIENT_NAME];
 
 pub fn authority_secret(etcd: &Etcd) -> String {
@@ -68,9 +68,9 @@ pub fn client_url(etcd: &str) -> String {
     format!("https://{etcd}:{CLIENT_PORT}")
 }
 
-/// For an API server, which keeps a connection to each. Through the Service alone it has just one, and after a crash
-/// that is dialled to the dead pod for up to 20 s. One of a majority is alive whenever there is a quorum. The Service
-/// stays, as a member's name may lead to its old address for a while.
+/// Returns the URLs for an API server, which keeps a connection to each. With only the Service, it would redial a
+/// crashed pod for up to 20 s. The list has a majority of the members, so one of them is alive whenever there is a
+/// quorum. The Service is listed too, because a member's name may resolve to its old address for a while.
 pub fn client_urls(etcd: &str, replicas: i32) -> Vec<String> {
     let majority = (0..=replicas.min(5) / 2).filter(|_| replicas > 1);
     let members = majority.map(|ordinal| client_url(&format!("{etcd}-{ordinal}.{}", peers_name(etcd))));
@@ -85,13 +85,13 @@ pub fn claim_name(etcd: &str, ordinal: usize) -> String {
     format!("data-{etcd}-{ordinal}")
 }
 
-/// Of a member's pod or volume claim.
+/// Returns the ordinal in the name of a member's pod or volume claim.
 pub fn ordinal(name: &str) -> Option<usize> {
     name.rsplit_once('-')?.1.parse().ok()
 }
 
-/// Of the ConfigMap that [`Plan::admission`] makes.
-pub fn admits_founder(admission: &Files) -> bool {
+/// Returns whether the ConfigMap from [`Plan::admission`] lets the first member start a new cluster.
+pub fn allows_bootstrap(admission: &Files) -> bool {
     admission.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
 }
 
@@ -104,9 +104,9 @@ pub struct Plan<'a> {
     pub replicas: usize,
     pub storage: Storage,
     pub size: u64,
-    /// Its StatefulSet keeps the template that another release wrote.
+    /// Whether the StatefulSet keeps the pod template that another operator release wrote.
     pub is_frozen: bool,
-    /// Its members wait before they stop, so that the leadership can be moved first. A single member has no need to.
+    /// Whether members wait before they stop, so that leadership can be moved first. A single member doesn't need to.
     pub delays_stop: bool,
 }
 
@@ -123,7 +123,10 @@ impl<'a> Plan<'a> {
         };
         let storage = settings.storage.clone().unwrap_or_default();
         if storage.ephemeral && !etcd.spec.shared_with.is_empty() {
-            return Err(Problem::invalid("spec.sharedWith", "needs volumes, as it would start over with no users"));
+            return Err(Problem::invalid(
+                "spec.sharedWith",
+                "can't be combined with ephemeral storage, which loses etcd's users on a restart",
+            ));
         }
         let size = storage.size.as_ref().map_or(Some(8 * GIB), quantity::bytes).filter(|size| *size >= GIB);
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
@@ -141,17 +144,17 @@ impl<'a> Plan<'a> {
             ignored.push("spec.storage.storageClassName: doesn't apply to ephemeral storage".into());
         }
         if self.storage.ephemeral && self.etcd.spec.asleep {
-            ignored.push("spec.asleep: ephemeral storage would lose its data".into());
+            ignored.push("spec.asleep: is ignored, because ephemeral storage would lose its data".into());
         }
         ignored
     }
 
-    /// Checks that its members can start on this backup's data. The error says what to do.
+    /// Checks that the members can start on this backup's data. The error says what to do.
     pub fn check_restore(&self, index: &Index) -> Result<(), String> {
         index.snapshot_version().map_or(Ok(()), |made_by| versions::check_etcd_restore(&made_by, &self.version))
     }
 
-    /// Returns the name of the ControlPlane that it is a part of.
+    /// Returns the name of the ControlPlane that this Etcd belongs to.
     pub fn control_plane(&self) -> Option<&str> {
         self.etcd.labels().get(names::CONTROL_PLANE_LABEL).map(String::as_str)
     }
@@ -165,16 +168,17 @@ impl<'a> Plan<'a> {
 
     pub fn how_to_recover(&self) -> String {
         match self.control_plane() {
-            Some(owner) => format!("To rebuild it, run: matryoshka recover {owner} -n {}", self.namespace()),
-            None => "To rebuild it, set spec.rebuild".into(),
+            Some(owner) => format!("To rebuild etcd, run: matryoshka recover {owner} -n {}", self.namespace()),
+            None => "To rebuild etcd, set spec.rebuild".into(),
         }
     }
 
-    /// A quarter of the volume: defragmenting needs room for a second copy, and the log some more.
+    /// The default is a quarter of the volume, because defragmenting needs room for a second copy, and the WAL needs
+    /// more.
     pub fn quota(&self, volume_size: u64) -> u64 {
         let flags = Flags::new(&self.etcd.spec.settings.extra_args, &[]).unwrap_or_default();
-        let users = flags.value("quota-backend-bytes").and_then(|text| text.parse().ok());
-        users.filter(|bytes| *bytes > 0).unwrap_or((volume_size / 4).min(8 * GIB))
+        let from_flag = flags.value("quota-backend-bytes").and_then(|text| text.parse().ok());
+        from_flag.filter(|bytes| *bytes > 0).unwrap_or((volume_size / 4).min(8 * GIB))
     }
 
     pub fn namespace(&self) -> String {
@@ -185,7 +189,7 @@ impl<'a> Plan<'a> {
         format!("{}-{ordinal}", self.name)
     }
 
-    /// It names no namespace and no domain, so the data can move to another of either.
+    /// The URL has no namespace or domain, so the data can be moved to another namespace or host cluster.
     pub fn peer_url(&self, ordinal: usize) -> String {
         self.url_of(&self.pod_name(ordinal), PEER_PORT)
     }
@@ -212,10 +216,10 @@ impl<'a> Plan<'a> {
         let mut all = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
         let authority = authority_secret(self.etcd);
         match spec.ca_secret {
-            Some(_) => all.own_authority(&authority),
+            Some(_) => all.user_authority(&authority),
             None => all.authority(&authority, "etcd-ca"),
         }
-        // All five, so that growing reissues nothing.
+        // The certificate names all five possible members, so that scaling up doesn't reissue it.
         let members = (0..5).map(|ordinal| format!("{}.{}", self.pod_name(ordinal), self.peers_name()));
         let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
@@ -225,7 +229,8 @@ impl<'a> Plan<'a> {
         Ok(all)
     }
 
-    /// A lone member that `is_starting` is dialled before its probe has passed, as a client that is refused backs off.
+    /// With `is_starting`, the Service routes to a single member before it is ready, because a rejected client backs
+    /// off.
     pub fn services(&self, is_starting: bool) -> [Service; 2] {
         let service = |name: String, port_name: &str, port: u16, spec: ServiceSpec| {
             let port = ServicePort {
@@ -262,8 +267,9 @@ impl<'a> Plan<'a> {
         pod::app_labels(&self.app).into_iter().chain([(SERVING_LABEL.into(), "true".into())]).collect()
     }
 
-    /// Containers read it as they start, so changing it restarts nothing. etcd refuses a list that lacks its own
-    /// name, and takes the others' names from the cluster.
+    /// Renders the ConfigMap that says which member may start or join the cluster. Containers read it only at startup,
+    /// so a change restarts nothing. etcd rejects a list that lacks its own name, and learns the other names from the
+    /// cluster.
     pub fn admission(&self, admission: &Admission) -> ConfigMap {
         let entry = |ordinal: usize, is_named: bool| {
             let name = if is_named { self.pod_name(ordinal) } else { format!("peer.{ordinal}") };

@@ -1,4 +1,4 @@
-//! The position in a rebuild, and the choice of its source.
+//! Records the progress of a rebuild, and chooses the data to rebuild from.
 
 use std::collections::BTreeMap;
 
@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::matryoshka::RequestResult;
 
-/// On an Etcd: its [`Rebuilding`].
+/// Holds an Etcd's [`Rebuilding`] state.
 pub const REBUILD_ANNOTATION: &str = "matryoshka.onmetal.de/rebuild";
 
-/// Stored: add fields with defaults, and never rename one.
+/// This is stored in an annotation, so give new fields defaults and never rename a field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rebuilding {
     pub token: String,
     pub since: Timestamp,
     pub choice: Option<Choice>,
-    /// The chosen volume has the new data. From here there is no way back.
+    /// Whether the chosen volume has the new data. After that, the rebuild can't be cancelled.
     #[serde(default)]
     pub is_seeded: bool,
     pub outcome: Option<Result<String, String>>,
@@ -27,7 +27,8 @@ pub struct Rebuilding {
 #[serde(rename_all = "camelCase")]
 pub struct Choice {
     /// The ordinal of the new cluster's first member.
-    pub seat: usize,
+    #[serde(rename = "seat")]
+    pub ordinal: usize,
     pub is_from_backup: bool,
 }
 
@@ -41,10 +42,10 @@ impl Rebuilding {
     }
 }
 
-/// Of the revisions on the members' volumes, the seat with the highest, unless the backup is newer still.
-pub fn best_survivor(revisions: &BTreeMap<usize, i64>, backup: Option<i64>) -> Option<usize> {
+/// Returns the ordinal of the member whose volume has the highest revision, or None if the backup is newer.
+pub fn newest_member(revisions: &BTreeMap<usize, i64>, backup: Option<i64>) -> Option<usize> {
     let best = revisions.iter().rev().max_by_key(|(_, revision)| **revision);
-    best.filter(|(_, revision)| Some(**revision) >= backup).map(|(seat, _)| *seat)
+    best.filter(|(_, revision)| Some(**revision) >= backup).map(|(ordinal, _)| *ordinal)
 }
 
 #[cfg(test)]
@@ -52,9 +53,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_most_data_wins() {
+    fn the_highest_revision_wins() {
         let revisions = [(0, 5), (1, 9), (2, 9)].into();
-        assert_eq!([None, Some(9), Some(10)].map(|backup| best_survivor(&revisions, backup)), [Some(1), Some(1), None]);
-        assert_eq!(best_survivor(&BTreeMap::new(), None), None);
+        assert_eq!([None, Some(9), Some(10)].map(|backup| newest_member(&revisions, backup)), [Some(1), Some(1), None]);
+        assert_eq!(newest_member(&BTreeMap::new(), None), None);
     }
 }

@@ -1,9 +1,9 @@
-//! Whether a feature is on, by a binary's version and its final flags.
+//! Decides whether a feature gate is on, from a binary's version and its final flags.
 
 use super::{Flags, is_true, rules};
 use crate::api::version::Version;
 
-/// A feature gate, with the minors of Kubernetes in which it reached each stage. It is on by default from beta.
+/// A feature gate, with the Kubernetes minor version in which it reached each stage. It is on by default from beta.
 pub struct Gate {
     pub name: &'static str,
     pub alpha: u32,

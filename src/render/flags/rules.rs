@@ -1,14 +1,14 @@
-//! How Kubernetes' binaries read a flag that is given twice, and which flags they refuse together.
+//! Describes how Kubernetes binaries read a repeated flag, and which flags they reject in combination.
 
-/// The shape of a flag whose values add up. Any flag without one has a single value, or is a list that means
-/// something only as a whole, such as `--authorization-mode`, `--etcd-servers` and `--tls-cipher-suites`.
+/// The format of a flag whose values can be merged. Any other flag has a single value, or is a list that only makes
+/// sense as a whole, such as `--authorization-mode`, `--etcd-servers` and `--tls-cipher-suites`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shape {
     /// Names, separated by commas.
     Set,
     /// Keys with values, separated by commas.
     Map,
-    /// Names, each of which `-` turns off, and `*` for the default ones.
+    /// Controller names. A leading `-` turns a controller off, and `*` stands for the default controllers.
     Controllers,
     /// One value for each time that the flag is given. A comma is part of the value.
     Repeated,
@@ -47,10 +47,10 @@ pub fn shape(flag: &str) -> Option<Shape> {
     }
 }
 
-/// The prefix of a feature gate that names Kubernetes itself. A binary refuses gates with it beside gates without it.
+/// The optional prefix of Kubernetes' own feature gates. A binary rejects a mix of gates with and without it.
 pub const GATE_PREFIX: &str = "kube:";
 
-/// Two items of a flag speak of the same thing when their keys are equal.
+/// Returns an item's key. Two items of a flag configure the same thing if their keys are equal.
 pub fn key(flag: &str, item: &str) -> String {
     let name = item.split(['=', '<', '#']).next().unwrap_or_default().trim();
     match (flag, shape(flag)) {
@@ -63,7 +63,7 @@ pub fn key(flag: &str, item: &str) -> String {
     }
 }
 
-/// The flag that must not name the same item as this one.
+/// Returns the flag that must not list the same item as this flag.
 pub fn opposite(flag: &str) -> Option<&'static str> {
     match flag {
         "enable-admission-plugins" => Some("disable-admission-plugins"),
@@ -72,7 +72,7 @@ pub fn opposite(flag: &str) -> Option<&'static str> {
     }
 }
 
-/// A binary refuses a flag of one side beside a flag of the other. A `*` at the end matches any rest.
+/// A binary rejects a flag from the left list together with one from the right. A trailing `*` is a wildcard.
 const EXCLUSIVE: [(&[&str], &[&str]); 6] = [
     (&["admission-control"], &["enable-admission-plugins", "disable-admission-plugins"]),
     (&["authentication-config"], &["oidc-*"]),
@@ -92,12 +92,12 @@ pub fn are_exclusive(one: &str, other: &str) -> bool {
     EXCLUSIVE.iter().any(|(left, right)| has(left, one) && has(right, other) || has(left, other) && has(right, one))
 }
 
-/// In Kubernetes, a list that turns a controller on and has no `*` runs no controller but those that it names.
+/// Returns whether only the listed controllers run, which is so if the list turns one on and has no `*`.
 pub fn names_all_controllers(items: &[&str]) -> bool {
     !items.contains(&"*") && items.iter().any(|item| !item.starts_with('-'))
 }
 
-/// Whether a controller that is on by default runs. The first item that names it decides.
+/// Returns whether a controller that is on by default runs. The first item that names the controller decides.
 pub fn runs_controller(items: &[&str], controller: &str) -> bool {
     let named = items.iter().find(|item| key("controllers", item) == key("controllers", controller));
     named.map_or(items.contains(&"*"), |item| !item.starts_with('-'))

@@ -104,13 +104,13 @@ fn a_feature_follows_the_version_and_the_flags() {
     }
 }
 
-/// Up to three flags of one name, each with a few items that match the pattern.
+/// Generates up to three flags of one name, each with a few items that match the pattern.
 fn lists(name: &'static str, item: &'static str) -> impl Strategy<Value = Vec<String>> {
     let list = prop::collection::vec(item, 1..4).prop_map(move |items| format!("--{name}={}", items.join(",")));
     prop::collection::vec(list, 0..3)
 }
 
-/// The items that a binary reads for a flag, in order.
+/// Returns the items that a binary reads for a flag, in order.
 fn read<'a>(arguments: &'a [String], name: &str) -> Vec<&'a str> {
     let prefix = format!("--{name}=");
     arguments.iter().filter_map(|each| each.strip_prefix(&prefix)).flat_map(|list| list.split(',')).collect()
@@ -128,7 +128,7 @@ proptest! {
 
     /// A binary keeps the last value of each key.
     #[test]
-    fn a_merged_map_reads_as_the_two_in_a_row(
+    fn a_merged_map_is_equivalent_to_passing_both_lists(
         base in lists("feature-gates", "[A-D]=(true|false)"),
         later in lists("feature-gates", "[A-D]=(true|false)"),
     ) {

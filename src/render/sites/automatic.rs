@@ -1,14 +1,13 @@
-//! The units that a group makes from its Nodes' labels.
+//! Generates the NodeUnits that a NodeGroup derives from Node labels.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use aws_lc_rs::digest;
-use kube::ResourceExt;
-use serde_json::json;
+use kube::{ResourceExt, core::ObjectMeta};
 
 use super::{
     Node,
-    node::Slot,
+    node::Attribute,
     unit::{self, Rule},
 };
 use crate::{
@@ -16,18 +15,17 @@ use crate::{
         names,
         site::{self, NodeUnit, NodeUnitSpec, Selector},
     },
-    render::typed,
     util::hash::sha256,
 };
 
-/// Holds the labels that an automatic unit was made for, whatever somebody does to its selector.
+/// Holds the labels that an automatic unit was created for, even if somebody edits its selector.
 const FOUND_ANNOTATION: &str = "matryoshka.onmetal.de/found-by";
 
 /// Label keys and their values.
 pub(super) type Combination = BTreeMap<String, String>;
 
-/// The group that made it, until a person gives it settings and so makes it theirs.
-pub(super) fn maker(unit: &NodeUnit) -> Option<&str> {
+/// Returns the group that generated the unit. Once a user adds settings, the unit is the user's, and this returns None.
+pub(super) fn generated_by(unit: &NodeUnit) -> Option<&str> {
     let NodeUnitSpec { unschedulable, nodes, setnode, taints, .. } = &unit.spec;
     owner(unit).filter(|_| !unschedulable && nodes.is_none() && setnode.is_none() && taints.is_none())
 }
@@ -37,18 +35,19 @@ pub(super) fn owner(unit: &NodeUnit) -> Option<&str> {
     (owner.kind == "NodeGroup" && owner.api_version.starts_with(site::GROUP)).then_some(&owner.name)
 }
 
-/// `written` are the units that people wrote, whose labels count too.
+/// Returns the distinct values of `keys` on the Nodes. Labels that the `written` (user-created) units set count too.
 pub(super) fn combinations(keys: &[String], nodes: &[&Node], written: &[Rule]) -> BTreeSet<Combination> {
     let combination = |node: &&Node| {
-        let own = node.own();
-        let units = unit::taking(written, &node.name, &own);
-        let value = |key: &String| unit::value(&Slot::Label(key.clone()), &own, units.iter().copied()).cloned();
+        let original = node.original();
+        let units = unit::matching_units(written, &node.name, &original);
+        let value =
+            |key: &String| unit::value(&Attribute::Label(key.clone()), &original, units.iter().copied()).cloned();
         keys.iter().map(|key| Some((key.clone(), value(key)?))).collect()
     };
     nodes.iter().filter(|_| !keys.is_empty()).filter_map(combination).collect()
 }
 
-/// The name of the unit that stands for it, or else a free one. None only if somebody took both.
+/// Returns the name of the combination's existing unit, or else a free name. None if other units have both candidates.
 pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>) -> Option<String> {
     let joined = combination.values().cloned().collect::<Vec<_>>().join("-");
     let plain = match joined.len() {
@@ -58,17 +57,18 @@ pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>
     let stem = joined.to_lowercase().replace(['_', '.'], "-");
     let hashed = format!("{stem:.52}-{}", &hex::encode(sha256(text(combination).as_bytes()))[..10]);
     let names = || plain.clone().into_iter().chain([hashed.trim_start_matches('-').into()]);
-    let stands_for = |unit: &NodeUnit| {
+    let represents = |unit: &NodeUnit| {
         unit.annotations().get(FOUND_ANNOTATION) == Some(&text(combination))
             || (unit.spec.selector == Some(selector(combination)) && unit.spec.nodes.as_ref().is_none_or(Vec::is_empty))
     };
-    names().find(|name| units.get(name).is_some_and(stands_for)).or(names().find(|name| !units.contains_key(name)))
+    names().find(|name| units.get(name).is_some_and(represents)).or(names().find(|name| !units.contains_key(name)))
 }
 
 pub(super) fn unit(name: &str, group: &str, combination: &Combination) -> NodeUnit {
     let mut annotations = combination.clone();
     annotations.insert(FOUND_ANNOTATION.into(), text(combination));
-    let metadata = typed(json!({"name": name, "labels": {group: "autofindnodekeys"}, "annotations": annotations}));
+    let (name, labels) = (Some(name.into()), Some([(group.into(), "autofindnodekeys".into())].into()));
+    let metadata = ObjectMeta { name, labels, annotations: Some(annotations), ..Default::default() };
     NodeUnit {
         metadata,
         spec: NodeUnitSpec { selector: Some(selector(combination)), ..Default::default() },

@@ -1,7 +1,7 @@
-//! What a Node holds, what of that is ours, and the one patch that changes it.
+//! Tracks which of a Node's labels, annotations and taints the operator set, and builds the patch that changes them.
 //!
-//! An annotation records each value that we set and the one that it covered. It changes in the
-//! same write, so removal is exact whatever happened to the units in between.
+//! An annotation records each value that the operator set and the value that it replaced. The annotation changes in the
+//! same write, so the original values can be restored whatever happens to the units in between.
 
 use std::collections::BTreeMap;
 
@@ -15,26 +15,26 @@ use serde_json::{Value, json};
 
 pub const RECORD_ANNOTATION: &str = "matryoshka.onmetal.de/sites";
 
-/// A place on a Node that holds one value. Stored: never rename a variant.
+/// Identifies one value on a Node. This is stored in an annotation, so never rename a variant.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Slot {
+pub enum Attribute {
     Label(String),
     Annotation(String),
-    /// Key and effect.
+    /// The taint's key and effect.
     Taint(String, String),
     Cordon,
 }
 
-pub type Marks = BTreeMap<Slot, String>;
+pub type Attributes = BTreeMap<Attribute, String>;
 
-impl Slot {
+impl Attribute {
     pub fn of_taint(taint: &Taint) -> Self {
         Self::Taint(taint.key.clone(), taint.effect.clone())
     }
 }
 
-impl std::fmt::Display for Slot {
+impl std::fmt::Display for Attribute {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Label(key) => write!(out, "label {key}"),
@@ -45,17 +45,17 @@ impl std::fmt::Display for Slot {
     }
 }
 
-pub fn marks_of(metadata: &ObjectMeta) -> Marks {
-    let labels = metadata.labels.iter().flatten().map(|(key, value)| (Slot::Label(key.clone()), value.clone()));
+pub fn attributes_of(metadata: &ObjectMeta) -> Attributes {
+    let labels = metadata.labels.iter().flatten().map(|(key, value)| (Attribute::Label(key.clone()), value.clone()));
     let annotations = metadata.annotations.iter().flatten().filter(|(key, _)| {
         ![RECORD_ANNOTATION, "kubectl.kubernetes.io/last-applied-configuration"].contains(&key.as_str())
     });
-    labels.chain(annotations.map(|(key, value)| (Slot::Annotation(key.clone()), value.clone()))).collect()
+    labels.chain(annotations.map(|(key, value)| (Attribute::Annotation(key.clone()), value.clone()))).collect()
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Change {
-    at: Slot,
+    at: Attribute,
     set: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     was: Option<String>,
@@ -65,8 +65,8 @@ struct Change {
 pub struct Node {
     pub name: String,
     pub is_ready: bool,
-    marks: Marks,
-    /// They are in `marks` too. A patch must give the whole list, with the times.
+    attributes: Attributes,
+    /// The taints are in `attributes` too, but a patch must give the whole list, with the timestamps.
     taints: Vec<Taint>,
     record: Option<String>,
 }
@@ -74,69 +74,76 @@ pub struct Node {
 impl Node {
     pub fn of(node: &NodeObject) -> Self {
         let spec = node.spec.clone().unwrap_or_default();
-        let (taints, mut marks) = (spec.taints.unwrap_or_default(), marks_of(&node.metadata));
-        marks.extend(taints.iter().map(|taint| (Slot::of_taint(taint), taint.value.clone().unwrap_or_default())));
-        marks.extend((spec.unschedulable == Some(true)).then(|| (Slot::Cordon, String::new())));
+        let (taints, mut attributes) = (spec.taints.unwrap_or_default(), attributes_of(&node.metadata));
+        attributes
+            .extend(taints.iter().map(|taint| (Attribute::of_taint(taint), taint.value.clone().unwrap_or_default())));
+        attributes.extend((spec.unschedulable == Some(true)).then(|| (Attribute::Cordon, String::new())));
         let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Self {
             name: node.name_any(),
-            is_ready: conditions.any(|each| each.type_ == "Ready" && each.status == "True"),
-            marks,
+            is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            attributes,
             taints,
             record: node.annotations().get(RECORD_ANNOTATION).cloned(),
         }
     }
 
-    /// What it would hold without us. Whoever changes or removes a value of ours makes that the Node's own.
-    pub fn own(&self) -> Marks {
-        let mut own = self.marks.clone();
+    /// Returns what the Node would have without the operator. A value that somebody else has changed counts as
+    /// original.
+    pub fn original(&self) -> Attributes {
+        let mut original = self.attributes.clone();
         let record: Vec<Change> =
             self.record.as_ref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         for Change { at, was, .. } in
-            record.into_iter().filter(|change| self.marks.get(&change.at) == Some(&change.set))
+            record.into_iter().filter(|change| self.attributes.get(&change.at) == Some(&change.set))
         {
             match was {
-                Some(value) => own.insert(at, value),
-                None => own.remove(&at),
+                Some(value) => original.insert(at, value),
+                None => original.remove(&at),
             };
         }
-        own
+        original
     }
 
-    /// A merge patch that leaves it with `own` and, over that, `wanted`. None if it is so.
-    pub(super) fn change(&self, mut own: Marks, wanted: Marks) -> Option<Value> {
-        let covering = wanted.into_iter().filter(|(slot, value)| own.get(slot) != Some(value));
-        let record: Vec<_> = covering.map(|(at, set)| Change { was: own.get(&at).cloned(), at, set }).collect();
+    /// Returns a merge patch that gives the Node `original` overlaid with `wanted`, or None if nothing changes.
+    pub(super) fn change(&self, mut original: Attributes, wanted: Attributes) -> Option<Value> {
+        let differing = wanted.into_iter().filter(|(attribute, value)| original.get(attribute) != Some(value));
+        let record: Vec<_> = differing.map(|(at, set)| Change { was: original.get(&at).cloned(), at, set }).collect();
         let text = (!record.is_empty()).then(|| json!(record).to_string());
-        own.extend(record.into_iter().map(|change| (change.at, change.set)));
-        let result = own;
-        if result == self.marks && text == self.record {
+        original.extend(record.into_iter().map(|change| (change.at, change.set)));
+        let result = original;
+        if result == self.attributes && text == self.record {
             return None;
         }
         let mut patch = json!({"metadata": {"annotations": {RECORD_ANNOTATION: text}}});
-        for slot in self.marks.keys().chain(result.keys()).filter(|slot| self.marks.get(slot) != result.get(slot)) {
-            let value = result.get(slot);
-            match slot {
-                Slot::Label(key) => patch["metadata"]["labels"][key] = json!(value),
-                Slot::Annotation(key) => patch["metadata"]["annotations"][key] = json!(value),
-                Slot::Taint(..) => patch["spec"]["taints"] = json!(self.taints_for(&result)),
-                Slot::Cordon => patch["spec"]["unschedulable"] = json!(value.map(|_| true)),
+        for attribute in self
+            .attributes
+            .keys()
+            .chain(result.keys())
+            .filter(|attribute| self.attributes.get(attribute) != result.get(attribute))
+        {
+            let value = result.get(attribute);
+            match attribute {
+                Attribute::Label(key) => patch["metadata"]["labels"][key] = json!(value),
+                Attribute::Annotation(key) => patch["metadata"]["annotations"][key] = json!(value),
+                Attribute::Taint(..) => patch["spec"]["taints"] = json!(self.taints_for(&result)),
+                Attribute::Cordon => patch["spec"]["unschedulable"] = json!(value.map(|_| true)),
             }
         }
         Some(patch)
     }
 
-    fn taints_for(&self, marks: &Marks) -> Vec<Taint> {
-        let taint = |(slot, value): (&Slot, &String)| {
-            let Slot::Taint(key, effect) = slot else { return None };
-            let present = self.taints.iter().find(|each| Slot::of_taint(each) == *slot);
+    fn taints_for(&self, attributes: &Attributes) -> Vec<Taint> {
+        let taint = |(attribute, value): (&Attribute, &String)| {
+            let Attribute::Taint(key, effect) = attribute else { return None };
+            let present = self.taints.iter().find(|taint| Attribute::of_taint(taint) == *attribute);
             Some(Taint {
                 key: key.clone(),
                 effect: effect.clone(),
                 value: Some(value.clone()).filter(|value| !value.is_empty()),
-                time_added: present.and_then(|each| each.time_added.clone()),
+                time_added: present.and_then(|taint| taint.time_added.clone()),
             })
         };
-        marks.iter().filter_map(taint).collect()
+        attributes.iter().filter_map(taint).collect()
     }
 }

@@ -2,10 +2,10 @@ use json_patch::merge;
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::{node::RECORD_ANNOTATION, workload::Tally, *};
+use super::{node::RECORD_ANNOTATION, workload::WorkloadPods, *};
 use crate::{
-    render::typed,
     testing::{seeded, yaml},
+    util::encoding::without_nulls,
 };
 
 #[derive(Debug, Default)]
@@ -32,7 +32,8 @@ impl World {
     }
 
     fn plan(&self) -> (Layout, Vec<(usize, Value)>) {
-        let nodes: Vec<Node> = self.nodes.values().map(|node| Node::of(&typed(node.clone()))).collect();
+        let decode = |node: &Value| serde_json::from_value(without_nulls(node.clone())).unwrap();
+        let nodes: Vec<Node> = self.nodes.values().map(|node| Node::of(&decode(node))).collect();
         plan(&Vec::from_iter(&nodes), &Vec::from_iter(self.units.values()), &Vec::from_iter(self.groups.values()))
     }
 
@@ -40,13 +41,13 @@ impl World {
     fn settle(&mut self) -> Layout {
         let (layout, changes) = self.plan();
         changes.iter().for_each(|(index, patch)| merge(self.nodes.values_mut().nth(*index).unwrap(), patch));
-        self.units.retain(|_, unit| maker(unit).is_none_or(|group| self.groups.contains_key(group)));
+        self.units.retain(|_, unit| generated_by(unit).is_none_or(|group| self.groups.contains_key(group)));
         for _ in 0..2 {
             for (name, group) in self.plan().0.groups {
                 self.units.retain(|unit, _| !group.unwanted.contains(unit));
                 for mut unit in group.automatic(&name) {
                     let owner = json!({"apiVersion": "site.superedge.io/v1alpha1", "kind": "NodeGroup", "name": name, "uid": "u", "controller": true});
-                    unit.metadata.owner_references = Some(vec![typed(owner)]);
+                    unit.metadata.owner_references = Some(vec![serde_json::from_value(owner).unwrap()]);
                     self.units.insert(unit.name_any(), unit);
                 }
             }
@@ -55,7 +56,7 @@ impl World {
         layout
     }
 
-    /// All that a Node holds but our record, as `kind:key` and value.
+    /// Returns a Node's attributes as `kind:key` and value, without the operator's record.
     fn held(&self, name: &str) -> BTreeMap<String, String> {
         let (node, mut held) = (&self.nodes[name], BTreeMap::new());
         for kind in ["labels", "annotations"] {
@@ -86,7 +87,7 @@ fn zoned(world: &mut World, zones: &[(&str, &str)]) {
 }
 
 #[test]
-fn automatic_units_follow_the_nodes_and_take_no_name_that_is_anothers() {
+fn automatic_units_follow_the_nodes_and_never_take_another_units_name() {
     let mut world = World::default();
     zoned(&mut world, &[("1", "zone: west-1, rack: r7"), ("2", "zone: '1', rack: r7-west"), ("3", "zone: west-1")]);
     zoned(&mut world, &[("4", "zone: EU_1, rack: ''"), ("5", "zone: a, rack: b")]);
@@ -115,18 +116,18 @@ fn two_groups_share_a_unit_and_it_outlives_the_one_that_made_it() {
     assert_eq!(world.labels("n"), "a one=a zone=a");
     world.groups.remove("one");
     world.settle();
-    assert_eq!((world.labels("n"), maker(&world.units["a"])), ("a zone=a".into(), Some("zone")));
+    assert_eq!((world.labels("n"), generated_by(&world.units["a"])), ("a zone=a".into(), Some("zone")));
     world.node("n", "metadata: {labels: {zone: b}}").settle();
     assert_eq!(world.labels("n"), "b zone=b");
 }
 
 #[test]
-fn an_automatic_unit_that_a_person_gave_settings_is_theirs() {
+fn an_automatic_unit_that_a_user_edited_is_released() {
     let mut world = World::default();
     zoned(&mut world, &[("n", "zone: a")]);
     world.group("g", "autofindnodekeys: [zone]").settle();
     world.units.get_mut("a").unwrap().spec.setnode = Some(yaml("labels: {k: v}"));
-    assert_eq!(world.settle().groups["g"].given_away, ["a"]);
+    assert_eq!(world.settle().groups["g"].user_edited, ["a"]);
     assert_eq!(world.labels("n"), "a g=a k=v zone=a");
     world.nodes.clear();
     world.settle();
@@ -138,13 +139,13 @@ fn past_the_limit_a_group_keeps_what_it_has() {
     let mut world = World::default();
     zoned(&mut world, &[("n", "zone: a")]);
     world.group("g", "autofindnodekeys: [zone]").settle();
-    (0..MOST_AUTOMATIC_UNITS).for_each(|n| zoned(&mut world, &[(&format!("n{n}"), &format!("zone: z{n}"))]));
+    (0..MAX_AUTOMATIC_UNITS).for_each(|n| zoned(&mut world, &[(&format!("n{n}"), &format!("zone: z{n}"))]));
     assert!(world.settle().groups["g"].problem.as_ref().unwrap().message.contains("1001 units"));
     assert_eq!((world.labels("n"), world.units.len()), ("a g=a zone=a".into(), 1));
 }
 
 #[test]
-fn a_selector_sees_what_other_units_set_but_membership_never_latches() {
+fn a_selector_sees_what_other_units_set_but_membership_never_sustains_itself() {
     let mut world = World::default();
     zoned(&mut world, &[("n", "seed: s")]);
     let exists = |key, operator| format!("selector: {{matchExpressions: [{{key: {key}, operator: {operator}}}]}}");
@@ -177,19 +178,19 @@ fn a_unit_is_ready_for_a_workload_when_it_has_pods_and_all_are_ready() {
     }
     world.units.get_mut("none").unwrap().labels_mut().insert("tier".into(), "a".into());
     let layout = world.group("g", "nodeunits: [ready, mixed, none, tainted, tolerated]").settle();
-    let mut tally = Tally::default();
+    let mut pods = WorkloadPods::default();
     for (node, ready) in [("ready", "True"), ("mixed", "False"), ("mixed", "True")] {
-        tally.add(yaml(&format!(
+        pods.add(yaml(&format!(
             "{{spec: {{nodeName: {node}, tolerations: [{{key: tolerated, operator: Exists}}]}}, status: {{conditions: [{{type: Ready, status: '{ready}'}}]}}}}"
         )));
     }
-    let state = |workload| json!(tally.state(&yaml(workload), &layout.groups["g"], &layout));
+    let state = |workload| json!(pods.state(&yaml(workload), &layout.groups["g"], &layout));
     assert_eq!(state("{}"), yaml::<Value>("{readyunit: [ready], notreadyunit: [mixed, none, tolerated]}"));
     assert_eq!(state("selector: {matchLabels: {tier: a}}"), yaml::<Value>("notreadyunit: [none]"));
 }
 
-/// Keys in `labels:zone` and `annotations:tier` are selected by. The others are set by people and by units alike.
-const SLOTS: [&str; 6] =
+/// Selectors use `labels:zone` and `annotations:tier`. Both users and units set the other attributes.
+const ATTRIBUTES: [&str; 6] =
     ["labels:k", "annotations:k", "NoSchedule:k", "NoExecute:k", "labels:zone", "annotations:tier"];
 
 #[derive(Clone, Debug)]
@@ -203,14 +204,14 @@ struct UnitModel {
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// A person sets a slot of a Node, and makes the Node if need be.
+    /// A user sets an attribute of a Node, and creates the Node if needed.
     Mark(u8, usize, u8),
     NewNode(u8, BTreeMap<usize, u8>, bool),
     DeleteNode(u8),
     Unit(u8, Option<UnitModel>),
-    /// Its named units, and whether it finds some by zone.
+    /// A group's named units, and whether it generates units by zone.
     Group(u8, Option<(BTreeSet<u8>, bool)>),
-    /// The operator was down until here.
+    /// The operator runs. It was down during the steps before.
     Run,
 }
 
@@ -221,7 +222,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let unit = (unit, btree_map(0..4usize, few(), 0..4), any::<bool>())
         .prop_map(|((named, zone, tier), sets, cordons)| UnitModel { named, zone, tier, sets, cordons });
     let step = prop_oneof![
-        2 => (few(), 0..6usize, few()).prop_map(|(node, slot, value)| Step::Mark(node, slot, value)),
+        2 => (few(), 0..6usize, few()).prop_map(|(node, attribute, value)| Step::Mark(node, attribute, value)),
         2 => (few(), btree_map(0..6usize, few(), 0..6), any::<bool>()).prop_map(|(n, all, c)| Step::NewNode(n, all, c)),
         1 => few().prop_map(Step::DeleteNode),
         4 => (few(), option::weighted(0.8, unit)).prop_map(|(name, unit)| Step::Unit(name, unit)),
@@ -232,8 +233,8 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 }
 
 /// `fields` has `labels`, `annotations` and `taints`.
-fn set(fields: &mut Value, slot: &str, value: &str) {
-    let (kind, key) = slot.split_once(':').unwrap();
+fn set(fields: &mut Value, attribute: &str, value: &str) {
+    let (kind, key) = attribute.split_once(':').unwrap();
     if !kind.starts_with("No") {
         return fields[kind][key] = value.into();
     }
@@ -241,42 +242,44 @@ fn set(fields: &mut Value, slot: &str, value: &str) {
     fields["taints"] = others.chain([json!({"key": key, "effect": kind, "value": value})]).collect();
 }
 
-/// What people did, and what should follow from it, worked out apart from the planner.
+/// Tracks what users did and the expected result, independently of the planner.
 #[derive(Default)]
 struct Model {
-    own: BTreeMap<String, BTreeMap<String, String>>,
+    original: BTreeMap<String, BTreeMap<String, String>>,
     units: BTreeMap<u8, UnitModel>,
     groups: BTreeMap<u8, (BTreeSet<u8>, bool)>,
 }
 
 impl Model {
-    fn mark(&mut self, world: &mut World, node: &str, slot: &str, value: u8) {
+    fn mark(&mut self, world: &mut World, node: &str, attribute: &str, value: u8) {
         let value = format!("v{value}");
         // Setting what is there already changes nothing that anyone could see.
-        if world.nodes.contains_key(node) && world.held(node).get(slot) == Some(&value) {
+        if world.nodes.contains_key(node) && world.held(node).get(attribute) == Some(&value) {
             return;
         }
         let object = world.node(node, "{}").nodes.get_mut(node).unwrap();
-        set(&mut object[if slot.starts_with("No") { "spec" } else { "metadata" }], slot, &value);
-        self.own.entry(node.into()).or_default().insert(slot.into(), value);
+        set(&mut object[if attribute.starts_with("No") { "spec" } else { "metadata" }], attribute, &value);
+        self.original.entry(node.into()).or_default().insert(attribute.into(), value);
     }
 
     fn take(&mut self, step: Step, world: &mut World) {
         match step {
-            // Not twice between runs: a change and its undoing leave no trace.
-            Step::Mark(node, slot, value) => {
-                self.mark(world, &format!("n{node}"), SLOTS[slot], value);
+            // The operator runs after each edit, because it can't see an edit that was undone before it ran.
+            Step::Mark(node, attribute, value) => {
+                self.mark(world, &format!("n{node}"), ATTRIBUTES[attribute], value);
                 world.settle();
             }
-            Step::NewNode(node, marks, is_cordoned) => {
+            Step::NewNode(node, attributes, is_cordoned) => {
                 self.take(Step::DeleteNode(node), world);
                 let node = format!("n{node}");
                 world.node(&node, &format!("spec: {{unschedulable: {is_cordoned}}}"));
-                self.own.insert(node.clone(), world.held(&node));
-                marks.into_iter().for_each(|(slot, value)| self.mark(world, &node, SLOTS[slot], value));
+                self.original.insert(node.clone(), world.held(&node));
+                attributes
+                    .into_iter()
+                    .for_each(|(attribute, value)| self.mark(world, &node, ATTRIBUTES[attribute], value));
             }
             Step::DeleteNode(node) => {
-                drop((self.own.remove(&format!("n{node}")), world.nodes.remove(&format!("n{node}"))))
+                drop((self.original.remove(&format!("n{node}")), world.nodes.remove(&format!("n{node}"))))
             }
             Step::Unit(name, None) => drop((self.units.remove(&name), world.units.remove(&format!("u{name}")))),
             Step::Unit(name, Some(unit)) => {
@@ -287,10 +290,10 @@ impl Model {
                     spec["selector"]["matchExpressions"] =
                         json!([{"key": "zone", "operator": operator, "values": [format!("v{zone}")]}]);
                 }
-                unit.tier.iter().for_each(|tier| set(&mut spec["selector"], SLOTS[5], &format!("v{tier}")));
-                unit.sets
-                    .iter()
-                    .for_each(|(slot, value)| set(&mut spec["setnode"], SLOTS[*slot], &format!("v{value}")));
+                unit.tier.iter().for_each(|tier| set(&mut spec["selector"], ATTRIBUTES[5], &format!("v{tier}")));
+                unit.sets.iter().for_each(|(attribute, value)| {
+                    set(&mut spec["setnode"], ATTRIBUTES[*attribute], &format!("v{value}"))
+                });
                 world.unit(&format!("u{name}"), &spec.to_string());
                 self.units.insert(name, unit);
             }
@@ -303,29 +306,31 @@ impl Model {
             }
             Step::Run => {
                 world.settle();
-                self.own.keys().for_each(|node| assert_eq!(world.held(node), self.expected(node), "{node}"));
+                self.original.keys().for_each(|node| assert_eq!(world.held(node), self.expected(node), "{node}"));
             }
         }
     }
 
     /// The units write in reverse order of their names, so that the first wins.
     fn expected(&self, node: &str) -> BTreeMap<String, String> {
-        let (own, member) = (&self.own[node], || "nodeunits.superedge.io".to_string());
-        let mut held = own.clone();
+        let (original, member) = (&self.original[node], || "nodeunits.superedge.io".to_string());
+        let mut held = original.clone();
         for (group, _) in self.groups.iter().filter(|(_, (_, finds))| *finds) {
-            let found = own.get(SLOTS[4]).into_iter();
+            let found = original.get(ATTRIBUTES[4]).into_iter();
             held.extend(
                 found.flat_map(|zone| {
                     [(format!("labels:{zone}"), member()), (format!("labels:g{group}"), zone.clone())]
                 }),
             );
         }
-        let has = |slot: usize, value: u8| own.get(SLOTS[slot]) == Some(&format!("v{value}"));
+        let has = |attribute: usize, value: u8| original.get(ATTRIBUTES[attribute]) == Some(&format!("v{value}"));
         for (name, unit) in self.units.iter().rev() {
             let tests = [unit.zone.map(|(is_in, zone)| has(4, zone) == is_in), unit.tier.map(|tier| has(5, tier))];
             if tests.into_iter().flatten().min() == Some(true) || unit.named.is_some_and(|n| node == format!("n{n}")) {
                 held.insert(format!("labels:u{name}"), member());
-                held.extend(unit.sets.iter().map(|(slot, value)| (SLOTS[*slot].into(), format!("v{value}"))));
+                held.extend(
+                    unit.sets.iter().map(|(attribute, value)| (ATTRIBUTES[*attribute].into(), format!("v{value}"))),
+                );
                 held.extend(unit.cordons.then(|| ("cordon".into(), String::new())));
                 let groups = self.groups.iter().filter(|(_, (units, _))| units.contains(name));
                 held.extend(groups.map(|(group, _)| (format!("labels:g{group}"), format!("u{name}"))));

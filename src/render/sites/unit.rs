@@ -1,8 +1,8 @@
-//! One unit as a rule: which Nodes it takes, and what it gives them.
+//! Turns a NodeUnit into a rule that says which Nodes it matches and what it sets on them.
 
 use std::collections::BTreeSet;
 
-use super::node::{Marks, RECORD_ANNOTATION, Slot};
+use super::node::{Attribute, Attributes, RECORD_ANNOTATION};
 use crate::api::{
     names,
     problem::Problem,
@@ -10,46 +10,47 @@ use crate::api::{
     site::{NodeUnitSpec, Selector},
 };
 
-/// The value of the label that a unit's name is the key of.
+/// The value of the membership label, whose key is the unit's name.
 const MEMBER: &str = "nodeunits.superedge.io";
-/// How long a chain of units may be in which each selects by what the one before sets.
+/// The longest supported chain of units in which each selects on a value that the previous one sets.
 const LONGEST_CHAIN: usize = 8;
 
-pub struct Terms(Vec<(Slot, Expression)>);
+pub struct Requirements(Vec<(Attribute, Expression)>);
 
-impl Terms {
+impl Requirements {
     pub fn new(selector: Option<&Selector>) -> Self {
         let Selector { match_labels, match_expressions, annotations } = selector.cloned().unwrap_or_default();
         let pairs = |all: Option<_>| {
             all.into_iter().flatten().map(|(key, value): (String, String)| Expression::equals(&key, &value))
         };
         let labels = pairs(match_labels).chain(match_expressions.into_iter().flatten());
-        let labels = labels.map(|test| (Slot::Label(test.key.clone()), test));
-        Self(labels.chain(pairs(annotations).map(|test| (Slot::Annotation(test.key.clone()), test))).collect())
+        let labels = labels.map(|test| (Attribute::Label(test.key.clone()), test));
+        Self(labels.chain(pairs(annotations).map(|test| (Attribute::Annotation(test.key.clone()), test))).collect())
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn hold_for<'a>(&self, value: impl Fn(&Slot) -> Option<&'a String>) -> bool {
-        !self.is_empty() && self.0.iter().all(|(slot, test)| test.holds_for(value(slot)))
+    pub fn matches<'a>(&self, value: impl Fn(&Attribute) -> Option<&'a String>) -> bool {
+        !self.is_empty() && self.0.iter().all(|(attribute, test)| test.holds_for(value(attribute)))
     }
 }
 
 pub(super) struct Rule {
     pub name: String,
     nodes: BTreeSet<String>,
-    terms: Terms,
-    pub marks: Marks,
-    /// The first entry that no Node could hold. Such entries are left out, and the rest applies.
-    pub fault: Option<Problem>,
+    requirements: Requirements,
+    pub attributes: Attributes,
+    /// The first invalid entry. Invalid entries are skipped, and the rest of the unit applies.
+    pub problem: Option<Problem>,
 }
 
 impl Rule {
     pub fn new(name: &str, spec: &NodeUnitSpec) -> Self {
-        let (nodes, terms) = (spec.nodes.iter().flatten().cloned().collect(), Terms::new(spec.selector.as_ref()));
-        let mut rule = Self { name: name.into(), nodes, terms, marks: Marks::new(), fault: None };
+        let (nodes, requirements) =
+            (spec.nodes.iter().flatten().cloned().collect(), Requirements::new(spec.selector.as_ref()));
+        let mut rule = Self { name: name.into(), nodes, requirements, attributes: Attributes::new(), problem: None };
         let set = spec.setnode.clone().unwrap_or_default();
         for (key, value) in set.labels.iter().flatten() {
             rule.label("spec.setnode.labels", key, value);
@@ -57,52 +58,58 @@ impl Rule {
         for (key, value) in set.annotations.into_iter().flatten() {
             let field = "spec.setnode.annotations";
             let check = match key.as_str() {
-                RECORD_ANNOTATION => Err(Problem::invalid(field, format!("{key} is the operator's own; remove it"))),
+                RECORD_ANNOTATION => {
+                    Err(Problem::invalid(field, format!("{key} is reserved for the operator; remove it")))
+                }
                 _ => names::check_labels(field, [(&key.to_lowercase(), &String::new())]),
             };
-            rule.add(check, Slot::Annotation(key), value);
+            rule.add(check, Attribute::Annotation(key), value);
         }
         for (index, taint) in set.taints.into_iter().flatten().enumerate() {
             let check = names::check_taint(&format!("spec.setnode.taints[{index}]"), &taint);
-            rule.add(check, Slot::of_taint(&taint), taint.value.unwrap_or_default());
+            rule.add(check, Attribute::of_taint(&taint), taint.value.unwrap_or_default());
         }
-        rule.marks.extend(spec.unschedulable.then(|| (Slot::Cordon, String::new())));
+        rule.attributes.extend(spec.unschedulable.then(|| (Attribute::Cordon, String::new())));
         rule.label("metadata.name", name, MEMBER);
         rule
     }
 
     pub fn label(&mut self, field: &str, key: &str, value: &str) {
         let (key, value) = (key.to_string(), value.to_string());
-        self.add(names::check_labels(field, [(&key, &value)]), Slot::Label(key), value);
+        self.add(names::check_labels(field, [(&key, &value)]), Attribute::Label(key), value);
     }
 
-    fn add(&mut self, check: Result<(), Problem>, slot: Slot, value: String) {
+    fn add(&mut self, check: Result<(), Problem>, attribute: Attribute, value: String) {
         match check {
-            Ok(()) => drop(self.marks.insert(slot, value)),
-            Err(problem) => drop(self.fault.get_or_insert(problem)),
+            Ok(()) => drop(self.attributes.insert(attribute, value)),
+            Err(problem) => drop(self.problem.get_or_insert(problem)),
         }
     }
 }
 
-/// What the Node holds in a slot. Of several units, the first by name wins.
-pub(super) fn value<'a>(slot: &Slot, own: &'a Marks, units: impl IntoIterator<Item = &'a Rule>) -> Option<&'a String> {
-    units.into_iter().find_map(|unit| unit.marks.get(slot)).or_else(|| own.get(slot))
+/// Returns the Node's effective value of an attribute. If several units set it, the first by name wins.
+pub(super) fn value<'a>(
+    attribute: &Attribute,
+    original: &'a Attributes,
+    units: impl IntoIterator<Item = &'a Rule>,
+) -> Option<&'a String> {
+    units.into_iter().find_map(|unit| unit.attributes.get(attribute)).or_else(|| original.get(attribute))
 }
 
-/// The units that take a Node, in the order given. A selector sees what other units set, but never what its own
-/// does. As each search starts from the Node's own marks, membership can neither latch nor flap.
-pub(super) fn taking<'a>(rules: &'a [Rule], node: &str, own: &Marks) -> Vec<&'a Rule> {
-    let mut taken: Vec<&Rule> = Vec::new();
+/// Returns the units that match a Node, in the order given. A selector sees what other units set, but never what its
+/// own unit sets. Each search starts from the Node's original values, so membership can't sustain itself or flap.
+pub(super) fn matching_units<'a>(rules: &'a [Rule], node: &str, original: &Attributes) -> Vec<&'a Rule> {
+    let mut matched: Vec<&Rule> = Vec::new();
     for _ in 0..LONGEST_CHAIN {
-        let takes = |rule: &&Rule| {
-            let others = || taken.iter().copied().filter(|other| other.name != rule.name);
-            rule.nodes.contains(node) || rule.terms.hold_for(|slot| value(slot, own, others()))
+        let is_match = |rule: &&Rule| {
+            let others = || matched.iter().copied().filter(|other| other.name != rule.name);
+            rule.nodes.contains(node) || rule.requirements.matches(|attribute| value(attribute, original, others()))
         };
-        let next: Vec<&Rule> = rules.iter().filter(takes).collect();
-        if next.iter().map(|rule| &rule.name).eq(taken.iter().map(|rule| &rule.name)) {
+        let next: Vec<&Rule> = rules.iter().filter(is_match).collect();
+        if next.iter().map(|rule| &rule.name).eq(matched.iter().map(|rule| &rule.name)) {
             break;
         }
-        taken = next;
+        matched = next;
     }
-    taken
+    matched
 }

@@ -1,4 +1,4 @@
-//! In which of a group's units a workload is ready.
+//! Decides in which of a group's units a workload is ready.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,14 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Group, Layout, Terms};
+use super::{Group, Layout, Requirements};
 use crate::api::{
     names,
     problem::Problem,
     site::{Workload, WorkloadState},
 };
 
-/// Each kind's group, and its other spellings.
+/// Each kind, with its API group and its other spellings.
 const KINDS: [(&str, &str, &[&str]); 8] = [
     ("Pod", "", &[]),
     ("Service", "", &[]),
@@ -28,7 +28,7 @@ const KINDS: [(&str, &str, &[&str]); 8] = [
     ("StatefulSet", "apps", &["statuefulset", "st"]),
 ];
 
-/// Its kind, and the objects of that kind that it names.
+/// Returns the workload's kind, and the list parameters that select its objects.
 pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListParams), Problem> {
     let type_ = workload.type_.as_deref().unwrap_or_default().to_lowercase();
     let found = KINDS.iter().find(|(kind, _, others)| kind.to_lowercase() == type_ || others.contains(&type_.as_str()));
@@ -42,7 +42,7 @@ pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListPara
     Ok((ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind)), selection))
 }
 
-/// Its pods that haven't finished. None if it can have none.
+/// Returns the list parameters for the object's unfinished pods, or None if it can have no pods.
 pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
     let (name, namespace) = (object.metadata.name.as_ref()?, object.metadata.namespace.as_ref()?);
     let fields = format!("metadata.namespace={namespace},status.phase!=Succeeded,status.phase!=Failed");
@@ -63,29 +63,30 @@ pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
 }
 
 #[derive(Default)]
-pub struct Tally {
-    /// Whether any object has its name.
+pub struct WorkloadPods {
+    /// Whether any object has the workload's name.
     pub is_found: bool,
-    /// By Node, whether all of its pods there are ready.
+    /// For each Node, whether all of the workload's pods on it are ready.
     nodes: BTreeMap<String, bool>,
-    /// Of the first pod, which stands for all.
+    /// The first pod's tolerations, which are assumed to apply to all pods.
     tolerations: Option<Vec<Toleration>>,
 }
 
-impl Tally {
+impl WorkloadPods {
     pub fn add(&mut self, pod: Pod) {
         let Some(spec) = pod.spec.filter(|_| pod.metadata.deletion_timestamp.is_none()) else { return };
         let mut conditions = pod.status.into_iter().flat_map(|status| status.conditions.into_iter().flatten());
-        let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
+        let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
         self.tolerations.get_or_insert(spec.tolerations.unwrap_or_default());
         *self.nodes.entry(spec.node_name.unwrap_or_default()).or_insert(true) &= is_ready;
     }
 
     pub fn state(&self, workload: &Workload, group: &Group, layout: &Layout) -> WorkloadState {
         let mut state = WorkloadState { workloadname: workload.name.clone().unwrap_or_default(), ..Default::default() };
-        let terms = Terms::new(workload.selector.as_ref());
+        let selector = Requirements::new(workload.selector.as_ref());
         let units = layout.units.iter().filter(|(name, _)| group.units.contains(*name));
-        for (name, unit) in units.filter(|(_, unit)| terms.is_empty() || terms.hold_for(|slot| unit.metadata.get(slot)))
+        for (name, unit) in
+            units.filter(|(_, unit)| selector.is_empty() || selector.matches(|attribute| unit.metadata.get(attribute)))
         {
             match unit.members.keys().filter_map(|node| self.nodes.get(node)).min() {
                 Some(true) => state.readyunit.push(name.clone()),

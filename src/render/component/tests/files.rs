@@ -1,4 +1,4 @@
-//! The configuration files that we write, and those that a user mounts.
+//! Tests the configuration files that the operator writes and those that a user mounts.
 
 use super::*;
 
@@ -33,10 +33,10 @@ fn the_schedulers_configuration_gets_the_connection() {
 }
 
 #[test]
-fn what_conflicts_with_the_schedulers_configuration_is_named() {
+fn conflicts_with_the_schedulers_configuration_are_reported() {
     for (changes, start) in [
-        ("configuration: {}, extraArgs: [--config=/a]", "spec.configuration: can't go with --config"),
-        ("configuration: {}, removeArgs: [config]", "spec.configuration: can't go with config in removeArgs"),
+        ("configuration: {}, extraArgs: [--config=/a]", "spec.configuration: can't be combined with --config"),
+        ("configuration: {}, removeArgs: [config]", "spec.configuration: can't be combined with config in removeArgs"),
         ("configuration: {}, version: 1.24.0", "spec.configuration: needs version 1.25"),
         ("configuration: {clientConnection: a}", "spec.configuration.clientConnection: "),
         ("configuration: {clientConnection: {kubeconfig: /a}}", "spec.configuration.clientConnection.kubeconfig: "),
@@ -72,9 +72,9 @@ fn a_mounted_scheduler_configuration_must_name_a_kubeconfig() {
             );
             plan_with_file::<KubeScheduler>("a", SCHEDULER, &changes, file).err().map(|problem| problem.message)
         };
-        let cure = format!("clientConnection: {{kubeconfig: {KUBECONFIG}}}");
-        assert!(refusal("", "profiles: []").unwrap().contains(&cure), "{volume}");
-        assert_eq!(refusal("", &cure), None);
+        let advice = format!("clientConnection: {{kubeconfig: {KUBECONFIG}}}");
+        assert!(refusal("", "profiles: []").unwrap().contains(&advice), "{volume}");
+        assert_eq!(refusal("", &advice), None);
         assert_eq!(refusal("'--master=http://localhost:8001'", "profiles: []"), None);
     }
 }
@@ -89,7 +89,7 @@ fn a_mounted_authentication_configuration_may_govern_anonymous_requests() {
 }
 
 #[test]
-fn a_mounted_file_that_drops_what_we_need_is_reported() {
+fn a_mounted_file_that_omits_required_settings_is_reported() {
     let egress = written(&api_server(TUNNEL), "egress-selector-config-file").to_string();
     for (name, file, notes) in [
         ("egress-selector-config-file", egress.as_str(), 0),

@@ -1,4 +1,4 @@
-//! A user's flags beside the fields that set the same ones.
+//! Tests how a user's flags merge with the fields that set the same flags.
 
 use super::*;
 
@@ -23,7 +23,7 @@ fn a_users_list_adds_to_the_fields() {
 }
 
 #[test]
-fn a_flag_of_ours_gives_way_to_one_that_the_binary_refuses_beside_it() {
+fn a_default_flag_is_dropped_if_a_user_flag_conflicts_with_it() {
     let server = api_server("extraArgs: [--service-account-signing-endpoint=/s, --admission-control=A]");
     let manager = controller_manager(
         "csrSigningController: {clusterSigningSecret: {name: s}}, extraArgs: [--cluster-signing-kubelet-client-key-file=/k]",
@@ -40,11 +40,11 @@ fn a_flag_of_ours_gives_way_to_one_that_the_binary_refuses_beside_it() {
 }
 
 #[test]
-fn a_field_that_a_flag_outweighs_is_reported() {
+fn a_field_that_a_flag_overrides_is_reported() {
     let server = |changes: &str| plan::<KubeAPIServer>("a", API_SERVER, changes).unwrap().ignored;
     let manager = |changes: &str| plan::<KubeControllerManager>("a", CONTROLLER_MANAGER, changes).unwrap().ignored;
     for (ignored, start) in [
-        (server("port: 1, extraArgs: [--secure-port=2]"), "spec.port: gives way to --secure-port"),
+        (server("port: 1, extraArgs: [--secure-port=2]"), "spec.port: is overridden by --secure-port"),
         (
             server("featureGates: {A: true, B: true}, extraArgs: ['--feature-gates=A=false,B=1']"),
             "spec.featureGates.A: ",
@@ -54,7 +54,7 @@ fn a_field_that_a_flag_outweighs_is_reported() {
         (server("audit: {policy: {rules: [{}]}}, extraArgs: [--audit-policy-file=/a]"), "spec.audit.policy: "),
         (
             server("extraArgs: [--authorization-mode=RBAC]"),
-            "spec.extraArgs: --authorization-mode replaces our authorizers, and lacks Node",
+            "spec.extraArgs: --authorization-mode replaces the default authorizers, and lacks Node",
         ),
         (server(&format!("{TUNNEL}, extraArgs: [--egress-selector-config-file=/a]")), "spec.sidecar.tunnel: "),
         (manager("extraArgs: ['--master=https://a']"), "spec.extraArgs: --master"),

@@ -27,7 +27,7 @@ fn plan<C: Component + DeserializeOwned>(name: &str, base: &str, changes: &str) 
     plan_with_file::<C>(name, base, changes, "")
 }
 
-/// Each Secret or ConfigMap from which a flag takes its configuration has `file` under the key `other`.
+/// Every Secret or ConfigMap that a flag takes its configuration from has `file` under the key `other`.
 fn plan_with_file<C: Component + DeserializeOwned>(
     name: &str,
     base: &str,
@@ -46,7 +46,7 @@ fn plan_with_file<C: Component + DeserializeOwned>(
     )
 }
 
-/// Every source exists, with every key that these tests use. The one named `changed` differs.
+/// Every source exists and has every key that these tests use. The source named `changed` has different contents.
 fn finish(plan: Plan, changed: &str) -> Value {
     let keys = ["tls.crt", "tls.key", "ca.crt", "kubeconfig", "token.csv", "other"];
     let digests = |byte| keys.map(|key| (key.to_string(), [byte; 32])).into();
@@ -80,7 +80,7 @@ fn flag<'a>(deployment: &'a Value, name: &str) -> Vec<&'a str> {
 }
 
 #[test]
-fn the_defaults_are_those_of_the_api_that_we_implement() {
+fn the_defaults_match_the_upstream_api() {
     let (server, manager, scheduler) = (api_server("version: v1.22.4"), controller_manager(""), scheduler(""));
     assert_eq!(main(&server)["image"], "registry.k8s.io/kube-apiserver:v1.22.4");
     assert_eq!(main(&server)["ports"], json!([{"name": "https", "containerPort": 443, "protocol": "TCP"}]));
@@ -114,7 +114,7 @@ fn switches_are_sorted_and_a_selector_names_its_key() {
 }
 
 #[test]
-fn a_repeated_flag_keeps_its_order_and_a_default_gives_way_to_what_excludes_it() {
+fn a_repeated_flag_keeps_its_order_and_a_default_that_conflicts_is_dropped() {
     let server = api_server(
         "extraArgs: [--service-account-issuer=b, --service-account-issuer=a, --authorization-config=/a,
                      --oidc-issuer-url=u, '--disable-admission-plugins=LimitRanger']",
@@ -160,7 +160,7 @@ fn anonymous_requests_reach_the_health_paths_and_those_that_the_user_adds() {
 }
 
 #[test]
-fn an_empty_parent_is_fine() {
+fn an_empty_section_equals_an_absent_one() {
     let manager = controller_manager("serviceAccountController: {}, csrSigningController: {}");
     assert_eq!(manager, controller_manager(""));
 }
@@ -173,7 +173,7 @@ fn a_long_name_gives_valid_labels() {
     names::check_labels("labels", &labels).unwrap();
 }
 
-/// Takes the fields from the schema, so that one that is added but not merged fails here.
+/// Takes the fields from the schema, so that this test fails if a new field is not merged.
 #[test]
 fn every_overlay_field_changes_the_pod() {
     fn example(name: &str, schema: &Value) -> Value {
@@ -203,7 +203,7 @@ fn every_overlay_field_changes_the_pod() {
 }
 
 #[test]
-fn an_overlay_appends_or_replaces_and_spares_the_sidecars() {
+fn an_overlay_appends_or_replaces_and_leaves_sidecars_unchanged() {
     let deployment = scheduler(
         "overlay: {metadata: {labels: {a: b}}, spec: {securityContext: {runAsNonRoot: true},
            additionalVolumes: [{name: v, emptyDir: {}}], additionalContainers: [{name: side}],
@@ -263,7 +263,7 @@ fn no_volume_keeps_a_node_from_being_scaled_down() {
     let listed = |deployment: Value| deployment["spec"]["template"]["metadata"]["annotations"][ANNOTATION].clone();
     let server = api_server(TUNNEL);
     let scratch: Vec<_> =
-        pod(&server)["volumes"].as_array().unwrap().iter().filter_map(|it| it.get("emptyDir")).collect();
+        pod(&server)["volumes"].as_array().unwrap().iter().filter_map(|volume| volume.get("emptyDir")).collect();
     assert_eq!(scratch, [&json!({"medium": "Memory"})]);
     assert_eq!(listed(server), Value::Null);
 
