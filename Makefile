@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit api monitoring e2e conformance bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
+.PHONY: demo demo-down test lint unit simulate api monitoring e2e conformance bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -21,6 +21,10 @@ lint: tools
 
 unit: tools
 	scripts/with-tools.sh cargo test --locked
+
+# The lifecycle's simulator, with many more histories than the unit tests run.
+simulate: tools
+	HISTORIES=$(or $(HISTORIES),100000) scripts/with-tools.sh cargo test --locked --lib lifecycle::tests::simulator
 
 # ONLY=word runs the tests whose names hold the word.
 api: export PROGRAMS_FALLBACK := packaged

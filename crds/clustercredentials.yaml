@@ -17,21 +17,21 @@ spec:
   - name: v1
     schema:
       openAPIV3Schema:
-        description: A view of a Cluster's certificates, which the operator writes. The Secrets are the truth.
+        description: A read-only view of the certificates in a Cluster's Secrets.
         properties:
           bootstrapToken:
-            description: "A token for joining. Never set: we make no credential of this kind that lasts."
+            description: "A token for joining. Never set: the operator creates no long-lived credential of this kind."
             type: string
           caCert:
             description: The cluster's CA.
             format: byte
             type: string
           caKey:
-            description: Its key. Only with the chart's `hosts.inlineCredentials`.
+            description: The key of `caCert`. Only with the chart's `hosts.inlineCredentials`.
             format: byte
             type: string
           certificateKey:
-            description: "The key for `kubeadm upload-certs`. Never set: we make no credential of this kind that lasts."
+            description: "The key for `kubeadm upload-certs`. Never set: the operator creates no long-lived credential of this kind."
             type: string
           certsBinaryData:
             additionalProperties:
@@ -44,7 +44,7 @@ spec:
             format: byte
             type: string
           clientKey:
-            description: Its key. Only with the chart's `hosts.inlineCredentials`.
+            description: The key of `clientCert`. Only with the chart's `hosts.inlineCredentials`.
             format: byte
             type: string
           clusterName:
@@ -55,7 +55,7 @@ spec:
             format: byte
             type: string
           etcdAPIClientKey:
-            description: Its key. Only with the chart's `hosts.inlineCredentials`.
+            description: The key of `etcdAPIClientCert`. Only with the chart's `hosts.inlineCredentials`.
             format: byte
             type: string
           etcdCACert:
@@ -63,7 +63,7 @@ spec:
             format: byte
             type: string
           etcdCAKey:
-            description: Its key. Only with the chart's `hosts.inlineCredentials`.
+            description: The key of `etcdCACert`. Only with the chart's `hosts.inlineCredentials`.
             format: byte
             type: string
           extData:
@@ -74,7 +74,7 @@ spec:
           kubeData:
             additionalProperties:
               type: string
-            description: The same, as `/etc/kubernetes/admin.conf`. Only with the chart's `hosts.inlineCredentials`.
+            description: The admin's kubeconfig, as `/etc/kubernetes/admin.conf`. Only with the chart's `hosts.inlineCredentials`.
             type: object
           kubeconfigSecret:
             description: The Secret with the admin's kubeconfig.
@@ -85,10 +85,10 @@ spec:
             description: Always empty.
             type: object
           tenantID:
-            description: The Cluster's.
+            description: The Cluster's `tenantID`.
             type: string
           token:
-            description: "A static admin token. Never set: we make no credential of this kind that lasts."
+            description: "A static admin token. Never set: the operator creates no long-lived credential of this kind."
             type: string
         required:
         - clusterName

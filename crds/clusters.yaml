@@ -41,10 +41,10 @@ spec:
     name: v1
     schema:
       openAPIV3Schema:
-        description: A whole cluster, whose control plane is a ControlPlane or runs on hosts of its own.
+        description: A whole cluster, whose control plane is a ControlPlane or runs on dedicated hosts.
         properties:
           spec:
-            description: The cluster to build. `clusterType` and `version` are enough for a hosted one.
+            description: The cluster to build. A hosted cluster needs only `clusterType` and `version`.
             properties:
               apiServerExtraArgs:
                 additionalProperties:
@@ -53,25 +53,25 @@ spec:
                 nullable: true
                 type: object
               clusterCIDR:
-                description: "The range for pods, or one of each family with a comma between. It can't change. Default: `10.244.0.0/16`."
+                description: "The pod range, or one per IP family separated by a comma. Immutable. Default: `10.244.0.0/16`."
                 nullable: true
                 type: string
               clusterType:
-                description: "`hosted` (or `managed`) for a ControlPlane of the same name, `baremetal` for kubeadm on `machines`. It can't change."
+                description: "`hosted` (or `managed`) for a ControlPlane of the same name, `baremetal` for kubeadm on `machines`. Immutable."
                 nullable: true
                 type: string
               controlPlane:
-                description: "For `hosted`: fields of a ControlPlane's spec, merged over those that follow from this one."
+                description: "For `hosted`: fields of a ControlPlane's spec, merged over those that are derived from this spec."
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               controllerManagerExtraArgs:
                 additionalProperties:
                   type: string
-                description: The controller manager's.
+                description: The controller manager's flags, by name without dashes.
                 nullable: true
                 type: object
               criType:
-                description: "`containerd`. No other applies."
+                description: Only `containerd` is supported.
                 nullable: true
                 type: string
               deletionPolicy:
@@ -83,19 +83,19 @@ spec:
                 nullable: true
                 type: string
               displayName:
-                description: For people to read.
+                description: A name for display only.
                 nullable: true
                 type: string
               dnsDomain:
-                description: "The domain of its Services, which can't change. Default: `cluster.local`."
+                description: "The DNS domain of Services. Immutable. Default: `cluster.local`."
                 nullable: true
                 type: string
               downloads:
-                description: Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.
+                description: Where a host downloads missing binaries. A mirror must have the layout and checksum files of the original.
                 nullable: true
                 properties:
                   certificateAuthority:
-                    description: As PEM, the CA of these sites, in place of the host's own.
+                    description: The CA for these downloads as PEM, used instead of the CAs that the host trusts.
                     maxLength: 65536
                     nullable: true
                     type: string
@@ -104,7 +104,7 @@ spec:
                     nullable: true
                     type: string
                   cniPluginsVersion:
-                    description: "For a host with none in `/opt/cni/bin`. Default: `1.8.0`."
+                    description: "The version to install if `/opt/cni/bin` has no plugins. Default: `1.8.0`."
                     nullable: true
                     type: string
                   containerd:
@@ -112,7 +112,7 @@ spec:
                     nullable: true
                     type: string
                   containerdVersion:
-                    description: "For a host with no containerd of 1.6 or later. Default: `2.1.5`."
+                    description: "The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`."
                     nullable: true
                     type: string
                   kubernetes:
@@ -128,12 +128,12 @@ spec:
                     nullable: true
                     type: string
                   runcVersion:
-                    description: "For a host with no runc. Default: `1.3.3`."
+                    description: "The version to install if the host lacks runc. Default: `1.3.3`."
                     nullable: true
                     type: string
                 type: object
               etcd:
-                description: "Where the data is stored. Default: an etcd of its own."
+                description: "Where the data is stored. Default: a dedicated etcd."
                 nullable: true
                 properties:
                   external:
@@ -145,7 +145,7 @@ spec:
                         nullable: true
                         type: string
                       certFile:
-                        description: Likewise, the client certificate.
+                        description: "For `baremetal`: the path of the client certificate on each host."
                         nullable: true
                         type: string
                       endpoints:
@@ -154,7 +154,7 @@ spec:
                           type: string
                         type: array
                       keyFile:
-                        description: Likewise, its key.
+                        description: "For `baremetal`: the path of the client key on each host."
                         nullable: true
                         type: string
                     required:
@@ -165,7 +165,7 @@ spec:
                     nullable: true
                     properties:
                       dataDir:
-                        description: "It can't change. Default: `/var/lib/etcd`."
+                        description: "etcd's data directory. Immutable. Default: `/var/lib/etcd`."
                         nullable: true
                         type: string
                       extraArgs:
@@ -189,7 +189,7 @@ spec:
                     type: object
                 type: object
               features:
-                description: Switches, addresses, files and hooks.
+                description: Optional features, addresses, files and hooks.
                 nullable: true
                 properties:
                   enableMasterSchedule:
@@ -201,10 +201,10 @@ spec:
                     items:
                       properties:
                         dst:
-                          description: The absolute path on the host. What was there is put back when the Machine is deleted.
+                          description: The absolute path on the host. The original file is restored when the Machine is deleted.
                           type: string
                         mode:
-                          description: "In octal. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, and otherwise `0644`."
+                          description: "The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`."
                           nullable: true
                           pattern: ^[0-7]{3,4}$
                           type: string
@@ -219,7 +219,7 @@ spec:
                     nullable: true
                     type: array
                   gpuType:
-                    description: "Doesn't apply: install GPU drivers with a hook."
+                    description: Ignored. Install GPU drivers with a hook.
                     nullable: true
                     type: string
                   ha:
@@ -227,7 +227,7 @@ spec:
                     nullable: true
                     properties:
                       kube:
-                        description: An address that moves between the hosts, with port 6443.
+                        description: A virtual IP that moves between the hosts, with port 6443.
                         nullable: true
                         properties:
                           vip:
@@ -241,10 +241,10 @@ spec:
                         nullable: true
                         properties:
                           vip:
-                            description: Its IP address or DNS name.
+                            description: The load balancer's IP address or DNS name.
                             type: string
                           vport:
-                            description: Its port. For `hosted`, one from 30000 to 32767 is also the node port.
+                            description: The load balancer's port. For `hosted`, a port from 30000 to 32767 is also used as the node port.
                             format: int32
                             maximum: 65535.0
                             minimum: 1.0
@@ -261,19 +261,19 @@ spec:
                     nullable: true
                     type: object
                   internalLB:
-                    description: "For `hosted`: the same, with the annotations that make it internal on AWS, Azure, Google Cloud and OpenStack."
+                    description: Like `publicLB`, with the annotations for an internal load balancer on AWS, Azure, Google Cloud and OpenStack.
                     nullable: true
                     type: boolean
                   ipv6DualStack:
-                    description: Add a range of the other family to `clusterCIDR` and `serviceCIDR`, if they name just one.
+                    description: Add a range of the other IP family to `clusterCIDR` and `serviceCIDR`, if they have only one.
                     nullable: true
                     type: boolean
                   ipvs:
-                    description: "Run kube-proxy in the mode `ipvs`. Default: false."
+                    description: "Run kube-proxy in `ipvs` mode. Default: false."
                     nullable: true
                     type: boolean
                   publicLB:
-                    description: "For `hosted`: expose it by a load balancer."
+                    description: "For `hosted`: expose the API through a load balancer."
                     nullable: true
                     type: boolean
                   skipConditions:
@@ -284,7 +284,7 @@ spec:
                     nullable: true
                     type: array
                   upgrade:
-                    description: Stands in for `spec.upgrade`.
+                    description: An alternative to `spec.upgrade`, which takes precedence.
                     nullable: true
                     properties:
                       mode:
@@ -296,7 +296,7 @@ spec:
                         nullable: true
                         type: string
                       strategy:
-                        description: What happens around each node's upgrade.
+                        description: How each node is drained, and when the next may start.
                         nullable: true
                         properties:
                           drainNodeBeforeUpgrade:
@@ -311,13 +311,13 @@ spec:
                     type: object
                 type: object
               finalizers:
-                description: "Doesn't apply: finalizers are in `metadata`."
+                description: Ignored. Use `metadata.finalizers`.
                 items:
                   type: string
                 nullable: true
                 type: array
               ignorePreflightErrors:
-                description: "kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none."
+                description: "kubeadm's preflight checks to ignore on join and upgrade, such as `SystemVerification`. Default: none."
                 items:
                   maxLength: 128
                   pattern: ^[-A-Za-z0-9_.]+$
@@ -332,7 +332,7 @@ spec:
                 nullable: true
                 type: string
               kubeadm:
-                description: "For `baremetal`: fields merged over kubeadm's files, under the keys `ClusterConfiguration`, `KubeletConfiguration` and `KubeProxyConfiguration`. A kubelet gets its own when it joins or is upgraded."
+                description: "For `baremetal`: fields merged over kubeadm's files, under the keys `ClusterConfiguration`, `KubeletConfiguration` and `KubeProxyConfiguration`. A kubelet gets changes when it joins or is upgraded."
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               kubeletExtraArgs:
@@ -342,11 +342,11 @@ spec:
                 nullable: true
                 type: object
               machines:
-                description: The control-plane hosts of `baremetal`, usually one or three. The first founds the cluster.
+                description: The control-plane hosts for `baremetal`, usually one or three. The first runs `kubeadm init`.
                 items:
                   properties:
                     credentialsSecret:
-                      description: A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password also serves for sudo.
+                      description: A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password is also used for sudo.
                       nullable: true
                       properties:
                         name:
@@ -355,7 +355,7 @@ spec:
                       type: object
                       x-kubernetes-map-type: atomic
                     hostKeys:
-                      description: "The keys that the host may present, each as in a `.pub` file or as `ssh-keyscan` prints it. Default: the one that it first presented."
+                      description: "The trusted host keys, as in a `.pub` file or from `ssh-keyscan`. Default: the key seen on the first login."
                       items:
                         maxLength: 4096
                         type: string
@@ -363,7 +363,7 @@ spec:
                       nullable: true
                       type: array
                     ip:
-                      description: The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+                      description: The IP address or DNS name to connect to. It is also the Node's name, with `-` for each `:`.
                       maxLength: 253
                       minLength: 1
                       type: string
@@ -374,12 +374,12 @@ spec:
                       nullable: true
                       type: object
                     passPhrase:
-                      description: Its passphrase, in base64.
+                      description: The private key's passphrase, in base64.
                       format: byte
                       nullable: true
                       type: string
                     password:
-                      description: The password, for all who can read this object to see. Prefer `credentialsSecret`.
+                      description: The password, visible to anyone who can read this object. Prefer `credentialsSecret`.
                       nullable: true
                       type: string
                     port:
@@ -390,7 +390,7 @@ spec:
                       nullable: true
                       type: integer
                     privateKey:
-                      description: The private key in base64, for all who can read this object to see. Prefer `credentialsSecret`.
+                      description: The private key in base64, visible to anyone who can read this object. Prefer `credentialsSecret`.
                       format: byte
                       nullable: true
                       type: string
@@ -436,39 +436,39 @@ spec:
                 nullable: true
                 type: string
               networkType:
-                description: "Doesn't apply: see `networkDevice` and the hook `cniInstall`."
+                description: Ignored. See `networkDevice` and the hook `cniInstall`.
                 nullable: true
                 type: string
               osType:
-                description: "`centos`, `debian` or `ubuntu`. A host of the other family is refused. Default: either family."
+                description: "`centos`, `debian` or `ubuntu`. A host of another distribution family is refused. Default: Debian or RHEL."
                 nullable: true
                 type: string
               pause:
                 description: Stops all changes to the cluster and its Machines, but not deletion.
                 type: boolean
               properties:
-                description: The sizes of the network.
+                description: The sizes of the Service range and of each node's range.
                 nullable: true
                 properties:
                   maxClusterServiceNum:
-                    description: "How many addresses Services get, without `serviceCIDR`: a power of two from 32 to 32768. Default: 256."
+                    description: "The number of Service addresses if `serviceCIDR` is unset: a power of two from 32 to 32768. Default: 256."
                     format: int32
                     nullable: true
                     type: integer
                   maxNodePodNum:
-                    description: "The most pods on a node, and so the size of its range: 16, 32, 64, 128 or 256. Default: 256."
+                    description: "The maximum number of pods per node, and the size of its range: 16, 32, 64, 128 or 256. Default: 256."
                     format: int32
                     nullable: true
                     type: integer
                   oversoldRatio:
                     additionalProperties:
                       type: string
-                    description: "Doesn't apply: Kubernetes has no such setting."
+                    description: Ignored. Kubernetes has no such setting.
                     nullable: true
                     type: object
                 type: object
               publicAlternativeNames:
-                description: More names for the API server's certificate. For `hosted`, the first is also what clients and workers dial.
+                description: Extra names for the API server's certificate. For `hosted`, clients and workers connect to the first.
                 items:
                   type: string
                 maxItems: 100
@@ -488,24 +488,24 @@ spec:
                           nullable: true
                           type: array
                         endpoints:
-                          description: The same, and tried after those.
+                          description: More URLs, tried after those in `endpoint`.
                           items:
                             type: string
                           nullable: true
                           type: array
                       type: object
-                    description: By the registry's host name.
+                    description: The mirrors, keyed by the registry's hostname.
                     nullable: true
                     type: object
                 type: object
               schedulerExtraArgs:
                 additionalProperties:
                   type: string
-                description: The scheduler's.
+                description: The scheduler's flags, by name without dashes.
                 nullable: true
                 type: object
               serviceCIDR:
-                description: "The ranges for Services, likewise. Default: the last `maxClusterServiceNum` addresses of `clusterCIDR`."
+                description: "The Service ranges, written like `clusterCIDR`. Immutable. Default: its last `maxClusterServiceNum` addresses."
                 nullable: true
                 type: string
               tenantID:
@@ -525,7 +525,7 @@ spec:
                     nullable: true
                     type: string
                   strategy:
-                    description: What happens around each node's upgrade.
+                    description: How each node is drained, and when the next may start.
                     nullable: true
                     properties:
                       drainNodeBeforeUpgrade:
@@ -539,7 +539,7 @@ spec:
                     type: object
                 type: object
               version:
-                description: "The Kubernetes version: from 1.30 for `hosted`, from 1.31 for `baremetal`. Raise it by one minor at a time to upgrade."
+                description: "The Kubernetes version: at least 1.30 for `hosted` and 1.31 for `baremetal`. Upgrade one minor at a time."
                 nullable: true
                 type: string
             type: object
@@ -559,7 +559,7 @@ spec:
                       format: int32
                       type: integer
                     type:
-                      description: "`Real` for one API server, `Advertise` for what is in front of them, `Public` for what clients dial, `Internal` for inside the host."
+                      description: "`Real` for one API server, `Advertise` for their load balancer or virtual IP, `Public` for clients, `Internal` within the host cluster."
                       type: string
                   required:
                   - host
@@ -573,7 +573,7 @@ spec:
                 nullable: true
                 type: string
               components:
-                description: The parts of the control plane.
+                description: The control plane's components.
                 items:
                   properties:
                     replicas:
@@ -644,11 +644,11 @@ spec:
                 nullable: true
                 type: string
               locked:
-                description: Whether an upgrade or another change of a host is under way.
+                description: Whether a host is being upgraded or otherwise changed.
                 nullable: true
                 type: boolean
               message:
-                description: Its message.
+                description: The message for `reason`.
                 nullable: true
                 type: string
               nodeCIDRMaskSize:
@@ -657,12 +657,12 @@ spec:
                 nullable: true
                 type: integer
               nodeCIDRMaskSizeIPv4:
-                description: The same for IPv4.
+                description: The prefix length of a node's IPv4 range.
                 format: int32
                 nullable: true
                 type: integer
               nodeCIDRMaskSizeIPv6:
-                description: The same for IPv6.
+                description: The prefix length of a node's IPv6 range.
                 format: int32
                 nullable: true
                 type: integer
@@ -672,11 +672,11 @@ spec:
                 nullable: true
                 type: integer
               phase:
-                description: "`Initializing`, then `Running` from the first time that it is ready; or `Failed`, `NotSupport` or `Terminating`."
+                description: "`Initializing`, then `Running` once the resource has been ready; or `Failed`, `NotSupport` or `Terminating`."
                 nullable: true
                 type: string
               reason:
-                description: The reason of what is left to do, if anything is.
+                description: Why the resource isn't ready or isn't up to date.
                 nullable: true
                 type: string
               registryIPs:
@@ -692,7 +692,7 @@ spec:
                   allocatable:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
-                    description: What pods may have of that.
+                    description: The part of the capacity that is available to pods.
                     type: object
                   allocated:
                     additionalProperties:
@@ -702,7 +702,7 @@ spec:
                   capacity:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
-                    description: All that the nodes have.
+                    description: The nodes' total capacity.
                     type: object
                 required:
                 - allocatable
@@ -710,11 +710,11 @@ spec:
                 - capacity
                 type: object
               secondaryClusterCIDR:
-                description: That of the second family.
+                description: The pod range of the second IP family.
                 nullable: true
                 type: string
               secondaryServiceCIDR:
-                description: That of the second family.
+                description: The Service range of the second IP family.
                 nullable: true
                 type: string
               serviceCIDR:
@@ -722,7 +722,7 @@ spec:
                 nullable: true
                 type: string
               version:
-                description: The lowest version among its API servers.
+                description: The lowest version among the API servers.
                 nullable: true
                 type: string
             type: object

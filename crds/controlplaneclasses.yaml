@@ -24,13 +24,13 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: The platform's settings for many ControlPlanes. An edit reaches them a few at a time.
+        description: The platform's settings for many ControlPlanes. A change rolls out to a few of them at a time.
         properties:
           spec:
             default: {}
             properties:
               default:
-                description: It is for ControlPlanes with no `className`. Of several, one that lists `namespaces` wins, and then the first by name.
+                description: Applies the class to ControlPlanes with no `className`. Among several defaults, one that lists `namespaces` wins, and then the first by name.
                 type: boolean
               defaults:
                 description: A ControlPlane's spec, without `version`, `replicas`, `className`, `clusterName`, `controlPlaneEndpoint`, `restoreFrom`, `import`, `serviceAccountIssuers`, `suspend`, `pki.caSecret`, `etcd.external`, `expose.adoptService`, `expose.nodePort`, `expose.loadBalancerIP`, `expose.dropHosts`. Maps and flags merge with the tenant's, whose other values win.
@@ -9294,7 +9294,7 @@ spec:
                               rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+(-[0-9A-Za-z_.-]+)?$')
                         type: object
                         x-kubernetes-validations:
-                        - message: give version with image, so that no running etcd is given another minor
+                        - message: give version with image, so that a running etcd doesn't change its minor version
                           rule: has(self.version) || !has(self.image)
                       shared:
                         nullable: true
@@ -12942,7 +12942,7 @@ spec:
                 type: array
                 x-kubernetes-list-type: set
               namespaces:
-                description: "The namespaces that may use it. A `*` at the end matches any rest. Default: all."
+                description: "The namespaces that may use the class. A trailing `*` is a wildcard. Default: all."
                 items:
                   maxLength: 63
                   pattern: ^[-a-z0-9]*[a-z0-9*]$

@@ -197,7 +197,7 @@ spec:
                             type: string
                         type: object
                       spec:
-                        description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                        description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                         nullable: true
                         properties:
                           additionalContainers:
@@ -1417,7 +1417,7 @@ spec:
                             nullable: true
                             type: array
                           additionalVolumes:
-                            description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                            description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                             items:
                               properties:
                                 awsElasticBlockStore:
@@ -2753,7 +2753,7 @@ spec:
                                 nullable: true
                                 type: string
                               resources:
-                                description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                                description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                                 nullable: true
                                 properties:
                                   claims:
@@ -2777,7 +2777,7 @@ spec:
                                     type: object
                                 type: object
                               securityContext:
-                                description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                                description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                                 nullable: true
                                 properties:
                                   allowPrivilegeEscalation:
@@ -2944,7 +2944,7 @@ spec:
                             nullable: true
                             type: string
                           securityContext:
-                            description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                            description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                             nullable: true
                             properties:
                               appArmorProfile:
@@ -3123,7 +3123,7 @@ spec:
                 nullable: true
                 properties:
                   policy:
-                    description: "What to record. Default: the metadata of every request, but for health checks and Leases."
+                    description: "What to record. Default: the metadata of every request, except health checks and Leases."
                     nullable: true
                     properties:
                       omitManagedFields:
@@ -3131,7 +3131,7 @@ spec:
                         nullable: true
                         type: boolean
                       omitStages:
-                        description: Stages that give no event.
+                        description: Stages that produce no event.
                         items:
                           enum:
                           - RequestReceived
@@ -3141,11 +3141,11 @@ spec:
                           type: string
                         type: array
                       rules:
-                        description: The first that matches a request decides, and a request that none matches isn't recorded.
+                        description: The first rule that matches a request applies. A request that matches no rule isn't recorded.
                         items:
                           properties:
                             level:
-                              description: Above `Metadata`, the events hold bodies, those of Secrets too.
+                              description: Above `Metadata`, events include bodies, even those of Secrets.
                               enum:
                               - None
                               - Metadata
@@ -3153,12 +3153,12 @@ spec:
                               - RequestResponse
                               type: string
                             namespaces:
-                              description: "An empty name stands for what has no namespace. Default: all."
+                              description: "An empty name matches cluster-scoped resources. Default: all."
                               items:
                                 type: string
                               type: array
                             nonResourceURLs:
-                              description: "In place of `resources` and `namespaces`: paths, which may end in `*`."
+                              description: URL paths, which may end in `*`. Excludes `resources` and `namespaces`.
                               items:
                                 type: string
                               type: array
@@ -3167,7 +3167,7 @@ spec:
                               nullable: true
                               type: boolean
                             omitStages:
-                              description: Stages that give no event.
+                              description: Stages that produce no event.
                               items:
                                 enum:
                                 - RequestReceived
@@ -3182,10 +3182,10 @@ spec:
                                 properties:
                                   group:
                                     default: ""
-                                    description: "The API group, or from 1.36 `*` for all. Default: the core one."
+                                    description: "The API group, or from 1.36 `*` for all. Default: the core group."
                                     type: string
                                   resourceNames:
-                                    description: "It needs `resources`. Default: all."
+                                    description: "Requires `resources`. Default: all."
                                     items:
                                       type: string
                                     type: array
@@ -3224,7 +3224,7 @@ spec:
                     nullable: true
                     properties:
                       certificateAuthoritySecret:
-                        description: "The receiver's CA. Default key: `ca.crt`. Default: those of the API server's image."
+                        description: "The receiver's CA. Default key: `ca.crt`. Default: the CAs in the API server's image."
                         nullable: true
                         properties:
                           key:
@@ -3236,7 +3236,7 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       clientCertificateSecret:
-                        description: A client certificate to show, as `tls.crt` and `tls.key`.
+                        description: A client certificate to present, as `tls.crt` and `tls.key`.
                         nullable: true
                         properties:
                           name:
@@ -3269,7 +3269,7 @@ spec:
                 nullable: true
                 properties:
                   jwt:
-                    description: More providers, as `jwt` of Kubernetes' AuthenticationConfiguration has them.
+                    description: More providers, in the format of `jwt` in Kubernetes' AuthenticationConfiguration.
                     items:
                       properties:
                         claimMappings:
@@ -3299,7 +3299,7 @@ spec:
                                   nullable: true
                                   type: string
                                 expression:
-                                  description: In place of `claim`, CEL over `claims`.
+                                  description: Instead of `claim`, a CEL expression over `claims`.
                                   nullable: true
                                   type: string
                                 prefix:
@@ -3316,7 +3316,7 @@ spec:
                                   nullable: true
                                   type: string
                                 expression:
-                                  description: In place of `claim`, CEL over `claims`.
+                                  description: Instead of `claim`, a CEL expression over `claims`.
                                   nullable: true
                                   type: string
                               type: object
@@ -3328,7 +3328,7 @@ spec:
                                   nullable: true
                                   type: string
                                 expression:
-                                  description: In place of `claim`, CEL over `claims`.
+                                  description: Instead of `claim`, a CEL expression over `claims`.
                                   nullable: true
                                   type: string
                                 prefix:
@@ -3348,24 +3348,24 @@ spec:
                                 nullable: true
                                 type: string
                               expression:
-                                description: In place of `claim`, CEL over `claims` that must be true.
+                                description: Instead of `claim`, a CEL expression over `claims` that must be true.
                                 nullable: true
                                 type: string
                               message:
-                                description: "With `expression`: what the API server logs if it is false."
+                                description: What the API server logs if `expression` is false.
                                 nullable: true
                                 type: string
                               requiredValue:
-                                description: With `claim`.
+                                description: The value that `claim` must have.
                                 nullable: true
                                 type: string
                             type: object
                           type: array
                         issuer:
-                          description: Whose tokens it takes.
+                          description: The provider whose tokens are accepted.
                           properties:
                             audienceMatchPolicy:
-                              description: Several audiences imply it.
+                              description: Always `MatchAny`, even if unset.
                               enum:
                               - MatchAny
                               - null
@@ -3377,7 +3377,7 @@ spec:
                                 type: string
                               type: array
                             certificateAuthority:
-                              description: "The provider's CAs, as PEM. Default: those of the API server's image."
+                              description: "The provider's CAs, as PEM. Default: the CAs in the API server's image."
                               nullable: true
                               type: string
                             discoveryURL:
@@ -3385,7 +3385,7 @@ spec:
                               nullable: true
                               type: string
                             egressSelectorType:
-                              description: "From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which dials it from the host."
+                              description: "From 1.34. `cluster` reaches the provider through the tunnel. Default: `controlplane`, which connects directly."
                               enum:
                               - cluster
                               - controlplane
@@ -3408,7 +3408,7 @@ spec:
                                 description: CEL over `user` that must be true.
                                 type: string
                               message:
-                                description: What the API server logs if it is false.
+                                description: What the API server logs if `expression` is false.
                                 nullable: true
                                 type: string
                             required:
@@ -3426,7 +3426,7 @@ spec:
                     nullable: true
                     properties:
                       certificateAuthority:
-                        description: "The provider's CAs, as PEM. Default: those of the API server's image."
+                        description: "The provider's CAs, as PEM. Default: the CAs in the API server's image."
                         nullable: true
                         type: string
                       clientID:
@@ -3438,7 +3438,7 @@ spec:
                         nullable: true
                         type: string
                       groupsPrefix:
-                        description: "It may be empty, which lets the provider grant `system:masters`. Default: `oidc:`."
+                        description: "May be empty, which lets the provider grant `system:masters`. Default: `oidc:`."
                         nullable: true
                         type: string
                       issuerURL:
@@ -3455,7 +3455,7 @@ spec:
                         nullable: true
                         type: string
                       usernamePrefix:
-                        description: "Keeps the provider's users apart from the cluster's own. It may be empty. Default: `oidc:`."
+                        description: "Separates the provider's users from the cluster's own. May be empty. Default: `oidc:`."
                         nullable: true
                         type: string
                     required:
@@ -3671,7 +3671,7 @@ spec:
                             type: string
                         type: object
                       spec:
-                        description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                        description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                         nullable: true
                         properties:
                           additionalContainers:
@@ -4891,7 +4891,7 @@ spec:
                             nullable: true
                             type: array
                           additionalVolumes:
-                            description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                            description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                             items:
                               properties:
                                 awsElasticBlockStore:
@@ -6231,7 +6231,7 @@ spec:
                                 nullable: true
                                 type: string
                               resources:
-                                description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                                description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                                 nullable: true
                                 properties:
                                   claims:
@@ -6255,7 +6255,7 @@ spec:
                                     type: object
                                 type: object
                               securityContext:
-                                description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                                description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                                 nullable: true
                                 properties:
                                   allowPrivilegeEscalation:
@@ -6418,7 +6418,7 @@ spec:
                             nullable: true
                             type: string
                           securityContext:
-                            description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                            description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                             nullable: true
                             properties:
                               appArmorProfile:
@@ -6712,7 +6712,7 @@ spec:
                                 type: string
                             type: object
                           spec:
-                            description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                            description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                             nullable: true
                             properties:
                               additionalContainers:
@@ -7932,7 +7932,7 @@ spec:
                                 nullable: true
                                 type: array
                               additionalVolumes:
-                                description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                                description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                                 items:
                                   properties:
                                     awsElasticBlockStore:
@@ -9302,7 +9302,7 @@ spec:
                                     nullable: true
                                     type: string
                                   resources:
-                                    description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                                    description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                                     nullable: true
                                     properties:
                                       claims:
@@ -9326,7 +9326,7 @@ spec:
                                         type: object
                                     type: object
                                   securityContext:
-                                    description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                                    description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                                     nullable: true
                                     properties:
                                       allowPrivilegeEscalation:
@@ -9459,7 +9459,7 @@ spec:
                                 nullable: true
                                 type: string
                               securityContext:
-                                description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                                description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                                 nullable: true
                                 properties:
                                   appArmorProfile:
@@ -9638,20 +9638,20 @@ spec:
                         nullable: true
                         properties:
                           ephemeral:
-                            description: "Use no volume: a member's data goes with its pod. It can't change once there is data."
+                            description: Use no volume, so a member's data is lost with its pod. Can't change once there is data.
                             type: boolean
                           size:
                             description: "At least `1Gi`. Raising it grows the volumes. etcd's quota is a quarter of it, up to `8Gi`. Default: `8Gi`."
                             nullable: true
                             x-kubernetes-int-or-string: true
                           storageClassName:
-                            description: "The class of volumes made from now on. Default: the host's default."
+                            description: "The StorageClass of new volumes. Default: the host cluster's default."
                             maxLength: 253
                             nullable: true
                             type: string
                         type: object
                       version:
-                        description: "The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: our\nnewest patch of the minor that a ControlPlane was created with, and of 3.5 for an Etcd."
+                        description: "The etcd version, from 3.5. Upgrade one minor version at a time; a minor downgrade is refused. Default: the\nnewest known patch of the minor that a ControlPlane was created with, or of 3.5 for an Etcd."
                         maxLength: 127
                         nullable: true
                         type: string
@@ -9686,13 +9686,13 @@ spec:
                 nullable: true
                 properties:
                   adoptService:
-                    description: Another control plane's Service. Once the API answers, its first port leads here, and it loses its owners. It is never deleted.
+                    description: "Another control plane's Service to take over. Once the API responds, the Service's first port points here and\nits owner references are removed. It is never deleted."
                     maxLength: 63
                     minLength: 1
                     nullable: true
                     type: string
                   advertiseAddress:
-                    description: "The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the load balancer's or the Service's."
+                    description: "The IP address by which the tenant's pods reach the API, unless it is routed by hostname. Default: `host`, the\nload balancer's or the Service's."
                     maxLength: 45
                     nullable: true
                     type: string
@@ -9703,7 +9703,7 @@ spec:
                     nullable: true
                     type: object
                   dropHosts:
-                    description: Earlier hosts to take out of the serving certificate and the routes. `status.formerHosts` lists those that are kept.
+                    description: Former hostnames to remove from the serving certificate and the routes. `status.formerHosts` lists them.
                     items:
                       maxLength: 253
                       minLength: 1
@@ -9719,19 +9719,19 @@ spec:
                     maxItems: 200
                     type: array
                   host:
-                    description: "The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the load balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`."
+                    description: "The name or IP address that clients dial. Default: `<name>.<namespace>` under the shared gateway's domain, the\nload balancer's, `advertiseAddress`, or else `<name>.<namespace>.svc`."
                     maxLength: 253
                     minLength: 1
                     nullable: true
                     type: string
                   ingressClassName:
-                    description: "The class of the Ingress. Its controller must pass TLS through. Default: the host's default."
+                    description: "The IngressClass. Its controller must support TLS passthrough. Default: the host cluster's default."
                     maxLength: 253
                     minLength: 1
                     nullable: true
                     type: string
                   ipFamilies:
-                    description: "The Service's families, the primary first, which can't change. Default: all that the host has."
+                    description: "The Service's IP families, the primary first, which can't change. Default: all of the host cluster's."
                     items:
                       enum:
                       - IPv4
@@ -9752,19 +9752,19 @@ spec:
                     nullable: true
                     type: string
                   loadBalancerIP:
-                    description: The address to ask the load balancer for, where its provider reads the Service's field of this name.
+                    description: The address to request for the load balancer, if its provider supports `loadBalancerIP`.
                     maxLength: 45
                     nullable: true
                     type: string
                   nodePort:
-                    description: "The Service's node port. Default: any, and the same again for a control plane that is made anew, if it is free."
+                    description: "The Service's node port. Default: any. A recreated control plane gets its old port if that is free."
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
                     nullable: true
                     type: integer
                   parentRefs:
-                    description: The Gateways of the TLSRoute, which needs one. Each must have a listener in the mode `Passthrough`.
+                    description: The Gateways of the TLSRoute, at least one. Each needs a listener in `Passthrough` mode.
                     items:
                       properties:
                         name:
@@ -9773,20 +9773,20 @@ spec:
                           minLength: 1
                           type: string
                         namespace:
-                          description: "Default: the ControlPlane's."
+                          description: "Default: the ControlPlane's namespace."
                           maxLength: 63
                           minLength: 1
                           nullable: true
                           type: string
                         port:
-                          description: The port of its listeners.
+                          description: The port of the Gateway's listeners.
                           format: int32
                           maximum: 65535.0
                           minimum: 1.0
                           nullable: true
                           type: integer
                         sectionName:
-                          description: The name of one of its listeners.
+                          description: The name of one of the Gateway's listeners.
                           maxLength: 253
                           minLength: 1
                           nullable: true
@@ -9797,7 +9797,7 @@ spec:
                     maxItems: 32
                     type: array
                   port:
-                    description: "The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or else 6443."
+                    description: "The port that clients dial. Default: the node port, the shared gateway's, 443 for `Ingress` and `TLSRoute`, or\nelse 6443."
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -9811,7 +9811,7 @@ spec:
                     maxItems: 256
                     type: array
                   type:
-                    description: "A type of Service, or one of three ways to be routed by hostname. Default: `ClusterIP`."
+                    description: "A Service type, or one of three ways to route by hostname. Default: `ClusterIP`."
                     enum:
                     - ClusterIP
                     - NodePort
@@ -9825,7 +9825,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .host
-                  message: "is required for NodePort: give the name or address by which clients reach the host's nodes"
+                  message: "is required for NodePort: give the name or address by which clients reach the host cluster's nodes"
                   rule: "!has(self.type) || self.type != 'NodePort' || has(self.host)"
                 - fieldPath: .host
                   message: "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy"
@@ -9887,7 +9887,7 @@ spec:
                 nullable: true
                 properties:
                   caDuration:
-                    description: "The lifetime of the CAs that we make, which are renewed with the same key. Default: `87600h`."
+                    description: "The lifetime of generated CAs, which are renewed with the same key. Default: `87600h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -9904,7 +9904,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   keyAlgorithm:
-                    description: "The type of new keys. A root keeps the key that it has. Default: `ECDSA-P256`."
+                    description: "The type of new keys. Existing root keys don't change. Default: `ECDSA-P256`."
                     enum:
                     - ECDSA-P256
                     - ECDSA-P384
@@ -9915,7 +9915,7 @@ spec:
                     nullable: true
                     type: string
                   leafDuration:
-                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
+                    description: "The lifetime of leaf certificates, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -9928,7 +9928,7 @@ spec:
                 nullable: true
                 properties:
                   hostAssignsIDs:
-                    description: "Sets no user, group or `fsGroup`, for a host that assigns them, as OpenShift does. Default: false."
+                    description: "Sets no user, group or `fsGroup`, for host clusters that assign them, such as OpenShift. Default: false."
                     nullable: true
                     type: boolean
                   imagePullSecrets:
@@ -10277,7 +10277,7 @@ spec:
                         type: object
                     type: object
                   sidecar:
-                    description: "Beside the API server. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi."
+                    description: "The API server's sidecar. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has\nlimits."
                     nullable: true
                     properties:
                       claims:
@@ -10526,7 +10526,7 @@ spec:
                             type: string
                         type: object
                       spec:
-                        description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                        description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                         nullable: true
                         properties:
                           additionalContainers:
@@ -11746,7 +11746,7 @@ spec:
                             nullable: true
                             type: array
                           additionalVolumes:
-                            description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                            description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                             items:
                               properties:
                                 awsElasticBlockStore:
@@ -13172,7 +13172,7 @@ spec:
                                 nullable: true
                                 type: string
                               resources:
-                                description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                                description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                                 nullable: true
                                 properties:
                                   claims:
@@ -13196,7 +13196,7 @@ spec:
                                     type: object
                                 type: object
                               securityContext:
-                                description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                                description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                                 nullable: true
                                 properties:
                                   allowPrivilegeEscalation:
@@ -13273,7 +13273,7 @@ spec:
                             nullable: true
                             type: string
                           securityContext:
-                            description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                            description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                             nullable: true
                             properties:
                               appArmorProfile:
@@ -13478,13 +13478,13 @@ spec:
                 nullable: true
                 properties:
                   agentImage:
-                    description: "The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if that is set."
+                    description: "The node agent's image, which workers must be able to pull. Default: the operator's own, from `imageRegistry` if\nthat is set."
                     maxLength: 512
                     minLength: 1
                     nullable: true
                     type: string
                   enabled:
-                    description: "When false, the API server dials nodes, pods and Services from the host. Default: true."
+                    description: "When false, the API server connects to nodes, pods and Services directly. Default: true."
                     nullable: true
                     type: boolean
                 type: object
@@ -13641,6 +13641,52 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              operations:
+                description: The operations that are running or waiting.
+                items:
+                  properties:
+                    deadline:
+                      description: When the current stage will be overdue.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    finishedAt:
+                      description: When the operation ended.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      default: ""
+                      description: What the operation is waiting for, what it did, or why it failed.
+                      type: string
+                    name:
+                      description: The name of the ControlPlaneOperation.
+                      type: string
+                    phase:
+                      default: Pending
+                      description: "`Stalled` means that the stage has missed its deadline and is still being retried."
+                      enum:
+                      - Pending
+                      - Running
+                      - Stalled
+                      - Succeeded
+                      - Failed
+                      - Cancelled
+                      - Skipped
+                      type: string
+                    stage:
+                      description: The current stage, or the one in which the operation ended.
+                      nullable: true
+                      type: string
+                    startedAt:
+                      description: When the operation started.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
               platform:
                 description: What it has taken from its class and from the operator, which may since have changed.
                 nullable: true
@@ -13681,6 +13727,14 @@ spec:
                     description: Present while it rolls for a change of the platform's.
                     nullable: true
                     properties:
+                      generation:
+                        description: The spec's generation when the update began.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      hasFailed:
+                        description: The updated pods don't work, so no other control plane starts its update.
+                        type: boolean
                       since:
                         description: When it took the change.
                         format: date-time
@@ -13701,6 +13755,10 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              recoveryBackup:
+                description: The Backup that a recovery would use if no etcd member had newer data.
+                nullable: true
+                type: string
               replicas:
                 description: API server pods of any revision.
                 format: int32
@@ -13799,6 +13857,21 @@ spec:
                 required:
                 - since
                 - stage
+                type: object
+              specs:
+                description: Earlier values of the spec that the operator can fall back on.
+                nullable: true
+                properties:
+                  lastValid:
+                    description: Renewals, backups and operations use this spec while the current one is invalid.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  lastWorking:
+                    description: "Set during a rollout: the pod settings that last worked, which a restore starts with."
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - lastValid
                 type: object
               upToDateReplicas:
                 description: API server pods of the current revision.

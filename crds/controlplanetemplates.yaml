@@ -19,15 +19,15 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: What a ClusterClass of Cluster API makes its ControlPlanes from.
+        description: The template from which a Cluster API ClusterClass creates ControlPlanes.
         properties:
           spec:
             properties:
               template:
-                description: What each ControlPlane starts from.
+                description: The metadata and spec of each new ControlPlane.
                 properties:
                   metadata:
-                    description: Its `labels` and `annotations`.
+                    description: The ControlPlane's `labels` and `annotations`.
                     properties:
                       annotations:
                         additionalProperties:
@@ -9487,7 +9487,7 @@ spec:
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .host
-                          message: "is required for NodePort: give the name or address by which clients reach the host's nodes"
+                          message: "is required for NodePort: give the name or address by which clients reach the host cluster's nodes"
                           rule: "!has(self.type) || self.type != 'NodePort' || has(self.host)"
                         - fieldPath: .host
                           message: "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy"

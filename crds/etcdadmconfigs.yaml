@@ -40,10 +40,10 @@ spec:
         properties:
           spec:
             default: {}
-            description: How the machine is set up. It is rendered once, so a later change doesn't apply.
+            description: How the machine is set up. The data is rendered once, so later changes have no effect.
             properties:
               bottlerocketConfig:
-                description: For `bottlerocket`, which needs it.
+                description: Settings for the format `bottlerocket`, which requires them.
                 nullable: true
                 properties:
                   adminImage:
@@ -67,7 +67,7 @@ spec:
                     description: The image of the host container that runs etcdadm.
                     type: string
                   controlImage:
-                    description: Adds the control container.
+                    description: The control container's image. Setting it adds the container.
                     nullable: true
                     type: string
                   customBootstrapContainers:
@@ -75,24 +75,24 @@ spec:
                     items:
                       properties:
                         essential:
-                          description: Whether boot stops if it fails.
+                          description: Whether the boot stops if the container fails.
                           nullable: true
                           type: boolean
                         image:
-                          description: Its image.
+                          description: The container's image.
                           type: string
                         mode:
-                          description: On which boots it runs.
+                          description: On which boots the container runs.
                           enum:
                           - always
                           - "off"
                           - once
                           type: string
                         name:
-                          description: A name that no other has.
+                          description: A name that no other bootstrap container has.
                           type: string
                         userData:
-                          description: Its user data, in base64.
+                          description: The container's user data, in base64.
                           nullable: true
                           type: string
                       required:
@@ -107,16 +107,16 @@ spec:
                     items:
                       properties:
                         image:
-                          description: Its image.
+                          description: The container's image.
                           type: string
                         name:
                           description: A name that no other host container has.
                           type: string
                         superpowered:
-                          description: Whether it has all of root's powers.
+                          description: Whether the container has full root privileges on the host.
                           type: boolean
                         userData:
-                          description: Its user data, in base64.
+                          description: The container's user data, in base64.
                           nullable: true
                           type: string
                       required:
@@ -153,7 +153,7 @@ spec:
                 items:
                   properties:
                     data:
-                      description: PEM.
+                      description: The certificates as PEM.
                       type: string
                     name:
                       description: A name that no other bundle has.
@@ -165,11 +165,11 @@ spec:
                 nullable: true
                 type: array
               cipherSuites:
-                description: TLS suites, with commas between. It needs an etcdadm that has `--cipher-suites`.
+                description: Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
                 nullable: true
                 type: string
               cloudInitConfig:
-                description: For `cloud-config`.
+                description: Settings for the format `cloud-config`.
                 nullable: true
                 properties:
                   etcdReleaseURL:
@@ -177,7 +177,7 @@ spec:
                     nullable: true
                     type: string
                   installDir:
-                    description: Where it puts etcd's programs.
+                    description: Where etcdadm installs etcd's binaries.
                     nullable: true
                     type: string
                   version:
@@ -186,7 +186,7 @@ spec:
                     type: string
                 type: object
               etcdadmBuiltin:
-                description: The image has etcdadm, so nothing installs it.
+                description: The image already has etcdadm, so don't install it.
                 type: boolean
               etcdadmInstallCommands:
                 description: "Commands that install etcdadm. Default: if it is missing, build v0.1.5 with Go, which verifies its checksum."
@@ -199,7 +199,7 @@ spec:
                 items:
                   properties:
                     append:
-                      description: Add to the file.
+                      description: Append to the file instead of replacing it.
                       nullable: true
                       type: boolean
                     content:
@@ -207,7 +207,7 @@ spec:
                       nullable: true
                       type: string
                     contentFrom:
-                      description: Or where to find it.
+                      description: The Secret that holds the content, instead of `content`.
                       nullable: true
                       properties:
                         secret:
@@ -236,14 +236,14 @@ spec:
                       nullable: true
                       type: string
                     owner:
-                      description: Such as `root:root`.
+                      description: The file's owner, such as `root:root`.
                       nullable: true
                       type: string
                     path:
                       description: An absolute path.
                       type: string
                     permissions:
-                      description: In octal, such as `"0640"`.
+                      description: The octal mode, such as `"0640"`.
                       nullable: true
                       type: string
                   required:
@@ -269,7 +269,7 @@ spec:
                     nullable: true
                     type: boolean
                   servers:
-                    description: Their names or addresses.
+                    description: The time servers' names or addresses.
                     items:
                       type: string
                     nullable: true
@@ -295,15 +295,15 @@ spec:
                 nullable: true
                 properties:
                   httpProxy:
-                    description: For plain HTTP. Bottlerocket has no such setting.
+                    description: The proxy for plain HTTP. Bottlerocket has no such setting.
                     nullable: true
                     type: string
                   httpsProxy:
-                    description: For HTTPS.
+                    description: The proxy for HTTPS.
                     nullable: true
                     type: string
                   noProxy:
-                    description: Destinations that are dialled directly.
+                    description: Destinations that bypass the proxy.
                     items:
                       type: string
                     nullable: true
@@ -314,7 +314,7 @@ spec:
                 nullable: true
                 properties:
                   caCert:
-                    description: "Its CA as PEM. Default: those that the system trusts."
+                    description: "The mirror's CA as PEM. Default: the CAs that the system trusts."
                     nullable: true
                     type: string
                   endpoint:
@@ -331,7 +331,7 @@ spec:
                       nullable: true
                       type: string
                     groups:
-                      description: More groups, with commas between.
+                      description: Additional groups, separated by commas.
                       nullable: true
                       type: string
                     homeDir:
@@ -354,7 +354,7 @@ spec:
                       nullable: true
                       type: string
                     passwdFrom:
-                      description: Or where to find it.
+                      description: The Secret that holds the hash, instead of `passwd`.
                       nullable: true
                       properties:
                         secret:
@@ -374,7 +374,7 @@ spec:
                       - secret
                       type: object
                     primaryGroup:
-                      description: "Default: a new group of the user's name."
+                      description: "Default: a new group with the user's name."
                       nullable: true
                       type: string
                     shell:
@@ -432,7 +432,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               dataSecretName:
-                description: The Secret, which has the data as `value`, beside `format`.
+                description: The Secret with the keys `value`, for the bootstrap data, and `format`.
                 nullable: true
                 type: string
               observedGeneration:
@@ -441,7 +441,7 @@ spec:
                 nullable: true
                 type: integer
               ready:
-                description: Whether the data exists. It says nothing of etcd.
+                description: Whether the bootstrap data exists. This is not the health of etcd.
                 nullable: true
                 type: boolean
               role:
@@ -479,10 +479,10 @@ spec:
         properties:
           spec:
             default: {}
-            description: How the machine is set up. It is rendered once, so a later change doesn't apply.
+            description: How the machine is set up. The data is rendered once, so later changes have no effect.
             properties:
               bottlerocketConfig:
-                description: For `bottlerocket`, which needs it.
+                description: Settings for the format `bottlerocket`, which requires them.
                 nullable: true
                 properties:
                   adminImage:
@@ -506,7 +506,7 @@ spec:
                     description: The image of the host container that runs etcdadm.
                     type: string
                   controlImage:
-                    description: Adds the control container.
+                    description: The control container's image. Setting it adds the container.
                     nullable: true
                     type: string
                   customBootstrapContainers:
@@ -514,24 +514,24 @@ spec:
                     items:
                       properties:
                         essential:
-                          description: Whether boot stops if it fails.
+                          description: Whether the boot stops if the container fails.
                           nullable: true
                           type: boolean
                         image:
-                          description: Its image.
+                          description: The container's image.
                           type: string
                         mode:
-                          description: On which boots it runs.
+                          description: On which boots the container runs.
                           enum:
                           - always
                           - "off"
                           - once
                           type: string
                         name:
-                          description: A name that no other has.
+                          description: A name that no other bootstrap container has.
                           type: string
                         userData:
-                          description: Its user data, in base64.
+                          description: The container's user data, in base64.
                           nullable: true
                           type: string
                       required:
@@ -546,16 +546,16 @@ spec:
                     items:
                       properties:
                         image:
-                          description: Its image.
+                          description: The container's image.
                           type: string
                         name:
                           description: A name that no other host container has.
                           type: string
                         superpowered:
-                          description: Whether it has all of root's powers.
+                          description: Whether the container has full root privileges on the host.
                           type: boolean
                         userData:
-                          description: Its user data, in base64.
+                          description: The container's user data, in base64.
                           nullable: true
                           type: string
                       required:
@@ -592,7 +592,7 @@ spec:
                 items:
                   properties:
                     data:
-                      description: PEM.
+                      description: The certificates as PEM.
                       type: string
                     name:
                       description: A name that no other bundle has.
@@ -604,11 +604,11 @@ spec:
                 nullable: true
                 type: array
               cipherSuites:
-                description: TLS suites, with commas between. It needs an etcdadm that has `--cipher-suites`.
+                description: Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
                 nullable: true
                 type: string
               cloudInitConfig:
-                description: For `cloud-config`.
+                description: Settings for the format `cloud-config`.
                 nullable: true
                 properties:
                   etcdReleaseURL:
@@ -616,7 +616,7 @@ spec:
                     nullable: true
                     type: string
                   installDir:
-                    description: Where it puts etcd's programs.
+                    description: Where etcdadm installs etcd's binaries.
                     nullable: true
                     type: string
                   version:
@@ -625,7 +625,7 @@ spec:
                     type: string
                 type: object
               etcdadmBuiltin:
-                description: The image has etcdadm, so nothing installs it.
+                description: The image already has etcdadm, so don't install it.
                 type: boolean
               etcdadmInstallCommands:
                 description: "Commands that install etcdadm. Default: if it is missing, build v0.1.5 with Go, which verifies its checksum."
@@ -638,7 +638,7 @@ spec:
                 items:
                   properties:
                     append:
-                      description: Add to the file.
+                      description: Append to the file instead of replacing it.
                       nullable: true
                       type: boolean
                     content:
@@ -646,7 +646,7 @@ spec:
                       nullable: true
                       type: string
                     contentFrom:
-                      description: Or where to find it.
+                      description: The Secret that holds the content, instead of `content`.
                       nullable: true
                       properties:
                         secret:
@@ -675,14 +675,14 @@ spec:
                       nullable: true
                       type: string
                     owner:
-                      description: Such as `root:root`.
+                      description: The file's owner, such as `root:root`.
                       nullable: true
                       type: string
                     path:
                       description: An absolute path.
                       type: string
                     permissions:
-                      description: In octal, such as `"0640"`.
+                      description: The octal mode, such as `"0640"`.
                       nullable: true
                       type: string
                   required:
@@ -708,7 +708,7 @@ spec:
                     nullable: true
                     type: boolean
                   servers:
-                    description: Their names or addresses.
+                    description: The time servers' names or addresses.
                     items:
                       type: string
                     nullable: true
@@ -734,15 +734,15 @@ spec:
                 nullable: true
                 properties:
                   httpProxy:
-                    description: For plain HTTP. Bottlerocket has no such setting.
+                    description: The proxy for plain HTTP. Bottlerocket has no such setting.
                     nullable: true
                     type: string
                   httpsProxy:
-                    description: For HTTPS.
+                    description: The proxy for HTTPS.
                     nullable: true
                     type: string
                   noProxy:
-                    description: Destinations that are dialled directly.
+                    description: Destinations that bypass the proxy.
                     items:
                       type: string
                     nullable: true
@@ -753,7 +753,7 @@ spec:
                 nullable: true
                 properties:
                   caCert:
-                    description: "Its CA as PEM. Default: those that the system trusts."
+                    description: "The mirror's CA as PEM. Default: the CAs that the system trusts."
                     nullable: true
                     type: string
                   endpoint:
@@ -770,7 +770,7 @@ spec:
                       nullable: true
                       type: string
                     groups:
-                      description: More groups, with commas between.
+                      description: Additional groups, separated by commas.
                       nullable: true
                       type: string
                     homeDir:
@@ -793,7 +793,7 @@ spec:
                       nullable: true
                       type: string
                     passwdFrom:
-                      description: Or where to find it.
+                      description: The Secret that holds the hash, instead of `passwd`.
                       nullable: true
                       properties:
                         secret:
@@ -813,7 +813,7 @@ spec:
                       - secret
                       type: object
                     primaryGroup:
-                      description: "Default: a new group of the user's name."
+                      description: "Default: a new group with the user's name."
                       nullable: true
                       type: string
                     shell:
@@ -871,7 +871,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               dataSecretName:
-                description: The Secret, which has the data as `value`, beside `format`.
+                description: The Secret with the keys `value`, for the bootstrap data, and `format`.
                 nullable: true
                 type: string
               observedGeneration:
@@ -880,7 +880,7 @@ spec:
                 nullable: true
                 type: integer
               ready:
-                description: Whether the data exists. It says nothing of etcd.
+                description: Whether the bootstrap data exists. This is not the health of etcd.
                 nullable: true
                 type: boolean
               role:

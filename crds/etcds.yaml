@@ -46,7 +46,7 @@ spec:
                 description: Stops all members, and keeps their volumes. Certificates are still renewed.
                 type: boolean
               deletionPolicy:
-                description: "What deleting this resource does to the volumes and the CA that it made. Default: `Retain`."
+                description: "What happens to the volumes and the generated CA when this resource is deleted. Default: `Retain`."
                 enum:
                 - Retain
                 - Delete
@@ -64,7 +64,7 @@ spec:
                 maxItems: 256
                 type: array
               helperImage:
-                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                description: "The image of the operator's helper containers and jobs. Default: the operator's own."
                 maxLength: 512
                 minLength: 1
                 nullable: true
@@ -135,7 +135,7 @@ spec:
                         type: string
                     type: object
                   spec:
-                    description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                    description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                     nullable: true
                     properties:
                       additionalContainers:
@@ -1355,7 +1355,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                        description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -2725,7 +2725,7 @@ spec:
                             nullable: true
                             type: string
                           resources:
-                            description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                            description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                             nullable: true
                             properties:
                               claims:
@@ -2749,7 +2749,7 @@ spec:
                                 type: object
                             type: object
                           securityContext:
-                            description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                            description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                             nullable: true
                             properties:
                               allowPrivilegeEscalation:
@@ -2882,7 +2882,7 @@ spec:
                         nullable: true
                         type: string
                       securityContext:
-                        description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                        description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                         nullable: true
                         properties:
                           appArmorProfile:
@@ -3049,11 +3049,11 @@ spec:
                     type: object
                 type: object
               pki:
-                description: The certificates. Without `caSecret`, the CA is made as the Secret `<name>-ca`.
+                description: The certificates. Without `caSecret`, the operator creates the CA as the Secret `<name>-ca`.
                 nullable: true
                 properties:
                   caDuration:
-                    description: "The lifetime of the CAs that we make, which are renewed with the same key. Default: `87600h`."
+                    description: "The lifetime of generated CAs, which are renewed with the same key. Default: `87600h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3070,7 +3070,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   keyAlgorithm:
-                    description: "The type of new keys. A root keeps the key that it has. Default: `ECDSA-P256`."
+                    description: "The type of new keys. Existing root keys don't change. Default: `ECDSA-P256`."
                     enum:
                     - ECDSA-P256
                     - ECDSA-P384
@@ -3081,7 +3081,7 @@ spec:
                     nullable: true
                     type: string
                   leafDuration:
-                    description: "The lifetime of leaves, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
+                    description: "The lifetime of leaf certificates, which are renewed after two thirds of it. At least `5m`. Default: `8760h`."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3090,7 +3090,7 @@ spec:
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                 type: object
               rebuild:
-                description: Stops all members, and starts the cluster anew from one's data or a backup. The other volumes are deleted.
+                description: Stops all members and recreates the cluster from one member's data or a backup. The other volumes are deleted.
                 nullable: true
                 properties:
                   backup:
@@ -3114,7 +3114,7 @@ spec:
                 - token
                 type: object
               renderedBy:
-                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                description: "The operator release that rendered this resource, set by a ControlPlane. Any other release renews certificates\nbut doesn't change the pod template."
                 maxLength: 1024
                 nullable: true
                 type: string
@@ -3127,7 +3127,7 @@ spec:
                 - message: must be 1, 3 or 5
                   rule: self in [1, 3, 5]
               sharedWith:
-                description: The namespaces whose ControlPlanes may keep their data here, each by name or as a start and `*`. It turns on etcd's users for good.
+                description: "The namespaces whose ControlPlanes may store their data here. A trailing `*` is a wildcard. Setting this turns\non etcd's authentication permanently."
                 items:
                   maxLength: 63
                   minLength: 1
@@ -3140,14 +3140,14 @@ spec:
                 nullable: true
                 properties:
                   ephemeral:
-                    description: "Use no volume: a member's data goes with its pod. It can't change once there is data."
+                    description: Use no volume, so a member's data is lost with its pod. Can't change once there is data.
                     type: boolean
                   size:
                     description: "At least `1Gi`. Raising it grows the volumes. etcd's quota is a quarter of it, up to `8Gi`. Default: `8Gi`."
                     nullable: true
                     x-kubernetes-int-or-string: true
                   storageClassName:
-                    description: "The class of volumes made from now on. Default: the host's default."
+                    description: "The StorageClass of new volumes. Default: the host cluster's default."
                     maxLength: 253
                     nullable: true
                     type: string
@@ -3156,7 +3156,7 @@ spec:
                 description: Leaves the pods running and stops all changes, repair and maintenance.
                 type: boolean
               version:
-                description: "The etcd version, from 3.5. It moves up by one minor at a time, and never down a minor. Default: our\nnewest patch of the minor that a ControlPlane was created with, and of 3.5 for an Etcd."
+                description: "The etcd version, from 3.5. Upgrade one minor version at a time; a minor downgrade is refused. Default: the\nnewest known patch of the minor that a ControlPlane was created with, or of 3.5 for an Etcd."
                 maxLength: 127
                 nullable: true
                 type: string
@@ -3202,7 +3202,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               databaseSize:
-                description: The largest member's database, rounded up to 8 MiB so that an idle status stays still.
+                description: The size of the largest member's database, rounded up to 8 MiB so that the status changes rarely.
                 nullable: true
                 type: string
               endpoint:
@@ -3210,10 +3210,10 @@ spec:
                 nullable: true
                 type: string
               isShared:
-                description: etcd's users are on, so it can take tenants.
+                description: Whether etcd's authentication is on, so that tenants can share it.
                 type: boolean
               leader:
-                description: The name of the member that leads.
+                description: The name of the leader.
                 nullable: true
                 type: string
               members:
@@ -3221,16 +3221,16 @@ spec:
                 items:
                   properties:
                     healthy:
-                      description: It answers, has a leader and keeps up.
+                      description: Whether the member responds, has a leader and is up to date.
                       type: boolean
                     id:
-                      description: As etcdctl prints it.
+                      description: The member ID, as etcdctl prints it.
                       type: string
                     learner:
-                      description: It is catching up, and doesn't vote yet.
+                      description: Whether the member is still catching up, and doesn't vote yet.
                       type: boolean
                     name:
-                      description: Also the name of its pod.
+                      description: The name of the member and of its pod.
                       type: string
                   required:
                   - healthy

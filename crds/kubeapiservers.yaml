@@ -53,7 +53,7 @@ spec:
                 - ServiceAccount
                 - DefaultStorageClass
                 - ResourceQuota
-                description: Admission plugins to enable beside the version's own defaults.
+                description: Admission plugins to enable in addition to the version's defaults.
                 items:
                   type: string
                 type: array
@@ -108,7 +108,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   webhookKubeconfigSecret:
-                    description: "A kubeconfig for a webhook that receives the events. Without it they go to the pod's log. Default key: `kubeconfig`."
+                    description: "A kubeconfig for a webhook that receives the events. Without it they go to the pod's log. Default key:\n`kubeconfig`."
                     nullable: true
                     properties:
                       key:
@@ -144,7 +144,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   configuration:
-                    description: "The fields of an AuthenticationConfiguration: `jwt` from 1.30, and from 1.32 `anonymous.conditions`, to which we add the health paths."
+                    description: "The fields of an AuthenticationConfiguration: `jwt` from 1.30, and `anonymous.conditions` from 1.32. The\noperator adds the health paths to the latter."
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   tokenSecret:
@@ -221,7 +221,7 @@ spec:
                 - servers
                 type: object
               extraArgs:
-                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+                description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps are merged.
                 items:
                   maxLength: 16384
                   type: string
@@ -236,7 +236,7 @@ spec:
                 description: Feature gates to turn on or off.
                 type: object
               helperImage:
-                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                description: "The image of the operator's helper containers and jobs. Default: the operator's own."
                 maxLength: 512
                 minLength: 1
                 nullable: true
@@ -310,7 +310,7 @@ spec:
                         type: string
                     type: object
                   spec:
-                    description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                    description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                     nullable: true
                     properties:
                       additionalContainers:
@@ -1530,7 +1530,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                        description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -2866,7 +2866,7 @@ spec:
                             nullable: true
                             type: string
                           resources:
-                            description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                            description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                             nullable: true
                             properties:
                               claims:
@@ -2890,7 +2890,7 @@ spec:
                                 type: object
                             type: object
                           securityContext:
-                            description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                            description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                             nullable: true
                             properties:
                               allowPrivilegeEscalation:
@@ -3057,7 +3057,7 @@ spec:
                         nullable: true
                         type: string
                       securityContext:
-                        description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                        description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                         nullable: true
                         properties:
                           appArmorProfile:
@@ -3231,14 +3231,14 @@ spec:
                 nullable: true
                 type: integer
               removeArgs:
-                description: Names of our flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces ours.
+                description: Names of default flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces the default list.
                 items:
                   maxLength: 128
                   type: string
                 maxItems: 256
                 type: array
               renderedBy:
-                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                description: "The operator release that rendered this resource, set by a ControlPlane. Any other release renews certificates\nbut doesn't change the pod template."
                 maxLength: 1024
                 nullable: true
                 type: string
@@ -3254,7 +3254,7 @@ spec:
                 description: API groups and versions to turn on or off.
                 type: object
               secureServing:
-                description: The serving certificate. Without it, each pod makes up a self-signed one.
+                description: The serving certificate. Without it, each pod generates a self-signed one.
                 nullable: true
                 properties:
                   secret:
@@ -3298,7 +3298,7 @@ spec:
                 description: How service-account tokens are signed and checked.
                 properties:
                   acceptedIssuers:
-                    description: More that are accepted.
+                    description: Other issuers whose tokens are accepted.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -3343,11 +3343,11 @@ spec:
                 maxItems: 2
                 type: array
               sidecar:
-                description: A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`, with `ca.crt` and the name `kubernetes`.
+                description: "A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`,\nwith `ca.crt` and the name `kubernetes`."
                 nullable: true
                 properties:
                   resources:
-                    description: "Requests and limits. Default: requests of 5m and 16Mi, and where the API server has a limit, one of 1 or 256Mi."
+                    description: "Requests and limits. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has limits."
                     nullable: true
                     properties:
                       claims:

@@ -49,7 +49,7 @@ spec:
                 nullable: true
                 type: string
               duration:
-                description: "The lifetime, from `10s` to `876000h`. It never outlives its issuer. Default: `8760h`, or `87600h` for a CA."
+                description: "The lifetime, from `10s` to `876000h`, capped at the issuer's expiry. Default: `8760h`, or `87600h` for a CA."
                 maxLength: 32
                 nullable: true
                 type: string
@@ -65,7 +65,7 @@ spec:
                 maxItems: 64
                 type: array
               isCA:
-                description: Make a CA. A CA or a self-signed certificate keeps its key for good, and its Secret outlives this resource.
+                description: Create a CA. A CA or a self-signed certificate never changes its key, and its Secret outlives this resource.
                 type: boolean
               issuerSecret:
                 description: Any Secret with a CA's `tls.crt` and `tls.key`. Without it the certificate is self-signed.
@@ -88,7 +88,7 @@ spec:
                 nullable: true
                 type: string
               renewBefore:
-                description: "How long before its end it is renewed. Default: a third of `duration`."
+                description: "How long before expiry the certificate is renewed. Default: a third of `duration`."
                 maxLength: 32
                 nullable: true
                 type: string
@@ -104,7 +104,7 @@ spec:
                 maxItems: 256
                 type: array
               secretName:
-                description: The Secret to write. One that something else made is never touched.
+                description: The Secret to write. An existing Secret that something else created is never changed.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -112,7 +112,7 @@ spec:
                 description: Leaves the Secret as it is and stops all changes, renewal included.
                 type: boolean
               usages:
-                description: "Which ends of a TLS connection may use it. Default: both. Doesn't apply to a CA."
+                description: "Whether servers, clients or both may use the certificate. Default: both. Doesn't apply to a CA."
                 items:
                   enum:
                   - Server
@@ -171,7 +171,7 @@ spec:
                 nullable: true
                 type: integer
               renewAt:
-                description: When it will be renewed. Absent while it ends with its issuer, as renewing would gain nothing.
+                description: When the certificate will be renewed. Absent if it expires with its issuer, because renewing would gain nothing.
                 format: date-time
                 nullable: true
                 type: string

@@ -52,7 +52,7 @@ spec:
                 items:
                   properties:
                     cluster:
-                      description: How to reach it.
+                      description: How to reach the cluster.
                       properties:
                         certificateAuthoritySecret:
                           description: "The CAs that verify the server. Default key: `ca.crt`."
@@ -99,7 +99,7 @@ spec:
                 items:
                   properties:
                     context:
-                      description: What it pairs.
+                      description: The context's cluster, user and namespace.
                       properties:
                         cluster:
                           description: The name of one of `clusters`.
@@ -136,7 +136,7 @@ spec:
                 description: Labels for the Secret.
                 type: object
               secretName:
-                description: The Secret to write. One that something else made is never touched.
+                description: The Secret to write. An existing Secret that something else created is never changed.
                 type: string
               secretType:
                 description: "The Secret's type, which Kubernetes doesn't let change. Default: `Opaque`."

@@ -102,11 +102,11 @@ spec:
                 - kubeconfigSecret
                 type: object
               configuration:
-                description: The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. We add `clientConnection.kubeconfig`.
+                description: "The fields of a KubeSchedulerConfiguration, such as `profiles`, from 1.25. The operator adds\n`clientConnection.kubeconfig`."
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               extraArgs:
-                description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+                description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps are merged.
                 items:
                   maxLength: 16384
                   type: string
@@ -121,7 +121,7 @@ spec:
                 description: Feature gates to turn on or off.
                 type: object
               helperImage:
-                description: "The image of our helpers in its pods and jobs. Default: the operator's own."
+                description: "The image of the operator's helper containers and jobs. Default: the operator's own."
                 maxLength: 512
                 minLength: 1
                 nullable: true
@@ -168,7 +168,7 @@ spec:
                         type: string
                     type: object
                   spec:
-                    description: A field that starts with `additional` appends. Any other replaces ours, even with an empty value.
+                    description: A field that starts with `additional` appends. Any other replaces the default, even if empty.
                     nullable: true
                     properties:
                       additionalContainers:
@@ -1388,7 +1388,7 @@ spec:
                         nullable: true
                         type: array
                       additionalVolumes:
-                        description: More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim doesn't apply.
+                        description: "More volumes. A change to a Secret or ConfigMap among them rolls the pods. `resources.claims` of a volume claim\ndoesn't apply."
                         items:
                           properties:
                             awsElasticBlockStore:
@@ -2814,7 +2814,7 @@ spec:
                             nullable: true
                             type: string
                           resources:
-                            description: "Requests and limits. Default: none for a component on its own, and otherwise requests that fit an idle cluster."
+                            description: "Requests and limits. Default: none for a standalone component, and otherwise requests that fit an idle cluster."
                             nullable: true
                             properties:
                               claims:
@@ -2838,7 +2838,7 @@ spec:
                                 type: object
                             type: object
                           securityContext:
-                            description: "Replaces ours: a read-only root, no privilege escalation, and no capability but, for the API server, `NET_BIND_SERVICE`."
+                            description: "Replaces the default: a read-only root, no privilege escalation, and no capabilities except the API server's\n`NET_BIND_SERVICE`."
                             nullable: true
                             properties:
                               allowPrivilegeEscalation:
@@ -2915,7 +2915,7 @@ spec:
                         nullable: true
                         type: string
                       securityContext:
-                        description: "Replaces ours: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
+                        description: "Replaces the default: non-root, user, group and `fsGroup` 65532, and the `RuntimeDefault` seccomp profile."
                         nullable: true
                         properties:
                           appArmorProfile:
@@ -3082,14 +3082,14 @@ spec:
                     type: object
                 type: object
               removeArgs:
-                description: Names of our flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces ours.
+                description: Names of default flags to leave out, such as `event-ttl`. A list in `extraArgs` then replaces the default list.
                 items:
                   maxLength: 128
                   type: string
                 maxItems: 256
                 type: array
               renderedBy:
-                description: A ControlPlane sets it to the operator's release. Another release then renews certificates, and leaves the pods' template alone.
+                description: "The operator release that rendered this resource, set by a ControlPlane. Any other release renews certificates\nbut doesn't change the pod template."
                 maxLength: 1024
                 nullable: true
                 type: string
@@ -3100,7 +3100,7 @@ spec:
                 minimum: 0.0
                 type: integer
               secureServing:
-                description: The certificate of the metrics endpoint. Without it, each pod makes up a self-signed one.
+                description: The certificate of the metrics endpoint. Without it, each pod generates a self-signed one.
                 nullable: true
                 properties:
                   secret:

@@ -44,22 +44,22 @@ spec:
     name: v1
     schema:
       openAPIV3Schema:
-        description: A Linux host that is made a node over SSH, kept at the cluster's version, and cleaned on deletion.
+        description: A Linux host that is joined as a node over SSH, kept at the cluster's version, and reset on deletion.
         properties:
           spec:
-            description: The host, and the cluster that it joins. What it sets is added to what its Cluster sets.
+            description: The host, and the cluster that it joins. These settings are merged over the Cluster's.
             properties:
               clusterName:
-                description: A Cluster in the same namespace, or else a ControlPlane. It can't change once the host has been changed.
+                description: A Cluster in the same namespace, or else a ControlPlane. Immutable once provisioning has started.
                 maxLength: 253
                 minLength: 1
                 type: string
               downloads:
-                description: Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.
+                description: Where a host downloads missing binaries. A mirror must have the layout and checksum files of the original.
                 nullable: true
                 properties:
                   certificateAuthority:
-                    description: As PEM, the CA of these sites, in place of the host's own.
+                    description: The CA for these downloads as PEM, used instead of the CAs that the host trusts.
                     maxLength: 65536
                     nullable: true
                     type: string
@@ -68,7 +68,7 @@ spec:
                     nullable: true
                     type: string
                   cniPluginsVersion:
-                    description: "For a host with none in `/opt/cni/bin`. Default: `1.8.0`."
+                    description: "The version to install if `/opt/cni/bin` has no plugins. Default: `1.8.0`."
                     nullable: true
                     type: string
                   containerd:
@@ -76,7 +76,7 @@ spec:
                     nullable: true
                     type: string
                   containerdVersion:
-                    description: "For a host with no containerd of 1.6 or later. Default: `2.1.5`."
+                    description: "The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`."
                     nullable: true
                     type: string
                   kubernetes:
@@ -92,12 +92,12 @@ spec:
                     nullable: true
                     type: string
                   runcVersion:
-                    description: "For a host with no runc. Default: `1.3.3`."
+                    description: "The version to install if the host lacks runc. Default: `1.3.3`."
                     nullable: true
                     type: string
                 type: object
               feature:
-                description: Files, hooks and steps to skip, after the Cluster's.
+                description: Files, hooks and steps to skip, in addition to the Cluster's.
                 nullable: true
                 properties:
                   files:
@@ -105,10 +105,10 @@ spec:
                     items:
                       properties:
                         dst:
-                          description: The absolute path on the host. What was there is put back when the Machine is deleted.
+                          description: The absolute path on the host. The original file is restored when the Machine is deleted.
                           type: string
                         mode:
-                          description: "In octal. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, and otherwise `0644`."
+                          description: "The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`."
                           nullable: true
                           pattern: ^[0-7]{3,4}$
                           type: string
@@ -137,13 +137,13 @@ spec:
                     type: array
                 type: object
               finalizers:
-                description: "Doesn't apply: finalizers are in `metadata`."
+                description: Ignored. Use `metadata.finalizers`.
                 items:
                   type: string
                 nullable: true
                 type: array
               ignorePreflightErrors:
-                description: "kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none."
+                description: "kubeadm's preflight checks to ignore on join and upgrade, such as `SystemVerification`. Default: none."
                 items:
                   maxLength: 128
                   pattern: ^[-A-Za-z0-9_.]+$
@@ -158,11 +158,11 @@ spec:
                 nullable: true
                 type: object
               machine:
-                description: The host. Its `ip` can't change once the host has been changed.
+                description: The host. Its `ip` is immutable once provisioning has started.
                 nullable: true
                 properties:
                   credentialsSecret:
-                    description: A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password also serves for sudo.
+                    description: A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both. The password is also used for sudo.
                     nullable: true
                     properties:
                       name:
@@ -171,7 +171,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   hostKeys:
-                    description: "The keys that the host may present, each as in a `.pub` file or as `ssh-keyscan` prints it. Default: the one that it first presented."
+                    description: "The trusted host keys, as in a `.pub` file or from `ssh-keyscan`. Default: the key seen on the first login."
                     items:
                       maxLength: 4096
                       type: string
@@ -179,7 +179,7 @@ spec:
                     nullable: true
                     type: array
                   ip:
-                    description: The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+                    description: The IP address or DNS name to connect to. It is also the Node's name, with `-` for each `:`.
                     maxLength: 253
                     minLength: 1
                     type: string
@@ -190,12 +190,12 @@ spec:
                     nullable: true
                     type: object
                   passPhrase:
-                    description: Its passphrase, in base64.
+                    description: The private key's passphrase, in base64.
                     format: byte
                     nullable: true
                     type: string
                   password:
-                    description: The password, for all who can read this object to see. Prefer `credentialsSecret`.
+                    description: The password, visible to anyone who can read this object. Prefer `credentialsSecret`.
                     nullable: true
                     type: string
                   port:
@@ -206,7 +206,7 @@ spec:
                     nullable: true
                     type: integer
                   privateKey:
-                    description: The private key in base64, for all who can read this object to see. Prefer `credentialsSecret`.
+                    description: The private key in base64, visible to anyone who can read this object. Prefer `credentialsSecret`.
                     format: byte
                     nullable: true
                     type: string
@@ -259,22 +259,22 @@ spec:
                           nullable: true
                           type: array
                         endpoints:
-                          description: The same, and tried after those.
+                          description: More URLs, tried after those in `endpoint`.
                           items:
                             type: string
                           nullable: true
                           type: array
                       type: object
-                    description: By the registry's host name.
+                    description: The mirrors, keyed by the registry's hostname.
                     nullable: true
                     type: object
                 type: object
               tenantID:
-                description: The owner, for people to read.
+                description: The owner, for information only.
                 nullable: true
                 type: string
               type:
-                description: "`hosted` or `baremetal`, for people to read. One that isn't the cluster's is reported."
+                description: "`hosted` or `baremetal`, for information only. A mismatch with the Cluster is reported."
                 nullable: true
                 type: string
               upgrade:
@@ -290,7 +290,7 @@ spec:
                     nullable: true
                     type: string
                   strategy:
-                    description: What happens around each node's upgrade.
+                    description: How each node is drained, and when the next may start.
                     nullable: true
                     properties:
                       drainNodeBeforeUpgrade:
@@ -325,7 +325,7 @@ spec:
                 nullable: true
                 type: array
               appliedHash:
-                description: A hash of all that was last applied to the host in full. While it holds, we don't log in. Empty during a change.
+                description: A hash of the last fully applied settings. While it matches, the operator doesn't log in. Empty during a change.
                 nullable: true
                 type: string
               conditions:
@@ -358,7 +358,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               locked:
-                description: Whether an upgrade or another change of a host is under way.
+                description: Whether a host is being upgraded or otherwise changed.
                 nullable: true
                 type: boolean
               machineInfo:
@@ -397,7 +397,7 @@ spec:
                     type: string
                 type: object
               message:
-                description: Its message.
+                description: The message for `reason`.
                 nullable: true
                 type: string
               observedGeneration:
@@ -406,11 +406,11 @@ spec:
                 nullable: true
                 type: integer
               phase:
-                description: "`Initializing`, then `Running` from the first time that it is ready; or `Failed`, `NotSupport` or `Terminating`."
+                description: "`Initializing`, then `Running` once the resource has been ready; or `Failed`, `NotSupport` or `Terminating`."
                 nullable: true
                 type: string
               reason:
-                description: The reason of what is left to do, if anything is.
+                description: Why the resource isn't ready or isn't up to date.
                 nullable: true
                 type: string
             type: object

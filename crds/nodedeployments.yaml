@@ -48,18 +48,18 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "A pool of like workers: cloud machines through machine-controller, or hosts from an inventory."
+        description: "A pool of identical workers: cloud machines through machine-controller, or hosts from an inventory."
         properties:
           spec:
             description: The workers, and the cluster that they join.
             properties:
               clusterName:
-                description: A Cluster in the same namespace, or else a ControlPlane. It can't change.
+                description: A Cluster in the same namespace, or else a ControlPlane. Immutable.
                 maxLength: 253
                 minLength: 1
                 type: string
                 x-kubernetes-validations:
-                - message: can't change; make another pool
+                - message: can't change; create another pool
                   rule: self == oldSelf
               credentialsSecret:
                 description: "The cloud's credentials, which are copied into the cluster. Default: those in machine-controller's environment."
@@ -71,7 +71,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               datacenter:
-                description: "Where in the cloud the machines are: what Kubermatic takes from its Datacenter and its Cluster."
+                description: Where in the cloud the machines run. Kubermatic takes these settings from its Datacenter and its Cluster.
                 nullable: true
                 properties:
                   alibaba:
@@ -264,7 +264,7 @@ spec:
                   operatingSystemProfiles:
                     additionalProperties:
                       type: string
-                    description: By operating system, the profile that its machines get.
+                    description: The profile for the machines, keyed by operating system.
                     nullable: true
                     type: object
                   packet:
@@ -344,7 +344,7 @@ spec:
                     type: object
                 type: object
               deletionPolicy:
-                description: "`Retain` leaves a cloud's machines running when the pool is deleted, and the same name adopts them. Default: `Delete`."
+                description: "`Retain` leaves cloud machines running when the pool is deleted. A new pool of the same name adopts them. Default: `Delete`."
                 enum:
                 - Retain
                 - Delete
@@ -361,19 +361,19 @@ spec:
                 nullable: true
                 type: object
               maxReplicas:
-                description: Its upper bound.
+                description: The cluster autoscaler's upper bound.
                 format: int32
                 minimum: 1.0
                 nullable: true
                 type: integer
               minReplicas:
-                description: For the cluster autoscaler, in a cloud. With both bounds, `replicas` counts only when the pool is made.
+                description: The cluster autoscaler's lower bound, for a cloud pool. With both bounds, `replicas` is only the initial size.
                 format: int32
                 minimum: 0.0
                 nullable: true
                 type: integer
               paused:
-                description: Stops rolling and replacing, but not scaling.
+                description: Stops rollouts and replacements, but not scaling.
                 type: boolean
               projectID:
                 description: Goes in the Nodes' label `system/project`, and in the cloud's tags.
@@ -381,7 +381,7 @@ spec:
                 type: string
               replicas:
                 default: 0
-                description: How many workers.
+                description: The number of workers.
                 format: int32
                 maximum: 5000.0
                 minimum: 0.0
@@ -395,7 +395,7 @@ spec:
                 nullable: true
                 type: array
               template:
-                description: What each worker is. In a cloud, a change replaces the machines, as does one to the fields below.
+                description: The workers' template. In a cloud, a change to it or to the fields below replaces the machines.
                 properties:
                   cloud:
                     description: Exactly one provider.
@@ -637,15 +637,15 @@ spec:
                         - type
                         type: object
                       hosts:
-                        description: "No cloud: a Machine for each of some SSHHosts in the same namespace."
+                        description: Use SSHHosts from the same namespace instead of a cloud. Each host that the pool takes gets a Machine.
                         nullable: true
                         properties:
                           downloads:
-                            description: Where a host fetches the programs that it lacks. A mirror has the layout and the checksum files of the original.
+                            description: Where a host downloads missing binaries. A mirror must have the layout and checksum files of the original.
                             nullable: true
                             properties:
                               certificateAuthority:
-                                description: As PEM, the CA of these sites, in place of the host's own.
+                                description: The CA for these downloads as PEM, used instead of the CAs that the host trusts.
                                 maxLength: 65536
                                 nullable: true
                                 type: string
@@ -654,7 +654,7 @@ spec:
                                 nullable: true
                                 type: string
                               cniPluginsVersion:
-                                description: "For a host with none in `/opt/cni/bin`. Default: `1.8.0`."
+                                description: "The version to install if `/opt/cni/bin` has no plugins. Default: `1.8.0`."
                                 nullable: true
                                 type: string
                               containerd:
@@ -662,7 +662,7 @@ spec:
                                 nullable: true
                                 type: string
                               containerdVersion:
-                                description: "For a host with no containerd of 1.6 or later. Default: `2.1.5`."
+                                description: "The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`."
                                 nullable: true
                                 type: string
                               kubernetes:
@@ -678,12 +678,12 @@ spec:
                                 nullable: true
                                 type: string
                               runcVersion:
-                                description: "For a host with no runc. Default: `1.3.3`."
+                                description: "The version to install if the host lacks runc. Default: `1.3.3`."
                                 nullable: true
                                 type: string
                             type: object
                           feature:
-                            description: Files, hooks and steps to skip, as a Machine has them.
+                            description: Files, hooks and steps to skip, as in a Machine.
                             nullable: true
                             properties:
                               files:
@@ -691,10 +691,10 @@ spec:
                                 items:
                                   properties:
                                     dst:
-                                      description: The absolute path on the host. What was there is put back when the Machine is deleted.
+                                      description: The absolute path on the host. The original file is restored when the Machine is deleted.
                                       type: string
                                     mode:
-                                      description: "In octal. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, and otherwise `0644`."
+                                      description: "The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`."
                                       nullable: true
                                       pattern: ^[0-7]{3,4}$
                                       type: string
@@ -723,7 +723,7 @@ spec:
                                 type: array
                             type: object
                           ignorePreflightErrors:
-                            description: "kubeadm's checks that may fail when the host joins or is upgraded, such as `SystemVerification`. Default: none."
+                            description: "kubeadm's preflight checks to ignore on join and upgrade, such as `SystemVerification`. Default: none."
                             items:
                               maxLength: 128
                               pattern: ^[-A-Za-z0-9_.]+$
@@ -756,23 +756,23 @@ spec:
                                       nullable: true
                                       type: array
                                     endpoints:
-                                      description: The same, and tried after those.
+                                      description: More URLs, tried after those in `endpoint`.
                                       items:
                                         type: string
                                       nullable: true
                                       type: array
                                   type: object
-                                description: By the registry's host name.
+                                description: The mirrors, keyed by the registry's hostname.
                                 nullable: true
                                 type: object
                             type: object
                           replaceAfter:
-                            description: "How long a host may be at fault before a spare replaces it, such as `90s` or `1h`. Default: `10m`."
+                            description: "How long a host may be failing before a spare replaces it, such as `90s` or `1h`. Default: `10m`."
                             nullable: true
                             pattern: ^([0-9]{1,6}[hms]){1,3}$
                             type: string
                           selector:
-                            description: "The SSHHosts that it may take, by their labels. Default: all."
+                            description: "Selects the SSHHosts that the pool may take. Default: all."
                             nullable: true
                             properties:
                               matchExpressions:
@@ -823,7 +823,7 @@ spec:
                                 nullable: true
                                 type: string
                               strategy:
-                                description: What happens around each node's upgrade.
+                                description: How each node is drained, and when the next may start.
                                 nullable: true
                                 properties:
                                   drainNodeBeforeUpgrade:
@@ -1141,7 +1141,7 @@ spec:
                     nullable: true
                     type: object
                   operatingSystem:
-                    description: Exactly one, in a cloud.
+                    description: Exactly one operating system. Required for a cloud pool.
                     nullable: true
                     properties:
                       amzn2:
@@ -1167,7 +1167,7 @@ spec:
                         nullable: true
                         properties:
                           disableAutoUpdate:
-                            description: Stops it from updating itself.
+                            description: Stops Flatcar from updating itself.
                             nullable: true
                             type: boolean
                           provisioningUtility:
@@ -1207,7 +1207,7 @@ spec:
                             type: boolean
                         type: object
                       sles:
-                        description: Gives a condition, as machine-controller can't set up SUSE.
+                        description: Refused, because machine-controller can't set up SUSE.
                         nullable: true
                         properties:
                           distUpgradeOnBoot:
@@ -1229,7 +1229,7 @@ spec:
                     - message: give exactly one of amzn2, centos, flatcar, rhel, rockylinux, sles, ubuntu
                       rule: "[has(self.amzn2), has(self.centos), has(self.flatcar), has(self.rhel), has(self.rockylinux), has(self.sles), has(self.ubuntu)].exists_one(given, given)"
                   sshUserName:
-                    description: "Doesn't apply: the image decides."
+                    description: Ignored. The image sets the user name.
                     nullable: true
                     type: string
                   taints:
@@ -1257,7 +1257,7 @@ spec:
                     nullable: true
                     type: array
                   versions:
-                    description: What the workers run.
+                    description: The versions that the workers run.
                     nullable: true
                     properties:
                       kubelet:
@@ -1274,7 +1274,7 @@ spec:
                   message: is required in a cloud
                   rule: has(self.cloud.hosts) || has(self.operatingSystem)
                 - fieldPath: .cloud
-                  message: can't change between hosts and a cloud; make another pool
+                  message: can't change between hosts and a cloud; create another pool
                   rule: has(self.cloud.hosts) == has(oldSelf.cloud.hosts)
             required:
             - clusterName
@@ -1285,7 +1285,7 @@ spec:
             nullable: true
             properties:
               availableReplicas:
-                description: Those that have been so for long enough.
+                description: Workers that have been ready for long enough.
                 format: int32
                 nullable: true
                 type: integer
@@ -1328,7 +1328,7 @@ spec:
                 nullable: true
                 type: string
               readyReplicas:
-                description: Those whose Node is ready.
+                description: Workers whose Node is ready.
                 format: int32
                 nullable: true
                 type: integer
@@ -1338,12 +1338,12 @@ spec:
                 nullable: true
                 type: integer
               unavailableReplicas:
-                description: How many more should be available.
+                description: How many more workers should be available.
                 format: int32
                 nullable: true
                 type: integer
               updatedReplicas:
-                description: Those of the current template.
+                description: Workers that match the current template.
                 format: int32
                 nullable: true
                 type: integer

@@ -47,14 +47,14 @@ spec:
                 nullable: true
                 type: array
               nodeunits:
-                description: Units by name. One that doesn't exist is passed over.
+                description: Units by name. A unit that doesn't exist is skipped.
                 items:
                   type: string
                 maxItems: 10000
                 nullable: true
                 type: array
               selector:
-                description: More units, by their own labels and annotations. An empty one matches nothing.
+                description: More units, by their own labels and annotations. An empty selector matches nothing.
                 nullable: true
                 properties:
                   annotations:
@@ -109,7 +109,7 @@ spec:
                       nullable: true
                       type: string
                     selector:
-                      description: "The units in which it should run, by their own labels and annotations. Default: all of the group's."
+                      description: "The units in which the workload should run, by their own labels and annotations. Default: all of the group's."
                       nullable: true
                       properties:
                         annotations:
@@ -156,7 +156,7 @@ spec:
                           type: object
                       type: object
                     type:
-                      description: "`Pod`, `Job`, `CronJob`, `Deployment`, `ReplicaSet`, `StatefulSet`, `DaemonSet` or `Service`, in any case. Also `StatuefulSet`, `deploy`, `ds` and `st`."
+                      description: "`Pod`, `Job`, `CronJob`, `Deployment`, `ReplicaSet`, `StatefulSet`, `DaemonSet` or `Service`, in any case. Also\n`StatuefulSet`, `deploy`, `ds` and `st`."
                       nullable: true
                       type: string
                   type: object
@@ -198,7 +198,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               nodeunits:
-                description: Its named, selected and automatic units.
+                description: The group's named, selected and automatic units.
                 items:
                   type: string
                 type: array
@@ -208,7 +208,7 @@ spec:
                 nullable: true
                 type: integer
               unitnumber:
-                description: How many units it has.
+                description: How many units the group has.
                 format: int32
                 nullable: true
                 type: integer
@@ -217,17 +217,17 @@ spec:
                 items:
                   properties:
                     notreadyunit:
-                      description: The other units in which it should run.
+                      description: The other units in which the workload should run.
                       items:
                         type: string
                       type: array
                     readyunit:
-                      description: Units that have pods of it, all of them ready.
+                      description: Units that have pods of the workload, all of them ready.
                       items:
                         type: string
                       type: array
                     workloadname:
-                      description: As the spec has it.
+                      description: The name from `spec.workload`.
                       type: string
                   type: object
                 type: array

@@ -38,17 +38,17 @@ spec:
         properties:
           spec:
             default: {}
-            description: The members, and what they get.
+            description: The unit's member Nodes, and what is set on them.
             properties:
               nodes:
-                description: Members by name. One that doesn't exist is passed over.
+                description: Members by name. A Node that doesn't exist is skipped.
                 items:
                   type: string
                 maxItems: 10000
                 nullable: true
                 type: array
               selector:
-                description: More members, by their labels and annotations. An empty one matches nothing.
+                description: More members, by their labels and annotations. An empty selector matches nothing.
                 nullable: true
                 properties:
                   annotations:
@@ -95,7 +95,7 @@ spec:
                     type: object
                 type: object
               setnode:
-                description: What each member gets. A Node that leaves gets back what it had.
+                description: What to set on each member. A Node that leaves the unit gets its original values back.
                 nullable: true
                 properties:
                   annotations:
@@ -115,7 +115,7 @@ spec:
                     nullable: true
                     type: object
                   taints:
-                    description: Taints, told apart by key and effect.
+                    description: Taints, identified by key and effect.
                     items:
                       properties:
                         effect:
@@ -140,7 +140,7 @@ spec:
                     type: array
                 type: object
               taints:
-                description: Not put on the Nodes. A group's `workloadstatus` leaves the unit out for a workload that doesn't tolerate them.
+                description: "These taints aren't set on the Nodes. A group's `workloadstatus` omits the unit for a workload that doesn't\ntolerate them."
                 items:
                   properties:
                     effect:
@@ -165,11 +165,11 @@ spec:
                 type: array
               type:
                 default: edge
-                description: "`edge`, `cloud`, `master` or `other`, for people to read."
+                description: "`edge`, `cloud`, `master` or `other`. This is only informational."
                 nullable: true
                 type: string
               unschedulable:
-                description: Cordons the members. Only those that it cordoned are uncordoned again.
+                description: Cordons the members. Only Nodes that the unit cordoned are uncordoned again.
                 type: boolean
             type: object
           status:
@@ -206,7 +206,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               notreadynodes:
-                description: The others.
+                description: The members that aren't ready.
                 items:
                   type: string
                 type: array

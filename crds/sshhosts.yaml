@@ -27,10 +27,10 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A Linux host that a NodeDeployment may take. Nothing dials it until one does.
+        description: A Linux host that a NodeDeployment may take. The operator doesn't connect to it until then.
         properties:
           spec:
-            description: How to log in to it.
+            description: How to log in to the host.
             properties:
               credentialsSecret:
                 description: A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both.
@@ -41,7 +41,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               hostKeys:
-                description: "The keys that the host may present. Default: the one that it presents when a pool takes it."
+                description: "The trusted host keys. Default: the key that the host presents when a pool takes it."
                 items:
                   maxLength: 4096
                   type: string
@@ -49,7 +49,7 @@ spec:
                 nullable: true
                 type: array
               ip:
-                description: The IP address or DNS name to dial, which is also the Node's name, with `-` for each `:`.
+                description: The IP address or DNS name to connect to. It is also the Node's name, with `-` for each `:`.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -58,7 +58,7 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                   type: string
-                description: Labels for its Node, such as its site. The pool's go over them.
+                description: Labels for the Node, such as its site. The pool's labels take precedence.
                 nullable: true
                 type: object
               port:
@@ -69,7 +69,7 @@ spec:
                 nullable: true
                 type: integer
               taints:
-                description: Taints for its Node, besides the pool's.
+                description: Taints for the Node, in addition to the pool's.
                 items:
                   properties:
                     effect:

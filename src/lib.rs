@@ -8,9 +8,11 @@
 mod api;
 mod backup;
 mod cli;
+mod client;
 mod controllers;
 mod etcd;
 mod hosts;
+mod lifecycle;
 mod net;
 mod pki;
 mod render;

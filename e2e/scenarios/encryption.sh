@@ -136,7 +136,7 @@ switching() {
   make_secrets plain
   expect 'NotEncrypted: *' condition Encrypted controlplane/plain
   expect $COUNT stored_in_plain plain
-  expect_failure '*encryption-key stays, as spec.encryption is off' matryoshka rotate plain --only encryption-key
+  expect_failure "*encryption-key can't be rotated, because spec.encryption is off" matryoshka rotate plain --only encryption-key
   read_all_along &
   patch controlplane/plain 'spec: {encryption: {enabled: true}}'
   eventually prints Moving field controlplane/plain .status.rotation.stage
@@ -145,7 +145,7 @@ switching() {
   expect 0 stored_in_plain plain
 
   patch controlplane/plain 'spec: {apiServer: {removeArgs: [encryption-provider-config]}}'
-  eventually prints 'InvalidSpec: *is ours while spec.encryption is on*' condition UpToDate controlplane/plain
+  eventually prints 'InvalidSpec: *the operator sets --encryption-provider-config while spec.encryption is on*' condition UpToDate controlplane/plain
   patch controlplane/plain 'spec: {apiServer: null, encryption: {enabled: false}}'
   eventually prints 'Turned encryption off' field controlplane/plain .status.lastRotation.message
   expect '' keys plain

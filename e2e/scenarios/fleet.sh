@@ -120,11 +120,11 @@ bad_class() {
 
   step "a class whose images can't be pulled stops after the first two, also across a restart"
   patch controlplaneclass/fleet 'spec: {defaults: {pods: null, imageRegistry: absent.test}}'
-  eventually prints 'Halted Halted Halted NotBack NotBack' sorted_reasons
+  eventually prints 'Halted Halted Halted UpdateFailed UpdateFailed' sorted_reasons
   eventually prints '*keeps its old template*keeps its old template*' of_tenants '.status.conditions[] | select(.type == "EtcdReady").message'
   kill_operator
   expect_no_failed_request
-  eventually prints 'Halted Halted Halted NotBack NotBack' sorted_reasons
+  eventually prints 'Halted Halted Halted UpdateFailed UpdateFailed' sorted_reasons
   expect 'True True True True True' of_tenants '.status.conditions[0].status'
   step "undoing it leaves every pod as it was"
   patch controlplaneclass/fleet 'spec: {defaults: null}'

@@ -128,7 +128,7 @@ restoring() {
 
   step "lost keys are never taken for a new cluster, nor backed up"
   store del --prefix "$(prefix one)" >/dev/null
-  eventually prints 'DataLost: its keys are gone*' readiness controlplane/one
+  eventually prints "DataLost: the tenant's keys are gone*" readiness controlplane/one
   backup of-nothing one
   eventually prints 'JobFailed: *are lost*' readiness backup/of-nothing
   host delete backup of-nothing >/dev/null
@@ -159,7 +159,7 @@ moving() {
 
   step "one change moves it to an etcd of its own, while the operator is killed"
   patch controlplane/one 'spec: {etcd: {shared: null, managed: {storage: {size: 2Gi}}}}'
-  eventually prints '*"stage": "[SR]*' field configmap/one-record .data.record\\.json
+  eventually prints '*"stage": "[SL]*' field configmap/one-record .data.record\\.json
   kill_operator
   await_up_to_date one
   expect 'Moved to an etcd of its own*' answer_of one

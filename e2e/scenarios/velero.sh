@@ -36,7 +36,7 @@ scenario() {
 
   step "the ControlPlane comes first, and makes nothing"
   expect '' put_back '.kind == "ControlPlane"'
-  eventually prints 'Restoring: it has had data*' readiness controlplane/demo
+  eventually prints 'Restoring: this ControlPlane has had data*' readiness controlplane/demo
   expect '' host get secrets,pvc,etcds -o name
 
   step "all else but the roots comes, and none is made anew"

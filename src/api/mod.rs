@@ -27,12 +27,13 @@ pub const LONGEST_CONTROL_PLANE: usize = 47;
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
 /// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
-pub const KINDS: [(&str, BuildCrd); 12] = [
+pub const KINDS: [(&str, BuildCrd); 13] = [
     ("ControlPlane", || {
         as_control_plane_provider(with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE))
     }),
     (matryoshka::CLASS_KIND, matryoshka::control_plane_class_crd),
     ("ControlPlaneTemplate", || as_control_plane_provider(matryoshka::control_plane_template_crd())),
+    ("ControlPlaneOperation", matryoshka::ControlPlaneOperation::crd),
     ("Etcd", || with_service_name(matryoshka::Etcd::crd(), LONGEST_STATEFUL_SET)),
     ("KubeAPIServer", || with_optional_spec(matryoshka::KubeAPIServer::crd())),
     ("KubeControllerManager", || with_optional_spec(matryoshka::KubeControllerManager::crd())),

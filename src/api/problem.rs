@@ -68,13 +68,17 @@ pub enum Reason {
     InvalidClass,
     Held,
     Halted,
-    NotBack,
+    UpdateFailed,
     Asleep,
     FallingAsleep,
     Waking,
     NotShared,
     StoreNotReady,
     Moving,
+    DeadlineExceeded,
+    OperationFailed,
+    Cancelled,
+    UnsupportedRecord,
 }
 
 impl Reason {
@@ -95,6 +99,9 @@ impl Reason {
                 | AddressRefused
                 | HostKeyChanged
                 | Conflict
+                | DeadlineExceeded
+                | OperationFailed
+                | UnsupportedRecord
         )
     }
 
@@ -116,12 +123,12 @@ impl Reason {
                 Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
             )
             || matches!(self, Rotating | Held | ClusterNotReady | WaitingForTurn | WaitingForOwner | WaitingForInit)
-            || matches!(self, Asleep | FallingAsleep | Waking | Moving)
+            || matches!(self, Asleep | FallingAsleep | Waking | Moving | Cancelled)
     }
 
     /// Whether nothing is under way, and nothing is wrong.
     pub fn is_at_rest(self) -> bool {
-        matches!(self, Self::Suspended | Self::Asleep)
+        matches!(self, Self::Suspended | Self::Asleep | Self::Cancelled)
     }
 
     /// Of a Machine: whether another host would do better.

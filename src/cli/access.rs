@@ -14,13 +14,9 @@ use tokio::{
     time::timeout,
 };
 
-use super::{
-    connection::Connection,
-    host::{Host, is_ready},
-    hosted::Hosted,
-    terminal::tell,
-};
+use super::{connection::Connection, terminal::tell};
 use crate::{
+    client::{ControlPlaneView, HostCluster, is_ready},
     pki::ClientIdentity,
     render::control_plane::ChildNames,
     util::{encoding::without_nulls, files::secret_files},
@@ -39,7 +35,7 @@ pub struct TenantCredential {
 
 impl TenantCredential {
     /// Reads the admin's credential from the control plane's kubeconfig Secret.
-    pub async fn read(host: &Host, hosted: &Hosted) -> anyhow::Result<Self> {
+    pub async fn read(host: &HostCluster, hosted: &ControlPlaneView) -> anyhow::Result<Self> {
         let (name, details) = (hosted.name(), &hosted.status.details);
         let absent = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
         let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(absent)?).await?;
@@ -49,7 +45,7 @@ impl TenantCredential {
         Ok(Self::new(host, hosted, "admin".into(), identity))
     }
 
-    pub fn new(host: &Host, hosted: &Hosted, user: String, identity: ClientIdentity) -> Self {
+    pub fn new(host: &HostCluster, hosted: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
         let (name, endpoint) = (hosted.name(), hosted.status.details.endpoint.clone());
         let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
         Self { name, user, identity, endpoint }
@@ -85,7 +81,7 @@ pub struct Access {
 
 impl Access {
     /// Tries the endpoint if `try_direct` is set, and falls back to a port-forward that lasts until the process exits.
-    pub async fn open(host: &Host, credential: &TenantCredential, try_direct: bool) -> anyhow::Result<Self> {
+    pub async fn open(host: &HostCluster, credential: &TenantCredential, try_direct: bool) -> anyhow::Result<Self> {
         super::sleep::rouse(host, &credential.name).await?;
         let direct = Self { kubeconfig: credential.kubeconfig(None), is_forwarded: false };
         let probe = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
@@ -110,7 +106,7 @@ impl Access {
 }
 
 /// Returns the name and port of a ready API server pod.
-async fn ready_server(host: &Host, app: &str) -> anyhow::Result<(String, u16)> {
+async fn ready_server(host: &HostCluster, app: &str) -> anyhow::Result<(String, u16)> {
     let pod = host.pods(app).await?.into_iter().next().filter(is_ready);
     let pod = pod.context("no API server is ready; for the reason, see: matryoshka status NAME")?;
     let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
@@ -120,7 +116,7 @@ async fn ready_server(host: &Host, app: &str) -> anyhow::Result<(String, u16)> {
 }
 
 /// Each connection picks its own pod, so that the port-forward survives a rollout.
-async fn forward(host: Host, app: String, mut connection: TcpStream) {
+async fn forward(host: HostCluster, app: String, mut connection: TcpStream) {
     let relay = async {
         let (pod, port) = ready_server(&host, &app).await?;
         let mut forwarder = host.api::<Pod>().portforward(&pod, &[port]).await?;

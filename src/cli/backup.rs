@@ -4,11 +4,11 @@ use kube::{ResourceExt, api::PostParams};
 
 use super::{
     follow::{Follower, Waiting},
-    host::Host,
     object_name, terminal,
 };
 use crate::{
     api::matryoshka::{Backup, BackupSpec, StoredBackup},
+    client::HostCluster,
     render::{backup::default_key_secret, quantity},
     util::encoding::without_nulls,
 };
@@ -26,7 +26,7 @@ pub struct Arguments {
     waiting: Waiting,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
     host.control_plane(name).await?;
     let backup = create(&host, name, arguments.backup, None).await?;
@@ -44,7 +44,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
 
 /// Creates a Backup and returns its name.
 pub async fn create(
-    host: &Host,
+    host: &HostCluster,
     control_plane: &str,
     name: Option<String>,
     existing: Option<StoredBackup>,

@@ -5,13 +5,12 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
-    Format,
-    host::Host,
-    object_name,
+    Format, object_name,
     terminal::{self, sanitize, short_duration, table, tell},
 };
 use crate::{
     api::matryoshka::Backup,
+    client::HostCluster,
     render::{backup::schedule::CAUSE_LABEL, quantity},
 };
 
@@ -26,7 +25,7 @@ pub struct Arguments {
 }
 
 /// Returns the backups, oldest first.
-pub async fn list(host: &Host, control_plane: Option<&str>) -> anyhow::Result<Vec<Backup>> {
+pub async fn list(host: &HostCluster, control_plane: Option<&str>) -> anyhow::Result<Vec<Backup>> {
     let mut all = host.api::<Backup>().list(&Default::default()).await?.items;
     all.retain(|backup| control_plane.is_none_or(|name| backup.spec.control_plane == name));
     all.iter_mut().for_each(|backup| backup.metadata.managed_fields = None);
@@ -41,7 +40,7 @@ pub fn is_good(backup: &Backup) -> bool {
         && backup.status.as_ref().and_then(|status| status.ready()).is_some_and(|ready| ready.status == "True")
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let all = list(&host, arguments.name.as_deref()).await?;
     if let Some(format) = arguments.output {
         return format.print_one(&super::list_of(&all.iter().map(|backup| json!(backup)).collect::<Vec<_>>()));

@@ -7,12 +7,14 @@ use serde_json::json;
 use super::{
     backup,
     follow::{Follower, Waiting},
-    host::Host,
     object_name, restore, terminal,
 };
-use crate::api::{
-    matryoshka::ControlPlane,
-    names::{self, Limit},
+use crate::{
+    api::{
+        matryoshka::ControlPlane,
+        names::{self, Limit},
+    },
+    client::HostCluster,
 };
 
 #[derive(clap::Args)]
@@ -32,7 +34,7 @@ pub struct Arguments {
     waiting: Waiting,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (source, name, mut follower) = (&arguments.source, &arguments.name, Follower::new(&host, &arguments.waiting));
     names::check_service_name(name, Limit::ControlPlane)?;
     ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "there is a control plane {name} already");

@@ -10,8 +10,8 @@ use std::{
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{access::Access, host::Host, login::Login, object_name, terminal::tell};
-use crate::util::encoding::to_yaml;
+use super::{access::Access, login::Login, object_name, terminal::tell};
+use crate::{client::HostCluster, util::encoding::to_yaml};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,7 +30,7 @@ pub struct Arguments {
 
 pub async fn run(
     Arguments { name, port_forward, mut command, login }: Arguments,
-    host: Host,
+    host: HostCluster,
 ) -> anyhow::Result<ExitCode> {
     let credential = login.credential(&host, &name).await?;
     let access = Access::open(&host, &credential, !port_forward).await?;

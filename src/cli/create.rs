@@ -18,12 +18,12 @@ use tokio::time::timeout;
 
 use super::{
     Format, WaitOptions,
-    host::{Choice, Host, explain_missing_kind},
-    hosted::{self, Hosted},
+    host::Choice,
     terminal::{self, Mark, sanitize, tell},
 };
 use crate::{
     api::matryoshka::{ControlPlane, DeletionPolicy, ExposeType},
+    client::{ControlPlaneView, HostCluster, explain_missing_kind},
     render::{
         Settings,
         control_plane::Plan,
@@ -120,8 +120,9 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     let has_retained_data = host.has_record(name).await;
     let options = PostParams { field_manager: Some("matryoshka-create".into()), dry_run: false };
     let object: DynamicObject = serde_json::from_value(manifest)?;
-    let mut hosted =
-        Hosted::new(host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?);
+    let mut hosted = ControlPlaneView::new(
+        host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?,
+    );
     let target = format!("{name} -n {}", host.namespace);
     if has_retained_data {
         tell(format!(
@@ -145,7 +146,7 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
 }
 
 /// Prints a line whenever a component's state changes, until the control plane is ready or stalled.
-async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
+async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneView> {
     let mut changes = pin!(watcher::watch_object(host.untyped::<ControlPlane>(), name).default_backoff());
     let (started, mut shown) = (Instant::now(), BTreeMap::new());
     let mut show = |part: &'static str, mark: Mark, message: &str| {
@@ -158,7 +159,7 @@ async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
     let mut is_observed = false;
     loop {
         let hosted = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
-            Ok(Some(Ok(object))) => Hosted::new(object.with_context(|| format!("{name} was deleted"))?),
+            Ok(Some(Ok(object))) => ControlPlaneView::new(object.with_context(|| format!("{name} was deleted"))?),
             Ok(Some(Err(error))) => {
                 show("host", Mark::Bad, &error.to_string());
                 continue;
@@ -170,14 +171,14 @@ async fn follow(host: &Host, name: &str) -> anyhow::Result<Hosted> {
             }
         };
         is_observed = hosted.is_observed();
-        hosted.parts().for_each(|(part, condition)| show(part, hosted::mark(condition), &condition.message));
+        hosted.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
         let Some(ready) = hosted.status.ready().filter(|_| is_observed) else { continue };
         if hosted.is("Stalled") && !hosted.is("Ready") {
             bail!("{name} was created, but can't start: {}", sanitize(&ready.message));
         } else if hosted.is("Ready") {
             return Ok(hosted);
         } else if hosted.parts().next().is_none() {
-            show("control plane", hosted::mark(ready), &ready.message);
+            show("control plane", terminal::mark(ready), &ready.message);
         }
     }
 }

@@ -16,12 +16,13 @@ use kube::{
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{WaitOptions, host::Host, object_name, terminal};
+use super::{WaitOptions, object_name, terminal};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Etcd},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
+    client::HostCluster,
     render::{
         class,
         control_plane::{
@@ -53,18 +54,18 @@ struct Kept {
     object: DynamicObject,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
     ensure!(arguments.patience.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
     let found = api.get_opt(name).await?;
     if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
         return Err(host.no_such(name).await);
     }
-    let with_data = host.record(name).await.ok().filter(|it| it.version.is_some() || it.operation.is_some());
-    let home = with_data.map(|record| record.home).unwrap_or_default();
+    let with_data = host.record(name).await.ok().filter(|record| record.has_data || record.operation.is_some());
+    let datastore = with_data.map(|record| record.datastore).unwrap_or_default();
     ensure!(
-        found.is_some() || home.is_own(),
-        "the keys of {name} are in {home}, where only the operator can delete them. Create it again with that store, and purge that"
+        found.is_some() || datastore.shared().is_none(),
+        "the keys of {name} are in {datastore}, where only the operator can delete them. Create it again with that store, and purge that"
     );
     if let Some(owner) =
         found.iter().flat_map(|found| found.owner_references()).find(|owner| owner.controller == Some(true))
@@ -93,8 +94,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     let work = async {
         if let Some(found) = &found {
             if arguments.purge && found.data["status"]["sharedKeys"].is_array() {
-                let mark = json!({"metadata": {"annotations": {PURGE_ANNOTATION: found.uid()}}});
-                api.patch(name, &PatchParams::default(), &Patch::Merge(mark)).await?;
+                request_purge(&api, found).await?;
             }
             tokio::select! {
                 removed = remove(&api, found, arguments.patience.wait) => removed?,
@@ -110,10 +110,10 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             for each in &kept {
                 remove(&each.api, &each.object, true).await?;
             }
-            if let Some(found) = found.as_ref().filter(|_| !home.is_own()) {
+            if let Some(found) = found.as_ref().filter(|_| datastore.shared().is_some()) {
                 ensure!(
                     !has_left_keys(&host, found).await?,
-                    "{name} is deleted, but its keys couldn't be taken out of {home}. Its owner can delete those under /tenants/{}/{name}/",
+                    "{name} is deleted, but its keys couldn't be taken out of {datastore}. Its owner can delete those under /tenants/{}/{name}/",
                     host.namespace
                 );
             }
@@ -121,8 +121,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
         anyhow::Ok(match arguments.purge {
             _ if kept.is_empty() => format!("{name} is deleted.\n"),
             true => format!("{name} is deleted, and so are:\n{list}"),
-            false if !home.is_own() => format!(
-                "{name} is deleted. Its keys in {home} are kept, and a control plane of the same name adopts them, with:\n{list}"
+            false if datastore.shared().is_some() => format!(
+                "{name} is deleted. Its keys in {datastore} are kept, and a control plane of the same name adopts them, with:\n{list}"
             ),
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
@@ -135,8 +135,23 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&timeout(arguments.patience.timeout.into(), work).await.map_err(late)??)
 }
 
+/// Deletes the ControlPlane with the annotation that makes its finalizer delete its keys in a shared etcd. If the host
+/// refuses the deletion, no annotation may stay, or a later plain deletion would destroy the data.
+async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyhow::Result<()> {
+    let (name, options) = (object.name_any(), PatchParams::default());
+    let annotation =
+        |value: Option<String>| Patch::Merge(json!({"metadata": {"annotations": {PURGE_ANNOTATION: value}}}));
+    api.delete(&name, &DeleteParams::default().dry_run()).await?;
+    api.patch(&name, &options, &annotation(object.uid())).await?;
+    let deleted = remove(api, object, false).await;
+    if deleted.is_err() {
+        api.patch(&name, &options, &annotation(None)).await?;
+    }
+    deleted
+}
+
 /// Its finalizer goes by the status, and tells of a failure only in an Event.
-async fn has_left_keys(host: &Host, deleted: &DynamicObject) -> kube::Result<bool> {
+async fn has_left_keys(host: &HostCluster, deleted: &DynamicObject) -> kube::Result<bool> {
     let selector = format!("reason={KEYS_KEPT},involvedObject.uid={}", deleted.uid().unwrap_or_default());
     let warnings = host.api::<Event>().list(&ListParams::default().fields(&selector)).await?;
     Ok(!deleted.data["status"]["sharedKeys"].is_array() || !warnings.items.is_empty())
@@ -158,7 +173,7 @@ async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) ->
 
 /// An API server whose etcd has gone can't drain, and holds no data, so we needn't sit out its grace period.
 /// This never returns.
-async fn cut_draining_short(host: &Host, name: &str) {
+async fn cut_draining_short(host: &HostCluster, name: &str) {
     let [(_, app), ..] = ChildNames::of(name).components();
     loop {
         let pods = host.labelled::<Pod>(APP_LABEL, &app).await.unwrap_or_default();
@@ -170,7 +185,7 @@ async fn cut_draining_short(host: &Host, name: &str) {
 }
 
 /// The data comes first, so that an interrupted purge leaves none without its keys. A root that the user gave isn't ours.
-async fn kept(host: &Host, name: &str) -> anyhow::Result<Vec<Kept>> {
+async fn kept(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Kept>> {
     let (etcd, writer) = (ChildNames::of(name).etcd, format!("ControlPlane/{name}"));
     let is_ours = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
     let (own, mut kept) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
@@ -184,7 +199,7 @@ async fn kept(host: &Host, name: &str) -> anyhow::Result<Vec<Kept>> {
     Ok(kept)
 }
 
-async fn find<K: Resource<DynamicType = ()> + Debug>(host: &Host, selector: &str) -> kube::Result<Vec<Kept>> {
+async fn find<K: Resource<DynamicType = ()> + Debug>(host: &HostCluster, selector: &str) -> kube::Result<Vec<Kept>> {
     let api = host.untyped::<K>();
     let found = api.list(&ListParams::default().labels(selector)).await?;
     Ok(found.into_iter().map(|object| Kept { api: api.clone(), kind: K::kind(&()).to_lowercase(), object }).collect())

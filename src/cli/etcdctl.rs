@@ -7,12 +7,13 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::AttachParams};
 use tokio::io::{self, AsyncWriteExt};
 
-use super::{host::Host, object_name};
+use super::object_name;
 use crate::{
     api::{
         matryoshka::{ControlPlane, Etcd},
         names,
     },
+    client::HostCluster,
     render::{
         control_plane::ChildNames,
         etcd::{SERVING_LABEL, TLS_DIRECTORY},
@@ -30,7 +31,7 @@ pub struct Arguments {
     arguments: Vec<String>,
 }
 
-pub async fn run(Arguments { name, arguments }: Arguments, host: Host) -> anyhow::Result<ExitCode> {
+pub async fn run(Arguments { name, arguments }: Arguments, host: HostCluster) -> anyhow::Result<ExitCode> {
     let pod = running_member(&host, &etcd_of(&host, &name).await?).await?;
     let tls = [("cacert", "ca.crt"), ("cert", "tls.crt"), ("key", "tls.key")];
     let tls = tls.map(|(flag, file)| format!("--{flag}={TLS_DIRECTORY}/{file}"));
@@ -58,12 +59,12 @@ pub async fn run(Arguments { name, arguments }: Arguments, host: Host) -> anyhow
     }
 }
 
-async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
+async fn etcd_of(host: &HostCluster, name: &str) -> anyhow::Result<String> {
     match host.untyped::<ControlPlane>().get_opt(name).await? {
         Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
             bail!("{name} uses an external etcd, which the operator doesn't manage; run etcdctl against it directly")
         }
-        Some(_) if host.record(name).await.is_ok_and(|record| !record.home.is_own()) => {
+        Some(_) if host.record(name).await.is_ok_and(|record| record.datastore.shared().is_some()) => {
             bail!("{name} uses a shared etcd. If you own that Etcd, pass its name; status.sharedKeys has the prefix")
         }
         Some(_) => Ok(ChildNames::of(name).etcd),
@@ -73,7 +74,7 @@ async fn etcd_of(host: &Host, name: &str) -> anyhow::Result<String> {
 }
 
 /// Returns the pod of a running voting member. The pod need not be ready, because that is when etcdctl is needed most.
-async fn running_member(host: &Host, etcd: &str) -> anyhow::Result<String> {
+async fn running_member(host: &HostCluster, etcd: &str) -> anyhow::Result<String> {
     let is_running_voter = |pod: &Pod| {
         let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         pod.labels().get(SERVING_LABEL).is_some_and(|value| value == "true")

@@ -10,14 +10,11 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::LogParams};
 use tokio::time::sleep;
 
-use super::{
-    host::Host,
-    hosted::{Hosted, is_routine},
-    terminal::{self, Mark, sanitize, tell},
-};
+use super::terminal::{self, Mark, sanitize, tell};
 use crate::{
     api::{matryoshka::Backup, names},
     backup::Progress,
+    client::{ControlPlaneView, HostCluster, is_routine},
     render::{backup::BackupInfo, control_plane::ChildNames},
 };
 
@@ -46,14 +43,14 @@ impl Consent {
 }
 
 pub struct Follower<'a> {
-    host: &'a Host,
+    host: &'a HostCluster,
     started: Instant,
     timeout: Duration,
     shown: String,
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(host: &'a Host, waiting: &Waiting) -> Self {
+    pub fn new(host: &'a HostCluster, waiting: &Waiting) -> Self {
         Self { host, started: Instant::now(), timeout: waiting.timeout.into(), shown: String::new() }
     }
 
@@ -90,36 +87,35 @@ impl<'a> Follower<'a> {
         loop {
             let hosted = self.host.control_plane(name).await?;
             let answer = hosted.status.details.last_request.as_ref().filter(|answer| answer.token == token);
-            match (answer, hosted.condition("UpToDate")) {
-                (Some(answer), _) if !answer.succeeded => {
+            match answer {
+                Some(answer) if !answer.succeeded => {
                     self.wipe()?;
-                    bail!("{}. The data of {name} is as it was", sanitize(&answer.message));
+                    // An operation that has replaced this one may be changing the data.
+                    let is_idle = hosted.status.details.operations.is_empty();
+                    let unchanged = if is_idle { format!(". The data of {name} is as it was") } else { String::new() };
+                    bail!("{}{unchanged}", sanitize(&answer.message));
                 }
-                (Some(answer), _) if hosted.is("Ready") => return self.wipe().map(|()| sanitize(&answer.message)),
-                (_, Some(state))
-                    if hosted.is_observed() && ["InvalidSpec", "NotOwned"].contains(&state.reason.as_str()) =>
-                {
+                Some(answer) if hosted.is_available() => return self.wipe().map(|()| sanitize(&answer.message)),
+                _ if let Some(error) = hosted.blocking_spec_error() => {
                     self.wipe()?;
-                    bail!(
-                        "the request stands, and {name} goes on with it once this is mended: {}",
-                        sanitize(&state.message)
-                    );
+                    bail!("the request waits until you correct the spec of {name}: {}", sanitize(error));
                 }
-                _ if hosted.is("Suspended") => {
-                    self.show("", &format!("{name} is suspended, so the request waits"), &[]).await?
-                }
-                (_, Some(state)) if state.status != "True" => self.show(&state.reason, &state.message, &apps).await?,
-                _ => self.show("Working", "waiting for the operator", &[]).await?,
+                _ => self.show_state(&hosted, &apps).await?,
             }
         }
     }
 
     pub async fn rotation(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
-        let outcome =
-            |hosted: &Hosted| match hosted.status.details.last_rotation.as_ref().filter(|it| it.token == token) {
-                Some(answer) if !answer.succeeded => bail!("nothing was rotated: {}", sanitize(&answer.message)),
-                answer => Ok(answer.map(|answer| sanitize(&answer.message))),
-            };
+        let outcome = |hosted: &ControlPlaneView| match hosted
+            .status
+            .details
+            .last_rotation
+            .as_ref()
+            .filter(|it| it.token == token)
+        {
+            Some(answer) if !answer.succeeded => bail!("nothing was rotated: {}", sanitize(&answer.message)),
+            answer => Ok(answer.map(|answer| sanitize(&answer.message))),
+        };
         self.until(name, outcome).await
     }
 
@@ -127,18 +123,29 @@ impl<'a> Follower<'a> {
     pub async fn until<T>(
         &mut self,
         name: &str,
-        outcome: impl Fn(&Hosted) -> anyhow::Result<Option<T>>,
+        outcome: impl Fn(&ControlPlaneView) -> anyhow::Result<Option<T>>,
     ) -> anyhow::Result<T> {
         loop {
             let hosted = self.host.control_plane(name).await?;
-            match (outcome(&hosted).transpose(), hosted.condition("UpToDate")) {
-                (Some(outcome), _) => return self.wipe().and(outcome),
-                _ if hosted.is("Suspended") => {
-                    self.show("", &format!("{name} is suspended, so the request waits"), &[]).await?
-                }
-                (_, Some(state)) if state.status != "True" => self.show(&state.reason, &state.message, &[]).await?,
-                _ => self.show("Working", "waiting for the operator", &[]).await?,
+            match outcome(&hosted).transpose() {
+                Some(outcome) => return self.wipe().and(outcome),
+                None => self.show_state(&hosted, &[]).await?,
             }
+        }
+    }
+
+    async fn show_state(&mut self, hosted: &ControlPlaneView, apps: &[String]) -> anyhow::Result<()> {
+        let operation = hosted.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
+        match (hosted.condition("UpToDate"), operation) {
+            _ if hosted.is("Suspended") => {
+                self.show("", &format!("{} is suspended, so the request waits", hosted.name()), &[]).await
+            }
+            // The condition is about the current spec, and the operation runs with the last valid one.
+            (Some(state), Some(operation)) if state.reason == "InvalidSpec" => {
+                self.show("Working", &operation.state.message, apps).await
+            }
+            (Some(state), _) if state.status != "True" => self.show(&state.reason, &state.message, apps).await,
+            _ => self.show("Working", "waiting for the operator", &[]).await,
         }
     }
 

@@ -8,11 +8,10 @@ use serde_json::json;
 use super::{
     Format,
     access::{Access, TenantCredential},
-    host::Host,
     object_name,
     terminal::{self, tell},
 };
-use crate::{render::token, util::encoding::to_yaml};
+use crate::{client::HostCluster, render::token, util::encoding::to_yaml};
 
 #[derive(clap::Args)]
 #[command(after_help = "The worker needs kubeadm, a kubelet and a container runtime. Run the command on it as root.")]
@@ -31,7 +30,7 @@ pub struct Arguments {
     output: Option<Format>,
 }
 
-pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let hosted = host.control_plane(&name).await?;
     let see = format!("See: matryoshka status {name} -n {}", host.namespace);
     let url = hosted.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;

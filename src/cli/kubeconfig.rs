@@ -1,6 +1,7 @@
 //! `matryoshka kubeconfig`.
 
-use super::{Format, host::Host, login::Login, object_name};
+use super::{Format, login::Login, object_name};
+use crate::client::HostCluster;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,7 +18,7 @@ pub struct Arguments {
     login: Login,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let credential = arguments.login.credential(&host, &arguments.name).await?;
     arguments.output.print_one(&credential.kubeconfig(arguments.server.as_deref()))
 }

@@ -8,11 +8,12 @@ use kube::{
 
 use super::{
     Format,
-    host::{Host, explain_missing_kind},
-    hosted::Hosted,
     terminal::{self, sanitize, short_duration, table, tell},
 };
-use crate::api::matryoshka::ControlPlane;
+use crate::{
+    api::matryoshka::ControlPlane,
+    client::{ControlPlaneView, HostCluster, explain_missing_kind},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,15 +28,16 @@ pub struct Arguments {
     output: Option<Format>,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let api = match arguments.all_namespaces {
         true => Api::all_with(host.client.clone(), &ApiResource::erase::<ControlPlane>(&())),
         false => host.untyped::<ControlPlane>(),
     };
     let found = api.list(&ListParams { label_selector: arguments.selector, ..Default::default() }).await;
-    let all: Vec<Hosted> = found.map_err(explain_missing_kind)?.into_iter().map(Hosted::new).collect();
+    let all: Vec<ControlPlaneView> =
+        found.map_err(explain_missing_kind)?.into_iter().map(ControlPlaneView::new).collect();
     if let Some(format) = arguments.output {
-        return format.print_one(&super::list_of(&all.iter().map(Hosted::to_value).collect::<Vec<_>>()));
+        return format.print_one(&super::list_of(&all.iter().map(ControlPlaneView::to_value).collect::<Vec<_>>()));
     }
     if all.is_empty() {
         let scope =
@@ -50,7 +52,7 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&table(&rows.map(|row| row[skipped..].to_vec()).collect::<Vec<_>>()))
 }
 
-fn row(hosted: &Hosted) -> [String; 9] {
+fn row(hosted: &ControlPlaneView) -> [String; 9] {
     let (details, created) = (&hosted.status.details, hosted.object.creation_timestamp());
     [
         hosted.object.namespace(),

@@ -17,12 +17,12 @@ use serde_json::json;
 
 use super::{
     access::{Access, TenantCredential},
-    host::Host,
     parse_ttl,
     terminal::tell,
 };
 use crate::{
     api::matryoshka::{KeyAlgorithm, Usage},
+    client::HostCluster,
     pki::{self, Authority, ClientIdentity, Key, Profile},
     render::credentials::key_rotation,
     util::files::secret_files,
@@ -56,7 +56,7 @@ fn subject(text: &str) -> anyhow::Result<String> {
 }
 
 impl Login {
-    pub async fn credential(self, host: &Host, name: &str) -> anyhow::Result<TenantCredential> {
+    pub async fn credential(self, host: &HostCluster, name: &str) -> anyhow::Result<TenantCredential> {
         let hosted = host.control_plane(name).await?;
         let (user, groups) = match (self.user, self.break_glass) {
             (None, false) => return TenantCredential::read(host, &hosted).await,
@@ -79,8 +79,8 @@ impl Login {
     }
 }
 
-async fn sign_locally(host: &Host, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
-    let (name, now) = (host.record(name).await?.ca_secret, Timestamp::now());
+async fn sign_locally(host: &HostCluster, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
+    let (name, now) = (host.record(name).await?.cluster.ca_secret, Timestamp::now());
     let files = secret_files(host.api::<Secret>().get(&name).await?);
     let issue = || {
         let pair = key_rotation::pair(&files)?;
@@ -92,7 +92,11 @@ async fn sign_locally(host: &Host, name: &str, profile: &Profile) -> anyhow::Res
 }
 
 /// Uses a CertificateSigningRequest, so that the cluster's audit log records it. The key never leaves this machine.
-async fn sign_in_cluster(host: &Host, admin: TenantCredential, profile: &Profile) -> anyhow::Result<ClientIdentity> {
+async fn sign_in_cluster(
+    host: &HostCluster,
+    admin: TenantCredential,
+    profile: &Profile,
+) -> anyhow::Result<ClientIdentity> {
     if profile.groups.contains("system:masters") {
         bail!(
             "--group: Kubernetes won't sign for system:masters; use --break-glass or --group matryoshka:cluster-admins"

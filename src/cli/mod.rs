@@ -19,7 +19,6 @@ mod follow;
 mod gateway;
 mod helper;
 mod host;
-mod hosted;
 mod images;
 mod join_command;
 mod kubeconfig;

@@ -1,13 +1,15 @@
 //! `matryoshka recover`.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 
 use super::{
     follow::{Consent, Follower, Waiting},
-    host::Host,
-    object_name, restore, terminal,
+    object_name, terminal,
 };
-use crate::render::control_plane::operation::RECOVER_ANNOTATION;
+use crate::{
+    api::matryoshka::{Backup, RECOVER_ANNOTATION, WITH_BACKUP},
+    client::{HostCluster, requests},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,22 +22,28 @@ pub struct Arguments {
     waiting: Waiting,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
-    let (name, token) = (&arguments.name, restore::new_token());
-    let hosted = host.control_plane(name).await?;
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
+    let (name, hosted) = (&arguments.name, host.control_plane(&arguments.name).await?);
     ensure!(!hosted.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
-    let fallback = hosted
-        .status
-        .details
-        .last_backup_at
-        .map_or("there is no backup".into(), |time| format!("else from the backup of {}", time.0));
+    // The request names the Backup that the user has agreed to, so that the operator can't choose an older one.
+    let (token, fallback) = match &hosted.status.details.recovery_backup {
+        Some(backup) => {
+            let taken_at = host.api::<Backup>().get(backup).await?.status.and_then(|status| status.details.taken_at);
+            let taken_at = taken_at.with_context(|| format!("Backup {backup} isn't ready; try again"))?.0;
+            (
+                format!("{}{WITH_BACKUP}{backup}", requests::new_token()),
+                format!(", or from Backup {backup} of {taken_at} if that has more"),
+            )
+        }
+        None => (requests::new_token(), ". There is no backup to fall back on".into()),
+    };
     let warning = format!(
-        "This rebuilds the etcd of {name} in namespace {} from the member with the most data; {fallback}. \
+        "This rebuilds the etcd of {name} in namespace {} from the member with the most data{fallback}. \
          The other members' volumes are deleted, with any writes that only they have.",
         host.namespace
     );
     arguments.consent.get(name, &warning)?;
-    restore::ask(&host, name, RECOVER_ANNOTATION, &token).await?;
+    requests::send(&host, name, RECOVER_ANNOTATION, &token).await?;
     let done = Follower::new(&host, &arguments.waiting).request(name, &token).await?;
     terminal::print(&format!("{done}. {name} is ready.\n"))
 }

@@ -1,31 +1,25 @@
 //! `matryoshka restore`.
 
 use anyhow::{Context, ensure};
-use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
-use kube::{
-    ResourceExt,
-    api::{Patch, PatchParams, PostParams},
-};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
 use super::{
     backup, backups,
     follow::{Consent, Follower, Waiting},
-    host::Host,
     object_name, terminal,
 };
 use crate::{
     api::{
         GROUP,
-        matryoshka::{Backup, ControlPlane, StoredBackup},
+        matryoshka::{Backup, ControlPlane, NO_SAVE, RESTORE_ANNOTATION, StoredBackup},
     },
     backup::{Keys, Mount},
-    render::{
-        backup::{
-            BackupInfo, check_stored, contents_secret,
-            schedule::{CAUSE_LABEL, RESTORE},
-        },
-        control_plane::operation::{NO_SAVE, RESTORE_ANNOTATION},
+    client::{HostCluster, requests},
+    render::backup::{
+        BackupInfo, check_stored, contents_secret,
+        schedule::{CAUSE_LABEL, RESTORE},
     },
     util::{encoding::without_nulls, files::secret_files},
 };
@@ -96,7 +90,7 @@ impl InBucket {
     }
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, mut follower) = (&arguments.name, Follower::new(&host, &arguments.waiting));
     let chosen = match (arguments.bucket.stored(format!("{}/{name}", host.namespace))?, arguments.backup) {
         (Some(stored), _) => {
@@ -128,8 +122,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             host.namespace
         );
         arguments.consent.get(name, &warning)?;
-        let token = format!("{chosen}@{}{}", new_token(), if arguments.no_save { NO_SAVE } else { "" });
-        ask(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
+        let token = format!("{chosen}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
+        requests::send(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
     } else {
         let mut spec = stored_spec(&host, &chosen, &note).await?;
         spec["restoreFrom"] = json!({"backup": chosen});
@@ -142,21 +136,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&format!("{done}. {name} is ready.\n"))
 }
 
-pub fn new_token() -> String {
-    Timestamp::now().as_millisecond().to_string()
-}
-
-pub async fn ask(host: &Host, name: &str, annotation: &str, token: &str) -> anyhow::Result<()> {
-    let hosted = host.control_plane(name).await?;
-    let invalid = hosted.status.ready().filter(|ready| hosted.is_observed() && ready.reason == "InvalidSpec");
-    invalid
-        .map_or(Ok(()), |ready| Err(anyhow::anyhow!("mend {name} first: {}", terminal::sanitize(&ready.message))))?;
-    let request = Patch::Merge(json!({"metadata": {"annotations": {annotation: token}}}));
-    Ok(host.untyped::<ControlPlane>().patch(name, &PatchParams::default(), &request).await.map(drop)?)
-}
-
 /// With the version that its data last ran, and without what held it back.
-pub async fn stored_spec(host: &Host, backup: &str, note: &BackupInfo) -> anyhow::Result<Value> {
+pub async fn stored_spec(host: &HostCluster, backup: &str, note: &BackupInfo) -> anyhow::Result<Value> {
     let file = async |name: &str, key: &str| {
         secret_files(host.api::<Secret>().get(name).await?)
             .remove(key)
@@ -172,7 +153,7 @@ pub async fn stored_spec(host: &Host, backup: &str, note: &BackupInfo) -> anyhow
 }
 
 /// Returns the token that its status will echo.
-pub async fn create(host: &Host, name: &str, spec: Value) -> anyhow::Result<String> {
+pub async fn create(host: &HostCluster, name: &str, spec: Value) -> anyhow::Result<String> {
     ensure!(
         !host.has_record(name).await,
         "an earlier {name} has left its data. Adopt that with `matryoshka create` and restore in place, or remove it with `delete --purge`"

@@ -7,14 +7,14 @@ use kube::ResourceExt;
 use super::{
     access::TenantCredential,
     follow::{Consent, Follower, Waiting},
-    host::Host,
-    hosted::Hosted,
-    object_name, restore, terminal,
+    object_name, terminal,
 };
 use crate::{
-    api::matryoshka::{Root, RotationStage},
+    api::matryoshka::{ROTATE_ANNOTATION, Root, RotationStage},
+    client::{ControlPlaneView, HostCluster, requests},
     hosts::steps,
-    render::{control_plane::rotation::ROTATE_ANNOTATION, token},
+    lifecycle,
+    render::token,
 };
 
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub struct Arguments {
     timeout: kube::core::Duration,
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, hosted) = (&arguments.name, host.control_plane(&arguments.name).await?);
     let under_way = hosted.status.details.rotation.as_ref();
     if arguments.node_script {
@@ -52,7 +52,8 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             bail!("the nodes move in step 3, and the API servers of {name} aren't that far yet");
         }
         let record = host.record(name).await?;
-        let hash = record.trust.moved_to().with_context(|| format!("the CA of {name} has not been rotated"))?;
+        let hash =
+            record.trust.new_node_authority().with_context(|| format!("the CA of {name} has not been rotated"))?;
         let authority = token::with_hash(&TenantCredential::read(&host, &hosted).await?.identity.authority, hash);
         return terminal::print_data(
             &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
@@ -72,11 +73,13 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&format!("{done}.\n"))
 }
 
-async fn ask(arguments: &Arguments, hosted: &Hosted, host: &Host) -> anyhow::Result<String> {
+async fn ask(arguments: &Arguments, hosted: &ControlPlaneView, host: &HostCluster) -> anyhow::Result<String> {
     let (name, only) = (&arguments.name, &arguments.only);
     if hosted.status.details.rotation.is_some() {
         // The annotation holds one request, and the one that waits may ask for more than this.
-        if let Some(waiting) = host.record(name).await?.take_up(hosted.object.annotations(), ROTATE_ANNOTATION) {
+        let (record, requested) =
+            (host.record(name).await?, lifecycle::annotation(hosted.object.annotations(), ROTATE_ANNOTATION));
+        if let Some(waiting) = requested.filter(|token| !record.has_handled_value(ROTATE_ANNOTATION, token)) {
             bail!("a rotation of {name} is under way, and the request {waiting:?} waits for it; ask again later");
         }
         terminal::tell(format!(
@@ -96,6 +99,6 @@ async fn ask(arguments: &Arguments, hosted: &Hosted, host: &Host) -> anyhow::Res
         arguments.consent.get(name, &warning)?;
     }
     let roots = only.iter().map(Root::to_string).collect::<Vec<_>>().join(",");
-    let token = if only.is_empty() { restore::new_token() } else { format!("{roots}@{}", restore::new_token()) };
-    restore::ask(host, name, ROTATE_ANNOTATION, &token).await.map(|()| token)
+    let token = if only.is_empty() { requests::new_token() } else { format!("{roots}@{}", requests::new_token()) };
+    requests::send(host, name, ROTATE_ANNOTATION, &token).await.map(|()| token)
 }

@@ -7,13 +7,11 @@ use anyhow::{bail, ensure};
 use super::{
     WaitOptions,
     follow::{Follower, Waiting},
-    host::Host,
-    hosted::Hosted,
-    object_name, restore, terminal,
+    object_name, terminal,
 };
 use crate::{
-    api::matryoshka::SleepStage,
-    render::control_plane::sleep::{SLEEP_ANNOTATION, UNTIL_WOKEN, WAKE_ANNOTATION},
+    api::matryoshka::{SLEEP_ANNOTATION, SleepStage, UNTIL_WOKEN, WAKE_ANNOTATION},
+    client::{ControlPlaneView, HostCluster, requests},
 };
 
 #[derive(clap::Args)]
@@ -35,9 +33,9 @@ pub struct Arguments {
     until_woken: bool,
 }
 
-pub async fn sleep(Arguments { target, until_woken }: Arguments, host: Host) -> anyhow::Result<()> {
-    let token = restore::new_token() + if until_woken { UNTIL_WOKEN } else { "" };
-    let is_asleep = |hosted: &Hosted| match hosted.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
+pub async fn sleep(Arguments { target, until_woken }: Arguments, host: HostCluster) -> anyhow::Result<()> {
+    let token = requests::new_token() + if until_woken { UNTIL_WOKEN } else { "" };
+    let is_asleep = |hosted: &ControlPlaneView| match hosted.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
         Some(SleepStage::Holding | SleepStage::Stopping) => Ok(false),
         Some(SleepStage::Asleep) => Ok(true),
         _ => bail!("it was woken at once. To keep its clients from doing that, give --until-woken"),
@@ -46,23 +44,23 @@ pub async fn sleep(Arguments { target, until_woken }: Arguments, host: Host) -> 
     target.conclude(&host, "asleep")
 }
 
-pub async fn wake(target: Target, host: Host) -> anyhow::Result<()> {
-    ask(&target, &host, (WAKE_ANNOTATION, &restore::new_token()), |hosted| Ok(hosted.is("Ready"))).await?;
+pub async fn wake(target: Target, host: HostCluster) -> anyhow::Result<()> {
+    ask(&target, &host, (WAKE_ANNOTATION, &requests::new_token()), |hosted| Ok(hosted.is_available())).await?;
     target.conclude(&host, "ready")
 }
 
 /// For a command that needs the API, and may have no gateway to wait in.
-pub async fn rouse(host: &Host, name: &str) -> anyhow::Result<()> {
+pub async fn rouse(host: &HostCluster, name: &str) -> anyhow::Result<()> {
     let Some(sleep) = host.control_plane(name).await?.status.details.sleep else { return Ok(()) };
     ensure!(!sleep.until_woken, "{name} sleeps until you run: matryoshka wake {name} -n {}", host.namespace);
     let target =
         Target { name: name.into(), patience: WaitOptions { wait: true, timeout: Duration::from_mins(5).into() } };
-    ask(&target, host, (WAKE_ANNOTATION, &restore::new_token()), |hosted| Ok(hosted.status.details.sleep.is_none()))
+    ask(&target, host, (WAKE_ANNOTATION, &requests::new_token()), |hosted| Ok(hosted.status.details.sleep.is_none()))
         .await
 }
 
 impl Target {
-    fn conclude(&self, host: &Host, state: &str) -> anyhow::Result<()> {
+    fn conclude(&self, host: &HostCluster, state: &str) -> anyhow::Result<()> {
         terminal::print(&match self.patience.wait {
             true => format!("{} is {state}.\n", self.name),
             false => format!("To follow it, run: matryoshka status {} -n {}\n", self.name, host.namespace),
@@ -72,15 +70,15 @@ impl Target {
 
 async fn ask(
     Target { name, patience }: &Target,
-    host: &Host,
+    host: &HostCluster,
     (annotation, token): (&str, &str),
-    is_done: impl Fn(&Hosted) -> anyhow::Result<bool>,
+    is_done: impl Fn(&ControlPlaneView) -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
-    restore::ask(host, name, annotation, token).await?;
+    requests::send(host, name, annotation, token).await?;
     if !patience.wait {
         return Ok(());
     }
-    let outcome = |hosted: &Hosted| match hosted.status.details.last_sleep_request.as_ref() {
+    let outcome = |hosted: &ControlPlaneView| match hosted.status.details.last_sleep_request.as_ref() {
         Some(answer) if answer.token == token && !answer.succeeded => bail!("{}", terminal::sanitize(&answer.message)),
         Some(answer) if answer.token == token => Ok(is_done(hosted)?.then_some(())),
         _ => Ok(None),

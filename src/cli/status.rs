@@ -9,10 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Format,
-    host::{Host, is_ready},
-    hosted::{self, Hosted},
-    object_name,
+    Format, object_name,
     terminal::{self, Mark, sanitize, short_duration, table},
 };
 use crate::{
@@ -20,6 +17,7 @@ use crate::{
         matryoshka::{Etcd, EtcdState},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
     },
+    client::{ControlPlaneView, HostCluster, is_ready},
     pki,
     render::{class, control_plane::ChildNames},
     util::files::secret_files,
@@ -66,13 +64,13 @@ impl Node {
     }
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let hosted = host.control_plane(&arguments.name).await?;
     let parts = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = parts.components().map(|(_, app)| app);
     let mut tree = root(&hosted);
     for (name, condition) in hosted.parts() {
-        let node = Node::new(name, hosted::mark(condition), &condition.message);
+        let node = Node::new(name, terminal::mark(condition), &condition.message);
         tree.parts.push(match condition.type_.as_str() {
             "EtcdReady" => etcd(&host, &parts.etcd, node).await,
             "APIServerReady" => node.with(pods(&host, &api_server).await),
@@ -81,10 +79,15 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
             _ => node,
         });
     }
-    tree.parts
-        .extend(hosted.condition("BackedUp").map(|backup| Node::new("backup", hosted::mark(backup), &backup.message)));
+    tree.parts.extend(
+        hosted.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)),
+    );
     tree.parts.extend(hosted.condition("Encrypted").map(|it| {
-        Node::new("encryption", if it.reason == "NotEncrypted" { Mark::Skipped } else { hosted::mark(it) }, &it.message)
+        Node::new(
+            "encryption",
+            if it.reason == "NotEncrypted" { Mark::Skipped } else { terminal::mark(it) },
+            &it.message,
+        )
     }));
     let refused = hosted.status.details.last_rotation.iter().filter(|answer| !answer.succeeded);
     tree.parts.extend(
@@ -106,12 +109,12 @@ pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<()> {
     terminal::print(&table(&rows))
 }
 
-fn root(hosted: &Hosted) -> Node {
+fn root(hosted: &ControlPlaneView) -> Node {
     let name = format!("{} {}", hosted.name(), hosted.status.details.version.as_deref().unwrap_or_default());
     let (state, message) = match (hosted.status.ready(), hosted.condition("UpToDate")) {
         _ if hosted.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
         (Some(ready), _) if hosted.is_observed() && !hosted.is("Ready") => {
-            (hosted::mark(ready), ready.message.as_str())
+            (terminal::mark(ready), ready.message.as_str())
         }
         (_, Some(update)) if hosted.is_observed() && !hosted.is("UpToDate") => (Mark::Warning, update.message.as_str()),
         _ if hosted.is_observed() => (Mark::Good, "ready and up to date"),
@@ -121,7 +124,7 @@ fn root(hosted: &Hosted) -> Node {
 }
 
 /// Returns the `platform` node, which lists the effective value of each field that the class sets.
-fn platform(hosted: &Hosted) -> Option<Node> {
+fn platform(hosted: &ControlPlaneView) -> Option<Node> {
     fn values(path: &str, supplied: &Value, effective: &Value, locked: &[String]) -> Vec<Node> {
         if let Some(fields) = supplied.as_object().filter(|fields| !fields.is_empty()) {
             let inner = |(name, field): (&String, _)| {
@@ -143,10 +146,10 @@ fn platform(hosted: &Hosted) -> Option<Node> {
     }
     let (condition, taken) = (hosted.condition("PlatformCurrent")?, &hosted.status.details.platform.as_ref()?.taken);
     let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &hosted.spec(), &taken.locked));
-    Some(Node::new("platform", hosted::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
+    Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }
 
-async fn pods(host: &Host, app: &str) -> kube::Result<Vec<Node>> {
+async fn pods(host: &HostCluster, app: &str) -> kube::Result<Vec<Node>> {
     let describe = |pod: &Pod| {
         let containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         let restarts: i32 = containers.map(|container| container.restart_count).sum();
@@ -161,7 +164,7 @@ async fn pods(host: &Host, app: &str) -> kube::Result<Vec<Node>> {
     Ok(host.pods(app).await?.iter().map(describe).collect())
 }
 
-async fn etcd(host: &Host, name: &str, mut node: Node) -> Node {
+async fn etcd(host: &HostCluster, name: &str, mut node: Node) -> Node {
     let state: EtcdState = match host.untyped::<Etcd>().get_opt(name).await {
         Ok(Some(mut etcd)) => serde_json::from_value(etcd.data["status"].take()).unwrap_or_default(),
         Ok(None) => return node,
@@ -178,7 +181,7 @@ async fn etcd(host: &Host, name: &str, mut node: Node) -> Node {
     node.with(Ok(members.collect()))
 }
 
-async fn certificates(host: &Host, name: &str, etcd: &str) -> kube::Result<Vec<Node>> {
+async fn certificates(host: &HostCluster, name: &str, etcd: &str) -> kube::Result<Vec<Node>> {
     let mut secrets: Vec<Secret> = host.labelled(CONTROL_PLANE_LABEL, name).await?;
     secrets.extend(host.labelled(APP_LABEL, &names::app_label("Etcd", etcd)).await?);
     let describe = |secret: Secret| {

@@ -3,7 +3,10 @@
 use std::{fmt, io::Write};
 
 use anstyle::AnsiColor;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::jiff::SignedDuration;
+
+use crate::client::is_routine;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,6 +86,16 @@ pub fn short_duration(duration: SignedDuration) -> String {
     let units = [(365 * 86_400, 'y'), (86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
     format!("{}{unit}", seconds / length)
+}
+
+pub fn mark(condition: &Condition) -> Mark {
+    match condition.status.as_str() {
+        "True" => Mark::Good,
+        "Unknown" => Mark::Skipped,
+        _ if condition.reason == "Asleep" => Mark::Skipped,
+        _ if is_routine(&condition.reason) => Mark::Waiting,
+        _ => Mark::Bad,
+    }
 }
 
 #[cfg(test)]

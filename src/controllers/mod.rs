@@ -1,4 +1,4 @@
-//! A module per kind: what it watches, and its short pipeline.
+//! One module for each kind's controller, and the modules that several controllers share.
 
 mod backup;
 mod certificate;
@@ -15,6 +15,7 @@ mod kubeconfig;
 mod machine;
 mod network_policies;
 mod observed;
+mod operation;
 mod pool;
 pub mod routes;
 mod sites;
@@ -59,7 +60,7 @@ pub async fn start(
     enabled: &BTreeSet<&str>,
     settings: Settings,
     policy: Policy,
-    (turns, wakers): (Arc<RolloutLimiter>, Arc<WakeLimiter>),
+    (rollouts, wakes): (Arc<RolloutLimiter>, Arc<WakeLimiter>),
 ) {
     if enabled.contains("sites") && runtime.serves_all_namespaces() {
         sites::start(runtime).await;
@@ -78,14 +79,14 @@ pub async fn start(
         ["etcd", "controlplane", "cluster", "machine", "etcdadmconfig", "nodedeployment"]
             .map(|name| enabled.contains(name));
     let has_components = api_server || controller_manager || scheduler;
-    let has_wholes = etcd || control_plane || cluster || machine || pool || enabled.contains("backup");
-    if has_components || has_wholes || etcdadm {
+    let needs_shared_caches = etcd || control_plane || cluster || machine || pool || enabled.contains("backup");
+    if has_components || needs_shared_caches || etcdadm {
         watch_sources(runtime, SourceKind::ConfigMap).await;
     }
     if etcdadm {
         drive(runtime, Arc::new(etcdadm::EtcdadmConfigs)).await;
     }
-    if !(has_components || has_wholes) {
+    if !(has_components || needs_shared_caches) {
         return;
     }
     let pods = observed::watch::<Pod, _>(runtime).await;
@@ -108,7 +109,7 @@ pub async fn start(
             drive::<KubeScheduler, _>(runtime, components).await;
         }
     }
-    if !has_wholes {
+    if !needs_shared_caches {
         return;
     }
     let caches =
@@ -117,13 +118,15 @@ pub async fn start(
         drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
     }
     if control_plane {
-        let planes =
-            control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), turns.clone(), wakers).await;
-        let first_round = drive(runtime, planes).await;
+        let controller =
+            control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), (rollouts.clone(), wakes))
+                .await;
+        let first_round = drive(runtime, controller).await;
         tokio::spawn(async move {
             first_round.finished().await;
-            turns.count_as_started();
+            rollouts.mark_controller_started();
         });
+        drive(runtime, Arc::new(operation::Operations(caches.clone()))).await;
     }
     if enabled.contains("backup") {
         drive(runtime, Arc::new(backup::Backups { caches: caches.clone(), settings: settings.clone() })).await;

@@ -7,10 +7,8 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use super::observed::{Managed, watch};
 use crate::{
     api::matryoshka::Etcd,
-    render::{
-        control_plane::shared_store::StoreName,
-        network_policies::{self, Rules},
-    },
+    lifecycle::StoreName,
+    render::network_policies::{self, Rules},
     runtime::{Cache, Lifetime, ReconcileContext, ReconcileResult, Runtime, Sharers},
 };
 

@@ -34,6 +34,8 @@ struct Page {
 struct Stored {
     #[prost(bytes = "vec", tag = "1")]
     key: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    modified_at: i64,
     #[prost(bytes = "vec", tag = "5")]
     value: Vec<u8>,
     #[prost(int64, tag = "6")]
@@ -77,6 +79,14 @@ struct Put {
     lease: i64,
 }
 
+impl Connection {
+    /// Returns the revision at which the key was last written, or None if it doesn't exist.
+    pub async fn modification_revision(&self, key: &str) -> Result<Option<i64>, Error> {
+        let page: Page = self.ask("/etcdserverpb.KV/Range", Range { key: key.into(), ..Range::default() }).await?;
+        Ok(page.entries.first().map(|entry| entry.modified_at))
+    }
+}
+
 pub struct Reader {
     etcd: Connection,
     prefix_length: usize,
@@ -93,7 +103,7 @@ impl Reader {
     /// Returns an empty page after the last key.
     pub async fn next_page(&mut self) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
-        for Stored { key, value, lease } in
+        for Stored { key, value, lease, .. } in
             self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.rest.clone()).await?.entries
         {
             self.rest.key = [&key[..], &[0]].concat();

@@ -29,7 +29,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::core::ObjectMeta;
 pub use pod::CHECKSUM_ANNOTATION;
 
-use crate::{api::matryoshka::Provenance, util::encoding::without_nulls};
+use crate::api::matryoshka::Provenance;
 
 /// What the platform decides, as opposed to the tenant.
 #[derive(Clone, Debug, Default)]
@@ -68,9 +68,4 @@ pub fn secret(owner: &ObjectMeta, name: &str, type_: &str, files: BTreeMap<Strin
         data: Some(files.into_iter().map(|(key, file)| (key, ByteString(file))).collect()),
         ..Default::default()
     }
-}
-
-/// For objects that read better as a literal. A null is an absent field.
-fn typed<T: serde::de::DeserializeOwned>(literal: serde_json::Value) -> T {
-    serde_json::from_value(without_nulls(literal)).expect("the literal has the shape of its type")
 }

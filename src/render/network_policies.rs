@@ -14,13 +14,16 @@ use kube::{ResourceExt, core::ObjectMeta};
 use serde::Deserialize;
 
 use super::{
-    control_plane::{ChildNames, shared_store::StoreName},
+    control_plane::ChildNames,
     etcd::{CLIENT_PORT, PEER_PORT},
     pod,
 };
-use crate::api::{
-    matryoshka::Etcd,
-    names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
+use crate::{
+    api::{
+        matryoshka::Etcd,
+        names::{self, APP_LABEL, CONTROL_PLANE_LABEL},
+    },
+    lifecycle::StoreName,
 };
 
 /// Marks the pod that takes a backup, and holds the name of the Etcd.

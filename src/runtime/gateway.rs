@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 use super::{Cache, ReconcileContext, ReconcileResult, Summary, context::requests_in, topics::Topic};
 use crate::{
     api::matryoshka::ControlPlane,
+    lifecycle::Record,
     net::gateway::Holder,
     pki::AltName,
     render::{
-        control_plane::{ChildNames, Record, ServiceAddresses},
+        control_plane::{ChildNames, ServiceAddresses},
         gateway::{self, Gateway, HostnameOwner},
     },
     util::files::config_map_files,

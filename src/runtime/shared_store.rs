@@ -9,11 +9,9 @@ use serde_json::{Value, json};
 use super::{ReconcileContext, ReconcileError, ReconcileResult};
 use crate::{
     api::{matryoshka::Etcd, names, problem::Reason},
+    lifecycle::StoreName,
     pki::ClientIdentity,
-    render::{
-        control_plane::{ServiceAddresses, shared_store::StoreName},
-        etcd,
-    },
+    render::{control_plane::ServiceAddresses, etcd},
     util::files::{Files, secret_files},
 };
 

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{assert_holds, condition, host_file, shell, until},
+    harness::{assert_contains, condition, host_file, shell, until},
     setup,
 };
 
@@ -42,7 +42,7 @@ fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
     assert_eq!(run("inspect".into(), false), json!({"Ok": null}));
     let snapshot = format!("{mounts}/store/team/demo/1/snapshot.zst.age");
     shell(&format!("echo >>{snapshot}"));
-    assert_holds(&seed("a", false, true)["Err"].to_string(), "cut short or altered");
+    assert_contains(&seed("a", false, true)["Err"].to_string(), "cut short or altered");
     assert_eq!(shell(&format!("cd {mounts}/member; find . -type f")), "./data/file\n");
 
     shell(&format!("truncate --size -1 {snapshot}"));
@@ -61,22 +61,22 @@ fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
 fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     let (team, mut operator) = setup("backups");
     team.create("Backup/b", "spec: {controlPlane: a}");
-    assert_holds(&team.await_reason("Backup/b", "ClusterNotReady"), "there is no \"a\"");
+    assert_contains(&team.await_reason("Backup/b", "ClusterNotReady"), "there is no \"a\"");
     let s3 = "store: {s3: {bucket: bucket, credentialsSecret: {name: s3}}}";
     let refusal = team.try_create("ControlPlane/a", &format!("spec: {{version: 1.34.3, backup: {{{s3}}}}}"));
-    assert_holds(&refusal.unwrap_err(), "spec.backup.keySecret");
+    assert_contains(&refusal.unwrap_err(), "spec.backup.keySecret");
     team.create("ControlPlane/a", "spec: {version: 1.34.3, backup: {schedule: hourly}}");
-    assert_holds(&team.await_reason("ControlPlane/a", "InvalidSpec"), "spec.backup.schedule");
+    assert_contains(&team.await_reason("ControlPlane/a", "InvalidSpec"), "spec.backup.schedule");
     team.patch("ControlPlane/a", &format!("spec: {{backup: {{schedule: null, keySecret: {{name: age}}, {s3}}}}}"));
     until(|| team.list("Pod?labelSelector=matryoshka.onmetal.de/app=kubeapiserver-a"), |pods| !pods.is_empty());
     team.start_pods();
 
-    assert_holds(&team.await_reason("Backup/b", "SecretMissing"), "keySecret: Secret \"age\"");
+    assert_contains(&team.await_reason("Backup/b", "SecretMissing"), "keySecret: Secret \"age\"");
     team.create("Secret/age", "stringData: {key: hunter2}");
     assert!(!team.await_reason("Backup/b", "InvalidSecret").contains("hunter2"));
     team.patch("Secret/age", &format!("stringData: {{key: {:?}}}", include_str!("format-1/key")));
     team.create("Secret/s3", "stringData: {AWS_ACCESS_KEY_ID: a}");
-    assert_holds(&team.await_reason("Backup/b", "KeyMissing"), "AWS_SECRET_ACCESS_KEY");
+    assert_contains(&team.await_reason("Backup/b", "KeyMissing"), "AWS_SECRET_ACCESS_KEY");
     team.until("ControlPlane/a", |found| condition(found, "BackedUp")["reason"] == "BackupFailing");
     team.patch("Secret/s3", "stringData: {AWS_SECRET_ACCESS_KEY: b}");
     let pod =
@@ -96,7 +96,7 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
 
     team.patch("ControlPlane/a", "metadata: {annotations: {matryoshka.onmetal.de/restore: absent@1}}");
     let answer = team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@1");
-    assert_holds(&answer["status"]["lastRequest"].to_string(), "there is no Backup");
+    assert_contains(&answer["status"]["lastRequest"].to_string(), "there is no Backup");
     let ask =
         |value| team.kubectl(&format!("annotate --overwrite controlplane a matryoshka.onmetal.de/restore={value}"));
     ask("absent@2");

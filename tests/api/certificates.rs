@@ -1,5 +1,5 @@
 use crate::{
-    harness::{Operator, Team, assert_holds, until},
+    harness::{Operator, Team, assert_contains, until},
     setup,
 };
 
@@ -29,7 +29,7 @@ fn changing_a_name_reissues_the_certificate_with_the_same_ca() {
     let authority = team.get("Secret/ca");
     team.patch(LEAF, "spec: {sans: [new.test, 'fd00::1']}");
     team.await_reason(LEAF, "Ready");
-    assert_holds(&text(&team, "leaf"), "DNS:new.test, IP Address:FD00:0:0:0:0:0:0:1\n");
+    assert_contains(&text(&team, "leaf"), "DNS:new.test, IP Address:FD00:0:0:0:0:0:0:1\n");
     assert_eq!(team.file("leaf", "ca.crt"), team.file("ca", "tls.crt"));
     assert_eq!(team.get("Secret/leaf")["type"], "kubernetes.io/tls");
     operator.assert_settled(&team, LEAF);
@@ -62,11 +62,11 @@ fn a_lost_leaf_is_replaced_and_a_lost_root_is_not() {
 
     let root = team.get("Secret/ca");
     team.patch("Secret/ca", "stringData: {tls.key: rubbish}");
-    assert_holds(&team.await_reason(CA, "RootLost"), "Restore it");
+    assert_contains(&team.await_reason(CA, "RootLost"), "Restore it");
     team.delete("Secret/ca");
     team.await_reason(LEAF, "SecretMissing");
     operator.restart();
-    assert_holds(&team.await_reason(CA, "RootLost"), "is gone");
+    assert_contains(&team.await_reason(CA, "RootLost"), "is gone");
     assert!(team.get("Secret/ca").is_null() && team.get("Secret/leaf").is_object());
 
     let metadata = format!("metadata: {{annotations: {}}}", root["metadata"]["annotations"]);
@@ -86,12 +86,12 @@ fn a_root_outlives_its_resource_and_is_found_again_by_name() {
     team.create(CA, CA_SPEC);
     team.await_reason(CA, "Ready");
     team.patch(CA, "spec: {keyAlgorithm: RSA-2048}");
-    assert_holds(&team.await_reason(CA, "InvalidSpec"), "spec.keyAlgorithm");
+    assert_contains(&team.await_reason(CA, "InvalidSpec"), "spec.keyAlgorithm");
     assert_eq!(team.get("Secret/ca")["data"], root);
 
     team.patch(CA, "spec: {keyAlgorithm: null, commonName: renamed}");
     team.await_reason(CA, "Ready");
-    assert_holds(&text(&team, "ca"), "renamed");
+    assert_contains(&text(&team, "ca"), "renamed");
     assert_eq!(team.get("Secret/ca")["data"]["tls.key"], root["tls.key"]);
 }
 
@@ -101,7 +101,7 @@ fn an_issuer_whose_key_does_not_match_is_reported_in_a_condition() {
     let (leaf, key) = (team.get("Secret/leaf"), team.file("leaf", "tls.key"));
     team.create("Secret/odd", &format!("stringData: {{tls.crt: {:?}, tls.key: {key:?}}}", team.file("ca", "tls.crt")));
     team.patch(LEAF, "spec: {issuerSecret: {name: odd}}");
-    assert_holds(&team.await_reason(LEAF, "InvalidIssuer"), "tls.key doesn't match");
+    assert_contains(&team.await_reason(LEAF, "InvalidIssuer"), "tls.key doesn't match");
     assert_eq!(team.get("Secret/leaf"), leaf);
     let published = format!("{}{}{}", operator.log(), team.get("Event"), team.get("KubeCertificate"));
     assert!(!published.contains(key.lines().nth(1).unwrap()));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Operator, Team, assert_holds, condition, shell, until},
+    harness::{Operator, Team, assert_contains, condition, shell, until},
     setup,
 };
 
@@ -38,10 +38,10 @@ fn pod(team: &Team, workload: &str) -> Value {
 fn a_missing_class_is_waited_for_and_a_lock_must_be_a_field() {
     let (team, _operator) = setup("class-missing");
     team.create(A, "spec: {version: 1.34.3, className: class-missing}");
-    assert_holds(&team.await_reason(A, "ClassMissing"), "spec.className: this namespace has no ControlPlaneClass");
+    assert_contains(&team.await_reason(A, "ClassMissing"), "spec.className: this namespace has no ControlPlaneClass");
     assert!(team.get("Secret/a-ca").is_null());
-    assert_holds(&team.try_create("ControlPlaneClass/typo", "spec: {locked: [pod]}").unwrap_err(), "spec.locked[0]");
-    assert_holds(
+    assert_contains(&team.try_create("ControlPlaneClass/typo", "spec: {locked: [pod]}").unwrap_err(), "spec.locked[0]");
+    assert_contains(
         &team.try_create("ControlPlaneClass/typo", "spec: {defaults: {version: 1.34.3}}").unwrap_err(),
         "unknown field",
     );
@@ -57,7 +57,7 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     let class = class(&team, "defaults: {network: {dnsDomain: first.test}}");
     running(&team, "a");
     team.patch(&class, "spec: {defaults: {backup: {schedule: never}}}");
-    assert_holds(
+    assert_contains(
         &await_platform(&team, A, "InvalidClass"),
         "with ControlPlaneClass \"class-edits\", spec.backup.schedule",
     );
@@ -68,7 +68,7 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     for workload in ["Deployment/a", "Deployment/a-scheduler", "StatefulSet/a-etcd"] {
         until(|| pod(&team, workload), |pod| pod["nodeSelector"] == json!({"a": "b"}));
     }
-    assert_holds(&pod(&team, "Deployment/a").to_string(), "svc.first.test");
+    assert_contains(&pod(&team, "Deployment/a").to_string(), "svc.first.test");
     let store = team.get("Etcd/a-etcd")["spec"].take();
     assert_eq!(
         (&store["version"], &store["storage"], &team.get("Service/a")["spec"]["type"]),
@@ -132,12 +132,16 @@ fn a_protected_control_plane_or_etcd_holds_its_own_namespace_alone() {
     for what in ["controlplane a", "namespace protected"] {
         until(|| answer(what), |answer| answer.contains("ControlPlane a is protected"));
     }
-    ["controlplane free", "namespace not-protected"].iter().for_each(|what| assert_holds(&answer(what), "deleted"));
+    // A purge that is refused must not stay armed for a later, plain deletion.
+    team.patch("ControlPlane/a/status", "status: {sharedKeys: [{namespace: stores, name: pool, prefix: /a/}]}");
+    assert_contains(&team.matryoshka("delete a --purge --yes").unwrap_err(), "is protected");
+    assert_eq!(team.get(A)["metadata"]["annotations"]["matryoshka.onmetal.de/purge"], Value::Null);
+    ["controlplane free", "namespace not-protected"].iter().for_each(|what| assert_contains(&answer(what), "deleted"));
     team.patch(A, "metadata: {annotations: {matryoshka.onmetal.de/protected: null}}");
     until(|| answer("namespace protected"), |answer| answer.contains("deleted"));
     team.create("Etcd/pool", "metadata: {annotations: {matryoshka.onmetal.de/protected: 'true'}}, spec: {}");
     for what in ["etcd pool", "namespace protected"] {
         until(|| answer(what), |answer| answer.contains("Etcd pool is protected"));
     }
-    assert_holds(&answer("namespace not-protected"), "deleted");
+    assert_contains(&answer("namespace not-protected"), "deleted");
 }

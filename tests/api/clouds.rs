@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Operator, Team, assert_holds, condition, declare_kind, host_file, shell, yaml},
+    harness::{Operator, Team, assert_contains, condition, declare_kind, host_file, shell, yaml},
     samples::documents,
 };
 
@@ -43,12 +43,12 @@ fn a_pool_waits_for_machine_controller_and_then_reconciles_its_machine_deploymen
     );
     team.await_reason(pool, "SecretMissing");
     team.create("Secret/cloud", "stringData: {unrelated: x}");
-    assert_holds(&team.await_reason(pool, "KeyMissing"), "none of the keys token");
+    assert_contains(&team.await_reason(pool, "KeyMissing"), "none of the keys token");
     team.patch("Secret/cloud", "stringData: {token: \"one\\n\"}");
-    assert_holds(&team.await_reason(pool, "ControllerMissing"), "Install Kubermatic's machine-controller");
+    assert_contains(&team.await_reason(pool, "ControllerMissing"), "Install Kubermatic's machine-controller");
 
     declare_kind("cluster.k8s.io/v1alpha1", "MachineDeployment");
-    assert_holds(&team.await_reason(pool, "RollingOut"), "waiting for machine-controller");
+    assert_contains(&team.await_reason(pool, "RollingOut"), "waiting for machine-controller");
     assert_eq!(inside.get("Secret/a-cloud-credentials")["data"], json!({"token": "b25l"}));
     let counts = "replicas: 3, updatedReplicas: 1, readyReplicas: 3, availableReplicas: 2, unavailableReplicas: 1";
     inside.patch(&format!("{copy}/status"), &format!("status: {{observedGeneration: 1, {counts}}}"));
@@ -76,7 +76,7 @@ fn a_pool_waits_for_machine_controller_and_then_reconciles_its_machine_deploymen
     team.until(pool, |found| condition(found, "FieldsIgnored").to_string().contains("the autoscaler's 2 applies"));
 
     team.patch(pool, "spec: {template: {versions: {kubelet: 1.30.1}}}");
-    assert_holds(&team.await_reason(pool, "VersionRefused"), "spec.template.versions.kubelet: v1.30.1 doesn't fit");
+    assert_contains(&team.await_reason(pool, "VersionRefused"), "spec.template.versions.kubelet: v1.30.1 doesn't fit");
     assert_eq!(inside.get(copy)["spec"]["template"], before["spec"]["template"]);
 
     inside.patch(copy, "metadata: {finalizers: [machines.test/busy]}");
@@ -188,12 +188,12 @@ fn two_providers_or_none_are_refused_at_apply() {
         ("cloud: {gcp: {}}, operatingSystem: {rhel: {}, ubuntu: {}}".into(), "give exactly one of amzn2"),
         (format!("cloud: {{hetzner: {{}}}}, {SYSTEM}"), "spec.template.cloud.hetzner.type: Required value"),
     ] {
-        assert_holds(&create(&template).unwrap_err(), words);
+        assert_contains(&create(&template).unwrap_err(), words);
     }
     create("cloud: {gcp: {tags: null}, aws: null}, operatingSystem: {ubuntu: {}, rhel: null}, taints: null").unwrap();
     let change = |fields| team.try_patch("NodeDeployment/a", fields).unwrap_err();
-    assert_holds(&change("spec: {clusterName: other}"), "can't change");
-    assert_holds(
+    assert_contains(&change("spec: {clusterName: other}"), "can't change");
+    assert_contains(
         &change("spec: {template: {cloud: {gcp: null, hosts: {}}}}"),
         "can't change between hosts and a cloud",
     );

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, condition, host_file, install_cluster_api, shell, until, yaml},
+    harness::{Team, assert_contains, condition, host_file, install_cluster_api, shell, until, yaml},
     setup,
 };
 
@@ -65,7 +65,7 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
     ] {
         team.patch(object, &pause);
         team.kubectl(&format!("scale controlplane plane --replicas {replicas}"));
-        assert_holds(&team.await_reason(PLANE, "Suspended"), "paused");
+        assert_contains(&team.await_reason(PLANE, "Suspended"), "paused");
         assert_eq!(condition(&team.get(PLANE), "Paused")["status"], "True");
         let servers = team.get("KubeAPIServer/plane");
         assert!(servers["spec"]["suspend"] == true && servers["spec"]["replicas"] != replicas);
@@ -81,7 +81,7 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
 fn a_control_plane_made_from_a_template_names_its_secrets_after_the_cluster() {
     let (team, _operator) = setup("capi-class");
     team.kubectl("create -f examples/cluster-api/class.yaml");
-    assert_holds(
+    assert_contains(
         &team
             .try_patch(
                 "ControlPlaneTemplate/hosted?fieldValidation=Strict",

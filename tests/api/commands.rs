@@ -1,50 +1,50 @@
 //! Tests of the commands that need an API server but no running pod.
 
 use crate::{
-    harness::{Team, assert_holds, shell, yaml},
+    harness::{Team, assert_contains, shell, yaml},
     setup,
 };
 
 #[test]
 fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     let (team, _operator) = setup("commands");
-    assert_holds(&team.matryoshka("create a --wait=false --etcd-replicas 3").unwrap(), "a was created");
-    assert_holds(
+    assert_contains(&team.matryoshka("create a --wait=false --etcd-replicas 3").unwrap(), "a was created");
+    assert_contains(
         &team.matryoshka("create a").unwrap_err(),
         "error: controlplanes.matryoshka.onmetal.de \"a\" already exists\n",
     );
     team.await_reason("ControlPlane/a", "StorageUnavailable");
     team.await_reason("Kubeconfig/a", "Ready");
 
-    assert_holds(&team.matryoshka("list").unwrap(), "\na      False   StorageUnavailable   <none>");
-    assert_holds(&team.matryoshka("list -A").unwrap(), "\ncommands ");
+    assert_contains(&team.matryoshka("list").unwrap(), "\na      False   StorageUnavailable   <none>");
+    assert_contains(&team.matryoshka("list -A").unwrap(), "\ncommands ");
     assert_eq!(yaml(&team.matryoshka("list -o json").unwrap())["items"][0]["spec"]["etcd"]["managed"]["replicas"], 3);
     let status = team.matryoshka("status a").unwrap();
-    assert_holds(&status, "├─ ✗ etcd ");
-    assert_holds(&status, "─ ✓ a-apiserver ");
+    assert_contains(&status, "├─ ✗ etcd ");
+    assert_contains(&status, "─ ✓ a-apiserver ");
     assert_eq!(yaml(&team.matryoshka("status a -o yaml").unwrap())["parts"][0]["state"], "bad");
-    assert_holds(&team.matryoshka("doctor").unwrap_err(), "→ mark a StorageClass as the default");
+    assert_contains(&team.matryoshka("doctor").unwrap_err(), "→ mark a StorageClass as the default");
     let labels = "metadata: {labels: {app.kubernetes.io/name: matryoshka-gateway}}";
     team.create("Service/gateway", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
-    assert_holds(&team.matryoshka("doctor").unwrap_err(), "Service commands/gateway has no address");
-    assert_holds(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
-    assert_holds(&team.matryoshka("connect a -- true").unwrap_err(), "no API server is ready");
-    assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
-    assert_holds(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
+    assert_contains(&team.matryoshka("doctor").unwrap_err(), "Service commands/gateway has no address");
+    assert_contains(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
+    assert_contains(&team.matryoshka("connect a -- true").unwrap_err(), "no API server is ready");
+    assert_contains(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
+    assert_contains(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
 
-    assert_holds(&team.matryoshka("delete a").unwrap(), "These are kept");
-    assert_holds(&team.matryoshka("status a").unwrap_err(), "the data of a deleted one is kept");
-    assert_holds(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
+    assert_contains(&team.matryoshka("delete a").unwrap(), "These are kept");
+    assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted one is kept");
+    assert_contains(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
     assert_eq!(team.kubectl("get secrets,configmaps,pvc -o name"), "");
-    assert_holds(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");
+    assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");
 }
 
 #[test]
 fn create_stops_waiting_when_the_control_plane_is_stalled() {
     let (team, _operator) = setup("commands-stalled");
     team.create("Service/a", "spec: {ports: [{port: 80}]}");
-    assert_holds(&team.matryoshka("create a").unwrap_err(), "can't start: Service \"a\" belongs to something else");
-    assert_holds(&team.matryoshka("create b --timeout 1s").unwrap_err(), "b isn't ready yet");
+    assert_contains(&team.matryoshka("create a").unwrap_err(), "can't start: Service \"a\" belongs to something else");
+    assert_contains(&team.matryoshka("create b --timeout 1s").unwrap_err(), "b isn't ready yet");
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn kubectl_finds_the_plugin_and_colour_follows_the_environment() {
     let status = |variables| {
         shell(&format!("PATH={directory}:$PATH {variables} kubectl matryoshka status a -n {}", team.namespace))
     };
-    assert_holds(&status(""), "… a   no operator has seen the latest spec");
-    assert_holds(&status("CLICOLOR_FORCE=1"), "\u{1b}[36m…");
+    assert_contains(&status(""), "… a   no operator has seen the latest spec");
+    assert_contains(&status("CLICOLOR_FORCE=1"), "\u{1b}[36m…");
     assert_eq!(status("CLICOLOR_FORCE=1 NO_COLOR=1"), status(""));
 }

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::{
     KUBECONFIG_DATA,
-    harness::{Operator, Team, assert_holds, condition, request, until},
+    harness::{Operator, Team, assert_contains, condition, request, until},
     scheduler, setup,
 };
 
@@ -57,9 +57,9 @@ fn the_status_mirrors_the_deployment() {
     }
     assert_eq!(condition(&found, "Available")["status"], "True");
     assert_eq!(condition(&found, "DeploymentFailure")["reason"], "Applied");
-    assert_holds(condition(&found, "FieldsIgnored")["message"].as_str().unwrap(), "spec.removeArgs");
+    assert_contains(condition(&found, "FieldsIgnored")["message"].as_str().unwrap(), "spec.removeArgs");
     let table = team.kubectl("get matryoshka").split_whitespace().collect::<Vec<_>>().join(" ");
-    assert_holds(
+    assert_contains(
         &table,
         "NAME READY UP-TO-DATE AVAILABLE AGE VERSION STATUS kubescheduler.matryoshka.onmetal.de/a 2 2 2 ",
     );
@@ -147,11 +147,11 @@ fn a_changed_source_restarts_each_consumer_once_and_nothing_else() {
 fn a_missing_secret_or_key_is_a_condition_and_stops_nothing_that_runs() {
     let (team, _operator) = setup("missing");
     team.create(A, &scheduler(""));
-    assert_holds(&team.await_reason(A, "SecretMissing"), "spec.componentConfig.kubeconfigSecret: Secret \"k\"");
+    assert_contains(&team.await_reason(A, "SecretMissing"), "spec.componentConfig.kubeconfigSecret: Secret \"k\"");
     assert_eq!(condition(&team.get(A), "DeploymentFailure")["reason"], "BuildError");
     assert_eq!(condition(&team.get(A), "Available")["status"], "Unknown");
     team.create("Secret/k", "stringData: {config: x}");
-    assert_holds(&team.await_reason(A, "KeyMissing"), "no key \"kubeconfig\"");
+    assert_contains(&team.await_reason(A, "KeyMissing"), "no key \"kubeconfig\"");
     team.patch("Secret/k", KUBECONFIG_DATA);
     let running = team.roll_out(A);
     team.delete("Secret/k");
@@ -164,17 +164,17 @@ fn a_missing_secret_or_key_is_a_condition_and_stops_nothing_that_runs() {
 fn a_rejection_by_the_host_cluster_is_a_condition() {
     let (team, _operator) = running_scheduler("refused", "");
     team.patch(A, "spec: {overlay: {spec: {dnsPolicy: Nonsense}}}");
-    assert_holds(&team.await_reason(A, "Rejected"), "dnsPolicy");
+    assert_contains(&team.await_reason(A, "Rejected"), "dnsPolicy");
     assert_eq!(condition(&team.get(A), "DeploymentFailure")["reason"], "ApplyError");
     team.patch(A, "spec: {overlay: null, selector: {matchLabels: {a: b}}}");
-    assert_holds(&team.await_reason(A, "Rejected"), "spec.selector can't change");
+    assert_contains(&team.await_reason(A, "Rejected"), "spec.selector can't change");
     team.patch(A, "spec: {selector: null, overlay: {spec: {hostPID: true}}}");
-    assert_holds(&team.await_reason(A, "PodRejected"), "violates PodSecurity");
+    assert_contains(&team.await_reason(A, "PodRejected"), "violates PodSecurity");
 
     team.create("ResourceQuota/q", "spec: {hard: {pods: '1'}}");
     team.until("ResourceQuota/q", |quota| quota["status"]["used"]["pods"] == "1");
     team.create("KubeScheduler/b", &scheduler(""));
-    assert_holds(&team.await_reason("KubeScheduler/b", "QuotaExceeded"), "exceeded quota: q");
+    assert_contains(&team.await_reason("KubeScheduler/b", "QuotaExceeded"), "exceeded quota: q");
 }
 
 #[test]
@@ -202,7 +202,7 @@ fn a_deployment_of_somebody_else_is_not_taken_over() {
         "KubeControllerManager/a",
         "spec: {version: 1.34.3, generic: {kubeconfigSecret: {name: k}}, shared: {}}",
     );
-    assert_holds(&team.await_reason("KubeControllerManager/a", "NotOwned"), "belongs to KubeScheduler/a");
+    assert_contains(&team.await_reason("KubeControllerManager/a", "NotOwned"), "belongs to KubeScheduler/a");
     team.delete("Deployment/theirs");
     team.roll_out("KubeScheduler/theirs");
 }
@@ -241,7 +241,7 @@ fn a_mounted_scheduler_configuration_is_refused_until_it_names_a_kubeconfig() {
         schedulerContainer: {additionalVolumeMounts: [{name: v, mountPath: /etc/profile}]}}}";
     team.create(A, &scheduler(mounted));
     let advice = "clientConnection: {kubeconfig: /srv/kubernetes/kubeconfig/kubeconfig}";
-    assert_holds(&team.await_reason(A, "InvalidSpec"), advice);
+    assert_contains(&team.await_reason(A, "InvalidSpec"), advice);
     team.patch("ConfigMap/profile", &format!("data: {{config.yaml: '{advice}'}}"));
     team.roll_out(A);
 }

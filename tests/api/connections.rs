@@ -14,7 +14,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::harness::{ANY_PORTS, Operator, Process, Team, assert_holds, eventually, host_file, shell, until, yaml};
+use crate::harness::{ANY_PORTS, Operator, Process, Team, assert_contains, eventually, host_file, shell, until, yaml};
 
 /// The host cluster's API server, at an address that is not exempt from proxies.
 const REMOTE_SERVER: &str = "server: 'https://192.0.2.80:6443', tls-server-name: kubernetes";
@@ -96,7 +96,7 @@ impl Fixture {
     fn assert_proxied(&self, variables: &str, count: impl Fn() -> usize) {
         for command in self.list_commands() {
             let before = count();
-            assert_holds(&self.output(variables, &command), "User \"alice\"");
+            assert_contains(&self.output(variables, &command), "User \"alice\"");
             until(&count, |now| *now > before);
         }
     }
@@ -252,7 +252,7 @@ fn files_are_found_and_read_as_by_kubectl() {
         ("--kubeconfig $D/empty", "no kubeconfig has a current context"),
         ("--context other", "--context: there is no context \"other\""),
     ] {
-        assert_holds(&fixture.output("", &format!("{MATRYOSHKA} list {flags}")), words);
+        assert_contains(&fixture.output("", &format!("{MATRYOSHKA} list {flags}")), words);
     }
 }
 
@@ -299,7 +299,7 @@ fn every_kind_of_credential_works_as_with_kubectl() {
         assert_eq!(calls, [calls[0].clone(), calls[0].clone()]);
     }
     fixture.configure(LOCAL_SERVER, &exec("absent"));
-    fixture.list_commands().iter().for_each(|command| assert_holds(&fixture.output("", command), "Ask Dave"));
+    fixture.list_commands().iter().for_each(|command| assert_contains(&fixture.output("", command), "Ask Dave"));
 }
 
 fn exec_credential(status: Value) -> String {
@@ -340,10 +340,10 @@ fn an_oidc_token_is_renewed_and_saved_for_kubectl() {
     let [kubectl, matryoshka] = fixture.list_commands();
     let expire = "kubectl config set-credentials u --auth-provider-arg id-token=e30.eyJleHAiOjF9.e30";
     for (renewals, command) in (1..).zip([&matryoshka, &kubectl, &matryoshka]) {
-        assert_holds(&fixture.output("", command), ":bob\"");
+        assert_contains(&fixture.output("", command), ":bob\"");
         fixture.assert_user("", Some("bob"));
         assert_eq!(used.load(Ordering::Relaxed), renewals);
-        assert_holds(&fixture.output("", expire), "set");
+        assert_contains(&fixture.output("", expire), "set");
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io::Read, net::TcpListener};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Operator, Team, assert_holds, condition, shell, until},
+    harness::{Operator, Team, assert_contains, condition, shell, until},
     setup,
 };
 
@@ -48,7 +48,7 @@ fn roots(team: &Team) -> [Value; 5] {
 #[test]
 fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     let (team, mut operator) = waiting("cp-settled", "replicas: 2");
-    assert_holds(
+    assert_contains(
         &await_volume(&team),
         "etcd: claim data-a-etcd-0 has no volume: the host cluster has no default StorageClass",
     );
@@ -84,8 +84,8 @@ fn a_changed_host_is_served_under_the_same_authority_and_the_old_one_until_it_is
     let before = roots(&team);
     team.patch(A, "spec: {expose: {host: new.test, port: 443}}");
     until(|| server_of(&team), |server| server == "https://new.test:443");
-    assert_holds(&verify(&team, "-verify_hostname new.test"), "OK");
-    assert_holds(&verify(&team, "-verify_hostname old.test"), "OK");
+    assert_contains(&verify(&team, "-verify_hostname new.test"), "OK");
+    assert_contains(&verify(&team, "-verify_hostname old.test"), "OK");
     team.patch(A, "spec: {expose: {dropHosts: [OLD.test]}}");
     until(|| verify(&team, "-verify_hostname old.test"), |verdict| verdict.contains("mismatch"));
     assert_eq!(roots(&team), before);
@@ -98,13 +98,13 @@ fn a_load_balancers_hostname_is_never_advertised() {
     assert!(team.get(A)["status"]["endpoint"].is_null());
     let service = team.patch("Service/a/status", "status: {loadBalancer: {ingress: [{hostname: lb.test}]}}");
     until(|| server_of(&team), |server| server == "https://lb.test:6443");
-    assert_holds(&verify(&team, "-verify_hostname lb.test"), "OK");
-    assert_holds(&flags(&team), &format!("--advertise-address={}", service["spec"]["clusterIP"].as_str().unwrap()));
+    assert_contains(&verify(&team, "-verify_hostname lb.test"), "OK");
+    assert_contains(&flags(&team), &format!("--advertise-address={}", service["spec"]["clusterIP"].as_str().unwrap()));
     assert!(!flags(&team).contains("lb.test"));
 
     team.patch("Service/a/status", "status: {loadBalancer: {ingress: [{ip: 192.0.2.7}]}}");
     until(|| flags(&team), |flags| flags.contains("--advertise-address=192.0.2.7"));
-    assert_holds(&verify(&team, "-verify_ip 192.0.2.7"), "OK");
+    assert_contains(&verify(&team, "-verify_ip 192.0.2.7"), "OK");
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
     for name in ROOTS {
         let (object, root) = (format!("Secret/{name}"), team.get(&format!("Secret/{name}")));
         team.patch(&object, "stringData: {tls.key: rubbish, encryption.yaml: rubbish}");
-        assert_holds(&team.await_reason(A, "RootLost"), name);
+        assert_contains(&team.await_reason(A, "RootLost"), name);
         team.delete(&object);
         operator.restart();
         team.until(A, |found| {
@@ -127,7 +127,7 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
     team.kubectl("delete controlplane a --cascade=foreground");
     team.delete("Secret/a-sa");
     team.create(A, "spec: {version: 1.34.3}");
-    assert_holds(&team.await_reason(A, "RootLost"), "matryoshka delete a -n cp-lost --purge");
+    assert_contains(&team.await_reason(A, "RootLost"), "matryoshka delete a -n cp-lost --purge");
     assert!(team.get("Secret/a-sa").is_null() && team.list("Deployment").is_empty());
 }
 
@@ -149,8 +149,8 @@ fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
     let stored = || team.get("ConfigMap/a-record")["data"]["record.json"].as_str().map(serde_json::from_str::<Value>);
     let mut record = stored().unwrap().unwrap();
     record["trust"]["rotation"] = json!({
-        "token": "a", "id": "a", "roots": ["service-account-key"], "stage": "Waiting", "since": "9999-12-30T21:59:59Z",
-        "decrypts": false, "oldNodes": [], "outcome": "",
+        "request": {"token": "a", "source": "Annotation", "action": {"rotate": []}}, "id": "a", "roots": ["service-account-key"],
+        "stage": "Waiting", "startedAt": "9999-12-30T21:59:59Z", "since": "9999-12-30T21:59:59Z", "oldNodes": [], "summary": "",
     });
     team.patch("ConfigMap/a-record", &format!("data: {}", json!({"record.json": record.to_string()})));
     team.until(A, |found| found["status"]["rotation"]["stage"] == "Waiting");
@@ -161,7 +161,7 @@ fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
 fn an_authority_of_the_users_is_used_and_never_written() {
     let (team, operator) = setup("cp-own");
     team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete, pki: {caSecret: {name: theirs}}}");
-    assert_holds(&team.await_reason(A, "SecretMissing"), "spec.pki.caSecret");
+    assert_contains(&team.await_reason(A, "SecretMissing"), "spec.pki.caSecret");
     shell(&format!(
         "cd $(mktemp -d -p $HOST_DIRECTORY)
          openssl req -x509 -newkey rsa:2048 -nodes -subj /DC=a/DC=b/CN=theirs -addext keyUsage=critical,keyCertSign -keyout key -out crt
@@ -171,7 +171,7 @@ fn an_authority_of_the_users_is_used_and_never_written() {
     await_volume(&team);
     assert_eq!(team.file("a-admin", "ca.crt"), team.file("theirs", "tls.crt"));
     assert_eq!(team.file("a-front-proxy-client", "ca.crt"), team.file("a-proxy", "tls.crt"));
-    assert_holds(&verify(&team, "-verify_hostname kubernetes.default.svc"), "OK");
+    assert_contains(&verify(&team, "-verify_hostname kubernetes.default.svc"), "OK");
     assert!(!operator.writes().iter().any(|write| write.contains("/theirs") || write.contains("/a-proxy")));
     team.matryoshka("delete a --purge").unwrap();
     assert_eq!(team.names("Secret"), ["a-proxy", "theirs"]);
@@ -181,10 +181,10 @@ fn an_authority_of_the_users_is_used_and_never_written() {
 fn a_neighbours_roots_and_service_are_left_alone() {
     let (team, _operator) = waiting("cp-neighbour", "");
     team.create("ControlPlane/b", "spec: {version: 1.34.3, clusterName: a}");
-    assert_holds(&team.await_reason("ControlPlane/b", "NotOwned"), "Secret \"a-ca\" belongs to ControlPlane/a");
+    assert_contains(&team.await_reason("ControlPlane/b", "NotOwned"), "Secret \"a-ca\" belongs to ControlPlane/a");
     let service = team.create("Service/c", "spec: {ports: [{port: 80}]}");
     team.create("ControlPlane/c", "spec: {version: 1.34.3}");
-    assert_holds(&team.await_reason("ControlPlane/c", "NotOwned"), "Service \"c\"");
+    assert_contains(&team.await_reason("ControlPlane/c", "NotOwned"), "Service \"c\"");
     assert_eq!(team.get("Service/c"), service);
 }
 
@@ -202,7 +202,7 @@ fn bad_input_is_named_and_changes_nothing() {
         ("apiServer", "{extraArgs: [--secure-port=x]}", "spec.apiServer.extraArgs: "),
     ] {
         team.patch(A, &format!("spec: {{{field}: {value}}}"));
-        assert_holds(&team.await_reason(A, "InvalidSpec"), words);
+        assert_contains(&team.await_reason(A, "InvalidSpec"), words);
         assert_eq!(team.get("KubeAPIServer/a")["spec"], before);
         team.patch(A, &format!("spec: {{{field}: null}}"));
     }
@@ -273,14 +273,14 @@ fn an_external_store_gets_no_etcd_of_ours() {
     let (team, _operator) = setup("cp-external");
     let store = "{servers: ['https://e:2379'], certificateAuthoritySecret: {name: e}, prefix: /a}";
     team.create(A, &format!("spec: {{version: 1.34.3, etcd: {{external: {store}}}}}"));
-    assert_holds(&team.await_reason(A, "SecretMissing"), "spec.etcd.external.certificateAuthoritySecret");
+    assert_contains(&team.await_reason(A, "SecretMissing"), "spec.etcd.external.certificateAuthoritySecret");
     team.create("Secret/e", "stringData: {ca.crt: x}");
     until(
         || flags(&team),
         |flags| flags.contains("--etcd-prefix=/a") && flags.contains("--etcd-servers=https://e:2379"),
     );
     assert!(team.list("Etcd").is_empty() && team.get("Secret/a-etcd").is_null());
-    assert_holds(&team.matryoshka("etcdctl a -- version").unwrap_err(), "external etcd");
+    assert_contains(&team.matryoshka("etcdctl a -- version").unwrap_err(), "external etcd");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use crate::{
-    harness::{Operator, assert_holds, condition, install_cluster_api, until},
+    harness::{Operator, assert_contains, condition, install_cluster_api, until},
     setup,
 };
 
@@ -31,15 +31,15 @@ fn of_ten_configs_created_at_once_exactly_one_initializes_etcd() {
     assert_eq!(initializers.len(), 1);
     let authority = team.file("store-managed-etcd", "tls.crt");
     for name in &joiners {
-        assert_holds(&team.file(name, "value"), "https://[fd00::1]:2379");
-        assert_holds(&team.file(name, "value"), authority.lines().nth(2).unwrap());
+        assert_contains(&team.file(name, "value"), "https://[fd00::1]:2379");
+        assert_contains(&team.file(name, "value"), authority.lines().nth(2).unwrap());
         assert_eq!(team.file(name, "format"), "cloud-config");
     }
     let joiner = format!("EtcdadmConfig/{}", joiners[0]);
     operator.assert_settled(&team, &joiner);
     team.patch("Secret/store-etcd-init", "stringData: {address: 'fd00::2'}");
     let corrected = team.until(&joiner, |found| condition(found, "FieldsIgnored").is_object());
-    assert_holds(&condition(&corrected, "FieldsIgnored").to_string(), "the data joins https://[fd00::1]:2379");
+    assert_contains(&condition(&corrected, "FieldsIgnored").to_string(), "the data joins https://[fd00::1]:2379");
 
     names.iter().for_each(|name| team.delete(&format!("EtcdadmConfig/{name}")));
     let kept = ["store-apiserver-etcd-client", "store-etcd", "store-etcd-init", "store-managed-etcd"];
@@ -55,7 +55,7 @@ fn a_foreign_public_secret_is_accepted_only_with_the_same_ca() {
     let (team, _operator) = setup("etcdadm-foreign");
     team.create("Secret/store-etcd", "stringData: {tls.crt: another}");
     team.create("EtcdadmConfig/first", LABEL);
-    assert_holds(&team.await_reason("EtcdadmConfig/first", "NotOwned"), "Secret \"store-etcd\"");
+    assert_contains(&team.await_reason("EtcdadmConfig/first", "NotOwned"), "Secret \"store-etcd\"");
     let authority = team.file("store-managed-etcd", "tls.crt").replace('\n', "\r\n");
     team.patch("Secret/store-etcd", &format!("stringData: {}", json!({"tls.crt": authority})));
     team.await_reason("EtcdadmConfig/first", "Ready");
@@ -67,10 +67,10 @@ fn data_is_rendered_once_and_a_deleted_first_member_is_replaced() {
     team.create("EtcdadmConfig/first", LABEL);
     team.await_reason("EtcdadmConfig/first", "Ready");
     team.create("EtcdadmConfig/second", LABEL);
-    assert_holds(&team.await_reason("EtcdadmConfig/second", "WaitingForInit"), "Secret \"store-etcd-init\"");
+    assert_contains(&team.await_reason("EtcdadmConfig/second", "WaitingForInit"), "Secret \"store-etcd-init\"");
     team.patch("EtcdadmConfig/first", "spec: {preEtcdadmCommands: [later]}");
     team.await_reason("EtcdadmConfig/first", "Ready");
-    assert_holds(&condition(&team.get("EtcdadmConfig/first"), "FieldsIgnored").to_string(), "changed since");
+    assert_contains(&condition(&team.get("EtcdadmConfig/first"), "FieldsIgnored").to_string(), "changed since");
     assert!(!team.file("first", "value").contains("later"));
     team.delete("EtcdadmConfig/first");
     team.until("EtcdadmConfig/second", |found| found["status"]["role"] == "init");
@@ -90,10 +90,10 @@ fn with_cluster_api_a_config_waits_for_its_machine_and_publishes_the_first_membe
         team.patch(&format!("EtcdadmConfig/{name}"), &format!("metadata: {{ownerReferences: [{owner}]}}"));
     };
     adopt("first", "metadata: {}");
-    assert_holds(&team.await_reason("EtcdadmConfig/first", "Suspended"), "spec.paused");
+    assert_contains(&team.await_reason("EtcdadmConfig/first", "Suspended"), "spec.paused");
     team.patch("capi.Cluster/store", "spec: {paused: false}");
     team.await_reason("EtcdadmConfig/first", "Ready");
-    assert_holds(&team.file("first", "value"), "hostname = \"first-machine\"");
+    assert_contains(&team.file("first", "value"), "hostname = \"first-machine\"");
     assert_eq!(team.get("ConfigMap/store-etcd-lock")["data"]["lock-information"], r#"{"machineName":"first-machine"}"#);
 
     adopt("second", LABEL);

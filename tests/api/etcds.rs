@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, condition, request, until},
+    harness::{Team, assert_contains, condition, request, until},
     setup,
 };
 
@@ -49,7 +49,7 @@ fn a_larger_size_grows_the_claim_and_then_the_quota() {
     team.patch(E, "spec: {storage: {size: 2Gi}}");
     team.until(E, |found| condition(found, "FieldsIgnored")["message"].to_string().contains("can't shrink"));
     team.patch(E, "spec: {storage: {ephemeral: true}}");
-    assert_holds(&team.await_reason(E, "InvalidSpec"), "spec.storage.ephemeral");
+    assert_contains(&team.await_reason(E, "InvalidSpec"), "spec.storage.ephemeral");
     assert_eq!(requested(&team), "8Gi");
 }
 
@@ -57,7 +57,7 @@ fn a_larger_size_grows_the_claim_and_then_the_quota() {
 fn a_claim_that_never_had_a_volume_follows_the_spec() {
     let (team, _operator) = setup("etcd-class");
     team.create(E, "spec: {}");
-    assert_holds(&team.await_reason(E, "StorageUnavailable"), "no default StorageClass");
+    assert_contains(&team.await_reason(E, "StorageUnavailable"), "no default StorageClass");
     team.patch(E, "spec: {storage: {storageClassName: other}}");
     team.until(CLAIM, |claim| claim["spec"]["storageClassName"] == "other");
     team.patch(E, "spec: {storage: {ephemeral: true}}");
@@ -72,7 +72,7 @@ fn a_lost_ca_is_not_replaced_while_a_volume_may_hold_data() {
     bind(&team, "8Gi");
     team.await_reason(E, "RollingOut");
     team.delete("Secret/e-ca");
-    assert_holds(&team.await_reason(E, "RootLost"), "\"e-ca\"");
+    assert_contains(&team.await_reason(E, "RootLost"), "\"e-ca\"");
     assert!(team.get("Secret/e-ca").is_null());
 }
 
@@ -89,7 +89,7 @@ fn claims_that_are_restored_from_snapshots_each_get_a_pod_once_they_are_labelled
     (0..3).for_each(|ordinal| drop(team.create(&format!("PersistentVolumeClaim/data-e-{ordinal}"), spec)));
     let before = uids();
     team.create(E, "spec: {replicas: 3}");
-    assert_holds(&team.await_reason(E, "NotOwned"), "label it matryoshka.onmetal.de/app=etcd-e");
+    assert_contains(&team.await_reason(E, "NotOwned"), "label it matryoshka.onmetal.de/app=etcd-e");
     team.kubectl("label pvc --all matryoshka.onmetal.de/app=etcd-e");
     until(|| team.names("Pod"), |pods| pods == &["e-0", "e-1", "e-2"]);
     team.await_reason(E, "StorageUnavailable");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     harness::{
-        Operator, Process, Team, assert_holds, condition, eventually,
+        Operator, Process, Team, assert_contains, condition, eventually,
         network::{self, assert_echoes, client_hello, greet},
         shell, until,
     },
@@ -51,7 +51,7 @@ fn a_hostname_stays_with_its_first_holder_until_the_data_is_deleted() {
     team.await_reason("ControlPlane/a", WAITING);
     for host in ["api.test", "c.gw-claims.gw.test", "b.other.gw.test"] {
         team.create("ControlPlane/b", &shared(host));
-        assert_holds(&team.await_reason("ControlPlane/b", "HostTaken"), host);
+        assert_contains(&team.await_reason("ControlPlane/b", "HostTaken"), host);
         assert!(team.get("Service/b").is_null());
         team.delete("ControlPlane/b");
     }
@@ -112,7 +112,7 @@ fn a_route_follows_the_type_and_a_missing_proxy_changes_nothing() {
     let (team, _operator) = setup("routes");
     let get =
         |kind: &str| team.kubectl(&format!("get {kind} a --ignore-not-found -o json")).parse().unwrap_or(Value::Null);
-    assert_holds(
+    assert_contains(
         &team.try_create(A, "spec: {version: 1.34.3, expose: {type: Ingress}}").unwrap_err(),
         "spec.expose.host",
     );
@@ -123,9 +123,9 @@ fn a_route_follows_the_type_and_a_missing_proxy_changes_nothing() {
     assert_eq!(ingress["spec"]["rules"][0]["host"], "a.test");
 
     team.patch(A, "spec: {expose: {type: SharedGateway}}");
-    assert_holds(&team.await_reason(A, "InvalidSpec"), "the platform has no shared gateway");
+    assert_contains(&team.await_reason(A, "InvalidSpec"), "the platform has no shared gateway");
     team.patch(A, "spec: {expose: {type: TLSRoute, host: b.test, parentRefs: [{name: g}]}}");
-    assert_holds(&team.await_reason(A, "RouteRefused"), "install the Gateway API");
+    assert_contains(&team.await_reason(A, "RouteRefused"), "install the Gateway API");
     assert_eq!(get("ingress"), ingress);
 
     // The CRD serves only the older API version.
@@ -146,7 +146,7 @@ fn a_route_follows_the_type_and_a_missing_proxy_changes_nothing() {
         "{parentRef: {name: g}, conditions: [{type: Accepted, status: \"False\", reason: NotAllowedByListeners}]}";
     team.kubectl(&format!("patch tlsroute a --type merge --patch 'status: {{parents: [{refusal}]}}'"));
     let found = endpoint("RouteRefused");
-    assert_holds(&condition(&found, "EndpointReady")["message"].to_string(), "NotAllowedByListeners");
+    assert_contains(&condition(&found, "EndpointReady")["message"].to_string(), "NotAllowedByListeners");
 
     team.patch(A, "spec: {expose: {type: ClusterIP}}");
     until(|| get("tlsroute"), Value::is_null);

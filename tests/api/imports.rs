@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, condition, host_file, shell, until},
+    harness::{Team, assert_contains, condition, host_file, shell, until},
     setup,
 };
 
@@ -45,7 +45,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
         ("controlPlaneEndpoint", "other", "status.controlPlaneEndpoint: "),
         ("v1.34.3", "v1.29.0", "as a ControlPlane, spec.version: must be 1.30 or later"),
     ] {
-        assert_holds(&convert(format!("{}---\n{secrets}", tenant.replace(old, new))), cause);
+        assert_contains(&convert(format!("{}---\n{secrets}", tenant.replace(old, new))), cause);
     }
     let warnings = convert(format!("\u{feff}{tenant}---\n{secrets}").replace('\n', "\r\n"));
     let left = warnings.lines().filter_map(|line| line.strip_suffix(": not carried over")?.rsplit(' ').next());
@@ -55,7 +55,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
          spec.controlPlane.deployment.registrySettings.tagSuffix spec.writePermissions.blockDeletion",
         "{warnings}"
     );
-    ["erases the data", "--etcd-prefix=/stale is left out"].iter().for_each(|words| assert_holds(&warnings, words));
+    ["erases the data", "--etcd-prefix=/stale is left out"].iter().for_each(|words| assert_contains(&warnings, words));
 
     team.kubectl(&format!("create -f {output}"));
     let pod = team.until("Deployment/shop-hosted", Value::is_object)["spec"]["template"]["spec"].take();
@@ -70,13 +70,13 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
         "--event-ttl=2h",
         "--anonymous-auth=true",
     ] {
-        assert_holds(&pod["containers"][0]["command"].to_string(), flag);
+        assert_contains(&pod["containers"][0]["command"].to_string(), flag);
     }
     assert_eq!(
         (&pod["nodeSelector"], &pod["containers"][0]["resources"]),
         (&json!({"pool": "planes"}), &json!({"requests": {"memory": "1Gi"}}))
     );
-    assert_holds(&pod["containers"][0]["volumeMounts"].to_string(), "/etc/keys");
+    assert_contains(&pod["containers"][0]["volumeMounts"].to_string(), "/etc/keys");
     let spec = team.get(HOSTED)["spec"].take();
     assert_eq!(spec["addons"], json!({"kubeProxy": {"enabled": false}}));
     assert_eq!(spec["scheduler"]["overlay"]["spec"]["additionalVolumes"], json!([{"name": "scratch", "emptyDir": {}}]));
@@ -91,7 +91,7 @@ fn a_tenant_of_kamaji_is_converted_and_its_keys_become_the_roots() {
             team.file(&format!("shop-{}", original.0), original.1)
         );
     }
-    assert_holds(&team.file("shop-hosted-encryption", "encryption.yaml"), "name: old");
+    assert_contains(&team.file("shop-hosted-encryption", "encryption.yaml"), "name: old");
     let (authority, leaf) = (team.file("shop-ca", "ca.crt"), team.file("shop-hosted-apiserver", "tls.crt"));
     let service = team.get("Service/shop")["spec"].take();
     for name in
@@ -112,16 +112,19 @@ fn missing_or_mismatched_keys_block_the_import() {
     make_secrets(&team);
     let own = "version: 1.34.3, import: {secret: {name: shop-ca}}, expose: {adoptService: absent}";
     team.create(HOSTED, &format!("spec: {{{own}}}"));
-    assert_holds(&team.await_reason(HOSTED, "InvalidSpec"), "spec.etcd.external: is required with import");
+    assert_contains(&team.await_reason(HOSTED, "InvalidSpec"), "spec.etcd.external: is required with import");
     let network = "network: {serviceCIDRs: [10.96.0.0/16], podCIDRs: [10.244.0.0/16]}";
     team.patch(HOSTED, &format!("spec: {{etcd: {{external: {{servers: ['https://etcd.test']}}}}, {network}}}"));
-    assert_holds(&team.await_reason(HOSTED, "KeyMissing"), "has no key \"sa.key\"");
+    assert_contains(&team.await_reason(HOSTED, "KeyMissing"), "has no key \"sa.key\"");
     let (key, other) = (team.file("shop-ca", "ca.key"), team.file("shop-sa-certificate", "sa.key"));
     team.patch("Secret/shop-ca", &format!("stringData: {}", json!({"sa.key": other, "ca.key": other})));
-    assert_holds(&team.await_reason(HOSTED, "InvalidSecret"), "spec.import.secret: ca.crt of Secret \"shop-ca\"");
+    assert_contains(&team.await_reason(HOSTED, "InvalidSecret"), "spec.import.secret: ca.crt of Secret \"shop-ca\"");
     assert!(team.get("Secret/shop-hosted-ca").is_null());
     team.patch("Secret/shop-ca", &format!("stringData: {}", json!({"ca.key": key})));
     let found = until(|| team.get(HOSTED), |found| condition(found, "EndpointReady").is_object());
-    assert_holds(condition(&found, "EndpointReady")["message"].as_str().unwrap(), "Service \"absent\" doesn't exist");
+    assert_contains(
+        condition(&found, "EndpointReady")["message"].as_str().unwrap(),
+        "Service \"absent\" doesn't exist",
+    );
     assert_eq!(condition(&found, "Encrypted")["reason"], "NotEncrypted");
 }

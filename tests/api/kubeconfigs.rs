@@ -1,5 +1,5 @@
 use crate::{
-    harness::{Team, assert_holds, host_file, request, shell, until, yaml},
+    harness::{Team, assert_contains, host_file, request, shell, until, yaml},
     setup,
 };
 
@@ -20,14 +20,14 @@ fn kubectl_logs_in_with_the_written_file() {
         "clientCertificateSecret: {name: in, key: admin.crt}, clientKeySecret: {name: in, key: admin.key}, as: visitor,
         asUID: id-7, asUserExtra: {team: [blue]}";
     team.create(A, &spec(user, "secretType: a/b, secretLabels: {c: d}, kubeconfigKey: one, additionalKeys: [two]"));
-    assert_holds(&team.await_reason(A, "SecretMissing"), "Secret \"in\"");
+    assert_contains(&team.await_reason(A, "SecretMissing"), "Secret \"in\"");
     let files = ["ca.crt", "admin.crt", "admin.key"].map(|name| format!("--from-file={}", host_file(name)));
     team.kubectl(&format!("create secret generic in {}", files.join(" ")));
     team.await_reason(A, "Ready");
 
     std::fs::write(host_file("written.conf"), team.file("out", "two")).unwrap();
     let identity = shell(&format!("kubectl --kubeconfig {} auth whoami", host_file("written.conf")));
-    ["visitor", "id-7", "blue"].iter().for_each(|part| assert_holds(&identity, part));
+    ["visitor", "id-7", "blue"].iter().for_each(|part| assert_contains(&identity, part));
     let secret = team.get("Secret/out");
     assert!(
         secret["type"] == "a/b"
@@ -62,7 +62,7 @@ fn a_secret_with_another_owner_is_not_changed() {
     team.create(A, &spec("", ""));
     team.create("KubeCertificate/a", "spec: {secretName: out}");
     for object in [A, "KubeCertificate/a"] {
-        assert_holds(&team.await_reason(object, "NotOwned"), "Secret \"out\" belongs to something else");
+        assert_contains(&team.await_reason(object, "NotOwned"), "Secret \"out\" belongs to something else");
         team.delete(object);
     }
     assert_eq!(team.get("Secret/out"), theirs);
@@ -77,5 +77,5 @@ fn an_apply_with_an_impossible_version_creates_but_never_overwrites() {
     let path = team.path("Secret/a?fieldManager=test&force=true");
     let apply = || request("PATCH", &path, "application/apply-patch+yaml", &secret);
     apply().unwrap();
-    assert_holds(&apply().unwrap_err(), "has been modified");
+    assert_contains(&apply().unwrap_err(), "has been modified");
 }

@@ -13,10 +13,13 @@ mod control_planes;
 mod etcdadm;
 mod etcds;
 mod exposure;
+mod fixtures;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod imports;
 mod kubeconfigs;
+mod maintenance;
+mod operations;
 mod pools;
 mod runtime;
 mod samples;

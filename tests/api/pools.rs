@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Operator, Team, assert_holds, condition, until};
+use crate::harness::{Operator, Team, assert_contains, condition, until};
 
 const A: &str = "NodeDeployment/a";
 
@@ -50,7 +50,7 @@ fn no_host_is_given_to_two_pools_or_taken_from_a_machine() {
         "NodeDeployment/none",
         &pool(1, "selector: {matchExpressions: [{key: rack, operator: In, values: [r2]}]}"),
     );
-    assert_holds(&team.await_reason("NodeDeployment/none", "TooFewHosts"), "Of the 0 SSHHost(s)");
+    assert_contains(&team.await_reason("NodeDeployment/none", "TooFewHosts"), "Of the 0 SSHHost(s)");
     std::thread::scope(|scope| {
         for (name, team) in ["a", "b", "c", "d"].map(|name| (name, &team)) {
             scope.spawn(move || team.create(&format!("NodeDeployment/{name}"), &pool(2, "")));
@@ -63,7 +63,7 @@ fn no_host_is_given_to_two_pools_or_taken_from_a_machine() {
         team.list("NodeDeployment").iter().filter(|it| condition(it, "Ready")["reason"] == "TooFewHosts").count() > 1
     );
     operator.assert_settled(&team, A);
-    assert_holds(&condition(&team.get(A), "FieldsIgnored").to_string(), "has the same address");
+    assert_contains(&condition(&team.get(A), "FieldsIgnored").to_string(), "has the same address");
     team.kubectl("delete nodedeployments --all");
     assert_eq!(taken(&team), "by-hand");
 }
@@ -83,7 +83,7 @@ fn a_change_reaches_one_host_at_a_time_and_none_while_paused() {
         A,
         "spec: {paused: false, template: {cloud: {hosts: {feature: {files: [{src: secret/a/b, dst: relative}]}}}}}",
     );
-    assert_holds(&team.await_reason(A, "InvalidSpec"), "spec.template.cloud.hosts.feature.files[0].dst");
+    assert_contains(&team.await_reason(A, "InvalidSpec"), "spec.template.cloud.hosts.feature.files[0].dst");
     assert_eq!(changed(), 0);
     team.patch(A, "spec: {template: {cloud: {hosts: {feature: null}}}}");
     until(changed, |count| *count > 0);
@@ -115,7 +115,7 @@ fn a_host_that_keeps_failing_is_removed_once_a_spare_is_ready() {
 
     team.delete("SSHHost/h2");
     let stuck = team.until(A, |found| condition(found, "UpToDate")["reason"] == "TooFewHosts");
-    assert_holds(&condition(&stuck, "UpToDate").to_string(), "no spare SSHHost can replace");
+    assert_contains(&condition(&stuck, "UpToDate").to_string(), "no spare SSHHost can replace");
     team.kubectl("annotate sshhost h1 matryoshka.onmetal.de/failed-at-");
     report(&team, 1, "Ready");
     until(|| taken(&team), |names| names == "13");

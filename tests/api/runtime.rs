@@ -1,6 +1,6 @@
 use crate::{
     KUBECONFIG_DATA,
-    harness::{Operator, Team, assert_holds, shell, until},
+    harness::{Operator, Team, assert_contains, shell, until},
     scheduler, setup,
 };
 
@@ -19,11 +19,11 @@ fn an_object_that_does_not_decode_does_not_affect_others() {
     let _operator = Operator::start(&team);
     team.create("KubeScheduler/late", &bad);
     team.create("KubeScheduler/empty", "");
-    assert_holds(&team.await_reason("KubeScheduler/empty", "InvalidSpec"), "missing field `spec`");
+    assert_contains(&team.await_reason("KubeScheduler/empty", "InvalidSpec"), "missing field `spec`");
     team.create("KubeScheduler/good", &scheduler(""));
     team.roll_out("KubeScheduler/good");
     for name in ["early", "late"] {
-        assert_holds(&team.await_event(name, "InvalidSpec"), "spec.overlay");
+        assert_contains(&team.await_event(name, "InvalidSpec"), "spec.overlay");
     }
 }
 
@@ -35,7 +35,7 @@ fn a_namespace_can_be_deleted_after_its_secrets() {
     team.kubectl("delete secrets --all --wait=false");
     team.await_reason("KubeCertificate/demo-ca", "RootLost");
     shell("kubectl delete namespace doomed --timeout=120s");
-    assert_holds(&operator.fetch("health", "/healthz"), "200 OK");
+    assert_contains(&operator.fetch("health", "/healthz"), "200 OK");
 }
 
 #[test]
@@ -59,11 +59,11 @@ fn health_and_metrics_reflect_the_operators_state() {
     Operator::install(&team, true);
     let without_rights = Operator::run(&team, &[]);
     until(|| without_rights.metric("watch_errors_total"), |errors| *errors > 0);
-    assert_holds(&without_rights.fetch("health", "/readyz"), "503");
-    assert_holds(&without_rights.log(), "forbidden");
+    assert_contains(&without_rights.fetch("health", "/readyz"), "503");
+    assert_contains(&without_rights.log(), "forbidden");
 
     let operator = Operator::run(&team, &["--namespace=endpoints"]).ready();
-    assert_holds(&operator.fetch("health", "/readyz"), "200 OK");
+    assert_contains(&operator.fetch("health", "/readyz"), "200 OK");
     team.create(ROOT, ROOT_SPEC);
     until(|| operator.metric(r#"resources{kind="KubeCertificate",outcome="ready"}"#), |count| *count == 1);
     until(|| (operator.metric("writes_total"), operator.writes().len() as u64), |(ours, servers)| ours == servers);
@@ -97,7 +97,7 @@ fn one_replica_leads_and_another_takes_over_after_a_stop_or_a_crash() {
 
     team.patch(lease, "spec: {holderIdentity: usurper}");
     assert!(!third.await_exit().success());
-    assert_holds(&third.log(), "lost the Lease");
+    assert_contains(&third.log(), "lost the Lease");
 }
 
 /// The Lease lasts longer than the test's timeout, so no replica can get it by waiting for it to expire.
@@ -143,10 +143,10 @@ fn a_standby_takes_over_once_the_leaders_pod_is_deleted() {
     let holder = || team.get("Lease/deleted-leader.ac80ddf4.onmetal.de")["spec"]["holderIdentity"].to_string();
     let (_leader, standby) = (replica("a").ready(), replica("b"));
     until(|| standby.fetch("health", "/readyz"), |answer| answer.contains("200 OK"));
-    assert_holds(&holder(), "pod/deleted-leader/a/");
+    assert_contains(&holder(), "pod/deleted-leader/a/");
     team.delete("Pod/a");
     standby.await_line("leading");
-    assert_holds(&holder(), "pod/deleted-leader/b/");
+    assert_contains(&holder(), "pod/deleted-leader/b/");
 }
 
 #[test]
@@ -161,11 +161,11 @@ fn the_flags_and_the_chart_refuse_lease_times_that_contradict_each_other() {
         ("retry-period=31s", "retryPeriodSeconds=31", ["at most a third"; 2]),
         ("renew-deadline=0s", "renewDeadlineSeconds=0", ["give whole seconds", "renewDeadlineSeconds"]),
     ] {
-        assert_holds(&team.matryoshka(&format!("operator --leader-elect-{flag}")).unwrap_err(), words[0]);
-        assert_holds(&chart(&format!("leaderElection.{value}")), words[1]);
+        assert_contains(&team.matryoshka(&format!("operator --leader-elect-{flag}")).unwrap_err(), words[0]);
+        assert_contains(&chart(&format!("leaderElection.{value}")), words[1]);
     }
-    assert_holds(&chart("leaderElection.leaseDurationSeconds=137"), "--leader-elect-lease-duration=137s");
-    assert_holds(&chart("leaderElection=null"), "--leader-elect-renew-deadline=90s");
+    assert_contains(&chart("leaderElection.leaseDurationSeconds=137"), "--leader-elect-lease-duration=137s");
+    assert_contains(&chart("leaderElection=null"), "--leader-elect-renew-deadline=90s");
 }
 
 #[test]
@@ -174,6 +174,6 @@ fn the_chart_refuses_a_tag_in_the_repository() {
         let only = "--show-only templates/deployment.yaml --set crds.install=false,image.tag=one";
         shell(&format!("helm template charts/matryoshka {only} --set image.repository={repository} 2>&1 || true"))
     };
-    assert_holds(&chart("mirror.test:5000/ours"), "\"mirror.test:5000/ours:one\"");
-    assert_holds(&chart("mirror.test:5000/ours:one"), "image.repository must have no tag");
+    assert_contains(&chart("mirror.test:5000/ours"), "\"mirror.test:5000/ours:one\"");
+    assert_contains(&chart("mirror.test:5000/ours:one"), "image.repository must have no tag");
 }

@@ -6,7 +6,7 @@ use std::{fs, path::PathBuf};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, request},
+    harness::{Team, assert_contains, request},
     setup,
 };
 
@@ -69,7 +69,7 @@ fn every_upstream_etcdadm_spec_renders() {
         } else {
             let commands = &serde_saphyr::from_str::<Value>(&data).unwrap()["runcmd"];
             assert_eq!(commands[0], spec["preEtcdadmCommands"][0]);
-            assert_holds(&commands.to_string(), spec["cloudInitConfig"]["etcdReleaseURL"].as_str().unwrap());
+            assert_contains(&commands.to_string(), spec["cloudInitConfig"]["etcdReleaseURL"].as_str().unwrap());
         }
     }
 }

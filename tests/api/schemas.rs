@@ -3,7 +3,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Team, assert_holds, request, shell, until, yaml},
+    harness::{Team, assert_contains, request, shell, until, yaml},
     scheduler, setup,
 };
 
@@ -66,7 +66,7 @@ fn admission_refuses_bad_input_and_names_the_field() {
         ("KubeCertificate", "spec: {secretName: a, duration: 1y}".into(), "such as 8760h"),
         ("KubeCertificate", "spec: {secretName: a, issuerSecret: {name: a}}".into(), "must differ from secretName"),
     ] {
-        assert_holds(&team.try_create(&format!("{kind}/a"), &spec).unwrap_err(), words);
+        assert_contains(&team.try_create(&format!("{kind}/a"), &spec).unwrap_err(), words);
     }
 }
 
@@ -75,7 +75,7 @@ fn a_name_that_fits_no_service_is_refused_and_the_longest_works() {
     let (team, _operator) = setup("service-names");
     for name in ["1st", "a.b", &"a".repeat(48)] {
         let refusal = team.try_create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}").unwrap_err();
-        assert_holds(&refusal, "start with a letter and use at most 47");
+        assert_contains(&refusal, "start with a letter and use at most 47");
     }
     let name = "a".repeat(47);
     team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");

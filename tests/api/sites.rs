@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Operator, Team, assert_holds, until},
+    harness::{Operator, Team, assert_contains, until},
     samples::documents,
 };
 
@@ -70,9 +70,9 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
     assert_eq!([&attributes(&team, "two")[0]["sites"], &attributes(&team, "two")[0]["tier"]], ["west", "set"]);
     team.patch("Node/two", "metadata: {labels: {zone: east}}");
     team.create("NodeUnit/v", "spec: {nodes: [one], setnode: {labels: {tier: other}}}");
-    assert_holds(&team.await_reason("NodeUnit/v", "Conflict"), "differ on its label tier");
-    assert_holds(&team.try_create(&format!("NodeUnit/{}", "a".repeat(64)), "spec: {}").unwrap_err(), "at most 63");
-    assert_holds(
+    assert_contains(&team.await_reason("NodeUnit/v", "Conflict"), "differ on its label tier");
+    assert_contains(&team.try_create(&format!("NodeUnit/{}", "a".repeat(64)), "spec: {}").unwrap_err(), "at most 63");
+    assert_contains(
         &team.try_patch("NodeUnit/u", "spec: {setnode: {labels: {tier: 'a b'}}}").unwrap_err(),
         "spec.setnode.labels.tier",
     );
@@ -80,10 +80,10 @@ fn units_and_groups_mark_nodes_and_leave_no_trace() {
         "NodeUnit/v",
         &format!("spec: {{setnode: {{labels: null, annotations: {{big: {}}}}}}}", "x".repeat(200_000)),
     );
-    assert_holds(&team.await_reason("NodeUnit/v", "Rejected"), "couldn't patch Node \"one\"");
+    assert_contains(&team.await_reason("NodeUnit/v", "Rejected"), "couldn't patch Node \"one\"");
 
     let everything = "spec: {selector: {matchExpressions: [{key: k, operator: NotIn}]}}";
-    assert_holds(&team.try_create("NodeUnit/all", everything).unwrap_err(), "NotIn need values");
+    assert_contains(&team.try_create("NodeUnit/all", everything).unwrap_err(), "NotIn need values");
     team.patch("NodeUnit/west", "spec: {setnode: {labels: {mine: kept}}}");
     team.until("NodeUnit/west", |unit| unit["metadata"]["ownerReferences"].is_null());
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Operator, Team, assert_holds, condition, eventually, shell, until};
+use crate::harness::{Operator, Team, assert_contains, condition, eventually, shell, until};
 
 fn install(team: &Team, values: &str) {
     shell(&format!(
@@ -66,7 +66,7 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
     ] {
         let object = format!(r#"{{"apiVersion": "matryoshka.onmetal.de/v1alpha1", "kind": "ControlPlane", {fields}}}"#);
         let answer = team.kubectl(&format!("create --as tenant --dry-run=server -f - <<<'{object}' 2>&1 || true"));
-        assert_holds(&answer, &format!("the rule \"{rule}\" reserves"));
+        assert_contains(&answer, &format!("the rule \"{rule}\" reserves"));
     }
 
     let crd: Value =
@@ -136,5 +136,5 @@ fn a_ca_that_expires_soon_is_reported() {
         let found = team.get("ControlPlane/a");
         condition(&found, "AuthorityExpiring")["message"].as_str().map(String::from).ok_or(found)
     });
-    assert_holds(&warning, "The CA in Secret \"theirs\" ends at");
+    assert_contains(&warning, "The CA in Secret \"theirs\" ends at");
 }

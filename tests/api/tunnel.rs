@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::harness::{
-    assert_holds, eventually,
+    assert_contains, eventually,
     network::{FLOOD, Sidecar, assert_echoes, audited_sources, serve},
     shell, until,
 };
@@ -18,12 +18,12 @@ fn only_the_agents_own_account_gets_a_tunnel() {
     serve(target);
     let _other = sidecar.agent("default", &[]);
     sidecar.process.await_line("refused an agent: its token is not that of this tenant's agent");
-    assert_holds(&sidecar.connect(target).unwrap_err(), "502 no node agent is connected");
+    assert_contains(&sidecar.connect(target).unwrap_err(), "502 no node agent is connected");
 
     let _agent = sidecar.agent("matryoshka-agent", &[]);
     assert_echoes(&mut eventually(|| sidecar.connect(target)));
-    assert_holds(&sidecar.connect("192.0.2.71:1").unwrap_err(), "couldn't reach 192.0.2.71:1: Connection refused");
-    assert_holds(&sidecar.connect("127.0.0.1:6443").unwrap_err(), "loopback and link-local addresses are refused");
+    assert_contains(&sidecar.connect("192.0.2.71:1").unwrap_err(), "couldn't reach 192.0.2.71:1: Connection refused");
+    assert_contains(&sidecar.connect("127.0.0.1:6443").unwrap_err(), "loopback and link-local addresses are refused");
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn an_agent_finds_a_service_by_its_name() {
     serve(SocketAddr::new(address.trim().parse().unwrap(), 5556));
     let _agent = sidecar.agent("matryoshka-agent", &[]);
     assert_echoes(&mut eventually(|| sidecar.connect("dex.auth.svc:5556")));
-    assert_holds(&sidecar.connect("absent.auth.svc:5556").unwrap_err(), "the API server answered 404");
+    assert_contains(&sidecar.connect("absent.auth.svc:5556").unwrap_err(), "the API server answered 404");
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn clients_and_pods_reach_the_api_and_the_audit_log_tells_them_apart() {
             "curl --silent --user-agent {name} --cacert $HOST_DIRECTORY/ca.crt --connect-to ::{address} --json {{}} \
                --oauth2-bearer $(kubectl create token default) https://kubernetes/apis/authentication.k8s.io/v1/selfsubjectreviews"
         ));
-        assert_holds(&answer, "system:serviceaccount:default:default");
+        assert_contains(&answer, "system:serviceaccount:default:default");
         until(|| audited_sources(name), |sources| *sources == [format!("[\"{source}\"]")]);
     }
 }

@@ -35,6 +35,11 @@ pub fn host_file(name: &str) -> String {
     format!("{}/{name}", std::env::var("HOST_DIRECTORY").expect("run this through `make api` or `make bench`"))
 }
 
+/// Returns the program under test. `MATRYOSHKA_BINARY` names another build of it.
+fn binary() -> String {
+    std::env::var("MATRYOSHKA_BINARY").unwrap_or(env!("CARGO_BIN_EXE_matryoshka").into())
+}
+
 pub fn yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap_or_else(|error| panic!("{error}\n{text}"))
 }
@@ -86,6 +91,6 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
 }
 
 #[track_caller]
-pub fn assert_holds(text: &str, words: &str) {
+pub fn assert_contains(text: &str, words: &str) {
     assert!(text.contains(words), "expected {words:?} in {text:?}");
 }

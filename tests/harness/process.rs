@@ -34,7 +34,7 @@ impl Process {
         static RUNS: AtomicUsize = AtomicUsize::new(0);
         let arguments: Vec<String> = arguments.into_iter().map(|each| each.to_string()).collect();
         let log_file = host_file(&format!("process-{}.log", RUNS.fetch_add(1, Ordering::Relaxed)));
-        let binary = std::env::var("MATRYOSHKA_BINARY").unwrap_or(env!("CARGO_BIN_EXE_matryoshka").into());
+        let binary = super::binary();
         let log = File::create(&log_file).unwrap();
         let child =
             Command::new(binary).args(&arguments).arg("--log-format=json").envs(variables).stderr(log).spawn().unwrap();

@@ -5,7 +5,7 @@ use std::process::Command;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{condition, eventually, host_file, request, shell, until, yaml};
+use super::{binary, condition, eventually, host_file, request, shell, until, yaml};
 
 const JSON: &str = "application/json";
 
@@ -119,7 +119,7 @@ impl Team {
 
     /// Runs the `matryoshka` command. The error holds both standard output and standard error.
     pub fn matryoshka(&self, arguments: &str) -> Result<String, String> {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_matryoshka"));
+        let mut command = Command::new(binary());
         let output = command.args(["-n", &self.namespace]).args(arguments.split(' ')).output().unwrap();
         let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         if output.status.success() { Ok(out) } else { Err(out + &errors) }

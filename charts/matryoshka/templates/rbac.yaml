@@ -29,9 +29,9 @@ rules:
 - apiGroups: [cluster.x-k8s.io]
   resources: [clusters]
   verbs: [get]
-# The parts of a ControlPlane, and its backups.
+# The parts of a ControlPlane, its backups and its operations.
 - apiGroups: [matryoshka.onmetal.de]
-  resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs, backups]
+  resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs, backups, controlplaneoperations]
   verbs: [create, patch, delete]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}

@@ -101,6 +101,11 @@ pub struct RollingTurn {
     pub since: Time,
     /// All its parts worked before, so the others wait until they do again.
     pub was_sound: bool,
+    /// The spec's generation when the update began.
+    pub generation: Option<i64>,
+    /// The updated pods don't work, so no other control plane starts its update.
+    #[serde(default, skip_serializing_if = "super::is_false")]
+    pub has_failed: bool,
 }
 
 /// Removes the field at a dotted path from a schema.

@@ -12,7 +12,7 @@ use super::{
     ApiServerPodOverlay, AuditLog, BackupPolicy, ControllerManagerPodOverlay, DeletionPolicy, EncryptionAtRest,
     EtcdConnection, EtcdSettings, Expose, Logins, Overlay, Pki, PlatformState, PodSettings, RecoveryPolicy,
     RequestResult, Resources, RestoreFrom, RotationSettings, RotationState, SchedulerPodOverlay, SecretReference,
-    SleepPolicy, SleepState, Tunnel,
+    SleepPolicy, SleepState, Tunnel, UnfinishedOperation,
     component::{flag_items, one},
     is_false,
 };
@@ -334,6 +334,11 @@ pub struct ControlPlaneState {
     pub last_backup: Option<String>,
     /// When that was taken.
     pub last_backup_at: Option<Time>,
+    /// The Backup that a recovery would use if no etcd member had newer data.
+    pub recovery_backup: Option<String>,
+    /// The operations that are running or waiting.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub operations: Vec<UnfinishedOperation>,
     /// How the last restore, recovery or move ended.
     pub last_request: Option<RequestResult>,
     /// The rotation that is under way.
@@ -351,6 +356,20 @@ pub struct ControlPlaneState {
     pub first_ready_at: Option<Time>,
     /// What it has taken from its class and from the operator, which may since have changed.
     pub platform: Option<PlatformState>,
+    /// Earlier values of the spec that the operator can fall back on.
+    pub specs: Option<FallbackSpecs>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FallbackSpecs {
+    /// Renewals, backups and operations use this spec while the current one is invalid.
+    #[schemars(schema_with = "schema::any_object")]
+    pub last_valid: Value,
+    /// Set during a rollout: the pod settings that last worked, which a restore starts with.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::any_object")]
+    pub last_working: Option<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

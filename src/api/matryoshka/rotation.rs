@@ -31,6 +31,13 @@ pub enum Root {
     EncryptionKey,
 }
 
+impl Root {
+    /// Returns the names, separated by commas.
+    pub fn list(roots: &[Self]) -> String {
+        roots.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")
+    }
+}
+
 impl std::fmt::Display for Root {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(out)

@@ -235,7 +235,7 @@ mod tests {
                 .unwrap();
         let settings = Settings::default();
         let plan = Plan::new(&resource, None, &settings).unwrap();
-        let (release, endpoint) = (plan.wanted_release(), plan.endpoint(&Default::default()).unwrap());
+        let (release, endpoint) = (plan.wanted_pods(), plan.endpoint(&Default::default()).unwrap());
         let planned = [
             component::Plan::new(&plan.api_server(&endpoint, &release).unwrap(), &settings),
             component::Plan::new(&plan.controller_manager(&release).unwrap(), &settings),

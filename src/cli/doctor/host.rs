@@ -11,12 +11,12 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::{CHECK_TIMEOUT, Finding, Findings};
-use crate::{api::GROUP, cli::host::Host};
+use crate::{api::GROUP, client::HostCluster};
 
 const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=matryoshka-gateway";
 
 /// Returns false if control planes can't be read at all. `for_create` adds the checks for creating a control plane.
-pub async fn check(host: &Host, for_create: bool, findings: &mut Findings) -> bool {
+pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings) -> bool {
     if !(findings.check("host", version(host)).await && findings.check("kinds", crds(host)).await) {
         return false;
     }
@@ -37,7 +37,7 @@ pub async fn check(host: &Host, for_create: bool, findings: &mut Findings) -> bo
     true
 }
 
-async fn version(host: &Host) -> anyhow::Result<Finding> {
+async fn version(host: &HostCluster) -> anyhow::Result<Finding> {
     Ok(match host.client.apiserver_version().await {
         Ok(version) => Finding::good(format!("Kubernetes {} at {}", version.git_version, host.url)),
         Err(error) => Finding::bad(
@@ -47,7 +47,7 @@ async fn version(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn crds(host: &Host) -> anyhow::Result<Finding> {
+async fn crds(host: &HostCluster) -> anyhow::Result<Finding> {
     let served = match host.client.list_api_group_resources(&format!("{GROUP}/v1alpha1")).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         response => response?.resources,
@@ -63,7 +63,7 @@ async fn crds(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn operator(host: &Host) -> anyhow::Result<Finding> {
+async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
     let labels = ListParams::default().labels("app.kubernetes.io/name=matryoshka");
     let all = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
     let serves_here = |deployment: &&Deployment| {
@@ -90,7 +90,7 @@ async fn operator(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn gateway(host: &Host, service: Service) -> anyhow::Result<Finding> {
+async fn gateway(host: &HostCluster, service: Service) -> anyhow::Result<Finding> {
     let (name, namespace) = (service.name_any(), service.namespace().unwrap_or_default());
     let deployment = Api::<Deployment>::namespaced(host.client.clone(), &namespace).get_opt(&name).await?;
     let is_running = deployment.and_then(|found| found.status?.ready_replicas).is_some_and(|ready| ready > 0);
@@ -114,7 +114,7 @@ pub fn is_node_ready(node: &Node) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-async fn nodes(host: &Host) -> anyhow::Result<Finding> {
+async fn nodes(host: &HostCluster) -> anyhow::Result<Finding> {
     let all = Api::<Node>::all(host.client.clone()).list(&ListParams::default().limit(500)).await?;
     let is_schedulable = |node: &&Node| {
         let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
@@ -129,7 +129,7 @@ async fn nodes(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn storage(host: &Host) -> anyhow::Result<Finding> {
+async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
     let all = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
     let is_default = |class: &&StorageClass| {
         class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|value| value == "true")
@@ -148,7 +148,7 @@ async fn storage(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn permissions(host: &Host) -> anyhow::Result<Finding> {
+async fn permissions(host: &HostCluster) -> anyhow::Result<Finding> {
     let attributes =
         json!({"namespace": host.namespace, "group": GROUP, "resource": "controlplanes", "verb": "create"});
     let review: SelfSubjectAccessReview =
@@ -163,7 +163,7 @@ async fn permissions(host: &Host) -> anyhow::Result<Finding> {
     })
 }
 
-async fn namespace(host: &Host) -> anyhow::Result<Finding> {
+async fn namespace(host: &HostCluster) -> anyhow::Result<Finding> {
     let name = &host.namespace;
     Ok(match Api::<Namespace>::all(host.client.clone()).get_opt(name).await? {
         Some(found) if found.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),

@@ -9,11 +9,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    Format,
-    host::Host,
-    object_name,
+    Format, object_name,
     terminal::{self, Mark, sanitize, table},
 };
+use crate::client::HostCluster;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -93,7 +92,7 @@ impl Findings {
     }
 }
 
-pub async fn run(arguments: Arguments, host: Host) -> anyhow::Result<ExitCode> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
     let is_usable = host::check(&host, arguments.name.is_none(), &mut findings).await;
     if let Some(name) = arguments.name.filter(|_| is_usable) {

@@ -7,21 +7,22 @@ use k8s_openapi::{
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{Finding, Findings, host::is_node_ready};
-use crate::cli::{
-    access::{Access, TenantCredential},
-    host::Host,
-    hosted::{self, Hosted},
-    status::expiry,
-    terminal::Mark,
+use crate::{
+    cli::{
+        access::{Access, TenantCredential},
+        status::expiry,
+        terminal::{self, Mark},
+    },
+    client::{ControlPlaneView, HostCluster},
 };
 
-pub async fn check(host: &Host, hosted: &Hosted, findings: &mut Findings) {
+pub async fn check(host: &HostCluster, hosted: &ControlPlaneView, findings: &mut Findings) {
     findings.add(&hosted.name(), overall(host, hosted));
     for (part, condition) in hosted.parts() {
         findings.add(part, from_condition(host, hosted, condition));
     }
     if let Some(condition) = hosted.condition("PlatformCurrent") {
-        findings.add("platform", Finding::new(hosted::mark(condition), &condition.message));
+        findings.add("platform", Finding::new(terminal::mark(condition), &condition.message));
     }
     for notice in hosted.notices() {
         findings.add(&notice.type_, Finding::new(Mark::Warning, &notice.message));
@@ -46,7 +47,7 @@ pub async fn check(host: &Host, hosted: &Hosted, findings: &mut Findings) {
     }
 }
 
-fn overall(host: &Host, hosted: &Hosted) -> Finding {
+fn overall(host: &HostCluster, hosted: &ControlPlaneView) -> Finding {
     let first_false = ["Ready", "UpToDate"]
         .into_iter()
         .filter_map(|type_| hosted.condition(type_))
@@ -59,7 +60,7 @@ fn overall(host: &Host, hosted: &Hosted) -> Finding {
 }
 
 /// Adds a fix to conditions whose message only quotes the host cluster. Other messages already say what to do.
-fn from_condition(host: &Host, hosted: &Hosted, condition: &Condition) -> Finding {
+fn from_condition(host: &HostCluster, hosted: &ControlPlaneView, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
     let is_etcd_down =
         hosted.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
@@ -85,10 +86,14 @@ fn from_condition(host: &Host, hosted: &Hosted, condition: &Condition) -> Findin
         }
         _ => None,
     };
-    Finding { state: hosted::mark(condition), message: condition.message.clone(), fix }
+    Finding { state: terminal::mark(condition), message: condition.message.clone(), fix }
 }
 
-async fn check_connection(host: &Host, hosted: &Hosted, tenant: &mut Option<Client>) -> anyhow::Result<Finding> {
+async fn check_connection(
+    host: &HostCluster,
+    hosted: &ControlPlaneView,
+    tenant: &mut Option<Client>,
+) -> anyhow::Result<Finding> {
     let credential = TenantCredential::read(host, hosted).await?;
     let access = Access::open(host, &credential, true).await?;
     let client = access.client().await?;
@@ -107,7 +112,7 @@ async fn check_connection(host: &Host, hosted: &Hosted, tenant: &mut Option<Clie
     })
 }
 
-async fn workers(tenant: Client, hosted: &Hosted) -> anyhow::Result<Finding> {
+async fn workers(tenant: Client, hosted: &ControlPlaneView) -> anyhow::Result<Finding> {
     let nodes = Api::<Node>::all(tenant.clone()).list(&ListParams::default().limit(500)).await?.items;
     if let Some(node) = nodes.iter().find(|node| !is_node_ready(node)) {
         let fix = "install a network plugin (CNI) if the cluster has none; otherwise check the node's conditions";

@@ -10,11 +10,12 @@ use crate::{
         problem::Problem,
     },
     etcd::Admission,
+    lifecycle::Record,
     render::{
         Settings, certificate,
         class::Class,
         component::{self, Component},
-        control_plane::{self, ChildNames, Record, ServiceAddresses},
+        control_plane::{self, ChildNames, ServiceAddresses},
         credentials::{Credentials, ExistingSecret},
         etcd, kubeconfig, pool,
     },
@@ -93,21 +94,21 @@ fn with_plan(
     let (resource, overruled) = platform.apply(&given, view.spec())?;
     let planned = control_plane::Plan::new(&resource, earlier.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
-    plan.stand_on(&platform, overruled);
+    plan.use_platform(&platform, overruled);
     produce(&resource, plan)
 }
 
 fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Product, Problem> {
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
-    let (endpoint, release) = (plan.endpoint(&ServiceAddresses::default())?, plan.wanted_release());
+    let (endpoint, pods) = (plan.endpoint(&ServiceAddresses::default())?, plan.wanted_pods());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0], false)));
     objects.extend(issue(view, &plan.credentials(&endpoint)?, imported)?);
     objects.extend(plan.etcd().map(|etcd| json!(etcd)));
-    objects.push(json!(plan.api_server(&endpoint, &release)?));
-    objects.push(json!(plan.controller_manager(&release)?));
-    objects.push(json!(plan.scheduler(&release)?));
+    objects.push(json!(plan.api_server(&endpoint, &pods)?));
+    objects.push(json!(plan.controller_manager(&pods)?));
+    objects.push(json!(plan.scheduler(&pods)?));
     objects
         .extend(plan.kubeconfigs(&endpoint).iter().chain(&plan.audit_kubeconfig()).map(|kubeconfig| json!(kubeconfig)));
     objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));

@@ -22,12 +22,13 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::{FETCH_PORT, Fetched, Job, Location, Mount, Task},
+    lifecycle::Record,
     render::{
         Settings,
         backup::{
             BackupInfo, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored, contents_secret, stored_location,
         },
-        control_plane::{ChildNames, Pods, Record},
+        control_plane::{ChildNames, Pods},
         secret,
     },
     runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
@@ -102,7 +103,7 @@ impl Controller<Backup> for Backups {
             .all(&self.caches.config_maps)
             .into_iter()
             .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
-        let mut readers = operations.filter(|it| it.halts_components() && it.rebuild.backup == backup.metadata.name);
+        let mut readers = operations.filter(|it| it.stage.stops_components() && it.backup == backup.metadata.name);
         if readers.next().is_some() {
             patience.wait_for(Problem::new(Reason::Deleting, "a restore is reading it"))?;
         }

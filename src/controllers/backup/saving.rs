@@ -1,10 +1,7 @@
 //! What a new backup needs: a key, a volume, and the control plane's roots and spec.
 
 use k8s_openapi::ByteString;
-use kube::{
-    Resource, ResourceExt,
-    api::{ApiResource, DynamicObject},
-};
+use kube::{Resource, ResourceExt, api::ApiResource};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -17,10 +14,11 @@ use crate::{
     },
     backup::{Contents, Job, Keys, Location, Mount, Saved, Task},
     controllers::{jobs::JobState, observed::backups::keys},
+    lifecycle::Record,
     render::{
         backup::{BackupInfo, JobRequirements, check_policy, contents_secret, new_location},
         class,
-        control_plane::{ChildNames, Record},
+        control_plane::ChildNames,
         credentials::encryption::Providers,
         etcd, quantity, secret,
     },
@@ -37,9 +35,9 @@ impl Work<'_> {
     pub(super) async fn save(&mut self, earlier: Option<BackupInfo>) -> ReconcileResult<BackupInfo> {
         let (name, parts) = (&self.backup.spec.control_plane, ChildNames::of(&self.backup.spec.control_plane));
         self.ctx.watch_object("ControlPlane", name);
-        let plane = self.ctx.read::<DynamicObject>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
+        let plane = self.ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
         let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
-        let plane = plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?.data;
+        let plane = plane.ok_or(waiting(format!("spec.controlPlane: there is no {name:?} in this namespace")))?;
         let policy: BackupPolicy =
             serde_json::from_value(class::effective_spec(&plane)["backup"].take()).unwrap_or_default();
         let spec = class::portable_spec(&plane);
@@ -49,7 +47,7 @@ impl Work<'_> {
         let record = record.map(|map| Record::read(&parts.record, &map.contents)).transpose()?;
         let record =
             record.filter(|it| it.version.is_some()).ok_or(waiting(format!("waiting for {name:?} to start")))?;
-        if record.external_prefix.is_some() {
+        if record.datastore.is_external() {
             return Err(
                 Problem::invalid("spec.controlPlane", "its etcd is external, and so is yours to back up").into()
             );
@@ -92,7 +90,7 @@ impl Work<'_> {
         }
         self.note(&note).await?;
 
-        let (host, client, prefix) = match record.home.shared() {
+        let (host, client, prefix) = match record.datastore.shared() {
             Some(store) => {
                 let keys = store.keys_of(&self.backup.namespace().unwrap_or_default(), name, record.identity.as_ref());
                 (store.host(), store.object_name(name), Some(keys.prefix))
@@ -119,7 +117,7 @@ impl Work<'_> {
     async fn gather(&mut self, spec: Value, record: &Record) -> ReconcileResult<Contents> {
         let name = self.backup.spec.control_plane.clone();
         let mut contents =
-            Contents { index: None, name, spec, record: json!(record.for_backup()), roots: Default::default() };
+            Contents { index: None, name, spec, record: record.for_backup().to_json(), roots: Default::default() };
         for (suffix, name) in record.roots() {
             names::check_object_name("the record's root", &name)?;
             let lost = || Problem::new(Reason::RootLost, format!("Secret {name:?} held a root key, and is gone"));

@@ -21,10 +21,8 @@ use crate::{
         host_caches::{self, HostCaches, MachineSummary, StepState, is_step, running_version},
     },
     hosts::steps::JOIN_CONTROL_PLANE,
-    render::{
-        cluster::{EtcdHold, Plan},
-        control_plane::upgrade::{self, Position, Verdict},
-    },
+    lifecycle::upgrade::{self, PodVersions, VersionCheck},
+    render::cluster::{EtcdHold, Plan},
     runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, tenant::Tenant},
 };
 
@@ -76,13 +74,10 @@ pub async fn reconcile(
     report.unfinished.clone_from(&host_problem);
     let mut etcd_patch = None;
     if let Some(recorded) = plan.record.as_ref().and_then(|record| running_version(&record.version)) {
-        let position = Position {
-            last_ran: versions().max(),
-            requested: Some(recorded.clone()),
-            oldest_server: None,
-            oldest_pod: versions().min(),
-        };
-        let mut refusal = check_upgrade(&position, &plan.version, &api).await.err();
+        let pods =
+            PodVersions { requested: Some(recorded.clone()), oldest_pod: versions().min(), ..Default::default() };
+        let mut refusal =
+            check_upgrade(pods.check(versions().max().as_ref(), &plan.version), &plan.version, &api).await.err();
         let is_next_minor = plan.version.minors_after(&recorded) == 1 && plan.data_directory().is_some();
         // The API may be down while an etcd member restarts with its patch version.
         if is_next_minor
@@ -108,11 +103,11 @@ pub async fn reconcile(
     Ok(ControlPlaneOutcome { api, version, etcd_patch })
 }
 
-async fn check_upgrade(position: &Position, wanted: &Version, api: &Result<Tenant, Problem>) -> Result<(), Problem> {
-    match position.judge(wanted) {
-        Verdict::Go => Ok(()),
-        Verdict::Stay(problem) => Err(problem),
-        Verdict::AskKubelets => {
+async fn check_upgrade(check: VersionCheck, wanted: &Version, api: &Result<Tenant, Problem>) -> Result<(), Problem> {
+    match check {
+        VersionCheck::Allowed => Ok(()),
+        VersionCheck::Waiting(problem) | VersionCheck::Refused(problem) => Err(problem),
+        VersionCheck::NeedsKubeletCheck => {
             let nodes = api.as_ref().map_err(Clone::clone)?.nodes("Version").await;
             let held =
                 |error| Problem::new(Reason::UpgradeHeld, format!("spec.version: couldn't list the nodes: {error}"));

@@ -1,141 +1,166 @@
-//! The backups that a ControlPlane makes by itself, and what it says of them all.
+//! Takes a control plane's scheduled backups, deletes the old ones, and reports on them all.
 
 use std::sync::Arc;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use kube::api::DeleteParams;
+use kube::{ResourceExt, api::DeleteParams};
 
-use super::ControlPlanes;
+use super::Scope;
 use crate::{
     api::{
-        matryoshka::{ControlPlaneState, SleepStage},
+        matryoshka::SleepStage,
         problem::{Problem, Reason},
+        version::Version,
     },
     controllers::observed::backups::BackupSummary,
+    lifecycle::{BackupFacts, Record, Request},
     render::{
         backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
-        control_plane::{ChildNames, Plan, Record},
+        control_plane::{ChildNames, Plan},
     },
-    runtime::{ReconcileContext, ReconcileResult, Report},
+    runtime::ReconcileResult,
     util::time::whole_second,
 };
 
-impl ControlPlanes {
-    /// The oldest first, and without those of an earlier cluster of its name.
-    pub(super) fn backups_of(&self, control_plane: &str, ctx: &mut ReconcileContext) -> Vec<Arc<BackupSummary>> {
-        let mut all = ctx.group(&self.caches.backups, control_plane);
-        if all.is_empty() {
-            return all;
-        }
-        let map = ctx.cached(&self.caches.config_maps, &ChildNames::of(control_plane).record);
-        let record = map.and_then(|map| Record::read("", &map.contents).ok());
-        all.retain(|each| {
-            !each.ownership.is_terminating && (!each.is_finished() || record.as_ref().is_some_and(|it| each.is_of(it)))
-        });
-        all.sort_by_key(|each| each.good().map_or(each.created, |(_, index)| index.taken_at));
-        all
-    }
-
-    /// Makes the Backup `<name>-<suffix>` if it isn't there. The inner error says why it isn't good yet.
-    pub(super) async fn back_up(
-        &self,
-        plan: &Plan<'_>,
-        cause: &str,
-        suffix: &str,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<Result<(), Problem>> {
-        let wanted = plan.backup(cause, suffix);
-        let name = wanted.metadata.name.clone().unwrap_or_default();
-        let Some(found) = ctx.group(&self.caches.backups, &plan.name).into_iter().find(|each| each.name == name) else {
-            if ctx.check_not_suspended("").is_ok() {
-                ctx.create(&wanted).await?;
-            }
-            return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
-        };
-        Ok(found.good().map(drop).map_err(|problem| failure(&found).unwrap_or(problem)))
-    }
-
-    pub(super) async fn keep_backups(
-        &self,
-        plan: &Plan<'_>,
-        ctx: &mut ReconcileContext,
-        report: &mut Report<ControlPlaneState>,
-    ) -> ReconcileResult<()> {
-        let (all, policy) = (self.backups_of(&plan.name, ctx), plan.backup_policy().cloned().unwrap_or_default());
-        let of = |cause: &'static str| all.iter().filter(move |each| each.cause.as_deref() == Some(cause));
-        let schedule = policy.schedule.as_deref().map(schedule::parse).transpose()?;
-        let slept =
-            plan.record.sleep.as_ref().filter(|it| it.stage == SleepStage::Asleep).map(|it| whole_second(it.since));
-        let has_all = |each: &Arc<BackupSummary>| {
-            each.good().is_ok_and(|(_, index)| slept.is_some_and(|since| index.taken_at >= since))
-        };
-        let may_start = plan.record.version.is_some() && plan.record.operation.is_none() && !all.iter().any(has_all);
-        if let Some([due, next]) = schedule.and_then(|it| it.around(Timestamp::now())).filter(|_| may_start) {
-            report.requeue_at(next);
-            // One that keeps failing is tried again by its own controller, and is as good as a new one.
-            if of(SCHEDULE).all(|each| each.is_finished() && each.created < due) {
-                self.back_up(plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string(), ctx).await?.ok();
-            }
-        }
-        if plan.record.operation.is_some() || ctx.check_not_suspended("").is_err() {
-            return Ok(());
-        }
-        for cause in [SCHEDULE, UPGRADE, RESTORE] {
-            let are_good: Vec<bool> = of(cause).map(|each| each.good().is_ok()).collect();
-            for old in of(cause).take(schedule::surplus(&are_good, policy.keep.unwrap_or(7) as usize)) {
-                ctx.delete(
-                    &self.caches.backups,
-                    &old.name,
-                    &old.ownership.uid,
-                    DeleteParams::default(),
-                    "newer ones are good",
-                )
-                .await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Also when the pass has failed, which is when it matters most.
-    pub(super) fn report_backups(
-        &self,
-        name: &str,
-        is_asked: bool,
-        ctx: &mut ReconcileContext,
-        report: &mut Report<ControlPlaneState>,
-    ) {
-        let all = self.backups_of(name, ctx);
-        let last = all.iter().rev().find_map(|each| Some((&each.name, each.good().ok()?.1.taken_at)));
-        (report.details.last_backup, report.details.last_backup_at) =
-            last.map(|(name, time)| (name.clone(), Time(time))).unzip();
-        let asleep = report.details.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
-        let good = last.map(|(name, time)| {
-            let scope = match asleep {
-                Some(sleep) if time >= sleep.since.0 => ", in its sleep, and so has all its data",
-                Some(_) => ", and lacks what was written from then until it fell asleep",
-                None => "",
-            };
-            format!("The last good backup is {name:?}, taken at {time}{scope}")
-        });
-        let outcome =
-            match (all.iter().rev().take_while(|each| each.good().is_err()).find_map(|each| failure(each)), good) {
-                (Some(failure), good) => Err(Problem::new(
-                    Reason::BackupFailing,
-                    format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),
-                )),
-                (None, Some(good)) => Ok(good),
-                (None, None) if is_asked || !all.is_empty() => {
-                    Err(Problem::new(Reason::NoBackup, "There is no good backup yet"))
-                }
-                (None, None) => return,
-            };
-        report.outcome("BackedUp", &outcome);
-    }
+/// Returns the control plane's Backups, the oldest first, without those of an earlier cluster of the same name.
+pub fn own(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) -> Vec<Arc<BackupSummary>> {
+    let mut backups = scope.ctx.group(&scope.caches.backups, control_plane);
+    backups.retain(|backup| {
+        !backup.ownership.is_terminating && (!backup.is_finished() || record.is_some_and(|record| backup.is_of(record)))
+    });
+    backups.sort_by_key(|backup| backup.good().map_or(backup.created, |(_, index)| index.taken_at));
+    backups
 }
 
-/// It stands while the backup is tried again.
+/// Returns what the state machine needs to know of the control plane's Backups, and of any that a request names.
+pub fn facts(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> Vec<BackupFacts> {
+    let mut backups = own(scope, &plan.name, Some(&plan.record));
+    let requested = requests
+        .iter()
+        .filter(|request| !plan.record.has_handled(request))
+        .filter_map(|request| request.action.backup());
+    for name in requested.chain(plan.record.operation.iter().filter_map(|operation| operation.backup.as_ref())) {
+        if backups.iter().all(|backup| backup.name != *name) {
+            backups.splice(..0, scope.caches.backup(Some(name), scope.ctx));
+        }
+    }
+    let to_facts = |backup: &Arc<BackupSummary>| {
+        let index = backup.info.as_ref().and_then(|info| info.index.as_ref());
+        BackupFacts {
+            name: backup.name.clone(),
+            identity: backup.info.as_ref().and_then(|info| info.cluster.clone()),
+            contents: index.and_then(|index| Some((index.taken_at, Version::parse(&index.kubernetes_version).ok()?))),
+            problem: backup.good().err(),
+        }
+    };
+    backups.iter().map(to_facts).collect()
+}
+
+/// Creates the Backup `<name>-<suffix>` if it doesn't exist. The inner error says why it isn't good yet.
+pub async fn ensure_backup(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    cause: &str,
+    suffix: &str,
+) -> ReconcileResult<Result<(), Problem>> {
+    let wanted = plan.backup(cause, suffix);
+    let name = wanted.name_any();
+    let Some(found) = scope.ctx.group(&scope.caches.backups, &plan.name).into_iter().find(|backup| backup.name == name)
+    else {
+        scope.ctx.create(&wanted).await?;
+        return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
+    };
+    Ok(found.good().map(drop).map_err(|problem| failure(&found).unwrap_or(problem)))
+}
+
+pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
+    let Some(text) = plan.backup_policy().and_then(|policy| policy.schedule.as_deref()) else { return Ok(()) };
+    let Some([due, next]) = schedule::parse(text)?.around(Timestamp::now()) else { return Ok(()) };
+    let backups = own(scope, &plan.name, Some(&plan.record));
+    let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
+    let mut taken_at = backups.iter().filter_map(|backup| Some(backup.good().ok()?.1.taken_at));
+    let has_all_data = asleep.is_some_and(|sleep| taken_at.any(|time| time >= whole_second(sleep.since)));
+    if plan.record.version.is_none() || has_all_data {
+        return Ok(());
+    }
+    scope.report.requeue_at(next);
+    // A Backup that is unfinished is retried by its own controller, which is as good as a new one.
+    let mut scheduled = backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE));
+    if scheduled.all(|backup| backup.is_finished() && backup.created < due) {
+        ensure_backup(scope, plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string()).await?.ok();
+    }
+    Ok(())
+}
+
+/// Deletes the Backups that the operator took and that `spec.backup.keep` no longer covers.
+pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> ReconcileResult<()> {
+    let (backups, record) = (own(scope, &plan.name, Some(&plan.record)), &plan.record);
+    let keep = plan.backup_policy().and_then(|policy| policy.keep).unwrap_or(7) as usize;
+    let requests = requests
+        .iter()
+        .filter(|request| !record.has_handled(request))
+        .chain(record.running().map(|(request, _)| request));
+    let in_use: Vec<&String> = requests.filter_map(|request| request.action.backup()).collect();
+    let running = record.operation.as_ref();
+    for cause in [SCHEDULE, UPGRADE, RESTORE] {
+        let of_cause: Vec<_> = backups.iter().filter(|backup| backup.cause.as_deref() == Some(cause)).collect();
+        let surplus = schedule::surplus(&Vec::from_iter(of_cause.iter().map(|backup| backup.good().is_ok())), keep);
+        for (index, backup) in of_cause.into_iter().enumerate() {
+            let why = match index < surplus {
+                _ if in_use.contains(&&backup.name)
+                    || running.is_some_and(|operation| backup.name.ends_with(&operation.id)) =>
+                {
+                    continue;
+                }
+                true => "there are enough newer good ones",
+                // It would otherwise succeed later, with the data from after the operation that it was to precede.
+                false if cause == RESTORE && !backup.is_finished() => "its operation has ended",
+                false => continue,
+            };
+            scope
+                .ctx
+                .delete(&scope.caches.backups, &backup.name, &backup.ownership.uid, DeleteParams::default(), why)
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Sets the condition `BackedUp`. This runs even if the reconcile has failed, which is when it matters most.
+pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
+    let has_any = !scope.ctx.group(&scope.caches.backups, name).is_empty();
+    let stored = scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record).filter(|_| has_any);
+    let backups = own(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
+    let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.good().ok()?.1.taken_at)));
+    let state = &mut scope.report.details;
+    (state.last_backup, state.last_backup_at) = last.map(|(name, time)| (name.clone(), Time(time))).unzip();
+    let good = last.map(|(name, time)| {
+        let coverage = match state.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep) {
+            Some(sleep) if time >= sleep.since.0 => " while the control plane was asleep, so it has all its data",
+            Some(_) => ". It lacks what was written from then until the control plane fell asleep",
+            None => "",
+        };
+        format!("The last good backup is {name:?}, taken at {time}{coverage}")
+    });
+    let later_failure =
+        backups.iter().rev().take_while(|backup| backup.good().is_err()).find_map(|backup| failure(backup));
+    let outcome = match (later_failure, good) {
+        (Some(failure), good) => Err(Problem::new(
+            Reason::BackupFailing,
+            format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),
+        )),
+        (None, Some(good)) => Ok(good),
+        (None, None) if has_policy || !backups.is_empty() => {
+            Err(Problem::new(Reason::NoBackup, "There is no good backup yet"))
+        }
+        (None, None) => return,
+    };
+    scope.report.outcome("BackedUp", &outcome);
+}
+
+/// Returns the Backup's fault. While a new attempt runs, that is the failure of the last one.
 fn failure(backup: &BackupSummary) -> Option<Problem> {
-    let earlier = backup
+    let last_attempt = backup
         .last_failure
         .as_ref()
         .map(|why| Problem::new(Reason::JobFailed, format!("Backup {:?}: {why}", backup.name)));
@@ -143,5 +168,5 @@ fn failure(backup: &BackupSummary) -> Option<Problem> {
         .good()
         .err()
         .filter(|problem| !problem.reason.is_routine() && problem.reason != Reason::JobFailed)
-        .or(earlier)
+        .or(last_attempt)
 }

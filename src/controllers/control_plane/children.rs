@@ -1,24 +1,24 @@
-//! The resources that a ControlPlane owns, and what they say of themselves.
+//! Applies the child resources of a ControlPlane, and reads their status.
 
 use std::{net::IpAddr, sync::Arc};
 
 use kube::{Resource, ResourceExt, api::DynamicObject};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Outcome, versions::Versions};
+use super::{Outcome, Scope};
 use crate::{
     api::{
         matryoshka::{
             ControlPlaneState, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig,
-            MEMBERS_SHARE_NODE,
+            MEMBERS_SHARE_NODE, Rebuild,
         },
         problem::Problem,
         version::Version,
     },
     controllers::observed::{Conditions, Contents, Managed, watch},
     render::{
-        control_plane::{ChildNames, Endpoint, Plan, Release, relocate, relocate_audit, relocate_problem},
+        control_plane::{ChildNames, ComponentPods, Endpoint, Plan, relocate, relocate_audit, relocate_problem},
         etcd::{RESET_ANNOTATION, rebuild::Rebuilding},
     },
     runtime::{
@@ -29,31 +29,58 @@ use crate::{
 /// The conditions of an Etcd that its ControlPlane repeats.
 const ETCD_WARNINGS: [&str; 2] = ["StoreNearlyFull", MEMBERS_SHARE_NODE];
 
+/// What the ControlPlane needs to know of an Etcd, a component or a Kubeconfig.
 pub struct Child {
-    /// Its `Ready` condition, as far as that speaks of its current spec.
+    /// The `Ready` condition. If that describes an earlier generation, the child counts as rolling out.
     pub ready: Outcome,
-    /// What it says is left to do although it is ready.
-    pub unfinished: Option<Problem>,
-    pub version: Option<Version>,
+    /// What is left to do, even if the child is ready.
+    unfinished: Option<Problem>,
     has_reported: bool,
+    is_observed: bool,
+    rendered_by: Option<String>,
+    is_suspended: bool,
+    inherits_suspension: bool,
+    /// The message of the condition `FieldsIgnored`.
+    ignored: Option<String>,
+
+    pub version: Option<Version>,
     image: Option<String>,
+    wanted_replicas: Option<i64>,
     replicas: i32,
     pub ready_replicas: i32,
     available_replicas: i32,
     updated_replicas: i32,
+    /// The component's controller couldn't apply the Deployment, as when a Secret is missing.
+    has_failed_to_apply: bool,
     selector: Option<String>,
-    /// The types and messages of those `ETCD_WARNINGS` that it has.
-    warnings: Vec<(&'static str, String)>,
-    ignored: Option<String>,
-    /// Of a KubeAPIServer.
+    /// The `reset_id` of the Etcd that a component's pods were started for.
+    etcd_reset: Option<String>,
+    /// These two are fields of a KubeAPIServer.
     pub advertise_address: Option<IpAddr>,
-    /// Of an Etcd, and as a component has been told it.
-    started_over: Option<String>,
-    store_mark: Option<String>,
-    pub rebuilding: Option<Rebuilding>,
     has_webhook: bool,
-    is_suspended: bool,
-    inherits_suspension: bool,
+
+    /// The rest are fields of an Etcd. This one changes when an ephemeral Etcd restarts empty.
+    reset_id: Option<String>,
+    is_asleep: bool,
+    rebuild: Option<Rebuild>,
+    pub rebuilding: Option<Rebuilding>,
+    /// The type and the message of each of the `ETCD_WARNINGS` that is true.
+    warnings: Vec<(&'static str, String)>,
+}
+
+impl Child {
+    pub fn is_scaled_to_zero(&self) -> bool {
+        self.wanted_replicas == Some(0) && self.is_observed
+    }
+
+    /// Whether a pod of the current template is ready, and no pod of an earlier template is left.
+    pub fn runs_current_template(&self) -> bool {
+        !self.has_failed_to_apply && self.ready_replicas > 0 && self.updated_replicas == self.replicas
+    }
+
+    fn is_rolling_out(&self) -> bool {
+        self.ready_replicas > 0 && self.ready.is_err() && !self.runs_current_template()
+    }
 }
 
 impl Contents for Child {
@@ -72,6 +99,12 @@ impl Contents for Child {
             unfinished: conditions.unfinished(),
             version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
             has_reported: status.is_object(),
+            is_observed: is_current,
+            rendered_by: text(&spec["renderedBy"]),
+            wanted_replicas: spec["replicas"].as_i64(),
+            has_failed_to_apply: conditions.get("DeploymentFailure").is_some_and(|failure| failure.status != "False"),
+            is_asleep: spec["asleep"] == true,
+            rebuild: serde_json::from_value(spec["rebuild"].clone()).ok(),
             image: text(&spec["image"]),
             replicas: count("replicas"),
             ready_replicas: count("readyReplicas"),
@@ -81,8 +114,8 @@ impl Contents for Child {
             warnings: ETCD_WARNINGS.into_iter().filter_map(|type_| Some((type_, message(type_)?))).collect(),
             advertise_address: spec["advertiseAddress"].as_str().and_then(|text| text.parse().ok()),
             ignored: message("FieldsIgnored"),
-            started_over: object.annotations().get(RESET_ANNOTATION).cloned(),
-            store_mark: text(&spec["overlay"]["metadata"]["annotations"][RESET_ANNOTATION]),
+            reset_id: object.annotations().get(RESET_ANNOTATION).cloned(),
+            etcd_reset: text(&spec["overlay"]["metadata"]["annotations"][RESET_ANNOTATION]),
             rebuilding: Rebuilding::of(object.annotations()),
             has_webhook: spec["audit"]["webhookKubeconfigSecret"].is_object(),
             is_suspended: spec["suspend"] == true,
@@ -91,17 +124,17 @@ impl Contents for Child {
     }
 }
 
-type Kind = Arc<Cache<Managed<Child>>>;
+type ChildCache = Arc<Cache<Managed<Child>>>;
 
-pub struct Kinds {
-    pub etcds: Kind,
-    pub api_servers: Kind,
-    controller_managers: Kind,
-    schedulers: Kind,
-    pub kubeconfigs: Kind,
+pub struct ChildCaches {
+    pub etcds: ChildCache,
+    pub api_servers: ChildCache,
+    controller_managers: ChildCache,
+    schedulers: ChildCache,
+    pub kubeconfigs: ChildCache,
 }
 
-impl Kinds {
+impl ChildCaches {
     pub async fn start(runtime: &Arc<Runtime>) -> Self {
         Self {
             etcds: watch::<Etcd, _>(runtime).await,
@@ -112,24 +145,41 @@ impl Kinds {
         }
     }
 
-    pub fn store_mark(&self, parts: &ChildNames, ctx: &mut ReconcileContext) -> Option<String> {
-        ctx.cached(&self.etcds, &parts.etcd)?.contents.started_over.clone()
+    /// Returns the cache and the name of the API server, the controller manager and the scheduler.
+    pub fn components<'a>(&'a self, names: &'a ChildNames) -> [(&'a ChildCache, &'a String); 3] {
+        [
+            (&self.api_servers, &names.api_server),
+            (&self.controller_managers, &names.controller_manager),
+            (&self.schedulers, &names.scheduler),
+        ]
     }
 
-    /// A child that a person suspended is theirs to resume.
-    pub async fn propagate_suspension(
-        &self,
-        parts: &ChildNames,
-        is_suspended: bool,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<()> {
-        let components = [&self.api_servers, &self.controller_managers, &self.schedulers];
-        let names = [&parts.api_server, &parts.controller_manager, &parts.scheduler];
-        let kubeconfigs = names.into_iter().chain([&parts.sites, &parts.audit]).map(|name| (&self.kubeconfigs, name));
-        for (kind, name) in components.into_iter().zip(names).chain(kubeconfigs).chain([(&self.etcds, &parts.etcd)]) {
-            let Some(child) = ctx.cached(kind, name).filter(|child| ctx.owns(&child.ownership)) else { continue };
-            if if is_suspended { !child.contents.is_suspended } else { child.contents.inherits_suspension } {
-                ctx.propagate_suspension(kind, name).await?;
+    /// Returns a value that changes whenever the control plane's ephemeral etcd restarts empty.
+    pub fn etcd_reset(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Option<String> {
+        ctx.cached(&self.etcds, &plan.children.etcd)
+            .filter(|_| plan.record.datastore.is_managed())?
+            .contents
+            .reset_id
+            .clone()
+    }
+
+    /// Suspends or resumes the children with their ControlPlane. A child that a user has suspended isn't resumed.
+    pub async fn propagate_suspension(&self, names: &ChildNames, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+        let components = self.components(names);
+        let kubeconfigs = components
+            .map(|(_, name)| name)
+            .into_iter()
+            .chain([&names.sites, &names.audit])
+            .map(|name| (&self.kubeconfigs, name));
+        for (cache, name) in components.into_iter().chain(kubeconfigs).chain([(&self.etcds, &names.etcd)]) {
+            let Some(child) = ctx.cached(cache, name).filter(|child| ctx.owns(&child.ownership)) else { continue };
+            let needs_change = if ctx.suspended_by.is_some() {
+                !child.contents.is_suspended
+            } else {
+                child.contents.inherits_suspension
+            };
+            if needs_change {
+                ctx.propagate_suspension(cache, name).await?;
             }
         }
         Ok(())
@@ -137,83 +187,78 @@ impl Kinds {
 }
 
 pub struct Children {
+    /// The Etcd that holds the data. None for a shared or an external one.
     etcd: Option<Arc<Managed<Child>>>,
-    /// How it is with the shared etcd, in place of that.
-    pub shared_store: Option<Outcome>,
-    /// A component is None until it is due.
+    /// A component is None until the ones that it depends on have started.
     pub api_server: Option<Arc<Managed<Child>>>,
     /// The controller manager and the scheduler.
-    pub clients: [Option<Arc<Managed<Child>>>; 2],
+    pub controllers: [Option<Arc<Managed<Child>>>; 2],
     kubeconfigs: Vec<Arc<Managed<Child>>>,
     audit: Option<Arc<Managed<Child>>>,
 }
 
 impl Children {
-    pub async fn keep(
-        kinds: &Kinds,
-        plan: &Plan<'_>,
-        endpoint: &Endpoint,
-        versions: &Versions,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<Self> {
-        let etcd = match plan.etcd() {
-            Some(etcd) => Some(ensure(plan, &kinds.etcds, &etcd, ctx).await?),
-            None => None,
-        };
-        let store_mark = etcd.as_ref().and_then(|etcd| etcd.contents.started_over.clone());
-        // An API server from before an empty start would fill its clients' caches with the old data, for good.
-        let servers = ctx.cached(&kinds.api_servers, &plan.children.api_server);
-        let have_restarted =
-            servers.is_some_and(|it| it.contents.store_mark == store_mark && it.contents.ready.is_ok());
-        let mut release = |kind: &Kind, name: &str, version: &Version| {
-            let child = ctx.cached(kind, name);
-            let waiting = child.as_ref().filter(|_| !have_restarted && name != plan.children.api_server);
-            let store_mark = waiting.map_or(&store_mark, |child| &child.contents.store_mark).clone();
-            let same = child.filter(|child| child.contents.version.as_ref() == Some(version));
-            Release {
-                version: version.clone(),
-                earlier_image: same.and_then(|child| child.contents.image.clone()),
-                store_mark,
-            }
-        };
-        let parts = &plan.children;
-        let server = plan.api_server(endpoint, &release(&kinds.api_servers, &parts.api_server, &versions.servers))?;
-        let manager = plan.controller_manager(&release(
-            &kinds.controller_managers,
-            &parts.controller_manager,
-            &versions.clients,
-        ))?;
-        let scheduler = plan.scheduler(&release(&kinds.schedulers, &parts.scheduler, &versions.clients))?;
+    pub async fn ensure(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Self> {
+        let (ctx, caches, names, is_frozen) = (&mut *scope.ctx, scope.children, &plan.children, plan.is_frozen);
+        let earlier_api_server = ctx.cached(&caches.api_servers, &names.api_server);
+        let earlier_api_server = earlier_api_server.as_ref().map(|child| &child.contents);
+        let etcd =
+            ensure_etcd(ctx, caches, plan, earlier_api_server).await?.filter(|_| plan.record.datastore.is_managed());
 
-        let mut kubeconfigs = Vec::new();
+        // After etcd has restarted empty, an old API server would fill a new controller's cache with the old data for good.
+        let etcd_reset = etcd.as_ref().and_then(|etcd| etcd.contents.reset_id.clone());
+        let api_has_restarted =
+            earlier_api_server.is_some_and(|child| child.etcd_reset == etcd_reset && child.ready.is_ok());
+        let [api_pods, manager_pods, scheduler_pods] = caches.components(names).map(|(cache, name)| {
+            let (child, is_api_server) = (ctx.cached(cache, name), *name == names.api_server);
+            let version =
+                if is_api_server { &plan.workloads.api_server_version } else { &plan.workloads.controller_version };
+            let waiting = child.as_ref().filter(|_| !api_has_restarted && !is_api_server);
+            let etcd_reset = waiting.map_or(&etcd_reset, |child| &child.contents.etcd_reset).clone();
+            let same_version = child.filter(|child| child.contents.version.as_ref() == Some(version));
+            ComponentPods {
+                version: version.clone(),
+                earlier_image: same_version.and_then(|child| child.contents.image.clone()),
+                etcd_reset,
+            }
+        });
+        let (server, manager) = (plan.api_server(endpoint, &api_pods)?, plan.controller_manager(&manager_pods)?);
+        let (scheduler, replicas) = (plan.scheduler(&scheduler_pods)?, plan.replicas());
+
+        let (mut kubeconfigs, mut audit) = (Vec::new(), None);
         for kubeconfig in plan.kubeconfigs(endpoint) {
-            kubeconfigs.push(ensure(plan, &kinds.kubeconfigs, &kubeconfig, ctx).await?);
+            kubeconfigs.push(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, is_frozen).await?);
         }
-        let mut audit = None;
-        let servers = ctx.cached(&kinds.api_servers, &parts.api_server);
         if let Some(kubeconfig) = plan.audit_kubeconfig() {
-            audit = Some(ensure(plan, &kinds.kubeconfigs, &kubeconfig, ctx).await?);
-        } else if servers.is_some_and(|it| it.contents.ready.is_ok() && !it.contents.has_webhook) {
-            // Its Secret goes with it, so it stays for as long as an API server may read that.
-            ctx.prune(&kinds.kubeconfigs, &parts.audit).await?;
+            audit = Some(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, is_frozen).await?);
+        } else if earlier_api_server.is_some_and(|child| child.ready.is_ok() && !child.has_webhook) {
+            // The Kubeconfig's Secret is deleted with it, so it stays for as long as an API server may read that.
+            ctx.prune(&caches.kubeconfigs, &names.audit).await?;
         }
-        // The API server starts as soon as its Secrets are there, and waits for etcd.
-        let is_due = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
-        let api_server = ensure_once(is_due, plan, &kinds.api_servers, &server, ctx).await?;
-        // The controller manager has a long start, but until etcd is up it would only take processor time from that. The
-        // scheduler's is short, and it backs off from an API server that isn't there.
-        let is_serving = api_server.as_ref().is_some_and(|server| server.contents.ready_replicas > 0);
-        let is_due = is_serving || (is_due && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
-        let clients = [
-            ensure_once(is_due, plan, &kinds.controller_managers, &manager, ctx).await?,
-            ensure_once(is_serving, plan, &kinds.schedulers, &scheduler, ctx).await?,
+        // The API server starts as soon as its Secrets exist, and waits for etcd by itself.
+        let has_secrets = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
+        let api_server =
+            ensure_component(ctx, &caches.api_servers, (&server, replicas[0]), has_secrets, is_frozen).await?;
+        // The controller manager is slow to start, so it starts once etcd is up. The scheduler is quick, and would only
+        // back off from an API server that isn't there yet.
+        let is_serving = api_server.as_ref().is_some_and(|child| child.contents.ready_replicas > 0);
+        let etcd_is_up = is_serving || (has_secrets && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
+        let controllers = [
+            ensure_component(ctx, &caches.controller_managers, (&manager, replicas[1]), etcd_is_up, is_frozen).await?,
+            ensure_component(ctx, &caches.schedulers, (&scheduler, replicas[2]), is_serving, is_frozen).await?,
         ];
-        Ok(Self { etcd, shared_store: None, api_server, clients, kubeconfigs, audit })
+        Ok(Self { etcd, api_server, controllers, kubeconfigs, audit })
     }
 
-    /// None for an external one, which only the API server's readiness speaks of.
+    /// Whether etcd and all three components run their current templates, and are ready.
+    pub fn are_rolled_out(&self) -> bool {
+        let is_ready = |child: &Arc<Managed<Child>>| child.contents.ready.is_ok();
+        self.etcd.iter().all(is_ready)
+            && self.controllers.iter().chain([&self.api_server]).all(|child| child.as_ref().is_some_and(is_ready))
+    }
+
     pub fn etcd(&self) -> Option<Outcome> {
-        self.etcd.as_ref().map(|etcd| as_part(&etcd.contents.ready, "etcd.managed")).or(self.shared_store.clone())
+        self.etcd.as_ref().map(|etcd| relocated(&etcd.contents.ready, "etcd.managed"))
     }
 
     pub fn etcd_unfinished(&self) -> Option<Problem> {
@@ -235,7 +280,7 @@ impl Children {
         report.details.available_replicas = Some(servers.map_or(0, |servers| servers.available_replicas));
         report.details.up_to_date_replicas = Some(servers.map_or(0, |servers| servers.updated_replicas));
         report.details.selector = servers.and_then(|servers| servers.selector.clone());
-        // What only its volumes and pods could tell.
+        // The Etcd finds some ignored fields only by looking at its volumes and pods.
         let of_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
         for ignored in of_etcd.map(|text| relocate(text, "etcd.managed")) {
             if !report.ignored.contains(&ignored) {
@@ -248,34 +293,65 @@ impl Children {
     }
 }
 
-async fn ensure<K: Resource<DynamicType = ()> + Serialize>(
-    plan: &Plan<'_>,
-    kind: &Kind,
-    desired: &K,
+/// Applies the child, unless it `is_frozen` and exists.
+async fn ensure_child<K: Resource<DynamicType = ()> + Serialize>(
     ctx: &mut ReconcileContext,
+    cache: &ChildCache,
+    desired: &K,
+    is_frozen: bool,
 ) -> ReconcileResult<Arc<Managed<Child>>> {
-    match ctx.cached(kind, &desired.name_any()).filter(|child| plan.is_frozen && ctx.is_controller_of(&child.ownership))
-    {
+    match ctx.cached(cache, &desired.name_any()).filter(|child| is_frozen && ctx.is_controller_of(&child.ownership)) {
         Some(child) => Ok(child),
-        None => ctx.ensure(kind, desired, Lifetime::Owned).await,
+        None => ctx.ensure(cache, desired, Lifetime::Owned).await,
     }
 }
 
-/// A child that exists is kept whether or not it is due.
-async fn ensure_once<K: Resource<DynamicType = ()> + Serialize>(
-    is_due: bool,
-    plan: &Plan<'_>,
-    kind: &Kind,
-    desired: &K,
+/// Creates the component only once it `may_start`. Even a frozen one is scaled, for sleep and for operations.
+async fn ensure_component<K: Resource<DynamicType = ()> + Serialize>(
     ctx: &mut ReconcileContext,
+    cache: &ChildCache,
+    (desired, replicas): (&K, i32),
+    may_start: bool,
+    is_frozen: bool,
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
-    match is_due || ctx.cached(kind, &desired.name_any()).is_some() {
-        true => ensure(plan, kind, desired, ctx).await.map(Some),
-        false => Ok(None),
+    let name = desired.name_any();
+    if !may_start && ctx.cached(cache, &name).is_none() {
+        return Ok(None);
     }
+    let child = ensure_child(ctx, cache, desired, is_frozen).await?;
+    if child.contents.wanted_replicas == Some(replicas.into()) {
+        return Ok(Some(child));
+    }
+    ctx.patch(cache, &name, json!({"spec": {"replicas": replicas}})).await?;
+    Ok(ctx.cached(cache, &name))
 }
 
-/// With the child's fields named as the ControlPlane has them.
-pub fn as_part(outcome: &Outcome, field: &str) -> Outcome {
+async fn ensure_etcd(
+    ctx: &mut ReconcileContext,
+    caches: &ChildCaches,
+    plan: &Plan<'_>,
+    api_server: Option<&Child>,
+) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
+    let Some(desired) = plan.etcd() else { return Ok(None) };
+    // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader changes.
+    let (name, release) = (&plan.children.etcd, &desired.spec.provenance.rendered_by);
+    let is_outdated = ctx.cached(&caches.etcds, name).is_some_and(|etcd| etcd.contents.rendered_by != *release);
+    let api_comes_first = api_server.is_some_and(|child| child.rendered_by != *release || child.is_rolling_out());
+    let is_frozen = plan.is_frozen || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);
+    let etcd = ensure_child(ctx, &caches.etcds, &desired, is_frozen).await?;
+    let (asleep, rebuild) = (desired.spec.asleep, &desired.spec.rebuild);
+    if (etcd.contents.is_asleep, &etcd.contents.rebuild) == (asleep, rebuild) {
+        return Ok(Some(etcd));
+    }
+    // Even a frozen Etcd sleeps and loads data. Each field is named, because a merge patch would keep an earlier value.
+    let rebuild = rebuild.as_ref().map(|Rebuild { token, from_survivor, backup, clone }| {
+        json!({"token": token, "fromSurvivor": from_survivor, "backup": backup, "clone": clone})
+    });
+    ctx.patch(&caches.etcds, name, json!({"spec": {"asleep": asleep.then_some(true), "rebuild": rebuild}})).await?;
+    Ok(ctx.cached(&caches.etcds, name))
+}
+
+/// Rewrites the child's field in the message as the ControlPlane's field.
+pub fn relocated(outcome: &Outcome, field: &str) -> Outcome {
     outcome.clone().map_err(|problem| relocate_problem(problem, field))
 }

@@ -1,6 +1,6 @@
-//! What Cluster API's contract asks of a control plane that one of its Clusters owns.
+//! Fulfils Cluster API's contract for a control plane that one of its Clusters owns.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use kube::{
     ResourceExt,
@@ -8,7 +8,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::Outcome;
+use super::{Outcome, Scope};
 use crate::{
     api::{
         matryoshka::{ApiEndpoint, ControlPlane, ControlPlaneState, Initialization, VersionCount},
@@ -27,8 +27,8 @@ use crate::{
 const GROUP: &str = "cluster.x-k8s.io";
 const PAUSED_ANNOTATION: &str = "cluster.x-k8s.io/paused";
 
-/// The Cluster that owns it.
-pub struct Owner {
+/// The Cluster that owns the control plane.
+struct Owner {
     kind: ApiResource,
     name: String,
 }
@@ -44,27 +44,11 @@ impl Owner {
         })
     }
 
-    /// The one field of a spec that we write, as Cluster API reads the address nowhere else.
-    pub async fn publish(
-        &self,
-        resource: &ControlPlane,
-        endpoint: &Endpoint,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<()> {
-        let actual = api_endpoint(endpoint);
-        if endpoint.is_pending || resource.spec.control_plane_endpoint.as_ref() == Some(&actual) {
-            return Ok(());
-        }
-        ctx.edit_own(json!({"spec": {"controlPlaneEndpoint": actual}})).await?;
-        // The status must speak of the new generation.
-        Err(ReconcileError::Conflict)
-    }
-
-    /// Cluster API finds Secrets by the Cluster's name. Ours may have been named before it took us, or be the user's own CA.
+    /// Cluster API finds Secrets by the Cluster's name. The originals may have other names, so they are copied.
     pub async fn copy_secrets(
         &self,
         plan: &Plan<'_>,
-        seen: &mut Option<u64>,
+        copied: &mut Option<u64>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
         let all = plan
@@ -76,29 +60,44 @@ impl Owner {
         let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
         let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
         let revision = Some(ctx.secrets_revision(pairs.iter().flatten(), &[]));
-        for [own, name] in pairs.iter().filter(|_| *seen != revision) {
+        for [own, name] in pairs.iter().filter(|_| *copied != revision) {
             let Some(original) = ctx.secret(own).await? else { continue };
             let mut copy = secret(&original.metadata.clone(), name, SECRET_TYPE, secret_files(original));
             copy.labels_mut().insert(CLUSTER_NAME_LABEL.into(), self.name.clone());
-            let claim = ctx.secret(name).await?.map(|found| Ownership::new(&found.metadata));
-            ctx.apply(&copy, claim.as_ref(), Lifetime::Owned).await?;
+            let ownership = ctx.secret(name).await?.map(|found| Ownership::new(&found.metadata));
+            ctx.apply(&copy, ownership.as_ref(), Lifetime::Owned).await?;
         }
-        *seen = revision;
+        *copied = revision;
         Ok(())
     }
 }
 
-fn api_endpoint(endpoint: &Endpoint) -> ApiEndpoint {
-    ApiEndpoint { host: Some(endpoint.host.to_string()), port: Some(endpoint.port.into()) }
+/// Copies the Secrets and publishes the endpoint, if a Cluster owns the control plane.
+pub async fn ensure_contract(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<()> {
+    // The plan may come from an earlier spec, so the published endpoint is read from the current one.
+    let published: Option<ApiEndpoint> =
+        serde_json::from_value(scope.ctx.stored_spec()["controlPlaneEndpoint"].take()).ok();
+    let actual = ApiEndpoint { host: Some(endpoint.host.to_string()), port: Some(endpoint.port.into()) };
+    let Some(owner) = Owner::of(plan.resource) else {
+        let is_ignored = published.is_some_and(|published| published != actual);
+        scope
+            .report
+            .ignored
+            .extend(is_ignored.then(|| "spec.controlPlaneEndpoint: the endpoint follows from spec.expose".into()));
+        return Ok(());
+    };
+    owner.copy_secrets(plan, &mut scope.memory.copied_secrets, scope.ctx).await?;
+    if endpoint.is_pending || published.as_ref() == Some(&actual) {
+        return Ok(());
+    }
+    // This is the only field of a spec that the operator writes. Cluster API reads the address nowhere else.
+    scope.ctx.edit_own(json!({"spec": {"controlPlaneEndpoint": actual}})).await?;
+    // The spec that this reconcile has read is now outdated.
+    Err(ReconcileError::Conflict)
 }
 
-pub fn ignored_endpoint(resource: &ControlPlane, endpoint: &Endpoint) -> Option<String> {
-    let given = resource.spec.control_plane_endpoint.as_ref().filter(|given| **given != api_endpoint(endpoint));
-    given.map(|_| "spec.controlPlaneEndpoint: it follows from spec.expose".into())
-}
-
-/// Suspends the pass if Cluster API asks for that. The Cluster is read live, so nothing is written after it is paused.
-pub async fn heed_pause(
+/// Suspends the reconcile if Cluster API has paused it. The Cluster is read live, so nothing is written after it is paused.
+pub async fn check_paused(
     resource: &ControlPlane,
     ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
@@ -124,19 +123,15 @@ pub async fn heed_pause(
     Ok(())
 }
 
-/// `verdict` is None if the pass ended before it could use the API. A change that is refused or held back takes nothing down.
-pub fn report<'a>(
-    servers: impl Iterator<Item = &'a PodState>,
-    verdict: Option<Outcome>,
-    report: &mut Report<ControlPlaneState>,
-) {
+/// Sets the status fields that Cluster API reads. `ready` is None if the reconcile ended before it probed the API.
+pub fn report(servers: &[Arc<PodState>], ready: Option<Outcome>, report: &mut Report<ControlPlaneState>) {
     let mut counts = BTreeMap::new();
     let mut is_serving = false;
-    for pod in servers.filter(|pod| !pod.is_finished) {
+    for pod in servers.iter().filter(|pod| !pod.is_finished) {
         is_serving |= pod.is_ready();
         pod.version.iter().for_each(|version| *counts.entry(version).or_insert(0) += 1);
     }
-    let available = verdict.unwrap_or_else(|| match is_serving {
+    let available = ready.unwrap_or_else(|| match is_serving {
         true => Ok("An API server is ready".into()),
         false => Err(Problem::new(Reason::PodNotReady, "no API server is ready")),
     });

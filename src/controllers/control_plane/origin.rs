@@ -1,4 +1,4 @@
-//! Where a control plane that has no record comes from: nothing, a backup, an import, or objects that are still being put back.
+//! Starts a control plane that has no record yet: from a backup, from an import, or from objects that Velero is restoring.
 
 use k8s_openapi::{
     api::core::v1::Secret,
@@ -6,21 +6,17 @@ use k8s_openapi::{
 };
 use kube::{ResourceExt, core::ObjectMeta};
 
-use super::ControlPlanes;
+use super::Scope;
 use crate::{
     api::{
-        matryoshka::{ControlPlane, ControlPlaneState, Rebuild, RestoreFrom, Root},
+        matryoshka::{ControlPlane, ControlPlaneState, RestoreFrom, Root},
         problem::{Problem, Reason},
     },
     backup::Contents,
+    lifecycle::Record,
     render::{
         backup::check_stored,
-        control_plane::{
-            Plan, Record, SECRET_TYPE,
-            encryption::Encryption,
-            operation::{Operation, Stage},
-            origin_backup,
-        },
+        control_plane::{Plan, SECRET_TYPE, origin_backup, restored_record},
         credentials::encryption::Providers,
         etcd::BOOTSTRAPPED_ANNOTATION,
         secret,
@@ -29,21 +25,21 @@ use crate::{
     util::files::{Files, secret_files},
 };
 
-/// How long after a restored ControlPlane its record and volumes may come.
-const RESTORE_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
+/// How long a restored ControlPlane waits for its record and its volumes to be restored too.
+const RESTORE_TIMEOUT: SignedDuration = SignedDuration::from_mins(2);
 
-/// Whether the resource itself says so. The annotation holds its name, so that it doesn't count on a copy.
+/// Whether the ControlPlane's annotation says that it has had data. That holds its name, so a renamed copy doesn't count.
 pub fn has_had_data(own: &ObjectMeta) -> bool {
     own.annotations.as_ref().and_then(|all| all.get(BOOTSTRAPPED_ANNOTATION)) == own.name.as_ref()
 }
 
-/// A tool that puts objects back skips those that exist, so a record or an empty claim made now would stay.
-pub fn await_the_rest(
+/// Velero skips objects that exist, so a record or an empty volume claim that was created now would win over the real one.
+pub fn await_restored_objects(
     resource: &ControlPlane,
     is_complete: bool,
     report: &mut Report<ControlPlaneState>,
 ) -> Result<(), Problem> {
-    let until = resource.creation_timestamp().map(|time| time.0 + RESTORE_PATIENCE);
+    let until = resource.creation_timestamp().map(|time| time.0 + RESTORE_TIMEOUT);
     let is_new_object = report.details.initialization.is_none();
     let Some(until) = until
         .filter(|until| has_had_data(&resource.metadata) && is_new_object && !is_complete && Timestamp::now() < *until)
@@ -51,50 +47,40 @@ pub fn await_the_rest(
         return Ok(());
     };
     report.requeue_at(until);
-    let message = format!("it has had data, so it waits until {until} for its record and its volumes to be put back");
+    let message = format!(
+        "this ControlPlane has had data, so it waits until {until} for its record and its volumes to be restored"
+    );
     Err(Problem::new(Reason::Restoring, message))
 }
 
-impl ControlPlanes {
-    /// A plan with the backup's record. Unless it is a clone, it gets the roots too.
-    pub(super) async fn origin<'a>(
-        &'a self,
-        resource: &'a ControlPlane,
-        from: &RestoreFrom,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<Plan<'a>> {
-        let store = resource.spec.etcd.clone().unwrap_or_default();
-        if store.external.is_some() || store.managed.and_then(|it| it.storage).is_some_and(|it| it.ephemeral) {
-            return Err(
-                Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume, or a shared one").into()
-            );
-        }
-        let name = from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any()));
-        let backup = self.caches.backup(Some(&name), ctx);
-        if let Some(stored) = &from.existing {
-            check_stored(stored, "spec.restoreFrom.existing")?;
-            ctx.apply(
-                &origin_backup(resource, &name, stored),
-                backup.as_ref().map(|it| &it.ownership),
-                Lifetime::Owned,
-            )
-            .await?;
-        }
-        let missing =
-            || Problem::new(Reason::NoBackup, format!("spec.restoreFrom: waiting for Backup {name:?} to exist"));
-        let contents = backup.ok_or_else(missing)?.contents(ctx).await?;
-        let damaged =
-            |error| Problem::new(Reason::InvalidSecret, format!("Backup {name:?} has no sound record: {error}"));
-        let source: Record = serde_json::from_value(contents.record.clone()).map_err(damaged)?;
-        let rebuild = Rebuild { backup: Some(name), clone: from.clone, ..Default::default() };
-        let operation = Operation::new("restoreFrom", &resource.uid().unwrap_or_default(), rebuild, Timestamp::now());
-        let operation = Operation { stage: Stage::Rebuilding, is_origin: true, ..operation };
-        let plan = Plan::new(resource, Some(&source.inherited_by(resource, operation)), &self.settings)?;
-        if !from.clone {
-            put_back_roots(&plan, &contents, false, ctx).await?;
-        }
-        Ok(plan)
+/// Returns a plan with the backup's record. Unless the control plane is a clone, this also creates the backup's roots.
+pub async fn plan_from_backup<'a, 'scope: 'a>(
+    scope: &mut Scope<'scope>,
+    resource: &'a ControlPlane,
+    from: &RestoreFrom,
+) -> ReconcileResult<Plan<'a>> {
+    let etcd = resource.spec.etcd.clone().unwrap_or_default();
+    if etcd.external.is_some()
+        || etcd.managed.and_then(|managed| managed.storage).is_some_and(|storage| storage.ephemeral)
+    {
+        return Err(Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume, or a shared one").into());
     }
+    let (ctx, name) = (&mut *scope.ctx, from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any())));
+    let backup = scope.caches.backup(Some(&name), ctx);
+    if let Some(stored) = &from.existing {
+        check_stored(stored, "spec.restoreFrom.existing")?;
+        let ownership = backup.as_ref().map(|backup| &backup.ownership);
+        ctx.apply(&origin_backup(resource, &name, stored), ownership, Lifetime::Owned).await?;
+    }
+    let missing = || Problem::new(Reason::NoBackup, format!("spec.restoreFrom: waiting for Backup {name:?} to exist"));
+    let contents = backup.ok_or_else(missing)?.contents(ctx).await?;
+    let source = Record::from_json(&format!("Backup {name:?}"), contents.record.clone())?;
+    let record = restored_record(resource, source, name, from.clone, Timestamp::now());
+    let plan = Plan::new(resource, Some(&record), &scope.controller.settings)?;
+    if !from.clone {
+        restore_roots(&plan, &contents, false, ctx).await?;
+    }
+    Ok(plan)
 }
 
 fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
@@ -103,15 +89,15 @@ fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
     root
 }
 
-/// Writes those that are missing. Those that are there must be the backup's, unless it is known to be of this cluster,
-/// which may have rotated them since.
-pub async fn put_back_roots(
+/// Creates the root Secrets that are missing. The existing ones must have the backup's keys, unless the backup `is_own`
+/// and the keys may have been rotated since.
+pub async fn restore_roots(
     plan: &Plan<'_>,
     contents: &Contents,
     is_own: bool,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<()> {
-    // Only the encryption's can be newer than a backup.
+    // The encryption keys are the only root that a backup can lack.
     let files = |suffix| contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
     let roots = plan.record.roots().into_iter().map(|(suffix, name)| (name, files(suffix))).collect();
     let cure = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
@@ -124,7 +110,7 @@ pub async fn import(plan: &mut Plan<'_>, ctx: &mut ReconcileContext) -> Reconcil
     create_roots(plan, roots, Some("spec.import. Choose another name for the control plane"), ctx).await
 }
 
-/// With `mismatch`, none is made if one that is there has another key.
+/// Creates the missing Secrets. If `mismatch` is given, an existing one with another key is an error that ends in that text.
 async fn create_roots(
     plan: &Plan<'_>,
     roots: Vec<(String, Files)>,
@@ -149,30 +135,25 @@ async fn create_roots(
     Ok(())
 }
 
-/// Lets the API servers read the backup's data until it is rewritten. True if its tokens were signed with another key.
-pub async fn take_over_keys(
-    plan: &mut Plan<'_>,
-    contents: &Contents,
-    ctx: &mut ReconcileContext,
-) -> ReconcileResult<bool> {
-    let (name, theirs) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
-    if !plan.has_encryption_flag() && (plan.record.encryption.is_some() || theirs.is_some()) {
-        plan.record.encryption = Some(Encryption::default());
-    }
-    if let Some(theirs) = theirs {
-        let (claim, ours) = ctx.secret(&name).await?.map(|it| (Ownership::new(&it.metadata), secret_files(it))).unzip();
-        match (ours.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&theirs)) {
-            (Ok(mut providers), Ok(theirs))
-                if !plan.has_encryption_flag() && claim.as_ref().is_none_or(|claim| ctx.owns(claim)) =>
+/// Adds the backup's encryption keys to the control plane's, so that the API servers can read its data until that is
+/// rewritten. Returns whether the backup's service-account tokens were signed with another key.
+pub async fn merge_keys(plan: &Plan<'_>, contents: &Contents, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+    let (name, backed_up) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
+    if let Some(backed_up) = backed_up {
+        let (ownership, current) =
+            ctx.secret(&name).await?.map(|secret| (Ownership::new(&secret.metadata), secret_files(secret))).unzip();
+        match (current.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&backed_up)) {
+            (Ok(mut providers), Ok(backed_up))
+                if !plan.has_encryption_flag() && ownership.as_ref().is_none_or(|ownership| ctx.owns(ownership)) =>
             {
-                providers.add_missing(theirs);
+                providers.add_missing(backed_up);
                 let lifetime = plan.deletion_policy().into();
-                ctx.apply(&root(plan, &name, providers.files()), claim.as_ref(), lifetime).await?;
+                ctx.apply(&root(plan, &name, providers.files()), ownership.as_ref(), lifetime).await?;
             }
-            _ if ours.as_ref() == Some(&theirs) => {}
+            _ if current.as_ref() == Some(&backed_up) => {}
             _ => {
                 let message = format!(
-                    "The backup has other keys than Secret {name:?}, and the encryption is yours. See that it can read the data"
+                    "The backup has other encryption keys than Secret {name:?}, which you manage. Add the backup's keys to it"
                 );
                 ctx.event("Warning", "KeysDiffer", &message).await;
             }

@@ -1,223 +1,234 @@
-//! Brings a control plane the changes of its class and of the operator, when its turn comes.
+//! Rolls a change of a control plane's class, or of the operator, out to that control plane once it gets a permit.
 //!
-//! What it has taken is in its status, which a tenant can't write. A change is noted there at the end of one pass and made
-//! by the next, so a restart neither repeats it nor loses count.
+//! The values in use are in `status.platform`, which a tenant can't write. One reconcile stores the change there, and the
+//! next one applies it, so a restart of the operator neither repeats an update nor loses count of the running ones.
 
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::{SignedDuration, Timestamp},
-};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::{ControlPlanes, turns::Place};
+use super::Scope;
 use crate::{
     api::{
-        matryoshka::{CLASS_KIND, ControlPlane, ControlPlaneState, Platform, PlatformState, RollingTurn},
+        matryoshka::{CLASS_KIND, ControlPlane, Platform, PlatformState, RollingTurn},
         problem::{Problem, Reason},
     },
+    lifecycle::{Record, platform_update},
     render::{
         class::HOLD_ANNOTATION,
-        control_plane::{Plan, Record},
+        control_plane::{Plan, TEMPLATE_HASH_PREFIX},
     },
-    runtime::{ReconcileContext, Report},
-    util::time::{later, whole_second},
+    util::time::whole_second,
 };
 
-/// A control plane that shows no fault has this long to finish its update. It leaves room for a pod that waits for a new node.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(20);
-/// For one that was at fault before, whose coming back can't be told.
-const SHORT_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
+const UPDATE: &str = "update of the operator or the class";
 
-pub struct Footing<'a> {
-    given: &'a ControlPlane,
-    /// As it is stored.
+pub struct ResolvedClass {
+    /// The ControlPlane's spec as it is stored, without the class's values.
     pub spec: Value,
-    pub earlier: Option<Record>,
+    /// The values of the class and the operator that the control plane uses now.
     pub taken: Platform,
-    /// What it would have if it were made now.
+    /// The values that it will use after its next update.
     offered: Platform,
-    /// Its class is gone, and it keeps what it had from that.
+    /// Set if its class doesn't exist. It then keeps the values that it has.
     missing: Option<Problem>,
 }
 
-impl Footing<'_> {
-    /// The resource with its class's values, and the fields that locks have set aside.
-    pub fn resource(&self) -> Result<(ControlPlane, Vec<String>), Problem> {
-        self.taken.apply(self.given, &self.spec)
+impl ResolvedClass {
+    /// Stores the values in use in the status.
+    pub fn commit(&self, scope: &mut Scope<'_>) {
+        scope.report.details.platform.get_or_insert_default().taken = self.taken.clone();
+    }
+
+    pub fn explain(&self, problem: Problem) -> Problem {
+        self.taken.explain(problem, &self.spec)
     }
 }
 
-/// What keeps the platform's changes from it.
-fn holder(resource: &ControlPlane) -> Option<&'static str> {
+/// Returns the annotation or the field that holds updates back.
+fn held_by(resource: &ControlPlane) -> Option<&'static str> {
     let is_held = resource.annotations().get(HOLD_ANNOTATION).is_some_and(|value| value != "false");
     is_held.then_some(HOLD_ANNOTATION).or(resource.spec.suspend.then_some("spec.suspend"))
 }
 
-fn name_of(resource: &ControlPlane) -> String {
+fn full_name(resource: &ControlPlane) -> String {
     format!("{}/{}", resource.namespace().unwrap_or_default(), resource.name_any())
 }
 
-impl ControlPlanes {
-    /// Call before anything that can fail, so that a hold frees its place whatever is wrong with it.
-    pub(super) fn resume_turn(
-        &self,
-        given: &ControlPlane,
-        place: &mut Option<Place>,
-        report: &mut Report<ControlPlaneState>,
-    ) {
-        let Some(state) = &mut report.details.platform else { return };
-        if holder(given).is_some() {
-            (state.turn, *place) = (None, None);
-        } else if state.turn.is_some() {
-            place.get_or_insert_with(|| self.turns.resume(&name_of(given)));
+/// Takes back the permit of an update that was running before a restart. This comes before anything that can fail, so
+/// that a hold releases the permit whatever else is wrong.
+pub fn resume_update(scope: &mut Scope<'_>, resource: &ControlPlane) {
+    let (Some(state), permit) = (&mut scope.report.details.platform, &mut scope.memory.rollout_permit) else { return };
+    if held_by(resource).is_some() {
+        (state.turn, *permit) = (None, None);
+    } else if let Some(update) = &state.turn {
+        permit
+            .get_or_insert_with(|| scope.controller.rollouts.resume(&full_name(resource)))
+            .set_failed(update.has_failed);
+    }
+}
+
+/// A control plane that has never run, or that names another class, takes the class's values at once.
+pub fn resolve_class(
+    scope: &mut Scope<'_>,
+    resource: &ControlPlane,
+    spec: Value,
+    record: Option<&Record>,
+) -> Result<ResolvedClass, Problem> {
+    let (settings, named) = (&scope.controller.settings, resource.spec.class_name.as_ref());
+    let last = scope.report.details.platform.as_ref().map(|state| state.taken.clone());
+    let has_run = record.is_some_and(|record| record.version.is_some());
+    let last_class = last.as_ref().and_then(|last| last.class.as_ref());
+    // The tenant can edit the record, so that counts only if the status is lost.
+    let inherited = record.map(|record| last.as_ref().map_or(record.inherited.clone(), Platform::inherited));
+    let mut offer = |named| scope.caches.offer(resource, named, last_class, inherited.as_ref(), settings, scope.ctx);
+    let (offered, missing) = match (offer(named), &last) {
+        (Ok(offered), _) => (offered, None),
+        (Err(problem), Some(last)) if has_run => {
+            // A tenant must not escape its class by naming one that doesn't exist.
+            let (helper_image, rendered_by) = (settings.helper_image.clone(), settings.release());
+            let fallback = offer(last_class).or_else(|_| offer(None));
+            (fallback.unwrap_or(Platform { helper_image, rendered_by, ..last.clone() }), Some(problem))
         }
+        (Err(problem), _) => return Err(problem),
+    };
+    let mut taken = match last.filter(|_| has_run) {
+        None => offered.clone(),
+        Some(last) if named.is_some() && missing.is_none() && last.class != offered.class => {
+            Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..offered.clone() }
+        }
+        Some(last) => last,
+    };
+    taken.adopt_retain_policy(&offered);
+    Ok(ResolvedClass { spec, taken, offered, missing })
+}
+
+/// Whether the pod templates stay as another release of the operator rendered them. If their inputs have changed, the
+/// pods have to restart anyway, and this release renders them.
+pub fn is_frozen(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
+    let is_idle = scope.report.last_reason("Ready").is_some() && plan.record.running().next().is_none();
+    let (state, release) = (scope.report.details.platform.get_or_insert_default(), scope.controller.settings.release());
+    let has_changed = match state.basis.replace(template_hash.clone()) {
+        // A hash of another version can't be compared. Without an edit or an operation, the inputs are the same.
+        Some(earlier) if !earlier.starts_with(TEMPLATE_HASH_PREFIX) => !is_idle,
+        earlier => earlier != Some(template_hash),
+    };
+    if has_changed {
+        state.taken.rendered_by.clone_from(&release);
+    }
+    state.taken.rendered_by != release
+}
+
+/// Starts or ends an update, and sets the condition `PlatformCurrent`. `unfinished` is the first problem of any part.
+pub fn advance_update(
+    scope: &mut Scope<'_>,
+    resource: &ControlPlane,
+    class: &ResolvedClass,
+    record: Option<&Record>,
+    unfinished: Option<&Problem>,
+) {
+    let mut state = scope
+        .report
+        .details
+        .platform
+        .take()
+        .unwrap_or(PlatformState { taken: class.taken.clone(), ..Default::default() });
+    let held_by = held_by(resource).or(scope.ctx.suspended_by);
+    let start = match held_by {
+        _ if state.taken == class.offered => None,
+        Some(by) => Some(Err(Problem::new(Reason::Held, format!("{by} holds it")))),
+        None => Some(
+            check_valid(scope, resource, class, &state.taken, record)
+                .and_then(|()| acquire_permit(scope, resource, &state, unfinished)),
+        ),
+    };
+    let (generation, now) = (resource.metadata.generation, Timestamp::now());
+    state.turn = match (&start, state.turn.take()) {
+        (Some(Ok(())), earlier) => {
+            state.taken = class.offered.clone();
+            let was_sound = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_sound);
+            Some(RollingTurn { since: Time(whole_second(now)), was_sound, generation, has_failed: false })
+        }
+        (_, update) => update
+            .filter(|_| held_by.is_none())
+            .and_then(|update| platform_update::advance(update, unfinished, generation, now)),
+    };
+    let permit = &mut scope.memory.rollout_permit;
+    match &state.turn {
+        Some(update) => permit.iter().for_each(|permit| permit.set_failed(update.has_failed)),
+        None => *permit = None,
     }
 
-    /// One that has never run, or that names another class, takes that at once.
-    pub(super) fn footing<'a>(
-        &self,
-        given: &'a ControlPlane,
-        earlier: Option<Record>,
-        ctx: &mut ReconcileContext,
-        report: &mut Report<ControlPlaneState>,
-    ) -> Result<Footing<'a>, Problem> {
-        let last = report.details.platform.as_ref().map(|state| state.taken.clone());
-        let has_run = earlier.as_ref().is_some_and(|record| record.version.is_some());
-        let class = last.as_ref().and_then(|last| last.class.as_ref());
-        // The record can be edited by the tenant, so it counts only once the status is lost.
-        let first = earlier.as_ref().map(|record| last.as_ref().map_or(record.inherited.clone(), Platform::inherited));
-        let mut offer = |named| self.caches.offer(given, named, class, first.as_ref(), &self.settings, ctx);
-        let (offered, missing) = match (offer(given.spec.class_name.as_ref()), &last) {
-            (Ok(offered), _) => (offered, None),
-            (Err(problem), Some(last)) if has_run => {
-                // Naming a class that doesn't exist is no way out of the one that it has.
-                let (helper_image, rendered_by) = (self.settings.helper_image.clone(), self.settings.release());
-                let kept = offer(class).or_else(|_| offer(None));
-                (kept.unwrap_or(Platform { helper_image, rendered_by, ..last.clone() }), Some(problem))
-            }
-            (Err(problem), _) => return Err(problem),
-        };
-        let mut taken = match last.filter(|_| has_run) {
-            None => offered.clone(),
-            Some(last) if given.spec.class_name.is_some() && missing.is_none() && last.class != offered.class => {
-                Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..offered.clone() }
-            }
-            Some(last) => last,
-        };
-        taken.stop_deleting_as(&offered);
-        report.details.platform.get_or_insert_default().taken = taken.clone();
-        Ok(Footing { given, spec: ctx.stored_spec(), earlier, taken, offered, missing })
-    }
-
-    /// Whether its workloads stay as another release wrote them. If they have to change anyway, this release writes them.
-    pub(super) fn is_frozen(&self, basis: String, report: &mut Report<ControlPlaneState>) -> bool {
-        let state = report.details.platform.get_or_insert_default();
-        if state.basis.replace(basis) != state.basis {
-            state.taken.rendered_by = self.settings.release();
-        }
-        state.taken.rendered_by != self.settings.release()
-    }
-
-    /// `amiss` is what this pass found wrong with the parts, or left to do.
-    pub(super) fn take_turn(
-        &self,
-        footing: &Footing<'_>,
-        amiss: Option<&Problem>,
-        place: &mut Option<Place>,
-        ctx: &ReconcileContext,
-        report: &mut Report<ControlPlaneState>,
-    ) {
-        let mut state = report.details.platform.take().unwrap_or_default();
-        let outcome = self.advance(footing, &mut state, amiss, place, ctx);
-        place.take_if(|_| state.turn.is_none());
-        let class = state.taken.class.as_ref().map(|name| format!("{CLASS_KIND} {name:?} as it now is, and "));
-        let current = format!("It has {}the operator's present release", class.unwrap_or_default());
-        report.outcome("PlatformCurrent", &outcome.and(footing.missing.clone().map_or(Ok(current), Err)));
-        report.details.platform = Some(state);
-        let is_asked =
-            footing.given.spec.class_name.as_ref().is_some_and(|name| Some(name) != footing.taken.class.as_ref());
-        report.unfinished = footing.missing.clone().filter(|_| is_asked).or(report.unfinished.take());
-    }
-
-    fn advance(
-        &self,
-        footing: &Footing<'_>,
-        state: &mut PlatformState,
-        amiss: Option<&Problem>,
-        place: &mut Option<Place>,
-        ctx: &ReconcileContext,
-    ) -> Result<(), Problem> {
-        let hold = holder(footing.given).or(ctx.suspended_by);
-        state.turn.take_if(|_| hold.is_some());
-        let mut waiting = Ok(());
-        if state.taken != footing.offered {
-            let free = hold.map_or(Ok(()), |by| Err(Problem::new(Reason::Held, format!("{by} holds it"))));
-            waiting = free.and_then(|()| self.begin(footing, state, amiss, place, ctx));
-            if waiting.is_ok() {
-                return Err(Problem::new(Reason::RollingOut, "It is rolling for a change of the platform's"));
-            }
-        }
-        let waiting =
-            waiting.map_err(|why| Problem::new(why.reason, format!("A change of the platform's waits: {why}")));
-        let (Some(turn), Some(problem)) = (state.turn.take(), amiss) else { return waiting };
-        let is_late = Timestamp::now() > later(turn.since.0, if turn.was_sound { PATIENCE } else { SHORT_PATIENCE });
-        if is_late && !turn.was_sound {
-            return waiting;
-        }
-        let has_failed = turn.was_sound && (is_late || !problem.reason.is_routine());
-        place.iter().for_each(|place| place.set_failed(has_failed));
-        state.turn = Some(turn);
-        Err(match has_failed {
-            true => Problem::new(
-                Reason::NotBack,
-                format!(
-                    "It has not come back from a change of the platform's, so the others wait. Undo that, or annotate this with {HOLD_ANNOTATION}: {problem}"
-                ),
+    let outcome = match (&state.turn, unfinished, start) {
+        (Some(update), Some(problem), _) if update.has_failed => Err(Problem::new(
+            Reason::UpdateFailed,
+            format!(
+                "The {UPDATE} has failed here, so no other control plane starts it. Undo the change, or add the \
+                 annotation {HOLD_ANNOTATION} to this ControlPlane. The failure: {problem}"
             ),
-            false => Problem::new(Reason::RollingOut, "It is rolling for a change of the platform's"),
-        })
-    }
+        )),
+        (Some(_), ..) => Err(Problem::new(Reason::RollingOut, format!("The control plane is rolling out an {UPDATE}"))),
+        (None, _, Some(Err(why))) => Err(Problem::new(why.reason, format!("An {UPDATE} waits: {why}"))),
+        (None, ..) => class.missing.clone().map_or(Ok(()), Err),
+    };
+    let of_class =
+        state.taken.class.as_ref().map(|name| format!(" and with {CLASS_KIND} {name:?}")).unwrap_or_default();
+    scope.report.outcome(
+        "PlatformCurrent",
+        &outcome.map(|()| format!("The control plane is up to date with the operator{of_class}")),
+    );
+    scope.report.details.platform = Some(state);
+    let names_other_class =
+        resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.taken.class.as_ref());
+    scope.report.unfinished = class.missing.clone().filter(|_| names_other_class).or(scope.report.unfinished.take());
+}
 
-    /// One that is rolling already keeps its place, as the next change may be the cure.
-    fn begin(
-        &self,
-        footing: &Footing<'_>,
-        state: &mut PlatformState,
-        amiss: Option<&Problem>,
-        place: &mut Option<Place>,
-        ctx: &ReconcileContext,
-    ) -> Result<(), Problem> {
-        let own_encryption = |platform: &Platform| {
-            let (resource, _) = platform.apply(footing.given, &footing.spec)?;
-            Plan::new(&resource, footing.earlier.as_ref(), &self.settings).map(|plan| plan.has_encryption_flag())
-        };
-        let refusal = match (own_encryption(&state.taken), own_encryption(&footing.offered)) {
-            (Ok(true), Ok(false)) => {
-                Some((Reason::InvalidClass, "it would lose the flag that lets it read its Secrets".into()))
-            }
-            (before, Err(problem)) => Some((before.map_or(problem.reason, |_| Reason::InvalidClass), problem.message)),
-            _ => None,
-        };
-        if let Some((reason, why)) = refusal {
-            let class = footing.offered.class.as_ref().map(|name| format!("with {CLASS_KIND} {name:?}, "));
-            return Err(Problem::new(reason, format!("{}{why}", class.unwrap_or_default())));
+/// Fails if the spec would be invalid, or would lose its encryption, with the class's new values.
+fn check_valid(
+    scope: &Scope<'_>,
+    resource: &ControlPlane,
+    class: &ResolvedClass,
+    taken: &Platform,
+    record: Option<&Record>,
+) -> Result<(), Problem> {
+    let has_encryption_flag = |platform: &Platform| {
+        let (resource, _) = platform.apply(resource, &class.spec)?;
+        Plan::new(&resource, record, &scope.controller.settings).map(|plan| plan.has_encryption_flag())
+    };
+    let (reason, why) = match (has_encryption_flag(taken), has_encryption_flag(&class.offered)) {
+        (Ok(true), Ok(false)) => {
+            (Reason::InvalidClass, "the API server would lose --encryption-provider-config".into())
         }
-        let is_busy = |problem: &Problem| {
-            matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers | Reason::Restoring | Reason::Moving)
-        };
-        if amiss.is_some_and(|it| matches!(it.reason, Reason::Asleep | Reason::FallingAsleep | Reason::Waking)) {
-            return Err(Problem::new(Reason::Asleep, "only one that is awake can show that the change works"));
-        }
-        if state.turn.is_none() && amiss.is_some_and(is_busy) {
-            return Err(Problem::new(Reason::WaitingForTurn, "its own work comes first"));
-        }
-        if place.is_none() {
-            *place = Some(self.turns.take(&name_of(footing.given), &ctx.notifier())?);
-        }
-        let was_sound = state.turn.as_ref().map_or(amiss.is_none(), |turn| turn.was_sound);
-        (state.taken, state.turn) =
-            (footing.offered.clone(), Some(RollingTurn { since: Time(whole_second(Timestamp::now())), was_sound }));
-        Ok(())
+        (before, Err(problem)) => (before.map_or(problem.reason, |_| Reason::InvalidClass), problem.message),
+        _ => return Ok(()),
+    };
+    let with_class =
+        class.offered.class.as_ref().map(|name| format!("with {CLASS_KIND} {name:?}, ")).unwrap_or_default();
+    Err(Problem::new(reason, format!("{with_class}{why}")))
+}
+
+/// A control plane that is already updating keeps its permit, because the next change may be the cure.
+fn acquire_permit(
+    scope: &mut Scope<'_>,
+    resource: &ControlPlane,
+    state: &PlatformState,
+    unfinished: Option<&Problem>,
+) -> Result<(), Problem> {
+    if scope.report.details.sleep.is_some() {
+        return Err(Problem::new(
+            Reason::Asleep,
+            "the control plane is asleep, and so can't show that the update works",
+        ));
     }
+    let is_rolling =
+        unfinished.is_some_and(|problem| matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers));
+    let until = scope.update_waits_until.or(is_rolling.then_some("the current rollout has ended"));
+    if let Some(until) = until.filter(|_| state.turn.is_none()) {
+        return Err(Problem::new(Reason::WaitingForTurn, format!("it can't start until {until}")));
+    }
+    if scope.memory.rollout_permit.is_none() {
+        scope.memory.rollout_permit =
+            Some(scope.controller.rollouts.acquire(&full_name(resource), &scope.ctx.notifier())?);
+    }
+    Ok(())
 }

@@ -8,36 +8,32 @@ use std::{
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{Memory, Outcome, tunnel};
+use super::{Outcome, Scope, refresh, tunnel};
 use crate::{
-    api::{
-        matryoshka::ControlPlaneState,
-        problem::{Problem, Reason},
-        version::Version,
-    },
+    api::problem::{Problem, Reason},
     controllers::{observed::PodState, tenant_objects},
     net::gateway,
     pki::ClientIdentity,
     render::control_plane::{Endpoint, Plan, kubernetes_endpoints},
     runtime::{
-        ReconcileContext, ReconcileError, ReconcileResult, Report,
+        ReconcileContext, ReconcileResult,
         tenant::{Error, Tenant},
     },
     util::files::secret_files,
 };
 
-/// On top of a Lease's own duration, for a change of leader and for clocks that differ.
+/// A Lease may be this much older than its duration, which allows for a change of leader and for clock skew.
 const LEASE_GRACE: SignedDuration = SignedDuration::from_secs(15);
-const HEAD_START: Duration = Duration::from_secs(5);
+const ADDONS_DELAY: Duration = Duration::from_secs(5);
 const IMPORT_POLL: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(20);
+const GRACE_PERIOD: Duration = Duration::from_secs(20);
 
-/// What the tenant's own API showed.
+/// What requests to the tenant's API have shown.
 pub struct Findings {
-    /// That the published kubeconfig works.
+    /// Whether the published kubeconfig works.
     pub access: Outcome,
     pub addons: Outcome,
-    /// Of the controller manager and the scheduler.
+    /// Whether the controller manager and the scheduler have a working leader.
     pub leaders: [Result<(), Problem>; 2],
     pub tunnel: Tunnel,
 }
@@ -49,128 +45,139 @@ pub enum Tunnel {
 }
 
 impl Findings {
-    pub fn none(why: &Problem) -> Self {
+    pub fn unknown(why: &Problem) -> Self {
         let leaders = [Err(why.clone()), Err(why.clone())];
         Self { access: Err(why.clone()), addons: Err(why.clone()), leaders, tunnel: Tunnel::NotProbed }
     }
 }
 
 fn dial(address: Option<SocketAddr>, name: &str, identity: &ClientIdentity) -> Result<Tenant, Error> {
-    Tenant::new(address.ok_or(Error::NoAnswer("its Service has no address".into()))?, name, identity)
+    Tenant::new(address.ok_or(Error::NoAnswer("the Service has no address".into()))?, name, identity)
 }
 
-/// A client with the operator's own credential, and that credential.
-pub async fn as_operator(
+/// Returns a client for the tenant with the operator's own credential, and that credential.
+pub async fn operator_client(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<Result<(Tenant, ClientIdentity), Error>> {
-    let secret = ctx.secret(&plan.secret("operator")).await?.ok_or(ReconcileError::Conflict)?;
-    let identity = ClientIdentity::of_secret(secret_files(secret));
+    let identity = ClientIdentity::of_secret(refresh::issued_secret(&plan.secret("operator"), ctx).await?);
     ctx.release_permit();
     Ok(dial(endpoint.internal, "kubernetes", &identity).map(|tenant| (tenant, identity)))
 }
 
-/// None while no API server is ready.
-pub async fn look(
-    plan: &Plan<'_>,
-    endpoint: &Endpoint,
-    version: &Version,
-    servers: &[Arc<PodState>],
-    ctx: &mut ReconcileContext,
-    report: &mut Report<ControlPlaneState>,
-    memory: &mut Memory,
-) -> ReconcileResult<Option<Findings>> {
+#[derive(Default)]
+pub struct ProbeMemory {
+    objects: tenant_objects::Applied,
+    tunnel: tunnel::ProbeCursor,
+    /// Since when every probe has found a problem.
+    failing_since: Option<Instant>,
+    has_probed: bool,
+}
+
+impl ProbeMemory {
+    /// A restore replaces the tenant's objects, so they have to be applied again.
+    pub fn forget_applied_objects(&mut self) {
+        self.objects = Default::default();
+    }
+}
+
+/// Returns None while no API server is ready.
+pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Option<Findings>> {
+    let (ctx, report, memory) = (&mut *scope.ctx, &mut *scope.report, &mut scope.memory.probe);
+    // The pods show sooner than the KubeAPIServer's status that an API server is ready.
+    let servers = ctx.group(&scope.caches.pods, &plan.children.api_server_app());
     let servers: Vec<&PodState> = servers.iter().map(Arc::as_ref).filter(|pod| pod.is_ready()).collect();
-    // A restart must not take a fault that has lasted for a start.
+    // After a restart of the operator, a fault that has already lasted must not get a new grace period.
     if !std::mem::replace(&mut memory.has_probed, true) {
         let lasted = report.failing_for(&[Reason::Unreachable, Reason::NotWorking]);
-        memory.amiss_since =
-            lasted.and_then(|lasted| Instant::now().checked_sub(lasted.clamp(PATIENCE, 10 * PATIENCE)));
+        memory.failing_since =
+            lasted.and_then(|lasted| Instant::now().checked_sub(lasted.clamp(GRACE_PERIOD, 10 * GRACE_PERIOD)));
     }
     if servers.is_empty() {
-        memory.amiss_since = None;
+        memory.failing_since = None;
         return Ok(None);
     }
-    // The first failures are no fault.
-    let amiss_for = memory.amiss_since.map(|since| since.elapsed());
-    let has_lasted = |duration| amiss_for > Some(duration);
-    let patiently = |reason| if has_lasted(PATIENCE) { reason } else { Reason::RollingOut };
+    // During the grace period, a failure counts as part of starting.
+    let failing_for = memory.failing_since.map(|since| since.elapsed());
+    let has_lasted = |duration| failing_for > Some(duration);
+    let after_grace = |reason| if has_lasted(GRACE_PERIOD) { reason } else { Reason::RollingOut };
     let published = ctx.secret(&plan.secret("kubeconfig")).await?.map(secret_files);
     let published = published.and_then(|files| ClientIdentity::of_kubeconfig(files.get("kubeconfig")?));
-    let (way, address) = match plan.gateway() {
+    let (via, address) = match plan.gateway() {
         Some(gateway) => ("shared gateway", ctx.gateway_address(gateway).await?),
         None => ("Service", endpoint.internal),
     };
 
-    let (tenant, identity) = match as_operator(plan, endpoint, ctx).await? {
+    let (tenant, identity) = match operator_client(plan, endpoint, ctx).await? {
         Ok(operator) => operator,
-        Err(error) => return Ok(Some(Findings::none(&Problem::new(Reason::Unreachable, error.to_string())))),
+        Err(error) => return Ok(Some(Findings::unknown(&Problem::new(Reason::Unreachable, error.to_string())))),
     };
-    tenant_objects::bind_admin(&tenant, ctx, &mut memory.inside).await;
-    let visit = async {
+    tenant_objects::bind_admin(&tenant, ctx, &mut memory.objects).await;
+    let use_kubeconfig = async {
         let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
         let (host, mut address) = (endpoint.host.to_string(), address);
-        // Any other connection through the gateway would keep it awake.
+        // The gateway gets only a special handshake, because any other connection would keep the tenant awake.
         if let Some(gateway) = address.filter(|_| plan.gateway().is_some()) {
-            let greeted = gateway::probe(gateway, &host, identity.authorities()).await;
-            greeted.map_err(|error| Error::NoAnswer(format!("{error:#}")))?;
+            let handshake = gateway::probe(gateway, &host, identity.authorities()).await;
+            handshake.map_err(|error| Error::NoAnswer(format!("{error:#}")))?;
             address = endpoint.internal;
         }
-        leaders(plan, &dial(address, &host, &identity)?, patiently(Reason::NotWorking)).await
+        leaders(plan, &dial(address, &host, &identity)?, after_grace(Reason::NotWorking)).await
     };
-    let mut found = Findings::none(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
-    match visit.await {
-        Ok(leaders) => (found.access, found.leaders) = (Ok(describe_access(endpoint)), leaders),
+    let mut findings = Findings::unknown(&Problem::new(Reason::RollingOut, "waiting for the endpoint"));
+    match use_kubeconfig.await {
+        Ok(leaders) => (findings.access, findings.leaders) = (Ok(describe_access(endpoint)), leaders),
         Err(error) => {
-            memory.inside.is_admin_bound &= !error.is(403);
-            let message = format!("the operator can't use the published kubeconfig through the {way}: {error}");
-            found.access = Err(Problem::new(patiently(Reason::Unreachable), message));
+            memory.objects.is_admin_bound &= !error.is(403);
+            let message = format!("the operator can't use the published kubeconfig through the {via}: {error}");
+            findings.access = Err(Problem::new(after_grace(Reason::Unreachable), message));
         }
     }
     // Nothing acts on the add-ons before the controllers work, and writing them would slow their start.
-    let is_time_for_more = found.leaders[0].is_ok() || has_lasted(HEAD_START);
-    found.addons = if is_time_for_more {
-        let mut objects = plan.tenant_objects(endpoint, version, &identity.authority)?;
+    let probes_more = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
+    findings.addons = if probes_more {
+        let mut objects = plan.tenant_objects(endpoint, &plan.workloads.controller_version, &identity.authority)?;
         let pull_secret = plan.copied_pull_secret(&ctx.files(plan.pull_secret()?.into_iter().collect()).await?);
         objects.splice(..0, pull_secret.iter().cloned());
-        let mut kept = tenant_objects::ensure(&tenant, objects, ctx, &mut memory.inside).await;
-        // The other API servers write their own address there, and take it out as they stop.
+        let mut applied = tenant_objects::ensure(&tenant, objects, ctx, &mut memory.objects).await;
+        // The old system's API servers write their own address to the `kubernetes` Service, and remove it when they stop.
         if plan.import_source()?.is_some() {
             report.requeue_after(IMPORT_POLL);
-            kept = kept.and(
+            applied = applied.and(
                 tenant_objects::ensure(&tenant, kubernetes_endpoints(endpoint), ctx, &mut Default::default()).await,
             );
         }
-        let kept = kept.map_err(|error| Problem::new(patiently(Reason::NotWorking), error.to_string()));
-        pull_secret.and(kept).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
+        let applied = applied.map_err(|error| Problem::new(after_grace(Reason::NotWorking), error.to_string()));
+        pull_secret.and(applied).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
     } else {
         Err(Problem::new(Reason::RollingOut, "waiting for the controller manager"))
     };
-    if plan.has_tunnel() && found.access.is_ok() && is_time_for_more {
+    if plan.has_tunnel() && findings.access.is_ok() && probes_more {
         let address = |pod: &&PodState| Some((pod.name.clone(), SocketAddr::new(pod.address?, pod.https_port?)));
         let servers: Vec<_> = servers.iter().filter_map(address).collect();
-        found.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
+        findings.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
             .await
             .map_or(Tunnel::NoNodes, Tunnel::Probed);
         report.poll_every(tunnel::POLL);
     }
 
-    let is_amiss = found.access.is_err() || found.addons.is_err() || found.leaders.iter().any(Result::is_err);
-    memory.amiss_since = is_amiss.then(|| memory.amiss_since.unwrap_or_else(Instant::now));
-    if let Some(since) = memory.amiss_since {
-        // Quickly at first: the host's proxy takes a moment to lead to a pod that just became ready.
-        let shortest = Duration::from_millis(if found.access.is_err() { 50 } else { 250 });
+    let is_failing =
+        findings.access.is_err() || findings.addons.is_err() || findings.leaders.iter().any(Result::is_err);
+    memory.failing_since = is_failing.then(|| memory.failing_since.unwrap_or_else(Instant::now));
+    if let Some(since) = memory.failing_since {
+        // The first retries come quickly, because the host's proxy takes a moment to find a pod that just became ready.
+        let shortest = Duration::from_millis(if findings.access.is_err() { 50 } else { 250 });
         let pause = (since.elapsed() / 8).max(shortest);
-        // By the clock that judged it, or a fault could be called a start until a poll that is far off.
-        match amiss_for.unwrap_or_default() {
-            lasted if lasted < HEAD_START => report.requeue_after(pause),
-            // No longer ahead of other tenants' starts.
-            lasted if lasted <= PATIENCE => report.requeue_at(Timestamp::now() + pause),
+        // This is the duration that the reasons were chosen by, so that the end of the grace period isn't missed.
+        match failing_for.unwrap_or_default() {
+            lasted if lasted < ADDONS_DELAY => report.requeue_after(pause),
+            // From here on, the retry doesn't go ahead of other tenants' work.
+            lasted if lasted <= GRACE_PERIOD => report.requeue_at(Timestamp::now() + pause),
             _ => report.retry_every(pause),
         }
     }
-    Ok(Some(found))
+    Ok(Some(findings))
 }
 
 async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 2], Error> {
@@ -178,12 +185,12 @@ async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Re
     let mut leaders = [Ok(()), Ok(())];
     for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
         let Some(lease) = lease else { continue };
-        if !is_held(tenant, lease).await? {
-            *leader = Err(Problem::new(reason, format!("nobody renews its Lease {lease:?}; its log says why")));
+        if !has_leader(tenant, lease).await? {
+            *leader = Err(Problem::new(reason, format!("no pod renews the Lease {lease:?}; see the pods' logs")));
         }
     }
     if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {
-        leaders[0] = Err(Problem::new(reason, "it hasn't made the default ServiceAccount yet"));
+        leaders[0] = Err(Problem::new(reason, "the default ServiceAccount hasn't been created yet"));
     }
     Ok(leaders)
 }
@@ -192,13 +199,13 @@ fn describe_access(endpoint: &Endpoint) -> String {
     match endpoint.advertised {
         Some(address) => format!("{} for clients, and {address} for the tenant's pods", endpoint.url()),
         None => format!(
-            "{}, but the tenant's pods have no address of their family: set spec.expose.advertiseAddress",
+            "{}, but the tenant's pods can't reach it in their IP family: set spec.expose.advertiseAddress",
             endpoint.url()
         ),
     }
 }
 
-async fn is_held(tenant: &Tenant, name: &str) -> Result<bool, Error> {
+async fn has_leader(tenant: &Tenant, name: &str) -> Result<bool, Error> {
     let lease = tenant.get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}")).await?;
     let spec = &lease.unwrap_or_default()["spec"];
     let renewed = spec["renewTime"].as_str().and_then(|text| text.parse::<Timestamp>().ok());

@@ -1,4 +1,4 @@
-//! Brings a tenant's own objects in line with its keys, after a restore or in a rotation.
+//! Updates the objects in a tenant's cluster that refer to old keys or old pods, after a restore or during a rotation.
 
 use std::time::{Duration, Instant};
 
@@ -6,31 +6,33 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    api::names,
+    api::{
+        names,
+        problem::{Problem, Reason},
+    },
     render::control_plane::Plan,
     runtime::{
-        ReconcileContext, ReconcileError, ReconcileResult,
+        ReconcileContext, ReconcileResult,
         tenant::{Error, Tenant},
     },
-    util::files::secret_files,
+    util::files::{Files, secret_files},
 };
 
-/// So few that their annotations fit in one answer.
+/// A page is small, so that it fits the limit on responses even if each Secret has large annotations.
 const SECRETS: &str = "/api/v1/secrets?limit=15";
-/// Of each pass, which has a deadline.
-const SHARE: Duration = Duration::from_secs(5);
+const TIME_PER_RECONCILE: Duration = Duration::from_secs(5);
 
-/// A walk through the tenant's Secrets over several passes. After a restart it starts again, which does no harm.
+/// The position in a walk through the tenant's Secrets, which takes several reconciles. It is safe to start again.
 #[derive(Default)]
-pub struct Sweep {
-    /// A walk for another purpose doesn't count.
+pub struct SecretWalk {
+    /// The walk starts again when this changes.
     purpose: String,
     position: String,
     pub count: usize,
 }
 
-impl Sweep {
-    /// An API server stores an object anew on any write, if it read it with another key than the first. True when all are.
+impl SecretWalk {
+    /// Patches each Secret with no change, which makes the API server store it with the current key. Returns true when done.
     pub async fn rewrite(&mut self, tenant: &Tenant, purpose: &str) -> Result<bool, Error> {
         self.walk(tenant, purpose, SECRETS, &json!({})).await
     }
@@ -46,21 +48,21 @@ impl Sweep {
         if self.purpose != purpose {
             *self = Self { purpose, ..Default::default() };
         }
-        while started.elapsed() < SHARE {
+        while started.elapsed() < TIME_PER_RECONCILE {
             let (page, next) = tenant.metadata(query, &self.position).await?;
-            for each in &page {
+            for secret in &page {
                 let [namespace, name] =
-                    [&each.namespace, &each.name].map(|text| text.as_deref().filter(|it| names::is_subdomain(it)));
+                    [&secret.namespace, &secret.name].map(|text| text.as_deref().filter(|it| names::is_subdomain(it)));
                 let Some((namespace, name)) = namespace.zip(name) else { continue };
                 match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), change).await {
-                    // Not if it is the namespace that is gone, as after a forced deletion: the Secret is then still stored.
+                    // The Secret has been deleted. If only its namespace is gone, it is still stored with the old key.
                     Err(Error::Refused { code: 404, status }) if status["details"]["kind"] == "secrets" => {}
                     Err(error) if error.is(404) => {
                         return Err(Error::NoAnswer(format!(
-                            "Secret {namespace}/{name} has outlived its namespace; create that again"
+                            "Secret {namespace}/{name} has outlived its namespace; create that namespace again"
                         )));
                     }
-                    // A token that is immutable stays as it is, and no key is kept for it.
+                    // An immutable token Secret can't be reissued, and doesn't keep the old key from being dropped.
                     Err(error) if error.is(422) && change["data"].is_object() => {}
                     Err(error) => return Err(Error::NoAnswer(format!("Secret {namespace}/{name}: {error}"))),
                     Ok(()) => {}
@@ -77,7 +79,7 @@ impl Sweep {
     }
 }
 
-/// Those that were last renewed before `since` name pods that are gone.
+/// Releases the controllers' Leases that were last renewed before `since`, because their holders are gone.
 pub async fn release_leases(tenant: &Tenant, plan: &Plan<'_>, since: Timestamp) -> Result<(), Error> {
     for name in plan.leases().into_iter().flatten() {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
@@ -92,18 +94,24 @@ pub async fn release_leases(tenant: &Tenant, plan: &Plan<'_>, since: Timestamp) 
     Ok(())
 }
 
-/// Extension API servers trust the CAs in this ConfigMap, to which API servers add theirs and from which they remove none.
-pub async fn forget_authorities(
-    tenant: &Tenant,
-    plan: &Plan<'_>,
-    ctx: &mut ReconcileContext,
-) -> ReconcileResult<Result<(), Error>> {
-    let mut change = json!({});
+/// Reads a Secret that the operator issues, and that may not have been written yet.
+pub async fn issued_secret(name: &str, ctx: &mut ReconcileContext) -> ReconcileResult<Files> {
+    let missing = || Problem::new(Reason::RollingOut, format!("waiting for Secret {name:?} to be issued"));
+    Ok(secret_files(ctx.secret(name).await?.ok_or_else(missing)?))
+}
+
+/// Returns the patch for [`set_trusted_cas`].
+pub async fn trusted_cas(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<Value> {
+    let mut patch = json!({});
     for (key, leaf) in [("client-ca-file", "apiserver"), ("requestheader-client-ca-file", "front-proxy-client")] {
-        let trusted = ctx.secret(&plan.secret(leaf)).await?.and_then(|secret| secret_files(secret).remove("ca.crt"));
-        change["data"][key] = String::from_utf8_lossy(&trusted.ok_or(ReconcileError::Conflict)?).into();
+        let trusted = issued_secret(&plan.secret(leaf), ctx).await?.remove("ca.crt").unwrap_or_default();
+        patch["data"][key] = String::from_utf8_lossy(&trusted).into();
     }
-    let changed =
-        tenant.merge("/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication", &change).await;
-    Ok(changed.or_else(|error| if error.is(404) { Ok(()) } else { Err(error) }))
+    Ok(patch)
+}
+
+/// Extension API servers trust the CAs in this ConfigMap. API servers add their CAs to it, but never remove one.
+pub async fn set_trusted_cas(tenant: &Tenant, patch: &Value) -> Result<(), Error> {
+    let path = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+    tenant.merge(path, patch).await.or_else(|error| if error.is(404) { Ok(()) } else { Err(error) })
 }

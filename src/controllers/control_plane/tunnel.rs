@@ -15,19 +15,19 @@ use crate::{
 };
 
 pub const POLL: Duration = Duration::from_secs(15);
-/// A larger cluster is gone through in turns.
+/// In a larger cluster, each probe continues where the last one ended.
 const NODES_PER_PROBE: usize = 5;
 
-/// The name at which the next probe starts. It stays at a node that fails.
+/// The name of the node at which the next probe starts. It stays at a node that fails.
 #[derive(Default)]
-pub struct Turn(String);
+pub struct ProbeCursor(String);
 
-/// None while no node is ready.
+/// Returns None while no node is ready.
 pub async fn probe(
     tenant: &Tenant,
     servers: &[(String, SocketAddr)],
     identity: &ClientIdentity,
-    turn: &mut Turn,
+    cursor: &mut ProbeCursor,
 ) -> Option<Outcome> {
     let down = |message| Some(Err(Problem::new(Reason::TunnelDown, message)));
     let mut nodes = match tenant.nodes("Status").await {
@@ -35,11 +35,11 @@ pub async fn probe(
         Err(error) => return down(format!("the nodes can't be listed: {error}")),
     };
     nodes.retain(|(name, status)| status.starts_with("Ready") && names::check_object_name("", name).is_ok());
-    let start = nodes.iter().position(|(name, _)| *name >= turn.0).unwrap_or(0);
+    let start = nodes.iter().position(|(name, _)| *name >= cursor.0).unwrap_or(0);
     nodes.rotate_left(start);
-    turn.0.clone_from(&nodes.get(NODES_PER_PROBE).or(nodes.first())?.0);
+    cursor.0.clone_from(&nodes.get(NODES_PER_PROBE).or(nodes.first())?.0);
 
-    let ways = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |each| (node, each)));
+    let pairs = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |each| (node, each)));
     let ask = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
         let (node, pod, client) = (node.clone(), pod.clone(), Tenant::new(*address, "kubernetes", identity));
         async move {
@@ -47,11 +47,11 @@ pub async fn probe(
             answer.await.err().map(|error: Error| (node, pod, error))
         }
     };
-    let attempts: Vec<_> = ways.map(ask).collect();
+    let attempts: Vec<_> = pairs.map(ask).collect();
     match join_all(attempts).await.into_iter().flatten().next() {
         Some((node, pod, error)) => {
             let message = format!("pod {pod} can't reach the kubelet of node {node:?}, so logs and exec fail: {error}");
-            turn.0 = node;
+            cursor.0 = node;
             down(message)
         }
         None => Some(Ok("Every API server reaches the kubelets".into())),

@@ -11,12 +11,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::{Etcds, probe::Probe};
 use crate::{
     etcd::{self, Connection},
+    lifecycle::Record,
     net::sidecar,
     pki::ClientIdentity,
-    render::{
-        control_plane::{ChildNames, Record},
-        etcd::Plan,
-    },
+    render::{control_plane::ChildNames, etcd::Plan},
     runtime::{ReconcileContext, ReconcileError, ReconcileResult},
     util::{errors::describe, files::secret_files},
 };
@@ -73,7 +71,7 @@ impl Etcds {
         let Some(children) = plan.control_plane().map(ChildNames::of) else { return Ok(Vec::new()) };
         let record = ctx.cached(&self.caches.config_maps, &children.record);
         let secret = match record.and_then(|map| Record::read(&children.record, &map.contents).ok()) {
-            Some(record) => ctx.secret(&format!("{}-operator", record.cluster_name)).await?,
+            Some(record) => ctx.secret(&format!("{}-operator", record.cluster.name)).await?,
             None => None,
         };
         let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };

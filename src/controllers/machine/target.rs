@@ -16,10 +16,11 @@ use crate::{
         observed::Managed,
     },
     hosts::{Address, LabelsAndTaints, Settings, steps::NodeConfig},
+    lifecycle::Record,
     pki::ClientIdentity,
     render::{
         cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, ClusterType, Plan, ROOTS},
-        control_plane::{ChildNames, Record},
+        control_plane::ChildNames,
         images, token,
     },
     runtime::{ReconcileContext, ReconcileResult},
@@ -110,7 +111,7 @@ impl<'a> TargetCluster<'a> {
                 .ok_or_else(|| not_ready("waiting for the control plane's new CA"))
         };
         Ok(Self {
-            rotated_ca: trust.moved_to().map(rotated).transpose()?,
+            rotated_ca: trust.new_node_authority().map(rotated).transpose()?,
             first_authority: trust.first_authority,
             version,
             servers,

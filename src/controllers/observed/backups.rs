@@ -7,10 +7,8 @@ use super::Conditions;
 use crate::{
     api::problem::{Problem, Reason},
     backup::{Contents, Index, Keys, Location, Mount},
-    render::{
-        backup::{BackupInfo, contents_secret, schedule::CAUSE_LABEL},
-        control_plane::Record,
-    },
+    lifecycle::Record,
+    render::backup::{BackupInfo, contents_secret, schedule::CAUSE_LABEL},
     runtime::{Ownership, ReconcileContext, ReconcileError, ReconcileResult, Summary},
     util::files::secret_files,
 };

@@ -1,8 +1,9 @@
-//! The host's objects that several controllers read, each cut down to what they need.
+//! The caches of the host's objects that several controllers read. Each keeps only the fields that they need.
 
 pub mod backups;
 mod conditions;
 mod diagnosis;
+pub mod operations;
 mod pods;
 pub mod rollout;
 mod volumes;
@@ -27,25 +28,22 @@ use super::network_policies::NetworkPolicies;
 use crate::{
     api::{
         GROUP,
-        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, Platform},
+        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, ControlPlaneOperation, Platform},
         names::APP_LABEL,
         problem::Problem,
     },
-    render::{
-        Settings,
-        class::{Class, Inherited},
-        control_plane::ServiceAddresses,
-    },
+    lifecycle::Inherited,
+    render::{Settings, class::Class, control_plane::ServiceAddresses},
     runtime::{Cache, Lifetime, Ownership, ReconcileContext, ReconcileResult, Runtime, Summary},
     util::files::{self, Files},
 };
 
-/// Watches the objects of a kind that carry our label.
+/// Watches the objects of a kind that carry the operator's app label.
 pub async fn watch<K: Resource<DynamicType = ()>, T: Summary>(runtime: &Arc<Runtime>) -> Arc<Cache<T>> {
     Cache::labelled(runtime, ApiResource::erase::<K>(&()), APP_LABEL).await
 }
 
-/// An object that we write, with the little that we read back.
+/// An object that the operator applies, with the few fields that it reads back.
 pub struct Managed<Contents> {
     pub ownership: Ownership,
     pub contents: Contents,
@@ -89,15 +87,16 @@ impl Summary for Class {
     }
 }
 
-/// What Etcd, ControlPlane and Backup need.
+/// The caches that the Etcd, ControlPlane and Backup controllers share.
 pub struct Caches {
     pub pods: Arc<Cache<PodState>>,
     pub deployments: Arc<Cache<Rollout>>,
     pub claims: Arc<Cache<VolumeClaim>>,
     pub services: Arc<Cache<Managed<ServiceAddresses>>>,
     pub config_maps: Arc<Cache<Managed<Files>>>,
-    /// Grouped by their control plane.
+    /// These two are grouped by their control plane.
     pub backups: Arc<Cache<backups::BackupSummary>>,
+    pub operations: Arc<Cache<operations::OperationSummary>>,
     pub network_policies: Arc<NetworkPolicies>,
     classes: Arc<Cache<Class>>,
     budgets: Arc<Cache<Managed<()>>>,
@@ -126,11 +125,12 @@ impl Caches {
             services: watch::<Service, _>(runtime).await,
             config_maps: watch::<ConfigMap, _>(runtime).await,
             backups: Cache::whole(runtime, ApiResource::erase::<Backup>(&())).await,
+            operations: Cache::whole(runtime, ApiResource::erase::<ControlPlaneOperation>(&())).await,
             budgets: watch::<PodDisruptionBudget, _>(runtime).await,
         })
     }
 
-    /// What the platform now has for a control plane. `last` is the class that it had.
+    /// Returns the current values of a control plane's class and of the operator. `last` is the class that it had.
     pub fn offer(
         &self,
         resource: &ControlPlane,
@@ -145,10 +145,10 @@ impl Caches {
         Ok(Platform::offered(class, settings, resource, first))
     }
 
-    /// Of any control plane in the namespace.
+    /// Returns a Backup of any control plane in the namespace.
     pub fn backup(&self, name: Option<&String>, ctx: &mut ReconcileContext) -> Option<Arc<backups::BackupSummary>> {
         let name = name?;
-        // Changes are announced by control plane, and this may be another's.
+        // Subscriptions are by control plane, and this Backup may belong to another one.
         ctx.watch_kind(&self.backups);
         ctx.cached(&self.backups, name)
     }

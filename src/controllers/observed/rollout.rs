@@ -1,4 +1,4 @@
-//! Keeping a Deployment, and what its status says of its rollout.
+//! Applies a Deployment, and reads the state of its rollout.
 
 use std::sync::Arc;
 
@@ -12,9 +12,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     render::CHECKSUM_ANNOTATION,
-    runtime::{
-        Cache, ConditionStatus, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report, Summary,
-    },
+    runtime::{Cache, ConditionStatus, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, Summary},
 };
 
 pub struct Rollout {
@@ -22,13 +20,15 @@ pub struct Rollout {
     generation: Option<i64>,
     status: DeploymentStatus,
     checksum: Value,
+    replicas: Value,
 }
 
 impl Summary for Rollout {
     fn new(mut object: DynamicObject) -> Self {
         let status = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let checksum = checksum(&object.data);
-        Self { ownership: Ownership::new(&object.metadata), generation: object.metadata.generation, status, checksum }
+        let (ownership, replicas) = (Ownership::new(&object.metadata), object.data["spec"]["replicas"].take());
+        Self { ownership, generation: object.metadata.generation, status, checksum, replicas }
     }
 }
 
@@ -43,7 +43,7 @@ impl Rollout {
         self.status.conditions.iter().flatten().find(|condition| condition.type_ == type_)
     }
 
-    /// Ok once all pods, and no others, are of the current revision and available.
+    /// Succeeds once exactly the wanted number of pods exist, and all are up to date and available.
     pub fn judge(&self, wanted: i32) -> Result<String, Problem> {
         let status = &self.status;
         if status.observed_generation < self.generation {
@@ -60,7 +60,7 @@ impl Rollout {
         }
         if let Some(failure) = self.condition("ReplicaFailure").filter(|condition| condition.status == "True") {
             let why = failure.message.as_deref().unwrap_or_default();
-            // The name of the pod that was refused is new each time.
+            // The message starts with the refused pod's name, which is new each time and would make the status churn.
             let why = why.split_once(" is forbidden: ").map_or(why, |(_, cause)| cause);
             let reason = if why.contains(" quota") { Reason::QuotaExceeded } else { Reason::PodRejected };
             return Err(Problem::new(reason, format!("the host refuses the pods: {why}")));
@@ -71,17 +71,17 @@ impl Rollout {
     }
 }
 
-/// Of what a workload's pods read.
+/// Returns the checksum of the Secrets and ConfigMaps that a workload's pods read.
 pub fn checksum(workload: &Value) -> Value {
     workload["spec"]["template"]["metadata"]["annotations"][CHECKSUM_ANNOTATION].clone()
 }
 
-/// The change that rolls a workload's pods as they are, with this checksum.
+/// Returns the patch that restarts a workload's pods with this checksum, and changes nothing else.
 pub fn renewal(checksum: Value) -> Value {
     json!({"spec": {"template": {"metadata": {"annotations": {CHECKSUM_ANNOTATION: checksum}}}}})
 }
 
-/// One that `is_frozen` keeps its template, and still rolls when a certificate is renewed.
+/// A Deployment that `is_frozen` keeps its template. It is still scaled, and still restarts when a certificate is renewed.
 pub async fn ensure(
     cache: &Cache<Rollout>,
     wanted: &Deployment,
@@ -93,11 +93,14 @@ pub async fn ensure(
     else {
         return ctx.ensure(cache, wanted, Lifetime::Owned).await;
     };
-    let checksum = checksum(&json!(wanted));
-    if existing.checksum != checksum {
-        ctx.patch(cache, &name, renewal(checksum)).await?;
+    let wanted = json!(wanted);
+    let (checksum, replicas) = (checksum(&wanted), &wanted["spec"]["replicas"]);
+    if (&existing.checksum, &existing.replicas) != (&checksum, replicas) {
+        let mut patch = renewal(checksum);
+        patch["spec"]["replicas"] = replicas.clone();
+        ctx.patch(cache, &name, patch).await?;
     }
-    ctx.cached(cache, &name).ok_or(ReconcileError::Conflict)
+    Ok(ctx.cached(cache, &name).unwrap_or(existing))
 }
 
 /// Copies the counts and conditions of the Deployment, if there is one.

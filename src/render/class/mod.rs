@@ -1,4 +1,4 @@
-//! What the platform adds to a ControlPlane's spec: the defaults and locks of its class, and the operator's own.
+//! Adds the defaults and locks of a ControlPlane's class, and the operator's own defaults, to its spec.
 
 mod flags;
 mod locks;
@@ -8,7 +8,7 @@ mod tests;
 use json_patch::merge;
 pub use locks::covers;
 use locks::implied;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Settings, versions};
@@ -19,13 +19,14 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
+    lifecycle::Inherited,
     util::encoding::without_nulls,
 };
 
-/// On a ControlPlane: it takes no change of the platform's.
+/// A ControlPlane with this annotation gets no update of its class or of the operator.
 pub const HOLD_ANNOTATION: &str = "matryoshka.onmetal.de/hold";
 
-/// The data, or the workers, depend on these. So a control plane keeps what its class first said of them.
+/// The data or the workers depend on these fields, so a control plane keeps the values that its class first gave them.
 const FIXED: [&str; 16] = [
     "network.serviceCIDRs",
     "network.podCIDRs",
@@ -44,6 +45,9 @@ const FIXED: [&str; 16] = [
     "expose.adoptService",
     "expose.ipFamilies",
 ];
+/// A mistake in one of these fields can keep new pods from starting, while the old pods go on serving.
+const POD_SETTINGS: &str = "version imageRegistry images pods resources authentication audit apiServer controllerManager scheduler \
+    etcd.managed.version etcd.managed.image etcd.managed.extraArgs etcd.managed.overlay";
 const ETCD_VERSION: &str = "etcd.managed.version";
 const ETCD_IMAGE: &str = "etcd.managed.image";
 
@@ -52,19 +56,11 @@ pub struct Class {
     pub spec: ClassSpec,
 }
 
-/// The fixed part of a [`Platform`], and its etcd version. Stored, in the record.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Inherited {
-    defaults: Map<String, Value>,
-    locked: Vec<String>,
-}
-
 fn get<'a>(value: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(value, |value, name| &value[name])
 }
 
-/// A null removes it, and the maps that this leaves empty, but for the two that mean something by being there.
+/// Null removes the field, and any map that this leaves empty. `audit` and `backup` stay, as an empty one turns them on.
 fn set(value: &mut Value, path: &str, new: Value) {
     match path.split_once('.') {
         _ if new.is_null() && get(value, path).is_null() => {}
@@ -88,7 +84,7 @@ impl Class {
         self.spec.namespaces.is_empty() || names::matches_any(&self.spec.namespaces, namespace)
     }
 
-    /// One that has had a class never drops to none, as that would take away its registry and its placement.
+    /// A control plane that has had a class never falls back to none, because it would lose its registry and its placement.
     pub fn choose<'a>(
         all: &[&'a Self],
         resource: &ControlPlane,
@@ -106,14 +102,18 @@ impl Class {
         open().find(|class| class.name == *name).map(Some).ok_or_else(|| {
             let field = if resource.spec.class_name.is_some() { "spec.className: " } else { "" };
             let names = open().map(|class| class.name.as_str()).collect::<Vec<_>>().join(", ");
-            let cure = if names.is_empty() { "ask the platform for it".into() } else { format!("choose from {names}") };
+            let cure = if names.is_empty() {
+                "ask the platform team to create it".into()
+            } else {
+                format!("choose from {names}")
+            };
             Problem::new(Reason::ClassMissing, format!("{field}this namespace has no {CLASS_KIND} {name:?}; {cure}"))
         })
     }
 }
 
 impl Platform {
-    /// As the class and the operator now are. `first` is None for a control plane that has no record yet.
+    /// Returns the current values of the class and the operator. `first` is None if the control plane has no record yet.
     pub fn offered(
         class: Option<&Class>,
         settings: &Settings,
@@ -135,7 +135,7 @@ impl Platform {
             kept.extend(FIXED.iter().filter(|path| !covers(&first.locked, path)));
             locked.extend(first.locked.iter().filter(|path| !covers(&locked, path)).cloned().collect::<Vec<_>>());
         } else if resource.spec.restore_from.is_some() || resource.spec.import.is_some() {
-            // Its data comes with a network.
+            // Restored or imported data already has its network ranges.
             set(&mut defaults, "network", Value::Null);
             kept.extend(FIXED.iter().filter(|path| path.starts_with("network.")));
         }
@@ -158,7 +158,7 @@ impl Platform {
         Inherited { defaults: into_map(defaults), locked }
     }
 
-    /// The spec that takes effect, and the fields of `given` that a lock has set aside.
+    /// Returns the spec that takes effect, and a note for each field of `given` that a lock has replaced.
     pub fn complete(&self, given: &Value) -> (Value, Vec<String>) {
         let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
         let (mut own, mut whole) = (given.clone(), json!(self.defaults));
@@ -202,7 +202,7 @@ impl Platform {
         (whole, overruled)
     }
 
-    /// Says so if the field at fault is the class's.
+    /// Adds the class's name to the message, if the invalid field comes from the class.
     pub fn explain(&self, problem: Problem, given: &Value) -> Problem {
         let path =
             problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
@@ -215,8 +215,8 @@ impl Platform {
         }
     }
 
-    /// Keeping the data rolls no pod, and can't wait for a turn.
-    pub fn stop_deleting_as(&mut self, offered: &Self) {
+    /// Takes a change of the class to `deletionPolicy: Retain` at once, because it protects data and restarts no pod.
+    pub fn adopt_retain_policy(&mut self, offered: &Self) {
         const FIELD: &str = "deletionPolicy";
         match offered.defaults.get(FIELD) {
             Some(policy) if policy == "Delete" => {}
@@ -225,10 +225,10 @@ impl Platform {
         }
     }
 
-    /// [`Self::complete`] for planning. `given` is the resource's spec as it is stored, in which false and empty still show.
+    /// Like [`Self::complete`], but returns a typed resource. `given` is the stored JSON, where false differs from unset.
     pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
         let (whole, overruled) = self.complete(given);
-        // Without what it asks for, an import would take over a cluster and then cut off its workers.
+        // An import with other settings than it asks for would take over a cluster and then cut off its workers.
         if let Some(first) = overruled.first().filter(|_| resource.spec.import.is_some()) {
             let message =
                 format!("{first}, and an import must be as it is given. Choose another class, or remove the field");
@@ -255,15 +255,33 @@ impl Inherited {
     }
 }
 
-/// Of a ControlPlane as JSON, by what its status says that it has taken.
-pub fn effective_spec(object: &Value) -> Value {
-    let taken = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
-    taken.complete(&object["spec"]).0
+/// Returns the spec that a ControlPlane runs with: its own, or the last valid one if the operator has refused that.
+fn accepted_spec(object: &Value) -> &Value {
+    let (status, last_valid) = (&object["status"], &object["status"]["specs"]["lastValid"]);
+    let is_observed = status["observedGeneration"] == object["metadata"]["generation"];
+    if is_observed && last_valid.is_object() { last_valid } else { &object["spec"] }
 }
 
-/// For a backup: the spec as it was given, with the fixed values that its class supplied. Another host has other classes.
+/// Returns the spec of a ControlPlane, given as JSON, with the values of the class that its status names.
+pub fn effective_spec(object: &Value) -> Value {
+    let taken = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
+    taken.complete(accepted_spec(object)).0
+}
+
+/// Returns the spec for a backup. Of the class's values it has only the fixed ones, as another host has other classes.
 pub fn portable_spec(object: &Value) -> Value {
-    let (mut spec, whole) = (object["spec"].clone(), effective_spec(object));
+    let (mut spec, whole) = (accepted_spec(object).clone(), effective_spec(object));
     FIXED.iter().for_each(|path| set(&mut spec, path, get(&whole, path).clone()));
+    spec
+}
+
+/// Returns `spec` with the fields that decide whether the pods can start taken from `source`.
+pub fn with_pod_settings(spec: &Value, source: &Value) -> Value {
+    let mut spec = spec.clone();
+    let is_managed = |spec: &Value| spec["etcd"]["shared"].is_null() && spec["etcd"]["external"].is_null();
+    let (has_etcd, paths) = (is_managed(&spec), POD_SETTINGS.split(' '));
+    for path in paths.filter(|path| has_etcd || !path.starts_with("etcd.")) {
+        set(&mut spec, path, get(source, path).clone());
+    }
     spec
 }

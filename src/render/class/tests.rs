@@ -128,7 +128,7 @@ fn removing_a_flag_of_the_class_gives_no_warning() {
     let (own, settings) = ("scheduler: {removeArgs: [profiling, other]}", Settings::default());
     let (effective, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
     let mut plan = crate::render::control_plane::Plan::new(&effective, None, &settings).unwrap();
-    plan.stand_on(&platform, overruled);
+    plan.use_platform(&platform, overruled);
     assert_eq!(plan.ignored, ["spec.scheduler.removeArgs: the operator sets no flag \"other\" on this component"]);
 }
 
@@ -153,7 +153,7 @@ fn a_change_to_retain_applies_without_waiting_for_a_rollout() {
     let [deleting, keeping] =
         ["Delete", "Retain"].map(|policy| offered(&format!("defaults: {{deletionPolicy: {policy}}}"), None));
     for (mut taken, next) in [(deleting.clone(), &keeping), (keeping.clone(), &deleting)] {
-        taken.stop_deleting_as(next);
+        taken.adopt_retain_policy(next);
         assert_eq!(taken, keeping);
     }
 }

@@ -1,4 +1,4 @@
-//! A control plane's own Backups.
+//! The Backups that the operator creates for a control plane.
 
 use kube::ResourceExt;
 
@@ -13,13 +13,9 @@ use crate::{
 };
 
 impl Plan<'_> {
-    /// None if there is none, or it doesn't apply.
+    /// Returns None if the spec has no policy, or if etcd is external.
     pub fn backup_policy(&self) -> Option<&BackupPolicy> {
-        self.spec.backup.as_ref().filter(|_| self.record.external_prefix.is_none())
-    }
-
-    pub fn can_be_rebuilt(&self) -> bool {
-        self.etcd().is_some_and(|etcd| etcd.spec.settings.storage.is_none_or(|storage| !storage.ephemeral))
+        self.spec.backup.as_ref().filter(|_| !self.record.datastore.is_external())
     }
 
     pub(super) fn check_backups(&mut self) -> Result<(), Problem> {
@@ -27,14 +23,14 @@ impl Plan<'_> {
         let ignored = [
             (
                 self.spec.backup.is_some() && self.backup_policy().is_none(),
-                "spec.backup: an external etcd is yours to back up",
+                "spec.backup: the operator doesn't back up an external etcd",
             ),
             (
-                self.spec.recovery_policy.is_some() && !self.can_be_rebuilt(),
+                self.spec.recovery_policy.is_some() && !self.record.has_volumes(),
                 "spec.recoveryPolicy: needs a managed etcd with volumes",
             ),
         ];
-        self.ignored.extend(ignored.into_iter().filter(|(holds, _)| *holds).map(|(_, why)| why.into()));
+        self.ignored.extend(ignored.into_iter().filter(|(is_ignored, _)| *is_ignored).map(|(_, why)| why.into()));
         Ok(())
     }
 
@@ -46,15 +42,9 @@ impl Plan<'_> {
             .extend([(CAUSE_LABEL.into(), cause.into()), (CONTROL_PLANE_LABEL.into(), self.name.clone())]);
         backup
     }
-
-    /// Tells one attempt at an upgrade from an earlier one.
-    pub fn upgrade_suffix(&self) -> String {
-        let (uid, generation) =
-            (self.resource.uid().unwrap_or_default(), self.resource.metadata.generation.unwrap_or(0));
-        format!("before-{}-{uid:.4}{generation}", self.version.tag.to_lowercase().replace(['_', '.'], "-"))
-    }
 }
 
+/// Returns the Backup that stands for `spec.restoreFrom.existing`.
 pub fn origin_backup(resource: &ControlPlane, name: &str, stored: &StoredBackup) -> Backup {
     Backup::new(
         name,

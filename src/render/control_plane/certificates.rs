@@ -1,4 +1,4 @@
-//! A control plane's roots and leaves, under Cluster API's names.
+//! Lists a control plane's root keys and certificates. Their Secrets have the names that Cluster API expects.
 
 use std::{
     collections::BTreeMap,
@@ -24,21 +24,21 @@ pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 
 impl Plan<'_> {
     pub fn secret_labels(&self) -> BTreeMap<String, String> {
-        [(CLUSTER_NAME_LABEL.into(), self.record.cluster_name.clone()), (CONTROL_PLANE_LABEL.into(), self.name.clone())]
+        [(CLUSTER_NAME_LABEL.into(), self.record.cluster.name.clone()), (CONTROL_PLANE_LABEL.into(), self.name.clone())]
             .into()
     }
 
     pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, Problem> {
         let spec = self.spec.pki.clone().unwrap_or_default();
         let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
-        let (cluster, proxy) = (&self.record.ca_secret, self.secret("proxy"));
+        let (cluster, proxy) = (&self.record.cluster.ca_secret, self.secret("proxy"));
         match spec.ca_secret {
             Some(_) => all.user_authority(cluster),
             None => all.authority(cluster, "kubernetes"),
         }
         all.authority(&proxy, "front-proxy-ca");
         all.token_key(&self.secret("sa"));
-        if self.record.external_prefix.is_none() {
+        if !self.record.datastore.is_external() {
             all.authority(&self.secret("etcd"), "etcd-ca");
         }
 
@@ -51,7 +51,7 @@ impl Plan<'_> {
         ] {
             all.client(&self.secret(suffix), cluster, user, group);
         }
-        // These serve their metrics too, which spares each the making of two RSA keys as it starts.
+        // These certificates also serve the components' metrics, so that neither has to generate RSA keys when it starts.
         for part in ["controller-manager", "scheduler"] {
             let (user, names) = (format!("system:kube-{part}"), vec![AltName::Dns(format!("kube-{part}"))]);
             all.server(&self.secret(part), cluster, &user, &[Usage::Client, Usage::Server], names);

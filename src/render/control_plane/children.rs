@@ -1,4 +1,4 @@
-//! The resources of the inner kinds that make up a control plane.
+//! Renders the child resources of a ControlPlane: its Etcd, its three components and its Kubeconfigs.
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
@@ -13,39 +13,40 @@ use super::{
     certificates::{FRONT_PROXY_CLIENT, SECRET_TYPE},
     endpoint::DEFAULT_PORT,
     network,
-    operation::Stage,
     pods::or_default,
-    shared_store::Home,
+    record::wants_ephemeral,
 };
 use crate::{
     api::{
         matryoshka::{
-            Etcd, EtcdSpec, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig, Pki, SecretReference,
-            Tuning,
+            Cluster, Context, Etcd, EtcdSpec, KubeAPIServer, KubeControllerManager, KubeScheduler, Kubeconfig,
+            KubeconfigSpec, NamedCluster, NamedContext, NamedUser, Pki, SecretReference, SecretSelector, Tuning, User,
         },
         names::VERSION_LABEL,
         problem::Problem,
         version::Version,
     },
-    render::{component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, pod, typed},
+    lifecycle::Datastore,
+    render::{component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, pod},
+    util::encoding::without_nulls,
 };
 
 /// The gate `ListFromCacheSnapshot` is on by default in these, and can be turned off. A later minor may lock it.
 const SNAPSHOT_GATE_MINORS: RangeInclusive<u32> = 34..=37;
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
-/// What one component is to run now, which during an upgrade may not be what the spec says.
-pub struct Release {
+/// What a component's pods run now. During an upgrade, that may differ from the spec.
+pub struct ComponentPods {
     pub version: Version,
-    /// The image that it has, which stands in for the spec's while the version does.
+    /// The component's current image, which it keeps for as long as it keeps an earlier version than the spec's.
     pub earlier_image: Option<String>,
-    /// Changes when an ephemeral etcd has started over, which only a restart makes a component notice.
-    pub store_mark: Option<String>,
+    /// This changes when an ephemeral etcd has restarted empty. It restarts the component, which would otherwise not notice.
+    pub etcd_reset: Option<String>,
 }
 
-/// What sets one component apart.
+/// The settings in which the three components differ.
 struct Role<'a, Pod> {
-    /// Its place in `ChildNames::components`.
+    /// The component's position in `ChildNames::components`.
     index: usize,
     field: &'static str,
     binary: &'static str,
@@ -58,7 +59,7 @@ fn secret(name: impl Serialize) -> Value {
 }
 
 impl Plan<'_> {
-    /// Plans each child as its own controller will, so that bad input changes nothing, and is named as the user wrote it.
+    /// Validates each child as its own controller will, so that bad input is refused before anything is applied.
     /// Returns the fields that have no effect.
     pub(super) fn check_children(&self) -> Result<Vec<String>, Problem> {
         let store = self.spec.etcd.as_ref();
@@ -66,25 +67,25 @@ impl Plan<'_> {
         if given.filter(|is_given| *is_given).count() > 1 {
             return Err(Problem::invalid("spec.etcd", "give one of managed, shared and external"));
         }
-        let (release, settings) = (self.wanted_release(), self.settings);
+        let (pods, settings) = (self.wanted_pods(), self.settings);
         let endpoint = self.endpoint(&ServiceAddresses::default())?;
-        let arriving = self.destination().filter(Home::is_own).map(|_| self.job_model());
+        let arriving = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
         let store = self.etcd().or(arriving).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
         let ignored = |plan: Result<component::Plan, Problem>| {
             let component::Plan { mut ignored, overridden, .. } = plan?;
-            // The feature gates are the only such field that the user fills as it is.
+            // Of the child's fields that a flag overrides, only the feature gates come straight from the user.
             ignored.retain(|note| !overridden.contains(note) || note.starts_with("spec.featureGates"));
             Ok(ignored)
         };
         let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
         for (field, planned) in [
             ("etcd.managed", store),
-            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &release)?, settings))),
-            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&release)?, settings))),
-            ("scheduler", ignored(component::Plan::new(&self.scheduler(&release)?, settings))),
+            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &pods)?, settings))),
+            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&pods)?, settings))),
+            ("scheduler", ignored(component::Plan::new(&self.scheduler(&pods)?, settings))),
         ] {
             let ignored = planned.map_err(|problem| relocate_problem(problem, field))?;
             all.extend(ignored.iter().map(|message| relocate(message, field)));
@@ -93,40 +94,43 @@ impl Plan<'_> {
         Ok(all)
     }
 
-    pub fn wanted_release(&self) -> Release {
-        Release { version: self.version.clone(), earlier_image: None, store_mark: None }
+    pub fn wanted_pods(&self) -> ComponentPods {
+        ComponentPods { version: self.version.clone(), earlier_image: None, etcd_reset: None }
     }
 
-    /// The Etcd whose pods its jobs are like.
+    /// Returns the Etcd whose pods the backup and restore jobs are modelled on.
     pub fn job_model(&self) -> Etcd {
         self.etcd().unwrap_or_else(|| Etcd::new(&self.children.etcd, self.pods.etcd()))
     }
 
-    /// None for an external or a shared one.
+    pub(super) fn etcd_replicas(&self) -> i32 {
+        let settings = self.former_etcd.as_ref().or(self.spec.etcd.as_ref().and_then(|etcd| etcd.managed.as_ref()));
+        settings.and_then(|settings| settings.replicas).unwrap_or(1)
+    }
+
+    /// Returns the control plane's own Etcd, if that holds the data or a move leads there.
     pub fn etcd(&self) -> Option<Etcd> {
-        let mut spec =
-            (self.record.external_prefix.is_none() && self.record.home.is_own()).then(|| self.pods.etcd())?;
+        let is_needed =
+            self.record.datastore.is_managed() || self.record.move_target().is_some_and(Datastore::is_managed);
+        let mut spec = is_needed.then(|| self.pods.etcd())?;
         spec.settings = self.former_etcd.clone().unwrap_or(spec.settings);
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
-        // The record outlives the Etcd, and with it the knowledge that there was data.
-        let is_ephemeral = spec.settings.storage.as_ref().is_some_and(|storage| storage.ephemeral);
-        let had_data = self.record.version.is_some() && !is_ephemeral;
+        // The record outlives the Etcd, and tells a recreated one not to start empty.
+        let had_data = self.record.version.is_some() && self.record.has_volumes() && !wants_ephemeral(self.resource);
         let mut metadata = self.metadata(&self.children.etcd);
         metadata.annotations = had_data.then(|| [(etcd::BOOTSTRAPPED_ANNOTATION.into(), "true".into())].into());
-        let rebuild =
-            self.record.operation.as_ref().filter(|it| it.stage == Stage::Rebuilding).map(|it| it.rebuild.clone());
-        let asleep = self.etcd_rests(is_ephemeral);
+        let (rebuild, asleep) = (self.workloads.rebuild.clone(), !self.workloads.runs_etcd);
         let spec = EtcdSpec { pki, rebuild, asleep, deletion_policy: self.spec.deletion_policy, ..spec };
         Some(Etcd { metadata, spec, status: None })
     }
 
-    pub fn api_server(&self, endpoint: &Endpoint, release: &Release) -> Result<KubeAPIServer, Problem> {
+    pub fn api_server(&self, endpoint: &Endpoint, pods: &ComponentPods) -> Result<KubeAPIServer, Problem> {
         let (tuning, resources) = (&self.spec.api_server, pod::sized(&self.pods.resources.api_server, "100m", "320Mi"));
         let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
         let (authenticators, audit, issuers) = (self.authenticators()?, self.audit()?, self.token_issuers());
-        self.component(role, release, |flags| {
-            // We write the endpoint, as clients may reach the API on another port than it listens on.
+        self.component(role, pods, |flags| {
+            // The operator writes the endpoint, because clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
             // The tenant's Service IPs mean nothing where the API server runs.
             flags.set("enable-aggregator-routing", true);
@@ -136,18 +140,16 @@ impl Plan<'_> {
                 flags.set("service-account-jwks-uri", format!("{}/openid/v1/jwks", endpoint.url()));
             }
             let client = secret(etcd::client_secret(&self.children.etcd));
-            let settings = self.former_etcd.as_ref().or(self.spec.etcd.as_ref().and_then(|store| store.managed.as_ref()));
-            let members = settings.and_then(|settings| settings.replicas);
-            let servers = etcd::client_urls(&self.children.etcd, members.unwrap_or(1));
+            let servers = etcd::client_urls(&self.children.etcd, self.etcd_replicas());
             let managed = json!({"servers": servers, "certificateAuthoritySecret": client, "keySecret": client});
-            let shared = self.record.home.shared().map(|store| self.shared_connection(store));
+            let shared = self.record.datastore.shared().map(|store| self.shared_connection(store));
             if shared.is_some() {
                 flags.set("etcd-compaction-interval", "0s");
             }
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
             let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
-            let mut authentication = discovery_access(&self.api_server_flags(), &release.version);
+            let mut authentication = discovery_access(&self.api_server_flags(), &pods.version);
             (authentication["bootstrapToken"], authentication["clientCertificateSecret"]) = (true.into(), serving.clone());
             if !authenticators.is_empty() {
                 authentication["configuration"]["jwt"] = authenticators.into();
@@ -155,7 +157,7 @@ impl Plan<'_> {
             json!({
                 "audit": audit,
                 // The watch cache drops old pages only when the API server compacts, so continue tokens would never expire.
-                "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&release.version.release.1))
+                "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&pods.version.release.1))
                     .then(|| json!({"ListFromCacheSnapshot": false})),
                 "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
                 "etcd": external.map_or(shared.clone().unwrap_or(managed), |external| json!(external)),
@@ -179,11 +181,11 @@ impl Plan<'_> {
         })
     }
 
-    pub fn controller_manager(&self, release: &Release) -> Result<KubeControllerManager, Problem> {
+    pub fn controller_manager(&self, pods: &ComponentPods) -> Result<KubeControllerManager, Problem> {
         let (tuning, resources) =
             (&self.spec.controller_manager, pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi"));
         let role = Role { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
-        self.component(role, release, |flags| {
+        self.component(role, pods, |flags| {
             flags.set("allocate-node-cidrs", true);
             flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
             flags.set("service-cluster-ip-range", network::texts(&self.network.services).join(","));
@@ -195,7 +197,7 @@ impl Plan<'_> {
             let (kubeconfig, signer) = (secret(self.secret("controller-manager-kubeconfig")), self.secret("signer"));
             json!({
                 "generic": {"kubeconfigSecret": kubeconfig, "controllers": ["*", "bootstrapsigner", "tokencleaner"]},
-                "shared": {"clusterName": self.record.cluster_name},
+                "shared": {"clusterName": self.record.cluster.name},
                 "serviceAccountController": {
                     "privateKeySecret": secret(self.secret("sa")),
                     "rootCertificateSecret": {"name": signer, "key": TRUSTED_FILE},
@@ -208,13 +210,13 @@ impl Plan<'_> {
         })
     }
 
-    pub fn scheduler(&self, release: &Release) -> Result<KubeScheduler, Problem> {
+    pub fn scheduler(&self, pods: &ComponentPods) -> Result<KubeScheduler, Problem> {
         let (given, resources) =
             (self.spec.scheduler.as_ref(), pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
         let tuning = &given.map(|given| given.tuning.clone());
         let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
-        self.component(role, release, |_| {
+        self.component(role, pods, |_| {
             json!({
                 "componentConfig": {"kubeconfigSecret": kubeconfig},
                 "configuration": given.and_then(|given| given.configuration.as_ref()),
@@ -225,11 +227,11 @@ impl Plan<'_> {
         })
     }
 
-    /// `own` adds the kind's flags and returns its own fields.
+    /// Builds one component. `own` adds the flags of its kind, and returns the fields of its kind.
     fn component<Pod: Serialize + Clone + Default, Child: serde::de::DeserializeOwned>(
         &self,
         role: Role<Pod>,
-        release: &Release,
+        pods: &ComponentPods,
         own: impl FnOnce(&mut Flags) -> Value,
     ) -> Result<Child, Problem> {
         let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.children.components()[role.index]);
@@ -238,8 +240,8 @@ impl Plan<'_> {
         let mut spec = own(&mut flags);
 
         let mut overlay = json!(tuning.overlay.unwrap_or_default());
-        overlay["metadata"]["labels"][VERSION_LABEL] = release.version.tag.as_str().into();
-        if let Some(mark) = &release.store_mark {
+        overlay["metadata"]["labels"][VERSION_LABEL] = pods.version.tag.as_str().into();
+        if let Some(mark) = &pods.etcd_reset {
             overlay["metadata"]["annotations"][etcd::RESET_ANNOTATION] = mark.as_str().into();
         }
         self.pods.fill_overlay(&mut overlay, role.field, Some(&role.resources));
@@ -249,23 +251,31 @@ impl Plan<'_> {
         or_default(&mut overlay["metadata"]["labels"]["velero.io/exclude-from-backup"], &"true".into());
         or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
-        let image = if release.version == self.version { &tuning.image } else { &release.earlier_image };
-        let usual = || self.pods.images.image(&images::kubernetes(role.binary, &release.version));
+        let image = if pods.version == self.version { &tuning.image } else { &pods.earlier_image };
+        let usual = || self.pods.images.image(&images::kubernetes(role.binary, &pods.version));
         merge(&mut spec, &json!(self.pods.provenance));
-        spec["version"] = release.version.tag.as_str().into();
+        spec["version"] = pods.version.tag.as_str().into();
         spec["image"] = image.clone().unwrap_or_else(usual).into();
-        let replicas = if self.record.is_halted() || self.rests(role.index == 0) { 0 } else { self.spec.replicas };
-        spec["replicas"] = if role.index == 0 { replicas } else { replicas.min(2) }.into();
+        spec["replicas"] = self.replicas()[role.index].into();
         merge(&mut spec, &json!({"featureGates": tuning.feature_gates}));
         spec["extraArgs"] = flags.arguments().collect();
         spec["removeArgs"] = flags.unmatched_removals(&[]).cloned().collect();
         spec["overlay"] = overlay;
-        Ok(typed(json!({"metadata": self.metadata(name), "spec": spec})))
+        // The user's overlay is merged in as JSON, so the result is decoded, and not built as a struct.
+        serde_path_to_error::deserialize(without_nulls(json!({"metadata": self.metadata(name), "spec": spec})))
+            .map_err(|error| Problem::invalid(format!("spec.{}", role.field), error))
     }
 
-    /// The admin's, the controller manager's and the scheduler's.
+    /// Returns how many pods the API server, the controller manager and the scheduler have now.
+    pub fn replicas(&self) -> [i32; 3] {
+        let api_servers = if self.workloads.runs_api_servers { self.spec.replicas } else { 0 };
+        let controllers = if self.workloads.runs_controllers { self.spec.replicas.min(2) } else { 0 };
+        [api_servers, controllers, controllers]
+    }
+
+    /// Returns the Kubeconfigs of the admin, the controller manager and the scheduler.
     pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
-        let (cluster, internal) = (&self.record.cluster_name, self.internal_url());
+        let (cluster, internal) = (&self.record.cluster.name, self.internal_url());
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
             kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
         };
@@ -281,12 +291,12 @@ impl Plan<'_> {
         ]
     }
 
-    /// For pods in the same namespace of the host.
+    /// Returns the API's URL for pods in the same namespace of the host.
     pub(super) fn internal_url(&self) -> String {
         format!("https://{}:{}", self.name, self.service_port())
     }
 
-    /// They are wanted only with several replicas.
+    /// These are applied only if there are several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
         self.children.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
     }
@@ -301,18 +311,27 @@ pub fn kubeconfig(
     labels: BTreeMap<String, String>,
 ) -> Kubeconfig {
     let user = format!("{cluster}-{user}");
-    let (certificate, context) = (secret(&user), format!("{user}@{cluster}"));
-    let spec = json!({
-        "secretName": format!("{cluster}-{file}"),
-        "secretType": SECRET_TYPE,
-        "secretLabels": labels,
-        "additionalKeys": if file == "kubeconfig" { vec!["value"] } else { vec![] },
-        "clusters": [{"name": cluster, "cluster": {"server": server, "certificateAuthoritySecret": certificate}}],
-        "users": [{"name": user, "user": {"clientCertificateSecret": certificate, "clientKeySecret": certificate}}],
-        "contexts": [{"name": context, "context": {"cluster": cluster, "user": user}}],
-        "currentContext": context,
-    });
-    typed(json!({"metadata": metadata, "spec": spec}))
+    let (certificate, context) =
+        (Some(SecretSelector { name: user.clone(), key: String::new() }), format!("{user}@{cluster}"));
+    let connection =
+        Cluster { server: server.into(), certificate_authority_secret: certificate.clone(), ..Default::default() };
+    let login =
+        User { client_certificate_secret: certificate.clone(), client_key_secret: certificate, ..Default::default() };
+    let spec = KubeconfigSpec {
+        secret_name: format!("{cluster}-{file}"),
+        secret_type: Some(SECRET_TYPE.into()),
+        secret_labels: labels,
+        additional_keys: if file == "kubeconfig" { vec!["value".into()] } else { Vec::new() },
+        clusters: vec![NamedCluster { name: cluster.into(), cluster: connection }],
+        users: vec![NamedUser { name: user.clone(), user: login }],
+        contexts: vec![NamedContext {
+            name: context.clone(),
+            context: Context { cluster: cluster.into(), user, namespace: None },
+        }],
+        current_context: context,
+        ..Default::default()
+    };
+    Kubeconfig { metadata, spec, status: None }
 }
 
 /// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.

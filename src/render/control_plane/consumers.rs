@@ -1,4 +1,4 @@
-//! Which pods and Secrets follow from the roots, so that a rotation can tell when all have taken a step.
+//! Lists the pods and Secrets that depend on the root keys, so that a rotation can tell when all have the new ones.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
     util::files::Files,
 };
 
-/// The pods of one workload.
+/// The pods of one workload, and the Secrets and ConfigMaps that they read.
 pub struct Consumer {
     pub app: String,
     read: Vec<Reference>,
@@ -27,13 +27,13 @@ impl Consumer {
         self.read.iter().map(|reference| reference.source.clone()).collect()
     }
 
-    /// That of a pod that started with these.
+    /// Returns the checksum annotation of a pod that started with these inputs.
     pub fn checksum(&self, digests: &Inputs<[u8; 32]>) -> String {
         references::checksum(&self.read, digests)
     }
 }
 
-/// A Secret that another controller makes from one of ours.
+/// A Secret that another controller derives from one of the control plane's.
 pub struct Derived {
     pub name: String,
     pub origin: String,
@@ -41,13 +41,13 @@ pub struct Derived {
 }
 
 impl Plan<'_> {
-    /// The API servers are first.
+    /// The API servers are the first in the list.
     pub fn consumers(&self, endpoint: &Endpoint) -> Result<Vec<Consumer>, Problem> {
-        let (release, settings) = (self.wanted_release(), self.settings);
+        let (pods, settings) = (self.wanted_pods(), self.settings);
         let plans = [
-            component::Plan::new(&self.api_server(endpoint, &release)?, settings)?,
-            component::Plan::new(&self.controller_manager(&release)?, settings)?,
-            component::Plan::new(&self.scheduler(&release)?, settings)?,
+            component::Plan::new(&self.api_server(endpoint, &pods)?, settings)?,
+            component::Plan::new(&self.controller_manager(&pods)?, settings)?,
+            component::Plan::new(&self.scheduler(&pods)?, settings)?,
         ];
         let components = self.children.components().into_iter().zip(plans);
         let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
@@ -86,6 +86,6 @@ impl Plan<'_> {
     }
 
     fn rotates_etcd(&self) -> bool {
-        self.rotation().is_some_and(|rotation| rotation.has(Root::EtcdCa))
+        self.record.is_rotating(Root::EtcdCa)
     }
 }

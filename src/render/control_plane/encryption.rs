@@ -1,6 +1,4 @@
-//! Whether a control plane's Secrets are encrypted, and by whose keys.
-
-use serde::{Deserialize, Serialize};
+//! Decides whether a control plane's Secrets are encrypted, and with whose keys.
 
 use super::{Plan, tuning::users_flags};
 use crate::{
@@ -8,61 +6,49 @@ use crate::{
         matryoshka::{ControlPlane, Root},
         problem::Problem,
     },
-    render::credentials::{CredentialSummary, encryption::PLAIN},
+    lifecycle::encryption::{Encryption, PLAIN},
+    render::credentials::CredentialSummary,
 };
 
 const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 
-/// Stored, in the record, from when data may depend on the Secret with the encryption's keys.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Encryption {
-    /// The providers that there were when all data was last rewritten. Empty if that is still to do.
-    pub rewritten: Vec<String>,
+/// A new control plane is encrypted by default. An imported one isn't, because the old API servers couldn't read it.
+pub(super) fn initial_encryption(resource: &ControlPlane) -> Option<Encryption> {
+    let is_wanted = wanted_encryption(resource).unwrap_or(resource.spec.import.is_none());
+    (is_wanted && !has_encryption_flag(resource)).then(Encryption::default)
 }
 
-impl Encryption {
-    /// For a control plane that has no record yet. The servers that it is imported from couldn't read what it encrypted.
-    pub(super) fn at_first(resource: &ControlPlane) -> Option<Self> {
-        let is_wanted = wishes_encryption(resource).unwrap_or(resource.spec.import.is_none());
-        (is_wanted && !has_own_encryption(resource)).then(Self::default)
-    }
-}
-
-pub(super) fn wishes_encryption(resource: &ControlPlane) -> Option<bool> {
+pub(super) fn wanted_encryption(resource: &ControlPlane) -> Option<bool> {
     resource.spec.encryption.as_ref()?.enabled
 }
 
-fn has_own_encryption(resource: &ControlPlane) -> bool {
+fn has_encryption_flag(resource: &ControlPlane) -> bool {
     !users_flags(resource.spec.api_server.as_ref()).uses_default(ENCRYPTION_FLAG)
-}
-
-pub fn encrypts(providers: &[String]) -> bool {
-    providers.first().is_some_and(|name| name != PLAIN)
 }
 
 impl Plan<'_> {
     pub(super) fn check_keys(&self) -> Result<(), Problem> {
-        let is_plain =
-            self.record.encryption.as_ref().is_none_or(|it| it.rewritten.first().is_some_and(|name| name == PLAIN));
-        let is_turning = self.rotation().is_some_and(|it| it.has(Root::EncryptionKey));
-        if has_own_encryption(self.resource)
-            && (!is_plain || is_turning || wishes_encryption(self.resource) == Some(true))
-        {
+        let is_decrypted = |encryption: &Encryption| encryption.rewritten.first().is_some_and(|name| name == PLAIN);
+        let needs_our_keys = !self.record.encryption.as_ref().is_none_or(is_decrypted)
+            || self.record.is_rotating(Root::EncryptionKey)
+            || wanted_encryption(self.resource) == Some(true);
+        if self.has_encryption_flag() && needs_our_keys {
             let cure = format!(
-                "--{ENCRYPTION_FLAG} is ours while spec.encryption is on. Leave it alone, set spec.encryption.enabled to false, \
-                 and wait until the control plane is up to date"
+                "the operator sets --{ENCRYPTION_FLAG} while spec.encryption is on. To set or remove it yourself, first \
+                 set spec.encryption.enabled to false, and wait until the control plane is up to date"
             );
             return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
         }
         self.token_overlap().map(drop)
     }
 
+    /// Whether the user sets or removes the flag that names the encryption configuration.
     pub fn has_encryption_flag(&self) -> bool {
-        has_own_encryption(self.resource)
+        has_encryption_flag(self.resource)
     }
 
-    /// By a flag or by a Secret of their own, of which we can say nothing.
-    pub fn has_users_encryption(&self, standing: &CredentialSummary) -> bool {
-        has_own_encryption(self.resource) || standing.user_provided.contains(&self.root_secret(Root::EncryptionKey))
+    /// Whether the user supplies the encryption configuration, by that flag or in a Secret.
+    pub fn has_own_encryption(&self, credentials: &CredentialSummary) -> bool {
+        self.has_encryption_flag() || credentials.user_provided.contains(&self.root_secret(Root::EncryptionKey))
     }
 }

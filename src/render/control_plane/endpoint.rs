@@ -12,6 +12,7 @@ use kube::core::ObjectMeta;
 use super::Plan;
 use crate::{
     api::{matryoshka::ExposeType, names, problem::Problem},
+    lifecycle::sleep::gateway_mode,
     net::is_routable,
     pki::AltName,
     render::{gateway, pod},
@@ -162,7 +163,10 @@ impl Plan<'_> {
             metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
             let hosts = self.routed_hosts().join(",");
             metadata.annotations.get_or_insert_default().insert(gateway::HOSTS_ANNOTATION.into(), hosts);
-            metadata.annotations.get_or_insert_default().extend(self.mode().annotation());
+            metadata
+                .annotations
+                .get_or_insert_default()
+                .extend(gateway_mode(&self.record, self.idle_after()).annotation());
         }
         let is_balanced = type_ == ExposeType::LoadBalancer;
         let port = ServicePort {

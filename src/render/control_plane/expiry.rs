@@ -1,41 +1,30 @@
-//! The warning that a CA nears its end.
+//! Warns of a CA that is about to expire.
 
 use super::Plan;
-use crate::render::credentials::{CaValidity, CredentialSummary};
+use crate::{lifecycle::rotation::CaValidity, render::credentials::CredentialSummary};
 
 impl Plan<'_> {
-    /// The CA that is nearest its end, of those that nobody renews where it counts. With the warning to give from its time on.
-    pub fn expiring_authority<'a>(&'a self, standing: &'a CredentialSummary) -> Option<(&'a CaValidity, String)> {
-        let given = standing.user_provided.iter().filter_map(|name| Some((name, standing.authorities.get(name)?)));
-        let given = given.map(|(name, term)| {
+    /// Of the CA certificates that the operator can't renew, returns the one to warn of first, with the warning.
+    pub fn expiring_authority<'a>(&'a self, credentials: &'a CredentialSummary) -> Option<(&'a CaValidity, String)> {
+        let rotate = self.rotate_command();
+        let in_secrets = credentials.authorities.iter().filter_map(|(name, ca)| {
+            let cure = match (credentials.user_provided.contains(name), credentials.imported.contains(name)) {
+                (true, _) => "Renew it with the same key, and give it to the nodes".into(),
+                (_, true) => format!("It was imported, so only a rotation replaces it. Run: {rotate}"),
+                _ => return None,
+            };
+            Some((ca, format!("The CA in Secret {name:?} ends at {}. {cure}", ca.ends_at)))
+        });
+        let is_managed = !credentials.user_provided.contains(&self.record.cluster.ca_secret);
+        let on_nodes = self.record.trust.node_authority.iter().filter(|_| is_managed).map(|ca| {
             (
-                term,
+                ca,
                 format!(
-                    "The CA in Secret {name:?} ends at {}. Renew it with the same key, and give it to the nodes",
-                    term.ends_at
+                    "The copies of the CA that nodes and clients hold end at {}. Run: {rotate} --only ca",
+                    ca.ends_at
                 ),
             )
         });
-        let copies = self
-            .record
-            .trust
-            .node_authority
-            .iter()
-            .filter(|_| !standing.user_provided.contains(&self.record.ca_secret));
-        let copies = copies.map(|term| {
-            let command = self.rotate_command();
-            (
-                term,
-                format!(
-                    "The copies of the CA that nodes and clients hold end at {}. Run: {command} --only ca",
-                    term.ends_at
-                ),
-            )
-        });
-        let imported = standing.imported.iter().filter_map(|name| {
-            let (term, command) = (standing.authorities.get(name)?, self.rotate_command());
-            Some((term, format!("The imported CA in Secret {name:?} ends at {}. Run: {command}", term.ends_at)))
-        });
-        given.chain(imported).chain(copies).min_by_key(|(term, _)| term.warn_at)
+        in_secrets.chain(on_nodes).min_by_key(|(ca, _)| ca.warn_at)
     }
 }

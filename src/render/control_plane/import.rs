@@ -1,4 +1,4 @@
-//! Taking over another control plane: its keys, and its Service.
+//! Takes over the root keys and the Service of a control plane that another system runs.
 
 use k8s_openapi::{
     api::core::v1::{Service, ServicePort},
@@ -25,7 +25,7 @@ use crate::{
 
 const FIELD: &str = "spec.import.secret";
 const SERVICE_FIELD: &str = "spec.expose.adoptService";
-/// On an adopted Service: the merge patch that gives it back.
+/// This annotation on an adopted Service holds the merge patch that undoes the adoption.
 const UNDO_ANNOTATION: &str = "matryoshka.onmetal.de/undo";
 
 impl Plan<'_> {
@@ -35,14 +35,14 @@ impl Plan<'_> {
             if *name == self.name {
                 return Err(Problem::invalid(
                     SERVICE_FIELD,
-                    "must differ from the control plane's name, which its own has",
+                    "must differ from the control plane's name, because the operator creates a Service of that name",
                 ));
             }
         }
         let network = self.spec.network.clone().unwrap_or_default();
         match self.import_source()? {
             None => Ok(()),
-            _ if self.record.external_prefix.is_none() => {
+            _ if !self.record.datastore.is_external() => {
                 Err(Problem::invalid("spec.etcd.external", "is required with import: name the etcd that has the data"))
             }
             _ if network.service_cidrs.is_empty() || network.pod_cidrs.is_empty() => {
@@ -59,7 +59,7 @@ impl Plan<'_> {
         self.spec.import.as_ref().map(|import| Source::new(SourceKind::Secret, &import.secret.name, FIELD)).transpose()
     }
 
-    /// Each root's Secret and its files. The record then says that they were imported.
+    /// Returns the name and the files of each imported root's Secret, and notes the import in the record.
     pub fn import(&mut self, inputs: &Inputs<Vec<u8>>, now: Timestamp) -> Result<Vec<(String, Files)>, Problem> {
         let Some(source) = self.import_source()? else { return Ok(Vec::new()) };
         let (all, file) = (inputs.all(&source, FIELD)?, |name: &str| inputs.file(&source, name, FIELD).cloned());
@@ -103,7 +103,7 @@ impl Plan<'_> {
         self.expose.adopt_service.as_ref()
     }
 
-    /// By which clients may know an adopted Service.
+    /// Returns the names and addresses by which clients may reach an adopted Service.
     pub fn names_of(&self, service: &Service) -> Vec<AltName> {
         let ServiceAddresses { cluster_ips, load_balancer, .. } = ServiceAddresses::of(service);
         let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
@@ -113,15 +113,15 @@ impl Plan<'_> {
         hosts.into_iter().chain(addresses).chain(load_balancer).collect()
     }
 
-    /// The merge patch that makes a Service lead to our API servers. None if it does.
+    /// Returns the merge patch that points a Service at the API servers, or None if it already points there.
     pub fn adoption(&self, service: Option<&Service>) -> Result<Option<Value>, Problem> {
         let name = self.adopted_service().cloned().unwrap_or_default();
         let refusal = |why: &str| Problem::new(Reason::NotOwned, format!("{SERVICE_FIELD}: Service {name:?} {why}"));
         let service = service.ok_or_else(|| refusal("doesn't exist; create it, or remove the field"))?;
-        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.children.components()[0].1);
+        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.children.api_server_app());
         let (selector, mut ports) = (spec.selector.unwrap_or_default(), spec.ports.clone().unwrap_or_default());
         if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
-            return Err(refusal("leads to another resource of ours"));
+            return Err(refusal("belongs to another of the operator's resources; name another Service"));
         }
         let first: &mut ServicePort = ports.first_mut().ok_or_else(|| refusal("has no port"))?;
         let target = Some(IntOrString::String("https".into()));

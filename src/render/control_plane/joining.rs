@@ -99,7 +99,7 @@ impl Plan<'_> {
         json!({
             "apiVersion": if version.since(34) { "kubeadm.k8s.io/v1beta4" } else { "kubeadm.k8s.io/v1beta3" },
             "kind": "ClusterConfiguration",
-            "clusterName": self.record.cluster_name,
+            "clusterName": self.record.cluster.name,
             "kubernetesVersion": version.tag,
             "controlPlaneEndpoint": endpoint.authority(),
             "imageRepository": self.pods.images.registry.as_deref().unwrap_or(images::KUBERNETES_REGISTRY).trim_end_matches('/'),

@@ -1,4 +1,4 @@
-//! ControlPlane to the resources that it is made of, and to what the tenant needs inside.
+//! Renders a ControlPlane into its child resources in the host, and into the objects that the tenant's cluster needs.
 
 mod addons;
 mod agent;
@@ -7,14 +7,13 @@ mod backups;
 mod certificates;
 mod children;
 mod consumers;
-pub mod encryption;
+mod encryption;
 mod endpoint;
 mod expiry;
 pub mod import;
 mod joining;
 mod logins;
 mod network;
-pub mod operation;
 mod pods;
 mod record;
 pub mod rotation;
@@ -23,13 +22,14 @@ mod rotation_tests;
 mod routes;
 pub mod shared_store;
 mod sites;
-pub mod sleep;
+mod sleep;
 #[cfg(test)]
 mod tests;
 mod tuning;
 #[cfg(test)]
 mod tuning_tests;
-pub mod upgrade;
+
+use std::collections::BTreeMap;
 
 pub use addons::TenantObject;
 pub(super) use addons::{SYSTEM, account, workload};
@@ -37,7 +37,7 @@ pub use audit::relocate_audit;
 pub use backups::origin_backup;
 pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
-pub use children::{Release, relocate, relocate_problem};
+pub use children::{ComponentPods, relocate, relocate_problem};
 pub use consumers::Consumer;
 pub use endpoint::{Endpoint, ServiceAddresses};
 pub(super) use joining::grant;
@@ -45,24 +45,31 @@ pub use joining::{BOOTSTRAPPERS, admin_binding, kubernetes_endpoints};
 use kube::{ResourceExt, core::ObjectMeta};
 use network::Network;
 pub use pods::Pods;
-pub use record::Record;
-pub use routes::{RouteKind, check_route_status, openshift_routes};
-use serde_json::json;
+pub use record::restored_record;
+pub use routes::{check_route_status, openshift_routes};
+use serde_json::{Value, json};
 
 use super::{Settings, flags, pod};
 use crate::{
     api::{
-        matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform},
+        matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform, RecoveryPolicy},
         names::{self, CONTROL_PLANE_LABEL, Limit},
         problem::Problem,
         version::Version,
     },
+    lifecycle::{Datastore, Desired, Record, Workloads},
     util::{encoding::without_nulls, hash::short_hash},
 };
 
+/// A release that changes the inputs of [`Plan::template_hash`] raises this. Hashes of different versions aren't compared.
+pub const TEMPLATE_HASH_PREFIX: &str = "1:";
+/// The fields of the spec that reach a child resource. An unset field adds nothing to the hash, so new ones can be listed.
+const TEMPLATE_FIELDS: &str = "version clusterName replicas imageRegistry images pods resources deletionPolicy network expose \
+    tunnel etcd pki serviceAccountIssuers authentication audit apiServer controllerManager scheduler addons";
+
 pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 
-/// The names of what a ControlPlane owns, but for its Secrets.
+/// The names of the objects that a ControlPlane owns, apart from its Secrets.
 pub struct ChildNames {
     pub etcd: String,
     pub api_server: String,
@@ -86,7 +93,11 @@ impl ChildNames {
         }
     }
 
-    /// The name and the app label of the API server, the controller manager and the scheduler.
+    pub fn api_server_app(&self) -> String {
+        names::app_label("KubeAPIServer", &self.api_server)
+    }
+
+    /// Returns the name and the app label of the API server, the controller manager and the scheduler.
     pub fn components(&self) -> [(&str, String); 3] {
         [
             ("KubeAPIServer", &self.api_server),
@@ -97,23 +108,21 @@ impl ChildNames {
     }
 }
 
-/// A spec that has been validated, also against what its data was made with.
+/// A spec that has been validated, by itself and against the record. Everything is rendered from this.
 pub struct Plan<'a> {
-    resource: &'a ControlPlane,
+    pub resource: &'a ControlPlane,
     spec: &'a ControlPlaneSpec,
     settings: &'a Settings,
     pub name: String,
     pub children: ChildNames,
     pub version: Version,
-    /// What to record: the earlier record, with what the spec may add.
     pub record: Record,
+    pub workloads: Workloads,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
-    /// Another release wrote its workloads, and they stay as they are until its turn.
+    /// Another release of the operator rendered the workloads, and their templates stay until this control plane's update.
     pub is_frozen: bool,
-    /// A Backup is unfinished, and so needs etcd also in its sleep.
-    pub is_being_saved: bool,
-    /// Of its own Etcd, while the spec names a shared one.
+    /// The settings of the control plane's own Etcd, while the spec names a shared one and the data hasn't moved yet.
     pub former_etcd: Option<EtcdSettings>,
     network: Network,
     expose: Expose,
@@ -126,10 +135,13 @@ impl<'a> Plan<'a> {
         names::check_service_name(&name, Limit::ControlPlane)?;
         let version = Version::parse(&spec.version)?;
         if !version.since(30) {
-            return Err(Problem::invalid("spec.version", "must be 1.30 or later; the component kinds run older ones"));
+            return Err(Problem::invalid(
+                "spec.version",
+                "must be 1.30 or later. For an older one, use the kind KubeAPIServer",
+            ));
         }
         let network = Network::new(&spec.network.clone().unwrap_or_default(), earlier)?;
-        let record = Record::new(resource, &network, earlier)?;
+        let record = record::record_for(resource, &network, earlier)?;
         let expose = spec.expose.clone().unwrap_or_default();
         let mut plan = Self {
             resource,
@@ -137,11 +149,11 @@ impl<'a> Plan<'a> {
             settings,
             children: ChildNames::of(&name),
             name,
+            workloads: Workloads::running(&version),
             version,
             record,
             ignored: Vec::new(),
             is_frozen: false,
-            is_being_saved: false,
             former_etcd: None,
             network,
             expose,
@@ -159,8 +171,8 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// `overruled` is what [`Platform::apply`] gave with the resource.
-    pub fn stand_on(&mut self, platform: &Platform, overruled: Vec<String>) {
+    /// Adds what comes from the class and the operator. `overruled` lists the fields that the class's locks have replaced.
+    pub fn use_platform(&mut self, platform: &Platform, overruled: Vec<String>) {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
         let of_class = platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
@@ -169,26 +181,45 @@ impl<'a> Plan<'a> {
         self.ignored.splice(..0, overruled);
     }
 
-    /// Changes with all that its workloads follow from, but for the operator's release.
-    pub fn basis(&self, endpoint: &Endpoint, versions: [&Version; 2], store_mark: Option<&String>) -> String {
-        let record = &self.record;
-        let sleep = self.sleep_stage().map(|stage| json!([stage, self.is_being_saved]));
-        let stage = record.operation.as_ref().map(|operation| json!(operation.stage)).or(sleep);
-        let keys = (record.has_encryption(), &record.trust.addons_mark);
-        let mut spec = json!(self.spec);
-        spec["home"] = json!(record.home.shared());
-        for field in
-            ["backup", "className", "controlPlaneEndpoint", "import", "recoveryPolicy", "rotation", "sleep", "suspend"]
-        {
-            spec[field].take();
-        }
-        let all = json!([spec, endpoint.url(), endpoint.exposed, versions.map(|it| &it.tag), store_mark, stage, keys]);
-        short_hash(without_nulls(all).to_string(), 8)
+    /// Returns a hash of all that the pod templates depend on, apart from the operator's release. `spec` is the stored JSON
+    /// with the class's values, so that a field which a later release adds to the Rust type can't change the hash.
+    pub fn template_hash(&self, spec: &Value, endpoint: &Endpoint, etcd_reset: Option<&String>) -> String {
+        let (record, workloads) = (&self.record, &self.workloads);
+        let fields: BTreeMap<&str, &Value> = TEMPLATE_FIELDS.split(' ').map(|field| (field, &spec[field])).collect();
+        let datastores = [&record.datastore].into_iter().chain(record.move_target()).map(ToString::to_string);
+        let inputs = json!([
+            fields,
+            Vec::from_iter(datastores),
+            [endpoint.url(), endpoint.exposed.map(|address| address.to_string()).unwrap_or_default()],
+            [&workloads.api_server_version.tag, &workloads.controller_version.tag],
+            etcd_reset,
+            record.has_encryption(),
+            record.trust.addons_mark,
+        ]);
+        format!("{TEMPLATE_HASH_PREFIX}{}", short_hash(without_nulls(inputs).to_string(), 8))
     }
 
-    /// The name of one of its Secrets.
+    /// Returns what the state machine needs to know of the spec.
+    pub fn desired(&self) -> Result<Desired, Problem> {
+        Ok(Desired {
+            generation: self.resource.metadata.generation,
+            uid: format!("{:.4}", self.resource.uid().unwrap_or_default()),
+            version: self.version.clone(),
+            datastore: Datastore::wanted_by(self.resource),
+            is_ephemeral: record::wants_ephemeral(self.resource),
+            encryption: encryption::wanted_encryption(self.resource),
+            has_encryption_flag: self.has_encryption_flag(),
+            has_import: self.spec.import.is_some(),
+            recovers_automatically: self.spec.recovery_policy == Some(RecoveryPolicy::Automatic),
+            backs_up_before_upgrade: self.backup_policy().is_some_and(|policy| policy.before_upgrade != Some(false)),
+            token_overlap: self.token_overlap()?,
+            idle_after: self.idle_after(),
+        })
+    }
+
+    /// Returns the name of one of the control plane's Secrets.
     pub fn secret(&self, suffix: &str) -> String {
-        format!("{}-{suffix}", self.record.cluster_name)
+        format!("{}-{suffix}", self.record.cluster.name)
     }
 
     pub fn deletion_policy(&self) -> DeletionPolicy {
@@ -203,8 +234,8 @@ impl<'a> Plan<'a> {
         &self.resource.metadata
     }
 
-    /// None of the resource's own labels, which may tell a GitOps tool that it owns the object.
-    fn metadata(&self, name: &str) -> ObjectMeta {
+    /// The ControlPlane's own labels aren't copied, because they may tell a GitOps tool that it owns the object.
+    pub fn metadata(&self, name: &str) -> ObjectMeta {
         let mut labels = pod::app_labels(&names::app_label("ControlPlane", &self.name));
         labels.insert(CONTROL_PLANE_LABEL.into(), self.name.clone());
         let namespace = self.resource.namespace();

@@ -4,8 +4,10 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Record;
-use crate::api::{matryoshka, names, problem::Problem};
+use crate::{
+    api::{matryoshka, names, problem::Problem},
+    lifecycle::Record,
+};
 
 const SERVICES: &str = "spec.network.serviceCIDRs";
 const PODS: &str = "spec.network.podCIDRs";
@@ -21,15 +23,15 @@ impl Network {
     /// A field that the spec leaves out takes its recorded value, or else the default.
     pub fn new(spec: &matryoshka::Network, earlier: Option<&Record>) -> Result<Self, Problem> {
         let recorded = |field: fn(&Record) -> &Vec<String>| earlier.map_or(&[][..], |record| field(record));
-        let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.service_cidrs))?;
-        let pods = ranges(PODS, &spec.pod_cidrs, recorded(|record| &record.pod_cidrs))?;
+        let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.cluster.service_cidrs))?;
+        let pods = ranges(PODS, &spec.pod_cidrs, recorded(|record| &record.cluster.pod_cidrs))?;
         let longer = if pods.len() > services.len() { &pods } else { &services };
         let families = if longer.is_empty() { vec![true] } else { longer.iter().map(is_ipv4).collect() };
         let network = Self {
             services: fill(SERVICES, services, &families, [("10.112.0.0/16", 12..=28), ("fd00:112::/108", 108..=124)])?,
             // Each node gets a /24 or a /64, and there can be 65536 of those.
             pods: fill(PODS, pods, &families, [("10.245.0.0/16", 8..=24), ("fd00:245::/56", 48..=64)])?,
-            domain: (spec.dns_domain.as_deref().or(earlier.map(|record| record.dns_domain.as_str())))
+            domain: (spec.dns_domain.as_deref().or(earlier.map(|record| record.cluster.dns_domain.as_str())))
                 .unwrap_or("cluster.local")
                 .into(),
         };

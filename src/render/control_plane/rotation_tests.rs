@@ -6,17 +6,20 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
 use super::{
-    encryption::encrypts,
     tests::{SETTINGS, assigned, resource},
     *,
 };
 use crate::{
-    api::matryoshka::{Root, RotationStage},
+    api::matryoshka::{ROTATE_ANNOTATION, Root, RotationStage},
+    lifecycle::{
+        self, Observed, Progress, Request, TaskResults,
+        encryption::{PLAIN, encrypts},
+    },
     render::{
-        credentials::{CredentialSummary, ExistingSecret, encryption::PLAIN},
+        credentials::{CredentialSummary, ExistingSecret},
         inputs::Inputs,
     },
-    testing::seeded,
+    testing::{observed, seeded},
     util::files::{Files, secret_files},
 };
 
@@ -31,30 +34,56 @@ struct Tenant {
 impl Tenant {
     fn new(spec: &str) -> Self {
         let mut tenant = Self { resource: resource(spec), record: None, secrets: BTreeMap::new(), given: Vec::new() };
-        tenant.pass(|_, _| ());
+        tenant.reconcile(|_, _| ());
         tenant
     }
 
     /// Writes the Secrets, and then lets `then` change the record.
-    fn pass<T>(&mut self, then: impl FnOnce(&mut Plan, &CredentialSummary) -> T) -> T {
+    fn reconcile<T>(&mut self, then: impl FnOnce(&mut Plan, &CredentialSummary) -> T) -> T {
         let mut plan = Plan::new(&self.resource, self.record.as_ref(), &SETTINGS).unwrap();
         let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
         wanted.has_data = self.record.as_ref().map(|_| String::new());
         let found = |(name, files): (&String, &Files)| {
             (name.clone(), ExistingSecret { files: files.clone(), is_ours: !self.given.contains(&name.as_str()) })
         };
-        let (made, standing) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
+        let (made, summary) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
         self.secrets.extend(made.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));
-        let result = then(&mut plan, &standing);
+        let result = then(&mut plan, &summary);
         self.record = Some(plan.record);
         result
     }
 
+    /// Runs the real state machine, with the rotation's task done or not.
+    fn step(&mut self, token: Option<&str>, is_done: bool) {
+        self.reconcile(|plan, summary| {
+            let annotations = token.map(|token| (ROTATE_ANNOTATION.into(), token.into())).into_iter().collect();
+            let (desired, keys, now) = (plan.desired().unwrap(), Some(plan.keys(summary)), Timestamp::now());
+            let mut seen =
+                Observed { desired, keys, now, requests: Request::from_annotations(&annotations), ..observed() };
+            (seen.etcd.has_volumes, plan.record.requests) = (!seen.desired.is_ephemeral, Vec::new());
+            let results = TaskResults { rotation: is_done.then_some(Progress::Done(())), ..Default::default() };
+            plan.record = lifecycle::step(&plan.record, &seen, &results).record;
+        });
+    }
+
+    fn stage(&self) -> Option<RotationStage> {
+        self.record.as_ref()?.trust.rotation.as_ref().map(|rotation| rotation.stage)
+    }
+
+    /// A stage that rewrites the Secrets takes a second step.
+    fn end_stage(&mut self) {
+        let stage = self.stage();
+        while self.stage() == stage {
+            self.step(None, true);
+        }
+    }
+
     fn ask(&mut self, token: &str) -> Result<Vec<Root>, String> {
-        self.pass(|plan, standing| {
-            let rotation = plan.requested_rotation(token, standing, Timestamp::now())?;
-            Ok(plan.record.trust.rotation.insert(rotation).roots.clone())
-        })
+        // This finishes any rewrite that the rotation would wait for.
+        self.step(None, true);
+        self.step(Some(token), false);
+        let trust = self.record.clone().unwrap().trust;
+        trust.rotation.map(|rotation| rotation.roots).ok_or_else(|| trust.last_result.unwrap().message)
     }
 
     /// The Secrets before it, and in each stage.
@@ -62,10 +91,11 @@ impl Tenant {
         self.ask(token).unwrap();
         let mut states = vec![self.secrets.clone()];
         for _ in 0..4 {
-            self.pass(|_, _| ());
+            self.reconcile(|_, _| ());
             let first = self.secrets.clone();
-            self.pass(|plan, standing| plan.end_stage(standing, Timestamp::now()));
-            assert!(first == self.secrets, "a second pass changes nothing");
+            self.reconcile(|_, _| ());
+            assert!(first == self.secrets, "a second reconcile changes nothing");
+            self.end_stage();
             states.push(first);
         }
         states
@@ -92,14 +122,14 @@ fn an_imported_authority_stays_as_it_came_until_it_is_rotated() {
     let inputs = Inputs([(plan.import_source().unwrap().unwrap(), files.clone())].into());
     let secrets = plan.import(&inputs, Timestamp::now()).unwrap().into_iter().collect();
     let mut tenant = Tenant { resource, record: None, secrets, given: Vec::new() };
-    assert_eq!(tenant.pass(|_, standing| standing.imported.clone()), ["a-ca"]);
+    assert_eq!(tenant.reconcile(|_, summary| summary.imported.clone()), ["a-ca"]);
     let states = tenant.rotate("all");
     assert_eq!(states[1]["a-ca"]["tls.crt"], files["ca.crt"]);
     assert!(
         verifies(&states[4]["a-apiserver"], &states[0]["a-admin"])
             && !verifies(&states[0]["a-admin"], &states[4]["a-apiserver"])
     );
-    assert!(tenant.pass(|_, standing| standing.imported.is_empty()));
+    assert!(tenant.reconcile(|_, summary| summary.imported.is_empty()));
 }
 
 #[test]
@@ -141,8 +171,8 @@ fn a_record_that_is_behind_its_secrets_takes_no_trust_away() {
     let trusting = tenant.record.clone();
     for _ in 0..2 {
         tenant.record.clone_from(&trusting);
-        tenant.pass(|plan, standing| plan.end_stage(standing, Timestamp::now()));
-        tenant.pass(|_, _| ());
+        tenant.end_stage();
+        tenant.reconcile(|_, _| ());
         assert!(verifies(&old, &tenant.secrets["a-apiserver"]));
     }
 }
@@ -153,9 +183,9 @@ fn what_cannot_rotate_is_left_out_of_all_and_refused_by_name() {
     tenant.given = vec!["a-ca"];
     assert_eq!(tenant.clone().ask("1").unwrap(), [Root::FrontProxyCa, Root::ServiceAccountKey]);
     for (token, start) in [
-        ("front-proxy-ca, ca@1", "ca stays, as Secret \"a-ca\" is yours"),
-        ("etcd-ca@1", "etcd-ca stays, as restarting"),
-        ("encryption-key@1", "encryption-key stays, as spec.encryption is off"),
+        ("front-proxy-ca, ca@1", "ca can't be rotated, because you supply Secret \"a-ca\""),
+        ("etcd-ca@1", "etcd-ca can't be rotated, because restarting"),
+        ("encryption-key@1", "encryption-key can't be rotated, because spec.encryption is off"),
         ("sa@1", "there is no root \"sa\"; choose from ca, etcd-ca,"),
     ] {
         assert!(tenant.ask(token).unwrap_err().starts_with(start), "{token}");
@@ -165,12 +195,13 @@ fn what_cannot_rotate_is_left_out_of_all_and_refused_by_name() {
 #[test]
 fn the_warning_is_about_the_copy_that_nodes_hold() {
     let mut tenant = Tenant::new("");
-    tenant.pass(|plan, standing| plan.record.trust.node_authority = standing.authorities.get("a-ca").cloned());
+    tenant.reconcile(|plan, summary| plan.record.trust.node_authority = summary.authorities.get("a-ca").cloned());
     // Renewed, with the same key.
     tenant.resource = resource("pki: {caDuration: 200000h}");
     let warning = |tenant: &mut Tenant| {
-        tenant
-            .pass(|plan, standing| plan.expiring_authority(standing).map(|(term, text)| (term.clone(), text)).unwrap())
+        tenant.reconcile(|plan, summary| {
+            plan.expiring_authority(summary).map(|(term, text)| (term.clone(), text)).unwrap()
+        })
     };
     let (term, text) = warning(&mut tenant);
     assert!(text.ends_with("Run: matryoshka rotate a -n team --only ca"));
@@ -186,7 +217,8 @@ fn the_warning_is_about_the_copy_that_nodes_hold() {
 fn a_control_plane_from_before_encryption_stays_as_it_is() {
     let mut tenant = Tenant::new("encryption: {enabled: false}");
     tenant.resource = resource("");
-    assert!(tenant.pass(|plan, standing| plan.change_of_encryption(standing, Timestamp::now())).is_none());
+    tenant.step(None, false);
+    assert_eq!(tenant.stage(), None);
     assert!(!tenant.secrets.contains_key("a-encryption"));
 }
 
@@ -198,26 +230,23 @@ proptest! {
     fn no_key_goes_while_data_needs_it(starts_on: bool, wishes in prop::collection::vec(any::<bool>(), 1..4)) {
         let spec = |is_on: bool| format!("encryption: {{enabled: {is_on}}}");
         let mut tenant = Tenant::new(&spec(starts_on));
-        let providers = |tenant: &mut Tenant| Some(tenant.pass(|_, it| it.providers.clone())).filter(|all| !all.is_empty()).unwrap_or(vec![PLAIN.into()]);
+        let providers = |tenant: &mut Tenant| Some(tenant.reconcile(|_, it| it.providers.clone())).filter(|all| !all.is_empty()).unwrap_or(vec![PLAIN.into()]);
         let mut earlier = providers(&mut tenant);
         let mut in_use = vec![earlier[0].clone()];
         for (round, is_on) in wishes.into_iter().enumerate() {
             tenant.resource = resource(&spec(is_on));
-            tenant.pass(|plan, standing| {
-                let asked = || plan.requested_rotation(&format!("encryption-key@{round}"), standing, Timestamp::now()).ok();
-                plan.record.trust.rotation = plan.change_of_encryption(standing, Timestamp::now()).or_else(asked);
-            });
-            while let Some(stage) = tenant.pass(|plan, _| plan.rotation().map(|it| it.stage)) {
+            tenant.step(None, true);
+            if tenant.stage().is_none() {
+                tenant.ask(&format!("encryption-key@{round}")).ok();
+            }
+            while let Some(stage) = tenant.stage() {
                 let now = providers(&mut tenant);
                 in_use.push(now[0].clone());
                 prop_assert!(in_use.iter().all(|key| now.contains(key) && earlier.contains(key)), "{stage:?}: {in_use:?} with {earlier:?} and {now:?}");
-                tenant.pass(|plan, standing| {
-                    if stage == RotationStage::Waiting {
-                        in_use = vec![now[0].clone()];
-                        plan.record.encryption = Some(encryption::Encryption { rewritten: now.clone() });
-                    }
-                    plan.end_stage(standing, Timestamp::now());
-                });
+                if stage == RotationStage::Waiting {
+                    in_use = vec![now[0].clone()];
+                }
+                tenant.end_stage();
                 earlier = now;
             }
             prop_assert_eq!((encrypts(&earlier), earlier.len()), (is_on, 1 + usize::from(is_on)));
@@ -231,6 +260,6 @@ fn a_file_that_covers_more_than_secrets_is_left_alone() {
     let file = tenant.secrets.get_mut("a-encryption").unwrap().get_mut("encryption.yaml").unwrap();
     *file = String::from_utf8_lossy(file).replace("- secrets", "- configmaps\n  - secrets").into();
     let edited = tenant.secrets["a-encryption"].clone();
-    assert!(tenant.ask("encryption-key@1").unwrap_err().contains("is yours"));
+    assert!(tenant.ask("encryption-key@1").unwrap_err().contains("you supply"));
     assert!(tenant.secrets["a-encryption"] == edited);
 }

@@ -1,7 +1,6 @@
 //! Renders the Ingress or TLSRoute that routes a hostname to the tenant's Service.
 
 use kube::api::{ApiResource, GroupVersionKind};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Plan;
@@ -10,6 +9,7 @@ use crate::{
         matryoshka::ExposeType,
         problem::{Problem, Reason},
     },
+    lifecycle::RouteKind,
     pki::AltName,
     render::gateway::Gateway,
     util::encoding::without_nulls,
@@ -24,12 +24,6 @@ const PASSTHROUGH: [(&str, &str); 5] = [
     ("ingress.cilium.io/tls-passthrough", "enabled"),
     ("route.openshift.io/termination", "passthrough"),
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum RouteKind {
-    Ingress,
-    TLSRoute,
-}
 
 impl RouteKind {
     /// Returns the API versions that the operator can write, the preferred one first.

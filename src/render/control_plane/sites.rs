@@ -30,7 +30,7 @@ impl Plan<'_> {
 
     pub fn sites_kubeconfig(&self) -> Kubeconfig {
         let (metadata, server) = (self.metadata(&self.children.sites), self.internal_url());
-        kubeconfig(metadata, &self.record.cluster_name, ("sites", "sites-kubeconfig"), &server, self.secret_labels())
+        kubeconfig(metadata, &self.record.cluster.name, ("sites", "sites-kubeconfig"), &server, self.secret_labels())
     }
 
     pub fn sites_source(&self) -> Result<Source, Problem> {

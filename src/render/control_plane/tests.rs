@@ -1,4 +1,7 @@
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
@@ -6,6 +9,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
+    api::matryoshka::RESTORE_ANNOTATION,
+    lifecycle::RouteKind,
     pki,
     render::{
         credentials::{DesiredSecret, ExistingSecret},
@@ -70,7 +75,7 @@ fn pods_go_through_their_agent_if_the_load_balancer_has_only_a_hostname() {
         plan.endpoint(&ServiceAddresses { load_balancer, ..assigned() }).unwrap()
     };
     let way = |endpoint: &Endpoint| {
-        let has_sidecar = plan.api_server(endpoint, &plan.wanted_release()).unwrap().spec.sidecar.is_some();
+        let has_sidecar = plan.api_server(endpoint, &plan.wanted_pods()).unwrap().spec.sidecar.is_some();
         (endpoint.advertised.unwrap().to_string(), has_sidecar)
     };
     assert_eq!(way(&behind("192.0.2.7")), ("192.0.2.7:6443".into(), false));
@@ -91,7 +96,7 @@ fn replicas_prefer_different_nodes_whatever_their_labels_and_can_be_drained_when
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
         let etcd = plan.etcd().unwrap();
         let etcd = crate::render::etcd::Plan::new(&etcd, &SETTINGS).unwrap();
-        let scheduler = json!(plan.scheduler(&plan.wanted_release()).unwrap().spec)["overlay"]["spec"].take();
+        let scheduler = json!(plan.scheduler(&plan.wanted_pods()).unwrap().spec)["overlay"]["spec"].take();
         for pod in [json!(etcd.members(3, etcd.size).unwrap().pod()), scheduler] {
             let term = &pod["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0];
             assert_eq!(term["podAffinityTerm"]["topologyKey"], "kubernetes.io/hostname");
@@ -109,7 +114,7 @@ fn a_shared_store_serves_the_pages_of_lists_itself_unless_the_tenant_says_otherw
     let gates = |spec: &str| {
         let resource = resource(spec);
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_release()).unwrap();
+        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_pods()).unwrap();
         json!(server.spec.component.feature_gates)
     };
     let shared = |gates| format!("etcd: {{shared: {{name: s}}}}, apiServer: {{featureGates: {{{gates}}}}}");
@@ -147,7 +152,7 @@ fn bad_input_is_named_as_the_user_wrote_it() {
         ("etcd: {shared: {name: s}, managed: {}}", "spec.etcd: give one of"),
         (
             "etcd: {shared: {name: s}}, apiServer: {removeArgs: [etcd-compaction-interval]}",
-            "spec.apiServer.extraArgs: --etcd-comp",
+            "spec.apiServer.extraArgs: the operator sets --etcd-comp",
         ),
         ("network: {serviceCIDRs: [10.0.0.0]}", "spec.network.serviceCIDRs[0]: "),
         ("network: {serviceCIDRs: [10.0.0.0/30]}", "spec.network.serviceCIDRs[0]: 10.0.0.0/30 must be from /12"),
@@ -243,7 +248,7 @@ fn bad_input_is_named_as_the_user_wrote_it() {
 fn the_registry_reaches_every_image() {
     let resource = resource("imageRegistry: mirror.example/k8s/");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-    let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_release());
+    let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_pods());
     let inside = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
     let all = json!([
         plan.etcd(),
@@ -262,7 +267,7 @@ fn an_api_server_keeps_a_way_to_etcd_while_there_is_a_quorum() {
     for (replicas, members) in [(1, 0), (3, 2), (5, 3)] {
         let resource = resource(&format!("etcd: {{managed: {{replicas: {replicas}}}}}"));
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_release()).unwrap();
+        let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_pods()).unwrap();
         let members = (0..members).map(|each| format!("https://a-etcd-{each}.a-etcd-peers:2379"));
         assert_eq!(server.spec.etcd.servers, [vec!["https://a-etcd:2379".to_string()], members.collect()].concat());
     }
@@ -276,13 +281,34 @@ fn a_record_of_the_first_format_opens() {
     assert_eq!(Plan::new(&resource(""), Some(&record), &SETTINGS).unwrap().record, record);
 }
 
+/// If this fails, raise `TEMPLATE_HASH_PREFIX`. Otherwise the release would restart the pods of every held tenant.
 #[test]
-fn a_recovery_never_undoes_a_restore() {
-    let at = |hour: i64| Timestamp::from_second(hour * 3600).unwrap();
-    let record = Record { last_restore: Some(("used".into(), at(5))), ..Default::default() };
-    let verdicts =
-        [("older", 1), ("used", 2), ("rejected", 3), ("later", 6)].map(|(name, hour)| record.stands_by(name, at(hour)));
-    assert_eq!(verdicts, [false, true, false, true]);
+fn the_template_hash_is_that_of_earlier_releases_and_ignores_sleep() {
+    let resource = resource("");
+    let mut plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+    let endpoint = plan.endpoint(&assigned()).unwrap();
+    let spec = json!({"version": "1.34.3", "replicas": 1, "backup": {}, "fieldOfALaterRelease": true});
+    assert_eq!(plan.template_hash(&spec, &endpoint, None), "1:2535f32257cce969");
+    plan.workloads.runs_api_servers = false;
+    assert_eq!(plan.template_hash(&spec, &endpoint, None), "1:2535f32257cce969");
+}
+
+#[test]
+fn every_field_of_the_spec_is_in_the_template_hash_or_changes_no_pod() {
+    let others =
+        "backup className controlPlaneEndpoint encryption import recoveryPolicy restoreFrom rotation sleep suspend";
+    let listed: BTreeSet<&str> = TEMPLATE_FIELDS.split(' ').chain(others.split(' ')).collect();
+    let schema = json!(schemars::schema_for!(ControlPlaneSpec));
+    assert_eq!(listed, schema["properties"].as_object().unwrap().keys().map(String::as_str).collect());
+}
+
+#[test]
+fn a_control_plane_that_is_restored_from_a_backup_does_not_run_old_requests_again() {
+    let mut source = Plan::new(&resource(""), None, &SETTINGS).unwrap().record;
+    source.mark_value_handled(RESTORE_ANNOTATION, "old@once");
+    let in_backup = Record::from_json("it", source.for_backup().to_json()).unwrap();
+    let restored = restored_record(&resource(""), in_backup, "latest".into(), false, Timestamp::now());
+    assert!(restored.has_handled_value(RESTORE_ANNOTATION, "old@once"));
 }
 
 #[test]

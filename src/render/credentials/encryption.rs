@@ -5,12 +5,11 @@ use serde_json::{Value, json};
 
 use super::key_rotation::{Phase, file};
 use crate::{
+    lifecycle::encryption::{PLAIN, is_rewritten},
     pki,
     util::{encoding::to_yaml, files::Files},
 };
 
-/// The provider that stores data unencrypted. It is never removed, so that data from before encryption stays readable.
-pub const PLAIN: &str = "identity";
 pub const FILE: &str = "encryption.yaml";
 
 /// The first provider encrypts, and all of them decrypt. There is no `Debug`, so that the keys can't reach a log.
@@ -26,12 +25,6 @@ pub struct DesiredEncryption {
     pub next: String,
     /// The providers that existed when all data was last rewritten. Empty unless old providers may now be removed.
     pub rewritten: Vec<String>,
-}
-
-/// Returns whether all data is stored with the first of `providers`. That is not certain if a provider was added after
-/// the rewrite, because data may have been added with it.
-pub fn is_rewritten(providers: &[String], rewritten: &[String]) -> bool {
-    providers.first() == rewritten.first() && providers.iter().all(|name| rewritten.contains(name))
 }
 
 fn entries(files: &Files) -> Vec<Value> {

@@ -13,7 +13,6 @@ use k8s_openapi::{
 };
 use key_rotation::Phase;
 use kube::core::ObjectMeta;
-use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{
@@ -21,6 +20,7 @@ use crate::{
         names::{self, Limit},
         problem::{Problem, Reason},
     },
+    lifecycle::rotation::CaValidity,
     pki::{AltName, Profile},
     util::files::Files,
 };
@@ -94,16 +94,6 @@ pub struct CredentialSummary {
     pub imported: Vec<String>,
     /// The names of the encryption providers. The first one encrypts.
     pub providers: Vec<String>,
-}
-
-/// The validity of a CA certificate. This is stored in the control plane's record.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct CaValidity {
-    /// The hash of the public key, in the form that `kubeadm join` takes.
-    pub hash: String,
-    pub warn_at: Timestamp,
-    pub ends_at: Timestamp,
 }
 
 impl Credentials {

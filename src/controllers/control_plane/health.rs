@@ -1,8 +1,8 @@
-//! Turns what the children say and what the probe found into a condition for each part, and into `Ready`.
+//! Turns the children's conditions and the probe's findings into a condition for each part, and into `Ready`.
 
 use super::{
     Outcome,
-    children::{Children, as_part},
+    children::{Children, relocated},
     probe::{Findings, Tunnel},
 };
 use crate::{
@@ -14,68 +14,72 @@ use crate::{
     runtime::{ConditionStatus, Report},
 };
 
-pub struct Verdict {
+pub struct Health {
     pub ready: Outcome,
+    /// The first problem of any part, even one that doesn't keep the control plane from being ready.
     pub unfinished: Option<Problem>,
+    /// Why the Service or the hostnames can't be as the spec asks.
+    pub exposure: Option<Problem>,
 }
 
-/// `found` is None while no API server is ready.
+/// `findings` is None while no API server is ready.
 pub fn judge(
     endpoint: &Endpoint,
     children: &Children,
+    shared_store: Option<Outcome>,
     route_problem: Option<Problem>,
-    found: Option<Findings>,
+    findings: Option<Findings>,
     sites: Option<Outcome>,
     report: &mut Report<ControlPlaneState>,
-) -> Verdict {
-    let (etcd, is_serving) = (children.etcd(), found.is_some());
-    let server = match &children.api_server {
+) -> Health {
+    let (etcd, is_serving) = (children.etcd().or(shared_store), findings.is_some());
+    let api_server = match &children.api_server {
         _ if let Some(problem) = children.audit_problem().filter(|problem| !problem.reason.is_routine()) => {
             Err(problem)
         }
-        // Without its store it can only wait or crash.
-        Some(server) if is_serving || !matches!(etcd, Some(Err(_))) => as_part(&server.contents.ready, "apiServer"),
+        // Without etcd, an API server can only wait or crash, so its own condition would mislead.
+        Some(child) if is_serving || !matches!(etcd, Some(Err(_))) => relocated(&child.contents.ready, "apiServer"),
         _ => Err(Problem::new(Reason::RollingOut, "waiting for etcd")),
     };
     let waiting = Problem::new(Reason::RollingOut, "waiting for the API server");
-    let found = found.unwrap_or(Findings::none(&waiting));
+    let findings = findings.unwrap_or(Findings::unknown(&waiting));
     let access = match route_problem.or(children.kubeconfig_problem().filter(|problem| !problem.reason.is_routine())) {
         _ if endpoint.is_pending => Err(Problem::new(
             Reason::AddressPending,
             "the load balancer has no address; if none comes, set spec.expose.host",
         )),
         Some(problem) => Err(problem),
-        None => found.access,
+        None => findings.access,
     };
-    // A component may work while it has a rollout to finish, and the other way round.
+    // A component can work while it has a rollout to finish, and can be rolled out without working.
     let [manager, scheduler] = [(0, "controllerManager"), (1, "scheduler")].map(|(index, field)| {
-        let Some(child) = &children.clients[index] else { return (Some(Err(waiting.clone())), false) };
-        let (child, leader) = (&child.contents, found.leaders[index].clone());
+        let Some(child) = &children.controllers[index] else { return (Some(Err(waiting.clone())), false) };
+        let (child, leader) = (&child.contents, findings.leaders[index].clone());
         let works = child.ready_replicas > 0 && leader.is_ok();
-        (Some(as_part(&child.ready, field).and_then(|message| leader.map(|()| message))), works)
+        (Some(relocated(&child.ready, field).and_then(|message| leader.map(|()| message))), works)
     });
     let is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
-    let tunnel = if let Tunnel::Probed(outcome) = &found.tunnel { Some(outcome.clone()) } else { None };
+    let tunnel = if let Tunnel::Probed(outcome) = &findings.tunnel { Some(outcome.clone()) } else { None };
 
-    // Each part's outcome, and whether the control plane is of use in spite of it.
+    // Each entry has the part's outcome, and whether the control plane is usable even if that is a problem.
     let outcomes: [_; PARTS.len()] = [
         (etcd, is_serving && !is_full),
-        (Some(server), is_serving),
+        (Some(api_server), is_serving),
         (Some(access), false),
         manager,
         scheduler,
-        (Some(found.addons), true),
+        (Some(findings.addons), true),
         (tunnel, true),
         (sites, true),
     ];
     let named = |part: &str, problem: Problem| Problem::new(problem.reason, format!("{part}: {problem}"));
     let mut problems = Vec::new();
-    for ((type_, part), (outcome, is_harmless)) in PARTS.into_iter().zip(outcomes) {
+    for ((type_, part), (outcome, is_usable)) in PARTS.into_iter().zip(outcomes) {
         let Some(outcome) = outcome else { continue };
         report.outcome(type_, &outcome);
-        problems.extend(outcome.err().map(|problem| (named(part, problem), is_harmless)));
+        problems.extend(outcome.err().map(|problem| (named(part, problem), is_usable)));
     }
-    if matches!(found.tunnel, Tunnel::NoNodes) {
+    if matches!(findings.tunnel, Tunnel::NoNodes) {
         report.condition(
             "TunnelReady",
             ConditionStatus::Unknown,
@@ -84,11 +88,12 @@ pub fn judge(
         );
     }
     problems.extend(children.etcd_unfinished().map(|problem| (named("etcd", problem), true)));
-    // A fault says more than the waiting that it causes.
+    // A fault explains more than the waiting that it causes, so faults come first.
     problems.sort_by_key(|(problem, _)| problem.reason.is_routine());
-    let fatal = problems.iter().find(|(_, is_harmless)| !is_harmless).map(|(problem, _)| problem.clone());
-    Verdict {
+    let fatal = problems.iter().find(|(_, is_usable)| !is_usable).map(|(problem, _)| problem.clone());
+    Health {
         ready: fatal.map_or(Ok("The API answers, and the controller manager and the scheduler work".into()), Err),
         unfinished: problems.into_iter().next().map(|(problem, _)| problem),
+        exposure: None,
     }
 }

@@ -1,10 +1,9 @@
-//! A ControlPlane as the commands read it.
+//! A ControlPlane as a client reads it. Fields of a later release are kept, and don't fail the read.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
-use super::terminal::Mark;
 use crate::{
     api::{
         matryoshka::{ControlPlaneStatus, PARTS},
@@ -13,12 +12,12 @@ use crate::{
     render::class,
 };
 
-pub struct Hosted {
+pub struct ControlPlaneView {
     pub object: DynamicObject,
     pub status: ControlPlaneStatus,
 }
 
-impl Hosted {
+impl ControlPlaneView {
     pub fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         Self { status: serde_json::from_value(object.data["status"].clone()).unwrap_or_default(), object }
@@ -40,6 +39,23 @@ impl Hosted {
     /// Whether the status speaks of the spec as it now is.
     pub fn is_observed(&self) -> bool {
         self.status.observed_generation == self.object.metadata.generation
+    }
+
+    /// Returns why the spec is refused, if there is no earlier valid one that an operation could run with.
+    pub fn blocking_spec_error(&self) -> Option<&str> {
+        let is_refusal = |ready: &&Condition| ["InvalidSpec", "NotOwned"].contains(&ready.reason.as_str());
+        let refusal = self
+            .status
+            .ready()
+            .filter(is_refusal)
+            .filter(|_| self.is_observed() && self.status.details.specs.is_none());
+        refusal.map(|ready| ready.message.as_str())
+    }
+
+    /// Whether the control plane is ready, or would be if its current spec were valid.
+    pub fn is_available(&self) -> bool {
+        self.is("Ready")
+            || (self.is("Available") && self.status.ready().is_some_and(|ready| ready.reason == "InvalidSpec"))
     }
 
     pub fn condition(&self, type_: &str) -> Option<&Condition> {
@@ -74,14 +90,4 @@ impl Hosted {
 
 pub fn is_routine(reason: &str) -> bool {
     serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
-}
-
-pub fn mark(condition: &Condition) -> Mark {
-    match condition.status.as_str() {
-        "True" => Mark::Good,
-        "Unknown" => Mark::Skipped,
-        _ if condition.reason == "Asleep" => Mark::Skipped,
-        _ if is_routine(&condition.reason) => Mark::Waiting,
-        _ => Mark::Bad,
-    }
 }

@@ -7,19 +7,19 @@ use crate::{
     runtime::{Figure, Sample},
 };
 
-pub fn of(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
+pub fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
     let state = &status.details;
-    let truth =
+    let is_true =
         |type_| status.conditions.iter().find(|each| each.type_ == type_).map(|it| (it.status == "True").into());
     let [created, first_ready, expiry, backup] =
         [&metadata.creation_timestamp, &state.first_ready_at, &state.certificates_expire_at, &state.last_backup_at]
             .map(|time| time.as_ref().map(|time| time.0.as_second()));
     let values = [
-        (Figure::Ready, truth("Ready")),
+        (Figure::Ready, is_true("Ready")),
         (Figure::Asleep, Some(state.sleep.as_ref().is_some_and(|sleep| !sleep.stage.is_waking()).into())),
         (Figure::CertificateExpiry, expiry),
         (Figure::TimeToReady, first_ready.zip(created).map(|(ready, created)| ready - created)),
-        (Figure::BackedUp, truth("BackedUp")),
+        (Figure::BackedUp, is_true("BackedUp")),
         (Figure::BackupAge, backup),
     ];
     let info = |version: &str| Sample { figure: Figure::Info, value: 1, label: Some(("version", version.into())) };

@@ -1,0 +1,96 @@
+//! Reads control planes and their objects from the host cluster.
+
+use std::fmt::Debug;
+
+use anyhow::anyhow;
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::core::v1::{ConfigMap, Pod},
+};
+use kube::{
+    Api, Client, Resource,
+    api::{ApiResource, DynamicObject, ListParams},
+};
+use serde::de::DeserializeOwned;
+
+use super::ControlPlaneView;
+use crate::{
+    api::{matryoshka::ControlPlane, names::APP_LABEL},
+    lifecycle::Record,
+    render::control_plane::ChildNames,
+    util::files::config_map_files,
+};
+
+#[derive(Clone)]
+pub struct HostCluster {
+    pub client: Client,
+    pub url: String,
+    pub namespace: String,
+}
+
+impl HostCluster {
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Keeps the fields of a newer release, and takes an object that doesn't decode.
+    pub fn untyped<K: Resource<DynamicType = ()>>(&self) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), &self.namespace, &ApiResource::erase::<K>(&()))
+    }
+
+    pub async fn control_plane(&self, name: &str) -> anyhow::Result<ControlPlaneView> {
+        let found = self.untyped::<ControlPlane>().get_opt(name).await?;
+        match found {
+            Some(found) => Ok(ControlPlaneView::new(found)),
+            None => Err(self.no_such(name).await),
+        }
+    }
+
+    /// Whether an earlier control plane of this name has left its data.
+    pub async fn has_record(&self, name: &str) -> bool {
+        matches!(self.api::<ConfigMap>().get_opt(&ChildNames::of(name).record).await, Ok(Some(_)))
+    }
+
+    pub async fn record(&self, name: &str) -> anyhow::Result<Record> {
+        let name = ChildNames::of(name).record;
+        Ok(Record::read(&name, &config_map_files(self.api::<ConfigMap>().get(&name).await?))?)
+    }
+
+    pub async fn no_such(&self, name: &str) -> anyhow::Error {
+        let hint = match self.has_record(name).await {
+            true => "the data of a deleted one is kept: `create` adopts it, and `delete --purge` removes it",
+            false => "`matryoshka list -A` shows all",
+        };
+        anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)
+    }
+
+    pub async fn labelled<K>(&self, label: &str, value: &str) -> kube::Result<Vec<K>>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned,
+    {
+        Ok(self.api::<K>().list(&ListParams::default().labels(&format!("{label}={value}"))).await?.items)
+    }
+
+    /// Those that aren't stopping, the ready ones first.
+    pub async fn pods(&self, app: &str) -> kube::Result<Vec<Pod>> {
+        let mut pods: Vec<Pod> = self.labelled(APP_LABEL, app).await?;
+        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        pods.sort_by_key(|pod| !is_ready(pod));
+        Ok(pods)
+    }
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// Says what a 404 for a whole kind means.
+pub fn explain_missing_kind(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) if status.code == 404 && !status.message.starts_with("namespaces ") => {
+            anyhow!("the host doesn't know the kind ControlPlane; install the matryoshka chart")
+        }
+        error => error.into(),
+    }
+}

@@ -1,0 +1,137 @@
+//! Applies what has been rendered from the saved record, and then probes the control plane.
+
+use kube::api::ApiResource;
+
+use super::{
+    Outcome, Scope,
+    access::Access,
+    backups,
+    children::Children,
+    cluster_api, exposure,
+    health::{self, Health},
+    operations, origin, platform, probe, shared_store, status,
+    validate::ChosenSpec,
+};
+use crate::{
+    api::{
+        matryoshka::Etcd,
+        problem::{Problem, Reason},
+    },
+    controllers::observed::{diagnose, rollout},
+    lifecycle::{Datastore, Observed, Step},
+    render::{control_plane::Plan, etcd::BOOTSTRAPPED_ANNOTATION},
+    runtime::{Lifetime, ReconcileResult, catch_problem},
+};
+
+/// Does the work that needs neither certificates nor pods, so that no fault of those stops it.
+pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {
+    if seen.is_suspended {
+        return Ok(());
+    }
+    if plan.record.version.is_some() && !origin::has_had_data(plan.own_metadata()) {
+        scope.ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
+    }
+    if step.may_back_up {
+        backups::ensure_scheduled(scope, plan).await?;
+        backups::prune(scope, plan, &seen.requests).await?;
+    }
+    operations::ensure(scope, plan).await
+}
+
+/// Fails with the reason if the API servers are stopped.
+pub async fn apply(
+    scope: &mut Scope<'_>,
+    plan: &mut Plan<'_>,
+    spec: &ChosenSpec,
+    access: &mut Access,
+    step: &Step,
+) -> ReconcileResult<Health> {
+    status::report_keys(scope, plan, &access.credentials.clone()?);
+    let shared_store = shared_store::check_usable(scope, plan, access).await?;
+    let children = ensure_children(scope, plan, spec, access).await?;
+    let endpoint = &access.endpoint;
+    if let Some(problem) = step.data_operation.clone().filter(|_| plan.record.is_stopped_by_operation()) {
+        return Err(problem.into());
+    }
+    if plan.record.is_data_missing {
+        return Err(shared_store::data_lost(plan).into());
+    }
+    cluster_api::ensure_contract(scope, plan, endpoint).await?;
+    let route_problem = exposure::ensure_route(scope, plan).await?;
+    if let Some(problem) = status::sleep_problem(plan).filter(|_| !plan.workloads.runs_api_servers) {
+        scope.ctx.prune(&scope.caches.deployments, &plan.children.sites).await?;
+        return Err(problem.into());
+    }
+
+    let findings = probe::probe(scope, plan, endpoint).await?;
+    let api_works = findings.as_ref().is_some_and(|findings| findings.access.is_ok());
+    let adoption_problem = exposure::adopt_service(scope, plan, access.adopted_service.as_ref(), api_works).await?;
+    let sites = ensure_sites(scope, plan, findings.is_some()).await?;
+    if children.are_rolled_out() && plan.workloads.runs_controllers && !spec.is_pinned {
+        scope.report.details.specs.iter_mut().for_each(|specs| specs.last_working = None);
+    }
+    Ok(health::judge(
+        endpoint,
+        &children,
+        shared_store,
+        route_problem.or(adoption_problem),
+        findings,
+        sites,
+        scope.report,
+    ))
+}
+
+async fn ensure_children(
+    scope: &mut Scope<'_>,
+    plan: &mut Plan<'_>,
+    spec: &ChosenSpec,
+    access: &mut Access,
+) -> ReconcileResult<Children> {
+    // The spec no longer describes an Etcd that the data is leaving, so that keeps the settings that it has.
+    if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
+        let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
+        plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
+    }
+    let (endpoint, etcd_reset) = (&mut access.endpoint, scope.children.etcd_reset(plan, scope.ctx));
+    plan.is_frozen = platform::is_frozen(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
+    if let Some(api_server) =
+        scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server).filter(|_| plan.is_frozen)
+    {
+        endpoint.retain_advertised(api_server.contents.advertise_address);
+    }
+    let children = Children::ensure(scope, plan, endpoint).await?;
+    for budget in plan.disruption_budgets() {
+        scope.caches.ensure_budget(scope.ctx, &budget, plan.resource.spec.replicas > 1).await?;
+    }
+    let state = &mut scope.report.details;
+    (state.endpoint, state.former_hosts) =
+        ((!endpoint.is_pending).then(|| endpoint.url()), endpoint.former_hosts.clone());
+    state.kubeconfig_secret = Some(plan.secret("kubeconfig"));
+    children.report(scope.report);
+    Ok(children)
+}
+
+/// Runs the controller of the tenant's sites beside its API server. Returns None if that add-on is off.
+async fn ensure_sites(scope: &mut Scope<'_>, plan: &Plan<'_>, is_serving: bool) -> ReconcileResult<Option<Outcome>> {
+    let (ctx, name, kubeconfigs) = (&mut *scope.ctx, &plan.children.sites, &scope.children.kubeconfigs);
+    if !plan.has_sites() {
+        if ctx.cached(kubeconfigs, name).is_some_and(|child| ctx.owns(&child.ownership)) {
+            ctx.prune(&scope.caches.deployments, name).await?;
+            ctx.prune_secret(&plan.secret("sites")).await?;
+            ctx.prune(kubeconfigs, name).await?;
+        }
+        return Ok(None);
+    }
+    let outcome = async {
+        ctx.ensure(kubeconfigs, &plan.sites_kubeconfig(), Lifetime::Owned).await?;
+        let digests = ctx.digests([plan.sites_source()?].into()).await?;
+        if digests.0.is_empty() || !is_serving {
+            return Err(Problem::new(Reason::RollingOut, "waiting for the API server").into());
+        }
+        let rollout =
+            rollout::ensure(&scope.caches.deployments, &plan.sites_deployment(&digests)?, plan.is_frozen, ctx).await?;
+        diagnose(&ctx.group(&scope.caches.pods, &plan.sites_app()), ctx, scope.report).await?;
+        Ok(rollout.judge(1)?)
+    };
+    catch_problem(outcome.await).map(Some)
+}

@@ -1,0 +1,154 @@
+//! Gathers what the state machine needs to know, from the caches and from the last status. It changes nothing.
+
+use std::{sync::Arc, time::Instant};
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{ResourceExt, api::DynamicObject};
+
+use super::{Scope, access::Access, backups};
+use crate::{
+    api::{
+        matryoshka::{PARTS, SLEEP_ANNOTATION, WAKE_ANNOTATION},
+        names,
+        problem::{Problem, Reason},
+    },
+    controllers::observed::PodState,
+    lifecycle::{self, Components, EtcdFacts, Observed, Request, sleep::SleepFacts, upgrade::PodVersions},
+    render::control_plane::{Plan, relocate_problem},
+    runtime::Summary,
+};
+
+/// The renewal time of the Lease in which the gateway reports a tenant's connections. Only a change of it counts, so the
+/// two clocks need not agree.
+pub struct Activity(String);
+
+impl Summary for Activity {
+    fn new(object: DynamicObject) -> Self {
+        Self(object.data["spec"]["renewTime"].as_str().unwrap_or_default().into())
+    }
+}
+
+#[derive(Default)]
+pub struct Timers {
+    /// The last activity and the last request to wake, and since when the control plane has been healthy with those.
+    idle: Option<([Option<String>; 2], Instant)>,
+    data_lost_since: Option<Instant>,
+}
+
+pub fn observe(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> Result<Observed, Problem> {
+    let operations = scope.ctx.group(&scope.caches.operations, &plan.name);
+    let mut by_users: Vec<_> = operations.iter().filter(|operation| !operation.is_mirror).collect();
+    by_users.sort_by_key(|operation| operation.created);
+    let mut requests = Request::from_annotations(plan.resource.annotations());
+    requests.extend(by_users.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec)));
+    // The record remembers only so many names, so a final status also shows that a request has been handled.
+    let reported: Vec<String> =
+        operations.iter().filter(|operation| operation.is_final).map(|operation| operation.name.clone()).collect();
+    requests.retain(|request| request.source != lifecycle::Source::Resource || !reported.contains(&request.token));
+
+    let pods = plan.children.components().map(|(_, app)| scope.ctx.group(&scope.caches.pods, &app));
+    let is_updating = scope.report.details.platform.as_ref().is_some_and(|platform| platform.turn.is_some());
+    Ok(Observed {
+        now: Timestamp::now(),
+        name: plan.name.clone(),
+        is_suspended: scope.ctx.suspended_by.is_some(),
+        desired: plan.desired()?,
+        cancelled: operations
+            .iter()
+            .filter(|operation| operation.spec.cancel)
+            .map(|operation| operation.name.clone())
+            .collect(),
+        reported,
+        components: components(scope, plan, &pods, is_updating),
+        versions: versions(scope, plan, &pods),
+        etcd: etcd(scope, plan),
+        marker: access.marker(),
+        backups: backups::facts(scope, plan, &requests),
+        keys: access.credentials.as_ref().ok().map(|credentials| plan.keys(credentials)),
+        sleep: sleep(scope, plan),
+        is_updating,
+        requests,
+    })
+}
+
+/// `pods` are those of the API server, the controller manager and the scheduler.
+fn components(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>; 3], is_updating: bool) -> Components {
+    let children = scope.children.components(&plan.children).map(|(cache, name)| scope.ctx.cached(cache, name));
+    let deployments = plan.children.components().map(|(name, _)| scope.ctx.cached(&scope.caches.deployments, name));
+    let are_stopped = children.iter().flatten().all(|child| child.contents.is_scaled_to_zero())
+        && deployments.iter().flatten().all(|deployment| deployment.judge(0).is_ok())
+        && pods.iter().flatten().all(|pod| pod.is_finished);
+
+    let api_server = children[0].as_ref().map(|child| &child.contents);
+    let api_problem =
+        api_server.and_then(|child| child.ready.clone().err()).map(|problem| relocate_problem(problem, "apiServer"));
+    let etcd =
+        scope.ctx.cached(&scope.children.etcds, &plan.children.etcd).filter(|_| plan.record.datastore.is_managed());
+    // A member that is down is no reason to hold up a restore, but an Etcd that can't use its spec is.
+    let etcd_problem = etcd
+        .and_then(|etcd| etcd.contents.ready.clone().err())
+        .filter(|problem| is_updating || problem.reason == Reason::InvalidSpec);
+    let api_rollout = api_problem.clone().filter(|_| api_server.is_some_and(|child| !child.runs_current_template()));
+    Components {
+        is_serving: pods[0].iter().any(|pod| pod.is_ready()),
+        are_stopped,
+        unfinished_rollout: api_rollout.or(etcd_problem.map(|problem| relocate_problem(problem, "etcd.managed"))),
+        has_untested_settings: scope.report.details.specs.as_ref().is_some_and(|specs| specs.last_working.is_some()),
+        fault: api_problem.filter(|problem| !problem.reason.is_routine()),
+    }
+}
+
+fn versions(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>; 3]) -> PodVersions {
+    let ready = || pods[0].iter().filter(|pod| pod.is_ready()).filter_map(|pod| pod.version.clone());
+    // A pod that is stopping counts, because it still serves for a while.
+    let oldest = |pods: &[Vec<Arc<PodState>>]| {
+        pods.iter().flatten().filter(|pod| !pod.is_finished).filter_map(|pod| pod.version.clone()).min()
+    };
+    let state = &mut scope.report.details;
+    state.version = ready().min().map(|version| version.tag).or(state.version.take());
+    let api_server = scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server);
+    let requested = api_server.and_then(|child| child.contents.version.clone());
+    PodVersions { newest_ready: ready().max(), requested, oldest_server: oldest(&pods[..1]), oldest_pod: oldest(pods) }
+}
+
+fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
+    let etcd = scope.ctx.cached(&scope.children.etcds, &plan.children.etcd);
+    let reason = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
+    let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
+        || matches!(reason, Some(Reason::Unreachable | Reason::Asleep));
+    // Only a quorum resets the timer, because members that crash in turn don't always show as lost.
+    let (is_lost, since) = (reason == Some(Reason::DataLost), &mut scope.memory.timers.data_lost_since);
+    since.take_if(|_| has_quorum || plan.record.is_stopped_by_operation());
+    let lost_for = is_lost.then(|| since.get_or_insert_with(Instant::now).elapsed());
+    let volumes = scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &plan.children.etcd));
+    let is_being_backed_up = plan.record.sleep.is_some()
+        && backups::own(scope, &plan.name, Some(&plan.record)).iter().any(|backup| backup.is_saving());
+    EtcdFacts { has_quorum, has_volumes: volumes.iter().any(|claim| claim.may_hold_data), is_being_backed_up, lost_for }
+}
+
+fn sleep(scope: &mut Scope<'_>, plan: &Plan<'_>) -> SleepFacts {
+    let gateway = scope.controller.activity.as_ref().zip(plan.gateway());
+    let last_use =
+        gateway.and_then(|(leases, gateway)| scope.ctx.last_use(gateway, leases)).map(|activity| activity.0.clone());
+    let [sleep_request, wake_request] =
+        [SLEEP_ANNOTATION, WAKE_ANNOTATION].map(|key| lifecycle::annotation(plan.resource.annotations(), key));
+    // A tunnel that is down is a node's fault, and doesn't prevent sleep. It may hide another part's fault, though.
+    let report = &scope.report;
+    let is_done =
+        |(part, _): &(&str, &str)| report.last_reason(part).is_none_or(|reason| [part, "TunnelDown"].contains(&reason));
+    let is_healthy = match report.last_reason("UpToDate") {
+        Some("TunnelDown") => PARTS.iter().all(is_done),
+        reason => reason == Some("UpToDate"),
+    };
+    let (activity, idle) = ([last_use.clone(), wake_request.clone()], &mut scope.memory.timers.idle);
+    idle.take_if(|(earlier, _)| *earlier != activity || !is_healthy);
+    let idle_for = idle.get_or_insert_with(|| (activity, Instant::now())).1.elapsed();
+    SleepFacts {
+        sleep_request,
+        wake_request,
+        last_use,
+        idle_for,
+        is_healthy,
+        is_new: report.details.first_ready_at.is_none(),
+    }
+}

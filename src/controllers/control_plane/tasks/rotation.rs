@@ -1,0 +1,213 @@
+//! The tasks of a rotation, and of rewriting the tenant's Secrets with the current encryption key.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::waiting;
+use crate::{
+    api::{
+        matryoshka::{Root, RotationStage},
+        names,
+        problem::Problem,
+    },
+    controllers::control_plane::{Scope, access::Access, probe, refresh},
+    etcd::Connection,
+    lifecycle::{
+        Progress,
+        rotation::{Rotation, RotationTask},
+    },
+    pki::{self, ClientIdentity},
+    render::{
+        control_plane::{
+            Consumer, Plan,
+            rotation::{AUTHORITY_LABEL, node_mark},
+        },
+        etcd::{CLIENT_PORT, client_secret},
+        inputs::Inputs,
+    },
+    runtime::{
+        ReconcileResult,
+        tenant::{Error, Tenant},
+    },
+    util::{
+        files::{self, secret_files},
+        time::later,
+    },
+};
+
+const POLL: Duration = Duration::from_secs(5);
+const MAX_NODES_LISTED: usize = 100;
+
+/// `old_nodes` gets the nodes that still have the old CA.
+pub async fn run(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    access: &Access,
+    task: RotationTask,
+    old_nodes: &mut Vec<String>,
+) -> ReconcileResult<Progress> {
+    scope.report.requeue_after(POLL);
+    // A rewrite depends on the API servers alone, which are the first consumers.
+    let consumers = match task {
+        RotationTask::RewriteSecrets => 1,
+        RotationTask::AwaitPods | RotationTask::DropOldTrust => usize::MAX,
+        RotationTask::AwaitTenant => 0,
+    };
+    if let Some(obstacle) = await_pods(scope, plan, access, consumers).await? {
+        return waiting(obstacle);
+    }
+    if task == RotationTask::AwaitPods {
+        return Ok(Progress::Done(()));
+    }
+    let (tenant, _) = probe::operator_client(plan, &access.endpoint, scope.ctx).await?.map_err(Error::problem)?;
+    match (task, plan.rotation()) {
+        (RotationTask::AwaitTenant, Some(rotation)) => await_tenant(scope, plan, &tenant, rotation, old_nodes).await,
+        (RotationTask::RewriteSecrets, _) => rewrite_secrets(scope, plan, access, &tenant).await,
+        _ => {
+            let trusted_cas = refresh::trusted_cas(plan, scope.ctx).await?;
+            Ok(refresh::set_trusted_cas(&tenant, &trusted_cas).await.map_err(Error::problem).into())
+        }
+    }
+}
+
+fn first_few(names: &[String]) -> String {
+    match names.split_at_checked(5) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and more", first.join(", ")),
+        _ => names.join(", "),
+    }
+}
+
+/// Returns what keeps the first `count` consumers from running with the current Secrets. Those are read live, because
+/// this reconcile may just have written them.
+async fn await_pods(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    access: &Access,
+    count: usize,
+) -> ReconcileResult<Option<String>> {
+    // The derived Secrets come first, or a pod would count as current for having a Secret that is about to change.
+    for derived in plan.derived_secrets().iter().filter(|_| count > 0) {
+        let [own, origin] = [scope.ctx.secret(&derived.name).await?, scope.ctx.secret(&derived.origin).await?];
+        if !own.zip(origin).is_some_and(|(own, origin)| (derived.is_current)(secret_files(own), secret_files(origin))) {
+            return Ok(Some(format!("waiting for Secret {:?}", derived.name)));
+        }
+    }
+    let mut outdated = Vec::new();
+    for consumer in plan.consumers(&access.endpoint)?.iter().take(count) {
+        outdated.extend(outdated_pods(scope, consumer).await?);
+    }
+    Ok((!outdated.is_empty()).then(|| format!("waiting for the pods {} to be replaced or ready", first_few(&outdated))))
+}
+
+async fn outdated_pods(scope: &mut Scope<'_>, consumer: &Consumer) -> ReconcileResult<Vec<String>> {
+    let inputs = scope.ctx.files(consumer.sources()).await?.0;
+    let checksum =
+        consumer.checksum(&Inputs(inputs.into_iter().map(|(source, all)| (source, files::digests(&all))).collect()));
+    let mut pods = scope.ctx.group(&scope.caches.pods, &consumer.app);
+    pods.retain(|pod| !pod.is_finished);
+    if pods.is_empty() {
+        return Ok(vec![format!("of {}", consumer.app)]);
+    }
+    pods.retain(|pod| !pod.is_ready() || pod.checksum.as_ref() != Some(&checksum));
+    Ok(pods.iter().map(|pod| pod.name.clone()).collect())
+}
+
+async fn rewrite_secrets(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    access: &Access,
+    tenant: &Tenant,
+) -> ReconcileResult<Progress> {
+    // A member that misses the rewrite would keep data whose key is then dropped, and a recovery might use that member.
+    let etcd =
+        scope.ctx.cached(&scope.children.etcds, &plan.children.etcd).filter(|_| plan.record.datastore.is_managed());
+    if etcd.is_some_and(|etcd| etcd.contents.ready.is_err()) {
+        return waiting("waiting for every member of etcd to be healthy");
+    }
+    // The walk starts again with another key, and after a restore has replaced the data.
+    let purpose = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
+    match scope.memory.secret_walk.rewrite(tenant, &purpose).await {
+        Ok(true) => Ok(Progress::Done(())),
+        Ok(false) => {
+            scope.report.requeue_after(Duration::ZERO);
+            waiting(format!("rewriting the Secrets; {} are done", scope.memory.secret_walk.count))
+        }
+        Err(error) => waiting(format!("rewriting the Secrets: {error}")),
+    }
+}
+
+async fn await_tenant(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    tenant: &Tenant,
+    rotation: &Rotation,
+    old_nodes: &mut Vec<String>,
+) -> ReconcileResult<Progress> {
+    let mut obstacles = Vec::new();
+    if let Some(hash) = plan.record.trust.new_node_authority().filter(|_| rotation.has(Root::Ca)) {
+        *old_nodes = nodes_with_old_ca(tenant, hash, rotation).await.map_err(Error::problem)?;
+        scope.report.details.rotation.iter_mut().for_each(|state| state.nodes.clone_from(old_nodes));
+    }
+    if !old_nodes.is_empty() {
+        obstacles.push(format!(
+            "the nodes {} have the old CA. The operator updates Machines. Replace any other node, or run the output of \
+             this command on it as root: {} --node-script",
+            first_few(old_nodes),
+            plan.rotate_command()
+        ));
+    }
+    if rotation.has(Root::EtcdCa) {
+        obstacles.extend(await_etcd_members(scope, plan).await?);
+    }
+    if let Some(until) = old_tokens_valid_until(plan)?.filter(|until| Timestamp::now() < *until) {
+        obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
+    }
+    // This comes last, because a token is refused from the moment that its Secret holds another.
+    if obstacles.is_empty() && rotation.has(Root::ServiceAccountKey) {
+        let is_done = scope.memory.secret_walk.reissue_tokens(tenant, &rotation.id).await.map_err(Error::problem)?;
+        obstacles.extend((!is_done).then(|| "reissuing the service-account token Secrets".into()));
+    }
+    if obstacles.is_empty() { Ok(Progress::Done(())) } else { waiting(obstacles.join("; ")) }
+}
+
+/// The members load a new certificate without a restart, once their kubelets have refreshed the file.
+async fn await_etcd_members(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Option<String>> {
+    let name = &plan.children.etcd;
+    let mut identity = ClientIdentity::of_secret(refresh::issued_secret(&client_secret(name), scope.ctx).await?);
+    // The first CA is the new one, and a member has to answer with a certificate from that.
+    identity.authority = pki::certificates(&identity.authority).next().map(|ca| ca.to_pem().into()).unwrap_or_default();
+    let mut outdated = Vec::new();
+    for pod in scope.ctx.group(&scope.caches.pods, &names::app_label("Etcd", name)) {
+        let Some(address) = pod.address.filter(|_| !pod.is_gone) else { continue };
+        if Connection::open((address, CLIENT_PORT).into(), name, &identity).await.is_err() {
+            outdated.push(pod.name.clone());
+        }
+    }
+    Ok((!outdated.is_empty()).then(|| format!("waiting for {} to answer with a new certificate", first_few(&outdated))))
+}
+
+pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Problem> {
+    let rotation = plan
+        .rotation()
+        .filter(|rotation| rotation.has(Root::ServiceAccountKey) && rotation.stage == RotationStage::Waiting);
+    rotation.map(|rotation| Ok(later(rotation.since, plan.token_overlap()?))).transpose()
+}
+
+/// A node that joined after the API servers had moved got only the new CA, unless it is an old one that registered again.
+async fn nodes_with_old_ca(tenant: &Tenant, new_ca: &str, rotation: &Rotation) -> Result<Vec<String>, Error> {
+    let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(new_ca));
+    let (mut found, mut next_page) = (Vec::new(), Some(String::new()));
+    while let Some(position) = next_page.filter(|_| found.len() < MAX_NODES_LISTED) {
+        let page;
+        (page, next_page) = tenant.metadata(&query, &position).await?;
+        for node in page {
+            let is_older = node.creation_timestamp.is_none_or(|time| time.0 <= rotation.since);
+            found.extend(
+                node.name.filter(|name| names::is_subdomain(name) && (is_older || rotation.old_nodes.contains(name))),
+            );
+        }
+    }
+    found.truncate(MAX_NODES_LISTED);
+    Ok(found)
+}

@@ -1,0 +1,94 @@
+//! The tasks of going to sleep and of waking.
+
+use std::time::{Duration, Instant};
+
+use super::{await_stopped, waiting};
+use crate::{
+    api::matryoshka::{ControlPlaneState, SleepStage},
+    controllers::control_plane::{Scope, access::Access, probe, refresh, wake_limiter::WakePermit},
+    lifecycle::{
+        Observed, Progress,
+        sleep::{Sleep, SleepTask},
+    },
+    render::control_plane::Plan,
+    runtime::{ReconcileResult, Report},
+};
+
+/// The time for every replica of the gateway to start holding connections, and to report one that came just before.
+const GATEWAY_DELAY: Duration = Duration::from_secs(2);
+/// A control plane that can't start must not keep the others waiting for longer than this.
+const PERMIT_TIME_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct SleepMemory {
+    /// Since when the Service has told the gateway to hold connections.
+    holding_since: Option<Instant>,
+    permit: Option<WakePermit>,
+}
+
+impl SleepMemory {
+    /// Drops what the current stage doesn't need.
+    pub fn retain_for(&mut self, sleep: Option<&Sleep>, seen: &Observed, report: &mut Report<ControlPlaneState>) {
+        self.holding_since.take_if(|_| sleep.is_none_or(|sleep| sleep.stage != SleepStage::Holding));
+        let time_left = sleep.filter(|_| !seen.is_suspended).and_then(|sleep| match sleep.stage {
+            SleepStage::Asleep => Some(PERMIT_TIME_LIMIT),
+            SleepStage::Starting => PERMIT_TIME_LIMIT.checked_sub(seen.now.duration_since(sleep.since).unsigned_abs()),
+            _ => None,
+        });
+        match time_left.filter(|_| self.permit.is_some()) {
+            Some(left) => report.requeue_after(left),
+            None => self.permit = None,
+        }
+    }
+
+    /// A control plane whose reconcile fails must not hold up the others.
+    pub fn release_permit(&mut self) {
+        self.permit = None;
+    }
+}
+
+pub async fn run(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    access: &Access,
+    seen: &Observed,
+    task: SleepTask,
+) -> ReconcileResult<Progress> {
+    let memory = &mut scope.memory.sleep;
+    match task {
+        SleepTask::CheckNodes => {
+            let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
+            Ok(match async { tenant?.0.nodes("Status").await }.await {
+                Ok(nodes) => match nodes.iter().find(|(_, status)| status.starts_with("Ready")) {
+                    Some((node, _)) => {
+                        Progress::Failed(format!("the node {node:?} is ready. To sleep anyway, give --until-woken"))
+                    }
+                    None => Progress::Done(()),
+                },
+                Err(error) => Progress::Failed(format!("the operator can't list the tenant's nodes: {error}")),
+            })
+        }
+        SleepTask::AwaitGateway => {
+            let waited = memory.holding_since.get_or_insert_with(Instant::now).elapsed();
+            let Some(left) = GATEWAY_DELAY.checked_sub(waited) else { return Ok(Progress::Done(())) };
+            scope.report.requeue_after(left);
+            waiting("waiting for the gateway to hold connections")
+        }
+        SleepTask::StopComponents => await_stopped(scope, plan, seen, plan.record.datastore.is_managed()).await,
+        SleepTask::AwaitWakePermit => {
+            let permit = memory.permit.get_or_insert_with(|| scope.controller.wakes.enqueue(scope.ctx.notifier()));
+            if permit.is_granted() {
+                Ok(Progress::Done(()))
+            } else {
+                waiting("waiting for other control planes to wake")
+            }
+        }
+        SleepTask::ReleaseLeases => {
+            scope.report.requeue_after(Duration::from_millis(100));
+            let since = plan.record.sleep.as_ref().map_or(seen.now, |sleep| sleep.since);
+            let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
+            let released = async { refresh::release_leases(&tenant?.0, plan, since).await }.await;
+            Ok(released.map_err(|error| error.problem()).into())
+        }
+    }
+}

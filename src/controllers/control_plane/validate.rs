@@ -1,0 +1,162 @@
+//! Chooses the spec that a reconcile uses. An invalid edit must not stop renewals, backups or a running operation, so
+//! these go on with the last valid spec.
+//!
+//! That spec is kept in the status. A tenant can edit the record, and a spec from there would have bypassed admission.
+
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{
+    Scope, exposure, origin,
+    platform::{self, ResolvedClass},
+    record::StoredRecord,
+};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, FallbackSpecs, Platform},
+        names,
+        problem::{Problem, Reason},
+    },
+    lifecycle::{Record, Request},
+    render::{
+        class::with_pod_settings,
+        control_plane::{ChildNames, Plan},
+    },
+    runtime::{ReconcileResult, catch_problem},
+    util::encoding::without_nulls,
+};
+
+pub struct ChosenSpec {
+    /// The ControlPlane with the chosen spec, and with its class's values.
+    pub resource: ControlPlane,
+    /// The same spec as JSON.
+    pub json: Value,
+    platform: Platform,
+    /// A note for each field that a lock of the class has replaced.
+    overruled: Vec<String>,
+    /// The pod settings are the last ones that worked, and not the spec's.
+    pub is_pinned: bool,
+    /// Why the current spec isn't used.
+    pub refusal: Option<Problem>,
+}
+
+impl ChosenSpec {
+    fn new(resource: &ControlPlane, platform: &Platform, spec: &Value) -> Result<Self, Problem> {
+        let (resource, overruled) = platform.apply(resource, spec)?;
+        let json = platform.complete(spec).0;
+        Ok(Self { resource, json, platform: platform.clone(), overruled, is_pinned: false, refusal: None })
+    }
+}
+
+pub async fn choose_spec(
+    scope: &mut Scope<'_>,
+    resource: &ControlPlane,
+    class: &ResolvedClass,
+    stored: &StoredRecord,
+) -> ReconcileResult<ChosenSpec> {
+    let current = without_nulls(class.spec.clone());
+    let (Some(record), Some(mut specs)) = (&stored.record, scope.report.details.specs.clone()) else {
+        class.commit(scope);
+        return Ok(ChosenSpec::new(resource, &class.taken, &current)?);
+    };
+    let mut refusal = None;
+    if specs.last_valid != current {
+        refusal = catch_problem(check_new_spec(scope, resource, class, record).await)?.err();
+        if let Some(problem) =
+            refusal.take_if(|problem| matches!(problem.reason, Reason::RequestFailed | Reason::Suspended))
+        {
+            return Err(problem.into());
+        }
+        if refusal.is_none() {
+            specs = accept(specs, current, record);
+            // It is saved before it is applied, so that a later fallback never undoes what has been applied.
+            scope.ctx.write_status(&["specs"], json!(specs)).await?;
+            scope.report.details.specs = Some(specs.clone());
+        }
+    }
+    let fallback = refusal.as_ref().map(|refusal| {
+        let spec = serde_json::from_value(specs.last_valid.clone()).map_err(|_| refusal.clone())?;
+        let resource = ControlPlane { metadata: resource.metadata.clone(), spec, status: None };
+        platform::resolve_class(scope, &resource, specs.last_valid.clone(), Some(record)).map(|class| (resource, class))
+    });
+    let fallback = fallback.transpose()?;
+    let (resource, class) = fallback.as_ref().map_or((resource, class), |(resource, class)| (resource, class));
+    class.commit(scope);
+
+    let is_pinned = record.operation.as_ref().is_some_and(|operation| operation.pinned_at_generation.is_some());
+    let pinned =
+        specs.last_working.as_ref().filter(|_| is_pinned).map(|pods| with_pod_settings(&specs.last_valid, pods));
+    let pinned = pinned.and_then(|spec| ChosenSpec::new(resource, &class.taken, &spec).ok());
+    match pinned.filter(|spec| Plan::new(&spec.resource, Some(record), &scope.controller.settings).is_ok()) {
+        Some(spec) => Ok(ChosenSpec { is_pinned: true, refusal, ..spec }),
+        None => Ok(ChosenSpec { refusal, ..ChosenSpec::new(resource, &class.taken, &specs.last_valid)? }),
+    }
+}
+
+/// A new spec is valid if it can be rendered, and if the host gives it the Service and the hostnames that it asks for.
+async fn check_new_spec(
+    scope: &mut Scope<'_>,
+    resource: &ControlPlane,
+    class: &ResolvedClass,
+    record: &Record,
+) -> ReconcileResult<()> {
+    let spec = ChosenSpec::new(resource, &class.taken, &class.spec)?;
+    let plan = Plan::new(&spec.resource, Some(record), &scope.controller.settings)?;
+    plan.credentials(&plan.endpoint(&Default::default())?)?;
+    exposure::ensure_service(scope, &plan).await.map(drop)
+}
+
+/// Makes `spec` the last valid one. If it changes the pods, the settings that worked are kept until the new ones do.
+fn accept(earlier: FallbackSpecs, spec: Value, record: &Record) -> FallbackSpecs {
+    let [before, after] = [&earlier.last_valid, &spec].map(|spec| with_pod_settings(&json!({}), spec));
+    let last_working =
+        earlier.last_working.or(Some(before)).filter(|working| *working != after && record.version.is_some());
+    FallbackSpecs { last_valid: spec, last_working }
+}
+
+/// Returns the plan for the chosen spec. If there is no record yet, the plan has a new one.
+pub async fn plan<'a, 'scope: 'a>(
+    scope: &mut Scope<'scope>,
+    spec: &'a ChosenSpec,
+    stored: &StoredRecord,
+) -> ReconcileResult<Plan<'a>> {
+    let (resource, settings) = (&spec.resource, &scope.controller.settings);
+    let volumes =
+        scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &ChildNames::of(&resource.name_any()).etcd));
+    let has_old_data = volumes.iter().any(|claim| claim.may_hold_data) || origin::has_had_data(&resource.metadata);
+    let is_new = !stored.exists() && !has_old_data;
+    let mut plan = match resource.spec.restore_from.as_ref().filter(|_| is_new) {
+        Some(from) => origin::plan_from_backup(scope, resource, from).await?,
+        None => Plan::new(resource, stored.record.as_ref(), settings)?,
+    };
+    plan.use_platform(&spec.platform, spec.overruled.clone());
+    if is_new {
+        origin::import(&mut plan, scope.ctx).await?;
+    }
+    if !stored.exists() {
+        plan.record.has_data = has_old_data;
+        // A request that is older than the record may have run long ago.
+        let operations = scope.ctx.group(&scope.caches.operations, &plan.name);
+        let requests =
+            operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec));
+        requests.for_each(|request| plan.record.mark_handled(&request));
+    }
+    let has_its_volumes = !volumes.is_empty() || !plan.record.has_volumes() || plan.desired()?.is_ephemeral;
+    origin::await_restored_objects(
+        resource,
+        plan.record.operation.is_some() || (stored.exists() && has_its_volumes),
+        scope.report,
+    )?;
+
+    scope.report.ignored.clone_from(&plan.ignored);
+    if resource.spec.restore_from.is_some() && !plan.record.is_restored {
+        scope
+            .report
+            .ignored
+            .push("spec.restoreFrom: the control plane had data already; use `matryoshka restore`".into());
+    }
+    if resource.spec.import.is_some() && !plan.record.is_imported {
+        scope.report.ignored.push("spec.import: the control plane had keys of its own already".into());
+    }
+    Ok(plan)
+}

@@ -1,0 +1,111 @@
+//! Reports the state of a ControlPlaneOperation. The ControlPlane controller does the work, and this one only copies its
+//! progress and its result.
+
+use std::sync::Arc;
+
+use kube::{ResourceExt, api::ApiResource};
+use serde_json::Value;
+
+use super::observed::{Caches, operations::is_mirror};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneOperation, OperationPhase, OperationState, UnfinishedOperation},
+        names,
+        problem::{Problem, Reason},
+    },
+    lifecycle::{Record, Request},
+    render::control_plane::ChildNames,
+    runtime::{Controller, ReconcileContext, ReconcileResult, Report},
+};
+
+pub struct Operations(pub Arc<Caches>);
+
+impl Operations {
+    /// Returns None if the state that the status has is the latest that is known.
+    async fn state(
+        &self,
+        operation: &ControlPlaneOperation,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<Option<OperationState>> {
+        let (name, owner) = (operation.name_any(), &operation.spec.control_plane);
+        let state = |phase, message: String| Ok(Some(OperationState { phase, message, ..Default::default() }));
+        names::check_object_name("spec.controlPlane", owner)?;
+        let record_name = ChildNames::of(owner).record;
+        let stored = ctx.cached(&self.0.config_maps, &record_name);
+        let record = stored.map(|stored| Record::read(&record_name, &stored.contents)).transpose()?.unwrap_or_default();
+        if let Some(finished) =
+            record.finished.iter().rfind(|ended| ended.request.resource_name(owner, &ended.id) == name)
+        {
+            return Ok(Some(finished.state.clone()));
+        }
+        let is_running = record.running().any(|(request, id)| request.resource_name(owner, id) == name);
+        match Request::from_resource(&name, &operation.spec).map(|request| record.has_handled(&request)) {
+            _ if is_running => {}
+            _ if is_mirror(&operation.metadata) => {
+                return state(
+                    OperationPhase::Skipped,
+                    "This is a copy of an earlier operation, whose result is no longer known".into(),
+                );
+            }
+            Some(true) => {
+                let message = "An operation of this name has run before, or is older than the control plane's data. Use a new name";
+                return state(OperationPhase::Skipped, message.into());
+            }
+            Some(false) => {}
+            None => {
+                return state(
+                    OperationPhase::Failed,
+                    "spec.type: to move or to upgrade, change the ControlPlane's spec".into(),
+                );
+            }
+        }
+        ctx.watch_object("ControlPlane", owner);
+        let Some(mut control_plane) = ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), owner).await? else {
+            return state(
+                OperationPhase::Pending,
+                format!("spec.controlPlane: there is no ControlPlane {owner:?} in this namespace"),
+            );
+        };
+        let listed: Vec<UnfinishedOperation> =
+            serde_json::from_value(control_plane["status"]["operations"].take()).unwrap_or_default();
+        match listed.into_iter().find(|listed| listed.name == name) {
+            Some(listed) => Ok(Some(listed.state)),
+            None if is_running => Ok(None),
+            None => state(
+                OperationPhase::Pending,
+                format!("waiting for ControlPlane {owner:?}, whose conditions say if it is suspended or invalid"),
+            ),
+        }
+    }
+}
+
+impl Controller<ControlPlaneOperation> for Operations {
+    type Details = OperationState;
+    type Memory = ();
+
+    fn is_suspended(_: &ControlPlaneOperation) -> bool {
+        false
+    }
+
+    async fn reconcile(
+        &self,
+        operation: &ControlPlaneOperation,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<OperationState>,
+        (): &mut (),
+    ) -> ReconcileResult<String> {
+        if !report.details.phase.is_final()
+            && let Some(state) = self.state(operation, ctx).await?
+        {
+            report.details = state;
+        }
+        let reason = match report.details.phase {
+            OperationPhase::Succeeded => return Ok(report.details.message.clone()),
+            OperationPhase::Pending | OperationPhase::Running => Reason::Working,
+            OperationPhase::Stalled => Reason::DeadlineExceeded,
+            OperationPhase::Failed => Reason::OperationFailed,
+            OperationPhase::Cancelled | OperationPhase::Skipped => Reason::Cancelled,
+        };
+        Err(Problem::new(reason, &report.details.message).into())
+    }
+}

@@ -1,0 +1,175 @@
+//! Which etcd holds a control plane's data, and how the record follows that.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Observed, Record};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, SharedKeys},
+        names::{self, Limit},
+        problem::{Problem, Reason},
+    },
+    util::hash::short_hash,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Datastore {
+    #[default]
+    Managed,
+    Shared(StoreName),
+    External {
+        prefix: String,
+    },
+}
+
+/// Names a shared Etcd.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoreName {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// The state of the key that marks a tenant's data in a shared etcd as complete. A restore deletes this key first,
+/// and writes it last.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Marker {
+    /// The shared etcd didn't answer, or the control plane doesn't use one.
+    #[default]
+    Unknown,
+    Missing,
+    /// The key exists, and was written at this revision.
+    Present(i64),
+}
+
+impl Datastore {
+    pub fn wanted_by(resource: &ControlPlane) -> Self {
+        let etcd = resource.spec.etcd.as_ref();
+        if let Some(external) = etcd.and_then(|etcd| etcd.external.as_ref()) {
+            return Self::External { prefix: external.prefix.clone().unwrap_or("/registry".into()) };
+        }
+        let Some(shared) = etcd.and_then(|etcd| etcd.shared.clone()) else { return Self::Managed };
+        let namespace = shared.namespace.or(resource.metadata.namespace.clone()).unwrap_or("default".into());
+        Self::Shared(StoreName { namespace, name: shared.name })
+    }
+
+    pub fn is_managed(&self) -> bool {
+        *self == Self::Managed
+    }
+
+    pub fn is_external(&self) -> bool {
+        matches!(self, Self::External { .. })
+    }
+
+    pub fn shared(&self) -> Option<&StoreName> {
+        if let Self::Shared(store) = self { Some(store) } else { None }
+    }
+}
+
+impl fmt::Display for Datastore {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Managed => write!(out, "an etcd of its own"),
+            Self::Shared(store) => write!(out, "the shared {store}"),
+            Self::External { prefix } => write!(out, "an external etcd with the prefix {prefix}"),
+        }
+    }
+}
+
+impl fmt::Display for StoreName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Etcd {}/{}", self.namespace, self.name)
+    }
+}
+
+impl StoreName {
+    /// The names come from the spec or from the record, and are checked before they become part of a URL.
+    pub fn check(&self) -> Result<(), Problem> {
+        names::check_object_name("spec.etcd.shared.namespace", &self.namespace)?;
+        names::check_object_name("spec.etcd.shared.name", &self.name)
+    }
+
+    pub fn starting(&self) -> Problem {
+        Problem::new(Reason::ClusterNotReady, format!("waiting for {self} to start"))
+    }
+
+    /// Gives only the reason of the Etcd's `Ready` condition, because the message is private to the Etcd's owner.
+    pub fn unready(&self, reason: Reason) -> Problem {
+        let message = format!("{self} says {reason:?}; ask its owner");
+        if reason.is_progress() { self.starting() } else { Problem::new(Reason::StoreNotReady, message) }
+    }
+
+    pub fn host(&self) -> String {
+        format!("{}.{}.svc", self.name, self.namespace)
+    }
+
+    /// Returns the name of the control plane's Secret and NetworkPolicy for this store.
+    pub fn object_name(&self, control_plane: &str) -> String {
+        names::fit(&format!("{control_plane}-store-{}", short_hash(self.host(), 3)), Limit::Deployment)
+    }
+
+    /// The prefix holds the tenant's namespace and name, so no edit of the record leads to another tenant's keys.
+    /// The identity separates it from an earlier control plane of the same name.
+    pub fn keys_of(&self, namespace: &str, control_plane: &str, identity: Option<&String>) -> SharedKeys {
+        let identity = short_hash(identity.map_or("", String::as_str), 6);
+        let prefix = format!("/tenants/{namespace}/{control_plane}/{identity}/");
+        SharedKeys { namespace: self.namespace.clone(), name: self.name.clone(), prefix }
+    }
+}
+
+impl SharedKeys {
+    pub fn store(&self) -> StoreName {
+        StoreName { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+
+    /// Returns the name of the tenant's etcd user and role. It is a hash, to fit in a certificate's common name.
+    pub fn user(&self) -> String {
+        format!("tenant-{}", short_hash(&self.prefix, 16))
+    }
+}
+
+/// Records what is known about the data: that it exists, where it is, and whether it is complete.
+pub(super) fn record_facts(record: &mut Record, seen: &Observed) {
+    if let Some(ready) = &seen.versions.newest_ready {
+        record.has_data = true;
+        record.version = record.last_version().max(Some(ready.clone())).map(|version| version.tag);
+    }
+    let desired = &seen.desired;
+    if !record.has_data && record.datastore != desired.datastore {
+        // There is nothing to move yet, so the control plane simply switches.
+        record.cleanup.retain(|store| *store != desired.datastore);
+        record.cleanup.push(std::mem::replace(&mut record.datastore, desired.datastore.clone()));
+    }
+    if record.datastore.is_managed() && desired.datastore.is_managed() {
+        // The Etcd refuses to switch between volumes and ephemeral storage once it has data, whatever the spec says.
+        let stays_ephemeral = record.has_data && record.is_ephemeral;
+        record.is_ephemeral = !seen.etcd.has_volumes && (desired.is_ephemeral || stays_ephemeral);
+    }
+    match seen.marker {
+        _ if record.datastore.shared().is_none() => record.is_data_missing = false,
+        Marker::Unknown => {}
+        marker => record.is_data_missing = marker == Marker::Missing,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_record_gives_a_tenant_keys_or_a_user_of_another(names in prop::array::uniform4("[ab]{1,2}"), identities in prop::array::uniform2("[ab/.]{0,4}")) {
+            let store = StoreName { namespace: "n".into(), name: "s".into() };
+            let [one, other] = [0, 1].map(|it| store.keys_of(&names[2 * it], &names[2 * it + 1], Some(&identities[it])));
+            let is_same = names[..2] == names[2..] && identities[0] == identities[1];
+            prop_assert_eq!([one.prefix.starts_with(&other.prefix), one.user() == other.user()], [is_same; 2]);
+        }
+    }
+}

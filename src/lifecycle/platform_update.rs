@@ -1,0 +1,50 @@
+//! Judges a control plane's rollout of a change to its class or to the operator.
+//!
+//! The position is in the status and not in the record, because a tenant can edit the record, and a failed update
+//! stops the updates of all other tenants.
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    api::{
+        matryoshka::RollingTurn,
+        problem::{Problem, Reason},
+    },
+    util::time::later,
+};
+
+/// The time for a control plane that was healthy. It leaves room for a pod that waits for a new host node.
+const TIME_LIMIT: SignedDuration = SignedDuration::from_mins(20);
+/// The time for a control plane that has a fault of its own, and so can't show whether the update works.
+const UNHEALTHY_TIME_LIMIT: SignedDuration = SignedDuration::from_mins(2);
+
+/// Whether the cause is in the tenant's own spec, objects or data, so that the updated pods aren't to blame.
+fn is_tenants_fault(reason: Reason) -> bool {
+    use Reason::*;
+    matches!(
+        reason,
+        InvalidSpec | SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | NotOwned
+    ) || matches!(
+        reason,
+        RootLost | HostTaken | NotShared | StoreFull | Restoring | Moving | JobFailed | DeadlineExceeded
+    )
+}
+
+/// Returns the update's next state, or None once it has ended. `unfinished` is what keeps the pods from being up to date.
+pub fn advance(
+    mut update: RollingTurn,
+    unfinished: Option<&Problem>,
+    generation: Option<i64>,
+    now: Timestamp,
+) -> Option<RollingTurn> {
+    let reason = unfinished?.reason;
+    // After an edit of the spec, nobody can tell whose change has broken the pods.
+    let is_edited = !update.has_failed && update.generation.is_some() && update.generation != generation;
+    if is_tenants_fault(reason) && !update.has_failed {
+        return None;
+    }
+    update.was_sound &= !is_edited;
+    let is_overdue = now > later(update.since.0, if update.was_sound { TIME_LIMIT } else { UNHEALTHY_TIME_LIMIT });
+    update.has_failed = update.was_sound && (is_overdue || !reason.is_routine());
+    (update.was_sound || !is_overdue).then_some(update)
+}

@@ -1,0 +1,5 @@
+mod admission;
+mod faults;
+mod records;
+mod simulator;
+mod world;
