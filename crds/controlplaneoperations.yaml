@@ -47,6 +47,9 @@ spec:
                 maxLength: 400
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: only cancel can change; create another ControlPlaneOperation
+                  rule: self == oldSelf
               cancel:
                 description: Cancels the operation if that is still safe. If it isn't, the status says so.
                 type: boolean
@@ -58,6 +61,9 @@ spec:
               noSave:
                 description: Skips the backup of the current data that a restore takes first.
                 type: boolean
+                x-kubernetes-validations:
+                - message: only cancel can change; create another ControlPlaneOperation
+                  rule: self == oldSelf
               roots:
                 description: "The roots to rotate. Default: all that the operator manages."
                 items:
@@ -71,11 +77,17 @@ spec:
                   type: string
                 maxItems: 5
                 type: array
+                x-kubernetes-validations:
+                - message: only cancel can change; create another ControlPlaneOperation
+                  rule: self == oldSelf
               target:
                 description: The etcd that a move leads to, or the version that an upgrade leads to.
                 maxLength: 400
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: only cancel can change; create another ControlPlaneOperation
+                  rule: self == oldSelf
               type:
                 description: You can request `Restore`, `Recover` and `Rotate`. The operator creates a `Move` or an `Upgrade` when the ControlPlane's spec changes.
                 enum:
@@ -90,8 +102,8 @@ spec:
             - type
             type: object
             x-kubernetes-validations:
-            - message: the only possible change is to set cancel to true; create another ControlPlaneOperation
-              rule: self == oldSelf || (has(self.cancel) && self.cancel && self.controlPlane == oldSelf.controlPlane && self.type == oldSelf.type && self.?backup == oldSelf.?backup && self.?noSave == oldSelf.?noSave && self.?roots == oldSelf.?roots && self.?target == oldSelf.?target)
+            - message: only cancel can change; create another ControlPlaneOperation
+              rule: self.controlPlane == oldSelf.controlPlane && self.type == oldSelf.type && has(self.backup) == has(oldSelf.backup) && has(self.noSave) == has(oldSelf.noSave) && has(self.roots) == has(oldSelf.roots)
             - message: backup is required for Restore, optional for Recover, and not allowed otherwise
               rule: self.type == 'Recover' || has(self.backup) == (self.type == 'Restore')
             - message: noSave applies only to Restore

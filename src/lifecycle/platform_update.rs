@@ -21,13 +21,10 @@ const UNHEALTHY_TIME_LIMIT: SignedDuration = SignedDuration::from_mins(2);
 /// Whether the cause is in the tenant's own spec, objects or data, so that the updated pods aren't to blame.
 fn is_tenants_fault(reason: Reason) -> bool {
     use Reason::*;
-    matches!(
-        reason,
-        InvalidSpec | SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | NotOwned
-    ) || matches!(
-        reason,
-        RootLost | HostTaken | NotShared | StoreFull | Restoring | Moving | JobFailed | DeadlineExceeded
-    )
+    let of_spec = matches!(reason, InvalidSpec | HostTaken | NotShared | NotOwned);
+    let of_objects = matches!(reason, SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | RootLost);
+    let of_work = matches!(reason, Restoring | Moving | JobFailed | DeadlineExceeded | FallingAsleep | Asleep | Waking);
+    of_spec || of_objects || of_work || reason == StoreFull
 }
 
 /// Returns the update's next state, or None once it has ended. `unfinished` is what keeps the pods from being up to date.

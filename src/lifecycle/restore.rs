@@ -238,7 +238,9 @@ fn check_before_stopping(
 }
 
 fn needs_backup(record: &Record, operation: &Operation, seen: &Observed) -> bool {
-    let can_back_up = record.sleep.is_some() || seen.etcd.has_quorum || !record.datastore.is_managed();
+    // If the control plane served when the restore began, an etcd without a quorum may only be restarting.
+    let has_served = operation.pinned_at_generation.is_some();
+    let can_back_up = has_served || record.sleep.is_some() || seen.etcd.has_quorum || !record.datastore.is_managed();
     match operation.request.action {
         Action::Restore { saves_first, .. } => saves_first && can_back_up && !record.is_data_missing,
         _ => true,

@@ -4,18 +4,8 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{
-    Action, Decision, Observed, Operation, Progress, Record, Request, Source, Stage, TaskResults,
-    admit::{Work, admit, check_overlaps},
-    datastore, encryption, restore, rotation, sleep, upgrade,
-};
-use crate::{
-    api::{
-        matryoshka::{OperationPhase, OperationState, OperationType, UnfinishedOperation},
-        problem::{Problem, Reason},
-    },
-    util::time::later,
-};
+use super::{Action, Decision, Observed, Operation, Progress, Record, Request, Source, Stage, TaskResults, admit::{Work, admit, check_overlaps}, datastore, encryption, restore, rotation, sleep, upgrade, Outcome};
+use crate::{api::{matryoshka::{OperationPhase, OperationState, OperationType, UnfinishedOperation}, problem::{Problem, Reason}}, util::time::later};
 
 /// `recoveryPolicy: Automatic` starts a recovery after the data has been lost for this long.
 const RECOVERY_DELAY: Duration = Duration::from_secs(15);
@@ -60,7 +50,9 @@ pub fn step(record: &Record, seen: &Observed, results: &TaskResults) -> Step {
         let cleanup = advance_cleanup(&mut step.record, results.cleanup.as_ref());
         datastore::record_facts(&mut step.record, seen);
         rotation_waiting = rotation::advance(&mut step, results, seen);
-        waiting = advance_operation(&mut step, results, seen);
+        // Data that was loaded into a datastore which the control plane has just left doesn't count.
+        let result = results.operation.clone().filter(|_| step.record.datastore == record.datastore);
+        waiting = advance_operation(&mut step, result, seen);
         pending = admit_requests(&mut step, &mut waiting, seen);
         pending.extend(cleanup);
         sleep::advance(&mut step, results.sleep.as_ref(), seen);
@@ -89,10 +81,9 @@ fn advance_cleanup(record: &mut Record, result: Option<&Progress>) -> Option<Pro
     })
 }
 
-fn advance_operation(step: &mut Step, results: &TaskResults, seen: &Observed) -> Option<Problem> {
+fn advance_operation(step: &mut Step, result: Option<Progress<Outcome>>, seen: &Observed) -> Option<Problem> {
     let operation = step.record.operation.clone()?;
-    let not_run = || Progress::Waiting(progress(&operation));
-    let result = results.operation.clone().unwrap_or_else(not_run);
+    let result = result.unwrap_or_else(|| Progress::Waiting(progress(&operation)));
     match operation.request.action {
         Action::Upgrade(_) => upgrade::advance(step, operation, result, seen),
         _ => restore::advance(step, operation, result, seen),

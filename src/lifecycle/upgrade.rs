@@ -75,7 +75,12 @@ pub(super) fn needs_kubelet_check(record: &Record, seen: &Observed) -> bool {
 pub(super) fn api_server_version(record: &Record, seen: &Observed) -> Version {
     let is_rolling = record.operation.as_ref().is_some_and(|operation| operation.stage >= Stage::RollingAPIServers);
     let has_begun = is_rolling || seen.versions.requested.as_ref() == Some(&seen.desired.version);
-    let is_allowed = has_begun && !matches!(check(record, seen), VersionCheck::Refused(_));
+    // A control plane that starts from a backup of an earlier patch may have no image of that patch.
+    let is_new = record.running().any(|(request, _)| matches!(request.action, Action::InitialRestore { .. }));
+    let is_allowed = match check(record, seen) {
+        VersionCheck::Refused(_) => false,
+        check => has_begun || (is_new && check == VersionCheck::Allowed),
+    };
     record.last_version().filter(|_| !is_allowed).unwrap_or(seen.desired.version.clone())
 }
 

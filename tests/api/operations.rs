@@ -45,7 +45,7 @@ fn an_operation_shows_its_phase_can_be_cancelled_and_runs_only_once() {
     assert!(status["stage"] == "Checking" && status["startedAt"].as_str() < status["deadline"].as_str(), "{status}");
     assert_contains(
         &team.try_patch("ControlPlaneOperation/undo", "spec: {backup: other}").unwrap_err(),
-        "only possible change",
+        "only cancel can change",
     );
     operator.restart();
     team.patch("ControlPlaneOperation/undo", "spec: {cancel: true}");

@@ -2,8 +2,9 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{Root, is_false};
 use crate::api::status::Status;
@@ -22,6 +23,12 @@ pub const SLEEP_ANNOTATION: &str = "matryoshka.onmetal.de/sleep";
 pub const UNTIL_WOKEN: &str = "@until-woken";
 /// The value is a token.
 pub const WAKE_ANNOTATION: &str = "matryoshka.onmetal.de/wake";
+
+const IMMUTABLE: &str = "only cancel can change; create another ControlPlaneOperation";
+
+fn immutable(schema: &mut Schema) {
+    schema.insert("x-kubernetes-validations".into(), json!([{"rule": "self == oldSelf", "message": IMMUTABLE}]));
+}
 
 /// The request. Only `cancel` can change.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -43,10 +50,9 @@ pub const WAKE_ANNOTATION: &str = "matryoshka.onmetal.de/wake";
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
     {
-        "rule": "self == oldSelf || (has(self.cancel) && self.cancel && self.controlPlane == oldSelf.controlPlane \
-            && self.type == oldSelf.type && self.?backup == oldSelf.?backup && self.?noSave == oldSelf.?noSave \
-            && self.?roots == oldSelf.?roots && self.?target == oldSelf.?target)",
-        "message": "the only possible change is to set cancel to true; create another ControlPlaneOperation",
+        "rule": "self.controlPlane == oldSelf.controlPlane && self.type == oldSelf.type && has(self.backup) == has(oldSelf.backup) \
+            && has(self.noSave) == has(oldSelf.noSave) && has(self.roots) == has(oldSelf.roots)",
+        "message": IMMUTABLE,
     },
     {
         "rule": "self.type == 'Recover' || has(self.backup) == (self.type == 'Restore')",
@@ -67,17 +73,18 @@ pub struct ControlPlaneOperationSpec {
     #[serde(rename = "type")]
     pub type_: OperationType,
     /// The Backup to restore. A recovery uses it only if no etcd member has newer data. Default for `Recover`: the ControlPlane's `status.recoveryBackup`.
-    #[schemars(length(max = 400))]
+    #[schemars(length(max = 400), transform = immutable)]
     pub backup: Option<String>,
     /// Skips the backup of the current data that a restore takes first.
     #[serde(default, skip_serializing_if = "is_false")]
+    #[schemars(transform = immutable)]
     pub no_save: bool,
     /// The roots to rotate. Default: all that the operator manages.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 5))]
+    #[schemars(length(max = 5), transform = immutable)]
     pub roots: Vec<Root>,
     /// The etcd that a move leads to, or the version that an upgrade leads to.
-    #[schemars(length(max = 400))]
+    #[schemars(length(max = 400), transform = immutable)]
     pub target: Option<String>,
     /// Cancels the operation if that is still safe. If it isn't, the status says so.
     #[serde(default, skip_serializing_if = "is_false")]

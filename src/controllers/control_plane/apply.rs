@@ -87,11 +87,6 @@ async fn ensure_children(
     spec: &ChosenSpec,
     access: &mut Access,
 ) -> ReconcileResult<Children> {
-    // The spec no longer describes an Etcd that the data is leaving, so that keeps the settings that it has.
-    if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
-        let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
-        plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
-    }
     let (endpoint, etcd_reset) = (&mut access.endpoint, scope.children.etcd_reset(plan, scope.ctx));
     plan.is_frozen = platform::is_frozen(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
     if let Some(api_server) =

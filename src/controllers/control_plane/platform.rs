@@ -68,6 +68,12 @@ pub fn resume_update(scope: &mut Scope<'_>, resource: &ControlPlane) {
     }
 }
 
+/// Gives up a running update, for a control plane that can't be reconciled at all and so can't finish it.
+pub fn abandon_update(scope: &mut Scope<'_>) {
+    scope.report.details.platform.iter_mut().for_each(|state| state.turn = None);
+    scope.memory.rollout_permit = None;
+}
+
 /// A control plane that has never run, or that names another class, takes the class's values at once.
 pub fn resolve_class(
     scope: &mut Scope<'_>,
@@ -106,7 +112,8 @@ pub fn resolve_class(
 /// Whether the pod templates stay as another release of the operator rendered them. If their inputs have changed, the
 /// pods have to restart anyway, and this release renders them.
 pub fn is_frozen(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
-    let is_idle = scope.report.last_reason("Ready").is_some() && plan.record.running().next().is_none();
+    let is_changing_pods = plan.record.operation.as_ref().is_some_and(|operation| !operation.stage.is_preparation());
+    let is_idle = scope.report.last_reason("Ready").is_some() && !is_changing_pods;
     let (state, release) = (scope.report.details.platform.get_or_insert_default(), scope.controller.settings.release());
     let has_changed = match state.basis.replace(template_hash.clone()) {
         // A hash of another version can't be compared. Without an edit or an operation, the inputs are the same.

@@ -3,28 +3,11 @@
 //!
 //! That spec is kept in the status. A tenant can edit the record, and a spec from there would have bypassed admission.
 
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ApiResource};
 use serde_json::{Value, json};
 
-use super::{
-    Scope, exposure, origin,
-    platform::{self, ResolvedClass},
-    record::StoredRecord,
-};
-use crate::{
-    api::{
-        matryoshka::{ControlPlane, FallbackSpecs, Platform},
-        names,
-        problem::{Problem, Reason},
-    },
-    lifecycle::{Record, Request},
-    render::{
-        class::with_pod_settings,
-        control_plane::{ChildNames, Plan},
-    },
-    runtime::{ReconcileResult, catch_problem},
-    util::encoding::without_nulls,
-};
+use super::{Scope, exposure, origin, platform::{self, ResolvedClass}, record::StoredRecord};
+use crate::{api::{matryoshka::{ControlPlane, FallbackSpecs, Platform, Etcd}, names, problem::{Problem, Reason}, version::Version}, lifecycle::{Record, Request, Datastore}, render::{class::with_pod_settings, control_plane::{ChildNames, Plan}}, runtime::{ReconcileResult, catch_problem}, util::encoding::without_nulls};
 
 pub struct ChosenSpec {
     /// The ControlPlane with the chosen spec, and with its class's values.
@@ -87,10 +70,14 @@ pub async fn choose_spec(
     let pinned =
         specs.last_working.as_ref().filter(|_| is_pinned).map(|pods| with_pod_settings(&specs.last_valid, pods));
     let pinned = pinned.and_then(|spec| ChosenSpec::new(resource, &class.taken, &spec).ok());
-    match pinned.filter(|spec| Plan::new(&spec.resource, Some(record), &scope.controller.settings).is_ok()) {
-        Some(spec) => Ok(ChosenSpec { is_pinned: true, refusal, ..spec }),
-        None => Ok(ChosenSpec { refusal, ..ChosenSpec::new(resource, &class.taken, &specs.last_valid)? }),
-    }
+    let valid = ChosenSpec::new(resource, &class.taken, &specs.last_valid)?;
+    // A user who has lowered the version is undoing an upgrade, and the later version's pods would repeat it.
+    let wanted = Version::parse(&valid.resource.spec.version).ok();
+    let is_usable = |spec: &ChosenSpec| Plan::new(&spec.resource, Some(record), &scope.controller.settings).is_ok_and(|plan| Some(plan.version) <= wanted);
+    Ok(match pinned.filter(is_usable) {
+        Some(spec) => ChosenSpec { is_pinned: true, refusal, ..spec },
+        None => ChosenSpec { refusal, ..valid },
+    })
 }
 
 /// A new spec is valid if it can be rendered, and if the host gives it the Service and the hostnames that it asks for.
@@ -140,6 +127,11 @@ pub async fn plan<'a, 'scope: 'a>(
         let requests =
             operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec));
         requests.for_each(|request| plan.record.mark_handled(&request));
+    }
+    // The spec no longer describes an Etcd that the data is leaving, so that keeps the settings that it has.
+    if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
+        let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
+        plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
     }
     let has_its_volumes = !volumes.is_empty() || !plan.record.has_volumes() || plan.desired()?.is_ephemeral;
     origin::await_restored_objects(

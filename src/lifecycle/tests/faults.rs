@@ -250,9 +250,32 @@ fn only_a_failure_of_the_updated_pods_halts_the_fleet() {
         (Reason::Crashing, 2, Some(false)),
         (Reason::InvalidSpec, 2, None),
         (Reason::SecretMissing, 1, None),
+        (Reason::Asleep, 1, None),
     ] {
         let update = RollingTurn { since: Time(now), was_sound: true, generation: Some(1), has_failed: false };
         let next = platform_update::advance(update, Some(&Problem::new(reason, "")), Some(generation), now);
         assert_eq!(next.map(|update| update.has_failed), has_failed, "{reason:?}");
     }
+}
+
+#[test]
+fn a_restore_waits_for_its_backup_if_etcd_restarts_meanwhile() {
+    let mut world = World::new(MANAGED, true);
+    world.request("1", Source::Annotation, Action::Restore { backup: "first".into(), saves_first: true });
+    world.run(1);
+    world.stores[MANAGED].is_down = true;
+    world.run(5);
+    assert_eq!(stage(&world), Some(Stage::BackingUp));
+}
+
+#[test]
+fn a_restore_into_a_new_control_plane_starts_the_specs_patch_and_loads_the_datastore_that_the_spec_ends_with() {
+    let (mut seen, action) = (observed(), Action::InitialRestore { backup: "first".into(), is_clone: false });
+    let operation = Some(Operation::new(Request::new("restoreFrom", Source::Spec, action), Stage::Loading, seen.now));
+    let record = Record { version: Some("v1.34.0".into()), operation, ..Record::default() };
+    assert_eq!(posture(&record, &seen).api_server_version, seen.desired.version);
+    seen.desired.datastore = datastore(SHARED);
+    let loaded = TaskResults { operation: Some(Progress::Done(Outcome::default())), ..Default::default() };
+    let record = step(&record, &seen, &loaded).record;
+    assert_eq!((record.has_data, record.operation.unwrap().stage), (false, Stage::Loading));
 }
