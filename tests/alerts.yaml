@@ -33,7 +33,7 @@ tests:
     - exp_labels: {severity: critical, namespace: a, name: stuck}
       exp_annotations:
         summary: A control plane's certificate was not renewed.
-        description: "It ends at 1970-01-01 00:05:00 +0000 UTC. Run: matryoshka status -n a stuck"
+        description: "The certificate expires at 1970-01-01 00:05:00 +0000 UTC. Run: matryoshka status -n a stuck"
 
 # The renewed ones have the lifetimes that come nearest to each threshold.
 - name: certificates of hours, days and weeks, renewed and not
@@ -73,7 +73,7 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, namespace: a, name: failing}
       exp_annotations:
-        summary: A control plane's backups fail, or it has no good one.
+        summary: A control plane's backups are failing, or it has no good backup.
         description: "Run: matryoshka backups -n a, and read the condition BackedUp of failing."
 
 - name: an old backup, but for a daily one, a sleeper's, and that of one just woken
@@ -128,8 +128,8 @@ tests:
     exp_alerts:
     - exp_labels: {severity: critical, namespace: m, deployment: matryoshka-east}
       exp_annotations: &leaderless
-        summary: No operator leads, or none is scraped.
-        description: Its tenants run on, but nothing is renewed, mended or alerted on. Look at the operator's pods.
+        summary: The operator has no leader, or Prometheus isn't scraping it.
+        description: Control planes keep running, but get no certificate renewals, repairs or alerts. Check the operator's pods.
     - exp_labels: {severity: critical, namespace: m, deployment: matryoshka-west}
       exp_annotations: *leaderless
   - {alertname: MatryoshkaNoLeader, eval_time: 75m}
@@ -153,7 +153,7 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, namespace: m, pod: p, kind: Secret}
       exp_annotations:
-        summary: The operator or the gateway can't watch the host.
+        summary: The operator or the gateway can't watch the host cluster.
         description: The log of p says why it can't watch Secret.
 
 - name: failing passes, but for a short spell and a tenant's own mistake
@@ -170,7 +170,7 @@ tests:
     - exp_labels: {severity: warning, kind: Etcd}
       exp_annotations:
         summary: The operator's requests keep failing.
-        description: Each Etcd with the reason RequestFailed says why in its condition Ready.
+        description: Each Etcd with the reason RequestFailed has the error in its Ready condition.
 
 - name: a gateway that fails, but for one that meets junk, sleepers and a rare fault
   interval: 1m

@@ -22,11 +22,12 @@ pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecu
 
 type BuildCrd = fn() -> CustomResourceDefinition;
 
-/// The longest names of a ControlPlane, which leaves room for `-etcd`, and of a StatefulSet.
+/// The maximum name lengths of a ControlPlane, which must leave room for `-etcd`, and of a StatefulSet.
 pub const LONGEST_CONTROL_PLANE: usize = 47;
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
-/// Each kind of our own group, by name, and its CRD. Building the largest takes a while, so callers build only those that they need.
+/// The name and the CRD builder of each kind in the operator's own group. Building the largest CRD is slow, so callers
+/// build only those that they need.
 pub const KINDS: [(&str, BuildCrd); 13] = [
     ("ControlPlane", || {
         as_control_plane_provider(with_service_name(matryoshka::ControlPlane::crd(), LONGEST_CONTROL_PLANE))
@@ -45,17 +46,17 @@ pub const KINDS: [(&str, BuildCrd); 13] = [
     ("SSHHost", matryoshka::SSHHost::crd),
 ];
 
-/// Those of other projects' groups, each of which the chart can switch off.
+/// The kinds in other projects' API groups. The chart can switch off each group.
 pub const ADOPTED_KINDS: [(&str, BuildCrd); 6] = [
-    ("Cluster", || unapproved(with_optional_spec(devops::Cluster::crd()))),
-    ("ClusterCredential", || unapproved(devops::credential_crd())),
-    ("Machine", || unapproved(with_optional_spec(devops::Machine::crd()))),
+    ("Cluster", || with_unapproved_annotation(with_optional_spec(devops::Cluster::crd()))),
+    ("ClusterCredential", || with_unapproved_annotation(devops::credential_crd())),
+    ("Machine", || with_unapproved_annotation(with_optional_spec(devops::Machine::crd()))),
     ("EtcdadmConfig", || as_bootstrap_provider(with_empty_spec(etcdadm::EtcdadmConfig::crd()))),
     ("NodeUnit", || with_label_name(with_empty_spec(site::NodeUnit::crd()))),
     ("NodeGroup", || with_label_name(with_empty_spec(site::NodeGroup::crd()))),
 ];
 
-/// Whether an owner reference with this API version and kind is to a kind that we serve.
+/// Whether the operator serves the kind that an owner reference names.
 pub fn is_served(api_version: &str, kind: &str) -> bool {
     kind == "EtcdadmConfig" || matches!(api_version.split('/').next(), Some(GROUP | devops::GROUP | site::GROUP))
 }
@@ -65,14 +66,14 @@ fn is_false(value: &bool) -> bool {
     !value
 }
 
-/// An API server refuses a group under k8s.io without this.
-fn unapproved(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    let note = ("api-approved.kubernetes.io".into(), "unapproved, the group of kok-operator's manifests".into());
-    crd.metadata.annotations = Some([note].into());
+/// Adds the annotation without which an API server refuses a CRD in a group under k8s.io.
+fn with_unapproved_annotation(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    let annotation = ("api-approved.kubernetes.io".into(), "unapproved, the group of kok-operator's manifests".into());
+    crd.metadata.annotations = Some([annotation].into());
     crd
 }
 
-/// Cluster API finds the versions by the label. Both have one schema, so nothing converts.
+/// Cluster API finds the versions through the label. Both versions have the same schema, so no conversion is needed.
 fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta1".into(), "v1alpha3_v1beta1".into())].into());
     let mut older = crd.spec.versions[0].clone();
@@ -90,13 +91,13 @@ pub fn kind_names() -> [&'static str; KINDS.len()] {
     KINDS.map(|(name, _)| name)
 }
 
-/// The original CRDs admit a resource without a spec, so ours do, and its status says what is missing.
+/// The original projects' CRDs accept a resource without a spec, so these do too. The status says what is missing.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     schemas(&mut crd).for_each(|schema| schema.required = None);
     crd
 }
 
-/// For a kind that needs no field.
+/// Defaults the spec to an empty object, for a kind that has no required field.
 fn with_empty_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     let specs = schemas(&mut crd).filter_map(|schema| schema.properties.as_mut()?.get_mut("spec"));
     specs.for_each(|spec| spec.default = Some(JSON(serde_json::json!({}))));
@@ -112,8 +113,8 @@ fn with_label_name(crd: CustomResourceDefinition) -> CustomResourceDefinition {
     with_name_rule(crd, "size(self.metadata.name) <= 63".into(), "it becomes a label, so use at most 63 characters")
 }
 
-fn with_name_rule(mut crd: CustomResourceDefinition, rule: String, cure: &str) -> CustomResourceDefinition {
-    let rule = ValidationRule { rule, message: Some(format!("metadata.name: {cure}")), ..Default::default() };
+fn with_name_rule(mut crd: CustomResourceDefinition, rule: String, message: &str) -> CustomResourceDefinition {
+    let rule = ValidationRule { rule, message: Some(format!("metadata.name: {message}")), ..Default::default() };
     schemas(&mut crd).for_each(|schema| schema.x_kubernetes_validations = Some(vec![rule.clone()]));
     crd
 }
@@ -125,7 +126,7 @@ pub fn service_name_rule(longest: usize) -> String {
 }
 
 fn schemas(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
-    crd.spec.versions.iter_mut().filter_map(|each| each.schema.as_mut()?.open_api_v3_schema.as_mut())
+    crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
 }
 
 #[cfg(test)]
@@ -139,7 +140,7 @@ mod tests {
         const MARGIN: usize = 16 * 1024;
         for (kind, crd) in KINDS.iter().chain(&ADOPTED_KINDS) {
             let text = serde_json::to_string(&crd()).unwrap();
-            // Go writes each of these characters as an escape of six.
+            // Go's JSON encoder writes each of these characters as a six-byte escape.
             let size = text.len() + 5 * text.matches(['<', '>', '&']).count();
             assert!(size + MARGIN <= LIMIT, "{kind} has {size} bytes; shorten its descriptions, or drop a field");
         }

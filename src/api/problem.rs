@@ -1,4 +1,4 @@
-//! Why a resource is not ready, in the words that its `Ready` condition shows.
+//! Why a resource is not ready: the reason and the message of its `Ready` condition.
 
 use std::fmt::Display;
 
@@ -82,7 +82,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Whether only a person can move the resource on.
+    /// Whether the resource can't make progress until a user acts.
     pub fn stalls(self) -> bool {
         use Reason::*;
         matches!(
@@ -105,7 +105,7 @@ impl Reason {
         )
     }
 
-    /// Whether the cause can go away without any of our watches seeing it.
+    /// Whether the cause can go away without an event on any of the operator's watches.
     pub fn needs_retry(self) -> bool {
         use Reason::*;
         matches!(
@@ -114,7 +114,7 @@ impl Reason {
         )
     }
 
-    /// Whether it is part of any start or change, and no fault.
+    /// Whether the reason is a normal part of a start or a change, and not a fault.
     pub fn is_routine(self) -> bool {
         use Reason::*;
         self.is_progress()
@@ -126,18 +126,18 @@ impl Reason {
             || matches!(self, Asleep | FallingAsleep | Waking | Moving | Cancelled)
     }
 
-    /// Whether nothing is under way, and nothing is wrong.
+    /// Whether nothing is in progress, and nothing is wrong.
     pub fn is_at_rest(self) -> bool {
         matches!(self, Self::Suspended | Self::Asleep | Self::Cancelled)
     }
 
-    /// Of a Machine: whether another host would do better.
+    /// Whether a Machine's fault lies with its host, so that another host could work.
     pub fn blames_host(self) -> bool {
         use Reason::*;
         matches!(self, NodeNotReady | HostUnreachable | HostKeyChanged | LoginRefused | StepFailed | AddressRefused)
     }
 
-    /// Whether its message changes often, and only to say how far the work is.
+    /// Whether the message changes often, and only to report progress.
     pub fn is_progress(self) -> bool {
         matches!(self, Self::RollingOut | Self::PodStarting | Self::Provisioning)
     }
@@ -155,7 +155,7 @@ impl Problem {
         Self { reason, message: message.into() }
     }
 
-    pub fn invalid(field: impl Display, cure: impl Display) -> Self {
-        Self::new(Reason::InvalidSpec, format!("{field}: {cure}"))
+    pub fn invalid(field: impl Display, message: impl Display) -> Self {
+        Self::new(Reason::InvalidSpec, format!("{field}: {message}"))
     }
 }

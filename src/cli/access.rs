@@ -35,18 +35,18 @@ pub struct TenantCredential {
 
 impl TenantCredential {
     /// Reads the admin's credential from the control plane's kubeconfig Secret.
-    pub async fn read(host: &HostCluster, hosted: &ControlPlaneView) -> anyhow::Result<Self> {
-        let (name, details) = (hosted.name(), &hosted.status.details);
+    pub async fn read(host: &HostCluster, view: &ControlPlaneView) -> anyhow::Result<Self> {
+        let (name, details) = (view.name(), &view.status.details);
         let absent = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
         let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(absent)?).await?;
         let files = secret_files(secret.with_context(absent)?);
         let identity =
             files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(absent)?;
-        Ok(Self::new(host, hosted, "admin".into(), identity))
+        Ok(Self::new(host, view, "admin".into(), identity))
     }
 
-    pub fn new(host: &HostCluster, hosted: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
-        let (name, endpoint) = (hosted.name(), hosted.status.details.endpoint.clone());
+    pub fn new(host: &HostCluster, view: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
+        let (name, endpoint) = (view.name(), view.status.details.endpoint.clone());
         let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
         Self { name, user, identity, endpoint }
     }
@@ -82,7 +82,7 @@ pub struct Access {
 impl Access {
     /// Tries the endpoint if `try_direct` is set, and falls back to a port-forward that lasts until the process exits.
     pub async fn open(host: &HostCluster, credential: &TenantCredential, try_direct: bool) -> anyhow::Result<Self> {
-        super::sleep::rouse(host, &credential.name).await?;
+        super::sleep::ensure_awake(host, &credential.name).await?;
         let direct = Self { kubeconfig: credential.kubeconfig(None), is_forwarded: false };
         let probe = async { anyhow::Ok(direct.client().await?.apiserver_version().await?) };
         if try_direct && matches!(timeout(DIRECT_TIMEOUT, probe).await, Ok(Ok(_))) {

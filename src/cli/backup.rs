@@ -3,7 +3,7 @@
 use kube::{ResourceExt, api::PostParams};
 
 use super::{
-    follow::{Follower, Waiting},
+    follow::{FollowOptions, Follower},
     object_name, terminal,
 };
 use crate::{
@@ -23,14 +23,14 @@ pub struct Arguments {
     #[arg(long = "name", value_parser = object_name, value_name = "NAME")]
     backup: Option<String>,
     #[command(flatten)]
-    waiting: Waiting,
+    options: FollowOptions,
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
     host.control_plane(name).await?;
     let backup = create(&host, name, arguments.backup, None).await?;
-    let (_, info) = Follower::new(&host, &arguments.waiting).backup(&backup).await?;
+    let (_, info) = Follower::new(&host, arguments.options.timeout).await_backup(&backup).await?;
     let size = quantity::text(info.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));
     let url = terminal::sanitize(&info.location.url());
     terminal::print(&format!("Backup {backup} is saved and verified: {size} in {url}\n"))?;

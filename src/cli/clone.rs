@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     backup,
-    follow::{Follower, Waiting},
+    follow::{FollowOptions, Follower},
     object_name, restore, terminal,
 };
 use crate::{
@@ -19,34 +19,35 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The clone has the source's spec and data, but keys of its own, and none of its Nodes and tokens. It is exposed \
-and backed up only as its class says.")]
+The clone has the source's spec and data, but new keys, and none of the source's Nodes and tokens. The source's \
+expose and backup settings aren't copied, so the class's defaults apply.")]
 pub struct Arguments {
     /// The control plane to copy.
     #[arg(value_parser = object_name)]
     source: String,
     /// The clone's name.
     name: String,
-    /// One of the source's Backups. Default: a new one.
+    /// The source's Backup to clone from. Default: a new one.
     #[arg(long, value_parser = object_name, value_name = "NAME")]
     backup: Option<String>,
     #[command(flatten)]
-    waiting: Waiting,
+    options: FollowOptions,
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (source, name, mut follower) = (&arguments.source, &arguments.name, Follower::new(&host, &arguments.waiting));
+    let (source, name, mut follower) =
+        (&arguments.source, &arguments.name, Follower::new(&host, arguments.options.timeout));
     names::check_service_name(name, Limit::ControlPlane)?;
-    ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "there is a control plane {name} already");
+    ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "control plane {name} already exists");
     let chosen = match arguments.backup {
         Some(backup) => backup,
         None => host.control_plane(source).await.map(|_| backup::create(&host, source, None, None))?.await?,
     };
-    let (backup, note) = follower.backup(&chosen).await?;
-    ensure!(backup.spec.control_plane == *source, "--backup: {chosen} is of {}", backup.spec.control_plane);
-    let mut spec = restore::stored_spec(&host, &chosen, &note).await?;
+    let (backup, info) = follower.await_backup(&chosen).await?;
+    ensure!(backup.spec.control_plane == *source, "--backup: {chosen} is a backup of {}", backup.spec.control_plane);
+    let mut spec = restore::stored_spec(&host, &chosen, &info).await?;
     merge(&mut spec, &json!({"expose": null, "clusterName": null, "backup": null, "pki": {"caSecret": null}}));
     spec["restoreFrom"] = json!({"backup": chosen, "clone": true});
-    follower.request(name, &restore::create(&host, name, spec).await?).await?;
+    follower.await_request(name, &restore::create(&host, name, spec).await?).await?;
     terminal::print(&format!("{name} is ready, as a clone of Backup {chosen}.\n"))
 }

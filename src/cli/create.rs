@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::{
     Format, WaitOptions,
-    host::Choice,
+    host::HostOptions,
     terminal::{self, Mark, sanitize, tell},
 };
 use crate::{
@@ -106,8 +106,8 @@ impl Arguments {
     }
 }
 
-pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
-    let (name, manifest) = (&arguments.name, arguments.manifest(choice.namespace.as_deref()));
+pub async fn run(arguments: Arguments, host_options: &HostOptions) -> anyhow::Result<()> {
+    let (name, manifest) = (&arguments.name, arguments.manifest(host_options.namespace.as_deref()));
     // Validation assumes that there is a shared gateway, because only the operator knows whether there is.
     let gateway = Some(Gateway { domain: "example".into(), ..Default::default() });
     let (resource, settings) = (serde_json::from_value(manifest.clone())?, Settings { gateway, ..Default::default() });
@@ -116,11 +116,11 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     if arguments.dry_run {
         return arguments.output.unwrap_or(Format::Yaml).print_one(&manifest);
     }
-    let host = choice.host().await?;
+    let host = host_options.host().await?;
     let has_retained_data = host.has_record(name).await;
     let options = PostParams { field_manager: Some("matryoshka-create".into()), dry_run: false };
     let object: DynamicObject = serde_json::from_value(manifest)?;
-    let mut hosted = ControlPlaneView::new(
+    let mut view = ControlPlaneView::new(
         host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?,
     );
     let target = format!("{name} -n {}", host.namespace);
@@ -132,12 +132,12 @@ pub async fn run(arguments: Arguments, choice: &Choice) -> anyhow::Result<()> {
     if arguments.wait_options.wait {
         let waited = timeout(arguments.wait_options.timeout.into(), follow(&host, name)).await;
         let message = format!("{name} isn't ready yet. The operator keeps trying. See: matryoshka doctor {target}");
-        hosted = waited.ok().context(message)??;
+        view = waited.ok().context(message)??;
     }
     if let Some(format) = arguments.output {
-        return format.print_one(&hosted.to_value());
+        return format.print_one(&view.to_value());
     }
-    terminal::print(&match hosted.status.details.endpoint {
+    terminal::print(&match view.status.details.endpoint {
         Some(endpoint) => {
             format!("{name} is ready at {}. To use it:\n  matryoshka connect {target}\n", sanitize(&endpoint))
         }
@@ -158,7 +158,7 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
     };
     let mut is_observed = false;
     loop {
-        let hosted = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
+        let view = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
             Ok(Some(Ok(object))) => ControlPlaneView::new(object.with_context(|| format!("{name} was deleted"))?),
             Ok(Some(Err(error))) => {
                 show("host", Mark::Bad, &error.to_string());
@@ -170,14 +170,14 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
                 continue;
             }
         };
-        is_observed = hosted.is_observed();
-        hosted.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
-        let Some(ready) = hosted.status.ready().filter(|_| is_observed) else { continue };
-        if hosted.is("Stalled") && !hosted.is("Ready") {
+        is_observed = view.is_observed();
+        view.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
+        let Some(ready) = view.status.ready().filter(|_| is_observed) else { continue };
+        if view.is("Stalled") && !view.is("Ready") {
             bail!("{name} was created, but can't start: {}", sanitize(&ready.message));
-        } else if hosted.is("Ready") {
-            return Ok(hosted);
-        } else if hosted.parts().next().is_none() {
+        } else if view.is("Ready") {
+            return Ok(view);
+        } else if view.parts().next().is_none() {
             show("control plane", terminal::mark(ready), &ready.message);
         }
     }

@@ -37,18 +37,18 @@ pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Also delete its data and root keys, for good. This works on what an earlier deletion kept, too.
+    /// Also delete the data and the root keys permanently. This also removes what an earlier deletion has kept.
     #[arg(long)]
     purge: bool,
-    /// Don't ask before losing data. Only a terminal is asked.
+    /// Don't ask before deleting data. Without a terminal, the command never asks.
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    patience: WaitOptions,
+    options: WaitOptions,
 }
 
 /// An object that outlives its control plane.
-struct Kept {
+struct Retained {
     api: Api<DynamicObject>,
     kind: String,
     object: DynamicObject,
@@ -56,23 +56,23 @@ struct Kept {
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
-    ensure!(arguments.patience.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
+    ensure!(arguments.options.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
     let found = api.get_opt(name).await?;
-    if found.is_none() && (!arguments.purge || kept(&host, name).await?.is_empty()) {
-        return Err(host.no_such(name).await);
+    if found.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
+        return Err(host.not_found_error(name).await);
     }
-    let with_data = host.record(name).await.ok().filter(|record| record.has_data || record.operation.is_some());
-    let datastore = with_data.map(|record| record.datastore).unwrap_or_default();
+    let record = host.record(name).await.ok().filter(|record| record.has_data || record.operation.is_some());
+    let datastore = record.map(|record| record.datastore).unwrap_or_default();
     ensure!(
         found.is_some() || datastore.shared().is_none(),
-        "the keys of {name} are in {datastore}, where only the operator can delete them. Create it again with that store, and purge that"
+        "the keys of {name} are in {datastore}, where only the operator can delete them. Recreate {name} with the same spec.etcd.shared, and then purge it"
     );
     if let Some(owner) =
         found.iter().flat_map(|found| found.owner_references()).find(|owner| owner.controller == Some(true))
     {
         let (group, _) = owner.api_version.split_once('/').unwrap_or_default();
         bail!(
-            "{name} belongs to {} {:?}, which would make it again. Delete that:\n  kubectl delete {}.{group} {} -n {}",
+            "{name} belongs to {} {:?}, which would recreate it. Delete the owner instead:\n  kubectl delete {}.{group} {} -n {}",
             owner.kind,
             owner.name,
             owner.kind.to_lowercase(),
@@ -81,13 +81,13 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         );
     }
     let spec = found.as_ref().map(|found| class::effective_spec(&found.data));
-    let is_final = |spec: serde_json::Value| {
+    let deletes_data = |spec: serde_json::Value| {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
-    if (arguments.purge || spec.is_some_and(is_final)) && !arguments.yes && io::stdin().is_terminal() {
+    if (arguments.purge || spec.is_some_and(deletes_data)) && !arguments.yes && io::stdin().is_terminal() {
         terminal::confirm(
             name,
-            &format!("This deletes the data of {name} in namespace {}, for good.", host.namespace),
+            &format!("This permanently deletes the data of {name} in namespace {}.", host.namespace),
         )?;
     }
 
@@ -97,32 +97,33 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
                 request_purge(&api, found).await?;
             }
             tokio::select! {
-                removed = remove(&api, found, arguments.patience.wait) => removed?,
-                () = cut_draining_short(&host, name) => {}
+                removed = remove(&api, found, arguments.options.wait) => removed?,
+                () = force_delete_api_servers(&host, name) => {}
             }
         }
-        if !arguments.patience.wait {
+        if !arguments.options.wait {
             return Ok(format!("{name} is being deleted.\n"));
         }
-        let kept = kept(&host, name).await?;
-        let list: String = kept.iter().map(|each| format!("  {}/{}\n", each.kind, each.object.name_any())).collect();
+        let retained = list_retained(&host, name).await?;
+        let list: String =
+            retained.iter().map(|item| format!("  {}/{}\n", item.kind, item.object.name_any())).collect();
         if arguments.purge {
-            for each in &kept {
-                remove(&each.api, &each.object, true).await?;
+            for item in &retained {
+                remove(&item.api, &item.object, true).await?;
             }
             if let Some(found) = found.as_ref().filter(|_| datastore.shared().is_some()) {
                 ensure!(
-                    !has_left_keys(&host, found).await?,
-                    "{name} is deleted, but its keys couldn't be taken out of {datastore}. Its owner can delete those under /tenants/{}/{name}/",
+                    !has_remaining_keys(&host, found).await?,
+                    "{name} is deleted, but its keys couldn't be taken out of {datastore}. That etcd's owner can delete the keys under /tenants/{}/{name}/",
                     host.namespace
                 );
             }
         }
         anyhow::Ok(match arguments.purge {
-            _ if kept.is_empty() => format!("{name} is deleted.\n"),
+            _ if retained.is_empty() => format!("{name} is deleted.\n"),
             true => format!("{name} is deleted, and so are:\n{list}"),
             false if datastore.shared().is_some() => format!(
-                "{name} is deleted. Its keys in {datastore} are kept, and a control plane of the same name adopts them, with:\n{list}"
+                "{name} is deleted. Its keys in {datastore} are kept, and a control plane of the same name adopts them together with:\n{list}"
             ),
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
@@ -131,8 +132,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             ),
         })
     };
-    let late = |_| anyhow!("the deletion of {name} is still under way; run the command again to finish it");
-    terminal::print(&timeout(arguments.patience.timeout.into(), work).await.map_err(late)??)
+    let timed_out = |_| anyhow!("the deletion of {name} is still in progress; run the command again to finish it");
+    terminal::print(&timeout(arguments.options.timeout.into(), work).await.map_err(timed_out)??)
 }
 
 /// Deletes the ControlPlane with the annotation that makes its finalizer delete its keys in a shared etcd. If the host
@@ -150,20 +151,21 @@ async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyh
     deleted
 }
 
-/// Its finalizer goes by the status, and tells of a failure only in an Event.
-async fn has_left_keys(host: &HostCluster, deleted: &DynamicObject) -> kube::Result<bool> {
+/// Whether keys remain in the shared etcd. The finalizer deletes only those in `status.sharedKeys`, and reports a
+/// failure only in an Event.
+async fn has_remaining_keys(host: &HostCluster, deleted: &DynamicObject) -> kube::Result<bool> {
     let selector = format!("reason={KEYS_KEPT},involvedObject.uid={}", deleted.uid().unwrap_or_default());
     let warnings = host.api::<Event>().list(&ListParams::default().fields(&selector)).await?;
     Ok(!deleted.data["status"]["sharedKeys"].is_array() || !warnings.items.is_empty())
 }
 
-/// In the foreground, so that it is gone only when its parts are.
+/// Deletes in the foreground, so that the object disappears only after its children.
 async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) -> anyhow::Result<()> {
     let (name, uid) = (object.name_any(), object.uid().unwrap_or_default());
     let options = DeleteParams::foreground().preconditions(Preconditions { uid: object.uid(), resource_version: None });
     match api.delete(&name, &options).await {
         Err(kube::Error::Api(status)) if status.code == 404 => return Ok(()),
-        answer => drop(answer?),
+        result => drop(result?),
     }
     if wait {
         await_condition(api.clone(), &name, is_deleted(&uid)).await?;
@@ -171,9 +173,9 @@ async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) ->
     Ok(())
 }
 
-/// An API server whose etcd has gone can't drain, and holds no data, so we needn't sit out its grace period.
-/// This never returns.
-async fn cut_draining_short(host: &HostCluster, name: &str) {
+/// Skips the grace period of the API server pods, which hold no data and can't drain once their etcd is gone.
+/// This function never returns.
+async fn force_delete_api_servers(host: &HostCluster, name: &str) {
     let [(_, app), ..] = ChildNames::of(name).components();
     loop {
         let pods = host.labelled::<Pod>(APP_LABEL, &app).await.unwrap_or_default();
@@ -184,23 +186,31 @@ async fn cut_draining_short(host: &HostCluster, name: &str) {
     }
 }
 
-/// The data comes first, so that an interrupted purge leaves none without its keys. A root that the user gave isn't ours.
-async fn kept(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Kept>> {
+/// Lists the objects that outlive the control plane, except for root keys that the user supplied. The volumes come
+/// first, so that an interrupted purge never leaves data without its keys.
+async fn list_retained(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Retained>> {
     let (etcd, writer) = (ChildNames::of(name).etcd, format!("ControlPlane/{name}"));
-    let is_ours = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
-    let (own, mut kept) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
-    // An Etcd of that name that stands alone has volumes of the same name.
-    if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_ours(&etcd)) {
-        kept = find::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
+    let is_managed = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
+    let (selector, mut retained) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
+    // A standalone Etcd with the same name has volumes with the same names, which must not be deleted.
+    if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_managed(&etcd)) {
+        retained =
+            find::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
     }
-    let written = find::<ConfigMap>(host, &own).await?.into_iter().chain(find::<Secret>(host, &own).await?);
-    kept.extend(written.filter(|each| is_ours(&each.object)));
-    kept.retain(|each| each.object.owner_references().is_empty());
-    Ok(kept)
+    let written = find::<ConfigMap>(host, &selector).await?.into_iter().chain(find::<Secret>(host, &selector).await?);
+    retained.extend(written.filter(|item| is_managed(&item.object)));
+    retained.retain(|item| item.object.owner_references().is_empty());
+    Ok(retained)
 }
 
-async fn find<K: Resource<DynamicType = ()> + Debug>(host: &HostCluster, selector: &str) -> kube::Result<Vec<Kept>> {
+async fn find<K: Resource<DynamicType = ()> + Debug>(
+    host: &HostCluster,
+    selector: &str,
+) -> kube::Result<Vec<Retained>> {
     let api = host.untyped::<K>();
     let found = api.list(&ListParams::default().labels(selector)).await?;
-    Ok(found.into_iter().map(|object| Kept { api: api.clone(), kind: K::kind(&()).to_lowercase(), object }).collect())
+    Ok(found
+        .into_iter()
+        .map(|object| Retained { api: api.clone(), kind: K::kind(&()).to_lowercase(), object })
+        .collect())
 }

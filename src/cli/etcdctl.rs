@@ -69,7 +69,7 @@ async fn etcd_of(host: &HostCluster, name: &str) -> anyhow::Result<String> {
         }
         Some(_) => Ok(ChildNames::of(name).etcd),
         None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),
-        None => Err(host.no_such(name).await),
+        None => Err(host.not_found_error(name).await),
     }
 }
 

@@ -7,7 +7,7 @@ use kube::{Api, core::Duration};
 
 use super::{
     daemon::{Endpoints, Logging, stop_requested},
-    host::Choice,
+    host::HostOptions,
     object_name,
 };
 use crate::{
@@ -50,7 +50,7 @@ pub struct Arguments {
     logging: Logging,
 }
 
-pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     arguments.logging.start();
     let (mut stop_requested, connection, counts) =
         (pin!(stop_requested()?), host.connection().await?, Counts::default());

@@ -7,11 +7,11 @@ use crate::client::HostCluster;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Host cluster")]
-pub struct Choice {
-    /// The namespace. Default: the context's.
+pub struct HostOptions {
+    /// The namespace. Default: that of the kubeconfig context.
     #[arg(short, long, global = true, value_parser = object_name)]
     pub namespace: Option<String>,
-    /// The kubeconfig's context. Default: its current one.
+    /// The kubeconfig context. Default: the current context.
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// The kubeconfig file. Default: $KUBECONFIG, ~/.kube/config, or else the pod's service account.
@@ -19,8 +19,8 @@ pub struct Choice {
     kubeconfig: Option<OsString>,
 }
 
-impl Choice {
-    /// As with kubectl, an empty flag counts as none.
+impl HostOptions {
+    /// As with kubectl, an empty flag counts as not set.
     pub async fn connection(&self) -> anyhow::Result<Connection> {
         let file = self.kubeconfig.as_ref().filter(|path| !path.is_empty()).map(Path::new);
         Connection::find(file, self.context.as_deref().filter(|name| !name.is_empty())).await

@@ -31,13 +31,13 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let hosted = host.control_plane(&name).await?;
+    let view = host.control_plane(&name).await?;
     let see = format!("See: matryoshka status {name} -n {}", host.namespace);
-    let url = hosted.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;
+    let url = view.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;
     let endpoint = url.trim_start_matches("https://");
     let is_safe = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
     ensure!(endpoint.chars().all(is_safe) && !endpoint.starts_with('-'), "{url:?} is not a valid endpoint. {see}");
-    let credential = TenantCredential::read(&host, &hosted).await?;
+    let credential = TenantCredential::read(&host, &view).await?;
     let hash = token::authority_hash(&credential.identity.authority).context("the admin kubeconfig has no CA")?;
 
     let expiry = Timestamp::from_second((Timestamp::now() + ttl).as_second())?;

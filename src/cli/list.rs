@@ -52,16 +52,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     terminal::print(&table(&rows.map(|row| row[skipped..].to_vec()).collect::<Vec<_>>()))
 }
 
-fn row(hosted: &ControlPlaneView) -> [String; 9] {
-    let (details, created) = (&hosted.status.details, hosted.object.creation_timestamp());
+fn row(view: &ControlPlaneView) -> [String; 9] {
+    let (details, created) = (&view.status.details, view.object.creation_timestamp());
     [
-        hosted.object.namespace(),
-        Some(hosted.name()),
-        hosted.status.ready().map(|ready| ready.status.clone()),
-        Some(hosted.state().into()),
+        view.object.namespace(),
+        Some(view.name()),
+        view.status.ready().map(|ready| ready.status.clone()),
+        Some(view.state().into()),
         details.version.clone(),
         details.platform.as_ref().and_then(|platform| platform.taken.class.clone()),
-        hosted.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
+        view.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
         created.map(|time| short_duration(Timestamp::now().duration_since(time.0))),
     ]

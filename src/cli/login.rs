@@ -57,9 +57,9 @@ fn subject(text: &str) -> anyhow::Result<String> {
 
 impl Login {
     pub async fn credential(self, host: &HostCluster, name: &str) -> anyhow::Result<TenantCredential> {
-        let hosted = host.control_plane(name).await?;
+        let view = host.control_plane(name).await?;
         let (user, groups) = match (self.user, self.break_glass) {
-            (None, false) => return TenantCredential::read(host, &hosted).await,
+            (None, false) => return TenantCredential::read(host, &view).await,
             (Some(user), false) => (user, self.groups),
             (user, true) => (user.unwrap_or("break-glass".into()), vec!["system:masters".into()]),
         };
@@ -72,10 +72,10 @@ impl Login {
         };
         let identity = match self.break_glass {
             true => sign_locally(host, name, &profile).await?,
-            false => sign_in_cluster(host, TenantCredential::read(host, &hosted).await?, &profile).await?,
+            false => sign_in_cluster(host, TenantCredential::read(host, &view).await?, &profile).await?,
         };
         pki::expiry(&identity.certificate).inspect(|end| tell(format!("The certificate for {user} expires at {end}.")));
-        Ok(TenantCredential::new(host, &hosted, user, identity))
+        Ok(TenantCredential::new(host, &view, user, identity))
     }
 }
 

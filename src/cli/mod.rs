@@ -53,7 +53,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    host: host::Choice,
+    host: host::HostOptions,
 }
 
 #[derive(Subcommand)]

@@ -8,7 +8,7 @@ use super::{
     Platform,
     daemon::{Endpoints, Logging, Scope, identity, stop_requested},
     election,
-    host::Choice,
+    host::HostOptions,
     object_name,
 };
 use crate::{
@@ -62,7 +62,7 @@ pub struct Arguments {
     platform: Platform,
 }
 
-pub async fn run(arguments: Arguments, host: Choice) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
     let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
     let namespaces = arguments.scope.with(host.namespace.clone());

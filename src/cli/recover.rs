@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 
 use super::{
-    follow::{Consent, Follower, Waiting},
+    follow::{Confirmation, FollowOptions, Follower},
     object_name, terminal,
 };
 use crate::{
@@ -17,22 +17,22 @@ pub struct Arguments {
     #[arg(value_parser = object_name)]
     name: String,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
     #[command(flatten)]
-    waiting: Waiting,
+    options: FollowOptions,
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (name, hosted) = (&arguments.name, host.control_plane(&arguments.name).await?);
-    ensure!(!hosted.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
+    let (name, view) = (&arguments.name, host.control_plane(&arguments.name).await?);
+    ensure!(!view.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
     // The request names the Backup that the user has agreed to, so that the operator can't choose an older one.
-    let (token, fallback) = match &hosted.status.details.recovery_backup {
+    let (token, fallback) = match &view.status.details.recovery_backup {
         Some(backup) => {
             let taken_at = host.api::<Backup>().get(backup).await?.status.and_then(|status| status.details.taken_at);
             let taken_at = taken_at.with_context(|| format!("Backup {backup} isn't ready; try again"))?.0;
             (
                 format!("{}{WITH_BACKUP}{backup}", requests::new_token()),
-                format!(", or from Backup {backup} of {taken_at} if that has more"),
+                format!(", or from Backup {backup} of {taken_at} if that has newer data"),
             )
         }
         None => (requests::new_token(), ". There is no backup to fall back on".into()),
@@ -42,8 +42,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
          The other members' volumes are deleted, with any writes that only they have.",
         host.namespace
     );
-    arguments.consent.get(name, &warning)?;
+    arguments.confirmation.require(name, &warning)?;
     requests::send(&host, name, RECOVER_ANNOTATION, &token).await?;
-    let done = Follower::new(&host, &arguments.waiting).request(name, &token).await?;
+    let done = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
     terminal::print(&format!("{done}. {name} is ready.\n"))
 }

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::{
     access::TenantCredential,
-    follow::{Consent, Follower, Waiting},
+    follow::{Confirmation, Follower},
     object_name, terminal,
 };
 use crate::{
@@ -19,84 +19,90 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The API keeps serving. A new service-account key takes an hour, unless spec.rotation.tokenOverlap says otherwise.")]
+The API keeps serving. Replacing the service-account key takes as long as spec.rotation.tokenOverlap, by default an hour.")]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// The roots to replace, separated by commas. Default: all that are ours.
+    /// The root keys to replace, separated by commas. Default: all that the operator manages.
     #[arg(long, value_enum, value_delimiter = ',', value_name = "ROOTS")]
     only: Vec<Root>,
-    /// Print the script that moves a node which isn't a Machine to the new CA, and ask for nothing. It holds no secret.
+    /// Don't start a rotation. Print the script that switches a node without a Machine to the new CA. It holds no
+    /// secret.
     #[arg(long, conflicts_with_all = ["only", "wait", "yes"])]
     node_script: bool,
-    /// Watch the rotation that is under way, and ask for none.
+    /// Don't start a rotation. Watch the one that is in progress.
     #[arg(long, conflicts_with_all = ["only", "wait", "yes", "node_script"])]
     follow: bool,
-    /// Whether to wait until it is done.
+    /// Wait until the rotation finishes. Use --wait=false to return immediately.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
     wait: bool,
     #[command(flatten)]
-    consent: Consent,
-    /// How long to wait, as in 90s or 2h. The work goes on after that.
+    confirmation: Confirmation,
+    /// How long to wait, such as 90s or 2h. The rotation continues after the timeout.
     #[arg(long, default_value = "2h", value_name = "DURATION")]
     timeout: kube::core::Duration,
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (name, hosted) = (&arguments.name, host.control_plane(&arguments.name).await?);
-    let under_way = hosted.status.details.rotation.as_ref();
+    let (name, view) = (&arguments.name, host.control_plane(&arguments.name).await?);
+    let current = view.status.details.rotation.as_ref();
     if arguments.node_script {
-        if under_way.is_some_and(|it| it.roots.contains(&Root::Ca) && it.stage < RotationStage::Waiting) {
-            bail!("the nodes move in step 3, and the API servers of {name} aren't that far yet");
+        if current.is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
+        {
+            bail!("nodes switch to the new CA in step 3, which the rotation of {name} hasn't reached; try again later");
         }
         let record = host.record(name).await?;
         let hash =
             record.trust.new_node_authority().with_context(|| format!("the CA of {name} has not been rotated"))?;
-        let authority = token::with_hash(&TenantCredential::read(&host, &hosted).await?.identity.authority, hash);
+        let authority = token::with_hash(&TenantCredential::read(&host, &view).await?.identity.authority, hash);
         return terminal::print_data(
             &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );
     }
     let token = match arguments.follow {
-        true => under_way.with_context(|| format!("no rotation of {name} is under way"))?.token.clone(),
-        false => ask(&arguments, &hosted, &host).await?,
+        true => current.with_context(|| format!("no rotation of {name} is in progress"))?.token.clone(),
+        false => request_rotation(&arguments, &view, &host).await?,
     };
     if !arguments.wait {
         return terminal::print(&format!(
-            "To follow it, run: matryoshka rotate {name} -n {} --follow\n",
+            "To follow the rotation, run: matryoshka rotate {name} -n {} --follow\n",
             host.namespace
         ));
     }
-    let done = Follower::new(&host, &Waiting { timeout: arguments.timeout }).rotation(name, &token).await?;
+    let done = Follower::new(&host, arguments.timeout).await_rotation(name, &token).await?;
     terminal::print(&format!("{done}.\n"))
 }
 
-async fn ask(arguments: &Arguments, hosted: &ControlPlaneView, host: &HostCluster) -> anyhow::Result<String> {
+async fn request_rotation(
+    arguments: &Arguments,
+    view: &ControlPlaneView,
+    host: &HostCluster,
+) -> anyhow::Result<String> {
     let (name, only) = (&arguments.name, &arguments.only);
-    if hosted.status.details.rotation.is_some() {
-        // The annotation holds one request, and the one that waits may ask for more than this.
+    if view.status.details.rotation.is_some() {
+        // The annotation holds one request, so a new one would overwrite a waiting request that may name more roots.
         let (record, requested) =
-            (host.record(name).await?, lifecycle::annotation(hosted.object.annotations(), ROTATE_ANNOTATION));
-        if let Some(waiting) = requested.filter(|token| !record.has_handled_value(ROTATE_ANNOTATION, token)) {
-            bail!("a rotation of {name} is under way, and the request {waiting:?} waits for it; ask again later");
+            (host.record(name).await?, lifecycle::annotation(view.object.annotations(), ROTATE_ANNOTATION));
+        if let Some(pending) = requested.filter(|token| !record.has_handled_value(ROTATE_ANNOTATION, token)) {
+            bail!("a rotation of {name} is in progress, and the request {pending:?} waits for it; try again later");
         }
         terminal::tell(format!(
-            "A rotation of {name} is under way, and this one comes after it. To only watch, give --follow."
+            "A rotation of {name} is in progress, and this one comes after it. To only watch, give --follow."
         ));
     }
-    let losses =
+    let revoked =
         [(Root::Ca, "kubeconfigs that were handed out"), (Root::ServiceAccountKey, "copies of service-account tokens")];
-    let losses: Vec<_> =
-        losses.into_iter().filter(|(root, _)| only.is_empty() || only.contains(root)).map(|(_, what)| what).collect();
-    if !losses.is_empty() {
+    let revoked: Vec<_> =
+        revoked.into_iter().filter(|(root, _)| only.is_empty() || only.contains(root)).map(|(_, what)| what).collect();
+    if !revoked.is_empty() {
         let warning = format!(
             "When the rotation of {name} in namespace {} ends, {} stop working.",
             host.namespace,
-            losses.join(" and ")
+            revoked.join(" and ")
         );
-        arguments.consent.get(name, &warning)?;
+        arguments.confirmation.require(name, &warning)?;
     }
     let roots = only.iter().map(Root::to_string).collect::<Vec<_>>().join(",");
     let token = if only.is_empty() { requests::new_token() } else { format!("{roots}@{}", requests::new_token()) };

@@ -65,11 +65,11 @@ impl Node {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let hosted = host.control_plane(&arguments.name).await?;
+    let view = host.control_plane(&arguments.name).await?;
     let parts = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = parts.components().map(|(_, app)| app);
-    let mut tree = root(&hosted);
-    for (name, condition) in hosted.parts() {
+    let mut tree = root(&view);
+    for (name, condition) in view.parts() {
         let node = Node::new(name, terminal::mark(condition), &condition.message);
         tree.parts.push(match condition.type_.as_str() {
             "EtcdReady" => etcd(&host, &parts.etcd, node).await,
@@ -79,27 +79,26 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             _ => node,
         });
     }
-    tree.parts.extend(
-        hosted.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)),
-    );
-    tree.parts.extend(hosted.condition("Encrypted").map(|it| {
+    tree.parts
+        .extend(view.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)));
+    tree.parts.extend(view.condition("Encrypted").map(|it| {
         Node::new(
             "encryption",
             if it.reason == "NotEncrypted" { Mark::Skipped } else { terminal::mark(it) },
             &it.message,
         )
     }));
-    let refused = hosted.status.details.last_rotation.iter().filter(|answer| !answer.succeeded);
+    let refused = view.status.details.last_rotation.iter().filter(|answer| !answer.succeeded);
     tree.parts.extend(
         refused.map(|it| Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", it.token, it.message))),
     );
-    if let Some(first) = &hosted.status.details.certificates_expire_at {
+    if let Some(first) = &view.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
         let node = Node::new("certificates", state, format!("the earliest {when}"));
         tree.parts.push(node.with(certificates(&host, &arguments.name, &parts.etcd).await));
     }
-    tree.parts.extend(platform(&hosted));
-    tree.parts.extend(hosted.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
+    tree.parts.extend(platform(&view));
+    tree.parts.extend(view.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
 
     if let Some(format) = arguments.output {
         return format.print_one(&json!(tree));
@@ -109,22 +108,20 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     terminal::print(&table(&rows))
 }
 
-fn root(hosted: &ControlPlaneView) -> Node {
-    let name = format!("{} {}", hosted.name(), hosted.status.details.version.as_deref().unwrap_or_default());
-    let (state, message) = match (hosted.status.ready(), hosted.condition("UpToDate")) {
-        _ if hosted.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
-        (Some(ready), _) if hosted.is_observed() && !hosted.is("Ready") => {
-            (terminal::mark(ready), ready.message.as_str())
-        }
-        (_, Some(update)) if hosted.is_observed() && !hosted.is("UpToDate") => (Mark::Warning, update.message.as_str()),
-        _ if hosted.is_observed() => (Mark::Good, "ready and up to date"),
+fn root(view: &ControlPlaneView) -> Node {
+    let name = format!("{} {}", view.name(), view.status.details.version.as_deref().unwrap_or_default());
+    let (state, message) = match (view.status.ready(), view.condition("UpToDate")) {
+        _ if view.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
+        (Some(ready), _) if view.is_observed() && !view.is("Ready") => (terminal::mark(ready), ready.message.as_str()),
+        (_, Some(update)) if view.is_observed() && !view.is("UpToDate") => (Mark::Warning, update.message.as_str()),
+        _ if view.is_observed() => (Mark::Good, "ready and up to date"),
         _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),
     };
     Node::new(name.trim_end(), state, message)
 }
 
 /// Returns the `platform` node, which lists the effective value of each field that the class sets.
-fn platform(hosted: &ControlPlaneView) -> Option<Node> {
+fn platform(view: &ControlPlaneView) -> Option<Node> {
     fn values(path: &str, supplied: &Value, effective: &Value, locked: &[String]) -> Vec<Node> {
         if let Some(fields) = supplied.as_object().filter(|fields| !fields.is_empty()) {
             let inner = |(name, field): (&String, _)| {
@@ -144,8 +141,8 @@ fn platform(hosted: &ControlPlaneView) -> Option<Node> {
             format!("{}{note}", effective.as_str().map_or(effective.to_string(), String::from)),
         )]
     }
-    let (condition, taken) = (hosted.condition("PlatformCurrent")?, &hosted.status.details.platform.as_ref()?.taken);
-    let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &hosted.spec(), &taken.locked));
+    let (condition, taken) = (view.condition("PlatformCurrent")?, &view.status.details.platform.as_ref()?.taken);
+    let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &view.spec(), &taken.locked));
     Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }
 

@@ -1,4 +1,4 @@
-//! A ControlPlane as a client reads it. Fields of a later release are kept, and don't fail the read.
+//! A ControlPlane as a client reads it. Fields that a newer release has added are kept, and don't fail the read.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{ResourceExt, api::DynamicObject};
@@ -27,7 +27,7 @@ impl ControlPlaneView {
         self.object.name_any()
     }
 
-    /// With what its class supplies.
+    /// Returns the spec with the class's defaults and locks applied.
     pub fn spec(&self) -> Value {
         class::effective_spec(&self.object.data)
     }
@@ -36,7 +36,7 @@ impl ControlPlaneView {
         json!(self.object)
     }
 
-    /// Whether the status speaks of the spec as it now is.
+    /// Whether the status describes the current generation of the spec.
     pub fn is_observed(&self) -> bool {
         self.status.observed_generation == self.object.metadata.generation
     }
@@ -70,14 +70,14 @@ impl ControlPlaneView {
         PARTS.into_iter().filter_map(|(type_, name)| Some((name, self.condition(type_)?)))
     }
 
-    /// The true conditions that a person should know of.
+    /// Returns the warning conditions that the control plane has.
     pub fn notices(&self) -> impl Iterator<Item = &Condition> {
         ["StoreNearlyFull", "MembersShareNode", "AuthorityExpiring", "Suspended", "FieldsIgnored"]
             .into_iter()
             .filter_map(|type_| self.condition(type_))
     }
 
-    /// One word.
+    /// Returns the state as one word, for tables.
     pub fn state(&self) -> &str {
         match self.condition("UpToDate") {
             _ if self.object.metadata.deletion_timestamp.is_some() => "Deleting",

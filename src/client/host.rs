@@ -33,7 +33,8 @@ impl HostCluster {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    /// Keeps the fields of a newer release, and takes an object that doesn't decode.
+    /// Returns an API that keeps the fields of a newer release, and can read an object that doesn't match the Rust
+    /// type.
     pub fn untyped<K: Resource<DynamicType = ()>>(&self) -> Api<DynamicObject> {
         Api::namespaced_with(self.client.clone(), &self.namespace, &ApiResource::erase::<K>(&()))
     }
@@ -42,11 +43,11 @@ impl HostCluster {
         let found = self.untyped::<ControlPlane>().get_opt(name).await?;
         match found {
             Some(found) => Ok(ControlPlaneView::new(found)),
-            None => Err(self.no_such(name).await),
+            None => Err(self.not_found_error(name).await),
         }
     }
 
-    /// Whether an earlier control plane of this name has left its data.
+    /// Whether the record ConfigMap exists. If the ControlPlane doesn't, a deleted one has left its data behind.
     pub async fn has_record(&self, name: &str) -> bool {
         matches!(self.api::<ConfigMap>().get_opt(&ChildNames::of(name).record).await, Ok(Some(_)))
     }
@@ -56,10 +57,10 @@ impl HostCluster {
         Ok(Record::read(&name, &config_map_files(self.api::<ConfigMap>().get(&name).await?))?)
     }
 
-    pub async fn no_such(&self, name: &str) -> anyhow::Error {
+    pub async fn not_found_error(&self, name: &str) -> anyhow::Error {
         let hint = match self.has_record(name).await {
-            true => "the data of a deleted one is kept: `create` adopts it, and `delete --purge` removes it",
-            false => "`matryoshka list -A` shows all",
+            true => "the data of a deleted control plane is kept: `create` adopts it, and `delete --purge` removes it",
+            false => "`matryoshka list -A` shows all control planes",
         };
         anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)
     }
@@ -71,7 +72,7 @@ impl HostCluster {
         Ok(self.api::<K>().list(&ListParams::default().labels(&format!("{label}={value}"))).await?.items)
     }
 
-    /// Those that aren't stopping, the ready ones first.
+    /// Returns the app's pods that aren't terminating, with the ready ones first.
     pub async fn pods(&self, app: &str) -> kube::Result<Vec<Pod>> {
         let mut pods: Vec<Pod> = self.labelled(APP_LABEL, app).await?;
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
@@ -85,11 +86,11 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Says what a 404 for a whole kind means.
+/// Explains a 404 that means that the CRD isn't installed.
 pub fn explain_missing_kind(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.code == 404 && !status.message.starts_with("namespaces ") => {
-            anyhow!("the host doesn't know the kind ControlPlane; install the matryoshka chart")
+            anyhow!("the host cluster has no ControlPlane CRD; install the matryoshka chart")
         }
         error => error.into(),
     }

@@ -1,4 +1,4 @@
-//! Keeps the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and says how it fares.
+//! Ensures the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and reports its rollout.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,9 @@ use crate::{
         CHECKSUM_ANNOTATION, Settings,
         component::{Component, Plan, configuration_sources},
     },
-    runtime::{Cache, ConditionStatus, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{
+        Cache, ConditionStatus, Controller, ReconcileContext, ReconcileError, ReconcileResult, Report, catch_problem,
+    },
 };
 
 pub struct Components {
@@ -27,31 +29,37 @@ pub struct Components {
     pub settings: Settings,
 }
 
-/// Secrets change in bursts, as at a renewal, and each change would start pods that the next one stops.
+/// Delays a rollout until the pods' Secrets and ConfigMaps have stopped changing. Secrets change in bursts, for example
+/// at a renewal, and each change would start pods that the next change stops.
 #[derive(Default)]
-pub struct Burst {
+pub struct InputDebounce {
     checksum: Option<String>,
-    pauses: u8,
+    delays: u8,
 }
 
-impl Burst {
-    const PAUSE: Duration = Duration::from_millis(1500);
-    const MOST_PAUSES: u8 = 5;
+impl InputDebounce {
+    const DELAY: Duration = Duration::from_millis(1500);
+    const MAX_DELAYS: u8 = 5;
 
-    /// Ends the pass after a pause, if what the pods read has changed since the last.
-    async fn sit_out(&mut self, deployment: &Deployment, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    /// If the inputs' checksum differs from that of the last reconcile, sleeps and then returns `Conflict`. The inputs
+    /// may have changed again during the sleep, so the next reconcile must read them before anything is written.
+    async fn retry_if_inputs_changed(
+        &mut self,
+        deployment: &Deployment,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         let annotations =
             deployment.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref());
         let checksum = annotations.and_then(|all| all.get(CHECKSUM_ANNOTATION)).cloned().unwrap_or_default();
         if self.checksum.replace(checksum.clone()).is_none_or(|earlier| earlier == checksum)
-            || self.pauses == Self::MOST_PAUSES
+            || self.delays == Self::MAX_DELAYS
         {
-            self.pauses = 0;
+            self.delays = 0;
             return Ok(());
         }
-        self.pauses += 1;
+        self.delays += 1;
         ctx.release_permit();
-        tokio::time::sleep(Self::PAUSE).await;
+        tokio::time::sleep(Self::DELAY).await;
         Err(ReconcileError::Conflict)
     }
 }
@@ -75,7 +83,7 @@ impl Components {
 
 impl<C: Component + Sync> Controller<C> for Components {
     type Details = Replicas;
-    type Memory = Burst;
+    type Memory = InputDebounce;
 
     const IS_FIRST_STATUS_AWAITED: bool = false;
 
@@ -88,37 +96,33 @@ impl<C: Component + Sync> Controller<C> for Components {
         component: &C,
         ctx: &mut ReconcileContext,
         report: &mut Report<Replicas>,
-        burst: &mut Burst,
+        debounce: &mut InputDebounce,
     ) -> ReconcileResult<String> {
         let existing = ctx.cached(&self.deployments, &component.deployment_name());
         let built = self.build(component, ctx, report).await;
         if let Ok(deployment) = &built {
-            burst.sit_out(deployment, ctx).await?;
+            debounce.retry_if_inputs_changed(deployment, ctx).await?;
         }
-        let failure = if built.is_err() {
+        let (status, reason) = if built.is_err() {
             (ConditionStatus::True, "BuildError")
         } else {
             (ConditionStatus::Unknown, "ApplyError")
         };
-        let is_frozen = self.settings.must_leave(&component.common().provenance);
+        let is_frozen = self.settings.is_frozen(&component.common().provenance);
         let applied = match built {
             Ok(deployment) => rollout::ensure(&self.deployments, &deployment, is_frozen, ctx).await,
-            Err(halt) => Err(halt),
+            Err(error) => Err(error),
         };
 
-        // What is running is reported also when it can't be changed.
-        let (written, problem) = match applied {
-            Ok(written) => (Some(written), None),
-            Err(ReconcileError::Problem(problem)) => (None, Some(problem)),
-            Err(ReconcileError::Conflict) => return Err(ReconcileError::Conflict),
-        };
-        let rollout = written.or(existing).filter(|rollout| ctx.owns(&rollout.ownership));
+        // The status reports the existing Deployment even if the apply has failed.
+        let applied = catch_problem(applied)?;
+        let rollout = applied.clone().ok().or(existing).filter(|rollout| ctx.owns(&rollout.ownership));
         rollout::mirror(rollout.as_deref(), report);
-        if let Some(problem) = problem {
-            report.condition("DeploymentFailure", failure.0, failure.1, &problem.message);
+        if let Err(problem) = applied {
+            report.condition("DeploymentFailure", status, reason, &problem.message);
             return Err(problem.into());
         }
-        report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment is as the spec asks");
+        report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment matches the spec");
 
         let progress = rollout.ok_or(ReconcileError::Conflict)?.judge(component.common().replicas);
         if progress.as_ref().is_err_and(|problem| problem.reason == Reason::RollingOut) {

@@ -1,4 +1,5 @@
-//! Runs work in a pod beside the tenant, and reads its last words. The pod is the only record of it, so a restart resumes.
+//! Runs a job as a pod in the tenant's namespace, and reads the result from the pod's termination message. The pod is
+//! the job's only state, so a restarted operator resumes the job.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -18,48 +19,49 @@ use crate::{
 };
 
 pub enum JobState {
-    /// With what holds it up, if anything does.
+    /// The problem says what the pod is doing, or why it can't start.
     Running(Problem),
     Serving(IpAddr),
     Done(Value),
     Failed(Failure, Arc<PodState>),
 }
 
-/// The pods of one piece of work. Only one runs at a time, as two could write to the same place.
+/// The pods of one job, found by their app label. Only one runs at a time, because two could write to the same files.
 pub struct JobSlot<'a> {
     pub caches: &'a Caches,
     pub app: String,
 }
 
 impl JobSlot<'_> {
-    /// `owner` starts the pod's name.
+    /// Ensures the job's pod, whose name starts with `owner`, and returns its state.
     pub async fn run<Details: Clone>(
         &self,
         owner: &str,
-        runner: &JobTemplate,
-        needs: &JobRequirements,
+        template: &JobTemplate,
+        requirements: &JobRequirements,
         ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
     ) -> ReconcileResult<JobState> {
-        let wanted: Pod = runner.pod(owner, &self.app, needs, &ctx.digests(needs.sources()).await?)?;
-        let (pod, end) = match self.await_end(&wanted, ctx, report).await? {
+        let wanted: Pod = template.pod(owner, &self.app, requirements, &ctx.digests(requirements.sources()).await?)?;
+        let (pod, end) = match self.await_termination(&wanted, ctx, report).await? {
             Ok(ended) => ended,
             Err(problem) => {
                 let pods = ctx.group(&self.caches.pods, &self.app);
-                let server = pods.iter().find(|pod| needs.serves() && pod.is_ready() && pod.name == wanted.name_any());
+                let server =
+                    pods.iter().find(|pod| requirements.serves() && pod.is_ready() && pod.name == wanted.name_any());
                 return Ok(server.and_then(|pod| pod.address).map_or(JobState::Running(problem), JobState::Serving));
             }
         };
-        let cut_off =
+        let interrupted =
             || Failure { message: format!("pod {} was cut off: {}", pod.name, end.reason), is_unfinished: true };
-        Ok(match serde_json::from_str::<JobResult>(&end.message).unwrap_or_else(|_| Err(cut_off())) {
-            Ok(answer) => JobState::Done(answer),
+        Ok(match serde_json::from_str::<JobResult>(&end.message).unwrap_or_else(|_| Err(interrupted())) {
+            Ok(result) => JobState::Done(result),
             Err(failure) => JobState::Failed(failure, pod),
         })
     }
 
-    /// Makes the pod in place of any other. The inner error says why it hasn't ended.
-    pub async fn await_end<Details: Clone>(
+    /// Creates the pod once all others of the slot are gone. The inner error says why the pod hasn't terminated yet.
+    pub async fn await_termination<Details: Clone>(
         &self,
         wanted: &Pod,
         ctx: &mut ReconcileContext,
@@ -82,12 +84,12 @@ impl JobSlot<'_> {
             Some(end) => Ok(Ok((pod.clone(), Termination::clone(end)))),
             None => match diagnose(std::slice::from_ref(pod), ctx, report).await {
                 Err(ReconcileError::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
-                _ => working(if pod.is_ready() { "is at work" } else { "is starting" }),
+                _ => working(if pod.is_ready() { "is running" } else { "is starting" }),
             },
         }
     }
 
-    /// Lets a pod that failed run again, after a pause that grows with the time since the work began.
+    /// Deletes a failed pod so that the job runs again, after a backoff that grows with the time since the job began.
     pub async fn retry<Details: Clone>(
         &self,
         pod: &PodState,
@@ -96,8 +98,9 @@ impl JobSlot<'_> {
         report: &mut Report<Details>,
     ) -> ReconcileResult<()> {
         let ended = pod.end.as_ref().map_or(since, |end| end.at);
-        let pause = (ended.duration_since(since) / 4).clamp(SignedDuration::from_secs(3), SignedDuration::from_mins(5));
-        self.clear_at(ended + pause, ctx, report).await
+        let backoff =
+            (ended.duration_since(since) / 4).clamp(SignedDuration::from_secs(3), SignedDuration::from_mins(5));
+        self.clear_at(ended + backoff, ctx, report).await
     }
 
     pub async fn clear_at<Details: Clone>(
@@ -113,7 +116,7 @@ impl JobSlot<'_> {
         Ok(())
     }
 
-    /// True if none was there.
+    /// Deletes the slot's pods. Returns true if there were none.
     pub async fn clear(&self, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
         let pods = ctx.group(&self.caches.pods, &self.app);
         for pod in pods.iter().filter(|pod| !pod.is_terminating()) {

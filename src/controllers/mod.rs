@@ -121,9 +121,9 @@ pub async fn start(
         let controller =
             control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), (rollouts.clone(), wakes))
                 .await;
-        let first_round = drive(runtime, controller).await;
+        let initial_reconciles = drive(runtime, controller).await;
         tokio::spawn(async move {
-            first_round.finished().await;
+            initial_reconciles.finished().await;
             rollouts.mark_controller_started();
         });
         drive(runtime, Arc::new(operation::Operations(caches.clone()))).await;

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::{
     api::{
-        matryoshka::RollingTurn,
+        matryoshka::PlatformUpdateState,
         problem::{Problem, Reason},
     },
     util::time::later,
@@ -29,11 +29,11 @@ fn is_tenants_fault(reason: Reason) -> bool {
 
 /// Returns the update's next state, or None once it has ended. `unfinished` is what keeps the pods from being up to date.
 pub fn advance(
-    mut update: RollingTurn,
+    mut update: PlatformUpdateState,
     unfinished: Option<&Problem>,
     generation: Option<i64>,
     now: Timestamp,
-) -> Option<RollingTurn> {
+) -> Option<PlatformUpdateState> {
     let reason = unfinished?.reason;
     // After an edit of the spec, nobody can tell whose change has broken the pods.
     let is_edited = !update.has_failed && update.generation.is_some() && update.generation != generation;

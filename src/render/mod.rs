@@ -1,4 +1,4 @@
-//! Specs to Kubernetes objects. No I/O: the operator and `matryoshka render` share this code.
+//! Renders specs into Kubernetes objects. This code does no I/O, so the operator and `matryoshka render` share it.
 
 pub mod backup;
 pub mod certificate;
@@ -31,24 +31,24 @@ pub use pod::CHECKSUM_ANNOTATION;
 
 use crate::api::matryoshka::Provenance;
 
-/// What the platform decides, as opposed to the tenant.
+/// The operator-wide settings, which tenants can't choose.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// Our own image, for the helpers that run in tenants' pods.
+    /// The operator's image, for the helpers that run in tenants' pods.
     pub helper_image: String,
-    /// For all that names none of its own.
+    /// The default registry, for resources that don't name one.
     pub image_registry: Option<String>,
     pub gateway: Option<gateway::Gateway>,
 }
 
 impl Settings {
-    /// Tells this build of the operator from others, which may render the same spec differently.
+    /// Identifies this build of the operator, because another build may render the same spec differently.
     pub fn release(&self) -> String {
         format!("{} {}", env!("CARGO_PKG_VERSION"), self.helper_image)
     }
 
-    /// Whether the resource waits for its ControlPlane's turn to be rendered by this release.
-    pub fn must_leave(&self, provenance: &Provenance) -> bool {
+    /// Whether another release rendered the resource. Its pod template then stays until its ControlPlane is updated.
+    pub fn is_frozen(&self, provenance: &Provenance) -> bool {
         provenance.rendered_by.as_ref().is_some_and(|release| *release != self.release())
     }
 
@@ -56,7 +56,7 @@ impl Settings {
         images::mirrored(official, self.image_registry.as_deref())
     }
 
-    fn helper_for(&self, provenance: &Provenance) -> String {
+    fn helper_image_for(&self, provenance: &Provenance) -> String {
         provenance.helper_image.clone().unwrap_or_else(|| self.image(&self.helper_image))
     }
 }

@@ -1,4 +1,4 @@
-//! This host has no node, so the pods' work runs here as a process, and the controller's ends where a pod would start.
+//! The test cluster has no node, so jobs run here as processes, and controller tests end where a pod would start.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ use crate::{
 
 #[test]
 #[ignore = "needs an etcd with etcdutl"]
-fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
+fn etcdutl_restores_a_backup_of_format_1_and_an_interrupted_seed_job_resumes() {
     let (programs, mounts) = (std::env::var("ETCD_PROGRAMS").unwrap(), host_file("job"));
     shell(&format!(
         "mkdir -p {mounts}/{{key,member/data,scratch,store/team/demo}}; echo old >{mounts}/member/data/file
@@ -47,7 +47,7 @@ fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
 
     shell(&format!("truncate --size -1 {snapshot}"));
     assert_eq!(seed("a", false, true), json!({"Ok": null}));
-    // As if it had been cut off between its two renames, and the store were gone.
+    // Simulate a job that was interrupted between its two renames, and a store that has gone since.
     shell(&format!("mv {mounts}/member/{{data,staged}}; rm -r {mounts}/store/team"));
     assert_eq!([seed("a", false, true), seed("a", false, true)], [json!({"Ok": null}), json!({"Ok": null})]);
     assert_eq!(fs::read_to_string(format!("{mounts}/member/previous/file")).unwrap(), "old\n");
@@ -58,10 +58,10 @@ fn etcdutl_restores_a_backup_of_format_1_and_a_seed_can_be_cut_off_anywhere() {
 }
 
 #[test]
-fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
+fn a_backup_reports_what_it_waits_for_and_its_pod_mounts_only_the_secrets_it_needs() {
     let (team, mut operator) = setup("backups");
     team.create("Backup/b", "spec: {controlPlane: a}");
-    assert_contains(&team.await_reason("Backup/b", "ClusterNotReady"), "there is no \"a\"");
+    assert_contains(&team.await_reason("Backup/b", "ClusterNotReady"), "there is no ControlPlane \"a\"");
     let s3 = "store: {s3: {bucket: bucket, credentialsSecret: {name: s3}}}";
     let refusal = team.try_create("ControlPlane/a", &format!("spec: {{version: 1.34.3, backup: {{{s3}}}}}"));
     assert_contains(&refusal.unwrap_err(), "spec.backup.keySecret");
@@ -82,11 +82,11 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     let pod =
         until(|| team.list("Pod?labelSelector=matryoshka.onmetal.de/app=backup-b"), |pods| pods.len() == 1).remove(0);
     let secrets =
-        pod["spec"]["volumes"].as_array().unwrap().iter().filter_map(|it| it["secret"]["secretName"].as_str());
+        pod["spec"]["volumes"].as_array().unwrap().iter().filter_map(|volume| volume["secret"]["secretName"].as_str());
     assert_eq!(Vec::from_iter(secrets), ["age", "s3", "b-contents", "a-etcd-client"]);
     assert_eq!(pod["spec"]["automountServiceAccountToken"], false);
     team.start_pods();
-    team.until("Backup/b", |found| condition(found, "Ready")["message"].to_string().contains("is at work"));
+    team.until("Backup/b", |found| condition(found, "Ready")["message"].to_string().contains("is running"));
     let written = operator.metric("writes_total{kind=\"Pod\"");
     (0..3).for_each(|_| operator.reconcile(&team, "Backup/b"));
     assert_eq!(operator.metric("writes_total{kind=\"Pod\""), written);
@@ -97,11 +97,11 @@ fn a_backup_names_what_it_waits_for_and_its_pod_holds_only_what_it_needs() {
     team.patch("ControlPlane/a", "metadata: {annotations: {matryoshka.onmetal.de/restore: absent@1}}");
     let answer = team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@1");
     assert_contains(&answer["status"]["lastRequest"].to_string(), "there is no Backup");
-    let ask =
+    let request_restore =
         |value| team.kubectl(&format!("annotate --overwrite controlplane a matryoshka.onmetal.de/restore={value}"));
-    ask("absent@2");
+    request_restore("absent@2");
     team.until("ControlPlane/a", |found| found["status"]["lastRequest"]["token"] == "absent@2");
-    ask("absent@1");
+    request_restore("absent@1");
     (0..2).for_each(|_| operator.reconcile(&team, "ControlPlane/a"));
     assert_eq!(team.get("ControlPlane/a")["status"]["lastRequest"]["token"], "absent@2");
 }

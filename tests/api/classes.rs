@@ -1,4 +1,4 @@
-//! Classes, and the platform's changes. The scenarios `platform` and `fleet` go on with running pods.
+//! Tests classes, and updates of a class or the operator. The scenarios `platform` and `fleet` cover running pods.
 
 use serde_json::{Value, json};
 
@@ -9,15 +9,15 @@ use crate::{
 
 const A: &str = "ControlPlane/a";
 
-/// The default of the team's namespace alone.
+/// Creates a class that is the default in the team's namespace only.
 fn class(team: &Team, more: &str) -> String {
     let class = format!("ControlPlaneClass/{}", team.namespace);
     team.create(&class, &format!("spec: {{default: true, namespaces: [{}], {more}}}", team.namespace));
     class
 }
 
-/// One whose API server has been ready.
-fn running(team: &Team, name: &str) {
+/// Creates a control plane, and marks its pods as ready.
+fn create_running(team: &Team, name: &str) {
     team.create(&format!("ControlPlane/{name}"), "spec: {version: 1.34.3}");
     until(|| (team.start_pods(), team.get(&format!("Deployment/{name}-scheduler"))).1, Value::is_object);
     team.roll_out(&format!("KubeScheduler/{name}-scheduler"));
@@ -52,10 +52,10 @@ fn a_missing_class_is_waited_for_and_a_lock_must_be_a_field() {
 }
 
 #[test]
-fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
+fn a_class_edit_keeps_fixed_fields_and_an_invalid_or_deleted_class_changes_nothing() {
     let (team, mut operator) = setup("class-edits");
     let class = class(&team, "defaults: {network: {dnsDomain: first.test}}");
-    running(&team, "a");
+    create_running(&team, "a");
     team.patch(&class, "spec: {defaults: {backup: {schedule: never}}}");
     assert_contains(
         &await_platform(&team, A, "InvalidClass"),
@@ -86,11 +86,11 @@ fn an_edit_leaves_what_is_fixed_and_a_bad_one_or_a_deletion_changes_nothing() {
     assert_eq!(pod(&team, "Deployment/a")["nodeSelector"], json!({"a": "c"}));
 }
 
-/// A changed field stands for one that the earlier release rendered differently.
+/// The edited images simulate fields that an earlier release rendered differently.
 #[test]
-fn another_release_only_renews_until_the_turn_comes() {
+fn a_new_release_only_renews_certificates_until_the_update_may_start() {
     let (team, operator) = setup("class-release");
-    running(&team, "a");
+    create_running(&team, "a");
     drop(operator);
     team.kubectl("set image deployment/a-scheduler kube-scheduler=earlier");
     team.kubectl("set image statefulset/a-etcd etcd=earlier");
@@ -120,7 +120,7 @@ fn another_release_only_renews_until_the_turn_comes() {
 }
 
 #[test]
-fn a_protected_control_plane_or_etcd_holds_its_own_namespace_alone() {
+fn a_protected_control_plane_or_etcd_blocks_the_deletion_of_its_own_namespace_only() {
     let (team, other) = (Team::new("protected"), Team::new("not-protected"));
     shell(
         "helm template protected charts/matryoshka --show-only templates/deletion-protection.yaml | kubectl create -f -",
@@ -132,7 +132,7 @@ fn a_protected_control_plane_or_etcd_holds_its_own_namespace_alone() {
     for what in ["controlplane a", "namespace protected"] {
         until(|| answer(what), |answer| answer.contains("ControlPlane a is protected"));
     }
-    // A purge that is refused must not stay armed for a later, plain deletion.
+    // A refused purge must leave no annotation, or a later plain deletion would destroy the data.
     team.patch("ControlPlane/a/status", "status: {sharedKeys: [{namespace: stores, name: pool, prefix: /a/}]}");
     assert_contains(&team.matryoshka("delete a --purge --yes").unwrap_err(), "is protected");
     assert_eq!(team.get(A)["metadata"]["annotations"]["matryoshka.onmetal.de/purge"], Value::Null);

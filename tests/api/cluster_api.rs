@@ -1,4 +1,4 @@
-//! Cluster API's control-plane contract. Its controllers don't run, so the tests do what they would.
+//! Tests Cluster API's control-plane contract. Cluster API's controllers don't run here, so the tests simulate them.
 
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ fn assert_secrets(team: &Team, prefix: &str) {
 }
 
 #[test]
-fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_and_pauses() {
+fn an_adopted_control_plane_publishes_its_endpoint_and_secrets_and_can_be_paused() {
     let (team, mut operator) = setup("capi");
     team.create(PLANE, "spec: {version: v1.34.3, replicas: 2, expose: {host: api.site.test}}");
     team.await_reason("Kubeconfig/plane", "Ready");
@@ -49,8 +49,9 @@ fn a_control_plane_that_a_cluster_adopts_late_gives_it_an_endpoint_and_secrets_a
           versions: [{version: v1.34.3, replicas: 2}], selector: matryoshka.onmetal.de/app=kubeapiserver-plane, initialization: null}",
     );
     team.until(PLANE, |found| condition(found, "Paused").is_object());
-    let found =
-        team.until(PLANE, |it| expected.as_object().unwrap().iter().all(|(name, value)| it["status"][name] == *value));
+    let found = team.until(PLANE, |object| {
+        expected.as_object().unwrap().iter().all(|(name, value)| object["status"][name] == *value)
+    });
     assert_eq!([&condition(&found, "Available")["status"], &condition(&found, "Paused")["status"]], ["False"; 2]);
     assert_eq!(team.get(&format!("{PLANE}/scale"))["status"], json!({"replicas": 2, "selector": expected["selector"]}));
 
@@ -98,7 +99,7 @@ fn a_control_plane_made_from_a_template_names_its_secrets_after_the_cluster() {
     assert_secrets(&team, "site");
     assert_eq!(team.get("Secret/plane-ca"), Value::Null);
 
-    // Cluster API copies the endpoint once, so it must not see the Service's own.
+    // Cluster API copies the endpoint only once, so the field must stay empty until the load balancer has an address.
     team.until(PLANE, |found| {
         condition(found, "Paused").is_object() && found["status"]["kubeconfigSecret"].is_string()
     });
@@ -108,7 +109,7 @@ fn a_control_plane_made_from_a_template_names_its_secrets_after_the_cluster() {
 }
 
 #[test]
-fn the_providers_files_are_as_clusterctl_wants_them() {
+fn the_provider_files_meet_the_clusterctl_contract() {
     let (team, directory) = (Team::new("matryoshka-system"), host_file("provider"));
     shell(&format!("scripts/provider.sh {directory}"));
     let read = |file| std::fs::read_to_string(format!("{directory}/{file}")).unwrap();
@@ -120,19 +121,27 @@ fn the_providers_files_are_as_clusterctl_wants_them() {
     ));
     let objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
     assert!(
-        objects.iter().all(|it| it["metadata"]["labels"]["cluster.x-k8s.io/provider"] == "control-plane-matryoshka")
+        objects
+            .iter()
+            .all(|object| object["metadata"]["labels"]["cluster.x-k8s.io/provider"] == "control-plane-matryoshka")
     );
-    let those = |pointer: &str, value: &str| {
-        Vec::from_iter(objects.iter().filter(|it| it.pointer(pointer) == Some(&value.into())))
+    let objects_with = |pointer: &str, value: &str| {
+        Vec::from_iter(objects.iter().filter(|object| object.pointer(pointer) == Some(&value.into())))
     };
     assert_eq!(
-        (those("/kind", "Namespace").len(), those("/spec/template/spec/containers/0/name", "manager").len()),
+        (
+            objects_with("/kind", "Namespace").len(),
+            objects_with("/spec/template/spec/containers/0/name", "manager").len()
+        ),
         (1, 1)
     );
-    let kinds = those("/metadata/labels/cluster.x-k8s.io~1v1beta2", "v1alpha1");
-    assert_eq!(Vec::from_iter(kinds.iter().map(|it| &it["spec"]["names"]["listKind"])).len(), 2);
-    let rule = &those("/metadata/labels/cluster.x-k8s.io~1aggregate-to-manager", "true")[0]["rules"][0];
-    assert_eq!(rule["resources"], kinds.iter().map(|it| it["spec"]["names"]["plural"].clone()).collect::<Value>());
+    let kinds = objects_with("/metadata/labels/cluster.x-k8s.io~1v1beta2", "v1alpha1");
+    assert_eq!(Vec::from_iter(kinds.iter().map(|object| &object["spec"]["names"]["listKind"])).len(), 2);
+    let rule = &objects_with("/metadata/labels/cluster.x-k8s.io~1aggregate-to-manager", "true")[0]["rules"][0];
+    assert_eq!(
+        rule["resources"],
+        kinds.iter().map(|object| object["spec"]["names"]["plural"].clone()).collect::<Value>()
+    );
     assert_eq!(rule["verbs"], json!(["get", "list", "watch", "create", "update", "patch", "delete"]));
 
     install_cluster_api();

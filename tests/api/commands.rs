@@ -33,7 +33,7 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_contains(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
 
     assert_contains(&team.matryoshka("delete a").unwrap(), "These are kept");
-    assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted one is kept");
+    assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted control plane is kept");
     assert_contains(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
     assert_eq!(team.kubectl("get secrets,configmaps,pvc -o name"), "");
     assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");

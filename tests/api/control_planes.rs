@@ -1,4 +1,4 @@
-//! This host has no node, so these tests end where a pod would have to run. The scenarios go on from there.
+//! The test cluster has no node, so these tests end where a pod would have to run. The scenarios cover the rest.
 
 use std::{collections::BTreeSet, io::Read, net::TcpListener};
 
@@ -12,8 +12,8 @@ use crate::{
 const A: &str = "ControlPlane/a";
 const ROOTS: [&str; 5] = ["a-ca", "a-encryption", "a-etcd", "a-proxy", "a-sa"];
 
-/// It gets as far as asking for a volume.
-fn waiting(namespace: &str, more: &str) -> (Team, Operator) {
+/// Creates a control plane, and waits until only etcd's volume is missing.
+fn setup_waiting_for_volume(namespace: &str, more: &str) -> (Team, Operator) {
     let (team, operator) = setup(namespace);
     team.create(A, &format!("spec: {{version: 1.34.3, {more}}}"));
     await_volume(&team);
@@ -47,7 +47,7 @@ fn roots(team: &Team) -> [Value; 5] {
 
 #[test]
 fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
-    let (team, mut operator) = waiting("cp-settled", "replicas: 2");
+    let (team, mut operator) = setup_waiting_for_volume("cp-settled", "replicas: 2");
     assert_contains(
         &await_volume(&team),
         "etcd: claim data-a-etcd-0 has no volume: the host cluster has no default StorageClass",
@@ -57,7 +57,7 @@ fn a_missing_storage_class_is_named_and_waiting_writes_nothing() {
     assert_eq!(secret["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"], "a");
     until(|| team.list("Pod").len(), |pods| *pods == 3);
     team.until(A, |found| found["status"]["replicas"] == 2);
-    // Its status goes on changing until its pods count as late.
+    // The KubeAPIServer's status keeps changing until it reports that its pods are slow to start.
     team.await_reason("KubeAPIServer/a", "PodStarting");
     operator.assert_settled(&team, A);
     operator.assert_settled(&team, "Etcd/a-etcd");
@@ -79,8 +79,8 @@ fn children_do_not_inherit_the_labels_of_a_gitops_tool() {
 }
 
 #[test]
-fn a_changed_host_is_served_under_the_same_authority_and_the_old_one_until_it_is_dropped() {
-    let (team, _operator) = waiting("cp-host", "expose: {host: old.test}");
+fn a_new_hostname_keeps_the_ca_and_the_old_hostname_is_served_until_it_is_dropped() {
+    let (team, _operator) = setup_waiting_for_volume("cp-host", "expose: {host: old.test}");
     let before = roots(&team);
     team.patch(A, "spec: {expose: {host: new.test, port: 443}}");
     until(|| server_of(&team), |server| server == "https://new.test:443");
@@ -93,7 +93,7 @@ fn a_changed_host_is_served_under_the_same_authority_and_the_old_one_until_it_is
 
 #[test]
 fn a_load_balancers_hostname_is_never_advertised() {
-    let (team, _operator) = waiting("cp-balancer", "expose: {type: LoadBalancer}");
+    let (team, _operator) = setup_waiting_for_volume("cp-balancer", "expose: {type: LoadBalancer}");
     assert_eq!(condition(&team.get(A), "EndpointReady")["reason"], "AddressPending");
     assert!(team.get(A)["status"]["endpoint"].is_null());
     let service = team.patch("Service/a/status", "status: {loadBalancer: {ingress: [{hostname: lb.test}]}}");
@@ -108,8 +108,8 @@ fn a_load_balancers_hostname_is_never_advertised() {
 }
 
 #[test]
-fn a_lost_root_stops_it_also_after_a_deletion() {
-    let (team, mut operator) = waiting("cp-lost", "");
+fn a_lost_root_key_stalls_the_control_plane_even_after_it_is_recreated() {
+    let (team, mut operator) = setup_waiting_for_volume("cp-lost", "");
     for name in ROOTS {
         let (object, root) = (format!("Secret/{name}"), team.get(&format!("Secret/{name}")));
         team.patch(&object, "stringData: {tls.key: rubbish, encryption.yaml: rubbish}");
@@ -132,7 +132,7 @@ fn a_lost_root_stops_it_also_after_a_deletion() {
 }
 
 #[test]
-fn the_key_to_an_external_etcd_outlives_any_policy() {
+fn the_encryption_key_of_an_external_etcd_is_kept_under_any_deletion_policy() {
     let (team, _operator) = setup("cp-outside");
     team.create(
         A,
@@ -144,8 +144,8 @@ fn the_key_to_an_external_etcd_outlives_any_policy() {
 }
 
 #[test]
-fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
-    let (team, operator) = waiting("cp-end-of-time", "");
+fn a_record_with_the_latest_possible_timestamps_does_not_crash_the_operator() {
+    let (team, operator) = setup_waiting_for_volume("cp-end-of-time", "");
     let stored = || team.get("ConfigMap/a-record")["data"]["record.json"].as_str().map(serde_json::from_str::<Value>);
     let mut record = stored().unwrap().unwrap();
     record["trust"]["rotation"] = json!({
@@ -158,7 +158,7 @@ fn a_record_with_times_at_the_end_of_the_range_harms_nobody() {
 }
 
 #[test]
-fn an_authority_of_the_users_is_used_and_never_written() {
+fn a_ca_that_the_user_supplies_is_used_and_never_written() {
     let (team, operator) = setup("cp-own");
     team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete, pki: {caSecret: {name: theirs}}}");
     assert_contains(&team.await_reason(A, "SecretMissing"), "spec.pki.caSecret");
@@ -178,8 +178,8 @@ fn an_authority_of_the_users_is_used_and_never_written() {
 }
 
 #[test]
-fn a_neighbours_roots_and_service_are_left_alone() {
-    let (team, _operator) = waiting("cp-neighbour", "");
+fn root_keys_and_services_of_other_owners_are_left_alone() {
+    let (team, _operator) = setup_waiting_for_volume("cp-neighbour", "");
     team.create("ControlPlane/b", "spec: {version: 1.34.3, clusterName: a}");
     assert_contains(&team.await_reason("ControlPlane/b", "NotOwned"), "Secret \"a-ca\" belongs to ControlPlane/a");
     let service = team.create("Service/c", "spec: {ports: [{port: 80}]}");
@@ -189,8 +189,8 @@ fn a_neighbours_roots_and_service_are_left_alone() {
 }
 
 #[test]
-fn bad_input_is_named_and_changes_nothing() {
-    let (team, _operator) = waiting("cp-invalid", "");
+fn an_invalid_field_is_reported_and_changes_nothing() {
+    let (team, _operator) = setup_waiting_for_volume("cp-invalid", "");
     let before = team.get("KubeAPIServer/a")["spec"].take();
     for (field, value, words) in [
         ("clusterName", "b", "spec.clusterName: can't change"),
@@ -210,8 +210,8 @@ fn bad_input_is_named_and_changes_nothing() {
 }
 
 #[test]
-fn suspension_reaches_the_children_and_spares_a_persons_own() {
-    let (team, _operator) = waiting("cp-suspend", "");
+fn suspending_propagates_to_children_and_resuming_keeps_a_child_that_a_user_suspended() {
+    let (team, _operator) = setup_waiting_for_volume("cp-suspend", "");
     let is_suspended = |object| team.get(object)["spec"]["suspend"] == true;
     team.patch("Etcd/a-etcd", "spec: {suspend: true}");
     team.patch(A, "spec: {suspend: true, replicas: 2}");
@@ -224,8 +224,8 @@ fn suspension_reaches_the_children_and_spares_a_persons_own() {
 }
 
 #[test]
-fn the_policy_decides_what_a_deletion_leaves() {
-    let (team, _operator) = waiting("cp-delete", "");
+fn the_deletion_policy_decides_which_objects_are_kept() {
+    let (team, _operator) = setup_waiting_for_volume("cp-delete", "");
     let before = roots(&team);
     let left = || {
         team.kubectl("get matryoshka,all,secrets,configmaps,pvc -o name").lines().map(String::from).collect::<Vec<_>>()
@@ -262,14 +262,14 @@ fn the_policy_decides_what_a_deletion_leaves() {
 
 #[test]
 fn the_namespace_can_be_deleted_with_the_secrets_first() {
-    let (team, _operator) = waiting("cp-namespace", "");
+    let (team, _operator) = setup_waiting_for_volume("cp-namespace", "");
     team.kubectl("delete secrets --all");
     team.await_reason(A, "RootLost");
     team.kubectl("delete namespace cp-namespace --timeout 120s");
 }
 
 #[test]
-fn an_external_store_gets_no_etcd_of_ours() {
+fn an_external_etcd_gets_no_etcd_resource() {
     let (team, _operator) = setup("cp-external");
     let store = "{servers: ['https://e:2379'], certificateAuthoritySecret: {name: e}, prefix: /a}";
     team.create(A, &format!("spec: {{version: 1.34.3, etcd: {{external: {store}}}}}"));
@@ -284,11 +284,11 @@ fn an_external_store_gets_no_etcd_of_ours() {
 }
 
 #[test]
-fn tenants_that_never_answer_keep_no_other_waiting() {
+fn unresponsive_tenants_do_not_block_other_reconciles() {
     let (team, _operator) = setup("cp-silent");
     let (listener, mut callers) = (TcpListener::bind("0.0.0.0:7444").unwrap(), Vec::new());
     listener.set_nonblocking(true).unwrap();
-    // More than there are places for passes.
+    // Nine control planes are more than the operator reconciles concurrently.
     for name in (0..9).map(|index| format!("silent-{index}")) {
         let spec = "spec: {version: 1.34.3, expose: {port: 7444}, etcd: {external: {servers: [e]}}}";
         team.create(&format!("ControlPlane/{name}"), spec);

@@ -1,4 +1,4 @@
-//! The operator against a real API server. Run with `make api`.
+//! Tests the operator against a real API server. Run with `make api`.
 
 mod backups;
 mod certificates;
@@ -31,7 +31,7 @@ mod tunnel;
 
 use harness::{Operator, Team};
 
-/// Nodes have no namespace, so the tests that make some take turns.
+/// Nodes are cluster-scoped, so the tests that create Nodes hold this lock.
 static NODES: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
 fn setup(namespace: &str) -> (Team, Operator) {
@@ -40,7 +40,7 @@ fn setup(namespace: &str) -> (Team, Operator) {
     (team, operator)
 }
 
-/// Reads the Secret `k`.
+/// Returns the spec of a KubeScheduler that reads its kubeconfig from the Secret `k`.
 fn scheduler(more: &str) -> String {
     format!("spec: {{version: 1.34.3, componentConfig: {{kubeconfigSecret: {{name: k}}}}, {more}}}")
 }

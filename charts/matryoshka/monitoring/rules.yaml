@@ -1,5 +1,5 @@
 groups:
-# A tenant's series move with the leader from pod to pod, so each rule drops the pod's labels.
+# Only the leader exports a tenant's series, and the leader can change, so each rule drops the pod's labels.
 - name: matryoshka-tenants
   rules:
   - alert: MatryoshkaControlPlaneNotReady
@@ -12,8 +12,8 @@ groups:
       summary: A control plane is not ready.
       description: "Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
 
-  # A certificate is renewed with a third of its life left. So whatever its lifetime, it is overdue once it has stood
-  # for more than twice the time that remains.
+  # A certificate is renewed with a third of its life left. So whatever its lifetime, the renewal is overdue once the
+  # expiry time has been unchanged for more than twice the time that remains.
   - alert: MatryoshkaCertificateExpiring
     expr: |
       min by (namespace, name) (matryoshka_control_plane_certificate_expiry_timestamp_seconds) < time()
@@ -27,17 +27,17 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: A control plane's certificate was not renewed.
-      description: "It ends at {{ $value | humanizeTimestamp }}. Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
+      description: "The certificate expires at {{ $value | humanizeTimestamp }}. Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
 
   - alert: MatryoshkaBackupFailing
     expr: max by (namespace, name) (matryoshka_control_plane_backed_up) == 0
     for: 1h
     labels: {severity: warning}
     annotations:
-      summary: A control plane's backups fail, or it has no good one.
+      summary: A control plane's backups are failing, or it has no good backup.
       description: "Run: matryoshka backups -n {{ $labels.namespace }}, and read the condition BackedUp of {{ $labels.name }}."
 
-  # The hour lets one that has just woken catch up.
+  # The hour gives a control plane that has just woken time to take a backup.
   - alert: MatryoshkaBackupOld
     expr: |
       min by (namespace, name) (matryoshka_backup_age_seconds) > 25 * 3600
@@ -48,7 +48,7 @@ groups:
       summary: A control plane's last good backup is over a day old.
       description: "Check spec.backup.schedule, or run: matryoshka backup -n {{ $labels.namespace }} {{ $labels.name }}"
 
-  # At 80% the operator defragments, so what stays above that is data.
+  # The operator defragments at 80%, so a database that stays above that is full of live data.
   - alert: MatryoshkaEtcdNearQuota
     expr: max by (namespace, name, control_plane) (matryoshka_etcd_size_bytes / matryoshka_etcd_quota_bytes) > 0.8
     for: 15m
@@ -59,7 +59,7 @@ groups:
 
 - name: matryoshka-platform
   rules:
-  # Each shard is a Deployment, which its pods are named after. One that has lost all its pods is missed for an hour.
+  # Each shard is a Deployment, found by its pods' names. This fires for an hour after a shard loses all its pods.
   - alert: MatryoshkaNoLeader
     expr: |
       max by (namespace, deployment) (
@@ -69,15 +69,15 @@ groups:
     for: 5m
     labels: {severity: critical}
     annotations:
-      summary: No operator leads, or none is scraped.
-      description: Its tenants run on, but nothing is renewed, mended or alerted on. Look at the operator's pods.
+      summary: The operator has no leader, or Prometheus isn't scraping it.
+      description: Control planes keep running, but get no certificate renewals, repairs or alerts. Check the operator's pods.
 
   - alert: MatryoshkaWatchErrors
     expr: sum by (namespace, pod, kind) (rate(matryoshka_watch_errors_total[5m])) > 0
     for: 15m
     labels: {severity: warning}
     annotations:
-      summary: The operator or the gateway can't watch the host.
+      summary: The operator or the gateway can't watch the host cluster.
       description: "The log of {{ $labels.pod }} says why it can't watch {{ $labels.kind }}."
 
   - alert: MatryoshkaPassesFailing
@@ -86,9 +86,9 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: The operator's requests keep failing.
-      description: "Each {{ $labels.kind }} with the reason RequestFailed says why in its condition Ready."
+      description: "Each {{ $labels.kind }} with the reason RequestFailed has the error in its Ready condition."
 
-  # Anyone can send junk or an unknown name, so only connections to a tenant count.
+  # Anyone can send invalid data or an unknown hostname, so only connections to a tenant count.
   - alert: MatryoshkaGatewayConnectionsFailing
     expr: |
       sum by (namespace) (rate(matryoshka_gateway_connections_total{outcome=~"unreachable|over_limit|wake_timed_out"}[5m]))

@@ -2,7 +2,7 @@
 {{ contains "matryoshka" .Release.Name | ternary .Release.Name (printf "%s-matryoshka" .Release.Name) }}
 {{- end }}
 
-{{/* For objects outside the release's namespace, where releases of one name could meet. */}}
+{{/* The name for objects outside the release's namespace, where two releases with the same name would collide. */}}
 {{- define "matryoshka.globalName" -}}
 {{ include "matryoshka.name" . }}:{{ .Release.Namespace }}
 {{- end }}
@@ -25,7 +25,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
-{{/* Under imageRegistry, as `matryoshka images` names it. */}}
+{{/* The operator's image in imageRegistry, as `matryoshka images` lists it. */}}
 {{- define "matryoshka.image" -}}
 {{- $image := include "matryoshka.officialImage" . }}
 {{- $registry := print (trimSuffix "/" (.Values.imageRegistry | default "")) "/" }}
@@ -35,7 +35,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $image }}
 {{- end }}
 
-{{/* Releases that serve different namespaces must not wait for each other. */}}
+{{/* The Lease's name. Releases that serve different namespaces must not compete for one Lease. */}}
 {{- define "matryoshka.lease" -}}
 {{ with .Values.watchNamespace }}{{ . }}.{{ else }}{{ if .Values.watchNamespaces }}{{ .Release.Name }}.release.{{ end }}{{ end }}ac80ddf4.onmetal.de
 {{- end }}
@@ -45,7 +45,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ append (.Values.watchNamespaces | default list) .Values.watchNamespace | compact | uniq | sortAlpha | join "," }}
 {{- end }}
 
-{{/* The plurals of our namespaced kinds as a list, each with the suffix that is given. */}}
+{{/* Lists the plurals of the operator's namespaced kinds, each with the given suffix. */}}
 {{- define "matryoshka.resources" -}}
 {{- $names := list }}
 {{- range $path, $_ := (first .).Files.Glob "generated/*.json" }}
@@ -56,7 +56,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- toJson $names }}
 {{- end }}
 
-{{/* Takes the user's tolerations. Our pods hold no data, so they leave a dead node after 20 s and not after five minutes. */}}
+{{/* Adds to the user's tolerations. These pods hold no data, so they leave a dead node after 20 s, not five minutes. */}}
 {{- define "matryoshka.tolerations" -}}
 {{- $all := . | default list }}
 {{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
@@ -76,13 +76,13 @@ app.kubernetes.io/name: matryoshka-gateway
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes the chart, and more annotations. Tenants depend on the gateway, so Helm never deletes it. */}}
-{{- define "matryoshka.gateway.marks" -}}
+{{/* Takes the root context and extra annotations. Tenants depend on the gateway, so Helm never deletes it. */}}
+{{- define "matryoshka.gateway.metadata" -}}
 labels: {{- include "matryoshka.gateway.selector" (first .) | nindent 2 }}
 annotations: {{- merge (dict "helm.sh/resource-policy" "keep") (last .) | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* What the server would fill in to a policy's rules, which it compares whole, and so a GitOps tool would see as drift. */}}
+{{/* The API server's defaults for a policy's rules. The rules are compared as a whole, so a GitOps tool would otherwise see drift. */}}
 {{- define "matryoshka.matchDefaults" -}}
 matchPolicy: Equivalent
 objectSelector: {}

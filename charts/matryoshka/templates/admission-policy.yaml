@@ -1,6 +1,6 @@
 {{- /*
-The fields of a resource that matter, as a CEL list of {at, key, value}. Takes `object` or `oldObject`, after the variable
-of that name with "Spec" appended, which holds a ControlPlane's spec, or that of an inner kind.
+Returns the fields that the policy checks, as a CEL list of {at, key, value}. Takes "object" or "oldObject". It reads the
+variable `objectSpec` or `oldObjectSpec`, which must come first and holds the spec of a ControlPlane or of a child kind.
 */}}
 {{- define "matryoshka.admission.fields" -}}
 {{- $spec := printf "variables.%sSpec" . }}
@@ -57,7 +57,7 @@ spec:
   {{- range $object := list "object" "oldObject" }}
   - name: {{ $object }}Whole
     expression: "dyn({{ $object }} == null ? dyn({}) : dyn({{ $object }}).?spec.orValue({}))"
-  # A bare-metal Cluster runs nothing on this host.
+  # A bare-metal Cluster runs nothing in the host cluster.
   - name: {{ $object }}Cluster
     expression: >-
       dyn(request.kind.kind == 'Cluster' && variables.{{ $object }}Whole.?clusterType.orValue('').lowerAscii() != 'baremetal'
@@ -71,7 +71,7 @@ spec:
     expression: >-
       {{- include "matryoshka.admission.fields" $object | trim | nindent 6 }}
   {{- end }}
-  # What the platform has set may stay, and anything may be turned off or removed.
+  # Only new values are checked: an existing value may stay, and any field may be turned off or removed.
   - name: asked
     expression: >-
       variables.objectFields.filter(f, !(f in variables.oldObjectFields) && f.value != null && f.value != false

@@ -1,5 +1,5 @@
 {{- if .Values.rbac.aggregate }}
-# Cluster API's manager gathers the roles that have this label.
+# Cluster API's manager role aggregates the roles that have this label.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

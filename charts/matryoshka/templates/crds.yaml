@@ -1,4 +1,4 @@
-{{- /* Templates, because Helm never updates what is in a chart's crds directory. */}}
+{{- /* The CRDs are templates, because Helm never updates the files in a chart's crds directory. */}}
 {{- if .Values.crds.install }}
 {{- range $path, $_ := .Files.Glob "generated/**.json" }}
 {{- if dig (dir $path | base) true $.Values.apis }}

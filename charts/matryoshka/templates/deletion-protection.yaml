@@ -2,7 +2,7 @@
 {{- range $kind := list "ControlPlane" "Etcd" }}
 {{- $plural := print (lower $kind) "s" }}
 {{- range $resource := list $plural "namespaces" }}
-{{- /* Deleting a namespace would take the keys and the volumes, so there each resource in it is a parameter. */}}
+{{- /* Deleting a namespace would delete the keys and the volumes, so its policy checks each resource in it as a parameter. */}}
 {{- $isNamespace := eq $resource "namespaces" }}
 {{- $name := print (include "matryoshka.globalName" $ | replace ":" ".") ".protect-" $resource ((and $isNamespace (eq $kind "Etcd")) | ternary "-of-etcds" "") }}
 {{- $object := $isNamespace | ternary "params" "oldObject" }}
@@ -15,7 +15,7 @@ metadata:
   annotations: {helm.sh/resource-policy: keep}
 spec:
   {{- if $isNamespace }}
-  # Or no namespace could be deleted once the CRD is gone.
+  # With Fail, no namespace could be deleted once the CRD is gone.
   failurePolicy: Ignore
   paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: {{ $kind }}}
   {{- end }}

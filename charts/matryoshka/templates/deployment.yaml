@@ -1,4 +1,4 @@
-{{- /* `helm upgrade --reuse-values` may bring no leaderElection. */}}
+{{- /* `helm upgrade --reuse-values` may lack the leaderElection values. */}}
 {{- $election := .Values.leaderElection | default dict }}
 {{- $duration := $election.leaseDurationSeconds | default 120 | int }}
 {{- $deadline := $election.renewDeadlineSeconds | default 90 | int }}
@@ -55,7 +55,7 @@ spec:
         - operator
         - --leader-elect
         - --leader-election-id={{ with $shard }}{{ . }}.shard.{{ end }}{{ include "matryoshka.lease" . }}
-        {{- /* A pod runs one instance of its container at a time, so a restarted one may take up its own Lease. */}}
+        {{- /* A pod runs one instance of its container at a time, so a restarted container may take over its own Lease. */}}
         - --leader-election-identity=pod/{{ .Release.Namespace }}/$(POD_NAME)/$(POD_UID)
         - --leader-elect-lease-duration={{ $duration }}s
         - --leader-elect-renew-deadline={{ $deadline }}s
@@ -112,7 +112,7 @@ spec:
           httpGet: {path: /healthz, port: health}
           timeoutSeconds: 5
           failureThreshold: 6
-        # A drain evicts it together with the tenants' etcd members, whose leadership it must move first.
+        # A drain evicts the operator together with etcd members, and the operator must first move their leadership.
         lifecycle:
           preStop:
             sleep: {seconds: 5}

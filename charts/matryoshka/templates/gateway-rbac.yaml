@@ -1,13 +1,13 @@
 {{- if .Values.gateway.enabled }}
 {{- $name := include "matryoshka.gateway.name" . }}
-{{- $marks := include "matryoshka.gateway.marks" (list . dict) }}
+{{- $metadata := include "matryoshka.gateway.metadata" (list . dict) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- $marks | nindent 2 }}
-{{- /* It reads the tenants' Services and the claims on hostnames, and no Secret. */}}
+  {{- $metadata | nindent 2 }}
+{{- /* The gateway reads the tenants' Services and the ConfigMaps that claim hostnames. It can't read Secrets. */}}
 {{- range $resource, $namespaces := dict "services" (include "matryoshka.namespaces" .) "configmaps" .Release.Namespace }}
 {{- range $namespace := splitList "," $namespaces }}
 {{- $scope := empty $namespace | ternary "ClusterRole" "Role" }}
@@ -20,11 +20,11 @@ metadata:
   {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
-  {{- $marks | nindent 2 }}
+  {{- $metadata | nindent 2 }}
 rules:
 - {apiGroups: [""], resources: [{{ $resource }}], verbs: [list, watch]}
 {{- if eq $resource "configmaps" }}
-# To note which tenants are in use.
+# The gateway records in Leases which tenants have connections.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, patch, delete]}
 {{- end }}
 ---
@@ -35,7 +35,7 @@ metadata:
   {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
-  {{- $marks | nindent 2 }}
+  {{- $metadata | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $scope }}, name: {{ $role | quote }}}
 subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ $.Release.Namespace | quote }}}

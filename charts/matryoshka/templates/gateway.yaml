@@ -10,7 +10,7 @@ kind: Deployment
 metadata:
   name: {{ $name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "matryoshka.gateway.marks" (list . dict) | nindent 2 }}
+  {{- include "matryoshka.gateway.metadata" (list . dict) | nindent 2 }}
 spec:
   replicas: {{ $gateway.replicas }}
   strategy:
@@ -20,7 +20,7 @@ spec:
   template:
     metadata:
       labels: {{- $selector | nindent 8 }}
-        # Kubernetes refuses a copy of a pod that has the affinity below.
+        # Kubernetes refuses a restored copy of a pod that has the affinity below.
         velero.io/exclude-from-backup: "true"
       {{- with $gateway.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
@@ -42,8 +42,8 @@ spec:
       tolerations: {{- include "matryoshka.tolerations" $gateway.tolerations | nindent 6 }}
       {{- /* A spread constraint for nodes would be ignored wherever a node lacks the zone label. */}}
       {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (fromYaml $selector)) "matchLabelKeys" (list "pod-template-hash") }}
-      {{- $apart := dict "preferredDuringSchedulingIgnoredDuringExecution" (list (dict "weight" 100 "podAffinityTerm" $term)) }}
-      affinity: {{- merge (deepCopy ($gateway.affinity | default dict)) (dict "podAntiAffinity" $apart) | toYaml | nindent 8 }}
+      {{- $antiAffinity := dict "preferredDuringSchedulingIgnoredDuringExecution" (list (dict "weight" 100 "podAffinityTerm" $term)) }}
+      affinity: {{- merge (deepCopy ($gateway.affinity | default dict)) (dict "podAntiAffinity" $antiAffinity) | toYaml | nindent 8 }}
       topologySpreadConstraints:
       - maxSkew: 1
         topologyKey: topology.kubernetes.io/zone
@@ -91,7 +91,7 @@ kind: Service
 metadata:
   name: {{ $name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "matryoshka.gateway.marks" (list . $gateway.service.annotations) | nindent 2 }}
+  {{- include "matryoshka.gateway.metadata" (list . $gateway.service.annotations) | nindent 2 }}
 spec:
   ipFamilyPolicy: PreferDualStack
   {{- range $field := list "type" "loadBalancerClass" "loadBalancerSourceRanges" "externalTrafficPolicy" }}
@@ -113,7 +113,7 @@ kind: PodDisruptionBudget
 metadata:
   name: {{ $name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "matryoshka.gateway.marks" (list . dict) | nindent 2 }}
+  {{- include "matryoshka.gateway.metadata" (list . dict) | nindent 2 }}
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow

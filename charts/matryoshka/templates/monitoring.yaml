@@ -1,4 +1,4 @@
-{{- /* Takes the chart, and one of the values under `metrics`. */}}
+{{- /* Takes a list of the root context and one of the values under `metrics`. */}}
 {{- define "matryoshka.monitoring.metadata" -}}
 name: {{ include "matryoshka.name" (first .) | quote }}
 namespace: {{ (first .).Release.Namespace | quote }}
@@ -36,7 +36,7 @@ spec:
   selector:
     matchLabels: {{- include "matryoshka.selector" . | nindent 6 }}
   endpoints:
-  # A series' label `namespace` is the tenant's.
+  # honorLabels keeps each series' `namespace` label, which names the tenant's namespace.
   - {port: metrics, honorLabels: true}
 {{- end }}
 

@@ -22,26 +22,26 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "") }}
   verbs: [get, list, watch]
-# To note that a root exists or that a host failed, to hold a pool with a finalizer, and to tell Cluster API an endpoint.
+# The operator records that a root key exists or a host has failed, adds finalizers, and sets Cluster API's endpoint.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [kubecertificates, sshhosts, nodedeployments, controlplanes]
   verbs: [patch]
 - apiGroups: [cluster.x-k8s.io]
   resources: [clusters]
   verbs: [get]
-# The parts of a ControlPlane, its backups and its operations.
+# The child resources of a ControlPlane, its backups and its operations.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers, kubeconfigs, backups, controlplaneoperations]
   verbs: [create, patch, delete]
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
   verbs: [patch]
-# Hosts that enforce the permissions of owner references ask for this, and for delete on what is owned.
+# The OwnerReferencesPermissionEnforcement admission plugin requires this, and delete on the owned objects.
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/finalizers") }}
   verbs: [update]
 {{- if .Values.apis.devops }}
-# A Cluster makes a ControlPlane, or Machines. The operator holds both kinds with a finalizer, and keeps notes on them.
+# A Cluster creates a ControlPlane or Machines. The operator puts finalizers and annotations on Clusters and Machines.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplanes]
   verbs: [create, delete]
@@ -86,7 +86,7 @@ rules:
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch, patch]
-# For a group's workloads.
+# The operator lists these to find the workloads of a NodeGroup.
 - apiGroups: [apps]
   resources: [replicasets, daemonsets]
   verbs: [list]
@@ -112,7 +112,7 @@ rules:
   verbs: [get, list, watch, create, patch, delete]
 {{- end }}
 {{- if .Values.admissionPolicy.enabled }}
-# The parts that it makes have flags and images. What a tenant asks for is checked on the outer resource.
+# The operator sets flags and images on child resources. The policy checks a tenant's input on the parent resource.
 - apiGroups: [matryoshka.onmetal.de]
   resources: [privileges]
   verbs: [use]
@@ -120,7 +120,8 @@ rules:
 - apiGroups: [gateway.networking.k8s.io]
   resources: [tlsroutes]
   verbs: [get, create, patch, delete]
-# To say why a pod doesn't start, to restart etcd's members in turn, to keep their volumes, and to back up and restore.
+# The operator diagnoses pods, restarts etcd members one by one, manages their volumes, and runs backup and restore
+# jobs.
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
   verbs: [get, list, watch, create, patch, delete]
@@ -163,7 +164,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ incl
 subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
 {{- if .Values.rbac.aggregate }}
-# So that tenants can choose one.
+# Tenants must be able to list the classes to choose one.
 - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "system:authenticated"}
 {{- end }}
 {{- end }}
@@ -190,13 +191,13 @@ rules:
   resources: [pods]
   verbs: [get]
 {{- if .Values.gateway.enabled }}
-# The gateway's notes of which tenants are in use.
+# The gateway records in Leases which tenants have connections.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [list, watch]
 {{- end }}
 {{- if and .Values.gateway.enabled $namespaces }}
-# The claims on hostnames, and the gateway's address.
+# ConfigMaps hold the claims on hostnames, and the Service has the gateway's address.
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [get, create, delete]

@@ -16,9 +16,9 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
   verbs: [get]
-# Not Clusters, Machines or EtcdadmConfigs, which may hold passwords, as view may not read Secrets.
+# Clusters, Machines and EtcdadmConfigs are left out, because they may hold passwords and view may not read Secrets.
 ---
-# Whoever may write our kinds can run pods and read Secrets in that namespace, as edit and admin already can.
+# Whoever may write these kinds can run pods and read Secrets in that namespace, which edit and admin already can.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

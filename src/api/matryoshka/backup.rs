@@ -1,4 +1,4 @@
-//! Backup, and the fields with which a ControlPlane and an Etcd use one.
+//! The Backup kind, and the backup and restore fields of a ControlPlane and an Etcd.
 
 use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Time};
 use kube::CustomResource;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{DeletionPolicy, SecretReference, SecretSelector, is_false};
 use crate::api::{schema, status::Status};
 
-/// What to save.
+/// What to back up.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "matryoshka.onmetal.de",
@@ -28,26 +28,26 @@ use crate::api::{schema, status::Status};
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "self.controlPlane == oldSelf.controlPlane && has(self.existing) == has(oldSelf.existing)",
-    "message": "controlPlane, and whether there is existing, can't change; make another Backup",
+    "message": "controlPlane can't change, and existing can't be added or removed; create another Backup",
 }]))]
 pub struct BackupSpec {
-    /// A ControlPlane in the same namespace. Its `backup` gives the store and the key.
+    /// A ControlPlane in the same namespace. Its `spec.backup` sets the store and the key.
     #[schemars(length(min = 1, max = 47))]
     pub control_plane: String,
-    /// Saves nothing, and stands for a backup that is in a store already. Its files are never deleted.
+    /// Points to a backup that is already in a store, instead of taking one. Its files are never deleted.
     pub existing: Option<StoredBackup>,
-    /// What deleting this resource does to its files. Deleting the namespace never removes any from S3. Default: `Delete`.
+    /// Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Delete`.
     pub deletion_policy: Option<DeletionPolicy>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StoredBackup {
-    /// Where it is.
+    /// The backup's store.
     pub store: BackupStore,
-    /// The age key that it was encrypted with. Default key: `key`.
+    /// The age key that encrypted the backup. Default key: `key`.
     pub key_secret: SecretSelector,
-    /// `NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` of its control plane for the newest that is good.
+    /// `NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup.
     #[schemars(length(min = 1, max = 512))]
     pub path: String,
 }
@@ -56,21 +56,21 @@ pub struct StoredBackup {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.keySecret) || !has(self.store) || !has(self.store.s3)",
-    "message": "is required with s3, as a key that only this cluster has would be lost with it",
+    "message": "is required with s3, because a generated key would be lost with the host cluster",
     "fieldPath": ".keySecret",
 }]))]
 pub struct BackupPolicy {
-    /// When to make one: five fields of cron in UTC, or `@hourly` and its like. The first is made at once. Default: never.
+    /// Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: never.
     #[schemars(length(min = 1, max = 100))]
     pub schedule: Option<String>,
-    /// How many good ones to keep of each cause: the schedule, upgrades and restores. Those made by hand stay. Default: 7.
+    /// Good backups to keep for each cause: schedule, upgrade and restore. Manual backups are never pruned. Default: 7.
     #[schemars(with = "Option<i32>", range(min = 1, max = 1000))]
     pub keep: Option<u32>,
-    /// Holds each upgrade until a backup is good. Default: true.
+    /// Each upgrade waits for a good backup. Default: true.
     pub before_upgrade: Option<bool>,
     /// Default: `volume`.
     pub store: Option<BackupStore>,
-    /// A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: one that is made, in the Secret `<name>-backup-key`. Default key: `key`.
+    /// A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`.
     pub key_secret: Option<SecretSelector>,
 }
 
@@ -82,20 +82,20 @@ pub struct BackupPolicy {
 pub struct BackupStore {
     /// A volume claim, which outlives the control plane.
     pub volume: Option<BackupVolume>,
-    /// A bucket of Amazon S3, or of anything that speaks its protocol.
+    /// A bucket in Amazon S3 or a compatible server.
     pub s3: Option<Bucket>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupVolume {
-    /// It is made if it isn't there. Default: `<name>-backups`.
+    /// The claim is created if missing. Default: `<name>-backups`.
     #[schemars(length(min = 1, max = 253))]
     pub claim_name: Option<String>,
     /// Raising it grows the volume at the next backup. Default: `8Gi`.
     #[schemars(transform = schema::embedded)]
     pub size: Option<Quantity>,
-    /// Default: the host's default.
+    /// Default: the default StorageClass.
     #[schemars(length(max = 253))]
     pub storage_class_name: Option<String>,
 }
@@ -103,10 +103,10 @@ pub struct BackupVolume {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Bucket {
-    /// Its name. It must exist.
+    /// An existing bucket.
     #[schemars(pattern("^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$"))]
     pub bucket: String,
-    /// Goes before each backup's path.
+    /// The prefix of each backup's path.
     #[schemars(length(max = 256))]
     pub prefix: Option<String>,
     /// The server's URL. Default: Amazon's for the region.
@@ -115,9 +115,9 @@ pub struct Bucket {
     /// Default: `us-east-1`.
     #[schemars(pattern("^[-A-Za-z0-9_]{1,64}$"))]
     pub region: Option<String>,
-    /// Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+    /// Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
     pub credentials_secret: SecretReference,
-    /// The server's CA, in place of the usual ones. Default key: `ca.crt`.
+    /// The server's CA, instead of the public CAs. Default key: `ca.crt`.
     pub ca_secret: Option<SecretSelector>,
     /// The URL of an HTTP proxy, with no login. Default: none.
     #[schemars(length(max = 256), pattern("^https?://[^ @]+$"))]
@@ -133,9 +133,9 @@ pub struct RestoreFrom {
     /// A Backup in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     pub backup: Option<String>,
-    /// A backup in a store, for which a Backup `<name>-origin` is made.
+    /// A backup in a store. It gets a Backup named `<name>-origin`.
     pub existing: Option<StoredBackup>,
-    /// Takes the data alone: it gets new root keys, and none of the Nodes and tokens.
+    /// Restores only the data, with new root keys and without Nodes and tokens.
     #[serde(default, skip_serializing_if = "is_false")]
     pub clone: bool,
 }
@@ -150,25 +150,25 @@ pub enum RecoveryPolicy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rebuild {
-    /// It is done once for each value.
+    /// Each new value starts one rebuild.
     #[schemars(length(min = 1, max = 63))]
     pub token: String,
-    /// Takes the data of the member that has the most, unless `backup` has more.
+    /// Rebuilds from the member with the newest data, unless `backup` is newer.
     #[serde(default, skip_serializing_if = "is_false")]
     pub from_survivor: bool,
     /// A Backup in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     pub backup: Option<String>,
-    /// Leaves out Kubernetes' Nodes and bootstrap tokens, and its trust in the earlier CA.
+    /// Leaves out the Nodes, the bootstrap tokens and the trust in the earlier CA.
     #[serde(default, skip_serializing_if = "is_false")]
     pub clone: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RequestResult {
-    /// The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+    /// Identifies the request. For a ControlPlane, it is the annotation's value or a field's name.
     pub token: String,
-    /// If not, the data is as it was.
+    /// If false, the data is unchanged.
     pub succeeded: bool,
     /// What was done, or why not.
     pub message: String,
@@ -185,16 +185,16 @@ pub type BackupStatus = Status<BackupState>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupState {
-    /// The directory that holds its files.
+    /// The directory that holds the backup's files.
     pub location: Option<String>,
-    /// When its snapshot began.
+    /// When the snapshot began.
     pub taken_at: Option<Time>,
-    /// The newest API server that had run on the data.
+    /// The newest API server version that had run on the data.
     pub kubernetes_version: Option<String>,
-    /// etcd's revision in it.
+    /// The snapshot's etcd revision.
     pub revision: Option<i64>,
-    /// The snapshot's bytes in the store.
+    /// The snapshot's size in the store, in bytes.
     pub size: Option<i64>,
-    /// Why the last attempt failed, until one succeeds.
+    /// Why the last attempt failed. It is cleared when an attempt succeeds.
     pub last_failure: Option<String>,
 }

@@ -64,22 +64,22 @@ pub struct ClassSpec {
 pub struct Platform {
     /// The ControlPlaneClass.
     pub class: Option<String>,
-    /// What stands in for the fields that the spec leaves out.
+    /// The defaults for fields that the spec leaves out.
     #[serde(default)]
     #[schemars(schema_with = "schema::any_object")]
     pub defaults: Map<String, Value>,
     /// The fields that the spec can't change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub locked: Vec<String>,
-    /// Those within them that stay the spec's, as they were locked too late to change.
+    /// Locked fields that keep the spec's value, because the lock came too late.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exempt: Vec<String>,
-    /// The class's flags merge with the spec's. Without it, as earlier releases wrote it, the spec's replace them.
+    /// True if the spec's flags merge with the class's. Earlier releases replaced the class's.
     #[serde(default, skip_serializing_if = "super::is_false")]
     pub merges_flags: bool,
     /// The image of the sidecar, the node agent and the jobs, before any registry is applied.
     pub helper_image: String,
-    /// The release of the operator that last wrote its workloads.
+    /// The operator release that last wrote the workloads.
     pub rendered_by: String,
 }
 
@@ -88,18 +88,18 @@ pub struct Platform {
 pub struct PlatformState {
     #[serde(flatten)]
     pub taken: Platform,
-    /// A hash of all else that the workloads follow from. While it stays, another release leaves them alone.
+    /// A hash of the workloads' other inputs. A change lets a new release update them at once.
     pub basis: Option<String>,
-    /// Present while it rolls for a change of the platform's.
-    pub turn: Option<RollingTurn>,
+    /// Present while a class or operator update rolls out.
+    pub turn: Option<PlatformUpdateState>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct RollingTurn {
-    /// When it took the change.
+pub struct PlatformUpdateState {
+    /// When the update began.
     pub since: Time,
-    /// All its parts worked before, so the others wait until they do again.
+    /// The control plane was healthy before, so other updates wait for it.
     pub was_sound: bool,
     /// The spec's generation when the update began.
     pub generation: Option<i64>,

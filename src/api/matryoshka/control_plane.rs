@@ -1,4 +1,4 @@
-//! ControlPlane. Its defaults are applied in code and not stored, but for `replicas`.
+//! The ControlPlane kind. Its defaults are applied in code and not stored, except for `replicas`.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::api::{schema, status::Status};
 
-/// The control plane to host. `version` alone gives a working one.
+/// The control plane to host. Only `version` is required.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "matryoshka.onmetal.de",
@@ -62,30 +62,30 @@ pub struct ControlPlaneSpec {
         "message": "must be a full Kubernetes version, such as 1.37.0",
     }]))]
     pub version: String,
-    /// The ControlPlaneClass that supplies what this spec leaves out. Default: the platform's default, if there is one.
+    /// The ControlPlaneClass that supplies this spec's defaults. Default: the default class, if there is one.
     #[schemars(length(min = 1, max = 253))]
     pub class_name: Option<String>,
     /// The prefix of the Secrets' names, which can't change. Default: the label `cluster.x-k8s.io/cluster-name`, or else the name.
     #[schemars(length(min = 1, max = 63))]
     pub cluster_name: Option<String>,
-    /// How many API servers. Above 1, the controller manager and the scheduler each get a standby.
+    /// The number of API servers. Above 1, the controller manager and the scheduler each get a standby.
     #[serde(default = "one")]
     #[schemars(range(min = 1))]
     pub replicas: i32,
-    /// Replaces the registry of every default image, in the host and in the tenant. The images keep their paths.
+    /// Replaces the registry of every default image, in the host and tenant clusters. Image paths are kept.
     #[schemars(length(min = 1, max = 253))]
     pub image_registry: Option<String>,
-    /// For an image as `matryoshka images` lists it: its digest, as `sha256:…`, or a whole reference in its place.
+    /// Maps an image that `matryoshka images` lists to its digest, as `sha256:…`, or to another image.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 500))]
     pub images: BTreeMap<String, String>,
-    /// For every pod that it has in the host, etcd and jobs too. The same field in a part's overlay wins.
+    /// Settings for all pods in the host cluster, including etcd and jobs. A component's overlay wins.
     pub pods: Option<PodSettings>,
-    /// Each container's requests and limits, in place of ours. Those in a part's overlay win.
+    /// Replaces each container's default requests and limits. A component's overlay wins.
     pub resources: Option<Resources>,
-    /// `Retain` keeps etcd's volumes and the root keys, and the same name adopts them. Default: `Retain`.
+    /// `Retain` keeps etcd's volumes and the root keys for a control plane of the same name. Default: `Retain`.
     pub deletion_policy: Option<DeletionPolicy>,
-    /// The tenant's own network. It can't change, but a second family may be added.
+    /// The tenant's network. It can't change, except to add a second IP family.
     pub network: Option<Network>,
     /// How clients and workers reach the API.
     pub expose: Option<Expose>,
@@ -97,9 +97,9 @@ pub struct ControlPlaneSpec {
     pub pki: Option<Pki>,
     /// Encryption of the tenant's Secrets in etcd, with the keys in the Secret `<clusterName>-encryption`.
     pub encryption: Option<EncryptionAtRest>,
-    /// How the roots are replaced, when `matryoshka rotate` asks for it.
+    /// Settings for the rotation of root keys by `matryoshka rotate`.
     pub rotation: Option<RotationSettings>,
-    /// The first is the `iss` of new service-account tokens, and all are accepted. Default: `https://kubernetes.default.svc.<dnsDomain>`.
+    /// Accepted issuers of service-account tokens. New tokens use the first. Default: `https://kubernetes.default.svc.<dnsDomain>`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), inner(length(min = 1, max = 512)))]
     pub service_account_issuers: Vec<String>,
@@ -113,28 +113,28 @@ pub struct ControlPlaneSpec {
     pub controller_manager: Option<Tuning<ControllerManagerPodOverlay>>,
     /// Changes to the scheduler.
     pub scheduler: Option<SchedulerTuning>,
-    /// What runs in the tenant. A field that someone changes there is theirs from then on.
+    /// The tenant's add-ons. The operator doesn't revert a field that is edited in the tenant.
     pub addons: Option<Addons>,
-    /// Where backups go, and when they are made. Without it, they are made only on request, on a volume.
+    /// Where and when backups are taken. If unset, they are taken only on request, to a volume.
     pub backup: Option<BackupPolicy>,
     /// The backup to start from. It is read only while the control plane has no data.
     pub restore_from: Option<RestoreFrom>,
-    /// Takes over the keys of another control plane, whose etcd is `etcd.external`. Remove it once that one has stopped.
+    /// Imports the keys of another control plane, whose etcd is `etcd.external`. Remove this once that one has stopped.
     pub import: Option<Import>,
-    /// With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`.
+    /// `Automatic` recovers an etcd that has lost most of its volumes. Default: `Manual`.
     pub recovery_policy: Option<RecoveryPolicy>,
-    /// When it goes to zero pods, until the next connection.
+    /// When to scale to zero pods until the next connection.
     pub sleep: Option<SleepPolicy>,
-    /// For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
+    /// The operator sets this from `expose` while a Cluster API Cluster owns the control plane.
     pub control_plane_endpoint: Option<ApiEndpoint>,
-    /// Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
+    /// Stops all changes and repairs, including those of child resources. The pods keep running.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Import {
-    /// Has `ca.crt`, `ca.key` and `sa.key`, and may have `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
+    /// Holds `ca.crt`, `ca.key`, `sa.key`, and optionally `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
     pub secret: SecretReference,
 }
 
@@ -160,7 +160,7 @@ pub struct Network {
     "message": "give one of managed, shared and external",
 }]))]
 pub struct Store {
-    /// An Etcd of its own, named `<name>-etcd`.
+    /// A dedicated Etcd, named `<name>-etcd`.
     pub managed: Option<EtcdSettings>,
     /// An Etcd that has this namespace in its `sharedWith`.
     pub shared: Option<SharedEtcd>,
@@ -170,10 +170,10 @@ pub struct Store {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SharedEtcd {
-    /// Its name.
+    /// The Etcd's name.
     #[schemars(length(min = 1, max = 52))]
     pub name: String,
-    /// Default: that of the control plane.
+    /// Default: the control plane's.
     #[schemars(length(min = 1, max = 63))]
     pub namespace: Option<String>,
 }
@@ -184,25 +184,25 @@ pub struct SharedKeys {
     pub namespace: String,
     /// The Etcd's name.
     pub name: String,
-    /// The start of all its keys.
+    /// The prefix of the tenant's keys.
     pub prefix: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tuning<Pod> {
-    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+    /// Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps merge.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), transform = flag_items)]
     pub extra_args: Vec<String>,
-    /// Names of our flags, or of the class's, to leave out.
+    /// Names of default or class flags to leave out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), inner(length(max = 128)))]
     pub remove_args: Vec<String>,
     /// Feature gates to turn on or off.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub feature_gates: BTreeMap<String, bool>,
-    /// Replaces the image that `version` implies. Change the two together: it then waits for its turn in the upgrade.
+    /// Replaces the image that `version` implies. Change both together, so that the upgrade keeps its order.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
     /// Changes to the Deployment and its pods.
@@ -213,7 +213,7 @@ pub struct Tuning<Pod> {
 pub struct SchedulerTuning {
     #[serde(flatten)]
     pub tuning: Tuning<SchedulerPodOverlay>,
-    /// The fields of a KubeSchedulerConfiguration, such as `profiles`. We add `clientConnection.kubeconfig`.
+    /// KubeSchedulerConfiguration fields, such as `profiles`. The operator adds `clientConnection.kubeconfig`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::any_object")]
     pub configuration: Option<Map<String, Value>>,
@@ -227,15 +227,15 @@ pub struct Addons {
     pub core_dns: Option<CoreDns>,
     /// The tenant's Service proxy.
     pub kube_proxy: Option<KubeProxy>,
-    /// NodeUnit and NodeGroup for the tenant. Their controller runs beside the API server.
+    /// NodeUnits and NodeGroups for the tenant. Their controller runs in the host cluster.
     pub sites: Option<Sites>,
-    /// A Secret of the type `kubernetes.io/dockerconfigjson` for their images. It is copied to the tenant's `kube-system`.
+    /// A `kubernetes.io/dockerconfigjson` Secret for the add-ons' images. It is copied to the tenant's `kube-system`.
     pub image_pull_secret: Option<SecretReference>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Sites {
-    /// When false, the controller is removed. The CRDs stay, and so does what is on the Nodes. Default: false.
+    /// False removes the controller, but not the CRDs or its changes to Nodes. Default: false.
     pub enabled: Option<bool>,
 }
 
@@ -250,12 +250,12 @@ pub struct ApiEndpoint {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CoreDns {
-    /// When false, what we installed is removed. Default: true.
+    /// False removes the add-on. Default: true.
     pub enabled: Option<bool>,
     /// Default: the CoreDNS that kubeadm installs with this version of Kubernetes.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
-    /// How many pods to run. Default: 2.
+    /// The number of pods. Default: 2.
     #[schemars(range(min = 0))]
     pub replicas: Option<i32>,
 }
@@ -263,14 +263,14 @@ pub struct CoreDns {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct KubeProxy {
-    /// When false, what we installed is removed. Default: true.
+    /// False removes the add-on. Default: true.
     pub enabled: Option<bool>,
     /// Replaces the image that `version` implies.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
     /// `nftables` needs 1.31. Default: `iptables`.
     pub mode: Option<ProxyMode>,
-    /// Flags as `--name=value` or `--name`. Each replaces our flag of that name.
+    /// Flags as `--name=value` or `--name`. Each replaces the default flag of that name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), transform = flag_items)]
     pub extra_args: Vec<String>,
@@ -285,7 +285,7 @@ pub enum ProxyMode {
     Ipvs,
 }
 
-/// Each part's condition and name, in the order in which they start.
+/// Each component's condition type and display name, in the order in which they start.
 pub const PARTS: [(&str, &str); 8] = [
     ("EtcdReady", "etcd"),
     ("APIServerReady", "API server"),
@@ -304,9 +304,9 @@ pub type ControlPlaneStatus = Status<ControlPlaneState>;
 pub struct ControlPlaneState {
     /// The lowest version among the API servers that are ready, with its `v`.
     pub version: Option<String>,
-    /// The URL that clients dial.
+    /// The URL of the API.
     pub endpoint: Option<String>,
-    /// Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
+    /// Earlier hostnames, which stay in the serving certificate until `spec.expose.dropHosts` lists them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_hosts: Vec<String>,
     /// The Secret with the admin's kubeconfig, under the keys `kubeconfig` and `value`.
@@ -328,11 +328,11 @@ pub struct ControlPlaneState {
     pub external_managed_control_plane: Option<bool>,
     /// The API server pods' selector, for autoscalers.
     pub selector: Option<String>,
-    /// When the first of its certificates would expire, if it weren't renewed.
+    /// When the first certificate expires, unless it is renewed.
     pub certificates_expire_at: Option<Time>,
-    /// The newest Backup that is good.
+    /// The newest good Backup.
     pub last_backup: Option<String>,
-    /// When that was taken.
+    /// When `lastBackup` was taken.
     pub last_backup_at: Option<Time>,
     /// The Backup that a recovery would use if no etcd member had newer data.
     pub recovery_backup: Option<String>,
@@ -341,20 +341,20 @@ pub struct ControlPlaneState {
     pub operations: Vec<UnfinishedOperation>,
     /// How the last restore, recovery or move ended.
     pub last_request: Option<RequestResult>,
-    /// The rotation that is under way.
+    /// The rotation in progress.
     pub rotation: Option<RotationState>,
     /// How the last rotation ended.
     pub last_rotation: Option<RequestResult>,
-    /// Where it has keys in a shared etcd. A move has two such places for a while.
+    /// The tenant's key ranges in shared etcds. There are two during a move.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_keys: Vec<SharedKeys>,
-    /// Absent while it is awake.
+    /// Absent while awake.
     pub sleep: Option<SleepState>,
-    /// The answer to the last request to sleep or to wake.
+    /// The result of the last sleep or wake request.
     pub last_sleep_request: Option<RequestResult>,
-    /// When it first was ready.
+    /// When the control plane first became ready.
     pub first_ready_at: Option<Time>,
-    /// What it has taken from its class and from the operator, which may since have changed.
+    /// The class and operator settings in use. Newer ones may be pending.
     pub platform: Option<PlatformState>,
     /// Earlier values of the spec that the operator can fall back on.
     pub specs: Option<FallbackSpecs>,
@@ -374,15 +374,15 @@ pub struct FallbackSpecs {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VersionCount {
-    /// With its `v`.
+    /// The version, with its `v`.
     pub version: String,
-    /// How many pods have it.
+    /// The number of pods.
     pub replicas: i32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Initialization {
-    /// True from the first time that it is available.
+    /// True once the API has been available.
     pub control_plane_initialized: bool,
 }

@@ -1,4 +1,4 @@
-//! The keys of a ControlPlane: encryption at rest, and their rotation.
+//! The fields of a ControlPlane for encryption at rest, and for the rotation of its root keys.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -8,7 +8,7 @@ use super::certificate::go_duration;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct EncryptionAtRest {
-    /// A change rewrites every Secret, with no downtime. Default: true for a new control plane, and otherwise as it is.
+    /// A change rewrites every Secret, with no downtime. Default: true for a new control plane, otherwise unchanged.
     pub enabled: Option<bool>,
 }
 
@@ -20,7 +20,7 @@ pub struct RotationSettings {
     pub token_overlap: Option<String>,
 }
 
-/// Stored, in the record: never rename one.
+// The record stores these variants, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Root {
@@ -44,7 +44,7 @@ impl std::fmt::Display for Root {
     }
 }
 
-/// Stored, in the record: never rename one.
+// The record stores these variants, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
 pub enum RotationStage {
     Trusting,
@@ -58,15 +58,15 @@ pub enum RotationStage {
 pub struct RotationState {
     /// The annotation's value, or `spec.encryption`.
     pub token: String,
-    /// What is being replaced.
+    /// The root keys being replaced.
     pub roots: Vec<Root>,
-    /// Both keys are trusted, the new one signs, the tenant follows, and the old one goes.
+    /// In order: both keys are trusted, the new key signs, the tenant switches over, the old key is dropped.
     pub stage: RotationStage,
     /// When the stage began.
     pub since: Time,
     /// The first 100 Nodes that still depend on the old CA.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<String>,
-    /// Until when the old service-account key is kept, at the least.
+    /// The old service-account key is kept at least until then.
     pub old_tokens_valid_until: Option<Time>,
 }

@@ -1,4 +1,4 @@
-//! A ControlPlane that has no pods while nobody uses it.
+//! The fields of a ControlPlane for sleep, in which it has no pods while nobody uses it.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::{JsonSchema, Schema};
@@ -10,12 +10,12 @@ use super::{certificate::go_duration, is_false};
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SleepPolicy {
-    /// How long it may have no connection through the shared gateway, and no ready node. From `10s` to `8760h`; `0s` is never. Default: never.
+    /// Sleeps after this long with no connection through the shared gateway and no ready node. `10s` to `8760h`, or `0s` for never. Default: never.
     #[schemars(transform = idle_time)]
     pub idle_after: Option<String>,
 }
 
-/// A sleeper with an invalid spec can't wake, so the host refuses it.
+/// The host cluster refuses a value out of range, because a sleeping control plane with an invalid spec can't wake.
 fn idle_time(schema: &mut Schema) {
     go_duration(schema);
     let rule = "duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))";
@@ -24,7 +24,7 @@ fn idle_time(schema: &mut Schema) {
     }
 }
 
-/// Stored, in the record: never rename one.
+// The record stores these variants, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum SleepStage {
     Holding,
@@ -43,11 +43,11 @@ impl SleepStage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SleepState {
-    /// The gateway holds new connections, the pods stop, it sleeps, the API server starts, and the controllers follow.
+    /// In order: the gateway holds new connections, pods stop, asleep, the API server starts, controllers start.
     pub stage: SleepStage,
     /// When the stage began.
     pub since: Time,
-    /// No connection wakes it.
+    /// Connections don't wake it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub until_woken: bool,
 }

@@ -16,54 +16,52 @@ use crate::{
     client::{ControlPlaneView, HostCluster},
 };
 
-pub async fn check(host: &HostCluster, hosted: &ControlPlaneView, findings: &mut Findings) {
-    findings.add(&hosted.name(), overall(host, hosted));
-    for (part, condition) in hosted.parts() {
-        findings.add(part, from_condition(host, hosted, condition));
+pub async fn check(host: &HostCluster, view: &ControlPlaneView, findings: &mut Findings) {
+    findings.add(&view.name(), overall(host, view));
+    for (part, condition) in view.parts() {
+        findings.add(part, from_condition(host, view, condition));
     }
-    if let Some(condition) = hosted.condition("PlatformCurrent") {
+    if let Some(condition) = view.condition("PlatformCurrent") {
         findings.add("platform", Finding::new(terminal::mark(condition), &condition.message));
     }
-    for notice in hosted.notices() {
+    for notice in view.notices() {
         findings.add(&notice.type_, Finding::new(Mark::Warning, &notice.message));
     }
-    if let Some(first) = &hosted.status.details.certificates_expire_at {
+    if let Some(first) = &view.status.details.certificates_expire_at {
         let (state, when) = expiry(first.0);
         let fix = "check that the operator is running and spec.suspend is off. If you supplied the CA, renew it";
         let fix = (state == Mark::Bad).then(|| fix.into());
         findings.add("certificates", Finding { state, message: format!("the earliest {when}"), fix });
     }
-    if hosted.spec()["etcd"]["managed"]["storage"]["ephemeral"] == true {
+    if view.spec()["etcd"]["managed"]["storage"]["ephemeral"] == true {
         let fix = "for data that matters, create a control plane without ephemeral storage";
         findings
             .add("storage", Finding::warning("etcd's storage is ephemeral, so the data is lost with its pods", fix));
     }
-    if hosted.status.details.ready_replicas > Some(0) {
+    if view.status.details.ready_replicas > Some(0) {
         let mut tenant = None;
-        findings.check("from here", check_connection(host, hosted, &mut tenant)).await;
+        findings.check("from here", check_connection(host, view, &mut tenant)).await;
         if let Some(tenant) = tenant {
-            findings.check("workers", workers(tenant, hosted)).await;
+            findings.check("workers", workers(tenant, view)).await;
         }
     }
 }
 
-fn overall(host: &HostCluster, hosted: &ControlPlaneView) -> Finding {
-    let first_false = ["Ready", "UpToDate"]
-        .into_iter()
-        .filter_map(|type_| hosted.condition(type_))
-        .find(|each| each.status != "True");
+fn overall(host: &HostCluster, view: &ControlPlaneView) -> Finding {
+    let first_false =
+        ["Ready", "UpToDate"].into_iter().filter_map(|type_| view.condition(type_)).find(|each| each.status != "True");
     match first_false {
-        _ if !hosted.is_observed() => Finding::bad("no operator has seen the latest spec", "check the operator's log"),
-        Some(condition) => from_condition(host, hosted, condition),
+        _ if !view.is_observed() => Finding::bad("no operator has seen the latest spec", "check the operator's log"),
+        Some(condition) => from_condition(host, view, condition),
         None => Finding::good("ready and up to date"),
     }
 }
 
 /// Adds a fix to conditions whose message only quotes the host cluster. Other messages already say what to do.
-fn from_condition(host: &HostCluster, hosted: &ControlPlaneView, condition: &Condition) -> Finding {
+fn from_condition(host: &HostCluster, view: &ControlPlaneView, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
     let is_etcd_down =
-        hosted.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
+        view.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
     let fix = match condition.reason.as_str() {
         "ImagePullFailed" => Some("check spec.version, spec.imageRegistry and the overlay's imagePullSecrets".into()),
         "Unschedulable" => Some(
@@ -91,10 +89,10 @@ fn from_condition(host: &HostCluster, hosted: &ControlPlaneView, condition: &Con
 
 async fn check_connection(
     host: &HostCluster,
-    hosted: &ControlPlaneView,
+    view: &ControlPlaneView,
     tenant: &mut Option<Client>,
 ) -> anyhow::Result<Finding> {
-    let credential = TenantCredential::read(host, hosted).await?;
+    let credential = TenantCredential::read(host, view).await?;
     let access = Access::open(host, &credential, true).await?;
     let client = access.client().await?;
     let version = client.apiserver_version().await?.git_version;
@@ -112,7 +110,7 @@ async fn check_connection(
     })
 }
 
-async fn workers(tenant: Client, hosted: &ControlPlaneView) -> anyhow::Result<Finding> {
+async fn workers(tenant: Client, view: &ControlPlaneView) -> anyhow::Result<Finding> {
     let nodes = Api::<Node>::all(tenant.clone()).list(&ListParams::default().limit(500)).await?.items;
     if let Some(node) = nodes.iter().find(|node| !is_node_ready(node)) {
         let fix = "install a network plugin (CNI) if the cluster has none; otherwise check the node's conditions";
@@ -121,8 +119,8 @@ async fn workers(tenant: Client, hosted: &ControlPlaneView) -> anyhow::Result<Fi
     let dns = Api::<Deployment>::namespaced(tenant, "kube-system").get_opt("coredns").await?;
     let has_dns = dns.and_then(|dns| dns.status?.ready_replicas) > Some(0);
     Ok(match nodes.len() {
-        0 => Finding::good(format!("no node has joined; to add one, run: matryoshka join-command {}", hosted.name())),
-        count if has_dns || hosted.spec()["addons"]["coreDNS"]["enabled"] == false => {
+        0 => Finding::good(format!("no node has joined; to add one, run: matryoshka join-command {}", view.name())),
+        count if has_dns || view.spec()["addons"]["coreDNS"]["enabled"] == false => {
             Finding::good(format!("{count} of {count} nodes are ready"))
         }
         _ => Finding::warning(

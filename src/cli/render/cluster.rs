@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     documents::Document,
-    products::{self, Product},
+    objects::{self, Output},
     schema,
 };
 use crate::{
@@ -55,8 +55,8 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
     while !waiting.is_empty() {
         let (before, mut missing) = (resources.len(), None);
         for document in std::mem::take(&mut waiting) {
-            let product = products::secrets(&cluster.view(&document.object), settings);
-            match product.and_then(|product| cluster.store(&document, product)) {
+            let output = objects::prerequisites(&cluster.view(&document.object), settings);
+            match output.and_then(|output| cluster.store(&document, output)) {
                 Ok(children) => {
                     waiting.extend(children);
                     resources.push(document);
@@ -71,9 +71,9 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
         missing.filter(|_| resources.len() == before).map_or(Ok(()), Err)?;
     }
     for document in resources {
-        let product = products::workload(&cluster.view(&document.object), settings);
-        product
-            .and_then(|product| cluster.store(&document, product))
+        let output = objects::workload(&cluster.view(&document.object), settings);
+        output
+            .and_then(|output| cluster.store(&document, output))
             .map_err(|problem| anyhow!("{document}: {problem}"))?;
     }
     Ok(cluster.rendered)
@@ -147,10 +147,10 @@ impl FakeCluster {
     }
 
     /// Stores the rendered objects, and returns those that are matryoshka resources and must be rendered next.
-    fn store(&mut self, document: &Document, product: Product) -> Result<Vec<Document>, Problem> {
+    fn store(&mut self, document: &Document, output: Output) -> Result<Vec<Document>, Problem> {
         let (kind, _, name) = identity(&document.object);
         let (writer, mut children) = (format!("{kind}/{name}"), Vec::new());
-        for mut object in product.objects.into_iter().map(without_nulls) {
+        for mut object in output.objects.into_iter().map(without_nulls) {
             object["metadata"]["annotations"][WRITER_ANNOTATION] = writer.as_str().into();
             let id = identity(&object);
             self.view(&document.object).check_free(&id.0, &id.2)?;
@@ -163,7 +163,7 @@ impl FakeCluster {
         }
         // A child's warnings would only repeat its parent's.
         if writer_identity(&document.object).0.is_empty() {
-            self.rendered.warnings.extend(product.ignored.iter().map(|field| format!("{document}: {field}")));
+            self.rendered.warnings.extend(output.ignored.iter().map(|field| format!("{document}: {field}")));
         }
         Ok(children)
     }

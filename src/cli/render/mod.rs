@@ -1,7 +1,7 @@
 //! `matryoshka render`: runs the operator's planning code on files instead of a cluster.
 
 mod cluster;
-mod products;
+mod objects;
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! Makes a Backup good, and keeps it honest. The work is a pod's; a pass only starts it and notes its result.
+//! Reconciles Backups. A job pod does the work, and the controller starts that pod and records its result.
 
 mod saving;
 
@@ -13,7 +13,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 use super::{
     deletion_timeout::DeletionTimeout,
     jobs::{JobSlot, JobState},
-    observed::{Caches, backups::keys},
+    observed::{Caches, backups::read_keys},
 };
 use crate::{
     api::{
@@ -31,7 +31,7 @@ use crate::{
         control_plane::{ChildNames, Pods},
         secret,
     },
-    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, catch_problem},
 };
 
 pub struct Backups {
@@ -39,8 +39,8 @@ pub struct Backups {
     pub settings: Settings,
 }
 
-/// One pass over one Backup.
-struct Work<'a> {
+/// The state of one reconcile of one Backup.
+struct Scope<'a> {
     backup: &'a Backup,
     settings: &'a Settings,
     slot: JobSlot<'a>,
@@ -49,14 +49,14 @@ struct Work<'a> {
 }
 
 impl Backups {
-    fn work<'a>(
+    fn scope<'a>(
         &'a self,
         backup: &'a Backup,
         ctx: &'a mut ReconcileContext,
         report: &'a mut Report<BackupState>,
-    ) -> Work<'a> {
+    ) -> Scope<'a> {
         let slot = JobSlot { caches: &self.caches, app: names::app_label("Backup", &backup.name_any()) };
-        Work { backup, settings: &self.settings, slot, ctx, report }
+        Scope { backup, settings: &self.settings, slot, ctx, report }
     }
 }
 
@@ -78,16 +78,16 @@ impl Controller<Backup> for Backups {
         (): &mut (),
     ) -> ReconcileResult<String> {
         names::check_object_name("spec.controlPlane", &backup.spec.control_plane)?;
-        let mut work = self.work(backup, ctx, report);
-        let note = match (BackupInfo::of(backup.annotations())?, &backup.spec.existing) {
-            (Some(note @ BackupInfo { index: Some(_), .. }), _) => note,
+        let mut scope = self.scope(backup, ctx, report);
+        let info = match (BackupInfo::of(backup.annotations())?, &backup.spec.existing) {
+            (Some(info @ BackupInfo { index: Some(_), .. }), _) => info,
             (_, Some(stored)) => {
                 check_stored(stored, "spec.existing")?;
-                work.fetch(stored_location(stored), None).await?
+                scope.fetch(stored_location(stored), None).await?
             }
-            (earlier, None) => work.save(earlier).await?,
+            (earlier, None) => scope.save(earlier).await?,
         };
-        work.vouch(note).await
+        scope.check_restorable(info).await
     }
 
     async fn finalize(
@@ -97,84 +97,82 @@ impl Controller<Backup> for Backups {
         report: &mut Report<BackupState>,
         (): &mut (),
     ) -> ReconcileResult<()> {
-        let patience = DeletionTimeout::of(&backup.metadata);
+        let deletion_timeout = DeletionTimeout::of(&backup.metadata);
         report.requeue_after(Duration::from_secs(5));
-        let operations = ctx
+        let mut operations = ctx
             .all(&self.caches.config_maps)
             .into_iter()
             .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
-        let mut readers = operations.filter(|it| it.stage.stops_components() && it.backup == backup.metadata.name);
-        if readers.next().is_some() {
-            patience.wait_for(Problem::new(Reason::Deleting, "a restore is reading it"))?;
+        if operations.any(|operation| operation.stage.stops_components() && operation.backup == backup.metadata.name) {
+            deletion_timeout.wait_for(Problem::new(Reason::Deleting, "a restore is reading this Backup"))?;
         }
-        let is_kept = backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
+        let retains_files =
+            backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
         let Some(BackupInfo { location, .. }) =
-            BackupInfo::of(backup.annotations()).ok().flatten().filter(|_| !is_kept)
+            BackupInfo::of(backup.annotations()).ok().flatten().filter(|_| !retains_files)
         else {
             return Ok(());
         };
-        let mut work = self.work(backup, ctx, report);
-        let forget = async {
-            work.check_volume(&location).await?;
-            work.run(JobRequirements::new(Job { task: Task::Forget, location: Some(location.clone()) })?).await
+        let mut scope = self.scope(backup, ctx, report);
+        let delete_files = async {
+            scope.check_volume(&location).await?;
+            scope.run_job(JobRequirements::new(Job { task: Task::Forget, location: Some(location.clone()) })?).await
         };
-        let problem = match forget.await {
-            Err(ReconcileError::Problem(problem)) => problem,
-            other => return other.map(drop),
-        };
-        // No pod starts in a namespace that is being deleted, which is what keeps that from emptying a bucket.
-        let is_hopeless = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
-        let problem = if is_hopeless { problem } else { patience.wait_for(problem)? };
-        ctx.event("Warning", "FilesKept", &format!("{} is left as it is: {problem}", location.url())).await;
+        let Err(problem) = catch_problem(delete_files.await)? else { return Ok(()) };
+        // No pod can start in a terminating namespace, so deleting a namespace never empties a bucket.
+        let is_permanent = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
+        let problem = if is_permanent { problem } else { deletion_timeout.wait_for(problem)? };
+        ctx.event("Warning", "FilesKept", &format!("{} was not deleted: {problem}", location.url())).await;
         Ok(())
     }
 }
 
-impl Work<'_> {
-    /// Fails until the pod is done or serves, and tries again for as long as it takes.
-    async fn run(&mut self, needs: JobRequirements) -> ReconcileResult<JobState> {
-        let runner = JobTemplate::new(&self.etcd().await?, self.settings)?;
-        match self.slot.run(&self.backup.name_any(), &runner, &needs, self.ctx, self.report).await? {
+impl Scope<'_> {
+    /// Returns a problem until the job's pod has finished or is serving. A failed pod is retried without limit.
+    async fn run_job(&mut self, requirements: JobRequirements) -> ReconcileResult<JobState> {
+        let template = JobTemplate::new(&self.model_etcd().await?, self.settings)?;
+        match self.slot.run(&self.backup.name_any(), &template, &requirements, self.ctx, self.report).await? {
             JobState::Running(problem) => Err(problem.into()),
             JobState::Failed(failure, pod) => {
                 let metadata = &self.backup.metadata;
                 let since = metadata.deletion_timestamp.as_ref().or(metadata.creation_timestamp.as_ref());
                 self.slot.retry(&pod, since.map_or(Timestamp::now(), |time| time.0), self.ctx, self.report).await?;
                 self.report.details.last_failure = Some(failure.message.clone());
-                Err(Problem::new(Reason::JobFailed, format!("{}. It is tried again", failure.message)).into())
+                Err(Problem::new(Reason::JobFailed, format!("{}. The job will be retried", failure.message)).into())
             }
             state => Ok(state),
         }
     }
 
-    /// The one whose pods ours are like. Before there is one, and after, that is what the platform would make.
-    async fn etcd(&mut self) -> ReconcileResult<Etcd> {
+    /// Returns the Etcd whose pod settings the job copies. If there is none, it is built from the spec and the class.
+    async fn model_etcd(&mut self) -> ReconcileResult<Etcd> {
         let owner = &self.backup.spec.control_plane;
         if let Some(etcd) = self.ctx.read(&ApiResource::erase::<Etcd>(&()), &ChildNames::of(owner).etcd).await? {
             return Ok(etcd);
         }
-        let plane: Option<Value> = self.ctx.read(&ApiResource::erase::<ControlPlane>(&()), owner).await?;
-        let plane =
-            plane.unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
-        let given = ControlPlane::deserialize(&plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
+        let control_plane: Option<Value> = self.ctx.read(&ApiResource::erase::<ControlPlane>(&()), owner).await?;
+        let control_plane = control_plane
+            .unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
+        let given =
+            ControlPlane::deserialize(&control_plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
         let platform =
             self.slot.caches.offer(&given, given.spec.class_name.as_ref(), None, None, self.settings, self.ctx)?;
-        let (whole, _) = platform.apply(&given, &plane["spec"])?;
-        Ok(Etcd::new("usual", Pods::new(&whole.spec, self.settings, None).etcd()))
+        let (effective, _) = platform.apply(&given, &control_plane["spec"])?;
+        Ok(Etcd::new("usual", Pods::new(&effective.spec, self.settings, None).etcd()))
     }
 
-    async fn note(&mut self, note: &BackupInfo) -> ReconcileResult<()> {
-        match self.backup.annotations().get(INFO_ANNOTATION) == Some(&note.text()) {
+    async fn record_info(&mut self, info: &BackupInfo) -> ReconcileResult<()> {
+        match self.backup.annotations().get(INFO_ANNOTATION) == Some(&info.text()) {
             true => Ok(()),
-            false => self.ctx.annotate(INFO_ANNOTATION, &note.text()).await,
+            false => self.ctx.annotate(INFO_ANNOTATION, &info.text()).await,
         }
     }
 
-    async fn keep_contents(&mut self, sealed: Vec<u8>) -> ReconcileResult<()> {
+    async fn ensure_contents_secret(&mut self, encrypted: Vec<u8>) -> ReconcileResult<()> {
         let name = contents_secret(&self.backup.name_any());
-        let claim = self.ctx.secret(&name).await?.map(|found| Ownership::new(&found.metadata));
-        let wanted = secret(&self.backup.metadata, &name, "Opaque", [(Mount::CONTENTS_FILE.into(), sealed)].into());
-        self.ctx.apply(&wanted, claim.as_ref(), Lifetime::Owned).await.map(drop)
+        let ownership = self.ctx.secret(&name).await?.map(|found| Ownership::new(&found.metadata));
+        let wanted = secret(&self.backup.metadata, &name, "Opaque", [(Mount::CONTENTS_FILE.into(), encrypted)].into());
+        self.ctx.apply(&wanted, ownership.as_ref(), Lifetime::Owned).await.map(drop)
     }
 
     async fn check_volume(&mut self, location: &Location) -> ReconcileResult<()> {
@@ -183,34 +181,35 @@ impl Work<'_> {
         self.ctx.group(&self.slot.caches.claims, &names::app_label("Backups", &self.backup.spec.control_plane));
         match self.ctx.get(&self.slot.caches.claims, name).await? {
             Some(claim) if !claim.is_lost && !claim.is_terminating => Ok(()),
-            _ => Err(Problem::new(Reason::DataLost, format!("its volume, the claim {name:?}, is gone")).into()),
+            _ => Err(Problem::new(Reason::DataLost, format!("the backup's volume claim {name:?} is gone")).into()),
         }
     }
 
-    /// Reads what a backup says of itself from its store.
+    /// Reads a backup's index and encrypted contents from its store, through a job pod.
     async fn fetch(&mut self, location: Location, fingerprint: Option<String>) -> ReconcileResult<BackupInfo> {
-        let keys = keys(&location, self.ctx).await?;
+        let keys = read_keys(&location, self.ctx).await?;
         self.check_volume(&location).await?;
         let JobState::Serving(address) =
-            self.run(JobRequirements::new(Job { task: Task::Fetch, location: Some(location.clone()) })?).await?
+            self.run_job(JobRequirements::new(Job { task: Task::Fetch, location: Some(location.clone()) })?).await?
         else {
-            return Err(ReconcileError::Conflict);
+            return Err(Problem::new(Reason::RequestFailed, "the job's pod exited before the backup was read").into());
         };
         self.ctx.release_permit();
         let failed = |why: String| {
-            Problem::new(Reason::RequestFailed, format!("couldn't read from its pod on port {FETCH_PORT}: {why}"))
+            Problem::new(Reason::RequestFailed, format!("couldn't read from the job's pod on port {FETCH_PORT}: {why}"))
         };
         let fetched = receive(address).await.map_err(|error| failed(format!("{error:#}")))?;
         let contents = keys.open(&fetched.contents.0).map_err(|error| failed(format!("{error:#}")))?;
         let (cluster, index) = (contents.record["identity"].as_str().map(String::from), contents.index);
-        self.keep_contents(fetched.contents.0).await?;
-        let note = BackupInfo { location: Location { path: fetched.path, ..location }, fingerprint, cluster, index };
-        self.note(&note).await.map(|()| note)
+        self.ensure_contents_secret(fetched.contents.0).await?;
+        let info = BackupInfo { location: Location { path: fetched.path, ..location }, fingerprint, cluster, index };
+        self.record_info(&info).await.map(|()| info)
     }
 
-    /// It is ready only while it could be restored, as far as the host can tell.
-    async fn vouch(&mut self, note: BackupInfo) -> ReconcileResult<String> {
-        let (location, index) = (&note.location, note.index.as_ref().ok_or(ReconcileError::Conflict)?);
+    /// Fills in the status, and checks that the key, the volume and the Secret that a restore needs still exist.
+    async fn check_restorable(&mut self, info: BackupInfo) -> ReconcileResult<String> {
+        let no_index = || Problem::new(Reason::RequestFailed, "the stored backup has no index; choose another backup");
+        let (location, index) = (&info.location, info.index.as_ref().ok_or_else(no_index)?);
         self.report.details = BackupState {
             location: Some(location.url()),
             taken_at: Some(Time(index.taken_at)),
@@ -219,20 +218,20 @@ impl Work<'_> {
             size: index.size.try_into().ok(),
             last_failure: None,
         };
-        let keys = keys(location, self.ctx).await?;
-        if note.fingerprint.as_ref().is_some_and(|wanted| !keys.fingerprints().any(|each| each == **wanted)) {
+        let keys = read_keys(location, self.ctx).await?;
+        if info.fingerprint.as_ref().is_some_and(|wanted| !keys.fingerprints().any(|found| found == **wanted)) {
             let message = format!(
-                "keySecret: Secret {:?} no longer has the key that it was made with; add it again",
+                "keySecret: Secret {:?} no longer has the key that encrypted this backup; add that key again",
                 location.key_secret.name
             );
             return Err(Problem::new(Reason::KeyMissing, message).into());
         }
         self.check_volume(location).await?;
         if self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.is_none() {
-            self.fetch(location.clone(), note.fingerprint.clone()).await?;
+            self.fetch(location.clone(), info.fingerprint.clone()).await?;
         }
         self.slot.clear(self.ctx).await?;
-        Ok(format!("Its {} keys were read back and restored into a scratch etcd", index.keys))
+        Ok(format!("The backup was verified by restoring its {} keys into a temporary etcd", index.keys))
     }
 }
 

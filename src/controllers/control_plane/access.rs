@@ -51,7 +51,7 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, is_saved: bool) 
         Some(name) => scope.ctx.read(&ApiResource::erase::<Service>(&()), name).await?,
         None => None,
     };
-    endpoint.alt_names.extend(adopted_service.iter().flat_map(|service| plan.names_of(service)));
+    endpoint.alt_names.extend(adopted_service.iter().flat_map(|service| plan.alt_names_of(service)));
     if exposure_problem.is_none() {
         exposure::release_unused(scope, plan, &endpoint).await?;
         (plan.record.route, plan.record.hosts) = (plan.route_kind(), endpoint.hosts_to_record.clone());

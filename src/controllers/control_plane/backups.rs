@@ -26,7 +26,8 @@ use crate::{
 pub fn own(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) -> Vec<Arc<BackupSummary>> {
     let mut backups = scope.ctx.group(&scope.caches.backups, control_plane);
     backups.retain(|backup| {
-        !backup.ownership.is_terminating && (!backup.is_finished() || record.is_some_and(|record| backup.is_of(record)))
+        !backup.ownership.is_terminating
+            && (!backup.is_finished() || record.is_some_and(|record| backup.belongs_to(record)))
     });
     backups.sort_by_key(|backup| backup.good().map_or(backup.created, |(_, index)| index.taken_at));
     backups

@@ -96,7 +96,7 @@ pub async fn adopt_service(
     api_works: bool,
 ) -> ReconcileResult<Option<Problem>> {
     let Some(name) = plan.adopted_service() else { return Ok(None) };
-    match plan.adoption(service) {
+    match plan.adoption_patch(service) {
         Ok(Some(change)) if api_works => scope.ctx.patch(&scope.caches.services, name, change).await?,
         other => return Ok(other.err()),
     }

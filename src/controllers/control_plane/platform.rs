@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::Scope;
 use crate::{
     api::{
-        matryoshka::{CLASS_KIND, ControlPlane, Platform, PlatformState, RollingTurn},
+        matryoshka::{CLASS_KIND, ControlPlane, Platform, PlatformState, PlatformUpdateState},
         problem::{Problem, Reason},
     },
     lifecycle::{Record, platform_update},
@@ -154,7 +154,7 @@ pub fn advance_update(
         (Some(Ok(())), earlier) => {
             state.taken = class.offered.clone();
             let was_sound = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_sound);
-            Some(RollingTurn { since: Time(whole_second(now)), was_sound, generation, has_failed: false })
+            Some(PlatformUpdateState { since: Time(whole_second(now)), was_sound, generation, has_failed: false })
         }
         (_, update) => update
             .filter(|_| held_by.is_none())

@@ -33,7 +33,7 @@ impl Etcds {
             _ => return slot.clear(ctx).await.map(drop),
         };
         let trial = plan.trial(&slot.app, ordinal, storage::smallest_volume(plan, seen))?;
-        let problem = match catch_problem(slot.await_end(&trial, ctx, report).await)?.flatten() {
+        let problem = match catch_problem(slot.await_termination(&trial, ctx, report).await)?.flatten() {
             Ok((_, end)) if end.is_success => return Ok(()),
             Ok((_, end)) => {
                 // Repeat the trial later, because the node may have caused the failure.

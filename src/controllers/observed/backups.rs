@@ -1,4 +1,4 @@
-//! Backups, as the controllers that schedule them and restore from them see them.
+//! The cached summary of a Backup, for the controllers that schedule backups and restore from them.
 
 use k8s_openapi::jiff::Timestamp;
 use kube::{ResourceExt, api::DynamicObject};
@@ -9,7 +9,7 @@ use crate::{
     backup::{Contents, Index, Keys, Location, Mount},
     lifecycle::Record,
     render::backup::{BackupInfo, contents_secret, schedule::CAUSE_LABEL},
-    runtime::{Ownership, ReconcileContext, ReconcileError, ReconcileResult, Summary},
+    runtime::{Ownership, ReconcileContext, ReconcileResult, Summary},
     util::files::secret_files,
 };
 
@@ -17,7 +17,7 @@ pub struct BackupSummary {
     pub ownership: Ownership,
     pub name: String,
     control_plane: String,
-    /// None if a person made it.
+    /// Why the operator created the Backup. None if a user created it.
     pub cause: Option<String>,
     pub created: Timestamp,
     is_existing: bool,
@@ -47,45 +47,48 @@ impl Summary for BackupSummary {
 }
 
 impl BackupSummary {
-    /// A name isn't enough, as a new cluster may have that of one that was purged.
-    pub fn is_of(&self, record: &Record) -> bool {
-        self.info.as_ref().is_some_and(|note| note.cluster.is_some() && note.cluster == record.identity)
+    /// Compares cluster identities, because a new control plane may have the name of one that was purged.
+    pub fn belongs_to(&self, record: &Record) -> bool {
+        self.info.as_ref().is_some_and(|info| info.cluster.is_some() && info.cluster == record.identity)
     }
 
-    /// Whether it ever was good.
+    /// Whether the backup has been saved and verified, even if its key or its volume has been lost since.
     pub fn is_finished(&self) -> bool {
-        self.info.as_ref().is_some_and(|note| note.index.is_some())
+        self.info.as_ref().is_some_and(|info| info.index.is_some())
     }
 
     pub fn is_saving(&self) -> bool {
         !self.is_finished() && !self.is_existing
     }
 
+    /// Returns the location and the index if the Backup can be restored now, and otherwise why it can't.
     pub fn good(&self) -> Result<(&Location, &Index), Problem> {
-        let named = |problem: &Problem| Problem::new(problem.reason, format!("Backup {:?}: {problem}", self.name));
-        self.ready.as_ref().map_err(named)?;
-        let note = self.info.as_ref().filter(|_| !self.ownership.is_terminating);
-        let good = note.and_then(|note| Some((&note.location, note.index.as_ref()?)));
-        good.ok_or_else(|| named(&Problem::new(Reason::Deleting, "it is being deleted")))
+        let with_name = |problem: &Problem| Problem::new(problem.reason, format!("Backup {:?}: {problem}", self.name));
+        self.ready.as_ref().map_err(with_name)?;
+        let info = self.info.as_ref().filter(|_| !self.ownership.is_terminating);
+        let good = info.and_then(|info| Some((&info.location, info.index.as_ref()?)));
+        good.ok_or_else(|| with_name(&Problem::new(Reason::Deleting, "deletion is in progress")))
     }
 
-    /// Its keys and its spec.
+    /// Returns the root keys and the spec that a ready Backup holds.
     pub async fn contents(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Contents> {
         self.good()?;
         self.read_contents(ctx).await
     }
 
-    /// Also of one that is being deleted, which waits for the restore that reads it.
+    /// Also reads a Backup that is being deleted, because its finalizer waits for the restore that uses it.
     pub async fn read_contents(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Contents> {
-        let keys = keys(&self.info.as_ref().ok_or(ReconcileError::Conflict)?.location, ctx).await?;
-        let mut files =
-            ctx.secret(&contents_secret(&self.name)).await?.map(secret_files).ok_or(ReconcileError::Conflict)?;
-        let opened = keys.open(&files.remove(Mount::CONTENTS_FILE).unwrap_or_default());
-        Ok(opened.map_err(|error| Problem::new(Reason::InvalidSecret, format!("Backup {:?}: {error:#}", self.name)))?)
+        let waiting = |kind, name| Problem::new(Reason::RollingOut, format!("waiting for {kind} {name:?}"));
+        let info = self.info.as_ref().ok_or_else(|| waiting("Backup", &self.name))?;
+        let (keys, secret) = (read_keys(&info.location, ctx).await?, contents_secret(&self.name));
+        let mut files = ctx.secret(&secret).await?.map(secret_files).ok_or_else(|| waiting("Secret", &secret))?;
+        let decrypted = keys.open(&files.remove(Mount::CONTENTS_FILE).unwrap_or_default());
+        Ok(decrypted
+            .map_err(|error| Problem::new(Reason::InvalidSecret, format!("Backup {:?}: {error:#}", self.name)))?)
     }
 }
 
-pub async fn keys(location: &Location, ctx: &mut ReconcileContext) -> ReconcileResult<Keys> {
+pub async fn read_keys(location: &Location, ctx: &mut ReconcileContext) -> ReconcileResult<Keys> {
     let (source, key) = location.key()?;
     let inputs = ctx.files([source.clone()].into()).await?;
     let keys = Keys::parse(inputs.file(&source, key, "keySecret")?);

@@ -102,7 +102,7 @@ impl JobTemplate {
         // A job may run a temporary etcd, which needs the same resources as a member.
         let resources = &mut member_pod.containers[0].resources;
         *resources = etcd.spec.job_resources.clone().or(resources.take());
-        Ok(Self { helper_image: settings.helper_for(&etcd.spec.provenance), member_pod })
+        Ok(Self { helper_image: settings.helper_image_for(&etcd.spec.provenance), member_pod })
     }
 
     /// The pod's name includes a hash of its spec and of the store's Secrets, so a corrected setting is tried at once.

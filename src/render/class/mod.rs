@@ -60,7 +60,7 @@ fn get<'a>(value: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(value, |value, name| &value[name])
 }
 
-/// Null removes the field, and any map that this leaves empty. `audit` and `backup` stay, as an empty one turns them on.
+/// Null removes the field, and any map that becomes empty, except `audit` and `backup`, which `{}` turns on.
 fn set(value: &mut Value, path: &str, new: Value) {
     match path.split_once('.') {
         _ if new.is_null() && get(value, path).is_null() => {}
@@ -80,11 +80,12 @@ fn into_map(value: Value) -> Map<String, Value> {
 }
 
 impl Class {
-    fn admits(&self, namespace: &str) -> bool {
+    fn allows_namespace(&self, namespace: &str) -> bool {
         self.spec.namespaces.is_empty() || names::matches_any(&self.spec.namespaces, namespace)
     }
 
-    /// A control plane that has had a class never falls back to none, because it would lose its registry and its placement.
+    /// Returns the named class, or else the namespace's default, or else the control plane's last class. A control
+    /// plane that has had a class never falls back to none, because it would lose its registry and its placement.
     pub fn choose<'a>(
         all: &[&'a Self],
         resource: &ControlPlane,
@@ -92,33 +93,33 @@ impl Class {
         last: Option<&String>,
     ) -> Result<Option<&'a Self>, Problem> {
         let namespace = resource.metadata.namespace.as_deref().unwrap_or("default");
-        let open = || all.iter().copied().filter(|class| class.admits(namespace));
-        let default = open()
+        let available = || all.iter().copied().filter(|class| class.allows_namespace(namespace));
+        let default = available()
             .filter(|class| class.spec.default)
             .min_by_key(|class| (class.spec.namespaces.is_empty(), &class.name));
         let Some(name) = named.or(default.map(|class| &class.name)).or(last) else {
             return Ok(None);
         };
-        open().find(|class| class.name == *name).map(Some).ok_or_else(|| {
+        available().find(|class| class.name == *name).map(Some).ok_or_else(|| {
             let field = if resource.spec.class_name.is_some() { "spec.className: " } else { "" };
-            let names = open().map(|class| class.name.as_str()).collect::<Vec<_>>().join(", ");
-            let cure = if names.is_empty() {
+            let names = available().map(|class| class.name.as_str()).collect::<Vec<_>>().join(", ");
+            let advice = if names.is_empty() {
                 "ask the platform team to create it".into()
             } else {
                 format!("choose from {names}")
             };
-            Problem::new(Reason::ClassMissing, format!("{field}this namespace has no {CLASS_KIND} {name:?}; {cure}"))
+            Problem::new(Reason::ClassMissing, format!("{field}this namespace has no {CLASS_KIND} {name:?}; {advice}"))
         })
     }
 }
 
 impl Platform {
-    /// Returns the current values of the class and the operator. `first` is None if the control plane has no record yet.
+    /// Returns the current values of the class and the operator. `inherited` is None until there is a record.
     pub fn offered(
         class: Option<&Class>,
         settings: &Settings,
         resource: &ControlPlane,
-        first: Option<&Inherited>,
+        inherited: Option<&Inherited>,
     ) -> Self {
         let mut defaults = without_nulls(json!({"imageRegistry": settings.image_registry}));
         let spec = class.map(|class| class.spec.clone()).unwrap_or_default();
@@ -129,20 +130,20 @@ impl Platform {
             let version = versions::default_etcd(&resource.spec.version, image);
             set(&mut defaults, ETCD_VERSION, version.into());
         }
-        let (mut locked, mut kept) = (spec.locked, vec![ETCD_VERSION]);
-        if let Some(first) = first {
-            first.impose(&mut defaults);
-            kept.extend(FIXED.iter().filter(|path| !covers(&first.locked, path)));
-            locked.extend(first.locked.iter().filter(|path| !covers(&locked, path)).cloned().collect::<Vec<_>>());
+        let (mut locked, mut exempt) = (spec.locked, vec![ETCD_VERSION]);
+        if let Some(inherited) = inherited {
+            inherited.restore_fixed_values(&mut defaults);
+            exempt.extend(FIXED.iter().filter(|path| !covers(&inherited.locked, path)));
+            locked.extend(inherited.locked.iter().filter(|path| !covers(&locked, path)).cloned().collect::<Vec<_>>());
         } else if resource.spec.restore_from.is_some() || resource.spec.import.is_some() {
             // Restored or imported data already has its network ranges.
             set(&mut defaults, "network", Value::Null);
-            kept.extend(FIXED.iter().filter(|path| path.starts_with("network.")));
+            exempt.extend(FIXED.iter().filter(|path| path.starts_with("network.")));
         }
         Self {
             class: class.map(|class| class.name.clone()),
             defaults: into_map(defaults),
-            exempt: kept.into_iter().filter(|path| covers(&locked, path)).map(String::from).collect(),
+            exempt: exempt.into_iter().filter(|path| covers(&locked, path)).map(String::from).collect(),
             locked,
             merges_flags: true,
             helper_image: settings.helper_image.clone(),
@@ -161,53 +162,53 @@ impl Platform {
     /// Returns the spec that takes effect, and a note for each field of `given` that a lock has replaced.
     pub fn complete(&self, given: &Value) -> (Value, Vec<String>) {
         let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
-        let (mut own, mut whole) = (given.clone(), json!(self.defaults));
-        locks.iter().for_each(|path| set(&mut own, path, Value::Null));
-        self.exempt.iter().for_each(|path| set(&mut own, path, get(given, path).clone()));
+        let (mut tenant, mut effective) = (given.clone(), json!(self.defaults));
+        locks.iter().for_each(|path| set(&mut tenant, path, Value::Null));
+        self.exempt.iter().for_each(|path| set(&mut tenant, path, get(given, path).clone()));
         let is_bound_to_shared = covers(&locks, "etcd.shared")
             && !covers(&self.exempt, "etcd.shared")
-            && whole["etcd"]["shared"].is_object();
+            && effective["etcd"]["shared"].is_object();
         let other_stores = ["etcd.managed", "etcd.external"].map(String::from);
         let locks = if is_bound_to_shared { [&locks[..], &other_stores].concat() } else { locks };
         for store in &other_stores {
             match get(given, store) {
                 Value::Null => {}
-                _ if is_bound_to_shared => set(&mut own, store, Value::Null),
-                _ => set(&mut whole, "etcd.shared", Value::Null),
+                _ if is_bound_to_shared => set(&mut tenant, store, Value::Null),
+                _ => set(&mut effective, "etcd.shared", Value::Null),
             }
         }
-        if [&own["etcd"]["external"], &own["etcd"]["shared"], &whole["etcd"]["shared"]].iter().any(|it| it.is_object())
-        {
-            set(&mut whole, "etcd.managed", Value::Null);
+        let unmanaged = [&tenant["etcd"]["external"], &tenant["etcd"]["shared"], &effective["etcd"]["shared"]];
+        if unmanaged.into_iter().any(Value::is_object) {
+            set(&mut effective, "etcd.managed", Value::Null);
         }
-        let replaced = INDIVISIBLE.iter().filter(|path| !get(&own, path).is_null());
-        replaced.for_each(|path| set(&mut whole, path, Value::Null));
-        if ![&Value::Null, get(&whole, ETCD_VERSION)].contains(&get(&own, ETCD_VERSION)) {
-            set(&mut whole, ETCD_IMAGE, Value::Null);
+        let replaced = INDIVISIBLE.iter().filter(|path| !get(&tenant, path).is_null());
+        replaced.for_each(|path| set(&mut effective, path, Value::Null));
+        if ![&Value::Null, get(&effective, ETCD_VERSION)].contains(&get(&tenant, ETCD_VERSION)) {
+            set(&mut effective, ETCD_IMAGE, Value::Null);
         }
         if self.merges_flags {
-            flags::merge(&whole, &mut own);
+            flags::merge(&effective, &mut tenant);
         }
-        merge(&mut whole, &own);
+        merge(&mut effective, &tenant);
 
         let is_overruled = |path: &&String| {
-            let (mut wish, given) = (get(&whole, path).clone(), get(given, path));
-            merge(&mut wish, given);
-            !given.is_null() && wish != *get(&whole, path)
+            let (mut merged, given) = (get(&effective, path).clone(), get(given, path));
+            merge(&mut merged, given);
+            !given.is_null() && merged != *get(&effective, path)
         };
         let class = self.class.as_deref().unwrap_or_default();
         let overruled =
             locks.iter().filter(is_overruled).map(|path| format!("spec.{path}: {CLASS_KIND} {class:?} locks it"));
         let overruled = overruled.collect();
-        (whole, overruled)
+        (effective, overruled)
     }
 
     /// Adds the class's name to the message, if the invalid field comes from the class.
     pub fn explain(&self, problem: Problem, given: &Value) -> Problem {
         let path =
             problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
-        let is_supplied = get(given, path).is_null() && !get(&json!(self.defaults), path).is_null();
-        match self.class.as_ref().filter(|_| is_supplied && problem.reason == Reason::InvalidSpec) {
+        let is_from_class = get(given, path).is_null() && !get(&json!(self.defaults), path).is_null();
+        match self.class.as_ref().filter(|_| is_from_class && problem.reason == Reason::InvalidSpec) {
             Some(class) => {
                 Problem::new(problem.reason, format!("{problem}. The field comes from {CLASS_KIND} {class:?}"))
             }
@@ -227,14 +228,15 @@ impl Platform {
 
     /// Like [`Self::complete`], but returns a typed resource. `given` is the stored JSON, where false differs from unset.
     pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
-        let (whole, overruled) = self.complete(given);
-        // An import with other settings than it asks for would take over a cluster and then cut off its workers.
+        let (effective, overruled) = self.complete(given);
+        // If a lock changed an import's settings, the import would take over a cluster and then cut off its workers.
         if let Some(first) = overruled.first().filter(|_| resource.spec.import.is_some()) {
-            let message =
-                format!("{first}, and an import must be as it is given. Choose another class, or remove the field");
+            let message = format!(
+                "{first}, and an import must use its spec unchanged. Choose another class, or remove the field"
+            );
             return Err(Problem::new(Reason::InvalidSpec, message));
         }
-        let spec = serde_path_to_error::deserialize(whole)
+        let spec = serde_path_to_error::deserialize(effective)
             .map_err(|error| Problem::invalid(format!("spec.{}", error.path()), error.inner()))?;
         Ok((ControlPlane { metadata: resource.metadata.clone(), spec, status: None }, overruled))
     }
@@ -242,8 +244,8 @@ impl Platform {
 
 impl Inherited {
     /// Puts back the fixed values. If the default etcd is now of another minor, the control plane keeps its own minor, and
-    /// gets our default patch of that.
-    fn impose(&self, defaults: &mut Value) {
+    /// gets the operator's default patch release of that.
+    fn restore_fixed_values(&self, defaults: &mut Value) {
         let first = json!(self.defaults);
         FIXED.iter().for_each(|path| set(defaults, path, get(&first, path).clone()));
         let version = |all: &Value| Version::parse(get(all, ETCD_VERSION).as_str()?).ok();
@@ -264,14 +266,14 @@ fn accepted_spec(object: &Value) -> &Value {
 
 /// Returns the spec of a ControlPlane, given as JSON, with the values of the class that its status names.
 pub fn effective_spec(object: &Value) -> Value {
-    let taken = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
-    taken.complete(accepted_spec(object)).0
+    let platform = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
+    platform.complete(accepted_spec(object)).0
 }
 
-/// Returns the spec for a backup. Of the class's values it has only the fixed ones, as another host has other classes.
+/// Returns the spec for a backup. It has only the class's fixed values, because another host cluster has other classes.
 pub fn portable_spec(object: &Value) -> Value {
-    let (mut spec, whole) = (accepted_spec(object).clone(), effective_spec(object));
-    FIXED.iter().for_each(|path| set(&mut spec, path, get(&whole, path).clone()));
+    let (mut spec, effective) = (accepted_spec(object).clone(), effective_spec(object));
+    FIXED.iter().for_each(|path| set(&mut spec, path, get(&effective, path).clone()));
     spec
 }
 

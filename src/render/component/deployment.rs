@@ -164,7 +164,7 @@ fn pod<C: Component>(
         container_overlay.additional_env.iter().flatten().map(|variable| variable.name.as_str()).collect();
     let arguments = process.flags.arguments().map(|argument| flags::escape(&argument, &variables));
     let official_image = || settings.image(&images::kubernetes(C::BINARY, &process.version));
-    let helper_image = settings.helper_for(&component.common().provenance);
+    let helper_image = settings.helper_image_for(&component.common().provenance);
     let mut main = Container {
         image: Some(component.common().image.clone().unwrap_or_else(official_image)),
         command: Some([format!("/usr/local/bin/{}", C::BINARY)].into_iter().chain(arguments).collect()),

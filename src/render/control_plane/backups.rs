@@ -44,7 +44,7 @@ impl Plan<'_> {
     }
 }
 
-/// Returns the Backup that stands for `spec.restoreFrom.existing`.
+/// Returns the Backup that points to the stored backup in `spec.restoreFrom.existing`.
 pub fn origin_backup(resource: &ControlPlane, name: &str, stored: &StoredBackup) -> Backup {
     Backup::new(
         name,

@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub const SECRET_TYPE: &str = "cluster.x-k8s.io/secret";
-/// The published admin's rights come from a binding of this group, and so can be withdrawn.
+/// The admin kubeconfig gets its rights from a binding of this group, so deleting the binding revokes them.
 pub const ADMIN_GROUP: &str = "matryoshka:cluster-admins";
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
@@ -52,9 +52,9 @@ impl Plan<'_> {
             all.client(&self.secret(suffix), cluster, user, group);
         }
         // These certificates also serve the components' metrics, so that neither has to generate RSA keys when it starts.
-        for part in ["controller-manager", "scheduler"] {
-            let (user, names) = (format!("system:kube-{part}"), vec![AltName::Dns(format!("kube-{part}"))]);
-            all.server(&self.secret(part), cluster, &user, &[Usage::Client, Usage::Server], names);
+        for component in ["controller-manager", "scheduler"] {
+            let (user, names) = (format!("system:kube-{component}"), vec![AltName::Dns(format!("kube-{component}"))]);
+            all.server(&self.secret(component), cluster, &user, &[Usage::Client, Usage::Server], names);
         }
         if self.has_sites() {
             all.client(&self.secret("sites"), cluster, super::sites::USER, None);
@@ -64,13 +64,13 @@ impl Plan<'_> {
         Ok(all)
     }
 
-    /// The loopback names are for port-forwarding.
+    /// Returns the names in the API server's certificate. The loopback names are for port-forwarding.
     fn served_names(&self, endpoint: &Endpoint) -> Vec<AltName> {
         let full_name = format!("kubernetes.default.svc.{}", self.network.domain);
         let hosts = ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", &full_name];
         let addresses =
             self.network.service_addresses(1).chain([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
-        let inside = hosts.into_iter().map(|host| AltName::Dns(host.into())).chain(addresses.map(AltName::Ip));
-        inside.chain(endpoint.alt_names.iter().cloned()).collect()
+        let in_cluster = hosts.into_iter().map(|host| AltName::Dns(host.into())).chain(addresses.map(AltName::Ip));
+        in_cluster.chain(endpoint.alt_names.iter().cloned()).collect()
     }
 }

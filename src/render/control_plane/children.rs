@@ -31,21 +31,23 @@ use crate::{
     util::encoding::without_nulls,
 };
 
-/// The gate `ListFromCacheSnapshot` is on by default in these, and can be turned off. A later minor may lock it.
+/// The minor versions in which the gate `ListFromCacheSnapshot` is on by default and can be turned off. A later minor
+/// version may lock it.
 const SNAPSHOT_GATE_MINORS: RangeInclusive<u32> = 34..=37;
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
 /// What a component's pods run now. During an upgrade, that may differ from the spec.
 pub struct ComponentPods {
     pub version: Version,
-    /// The component's current image, which it keeps for as long as it keeps an earlier version than the spec's.
+    /// The image that the component keeps while it runs an earlier version than the spec's.
     pub earlier_image: Option<String>,
-    /// This changes when an ephemeral etcd has restarted empty. It restarts the component, which would otherwise not notice.
+    /// Changes when an ephemeral etcd has restarted empty. That restarts the component, which wouldn't notice
+    /// otherwise.
     pub etcd_reset: Option<String>,
 }
 
 /// The settings in which the three components differ.
-struct Role<'a, Pod> {
+struct Kind<'a, Pod> {
     /// The component's position in `ChildNames::components`.
     index: usize,
     field: &'static str,
@@ -63,14 +65,15 @@ impl Plan<'_> {
     /// Returns the fields that have no effect.
     pub(super) fn check_children(&self) -> Result<Vec<String>, Problem> {
         let store = self.spec.etcd.as_ref();
-        let given = store.iter().flat_map(|it| [it.managed.is_some(), it.shared.is_some(), it.external.is_some()]);
+        let given =
+            store.iter().flat_map(|etcd| [etcd.managed.is_some(), etcd.shared.is_some(), etcd.external.is_some()]);
         if given.filter(|is_given| *is_given).count() > 1 {
             return Err(Problem::invalid("spec.etcd", "give one of managed, shared and external"));
         }
         let (pods, settings) = (self.wanted_pods(), self.settings);
         let endpoint = self.endpoint(&ServiceAddresses::default())?;
-        let arriving = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
-        let store = self.etcd().or(arriving).map_or(Ok(Vec::new()), |resource| {
+        let future_etcd = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
+        let store = self.etcd().or(future_etcd).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
@@ -127,9 +130,9 @@ impl Plan<'_> {
 
     pub fn api_server(&self, endpoint: &Endpoint, pods: &ComponentPods) -> Result<KubeAPIServer, Problem> {
         let (tuning, resources) = (&self.spec.api_server, pod::sized(&self.pods.resources.api_server, "100m", "320Mi"));
-        let role = Role { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
+        let kind = Kind { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
         let (authenticators, audit, issuers) = (self.authenticators()?, self.audit()?, self.token_issuers());
-        self.component(role, pods, |flags| {
+        self.component(kind, pods, |flags| {
             // The operator writes the endpoint, because clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
             // The tenant's Service IPs mean nothing where the API server runs.
@@ -184,15 +187,15 @@ impl Plan<'_> {
     pub fn controller_manager(&self, pods: &ComponentPods) -> Result<KubeControllerManager, Problem> {
         let (tuning, resources) =
             (&self.spec.controller_manager, pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi"));
-        let role = Role { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
-        self.component(role, pods, |flags| {
+        let kind = Kind { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
+        self.component(kind, pods, |flags| {
             flags.set("allocate-node-cidrs", true);
             flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
             flags.set("service-cluster-ip-range", network::texts(&self.network.services).join(","));
             // At the default rate, making each controller's account takes seconds.
             flags.set("kube-api-qps", 200);
             flags.set("kube-api-burst", 400);
-            // It finds a new API server only at its next try, which by default is up to 4.4 s away.
+            // The controller manager finds a new API server only at its next retry, by default up to 4.4 s later.
             flags.set("leader-elect-retry-period", "1s");
             let (kubeconfig, signer) = (secret(self.secret("controller-manager-kubeconfig")), self.secret("signer"));
             json!({
@@ -214,9 +217,9 @@ impl Plan<'_> {
         let (given, resources) =
             (self.spec.scheduler.as_ref(), pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
         let tuning = &given.map(|given| given.tuning.clone());
-        let role = Role { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
+        let kind = Kind { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
-        self.component(role, pods, |_| {
+        self.component(kind, pods, |_| {
             json!({
                 "componentConfig": {"kubeconfigSecret": kubeconfig},
                 "configuration": given.and_then(|given| given.configuration.as_ref()),
@@ -227,24 +230,24 @@ impl Plan<'_> {
         })
     }
 
-    /// Builds one component. `own` adds the flags of its kind, and returns the fields of its kind.
+    /// Builds one component. `customize` adds the flags, and returns the spec fields, that only this kind has.
     fn component<Pod: Serialize + Clone + Default, Child: serde::de::DeserializeOwned>(
         &self,
-        role: Role<Pod>,
+        kind: Kind<Pod>,
         pods: &ComponentPods,
-        own: impl FnOnce(&mut Flags) -> Value,
+        customize: impl FnOnce(&mut Flags) -> Value,
     ) -> Result<Child, Problem> {
-        let (tuning, (name, app)) = (role.tuning.clone().unwrap_or_default(), &self.children.components()[role.index]);
+        let (tuning, (name, app)) = (kind.tuning.clone().unwrap_or_default(), &self.children.components()[kind.index]);
         let flags = Flags::new(&tuning.extra_args, &tuning.remove_args);
-        let mut flags = flags.map_err(|problem| relocate_problem(problem, role.field))?;
-        let mut spec = own(&mut flags);
+        let mut flags = flags.map_err(|problem| relocate_problem(problem, kind.field))?;
+        let mut spec = customize(&mut flags);
 
         let mut overlay = json!(tuning.overlay.unwrap_or_default());
         overlay["metadata"]["labels"][VERSION_LABEL] = pods.version.tag.as_str().into();
-        if let Some(mark) = &pods.etcd_reset {
-            overlay["metadata"]["annotations"][etcd::RESET_ANNOTATION] = mark.as_str().into();
+        if let Some(reset) = &pods.etcd_reset {
+            overlay["metadata"]["annotations"][etcd::RESET_ANNOTATION] = reset.as_str().into();
         }
-        self.pods.fill_overlay(&mut overlay, role.field, Some(&role.resources));
+        self.pods.fill_overlay(&mut overlay, kind.field, Some(&kind.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
         or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
         // Kubernetes refuses a copy of a pod that has this affinity, so a restore must leave the pods to their Deployment.
@@ -252,18 +255,18 @@ impl Plan<'_> {
         or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
         let image = if pods.version == self.version { &tuning.image } else { &pods.earlier_image };
-        let usual = || self.pods.images.image(&images::kubernetes(role.binary, &pods.version));
+        let default_image = || self.pods.images.image(&images::kubernetes(kind.binary, &pods.version));
         merge(&mut spec, &json!(self.pods.provenance));
         spec["version"] = pods.version.tag.as_str().into();
-        spec["image"] = image.clone().unwrap_or_else(usual).into();
-        spec["replicas"] = self.replicas()[role.index].into();
+        spec["image"] = image.clone().unwrap_or_else(default_image).into();
+        spec["replicas"] = self.replicas()[kind.index].into();
         merge(&mut spec, &json!({"featureGates": tuning.feature_gates}));
         spec["extraArgs"] = flags.arguments().collect();
         spec["removeArgs"] = flags.unmatched_removals(&[]).cloned().collect();
         spec["overlay"] = overlay;
         // The user's overlay is merged in as JSON, so the result is decoded, and not built as a struct.
         serde_path_to_error::deserialize(without_nulls(json!({"metadata": self.metadata(name), "spec": spec})))
-            .map_err(|error| Problem::invalid(format!("spec.{}", role.field), error))
+            .map_err(|error| Problem::invalid(format!("spec.{}", kind.field), error))
     }
 
     /// Returns how many pods the API server, the controller manager and the scheduler have now.
@@ -291,18 +294,18 @@ impl Plan<'_> {
         ]
     }
 
-    /// Returns the API's URL for pods in the same namespace of the host.
+    /// Returns the API's URL for pods in the same namespace of the host cluster.
     pub(super) fn internal_url(&self) -> String {
         format!("https://{}:{}", self.name, self.service_port())
     }
 
-    /// These are applied only if there are several replicas.
+    /// The budgets are applied only if there are several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
         self.children.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
     }
 }
 
-/// `user` and `file` are the suffixes of the Secret that it reads and of the one that it writes.
+/// `user` is the suffix of the certificate Secret that the Kubeconfig reads, and `file` that of the Secret it writes.
 pub fn kubeconfig(
     metadata: ObjectMeta,
     cluster: &str,
@@ -334,7 +337,8 @@ pub fn kubeconfig(
     Kubeconfig { metadata, spec, status: None }
 }
 
-/// `kubeadm join` reads cluster-info without credentials. Where that path alone can't be opened, RBAC guards the rest.
+/// Allows the anonymous read of cluster-info that `kubeadm join` needs. If anonymous access can't be limited to that
+/// path, it is turned on for all paths, and RBAC guards the others.
 fn discovery_access(flags: &Flags, version: &Version) -> Value {
     if component::allows_everyone(flags)
         || flags.user_sets("anonymous-auth")

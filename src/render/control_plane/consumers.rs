@@ -34,9 +34,10 @@ impl Consumer {
 }
 
 /// A Secret that another controller derives from one of the control plane's.
-pub struct Derived {
+pub struct DerivedSecret {
     pub name: String,
     pub origin: String,
+    /// Takes the files of this Secret and those of its origin.
     pub is_current: fn(Files, Files) -> bool,
 }
 
@@ -61,27 +62,31 @@ impl Plan<'_> {
         Ok(all)
     }
 
-    pub fn derived_secrets(&self) -> Vec<Derived> {
-        let embeds: fn(Files, Files) -> bool = |file, leaf| {
+    pub fn derived_secrets(&self) -> Vec<DerivedSecret> {
+        let embeds_certificate: fn(Files, Files) -> bool = |file, leaf| {
             file.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file))
                 == Some(ClientIdentity::of_secret(leaf))
         };
-        let trusts: fn(Files, Files) -> bool = |leaf, root| {
+        let trusts_root: fn(Files, Files) -> bool = |leaf, root| {
             leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|own| key_rotation::trusted(own, &root))
         };
         let users = ["controller-manager", "scheduler"].into_iter().chain(self.has_sites().then_some("sites"));
         let kubeconfigs =
             users.map(|user| (format!("{user}-kubeconfig"), user)).chain([("kubeconfig".into(), "admin")]);
-        let kubeconfigs = kubeconfigs.map(|(file, user)| Derived {
+        let kubeconfigs = kubeconfigs.map(|(file, user)| DerivedSecret {
             name: self.secret(&file),
             origin: self.secret(user),
-            is_current: embeds,
+            is_current: embeds_certificate,
         });
         let leaves = [etcd::client_secret(&self.children.etcd), etcd::member_secret(&self.children.etcd)]
             .into_iter()
             .filter(|_| self.rotates_etcd());
         kubeconfigs
-            .chain(leaves.map(|name| Derived { name, origin: self.root_secret(Root::EtcdCa), is_current: trusts }))
+            .chain(leaves.map(|name| DerivedSecret {
+                name,
+                origin: self.root_secret(Root::EtcdCa),
+                is_current: trusts_root,
+            }))
             .collect()
     }
 

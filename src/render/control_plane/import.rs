@@ -48,9 +48,10 @@ impl Plan<'_> {
             _ if network.service_cidrs.is_empty() || network.pod_cidrs.is_empty() => {
                 Err(Problem::invalid("spec.network", "with import, give the cluster's serviceCIDRs and podCIDRs"))
             }
-            _ if self.spec.pki.as_ref().is_some_and(|pki| pki.ca_secret.is_some()) => {
-                Err(Problem::invalid("spec.pki.caSecret", "can't go with import, which brings the CA; remove it"))
-            }
+            _ if self.spec.pki.as_ref().is_some_and(|pki| pki.ca_secret.is_some()) => Err(Problem::invalid(
+                "spec.pki.caSecret",
+                "can't be combined with spec.import, which supplies the CA; remove it",
+            )),
             _ => Ok(()),
         }
     }
@@ -82,18 +83,19 @@ impl Plan<'_> {
         roots.push((Root::ServiceAccountKey, [("tls.key".into(), signing_key)].into()));
         if let Some(text) = all.get(encryption::FILE) {
             if self.has_encryption_flag() {
-                let cure =
-                    format!("--encryption-provider-config can't go with {} in {source}; remove one", encryption::FILE);
-                return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
+                let advice = format!(
+                    "--encryption-provider-config can't be combined with {} in {source}; remove one",
+                    encryption::FILE
+                );
+                return Err(Problem::invalid("spec.apiServer.extraArgs", advice));
             }
             let files = [(encryption::FILE.into(), text.clone())].into();
             encryption::check(&files).map_err(|error| unusable(encryption::FILE, error))?;
             self.record.encryption.get_or_insert_default();
             roots.push((Root::EncryptionKey, files));
         } else if self.record.encryption.is_some() {
-            let cure =
-                "the other API servers couldn't read what this one encrypts; set it to false until they have stopped";
-            return Err(Problem::invalid("spec.encryption.enabled", cure));
+            let advice = "the old API servers couldn't read encrypted Secrets; set it to false until they have stopped";
+            return Err(Problem::invalid("spec.encryption.enabled", advice));
         }
         self.record.is_imported = true;
         Ok(roots.into_iter().map(|(root, files)| (self.root_secret(root), files)).collect())
@@ -104,7 +106,7 @@ impl Plan<'_> {
     }
 
     /// Returns the names and addresses by which clients may reach an adopted Service.
-    pub fn names_of(&self, service: &Service) -> Vec<AltName> {
+    pub fn alt_names_of(&self, service: &Service) -> Vec<AltName> {
         let ServiceAddresses { cluster_ips, load_balancer, .. } = ServiceAddresses::of(service);
         let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
         let hosts = names::of_service(&service.name_any(), self.own_metadata()).map(AltName::Dns);
@@ -114,7 +116,7 @@ impl Plan<'_> {
     }
 
     /// Returns the merge patch that points a Service at the API servers, or None if it already points there.
-    pub fn adoption(&self, service: Option<&Service>) -> Result<Option<Value>, Problem> {
+    pub fn adoption_patch(&self, service: Option<&Service>) -> Result<Option<Value>, Problem> {
         let name = self.adopted_service().cloned().unwrap_or_default();
         let refusal = |why: &str| Problem::new(Reason::NotOwned, format!("{SERVICE_FIELD}: Service {name:?} {why}"));
         let service = service.ok_or_else(|| refusal("doesn't exist; create it, or remove the field"))?;
@@ -129,18 +131,18 @@ impl Plan<'_> {
             return Ok(None);
         }
         first.target_port = target;
-        let mut ours: Map<_, _> = selector.keys().map(|key| (key.clone(), Value::Null)).collect();
-        ours.insert(APP_LABEL.into(), app.as_str().into());
-        let mut theirs = json!(selector);
-        theirs[APP_LABEL] = Value::Null;
+        let mut new_selector: Map<_, _> = selector.keys().map(|key| (key.clone(), Value::Null)).collect();
+        new_selector.insert(APP_LABEL.into(), app.as_str().into());
+        let mut old_selector = json!(selector);
+        old_selector[APP_LABEL] = Value::Null;
         let undo = json!({
             "metadata": {"annotations": {UNDO_ANNOTATION: null}},
-            "spec": {"selector": (!selector.is_empty()).then_some(theirs), "ports": without_nulls(json!(spec.ports))},
+            "spec": {"selector": (!selector.is_empty()).then_some(old_selector), "ports": without_nulls(json!(spec.ports))},
         });
         let undo = service.annotations().get(UNDO_ANNOTATION).cloned().unwrap_or(undo.to_string());
         Ok(Some(json!({
             "metadata": {"resourceVersion": service.resource_version(), "ownerReferences": null, "annotations": {UNDO_ANNOTATION: undo}},
-            "spec": {"selector": ours, "ports": ports},
+            "spec": {"selector": new_selector, "ports": ports},
         })))
     }
 }

@@ -1,4 +1,4 @@
-//! Rotations, played on Secrets in memory. OpenSSL judges the chains.
+//! Runs rotations on Secrets in memory, and verifies the certificate chains with OpenSSL.
 
 use std::{collections::BTreeMap, fs, process::Command};
 
@@ -28,12 +28,13 @@ struct Tenant {
     resource: ControlPlane,
     record: Option<Record>,
     secrets: BTreeMap<String, Files>,
-    given: Vec<&'static str>,
+    user_secrets: Vec<&'static str>,
 }
 
 impl Tenant {
     fn new(spec: &str) -> Self {
-        let mut tenant = Self { resource: resource(spec), record: None, secrets: BTreeMap::new(), given: Vec::new() };
+        let mut tenant =
+            Self { resource: resource(spec), record: None, secrets: BTreeMap::new(), user_secrets: Vec::new() };
         tenant.reconcile(|_, _| ());
         tenant
     }
@@ -44,10 +45,13 @@ impl Tenant {
         let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
         wanted.has_data = self.record.as_ref().map(|_| String::new());
         let found = |(name, files): (&String, &Files)| {
-            (name.clone(), ExistingSecret { files: files.clone(), is_ours: !self.given.contains(&name.as_str()) })
+            (
+                name.clone(),
+                ExistingSecret { files: files.clone(), is_ours: !self.user_secrets.contains(&name.as_str()) },
+            )
         };
-        let (made, summary) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
-        self.secrets.extend(made.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));
+        let (desired, summary) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
+        self.secrets.extend(desired.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));
         let result = then(&mut plan, &summary);
         self.record = Some(plan.record);
         result
@@ -78,7 +82,7 @@ impl Tenant {
         }
     }
 
-    fn ask(&mut self, token: &str) -> Result<Vec<Root>, String> {
+    fn request_rotation(&mut self, token: &str) -> Result<Vec<Root>, String> {
         // This finishes any rewrite that the rotation would wait for.
         self.step(None, true);
         self.step(Some(token), false);
@@ -86,9 +90,9 @@ impl Tenant {
         trust.rotation.map(|rotation| rotation.roots).ok_or_else(|| trust.last_result.unwrap().message)
     }
 
-    /// The Secrets before it, and in each stage.
+    /// Runs a whole rotation. Returns the Secrets from before it, and those of each stage.
     fn rotate(&mut self, token: &str) -> Vec<BTreeMap<String, Files>> {
-        self.ask(token).unwrap();
+        self.request_rotation(token).unwrap();
         let mut states = vec![self.secrets.clone()];
         for _ in 0..4 {
             self.reconcile(|_, _| ());
@@ -102,26 +106,26 @@ impl Tenant {
     }
 }
 
-fn verifies(leaf: &Files, truster: &Files) -> bool {
+fn verifies(leaf: &Files, verifier: &Files) -> bool {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("chain"), &leaf["tls.crt"]).unwrap();
-    fs::write(directory.path().join("trusted"), &truster["ca.crt"]).unwrap();
+    fs::write(directory.path().join("trusted"), &verifier["ca.crt"]).unwrap();
     let arguments = ["verify", "-x509_strict", "-CAfile", "trusted", "-untrusted", "chain", "chain"];
     Command::new("openssl").args(arguments).current_dir(&directory).output().unwrap().status.success()
 }
 
 #[test]
-fn an_imported_authority_stays_as_it_came_until_it_is_rotated() {
-    let donor = Tenant::new("pki: {caDuration: 1000h}").secrets;
+fn an_imported_ca_is_unchanged_until_it_is_rotated() {
+    let source = Tenant::new("pki: {caDuration: 1000h}").secrets;
     let files = [("ca.crt", "a-etcd", "tls.crt"), ("ca.key", "a-etcd", "tls.key"), ("sa.key", "a-sa", "tls.key")];
-    let files: Files = files.map(|(name, secret, key)| (name.into(), donor[secret][key].clone())).into();
+    let files: Files = files.map(|(name, secret, key)| (name.into(), source[secret][key].clone())).into();
     let resource = resource(
         "import: {secret: {name: s}}, etcd: {external: {servers: [e]}}, network: {serviceCIDRs: [10.1.0.0/16], podCIDRs: [10.2.0.0/16]}",
     );
     let mut plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let inputs = Inputs([(plan.import_source().unwrap().unwrap(), files.clone())].into());
     let secrets = plan.import(&inputs, Timestamp::now()).unwrap().into_iter().collect();
-    let mut tenant = Tenant { resource, record: None, secrets, given: Vec::new() };
+    let mut tenant = Tenant { resource, record: None, secrets, user_secrets: Vec::new() };
     assert_eq!(tenant.reconcile(|_, summary| summary.imported.clone()), ["a-ca"]);
     let states = tenant.rotate("all");
     assert_eq!(states[1]["a-ca"]["tls.crt"], files["ca.crt"]);
@@ -133,16 +137,16 @@ fn an_imported_authority_stays_as_it_came_until_it_is_rotated() {
 }
 
 #[test]
-fn every_leaf_is_trusted_until_the_drop_and_old_clients_trust_the_new_ones() {
+fn old_leaves_are_trusted_until_the_last_stage_and_old_clients_trust_new_leaves() {
     let mut tenant = Tenant::new("");
     let states = tenant.rotate("all");
     for name in ["a-admin", "a-front-proxy-client"] {
-        for (shown, trusting) in (0..5).flat_map(|shown| (0..5).map(move |trusting| (shown, trusting))) {
-            let is_dropped = shown < 2 && trusting == 4;
+        for (presenting, trusting) in (0..5).flat_map(|presenting| (0..5).map(move |trusting| (presenting, trusting))) {
+            let is_dropped = presenting < 2 && trusting == 4;
             assert_eq!(
-                verifies(&states[shown][name], &states[trusting][name]),
+                verifies(&states[presenting][name], &states[trusting][name]),
                 !is_dropped,
-                "{name}: {shown} to {trusting}"
+                "{name}: {presenting} to {trusting}"
             );
         }
     }
@@ -164,10 +168,10 @@ fn every_leaf_is_trusted_until_the_drop_and_old_clients_trust_the_new_ones() {
 }
 
 #[test]
-fn a_record_that_is_behind_its_secrets_takes_no_trust_away() {
+fn a_record_that_is_older_than_its_secrets_removes_no_trusted_ca() {
     let mut tenant = Tenant::new("");
     let old = tenant.secrets["a-admin"].clone();
-    tenant.ask("ca@1").unwrap();
+    tenant.request_rotation("ca@1").unwrap();
     let trusting = tenant.record.clone();
     for _ in 0..2 {
         tenant.record.clone_from(&trusting);
@@ -178,25 +182,25 @@ fn a_record_that_is_behind_its_secrets_takes_no_trust_away() {
 }
 
 #[test]
-fn what_cannot_rotate_is_left_out_of_all_and_refused_by_name() {
+fn a_root_that_cannot_be_rotated_is_skipped_by_default_and_refused_if_named() {
     let mut tenant = Tenant::new("encryption: {enabled: false}, etcd: {managed: {storage: {ephemeral: true}}}");
-    tenant.given = vec!["a-ca"];
-    assert_eq!(tenant.clone().ask("1").unwrap(), [Root::FrontProxyCa, Root::ServiceAccountKey]);
+    tenant.user_secrets = vec!["a-ca"];
+    assert_eq!(tenant.clone().request_rotation("1").unwrap(), [Root::FrontProxyCa, Root::ServiceAccountKey]);
     for (token, start) in [
         ("front-proxy-ca, ca@1", "ca can't be rotated, because you supply Secret \"a-ca\""),
         ("etcd-ca@1", "etcd-ca can't be rotated, because restarting"),
         ("encryption-key@1", "encryption-key can't be rotated, because spec.encryption is off"),
         ("sa@1", "there is no root \"sa\"; choose from ca, etcd-ca,"),
     ] {
-        assert!(tenant.ask(token).unwrap_err().starts_with(start), "{token}");
+        assert!(tenant.request_rotation(token).unwrap_err().starts_with(start), "{token}");
     }
 }
 
 #[test]
-fn the_warning_is_about_the_copy_that_nodes_hold() {
+fn the_expiry_warning_is_about_the_ca_certificate_that_nodes_hold() {
     let mut tenant = Tenant::new("");
     tenant.reconcile(|plan, summary| plan.record.trust.node_authority = summary.authorities.get("a-ca").cloned());
-    // Renewed, with the same key.
+    // A longer duration renews the CA's certificate with the same key.
     tenant.resource = resource("pki: {caDuration: 200000h}");
     let warning = |tenant: &mut Tenant| {
         tenant.reconcile(|plan, summary| {
@@ -209,12 +213,12 @@ fn the_warning_is_about_the_copy_that_nodes_hold() {
     assert_eq!(term.ends_at.duration_since(Timestamp::now()).as_hours(), 87_599);
     tenant.rotate("ca@1");
     assert_eq!(warning(&mut tenant).0.ends_at.duration_since(Timestamp::now()).as_hours(), 199_999);
-    tenant.given = vec!["a-ca"];
+    tenant.user_secrets = vec!["a-ca"];
     assert!(warning(&mut tenant).1.starts_with("The CA in Secret \"a-ca\" ends at"));
 }
 
 #[test]
-fn a_control_plane_from_before_encryption_stays_as_it_is() {
+fn an_existing_unencrypted_control_plane_is_not_encrypted_by_default() {
     let mut tenant = Tenant::new("encryption: {enabled: false}");
     tenant.resource = resource("");
     tenant.step(None, false);
@@ -225,19 +229,20 @@ fn a_control_plane_from_before_encryption_stays_as_it_is() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
 
-    /// An API server may run with the file of this stage or of the last, and write with the first key of either.
+    /// An API server may run with the configuration of this stage or the previous one, and write with either's first
+    /// key.
     #[test]
-    fn no_key_goes_while_data_needs_it(starts_on: bool, wishes in prop::collection::vec(any::<bool>(), 1..4)) {
+    fn no_encryption_key_is_removed_while_data_needs_it(starts_on: bool, settings in prop::collection::vec(any::<bool>(), 1..4)) {
         let spec = |is_on: bool| format!("encryption: {{enabled: {is_on}}}");
         let mut tenant = Tenant::new(&spec(starts_on));
-        let providers = |tenant: &mut Tenant| Some(tenant.reconcile(|_, it| it.providers.clone())).filter(|all| !all.is_empty()).unwrap_or(vec![PLAIN.into()]);
+        let providers = |tenant: &mut Tenant| Some(tenant.reconcile(|_, summary| summary.providers.clone())).filter(|all| !all.is_empty()).unwrap_or(vec![PLAIN.into()]);
         let mut earlier = providers(&mut tenant);
         let mut in_use = vec![earlier[0].clone()];
-        for (round, is_on) in wishes.into_iter().enumerate() {
+        for (round, is_on) in settings.into_iter().enumerate() {
             tenant.resource = resource(&spec(is_on));
             tenant.step(None, true);
             if tenant.stage().is_none() {
-                tenant.ask(&format!("encryption-key@{round}")).ok();
+                tenant.request_rotation(&format!("encryption-key@{round}")).ok();
             }
             while let Some(stage) = tenant.stage() {
                 let now = providers(&mut tenant);
@@ -255,11 +260,11 @@ proptest! {
 }
 
 #[test]
-fn a_file_that_covers_more_than_secrets_is_left_alone() {
+fn an_encryption_configuration_that_covers_more_than_secrets_is_left_alone() {
     let mut tenant = Tenant::new("");
     let file = tenant.secrets.get_mut("a-encryption").unwrap().get_mut("encryption.yaml").unwrap();
     *file = String::from_utf8_lossy(file).replace("- secrets", "- configmaps\n  - secrets").into();
     let edited = tenant.secrets["a-encryption"].clone();
-    assert!(tenant.ask("encryption-key@1").unwrap_err().contains("you supply"));
+    assert!(tenant.request_rotation("encryption-key@1").unwrap_err().contains("you supply"));
     assert!(tenant.secrets["a-encryption"] == edited);
 }

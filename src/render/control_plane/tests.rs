@@ -37,16 +37,16 @@ pub(super) fn assigned() -> ServiceAddresses {
 
 #[test]
 fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
-    let six = "network: {serviceCIDRs: ['fd00:112::/108']}";
+    let ipv6 = "network: {serviceCIDRs: ['fd00:112::/108']}";
     for (spec, url, advertised) in [
         ("".into(), "https://a.team.svc:6443", "10.96.0.7:6443"),
-        (six.into(), "https://a.team.svc:6443", "[fd00:96::7]:6443"),
+        (ipv6.into(), "https://a.team.svc:6443", "[fd00:96::7]:6443"),
         ("expose: {host: API.test, port: 443}".into(), "https://api.test:443", "192.0.0.64:6443"),
         ("expose: {type: NodePort, host: 192.0.2.7}".into(), "https://192.0.2.7:30001", "192.0.2.7:30001"),
         ("expose: {type: NodePort, host: 127.0.0.1}".into(), "https://127.0.0.1:30001", "192.0.0.64:6443"),
         ("expose: {advertiseAddress: 192.0.2.9}".into(), "https://192.0.2.9:6443", "192.0.2.9:6443"),
         ("expose: {host: 'fd00::1'}".into(), "https://[fd00::1]:6443", "192.0.0.64:6443"),
-        (format!("{six}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
+        (format!("{ipv6}, expose: {{host: 'fd00::1'}}"), "https://[fd00::1]:6443", "[fd00::1]:6443"),
         ("expose: {type: SharedGateway}".into(), "https://a.team.gw.test:8443", "192.0.0.64:6443"),
         (
             "expose: {type: Ingress, host: a.test, advertiseAddress: 192.0.2.9}".into(),
@@ -54,7 +54,7 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
             "192.0.0.64:6443",
         ),
         (
-            format!("{six}, expose: {{type: SharedGateway, host: B.test, port: 1}}"),
+            format!("{ipv6}, expose: {{type: SharedGateway, host: B.test, port: 1}}"),
             "https://b.test:1",
             "[fd6d:6174:7279::1]:6443",
         ),
@@ -70,23 +70,23 @@ fn the_endpoint_and_the_advertised_address_follow_the_exposure() {
 fn pods_go_through_their_agent_if_the_load_balancer_has_only_a_hostname() {
     let resource = resource("expose: {type: LoadBalancer}, tunnel: {enabled: false}");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-    let behind = |address| {
+    let endpoint_with = |address| {
         let load_balancer = crate::pki::AltName::parse(address).into_iter().collect();
         plan.endpoint(&ServiceAddresses { load_balancer, ..assigned() }).unwrap()
     };
-    let way = |endpoint: &Endpoint| {
+    let advertised_and_sidecar = |endpoint: &Endpoint| {
         let has_sidecar = plan.api_server(endpoint, &plan.wanted_pods()).unwrap().spec.sidecar.is_some();
         (endpoint.advertised.unwrap().to_string(), has_sidecar)
     };
-    assert_eq!(way(&behind("192.0.2.7")), ("192.0.2.7:6443".into(), false));
-    let mut endpoint = behind("lb.test");
-    assert_eq!(way(&endpoint), ("192.0.0.64:6443".into(), true));
+    assert_eq!(advertised_and_sidecar(&endpoint_with("192.0.2.7")), ("192.0.2.7:6443".into(), false));
+    let mut endpoint = endpoint_with("lb.test");
+    assert_eq!(advertised_and_sidecar(&endpoint), ("192.0.0.64:6443".into(), true));
     endpoint.retain_advertised("10.96.0.7".parse().ok());
-    assert_eq!(way(&endpoint), ("10.96.0.7:6443".into(), false));
+    assert_eq!(advertised_and_sidecar(&endpoint), ("10.96.0.7:6443".into(), false));
 }
 
 #[test]
-fn replicas_prefer_different_nodes_whatever_their_labels_and_can_be_drained_when_broken() {
+fn replicas_prefer_different_nodes_and_unhealthy_pods_can_be_evicted() {
     let nodes = "nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1, preference: {}}]}";
     for (spec, etcd_policy) in [
         (format!("pods: {{{nodes}}}"), Some("AlwaysAllow")),
@@ -110,7 +110,7 @@ fn replicas_prefer_different_nodes_whatever_their_labels_and_can_be_drained_when
 }
 
 #[test]
-fn a_shared_store_serves_the_pages_of_lists_itself_unless_the_tenant_says_otherwise() {
+fn a_shared_etcd_turns_off_list_from_cache_snapshot_unless_the_spec_sets_it() {
     let gates = |spec: &str| {
         let resource = resource(spec);
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
@@ -140,7 +140,7 @@ fn a_server_that_authorises_everyone_needs_no_anonymous_paths() {
 }
 
 #[test]
-fn bad_input_is_named_as_the_user_wrote_it() {
+fn an_error_names_the_field_of_the_control_plane_spec() {
     let jwt = |mappings: &str, more: &str| {
         format!(
             "authentication: {{jwt: [{{issuer: {{url: 'https://a.test', audiences: [a]}}, claimMappings: {{{mappings}}}, {more}}}]}}"
@@ -245,17 +245,17 @@ fn bad_input_is_named_as_the_user_wrote_it() {
 }
 
 #[test]
-fn the_registry_reaches_every_image() {
+fn the_image_registry_applies_to_every_image() {
     let resource = resource("imageRegistry: mirror.example/k8s/");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-    let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_pods());
-    let inside = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
+    let (endpoint, pods) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_pods());
+    let tenant_objects = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
     let all = json!([
         plan.etcd(),
-        plan.api_server(&endpoint, &release).unwrap(),
-        plan.controller_manager(&release).unwrap(),
-        plan.scheduler(&release).unwrap(),
-        inside.into_iter().map(|each| each.object).collect::<Value>(),
+        plan.api_server(&endpoint, &pods).unwrap(),
+        plan.controller_manager(&pods).unwrap(),
+        plan.scheduler(&pods).unwrap(),
+        tenant_objects.into_iter().map(|each| each.object).collect::<Value>(),
     ]);
     let text = all.to_string();
     assert_eq!(text.matches("\"image\":\"mirror.example/k8s/").count(), 7, "{text}");
@@ -263,18 +263,18 @@ fn the_registry_reaches_every_image() {
 }
 
 #[test]
-fn an_api_server_keeps_a_way_to_etcd_while_there_is_a_quorum() {
+fn an_api_server_lists_enough_etcd_members_to_reach_any_quorum() {
     for (replicas, members) in [(1, 0), (3, 2), (5, 3)] {
         let resource = resource(&format!("etcd: {{managed: {{replicas: {replicas}}}}}"));
         let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
         let server = plan.api_server(&plan.endpoint(&assigned()).unwrap(), &plan.wanted_pods()).unwrap();
-        let members = (0..members).map(|each| format!("https://a-etcd-{each}.a-etcd-peers:2379"));
+        let members = (0..members).map(|ordinal| format!("https://a-etcd-{ordinal}.a-etcd-peers:2379"));
         assert_eq!(server.spec.etcd.servers, [vec!["https://a-etcd:2379".to_string()], members.collect()].concat());
     }
 }
 
 #[test]
-fn a_record_of_the_first_format_opens() {
+fn a_record_in_the_first_format_can_be_read() {
     let stored = r#"{"clusterName": "c", "serviceCIDRs": ["10.9.0.0/16"], "podCIDRs": ["10.8.0.0/16"], "dnsDomain": "d.test",
         "caSecret": "c-ca", "externalPrefix": null, "version": "v1.34.3", "nodePort": 30001}"#;
     let record = Record::read("a-record", &[("record.json".into(), stored.into())].into()).unwrap();
@@ -312,12 +312,13 @@ fn a_control_plane_that_is_restored_from_a_backup_does_not_run_old_requests_agai
 }
 
 #[test]
-fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
+fn as_time_passes_every_leaf_is_renewed_and_every_root_key_is_kept() {
     let resource = resource("");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
     let wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
-    let stored = |made: &[DesiredSecret]| -> BTreeMap<String, ExistingSecret> {
-        made.iter()
+    let stored = |desired: &[DesiredSecret]| -> BTreeMap<String, ExistingSecret> {
+        desired
+            .iter()
             .map(|each| {
                 (each.secret.name_any(), ExistingSecret { files: secret_files(each.secret.clone()), is_ours: true })
             })
@@ -325,11 +326,11 @@ fn the_clock_alone_renews_every_leaf_and_keeps_every_root() {
     };
     let start: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
     let (first, dates) = wanted.finish(&BTreeMap::new(), start).unwrap();
-    let secrets = |made: &[DesiredSecret]| made.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
+    let secrets = |desired: &[DesiredSecret]| desired.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
     let early = dates.next_renewal - SignedDuration::from_secs(1);
     assert_eq!(secrets(&wanted.finish(&stored(&first), early).unwrap().0), secrets(&first));
 
-    // The last is after the CAs have expired too.
+    // At the last of these times, the CAs have expired too.
     for now in [
         dates.next_renewal,
         dates.first_expiry + SignedDuration::from_hours(1),

@@ -132,7 +132,7 @@ impl<'a> Plan<'a> {
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
         let size = size.next_multiple_of(quantity::MIB);
         let image = settings.image.clone().unwrap_or_else(|| platform.image(&images::etcd(&version.tag)));
-        let (app, is_frozen) = (names::app_label("Etcd", &name), platform.must_leave(&etcd.spec.provenance));
+        let (app, is_frozen) = (names::app_label("Etcd", &name), platform.is_frozen(&etcd.spec.provenance));
         Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen, delays_stop: replicas > 1 })
     }
 

@@ -1,4 +1,4 @@
-//! What each kind produces, as its controller would in a cluster where everything starts.
+//! Renders the objects that each kind's controller would create, assuming that every pod starts.
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -23,14 +23,14 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Product {
+pub struct Output {
     pub objects: Vec<Value>,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
 }
 
-/// All that runs no pod.
-pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
+/// Renders everything except workloads: Secrets, Services and child resources.
+pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |resource, plan| control_plane(view, resource, plan)),
         "Etcd" => etcd(view, &view.resource()?, settings),
@@ -39,25 +39,25 @@ pub fn secrets(view: &View, settings: &Settings) -> Result<Product, Problem> {
             view.check_free("Secret", plan.target.name())?;
             let (inputs, ignored) = (view.inputs(plan.sources(), Files::clone), plan.ignored.clone());
             let existing = view.files("Secret", plan.target.name());
-            Ok(Product { objects: vec![json!(plan.finish(&inputs, existing, Timestamp::now())?.secret)], ignored })
+            Ok(Output { objects: vec![json!(plan.finish(&inputs, existing, Timestamp::now())?.secret)], ignored })
         }
         "Kubeconfig" => {
             let resource = view.resource()?;
             let plan = kubeconfig::Plan::new(&resource)?;
             let inputs = view.inputs(plan.sources(), Files::clone);
-            Ok(Product { objects: vec![json!(plan.finish(&inputs)?)], ignored: Vec::new() })
+            Ok(Output { objects: vec![json!(plan.finish(&inputs)?)], ignored: Vec::new() })
         }
-        "NodeDeployment" => Ok(Product { objects: Vec::new(), ignored: pool::validate(&view.resource()?)? }),
-        _ => Ok(Product::default()),
+        "NodeDeployment" => Ok(Output { objects: Vec::new(), ignored: pool::validate(&view.resource()?)? }),
+        _ => Ok(Output::default()),
     }
 }
 
-pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
+pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |_, plan| {
             let digests = view.inputs([plan.sites_source()?].into(), files::digests);
             let sites = plan.has_sites().then(|| plan.sites_deployment(&digests)).transpose()?;
-            Ok(Product { objects: sites.iter().map(|each| json!(each)).collect(), ignored: Vec::new() })
+            Ok(Output { objects: sites.iter().map(|deployment| json!(deployment)).collect(), ignored: Vec::new() })
         }),
         "KubeAPIServer" => component(view, &view.resource::<KubeAPIServer>()?, settings),
         "KubeControllerManager" => component(view, &view.resource::<KubeControllerManager>()?, settings),
@@ -67,25 +67,25 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Product, Problem> {
             let plan = etcd::Plan::new(&resource, settings)?;
             let members = plan.members(plan.replicas, plan.size)?;
             let digests = view.inputs(members.sources(), files::digests);
-            Ok(Product { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
+            Ok(Output { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
         }
-        _ => Ok(Product::default()),
+        _ => Ok(Output::default()),
     }
 }
 
-fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Product, Problem> {
+fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Output, Problem> {
     let files = view.inputs(component::configuration_sources(resource), Files::clone);
     let plan = component::Plan::with_files(resource, settings, &files)?;
     let (digests, ignored) = (view.inputs(plan.sources(), files::digests), plan.ignored.clone());
-    Ok(Product { objects: vec![json!(plan.finish(&digests)?)], ignored })
+    Ok(Output { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
 /// Plans a ControlPlane with its class.
 fn with_plan(
     view: &View,
     settings: &Settings,
-    produce: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Product, Problem>,
-) -> Result<Product, Problem> {
+    render: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Output, Problem>,
+) -> Result<Output, Problem> {
     let given: ControlPlane = view.resource()?;
     let record = ChildNames::of(given.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
@@ -95,16 +95,16 @@ fn with_plan(
     let planned = control_plane::Plan::new(&resource, earlier.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
     plan.use_platform(&platform, overruled);
-    produce(&resource, plan)
+    render(&resource, plan)
 }
 
-fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Product, Problem> {
+fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Output, Problem> {
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
     let (endpoint, pods) = (plan.endpoint(&ServiceAddresses::default())?, plan.wanted_pods());
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0], false)));
-    objects.extend(issue(view, &plan.credentials(&endpoint)?, imported)?);
+    objects.extend(issue_credentials(view, &plan.credentials(&endpoint)?, imported)?);
     objects.extend(plan.etcd().map(|etcd| json!(etcd)));
     objects.push(json!(plan.api_server(&endpoint, &pods)?));
     objects.push(json!(plan.controller_manager(&pods)?));
@@ -113,24 +113,24 @@ fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::
         .extend(plan.kubeconfigs(&endpoint).iter().chain(&plan.audit_kubeconfig()).map(|kubeconfig| json!(kubeconfig)));
     objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));
     objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
-    Ok(Product { objects, ignored: plan.ignored })
+    Ok(Output { objects, ignored: plan.ignored })
 }
 
-fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Product, Problem> {
+fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Output, Problem> {
     let plan = etcd::Plan::new(resource, settings)?;
-    let mut objects = issue(view, &plan.credentials()?, Vec::new())?;
+    let mut objects = issue_credentials(view, &plan.credentials()?, Vec::new())?;
     objects.extend(plan.services(false).map(|service| json!(service)));
     objects.push(json!(plan.admission(&Admission::Closed)));
     objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
-    Ok(Product { objects, ignored: plan.ignored() })
+    Ok(Output { objects, ignored: plan.ignored() })
 }
 
-fn issue(view: &View, wanted: &Credentials, imported: Vec<(String, Files)>) -> Result<Vec<Value>, Problem> {
+fn issue_credentials(view: &View, wanted: &Credentials, imported: Vec<(String, Files)>) -> Result<Vec<Value>, Problem> {
     let find = |name: &String| {
         let files = view.files("Secret", name)?.clone();
         Some((name.clone(), ExistingSecret { files, is_ours: view.check_free("Secret", name).is_ok() }))
     };
     let imported = imported.into_iter().map(|(name, files)| (name, ExistingSecret { files, is_ours: true }));
-    let (made, _) = wanted.finish(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
-    Ok(made.iter().map(|each| json!(each.secret)).collect())
+    let (secrets, _) = wanted.finish(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
+    Ok(secrets.iter().map(|desired| json!(desired.secret)).collect())
 }
