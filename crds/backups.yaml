@@ -40,15 +40,15 @@ spec:
         description: A control plane's data, root keys and spec, encrypted. It is ready once it has been read back and restored.
         properties:
           spec:
-            description: What to save.
+            description: What to back up.
             properties:
               controlPlane:
-                description: A ControlPlane in the same namespace. Its `backup` gives the store and the key.
+                description: A ControlPlane in the same namespace. Its `spec.backup` sets the store and the key.
                 maxLength: 47
                 minLength: 1
                 type: string
               deletionPolicy:
-                description: "What deleting this resource does to its files. Deleting the namespace never removes any from S3. Default: `Delete`."
+                description: "Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Delete`."
                 enum:
                 - Retain
                 - Delete
@@ -56,11 +56,11 @@ spec:
                 nullable: true
                 type: string
               existing:
-                description: Saves nothing, and stands for a backup that is in a store already. Its files are never deleted.
+                description: Points to a backup that is already in a store, instead of taking one. Its files are never deleted.
                 nullable: true
                 properties:
                   keySecret:
-                    description: "The age key that it was encrypted with. Default key: `key`."
+                    description: "The age key that encrypted the backup. Default key: `key`."
                     properties:
                       key:
                         description: The key to read, in place of the field's default.
@@ -71,23 +71,23 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   path:
-                    description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` of its control plane for the newest that is good."
+                    description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup."
                     maxLength: 512
                     minLength: 1
                     type: string
                   store:
-                    description: Where it is.
+                    description: The backup's store.
                     properties:
                       s3:
-                        description: A bucket of Amazon S3, or of anything that speaks its protocol.
+                        description: A bucket in Amazon S3 or a compatible server.
                         nullable: true
                         properties:
                           bucket:
-                            description: Its name. It must exist.
+                            description: An existing bucket.
                             pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
                             type: string
                           caSecret:
-                            description: "The server's CA, in place of the usual ones. Default key: `ca.crt`."
+                            description: "The server's CA, instead of the public CAs. Default key: `ca.crt`."
                             nullable: true
                             properties:
                               key:
@@ -99,7 +99,7 @@ spec:
                             type: object
                             x-kubernetes-map-type: atomic
                           credentialsSecret:
-                            description: Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                            description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
                             properties:
                               name:
                                 description: A Secret in the same namespace.
@@ -113,7 +113,7 @@ spec:
                             pattern: ^https?://[^ ]+$
                             type: string
                           prefix:
-                            description: Goes before each backup's path.
+                            description: The prefix of each backup's path.
                             maxLength: 256
                             nullable: true
                             type: string
@@ -137,7 +137,7 @@ spec:
                         nullable: true
                         properties:
                           claimName:
-                            description: "It is made if it isn't there. Default: `<name>-backups`."
+                            description: "The claim is created if missing. Default: `<name>-backups`."
                             maxLength: 253
                             minLength: 1
                             nullable: true
@@ -147,7 +147,7 @@ spec:
                             nullable: true
                             x-kubernetes-int-or-string: true
                           storageClassName:
-                            description: "Default: the host's default."
+                            description: "Default: the default StorageClass."
                             maxLength: 253
                             nullable: true
                             type: string
@@ -165,7 +165,7 @@ spec:
             - controlPlane
             type: object
             x-kubernetes-validations:
-            - message: controlPlane, and whether there is existing, can't change; make another Backup
+            - message: controlPlane can't change, and existing can't be added or removed; create another Backup
               rule: self.controlPlane == oldSelf.controlPlane && has(self.existing) == has(oldSelf.existing)
           status:
             description: What the operator last saw.
@@ -201,15 +201,15 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               kubernetesVersion:
-                description: The newest API server that had run on the data.
+                description: The newest API server version that had run on the data.
                 nullable: true
                 type: string
               lastFailure:
-                description: Why the last attempt failed, until one succeeds.
+                description: Why the last attempt failed. It is cleared when an attempt succeeds.
                 nullable: true
                 type: string
               location:
-                description: The directory that holds its files.
+                description: The directory that holds the backup's files.
                 nullable: true
                 type: string
               observedGeneration:
@@ -218,17 +218,17 @@ spec:
                 nullable: true
                 type: integer
               revision:
-                description: etcd's revision in it.
+                description: The snapshot's etcd revision.
                 format: int64
                 nullable: true
                 type: integer
               size:
-                description: The snapshot's bytes in the store.
+                description: The snapshot's size in the store, in bytes.
                 format: int64
                 nullable: true
                 type: integer
               takenAt:
-                description: When its snapshot began.
+                description: When the snapshot began.
                 format: date-time
                 nullable: true
                 type: string

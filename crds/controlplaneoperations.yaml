@@ -67,7 +67,6 @@ spec:
               roots:
                 description: "The roots to rotate. Default: all that the operator manages."
                 items:
-                  description: "Stored, in the record: never rename one."
                   enum:
                   - ca
                   - etcd-ca

@@ -56,10 +56,10 @@ spec:
         description: "A whole hosted control plane: etcd, certificates, API server, controller manager, scheduler and add-ons."
         properties:
           spec:
-            description: The control plane to host. `version` alone gives a working one.
+            description: The control plane to host. Only `version` is required.
             properties:
               addons:
-                description: What runs in the tenant. A field that someone changes there is theirs from then on.
+                description: The tenant's add-ons. The operator doesn't revert a field that is edited in the tenant.
                 nullable: true
                 properties:
                   coreDNS:
@@ -67,7 +67,7 @@ spec:
                     nullable: true
                     properties:
                       enabled:
-                        description: "When false, what we installed is removed. Default: true."
+                        description: "False removes the add-on. Default: true."
                         nullable: true
                         type: boolean
                       image:
@@ -77,14 +77,14 @@ spec:
                         nullable: true
                         type: string
                       replicas:
-                        description: "How many pods to run. Default: 2."
+                        description: "The number of pods. Default: 2."
                         format: int32
                         minimum: 0.0
                         nullable: true
                         type: integer
                     type: object
                   imagePullSecret:
-                    description: A Secret of the type `kubernetes.io/dockerconfigjson` for their images. It is copied to the tenant's `kube-system`.
+                    description: A `kubernetes.io/dockerconfigjson` Secret for the add-ons' images. It is copied to the tenant's `kube-system`.
                     nullable: true
                     properties:
                       name:
@@ -97,11 +97,11 @@ spec:
                     nullable: true
                     properties:
                       enabled:
-                        description: "When false, what we installed is removed. Default: true."
+                        description: "False removes the add-on. Default: true."
                         nullable: true
                         type: boolean
                       extraArgs:
-                        description: Flags as `--name=value` or `--name`. Each replaces our flag of that name.
+                        description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name.
                         items:
                           maxLength: 16384
                           type: string
@@ -127,11 +127,11 @@ spec:
                         type: string
                     type: object
                   sites:
-                    description: NodeUnit and NodeGroup for the tenant. Their controller runs beside the API server.
+                    description: NodeUnits and NodeGroups for the tenant. Their controller runs in the host cluster.
                     nullable: true
                     properties:
                       enabled:
-                        description: "When false, the controller is removed. The CRDs stay, and so does what is on the Nodes. Default: false."
+                        description: "False removes the controller, but not the CRDs or its changes to Nodes. Default: false."
                         nullable: true
                         type: boolean
                     type: object
@@ -141,7 +141,7 @@ spec:
                 nullable: true
                 properties:
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+                    description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps merge.
                     items:
                       maxLength: 16384
                       type: string
@@ -156,7 +156,7 @@ spec:
                     description: Feature gates to turn on or off.
                     type: object
                   image:
-                    description: "Replaces the image that `version` implies. Change the two together: it then waits for its turn in the upgrade."
+                    description: Replaces the image that `version` implies. Change both together, so that the upgrade keeps its order.
                     maxLength: 512
                     minLength: 1
                     nullable: true
@@ -3111,7 +3111,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags, or of the class's, to leave out.
+                    description: Names of default or class flags to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -3464,22 +3464,22 @@ spec:
                     type: object
                 type: object
               backup:
-                description: Where backups go, and when they are made. Without it, they are made only on request, on a volume.
+                description: Where and when backups are taken. If unset, they are taken only on request, to a volume.
                 nullable: true
                 properties:
                   beforeUpgrade:
-                    description: "Holds each upgrade until a backup is good. Default: true."
+                    description: "Each upgrade waits for a good backup. Default: true."
                     nullable: true
                     type: boolean
                   keep:
-                    description: "How many good ones to keep of each cause: the schedule, upgrades and restores. Those made by hand stay. Default: 7."
+                    description: "Good backups to keep for each cause: schedule, upgrade and restore. Manual backups are never pruned. Default: 7."
                     format: int32
                     maximum: 1000.0
                     minimum: 1.0
                     nullable: true
                     type: integer
                   keySecret:
-                    description: "A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: one that is made, in the Secret `<name>-backup-key`. Default key: `key`."
+                    description: "A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`."
                     nullable: true
                     properties:
                       key:
@@ -3491,7 +3491,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   schedule:
-                    description: "When to make one: five fields of cron in UTC, or `@hourly` and its like. The first is made at once. Default: never."
+                    description: "Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: never."
                     maxLength: 100
                     minLength: 1
                     nullable: true
@@ -3501,15 +3501,15 @@ spec:
                     nullable: true
                     properties:
                       s3:
-                        description: A bucket of Amazon S3, or of anything that speaks its protocol.
+                        description: A bucket in Amazon S3 or a compatible server.
                         nullable: true
                         properties:
                           bucket:
-                            description: Its name. It must exist.
+                            description: An existing bucket.
                             pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
                             type: string
                           caSecret:
-                            description: "The server's CA, in place of the usual ones. Default key: `ca.crt`."
+                            description: "The server's CA, instead of the public CAs. Default key: `ca.crt`."
                             nullable: true
                             properties:
                               key:
@@ -3521,7 +3521,7 @@ spec:
                             type: object
                             x-kubernetes-map-type: atomic
                           credentialsSecret:
-                            description: Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                            description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
                             properties:
                               name:
                                 description: A Secret in the same namespace.
@@ -3535,7 +3535,7 @@ spec:
                             pattern: ^https?://[^ ]+$
                             type: string
                           prefix:
-                            description: Goes before each backup's path.
+                            description: The prefix of each backup's path.
                             maxLength: 256
                             nullable: true
                             type: string
@@ -3559,7 +3559,7 @@ spec:
                         nullable: true
                         properties:
                           claimName:
-                            description: "It is made if it isn't there. Default: `<name>-backups`."
+                            description: "The claim is created if missing. Default: `<name>-backups`."
                             maxLength: 253
                             minLength: 1
                             nullable: true
@@ -3569,7 +3569,7 @@ spec:
                             nullable: true
                             x-kubernetes-int-or-string: true
                           storageClassName:
-                            description: "Default: the host's default."
+                            description: "Default: the default StorageClass."
                             maxLength: 253
                             nullable: true
                             type: string
@@ -3581,10 +3581,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .keySecret
-                  message: is required with s3, as a key that only this cluster has would be lost with it
+                  message: is required with s3, because a generated key would be lost with the host cluster
                   rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
               className:
-                description: "The ControlPlaneClass that supplies what this spec leaves out. Default: the platform's default, if there is one."
+                description: "The ControlPlaneClass that supplies this spec's defaults. Default: the default class, if there is one."
                 maxLength: 253
                 minLength: 1
                 nullable: true
@@ -3596,7 +3596,7 @@ spec:
                 nullable: true
                 type: string
               controlPlaneEndpoint:
-                description: For Cluster API. While one of its Clusters owns this, the operator writes here what follows from `expose`.
+                description: The operator sets this from `expose` while a Cluster API Cluster owns the control plane.
                 nullable: true
                 properties:
                   host:
@@ -3615,7 +3615,7 @@ spec:
                 nullable: true
                 properties:
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+                    description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps merge.
                     items:
                       maxLength: 16384
                       type: string
@@ -3630,7 +3630,7 @@ spec:
                     description: Feature gates to turn on or off.
                     type: object
                   image:
-                    description: "Replaces the image that `version` implies. Change the two together: it then waits for its turn in the upgrade."
+                    description: Replaces the image that `version` implies. Change both together, so that the upgrade keeps its order.
                     maxLength: 512
                     minLength: 1
                     nullable: true
@@ -6585,7 +6585,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags, or of the class's, to leave out.
+                    description: Names of default or class flags to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -6593,7 +6593,7 @@ spec:
                     type: array
                 type: object
               deletionPolicy:
-                description: "`Retain` keeps etcd's volumes and the root keys, and the same name adopts them. Default: `Retain`."
+                description: "`Retain` keeps etcd's volumes and the root keys for a control plane of the same name. Default: `Retain`."
                 enum:
                 - Retain
                 - Delete
@@ -6605,7 +6605,7 @@ spec:
                 nullable: true
                 properties:
                   enabled:
-                    description: "A change rewrites every Secret, with no downtime. Default: true for a new control plane, and otherwise as it is."
+                    description: "A change rewrites every Secret, with no downtime. Default: true for a new control plane, otherwise unchanged."
                     nullable: true
                     type: boolean
                 type: object
@@ -6657,7 +6657,7 @@ spec:
                     - servers
                     type: object
                   managed:
-                    description: An Etcd of its own, named `<name>-etcd`.
+                    description: A dedicated Etcd, named `<name>-etcd`.
                     nullable: true
                     properties:
                       extraArgs:
@@ -9664,12 +9664,12 @@ spec:
                     nullable: true
                     properties:
                       name:
-                        description: Its name.
+                        description: The Etcd's name.
                         maxLength: 52
                         minLength: 1
                         type: string
                       namespace:
-                        description: "Default: that of the control plane."
+                        description: "Default: the control plane's."
                         maxLength: 63
                         minLength: 1
                         nullable: true
@@ -9831,7 +9831,7 @@ spec:
                   message: "is required for Ingress and TLSRoute: give the DNS name that leads to the proxy"
                   rule: "!has(self.type) || !(self.type in ['Ingress', 'TLSRoute']) || has(self.host)"
               imageRegistry:
-                description: Replaces the registry of every default image, in the host and in the tenant. The images keep their paths.
+                description: Replaces the registry of every default image, in the host and tenant clusters. Image paths are kept.
                 maxLength: 253
                 minLength: 1
                 nullable: true
@@ -9839,15 +9839,15 @@ spec:
               images:
                 additionalProperties:
                   type: string
-                description: "For an image as `matryoshka images` lists it: its digest, as `sha256:…`, or a whole reference in its place."
+                description: Maps an image that `matryoshka images` lists to its digest, as `sha256:…`, or to another image.
                 maxProperties: 500
                 type: object
               import:
-                description: Takes over the keys of another control plane, whose etcd is `etcd.external`. Remove it once that one has stopped.
+                description: Imports the keys of another control plane, whose etcd is `etcd.external`. Remove this once that one has stopped.
                 nullable: true
                 properties:
                   secret:
-                    description: Has `ca.crt`, `ca.key` and `sa.key`, and may have `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
+                    description: Holds `ca.crt`, `ca.key`, `sa.key`, and optionally `front-proxy-ca.crt`, `front-proxy-ca.key` and `encryption.yaml`. It is copied once.
                     properties:
                       name:
                         description: A Secret in the same namespace.
@@ -9858,7 +9858,7 @@ spec:
                 - secret
                 type: object
               network:
-                description: The tenant's own network. It can't change, but a second family may be added.
+                description: The tenant's network. It can't change, except to add a second IP family.
                 nullable: true
                 properties:
                   dnsDomain:
@@ -9924,7 +9924,7 @@ spec:
                       rule: self.matches('^([0-9]+([.][0-9]+)?(h|m|s|ms))+$')
                 type: object
               pods:
-                description: For every pod that it has in the host, etcd and jobs too. The same field in a part's overlay wins.
+                description: Settings for all pods in the host cluster, including etcd and jobs. A component's overlay wins.
                 nullable: true
                 properties:
                   hostAssignsIDs:
@@ -10067,7 +10067,7 @@ spec:
                     type: array
                 type: object
               recoveryPolicy:
-                description: "With `Automatic`, an etcd that has lost most of its volumes is recovered unasked. Default: `Manual`."
+                description: "`Automatic` recovers an etcd that has lost most of its volumes. Default: `Manual`."
                 enum:
                 - Manual
                 - Automatic
@@ -10076,12 +10076,12 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: How many API servers. Above 1, the controller manager and the scheduler each get a standby.
+                description: The number of API servers. Above 1, the controller manager and the scheduler each get a standby.
                 format: int32
                 minimum: 1.0
                 type: integer
               resources:
-                description: Each container's requests and limits, in place of ours. Those in a part's overlay win.
+                description: Replaces each container's default requests and limits. A component's overlay wins.
                 nullable: true
                 properties:
                   agent:
@@ -10336,14 +10336,14 @@ spec:
                     nullable: true
                     type: string
                   clone:
-                    description: "Takes the data alone: it gets new root keys, and none of the Nodes and tokens."
+                    description: Restores only the data, with new root keys and without Nodes and tokens.
                     type: boolean
                   existing:
-                    description: A backup in a store, for which a Backup `<name>-origin` is made.
+                    description: A backup in a store. It gets a Backup named `<name>-origin`.
                     nullable: true
                     properties:
                       keySecret:
-                        description: "The age key that it was encrypted with. Default key: `key`."
+                        description: "The age key that encrypted the backup. Default key: `key`."
                         properties:
                           key:
                             description: The key to read, in place of the field's default.
@@ -10354,23 +10354,23 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       path:
-                        description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` of its control plane for the newest that is good."
+                        description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup."
                         maxLength: 512
                         minLength: 1
                         type: string
                       store:
-                        description: Where it is.
+                        description: The backup's store.
                         properties:
                           s3:
-                            description: A bucket of Amazon S3, or of anything that speaks its protocol.
+                            description: A bucket in Amazon S3 or a compatible server.
                             nullable: true
                             properties:
                               bucket:
-                                description: Its name. It must exist.
+                                description: An existing bucket.
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{1,254}$
                                 type: string
                               caSecret:
-                                description: "The server's CA, in place of the usual ones. Default key: `ca.crt`."
+                                description: "The server's CA, instead of the public CAs. Default key: `ca.crt`."
                                 nullable: true
                                 properties:
                                   key:
@@ -10382,7 +10382,7 @@ spec:
                                 type: object
                                 x-kubernetes-map-type: atomic
                               credentialsSecret:
-                                description: Has the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                                description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
                                 properties:
                                   name:
                                     description: A Secret in the same namespace.
@@ -10396,7 +10396,7 @@ spec:
                                 pattern: ^https?://[^ ]+$
                                 type: string
                               prefix:
-                                description: Goes before each backup's path.
+                                description: The prefix of each backup's path.
                                 maxLength: 256
                                 nullable: true
                                 type: string
@@ -10420,7 +10420,7 @@ spec:
                             nullable: true
                             properties:
                               claimName:
-                                description: "It is made if it isn't there. Default: `<name>-backups`."
+                                description: "The claim is created if missing. Default: `<name>-backups`."
                                 maxLength: 253
                                 minLength: 1
                                 nullable: true
@@ -10430,7 +10430,7 @@ spec:
                                 nullable: true
                                 x-kubernetes-int-or-string: true
                               storageClassName:
-                                description: "Default: the host's default."
+                                description: "Default: the default StorageClass."
                                 maxLength: 253
                                 nullable: true
                                 type: string
@@ -10449,7 +10449,7 @@ spec:
                 - message: give either backup or existing
                   rule: has(self.backup) != has(self.existing)
               rotation:
-                description: How the roots are replaced, when `matryoshka rotate` asks for it.
+                description: Settings for the rotation of root keys by `matryoshka rotate`.
                 nullable: true
                 properties:
                   tokenOverlap:
@@ -10466,11 +10466,11 @@ spec:
                 nullable: true
                 properties:
                   configuration:
-                    description: The fields of a KubeSchedulerConfiguration, such as `profiles`. We add `clientConnection.kubeconfig`.
+                    description: KubeSchedulerConfiguration fields, such as `profiles`. The operator adds `clientConnection.kubeconfig`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   extraArgs:
-                    description: Flags as `--name=value` or `--name`. Each replaces our flag of that name, but lists and maps merge with ours.
+                    description: Flags as `--name=value` or `--name`. Each replaces the default flag of that name, but lists and maps merge.
                     items:
                       maxLength: 16384
                       type: string
@@ -10485,7 +10485,7 @@ spec:
                     description: Feature gates to turn on or off.
                     type: object
                   image:
-                    description: "Replaces the image that `version` implies. Change the two together: it then waits for its turn in the upgrade."
+                    description: Replaces the image that `version` implies. Change both together, so that the upgrade keeps its order.
                     maxLength: 512
                     minLength: 1
                     nullable: true
@@ -13440,7 +13440,7 @@ spec:
                         type: object
                     type: object
                   removeArgs:
-                    description: Names of our flags, or of the class's, to leave out.
+                    description: Names of default or class flags to leave out.
                     items:
                       maxLength: 128
                       type: string
@@ -13448,7 +13448,7 @@ spec:
                     type: array
                 type: object
               serviceAccountIssuers:
-                description: "The first is the `iss` of new service-account tokens, and all are accepted. Default: `https://kubernetes.default.svc.<dnsDomain>`."
+                description: "Accepted issuers of service-account tokens. New tokens use the first. Default: `https://kubernetes.default.svc.<dnsDomain>`."
                 items:
                   maxLength: 512
                   minLength: 1
@@ -13456,11 +13456,11 @@ spec:
                 maxItems: 8
                 type: array
               sleep:
-                description: When it goes to zero pods, until the next connection.
+                description: When to scale to zero pods until the next connection.
                 nullable: true
                 properties:
                   idleAfter:
-                    description: "How long it may have no connection through the shared gateway, and no ready node. From `10s` to `8760h`; `0s` is never. Default: never."
+                    description: "Sleeps after this long with no connection through the shared gateway and no ready node. `10s` to `8760h`, or `0s` for never. Default: never."
                     maxLength: 32
                     nullable: true
                     type: string
@@ -13471,7 +13471,7 @@ spec:
                       rule: duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))
                 type: object
               suspend:
-                description: Leaves the pods running and stops all changes and repair, also of the resources that this one owns.
+                description: Stops all changes and repairs, including those of child resources. The pods keep running.
                 type: boolean
               tunnel:
                 description: How the API server reaches workers that accept no inbound connection.
@@ -13508,7 +13508,7 @@ spec:
                 nullable: true
                 type: integer
               certificatesExpireAt:
-                description: When the first of its certificates would expire, if it weren't renewed.
+                description: When the first certificate expires, unless it is renewed.
                 format: date-time
                 nullable: true
                 type: string
@@ -13542,7 +13542,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               endpoint:
-                description: The URL that clients dial.
+                description: The URL of the API.
                 nullable: true
                 type: string
               externalManagedControlPlane:
@@ -13550,12 +13550,12 @@ spec:
                 nullable: true
                 type: boolean
               firstReadyAt:
-                description: When it first was ready.
+                description: When the control plane first became ready.
                 format: date-time
                 nullable: true
                 type: string
               formerHosts:
-                description: Earlier hosts, which the serving certificate keeps until `spec.expose.dropHosts` names them.
+                description: Earlier hostnames, which stay in the serving certificate until `spec.expose.dropHosts` lists them.
                 items:
                   type: string
                 type: array
@@ -13564,7 +13564,7 @@ spec:
                 nullable: true
                 properties:
                   controlPlaneInitialized:
-                    description: True from the first time that it is available.
+                    description: True once the API has been available.
                     type: boolean
                 required:
                 - controlPlaneInitialized
@@ -13574,11 +13574,11 @@ spec:
                 nullable: true
                 type: string
               lastBackup:
-                description: The newest Backup that is good.
+                description: The newest good Backup.
                 nullable: true
                 type: string
               lastBackupAt:
-                description: When that was taken.
+                description: When `lastBackup` was taken.
                 format: date-time
                 nullable: true
                 type: string
@@ -13590,10 +13590,10 @@ spec:
                     description: What was done, or why not.
                     type: string
                   succeeded:
-                    description: If not, the data is as it was.
+                    description: If false, the data is unchanged.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    description: Identifies the request. For a ControlPlane, it is the annotation's value or a field's name.
                     type: string
                 required:
                 - message
@@ -13608,10 +13608,10 @@ spec:
                     description: What was done, or why not.
                     type: string
                   succeeded:
-                    description: If not, the data is as it was.
+                    description: If false, the data is unchanged.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    description: Identifies the request. For a ControlPlane, it is the annotation's value or a field's name.
                     type: string
                 required:
                 - message
@@ -13619,17 +13619,17 @@ spec:
                 - token
                 type: object
               lastSleepRequest:
-                description: The answer to the last request to sleep or to wake.
+                description: The result of the last sleep or wake request.
                 nullable: true
                 properties:
                   message:
                     description: What was done, or why not.
                     type: string
                   succeeded:
-                    description: If not, the data is as it was.
+                    description: If false, the data is unchanged.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    description: Identifies the request. For a ControlPlane, it is the annotation's value or a field's name.
                     type: string
                 required:
                 - message
@@ -13688,11 +13688,11 @@ spec:
                   type: object
                 type: array
               platform:
-                description: What it has taken from its class and from the operator, which may since have changed.
+                description: The class and operator settings in use. Newer ones may be pending.
                 nullable: true
                 properties:
                   basis:
-                    description: A hash of all else that the workloads follow from. While it stays, another release leaves them alone.
+                    description: A hash of the workloads' other inputs. A change lets a new release update them at once.
                     nullable: true
                     type: string
                   class:
@@ -13701,11 +13701,11 @@ spec:
                     type: string
                   defaults:
                     default: {}
-                    description: What stands in for the fields that the spec leaves out.
+                    description: The defaults for fields that the spec leaves out.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   exempt:
-                    description: Those within them that stay the spec's, as they were locked too late to change.
+                    description: Locked fields that keep the spec's value, because the lock came too late.
                     items:
                       type: string
                     type: array
@@ -13718,13 +13718,13 @@ spec:
                       type: string
                     type: array
                   mergesFlags:
-                    description: The class's flags merge with the spec's. Without it, as earlier releases wrote it, the spec's replace them.
+                    description: True if the spec's flags merge with the class's. Earlier releases replaced the class's.
                     type: boolean
                   renderedBy:
-                    description: The release of the operator that last wrote its workloads.
+                    description: The operator release that last wrote the workloads.
                     type: string
                   turn:
-                    description: Present while it rolls for a change of the platform's.
+                    description: Present while a class or operator update rolls out.
                     nullable: true
                     properties:
                       generation:
@@ -13736,11 +13736,11 @@ spec:
                         description: The updated pods don't work, so no other control plane starts its update.
                         type: boolean
                       since:
-                        description: When it took the change.
+                        description: When the update began.
                         format: date-time
                         type: string
                       wasSound:
-                        description: All its parts worked before, so the others wait until they do again.
+                        description: The control plane was healthy before, so other updates wait for it.
                         type: boolean
                     required:
                     - since
@@ -13765,7 +13765,7 @@ spec:
                 nullable: true
                 type: integer
               rotation:
-                description: The rotation that is under way.
+                description: The rotation in progress.
                 nullable: true
                 properties:
                   nodes:
@@ -13774,14 +13774,13 @@ spec:
                       type: string
                     type: array
                   oldTokensValidUntil:
-                    description: Until when the old service-account key is kept, at the least.
+                    description: The old service-account key is kept at least until then.
                     format: date-time
                     nullable: true
                     type: string
                   roots:
-                    description: What is being replaced.
+                    description: The root keys being replaced.
                     items:
-                      description: "Stored, in the record: never rename one."
                       enum:
                       - ca
                       - etcd-ca
@@ -13795,7 +13794,7 @@ spec:
                     format: date-time
                     type: string
                   stage:
-                    description: Both keys are trusted, the new one signs, the tenant follows, and the old one goes.
+                    description: "In order: both keys are trusted, the new key signs, the tenant switches over, the old key is dropped."
                     enum:
                     - Trusting
                     - Moving
@@ -13816,7 +13815,7 @@ spec:
                 nullable: true
                 type: string
               sharedKeys:
-                description: Where it has keys in a shared etcd. A move has two such places for a while.
+                description: The tenant's key ranges in shared etcds. There are two during a move.
                 items:
                   properties:
                     name:
@@ -13826,7 +13825,7 @@ spec:
                       description: The Etcd's namespace.
                       type: string
                     prefix:
-                      description: The start of all its keys.
+                      description: The prefix of the tenant's keys.
                       type: string
                   required:
                   - name
@@ -13835,7 +13834,7 @@ spec:
                   type: object
                 type: array
               sleep:
-                description: Absent while it is awake.
+                description: Absent while awake.
                 nullable: true
                 properties:
                   since:
@@ -13843,7 +13842,7 @@ spec:
                     format: date-time
                     type: string
                   stage:
-                    description: The gateway holds new connections, the pods stop, it sleeps, the API server starts, and the controllers follow.
+                    description: "In order: the gateway holds new connections, pods stop, asleep, the API server starts, controllers start."
                     enum:
                     - Holding
                     - Stopping
@@ -13852,7 +13851,7 @@ spec:
                     - Resuming
                     type: string
                   untilWoken:
-                    description: No connection wakes it.
+                    description: Connections don't wake it.
                     type: boolean
                 required:
                 - since
@@ -13887,11 +13886,11 @@ spec:
                 items:
                   properties:
                     replicas:
-                      description: How many pods have it.
+                      description: The number of pods.
                       format: int32
                       type: integer
                     version:
-                      description: With its `v`.
+                      description: The version, with its `v`.
                       type: string
                   required:
                   - replicas

@@ -3408,7 +3408,7 @@ spec:
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .keySecret
-                          message: is required with s3, as a key that only this cluster has would be lost with it
+                          message: is required with s3, because a generated key would be lost with the host cluster
                           rule: has(self.keySecret) || !has(self.store) || !has(self.store.s3)
                       className:
                         maxLength: 253

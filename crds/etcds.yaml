@@ -3100,13 +3100,13 @@ spec:
                     nullable: true
                     type: string
                   clone:
-                    description: Leaves out Kubernetes' Nodes and bootstrap tokens, and its trust in the earlier CA.
+                    description: Leaves out the Nodes, the bootstrap tokens and the trust in the earlier CA.
                     type: boolean
                   fromSurvivor:
-                    description: Takes the data of the member that has the most, unless `backup` has more.
+                    description: Rebuilds from the member with the newest data, unless `backup` is newer.
                     type: boolean
                   token:
-                    description: It is done once for each value.
+                    description: Each new value starts one rebuild.
                     maxLength: 63
                     minLength: 1
                     type: string
@@ -3260,10 +3260,10 @@ spec:
                     description: What was done, or why not.
                     type: string
                   succeeded:
-                    description: If not, the data is as it was.
+                    description: If false, the data is unchanged.
                     type: boolean
                   token:
-                    description: The request's own. For a ControlPlane, that is the annotation's value, or the field that asked.
+                    description: Identifies the request. For a ControlPlane, it is the annotation's value or a field's name.
                     type: string
                 required:
                 - message

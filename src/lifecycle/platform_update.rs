@@ -22,7 +22,8 @@ const UNHEALTHY_TIME_LIMIT: SignedDuration = SignedDuration::from_mins(2);
 fn is_tenants_fault(reason: Reason) -> bool {
     use Reason::*;
     let of_spec = matches!(reason, InvalidSpec | HostTaken | NotShared | NotOwned);
-    let of_objects = matches!(reason, SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | RootLost);
+    let of_objects =
+        matches!(reason, SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | RootLost);
     let of_work = matches!(reason, Restoring | Moving | JobFailed | DeadlineExceeded | FallingAsleep | Asleep | Waking);
     of_spec || of_objects || of_work || reason == StoreFull
 }

@@ -272,7 +272,7 @@ fn schedule_retry(step: &mut Step, operation: &mut Operation, why: &str, seen: &
         Action::InitialRestore { .. } => ("spec.restoreFrom: ", "To start over, delete the control plane with --purge"),
         _ => ("", "The old data may be incomplete, so the API stays down. To use another backup, restore that one"),
     };
-    Problem::new(Reason::JobFailed, format!("{prefix}{why}. It is tried again. {cure}"))
+    Problem::new(Reason::JobFailed, format!("{prefix}{why}. The job will be retried. {cure}"))
 }
 
 fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, seen: &Observed) {

@@ -4,8 +4,18 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Decision, Observed, Operation, Progress, Record, Request, Source, Stage, TaskResults, admit::{Work, admit, check_overlaps}, datastore, encryption, restore, rotation, sleep, upgrade, Outcome};
-use crate::{api::{matryoshka::{OperationPhase, OperationState, OperationType, UnfinishedOperation}, problem::{Problem, Reason}}, util::time::later};
+use super::{
+    Action, Decision, Observed, Operation, Outcome, Progress, Record, Request, Source, Stage, TaskResults,
+    admit::{Work, admit, check_overlaps},
+    datastore, encryption, restore, rotation, sleep, upgrade,
+};
+use crate::{
+    api::{
+        matryoshka::{OperationPhase, OperationState, OperationType, UnfinishedOperation},
+        problem::{Problem, Reason},
+    },
+    util::time::later,
+};
 
 /// `recoveryPolicy: Automatic` starts a recovery after the data has been lost for this long.
 const RECOVERY_DELAY: Duration = Duration::from_secs(15);

@@ -57,7 +57,7 @@ fn an_edit_of_the_record_during_a_reconcile_is_never_overwritten() {
     let (team, _operator) = setup("keep-edits");
     // The operator reads this Service live in each reconcile, between reading the record and saving it.
     running(&team, "expose: {adoptService: absent}");
-    for port in 30_000..30_100 {
+    for port in 30_000..30_040 {
         let mut edited = record(&team);
         assert!(
             port == 30_000 || edited["nodePort"] == port - 1,

@@ -10,12 +10,19 @@ use crate::{
 };
 
 const TAKEN: &str = "2026-01-01T00:00:00Z";
-const ABSENT_STORE: &str = "{shared: {namespace: elsewhere, name: absent}}";
+const ABSENT_STORE: &str = "{shared: {name: absent}}";
+const NO_ETCD: &str = "there is no Etcd";
 
 #[track_caller]
 fn await_phase(team: &Team, name: &str, phase: &str) -> String {
     let found = team.until(&format!("ControlPlaneOperation/{name}"), |found| found["status"]["phase"] == phase);
     found["status"]["message"].as_str().unwrap().into()
+}
+
+/// Waits until `kubectl get` shows these words for one of the operations.
+#[track_caller]
+fn await_listed(team: &Team, words: &str) {
+    until(|| team.kubectl("get hcpo --no-headers"), |table| table.contains(words));
 }
 
 fn api_server_replicas(team: &Team) -> Value {
@@ -75,13 +82,13 @@ fn an_annotation_and_a_change_of_the_spec_each_create_an_operation() {
     running(&team, "");
     answer_to(&team, "restore", "no token");
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
-    let table = || team.kubectl("get hcpo --no-headers");
-    let table = until(table, |table| table.contains("Failed") && table.contains("there is no Etcd elsewhere/absent"));
-    assert_contains(&table, "write the annotation as BACKUP@TOKEN");
+    await_listed(&team, NO_ETCD);
+    await_listed(&team, "write the annotation as BACKUP@TOKEN");
     team.kubectl(
         "get hcpo -o name | grep a-move- | xargs kubectl -n op-mirror patch --type merge -p 'spec: {cancel: true}'",
     );
-    await_message(&team, "Reconciling", "the operation was cancelled. Any change of the spec tries again");
+    await_listed(&team, "the operation was cancelled");
+    assert!(record(&team)["failedMove"].is_object());
 }
 
 #[test]
@@ -89,7 +96,7 @@ fn a_mistyped_shared_etcd_stops_neither_backups_nor_requests() {
     let (team, _operator) = setup("op-mistyped");
     running(&team, "");
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
-    await_message(&team, "Reconciling", "there is no Etcd elsewhere/absent");
+    await_listed(&team, NO_ETCD);
     team.patch(A, "spec: {backup: {schedule: '@daily'}}");
     until(|| team.list("Backup").len(), |count| *count == 1);
     assert_contains(&answer_to(&team, "restore", "absent@1")["message"].to_string(), "there is no Backup");
@@ -101,10 +108,11 @@ fn a_stuck_restore_is_stalled_and_another_replaces_it() {
     running(&team, "");
     good_backup(&team, "saved", "v1.34.3", TAKEN);
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
-    await_message(&team, "Reconciling", "there is no Etcd elsewhere/absent");
+    await_listed(&team, NO_ETCD);
+    let home = "{shared: {namespace: op-stuck, name: absent}}";
     let restore =
         "token: gone@1, stage: Rebuilding, rebuild: {token: abc, backup: gone}, savesFirst: false, isOrigin: false";
-    set_unversioned_record(&team, &format!("home: {ABSENT_STORE}, operation: {{{restore}, since: '{TAKEN}'}}"));
+    set_unversioned_record(&team, &format!("home: {home}, operation: {{{restore}, since: '{TAKEN}'}}"));
     annotate(&team, "restore", "saved@2");
     until(|| record(&team), |record| record["operation"]["backup"] == "saved");
     assert_contains(&await_phase(&team, "a-restore-abc", "Cancelled"), "has replaced this operation");
@@ -119,10 +127,10 @@ fn a_failed_move_does_not_start_again_after_another_request() {
     let (team, mut operator) = setup("op-failed-move");
     running(&team, "");
     let metadata = team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"))["metadata"].take();
-    await_message(&team, "Reconciling", "there is no Etcd elsewhere/absent");
+    await_listed(&team, NO_ETCD);
     let token = format!("spec.etcd@{:.4}{}", metadata["uid"].as_str().unwrap(), metadata["generation"]);
     set_unversioned_record(&team, &format!("answer: {{token: {token}, succeeded: false, message: it broke}}"));
-    await_message(&team, "Reconciling", "it broke");
+    until(|| record(&team), |record| record["failedMove"]["message"] == "it broke");
     answer_to(&team, "restore", "no token");
     operator.restart();
     operator.reconcile(&team, A);

@@ -1,7 +1,5 @@
 //! Applies what has been rendered from the saved record, and then probes the control plane.
 
-use kube::api::ApiResource;
-
 use super::{
     Outcome, Scope,
     access::Access,
@@ -13,12 +11,9 @@ use super::{
     validate::ChosenSpec,
 };
 use crate::{
-    api::{
-        matryoshka::Etcd,
-        problem::{Problem, Reason},
-    },
+    api::problem::{Problem, Reason},
     controllers::observed::{diagnose, rollout},
-    lifecycle::{Datastore, Observed, Step},
+    lifecycle::{Observed, Step},
     render::{control_plane::Plan, etcd::BOOTSTRAPPED_ANNOTATION},
     runtime::{Lifetime, ReconcileResult, catch_problem},
 };

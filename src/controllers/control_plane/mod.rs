@@ -35,7 +35,15 @@ use validate::ChosenSpec;
 pub use wake_limiter::WakeLimiter;
 
 use super::{credentials::Checked, observed::Caches};
-use crate::{api::{matryoshka::{ControlPlane, ControlPlaneState, ControlPlaneStatus}, problem::{Problem, Reason}}, lifecycle, render::{Settings, control_plane::ChildNames, gateway}, runtime::{Cache, Controller, ReconcileContext, ReconcileResult, Report, Runtime, Sample, catch_problem}};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneState, ControlPlaneStatus},
+        problem::{Problem, Reason},
+    },
+    lifecycle,
+    render::{Settings, control_plane::ChildNames, gateway},
+    runtime::{Cache, Controller, ReconcileContext, ReconcileResult, Report, Runtime, Sample, catch_problem},
+};
 
 pub struct ControlPlanes {
     caches: Arc<Caches>,
@@ -111,7 +119,11 @@ async fn reconcile_resource(
     let names = ChildNames::of(&resource.name_any());
     scope.children.propagate_suspension(&names, scope.ctx).await?;
     let stored = catch_problem(StoredRecord::read(scope, &names.record).await)?;
-    let stored = stored.inspect_err(|problem| if problem.reason != Reason::RequestFailed { platform::abandon_update(scope) })?;
+    let stored = stored.inspect_err(|problem| {
+        if problem.reason != Reason::RequestFailed {
+            platform::abandon_update(scope)
+        }
+    })?;
     let class = platform::resolve_class(scope, resource, scope.ctx.stored_spec(), stored.record.as_ref())?;
 
     let (health, refusal) = match catch_problem(validate::choose_spec(scope, resource, &class, &stored).await)? {

@@ -6,8 +6,26 @@
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::{Value, json};
 
-use super::{Scope, exposure, origin, platform::{self, ResolvedClass}, record::StoredRecord};
-use crate::{api::{matryoshka::{ControlPlane, FallbackSpecs, Platform, Etcd}, names, problem::{Problem, Reason}, version::Version}, lifecycle::{Record, Request, Datastore}, render::{class::with_pod_settings, control_plane::{ChildNames, Plan}}, runtime::{ReconcileResult, catch_problem}, util::encoding::without_nulls};
+use super::{
+    Scope, exposure, origin,
+    platform::{self, ResolvedClass},
+    record::StoredRecord,
+};
+use crate::{
+    api::{
+        matryoshka::{ControlPlane, Etcd, FallbackSpecs, Platform},
+        names,
+        problem::{Problem, Reason},
+        version::Version,
+    },
+    lifecycle::{Datastore, Record, Request},
+    render::{
+        class::with_pod_settings,
+        control_plane::{ChildNames, Plan},
+    },
+    runtime::{ReconcileResult, catch_problem},
+    util::encoding::without_nulls,
+};
 
 pub struct ChosenSpec {
     /// The ControlPlane with the chosen spec, and with its class's values.
@@ -73,7 +91,10 @@ pub async fn choose_spec(
     let valid = ChosenSpec::new(resource, &class.taken, &specs.last_valid)?;
     // A user who has lowered the version is undoing an upgrade, and the later version's pods would repeat it.
     let wanted = Version::parse(&valid.resource.spec.version).ok();
-    let is_usable = |spec: &ChosenSpec| Plan::new(&spec.resource, Some(record), &scope.controller.settings).is_ok_and(|plan| Some(plan.version) <= wanted);
+    let is_usable = |spec: &ChosenSpec| {
+        Plan::new(&spec.resource, Some(record), &scope.controller.settings)
+            .is_ok_and(|plan| Some(plan.version) <= wanted)
+    };
     Ok(match pinned.filter(is_usable) {
         Some(spec) => ChosenSpec { is_pinned: true, refusal, ..spec },
         None => ChosenSpec { refusal, ..valid },

@@ -170,7 +170,7 @@ impl RebuildRun<'_> {
         match slot.run(&member, &self.runner, &needs, self.ctx, self.report).await? {
             JobState::Failed(failure, pod) if failure.is_unfinished => {
                 slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
-                let message = format!("{}. It is tried again", failure.message);
+                let message = format!("{}. The job will be retried", failure.message);
                 Ok(JobState::Running(Problem::new(Reason::JobFailed, message)))
             }
             state => Ok(state),
