@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::world::{Data, Interruption, World, datastore, version};
 use crate::{
-    api::matryoshka::Root,
+    api::{matryoshka::Root, problem::Reason},
     lifecycle::{Action, Source},
     testing::seeded,
 };
@@ -132,11 +132,12 @@ fn apply(world: &mut World, event: Event, count: usize) {
     }
 }
 
-/// Ends every fault, and does what only a person can: restore data that a disaster has taken.
+/// Ends every fault, and does what only a person can: restore the first backup if the data is lost or can't be loaded.
+/// Other backups that were damaged or deleted stay so.
 fn end_faults(world: &mut World) {
     (world.given.is_suspended, world.has_broken_settings) = (false, false);
     world.stores.iter_mut().for_each(|store| store.is_down = false);
-    world.backups.iter_mut().for_each(|backup| (backup.is_unreadable, backup.is_deleted) = (false, false));
+    (world.backups[0].is_unreadable, world.backups[0].is_deleted) = (false, false);
     world.edit(|_| ());
     for round in 0..40 {
         world.run(6);
@@ -145,7 +146,9 @@ fn end_faults(world: &mut World) {
             world.stores.iter().enumerate().any(|(index, store)| {
                 world.record.datastore == datastore(index) && matches!(store.data, Data::Lost(_))
             });
-        if is_lost
+        let is_stalled =
+            world.last_step.data_operation.as_ref().is_some_and(|state| state.reason == Reason::DeadlineExceeded);
+        if (is_lost || is_stalled)
             && world
                 .given
                 .requests

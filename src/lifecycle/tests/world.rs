@@ -136,6 +136,8 @@ pub struct World {
     pub expected_write: u32,
     writes: u32,
     started: BTreeMap<String, String>,
+    /// The generation of the spec at which a move last failed.
+    move_failed_at: Option<i64>,
     pub last_step: Step,
 }
 
@@ -171,6 +173,7 @@ impl World {
             expected_write: 0,
             writes: 0,
             started: BTreeMap::new(),
+            move_failed_at: None,
             last_step: Step::default(),
         };
         world.run(3);
@@ -482,6 +485,14 @@ impl World {
         for (request, id) in next.running().filter(|(request, _)| request.source != Source::Spec) {
             assert_eq!(self.started.entry(request.token.clone()).or_insert(id.clone()), id, "{request:?} runs twice");
         }
+        let generation = self.given.desired.generation;
+        let is_failed_move = |ended: &request::Finished| {
+            ended.state.phase == OperationPhase::Failed && ended.request.action.move_target().is_some()
+        };
+        if next.finished.iter().any(|ended| is_failed_move(ended) && !self.record.finished.contains(ended)) {
+            self.move_failed_at = generation;
+        }
+        assert!(next.move_target().is_none() || self.move_failed_at != generation, "a failed move has restarted");
         if let Some(activity) = Activity::of_operation(next) {
             assert!(all_activities().contains(&activity), "the table of overlaps lacks {activity:?}");
         }
@@ -519,6 +530,8 @@ impl World {
                     "the last copy is deleted"
                 );
                 if !self.stores[unused].is_down {
+                    // The tenant's etcd user is deleted before its keys, so a job that still runs can't write.
+                    self.job.take_if(|job| job.store == unused);
                     self.stores[unused].data = Data::Empty;
                 }
                 results.cleanup = done_if(!self.stores[unused].is_down);
