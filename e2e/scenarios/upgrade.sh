@@ -52,7 +52,7 @@ refusals() {
   asks_for 1.33.4 "VersionRefused: *downgrade*v$FROM*"
   asks_for 1.36.0 'VersionRefused: *skips a minor*1.35 first'
   asks_for "$FROM" 'UpToDate: *'
-  asks_for_etcd 3.7 'VersionRefused: etcd: *must be of the same minor or the next'
+  asks_for_etcd 3.7 'VersionRefused: etcd: *Upgrade etcd one minor at a time'
   asks_for_etcd 3.5 'UpToDate: *'
   expect 1 revision demo
 

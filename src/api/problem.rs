@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-/// The variant's name is the condition's reason, which scripts match on: never rename one.
+/// The variant's name is the condition's reason, which scripts match on: never rename one. `docs/conditions.md`
+/// lists them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 pub enum Reason {
     InvalidSpec,
@@ -25,19 +26,23 @@ pub enum Reason {
     PodNotReady,
     NodeUnreachable,
     InvalidIssuer,
+    /// A CA, a root key or a ControlPlane's record is missing or unreadable.
     RootLost,
     StorageUnavailable,
     ChangingMembers,
     MemberDown,
     QuorumLost,
     DataLost,
+    /// etcd is out of space.
     StoreFull,
     AddressPending,
     Unreachable,
+    /// The pods are ready, but the component doesn't do its job.
     NotWorking,
     Upgrading,
     UpgradeHeld,
     VersionRefused,
+    /// Another ControlPlane has this hostname on the shared gateway.
     HostTaken,
     RouteRefused,
     TunnelDown,
@@ -57,6 +62,7 @@ pub enum Reason {
     TooFewHosts,
     ControllerMissing,
     Paused,
+    /// A step of an operation or of a backup is running.
     Working,
     JobFailed,
     Restoring,
@@ -66,18 +72,23 @@ pub enum Reason {
     NotEncrypted,
     ClassMissing,
     InvalidClass,
+    /// An annotation or a suspension blocks an update of the operator or the class.
     Held,
+    /// Another control plane's update has failed, so no more start.
     Halted,
     UpdateFailed,
     Asleep,
     FallingAsleep,
     Waking,
+    /// The shared Etcd doesn't admit this namespace.
     NotShared,
     StoreNotReady,
+    /// The data is moving to another etcd.
     Moving,
     DeadlineExceeded,
     OperationFailed,
     Cancelled,
+    /// A newer release wrote the ControlPlane's record.
     UnsupportedRecord,
 }
 
@@ -117,7 +128,7 @@ impl Reason {
     /// Whether the reason is a normal part of a start or a change, and not a fault.
     pub fn is_routine(self) -> bool {
         use Reason::*;
-        self.is_progress()
+        self.is_progress_report()
             || matches!(
                 self,
                 Suspended | ChangingMembers | AddressPending | Upgrading | Deleting | Paused | Working | Restoring
@@ -138,7 +149,7 @@ impl Reason {
     }
 
     /// Whether the message changes often, and only to report progress.
-    pub fn is_progress(self) -> bool {
+    pub fn is_progress_report(self) -> bool {
         matches!(self, Self::RollingOut | Self::PodStarting | Self::Provisioning)
     }
 }

@@ -27,7 +27,7 @@ enum LogFormat {
 }
 
 impl Logging {
-    /// Logs only this crate's events, because the client library's can quote a response body, which may be a Secret.
+    /// Logs only this crate's events, because kube's log events can quote a response body, which may be a Secret.
     pub fn start(&self) {
         let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
         let lines = match self.log_format {
@@ -89,15 +89,15 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// Returns these namespaces plus that of `--namespace`. A single `None` means all namespaces.
-    pub fn with(&self, namespace: Option<String>) -> Vec<Option<String>> {
+    /// Returns those of `--namespaces` and `--namespace`. A single `None` means all namespaces.
+    pub fn watched_namespaces(&self, namespace: Option<String>) -> Vec<Option<String>> {
         let named: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(namespace).collect();
         if named.is_empty() { vec![None] } else { named.into_iter().map(Some).collect() }
     }
 }
 
 /// Returns the pod's name plus a random suffix, so that a restarted process has a new identity.
-pub fn identity() -> anyhow::Result<String> {
+pub fn process_identity() -> anyhow::Result<String> {
     let mut random = [0; 4];
     aws_lc_rs::rand::fill(&mut random)?;
     Ok(format!("{}_{}", std::env::var("HOSTNAME").unwrap_or("matryoshka".into()), hex::encode(random)))

@@ -69,7 +69,7 @@ impl<'a> Follower<'a> {
             let ready = backup.status.as_ref().and_then(|status| status.ready());
             let (reason, message) =
                 ready.map_or(("Working", "waiting for the operator"), |ready| (&ready.reason, &ready.message));
-            match BackupInfo::of(backup.annotations())? {
+            match BackupInfo::from_annotations(backup.annotations())? {
                 Some(info) if reason == "Ready" => return self.clear_line().map(|()| (backup, info)),
                 _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
                 _ => {

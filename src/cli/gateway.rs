@@ -61,7 +61,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let client = connection.client()?;
     let runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new(), Default::default());
-    let tenants: Vec<_> = arguments.scope.with(host.namespace).into_iter().map(runtime).collect();
+    let tenants: Vec<_> = arguments.scope.watched_namespaces(host.namespace).into_iter().map(runtime).collect();
     let claims_runtime = runtime(Some(namespace.clone()));
     let uses = Api::namespaced(client.clone(), &namespace);
     let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
@@ -82,6 +82,6 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
         is_ready.store(false, Ordering::Relaxed);
         tokio::time::sleep(arguments.shutdown_delay.into()).await;
     };
-    listener.serve(gateway, Gateway::handle, stop).await.for_at_most(arguments.drain_timeout.into()).await;
+    listener.serve(gateway, Gateway::handle, stop).await.drain_for(arguments.drain_timeout.into()).await;
     Ok(())
 }

@@ -14,7 +14,7 @@ use anyhow::Context;
 use http::{Request, header::AUTHORIZATION};
 use kube::{Client, Config};
 
-use super::daemon::{Logging, identity, stop_requested};
+use super::daemon::{Logging, process_identity, stop_requested};
 use crate::{
     backup::JobEnvironment,
     net::{agent, local_address, sidecar},
@@ -78,7 +78,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Probe { address, path, token_directory } => probe(address, &path, token_directory).await,
         Command::Sidecar { options, logging } => {
             logging.start();
-            sidecar::run(options, identity()?, stop_requested()?).await
+            sidecar::run(options, process_identity()?, stop_requested()?).await
         }
         Command::Agent { options, logging } => {
             logging.start();

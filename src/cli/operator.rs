@@ -6,7 +6,7 @@ use futures::future::join_all;
 
 use super::{
     Platform,
-    daemon::{Endpoints, Logging, Scope, identity, stop_requested},
+    daemon::{Endpoints, Logging, Scope, process_identity, stop_requested},
     election,
     host::HostOptions,
     object_name,
@@ -65,7 +65,7 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
     let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
-    let namespaces = arguments.scope.with(host.namespace.clone());
+    let namespaces = arguments.scope.watched_namespaces(host.namespace.clone());
     anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; remove --namespace");
     arguments.election.times()?;
     arguments.logging.start();
@@ -76,7 +76,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let metrics = Metrics::of_operator();
     let is_ready = arguments.endpoints.serve(&metrics).await?;
 
-    let identity = identity()?;
+    let identity = process_identity()?;
     let mut election = arguments.election.election(&connection, &identity)?;
     let client = connection.client()?;
     let assignment =

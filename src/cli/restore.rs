@@ -18,7 +18,7 @@ use crate::{
     backup::{Keys, Mount},
     client::{HostCluster, requests},
     render::backup::{
-        BackupInfo, check_stored, contents_secret,
+        BackupInfo, check_stored_backup, contents_secret,
         schedule::{CAUSE_LABEL, RESTORE},
     },
     util::{encoding::without_nulls, files::secret_files},
@@ -86,7 +86,7 @@ impl BucketOptions {
         let path = self.path.clone().unwrap_or(default_path);
         let stored =
             serde_json::from_value(json!({"store": {"s3": s3}, "keySecret": secret(&self.key_secret), "path": path}))?;
-        Ok(check_stored(&stored, "the bucket").map(|()| Some(stored))?)
+        Ok(check_stored_backup(&stored, "the bucket").map(|()| Some(stored))?)
     }
 }
 

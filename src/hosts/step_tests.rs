@@ -1,4 +1,4 @@
-//! Tests the steps' inputs and their scripts' logic. Shell functions that read or change the host are stubbed.
+//! Tests the steps that provision a host over SSH: their inputs, and the logic of their scripts.
 
 use std::{collections::BTreeMap, fs};
 
@@ -15,9 +15,10 @@ use crate::{
     testing::yaml,
 };
 
-const FLAG: &str = "kubeletExtraArgs: {fail-cgroupv1: 'false'}";
-const IGNORE: &str = "ignorePreflightErrors: [SystemVerification]";
-const CONFIGURED: &str = "clusterType: baremetal, kubeadm: {KubeletConfiguration: {failCgroupV1: false}}";
+const ALLOW_CGROUP_V1_BY_FLAG: &str = "kubeletExtraArgs: {fail-cgroupv1: 'false'}";
+const IGNORE_SYSTEM_VERIFICATION: &str = "ignorePreflightErrors: [SystemVerification]";
+const ALLOW_CGROUP_V1_BY_CONFIG: &str =
+    "clusterType: baremetal, kubeadm: {KubeletConfiguration: {failCgroupV1: false}}";
 
 fn plan(version: &str, cluster: &str, control_plane: Option<ControlPlaneHost>) -> Vec<Step> {
     let host = NodeConfig {
@@ -86,17 +87,17 @@ fn an_upgrade_is_checked_against_the_hosts_cgroups_before_the_drain() {
     for (version, cluster, expected) in [
         ("1.34.9", "".into(), [false, false]),
         ("1.35.4", "".into(), [true, true]),
-        ("1.35.4", FLAG.into(), [false, true]),
-        ("1.35.4", IGNORE.into(), [true, false]),
-        ("1.37.3", format!("{FLAG}, {IGNORE}"), [false, false]),
-        ("1.37.3", format!("{CONFIGURED}, ignorePreflightErrors: [All]"), [false, false]),
-        ("1.37.3", format!("{CONFIGURED}, kubeletExtraArgs: {{fail-cgroupv1: 'true'}}"), [true, true]),
-        ("1.37.3", CONFIGURED.replace("baremetal", "hosted"), [true, true]),
+        ("1.35.4", ALLOW_CGROUP_V1_BY_FLAG.into(), [false, true]),
+        ("1.35.4", IGNORE_SYSTEM_VERIFICATION.into(), [true, false]),
+        ("1.37.3", format!("{ALLOW_CGROUP_V1_BY_FLAG}, {IGNORE_SYSTEM_VERIFICATION}"), [false, false]),
+        ("1.37.3", format!("{ALLOW_CGROUP_V1_BY_CONFIG}, ignorePreflightErrors: [All]"), [false, false]),
+        ("1.37.3", format!("{ALLOW_CGROUP_V1_BY_CONFIG}, kubeletExtraArgs: {{fail-cgroupv1: 'true'}}"), [true, true]),
+        ("1.37.3", ALLOW_CGROUP_V1_BY_CONFIG.replace("baremetal", "hosted"), [true, true]),
     ] {
         assert_eq!(fixes(&preflight(version, &cluster)), expected, "{version} {cluster}");
     }
-    let open = preflight("1.35.4", IGNORE);
-    assert!(open.needs_kubelet_config() && !preflight("1.35.4", FLAG).needs_kubelet_config());
+    let open = preflight("1.35.4", IGNORE_SYSTEM_VERIFICATION);
+    assert!(open.needs_kubelet_config() && !preflight("1.35.4", ALLOW_CGROUP_V1_BY_FLAG).needs_kubelet_config());
     assert_eq!(fixes(&open.clone().with_kubelet_config(&Value::Null)), [true, false]);
     assert_eq!(fixes(&open.clone().with_kubelet_config(&json!({"failCgroupV1": false}))), [false, false]);
     assert_eq!(recheck(&open, "has_cgroup_v2() { true; }"), "");
@@ -126,8 +127,10 @@ fn containerd_1_and_a_removed_flag_are_refused_only_for_kubelets_that_dropped_th
 #[test]
 fn only_the_users_settings_relax_kubeadm_and_the_kubelet() {
     let upgrade = "has_joined() { true; }; is_first() { false; }; as_node() { echo \"$*\"; }; echo old >version; step";
-    let (strict, relaxed) =
-        (plan("1.37.3", "", master(None)), plan("1.37.3", &format!("{CONFIGURED}, {IGNORE}"), master(None)));
+    let (strict, relaxed) = (
+        plan("1.37.3", "", master(None)),
+        plan("1.37.3", &format!("{ALLOW_CGROUP_V1_BY_CONFIG}, {IGNORE_SYSTEM_VERIFICATION}"), master(None)),
+    );
     assert_eq!(run(&script(&strict, "EnsureUpgrade"), upgrade), "kubeadm upgrade node\n");
     assert_eq!(
         run(&script(&relaxed, "EnsureUpgrade"), &upgrade.replace("false", "true")),

@@ -136,7 +136,7 @@ impl Activity {
             Self::Upgrade(_) => "the running upgrade has ended",
             Self::Rotation(_) => "the running rotation has ended",
             Self::Rewrite => "every Secret has been rewritten with the current encryption key",
-            Self::Import => "you remove spec.import, because the old API servers couldn't use new keys",
+            Self::Import => "you remove spec.import, because the imported cluster's own API servers don't get new keys",
             Self::Sleep(_) => "the control plane is awake",
             Self::PlatformUpdate => "the update of the operator or the class has rolled out",
         }

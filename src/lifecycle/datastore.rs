@@ -98,7 +98,7 @@ impl StoreName {
     /// Gives only the reason of the Etcd's `Ready` condition, because the message is private to the Etcd's owner.
     pub fn unready(&self, reason: Reason) -> Problem {
         let message = format!("{self} says {reason:?}; ask its owner");
-        if reason.is_progress() { self.starting() } else { Problem::new(Reason::StoreNotReady, message) }
+        if reason.is_progress_report() { self.starting() } else { Problem::new(Reason::StoreNotReady, message) }
     }
 
     pub fn host(&self) -> String {

@@ -117,8 +117,8 @@ pub(super) fn advance(
     result: Progress<Outcome>,
     seen: &Observed,
 ) -> Option<Problem> {
-    if let Some((why, stands)) = cancellation(&operation, seen) {
-        give_up(step, OperationPhase::Cancelled, why.into(), stands, seen);
+    if let Some((why, blocks_move)) = cancellation(&operation, seen) {
+        give_up(step, OperationPhase::Cancelled, why.into(), blocks_move, seen);
         return None;
     }
     let is_move = operation.request.action.move_target().is_some();

@@ -22,7 +22,7 @@ pub fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
 }
 
 /// Reads the CAs for each connection, so that a rotation needs no restart.
-pub async fn secure(
+pub async fn connect_tls(
     stream: TcpStream,
     authorities: &Path,
     name: &ServerName<'static>,

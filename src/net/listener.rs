@@ -91,7 +91,7 @@ impl Listener {
 pub struct Draining(watch::Sender<()>);
 
 impl Draining {
-    pub async fn for_at_most(self, longest: Duration) {
+    pub async fn drain_for(self, longest: Duration) {
         tracing::info!(connections = self.0.receiver_count(), "draining");
         tokio::time::timeout(longest, self.0.closed()).await.ok();
     }

@@ -8,6 +8,7 @@
 
 use std::time::Duration;
 
+/// The ALPN protocol of an agent's tunnel.
 pub const TUNNEL: &[u8] = b"matryoshka-tunnel/1";
 /// A TLS connection with this ALPN protocol carries one pod's own TLS connection to the API server.
 pub const WRAPPED: &[u8] = b"matryoshka-wrapped/1";

@@ -105,7 +105,9 @@ pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), Str
         1 if is_upgradable => Ok(()),
         1 => Err(format!("the members run {running}. Upgrade them to {} before {wanted}", patched_etcd(running))),
         ..0 => Err(format!("the members run {running}, and etcd can't be downgraded to the minor version of {wanted}")),
-        _ => Err(format!("the members run {running}, so {wanted} must be of the same minor or the next")),
+        _ => Err(format!(
+            "the members run {running}, and {wanted} skips a minor version. Upgrade etcd one minor at a time"
+        )),
     }
 }
 

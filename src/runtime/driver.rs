@@ -313,7 +313,7 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     if status == previous {
         return finished;
     }
-    let is_progress = reason.is_some_and(Reason::is_progress)
+    let is_progress = reason.is_some_and(Reason::is_progress_report)
         && previous.ready().map_or(!C::IS_FIRST_STATUS_AWAITED, |before| {
             status.observed_generation == previous.observed_generation
                 && status.ready().is_some_and(|ready| ready.reason == before.reason)

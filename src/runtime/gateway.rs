@@ -1,4 +1,5 @@
 //! Gives a reconcile access to the shared gateway's namespace: hostname claims, activity Leases and its Service.
+//! A claim is a ConfigMap that reserves a hostname for one ControlPlane.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -29,7 +30,7 @@ impl ReconcileContext {
     }
 
     /// Returns false if another control plane holds the hostname.
-    pub async fn claim_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
+    pub async fn claim_hostname(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
         if let HostnameOwner::NamedInHostname(holder) = gateway::hostname_owner(host, &gateway.domain) {
             return Ok(holder == self.as_holder());
         }
@@ -46,7 +47,7 @@ impl ReconcileContext {
         self.change::<Value>("create", "ConfigMap", &name, request).await.map(|_| true)
     }
 
-    pub async fn release_host(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<()> {
+    pub async fn release_hostname(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<()> {
         let claim = self.read_in(&gateway.namespace, &config_maps(), &gateway::claim_name(host)).await?;
         match claim.filter(|claim| gateway::holder(claim) == self.as_holder()) {
             Some(claim) => self.delete_claim(gateway, claim).await,
@@ -56,14 +57,15 @@ impl ReconcileContext {
 
     async fn delete_claim(&mut self, gateway: &Gateway, claim: ConfigMap) -> ReconcileResult<()> {
         let name = claim.metadata.name.unwrap_or_default();
-        let same =
+        let if_same_uid =
             DeleteParams::default().preconditions(Preconditions { uid: claim.metadata.uid, resource_version: None });
-        let request = requests_in(&gateway.namespace, &config_maps()).delete(&name, &same);
+        let request = requests_in(&gateway.namespace, &config_maps()).delete(&name, &if_same_uid);
         self.change::<Value>("delete", "ConfigMap", &name, request).await.map(drop)
     }
 
-    /// A claim lasts as long as the holder's data, so a ControlPlane that is deleted and recreated keeps its hostname.
-    /// The spec is checked too, because the record may not be written yet.
+    /// Returns whether that ControlPlane's spec or its record ConfigMap has the hostname. The record outlives a
+    /// ControlPlane whose data is retained, so one that is created again keeps its hostname. An unreadable record counts
+    /// as having it.
     async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> ReconcileResult<bool> {
         let resource = self.read_in::<DynamicObject>(namespace, &ApiResource::erase::<ControlPlane>(&()), name).await?;
         let named = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
@@ -75,7 +77,7 @@ impl ReconcileContext {
         Ok(record.is_some_and(|files| Record::read(name, &files).map_or(true, lists_host)))
     }
 
-    pub fn last_use<T: Summary>(&mut self, gateway: &Gateway, leases: &Cache<T>) -> Option<Arc<T>> {
+    pub fn activity_lease<T: Summary>(&mut self, gateway: &Gateway, leases: &Cache<T>) -> Option<Arc<T>> {
         let name = gateway::activity_lease_name(&self.as_holder());
         self.subscriptions.add(Topic::new(&leases.resource.kind, &gateway.namespace, &name));
         leases.get(&(gateway.namespace.clone(), name))

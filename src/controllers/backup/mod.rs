@@ -26,7 +26,8 @@ use crate::{
     render::{
         Settings,
         backup::{
-            BackupInfo, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored, contents_secret, stored_location,
+            BackupInfo, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored_backup, contents_secret,
+            stored_location,
         },
         control_plane::{ChildNames, Pods},
         secret,
@@ -79,10 +80,10 @@ impl Controller<Backup> for Backups {
     ) -> ReconcileResult<String> {
         names::check_object_name("spec.controlPlane", &backup.spec.control_plane)?;
         let mut scope = self.scope(backup, ctx, report);
-        let info = match (BackupInfo::of(backup.annotations())?, &backup.spec.existing) {
+        let info = match (BackupInfo::from_annotations(backup.annotations())?, &backup.spec.existing) {
             (Some(info @ BackupInfo { index: Some(_), .. }), _) => info,
             (_, Some(stored)) => {
-                check_stored(stored, "spec.existing")?;
+                check_stored_backup(stored, "spec.existing")?;
                 scope.fetch(stored_location(stored), None).await?
             }
             (earlier, None) => scope.save(earlier).await?,
@@ -109,7 +110,7 @@ impl Controller<Backup> for Backups {
         let retains_files =
             backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
         let Some(BackupInfo { location, .. }) =
-            BackupInfo::of(backup.annotations()).ok().flatten().filter(|_| !retains_files)
+            BackupInfo::from_annotations(backup.annotations()).ok().flatten().filter(|_| !retains_files)
         else {
             return Ok(());
         };

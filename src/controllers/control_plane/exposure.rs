@@ -64,7 +64,7 @@ pub fn existing_addresses(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ServiceAddr
 async fn claim_hostnames(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let Some(gateway) = plan.gateway() else { return Ok(()) };
     for (index, host) in plan.routed_hosts().iter().enumerate() {
-        if !ctx.claim_host(gateway, host).await? && index == 0 {
+        if !ctx.claim_hostname(gateway, host).await? && index == 0 {
             let message = format!("spec.expose.host: {host} belongs to another control plane; choose another, or none");
             return Err(Problem::new(Reason::HostTaken, message).into());
         }
@@ -81,7 +81,7 @@ pub async fn release_unused(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &E
     }
     if let Some(gateway) = &scope.controller.settings.gateway {
         for dropped in plan.record.hosts.iter().filter(|host| !endpoint.hosts_to_record.contains(host)) {
-            scope.ctx.release_host(gateway, dropped).await?;
+            scope.ctx.release_hostname(gateway, dropped).await?;
         }
     }
     Ok(())

@@ -128,8 +128,9 @@ fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
 
 fn sleep(scope: &mut Scope<'_>, plan: &Plan<'_>) -> SleepFacts {
     let gateway = scope.controller.activity.as_ref().zip(plan.gateway());
-    let last_use =
-        gateway.and_then(|(leases, gateway)| scope.ctx.last_use(gateway, leases)).map(|activity| activity.0.clone());
+    let last_use = gateway
+        .and_then(|(leases, gateway)| scope.ctx.activity_lease(gateway, leases))
+        .map(|activity| activity.0.clone());
     let [sleep_request, wake_request] =
         [SLEEP_ANNOTATION, WAKE_ANNOTATION].map(|key| lifecycle::annotation(plan.resource.annotations(), key));
     // A tunnel that is down is a node's fault, and doesn't prevent sleep. It may hide another part's fault, though.

@@ -15,7 +15,7 @@ use crate::{
     backup::Contents,
     lifecycle::Record,
     render::{
-        backup::check_stored,
+        backup::check_stored_backup,
         control_plane::{Plan, SECRET_TYPE, origin_backup, restored_record},
         credentials::encryption::Providers,
         etcd::BOOTSTRAPPED_ANNOTATION,
@@ -68,7 +68,7 @@ pub async fn plan_from_backup<'a, 'scope: 'a>(
     let (ctx, name) = (&mut *scope.ctx, from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any())));
     let backup = scope.caches.backup(Some(&name), ctx);
     if let Some(stored) = &from.existing {
-        check_stored(stored, "spec.restoreFrom.existing")?;
+        check_stored_backup(stored, "spec.restoreFrom.existing")?;
         let ownership = backup.as_ref().map(|backup| &backup.ownership);
         ctx.apply(&origin_backup(resource, &name, stored), ownership, Lifetime::Owned).await?;
     }

@@ -31,6 +31,7 @@ use crate::{
     runtime::{Lifetime, ReconcileContext, ReconcileResult, Report, SharedStore, catch_problem},
     util::{errors::describe, hash::sha256},
 };
+use serde_json::json;
 
 pub const FINALIZER: &str = "matryoshka.onmetal.de/shared-keys";
 /// A membership is checked again after this long, because the shared Etcd may be in a namespace that isn't watched.
@@ -178,7 +179,12 @@ pub async fn leave(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) ->
     if scope.report.details.shared_keys.contains(&keys) || scope.ctx.secret(&secret).await?.is_some() {
         delete_keys(&keys, scope.ctx).await?;
     }
-    scope.report.details.shared_keys.retain(|known| *known != keys);
+    let known_keys = &mut scope.report.details.shared_keys;
+    if known_keys.contains(&keys) {
+        known_keys.retain(|known| *known != keys);
+        // The status write at the end of a reconcile may be skipped, and this cleanup won't run again.
+        scope.ctx.write_status(&["sharedKeys"], json!(known_keys)).await?;
+    }
     scope.ctx.prune_secret(&secret).await?;
     scope.caches.network_policies.revoke_egress_to(store, &plan.name, scope.ctx).await
 }

@@ -35,7 +35,7 @@ impl Summary for BackupSummary {
             cause: object.labels().get(CAUSE_LABEL).cloned(),
             created: object.creation_timestamp().map(|time| time.0).unwrap_or_default(),
             is_existing: object.data["spec"]["existing"].is_object(),
-            info: BackupInfo::of(object.annotations()).ok().flatten(),
+            info: BackupInfo::from_annotations(object.annotations()).ok().flatten(),
             ready: Conditions::of(&object).outcome("Ready"),
             last_failure: object.data["status"]["lastFailure"].as_str().map(String::from),
         }

@@ -138,7 +138,9 @@ fn check_rollout(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentS
     let unfinished = if found["metadata"]["deletionTimestamp"].is_string() {
         return Err(Problem::new(Reason::Deleting, "the MachineDeployment is being deleted, and will be recreated"));
     } else if status["observedGeneration"] != found["metadata"]["generation"] {
-        Some(Problem::new(Reason::RollingOut, "waiting for machine-controller, which must run for this cluster"))
+        let message =
+            "waiting for machine-controller to process the MachineDeployment; check that it runs for this cluster";
+        Some(Problem::new(Reason::RollingOut, message))
     } else if found["spec"]["paused"] == true && updated < all {
         Some(Problem::new(Reason::Paused, format!("spec.paused holds back {} of {all} machines", all - updated)))
     } else {

@@ -19,7 +19,7 @@ use tokio::{net::TcpStream, time::sleep};
 use tokio_rustls::client::TlsStream;
 
 use super::{
-    client::secure,
+    client::connect_tls,
     listener::{Listener, connect},
     relay::relay,
     tunnel::{WRAPPED, raise_heap_trim_threshold},
@@ -66,7 +66,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         // Watches never end, and their clients reconnect, so the drain only waits for short requests.
         Some(address) => {
             let listener = Listener::bind(address, true).with_context(|| format!("couldn't listen on {address}"))?;
-            listener.serve(agent, Agent::wrap, stop).await.for_at_most(Duration::from_secs(5)).await;
+            listener.serve(agent, Agent::wrap, stop).await.drain_for(Duration::from_secs(5)).await;
         }
         None => stop.await,
     }
@@ -76,7 +76,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 impl Agent {
     async fn dial(&self, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
         let (server, authorities) = (&self.options.server, self.options.credentials.join("ca.crt"));
-        let dialling = async { secure(connect(server.as_str()).await?, &authorities, &self.name, protocol).await };
+        let dialling = async { connect_tls(connect(server.as_str()).await?, &authorities, &self.name, protocol).await };
         within(5, "the handshake", Box::pin(dialling)).await.with_context(|| format!("couldn't reach {server}"))
     }
 

@@ -57,14 +57,14 @@ impl Agents {
 
 impl Sidecar {
     /// Authenticates an agent. The returned set holds the connection's tasks, so dropping it closes the connection.
-    pub(super) async fn greet(
+    pub(super) async fn authenticate_agent(
         &self,
         parsed: ParsedHello,
         client: TcpStream,
         address: SocketAddr,
     ) -> anyhow::Result<(Agent, JoinSet<()>)> {
         ensure!(self.options.egress_socket.is_some(), "the tunnel is switched off");
-        let (requests, connection) = open(self.secure(parsed, client).await?).await?;
+        let (requests, connection) = open(self.accept_tls(parsed, client).await?).await?;
         let answer = self.ask(requests.clone()).await?;
         let node = self.review(answer.get(AUTHORIZATION).context("the agent sent no token")?).await?;
         let addresses = answer.get(ADDRESSES_HEADER).and_then(|list| list.to_str().ok()).unwrap_or_default();

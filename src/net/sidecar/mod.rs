@@ -1,4 +1,8 @@
-//! The sidecar is a proxy in front of one API server. It terminates agents' connections, and forwards all others.
+//! The sidecar is a proxy in front of one API server. It routes each connection by its ALPN protocol:
+//! - `TUNNEL`: the agent on a tenant's node opens the tunnel through which the API server reaches that node.
+//! - `PAUSE`: the operator holds all requests while etcd changes its leader.
+//! - `WRAPPED`: a pod's TLS connection inside a second TLS layer, which is removed here.
+//! - Any other connection is forwarded unchanged.
 
 mod agents;
 mod egress;
@@ -74,6 +78,7 @@ struct Sidecar {
 }
 
 pub async fn run(options: Options, identity: String, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    // This stops glibc from releasing and reallocating the tunnel's buffers.
     raise_heap_trim_threshold();
     let chain = certificates(&options.tls_cert_file)?;
     let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file).context("couldn't read the private key")?;
@@ -81,7 +86,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key)?;
-    (tls.alpn_protocols, tls.send_tls13_tickets) = (vec![TUNNEL.into(), WRAPPED.into()], 0);
+    tls.alpn_protocols = vec![TUNNEL.into(), WRAPPED.into()];
+    tls.send_tls13_tickets = 0;
     let (api_server, listener) = (options.api_server, Listener::on_every_interface(options.port)?);
     let (handshakes, agents, pause) = Default::default();
     let sidecar = Arc::new(Sidecar { options, tls: tls.into(), handshakes, agents, pause, identity });
@@ -99,7 +105,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         }
     };
     // The requests that the API server is finishing may still need the tunnel.
-    listener.serve(sidecar, Sidecar::handle, api_server_gone).await.for_at_most(Duration::MAX).await;
+    let connections = listener.serve(sidecar, Sidecar::handle, api_server_gone).await;
+    connections.drain_for(Duration::MAX).await;
     Ok(())
 }
 
@@ -108,26 +115,26 @@ impl Sidecar {
         let (parsed, hello) = self.handshakes.wait(read_hello(&client)).await??;
         let is_paused = |context: &Context| self.pause.is_on(context);
         if parsed.offers(TUNNEL) {
-            let (agent, connection) = self.handshakes.wait(self.greet(parsed, client, address)).await??;
+            let (agent, connection) = self.handshakes.wait(self.authenticate_agent(parsed, client, address)).await??;
             // The tunnel gets its own task, because it never ends by itself and must not delay the drain.
             tokio::spawn(async move { self.serve_agent(agent, connection, address).await });
         } else if parsed.offers(PAUSE) {
             Box::pin(self.serve_pause(parsed, client)).await?;
         } else if parsed.offers(WRAPPED) {
-            let client = Box::new(self.handshakes.wait(self.secure(parsed, client)).await??);
-            relay_unless(is_paused, client, Vec::new(), self.api_server_for(address.ip()).await?).await;
+            let client = Box::new(self.handshakes.wait(self.accept_tls(parsed, client)).await??);
+            relay_unless(is_paused, client, Vec::new(), self.connect_to_api_server(address.ip()).await?).await;
         } else {
             drop(parsed);
-            relay_unless(is_paused, client, hello, self.api_server_for(address.ip()).await?).await;
+            relay_unless(is_paused, client, hello, self.connect_to_api_server(address.ip()).await?).await;
         }
         Ok(())
     }
 
-    async fn secure(&self, parsed: ParsedHello, client: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
+    async fn accept_tls(&self, parsed: ParsedHello, client: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
         accept(parsed, client, self.tls.clone()).await
     }
 
-    async fn api_server_for(&self, client: IpAddr) -> std::io::Result<TcpStream> {
+    async fn connect_to_api_server(&self, client: IpAddr) -> std::io::Result<TcpStream> {
         let server = self.options.api_server;
         if server.ip() != Ipv4Addr::LOCALHOST {
             return connect(server).await;

@@ -12,7 +12,7 @@ use super::{SERVER_NAME, Sidecar};
 use crate::{
     api::names::AGENT,
     net::{
-        client::{HTTP, secure, send},
+        client::{HTTP, connect_tls, send},
         listener::connect,
     },
 };
@@ -27,7 +27,7 @@ impl Sidecar {
             .body("{}".into())?;
         let stream = connect(self.options.api_server).await?;
         let response =
-            send(secure(stream, &self.options.ca_file, &SERVER_NAME.try_into()?, HTTP).await?, request).await?;
+            send(connect_tls(stream, &self.options.ca_file, &SERVER_NAME.try_into()?, HTTP).await?, request).await?;
         match response.status() {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Ok(None),
             status if !status.is_success() => bail!("the API server answered {status}"),

@@ -35,14 +35,14 @@ pub struct BackupInfo {
     pub location: Location,
     /// The fingerprint of the encryption key. None for a backup that was found in a store.
     pub fingerprint: Option<String>,
-    /// The cluster identity from the control plane's record.
+    /// A copy of `Record::identity`, which tells which cluster the backup came from.
     pub cluster: Option<String>,
     /// None until the backup has been verified.
     pub index: Option<Index>,
 }
 
 impl BackupInfo {
-    pub fn of(annotations: &BTreeMap<String, String>) -> Result<Option<Self>, Problem> {
+    pub fn from_annotations(annotations: &BTreeMap<String, String>) -> Result<Option<Self>, Problem> {
         let info = annotations.get(INFO_ANNOTATION).map(|text| serde_json::from_str(text)).transpose();
         info.map_err(|error| Problem::invalid(INFO_ANNOTATION, format!("the annotation is damaged: {error}")))
     }
@@ -67,29 +67,31 @@ pub fn check_policy(policy: &BackupPolicy) -> Result<(), Problem> {
     if store.s3.is_some() && policy.key_secret.is_none() {
         return Err(Problem::invalid("spec.backup.keySecret", "is required with s3"));
     }
-    check(&store, policy.key_secret.as_ref(), "spec.backup")
+    check_store(&store, policy.key_secret.as_ref(), "spec.backup")
 }
 
-pub fn check_stored(stored: &StoredBackup, field: &str) -> Result<(), Problem> {
+pub fn check_stored_backup(stored: &StoredBackup, field: &str) -> Result<(), Problem> {
     let parts: Vec<&str> = stored.path.trim_matches('/').split('/').collect();
     if !(2..=3).contains(&parts.len()) || !parts.iter().all(|part| names::is_subdomain(part)) {
         return Err(Problem::invalid(format!("{field}.path"), "must be NAMESPACE/NAME or NAMESPACE/NAME/ID"));
     }
-    check(&stored.store, Some(&stored.key_secret), field)
+    check_store(&stored.store, Some(&stored.key_secret), field)
 }
 
-fn check(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Result<(), Problem> {
-    let secret = |name: &str, path: &str| names::check_object_name(format!("{field}.{path}"), name);
-    key.map_or(Ok(()), |key| secret(&key.name, "keySecret"))?;
+fn check_store(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Result<(), Problem> {
+    let check_name = |name: &str, path: &str| names::check_object_name(format!("{field}.{path}"), name);
+    key.map_or(Ok(()), |key| check_name(&key.name, "keySecret"))?;
     match (&store.volume, &store.s3) {
         (Some(_), Some(_)) => Err(Problem::invalid(format!("{field}.store"), "give either volume or s3")),
         (Some(volume), _) if volume.size.as_ref().is_some_and(|size| quantity::bytes(size) < Some(1)) => {
             Err(Problem::invalid(format!("{field}.store.volume.size"), "must be a size, such as 8Gi"))
         }
-        (Some(volume), _) => volume.claim_name.as_ref().map_or(Ok(()), |name| secret(name, "store.volume.claimName")),
+        (Some(volume), _) => {
+            volume.claim_name.as_ref().map_or(Ok(()), |name| check_name(name, "store.volume.claimName"))
+        }
         (_, Some(bucket)) => {
-            secret(&bucket.credentials_secret.name, "store.s3.credentialsSecret")?;
-            bucket.ca_secret.as_ref().map_or(Ok(()), |authority| secret(&authority.name, "store.s3.caSecret"))
+            check_name(&bucket.credentials_secret.name, "store.s3.credentialsSecret")?;
+            bucket.ca_secret.as_ref().map_or(Ok(()), |authority| check_name(&authority.name, "store.s3.caSecret"))
         }
         (None, None) => Ok(()),
     }
@@ -98,8 +100,9 @@ fn check(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Resu
 /// Fills in the volume claim's default name, so that a recorded location stays valid if that default changes.
 fn locate(mut store: BackupStore, key_secret: SecretSelector, path: String) -> Location {
     if store.s3.is_none() {
-        let owner = path.split('/').nth(1).unwrap_or_default();
-        store.volume.get_or_insert_default().claim_name.get_or_insert(format!("{owner}-backups"));
+        // The path is NAMESPACE/NAME or NAMESPACE/NAME/ID.
+        let control_plane = path.split('/').nth(1).unwrap_or_default();
+        store.volume.get_or_insert_default().claim_name.get_or_insert(format!("{control_plane}-backups"));
     }
     Location { store, key_secret, path }
 }

@@ -1,4 +1,5 @@
-//! Merges the flags of a ClusterConfiguration, because kubeadm would replace its default list with the given one.
+//! Merges the user's `extraArgs` with the operator's and with kubeadm's defaults. Otherwise a flag that holds a list, such
+//! as `enable-admission-plugins`, would replace kubeadm's default items.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -46,10 +47,10 @@ pub fn merge(generated: &Value, document: &mut Value) {
         };
         add_missing(component.get_mut("extraVolumes"), base.get("extraVolumes"), "mountPath");
         let Some((base, given)) = pairs(base).zip(pairs(component)) else { continue };
-        let given = merge_pairs(base, given);
-        let replaced = lists.iter().filter(|(list, _)| given.iter().any(|(name, _)| name == list));
-        let replaced: Vec<_> = replaced.map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        let merged = merge_pairs(replaced, given).into_iter().map(|(name, value)| Argument { name, value });
+        let combined = merge_pairs(base, given);
+        let defaults = lists.iter().filter(|(list, _)| combined.iter().any(|(name, _)| name == list));
+        let defaults: Vec<_> = defaults.map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let merged = merge_pairs(defaults, combined).into_iter().map(|(name, value)| Argument { name, value });
         component["extraArgs"] = json!(merged.collect::<Vec<_>>());
     }
 }

@@ -1,6 +1,6 @@
 //! Decides whether a control plane's Secrets are encrypted, and with whose keys.
 
-use super::{Plan, tuning::users_flags};
+use super::{Plan, tuning::flags_from_user};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Root},
@@ -12,7 +12,7 @@ use crate::{
 
 const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 
-/// A new control plane is encrypted by default. An imported one isn't, because the old API servers couldn't read it.
+/// A new control plane is encrypted by default. An imported one isn't, because its old API servers can't decrypt.
 pub(super) fn initial_encryption(resource: &ControlPlane) -> Option<Encryption> {
     let is_wanted = wanted_encryption(resource).unwrap_or(resource.spec.import.is_none());
     (is_wanted && !has_encryption_flag(resource)).then(Encryption::default)
@@ -23,7 +23,7 @@ pub(super) fn wanted_encryption(resource: &ControlPlane) -> Option<bool> {
 }
 
 fn has_encryption_flag(resource: &ControlPlane) -> bool {
-    !users_flags(resource.spec.api_server.as_ref()).uses_default(ENCRYPTION_FLAG)
+    !flags_from_user(resource.spec.api_server.as_ref()).uses_default(ENCRYPTION_FLAG)
 }
 
 impl Plan<'_> {

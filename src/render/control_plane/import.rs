@@ -94,7 +94,7 @@ impl Plan<'_> {
             self.record.encryption.get_or_insert_default();
             roots.push((Root::EncryptionKey, files));
         } else if self.record.encryption.is_some() {
-            let advice = "the old API servers couldn't read encrypted Secrets; set it to false until they have stopped";
+            let advice = "must be false until the imported cluster's own API servers have stopped, because they can't read encrypted Secrets";
             return Err(Problem::invalid("spec.encryption.enabled", advice));
         }
         self.record.is_imported = true;

@@ -18,7 +18,7 @@ use crate::{
     render::credentials::{CredentialSummary, Credentials, encryption::DesiredEncryption, key_rotation::Phase},
 };
 
-/// This label is on a Node that has moved to a new CA. It holds the start of that CA's hash.
+/// This label is on a Node that has switched to a new CA. It holds the start of that CA's hash.
 pub const AUTHORITY_LABEL: &str = "matryoshka.onmetal.de/authority";
 /// This annotation is on the add-ons' pods, which restart when it changes.
 pub(super) const ROTATED_ANNOTATION: &str = "matryoshka.onmetal.de/rotated";

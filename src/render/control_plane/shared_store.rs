@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Plan, SECRET_TYPE, record::wants_ephemeral, tuning::users_flags};
+use super::{Plan, SECRET_TYPE, record::wants_ephemeral, tuning::flags_from_user};
 use crate::{
     api::{
         matryoshka::{Pki, SharedKeys},
@@ -29,7 +29,7 @@ impl Plan<'_> {
         let (wanted, current) = (Datastore::wanted_by(self.resource), &self.record.datastore);
         let stores: Vec<&StoreName> = wanted.shared().into_iter().chain(current.shared()).collect();
         stores.iter().try_for_each(|store| store.check())?;
-        let flags = users_flags(self.spec.api_server.as_ref());
+        let flags = flags_from_user(self.spec.api_server.as_ref());
         // Repeating the operator's own value does no harm, and a control plane that was converted from Kamaji does that.
         let agrees = |flag| flag == "etcd-compaction-interval" && matches!(flags.value(flag), Some("0" | "0s" | "0m"));
         let conflicts = |flag: &&'static str| (flags.user_sets(flag) || flags.user_removes(flag)) && !agrees(*flag);

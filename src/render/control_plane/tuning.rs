@@ -1,5 +1,7 @@
 //! Works out how the user's flags affect a ControlPlane: which values are really used, and which fields are overridden.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{Plan, network};
@@ -11,7 +13,7 @@ use crate::{
 const ISSUER_FLAG: &str = "service-account-issuer";
 
 /// Returns the user's flags for a component. Malformed flags are skipped, because planning the component reports them.
-pub(super) fn users_flags<Pod>(tuning: Option<&Tuning<Pod>>) -> Flags {
+pub(super) fn flags_from_user<Pod>(tuning: Option<&Tuning<Pod>>) -> Flags {
     let Some(tuning) = tuning else { return Flags::default() };
     let mut flags = Flags::new(&tuning.extra_args, &tuning.remove_args).unwrap_or_default();
     flags.set_switches("feature-gates", "spec.featureGates", &tuning.feature_gates).ok();
@@ -21,7 +23,7 @@ pub(super) fn users_flags<Pod>(tuning: Option<&Tuning<Pod>>) -> Flags {
 
 impl Plan<'_> {
     pub(super) fn api_server_flags(&self) -> Flags {
-        users_flags(self.spec.api_server.as_ref())
+        flags_from_user(self.spec.api_server.as_ref())
     }
 
     /// Returns the issuers to configure on the API server. There is always at least one.
@@ -30,10 +32,14 @@ impl Plan<'_> {
             return self.spec.service_account_issuers.clone();
         }
         let default = format!("https://kubernetes.default.svc.{}", self.network.domain);
-        // A user who sets their own issuer may also trust another cluster, such as the host cluster, that has the
-        // default.
+        // spec.authentication may trust another cluster, such as the host cluster, that has this same default issuer.
+        // An issuer can't be listed twice, so the user's --service-account-issuer is used in that case.
         let is_taken = self.provider_urls().any(|url| *url == default);
-        vec![self.api_server_flags().values(ISSUER_FLAG).next().filter(|_| is_taken).map_or(default, String::from)]
+        let flags = self.api_server_flags();
+        match flags.values(ISSUER_FLAG).next() {
+            Some(issuer) if is_taken => vec![issuer.into()],
+            _ => vec![default],
+        }
     }
 
     /// Returns the issuers that the API server accepts, including those in the user's flags.
@@ -49,10 +55,14 @@ impl Plan<'_> {
         let scheduler = self.spec.scheduler.as_ref();
         let election = scheduler.and_then(|given| given.configuration.as_ref()?.get("leaderElection"));
         [
-            default_lease("kube-controller-manager", &users_flags(self.spec.controller_manager.as_ref()), &Value::Null),
+            default_lease(
+                "kube-controller-manager",
+                &flags_from_user(self.spec.controller_manager.as_ref()),
+                &Value::Null,
+            ),
             default_lease(
                 "kube-scheduler",
-                &users_flags(scheduler.map(|scheduler| &scheduler.tuning)),
+                &flags_from_user(scheduler.map(|scheduler| &scheduler.tuning)),
                 election.unwrap_or(&Value::Null),
             ),
         ]
@@ -60,14 +70,16 @@ impl Plan<'_> {
 
     /// Returns whether the controller manager creates each namespace's default ServiceAccount.
     pub fn creates_service_accounts(&self) -> bool {
-        let mut flags = users_flags(self.spec.controller_manager.as_ref());
+        let mut flags = flags_from_user(self.spec.controller_manager.as_ref());
         flags.set("controllers", "*");
+        // The flag is absent only if removeArgs drops it, and then every default controller runs.
         flags.value("controllers").is_none() || runs_controller(&flags.items("controllers"), "serviceaccount")
     }
 
     /// Returns the fields that a user's flag overrides, each with the reason.
     pub(super) fn overridden_fields(&self) -> Vec<String> {
-        let (mut server, mut manager) = (self.api_server_flags(), users_flags(self.spec.controller_manager.as_ref()));
+        let (mut server, mut manager) =
+            (self.api_server_flags(), flags_from_user(self.spec.controller_manager.as_ref()));
         let [services, pods] = [&self.network.services, &self.network.pods].map(|all| network::texts(all).join(","));
         server.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
@@ -101,7 +113,9 @@ impl Plan<'_> {
             all.push(format!("spec.apiServer.extraArgs: {advice}"));
         }
         all.extend(server.overridden.into_iter().chain(manager.overridden));
-        all.dedup();
+        // Both components report an override of the Service range.
+        let mut seen = BTreeSet::new();
+        all.retain(|note| seen.insert(note.clone()));
         all
     }
 }
@@ -112,7 +126,7 @@ fn default_lease(name: &'static str, flags: &Flags, election: &Value) -> Option<
         flags.value(flag).or(election[field].as_str()).is_none_or(|value| value == default)
     };
     let elects = flags.value("leader-elect").map_or(election["leaderElect"] != false, is_true);
-    // The operator can't tell what a file that the user mounts says.
+    // With --config, the Lease may be renamed in a file that the operator can't read.
     (elects
         && !flags.user_sets("config")
         && is_default("leader-elect-resource-name", "resourceName", name)

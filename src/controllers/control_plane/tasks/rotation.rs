@@ -1,4 +1,4 @@
-//! The tasks of a rotation, and of rewriting the tenant's Secrets with the current encryption key.
+//! Runs the steps of rotating a control plane's CAs and keys, and of rewriting its Secrets with a new encryption key.
 
 use std::time::Duration;
 
@@ -39,6 +39,11 @@ use crate::{
 const POLL: Duration = Duration::from_secs(5);
 const MAX_NODES_LISTED: usize = 100;
 
+enum Workloads {
+    ApiServers,
+    All,
+}
+
 /// `old_nodes` gets the nodes that still have the old CA.
 pub async fn run(
     scope: &mut Scope<'_>,
@@ -48,13 +53,12 @@ pub async fn run(
     old_nodes: &mut Vec<String>,
 ) -> ReconcileResult<Progress> {
     scope.report.requeue_after(POLL);
-    // A rewrite depends on the API servers alone, which are the first consumers.
-    let consumers = match task {
-        RotationTask::RewriteSecrets => 1,
-        RotationTask::AwaitPods | RotationTask::DropOldTrust => usize::MAX,
-        RotationTask::AwaitTenant => 0,
+    let obstacle = match task {
+        RotationTask::RewriteSecrets => await_pods(scope, plan, access, Workloads::ApiServers).await?,
+        RotationTask::AwaitPods | RotationTask::DropOldTrust => await_pods(scope, plan, access, Workloads::All).await?,
+        RotationTask::AwaitTenant => None,
     };
-    if let Some(obstacle) = await_pods(scope, plan, access, consumers).await? {
+    if let Some(obstacle) = obstacle {
         return waiting(obstacle);
     }
     if task == RotationTask::AwaitPods {
@@ -64,6 +68,7 @@ pub async fn run(
     match (task, plan.rotation()) {
         (RotationTask::AwaitTenant, Some(rotation)) => await_tenant(scope, plan, &tenant, rotation, old_nodes).await,
         (RotationTask::RewriteSecrets, _) => rewrite_secrets(scope, plan, access, &tenant).await,
+        // What remains is `DropOldTrust`.
         _ => {
             let trusted_cas = refresh::trusted_cas(plan, scope.ctx).await?;
             Ok(refresh::set_trusted_cas(&tenant, &trusted_cas).await.map_err(Error::problem).into())
@@ -78,39 +83,47 @@ fn first_few(names: &[String]) -> String {
     }
 }
 
-/// Returns what keeps the first `count` consumers from running with the current Secrets. Those are read live, because
-/// this reconcile may just have written them.
+/// Returns a "waiting for" message until the pods of these workloads run with the current Secrets. The Secrets are read
+/// from the API server and not from the cache, because this reconcile may just have written them.
 async fn await_pods(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,
     access: &Access,
-    count: usize,
+    workloads: Workloads,
 ) -> ReconcileResult<Option<String>> {
     // The derived Secrets come first, or a pod would count as current for having a Secret that is about to change.
-    for derived in plan.derived_secrets().iter().filter(|_| count > 0) {
+    for derived in plan.derived_secrets().iter() {
         let [own, origin] = [scope.ctx.secret(&derived.name).await?, scope.ctx.secret(&derived.origin).await?];
         if !own.zip(origin).is_some_and(|(own, origin)| (derived.is_current)(secret_files(own), secret_files(origin))) {
             return Ok(Some(format!("waiting for Secret {:?}", derived.name)));
         }
     }
+    let mut consumers = plan.consumers(&access.endpoint)?;
+    if let Workloads::ApiServers = workloads {
+        consumers.truncate(1);
+    }
     let mut outdated = Vec::new();
-    for consumer in plan.consumers(&access.endpoint)?.iter().take(count) {
-        outdated.extend(outdated_pods(scope, consumer).await?);
+    for consumer in &consumers {
+        match outdated_pods(scope, consumer).await? {
+            Some(pods) => outdated.extend(pods),
+            None => return Ok(Some(format!("waiting for {} to have a pod", consumer.app))),
+        }
     }
     Ok((!outdated.is_empty()).then(|| format!("waiting for the pods {} to be replaced or ready", first_few(&outdated))))
 }
 
-async fn outdated_pods(scope: &mut Scope<'_>, consumer: &Consumer) -> ReconcileResult<Vec<String>> {
+/// Returns None if the workload has no pod.
+async fn outdated_pods(scope: &mut Scope<'_>, consumer: &Consumer) -> ReconcileResult<Option<Vec<String>>> {
     let inputs = scope.ctx.files(consumer.sources()).await?.0;
     let checksum =
         consumer.checksum(&Inputs(inputs.into_iter().map(|(source, all)| (source, files::digests(&all))).collect()));
     let mut pods = scope.ctx.group(&scope.caches.pods, &consumer.app);
     pods.retain(|pod| !pod.is_finished);
     if pods.is_empty() {
-        return Ok(vec![format!("of {}", consumer.app)]);
+        return Ok(None);
     }
     pods.retain(|pod| !pod.is_ready() || pod.checksum.as_ref() != Some(&checksum));
-    Ok(pods.iter().map(|pod| pod.name.clone()).collect())
+    Ok(Some(pods.iter().map(|pod| pod.name.clone()).collect()))
 }
 
 async fn rewrite_secrets(
@@ -125,9 +138,9 @@ async fn rewrite_secrets(
     if etcd.is_some_and(|etcd| etcd.contents.ready.is_err()) {
         return waiting("waiting for every member of etcd to be healthy");
     }
-    // The walk starts again with another key, and after a restore has replaced the data.
-    let purpose = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
-    match scope.memory.secret_walk.rewrite(tenant, &purpose).await {
+    // The rewrite restarts from the first Secret when this changes: after a key change, a restore, a recovery or a move.
+    let restart_key = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
+    match scope.memory.secret_walk.rewrite(tenant, &restart_key).await {
         Ok(true) => Ok(Progress::Done(())),
         Ok(false) => {
             scope.report.requeue_after(Duration::ZERO);
@@ -163,7 +176,7 @@ async fn await_tenant(
     if let Some(until) = old_tokens_valid_until(plan)?.filter(|until| Timestamp::now() < *until) {
         obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
     }
-    // This comes last, because a token is refused from the moment that its Secret holds another.
+    // Tokens are reissued last, because the API server rejects an old token as soon as its Secret holds a new one.
     if obstacles.is_empty() && rotation.has(Root::ServiceAccountKey) {
         let is_done = scope.memory.secret_walk.reissue_tokens(tenant, &rotation.id).await.map_err(Error::problem)?;
         obstacles.extend((!is_done).then(|| "reissuing the service-account token Secrets".into()));
@@ -194,7 +207,8 @@ pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Prob
     rotation.map(|rotation| Ok(later(rotation.since, plan.token_overlap()?))).transpose()
 }
 
-/// A node that joined after the API servers had moved got only the new CA, unless it is an old one that registered again.
+/// Returns the nodes that lack the new CA's label, and either are older than this stage or were listed before it. Any
+/// other node joined after the API servers had switched to the new CA, and so has it.
 async fn nodes_with_old_ca(tenant: &Tenant, new_ca: &str, rotation: &Rotation) -> Result<Vec<String>, Error> {
     let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(new_ca));
     let (mut found, mut next_page) = (Vec::new(), Some(String::new()));
