@@ -14,20 +14,20 @@ pub struct Progress {
     pub done: u64,
     pub total: u64,
     #[serde(skip)]
-    shown: Option<Instant>,
+    last_printed: Option<Instant>,
 }
 
 impl Progress {
     pub(super) fn begin(step: &str, total: u64) -> Self {
-        let mut progress = Self { step: step.into(), done: 0, total, shown: None };
+        let mut progress = Self { step: step.into(), done: 0, total, last_printed: None };
         progress.advance(0);
         progress
     }
 
     pub(super) fn advance(&mut self, bytes: usize) {
         self.done += bytes as u64;
-        if self.shown.is_none_or(|time| time.elapsed() > Duration::from_millis(250)) {
-            self.shown = Some(Instant::now());
+        if self.last_printed.is_none_or(|time| time.elapsed() > Duration::from_millis(250)) {
+            self.last_printed = Some(Instant::now());
             writeln!(std::io::stdout(), "{}", serde_json::json!(self)).ok();
         }
     }

@@ -1,4 +1,4 @@
-//! Turns a stopped member's volume into a new single-member cluster.
+//! Turns a stopped etcd member's volume into a new single-member cluster, from a backup or from the volume's own data.
 //!
 //! The new data is built beside the old and marked with the request's token, and two renames then swap them. A failure
 //! therefore leaves the old data intact, and a pod that is interrupted at any point can run again.
@@ -22,8 +22,10 @@ use super::{
 
 const MARK_FILE: &str = "rebuilt-for";
 
-/// Clients may have seen any revision up to the moment of the loss, even in an earlier restore of the same backup. The
-/// new revision therefore comes from the clock, which advances faster than any etcd can write.
+/// Returns how much to add to `revision`, so that the result exceeds every revision that a client may have seen.
+///
+/// Clients may have seen revisions from after the backup, even from an earlier restore of the same backup. The new
+/// revision therefore follows the clock, at 100,000 per second, which is faster than any etcd can write.
 fn bump(revision: i64, now: Timestamp) -> i64 {
     const START_OF_2025: i64 = 1_735_689_600;
     ((now.as_second() - START_OF_2025) * 100_000 - revision).max(1_000_000_000)
@@ -50,6 +52,7 @@ pub async fn revision_on_volume(env: &JobEnvironment) -> anyhow::Result<Option<i
     Ok(serde_json::from_slice::<serde_json::Value>(&status)?["revision"].as_i64().filter(|revision| *revision > 1))
 }
 
+/// Restores the backup in `store`, or the member's own data if `store` is None. The old data moves to `previous`.
 pub async fn seed(env: &JobEnvironment, request: &Seed, store: Option<&Store>) -> anyhow::Result<()> {
     let volume = env.directory(Mount::Member);
     let [data, staged, previous] = ["data", "staged", "previous"].map(|name| volume.join(name));
@@ -77,8 +80,10 @@ fn remove(directory: &Path) -> std::io::Result<()> {
     if directory.try_exists()? { fs::remove_dir_all(directory) } else { Ok(()) }
 }
 
+/// Builds the new data directory in `staged`, and writes the request's token into it as the last step.
 async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, staged: &Path) -> anyhow::Result<()> {
-    let (file, (revision, seen)) = match store {
+    // The two revisions differ only for a dump, which holds one control plane's keys from a shared etcd.
+    let (file, (file_revision, source_revision)) = match store {
         Some(store) => {
             let file = env.directory(Mount::Scratch).join("snapshot.db");
             let index = store.download_verified(&env.keys()?, File::create(&file)?).await?;
@@ -101,7 +106,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         format!("--initial-advertise-peer-urls={peer_url}"),
         // The token gives the cluster a new ID, which keeps out any old member that is still running.
         format!("--initial-cluster-token={token}"),
-        format!("--bump-revision={}", bump(seen, Timestamp::now()) + seen - revision),
+        format!("--bump-revision={}", bump(source_revision, Timestamp::now()) + source_revision - file_revision),
         "--mark-compacted".into(),
         // A member's own file has no hash, and a download has already been verified against its checksum.
         "--skip-hash-check".into(),
@@ -111,7 +116,8 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         let scratch = Scratch::start(env, staged).await?;
         scratch.check_registry().await?;
         scratch.delete_uncloned_keys().await?;
-        scratch.etcd.compact(scratch.etcd.count("").await?.0).await?;
+        let (current_revision, _) = scratch.etcd.count("").await?;
+        scratch.etcd.compact(current_revision).await?;
         scratch.stop().await?;
     }
     let mut mark = File::create(staged.join(MARK_FILE))?;

@@ -64,9 +64,14 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
-    let names_sites = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
+    let is_sites_requested = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
     let namespaces = arguments.scope.watched_namespaces(host.namespace.clone());
-    anyhow::ensure!(!names_sites || namespaces == [None], "--controllers: sites is cluster-wide; remove --namespace");
+    let watches_all_namespaces = namespaces == [None];
+    anyhow::ensure!(
+        !is_sites_requested || watches_all_namespaces,
+        "--controllers: sites is cluster-wide; remove --namespace and --namespaces"
+    );
+    // Refuse invalid leader election durations before anything starts.
     arguments.election.times()?;
     arguments.logging.start();
     let stop_requested = stop_requested()?;
@@ -90,6 +95,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
             election.win(|| is_ready.store(true, Ordering::Relaxed)).await;
         }
         metrics.leader.set(1);
+        // The leader is not ready until its controllers have started.
         is_ready.store(false, Ordering::Relaxed);
         let (runtimes, is_ready) = (runtimes.clone(), is_ready.clone());
         tokio::spawn(async move {

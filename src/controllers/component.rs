@@ -22,6 +22,7 @@ use crate::{
     },
 };
 
+/// The controller for all three kinds.
 pub struct Components {
     pub deployments: Arc<Cache<Rollout>>,
     pub pods: Arc<Cache<PodState>>,
@@ -34,6 +35,7 @@ pub struct Components {
 #[derive(Default)]
 pub struct InputDebounce {
     checksum: Option<String>,
+    /// How many reconciles in a row have been delayed.
     delays: u8,
 }
 
@@ -103,11 +105,13 @@ impl<C: Component + Sync> Controller<C> for Components {
         if let Ok(deployment) = &built {
             debounce.retry_if_inputs_changed(deployment, ctx).await?;
         }
+        // What the condition DeploymentFailure says if the build or the apply fails.
         let (status, reason) = if built.is_err() {
             (ConditionStatus::True, "BuildError")
         } else {
             (ConditionStatus::Unknown, "ApplyError")
         };
+        // If another operator release rendered this resource, its pod template stays until its ControlPlane is updated.
         let is_frozen = self.settings.is_frozen(&component.common().provenance);
         let applied = match built {
             Ok(deployment) => rollout::ensure(&self.deployments, &deployment, is_frozen, ctx).await,

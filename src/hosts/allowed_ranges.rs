@@ -16,7 +16,8 @@ const METADATA: [IpAddr; 3] = [
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
 
-/// The ranges that the platform's administrator allows. If there are none, every ordinary address is allowed.
+/// The ranges that the platform's administrator allows. If there are none, every ordinary address is allowed: one
+/// that isn't loopback, link-local, multicast, unspecified or a metadata service. The others are called special.
 #[derive(Clone, Debug, Default)]
 pub struct AllowedRanges(pub Vec<IpNet>);
 
@@ -24,7 +25,8 @@ impl AllowedRanges {
     pub fn check(&self, address: IpAddr) -> Result<(), Problem> {
         let address = address.to_canonical();
         let is_ordinary = |address: &IpAddr| is_routable(address) && !METADATA.contains(address);
-        // A wide range such as 0.0.0.0/0 doesn't allow the special addresses within it.
+        // A special address is allowed only by a range that is special at both ends, such as 127.0.0.0/8. The limit on
+        // the prefix excludes wide ranges such as 0.0.0.0/1 and ::/0, which have ordinary addresses in between.
         let allows = |range: &IpNet| {
             let is_special = !is_ordinary(&range.network()) && !is_ordinary(&range.broadcast());
             range.contains(&address) && (is_ordinary(&address) || (is_special && range.prefix_len() > 3))

@@ -20,18 +20,19 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 4 << 20;
-/// This is enough for the 150,000 pods that Kubernetes supports.
+/// At 50 objects per page, this is enough for the 150,000 pods that Kubernetes supports.
 const MAX_PAGES: usize = 4000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     NoAnswer(String),
-    #[error("{}", .status["message"].as_str().unwrap_or("refused"))]
+    #[error("{}", .status["message"].as_str().map_or_else(|| format!("HTTP status {code}"), String::from))]
     Refused { code: u16, status: Value },
 }
 
 impl Error {
+    /// Returns whether the server answered with this HTTP status code.
     pub fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
@@ -45,12 +46,12 @@ impl Error {
     }
 }
 
-/// The client is recreated when its Secret changes, so it always has the newest certificate.
+/// A client for one tenant's API server. Its certificate is fixed, so create a new client when the Secret changes.
 #[derive(Clone)]
 pub struct Tenant(Client);
 
 impl Tenant {
-    /// Dials the address, and verifies the server's certificate for the name.
+    /// Returns a client that connects to `address`, and expects a server certificate for `name`.
     pub fn new(address: SocketAddr, name: &str, identity: &ClientIdentity) -> Result<Self, Error> {
         let mut config = Config::new(format!("https://{address}").parse().map_err(Error::no_answer)?);
         let user = json!({
@@ -81,7 +82,7 @@ impl Tenant {
         Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, index))).collect())
     }
 
-    /// Succeeds if the path returns a success status, even with a body that isn't JSON.
+    /// Succeeds if the path returns 200, even with a body that isn't JSON, which `send` reports as `Refused`.
     pub async fn check(&self, path: &str) -> Result<(), Error> {
         let response = self.send(Request::get(path), None).await;
         response.map(drop).or_else(|error| if error.is(200) { Ok(()) } else { Err(error) })

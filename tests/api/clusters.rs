@@ -130,6 +130,19 @@ fn a_machine_without_its_credentials_is_deleted_and_reports_the_skipped_reset() 
 }
 
 #[test]
+fn a_machine_whose_record_is_damaged_is_deleted_and_reports_the_skipped_reset() {
+    let (team, _operator) = setup("damaged-record");
+    let metadata = "finalizers: [finalizers.k8s.io/machine], annotations: {matryoshka.onmetal.de/record: '{'}";
+    team.create(
+        "Machine/a",
+        &format!("metadata: {{{metadata}}}, spec: {{clusterName: a, machine: {{ip: 192.0.2.1}}}}"),
+    );
+    team.delete("Machine/a");
+    team.await_gone("Machine/a");
+    assert_contains(&team.await_event("a", "ResetSkipped"), "record annotation is damaged");
+}
+
+#[test]
 fn a_cluster_that_does_not_own_the_control_plane_leaves_its_machines() {
     let (team, _operator) = setup("foreign-cluster");
     team.create("ControlPlane/a", "spec: {version: 1.34.3}");

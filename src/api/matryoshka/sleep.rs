@@ -1,4 +1,4 @@
-//! The fields of a ControlPlane for sleep, in which it has no pods while nobody uses it.
+//! The sleep fields of a ControlPlane. A sleeping control plane runs no pods.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::{JsonSchema, Schema};
@@ -24,7 +24,7 @@ fn idle_time(schema: &mut Schema) {
     }
 }
 
-// The record stores these variants, so never rename one.
+// A control plane's record ConfigMap stores these variants by name, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum SleepStage {
     Holding,

@@ -204,7 +204,9 @@ fn check_valid(
     };
     let (reason, why) = match (has_encryption_flag(taken), has_encryption_flag(&class.offered)) {
         (Ok(true), Ok(false)) => {
-            (Reason::InvalidClass, "the API server would lose --encryption-provider-config".into())
+            let why = "the API server would lose --encryption-provider-config, and couldn't read encrypted data. \
+                       Set that flag in the class or in spec.apiServer.extraArgs";
+            (Reason::InvalidClass, why.into())
         }
         (before, Err(problem)) => (before.map_or(problem.reason, |_| Reason::InvalidClass), problem.message),
         _ => return Ok(()),

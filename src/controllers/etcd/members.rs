@@ -185,7 +185,7 @@ impl Etcds {
             self.skip_backoff(0, seen, ctx).await?;
         } else if empty * 2 >= count.max(1) {
             let hint = if plan.storage.ephemeral {
-                "Delete all its pods to start empty".into()
+                "To start again with no data, delete all of this etcd's pods".into()
             } else {
                 format!("{}. {}", plan.how_to_recover(), plan.how_to_start_over())
             };

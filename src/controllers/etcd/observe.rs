@@ -77,7 +77,8 @@ impl Observed {
         }
         let Some((node, members)) = by_node.iter().find(|(_, members)| members.len() > 1) else { return };
         let message = format!(
-            "node {node} runs several members, which fail together: {}. To move one, add a node, and delete its claim and its pod",
+            "node {node} runs several members, which fail together: {}. To move a member, add a node, and then \
+             delete that member's PersistentVolumeClaim and pod",
             members.join(", ")
         );
         report.condition(MEMBERS_SHARE_NODE, ConditionStatus::True, MEMBERS_SHARE_NODE, &message);

@@ -37,7 +37,13 @@ pub async fn remove(
     report: &mut Report<MachineState>,
     memory: &mut Memory,
 ) -> ReconcileResult<()> {
-    let record = Record::of(machine).unwrap_or_default();
+    let Ok(record) = Record::of(machine) else {
+        let message =
+            "the host was not reset, because the Machine's record annotation is damaged. Run kubeadm reset on it";
+        ctx.event("Warning", "ResetSkipped", message).await;
+        return Ok(());
+    };
+    // The owner and the cluster are recorded before the host is first changed. Without them, nothing is undone.
     let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
     let host = record.claimed_host(machine);
     let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
@@ -48,6 +54,7 @@ pub async fn remove(
     let cluster = ctx.cached(&caches.clusters, cluster_name);
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
     let is_cluster_deleting = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
+    // The name prefix of the cluster's Secrets, and the addresses of its API servers.
     let access = caches.api_access(cluster_name, ctx).filter(|_| !is_cluster_deleting);
     let identity = match &access {
         Some((prefix, _)) => {
@@ -58,9 +65,10 @@ pub async fn remove(
     let mut others = caches.masters(ctx, cluster_name);
     let is_master = others.iter().any(|master| master.name == machine.name_any());
     others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.ownership.is_terminating);
-    if is_master && access.is_some() && others.is_empty() && report.details.machine_info.is_some() {
-        let message =
-            "the host was not reset, because it runs the last working API server. To remove it, delete the Cluster";
+    let has_joined = report.details.machine_info.is_some();
+    if is_master && access.is_some() && others.is_empty() && has_joined {
+        let message = "the host was not reset, because it runs the last working API server. To remove the host, \
+                       delete the Cluster";
         ctx.event("Warning", "HostKept", message).await;
         return Ok(());
     }
@@ -83,9 +91,12 @@ pub async fn remove(
             Ok(()) => {}
         }
         if record.data_directory.is_some() {
-            let identity = host_caches::identity(ctx, cluster_name, "etcd-client").await?;
             let members = caches.allowed(others.iter().filter_map(|other| other.api));
-            match remove_etcd_member(&address, &members, &identity).await {
+            let removed = match catch_problem(host_caches::identity(ctx, cluster_name, "etcd-client").await)? {
+                Ok(identity) => remove_etcd_member(&address, &members, &identity).await,
+                Err(problem) => Err(problem),
+            };
+            match removed {
                 Err(problem) if waited < timeout => return Err(waiting(problem, timeout)),
                 // Resetting a host that is still an etcd member could cost the cluster its quorum.
                 Err(problem) => {
@@ -98,6 +109,7 @@ pub async fn remove(
         memory.has_left_cluster = true;
     }
 
+    // Whether the host keeps an archive of etcd's data and the keys, which may be the cluster's last copy.
     let keeps_copy =
         node.is_none() && cluster.is_none_or(|cluster| cluster.spec.deletion_policy != Some(DeletionPolicy::Delete));
     let progress = match catch_problem(login(&host, &record, ctx).await)? {
@@ -146,7 +158,8 @@ async fn drain(node: &NodeClient) -> Result<(), Problem> {
     node.evict().await
 }
 
-/// Removes the member through the other hosts, so that it works for a dead host. etcd refuses to lose its quorum.
+/// Removes the host's etcd member by asking the other members, so that a dead host can be removed too. etcd itself
+/// refuses a removal that would cost it its quorum.
 async fn remove_etcd_member(own: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
     let peer =
         own.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();

@@ -134,8 +134,8 @@ impl<'a> TargetCluster<'a> {
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<NodeConfig> {
         let (plan, hosted) = (self.plan.as_ref(), self.hosted.as_ref().map(|plane| &plane.contents));
-        let authority_hash =
-            token::authority_hash(&self.identity.authority).ok_or(not_ready("the cluster's CA can't be read"))?;
+        let unreadable = "couldn't parse the CA certificate in the cluster's Secret whose name ends in -operator";
+        let authority_hash = token::authority_hash(&self.identity.authority).ok_or(not_ready(unreadable))?;
         let mut control_plane = None;
         if let Some(plan) = plan.filter(|_| self.own_api.is_some()) {
             let suffixes: Vec<&str> = ROOTS.iter().map(|root| root.0).chain(["admin"]).collect();

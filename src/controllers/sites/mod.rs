@@ -74,7 +74,7 @@ impl Controller<NodeUnit> for Sites {
         let readyrate = Some(format!("{}/{}", readynodes.len(), unit.members.len()));
         report.details = NodeUnitState { readyrate, readynodes, notreadynodes };
         let missing = describe_missing(&unit.spec.nodes, |node| unit.members.contains_key(node), "Node");
-        let message = format!("Every member holds what the unit sets{missing}");
+        let message = format!("spec.setnode and spec.unschedulable are applied to every member Node{missing}");
         unit.problem.clone().map_or(Ok(message), |problem| Err(problem.into()))
     }
 }

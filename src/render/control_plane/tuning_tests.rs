@@ -154,6 +154,11 @@ fn a_field_that_a_flag_overrides_is_reported_as_the_user_wrote_it() {
             "serviceAccountIssuers: [a], apiServer: {extraArgs: [--service-account-issuer=b]}",
             "spec.serviceAccountIssuers",
         ),
+        (
+            "serviceAccountIssuers: [a], controllerManager: {extraArgs: [--service-cluster-ip-range=10.9.0.0/16]}, \
+             apiServer: {extraArgs: [--service-cluster-ip-range=10.9.0.0/16, --service-account-issuer=b]}",
+            "spec.network.serviceCIDRsspec.serviceAccountIssuers",
+        ),
         ("scheduler: {featureGates: {A: true}, extraArgs: [--feature-gates=A=false]}", "spec.scheduler.featureGates.A"),
         (
             "audit: {policy: {rules: [{level: None}]}}, apiServer: {extraArgs: [--audit-policy-file=/a]}",

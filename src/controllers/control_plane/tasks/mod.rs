@@ -1,4 +1,5 @@
-//! Does the work that `lifecycle::tasks` asks for. A task reports how far it is, and never changes the record.
+//! Runs the tasks that `lifecycle::tasks` chooses: operations, rotations, sleep and cleanup. A task only reports its
+//! progress, and never changes the record, which is the ConfigMap that holds the control plane's lifecycle state.
 
 mod operation;
 mod rotation;
@@ -57,7 +58,7 @@ pub async fn run(
     Ok(results)
 }
 
-/// A task that meets a problem waits, and doesn't end the reconcile.
+/// Turns a task's `Problem` into `Progress::Waiting` and schedules a retry, so that the reconcile continues.
 fn or_waiting<T>(result: ReconcileResult<Progress<T>>, scope: &mut Scope<'_>) -> ReconcileResult<Option<Progress<T>>> {
     let result = catch_problem(result)?.inspect_err(|_| scope.report.retry_every(RETRY));
     Ok(Some(result.unwrap_or_else(Progress::Waiting)))
@@ -67,13 +68,15 @@ fn waiting<T>(message: impl Into<String>) -> ReconcileResult<Progress<T>> {
     Ok(Progress::Waiting(Problem::new(Reason::Working, message)))
 }
 
-/// Returns the slot for the pod that verifies a backup, or loads it into a shared etcd.
+/// Returns the handle that manages the one job pod, which verifies a backup or loads it into a shared etcd.
 fn job_slot<'a>(caches: &'a Caches, plan: &Plan<'_>) -> JobSlot<'a> {
     JobSlot { caches, app: names::app_label("Restore", &plan.name) }
 }
 
-/// With `skips_grace`, pods that are stopping are deleted at once. They hold no data, and an API server without etcd
-/// can't drain anyway.
+/// Reports whether the pods of the API server and the controllers have stopped.
+///
+/// With `skips_grace`, terminating pods are deleted with no grace period. They hold no data, and an API server without
+/// etcd can't drain anyway.
 async fn await_stopped(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,
@@ -107,7 +110,7 @@ async fn clean_up(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Pro
                 ctx.prune(&scope.children.etcds, name).await?;
                 return waiting(format!("waiting for Etcd {name:?} to be deleted"));
             }
-            // An Etcd of that name that stands alone owns the volumes too.
+            // This control plane doesn't own the Etcd of that name, so it must not delete that Etcd's volumes.
             Some(_) => {}
             None => {
                 let claims = ctx.group(&scope.caches.claims, &names::app_label("Etcd", name));
