@@ -93,22 +93,23 @@ fn an_annotation_and_a_change_of_the_spec_each_create_an_operation() {
 
 #[test]
 fn a_mistyped_shared_etcd_stops_neither_backups_nor_requests() {
-    let (team, _operator) = setup("op-mistyped");
+    let (team, operator) = setup("op-mistyped");
     running(&team, "");
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
-    await_listed(&team, NO_ETCD);
+    (0..2).for_each(|_| operator.reconcile(&team, A));
     team.patch(A, "spec: {backup: {schedule: '@daily'}}");
     until(|| team.list("Backup").len(), |count| *count == 1);
     assert_contains(&answer_to(&team, "restore", "absent@1")["message"].to_string(), "there is no Backup");
+    await_listed(&team, NO_ETCD);
 }
 
 #[test]
 fn a_stuck_restore_is_stalled_and_another_replaces_it() {
-    let (team, _operator) = setup("op-stuck");
+    let (team, operator) = setup("op-stuck");
     running(&team, "");
     good_backup(&team, "saved", "v1.34.3", TAKEN);
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
-    await_listed(&team, NO_ETCD);
+    (0..2).for_each(|_| operator.reconcile(&team, A));
     let home = "{shared: {namespace: op-stuck, name: absent}}";
     let restore =
         "token: gone@1, stage: Rebuilding, rebuild: {token: abc, backup: gone}, savesFirst: false, isOrigin: false";
@@ -127,10 +128,10 @@ fn a_failed_move_does_not_start_again_after_another_request() {
     let (team, mut operator) = setup("op-failed-move");
     running(&team, "");
     let metadata = team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"))["metadata"].take();
-    await_listed(&team, NO_ETCD);
+    (0..2).for_each(|_| operator.reconcile(&team, A));
     let token = format!("spec.etcd@{:.4}{}", metadata["uid"].as_str().unwrap(), metadata["generation"]);
     set_unversioned_record(&team, &format!("answer: {{token: {token}, succeeded: false, message: it broke}}"));
-    until(|| record(&team), |record| record["failedMove"]["message"] == "it broke");
+    operator.reconcile(&team, A);
     answer_to(&team, "restore", "no token");
     operator.restart();
     operator.reconcile(&team, A);

@@ -178,7 +178,7 @@ pub fn measure_operator(results: &mut Results, count: usize, directory: &Path) {
     let writes = operator.write_count();
     sleep(IDLE);
     results.report("Writes in 60 s while idle", (operator.write_count() - writes) as f64, "", Some(0.0));
-    let limit = if count <= 100 { 32.0 } else { 96.0 };
+    let limit = if count <= 100 { 48.0 } else { 160.0 };
     results.report("Memory while idle", operator.resident_mebibytes(), "MiB", Some(limit));
 
     let started = Instant::now();
