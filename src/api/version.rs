@@ -18,13 +18,17 @@ impl Version {
         let bare = text.strip_prefix('v').unwrap_or(text);
         let (numbers, suffix) = bare.split_once('-').unwrap_or((bare, "none"));
         let fits_a_tag = !suffix.is_empty() && suffix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let number = |part: &str| part.parse::<u32>().ok().filter(|_| !part.starts_with('+'));
+        let number = |part: &str| if part.starts_with('+') { None } else { part.parse::<u32>().ok() };
         match numbers.split('.').map(number).collect::<Vec<_>>()[..] {
             [Some(major), Some(minor), Some(patch)] if fits_a_tag => {
                 Ok(Self { release: (major, minor), patch, tag: format!("v{bare}") })
             }
             _ => Err(Problem::invalid("spec.version", format!("{text:?} must be a full version, such as 1.37.0"))),
         }
+    }
+
+    pub fn minor(&self) -> u32 {
+        self.release.1
     }
 
     /// Returns whether this is Kubernetes 1.`minor` or later.

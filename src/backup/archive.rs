@@ -63,7 +63,8 @@ pub fn pack(
 /// `expected` is what [`pack`] returned.
 pub fn unpack(keys: &Keys, stored: impl Read, expected: (u64, &str), mut plain: impl Write) -> anyhow::Result<()> {
     let mut stored = Measured::new(stored);
-    let (mut decoder, mut buffer) = (zstd::Decoder::new(keys.decrypt(&mut stored)?)?, vec![0; 256 << 10]);
+    let mut decoder = zstd::Decoder::new(keys.decrypt(&mut stored)?)?;
+    let mut buffer = vec![0; 256 << 10];
     while let count @ 1.. = decoder.read(&mut buffer).context("the file is cut short or altered")? {
         plain.write_all(&buffer[..count]).context("couldn't write the snapshot to the pod's scratch space")?;
     }

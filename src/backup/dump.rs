@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, ensure};
 
 use super::{JobEnvironment, Load, Mount, Progress, job::Unfinished, scratch::Scratch, store::Store};
-use crate::etcd::{Connection, Entry, Error, Reader, Writer};
+use crate::etcd::{Connection, Entry, Error, KeyCount, Reader, Writer};
 
 /// The key prefix of an API server that has an etcd of its own.
 pub const REGISTRY: &str = "/registry/";
@@ -48,7 +48,8 @@ fn read(file: &mut impl BufRead) -> io::Result<Option<Entry>> {
 }
 
 pub async fn fill(etcd: &Connection, dump: &Path) -> anyhow::Result<()> {
-    let (mut file, mut writer) = (BufReader::new(File::open(dump)?), Writer::new(etcd, REGISTRY));
+    let mut file = BufReader::new(File::open(dump)?);
+    let mut writer = Writer::new(etcd, REGISTRY);
     while let Some(entry) = read(&mut file).context("the dump is damaged")? {
         writer.put(entry).await?;
     }
@@ -64,15 +65,18 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
     if request.is_clone {
         scratch.delete_uncloned_keys().await?;
     }
-    let (revision, count) = scratch.etcd.count(REGISTRY).await?;
+    let KeyCount { keys: count, revision } = scratch.etcd.count(REGISTRY).await?;
     // Allow for one extra key, because an API server records its compactions outside its prefix.
-    ensure!(scratch.etcd.count("").await?.1 <= count + 1, "the backup has data outside /registry, which would be lost");
+    ensure!(
+        scratch.etcd.count("").await?.keys <= count + 1,
+        "the backup has data outside /registry, which would be lost"
+    );
     let target = env.connect(&request.host, request.port).await?;
     let replace = async {
         let mut progress = Progress::begin("loading", 0);
         target.delete(&request.prefix).await?;
-        let (mut reader, mut writer) =
-            (Reader::new(&scratch.etcd, REGISTRY, revision), Writer::new(&target, &request.prefix));
+        let mut reader = Reader::new(&scratch.etcd, REGISTRY, revision);
+        let mut writer = Writer::new(&target, &request.prefix);
         while let page = reader.next_page().await?
             && !page.is_empty()
         {
@@ -83,7 +87,7 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
         }
         writer.flush().await?;
         mark_complete(&target, &request.prefix).await?;
-        anyhow::Ok(target.count(&request.prefix).await?.0)
+        anyhow::Ok(target.count(&request.prefix).await?.revision)
     };
     replace.await.context(Unfinished)
 }

@@ -45,7 +45,7 @@ pub struct Index {
 impl Index {
     /// Returns the version of the etcd that made a snapshot. A key dump has none, because every etcd can load it.
     pub fn snapshot_version(&self) -> Option<Version> {
-        Version::parse(&self.etcd_version).ok().filter(|_| self.payload == ETCD_SNAPSHOT)
+        if self.payload == ETCD_SNAPSHOT { Version::parse(&self.etcd_version).ok() } else { None }
     }
 
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
@@ -100,10 +100,17 @@ impl Key {
         }
     }
 
-    fn recipient(&self) -> (Box<dyn age::Recipient>, String) {
+    fn recipient(&self) -> Box<dyn age::Recipient> {
         match self {
-            Self::Classic(key) => (Box::new(key.to_public()), key.to_public().to_string()),
-            Self::PostQuantum(key) => (Box::new(key.to_public()), key.to_public().to_string()),
+            Self::Classic(key) => Box::new(key.to_public()),
+            Self::PostQuantum(key) => Box::new(key.to_public()),
+        }
+    }
+
+    fn public_key(&self) -> String {
+        match self {
+            Self::Classic(key) => key.to_public().to_string(),
+            Self::PostQuantum(key) => key.to_public().to_string(),
         }
     }
 }
@@ -131,11 +138,11 @@ impl Keys {
 
     /// Returns hashes and not the public keys, because anyone with a public key could forge a backup.
     pub fn fingerprints(&self) -> impl Iterator<Item = String> {
-        self.0.iter().map(|key| short_hash(key.recipient().1, 8))
+        self.0.iter().map(|key| short_hash(key.public_key(), 8))
     }
 
     pub(super) fn encryptor(&self) -> anyhow::Result<age::Encryptor> {
-        Ok(age::Encryptor::with_recipients([&*self.0[0].recipient().0].into_iter())?)
+        Ok(age::Encryptor::with_recipients([&*self.0[0].recipient()].into_iter())?)
     }
 
     pub(super) fn decrypt<R: Read>(&self, file: R) -> anyhow::Result<impl Read + use<R>> {

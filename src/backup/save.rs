@@ -13,7 +13,7 @@ use super::{
     scratch::Scratch,
     store::Store,
 };
-use crate::etcd::{Connection, Reader};
+use crate::etcd::{Connection, KeyCount, Reader};
 
 /// Writes only to the backup's own directory, and keeps a backup that an earlier attempt finished.
 pub async fn save(
@@ -23,7 +23,8 @@ pub async fn save(
     prefix: Option<String>,
 ) -> anyhow::Result<Saved> {
     if store.read(INDEX_FILE).await?.is_some() {
-        return Ok(Saved { index: store.contents(&env.keys()?).await?.0, seconds_to_save: 0.0 });
+        let (index, _) = store.contents(&env.keys()?).await?;
+        return Ok(Saved { index, seconds_to_save: 0.0 });
     }
     store.clear().await?;
     let saved = attempt(env, store, source, prefix).await;
@@ -44,8 +45,10 @@ struct Upload {
 async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     // Only a member with a quorum answers this, and only once it has every write that was acknowledged.
     etcd.members().await.context("etcd has no quorum")?;
-    let (status, mut snapshot) = (etcd.status().await?, etcd.snapshot().await?);
-    let (runtime, mut progress) = (Handle::current(), Progress::begin("saving", status.db_size));
+    let status = etcd.status().await?;
+    let mut snapshot = etcd.snapshot().await?;
+    let runtime = Handle::current();
+    let mut progress = Progress::begin("saving", status.db_size);
     let upload = store.upload(keys, move |out| {
         while let Some(part) = runtime.block_on(snapshot.next()).context("etcd stopped sending")? {
             out.write_all(&part).context("couldn't write to the store")?;
@@ -58,11 +61,12 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
 }
 
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
-    let (revision, count) = etcd.count(prefix).await?;
+    let KeyCount { keys: count, revision } = etcd.count(prefix).await?;
     let mark = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
     ensure!(!mark.is_empty(), "the control plane's keys in the shared etcd are lost, or are being restored");
-    let (runtime, mut progress, mut reader) =
-        (Handle::current(), Progress::begin("saving", 0), Reader::new(etcd, prefix, revision));
+    let runtime = Handle::current();
+    let mut progress = Progress::begin("saving", 0);
+    let mut reader = Reader::new(etcd, prefix, revision);
     let upload = store.upload(keys, move |out| {
         while let page = runtime.block_on(reader.next_page()).context("etcd stopped sending")?
             && !page.is_empty()
@@ -82,8 +86,9 @@ async fn attempt(
     (host, port): (&str, u16),
     prefix: Option<String>,
 ) -> anyhow::Result<Saved> {
-    let (started, taken_at, keys) =
-        (Instant::now(), Timestamp::from_second(Timestamp::now().as_second())?, env.keys()?);
+    let started = Instant::now();
+    let taken_at = Timestamp::from_second(Timestamp::now().as_second())?;
+    let keys = env.keys()?;
     let mut contents = keys.open(&env.read(Mount::Contents, CONTENTS_FILE)?)?;
     let etcd = env.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
     let (payload, Upload { size, sha256, source_revision, source_count }) = match &prefix {
@@ -95,7 +100,7 @@ async fn attempt(
     let file = env.directory(Mount::Scratch).join("payload");
     store.download(&keys, size, &sha256, File::create(&file)?).await.context("couldn't read the backup back")?;
     let scratch = Scratch::with_backup(env, payload, &file).await?;
-    let (mut revision, count) = scratch.etcd.count("").await?;
+    let KeyCount { keys: count, mut revision } = scratch.etcd.count("").await?;
     match prefix {
         Some(_) => revision = source_revision,
         None => ensure!(
@@ -106,7 +111,9 @@ async fn attempt(
     ensure!(count >= source_count, "the restored copy has {count} keys, but etcd had {source_count}");
 
     let kubernetes_version = contents.record["version"].as_str().unwrap_or_default().into();
-    let (format, payload, etcd_version) = (FORMAT, payload.into(), scratch.etcd.status().await?.version);
+    let format = FORMAT;
+    let payload = payload.into();
+    let etcd_version = scratch.etcd.status().await?.version;
     let index =
         Index { format, payload, taken_at, kubernetes_version, etcd_version, revision, keys: count, size, sha256 };
     contents.index = Some(index.clone());

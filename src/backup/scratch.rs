@@ -64,9 +64,10 @@ pub struct Scratch {
 
 impl Scratch {
     pub async fn start(env: &JobEnvironment, data: &Path) -> anyhow::Result<Self> {
-        let free = (TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
-        let (clients, peers) = (free.0.local_addr()?, free.1.local_addr()?);
-        drop(free);
+        // The kernel chooses two free ports, which are released for etcd to bind.
+        let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
+        let [clients, peers] = [listeners[0].local_addr()?, listeners[1].local_addr()?];
+        drop(listeners);
         let log = env.directory(Mount::Scratch).join("etcd.log");
         let mut process = Command::new(env.programs.join("etcd"))
             .arg("--data-dir")
@@ -109,7 +110,8 @@ impl Scratch {
     }
 
     pub async fn save_to(self, file: &Path) -> anyhow::Result<()> {
-        let (mut snapshot, mut file) = (self.etcd.snapshot().await?, File::create(file)?);
+        let mut snapshot = self.etcd.snapshot().await?;
+        let mut file = File::create(file)?;
         while let Some(part) = snapshot.next().await? {
             file.write_all(&part)?;
         }
@@ -117,8 +119,8 @@ impl Scratch {
     }
 
     pub async fn check_registry(&self) -> anyhow::Result<()> {
-        let (_, found) = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
-        ensure!(found > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
+        let found = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
+        ensure!(found.keys > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
         Ok(())
     }
 

@@ -116,7 +116,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         let scratch = Scratch::start(env, staged).await?;
         scratch.check_registry().await?;
         scratch.delete_uncloned_keys().await?;
-        let (current_revision, _) = scratch.etcd.count("").await?;
+        let current_revision = scratch.etcd.count("").await?.revision;
         scratch.etcd.compact(current_revision).await?;
         scratch.stop().await?;
     }

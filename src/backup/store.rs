@@ -98,25 +98,29 @@ impl Store {
             newest = newest.max(Some((index.with_context(|| format!("backup {id}"))?.taken_at, id)));
         }
         let hint = || format!("the store has no good backup at {directory}; check the prefix and the path");
-        Ok(Self { path: format!("{}/{}", self.path, newest.with_context(hint)?.1), ..self })
+        let (_, id) = newest.with_context(hint)?;
+        Ok(Self { path: format!("{}/{id}", self.path), ..self })
     }
 
     /// Returns the index after checking it against its encrypted copy, and the encrypted file that holds the copy.
     pub async fn contents(&self, keys: &Keys) -> anyhow::Result<(Index, Vec<u8>)> {
         let read = async |name| self.read(name).await?.with_context(|| format!("the store has no {}", self.file(name)));
-        let (index, file) = (Index::parse(&read(INDEX_FILE).await?)?, read(CONTENTS_FILE).await?);
+        let index = Index::parse(&read(INDEX_FILE).await?)?;
+        let file = read(CONTENTS_FILE).await?;
         ensure!(keys.open(&file)?.index.as_ref() == Some(&index), "{INDEX_FILE} is altered, or is another backup's");
         Ok((index, file))
     }
 
     /// `fill` runs on a thread of its own. Returns the size and checksum of what is stored.
+    /// Returns the size and the checksum of the stored file.
     pub async fn upload(
         &self,
         keys: &Keys,
         fill: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<(u64, String)> {
         let writer = BufWriter::with_capacity(self.objects.clone(), self.file(SNAPSHOT_FILE), PART_SIZE);
-        let (mut writer, keys) = (SyncIoBridge::new(writer.with_max_concurrency(2)), keys.clone());
+        let mut writer = SyncIoBridge::new(writer.with_max_concurrency(2));
+        let keys = keys.clone();
         let (packed, mut writer) =
             spawn_blocking(move || (archive::pack(&keys, &mut writer, fill), writer.into_inner())).await?;
         match packed {
@@ -138,8 +142,9 @@ impl Store {
         ensure!(found == size, "{SNAPSHOT_FILE} is cut short or altered: it has {found} bytes, and had {size}");
         let mut progress = Progress::begin("reading", size);
         let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));
-        let (stored, keys, checksum) =
-            (SyncIoBridge::new(StreamReader::new(stream)), keys.clone(), checksum.to_string());
+        let stored = SyncIoBridge::new(StreamReader::new(stream));
+        let keys = keys.clone();
+        let checksum = checksum.to_string();
         spawn_blocking(move || archive::unpack(&keys, stored, (size, &checksum), plain)).await?.context(SNAPSHOT_FILE)
     }
 

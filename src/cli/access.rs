@@ -46,7 +46,8 @@ impl TenantCredential {
     }
 
     pub fn new(host: &HostCluster, view: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
-        let (name, endpoint) = (view.name(), view.status.details.endpoint.clone());
+        let name = view.name();
+        let endpoint = view.status.details.endpoint.clone();
         let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
         Self { name, user, identity, endpoint }
     }
@@ -54,7 +55,9 @@ impl TenantCredential {
     /// `server`, if given, replaces the endpoint.
     pub fn kubeconfig(&self, server: Option<&str>) -> Value {
         let data = |file: &[u8]| ByteString(file.into());
-        let (name, identity, user) = (&self.name, &self.identity, format!("{}-{}", self.name, self.user));
+        let name = &self.name;
+        let identity = &self.identity;
+        let user = format!("{}-{}", self.name, self.user);
         let context = format!("{user}@{name}");
         without_nulls(json!({
             "apiVersion": "v1",
@@ -88,7 +91,8 @@ impl Access {
         if try_direct && matches!(timeout(DIRECT_TIMEOUT, probe).await, Ok(Ok(_))) {
             return Ok(direct);
         }
-        let (host, app) = (host.clone(), ChildNames::of(&credential.name).components()[0].1.clone());
+        let host = host.clone();
+        let app = ChildNames::of(&credential.name).api_server_app();
         ready_server(&host, &app).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let kubeconfig = credential.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));

@@ -51,7 +51,8 @@ pub async fn create(
 ) -> anyhow::Result<String> {
     let mut backup =
         Backup::new("", BackupSpec { control_plane: control_plane.into(), existing, deletion_policy: None });
-    (backup.metadata.generate_name, backup.metadata.name) = (name.is_none().then(|| format!("{control_plane}-")), name);
+    backup.metadata.generate_name = name.is_none().then(|| format!("{control_plane}-"));
+    backup.metadata.name = name;
     let backup = serde_json::from_value(without_nulls(serde_json::json!(backup)))?;
     Ok(host.untyped::<Backup>().create(&PostParams::default(), &backup).await?.name_any())
 }

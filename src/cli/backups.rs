@@ -56,7 +56,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 
 fn row(backup: &Backup) -> Vec<String> {
     let status = backup.status.clone().unwrap_or_default();
-    let (state, details) = (status.ready().map(|ready| ready.reason.clone()), status.details);
+    let state = status.ready().map(|ready| ready.reason.clone());
+    let details = status.details;
     let cells = [
         Some(backup.name_any()),
         Some(backup.spec.control_plane.clone()),

@@ -35,8 +35,9 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (source, name, mut follower) =
-        (&arguments.source, &arguments.name, Follower::new(&host, arguments.options.timeout));
+    let source = &arguments.source;
+    let name = &arguments.name;
+    let mut follower = Follower::new(&host, arguments.options.timeout);
     names::check_service_name(name, Limit::ControlPlane)?;
     ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "control plane {name} already exists");
     let chosen = match arguments.backup {

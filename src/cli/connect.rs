@@ -44,7 +44,8 @@ pub async fn run(
 
     // The child handles Ctrl-C. On SIGTERM and SIGHUP we return normally, so that the kubeconfig file is deleted.
     let _interrupts = signal(SignalKind::interrupt())?;
-    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
     let mut child = Command::new(&command[0]);
     child.args(&command[1..]).env("KUBECONFIG", file.path());
     let child = tokio::process::Command::from(child).kill_on_drop(true).spawn();

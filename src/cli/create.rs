@@ -107,10 +107,12 @@ impl Arguments {
 }
 
 pub async fn run(arguments: Arguments, host_options: &HostOptions) -> anyhow::Result<()> {
-    let (name, manifest) = (&arguments.name, arguments.manifest(host_options.namespace.as_deref()));
+    let name = &arguments.name;
+    let manifest = arguments.manifest(host_options.namespace.as_deref());
     // Validation assumes that there is a shared gateway, because only the operator knows whether there is.
     let gateway = Some(Gateway { domain: "example".into(), ..Default::default() });
-    let (resource, settings) = (serde_json::from_value(manifest.clone())?, Settings { gateway, ..Default::default() });
+    let resource = serde_json::from_value(manifest.clone())?;
+    let settings = Settings { gateway, ..Default::default() };
     let version = Plan::new(&resource, None, &settings)?.version;
     versions::end_of_life_warning(&version, Timestamp::now()).into_iter().for_each(tell);
     if arguments.dry_run {
@@ -172,7 +174,10 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
         };
         is_observed = view.is_observed();
         view.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
-        let Some(ready) = view.status.ready().filter(|_| is_observed) else { continue };
+        if !is_observed {
+            continue;
+        }
+        let Some(ready) = view.status.ready() else { continue };
         if view.is("Stalled") && !view.is("Ready") {
             bail!("{name} was created, but can't start: {}", sanitize(&ready.message));
         } else if view.is("Ready") {

@@ -111,7 +111,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             for item in &retained {
                 remove(&item.api, &item.object, true).await?;
             }
-            if let Some(found) = found.as_ref().filter(|_| datastore.shared().is_some()) {
+            if let Some(found) = found.as_ref()
+                && datastore.shared().is_some()
+            {
                 ensure!(
                     !has_remaining_keys(&host, found).await?,
                     "{name} is deleted, but its keys couldn't be taken out of {datastore}. That etcd's owner can delete the keys under /tenants/{}/{name}/",
@@ -176,7 +178,7 @@ async fn remove(api: &Api<DynamicObject>, object: &DynamicObject, wait: bool) ->
 /// Skips the grace period of the API server pods, which hold no data and can't drain once their etcd is gone.
 /// This function never returns.
 async fn force_delete_api_servers(host: &HostCluster, name: &str) {
-    let [(_, app), ..] = ChildNames::of(name).components();
+    let app = ChildNames::of(name).api_server_app();
     loop {
         let pods = host.labelled::<Pod>(APP_LABEL, &app).await.unwrap_or_default();
         for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()) {
@@ -189,9 +191,11 @@ async fn force_delete_api_servers(host: &HostCluster, name: &str) {
 /// Lists the objects that outlive the control plane, except for root keys that the user supplied. The volumes come
 /// first, so that an interrupted purge never leaves data without its keys.
 async fn list_retained(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Retained>> {
-    let (etcd, writer) = (ChildNames::of(name).etcd, format!("ControlPlane/{name}"));
+    let etcd = ChildNames::of(name).etcd;
+    let writer = format!("ControlPlane/{name}");
     let is_managed = |object: &DynamicObject| object.annotations().get(WRITER_ANNOTATION) == Some(&writer);
-    let (selector, mut retained) = (format!("{CONTROL_PLANE_LABEL}={name}"), Vec::new());
+    let selector = format!("{CONTROL_PLANE_LABEL}={name}");
+    let mut retained = Vec::new();
     // A standalone Etcd with the same name has volumes with the same names, which must not be deleted.
     if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_managed(&etcd)) {
         retained =

@@ -47,8 +47,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Arguments {
     pub fn times(&self) -> anyhow::Result<Times> {
-        let (lease_duration, renew_deadline, retry_period) =
-            (self.leader_elect_lease_duration, self.leader_elect_renew_deadline, self.leader_elect_retry_period);
+        let lease_duration = self.leader_elect_lease_duration;
+        let renew_deadline = self.leader_elect_renew_deadline;
+        let retry_period = self.leader_elect_retry_period;
         ensure!(
             renew_deadline < lease_duration,
             "--leader-elect-renew-deadline: {renew_deadline:?} must be shorter than --leader-elect-lease-duration, which \

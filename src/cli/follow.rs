@@ -188,7 +188,8 @@ fn progress_bar(Progress { step, done, total, .. }: &Progress) -> String {
     let Some(filled) = (done.min(total).saturating_mul(WIDTH)).checked_div(*total) else {
         return format!("         {}", sanitize(step));
     };
-    let (full, empty) = ("█".repeat(filled as usize), "░".repeat((WIDTH - filled) as usize));
+    let full = "█".repeat(filled as usize);
+    let empty = "░".repeat((WIDTH - filled) as usize);
     format!("         {full}{empty} {} of {} MiB, {}", done.min(total) >> 20, total >> 20, sanitize(step))
 }
 

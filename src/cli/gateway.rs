@@ -52,8 +52,9 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     arguments.logging.start();
-    let (mut stop_requested, connection, counts) =
-        (pin!(stop_requested()?), host.connection().await?, Counts::default());
+    let mut stop_requested = pin!(stop_requested()?);
+    let connection = host.connection().await?;
+    let counts = Counts::default();
     let metrics = Metrics::of_gateway(|registry| counts.register(registry));
     let is_ready = arguments.endpoints.serve(&metrics).await?;
 

@@ -103,7 +103,9 @@ fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()
 async fn probe(address: SocketAddr, path: &str, token_directory: Option<PathBuf>) -> anyhow::Result<()> {
     // Like the kubelet, the probe doesn't verify the server's certificate. The server is in the same pod.
     let mut config = Config::new(format!("https://{address}").parse()?);
-    (config.accept_invalid_certs, config.root_cert, config.default_retry) = (true, Some(Vec::new()), false);
+    config.accept_invalid_certs = true;
+    config.root_cert = Some(Vec::new());
+    config.default_retry = false;
     let mut request = Request::get(path);
     if let Some(directory) = token_directory {
         request = request.header(AUTHORIZATION, format!("Bearer {}", fs::read_to_string(directory.join("token"))?));

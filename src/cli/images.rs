@@ -39,7 +39,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         images::of_control_plane(version, etcd, helper_image)
     };
     let etcds = arguments.etcd_version.iter().map(|version| images::etcd(&version.tag));
-    let flannel = images::FLANNEL.into_iter().filter(|_| arguments.flannel).map(String::from);
+    let flannel = if arguments.flannel { images::FLANNEL.map(String::from).to_vec() } else { Vec::new() };
     let all: std::collections::BTreeSet<String> =
         arguments.version.iter().flat_map(of_version).chain(etcds).chain(flannel).collect();
     let line = |official: &String| match image_registry {

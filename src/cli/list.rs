@@ -53,7 +53,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 }
 
 fn row(view: &ControlPlaneView) -> [String; 9] {
-    let (details, created) = (&view.status.details, view.object.creation_timestamp());
+    let details = &view.status.details;
+    let created = view.object.creation_timestamp();
     [
         view.object.namespace(),
         Some(view.name()),

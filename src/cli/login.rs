@@ -80,7 +80,8 @@ impl Login {
 }
 
 async fn sign_locally(host: &HostCluster, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
-    let (name, now) = (host.record(name).await?.cluster.ca_secret, Timestamp::now());
+    let name = host.record(name).await?.cluster.ca_secret;
+    let now = Timestamp::now();
     let files = secret_files(host.api::<Secret>().get(&name).await?);
     let issue = || {
         let pair = key_rotation::pair(&files)?;

@@ -23,7 +23,8 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (name, view) = (&arguments.name, host.control_plane(&arguments.name).await?);
+    let name = &arguments.name;
+    let view = host.control_plane(&arguments.name).await?;
     ensure!(!view.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
     // The request names the Backup that the user has agreed to, so that the operator can't choose an older one.
     let (token, fallback) = match &view.status.details.recovery_backup {

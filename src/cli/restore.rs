@@ -91,7 +91,8 @@ impl BucketOptions {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (name, mut follower) = (&arguments.name, Follower::new(&host, arguments.options.timeout));
+    let name = &arguments.name;
+    let mut follower = Follower::new(&host, arguments.options.timeout);
     let chosen = match (arguments.bucket.stored_backup(format!("{}/{name}", host.namespace))?, arguments.backup) {
         (Some(stored), _) => {
             let created = backup::create(&host, name, None, Some(stored)).await?;
@@ -116,10 +117,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     };
     let (_, info) = follower.await_backup(&chosen).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
-        let (taken_at, current_data) = (
-            info.index.context("the Backup has no index")?.taken_at,
-            if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" },
-        );
+        let taken_at = info.index.context("the Backup has no index")?.taken_at;
+        let current_data = if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" };
         let warning = format!(
             "This stops {name} in namespace {}, and restores Backup {chosen} of {taken_at}. The current data is {current_data}.",
             host.namespace
@@ -150,7 +149,8 @@ pub async fn stored_spec(host: &HostCluster, backup: &str, info: &BackupInfo) ->
     let keys = Keys::parse(&file(source.name(), key).await?)?;
     let mut spec = keys.open(&file(&contents_secret(backup), Mount::CONTENTS_FILE).await?)?.spec;
     ensure!(spec.is_object(), "the backup has no spec");
-    (spec["suspend"], spec["controlPlaneEndpoint"]) = (Value::Null, Value::Null);
+    spec["suspend"] = Value::Null;
+    spec["controlPlaneEndpoint"] = Value::Null;
     spec["version"] = json!(info.index.as_ref().map(|index| &index.kubernetes_version));
     Ok(spec)
 }

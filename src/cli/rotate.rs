@@ -46,7 +46,8 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let (name, view) = (&arguments.name, host.control_plane(&arguments.name).await?);
+    let name = &arguments.name;
+    let view = host.control_plane(&arguments.name).await?;
     let current = view.status.details.rotation.as_ref();
     if arguments.node_script {
         if current.is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
@@ -83,8 +84,8 @@ async fn request_rotation(
     let (name, only) = (&arguments.name, &arguments.only);
     if view.status.details.rotation.is_some() {
         // The annotation holds one request, so a new one would overwrite a waiting request that may name more roots.
-        let (record, requested) =
-            (host.record(name).await?, lifecycle::annotation(view.object.annotations(), ROTATE_ANNOTATION));
+        let record = host.record(name).await?;
+        let requested = lifecycle::annotation(view.object.annotations(), ROTATE_ANNOTATION);
         if let Some(pending) = requested.filter(|token| !record.has_handled_value(ROTATE_ANNOTATION, token)) {
             bail!("a rotation of {name} is in progress, and the request {pending:?} waits for it; try again later");
         }

@@ -141,7 +141,8 @@ fn platform(view: &ControlPlaneView) -> Option<Node> {
             format!("{}{note}", effective.as_str().map_or(effective.to_string(), String::from)),
         )]
     }
-    let (condition, taken) = (view.condition("PlatformCurrent")?, &view.status.details.platform.as_ref()?.taken);
+    let condition = view.condition("PlatformCurrent")?;
+    let taken = &view.status.details.platform.as_ref()?.taken;
     let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &view.spec(), &taken.locked));
     Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }

@@ -44,12 +44,10 @@ impl ControlPlaneView {
     /// Returns why the spec is refused, if there is no earlier valid one that an operation could run with.
     pub fn blocking_spec_error(&self) -> Option<&str> {
         let is_refusal = |ready: &&Condition| ["InvalidSpec", "NotOwned"].contains(&ready.reason.as_str());
-        let refusal = self
-            .status
-            .ready()
-            .filter(is_refusal)
-            .filter(|_| self.is_observed() && self.status.details.specs.is_none());
-        refusal.map(|ready| ready.message.as_str())
+        if !self.is_observed() || self.status.details.specs.is_some() {
+            return None;
+        }
+        self.status.ready().filter(is_refusal).map(|ready| ready.message.as_str())
     }
 
     /// Whether the control plane is ready, or would be if its current spec were valid.

@@ -86,7 +86,8 @@ pub struct ControlPlaneSummary {
 
 impl Contents for ControlPlaneSummary {
     fn of(object: DynamicObject) -> Self {
-        let (spec, status) = (&class::effective_spec(&object.data), &object.data["status"]);
+        let spec = &class::effective_spec(&object.data);
+        let status = &object.data["status"];
         let ranges = ["podCIDRs", "serviceCIDRs"]
             .iter()
             .filter_map(|field| spec["network"][field].as_array())
@@ -136,7 +137,7 @@ impl Summary for MachineSummary {
     fn new(object: DynamicObject) -> Self {
         let (spec, status) = (&object.data["spec"], &object.data["status"]);
         let address = spec["machine"]["ip"].as_str().and_then(|text| text.parse().ok());
-        let api = address.filter(|_| object.labels().contains_key(CONTROL_PLANE_HOST_LABEL));
+        let api = if object.labels().contains_key(CONTROL_PLANE_HOST_LABEL) { address } else { None };
         let mut conditions = Conditions::of(&object);
         conditions.0.retain(|each| api.is_some() || !is_step(&each.type_));
         let all = || status["conditions"].as_array().into_iter().flatten();
@@ -171,7 +172,8 @@ impl AsRef<Ownership> for MachineSummary {
 impl HostCaches {
     /// Without `has_hosts`, Clusters and Machines aren't watched, because another operator may manage them.
     pub async fn start(runtime: &Arc<Runtime>, shared: Arc<Caches>, policy: Policy, has_hosts: bool) -> Arc<Self> {
-        let (clusters, machines) = (ApiResource::erase::<Cluster>(&()), ApiResource::erase::<Machine>(&()));
+        let clusters = ApiResource::erase::<Cluster>(&());
+        let machines = ApiResource::erase::<Machine>(&());
         let (clusters, machines) = match has_hosts {
             true => (Cache::whole(runtime, clusters).await, Cache::whole(runtime, machines).await),
             false => (Cache::empty(runtime, clusters), Cache::empty(runtime, machines)),

@@ -67,7 +67,8 @@ impl JobSlot<'_> {
         ctx: &mut ReconcileContext,
         report: &mut Report<Details>,
     ) -> ReconcileResult<Result<(Arc<PodState>, Termination), Problem>> {
-        let (name, pods) = (wanted.name_any(), ctx.group(&self.caches.pods, &self.app));
+        let name = wanted.name_any();
+        let pods = ctx.group(&self.caches.pods, &self.app);
         let working = |what: &str| Ok(Err(Problem::new(Reason::Working, format!("pod {name} {what}"))));
         if let Err(problem) = check_nodes(&pods, report) {
             return Ok(Err(problem));

@@ -31,7 +31,8 @@ impl Controller<Kubeconfig> for Kubeconfigs {
         report: &mut Report<WrittenSecret>,
         checked: &mut Option<Checked>,
     ) -> ReconcileResult<String> {
-        let (name, generation) = (&kubeconfig.spec.secret_name, kubeconfig.metadata.generation);
+        let name = &kubeconfig.spec.secret_name;
+        let generation = kubeconfig.metadata.generation;
         let plan = Plan::new(kubeconfig)?;
         let names: Vec<String> = plan.sources().iter().map(Source::name).chain([&**name]).map(String::from).collect();
         if checked.as_ref().is_none_or(|last| {

@@ -27,7 +27,8 @@ impl Operations {
         operation: &ControlPlaneOperation,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<Option<OperationState>> {
-        let (name, owner) = (operation.name_any(), &operation.spec.control_plane);
+        let name = operation.name_any();
+        let owner = &operation.spec.control_plane;
         let state = |phase, message: String| Ok(Some(OperationState { phase, message, ..Default::default() }));
         names::check_object_name("spec.controlPlane", owner)?;
         let record_name = ChildNames::of(owner).record;
@@ -70,7 +71,9 @@ impl Operations {
             serde_json::from_value(control_plane["status"]["operations"].take()).unwrap_or_default();
         match listed.into_iter().find(|listed| listed.name == name) {
             Some(listed) => Ok(Some(listed.state)),
-            None if is_running => Ok(None),
+            // The record is saved before the ControlPlane's status lists the operation, and after it has stopped listing it.
+            None if is_running && operation.status.is_some() => Ok(None),
+            None if is_running => state(OperationPhase::Running, "the operation has started".into()),
             None => state(
                 OperationPhase::Pending,
                 format!("waiting for ControlPlane {owner:?}, whose conditions say if it is suspended or invalid"),

@@ -92,7 +92,8 @@ impl net::Routes for Routes {
     }
 
     fn report_activity(&self, holder: &Holder) {
-        let (leases, name) = (self.leases.clone(), gateway::activity_lease_name(holder));
+        let leases = self.leases.clone();
+        let name = gateway::activity_lease_name(holder);
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
@@ -100,7 +101,8 @@ impl net::Routes for Routes {
             "spec": {"renewTime": MicroTime(Timestamp::now())},
         });
         tokio::spawn(async move {
-            let (options, lease) = (PatchParams::apply("matryoshka-gateway").force(), Patch::Apply(lease));
+            let options = PatchParams::apply("matryoshka-gateway").force();
+            let lease = Patch::Apply(lease);
             let error = match tokio::time::timeout(Duration::from_secs(10), leases.patch(&name, &options, &lease)).await
             {
                 Ok(Ok(_)) => return,

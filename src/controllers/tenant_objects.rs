@@ -86,7 +86,8 @@ async fn ensure_object(
 
 fn path(object: &Value) -> String {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
-    let (version, kind) = (text("/apiVersion").unwrap_or_default(), text("/kind").unwrap_or_default().to_lowercase());
+    let version = text("/apiVersion").unwrap_or_default();
+    let kind = text("/kind").unwrap_or_default().to_lowercase();
     let root = if version == "v1" { "api" } else { "apis" };
     let scope = text("/metadata/namespace").map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
     format!("/{root}/{version}{scope}/{}s/{}", kind.trim_end_matches('s'), text("/metadata/name").unwrap_or_default())

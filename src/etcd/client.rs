@@ -34,6 +34,12 @@ pub enum Error {
 #[derive(Clone)]
 pub struct Connection(Grpc<Channel>);
 
+/// How many keys had a prefix, and the store's revision when they were counted.
+pub struct KeyCount {
+    pub keys: i64,
+    pub revision: i64,
+}
+
 /// A stream of the database, followed by its SHA-256.
 pub struct Snapshot(tonic::Streaming<SnapshotPart>);
 
@@ -135,10 +141,9 @@ impl Connection {
         }
     }
 
-    /// Returns the store's revision, and the number of keys with the prefix.
-    pub async fn count(&self, prefix: &str) -> Result<(i64, i64), Error> {
+    pub async fn count(&self, prefix: &str) -> Result<KeyCount, Error> {
         let found = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), LONG_TIMEOUT).await?;
-        Ok((found.header.revision, found.count))
+        Ok(KeyCount { keys: found.count, revision: found.header.revision })
     }
 
     pub async fn delete(&self, prefix: &str) -> Result<(), Error> {
@@ -146,7 +151,8 @@ impl Connection {
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot, Error> {
-        let (mut grpc, method) = (self.0.clone(), PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot"));
+        let mut grpc = self.0.clone();
+        let method = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
         grpc.ready().await?;
         let answer =
             timeout(LONG_TIMEOUT, grpc.server_streaming(tonic::Request::new(Empty {}), method, ProstCodec::default()));

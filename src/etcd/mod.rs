@@ -8,7 +8,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-pub use client::{Connection, Error};
+pub use client::{Connection, Error, KeyCount};
 pub use keys::{Entry, Reader, Writer};
 pub use messages::Status;
 pub use steps::{Admission, Cluster, Health, Member, MemberSlot, Step, Volume};

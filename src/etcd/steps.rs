@@ -251,9 +251,9 @@ impl Cluster {
     fn after_moving_leader(&self, ordinal: usize, step: fn(usize) -> Step) -> Step {
         let mut others =
             self.slots.iter().filter(|(other, slot)| **other != ordinal && slot.is_voter() && slot.is_healthy());
-        match others.next().filter(|_| self.slot(ordinal).is_leader()) {
-            Some((to, _)) => Step::MoveLeader { from: ordinal, to: *to },
-            None => step(ordinal),
+        match others.next() {
+            Some((to, _)) if self.slot(ordinal).is_leader() => Step::MoveLeader { from: ordinal, to: *to },
+            _ => step(ordinal),
         }
     }
 }

@@ -111,7 +111,8 @@ impl Login {
             Ok(_) => None,
             Err(_) if text.contains("Proc-Type: 4,ENCRYPTED") && text.matches("-----BEGIN").count() == 1 => {
                 let is_rsa = text.trim_start().starts_with("-----BEGIN RSA PRIVATE KEY-----");
-                decode_secret_key(&text, self.passphrase.as_deref().filter(|_| is_rsa)).ok()
+                let passphrase = if is_rsa { self.passphrase.as_deref() } else { None };
+                decode_secret_key(&text, passphrase).ok()
             }
             Err(_) => decode_secret_key(&text, None).ok(),
         };

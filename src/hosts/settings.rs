@@ -84,7 +84,7 @@ impl Settings {
             Some("centos" | "rhel") => "rhel",
             Some(_) => return Err(Problem::invalid("spec.osType", "must be centos, debian or ubuntu, or left out")),
         };
-        let kubeadm = spec.kubeadm.as_ref().filter(|_| ClusterType::of(spec) == Some(ClusterType::Baremetal));
+        let kubeadm = if ClusterType::of(spec) == Some(ClusterType::Baremetal) { spec.kubeadm.as_ref() } else { None };
         let fails_cgroup_v1 = kubeadm.and_then(|all| all["KubeletConfiguration"]["failCgroupV1"].as_bool());
         let mut settings = Self { os_family, fails_cgroup_v1, ..Self::default() };
         if let Some(features) = &spec.features {
@@ -147,8 +147,8 @@ impl Settings {
             } else {
                 "0644"
             };
-            let (source, mode) =
-                (Source::new(kind, name, &format!("{field}.src"))?, file.mode.clone().unwrap_or(default_mode.into()));
+            let source = Source::new(kind, name, &format!("{field}.src"))?;
+            let mode = file.mode.clone().unwrap_or(default_mode.into());
             self.files.push(FileSpec { field, source, key: key.into(), path: file.dst.clone(), mode });
         }
         Ok(())
@@ -173,8 +173,8 @@ impl Settings {
         self.ignored_checks.extend(spec.ignore_preflight_errors.iter().flatten().map(|name| name.to_lowercase()));
         self.device = spec.network_device.clone().unwrap_or(std::mem::take(&mut self.device));
         for (registry, mirror) in spec.registry.iter().flat_map(|registry| registry.mirrors.iter().flatten()) {
-            let (field, name) =
-                (format!("spec.registry.mirrors.{registry}"), if registry == "*" { "_default" } else { registry });
+            let field = format!("spec.registry.mirrors.{registry}");
+            let name = if registry == "*" { "_default" } else { registry };
             if !is_registry_path(name) || name.contains('/') {
                 return Err(Problem::invalid(field, "must be a registry's host, such as docker.io, or *"));
             }
@@ -182,7 +182,8 @@ impl Settings {
             let urls = urls.map(|url| if url.contains("://") { url.clone() } else { format!("https://{url}") });
             self.mirrors.insert(name.into(), urls.map(|url| checked_url(&field, &url)).collect::<Result<_, _>>()?);
         }
-        let (given, merged) = (spec.downloads.clone().unwrap_or_default(), &mut self.downloads);
+        let given = spec.downloads.clone().unwrap_or_default();
+        let merged = &mut self.downloads;
         for (name, given, merged) in [
             ("kubernetes", given.kubernetes, &mut merged.kubernetes),
             ("containerd", given.containerd, &mut merged.containerd),

@@ -122,7 +122,8 @@ impl Session {
 
     /// Sends the script on standard input, so that it appears in neither the host's process list nor sudo's log.
     pub async fn run(&self, script: &Script) -> Result<ScriptOutcome, Problem> {
-        let (seconds, (prefix, first_line)) = (script.timeout.as_secs(), &self.sudo);
+        let seconds = script.timeout.as_secs();
+        let (prefix, first_line) = &self.sudo;
         let command = format!("{prefix}timeout -k 10 {seconds} bash -s");
         let answer =
             timeout(script.timeout + GRACE_PERIOD, self.execute(&command, format!("{first_line}{}", script.text())));
@@ -139,6 +140,7 @@ impl Session {
         Err(Problem::new(Reason::StepFailed, format!("{failure}: {}", self.excerpt(&output, &script.secrets))))
     }
 
+    /// Returns the command's exit status, if it sent one, and its output.
     async fn execute(&self, command: &str, input: String) -> Result<(Option<u32>, Vec<u8>), russh::Error> {
         let (mut reader, writer) = self.handle.channel_open_session().await?.split();
         writer.exec(false, command).await?;
@@ -192,7 +194,8 @@ fn config(login: &Login) -> Arc<client::Config> {
     types.sort_by_key(|algorithm| !is_pinned(algorithm));
     let mut config = client::Config::default();
     config.preferred.key = types.into();
-    (config.keepalive_interval, config.window_size) = (Some(Duration::from_secs(15)), 64 << 10);
+    config.keepalive_interval = Some(Duration::from_secs(15));
+    config.window_size = 64 << 10;
     config.into()
 }
 

@@ -62,7 +62,8 @@ fn script(steps: &[Step], name: &str) -> Script {
 fn run(script: &Script, commands: &str) -> String {
     let (directory, text) = (tempfile::tempdir().unwrap(), script.text());
     fs::create_dir(directory.path().join("done")).unwrap();
-    let (path, text) = (directory.path().display(), text.strip_suffix("main\n").unwrap());
+    let path = directory.path().display();
+    let text = text.strip_suffix("main\n").unwrap();
     bash(&format!("{text}\nexec 2>&1; set -eo pipefail; STATE={path}; LOCK={path}/lock; cd {path}\n{commands}\n"))
 }
 
@@ -111,7 +112,8 @@ fn containerd_1_and_a_removed_flag_are_refused_only_for_kubelets_that_dropped_th
         let preflight = script(&plan(version, cluster, None), "EnsurePreflight");
         recheck(&preflight, &format!("has_cgroup_v2() {{ true; }}; {host}"))
     };
-    let (absent, old) = ("containerd() { false; }", "downloads: {containerdVersion: v1.7.9}");
+    let absent = "containerd() { false; }";
+    let old = "downloads: {containerdVersion: v1.7.9}";
     assert_eq!(output("1.37.3", "", ""), "");
     assert!(output("1.38.0", "", "").contains("needs containerd 2, not 1.6.20"));
     assert_eq!(output("1.38.0", old, "containerd() { echo a b 2.0.0; }"), "");
@@ -127,10 +129,8 @@ fn containerd_1_and_a_removed_flag_are_refused_only_for_kubelets_that_dropped_th
 #[test]
 fn only_the_users_settings_relax_kubeadm_and_the_kubelet() {
     let upgrade = "has_joined() { true; }; is_first() { false; }; as_node() { echo \"$*\"; }; echo old >version; step";
-    let (strict, relaxed) = (
-        plan("1.37.3", "", master(None)),
-        plan("1.37.3", &format!("{ALLOW_CGROUP_V1_BY_CONFIG}, {IGNORE_SYSTEM_VERIFICATION}"), master(None)),
-    );
+    let strict = plan("1.37.3", "", master(None));
+    let relaxed = plan("1.37.3", &format!("{ALLOW_CGROUP_V1_BY_CONFIG}, {IGNORE_SYSTEM_VERIFICATION}"), master(None));
     assert_eq!(run(&script(&strict, "EnsureUpgrade"), upgrade), "kubeadm upgrade node\n");
     assert_eq!(
         run(&script(&relaxed, "EnsureUpgrade"), &upgrade.replace("false", "true")),

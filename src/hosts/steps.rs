@@ -196,7 +196,7 @@ fn preflight(host: &NodeConfig, settings: &Settings) -> Script {
     let allows_cgroup_v1 = settings.allows_cgroup_v1().or((!host.version.since(35)).then_some(true));
     Script::new(include_str!("scripts/preflight.sh"), 1)
         .context("version", &host.version)
-        .context("minor", host.version.release.1)
+        .context("minor", host.version.minor())
         .context("allows_cgroup_v1", allows_cgroup_v1.map_or("unknown".into(), |allows| allows.to_string()))
         .context("skips_verification", checks.contains(&"systemverification") || checks.contains(&"all"))
         .context("has_pause_flag", settings.kubelet_flags.contains_key("pod-infra-container-image"))
@@ -208,7 +208,8 @@ fn preflight(host: &NodeConfig, settings: &Settings) -> Script {
 }
 
 fn system(host: &NodeConfig) -> Script {
-    let ipvs = ["ip_vs", "ip_vs_rr", "ip_vs_wrr", "ip_vs_sh", "nf_conntrack"].into_iter().filter(|_| host.uses_ipvs);
+    let ipvs =
+        if host.uses_ipvs { vec!["ip_vs", "ip_vs_rr", "ip_vs_wrr", "ip_vs_sh", "nf_conntrack"] } else { Vec::new() };
     let settings = |family: &u8| match family {
         4 => ["net.bridge.bridge-nf-call-iptables"].as_slice(),
         _ => {
@@ -261,7 +262,7 @@ fn kubelet(host: &NodeConfig, settings: &Settings) -> Script {
     // An upgrade gives the kubelet the configuration stored in the cluster, which may not have this field yet.
     let cgroup_flag = settings.fails_cgroup_v1.filter(|fails| !fails && host.version.since(35));
     Script::new(include_str!("scripts/kubelet.sh"), 3)
-        .context("minor", host.version.release.1)
+        .context("minor", host.version.minor())
         .context("cgroup_flag", cgroup_flag.map_or("", |_| "--fail-cgroupv1=false"))
         .input("version", &host.version)
         .input("address", &host.address.host)

@@ -3,7 +3,7 @@
 use super::{Action, Observed, Record, Request, Stage, encryption, restore, rotation};
 use crate::api::{
     matryoshka::{OperationType, RotationStage, SleepStage},
-    problem::{Problem, Reason},
+    problem::Problem,
 };
 
 /// Work that may want to start.
@@ -177,7 +177,7 @@ pub fn admit(record: &Record, request: &Request, seen: &Observed, is_stuck: bool
         Action::Rotate(_) | Action::SetEncryption(_) => rotation::check(action, seen).map(drop),
         Action::Upgrade(_) => Ok(()),
     };
-    let (noun, reason): (&str, Reason) = action.noun_and_reason();
+    let (noun, reason) = (action.noun(), action.reason());
     let wait = |until: &str| Decision::Wait(Problem::new(reason, format!("the {noun} waits until {until}")));
     match (preconditions, check_overlaps(Work::Operation(action.type_()), record, seen, is_stuck)) {
         // A rotation is judged when it can start, because the one before it may change which roots exist.

@@ -17,7 +17,8 @@ pub(super) fn from_unversioned(old: Value) -> Value {
         "name": old["clusterName"], "serviceCIDRs": old["serviceCIDRs"], "podCIDRs": old["podCIDRs"],
         "dnsDomain": old["dnsDomain"], "caSecret": old["caSecret"],
     });
-    (new["lastRequest"], new["lastSleepRequest"]) = (old["answer"].clone(), old["sleepAnswer"].clone());
+    new["lastRequest"] = old["answer"].clone();
+    new["lastSleepRequest"] = old["sleepAnswer"].clone();
     if old["answer"]["succeeded"] == false {
         // It counts only if its token is that of a move.
         new["failedMove"] = old["answer"].clone();
@@ -92,5 +93,6 @@ fn convert_rotation(rotation: &mut Value) {
         token => Request::rotation(token),
     };
     rotation["request"] = json!(request);
-    (rotation["startedAt"], rotation["summary"]) = (rotation["since"].clone(), rotation["outcome"].clone());
+    rotation["startedAt"] = rotation["since"].clone();
+    rotation["summary"] = rotation["outcome"].clone();
 }

@@ -1,15 +1,12 @@
 //! The stages that a restore, a recovery, a move and an upgrade go through, with their deadlines, and how they end.
 
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::{SignedDuration, Timestamp},
-};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Record, Request};
 use crate::{
     api::matryoshka::{OperationPhase, OperationState, Rebuild},
-    util::time::{later, whole_second},
+    util::time::later,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -148,20 +145,12 @@ impl Operation {
             Action::Upgrade(version) => {
                 format!("before-{}-{}", version.to_lowercase().replace(['_', '.'], "-"), self.id)
             }
-            action => format!("before-{}-{}", action.noun_and_reason().0, self.id),
+            action => format!("before-{}-{}", action.noun(), self.id),
         }
     }
 
     pub(super) fn state(&self, phase: OperationPhase, message: String) -> OperationState {
-        let [started_at, deadline] = [self.started_at, self.deadline()].map(|time| Some(Time(whole_second(time))));
-        OperationState {
-            phase,
-            stage: Some(format!("{:?}", self.stage)),
-            message,
-            started_at,
-            deadline,
-            finished_at: None,
-        }
+        OperationState { phase, message, ..OperationState::in_stage(self.stage, self.started_at, self.deadline()) }
     }
 }
 

@@ -22,7 +22,8 @@ pub struct Workloads {
 impl Workloads {
     /// Returns the workloads of a control plane that is awake and up to date.
     pub fn running(version: &Version) -> Self {
-        let (api_server_version, controller_version) = (version.clone(), version.clone());
+        let api_server_version = version.clone();
+        let controller_version = version.clone();
         Self {
             runs_api_servers: true,
             runs_controllers: true,
@@ -39,6 +40,7 @@ pub fn posture(record: &Record, seen: &Observed) -> Workloads {
     let is_asleep = matches!(sleep, Some(SleepStage::Stopping | SleepStage::Asleep));
     let runs_api_servers = !is_asleep && !record.is_stopped_by_operation() && !record.is_data_missing;
     let loading = record.operation.as_ref().filter(|operation| operation.stage == Stage::Loading);
+    let loads_into_own_etcd = record.move_target().unwrap_or(&record.datastore).is_managed();
     let api_server_version = upgrade::api_server_version(record, seen);
     Workloads {
         runs_api_servers,
@@ -46,9 +48,7 @@ pub fn posture(record: &Record, seen: &Observed) -> Workloads {
         runs_controllers: runs_api_servers && sleep != Some(SleepStage::Starting),
         // An ephemeral etcd would lose its data if it stopped.
         runs_etcd: sleep != Some(SleepStage::Asleep) || !record.has_volumes() || seen.etcd.is_being_backed_up,
-        rebuild: loading
-            .filter(|_| record.move_target().unwrap_or(&record.datastore).is_managed())
-            .map(|operation| operation.rebuild()),
+        rebuild: if loads_into_own_etcd { loading.map(|operation| operation.rebuild()) } else { None },
         controller_version: seen.versions.for_controllers(record.last_version().as_ref(), &api_server_version),
         api_server_version,
     }

@@ -85,15 +85,25 @@ impl Action {
         }
     }
 
-    /// Returns what messages call the operation, and the reason that conditions show while it runs or waits.
-    pub(super) fn noun_and_reason(&self) -> (&'static str, Reason) {
+    /// Returns what messages call the operation.
+    pub(super) fn noun(&self) -> &'static str {
         match self {
-            Self::Restore { .. } | Self::InitialRestore { .. } => ("restore", Reason::Restoring),
-            Self::Recover { .. } => ("recovery", Reason::Restoring),
-            Self::Move(_) => ("move", Reason::Moving),
-            Self::Upgrade(_) => ("upgrade", Reason::Upgrading),
-            Self::Rotate(_) => ("rotation", Reason::Rotating),
-            Self::SetEncryption(_) => ("change of spec.encryption", Reason::Rotating),
+            Self::Restore { .. } | Self::InitialRestore { .. } => "restore",
+            Self::Recover { .. } => "recovery",
+            Self::Move(_) => "move",
+            Self::Upgrade(_) => "upgrade",
+            Self::Rotate(_) => "rotation",
+            Self::SetEncryption(_) => "change of spec.encryption",
+        }
+    }
+
+    /// Returns the reason that conditions show while the operation runs or waits.
+    pub(super) fn reason(&self) -> Reason {
+        match self {
+            Self::Restore { .. } | Self::InitialRestore { .. } | Self::Recover { .. } => Reason::Restoring,
+            Self::Move(_) => Reason::Moving,
+            Self::Upgrade(_) => Reason::Upgrading,
+            Self::Rotate(_) | Self::SetEncryption(_) => Reason::Rotating,
         }
     }
 
@@ -169,7 +179,9 @@ impl Request {
 
     /// Returns the spec of the ControlPlaneOperation that shows this request.
     pub fn to_resource(&self, control_plane: &str) -> ControlPlaneOperationSpec {
-        let (control_plane, type_, backup) = (control_plane.into(), self.action.type_(), self.action.backup().cloned());
+        let control_plane = control_plane.into();
+        let type_ = self.action.type_();
+        let backup = self.action.backup().cloned();
         let mut spec = ControlPlaneOperationSpec { control_plane, type_, backup, ..Default::default() };
         match &self.action {
             Action::Restore { saves_first, .. } => spec.no_save = !saves_first,

@@ -83,7 +83,7 @@ pub(super) fn check_move(record: &Record, target: &Datastore, seen: &Observed) -
 /// Returns the newest good backup, leaving out those that the last restore went back past.
 pub fn recovery_backup<'a>(record: &Record, backups: &'a [BackupFacts]) -> Option<&'a String> {
     let is_eligible = |backup: &&BackupFacts| {
-        let Some((taken_at, _)) = backup.contents.as_ref().filter(|_| backup.problem.is_none()) else { return false };
+        let (Some((taken_at, _)), None) = (&backup.contents, &backup.problem) else { return false };
         let is_rejected = record.last_restore.as_ref().is_some_and(|(used, at)| *used != backup.name && taken_at < at);
         !is_rejected && backup.identity.is_some() && backup.identity == record.identity
     };
@@ -104,7 +104,8 @@ pub(super) fn start(record: &Record, request: Request, replaced: Option<Operatio
     operation.pinned_at_generation = replaced.pinned_at_generation.or(operation.pinned_at_generation);
     if replaced.stage == Stage::Loading || (replaced.stage == Stage::Stopping && replaced.may_have_changed_data) {
         // The data may be half replaced, so the components must stay down, and there is nothing to back up.
-        (operation.stage, operation.may_have_changed_data) = (Stage::Stopping, true);
+        operation.stage = Stage::Stopping;
+        operation.may_have_changed_data = true;
         operation.marker_revision = replaced.marker_revision;
     }
     operation
@@ -152,8 +153,8 @@ pub(super) fn advance(
 /// A restore of a control plane that serves brings back the pod settings that last worked. If it gets stuck, a later
 /// edit of the spec may be the cure, and so takes effect.
 fn update_pin(operation: &mut Operation, is_stuck: bool, seen: &Observed) {
-    let (is_restore, pin) =
-        (matches!(operation.request.action, Action::Restore { .. }), &mut operation.pinned_at_generation);
+    let is_restore = matches!(operation.request.action, Action::Restore { .. });
+    let pin = &mut operation.pinned_at_generation;
     if operation.stage.is_preparation() && is_restore && seen.components.is_serving {
         *pin = seen.desired.generation;
     }
@@ -188,7 +189,8 @@ fn give_up(step: &mut Step, phase: OperationPhase, why: String, blocks_move: boo
 
 /// Returns what a task's result means for the operation's stage.
 fn interpret(record: &Record, operation: &Operation, result: Progress<Outcome>, seen: &Observed) -> Progress<Outcome> {
-    let (components, is_move) = (&seen.components, operation.request.action.move_target().is_some());
+    let components = &seen.components;
+    let is_move = operation.request.action.move_target().is_some();
     let wait = |reason: Reason, message: String| Progress::Waiting(Problem::new(reason, message));
     match (operation.stage, result) {
         (Stage::BackingUp, _) if !needs_backup(record, operation, seen) => Progress::Done(Outcome::default()),
@@ -221,7 +223,8 @@ fn check_before_stopping(
     if !operation.stage.is_preparation() || !matches!(result, Progress::Done(_)) {
         return result;
     }
-    let (components, (noun, reason)) = (&seen.components, operation.request.action.noun_and_reason());
+    let (components, action) = (&seen.components, &operation.request.action);
+    let (noun, reason) = (action.noun(), action.reason());
     let is_untested = components.has_untested_settings && operation.pinned_at_generation.is_none();
     let waits = format!("the {noun} waits for a rollout, because stopped pods might not start again");
     Progress::Waiting(match (&components.unfinished_rollout, record.datastore.shared()) {
@@ -263,7 +266,8 @@ fn schedule_retry(step: &mut Step, operation: &mut Operation, why: &str, seen: &
     let due = *operation.retry_at.get_or_insert(later(seen.now, pause));
     step.requeue_at(due);
     if seen.now >= due {
-        (operation.attempt, operation.retry_at) = (operation.attempt.saturating_add(1), None);
+        operation.attempt = operation.attempt.saturating_add(1);
+        operation.retry_at = None;
         if operation.request.action == (Action::Recover { backup: None }) {
             operation.backup = recovery_backup(&step.record, &seen.backups).cloned();
         }
@@ -276,7 +280,8 @@ fn schedule_retry(step: &mut Step, operation: &mut Operation, why: &str, seen: &
 }
 
 fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, seen: &Observed) {
-    let (record, target) = (&mut step.record, operation.request.action.move_target().cloned());
+    let record = &mut step.record;
+    let target = operation.request.action.move_target().cloned();
     let may_be_encrypted = outcome.is_encrypted.is_some_and(|is_encrypted| is_encrypted || record.encryption.is_some());
     if may_be_encrypted && !seen.desired.has_encryption_flag {
         // The restored data may use any of the keys, so all of it has to be rewritten.
@@ -297,13 +302,16 @@ fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, s
         }
         Stage::Loading => {
             (record.has_data, record.is_data_missing) = (true, false);
-            (operation.summary, operation.has_lower_revision) = (outcome.summary, outcome.has_lower_revision);
+            operation.summary = outcome.summary;
+            operation.has_lower_revision = outcome.has_lower_revision;
             operation.has_foreign_tokens &= outcome.is_from_backup;
             if let Some(target) = target {
                 operation.summary = format!("Moved to {target}. {}", operation.summary);
                 record.cleanup.push(std::mem::replace(&mut record.datastore, target));
                 record.is_ephemeral = false;
-            } else if let Some(name) = operation.backup.as_ref().filter(|_| outcome.is_from_backup) {
+            } else if let Some(name) = operation.backup.as_ref()
+                && outcome.is_from_backup
+            {
                 // The data is now of the backup's version, so the spec may go back to that version too.
                 let version = seen
                     .backup(name)

@@ -4,10 +4,7 @@
 use std::collections::BTreeSet;
 
 use clap::ValueEnum;
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::{SignedDuration, Timestamp},
-};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -17,7 +14,7 @@ use super::{
 };
 use crate::{
     api::matryoshka::{OperationPhase, OperationState, OperationType, RequestResult, Root, RotationStage},
-    util::time::{later, whole_second},
+    util::time::later,
 };
 
 /// The token of a rotation that turns encryption on or off.
@@ -109,15 +106,7 @@ impl Rotation {
     }
 
     pub(super) fn state(&self, phase: OperationPhase, message: String, seen: &Observed) -> OperationState {
-        let [started_at, deadline] = [self.started_at, self.deadline(seen)].map(|time| Some(Time(whole_second(time))));
-        OperationState {
-            phase,
-            stage: Some(format!("{:?}", self.stage)),
-            message,
-            started_at,
-            deadline,
-            finished_at: None,
-        }
+        OperationState { phase, message, ..OperationState::in_stage(self.stage, self.started_at, self.deadline(seen)) }
     }
 }
 
@@ -152,8 +141,10 @@ pub(super) fn encryption_request(record: &Record, seen: &Observed) -> Option<Req
 
 /// Returns the roots that the request rotates, and the message for when it has succeeded.
 pub(super) fn check(action: &Action, seen: &Observed) -> Result<(Vec<Root>, String), Obstacle> {
-    let keys = seen.keys.as_ref().filter(|_| seen.components.is_serving);
-    let keys: &Keys = keys.ok_or(Obstacle::WaitUntil("an API server is ready".into()))?;
+    let keys = match &seen.keys {
+        Some(keys) if seen.components.is_serving => keys,
+        _ => return Err(Obstacle::WaitUntil("an API server is ready".into())),
+    };
     let named = match action {
         Action::Rotate(named) => named,
         _ => {
@@ -180,7 +171,9 @@ pub(super) fn start(record: &mut Record, request: Request, seen: &Observed) {
     if roots.contains(&Root::Ca) && record.trust.first_authority.is_none() {
         record.trust.first_authority = seen.keys.as_ref().and_then(|keys| keys.ca.clone()).map(|ca| ca.hash);
     }
-    let (id, stage, now) = (request.new_id(seen.now), RotationStage::Trusting, seen.now);
+    let id = request.new_id(seen.now);
+    let stage = RotationStage::Trusting;
+    let now = seen.now;
     record.trust.rotation =
         Some(Rotation { request, id, roots, stage, started_at: now, since: now, old_nodes: BTreeSet::new(), summary });
 }

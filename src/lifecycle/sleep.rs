@@ -202,7 +202,9 @@ fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observe
         };
         answer(&mut step.record, SLEEP_ANNOTATION, token, result);
     }
-    if let Some(reason) = reason_to_wake(&step.record, &sleep, seen).filter(|_| !is_waking) {
+    if let Some(reason) = reason_to_wake(&step.record, &sleep, seen)
+        && !is_waking
+    {
         step.event("Normal", "Woken", format!("Waking, because {reason}"));
         (sleep.is_wake_requested, sleep.is_until_woken) = (true, false);
     }

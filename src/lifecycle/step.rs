@@ -25,8 +25,8 @@ const RECOVERY_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
 pub struct Step {
     /// The record to save, before anything is rendered from it.
     pub record: Record,
-    /// The type, the reason and the message of each Event, to publish once the record is saved.
-    pub events: Vec<(&'static str, &'static str, String)>,
+    /// The Events to publish once the record is saved.
+    pub events: Vec<Event>,
     /// When to step again, even if nothing changes.
     pub next_step_at: Option<Timestamp>,
     pub operations: Vec<UnfinishedOperation>,
@@ -41,9 +41,16 @@ pub struct Step {
     pub update_waits_until: Option<&'static str>,
 }
 
+#[derive(Debug)]
+pub struct Event {
+    pub type_: &'static str,
+    pub reason: &'static str,
+    pub message: String,
+}
+
 impl Step {
     pub(super) fn event(&mut self, type_: &'static str, reason: &'static str, message: String) {
-        self.events.push((type_, reason, message));
+        self.events.push(Event { type_, reason, message });
     }
 
     pub(super) fn requeue_at(&mut self, time: Timestamp) {
@@ -53,7 +60,8 @@ impl Step {
 
 pub fn step(record: &Record, seen: &Observed, results: &TaskResults) -> Step {
     let mut step = Step { record: record.clone(), ..Step::default() };
-    let (mut waiting, mut rotation_waiting) = (None, Some("the control plane is suspended".to_string()));
+    let mut waiting = None;
+    let mut rotation_waiting = Some("the control plane is suspended".to_string());
     let mut pending = Vec::new();
     if !seen.is_suspended {
         // The results are those of the stages in the given record, so these advance before any new work starts.
@@ -61,7 +69,7 @@ pub fn step(record: &Record, seen: &Observed, results: &TaskResults) -> Step {
         datastore::record_facts(&mut step.record, seen);
         rotation_waiting = rotation::advance(&mut step, results, seen);
         // Data that was loaded into a datastore which the control plane has just left doesn't count.
-        let result = results.operation.clone().filter(|_| step.record.datastore == record.datastore);
+        let result = if step.record.datastore == record.datastore { results.operation.clone() } else { None };
         waiting = advance_operation(&mut step, result, seen);
         pending = admit_requests(&mut step, &mut waiting, seen);
         pending.extend(cleanup);
@@ -106,7 +114,7 @@ fn progress(operation: &Operation) -> Problem {
         Action::Upgrade(version) => upgrade::describe(operation.stage, version),
         _ => restore::describe(operation).into(),
     };
-    Problem::new(operation.request.action.noun_and_reason().1, message)
+    Problem::new(operation.request.action.reason(), message)
 }
 
 fn is_stuck(record: &Record, waiting: Option<&Problem>, seen: &Observed) -> bool {
@@ -141,8 +149,10 @@ fn new_requests(step: &mut Step, seen: &Observed) -> Vec<Request> {
     let is_repair =
         |request: &Request| matches!(request.action.type_(), OperationType::Restore | OperationType::Recover);
     let is_repairing = record.running().map(|(request, _)| request).chain(&requests).any(is_repair);
-    if let Some(lost_for) =
-        seen.etcd.lost_for.filter(|_| desired.recovers_automatically && record.has_volumes() && !is_repairing)
+    if let Some(lost_for) = seen.etcd.lost_for
+        && desired.recovers_automatically
+        && record.has_volumes()
+        && !is_repairing
     {
         let due = later(seen.now, RECOVERY_DELAY.saturating_sub(lost_for).try_into().unwrap_or_default());
         match record.last_automatic_recovery.map_or(due, |last| due.max(later(last, RECOVERY_INTERVAL))) {
@@ -205,15 +215,14 @@ fn dismiss(step: &mut Step, request: Request, phase: OperationPhase, message: St
 
 fn start(step: &mut Step, request: Request, replaces: bool, seen: &Observed) {
     let record = &mut step.record;
-    let replaced = record.operation.clone().filter(|_| replaces);
+    let replaced = if replaces { record.operation.clone() } else { None };
     match &replaced {
         // Its data is in place, so it has done what was asked.
         Some(replaced) if replaced.stage == Stage::Starting => {
             record.end_operation(OperationPhase::Succeeded, replaced.summary.clone(), seen.now)
         }
         Some(_) => {
-            let message =
-                format!("the {} {:?} has replaced this operation", request.action.noun_and_reason().0, request.token);
+            let message = format!("the {} {:?} has replaced this operation", request.action.noun(), request.token);
             record.end_operation(OperationPhase::Cancelled, message, seen.now);
         }
         None => {}
@@ -260,7 +269,8 @@ fn list(step: &mut Step, name: String, mut state: OperationState, if_cancelled: 
 
 fn describe_operation(step: &mut Step, waiting: Option<Problem>, seen: &Observed) {
     let Some(operation) = step.record.operation.clone() else { return };
-    let (usual, is_upgrade) = (progress(&operation), operation.request.action.type_() == OperationType::Upgrade);
+    let usual = progress(&operation);
+    let is_upgrade = operation.request.action.type_() == OperationType::Upgrade;
     let problem = match waiting {
         _ if seen.is_suspended => Problem::new(Reason::Suspended, format!("suspended while {usual}")),
         Some(problem) if problem.reason.is_routine() => Problem::new(usual.reason, problem.message),
@@ -300,7 +310,10 @@ fn describe_rotation(step: &mut Step, earlier: &Record, waiting: Option<String>,
     if has_begun {
         step.event("Normal", "Rotating", format!("Began {doing}"));
     }
-    let message = waiting.filter(|_| !has_begun).map_or(doing.clone(), |waiting| format!("{doing}: {waiting}"));
+    let message = match waiting {
+        Some(waiting) if !has_begun => format!("{doing}: {waiting}"),
+        _ => doing,
+    };
     let (phase, problem) = with_deadline(step, Problem::new(Reason::Rotating, message), rotation.deadline(seen), seen);
     let name = rotation.request.resource_name(&seen.name, &rotation.id);
     list(

@@ -81,7 +81,10 @@ pub(super) fn api_server_version(record: &Record, seen: &Observed) -> Version {
         VersionCheck::Refused(_) => false,
         check => has_begun || (is_new && check == VersionCheck::Allowed),
     };
-    record.last_version().filter(|_| !is_allowed).unwrap_or(seen.desired.version.clone())
+    match record.last_version() {
+        Some(last) if !is_allowed => last,
+        _ => seen.desired.version.clone(),
+    }
 }
 
 /// Returns the upgrade that the spec asks for, unless it is running, or why the spec's version is refused.

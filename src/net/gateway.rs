@@ -98,7 +98,8 @@ struct Slot<'a> {
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
         if let Some(usage) = self.gateway.usage.lock().get_mut(&self.tenant) {
-            (usage.open, usage.clients) = (usage.open - 1, usage.clients - usize::from(self.is_client));
+            usage.open = usage.open - 1;
+            usage.clients = usage.clients - usize::from(self.is_client);
         }
         self.gateway.counts.open.dec();
     }
@@ -174,7 +175,8 @@ impl Gateway {
         Ok(())
     }
 
-    /// Sets `outcome` before each step, so that after an error it names the step that failed.
+    /// Sets `outcome` before each step, so that after an error it names the step that failed. Returns the connection's
+    /// slot in the tenant's limit, the bytes that were read from the client, and the connection to the tenant.
     async fn open_route(
         &self,
         client: &mut TcpStream,
@@ -220,7 +222,8 @@ impl Gateway {
         let mut all = self.usage.lock();
         let usage = Some(all.entry(route.holder.clone()).or_default())
             .filter(|usage| usage.open < self.connections_per_tenant)?;
-        (usage.open, usage.clients) = (usage.open + 1, usage.clients + usize::from(is_client));
+        usage.open = usage.open + 1;
+        usage.clients = usage.clients + usize::from(is_client);
         if is_client {
             self.report_activity(&route.holder, route.mode, usage);
         }
@@ -241,7 +244,8 @@ async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
 
 /// Checks that the gateway routes the name to a server that these CAs signed. The probe doesn't count as activity.
 pub async fn probe(gateway: SocketAddr, name: &str, authorities: Vec<Vec<u8>>) -> anyhow::Result<()> {
-    let (name, authorities) = (name.to_string().try_into()?, authorities.into_iter().map(Into::into).collect());
+    let name = name.to_string().try_into()?;
+    let authorities = authorities.into_iter().map(Into::into).collect();
     let greeting = async { handshake(connect(gateway).await?, authorities, &name, &[HTTP, PROBE]).await };
     Ok(within(5, "the handshake", greeting).await?.shutdown().await?)
 }

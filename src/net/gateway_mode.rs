@@ -21,6 +21,7 @@ pub enum GatewayMode {
 }
 
 impl GatewayMode {
+    /// Returns the key and the value of the Service's annotation. Forwarding needs none.
     pub fn annotation(self) -> Option<(String, String)> {
         (self != Self::Forward).then(|| (ANNOTATION.into(), json!(self).to_string()))
     }

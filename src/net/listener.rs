@@ -71,7 +71,8 @@ impl Listener {
                 };
                 set_socket_options(&client);
                 let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-                let (work, open) = (Box::pin(handle(state.clone(), client, address)), self.open.subscribe());
+                let work = Box::pin(handle(state.clone(), client, address));
+                let open = self.open.subscribe();
                 tokio::spawn(async move {
                     if let Err(error) = work.await {
                         tracing::debug!(client = %address, "refused: {error:#}");

@@ -18,16 +18,22 @@ pub enum HandshakeError {
     TooMany,
 }
 
-/// The last ID, and the pending handshakes in order of arrival. Dropping a sender cancels its handshake.
 #[derive(Default)]
-pub struct PendingHandshakes(Mutex<(u64, BTreeMap<u64, oneshot::Sender<()>>)>);
+pub struct PendingHandshakes(Mutex<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    last_number: u64,
+    /// The handshakes in order of arrival. Dropping a sender cancels its handshake.
+    pending: BTreeMap<u64, oneshot::Sender<()>>,
+}
 
 impl PendingHandshakes {
     /// At the limit the oldest handshake is cancelled, so that idle connections can't lock out a prompt client.
     pub async fn wait<T>(&self, handshake: impl Future<Output = T>) -> Result<T, HandshakeError> {
         let (sender, cancelled) = oneshot::channel();
         let number = {
-            let (last, pending) = &mut *self.0.lock();
+            let Queue { last_number: last, pending } = &mut *self.0.lock();
             if pending.len() >= MAX_PENDING {
                 pending.pop_first();
             }
@@ -40,7 +46,7 @@ impl PendingHandshakes {
             finished = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake)) => finished.or(Err(HandshakeError::TimedOut)),
             _ = cancelled => Err(HandshakeError::TooMany),
         };
-        self.0.lock().1.remove(&number);
+        self.0.lock().pending.remove(&number);
         outcome
     }
 }
@@ -76,6 +82,6 @@ mod tests {
         assert!(idle.iter_mut().all(|handshake| handshake.now_or_never().is_none()));
         assert_eq!(handshakes.wait(async { "served" }).await, Ok("served"));
         assert_eq!(idle.remove(0).await, Err(HandshakeError::TooMany));
-        assert_eq!((idle[0].as_mut().now_or_never(), handshakes.0.lock().1.len()), (None, MAX_PENDING - 1));
+        assert_eq!((idle[0].as_mut().now_or_never(), handshakes.0.lock().pending.len()), (None, MAX_PENDING - 1));
     }
 }

@@ -103,7 +103,8 @@ pub async fn relay_unless(
     read_ahead: Vec<u8>,
     mut server: impl Stream,
 ) {
-    let (mut upstream, mut downstream) = (Direction { unsent: read_ahead, ..Default::default() }, Direction::default());
+    let mut upstream = Direction { unsent: read_ahead, ..Default::default() };
+    let mut downstream = Direction::default();
     let mut linger = None;
     let both = poll_fn(|context| {
         let upstream =

@@ -17,8 +17,8 @@ fn hello(name: &str, protocols: &[Vec<u8>]) -> Vec<u8> {
         .with_root_certificates(RootCertStore::empty())
         .with_no_client_auth();
     config.alpn_protocols = protocols.into();
-    let (mut client, mut bytes) =
-        (ClientConnection::new(Arc::new(config), name.to_string().try_into().unwrap()).unwrap(), Vec::new());
+    let mut client = ClientConnection::new(Arc::new(config), name.to_string().try_into().unwrap()).unwrap();
+    let mut bytes = Vec::new();
     while client.wants_write() {
         client.write_tls(&mut bytes).unwrap();
     }
@@ -52,10 +52,12 @@ fn a_hello_past_the_limit_is_refused_without_reading_on() {
 
 #[tokio::test]
 async fn a_response_arrives_complete_if_the_client_writes_after_the_server_has_closed() {
-    let ((mut client, client_side), (server_side, mut server)) = (duplex(16), duplex(4096));
+    let (mut client, client_side) = duplex(16);
+    let (server_side, mut server) = duplex(4096);
     server.write_all(&[7; 4096]).await.unwrap();
     drop(server);
-    let (relayed, mut answer) = (tokio::spawn(relay(client_side, Vec::new(), server_side)), Vec::new());
+    let relayed = tokio::spawn(relay(client_side, Vec::new(), server_side));
+    let mut answer = Vec::new();
     client.write_all(&[0; 100]).await.unwrap();
     client.read_to_end(&mut answer).await.unwrap();
     assert_eq!(answer, [7; 4096]);
@@ -89,7 +91,8 @@ proptest! {
         let mut bytes = hello("a.test", &[]);
         let length = bytes.len();
         damage.into_iter().for_each(|(index, byte)| bytes[index % length] = byte);
-        let ((whole, _), (cut, kept)) = (read(&bytes, 4096), read(&bytes, chunk));
+let (whole, _) = read(&bytes, 4096);
+let (cut, kept) = read(&bytes, chunk);
         prop_assert_eq!(whole.map(|each| each.server_name()), cut.map(|each| each.server_name()));
         prop_assert!(bytes.starts_with(&kept));
     }
@@ -100,7 +103,8 @@ proptest! {
         downstream in prop::collection::vec(any::<u8>(), 0..2000),
         sizes in (1..500_usize, 1..500_usize, 0..100_usize),
     ) {
-        let ((mut client, client_side), (server_side, mut server)) = (duplex(sizes.0), duplex(sizes.1));
+let (mut client, client_side) = duplex(sizes.0);
+let (server_side, mut server) = duplex(sizes.1);
         let (ahead, rest) = upstream.split_at(sizes.2.min(upstream.len()));
         let (mut asked, mut answered) = (Vec::new(), Vec::new());
         // The answer starts only after the request has ended, and so needs the half-closed connection.

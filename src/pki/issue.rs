@@ -180,7 +180,8 @@ pub fn verify(pair: &KeyPair, profile: &Profile, trusted: &Certificate, now: Tim
         Some(Usage::Client) => webpki::KeyUsage::client_auth(),
         _ => webpki::KeyUsage::server_auth(),
     };
-    let (leaf, trusted) = (CertificateDer::from(leaf), CertificateDer::from(trusted.der.as_slice()));
+    let leaf = CertificateDer::from(leaf);
+    let trusted = CertificateDer::from(trusted.der.as_slice());
     webpki::EndEntityCert::try_from(&leaf)?.verify_for_usage(
         webpki::ALL_VERIFICATION_ALGS,
         &[webpki::anchor_from_trusted_cert(&trusted)?],

@@ -93,7 +93,7 @@ fn renewal_time(profile: &Profile, issuer: Option<&KeyPair>, certificate: &Certi
 fn files(pair: &KeyPair, profile: &Profile, issuer: Option<&KeyPair>) -> BTreeMap<String, Vec<u8>> {
     let above = issuer.into_iter().flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.parents));
     let chain = [&pair.certificate].into_iter().chain(above.filter(|parent| !parent.is_self_issued()));
-    let authority = issuer.filter(|_| !profile.is_ca).unwrap_or(pair);
+    let authority = if profile.is_ca { pair } else { issuer.unwrap_or(pair) };
     BTreeMap::from([
         ("tls.crt".into(), chain.map(Certificate::to_pem).collect::<String>().into()),
         ("tls.key".into(), pair.key.file().to_vec()),

@@ -104,7 +104,8 @@ fn an_intermediate_sends_its_chain_but_is_trusted_alone() {
 fn a_pem_file_reads_the_same_however_it_was_saved() {
     let openssl = OpenSsl::new();
     openssl.new_ca("root", SEC1, "-subj /CN=root");
-    let (certificate, key) = (openssl.run("cat root.crt"), openssl.run("cat root.key"));
+    let certificate = openssl.run("cat root.crt");
+    let key = openssl.run("cat root.key");
     let ways: [fn(&str) -> String; 4] = [
         |file| file.replace('\n', "\r\n"),
         |file| format!("\u{feff}{file}"),
@@ -178,8 +179,9 @@ fn a_leaf_is_reissued_exactly_when_it_differs_or_is_due() {
 
 #[test]
 fn a_renewed_authority_keeps_its_key_and_its_leaves() {
-    let (now, ca, leaf) =
-        (Timestamp::now(), profile("isCA: true, duration: 90h"), profile("duration: 80h, renewBefore: 1h"));
+    let now = Timestamp::now();
+    let ca = profile("isCA: true, duration: 90h");
+    let leaf = profile("duration: 80h, renewBefore: 1h");
     let first = ensure(&ca, None, None, now).unwrap();
     let issued = ensure(&leaf, Some(&Authority::new(pair(&first), now).unwrap()), None, now).unwrap();
     let later = first.renew_at.unwrap();

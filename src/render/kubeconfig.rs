@@ -105,7 +105,8 @@ impl<'a> Plan<'a> {
                 return Err(Problem::invalid(field, "names the Secret that this Kubeconfig writes; change secretName"));
             }
             let source = Source::new(SourceKind::Secret, &selector.name, &field)?;
-            let (parent, key) = (format!("/{entry}s/{index}/{entry}"), selector.key_or(default_key).into());
+            let parent = format!("/{entry}s/{index}/{entry}");
+            let key = selector.key_or(default_key).into();
             self.secret_values.push(SecretValue { parent, name, source, key, field });
         }
         Ok(())

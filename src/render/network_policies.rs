@@ -67,7 +67,8 @@ fn tcp(port: u16) -> Vec<NetworkPolicyPort> {
 }
 
 fn egress_policy(metadata: ObjectMeta, rules: Vec<NetworkPolicyEgressRule>) -> NetworkPolicy {
-    let (pod_selector, policy_types) = (Some(managed_pods()), Some(vec!["Egress".into()]));
+    let pod_selector = Some(managed_pods());
+    let policy_types = Some(vec!["Egress".into()]);
     let spec = NetworkPolicySpec { pod_selector, policy_types, egress: Some(rules), ingress: None };
     NetworkPolicy { metadata, spec: Some(spec) }
 }
@@ -94,7 +95,7 @@ impl Rules {
         let of_app = |app: &str| peer(None, pod::app_selector(app));
         let mut clients = match etcd.labels().get(CONTROL_PLANE_LABEL) {
             Some(owner) => {
-                vec![of_app(&ChildNames::of(owner).components()[0].1), peer(None, label_equals(SAVES_LABEL, &name))]
+                vec![of_app(&ChildNames::of(owner).api_server_app()), peer(None, label_equals(SAVES_LABEL, &name))]
             }
             None => vec![peer(None, LabelSelector::default())],
         };
@@ -107,7 +108,8 @@ impl Rules {
         }
         let rule = |from, port| NetworkPolicyIngressRule { from: Some(from), ports: Some(tcp(port)) };
         let ingress = Some(vec![rule(clients, CLIENT_PORT), rule(vec![of_app(&app)], PEER_PORT)]);
-        let (pod_selector, policy_types) = (Some(pod::app_selector(&app)), Some(vec!["Ingress".into()]));
+        let pod_selector = Some(pod::app_selector(&app));
+        let policy_types = Some(vec!["Ingress".into()]);
         let spec = NetworkPolicySpec { pod_selector, policy_types, ingress, egress: None };
         NetworkPolicy { metadata: metadata(&name, &app), spec: Some(spec) }
     }

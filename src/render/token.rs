@@ -20,7 +20,8 @@ pub fn with_hash(file: &[u8], hash: &str) -> Option<String> {
 
 /// Returns a new bootstrap token, and the Secret for kube-system that makes it valid.
 pub fn mint(description: &str, expiry: Timestamp) -> Result<(String, Secret), pki::Error> {
-    let (id, secret) = (word(pki::random::<6>()?), word(pki::random::<16>()?));
+    let id = word(pki::random::<6>()?);
+    let secret = word(pki::random::<16>()?);
     let expiration = expiry.strftime("%FT%TZ").to_string();
     let data = [
         ("description", description),

@@ -64,7 +64,8 @@ pub fn kubernetes(version: &Version) -> &'static KubernetesMinor {
 
 /// Returns a warning if the Kubernetes project no longer patches this version's minor.
 pub fn end_of_life_warning(version: &Version, now: Timestamp) -> Option<String> {
-    let (end, newest) = (kubernetes(version).end_of_life, NEWEST_KUBERNETES.newest_patch);
+    let end = kubernetes(version).end_of_life;
+    let newest = NEWEST_KUBERNETES.newest_patch;
     let is_known = version.release <= parse(newest).release;
     // Dates of this form sort as text.
     (is_known && now.strftime("%F").to_string().as_str() > end).then(|| {
@@ -142,7 +143,7 @@ mod tests {
 
     #[test]
     fn the_tables_have_each_minor_once_and_in_order() {
-        let minors = KUBERNETES.each_ref().map(|row| parse(row.newest_patch).release.1);
+        let minors = KUBERNETES.each_ref().map(|row| parse(row.newest_patch).minor());
         assert!(minors.windows(2).all(|pair| pair[1] == pair[0] + 1));
         assert!(KUBERNETES.each_ref().map(|row| row.end_of_life.parse::<Date>().unwrap()).is_sorted());
         for row in &KUBERNETES {

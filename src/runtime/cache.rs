@@ -168,7 +168,9 @@ impl<T: Summary> Cache<T> {
     }
 
     pub(super) fn group(&self, namespace: &str, group: &str) -> Vec<Arc<T>> {
-        let (entries, groups, first) = (self.entries.lock(), self.groups.lock(), [namespace, group, ""].map(Box::from));
+        let entries = self.entries.lock();
+        let groups = self.groups.lock();
+        let first = [namespace, group, ""].map(Box::from);
         let members = groups.range(first.clone()..).take_while(|entry| entry[..2] == first[..2]);
         members
             .filter_map(|[_, _, name]| Some(entries.get(&(namespace.into(), name.to_string()))?.summary.clone()))
@@ -224,7 +226,9 @@ impl<T: Summary> Cache<T> {
                     continue;
                 }
             };
-            let (key, uid, entry) = (key(&object), object.uid().unwrap_or_default(), Entry::new(object));
+            let key = key(&object);
+            let uid = object.uid().unwrap_or_default();
+            let entry = Entry::new(object);
             unconfirmed.remove(&key);
             if self.store(&key, entry, is_listed) {
                 arrived(&self, key, uid);
@@ -265,7 +269,10 @@ impl<T: Summary> Cache<T> {
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
             self.regroup(key, old, Some(&entry));
-            let arrival = old.filter(|_| !is_new).map_or(entry.arrival, |old| old.arrival);
+            let arrival = match old {
+                Some(old) if !is_new => old.arrival,
+                _ => entry.arrival,
+            };
             entries.insert(key.clone(), Entry { is_announced: true, arrival, ..entry });
         }
         is_new

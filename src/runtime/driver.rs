@@ -218,7 +218,8 @@ impl Task {
     }
 
     fn new_context(&self, permit: Permit) -> ReconcileContext {
-        let (resource, (namespace, name)) = (&self.resources.resource, &self.key);
+        let resource = &self.resources.resource;
+        let (namespace, name) = &self.key;
         let reference = OwnerReference {
             api_version: resource.api_version.clone(),
             kind: resource.kind.clone(),
@@ -264,7 +265,7 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
         *memory = Default::default();
         return skipped(false);
     }
-    if let Some(error) = previous.as_ref().err().filter(|_| !is_deleted) {
+    if !is_deleted && let Err(error) = &previous {
         // A status holds decisions, such as which release a held tenant runs, so it must not count as empty.
         let message = format!(
             "The operator changes nothing, because it can't read the status: {error}. Install the release that wrote it"
@@ -286,7 +287,9 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
             return ctx.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
         }
         let resource = resource.map_err(|error| Problem::invalid(error.path(), error.inner()))?;
-        if let Some(finalizer) = C::FINALIZER.filter(|_| C::ALWAYS_ADDS_FINALIZER) {
+        if let Some(finalizer) = C::FINALIZER
+            && C::ALWAYS_ADDS_FINALIZER
+        {
             ctx.add_finalizer(&metadata, finalizer).await?;
         }
         ctx.suspended_by = C::is_suspended(&resource).then_some(C::SUSPENDED_BY);
@@ -318,8 +321,8 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
             status.observed_generation == previous.observed_generation
                 && status.ready().is_some_and(|ready| ready.reason == before.reason)
         });
-    let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed())).filter(|_| is_progress);
-    if let Some(pause) = pause {
+    let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed()));
+    if is_progress && let Some(pause) = pause {
         set_earliest(&mut finished.next.within, pause);
     } else if is_progress && !is_routine && ctx.runtime.concurrency.is_full() {
         // Leave the write to a routine reconcile, which queues behind urgent work. By then it is often obsolete.
@@ -356,8 +359,10 @@ async fn publish<Details: Serialize>(
     }
     let warnings =
         status.conditions.iter().filter(|each| each.status == "True" && WARNINGS.contains(&each.type_.as_str()));
-    for warning in warnings.filter(|_| reason.is_none()) {
-        if !previous.conditions.iter().any(|before| before.type_ == warning.type_ && before.reason == warning.reason) {
+    for warning in warnings {
+        let is_known =
+            previous.conditions.iter().any(|before| before.type_ == warning.type_ && before.reason == warning.reason);
+        if reason.is_none() && !is_known {
             ctx.event("Warning", &warning.reason, &warning.message).await;
         }
     }

@@ -84,7 +84,9 @@ impl Owner {
             object["metadata"]["ownerReferences"] = json!([self.reference]);
         }
         let [version, kind] = ["apiVersion", "kind"].map(|field| object[field].as_str().unwrap_or_default());
-        if let Some(shard) = self.shard.as_ref().filter(|_| api::is_served(version, kind)) {
+        if let Some(shard) = self.shard.as_ref()
+            && api::is_served(version, kind)
+        {
             object["metadata"]["labels"][SHARD_LABEL] = shard.as_str().into();
         }
         object["metadata"]["annotations"][WRITER_ANNOTATION] = self.writer_id().into();

@@ -121,11 +121,15 @@ struct Budget {
     demand: Mutex<f64>,
 }
 
-struct Demand<'a>(&'a Budget, f64);
+/// One resource's share of a budget's demand, which is taken back on drop.
+struct Demand<'a> {
+    budget: &'a Budget,
+    rate: f64,
+}
 
 impl Drop for Demand<'_> {
     fn drop(&mut self) {
-        *self.0.demand.lock() -= self.1;
+        *self.budget.demand.lock() -= self.rate;
     }
 }
 
@@ -133,7 +137,7 @@ impl Budget {
     fn register(&self, period: Duration) -> Demand<'_> {
         let rate = 1.0 / period.as_secs_f64().max(1.0);
         *self.demand.lock() += rate;
-        Demand(self, rate)
+        Demand { budget: self, rate }
     }
 
     /// `jitter`, from 0 to 1, spreads out the resources that became idle together.
@@ -160,7 +164,8 @@ impl Polls {
     }
 
     async fn await_next(&self, next: Requeue) -> Urgency {
-        let (started, polls) = (Instant::now(), [(&self.probes, next.poll), (&self.retries, next.retry)]);
+        let started = Instant::now();
+        let polls = [(&self.probes, next.poll), (&self.retries, next.retry)];
         let _demands = polls.map(|(budget, period)| period.map(|period| budget.register(period)));
         let jitter = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
         loop {

@@ -56,8 +56,8 @@ impl ReconcileContext {
 
     /// Checks with a dry-run create, which needs no permission to read namespaces.
     pub async fn is_namespace_deleted(&self) -> ReconcileResult<bool> {
-        let (options, probe) =
-            (PostParams { dry_run: true, field_manager: None }, json!({"metadata": {"generateName": "a"}}));
+        let options = PostParams { dry_run: true, field_manager: None };
+        let probe = json!({"metadata": {"generateName": "a"}});
         let request = self.requests(&ApiResource::erase::<ConfigMap>(&())).create(&options, probe.to_string().into());
         let response = self.send::<Value>(request).await;
         match response.map_err(|error| ReconcileError::of_request("dry-run the creation of", "a ConfigMap", error)) {

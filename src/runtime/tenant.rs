@@ -60,7 +60,8 @@ impl Tenant {
         });
         config.auth_info = serde_json::from_value(user).map_err(Error::no_answer)?;
         config.root_cert = Some(identity.authorities());
-        (config.tls_server_name, config.default_retry) = (Some(name.into()), false);
+        config.tls_server_name = Some(name.into());
+        config.default_retry = false;
         Client::try_from(config).map(Self).map_err(Error::no_answer)
     }
 

@@ -60,7 +60,9 @@ impl Entry {
     fn change(&mut self, urgency: Urgency, version: Option<u64>) {
         let is_own_write = version.is_some() && version == self.version;
         (self.revision, self.version) = (next_revision(), version);
-        self.digests.take_if(|_| !is_own_write);
+        if !is_own_write {
+            self.digests = None;
+        }
         self.readers.iter().for_each(|reader| reader.notify(urgency));
     }
 }
@@ -98,7 +100,8 @@ impl Topics {
     pub fn wrote(&self, topic: &Topic, revision: u64, version: u64, digests: Digests) {
         let is_latest = |entry: &&mut Entry| entry.revision == revision || entry.version == Some(version);
         if let Some(entry) = self.0.lock().get_mut(topic).filter(is_latest) {
-            (entry.version, entry.digests) = (Some(version), Some(Some(DigestList::from_iter(digests))));
+            entry.version = Some(version);
+            entry.digests = Some(Some(DigestList::from_iter(digests)));
         }
     }
 

@@ -82,7 +82,8 @@ impl ReconcileContext {
         let revision = self.runtime.topics.revision(std::slice::from_ref(&topic), &[]);
         let written = self.apply(desired, existing, lifetime).await?;
         Ok(written.and_then(|written| {
-            let (version, files) = (version(&written)?, secret_files(written.try_parse().ok()?));
+            let version = version(&written)?;
+            let files = secret_files(written.try_parse().ok()?);
             self.runtime.topics.wrote(&topic, revision, version, digests(&files));
             Some(version)
         }))
@@ -129,7 +130,8 @@ impl ReconcileContext {
         existing: Option<&Ownership>,
     ) -> ReconcileResult<Option<Value>> {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_string();
-        let (kind, name) = (format!("the cluster's {}", text("/kind")), text("/metadata/name"));
+        let kind = format!("the cluster's {}", text("/kind"));
+        let name = text("/metadata/name");
         self.check_owned(&kind, &name, existing)?;
         self.owner.stamp(&mut object, Lifetime::Outlives);
         if existing.is_some_and(|ownership| ownership.is_terminating || ownership.is_current(&object)) {
@@ -218,7 +220,8 @@ impl ReconcileContext {
     /// Suspends or resumes a child along with this resource. This is the only write that a suspended resource makes.
     pub async fn propagate_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let suspended_by = self.suspended_by.take();
-        let (mark, field) = (suspended_by.map(|_| "true"), suspended_by.map(|_| true));
+        let mark = suspended_by.map(|_| "true");
+        let field = suspended_by.map(|_| true);
         let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: mark}}, "spec": {"suspend": field}});
         let result = self.patch(cache, name, fields).await;
         self.suspended_by = suspended_by;
@@ -286,7 +289,8 @@ impl ReconcileContext {
     }
 
     pub async fn edit_own(&mut self, mut patch: Value) -> ReconcileResult<()> {
-        let (kind, name) = (self.owner.reference.kind.clone(), self.owner.reference.name.clone());
+        let kind = self.owner.reference.kind.clone();
+        let name = self.owner.reference.name.clone();
         patch["metadata"]["resourceVersion"] = json!(self.resource_version);
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
         let request = self.requests(&self.resources.resource).patch(&name, &options, &Patch::Merge(patch));
@@ -301,7 +305,8 @@ impl ReconcileContext {
         // The scale subresource refuses a null.
         let status = without_nulls(status);
         // Replacing the whole object without its metadata would take the metadata's fields away from their managers.
-        let (version, value) = (PointerBuf::from_tokens(["metadata", "resourceVersion"]), json!(self.resource_version));
+        let version = PointerBuf::from_tokens(["metadata", "resourceVersion"]);
+        let value = json!(self.resource_version);
         let patch = Patch::<()>::Json(json_patch::Patch(vec![
             PatchOperation::Replace(ReplaceOperation { path: version, value }),
             PatchOperation::Add(AddOperation {
@@ -309,7 +314,8 @@ impl ReconcileContext {
                 value: status,
             }),
         ]));
-        let (owner, resource) = (&self.owner.reference, &self.resources.resource);
+        let owner = &self.owner.reference;
+        let resource = &self.resources.resource;
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
         let request = self.requests(resource).patch_subresource("status", &owner.name, &options, &patch);
         self.has_written = true;

@@ -56,6 +56,7 @@ impl Fields {
     }
 }
 
+/// Splits a field's line in `clouds.yaml` into its type and its description. A type that ends in `!` is required.
 fn type_of(text: &str) -> (&str, &str) {
     text.split_once(' ').unwrap_or_default()
 }

@@ -1,13 +1,15 @@
 //! ControlPlaneOperation, and the annotations that request one.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use std::fmt::Debug;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Root, is_false};
-use crate::api::status::Status;
+use crate::{api::status::Status, util::time::whole_second};
 
 /// The value is `BACKUP@TOKEN`, optionally followed by [`NO_SAVE`].
 pub const RESTORE_ANNOTATION: &str = "matryoshka.onmetal.de/restore";
@@ -138,6 +140,17 @@ pub struct OperationState {
     pub deadline: Option<Time>,
     /// When the operation ended.
     pub finished_at: Option<Time>,
+}
+
+impl OperationState {
+    pub fn in_stage(stage: impl Debug, started_at: Timestamp, deadline: Timestamp) -> Self {
+        Self {
+            stage: Some(format!("{stage:?}")),
+            started_at: Some(Time(whole_second(started_at))),
+            deadline: Some(Time(whole_second(deadline))),
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -117,7 +117,8 @@ impl Selection {
         let (user_file, mut user) = find(all, "user", user_name).unwrap_or((Path::new(""), Value::Null));
         resolve_paths(cluster_file, &mut cluster);
         resolve_paths(user_file, &mut user);
-        let (namespace, user_name) = (text(&context, "namespace").map(String::from), user_name.into());
+        let namespace = text(&context, "namespace").map(String::from);
+        let user_name = user_name.into();
         Ok(Some(Self { context: name.into(), namespace, cluster, user, user_name, user_file: user_file.into() }))
     }
 }
@@ -131,7 +132,8 @@ pub fn read_user(file: &Path, name: &str) -> Option<Value> {
 
 /// Rewrites the file with a change to a user's entry, while holding the lock file that kubectl takes.
 pub fn change_user(file: &Path, name: &str, change: impl FnOnce(&mut Value)) -> anyhow::Result<()> {
-    let (lock, real) = (file.with_added_extension("lock"), fs::canonicalize(file)?);
+    let lock = file.with_added_extension("lock");
+    let real = fs::canonicalize(file)?;
     fs::File::create_new(&lock).with_context(|| format!("couldn't create {}", lock.display()))?;
     let _lock = tempfile::TempPath::try_from_path(lock)?;
     let mut documents = parse(&fs::read(&real)?)?;

@@ -160,7 +160,8 @@ async fn send(shared: Arc<Mutex<Session>>, mut request: Request<Body>) -> Result
         // Renewal must finish even if the request is cancelled, because a refresh token may be valid only once.
         session = tokio::spawn(async move { session.renew().await.map(|()| session) }).await??;
     }
-    let (transport, authorization) = (session.transport.clone(), session.credential.authorization.clone());
+    let transport = session.transport.clone();
+    let authorization = session.credential.authorization.clone();
     drop(session);
     request.headers_mut().extend(authorization.clone().map(|value| (AUTHORIZATION, value)));
     let response = transport.request(request).await.map_err(|error| kube::Error::Service(error.into()))?;

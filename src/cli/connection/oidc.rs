@@ -71,7 +71,8 @@ impl Provider {
 
     /// Returns the fields of the configuration that change.
     async fn refresh(&self) -> anyhow::Result<Value> {
-        let (refresh_token, id) = (self.field("refresh-token")?, self.field("client-id")?);
+        let refresh_token = self.field("refresh-token")?;
+        let id = self.field("client-id")?;
         let secret = text(&self.config, "client-secret").unwrap_or_default();
         let issuer = self.field("idp-issuer-url")?.trim_end_matches('/');
         let discovery =

@@ -45,12 +45,15 @@ impl Proxy {
         let (name, default_port) =
             if server.scheme_str() == Some("https") { ("HTTPS_PROXY", 443) } else { ("HTTP_PROXY", 80) };
         let host = server.host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase();
-        let (port, exceptions) =
-            (server.port_u16().unwrap_or(default_port), either_case("NO_PROXY").unwrap_or_default());
+        let port = server.port_u16().unwrap_or(default_port);
+        let exceptions = either_case("NO_PROXY").unwrap_or_default();
         let is_direct = host == "localhost"
             || address(&host).is_some_and(|address| address.is_loopback())
             || exceptions.to_lowercase().split(',').any(|entry| matches(entry.trim(), &host, port));
-        either_case(name).filter(|_| !is_direct).map(|url| Self::parse(&url).context(name)).transpose()
+        if is_direct {
+            return Ok(None);
+        }
+        either_case(name).map(|url| Self::parse(&url).context(name)).transpose()
     }
 }
 
@@ -65,9 +68,9 @@ fn matches(entry: &str, host: &str, port: u16) -> bool {
     } else if let Ok(range) = entry.parse::<IpNet>() {
         return address(host).is_some_and(|address| range.contains(&address));
     }
-    let (name, wanted_port) = match entry.rsplit_once(':').filter(|_| address(entry).is_none()) {
-        Some((name, port)) => (name.trim_matches(['[', ']']), port),
-        None => (entry, ""),
+    let (name, wanted_port) = match entry.rsplit_once(':') {
+        Some((name, port)) if address(entry).is_none() => (name.trim_matches(['[', ']']), port),
+        _ => (entry, ""),
     };
     let name = if name.starts_with("*.") { &name[1..] } else { name };
     let is_host = match address(host) {

@@ -58,12 +58,13 @@ impl Tenant<'_> {
         let namespace = self.document.object["metadata"]["namespace"].as_str().or(namespace);
         // The name must differ, because Kamaji's Deployment and Secrets have the names that the operator would use.
         let name = names::fit(&format!("{}-hosted", old.replace('.', "-")), Limit::ControlPlane);
-        let (keys_name, client_name) = (format!("{name}-import"), format!("{name}-datastore"));
+        let keys_name = format!("{name}-import");
+        let client_name = format!("{name}-datastore");
         let (mut external, client) = self.store()?;
         let mut keys = self.root_keys()?;
         keys.extend(self.encryption()?.map(|file| (encryption::FILE.into(), file)));
-        (external["certificateAuthoritySecret"], external["keySecret"]) =
-            (json!({"name": client_name}), json!({"name": client_name}));
+        external["certificateAuthoritySecret"] = json!({"name": client_name});
+        external["keySecret"] = json!({"name": client_name});
         let taken_over = json!({
             "import": {"secret": {"name": keys_name}},
             "etcd": {"external": external},
@@ -71,7 +72,7 @@ impl Tenant<'_> {
             "encryption": {"enabled": (!keys.contains_key(encryption::FILE)).then_some(false)},
         });
         let mut spec = self.fields.carry_over();
-        kamaji_defaults::preserve_behaviour(&mut self.fields, &mut spec, (old, &name));
+        kamaji_defaults::preserve_behaviour(&mut self.fields, &mut spec, old, &name);
         merge(&mut spec, &without_nulls(taken_over));
         kamaji_fields::drop_empty(&mut spec);
         let conversion_error = |error: String| anyhow!("as a ControlPlane, {error}");
@@ -80,7 +81,8 @@ impl Tenant<'_> {
         let metadata = ObjectMeta { name: Some(name), namespace: namespace.map(String::from), ..Default::default() };
         let version = format!("{GROUP}/v1alpha1");
         let control_plane = json!({"apiVersion": version, "kind": "ControlPlane", "metadata": metadata, "spec": spec});
-        let (resource, settings) = (serde_json::from_value(control_plane.clone())?, Settings::default());
+        let resource = serde_json::from_value(control_plane.clone())?;
+        let settings = Settings::default();
         let mut plan = Plan::new(&resource, None, &settings).map_err(|problem| conversion_error(problem.message))?;
         let inputs = Inputs(plan.import_source()?.into_iter().map(|source| (source, keys.clone())).collect());
         plan.import(&inputs, Timestamp::now()).map_err(|problem| conversion_error(problem.message))?;
@@ -166,7 +168,8 @@ impl Tenant<'_> {
     }
 
     fn address(&mut self) -> anyhow::Result<Value> {
-        let (status, fields) = (&self.document.object["status"], &mut self.fields);
+        let status = &self.document.object["status"];
+        let fields = &mut self.fields;
         let [address, advertised, port] =
             ["address", "advertiseAddress", "port"].map(|field| fields.take(&format!("networkProfile.{field}")));
         let published = status["controlPlaneEndpoint"].as_str().and_then(|text| text.rsplit_once(':'));
@@ -179,7 +182,8 @@ impl Tenant<'_> {
             let taken = fields.take(&format!("controlPlane.{route}"));
             let Some(name) = taken["hostname"].as_str() else { continue };
             let (name, number) = name.split_once(':').unwrap_or((name, ""));
-            (host, port) = (json!(name), number.parse::<u16>().map_or(service_port.clone(), Value::from));
+            host = json!(name);
+            port = number.parse::<u16>().map_or(service_port.clone(), Value::from);
             let type_ = if route == "ingress" { "Ingress" } else { "TLSRoute" };
             self.warnings.push(format!(
                 "spec.controlPlane.{route}: Kamaji's {type_} is deleted with the {KIND}. Before you delete that, set \
@@ -195,7 +199,7 @@ impl Tenant<'_> {
         let for_pods =
             [&advertised, &host, &address, &service["loadBalancer"]["ingress"][0]["ip"]].into_iter().find(is_ip);
         // The address is unusable if a proxy changes the port, because pods would connect to it on the proxy's port.
-        let for_pods = for_pods.filter(|_| port == service_port);
+        let for_pods = if port == service_port { for_pods } else { None };
         Ok(json!({
             "host": host,
             "port": port,

@@ -14,15 +14,15 @@ const KAMAJI_DIRECTORIES: [&str; 4] =
 /// The volume types whose content is the same in every pod.
 const READ_ONLY_VOLUMES: [&str; 5] = ["secret", "configMap", "projected", "downwardAPI", "image"];
 
-/// `spec` is the converted spec. `names` holds the control plane's old name and its new name.
-pub fn preserve_behaviour(fields: &mut Fields, spec: &mut Value, names: (&str, &str)) {
-    preserve_flags(fields, spec, names.0);
+/// `spec` is the converted spec.
+pub fn preserve_behaviour(fields: &mut Fields, spec: &mut Value, old_name: &str, new_name: &str) {
+    preserve_flags(fields, spec, old_name);
     preserve_service_account(fields, spec);
     preserve_added_containers(fields, &mut spec["apiServer"]["overlay"]["spec"]);
     for component in COMPONENTS {
         check_files(fields, component, &mut spec[component]);
     }
-    warn_about_differences(fields, spec, names);
+    warn_about_differences(fields, spec, (old_name, new_name));
 }
 
 fn flag_name(argument: &Value) -> &str {
@@ -115,8 +115,8 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
     if added.is_empty() {
         return;
     }
-    let (given, mut defaults) =
-        (fields.take_deployment("podSecurityContext"), without_nulls(json!(pod::restricted_context())));
+    let given = fields.take_deployment("podSecurityContext");
+    let mut defaults = without_nulls(json!(pod::restricted_context()));
     let mut context = json!({"fsGroup": defaults["fsGroup"].take()});
     // A setting that every added container already has stays on the pod, where Pod Security admission may require it.
     let all = |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
@@ -135,7 +135,8 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
         let is_given = given.get(name).is_some() || (name == "runAsNonRoot" && given.get("runAsUser").is_some());
         security[name] = if is_given { Value::Null } else { value.clone() };
     }
-    (overlay["securityContext"], overlay["apiServerContainer"]["securityContext"]) = (context, without_nulls(security));
+    overlay["securityContext"] = context;
+    overlay["apiServerContainer"]["securityContext"] = without_nulls(security);
     overlay["enableServiceLinks"] = true.into();
     if overlay["automountServiceAccountToken"].is_null() {
         overlay["automountServiceAccountToken"] = true.into();
@@ -149,12 +150,14 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
 
 /// Checks flags that name files, because Kamaji's containers can write anywhere and mount other certificates.
 fn check_files(fields: &mut Fields, component: &str, spec: &mut Value) {
-    let (arguments, container) = (items(&spec["extraArgs"]), format!("{component}Container"));
+    let arguments = items(&spec["extraArgs"]);
+    let container = format!("{component}Container");
     let overlay = &mut spec["overlay"]["spec"];
-    let (mut volumes, mut mounts) =
-        (items(&overlay["additionalVolumes"]), items(&overlay[&container]["additionalVolumeMounts"]));
-    for volume in volumes.iter().filter(|_| component != COMPONENTS[0]) {
-        if READ_ONLY_VOLUMES.iter().all(|kind| volume.get(kind).is_none()) {
+    let mut volumes = items(&overlay["additionalVolumes"]);
+    let mut mounts = items(&overlay[&container]["additionalVolumeMounts"]);
+    let is_api_server = component == COMPONENTS[0];
+    for volume in &volumes {
+        if !is_api_server && READ_ONLY_VOLUMES.iter().all(|kind| volume.get(kind).is_none()) {
             fields.warnings.push(format!(
                 "{component}: now runs in a separate pod, so it may not see what other containers write to volume {}",
                 volume["name"]
@@ -162,13 +165,17 @@ fn check_files(fields: &mut Fields, component: &str, spec: &mut Value) {
         }
     }
     for argument in &arguments {
-        let (flag, path) = (flag_name(argument), Path::new(flag_value(argument)));
+        let flag = flag_name(argument);
+        let path = Path::new(flag_value(argument));
         let covers = |mount: &Value| mount["mountPath"].as_str().is_some_and(|mount_path| path.starts_with(mount_path));
         if !path.is_absolute() || mounts.iter().any(covers) {
             continue;
         }
         let directory = path.parent().filter(|parent| parent.parent().is_some());
-        if let Some(directory) = directory.filter(|_| flag == "--audit-log-path" && !path.starts_with("/dev")) {
+        if let Some(directory) = directory
+            && flag == "--audit-log-path"
+            && !path.starts_with("/dev")
+        {
             volumes.push(json!({"name": "kamaji-audit-log", "emptyDir": {}}));
             mounts.push(json!({"name": "kamaji-audit-log", "mountPath": directory}));
         } else if KAMAJI_DIRECTORIES.iter().any(|directory| path.starts_with(directory)) {
@@ -178,7 +185,8 @@ fn check_files(fields: &mut Fields, component: &str, spec: &mut Value) {
             ));
         }
     }
-    (overlay["additionalVolumes"], overlay[&container]["additionalVolumeMounts"]) = (volumes.into(), mounts.into());
+    overlay["additionalVolumes"] = volumes.into();
+    overlay[&container]["additionalVolumeMounts"] = mounts.into();
 }
 
 fn warn_about_differences(fields: &mut Fields, spec: &Value, (old, new): (&str, &str)) {
@@ -228,7 +236,7 @@ mod tests {
             "{{kubernetes: {{version: v1.34.3}}, controlPlane: {{deployment: {{{deployment}}}}}}}"
         )));
         let mut spec = fields.carry_over();
-        preserve_behaviour(&mut fields, &mut spec, ("shop", "shop-hosted"));
+        preserve_behaviour(&mut fields, &mut spec, "shop", "shop-hosted");
         drop_empty(&mut spec);
         let resource: ControlPlane =
             serde_json::from_value(json!({"metadata": {"name": "shop-hosted", "namespace": "a"}, "spec": spec}))

@@ -111,7 +111,8 @@ impl Fields {
         let path = rest.take_flag("--encryption-provider-config").pop()?;
         let key_in = |mount: &Value| {
             let below = path.strip_prefix(mount["mountPath"].as_str()?.trim_end_matches('/'))?;
-            mount["subPath"].as_str().filter(|_| below.is_empty()).or(below.strip_prefix('/')).map(String::from)
+            let key = if below.is_empty() { mount["subPath"].as_str() } else { below.strip_prefix('/') };
+            key.map(String::from)
         };
         let other_flags = json!(rest.list("extraArgs.apiServer")).to_string();
         let mounts = rest.list("additionalVolumeMounts.apiServer")?;
@@ -120,7 +121,8 @@ impl Fields {
         mounts
             .retain(|each| *each != mount || each["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
         let volume = rest.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
-        let (file, mut items) = (key_in(&mount)?, volume["secret"]["items"].as_array().into_iter().flatten());
+        let file = key_in(&mount)?;
+        let mut items = volume["secret"]["items"].as_array().into_iter().flatten();
         let key = items.find(|item| item["path"] == *file).and_then(|item| item["key"].as_str()).unwrap_or(&file);
         let found = (volume["secret"]["secretName"].as_str()?.into(), key.into());
         *self = rest;
@@ -133,8 +135,8 @@ impl Fields {
         let has = |addon: &str| self.spec["addons"][addon].is_object();
         let [dns, proxy, tunnel] = ["coreDNS", "kubeProxy", "konnectivity"].map(|addon| (!has(addon)).then_some(false));
         let [services, pods] = [("service", "10.96.0.0/16"), ("pod", "10.244.0.0/16")].map(|(kind, default)| {
-            let (one, all) =
-                (self.take(&format!("networkProfile.{kind}Cidr")), self.take(&format!("networkProfile.{kind}Cidrs")));
+            let one = self.take(&format!("networkProfile.{kind}Cidr"));
+            let all = self.take(&format!("networkProfile.{kind}Cidrs"));
             if all.is_array() { all } else { json!([one.as_str().unwrap_or(default)]) }
         });
         let domain = self.take("networkProfile.clusterDomain");
@@ -165,10 +167,10 @@ impl Fields {
 
     /// Kamaji runs all three components in one pod. Its additional containers move to the API server's pod.
     fn carry_over_components(&mut self, spec: &mut Value) {
-        let (metadata, volumes) =
-            (self.take_deployment("podAdditionalMetadata"), self.take_deployment("additionalVolumes"));
-        let (containers, init_containers) =
-            (self.take_deployment("additionalContainers"), self.take_deployment("additionalInitContainers"));
+        let metadata = self.take_deployment("podAdditionalMetadata");
+        let volumes = self.take_deployment("additionalVolumes");
+        let containers = self.take_deployment("additionalContainers");
+        let init_containers = self.take_deployment("additionalInitContainers");
         let joined = |list: Value| {
             Some(items(&list).iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
                 .filter(|it| !it.is_empty())
@@ -180,12 +182,10 @@ impl Fields {
             ("kubelet-preferred-address-types", joined(self.take("kubernetes.kubelet.preferredAddressTypes"))),
         ];
         for component in COMPONENTS {
-            let (is_api_server, mounts) =
-                (component == COMPONENTS[0], self.take_deployment(&format!("additionalVolumeMounts.{component}")));
-            let added = api_server_flags
-                .iter()
-                .filter(|_| is_api_server)
-                .filter_map(|(name, value)| Some(json!(format!("--{name}={}", value.as_ref()?))));
+            let is_api_server = component == COMPONENTS[0];
+            let mounts = self.take_deployment(&format!("additionalVolumeMounts.{component}"));
+            let added = if is_api_server { api_server_flags.as_slice() } else { &[] };
+            let added = added.iter().filter_map(|(name, value)| Some(json!(format!("--{name}={}", value.as_ref()?))));
             let flag = |argument: &Value| argument.as_str().unwrap_or_default().trim_start_matches('-').to_string();
             let is_derived = |argument: &Value| DERIVED_FLAGS.split(' ').any(|start| flag(argument).starts_with(start));
             let given = items(&self.take_deployment(&format!("extraArgs.{component}")));

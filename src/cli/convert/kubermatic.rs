@@ -61,7 +61,8 @@ fn convert(
     let Some(cluster) = cluster.map(String::from).or(label("system/cluster")) else {
         bail!("has no system/cluster label; give --cluster-name");
     };
-    (spec["projectID"], spec["clusterName"]) = (label("system/project").into(), cluster.as_str().into());
+    spec["projectID"] = label("system/project").into();
+    spec["clusterName"] = cluster.as_str().into();
     drop_zero_values(&mut spec);
     schema::check(&mut spec, schema, "spec")?;
     ensure!(

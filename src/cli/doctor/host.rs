@@ -22,7 +22,8 @@ pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings
     }
     findings.check("operator", operator(host)).await;
     // Errors are ignored, because most host clusters have no gateway, and most tenants may not list all Services.
-    let (api, labels) = (Api::<Service>::all(host.client.clone()), ListParams::default().labels(GATEWAY_SELECTOR));
+    let api = Api::<Service>::all(host.client.clone());
+    let labels = ListParams::default().labels(GATEWAY_SELECTOR);
     if let Ok(Ok(services)) = timeout(CHECK_TIMEOUT, api.list(&labels)).await {
         for service in services {
             findings.check("gateway", gateway(host, service)).await;
@@ -80,7 +81,8 @@ async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
             "install the chart, or add this namespace to its watchNamespaces. Ignore this if you don't use Helm",
         ));
     };
-    let (name, namespace) = (deployment.name_any(), deployment.namespace().unwrap_or_default());
+    let name = deployment.name_any();
+    let namespace = deployment.namespace().unwrap_or_default();
     Ok(match deployment.status.as_ref().and_then(|status| status.ready_replicas) {
         Some(1..) => Finding::good(format!("{namespace}/{name} is running")),
         _ => Finding::bad(
@@ -91,7 +93,8 @@ async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
 }
 
 async fn gateway(host: &HostCluster, service: Service) -> anyhow::Result<Finding> {
-    let (name, namespace) = (service.name_any(), service.namespace().unwrap_or_default());
+    let name = service.name_any();
+    let namespace = service.namespace().unwrap_or_default();
     let deployment = Api::<Deployment>::namespaced(host.client.clone(), &namespace).get_opt(&name).await?;
     let is_running = deployment.and_then(|found| found.status?.ready_replicas).is_some_and(|ready| ready > 0);
     let has_address = service.spec.and_then(|spec| spec.type_).is_none_or(|type_| type_ != "LoadBalancer")

@@ -95,7 +95,9 @@ impl Findings {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
     let is_usable = host::check(&host, arguments.name.is_none(), &mut findings).await;
-    if let Some(name) = arguments.name.filter(|_| is_usable) {
+    if let Some(name) = arguments.name
+        && is_usable
+    {
         tenant::check(&host, &host.control_plane(&name).await?, &mut findings).await;
     }
     match arguments.output {

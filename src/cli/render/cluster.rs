@@ -68,7 +68,11 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
                 Err(problem) => return Err(anyhow!("{document}: {problem}")),
             }
         }
-        missing.filter(|_| resources.len() == before).map_or(Ok(()), Err)?;
+        if let Some(error) = missing
+            && resources.len() == before
+        {
+            return Err(error);
+        }
     }
     for document in resources {
         let output = objects::workload(&cluster.view(&document.object), settings);
@@ -79,18 +83,22 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
     Ok(cluster.rendered)
 }
 
-/// Kind, namespace and name.
-type Identity = (String, String, String);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Identity {
+    kind: String,
+    namespace: String,
+    name: String,
+}
 
 fn identity(object: &Value) -> Identity {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_string();
-    (text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
+    Identity { kind: text("/kind"), namespace: text("/metadata/namespace"), name: text("/metadata/name") }
 }
 
 fn writer_identity(object: &Value) -> Identity {
     let writer = object["metadata"]["annotations"][WRITER_ANNOTATION].as_str().and_then(|text| text.split_once('/'));
     let (kind, name) = writer.unwrap_or_default();
-    (kind.into(), identity(object).1, name.into())
+    Identity { kind: kind.into(), name: name.into(), ..identity(object) }
 }
 
 #[derive(Default)]
@@ -108,7 +116,8 @@ impl FakeCluster {
         let schemas = schemas(&documents);
         let mut resources = Vec::new();
         for mut document in documents {
-            let (api_version, kind) = (document.text("/apiVersion"), document.text("/kind"));
+            let api_version = document.text("/apiVersion");
+            let kind = document.text("/kind");
             let is_matryoshka = api_version.split('/').next() == Some(GROUP);
             let Some((wanted, schema)) =
                 schemas.get(kind).filter(|(wanted, _)| is_matryoshka || wanted != "v1" || api_version == "v1")
@@ -131,7 +140,9 @@ impl FakeCluster {
         document.object.as_object_mut().map(|fields| fields.remove("status"));
         schema::check(&mut document.object, schema, "")?;
         names::check_object_name("metadata.name", document.text("/metadata/name"))?;
-        if let Some(namespace) = namespace.filter(|_| document.text("/metadata/namespace").is_empty()) {
+        if let Some(namespace) = namespace
+            && document.text("/metadata/namespace").is_empty()
+        {
             document.object["metadata"]["namespace"] = namespace.into();
         }
         let (object, id) = (&document.object, identity(&document.object));
@@ -148,12 +159,12 @@ impl FakeCluster {
 
     /// Stores the rendered objects, and returns those that are matryoshka resources and must be rendered next.
     fn store(&mut self, document: &Document, output: Output) -> Result<Vec<Document>, Problem> {
-        let (kind, _, name) = identity(&document.object);
+        let Identity { kind, name, .. } = identity(&document.object);
         let (writer, mut children) = (format!("{kind}/{name}"), Vec::new());
         for mut object in output.objects.into_iter().map(without_nulls) {
             object["metadata"]["annotations"][WRITER_ANNOTATION] = writer.as_str().into();
             let id = identity(&object);
-            self.view(&document.object).check_free(&id.0, &id.2)?;
+            self.view(&document.object).check_free(&id.kind, &id.name)?;
             self.store_files(&object)?;
             self.writers.insert(id, Some(writer.clone()));
             children.extend(
@@ -162,7 +173,7 @@ impl FakeCluster {
             self.rendered.objects.push(object);
         }
         // A child's warnings would only repeat its parent's.
-        if writer_identity(&document.object).0.is_empty() {
+        if writer_identity(&document.object).kind.is_empty() {
             self.rendered.warnings.extend(output.ignored.iter().map(|field| format!("{document}: {field}")));
         }
         Ok(children)
@@ -170,7 +181,7 @@ impl FakeCluster {
 
     fn store_files(&mut self, object: &Value) -> Result<(), Problem> {
         let id = identity(object);
-        match id.0.as_str() {
+        match id.kind.as_str() {
             "Secret" => self.files.insert(id, files::secret_files(decode(object)?)),
             "ConfigMap" => self.files.insert(id, files::config_map_files(decode(object)?)),
             _ => None,
@@ -188,7 +199,7 @@ pub struct View<'a> {
 
 impl View<'_> {
     pub fn kind(&self) -> &str {
-        &self.id.0
+        &self.id.kind
     }
 
     pub fn resource<K: DeserializeOwned>(&self) -> Result<K, Problem> {
@@ -204,7 +215,7 @@ impl View<'_> {
     }
 
     fn in_namespace(&self, kind: &str, name: &str) -> Identity {
-        (kind.into(), self.id.1.clone(), name.into())
+        Identity { kind: kind.into(), namespace: self.id.namespace.clone(), name: name.into() }
     }
 
     pub fn files(&self, kind: &str, name: &str) -> Option<&Files> {
@@ -218,7 +229,7 @@ impl View<'_> {
     }
 
     pub fn check_free(&self, kind: &str, name: &str) -> Result<(), Problem> {
-        let writer = format!("{}/{}", self.id.0, self.id.2);
+        let writer = format!("{}/{}", self.id.kind, self.id.name);
         let holder = self.cluster.writers.get(&self.in_namespace(kind, name));
         let Some(holder) = holder.filter(|holder| holder.as_ref() != Some(&writer)) else { return Ok(()) };
         let field = if self.resource["spec"]["secretName"] == name { "spec.secretName" } else { "metadata.name" };
@@ -246,7 +257,9 @@ fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
         let version = &crd.spec.versions[0];
         let mut schema = json!(version.schema)["openAPIV3Schema"].take();
         let fields = &mut schema["properties"];
-        (fields["apiVersion"], fields["kind"], fields["metadata"]) = (json!({}), json!({}), of::<ObjectMeta>());
+        fields["apiVersion"] = json!({});
+        fields["kind"] = json!({});
+        fields["metadata"] = of::<ObjectMeta>();
         (crd.spec.names.kind.clone(), (format!("{}/{}", crd.spec.group, version.name), schema))
     });
     let core = [("Secret", of::<Secret>()), ("ConfigMap", of::<ConfigMap>())];

@@ -37,7 +37,8 @@ pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem
         "KubeCertificate" => {
             let plan = certificate::Plan::new(&view.resource()?)?;
             view.check_free("Secret", plan.target.name())?;
-            let (inputs, ignored) = (view.inputs(plan.sources(), Files::clone), plan.ignored.clone());
+            let inputs = view.inputs(plan.sources(), Files::clone);
+            let ignored = plan.ignored.clone();
             let existing = view.files("Secret", plan.target.name());
             Ok(Output { objects: vec![json!(plan.finish(&inputs, existing, Timestamp::now())?.secret)], ignored })
         }
@@ -76,7 +77,8 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
 fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Output, Problem> {
     let files = view.inputs(component::configuration_sources(resource), Files::clone);
     let plan = component::Plan::with_files(resource, settings, &files)?;
-    let (digests, ignored) = (view.inputs(plan.sources(), files::digests), plan.ignored.clone());
+    let digests = view.inputs(plan.sources(), files::digests);
+    let ignored = plan.ignored.clone();
     Ok(Output { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
@@ -101,7 +103,8 @@ fn with_plan(
 fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Output, Problem> {
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
-    let (endpoint, pods) = (plan.endpoint(&ServiceAddresses::default())?, plan.wanted_pods());
+    let endpoint = plan.endpoint(&ServiceAddresses::default())?;
+    let pods = plan.wanted_pods();
     let mut objects = vec![json!(plan.service(None)), json!(plan.record_object())];
     objects.extend(plan.route_kind().map(|kind| plan.route(kind, &kind.resources()[0], false)));
     objects.extend(issue_credentials(view, &plan.credentials(&endpoint)?, imported)?);
@@ -112,7 +115,9 @@ fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::
     objects
         .extend(plan.kubeconfigs(&endpoint).iter().chain(&plan.audit_kubeconfig()).map(|kubeconfig| json!(kubeconfig)));
     objects.extend(plan.has_sites().then(|| json!(plan.sites_kubeconfig())));
-    objects.extend(plan.disruption_budgets().iter().filter(|_| resource.spec.replicas > 1).map(|budget| json!(budget)));
+    if resource.spec.replicas > 1 {
+        objects.extend(plan.disruption_budgets().iter().map(|budget| json!(budget)));
+    }
     Ok(Output { objects, ignored: plan.ignored })
 }
 

@@ -109,9 +109,10 @@ impl Controller<Backup> for Backups {
         }
         let retains_files =
             backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
-        let Some(BackupInfo { location, .. }) =
-            BackupInfo::from_annotations(backup.annotations()).ok().flatten().filter(|_| !retains_files)
-        else {
+        if retains_files {
+            return Ok(());
+        }
+        let Ok(Some(BackupInfo { location, .. })) = BackupInfo::from_annotations(backup.annotations()) else {
             return Ok(());
         };
         let mut scope = self.scope(backup, ctx, report);
@@ -201,7 +202,8 @@ impl Scope<'_> {
         };
         let fetched = receive(address).await.map_err(|error| failed(format!("{error:#}")))?;
         let contents = keys.open(&fetched.contents.0).map_err(|error| failed(format!("{error:#}")))?;
-        let (cluster, index) = (contents.record["identity"].as_str().map(String::from), contents.index);
+        let cluster = contents.record["identity"].as_str().map(String::from);
+        let index = contents.index;
         self.ensure_contents_secret(fetched.contents.0).await?;
         let info = BackupInfo { location: Location { path: fetched.path, ..location }, fingerprint, cluster, index };
         self.record_info(&info).await.map(|()| info)
@@ -210,7 +212,8 @@ impl Scope<'_> {
     /// Fills in the status, and checks that the key, the volume and the Secret that a restore needs still exist.
     async fn check_restorable(&mut self, info: BackupInfo) -> ReconcileResult<String> {
         let no_index = || Problem::new(Reason::RequestFailed, "the stored backup has no index; choose another backup");
-        let (location, index) = (&info.location, info.index.as_ref().ok_or_else(no_index)?);
+        let location = &info.location;
+        let index = info.index.as_ref().ok_or_else(no_index)?;
         self.report.details = BackupState {
             location: Some(location.url()),
             taken_at: Some(Time(index.taken_at)),

@@ -33,7 +33,8 @@ fn encryption_keys(contents: &Contents) -> Vec<String> {
 impl Scope<'_> {
     /// Each attempt reads the ControlPlane's current settings, so correcting them is enough to fix a failing Backup.
     pub(super) async fn save(&mut self, earlier: Option<BackupInfo>) -> ReconcileResult<BackupInfo> {
-        let (name, children) = (&self.backup.spec.control_plane, ChildNames::of(&self.backup.spec.control_plane));
+        let name = &self.backup.spec.control_plane;
+        let children = ChildNames::of(&self.backup.spec.control_plane);
         self.ctx.watch_object("ControlPlane", name);
         let control_plane = self.ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
         let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
@@ -77,8 +78,11 @@ impl Scope<'_> {
         };
         let is_same_info = earlier.is_some_and(|earlier| earlier.text() == info.text());
         let encrypted = self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
-        let stored =
-            encrypted.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok()).filter(|_| is_same_info);
+        let stored = if is_same_info {
+            encrypted.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok())
+        } else {
+            None
+        };
         let has_no_pod = self.ctx.group(&self.slot.caches.pods, &self.slot.app).is_empty();
         let contents = self.collect_contents(spec, &record).await?;
         // The snapshot may hold data under an encryption key that was added after the pod started. The names of the
@@ -134,7 +138,8 @@ impl Scope<'_> {
 
     /// Generates the default key, unless a finished Backup was encrypted with an earlier one that is now missing.
     async fn ensure_key(&mut self, location: &Location) -> ReconcileResult<()> {
-        let (name, owner) = (&location.key_secret.name, &self.backup.spec.control_plane);
+        let name = &location.key_secret.name;
+        let owner = &self.backup.spec.control_plane;
         if self.ctx.secret(name).await?.is_some() {
             return Ok(());
         }
@@ -167,7 +172,8 @@ impl Scope<'_> {
     }
 
     async fn ensure_volume(&mut self, location: &Location) -> ReconcileResult<()> {
-        let (claims, owner) = (&self.slot.caches.claims, &self.backup.spec.control_plane);
+        let claims = &self.slot.caches.claims;
+        let owner = &self.backup.spec.control_plane;
         let Some(name) = location.claim_name() else { return Ok(()) };
         let Some(claim) = self.ctx.get(claims, name).await? else {
             return self.create_shared(&location.claim(owner)).await;

@@ -138,12 +138,13 @@ async fn remove_surplus_host(
         |master: &&Arc<MachineSummary>| is_settled || master.version.is_none() || (!master.is_serving && has_server);
     let owned = surplus.iter().filter(|master| ctx.owns(&master.ownership));
     let next = owned.filter(is_due).min_by_key(|master| master.is_serving);
-    match next.filter(|_| !wanted.iter().chain(surplus).any(|master| master.ownership.is_terminating)) {
-        Some(master) => {
+    let is_removing = wanted.iter().chain(surplus).any(|master| master.ownership.is_terminating);
+    match next {
+        Some(master) if !is_removing => {
             let why = "it is not in spec.machines";
             ctx.delete(&caches.machines, &master.name, &master.ownership.uid, DeleteParams::default(), why).await
         }
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 

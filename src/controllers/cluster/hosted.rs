@@ -46,8 +46,8 @@ pub async fn reconcile(
     let (plane, name) = (&plane.contents, &plan.name);
 
     for (step, condition) in STEPS.into_iter().filter(|(step, _)| has_own_etcd || *step != "EnsureEtcd") {
-        let (outcome, is_skipped) =
-            (plane.conditions.outcome(condition), step == "EnsureAddons" && plan.skips_addons());
+        let outcome = plane.conditions.outcome(condition);
+        let is_skipped = step == "EnsureAddons" && plan.skips_addons();
         if is_skipped { StepState::Skipped } else { StepState::of(&outcome) }.report(report, step);
     }
     plane.prefix.as_ref().map_or(StepState::Waiting(""), |_| StepState::Done).report(report, "EnsureCerts");
@@ -88,7 +88,8 @@ async fn components(
     if has_own_etcd {
         let etcd = read::<Etcd>(ctx, &parts.etcd).await?;
         let current = etcd["status"]["members"].as_array().map_or(0, |members| members.len().try_into().unwrap_or(0));
-        let (desired, available) = (count(&etcd["spec"]["replicas"]).max(1), count(&etcd["status"]["readyReplicas"]));
+        let desired = count(&etcd["spec"]["replicas"]).max(1);
+        let available = count(&etcd["status"]["readyReplicas"]);
         let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(ctx, &parts.etcd).await?;
         let updated = count(&pods["status"]["updatedReplicas"]);
         all.push(("etcd", Replicas { desired, current, available, updated }));

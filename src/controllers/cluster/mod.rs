@@ -109,7 +109,7 @@ impl Controller<Cluster> for Clusters {
         let api = api?;
         if plan.has_flannel() {
             let is_hosted = plan.cluster_type == ClusterType::Hosted;
-            let plane = ctx.cached(&self.caches.control_planes, &plan.name).filter(|_| is_hosted);
+            let plane = if is_hosted { ctx.cached(&self.caches.control_planes, &plan.name) } else { None };
             let flannel = plan.flannel(plane.map(|plane| plane.contents.images.clone()));
             let applied = tenant_objects::ensure(&api, flannel, ctx, &mut memory.tenant_objects).await;
             let applied = applied.map_err(|error| Problem::new(Reason::NotWorking, format!("flannel: {error}")));
@@ -155,7 +155,8 @@ impl Controller<Cluster> for Clusters {
 impl Clusters {
     /// Also validates the fields that only the Machines use, so that an error is reported on the Cluster.
     fn plan<'a>(&self, cluster: &'a Cluster, report: &mut Report<ClusterState>) -> Result<Plan<'a>, Problem> {
-        let (plan, hosts) = (Plan::new(cluster)?, hosts::Settings::of_cluster(&cluster.spec)?);
+        let plan = Plan::new(cluster)?;
+        let hosts = hosts::Settings::of_cluster(&cluster.spec)?;
         report.ignored = plan.ignored.iter().chain(&hosts.ignored).cloned().collect();
         report.details.registry_ips = Some(hosts.mirror_addresses()).filter(|addresses| !addresses.is_empty());
         for (index, (address, host)) in plan.masters.iter().zip(cluster.spec.machines.iter().flatten()).enumerate() {

@@ -54,24 +54,25 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, is_saved: bool) 
     endpoint.alt_names.extend(adopted_service.iter().flat_map(|service| plan.alt_names_of(service)));
     if exposure_problem.is_none() {
         exposure::release_unused(scope, plan, &endpoint).await?;
-        (plan.record.route, plan.record.hosts) = (plan.route_kind(), endpoint.hosts_to_record.clone());
+        plan.record.route = plan.route_kind();
+        plan.record.hosts = endpoint.hosts_to_record.clone();
         plan.record.node_port = addresses.node_port.or(plan.record.node_port);
     }
 
     let credentials = catch_problem(ensure_certificates(scope, plan, &endpoint, is_saved).await)?;
-    if let Some(problem) = credentials.as_ref().err().filter(|_| !is_saved) {
+    if !is_saved && let Err(problem) = &credentials {
         return Err(problem.clone().into());
     }
     if exposure_problem.is_none() && scope.report.details.specs.is_none() {
         scope.report.details.specs =
             Some(FallbackSpecs { last_valid: without_nulls(scope.ctx.stored_spec()), last_working: None });
     }
-    let mut join =
-        async |datastore: Option<&Datastore>| match datastore.and_then(Datastore::shared).filter(|_| is_saved) {
-            Some(store) => catch_problem(shared_store::ensure_membership(scope, plan, store).await).map(Some),
-            None => Ok(None),
-        };
-    let (store, target_store) = (join(Some(&plan.record.datastore)).await?, join(plan.record.move_target()).await?);
+    let mut join = async |datastore: Option<&Datastore>| match datastore.and_then(Datastore::shared) {
+        Some(store) if is_saved => catch_problem(shared_store::ensure_membership(scope, plan, store).await).map(Some),
+        _ => Ok(None),
+    };
+    let store = join(Some(&plan.record.datastore)).await?;
+    let target_store = join(plan.record.move_target()).await?;
     Ok(Access { endpoint, exposure_problem, adopted_service, credentials, store, target_store })
 }
 
@@ -98,7 +99,9 @@ async fn ensure_certificates(
         record.trust.node_authority = summary.authorities.get(&record.cluster.ca_secret).cloned();
     }
     let starts_empty = !needs_roots && record.operation.is_none() && !record.datastore.is_external();
-    if let Some(encryption) = record.encryption.as_mut().filter(|_| starts_empty) {
+    if let Some(encryption) = record.encryption.as_mut()
+        && starts_empty
+    {
         encryption.rewritten.clone_from(&summary.providers);
     }
     Ok(summary)

@@ -45,7 +45,9 @@ pub async fn apply(
     let shared_store = shared_store::check_usable(scope, plan, access).await?;
     let children = ensure_children(scope, plan, spec, access).await?;
     let endpoint = &access.endpoint;
-    if let Some(problem) = step.data_operation.clone().filter(|_| plan.record.is_stopped_by_operation()) {
+    if let Some(problem) = step.data_operation.clone()
+        && plan.record.is_stopped_by_operation()
+    {
         return Err(problem.into());
     }
     if plan.record.is_data_missing {
@@ -53,7 +55,9 @@ pub async fn apply(
     }
     cluster_api::ensure_contract(scope, plan, endpoint).await?;
     let route_problem = exposure::ensure_route(scope, plan).await?;
-    if let Some(problem) = status::sleep_problem(plan).filter(|_| !plan.workloads.runs_api_servers) {
+    if let Some(problem) = status::sleep_problem(plan)
+        && !plan.workloads.runs_api_servers
+    {
         scope.ctx.prune(&scope.caches.deployments, &plan.children.sites).await?;
         return Err(problem.into());
     }
@@ -82,10 +86,11 @@ async fn ensure_children(
     spec: &ChosenSpec,
     access: &mut Access,
 ) -> ReconcileResult<Children> {
-    let (endpoint, etcd_reset) = (&mut access.endpoint, scope.children.etcd_reset(plan, scope.ctx));
+    let endpoint = &mut access.endpoint;
+    let etcd_reset = scope.children.etcd_reset(plan, scope.ctx);
     plan.is_frozen = platform::is_frozen(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
-    if let Some(api_server) =
-        scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server).filter(|_| plan.is_frozen)
+    if let Some(api_server) = scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server)
+        && plan.is_frozen
     {
         endpoint.retain_advertised(api_server.contents.advertise_address);
     }
@@ -94,8 +99,8 @@ async fn ensure_children(
         scope.caches.ensure_budget(scope.ctx, &budget, plan.resource.spec.replicas > 1).await?;
     }
     let state = &mut scope.report.details;
-    (state.endpoint, state.former_hosts) =
-        ((!endpoint.is_pending).then(|| endpoint.url()), endpoint.former_hosts.clone());
+    state.endpoint = (!endpoint.is_pending).then(|| endpoint.url());
+    state.former_hosts = endpoint.former_hosts.clone();
     state.kubeconfig_secret = Some(plan.secret("kubeconfig"));
     children.report(scope.report);
     Ok(children)
@@ -103,7 +108,9 @@ async fn ensure_children(
 
 /// Runs the controller of the tenant's sites beside its API server. Returns None if that add-on is off.
 async fn ensure_sites(scope: &mut Scope<'_>, plan: &Plan<'_>, is_serving: bool) -> ReconcileResult<Option<Outcome>> {
-    let (ctx, name, kubeconfigs) = (&mut *scope.ctx, &plan.children.sites, &scope.children.kubeconfigs);
+    let ctx = &mut *scope.ctx;
+    let name = &plan.children.sites;
+    let kubeconfigs = &scope.children.kubeconfigs;
     if !plan.has_sites() {
         if ctx.cached(kubeconfigs, name).is_some_and(|child| ctx.owns(&child.ownership)) {
             ctx.prune(&scope.caches.deployments, name).await?;

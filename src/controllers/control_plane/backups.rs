@@ -29,7 +29,7 @@ pub fn own(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) 
         !backup.ownership.is_terminating
             && (!backup.is_finished() || record.is_some_and(|record| backup.belongs_to(record)))
     });
-    backups.sort_by_key(|backup| backup.good().map_or(backup.created, |(_, index)| index.taken_at));
+    backups.sort_by_key(|backup| backup.taken_at().unwrap_or(backup.created));
     backups
 }
 
@@ -79,7 +79,7 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
     let Some([due, next]) = schedule::parse(text)?.around(Timestamp::now()) else { return Ok(()) };
     let backups = own(scope, &plan.name, Some(&plan.record));
     let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
-    let mut taken_at = backups.iter().filter_map(|backup| Some(backup.good().ok()?.1.taken_at));
+    let mut taken_at = backups.iter().filter_map(|backup| backup.taken_at());
     let has_all_data = asleep.is_some_and(|sleep| taken_at.any(|time| time >= whole_second(sleep.since)));
     if plan.record.version.is_none() || has_all_data {
         return Ok(());
@@ -95,7 +95,8 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
 
 /// Deletes the Backups that the operator took and that `spec.backup.keep` no longer covers.
 pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> ReconcileResult<()> {
-    let (backups, record) = (own(scope, &plan.name, Some(&plan.record)), &plan.record);
+    let backups = own(scope, &plan.name, Some(&plan.record));
+    let record = &plan.record;
     let keep = plan.backup_policy().and_then(|policy| policy.keep).unwrap_or(7) as usize;
     let requests = requests
         .iter()
@@ -130,9 +131,9 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
 /// Sets the condition `BackedUp`. This runs even if the reconcile has failed, which is when it matters most.
 pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
     let has_any = !scope.ctx.group(&scope.caches.backups, name).is_empty();
-    let stored = scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record).filter(|_| has_any);
+    let stored = if has_any { scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record) } else { None };
     let backups = own(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
-    let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.good().ok()?.1.taken_at)));
+    let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)));
     let state = &mut scope.report.details;
     (state.last_backup, state.last_backup_at) = last.map(|(name, time)| (name.clone(), Time(time))).unzip();
     let good = last.map(|(name, time)| {

@@ -156,11 +156,12 @@ impl ChildCaches {
 
     /// Returns a value that changes whenever the control plane's ephemeral etcd restarts empty.
     pub fn etcd_reset(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Option<String> {
-        ctx.cached(&self.etcds, &plan.children.etcd)
-            .filter(|_| plan.record.datastore.is_managed())?
-            .contents
-            .reset_id
-            .clone()
+        self.etcd_in_use(plan, ctx)?.contents.reset_id.clone()
+    }
+
+    /// Returns the control plane's own Etcd if the data is there. During a move it can exist and not be in use.
+    pub fn etcd_in_use(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Option<Arc<Managed<Child>>> {
+        if plan.record.datastore.is_managed() { ctx.cached(&self.etcds, &plan.children.etcd) } else { None }
     }
 
     /// Suspends or resumes the children with their ControlPlane. A child that a user has suspended isn't resumed.
@@ -199,22 +200,28 @@ pub struct Children {
 
 impl Children {
     pub async fn ensure(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Self> {
-        let (ctx, caches, names, is_frozen) = (&mut *scope.ctx, scope.children, &plan.children, plan.is_frozen);
+        let ctx = &mut *scope.ctx;
+        let caches = scope.children;
+        let names = &plan.children;
+        let is_frozen = plan.is_frozen;
         let earlier_api_server = ctx.cached(&caches.api_servers, &names.api_server);
         let earlier_api_server = earlier_api_server.as_ref().map(|child| &child.contents);
-        let etcd =
-            ensure_etcd(ctx, caches, plan, earlier_api_server).await?.filter(|_| plan.record.datastore.is_managed());
+        let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server).await?;
+        let etcd = if plan.record.datastore.is_managed() { etcd } else { None };
 
         // After etcd has restarted empty, an old API server would fill a new controller's cache with the old data for good.
         let etcd_reset = etcd.as_ref().and_then(|etcd| etcd.contents.reset_id.clone());
         let api_has_restarted =
             earlier_api_server.is_some_and(|child| child.etcd_reset == etcd_reset && child.ready.is_ok());
         let [api_pods, manager_pods, scheduler_pods] = caches.components(names).map(|(cache, name)| {
-            let (child, is_api_server) = (ctx.cached(cache, name), *name == names.api_server);
+            let child = ctx.cached(cache, name);
+            let is_api_server = *name == names.api_server;
             let version =
                 if is_api_server { &plan.workloads.api_server_version } else { &plan.workloads.controller_version };
-            let waiting = child.as_ref().filter(|_| !api_has_restarted && !is_api_server);
-            let etcd_reset = waiting.map_or(&etcd_reset, |child| &child.contents.etcd_reset).clone();
+            let etcd_reset = match &child {
+                Some(child) if !api_has_restarted && !is_api_server => child.contents.etcd_reset.clone(),
+                _ => etcd_reset.clone(),
+            };
             let same_version = child.filter(|child| child.contents.version.as_ref() == Some(version));
             ComponentPods {
                 version: version.clone(),
@@ -222,8 +229,10 @@ impl Children {
                 etcd_reset,
             }
         });
-        let (server, manager) = (plan.api_server(endpoint, &api_pods)?, plan.controller_manager(&manager_pods)?);
-        let (scheduler, replicas) = (plan.scheduler(&scheduler_pods)?, plan.replicas());
+        let server = plan.api_server(endpoint, &api_pods)?;
+        let manager = plan.controller_manager(&manager_pods)?;
+        let scheduler = plan.scheduler(&scheduler_pods)?;
+        let replicas = plan.replicas();
 
         let (mut kubeconfigs, mut audit) = (Vec::new(), None);
         for kubeconfig in plan.kubeconfigs(endpoint) {
@@ -334,7 +343,8 @@ async fn ensure_etcd(
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
     let Some(desired) = plan.etcd() else { return Ok(None) };
     // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader changes.
-    let (name, release) = (&plan.children.etcd, &desired.spec.provenance.rendered_by);
+    let name = &plan.children.etcd;
+    let release = &desired.spec.provenance.rendered_by;
     let is_outdated = ctx.cached(&caches.etcds, name).is_some_and(|etcd| etcd.contents.rendered_by != *release);
     let api_comes_first = api_server.is_some_and(|child| child.rendered_by != *release || child.is_rolling_out());
     let is_frozen = plan.is_frozen || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);

@@ -60,7 +60,10 @@ impl Owner {
         let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
         let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
         let revision = Some(ctx.secrets_revision(pairs.iter().flatten(), &[]));
-        for [own, name] in pairs.iter().filter(|_| *copied != revision) {
+        if *copied == revision {
+            return Ok(());
+        }
+        for [own, name] in &pairs {
             let Some(original) = ctx.secret(own).await? else { continue };
             let mut copy = secret(&original.metadata.clone(), name, SECRET_TYPE, secret_files(original));
             copy.labels_mut().insert(CLUSTER_NAME_LABEL.into(), self.name.clone());

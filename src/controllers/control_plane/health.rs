@@ -32,7 +32,8 @@ pub fn judge(
     sites: Option<Outcome>,
     report: &mut Report<ControlPlaneState>,
 ) -> Health {
-    let (etcd, is_serving) = (children.etcd().or(shared_store), findings.is_some());
+    let etcd = children.etcd().or(shared_store);
+    let is_serving = findings.is_some();
     let api_server = match &children.api_server {
         _ if let Some(problem) = children.audit_problem().filter(|problem| !problem.reason.is_routine()) => {
             Err(problem)

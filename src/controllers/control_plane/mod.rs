@@ -110,6 +110,7 @@ async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &Store
 }
 
 /// Chooses the spec to use, reconciles it, and then moves any update of the class or the operator on.
+/// Returns the health that the chosen spec gives, and why the current spec was refused if an earlier one was chosen.
 async fn reconcile_resource(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,

@@ -82,13 +82,13 @@ fn components(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>
     let api_server = children[0].as_ref().map(|child| &child.contents);
     let api_problem =
         api_server.and_then(|child| child.ready.clone().err()).map(|problem| relocate_problem(problem, "apiServer"));
-    let etcd =
-        scope.ctx.cached(&scope.children.etcds, &plan.children.etcd).filter(|_| plan.record.datastore.is_managed());
+    let etcd = scope.children.etcd_in_use(plan, scope.ctx);
     // A member that is down is no reason to hold up a restore, but an Etcd that can't use its spec is.
     let etcd_problem = etcd
         .and_then(|etcd| etcd.contents.ready.clone().err())
         .filter(|problem| is_updating || problem.reason == Reason::InvalidSpec);
-    let api_rollout = api_problem.clone().filter(|_| api_server.is_some_and(|child| !child.runs_current_template()));
+    let is_rolling_out = api_server.is_some_and(|child| !child.runs_current_template());
+    let api_rollout = if is_rolling_out { api_problem.clone() } else { None };
     Components {
         is_serving: pods[0].iter().any(|pod| pod.is_ready()),
         are_stopped,
@@ -117,8 +117,11 @@ fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
     let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
         || matches!(reason, Some(Reason::Unreachable | Reason::Asleep));
     // Only a quorum resets the timer, because members that crash in turn don't always show as lost.
-    let (is_lost, since) = (reason == Some(Reason::DataLost), &mut scope.memory.timers.data_lost_since);
-    since.take_if(|_| has_quorum || plan.record.is_stopped_by_operation());
+    let is_lost = reason == Some(Reason::DataLost);
+    let since = &mut scope.memory.timers.data_lost_since;
+    if has_quorum || plan.record.is_stopped_by_operation() {
+        *since = None;
+    }
     let lost_for = is_lost.then(|| since.get_or_insert_with(Instant::now).elapsed());
     let volumes = scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &plan.children.etcd));
     let is_being_backed_up = plan.record.sleep.is_some()
@@ -141,9 +144,11 @@ fn sleep(scope: &mut Scope<'_>, plan: &Plan<'_>) -> SleepFacts {
         Some("TunnelDown") => PARTS.iter().all(is_done),
         reason => reason == Some("UpToDate"),
     };
-    let (activity, idle) = ([last_use.clone(), wake_request.clone()], &mut scope.memory.timers.idle);
+    let activity = [last_use.clone(), wake_request.clone()];
+    let idle = &mut scope.memory.timers.idle;
     idle.take_if(|(earlier, _)| *earlier != activity || !is_healthy);
-    let idle_for = idle.get_or_insert_with(|| (activity, Instant::now())).1.elapsed();
+    let (_, idle_since) = idle.get_or_insert_with(|| (activity, Instant::now()));
+    let idle_for = idle_since.elapsed();
     SleepFacts {
         sleep_request,
         wake_request,

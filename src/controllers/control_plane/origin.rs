@@ -65,7 +65,8 @@ pub async fn plan_from_backup<'a, 'scope: 'a>(
     {
         return Err(Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume, or a shared one").into());
     }
-    let (ctx, name) = (&mut *scope.ctx, from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any())));
+    let ctx = &mut *scope.ctx;
+    let name = from.backup.clone().unwrap_or(format!("{}-origin", resource.name_any()));
     let backup = scope.caches.backup(Some(&name), ctx);
     if let Some(stored) = &from.existing {
         check_stored_backup(stored, "spec.restoreFrom.existing")?;
@@ -138,7 +139,8 @@ async fn create_roots(
 /// Adds the backup's encryption keys to the control plane's, so that the API servers can read its data until that is
 /// rewritten. Returns whether the backup's service-account tokens were signed with another key.
 pub async fn merge_keys(plan: &Plan<'_>, contents: &Contents, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
-    let (name, backed_up) = (plan.root_secret(Root::EncryptionKey), contents.root("encryption"));
+    let name = plan.root_secret(Root::EncryptionKey);
+    let backed_up = contents.root("encryption");
     if let Some(backed_up) = backed_up {
         let (ownership, current) =
             ctx.secret(&name).await?.map(|secret| (Ownership::new(&secret.metadata), secret_files(secret))).unzip();

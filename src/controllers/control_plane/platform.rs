@@ -81,7 +81,8 @@ pub fn resolve_class(
     spec: Value,
     record: Option<&Record>,
 ) -> Result<ResolvedClass, Problem> {
-    let (settings, named) = (&scope.controller.settings, resource.spec.class_name.as_ref());
+    let settings = &scope.controller.settings;
+    let named = resource.spec.class_name.as_ref();
     let last = scope.report.details.platform.as_ref().map(|state| state.taken.clone());
     let has_run = record.is_some_and(|record| record.version.is_some());
     let last_class = last.as_ref().and_then(|last| last.class.as_ref());
@@ -92,14 +93,16 @@ pub fn resolve_class(
         (Ok(offered), _) => (offered, None),
         (Err(problem), Some(last)) if has_run => {
             // A tenant must not escape its class by naming one that doesn't exist.
-            let (helper_image, rendered_by) = (settings.helper_image.clone(), settings.release());
+            let helper_image = settings.helper_image.clone();
+            let rendered_by = settings.release();
             let fallback = offer(last_class).or_else(|_| offer(None));
             (fallback.unwrap_or(Platform { helper_image, rendered_by, ..last.clone() }), Some(problem))
         }
         (Err(problem), _) => return Err(problem),
     };
-    let mut taken = match last.filter(|_| has_run) {
+    let mut taken = match last {
         None => offered.clone(),
+        Some(_) if !has_run => offered.clone(),
         Some(last) if named.is_some() && missing.is_none() && last.class != offered.class => {
             Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..offered.clone() }
         }
@@ -114,7 +117,8 @@ pub fn resolve_class(
 pub fn is_frozen(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
     let is_changing_pods = plan.record.operation.as_ref().is_some_and(|operation| !operation.stage.is_preparation());
     let is_idle = scope.report.last_reason("Ready").is_some() && !is_changing_pods;
-    let (state, release) = (scope.report.details.platform.get_or_insert_default(), scope.controller.settings.release());
+    let state = scope.report.details.platform.get_or_insert_default();
+    let release = scope.controller.settings.release();
     let has_changed = match state.basis.replace(template_hash.clone()) {
         // A hash of another version can't be compared. Without an edit or an operation, the inputs are the same.
         Some(earlier) if !earlier.starts_with(TEMPLATE_HASH_PREFIX) => !is_idle,
@@ -156,9 +160,8 @@ pub fn advance_update(
             let was_sound = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_sound);
             Some(PlatformUpdateState { since: Time(whole_second(now)), was_sound, generation, has_failed: false })
         }
-        (_, update) => update
-            .filter(|_| held_by.is_none())
-            .and_then(|update| platform_update::advance(update, unfinished, generation, now)),
+        _ if held_by.is_some() => None,
+        (_, update) => update.and_then(|update| platform_update::advance(update, unfinished, generation, now)),
     };
     let permit = &mut scope.memory.rollout_permit;
     match &state.turn {
@@ -187,7 +190,9 @@ pub fn advance_update(
     scope.report.details.platform = Some(state);
     let names_other_class =
         resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.taken.class.as_ref());
-    scope.report.unfinished = class.missing.clone().filter(|_| names_other_class).or(scope.report.unfinished.take());
+    if names_other_class && class.missing.is_some() {
+        scope.report.unfinished.clone_from(&class.missing);
+    }
 }
 
 /// Fails if the spec would be invalid, or would lose its encryption, with the class's new values.
@@ -232,7 +237,9 @@ fn acquire_permit(
     let is_rolling =
         unfinished.is_some_and(|problem| matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers));
     let until = scope.update_waits_until.or(is_rolling.then_some("the current rollout has ended"));
-    if let Some(until) = until.filter(|_| state.turn.is_none()) {
+    if let Some(until) = until
+        && state.turn.is_none()
+    {
         return Err(Problem::new(Reason::WaitingForTurn, format!("it can't start until {until}")));
     }
     if scope.memory.rollout_permit.is_none() {

@@ -55,8 +55,16 @@ fn dial(address: Option<SocketAddr>, name: &str, identity: &ClientIdentity) -> R
     Tenant::new(address.ok_or(Error::NoAnswer("the Service has no address".into()))?, name, identity)
 }
 
-/// Returns a client for the tenant with the operator's own credential, and that credential.
+/// Returns a client for the tenant with the operator's own credential.
 pub async fn operator_client(
+    plan: &Plan<'_>,
+    endpoint: &Endpoint,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<Result<Tenant, Error>> {
+    Ok(operator_client_and_identity(plan, endpoint, ctx).await?.map(|(tenant, _)| tenant))
+}
+
+async fn operator_client_and_identity(
     plan: &Plan<'_>,
     endpoint: &Endpoint,
     ctx: &mut ReconcileContext,
@@ -84,7 +92,9 @@ impl ProbeMemory {
 
 /// Returns None while no API server is ready.
 pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Option<Findings>> {
-    let (ctx, report, memory) = (&mut *scope.ctx, &mut *scope.report, &mut scope.memory.probe);
+    let ctx = &mut *scope.ctx;
+    let report = &mut *scope.report;
+    let memory = &mut scope.memory.probe;
     // The pods show sooner than the KubeAPIServer's status that an API server is ready.
     let servers = ctx.group(&scope.caches.pods, &plan.children.api_server_app());
     let servers: Vec<&PodState> = servers.iter().map(Arc::as_ref).filter(|pod| pod.is_ready()).collect();
@@ -109,7 +119,7 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         None => ("Service", endpoint.internal),
     };
 
-    let (tenant, identity) = match operator_client(plan, endpoint, ctx).await? {
+    let (tenant, identity) = match operator_client_and_identity(plan, endpoint, ctx).await? {
         Ok(operator) => operator,
         Err(error) => return Ok(Some(Findings::unknown(&Problem::new(Reason::Unreachable, error.to_string())))),
     };
@@ -118,7 +128,9 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
         let (host, mut address) = (endpoint.host.to_string(), address);
         // The gateway gets only a special handshake, because any other connection would keep the tenant awake.
-        if let Some(gateway) = address.filter(|_| plan.gateway().is_some()) {
+        if let Some(gateway) = address
+            && plan.gateway().is_some()
+        {
             let handshake = gateway::probe(gateway, &host, identity.authorities()).await;
             handshake.map_err(|error| Error::NoAnswer(format!("{error:#}")))?;
             address = endpoint.internal;

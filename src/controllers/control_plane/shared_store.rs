@@ -97,13 +97,16 @@ pub async fn ensure_membership(
 
 /// Ensures the etcd user, the NetworkPolicy and the certificate. Returns the marker, and when to renew the certificate.
 async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> ReconcileResult<(Marker, Timestamp)> {
-    let (ctx, known_keys, keys) = (&mut *scope.ctx, &mut scope.report.details.shared_keys, plan.shared_keys(store));
+    let ctx = &mut *scope.ctx;
+    let known_keys = &mut scope.report.details.shared_keys;
+    let keys = plan.shared_keys(store);
     let found = ctx.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
         let cure =
             format!("there is no {store} whose sharedWith has {:?}; ask its owner, or name another", plan.namespace());
         Problem::new(Reason::NotShared, format!("spec.etcd.shared: {cure}"))
     })?;
-    let (etcd, failed) = (connect(&found, store, ctx).await?, |error| unreachable(store, &error));
+    let etcd = connect(&found, store, ctx).await?;
+    let failed = |error| unreachable(store, &error);
     if !known_keys.contains(&keys) && ctx.secret(&store.object_name(&plan.name)).await?.is_none() {
         let version = Version::parse(&etcd.status().await.map_err(failed)?.version)?;
         let refusal =
@@ -163,7 +166,9 @@ pub async fn check_usable(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Acces
 }
 
 pub fn data_lost(plan: &Plan<'_>) -> Problem {
-    let (name, namespace, purge) = (&plan.name, plan.namespace(), names::purge_advice(&plan.name, plan.own_metadata()));
+    let name = &plan.name;
+    let namespace = plan.namespace();
+    let purge = names::purge_advice(&plan.name, plan.own_metadata());
     let message = format!(
         "the tenant's keys are gone from {}, so the API servers are stopped. To bring the keys back, run: matryoshka \
          restore {name} -n {namespace}. {purge}",
@@ -174,7 +179,8 @@ pub fn data_lost(plan: &Plan<'_>) -> Problem {
 
 /// Deletes the control plane's keys, its user and its credentials for a shared etcd that it no longer uses.
 pub async fn leave(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> ReconcileResult<()> {
-    let (keys, secret) = (plan.shared_keys(store), store.object_name(&plan.name));
+    let keys = plan.shared_keys(store);
+    let secret = store.object_name(&plan.name);
     // If it never joined, the store may be one that doesn't exist or can't be reached.
     if scope.report.details.shared_keys.contains(&keys) || scope.ctx.secret(&secret).await?.is_some() {
         delete_keys(&keys, scope.ctx).await?;
@@ -213,7 +219,7 @@ pub async fn finalize(
     ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
 ) -> ReconcileResult<()> {
-    let spec = report.details.platform.clone().unwrap_or_default().taken.complete(&ctx.stored_spec()).0;
+    let spec = report.details.platform.clone().unwrap_or_default().taken.effective_spec(&ctx.stored_spec());
     let is_requested = spec["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
         || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
     let all_keys = report.details.shared_keys.clone();

@@ -35,8 +35,8 @@ pub async fn report_lifecycle(
     step: &Step,
     seen: &Observed,
 ) -> Result<(), Problem> {
-    for (type_, reason, message) in &step.events {
-        scope.ctx.event(type_, reason, message).await;
+    for event in &step.events {
+        scope.ctx.event(event.type_, event.reason, &event.message).await;
     }
     step.next_step_at.into_iter().for_each(|time| scope.report.requeue_at(time));
     scope.update_waits_until = step.update_waits_until;
@@ -44,15 +44,18 @@ pub async fn report_lifecycle(
 
     let (record, state) = (&plan.record, &mut scope.report.details);
     state.operations.clone_from(&step.operations);
-    state.recovery_backup = lifecycle::recovery_backup(record, &seen.backups).filter(|_| record.has_volumes()).cloned();
-    (state.last_request, state.last_rotation) = (record.last_request.clone(), record.trust.last_result.clone());
+    state.recovery_backup =
+        if record.has_volumes() { lifecycle::recovery_backup(record, &seen.backups).cloned() } else { None };
+    state.last_request = record.last_request.clone();
+    state.last_rotation = record.trust.last_result.clone();
     state.last_sleep_request.clone_from(&record.last_sleep_request);
     state.sleep = record.sleep.as_ref().map(|sleep| SleepState {
         stage: sleep.stage,
         since: time(sleep.since),
         until_woken: sleep.is_until_woken,
     });
-    let (earlier, old_tokens_valid_until) = (state.rotation.take(), tasks::old_tokens_valid_until(plan)?.map(time));
+    let earlier = state.rotation.take();
+    let old_tokens_valid_until = tasks::old_tokens_valid_until(plan)?.map(time);
     state.rotation = plan.rotation().map(|rotation| RotationState {
         token: rotation.request.token.clone(),
         roots: rotation.roots.clone(),
@@ -139,9 +142,9 @@ pub fn summarize(
     scope.report.unfinished = by_priority.into_iter().flatten().next();
 
     let is_starting = plan.record.operation.as_ref().is_some_and(|operation| operation.stage == Stage::Starting);
-    let starting = step.data_operation.clone().filter(|_| is_starting).or(sleep_problem(plan));
-    if let Some(problem) =
-        starting.filter(|_| health.ready.as_ref().err().is_none_or(|problem| problem.reason.is_routine()))
+    let operation_problem = if is_starting { step.data_operation.clone() } else { None };
+    if let Some(problem) = operation_problem.or(sleep_problem(plan))
+        && health.ready.as_ref().err().is_none_or(|problem| problem.reason.is_routine())
     {
         health.ready = Err(problem);
     }

@@ -18,9 +18,11 @@ pub const POLL: Duration = Duration::from_secs(15);
 /// In a larger cluster, each probe continues where the last one ended.
 const NODES_PER_PROBE: usize = 5;
 
-/// The name of the node at which the next probe starts. It stays at a node that fails.
 #[derive(Default)]
-pub struct ProbeCursor(String);
+pub struct ProbeCursor {
+    /// The name of the node at which the next probe starts. It stays at a node that fails.
+    next_node: String,
+}
 
 /// Returns None while no node is ready.
 pub async fn probe(
@@ -35,13 +37,16 @@ pub async fn probe(
         Err(error) => return down(format!("the nodes can't be listed: {error}")),
     };
     nodes.retain(|(name, status)| status.starts_with("Ready") && names::check_object_name("", name).is_ok());
-    let start = nodes.iter().position(|(name, _)| *name >= cursor.0).unwrap_or(0);
+    let start = nodes.iter().position(|(name, _)| *name >= cursor.next_node).unwrap_or(0);
     nodes.rotate_left(start);
-    cursor.0.clone_from(&nodes.get(NODES_PER_PROBE).or(nodes.first())?.0);
+    let (next_node, _) = nodes.get(NODES_PER_PROBE).or(nodes.first())?;
+    cursor.next_node.clone_from(next_node);
 
     let pairs = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |each| (node, each)));
     let ask = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
-        let (node, pod, client) = (node.clone(), pod.clone(), Tenant::new(*address, "kubernetes", identity));
+        let node = node.clone();
+        let pod = pod.clone();
+        let client = Tenant::new(*address, "kubernetes", identity);
         async move {
             let answer = async { client?.check(&format!("/api/v1/nodes/{node}/proxy/healthz")).await };
             answer.await.err().map(|error: Error| (node, pod, error))
@@ -51,7 +56,7 @@ pub async fn probe(
     match join_all(attempts).await.into_iter().flatten().next() {
         Some((node, pod, error)) => {
             let message = format!("pod {pod} can't reach the kubelet of node {node:?}, so logs and exec fail: {error}");
-            cursor.0 = node;
+            cursor.next_node = node;
             down(message)
         }
         None => Some(Ok("Every API server reaches the kubelets".into())),

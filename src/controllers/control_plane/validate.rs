@@ -44,7 +44,7 @@ pub struct ChosenSpec {
 impl ChosenSpec {
     fn new(resource: &ControlPlane, platform: &Platform, spec: &Value) -> Result<Self, Problem> {
         let (resource, overruled) = platform.apply(resource, spec)?;
-        let json = platform.complete(spec).0;
+        let json = platform.effective_spec(spec);
         Ok(Self { resource, json, platform: platform.clone(), overruled, is_pinned: false, refusal: None })
     }
 }
@@ -85,9 +85,12 @@ pub async fn choose_spec(
     class.commit(scope);
 
     let is_pinned = record.operation.as_ref().is_some_and(|operation| operation.pinned_at_generation.is_some());
-    let pinned =
-        specs.last_working.as_ref().filter(|_| is_pinned).map(|pods| with_pod_settings(&specs.last_valid, pods));
-    let pinned = pinned.and_then(|spec| ChosenSpec::new(resource, &class.taken, &spec).ok());
+    let pinned = match &specs.last_working {
+        Some(pods) if is_pinned => {
+            ChosenSpec::new(resource, &class.taken, &with_pod_settings(&specs.last_valid, pods)).ok()
+        }
+        _ => None,
+    };
     let valid = ChosenSpec::new(resource, &class.taken, &specs.last_valid)?;
     // A user who has lowered the version is undoing an upgrade, and the later version's pods would repeat it.
     let wanted = Version::parse(&valid.resource.spec.version).ok();
@@ -133,9 +136,9 @@ pub async fn plan<'a, 'scope: 'a>(
         scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &ChildNames::of(&resource.name_any()).etcd));
     let has_old_data = volumes.iter().any(|claim| claim.may_hold_data) || origin::has_had_data(&resource.metadata);
     let is_new = !stored.exists() && !has_old_data;
-    let mut plan = match resource.spec.restore_from.as_ref().filter(|_| is_new) {
-        Some(from) => origin::plan_from_backup(scope, resource, from).await?,
-        None => Plan::new(resource, stored.record.as_ref(), settings)?,
+    let mut plan = match &resource.spec.restore_from {
+        Some(from) if is_new => origin::plan_from_backup(scope, resource, from).await?,
+        _ => Plan::new(resource, stored.record.as_ref(), settings)?,
     };
     plan.use_platform(&spec.platform, spec.overruled.clone());
     if is_new {

@@ -49,9 +49,10 @@ impl Etcds {
         probe: &Probe,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let Some((leader, successor)) = probe.stopping_leader().filter(|_| ctx.check_not_suspended("").is_ok()) else {
+        if ctx.suspended_by.is_some() {
             return Ok(());
-        };
+        }
+        let Some((leader, successor)) = probe.stopping_leader() else { return Ok(()) };
         match self.move_leader(plan, leader, successor, ctx).await? {
             Ok(()) => {
                 ctx.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
@@ -76,7 +77,7 @@ impl Etcds {
         };
         let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
         // An API server that is terminating still serves its open connections, so it is paused too.
-        let servers = ctx.group(&self.caches.pods, &children.components()[0].1);
+        let servers = ctx.group(&self.caches.pods, &children.api_server_app());
         let running = servers.iter().filter(|pod| !pod.is_finished);
         let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
         let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &operator))).await;

@@ -86,7 +86,9 @@ impl Etcds {
                 self.discard(*ordinal, seen, "its volume no longer exists", ctx).await?;
             }
         }
-        if let Some((leader, status)) = probe.leader().filter(|_| cluster.is_full) {
+        if let Some((leader, status)) = probe.leader()
+            && cluster.is_full
+        {
             // The API server's own compaction needs a write, which a full store refuses.
             ctx.check_not_suspended("compact the store")?;
             leader

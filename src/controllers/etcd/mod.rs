@@ -207,7 +207,10 @@ async fn ensure_auth(
     ctx: &ReconcileContext,
     report: &mut Report<EtcdState>,
 ) {
-    let Some((leader, _)) = probe.leader().filter(|_| !resource.spec.shared_with.is_empty()) else { return };
+    if resource.spec.shared_with.is_empty() {
+        return;
+    }
+    let Some((leader, _)) = probe.leader() else { return };
     let enable = async {
         // Despite a refused version, existing tenants keep running and the cluster is still repaired.
         versions::check_etcd_shareable(&plan.version).map_err(|hint| {

@@ -33,12 +33,13 @@ impl Contents for StatefulSetState {
     fn of(object: DynamicObject) -> Self {
         let checksum = rollout::checksum(&object.data);
         let set: StatefulSet = object.try_parse().unwrap_or_default();
-        let (spec, status) = (set.spec.unwrap_or_default(), set.status.unwrap_or_default());
+        let spec = set.spec.unwrap_or_default();
+        let status = set.status.unwrap_or_default();
         let claim = spec.volume_claim_templates.into_iter().flatten().find_map(|claim| claim.spec);
         let main = spec.template.spec.and_then(|pod| pod.containers.into_iter().next()).unwrap_or_default();
         Self {
             replicas: spec.replicas.unwrap_or(1).unsigned_abs() as usize,
-            revision: status.update_revision.filter(|_| status.observed_generation >= set.metadata.generation),
+            revision: if status.observed_generation >= set.metadata.generation { status.update_revision } else { None },
             image: main.image,
             delays_stop: main.lifecycle.is_some(),
             checksum,
@@ -94,7 +95,8 @@ impl Etcds {
     pub(super) async fn observe(&self, plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<Observed> {
         let set = ctx.get(&self.sets, &plan.name).await?;
         ctx.check_owned("StatefulSet", &plan.name, set.as_ref().map(|set| &set.ownership))?;
-        let (pods, claims) = (ctx.group(&self.caches.pods, &plan.app), ctx.group(&self.caches.claims, &plan.app));
+        let pods = ctx.group(&self.caches.pods, &plan.app);
+        let claims = ctx.group(&self.caches.claims, &plan.app);
         let numbered =
             |name: &str, expected: &dyn Fn(usize) -> String| etcd::ordinal(name).filter(|n| expected(*n) == name);
         let pod = |pod: Arc<PodState>| Some((numbered(&pod.name, &|n| plan.pod_name(n))?, pod));

@@ -81,8 +81,9 @@ impl Etcds {
             is_seeded: false,
             outcome: None,
         };
-        let is_recorded = recorded.as_ref().is_some_and(|recorded| recorded.token == request.token);
-        let state = recorded.filter(|_| is_recorded).unwrap_or(fresh);
+        let recorded = recorded.filter(|recorded| recorded.token == request.token);
+        let is_recorded = recorded.is_some();
+        let state = recorded.unwrap_or(fresh);
         if !is_recorded {
             let annotations = json!({REBUILD_ANNOTATION: json!(state).to_string(), BOOTSTRAPPED_ANNOTATION: "true"});
             ctx.edit_own_metadata(json!({"annotations": annotations})).await?;
@@ -136,7 +137,7 @@ impl RebuildRun<'_> {
             }
         };
         if !self.state.is_seeded {
-            let location = good.map(|(location, _)| location.clone()).filter(|_| choice.is_from_backup);
+            let location = if choice.is_from_backup { good.map(|(location, _)| location.clone()) } else { None };
             if choice.is_from_backup && location.is_none() {
                 return waiting("the Backup to restore is gone; recreate it under the same name with spec.existing");
             }
@@ -160,7 +161,8 @@ impl RebuildRun<'_> {
     }
 
     async fn run(&mut self, ordinal: usize, task: Task, location: Option<Location>) -> ReconcileResult<JobState> {
-        let (slot, member) = (self.etcds.slot(self.plan, ordinal), self.plan.pod_name(ordinal));
+        let slot = self.etcds.slot(self.plan, ordinal);
+        let member = self.plan.pod_name(ordinal);
         if self.seen.pods.contains_key(&ordinal) {
             return Ok(JobState::Running(self.wait_for_stop(ordinal)));
         }
@@ -194,9 +196,9 @@ impl RebuildRun<'_> {
                 JobState::Serving(_) => {}
             }
         }
-        match unread.filter(|_| revisions.is_empty() || !self.has_timed_out()) {
-            Some(problem) => Err(problem.into()),
-            None => Ok(newest_member(&revisions, backup)),
+        match unread {
+            Some(problem) if revisions.is_empty() || !self.has_timed_out() => Err(problem.into()),
+            _ => Ok(newest_member(&revisions, backup)),
         }
     }
 
@@ -232,7 +234,8 @@ impl RebuildRun<'_> {
             }
             Some(_) => {}
         }
-        let (member, peer_url) = (self.plan.pod_name(ordinal), self.plan.peer_url(ordinal));
+        let member = self.plan.pod_name(ordinal);
+        let peer_url = self.plan.peer_url(ordinal);
         let seed = Seed { token: self.request.token.clone(), member, peer_url, is_clone: self.request.clone };
         match self.run(ordinal, Task::Seed(seed), location).await? {
             JobState::Done(_) => Ok(Ok(())),

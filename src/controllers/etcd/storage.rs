@@ -54,7 +54,8 @@ impl Etcds {
         let is_own_kind = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
         let top_level =
             resource.owner_references().iter().find(is_own_kind).cloned().or(resource.controller_owner_ref(&()));
-        let wanted = top_level.filter(|_| resource.spec.deletion_policy == Some(DeletionPolicy::Delete));
+        let deletes_volumes = resource.spec.deletion_policy == Some(DeletionPolicy::Delete);
+        let wanted = if deletes_volumes { top_level } else { None };
         let wanted = wanted.map(|owner| OwnerReference { controller: None, block_owner_deletion: Some(true), ..owner });
         for claim in seen.claims.values().filter(|claim| !claim.is_terminating) {
             if !claim.owners.iter().filter(is_own_kind).eq(&wanted) {
@@ -93,7 +94,8 @@ impl Etcds {
         ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
     ) -> ReconcileResult<()> {
-        let (class, size) = (&plan.storage.storage_class_name, quantity::text(plan.size));
+        let class = &plan.storage.storage_class_name;
+        let size = quantity::text(plan.size);
         for (ordinal, claim) in seen.claims.iter().filter(|(_, claim)| !claim.is_terminating) {
             let differs =
                 plan.storage.ephemeral || claim.requested != plan.size || (class.is_some() && *class != claim.class);

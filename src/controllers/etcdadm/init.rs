@@ -61,7 +61,8 @@ pub async fn join_url(
 
 /// Takes the lock for `etcdadm init`. The lock is only ever created, so exactly one member wins a race for it.
 pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
-    let (name, secret) = (format!("{}-etcd-lock", owners.cluster), address_secret(owners));
+    let name = format!("{}-etcd-lock", owners.cluster);
+    let secret = address_secret(owners);
     let wait_for = |first_member: &str| {
         let advice = if owners.has_machine {
             String::new()
@@ -110,14 +111,20 @@ pub async fn publish_address(
     ctx: &mut ReconcileContext,
     report: &mut Report<EtcdadmState>,
 ) -> ReconcileResult<()> {
-    let Some(role) = report.details.role.clone().filter(|_| owners.has_machine) else { return Ok(()) };
+    if !owners.has_machine {
+        return Ok(());
+    }
+    let Some(role) = report.details.role.clone() else { return Ok(()) };
     let existing = ctx.secret(&address_secret(owners)).await?;
     report.retry_every(if existing.is_some() { POLL * 12 } else { POLL });
     let is_due = match &existing {
         Some(secret) => is_stale(secret, owners, ctx).await?,
         None => role == "init",
     };
-    let Some(host) = owners.address.as_deref().and_then(AltName::parse).filter(|_| is_due) else { return Ok(()) };
+    if !is_due {
+        return Ok(());
+    }
+    let Some(host) = owners.address.as_deref().and_then(AltName::parse) else { return Ok(()) };
     let url = format!("https://{}", host.with_port(CLIENT_PORT));
     let files = [("address".into(), host.to_string().into()), ("clientUrls".into(), url.into())];
     let mut secret = owners.secret(&address_secret(owners), files.into());

@@ -130,8 +130,11 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
     }
 
     fn summarize(report: &mut Report<EtcdadmState>, problem: Option<&Problem>) {
-        let problem = problem.filter(|_| report.details.ready != Some(true));
-        report.outcome("DataSecretAvailable", &problem.cloned().map_or(Ok(String::new()), Err));
+        let outcome = match problem {
+            Some(problem) if report.details.ready != Some(true) => Err(problem.clone()),
+            _ => Ok(String::new()),
+        };
+        report.outcome("DataSecretAvailable", &outcome);
     }
 }
 
@@ -145,8 +148,9 @@ async fn ensure_shared_secrets(
     checked: &mut Checked,
 ) -> ReconcileResult<Files> {
     let cluster = &owners.cluster;
-    let (root, client, public) =
-        (format!("{cluster}-managed-etcd"), format!("{cluster}-apiserver-etcd-client"), format!("{cluster}-etcd"));
+    let root = format!("{cluster}-managed-etcd");
+    let client = format!("{cluster}-apiserver-etcd-client");
+    let public = format!("{cluster}-etcd");
     let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
     wanted.authority(&root, "etcd-ca");
     // Another controller may provide the client and public Secrets, but the public one must hold the same CA.

@@ -106,7 +106,8 @@ impl Progress {
         report: &mut Report<Details>,
     ) -> Result<(), Problem> {
         let current = self.problem.clone().map_or(Err(Problem::new(Reason::Provisioning, "running")), Err::<(), _>);
-        for (index, name) in names.iter().enumerate().filter(|_| self.has_started) {
+        let started = if self.has_started { names } else { &[] };
+        for (index, name) in started.iter().enumerate() {
             let state = match index.cmp(&self.done) {
                 _ if skipped.contains(name) && index != self.done => StepState::Skipped,
                 std::cmp::Ordering::Less => StepState::Done,
@@ -150,6 +151,7 @@ impl Runner {
         }
     }
 
+    /// An error comes with the index of the step that failed. The login is step 0.
     async fn attempt(&self) -> Result<(), (usize, Problem)> {
         let session =
             Session::open(&self.spec.login, &self.spec.allowed_ranges).await.map_err(|problem| (0, problem))?;
@@ -178,7 +180,8 @@ impl Runner {
             if Instant::now() > deadline {
                 return Err(Problem::new(Reason::StepFailed, problem.message));
             }
-            let (waiting, shown) = (Problem::new(Reason::Provisioning, problem.message), self.progress.lock().clone());
+            let waiting = Problem::new(Reason::Provisioning, problem.message);
+            let shown = self.progress.lock().clone();
             if shown.done == index
                 && shown.problem.is_none_or(|shown| shown.reason == waiting.reason && shown != waiting)
             {
@@ -191,7 +194,9 @@ impl Runner {
     /// Creates a bootstrap token only if the script asks for one, and revokes it afterwards.
     async fn run_script(&self, script: &Script, session: &Session) -> Result<(), Problem> {
         let mut script = script.clone();
-        if let Some(operations) = self.spec.operations.as_ref().filter(|_| script.needs_kubelet_config()) {
+        if let Some(operations) = self.spec.operations.as_ref()
+            && script.needs_kubelet_config()
+        {
             script = script.with_kubelet_config(&operations.kubelet_config().await);
         }
         let outcome = session.run(&script).await?;

@@ -62,7 +62,9 @@ impl Controller<Machine> for Machines {
         if cluster.is_some_and(|cluster| cluster.spec.pause) {
             ctx.suspended_by.get_or_insert("the Cluster's spec.pause");
         }
-        memory.job.take_if(|_| ctx.suspended_by.is_some());
+        if ctx.suspended_by.is_some() {
+            memory.job = None;
+        }
 
         let host = machine.spec.machine.as_ref();
         let host = host.ok_or(Problem::invalid(FIELD, "is required: set the host's ip and credentials"))?;

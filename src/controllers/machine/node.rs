@@ -160,8 +160,10 @@ pub struct NodeOperations {
 
 impl NodeOperations {
     pub fn new(target: &TargetCluster, settings: &Settings, address: &Address, version: Version) -> Self {
-        let (servers, identity) = (target.servers.clone(), target.identity.clone());
-        let (drains, max_unready) = (!settings.skips_drain, settings.max_unready);
+        let servers = target.servers.clone();
+        let identity = target.identity.clone();
+        let drains = !settings.skips_drain;
+        let max_unready = settings.max_unready;
         Self { servers, identity, address: address.clone(), version, drains, max_unready }
     }
 

@@ -56,19 +56,20 @@ impl Provisioner<'_> {
             Err(problem) if own_api.is_none() => return Err(problem.clone().into()),
             Err(_) => {}
         }
-        let (found, is_absent) = (seen.as_ref().ok().and_then(Option::as_ref), matches!(seen, Ok(None)));
+        let found = seen.as_ref().ok().and_then(Option::as_ref);
+        let is_absent = matches!(seen, Ok(None));
         if is_absent && own_api.is_none() {
             self.target.admits_workers.clone()?;
         }
         let health = own_api.unwrap_or(Ok(())).and(seen.clone()).and_then(|found| node::readiness(found.as_ref()));
-        let master_plan = self.target.plan.as_ref().filter(|_| self.is_master());
+        let master_plan = if self.is_master() { self.target.plan.as_ref() } else { None };
         let desired = LabelsAndTaints::of(self.host, master_plan.map(Plan::allows_workloads_on_masters));
         let mark_step = if self.is_master() { steps::MARK_CONTROL_PLANE } else { steps::MARK_NODE };
-        let marked = match self.settings.skipped.contains(mark_step) {
-            true => None,
-            false => {
-                Some(node.ensure_labels_and_taints(&desired, found.filter(|_| self.record.is_accepted), ctx).await)
-            }
+        let marked = if self.settings.skipped.contains(mark_step) {
+            None
+        } else {
+            let own_node = if self.record.is_accepted { found } else { None };
+            Some(node.ensure_labels_and_taints(&desired, own_node, ctx).await)
         };
 
         let lock = NodeLock::of(self.caches, self.machine);

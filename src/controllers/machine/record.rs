@@ -44,7 +44,7 @@ impl Record {
     }
 
     pub fn key_for(&self, host: &Host) -> Option<&str> {
-        self.host_key.as_deref().filter(|_| self.ip == host.ip)
+        if self.ip == host.ip { self.host_key.as_deref() } else { None }
     }
 
     pub fn pin(&mut self, host: &Host, key: Option<String>) {

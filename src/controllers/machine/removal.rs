@@ -55,7 +55,7 @@ pub async fn remove(
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
     let is_cluster_deleting = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
     // The name prefix of the cluster's Secrets, and the addresses of its API servers.
-    let access = caches.api_access(cluster_name, ctx).filter(|_| !is_cluster_deleting);
+    let access = if is_cluster_deleting { None } else { caches.api_access(cluster_name, ctx) };
     let identity = match &access {
         Some((prefix, _)) => {
             host_caches::secrets(ctx, prefix, &["operator"]).await?.remove("operator").map(ClientIdentity::of_secret)
@@ -74,8 +74,8 @@ pub async fn remove(
     }
     ctx.release_permit();
     // None if the cluster is being deleted too, or if the host never belonged to this Machine.
-    let node = match access.as_ref().zip(identity.as_ref()).filter(|_| record.is_accepted) {
-        Some(((_, servers), identity)) if !is_master || !others.is_empty() => {
+    let node = match access.as_ref().zip(identity.as_ref()) {
+        Some(((_, servers), identity)) if record.is_accepted && (!is_master || !others.is_empty()) => {
             let mut servers = servers.clone();
             servers.retain(|server| !is_master || Some(server.ip()) != address.host.address());
             Some(NodeClient::new(host_caches::connect_to_any(&servers, identity).await, &address))
@@ -83,7 +83,9 @@ pub async fn remove(
         _ => None,
     };
 
-    if let Some(node) = node.as_ref().filter(|_| !memory.has_left_cluster) {
+    if let Some(node) = node.as_ref()
+        && !memory.has_left_cluster
+    {
         memory.job = None;
         match drain(node).await {
             Err(problem) if waited < timeout / 2 => return Err(waiting(problem, timeout / 2)),
@@ -133,8 +135,10 @@ pub async fn remove(
         Some(node) => node.delete().await,
         None => Ok(()),
     };
-    if let Some(problem) = removed.clone().err().filter(|_| waited < timeout) {
-        return Err(waiting(problem, timeout));
+    if let Err(problem) = &removed
+        && waited < timeout
+    {
+        return Err(waiting(problem.clone(), timeout));
     }
     for (reason, skipped, outcome) in
         [("ResetSkipped", "the host was not reset", reset), ("NodeKept", "the Node was not removed", removed)]

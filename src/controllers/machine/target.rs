@@ -133,12 +133,15 @@ impl<'a> TargetCluster<'a> {
         desired: &LabelsAndTaints,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<NodeConfig> {
-        let (plan, hosted) = (self.plan.as_ref(), self.hosted.as_ref().map(|plane| &plane.contents));
+        let plan = self.plan.as_ref();
+        let hosted = self.hosted.as_ref().map(|plane| &plane.contents);
         let unreadable = "couldn't parse the CA certificate in the cluster's Secret whose name ends in -operator";
         let authority_hash = token::authority_hash(&self.identity.authority).ok_or(not_ready(unreadable))?;
         let mut control_plane = None;
-        if let Some(plan) = plan.filter(|_| self.own_api.is_some()) {
-            let suffixes: Vec<&str> = ROOTS.iter().map(|root| root.0).chain(["admin"]).collect();
+        if let Some(plan) = plan
+            && self.own_api.is_some()
+        {
+            let suffixes: Vec<&str> = ROOTS.iter().map(|(suffix, ..)| *suffix).chain(["admin"]).collect();
             let secrets = host_caches::secrets(ctx, &plan.name, &suffixes).await?;
             control_plane = Some(plan.control_plane_host(&version, &secrets, self.may_init)?);
         }

@@ -61,11 +61,16 @@ impl BackupSummary {
         !self.is_finished() && !self.is_existing
     }
 
+    /// Returns when the Backup was taken, if it can be restored now.
+    pub fn taken_at(&self) -> Option<Timestamp> {
+        self.good().ok().map(|(_, index)| index.taken_at)
+    }
+
     /// Returns the location and the index if the Backup can be restored now, and otherwise why it can't.
     pub fn good(&self) -> Result<(&Location, &Index), Problem> {
         let with_name = |problem: &Problem| Problem::new(problem.reason, format!("Backup {:?}: {problem}", self.name));
         self.ready.as_ref().map_err(with_name)?;
-        let info = self.info.as_ref().filter(|_| !self.ownership.is_terminating);
+        let info = if self.ownership.is_terminating { None } else { self.info.as_ref() };
         let good = info.and_then(|info| Some((&info.location, info.index.as_ref()?)));
         good.ok_or_else(|| with_name(&Problem::new(Reason::Deleting, "deletion is in progress")))
     }
@@ -80,7 +85,8 @@ impl BackupSummary {
     pub async fn read_contents(&self, ctx: &mut ReconcileContext) -> ReconcileResult<Contents> {
         let waiting = |kind, name| Problem::new(Reason::RollingOut, format!("waiting for {kind} {name:?}"));
         let info = self.info.as_ref().ok_or_else(|| waiting("Backup", &self.name))?;
-        let (keys, secret) = (read_keys(&info.location, ctx).await?, contents_secret(&self.name));
+        let keys = read_keys(&info.location, ctx).await?;
+        let secret = contents_secret(&self.name);
         let mut files = ctx.secret(&secret).await?.map(secret_files).ok_or_else(|| waiting("Secret", &secret))?;
         let decrypted = keys.open(&files.remove(Mount::CONTENTS_FILE).unwrap_or_default());
         Ok(decrypted

@@ -37,7 +37,8 @@ pub fn check_nodes<'a, Details: Clone>(
 }
 
 fn stop_deadline(pod: &PodState) -> Option<Timestamp> {
-    pod.deleted_at.filter(|_| !pod.is_finished && pod.node.is_some()).map(|time| later(time, STOP_TIMEOUT))
+    let deleted_at = pod.deleted_at?;
+    (!pod.is_finished && pod.node.is_some()).then(|| later(deleted_at, STOP_TIMEOUT))
 }
 
 fn check_node(pod: &PodState, now: Timestamp) -> Result<(), Problem> {
@@ -66,7 +67,9 @@ pub async fn diagnose<Details: Clone>(
         return Err(problem.into());
     }
     let Some((pod, state)) = unready.first() else { return Ok(()) };
-    let (name, now, events_due) = (&pod.name, Timestamp::now(), later(state.since, EVENTS_DELAY));
+    let name = &pod.name;
+    let now = Timestamp::now();
+    let events_due = later(state.since, EVENTS_DELAY);
     let message = match &state.stage {
         Stage::Unscheduled(why) => format!("pod {name} waits for a node: {why}"),
         _ if now < events_due => {

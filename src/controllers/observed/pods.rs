@@ -163,7 +163,8 @@ impl Summary for PodState {
         // The phase changes only a second later, once the kubelet has stopped the sandbox.
         let has_run = object.data["spec"]["restartPolicy"] == "Never" && main_termination(&status).is_some();
         let is_finished = has_run || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
-        let (name, is_gone) = (object.name_any(), is_finished || object.metadata.deletion_timestamp.is_some());
+        let name = object.name_any();
+        let is_gone = is_finished || object.metadata.deletion_timestamp.is_some();
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {
             let since = ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0);
@@ -225,8 +226,8 @@ fn problem(status: &PodStatus) -> Option<(Reason, String)> {
 fn container_problem(container: &ContainerStatus) -> Option<(Reason, String)> {
     let (name, state) = (&container.name, container.state.as_ref()?);
     if let Some(waiting) = &state.waiting {
-        let (reason, why) =
-            (waiting.reason.as_deref().unwrap_or_default(), waiting.message.as_deref().unwrap_or_default());
+        let reason = waiting.reason.as_deref().unwrap_or_default();
+        let why = waiting.message.as_deref().unwrap_or_default();
         if reason.contains("Image") || reason == "RegistryUnavailable" {
             return Some((Reason::ImagePullFailed, format!("can't pull {}: {why}", container.image)));
         }

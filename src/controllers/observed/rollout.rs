@@ -27,7 +27,8 @@ impl Summary for Rollout {
     fn new(mut object: DynamicObject) -> Self {
         let status = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let checksum = checksum(&object.data);
-        let (ownership, replicas) = (Ownership::new(&object.metadata), object.data["spec"]["replicas"].take());
+        let ownership = Ownership::new(&object.metadata);
+        let replicas = object.data["spec"]["replicas"].take();
         Self { ownership, generation: object.metadata.generation, status, checksum, replicas }
     }
 }
@@ -94,7 +95,8 @@ pub async fn ensure(
         return ctx.ensure(cache, wanted, Lifetime::Owned).await;
     };
     let wanted = json!(wanted);
-    let (checksum, replicas) = (checksum(&wanted), &wanted["spec"]["replicas"]);
+    let checksum = checksum(&wanted);
+    let replicas = &wanted["spec"]["replicas"];
     if (&existing.checksum, &existing.replicas) != (&checksum, replicas) {
         let mut patch = renewal(checksum);
         patch["spec"]["replicas"] = replicas.clone();
@@ -125,7 +127,8 @@ pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
             "False" => ConditionStatus::False,
             _ => ConditionStatus::Unknown,
         };
-        let (reason, message) = (theirs.reason.as_deref(), theirs.message.as_deref());
+        let reason = theirs.reason.as_deref();
+        let message = theirs.message.as_deref();
         report.condition(type_, truth, reason.unwrap_or("NotGiven"), message.unwrap_or_default());
     }
 }

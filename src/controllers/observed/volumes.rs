@@ -30,7 +30,8 @@ pub struct VolumeClaim {
 impl Summary for VolumeClaim {
     fn new(object: DynamicObject) -> Self {
         let claim: PersistentVolumeClaim = object.try_parse().unwrap_or_default();
-        let (spec, status) = (claim.spec.clone().unwrap_or_default(), claim.status.clone().unwrap_or_default());
+        let spec = claim.spec.clone().unwrap_or_default();
+        let status = claim.status.clone().unwrap_or_default();
         let PersistentVolumeClaimStatus { phase, capacity, .. } = status;
         let storage = |amounts: Option<std::collections::BTreeMap<_, _>>| {
             amounts.and_then(|amounts| quantity::bytes(amounts.get("storage")?)).unwrap_or(0)

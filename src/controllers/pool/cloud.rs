@@ -69,7 +69,8 @@ async fn apply(
     let plan = Plan::new(pool)?;
     report.ignored.clone_from(&plan.ignored);
     let inputs = ctx.files(plan.credentials.iter().cloned().collect()).await?;
-    let (tenant, [path, secret_path]) = (connect(caches, &pool.spec.cluster_name, ctx).await?, paths(pool));
+    let tenant = connect(caches, &pool.spec.cluster_name, ctx).await?;
+    let [path, secret_path] = paths(pool);
     let existing = tenant.get(&path).await.map_err(Error::problem)?;
     let ownership = existing.as_ref().map(Ownership::of);
     ctx.check_owned("the cluster's MachineDeployment", &pool.name_any(), ownership.as_ref())?;
@@ -125,8 +126,10 @@ async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
 
 fn copy_replica_counts(found: Option<&Value>, state: &mut NodeDeploymentState) {
     let field = |name| Some(found.map_or(0, |found| count(&found["status"][name])));
-    (state.replicas, state.updated_replicas) = (field("replicas"), field("updatedReplicas"));
-    (state.ready_replicas, state.available_replicas) = (field("readyReplicas"), field("availableReplicas"));
+    state.replicas = field("replicas");
+    state.updated_replicas = field("updatedReplicas");
+    state.ready_replicas = field("readyReplicas");
+    state.available_replicas = field("availableReplicas");
     state.unavailable_replicas = field("unavailableReplicas");
 }
 
@@ -148,7 +151,10 @@ fn check_rollout(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentS
         ([all, updated, available] != [wanted; 3]).then(|| Problem::new(Reason::RollingOut, progress))
     };
     report.unfinished.clone_from(&unfinished);
-    unfinished.filter(|_| available < wanted).map_or(Ok(summary), Err)
+    match unfinished {
+        Some(problem) if available < wanted => Err(problem),
+        _ => Ok(summary),
+    }
 }
 
 /// Machines that are left behind cost money, so giving up on deleting them raises a warning Event.
@@ -162,7 +168,8 @@ pub async fn remove(
         return Ok(());
     }
     report.requeue_after(Duration::from_secs(2));
-    let (timeout, cluster) = (DeletionTimeout::of(&pool.metadata), &pool.spec.cluster_name);
+    let timeout = DeletionTimeout::of(&pool.metadata);
+    let cluster = &pool.spec.cluster_name;
     let Err(problem) = catch_problem(delete(caches, pool, ctx).await)? else { return Ok(()) };
     let problem = if caches.api_access(cluster, ctx).is_some() { timeout.wait_for(problem)? } else { problem };
     if report.details.updated_replicas.is_none() {

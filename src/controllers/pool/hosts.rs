@@ -122,8 +122,10 @@ impl Pools {
         report: &mut Report<NodeDeploymentState>,
         timers: &mut FailureTimers,
     ) -> ReconcileResult<String> {
-        let (plan, caches) = (self.check(pool, hosts, ctx, report)?, &self.caches);
-        let (listed, machines) = (ctx.all(&self.inventory), ctx.all(&caches.machines));
+        let plan = self.check(pool, hosts, ctx, report)?;
+        let caches = &self.caches;
+        let listed = ctx.all(&self.inventory);
+        let machines = ctx.all(&caches.machines);
         let inventory = Inventory::new(&listed, &plan);
         report.ignored.extend(inventory.duplicates.iter().cloned());
         let own = machines.iter().filter(|each| ctx.owns(&each.ownership)).cloned();
@@ -187,7 +189,10 @@ impl Pools {
                 .then(|| Problem::new(Reason::RollingOut, &summary)),
         };
         report.unfinished = inventory.invalid_host.or(shortage).or(problems.into_iter().next()).or(progress);
-        Ok(report.unfinished.clone().filter(|_| ready < replicas).map_or(Ok(summary), Err)?)
+        match &report.unfinished {
+            Some(problem) if ready < replicas => Err(problem.clone().into()),
+            _ => Ok(summary),
+        }
     }
 
     /// Waits for the Machines, so that the hosts' credentials aren't deleted too early. Each Machine has a timeout.
@@ -242,7 +247,9 @@ impl Pools {
         inventory: &Inventory<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        if let Some(host) = inventory.hosts.get(&member.node).filter(|_| worker.has_failed) {
+        if let Some(host) = inventory.hosts.get(&member.node)
+            && worker.has_failed
+        {
             let patch = json!({"metadata": {"annotations": {FAILED_ANNOTATION: format!("{:.0}", Timestamp::now())}}});
             ctx.patch(&self.inventory, &host.name_any(), patch).await?;
         }
@@ -276,7 +283,8 @@ fn report_counts(workers: &[Worker], replicas: usize, state: &mut NodeDeployment
     let ready = workers.iter().filter(|each| each.is_ready).count();
     state.replicas = number(workers.len());
     state.updated_replicas = number(workers.iter().filter(|each| each.is_current).count());
-    (state.ready_replicas, state.available_replicas) = (number(ready), number(ready));
+    state.ready_replicas = number(ready);
+    state.available_replicas = number(ready);
     state.unavailable_replicas = number(replicas.saturating_sub(ready));
     ready
 }

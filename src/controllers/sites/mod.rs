@@ -25,7 +25,8 @@ struct Spec<K>(Option<K>);
 
 impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K> {
     fn of(mut object: DynamicObject) -> Self {
-        (object.metadata.managed_fields, object.data["status"]) = (None, ().into());
+        object.metadata.managed_fields = None;
+        object.data["status"] = ().into();
         // The original CRDs accept a resource without a spec.
         object.data["spec"] = object.data["spec"].as_object().cloned().unwrap_or_default().into();
         Self(object.try_parse().ok())

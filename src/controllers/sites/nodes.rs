@@ -47,7 +47,9 @@ pub async fn ensure_forever(sites: Arc<Sites>, runtime: Arc<Runtime>) {
 
 /// Plans and writes one batch. Returns true if a write failed.
 async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWriter) -> bool {
-    let (nodes, units, groups) = (writer.all(cache), writer.all(&sites.units), writer.all(&sites.groups));
+    let nodes = writer.all(cache);
+    let units = writer.all(&sites.units);
+    let groups = writer.all(&sites.groups);
     // Planning runs on its own thread, because it takes a while for thousands of Nodes.
     let planning = tokio::task::spawn_blocking(move || {
         let planned =
@@ -73,7 +75,8 @@ async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWri
     !failures.is_empty()
 }
 
-/// Patches a Node, and returns any problem. Any change to the Node since the plan is a conflict, except a heartbeat.
+/// Patches a Node, and returns any problem with the Node's name. Any change to the Node since the plan is a conflict,
+/// except a heartbeat.
 async fn write<'a>(
     writer: &BatchWriter,
     cache: &Cache<CachedNode>,

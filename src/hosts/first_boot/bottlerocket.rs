@@ -142,7 +142,8 @@ impl Plan<'_> {
     }
 
     fn host_containers(&self, member: &Member) -> Result<Value, Problem> {
-        let (images, (repository, version)) = (self.images()?, self.etcd_image()?);
+        let images = self.images()?;
+        let (repository, version) = self.etcd_image()?;
         let words = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
         let command =
             member.join_url.as_ref().map_or(format!("EtcdadmInit {words}"), |url| format!("EtcdadmJoin {words} {url}"));

@@ -64,7 +64,7 @@ impl<'a> Plan<'a> {
         let files = files.map(|(index, file)| (format!("spec.files[{index}].contentFrom"), &file.content_from));
         let users = self.spec.users.iter().flatten().enumerate();
         let users = users.map(|(index, user)| (format!("spec.users[{index}].passwdFrom"), &user.passwd_from));
-        let named = files.chain(users).filter(|_| self.format == BootFormat::CloudConfig);
+        let named = (self.format == BootFormat::CloudConfig).then_some(files.chain(users)).into_iter().flatten();
         let named = named.filter_map(|(field, from)| Some((field, from.as_ref()?.secret.name.as_str())));
         let login = self.mirror().map(|_| (String::new(), MIRROR_LOGIN));
         named.chain(login).map(|(field, name)| Source::new(SourceKind::Secret, name, &field)).collect()

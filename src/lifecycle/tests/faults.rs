@@ -157,7 +157,8 @@ fn a_restore_is_refused_while_the_data_is_ephemeral_whatever_the_spec_says() {
 #[test]
 fn an_etcd_that_is_left_before_it_has_data_is_cleaned_up() {
     let mut seen = observed();
-    (seen.desired.datastore, seen.components.is_serving) = (datastore(SHARED), false);
+    seen.desired.datastore = datastore(SHARED);
+    seen.components.is_serving = false;
     let record = step(&Record::default(), &seen, &TaskResults::default()).record;
     assert_eq!((&record.datastore, &record.cleanup[..]), (&datastore(SHARED), &[Datastore::Managed][..]));
     assert_eq!(tasks(&record, &seen), [Task::CleanUp]);
@@ -198,10 +199,9 @@ fn a_backup_of_a_version_that_the_spec_cannot_run_is_refused_before_anything_sto
     {
         let mut world = World::new(MANAGED, true);
         world.backups[0].contents.as_mut().unwrap().2 = version(minor);
-        let (request, seen) = (
-            Request::new("1", Source::Annotation, Action::Restore { backup: "first".into(), saves_first: true }),
-            world.observe(&world.record),
-        );
+        let request =
+            Request::new("1", Source::Annotation, Action::Restore { backup: "first".into(), saves_first: true });
+        let seen = world.observe(&world.record);
         match (admit(&world.record, &request, &seen, false), refusal) {
             (Decision::Refuse(why), Some(words)) => assert!(why.contains(words), "{why}"),
             (decision, refusal) => assert_eq!((decision, refusal), (Decision::Start, None)),
@@ -270,7 +270,8 @@ fn a_restore_waits_for_its_backup_if_etcd_restarts_meanwhile() {
 
 #[test]
 fn a_restore_into_a_new_control_plane_starts_the_specs_patch_and_loads_the_datastore_that_the_spec_ends_with() {
-    let (mut seen, action) = (observed(), Action::InitialRestore { backup: "first".into(), is_clone: false });
+    let mut seen = observed();
+    let action = Action::InitialRestore { backup: "first".into(), is_clone: false };
     let operation = Some(Operation::new(Request::new("restoreFrom", Source::Spec, action), Stage::Loading, seen.now));
     let record = Record { version: Some("v1.34.0".into()), operation, ..Record::default() };
     assert_eq!(posture(&record, &seen).api_server_version, seen.desired.version);

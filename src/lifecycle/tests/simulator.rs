@@ -137,7 +137,8 @@ fn apply(world: &mut World, event: Event, count: usize) {
 fn end_faults(world: &mut World) {
     (world.given.is_suspended, world.has_broken_settings) = (false, false);
     world.stores.iter_mut().for_each(|store| store.is_down = false);
-    (world.backups[0].is_unreadable, world.backups[0].is_deleted) = (false, false);
+    world.backups[0].is_unreadable = false;
+    world.backups[0].is_deleted = false;
     world.edit(|_| ());
     for round in 0..40 {
         world.run(6);

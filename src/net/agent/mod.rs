@@ -75,7 +75,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 
 impl Agent {
     async fn dial(&self, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
-        let (server, authorities) = (&self.options.server, self.options.credentials.join("ca.crt"));
+        let server = &self.options.server;
+        let authorities = self.options.credentials.join("ca.crt");
         let dialling = async { connect_tls(connect(server.as_str()).await?, &authorities, &self.name, protocol).await };
         within(5, "the handshake", Box::pin(dialling)).await.with_context(|| format!("couldn't reach {server}"))
     }

@@ -79,7 +79,8 @@ impl Tunnel {
     fn greet(&self, request: &Request<Incoming>) -> anyhow::Result<Response<String>> {
         ensure!(request.uri().path() == GREETING_PATH, "this agent doesn't know {}", request.uri().path());
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let (sidecar, authorization) = (header(SIDECAR_HEADER), self.agent.authorization()?);
+        let sidecar = header(SIDECAR_HEADER);
+        let authorization = self.agent.authorization()?;
         if !self.sidecar.initialized() {
             let is_new = self.agent.servers.add_tunnel(sidecar, header(HOSTNAME_HEADER));
             self.sidecar.set(is_new.then(|| sidecar.into())).ok();

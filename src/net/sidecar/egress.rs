@@ -48,8 +48,8 @@ async fn answer(sidecar: Arc<Sidecar>, request: Request<Incoming>) -> Result<Res
 }
 
 async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<Upgraded> {
-    let target = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
-    let target = target.context("only CONNECT is served")?;
+    anyhow::ensure!(request.method() == Method::CONNECT, "only CONNECT is served");
+    let target = request.uri().authority().context("the CONNECT request names no host")?;
     let address = target.host().trim_matches(['[', ']']).parse().ok();
     let mut first_error = None;
     for agent in timeout(AGENT_TIMEOUT, sidecar.agents.candidates_for(address)).await.unwrap_or_default() {
@@ -70,7 +70,8 @@ async fn through(agent: &Agent, target: &Authority) -> anyhow::Result<Upgraded> 
 
 /// The API server's dial fails if bytes follow the CONNECT response at once, so the relay waits for its first bytes.
 async fn forward(request: Request<Incoming>, server_side: Upgraded) -> anyhow::Result<()> {
-    let (mut client_side, mut first) = (TokioIo::new(upgrade::on(request).await?), Vec::with_capacity(4096));
+    let mut client_side = TokioIo::new(upgrade::on(request).await?);
+    let mut first = Vec::with_capacity(4096);
     client_side.read_buf(&mut first).await?;
     relay(client_side, first, TokioIo::new(server_side)).await;
     Ok(())

@@ -88,7 +88,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
         .with_single_cert(chain, key)?;
     tls.alpn_protocols = vec![TUNNEL.into(), WRAPPED.into()];
     tls.send_tls13_tickets = 0;
-    let (api_server, listener) = (options.api_server, Listener::on_every_interface(options.port)?);
+    let api_server = options.api_server;
+    let listener = Listener::on_every_interface(options.port)?;
     let (handshakes, agents, pause) = Default::default();
     let sidecar = Arc::new(Sidecar { options, tls: tls.into(), handshakes, agents, pause, identity });
     if let Some(path) = &sidecar.options.egress_socket {

@@ -85,7 +85,8 @@ impl Sidecar {
 
     /// Reads the CAs for each connection, so that a rotation needs no restart.
     fn tls_for_operator(&self) -> anyhow::Result<Arc<ServerConfig>> {
-        let (roots, provider) = (root_store(certificates(&self.options.ca_file)?), self.tls.crypto_provider().clone());
+        let roots = root_store(certificates(&self.options.ca_file)?);
+        let provider = self.tls.crypto_provider().clone();
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
         let mut tls = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?

@@ -113,8 +113,8 @@ pub fn stored_location(stored: &StoredBackup) -> Location {
 
 /// The directory name starts with the time, so that the newest sorts last, and ends with the UID, so that it is unique.
 pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
-    let (owner, created) =
-        (&backup.spec.control_plane, backup.creation_timestamp().map(|time| time.0).unwrap_or_default());
+    let owner = &backup.spec.control_plane;
+    let created = backup.creation_timestamp().map(|time| time.0).unwrap_or_default();
     let id = format!("{}-{:.8}", created.strftime("%Y%m%d-%H%M%S"), backup.uid().unwrap_or_default());
     let key =
         policy.key_secret.clone().unwrap_or(SecretSelector { name: default_key_secret(owner), key: String::new() });
@@ -127,7 +127,7 @@ pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
 
 impl Location {
     pub fn claim_name(&self) -> Option<&String> {
-        self.store.volume.as_ref()?.claim_name.as_ref().filter(|_| self.store.s3.is_none())
+        if self.store.s3.is_some() { None } else { self.store.volume.as_ref()?.claim_name.as_ref() }
     }
 
     pub fn volume_size(&self) -> u64 {

@@ -113,12 +113,15 @@ impl JobTemplate {
         requirements: &JobRequirements,
         digests: &Inputs<[u8; 32]>,
     ) -> Result<Pod, Problem> {
-        let (job, mut identity) = (without_nulls(json!(requirements.job)).to_string(), Vec::new());
+        let job = without_nulls(json!(requirements.job)).to_string();
+        let mut identity = Vec::new();
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
         for (mount, source, files) in &requirements.secrets {
             for (key, _) in files {
                 let digest = digests.file(source, key, field(*mount))?;
-                identity.extend(digest.iter().filter(|_| ![Mount::Contents, Mount::EtcdClient].contains(mount)));
+                if !matches!(mount, Mount::Contents | Mount::EtcdClient) {
+                    identity.extend(digest.iter());
+                }
             }
             let items: Value = files.iter().map(|(key, path)| json!({"key": key, "path": path})).collect();
             volumes.push((mount.name(), json!({"secret": {"secretName": source.name(), "items": items}})));
@@ -136,7 +139,8 @@ impl JobTemplate {
             Task::Forget => ("forget", false),
         };
 
-        let (directory, member) = (names::mount_path("helper"), &self.member_pod.containers[0]);
+        let directory = names::mount_path("helper");
+        let member = &self.member_pod.containers[0];
         volumes.extend(needs_etcd.then(|| ("helper".into(), json!({"emptyDir": {}}))));
         let container = |name: &str, image: Option<&String>, command: Value| {
             let mounts = volumes.iter().filter(|(volume, _)| name != "install" || volume == "helper");
@@ -147,7 +151,8 @@ impl JobTemplate {
             container["resources"] = json!(member.resources);
             container
         };
-        let (binary, helper_image) = ("/usr/local/bin/matryoshka", Some(&self.helper_image));
+        let binary = "/usr/local/bin/matryoshka";
+        let helper_image = Some(&self.helper_image);
         let install = container(
             "install",
             helper_image,

@@ -18,7 +18,8 @@ pub fn merge(defaults: &Value, own: &mut Value) {
     for component in COMPONENTS {
         let [extra, remove] = ["extraArgs", "removeArgs"].map(|field| format!("{component}.{field}"));
         let is_emptied = |path: &str| get(own, path).as_array().is_some_and(Vec::is_empty);
-        let (inherited, removed) = (strings(get(defaults, &extra)), strings(get(own, &remove)));
+        let inherited = strings(get(defaults, &extra));
+        let removed = strings(get(own, &remove));
         let changes_flags = !get(own, &extra).is_null() || !removed.is_empty();
         if changes_flags && !inherited.is_empty() && !is_emptied(&extra) {
             let merged = flags::merge_arguments(&inherited, &strings(get(own, &extra)), &removed);

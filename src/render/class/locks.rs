@@ -30,9 +30,13 @@ pub fn covers(locks: &[impl AsRef<str>], path: &str) -> bool {
 pub fn implied(locks: &[String]) -> Vec<String> {
     let locks_all_images = covers(locks, "imageRegistry") || covers(locks, "images");
     let locks_one_image = COMPONENTS.iter().any(|(component, _)| covers(locks, &format!("{component}.image")));
-    let sources = ["imageRegistry", "images"].into_iter().filter(|_| locks_all_images || locks_one_image);
-    let others = sources.chain(TENANT_IMAGES.into_iter().filter(|_| locks_all_images));
-    let mut paths: Vec<String> = others.map(String::from).collect();
+    let mut paths = Vec::new();
+    if locks_all_images || locks_one_image {
+        paths.extend(["imageRegistry", "images"].map(String::from));
+    }
+    if locks_all_images {
+        paths.extend(TENANT_IMAGES.map(String::from));
+    }
     // A configuration file can set most of what the scheduler's flags can.
     paths.extend(covers(locks, "scheduler.extraArgs").then(|| "scheduler.configuration".into()));
     for (component, container) in COMPONENTS {

@@ -159,6 +159,12 @@ impl Platform {
         Inherited { defaults: into_map(defaults), locked }
     }
 
+    /// Returns the spec that takes effect.
+    pub fn effective_spec(&self, given: &Value) -> Value {
+        let (effective, _) = self.complete(given);
+        effective
+    }
+
     /// Returns the spec that takes effect, and a note for each field of `given` that a lock has replaced.
     pub fn complete(&self, given: &Value) -> (Value, Vec<String>) {
         let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
@@ -192,7 +198,8 @@ impl Platform {
         merge(&mut effective, &tenant);
 
         let is_overruled = |path: &&String| {
-            let (mut merged, given) = (get(&effective, path).clone(), get(given, path));
+            let mut merged = get(&effective, path).clone();
+            let given = get(given, path);
             merge(&mut merged, given);
             !given.is_null() && merged != *get(&effective, path)
         };
@@ -208,11 +215,11 @@ impl Platform {
         let path =
             problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
         let is_from_class = get(given, path).is_null() && !get(&json!(self.defaults), path).is_null();
-        match self.class.as_ref().filter(|_| is_from_class && problem.reason == Reason::InvalidSpec) {
-            Some(class) => {
+        match &self.class {
+            Some(class) if is_from_class && problem.reason == Reason::InvalidSpec => {
                 Problem::new(problem.reason, format!("{problem}. The field comes from {CLASS_KIND} {class:?}"))
             }
-            None => problem,
+            _ => problem,
         }
     }
 
@@ -230,7 +237,9 @@ impl Platform {
     pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
         let (effective, overruled) = self.complete(given);
         // If a lock changed an import's settings, the import would take over a cluster and then cut off its workers.
-        if let Some(first) = overruled.first().filter(|_| resource.spec.import.is_some()) {
+        if let Some(first) = overruled.first()
+            && resource.spec.import.is_some()
+        {
             let message = format!(
                 "{first}, and an import must use its spec unchanged. Choose another class, or remove the field"
             );
@@ -267,12 +276,13 @@ fn accepted_spec(object: &Value) -> &Value {
 /// Returns the spec of a ControlPlane, given as JSON, with the values of the class that its status names.
 pub fn effective_spec(object: &Value) -> Value {
     let platform = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
-    platform.complete(accepted_spec(object)).0
+    platform.effective_spec(accepted_spec(object))
 }
 
 /// Returns the spec for a backup. It has only the class's fixed values, because another host cluster has other classes.
 pub fn portable_spec(object: &Value) -> Value {
-    let (mut spec, effective) = (accepted_spec(object).clone(), effective_spec(object));
+    let mut spec = accepted_spec(object).clone();
+    let effective = effective_spec(object);
     FIXED.iter().for_each(|path| set(&mut spec, path, get(&effective, path).clone()));
     spec
 }

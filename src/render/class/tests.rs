@@ -101,8 +101,8 @@ fn a_lock_cannot_be_bypassed_and_its_warning_names_the_class() {
 #[test]
 fn a_tenants_flags_merge_with_those_of_its_class() {
     let defaults = "defaults: {scheduler: {extraArgs: [--v=1, --profiling, --feature-gates=A=true], removeArgs: [a]}}";
-    let (open, locked) =
-        (offered(defaults, None), offered(&format!("{defaults}, locked: [scheduler.extraArgs]"), None));
+    let open = offered(defaults, None);
+    let locked = offered(&format!("{defaults}, locked: [scheduler.extraArgs]"), None);
     let earlier = Platform { merges_flags: false, ..open.clone() };
     let all = "[--v=1, --profiling, --feature-gates=A=true]";
     for (platform, own, extra, removed) in [
@@ -125,7 +125,8 @@ fn a_tenants_flags_merge_with_those_of_its_class() {
 #[test]
 fn removing_a_flag_of_the_class_gives_no_warning() {
     let platform = offered("defaults: {scheduler: {extraArgs: [--profiling]}}", None);
-    let (own, settings) = ("scheduler: {removeArgs: [profiling, other]}", Settings::default());
+    let own = "scheduler: {removeArgs: [profiling, other]}";
+    let settings = Settings::default();
     let (effective, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
     let mut plan = crate::render::control_plane::Plan::new(&effective, None, &settings).unwrap();
     plan.use_platform(&platform, overruled);

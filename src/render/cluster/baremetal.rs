@@ -44,6 +44,7 @@ const DOCUMENTS: [&str; 3] = ["ClusterConfiguration", "KubeletConfiguration", "K
 pub struct ControlPlaneHost {
     /// kubeadm's configuration documents, except for the host-specific InitConfiguration.
     pub documents: Vec<Value>,
+    /// The path and the contents of each file that kubeadm needs on the host.
     pub files: Vec<(String, Vec<u8>)>,
     /// A hash of everything that must restart the static pods, except for the version.
     pub revision: String,
@@ -163,7 +164,7 @@ impl Plan<'_> {
         };
         let mut files = vec![(AUDIT_POLICY.into(), audit_policy().into())];
         for (suffix, public, private) in
-            ROOTS.into_iter().filter(|root| root.0 != "etcd" || self.data_directory().is_some())
+            ROOTS.into_iter().filter(|(suffix, ..)| *suffix != "etcd" || self.data_directory().is_some())
         {
             files.push((format!("/etc/kubernetes/pki/{public}"), file(suffix, "tls.crt")?));
             files.push((format!("/etc/kubernetes/pki/{private}"), file(suffix, "tls.key")?));
@@ -179,7 +180,8 @@ impl Plan<'_> {
         );
         let etcd_revision = self.data_directory().map(|_| hash(documents[0]["etcd"].clone())).unwrap_or_default();
         documents[0]["kubernetesVersion"] = version.tag.as_str().into();
-        let (data_directory, skips_addons) = (self.data_directory(), self.skips_addons());
+        let data_directory = self.data_directory();
+        let skips_addons = self.skips_addons();
         let etcd_patch = self.record.as_ref().and_then(|record| record.etcd_patch.clone());
         Ok(ControlPlaneHost {
             documents,

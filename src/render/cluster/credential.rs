@@ -19,7 +19,7 @@ impl Plan<'_> {
     pub fn credential(&self, secrets: &BTreeMap<&str, Files>, has_private_parts: bool) -> Value {
         let public =
             |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));
-        let private = |suffix: &str, key: &str| secrets.get(suffix)?.get(key).filter(|_| has_private_parts);
+        let private = |suffix: &str, key: &str| if has_private_parts { secrets.get(suffix)?.get(key) } else { None };
         let key = |suffix: &str| private(suffix, "tls.key").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));
         let kubeconfig = private("kubeconfig", "value").map(|file| String::from_utf8_lossy(file));
         let files = ROOTS

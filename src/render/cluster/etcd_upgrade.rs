@@ -57,7 +57,8 @@ impl Plan<'_> {
         let earlier_patch = || self.record.as_ref().and_then(|record| record.etcd_patch.clone());
         // A member's pod is absent for a moment while its image changes.
         let is_complete = members.len() >= self.masters.len();
-        let Some(oldest) = members.iter().map(|member| &member.version).min().filter(|_| is_complete) else {
+        let oldest = if is_complete { members.iter().map(|member| &member.version).min() } else { None };
+        let Some(oldest) = oldest else {
             let is_unversioned = self.etcd_tag().is_some_and(|tag| version_of_tag(tag).is_none());
             return if is_unversioned { Ok(()) } else { wait("has a pod".into(), earlier_patch()) };
         };
@@ -113,7 +114,8 @@ fn image_tag(version: &Version) -> String {
 }
 
 fn refusal(oldest: &Version, wanted: &Version) -> Problem {
-    let ((major, minor), first) = (wanted.release, image_tag(&versions::oldest_upgradable_etcd(oldest)));
+    let (major, minor) = wanted.release;
+    let first = image_tag(&versions::oldest_upgradable_etcd(oldest));
     let message = format!(
         "{TAG_FIELD}: etcd can't go from {oldest} to {major}.{minor}. Set the Cluster's tag to {first}, and from \
          there raise it by one minor at a time"

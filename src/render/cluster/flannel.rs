@@ -63,7 +63,8 @@ impl Plan<'_> {
 
     fn flannel_pod(&self, hosted: Option<images::Sources>) -> Value {
         let own = || images::Sources { registry: self.spec.image_registry.clone(), ..Default::default() };
-        let (sources, resources) = (hosted.unwrap_or_else(own), pod::requests("100m", "50Mi"));
+        let sources = hosted.unwrap_or_else(own);
+        let resources = pod::requests("100m", "50Mi");
         let [daemon, plugin] = images::FLANNEL.map(|official| sources.image(official));
         let paths = [
             ("run", "/run/flannel"),
@@ -71,7 +72,7 @@ impl Plan<'_> {
             ("networks", "/etc/cni/net.d"),
             ("lock", "/run/xtables.lock"),
         ];
-        let mount = |index: usize| json!({"name": paths[index].0, "mountPath": paths[index].1});
+        let [run, plugins, networks, lock] = paths.map(|(name, path)| json!({"name": name, "mountPath": path}));
         let settings = json!({"name": "settings", "mountPath": "/etc/kube-flannel"});
         let volume = |(name, path)| json!({"name": name, "hostPath": {"path": path, "type": if name == "lock" { "FileOrCreate" } else { "DirectoryOrCreate" }}});
         let own = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
@@ -81,13 +82,13 @@ impl Plan<'_> {
             "hostNetwork": true,
             "tolerations": [{"operator": "Exists"}],
             "initContainers": [
-                {"name": "plugin", "image": plugin, "command": ["cp", "-f", "/flannel", "/opt/cni/bin/flannel"], "resources": resources, "volumeMounts": [mount(1)]},
+                {"name": "plugin", "image": plugin, "command": ["cp", "-f", "/flannel", "/opt/cni/bin/flannel"], "resources": resources, "volumeMounts": [plugins]},
                 {
                     "name": "network",
                     "image": daemon,
                     "command": ["cp", "-f", "/etc/kube-flannel/cni-conf.json", "/etc/cni/net.d/10-flannel.conflist"],
                     "resources": resources,
-                    "volumeMounts": [mount(2), settings],
+                    "volumeMounts": [networks, settings],
                 },
             ],
             "containers": [{
@@ -98,7 +99,7 @@ impl Plan<'_> {
                 "env": [own("POD_NAME", "metadata.name"), own("POD_NAMESPACE", "metadata.namespace"), own("NODE_IP", "status.hostIP")],
                 "resources": resources,
                 "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
-                "volumeMounts": [mount(0), mount(3), settings],
+                "volumeMounts": [run, lock, settings],
             }],
             "volumes": paths.map(volume).into_iter().chain([json!({"name": "settings", "configMap": {"name": SETTINGS}})]).collect::<Value>(),
         })

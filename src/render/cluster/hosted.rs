@@ -20,15 +20,16 @@ impl Plan<'_> {
     /// Returns the ControlPlane and its ignored fields. It stays JSON, so that the API server refuses unknown fields.
     pub fn control_plane(&self, settings: &Settings) -> Result<(Value, Vec<String>), Problem> {
         let arguments = |index: usize| {
-            let masks = self.network.mask_flags().filter(|_| index == 1);
+            let is_controller_manager = index == 1;
+            let masks = is_controller_manager.then(|| self.network.mask_flags()).into_iter().flatten();
             flags::merge_pairs(masks, self.flags[index].clone())
                 .into_iter()
                 .map(|(name, value)| format!("--{name}={value}"))
                 .collect::<Vec<_>>()
         };
         let external = self.spec.etcd.as_ref().and_then(|etcd| etcd.external.as_ref());
-        let (ranges, enabled) =
-            (|ranges| network::joined(ranges).split(',').collect::<Value>(), self.skips_addons().then_some(false));
+        let ranges = |ranges| network::joined(ranges).split(',').collect::<Value>();
+        let enabled = self.skips_addons().then_some(false);
         let mut spec = without_nulls(json!({
             "version": self.version.tag,
             "imageRegistry": self.spec.image_registry,
@@ -68,7 +69,8 @@ impl Plan<'_> {
         if self.spec.control_plane.as_ref().is_some_and(|changes| changes.pointer("/expose/type").is_some()) {
             return json!({"host": self.public_names.first().map(ToString::to_string), "extraSANs": self.certificate_names()});
         }
-        let (is_public, is_internal) = (self.features.public_lb == Some(true), self.features.internal_lb == Some(true));
+        let is_public = self.features.public_lb == Some(true);
+        let is_internal = self.features.internal_lb == Some(true);
         let is_annotated =
             self.resource.annotations().get(TYPE_ANNOTATION).is_some_and(|type_| type_ == "LoadBalancer");
         let is_balanced = is_annotated || ((is_public || is_internal) && self.balancer().is_none());
@@ -88,7 +90,7 @@ impl Plan<'_> {
             "port": port,
             "nodePort": port.filter(|port| (30000..=32767).contains(port)),
             "advertiseAddress": frontend.as_ref().and_then(AltName::address).filter(is_primary),
-            "loadBalancerIP": self.annotated_address.filter(|_| is_balanced),
+            "loadBalancerIP": if is_balanced { self.annotated_address } else { None },
             "annotations": (is_balanced && is_internal && !is_public).then_some(internal),
             "extraSANs": self.certificate_names(),
         })

@@ -110,7 +110,8 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(resource: &'a Cluster) -> Result<Self, Problem> {
-        let (spec, features) = (&resource.spec, resource.spec.features.clone().unwrap_or_default());
+        let spec = &resource.spec;
+        let features = resource.spec.features.clone().unwrap_or_default();
         let cluster_type = ClusterType::of(spec);
         let cluster_type = cluster_type.ok_or(Problem::invalid("spec.clusterType", "must be hosted or baremetal"))?;
         let version = Version::parse(spec.version.as_deref().unwrap_or_default())?;
@@ -196,7 +197,9 @@ impl<'a> Plan<'a> {
     }
 
     fn ignored_fields(&self) -> Vec<String> {
-        let (spec, features, is_hosted) = (self.spec, &self.features, self.cluster_type == ClusterType::Hosted);
+        let spec = self.spec;
+        let features = &self.features;
+        let is_hosted = self.cluster_type == ClusterType::Hosted;
         let is_on = |switch: Option<bool>| switch == Some(true);
         let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
         let external = spec.etcd.as_ref().and_then(|etcd| etcd.external.as_ref());
@@ -325,7 +328,8 @@ impl<'a> Plan<'a> {
     }
 
     fn balancer(&self) -> Option<&(AltName, u16)> {
-        self.frontends.first().filter(|_| self.features.ha.as_ref().is_some_and(|ha| ha.third_party.is_some()))
+        let has_balancer = self.features.ha.as_ref().is_some_and(|ha| ha.third_party.is_some());
+        if has_balancer { self.frontends.first() } else { None }
     }
 
     fn certificate_names(&self) -> Vec<String> {

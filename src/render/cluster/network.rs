@@ -34,7 +34,8 @@ impl Network {
         if !(32..=32768).contains(&service_count) || service_count.count_ones() != 1 {
             return Err(Problem::invalid(SERVICE_COUNT, "must be a power of two from 32 to 32768"));
         }
-        let (mut pods, mut services) = (ranges(PODS, &spec.cluster_cidr)?, ranges(SERVICES, &spec.service_cidr)?);
+        let mut pods = ranges(PODS, &spec.cluster_cidr)?;
+        let mut services = ranges(SERVICES, &spec.service_cidr)?;
         if !services.is_empty() && sizes.max_cluster_service_num.is_some() {
             return Err(Problem::invalid(SERVICE_COUNT, "set either this field or serviceCIDR, not both"));
         }
@@ -64,7 +65,8 @@ impl Network {
         for (index, range) in network.pods.iter().enumerate() {
             let mask = network.node_mask(range);
             // The controller manager can allocate at most 65536 node ranges.
-            let (widest, narrowest) = (mask - 16, if is_ipv4(range) { 24 } else { mask });
+            let widest = mask - 16;
+            let narrowest = if is_ipv4(range) { 24 } else { mask };
             if !(widest..=narrowest).contains(&range.prefix_len()) {
                 let message = format!("{range} must be from /{widest} to /{narrowest} when each node gets a /{mask}");
                 return Err(Problem::invalid(PODS, message));
@@ -107,9 +109,12 @@ impl Network {
         let mask = |ipv4: bool| {
             self.pods.iter().find(|range| is_ipv4(range) == ipv4).map(|range| self.node_mask(range).into())
         };
-        (state.cluster_cidr, state.secondary_cluster_cidr) = (text(&self.pods, 0), text(&self.pods, 1));
-        (state.service_cidr, state.secondary_service_cidr) = (text(&self.services, 0), text(&self.services, 1));
-        (state.node_cidr_mask_size_ipv4, state.node_cidr_mask_size_ipv6) = (mask(true), mask(false));
+        state.cluster_cidr = text(&self.pods, 0);
+        state.secondary_cluster_cidr = text(&self.pods, 1);
+        state.service_cidr = text(&self.services, 0);
+        state.secondary_service_cidr = text(&self.services, 1);
+        state.node_cidr_mask_size_ipv4 = mask(true);
+        state.node_cidr_mask_size_ipv6 = mask(false);
         state.node_cidr_mask_size = mask(is_ipv4(&self.pods[0]));
         let dns = match self.services[0].network() {
             IpAddr::V4(start) => IpAddr::V4((start.to_bits() + 10).into()),

@@ -20,7 +20,9 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
     let selection = json!({"name": "cluster", "connection": connection});
     let given = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
     let has_tunnel = given.is_some_and(|selections| selections.contains(&selection));
-    if let Some(cause) = process.flags.overridden_by(FILE_FLAG).filter(|_| !has_tunnel) {
+    if let Some(cause) = process.flags.overridden_by(FILE_FLAG)
+        && !has_tunnel
+    {
         process
             .ignored
             .push(format!("{FIELD}: is overridden by {cause}, unless your egressSelections have {selection}"));
@@ -40,7 +42,8 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
 /// The API server rejects a type that its egress selector doesn't define. Such traffic is dialled directly, which is
 /// also what happens without a type, so the type is removed. If the user supplies the selector, every type is kept.
 pub fn route_issuers(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
-    let (flags, authenticators) = (&process.flags, file.get_mut("jwt").and_then(Value::as_array_mut));
+    let flags = &process.flags;
+    let authenticators = file.get_mut("jwt").and_then(Value::as_array_mut);
     for (index, authenticator) in authenticators.into_iter().flatten().enumerate() {
         let Some(issuer) = authenticator.get_mut("issuer").and_then(Value::as_object_mut) else { continue };
         let Some(type_) = issuer.get(ISSUER_FIELD).and_then(Value::as_str) else { continue };

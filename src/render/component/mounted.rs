@@ -53,11 +53,15 @@ fn locate(overlays: Overlays, path: &Path) -> Option<(Volume, PathBuf)> {
     let mounts = overlays.container.additional_volume_mounts?.into_iter();
     let mount =
         mounts.filter(|mount| path.starts_with(&mount.mount_path)).max_by_key(|mount| mount.mount_path.len())?;
-    let below = path.strip_prefix(&mount.mount_path).ok().filter(|_| mount.sub_path_expr.is_none())?;
+    if mount.sub_path_expr.is_some() {
+        return None;
+    }
+    let below = path.strip_prefix(&mount.mount_path).ok()?;
     let file = Path::new(mount.sub_path.as_deref().unwrap_or_default()).components().chain(below.components());
     Some((overlays.pod.additional_volumes?.into_iter().find(|volume| volume.name == mount.name)?, file.collect()))
 }
 
+/// Returns each Secret or ConfigMap of the volume that may supply the file, with the key that would hold it.
 fn keys(volume: &Volume, file: &Path) -> Vec<(Source, String)> {
     let key = |kind, name: &str, items: &Option<Vec<KeyToPath>>| {
         let key = match items.as_ref().filter(|items| !items.is_empty()) {

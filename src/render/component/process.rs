@@ -113,7 +113,8 @@ impl Process {
     /// Mounts a file that holds nothing secret, and returns its path. The contents are stored in the pod's annotations,
     /// so old pods keep the old file if a new one turns out to be bad.
     pub fn inline_file(&mut self, field: &str, flag: &str, contents: &Value) -> Result<String, Problem> {
-        let (annotation, contents) = (format!("{GROUP}/{flag}"), contents.to_string());
+        let annotation = format!("{GROUP}/{flag}");
+        let contents = contents.to_string();
         if contents.len() > LARGEST_INLINE_FILE {
             return Err(Problem::invalid(field, "must be at most 64 KiB; mount a larger file through the overlay"));
         }

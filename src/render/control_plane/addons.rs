@@ -47,8 +47,9 @@ pub struct TenantObject {
 
 impl TenantObject {
     pub fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mut object: Value) -> Self {
-        (object["apiVersion"], object["kind"], object["metadata"]["name"]) =
-            (api_version.into(), kind.into(), name.into());
+        object["apiVersion"] = api_version.into();
+        object["kind"] = kind.into();
+        object["metadata"]["name"] = name.into();
         if let Some(namespace) = namespace {
             object["metadata"]["namespace"] = namespace.into();
         }

@@ -43,16 +43,16 @@ impl Plan<'_> {
 
     /// Reports nothing while the load balancer is pending, because it may get only a hostname, which needs an agent.
     pub(super) fn ignored_agent_image(&self, endpoint: &Endpoint) -> Option<String> {
-        self.agent_image()
-            .filter(|_| !self.has_agents(endpoint) && !endpoint.is_pending)
-            .map(|_| "spec.tunnel.agentImage: is ignored, because this control plane runs no node agent".into())
+        let is_ignored = self.agent_image().is_some() && !self.has_agents(endpoint) && !endpoint.is_pending;
+        is_ignored.then(|| "spec.tunnel.agentImage: is ignored, because this control plane runs no node agent".into())
     }
 
     pub(super) fn agent(&self, endpoint: &Endpoint) -> Vec<TenantObject> {
         let image = self.agent_image().unwrap_or(self.pods.helper_image.clone());
         let container = |name: &str, capabilities: &[String], arguments: Vec<String>| {
             let mut container = json!(pod::restricted_container(name, capabilities));
-            (container["image"], container["args"]) = (json!(image), json!(arguments));
+            container["image"] = json!(image);
+            container["args"] = json!(arguments);
             container["resources"] = json!(pod::sized(&self.pods.resources.agent, "5m", "16Mi"));
             container
         };
@@ -66,7 +66,8 @@ impl Plan<'_> {
             let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
             // Only root can use a capability that is added to a container.
             let context = &mut container["securityContext"];
-            (context["runAsUser"], context["runAsNonRoot"]) = (0.into(), false.into());
+            context["runAsUser"] = 0.into();
+            context["runAsNonRoot"] = false.into();
             [container]
         });
         let mut daemon_set = workload(

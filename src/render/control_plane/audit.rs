@@ -94,6 +94,7 @@ fn check_webhook(webhook: &AuditWebhook) -> Result<(), Problem> {
     if names::is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", advice)) }
 }
 
+/// An error holds the field of the rule that is wrong, and the advice.
 fn check_rule(rule: &AuditRule, version: &Version) -> Result<(), (&'static str, &'static str)> {
     let is_path =
         |url: &String| url == "*" || (url.starts_with('/') && !url.strip_suffix('*').unwrap_or(url).contains('*'));

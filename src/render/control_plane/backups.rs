@@ -15,7 +15,7 @@ use crate::{
 impl Plan<'_> {
     /// Returns None if the spec has no policy, or if etcd is external.
     pub fn backup_policy(&self) -> Option<&BackupPolicy> {
-        self.spec.backup.as_ref().filter(|_| !self.record.datastore.is_external())
+        if self.record.datastore.is_external() { None } else { self.spec.backup.as_ref() }
     }
 
     pub(super) fn check_backups(&mut self) -> Result<(), Problem> {

@@ -31,7 +31,8 @@ impl Plan<'_> {
     pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, Problem> {
         let spec = self.spec.pki.clone().unwrap_or_default();
         let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
-        let (cluster, proxy) = (&self.record.cluster.ca_secret, self.secret("proxy"));
+        let cluster = &self.record.cluster.ca_secret;
+        let proxy = self.secret("proxy");
         match spec.ca_secret {
             Some(_) => all.user_authority(cluster),
             None => all.authority(cluster, "kubernetes"),
@@ -53,7 +54,8 @@ impl Plan<'_> {
         }
         // These certificates also serve the components' metrics, so that neither has to generate RSA keys when it starts.
         for component in ["controller-manager", "scheduler"] {
-            let (user, names) = (format!("system:kube-{component}"), vec![AltName::Dns(format!("kube-{component}"))]);
+            let user = format!("system:kube-{component}");
+            let names = vec![AltName::Dns(format!("kube-{component}"))];
             all.server(&self.secret(component), cluster, &user, &[Usage::Client, Usage::Server], names);
         }
         if self.has_sites() {

@@ -123,15 +123,19 @@ impl Plan<'_> {
         let had_data = self.record.version.is_some() && self.record.has_volumes() && !wants_ephemeral(self.resource);
         let mut metadata = self.metadata(&self.children.etcd);
         metadata.annotations = had_data.then(|| [(etcd::BOOTSTRAPPED_ANNOTATION.into(), "true".into())].into());
-        let (rebuild, asleep) = (self.workloads.rebuild.clone(), !self.workloads.runs_etcd);
+        let rebuild = self.workloads.rebuild.clone();
+        let asleep = !self.workloads.runs_etcd;
         let spec = EtcdSpec { pki, rebuild, asleep, deletion_policy: self.spec.deletion_policy, ..spec };
         Some(Etcd { metadata, spec, status: None })
     }
 
     pub fn api_server(&self, endpoint: &Endpoint, pods: &ComponentPods) -> Result<KubeAPIServer, Problem> {
-        let (tuning, resources) = (&self.spec.api_server, pod::sized(&self.pods.resources.api_server, "100m", "320Mi"));
+        let tuning = &self.spec.api_server;
+        let resources = pod::sized(&self.pods.resources.api_server, "100m", "320Mi");
         let kind = Kind { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
-        let (authenticators, audit, issuers) = (self.authenticators()?, self.audit()?, self.token_issuers());
+        let authenticators = self.authenticators()?;
+        let audit = self.audit()?;
+        let issuers = self.token_issuers();
         self.component(kind, pods, |flags| {
             // The operator writes the endpoint, because clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
@@ -151,16 +155,18 @@ impl Plan<'_> {
             }
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
-            let (serving, proxy) = (secret(self.secret("apiserver")), secret(self.secret(FRONT_PROXY_CLIENT)));
+let serving = secret(self.secret("apiserver"));
+let proxy = secret(self.secret(FRONT_PROXY_CLIENT));
             let mut authentication = discovery_access(&self.api_server_flags(), &pods.version);
-            (authentication["bootstrapToken"], authentication["clientCertificateSecret"]) = (true.into(), serving.clone());
+authentication["bootstrapToken"] = true.into();
+authentication["clientCertificateSecret"] = serving.clone();
             if !authenticators.is_empty() {
                 authentication["configuration"]["jwt"] = authenticators.into();
             }
             json!({
                 "audit": audit,
                 // The watch cache drops old pages only when the API server compacts, so continue tokens would never expire.
-                "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&pods.version.release.1))
+                "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&pods.version.minor()))
                     .then(|| json!({"ListFromCacheSnapshot": false})),
                 "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
                 "etcd": external.map_or(shared.clone().unwrap_or(managed), |external| json!(external)),
@@ -185,8 +191,8 @@ impl Plan<'_> {
     }
 
     pub fn controller_manager(&self, pods: &ComponentPods) -> Result<KubeControllerManager, Problem> {
-        let (tuning, resources) =
-            (&self.spec.controller_manager, pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi"));
+        let tuning = &self.spec.controller_manager;
+        let resources = pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi");
         let kind = Kind { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
         self.component(kind, pods, |flags| {
             flags.set("allocate-node-cidrs", true);
@@ -197,7 +203,8 @@ impl Plan<'_> {
             flags.set("kube-api-burst", 400);
             // The controller manager finds a new API server only at its next retry, by default up to 4.4 s later.
             flags.set("leader-elect-retry-period", "1s");
-            let (kubeconfig, signer) = (secret(self.secret("controller-manager-kubeconfig")), self.secret("signer"));
+            let kubeconfig = secret(self.secret("controller-manager-kubeconfig"));
+            let signer = self.secret("signer");
             json!({
                 "generic": {"kubeconfigSecret": kubeconfig, "controllers": ["*", "bootstrapsigner", "tokencleaner"]},
                 "shared": {"clusterName": self.record.cluster.name},
@@ -214,8 +221,8 @@ impl Plan<'_> {
     }
 
     pub fn scheduler(&self, pods: &ComponentPods) -> Result<KubeScheduler, Problem> {
-        let (given, resources) =
-            (self.spec.scheduler.as_ref(), pod::sized(&self.pods.resources.scheduler, "10m", "64Mi"));
+        let given = self.spec.scheduler.as_ref();
+        let resources = pod::sized(&self.pods.resources.scheduler, "10m", "64Mi");
         let tuning = &given.map(|given| given.tuning.clone());
         let kind = Kind { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
@@ -237,7 +244,8 @@ impl Plan<'_> {
         pods: &ComponentPods,
         customize: impl FnOnce(&mut Flags) -> Value,
     ) -> Result<Child, Problem> {
-        let (tuning, (name, app)) = (kind.tuning.clone().unwrap_or_default(), &self.children.components()[kind.index]);
+        let tuning = kind.tuning.clone().unwrap_or_default();
+        let (name, app) = &self.children.components()[kind.index];
         let flags = Flags::new(&tuning.extra_args, &tuning.remove_args);
         let mut flags = flags.map_err(|problem| relocate_problem(problem, kind.field))?;
         let mut spec = customize(&mut flags);
@@ -278,7 +286,8 @@ impl Plan<'_> {
 
     /// Returns the Kubeconfigs of the admin, the controller manager and the scheduler.
     pub fn kubeconfigs(&self, endpoint: &Endpoint) -> [Kubeconfig; 3] {
-        let (cluster, internal) = (&self.record.cluster.name, self.internal_url());
+        let cluster = &self.record.cluster.name;
+        let internal = self.internal_url();
         let kubeconfig = |name: &str, user: &str, file: &str, server: &str| {
             kubeconfig(self.metadata(name), cluster, (user, file), server, self.secret_labels())
         };
@@ -314,8 +323,8 @@ pub fn kubeconfig(
     labels: BTreeMap<String, String>,
 ) -> Kubeconfig {
     let user = format!("{cluster}-{user}");
-    let (certificate, context) =
-        (Some(SecretSelector { name: user.clone(), key: String::new() }), format!("{user}@{cluster}"));
+    let certificate = Some(SecretSelector { name: user.clone(), key: String::new() });
+    let context = format!("{user}@{cluster}");
     let connection =
         Cluster { server: server.into(), certificate_authority_secret: certificate.clone(), ..Default::default() };
     let login =

@@ -52,7 +52,9 @@ impl Plan<'_> {
         ];
         let components = self.children.components().into_iter().zip(plans);
         let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
-        if let Some(resource) = self.etcd().filter(|_| self.rotates_etcd()) {
+        if let Some(resource) = self.etcd()
+            && self.rotates_etcd()
+        {
             let plan = etcd::Plan::new(&resource, settings)?;
             all.push(Consumer { read: plan.members(1, plan.size)?.read, app: plan.app });
         }
@@ -78,11 +80,13 @@ impl Plan<'_> {
             origin: self.secret(user),
             is_current: embeds_certificate,
         });
-        let leaves = [etcd::client_secret(&self.children.etcd), etcd::member_secret(&self.children.etcd)]
-            .into_iter()
-            .filter(|_| self.rotates_etcd());
+        let leaves = if self.rotates_etcd() {
+            vec![etcd::client_secret(&self.children.etcd), etcd::member_secret(&self.children.etcd)]
+        } else {
+            Vec::new()
+        };
         kubeconfigs
-            .chain(leaves.map(|name| DerivedSecret {
+            .chain(leaves.into_iter().map(|name| DerivedSecret {
                 name,
                 origin: self.root_secret(Root::EtcdCa),
                 is_current: trusts_root,

@@ -99,7 +99,10 @@ impl Plan<'_> {
     /// Service.
     pub(super) fn service_port(&self) -> i32 {
         let is_dialled = matches!(self.exposure(), ExposeType::ClusterIP | ExposeType::LoadBalancer);
-        self.expose.port.filter(|_| is_dialled).unwrap_or(DEFAULT_PORT)
+        match self.expose.port {
+            Some(port) if is_dialled => port,
+            _ => DEFAULT_PORT,
+        }
     }
 
     pub(super) fn check_exposure(&self) -> Result<(), Problem> {
@@ -158,7 +161,9 @@ impl Plan<'_> {
     pub fn service(&self, earlier_node_port: Option<i32>) -> Service {
         let (expose, mut metadata) = (&self.expose, self.exposed_metadata());
         let type_ = if self.exposure().is_by_hostname() { ExposeType::ClusterIP } else { self.exposure() };
-        metadata.annotations.take_if(|_| self.route_kind().is_some());
+        if self.route_kind().is_some() {
+            metadata.annotations = None;
+        }
         if self.gateway().is_some() {
             metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
             let hosts = self.routed_hosts().join(",");
@@ -173,19 +178,19 @@ impl Plan<'_> {
             name: Some("https".into()),
             port: self.service_port(),
             target_port: Some(IntOrString::String("https".into())),
-            node_port: expose.node_port.or(earlier_node_port).filter(|_| self.has_node_port()),
+            node_port: if self.has_node_port() { expose.node_port.or(earlier_node_port) } else { None },
             ..Default::default()
         };
         let families: Vec<_> = expose.ip_families.iter().map(|family| format!("{family:?}")).collect();
         let spec = ServiceSpec {
             type_: Some(format!("{type_:?}")),
-            selector: Some(pod::app_labels(&self.children.components()[0].1)),
+            selector: Some(pod::app_labels(&self.children.api_server_app())),
             ip_family_policy: Some(
                 ["PreferDualStack", "SingleStack", "RequireDualStack"][families.len().min(2)].into(),
             ),
             ip_families: Some(families).filter(|families| !families.is_empty()),
-            load_balancer_class: expose.load_balancer_class.clone().filter(|_| is_balanced),
-            load_balancer_ip: expose.load_balancer_ip.clone().filter(|_| is_balanced),
+            load_balancer_class: if is_balanced { expose.load_balancer_class.clone() } else { None },
+            load_balancer_ip: if is_balanced { expose.load_balancer_ip.clone() } else { None },
             load_balancer_source_ranges: Some(expose.source_ranges.clone())
                 .filter(|ranges| is_balanced && !ranges.is_empty()),
             ports: Some(vec![port]),
@@ -211,14 +216,16 @@ impl Plan<'_> {
 
     pub(super) fn former_hosts(&self, host: Option<&AltName>) -> Vec<AltName> {
         let parse = |texts: &[String]| texts.iter().filter_map(|text| AltName::parse(text)).collect::<Vec<_>>();
-        let (dropped, mut hosts) = (parse(&self.expose.drop_hosts), parse(&self.record.hosts));
+        let dropped = parse(&self.expose.drop_hosts);
+        let mut hosts = parse(&self.record.hosts);
         hosts.retain(|former| Some(former) != host && !dropped.contains(former));
         hosts
     }
 
     pub fn endpoint(&self, assigned: &ServiceAddresses) -> Result<Endpoint, Problem> {
-        let (expose, service_port) = (&self.expose, port_number(self.service_port()));
-        let explicit = expose.advertise_address.as_ref().filter(|_| !self.exposure().is_by_hostname());
+        let expose = &self.expose;
+        let service_port = port_number(self.service_port());
+        let explicit = if self.exposure().is_by_hostname() { None } else { expose.advertise_address.as_ref() };
         let explicit = explicit.map(|text| self.advertise_address(text)).transpose()?;
         // A Service keeps its load balancer's address for a moment after its type has changed.
         let balancer = if self.exposure() == ExposeType::LoadBalancer { &assigned.load_balancer[..] } else { &[] };

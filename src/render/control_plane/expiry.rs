@@ -16,7 +16,8 @@ impl Plan<'_> {
             Some((ca, format!("The CA in Secret {name:?} ends at {}. {cure}", ca.ends_at)))
         });
         let is_managed = !credentials.user_provided.contains(&self.record.cluster.ca_secret);
-        let on_nodes = self.record.trust.node_authority.iter().filter(|_| is_managed).map(|ca| {
+        let node_authority = if is_managed { self.record.trust.node_authority.as_ref() } else { None };
+        let on_nodes = node_authority.map(|ca| {
             (
                 ca,
                 format!(

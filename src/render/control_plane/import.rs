@@ -63,7 +63,8 @@ impl Plan<'_> {
     /// Returns the name and the files of each imported root's Secret, and notes the import in the record.
     pub fn import(&mut self, inputs: &Inputs<Vec<u8>>, now: Timestamp) -> Result<Vec<(String, Files)>, Problem> {
         let Some(source) = self.import_source()? else { return Ok(Vec::new()) };
-        let (all, file) = (inputs.all(&source, FIELD)?, |name: &str| inputs.file(&source, name, FIELD).cloned());
+        let all = inputs.all(&source, FIELD)?;
+        let file = |name: &str| inputs.file(&source, name, FIELD).cloned();
         let unusable = |name: &str, error: pki::Error| {
             Problem::new(Reason::InvalidSecret, format!("{FIELD}: {name} of {source}: {error}"))
         };
@@ -72,7 +73,8 @@ impl Plan<'_> {
         for (root, stem) in
             [(Root::Ca, "ca")].into_iter().chain(has_proxy.then_some((Root::FrontProxyCa, "front-proxy-ca")))
         {
-            let (certificate, key) = (file(&format!("{stem}.crt"))?, file(&format!("{stem}.key"))?);
+            let certificate = file(&format!("{stem}.crt"))?;
+            let key = file(&format!("{stem}.key"))?;
             let authority = KeyPair::parse(&certificate, &key).and_then(|pair| Authority::new(pair, now));
             authority.map_err(|error| unusable(&format!("{stem}.crt"), error))?;
             let files = [("tls.crt", certificate.clone()), (IMPORTED, certificate), ("tls.key", key)];
@@ -120,8 +122,10 @@ impl Plan<'_> {
         let name = self.adopted_service().cloned().unwrap_or_default();
         let refusal = |why: &str| Problem::new(Reason::NotOwned, format!("{SERVICE_FIELD}: Service {name:?} {why}"));
         let service = service.ok_or_else(|| refusal("doesn't exist; create it, or remove the field"))?;
-        let (spec, app) = (service.spec.clone().unwrap_or_default(), &self.children.api_server_app());
-        let (selector, mut ports) = (spec.selector.unwrap_or_default(), spec.ports.clone().unwrap_or_default());
+        let spec = service.spec.clone().unwrap_or_default();
+        let app = &self.children.api_server_app();
+        let selector = spec.selector.unwrap_or_default();
+        let mut ports = spec.ports.clone().unwrap_or_default();
         if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
             return Err(refusal("belongs to another of the operator's resources; name another Service"));
         }

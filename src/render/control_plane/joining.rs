@@ -80,7 +80,7 @@ impl Plan<'_> {
 
         // Once every server uses the new CA, a joining node doesn't need the old one.
         let has_moved = self.rotation().is_some_and(|rotation| rotation.stage >= RotationStage::Waiting);
-        let signer = pki::certificates(authority).next().filter(|_| has_moved);
+        let signer = if has_moved { pki::certificates(authority).next() } else { None };
         let authority = signer.map_or(authority.into(), |signer| signer.to_pem().into_bytes());
         let cluster = json!({"server": endpoint.url(), "certificate-authority-data": ByteString(authority)});
         let discovery = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});

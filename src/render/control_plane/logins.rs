@@ -55,7 +55,9 @@ impl Plan<'_> {
                 Some(index) => Problem::invalid(format!("spec.authentication.jwt[{index}].{field}"), advice),
                 None => Problem::invalid(format!("spec.authentication.oidc.{}", oidc_field(&field)), advice),
             })?;
-            if let Some(index) = index.filter(|_| authenticator.issuer.egress_selector_type.is_some()) {
+            if let Some(index) = index
+                && authenticator.issuer.egress_selector_type.is_some()
+            {
                 component::check_issuer_support(
                     &flags,
                     &self.version,

@@ -93,7 +93,8 @@ impl<'a> Pods<'a> {
             let container = overlay.spec.get_or_insert_default().etcd_container.get_or_insert_default();
             container.resources.get_or_insert(resources);
         }
-        let (provenance, job_resources) = (self.provenance.clone(), self.resources.jobs.clone());
+        let provenance = self.provenance.clone();
+        let job_resources = self.resources.jobs.clone();
         EtcdSpec { settings, provenance, job_resources, ..Default::default() }
     }
 }

@@ -25,7 +25,8 @@ pub(super) fn record_for(
 ) -> Result<Record, Problem> {
     let (name, ca_secret) = secret_names(resource, stored);
     names::check_object_name("spec.clusterName", &name)?;
-    let (service_cidrs, pod_cidrs) = (network::texts(&network.services), network::texts(&network.pods));
+    let service_cidrs = network::texts(&network.services);
+    let pod_cidrs = network::texts(&network.pods);
     let cluster = ClusterSettings { name, ca_secret, service_cidrs, pod_cidrs, dns_domain: network.domain.clone() };
     let Some(stored) = stored else { return Ok(Record { cluster, ..new_record(resource, Vec::new()) }) };
     let external = |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
@@ -45,7 +46,8 @@ pub(super) fn record_for(
 
 /// An annotation that is older than the record may have been handled long ago, so it counts as handled.
 fn new_record(resource: &ControlPlane, requests: Vec<String>) -> Record {
-    let (datastore, encryption) = (Datastore::wanted_by(resource), initial_encryption(resource));
+    let datastore = Datastore::wanted_by(resource);
+    let encryption = initial_encryption(resource);
     let mut record =
         Record { datastore, encryption, requests, is_ephemeral: wants_ephemeral(resource), ..Record::default() };
     Request::from_annotations(resource.annotations()).iter().for_each(|request| record.mark_handled(request));
@@ -90,7 +92,8 @@ pub fn restored_record(
     };
     let Record { datastore, requests, .. } = new_record(resource, source.requests.clone());
     let request = Request::new("restoreFrom", Source::Spec, Action::InitialRestore { backup, is_clone });
-    let (operation, source) = (Some(Operation::new(request, Stage::Loading, now)), source.for_backup());
+    let operation = Some(Operation::new(request, Stage::Loading, now));
+    let source = source.for_backup();
     let cluster = ClusterSettings { name, ca_secret, ..source.cluster.clone() };
     Record { cluster, datastore, requests, operation, is_restored: true, ..source }
 }

@@ -67,7 +67,7 @@ impl Plan<'_> {
         }
         if record.has_encryption() {
             let to_new_key = rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
-            let settled = record.encryption.as_ref().filter(|_| !is_paused(record));
+            let settled = if is_paused(record) { None } else { record.encryption.as_ref() };
             let wish = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),
                 may_be_missing: record.encryption.is_none(),

@@ -61,10 +61,13 @@ impl Tenant {
     fn step(&mut self, token: Option<&str>, is_done: bool) {
         self.reconcile(|plan, summary| {
             let annotations = token.map(|token| (ROTATE_ANNOTATION.into(), token.into())).into_iter().collect();
-            let (desired, keys, now) = (plan.desired().unwrap(), Some(plan.keys(summary)), Timestamp::now());
+            let desired = plan.desired().unwrap();
+            let keys = Some(plan.keys(summary));
+            let now = Timestamp::now();
             let mut seen =
                 Observed { desired, keys, now, requests: Request::from_annotations(&annotations), ..observed() };
-            (seen.etcd.has_volumes, plan.record.requests) = (!seen.desired.is_ephemeral, Vec::new());
+            seen.etcd.has_volumes = !seen.desired.is_ephemeral;
+            plan.record.requests = Vec::new();
             let results = TaskResults { rotation: is_done.then_some(Progress::Done(())), ..Default::default() };
             plan.record = lifecycle::step(&plan.record, &seen, &results).record;
         });

@@ -45,7 +45,7 @@ pub fn openshift_routes() -> ApiResource {
 impl Plan<'_> {
     /// Returns the shared gateway, if this control plane is behind it.
     pub fn gateway(&self) -> Option<&Gateway> {
-        self.settings.gateway.as_ref().filter(|_| self.exposure() == ExposeType::SharedGateway)
+        if self.exposure() == ExposeType::SharedGateway { self.settings.gateway.as_ref() } else { None }
     }
 
     pub fn route_kind(&self) -> Option<RouteKind> {
@@ -64,7 +64,9 @@ impl Plan<'_> {
     }
 
     pub fn route(&self, kind: RouteKind, resource: &ApiResource, is_openshift: bool) -> Value {
-        let (hosts, port, mut metadata) = (self.routed_hosts(), self.service_port(), self.exposed_metadata());
+        let hosts = self.routed_hosts();
+        let port = self.service_port();
+        let mut metadata = self.exposed_metadata();
         let spec = match kind {
             RouteKind::Ingress => {
                 let annotations = metadata.annotations.get_or_insert_default();
@@ -81,7 +83,8 @@ impl Plan<'_> {
             RouteKind::TLSRoute => {
                 let parents = self.expose.parent_refs.iter().map(|parent| {
                     let mut parent = json!(parent);
-                    (parent["group"], parent["kind"]) = (GATEWAY_API.into(), "Gateway".into());
+                    parent["group"] = GATEWAY_API.into();
+                    parent["kind"] = "Gateway".into();
                     parent
                 });
                 let backend = json!({"group": "", "kind": "Service", "name": self.name, "port": port, "weight": 1});

@@ -26,14 +26,17 @@ impl Plan<'_> {
     }
 
     pub(super) fn check_shared_store(&self) -> Result<(), Problem> {
-        let (wanted, current) = (Datastore::wanted_by(self.resource), &self.record.datastore);
+        let wanted = Datastore::wanted_by(self.resource);
+        let current = &self.record.datastore;
         let stores: Vec<&StoreName> = wanted.shared().into_iter().chain(current.shared()).collect();
         stores.iter().try_for_each(|store| store.check())?;
         let flags = flags_from_user(self.spec.api_server.as_ref());
         // Repeating the operator's own value does no harm, and a control plane that was converted from Kamaji does that.
         let agrees = |flag| flag == "etcd-compaction-interval" && matches!(flags.value(flag), Some("0" | "0s" | "0m"));
         let conflicts = |flag: &&'static str| (flags.user_sets(flag) || flags.user_removes(flag)) && !agrees(*flag);
-        if let Some(flag) = RESERVED_FLAGS.into_iter().find(conflicts).filter(|_| !stores.is_empty()) {
+        if let Some(flag) = RESERVED_FLAGS.into_iter().find(conflicts)
+            && !stores.is_empty()
+        {
             let cure = format!("the operator sets --{flag} for a shared etcd; don't set or remove it");
             return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
         }
@@ -44,7 +47,8 @@ impl Plan<'_> {
     }
 
     pub(super) fn shared_connection(&self, store: &StoreName) -> Value {
-        let (secret, keys) = (json!({"name": store.object_name(&self.name)}), self.shared_keys(store));
+        let secret = json!({"name": store.object_name(&self.name)});
+        let keys = self.shared_keys(store);
         json!({
             "servers": [etcd::client_url(&store.host())],
             "certificateAuthoritySecret": secret,

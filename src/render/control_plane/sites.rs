@@ -29,7 +29,8 @@ impl Plan<'_> {
     }
 
     pub fn sites_kubeconfig(&self) -> Kubeconfig {
-        let (metadata, server) = (self.metadata(&self.children.sites), self.internal_url());
+        let metadata = self.metadata(&self.children.sites);
+        let server = self.internal_url();
         kubeconfig(metadata, &self.record.cluster.name, ("sites", "sites-kubeconfig"), &server, self.secret_labels())
     }
 
@@ -38,7 +39,8 @@ impl Plan<'_> {
     }
 
     pub(super) fn sites_references(&self) -> Result<Vec<Reference>, Problem> {
-        let (keys, field) = (Some(vec!["kubeconfig".into()]), "spec.addons.sites".into());
+        let keys = Some(vec!["kubeconfig".into()]);
+        let field = "spec.addons.sites".into();
         Ok(vec![Reference { source: self.sites_source()?, keys, optional: false, field }])
     }
 
@@ -47,7 +49,9 @@ impl Plan<'_> {
     }
 
     pub fn sites_deployment(&self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
-        let (source, app, directory) = (self.sites_source()?, self.sites_app(), names::mount_path("kubeconfig"));
+        let source = self.sites_source()?;
+        let app = self.sites_app();
+        let directory = names::mount_path("kubeconfig");
         let arguments = [
             "operator",
             "--controllers=sites",

@@ -10,7 +10,10 @@ use crate::{api::problem::Problem, pki};
 impl Plan<'_> {
     /// Returns None if the control plane never goes to sleep by itself.
     pub fn idle_after(&self) -> Option<Duration> {
-        self.given_idle_after().ok().flatten().filter(|_| self.gateway().is_some()).map(|idle| idle.unsigned_abs())
+        match self.given_idle_after() {
+            Ok(Some(idle)) if self.gateway().is_some() => Some(idle.unsigned_abs()),
+            _ => None,
+        }
     }
 
     fn given_idle_after(&self) -> Result<Option<SignedDuration>, Problem> {

@@ -126,7 +126,8 @@ fn a_shared_etcd_turns_off_list_from_cache_snapshot_unless_the_spec_sets_it() {
 #[test]
 fn an_ingress_has_no_path_on_openshift() {
     let resource = resource("expose: {type: Ingress, host: a.test}");
-    let (plan, kind) = (Plan::new(&resource, None, &SETTINGS).unwrap(), RouteKind::Ingress);
+    let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+    let kind = RouteKind::Ingress;
     let path = |is_openshift| {
         let path = plan.route(kind, &kind.resources()[0], is_openshift)["spec"]["rules"][0]["http"]["paths"][0].take();
         json!([path["path"], path["pathType"]])
@@ -248,7 +249,8 @@ fn an_error_names_the_field_of_the_control_plane_spec() {
 fn the_image_registry_applies_to_every_image() {
     let resource = resource("imageRegistry: mirror.example/k8s/");
     let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
-    let (endpoint, pods) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_pods());
+    let endpoint = plan.endpoint(&assigned()).unwrap();
+    let pods = plan.wanted_pods();
     let tenant_objects = plan.tenant_objects(&endpoint, &plan.version, b"").unwrap();
     let all = json!([
         plan.etcd(),

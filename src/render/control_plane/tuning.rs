@@ -78,8 +78,8 @@ impl Plan<'_> {
 
     /// Returns the fields that a user's flag overrides, each with the reason.
     pub(super) fn overridden_fields(&self) -> Vec<String> {
-        let (mut server, mut manager) =
-            (self.api_server_flags(), flags_from_user(self.spec.controller_manager.as_ref()));
+        let mut server = self.api_server_flags();
+        let mut manager = flags_from_user(self.spec.controller_manager.as_ref());
         let [services, pods] = [&self.network.services, &self.network.pods].map(|all| network::texts(all).join(","));
         server.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
@@ -91,8 +91,8 @@ impl Plan<'_> {
                 server.set_field("etcd-prefix", "spec.etcd.external.prefix", prefix);
             }
         }
-        let (audit, external) =
-            (self.spec.audit.as_ref(), self.spec.etcd.as_ref().and_then(|store| store.external.as_ref()));
+        let audit = self.spec.audit.as_ref();
+        let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
         let files = [
             ("audit.policy", "audit-policy-file", audit.is_some_and(|audit| audit.policy.is_some())),
             ("audit.webhook", "audit-webhook-config-file", audit.is_some_and(|audit| audit.webhook.is_some())),
@@ -105,7 +105,8 @@ impl Plan<'_> {
             ("expose.extraSANs", "tls-cert-file", !self.expose.extra_sans.is_empty()),
         ];
         let overridden = |(field, flag, is_given): (&str, &str, bool)| {
-            Some(format!("spec.{field}: is overridden by {}", server.overridden_by(flag).filter(|_| is_given)?))
+            let cause = server.overridden_by(flag)?;
+            is_given.then(|| format!("spec.{field}: is overridden by {cause}"))
         };
         let mut all: Vec<String> = files.into_iter().filter_map(overridden).collect();
         if server.user_sets("advertise-address") && server.uses_default("endpoint-reconciler-type") {

@@ -31,7 +31,8 @@ fn pod_template(component: Result<impl Component, Problem>) -> Value {
 /// Returns the pod templates of the API server, the controller manager and the scheduler.
 fn pod_templates(resource: &ControlPlane) -> [Value; 3] {
     let plan = Plan::new(resource, None, &SETTINGS).unwrap();
-    let (endpoint, release) = (plan.endpoint(&assigned()).unwrap(), plan.wanted_pods());
+    let endpoint = plan.endpoint(&assigned()).unwrap();
+    let release = plan.wanted_pods();
     [
         pod_template(plan.api_server(&endpoint, &release)),
         pod_template(plan.controller_manager(&release)),

@@ -49,7 +49,8 @@ impl<'a> SecretBuilder<'a> {
     }
 
     pub fn add(&mut self, name: &'a str, role: &Role, found: Option<&ExistingSecret>) -> Result<(), pki::Error> {
-        let (current, is_ours) = (found.map(|found| &found.files), found.is_none_or(|found| found.is_ours));
+        let current = found.map(|found| &found.files);
+        let is_ours = found.is_none_or(|found| found.is_ours);
         let phase = self.credentials.phases.get(name).copied();
         match role {
             Role::Authority(profile) if is_ours => self.add_authority(name, profile, current, phase)?,
@@ -72,7 +73,8 @@ impl<'a> SecretBuilder<'a> {
             Role::Encryption(_) => self.summary.user_provided.push(name.into()),
             Role::Leaf { issuer, profile } => {
                 let current = current.and_then(|files| pair(files).ok()).filter(|pair| !pair.is_root());
-                let (issuer, existed) = (&self.issuers[issuer.as_str()], current.is_some());
+                let issuer = &self.issuers[issuer.as_str()];
+                let existed = current.is_some();
                 let mut issued = pki::ensure(profile, Some(&issuer.authority), current, self.now)?;
                 issued.files.insert("ca.crt".into(), issuer.trusted.clone());
                 issued.files.entry("tls.crt".into()).or_default().extend(&issuer.cross_signed);
@@ -80,7 +82,7 @@ impl<'a> SecretBuilder<'a> {
                     issued.files.insert(OLDEST_FILE.into(), issuer.oldest.clone());
                 }
                 self.record_expiry(issued.not_after, issued.renew_at);
-                self.write(name, issued.files, false, issued.cause.filter(|_| existed));
+                self.write(name, issued.files, false, if existed { issued.cause } else { None });
             }
             Role::Signer { issuer } => {
                 let issuer = &self.issuers[issuer.as_str()];
@@ -100,7 +102,9 @@ impl<'a> SecretBuilder<'a> {
         phase: Option<Phase>,
     ) -> Result<(), pki::Error> {
         let (mut files, now) = (current.cloned().unwrap_or_default(), self.now);
-        if let Some(phase) = phase.filter(|_| current.is_some()) {
+        if let Some(phase) = phase
+            && current.is_some()
+        {
             key_rotation::cross_sign_next(&mut files, phase, profile, now)?;
             key_rotation::advance(&mut files, phase, || key_rotation::next_authority(profile, now))?;
         }
@@ -116,7 +120,7 @@ impl<'a> SecretBuilder<'a> {
         let files = key_rotation::carry_over(&files, issued.files);
         self.record_expiry(issued.not_after, issued.renew_at);
         self.add_issuer(name, &files)?;
-        self.write(name, files, true, issued.cause.filter(|_| current.is_some()));
+        self.write(name, files, true, if current.is_some() { issued.cause } else { None });
         Ok(())
     }
 
@@ -140,12 +144,13 @@ impl<'a> SecretBuilder<'a> {
 
     fn add_issuer(&mut self, name: &'a str, files: &Files) -> Result<(), pki::Error> {
         let pair = pair(files)?;
-        let (own, ends_at) = (pair.certificate.to_pem(), pair.certificate.not_after());
+        let own = pair.certificate.to_pem();
+        let ends_at = pair.certificate.not_after();
         let notice = (ends_at.duration_since(pair.certificate.not_before()) / 3).min(MAX_EXPIRY_WARNING);
         let hash = token::authority_hash(own.as_bytes()).ok_or(pki::Error::UnreadableCertificate)?;
         self.summary.authorities.insert(name.into(), CaValidity { hash, warn_at: ends_at - notice, ends_at });
-        let (trusted, cross_signed) =
-            (key_rotation::trusted(own.as_bytes(), files), key_rotation::cross_signed(files, self.now));
+        let trusted = key_rotation::trusted(own.as_bytes(), files);
+        let cross_signed = key_rotation::cross_signed(files, self.now);
         let oldest = key_rotation::oldest(files).unwrap_or(own).into();
         self.issuers.insert(name, Issuer { authority: Authority::new(pair, self.now)?, trusted, oldest, cross_signed });
         Ok(())

@@ -186,7 +186,10 @@ impl Credentials {
             let found = found.get(name);
             let is_needed =
                 self.may_be_user_provided(name) && !matches!(role, Role::Encryption(desired) if desired.may_be_missing);
-            if let Some(advice) = self.has_data.as_ref().filter(|_| found.is_none() && is_needed) {
+            if let Some(advice) = self.has_data.as_ref()
+                && found.is_none()
+                && is_needed
+            {
                 let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {advice}");
                 return Err(Problem::new(Reason::RootLost, message));
             }

@@ -72,8 +72,8 @@ pub fn client_url(etcd: &str) -> String {
 /// crashed pod for up to 20 s. The list has a majority of the members, so one of them is alive whenever there is a
 /// quorum. The Service is listed too, because a member's name may resolve to its old address for a while.
 pub fn client_urls(etcd: &str, replicas: i32) -> Vec<String> {
-    let majority = (0..=replicas.min(5) / 2).filter(|_| replicas > 1);
-    let members = majority.map(|ordinal| client_url(&format!("{etcd}-{ordinal}.{}", peers_name(etcd))));
+    let majority = if replicas > 1 { replicas.min(5) / 2 + 1 } else { 0 };
+    let members = (0..majority).map(|ordinal| client_url(&format!("{etcd}-{ordinal}.{}", peers_name(etcd))));
     [client_url(etcd)].into_iter().chain(members).collect()
 }
 
@@ -132,7 +132,8 @@ impl<'a> Plan<'a> {
         let size = size.ok_or(Problem::invalid("spec.storage.size", "must be a size of at least 1Gi, such as 8Gi"))?;
         let size = size.next_multiple_of(quantity::MIB);
         let image = settings.image.clone().unwrap_or_else(|| platform.image(&images::etcd(&version.tag)));
-        let (app, is_frozen) = (names::app_label("Etcd", &name), platform.is_frozen(&etcd.spec.provenance));
+        let app = names::app_label("Etcd", &name);
+        let is_frozen = platform.is_frozen(&etcd.spec.provenance);
         Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen, delays_stop: replicas > 1 })
     }
 
@@ -207,7 +208,8 @@ impl<'a> Plan<'a> {
     }
 
     fn metadata(&self, name: String) -> ObjectMeta {
-        let (namespace, labels) = (self.etcd.namespace(), Some(pod::app_labels(&self.app)));
+        let namespace = self.etcd.namespace();
+        let labels = Some(pod::app_labels(&self.app));
         ObjectMeta { name: Some(name), namespace, labels, ..Default::default() }
     }
 

@@ -77,7 +77,8 @@ impl Plan<'_> {
     /// Plans a StatefulSet of `count` pods. `volume_size` is the size of the smallest member's volume.
     pub fn members(&self, count: usize, volume_size: u64) -> Result<Members, Problem> {
         let overlay = self.etcd.spec.settings.overlay.clone().unwrap_or_default();
-        let (metadata, spec) = (overlay.metadata.unwrap_or_default(), overlay.spec.unwrap_or_default());
+        let metadata = overlay.metadata.unwrap_or_default();
+        let spec = overlay.spec.unwrap_or_default();
         let container_overlay = spec.etcd_container.unwrap_or_default();
         let variables = container_overlay.additional_env.iter().flatten().map(|variable| variable.name.as_str());
         let mut pod = self.pod(volume_size, &variables.chain(["POD_NAME"]).collect::<Vec<_>>())?;
@@ -127,13 +128,17 @@ impl Plan<'_> {
         pod.containers.truncate(1);
         let main = &mut pod.containers[0];
         main.command.get_or_insert_default().push("--version".into());
-        (main.ports, main.readiness_probe, main.liveness_probe) = (None, None, None);
+        main.ports = None;
+        main.readiness_probe = None;
+        main.liveness_probe = None;
         main.volume_mounts.get_or_insert_default().retain(|mount| mount.name != "data");
         let claim = PersistentVolumeClaimVolumeSource { claim_name: claim_name(&self.name, ordinal), read_only: None };
         let data = Volume { name: "data".into(), persistent_volume_claim: Some(claim), ..Default::default() };
         pod.volumes.get_or_insert_default().push(data);
         pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
-        (pod.init_containers, pod.topology_spread_constraints, pod.restart_policy) = (None, None, Some("Never".into()));
+        pod.init_containers = None;
+        pod.topology_spread_constraints = None;
+        pod.restart_policy = Some("Never".into());
         let name = format!("{}-trial-{:.4}", self.name, hex::encode(sha256(json!(pod).to_string().as_bytes())));
         Ok(Pod { metadata: pod::run_once_metadata(name, pod::app_labels(app)), spec: Some(pod), status: None })
     }

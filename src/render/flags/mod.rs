@@ -62,7 +62,9 @@ impl Flags {
     pub fn set_field(&mut self, name: &str, field: &str, value: impl Display) {
         let value = value.to_string();
         let is_same = self.value(name) == Some(&value);
-        if let Some(cause) = self.overridden_by(name).filter(|_| !is_same) {
+        if let Some(cause) = self.overridden_by(name)
+            && !is_same
+        {
             self.overridden.push(format!("{field}: is overridden by {cause}"));
         }
         self.set(name, value);
@@ -87,8 +89,11 @@ impl Flags {
 
     fn add(&mut self, mut flag: Flag) {
         self.known.push(flag.name.clone());
-        let (name, value) = (flag.name.clone(), flag.value.clone().unwrap_or_default());
-        match rules::shape(&name).filter(|_| self.uses_default(&name) && !value.is_empty()) {
+        let name = flag.name.clone();
+        let value = flag.value.clone().unwrap_or_default();
+        let is_mergeable = self.uses_default(&name) && !value.is_empty();
+        match rules::shape(&name) {
+            _ if !is_mergeable => {}
             Some(Shape::Repeated) if self.user_sets(&name) => self.add_repeat(flag.clone(), &value),
             Some(Shape::Repeated) | None => {}
             Some(_) => {
@@ -120,7 +125,8 @@ impl Flags {
         let against = rules::opposite(name).map(|other| self.user_items(other)).unwrap_or_default();
         let mut named: Vec<String> = given.iter().chain(&against).map(|item| rules::key(name, item)).collect();
         named.extend((name == "controllers" && rules::names_all_controllers(&given)).then(|| "*".into()));
-        let respell = |item: &str| match given.first().filter(|_| name == "feature-gates") {
+        let respell = |item: &str| match given.first() {
+            _ if name != "feature-gates" => item.into(),
             Some(first) if first.starts_with(GATE_PREFIX) && !item.contains(':') => format!("{GATE_PREFIX}{item}"),
             Some(first) if !first.starts_with(GATE_PREFIX) => item.trim_start_matches(GATE_PREFIX).into(),
             _ => item.into(),

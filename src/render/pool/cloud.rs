@@ -172,7 +172,8 @@ fn operating_system(
     cloud: &str,
     ignored: &mut Vec<String>,
 ) -> Result<(String, Value), Problem> {
-    let (field, all) = ("spec.template.operatingSystem", without_nulls(json!(spec.template.operating_system)));
+    let field = "spec.template.operatingSystem";
+    let all = without_nulls(json!(spec.template.operating_system));
     let [(name, given)] = Vec::from_iter(all.as_object().into_iter().flatten())[..] else {
         return Err(Problem::invalid(field, "set exactly one operating system"));
     };

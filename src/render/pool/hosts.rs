@@ -84,7 +84,8 @@ impl<'a> Plan<'a> {
 
     /// `node` is the name of the host's Node.
     pub fn machine(&self, host: &SSHHost, node: &str) -> Machine {
-        let (pool, ssh) = (names::fit(&self.pool.name_any(), Limit::Label), host.spec.clone());
+        let pool = names::fit(&self.pool.name_any(), Limit::Label);
+        let ssh = host.spec.clone();
         let mut host = Host {
             ip: ssh.ip,
             port: ssh.port,

@@ -27,7 +27,8 @@ pub(super) type Combination = BTreeMap<String, String>;
 /// Returns the group that generated the unit. Once a user adds settings, the unit is the user's, and this returns None.
 pub(super) fn generated_by(unit: &NodeUnit) -> Option<&str> {
     let NodeUnitSpec { unschedulable, nodes, setnode, taints, .. } = &unit.spec;
-    owner(unit).filter(|_| !unschedulable && nodes.is_none() && setnode.is_none() && taints.is_none())
+    let has_settings = *unschedulable || nodes.is_some() || setnode.is_some() || taints.is_some();
+    if has_settings { None } else { owner(unit) }
 }
 
 pub(super) fn owner(unit: &NodeUnit) -> Option<&str> {
@@ -44,7 +45,7 @@ pub(super) fn combinations(keys: &[String], nodes: &[&Node], written: &[Rule]) -
             |key: &String| unit::value(&Attribute::Label(key.clone()), &original, units.iter().copied()).cloned();
         keys.iter().map(|key| Some((key.clone(), value(key)?))).collect()
     };
-    nodes.iter().filter(|_| !keys.is_empty()).filter_map(combination).collect()
+    if keys.is_empty() { Default::default() } else { nodes.iter().filter_map(combination).collect() }
 }
 
 /// Returns the name of the combination's existing unit, or else a free name. None if other units have both candidates.
@@ -67,7 +68,8 @@ pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>
 pub(super) fn unit(name: &str, group: &str, combination: &Combination) -> NodeUnit {
     let mut annotations = combination.clone();
     annotations.insert(FOUND_ANNOTATION.into(), text(combination));
-    let (name, labels) = (Some(name.into()), Some([(group.into(), "autofindnodekeys".into())].into()));
+    let name = Some(name.into());
+    let labels = Some([(group.into(), "autofindnodekeys".into())].into());
     let metadata = ObjectMeta { name, labels, annotations: Some(annotations), ..Default::default() };
     NodeUnit {
         metadata,

@@ -88,7 +88,8 @@ impl Layout {
         let written = units.iter().filter(|(_, unit)| generated_by(unit).is_none());
         let written: Vec<Rule> = written.map(|(name, unit)| Rule::new(name, &unit.spec)).collect();
         for (name, group) in &mut self.groups {
-            let (field, keys) = ("spec.autofindnodekeys", group.spec.autofindnodekeys.clone().unwrap_or_default());
+            let field = "spec.autofindnodekeys";
+            let keys = group.spec.autofindnodekeys.clone().unwrap_or_default();
             let any = String::new();
             group.problem = (names::check_labels("metadata.name", [(name, &any)]))
                 .and(names::check_labels(field, keys.iter().map(|key| (key, &any))))
@@ -109,8 +110,9 @@ impl Layout {
                         .automatic_units
                         .insert(unit.clone(), old.spec.selector.clone().and_then(|selector| selector.match_labels));
                 }
+                continue;
             }
-            for combination in combinations.into_iter().filter(|_| !is_over_limit) {
+            for combination in combinations {
                 let Some(unit) = automatic::name(&combination, units) else {
                     let message = format!(
                         "{field}: other NodeUnits have both possible names for {combination:?}; rename one of them"
@@ -134,7 +136,8 @@ impl Layout {
     }
 
     fn add_unit(&mut self, name: String, unit: NodeUnit) -> Rule {
-        let (mut rule, metadata) = (Rule::new(&name, &unit.spec), attributes_of(&unit.metadata));
+        let mut rule = Rule::new(&name, &unit.spec);
+        let metadata = attributes_of(&unit.metadata);
         for (key, group) in &mut self.groups {
             if group.automatic_units.contains_key(&name)
                 || group.spec.nodeunits.iter().flatten().any(|listed| *listed == name)

@@ -74,7 +74,8 @@ pub struct Node {
 impl Node {
     pub fn of(node: &NodeObject) -> Self {
         let spec = node.spec.clone().unwrap_or_default();
-        let (taints, mut attributes) = (spec.taints.unwrap_or_default(), attributes_of(&node.metadata));
+        let taints = spec.taints.unwrap_or_default();
+        let mut attributes = attributes_of(&node.metadata);
         attributes
             .extend(taints.iter().map(|taint| (Attribute::of_taint(taint), taint.value.clone().unwrap_or_default())));
         attributes.extend((spec.unschedulable == Some(true)).then(|| (Attribute::Cordon, String::new())));

@@ -313,7 +313,8 @@ impl Model {
 
     /// The units write in reverse order of their names, so that the first wins.
     fn expected(&self, node: &str) -> BTreeMap<String, String> {
-        let (original, member) = (&self.original[node], || "nodeunits.superedge.io".to_string());
+        let original = &self.original[node];
+        let member = || "nodeunits.superedge.io".to_string();
         let mut held = original.clone();
         for (group, _) in self.groups.iter().filter(|(_, (_, finds))| *finds) {
             let found = original.get(ATTRIBUTES[4]).into_iter();

@@ -48,8 +48,8 @@ pub(super) struct Rule {
 
 impl Rule {
     pub fn new(name: &str, spec: &NodeUnitSpec) -> Self {
-        let (nodes, requirements) =
-            (spec.nodes.iter().flatten().cloned().collect(), Requirements::new(spec.selector.as_ref()));
+        let nodes = spec.nodes.iter().flatten().cloned().collect();
+        let requirements = Requirements::new(spec.selector.as_ref());
         let mut rule = Self { name: name.into(), nodes, requirements, attributes: Attributes::new(), problem: None };
         let set = spec.setnode.clone().unwrap_or_default();
         for (key, value) in set.labels.iter().flatten() {

@@ -44,7 +44,8 @@ pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListPara
 
 /// Returns the list parameters for the object's unfinished pods, or None if it can have no pods.
 pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
-    let (name, namespace) = (object.metadata.name.as_ref()?, object.metadata.namespace.as_ref()?);
+    let name = object.metadata.name.as_ref()?;
+    let namespace = object.metadata.namespace.as_ref()?;
     let fields = format!("metadata.namespace={namespace},status.phase!=Succeeded,status.phase!=Failed");
     let selector = match kind {
         "Pod" => return Some(ListParams::default().fields(&format!("{fields},metadata.name={name}"))),
@@ -74,7 +75,7 @@ pub struct WorkloadPods {
 
 impl WorkloadPods {
     pub fn add(&mut self, pod: Pod) {
-        let Some(spec) = pod.spec.filter(|_| pod.metadata.deletion_timestamp.is_none()) else { return };
+        let (Some(spec), None) = (pod.spec, pod.metadata.deletion_timestamp) else { return };
         let mut conditions = pod.status.into_iter().flat_map(|status| status.conditions.into_iter().flatten());
         let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
         self.tolerations.get_or_insert(spec.tolerations.unwrap_or_default());

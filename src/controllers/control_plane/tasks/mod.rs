@@ -90,10 +90,10 @@ async fn await_stopped(
             .delete_quietly(&scope.caches.pods, &pod.name, &pod.uid, DeleteParams::default().grace_period(0))
             .await?;
     }
-    check_nodes(pods.iter().flatten().filter(|_| !seen.components.are_stopped), scope.report)?;
     if seen.components.are_stopped {
         Ok(Progress::Done(()))
     } else {
+        check_nodes(pods.iter().flatten(), scope.report)?;
         waiting("stopping the API servers and the controllers")
     }
 }

@@ -82,7 +82,8 @@ pub async fn run(
 }
 
 async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) -> TaskResult {
-    let (name, settings) = (operation.backup.clone().unwrap_or_default(), &scope.controller.settings);
+    let name = operation.backup.clone().unwrap_or_default();
+    let settings = &scope.controller.settings;
     let failed = |why: &str| Ok(Progress::Failed(format!("Backup {name:?}: {why}")));
     let Some(backup) = scope.caches.backup(Some(&name), scope.ctx) else { return failed("it has been deleted") };
     let (location, index) = match backup.good() {
@@ -96,7 +97,8 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     {
         return failed(&why);
     }
-    let (slot, template) = (job_slot(scope.caches, plan), JobTemplate::new(&plan.job_model(), settings)?);
+    let slot = job_slot(scope.caches, plan);
+    let template = JobTemplate::new(&plan.job_model(), settings)?;
     let job = async {
         if scope.ctx.group(&scope.caches.pods, &slot.app).is_empty() {
             origin::restore_roots(plan, &backup.contents(scope.ctx).await?, true, scope.ctx).await?;
@@ -132,7 +134,7 @@ fn await_own_etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> TaskResult {
 async fn ask_kubelets(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> TaskResult {
     scope.report.retry_every(RETRY);
     let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
-    let nodes = async { tenant?.0.nodes("Version").await }.await.map_err(|error| {
+    let nodes = async { tenant?.nodes("Version").await }.await.map_err(|error| {
         let message = format!("spec.version: {} waits until the kubelets' versions can be read: {error}", plan.version);
         Problem::new(Reason::UpgradeHeld, message)
     })?;
@@ -187,7 +189,8 @@ async fn load_into_shared_etcd(
     operation: &Operation,
     store: &StoreName,
 ) -> TaskResult {
-    let (name, secret) = (operation.backup.clone().unwrap_or_default(), store.object_name(&plan.name));
+    let name = operation.backup.clone().unwrap_or_default();
+    let secret = store.object_name(&plan.name);
     let info = scope.caches.backup(Some(&name), scope.ctx).and_then(|backup| backup.info.clone());
     let Some((location, index)) = info.and_then(|info| Some((info.location, info.index?))) else {
         let message =
@@ -206,11 +209,12 @@ async fn load_into_shared_etcd(
     let needs = JobRequirements::new(Job { task: Task::Load(load), location: Some(location) })?;
     let needs =
         needs.for_request(&operation.attempt_token()).secret(Mount::EtcdClient, &secret, &Mount::CLIENT_FILES)?;
-    let (slot, template) =
-        (job_slot(scope.caches, plan), JobTemplate::new(&plan.job_model_for(&index), &scope.controller.settings)?);
+    let slot = job_slot(scope.caches, plan);
+    let template = JobTemplate::new(&plan.job_model_for(&index), &scope.controller.settings)?;
     match slot.run(&plan.name, &template, &needs, scope.ctx, scope.report).await? {
         JobState::Done(revision) => {
-            let (before, after) = (index.revision, revision.as_i64().unwrap_or_default());
+            let before = index.revision;
+            let after = revision.as_i64().unwrap_or_default();
             // Clients of another etcd may have seen a revision that this one hasn't reached.
             let has_old_clients =
                 matches!(operation.request.action, Action::Move(_) | Action::InitialRestore { is_clone: false, .. });
@@ -236,7 +240,7 @@ async fn refresh_tenant(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access,
     let trusted_cas = refresh::trusted_cas(plan, scope.ctx).await?;
     let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
     let refreshed = async {
-        let (tenant, _) = tenant?;
+        let tenant = tenant?;
         refresh::set_trusted_cas(&tenant, &trusted_cas).await?;
         refresh::release_leases(&tenant, plan, operation.since).await?;
         match operation.has_foreign_tokens {
@@ -244,7 +248,8 @@ async fn refresh_tenant(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access,
             false => Ok(true),
         }
     };
-    let (refreshed, waited) = (refreshed.await, Timestamp::now().duration_since(operation.since).unsigned_abs());
+    let refreshed = refreshed.await;
+    let waited = Timestamp::now().duration_since(operation.since).unsigned_abs();
     // The first attempts come quickly and are no fault, because the host's proxy takes a moment to find a new pod.
     scope.report.requeue_after((waited / 40).clamp(Duration::from_millis(250), Duration::from_secs(30)));
     match refreshed {

@@ -64,7 +64,7 @@ pub async fn run(
     if task == RotationTask::AwaitPods {
         return Ok(Progress::Done(()));
     }
-    let (tenant, _) = probe::operator_client(plan, &access.endpoint, scope.ctx).await?.map_err(Error::problem)?;
+    let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?.map_err(Error::problem)?;
     match (task, plan.rotation()) {
         (RotationTask::AwaitTenant, Some(rotation)) => await_tenant(scope, plan, &tenant, rotation, old_nodes).await,
         (RotationTask::RewriteSecrets, _) => rewrite_secrets(scope, plan, access, &tenant).await,
@@ -133,8 +133,7 @@ async fn rewrite_secrets(
     tenant: &Tenant,
 ) -> ReconcileResult<Progress> {
     // A member that misses the rewrite would keep data whose key is then dropped, and a recovery might use that member.
-    let etcd =
-        scope.ctx.cached(&scope.children.etcds, &plan.children.etcd).filter(|_| plan.record.datastore.is_managed());
+    let etcd = scope.children.etcd_in_use(plan, scope.ctx);
     if etcd.is_some_and(|etcd| etcd.contents.ready.is_err()) {
         return waiting("waiting for every member of etcd to be healthy");
     }
@@ -158,7 +157,9 @@ async fn await_tenant(
     old_nodes: &mut Vec<String>,
 ) -> ReconcileResult<Progress> {
     let mut obstacles = Vec::new();
-    if let Some(hash) = plan.record.trust.new_node_authority().filter(|_| rotation.has(Root::Ca)) {
+    if let Some(hash) = plan.record.trust.new_node_authority()
+        && rotation.has(Root::Ca)
+    {
         *old_nodes = nodes_with_old_ca(tenant, hash, rotation).await.map_err(Error::problem)?;
         scope.report.details.rotation.iter_mut().for_each(|state| state.nodes.clone_from(old_nodes));
     }
@@ -192,8 +193,10 @@ async fn await_etcd_members(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
     identity.authority = pki::certificates(&identity.authority).next().map(|ca| ca.to_pem().into()).unwrap_or_default();
     let mut outdated = Vec::new();
     for pod in scope.ctx.group(&scope.caches.pods, &names::app_label("Etcd", name)) {
-        let Some(address) = pod.address.filter(|_| !pod.is_gone) else { continue };
-        if Connection::open((address, CLIENT_PORT).into(), name, &identity).await.is_err() {
+        if let Some(address) = pod.address
+            && !pod.is_gone
+            && Connection::open((address, CLIENT_PORT).into(), name, &identity).await.is_err()
+        {
             outdated.push(pod.name.clone());
         }
     }
@@ -212,7 +215,9 @@ pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Prob
 async fn nodes_with_old_ca(tenant: &Tenant, new_ca: &str, rotation: &Rotation) -> Result<Vec<String>, Error> {
     let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(new_ca));
     let (mut found, mut next_page) = (Vec::new(), Some(String::new()));
-    while let Some(position) = next_page.filter(|_| found.len() < MAX_NODES_LISTED) {
+    while let Some(position) = next_page
+        && found.len() < MAX_NODES_LISTED
+    {
         let page;
         (page, next_page) = tenant.metadata(&query, &position).await?;
         for node in page {

@@ -29,15 +29,17 @@ pub struct SleepMemory {
 impl SleepMemory {
     /// Drops what the current stage doesn't need.
     pub fn retain_for(&mut self, sleep: Option<&Sleep>, seen: &Observed, report: &mut Report<ControlPlaneState>) {
-        self.holding_since.take_if(|_| sleep.is_none_or(|sleep| sleep.stage != SleepStage::Holding));
-        let time_left = sleep.filter(|_| !seen.is_suspended).and_then(|sleep| match sleep.stage {
+        if sleep.is_none_or(|sleep| sleep.stage != SleepStage::Holding) {
+            self.holding_since = None;
+        }
+        let time_left = sleep.and_then(|sleep| match sleep.stage {
             SleepStage::Asleep => Some(PERMIT_TIME_LIMIT),
             SleepStage::Starting => PERMIT_TIME_LIMIT.checked_sub(seen.now.duration_since(sleep.since).unsigned_abs()),
             _ => None,
         });
-        match time_left.filter(|_| self.permit.is_some()) {
-            Some(left) => report.requeue_after(left),
-            None => self.permit = None,
+        match time_left {
+            Some(left) if self.permit.is_some() && !seen.is_suspended => report.requeue_after(left),
+            _ => self.permit = None,
         }
     }
 
@@ -58,7 +60,7 @@ pub async fn run(
     match task {
         SleepTask::CheckNodes => {
             let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
-            Ok(match async { tenant?.0.nodes("Status").await }.await {
+            Ok(match async { tenant?.nodes("Status").await }.await {
                 Ok(nodes) => match nodes.iter().find(|(_, status)| status.starts_with("Ready")) {
                     Some((node, _)) => {
                         Progress::Failed(format!("the node {node:?} is ready. To sleep anyway, give --until-woken"))
@@ -87,7 +89,7 @@ pub async fn run(
             scope.report.requeue_after(Duration::from_millis(100));
             let since = plan.record.sleep.as_ref().map_or(seen.now, |sleep| sleep.since);
             let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
-            let released = async { refresh::release_leases(&tenant?.0, plan, since).await }.await;
+            let released = async { refresh::release_leases(&tenant?, plan, since).await }.await;
             Ok(released.map_err(|error| error.problem()).into())
         }
     }

@@ -81,7 +81,9 @@ fn flag<'a>(deployment: &'a Value, name: &str) -> Vec<&'a str> {
 
 #[test]
 fn the_defaults_match_the_upstream_api() {
-    let (server, manager, scheduler) = (api_server("version: v1.22.4"), controller_manager(""), scheduler(""));
+    let server = api_server("version: v1.22.4");
+    let manager = controller_manager("");
+    let scheduler = scheduler("");
     assert_eq!(main(&server)["image"], "registry.k8s.io/kube-apiserver:v1.22.4");
     assert_eq!(main(&server)["ports"], json!([{"name": "https", "containerPort": 443, "protocol": "TCP"}]));
     assert_eq!(server["spec"]["selector"], json!({"matchLabels": {"matryoshka.onmetal.de/app": "kubeapiserver-a"}}));
