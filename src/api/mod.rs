@@ -47,7 +47,7 @@ pub const KINDS: [(&str, BuildCrd); 13] = [
 ];
 
 /// The kinds in other projects' API groups. The chart can switch off each group.
-pub const ADOPTED_KINDS: [(&str, BuildCrd); 6] = [
+pub const THIRD_PARTY_KINDS: [(&str, BuildCrd); 6] = [
     ("Cluster", || with_unapproved_annotation(with_optional_spec(devops::Cluster::crd()))),
     ("ClusterCredential", || with_unapproved_annotation(devops::credential_crd())),
     ("Machine", || with_unapproved_annotation(with_optional_spec(devops::Machine::crd()))),
@@ -138,7 +138,7 @@ mod tests {
     fn every_crd_fits_a_client_side_apply_with_room_to_spare() {
         const LIMIT: usize = 256 * 1024;
         const MARGIN: usize = 16 * 1024;
-        for (kind, crd) in KINDS.iter().chain(&ADOPTED_KINDS) {
+        for (kind, crd) in KINDS.iter().chain(&THIRD_PARTY_KINDS) {
             let text = serde_json::to_string(&crd()).unwrap();
             // Go's JSON encoder writes each of these characters as a six-byte escape.
             let size = text.len() + 5 * text.matches(['<', '>', '&']).count();

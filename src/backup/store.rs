@@ -112,7 +112,6 @@ impl Store {
     }
 
     /// `fill` runs on a thread of its own. Returns the size and checksum of what is stored.
-    /// Returns the size and the checksum of the stored file.
     pub async fn upload(
         &self,
         keys: &Keys,

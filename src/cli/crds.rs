@@ -4,7 +4,7 @@ use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::Output;
-use crate::api::{ADOPTED_KINDS, KINDS};
+use crate::api::{KINDS, THIRD_PARTY_KINDS};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,7 +16,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let all = || KINDS.iter().chain(&ADOPTED_KINDS);
+    let all = || KINDS.iter().chain(&THIRD_PARTY_KINDS);
     let find = |wanted: &String| {
         let found = all()
             .find(|(name, _)| ["", "s", "es"].iter().any(|end| wanted.eq_ignore_ascii_case(&format!("{name}{end}"))));

@@ -61,7 +61,7 @@ fn row(view: &ControlPlaneView) -> [String; 9] {
         view.status.ready().map(|ready| ready.status.clone()),
         Some(view.state().into()),
         details.version.clone(),
-        details.platform.as_ref().and_then(|platform| platform.taken.class.clone()),
+        details.platform.as_ref().and_then(|platform| platform.in_use.class.clone()),
         view.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
         created.map(|time| short_duration(Timestamp::now().duration_since(time.0))),

@@ -142,7 +142,7 @@ fn platform(view: &ControlPlaneView) -> Option<Node> {
         )]
     }
     let condition = view.condition("PlatformCurrent")?;
-    let taken = &view.status.details.platform.as_ref()?.taken;
+    let taken = &view.status.details.platform.as_ref()?.in_use;
     let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &view.spec(), &taken.locked));
     Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }

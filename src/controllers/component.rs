@@ -112,9 +112,9 @@ impl<C: Component + Sync> Controller<C> for Components {
             (ConditionStatus::Unknown, "ApplyError")
         };
         // If another operator release rendered this resource, its pod template stays until its ControlPlane is updated.
-        let is_frozen = self.settings.is_frozen(&component.common().provenance);
+        let keeps_template = self.settings.keeps_template(&component.common().provenance);
         let applied = match built {
-            Ok(deployment) => rollout::ensure(&self.deployments, &deployment, is_frozen, ctx).await,
+            Ok(deployment) => rollout::ensure(&self.deployments, &deployment, keeps_template, ctx).await,
             Err(error) => Err(error),
         };
 

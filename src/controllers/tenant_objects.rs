@@ -58,7 +58,7 @@ pub async fn ensure(
 
 async fn ensure_object(
     tenant: &Tenant,
-    TenantObject { mut object, is_editable, is_wanted, is_frozen }: TenantObject,
+    TenantObject { mut object, is_editable, is_wanted, keeps_template }: TenantObject,
 ) -> Result<(), Error> {
     let path = path(&object);
     if !is_editable {
@@ -70,7 +70,7 @@ async fn ensure_object(
         // The object has no hash, so the tenant created it.
         Some(Value::Null) => return Ok(()),
         Some(_) if !is_wanted => return tenant.delete(&path).await,
-        Some(applied) if *applied == hash || is_frozen => return Ok(()),
+        Some(applied) if *applied == hash || keeps_template => return Ok(()),
         None if !is_wanted => return Ok(()),
         _ => object["metadata"]["annotations"][HASH_ANNOTATION] = hash,
     }

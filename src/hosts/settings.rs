@@ -82,7 +82,9 @@ impl Settings {
             None | Some("") => "",
             Some("debian" | "ubuntu") => "debian",
             Some("centos" | "rhel") => "rhel",
-            Some(_) => return Err(Problem::invalid("spec.osType", "must be centos, debian or ubuntu, or left out")),
+            Some(_) => {
+                return Err(Problem::invalid("spec.osType", "must be centos, rhel, debian or ubuntu, or left out"));
+            }
         };
         let kubeadm = if ClusterType::of(spec) == Some(ClusterType::Baremetal) { spec.kubeadm.as_ref() } else { None };
         let fails_cgroup_v1 = kubeadm.and_then(|all| all["KubeletConfiguration"]["failCgroupV1"].as_bool());
@@ -140,12 +142,11 @@ impl Settings {
                 return Err(Problem::invalid(format!("{field}.dst"), message));
             }
             let is_program = parts[parts.len() - 2].ends_with("bin");
-            let default_mode = if is_program {
-                "0755"
-            } else if kind == SourceKind::Secret {
-                "0600"
-            } else {
-                "0644"
+            let default_mode = match kind {
+                SourceKind::Secret if is_program => "0700",
+                SourceKind::Secret => "0600",
+                _ if is_program => "0755",
+                _ => "0644",
             };
             let source = Source::new(kind, name, &format!("{field}.src"))?;
             let mode = file.mode.clone().unwrap_or(default_mode.into());

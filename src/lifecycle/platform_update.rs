@@ -41,8 +41,8 @@ pub fn advance(
     if is_tenants_fault(reason) && !update.has_failed {
         return None;
     }
-    update.was_sound &= !is_edited;
-    let is_overdue = now > later(update.since.0, if update.was_sound { TIME_LIMIT } else { UNHEALTHY_TIME_LIMIT });
-    update.has_failed = update.was_sound && (is_overdue || !reason.is_routine());
-    (update.was_sound || !is_overdue).then_some(update)
+    update.was_healthy &= !is_edited;
+    let is_overdue = now > later(update.since.0, if update.was_healthy { TIME_LIMIT } else { UNHEALTHY_TIME_LIMIT });
+    update.has_failed = update.was_healthy && (is_overdue || !reason.is_routine());
+    (update.was_healthy || !is_overdue).then_some(update)
 }

@@ -98,8 +98,8 @@ struct Slot<'a> {
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
         if let Some(usage) = self.gateway.usage.lock().get_mut(&self.tenant) {
-            usage.open = usage.open - 1;
-            usage.clients = usage.clients - usize::from(self.is_client);
+            usage.open -= 1;
+            usage.clients -= usize::from(self.is_client);
         }
         self.gateway.counts.open.dec();
     }
@@ -222,8 +222,8 @@ impl Gateway {
         let mut all = self.usage.lock();
         let usage = Some(all.entry(route.holder.clone()).or_default())
             .filter(|usage| usage.open < self.connections_per_tenant)?;
-        usage.open = usage.open + 1;
-        usage.clients = usage.clients + usize::from(is_client);
+        usage.open += 1;
+        usage.clients += usize::from(is_client);
         if is_client {
             self.report_activity(&route.holder, route.mode, usage);
         }

@@ -91,8 +91,8 @@ proptest! {
         let mut bytes = hello("a.test", &[]);
         let length = bytes.len();
         damage.into_iter().for_each(|(index, byte)| bytes[index % length] = byte);
-let (whole, _) = read(&bytes, 4096);
-let (cut, kept) = read(&bytes, chunk);
+        let (whole, _) = read(&bytes, 4096);
+        let (cut, kept) = read(&bytes, chunk);
         prop_assert_eq!(whole.map(|each| each.server_name()), cut.map(|each| each.server_name()));
         prop_assert!(bytes.starts_with(&kept));
     }
@@ -103,8 +103,8 @@ let (cut, kept) = read(&bytes, chunk);
         downstream in prop::collection::vec(any::<u8>(), 0..2000),
         sizes in (1..500_usize, 1..500_usize, 0..100_usize),
     ) {
-let (mut client, client_side) = duplex(sizes.0);
-let (server_side, mut server) = duplex(sizes.1);
+        let (mut client, client_side) = duplex(sizes.0);
+        let (server_side, mut server) = duplex(sizes.1);
         let (ahead, rest) = upstream.split_at(sizes.2.min(upstream.len()));
         let (mut asked, mut answered) = (Vec::new(), Vec::new());
         // The answer starts only after the request has ended, and so needs the half-closed connection.

@@ -48,7 +48,7 @@ impl Settings {
     }
 
     /// Whether another release rendered the resource. Its pod template then stays until its ControlPlane is updated.
-    pub fn is_frozen(&self, provenance: &Provenance) -> bool {
+    pub fn keeps_template(&self, provenance: &Provenance) -> bool {
         provenance.rendered_by.as_ref().is_some_and(|release| *release != self.release())
     }
 

@@ -56,7 +56,7 @@ pub fn requests(cpu: &str, memory: &str) -> ResourceRequirements {
 }
 
 /// Returns the given resources, or else these requests.
-pub fn sized(given: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
+pub fn resources_or_default(given: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
     given.clone().unwrap_or_else(|| requests(cpu, memory))
 }
 

@@ -58,7 +58,8 @@ pub struct HostFile {
     pub src: String,
     /// The absolute path on the host. The original file is restored when the Machine is deleted.
     pub dst: String,
-    /// The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`.
+    /// The octal mode. Default: `0600` from a Secret and `0644` from a ConfigMap. In a directory whose name ends in
+    /// `bin`, it is `0700` and `0755`.
     #[schemars(pattern(r"^[0-7]{3,4}$"))]
     pub mode: Option<String>,
 }

@@ -87,11 +87,13 @@ pub struct Platform {
 #[serde(rename_all = "camelCase")]
 pub struct PlatformState {
     #[serde(flatten)]
-    pub taken: Platform,
+    pub in_use: Platform,
     /// A hash of the workloads' other inputs. A change lets a new release update them at once.
-    pub basis: Option<String>,
+    #[serde(rename = "basis")]
+    pub template_hash: Option<String>,
     /// Present while a class or operator update rolls out.
-    pub turn: Option<PlatformUpdateState>,
+    #[serde(rename = "turn")]
+    pub update: Option<PlatformUpdateState>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -100,7 +102,8 @@ pub struct PlatformUpdateState {
     /// When the update began.
     pub since: Time,
     /// The control plane was healthy before, so other updates wait for it.
-    pub was_sound: bool,
+    #[serde(rename = "wasSound")]
+    pub was_healthy: bool,
     /// The spec's generation when the update began.
     pub generation: Option<i64>,
     /// The updated pods don't work, so no other control plane starts its update.

@@ -157,8 +157,14 @@ impl Scope<'_> {
             .unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
         let given =
             ControlPlane::deserialize(&control_plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
-        let platform =
-            self.slot.caches.offer(&given, given.spec.class_name.as_ref(), None, None, self.settings, self.ctx)?;
+        let platform = self.slot.caches.target_platform(
+            &given,
+            given.spec.class_name.as_ref(),
+            None,
+            None,
+            self.settings,
+            self.ctx,
+        )?;
         let (effective, _) = platform.apply(&given, &control_plane["spec"])?;
         Ok(Etcd::new("usual", Pods::new(&effective.spec, self.settings, None).etcd()))
     }

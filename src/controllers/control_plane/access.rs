@@ -40,10 +40,10 @@ impl Access {
 
 /// It also notes the addresses and the identity in the plan's record. If that record has never been saved, any problem
 /// is an error, because the root keys must exist before the record, and the record before any data.
-pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, is_saved: bool) -> ReconcileResult<Access> {
+pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, has_record: bool) -> ReconcileResult<Access> {
     let (addresses, exposure_problem) = match catch_problem(exposure::ensure_service(scope, plan).await)? {
         Ok(addresses) => (addresses, None),
-        Err(problem) if is_saved => (exposure::existing_addresses(scope, plan), Some(problem)),
+        Err(problem) if has_record => (exposure::existing_addresses(scope, plan), Some(problem)),
         Err(problem) => return Err(problem.into()),
     };
     let mut endpoint = plan.endpoint(&addresses)?;
@@ -59,8 +59,8 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, is_saved: bool) 
         plan.record.node_port = addresses.node_port.or(plan.record.node_port);
     }
 
-    let credentials = catch_problem(ensure_certificates(scope, plan, &endpoint, is_saved).await)?;
-    if !is_saved && let Err(problem) = &credentials {
+    let credentials = catch_problem(ensure_certificates(scope, plan, &endpoint, has_record).await)?;
+    if !has_record && let Err(problem) = &credentials {
         return Err(problem.clone().into());
     }
     if exposure_problem.is_none() && scope.report.details.specs.is_none() {
@@ -68,7 +68,7 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, is_saved: bool) 
             Some(FallbackSpecs { last_valid: without_nulls(scope.ctx.stored_spec()), last_working: None });
     }
     let mut join = async |datastore: Option<&Datastore>| match datastore.and_then(Datastore::shared) {
-        Some(store) if is_saved => catch_problem(shared_store::ensure_membership(scope, plan, store).await).map(Some),
+        Some(store) if has_record => catch_problem(shared_store::ensure_membership(scope, plan, store).await).map(Some),
         _ => Ok(None),
     };
     let store = join(Some(&plan.record.datastore)).await?;
@@ -80,10 +80,10 @@ async fn ensure_certificates(
     scope: &mut Scope<'_>,
     plan: &mut Plan<'_>,
     endpoint: &Endpoint,
-    is_saved: bool,
+    has_record: bool,
 ) -> ReconcileResult<CredentialSummary> {
     // Once there is a record or data, a missing root key is lost, and must not be replaced by a new one.
-    let needs_roots = is_saved || plan.record.has_data;
+    let needs_roots = has_record || plan.record.has_data;
     let mut wanted = plan.credentials(endpoint)?;
     wanted.has_data = needs_roots.then(|| names::purge_advice(&plan.name, plan.own_metadata()));
     let summary =

@@ -88,9 +88,10 @@ async fn ensure_children(
 ) -> ReconcileResult<Children> {
     let endpoint = &mut access.endpoint;
     let etcd_reset = scope.children.etcd_reset(plan, scope.ctx);
-    plan.is_frozen = platform::is_frozen(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
+    plan.keeps_template =
+        platform::keeps_template(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
     if let Some(api_server) = scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server)
-        && plan.is_frozen
+        && plan.keeps_template
     {
         endpoint.retain_advertised(api_server.contents.advertise_address);
     }
@@ -126,7 +127,8 @@ async fn ensure_sites(scope: &mut Scope<'_>, plan: &Plan<'_>, is_serving: bool) 
             return Err(Problem::new(Reason::RollingOut, "waiting for the API server").into());
         }
         let rollout =
-            rollout::ensure(&scope.caches.deployments, &plan.sites_deployment(&digests)?, plan.is_frozen, ctx).await?;
+            rollout::ensure(&scope.caches.deployments, &plan.sites_deployment(&digests)?, plan.keeps_template, ctx)
+                .await?;
         diagnose(&ctx.group(&scope.caches.pods, &plan.sites_app()), ctx, scope.report).await?;
         Ok(rollout.judge(1)?)
     };

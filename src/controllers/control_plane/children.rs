@@ -203,7 +203,7 @@ impl Children {
         let ctx = &mut *scope.ctx;
         let caches = scope.children;
         let names = &plan.children;
-        let is_frozen = plan.is_frozen;
+        let keeps_template = plan.keeps_template;
         let earlier_api_server = ctx.cached(&caches.api_servers, &names.api_server);
         let earlier_api_server = earlier_api_server.as_ref().map(|child| &child.contents);
         let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server).await?;
@@ -236,10 +236,10 @@ impl Children {
 
         let (mut kubeconfigs, mut audit) = (Vec::new(), None);
         for kubeconfig in plan.kubeconfigs(endpoint) {
-            kubeconfigs.push(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, is_frozen).await?);
+            kubeconfigs.push(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, keeps_template).await?);
         }
         if let Some(kubeconfig) = plan.audit_kubeconfig() {
-            audit = Some(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, is_frozen).await?);
+            audit = Some(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, keeps_template).await?);
         } else if earlier_api_server.is_some_and(|child| child.ready.is_ok() && !child.has_webhook) {
             // The Kubeconfig's Secret is deleted with it, so it stays for as long as an API server may read that.
             ctx.prune(&caches.kubeconfigs, &names.audit).await?;
@@ -247,14 +247,15 @@ impl Children {
         // The API server starts as soon as its Secrets exist, and waits for etcd by itself.
         let has_secrets = etcd.iter().chain(&kubeconfigs).chain(&audit).all(|child| child.contents.has_reported);
         let api_server =
-            ensure_component(ctx, &caches.api_servers, (&server, replicas[0]), has_secrets, is_frozen).await?;
+            ensure_component(ctx, &caches.api_servers, (&server, replicas[0]), has_secrets, keeps_template).await?;
         // The controller manager is slow to start, so it starts once etcd is up. The scheduler is quick, and would only
         // back off from an API server that isn't there yet.
         let is_serving = api_server.as_ref().is_some_and(|child| child.contents.ready_replicas > 0);
         let etcd_is_up = is_serving || (has_secrets && etcd.iter().all(|etcd| etcd.contents.ready.is_ok()));
         let controllers = [
-            ensure_component(ctx, &caches.controller_managers, (&manager, replicas[1]), etcd_is_up, is_frozen).await?,
-            ensure_component(ctx, &caches.schedulers, (&scheduler, replicas[2]), is_serving, is_frozen).await?,
+            ensure_component(ctx, &caches.controller_managers, (&manager, replicas[1]), etcd_is_up, keeps_template)
+                .await?,
+            ensure_component(ctx, &caches.schedulers, (&scheduler, replicas[2]), is_serving, keeps_template).await?,
         ];
         Ok(Self { etcd, api_server, controllers, kubeconfigs, audit })
     }
@@ -302,14 +303,17 @@ impl Children {
     }
 }
 
-/// Applies the child, unless it `is_frozen` and exists.
+/// Applies the child, unless it `keeps_template` and exists.
 async fn ensure_child<K: Resource<DynamicType = ()> + Serialize>(
     ctx: &mut ReconcileContext,
     cache: &ChildCache,
     desired: &K,
-    is_frozen: bool,
+    keeps_template: bool,
 ) -> ReconcileResult<Arc<Managed<Child>>> {
-    match ctx.cached(cache, &desired.name_any()).filter(|child| is_frozen && ctx.is_controller_of(&child.ownership)) {
+    match ctx
+        .cached(cache, &desired.name_any())
+        .filter(|child| keeps_template && ctx.is_controller_of(&child.ownership))
+    {
         Some(child) => Ok(child),
         None => ctx.ensure(cache, desired, Lifetime::Owned).await,
     }
@@ -321,13 +325,13 @@ async fn ensure_component<K: Resource<DynamicType = ()> + Serialize>(
     cache: &ChildCache,
     (desired, replicas): (&K, i32),
     may_start: bool,
-    is_frozen: bool,
+    keeps_template: bool,
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
     let name = desired.name_any();
     if !may_start && ctx.cached(cache, &name).is_none() {
         return Ok(None);
     }
-    let child = ensure_child(ctx, cache, desired, is_frozen).await?;
+    let child = ensure_child(ctx, cache, desired, keeps_template).await?;
     if child.contents.wanted_replicas == Some(replicas.into()) {
         return Ok(Some(child));
     }
@@ -347,8 +351,8 @@ async fn ensure_etcd(
     let release = &desired.spec.provenance.rendered_by;
     let is_outdated = ctx.cached(&caches.etcds, name).is_some_and(|etcd| etcd.contents.rendered_by != *release);
     let api_comes_first = api_server.is_some_and(|child| child.rendered_by != *release || child.is_rolling_out());
-    let is_frozen = plan.is_frozen || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);
-    let etcd = ensure_child(ctx, &caches.etcds, &desired, is_frozen).await?;
+    let keeps_template = plan.keeps_template || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);
+    let etcd = ensure_child(ctx, &caches.etcds, &desired, keeps_template).await?;
     let (asleep, rebuild) = (desired.spec.asleep, &desired.spec.rebuild);
     if (etcd.contents.is_asleep, &etcd.contents.rebuild) == (asleep, rebuild) {
         return Ok(Some(etcd));

@@ -1,4 +1,6 @@
 //! The ControlPlane controller. It does the I/O around the pure `lifecycle` module, which makes the decisions.
+//!
+//! The lifecycle's state is the *record*, a ConfigMap that says where the data is and which stage each operation is in.
 
 mod access;
 mod apply;
@@ -55,7 +57,7 @@ pub struct ControlPlanes {
     activity: Option<Arc<Cache<observe::Activity>>>,
 }
 
-/// What one reconcile of a control plane hands on to the next. A restart of the operator loses it, and nothing else.
+/// What one reconcile of a control plane hands on to the next. It is only in memory, and is safe to lose.
 #[derive(Default)]
 pub struct Memory {
     credentials: Checked,
@@ -64,7 +66,7 @@ pub struct Memory {
     probe: probe::ProbeMemory,
     timers: observe::Timers,
     sleep: tasks::SleepMemory,
-    secret_walk: refresh::SecretWalk,
+    secret_rewrite: refresh::SecretRewrite,
     rollout_permit: Option<rollout_limiter::RolloutPermit>,
     /// The revision of the Secrets that were last copied for Cluster API.
     copied_secrets: Option<u64>,
@@ -78,7 +80,7 @@ struct Scope<'a> {
     ctx: &'a mut ReconcileContext,
     report: &'a mut Report<ControlPlaneState>,
     memory: &'a mut Memory,
-    /// Why `lifecycle` doesn't let an update of the class or the operator start now.
+    /// What an update of the class or the operator must wait for, if `lifecycle` doesn't let it start now.
     update_waits_until: Option<&'static str>,
 }
 
@@ -88,10 +90,11 @@ type Outcome = Result<String, Problem>;
 /// Takes a valid spec through the state machine, and applies the result.
 async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &StoredRecord) -> ReconcileResult<Health> {
     let mut plan = validate::plan(scope, spec, stored).await?;
+    // The Service, the certificates and the user in a shared etcd, which the steps below need to reach the tenant.
     let mut access = access::ensure(scope, &mut plan, stored.exists()).await?;
     let seen = observe::observe(scope, &plan, &access)?;
 
-    // Work begins only for a stage that is saved, and objects are rendered only from a record that is saved.
+    // The record is always saved before anything acts on it, so that a restarted operator can resume.
     let tasks = if stored.exists() { lifecycle::tasks(&plan.record, &seen) } else { Vec::new() };
     let results = tasks::run(scope, &plan, &access, &seen, &tasks).await?;
     let step = lifecycle::step(&plan.record, &seen, &results);
@@ -99,6 +102,7 @@ async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &Store
     plan.record.clone_from(&step.record);
     stored.save(scope, &plan).await?;
     if has_changed {
+        // The new record may call for other certificates, or for another etcd.
         access = access::ensure(scope, &mut plan, true).await?;
     }
     plan.workloads = lifecycle::posture(&plan.record, &seen);

@@ -47,7 +47,7 @@ pub fn observe(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> Resul
     requests.retain(|request| request.source != lifecycle::Source::Resource || !reported.contains(&request.token));
 
     let pods = plan.children.components().map(|(_, app)| scope.ctx.group(&scope.caches.pods, &app));
-    let is_updating = scope.report.details.platform.as_ref().is_some_and(|platform| platform.turn.is_some());
+    let is_updating = scope.report.details.platform.as_ref().is_some_and(|platform| platform.update.is_some());
     Ok(Observed {
         now: Timestamp::now(),
         name: plan.name.clone(),

@@ -27,9 +27,9 @@ pub struct ResolvedClass {
     /// The ControlPlane's spec as it is stored, without the class's values.
     pub spec: Value,
     /// The values of the class and the operator that the control plane uses now.
-    pub taken: Platform,
+    pub in_use: Platform,
     /// The values that it will use after its next update.
-    offered: Platform,
+    target: Platform,
     /// Set if its class doesn't exist. It then keeps the values that it has.
     missing: Option<Problem>,
 }
@@ -37,11 +37,11 @@ pub struct ResolvedClass {
 impl ResolvedClass {
     /// Stores the values in use in the status.
     pub fn commit(&self, scope: &mut Scope<'_>) {
-        scope.report.details.platform.get_or_insert_default().taken = self.taken.clone();
+        scope.report.details.platform.get_or_insert_default().in_use = self.in_use.clone();
     }
 
     pub fn explain(&self, problem: Problem) -> Problem {
-        self.taken.explain(problem, &self.spec)
+        self.in_use.explain(problem, &self.spec)
     }
 }
 
@@ -55,13 +55,13 @@ fn full_name(resource: &ControlPlane) -> String {
     format!("{}/{}", resource.namespace().unwrap_or_default(), resource.name_any())
 }
 
-/// Takes back the permit of an update that was running before a restart. This comes before anything that can fail, so
+/// Reacquires the permit of an update that was running before a restart. This comes before anything that can fail, so
 /// that a hold releases the permit whatever else is wrong.
 pub fn resume_update(scope: &mut Scope<'_>, resource: &ControlPlane) {
     let (Some(state), permit) = (&mut scope.report.details.platform, &mut scope.memory.rollout_permit) else { return };
     if held_by(resource).is_some() {
-        (state.turn, *permit) = (None, None);
-    } else if let Some(update) = &state.turn {
+        (state.update, *permit) = (None, None);
+    } else if let Some(update) = &state.update {
         permit
             .get_or_insert_with(|| scope.controller.rollouts.resume(&full_name(resource)))
             .set_failed(update.has_failed);
@@ -70,11 +70,12 @@ pub fn resume_update(scope: &mut Scope<'_>, resource: &ControlPlane) {
 
 /// Gives up a running update, for a control plane that can't be reconciled at all and so can't finish it.
 pub fn abandon_update(scope: &mut Scope<'_>) {
-    scope.report.details.platform.iter_mut().for_each(|state| state.turn = None);
+    scope.report.details.platform.iter_mut().for_each(|state| state.update = None);
     scope.memory.rollout_permit = None;
 }
 
-/// A control plane that has never run, or that names another class, takes the class's values at once.
+/// Finds the values that the control plane uses now, and those that its class and the operator want it to use. A control
+/// plane that has never run, or whose spec names another class, uses the class's values at once.
 pub fn resolve_class(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,
@@ -83,51 +84,53 @@ pub fn resolve_class(
 ) -> Result<ResolvedClass, Problem> {
     let settings = &scope.controller.settings;
     let named = resource.spec.class_name.as_ref();
-    let last = scope.report.details.platform.as_ref().map(|state| state.taken.clone());
+    let last = scope.report.details.platform.as_ref().map(|state| state.in_use.clone());
     let has_run = record.is_some_and(|record| record.version.is_some());
     let last_class = last.as_ref().and_then(|last| last.class.as_ref());
-    // The tenant can edit the record, so that counts only if the status is lost.
+    // The values that are fixed once a control plane has inherited them from its class, such as its network. The record
+    // has a copy, which is used only if the status is missing, because a tenant can edit the record.
     let inherited = record.map(|record| last.as_ref().map_or(record.inherited.clone(), Platform::inherited));
-    let mut offer = |named| scope.caches.offer(resource, named, last_class, inherited.as_ref(), settings, scope.ctx);
-    let (offered, missing) = match (offer(named), &last) {
-        (Ok(offered), _) => (offered, None),
+    let mut target_for =
+        |named| scope.caches.target_platform(resource, named, last_class, inherited.as_ref(), settings, scope.ctx);
+    let (target, missing) = match (target_for(named), &last) {
+        (Ok(target), _) => (target, None),
         (Err(problem), Some(last)) if has_run => {
             // A tenant must not escape its class by naming one that doesn't exist.
             let helper_image = settings.helper_image.clone();
             let rendered_by = settings.release();
-            let fallback = offer(last_class).or_else(|_| offer(None));
+            let fallback = target_for(last_class).or_else(|_| target_for(None));
             (fallback.unwrap_or(Platform { helper_image, rendered_by, ..last.clone() }), Some(problem))
         }
         (Err(problem), _) => return Err(problem),
     };
-    let mut taken = match last {
-        None => offered.clone(),
-        Some(_) if !has_run => offered.clone(),
-        Some(last) if named.is_some() && missing.is_none() && last.class != offered.class => {
-            Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..offered.clone() }
+    let mut in_use = match last {
+        None => target.clone(),
+        Some(_) if !has_run => target.clone(),
+        Some(last) if named.is_some() && missing.is_none() && last.class != target.class => {
+            Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..target.clone() }
         }
         Some(last) => last,
     };
-    taken.adopt_retain_policy(&offered);
-    Ok(ResolvedClass { spec, taken, offered, missing })
+    in_use.adopt_retain_policy(&target);
+    Ok(ResolvedClass { spec, in_use, target, missing })
 }
 
 /// Whether the pod templates stay as another release of the operator rendered them. If their inputs have changed, the
 /// pods have to restart anyway, and this release renders them.
-pub fn is_frozen(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
+pub fn keeps_template(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
     let is_changing_pods = plan.record.operation.as_ref().is_some_and(|operation| !operation.stage.is_preparation());
     let is_idle = scope.report.last_reason("Ready").is_some() && !is_changing_pods;
     let state = scope.report.details.platform.get_or_insert_default();
     let release = scope.controller.settings.release();
-    let has_changed = match state.basis.replace(template_hash.clone()) {
-        // A hash of another version can't be compared. Without an edit or an operation, the inputs are the same.
+    let has_changed = match state.template_hash.replace(template_hash.clone()) {
+        // A hash in an earlier format can't be compared. The inputs count as unchanged unless an edit or an operation is under way.
         Some(earlier) if !earlier.starts_with(TEMPLATE_HASH_PREFIX) => !is_idle,
         earlier => earlier != Some(template_hash),
     };
     if has_changed {
-        state.taken.rendered_by.clone_from(&release);
+        state.in_use.rendered_by.clone_from(&release);
     }
-    state.taken.rendered_by != release
+    state.in_use.rendered_by != release
 }
 
 /// Starts or ends an update, and sets the condition `PlatformCurrent`. `unfinished` is the first problem of any part.
@@ -143,33 +146,33 @@ pub fn advance_update(
         .details
         .platform
         .take()
-        .unwrap_or(PlatformState { taken: class.taken.clone(), ..Default::default() });
+        .unwrap_or(PlatformState { in_use: class.in_use.clone(), ..Default::default() });
     let held_by = held_by(resource).or(scope.ctx.suspended_by);
     let start = match held_by {
-        _ if state.taken == class.offered => None,
+        _ if state.in_use == class.target => None,
         Some(by) => Some(Err(Problem::new(Reason::Held, format!("{by} holds it")))),
         None => Some(
-            check_valid(scope, resource, class, &state.taken, record)
+            check_valid(scope, resource, class, &state.in_use, record)
                 .and_then(|()| acquire_permit(scope, resource, &state, unfinished)),
         ),
     };
     let (generation, now) = (resource.metadata.generation, Timestamp::now());
-    state.turn = match (&start, state.turn.take()) {
+    state.update = match (&start, state.update.take()) {
         (Some(Ok(())), earlier) => {
-            state.taken = class.offered.clone();
-            let was_sound = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_sound);
-            Some(PlatformUpdateState { since: Time(whole_second(now)), was_sound, generation, has_failed: false })
+            state.in_use = class.target.clone();
+            let was_healthy = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_healthy);
+            Some(PlatformUpdateState { since: Time(whole_second(now)), was_healthy, generation, has_failed: false })
         }
         _ if held_by.is_some() => None,
         (_, update) => update.and_then(|update| platform_update::advance(update, unfinished, generation, now)),
     };
     let permit = &mut scope.memory.rollout_permit;
-    match &state.turn {
+    match &state.update {
         Some(update) => permit.iter().for_each(|permit| permit.set_failed(update.has_failed)),
         None => *permit = None,
     }
 
-    let outcome = match (&state.turn, unfinished, start) {
+    let outcome = match (&state.update, unfinished, start) {
         (Some(update), Some(problem), _) if update.has_failed => Err(Problem::new(
             Reason::UpdateFailed,
             format!(
@@ -182,14 +185,14 @@ pub fn advance_update(
         (None, ..) => class.missing.clone().map_or(Ok(()), Err),
     };
     let of_class =
-        state.taken.class.as_ref().map(|name| format!(" and with {CLASS_KIND} {name:?}")).unwrap_or_default();
+        state.in_use.class.as_ref().map(|name| format!(" and with {CLASS_KIND} {name:?}")).unwrap_or_default();
     scope.report.outcome(
         "PlatformCurrent",
         &outcome.map(|()| format!("The control plane is up to date with the operator{of_class}")),
     );
     scope.report.details.platform = Some(state);
     let names_other_class =
-        resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.taken.class.as_ref());
+        resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.in_use.class.as_ref());
     if names_other_class && class.missing.is_some() {
         scope.report.unfinished.clone_from(&class.missing);
     }
@@ -200,14 +203,14 @@ fn check_valid(
     scope: &Scope<'_>,
     resource: &ControlPlane,
     class: &ResolvedClass,
-    taken: &Platform,
+    in_use: &Platform,
     record: Option<&Record>,
 ) -> Result<(), Problem> {
     let has_encryption_flag = |platform: &Platform| {
         let (resource, _) = platform.apply(resource, &class.spec)?;
         Plan::new(&resource, record, &scope.controller.settings).map(|plan| plan.has_encryption_flag())
     };
-    let (reason, why) = match (has_encryption_flag(taken), has_encryption_flag(&class.offered)) {
+    let (reason, why) = match (has_encryption_flag(in_use), has_encryption_flag(&class.target)) {
         (Ok(true), Ok(false)) => {
             let why = "the API server would lose --encryption-provider-config, and couldn't read encrypted data. \
                        Set that flag in the class or in spec.apiServer.extraArgs";
@@ -217,11 +220,11 @@ fn check_valid(
         _ => return Ok(()),
     };
     let with_class =
-        class.offered.class.as_ref().map(|name| format!("with {CLASS_KIND} {name:?}, ")).unwrap_or_default();
+        class.target.class.as_ref().map(|name| format!("with {CLASS_KIND} {name:?}, ")).unwrap_or_default();
     Err(Problem::new(reason, format!("{with_class}{why}")))
 }
 
-/// A control plane that is already updating keeps its permit, because the next change may be the cure.
+/// A control plane that is already updating keeps its permit, because the next change may fix a failed update.
 fn acquire_permit(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,
@@ -238,7 +241,7 @@ fn acquire_permit(
         unfinished.is_some_and(|problem| matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers));
     let until = scope.update_waits_until.or(is_rolling.then_some("the current rollout has ended"));
     if let Some(until) = until
-        && state.turn.is_none()
+        && state.update.is_none()
     {
         return Err(Problem::new(Reason::WaitingForTurn, format!("it can't start until {until}")));
     }

@@ -24,14 +24,14 @@ const TIME_PER_RECONCILE: Duration = Duration::from_secs(5);
 
 /// The position in a walk through the tenant's Secrets, which takes several reconciles. It is safe to start again.
 #[derive(Default)]
-pub struct SecretWalk {
+pub struct SecretRewrite {
     /// The walk starts again when this changes.
     purpose: String,
     position: String,
     pub count: usize,
 }
 
-impl SecretWalk {
+impl SecretRewrite {
     /// Patches each Secret with no change, which makes the API server store it with the current key. Returns true when done.
     pub async fn rewrite(&mut self, tenant: &Tenant, purpose: &str) -> Result<bool, Error> {
         self.walk(tenant, purpose, SECRETS, &json!({})).await

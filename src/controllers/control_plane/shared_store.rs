@@ -219,7 +219,7 @@ pub async fn finalize(
     ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
 ) -> ReconcileResult<()> {
-    let spec = report.details.platform.clone().unwrap_or_default().taken.effective_spec(&ctx.stored_spec());
+    let spec = report.details.platform.clone().unwrap_or_default().in_use.effective_spec(&ctx.stored_spec());
     let is_requested = spec["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
         || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
     let all_keys = report.details.shared_keys.clone();

@@ -162,7 +162,7 @@ pub fn finish(
     let (name, state) = (resource.name_any(), &mut scope.report.details);
     let is_asleep = state.sleep.as_ref().is_some_and(|sleep| sleep.stage == SleepStage::Asleep);
     let inherits_backups =
-        state.platform.as_ref().is_some_and(|platform| platform.taken.defaults.contains_key("backup"));
+        state.platform.as_ref().is_some_and(|platform| platform.in_use.defaults.contains_key("backup"));
     if health.as_ref().is_ok_and(|health| health.ready.is_ok()) {
         state.first_ready_at.get_or_insert(time(Timestamp::now()));
     }

@@ -58,7 +58,7 @@ pub async fn choose_spec(
     let current = without_nulls(class.spec.clone());
     let (Some(record), Some(mut specs)) = (&stored.record, scope.report.details.specs.clone()) else {
         class.commit(scope);
-        return Ok(ChosenSpec::new(resource, &class.taken, &current)?);
+        return Ok(ChosenSpec::new(resource, &class.in_use, &current)?);
     };
     let mut refusal = None;
     if specs.last_valid != current {
@@ -87,11 +87,11 @@ pub async fn choose_spec(
     let is_pinned = record.operation.as_ref().is_some_and(|operation| operation.pinned_at_generation.is_some());
     let pinned = match &specs.last_working {
         Some(pods) if is_pinned => {
-            ChosenSpec::new(resource, &class.taken, &with_pod_settings(&specs.last_valid, pods)).ok()
+            ChosenSpec::new(resource, &class.in_use, &with_pod_settings(&specs.last_valid, pods)).ok()
         }
         _ => None,
     };
-    let valid = ChosenSpec::new(resource, &class.taken, &specs.last_valid)?;
+    let valid = ChosenSpec::new(resource, &class.in_use, &specs.last_valid)?;
     // A user who has lowered the version is undoing an upgrade, and the later version's pods would repeat it.
     let wanted = Version::parse(&valid.resource.spec.version).ok();
     let is_usable = |spec: &ChosenSpec| {
@@ -111,7 +111,7 @@ async fn check_new_spec(
     class: &ResolvedClass,
     record: &Record,
 ) -> ReconcileResult<()> {
-    let spec = ChosenSpec::new(resource, &class.taken, &class.spec)?;
+    let spec = ChosenSpec::new(resource, &class.in_use, &class.spec)?;
     let plan = Plan::new(&spec.resource, Some(record), &scope.controller.settings)?;
     plan.credentials(&plan.endpoint(&Default::default())?)?;
     exposure::ensure_service(scope, &plan).await.map(drop)

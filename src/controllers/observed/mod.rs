@@ -131,7 +131,7 @@ impl Caches {
     }
 
     /// Returns the current values of a control plane's class and of the operator. `last` is the class that it had.
-    pub fn offer(
+    pub fn target_platform(
         &self,
         resource: &ControlPlane,
         named: Option<&String>,

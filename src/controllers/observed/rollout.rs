@@ -82,15 +82,16 @@ pub fn renewal(checksum: Value) -> Value {
     json!({"spec": {"template": {"metadata": {"annotations": {CHECKSUM_ANNOTATION: checksum}}}}})
 }
 
-/// A Deployment that `is_frozen` keeps its template. It is still scaled, and still restarts when a certificate is renewed.
+/// A Deployment that `keeps_template` keeps its template. It is still scaled, and still restarts when a certificate is renewed.
 pub async fn ensure(
     cache: &Cache<Rollout>,
     wanted: &Deployment,
-    is_frozen: bool,
+    keeps_template: bool,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<Arc<Rollout>> {
     let name = wanted.name_any();
-    let Some(existing) = ctx.cached(cache, &name).filter(|each| is_frozen && ctx.is_controller_of(&each.ownership))
+    let Some(existing) =
+        ctx.cached(cache, &name).filter(|each| keeps_template && ctx.is_controller_of(&each.ownership))
     else {
         return ctx.ensure(cache, wanted, Lifetime::Owned).await;
     };

@@ -75,8 +75,8 @@ async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWri
     !failures.is_empty()
 }
 
-/// Patches a Node, and returns any problem with the Node's name. Any change to the Node since the plan is a conflict,
-/// except a heartbeat.
+/// Patches a Node. On failure it returns the Node's name and the problem. Any change to the Node since the plan is a
+/// conflict, except a heartbeat.
 async fn write<'a>(
     writer: &BatchWriter,
     cache: &Cache<CachedNode>,

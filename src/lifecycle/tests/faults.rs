@@ -252,7 +252,8 @@ fn only_a_failure_of_the_updated_pods_halts_the_fleet() {
         (Reason::SecretMissing, 1, None),
         (Reason::Asleep, 1, None),
     ] {
-        let update = PlatformUpdateState { since: Time(now), was_sound: true, generation: Some(1), has_failed: false };
+        let update =
+            PlatformUpdateState { since: Time(now), was_healthy: true, generation: Some(1), has_failed: false };
         let next = platform_update::advance(update, Some(&Problem::new(reason, "")), Some(generation), now);
         assert_eq!(next.map(|update| update.has_failed), has_failed, "{reason:?}");
     }

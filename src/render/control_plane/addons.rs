@@ -42,7 +42,7 @@ pub struct TenantObject {
     /// If false, the operator deletes the object, provided that the operator created it.
     pub is_wanted: bool,
     /// If true, the object is created if it is missing, but never updated.
-    pub is_frozen: bool,
+    pub keeps_template: bool,
 }
 
 impl TenantObject {
@@ -53,7 +53,7 @@ impl TenantObject {
         if let Some(namespace) = namespace {
             object["metadata"]["namespace"] = namespace.into();
         }
-        Self { object, is_editable: false, is_wanted: true, is_frozen: false }
+        Self { object, is_editable: false, is_wanted: true, keeps_template: false }
     }
 
     pub fn editable(self) -> Self {
@@ -141,9 +141,9 @@ impl Plan<'_> {
             if self.pull_secret()?.is_some() {
                 pods["spec"]["imagePullSecrets"] = json!([{"name": PULL_SECRET}]);
             }
-            rendered.is_frozen = self.is_frozen;
+            rendered.keeps_template = self.keeps_template;
         }
-        objects.extend(self.sites_kinds());
+        objects.extend(self.sites_crds());
         Ok(objects)
     }
 
@@ -177,7 +177,7 @@ impl Plan<'_> {
             "ports": ports("containerPort"),
             "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 2},
             "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5},
-            "resources": pod::sized(&self.pods.resources.core_dns, "100m", "70Mi"),
+            "resources": pod::resources_or_default(&self.pods.resources.core_dns, "100m", "70Mi"),
             "securityContext": pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context,
             "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
         });
@@ -250,7 +250,7 @@ impl Plan<'_> {
             "image": spec.image.clone().unwrap_or(self.pods.images.image(&images::kubernetes("kube-proxy", version))),
             "command": (["/usr/local/bin/kube-proxy".into()].into_iter().chain(arguments).collect::<Vec<_>>()),
             "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
-            "resources": pod::sized(&self.pods.resources.kube_proxy, "10m", "32Mi"),
+            "resources": pod::resources_or_default(&self.pods.resources.kube_proxy, "10m", "32Mi"),
             "securityContext": {"privileged": true},
             "volumeMounts": [
                 {"name": "config", "mountPath": "/var/lib/kube-proxy"},

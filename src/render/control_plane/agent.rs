@@ -53,7 +53,7 @@ impl Plan<'_> {
             let mut container = json!(pod::restricted_container(name, capabilities));
             container["image"] = json!(image);
             container["args"] = json!(arguments);
-            container["resources"] = json!(pod::sized(&self.pods.resources.agent, "5m", "16Mi"));
+            container["resources"] = json!(pod::resources_or_default(&self.pods.resources.agent, "5m", "16Mi"));
             container
         };
         let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];

@@ -131,7 +131,7 @@ impl Plan<'_> {
 
     pub fn api_server(&self, endpoint: &Endpoint, pods: &ComponentPods) -> Result<KubeAPIServer, Problem> {
         let tuning = &self.spec.api_server;
-        let resources = pod::sized(&self.pods.resources.api_server, "100m", "320Mi");
+        let resources = pod::resources_or_default(&self.pods.resources.api_server, "100m", "320Mi");
         let kind = Kind { index: 0, field: "apiServer", binary: "kube-apiserver", tuning, resources };
         let authenticators = self.authenticators()?;
         let audit = self.audit()?;
@@ -155,11 +155,11 @@ impl Plan<'_> {
             }
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
             // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
-let serving = secret(self.secret("apiserver"));
-let proxy = secret(self.secret(FRONT_PROXY_CLIENT));
+            let serving = secret(self.secret("apiserver"));
+            let proxy = secret(self.secret(FRONT_PROXY_CLIENT));
             let mut authentication = discovery_access(&self.api_server_flags(), &pods.version);
-authentication["bootstrapToken"] = true.into();
-authentication["clientCertificateSecret"] = serving.clone();
+            authentication["bootstrapToken"] = true.into();
+            authentication["clientCertificateSecret"] = serving.clone();
             if !authenticators.is_empty() {
                 authentication["configuration"]["jwt"] = authenticators.into();
             }
@@ -192,7 +192,7 @@ authentication["clientCertificateSecret"] = serving.clone();
 
     pub fn controller_manager(&self, pods: &ComponentPods) -> Result<KubeControllerManager, Problem> {
         let tuning = &self.spec.controller_manager;
-        let resources = pod::sized(&self.pods.resources.controller_manager, "25m", "128Mi");
+        let resources = pod::resources_or_default(&self.pods.resources.controller_manager, "25m", "128Mi");
         let kind = Kind { index: 1, field: "controllerManager", binary: "kube-controller-manager", tuning, resources };
         self.component(kind, pods, |flags| {
             flags.set("allocate-node-cidrs", true);
@@ -222,7 +222,7 @@ authentication["clientCertificateSecret"] = serving.clone();
 
     pub fn scheduler(&self, pods: &ComponentPods) -> Result<KubeScheduler, Problem> {
         let given = self.spec.scheduler.as_ref();
-        let resources = pod::sized(&self.pods.resources.scheduler, "10m", "64Mi");
+        let resources = pod::resources_or_default(&self.pods.resources.scheduler, "10m", "64Mi");
         let tuning = &given.map(|given| given.tuning.clone());
         let kind = Kind { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));

@@ -121,7 +121,7 @@ pub struct Plan<'a> {
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
     /// Another release of the operator rendered the workloads, and their templates stay until this control plane's update.
-    pub is_frozen: bool,
+    pub keeps_template: bool,
     /// The settings of the control plane's own Etcd, while the spec names a shared one and the data hasn't moved yet.
     pub former_etcd: Option<EtcdSettings>,
     network: Network,
@@ -153,7 +153,7 @@ impl<'a> Plan<'a> {
             version,
             record,
             ignored: Vec::new(),
-            is_frozen: false,
+            keeps_template: false,
             former_etcd: None,
             network,
             expose,

@@ -66,7 +66,7 @@ impl Plan<'_> {
             args: Some(arguments.map(String::from).into()),
             ports: Some(pod::ports(&[("metrics", 8080), ("health", 8081)])),
             readiness_probe: Some(Probe { period_seconds: Some(2), ..probe }),
-            resources: Some(pod::sized(&self.pods.resources.sites, "10m", "32Mi")),
+            resources: Some(pod::resources_or_default(&self.pods.resources.sites, "10m", "32Mi")),
             volume_mounts: Some(vec![VolumeMount { read_only: Some(true), ..pod::mount("kubeconfig", &directory) }]),
             ..pod::restricted_container("sites", &[])
         };
@@ -114,14 +114,15 @@ impl Plan<'_> {
 
     /// Returns the CRDs. They stay when the add-on is turned off, because deleting them would delete the tenant's
     /// units.
-    pub(super) fn sites_kinds(&self) -> impl Iterator<Item = TenantObject> {
-        let kinds =
-            api::ADOPTED_KINDS.iter().filter(|(name, _)| self.has_sites() && ["NodeUnit", "NodeGroup"].contains(name));
+    pub(super) fn sites_crds(&self) -> impl Iterator<Item = TenantObject> {
+        let kinds = api::THIRD_PARTY_KINDS
+            .iter()
+            .filter(|(name, _)| self.has_sites() && ["NodeUnit", "NodeGroup"].contains(name));
         kinds.map(|(_, crd)| TenantObject {
             object: json!(crd()),
             is_editable: true,
             is_wanted: true,
-            is_frozen: self.is_frozen,
+            keeps_template: self.keeps_template,
         })
     }
 }

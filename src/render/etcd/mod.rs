@@ -105,7 +105,7 @@ pub struct Plan<'a> {
     pub storage: Storage,
     pub size: u64,
     /// Whether the StatefulSet keeps the pod template that another operator release wrote.
-    pub is_frozen: bool,
+    pub keeps_template: bool,
     /// Whether members wait before they stop, so that leadership can be moved first. A single member doesn't need to.
     pub delays_stop: bool,
 }
@@ -133,8 +133,8 @@ impl<'a> Plan<'a> {
         let size = size.next_multiple_of(quantity::MIB);
         let image = settings.image.clone().unwrap_or_else(|| platform.image(&images::etcd(&version.tag)));
         let app = names::app_label("Etcd", &name);
-        let is_frozen = platform.is_frozen(&etcd.spec.provenance);
-        Ok(Self { etcd, app, name, version, image, replicas, storage, size, is_frozen, delays_stop: replicas > 1 })
+        let keeps_template = platform.keeps_template(&etcd.spec.provenance);
+        Ok(Self { etcd, app, name, version, image, replicas, storage, size, keeps_template, delays_stop: replicas > 1 })
     }
 
     /// Fields that were accepted but have no effect, each with the reason.

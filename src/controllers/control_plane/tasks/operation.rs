@@ -244,7 +244,7 @@ async fn refresh_tenant(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access,
         refresh::set_trusted_cas(&tenant, &trusted_cas).await?;
         refresh::release_leases(&tenant, plan, operation.since).await?;
         match operation.has_foreign_tokens {
-            true => scope.memory.secret_walk.reissue_tokens(&tenant, &operation.id).await,
+            true => scope.memory.secret_rewrite.reissue_tokens(&tenant, &operation.id).await,
             false => Ok(true),
         }
     };

@@ -139,11 +139,11 @@ async fn rewrite_secrets(
     }
     // The rewrite restarts from the first Secret when this changes: after a key change, a restore, a recovery or a move.
     let restart_key = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
-    match scope.memory.secret_walk.rewrite(tenant, &restart_key).await {
+    match scope.memory.secret_rewrite.rewrite(tenant, &restart_key).await {
         Ok(true) => Ok(Progress::Done(())),
         Ok(false) => {
             scope.report.requeue_after(Duration::ZERO);
-            waiting(format!("rewriting the Secrets; {} are done", scope.memory.secret_walk.count))
+            waiting(format!("rewriting the Secrets; {} are done", scope.memory.secret_rewrite.count))
         }
         Err(error) => waiting(format!("rewriting the Secrets: {error}")),
     }
@@ -179,7 +179,7 @@ async fn await_tenant(
     }
     // Tokens are reissued last, because the API server rejects an old token as soon as its Secret holds a new one.
     if obstacles.is_empty() && rotation.has(Root::ServiceAccountKey) {
-        let is_done = scope.memory.secret_walk.reissue_tokens(tenant, &rotation.id).await.map_err(Error::problem)?;
+        let is_done = scope.memory.secret_rewrite.reissue_tokens(tenant, &rotation.id).await.map_err(Error::problem)?;
         obstacles.extend((!is_done).then(|| "reissuing the service-account token Secrets".into()));
     }
     if obstacles.is_empty() { Ok(Progress::Done(())) } else { waiting(obstacles.join("; ")) }

@@ -329,7 +329,7 @@ impl World {
             Some(data) => {
                 self.expected_write = if job.is_move { self.expected_write } else { data.write };
                 store.data = Data::Complete(data);
-                store.marker_revision = store.marker_revision + 1;
+                store.marker_revision += 1;
                 job.result = Some(Progress::Done(Outcome { is_from_backup, ..Outcome::default() }));
             }
         }
