@@ -1,4 +1,5 @@
-//! EtcdadmConfig, of the group `bootstrap.cluster.x-k8s.io`, with etcdadm-bootstrap-provider's names.
+//! The EtcdadmConfig kind: a Cluster API bootstrap configuration that makes a machine an etcd member. The group
+//! `bootstrap.cluster.x-k8s.io` and the field names are those of etcdadm-bootstrap-provider.
 
 use std::collections::BTreeMap;
 

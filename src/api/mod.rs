@@ -1,4 +1,4 @@
-//! The kinds and their schemas. No I/O. Field comments here are the users' API reference.
+//! The custom resource kinds and their CRDs. This module does no I/O. Its field comments are the users' API reference.
 
 pub mod devops;
 pub mod etcdadm;
@@ -22,8 +22,9 @@ pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecu
 
 type BuildCrd = fn() -> CustomResourceDefinition;
 
-/// The maximum name lengths of a ControlPlane, which must leave room for `-etcd`, and of a StatefulSet.
+/// The maximum length of a ControlPlane's name. With the suffix `-etcd`, it must fit a StatefulSet's name.
 pub const LONGEST_CONTROL_PLANE: usize = 47;
+/// The maximum length of a StatefulSet's name, which leaves room for a revision's hash in a label.
 pub const LONGEST_STATEFUL_SET: usize = 52;
 
 /// The name and the CRD builder of each kind in the operator's own group. Building the largest CRD is slow, so callers
@@ -73,7 +74,8 @@ fn with_unapproved_annotation(mut crd: CustomResourceDefinition) -> CustomResour
     crd
 }
 
-/// Cluster API finds the versions through the label. Both versions have the same schema, so no conversion is needed.
+/// Adds the version v1alpha3, and the label that tells Cluster API which versions to use. Both versions have the same
+/// schema, so no conversion is needed.
 fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta1".into(), "v1alpha3_v1beta1".into())].into());
     let mut older = crd.spec.versions[0].clone();
@@ -82,6 +84,7 @@ fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDef
     crd
 }
 
+/// Adds the label that tells Cluster API which version of the kind implements its contract.
 fn as_control_plane_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta2".into(), "v1alpha1".into())].into());
     crd
@@ -91,7 +94,8 @@ pub fn kind_names() -> [&'static str; KINDS.len()] {
     KINDS.map(|(name, _)| name)
 }
 
-/// The original projects' CRDs accept a resource without a spec, so these do too. The status says what is missing.
+/// Accepts a resource without a spec, as the project that first defined the kind does. The resource's status then says
+/// what is missing.
 fn with_optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     schemas(&mut crd).for_each(|schema| schema.required = None);
     crd
@@ -104,6 +108,7 @@ fn with_empty_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinitio
     with_optional_spec(crd)
 }
 
+/// Requires a name that is also valid for a Service.
 fn with_service_name(crd: CustomResourceDefinition, longest: usize) -> CustomResourceDefinition {
     let rule = format!("self.metadata.name.matches('^[a-z][-a-z0-9]*$') && size(self.metadata.name) <= {longest}");
     with_name_rule(crd, rule, &service_name_rule(longest))

@@ -15,16 +15,17 @@ pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
 pub const CONTROL_PLANE_LABEL: &str = "matryoshka.onmetal.de/control-plane";
 /// Labels a ControlPlane's pods with their version, from which the operator reads the progress of an upgrade.
 pub const VERSION_LABEL: &str = "matryoshka.onmetal.de/version";
-/// Holds the owner's `Kind/name`. It replaces an owner reference on root keys, and after a restore or an orphaning
-/// delete.
+/// Holds the owner's `Kind/name`. It shows ownership where there is no owner reference: on the Secrets of CAs and other
+/// root keys, and after a restore or an orphaning delete.
 pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
 /// Says which operator shard reconciles a resource.
 pub const SHARD_LABEL: &str = "matryoshka.onmetal.de/shard";
-/// The node agent's DaemonSet and ServiceAccount, in a tenant's kube-system.
+/// Names the DaemonSet and ServiceAccount, in a tenant's kube-system, of the agent that tunnels to the API server.
 pub const AGENT: &str = "matryoshka-agent";
 /// The user name in the operator's client certificate for a tenant.
 pub const OPERATOR: &str = "matryoshka:operator";
 
+/// The maximum length of a name, by what the name is used for.
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {
     /// Leaves room for `-etcd` in the name of a StatefulSet.
@@ -51,6 +52,7 @@ pub fn app_label(kind: &str, name: &str) -> String {
     fit(&format!("{}-{name}", kind.to_lowercase()), Limit::Label)
 }
 
+/// Returns the name of a volume that the operator adds to a pod. `slot` is the volume's purpose, such as `tls`.
 pub fn volume(slot: &str) -> String {
     format!("matryoshka-onmetal-de-{slot}")
 }
@@ -95,7 +97,8 @@ pub fn matches_any(patterns: &[String], name: &str) -> bool {
     patterns.iter().any(|pattern| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start)))
 }
 
-/// The command names the namespace, so that it can't delete a control plane of the same name in another one.
+/// Returns advice on deleting a control plane with its data. The command names the namespace, so that it can't delete
+/// a control plane of the same name in another namespace.
 pub fn purge_advice(control_plane: &str, owner: &kube::core::ObjectMeta) -> String {
     let namespace = owner.namespace.as_deref().unwrap_or("default");
     format!("To start over with no data, run: matryoshka delete {control_plane} -n {namespace} --purge")

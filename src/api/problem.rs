@@ -26,7 +26,7 @@ pub enum Reason {
     PodNotReady,
     NodeUnreachable,
     InvalidIssuer,
-    /// A CA, a root key or a ControlPlane's record is missing or unreadable.
+    /// A CA, another root key, or the record (the ConfigMap with a ControlPlane's state) is missing or unreadable.
     RootLost,
     StorageUnavailable,
     ChangingMembers,
@@ -74,7 +74,7 @@ pub enum Reason {
     InvalidClass,
     /// An annotation or a suspension blocks an update of the operator or the class.
     Held,
-    /// Another control plane's update has failed, so no more start.
+    /// Another control plane's update has failed, so no further update starts.
     Halted,
     UpdateFailed,
     Asleep,
@@ -88,7 +88,7 @@ pub enum Reason {
     DeadlineExceeded,
     OperationFailed,
     Cancelled,
-    /// A newer release wrote the ControlPlane's record.
+    /// A newer release of the operator wrote the ControlPlane's record ConfigMap.
     UnsupportedRecord,
 }
 
@@ -137,7 +137,7 @@ impl Reason {
             || matches!(self, Asleep | FallingAsleep | Waking | Moving | Cancelled)
     }
 
-    /// Whether nothing is in progress, and nothing is wrong.
+    /// Whether the resource is stopped on purpose, so that nothing is in progress and nothing is wrong.
     pub fn is_at_rest(self) -> bool {
         matches!(self, Self::Suspended | Self::Asleep | Self::Cancelled)
     }

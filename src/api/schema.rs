@@ -22,8 +22,8 @@ pub fn any_object(_: &mut schemars::SchemaGenerator) -> Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
-/// Validates the values of a label map. Code checks the keys, because a CEL rule would exceed the API server's cost
-/// limit.
+/// Validates the values of a label map. The operator checks the keys itself, because a CEL rule for them would exceed
+/// the API server's cost limit.
 pub fn label_values(schema: &mut Schema) {
     let value = json!({"type": "string", "maxLength": 63, "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"});
     schema.insert("additionalProperties".into(), value);
@@ -37,8 +37,9 @@ pub fn taints(schema: &mut Schema) {
     }
 }
 
+/// Removes the descriptions of all nested fields, and aligns each nested type with Kubernetes.
 fn trim(schema: &mut Map<String, Value>) {
-    restore_markers(schema);
+    align_with_kubernetes(schema);
     for (keyword, value) in schema {
         let children: Vec<&mut Value> = match (keyword.as_str(), value) {
             ("properties", Value::Object(fields)) => fields.values_mut().collect(),
@@ -52,14 +53,15 @@ fn trim(schema: &mut Map<String, Value>) {
     }
 }
 
-/// Follows Kubernetes where the Rust types lack a default, or are stricter than some Kubernetes version.
-fn restore_markers(schema: &mut Map<String, Value>) {
+/// Corrects a schema where the Rust type lacks a default that Kubernetes has, or is stricter than some version of
+/// Kubernetes. Each type is recognised by the names of its fields.
+fn align_with_kubernetes(schema: &mut Map<String, Value>) {
     let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
     if fields.contains_key("containerPort") {
         fields["protocol"]["default"] = json!("TCP");
     }
     if fields.contains_key("accessModes") {
-        // Kubernetes 1.26 to 1.28 accepted this in a volume claim, and never read it.
+        // Kubernetes 1.26 to 1.28 accepted `resources.claims` in a volume claim, and never read it.
         let claim = json!({"type": "object", "properties": {"name": {"type": "string"}}});
         fields["resources"]["properties"]["claims"] = json!({"type": "array", "items": claim});
     }

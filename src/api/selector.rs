@@ -1,4 +1,4 @@
-//! Label selectors.
+//! Label selectors that the operator evaluates itself.
 
 use std::collections::BTreeMap;
 
@@ -33,8 +33,9 @@ impl Expression {
         Self { key: key.into(), operator: "In".into(), values: Some(vec![value.into()]) }
     }
 
+    /// `value` is the object's label with this expression's key, or None if the object has no such label.
     pub fn holds_for(&self, value: Option<&String>) -> bool {
-        let is_listed = || value.is_some_and(|value| self.values.iter().flatten().any(|each| each == value));
+        let is_listed = || value.is_some_and(|value| self.values.iter().flatten().any(|listed| listed == value));
         match self.operator.as_str() {
             "In" => is_listed(),
             "NotIn" => !is_listed(),

@@ -1,4 +1,5 @@
-//! The group `site.superedge.io/v1alpha1`, with SuperEdge's names.
+//! NodeUnit and NodeGroup, which divide a cluster's Nodes into sites, such as edge locations. The group
+//! `site.superedge.io/v1alpha1` and its field names come from the SuperEdge project.
 
 use std::collections::BTreeMap;
 

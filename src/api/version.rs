@@ -6,7 +6,7 @@ use crate::api::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
-    /// Major and minor.
+    /// The major and minor version numbers.
     pub release: (u32, u32),
     patch: u32,
     /// The version with one leading `v`, as in image tags.

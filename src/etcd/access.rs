@@ -60,7 +60,7 @@ struct AuthStatus {
     is_enabled: bool,
 }
 
-fn named(name: &str) -> Names {
+fn name_only(name: &str) -> Names {
     Names { name: name.into(), role: String::new() }
 }
 
@@ -84,7 +84,7 @@ impl Connection {
     }
 
     async fn add_role(&self, name: &str) -> Result<(), Error> {
-        ignore_error("already exists", self.command("/etcdserverpb.Auth/RoleAdd", named(name)).await)
+        ignore_error("already exists", self.command("/etcdserverpb.Auth/RoleAdd", name_only(name)).await)
     }
 
     async fn add_user(&self, name: &str, role: &str) -> Result<(), Error> {
@@ -95,8 +95,8 @@ impl Connection {
 
     /// Ensures a user and a role of the same name, with access to the prefix. It writes nothing if both exist.
     pub async fn add_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
-        match self.ask::<User>("/etcdserverpb.Auth/UserGet", named(user)).await {
-            Ok(found) if found.roles == [user] => return Ok(()),
+        match self.ask::<User>("/etcdserverpb.Auth/UserGet", name_only(user)).await {
+            Ok(existing) if existing.roles == [user] => return Ok(()),
             answer => ignore_error("not found", answer.map(drop))?,
         }
         self.add_role(user).await?;
@@ -106,10 +106,10 @@ impl Connection {
         self.add_user(user, user).await
     }
 
-    /// The keys are deleted last, so that an API server that is still running can't write new ones.
+    /// Deletes a tenant's user, role and keys. The keys go last, so that a running API server can't write new ones.
     pub async fn remove_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
         for method in ["/etcdserverpb.Auth/UserDelete", "/etcdserverpb.Auth/RoleDelete"] {
-            ignore_error("not found", self.command(method, named(user)).await)?;
+            ignore_error("not found", self.command(method, name_only(user)).await)?;
         }
         self.delete(prefix).await
     }

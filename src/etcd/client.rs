@@ -18,7 +18,8 @@ use super::messages::{
 use crate::pki::ClientIdentity;
 
 const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
-/// After this timeout etcd continues the work, and answers no other call until it is done.
+/// For slow calls, such as defragmenting. etcd continues the work after this timeout, and answers no other call until
+/// the work is done.
 const LONG_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -90,6 +91,7 @@ impl Connection {
         Self(self.0.max_decoding_message_size(256 << 20))
     }
 
+    /// Makes a call with the long timeout.
     pub(super) async fn ask<Response: Message + Default + 'static>(
         &self,
         method: &'static str,
@@ -98,6 +100,7 @@ impl Connection {
         self.call(method, request, LONG_TIMEOUT).await
     }
 
+    /// Makes a call with the long timeout, and ignores the contents of the response.
     pub(super) async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
         self.ask::<Empty>(method, request).await.map(drop)
     }
@@ -106,7 +109,7 @@ impl Connection {
         self.call("/etcdserverpb.Maintenance/Status", Empty {}, SHORT_TIMEOUT).await
     }
 
-    /// Succeeds only with a quorum.
+    /// Lists the members. The call succeeds only if the cluster has a quorum.
     pub async fn members(&self) -> Result<Vec<messages::Member>, Error> {
         let request = ListMembers { linearizable: true };
         Ok(self.call::<Members>("/etcdserverpb.Cluster/MemberList", request, SHORT_TIMEOUT).await?.members)
@@ -133,7 +136,7 @@ impl Connection {
         self.command("/etcdserverpb.Maintenance/Defragment", Empty {}).await
     }
 
-    /// Drops all history before the revision.
+    /// Drops all history before the revision. etcd answers OutOfRange if that history is already gone.
     pub async fn compact(&self, revision: i64) -> Result<(), Error> {
         match self.command("/etcdserverpb.KV/Compact", Compact { revision, physical: true }).await {
             Err(Error::Refused(status)) if status.code() == tonic::Code::OutOfRange => Ok(()),
@@ -142,10 +145,11 @@ impl Connection {
     }
 
     pub async fn count(&self, prefix: &str) -> Result<KeyCount, Error> {
-        let found = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), LONG_TIMEOUT).await?;
-        Ok(KeyCount { keys: found.count, revision: found.header.revision })
+        let answer = self.call::<Count>("/etcdserverpb.KV/Range", Range::under(prefix, true), LONG_TIMEOUT).await?;
+        Ok(KeyCount { keys: answer.count, revision: answer.header.revision })
     }
 
+    /// Deletes all keys with the prefix.
     pub async fn delete(&self, prefix: &str) -> Result<(), Error> {
         self.command("/etcdserverpb.KV/DeleteRange", Range::under(prefix, false)).await
     }

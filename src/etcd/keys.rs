@@ -90,23 +90,25 @@ impl Connection {
 pub struct Reader {
     etcd: Connection,
     prefix_length: usize,
-    rest: Range,
+    unread: Range,
+    /// The remaining seconds of each lease, by its ID.
     ttls: HashMap<i64, u32>,
 }
 
 impl Reader {
     pub fn new(etcd: &Connection, prefix: &str, revision: i64) -> Self {
-        let rest = Range { limit: BATCH as i64, revision, ..Range::under(prefix, false) };
-        Self { etcd: etcd.clone().for_large_answers(), prefix_length: prefix.len(), rest, ttls: HashMap::new() }
+        let unread = Range { limit: BATCH as i64, revision, ..Range::under(prefix, false) };
+        Self { etcd: etcd.clone().for_large_answers(), prefix_length: prefix.len(), unread, ttls: HashMap::new() }
     }
 
     /// Returns an empty page after the last key.
     pub async fn next_page(&mut self) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
         for Stored { key, value, lease, .. } in
-            self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.rest.clone()).await?.entries
+            self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.unread.clone()).await?.entries
         {
-            self.rest.key = [&key[..], &[0]].concat();
+            // A key followed by a zero byte is the smallest key after it.
+            self.unread.key = [&key[..], &[0]].concat();
             let ttl = if lease == 0 { 0 } else { self.ttl(lease).await? };
             entries.push(Entry { key: key.get(self.prefix_length..).unwrap_or_default().into(), value, ttl });
         }
@@ -123,6 +125,7 @@ impl Reader {
     }
 }
 
+/// Writes entries in batches. The caller must call `flush` after the last `put`.
 pub struct Writer {
     etcd: Connection,
     prefix: String,
@@ -147,6 +150,7 @@ impl Writer {
 
     /// Each batch gets its own leases, so that no lease expires before its keys are written.
     pub async fn flush(&mut self) -> Result<(), Error> {
+        // Keys share a lease if their TTLs round up to the same minute. A TTL of 0 maps to ID 0, which means no lease.
         let (mut steps, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
         for Entry { key, value, ttl } in self.batch.drain(..) {
             let minutes = ttl.div_ceil(60);

@@ -83,7 +83,9 @@ pub struct Compact {
     pub physical: bool,
 }
 
+/// The value of `AlarmRequest::action` that clears an alarm.
 pub const DEACTIVATE: i32 = 2;
+/// The alarm that etcd raises when its database reaches the quota.
 pub const NO_SPACE: i32 = 1;
 
 /// The default request lists all alarms.

@@ -1,4 +1,4 @@
-//! A client for etcd, and the decision what to do next with a cluster's members.
+//! A client for etcd's members, users and keys, and the choice of the next change to an etcd cluster.
 
 mod access;
 mod client;

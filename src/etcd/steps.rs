@@ -1,5 +1,5 @@
-//! Chooses the next step from etcd's own member list and the state of the pods. This module does no I/O and keeps no
-//! state, so a restarted operator resumes where it was.
+//! Chooses the next change to an etcd cluster, such as adding or restarting a member, from etcd's own member list and
+//! the state of the pods. This module does no I/O and keeps no state, so a restarted operator resumes where it was.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ pub enum Admission {
     Bootstrap,
     /// This learner has been added to the member list, and may join.
     Invite { learner: usize, members: Vec<usize> },
-    /// The member exits, so that it can neither start an empty cluster nor vote after losing its log.
+    /// A member without data exits, so that it can neither start an empty cluster nor vote after losing its log.
     Closed,
 }
 
@@ -54,6 +54,7 @@ pub enum Volume {
     Removed,
 }
 
+/// One action of the Etcd controller. Each number is a StatefulSet ordinal.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     AddLearner(usize),
@@ -78,14 +79,17 @@ pub enum Step {
     Idle,
 }
 
-/// A cluster with a quorum.
+/// The observed state of an etcd cluster that has a quorum.
 #[derive(Clone, Debug)]
 pub struct Cluster {
     pub slots: BTreeMap<usize, MemberSlot>,
+    /// The number of members that the spec asks for.
     pub wanted: usize,
     /// The StatefulSet's current number of replicas.
     pub pods: usize,
+    /// The database size, in bytes, at which etcd refuses writes.
     pub quota: u64,
+    /// etcd has raised its NOSPACE alarm.
     pub is_full: bool,
     pub is_ephemeral: bool,
 }
@@ -110,6 +114,7 @@ impl MemberSlot {
 }
 
 impl Cluster {
+    /// Returns the highest ordinal whose slot matches.
     fn find(&self, matches: impl Fn(usize, &MemberSlot) -> bool) -> Option<usize> {
         self.slots.iter().rev().find(|(ordinal, slot)| matches(**ordinal, slot)).map(|(ordinal, _)| *ordinal)
     }
@@ -143,8 +148,8 @@ impl Cluster {
         let steps =
             [Self::repair, Self::shrink, Self::finish_joining, Self::await_voters, Self::grow, Self::restart_outdated];
         match steps.iter().find_map(|step| step(self)) {
-            // A full store refuses writes, so freeing space needn't wait for a member. But an outdated pod may have an
-            // older quota.
+            // A full store refuses writes, so freeing space needn't wait for a member. It does wait while a pod is
+            // outdated, because that pod may still have an older quota.
             Some(Step::AwaitJoining(_) | Step::AwaitMember(_))
                 if self.is_full && self.find(|_, slot| slot.is_outdated).is_none() =>
             {
@@ -182,13 +187,13 @@ impl Cluster {
             .or(self.find(|ordinal, slot| are_voters_ready && is_left_over(ordinal, slot)).map(Step::Discard))
     }
 
-    /// Removes a broken member first, and a healthy member only while all others are healthy.
+    /// Removes a surplus member: a learner or a broken one first, and a healthy one only while all voters are healthy.
     fn shrink(&self) -> Option<Step> {
         let is_surplus = |ordinal, slot: &MemberSlot| ordinal >= self.wanted && slot.member.is_some();
-        if let Some(useless) =
+        if let Some(broken) =
             self.find(|ordinal, slot| is_surplus(ordinal, slot) && !(slot.is_voter() && slot.is_healthy()))
         {
-            return Some(Step::Remove(useless));
+            return Some(Step::Remove(broken));
         }
         let last = self.find(is_surplus)?;
         let is_complete = (0..self.wanted).all(|ordinal| self.slot(ordinal).is_voter());
@@ -202,7 +207,7 @@ impl Cluster {
         Some(if is_up { Step::Promote(learner) } else { Step::AwaitJoining(learner) })
     }
 
-    /// A member counts only once its pod is ready too, because only then do clients reach it.
+    /// Waits until every voter is healthy and its pod is ready, because clients reach only ready pods.
     fn await_voters(&self) -> Option<Step> {
         self.find(|_, slot| slot.is_voter() && !(slot.is_healthy() && slot.is_pod_ready)).map(Step::AwaitMember)
     }
@@ -218,17 +223,19 @@ impl Cluster {
         Some(self.after_moving_leader(outdated, Step::Restart))
     }
 
+    /// Defragments the members, and clears the NOSPACE alarm once the databases are below 90% of the quota.
     fn maintain(&self) -> Step {
-        // Defragmenting pauses the member, so it must free enough space to be worth it.
+        // Defragmenting pauses the member, so it must free enough space to be worth it: 1% of the quota if the store
+        // is full, 5% if it is nearly full, and otherwise 25%.
         let is_fragmented = |health: Health| {
-            let share = if self.is_full {
+            let divisor = if self.is_full {
                 100
             } else if health.size >= self.quota / 10 * 8 {
                 20
             } else {
                 4
             };
-            health.size.saturating_sub(health.size_in_use) >= self.quota / share
+            health.size.saturating_sub(health.size_in_use) >= self.quota / divisor
         };
         match self.followers_first(|slot| slot.health.is_some_and(is_fragmented)) {
             Some(fragmented) => self.after_moving_leader(fragmented, Step::Defragment),
@@ -242,12 +249,14 @@ impl Cluster {
         self.slots.values().filter_map(|slot| slot.health.map(measure)).max().unwrap_or(0)
     }
 
+    /// Returns a voter that matches, and the leader only if no follower matches.
     fn followers_first(&self, matches: impl Fn(&MemberSlot) -> bool) -> Option<usize> {
         let among = |leaders| self.find(|_, slot| slot.is_voter() && slot.is_leader() == leaders && matches(slot));
         among(false).or(among(true))
     }
 
-    /// Moves the leadership away first, because a handover takes milliseconds and an election takes seconds.
+    /// Returns `step` for the member, or first a handover if the member leads and another healthy voter exists. A
+    /// handover takes milliseconds, and an election takes seconds.
     fn after_moving_leader(&self, ordinal: usize, step: fn(usize) -> Step) -> Step {
         let mut others =
             self.slots.iter().filter(|(other, slot)| **other != ordinal && slot.is_voter() && slot.is_healthy());

@@ -95,8 +95,8 @@ impl KeyPair {
             return Err(Error::UnreadableCertificate);
         }
         let key = Key::parse(key_file)?;
-        let own = certificates.iter().position(|entry| entry.fields().subject_public_key_info() == key.public());
-        let certificate = certificates.remove(own.ok_or(Error::KeyMismatch)?);
+        let index = certificates.iter().position(|entry| entry.fields().subject_public_key_info() == key.public());
+        let certificate = certificates.remove(index.ok_or(Error::KeyMismatch)?);
         Ok(Self { key, certificate, parents: certificates })
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a profile into a certificate, and has a second library verify it.
+//! Issues the certificate that a `Profile` describes, and verifies it with a second library, webpki.
 
 use std::{net::IpAddr, time::SystemTime};
 
@@ -34,8 +34,8 @@ use crate::api::matryoshka::{KeyAlgorithm, Usage};
 /// Backdating lets a client whose clock is behind accept a new certificate.
 pub const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
-/// Everything in a certificate except its serial number and dates. Issuing and drift detection both start from this, so
-/// they can't disagree.
+/// Everything in a certificate except its serial number and dates. Both issuing a certificate and checking whether an
+/// existing one is still right use this value, so the two can't disagree.
 pub struct Contents {
     subject: Name,
     issuer: Name,
@@ -45,9 +45,9 @@ pub struct Contents {
 impl Contents {
     pub fn new(profile: &Profile, key: &Key, issuer: Option<&KeyPair>) -> Result<Self, Error> {
         let subject = subject(profile)?;
-        let own_id = key_identifier(key.public())?;
+        let subject_id = key_identifier(key.public())?;
         let (issuer, issuer_id) = match issuer.map(|pair| pair.certificate.fields()) {
-            None => (subject.clone(), own_id.clone()),
+            None => (subject.clone(), subject_id.clone()),
             Some(issuer) => match issuer.get_extension::<SubjectKeyIdentifier>()? {
                 Some((_, id)) => (issuer.subject().clone(), id.0),
                 None => (issuer.subject().clone(), key_identifier(issuer.subject_public_key_info())?),
@@ -62,7 +62,7 @@ impl Contents {
         let mut extensions = vec![
             (true, &BasicConstraints { ca: profile.is_ca, path_len_constraint: None }).to_extension(&subject, &[])?,
             (true, &KeyUsage(key_usage)).to_extension(&subject, &[])?,
-            (false, &SubjectKeyIdentifier(own_id)).to_extension(&subject, &[])?,
+            (false, &SubjectKeyIdentifier(subject_id)).to_extension(&subject, &[])?,
             (false, &authority).to_extension(&subject, &[])?,
         ];
         if !profile.usages.is_empty() {
@@ -124,7 +124,7 @@ fn general_name(name: &AltName) -> Result<GeneralName, Error> {
     })
 }
 
-/// RFC 7093, method 1.
+/// Returns the first 160 bits of the public key's SHA-256, which is method 1 of RFC 7093.
 fn key_identifier(key: &SubjectPublicKeyInfo) -> Result<OctetString, Error> {
     let hash = digest::digest(&digest::SHA256, key.subject_public_key.raw_bytes());
     Ok(OctetString::new(&hash.as_ref()[..20])?)
@@ -132,14 +132,14 @@ fn key_identifier(key: &SubjectPublicKeyInfo) -> Result<OctetString, Error> {
 
 /// Returns the expiry of a certificate that is issued at the given time.
 pub fn expiry_time(profile: &Profile, issuer: Option<&KeyPair>, issued: Timestamp) -> Timestamp {
-    let own_end = issued.checked_add(profile.duration).unwrap_or(Timestamp::MAX);
-    issuer.map_or(own_end, |issuer| own_end.min(issuer.certificate.not_after()))
+    let full_term_end = issued.checked_add(profile.duration).unwrap_or(Timestamp::MAX);
+    issuer.map_or(full_term_end, |issuer| full_term_end.min(issuer.certificate.not_after()))
 }
 
-/// Without an issuer, the certificate is self-signed.
+/// Signs and verifies a certificate for the key. Without an issuer, the certificate is self-signed.
 pub fn issue(profile: &Profile, key: Key, issuer: Option<&KeyPair>, now: Timestamp) -> Result<KeyPair, Error> {
-    let limit = issuer.and_then(|issuer| issuer.certificate.authority_constraints()?.path_len_constraint);
-    if profile.is_ca && limit == Some(0) {
+    let path_limit = issuer.and_then(|issuer| issuer.certificate.authority_constraints()?.path_len_constraint);
+    if profile.is_ca && path_limit == Some(0) {
         return Err(Error::PathTooLong);
     }
     let pair = KeyPair { certificate: sign(profile, &key, issuer, now)?, key, parents: Vec::new() };
@@ -169,7 +169,7 @@ pub fn signing_request(profile: &Profile, key: &Key) -> Result<String, Error> {
 
 /// Verifies the pair as a TLS peer would. A CA is verified through a temporary leaf that it signs.
 pub fn verify(pair: &KeyPair, profile: &Profile, trusted: &Certificate, now: Timestamp) -> Result<(), Error> {
-    let (leaf, between) = if profile.is_ca {
+    let (leaf, intermediates) = if profile.is_ca {
         let probe = Profile { is_ca: false, common_name: "probe".into(), alt_names: [].into(), ..profile.clone() };
         let leaf = sign(&probe, &Key::generate(KeyAlgorithm::EcdsaP256)?, Some(pair), now)?;
         (leaf.der, vec![CertificateDer::from(pair.certificate.der.as_slice())])
@@ -185,7 +185,7 @@ pub fn verify(pair: &KeyPair, profile: &Profile, trusted: &Certificate, now: Tim
     webpki::EndEntityCert::try_from(&leaf)?.verify_for_usage(
         webpki::ALL_VERIFICATION_ALGS,
         &[webpki::anchor_from_trusted_cert(&trusted)?],
-        &between,
+        &intermediates,
         UnixTime::since_unix_epoch(now.as_duration().unsigned_abs()),
         usage,
         None,

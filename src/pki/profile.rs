@@ -1,4 +1,4 @@
-//! A certificate's spec, validated and normalised.
+//! A profile says what a certificate must contain and how long it lasts. It is a validated and normalised spec.
 
 use std::{
     collections::BTreeSet,
@@ -19,6 +19,7 @@ const MIN_DURATION: SignedDuration = SignedDuration::from_secs(10);
 /// The shortest time between renewals, each of which may restart pods.
 const MIN_RENEWAL_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
 
+/// A subject alternative name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AltName {
     Dns(String),
@@ -73,7 +74,7 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Returns a profile with this duration, and without names or usages.
+    /// Returns a profile with this duration, and without names or usages. `field` is the duration's path, for errors.
     pub fn lasting(
         is_ca: bool,
         algorithm: KeyAlgorithm,

@@ -22,7 +22,7 @@ pub struct Issued {
 }
 
 impl KeyPair {
-    /// Clients trust a root's key directly, so that key must never be replaced.
+    /// A root is a CA or a self-signed certificate. Clients trust its key directly, so a renewal must keep that key.
     pub fn is_root(&self) -> bool {
         self.certificate.authority_constraints().is_some() || self.certificate.is_self_issued()
     }
@@ -54,8 +54,8 @@ pub fn ensure(
     })
 }
 
-/// Signs a new CA's key with the old CA, and returns the certificate as PEM. With it in their chains, the new CA's
-/// leaves are accepted by clients that trust only the old CA. It doesn't work in the other direction.
+/// Signs a new CA's key with the old CA, and returns the certificate as PEM. A client that trusts only the old CA
+/// accepts the new CA's leaves if their chains include this certificate. It doesn't help the old CA's leaves.
 pub fn cross_sign(profile: &Profile, new: Key, old: &Authority, now: Timestamp) -> Result<String, Error> {
     Ok(issue(profile, new, Some(&old.0), now)?.certificate.to_pem())
 }
@@ -91,8 +91,8 @@ fn renewal_time(profile: &Profile, issuer: Option<&KeyPair>, certificate: &Certi
 /// `ca.crt` holds only the signing CA, because trusting its parent would also admit the clients of every sibling CA.
 /// `tls.crt` includes the intermediates, for peers that do trust the parent.
 fn files(pair: &KeyPair, profile: &Profile, issuer: Option<&KeyPair>) -> BTreeMap<String, Vec<u8>> {
-    let above = issuer.into_iter().flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.parents));
-    let chain = [&pair.certificate].into_iter().chain(above.filter(|parent| !parent.is_self_issued()));
+    let ancestors = issuer.into_iter().flat_map(|issuer| [&issuer.certificate].into_iter().chain(&issuer.parents));
+    let chain = [&pair.certificate].into_iter().chain(ancestors.filter(|parent| !parent.is_self_issued()));
     let authority = if profile.is_ca { pair } else { issuer.unwrap_or(pair) };
     BTreeMap::from([
         ("tls.crt".into(), chain.map(Certificate::to_pem).collect::<String>().into()),

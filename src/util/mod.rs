@@ -1,4 +1,4 @@
-//! Small functions that know nothing of the product, and that every other module may import.
+//! Small functions that know nothing of the operator's kinds, and that every other module may import.
 
 pub mod encoding;
 pub mod errors;

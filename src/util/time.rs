@@ -7,7 +7,7 @@ pub fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
-/// Drops the fraction of a second, as a status does, so that the time which is read back is equal.
+/// Drops the fraction of a second, as storing a time in a status does, so that the time is the same when read back.
 pub fn whole_second(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

@@ -1,4 +1,4 @@
-//! Cluster.
+//! The Cluster kind: a whole cluster, whose control plane runs either as a ControlPlane or on dedicated hosts.
 
 use std::collections::BTreeMap;
 

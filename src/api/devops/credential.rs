@@ -1,4 +1,5 @@
-//! ClusterCredential, which has its fields at the top level and no spec.
+//! The ClusterCredential kind: a read-only view of a Cluster's certificates. Its fields are at the top level and not in
+//! a spec, so its CRD is built by hand.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, CustomResourceDefinitionNames, CustomResourceDefinitionSpec,
@@ -42,8 +43,8 @@ pub fn credential_crd() -> CustomResourceDefinition {
         ("bootstrapToken", &text, "A token for joining.", NEVER),
         ("certificateKey", &text, "The key for `kubeadm upload-certs`.", NEVER),
     ];
-    let property = |(name, schema, meaning, when): (&str, &JSONSchemaProps, &str, &str)| {
-        let description = Some(format!("{meaning} {when}").trim_end().into());
+    let property = |(name, schema, meaning, caveat): (&str, &JSONSchemaProps, &str, &str)| {
+        let description = Some(format!("{meaning} {caveat}").trim_end().into());
         (name.to_string(), JSONSchemaProps { description, ..schema.clone() })
     };
     let schema = JSONSchemaProps {

@@ -1,4 +1,4 @@
-//! A Linux host, and how it is set up. Cluster and Machine share these.
+//! The fields that say how to reach a Linux host and set it up. Cluster and Machine share these types.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Machine.
+//! The Machine kind: a Linux host that the operator joins to a cluster over SSH.
 
 use k8s_openapi::api::core::v1::NodeAddress;
 use kube::CustomResource;

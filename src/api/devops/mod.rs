@@ -1,4 +1,5 @@
-//! The group `devops.k8s.io/v1`, with kok-operator's names.
+//! The kinds that build whole clusters and join Linux hosts over SSH. The group `devops.k8s.io/v1` and its field names
+//! come from the kok-operator project.
 
 mod cluster;
 mod credential;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::problem::{Problem, Reason};
 
 pub const GROUP: &str = "devops.k8s.io";
-/// Names a step. That step and all later ones run again, and the operator then removes the annotation.
+/// Names a step of a host's setup. The operator runs that step and all later ones again, then removes the annotation.
 pub const RESTORE_ANNOTATION: &str = "k8s.io/step.restore";
 
 /// The summary that Cluster and Machine share.
@@ -32,7 +33,7 @@ pub struct PhaseSummary {
 }
 
 impl PhaseSummary {
-    /// `unfinished` says why a resource that is ready isn't up to date.
+    /// `problem` says why the resource isn't ready. `unfinished` says why a resource that is ready isn't up to date.
     pub fn update(&mut self, problem: Option<&Problem>, unfinished: Option<&Problem>) {
         let phase = match problem.map(|problem| problem.reason) {
             Some(Reason::Deleting) => "Terminating",

@@ -1,4 +1,4 @@
-//! KubeAPIServer.
+//! The KubeAPIServer kind, which runs kube-apiserver as a Deployment.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The audit log of a ControlPlane.
+//! The fields of a ControlPlane that configure its API server's audit log.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! KubeCertificate.
+//! The KubeCertificate kind, which keeps one certificate and its key issued and renewed in a Secret.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;

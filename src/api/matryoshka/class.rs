@@ -1,5 +1,5 @@
-//! ControlPlaneClass, and the settings that a ControlPlane has taken from its class. A class holds a partial spec, so
-//! its CRD is derived from the ControlPlane's schema.
+//! ControlPlaneClass, which holds shared defaults and locks, and the status fields in which a ControlPlane keeps
+//! a copy of its class's values. A class holds a partial spec, so its CRD is derived from the ControlPlane's schema.
 
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -27,7 +27,7 @@ const NOT_SHARED: [&str; 9] = [
     "serviceAccountIssuers",
     "suspend",
 ];
-/// The fields that a class can't set but can lock, which forbids them.
+/// The fields that a class can't set but can lock. Locking one keeps tenants from using it.
 const ONLY_LOCKED: [&str; 6] = [
     "pki.caSecret",
     "etcd.external",
@@ -50,6 +50,7 @@ pub const INDIVISIBLE: [&str; 8] = [
     "pods.nodeAffinity",
 ];
 
+/// A class's spec. [`control_plane_class_crd`] describes the fields.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ClassSpec {
@@ -71,10 +72,10 @@ pub struct Platform {
     /// The fields that the spec can't change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub locked: Vec<String>,
-    /// Locked fields that keep the spec's value, because the lock came too late.
+    /// Locked fields that keep the spec's value, because the existing data depends on that value.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exempt: Vec<String>,
-    /// True if the spec's flags merge with the class's. Earlier releases replaced the class's.
+    /// True if the spec's flags merge with the class's. In earlier releases, they replaced the class's.
     #[serde(default, skip_serializing_if = "super::is_false")]
     pub merges_flags: bool,
     /// The image of the sidecar, the node agent and the jobs, before any registry is applied.
@@ -115,17 +116,18 @@ pub struct PlatformUpdateState {
 fn remove_field(schema: &mut Value, path: &str) {
     let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
     let pointer: String = parents.split_terminator('.').map(|parent| format!("/properties/{parent}")).collect();
-    schema.pointer_mut(&format!("{pointer}/properties")).and_then(Value::as_object_mut).map(|all| all.remove(name));
+    schema.pointer_mut(&format!("{pointer}/properties")).and_then(Value::as_object_mut).map(|map| map.remove(name));
 }
 
-/// Removes the rules that relate fields. They only hold for a complete spec, which the operator validates.
+/// Removes the CEL rules that relate several fields. They hold only for a complete spec, which the operator validates.
 fn drop_rules(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut().filter(|schema| schema.contains_key("properties")) else { return };
     schema.remove("x-kubernetes-validations");
     schema["properties"].as_object_mut().into_iter().flat_map(Map::values_mut).for_each(drop_rules);
 }
 
-/// Returns the paths that a class can lock. They end at Kubernetes' own types, whose fields have no description.
+/// Returns the paths that a class can lock. No path leads into Kubernetes' own types, which are recognised by their
+/// fields having no description.
 fn lockable(schema: &Value, prefix: &str) -> Vec<String> {
     let fields = schema["properties"].as_object().into_iter().flatten();
     let paths = fields.filter(|(_, field)| field["description"].is_string()).flat_map(|(name, field)| {

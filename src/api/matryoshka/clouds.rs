@@ -1,4 +1,4 @@
-//! The table of cloud providers in `clouds.yaml`, and the schemas that are derived from it.
+//! The table of cloud providers in `clouds.yaml`, and the parts of NodeDeployment's schema that are derived from it.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -15,8 +15,11 @@ pub struct Cloud {
     pub provider: String,
     /// The credentials' paths in `spec`. The last part of each path is its key in the Secret.
     credentials: Vec<String>,
+    /// The fields of a NodeDeployment's `spec.template.cloud.<cloud>`.
     pub node: Fields,
+    /// The fields of a NodeDeployment's `spec.datacenter.<cloud>`.
     pub datacenter: Fields,
+    /// The template of machine-controller's `cloudProviderSpec`.
     pub spec: Value,
 }
 
@@ -40,7 +43,7 @@ enum Field {
 
 impl Fields {
     pub fn required(&self) -> impl Iterator<Item = &str> {
-        let is_required = |field: &Field| matches!(field, Field::Plain(text) if type_of(text).0.ends_with('!'));
+        let is_required = |field: &Field| matches!(field, Field::Plain(text) if split_type(text).0.ends_with('!'));
         self.0.iter().filter(move |(_, field)| is_required(field)).map(|(name, _)| name.as_str())
     }
 
@@ -57,7 +60,7 @@ impl Fields {
 }
 
 /// Splits a field's line in `clouds.yaml` into its type and its description. A type that ends in `!` is required.
-fn type_of(text: &str) -> (&str, &str) {
+fn split_type(text: &str) -> (&str, &str) {
     text.split_once(' ').unwrap_or_default()
 }
 
@@ -67,7 +70,7 @@ impl Field {
         let (mut schema, description) = match self {
             Self::Object { object, fields } => return fields.described(object),
             Self::List { list, fields } => (json!({"type": "array", "items": fields.schema()}), list.as_str()),
-            Self::Plain(field) => match type_of(field) {
+            Self::Plain(field) => match split_type(field) {
                 ("map", description) => (json!({"type": "object", "additionalProperties": text()}), description),
                 ("list", description) => (json!({"type": "array", "items": text()}), description),
                 ("any", description) => {
@@ -86,18 +89,19 @@ impl Field {
 
 /// Gives `spec.template.cloud` a field for each cloud, and requires exactly one.
 pub(super) fn add_nodes(schema: &mut Schema) {
-    add(schema, |cloud| {
+    add_field_per_cloud(schema, |cloud| {
         let keys: Vec<_> = cloud.credentials().map(|(key, _)| format!("`{key}`")).collect();
         cloud.node.described(&format!("Keys in `credentialsSecret`: {}.", keys.join(", ")))
     });
     exactly_one(schema);
 }
 
+/// Gives `spec.datacenter` a field for each cloud.
 pub(super) fn add_datacenters(schema: &mut Schema) {
-    add(schema, |cloud| cloud.datacenter.described("For a pool in this cloud."));
+    add_field_per_cloud(schema, |cloud| cloud.datacenter.described("For a pool in this cloud."));
 }
 
-fn add(schema: &mut Schema, field: impl Fn(&Cloud) -> Value) {
+fn add_field_per_cloud(schema: &mut Schema, field: impl Fn(&Cloud) -> Value) {
     schema.remove("additionalProperties");
     if let Some(fields) = schema.get_mut("properties") {
         CLOUDS.iter().for_each(|(name, cloud)| fields[name] = field(cloud));

@@ -46,7 +46,7 @@ pub struct ComponentSpec {
     pub suspend: bool,
 }
 
-/// The pattern is short because its length counts towards the rule's cost.
+/// Requires each item of a list to be one flag. The pattern is short because its length adds to the CEL rule's cost.
 pub(super) fn flag_items(list: &mut schemars::Schema) {
     let rule = serde_json::json!({
         "rule": "self.matches('^--[^= ]+(=|$)')",

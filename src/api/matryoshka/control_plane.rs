@@ -1,4 +1,5 @@
-//! The ControlPlane kind. Its defaults are applied in code and not stored, except for `replicas`.
+//! The ControlPlane kind: a whole control plane that runs as pods in the host cluster. The cluster that it serves is
+//! called the tenant. The spec's defaults are applied in code and not stored, except for `replicas`.
 
 use std::collections::BTreeMap;
 
@@ -285,7 +286,7 @@ pub enum ProxyMode {
     Ipvs,
 }
 
-/// Each component's condition type and display name, in the order in which they start.
+/// Each component's condition type and display name, in the order in which the components start.
 pub const PARTS: [(&str, &str); 8] = [
     ("EtcdReady", "etcd"),
     ("APIServerReady", "API server"),
@@ -348,7 +349,7 @@ pub struct ControlPlaneState {
     /// The tenant's key ranges in shared etcds. There are two during a move.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_keys: Vec<SharedKeys>,
-    /// Absent while awake.
+    /// The sleep stage. Absent while the control plane is awake.
     pub sleep: Option<SleepState>,
     /// The result of the last sleep or wake request.
     pub last_sleep_request: Option<RequestResult>,

@@ -10,22 +10,22 @@ use crate::api::{GROUP, schema};
 /// Returns the schema of a ControlPlane's spec, with no field required.
 pub(super) fn partial_spec() -> Value {
     let mut spec = json!(ControlPlane::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"].take();
-    spec.as_object_mut().map(|all| all.remove("required"));
+    spec.as_object_mut().map(|keywords| keywords.remove("required"));
     spec
 }
 
 pub fn control_plane_template_crd() -> CustomResourceDefinition {
     let mut spec = partial_spec();
-    // These differ for each cluster, and Cluster API sets the first two.
+    // These fields differ for each cluster, and Cluster API sets the first two.
     for field in ["version", "replicas", "clusterName", "controlPlaneEndpoint"] {
-        spec["properties"].as_object_mut().map(|all| all.remove(field));
+        spec["properties"].as_object_mut().map(|fields| fields.remove(field));
     }
     spec["description"] =
         "A ControlPlane's spec, without `version`, `replicas`, `clusterName` and `controlPlaneEndpoint`.".into();
     let mut spec = spec.try_into().unwrap_or_default();
     schema::embedded(&mut spec);
-    let map = json!({"type": "object", "additionalProperties": {"type": "string"}});
-    let metadata = json!({"type": "object", "description": "The ControlPlane's `labels` and `annotations`.", "properties": {"labels": map, "annotations": map}});
+    let string_map = json!({"type": "object", "additionalProperties": {"type": "string"}});
+    let metadata = json!({"type": "object", "description": "The ControlPlane's `labels` and `annotations`.", "properties": {"labels": string_map, "annotations": string_map}});
     let template = json!({"type": "object", "description": "The metadata and spec of each new ControlPlane.", "required": ["spec"], "properties": {"metadata": metadata, "spec": spec}});
     let schema = json!({
         "type": "object",

@@ -1,4 +1,4 @@
-//! KubeControllerManager.
+//! The KubeControllerManager kind, which runs kube-controller-manager as a Deployment.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! Etcd.
+//! The Etcd kind, which runs an etcd cluster as a StatefulSet, and the settings that a ControlPlane shares with it.
 
 use k8s_openapi::{api::core::v1::ResourceRequirements, apimachinery::pkg::api::resource::Quantity};
 use kube::CustomResource;

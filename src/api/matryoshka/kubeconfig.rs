@@ -1,4 +1,4 @@
-//! Kubeconfig.
+//! The Kubeconfig kind, which writes a kubeconfig file to a Secret.
 
 use std::collections::BTreeMap;
 

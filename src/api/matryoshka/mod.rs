@@ -1,4 +1,4 @@
-//! The group `matryoshka.onmetal.de/v1alpha1`.
+//! The kinds of the operator's own API group, `matryoshka.onmetal.de/v1alpha1`.
 
 mod api_server;
 mod audit;

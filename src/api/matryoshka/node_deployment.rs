@@ -1,4 +1,4 @@
-//! NodeDeployment, with Kubermatic's names in its template.
+//! The NodeDeployment kind: a pool of identical workers. Its template has the field names of Kubermatic's API.
 
 use std::collections::BTreeMap;
 

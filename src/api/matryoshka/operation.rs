@@ -1,4 +1,5 @@
-//! ControlPlaneOperation, and the annotations that request one.
+//! The ControlPlaneOperation kind, and the annotations on a ControlPlane that request an operation, sleep or a wake.
+//! A token in an annotation is any text that tells one request from the next.
 
 use std::fmt::Debug;
 
@@ -21,7 +22,7 @@ pub const WITH_BACKUP: &str = "@backup=";
 pub const ROTATE_ANNOTATION: &str = "matryoshka.onmetal.de/rotate";
 /// The value is a token, optionally followed by [`UNTIL_WOKEN`].
 pub const SLEEP_ANNOTATION: &str = "matryoshka.onmetal.de/sleep";
-/// The control plane sleeps even if it has ready nodes, and no connection wakes it.
+/// With this suffix, the control plane sleeps even if it has ready nodes, and no connection wakes it.
 pub const UNTIL_WOKEN: &str = "@until-woken";
 /// The value is a token.
 pub const WAKE_ANNOTATION: &str = "matryoshka.onmetal.de/wake";

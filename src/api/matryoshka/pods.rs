@@ -1,4 +1,5 @@
-//! What all the pods of a ControlPlane have in common, and what each container may use.
+//! The settings that all pods of a ControlPlane share, each container's resources, and the operator release that
+//! rendered a child resource.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! The fields of a ControlPlane for encryption at rest, and for the rotation of its root keys.
+//! The fields of a ControlPlane for encryption at rest, and for the rotation of its root keys. The roots are its three
+//! CAs, the key that signs service-account tokens, and the key that encrypts Secrets.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -20,7 +21,7 @@ pub struct RotationSettings {
     pub token_overlap: Option<String>,
 }
 
-// The record stores these variants, so never rename one.
+// A control plane's record ConfigMap stores these variants by name, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Root {
@@ -44,7 +45,7 @@ impl std::fmt::Display for Root {
     }
 }
 
-// The record stores these variants, so never rename one.
+// A control plane's record ConfigMap stores these variants by name, so never rename one.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
 pub enum RotationStage {
     Trusting,

@@ -1,4 +1,4 @@
-//! KubeScheduler.
+//! The KubeScheduler kind, which runs kube-scheduler as a Deployment.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -15,7 +15,7 @@ pub struct SleepPolicy {
     pub idle_after: Option<String>,
 }
 
-/// The host cluster refuses a value out of range, because a sleeping control plane with an invalid spec can't wake.
+/// Makes the CRD refuse a value out of range, because a sleeping control plane with an invalid spec can't wake.
 fn idle_time(schema: &mut Schema) {
     go_duration(schema);
     let rule = "duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))";
@@ -47,7 +47,7 @@ pub struct SleepState {
     pub stage: SleepStage,
     /// When the stage began.
     pub since: Time,
-    /// Connections don't wake it.
+    /// If true, connections don't wake the control plane.
     #[serde(default, skip_serializing_if = "is_false")]
     pub until_woken: bool,
 }

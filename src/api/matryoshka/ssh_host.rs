@@ -1,4 +1,4 @@
-//! SSHHost.
+//! The SSHHost kind: an inventory entry for a Linux host that a NodeDeployment may take as a worker.
 
 use std::collections::BTreeMap;
 
