@@ -7,7 +7,7 @@ use aws_lc_rs::digest;
 
 use super::Keys;
 
-/// This is the fastest level that still finds the repetition in Kubernetes objects.
+/// The fastest zstd level that still finds the repetition in Kubernetes objects.
 const LEVEL: i32 = 1;
 
 /// Counts and hashes the bytes that are read or written.
@@ -22,7 +22,7 @@ impl<T> Measured<T> {
         Self { inner, size: 0, hash: digest::Context::new(&digest::SHA256) }
     }
 
-    fn note(&mut self, bytes: &[u8]) -> usize {
+    fn measure(&mut self, bytes: &[u8]) -> usize {
         self.size += bytes.len() as u64;
         self.hash.update(bytes);
         bytes.len()
@@ -35,7 +35,7 @@ impl<T> Measured<T> {
 
 impl<T: Write> Write for Measured<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.inner.write(bytes).map(|count| self.note(&bytes[..count]))
+        self.inner.write(bytes).map(|count| self.measure(&bytes[..count]))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -45,7 +45,7 @@ impl<T: Write> Write for Measured<T> {
 
 impl<T: Read> Read for Measured<T> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.inner.read(bytes).map(|count| self.note(&bytes[..count]))
+        self.inner.read(bytes).map(|count| self.measure(&bytes[..count]))
     }
 }
 
@@ -60,7 +60,7 @@ pub fn pack(
     Ok(compressed.finish()?.finish()?.finish())
 }
 
-/// `expected` is what [`pack`] returned.
+/// Decrypts and decompresses `stored` into `plain`. `expected` is the size and checksum that [`pack`] returned.
 pub fn unpack(keys: &Keys, stored: impl Read, expected: (u64, &str), mut plain: impl Write) -> anyhow::Result<()> {
     let mut stored = Measured::new(stored);
     let mut decoder = zstd::Decoder::new(keys.decrypt(&mut stored)?)?;

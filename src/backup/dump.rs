@@ -17,7 +17,7 @@ use crate::etcd::{Connection, Entry, Error, KeyCount, Reader, Writer};
 /// The key prefix of an API server that has an etcd of its own.
 pub const REGISTRY: &str = "/registry/";
 
-/// This key marks a tenant's data as complete. Other keys can't, because an API server recreates them.
+/// This key marks a tenant's data as complete. No Kubernetes key can show that, because an API server recreates them.
 pub const COMPLETE_MARKER: &str = "matryoshka-whole";
 
 pub async fn mark_complete(etcd: &Connection, prefix: &str) -> Result<(), Error> {
@@ -38,15 +38,16 @@ fn read(file: &mut impl BufRead) -> io::Result<Option<Entry>> {
     }
     let mut head = [[0; 4]; 3];
     file.read_exact(head.as_flattened_mut())?;
-    let [key, value, ttl] = head.map(u32::from_be_bytes);
-    let mut take = |length: u32| {
+    let [key_length, value_length, ttl] = head.map(u32::from_be_bytes);
+    let mut read_bytes = |length: u32| {
         let mut bytes = Vec::new();
         let is_complete = file.by_ref().take(length.into()).read_to_end(&mut bytes)? == length as usize;
         is_complete.then_some(bytes).ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))
     };
-    Ok(Some(Entry { key: take(key)?, value: take(value)?, ttl }))
+    Ok(Some(Entry { key: read_bytes(key_length)?, value: read_bytes(value_length)?, ttl }))
 }
 
+/// Writes the entries of a dump file to `etcd`, under [`REGISTRY`].
 pub async fn fill(etcd: &Connection, dump: &Path) -> anyhow::Result<()> {
     let mut file = BufReader::new(File::open(dump)?);
     let mut writer = Writer::new(etcd, REGISTRY);
@@ -56,7 +57,8 @@ pub async fn fill(etcd: &Connection, dump: &Path) -> anyhow::Result<()> {
     Ok(writer.flush().await?)
 }
 
-/// Replaces the tenant's keys, once the backup has restored into a scratch etcd. Returns the store's revision.
+/// Restores the backup into a temporary etcd, and then replaces the tenant's keys in the shared etcd with those keys.
+/// Returns the shared etcd's revision.
 pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow::Result<i64> {
     let file = env.directory(Mount::Scratch).join("payload");
     let index = store.download_verified(&env.keys()?, File::create(&file)?).await?;

@@ -20,17 +20,21 @@ use crate::{
 };
 
 pub const FORMAT: u32 = 1;
+/// The payload of a backup that holds a snapshot of a whole etcd.
 pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
+/// The payload of a backup that holds one tenant's keys from a shared etcd.
 pub const KEY_DUMP: &str = "key-dump";
 pub const SNAPSHOT_FILE: &str = "snapshot.zst.age";
 pub const CONTENTS_FILE: &str = "cluster.json.age";
 /// The index is written last, so its presence shows that the backup is complete and verified.
 pub const INDEX_FILE: &str = "index.json";
 
+/// The unencrypted description of a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Index {
     pub format: u32,
+    /// [`ETCD_SNAPSHOT`] or [`KEY_DUMP`].
     pub payload: String,
     pub taken_at: Timestamp,
     pub kubernetes_version: String,
@@ -62,13 +66,14 @@ impl Index {
 /// Everything in a backup except etcd's data. It has no `Debug`, so that its keys can't reach a log.
 #[derive(Serialize, Deserialize)]
 pub struct Contents {
-    /// This copy of the index can't be altered without the key, so it authenticates the snapshot once that is verified.
+    /// A copy of the index that can't be altered without the key, so its checksum authenticates the snapshot.
+    /// None until the snapshot has been saved and verified.
     pub index: Option<Index>,
     pub name: String,
     pub spec: Value,
-    /// The control plane's record, which holds the settings that the data was written with.
+    /// The JSON of the ConfigMap `<name>-record`, which holds the settings that the data was written with.
     pub record: Value,
-    /// The files of each root Secret, by the suffix of the Secret's name.
+    /// The files of each Secret that holds a root key, such as a CA's, by the suffix of the Secret's name.
     pub roots: BTreeMap<String, BTreeMap<String, ByteString>>,
 }
 
@@ -123,7 +128,7 @@ impl Keys {
         format!("# An age key for matryoshka's backups.\n{}\n", key.to_string().expose_secret())
     }
 
-    /// The error never quotes the file, because that could reveal a key.
+    /// Parses a key file. The error never quotes the file, because that could reveal a key.
     pub fn parse(file: &[u8]) -> anyhow::Result<Self> {
         let text = String::from_utf8_lossy(file);
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));

@@ -1,4 +1,5 @@
-//! The task that the operator gives a pod, and the result that the pod returns in its termination message.
+//! A job is a pod that does one backup task for the operator. This module defines the tasks, runs them in the pod, and
+//! returns the result in the pod's termination message.
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
@@ -19,7 +20,7 @@ use crate::{
 
 pub const FETCH_PORT: u16 = 8443;
 
-/// This is stored in an annotation on each Backup.
+/// Where a backup's files are, and which key decrypts them. This is stored in an annotation on each Backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Location {
@@ -46,7 +47,8 @@ pub enum Task {
         #[serde(default)]
         prefix: Option<String>,
     },
-    /// Serves [`Fetched`] until stopped. It is too long for a termination message, and the pod may not write a Secret.
+    /// Serves [`Fetched`] on [`FETCH_PORT`] until stopped, because that result is too long for a termination message,
+    /// and the pod may not write a Secret.
     Fetch,
     /// Reads a whole backup to verify it, and keeps nothing.
     Check,
@@ -72,6 +74,7 @@ pub struct Load {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Seed {
+    /// Identifies the request, so that a repeated job doesn't rebuild the volume twice.
     pub token: String,
     pub member: String,
     pub peer_url: String,
@@ -158,13 +161,13 @@ impl JobEnvironment {
     }
 
     pub(super) fn keys(&self) -> anyhow::Result<Keys> {
-        Keys::parse(&self.read(Mount::Key, Mount::KEY_FILE)?).context("the key")
+        Keys::parse(&self.read(Mount::Key, Mount::KEY_FILE)?).context("the backup's key file")
     }
 
     pub(super) async fn connect(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
         let [authority, certificate, key] = Mount::CLIENT_FILES.map(|file| self.read(Mount::EtcdClient, file));
         let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
-        let address = tokio::net::lookup_host((host, port)).await?.next().context("etcd's hostname has no address")?;
+        let address = tokio::net::lookup_host((host, port)).await?.next().with_context(|| format!("etcd's hostname {host} has no address"))?;
         Ok(Connection::open(address, host, &identity).await?)
     }
 
@@ -196,6 +199,7 @@ impl JobEnvironment {
     }
 }
 
+/// Does [`Task::Fetch`]: sends the same answer to every connection.
 async fn serve(store: Store, keys: &Keys) -> anyhow::Result<Value> {
     let store = store.newest().await?;
     let (_, contents) = store.contents(keys).await?;

@@ -1,4 +1,4 @@
-//! Takes a backup, and verifies it by restoring it into a scratch etcd.
+//! Takes a backup, and verifies it by restoring it into a temporary etcd in the job's pod.
 
 use std::{fs::File, time::Instant};
 
@@ -27,7 +27,7 @@ pub async fn save(
         return Ok(Saved { index, seconds_to_save: 0.0 });
     }
     store.clear().await?;
-    let saved = attempt(env, store, source, prefix).await;
+    let saved = upload_and_verify(env, store, source, prefix).await;
     if saved.is_err() {
         store.clear().await.ok();
     }
@@ -43,7 +43,7 @@ struct Upload {
 }
 
 async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
-    // Only a member with a quorum answers this, and only once it has every write that was acknowledged.
+    // A member lists the members only if it has a quorum and every acknowledged write, so the snapshot is current.
     etcd.members().await.context("etcd has no quorum")?;
     let status = etcd.status().await?;
     let mut snapshot = etcd.snapshot().await?;
@@ -62,8 +62,8 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
 
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     let KeyCount { keys: count, revision } = etcd.count(prefix).await?;
-    let mark = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
-    ensure!(!mark.is_empty(), "the control plane's keys in the shared etcd are lost, or are being restored");
+    let marker = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
+    ensure!(!marker.is_empty(), "the control plane's keys in the shared etcd are lost, or are being restored");
     let runtime = Handle::current();
     let mut progress = Progress::begin("saving", 0);
     let mut reader = Reader::new(etcd, prefix, revision);
@@ -80,7 +80,7 @@ async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys
     Ok(Upload { size, sha256, source_revision: revision, source_count: count })
 }
 
-async fn attempt(
+async fn upload_and_verify(
     env: &JobEnvironment,
     store: &Store,
     (host, port): (&str, u16),

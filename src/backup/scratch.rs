@@ -1,4 +1,4 @@
-//! Runs etcd and etcdutl inside the job's pod.
+//! Runs etcdutl, and a temporary "scratch" etcd in which a backup is verified or edited, inside a backup job's pod.
 
 use std::{
     ffi::OsStr,
@@ -35,7 +35,8 @@ const NOT_CLONED: [&str; 10] = [
     "configmaps/kube-system/extension-apiserver-authentication",
 ];
 
-fn last_line(log: &[u8]) -> String {
+/// Returns the last line of the log that looks like an error, or else its last line.
+fn error_line(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(log);
     let error = text.lines().rfind(|line| ["Error", "panic", "fatal"].iter().any(|word| line.contains(word)));
     error.or(text.lines().last()).unwrap_or("its log is empty").into()
@@ -46,7 +47,7 @@ pub async fn etcdutl(env: &JobEnvironment, arguments: &[&OsStr]) -> anyhow::Resu
     let output = Command::new(env.programs.join("etcdutl")).args(arguments).kill_on_drop(true).output().await;
     let output = output.context("couldn't run etcdutl, which etcd's image must have")?;
     ensure!(output.status.code().is_some(), "etcdutl was killed; it may need more memory");
-    Ok(if output.status.success() { Ok(output.stdout) } else { Err(last_line(&output.stderr)) })
+    Ok(if output.status.success() { Ok(output.stdout) } else { Err(error_line(&output.stderr)) })
 }
 
 pub async fn restore(env: &JobEnvironment, snapshot: &Path, data: &Path, flags: &[String]) -> anyhow::Result<()> {
@@ -84,7 +85,7 @@ impl Scratch {
             ensure!(
                 process.try_wait()?.is_none(),
                 "etcd doesn't start on the restored data: {}",
-                last_line(&fs::read(&log)?)
+                error_line(&fs::read(&log)?)
             );
             if let Ok(etcd) = Connection::open_plain(clients).await
                 && etcd.members().await.is_ok()
@@ -118,9 +119,10 @@ impl Scratch {
         self.stop().await
     }
 
+    /// Fails unless the Kubernetes objects are under the default key prefix, [`REGISTRY`].
     pub async fn check_registry(&self) -> anyhow::Result<()> {
-        let found = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
-        ensure!(found.keys > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
+        let kube_system = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
+        ensure!(kube_system.keys > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
         Ok(())
     }
 

@@ -20,13 +20,14 @@ use super::{
     store::Store,
 };
 
+/// The file in a data directory that holds the token of the request for which the directory was built.
 const MARK_FILE: &str = "rebuilt-for";
 
 /// Returns how much to add to `revision`, so that the result exceeds every revision that a client may have seen.
 ///
 /// Clients may have seen revisions from after the backup, even from an earlier restore of the same backup. The new
 /// revision therefore follows the clock, at 100,000 per second, which is faster than any etcd can write.
-fn bump(revision: i64, now: Timestamp) -> i64 {
+fn revision_bump(revision: i64, now: Timestamp) -> i64 {
     const START_OF_2025: i64 = 1_735_689_600;
     ((now.as_second() - START_OF_2025) * 100_000 - revision).max(1_000_000_000)
 }
@@ -90,7 +91,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
             if index.payload == KEY_DUMP {
                 Scratch::with_backup(env, KEY_DUMP, &file).await?.save_to(&file).await?;
             }
-            // A dump's keys get revisions from 1, and the new revision must also exceed that of the shared etcd.
+            // A dump's keys get new revisions that start at 1, but clients have seen the shared etcd's revisions.
             (file, if index.payload == KEY_DUMP { (0, index.revision) } else { (index.revision, index.revision) })
         }
         None => {
@@ -106,7 +107,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         format!("--initial-advertise-peer-urls={peer_url}"),
         // The token gives the cluster a new ID, which keeps out any old member that is still running.
         format!("--initial-cluster-token={token}"),
-        format!("--bump-revision={}", bump(source_revision, Timestamp::now()) + source_revision - file_revision),
+        format!("--bump-revision={}", revision_bump(source_revision, Timestamp::now()) + source_revision - file_revision),
         "--mark-compacted".into(),
         // A member's own file has no hash, and a download has already been verified against its checksum.
         "--skip-hash-check".into(),
@@ -132,8 +133,8 @@ mod tests {
     #[test]
     fn a_second_restore_of_one_backup_exceeds_every_revision_written_after_the_first() {
         let at = |text: &str| text.parse().unwrap();
-        let [first, second] = ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + bump(500, at(time)));
+        let [first, second] = ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + revision_bump(500, at(time)));
         assert!(second > first + 60 * 50_000 && second < 1 << 53);
-        assert_eq!(bump(first * 2, at("2027-01-01T00:00:00Z")), 1_000_000_000);
+        assert_eq!(revision_bump(first * 2, at("2027-01-01T00:00:00Z")), 1_000_000_000);
     }
 }

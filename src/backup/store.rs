@@ -1,4 +1,4 @@
-//! One backup's directory, in a bucket or on a volume.
+//! Reads and writes the files of one backup's directory, in an S3 bucket or on a volume.
 
 use std::{collections::BTreeSet, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
@@ -19,6 +19,7 @@ use crate::api::matryoshka::Bucket;
 
 /// This is S3's minimum part size, which is enough for 50 GiB. Three parts are in memory at once.
 const PART_SIZE: usize = 5 << 20;
+/// The limit for the index and the contents file, which are read into memory whole.
 const LARGEST_SMALL_FILE: u64 = 2 << 20;
 
 pub struct Store {
@@ -52,10 +53,10 @@ impl Store {
     pub async fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
         match self.objects.get(&self.file(name)).await {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            found => {
-                let found = found.context("couldn't read the store")?;
-                ensure!(found.meta.size <= LARGEST_SMALL_FILE, "{name} is over the limit of 2 MiB");
-                Ok(Some(found.bytes().await.context("couldn't read the store")?.into()))
+            result => {
+                let file = result.context("couldn't read the store")?;
+                ensure!(file.meta.size <= LARGEST_SMALL_FILE, "{name} is over the limit of 2 MiB");
+                Ok(Some(file.bytes().await.context("couldn't read the store")?.into()))
             }
         }
     }
@@ -91,7 +92,7 @@ impl Store {
                 ids.extend((name.as_ref() == INDEX_FILE).then(|| id.as_ref().to_string()));
             }
         }
-        // An ID holds the time of the request, but a backup that took many attempts is newer, so compare the indexes.
+        // IDs sort by the time of the request, but retries can delay a backup, so compare the times in the indexes.
         let mut newest = None;
         for id in ids.iter().rev().take(20) {
             let index = Index::parse(&self.read(&format!("{id}/{INDEX_FILE}")).await?.unwrap_or_default());
@@ -102,7 +103,7 @@ impl Store {
         Ok(Self { path: format!("{}/{id}", self.path), ..self })
     }
 
-    /// Returns the index after checking it against its encrypted copy, and the encrypted file that holds the copy.
+    /// Returns the index and the still encrypted contents file, after checking the index against the copy in that file.
     pub async fn contents(&self, keys: &Keys) -> anyhow::Result<(Index, Vec<u8>)> {
         let read = async |name| self.read(name).await?.with_context(|| format!("the store has no {}", self.file(name)));
         let index = Index::parse(&read(INDEX_FILE).await?)?;
@@ -111,7 +112,7 @@ impl Store {
         Ok((index, file))
     }
 
-    /// `fill` runs on a thread of its own. Returns the size and checksum of what is stored.
+    /// Stores what `fill` writes as the snapshot, and returns the stored size and checksum. `fill` gets its own thread.
     pub async fn upload(
         &self,
         keys: &Keys,
@@ -137,8 +138,8 @@ impl Store {
         plain: impl Write + Send + 'static,
     ) -> anyhow::Result<()> {
         let file = self.objects.get(&self.file(SNAPSHOT_FILE)).await.context("couldn't read the store")?;
-        let found = file.meta.size;
-        ensure!(found == size, "{SNAPSHOT_FILE} is cut short or altered: it has {found} bytes, and had {size}");
+        let stored_size = file.meta.size;
+        ensure!(stored_size == size, "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, and had {size}");
         let mut progress = Progress::begin("reading", size);
         let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));
         let stored = SyncIoBridge::new(StreamReader::new(stream));
@@ -153,17 +154,17 @@ impl Store {
     }
 }
 
-/// Both credentials are always set, so that the client never looks for those of a machine or a pod.
+/// Builds the S3 client. Both credentials are always set, so that it never looks for those of a machine or a pod.
 fn connect(bucket: &Bucket, env: &JobEnvironment) -> anyhow::Result<impl ObjectStore + use<>> {
     let [id, secret] = Mount::CREDENTIAL_FILES.map(|name| {
         let text = String::from_utf8_lossy(&env.read(Mount::Credentials, name)?).trim().to_string();
         let is_valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
-        is_valid.then_some(text).ok_or(anyhow!("{name} must be one word of ASCII"))
+        is_valid.then_some(text).ok_or(anyhow!("{name} in the bucket's Secret must be one word of ASCII"))
     });
-    let is_plain = bucket.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
+    let is_plain_http = bucket.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
     let mut options = ClientOptions::new()
-        .with_allow_http(is_plain)
-        .with_no_system_certificates(is_plain || bucket.ca_secret.is_some())
+        .with_allow_http(is_plain_http)
+        .with_no_system_certificates(is_plain_http || bucket.ca_secret.is_some())
         .with_timeout_disabled()
         .with_read_timeout(Duration::from_secs(60));
     if bucket.ca_secret.is_some() {

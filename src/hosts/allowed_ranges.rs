@@ -17,7 +17,7 @@ const METADATA: [IpAddr; 3] = [
 ];
 
 /// The ranges that the platform's administrator allows. If there are none, every ordinary address is allowed: one
-/// that isn't loopback, link-local, multicast, unspecified or a metadata service. The others are called special.
+/// that isn't loopback, link-local, multicast, unspecified or a metadata service. All others are "special".
 #[derive(Clone, Debug, Default)]
 pub struct AllowedRanges(pub Vec<IpNet>);
 
@@ -27,12 +27,12 @@ impl AllowedRanges {
         let is_ordinary = |address: &IpAddr| is_routable(address) && !METADATA.contains(address);
         // A special address is allowed only by a range that is special at both ends, such as 127.0.0.0/8. The limit on
         // the prefix excludes wide ranges such as 0.0.0.0/1 and ::/0, which have ordinary addresses in between.
-        let allows = |range: &IpNet| {
+        let range_allows = |range: &IpNet| {
             let is_special = !is_ordinary(&range.network()) && !is_ordinary(&range.broadcast());
             range.contains(&address) && (is_ordinary(&address) || (is_special && range.prefix_len() > 3))
         };
         let why = match is_ordinary(&address) {
-            _ if self.0.iter().any(allows) => return Ok(()),
+            _ if self.0.iter().any(range_allows) => return Ok(()),
             true if self.0.is_empty() => return Ok(()),
             true => "is outside the ranges that the platform allows",
             false => "is a loopback, link-local, multicast or metadata address",

@@ -1,4 +1,4 @@
-//! The labels and taints that a Machine sets on its Node. Only those that it set earlier are ever removed.
+//! The labels and taints that a Machine sets on its Node. The operator removes only those that it set earlier.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct LabelsAndTaints {
     pub taints: Vec<Taint>,
 }
 
-fn is_same(one: &Taint, other: &Taint) -> bool {
+fn has_same_key_and_effect(one: &Taint, other: &Taint) -> bool {
     (&one.key, &one.effect) == (&other.key, &other.effect)
 }
 
@@ -37,13 +37,13 @@ impl LabelsAndTaints {
     pub fn of(host: &Host, allows_workloads: Option<bool>) -> Self {
         let mut desired = Self { labels: host.labels.clone().unwrap_or_default(), taints: Vec::new() };
         desired.labels.extend(allows_workloads.map(|_| (ROLE.into(), String::new())));
-        let own = (allows_workloads == Some(false)).then(|| Taint {
+        let role_taint = (allows_workloads == Some(false)).then(|| Taint {
             key: ROLE.into(),
             effect: "NoSchedule".into(),
             ..Default::default()
         });
-        for taint in own.iter().chain(host.taints.iter().flatten()) {
-            desired.taints.retain(|earlier| !is_same(earlier, taint));
+        for taint in role_taint.iter().chain(host.taints.iter().flatten()) {
+            desired.taints.retain(|earlier| !has_same_key_and_effect(earlier, taint));
             desired
                 .taints
                 .push(Taint { value: taint.value.clone().filter(|value| !value.is_empty()), ..taint.clone() });
@@ -55,22 +55,23 @@ impl LabelsAndTaints {
     pub fn patch(&self, node: &Node) -> Option<Value> {
         let annotation = node.annotations().get(ANNOTATION);
         let earlier: Self = annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-        let present = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
-        // Ignore values that a NodeUnit has overridden, or the two controllers would overwrite each other forever.
-        let own = sites::Node::of(node).original();
-        let has =
-            |wanted: &Taint| own.get(&Attribute::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
-        let record = json!(self).to_string();
-        let has_labels = self.labels.iter().all(|(key, value)| own.get(&Attribute::Label(key.clone())) == Some(value));
-        if annotation == Some(&record) && has_labels && self.taints.iter().all(has) {
+        let node_taints = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
+        // Compare with the values from before any NodeUnit overrode them. Otherwise the Machine and the NodeUnit
+        // would overwrite each other forever.
+        let original = sites::Node::of(node).original();
+        let has_taint =
+            |wanted: &Taint| original.get(&Attribute::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
+        let encoded = json!(self).to_string();
+        let has_labels = self.labels.iter().all(|(key, value)| original.get(&Attribute::Label(key.clone())) == Some(value));
+        if annotation == Some(&encoded) && has_labels && self.taints.iter().all(has_taint) {
             return None;
         }
-        let is_managed = |taint: &&Taint| earlier.taints.iter().chain(&self.taints).any(|each| is_same(each, taint));
-        let taints: Vec<&Taint> = present.iter().filter(|taint| !is_managed(taint)).chain(&self.taints).collect();
+        let is_managed = |taint: &&Taint| earlier.taints.iter().chain(&self.taints).any(|managed| has_same_key_and_effect(managed, taint));
+        let taints: Vec<&Taint> = node_taints.iter().filter(|taint| !is_managed(taint)).chain(&self.taints).collect();
         let labels: Value =
             earlier.labels.keys().chain(self.labels.keys()).map(|key| (key, json!(self.labels.get(key)))).collect();
         let metadata =
-            json!({"resourceVersion": node.resource_version(), "labels": labels, "annotations": {ANNOTATION: record}});
+            json!({"resourceVersion": node.resource_version(), "labels": labels, "annotations": {ANNOTATION: encoded}});
         Some(json!({"metadata": metadata, "spec": {"taints": taints}}))
     }
 }

@@ -53,6 +53,7 @@ pub struct Login {
 }
 
 impl Login {
+    /// Returns the Secret that holds the credentials, if the spec names one.
     pub fn source(host: &Host, field: &str) -> Result<Option<Source>, Problem> {
         let field = format!("{field}.credentialsSecret");
         host.credentials_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, &field)).transpose()
@@ -60,25 +61,25 @@ impl Login {
 
     /// Host keys in the spec take precedence over the key that was `pinned` on first use.
     pub fn new(host: &Host, field: &str, secret: Option<&Files>, pinned: Option<&str>) -> Result<Self, Problem> {
-        let decoded = |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
-        let text = |key: &str, inline: Option<Vec<u8>>| {
+        let from_base64 = |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
+        let credential = |key: &str, inline: Option<Vec<u8>>| {
             let bytes = secret.and_then(|files| files.get(key)).cloned().or(inline)?;
             let text = String::from_utf8_lossy(&bytes);
             Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_string())
                 .filter(|text| !text.is_empty())
         };
-        let given: Vec<&str> = host.host_keys.iter().flatten().map(String::as_str).collect();
+        let spec_keys: Vec<&str> = host.host_keys.iter().flatten().map(String::as_str).collect();
         let host_key = |(index, text)| {
             let advice = "must be a public key, as in the host's /etc/ssh/ssh_host_ed25519_key.pub";
             parse_host_key(text).ok_or_else(|| Problem::invalid(format!("{field}.hostKeys[{index}]"), advice))
         };
-        let host_keys = if given.is_empty() { pinned.into_iter().collect() } else { given };
+        let host_keys = if spec_keys.is_empty() { pinned.into_iter().collect() } else { spec_keys };
         let login = Self {
             address: Address::new(host, field)?,
             user: host.username.clone().unwrap_or("root".into()),
-            password: text("password", host.password.clone().map(Into::into)),
-            private_key: text("ssh-privatekey", decoded(&host.private_key)),
-            passphrase: text("passphrase", decoded(&host.pass_phrase)),
+            password: credential("password", host.password.clone().map(Into::into)),
+            private_key: credential("ssh-privatekey", from_base64(&host.private_key)),
+            passphrase: credential("passphrase", from_base64(&host.pass_phrase)),
             host_keys: host_keys.into_iter().enumerate().map(host_key).collect::<Result<_, _>>()?,
         };
         match &login.password {
@@ -99,7 +100,8 @@ impl Login {
         sha256(format!("{:?}", (address, user, password, private_key, passphrase, host_keys)).as_bytes())
     }
 
-    /// Decodes the private key, which is slow with a passphrase. Only OpenSSH's format states the cost in advance.
+    /// Decodes the private key, which is slow with a passphrase. The only encrypted keys that are accepted are
+    /// OpenSSH's, whose rounds can be limited in advance, and RSA keys in the old PEM format.
     pub(super) fn key(&self) -> Result<Option<PrivateKey>, Problem> {
         let Some(text) = &self.private_key else { return Ok(None) };
         let text = text.replace('\r', "");
@@ -123,7 +125,7 @@ impl Login {
     }
 }
 
-/// Also accepts the output of `ssh-keyscan`, which starts with the host's name.
+/// Parses a line of a `.pub` file, or the output of `ssh-keyscan`, which starts with the host's name.
 fn parse_host_key(text: &str) -> Option<PublicKey> {
     let words: Vec<&str> = text.split_whitespace().collect();
     words.windows(2).find_map(|pair| PublicKey::from_openssh(&pair.join(" ")).ok())

@@ -1,4 +1,6 @@
 //! A bash script for a host. The script's text is fixed, and values from a spec are passed only as quoted variables.
+//!
+//! A script defines the function `step`. The runner, `scripts/runner.sh`, calls it once for each hash of the inputs.
 
 use std::time::Duration;
 
@@ -36,10 +38,11 @@ fn file_array(files: impl IntoIterator<Item = File>) -> String {
 }
 
 impl Script {
+    /// The exit code with which a script asks to be run again with a bootstrap token.
     pub(super) const NEEDS_TOKEN: u32 = 75;
 
-    pub(super) fn new(body: &'static str, minutes: u64) -> Self {
-        let timeout = Duration::from_mins(minutes);
+    pub(super) fn new(body: &'static str, timeout_minutes: u64) -> Self {
+        let timeout = Duration::from_mins(timeout_minutes);
         Self { body, timeout, inputs: String::new(), context: String::new(), secrets: Vec::new() }
     }
 
@@ -103,7 +106,7 @@ impl Script {
         format!("#!/usr/bin/env bash\nset -eo pipefail\n{}{}{fail}\n\n{}\nstep\n", self.inputs, self.context, self.body)
     }
 
-    /// Only the last line starts the script, so a truncated transfer runs nothing.
+    /// Returns the text to send to the host. Only its last line starts the step, so a truncated transfer runs nothing.
     pub(super) fn text(&self) -> String {
         format!("{}{}digest={}\n{RUNNER}\n{}\nmain\n", self.inputs, self.context, self.digest(), self.body)
     }

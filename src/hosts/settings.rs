@@ -1,4 +1,4 @@
-//! The merged and validated settings that a Cluster and a Machine give one host. No I/O.
+//! Merges and validates one host's settings: first its Cluster's, and then its Machine's on top. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,9 @@ use crate::{
 /// The limit for all of a host's files together, because the operator holds them in memory.
 const MAX_FILE_BYTES: usize = 8 << 20;
 
+/// A file to copy to `path` on the host, from `key` of a ConfigMap or Secret.
 struct FileSpec {
+    /// The entry's field path, for messages.
     field: String,
     source: Source,
     key: String,
@@ -33,23 +35,29 @@ struct FileSpec {
 
 #[derive(Default)]
 pub struct Settings {
+    /// The step names in `skipConditions`. They may include names that [`steps::can_be_skipped`] refuses.
     pub skipped: BTreeSet<String>,
     /// Fields of the most recently added spec that have no effect, each with the reason.
     pub ignored: Vec<String>,
+    /// Whether `upgrade.mode` is `Manual`, in which a worker is upgraded only once its Node has the upgrade label.
     pub is_upgraded_by_label: bool,
     pub skips_drain: bool,
+    /// How many of the cluster's pods may be unready when the next node starts its upgrade.
     pub max_unready: CountOrPercent,
     files: Vec<FileSpec>,
-    /// The `preInstall` and the `postInstall` commands.
-    pub(super) hooks: [Vec<String>; 2],
+    /// The `preInstall` commands at index 0, and the `postInstall` commands at index 1. The Cluster's run first.
+    pub(super) install_hooks: [Vec<String>; 2],
     pub(super) kubelet_flags: BTreeMap<String, String>,
     /// Preflight checks to ignore, in lower case because that is how kubeadm compares them.
     ignored_checks: BTreeSet<String>,
     /// `failCgroupV1` in a bare-metal Cluster's KubeletConfiguration.
     pub(super) fails_cgroup_v1: Option<bool>,
+    /// The network interface whose addresses the Node gets. Empty for the one that has the host's `ip`.
     pub(super) device: String,
+    /// `debian` or `rhel`. Empty if the host may be either.
     pub(super) os_family: &'static str,
     pub(super) downloads: Downloads,
+    /// The URLs of the mirrors, by the registry that they mirror.
     mirrors: BTreeMap<String, Vec<String>>,
 }
 
@@ -70,6 +78,7 @@ impl CountOrPercent {
         }
     }
 
+    /// Returns the count, or the percentage of `total` rounded down.
     pub fn of(self, total: usize) -> usize {
         if self.is_percentage { total * self.amount / 100 } else { self.amount }
     }
@@ -87,13 +96,13 @@ impl Settings {
             }
         };
         let kubeadm = if ClusterType::of(spec) == Some(ClusterType::Baremetal) { spec.kubeadm.as_ref() } else { None };
-        let fails_cgroup_v1 = kubeadm.and_then(|all| all["KubeletConfiguration"]["failCgroupV1"].as_bool());
+        let fails_cgroup_v1 = kubeadm.and_then(|documents| documents["KubeletConfiguration"]["failCgroupV1"].as_bool());
         let mut settings = Self { os_family, fails_cgroup_v1, ..Self::default() };
         if let Some(features) = &spec.features {
             settings.add_customization(&features.customization, "spec.features", &["cniInstall"])?;
             settings.add_upgrade(features.upgrade.as_ref(), "spec.features.upgrade")?;
         }
-        settings.add(&spec.settings).map(|()| settings)
+        settings.add_node_settings(&spec.settings).map(|()| settings)
     }
 
     pub fn with_machine(mut self, spec: &MachineSpec) -> Result<Self, Problem> {
@@ -103,9 +112,10 @@ impl Settings {
         if let Some(feature) = &spec.feature {
             self.add_customization(feature, "spec.feature", &[])?;
         }
-        self.add(&spec.settings).map(|()| self)
+        self.add_node_settings(&spec.settings).map(|()| self)
     }
 
+    /// Adds skipped steps, hooks and files. `other_hooks` are valid hook names that are handled elsewhere.
     fn add_customization(&mut self, spec: &Customization, field: &str, other_hooks: &[&str]) -> Result<(), Problem> {
         for name in spec.skip_conditions.iter().flatten() {
             self.skipped.insert(name.clone());
@@ -114,8 +124,8 @@ impl Settings {
             }
         }
         for (name, command) in spec.hooks.iter().flatten() {
-            match ["preInstall", "postInstall"].iter().position(|each| each == name) {
-                Some(index) => self.hooks[index].push(command.replace("\r\n", "\n")),
+            match ["preInstall", "postInstall"].iter().position(|hook| hook == name) {
+                Some(index) => self.install_hooks[index].push(command.replace("\r\n", "\n")),
                 None if other_hooks.contains(&name.as_str()) => {}
                 None => self.ignored.push(format!("{field}.hooks.{name}: this resource has no such hook")),
             }
@@ -168,7 +178,8 @@ impl Settings {
         Ok(())
     }
 
-    fn add(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
+    /// Merges the fields that Clusters and Machines share. A value in `spec` overrides the earlier one.
+    fn add_node_settings(&mut self, spec: &NodeSettings) -> Result<(), Problem> {
         self.add_upgrade(spec.upgrade.as_ref(), "spec.upgrade")?;
         merge_maps(&mut self.kubelet_flags, parse_flags("spec.kubeletExtraArgs", &spec.kubelet_extra_args)?);
         self.ignored_checks.extend(spec.ignore_preflight_errors.iter().flatten().map(|name| name.to_lowercase()));
@@ -183,29 +194,29 @@ impl Settings {
             let urls = urls.map(|url| if url.contains("://") { url.clone() } else { format!("https://{url}") });
             self.mirrors.insert(name.into(), urls.map(|url| checked_url(&field, &url)).collect::<Result<_, _>>()?);
         }
-        let given = spec.downloads.clone().unwrap_or_default();
+        let downloads = spec.downloads.clone().unwrap_or_default();
         let merged = &mut self.downloads;
-        for (name, given, merged) in [
-            ("kubernetes", given.kubernetes, &mut merged.kubernetes),
-            ("containerd", given.containerd, &mut merged.containerd),
-            ("runc", given.runc, &mut merged.runc),
-            ("proxy", given.proxy, &mut merged.proxy),
-            ("cniPlugins", given.cni_plugins, &mut merged.cni_plugins),
+        for (name, new_url, merged) in [
+            ("kubernetes", downloads.kubernetes, &mut merged.kubernetes),
+            ("containerd", downloads.containerd, &mut merged.containerd),
+            ("runc", downloads.runc, &mut merged.runc),
+            ("proxy", downloads.proxy, &mut merged.proxy),
+            ("cniPlugins", downloads.cni_plugins, &mut merged.cni_plugins),
         ] {
             *merged =
-                given.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(merged.take());
+                new_url.map(|url| checked_url(&format!("spec.downloads.{name}"), &url)).transpose()?.or(merged.take());
         }
-        if let Some(text) = given.certificate_authority {
-            let all: String = pki::certificates(text.as_bytes()).map(|each| each.to_pem()).collect();
+        if let Some(text) = downloads.certificate_authority {
+            let bundle: String = pki::certificates(text.as_bytes()).map(|certificate| certificate.to_pem()).collect();
             let refusal = Problem::invalid("spec.downloads.certificateAuthority", "must hold a certificate as PEM");
-            merged.certificate_authority = Some(Some(all).filter(|all| !all.is_empty()).ok_or(refusal)?);
+            merged.certificate_authority = Some(Some(bundle).filter(|bundle| !bundle.is_empty()).ok_or(refusal)?);
         }
-        for (given, merged) in [
-            (given.containerd_version, &mut merged.containerd_version),
-            (given.runc_version, &mut merged.runc_version),
-            (given.cni_plugins_version, &mut merged.cni_plugins_version),
+        for (new_version, merged) in [
+            (downloads.containerd_version, &mut merged.containerd_version),
+            (downloads.runc_version, &mut merged.runc_version),
+            (downloads.cni_plugins_version, &mut merged.cni_plugins_version),
         ] {
-            *merged = given.map(|version| version.trim_start_matches('v').into()).or(merged.take());
+            *merged = new_version.map(|version| version.trim_start_matches('v').into()).or(merged.take());
         }
         Ok(())
     }
@@ -223,6 +234,7 @@ impl Settings {
         self.kubelet_flags.get("fail-cgroupv1").map(is_off).or(self.fails_cgroup_v1.map(|fails| !fails))
     }
 
+    /// Returns the ConfigMaps and Secrets that the host's files are read from.
     pub fn sources(&self) -> BTreeSet<Source> {
         self.files.iter().map(|file| file.source.clone()).collect()
     }
@@ -248,6 +260,7 @@ impl Settings {
         })
     }
 
+    /// Returns the IP addresses in the URLs of the mirrors. Host names are left out.
     pub fn mirror_addresses(&self) -> Vec<String> {
         let host = |url: &String| {
             url.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).parse::<std::net::IpAddr>().ok()

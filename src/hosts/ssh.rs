@@ -62,7 +62,7 @@ impl client::Handler for HostKeyCheck {
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
         let key = self.presented.get_or_init(|| key.public_key());
-        Ok(self.trusted.is_empty() || self.trusted.iter().any(|each| each.key_data() == key.key_data()))
+        Ok(self.trusted.is_empty() || self.trusted.iter().any(|trusted| trusted.key_data() == key.key_data()))
     }
 }
 
@@ -78,11 +78,11 @@ impl Session {
 
     async fn log_in(login: &Login, allowed_ranges: &AllowedRanges) -> Result<Self, Problem> {
         let failed = |error: &dyn std::error::Error| unreachable(login, describe(error));
-        let owned = login.clone();
-        let key = tokio::task::spawn_blocking(move || owned.key()).await.map_err(|error| failed(&error))??;
+        let owned_login = login.clone();
+        let key = tokio::task::spawn_blocking(move || owned_login.key()).await.map_err(|error| failed(&error))??;
         // Connect to the addresses that were checked, so that a second DNS answer can't bypass the check.
-        let found = tokio::net::lookup_host((login.address.host.to_string(), login.address.port)).await;
-        let addresses: Vec<SocketAddr> = found.map_err(|error| failed(&error))?.collect();
+        let resolved = tokio::net::lookup_host((login.address.host.to_string(), login.address.port)).await;
+        let addresses: Vec<SocketAddr> = resolved.map_err(|error| failed(&error))?.collect();
         addresses.iter().try_for_each(|address| allowed_ranges.check(address.ip()))?;
         let stream = TcpStream::connect(&addresses[..]).await.map_err(|error| failed(&error))?;
         stream.set_nodelay(true).ok();
@@ -103,7 +103,8 @@ impl Session {
         Self { handle, host_key, sudo: ("", String::new()), password, _socket: socket }.become_root(login).await
     }
 
-    /// Finds out how to become root. The password is sent only if sudo needs it, or the shell would run it.
+    /// Finds out how to become root. The password is sent only if sudo needs it, because bash would otherwise read
+    /// the password as the first command of a script.
     async fn become_root(mut self, login: &Login) -> Result<Self, Problem> {
         let with_password = self.password.as_ref().map(|password| ("sudo -k -S -p '' ", format!("{password}\n")));
         let mut error_output = String::new();
@@ -127,15 +128,15 @@ impl Session {
         let command = format!("{prefix}timeout -k 10 {seconds} bash -s");
         let answer =
             timeout(script.timeout + GRACE_PERIOD, self.execute(&command, format!("{first_line}{}", script.text())));
-        let failed = |why: &str| Problem::new(Reason::HostUnreachable, format!("the connection was lost: {why}"));
+        let lost = |why: &str| Problem::new(Reason::HostUnreachable, format!("the connection was lost: {why}"));
         let (code, output) =
-            answer.await.map_err(|_| failed("no answer"))?.map_err(|error| failed(&describe(&error)))?;
+            answer.await.map_err(|_| lost("no answer"))?.map_err(|error| lost(&describe(&error)))?;
         let failure = match code {
             Some(0) => return Ok(ScriptOutcome::Done),
             Some(Script::NEEDS_TOKEN) if script.takes_token() => return Ok(ScriptOutcome::NeedsToken),
             Some(124 | 137) => format!("the script timed out after {seconds} s"),
             Some(code) => format!("exit code {code}"),
-            None => return Err(failed("the script returned no exit code")),
+            None => return Err(lost("the script returned no exit code")),
         };
         Err(Problem::new(Reason::StepFailed, format!("{failure}: {}", self.excerpt(&output, &script.secrets))))
     }

@@ -1,4 +1,6 @@
-//! The ordered steps that turn a host into a node. No I/O. Their names are condition types, so they must not change.
+//! The ordered steps that turn a host into a node. No I/O.
+//!
+//! The steps' names are condition types, so they must not change. A "master" is a control-plane host.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +47,7 @@ const POST_INSTALL: &str = "EnsurePostInstallHook";
 pub fn can_be_skipped(name: &str) -> bool {
     let steps =
         [COPY_FILES, PRE_INSTALL, PREFLIGHT, NAMES, SYSTEM, RUNTIME, KUBELET, REBUILD, NODE_READY, POST_INSTALL];
-    steps.iter().chain(&[MARK_NODE, MARK_CONTROL_PLANE]).chain(&cluster::SKIPPABLE).any(|each| *each == name)
+    steps.iter().chain(&[MARK_NODE, MARK_CONTROL_PLANE]).chain(&cluster::SKIPPABLE).any(|step| *step == name)
 }
 
 pub struct Step {
@@ -76,6 +78,7 @@ pub struct NodeConfig {
     pub version: Version,
     /// The API server's host and port, for `kubeadm join`.
     pub endpoint: String,
+    /// The cluster's CA certificate, as PEM.
     pub authority: Vec<u8>,
     pub authority_hash: String,
     /// The new CA after a rotation, as PEM.
@@ -99,8 +102,8 @@ pub fn plan(
     inputs: &Inputs<Vec<u8>>,
     repeats: &BTreeMap<String, i64>,
 ) -> Result<Vec<Step>, Problem> {
-    let hooks =
-        |index: usize| Script::new(include_str!("scripts/hooks.sh"), 30).input_list("hooks", &settings.hooks[index]);
+    let [pre_install, post_install] = &settings.install_hooks;
+    let hooks = |commands: &Vec<String>| Script::new(include_str!("scripts/hooks.sh"), 30).input_list("hooks", commands);
     let upgrade = Script::new(include_str!("scripts/upgrade.sh"), 20)
         .input("version", &host.version)
         .context("node", host.address.node_name())
@@ -109,7 +112,7 @@ pub fn plan(
     let run = |script| vec![Action::Run(script)];
     let mut steps = vec![
         (COPY_FILES, run(Script::new(include_str!("scripts/files.sh"), 5).input_files(settings.files(inputs)?))),
-        (PRE_INSTALL, run(hooks(0))),
+        (PRE_INSTALL, run(hooks(pre_install))),
         (PREFLIGHT, run(preflight(host, settings))),
         (NAMES, run(Script::new(include_str!("scripts/names.sh"), 1).input_list("lines", &host.names))),
         (SYSTEM, run(system(host))),
@@ -125,15 +128,15 @@ pub fn plan(
     steps.extend(host.rotated_ca.as_deref().map(|authority| (AUTHORITY, run(switch_ca(authority)))));
     // A Node is ready only with a network plugin, which can't be installed until a control-plane host is done.
     steps.push((NODE_READY, vec![Action::AwaitNode { must_be_ready: !is_master }, Action::Resume]));
-    steps.push((POST_INSTALL, run(hooks(1))));
+    steps.push((POST_INSTALL, run(hooks(post_install))));
 
     let mut round = 0;
-    let finish = |(name, mut actions): (&'static str, Vec<Action>)| {
+    let to_step = |(name, mut actions): (&'static str, Vec<Action>)| {
         round = repeats.get(name).map_or(round, |number| round.max(*number));
         let is_skipped = settings.skipped.contains(name) && can_be_skipped(name);
         // A drained Node must be uncordoned even if the step is skipped.
         actions.retain(|action| !is_skipped || matches!(action, Action::Resume));
-        let complete = |action| match action {
+        let add_common_variables = |action| match action {
             Action::Run(script) => Action::Run(
                 with_step_and_owner(script.input("round", round), name, &host.owner)
                     .context("bin", format!("/opt/matryoshka/{}/bin", host.version))
@@ -141,9 +144,9 @@ pub fn plan(
             ),
             other => other,
         };
-        Step { name, is_skipped, actions: actions.into_iter().map(complete).collect() }
+        Step { name, is_skipped, actions: actions.into_iter().map(add_common_variables).collect() }
     };
-    Ok(steps.into_iter().map(finish).collect())
+    Ok(steps.into_iter().map(to_step).collect())
 }
 
 /// Returns a hash that changes when any step must run again.
@@ -151,14 +154,14 @@ pub fn digest(steps: &[Step]) -> String {
     digest_by(steps, Script::digest)
 }
 
-/// Like [`digest`], but also changes with settings that rerun no step and yet may fix a failing one.
+/// Like [`digest`], but also covers the scripts' context, which reruns no finished step but may fix a failing one.
 pub fn full_digest(steps: &[Step]) -> String {
     digest_by(steps, Script::full_digest)
 }
 
 fn digest_by(steps: &[Step], digest: fn(&Script) -> String) -> String {
-    let scripts = steps.iter().flat_map(|step| &step.actions);
-    let digests = scripts.map(|action| if let Action::Run(script) = action { digest(script) } else { "-".into() });
+    let actions = steps.iter().flat_map(|step| &step.actions);
+    let digests = actions.map(|action| if let Action::Run(script) = action { digest(script) } else { "-".into() });
     short_hash(digests.collect::<String>(), 16)
 }
 
@@ -210,7 +213,7 @@ fn preflight(host: &NodeConfig, settings: &Settings) -> Script {
 fn system(host: &NodeConfig) -> Script {
     let ipvs =
         if host.uses_ipvs { vec!["ip_vs", "ip_vs_rr", "ip_vs_wrr", "ip_vs_sh", "nf_conntrack"] } else { Vec::new() };
-    let settings = |family: &u8| match family {
+    let sysctls = |family: &u8| match family {
         4 => ["net.bridge.bridge-nf-call-iptables"].as_slice(),
         _ => {
             &["net.bridge.bridge-nf-call-ip6tables", "net.ipv6.conf.all.forwarding", "net.ipv6.conf.default.forwarding"]
@@ -218,7 +221,7 @@ fn system(host: &NodeConfig) -> Script {
     };
     Script::new(include_str!("scripts/system.sh"), 15)
         .input_list("modules", ["overlay", "br_netfilter"].into_iter().chain(ipvs))
-        .input_list("settings", host.families.iter().flat_map(settings).chain(&["net.ipv4.ip_forward"]))
+        .input_list("settings", host.families.iter().flat_map(sysctls).chain(&["net.ipv4.ip_forward"]))
 }
 
 /// Adds the variables that a script needs to call `fetch`.
@@ -237,12 +240,12 @@ fn components(host: &NodeConfig, settings: &Settings) -> Script {
 }
 
 fn runtime(host: &NodeConfig, settings: &Settings) -> Script {
-    let given = &settings.downloads;
+    let downloads = &settings.downloads;
     let mut script = download_script(include_str!("scripts/runtime.sh"), settings);
     for (name, source, project, version, default) in [
-        ("containerd", &given.containerd, "containerd/containerd", &given.containerd_version, CONTAINERD_VERSION),
-        ("runc", &given.runc, "opencontainers/runc", &given.runc_version, "1.3.3"),
-        ("cni", &given.cni_plugins, "containernetworking/plugins", &given.cni_plugins_version, "1.8.0"),
+        ("containerd", &downloads.containerd, "containerd/containerd", &downloads.containerd_version, CONTAINERD_VERSION),
+        ("runc", &downloads.runc, "opencontainers/runc", &downloads.runc_version, "1.3.3"),
+        ("cni", &downloads.cni_plugins, "containernetworking/plugins", &downloads.cni_plugins_version, "1.8.0"),
     ] {
         let source = source.clone().unwrap_or(format!("https://github.com/{project}/releases/download"));
         script = script
@@ -255,10 +258,10 @@ fn runtime(host: &NodeConfig, settings: &Settings) -> Script {
 fn kubelet(host: &NodeConfig, settings: &Settings) -> Script {
     let defaults = [
         ("hostname-override", Some(host.address.node_name())),
-        ("max-pods", host.max_pods.map(|most| most.to_string())),
+        ("max-pods", host.max_pods.map(|limit| limit.to_string())),
     ];
     let defaults = defaults.into_iter().filter_map(|(name, value)| Some((name.to_string(), value?)));
-    let word = |(name, value)| quote_for_systemd(&format!("--{name}={value}")).replace('$', "$$");
+    let quoted_flag = |(name, value)| quote_for_systemd(&format!("--{name}={value}")).replace('$', "$$");
     // An upgrade gives the kubelet the configuration stored in the cluster, which may not have this field yet.
     let cgroup_flag = settings.fails_cgroup_v1.filter(|fails| !fails && host.version.since(35));
     Script::new(include_str!("scripts/kubelet.sh"), 3)
@@ -268,7 +271,7 @@ fn kubelet(host: &NodeConfig, settings: &Settings) -> Script {
         .input("address", &host.address.host)
         .input("device", &settings.device)
         .input_list("families", host.families.iter().map(u8::to_string))
-        .input("flags", defaults.chain(settings.kubelet_flags.clone()).map(word).collect::<Vec<_>>().join(" "))
+        .input("flags", defaults.chain(settings.kubelet_flags.clone()).map(quoted_flag).collect::<Vec<_>>().join(" "))
 }
 
 /// Returns the fields that kubeadm's InitConfiguration and JoinConfiguration share.
@@ -288,7 +291,7 @@ fn init_configuration(host: &NodeConfig, master: &ControlPlaneHost, ignored_chec
     let mut config = common_configuration(host, "InitConfiguration", ignored_checks);
     config["localAPIEndpoint"] = json!({"advertiseAddress": host.address.host.to_string()});
     config["patches"] = json!({"directory": cluster::PATCHES});
-    // kubeadm always creates a token. The operator creates its own, so this one expires quickly.
+    // kubeadm always creates a token. The operator uses only its own tokens, so kubeadm's can expire quickly.
     config["bootstrapTokens"] = json!([{"ttl": "1m"}]);
     config["skipPhases"] = json!(master.skips_addons.then_some("addon").as_slice());
     [&config].into_iter().chain(&master.documents).map(|document| format!("---\n{}", to_yaml(document))).collect()

@@ -17,14 +17,14 @@ const FIELD: &str = "spec.bottlerocketConfig";
 const MIRROR_BUNDLE: &str = "registry-mirror-ca";
 
 impl Plan<'_> {
-    fn images(&self) -> Result<&BottlerocketConfig, Problem> {
+    fn bottlerocket_config(&self) -> Result<&BottlerocketConfig, Problem> {
         let message = "is required for bottlerocket: set bootstrapImage and pauseImage";
         self.spec.bottlerocket_config.as_ref().ok_or(Problem::invalid(FIELD, message))
     }
 
     /// Splits etcd's image into repository and version, which the bootstrap container takes separately.
     fn etcd_image(&self) -> Result<(&str, &str), Problem> {
-        let Some(image) = self.images()?.etcd_image.as_deref().filter(|image| !image.is_empty()) else {
+        let Some(image) = self.bottlerocket_config()?.etcd_image.as_deref().filter(|image| !image.is_empty()) else {
             return Ok(("", ""));
         };
         let parts =
@@ -36,30 +36,30 @@ impl Plan<'_> {
 
     /// Validates the spec, and returns the fields that have no effect.
     pub(super) fn check_bottlerocket(&self) -> Result<Vec<String>, Problem> {
-        let (spec, images) = (self.spec, self.images()?);
+        let (spec, config) = (self.spec, self.bottlerocket_config()?);
         self.etcd_image()?;
+        // These values become unquoted positional arguments of the bootstrap container's command.
         for (field, text) in
-            [("spec.bottlerocketConfig.etcdImage", &images.etcd_image), ("spec.cipherSuites", &spec.cipher_suites)]
+            [("spec.bottlerocketConfig.etcdImage", &config.etcd_image), ("spec.cipherSuites", &spec.cipher_suites)]
         {
             let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,:/@[]".contains(c);
             if text.as_ref().is_some_and(|text| !text.chars().all(is_allowed)) {
-                let message =
-                    "may contain only letters, digits and -_.,:/@[], because it becomes a positional argument";
+                let message = "may contain only ASCII letters, digits and these characters: - _ . , : / @ [ ]";
                 return Err(Problem::invalid(field, message));
             }
         }
-        let hosts = images.custom_host_containers.iter().flatten().map(|each| each.name.as_str());
+        let host_container_names = config.custom_host_containers.iter().flatten().map(|custom| custom.name.as_str());
         check_distinct(
             "spec.bottlerocketConfig.customHostContainers",
-            hosts.chain(["admin", "kubeadm-bootstrap"]).chain(images.control_image.as_ref().map(|_| "control")),
+            host_container_names.chain(["admin", "kubeadm-bootstrap"]).chain(config.control_image.as_ref().map(|_| "control")),
         )?;
         check_distinct(
             "spec.bottlerocketConfig.customBootstrapContainers",
-            images.custom_bootstrap_containers.iter().flatten().map(|each| each.name.as_str()),
+            config.custom_bootstrap_containers.iter().flatten().map(|custom| custom.name.as_str()),
         )?;
         check_distinct(
             "spec.certBundles",
-            spec.cert_bundles.iter().flatten().map(|each| each.name.as_str()).chain([MIRROR_BUNDLE]),
+            spec.cert_bundles.iter().flatten().map(|bundle| bundle.name.as_str()).chain([MIRROR_BUNDLE]),
         )?;
 
         let proxy = spec.proxy.clone().unwrap_or_default();
@@ -92,7 +92,7 @@ impl Plan<'_> {
             ),
             (
                 "spec.bottlerocketConfig.etcdImage",
-                images.etcd_image.as_ref().is_some_and(|image| image.contains('@')),
+                config.etcd_image.as_ref().is_some_and(|image| image.contains('@')),
                 "the bootstrap container uses the tag and not the digest",
             ),
         ];
@@ -101,11 +101,11 @@ impl Plan<'_> {
     }
 
     pub(super) fn bottlerocket(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
-        let (spec, images) = (self.spec, self.images()?);
+        let (spec, config) = (self.spec, self.bottlerocket_config()?);
         let proxy = spec.proxy.clone().filter(|proxy| proxy.https_proxy.is_some()).unwrap_or_default();
-        let containers = images.custom_bootstrap_containers.as_ref().map(|all| {
-            let fields = all.iter().map(|each| json!({"source": each.image, "mode": each.mode, "essential": each.essential == Some(true), "user-data": each.user_data}));
-            all.iter().map(|each| &each.name).zip(fields).collect::<Value>()
+        let containers = config.custom_bootstrap_containers.as_ref().map(|containers| {
+            let fields = containers.iter().map(|custom| json!({"source": custom.image, "mode": custom.mode, "essential": custom.essential == Some(true), "user-data": custom.user_data}));
+            containers.iter().map(|custom| &custom.name).zip(fields).collect::<Value>()
         });
         let bundles = spec.cert_bundles.iter().flatten().map(|bundle| (bundle.name.as_str(), bundle.data.as_str()));
         let bundles = bundles.chain(self.mirror_ca().map(|text| (MIRROR_BUNDLE, text)));
@@ -121,7 +121,7 @@ impl Plan<'_> {
             json!({"mirrors": {MIRRORED_REGISTRY: [format!("https://{endpoint}")]}, "credentials": login.map(entry)})
         });
         let servers = spec.ntp.as_ref().filter(|ntp| ntp.enabled == Some(true)).and_then(|ntp| ntp.servers.as_ref());
-        let parameters = images.boot.as_ref().and_then(|boot| boot.boot_kernel_parameters.as_ref());
+        let parameters = config.boot.as_ref().and_then(|boot| boot.boot_kernel_parameters.as_ref());
         Ok(to_toml(&json!({"settings": {
             "host-containers": self.host_containers(member)?,
             "kubernetes": {
@@ -129,46 +129,46 @@ impl Plan<'_> {
                 "standalone-mode": true,
                 "authentication-mode": "tls",
                 "server-tls-bootstrap": false,
-                "pod-infra-container-image": images.pause_image,
+                "pod-infra-container-image": config.pause_image,
             },
             "network": {"hostname": member.name, "https-proxy": proxy.https_proxy, "no-proxy": proxy.no_proxy},
             "bootstrap-containers": containers,
             "container-registry": registry,
             "pki": (!bundles.is_empty()).then(|| Value::from_iter(bundles)),
             "ntp": servers.map(|servers| json!({"time-servers": servers})),
-            "kernel": images.kernel.as_ref().and_then(|kernel| kernel.sysctl_settings.as_ref()).map(|all| json!({"sysctl": all})),
-            "boot": parameters.map(|all| json!({"reboot-to-reconcile": true, "kernel-parameters": all})),
+            "kernel": config.kernel.as_ref().and_then(|kernel| kernel.sysctl_settings.as_ref()).map(|sysctls| json!({"sysctl": sysctls})),
+            "boot": parameters.map(|values| json!({"reboot-to-reconcile": true, "kernel-parameters": values})),
         }})))
     }
 
     fn host_containers(&self, member: &Member) -> Result<Value, Problem> {
-        let images = self.images()?;
+        let config = self.bottlerocket_config()?;
         let (repository, version) = self.etcd_image()?;
-        let words = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
+        let arguments = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
         let command =
-            member.join_url.as_ref().map_or(format!("EtcdadmInit {words}"), |url| format!("EtcdadmJoin {words} {url}"));
-        let inner = to_yaml(&json!({"write_files": self.common_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
+            member.join_url.as_ref().map_or(format!("EtcdadmInit {arguments}"), |url| format!("EtcdadmJoin {arguments} {url}"));
+        let user_data = to_yaml(&json!({"write_files": self.common_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
         let keys: Vec<_> =
             self.spec.users.iter().flatten().flat_map(|user| user.ssh_authorized_keys.iter().flatten()).collect();
         let keys =
             (!keys.is_empty()).then(|| BASE64_STANDARD.encode(json!({"ssh": {"authorized-keys": keys}}).to_string()));
         let container = |is_superpowered: bool, image: Option<&String>, data: Option<String>| json!({"enabled": true, "superpowered": is_superpowered, "source": image, "user-data": data});
-        let mut all = json!({
-            "admin": container(true, images.admin_image.as_ref().filter(|image| !image.is_empty()), keys),
-            "kubeadm-bootstrap": container(true, Some(&images.bootstrap_image), Some(BASE64_STANDARD.encode(format!("{HEADER}{inner}")))),
-            "control": images.control_image.as_ref().filter(|image| !image.is_empty()).map(|image| container(false, Some(image), None)),
+        let mut containers = json!({
+            "admin": container(true, config.admin_image.as_ref().filter(|image| !image.is_empty()), keys),
+            "kubeadm-bootstrap": container(true, Some(&config.bootstrap_image), Some(BASE64_STANDARD.encode(format!("{HEADER}{user_data}")))),
+            "control": config.control_image.as_ref().filter(|image| !image.is_empty()).map(|image| container(false, Some(image), None)),
         });
-        for each in images.custom_host_containers.iter().flatten() {
-            all[&each.name] = container(each.superpowered, Some(&each.image), each.user_data.clone());
+        for custom in config.custom_host_containers.iter().flatten() {
+            containers[&custom.name] = container(custom.superpowered, Some(&custom.image), custom.user_data.clone());
         }
-        Ok(all)
+        Ok(containers)
     }
 }
 
 fn check_distinct<'a>(field: &str, mut names: impl Iterator<Item = &'a str>) -> Result<(), Problem> {
     let mut seen = BTreeSet::new();
     match names.find(|name| !seen.insert(*name)) {
-        Some(name) => Err(Problem::invalid(field, format!("the name {name:?} is taken; choose another"))),
+        Some(name) => Err(Problem::invalid(field, format!("the name {name:?} is used twice or is reserved; choose another"))),
         None => Ok(()),
     }
 }

@@ -66,7 +66,7 @@ impl Plan<'_> {
         let ignored = [
             ("spec.bottlerocketConfig: applies only to bottlerocket", self.spec.bottlerocket_config.is_some()),
             (
-                "spec.etcdadmInstallCommands: etcdadmBuiltin is set",
+                "spec.etcdadmInstallCommands: has no effect, because etcdadmBuiltin is set",
                 self.spec.etcdadm_builtin && self.spec.etcdadm_install_commands.is_some(),
             ),
         ];
@@ -98,18 +98,19 @@ impl Plan<'_> {
         };
         let commands = Commands { runcmd: self.commands(member).into_iter().map(command).collect() };
         let text = format!("{HEADER}{}{}", to_yaml(&settings), to_yaml(&commands));
-        // A shell's `${#name}` would open a Jinja comment. The replacement needs no quotes, so it fits any YAML scalar.
+        // A shell's `${#name}` would open a Jinja comment, so the `{` is replaced by an expression that prints one. The
+        // expression has no quotes, so it fits any YAML scalar. Jinja wouldn't evaluate it inside a `raw` block.
         Ok(if text.contains("endraw") { text } else { text.replace("${#", "${{ {}|string|first }}#") })
     }
 
     fn proxy_variables(&self) -> Vec<(&'static str, String)> {
         let proxy = self.spec.proxy.clone().unwrap_or_default();
-        let all = [
+        let variables = [
             ("HTTP_PROXY", proxy.http_proxy),
             ("HTTPS_PROXY", proxy.https_proxy),
             ("NO_PROXY", proxy.no_proxy.map(|hosts| hosts.join(","))),
         ];
-        all.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))).collect()
+        variables.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))).collect()
     }
 
     fn containerd_files(&self, inputs: &Inputs<Vec<u8>>) -> Result<Vec<Value>, Problem> {
@@ -143,22 +144,22 @@ impl Plan<'_> {
     /// cloud-init runs these commands as one script, so the exported proxy variables apply to later downloads.
     fn commands(&self, member: &Member) -> Vec<String> {
         let (spec, variables) = (self.spec, self.proxy_variables());
-        let given = |commands: &Option<Vec<String>>| {
-            commands.iter().flatten().map(|text| text.replace("\r\n", "\n")).collect::<Vec<_>>()
+        let with_unix_newlines = |scripts: &Option<Vec<String>>| {
+            scripts.iter().flatten().map(|text| text.replace("\r\n", "\n")).collect::<Vec<_>>()
         };
         let export =
             |(name, value): &(&str, String)| format!("export {name}={0} {1}={0}", quote(value), name.to_lowercase());
-        let mut all: Vec<String> = variables.iter().map(export).chain(given(&spec.pre_etcdadm_commands)).collect();
-        match given(&spec.etcdadm_install_commands) {
+        let mut commands: Vec<String> = variables.iter().map(export).chain(with_unix_newlines(&spec.pre_etcdadm_commands)).collect();
+        match with_unix_newlines(&spec.etcdadm_install_commands) {
             _ if spec.etcdadm_builtin => {}
-            own if own.is_empty() => all.extend(INSTALL.map(String::from)),
-            own => all.extend(own),
+            custom if custom.is_empty() => commands.extend(INSTALL.map(String::from)),
+            custom => commands.extend(custom),
         }
-        all.push("systemctl stop kubelet || true".into());
-        all.extend(
+        commands.push("systemctl stop kubelet || true".into());
+        commands.extend(
             self.mirror().map(|_| "cat /etc/containerd/config_append.toml >>/etc/containerd/config.toml".into()),
         );
-        all.extend((self.mirror().is_some() || !variables.is_empty()).then(|| RESTART_CONTAINERD.into()));
+        commands.extend((self.mirror().is_some() || !variables.is_empty()).then(|| RESTART_CONTAINERD.into()));
 
         let etcd = spec.cloud_init_config.clone().unwrap_or_default();
         let mut words = member.join_url.as_ref().map_or(vec!["init".into()], |url| vec!["join".into(), quote(url)]);
@@ -171,9 +172,9 @@ impl Plan<'_> {
         ] {
             words.extend(value.filter(|value| !value.is_empty()).map(|value| format!("--{flag} {}", quote(&value))));
         }
-        all.push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
-        all.extend(given(&spec.post_etcdadm_commands));
-        all
+        commands.push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
+        commands.extend(with_unix_newlines(&spec.post_etcdadm_commands));
+        commands
     }
 }
 

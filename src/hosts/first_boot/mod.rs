@@ -20,6 +20,7 @@ use crate::{
 
 /// The registry that `registryMirror` mirrors.
 const MIRRORED_REGISTRY: &str = "public.ecr.aws";
+/// The name of the Secret that holds the mirror's username and password.
 const MIRROR_LOGIN: &str = "registry-credentials";
 const HEADER: &str = "## template: jinja\n#cloud-config\n";
 
@@ -59,15 +60,16 @@ impl<'a> Plan<'a> {
         plan.sources().map(|_| plan)
     }
 
+    /// Returns the Secrets that [`Self::render`] reads.
     pub fn sources(&self) -> Result<BTreeSet<Source>, Problem> {
         let files = self.spec.files.iter().flatten().enumerate();
         let files = files.map(|(index, file)| (format!("spec.files[{index}].contentFrom"), &file.content_from));
         let users = self.spec.users.iter().flatten().enumerate();
         let users = users.map(|(index, user)| (format!("spec.users[{index}].passwdFrom"), &user.passwd_from));
-        let named = (self.format == BootFormat::CloudConfig).then_some(files.chain(users)).into_iter().flatten();
-        let named = named.filter_map(|(field, from)| Some((field, from.as_ref()?.secret.name.as_str())));
+        let secrets = (self.format == BootFormat::CloudConfig).then_some(files.chain(users)).into_iter().flatten();
+        let secrets = secrets.filter_map(|(field, from)| Some((field, from.as_ref()?.secret.name.as_str())));
         let login = self.mirror().map(|_| (String::new(), MIRROR_LOGIN));
-        named.chain(login).map(|(field, name)| Source::new(SourceKind::Secret, name, &field)).collect()
+        secrets.chain(login).map(|(field, name)| Source::new(SourceKind::Secret, name, &field)).collect()
     }
 
     pub fn render(&self, member: &Member, inputs: &Inputs<Vec<u8>>) -> Result<String, Problem> {
