@@ -1,4 +1,4 @@
-//! Merges a class's flags with a tenant's, flag by flag.
+//! Merges the flags of a ControlPlaneClass with those in a tenant's own spec, flag by flag.
 
 use serde_json::Value;
 
@@ -12,22 +12,22 @@ fn strings(list: &Value) -> Vec<String> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect()
 }
 
-/// Adds the class's flags in `defaults` to the tenant's spec `own`, from which locked fields are already removed. An
-/// empty list in `own` still replaces the class's list.
-pub fn merge(defaults: &Value, own: &mut Value) {
+/// Adds the class's flags in `defaults` to the spec `tenant`, from which locked fields are already removed. An
+/// empty list in `tenant` still replaces the class's list.
+pub fn merge(defaults: &Value, tenant: &mut Value) {
     for component in COMPONENTS {
         let [extra, remove] = ["extraArgs", "removeArgs"].map(|field| format!("{component}.{field}"));
-        let is_emptied = |path: &str| get(own, path).as_array().is_some_and(Vec::is_empty);
+        let is_emptied = |path: &str| get(tenant, path).as_array().is_some_and(Vec::is_empty);
         let inherited = strings(get(defaults, &extra));
-        let removed = strings(get(own, &remove));
-        let changes_flags = !get(own, &extra).is_null() || !removed.is_empty();
+        let removed = strings(get(tenant, &remove));
+        let changes_flags = !get(tenant, &extra).is_null() || !removed.is_empty();
         if changes_flags && !inherited.is_empty() && !is_emptied(&extra) {
-            let merged = flags::merge_arguments(&inherited, &strings(get(own, &extra)), &removed);
-            set(own, &extra, merged.into());
+            let merged = flags::merge_arguments(&inherited, &strings(get(tenant, &extra)), &removed);
+            set(tenant, &extra, merged.into());
         }
         if !removed.is_empty() {
             let inherited = strings(get(defaults, &remove)).into_iter().filter(|name| !removed.contains(name));
-            set(own, &remove, inherited.chain(removed.clone()).collect());
+            set(tenant, &remove, inherited.chain(removed.clone()).collect());
         }
     }
 }

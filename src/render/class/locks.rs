@@ -1,4 +1,4 @@
-//! Works out which fields of a spec a class's locks cover.
+//! Works out which fields of a spec a ControlPlaneClass locks. A lock is the path of a field that a tenant can't set.
 
 /// Each component's path in the spec, and the name of its container in an overlay and in `resources`.
 const COMPONENTS: [(&str, &str); 4] = [

@@ -1,4 +1,5 @@
-//! Adds the defaults and locks of a ControlPlane's class, and the operator's own defaults, to its spec.
+//! Adds the defaults and locks of a ControlPlane's class, and the operator's own defaults, to its spec. A lock is a
+//! field that the spec can't override. A [`Platform`] is the copy of these values in a control plane's status.
 
 mod flags;
 mod locks;
@@ -60,7 +61,8 @@ fn get<'a>(value: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(value, |value, name| &value[name])
 }
 
-/// Null removes the field, and any map that becomes empty, except `audit` and `backup`, which `{}` turns on.
+/// Sets the field at a dotted path. Null removes the field, and any map that becomes empty. `audit` and `backup` stay
+/// when empty, because `{}` turns those features on.
 fn set(value: &mut Value, path: &str, new: Value) {
     match path.split_once('.') {
         _ if new.is_null() && get(value, path).is_null() => {}
@@ -87,17 +89,17 @@ impl Class {
     /// Returns the named class, or else the namespace's default, or else the control plane's last class. A control
     /// plane that has had a class never falls back to none, because it would lose its registry and its placement.
     pub fn choose<'a>(
-        all: &[&'a Self],
+        classes: &[&'a Self],
         resource: &ControlPlane,
-        named: Option<&String>,
+        requested: Option<&String>,
         last: Option<&String>,
     ) -> Result<Option<&'a Self>, Problem> {
         let namespace = resource.metadata.namespace.as_deref().unwrap_or("default");
-        let available = || all.iter().copied().filter(|class| class.allows_namespace(namespace));
+        let available = || classes.iter().copied().filter(|class| class.allows_namespace(namespace));
         let default = available()
             .filter(|class| class.spec.default)
             .min_by_key(|class| (class.spec.namespaces.is_empty(), &class.name));
-        let Some(name) = named.or(default.map(|class| &class.name)).or(last) else {
+        let Some(name) = requested.or(default.map(|class| &class.name)).or(last) else {
             return Ok(None);
         };
         available().find(|class| class.name == *name).map(Some).ok_or_else(|| {
@@ -114,7 +116,8 @@ impl Class {
 }
 
 impl Platform {
-    /// Returns the current values of the class and the operator. `inherited` is None until there is a record.
+    /// Returns the current values of the class and the operator. `inherited` has the [`FIXED`] values that the control
+    /// plane first got, and is None until its state has been saved.
     pub fn offered(
         class: Option<&Class>,
         settings: &Settings,
@@ -151,33 +154,34 @@ impl Platform {
         }
     }
 
+    /// Returns the defaults and locks that the control plane keeps even if its class changes.
     pub fn inherited(&self) -> Inherited {
-        let (all, mut defaults) = (json!(self.defaults), json!({}));
-        FIXED.iter().chain([&ETCD_VERSION]).for_each(|path| set(&mut defaults, path, get(&all, path).clone()));
+        let (platform_defaults, mut defaults) = (json!(self.defaults), json!({}));
+        FIXED.iter().chain([&ETCD_VERSION]).for_each(|path| set(&mut defaults, path, get(&platform_defaults, path).clone()));
         let is_locked = |path: &&str| covers(&self.locked, path) && !covers(&self.exempt, path);
         let locked = FIXED.into_iter().filter(is_locked).map(String::from).collect();
         Inherited { defaults: into_map(defaults), locked }
     }
 
     /// Returns the spec that takes effect.
-    pub fn effective_spec(&self, given: &Value) -> Value {
-        let (effective, _) = self.complete(given);
+    pub fn effective_spec(&self, user_spec: &Value) -> Value {
+        let (effective, _) = self.complete(user_spec);
         effective
     }
 
-    /// Returns the spec that takes effect, and a note for each field of `given` that a lock has replaced.
-    pub fn complete(&self, given: &Value) -> (Value, Vec<String>) {
+    /// Returns the spec that takes effect, and a note for each field of `user_spec` that a lock has replaced.
+    pub fn complete(&self, user_spec: &Value) -> (Value, Vec<String>) {
         let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
-        let (mut tenant, mut effective) = (given.clone(), json!(self.defaults));
+        let (mut tenant, mut effective) = (user_spec.clone(), json!(self.defaults));
         locks.iter().for_each(|path| set(&mut tenant, path, Value::Null));
-        self.exempt.iter().for_each(|path| set(&mut tenant, path, get(given, path).clone()));
+        self.exempt.iter().for_each(|path| set(&mut tenant, path, get(user_spec, path).clone()));
         let is_bound_to_shared = covers(&locks, "etcd.shared")
             && !covers(&self.exempt, "etcd.shared")
             && effective["etcd"]["shared"].is_object();
         let other_stores = ["etcd.managed", "etcd.external"].map(String::from);
         let locks = if is_bound_to_shared { [&locks[..], &other_stores].concat() } else { locks };
         for store in &other_stores {
-            match get(given, store) {
+            match get(user_spec, store) {
                 Value::Null => {}
                 _ if is_bound_to_shared => set(&mut tenant, store, Value::Null),
                 _ => set(&mut effective, "etcd.shared", Value::Null),
@@ -199,9 +203,9 @@ impl Platform {
 
         let is_overruled = |path: &&String| {
             let mut merged = get(&effective, path).clone();
-            let given = get(given, path);
-            merge(&mut merged, given);
-            !given.is_null() && merged != *get(&effective, path)
+            let tenant_value = get(user_spec, path);
+            merge(&mut merged, tenant_value);
+            !tenant_value.is_null() && merged != *get(&effective, path)
         };
         let class = self.class.as_deref().unwrap_or_default();
         let overruled =
@@ -211,10 +215,10 @@ impl Platform {
     }
 
     /// Adds the class's name to the message, if the invalid field comes from the class.
-    pub fn explain(&self, problem: Problem, given: &Value) -> Problem {
+    pub fn explain(&self, problem: Problem, user_spec: &Value) -> Problem {
         let path =
             problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
-        let is_from_class = get(given, path).is_null() && !get(&json!(self.defaults), path).is_null();
+        let is_from_class = get(user_spec, path).is_null() && !get(&json!(self.defaults), path).is_null();
         match &self.class {
             Some(class) if is_from_class && problem.reason == Reason::InvalidSpec => {
                 Problem::new(problem.reason, format!("{problem}. The field comes from {CLASS_KIND} {class:?}"))
@@ -223,7 +227,8 @@ impl Platform {
         }
     }
 
-    /// Takes a change of the class to `deletionPolicy: Retain` at once, because it protects data and restarts no pod.
+    /// Adopts the class's change to `deletionPolicy: Retain` without waiting for an update, because the change protects
+    /// data and restarts no pod.
     pub fn adopt_retain_policy(&mut self, offered: &Self) {
         const FIELD: &str = "deletionPolicy";
         match offered.defaults.get(FIELD) {
@@ -233,9 +238,10 @@ impl Platform {
         }
     }
 
-    /// Like [`Self::complete`], but returns a typed resource. `given` is the stored JSON, where false differs from unset.
-    pub fn apply(&self, resource: &ControlPlane, given: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
-        let (effective, overruled) = self.complete(given);
+    /// Like [`Self::complete`], but returns a typed resource. `user_spec` is the stored JSON, in which false differs
+    /// from unset.
+    pub fn apply(&self, resource: &ControlPlane, user_spec: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
+        let (effective, overruled) = self.complete(user_spec);
         // If a lock changed an import's settings, the import would take over a cluster and then cut off its workers.
         if let Some(first) = overruled.first()
             && resource.spec.import.is_some()
@@ -252,13 +258,13 @@ impl Platform {
 }
 
 impl Inherited {
-    /// Puts back the fixed values. If the default etcd is now of another minor, the control plane keeps its own minor, and
-    /// gets the operator's default patch release of that.
+    /// Puts the [`FIXED`] values back into `defaults`. If the default etcd is now of another minor version, the control
+    /// plane keeps its own minor version, and gets the operator's default patch release of it.
     fn restore_fixed_values(&self, defaults: &mut Value) {
-        let first = json!(self.defaults);
-        FIXED.iter().for_each(|path| set(defaults, path, get(&first, path).clone()));
-        let version = |all: &Value| Version::parse(get(all, ETCD_VERSION).as_str()?).ok();
-        let Some(running) = version(&first) else { return };
+        let first_defaults = json!(self.defaults);
+        FIXED.iter().for_each(|path| set(defaults, path, get(&first_defaults, path).clone()));
+        let version = |spec: &Value| Version::parse(get(spec, ETCD_VERSION).as_str()?).ok();
+        let Some(running) = version(&first_defaults) else { return };
         if version(defaults).is_none_or(|default| default.release != running.release) {
             set(defaults, ETCD_IMAGE, Value::Null);
             set(defaults, ETCD_VERSION, versions::patched_etcd(&running).tag.trim_start_matches('v').into());

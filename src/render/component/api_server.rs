@@ -25,7 +25,7 @@ impl Component for KubeAPIServer {
 
     fn configure(&self, process: &mut Process) -> Result<Health, Problem> {
         let spec = &self.spec;
-        // The official binary carries this file capability, and won't start without it on any port.
+        // The official binary has this file capability, so it can't be executed without it, whichever port it uses.
         process.capabilities.push("NET_BIND_SERVICE".into());
         serving(process, spec)?;
         shutdown(process);
@@ -43,9 +43,9 @@ impl Component for KubeAPIServer {
         if let Some(log) = &spec.audit {
             audit(process, log)?;
         }
-        if let Some(wanted) = &spec.sidecar {
-            process.sidecar_arguments = Some(sidecar::configure(process, wanted, &spec.secure_serving)?);
-            process.sidecar_resources.clone_from(&wanted.resources);
+        if let Some(sidecar_spec) = &spec.sidecar {
+            process.sidecar_arguments = Some(sidecar::configure(process, sidecar_spec, &spec.secure_serving)?);
+            process.sidecar_resources.clone_from(&sidecar_spec.resources);
         }
         let access = authentication::configure(process, &spec.authentication, &spec.service_account)?;
         // Restarting an API server doesn't fix etcd, so only the readiness probe checks etcd.

@@ -117,9 +117,9 @@ fn open_health_paths(file: &mut Map<String, Value>) -> Result<(), Problem> {
         conditions: Vec<Value>,
     }
     let field = format!("{FIELD}.anonymous");
-    let given = file.remove("anonymous").map(serde_json::from_value::<Anonymous>).transpose();
-    let given = given.map_err(|error| Problem::invalid(&field, error))?.unwrap_or_default();
-    match (given.enabled, given.conditions.is_empty()) {
+    let anonymous = file.remove("anonymous").map(serde_json::from_value::<Anonymous>).transpose();
+    let anonymous = anonymous.map_err(|error| Problem::invalid(&field, error))?.unwrap_or_default();
+    match (anonymous.enabled, anonymous.conditions.is_empty()) {
         (Some(true), true) => {
             return Err(Problem::invalid(field, "list paths in conditions, or set spec.authentication.anonymous"));
         }
@@ -127,8 +127,8 @@ fn open_health_paths(file: &mut Map<String, Value>) -> Result<(), Problem> {
         _ => {}
     }
     let health =
-        HEALTH_PATHS.map(|path| json!({"path": path})).into_iter().filter(|path| !given.conditions.contains(path));
-    let conditions: Value = health.chain(given.conditions.iter().cloned()).collect();
+        HEALTH_PATHS.map(|path| json!({"path": path})).into_iter().filter(|path| !anonymous.conditions.contains(path));
+    let conditions: Value = health.chain(anonymous.conditions.iter().cloned()).collect();
     file.insert("anonymous".into(), json!({"enabled": true, "conditions": conditions}));
     Ok(())
 }

@@ -34,8 +34,8 @@ impl Component for KubeControllerManager {
                 .push(format!("spec.extraArgs: --controllers has no *, so only named controllers run; {advice}"));
         }
         process.flags.set_field("cluster-name", "spec.shared.clusterName", &spec.shared.cluster_name);
-        let own_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;
-        process.flags.set_field("use-service-account-credentials", "spec.shared.controllerCredentials", own_accounts);
+        let uses_accounts = spec.shared.controller_credentials == ControllerCredentials::ServiceAccount;
+        process.flags.set_field("use-service-account-credentials", "spec.shared.controllerCredentials", uses_accounts);
 
         if let Some(accounts) = &spec.service_account_controller {
             process.selected_secret(

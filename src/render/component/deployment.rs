@@ -33,7 +33,9 @@ use crate::{
 /// A Deployment that lacks only the checksum of the Secrets and ConfigMaps that its pods read.
 pub struct Plan {
     deployment: Deployment,
+    /// The Secret keys that the operator's flags need, each with the spec field that names it.
     required: Vec<Reference>,
+    /// Every Secret and ConfigMap that the pods read.
     pub(in crate::render) read: Vec<Reference>,
     pub selector: String,
     /// Fields that were accepted but have no effect, each with the reason.
@@ -124,15 +126,15 @@ fn ignored_fields(process: &Process, metadata: &OverlayMetadata) -> Vec<String> 
 }
 
 /// The cluster autoscaler won't evict a pod that has an `emptyDir` on disk, unless an annotation lists the volume.
-/// Every rollout empties these volumes anyway, so all are listed. If the user sets the annotation, only the operator's
-/// volumes are added to it.
+/// Every rollout empties these volumes, so an eviction does no more harm, and all are listed. If the user sets the
+/// annotation, only the operator's volumes are added to it.
 fn allow_scale_down(annotations: &mut BTreeMap<String, String>, pod: &PodSpec, built_in: &[Volume]) {
     const ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
-    let given = annotations.get(ANNOTATION);
-    let volumes = if given.is_some() { built_in } else { pod.volumes.as_deref().unwrap_or_default() };
+    let user_list = annotations.get(ANNOTATION);
+    let volumes = if user_list.is_some() { built_in } else { pod.volumes.as_deref().unwrap_or_default() };
     let is_on_disk =
         |volume: &&Volume| volume.empty_dir.as_ref().is_some_and(|dir| dir.medium.as_deref() != Some("Memory"));
-    let listed = given.into_iter().flat_map(|list| list.split(',')).filter(|name| !name.is_empty());
+    let listed = user_list.into_iter().flat_map(|list| list.split(',')).filter(|name| !name.is_empty());
     let names: BTreeSet<&str> =
         volumes.iter().filter(is_on_disk).map(|volume| volume.name.as_str()).chain(listed).collect();
     if !names.is_empty() {
@@ -217,7 +219,7 @@ fn labels_and_selector(
     Ok((labels, selector))
 }
 
-/// Returns the selector as text.
+/// Checks that the selector matches the pods' labels, and returns it as text.
 fn check_selector(selector: &LabelSelector, labels: &Labels) -> Result<String, Problem> {
     let selector = Selector::try_from(selector.clone()).map_err(|error| Problem::invalid("spec.selector", error))?;
     if selector.selects_all() || !selector.matches(labels) {

@@ -1,4 +1,5 @@
-//! Decides which of the API server's connections go through the tunnel.
+//! Decides which of the API server's connections go through the tunnel, which leads from its sidecar to the agents on
+//! the tenant's nodes.
 
 use serde_json::{Map, Value, json};
 
@@ -18,8 +19,8 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
     const FIELD: &str = "spec.sidecar.tunnel";
     let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
     let selection = json!({"name": "cluster", "connection": connection});
-    let given = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
-    let has_tunnel = given.is_some_and(|selections| selections.contains(&selection));
+    let user_selections = process.mounted.get(FILE_FLAG).and_then(|file| file["egressSelections"].as_array());
+    let has_tunnel = user_selections.is_some_and(|selections| selections.contains(&selection));
     if let Some(cause) = process.flags.overridden_by(FILE_FLAG)
         && !has_tunnel
     {

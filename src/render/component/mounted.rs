@@ -39,13 +39,13 @@ pub fn read(component: &impl Component, files: &Inputs<Vec<u8>>) -> BTreeMap<&'s
 
 fn candidates<C: Component>(component: &C) -> Vec<Candidate> {
     let flags = Flags::new(&component.common().extra_args, &[]).unwrap_or_default();
-    let mut found = Vec::new();
+    let mut candidates = Vec::new();
     for (flag, path) in C::FILE_FLAGS.iter().filter_map(|flag| Some((*flag, flags.value(flag)?))) {
         if let Some((volume, file)) = locate(component.overlays(), Path::new(path)) {
-            found.extend(keys(&volume, &file).into_iter().map(|(source, key)| Candidate { flag, source, key }));
+            candidates.extend(keys(&volume, &file).into_iter().map(|(source, key)| Candidate { flag, source, key }));
         }
     }
-    found
+    candidates
 }
 
 /// Returns the volume that holds a container path, and the path within that volume. The innermost mount wins.

@@ -28,13 +28,14 @@ pub struct Health {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Anonymous,
-    /// A static token, which the helper generates inside the pod.
+    /// A static token, which the helper (the operator's binary) generates inside the pod.
     Token,
     /// The probe can't get credentials, so it only checks that the port is open.
     Closed,
 }
 
 impl Health {
+    /// Describes a client of the API server, that is, the controller manager or the scheduler.
     pub fn of_client(flags: &Flags, default_port: u16, ready: &'static str, live: &'static str) -> Self {
         const OPEN_PATHS: &str = "authorization-always-allow-paths";
         let covers =
@@ -68,15 +69,15 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
         Some(Ok(port)) => port,
         Some(Err(_)) => return Err(Problem::invalid("spec.extraArgs", "--secure-port must be a number up to 65535")),
     };
-    let bound = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
-    let bound = bound.filter(|address| !address.is_unspecified());
-    let needs_helper = health.access == Access::Token || (bound.is_some() && health.access == Access::Anonymous);
+    let bind_address = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
+    let bind_address = bind_address.filter(|address| !address.is_unspecified());
+    let needs_helper = health.access == Access::Token || (bind_address.is_some() && health.access == Access::Anonymous);
     let helper_arguments = needs_helper.then(|| install_helper(process, health.access));
 
     let action = |path: &str| {
         let target = IntOrString::Int(port.into());
         if needs_helper {
-            let address = SocketAddr::new(bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+            let address = SocketAddr::new(bind_address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
             let program = format!("{}/matryoshka", names::mount_path(PROGRAM_SLOT));
             let mut command = vec![
                 program,

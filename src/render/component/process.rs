@@ -23,9 +23,11 @@ use crate::{
     },
 };
 
-/// The limit is well below the 256 KiB that a pod's annotations may take in total.
+/// Inline files are stored in a pod's annotations, so the limit is well below the 256 KiB that those may take in total.
 const LARGEST_INLINE_FILE: usize = 64 * 1024;
 
+/// The flags, volumes and files of a component's binary, as collected so far. In the methods, `field` is the spec field
+/// that messages name, and `slot` is the short name from which a volume's name and mount path are made.
 pub struct Process {
     pub version: Version,
     pub flags: Flags,

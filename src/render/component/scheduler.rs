@@ -74,7 +74,7 @@ fn write_file(process: &mut Process, mut file: Map<String, Value>) -> Result<(),
     let connection = file.entry("clientConnection").or_insert(Map::new().into()).as_object_mut();
     let connection = connection.ok_or(Problem::invalid(format!("{FIELD}.clientConnection"), "must be an object"))?;
     if let Some(path) = process.flags.value("kubeconfig")
-        && connection.insert("kubeconfig".into(), path.into()).is_some_and(|given| given != path)
+        && connection.insert("kubeconfig".into(), path.into()).is_some_and(|user_path| user_path != path)
     {
         process.ignored.push(format!("{FIELD}.clientConnection.kubeconfig: is ignored, because the operator sets it"));
     }

@@ -1,4 +1,5 @@
-//! The sidecar container, which sits in front of an API server and serves the node agents.
+//! Renders the sidecar container, which sits in front of an API server. It also accepts the tunnels that the agents on
+//! the tenant's nodes open, through which the API server reaches those nodes.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -45,21 +46,21 @@ pub fn container(process: &Process, main: &mut Container, image: &str) -> Result
     let Some(arguments) = &process.sidecar_arguments else { return Ok(None) };
     let main_port = main.ports.iter_mut().flatten().next().filter(|port| port.container_port != i32::from(PORT));
     let main_port = main_port
-        .ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the port can't be 0 or {PORT}")))?;
+        .ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the API server's port (--secure-port) can't be 0 or {PORT}")))?;
     let port = ContainerPort { container_port: PORT.into(), ..main_port.clone() };
     main_port.name = Some("apiserver".into());
-    let bound = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
-    let bound = bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let api_server = SocketAddr::new(bound, main_port.container_port.try_into().unwrap_or_default());
+    let bind_address = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
+    let bind_address = bind_address.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let api_server = SocketAddr::new(bind_address, main_port.container_port.try_into().unwrap_or_default());
 
     // A ResourceQuota that requires a limit on the API server requires one on the sidecar too.
-    let limited = main.resources.iter().flat_map(|resources| &resources.limits).flatten();
+    let main_limits = main.resources.iter().flat_map(|resources| &resources.limits).flatten();
     let limit = |(name, _): (&String, _)| {
         let (_, amount) = [("cpu", "1"), ("memory", "256Mi")].into_iter().find(|(known, _)| known == name)?;
         Some((name.clone(), Quantity(amount.into())))
     };
     let mut resources = pod::requests("5m", "16Mi");
-    resources.limits = Some(limited.filter_map(limit).collect());
+    resources.limits = Some(main_limits.filter_map(limit).collect());
     resources.limits.take_if(|limits| limits.is_empty());
 
     let command = ["helper".into(), "sidecar".into(), format!("--port={PORT}"), format!("--api-server={api_server}")];

@@ -1,4 +1,5 @@
-//! CoreDNS and kube-proxy, under the names that kubeadm gives them.
+//! Renders CoreDNS and kube-proxy under the names that kubeadm gives them, and lists every object that the operator
+//! manages inside the tenant's cluster.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -25,7 +26,7 @@ use crate::{
 };
 
 pub const SYSTEM: Option<&str> = Some("kube-system");
-/// kubeadm would expect a KubeProxyConfiguration under the name `kube-proxy`, and fail without one.
+/// This ConfigMap isn't named `kube-proxy`, because kubeadm would then fail unless it held a KubeProxyConfiguration.
 const PROXY_FILES: &str = "kube-proxy-kubeconfig";
 const PROXY_KUBECONFIG: &str = "/var/lib/kube-proxy/kubeconfig.conf";
 const NFTABLES: Gate = Gate { name: "NFTablesProxyMode", alpha: 29, beta: 31, stable: Some(33) };
@@ -100,11 +101,12 @@ impl Plan<'_> {
 
     /// Returns the Secret to copy into the tenant for pulling the add-ons' images.
     pub fn pull_secret(&self) -> Result<Option<Source>, Problem> {
-        let named = self.spec.addons.as_ref().and_then(|addons| addons.image_pull_secret.as_ref());
-        named.map(|secret| Source::new(SourceKind::Secret, &secret.name, PULL_FIELD)).transpose()
+        let reference = self.spec.addons.as_ref().and_then(|addons| addons.image_pull_secret.as_ref());
+        reference.map(|secret| Source::new(SourceKind::Secret, &secret.name, PULL_FIELD)).transpose()
     }
 
-    /// This is separate from the other objects, so that a missing Secret doesn't block them.
+    /// Returns the tenant's copy of the pull Secret. It is rendered apart from [`Self::tenant_objects`], so that a
+    /// missing Secret doesn't block those objects.
     pub fn copied_pull_secret(&self, inputs: &Inputs<Vec<u8>>) -> Result<TenantObject, Problem> {
         let file = self.pull_secret()?.map(|source| inputs.file(&source, ".dockerconfigjson", PULL_FIELD).cloned());
         let file = file.transpose()?.map(|bytes| BASE64_STANDARD.encode(bytes));
@@ -284,7 +286,7 @@ impl Plan<'_> {
     }
 }
 
-/// Lets the agents find the address of a Service that the API server asks for by name.
+/// Lets the node agents find the address of a Service that the API server asks for by name.
 fn service_lookup_grant() -> Vec<TenantObject> {
     let rules = json!([{"apiGroups": [""], "resources": ["services"], "verbs": ["get"]}]);
     grant(None, "matryoshka:agent-services", rules, &[("ServiceAccount", AGENT)]).into()

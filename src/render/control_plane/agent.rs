@@ -1,4 +1,6 @@
-//! Renders the node agent, which runs inside the tenant.
+//! Renders the node agent, a DaemonSet inside the tenant. It opens the tunnel through which the API server reaches
+//! nodes, pods and Services. If the API has no IP address that pods can use, the agent also listens on a node-local
+//! address, and forwards the traffic of the `kubernetes` Service to the API.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -11,13 +13,14 @@ use super::{
 };
 use crate::{api::names::AGENT, render::pod, util::encoding::without_nulls};
 
-/// The agent adds these unrouted addresses to every node: one from the IETF's reserved block, and a unique local one.
+/// The unrouted addresses that an agent can listen on: one from the IETF's reserved IPv4 block, and a unique local IPv6
+/// one. An agent that listens adds only the address of the tenant's primary IP family to its node.
 const LOCAL_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 0, 64)), IpAddr::V6(Ipv6Addr::new(0xfd6d, 0x6174, 0x7279, 0, 0, 0, 0, 1))];
 
 impl Endpoint {
     /// Returns the address that the agents must listen on, if the tenant's `kubernetes` Service points to them.
-    fn agent_address(&self) -> Option<SocketAddr> {
+    fn agent_listen_address(&self) -> Option<SocketAddr> {
         self.advertised.filter(|address| LOCAL_ADDRESSES.contains(&address.ip()))
     }
 }
@@ -28,11 +31,11 @@ impl Plan<'_> {
     }
 
     pub(super) fn has_agents(&self, endpoint: &Endpoint) -> bool {
-        self.has_tunnel() || endpoint.agent_address().is_some()
+        self.has_tunnel() || endpoint.agent_listen_address().is_some()
     }
 
-    /// Returns the endpoint of the tenant's `kubernetes` Service for an API that is reachable only by hostname.
-    pub(super) fn agent_address(&self) -> Option<SocketAddr> {
+    /// Returns the address that the tenant's `kubernetes` Service points to when pods reach the API through the agent.
+    pub(super) fn node_local_address(&self) -> Option<SocketAddr> {
         let address = LOCAL_ADDRESSES.into_iter().find(|address| self.network.is_primary_family(address))?;
         Some(SocketAddr::new(address, 6443))
     }
@@ -41,7 +44,8 @@ impl Plan<'_> {
         self.spec.tunnel.as_ref()?.agent_image.clone()
     }
 
-    /// Reports nothing while the load balancer is pending, because it may get only a hostname, which needs an agent.
+    /// Returns a note if `agentImage` has no effect. There is no note while the load balancer is pending, because a
+    /// load balancer that gets only a hostname makes the agent necessary.
     pub(super) fn ignored_agent_image(&self, endpoint: &Endpoint) -> Option<String> {
         let is_ignored = self.agent_image().is_some() && !self.has_agents(endpoint) && !endpoint.is_pending;
         is_ignored.then(|| "spec.tunnel.agentImage: is ignored, because this control plane runs no node agent".into())
@@ -58,10 +62,10 @@ impl Plan<'_> {
         };
         let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];
         arguments.extend(self.has_tunnel().then(|| "--tunnel".into()));
-        arguments.extend(endpoint.agent_address().map(|address| format!("--listen={address}")));
+        arguments.extend(endpoint.agent_listen_address().map(|address| format!("--listen={address}")));
         let mut main = container("agent", &[], arguments);
         main["env"] = json!([{"name": "NODE_ADDRESSES", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}]);
-        let addressing = endpoint.agent_address().map(|address| {
+        let init_containers = endpoint.agent_listen_address().map(|address| {
             let arguments = vec!["helper".into(), "add-address".into(), address.ip().to_string()];
             let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
             // Only root can use a capability that is added to a container.
@@ -79,7 +83,7 @@ impl Plan<'_> {
                 "hostNetwork": true,
                 "tolerations": [{"operator": "Exists"}],
                 "securityContext": pod::restricted_context(),
-                "initContainers": addressing,
+                "initContainers": init_containers,
                 "containers": [main],
             }),
         );
@@ -87,8 +91,8 @@ impl Plan<'_> {
         daemon_set["spec"]["minReadySeconds"] = 5.into();
         daemon_set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}});
 
-        let leases = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
-        let mut objects = Vec::from(grant(SYSTEM, AGENT, leases, &[("ServiceAccount", AGENT)]));
+        let lease_rules = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
+        let mut objects = Vec::from(grant(SYSTEM, AGENT, lease_rules, &[("ServiceAccount", AGENT)]));
         objects.push(account(AGENT));
         objects.push(TenantObject::new("apps/v1", "DaemonSet", SYSTEM, AGENT, without_nulls(daemon_set)));
         objects

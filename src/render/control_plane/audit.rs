@@ -26,7 +26,7 @@ impl Plan<'_> {
             })?;
         }
         spec.webhook.iter().try_for_each(check_webhook)?;
-        let default = || {
+        let default_policy = || {
             let leases = json!([{"group": "coordination.k8s.io", "resources": ["leases"]}]);
             json!({"omitStages": ["RequestReceived"], "rules": [
                 {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*"]},
@@ -34,13 +34,13 @@ impl Plan<'_> {
                 {"level": "Metadata"},
             ]})
         };
-        let policy = spec.policy.as_ref().map_or_else(default, |policy| without_nulls(json!(policy)));
+        let policy = spec.policy.as_ref().map_or_else(default_policy, |policy| without_nulls(json!(policy)));
         let webhook = spec.webhook.as_ref().map(|_| json!({"name": self.secret("audit-kubeconfig")}));
         Ok(Some(json!({"policy": policy, "webhookKubeconfigSecret": webhook})))
     }
 
-    /// The operator writes this kubeconfig, because a user's own could run a command, and a broken one would reach the
-    /// running pods.
+    /// Returns the audit webhook's Kubeconfig. The operator builds it, because a kubeconfig from the user could run a
+    /// command, and a broken one would reach the running pods.
     pub fn audit_kubeconfig(&self) -> Option<Kubeconfig> {
         let webhook = self.spec.audit.as_ref()?.webhook.as_ref()?;
         let client = webhook.client_certificate_secret.clone();

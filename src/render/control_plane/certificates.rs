@@ -1,4 +1,5 @@
-//! Lists a control plane's root keys and certificates. Their Secrets have the names that Cluster API expects.
+//! Lists a control plane's root keys, such as its CAs, and the certificates that they sign. Their Secrets have the
+//! names that Cluster API expects.
 
 use std::{
     collections::BTreeMap,
@@ -30,40 +31,40 @@ impl Plan<'_> {
 
     pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, Problem> {
         let spec = self.spec.pki.clone().unwrap_or_default();
-        let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
-        let cluster = &self.record.cluster.ca_secret;
-        let proxy = self.secret("proxy");
+        let mut credentials = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
+        let cluster_ca = &self.record.cluster.ca_secret;
+        let proxy_ca = self.secret("proxy");
         match spec.ca_secret {
-            Some(_) => all.user_authority(cluster),
-            None => all.authority(cluster, "kubernetes"),
+            Some(_) => credentials.user_authority(cluster_ca),
+            None => credentials.authority(cluster_ca, "kubernetes"),
         }
-        all.authority(&proxy, "front-proxy-ca");
-        all.token_key(&self.secret("sa"));
+        credentials.authority(&proxy_ca, "front-proxy-ca");
+        credentials.token_key(&self.secret("sa"));
         if !self.record.datastore.is_external() {
-            all.authority(&self.secret("etcd"), "etcd-ca");
+            credentials.authority(&self.secret("etcd"), "etcd-ca");
         }
 
-        all.server(&self.secret("apiserver"), cluster, "kube-apiserver", &[Usage::Server], self.served_names(endpoint));
-        all.client(&self.secret(FRONT_PROXY_CLIENT), &proxy, FRONT_PROXY_CLIENT, None);
+        credentials.server(&self.secret("apiserver"), cluster_ca, "kube-apiserver", &[Usage::Server], self.served_names(endpoint));
+        credentials.client(&self.secret(FRONT_PROXY_CLIENT), &proxy_ca, FRONT_PROXY_CLIENT, None);
         for (suffix, user, group) in [
             ("kubelet-client", KUBELET_CLIENT, None),
             ("admin", "kubernetes-admin", Some(ADMIN_GROUP)),
             ("operator", OPERATOR, Some("system:masters")),
         ] {
-            all.client(&self.secret(suffix), cluster, user, group);
+            credentials.client(&self.secret(suffix), cluster_ca, user, group);
         }
-        // These certificates also serve the components' metrics, so that neither has to generate RSA keys when it starts.
+        // Each component also serves its metrics with this certificate, so it needn't generate RSA keys when it starts.
         for component in ["controller-manager", "scheduler"] {
             let user = format!("system:kube-{component}");
             let names = vec![AltName::Dns(format!("kube-{component}"))];
-            all.server(&self.secret(component), cluster, &user, &[Usage::Client, Usage::Server], names);
+            credentials.server(&self.secret(component), cluster_ca, &user, &[Usage::Client, Usage::Server], names);
         }
         if self.has_sites() {
-            all.client(&self.secret("sites"), cluster, super::sites::USER, None);
+            credentials.client(&self.secret("sites"), cluster_ca, super::sites::USER, None);
         }
-        all.signer(&self.secret("signer"), cluster);
-        self.add_rotation(&mut all);
-        Ok(all)
+        credentials.signer(&self.secret("signer"), cluster_ca);
+        self.add_rotation(&mut credentials);
+        Ok(credentials)
     }
 
     /// Returns the names in the API server's certificate. The loopback names are for port-forwarding.

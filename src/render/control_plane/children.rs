@@ -41,8 +41,8 @@ pub struct ComponentPods {
     pub version: Version,
     /// The image that the component keeps while it runs an earlier version than the spec's.
     pub earlier_image: Option<String>,
-    /// Changes when an ephemeral etcd has restarted empty. That restarts the component, which wouldn't notice
-    /// otherwise.
+    /// Changes when an ephemeral etcd has restarted empty. The change restarts the component, which wouldn't otherwise
+    /// notice that the data is gone.
     pub etcd_reset: Option<String>,
 }
 
@@ -65,36 +65,36 @@ impl Plan<'_> {
     /// Returns the fields that have no effect.
     pub(super) fn check_children(&self) -> Result<Vec<String>, Problem> {
         let store = self.spec.etcd.as_ref();
-        let given =
+        let chosen_stores =
             store.iter().flat_map(|etcd| [etcd.managed.is_some(), etcd.shared.is_some(), etcd.external.is_some()]);
-        if given.filter(|is_given| *is_given).count() > 1 {
+        if chosen_stores.filter(|is_chosen| *is_chosen).count() > 1 {
             return Err(Problem::invalid("spec.etcd", "give one of managed, shared and external"));
         }
         let (pods, settings) = (self.wanted_pods(), self.settings);
         let endpoint = self.endpoint(&ServiceAddresses::default())?;
         let future_etcd = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
-        let store = self.etcd().or(future_etcd).map_or(Ok(Vec::new()), |resource| {
+        let etcd_notes = self.etcd().or(future_etcd).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
         });
-        let ignored = |plan: Result<component::Plan, Problem>| {
+        let notes_of = |plan: Result<component::Plan, Problem>| {
             let component::Plan { mut ignored, overridden, .. } = plan?;
             // Of the child's fields that a flag overrides, only the feature gates come straight from the user.
             ignored.retain(|note| !overridden.contains(note) || note.starts_with("spec.featureGates"));
             Ok(ignored)
         };
-        let mut all: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
+        let mut notes: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
         for (field, planned) in [
-            ("etcd.managed", store),
-            ("apiServer", ignored(component::Plan::new(&self.api_server(&endpoint, &pods)?, settings))),
-            ("controllerManager", ignored(component::Plan::new(&self.controller_manager(&pods)?, settings))),
-            ("scheduler", ignored(component::Plan::new(&self.scheduler(&pods)?, settings))),
+            ("etcd.managed", etcd_notes),
+            ("apiServer", notes_of(component::Plan::new(&self.api_server(&endpoint, &pods)?, settings))),
+            ("controllerManager", notes_of(component::Plan::new(&self.controller_manager(&pods)?, settings))),
+            ("scheduler", notes_of(component::Plan::new(&self.scheduler(&pods)?, settings))),
         ] {
             let ignored = planned.map_err(|problem| relocate_problem(problem, field))?;
-            all.extend(ignored.iter().map(|message| relocate(message, field)));
+            notes.extend(ignored.iter().map(|message| relocate(message, field)));
         }
-        all.extend(self.overridden_fields());
-        Ok(all)
+        notes.extend(self.overridden_fields());
+        Ok(notes)
     }
 
     pub fn wanted_pods(&self) -> ComponentPods {
@@ -119,7 +119,7 @@ impl Plan<'_> {
         spec.settings = self.former_etcd.clone().unwrap_or(spec.settings);
         let ca_secret = Some(SecretReference { name: self.secret("etcd") });
         let pki = Some(Pki { ca_secret, ca_duration: None, ..self.spec.pki.clone().unwrap_or_default() });
-        // The record outlives the Etcd, and tells a recreated one not to start empty.
+        // The record (the saved state) outlives the Etcd, so it can tell a recreated Etcd not to start empty.
         let had_data = self.record.version.is_some() && self.record.has_volumes() && !wants_ephemeral(self.resource);
         let mut metadata = self.metadata(&self.children.etcd);
         metadata.annotations = had_data.then(|| [(etcd::BOOTSTRAPPED_ANNOTATION.into(), "true".into())].into());
@@ -154,7 +154,7 @@ impl Plan<'_> {
                 flags.set("etcd-compaction-interval", "0s");
             }
             let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
-            // A leaf's Secret holds its CA's certificate, which keeps every CA's key out of this pod.
+            // The CAs' certificates are read from the Secrets of certificates they signed, so this pod gets no CA key.
             let serving = secret(self.secret("apiserver"));
             let proxy = secret(self.secret(FRONT_PROXY_CLIENT));
             let mut authentication = discovery_access(&self.api_server_flags(), &pods.version);
@@ -165,7 +165,8 @@ impl Plan<'_> {
             }
             json!({
                 "audit": audit,
-                // The watch cache drops old pages only when the API server compacts, so continue tokens would never expire.
+                // The watch cache drops old snapshots only when the API server compacts, which it doesn't do on a
+                // shared etcd. With the gate on, continue tokens would never expire.
                 "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&pods.version.minor()))
                     .then(|| json!({"ListFromCacheSnapshot": false})),
                 "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
@@ -198,7 +199,7 @@ impl Plan<'_> {
             flags.set("allocate-node-cidrs", true);
             flags.set("cluster-cidr", network::texts(&self.network.pods).join(","));
             flags.set("service-cluster-ip-range", network::texts(&self.network.services).join(","));
-            // At the default rate, making each controller's account takes seconds.
+            // At the default request rate, creating the controllers' ServiceAccounts takes seconds.
             flags.set("kube-api-qps", 200);
             flags.set("kube-api-burst", 400);
             // The controller manager finds a new API server only at its next retry, by default up to 4.4 s later.
@@ -221,15 +222,15 @@ impl Plan<'_> {
     }
 
     pub fn scheduler(&self, pods: &ComponentPods) -> Result<KubeScheduler, Problem> {
-        let given = self.spec.scheduler.as_ref();
+        let scheduler = self.spec.scheduler.as_ref();
         let resources = pod::resources_or_default(&self.pods.resources.scheduler, "10m", "64Mi");
-        let tuning = &given.map(|given| given.tuning.clone());
+        let tuning = &scheduler.map(|scheduler| scheduler.tuning.clone());
         let kind = Kind { index: 2, field: "scheduler", binary: "kube-scheduler", tuning, resources };
         let kubeconfig = secret(self.secret("scheduler-kubeconfig"));
         self.component(kind, pods, |_| {
             json!({
                 "componentConfig": {"kubeconfigSecret": kubeconfig},
-                "configuration": given.and_then(|given| given.configuration.as_ref()),
+                "configuration": scheduler.and_then(|scheduler| scheduler.configuration.as_ref()),
                 "secureServing": {"secret": secret(self.secret("scheduler"))},
                 "authentication": {"kubeconfigSecret": kubeconfig, "skipLookup": true},
                 "authorization": {"kubeconfigSecret": kubeconfig},
@@ -258,7 +259,8 @@ impl Plan<'_> {
         self.pods.fill_overlay(&mut overlay, kind.field, Some(&kind.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
         or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
-        // Kubernetes refuses a copy of a pod that has this affinity, so a restore must leave the pods to their Deployment.
+        // Kubernetes refuses a copy of a pod that has this affinity, so Velero must skip the pods. After a restore,
+        // their Deployment recreates them.
         or_default(&mut overlay["metadata"]["labels"]["velero.io/exclude-from-backup"], &"true".into());
         or_default(&mut overlay["spec"]["enableServiceLinks"], &false.into());
 
@@ -308,13 +310,13 @@ impl Plan<'_> {
         format!("https://{}:{}", self.name, self.service_port())
     }
 
-    /// The budgets are applied only if there are several replicas.
+    /// Returns the three components' budgets, which the controller applies only if there are several replicas.
     pub fn disruption_budgets(&self) -> [PodDisruptionBudget; 3] {
         self.children.components().map(|(name, app)| pod::disruption_budget(self.metadata(name), &app, true))
     }
 }
 
-/// `user` is the suffix of the certificate Secret that the Kubeconfig reads, and `file` that of the Secret it writes.
+/// Builds a Kubeconfig that reads its certificate from Secret `<cluster>-<user>`, and writes Secret `<cluster>-<file>`.
 pub fn kubeconfig(
     metadata: ObjectMeta,
     cluster: &str,
@@ -367,7 +369,8 @@ pub fn relocate_problem(problem: Problem, field: &str) -> Problem {
     Problem::new(problem.reason, relocate(&problem.message, field))
 }
 
-/// Turns a message about a child's field into one about the ControlPlane's.
+/// Rewrites a message about a child's field so that it names the ControlPlane's field. `field` is the path of the
+/// child's settings in the ControlPlane's spec.
 pub fn relocate(message: &str, field: &str) -> String {
     match message.strip_prefix("spec.") {
         Some(rest) if field == "apiServer" && rest.starts_with("etcd.") => {

@@ -1,4 +1,5 @@
-//! Lists the pods and Secrets that depend on the root keys, so that a rotation can tell when all have the new ones.
+//! Lists the pods and Secrets that depend on the root keys (the CAs, the service-account key and the encryption key),
+//! so that a rotation can tell when all of them have the new keys.
 
 use std::collections::BTreeSet;
 
@@ -37,12 +38,12 @@ impl Consumer {
 pub struct DerivedSecret {
     pub name: String,
     pub origin: String,
-    /// Takes the files of this Secret and those of its origin.
+    /// Returns whether this Secret's files (the first argument) match those of its origin (the second).
     pub is_current: fn(Files, Files) -> bool,
 }
 
 impl Plan<'_> {
-    /// The API servers are the first in the list.
+    /// Returns the workloads that read the keys. The API servers come first.
     pub fn consumers(&self, endpoint: &Endpoint) -> Result<Vec<Consumer>, Problem> {
         let (pods, settings) = (self.wanted_pods(), self.settings);
         let plans = [
@@ -51,17 +52,17 @@ impl Plan<'_> {
             component::Plan::new(&self.scheduler(&pods)?, settings)?,
         ];
         let components = self.children.components().into_iter().zip(plans);
-        let mut all: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
+        let mut consumers: Vec<_> = components.map(|((_, app), plan)| Consumer { app, read: plan.read }).collect();
         if let Some(resource) = self.etcd()
             && self.rotates_etcd()
         {
             let plan = etcd::Plan::new(&resource, settings)?;
-            all.push(Consumer { read: plan.members(1, plan.size)?.read, app: plan.app });
+            consumers.push(Consumer { read: plan.members(1, plan.size)?.read, app: plan.app });
         }
         if self.has_sites() {
-            all.push(Consumer { app: self.sites_app(), read: self.sites_references()? });
+            consumers.push(Consumer { app: self.sites_app(), read: self.sites_references()? });
         }
-        Ok(all)
+        Ok(consumers)
     }
 
     pub fn derived_secrets(&self) -> Vec<DerivedSecret> {
@@ -70,7 +71,7 @@ impl Plan<'_> {
                 == Some(ClientIdentity::of_secret(leaf))
         };
         let trusts_root: fn(Files, Files) -> bool = |leaf, root| {
-            leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|own| key_rotation::trusted(own, &root))
+            leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|certificate| key_rotation::trusted(certificate, &root))
         };
         let users = ["controller-manager", "scheduler"].into_iter().chain(self.has_sites().then_some("sites"));
         let kubeconfigs =

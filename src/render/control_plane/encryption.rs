@@ -12,7 +12,8 @@ use crate::{
 
 const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 
-/// A new control plane is encrypted by default. An imported one isn't, because its old API servers can't decrypt.
+/// A new control plane is encrypted by default. An imported one isn't, because the API servers that it takes over from
+/// couldn't decrypt its Secrets.
 pub(super) fn initial_encryption(resource: &ControlPlane) -> Option<Encryption> {
     let is_wanted = wanted_encryption(resource).unwrap_or(resource.spec.import.is_none());
     (is_wanted && !has_encryption_flag(resource)).then(Encryption::default)
@@ -27,17 +28,18 @@ fn has_encryption_flag(resource: &ControlPlane) -> bool {
 }
 
 impl Plan<'_> {
+    /// Refuses the user's own encryption flag while the operator's keys are needed, and validates `spec.rotation`.
     pub(super) fn check_keys(&self) -> Result<(), Problem> {
         let is_decrypted = |encryption: &Encryption| encryption.rewritten.first().is_some_and(|name| name == PLAIN);
         let needs_our_keys = !self.record.encryption.as_ref().is_none_or(is_decrypted)
             || self.record.is_rotating(Root::EncryptionKey)
             || wanted_encryption(self.resource) == Some(true);
         if self.has_encryption_flag() && needs_our_keys {
-            let cure = format!(
+            let advice = format!(
                 "the operator sets --{ENCRYPTION_FLAG} while spec.encryption is on. To set or remove it yourself, first \
                  set spec.encryption.enabled to false, and wait until the control plane is up to date"
             );
-            return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
+            return Err(Problem::invalid("spec.apiServer.extraArgs", advice));
         }
         self.token_overlap().map(drop)
     }

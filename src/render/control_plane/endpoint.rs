@@ -75,8 +75,8 @@ impl Endpoint {
         self.host.with_port(self.port)
     }
 
-    /// Keeps the address that the workloads run with while their update is pending, because no agent may be listening
-    /// yet.
+    /// Keeps advertising the address that the API servers run with while the control plane's update is pending. The
+    /// new address may be the node agent's, and no agent may be listening there yet.
     pub fn retain_advertised(&mut self, running: Option<IpAddr>) {
         self.advertised = self.exposed.filter(|address| Some(address.ip()) == running).or(self.advertised);
     }
@@ -95,12 +95,12 @@ impl Plan<'_> {
         self.expose.type_.unwrap_or_default()
     }
 
-    /// For other types than ClusterIP and LoadBalancer, `spec.expose.port` is the port of the proxy in front of the
-    /// Service.
+    /// Returns the Service's port. It is `spec.expose.port` only for ClusterIP and LoadBalancer, because for the other
+    /// types that field is the port of a proxy in front of the Service.
     pub(super) fn service_port(&self) -> i32 {
-        let is_dialled = matches!(self.exposure(), ExposeType::ClusterIP | ExposeType::LoadBalancer);
+        let is_dialled_directly = matches!(self.exposure(), ExposeType::ClusterIP | ExposeType::LoadBalancer);
         match self.expose.port {
-            Some(port) if is_dialled => port,
+            Some(port) if is_dialled_directly => port,
             _ => DEFAULT_PORT,
         }
     }
@@ -225,11 +225,11 @@ impl Plan<'_> {
     pub fn endpoint(&self, assigned: &ServiceAddresses) -> Result<Endpoint, Problem> {
         let expose = &self.expose;
         let service_port = port_number(self.service_port());
-        let explicit = if self.exposure().is_by_hostname() { None } else { expose.advertise_address.as_ref() };
-        let explicit = explicit.map(|text| self.advertise_address(text)).transpose()?;
+        let explicit_address = if self.exposure().is_by_hostname() { None } else { expose.advertise_address.as_ref() };
+        let explicit_address = explicit_address.map(|text| self.advertise_address(text)).transpose()?;
         // A Service keeps its load balancer's address for a moment after its type has changed.
         let balancer = if self.exposure() == ExposeType::LoadBalancer { &assigned.load_balancer[..] } else { &[] };
-        let public = self.named_host()?.or(balancer.first().cloned()).or(explicit.map(AltName::Ip));
+        let public = self.named_host()?.or(balancer.first().cloned()).or(explicit_address.map(AltName::Ip));
         let port = expose.port.map(port_number).unwrap_or(match self.exposure() {
             ExposeType::NodePort => port_number(expose.node_port.or(assigned.node_port).unwrap_or(DEFAULT_PORT)),
             ExposeType::SharedGateway => self.gateway().map_or(443, |gateway| gateway.port),
@@ -242,25 +242,25 @@ impl Plan<'_> {
                 format!("at most {MAX_FORMER_HOSTS} former hosts are kept; name some of status.formerHosts here");
             return Err(Problem::invalid("spec.expose.dropHosts", advice));
         }
-        let own_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
+        let service_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
         let external = public.iter().chain(balancer).filter_map(AltName::address);
         let mut external =
-            explicit.into_iter().chain(external.filter(is_routable)).map(|address| SocketAddr::new(address, port));
+            explicit_address.into_iter().chain(external.filter(is_routable)).map(|address| SocketAddr::new(address, port));
         let is_usable = |address: &SocketAddr| self.network.is_primary_family(&address.ip());
-        let external = if self.exposure().is_by_hostname() { self.agent_address() } else { external.find(is_usable) };
+        let external = if self.exposure().is_by_hostname() { self.node_local_address() } else { external.find(is_usable) };
         let cluster_ip =
             assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port)).find(is_usable);
         // A worker may have no route to the host cluster's Services, but its agent can reach the public hostname.
-        let advertised = external.or(if public.is_some() { self.agent_address() } else { cluster_ip });
+        let advertised = external.or(if public.is_some() { self.node_local_address() } else { cluster_ip });
 
-        let mut alt_names = Vec::from(own_names.clone());
+        let mut alt_names = Vec::from(service_names.clone());
         alt_names.extend(public.iter().chain(balancer).chain(&former).cloned());
-        alt_names.extend(explicit.iter().chain(&assigned.cluster_ips).copied().map(AltName::Ip));
+        alt_names.extend(explicit_address.iter().chain(&assigned.cluster_ips).copied().map(AltName::Ip));
         for (index, text) in expose.extra_sans.iter().enumerate() {
             alt_names.push(AltName::checked(format!("spec.expose.extraSANs[{index}]"), text)?);
         }
-        let [.., service_name] = own_names;
+        let [.., service_name] = service_names;
         Ok(Endpoint {
             is_pending: public.is_none() && self.exposure() == ExposeType::LoadBalancer,
             former_hosts: former.iter().map(ToString::to_string).collect(),

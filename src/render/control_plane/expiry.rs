@@ -6,14 +6,14 @@ use crate::{lifecycle::rotation::CaValidity, render::credentials::CredentialSumm
 impl Plan<'_> {
     /// Of the CA certificates that the operator can't renew, returns the one to warn of first, with the warning.
     pub fn expiring_authority<'a>(&'a self, credentials: &'a CredentialSummary) -> Option<(&'a CaValidity, String)> {
-        let rotate = self.rotate_command();
+        let rotate_command = self.rotate_command();
         let in_secrets = credentials.authorities.iter().filter_map(|(name, ca)| {
-            let cure = match (credentials.user_provided.contains(name), credentials.imported.contains(name)) {
+            let advice = match (credentials.user_provided.contains(name), credentials.imported.contains(name)) {
                 (true, _) => "Renew it with the same key, and give it to the nodes".into(),
-                (_, true) => format!("It was imported, so only a rotation replaces it. Run: {rotate}"),
+                (_, true) => format!("It was imported, so only a rotation replaces it. Run: {rotate_command}"),
                 _ => return None,
             };
-            Some((ca, format!("The CA in Secret {name:?} ends at {}. {cure}", ca.ends_at)))
+            Some((ca, format!("The CA in Secret {name:?} ends at {}. {advice}", ca.ends_at)))
         });
         let is_managed = !credentials.user_provided.contains(&self.record.cluster.ca_secret);
         let node_authority = if is_managed { self.record.trust.node_authority.as_ref() } else { None };
@@ -21,7 +21,7 @@ impl Plan<'_> {
             (
                 ca,
                 format!(
-                    "The copies of the CA that nodes and clients hold end at {}. Run: {rotate} --only ca",
+                    "The copies of the CA that nodes and clients hold end at {}. Run: {rotate_command} --only ca",
                     ca.ends_at
                 ),
             )

@@ -1,4 +1,5 @@
-//! Takes over the root keys and the Service of a control plane that another system runs.
+//! Takes over the root keys (the CAs, the service-account key and the encryption key) and the Service of a control
+//! plane that another system runs.
 
 use k8s_openapi::{
     api::core::v1::{Service, ServicePort},
@@ -63,12 +64,12 @@ impl Plan<'_> {
     /// Returns the name and the files of each imported root's Secret, and notes the import in the record.
     pub fn import(&mut self, inputs: &Inputs<Vec<u8>>, now: Timestamp) -> Result<Vec<(String, Files)>, Problem> {
         let Some(source) = self.import_source()? else { return Ok(Vec::new()) };
-        let all = inputs.all(&source, FIELD)?;
+        let source_files = inputs.all(&source, FIELD)?;
         let file = |name: &str| inputs.file(&source, name, FIELD).cloned();
         let unusable = |name: &str, error: pki::Error| {
             Problem::new(Reason::InvalidSecret, format!("{FIELD}: {name} of {source}: {error}"))
         };
-        let has_proxy = all.keys().any(|name| name.starts_with("front-proxy-ca."));
+        let has_proxy = source_files.keys().any(|name| name.starts_with("front-proxy-ca."));
         let mut roots = Vec::new();
         for (root, stem) in
             [(Root::Ca, "ca")].into_iter().chain(has_proxy.then_some((Root::FrontProxyCa, "front-proxy-ca")))
@@ -83,7 +84,7 @@ impl Plan<'_> {
         let signing_key = file("sa.key")?;
         Key::parse(&signing_key).map_err(|error| unusable("sa.key", error))?;
         roots.push((Root::ServiceAccountKey, [("tls.key".into(), signing_key)].into()));
-        if let Some(text) = all.get(encryption::FILE) {
+        if let Some(text) = source_files.get(encryption::FILE) {
             if self.has_encryption_flag() {
                 let advice = format!(
                     "--encryption-provider-config can't be combined with {} in {source}; remove one",
@@ -129,7 +130,7 @@ impl Plan<'_> {
         if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
             return Err(refusal("belongs to another of the operator's resources; name another Service"));
         }
-        let first: &mut ServicePort = ports.first_mut().ok_or_else(|| refusal("has no port"))?;
+        let first: &mut ServicePort = ports.first_mut().ok_or_else(|| refusal("has no port; add one, or name another Service"))?;
         let target = Some(IntOrString::String("https".into()));
         if selector.len() == 1 && selector.contains_key(APP_LABEL) && first.target_port == target {
             return Ok(None);

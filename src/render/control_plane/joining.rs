@@ -78,7 +78,7 @@ impl Plan<'_> {
             objects.extend(grant(Some(namespace), name, json!([rule]), readers));
         }
 
-        // Once every server uses the new CA, a joining node doesn't need the old one.
+        // Once a rotation has moved every server to the new CA, a joining node doesn't need the old one.
         let has_moved = self.rotation().is_some_and(|rotation| rotation.stage >= RotationStage::Waiting);
         let signer = if has_moved { pki::certificates(authority).next() } else { None };
         let authority = signer.map_or(authority.into(), |signer| signer.to_pem().into_bytes());

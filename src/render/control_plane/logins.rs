@@ -38,19 +38,19 @@ fn is_set(text: &Option<String>) -> bool {
 }
 
 fn are_distinct<'a>(texts: impl IntoIterator<Item = &'a String>) -> bool {
-    let mut seen = BTreeSet::new();
-    texts.into_iter().all(|text| !text.is_empty() && seen.insert(text))
+    let mut distinct = BTreeSet::new();
+    texts.into_iter().all(|text| !text.is_empty() && distinct.insert(text))
 }
 
 impl Plan<'_> {
     /// Returns the `jwt` list of the API server's AuthenticationConfiguration.
     pub(super) fn authenticators(&self) -> Result<Vec<Value>, Problem> {
         let Some(spec) = &self.spec.authentication else { return Ok(Vec::new()) };
-        let short = spec.oidc.iter().map(|oidc| (None, expand_oidc(oidc)));
-        let all = short.chain(spec.jwt.iter().cloned().enumerate().map(|(index, jwt)| (Some(index), jwt)));
+        let from_oidc = spec.oidc.iter().map(|oidc| (None, expand_oidc(oidc)));
+        let candidates = from_oidc.chain(spec.jwt.iter().cloned().enumerate().map(|(index, jwt)| (Some(index), jwt)));
         let mut used = UsedUrls { issuers: self.accepted_issuers().into_iter().collect(), discovery: BTreeSet::new() };
-        let (flags, mut files) = (self.api_server_flags(), Vec::new());
-        for (index, mut authenticator) in all {
+        let (flags, mut rendered) = (self.api_server_flags(), Vec::new());
+        for (index, mut authenticator) in candidates {
             check(&authenticator, &mut used).map_err(|(field, advice)| match index {
                 Some(index) => Problem::invalid(format!("spec.authentication.jwt[{index}].{field}"), advice),
                 None => Problem::invalid(format!("spec.authentication.oidc.{}", oidc_field(&field)), advice),
@@ -65,25 +65,25 @@ impl Plan<'_> {
                 )?;
             }
             authenticator.issuer.audience_match_policy = Some(AudienceMatch::MatchAny);
-            files.push(without_nulls(json!(authenticator)));
+            rendered.push(without_nulls(json!(authenticator)));
         }
-        if !files.is_empty() && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
+        if !rendered.is_empty() && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
         {
             let advice =
                 "can't be combined with --oidc-* or --authentication-config in spec.apiServer.extraArgs; remove one";
             return Err(Problem::invalid("spec.authentication", advice));
         }
-        Ok(files)
+        Ok(rendered)
     }
 
     pub(super) fn provider_urls(&self) -> impl Iterator<Item = &String> {
-        let all = self.spec.authentication.iter();
-        all.flat_map(|spec| {
+        let authentication = self.spec.authentication.iter();
+        authentication.flat_map(|spec| {
             spec.oidc.iter().map(|oidc| &oidc.issuer_url).chain(spec.jwt.iter().map(|jwt| &jwt.issuer.url))
         })
     }
 
-    /// Returns whether the agents must connect to an identity provider, which may be one of the tenant's Services.
+    /// Returns whether the node agents must connect to an identity provider, which may be one of the tenant's Services.
     pub(super) fn has_provider_in_cluster(&self) -> bool {
         let mut issuers = self.spec.authentication.iter().flat_map(|spec| &spec.jwt).map(|jwt| &jwt.issuer);
         self.has_tunnel() && issuers.any(|issuer| issuer.egress_selector_type == Some(EgressSelectorType::Cluster))
@@ -114,6 +114,7 @@ fn expand_oidc(oidc: &Oidc) -> JwtAuthenticator {
     }
 }
 
+/// Returns the field of `spec.authentication.oidc` from which [`expand_oidc`] made this field of an authenticator.
 fn oidc_field(field: &str) -> &'static str {
     match field {
         "issuer.url" => "issuerURL",
@@ -171,7 +172,7 @@ fn check(authenticator: &JwtAuthenticator, used: &mut UsedUrls) -> Result<(), Fi
     for (index, extra) in mappings.extra.iter().enumerate() {
         let (domain, path) = extra.key.split_once('/').unwrap_or_default();
         let is_reserved =
-            ["k8s.io", "kubernetes.io"].iter().any(|own| format!(".{domain}").ends_with(&format!(".{own}")));
+            ["k8s.io", "kubernetes.io"].iter().any(|reserved| format!(".{domain}").ends_with(&format!(".{reserved}")));
         let is_valid = names::is_subdomain(domain) && !is_reserved && !path.is_empty() && path == path.to_lowercase();
         require(
             is_valid,

@@ -1,4 +1,5 @@
-//! Renders a ControlPlane into its child resources in the host, and into the objects that the tenant's cluster needs.
+//! Renders a ControlPlane into its child resources in the host cluster, and into the objects that the tenant's cluster
+//! needs. The tenant is the cluster that the control plane serves. Each submodule adds methods to [`Plan`].
 
 mod addons;
 mod agent;
@@ -61,9 +62,11 @@ use crate::{
     util::{encoding::without_nulls, hash::short_hash},
 };
 
-/// A release that changes the inputs of [`Plan::template_hash`] raises this. Hashes of different versions aren't compared.
+/// The version of [`Plan::template_hash`]. Raise it when the hash's inputs change, because hashes of different versions
+/// aren't compared.
 pub const TEMPLATE_HASH_PREFIX: &str = "1:";
-/// The fields of the spec that reach a child resource. An unset field adds nothing to the hash, so new ones can be listed.
+/// The fields of the spec that reach a child resource. An unset field adds nothing to the hash, so listing a new field
+/// changes no existing hash.
 const TEMPLATE_FIELDS: &str = "version clusterName replicas imageRegistry images pods resources deletionPolicy network expose \
     tunnel etcd pki serviceAccountIssuers authentication audit apiServer controllerManager scheduler addons";
 
@@ -108,7 +111,8 @@ impl ChildNames {
     }
 }
 
-/// A spec that has been validated, by itself and against the record. Everything is rendered from this.
+/// A spec that has been validated, by itself and against the record, which is the control plane's saved state.
+/// Everything is rendered from a plan.
 pub struct Plan<'a> {
     pub resource: &'a ControlPlane,
     spec: &'a ControlPlaneSpec,
@@ -120,7 +124,8 @@ pub struct Plan<'a> {
     pub workloads: Workloads,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
-    /// Another release of the operator rendered the workloads, and their templates stay until this control plane's update.
+    /// Whether the pod templates stay as another release of the operator rendered them, because this control plane
+    /// hasn't been updated yet.
     pub keeps_template: bool,
     /// The settings of the control plane's own Etcd, while the spec names a shared one and the data hasn't moved yet.
     pub former_etcd: Option<EtcdSettings>,
@@ -130,7 +135,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(resource: &'a ControlPlane, earlier: Option<&Record>, settings: &'a Settings) -> Result<Self, Problem> {
+    pub fn new(resource: &'a ControlPlane, stored_record: Option<&Record>, settings: &'a Settings) -> Result<Self, Problem> {
         let (name, spec) = (resource.name_any(), &resource.spec);
         names::check_service_name(&name, Limit::ControlPlane)?;
         let version = Version::parse(&spec.version)?;
@@ -140,8 +145,8 @@ impl<'a> Plan<'a> {
                 "must be 1.30 or later. For an older one, use the kind KubeAPIServer",
             ));
         }
-        let network = Network::new(&spec.network.clone().unwrap_or_default(), earlier)?;
-        let record = record::record_for(resource, &network, earlier)?;
+        let network = Network::new(&spec.network.clone().unwrap_or_default(), stored_record)?;
+        let record = record::record_for(resource, &network, stored_record)?;
         let expose = spec.expose.clone().unwrap_or_default();
         let mut plan = Self {
             resource,
@@ -175,9 +180,10 @@ impl<'a> Plan<'a> {
     pub fn use_platform(&mut self, platform: &Platform, overruled: Vec<String>) {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
-        let of_class = platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
-        let of_class: Vec<String> = of_class.collect();
-        self.ignored.retain(|note| !of_class.contains(note));
+        // A removeArgs entry that removed one of the class's flags has had an effect, so its note is dropped.
+        let class_notes = platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
+        let class_notes: Vec<String> = class_notes.collect();
+        self.ignored.retain(|note| !class_notes.contains(note));
         self.ignored.splice(..0, overruled);
     }
 
@@ -234,7 +240,8 @@ impl<'a> Plan<'a> {
         &self.resource.metadata
     }
 
-    /// The ControlPlane's own labels aren't copied, because they may tell a GitOps tool that it owns the object.
+    /// Returns the metadata of a child. The ControlPlane's own labels aren't copied, because they may tell a GitOps
+    /// tool that it owns the child.
     pub fn metadata(&self, name: &str) -> ObjectMeta {
         let mut labels = pod::app_labels(&names::app_label("ControlPlane", &self.name));
         labels.insert(CONTROL_PLANE_LABEL.into(), self.name.clone());

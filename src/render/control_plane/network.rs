@@ -20,18 +20,18 @@ pub struct Network {
 }
 
 impl Network {
-    /// A field that the spec leaves out takes its recorded value, or else the default.
-    pub fn new(spec: &matryoshka::Network, earlier: Option<&Record>) -> Result<Self, Problem> {
-        let recorded = |field: fn(&Record) -> &Vec<String>| earlier.map_or(&[][..], |record| field(record));
+    /// A field that the spec leaves out takes its value from the record (the saved state), or else the default.
+    pub fn new(spec: &matryoshka::Network, stored_record: Option<&Record>) -> Result<Self, Problem> {
+        let recorded = |field: fn(&Record) -> &Vec<String>| stored_record.map_or(&[][..], |record| field(record));
         let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.cluster.service_cidrs))?;
         let pods = ranges(PODS, &spec.pod_cidrs, recorded(|record| &record.cluster.pod_cidrs))?;
         let longer = if pods.len() > services.len() { &pods } else { &services };
         let families = if longer.is_empty() { vec![true] } else { longer.iter().map(is_ipv4).collect() };
         let network = Self {
             services: fill(SERVICES, services, &families, [("10.112.0.0/16", 12..=28), ("fd00:112::/108", 108..=124)])?,
-            // Each node gets a /24 or a /64, and there can be 65536 of those.
+            // Each node gets a /24 or a /64, and the controller manager can split a range into at most 65536 parts.
             pods: fill(PODS, pods, &families, [("10.245.0.0/16", 8..=24), ("fd00:245::/56", 48..=64)])?,
-            domain: (spec.dns_domain.as_deref().or(earlier.map(|record| record.cluster.dns_domain.as_str())))
+            domain: (spec.dns_domain.as_deref().or(stored_record.map(|record| record.cluster.dns_domain.as_str())))
                 .unwrap_or("cluster.local")
                 .into(),
         };
@@ -39,7 +39,7 @@ impl Network {
         // A Service range inside the pod range works, because the controller manager doesn't allocate it to nodes.
         match network.services.iter().zip(&network.pods).find(|(services, pods)| services.contains(*pods)) {
             Some((services, pods)) => {
-                Err(Problem::invalid(PODS, format!("{pods} is within the Service range {services}")))
+                Err(Problem::invalid(PODS, format!("{pods} is within the Service range {services}; choose separate ranges")))
             }
             None => Ok(network),
         }
@@ -66,7 +66,8 @@ fn is_ipv4(range: &IpNet) -> bool {
     range.addr().is_ipv4()
 }
 
-fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNet>, Problem> {
+/// Returns the spec's ranges, or the recorded ones if the spec omits some. The spec may only add a second IP family.
+fn ranges(field: &str, spec_ranges: &[String], recorded: &[String]) -> Result<Vec<IpNet>, Problem> {
     let parse = |texts: &[String]| -> Result<Vec<IpNet>, Problem> {
         let range = |(index, text): (usize, &String)| {
             let advice = || format!("{text:?} must be a range such as 10.112.0.0/16 or fd00:112::/108");
@@ -76,13 +77,13 @@ fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNe
         };
         texts.iter().enumerate().map(range).collect()
     };
-    let (given, earlier) = (parse(given)?, parse(recorded)?);
-    match given[..] {
-        _ if earlier.starts_with(&given) => Ok(earlier),
+    let (spec_ranges, recorded_ranges) = (parse(spec_ranges)?, parse(recorded)?);
+    match spec_ranges[..] {
+        _ if recorded_ranges.starts_with(&spec_ranges) => Ok(recorded_ranges),
         [first, second] if is_ipv4(&first) == is_ipv4(&second) => {
             Err(Problem::invalid(field, "give at most one IPv4 and one IPv6 range"))
         }
-        _ if given.starts_with(&earlier) => Ok(given),
+        _ if spec_ranges.starts_with(&recorded_ranges) => Ok(spec_ranges),
         _ => Err(Problem::invalid(
             field,
             format!("the data was made with {recorded:?}; only a second family may be added"),
@@ -90,16 +91,17 @@ fn ranges(field: &str, given: &[String], recorded: &[String]) -> Result<Vec<IpNe
     }
 }
 
-/// Returns one range for each IP family. `rules` has the default and the allowed prefix lengths, for IPv4 and for IPv6.
+/// Returns one range for each entry of `families`, where true means IPv4. `rules` has the default range and the allowed
+/// prefix lengths, for IPv4 and for IPv6.
 fn fill(
     field: &str,
-    given: Vec<IpNet>,
+    spec_ranges: Vec<IpNet>,
     families: &[bool],
     rules: [(&str, std::ops::RangeInclusive<u8>); 2],
 ) -> Result<Vec<IpNet>, Problem> {
     let range = |(index, wants_ipv4): (usize, &bool)| {
         let (default, lengths) = &rules[usize::from(!wants_ipv4)];
-        let range = given.get(index).copied().or(default.parse().ok()).unwrap_or_default();
+        let range = spec_ranges.get(index).copied().or(default.parse().ok()).unwrap_or_default();
         if is_ipv4(&range) != *wants_ipv4 {
             return Err(Problem::invalid(
                 field,

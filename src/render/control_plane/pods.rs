@@ -37,43 +37,43 @@ impl<'a> Pods<'a> {
     }
 
     /// Fills the fields that a component's overlay leaves out from `spec.pods`. Image pull secrets are appended.
-    fn with_defaults(&self, mut own: PodOverlay) -> PodOverlay {
+    fn with_defaults(&self, mut overlay: PodOverlay) -> PodOverlay {
         let shared = self.spec.pods.clone().unwrap_or_default();
-        if let Some(mut more) = shared.image_pull_secrets {
-            let secrets = own.additional_image_pull_secrets.get_or_insert_default();
-            more.retain(|secret| !secrets.contains(secret));
-            secrets.extend(more);
+        if let Some(mut shared_secrets) = shared.image_pull_secrets {
+            let secrets = overlay.additional_image_pull_secrets.get_or_insert_default();
+            shared_secrets.retain(|secret| !secrets.contains(secret));
+            secrets.extend(shared_secrets);
         }
         if let Some(nodes) = shared.node_affinity {
-            own.affinity.get_or_insert_default().node_affinity.get_or_insert(nodes);
+            overlay.affinity.get_or_insert_default().node_affinity.get_or_insert(nodes);
         }
         let without_ids =
             PodSecurityContext { run_as_user: None, run_as_group: None, fs_group: None, ..pod::restricted_context() };
         PodOverlay {
-            node_selector: own.node_selector.or(shared.node_selector),
-            tolerations: own.tolerations.or(shared.tolerations),
-            priority_class_name: own.priority_class_name.or(shared.priority_class_name),
-            runtime_class_name: own.runtime_class_name.or(shared.runtime_class_name),
-            security_context: own.security_context.or((shared.host_assigns_ids == Some(true)).then_some(without_ids)),
-            ..own
+            node_selector: overlay.node_selector.or(shared.node_selector),
+            tolerations: overlay.tolerations.or(shared.tolerations),
+            priority_class_name: overlay.priority_class_name.or(shared.priority_class_name),
+            runtime_class_name: overlay.runtime_class_name.or(shared.runtime_class_name),
+            security_context: overlay.security_context.or((shared.host_assigns_ids == Some(true)).then_some(without_ids)),
+            ..overlay
         }
     }
 
     /// Like [`Self::with_defaults`], for an overlay as JSON. Also sets the resources of `<container>Container`.
     pub fn fill_overlay(&self, overlay: &mut Value, container: &str, resources: Option<&ResourceRequirements>) {
-        let own = &mut overlay["spec"];
+        let pod_spec = &mut overlay["spec"];
         let shared = without_nulls(json!(self.overlay()));
         for (name, value) in shared.as_object().into_iter().flatten() {
-            match (&mut own[name], value) {
-                (Value::Array(secrets), Value::Array(more)) if name.starts_with("additional") => {
-                    secrets.extend(more.iter().filter(|secret| !secrets.contains(secret)).cloned().collect::<Vec<_>>())
+            match (&mut pod_spec[name], value) {
+                (Value::Array(secrets), Value::Array(shared_secrets)) if name.starts_with("additional") => {
+                    secrets.extend(shared_secrets.iter().filter(|secret| !secrets.contains(secret)).cloned().collect::<Vec<_>>())
                 }
                 (field, _) if name == "affinity" => or_default(&mut field["nodeAffinity"], &value["nodeAffinity"]),
                 (field, _) => or_default(field, value),
             }
         }
         if let Some(resources) = resources {
-            or_default(&mut own[format!("{container}Container")]["resources"], &json!(resources));
+            or_default(&mut pod_spec[format!("{container}Container")]["resources"], &json!(resources));
         }
     }
 
@@ -100,8 +100,8 @@ impl<'a> Pods<'a> {
 }
 
 impl Plan<'_> {
-    /// Returns the Etcd to model a job on if the job opens this backup in a temporary etcd. The backup may need a later
-    /// minor version than the control plane runs.
+    /// Returns the Etcd to model a job's pod on, for a job that opens this backup in a temporary etcd. The backup may
+    /// need a later minor version of etcd than the control plane runs.
     pub fn job_model_for(&self, index: &Index) -> Etcd {
         let mut model = self.job_model();
         let settings = &mut model.spec.settings;
@@ -116,8 +116,8 @@ impl Plan<'_> {
     }
 }
 
-pub fn or_default(given: &mut Value, default: &Value) {
-    if given.is_null() {
-        given.clone_from(default);
+pub fn or_default(value: &mut Value, default: &Value) {
+    if value.is_null() {
+        value.clone_from(default);
     }
 }

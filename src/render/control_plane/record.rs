@@ -1,4 +1,5 @@
-//! Builds the record of a new control plane, and checks a spec against the record of an existing one.
+//! Builds the record of a new control plane, and checks a spec against the record of an existing one. The record is the
+//! state saved in the ConfigMap `<name>-record`: the settings that the data depends on, and each operation's stage.
 
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use kube::ResourceExt;
@@ -29,14 +30,14 @@ pub(super) fn record_for(
     let pod_cidrs = network::texts(&network.pods);
     let cluster = ClusterSettings { name, ca_secret, service_cidrs, pod_cidrs, dns_domain: network.domain.clone() };
     let Some(stored) = stored else { return Ok(Record { cluster, ..new_record(resource, Vec::new()) }) };
-    let external = |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
-    let fixed = [
+    let describe_store = |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
+    let immutable_fields = [
         ("spec.clusterName", cluster.name.clone(), stored.cluster.name.clone()),
         ("spec.network.dnsDomain", cluster.dns_domain.clone(), stored.cluster.dns_domain.clone()),
         ("spec.pki.caSecret", cluster.ca_secret.clone(), stored.cluster.ca_secret.clone()),
-        ("spec.etcd", external(&Datastore::wanted_by(resource)), external(&stored.datastore)),
+        ("spec.etcd", describe_store(&Datastore::wanted_by(resource)), describe_store(&stored.datastore)),
     ];
-    match fixed.into_iter().find(|(_, wanted, recorded)| wanted != recorded) {
+    match immutable_fields.into_iter().find(|(_, wanted, recorded)| wanted != recorded) {
         Some((field, _, recorded)) => {
             Err(Problem::invalid(field, format!("can't change: the data was made with {recorded:?}; change it back")))
         }
@@ -44,7 +45,8 @@ pub(super) fn record_for(
     }
 }
 
-/// An annotation that is older than the record may have been handled long ago, so it counts as handled.
+/// Marks the requests in the resource's annotations as handled. They are older than the new record, so they may have
+/// been carried out long ago.
 fn new_record(resource: &ControlPlane, requests: Vec<String>) -> Record {
     let datastore = Datastore::wanted_by(resource);
     let encryption = initial_encryption(resource);

@@ -1,4 +1,5 @@
-//! Turns the stage of a rotation into what each root's Secret holds, and says which roots can be rotated.
+//! Turns the stage of a rotation into what each root's Secret holds, and says which roots can be rotated. A root is a
+//! CA, the service-account key or the encryption key, and a rotation replaces roots with new ones.
 
 use clap::ValueEnum;
 use k8s_openapi::jiff::SignedDuration;
@@ -39,8 +40,8 @@ impl Plan<'_> {
 
     pub fn token_overlap(&self) -> Result<SignedDuration, Problem> {
         const FIELD: &str = "spec.rotation.tokenOverlap";
-        let given = pki::parse_duration(FIELD, &self.spec.rotation.clone().unwrap_or_default().token_overlap)?;
-        let overlap = Some(given.unwrap_or(SignedDuration::from_hours(1))).filter(|overlap| overlap.as_hours() <= 8760);
+        let configured = pki::parse_duration(FIELD, &self.spec.rotation.clone().unwrap_or_default().token_overlap)?;
+        let overlap = Some(configured.unwrap_or(SignedDuration::from_hours(1))).filter(|overlap| overlap.as_hours() <= 8760);
         overlap.ok_or(Problem::invalid(FIELD, "must be at most 8760h"))
     }
 
@@ -55,7 +56,7 @@ impl Plan<'_> {
     }
 
     /// Adds the encryption keys, and the phase of each root that is being rotated.
-    pub(super) fn add_rotation(&self, all: &mut Credentials) {
+    pub(super) fn add_rotation(&self, credentials: &mut Credentials) {
         let (record, rotation) = (&self.record, self.rotation());
         if let Some(rotation) = rotation {
             let phase = match rotation.stage {
@@ -63,35 +64,36 @@ impl Plan<'_> {
                 RotationStage::Moving | RotationStage::Waiting => Phase::Move,
                 RotationStage::Dropping => Phase::Drop,
             };
-            all.phases = rotation.roots.iter().map(|root| (self.root_secret(*root), phase)).collect();
+            credentials.phases = rotation.roots.iter().map(|root| (self.root_secret(*root), phase)).collect();
         }
         if record.has_encryption() {
-            let to_new_key = rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
-            let settled = if is_paused(record) { None } else { record.encryption.as_ref() };
-            let wish = DesiredEncryption {
+            let rotation_to_new_key = rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
+            let unpaused_encryption = if is_paused(record) { None } else { record.encryption.as_ref() };
+            let desired = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),
                 may_be_missing: record.encryption.is_none(),
-                next: to_new_key.map_or(PLAIN.into(), |rotation| rotation.id.clone()),
-                rewritten: settled.map(|encryption| encryption.rewritten.clone()).unwrap_or_default(),
+                next: rotation_to_new_key.map_or(PLAIN.into(), |rotation| rotation.id.clone()),
+                rewritten: unpaused_encryption.map(|encryption| encryption.rewritten.clone()).unwrap_or_default(),
             };
             let secret = self.root_secret(Root::EncryptionKey);
-            all.encryption(&secret, wish);
+            credentials.encryption(&secret, desired);
             // The data in an external etcd outlives the control plane whatever the deletion policy, so its keys must too.
-            all.always_kept = record.datastore.is_external().then_some(secret);
+            credentials.always_kept = record.datastore.is_external().then_some(secret);
         }
     }
 
     /// Returns what the state machine needs to know of the root keys.
     pub fn keys(&self, credentials: &CredentialSummary) -> Keys {
-        let is_fixed = |root: &Root| Some((*root, self.why_not_rotatable(*root, credentials)?));
+        let with_obstacle = |root: &Root| Some((*root, self.why_not_rotatable(*root, credentials)?));
         Keys {
             providers: credentials.providers.clone(),
             has_own_encryption: self.has_own_encryption(credentials),
-            fixed_roots: Root::value_variants().iter().filter_map(is_fixed).collect(),
+            fixed_roots: Root::value_variants().iter().filter_map(with_obstacle).collect(),
             ca: credentials.authorities.get(&self.record.cluster.ca_secret).cloned(),
         }
     }
 
+    /// Returns the end of the sentence "The root can't be rotated, because", or None if it can be rotated.
     fn why_not_rotatable(&self, root: Root, credentials: &CredentialSummary) -> Option<String> {
         let secret = self.root_secret(root);
         Some(match root {
@@ -100,7 +102,9 @@ impl Plan<'_> {
             }
             Root::EtcdCa if !self.record.datastore.is_managed() => "etcd is external or shared".into(),
             Root::EtcdCa if self.record.is_ephemeral && self.etcd_replicas() == 1 => {
-                "restarting the only ephemeral member would lose the data".into()
+                "restarting etcd's only member would lose its ephemeral data. First raise spec.etcd.managed.replicas \
+                 to 3, and wait for the new members to join"
+                    .into()
             }
             Root::EncryptionKey if !encrypts(&credentials.providers) => "spec.encryption is off".into(),
             _ => return None,

@@ -59,8 +59,8 @@ impl Plan<'_> {
     /// Returns the hostname, followed by the former hostnames, which workers may still use.
     pub fn routed_hosts(&self) -> Vec<String> {
         let host = self.named_host().ok().flatten();
-        let all = host.iter().cloned().chain(self.former_hosts(host.as_ref()));
-        all.filter(|name| matches!(name, AltName::Dns(_))).map(|name| name.to_string()).collect()
+        let hosts = host.iter().cloned().chain(self.former_hosts(host.as_ref()));
+        hosts.filter(|name| matches!(name, AltName::Dns(_))).map(|name| name.to_string()).collect()
     }
 
     pub fn route(&self, kind: RouteKind, resource: &ApiResource, is_openshift: bool) -> Value {

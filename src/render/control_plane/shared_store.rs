@@ -1,4 +1,4 @@
-//! How a control plane connects to an Etcd that it shares with others.
+//! Renders a control plane's connection to a shared Etcd, in which each control plane has its own user and key prefix.
 
 use serde_json::{Value, json};
 
@@ -12,9 +12,10 @@ use crate::{
     render::{credentials::Credentials, etcd},
 };
 
-/// This annotation is on a ControlPlane that is about to be deleted. Its keys are then deleted too, whatever its policy.
+/// If this annotation holds the ControlPlane's UID, deleting the ControlPlane also deletes its data in the shared etcd,
+/// whatever the deletion policy.
 pub const PURGE_ANNOTATION: &str = "matryoshka.onmetal.de/purge";
-/// The reason of the Event that says that keys couldn't be deleted.
+/// The reason of the Event that reports that a control plane's keys in the shared etcd couldn't be deleted.
 pub const KEYS_KEPT: &str = "KeysKept";
 /// This names the shared etcd's CA among the Secrets of [`Plan::shared_credentials`]. No real Secret can have this name.
 pub const STORE_AUTHORITY: &str = "the shared etcd's CA";
@@ -37,11 +38,11 @@ impl Plan<'_> {
         if let Some(flag) = RESERVED_FLAGS.into_iter().find(conflicts)
             && !stores.is_empty()
         {
-            let cure = format!("the operator sets --{flag} for a shared etcd; don't set or remove it");
-            return Err(Problem::invalid("spec.apiServer.extraArgs", cure));
+            let advice = format!("the operator sets --{flag} for a shared etcd; don't set or remove it");
+            return Err(Problem::invalid("spec.apiServer.extraArgs", advice));
         }
         match wants_ephemeral(self.resource) && self.record.has_data && current.shared().is_some() {
-            true => Err(Problem::invalid("spec.etcd.managed.storage.ephemeral", "the data can move only to a volume")),
+            true => Err(Problem::invalid("spec.etcd.managed.storage.ephemeral", "data can't move from a shared etcd to ephemeral storage; set this field to false")),
             false => Ok(()),
         }
     }
@@ -59,9 +60,9 @@ impl Plan<'_> {
 
     pub fn shared_credentials(&self, store: &StoreName) -> Result<Credentials, Problem> {
         let spec = Pki { ca_secret: None, ..self.spec.pki.clone().unwrap_or_default() };
-        let mut all = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
-        all.user_authority(STORE_AUTHORITY);
-        all.client(&store.object_name(&self.name), STORE_AUTHORITY, &self.shared_keys(store).user(), None);
-        Ok(all)
+        let mut credentials = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
+        credentials.user_authority(STORE_AUTHORITY);
+        credentials.client(&store.object_name(&self.name), STORE_AUTHORITY, &self.shared_keys(store).user(), None);
+        Ok(credentials)
     }
 }

@@ -1,5 +1,8 @@
-//! Renders the controller for a tenant's NodeUnits and NodeGroups. It runs in the host cluster, because on the tenant's
-//! nodes a unit's taint could evict the only controller that can remove that taint.
+//! Renders the sites add-on, which is the controller of a tenant's NodeUnits and NodeGroups. A NodeUnit is a set of
+//! Nodes, such as those at one location (a site), that get the same labels and taints. A NodeGroup is a set of units.
+//!
+//! The controller runs in the host cluster, because on the tenant's nodes a unit's taint could evict the only
+//! controller that can remove that taint.
 
 use k8s_openapi::{
     api::{
@@ -105,11 +108,11 @@ impl Plan<'_> {
             rule("apps", &["deployments", "replicasets", "daemonsets", "statefulsets"], &["list"]),
             rule("batch", &["jobs", "cronjobs"], &["list"]),
         ]);
-        let lease = json!([
+        let lease_rules = json!([
             rule("coordination.k8s.io", &["leases"], &["create"]),
             {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "resourceNames": ["matryoshka-sites"], "verbs": ["get", "update"]},
         ]);
-        [grant(None, USER, rules, &[("User", USER)]), grant(SYSTEM, USER, lease, &[("User", USER)])].concat()
+        [grant(None, USER, rules, &[("User", USER)]), grant(SYSTEM, USER, lease_rules, &[("User", USER)])].concat()
     }
 
     /// Returns the CRDs. They stay when the add-on is turned off, because deleting them would delete the tenant's

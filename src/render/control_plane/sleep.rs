@@ -1,4 +1,4 @@
-//! Validates `spec.sleep`.
+//! Validates `spec.sleep`, which stops a control plane's pods while no client uses it.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use crate::{api::problem::Problem, pki};
 impl Plan<'_> {
     /// Returns None if the control plane never goes to sleep by itself.
     pub fn idle_after(&self) -> Option<Duration> {
-        match self.given_idle_after() {
+        match self.parse_idle_after() {
             Ok(Some(idle)) if self.gateway().is_some() => Some(idle.unsigned_abs()),
             _ => None,
         }
     }
 
-    fn given_idle_after(&self) -> Result<Option<SignedDuration>, Problem> {
+    fn parse_idle_after(&self) -> Result<Option<SignedDuration>, Problem> {
         const FIELD: &str = "spec.sleep.idleAfter";
         match pki::parse_duration(FIELD, &self.spec.sleep.clone().unwrap_or_default().idle_after)? {
             None | Some(SignedDuration::ZERO) => Ok(None),
@@ -26,7 +26,7 @@ impl Plan<'_> {
     }
 
     pub(super) fn check_sleep(&mut self) -> Result<(), Problem> {
-        if self.given_idle_after()?.is_some() && self.gateway().is_none() {
+        if self.parse_idle_after()?.is_some() && self.gateway().is_none() {
             self.ignored
                 .push("spec.sleep.idleAfter: needs spec.expose.type SharedGateway, which detects idleness".into());
         }

@@ -34,10 +34,10 @@ impl Plan<'_> {
         let default = format!("https://kubernetes.default.svc.{}", self.network.domain);
         // spec.authentication may trust another cluster, such as the host cluster, that has this same default issuer.
         // An issuer can't be listed twice, so the user's --service-account-issuer is used in that case.
-        let is_taken = self.provider_urls().any(|url| *url == default);
+        let is_default_taken = self.provider_urls().any(|url| *url == default);
         let flags = self.api_server_flags();
         match flags.values(ISSUER_FLAG).next() {
-            Some(issuer) if is_taken => vec![issuer.into()],
+            Some(issuer) if is_default_taken => vec![issuer.into()],
             _ => vec![default],
         }
     }
@@ -53,7 +53,7 @@ impl Plan<'_> {
     /// them.
     pub fn leases(&self) -> [Option<&'static str>; 2] {
         let scheduler = self.spec.scheduler.as_ref();
-        let election = scheduler.and_then(|given| given.configuration.as_ref()?.get("leaderElection"));
+        let election = scheduler.and_then(|scheduler| scheduler.configuration.as_ref()?.get("leaderElection"));
         [
             default_lease(
                 "kube-controller-manager",
@@ -80,7 +80,7 @@ impl Plan<'_> {
     pub(super) fn overridden_fields(&self) -> Vec<String> {
         let mut server = self.api_server_flags();
         let mut manager = flags_from_user(self.spec.controller_manager.as_ref());
-        let [services, pods] = [&self.network.services, &self.network.pods].map(|all| network::texts(all).join(","));
+        let [services, pods] = [&self.network.services, &self.network.pods].map(|ranges| network::texts(ranges).join(","));
         server.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("cluster-cidr", "spec.network.podCIDRs", pods);
@@ -108,16 +108,16 @@ impl Plan<'_> {
             let cause = server.overridden_by(flag)?;
             is_given.then(|| format!("spec.{field}: is overridden by {cause}"))
         };
-        let mut all: Vec<String> = files.into_iter().filter_map(overridden).collect();
+        let mut notes: Vec<String> = files.into_iter().filter_map(overridden).collect();
         if server.user_sets("advertise-address") && server.uses_default("endpoint-reconciler-type") {
             let advice = "--advertise-address doesn't change the endpoint of the kubernetes Service; set spec.expose.advertiseAddress";
-            all.push(format!("spec.apiServer.extraArgs: {advice}"));
+            notes.push(format!("spec.apiServer.extraArgs: {advice}"));
         }
-        all.extend(server.overridden.into_iter().chain(manager.overridden));
+        notes.extend(server.overridden.into_iter().chain(manager.overridden));
         // Both components report an override of the Service range.
-        let mut seen = BTreeSet::new();
-        all.retain(|note| seen.insert(note.clone()));
-        all
+        let mut reported = BTreeSet::new();
+        notes.retain(|note| reported.insert(note.clone()));
+        notes
     }
 }
 

@@ -48,9 +48,9 @@ impl<'a> SecretBuilder<'a> {
         Self { credentials, now, issuers: BTreeMap::new(), secrets: Vec::new(), summary }
     }
 
-    pub fn add(&mut self, name: &'a str, role: &Role, found: Option<&ExistingSecret>) -> Result<(), pki::Error> {
-        let current = found.map(|found| &found.files);
-        let is_ours = found.is_none_or(|found| found.is_ours);
+    pub fn add(&mut self, name: &'a str, role: &Role, existing: Option<&ExistingSecret>) -> Result<(), pki::Error> {
+        let current = existing.map(|existing| &existing.files);
+        let is_ours = existing.is_none_or(|existing| existing.is_ours);
         let phase = self.credentials.phases.get(name).copied();
         match role {
             Role::Authority(profile) if is_ours => self.add_authority(name, profile, current, phase)?,
@@ -127,15 +127,15 @@ impl<'a> SecretBuilder<'a> {
     /// The Secret's `tls.crt` holds every trusted public key.
     fn add_token_key(&mut self, name: &str, current: Option<&Files>, phase: Option<Phase>) -> Result<(), pki::Error> {
         let algorithm = self.credentials.leaf.algorithm;
-        let own = |key: Key| {
+        let files_of_key = |key: Key| {
             Ok(Files::from([("tls.crt".into(), key.public_file()?.into()), ("tls.key".into(), key.file().into())]))
         };
         let mut files = match current {
-            Some(files) => key_rotation::carry_over(files, own(Key::parse(file(files, "tls.key"))?)?),
-            None => own(Key::generate(algorithm)?)?,
+            Some(files) => key_rotation::carry_over(files, files_of_key(Key::parse(file(files, "tls.key"))?)?),
+            None => files_of_key(Key::generate(algorithm)?)?,
         };
         if let Some(phase) = phase {
-            key_rotation::advance(&mut files, phase, || own(Key::generate(algorithm)?))?;
+            key_rotation::advance(&mut files, phase, || files_of_key(Key::generate(algorithm)?))?;
         }
         files.insert("tls.crt".into(), key_rotation::trusted(file(&files, "tls.crt"), &files));
         self.write(name, files, true, None);
@@ -144,14 +144,14 @@ impl<'a> SecretBuilder<'a> {
 
     fn add_issuer(&mut self, name: &'a str, files: &Files) -> Result<(), pki::Error> {
         let pair = pair(files)?;
-        let own = pair.certificate.to_pem();
+        let certificate_pem = pair.certificate.to_pem();
         let ends_at = pair.certificate.not_after();
         let notice = (ends_at.duration_since(pair.certificate.not_before()) / 3).min(MAX_EXPIRY_WARNING);
-        let hash = token::authority_hash(own.as_bytes()).ok_or(pki::Error::UnreadableCertificate)?;
+        let hash = token::authority_hash(certificate_pem.as_bytes()).ok_or(pki::Error::UnreadableCertificate)?;
         self.summary.authorities.insert(name.into(), CaValidity { hash, warn_at: ends_at - notice, ends_at });
-        let trusted = key_rotation::trusted(own.as_bytes(), files);
+        let trusted = key_rotation::trusted(certificate_pem.as_bytes(), files);
         let cross_signed = key_rotation::cross_signed(files, self.now);
-        let oldest = key_rotation::oldest(files).unwrap_or(own).into();
+        let oldest = key_rotation::oldest(files).unwrap_or(certificate_pem).into();
         self.issuers.insert(name, Issuer { authority: Authority::new(pair, self.now)?, trusted, oldest, cross_signed });
         Ok(())
     }

@@ -28,8 +28,8 @@ pub struct DesiredEncryption {
 }
 
 fn entries(files: &Files) -> Vec<Value> {
-    let mut whole: Value = serde_saphyr::from_slice(file(files, FILE)).unwrap_or_default();
-    whole.get_mut("resources").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
+    let mut configuration: Value = serde_saphyr::from_slice(file(files, FILE)).unwrap_or_default();
+    configuration.get_mut("resources").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
 }
 
 /// Returns whether the file encrypts more than Secrets. The operator rewrites only Secrets, so it never changes such a
@@ -55,13 +55,17 @@ impl Providers {
 
     pub fn parse(files: &Files) -> Result<Self, pki::Error> {
         let providers = entries(files).first().and_then(|entry| entry["providers"].as_array().cloned());
-        providers.filter(|all| !all.is_empty() && !covers_more(files)).map(Self).ok_or(pki::Error::UnreadableEncryption)
+        providers.filter(|list| !list.is_empty() && !covers_more(files)).map(Self).ok_or(pki::Error::UnreadableEncryption)
     }
 
     pub fn files(&self) -> Files {
         let resources = json!([{"resources": ["secrets"], "providers": self.0}]);
-        let whole = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources});
-        [(FILE.into(), to_yaml(&whole).into())].into()
+        let configuration = json!({
+            "apiVersion": "apiserver.config.k8s.io/v1",
+            "kind": "EncryptionConfiguration",
+            "resources": resources,
+        });
+        [(FILE.into(), to_yaml(&configuration).into())].into()
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -1,7 +1,7 @@
-//! Rotates the key in a root Secret.
+//! Rotates the key in a root Secret, which holds a CA or the service-account key.
 //!
-//! `tls.key` is always the signing key. Each phase is one idempotent write. Only the last phase removes trust, so a
-//! record that is older than its Secret, as in a backup, does no harm.
+//! `tls.key` is always the signing key. Each phase is one idempotent write. Only the last phase removes trust, so it
+//! does no harm if the saved stage of a rotation is older than the Secret, as it may be in a backup.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -43,7 +43,7 @@ fn take(files: &mut Files, key: &str) -> Vec<u8> {
     files.get_mut(key).map(std::mem::take).unwrap_or_default()
 }
 
-/// `make` generates the `tls.crt` and `tls.key` of a new root.
+/// Applies one phase to a root's files. `make` generates the `tls.crt` and `tls.key` of a new root.
 pub(super) fn advance(
     files: &mut Files,
     phase: Phase,
@@ -100,8 +100,8 @@ pub(super) fn next_authority(profile: &Profile, now: Timestamp) -> Result<Files,
 
 /// Returns the profile with the certificate's common name, if that name came from [`next_authority`].
 pub(super) fn with_name_of(profile: &Profile, certificate: &[u8]) -> Profile {
-    let found = pki::certificates(certificate).next().and_then(|certificate| certificate.common_name());
-    let rotated_name = found.filter(|name| name.starts_with(&format!("{}-", profile.common_name)));
+    let common_name = pki::certificates(certificate).next().and_then(|certificate| certificate.common_name());
+    let rotated_name = common_name.filter(|name| name.starts_with(&format!("{}-", profile.common_name)));
     Profile { common_name: rotated_name.unwrap_or(profile.common_name.clone()), ..profile.clone() }
 }
 
@@ -113,8 +113,8 @@ pub(super) fn cross_signed(files: &Files, now: Timestamp) -> Vec<u8> {
 
 /// Returns all trusted CAs. The signing CA is first, so the file differs in each phase and the pods that read it
 /// restart.
-pub fn trusted(own: &[u8], files: &Files) -> Vec<u8> {
-    [own, file(files, NEXT_CERTIFICATE), file(files, PREVIOUS)].concat()
+pub fn trusted(signer: &[u8], files: &Files) -> Vec<u8> {
+    [signer, file(files, NEXT_CERTIFICATE), file(files, PREVIOUS)].concat()
 }
 
 /// Returns the oldest previous CA, if one is still trusted.
@@ -122,6 +122,7 @@ pub(super) fn oldest(files: &Files) -> Option<String> {
     Some(pki::certificates(file(files, PREVIOUS)).next()?.to_pem())
 }
 
+/// Adds the files that a rotation has left in `earlier` to `files`.
 pub(super) fn carry_over(earlier: &Files, mut files: Files) -> Files {
     let kept =
         [NEXT_CERTIFICATE, NEXT_KEY, PREVIOUS, CROSS_SIGNED].into_iter().filter_map(|key| earlier.get_key_value(key));

@@ -1,4 +1,5 @@
-//! Renders the Secrets of a ControlPlane's or an Etcd's root keys, and of the certificates that those keys sign.
+//! Renders the Secrets of a ControlPlane's or an Etcd's roots and leaves. A root is a CA, the service-account key or
+//! the encryption key. A leaf is a certificate that a CA signs.
 
 mod builder;
 pub mod encryption;
@@ -36,6 +37,7 @@ pub const OLDEST_FILE: &str = "oldest.crt";
 enum Role {
     /// A CA that the operator creates and renews, unless the user has already provided the Secret.
     Authority(Profile),
+    /// A CA that the user must provide, and that the operator only reads.
     UserAuthority,
     /// The key that signs service-account tokens. It has no certificate, so it never expires.
     TokenKey,
@@ -50,6 +52,7 @@ enum Role {
     },
 }
 
+/// The list of Secrets that a resource needs. [`Self::finish`] computes their contents.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Credentials {
     namespace: Option<String>,
@@ -106,8 +109,8 @@ impl Credentials {
         let profile = |is_ca, field, duration| {
             Profile::lasting(is_ca, spec.key_algorithm.unwrap_or_default(), field, duration, MIN_LIFETIME)
         };
-        if let Some(own) = &spec.ca_secret {
-            names::check_object_name("spec.pki.caSecret", &own.name)?;
+        if let Some(ca_secret) = &spec.ca_secret {
+            names::check_object_name("spec.pki.caSecret", &ca_secret.name)?;
         }
         Ok(Self {
             namespace: owner.namespace.clone(),
@@ -178,26 +181,26 @@ impl Credentials {
     /// Returns the Secrets that the operator must write, roots first. This may generate keys, which is slow.
     pub fn finish(
         &self,
-        found: &BTreeMap<String, ExistingSecret>,
+        existing_secrets: &BTreeMap<String, ExistingSecret>,
         now: Timestamp,
     ) -> Result<(Vec<DesiredSecret>, CredentialSummary), Problem> {
         let mut builder = SecretBuilder::new(self, now);
         for (name, role) in &self.secrets {
-            let found = found.get(name);
+            let existing = existing_secrets.get(name);
             let is_needed =
                 self.may_be_user_provided(name) && !matches!(role, Role::Encryption(desired) if desired.may_be_missing);
             if let Some(advice) = self.has_data.as_ref()
-                && found.is_none()
+                && existing.is_none()
                 && is_needed
             {
                 let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {advice}");
                 return Err(Problem::new(Reason::RootLost, message));
             }
-            builder.add(name, role, found).map_err(|error| match found {
+            builder.add(name, role, existing).map_err(|error| match existing {
                 None if *role == Role::UserAuthority => {
                     Problem::new(Reason::SecretMissing, format!("spec.pki.caSecret: Secret {name:?} doesn't exist"))
                 }
-                Some(found) if found.is_ours && self.may_be_user_provided(name) => Problem::new(
+                Some(existing) if existing.is_ours && self.may_be_user_provided(name) => Problem::new(
                     Reason::RootLost,
                     format!("Secret {name:?} held a root key, and is now unusable: {error}. Restore it"),
                 ),
