@@ -24,8 +24,8 @@ use crate::{
 
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A client certificate for a tenant. The kubeconfig is rebuilt from it, because someone could have edited the one in
-/// the Secret to run a command.
+/// A client certificate for a tenant. A new kubeconfig is built from the certificate, because someone could have
+/// edited the Secret's kubeconfig to run a command.
 pub struct TenantCredential {
     name: String,
     user: String,
@@ -35,24 +35,24 @@ pub struct TenantCredential {
 
 impl TenantCredential {
     /// Reads the admin's credential from the control plane's kubeconfig Secret.
-    pub async fn read(host: &HostCluster, view: &ControlPlaneView) -> anyhow::Result<Self> {
-        let (name, details) = (view.name(), &view.status.details);
-        let absent = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
-        let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(absent)?).await?;
-        let files = secret_files(secret.with_context(absent)?);
+    pub async fn read(host: &HostCluster, control_plane: &ControlPlaneView) -> anyhow::Result<Self> {
+        let (name, details) = (control_plane.name(), &control_plane.status.details);
+        let no_kubeconfig = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
+        let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(no_kubeconfig)?).await?;
+        let files = secret_files(secret.with_context(no_kubeconfig)?);
         let identity =
-            files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(absent)?;
-        Ok(Self::new(host, view, "admin".into(), identity))
+            files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(no_kubeconfig)?;
+        Ok(Self::new(host, control_plane, "admin".into(), identity))
     }
 
-    pub fn new(host: &HostCluster, view: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
-        let name = view.name();
-        let endpoint = view.status.details.endpoint.clone();
+    pub fn new(host: &HostCluster, control_plane: &ControlPlaneView, user: String, identity: ClientIdentity) -> Self {
+        let name = control_plane.name();
+        let endpoint = control_plane.status.details.endpoint.clone();
         let endpoint = endpoint.unwrap_or(format!("https://{name}.{}.svc", host.namespace));
         Self { name, user, identity, endpoint }
     }
 
-    /// `server`, if given, replaces the endpoint.
+    /// Builds a kubeconfig. `server`, if given, replaces the endpoint.
     pub fn kubeconfig(&self, server: Option<&str>) -> Value {
         let data = |file: &[u8]| ByteString(file.into());
         let name = &self.name;
@@ -77,6 +77,7 @@ impl TenantCredential {
     }
 }
 
+/// A kubeconfig that reaches the tenant from this machine.
 pub struct Access {
     pub kubeconfig: Value,
     pub is_forwarded: bool,

@@ -1,4 +1,4 @@
-//! `matryoshka backup`.
+//! `matryoshka backup`: creates a Backup, and waits until the operator has saved and verified it.
 
 use kube::{ResourceExt, api::PostParams};
 
@@ -42,7 +42,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     Ok(())
 }
 
-/// Creates a Backup and returns its name.
+/// Creates a Backup and returns its name. With `existing`, the Backup refers to data that is already in a store.
 pub async fn create(
     host: &HostCluster,
     control_plane: &str,

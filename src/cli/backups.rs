@@ -1,4 +1,4 @@
-//! `matryoshka backups`.
+//! `matryoshka backups`: lists a namespace's Backups.
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -26,32 +26,33 @@ pub struct Arguments {
 
 /// Returns the backups, oldest first.
 pub async fn list(host: &HostCluster, control_plane: Option<&str>) -> anyhow::Result<Vec<Backup>> {
-    let mut all = host.api::<Backup>().list(&Default::default()).await?.items;
-    all.retain(|backup| control_plane.is_none_or(|name| backup.spec.control_plane == name));
-    all.iter_mut().for_each(|backup| backup.metadata.managed_fields = None);
-    all.sort_by_key(|backup| {
+    let mut backups = host.api::<Backup>().list(&Default::default()).await?.items;
+    backups.retain(|backup| control_plane.is_none_or(|name| backup.spec.control_plane == name));
+    backups.iter_mut().for_each(|backup| backup.metadata.managed_fields = None);
+    backups.sort_by_key(|backup| {
         backup.status.as_ref().and_then(|status| status.details.taken_at.clone()).or(backup.creation_timestamp())
     });
-    Ok(all)
+    Ok(backups)
 }
 
+/// Whether the Backup is ready and isn't being deleted.
 pub fn is_good(backup: &Backup) -> bool {
     backup.metadata.deletion_timestamp.is_none()
         && backup.status.as_ref().and_then(|status| status.ready()).is_some_and(|ready| ready.status == "True")
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let all = list(&host, arguments.name.as_deref()).await?;
+    let backups = list(&host, arguments.name.as_deref()).await?;
     if let Some(format) = arguments.output {
-        return format.print_one(&super::list_of(&all.iter().map(|backup| json!(backup)).collect::<Vec<_>>()));
+        return format.print_one(&super::list_of(&backups.iter().map(|backup| json!(backup)).collect::<Vec<_>>()));
     }
-    if all.is_empty() {
+    if backups.is_empty() {
         tell(format!("No backups in namespace {:?}. To create one, run: matryoshka backup NAME", host.namespace));
         return Ok(());
     }
     let header =
         ["NAME", "CONTROL PLANE", "STATUS", "CAUSE", "AGE", "VERSION", "SIZE", "LOCATION"].map(String::from).to_vec();
-    terminal::print(&table(&[header].into_iter().chain(all.iter().map(row)).collect::<Vec<_>>()))
+    terminal::print(&table(&[header].into_iter().chain(backups.iter().map(row)).collect::<Vec<_>>()))
 }
 
 fn row(backup: &Backup) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! `matryoshka clone`.
+//! `matryoshka clone`: creates a control plane from another one's Backup, with new keys.
 
 use anyhow::ensure;
 use json_patch::merge;
@@ -39,16 +39,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let name = &arguments.name;
     let mut follower = Follower::new(&host, arguments.options.timeout);
     names::check_service_name(name, Limit::ControlPlane)?;
-    ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "control plane {name} already exists");
-    let chosen = match arguments.backup {
+    ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "control plane {name} already exists; choose another name for the clone");
+    let backup_name = match arguments.backup {
         Some(backup) => backup,
         None => host.control_plane(source).await.map(|_| backup::create(&host, source, None, None))?.await?,
     };
-    let (backup, info) = follower.await_backup(&chosen).await?;
-    ensure!(backup.spec.control_plane == *source, "--backup: {chosen} is a backup of {}", backup.spec.control_plane);
-    let mut spec = restore::stored_spec(&host, &chosen, &info).await?;
+    let (backup, info) = follower.await_backup(&backup_name).await?;
+    ensure!(backup.spec.control_plane == *source, "--backup: {backup_name} is a backup of {}, not of {source}", backup.spec.control_plane);
+    let mut spec = restore::stored_spec(&host, &backup_name, &info).await?;
     merge(&mut spec, &json!({"expose": null, "clusterName": null, "backup": null, "pki": {"caSecret": null}}));
-    spec["restoreFrom"] = json!({"backup": chosen, "clone": true});
+    spec["restoreFrom"] = json!({"backup": backup_name, "clone": true});
     follower.await_request(name, &restore::create(&host, name, spec).await?).await?;
-    terminal::print(&format!("{name} is ready, as a clone of Backup {chosen}.\n"))
+    terminal::print(&format!("{name} is ready, as a clone of Backup {backup_name}.\n"))
 }

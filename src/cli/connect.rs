@@ -1,4 +1,4 @@
-//! `matryoshka connect`.
+//! `matryoshka connect`: runs a command or a shell with a temporary kubeconfig for a tenant.
 
 use std::{
     ffi::OsString,

@@ -1,4 +1,4 @@
-//! `matryoshka crds`.
+//! `matryoshka crds`: prints the CustomResourceDefinitions.
 
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -16,16 +16,16 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let all = || KINDS.iter().chain(&THIRD_PARTY_KINDS);
+    let known_kinds = || KINDS.iter().chain(&THIRD_PARTY_KINDS);
     let find = |wanted: &String| {
-        let found = all()
-            .find(|(name, _)| ["", "s", "es"].iter().any(|end| wanted.eq_ignore_ascii_case(&format!("{name}{end}"))));
-        let names = || all().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        found.map(|(_, crd)| json!(crd())).with_context(|| format!("unknown kind {wanted:?}; choose from {}", names()))
+        let kind = known_kinds()
+            .find(|(name, _)| ["", "s", "es"].iter().any(|plural| wanted.eq_ignore_ascii_case(&format!("{name}{plural}"))));
+        let names = || known_kinds().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        kind.map(|(_, crd)| json!(crd())).with_context(|| format!("unknown kind {wanted:?}; choose from {}", names()))
     };
-    let chosen: Vec<Value> = match arguments.kinds.as_slice() {
-        [] => all().map(|(_, crd)| json!(crd())).collect(),
+    let crds: Vec<Value> = match arguments.kinds.as_slice() {
+        [] => known_kinds().map(|(_, crd)| json!(crd())).collect(),
         kinds => kinds.iter().map(find).collect::<Result<_, _>>()?,
     };
-    arguments.output.print(&chosen)
+    arguments.output.print(&crds)
 }

@@ -1,4 +1,4 @@
-//! `matryoshka create`.
+//! `matryoshka create`: builds a ControlPlane from flags, creates it, and shows its components as they start.
 
 use std::{
     collections::BTreeMap,
@@ -122,7 +122,7 @@ pub async fn run(arguments: Arguments, host_options: &HostOptions) -> anyhow::Re
     let has_retained_data = host.has_record(name).await;
     let options = PostParams { field_manager: Some("matryoshka-create".into()), dry_run: false };
     let object: DynamicObject = serde_json::from_value(manifest)?;
-    let mut view = ControlPlaneView::new(
+    let mut control_plane = ControlPlaneView::new(
         host.untyped::<ControlPlane>().create(&options, &object).await.map_err(explain_missing_kind)?,
     );
     let target = format!("{name} -n {}", host.namespace);
@@ -134,12 +134,12 @@ pub async fn run(arguments: Arguments, host_options: &HostOptions) -> anyhow::Re
     if arguments.wait_options.wait {
         let waited = timeout(arguments.wait_options.timeout.into(), follow(&host, name)).await;
         let message = format!("{name} isn't ready yet. The operator keeps trying. See: matryoshka doctor {target}");
-        view = waited.ok().context(message)??;
+        control_plane = waited.ok().context(message)??;
     }
     if let Some(format) = arguments.output {
-        return format.print_one(&view.to_value());
+        return format.print_one(&control_plane.to_value());
     }
-    terminal::print(&match view.status.details.endpoint {
+    terminal::print(&match control_plane.status.details.endpoint {
         Some(endpoint) => {
             format!("{name} is ready at {}. To use it:\n  matryoshka connect {target}\n", sanitize(&endpoint))
         }
@@ -152,7 +152,7 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
     let mut changes = pin!(watcher::watch_object(host.untyped::<ControlPlane>(), name).default_backoff());
     let (started, mut shown) = (Instant::now(), BTreeMap::new());
     let mut show = |part: &'static str, mark: Mark, message: &str| {
-        // Only failures are compared by message, so that normal progress takes one line.
+        // A changed message is printed only for a failure, so that a component's normal progress takes one line.
         let state = (mark, (mark == Mark::Bad).then(|| message.to_string()));
         if shown.insert(part, state.clone()) != Some(state) {
             tell(format!("{:>6.1}s  {mark} {part:<18}  {}", started.elapsed().as_secs_f64(), sanitize(message)));
@@ -160,7 +160,7 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
     };
     let mut is_observed = false;
     loop {
-        let view = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
+        let control_plane = match timeout(OPERATOR_TIMEOUT, changes.next()).await {
             Ok(Some(Ok(object))) => ControlPlaneView::new(object.with_context(|| format!("{name} was deleted"))?),
             Ok(Some(Err(error))) => {
                 show("host", Mark::Bad, &error.to_string());
@@ -172,17 +172,17 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
                 continue;
             }
         };
-        is_observed = view.is_observed();
-        view.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
+        is_observed = control_plane.is_observed();
+        control_plane.parts().for_each(|(part, condition)| show(part, terminal::mark(condition), &condition.message));
         if !is_observed {
             continue;
         }
-        let Some(ready) = view.status.ready() else { continue };
-        if view.is("Stalled") && !view.is("Ready") {
+        let Some(ready) = control_plane.status.ready() else { continue };
+        if control_plane.is("Stalled") && !control_plane.is("Ready") {
             bail!("{name} was created, but can't start: {}", sanitize(&ready.message));
-        } else if view.is("Ready") {
-            return Ok(view);
-        } else if view.parts().next().is_none() {
+        } else if control_plane.is("Ready") {
+            return Ok(control_plane);
+        } else if control_plane.parts().next().is_none() {
             show("control plane", terminal::mark(ready), &ready.message);
         }
     }

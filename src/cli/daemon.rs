@@ -71,6 +71,7 @@ impl Endpoints {
     }
 }
 
+/// Returns a future that completes on SIGTERM or SIGINT.
 pub fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -90,10 +91,10 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// Returns those of `--namespaces` and `--namespace`. A single `None` means all namespaces.
+    /// Returns the namespaces from `--namespaces` and `--namespace`. A single `None` means all namespaces.
     pub fn watched_namespaces(&self, namespace: Option<String>) -> Vec<Option<String>> {
-        let named: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(namespace).collect();
-        if named.is_empty() { vec![None] } else { named.into_iter().map(Some).collect() }
+        let namespaces: std::collections::BTreeSet<String> = self.namespaces.iter().cloned().chain(namespace).collect();
+        if namespaces.is_empty() { vec![None] } else { namespaces.into_iter().map(Some).collect() }
     }
 }
 

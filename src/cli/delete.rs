@@ -1,4 +1,4 @@
-//! `matryoshka delete`.
+//! `matryoshka delete`: deletes a ControlPlane, and lists or purges the data and keys that outlive it.
 
 use std::{
     fmt::Debug,
@@ -57,18 +57,18 @@ struct Retained {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
     ensure!(arguments.options.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
-    let found = api.get_opt(name).await?;
-    if found.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
+    let control_plane = api.get_opt(name).await?;
+    if control_plane.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
         return Err(host.not_found_error(name).await);
     }
     let record = host.record(name).await.ok().filter(|record| record.has_data || record.operation.is_some());
     let datastore = record.map(|record| record.datastore).unwrap_or_default();
     ensure!(
-        found.is_some() || datastore.shared().is_none(),
+        control_plane.is_some() || datastore.shared().is_none(),
         "the keys of {name} are in {datastore}, where only the operator can delete them. Recreate {name} with the same spec.etcd.shared, and then purge it"
     );
     if let Some(owner) =
-        found.iter().flat_map(|found| found.owner_references()).find(|owner| owner.controller == Some(true))
+        control_plane.iter().flat_map(|control_plane| control_plane.owner_references()).find(|owner| owner.controller == Some(true))
     {
         let (group, _) = owner.api_version.split_once('/').unwrap_or_default();
         bail!(
@@ -80,7 +80,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             host.namespace
         );
     }
-    let spec = found.as_ref().map(|found| class::effective_spec(&found.data));
+    let spec = control_plane.as_ref().map(|control_plane| class::effective_spec(&control_plane.data));
     let deletes_data = |spec: serde_json::Value| {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
@@ -92,12 +92,12 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     }
 
     let work = async {
-        if let Some(found) = &found {
-            if arguments.purge && found.data["status"]["sharedKeys"].is_array() {
-                request_purge(&api, found).await?;
+        if let Some(control_plane) = &control_plane {
+            if arguments.purge && control_plane.data["status"]["sharedKeys"].is_array() {
+                request_purge(&api, control_plane).await?;
             }
             tokio::select! {
-                removed = remove(&api, found, arguments.options.wait) => removed?,
+                removed = remove(&api, control_plane, arguments.options.wait) => removed?,
                 () = force_delete_api_servers(&host, name) => {}
             }
         }
@@ -111,11 +111,11 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             for item in &retained {
                 remove(&item.api, &item.object, true).await?;
             }
-            if let Some(found) = found.as_ref()
+            if let Some(control_plane) = control_plane.as_ref()
                 && datastore.shared().is_some()
             {
                 ensure!(
-                    !has_remaining_keys(&host, found).await?,
+                    !has_remaining_keys(&host, control_plane).await?,
                     "{name} is deleted, but its keys couldn't be taken out of {datastore}. That etcd's owner can delete the keys under /tenants/{}/{name}/",
                     host.namespace
                 );
@@ -139,7 +139,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 }
 
 /// Deletes the ControlPlane with the annotation that makes its finalizer delete its keys in a shared etcd. If the host
-/// refuses the deletion, no annotation may stay, or a later plain deletion would destroy the data.
+/// refuses the deletion, the annotation is removed, because it would make a later plain deletion destroy the data.
 async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyhow::Result<()> {
     let (name, options) = (object.name_any(), PatchParams::default());
     let annotation =
@@ -153,8 +153,8 @@ async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyh
     deleted
 }
 
-/// Whether keys remain in the shared etcd. The finalizer deletes only those in `status.sharedKeys`, and reports a
-/// failure only in an Event.
+/// Whether keys remain in the shared etcd. The finalizer deletes only the prefixes in `status.sharedKeys`, and
+/// reports a failure only in an Event.
 async fn has_remaining_keys(host: &HostCluster, deleted: &DynamicObject) -> kube::Result<bool> {
     let selector = format!("reason={KEYS_KEPT},involvedObject.uid={}", deleted.uid().unwrap_or_default());
     let warnings = host.api::<Event>().list(&ListParams::default().fields(&selector)).await?;
@@ -199,21 +199,21 @@ async fn list_retained(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Ret
     // A standalone Etcd with the same name has volumes with the same names, which must not be deleted.
     if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_managed(&etcd)) {
         retained =
-            find::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
+            list_labelled::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
     }
-    let written = find::<ConfigMap>(host, &selector).await?.into_iter().chain(find::<Secret>(host, &selector).await?);
+    let written = list_labelled::<ConfigMap>(host, &selector).await?.into_iter().chain(list_labelled::<Secret>(host, &selector).await?);
     retained.extend(written.filter(|item| is_managed(&item.object)));
     retained.retain(|item| item.object.owner_references().is_empty());
     Ok(retained)
 }
 
-async fn find<K: Resource<DynamicType = ()> + Debug>(
+async fn list_labelled<K: Resource<DynamicType = ()> + Debug>(
     host: &HostCluster,
     selector: &str,
 ) -> kube::Result<Vec<Retained>> {
     let api = host.untyped::<K>();
-    let found = api.list(&ListParams::default().labels(selector)).await?;
-    Ok(found
+    let objects = api.list(&ListParams::default().labels(selector)).await?;
+    Ok(objects
         .into_iter()
         .map(|object| Retained { api: api.clone(), kind: K::kind(&()).to_lowercase(), object })
         .collect())

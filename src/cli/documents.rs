@@ -54,10 +54,10 @@ pub fn read_values(path: &Path) -> anyhow::Result<Vec<(String, Vec<Value>)>> {
         return Ok(vec![(name.clone(), File::open(path).map_err(Into::into).and_then(parse).context(name)?)]);
     }
     let entries: io::Result<Vec<PathBuf>> =
-        fs::read_dir(path).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+        fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut files = entries.context(name)?;
     files.retain(|file| {
-        file.is_file() && file.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json")
+        file.is_file() && file.extension().is_some_and(|suffix| suffix == "yaml" || suffix == "yml" || suffix == "json")
     });
     files.sort();
     Ok(files.iter().map(|file| read_values(file)).collect::<anyhow::Result<Vec<_>>>()?.concat())
@@ -81,6 +81,7 @@ pub(super) fn parse(reader: impl Read) -> anyhow::Result<Vec<Value>> {
     Ok(values.into_iter().filter(|value| !value.is_null()).collect())
 }
 
+/// Checks that each value is a Kubernetes object, and replaces each List with its items.
 pub(super) fn objects(file: &str, values: Vec<Value>) -> anyhow::Result<Vec<Document>> {
     let mut documents = Vec::new();
     for (index, value) in values.into_iter().enumerate() {

@@ -38,7 +38,7 @@ pub struct Arguments {
     leader_elect_retry_period: Duration,
 }
 
-/// Accepts only whole seconds, because that is how a Lease stores its duration.
+/// Accepts only whole seconds, because a Lease stores its duration in seconds.
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let time = text.parse::<kube::core::Duration>().ok().filter(|time| !time.is_negative()).map(Duration::from);
     time.filter(|time| time.subsec_nanos() == 0 && (1..=3600).contains(&time.as_secs()))

@@ -1,4 +1,4 @@
-//! `matryoshka etcdctl`.
+//! `matryoshka etcdctl`: runs etcdctl in an etcd member's pod, with that member's certificate.
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -50,7 +50,7 @@ pub async fn run(Arguments { name, arguments }: Arguments, host: HostCluster) ->
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
         copied => copied?,
     };
-    let status = status.await.context("the connection to the pod broke")?;
+    let status = status.await.with_context(|| format!("the connection to pod {pod} broke before etcdctl finished"))?;
     let mut causes = status.details.iter().flat_map(|details| &details.causes).flatten();
     match causes.find(|cause| cause.reason.as_deref() == Some("ExitCode")) {
         Some(cause) => Ok(super::exit_code(cause.message.as_ref().and_then(|code| code.parse().ok()))),
@@ -61,7 +61,7 @@ pub async fn run(Arguments { name, arguments }: Arguments, host: HostCluster) ->
 
 async fn etcd_of(host: &HostCluster, name: &str) -> anyhow::Result<String> {
     match host.untyped::<ControlPlane>().get_opt(name).await? {
-        Some(found) if found.data["spec"]["etcd"]["external"].is_object() => {
+        Some(control_plane) if control_plane.data["spec"]["etcd"]["external"].is_object() => {
             bail!("{name} uses an external etcd, which the operator doesn't manage; run etcdctl against it directly")
         }
         Some(_) if host.record(name).await.is_ok_and(|record| record.datastore.shared().is_some()) => {
@@ -73,15 +73,15 @@ async fn etcd_of(host: &HostCluster, name: &str) -> anyhow::Result<String> {
     }
 }
 
-/// Returns the pod of a running voting member. The pod need not be ready, because that is when etcdctl is needed most.
+/// Returns the pod of a running voting member. It need not be ready, because etcdctl must work on an unhealthy etcd.
 async fn running_member(host: &HostCluster, etcd: &str) -> anyhow::Result<String> {
     let is_running_voter = |pod: &Pod| {
         let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         pod.labels().get(SERVING_LABEL).is_some_and(|value| value == "true")
             && containers
-                .any(|each| each.name == "etcd" && each.state.as_ref().is_some_and(|state| state.running.is_some()))
+                .any(|container| container.name == "etcd" && container.state.as_ref().is_some_and(|state| state.running.is_some()))
     };
     let pod = host.pods(&names::app_label("Etcd", etcd)).await?.into_iter().find(is_running_voter);
     pod.map(|pod| pod.name_any())
-        .with_context(|| format!("no member of {etcd} is running; for the reason, see: kubectl get etcd -o wide"))
+        .with_context(|| format!("no member of {etcd} is running; see: kubectl describe etcd {etcd} -n {}", host.namespace))
 }

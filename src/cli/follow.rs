@@ -1,5 +1,5 @@
 //! Shows the progress of a backup, a restore or a rotation: a line for each new message, and on a terminal a progress
-//! bar for the job's pod.
+//! bar for the job, which is the pod that saves or loads the data.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -62,7 +62,7 @@ impl<'a> Follower<'a> {
         self.await_backup_with_advice(name, &advice).await
     }
 
-    /// `advice` is appended to the message of a failure.
+    /// Like [`Self::await_backup`], but appends `advice` to the message of a failure.
     pub async fn await_backup_with_advice(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         loop {
             let backup = self.host.api::<Backup>().get(name).await?;
@@ -80,34 +80,35 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Waits until the request has succeeded and the control plane is ready. Returns the result's message.
+    /// Waits until the restore or recovery that `token` identifies has succeeded, and the control plane is ready.
+    /// Returns the result's message.
     pub async fn await_request(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
-        let members =
+        let rebuild_apps =
             (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", ChildNames::of(name).etcd)));
-        let apps: Vec<String> = members.chain([names::app_label("Restore", name)]).collect();
+        let job_apps: Vec<String> = rebuild_apps.chain([names::app_label("Restore", name)]).collect();
         loop {
-            let view = self.host.control_plane(name).await?;
-            let result = view.status.details.last_request.as_ref().filter(|result| result.token == token);
+            let control_plane = self.host.control_plane(name).await?;
+            let result = control_plane.status.details.last_request.as_ref().filter(|result| result.token == token);
             match result {
                 Some(result) if !result.succeeded => {
                     self.clear_line()?;
                     // An operation that has replaced this one may be changing the data.
-                    let is_idle = view.status.details.operations.is_empty();
+                    let is_idle = control_plane.status.details.operations.is_empty();
                     let unchanged = if is_idle { format!(". The data of {name} is as it was") } else { String::new() };
                     bail!("{}{unchanged}", sanitize(&result.message));
                 }
-                Some(result) if view.is_available() => return self.clear_line().map(|()| sanitize(&result.message)),
-                _ if let Some(error) = view.blocking_spec_error() => {
+                Some(result) if control_plane.is_available() => return self.clear_line().map(|()| sanitize(&result.message)),
+                _ if let Some(error) = control_plane.blocking_spec_error() => {
                     self.clear_line()?;
                     bail!("the request waits until you correct the spec of {name}: {}", sanitize(error));
                 }
-                _ => self.show_state(&view, &apps).await?,
+                _ => self.show_state(&control_plane, &job_apps).await?,
             }
         }
     }
 
     pub async fn await_rotation(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
-        let outcome = |view: &ControlPlaneView| match &view.status.details.last_rotation {
+        let outcome = |control_plane: &ControlPlaneView| match &control_plane.status.details.last_rotation {
             Some(result) if result.token == token && result.succeeded => Ok(Some(sanitize(&result.message))),
             Some(result) if result.token == token => bail!("nothing was rotated: {}", sanitize(&result.message)),
             _ => Ok(None),
@@ -122,30 +123,31 @@ impl<'a> Follower<'a> {
         outcome: impl Fn(&ControlPlaneView) -> anyhow::Result<Option<T>>,
     ) -> anyhow::Result<T> {
         loop {
-            let view = self.host.control_plane(name).await?;
-            match outcome(&view).transpose() {
+            let control_plane = self.host.control_plane(name).await?;
+            match outcome(&control_plane).transpose() {
                 Some(outcome) => return self.clear_line().and(outcome),
-                None => self.show_state(&view, &[]).await?,
+                None => self.show_state(&control_plane, &[]).await?,
             }
         }
     }
 
-    async fn show_state(&mut self, view: &ControlPlaneView, apps: &[String]) -> anyhow::Result<()> {
-        let operation = view.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
-        match (view.condition("UpToDate"), operation) {
-            _ if view.is("Suspended") => {
-                self.show("", &format!("{} is suspended, so the request waits", view.name()), &[]).await
+    async fn show_state(&mut self, control_plane: &ControlPlaneView, job_apps: &[String]) -> anyhow::Result<()> {
+        let operation = control_plane.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
+        match (control_plane.condition("UpToDate"), operation) {
+            _ if control_plane.is("Suspended") => {
+                self.show("", &format!("{} is suspended, so the request waits", control_plane.name()), &[]).await
             }
-            // The condition is about the current spec, and the operation runs with the last valid one.
+            // The operation continues with the last valid spec, so its message says more than the condition's.
             (Some(state), Some(operation)) if state.reason == "InvalidSpec" => {
-                self.show("Working", &operation.state.message, apps).await
+                self.show("Working", &operation.state.message, job_apps).await
             }
-            (Some(state), _) if state.status != "True" => self.show(&state.reason, &state.message, apps).await,
+            (Some(state), _) if state.status != "True" => self.show(&state.reason, &state.message, job_apps).await,
             _ => self.show("Working", "waiting for the operator", &[]).await,
         }
     }
 
-    async fn show(&mut self, reason: &str, message: &str, apps: &[String]) -> anyhow::Result<()> {
+    /// Prints the message if it is new, draws the progress bar, and waits until the next poll. Fails after the timeout.
+    async fn show(&mut self, reason: &str, message: &str, job_apps: &[String]) -> anyhow::Result<()> {
         if self.started.elapsed() > self.timeout {
             self.clear_line()?;
             bail!("timed out, but the operator continues in the background: {}", sanitize(message));
@@ -156,8 +158,8 @@ impl<'a> Follower<'a> {
             tell(format!("{:>6.1}s  {mark} {}", self.started.elapsed().as_secs_f64(), sanitize(message)));
             self.last_message = message.into();
         }
-        if io::stderr().is_terminal() && !apps.is_empty() {
-            let line = self.progress(apps).await.map(|progress| progress_bar(&progress)).unwrap_or_default();
+        if io::stderr().is_terminal() && !job_apps.is_empty() {
+            let line = self.progress(job_apps).await.map(|progress| progress_bar(&progress)).unwrap_or_default();
             write!(io::stderr(), "\r\x1b[K{line}")?;
         }
         sleep(Duration::from_millis(250)).await;
@@ -165,17 +167,17 @@ impl<'a> Follower<'a> {
     }
 
     /// Reads the last log line of the job's pod. Returns None if no pod is running, or the user may not read logs.
-    async fn progress(&self, apps: &[String]) -> Option<Progress> {
+    async fn progress(&self, job_apps: &[String]) -> Option<Progress> {
         let pods = self.host.api::<Pod>();
         let running = kube::api::ListParams::default().fields("status.phase=Running");
         let pod = pods
-            .list(&running.labels(&format!("{} in ({})", names::APP_LABEL, apps.join(","))))
+            .list(&running.labels(&format!("{} in ({})", names::APP_LABEL, job_apps.join(","))))
             .await
             .ok()?
             .items
             .pop()?;
-        let last = LogParams { tail_lines: Some(1), container: Some("work".into()), ..Default::default() };
-        serde_json::from_str(&pods.logs(&pod.name_any(), &last).await.ok()?).ok()
+        let last_line = LogParams { tail_lines: Some(1), container: Some("work".into()), ..Default::default() };
+        serde_json::from_str(&pods.logs(&pod.name_any(), &last_line).await.ok()?).ok()
     }
 
     fn clear_line(&self) -> anyhow::Result<()> {

@@ -1,4 +1,5 @@
-//! `matryoshka gateway`.
+//! `matryoshka gateway`: runs the shared gateway, which accepts all tenants' connections on one port and forwards
+//! each by its TLS server name.
 
 use std::{pin::pin, sync::atomic::Ordering};
 
@@ -62,12 +63,12 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let client = connection.client()?;
     let runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), String::new(), Default::default());
-    let tenants: Vec<_> = arguments.scope.watched_namespaces(host.namespace).into_iter().map(runtime).collect();
+    let tenant_runtimes: Vec<_> = arguments.scope.watched_namespaces(host.namespace).into_iter().map(runtime).collect();
     let claims_runtime = runtime(Some(namespace.clone()));
-    let uses = Api::namespaced(client.clone(), &namespace);
+    let leases = Api::namespaced(client.clone(), &namespace);
     let settings = gateway::Gateway { domain: arguments.domain, namespace, ..Default::default() };
     let routes = tokio::select! {
-        routes = Routes::watch(settings, &tenants, &claims_runtime, uses) => routes,
+        routes = Routes::watch(settings, &tenant_runtimes, &claims_runtime, leases) => routes,
         () = &mut stop_requested => return Ok(()),
     };
     let limit = arguments.connections_per_tenant.try_into()?;

@@ -91,10 +91,10 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn write_token(directory: &Path, users_file: Option<&Path>) -> anyhow::Result<()> {
+fn write_token(directory: &Path, token_auth_file: Option<&Path>) -> anyhow::Result<()> {
     let token = hex::encode(crate::pki::random::<32>()?);
     let read = |path: &Path| fs::read(path).with_context(|| format!("couldn't read {}", path.display()));
-    let mut tokens = users_file.map(read).transpose()?.unwrap_or_default();
+    let mut tokens = token_auth_file.map(read).transpose()?.unwrap_or_default();
     tokens.extend(format!("\n{token},matryoshka:probe,matryoshka:probe\n").bytes());
     fs::write(directory.join("token.csv"), tokens)?;
     Ok(fs::write(directory.join("token"), token)?)

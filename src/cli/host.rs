@@ -1,4 +1,4 @@
-//! The flags that choose the host cluster, as kubectl's do.
+//! The flags that choose the host cluster, in which the control planes run as pods. They work as kubectl's do.
 
 use std::{ffi::OsString, path::Path};
 

@@ -1,4 +1,4 @@
-//! `matryoshka images`.
+//! `matryoshka images`: lists the images that a Kubernetes version needs, for mirroring.
 
 use super::{ImageSources, terminal};
 use crate::{
@@ -30,21 +30,21 @@ fn version(text: &str) -> Result<Version, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    anyhow::ensure!(arguments.version.iter().all(|each| each.since(30)), "--version: must be 1.30 or later");
+    anyhow::ensure!(arguments.version.iter().all(|version| version.since(30)), "--version: must be 1.30 or later");
     let is_supported = |etcd: &Version| etcd.release >= (3, 5);
     anyhow::ensure!(arguments.etcd_version.iter().all(is_supported), "--etcd-version: must be 3.5 or later");
     let ImageSources { helper_image, image_registry } = &arguments.sources;
     let of_version = |version| {
-        let etcd = arguments.etcd_version.first().map_or(versions::kubernetes(version).etcd, |given| &given.tag);
+        let etcd = arguments.etcd_version.first().map_or(versions::kubernetes(version).etcd, |etcd| &etcd.tag);
         images::of_control_plane(version, etcd, helper_image)
     };
     let etcds = arguments.etcd_version.iter().map(|version| images::etcd(&version.tag));
     let flannel = if arguments.flannel { images::FLANNEL.map(String::from).to_vec() } else { Vec::new() };
-    let all: std::collections::BTreeSet<String> =
+    let image_names: std::collections::BTreeSet<String> =
         arguments.version.iter().flat_map(of_version).chain(etcds).chain(flannel).collect();
     let line = |official: &String| match image_registry {
         Some(registry) => format!("{official} {}\n", images::mirrored(official, Some(registry))),
         None => format!("{official}\n"),
     };
-    terminal::print_data(&all.iter().map(line).collect::<String>())
+    terminal::print_data(&image_names.iter().map(line).collect::<String>())
 }

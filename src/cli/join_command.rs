@@ -1,4 +1,4 @@
-//! `matryoshka join-command`.
+//! `matryoshka join-command`: creates a bootstrap token in a tenant, and prints the `kubeadm join` command for it.
 
 use anyhow::{Context, ensure};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -31,13 +31,13 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let view = host.control_plane(&name).await?;
-    let see = format!("See: matryoshka status {name} -n {}", host.namespace);
-    let url = view.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {see}"))?;
+    let control_plane = host.control_plane(&name).await?;
+    let status_hint = format!("See: matryoshka status {name} -n {}", host.namespace);
+    let url = control_plane.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {status_hint}"))?;
     let endpoint = url.trim_start_matches("https://");
     let is_safe = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
-    ensure!(endpoint.chars().all(is_safe) && !endpoint.starts_with('-'), "{url:?} is not a valid endpoint. {see}");
-    let credential = TenantCredential::read(&host, &view).await?;
+    ensure!(endpoint.chars().all(is_safe) && !endpoint.starts_with('-'), "{url:?} is not a valid endpoint. {status_hint}");
+    let credential = TenantCredential::read(&host, &control_plane).await?;
     let hash = token::authority_hash(&credential.identity.authority).context("the admin kubeconfig has no CA")?;
 
     let expiry = Timestamp::from_second((Timestamp::now() + ttl).as_second())?;

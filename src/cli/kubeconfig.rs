@@ -1,4 +1,4 @@
-//! `matryoshka kubeconfig`.
+//! `matryoshka kubeconfig`: prints a tenant's admin kubeconfig, or a short-lived one for a user.
 
 use super::{Format, login::Login, object_name};
 use crate::client::HostCluster;

@@ -1,4 +1,4 @@
-//! `matryoshka list`.
+//! `matryoshka list`: prints a table of control planes.
 
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -33,13 +33,13 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         true => Api::all_with(host.client.clone(), &ApiResource::erase::<ControlPlane>(&())),
         false => host.untyped::<ControlPlane>(),
     };
-    let found = api.list(&ListParams { label_selector: arguments.selector, ..Default::default() }).await;
-    let all: Vec<ControlPlaneView> =
-        found.map_err(explain_missing_kind)?.into_iter().map(ControlPlaneView::new).collect();
+    let response = api.list(&ListParams { label_selector: arguments.selector, ..Default::default() }).await;
+    let control_planes: Vec<ControlPlaneView> =
+        response.map_err(explain_missing_kind)?.into_iter().map(ControlPlaneView::new).collect();
     if let Some(format) = arguments.output {
-        return format.print_one(&super::list_of(&all.iter().map(ControlPlaneView::to_value).collect::<Vec<_>>()));
+        return format.print_one(&super::list_of(&control_planes.iter().map(ControlPlaneView::to_value).collect::<Vec<_>>()));
     }
-    if all.is_empty() {
+    if control_planes.is_empty() {
         let scope =
             if arguments.all_namespaces { String::new() } else { format!(" in namespace {:?}", host.namespace) };
         tell(format!("No control planes{scope}."));
@@ -47,22 +47,22 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     }
     let header =
         ["NAMESPACE", "NAME", "READY", "STATUS", "VERSION", "CLASS", "PLATFORM", "ENDPOINT", "AGE"].map(String::from);
-    let rows = [header].into_iter().chain(all.iter().map(row));
-    let skipped = usize::from(!arguments.all_namespaces);
-    terminal::print(&table(&rows.map(|row| row[skipped..].to_vec()).collect::<Vec<_>>()))
+    let rows = [header].into_iter().chain(control_planes.iter().map(row));
+    let first_column = usize::from(!arguments.all_namespaces);
+    terminal::print(&table(&rows.map(|row| row[first_column..].to_vec()).collect::<Vec<_>>()))
 }
 
-fn row(view: &ControlPlaneView) -> [String; 9] {
-    let details = &view.status.details;
-    let created = view.object.creation_timestamp();
+fn row(control_plane: &ControlPlaneView) -> [String; 9] {
+    let details = &control_plane.status.details;
+    let created = control_plane.object.creation_timestamp();
     [
-        view.object.namespace(),
-        Some(view.name()),
-        view.status.ready().map(|ready| ready.status.clone()),
-        Some(view.state().into()),
+        control_plane.object.namespace(),
+        Some(control_plane.name()),
+        control_plane.status.ready().map(|ready| ready.status.clone()),
+        Some(control_plane.state().into()),
         details.version.clone(),
         details.platform.as_ref().and_then(|platform| platform.in_use.class.clone()),
-        view.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
+        control_plane.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
         created.map(|time| short_duration(Timestamp::now().duration_since(time.0))),
     ]

@@ -57,9 +57,9 @@ fn subject(text: &str) -> anyhow::Result<String> {
 
 impl Login {
     pub async fn credential(self, host: &HostCluster, name: &str) -> anyhow::Result<TenantCredential> {
-        let view = host.control_plane(name).await?;
+        let control_plane = host.control_plane(name).await?;
         let (user, groups) = match (self.user, self.break_glass) {
-            (None, false) => return TenantCredential::read(host, &view).await,
+            (None, false) => return TenantCredential::read(host, &control_plane).await,
             (Some(user), false) => (user, self.groups),
             (user, true) => (user.unwrap_or("break-glass".into()), vec!["system:masters".into()]),
         };
@@ -72,24 +72,25 @@ impl Login {
         };
         let identity = match self.break_glass {
             true => sign_locally(host, name, &profile).await?,
-            false => sign_in_cluster(host, TenantCredential::read(host, &view).await?, &profile).await?,
+            false => sign_in_cluster(host, TenantCredential::read(host, &control_plane).await?, &profile).await?,
         };
-        pki::expiry(&identity.certificate).inspect(|end| tell(format!("The certificate for {user} expires at {end}.")));
-        Ok(TenantCredential::new(host, &view, user, identity))
+        pki::expiry(&identity.certificate).inspect(|time| tell(format!("The certificate for {user} expires at {time}.")));
+        Ok(TenantCredential::new(host, &control_plane, user, identity))
     }
 }
 
+/// Signs with the key from the CA's Secret, so the tenant's API need not be running.
 async fn sign_locally(host: &HostCluster, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
-    let name = host.record(name).await?.cluster.ca_secret;
+    let secret_name = host.record(name).await?.cluster.ca_secret;
     let now = Timestamp::now();
-    let files = secret_files(host.api::<Secret>().get(&name).await?);
+    let files = secret_files(host.api::<Secret>().get(&secret_name).await?);
     let issue = || {
         let pair = key_rotation::pair(&files)?;
         let authority = key_rotation::trusted(pair.certificate.to_pem().as_bytes(), &files);
         let issued = pki::ensure(profile, Some(&Authority::new(pair, now)?), None, now)?;
         Ok::<_, pki::Error>(ClientIdentity { authority, ..ClientIdentity::of_secret(issued.files) })
     };
-    issue().with_context(|| format!("Secret {name:?}"))
+    issue().with_context(|| format!("Secret {secret_name:?}"))
 }
 
 /// Uses a CertificateSigningRequest, so that the cluster's audit log records it. The key never leaves this machine.

@@ -113,7 +113,7 @@ enum Command {
 /// Runs the `matryoshka` command with the process's arguments.
 pub fn main() -> ExitCode {
     // `helper` is parsed separately to save memory in every sidecar: building the parsers of all commands would load
-    // pages from all over the binary.
+    // memory pages from all over the binary.
     let result = match std::env::args_os().nth(1).is_some_and(|word| word == "helper") {
         true => {
             block_on(helper::run(helper::Command::parse_from(std::env::args_os().skip(1)))).map(|()| ExitCode::SUCCESS)
@@ -126,31 +126,31 @@ pub fn main() -> ExitCode {
     })
 }
 
-async fn run(Cli { command, host: choice }: Cli) -> anyhow::Result<ExitCode> {
+async fn run(Cli { command, host: host_options }: Cli) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Create(arguments) => create::run(arguments, &choice).await?,
-        Command::List(arguments) => list::run(arguments, choice.host().await?).await?,
-        Command::Status(arguments) => status::run(arguments, choice.host().await?).await?,
-        Command::Kubeconfig(arguments) => kubeconfig::run(arguments, choice.host().await?).await?,
-        Command::Connect(arguments) => return connect::run(arguments, choice.host().await?).await,
-        Command::Join(arguments) => join_command::run(arguments, choice.host().await?).await?,
-        Command::Delete(arguments) => delete::run(arguments, choice.host().await?).await?,
-        Command::Backup(arguments) => backup::run(arguments, choice.host().await?).await?,
-        Command::Backups(arguments) => backups::run(arguments, choice.host().await?).await?,
-        Command::Restore(arguments) => restore::run(arguments, choice.host().await?).await?,
-        Command::Clone(arguments) => clone::run(arguments, choice.host().await?).await?,
-        Command::Recover(arguments) => recover::run(arguments, choice.host().await?).await?,
-        Command::Rotate(arguments) => rotate::run(arguments, choice.host().await?).await?,
-        Command::Sleep(arguments) => sleep::sleep(arguments, choice.host().await?).await?,
-        Command::Wake(arguments) => sleep::wake(arguments, choice.host().await?).await?,
-        Command::Etcdctl(arguments) => return etcdctl::run(arguments, choice.host().await?).await,
-        Command::Doctor(arguments) => return doctor::run(arguments, choice.host().await?).await,
-        Command::Render(arguments) => render::run(arguments, choice.namespace.as_deref())?,
+        Command::Create(arguments) => create::run(arguments, &host_options).await?,
+        Command::List(arguments) => list::run(arguments, host_options.host().await?).await?,
+        Command::Status(arguments) => status::run(arguments, host_options.host().await?).await?,
+        Command::Kubeconfig(arguments) => kubeconfig::run(arguments, host_options.host().await?).await?,
+        Command::Connect(arguments) => return connect::run(arguments, host_options.host().await?).await,
+        Command::Join(arguments) => join_command::run(arguments, host_options.host().await?).await?,
+        Command::Delete(arguments) => delete::run(arguments, host_options.host().await?).await?,
+        Command::Backup(arguments) => backup::run(arguments, host_options.host().await?).await?,
+        Command::Backups(arguments) => backups::run(arguments, host_options.host().await?).await?,
+        Command::Restore(arguments) => restore::run(arguments, host_options.host().await?).await?,
+        Command::Clone(arguments) => clone::run(arguments, host_options.host().await?).await?,
+        Command::Recover(arguments) => recover::run(arguments, host_options.host().await?).await?,
+        Command::Rotate(arguments) => rotate::run(arguments, host_options.host().await?).await?,
+        Command::Sleep(arguments) => sleep::sleep(arguments, host_options.host().await?).await?,
+        Command::Wake(arguments) => sleep::wake(arguments, host_options.host().await?).await?,
+        Command::Etcdctl(arguments) => return etcdctl::run(arguments, host_options.host().await?).await,
+        Command::Doctor(arguments) => return doctor::run(arguments, host_options.host().await?).await,
+        Command::Render(arguments) => render::run(arguments, host_options.namespace.as_deref())?,
         Command::Images(arguments) => images::run(&arguments)?,
-        Command::Convert(arguments) => convert::run(&arguments, choice.namespace.as_deref())?,
+        Command::Convert(arguments) => convert::run(&arguments, host_options.namespace.as_deref())?,
         Command::Crds(arguments) => crds::run(&arguments)?,
-        Command::Operator(arguments) => operator::run(*arguments, choice).await?,
-        Command::Gateway(arguments) => gateway::run(arguments, choice).await?,
+        Command::Operator(arguments) => operator::run(*arguments, host_options).await?,
+        Command::Gateway(arguments) => gateway::run(arguments, host_options).await?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -183,7 +183,7 @@ fn object_name(text: &str) -> Result<String, Problem> {
 
 fn parse_ttl(text: &str, min_minutes: i64, max_hours: i64) -> Result<SignedDuration, String> {
     let allowed = SignedDuration::from_mins(min_minutes)..=SignedDuration::from_hours(max_hours);
-    let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|it| allowed.contains(it));
+    let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|ttl| allowed.contains(ttl));
     duration.ok_or(format!("give a duration from {min_minutes}m to {max_hours}h, such as 30m"))
 }
 

@@ -1,4 +1,4 @@
-//! `matryoshka operator`.
+//! `matryoshka operator`: runs the controllers, after it has won the leader election if that is enabled.
 
 use std::{collections::BTreeSet, num::NonZeroUsize, sync::atomic::Ordering};
 
@@ -64,7 +64,7 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
     let enabled = choose_controllers(&arguments.controllers)?;
-    let is_sites_requested = arguments.controllers.iter().any(|each| each.trim().eq_ignore_ascii_case("sites"));
+    let is_sites_requested = arguments.controllers.iter().any(|entry| entry.trim().eq_ignore_ascii_case("sites"));
     let namespaces = arguments.scope.watched_namespaces(host.namespace.clone());
     let watches_all_namespaces = namespaces == [None];
     anyhow::ensure!(
@@ -86,9 +86,9 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let client = connection.client()?;
     let assignment =
         Assignment { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
-    let runtime =
+    let new_runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), assignment.clone());
-    let runtimes: Vec<_> = namespaces.into_iter().map(runtime).collect();
+    let runtimes: Vec<_> = namespaces.into_iter().map(new_runtime).collect();
     let lead = async {
         if let Some(election) = &mut election {
             // A standby reports ready, because otherwise a rolling update would wait for it forever.
@@ -109,7 +109,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
                 RolloutLimiter::new(arguments.max_rolling, runtimes.len()),
                 WakeLimiter::new(arguments.max_waking.get()),
             );
-            let start = |each| controllers::start(each, &enabled, settings.clone(), policy.clone(), limiters.clone());
+            let start = |runtime| controllers::start(runtime, &enabled, settings.clone(), policy.clone(), limiters.clone());
             join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
@@ -123,7 +123,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
         () = lead => anyhow::bail!("lost the Lease; exiting, so that two replicas never work at once"),
         () = stop_requested => tracing::info!("stopping"),
     }
-    let has_stopped = join_all(runtimes.iter().map(|each| each.stop())).await.into_iter().all(|stopped| stopped);
+    let has_stopped = join_all(runtimes.iter().map(|runtime| runtime.stop())).await.into_iter().all(|stopped| stopped);
     if let Some(election) = election {
         election.resign(if has_stopped { Handover::AtOnce } else { Handover::AfterExit }).await;
     }
@@ -153,15 +153,15 @@ fn shard_selector(text: &str) -> Result<String, String> {
 fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static str>> {
     let choices: Vec<String> = choices.iter().map(|choice| choice.trim().to_lowercase()).collect();
     let known: Vec<&str> = controllers::names().collect();
-    if let Some(unknown) = choices.iter().find(|each| *each != "*" && !known.contains(&each.trim_start_matches('-'))) {
+    if let Some(unknown) = choices.iter().find(|entry| *entry != "*" && !known.contains(&entry.trim_start_matches('-'))) {
         anyhow::bail!("--controllers: unknown controller {unknown:?}; choose from {}", known.join(", "));
     }
-    let has = |choice: &str| choices.iter().any(|each| each == choice);
-    let by_default = has("*") || choices.iter().all(|each| each.starts_with('-'));
-    let chosen: BTreeSet<_> =
+    let has = |choice: &str| choices.iter().any(|entry| entry == choice);
+    let by_default = has("*") || choices.iter().all(|entry| entry.starts_with('-'));
+    let enabled: BTreeSet<_> =
         known.into_iter().filter(|name| (by_default || has(name)) && !has(&format!("-{name}"))).collect();
-    anyhow::ensure!(!chosen.is_empty(), "--controllers: this list excludes every controller");
-    Ok(chosen)
+    anyhow::ensure!(!enabled.is_empty(), "--controllers: this list excludes every controller");
+    Ok(enabled)
 }
 
 #[cfg(test)]
@@ -169,8 +169,8 @@ mod tests {
     use super::*;
 
     fn choose(list: &str) -> Result<String, String> {
-        let chosen = choose_controllers(&list.split(',').map(String::from).collect::<Vec<_>>());
-        chosen.map(|names| Vec::from_iter(names).join(",")).map_err(|error| error.to_string())
+        let enabled = choose_controllers(&list.split(',').map(String::from).collect::<Vec<_>>());
+        enabled.map(|names| Vec::from_iter(names).join(",")).map_err(|error| error.to_string())
     }
 
     #[test]

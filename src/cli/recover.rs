@@ -1,4 +1,4 @@
-//! `matryoshka recover`.
+//! `matryoshka recover`: asks the operator to rebuild an etcd that has lost its quorum, and shows the progress.
 
 use anyhow::{Context, ensure};
 
@@ -24,10 +24,10 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
-    let view = host.control_plane(&arguments.name).await?;
-    ensure!(!view.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
+    let control_plane = host.control_plane(&arguments.name).await?;
+    ensure!(!control_plane.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
     // The request names the Backup that the user has agreed to, so that the operator can't choose an older one.
-    let (token, fallback) = match &view.status.details.recovery_backup {
+    let (token, fallback) = match &control_plane.status.details.recovery_backup {
         Some(backup) => {
             let taken_at = host.api::<Backup>().get(backup).await?.status.and_then(|status| status.details.taken_at);
             let taken_at = taken_at.with_context(|| format!("Backup {backup} isn't ready; try again"))?.0;
@@ -45,6 +45,6 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     );
     arguments.confirmation.require(name, &warning)?;
     requests::send(&host, name, RECOVER_ANNOTATION, &token).await?;
-    let done = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
-    terminal::print(&format!("{done}. {name} is ready.\n"))
+    let result_message = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
+    terminal::print(&format!("{result_message}. {name} is ready.\n"))
 }

@@ -1,4 +1,4 @@
-//! `matryoshka restore`.
+//! `matryoshka restore`: restores a Backup into an existing control plane, or creates the control plane from it.
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Secret;
@@ -93,11 +93,11 @@ impl BucketOptions {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
     let mut follower = Follower::new(&host, arguments.options.timeout);
-    let chosen = match (arguments.bucket.stored_backup(format!("{}/{name}", host.namespace))?, arguments.backup) {
+    let backup_name = match (arguments.bucket.stored_backup(format!("{}/{name}", host.namespace))?, arguments.backup) {
         (Some(stored), _) => {
             let created = backup::create(&host, name, None, Some(stored)).await?;
-            // The Backup only points to the bucket. If it stayed, the operator would keep retrying with the wrong
-            // flags.
+            // A Backup that fails is deleted, so that the operator stops retrying with the wrong flags. The Backup only
+            // points to the bucket, so no data is lost.
             if let Err(error) = follower.await_backup_with_advice(&created, "Nothing was changed").await {
                 host.api::<Backup>().delete(&created, &Default::default()).await?;
                 return Err(error);
@@ -106,49 +106,49 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         }
         (None, Some(backup)) => backup,
         (None, None) => {
-            let mut all = backups::list(&host, Some(name)).await?;
-            all.retain(|backup| {
+            let mut candidates = backups::list(&host, Some(name)).await?;
+            candidates.retain(|backup| {
                 backups::is_good(backup) && backup.labels().get(CAUSE_LABEL).is_none_or(|cause| cause != RESTORE)
             });
-            all.pop()
+            candidates.pop()
                 .with_context(|| format!("{name} has no good Backup in this namespace; give --backup, or --bucket"))?
                 .name_any()
         }
     };
-    let (_, info) = follower.await_backup(&chosen).await?;
+    let (_, info) = follower.await_backup(&backup_name).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
-        let taken_at = info.index.context("the Backup has no index")?.taken_at;
+        let taken_at = info.index.with_context(|| format!("Backup {backup_name} has no index; choose another"))?.taken_at;
         let current_data = if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" };
         let warning = format!(
-            "This stops {name} in namespace {}, and restores Backup {chosen} of {taken_at}. The current data is {current_data}.",
+            "This stops {name} in namespace {}, and restores Backup {backup_name} of {taken_at}. The current data is {current_data}.",
             host.namespace
         );
         arguments.confirmation.require(name, &warning)?;
-        let token = format!("{chosen}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
+        let token = format!("{backup_name}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
         requests::send(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
     } else {
-        let mut spec = stored_spec(&host, &chosen, &info).await?;
-        spec["restoreFrom"] = json!({"backup": chosen});
+        let mut spec = stored_spec(&host, &backup_name, &info).await?;
+        spec["restoreFrom"] = json!({"backup": backup_name});
         create(&host, name, spec).await?
     };
-    let done = follower.await_request(name, &token).await?;
+    let result_message = follower.await_request(name, &token).await?;
     if let Some(ignored) = host.control_plane(name).await?.condition("FieldsIgnored") {
         terminal::tell(format!("warning: {}", terminal::sanitize(&ignored.message)));
     }
-    terminal::print(&format!("{done}. {name} is ready.\n"))
+    terminal::print(&format!("{result_message}. {name} is ready.\n"))
 }
 
 /// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.
 pub async fn stored_spec(host: &HostCluster, backup: &str, info: &BackupInfo) -> anyhow::Result<Value> {
-    let file = async |name: &str, key: &str| {
+    let read_secret_key = async |name: &str, key: &str| {
         secret_files(host.api::<Secret>().get(name).await?)
             .remove(key)
             .with_context(|| format!("Secret {name:?} has no key {key:?}"))
     };
     let (source, key) = info.location.key()?;
-    let keys = Keys::parse(&file(source.name(), key).await?)?;
-    let mut spec = keys.open(&file(&contents_secret(backup), Mount::CONTENTS_FILE).await?)?.spec;
-    ensure!(spec.is_object(), "the backup has no spec");
+    let keys = Keys::parse(&read_secret_key(source.name(), key).await?)?;
+    let mut spec = keys.open(&read_secret_key(&contents_secret(backup), Mount::CONTENTS_FILE).await?)?.spec;
+    ensure!(spec.is_object(), "Backup {backup} holds no spec to create a control plane from");
     spec["suspend"] = Value::Null;
     spec["controlPlaneEndpoint"] = Value::Null;
     spec["version"] = json!(info.index.as_ref().map(|index| &index.kubernetes_version));

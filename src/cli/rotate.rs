@@ -1,4 +1,5 @@
-//! `matryoshka rotate`.
+//! `matryoshka rotate`: asks the operator to replace a control plane's root keys, such as its CAs and its
+//! service-account key, and shows the progress.
 
 use anyhow::{Context, bail};
 use clap::ArgAction;
@@ -47,24 +48,24 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
-    let view = host.control_plane(&arguments.name).await?;
-    let current = view.status.details.rotation.as_ref();
+    let control_plane = host.control_plane(&arguments.name).await?;
+    let current_rotation = control_plane.status.details.rotation.as_ref();
     if arguments.node_script {
-        if current.is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
+        if current_rotation.is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
         {
             bail!("nodes switch to the new CA in step 3, which the rotation of {name} hasn't reached; try again later");
         }
         let record = host.record(name).await?;
         let hash =
             record.trust.new_node_authority().with_context(|| format!("the CA of {name} has not been rotated"))?;
-        let authority = token::with_hash(&TenantCredential::read(&host, &view).await?.identity.authority, hash);
+        let authority = token::with_hash(&TenantCredential::read(&host, &control_plane).await?.identity.authority, hash);
         return terminal::print_data(
             &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );
     }
     let token = match arguments.follow {
-        true => current.with_context(|| format!("no rotation of {name} is in progress"))?.token.clone(),
-        false => request_rotation(&arguments, &view, &host).await?,
+        true => current_rotation.with_context(|| format!("no rotation of {name} is in progress"))?.token.clone(),
+        false => request_rotation(&arguments, &control_plane, &host).await?,
     };
     if !arguments.wait {
         return terminal::print(&format!(
@@ -72,20 +73,20 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             host.namespace
         ));
     }
-    let done = Follower::new(&host, arguments.timeout).await_rotation(name, &token).await?;
-    terminal::print(&format!("{done}.\n"))
+    let result_message = Follower::new(&host, arguments.timeout).await_rotation(name, &token).await?;
+    terminal::print(&format!("{result_message}.\n"))
 }
 
 async fn request_rotation(
     arguments: &Arguments,
-    view: &ControlPlaneView,
+    control_plane: &ControlPlaneView,
     host: &HostCluster,
 ) -> anyhow::Result<String> {
     let (name, only) = (&arguments.name, &arguments.only);
-    if view.status.details.rotation.is_some() {
+    if control_plane.status.details.rotation.is_some() {
         // The annotation holds one request, so a new one would overwrite a waiting request that may name more roots.
         let record = host.record(name).await?;
-        let requested = lifecycle::annotation(view.object.annotations(), ROTATE_ANNOTATION);
+        let requested = lifecycle::annotation(control_plane.object.annotations(), ROTATE_ANNOTATION);
         if let Some(pending) = requested.filter(|token| !record.has_handled_value(ROTATE_ANNOTATION, token)) {
             bail!("a rotation of {name} is in progress, and the request {pending:?} waits for it; try again later");
         }

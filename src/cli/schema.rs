@@ -45,7 +45,7 @@ pub fn check(value: &mut Value, schema: &Value, path: &str) -> Result<(), Proble
 
 fn unknown_field<'a>(name: &str, known: impl ExactSizeIterator<Item = &'a String> + Clone) -> String {
     let closest =
-        known.clone().map(|each| (strsim::damerau_levenshtein(&each.to_lowercase(), &name.to_lowercase()), each)).min();
+        known.clone().map(|field| (strsim::damerau_levenshtein(&field.to_lowercase(), &name.to_lowercase()), field)).min();
     match closest {
         Some((..=2, meant)) => format!("unknown field; did you mean {meant}?"),
         _ if known.len() <= 6 => {
@@ -72,7 +72,7 @@ fn check_type(value: &Value, schema: &Value) -> Result<(), String> {
     match schema["enum"].as_array() {
         _ if !fits => Err(format!("must be {wanted}")),
         Some(choices) if choices.len() > 20 && !choices.contains(value) => {
-            let names: Vec<String> = choices.iter().filter_map(|each| Some(each.as_str()?.into())).collect();
+            let names: Vec<String> = choices.iter().filter_map(|choice| Some(choice.as_str()?.into())).collect();
             Err(unknown_field(value.as_str().unwrap_or_default(), names.iter()))
         }
         Some(choices) if !choices.contains(value) => {

@@ -1,4 +1,4 @@
-//! `matryoshka sleep` and `matryoshka wake`.
+//! `matryoshka sleep` and `matryoshka wake`: ask the operator to scale a control plane to zero pods, or to start it.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub struct Arguments {
 
 pub async fn sleep(Arguments { target, until_woken }: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let token = requests::new_token() + if until_woken { UNTIL_WOKEN } else { "" };
-    let is_asleep = |view: &ControlPlaneView| match view.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
+    let is_asleep = |control_plane: &ControlPlaneView| match control_plane.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
         Some(SleepStage::Holding | SleepStage::Stopping) => Ok(false),
         Some(SleepStage::Asleep) => Ok(true),
         _ => bail!("the control plane was woken again at once. To keep clients from waking it, give --until-woken"),
@@ -41,18 +41,19 @@ pub async fn sleep(Arguments { target, until_woken }: Arguments, host: HostClust
 }
 
 pub async fn wake(target: Target, host: HostCluster) -> anyhow::Result<()> {
-    send_and_wait(&target, &host, (WAKE_ANNOTATION, &requests::new_token()), |view| Ok(view.is_available())).await?;
+    send_and_wait(&target, &host, (WAKE_ANNOTATION, &requests::new_token()), |control_plane| Ok(control_plane.is_available())).await?;
     target.print_result(&host, "ready")
 }
 
-/// Wakes the control plane for a command that needs its API, because there may be no gateway to do that.
+/// Wakes the control plane for a command that needs its API, because only a connection through the shared gateway
+/// would wake it otherwise.
 pub async fn ensure_awake(host: &HostCluster, name: &str) -> anyhow::Result<()> {
     let Some(sleep) = host.control_plane(name).await?.status.details.sleep else { return Ok(()) };
     ensure!(!sleep.until_woken, "{name} sleeps until you run: matryoshka wake {name} -n {}", host.namespace);
     let target =
         Target { name: name.into(), options: WaitOptions { wait: true, timeout: Duration::from_mins(5).into() } };
-    send_and_wait(&target, host, (WAKE_ANNOTATION, &requests::new_token()), |view| {
-        Ok(view.status.details.sleep.is_none())
+    send_and_wait(&target, host, (WAKE_ANNOTATION, &requests::new_token()), |control_plane| {
+        Ok(control_plane.status.details.sleep.is_none())
     })
     .await
 }
@@ -76,9 +77,9 @@ async fn send_and_wait(
     if !options.wait {
         return Ok(());
     }
-    let outcome = |view: &ControlPlaneView| match view.status.details.last_sleep_request.as_ref() {
+    let outcome = |control_plane: &ControlPlaneView| match control_plane.status.details.last_sleep_request.as_ref() {
         Some(result) if result.token == token && !result.succeeded => bail!("{}", terminal::sanitize(&result.message)),
-        Some(result) if result.token == token => Ok(is_done(view)?.then_some(())),
+        Some(result) if result.token == token => Ok(is_done(control_plane)?.then_some(())),
         _ => Ok(None),
     };
     Follower::new(host, options.timeout).until(name, outcome).await

@@ -1,4 +1,4 @@
-//! `matryoshka status`.
+//! `matryoshka status`: prints a control plane's components, pods and certificates as a tree.
 
 use k8s_openapi::{
     api::core::v1::{Pod, Secret},
@@ -65,14 +65,14 @@ impl Node {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
-    let view = host.control_plane(&arguments.name).await?;
-    let parts = ChildNames::of(&arguments.name);
-    let [api_server, controller_manager, scheduler] = parts.components().map(|(_, app)| app);
-    let mut tree = root(&view);
-    for (name, condition) in view.parts() {
+    let control_plane = host.control_plane(&arguments.name).await?;
+    let children = ChildNames::of(&arguments.name);
+    let [api_server, controller_manager, scheduler] = children.components().map(|(_, app)| app);
+    let mut tree = root(&control_plane);
+    for (name, condition) in control_plane.parts() {
         let node = Node::new(name, terminal::mark(condition), &condition.message);
         tree.parts.push(match condition.type_.as_str() {
-            "EtcdReady" => etcd(&host, &parts.etcd, node).await,
+            "EtcdReady" => etcd(&host, &children.etcd, node).await,
             "APIServerReady" => node.with(pods(&host, &api_server).await),
             "ControllerManagerReady" => node.with(pods(&host, &controller_manager).await),
             "SchedulerReady" => node.with(pods(&host, &scheduler).await),
@@ -80,25 +80,25 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         });
     }
     tree.parts
-        .extend(view.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)));
-    tree.parts.extend(view.condition("Encrypted").map(|it| {
+        .extend(control_plane.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)));
+    tree.parts.extend(control_plane.condition("Encrypted").map(|encrypted| {
         Node::new(
             "encryption",
-            if it.reason == "NotEncrypted" { Mark::Skipped } else { terminal::mark(it) },
-            &it.message,
+            if encrypted.reason == "NotEncrypted" { Mark::Skipped } else { terminal::mark(encrypted) },
+            &encrypted.message,
         )
     }));
-    let refused = view.status.details.last_rotation.iter().filter(|answer| !answer.succeeded);
+    let refused = control_plane.status.details.last_rotation.iter().filter(|result| !result.succeeded);
     tree.parts.extend(
-        refused.map(|it| Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", it.token, it.message))),
+        refused.map(|result| Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", result.token, result.message))),
     );
-    if let Some(first) = &view.status.details.certificates_expire_at {
-        let (state, when) = expiry(first.0);
+    if let Some(earliest) = &control_plane.status.details.certificates_expire_at {
+        let (state, when) = expiry(earliest.0);
         let node = Node::new("certificates", state, format!("the earliest {when}"));
-        tree.parts.push(node.with(certificates(&host, &arguments.name, &parts.etcd).await));
+        tree.parts.push(node.with(certificates(&host, &arguments.name, &children.etcd).await));
     }
-    tree.parts.extend(platform(&view));
-    tree.parts.extend(view.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
+    tree.parts.extend(platform(&control_plane));
+    tree.parts.extend(control_plane.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
 
     if let Some(format) = arguments.output {
         return format.print_one(&json!(tree));
@@ -108,20 +108,20 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     terminal::print(&table(&rows))
 }
 
-fn root(view: &ControlPlaneView) -> Node {
-    let name = format!("{} {}", view.name(), view.status.details.version.as_deref().unwrap_or_default());
-    let (state, message) = match (view.status.ready(), view.condition("UpToDate")) {
-        _ if view.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
-        (Some(ready), _) if view.is_observed() && !view.is("Ready") => (terminal::mark(ready), ready.message.as_str()),
-        (_, Some(update)) if view.is_observed() && !view.is("UpToDate") => (Mark::Warning, update.message.as_str()),
-        _ if view.is_observed() => (Mark::Good, "ready and up to date"),
+fn root(control_plane: &ControlPlaneView) -> Node {
+    let name = format!("{} {}", control_plane.name(), control_plane.status.details.version.as_deref().unwrap_or_default());
+    let (state, message) = match (control_plane.status.ready(), control_plane.condition("UpToDate")) {
+        _ if control_plane.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
+        (Some(ready), _) if control_plane.is_observed() && !control_plane.is("Ready") => (terminal::mark(ready), ready.message.as_str()),
+        (_, Some(update)) if control_plane.is_observed() && !control_plane.is("UpToDate") => (Mark::Warning, update.message.as_str()),
+        _ if control_plane.is_observed() => (Mark::Good, "ready and up to date"),
         _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),
     };
     Node::new(name.trim_end(), state, message)
 }
 
 /// Returns the `platform` node, which lists the effective value of each field that the class sets.
-fn platform(view: &ControlPlaneView) -> Option<Node> {
+fn platform(control_plane: &ControlPlaneView) -> Option<Node> {
     fn values(path: &str, supplied: &Value, effective: &Value, locked: &[String]) -> Vec<Node> {
         if let Some(fields) = supplied.as_object().filter(|fields| !fields.is_empty()) {
             let inner = |(name, field): (&String, _)| {
@@ -141,9 +141,9 @@ fn platform(view: &ControlPlaneView) -> Option<Node> {
             format!("{}{note}", effective.as_str().map_or(effective.to_string(), String::from)),
         )]
     }
-    let condition = view.condition("PlatformCurrent")?;
-    let taken = &view.status.details.platform.as_ref()?.in_use;
-    let supplied = taken.class.as_ref().map(|_| values("", &json!(taken.defaults), &view.spec(), &taken.locked));
+    let condition = control_plane.condition("PlatformCurrent")?;
+    let in_use = &control_plane.status.details.platform.as_ref()?.in_use;
+    let supplied = in_use.class.as_ref().map(|_| values("", &json!(in_use.defaults), &control_plane.spec(), &in_use.locked));
     Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }
 
@@ -172,8 +172,8 @@ async fn etcd(host: &HostCluster, name: &str, mut node: Node) -> Node {
         node.message += &format!("; {size} of {quota} in use");
     }
     let members = state.members.iter().map(|member| {
-        let follows = if member.learner { "learner" } else { "follower" };
-        let role = if state.leader.as_ref() == Some(&member.name) { "leader" } else { follows };
+        let other_role = if member.learner { "learner" } else { "follower" };
+        let role = if state.leader.as_ref() == Some(&member.name) { "leader" } else { other_role };
         Node::new(&member.name, if member.healthy { Mark::Good } else { Mark::Bad }, role)
     });
     node.with(Ok(members.collect()))

@@ -59,6 +59,7 @@ pub fn tell(text: impl fmt::Display) {
     writeln!(anstream::stderr(), "{text}").ok();
 }
 
+/// Prints the warning, and fails unless the user types `name`.
 pub fn confirm(name: &str, warning: &str) -> anyhow::Result<()> {
     tell(format!("{warning} Type {name} to continue:"));
     let answer = std::io::stdin().lines().next().transpose()?;

@@ -41,7 +41,7 @@ impl ControlPlaneView {
         self.status.observed_generation == self.object.metadata.generation
     }
 
-    /// Returns why the spec is refused, if there is no earlier valid one that an operation could run with.
+    /// Returns why the spec is refused, if there is no earlier valid spec that an operation could run with.
     pub fn blocking_spec_error(&self) -> Option<&str> {
         let is_refusal = |ready: &&Condition| ["InvalidSpec", "NotOwned"].contains(&ready.reason.as_str());
         if !self.is_observed() || self.status.details.specs.is_some() {
@@ -60,10 +60,12 @@ impl ControlPlaneView {
         self.status.conditions.iter().find(|condition| condition.type_ == type_)
     }
 
+    /// Whether the condition of this type is `True`.
     pub fn is(&self, type_: &str) -> bool {
         self.condition(type_).is_some_and(|condition| condition.status == "True")
     }
 
+    /// Returns the display name and the condition of each part that the status reports, such as etcd or the scheduler.
     pub fn parts(&self) -> impl Iterator<Item = (&'static str, &Condition)> {
         PARTS.into_iter().filter_map(|(type_, name)| Some((name, self.condition(type_)?)))
     }
@@ -86,6 +88,7 @@ impl ControlPlaneView {
     }
 }
 
+/// Whether a condition's reason describes normal progress or waiting, and not a fault.
 pub fn is_routine(reason: &str) -> bool {
     serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
 }

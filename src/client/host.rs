@@ -40,14 +40,15 @@ impl HostCluster {
     }
 
     pub async fn control_plane(&self, name: &str) -> anyhow::Result<ControlPlaneView> {
-        let found = self.untyped::<ControlPlane>().get_opt(name).await?;
-        match found {
-            Some(found) => Ok(ControlPlaneView::new(found)),
+        let object = self.untyped::<ControlPlane>().get_opt(name).await?;
+        match object {
+            Some(object) => Ok(ControlPlaneView::new(object)),
             None => Err(self.not_found_error(name).await),
         }
     }
 
-    /// Whether the record ConfigMap exists. If the ControlPlane doesn't, a deleted one has left its data behind.
+    /// Whether the record exists: the ConfigMap in which the operator keeps a control plane's state. A record without a
+    /// ControlPlane means that a deleted control plane has left its data behind.
     pub async fn has_record(&self, name: &str) -> bool {
         matches!(self.api::<ConfigMap>().get_opt(&ChildNames::of(name).record).await, Ok(Some(_)))
     }
@@ -72,7 +73,7 @@ impl HostCluster {
         Ok(self.api::<K>().list(&ListParams::default().labels(&format!("{label}={value}"))).await?.items)
     }
 
-    /// Returns the app's pods that aren't terminating, with the ready ones first.
+    /// Returns the pods whose [`APP_LABEL`] is `app` and that aren't terminating, with the ready ones first.
     pub async fn pods(&self, app: &str) -> kube::Result<Vec<Pod>> {
         let mut pods: Vec<Pod> = self.labelled(APP_LABEL, app).await?;
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());

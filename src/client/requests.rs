@@ -8,6 +8,7 @@ use serde_json::json;
 use super::HostCluster;
 use crate::api::matryoshka::ControlPlane;
 
+/// Returns a value that tells this request from earlier ones. The status reports the request's result under it.
 pub fn new_token() -> String {
     Timestamp::now().as_millisecond().to_string()
 }

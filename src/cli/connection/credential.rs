@@ -40,10 +40,10 @@ impl Credential {
 }
 
 pub enum Source {
-    /// The user's own token, password or certificate, or the files that hold them.
+    /// A kubeconfig's user entry with a token, a password or a certificate, or with the paths of files that hold them.
     Fields(Value),
     Exec(Plugin),
-    /// The user's own certificate is presented beside the provider's token.
+    /// The provider, and the user entry. If the entry has a certificate, it is presented beside the provider's token.
     Oidc(Provider, Value),
 }
 

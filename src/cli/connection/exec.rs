@@ -37,7 +37,7 @@ impl Plugin {
             "certificate-authority-data": files::data_or_file(cluster, "certificate-authority")?.map(|bytes| BASE64_STANDARD.encode(bytes)),
             "proxy-url": cluster["proxy-url"],
             "disable-compression": cluster["disable-compression"],
-            "config": extensions.find(|each| each["name"] == EXTENSION).map(|each| &each["extension"]),
+            "config": extensions.find(|entry| entry["name"] == EXTENSION).map(|entry| &entry["extension"]),
         });
         Ok(Self { cluster: if config.provide_cluster_info { cluster_info } else { Value::Null }, config })
     }
@@ -56,7 +56,7 @@ impl Plugin {
         let variables = env.iter().flatten();
         let child = Command::new(program)
             .args(args.iter().flatten())
-            .envs(variables.filter_map(|each| Some((each.get("name")?, each.get("value").map_or("", String::as_str)))))
+            .envs(variables.filter_map(|variable| Some((variable.get("name")?, variable.get("value").map_or("", String::as_str)))))
             .env("KUBERNETES_EXEC_INFO", request.to_string())
             .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
             .stdout(Stdio::piped())
@@ -64,7 +64,7 @@ impl Plugin {
         let hint = install_hint.as_ref().map(|hint| format!(" ({})", hint.trim())).unwrap_or_default();
         let output = child.with_context(|| format!("couldn't run {program}{hint}"))?.wait_with_output().await?;
         ensure!(output.status.success(), "{program} failed with {}", output.status);
-        let response = files::parse(&output.stdout).ok().and_then(|mut all| all.pop()).unwrap_or_default();
+        let response = files::parse(&output.stdout).ok().and_then(|mut documents| documents.pop()).unwrap_or_default();
         credential(&response["status"]).with_context(|| format!("the output of {program}"))
     }
 }

@@ -42,24 +42,24 @@ pub fn data_or_file(object: &Value, field: &str) -> anyhow::Result<Option<Vec<u8
 }
 
 /// Loads the kubeconfig files. A missing file is an error only if `--kubeconfig` names it.
-pub fn load(flag: Option<&Path>) -> anyhow::Result<Vec<Kubeconfig>> {
-    let paths: Vec<PathBuf> = match (flag, env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
+pub fn load(path_from_flag: Option<&Path>) -> anyhow::Result<Vec<Kubeconfig>> {
+    let paths: Vec<PathBuf> = match (path_from_flag, env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
         (Some(path), _) => vec![path.into()],
         (None, Some(list)) => env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect(),
         (None, None) => env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
     };
-    let mut all = Vec::new();
+    let mut kubeconfigs = Vec::new();
     for path in paths {
         let documents = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && flag.is_none() => continue,
+            Err(error) if error.kind() == ErrorKind::NotFound && path_from_flag.is_none() => continue,
             bytes => bytes.map_err(Into::into).and_then(|bytes| parse(&bytes)),
         };
-        let name = if flag.is_some() { "--kubeconfig" } else { "the kubeconfig" };
+        let name = if path_from_flag.is_some() { "--kubeconfig" } else { "the kubeconfig" };
         let documents = documents.with_context(|| format!("{name}: couldn't read {}", path.display()))?;
         let path = std::path::absolute(path)?;
-        all.extend(documents.into_iter().map(|document| (path.clone(), document)));
+        kubeconfigs.extend(documents.into_iter().map(|document| (path.clone(), document)));
     }
-    Ok(all)
+    Ok(kubeconfigs)
 }
 
 /// Reads YAML or JSON, in UTF-8 or in the UTF-16 that PowerShell writes.
@@ -82,9 +82,9 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
     Ok(documents)
 }
 
-/// The first file that has an entry of this name wins.
-fn find<'a>(all: &'a [Kubeconfig], kind: &str, name: &str) -> Option<(&'a Path, Value)> {
-    all.iter().find_map(|(path, document)| {
+/// Returns the named context, cluster or user from the first file that has it, with that file's path.
+fn find<'a>(kubeconfigs: &'a [Kubeconfig], kind: &str, name: &str) -> Option<(&'a Path, Value)> {
+    kubeconfigs.iter().find_map(|(path, document)| {
         let entry = document[format!("{kind}s")].as_array()?.iter().find(|entry| entry["name"] == name)?;
         Some((path.as_path(), entry[kind].clone()))
     })
@@ -102,19 +102,19 @@ fn resolve_paths(file: &Path, entry: &mut Value) {
 }
 
 impl Selection {
-    /// Returns None if no context is named.
-    pub fn of(all: &[Kubeconfig], context: Option<&str>) -> anyhow::Result<Option<Self>> {
+    /// Selects `context`, or else the current context. Returns None if neither is set.
+    pub fn of(kubeconfigs: &[Kubeconfig], context: Option<&str>) -> anyhow::Result<Option<Self>> {
         let field = if context.is_some() { "--context" } else { "current-context" };
-        let current = all.iter().find_map(|(_, document)| text(document, "current-context"));
+        let current = kubeconfigs.iter().find_map(|(_, document)| text(document, "current-context"));
         let Some(name) = context.or(current) else { return Ok(None) };
-        let (_, context) = find(all, "context", name).with_context(|| {
+        let (_, context) = find(kubeconfigs, "context", name).with_context(|| {
             format!("{field}: there is no context {name:?}; choose one from `kubectl config get-contexts`")
         })?;
         let [cluster_name, user_name] = ["cluster", "user"].map(|field| text(&context, field).unwrap_or_default());
-        let (cluster_file, mut cluster) = find(all, "cluster", cluster_name).with_context(|| {
+        let (cluster_file, mut cluster) = find(kubeconfigs, "cluster", cluster_name).with_context(|| {
             format!("the context {name:?} refers to a missing cluster {cluster_name:?}; add it to the kubeconfig")
         })?;
-        let (user_file, mut user) = find(all, "user", user_name).unwrap_or((Path::new(""), Value::Null));
+        let (user_file, mut user) = find(kubeconfigs, "user", user_name).unwrap_or((Path::new(""), Value::Null));
         resolve_paths(cluster_file, &mut cluster);
         resolve_paths(user_file, &mut user);
         let namespace = text(&context, "namespace").map(String::from);
@@ -126,22 +126,22 @@ impl Selection {
 /// Reads a user's current entry from the file.
 pub fn read_user(file: &Path, name: &str) -> Option<Value> {
     let documents = parse(&fs::read(file).ok()?).ok()?;
-    let all: Vec<Kubeconfig> = documents.into_iter().map(|document| (file.into(), document)).collect();
-    find(&all, "user", name).map(|(_, user)| user)
+    let kubeconfigs: Vec<Kubeconfig> = documents.into_iter().map(|document| (file.into(), document)).collect();
+    find(&kubeconfigs, "user", name).map(|(_, user)| user)
 }
 
 /// Rewrites the file with a change to a user's entry, while holding the lock file that kubectl takes.
 pub fn change_user(file: &Path, name: &str, change: impl FnOnce(&mut Value)) -> anyhow::Result<()> {
     let lock = file.with_added_extension("lock");
-    let real = fs::canonicalize(file)?;
+    let real_path = fs::canonicalize(file)?;
     fs::File::create_new(&lock).with_context(|| format!("couldn't create {}", lock.display()))?;
     let _lock = tempfile::TempPath::try_from_path(lock)?;
-    let mut documents = parse(&fs::read(&real)?)?;
+    let mut documents = parse(&fs::read(&real_path)?)?;
     let mut users = documents.iter_mut().filter_map(|document| document.get_mut("users")?.as_array_mut()).flatten();
     change(&mut users.find(|entry| entry["name"] == name).context("the user is no longer in the file")?["user"]);
-    let mut replacement = tempfile::NamedTempFile::new_in(real.parent().unwrap_or(&real))?;
-    replacement.as_file().set_permissions(fs::metadata(&real)?.permissions())?;
+    let mut replacement = tempfile::NamedTempFile::new_in(real_path.parent().unwrap_or(&real_path))?;
+    replacement.as_file().set_permissions(fs::metadata(&real_path)?.permissions())?;
     replacement.write_all(documents.iter().map(to_yaml).collect::<Vec<_>>().join("---\n").as_bytes())?;
-    replacement.persist(real)?;
+    replacement.persist(real_path)?;
     Ok(())
 }

@@ -167,6 +167,7 @@ async fn send(shared: Arc<Mutex<Session>>, mut request: Request<Body>) -> Result
     let response = transport.request(request).await.map_err(|error| kube::Error::Service(error.into()))?;
     if response.status() == StatusCode::UNAUTHORIZED {
         let credential = &mut shared.lock().await.credential;
+        // Another request may already have replaced the rejected credential.
         if credential.authorization == authorization {
             credential.expire();
         }

@@ -69,10 +69,10 @@ impl Provider {
         Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()?.checked_sub(RENEWAL_MARGIN).ok()
     }
 
-    /// Returns the fields of the configuration that change.
+    /// Exchanges the refresh token for new tokens, and returns them as fields of the provider's configuration.
     async fn refresh(&self) -> anyhow::Result<Value> {
         let refresh_token = self.field("refresh-token")?;
-        let id = self.field("client-id")?;
+        let client_id = self.field("client-id")?;
         let secret = text(&self.config, "client-secret").unwrap_or_default();
         let issuer = self.field("idp-issuer-url")?.trim_end_matches('/');
         let discovery =
@@ -80,17 +80,17 @@ impl Provider {
         let url = text(&discovery, "token_endpoint").context("the issuer publishes no token_endpoint")?;
 
         let grant = [("grant_type", "refresh_token"), ("refresh_token", refresh_token)];
-        let form = |more: &[(&str, &str)]| {
-            let fields = grant.iter().chain(more).filter(|(_, value)| !value.is_empty());
+        let form = |extra_fields: &[(&str, &str)]| {
+            let fields = grant.iter().chain(extra_fields).filter(|(_, value)| !value.is_empty());
             Serializer::new(String::new()).extend_pairs(fields).finish()
         };
         let post = || Request::builder().method("POST").header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-        let [user, password] = [id, secret].map(|text| byte_serialize(text.as_bytes()).collect::<String>());
+        let [user, password] = [client_id, secret].map(|text| byte_serialize(text.as_bytes()).collect::<String>());
         // Some issuers take the client's secret in the header, and others only in the form.
         let response =
             match self.fetch_json(url, post().header(AUTHORIZATION, basic(&user, &password)?), &form(&[])).await {
                 Ok(response) => response,
-                Err(_) => self.fetch_json(url, post(), &form(&[("client_id", id), ("client_secret", secret)])).await?,
+                Err(_) => self.fetch_json(url, post(), &form(&[("client_id", client_id), ("client_secret", secret)])).await?,
             };
         Ok(json!({
             "id-token": text(&response, "id_token").context("the issuer's response has no id_token")?,

@@ -74,7 +74,7 @@ fn matches(entry: &str, host: &str, port: u16) -> bool {
     };
     let name = if name.starts_with("*.") { &name[1..] } else { name };
     let is_host = match address(host) {
-        Some(own) => address(name) == Some(own),
+        Some(host_address) => address(name) == Some(host_address),
         None if name.starts_with('.') => host.ends_with(name),
         None => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
     };
@@ -85,8 +85,8 @@ fn matches(entry: &str, host: &str, port: u16) -> bool {
 mod tests {
     use super::*;
 
-    fn chosen(server: &str, variables: &[(&str, &str)]) -> Option<String> {
-        let read = |name: &str| variables.iter().find(|each| each.0 == name).map(|each| each.1.to_string());
+    fn chosen_proxy(server: &str, variables: &[(&str, &str)]) -> Option<String> {
+        let read = |name: &str| variables.iter().find(|variable| variable.0 == name).map(|variable| variable.1.to_string());
         Proxy::from_variables(&server.parse().unwrap(), read).unwrap().map(|proxy| proxy.address.to_string())
     }
 
@@ -108,7 +108,7 @@ mod tests {
             ("https://127.1.2.3", &[""], &[]),
             ("https://[::1]", &[""], &[]),
         ] {
-            let is_direct = |list| chosen(server, &[("HTTPS_PROXY", "p"), ("no_proxy", list)]).is_none();
+            let is_direct = |list| chosen_proxy(server, &[("HTTPS_PROXY", "p"), ("no_proxy", list)]).is_none();
             direct.iter().for_each(|list| assert!(is_direct(list), "{server} {list}"));
             proxied.iter().for_each(|list| assert!(!is_direct(list), "{server} {list}"));
         }
@@ -116,10 +116,10 @@ mod tests {
 
     #[test]
     fn the_servers_scheme_chooses_the_variable_and_upper_case_wins() {
-        let all = [("https_proxy", "a"), ("HTTPS_PROXY", "socks5://b"), ("http_proxy", "https://c")];
-        assert_eq!(chosen("https://s", &all).unwrap(), "http://b:1080/");
-        assert_eq!(chosen("http://s", &all).unwrap(), "https://c:443/");
-        assert_eq!(chosen("https://s", &[("HTTP_PROXY", "a"), ("ALL_PROXY", "a")]), None);
+        let variables = [("https_proxy", "a"), ("HTTPS_PROXY", "socks5://b"), ("http_proxy", "https://c")];
+        assert_eq!(chosen_proxy("https://s", &variables).unwrap(), "http://b:1080/");
+        assert_eq!(chosen_proxy("http://s", &variables).unwrap(), "https://c:443/");
+        assert_eq!(chosen_proxy("https://s", &[("HTTP_PROXY", "a"), ("ALL_PROXY", "a")]), None);
     }
 
     #[test]

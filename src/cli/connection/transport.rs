@@ -41,7 +41,7 @@ pub type Transport = Client<TimeoutConnector<HttpsConnector<Dialer>>, Body>;
 
 #[derive(Clone)]
 pub struct Endpoint {
-    /// Must not hold a credential, because kube would send that one too.
+    /// Must not hold a credential, because kube would send it in addition to the one that the connection manages.
     pub config: Config,
     pub proxy: Option<Proxy>,
 }
@@ -51,9 +51,9 @@ impl Endpoint {
     pub fn new(url: &str, authorities: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let mut config = Config::new(url.parse().context("server: must be a URL such as https://api.example:6443")?);
         if let Some(pem) = authorities {
-            let all: Vec<Vec<u8>> = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| der.to_vec()).collect();
-            ensure!(!all.is_empty(), "certificate-authority: must hold a certificate as PEM");
-            config.root_cert = Some(all);
+            let certificates: Vec<Vec<u8>> = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| der.to_vec()).collect();
+            ensure!(!certificates.is_empty(), "certificate-authority: must hold a certificate as PEM");
+            config.root_cert = Some(certificates);
         }
         Ok(Self { config, proxy: None })
     }

@@ -30,16 +30,16 @@ const KIND: &str = "TenantControlPlane";
 /// One TenantControlPlane, and the rest of the input.
 struct Tenant<'a> {
     document: &'a Document,
-    all: &'a [Document],
+    input: &'a [Document],
     fields: Fields,
     warnings: Vec<String>,
 }
 
-pub fn convert_all(all: &[Document], namespace: Option<&str>) -> anyhow::Result<Vec<Value>> {
+pub fn convert_all(input: &[Document], namespace: Option<&str>) -> anyhow::Result<Vec<Value>> {
     let schema = schema::of_spec::<ControlPlane>();
     let mut objects: Vec<Value> = Vec::new();
-    for document in all.iter().filter(|document| document.text("/kind") == KIND) {
-        let mut tenant = Tenant { document, all, fields: Fields::new(&document.object["spec"]), warnings: Vec::new() };
+    for document in input.iter().filter(|document| document.text("/kind") == KIND) {
+        let mut tenant = Tenant { document, input, fields: Fields::new(&document.object["spec"]), warnings: Vec::new() };
         let converted = tenant.convert(namespace, &schema).with_context(|| document.to_string())?;
         let is_new = objects.iter().all(|other| other["metadata"] != converted[0]["metadata"]);
         ensure!(is_new, "{document}: appears twice in the input");
@@ -53,11 +53,12 @@ pub fn convert_all(all: &[Document], namespace: Option<&str>) -> anyhow::Result<
 }
 
 impl Tenant<'_> {
+    /// Returns the Secret with the tenant's keys, the Secret with its etcd client certificate, and the ControlPlane.
     fn convert(&mut self, namespace: Option<&str>, schema: &Value) -> anyhow::Result<[Value; 3]> {
-        let old = self.document.text("/metadata/name");
+        let old_name = self.document.text("/metadata/name");
         let namespace = self.document.object["metadata"]["namespace"].as_str().or(namespace);
         // The name must differ, because Kamaji's Deployment and Secrets have the names that the operator would use.
-        let name = names::fit(&format!("{}-hosted", old.replace('.', "-")), Limit::ControlPlane);
+        let name = names::fit(&format!("{}-hosted", old_name.replace('.', "-")), Limit::ControlPlane);
         let keys_name = format!("{name}-import");
         let client_name = format!("{name}-datastore");
         let (mut external, client) = self.store()?;
@@ -65,15 +66,15 @@ impl Tenant<'_> {
         keys.extend(self.encryption()?.map(|file| (encryption::FILE.into(), file)));
         external["certificateAuthoritySecret"] = json!({"name": client_name});
         external["keySecret"] = json!({"name": client_name});
-        let taken_over = json!({
+        let imported_settings = json!({
             "import": {"secret": {"name": keys_name}},
             "etcd": {"external": external},
             "expose": self.address()?,
             "encryption": {"enabled": (!keys.contains_key(encryption::FILE)).then_some(false)},
         });
         let mut spec = self.fields.carry_over();
-        kamaji_defaults::preserve_behaviour(&mut self.fields, &mut spec, old, &name);
-        merge(&mut spec, &without_nulls(taken_over));
+        kamaji_defaults::preserve_behaviour(&mut self.fields, &mut spec, old_name, &name);
+        merge(&mut spec, &without_nulls(imported_settings));
         kamaji_fields::drop_empty(&mut spec);
         let conversion_error = |error: String| anyhow!("as a ControlPlane, {error}");
         schema::check(&mut spec, schema, "spec").map_err(|problem| conversion_error(problem.message))?;
@@ -98,41 +99,42 @@ impl Tenant<'_> {
         let is_in_namespace = |other: &Document| {
             ["", self.document.text("/metadata/namespace")].contains(&other.text("/metadata/namespace"))
         };
-        let found = self.all.iter().find(|other| {
+        let document = self.input.iter().find(|other| {
             other.text("/kind") == kind && other.text("/metadata/name") == name && is_in_namespace(other)
         });
-        found.with_context(|| format!("the input has no {kind} {name:?}; add it"))
+        document.with_context(|| format!("the input has no {kind} {name:?}; add it"))
     }
 
     /// Reads files from a Secret. Each item of `keys` is a file name and the Secret's key for it.
     fn files(&self, secret: &str, keys: &[(&str, &str)]) -> anyhow::Result<Files> {
-        let found = self.find("Secret", secret)?;
-        let decoded = serde_json::from_value(found.object.clone());
-        let mut files = secret_files(decoded.map_err(|_| anyhow!("{found}: data: each value must be base64"))?);
+        let document = self.find("Secret", secret)?;
+        let decoded = serde_json::from_value(document.object.clone());
+        let mut files = secret_files(decoded.map_err(|_| anyhow!("{document}: data: each value must be base64"))?);
         let take = |(file, key): &(&str, &str)| {
-            Ok((file.to_string(), files.remove(*key).with_context(|| format!("{found} has no key {key:?}"))?))
+            Ok((file.to_string(), files.remove(*key).with_context(|| format!("{document} has no key {key:?}"))?))
         };
         keys.iter().map(take).collect()
     }
 
     /// Returns the Secret's name from the status, or else the name that Kamaji uses by default.
     fn secret_name(&self, status_path: &str, suffix: &str) -> String {
-        let named =
+        let name_in_status =
             Some(self.document.text(&format!("/status/{status_path}/secretName"))).filter(|name| !name.is_empty());
-        named.map_or(format!("{}-{suffix}", self.document.text("/metadata/name")), String::from)
+        name_in_status.map_or(format!("{}-{suffix}", self.document.text("/metadata/name")), String::from)
     }
 
+    /// Reads the cluster's CA, the front proxy's CA and the service-account key from Kamaji's Secrets.
     fn root_keys(&self) -> anyhow::Result<Files> {
-        let mut all = Files::new();
+        let mut files = Files::new();
         for (status_path, suffix, keys) in [
             ("ca", "ca", &["ca.crt", "ca.key"][..]),
             ("frontProxyCA", "front-proxy-ca-certificate", &["front-proxy-ca.crt", "front-proxy-ca.key"]),
             ("sa", "sa-certificate", &["sa.key"]),
         ] {
             let keys: Vec<_> = keys.iter().map(|key| (*key, *key)).collect();
-            all.extend(self.files(&self.secret_name(&format!("certificates/{status_path}"), suffix), &keys)?);
+            files.extend(self.files(&self.secret_name(&format!("certificates/{status_path}"), suffix), &keys)?);
         }
-        Ok(all)
+        Ok(files)
     }
 
     fn encryption(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
@@ -144,11 +146,11 @@ impl Tenant<'_> {
     fn store(&mut self) -> anyhow::Result<(Value, Files)> {
         let overrides = self.fields.take("dataStoreOverrides");
         ensure!(overrides.is_null(), "spec.dataStoreOverrides: only a tenant with a single DataStore can be imported");
-        let [named, schema, _] =
+        let [store_in_spec, schema, _] =
             ["dataStore", "dataStoreSchema", "dataStoreUsername"].map(|field| self.fields.take(field));
         let storage = &self.document.object["status"]["storage"];
         let (Some(name), Some(schema)) = (
-            storage["dataStoreName"].as_str().or(named.as_str()),
+            storage["dataStoreName"].as_str().or(store_in_spec.as_str()),
             storage["setup"]["schema"].as_str().or(schema.as_str()),
         ) else {
             bail!("status.storage: is required to find the data; export the object with kubectl get -o yaml");
@@ -161,12 +163,13 @@ impl Tenant<'_> {
         let secret = self.secret_name("storage/certificate", "datastore-certificate");
         let client =
             self.files(&secret, &[("ca.crt", "ca.crt"), ("tls.crt", "server.crt"), ("tls.key", "server.key")])?;
-        let end = pki::expiry(&client["tls.crt"])
+        let expires_at = pki::expiry(&client["tls.crt"])
             .with_context(|| format!("Secret {secret:?}: server.crt is not a certificate"))?;
-        self.warnings.push(format!("the etcd client certificate expires at {end}; you must renew it yourself"));
+        self.warnings.push(format!("the etcd client certificate expires at {expires_at}; you must renew it yourself"));
         Ok((json!({"servers": servers, "prefix": format!("/{schema}")}), client))
     }
 
+    /// Returns a `spec.expose` that keeps the tenant's address, and adopts Kamaji's Service.
     fn address(&mut self) -> anyhow::Result<Value> {
         let status = &self.document.object["status"];
         let fields = &mut self.fields;
@@ -179,8 +182,8 @@ impl Tenant<'_> {
         };
         let service_port = port.clone();
         for route in ["ingress", "gateway"] {
-            let taken = fields.take(&format!("controlPlane.{route}"));
-            let Some(name) = taken["hostname"].as_str() else { continue };
+            let route_spec = fields.take(&format!("controlPlane.{route}"));
+            let Some(name) = route_spec["hostname"].as_str() else { continue };
             let (name, number) = name.split_once(':').unwrap_or((name, ""));
             host = json!(name);
             port = number.parse::<u16>().map_or(service_port.clone(), Value::from);
@@ -196,14 +199,14 @@ impl Tenant<'_> {
         );
         let service = &status["kubernetesResources"]["service"];
         let is_ip = |value: &&Value| value.as_str().is_some_and(|text| text.parse::<std::net::IpAddr>().is_ok());
-        let for_pods =
+        let address_for_pods =
             [&advertised, &host, &address, &service["loadBalancer"]["ingress"][0]["ip"]].into_iter().find(is_ip);
         // The address is unusable if a proxy changes the port, because pods would connect to it on the proxy's port.
-        let for_pods = if port == service_port { for_pods } else { None };
+        let address_for_pods = if port == service_port { address_for_pods } else { None };
         Ok(json!({
             "host": host,
             "port": port,
-            "advertiseAddress": for_pods.filter(|address| **address != host),
+            "advertiseAddress": address_for_pods.filter(|address| **address != host),
             "adoptService": service["name"].as_str().unwrap_or(self.document.text("/metadata/name")),
         }))
     }

@@ -14,7 +14,7 @@ const KAMAJI_DIRECTORIES: [&str; 4] =
 /// The volume types whose content is the same in every pod.
 const READ_ONLY_VOLUMES: [&str; 5] = ["secret", "configMap", "projected", "downwardAPI", "image"];
 
-/// `spec` is the converted spec.
+/// Changes the converted `spec` to behave as Kamaji did, and adds a warning to `fields` for each remaining difference.
 pub fn preserve_behaviour(fields: &mut Fields, spec: &mut Value, old_name: &str, new_name: &str) {
     preserve_flags(fields, spec, old_name);
     preserve_service_account(fields, spec);
@@ -35,20 +35,20 @@ fn flag_value(argument: &Value) -> &str {
 
 /// Returns the items of a comma-separated flag.
 fn flag_items(arguments: &[Value], flag: &str) -> Vec<String> {
-    let values = arguments.iter().filter(|each| flag_name(each) == flag).map(flag_value);
+    let values = arguments.iter().filter(|argument| flag_name(argument) == flag).map(flag_value);
     values.flat_map(|value| value.split(',')).filter(|item| !item.is_empty()).map(String::from).collect()
 }
 
-fn set(arguments: &mut Vec<Value>, flag: &str, value: &str) {
-    arguments.retain(|each| flag_name(each) != flag);
+fn set_flag(arguments: &mut Vec<Value>, flag: &str, value: &str) {
+    arguments.retain(|argument| flag_name(argument) != flag);
     arguments.push(format!("{flag}={value}").into());
 }
 
 fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
     let [mut server, mut manager, mut scheduler] = COMPONENTS.map(|component| items(&spec[component]["extraArgs"]));
-    let has = |arguments: &[Value], flag: &str| arguments.iter().any(|each| flag_name(each) == flag);
+    let has = |arguments: &[Value], flag: &str| arguments.iter().any(|argument| flag_name(argument) == flag);
     if !has(&server, "--anonymous-auth") && !has(&server, "--authentication-config") {
-        set(&mut server, "--anonymous-auth", "true");
+        set_flag(&mut server, "--anonymous-auth", "true");
         fields.warnings.push(
             "--anonymous-auth=true is added to match Kamaji. Remove it unless a load balancer or a client reads \
              /healthz, /version or the like without a credential"
@@ -59,7 +59,7 @@ fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
         ["--enable-admission-plugins", "--disable-admission-plugins"].map(|flag| flag_items(&server, flag));
     if !enabled.iter().chain(&disabled).any(|plugin| plugin == "NodeRestriction") {
         disabled.push("NodeRestriction".into());
-        set(&mut server, "--disable-admission-plugins", &disabled.join(","));
+        set_flag(&mut server, "--disable-admission-plugins", &disabled.join(","));
         fields.warnings.push(
             "the admission plugin NodeRestriction stays off to match Kamaji. Move it to --enable-admission-plugins \
              once no kubelet needs to change other nodes or restricted labels"
@@ -67,7 +67,7 @@ fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
         );
     }
     if !has(&server, "--kubelet-preferred-address-types") {
-        set(&mut server, "--kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname");
+        set_flag(&mut server, "--kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname");
     }
 
     // Kamaji passes only the last value of a repeated flag to the controller manager and the scheduler.
@@ -80,22 +80,22 @@ fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
     for flag in
         ["--bind-address", "--leader-elect"].into_iter().filter(|flag| has(&scheduler, flag)).collect::<Vec<_>>()
     {
-        scheduler.retain(|each| flag_name(each) != flag);
+        scheduler.retain(|argument| flag_name(argument) != flag);
         fields.warnings.push(format!("the scheduler's {flag} is left out, because Kamaji overrides it"));
     }
     // Cloud providers use the cluster name in the names of their load balancers and routes.
     if !has(&manager, "--cluster-name") {
-        set(&mut manager, "--cluster-name", old_name);
+        set_flag(&mut manager, "--cluster-name", old_name);
     }
     // In Kamaji a user's list replaces the default, whereas the operator would add these two controllers.
     if has(&manager, "--controllers") {
         let mut controllers = flag_items(&manager, "--controllers");
         for name in ["bootstrapsigner", "tokencleaner"] {
-            if !controllers.iter().any(|each| each.replace('-', "").starts_with(name)) {
+            if !controllers.iter().any(|controller| controller.replace('-', "").starts_with(name)) {
                 controllers.push(format!("-{name}"));
             }
         }
-        set(&mut manager, "--controllers", &controllers.join(","));
+        set_flag(&mut manager, "--controllers", &controllers.join(","));
     }
     for (component, arguments) in COMPONENTS.into_iter().zip([server, manager, scheduler]) {
         spec[component]["extraArgs"] = arguments.into();
@@ -104,8 +104,8 @@ fn preserve_flags(fields: &mut Fields, spec: &mut Value, old_name: &str) {
 
 fn preserve_service_account(fields: &mut Fields, spec: &mut Value) {
     for field in ["serviceAccountName", "automountServiceAccountToken"] {
-        let given = fields.take_deployment(field);
-        COMPONENTS.into_iter().for_each(|component| spec[component]["overlay"]["spec"][field] = given.clone());
+        let value = fields.take_deployment(field);
+        COMPONENTS.into_iter().for_each(|component| spec[component]["overlay"]["spec"][field] = value.clone());
     }
 }
 
@@ -115,25 +115,25 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
     if added.is_empty() {
         return;
     }
-    let given = fields.take_deployment("podSecurityContext");
+    let kamaji_context = fields.take_deployment("podSecurityContext");
     let mut defaults = without_nulls(json!(pod::restricted_context()));
     let mut context = json!({"fsGroup": defaults["fsGroup"].take()});
     // A setting that every added container already has stays on the pod, where Pod Security admission may require it.
-    let all = |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
-    if all(|security| security["runAsNonRoot"] == true) {
+    let every_added_container = |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
+    if every_added_container(|security| security["runAsNonRoot"] == true) {
         context["runAsNonRoot"] = true.into();
     }
-    if all(|security| security["seccompProfile"].is_object()) && given["seccompProfile"].is_null() {
+    if every_added_container(|security| security["seccompProfile"].is_object()) && kamaji_context["seccompProfile"].is_null() {
         context["seccompProfile"] = defaults["seccompProfile"].clone();
     }
-    if given.is_object() {
-        merge(&mut context, &given);
+    if kamaji_context.is_object() {
+        merge(&mut context, &kamaji_context);
     }
     let mut security = json!(pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context);
     // The API server shares a socket with the sidecar, which runs as the pod's user, or else as its image's user.
     for (name, value) in defaults.as_object().into_iter().flatten() {
-        let is_given = given.get(name).is_some() || (name == "runAsNonRoot" && given.get("runAsUser").is_some());
-        security[name] = if is_given { Value::Null } else { value.clone() };
+        let is_set_on_pod = kamaji_context.get(name).is_some() || (name == "runAsNonRoot" && kamaji_context.get("runAsUser").is_some());
+        security[name] = if is_set_on_pod { Value::Null } else { value.clone() };
     }
     overlay["securityContext"] = context;
     overlay["apiServerContainer"]["securityContext"] = without_nulls(security);
@@ -264,7 +264,7 @@ mod tests {
     fn an_added_container_keeps_its_user_and_its_token() {
         let added = "additionalContainers: [{name: c, image: i}], additionalInitContainers: [{name: d, image: i}]";
         let ([pod, manager, _], _) = convert(added);
-        for container in [&pod["containers"], &pod["initContainers"]].map(|all| items(all).pop().unwrap()) {
+        for container in [&pod["containers"], &pod["initContainers"]].map(|list| items(list).pop().unwrap()) {
             for name in ["runAsUser", "runAsGroup", "runAsNonRoot", "seccompProfile"] {
                 assert_eq!(setting(&pod, &container, name), Value::Null, "{name}");
             }
@@ -275,12 +275,12 @@ mod tests {
             assert_eq!(setting(pod, &pod["containers"][0], "readOnlyRootFilesystem"), true);
         }
 
-        let given = "podSecurityContext: {runAsUser: 7}, serviceAccountName: s, automountServiceAccountToken: false";
-        let ([pod, ..], warnings) = convert(&format!("{added}, {given}"));
+        let pod_settings = "podSecurityContext: {runAsUser: 7}, serviceAccountName: s, automountServiceAccountToken: false";
+        let ([pod, ..], warnings) = convert(&format!("{added}, {pod_settings}"));
         assert!(items(&pod["containers"]).iter().all(|container| setting(&pod, container, "runAsUser") == 7));
         assert_eq!(json!([pod["serviceAccountName"], pod["automountServiceAccountToken"]]), json!(["s", false]));
         assert!(!warnings.contains("podSecurityContext"), "{warnings}");
-        assert!(convert(given).1.contains("spec.controlPlane.deployment.podSecurityContext"));
+        assert!(convert(pod_settings).1.contains("spec.controlPlane.deployment.podSecurityContext"));
     }
 
     #[test]
@@ -294,7 +294,7 @@ mod tests {
         assert!(flag(&server, "--enable-admission-plugins").is_empty());
         assert_eq!(flag(&server, "--kubelet-preferred-address-types"), ["InternalIP", "ExternalIP", "Hostname"]);
         assert_eq!(flag(&manager, "--cluster-name"), ["shop"]);
-        let has = |name: &str| flag(&manager, "--controllers").iter().any(|each| each == name);
+        let has = |name: &str| flag(&manager, "--controllers").iter().any(|controller| controller == name);
         assert_eq!(["job", "bootstrapsigner", "token-cleaner-controller"].map(has), [false, false, true]);
         assert_eq!(flag(&scheduler, "--leader-elect"), ["true"]);
         assert_eq!(

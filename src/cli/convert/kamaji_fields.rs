@@ -7,7 +7,7 @@ use crate::util::encoding::without_nulls;
 const DEPLOYMENT: &str = "controlPlane.deployment";
 pub const COMPONENTS: [&str; 3] = ["apiServer", "controllerManager", "scheduler"];
 
-/// These need no conversion, because they stay in effect on the adopted Service or in the tenant's own objects.
+/// These fields need no conversion, because they stay in effect on the adopted Service or in the tenant's objects.
 const UNTOUCHED: [&str; 7] = [
     "controlPlane.service",
     "networkProfile.loadBalancerSourceRanges",
@@ -18,8 +18,8 @@ const UNTOUCHED: [&str; 7] = [
     "kubernetes.kubelet.configurationJSONPatches",
 ];
 
-/// Prefixes of the flags that Kamaji sets itself, ignoring the user's value. They are dropped, because here the user's
-/// value would take effect.
+/// Prefixes of the flags for which Kamaji ignores the user's value. The conversion drops these flags, because in a
+/// ControlPlane the user's value would take effect.
 const DERIVED_FLAGS: &str = "advertise-address= client-ca-file= enable-admission-plugins= service-cluster-ip-range= kubelet-client- \
     kubelet-preferred-address-types= proxy-client- requestheader-allowed-names= requestheader-client-ca-file= secure-port= \
     service-account-key-file= service-account-signing-key-file= tls-cert-file= tls-private-key-file= etcd-servers etcd-prefix= \
@@ -71,6 +71,7 @@ pub fn drop_empty(value: &mut Value) {
     fields.retain(|_, field| !is_blank(field));
 }
 
+/// The fields of a TenantControlPlane's spec that haven't been converted yet.
 pub struct Fields {
     spec: Value,
     defaults: Value,
@@ -84,8 +85,8 @@ impl Fields {
 
     /// Removes and returns a field. Returns null if the field is empty or has Kamaji's default.
     pub fn take(&mut self, path: &str) -> Value {
-        let taken = self.spec.pointer_mut(&pointer(path)).map(Value::take);
-        taken
+        let removed = self.spec.pointer_mut(&pointer(path)).map(Value::take);
+        removed
             .filter(|value| !is_blank(value) && self.defaults.pointer(&pointer(path)) != Some(value))
             .unwrap_or_default()
     }
@@ -100,33 +101,33 @@ impl Fields {
 
     fn take_flag(&mut self, name: &str) -> Vec<String> {
         let value = |argument: &Value| Some(argument.as_str()?.strip_prefix(name)?.strip_prefix('=')?.to_string());
-        let taken = self.list("extraArgs.apiServer").map(|all| all.extract_if(.., |each| value(each).is_some()));
-        taken.into_iter().flatten().filter_map(|each| value(&each)).collect()
+        let removed = self.list("extraArgs.apiServer").map(|arguments| arguments.extract_if(.., |argument| value(argument).is_some()));
+        removed.into_iter().flatten().filter_map(|argument| value(&argument)).collect()
     }
 
     /// Removes `--encryption-provider-config` and its mount, and returns the Secret and key that hold the file. Changes
     /// nothing if the file isn't in a Secret.
     pub fn take_encryption(&mut self) -> Option<(String, String)> {
-        let mut rest = Self::new(&self.spec);
-        let path = rest.take_flag("--encryption-provider-config").pop()?;
+        let mut remaining = Self::new(&self.spec);
+        let path = remaining.take_flag("--encryption-provider-config").pop()?;
         let key_in = |mount: &Value| {
             let below = path.strip_prefix(mount["mountPath"].as_str()?.trim_end_matches('/'))?;
             let key = if below.is_empty() { mount["subPath"].as_str() } else { below.strip_prefix('/') };
             key.map(String::from)
         };
-        let other_flags = json!(rest.list("extraArgs.apiServer")).to_string();
-        let mounts = rest.list("additionalVolumeMounts.apiServer")?;
+        let other_flags = json!(remaining.list("extraArgs.apiServer")).to_string();
+        let mounts = remaining.list("additionalVolumeMounts.apiServer")?;
         let mount = mounts.iter().find(|mount| key_in(mount).is_some())?.clone();
         // Keep the mount if another flag reads a file from it.
         mounts
-            .retain(|each| *each != mount || each["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
-        let volume = rest.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
+            .retain(|other| *other != mount || other["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
+        let volume = remaining.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
         let file = key_in(&mount)?;
         let mut items = volume["secret"]["items"].as_array().into_iter().flatten();
         let key = items.find(|item| item["path"] == *file).and_then(|item| item["key"].as_str()).unwrap_or(&file);
-        let found = (volume["secret"]["secretName"].as_str()?.into(), key.into());
-        *self = rest;
-        Some(found)
+        let secret_and_key = (volume["secret"]["secretName"].as_str()?.into(), key.into());
+        *self = remaining;
+        Some(secret_and_key)
     }
 
     /// Returns the converted part of the ControlPlane's spec, which may still have empty fields.
@@ -135,9 +136,9 @@ impl Fields {
         let has = |addon: &str| self.spec["addons"][addon].is_object();
         let [dns, proxy, tunnel] = ["coreDNS", "kubeProxy", "konnectivity"].map(|addon| (!has(addon)).then_some(false));
         let [services, pods] = [("service", "10.96.0.0/16"), ("pod", "10.244.0.0/16")].map(|(kind, default)| {
-            let one = self.take(&format!("networkProfile.{kind}Cidr"));
-            let all = self.take(&format!("networkProfile.{kind}Cidrs"));
-            if all.is_array() { all } else { json!([one.as_str().unwrap_or(default)]) }
+            let single_range = self.take(&format!("networkProfile.{kind}Cidr"));
+            let ranges = self.take(&format!("networkProfile.{kind}Cidrs"));
+            if ranges.is_array() { ranges } else { json!([single_range.as_str().unwrap_or(default)]) }
         });
         let domain = self.take("networkProfile.clusterDomain");
         let mut issuers = self.take_flag("--service-account-issuer");
@@ -173,7 +174,7 @@ impl Fields {
         let init_containers = self.take_deployment("additionalInitContainers");
         let joined = |list: Value| {
             Some(items(&list).iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
-                .filter(|it| !it.is_empty())
+                .filter(|text| !text.is_empty())
         };
         let api_server_flags = [
             // Compaction is off, because the etcd is shared and this tenant's etcd user may only access its own prefix.
@@ -188,8 +189,8 @@ impl Fields {
             let added = added.iter().filter_map(|(name, value)| Some(json!(format!("--{name}={}", value.as_ref()?))));
             let flag = |argument: &Value| argument.as_str().unwrap_or_default().trim_start_matches('-').to_string();
             let is_derived = |argument: &Value| DERIVED_FLAGS.split(' ').any(|start| flag(argument).starts_with(start));
-            let given = items(&self.take_deployment(&format!("extraArgs.{component}")));
-            let (dropped, given): (Vec<_>, Vec<_>) = given.into_iter().partition(is_derived);
+            let user_flags = items(&self.take_deployment(&format!("extraArgs.{component}")));
+            let (dropped, user_flags): (Vec<_>, Vec<_>) = user_flags.into_iter().partition(is_derived);
             let warning = |argument| {
                 format!(
                     "spec.{DEPLOYMENT}.extraArgs.{component}: --{} is left out, because the operator sets it",
@@ -197,14 +198,14 @@ impl Fields {
                 )
             };
             self.warnings.extend(dropped.iter().map(warning));
-            let arguments: Value = added.chain(given).collect();
+            let arguments: Value = added.chain(user_flags).collect();
             let [containers, init_containers] =
                 [&containers, &init_containers].map(|list| if is_api_server { items(list) } else { Vec::new() });
-            let others =
+            let container_mounts =
                 containers.iter().chain(&init_containers).flat_map(|container| items(&container["volumeMounts"]));
-            let used: Vec<Value> =
-                items(&mounts).into_iter().chain(others).map(|mount| mount["name"].clone()).collect();
-            let volumes: Value = items(&volumes).into_iter().filter(|volume| used.contains(&volume["name"])).collect();
+            let mounted_names: Vec<Value> =
+                items(&mounts).into_iter().chain(container_mounts).map(|mount| mount["name"].clone()).collect();
+            let volumes: Value = items(&volumes).into_iter().filter(|volume| mounted_names.contains(&volume["name"])).collect();
             spec["resources"][component] = self.take_deployment(&format!("resources.{component}"));
             spec[component] = json!({"extraArgs": arguments, "overlay": {"metadata": metadata, "spec": {
                 "additionalVolumes": volumes,

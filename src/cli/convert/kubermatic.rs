@@ -66,7 +66,7 @@ fn convert(
     drop_zero_values(&mut spec);
     schema::check(&mut spec, schema, "spec")?;
     ensure!(
-        spec["template"]["cloud"].as_object().is_some_and(|all| all.len() == 1),
+        spec["template"]["cloud"].as_object().is_some_and(|providers| providers.len() == 1),
         "spec.template.cloud: give exactly one provider"
     );
     let name = input["name"].as_str().filter(|name| !name.is_empty()).map_or(format!("{cluster}-worker"), String::from);
@@ -83,7 +83,7 @@ fn convert(
     warnings.push(
         "add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys, which Kubermatic keeps elsewhere".into(),
     );
-    let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|it| !it.is_empty());
+    let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|version| !version.is_empty());
     const FIELD: &str = "spec.template.versions.kubelet";
     warnings.push(match pinned {
         Some(version) => format!("{FIELD}: is pinned to {version}; remove it to follow the control plane's version"),
@@ -113,7 +113,7 @@ fn differences(template: &Value) -> Vec<String> {
         "cloud/vsphere/tags",
         "operatingSystem/flatcar/provisioningUtility",
     ];
-    let given = newly_used.into_iter().filter(|path| template.pointer(&format!("/{path}")).is_some());
+    let paths_in_use = newly_used.into_iter().filter(|path| template.pointer(&format!("/{path}")).is_some());
     let warning = |path: &str| {
         format!("spec.template.{}: takes effect here, although Kubermatic may have ignored it", path.replace('/', "."))
     };
@@ -121,15 +121,15 @@ fn differences(template: &Value) -> Vec<String> {
     let encryption = (aws.is_object() && aws["ebsVolumeEncrypted"].is_null()).then(|| {
         "spec.template.cloud.aws.ebsVolumeEncrypted: volumes are encrypted here, unless you set it to false".into()
     });
-    given.map(warning).chain(encryption).collect()
+    paths_in_use.map(warning).chain(encryption).collect()
 }
 
 /// Kubermatic writes unset fields as zero values, which here could have a meaning or be rejected.
 fn drop_zero_values(spec: &mut Value) {
     let is_unset = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty) || *value == json!({});
     for part in ["/template/cloud", "/template/operatingSystem"] {
-        let all = spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
-        all.filter_map(Value::as_object_mut).for_each(|fields| fields.retain(|_, value| !is_unset(value)));
+        let choices = spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
+        choices.filter_map(Value::as_object_mut).for_each(|fields| fields.retain(|_, value| !is_unset(value)));
     }
     if let Some(fields) = spec.as_object_mut().filter(|fields| fields.get("maxReplicas") == Some(&0.into())) {
         fields.retain(|name, _| !["minReplicas", "maxReplicas"].contains(&name.as_str()));

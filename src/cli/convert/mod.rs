@@ -45,9 +45,9 @@ pub fn run(arguments: &Arguments, namespace: Option<&str>) -> anyhow::Result<()>
         return arguments.output.print(&kubermatic::convert_all(files, arguments.cluster_name.as_deref(), namespace)?);
     }
     ensure!(arguments.cluster_name.is_none(), "--cluster-name only applies to Kubermatic input; remove it");
-    let mut all = Vec::new();
+    let mut objects = Vec::new();
     for (file, values) in files {
-        all.extend(documents::objects(&file, values).context(file)?);
+        objects.extend(documents::objects(&file, values).context(file)?);
     }
-    arguments.output.print(&kamaji::convert_all(&all, namespace)?)
+    arguments.output.print(&kamaji::convert_all(&objects, namespace)?)
 }

@@ -66,15 +66,15 @@ async fn crds(host: &HostCluster) -> anyhow::Result<Finding> {
 
 async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
     let labels = ListParams::default().labels("app.kubernetes.io/name=matryoshka");
-    let all = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
-    let serves_here = |deployment: &&Deployment| {
+    let deployments = Api::<Deployment>::all(host.client.clone()).list(&labels).await?;
+    let watches_namespace = |deployment: &&Deployment| {
         let containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
         let flags = containers.flat_map(|container| &container.args).flatten().filter_map(|flag| flag.split_once('='));
         let watched = flags.filter(|(name, _)| ["--namespace", "--namespaces"].contains(name));
         let watched: Vec<&str> = watched.flat_map(|(_, names)| names.split(',')).collect();
         watched.is_empty() || watched.contains(&host.namespace.as_str())
     };
-    let Some(deployment) = all.iter().find(serves_here) else {
+    let Some(deployment) = deployments.iter().find(watches_namespace) else {
         let message = format!("no release of the chart serves namespace {:?}", host.namespace);
         return Ok(Finding::bad(
             message,
@@ -96,9 +96,9 @@ async fn gateway(host: &HostCluster, service: Service) -> anyhow::Result<Finding
     let name = service.name_any();
     let namespace = service.namespace().unwrap_or_default();
     let deployment = Api::<Deployment>::namespaced(host.client.clone(), &namespace).get_opt(&name).await?;
-    let is_running = deployment.and_then(|found| found.status?.ready_replicas).is_some_and(|ready| ready > 0);
+    let is_running = deployment.and_then(|deployment| deployment.status?.ready_replicas).is_some_and(|ready| ready > 0);
     let has_address = service.spec.and_then(|spec| spec.type_).is_none_or(|type_| type_ != "LoadBalancer")
-        || service.status.and_then(|status| status.load_balancer?.ingress).is_some_and(|all| !all.is_empty());
+        || service.status.and_then(|status| status.load_balancer?.ingress).is_some_and(|addresses| !addresses.is_empty());
     Ok(match (is_running, has_address) {
         (true, true) => Finding::good(format!("{namespace}/{name} is running")),
         (_, false) => Finding::warning(
@@ -118,26 +118,26 @@ pub fn is_node_ready(node: &Node) -> bool {
 }
 
 async fn nodes(host: &HostCluster) -> anyhow::Result<Finding> {
-    let all = Api::<Node>::all(host.client.clone()).list(&ListParams::default().limit(500)).await?;
+    let nodes = Api::<Node>::all(host.client.clone()).list(&ListParams::default().limit(500)).await?;
     let is_schedulable = |node: &&Node| {
         let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
         is_node_ready(node) && taints.all(|taint| taint.effect == "PreferNoSchedule")
     };
-    Ok(match all.iter().filter(is_schedulable).count() {
-        0 if all.iter().any(is_node_ready) => {
-            Finding::warning("all ready nodes have taints", "add tolerations to each component's overlay")
+    Ok(match nodes.iter().filter(is_schedulable).count() {
+        0 if nodes.iter().any(is_node_ready) => {
+            Finding::warning("all ready nodes have taints", "tolerate the taints in each control plane's spec.pods.tolerations")
         }
         0 => Finding::bad("no node is ready", "add a node; see: kubectl describe nodes"),
-        count => Finding::good(format!("{count} of {} nodes can run pods", all.items.len())),
+        count => Finding::good(format!("{count} of {} nodes can run pods", nodes.items.len())),
     })
 }
 
 async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
-    let all = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
+    let classes = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
     let is_default = |class: &&StorageClass| {
         class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|value| value == "true")
     };
-    Ok(match all.iter().find(is_default) {
+    Ok(match classes.iter().find(is_default) {
         Some(class) if class.allow_volume_expansion == Some(true) => {
             Finding::good(format!("the default StorageClass is {}", class.name_any()))
         }
@@ -169,7 +169,7 @@ async fn permissions(host: &HostCluster) -> anyhow::Result<Finding> {
 async fn namespace(host: &HostCluster) -> anyhow::Result<Finding> {
     let name = &host.namespace;
     Ok(match Api::<Namespace>::all(host.client.clone()).get_opt(name).await? {
-        Some(found) if found.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),
+        Some(namespace) if namespace.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),
         Some(_) => Finding::bad(format!("{name:?} is being deleted"), "choose another namespace with -n"),
         None => Finding::bad(format!("{name:?} doesn't exist"), format!("run: kubectl create namespace {name}")),
     })

@@ -1,4 +1,4 @@
-//! `matryoshka doctor`.
+//! `matryoshka doctor`: checks the host cluster and optionally one control plane, and suggests a fix for each problem.
 
 mod host;
 mod tenant;
@@ -104,5 +104,5 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<Exit
         Some(format) => format.print_one(&json!({"checks": findings}))?,
         None => terminal::print(&findings.text())?,
     }
-    Ok(ExitCode::from(u8::from(findings.0.iter().any(|each| each.finding.state == Mark::Bad))))
+    Ok(ExitCode::from(u8::from(findings.0.iter().any(|result| result.finding.state == Mark::Bad))))
 }

@@ -16,62 +16,81 @@ use crate::{
     client::{ControlPlaneView, HostCluster},
 };
 
-pub async fn check(host: &HostCluster, view: &ControlPlaneView, findings: &mut Findings) {
-    findings.add(&view.name(), overall(host, view));
-    for (part, condition) in view.parts() {
-        findings.add(part, from_condition(host, view, condition));
+pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, findings: &mut Findings) {
+    findings.add(&control_plane.name(), overall(host, control_plane));
+    for (part, condition) in control_plane.parts() {
+        findings.add(part, from_condition(host, control_plane, condition));
     }
-    if let Some(condition) = view.condition("PlatformCurrent") {
+    if let Some(condition) = control_plane.condition("PlatformCurrent") {
         findings.add("platform", Finding::new(terminal::mark(condition), &condition.message));
     }
-    for notice in view.notices() {
+    for notice in control_plane.notices() {
         findings.add(&notice.type_, Finding::new(Mark::Warning, &notice.message));
     }
-    if let Some(first) = &view.status.details.certificates_expire_at {
-        let (state, when) = expiry(first.0);
+    if let Some(earliest) = &control_plane.status.details.certificates_expire_at {
+        let (state, when) = expiry(earliest.0);
         let fix = "check that the operator is running and spec.suspend is off. If you supplied the CA, renew it";
         let fix = (state == Mark::Bad).then(|| fix.into());
         findings.add("certificates", Finding { state, message: format!("the earliest {when}"), fix });
     }
-    if view.spec()["etcd"]["managed"]["storage"]["ephemeral"] == true {
+    if control_plane.spec()["etcd"]["managed"]["storage"]["ephemeral"] == true {
         let fix = "for data that matters, create a control plane without ephemeral storage";
         findings
             .add("storage", Finding::warning("etcd's storage is ephemeral, so the data is lost with its pods", fix));
     }
-    if view.status.details.ready_replicas > Some(0) {
+    if control_plane.status.details.ready_replicas > Some(0) {
         let mut tenant = None;
-        findings.check("from here", check_connection(host, view, &mut tenant)).await;
+        findings.check("from here", check_connection(host, control_plane, &mut tenant)).await;
         if let Some(tenant) = tenant {
-            findings.check("workers", workers(tenant, view)).await;
+            findings.check("workers", workers(tenant, control_plane)).await;
         }
     }
 }
 
-fn overall(host: &HostCluster, view: &ControlPlaneView) -> Finding {
+fn overall(host: &HostCluster, control_plane: &ControlPlaneView) -> Finding {
     let first_false =
-        ["Ready", "UpToDate"].into_iter().filter_map(|type_| view.condition(type_)).find(|each| each.status != "True");
+        ["Ready", "UpToDate"].into_iter().filter_map(|type_| control_plane.condition(type_)).find(|condition| condition.status != "True");
     match first_false {
-        _ if !view.is_observed() => Finding::bad("no operator has seen the latest spec", "check the operator's log"),
-        Some(condition) => from_condition(host, view, condition),
+        _ if !control_plane.is_observed() => Finding::bad("no operator has seen the latest spec", "check the operator's log"),
+        Some(condition) => from_condition(host, control_plane, condition),
         None => Finding::good("ready and up to date"),
     }
 }
 
+/// Returns the name of the component that a condition reports on, the spec's field for its resources, and the field for
+/// its other settings. A summary such as `Ready` names its component only in its message.
+fn component_fields(condition_type: &str) -> (&'static str, &'static str, &'static str) {
+    match condition_type {
+        "EtcdReady" => ("etcd", "spec.resources.etcd", "spec.etcd.managed"),
+        "APIServerReady" => ("the API server", "spec.resources.apiServer", "spec.apiServer"),
+        "ControllerManagerReady" => {
+            ("the controller manager", "spec.resources.controllerManager", "spec.controllerManager")
+        }
+        "SchedulerReady" => ("the scheduler", "spec.resources.scheduler", "spec.scheduler"),
+        "SitesReady" => ("the sites controller", "spec.resources.sites", "spec.pods"),
+        _ => ("the failing component", "spec.resources", "its part of the spec"),
+    }
+}
+
 /// Adds a fix to conditions whose message only quotes the host cluster. Other messages already say what to do.
-fn from_condition(host: &HostCluster, view: &ControlPlaneView, condition: &Condition) -> Finding {
+fn from_condition(host: &HostCluster, control_plane: &ControlPlaneView, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
     let is_etcd_down =
-        view.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
+        control_plane.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
+    let (component, resources, settings) = component_fields(&condition.type_);
     let fix = match condition.reason.as_str() {
-        "ImagePullFailed" => Some("check spec.version, spec.imageRegistry and the overlay's imagePullSecrets".into()),
-        "Unschedulable" => Some(
-            "add capacity to the host cluster, or change resources or tolerations in the component's overlay".into(),
-        ),
+        "ImagePullFailed" => Some("check spec.version, spec.imageRegistry and spec.pods.imagePullSecrets".into()),
+        "Unschedulable" => Some(format!(
+            "make room for {component}: add capacity to the host cluster, lower the requests in {resources}, or change \
+             spec.pods.nodeSelector or spec.pods.tolerations. An overlay overrides these fields"
+        )),
         "QuotaExceeded" => Some(format!("raise the quota; see: {kubectl} describe quota")),
-        "PodRejected" => Some("change the component's overlay to satisfy the host cluster's admission rules".into()),
+        "PodRejected" => {
+            Some(format!("make {component} satisfy the host cluster's admission rules, by changing {settings}"))
+        }
         "Crashing" if is_etcd_down => Some("fix etcd first".into()),
         "Crashing" | "ContainerCannotStart" => {
-            Some("undo the last change to the component's flags, feature gates, image or overlay".into())
+            Some(format!("undo the last change to the flags, image or pod settings of {component}; see {settings}"))
         }
         "PodStarting" | "PodNotReady" | "NotWorking" | "MemberDown" | "QuorumLost" => {
             Some(format!("check the pods and their logs; see: {kubectl} get pods"))
@@ -87,12 +106,13 @@ fn from_condition(host: &HostCluster, view: &ControlPlaneView, condition: &Condi
     Finding { state: terminal::mark(condition), message: condition.message.clone(), fix }
 }
 
+/// On success, stores a client for the tenant's API in `tenant`.
 async fn check_connection(
     host: &HostCluster,
-    view: &ControlPlaneView,
+    control_plane: &ControlPlaneView,
     tenant: &mut Option<Client>,
 ) -> anyhow::Result<Finding> {
-    let credential = TenantCredential::read(host, view).await?;
+    let credential = TenantCredential::read(host, control_plane).await?;
     let access = Access::open(host, &credential, true).await?;
     let client = access.client().await?;
     let version = client.apiserver_version().await?.git_version;
@@ -110,7 +130,7 @@ async fn check_connection(
     })
 }
 
-async fn workers(tenant: Client, view: &ControlPlaneView) -> anyhow::Result<Finding> {
+async fn workers(tenant: Client, control_plane: &ControlPlaneView) -> anyhow::Result<Finding> {
     let nodes = Api::<Node>::all(tenant.clone()).list(&ListParams::default().limit(500)).await?.items;
     if let Some(node) = nodes.iter().find(|node| !is_node_ready(node)) {
         let fix = "install a network plugin (CNI) if the cluster has none; otherwise check the node's conditions";
@@ -119,8 +139,8 @@ async fn workers(tenant: Client, view: &ControlPlaneView) -> anyhow::Result<Find
     let dns = Api::<Deployment>::namespaced(tenant, "kube-system").get_opt("coredns").await?;
     let has_dns = dns.and_then(|dns| dns.status?.ready_replicas) > Some(0);
     Ok(match nodes.len() {
-        0 => Finding::good(format!("no node has joined; to add one, run: matryoshka join-command {}", view.name())),
-        count if has_dns || view.spec()["addons"]["coreDNS"]["enabled"] == false => {
+        0 => Finding::good(format!("no node has joined; to add one, run: matryoshka join-command {}", control_plane.name())),
+        count if has_dns || control_plane.spec()["addons"]["coreDNS"]["enabled"] == false => {
             Finding::good(format!("{count} of {count} nodes are ready"))
         }
         _ => Finding::warning(

@@ -1,5 +1,5 @@
 //! An in-memory stand-in for the cluster. It holds the input's Secrets and ConfigMaps, and renders each resource once
-//! the ones that the resource reads exist.
+//! the Secrets that it reads exist.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -53,7 +53,7 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
     // All Secrets are rendered before any workload, so that a pod sees an optional Secret that is also rendered here.
     let mut waiting = std::mem::take(&mut resources);
     while !waiting.is_empty() {
-        let (before, mut missing) = (resources.len(), None);
+        let (rendered_before, mut missing_secret) = (resources.len(), None);
         for document in std::mem::take(&mut waiting) {
             let output = objects::prerequisites(&cluster.view(&document.object), settings);
             match output.and_then(|output| cluster.store(&document, output)) {
@@ -62,14 +62,14 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
                     resources.push(document);
                 }
                 Err(problem) if problem.reason == Reason::SecretMissing => {
-                    missing.get_or_insert(anyhow!("{document}: {problem}"));
+                    missing_secret.get_or_insert(anyhow!("{document}: {problem}"));
                     waiting.push(document);
                 }
                 Err(problem) => return Err(anyhow!("{document}: {problem}")),
             }
         }
-        if let Some(error) = missing
-            && resources.len() == before
+        if let Some(error) = missing_secret
+            && resources.len() == rendered_before
         {
             return Err(error);
         }
@@ -95,6 +95,7 @@ fn identity(object: &Value) -> Identity {
     Identity { kind: text("/kind"), namespace: text("/metadata/namespace"), name: text("/metadata/name") }
 }
 
+/// Returns the resource that the object's `written-by` annotation names. Without one, the kind and name are empty.
 fn writer_identity(object: &Value) -> Identity {
     let writer = object["metadata"]["annotations"][WRITER_ANNOTATION].as_str().and_then(|text| text.split_once('/'));
     let (kind, name) = writer.unwrap_or_default();
@@ -119,13 +120,13 @@ impl FakeCluster {
             let api_version = document.text("/apiVersion");
             let kind = document.text("/kind");
             let is_matryoshka = api_version.split('/').next() == Some(GROUP);
-            let Some((wanted, schema)) =
-                schemas.get(kind).filter(|(wanted, _)| is_matryoshka || wanted != "v1" || api_version == "v1")
+            let Some((expected_version, schema)) =
+                schemas.get(kind).filter(|(expected_version, _)| is_matryoshka || expected_version != "v1" || api_version == "v1")
             else {
                 ensure!(!is_matryoshka, "{document}: kind: must be one of {}", api::kind_names().join(", "));
                 continue;
             };
-            ensure!(api_version == wanted, "{document}: apiVersion: must be {wanted}");
+            ensure!(api_version == expected_version, "{document}: apiVersion: must be {expected_version}");
             self.load_one(&mut document, schema, namespace).map_err(|problem| anyhow!("{document}: {problem}"))?;
             if document.text("/kind") == CLASS_KIND {
                 let spec = serde_json::from_value(document.object["spec"].clone()).unwrap_or_default();
@@ -222,12 +223,13 @@ impl View<'_> {
         self.cluster.files.get(&self.in_namespace(kind, name))
     }
 
-    pub fn inputs<File>(&self, sources: BTreeSet<Source>, view: fn(&Files) -> BTreeMap<String, File>) -> Inputs<File> {
+    pub fn inputs<File>(&self, sources: BTreeSet<Source>, convert: fn(&Files) -> BTreeMap<String, File>) -> Inputs<File> {
         let find =
-            |source: Source| Some((source.clone(), view(self.files(&format!("{:?}", source.kind), source.name())?)));
+            |source: Source| Some((source.clone(), convert(self.files(&format!("{:?}", source.kind), source.name())?)));
         Inputs(sources.into_iter().filter_map(find).collect())
     }
 
+    /// Fails if an object of this kind and name exists, and this resource didn't write it.
     pub fn check_free(&self, kind: &str, name: &str) -> Result<(), Problem> {
         let writer = format!("{}/{}", self.id.kind, self.id.name);
         let holder = self.cluster.writers.get(&self.in_namespace(kind, name));
@@ -251,7 +253,7 @@ fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
         let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
         settings.into_generator().into_root_schema_for::<T>().into()
     }
-    let present = api::KINDS.iter().filter(|(name, _)| documents.iter().any(|each| each.text("/kind") == *name));
+    let present = api::KINDS.iter().filter(|(name, _)| documents.iter().any(|document| document.text("/kind") == *name));
     let custom = present.map(|(_, build)| {
         let crd = build();
         let version = &crd.spec.versions[0];

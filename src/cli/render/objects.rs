@@ -53,6 +53,7 @@ pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem
     }
 }
 
+/// Renders the resource's Deployment or StatefulSet, if it has one.
 pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |_, plan| {
@@ -82,19 +83,20 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
     Ok(Output { objects: vec![json!(plan.finish(&digests)?)], ignored })
 }
 
-/// Plans a ControlPlane with its class.
+/// Applies the class to a ControlPlane, and passes the resulting plan to `render`. If the input has the record, which
+/// is the ConfigMap with the settings that the data depends on, the plan keeps those settings.
 fn with_plan(
     view: &View,
     settings: &Settings,
     render: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Output, Problem>,
 ) -> Result<Output, Problem> {
-    let given: ControlPlane = view.resource()?;
-    let record = ChildNames::of(given.metadata.name.as_deref().unwrap_or_default()).record;
-    let earlier = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
-    let class = Class::choose(&view.classes(), &given, given.spec.class_name.as_ref(), None)?;
-    let platform = Platform::offered(class, settings, &given, earlier.as_ref().map(|record| &record.inherited));
-    let (resource, overruled) = platform.apply(&given, view.spec())?;
-    let planned = control_plane::Plan::new(&resource, earlier.as_ref(), settings);
+    let original: ControlPlane = view.resource()?;
+    let record = ChildNames::of(original.metadata.name.as_deref().unwrap_or_default()).record;
+    let earlier_record = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
+    let class = Class::choose(&view.classes(), &original, original.spec.class_name.as_ref(), None)?;
+    let platform = Platform::offered(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
+    let (resource, overruled) = platform.apply(&original, view.spec())?;
+    let planned = control_plane::Plan::new(&resource, earlier_record.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
     plan.use_platform(&platform, overruled);
     render(&resource, plan)
