@@ -1,4 +1,5 @@
-//! Issues and renews the Secrets of a ControlPlane or an Etcd.
+//! Issues and renews the certificates and keys of a ControlPlane, an Etcd, a Cluster or an EtcdadmConfig. A root is a
+//! CA or another key that can't be replaced without harm, so its Secret may outlive the resource.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +22,7 @@ static THREADS: Semaphore = Semaphore::const_new(2);
 pub struct Checked(Option<Check>);
 
 struct Check {
-    wanted: [u8; 32],
+    wanted_hash: [u8; 32],
     /// The Secrets' revision before they were read.
     revision: u64,
     issued: Issued,
@@ -36,32 +37,32 @@ pub struct Issued {
 pub async fn ensure(
     ctx: &mut ReconcileContext,
     wanted: Credentials,
-    roots: Lifetime,
+    root_lifetime: Lifetime,
     checked: &mut Checked,
 ) -> ReconcileResult<CredentialSummary> {
-    let hash = sha256(format!("{:?}", (&wanted, roots)).as_bytes());
-    if let Some(Check { wanted: seen, revision, issued }) = &checked.0
-        && *seen == hash
+    let hash = sha256(format!("{:?}", (&wanted, root_lifetime)).as_bytes());
+    if let Some(Check { wanted_hash, revision, issued }) = &checked.0
+        && *wanted_hash == hash
         && ctx.secrets_revision(wanted.names(), &issued.written) <= *revision
         && Timestamp::now() < issued.summary.next_renewal
     {
         return Ok(issued.summary.clone());
     }
     let revision = ctx.secrets_revision(wanted.names(), &[]);
-    let issued = issue(ctx, wanted, roots, BTreeMap::new()).await?;
-    Ok(checked.0.insert(Check { wanted: hash, revision, issued }).issued.summary.clone())
+    let issued = issue(ctx, wanted, root_lifetime, BTreeMap::new()).await?;
+    Ok(checked.0.insert(Check { wanted_hash: hash, revision, issued }).issued.summary.clone())
 }
 
-/// `found` must already hold any issuers that aren't in a Secret of this namespace.
+/// `existing` must already hold any issuers that aren't in a Secret of this namespace.
 pub async fn issue(
     ctx: &mut ReconcileContext,
     wanted: Credentials,
-    roots: Lifetime,
-    mut found: BTreeMap<String, ExistingSecret>,
+    root_lifetime: Lifetime,
+    mut existing: BTreeMap<String, ExistingSecret>,
 ) -> ReconcileResult<Issued> {
     let mut ownerships = BTreeMap::new();
     for name in wanted.names() {
-        if found.contains_key(name) {
+        if existing.contains_key(name) {
             continue;
         }
         let Some(secret) = ctx.secret(name).await? else { continue };
@@ -72,22 +73,22 @@ pub async fn issue(
         {
             ctx.check_owned("Secret", name, Some(&ownership))?;
         }
-        found.insert(name.clone(), ExistingSecret { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
+        existing.insert(name.clone(), ExistingSecret { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
         ownerships.insert(name.clone(), ownership);
     }
     let always_kept = wanted.always_kept.clone();
     let thread = THREADS.acquire().await;
     let issuing = tokio::task::spawn_blocking(move || {
         let _thread = thread;
-        wanted.finish(&found, Timestamp::now())
+        wanted.finish(&existing, Timestamp::now())
     });
-    let (made, summary) = issuing.await.map_err(task_failed)??;
+    let (new_secrets, summary) = issuing.await.map_err(task_failed)??;
     let mut written = Vec::new();
-    for item in made {
+    for item in new_secrets {
         let name = item.secret.name_any();
         let lifetime = match item.is_root {
             true if always_kept.as_ref() == Some(&name) => Lifetime::Outlives,
-            true => roots,
+            true => root_lifetime,
             false => Lifetime::Owned,
         };
         written.extend(ctx.apply_secret(&item.secret, ownerships.get(&name), lifetime).await?);

@@ -17,12 +17,12 @@ pub struct DeletionTimeout {
 
 impl DeletionTimeout {
     pub fn of(metadata: &ObjectMeta) -> Self {
-        let asked = metadata.annotations.as_ref().and_then(|all| all.get(TIMEOUT_ANNOTATION)?.parse().ok());
+        let requested = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TIMEOUT_ANNOTATION)?.parse().ok());
         let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
-        Self { waited: waited.unwrap_or_default(), limit: asked.unwrap_or(SignedDuration::from_mins(10)) }
+        Self { waited: waited.unwrap_or_default(), limit: requested.unwrap_or(SignedDuration::from_mins(10)) }
     }
 
-    /// Blocks the deletion with the problem until the timeout. After that, it returns the problem as a value.
+    /// Until the timeout, returns the problem as an error, which blocks the deletion. After it, returns `Ok(problem)`.
     pub fn wait_for(&self, problem: Problem) -> ReconcileResult<Problem> {
         if self.waited < self.limit { Err(waiting(problem, self.limit)) } else { Ok(problem) }
     }

@@ -91,7 +91,7 @@ impl Contents for ControlPlaneSummary {
         let ranges = ["podCIDRs", "serviceCIDRs"]
             .iter()
             .filter_map(|field| spec["network"][field].as_array())
-            .max_by_key(|all| all.len());
+            .max_by_key(|ranges| ranges.len());
         let family = |range: &Value| if range.as_str().is_some_and(|text| text.contains(':')) { 6 } else { 4 };
         Self {
             conditions: Conditions::of(&object),
@@ -102,7 +102,7 @@ impl Contents for ControlPlaneSummary {
                 .and_then(|name| name.strip_suffix("-kubeconfig"))
                 .map(String::from),
             images: Deserialize::deserialize(spec).unwrap_or_default(),
-            families: ranges.filter(|all| !all.is_empty()).map_or(vec![4], |all| all.iter().map(family).collect()),
+            families: ranges.filter(|ranges| !ranges.is_empty()).map_or(vec![4], |ranges| ranges.iter().map(family).collect()),
             uses_ipvs: spec["addons"]["kubeProxy"]["mode"] == "ipvs",
         }
     }
@@ -139,9 +139,9 @@ impl Summary for MachineSummary {
         let address = spec["machine"]["ip"].as_str().and_then(|text| text.parse().ok());
         let api = if object.labels().contains_key(CONTROL_PLANE_HOST_LABEL) { address } else { None };
         let mut conditions = Conditions::of(&object);
-        conditions.0.retain(|each| api.is_some() || !is_step(&each.type_));
-        let all = || status["conditions"].as_array().into_iter().flatten();
-        let is_true = |type_: &str| all().any(|each| each["type"] == type_ && each["status"] == "True");
+        conditions.0.retain(|condition| api.is_some() || !is_step(&condition.type_));
+        let raw_conditions = || status["conditions"].as_array().into_iter().flatten();
+        let is_true = |type_: &str| raw_conditions().any(|condition| condition["type"] == type_ && condition["status"] == "True");
         Self {
             ownership: Ownership::new(&object.metadata),
             name: object.name_any(),
@@ -196,7 +196,8 @@ impl HostCaches {
         cluster.0.as_ref().filter(|cluster| ClusterType::of(&cluster.spec) == Some(ClusterType::Baremetal)).cloned()
     }
 
-    /// Returns the prefix of the cluster's Secrets and its API addresses. Deletion uses it, so it needs no valid spec.
+    /// Returns the prefix of the cluster's Secrets and its API addresses. This works even if the cluster's spec is
+    /// invalid, because deletion depends on it.
     pub fn api_access(&self, name: &str, ctx: &mut ReconcileContext) -> Option<(String, Vec<SocketAddr>)> {
         if self.baremetal(name, ctx).is_some() {
             return Some((name.into(), self.allowed(self.masters(ctx, name).iter().filter_map(|master| master.api))));
@@ -257,7 +258,7 @@ pub async fn connect_to_any(servers: &[SocketAddr], identity: &ClientIdentity) -
 
 pub fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|each| each.type_ == "Ready" && each.status == "True")
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 /// Reads the Secrets with these suffixes, and leaves out those that don't exist.
@@ -266,13 +267,13 @@ pub async fn secrets<'a>(
     prefix: &str,
     suffixes: &[&'a str],
 ) -> ReconcileResult<BTreeMap<&'a str, Files>> {
-    let mut found = BTreeMap::new();
+    let mut by_suffix = BTreeMap::new();
     for suffix in suffixes {
         let name = format!("{prefix}-{suffix}");
         names::check_object_name("spec.clusterName", &name)?;
-        found.extend(ctx.secret(&name).await?.map(|secret| (*suffix, secret_files(secret))));
+        by_suffix.extend(ctx.secret(&name).await?.map(|secret| (*suffix, secret_files(secret))));
     }
-    Ok(found)
+    Ok(by_suffix)
 }
 
 pub async fn identity(ctx: &mut ReconcileContext, prefix: &str, suffix: &str) -> ReconcileResult<ClientIdentity> {
@@ -280,7 +281,8 @@ pub async fn identity(ctx: &mut ReconcileContext, prefix: &str, suffix: &str) ->
     Ok(ClientIdentity::of_secret(secrets(ctx, prefix, &[suffix]).await?.remove(suffix).ok_or_else(missing)?))
 }
 
-/// The state of one step. It is reported as a condition, with reasons that users' scripts rely on.
+/// The state of one step in setting up a Cluster or a Machine. It is reported as a condition, with reasons that users'
+/// scripts rely on.
 #[derive(Clone, Copy)]
 pub enum StepState<'a> {
     Done,

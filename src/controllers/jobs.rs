@@ -1,5 +1,6 @@
-//! Runs a job as a pod in the tenant's namespace, and reads the result from the pod's termination message. The pod is
-//! the job's only state, so a restarted operator resumes the job.
+//! Runs one-off work, such as saving or restoring a backup. Such a job is a bare pod in the tenant's namespace, and not
+//! a Kubernetes Job. Its result is the pod's termination message. The pod is the job's only state, so a restarted
+//! operator resumes the job.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 

@@ -13,6 +13,7 @@ pub struct Checked {
     generation: Option<i64>,
     /// The Secrets' revision before they were read.
     revision: u64,
+    /// The resource version of the Secret, if the check wrote it.
     written: Option<u64>,
 }
 

@@ -26,9 +26,9 @@ impl NetworkPolicies {
     pub async fn limit_egress(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let Some((rules, policies)) = &self.0 else { return Ok(()) };
         ctx.share_with(Some(Sharers::Namespace));
-        let kept = ctx.ensure(policies, &rules.egress(), Lifetime::Owned).await;
+        let applied = ctx.ensure(policies, &rules.egress(), Lifetime::Owned).await;
         ctx.share_with(None);
-        kept.map(drop)
+        applied.map(drop)
     }
 
     pub async fn allow_egress_to(

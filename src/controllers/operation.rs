@@ -1,5 +1,5 @@
-//! Reports the state of a ControlPlaneOperation. The ControlPlane controller does the work, and this one only copies its
-//! progress and its result.
+//! Reports the state of a ControlPlaneOperation. The ControlPlane controller does the work, and this one only copies
+//! the progress and the result.
 
 use std::sync::Arc;
 
@@ -21,25 +21,25 @@ use crate::{
 pub struct Operations(pub Arc<Caches>);
 
 impl Operations {
-    /// Returns None if the state that the status has is the latest that is known.
+    /// Returns the operation's current state, or None if nothing newer than its status is known.
     async fn state(
         &self,
         operation: &ControlPlaneOperation,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<Option<OperationState>> {
         let name = operation.name_any();
-        let owner = &operation.spec.control_plane;
+        let control_plane_name = &operation.spec.control_plane;
         let state = |phase, message: String| Ok(Some(OperationState { phase, message, ..Default::default() }));
-        names::check_object_name("spec.controlPlane", owner)?;
-        let record_name = ChildNames::of(owner).record;
+        names::check_object_name("spec.controlPlane", control_plane_name)?;
+        let record_name = ChildNames::of(control_plane_name).record;
         let stored = ctx.cached(&self.0.config_maps, &record_name);
         let record = stored.map(|stored| Record::read(&record_name, &stored.contents)).transpose()?.unwrap_or_default();
         if let Some(finished) =
-            record.finished.iter().rfind(|ended| ended.request.resource_name(owner, &ended.id) == name)
+            record.finished.iter().rfind(|ended| ended.request.resource_name(control_plane_name, &ended.id) == name)
         {
             return Ok(Some(finished.state.clone()));
         }
-        let is_running = record.running().any(|(request, id)| request.resource_name(owner, id) == name);
+        let is_running = record.running().any(|(request, id)| request.resource_name(control_plane_name, id) == name);
         match Request::from_resource(&name, &operation.spec).map(|request| record.has_handled(&request)) {
             _ if is_running => {}
             _ if is_mirror(&operation.metadata) => {
@@ -60,23 +60,24 @@ impl Operations {
                 );
             }
         }
-        ctx.watch_object("ControlPlane", owner);
-        let Some(mut control_plane) = ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), owner).await? else {
+        ctx.watch_object("ControlPlane", control_plane_name);
+        let Some(mut control_plane) = ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), control_plane_name).await? else {
             return state(
                 OperationPhase::Pending,
-                format!("spec.controlPlane: there is no ControlPlane {owner:?} in this namespace"),
+                format!("spec.controlPlane: there is no ControlPlane {control_plane_name:?} in this namespace"),
             );
         };
         let listed: Vec<UnfinishedOperation> =
             serde_json::from_value(control_plane["status"]["operations"].take()).unwrap_or_default();
         match listed.into_iter().find(|listed| listed.name == name) {
             Some(listed) => Ok(Some(listed.state)),
-            // The record is saved before the ControlPlane's status lists the operation, and after it has stopped listing it.
+            // The record (the ConfigMap with the control plane's lifecycle state) can list a running operation
+            // both before and after the ControlPlane's status does.
             None if is_running && operation.status.is_some() => Ok(None),
             None if is_running => state(OperationPhase::Running, "the operation has started".into()),
             None => state(
                 OperationPhase::Pending,
-                format!("waiting for ControlPlane {owner:?}, whose conditions say if it is suspended or invalid"),
+                format!("waiting for ControlPlane {control_plane_name:?}, whose conditions say if it is suspended or invalid"),
             ),
         }
     }

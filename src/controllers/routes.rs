@@ -1,4 +1,5 @@
-//! The gateway's routes. The gateway reads them from the host cluster itself, so it works without the operator.
+//! Finds the tenant's Service for a hostname, on behalf of the gateway, which is the shared entry point to the tenants'
+//! API servers. The gateway reads these routes from the host cluster itself, so it works without the operator.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 

@@ -19,12 +19,12 @@ const REPAIR_PERIOD: Duration = Duration::from_secs(600);
 /// The hash of the objects that were last applied without an error, and when that was.
 #[derive(Default)]
 pub struct Applied {
-    all: Option<([u8; 32], Instant)>,
+    last_success: Option<([u8; 32], Instant)>,
     /// Reset this when the admin's request is refused, because somebody may have deleted the binding.
     pub is_admin_bound: bool,
 }
 
-/// Call this first, because the published kubeconfig is useless without the admin's binding.
+/// Gives the admin its permissions. Call this before `ensure`, because the published kubeconfig is useless until then.
 pub async fn bind_admin(tenant: &Tenant, ctx: &ReconcileContext, applied: &mut Applied) {
     if !applied.is_admin_bound && ctx.check_not_suspended("").is_ok() {
         applied.is_admin_bound = ensure_object(tenant, admin_binding()).await.is_ok();
@@ -37,8 +37,8 @@ pub async fn ensure(
     ctx: &ReconcileContext,
     applied: &mut Applied,
 ) -> Result<(), Error> {
-    let wanted = sha256(format!("{objects:?}").as_bytes());
-    let is_recent = applied.all.is_some_and(|(hash, time)| hash == wanted && time.elapsed() < REPAIR_PERIOD);
+    let wanted_hash = sha256(format!("{objects:?}").as_bytes());
+    let is_recent = applied.last_success.is_some_and(|(hash, time)| hash == wanted_hash && time.elapsed() < REPAIR_PERIOD);
     if is_recent || ctx.check_not_suspended("").is_err() {
         return Ok(());
     }
@@ -52,7 +52,7 @@ pub async fn ensure(
             other => other?,
         }
     }
-    applied.all = first_refusal.is_none().then(|| (wanted, Instant::now()));
+    applied.last_success = first_refusal.is_none().then(|| (wanted_hash, Instant::now()));
     first_refusal.map_or(Ok(()), Err)
 }
 

@@ -146,7 +146,8 @@ impl Scope<'_> {
         }
     }
 
-    /// Returns the Etcd whose pod settings the job copies. If there is none, it is built from the spec and the class.
+    /// Returns the Etcd whose pod settings the job copies. If the control plane has no Etcd, this builds one from the
+    /// ControlPlane's spec and class.
     async fn model_etcd(&mut self) -> ReconcileResult<Etcd> {
         let owner = &self.backup.spec.control_plane;
         if let Some(etcd) = self.ctx.read(&ApiResource::erase::<Etcd>(&()), &ChildNames::of(owner).etcd).await? {
@@ -155,17 +156,17 @@ impl Scope<'_> {
         let control_plane: Option<Value> = self.ctx.read(&ApiResource::erase::<ControlPlane>(&()), owner).await?;
         let control_plane = control_plane
             .unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
-        let given =
+        let resource =
             ControlPlane::deserialize(&control_plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
         let platform = self.slot.caches.target_platform(
-            &given,
-            given.spec.class_name.as_ref(),
+            &resource,
+            resource.spec.class_name.as_ref(),
             None,
             None,
             self.settings,
             self.ctx,
         )?;
-        let (effective, _) = platform.apply(&given, &control_plane["spec"])?;
+        let (effective, _) = platform.apply(&resource, &control_plane["spec"])?;
         Ok(Etcd::new("usual", Pods::new(&effective.spec, self.settings, None).etcd()))
     }
 
@@ -178,7 +179,7 @@ impl Scope<'_> {
 
     async fn ensure_contents_secret(&mut self, encrypted: Vec<u8>) -> ReconcileResult<()> {
         let name = contents_secret(&self.backup.name_any());
-        let ownership = self.ctx.secret(&name).await?.map(|found| Ownership::new(&found.metadata));
+        let ownership = self.ctx.secret(&name).await?.map(|secret| Ownership::new(&secret.metadata));
         let wanted = secret(&self.backup.metadata, &name, "Opaque", [(Mount::CONTENTS_FILE.into(), encrypted)].into());
         self.ctx.apply(&wanted, ownership.as_ref(), Lifetime::Owned).await.map(drop)
     }
@@ -229,7 +230,7 @@ impl Scope<'_> {
             last_failure: None,
         };
         let keys = read_keys(location, self.ctx).await?;
-        if info.fingerprint.as_ref().is_some_and(|wanted| !keys.fingerprints().any(|found| found == **wanted)) {
+        if info.fingerprint.as_ref().is_some_and(|wanted| !keys.fingerprints().any(|fingerprint| fingerprint == **wanted)) {
             let message = format!(
                 "keySecret: Secret {:?} no longer has the key that encrypted this backup; add that key again",
                 location.key_secret.name

@@ -1,4 +1,5 @@
-//! Saves a new backup: prepares its key, its volume, and the control plane's root keys and spec, and runs the job.
+//! Saves a new backup. It prepares the backup's key and volume, encrypts the control plane's spec and root keys (its
+//! CAs and other keys that can't be issued again), and runs the job pod that takes the snapshot.
 
 use k8s_openapi::ByteString;
 use kube::{Resource, ResourceExt, api::ApiResource};
@@ -87,10 +88,10 @@ impl Scope<'_> {
         let contents = self.collect_contents(spec, &record).await?;
         // The snapshot may hold data under an encryption key that was added after the pod started. The names of the
         // keys go into the pod's name, so a new key replaces the pod.
-        let mut providers = stored.as_ref().map(encryption_keys).unwrap_or_default();
-        let lacks_key = encryption_keys(&contents).iter().any(|name| !providers.contains(name));
+        let mut key_names = stored.as_ref().map(encryption_keys).unwrap_or_default();
+        let lacks_key = encryption_keys(&contents).iter().any(|name| !key_names.contains(name));
         if (stored.is_none() || has_no_pod || lacks_key) && json!(stored) != json!(contents) {
-            providers = encryption_keys(&contents);
+            key_names = encryption_keys(&contents);
             let sealed = keys.seal(&contents).map_err(|error| Problem::new(Reason::InvalidSecret, error.to_string()));
             self.ensure_contents_secret(sealed?).await?;
         }
@@ -105,7 +106,7 @@ impl Scope<'_> {
         };
         let task = Task::Save { host, port: etcd::CLIENT_PORT, prefix };
         let requirements = JobRequirements::new(Job { task, location: Some(location) })?
-            .for_request(&providers.join(" "))
+            .for_request(&key_names.join(" "))
             .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
             .secret(Mount::EtcdClient, &client, &Mount::CLIENT_FILES)?;
         let JobState::Done(result) = self.run_job(requirements).await? else {
@@ -143,8 +144,8 @@ impl Scope<'_> {
         if self.ctx.secret(name).await?.is_some() {
             return Ok(());
         }
-        let others = self.ctx.group(&self.slot.caches.backups, owner);
-        let dependent = others.iter().find(|other| {
+        let backups = self.ctx.group(&self.slot.caches.backups, owner);
+        let dependent = backups.iter().find(|other| {
             other.is_finished() && other.info.as_ref().is_some_and(|info| info.location.key_secret.name == *name)
         });
         if let Some(dependent) = dependent {

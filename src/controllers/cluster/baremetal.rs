@@ -38,7 +38,7 @@ pub async fn reconcile(
     report.requeue_at(dates.next_renewal);
     StepState::Done.report(report, "EnsureCerts");
     let kubeconfig = ctx.read::<DynamicObject>(&ApiResource::erase::<Kubeconfig>(&()), &plan.name).await?;
-    ctx.apply(&plan.kubeconfig(), kubeconfig.map(|found| Ownership::new(&found.metadata)).as_ref(), Lifetime::Owned)
+    ctx.apply(&plan.kubeconfig(), kubeconfig.map(|existing| Ownership::new(&existing.metadata)).as_ref(), Lifetime::Owned)
         .await?;
     let is_published = ctx.secret(&plan.secret("kubeconfig")).await?.is_some();
     if is_published { StepState::Done } else { StepState::Waiting("") }.report(report, "EnsureExtKubeconfig");
@@ -55,11 +55,11 @@ pub async fn reconcile(
     remove_surplus_host(caches, &wanted, &surplus, ctx).await?;
     report_steps(&wanted, report);
 
-    let all: Vec<&Arc<MachineSummary>> = wanted.iter().chain(&surplus).collect();
+    let masters: Vec<&Arc<MachineSummary>> = wanted.iter().chain(&surplus).collect();
     let identity = host_caches::identity(ctx, &plan.name, "operator").await?;
     ctx.release_permit();
-    let api = host_caches::connect_to_any(&caches.allowed(all.iter().filter_map(|master| master.api)), &identity).await;
-    let versions = || all.iter().filter_map(|master| master.version.clone());
+    let api = host_caches::connect_to_any(&caches.allowed(masters.iter().filter_map(|master| master.api)), &identity).await;
+    let versions = || masters.iter().filter_map(|master| master.version.clone());
     report.details.version = versions().min().map(|version| version.to_string());
     // Ignore NodeNotReady: a Node isn't ready without a network plugin, and that is not the Cluster's fault.
     let host_problems = wanted.iter().filter_map(|master| {
@@ -79,7 +79,7 @@ pub async fn reconcile(
         let mut refusal =
             check_upgrade(pods.check(versions().max().as_ref(), &plan.version), &plan.version, &api).await.err();
         let is_next_minor = plan.version.minors_after(&recorded) == 1 && plan.data_directory().is_some();
-        // The API may be down while an etcd member restarts with its patch version.
+        // Check etcd even if the API is down, which it may be while an etcd member restarts with its patch version.
         if is_next_minor
             && (refusal.is_none() || api.is_err())
             && let Err(hold) = check_etcd(plan, &api).await
@@ -125,7 +125,8 @@ async fn check_etcd(plan: &Plan<'_>, api: &Result<Tenant, Problem>) -> Result<()
     plan.check_etcd_for_upgrade(&host_caches::etcd_members(api).await.map_err(unknown)?)
 }
 
-/// Deletes one surplus host. A dead one goes at once to make room, and a serving one once all wanted hosts serve.
+/// Deletes one Machine that is no longer in `spec.machines`. A Machine whose API server is down is deleted without
+/// waiting, to make room. A Machine that serves is deleted only once all wanted hosts serve.
 async fn remove_surplus_host(
     caches: &HostCaches,
     wanted: &[Arc<MachineSummary>],
@@ -150,17 +151,17 @@ async fn remove_surplus_host(
 
 /// Reports each step with its worst state among the hosts.
 fn report_steps(masters: &[Arc<MachineSummary>], report: &mut Report<ClusterState>) {
-    let longest = masters.iter().map(|master| &master.conditions.0).max_by_key(|all| all.len());
+    let longest = masters.iter().map(|master| &master.conditions.0).max_by_key(|conditions| conditions.len());
     for step in longest.into_iter().flatten().map(|condition| &condition.type_).filter(|type_| is_step(type_)) {
-        let all = masters.iter().map(|master| (&master.name, master.conditions.get(step)));
+        let by_host = masters.iter().map(|master| (&master.name, master.conditions.get(step)));
         let rank = |status: Option<&str>| {
-            ["False", "Unknown", "", "True"].iter().position(|each| *each == status.unwrap_or_default())
+            ["False", "Unknown", "", "True"].iter().position(|ranked| *ranked == status.unwrap_or_default())
         };
-        let Some((name, worst)) = all.min_by_key(|(_, found)| rank(found.map(|found| found.status.as_str()))) else {
+        let Some((name, worst)) = by_host.min_by_key(|(_, condition)| rank(condition.map(|condition| condition.status.as_str()))) else {
             continue;
         };
-        let message = format!("Machine {name:?}: {}", worst.map_or("", |found| &found.message));
-        let state = match worst.map(|found| (found.status.as_str(), found.reason.as_str())) {
+        let message = format!("Machine {name:?}: {}", worst.map_or("", |condition| &condition.message));
+        let state = match worst.map(|condition| (condition.status.as_str(), condition.reason.as_str())) {
             Some((_, "SkipProcess")) => StepState::Skipped,
             Some(("True", _)) => StepState::Done,
             Some(("False", _)) => StepState::Failed(&message),
@@ -174,15 +175,15 @@ async fn components(api: &Tenant, plan: &Plan<'_>, version: Option<&Version>) ->
     let etcd = plan.data_directory().map(|_| "etcd");
     let names = etcd.into_iter().chain(["kube-apiserver", "kube-controller-manager", "kube-scheduler"]);
     let replicas = Replicas { desired: plan.masters.len().try_into().ok()?, ..Default::default() };
-    let mut all: Vec<_> = names.map(|name| ComponentState { type_: name.into(), replicas }).collect();
+    let mut components: Vec<_> = names.map(|name| ComponentState { type_: name.into(), replicas }).collect();
     let count = |pod: Pod| {
-        let Some(part) = all.iter_mut().find(|part| pod.labels().get("component") == Some(&part.type_)) else { return };
+        let Some(component) = components.iter_mut().find(|component| pod.labels().get("component") == Some(&component.type_)) else { return };
         let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.clone()).unwrap_or_default();
-        part.replicas.current += 1;
-        part.replicas.available += i32::from(host_caches::is_ready(&pod));
-        part.replicas.updated +=
-            i32::from(part.type_ == "etcd" || version.is_none_or(|version| image.ends_with(&version.tag)));
+        component.replicas.current += 1;
+        component.replicas.available += i32::from(host_caches::is_ready(&pod));
+        component.replicas.updated +=
+            i32::from(component.type_ == "etcd" || version.is_none_or(|version| image.ends_with(&version.tag)));
     };
     api.each("/api/v1/namespaces/kube-system/pods?labelSelector=tier=control-plane", count).await.ok()?;
-    Some(all)
+    Some(components)
 }

@@ -1,4 +1,4 @@
-//! Reconciles a hosted Cluster, whose control plane is a ControlPlane.
+//! Reconciles a hosted Cluster: applies a ControlPlane of the same name, and copies its status to the Cluster.
 
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::Value;
@@ -15,7 +15,7 @@ use crate::{
     runtime::{Lifetime, ReconcileContext, ReconcileResult, Report},
 };
 
-/// Each step, and the ControlPlane condition that it mirrors.
+/// Each step that a Cluster reports as a condition, and the ControlPlane condition that it mirrors.
 const STEPS: [(&str, &str); 5] = [
     ("EnsureEtcd", "EtcdReady"),
     ("EnsureKubeMaster", "APIServerReady"),
@@ -51,8 +51,8 @@ pub async fn reconcile(
         if is_skipped { StepState::Skipped } else { StepState::of(&outcome) }.report(report, step);
     }
     plane.prefix.as_ref().map_or(StepState::Waiting(""), |_| StepState::Done).report(report, "EnsureCerts");
-    let named = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
-    report.unfinished = plane.conditions.unfinished().map(named);
+    let with_name = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
+    report.unfinished = plane.conditions.unfinished().map(with_name);
     if report.unfinished.is_none() && !plan.uses_audit_policy() {
         ctx.prune(&caches.shared.config_maps, &policy.name_any()).await?;
     }
@@ -62,10 +62,10 @@ pub async fn reconcile(
     let public = plane.endpoint.as_ref().and_then(|endpoint| endpoint.rsplit_once(':'));
     let public =
         public.and_then(|(host, port)| Some(("Public", host.trim_matches(['[', ']']).to_string(), port.parse().ok()?)));
-    let own = public.filter(|(_, host, _)| !host.ends_with(".svc")).into_iter();
-    let own = own.chain(internal.map(|address| ("Internal", address.ip().to_string(), address.port().into())));
-    let own = own.map(|(type_, host, port)| ClusterAddress { type_: type_.into(), host, port });
-    report.details.addresses = Some(plan.addresses().into_iter().chain(own).collect());
+    let endpoints = public.filter(|(_, host, _)| !host.ends_with(".svc")).into_iter();
+    let endpoints = endpoints.chain(internal.map(|address| ("Internal", address.ip().to_string(), address.port().into())));
+    let endpoints = endpoints.map(|(type_, host, port)| ClusterAddress { type_: type_.into(), host, port });
+    report.details.addresses = Some(plan.addresses().into_iter().chain(endpoints).collect());
 
     let api = match plane.conditions.outcome("Ready") {
         Ok(_) => {
@@ -73,35 +73,35 @@ pub async fn reconcile(
             ctx.release_permit();
             host_caches::connect_to_any(internal.as_slice(), &identity).await
         }
-        Err(problem) => Err(named(problem)),
+        Err(problem) => Err(with_name(problem)),
     };
     Ok(ControlPlaneOutcome { api, version: plane.version.clone(), etcd_patch: None })
 }
 
 async fn components(
-    parts: &ChildNames,
+    children: &ChildNames,
     has_own_etcd: bool,
     ctx: &ReconcileContext,
 ) -> ReconcileResult<Vec<ComponentState>> {
     let count = |value: &Value| value.as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
-    let mut all = Vec::new();
+    let mut components = Vec::new();
     if has_own_etcd {
-        let etcd = read::<Etcd>(ctx, &parts.etcd).await?;
+        let etcd = read::<Etcd>(ctx, &children.etcd).await?;
         let current = etcd["status"]["members"].as_array().map_or(0, |members| members.len().try_into().unwrap_or(0));
         let desired = count(&etcd["spec"]["replicas"]).max(1);
         let available = count(&etcd["status"]["readyReplicas"]);
-        let pods = read::<k8s_openapi::api::apps::v1::StatefulSet>(ctx, &parts.etcd).await?;
-        let updated = count(&pods["status"]["updatedReplicas"]);
-        all.push(("etcd", Replicas { desired, current, available, updated }));
+        let stateful_set = read::<k8s_openapi::api::apps::v1::StatefulSet>(ctx, &children.etcd).await?;
+        let updated = count(&stateful_set["status"]["updatedReplicas"]);
+        components.push(("etcd", Replicas { desired, current, available, updated }));
     }
     for (type_, object) in [
-        ("kube-apiserver", read::<KubeAPIServer>(ctx, &parts.api_server).await?),
-        ("kube-controller-manager", read::<KubeControllerManager>(ctx, &parts.controller_manager).await?),
-        ("kube-scheduler", read::<KubeScheduler>(ctx, &parts.scheduler).await?),
+        ("kube-apiserver", read::<KubeAPIServer>(ctx, &children.api_server).await?),
+        ("kube-controller-manager", read::<KubeControllerManager>(ctx, &children.controller_manager).await?),
+        ("kube-scheduler", read::<KubeScheduler>(ctx, &children.scheduler).await?),
     ] {
         let [current, available, updated] =
             ["replicas", "availableReplicas", "updatedReplicas"].map(|field| count(&object["status"][field]));
-        all.push((type_, Replicas { desired: count(&object["spec"]["replicas"]), current, available, updated }));
+        components.push((type_, Replicas { desired: count(&object["spec"]["replicas"]), current, available, updated }));
     }
-    Ok(all.into_iter().map(|(type_, replicas)| ComponentState { type_: type_.into(), replicas }).collect())
+    Ok(components.into_iter().map(|(type_, replicas)| ComponentState { type_: type_.into(), replicas }).collect())
 }

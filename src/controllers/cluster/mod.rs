@@ -1,4 +1,4 @@
-//! Builds a Cluster from a ControlPlane or from Machines, and reports their combined status.
+//! Reconciles a Cluster. Its control plane is either a ControlPlane (hosted) or a set of Machines (bare metal).
 
 mod baremetal;
 mod hosted;
@@ -54,9 +54,9 @@ pub struct Memory {
 struct ControlPlaneOutcome {
     /// A client for the cluster's API, or why the cluster isn't ready.
     api: Result<Tenant, Problem>,
-    /// The version to record. None until the cluster has data.
+    /// The Kubernetes version to save in the Cluster's record annotation. None until the control plane has started.
     version: Option<Version>,
-    /// The image tag that a bare-metal etcd needs before the next version.
+    /// The image tag that a bare-metal Cluster's etcd must run before Kubernetes is upgraded to the next minor version.
     etcd_patch: Option<String>,
 }
 
@@ -84,7 +84,7 @@ impl Controller<Cluster> for Clusters {
         let plan = planned?;
         plan.network.report(&mut report.details);
         report.details.kubeconfig_secret = Some(plan.secret("kubeconfig"));
-        let credential = self.existing_credential(&plan, ctx).await?;
+        let credential_ownership = self.existing_credential(&plan, ctx).await?;
         self.forward_restore_annotation(cluster, ctx).await?;
         let ControlPlaneOutcome { api, version, etcd_patch } = match plan.cluster_type {
             ClusterType::Hosted => hosted::reconcile(&self.caches, &plan, &self.settings, ctx, report).await?,
@@ -98,11 +98,11 @@ impl Controller<Cluster> for Clusters {
         {
             ctx.annotate(RECORD_ANNOTATION, &json!(record).to_string()).await?;
         }
-        let view = plan.credential(
+        let cluster_credential = plan.credential(
             &host_caches::secrets(ctx, &plan.name, &CERTIFICATES).await?,
             self.caches.policy.inlines_credentials,
         );
-        ctx.apply_as(&credential_resource(), view, credential.as_ref(), Lifetime::Owned).await?;
+        ctx.apply_as(&credential_resource(), cluster_credential, credential_ownership.as_ref(), Lifetime::Owned).await?;
         let machines = ctx.group(&self.caches.machines, &plan.name);
         report.details.summary.locked = Some(machines.iter().any(|machine| machine.is_locked));
 
@@ -132,7 +132,7 @@ impl Controller<Cluster> for Clusters {
         _: &mut Memory,
     ) -> ReconcileResult<()> {
         let machines = ctx.group(&self.caches.machines, &cluster.name_any());
-        if self.leaves_control_plane(cluster, ctx).await? {
+        if self.must_keep_control_plane(cluster, ctx).await? {
             return Ok(());
         }
         for machine in machines.iter().filter(|machine| !machine.ownership.is_terminating) {
@@ -140,7 +140,7 @@ impl Controller<Cluster> for Clusters {
             ctx.delete(&self.caches.machines, name, uid, DeleteParams::default(), "its Cluster is deleted").await?;
         }
         let Some(first) = machines.first() else { return Ok(()) };
-        let message = format!("waiting for {} Machines to be deleted, such as {:?}", machines.len(), first.name);
+        let message = format!("waiting for Machine {:?} to be deleted ({} left in all)", first.name, machines.len());
         Err(Problem::new(Reason::Deleting, message).into())
     }
 
@@ -156,13 +156,13 @@ impl Clusters {
     /// Also validates the fields that only the Machines use, so that an error is reported on the Cluster.
     fn plan<'a>(&self, cluster: &'a Cluster, report: &mut Report<ClusterState>) -> Result<Plan<'a>, Problem> {
         let plan = Plan::new(cluster)?;
-        let hosts = hosts::Settings::of_cluster(&cluster.spec)?;
-        report.ignored = plan.ignored.iter().chain(&hosts.ignored).cloned().collect();
-        report.details.registry_ips = Some(hosts.mirror_addresses()).filter(|addresses| !addresses.is_empty());
+        let host_settings = hosts::Settings::of_cluster(&cluster.spec)?;
+        report.ignored = plan.ignored.iter().chain(&host_settings.ignored).cloned().collect();
+        report.details.registry_ips = Some(host_settings.mirror_addresses()).filter(|addresses| !addresses.is_empty());
         for (index, (address, host)) in plan.masters.iter().zip(cluster.spec.machines.iter().flatten()).enumerate() {
             let field = format!("spec.machines[{index}]");
-            let named = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
-            self.caches.policy.allowed_ranges.check(*address).map_err(named)?;
+            let with_field = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
+            self.caches.policy.allowed_ranges.check(*address).map_err(with_field)?;
             LabelsAndTaints::check(host, &field)?;
             if Login::source(host, &field)?.is_none() {
                 Login::new(host, &field, None, None)?;
@@ -171,18 +171,19 @@ impl Clusters {
         Ok(plan)
     }
 
-    /// Whether the control plane is orphaned or was never this Cluster's. Reads live, because a wrong no resets hosts.
-    async fn leaves_control_plane(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+    /// Whether the control plane must survive the Cluster's deletion, because it is orphaned or was never this
+    /// Cluster's. This reads from the API server, because a stale cache could cause the hosts to be reset.
+    async fn must_keep_control_plane(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
         let name = cluster.name_any();
         let masters = self.caches.masters(ctx, &name);
         let masters = masters.iter().map(|master| (ApiResource::erase::<Machine>(&()), &master.name));
         for (kind, name) in masters.chain([(ApiResource::erase::<ControlPlane>(&()), &name)]) {
-            let found = ctx.read::<DynamicObject>(&kind, name).await?;
-            if found.is_some_and(|found| !ctx.is_controller_of(&Ownership::new(&found.metadata))) {
+            let object = ctx.read::<DynamicObject>(&kind, name).await?;
+            if object.is_some_and(|object| !ctx.is_controller_of(&Ownership::new(&object.metadata))) {
                 return Ok(true);
             }
         }
-        Ok(cluster.finalizers().iter().any(|each| each == "orphan"))
+        Ok(cluster.finalizers().iter().any(|finalizer| finalizer == "orphan"))
     }
 
     /// Refuses to overwrite a ClusterCredential from another operator that may hold the only copy of a CA.
@@ -191,10 +192,10 @@ impl Clusters {
         plan: &Plan<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<Option<Ownership>> {
-        let Some(found) = ctx.read::<DynamicObject>(&credential_resource(), &plan.name).await? else {
+        let Some(credential) = ctx.read::<DynamicObject>(&credential_resource(), &plan.name).await? else {
             return Ok(None);
         };
-        if found.data["caKey"].is_string() && ctx.secret(&plan.secret("ca")).await?.is_none() {
+        if credential.data["caKey"].is_string() && ctx.secret(&plan.secret("ca")).await?.is_none() {
             let message = format!(
                 "ClusterCredential {:?} holds a CA that no Secret has. Put the CA in Secret {:?} as tls.crt and tls.key, or delete the ClusterCredential to start over",
                 plan.name,
@@ -202,10 +203,11 @@ impl Clusters {
             );
             return Err(Problem::new(Reason::RootLost, message).into());
         }
-        Ok(Some(Ownership::new(&found.metadata)))
+        Ok(Some(Ownership::new(&credential.metadata)))
     }
 
-    /// Moves the annotation to the control-plane Machines. The Cluster's own steps run on every reconcile anyway.
+    /// Moves the annotation that asks to repeat a step from the Cluster to its control-plane Machines. The Cluster
+    /// itself doesn't need it, because the Cluster's own steps run on every reconcile.
     async fn forward_restore_annotation(&self, cluster: &Cluster, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let Some(step) = cluster.annotations().get(RESTORE_ANNOTATION) else { return Ok(()) };
         let patch = json!({"metadata": {"annotations": {RESTORE_ANNOTATION: step}}});

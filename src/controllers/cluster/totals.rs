@@ -1,4 +1,4 @@
-//! Sums the resources of all nodes and the requests of their pods.
+//! Sums the resources of a Cluster's Nodes and the requests of their pods, for the Cluster's status.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -19,10 +19,10 @@ const MAX_RESOURCE_NAMES: usize = 64;
 struct Amounts(BTreeMap<String, u128>);
 
 impl Amounts {
-    fn combine(&mut self, more: impl IntoIterator<Item = (String, u128)>, how: fn(u128, u128) -> u128) {
+    fn combine(&mut self, more: impl IntoIterator<Item = (String, u128)>, operation: fn(u128, u128) -> u128) {
         for (name, amount) in more {
             if self.0.len() < MAX_RESOURCE_NAMES || self.0.contains_key(&name) {
-                self.0.entry(name).and_modify(|sum| *sum = how(*sum, amount)).or_insert(amount);
+                self.0.entry(name).and_modify(|sum| *sum = operation(*sum, amount)).or_insert(amount);
             }
         }
     }
@@ -45,17 +45,17 @@ impl Amounts {
 
 /// Returns a pod's requests as the scheduler counts them: the peak, where sidecars run beside all later containers.
 fn requests(pod: &PodSpec) -> Amounts {
-    let own = |container: &Container| container.resources.as_ref()?.requests.clone();
+    let requests_of = |container: &Container| container.resources.as_ref()?.requests.clone();
     let (mut running, mut peak) = (Amounts::default(), Amounts::default());
     for container in pod.init_containers.iter().flatten() {
-        let mut during = running.clone();
-        during.add(own(container).as_ref());
-        peak.combine(during.0.clone(), u128::max);
+        let mut while_running = running.clone();
+        while_running.add(requests_of(container).as_ref());
+        peak.combine(while_running.0.clone(), u128::max);
         if container.restart_policy.as_deref() == Some("Always") {
-            running = during;
+            running = while_running;
         }
     }
-    pod.containers.iter().for_each(|container| running.add(own(container).as_ref()));
+    pod.containers.iter().for_each(|container| running.add(requests_of(container).as_ref()));
     peak.combine(running.0, u128::max);
     peak.add(pod.overhead.as_ref());
     peak.combine([("pods".into(), 1000)], u128::max);
@@ -65,14 +65,14 @@ fn requests(pod: &PodSpec) -> Amounts {
 pub async fn count(api: &Tenant) -> Option<Totals> {
     let [mut capacity, mut allocatable, mut allocated] = <[Amounts; 3]>::default();
     let counting = async {
-        let node = |node: Node| {
+        let add_node = |node: Node| {
             let status = node.status.unwrap_or_default();
             capacity.add(status.capacity.as_ref());
             allocatable.add(status.allocatable.or(status.capacity).as_ref());
         };
-        api.each("/api/v1/nodes?", node).await?;
-        let pod = |pod: Pod| allocated.combine(requests(&pod.spec.unwrap_or_default()).0, u128::saturating_add);
-        api.each(&format!("{LIVE_PODS},spec.nodeName!="), pod).await
+        api.each("/api/v1/nodes?", add_node).await?;
+        let add_pod = |pod: Pod| allocated.combine(requests(&pod.spec.unwrap_or_default()).0, u128::saturating_add);
+        api.each(&format!("{LIVE_PODS},spec.nodeName!="), add_pod).await
     };
     tokio::time::timeout(TIMEOUT, counting).await.ok()?.ok()?;
     Some(Totals {

@@ -41,8 +41,8 @@ impl Etcds {
         Ok(leader.move_leader(successor).await)
     }
 
-    /// An evicted leader would transfer its leadership as it stops, without a pause. Its preStop hook gives the
-    /// operator time to do that first. After a transfer the probe is stale, so this returns a conflict.
+    /// An evicted leader would transfer its leadership as it stops, without pausing the clients. Its preStop hook gives
+    /// the operator time to make the transfer first. After a transfer the probe is stale, so this returns a conflict.
     pub(super) async fn move_stopping_leader(
         &self,
         plan: &Plan<'_>,
@@ -75,12 +75,12 @@ impl Etcds {
             Some(record) => ctx.secret(&format!("{}-operator", record.cluster.name)).await?,
             None => None,
         };
-        let Some(operator) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
+        let Some(identity) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
         // An API server that is terminating still serves its open connections, so it is paused too.
         let servers = ctx.group(&self.caches.pods, &children.api_server_app());
         let running = servers.iter().filter(|pod| !pod.is_finished);
         let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
-        let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &operator))).await;
+        let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &identity))).await;
         Ok(pauses.into_iter().flatten().collect())
     }
 }

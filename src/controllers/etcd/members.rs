@@ -36,11 +36,12 @@ impl Etcds {
         ctx.delete(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await
     }
 
-    /// Restarts a pod that may now start, which would otherwise wait out a crash back-off of up to five minutes.
+    /// Restarts a pod without data that has just been allowed to start or join the cluster. The pod would otherwise
+    /// wait out a crash back-off of up to five minutes.
     async fn skip_backoff(&self, ordinal: usize, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let pod = seen.pods.get(&ordinal).filter(|pod| probe::volume(pod) == Volume::Empty);
         match pod.and_then(|pod| pod.exit()) {
-            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start", ctx).await,
+            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start, and would otherwise wait out its crash back-off", ctx).await,
             _ => Ok(()),
         }
     }
@@ -104,9 +105,9 @@ impl Etcds {
         }
         let step = cluster.next_step();
         self.try_template(plan, seen, cluster, step, ctx, report).await?;
-        let (reason, doing) = describe_step(plan, cluster, step);
+        let (reason, activity) = describe_step(plan, cluster, step);
         match step {
-            Step::Idle if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(doing),
+            Step::Idle if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(activity),
             Step::Idle => {
                 return Err(Problem::new(Reason::RollingOut, "waiting for the host's StatefulSet controller").into());
             }
@@ -120,23 +121,23 @@ impl Etcds {
                 self.diagnose(ordinal, seen, ctx, report).await?;
             }
             Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", ctx).await?,
-            Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no member", ctx).await?,
+            Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no etcd member", ctx).await?,
             _ => {
-                ctx.check_not_suspended(&doing)?;
+                ctx.check_not_suspended(&activity)?;
                 report.requeue_after(BUSY_POLL);
                 // etcd refuses a change that would be unsafe now, such as one within 5 s of the previous change.
-                if let Err(error) = self.call(plan, probe, cluster, step, ctx).await? {
-                    return Err(Problem::new(reason, format!("{doing}: {}", describe(&error))).into());
+                if let Err(error) = self.send_step(plan, probe, cluster, step, ctx).await? {
+                    return Err(Problem::new(reason, format!("{activity}: {}", describe(&error))).into());
                 }
-                ctx.event("Normal", &format!("{reason:?}"), &format!("Done: {doing}")).await;
+                ctx.event("Normal", &format!("{reason:?}"), &format!("Done: {activity}")).await;
                 report.requeue_after(Duration::ZERO);
             }
         }
         let reason = if cluster.is_full && reason == Reason::RollingOut { Reason::StoreFull } else { reason };
-        Err(Problem::new(reason, doing).into())
+        Err(Problem::new(reason, activity).into())
     }
 
-    async fn call(
+    async fn send_step(
         &self,
         plan: &Plan<'_>,
         probe: &Probe,
@@ -175,11 +176,11 @@ impl Etcds {
             }
         }
         // A pod that waits to join has no data to lose.
-        let listed = &report.details.members;
-        let votes = |ordinal: &usize| {
-            listed.is_empty() || listed.iter().any(|member| !member.learner && member.name == plan.pod_name(*ordinal))
+        let last_members = &report.details.members;
+        let is_voter = |ordinal: &usize| {
+            last_members.is_empty() || last_members.iter().any(|member| !member.learner && member.name == plan.pod_name(*ordinal))
         };
-        let voters: Vec<usize> = (0..seen.pod_count()).filter(votes).collect();
+        let voters: Vec<usize> = (0..seen.pod_count()).filter(is_voter).collect();
         let count = voters.len();
         let empty =
             voters.iter().filter(|ordinal| seen.pods.get(ordinal).is_some_and(|pod| pod.has_asked_to_join())).count();
@@ -206,7 +207,8 @@ impl Etcds {
             _ => Problem::new(
                 Reason::QuorumLost,
                 format!(
-                    "{answering} of {count} pods answer, and have no leader. Wait for the others if they can come back. {}",
+                    "{answering} of {count} etcd pods answer, and they have no leader. Wait for the other pods if \
+                     they can come back. {}",
                     plan.how_to_recover()
                 ),
             ),
@@ -214,7 +216,8 @@ impl Etcds {
     }
 }
 
-/// A local volume would tie the member's next pod to the lost node. Call this only while the others have a quorum.
+/// Adds the advice to delete the member's claim, because a local volume would tie the member's next pod to the lost
+/// node. Call this only while the other members have a quorum.
 fn with_volume_hint(problem: Problem, plan: &Plan<'_>, ordinal: usize) -> Problem {
     if plan.storage.ephemeral {
         return problem;

@@ -1,4 +1,5 @@
-//! The Etcd controller. Each reconcile applies the cluster's objects, and then performs one step on its members.
+//! The Etcd controller. Each reconcile applies the StatefulSet and the objects around it, and then performs one step on
+//! etcd's members, such as adding, promoting or restarting one.
 
 mod handover;
 mod members;
@@ -50,7 +51,8 @@ impl Etcds {
         Arc::new(Self { caches, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
     }
 
-    /// Records that the cluster has started. Call this while it has a quorum, and before the admission is closed.
+    /// Records in an annotation that the cluster has started. Call this while the cluster has a quorum, and before
+    /// updating the admission ConfigMap, which says whether a member without data may start a cluster or join one.
     async fn record_bootstrap(
         &self,
         plan: &Plan<'_>,
@@ -152,8 +154,8 @@ impl Controller<Etcd> for Etcds {
         let mut wanted = plan.credentials()?;
         let has_data = is_bootstrapped || seen.claims.values().any(|claim| claim.may_hold_data);
         wanted.has_data = has_data.then(|| plan.how_to_start_over());
-        let roots = resource.spec.deletion_policy.unwrap_or_default().into();
-        report.requeue_at(credentials::ensure(ctx, wanted, roots, checked).await?.next_renewal);
+        let root_key_lifetime = resource.spec.deletion_policy.unwrap_or_default().into();
+        report.requeue_at(credentials::ensure(ctx, wanted, root_key_lifetime, checked).await?.next_renewal);
         report.details.endpoint =
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));

@@ -24,6 +24,7 @@ pub struct StatefulSetState {
     pub revision: Option<String>,
     pub image: Option<String>,
     pub checksum: Value,
+    /// Whether the pods have the preStop hook, which leaves time to move the leadership away.
     pub delays_stop: bool,
     /// The size and StorageClass of new volumes, or None if storage is ephemeral.
     pub template: Option<(u64, Option<String>)>,
@@ -44,7 +45,7 @@ impl Contents for StatefulSetState {
             delays_stop: main.lifecycle.is_some(),
             checksum,
             template: claim.map(|claim| {
-                let size = claim.resources.and_then(|all| quantity::bytes(all.requests?.get("storage")?));
+                let size = claim.resources.and_then(|resources| quantity::bytes(resources.requests?.get("storage")?));
                 (size.unwrap_or(0), claim.storage_class_name)
             }),
         }
@@ -61,16 +62,17 @@ pub struct Observed {
 impl Observed {
     /// Counts a pod for every retained volume, so that the members can form a quorum even without a StatefulSet.
     pub fn pod_count(&self) -> usize {
-        let kept = self
+        let count_for_volumes = self
             .claims
             .iter()
             .filter(|(_, claim)| claim.may_hold_data && !claim.is_terminating)
             .map(|(ordinal, _)| ordinal + 1)
             .max();
-        self.set.as_ref().map(|set| set.contents.replicas).max(kept).unwrap_or(1).clamp(1, 5)
+        self.set.as_ref().map(|set| set.contents.replicas).max(count_for_volumes).unwrap_or(1).clamp(1, 5)
     }
 
-    /// The scheduler only prefers to keep members apart, and a local volume then ties each to its node.
+    /// Reports members that share a node. The scheduler only prefers to keep members apart, and a local volume then
+    /// ties each member to its node.
     pub fn report_placement(&self, report: &mut Report<EtcdState>) {
         let mut by_node: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for pod in self.pods.values().filter(|pod| !pod.is_finished) {
@@ -97,11 +99,11 @@ impl Etcds {
         ctx.check_owned("StatefulSet", &plan.name, set.as_ref().map(|set| &set.ownership))?;
         let pods = ctx.group(&self.caches.pods, &plan.app);
         let claims = ctx.group(&self.caches.claims, &plan.app);
-        let numbered =
+        let ordinal_of =
             |name: &str, expected: &dyn Fn(usize) -> String| etcd::ordinal(name).filter(|n| expected(*n) == name);
-        let pod = |pod: Arc<PodState>| Some((numbered(&pod.name, &|n| plan.pod_name(n))?, pod));
+        let pod = |pod: Arc<PodState>| Some((ordinal_of(&pod.name, &|n| plan.pod_name(n))?, pod));
         let claim =
-            |claim: Arc<VolumeClaim>| Some((numbered(&claim.name, &|n| etcd::claim_name(&plan.name, n))?, claim));
+            |claim: Arc<VolumeClaim>| Some((ordinal_of(&claim.name, &|n| etcd::claim_name(&plan.name, n))?, claim));
         Ok(Observed {
             set,
             pods: pods.into_iter().filter_map(pod).collect(),

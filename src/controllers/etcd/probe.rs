@@ -75,22 +75,23 @@ impl Probe {
 
         let mut clusters = probe.answers.values().map(|(_, status)| status.header.cluster_id);
         if clusters.next().is_some_and(|first| clusters.any(|other| other != first)) {
-            let message = "the volumes hold data of different clusters; delete the claims and pods of the wrong one";
+            let message = "the members' volumes hold data of different etcd clusters; delete the \
+                           PersistentVolumeClaims and pods of the cluster that you don't want";
             return Err(Problem::new(Reason::DataLost, message).into());
         }
         let Some((leader, _)) = probe.leader() else { return Ok(probe) };
         let Ok(members) = leader.members().await else { return Ok(probe) };
-        let mut numbered = BTreeMap::new();
+        let mut by_ordinal = BTreeMap::new();
         for member in members {
             let (id, urls) = (member.id, &member.peer_urls);
             let Some(ordinal) = (0..5).find(|ordinal| *urls == [plan.peer_url(*ordinal)]) else {
                 let message = format!("member {id:x} at {urls:?} isn't a pod of this Etcd; remove it with etcdctl");
                 return Err(Problem::new(Reason::NotOwned, message).into());
             };
-            numbered
+            by_ordinal
                 .insert(ordinal, Member { id, is_learner: member.is_learner, has_started: !member.name.is_empty() });
         }
-        probe.members = Some(numbered);
+        probe.members = Some(by_ordinal);
         Ok(probe)
     }
 
@@ -100,9 +101,9 @@ impl Probe {
 
     /// Returns the leader if its pod is being deleted, and the ID of the most up-to-date voter to succeed it.
     pub fn stopping_leader(&self) -> Option<(&Connection, u64)> {
-        let (leader, own) = self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
+        let (leader, leader_status) = self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
         let followers = self.answers.values().map(|(_, status)| status);
-        let voters = followers.filter(|status| !status.is_learner && status.leader == own.leader);
+        let voters = followers.filter(|status| !status.is_learner && status.leader == leader_status.leader);
         Some((leader, voters.max_by_key(|status| status.raft_applied_index)?.header.member_id))
     }
 
@@ -150,7 +151,7 @@ impl Probe {
             (details.ready_replicas, details.leader) = (Some(0), None);
             return details.members.iter_mut().for_each(|member| member.healthy = false);
         };
-        let listed = |(ordinal, slot): (&usize, &MemberSlot)| {
+        let to_member = |(ordinal, slot): (&usize, &MemberSlot)| {
             let Member { id, is_learner, .. } = slot.member?;
             Some(EtcdMember {
                 name: plan.pod_name(*ordinal),
@@ -159,7 +160,7 @@ impl Probe {
                 healthy: slot.is_healthy(),
             })
         };
-        details.members = cluster.slots.iter().filter_map(listed).collect();
+        details.members = cluster.slots.iter().filter_map(to_member).collect();
         details.ready_replicas =
             details.members.iter().filter(|member| member.healthy && !member.learner).count().try_into().ok();
         details.leader =

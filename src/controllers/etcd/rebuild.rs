@@ -1,5 +1,6 @@
 //! Rebuilds the cluster from a surviving member or a backup: stop all members, seed one volume, and delete the others.
-//! The usual steps then add the members back. Until seeding has succeeded, cancelling loses nothing.
+//! To seed a volume is to put the data of a one-member cluster on it. The usual membership steps then add the other
+//! members back. Until seeding has succeeded, cancelling the rebuild loses nothing.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -39,7 +40,7 @@ struct RebuildRun<'a> {
     plan: &'a Plan<'a>,
     seen: &'a Observed,
     request: &'a Rebuild,
-    runner: JobTemplate,
+    job_template: JobTemplate,
     state: Rebuilding,
     ctx: &'a mut ReconcileContext,
     report: &'a mut Report<EtcdState>,
@@ -60,10 +61,10 @@ impl Etcds {
         report: &mut Report<EtcdState>,
     ) -> ReconcileResult<()> {
         let recorded = Rebuilding::of(resource.annotations());
-        let is_asked = |request: &&Rebuild| {
+        let is_pending = |request: &&Rebuild| {
             recorded.as_ref().is_none_or(|recorded| recorded.token != request.token || recorded.outcome.is_none())
         };
-        let Some(request) = resource.spec.rebuild.as_ref().filter(is_asked) else {
+        let Some(request) = resource.spec.rebuild.as_ref().filter(is_pending) else {
             for ordinal in 0..5 {
                 self.slot(plan, ordinal).clear(ctx).await?;
             }
@@ -92,11 +93,11 @@ impl Etcds {
         self.ensure_stateful_set(plan, seen, 0, ctx).await?;
         (report.details.ready_replicas, report.details.leader) = (Some(0), None);
         report.requeue_after(Duration::from_secs(5));
-        let runner = JobTemplate::new(resource, &self.settings)?;
-        let mut work = RebuildRun { etcds: self, plan, seen, request, runner, state, ctx, report };
-        let outcome = work.advance().await?;
-        work.state.outcome = Some(outcome.clone());
-        work.save_state().await?;
+        let job_template = JobTemplate::new(resource, &self.settings)?;
+        let mut rebuild = RebuildRun { etcds: self, plan, seen, request, job_template, state, ctx, report };
+        let outcome = rebuild.advance().await?;
+        rebuild.state.outcome = Some(outcome.clone());
+        rebuild.save_state().await?;
         let (severity, message) = outcome.map_or_else(|why| ("Warning", why), |done| ("Normal", done));
         ctx.event(severity, "Rebuild", &message).await;
         waiting("starting the members")
@@ -117,13 +118,13 @@ impl RebuildRun<'_> {
         let backup = self.etcds.caches.backup(self.request.backup.as_ref(), self.ctx);
         // The seed job checks whether the backup is still intact, because an earlier attempt may have got halfway.
         let info = backup.as_ref().and_then(|backup| backup.info.as_ref());
-        let good = info.and_then(|info| Some((&info.location, info.index.as_ref()?)));
+        let restorable = info.and_then(|info| Some((&info.location, info.index.as_ref()?)));
         let choice = match self.state.choice {
             Some(choice) => choice,
             None => {
-                let revision = good.map(|(_, index)| index.revision);
+                let revision = restorable.map(|(_, index)| index.revision);
                 let survivor = if self.request.from_survivor { self.find_survivor(revision).await? } else { None };
-                let choice = match (survivor, good) {
+                let choice = match (survivor, restorable) {
                     (Some(ordinal), _) => Choice { ordinal, is_from_backup: false },
                     (None, Some((_, index))) if let Err(why) = self.plan.check_restore(index) => return Ok(Err(why)),
                     (None, Some(_)) => Choice { ordinal: self.free_ordinal()?, is_from_backup: true },
@@ -137,9 +138,9 @@ impl RebuildRun<'_> {
             }
         };
         if !self.state.is_seeded {
-            let location = if choice.is_from_backup { good.map(|(location, _)| location.clone()) } else { None };
+            let location = if choice.is_from_backup { restorable.map(|(location, _)| location.clone()) } else { None };
             if choice.is_from_backup && location.is_none() {
-                return waiting("the Backup to restore is gone; recreate it under the same name with spec.existing");
+                return waiting("the Backup in spec.rebuild.backup is gone; recreate it under the same name with spec.existing");
             }
             if let Err(why) = self.seed(choice.ordinal, location).await? {
                 return Ok(Err(why));
@@ -151,7 +152,7 @@ impl RebuildRun<'_> {
             self.etcds.discard(*ordinal, self.seen, "the cluster was rebuilt on another volume", self.ctx).await?;
         }
         let first = self.plan.pod_name(choice.ordinal);
-        // List only this member, so that the empty others don't count as having lost data while they wait for it.
+        // List only this member, so that the other pods, which start empty, don't count as members that lost data.
         self.report.details.members =
             vec![EtcdMember { name: first.clone(), id: String::new(), learner: false, healthy: false }];
         Ok(Ok(match (choice.is_from_backup, &self.request.backup) {
@@ -166,10 +167,10 @@ impl RebuildRun<'_> {
         if self.seen.pods.contains_key(&ordinal) {
             return Ok(JobState::Running(self.wait_for_stop(ordinal)));
         }
-        let needs = JobRequirements::new(Job { task, location })?
+        let requirements = JobRequirements::new(Job { task, location })?
             .member(claim_name(&self.plan.name, ordinal))
             .for_request(&self.request.token);
-        match slot.run(&member, &self.runner, &needs, self.ctx, self.report).await? {
+        match slot.run(&member, &self.job_template, &requirements, self.ctx, self.report).await? {
             JobState::Failed(failure, pod) if failure.is_unfinished => {
                 slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
                 let message = format!("{}. The job will be retried", failure.message);
@@ -180,7 +181,7 @@ impl RebuildRun<'_> {
     }
 
     /// A backup is never chosen over a volume that couldn't be read, because that volume may hold newer data.
-    async fn find_survivor(&mut self, backup: Option<i64>) -> ReconcileResult<Option<usize>> {
+    async fn find_survivor(&mut self, backup_revision: Option<i64>) -> ReconcileResult<Option<usize>> {
         let (mut revisions, mut unread) = (BTreeMap::new(), None);
         let is_candidate = |claim: &VolumeClaim| claim.may_hold_data && !claim.is_lost && !claim.is_terminating;
         for (ordinal, claim) in self.seen.claims.iter().filter(|(_, claim)| is_candidate(claim)) {
@@ -198,7 +199,7 @@ impl RebuildRun<'_> {
         }
         match unread {
             Some(problem) if revisions.is_empty() || !self.has_timed_out() => Err(problem.into()),
-            _ => Ok(newest_member(&revisions, backup)),
+            _ => Ok(newest_member(&revisions, backup_revision)),
         }
     }
 

@@ -25,7 +25,7 @@ use crate::{
 
 const NO_CLASS_HINT: &str = "create one, or set storageClassName or ephemeral in storage";
 
-/// The quota follows the volumes' actual size, and not a requested size that they haven't reached.
+/// Returns the size that etcd's quota is derived from. A requested size counts only once the volumes have reached it.
 pub fn smallest_volume(plan: &Plan<'_>, seen: &Observed) -> u64 {
     let bound = seen.claims.values().filter(|claim| claim.is_bound && !claim.is_terminating);
     bound.map(|claim| claim.requested.min(claim.capacity)).min().unwrap_or(plan.size)
@@ -51,15 +51,15 @@ impl Etcds {
         seen: &Observed,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let is_own_kind = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
+        let is_operator_kind = |owner: &&OwnerReference| owner.api_version.split('/').next() == Some(GROUP);
         let top_level =
-            resource.owner_references().iter().find(is_own_kind).cloned().or(resource.controller_owner_ref(&()));
+            resource.owner_references().iter().find(is_operator_kind).cloned().or(resource.controller_owner_ref(&()));
         let deletes_volumes = resource.spec.deletion_policy == Some(DeletionPolicy::Delete);
         let wanted = if deletes_volumes { top_level } else { None };
         let wanted = wanted.map(|owner| OwnerReference { controller: None, block_owner_deletion: Some(true), ..owner });
         for claim in seen.claims.values().filter(|claim| !claim.is_terminating) {
-            if !claim.owners.iter().filter(is_own_kind).eq(&wanted) {
-                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_own_kind(owner)).chain(&wanted).collect();
+            if !claim.owners.iter().filter(is_operator_kind).eq(&wanted) {
+                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_operator_kind(owner)).chain(&wanted).collect();
                 let metadata = json!({"resourceVersion": claim.resource_version, "ownerReferences": owners});
                 ctx.patch(&self.caches.claims, &claim.name, json!({"metadata": metadata})).await?;
             }
@@ -110,7 +110,7 @@ impl Etcds {
                 if claim.requested < plan.size {
                     let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
                     if let Err(problem) = catch_problem(ctx.patch(&self.caches.claims, &claim.name, larger).await)? {
-                        state = format!("can't grow, so set it back to {}: {problem}", quantity::text(claim.requested));
+                        state = format!("can't grow, so set the size back to {}: {problem}", quantity::text(claim.requested));
                     }
                 }
                 let message = format!("spec.storage.size: the volume of {} {state}", claim.name);

@@ -1,4 +1,5 @@
-//! Restarting the only member stops the cluster, so a trial pod must first show that the new template starts.
+//! Tests a new pod template in a trial pod before etcd's only member restarts. That restart stops the cluster, so the
+//! template must first be known to start.
 
 use k8s_openapi::jiff::SignedDuration;
 

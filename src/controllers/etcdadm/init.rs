@@ -32,14 +32,15 @@ fn address_secret(owners: &Owners) -> String {
 /// Returns the URLs at which new members join, or None until the first member's address is published.
 pub async fn join_url(
     owners: &Owners,
-    needs_data: bool,
+    needs_bootstrap_data: bool,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<Option<String>> {
     let name = address_secret(owners);
     let Some(secret) = ctx.secret(&name).await? else { return Ok(None) };
-    if needs_data && is_stale(&secret, owners, ctx).await? {
+    if needs_bootstrap_data && is_stale(&secret, owners, ctx).await? {
         let message = format!(
-            "waiting for a member to replace the address in Secret {name:?}. If no member is left, delete the Secret"
+            "the etcd address in Secret {name:?} belongs to a Machine that no longer exists; waiting for another \
+             member to publish its address there. If no member is left, delete the Secret"
         );
         return Err(waiting(Reason::WaitingForInit, message));
     }
@@ -48,11 +49,11 @@ pub async fn join_url(
         let text = String::from_utf8_lossy(files.get(key)?);
         Some(text.trim_start_matches('\u{feff}').trim().to_string()).filter(|text| !text.is_empty())
     };
-    let own = || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
+    let url_from_address = || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
     let is_url = |text: &str| {
         text.starts_with("https://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/[]".contains(c))
     };
-    let urls = text("clientUrls").or_else(own).filter(|urls| urls.split(',').all(is_url));
+    let urls = text("clientUrls").or_else(url_from_address).filter(|urls| urls.split(',').all(is_url));
     let advice = format!(
         "Secret {name:?} must have the key address with the first member's host, or the key clientUrls with comma-separated https URLs"
     );
@@ -105,7 +106,8 @@ async fn is_stale(secret: &Secret, owners: &Owners, ctx: &ReconcileContext) -> R
     Ok(ctx.read::<DynamicObject>(machines, name).await?.is_none())
 }
 
-/// Upstream Cluster API publishes no address, so the first member does. Any member takes over once that one is gone.
+/// Publishes the address at which new members join, because upstream Cluster API doesn't. The first member publishes
+/// its own address. Once that member's Machine is gone, any other member replaces the address with its own.
 pub async fn publish_address(
     owners: &Owners,
     ctx: &mut ReconcileContext,

@@ -1,4 +1,5 @@
-//! Renders each EtcdadmConfig once. One member initializes the etcd cluster, and all others join it.
+//! Renders each EtcdadmConfig, once, into a Secret with the first-boot data of a machine that runs an etcd member. One
+//! member initializes the etcd cluster, and all others join it.
 
 mod init;
 mod owners;
@@ -148,30 +149,30 @@ async fn ensure_shared_secrets(
     checked: &mut Checked,
 ) -> ReconcileResult<Files> {
     let cluster = &owners.cluster;
-    let root = format!("{cluster}-managed-etcd");
-    let client = format!("{cluster}-apiserver-etcd-client");
-    let public = format!("{cluster}-etcd");
+    let ca_secret = format!("{cluster}-managed-etcd");
+    let client_secret = format!("{cluster}-apiserver-etcd-client");
+    let public_secret = format!("{cluster}-etcd");
     let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
-    wanted.authority(&root, "etcd-ca");
+    wanted.authority(&ca_secret, "etcd-ca");
     // Another controller may provide the client and public Secrets, but the public one must hold the same CA.
     let ownership_of = |secret: Option<Secret>| secret.map(|secret| Ownership::new(&secret.metadata));
-    if ownership_of(ctx.secret(&client).await?).is_none_or(|ownership| ctx.owns(&ownership)) {
+    if ownership_of(ctx.secret(&client_secret).await?).is_none_or(|ownership| ctx.owns(&ownership)) {
         let user = names::fit(&format!("{cluster}-kube-apiserver-etcd-client"), Limit::CommonName);
-        wanted.client(&client, &root, &user, Some("system:masters"));
+        wanted.client(&client_secret, &ca_secret, &user, Some("system:masters"));
     }
     wanted.has_data = has_data.then(|| "Each member has a copy in /etc/etcd/pki".into());
     report.requeue_at(credentials::ensure(ctx, wanted, Lifetime::Outlives, checked).await?.next_renewal);
 
-    let missing = || waiting(Reason::RollingOut, format!("waiting for Secret {root:?}"));
-    let authority = secret_files(ctx.secret(&root).await?.ok_or_else(missing)?);
+    let missing = || waiting(Reason::RollingOut, format!("waiting for Secret {ca_secret:?}"));
+    let authority = secret_files(ctx.secret(&ca_secret).await?.ok_or_else(missing)?);
     let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
-    let published = ctx.secret(&public).await?;
+    let published = ctx.secret(&public_secret).await?;
     let existing = ownership_of(published.clone());
-    let is_same = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ca| pem_blocks(file).contains(ca));
+    let holds_same_ca = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ca| pem_blocks(file).contains(ca));
     let is_foreign = existing.as_ref().is_some_and(|ownership| !ctx.owns(ownership));
-    if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(is_same)) {
+    if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(holds_same_ca)) {
         let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));
-        ctx.apply(&owners.secret(&public, files), existing.as_ref(), Lifetime::Outlives).await?;
+        ctx.apply(&owners.secret(&public_secret, files), existing.as_ref(), Lifetime::Outlives).await?;
     }
     Ok(authority)
 }

@@ -23,6 +23,7 @@ pub struct Owners {
     pub cluster: String,
     /// An owner reference to Cluster API's Cluster.
     pub reference: Option<OwnerReference>,
+    /// The etcd member's name: that of the owning Machine, or else that of the EtcdadmConfig.
     pub member: String,
     pub is_paused: bool,
     /// Whether the Cluster reports that etcd has been initialized.
@@ -50,9 +51,9 @@ impl Owners {
             ctx.read::<DynamicObject>(&resource(&machines.version, kind), name).await
         };
         let machine = read("Machine", owner.map(|owner| &owner.name)).await?;
-        let of_machine =
+        let machine_cluster_name =
             machine.as_ref().and_then(|machine| machine.data["spec"]["clusterName"].as_str().map(String::from));
-        let name = of_machine.or(config.labels().get(CLUSTER_NAME_LABEL).cloned());
+        let name = machine_cluster_name.or(config.labels().get(CLUSTER_NAME_LABEL).cloned());
         let cluster = read("Cluster", name.as_ref()).await?;
         // The data is rendered only once, so wait until the owning Machine provides the names.
         if machines.is_some() && machine.is_none() && (name.is_none() || cluster.is_some() || owner.is_some()) {
@@ -73,7 +74,7 @@ impl Owners {
         let status = machine.as_ref().map(|machine| &machine.data["status"]);
         let mut conditions = cluster["status"]["conditions"].as_array().into_iter().flatten();
         let address = |type_| {
-            status?["addresses"].as_array()?.iter().find(|each| each["type"] == type_)?["address"]
+            status?["addresses"].as_array()?.iter().find(|entry| entry["type"] == type_)?["address"]
                 .as_str()
                 .map(String::from)
         };
@@ -82,7 +83,7 @@ impl Owners {
             reference,
             member: machine.as_ref().map_or(config.name_any(), ResourceExt::name_any),
             is_paused: cluster["spec"]["paused"] == true,
-            is_initialized: conditions.any(|each| each["type"] == "ManagedEtcdInitialized" && each["status"] == "True"),
+            is_initialized: conditions.any(|condition| condition["type"] == "ManagedEtcdInitialized" && condition["status"] == "True"),
             address: address("InternalIP").or(address("ExternalIP")),
             has_machine: machine.is_some(),
             machines,

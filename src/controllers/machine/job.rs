@@ -1,4 +1,5 @@
-//! Runs a host's steps in the background, with retries. The host records finished steps, so a restarted job resumes.
+//! A Machine's job: a background task that runs the host's steps over SSH, with retries. The host records the finished
+//! steps, so a restarted job resumes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -169,14 +170,14 @@ impl Runner {
     async fn run_action(&self, action: &Action, index: usize, session: &Session) -> Result<(), Problem> {
         let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
-            let wait = match (action, &self.spec.operations) {
+            let readiness = match (action, &self.spec.operations) {
                 (Action::Run(script), _) => return self.run_script(script, session).await,
                 (Action::Drain { is_master }, Some(operations)) => operations.drain_for_upgrade(*is_master).await,
                 (Action::AwaitNode { must_be_ready }, Some(operations)) => operations.check_node(*must_be_ready).await,
                 (Action::Resume, Some(operations)) => operations.resume().await,
                 (_, None) => Ok(()),
             };
-            let Err(problem) = wait else { return Ok(()) };
+            let Err(problem) = readiness else { return Ok(()) };
             if Instant::now() > deadline {
                 return Err(Problem::new(Reason::StepFailed, problem.message));
             }

@@ -1,4 +1,5 @@
-//! Turns a host into a node. A reconcile only decides and reports, and all SSH work runs in a background job.
+//! The Machine controller, which turns a host into a node. A reconcile only decides and reports. All SSH work runs in a
+//! background task, which is called the Machine's job.
 
 mod job;
 mod lock;

@@ -28,7 +28,8 @@ use crate::{
 };
 
 pub const UPGRADE_LABEL: &str = "platform.k8s.io/need-upgrade";
-/// A Node annotation that lasts from the drain until the pods are ready. It says whether the operator cordoned it.
+/// A Node annotation that lasts from an upgrade's drain until the pods are ready again. Its value says whether the
+/// operator cordoned the Node.
 const UPGRADING: &str = "matryoshka.onmetal.de/upgrading";
 const TOKEN_TTL: SignedDuration = SignedDuration::from_mins(15);
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
@@ -38,7 +39,7 @@ pub struct NodeClient {
     name: String,
 }
 
-fn wait(message: String) -> Result<(), Problem> {
+fn not_ready(message: String) -> Result<(), Problem> {
     Err(Problem::new(Reason::NodeNotReady, message))
 }
 
@@ -60,8 +61,8 @@ impl NodeClient {
     }
 
     pub async fn get(&self) -> Result<Option<Node>, Problem> {
-        let found = self.api()?.get(&self.path()).await.map_err(Error::problem)?;
-        found.map(serde_json::from_value).transpose().map_err(|error| Error::NoAnswer(error.to_string()).problem())
+        let current_node = self.api()?.get(&self.path()).await.map_err(Error::problem)?;
+        current_node.map(serde_json::from_value).transpose().map_err(|error| Error::NoAnswer(error.to_string()).problem())
     }
 
     pub async fn patch(&self, fields: Value) -> Result<(), Problem> {
@@ -71,20 +72,20 @@ impl NodeClient {
     pub async fn ensure_labels_and_taints(
         &self,
         desired: &LabelsAndTaints,
-        found: Option<&Node>,
+        current_node: Option<&Node>,
         ctx: &ReconcileContext,
     ) -> Result<(), Problem> {
-        let found = found.ok_or(Problem::new(Reason::Provisioning, "waiting for the Node"))?;
-        let Some(change) = desired.patch(found) else { return Ok(()) };
+        let current_node = current_node.ok_or(Problem::new(Reason::Provisioning, "waiting for the Node"))?;
+        let Some(change) = desired.patch(current_node) else { return Ok(()) };
         ctx.check_not_suspended("set the Node's labels and taints")?;
         // The usual cause is that the Node changed since it was read, so the reconcile is retried.
         self.patch(change).await.map_err(|problem| Problem::new(Reason::RequestFailed, problem.message))
     }
 
     /// Restores labels that a step set, and that a restore or a new registration of the Node removed.
-    pub async fn ensure_labels(&self, change: Value, found: &Node, ctx: &ReconcileContext) -> Result<(), Problem> {
+    pub async fn ensure_labels(&self, change: Value, current_node: &Node, ctx: &ReconcileContext) -> Result<(), Problem> {
         let mut wanted = change["metadata"]["labels"].as_object().into_iter().flatten();
-        let has_all = wanted.all(|(name, value)| found.labels().get(name).is_some_and(|has| value == has));
+        let has_all = wanted.all(|(name, value)| current_node.labels().get(name).is_some_and(|actual| value == actual));
         if has_all || ctx.suspended_by.is_some() { Ok(()) } else { self.patch(change).await }
     }
 
@@ -114,7 +115,7 @@ impl NodeClient {
                 _ => {}
             }
         }
-        why.map_or(Ok(()), |why| wait(format!("draining: {why}")))
+        why.map_or(Ok(()), |why| not_ready(format!("draining: {why}")))
     }
 }
 
@@ -127,28 +128,29 @@ pub fn is_upgrading(node: &Node) -> bool {
 }
 
 pub fn readiness(node: Option<&Node>) -> Result<(), Problem> {
-    let Some(node) = node else { return wait("the Node has not registered".into()) };
+    let Some(node) = node else { return not_ready("the Node has not registered".into()) };
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     match conditions.find(|condition| condition.type_ == "Ready") {
         Some(ready) if ready.status == "True" => Ok(()),
         Some(ready) => {
             let message = ready.message.as_deref().unwrap_or_default();
             let advice = if message.contains("cni") { ". Install a network plugin in the cluster" } else { "" };
-            wait(format!("the Node is not ready: {message}{advice}"))
+            not_ready(format!("the Node is not ready: {message}{advice}"))
         }
-        None => wait("the Node has not reported yet".into()),
+        None => not_ready("the Node has not reported yet".into()),
     }
 }
 
 /// Keeps the previous values if the Node is gone, because they show that the host once joined.
 pub fn report(node: Option<&Node>, state: &mut MachineState) {
     if let Some(status) = node.and_then(|node| node.status.as_ref()) {
-        state.addresses = status.addresses.as_ref().map(|all| all.iter().take(32).cloned().collect());
+        state.addresses = status.addresses.as_ref().map(|addresses| addresses.iter().take(32).cloned().collect());
         state.machine_info = serde_json::from_value(json!(status.node_info)).ok();
     }
 }
 
-/// What a job does through the cluster's API. Each method makes one attempt, and its error says what it waits for.
+/// The calls to the cluster's API that a Machine's background job makes. Each method makes one attempt, and its error
+/// says what the job is waiting for.
 pub struct NodeOperations {
     servers: Vec<SocketAddr>,
     identity: ClientIdentity,
@@ -188,12 +190,12 @@ impl NodeOperations {
     /// A control-plane host skips the drain if the API is down, because it may be about to create or repair the API.
     pub async fn drain_for_upgrade(&self, is_master: bool) -> Result<(), Problem> {
         let node = self.node().await;
-        let found = node.get().await.or_else(|problem| if is_master { Ok(None) } else { Err(problem) })?;
-        let Some(found) = found.filter(|found| version(found).is_some_and(|running| running < self.version)) else {
+        let current_node = node.get().await.or_else(|problem| if is_master { Ok(None) } else { Err(problem) })?;
+        let Some(current_node) = current_node.filter(|current_node| version(current_node).is_some_and(|running| running < self.version)) else {
             return Ok(());
         };
-        if !is_upgrading(&found) {
-            let cordons = self.drains && found.spec.is_none_or(|spec| spec.unschedulable != Some(true));
+        if !is_upgrading(&current_node) {
+            let cordons = self.drains && current_node.spec.is_none_or(|spec| spec.unschedulable != Some(true));
             // kubeadm needs the cri-socket annotation, which a Node loses when it registers again.
             let annotations = json!({UPGRADING: if cordons { "cordoned" } else { "" }, "kubeadm.alpha.kubernetes.io/cri-socket": CRI_SOCKET});
             let mut fields = json!({"metadata": {"annotations": annotations}});
@@ -206,18 +208,18 @@ impl NodeOperations {
     }
 
     pub async fn check_node(&self, must_be_ready: bool) -> Result<(), Problem> {
-        let found = self.node().await.get().await?;
-        match found.as_ref().and_then(version) {
-            Some(running) if running != self.version => wait(format!("the Node still reports {running}")),
+        let current_node = self.node().await.get().await?;
+        match current_node.as_ref().and_then(version) {
+            Some(running) if running != self.version => not_ready(format!("the Node still reports {running}")),
             Some(_) if !must_be_ready => Ok(()),
-            _ => readiness(found.as_ref()),
+            _ => readiness(current_node.as_ref()),
         }
     }
 
     pub async fn resume(&self) -> Result<(), Problem> {
         let node = self.node().await;
-        let Some(found) = node.get().await?.filter(is_upgrading) else { return Ok(()) };
-        if found.annotations()[UPGRADING] == "cordoned" {
+        let Some(current_node) = node.get().await?.filter(is_upgrading) else { return Ok(()) };
+        if current_node.annotations()[UPGRADING] == "cordoned" {
             node.patch(json!({"metadata": {"annotations": {UPGRADING: ""}}, "spec": {"unschedulable": null}})).await?;
         }
         let (mut total, mut unready, mut example) = (0, 0, String::new());
@@ -230,7 +232,7 @@ impl NodeOperations {
         node.api()?.each(LIVE_PODS, count).await.map_err(Error::problem)?;
         let allowed = self.max_unready.of(total);
         if unready > allowed {
-            return wait(format!(
+            return not_ready(format!(
                 "{unready} pods are not ready, such as {example}, and upgrade.strategy.maxUnready allows {allowed}"
             ));
         }
@@ -243,7 +245,7 @@ impl NodeOperations {
         self.node().await.api()?.create(SECRETS, &json!(secret)).await.map(|()| token).map_err(Error::problem)
     }
 
-    /// Errors are ignored, because the token soon expires anyway.
+    /// Deletes the bootstrap token. Errors are ignored, because the token soon expires by itself.
     pub async fn revoke(&self, token: &str) {
         if let Ok(api) = self.node().await.api() {
             api.delete(&format!("{SECRETS}/bootstrap-token-{}", &token[..6])).await.ok();

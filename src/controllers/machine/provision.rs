@@ -51,29 +51,29 @@ impl Provisioner<'_> {
         let seen = node.get().await;
         let own_api = self.probe_own_api(report).await;
         match &seen {
-            Ok(found) => node::report(found.as_ref(), &mut report.details),
+            Ok(current_node) => node::report(current_node.as_ref(), &mut report.details),
             // A control-plane host continues, because the API may be down until this host is set up.
             Err(problem) if own_api.is_none() => return Err(problem.clone().into()),
             Err(_) => {}
         }
-        let found = seen.as_ref().ok().and_then(Option::as_ref);
+        let current_node = seen.as_ref().ok().and_then(Option::as_ref);
         let is_absent = matches!(seen, Ok(None));
         if is_absent && own_api.is_none() {
             self.target.admits_workers.clone()?;
         }
-        let health = own_api.unwrap_or(Ok(())).and(seen.clone()).and_then(|found| node::readiness(found.as_ref()));
+        let health = own_api.unwrap_or(Ok(())).and(seen.clone()).and_then(|current_node| node::readiness(current_node.as_ref()));
         let master_plan = if self.is_master() { self.target.plan.as_ref() } else { None };
         let desired = LabelsAndTaints::of(self.host, master_plan.map(Plan::allows_workloads_on_masters));
         let mark_step = if self.is_master() { steps::MARK_CONTROL_PLANE } else { steps::MARK_NODE };
         let marked = if self.settings.skipped.contains(mark_step) {
             None
         } else {
-            let own_node = if self.record.is_accepted { found } else { None };
-            Some(node.ensure_labels_and_taints(&desired, own_node, ctx).await)
+            let accepted_node = if self.record.is_accepted { current_node } else { None };
+            Some(node.ensure_labels_and_taints(&desired, accepted_node, ctx).await)
         };
 
         let lock = NodeLock::of(self.caches, self.machine);
-        let (version, waiting) = self.version(found, &lock, ctx).await?;
+        let (version, waiting) = self.version(current_node, &lock, ctx).await?;
         // The kubelet registers only at startup, so the join step must run again if the Node was deleted.
         let has_lost_node = is_absent && report.details.applied_hash.take().is_some();
         let steps = self.steps(version.clone(), &desired, has_lost_node, ctx).await?;
@@ -81,7 +81,7 @@ impl Provisioner<'_> {
         let skipped: Vec<&str> = steps.iter().filter(|step| step.is_skipped).map(|step| step.name).collect();
         let digest = steps::digest(&steps);
         let is_applied = report.details.applied_hash.as_ref() == Some(&digest);
-        let progress = if is_applied && !found.is_some_and(node::is_upgrading) {
+        let progress = if is_applied && !current_node.is_some_and(node::is_upgrading) {
             Progress::finished()
         } else if let Err(problem) = self.check_etcd(&api, &version).await {
             Progress::blocked_by(problem)
@@ -103,8 +103,8 @@ impl Provisioner<'_> {
         if outcome.is_ok() {
             (report.details.applied_hash, memory.job) = (Some(digest), None);
             lock.release(ctx).await?;
-            if let Some((authority, found)) = self.target.rotated_ca.as_ref().zip(found) {
-                node.ensure_labels(steps::ca_label_patch(authority), found, ctx).await?;
+            if let Some((authority, current_node)) = self.target.rotated_ca.as_ref().zip(current_node) {
+                node.ensure_labels(steps::ca_label_patch(authority), current_node, ctx).await?;
             }
         }
         report.details.summary.locked = Some(memory.job.is_some());
@@ -140,8 +140,8 @@ impl Provisioner<'_> {
 
     /// Probes this host's own API server and reports the result. Returns None for a worker.
     async fn probe_own_api(&self, report: &mut Report<MachineState>) -> Option<Result<(), Problem>> {
-        let own: Vec<SocketAddr> = self.caches.allowed([self.target.own_api?]);
-        let answer = host_caches::connect_to_any(&own, &self.target.identity).await.map(drop);
+        let addresses: Vec<SocketAddr> = self.caches.allowed([self.target.own_api?]);
+        let answer = host_caches::connect_to_any(&addresses, &self.target.identity).await.map(drop);
         report.outcome(API_SERVER_READY, &answer.clone().map(|()| "The host's API server is ready".into()));
         Some(answer)
     }
@@ -149,20 +149,20 @@ impl Provisioner<'_> {
     /// Returns the version that the host should run now, and what blocks its upgrade to the cluster's version.
     async fn version(
         &self,
-        found: Option<&Node>,
+        current_node: Option<&Node>,
         lock: &NodeLock<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<(Version, Option<Problem>)> {
         let wanted = self.target.version.clone();
-        let Some((found, running)) = found.zip(found.and_then(node::version)) else { return Ok((wanted, None)) };
+        let Some((current_node, running)) = current_node.zip(current_node.and_then(node::version)) else { return Ok((wanted, None)) };
         if running > wanted {
             return Ok((running, None));
         } else if running == wanted || self.is_master() || lock.is_held(ctx) {
             return Ok((wanted, None));
         }
-        let is_requested = !self.settings.is_upgraded_by_label || found.labels().contains_key(node::UPGRADE_LABEL);
+        let is_requested = !self.settings.is_upgraded_by_label || current_node.labels().contains_key(node::UPGRADE_LABEL);
         // A node that is down would hold the lock and block all other nodes.
-        if !is_requested || !self.record.is_accepted || node::readiness(Some(found)).is_err() {
+        if !is_requested || !self.record.is_accepted || node::readiness(Some(current_node)).is_err() {
             return Ok((running, None));
         }
         Ok(lock.acquire(ctx).await?.map_or_else(|problem| (running, Some(problem)), |()| (wanted, None)))
@@ -215,13 +215,13 @@ impl Provisioner<'_> {
             return waiting("waiting for the first host to initialize the cluster".into());
         }
         let mut others = self.caches.masters(ctx, &self.machine.spec.cluster_name);
-        let is_down =
-            others.iter().any(|own| own.name == self.machine.name_any() && own.version.is_some() && !own.is_serving);
+        let is_this_host_down =
+            others.iter().any(|master| master.name == self.machine.name_any() && master.version.is_some() && !master.is_serving);
         others.retain(|other| other.name != self.machine.name_any() && other.version.is_some());
         // A host that is itself down needn't wait for the others, and new certificates may repair it.
-        match others.iter().find(|other| other.ownership.is_terminating || !(other.is_serving || is_down)) {
+        match others.iter().find(|other| other.ownership.is_terminating || !(other.is_serving || is_this_host_down)) {
             Some(other) => {
-                waiting(format!("waiting for Machine {:?} to serve again, or to leave spec.machines", other.name))
+                waiting(format!("waiting for Machine {:?} to serve again, or to be removed from the Cluster's spec.machines", other.name))
             }
             None => lock.acquire(ctx).await,
         }

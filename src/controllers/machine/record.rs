@@ -1,4 +1,5 @@
-//! A Machine's record of its host. It is stored in an annotation, which survives a restore that drops the status.
+//! What a Machine must remember about its host: the address, the SSH host key, and the cluster that the host joined.
+//! This record is stored in an annotation, which survives a restore that drops the status.
 
 use std::collections::BTreeMap;
 
@@ -57,8 +58,8 @@ impl Record {
     }
 
     pub fn check_unchanged(&self, machine: &Machine, host: &Host) -> Result<(), Problem> {
-        let refusal = |field, was| {
-            let message = format!("can't change; set it back to {was:?}, or delete and recreate this Machine");
+        let refusal = |field, recorded| {
+            let message = format!("can't change; set it back to {recorded:?}, or delete and recreate this Machine");
             Err(Problem::invalid(field, message))
         };
         match &self.cluster {

@@ -43,7 +43,7 @@ pub async fn remove(
         ctx.event("Warning", "ResetSkipped", message).await;
         return Ok(());
     };
-    // The owner and the cluster are recorded before the host is first changed. Without them, nothing is undone.
+    // The owner and the cluster are recorded before the host is first changed. Without them, there is nothing to undo.
     let (Some(owner), Some(cluster_name)) = (&record.owner, &record.cluster) else { return Ok(()) };
     let host = record.claimed_host(machine);
     let Ok(address) = Address::new(&host, FIELD) else { return Ok(()) };
@@ -112,11 +112,11 @@ pub async fn remove(
     }
 
     // Whether the host keeps an archive of etcd's data and the keys, which may be the cluster's last copy.
-    let keeps_copy =
+    let keeps_archive =
         node.is_none() && cluster.is_none_or(|cluster| cluster.spec.deletion_policy != Some(DeletionPolicy::Delete));
     let progress = match catch_problem(login(&host, &record, ctx).await)? {
         Ok(login) => {
-            let steps = vec![steps::reset(owner, record.data_directory.as_deref(), keeps_copy)];
+            let steps = vec![steps::reset(owner, record.data_directory.as_deref(), keeps_archive)];
             let spec = JobSpec { login, allowed_ranges: caches.policy.allowed_ranges.clone(), steps, operations: None };
             Ok(Job::ensure(&mut memory.job, steps::RESET, ctx, spec))
         }
@@ -152,11 +152,11 @@ pub async fn remove(
 
 /// Skips a Node that isn't ready, because its pods would never finish terminating.
 async fn drain(node: &NodeClient) -> Result<(), Problem> {
-    let found = node.get().await?;
-    if node::readiness(found.as_ref()).is_err() {
+    let current_node = node.get().await?;
+    if node::readiness(current_node.as_ref()).is_err() {
         return Ok(());
     }
-    if found.and_then(|found| found.spec?.unschedulable) != Some(true) {
+    if current_node.and_then(|current_node| current_node.spec?.unschedulable) != Some(true) {
         node.patch(json!({"spec": {"unschedulable": true}})).await?;
     }
     node.evict().await
@@ -164,15 +164,15 @@ async fn drain(node: &NodeClient) -> Result<(), Problem> {
 
 /// Removes the host's etcd member by asking the other members, so that a dead host can be removed too. etcd itself
 /// refuses a removal that would cost it its quorum.
-async fn remove_etcd_member(own: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
-    let peer =
-        own.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
+async fn remove_etcd_member(leaving: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
+    let peer_url =
+        leaving.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
     let mut outcome = Err("no other member can be reached".to_string());
     for other in others {
         let removal = async {
             let etcd =
                 Connection::open(SocketAddr::new(other.ip(), CLIENT_PORT), &other.ip().to_string(), identity).await?;
-            match etcd.members().await?.iter().find(|member| member.peer_urls.contains(&peer)) {
+            match etcd.members().await?.iter().find(|member| member.peer_urls.contains(&peer_url)) {
                 Some(member) => etcd.remove(member.id).await,
                 None => Ok(()),
             }

@@ -35,10 +35,12 @@ pub struct TargetCluster<'a> {
     pub servers: Vec<SocketAddr>,
     /// The operator's client certificate for the cluster.
     pub identity: ClientIdentity,
+    /// Whether a new worker can join now, or why it can't.
     pub admits_workers: Result<(), Problem>,
     /// The address of this host's API server. None for a worker.
     pub own_api: Option<SocketAddr>,
     pub is_initialized: bool,
+    /// Whether this host is the one that runs `kubeadm init`.
     pub may_init: bool,
     /// The hash of the CA before its first rotation.
     first_authority: Option<String>,
@@ -58,10 +60,10 @@ pub fn settings(machine: &Machine, cluster: Option<&Cluster>, ignored: &mut Vec<
     let inherited = cluster.map(|cluster| Settings::of_cluster(&cluster.spec)).transpose().map_err(invalid_cluster)?;
     let settings = inherited.unwrap_or_default().with_machine(&machine.spec)?;
     let cluster_type = cluster.and_then(|cluster| ClusterType::of(&cluster.spec));
-    let given = machine.spec.type_.as_deref();
-    let is_other_type = given.is_some() && cluster_type.is_some() && ClusterType::parse(given) != cluster_type;
+    let machine_type = machine.spec.type_.as_deref();
+    let is_other_type = machine_type.is_some() && cluster_type.is_some() && ClusterType::parse(machine_type) != cluster_type;
     ignored.extend(settings.ignored.clone());
-    ignored.extend(is_other_type.then(|| "spec.type: differs from the Cluster's clusterType, which applies".into()));
+    ignored.extend(is_other_type.then(|| "spec.type: differs from the Cluster's spec.clusterType, which is used instead".into()));
     ignored.extend(machine.spec.finalizers.as_ref().map(|_| "spec.finalizers: use metadata.finalizers".into()));
     Ok(settings)
 }
@@ -82,10 +84,10 @@ impl<'a> TargetCluster<'a> {
             return Err(not_ready("the Machine's Cluster is being deleted").into());
         }
         let is_master = machine.labels().contains_key(CONTROL_PLANE_HOST_LABEL);
-        let own = host.ip.parse().ok().filter(|address| baremetal.is_some_and(|plan| plan.masters.contains(address)));
-        if is_master && own.is_none() {
+        let master_ip = host.ip.parse().ok().filter(|address| baremetal.is_some_and(|plan| plan.masters.contains(address)));
+        if is_master && master_ip.is_none() {
             return Err(not_ready("the host is no longer in the Cluster's spec.machines, and awaits removal").into());
-        } else if own.is_some() && !is_master {
+        } else if master_ip.is_some() && !is_master {
             return Err(Problem::invalid("spec.machine.ip", "is one of the Cluster's control-plane hosts").into());
         }
 
@@ -99,7 +101,7 @@ impl<'a> TargetCluster<'a> {
         };
         let (version, (prefix, servers)) =
             version.zip(caches.api_access(name, ctx)).ok_or_else(|| host_caches::control_plane_not_ready(name))?;
-        let is_first = own.is_some() && baremetal.map(|plan| plan.masters[0]) == own;
+        let is_first = master_ip.is_some() && baremetal.map(|plan| plan.masters[0]) == master_ip;
         let has_joined = |other: &Arc<MachineSummary>| other.name != machine.name_any() && other.version.is_some();
         let may_init = is_first && record.is_none() && !caches.masters(ctx, name).iter().any(has_joined);
         let identity = host_caches::identity(ctx, &prefix, "operator").await?;
@@ -117,7 +119,7 @@ impl<'a> TargetCluster<'a> {
             servers,
             identity,
             admits_workers: hosted.as_ref().map_or(Ok(()), |plane| admits_workers(&plane.contents)),
-            own_api: own.map(|address| SocketAddr::new(address, API_PORT)),
+            own_api: master_ip.map(|address| SocketAddr::new(address, API_PORT)),
             is_initialized: record.is_some(),
             may_init,
             hosted,
@@ -160,7 +162,7 @@ impl<'a> TargetCluster<'a> {
             rotated_ca: self.rotated_ca.clone(),
             authority_hash,
             image_registry: registry.unwrap_or(images::KUBERNETES_REGISTRY).trim_end_matches('/').into(),
-            names: plan.map(|plan| plan.host_names(self.own_api.map(|own| own.ip()))).unwrap_or_default(),
+            names: plan.map(|plan| plan.host_names(self.own_api.map(|api| api.ip()))).unwrap_or_default(),
             families: hosted
                 .map(|plane| plane.families.clone())
                 .or(plan.map(|plan| plan.network.families()))
@@ -174,8 +176,8 @@ impl<'a> TargetCluster<'a> {
 }
 
 fn admits_workers(plane: &ControlPlaneSummary) -> Result<(), Problem> {
-    let parts = ["Ready", "AddonsReady"].into_iter().try_for_each(|type_| plane.conditions.outcome(type_).map(drop));
-    parts.map_err(|problem| not_ready(format!("waiting for the control plane: {problem}")))?;
+    let readiness = ["Ready", "AddonsReady"].into_iter().try_for_each(|type_| plane.conditions.outcome(type_).map(drop));
+    readiness.map_err(|problem| not_ready(format!("waiting for the control plane: {problem}")))?;
     match plane.endpoint.as_ref().filter(|endpoint| endpoint.contains(".svc:")) {
         Some(endpoint) => Err(not_ready(format!(
             "no host can reach {endpoint}. Set the Cluster's publicAlternativeNames, or the ControlPlane's spec.expose"

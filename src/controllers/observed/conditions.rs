@@ -10,20 +10,20 @@ pub struct Conditions(pub Vec<Condition>);
 
 impl Conditions {
     pub fn of(object: &DynamicObject) -> Self {
-        let mut all: Vec<Condition> =
+        let mut conditions: Vec<Condition> =
             serde_json::from_value(object.data["status"]["conditions"].clone()).unwrap_or_default();
-        all.retain(|each| each.observed_generation == object.metadata.generation);
-        Self(all)
+        conditions.retain(|condition| condition.observed_generation == object.metadata.generation);
+        Self(conditions)
     }
 
     pub fn get(&self, type_: &str) -> Option<&Condition> {
-        self.0.iter().find(|each| each.type_ == type_)
+        self.0.iter().find(|condition| condition.type_ == type_)
     }
 
     pub fn outcome(&self, type_: &str) -> Result<String, Problem> {
         match self.get(type_) {
-            Some(found) if found.status == "True" => Ok(found.message.clone()),
-            Some(found) => Err(problem(found)),
+            Some(condition) if condition.status == "True" => Ok(condition.message.clone()),
+            Some(condition) => Err(problem(condition)),
             None => Err(Problem::new(Reason::RollingOut, "waiting for its controller")),
         }
     }

@@ -18,7 +18,7 @@ const START_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 /// A working kubelet stops a pod within this time after its grace period.
 const STOP_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 
-/// Returns `PodStarting` for something that has been starting since that time, and `fault` after the timeout.
+/// Returns `PodStarting` until `START_TIMEOUT` has passed after `since`, and `fault` from then on.
 pub fn starting_or(fault: Reason, since: Timestamp, now: Timestamp) -> Reason {
     if now < later(since, START_TIMEOUT) { Reason::PodStarting } else { fault }
 }

@@ -1,4 +1,4 @@
-//! The caches of the host's objects that several controllers read. Each keeps only the fields that they need.
+//! The caches of the host cluster's objects that several controllers read. Each keeps only the fields that they need.
 
 pub mod backups;
 mod conditions;
@@ -94,7 +94,7 @@ pub struct Caches {
     pub claims: Arc<Cache<VolumeClaim>>,
     pub services: Arc<Cache<Managed<ServiceAddresses>>>,
     pub config_maps: Arc<Cache<Managed<Files>>>,
-    /// These two are grouped by their control plane.
+    /// `backups` and `operations` are grouped by their control plane.
     pub backups: Arc<Cache<backups::BackupSummary>>,
     pub operations: Arc<Cache<operations::OperationSummary>>,
     pub network_policies: Arc<NetworkPolicies>,
@@ -130,19 +130,20 @@ impl Caches {
         })
     }
 
-    /// Returns the current values of a control plane's class and of the operator. `last` is the class that it had.
+    /// Returns the current values of a control plane's class and of the operator. `last_class` is the class that the
+    /// control plane had until now.
     pub fn target_platform(
         &self,
         resource: &ControlPlane,
-        named: Option<&String>,
-        last: Option<&String>,
-        first: Option<&Inherited>,
+        class_name: Option<&String>,
+        last_class: Option<&String>,
+        inherited: Option<&Inherited>,
         settings: &Settings,
         ctx: &mut ReconcileContext,
     ) -> Result<Platform, Problem> {
         let classes = ctx.cluster_scoped(&self.classes);
-        let class = Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, named, last)?;
-        Ok(Platform::offered(class, settings, resource, first))
+        let class = Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, class_name, last_class)?;
+        Ok(Platform::offered(class, settings, resource, inherited))
     }
 
     /// Returns a Backup of any control plane in the namespace.

@@ -1,4 +1,4 @@
-//! ControlPlaneOperations, as the ControlPlane controller sees them.
+//! The cached summary of a ControlPlaneOperation, for the ControlPlane controller.
 
 use k8s_openapi::jiff::Timestamp;
 use kube::{ResourceExt, api::DynamicObject, core::ObjectMeta};
@@ -18,11 +18,12 @@ pub struct OperationSummary {
     pub spec: ControlPlaneOperationSpec,
     /// See [`is_mirror`].
     pub is_mirror: bool,
-    /// Its status shows how it has ended.
+    /// Whether the status already shows how the operation ended.
     pub is_final: bool,
 }
 
-/// Whether the operator created the ControlPlaneOperation, to show a request from elsewhere. Such a one requests nothing.
+/// Whether the operator created the ControlPlaneOperation, only to show work that was requested in another way, such as
+/// by a change of the spec. A mirror requests nothing itself.
 pub fn is_mirror(metadata: &ObjectMeta) -> bool {
     metadata.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(WRITER_ANNOTATION))
 }

@@ -72,8 +72,8 @@ pub(super) enum Stage {
 
 impl Stage {
     fn of(status: &PodStatus, unready_since: Timestamp) -> Self {
-        let condition = |type_| status.conditions.iter().flatten().find(|each| each.type_ == type_);
-        if let Some(scheduled) = condition("PodScheduled").filter(|each| each.status == "False") {
+        let condition = |type_| status.conditions.iter().flatten().find(|condition| condition.type_ == type_);
+        if let Some(scheduled) = condition("PodScheduled").filter(|condition| condition.status == "False") {
             // Every start waits for a volume. If the wait lasts, the pod's Events explain it.
             let why = scheduled.message.clone().unwrap_or_default();
             let is_usual = why.contains("unbound immediate PersistentVolumeClaims");
@@ -81,10 +81,10 @@ impl Stage {
         }
         // The kubelet gives a reason for a pod whose containers are ready, such as a readiness gate.
         let has_no_reason = condition("Ready").is_some_and(|ready| ready.reason.is_none());
-        if has_no_reason && condition("ContainersReady").is_some_and(|each| each.status == "True") {
+        if has_no_reason && condition("ContainersReady").is_some_and(|condition| condition.status == "True") {
             return Self::NodeUnreachable;
         }
-        let started = |each: &ContainerStatus| Some(each.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0);
+        let started = |container: &ContainerStatus| Some(container.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0);
         // The kubelet may send its first status a moment after the first container has started.
         let was_ready = |time: Timestamp| unready_since.duration_since(time).as_secs() > 2;
         let last_start = status.container_statuses.iter().flatten().filter_map(started).max();
@@ -123,7 +123,7 @@ fn termination(container: &ContainerStatus) -> Option<&ContainerStateTerminated>
 }
 
 fn main_termination(status: &PodStatus) -> Option<&ContainerStateTerminated> {
-    termination(status.container_statuses.iter().flatten().find(|each| RUN_ONCE.contains(&each.name.as_str()))?)
+    termination(status.container_statuses.iter().flatten().find(|container| RUN_ONCE.contains(&container.name.as_str()))?)
 }
 
 pub struct Exit {
@@ -135,7 +135,8 @@ pub struct Exit {
 }
 
 impl PodState {
-    /// Returns whether etcd last exited because it has no data. Only then does it read the admission list.
+    /// Returns whether etcd last exited because it has no data. Only a member without data reads the ConfigMap that
+    /// lists who may join, and it exits if it isn't listed.
     pub fn has_asked_to_join(&self) -> bool {
         // A member without data exits at once, so a member that keeps running has joined since.
         let has_joined =
@@ -172,13 +173,13 @@ impl Summary for PodState {
                 stage: Stage::of(&status, since),
                 problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since,
-                exit: status.container_statuses.iter().flatten().find(|each| each.name == "etcd").and_then(exit),
+                exit: status.container_statuses.iter().flatten().find(|container| container.name == "etcd").and_then(exit),
                 created,
             })
         });
         let containers = object.data["spec"]["containers"].as_array().into_iter().flatten();
         let https =
-            containers.filter_map(|each| each["ports"].as_array()).flatten().find(|port| port["name"] == "https");
+            containers.filter_map(|container| container["ports"].as_array()).flatten().find(|port| port["name"] == "https");
         let label = |name| object.labels().get(name).cloned();
         Self {
             app: label(APP_LABEL).unwrap_or_default(),
@@ -253,9 +254,9 @@ pub fn last_error(log: &str) -> String {
     let is_logged = |line: &str, levels: &[char]| {
         line.strip_prefix(levels).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };
-    // etcd reports a bad flag in the last two ways, and then prints its usage.
-    let starts = ["Error: ", "error: ", "panic: ", "flag provided but not defined: ", "invalid value "];
-    let is_error = |line: &&str| is_logged(line, &['E', 'F']) || starts.iter().any(|start| line.starts_with(start));
+    // etcd reports a bad flag with one of the last two prefixes, and then prints its usage.
+    let error_prefixes = ["Error: ", "error: ", "panic: ", "flag provided but not defined: ", "invalid value "];
+    let is_error = |line: &&str| is_logged(line, &['E', 'F']) || error_prefixes.iter().any(|start| line.starts_with(start));
     let mut lines = log.lines().map(str::trim).filter(|line| !line.is_empty());
     let line = lines.clone().rfind(is_error).or(lines.next_back()).unwrap_or_default();
     if let Ok(entry) = serde_json::from_str::<serde_json::Value>(line) {

@@ -50,9 +50,9 @@ impl Rollout {
         if status.observed_generation < self.generation {
             return Err(Problem::new(Reason::RollingOut, "waiting for the host's Deployment controller"));
         }
-        let [all, updated, available] =
+        let [total, updated, available] =
             [status.replicas, status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
-        if [all, updated, available] == [wanted; 3] {
+        if [total, updated, available] == [wanted; 3] {
             return Ok(if wanted == 0 {
                 "Scaled to zero".into()
             } else {
@@ -67,7 +67,7 @@ impl Rollout {
             return Err(Problem::new(reason, format!("the host refuses the pods: {why}")));
         }
         let message =
-            format!("of {wanted} wanted pods, {updated} are up to date; {available} of {all} running are available");
+            format!("of {wanted} wanted pods, {updated} are up to date; {available} of {total} running are available");
         Err(Problem::new(Reason::RollingOut, message))
     }
 }
@@ -82,7 +82,8 @@ pub fn renewal(checksum: Value) -> Value {
     json!({"spec": {"template": {"metadata": {"annotations": {CHECKSUM_ANNOTATION: checksum}}}}})
 }
 
-/// A Deployment that `keeps_template` keeps its template. It is still scaled, and still restarts when a certificate is renewed.
+/// Applies the Deployment. With `keeps_template`, an existing Deployment keeps its pod template, but is still scaled,
+/// and still restarts when a certificate is renewed.
 pub async fn ensure(
     cache: &Cache<Rollout>,
     wanted: &Deployment,
@@ -91,7 +92,7 @@ pub async fn ensure(
 ) -> ReconcileResult<Arc<Rollout>> {
     let name = wanted.name_any();
     let Some(existing) =
-        ctx.cached(cache, &name).filter(|each| keeps_template && ctx.is_controller_of(&each.ownership))
+        ctx.cached(cache, &name).filter(|rollout| keeps_template && ctx.is_controller_of(&rollout.ownership))
     else {
         return ctx.ensure(cache, wanted, Lifetime::Owned).await;
     };
@@ -109,7 +110,7 @@ pub async fn ensure(
 /// Copies the counts and conditions of the Deployment, if there is one.
 pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
     let count =
-        |field: fn(&DeploymentStatus) -> Option<i32>| Some(rollout.and_then(|each| field(&each.status)).unwrap_or(0));
+        |field: fn(&DeploymentStatus) -> Option<i32>| Some(rollout.and_then(|rollout| field(&rollout.status)).unwrap_or(0));
     report.details = Replicas {
         replicas: count(|status| status.replicas),
         updated_replicas: count(|status| status.updated_replicas),
@@ -119,18 +120,18 @@ pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
         selector: report.details.selector.take(),
     };
     for type_ in ["Available", "Progressing"] {
-        let Some(theirs) = rollout.and_then(|rollout| rollout.condition(type_)) else {
+        let Some(condition) = rollout.and_then(|rollout| rollout.condition(type_)) else {
             report.condition(type_, ConditionStatus::Unknown, "NotReported", "No Deployment has reported this yet");
             continue;
         };
-        let truth = match theirs.status.as_str() {
+        let status = match condition.status.as_str() {
             "True" => ConditionStatus::True,
             "False" => ConditionStatus::False,
             _ => ConditionStatus::Unknown,
         };
-        let reason = theirs.reason.as_deref();
-        let message = theirs.message.as_deref();
-        report.condition(type_, truth, reason.unwrap_or("NotGiven"), message.unwrap_or_default());
+        let reason = condition.reason.as_deref();
+        let message = condition.message.as_deref();
+        report.condition(type_, status, reason.unwrap_or("NotGiven"), message.unwrap_or_default());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The volume claims of etcd's members.
+//! The cached summary of a PersistentVolumeClaim that holds an etcd member's data or backups.
 
 use k8s_openapi::{
     api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimStatus},

@@ -1,4 +1,5 @@
-//! A cloud pool is a MachineDeployment in the tenant cluster, which machine-controller acts on.
+//! Reconciles a NodeDeployment of cloud machines. It applies a MachineDeployment in the tenant cluster, from which
+//! Kubermatic's machine-controller creates the machines.
 
 use std::time::Duration;
 
@@ -79,7 +80,7 @@ async fn apply(
 
     let secret =
         plan.credentials.as_ref().map(|source| plan.secret(inputs.all(source, CREDENTIALS_FIELD)?)).transpose()?;
-    let replicas = plan.replicas(existing.as_ref().map(|found| count(&found["spec"]["replicas"])));
+    let replicas = plan.replicas(existing.as_ref().map(|deployment| count(&deployment["spec"]["replicas"])));
     if replicas != pool.spec.replicas {
         report.ignored.push(format!(
             "spec.replicas: minReplicas and maxReplicas are set, so the autoscaler's {replicas} applies"
@@ -88,7 +89,7 @@ async fn apply(
     let cluster_info = caches.cluster_info(&pool.spec.cluster_name, ctx)?;
     let mut wanted = plan.machine_deployment(&cluster_info, secret.as_ref(), replicas)?;
     // Write `paused: false` only to unpause, because machine-controller drops a false value whenever it writes.
-    if existing.as_ref().is_some_and(|found| found["spec"]["paused"] == true) {
+    if existing.as_ref().is_some_and(|deployment| deployment["spec"]["paused"] == true) {
         wanted["spec"]["paused"] = pool.spec.paused.into();
     }
     if existing.is_none() {
@@ -101,9 +102,9 @@ async fn apply(
     }
     let written = ctx.apply_inside(&tenant, &path, wanted, ownership.as_ref()).await?;
     let missing = || Problem::new(Reason::RequestFailed, "the MachineDeployment was not created");
-    let found = written.or(existing).ok_or_else(missing)?;
-    copy_replica_counts(Some(&found), &mut report.details);
-    let outcome = check_rollout(&found, replicas, report);
+    let deployment = written.or(existing).ok_or_else(missing)?;
+    copy_replica_counts(Some(&deployment), &mut report.details);
+    let outcome = check_rollout(&deployment, replicas, report);
     // Until the last old machine has gone, machine-controller needs the old credentials to delete it.
     if plan.credentials.is_none() && report.unfinished.is_none() && outcome.is_ok() {
         let old_secret = tenant.get(&secret_path).await.map_err(Error::problem)?;
@@ -116,7 +117,7 @@ async fn apply(
 
 async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
     let served = tenant.get(GROUP).await.map_err(Error::problem)?.unwrap_or_default();
-    if served["resources"].as_array().into_iter().flatten().any(|each| each["name"] == "machinedeployments") {
+    if served["resources"].as_array().into_iter().flatten().any(|resource| resource["name"] == "machinedeployments") {
         return Ok(());
     }
     let message = "the cluster has no CRD machinedeployments.cluster.k8s.io. Install Kubermatic's machine-controller \
@@ -124,8 +125,8 @@ async fn check_installed(tenant: &Tenant) -> Result<(), Problem> {
     Err(Problem::new(Reason::ControllerMissing, message))
 }
 
-fn copy_replica_counts(found: Option<&Value>, state: &mut NodeDeploymentState) {
-    let field = |name| Some(found.map_or(0, |found| count(&found["status"][name])));
+fn copy_replica_counts(deployment: Option<&Value>, state: &mut NodeDeploymentState) {
+    let field = |name| Some(deployment.map_or(0, |deployment| count(&deployment["status"][name])));
     state.replicas = field("replicas");
     state.updated_replicas = field("updatedReplicas");
     state.ready_replicas = field("readyReplicas");
@@ -133,22 +134,22 @@ fn copy_replica_counts(found: Option<&Value>, state: &mut NodeDeploymentState) {
     state.unavailable_replicas = field("unavailableReplicas");
 }
 
-fn check_rollout(found: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -> Result<String, Problem> {
-    let status = &found["status"];
-    let [all, updated, available] =
+fn check_rollout(deployment: &Value, wanted: i32, report: &mut Report<NodeDeploymentState>) -> Result<String, Problem> {
+    let status = &deployment["status"];
+    let [total, updated, available] =
         ["replicas", "updatedReplicas", "availableReplicas"].map(|name| count(&status[name]));
     let summary = format!("{available} of {wanted} machines are available");
-    let unfinished = if found["metadata"]["deletionTimestamp"].is_string() {
+    let unfinished = if deployment["metadata"]["deletionTimestamp"].is_string() {
         return Err(Problem::new(Reason::Deleting, "the MachineDeployment is being deleted, and will be recreated"));
-    } else if status["observedGeneration"] != found["metadata"]["generation"] {
+    } else if status["observedGeneration"] != deployment["metadata"]["generation"] {
         let message =
             "waiting for machine-controller to process the MachineDeployment; check that it runs for this cluster";
         Some(Problem::new(Reason::RollingOut, message))
-    } else if found["spec"]["paused"] == true && updated < all {
-        Some(Problem::new(Reason::Paused, format!("spec.paused holds back {} of {all} machines", all - updated)))
+    } else if deployment["spec"]["paused"] == true && updated < total {
+        Some(Problem::new(Reason::Paused, format!("spec.paused holds back {} of {total} machines", total - updated)))
     } else {
-        let progress = format!("{summary}, and {updated} of {all} are up to date");
-        ([all, updated, available] != [wanted; 3]).then(|| Problem::new(Reason::RollingOut, progress))
+        let progress = format!("{summary}, and {updated} of {total} are up to date");
+        ([total, updated, available] != [wanted; 3]).then(|| Problem::new(Reason::RollingOut, progress))
     };
     report.unfinished.clone_from(&unfinished);
     match unfinished {

@@ -1,4 +1,4 @@
-//! A hosts pool creates one Machine for each SSHHost that it takes.
+//! Reconciles a NodeDeployment of SSH hosts, which creates one Machine for each SSHHost that it takes.
 
 use std::{
     collections::BTreeMap,
@@ -40,8 +40,8 @@ impl Summary for CachedHost {
     }
 }
 
-/// When each Machine's host started failing, by the Machine's UID. A condition's transition time won't do, because it
-/// would count an outage of the cluster's API against every host.
+/// When each Machine's host started failing, by the Machine's UID. A condition's transition time isn't used, because
+/// it would count an outage of the cluster's API against every host.
 #[derive(Default)]
 pub struct FailureTimers(BTreeMap<String, Instant>);
 
@@ -49,10 +49,10 @@ impl FailureTimers {
     fn update(&mut self, members: &[Arc<MachineSummary>]) -> Vec<Option<Duration>> {
         let failing = members
             .iter()
-            .filter(|each| each.conditions.outcome("Ready").is_err_and(|problem| problem.reason.blames_host()));
-        let since = |each: &Arc<MachineSummary>| self.0.get(&each.ownership.uid).copied().unwrap_or_else(Instant::now);
-        self.0 = failing.map(|each| (each.ownership.uid.clone(), since(each))).collect();
-        members.iter().map(|each| self.0.get(&each.ownership.uid).map(Instant::elapsed)).collect()
+            .filter(|machine| machine.conditions.outcome("Ready").is_err_and(|problem| problem.reason.blames_host()));
+        let since = |machine: &Arc<MachineSummary>| self.0.get(&machine.ownership.uid).copied().unwrap_or_else(Instant::now);
+        self.0 = failing.map(|machine| (machine.ownership.uid.clone(), since(machine))).collect();
+        members.iter().map(|machine| self.0.get(&machine.ownership.uid).map(Instant::elapsed)).collect()
     }
 }
 
@@ -66,10 +66,10 @@ struct Inventory<'a> {
 }
 
 impl<'a> Inventory<'a> {
-    fn new(all: &'a [Arc<CachedHost>], plan: &Plan) -> Self {
+    fn new(cached_hosts: &'a [Arc<CachedHost>], plan: &Plan) -> Self {
         let mut inventory = Self::default();
         let mut selected: Vec<_> =
-            all.iter().filter_map(|each| each.0.as_ref()).filter(|host| plan.selects(host)).collect();
+            cached_hosts.iter().filter_map(|host| host.0.as_ref()).filter(|host| plan.selects(host)).collect();
         selected.sort_by_key(|host| host.creation_timestamp());
         for host in selected {
             match Address::node_name_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
@@ -92,7 +92,7 @@ impl<'a> Inventory<'a> {
         report: &mut Report<NodeDeploymentState>,
     ) -> Vec<(&String, &'a SSHHost)> {
         let is_taken =
-            |node: &String| machines.iter().any(|each| each.node == *node || each.name == machine_name(node));
+            |node: &String| machines.iter().any(|machine| machine.node == *node || machine.name == machine_name(node));
         let mut spares: Vec<_> =
             self.hosts.iter().filter(|(node, _)| !is_taken(node)).map(|(node, host)| (node, *host)).collect();
         spares.sort_by_key(|(_, host)| (cooldown_end(host), host.name_any()));
@@ -101,12 +101,12 @@ impl<'a> Inventory<'a> {
         spares
     }
 
-    fn shortage(&self, missing: usize, own: usize) -> Problem {
+    fn shortage(&self, missing: usize, held: usize) -> Problem {
         let failed = self.hosts.values().filter(|host| cooldown_end(host) > Some(Timestamp::now())).count();
         let message = format!(
-            "spec.replicas: the pool has {own} host(s) and needs {missing} more. Of the {} SSHHost(s) that it selects, \
-             {failed} failed recently (see their annotation {FAILED_ANNOTATION}) and the others have Machines. \
-             Add SSHHosts, or lower spec.replicas",
+            "spec.replicas: the pool has {held} host(s) and needs {missing} more. Of the {} SSHHost(s) that it \
+             selects, {failed} failed recently (see their annotation {FAILED_ANNOTATION}) and the others have \
+             Machines. Add SSHHosts, or lower spec.replicas",
             self.hosts.len()
         );
         Problem::new(Reason::TooFewHosts, message)
@@ -124,14 +124,14 @@ impl Pools {
     ) -> ReconcileResult<String> {
         let plan = self.check(pool, hosts, ctx, report)?;
         let caches = &self.caches;
-        let listed = ctx.all(&self.inventory);
+        let cached_hosts = ctx.all(&self.inventory);
         let machines = ctx.all(&caches.machines);
-        let inventory = Inventory::new(&listed, &plan);
+        let inventory = Inventory::new(&cached_hosts, &plan);
         report.ignored.extend(inventory.duplicates.iter().cloned());
-        let own = machines.iter().filter(|each| ctx.owns(&each.ownership)).cloned();
-        let (leaving, members): (Vec<_>, Vec<_>) = own.partition(|each| each.ownership.is_terminating);
-        let wanted = |each: &Arc<MachineSummary>| Some(plan.machine(inventory.hosts.get(&each.node)?, &each.node));
-        let wanted: Vec<Option<Machine>> = members.iter().map(wanted).collect();
+        let owned_machines = machines.iter().filter(|machine| ctx.owns(&machine.ownership)).cloned();
+        let (leaving, members): (Vec<_>, Vec<_>) = owned_machines.partition(|machine| machine.ownership.is_terminating);
+        let wanted_machine = |machine: &Arc<MachineSummary>| Some(plan.machine(inventory.hosts.get(&machine.node)?, &machine.node));
+        let wanted: Vec<Option<Machine>> = members.iter().map(wanted_machine).collect();
         let failing_for = timers.update(&members);
         let waits = failing_for.iter().flatten().filter_map(|elapsed| plan.replace_after.checked_sub(*elapsed));
         waits.for_each(|wait| report.requeue_after(wait));
@@ -177,9 +177,9 @@ impl Pools {
                 _ => inventory.shortage(step.add - spares.len(), members.len() + spares.len()),
             });
         let mut problems: Vec<Problem> =
-            members.iter().chain(&leaving).filter_map(|each| machine_problem(each)).collect();
+            members.iter().chain(&leaving).filter_map(|machine| machine_problem(machine)).collect();
         problems.sort_by_key(|problem| problem.reason.is_routine());
-        let outdated = workers.iter().filter(|each| !each.is_current).count();
+        let outdated = workers.iter().filter(|worker| !worker.is_current).count();
         let summary = format!("{ready} of {replicas} hosts are ready");
         let progress = match pool.spec.paused && outdated > 0 {
             true => {
@@ -197,9 +197,9 @@ impl Pools {
 
     /// Waits for the Machines, so that the hosts' credentials aren't deleted too early. Each Machine has a timeout.
     pub(super) async fn remove_hosts(&self, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
-        let mut own = ctx.all(&self.caches.machines);
-        own.retain(|each| ctx.is_controller_of(&each.ownership));
-        for member in own.iter().filter(|each| !each.ownership.is_terminating) {
+        let mut owned_machines = ctx.all(&self.caches.machines);
+        owned_machines.retain(|machine| ctx.is_controller_of(&machine.ownership));
+        for member in owned_machines.iter().filter(|machine| !machine.ownership.is_terminating) {
             // The precondition protects a Machine that was orphaned since it was cached.
             ctx.delete_unchanged(&ApiResource::erase::<Machine>(&()), &member.name, &member.ownership).await?;
         }
@@ -209,7 +209,7 @@ impl Pools {
                 format!("waiting for the hosts to be reset, such as Machine {:?}", first.name),
             )
         };
-        own.first().map_or(Ok(()), |first| Err(waiting(first).into()))
+        owned_machines.first().map_or(Ok(()), |first| Err(waiting(first).into()))
     }
 
     /// Validates the template before any Machine is changed, so that a mistake in it reaches no host.
@@ -280,9 +280,9 @@ fn no_spare(member: &MachineSummary, worker: &Worker) -> Problem {
 /// Writes the replica counts to the status, and returns the number of ready workers.
 fn report_counts(workers: &[Worker], replicas: usize, state: &mut NodeDeploymentState) -> usize {
     let number = |count: usize| count.try_into().ok();
-    let ready = workers.iter().filter(|each| each.is_ready).count();
+    let ready = workers.iter().filter(|worker| worker.is_ready).count();
     state.replicas = number(workers.len());
-    state.updated_replicas = number(workers.iter().filter(|each| each.is_current).count());
+    state.updated_replicas = number(workers.iter().filter(|worker| worker.is_current).count());
     state.ready_replicas = number(ready);
     state.available_replicas = number(ready);
     state.unavailable_replicas = number(replicas.saturating_sub(ready));

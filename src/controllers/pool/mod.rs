@@ -1,4 +1,4 @@
-//! Reconciles a NodeDeployment's workers, which are cloud machines or SSH hosts.
+//! Reconciles a NodeDeployment, also called a pool. Its workers are cloud machines or SSH hosts.
 
 mod cloud;
 mod hosts;
@@ -61,7 +61,7 @@ impl Controller<NodeDeployment> for Pools {
         _: &mut hosts::FailureTimers,
     ) -> ReconcileResult<()> {
         match pool.spec.template.cloud.hosts {
-            _ if pool.finalizers().iter().any(|each| each == "orphan") => Ok(()),
+            _ if pool.finalizers().iter().any(|finalizer| finalizer == "orphan") => Ok(()),
             Some(_) => self.remove_hosts(ctx).await,
             None => cloud::remove(&self.caches, pool, ctx, report).await,
         }

@@ -73,7 +73,7 @@ impl Sites {
             ctx.ensure(&self.units, &unit, Lifetime::Owned).await?;
         }
         for unit in &group.user_edited {
-            if ctx.cached(&self.units, unit).is_some_and(|found| ctx.is_controller_of(&found.ownership)) {
+            if ctx.cached(&self.units, unit).is_some_and(|cached| ctx.is_controller_of(&cached.ownership)) {
                 let release = json!({"metadata": {"ownerReferences": null, "annotations": {WRITER_ANNOTATION: null}}});
                 ctx.patch(&self.units, unit, release).await?;
             }
@@ -91,7 +91,7 @@ async fn tally(
     ctx: &ReconcileContext,
 ) -> ReconcileResult<Result<WorkloadPods, Problem>> {
     let (kind, selection) = match workload::locate(workload, field) {
-        Ok(found) => found,
+        Ok(located) => located,
         Err(invalid) => return Ok(Err(invalid)),
     };
     let (mut selections, mut tally) = (Vec::new(), WorkloadPods::default());

@@ -1,5 +1,6 @@
-//! The NodeUnit and NodeGroup controllers. One task plans for all of them and writes the Nodes, and each reconcile
-//! reports its part of that plan.
+//! The controllers for sites. A NodeUnit is a set of Nodes, such as those at one location, and a NodeGroup is a set of
+//! NodeUnits. One task computes every Node's labels and taints from all of them, and writes the Nodes. Each reconcile
+//! reports its own part of that result, the `Layout`.
 
 mod group;
 mod nodes;
@@ -27,7 +28,7 @@ impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K
     fn of(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         object.data["status"] = ().into();
-        // The original CRDs accept a resource without a spec.
+        // SuperEdge's original CRDs accept a resource without a spec.
         object.data["spec"] = object.data["spec"].as_object().cloned().unwrap_or_default().into();
         Self(object.try_parse().ok())
     }
@@ -36,7 +37,7 @@ impl<K: Resource + DeserializeOwned + Send + Sync + 'static> Contents for Spec<K
 struct Sites {
     units: Arc<Cache<Managed<Spec<NodeUnit>>>>,
     groups: Arc<Cache<Managed<Spec<NodeGroup>>>>,
-    /// The plan that was last applied to the Nodes.
+    /// The units and groups as they were last applied to the Nodes.
     layout: Mutex<Arc<Layout>>,
 }
 

@@ -34,7 +34,8 @@ impl Summary for CachedNode {
     }
 }
 
-/// The Nodes are watched only once the NodeUnit CRD is installed, so that other clusters pay nothing for them.
+/// Keeps the Nodes up to date. They are watched only once the NodeUnit CRD is installed, so that a cluster without
+/// sites spends no memory on them.
 pub async fn ensure_forever(sites: Arc<Sites>, runtime: Arc<Runtime>) {
     sites.units.installed().await;
     let nodes = Cache::whole(&runtime, ApiResource::erase::<NodeObject>(&())).await;
@@ -53,7 +54,7 @@ async fn write_batch(sites: &Sites, cache: &Cache<CachedNode>, writer: &BatchWri
     // Planning runs on its own thread, because it takes a while for thousands of Nodes.
     let planning = tokio::task::spawn_blocking(move || {
         let planned =
-            sites::plan(&Vec::from_iter(nodes.iter().map(|seen| &seen.node)), &decoded(&units), &decoded(&groups));
+            sites::plan(&Vec::from_iter(nodes.iter().map(|cached| &cached.node)), &decoded(&units), &decoded(&groups));
         (planned, nodes)
     });
     let Ok(((mut layout, changes), nodes)) = planning.await else { return true };
@@ -84,8 +85,8 @@ async fn write<'a>(
     mut fields: Value,
 ) -> Option<(&'a str, Problem)> {
     let outcome = async {
-        let now = cache.get(&(String::new(), node.name.clone())).filter(|now| now.node == *node);
-        fields["metadata"]["resourceVersion"] = now.ok_or(ReconcileError::Conflict)?.version.clone().into();
+        let current = cache.get(&(String::new(), node.name.clone())).filter(|current| current.node == *node);
+        fields["metadata"]["resourceVersion"] = current.ok_or(ReconcileError::Conflict)?.version.clone().into();
         writer.patch(cache, &node.name, fields).await
     };
     let problem = match outcome.await.err()? {
@@ -95,13 +96,13 @@ async fn write<'a>(
     Some((&node.name, problem))
 }
 
-fn decoded<K>(all: &[Arc<Managed<Spec<K>>>]) -> Vec<&K> {
-    all.iter().filter_map(|object| object.contents.0.as_ref()).collect()
+fn decoded<K>(resources: &[Arc<Managed<Spec<K>>>]) -> Vec<&K> {
+    resources.iter().filter_map(|object| object.contents.0.as_ref()).collect()
 }
 
 fn changed<'a, T: PartialEq>(
-    now: &'a BTreeMap<String, T>,
+    current: &'a BTreeMap<String, T>,
     earlier: &BTreeMap<String, T>,
 ) -> impl Iterator<Item = &'a String> {
-    now.iter().filter(|(name, value)| earlier.get(*name) != Some(value)).map(|(name, _)| name)
+    current.iter().filter(|(name, value)| earlier.get(*name) != Some(value)).map(|(name, _)| name)
 }
