@@ -1,4 +1,5 @@
-//! TLS and single requests to an API server. kube's client would double the memory of the sidecar and the agent.
+//! TLS and single requests to an API server. The API server's sidecar and the node agent use this instead of kube's
+//! client, which would double their memory.
 
 use std::{path::Path, sync::Arc};
 
@@ -17,11 +18,11 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use crate::pki::ClientIdentity;
 
 pub fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-    all.with_context(|| format!("couldn't read the certificates in {}", file.display()))
+    let parsed = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
+    parsed.with_context(|| format!("couldn't read the certificates in {}", file.display()))
 }
 
-/// Reads the CAs for each connection, so that a rotation needs no restart.
+/// Like [`handshake`], but reads the CAs from their file each time, so that a rotation needs no restart.
 pub async fn connect_tls(
     stream: TcpStream,
     authorities: &Path,
@@ -68,6 +69,7 @@ pub fn root_store(authorities: Vec<CertificateDer<'static>>) -> RootCertStore {
     roots
 }
 
+/// The ALPN protocol of an ordinary request.
 pub const HTTP: &[u8] = b"http/1.1";
 
 pub async fn send(stream: TlsStream<TcpStream>, request: Request<String>) -> anyhow::Result<Response<Incoming>> {

@@ -1,4 +1,7 @@
 //! The gateway gives all tenants one address. It routes on the TLS server name, and never terminates TLS.
+//!
+//! It also serves tenants that sleep while idle. It reports each tenant's activity to the operator, and *holds* the
+//! connection of a client until the sleeping tenant has woken.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -24,7 +27,7 @@ use super::{
 };
 use crate::net::gateway_mode::GatewayMode;
 
-/// The namespace and the name of a ControlPlane, which are also those of its Service.
+/// The ControlPlane that holds a hostname, as its namespace and name. Its Service has the same namespace and name.
 pub type Holder = (String, String);
 
 /// The fatal TLS alert `unrecognized_name`, which clients show as a readable error.
@@ -115,11 +118,11 @@ impl Gateway {
     pub async fn report_open_connections(self: Arc<Self>) {
         loop {
             sleep(ACTIVITY_POLL).await;
-            let mut all = self.usage.lock();
-            all.retain(|_, usage| {
+            let mut usage_by_tenant = self.usage.lock();
+            usage_by_tenant.retain(|_, usage| {
                 usage.open > 0 || usage.reported_at.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
             });
-            for (tenant, usage) in all.iter_mut().filter(|(_, usage)| usage.clients > 0) {
+            for (tenant, usage) in usage_by_tenant.iter_mut().filter(|(_, usage)| usage.clients > 0) {
                 if let mode @ GatewayMode::ForwardAndReport(_) = self.routes.mode(tenant) {
                     self.report_activity(tenant, mode, usage);
                 }
@@ -170,8 +173,8 @@ impl Gateway {
         let mut outcome = "routed";
         let opened = Box::pin(self.open_route(&mut client, address, &mut outcome)).await;
         self.counts.outcomes.get_or_create(&[("outcome", outcome)]).inc();
-        let (_slot, hello, server) = opened?;
-        relay(client, hello, server).await;
+        let (_slot, read_ahead, server) = opened?;
+        relay(client, read_ahead, server).await;
         Ok(())
     }
 
@@ -183,8 +186,8 @@ impl Gateway {
         address: SocketAddr,
         outcome: &mut &'static str,
     ) -> anyhow::Result<(Slot<'_>, Vec<u8>, TcpStream)> {
-        let greeting = self.handshakes.wait(read_hello(client)).await;
-        *outcome = match &greeting {
+        let hello_result = self.handshakes.wait(read_hello(client)).await;
+        *outcome = match &hello_result {
             Err(HandshakeError::TimedOut) => "timed_out",
             Err(HandshakeError::TooMany) => "crowded_out",
             Ok(Err(_)) => "hung_up",
@@ -192,7 +195,7 @@ impl Gateway {
             Ok(Ok((ParsedHello::TooLong, _))) => "too_long",
             Ok(Ok((ParsedHello::Hello(_), _))) => "unknown_name",
         };
-        let (parsed @ ParsedHello::Hello(_), hello) = greeting?? else {
+        let (parsed @ ParsedHello::Hello(_), read_ahead) = hello_result?? else {
             bail!("the client sent no ClientHello of up to 16 KiB")
         };
         let name = parsed.server_name().unwrap_or_default();
@@ -203,10 +206,10 @@ impl Gateway {
 
         let is_client = !parsed.offers(PROBE);
         *outcome = "over_limit";
-        let slot = self.slot(&route, is_client).with_context(|| format!("{name} has reached its connection limit"))?;
+        let slot = self.take_slot(&route, is_client).with_context(|| format!("{name} has reached its connection limit"))?;
         let server;
         (*outcome, server) = match route.mode {
-            GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => ("unreachable", reach(route.address).await),
+            GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => ("unreachable", connect_with_retries(route.address).await),
             GatewayMode::HoldAndWake | GatewayMode::Hold if is_client => {
                 ("wake_timed_out", self.hold(&route, client).await)
             }
@@ -215,12 +218,13 @@ impl Gateway {
         let server = server.with_context(|| format!("{name} has no API server that answers"))?;
         *outcome = "routed";
         tracing::debug!(client = %address, name, source = %server.local_addr()?, "routed");
-        Ok((slot, hello, server))
+        Ok((slot, read_ahead, server))
     }
 
-    fn slot(&self, route: &Route, is_client: bool) -> Option<Slot<'_>> {
-        let mut all = self.usage.lock();
-        let usage = Some(all.entry(route.holder.clone()).or_default())
+    /// Counts a new connection. Returns None if the tenant has reached its limit.
+    fn take_slot(&self, route: &Route, is_client: bool) -> Option<Slot<'_>> {
+        let mut usage_by_tenant = self.usage.lock();
+        let usage = Some(usage_by_tenant.entry(route.holder.clone()).or_default())
             .filter(|usage| usage.open < self.connections_per_tenant)?;
         usage.open += 1;
         usage.clients += usize::from(is_client);
@@ -232,7 +236,7 @@ impl Gateway {
     }
 }
 
-async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
+async fn connect_with_retries(service: SocketAddr) -> anyhow::Result<TcpStream> {
     let mut server = within(2, "connecting", connect(service)).await;
     for _ in 1..CONNECT_ATTEMPTS {
         if server.is_err() {
@@ -242,10 +246,10 @@ async fn reach(service: SocketAddr) -> anyhow::Result<TcpStream> {
     server
 }
 
-/// Checks that the gateway routes the name to a server that these CAs signed. The probe doesn't count as activity.
+/// Checks that the gateway routes the name to a server with a certificate from these CAs. This counts as no activity.
 pub async fn probe(gateway: SocketAddr, name: &str, authorities: Vec<Vec<u8>>) -> anyhow::Result<()> {
     let name = name.to_string().try_into()?;
     let authorities = authorities.into_iter().map(Into::into).collect();
-    let greeting = async { handshake(connect(gateway).await?, authorities, &name, &[HTTP, PROBE]).await };
-    Ok(within(5, "the handshake", greeting).await?.shutdown().await?)
+    let handshaking = async { handshake(connect(gateway).await?, authorities, &name, &[HTTP, PROBE]).await };
+    Ok(within(5, "the handshake", handshaking).await?.shutdown().await?)
 }

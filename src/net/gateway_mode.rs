@@ -1,4 +1,5 @@
-//! What the shared gateway does with a tenant's connections. The operator sets it in an annotation on the Service.
+//! What the shared gateway does with a tenant's connections, which depends on whether the tenant is awake or asleep.
+//! The operator sets the mode in an annotation on the tenant's Service.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +18,7 @@ pub enum GatewayMode {
     HoldAndWake,
     /// The gateway holds connections while the tenant starts.
     Hold,
+    /// The gateway refuses connections, because the tenant is asleep and must be woken by hand.
     Refuse,
 }
 

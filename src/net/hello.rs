@@ -23,10 +23,10 @@ pub struct Reader {
 impl Reader {
     /// Returns None while more bytes are needed.
     pub fn feed(&mut self, chunk: &[u8]) -> Option<ParsedHello> {
-        let mut allowed = &chunk[..chunk.len().min(MAX_HELLO_BYTES.saturating_sub(self.bytes.len()))];
+        let mut within_limit = &chunk[..chunk.len().min(MAX_HELLO_BYTES.saturating_sub(self.bytes.len()))];
         self.bytes.extend(chunk);
-        while !allowed.is_empty() {
-            match (self.acceptor.read_tls(&mut allowed), self.acceptor.accept()) {
+        while !within_limit.is_empty() {
+            match (self.acceptor.read_tls(&mut within_limit), self.acceptor.accept()) {
                 (Ok(1..), Ok(Some(hello))) => return Some(ParsedHello::Hello(hello.into())),
                 (Ok(1..), Ok(None)) => {}
                 _ => return Some(ParsedHello::NotTls),

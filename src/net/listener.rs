@@ -1,4 +1,4 @@
-//! Socket setup that the gateway, the sidecar and the agent share.
+//! Socket setup that the gateway, the API server's sidecar and the node agent share.
 
 use std::{
     io,
@@ -19,7 +19,8 @@ const BACKLOG: i32 = 4096;
 /// Accepts connections, and knows how many are still open.
 pub struct Listener {
     socket: TcpListener,
-    open: watch::Sender<()>,
+    /// Each open connection holds a receiver. Nothing is ever sent.
+    open_connections: watch::Sender<()>,
 }
 
 impl Listener {
@@ -46,7 +47,7 @@ impl Listener {
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into())?;
         tracing::info!(address = %socket.local_addr()?, "listening");
-        Ok(Self { socket, open: watch::channel(()).0 })
+        Ok(Self { socket, open_connections: watch::channel(()).0 })
     }
 
     /// Handles each connection in a task of its own. `stop` closes the port, but leaves open connections running.
@@ -72,12 +73,12 @@ impl Listener {
                 set_socket_options(&client);
                 let address = SocketAddr::new(address.ip().to_canonical(), address.port());
                 let work = Box::pin(handle(state.clone(), client, address));
-                let open = self.open.subscribe();
+                let open_marker = self.open_connections.subscribe();
                 tokio::spawn(async move {
                     if let Err(error) = work.await {
                         tracing::debug!(client = %address, "refused: {error:#}");
                     }
-                    drop(open);
+                    drop(open_marker);
                 });
             }
         };
@@ -85,10 +86,11 @@ impl Listener {
             () = accepting => {}
             () = stop => {}
         }
-        Draining(self.open)
+        Draining(self.open_connections)
     }
 }
 
+/// The connections that are still open after the port has closed.
 pub struct Draining(watch::Sender<()>);
 
 impl Draining {

@@ -1,4 +1,5 @@
-//! Gives a node the address at which its pods reach the agent. A Service's endpoint can't be loopback or link-local.
+//! Gives a tenant's node the address at which its pods reach the node agent, which forwards them to the API server.
+//! The node needs an extra address, because a Service's endpoint can't be a loopback or link-local one.
 
 use std::{io, net::IpAddr};
 
@@ -27,7 +28,7 @@ pub fn add(_: IpAddr) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// See rtnetlink(7).
+/// Returns the `RTM_NEWADDR` message that adds the address. See rtnetlink(7).
 #[cfg(target_os = "linux")]
 fn request(address: IpAddr) -> Vec<u8> {
     const NEW_ADDRESS: u16 = 20;

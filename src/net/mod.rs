@@ -1,4 +1,7 @@
-//! The data path: the gateway, the API server's sidecar and the node agent. docs/networking.md has a diagram.
+//! The three proxies that carry a tenant's traffic. docs/networking.md has a diagram.
+//! - The *gateway* runs in the host cluster, and gives all tenants one address.
+//! - The *sidecar* runs in each API server's pod, in front of the API server.
+//! - The *agent* runs on each of a tenant's nodes, and opens the tunnels through which API servers reach the nodes.
 
 pub mod agent;
 mod client;

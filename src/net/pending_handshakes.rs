@@ -1,4 +1,4 @@
-//! Limits how many new connections may be in their handshake, and for how long.
+//! Limits how many new connections may be in their TLS handshake, and for how long.
 
 use std::{collections::BTreeMap, io, time::Duration};
 
@@ -33,13 +33,13 @@ impl PendingHandshakes {
     pub async fn wait<T>(&self, handshake: impl Future<Output = T>) -> Result<T, HandshakeError> {
         let (sender, cancelled) = oneshot::channel();
         let number = {
-            let Queue { last_number: last, pending } = &mut *self.0.lock();
+            let Queue { last_number, pending } = &mut *self.0.lock();
             if pending.len() >= MAX_PENDING {
                 pending.pop_first();
             }
-            *last += 1;
-            pending.insert(*last, sender);
-            *last
+            *last_number += 1;
+            pending.insert(*last_number, sender);
+            *last_number
         };
         // The future is boxed, so that a connection's task doesn't keep the memory that its handshake needed.
         let outcome = tokio::select! {

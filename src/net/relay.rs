@@ -1,5 +1,5 @@
-//! Copies bytes in both directions. All connections share one buffer, so an idle connection holds none. A connection
-//! keeps only the bytes that its receiver was too slow to take.
+//! Copies bytes between a client and a server. All connections share one buffer, so an idle connection holds none. A
+//! connection keeps only the bytes that its receiver was too slow to take.
 
 use std::{
     cell::RefCell,
@@ -37,8 +37,8 @@ struct Direction {
 }
 
 impl Direction {
-    /// A failure ends only this direction. A server that closes after a long response resets the connection at the
-    /// client's next ping, while the rest of the response is still on its way to the client.
+    /// A failure ends only this direction, because the other may still have data to deliver. For example, a server that
+    /// has closed resets the connection at the client's next ping, while its last response is still on its way.
     fn poll(&mut self, context: &mut Context, from: &mut impl Stream, to: &mut impl Stream) -> Poll<()> {
         while !self.is_done {
             if ready!(self.step(context, Pin::new(from), Pin::new(to))).is_err() {
@@ -91,12 +91,12 @@ impl Direction {
     }
 }
 
-/// `read_ahead` holds bytes already read from the client. Either side may close at any time, so that is never an error.
+/// `read_ahead` holds bytes already read from the client. Either side may close at any time, so a relay never fails.
 pub fn relay(client: impl Stream, read_ahead: Vec<u8>, server: impl Stream) -> impl Future<Output = ()> {
     relay_unless(|_| false, client, read_ahead, server)
 }
 
-/// Like [`relay`], but sends nothing to the server while `is_paused`. That function must wake the task after the pause.
+/// Like [`relay`], but sends nothing to the server while `is_paused`. `is_paused` must wake the task after the pause.
 pub async fn relay_unless(
     is_paused: impl Fn(&Context) -> bool,
     mut client: impl Stream,

@@ -1,10 +1,10 @@
-//! The protocol between the sidecar and the agent. An agent may be of another release than the sidecar, so a change
-//! that either side couldn't ignore needs a new protocol name.
+//! The protocol between an API server's sidecar and the agent on a tenant's node. The two may be of different releases,
+//! so a change that either side couldn't ignore needs a new protocol name.
 //!
 //! The agent dials the tenant's endpoint with the ALPN protocol [`TUNNEL`], and then *serves* HTTP/2 on that
-//! connection. The sidecar sends `GET /agent` at once and then periodically, and identifies itself in the headers. The
-//! agent responds with its token and its node's addresses, or with 409 if it already has a tunnel to this sidecar. Each
-//! later `CONNECT` carries one outgoing connection of the API server.
+//! connection. The sidecar sends the *greeting*, `GET /agent`, at once and then periodically, and identifies itself in
+//! the headers. The agent responds with its token and its node's addresses, or with 409 if it already has a tunnel to
+//! this sidecar. Each later `CONNECT` carries one outgoing connection of the API server.
 
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub const STREAMS: u32 = 2048;
 /// An idle tunnel is pinged after this long, and closed if the ping has no response after the same time again.
 pub const PING_PERIOD: Duration = Duration::from_secs(5);
 
+/// Stops glibc from returning the tunnel's buffers to the kernel only to request them again.
+///
 /// The frames of stalled streams push those of a busy stream to the top of the heap, which glibc would then release and
 /// reallocate for every window. Freeing a block this large raises the trim threshold to twice its size: see mallopt(3).
 pub fn raise_heap_trim_threshold() {

@@ -1,4 +1,5 @@
 //! Writes cluster-scoped objects that depend on many resources, with one write per object for a batch of changes.
+//! For example, a Node's labels and taints depend on all NodeUnits, so no single reconcile can write them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -55,6 +56,7 @@ impl BatchWriter {
         self.runtime.topics.changed(&Topic::new(kind, "", name), Urgency::Urgent, None);
     }
 
+    /// Waits for a change, and then for the changes to pause. With `needs_retry`, a backoff also ends the first wait.
     pub async fn next_batch(&mut self, needs_retry: bool) {
         let changed = || self.subscriptions.reader.notified();
         if needs_retry {
@@ -63,7 +65,7 @@ impl BatchWriter {
             self.backoff.reset();
             changed().await;
         }
-        let latest = Instant::now() + MAX_BATCH_DELAY;
-        while Instant::now() < latest && timeout_at(latest.min(Instant::now() + DEBOUNCE), changed()).await.is_ok() {}
+        let deadline = Instant::now() + MAX_BATCH_DELAY;
+        while Instant::now() < deadline && timeout_at(deadline.min(Instant::now() + DEBOUNCE), changed()).await.is_ok() {}
     }
 }

@@ -22,11 +22,12 @@ use crate::util::errors::describe;
 /// Pages are small, because each is held as parsed JSON, which takes the most memory.
 const PAGE_SIZE: u32 = 8;
 
+/// The part of an object that a cache stores.
 pub trait Summary: Send + Sync + 'static {
     /// This can't fail, so that one malformed object never stops a watch.
     fn new(object: DynamicObject) -> Self;
 
-    /// Returns the name under which readers look the object up, if that isn't its own name.
+    /// Returns the name of the object's group, if readers look it up together with others and not by its own name.
     fn group(&self) -> Option<&str> {
         None
     }
@@ -42,7 +43,7 @@ struct Entry<T> {
     version: u64,
     /// The version at which the object entered the cache. An object can leave a selector and return with the same UID.
     arrival: u64,
-    /// This is false for the response to a write, until the watch delivers the same version.
+    /// Whether readers have been told of this version. It is false for a write's response, until the watch delivers it.
     is_announced: bool,
     summary: Arc<T>,
 }
@@ -92,10 +93,10 @@ impl<T: Summary> Cache<T> {
         Self::start(runtime, resource, watcher::Config::default(), |_, _, _| ()).await
     }
 
-    /// Watches a cluster-scoped kind, even if the operator serves only some namespaces.
+    /// Watches a cluster-scoped kind, even if the operator serves only one namespace.
     pub async fn cluster_scoped(runtime: &Arc<Runtime>, resource: ApiResource) -> Arc<Self> {
         let api = Api::all_with(runtime.client.clone(), &resource);
-        Self::empty(runtime, resource).fill(api, watcher::Config::default(), |_, _, _| ()).await
+        Self::empty(runtime, resource).watch_until_listed(api, watcher::Config::default(), |_, _, _| ()).await
     }
 
     /// Watches the objects that carry `label` in one namespace, which the operator need not serve.
@@ -106,7 +107,7 @@ impl<T: Summary> Cache<T> {
         label: &str,
     ) -> Arc<Self> {
         let api = Api::namespaced_with(runtime.client.clone(), namespace, &resource);
-        Self::empty(runtime, resource).fill(api, watcher::Config::default().labels(label), |_, _, _| ()).await
+        Self::empty(runtime, resource).watch_until_listed(api, watcher::Config::default().labels(label), |_, _, _| ()).await
     }
 
     /// `arrived` is called with the key and UID of each new object. A kind whose CRD isn't installed counts as empty
@@ -118,10 +119,10 @@ impl<T: Summary> Cache<T> {
         arrived: impl Fn(&Arc<Self>, Key, String) + Send + 'static,
     ) -> Arc<Self> {
         let api = runtime.watched(&resource);
-        Self::empty(runtime, resource).fill(api, config, arrived).await
+        Self::empty(runtime, resource).watch_until_listed(api, config, arrived).await
     }
 
-    async fn fill(
+    async fn watch_until_listed(
         self: Arc<Self>,
         api: Api<DynamicObject>,
         config: watcher::Config,
@@ -155,6 +156,7 @@ impl<T: Summary> Cache<T> {
         self.entries.lock().get(key).map(|entry| entry.arrival)
     }
 
+    /// Returns the object, unless it has since been recreated, or has left the cache and returned.
     pub(super) fn get_instance(&self, key: &Key, uid: &str, arrival: Option<u64>) -> Option<Arc<T>> {
         let is_same = |entry: &&Entry<T>| entry.uid == uid && Some(entry.arrival) == arrival;
         self.entries.lock().get(key).filter(is_same).map(|entry| entry.summary.clone())
@@ -183,7 +185,7 @@ impl<T: Summary> Cache<T> {
         let (key, new) = (key(&object), Entry::<T>::new(object));
         let summary = new.summary.clone();
         if let Some(old) = self.entries.lock().get_mut(&key).filter(|old| new.is_newer_than(old)) {
-            self.regroup(&key, Some(old), Some(&new));
+            self.update_group_index(&key, Some(old), Some(&new));
             *old = Entry { arrival: old.arrival, ..new };
         }
         summary
@@ -197,6 +199,7 @@ impl<T: Summary> Cache<T> {
     ) {
         let mut events = pin!(watcher::watcher(api, config));
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        // The cached objects that the current list hasn't returned yet. Those left at its end have been deleted.
         let mut unconfirmed = HashSet::new();
         let mut is_installed = true;
         while let Some(event) = events.next().await {
@@ -221,7 +224,7 @@ impl<T: Summary> Cache<T> {
                     continue;
                 }
                 Err(error) => {
-                    self.report(&error, &mut is_installed);
+                    self.report_watch_error(&error, &mut is_installed);
                     tokio::time::sleep(backoff.next_delay()).await;
                     continue;
                 }
@@ -236,7 +239,7 @@ impl<T: Summary> Cache<T> {
         }
     }
 
-    fn report(&self, error: &watcher::Error, is_installed: &mut bool) {
+    fn report_watch_error(&self, error: &watcher::Error, is_installed: &mut bool) {
         use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
         let kind = &self.resource.kind;
         match error {
@@ -253,7 +256,8 @@ impl<T: Summary> Cache<T> {
         }
     }
 
-    /// Returns true for a new object. A listed object always wins, because versions fall when a cluster is restored.
+    /// Returns true for a new object. An object from a list replaces even a higher cached version, because versions
+    /// fall when the host cluster is restored.
     fn store(&self, key: &Key, entry: Entry<T>, is_listed: bool) -> bool {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
@@ -268,7 +272,7 @@ impl<T: Summary> Cache<T> {
             old.into_iter().chain([&entry]).for_each(|entry| self.announce(key, entry, urgency));
         }
         if is_listed || !old.is_some_and(|old| old.is_newer_than(&entry)) {
-            self.regroup(key, old, Some(&entry));
+            self.update_group_index(key, old, Some(&entry));
             let arrival = match old {
                 Some(old) if !is_new => old.arrival,
                 _ => entry.arrival,
@@ -280,12 +284,12 @@ impl<T: Summary> Cache<T> {
 
     fn remove(&self, key: &Key) {
         if let Some(entry) = self.entries.lock().remove(key) {
-            self.regroup(key, Some(&entry), None);
+            self.update_group_index(key, Some(&entry), None);
             self.announce(key, &entry, Urgency::Urgent);
         }
     }
 
-    fn regroup(&self, (namespace, name): &Key, old: Option<&Entry<T>>, new: Option<&Entry<T>>) {
+    fn update_group_index(&self, (namespace, name): &Key, old: Option<&Entry<T>>, new: Option<&Entry<T>>) {
         let index_key = |entry: Option<&Entry<T>>| Some([namespace, entry?.summary.group()?, name].map(Box::from));
         let mut groups = self.groups.lock();
         index_key(old).map(|key| groups.remove(&key));

@@ -56,13 +56,14 @@ impl ReconcileContext {
         cache.get(&(self.owner.namespace.clone(), name.into()))
     }
 
-    /// Returns a number that rises when one of these Secrets changes, except to a version in `written`.
+    /// Returns a number that rises when one of these Secrets changes. A change to a resource version in `written`,
+    /// which the caller wrote itself, doesn't count.
     pub fn secrets_revision<'a>(&mut self, names: impl Iterator<Item = &'a String>, written: &[u64]) -> u64 {
         let topics: Vec<Topic> = names.map(|name| self.subscribe("Secret", name)).collect();
         self.runtime.topics.revision(&topics, written)
     }
 
-    /// Call this before contacting a tenant's cluster, so that a slow or unreachable tenant delays no other.
+    /// Lets another reconcile start. Call this before contacting a tenant, so that a slow tenant delays no other.
     pub fn release_permit(&mut self) {
         self.permit = Permit::default();
     }
@@ -81,6 +82,7 @@ impl ReconcileContext {
         self.subscriptions.reader.urgent.clone()
     }
 
+    /// Returns the namespace's objects whose [`Summary::group`] is `group`.
     pub fn group<T: Summary>(&mut self, cache: &Cache<T>, group: &str) -> Vec<Arc<T>> {
         self.subscribe(&cache.resource.kind, group);
         cache.group(&self.owner.namespace, group)
@@ -133,31 +135,33 @@ impl ReconcileContext {
         self.read(&sources::resource(SourceKind::ConfigMap), name).await
     }
 
+    /// Returns the contents of these Secrets and ConfigMaps, and leaves out those that don't exist.
     pub async fn files(&mut self, sources: BTreeSet<Source>) -> ReconcileResult<Inputs<Vec<u8>>> {
-        let mut found = Inputs(Default::default());
+        let mut inputs = Inputs(Default::default());
         for source in sources {
             self.subscribe(&sources::resource(source.kind).kind, source.name());
-            found.0.extend(self.read_files(&source).await?.map(|files| (source, files)));
+            inputs.0.extend(self.read_files(&source).await?.map(|files| (source, files)));
         }
-        Ok(found)
+        Ok(inputs)
     }
 
+    /// Like [`Self::files`], but returns a digest of each value. Digests are cached until the object changes.
     pub async fn digests(&mut self, sources: BTreeSet<Source>) -> ReconcileResult<Inputs<[u8; 32]>> {
-        let mut found = Inputs(Default::default());
+        let mut inputs = Inputs(Default::default());
         for source in sources {
             let topic = self.subscribe(&sources::resource(source.kind).kind, source.name());
             let read = async { Ok::<_, ReconcileError>(self.read_files(&source).await?.as_ref().map(files::digests)) };
-            found.0.extend(self.runtime.topics.digests(&topic, read).await?.map(|digests| (source, digests)));
+            inputs.0.extend(self.runtime.topics.digests(&topic, read).await?.map(|digests| (source, digests)));
         }
-        Ok(found)
+        Ok(inputs)
     }
 
     /// Returns the newest Warning Event about an object. This doesn't subscribe, because Events aren't watched.
     pub async fn last_warning(&self, uid: &str) -> ReconcileResult<Option<String>> {
         let events = Api::<Event>::namespaced(self.runtime.client.clone(), &self.owner.namespace);
-        let warnings = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}")).limit(50);
+        let selection = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}")).limit(50);
         let warnings =
-            events.list(&warnings).await.map_err(|error| ReconcileError::of_request("list", "events", error))?;
+            events.list(&selection).await.map_err(|error| ReconcileError::of_request("list", "events", error))?;
         Ok(warnings.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
     }
 

@@ -1,7 +1,7 @@
 //! Runs a controller's reconciles, and writes the status however each one ends.
 //!
-//! Each resource has a small task of its own, which sleeps until something that its last reconcile read changes.
-//! Reconciles of one resource therefore never overlap, and its backoff is a local variable.
+//! Each resource has a small task of its own, which sleeps until a timer ends or an object that the last reconcile read
+//! changes. Reconciles of one resource therefore never overlap, and the resource's backoff is a local variable.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -36,7 +36,8 @@ use crate::api::{
 
 const RECONCILE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// After this burst, a resource that keeps writing, as in a fight with another controller, is slowed to 1 per second.
+/// A resource may keep writing, as in a fight with another controller. Once it is this far ahead of one writing
+/// reconcile per `WRITING_INTERVAL`, it is slowed to that rate.
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
 /// Rollout progress is written at most this often, because status writes are costly for the host cluster.
@@ -61,7 +62,7 @@ pub trait Controller<K>: Send + Sync + 'static {
 
     fn is_suspended(resource: &K) -> bool;
 
-    /// Runs on deletion until it succeeds, even if the resource is suspended. It must eventually time out.
+    /// Runs on deletion until it succeeds, even if the resource is suspended. It must give up after some deadline.
     fn finalize(
         &self,
         _resource: &K,
@@ -80,7 +81,7 @@ pub trait Controller<K>: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// Returns the message of a true `Ready` condition.
+    /// Makes the objects match the resource's spec. Returns the message of a true `Ready` condition.
     fn reconcile(
         &self,
         resource: &K,
@@ -90,11 +91,11 @@ pub trait Controller<K>: Send + Sync + 'static {
     ) -> impl Future<Output = ReconcileResult<String>> + Send;
 }
 
-/// A resource as JSON text, which is small. Each reconcile decodes its own, so an invalid resource affects no other.
+/// A resource as JSON text, which is small. It is decoded in its reconcile, so an invalid one affects no other.
 pub(super) struct Stored {
     text: Box<str>,
     /// The spec has changed since the status was written.
-    is_new: bool,
+    has_new_spec: bool,
 }
 
 impl Stored {
@@ -116,9 +117,10 @@ impl FirstReconciles {
 impl Summary for Stored {
     fn new(mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
-        object.metadata.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
-        let is_new = object.data["status"]["observedGeneration"].as_i64() != object.metadata.generation;
-        Self { text: json!(object).to_string().into(), is_new }
+        let annotations = object.metadata.annotations.as_mut();
+        annotations.map(|annotations| annotations.remove("kubectl.kubernetes.io/last-applied-configuration"));
+        let has_new_spec = object.data["status"]["observedGeneration"].as_i64() != object.metadata.generation;
+        Self { text: json!(object).to_string().into(), has_new_spec }
     }
 }
 
@@ -128,25 +130,27 @@ where
     K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
     C: Controller<K>,
 {
-    let shared = runtime.clone();
+    let task_runtime = runtime.clone();
     let first_reconciles = FirstReconciles(Arc::default());
     let lock = first_reconciles.0.clone();
-    let arrived = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
-        let (runtime, resources) = (shared.clone(), resources.clone());
+    let spawn_task = move |resources: &Arc<Cache<Stored>>, key: Key, uid: String| {
+        let (runtime, resources) = (task_runtime.clone(), resources.clone());
         let task =
             Box::new(Task { arrival: resources.arrival(&key), runtime, resources, key, uid, trigger: Arc::default() });
         tokio::spawn(task.run::<K, C>(controller.clone(), lock.clone().try_read_owned().ok()));
     };
     let config = watcher::Config { label_selector: runtime.assignment.shard.clone(), ..Default::default() };
-    Cache::start(runtime, ApiResource::erase::<K>(&()), config, arrived).await;
+    Cache::start(runtime, ApiResource::erase::<K>(&()), config, spawn_task).await;
     first_reconciles
 }
 
+/// The task that reconciles one resource, until the resource leaves the cache.
 struct Task {
     runtime: Arc<Runtime>,
     resources: Arc<Cache<Stored>>,
     key: Key,
     uid: String,
+    /// The version at which the resource entered the cache. If it leaves and returns, a new task takes over.
     arrival: Option<u64>,
     trigger: Arc<Trigger>,
 }
@@ -168,16 +172,16 @@ impl Task {
         let mut metrics = self.runtime.metrics.resource(&self.resources.resource.kind);
         let mut backoff = None;
         let mut throttle_clock = Instant::now();
-        let (mut memory, mut published) = (C::Memory::default(), None);
+        let (mut memory, mut published_at) = (C::Memory::default(), None);
         let mut _subscriptions = None;
-        let is_new = self.resources.get(&self.key).is_some_and(|stored| stored.is_new);
-        let mut urgency = if is_new { Urgency::Urgent } else { Urgency::Routine };
+        let has_new_spec = self.resources.get(&self.key).is_some_and(|stored| stored.has_new_spec);
+        let mut urgency = if has_new_spec { Urgency::Urgent } else { Urgency::Routine };
         // Subscribe now, so that a change to the resource lets its first reconcile skip the routine queue.
         _subscriptions.replace(self.new_context(Permit::default()).subscriptions);
         loop {
             let permit = Box::pin(metrics.waiting(self.runtime.concurrency.acquire(urgency, &self.trigger))).await;
             // The future is boxed, so that an idle or queued task doesn't hold the memory that a reconcile needs.
-            let working = Box::pin(async {
+            let reconciling = Box::pin(async {
                 let running = self.runtime.running.read().await;
                 self.trigger.clear();
                 let mut ctx = self.new_context(permit);
@@ -185,7 +189,7 @@ impl Task {
                 let (started, (namespace, resource)) = (Instant::now(), &self.key);
                 let span = tracing::info_span!("reconcile", kind = self.resources.resource.kind, namespace, resource);
                 let mut finished =
-                    reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published).instrument(span).await;
+                    reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published_at).instrument(span).await;
                 metrics.finished(finished.outcome, started.elapsed());
                 if let Some(samples) = finished.samples.take() {
                     metrics.set_samples([namespace, resource, &self.uid], samples);
@@ -208,7 +212,7 @@ impl Task {
                 }
                 Some(self.runtime.assignment.polls.timer(finished.next))
             });
-            let Some(timer) = working.await else { return };
+            let Some(timer) = reconciling.await else { return };
             urgency = tokio::select! {
                 biased;
                 urgency = self.trigger.notified() => urgency,
@@ -249,9 +253,9 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     stored: Arc<Stored>,
     ctx: &mut ReconcileContext,
     memory: &mut C::Memory,
-    published: &mut Option<Instant>,
+    published_at: &mut Option<Instant>,
 ) -> Finished {
-    let (mut object, is_routine) = (stored.parse(), ctx.permit.is_routine());
+    let (mut object, is_routine_reconcile) = (stored.parse(), ctx.permit.is_routine());
     ctx.stored = Some(stored);
     let previous = serde_path_to_error::deserialize::<_, Option<Status<C::Details>>>(object["status"].take());
     let metadata: ObjectMeta = serde_json::from_value(object["metadata"].clone()).unwrap_or_default();
@@ -266,7 +270,7 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
         return skipped(false);
     }
     if !is_deleted && let Err(error) = &previous {
-        // A status holds decisions, such as which release a held tenant runs, so it must not count as empty.
+        // A status holds decisions, such as which release a tenant runs, so an unreadable one must not count as empty.
         let message = format!(
             "The operator changes nothing, because it can't read the status: {error}. Install the release that wrote it"
         );
@@ -316,20 +320,21 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     if status == previous {
         return finished;
     }
+    // A status that only reports progress may be written later.
     let is_progress = reason.is_some_and(Reason::is_progress_report)
-        && previous.ready().map_or(!C::IS_FIRST_STATUS_AWAITED, |before| {
+        && previous.ready().map_or(!C::IS_FIRST_STATUS_AWAITED, |previous_ready| {
             status.observed_generation == previous.observed_generation
-                && status.ready().is_some_and(|ready| ready.reason == before.reason)
+                && status.ready().is_some_and(|ready| ready.reason == previous_ready.reason)
         });
-    let pause = published.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed()));
+    let pause = published_at.and_then(|time| PROGRESS_INTERVAL.checked_sub(time.elapsed()));
     if is_progress && let Some(pause) = pause {
         set_earliest(&mut finished.next.within, pause);
-    } else if is_progress && !is_routine && ctx.runtime.concurrency.is_full() {
-        // Leave the write to a routine reconcile, which queues behind urgent work. By then it is often obsolete.
+    } else if is_progress && !is_routine_reconcile && ctx.runtime.concurrency.is_full() {
+        // Leave the write to a routine reconcile, which queues behind urgent work, so that fewer steps are written.
         set_earliest(&mut finished.next.at, Timestamp::now());
     } else {
         let is_child = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");
-        *published = Some(Instant::now());
+        *published_at = Some(Instant::now());
         match timeout(RECONCILE_TIMEOUT, publish(ctx, [&previous, &status], reason, is_child)).await {
             Ok(Ok(())) => {}
             Ok(Err(ReconcileError::Problem(problem))) => {
@@ -351,18 +356,18 @@ async fn publish<Details: Serialize>(
     is_child: bool,
 ) -> ReconcileResult<()> {
     ctx.write_status(&[], json!(status)).await?;
-    let before = previous.ready().map_or("RollingOut", |ready| &ready.reason);
-    let is_expected = is_child && before == "RollingOut" && reason.is_none();
-    if let Some(ready) = status.ready().filter(|ready| ready.reason != before && !is_expected) {
+    let previous_reason = previous.ready().map_or("RollingOut", |ready| &ready.reason);
+    let is_expected = is_child && previous_reason == "RollingOut" && reason.is_none();
+    if let Some(ready) = status.ready().filter(|ready| ready.reason != previous_reason && !is_expected) {
         let is_routine = reason.is_none_or(Reason::is_routine);
         ctx.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }
     let warnings =
-        status.conditions.iter().filter(|each| each.status == "True" && WARNINGS.contains(&each.type_.as_str()));
+        status.conditions.iter().filter(|condition| condition.status == "True" && WARNINGS.contains(&condition.type_.as_str()));
     for warning in warnings {
-        let is_known =
-            previous.conditions.iter().any(|before| before.type_ == warning.type_ && before.reason == warning.reason);
-        if reason.is_none() && !is_known {
+        let was_reported =
+            previous.conditions.iter().any(|old| old.type_ == warning.type_ && old.reason == warning.reason);
+        if reason.is_none() && !was_reported {
             ctx.event("Warning", &warning.reason, &warning.message).await;
         }
     }

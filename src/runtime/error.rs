@@ -9,6 +9,7 @@ pub type ReconcileResult<T> = Result<T, ReconcileError>;
 
 #[derive(Debug)]
 pub enum ReconcileError {
+    /// The resource isn't ready, and the status says why.
     Problem(Problem),
     /// Something changed between our read and our write. The reconcile is retried, and no status is written.
     Conflict,
@@ -30,16 +31,16 @@ impl From<Problem> for ReconcileError {
 }
 
 impl ReconcileError {
-    /// `object` reads like `Secret "name"`.
+    /// Classifies a failed request to the host cluster. `object` is for the message, and reads like `Secret "name"`.
     pub(super) fn of_request(verb: &str, object: &str, error: kube::Error) -> Self {
         let failed = |reason, why: &str| Problem::new(reason, format!("couldn't {verb} {object}: {why}")).into();
         let kube::Error::Api(status) = &error else { return failed(Reason::RequestFailed, &describe(&error)) };
         let causes = || status.details.iter().flat_map(|details| &details.causes);
         if status.code == 409 || (status.code == 404 && ["delete", "patch"].contains(&verb)) {
             Self::Conflict
-        } else if let Some(fixed) = causes().find(|cause| cause.message.contains("field is immutable")) {
+        } else if let Some(immutable) = causes().find(|cause| cause.message.contains("field is immutable")) {
             let hint = "Undo the change, or delete the object so that the operator recreates it";
-            failed(Reason::Rejected, &format!("{} can't change. {hint}", fixed.field))
+            failed(Reason::Rejected, &format!("{} can't change. {hint}", immutable.field))
         } else if [400, 413, 422].contains(&status.code) || status.message.contains("failed to create typed patch") {
             failed(Reason::Rejected, &status.message)
         } else if causes().any(|cause| cause.reason == "NamespaceTerminating") {

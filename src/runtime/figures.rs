@@ -10,6 +10,7 @@ use prometheus_client::{
     metrics::{MetricType, gauge::ConstGauge},
 };
 
+/// One of the gauges that a resource can have. `SERIES` gives each its name and its help text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Figure {
     Ready,
@@ -55,8 +56,8 @@ pub(super) struct ResourceSamples(pub Mutex<BTreeMap<[String; 3], Box<[Sample]>>
 impl Collector for ResourceSamples {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let (resources, now) = (self.0.lock(), Timestamp::now().as_second());
-        for (figure, name, help) in SERIES {
-            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (figure, metric_name, help) in SERIES {
+            let mut family = encoder.encode_descriptor(metric_name, help, None, MetricType::Gauge)?;
             for ([namespace, name, _], samples) in resources.iter() {
                 let Some(sample) = samples.iter().find(|sample| sample.figure == figure) else { continue };
                 let mut labels = vec![("namespace", namespace.as_str()), ("name", name)];

@@ -1,5 +1,6 @@
 //! Gives a reconcile access to the shared gateway's namespace: hostname claims, activity Leases and its Service.
-//! A claim is a ConfigMap that reserves a hostname for one ControlPlane.
+//! The gateway is the proxy that gives all tenants one address. A claim is a ConfigMap that reserves a hostname for one
+//! ControlPlane, its *holder*. The gateway renews a tenant's activity Lease while clients use that tenant.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -63,13 +64,13 @@ impl ReconcileContext {
         self.change::<Value>("delete", "ConfigMap", &name, request).await.map(drop)
     }
 
-    /// Returns whether that ControlPlane's spec or its record ConfigMap has the hostname. The record outlives a
-    /// ControlPlane whose data is retained, so one that is created again keeps its hostname. An unreadable record counts
-    /// as having it.
+    /// Returns whether the holder's spec or its record, the ConfigMap with its lasting state, has the hostname. The
+    /// record outlives a ControlPlane whose data is retained, so a recreated ControlPlane keeps its hostname. A record
+    /// that can't be parsed counts as having the hostname.
     async fn still_wants(&self, (namespace, name): &Holder, host: &str) -> ReconcileResult<bool> {
         let resource = self.read_in::<DynamicObject>(namespace, &ApiResource::erase::<ControlPlane>(&()), name).await?;
-        let named = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
-        if named.is_some_and(|named| named.to_string() == host) {
+        let spec_host = resource.and_then(|resource| AltName::parse(resource.data["spec"]["expose"]["host"].as_str()?));
+        if spec_host.is_some_and(|spec_host| spec_host.to_string() == host) {
             return Ok(true);
         }
         let record = self.read_in(namespace, &config_maps(), &ChildNames::of(name).record).await?.map(config_map_files);

@@ -1,8 +1,8 @@
 //! Leader election on a Lease, by compare-and-swap.
 //!
 //! A process trusts only its own clock: a Lease has expired when the process has seen it unchanged for its whole
-//! duration. The leader steps down well before anyone can conclude that. If the holder is a pod that no longer exists,
-//! the Lease expires sooner, after [`EXIT_SECONDS`].
+//! duration. A leader that can't renew steps down well before another process can see the Lease as expired. If the
+//! holder is a pod that no longer exists, the Lease expires sooner, after [`EXIT_SECONDS`].
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use crate::util::errors::describe;
 
 /// A standby checks the Lease at least this often, so that a long retry period doesn't slow down a handover.
 const STANDBY_PERIOD: Duration = Duration::from_secs(2);
-/// Together with the wait for running reconciles, this fits in a pod's default grace period.
+/// This timeout and the wait for running reconciles together fit in a pod's default grace period.
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a successor waits for a leader that exits with requests still under way.
 const EXIT_SECONDS: i32 = 15;
@@ -59,14 +59,14 @@ pub struct Election {
     identity: String,
     times: Times,
     /// The Lease's last observed resource version, and when it was first observed.
-    seen: Option<(Option<String>, Instant)>,
+    last_change: Option<(Option<String>, Instant)>,
     /// When the last successful write was sent.
     renewed: Instant,
 }
 
 impl Election {
     pub fn new(leases: Api<Lease>, name: String, identity: String, times: Times) -> Self {
-        Self { leases, name, identity, times, seen: None, renewed: Instant::now() }
+        Self { leases, name, identity, times, last_change: None, renewed: Instant::now() }
     }
 
     /// Returns once this process is the leader. `standing_by` is called whenever another process holds the Lease.
@@ -116,17 +116,17 @@ impl Election {
                 }
             }
         };
-        self.within(RESIGN_TIMEOUT, release).await;
+        self.send_within(RESIGN_TIMEOUT, release).await;
     }
 
     /// Acquires or renews the Lease. Returns whether this process leads now, or None if a request failed.
     async fn attempt(&mut self) -> Option<bool> {
-        let (started, deadline) = (Instant::now(), self.times.request_timeout());
-        let existing = self.within(deadline, self.leases.get_opt(&self.name)).await?;
+        let (started, time_limit) = (Instant::now(), self.times.request_timeout());
+        let existing = self.send_within(time_limit, self.leases.get_opt(&self.name)).await?;
         if let Some((holder, since_renewal)) = existing.as_ref().and_then(|lease| self.other_holder(lease)) {
             // The process of a deleted pod runs on until its kubelet has killed it.
             let has_had_time_to_exit = since_renewal.as_secs() >= EXIT_SECONDS.unsigned_abs().into();
-            if !has_had_time_to_exit || !timeout(deadline, self.is_deleted_pod(holder)).await.unwrap_or(false) {
+            if !has_had_time_to_exit || !timeout(time_limit, self.is_deleted_pod(holder)).await.unwrap_or(false) {
                 return Some(false);
             }
         }
@@ -139,7 +139,7 @@ impl Election {
                 }
             }
         };
-        self.within(deadline, write).await?;
+        self.send_within(time_limit, write).await?;
         self.renewed = started;
         Some(true)
     }
@@ -147,15 +147,16 @@ impl Election {
     /// Returns the other holder of the Lease, and the time since its last observed renewal. Returns None after expiry.
     fn other_holder<'a>(&mut self, lease: &'a Lease) -> Option<(&'a str, Duration)> {
         let version = &lease.metadata.resource_version;
-        self.seen.take_if(|(seen, _)| seen != version);
-        let (_, since) = self.seen.get_or_insert_with(|| (version.clone(), Instant::now()));
+        self.last_change.take_if(|(last_version, _)| last_version != version);
+        let (_, since) = self.last_change.get_or_insert_with(|| (version.clone(), Instant::now()));
         let spec = lease.spec.as_ref()?;
         let duration = spec.lease_duration_seconds.unwrap_or(self.times.lease_seconds()).unsigned_abs();
         let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != self.identity)?;
         (since.elapsed() < Duration::from_secs(duration.into())).then_some((holder, since.elapsed()))
     }
 
-    /// A force-deleted pod can't release the Lease, and neither can a pod whose permissions Helm has removed first.
+    /// Returns whether the holder is a pod that no longer exists. A force-deleted pod can't release the Lease, and
+    /// neither can a pod whose permissions Helm has removed first.
     async fn is_deleted_pod(&self, holder: &str) -> bool {
         // If this process's pod is missing too, the operators run outside the cluster that holds the Lease.
         self.pod_exists(holder).await == Some(false) && self.pod_exists(&self.identity).await == Some(true)
@@ -180,8 +181,9 @@ impl Election {
         lease
     }
 
-    async fn within<T>(&self, deadline: Duration, request: impl Future<Output = Result<T, kube::Error>>) -> Option<T> {
-        let error = match timeout(deadline, request).await {
+    /// Returns None if the request fails or times out. Every failure but a conflict is logged.
+    async fn send_within<T>(&self, time_limit: Duration, request: impl Future<Output = Result<T, kube::Error>>) -> Option<T> {
+        let error = match timeout(time_limit, request).await {
             Ok(Ok(answer)) => return Some(answer),
             Ok(Err(kube::Error::Api(status))) if status.code == 409 => return None,
             Ok(Err(error)) => describe(&error),

@@ -47,12 +47,12 @@ pub struct Metrics {
     writes: Family<Labels<2>, Counter>,
     watch_errors: Family<Labels<1>, Counter>,
     pub leader: Gauge,
-    figures: Arc<ResourceSamples>,
+    samples: Arc<ResourceSamples>,
 }
 
 impl Metrics {
     fn new() -> Self {
-        let mut all = Self {
+        let mut metrics = Self {
             registry: Registry::with_prefix("matryoshka"),
             reconciles: Family::default(),
             durations: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
@@ -61,30 +61,30 @@ impl Metrics {
             writes: Family::default(),
             watch_errors: Family::default(),
             leader: Gauge::default(),
-            figures: Arc::default(),
+            samples: Arc::default(),
         };
-        all.registry.register("watch_errors", "Lists and watches that failed", all.watch_errors.clone());
-        all
+        metrics.registry.register("watch_errors", "Lists and watches that failed", metrics.watch_errors.clone());
+        metrics
     }
 
     /// `register` adds the gateway's own metrics.
     pub fn of_gateway(register: impl FnOnce(&mut Registry)) -> Arc<Self> {
-        let mut all = Self::new();
-        register(&mut all.registry);
-        Arc::new(all)
+        let mut metrics = Self::new();
+        register(&mut metrics.registry);
+        Arc::new(metrics)
     }
 
     pub fn of_operator() -> Arc<Self> {
-        let mut all = Self::new();
-        let registry = &mut all.registry;
-        registry.register("passes", "Finished reconciles", all.reconciles.clone());
-        registry.register_with_unit("pass_duration", "Reconcile duration", Unit::Seconds, all.durations.clone());
-        registry.register("queued_passes", "Reconciles that are waiting to start", all.queued.clone());
-        registry.register("resources", "Resources, by the outcome of their last reconcile", all.resources.clone());
-        registry.register("writes", "Writes sent to the host cluster, not counting the Lease", all.writes.clone());
-        registry.register("leader", "1 while this process runs the controllers", all.leader.clone());
-        registry.register_collector(Box::new(all.figures.clone()));
-        Arc::new(all)
+        let mut metrics = Self::new();
+        let registry = &mut metrics.registry;
+        registry.register("passes", "Finished reconciles", metrics.reconciles.clone());
+        registry.register_with_unit("pass_duration", "Reconcile duration", Unit::Seconds, metrics.durations.clone());
+        registry.register("queued_passes", "Reconciles that are waiting to start", metrics.queued.clone());
+        registry.register("resources", "Resources, by the outcome of their last reconcile", metrics.resources.clone());
+        registry.register("writes", "Writes sent to the host cluster, not counting the Lease", metrics.writes.clone());
+        registry.register("leader", "1 while this process runs the controllers", metrics.leader.clone());
+        registry.register_collector(Box::new(metrics.samples.clone()));
+        Arc::new(metrics)
     }
 
     pub(super) fn text(&self) -> String {
@@ -116,6 +116,7 @@ pub(super) struct ResourceMetrics {
 }
 
 impl ResourceMetrics {
+    /// Awaits the permit, and counts the reconcile as queued until then.
     pub async fn waiting<T>(&self, permit: impl Future<Output = T>) -> T {
         let queued = self.metrics.queued.get_or_create_owned(&[("kind", self.kind.clone())]);
         queued.inc();
@@ -124,10 +125,10 @@ impl ResourceMetrics {
         permit
     }
 
-    pub fn set_samples(&mut self, resource: [&str; 3], samples: Vec<Sample>) {
+    pub fn set_samples(&mut self, namespace_name_uid: [&str; 3], samples: Vec<Sample>) {
         if !samples.is_empty() || self.sample_key.is_some() {
-            let key = self.sample_key.get_or_insert_with(|| resource.map(String::from));
-            self.metrics.figures.0.lock().insert(key.clone(), samples.into());
+            let key = self.sample_key.get_or_insert_with(|| namespace_name_uid.map(String::from));
+            self.metrics.samples.0.lock().insert(key.clone(), samples.into());
         }
     }
 
@@ -146,6 +147,6 @@ impl ResourceMetrics {
 impl Drop for ResourceMetrics {
     fn drop(&mut self) {
         self.outcome_gauge.as_ref().map(Gauge::dec);
-        self.sample_key.as_ref().map(|key| self.metrics.figures.0.lock().remove(key));
+        self.sample_key.as_ref().map(|key| self.metrics.samples.0.lock().remove(key));
     }
 }

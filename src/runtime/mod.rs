@@ -1,4 +1,6 @@
 //! The machinery that all controllers share: watches, the reconcile loop, writes, status and leader election.
+//!
+//! Here a *resource* is what a controller reconciles, and an *object* is anything that the reconcile reads or writes.
 
 mod batch_writer;
 mod cache;
@@ -59,7 +61,7 @@ pub struct Runtime {
 /// Which resources a process reconciles, and how often it may poll.
 #[derive(Clone)]
 pub struct Assignment {
-    /// The label selector of this process's shard.
+    /// The label selector of this process's shard, which is its part of the resources. None selects all of them.
     pub shard: Option<String>,
     pub polls: Arc<Polls>,
 }

@@ -1,9 +1,10 @@
 //! Finds out which resource owns an object, and whether the object still matches what the operator last applied.
 //!
 //! The API server adds defaults and rewrites values, so a comparison of values would never settle. The operator checks
-//! two things instead. A hash in an annotation shows that the desired object is unchanged. And anyone who changes or
-//! removes a field takes it out of the operator's managed fields, so nothing has drifted while those cover the desired
-//! object. Both are stored on the object, so they survive a restart.
+//! two things instead. Both are stored on the object, so they survive a restart:
+//! - A hash in an annotation shows that the desired object is unchanged.
+//! - The operator's managed fields show that nothing has drifted, if they still cover the desired object. A field that
+//!   someone else changes or removes is no longer among them.
 
 use std::{
     collections::BTreeSet,
@@ -49,8 +50,9 @@ pub struct Owner {
     pub shared_by: Option<Sharers>,
 }
 
+/// The resources that own an object together.
 pub enum Sharers {
-    /// The resources of the owner's kind that are in the named set.
+    /// The resources of the owner's kind that give this name, such as the Backups of one control plane.
     Set(String),
     /// All resources in the namespace, of any kind.
     Namespace,
@@ -111,14 +113,15 @@ pub struct Ownership {
     covers_desired: OnceLock<bool>,
 }
 
-const OWNER_UID: &str = "\0";
+/// Stands for the owner's UID in the text of the managed fields.
+const UID_PLACEHOLDER: &str = "\0";
 
 /// Returns a shared copy of the text, so that equal texts are stored only once.
 fn intern(text: String) -> Arc<str> {
     static KNOWN: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
     let mut known = KNOWN.lock();
-    if let Some(found) = known.get(text.as_str()) {
-        return found.clone();
+    if let Some(shared) = known.get(text.as_str()) {
+        return shared.clone();
     }
     if known.len().is_multiple_of(64) {
         known.retain(|text| Arc::strong_count(text) > 1);
@@ -141,7 +144,7 @@ impl Ownership {
         // A root CA's Secret is created and not applied, so it has no Apply entry until its first renewal.
         let entry = entries.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
         let fields = entry.and_then(|entry| entry.fields_v1.as_ref()).map(|set| set.0.to_string()).unwrap_or_default();
-        let owner_uid = controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(OWNER_UID);
+        let owner_uid = controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(UID_PLACEHOLDER);
         Self {
             uid: metadata.uid.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
@@ -149,7 +152,7 @@ impl Ownership {
             has_controller: holder.is_some(),
             holder: holder.or_else(|| annotation(WRITER_ANNOTATION)),
             hash: annotation(HASH_ANNOTATION),
-            fields: intern(fields.replace(owner_uid, OWNER_UID)),
+            fields: intern(fields.replace(owner_uid, UID_PLACEHOLDER)),
             owner_uid: owner_uid.into(),
             covers_desired: OnceLock::new(),
         }
@@ -168,6 +171,7 @@ impl Ownership {
         self.holder.as_deref().unwrap_or("something else")
     }
 
+    /// Returns whether applying `stamped`, the desired object after [`Owner::stamp`], would change nothing.
     pub(super) fn is_current(&self, stamped: &Value) -> bool {
         self.hash.as_deref() == stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str()
             && *self.covers_desired.get_or_init(|| self.covers(stamped))
@@ -179,7 +183,7 @@ impl Ownership {
         for (parent, field) in [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")] {
             wanted.pointer_mut(parent).and_then(Value::as_object_mut).map(|fields| fields.remove(field));
         }
-        serde_json::from_str(&self.fields.replace(OWNER_UID, &self.owner_uid))
+        serde_json::from_str(&self.fields.replace(UID_PLACEHOLDER, &self.owner_uid))
             .is_ok_and(|fields| covers(&fields, &wanted))
     }
 }
@@ -202,10 +206,11 @@ fn covers(set: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// A list key may contain a field that the item leaves to its default, such as a port's protocol.
+/// Returns whether a FieldsV1 list member's key or value identifies the item. A key may contain a field that the item
+/// leaves to its default, such as a port's protocol.
 fn identifies(id: &Value, item: &Value) -> bool {
     match id.as_object() {
-        Some(key) => key.iter().all(|(name, value)| item.get(name).is_none_or(|given| given == value)),
+        Some(key) => key.iter().all(|(name, value)| item.get(name).is_none_or(|item_value| item_value == value)),
         None => id == item,
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-/// Each running reconcile holds a connection and a plan, so these limits set the peak memory use.
+/// Each running reconcile holds a connection and its desired objects, so these limits set the peak memory use.
 const MAX_RECONCILES: usize = 8;
 const MAX_ROUTINE_RECONCILES: usize = 3;
 /// Timers are recomputed this often, because the wall clock can jump and the number of polling resources changes.
@@ -55,10 +55,11 @@ impl Trigger {
 
 /// Limits concurrent reconciles. Routine ones may use only a few permits, so a backlog never delays an urgent one.
 pub struct ConcurrencyLimit {
-    all: Arc<Semaphore>,
+    total: Arc<Semaphore>,
     routine: Arc<Semaphore>,
 }
 
+/// The right to run one reconcile. The default value holds no permit.
 #[derive(Default)]
 pub struct Permit {
     routine: Option<OwnedSemaphorePermit>,
@@ -73,9 +74,10 @@ impl Permit {
 
 impl ConcurrencyLimit {
     pub fn new() -> Self {
-        Self { all: Semaphore::new(MAX_RECONCILES).into(), routine: Semaphore::new(MAX_ROUTINE_RECONCILES).into() }
+        Self { total: Semaphore::new(MAX_RECONCILES).into(), routine: Semaphore::new(MAX_ROUTINE_RECONCILES).into() }
     }
 
+    /// Waits for a permit. A routine reconcile leaves the routine queue if `trigger` makes it urgent.
     pub async fn acquire(&self, urgency: Urgency, trigger: &Trigger) -> Permit {
         let routine = match urgency {
             Urgency::Urgent => None,
@@ -85,25 +87,28 @@ impl ConcurrencyLimit {
                 permit = self.routine.clone().acquire_owned() => permit.ok(),
             },
         };
-        Permit { routine, _any: self.all.clone().acquire_owned().await.ok() }
+        Permit { routine, _any: self.total.clone().acquire_owned().await.ok() }
     }
 
     pub fn is_full(&self) -> bool {
-        self.all.available_permits() == 0
+        self.total.available_permits() == 0
     }
 }
 
 /// When to reconcile again even if nothing changes.
 #[derive(Clone, Copy, Default)]
 pub struct Requeue {
+    /// After this delay, as an urgent reconcile. The other three fields start a routine one.
     pub within: Option<Duration>,
     pub at: Option<Timestamp>,
+    /// The period of a healthy resource's polls, which [`Polls`] may lengthen.
     pub poll: Option<Duration>,
+    /// Like `poll`, for a resource that is unhealthy or waits.
     pub retry: Option<Duration>,
 }
 
-pub fn set_earliest<T: Ord>(earlier: &mut Option<T>, other: T) {
-    *earlier = earlier.take().into_iter().chain([other]).min();
+pub fn set_earliest<T: Ord>(earliest: &mut Option<T>, candidate: T) {
+    *earliest = earliest.take().into_iter().chain([candidate]).min();
 }
 
 /// Limits the rate of polls, so that their cost doesn't grow with the number of tenants. Retries have a budget of their
@@ -155,7 +160,7 @@ impl Polls {
         Arc::new(Self { probes: budget(), retries: budget(), created: Instant::now() })
     }
 
-    /// Most resources need no timer, and their future then allocates no memory.
+    /// Waits until the next reconcile is due. Most resources need no timer, and their future then allocates no memory.
     pub fn timer(&self, next: Requeue) -> BoxFuture<'_, Urgency> {
         match next {
             Requeue { within: None, at: None, poll: None, retry: None } => std::future::pending().boxed(),
@@ -177,8 +182,8 @@ impl Polls {
                 (next.at.map(until), Urgency::Routine),
                 (poll.map(left), Urgency::Routine),
             ];
-            let set = timers.into_iter().filter_map(|(left, urgency)| Some((left?, urgency)));
-            match set.min_by_key(|(left, _)| *left) {
+            let active_timers = timers.into_iter().filter_map(|(left, urgency)| Some((left?, urgency)));
+            match active_timers.min_by_key(|(left, _)| *left) {
                 None => std::future::pending().await,
                 Some((Duration::ZERO, urgency)) => return urgency,
                 Some((left, _)) => sleep(left.min(self.until_next_check())).await,
@@ -220,14 +225,14 @@ mod tests {
 
     #[tokio::test]
     async fn an_urgent_reconcile_overtakes_the_backlog_even_if_it_was_already_queued() {
-        let (concurrency, trigger, own) = (ConcurrencyLimit::new(), Trigger::default(), Trigger::default());
+        let (concurrency, trigger, other_trigger) = (ConcurrencyLimit::new(), Trigger::default(), Trigger::default());
         let mut backlog: Vec<_> = (0..100).map(|_| Box::pin(concurrency.acquire(Urgency::Routine, &trigger))).collect();
-        let running: Vec<Permit> = backlog.iter_mut().filter_map(|each| each.now_or_never()).collect();
+        let running: Vec<Permit> = backlog.iter_mut().filter_map(|queued| queued.now_or_never()).collect();
         assert_eq!(running.len(), MAX_ROUTINE_RECONCILES);
-        assert!(concurrency.acquire(Urgency::Urgent, &own).now_or_never().is_some());
-        let mut last = Box::pin(concurrency.acquire(Urgency::Routine, &own));
+        assert!(concurrency.acquire(Urgency::Urgent, &other_trigger).now_or_never().is_some());
+        let mut last = Box::pin(concurrency.acquire(Urgency::Routine, &other_trigger));
         assert!(last.as_mut().now_or_never().is_none());
-        own.notify(Urgency::Urgent);
+        other_trigger.notify(Urgency::Urgent);
         assert!(last.now_or_never().is_some());
     }
 }

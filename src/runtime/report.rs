@@ -13,7 +13,7 @@ use crate::api::{
     status::Status,
 };
 
-/// The maximum length of an Event's message, in bytes.
+/// The length in bytes at which the message of a condition or an Event is cut.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum ConditionStatus {
 }
 
 pub struct Report<Details> {
-    /// These start as a copy of the last status, so that a failed reconcile loses nothing.
+    /// The kind's own status fields. They start as a copy of the last status, so that a failed reconcile loses nothing.
     pub details: Details,
     /// Fields that were accepted but have no effect, each with the reason.
     pub ignored: Vec<String>,
@@ -51,17 +51,17 @@ impl<Details: Clone> Report<Details> {
         }
     }
 
-    /// A condition that a reconcile doesn't set is removed from the status.
+    /// Sets a condition. A condition that a reconcile doesn't set is removed from the status.
     pub fn condition(&mut self, type_: &str, status: ConditionStatus, reason: &str, message: &str) {
         let status = format!("{status:?}");
-        let unchanged = self.previous.iter().find(|each| each.type_ == type_ && each.status == status);
+        let unchanged = self.previous.iter().find(|old| old.type_ == type_ && old.status == status);
         self.conditions.push(Condition {
             type_: type_.into(),
             status,
             reason: reason.into(),
             message: shorten(message),
             observed_generation: self.generation,
-            last_transition_time: unchanged.map_or(&self.now, |each| &each.last_transition_time).clone(),
+            last_transition_time: unchanged.map_or(&self.now, |old| &old.last_transition_time).clone(),
         });
     }
 
@@ -75,12 +75,12 @@ impl<Details: Clone> Report<Details> {
         }
     }
 
-    /// Carries these conditions over from the last status, for a reconcile that ends before it can evaluate them.
+    /// Carries the wanted conditions over from the last status, for a reconcile that ends before it can evaluate them.
     pub fn retain_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
-        let is_set = |type_: &str| self.conditions.iter().any(|each| each.type_ == type_);
-        let kept = self.previous.iter().filter(|each| is_wanted(&each.type_) && !is_set(&each.type_));
+        let is_set = |type_: &str| self.conditions.iter().any(|condition| condition.type_ == type_);
+        let kept = self.previous.iter().filter(|old| is_wanted(&old.type_) && !is_set(&old.type_));
         let kept: Vec<_> =
-            kept.map(|each| Condition { observed_generation: self.generation, ..each.clone() }).collect();
+            kept.map(|old| Condition { observed_generation: self.generation, ..old.clone() }).collect();
         self.conditions.extend(kept);
     }
 
@@ -104,20 +104,20 @@ impl<Details: Clone> Report<Details> {
 
     /// Returns how long the last status has had a condition with one of these reasons.
     pub fn failing_for(&self, reasons: &[Reason]) -> Option<Duration> {
-        let is_listed = |each: &&Condition| reasons.iter().any(|reason| each.reason == format!("{reason:?}"));
-        let since = self.previous.iter().filter(is_listed).map(|each| each.last_transition_time.0).max()?;
+        let is_listed = |old: &&Condition| reasons.iter().any(|reason| old.reason == format!("{reason:?}"));
+        let since = self.previous.iter().filter(is_listed).map(|old| old.last_transition_time.0).max()?;
         Some(self.now.0.duration_since(since).unsigned_abs())
     }
 
     /// Returns the condition's last reason, if it was set for this generation. A true condition's reason is its type.
     pub fn last_reason(&self, type_: &str) -> Option<&str> {
-        let found =
-            self.previous.iter().find(|each| each.type_ == type_ && each.observed_generation == self.generation);
-        found.map(|each| each.reason.as_str())
+        let condition =
+            self.previous.iter().find(|old| old.type_ == type_ && old.observed_generation == self.generation);
+        condition.map(|old| old.reason.as_str())
     }
 
     pub(super) fn finish(mut self, outcome: &Result<String, Problem>, suspended_by: Option<&str>) -> Status<Details> {
-        let own = std::mem::take(&mut self.conditions);
+        let controller_conditions = std::mem::take(&mut self.conditions);
         self.outcome("Ready", outcome);
         let unfinished = outcome.clone().err().or(self.unfinished.take());
         if let Some(Problem { reason, message }) = unfinished.filter(|problem| !problem.reason.is_at_rest()) {
@@ -130,7 +130,7 @@ impl<Details: Clone> Report<Details> {
         if !self.ignored.is_empty() {
             self.condition("FieldsIgnored", ConditionStatus::True, "NoEffect", &self.ignored.join("; "));
         }
-        self.conditions.extend(own);
+        self.conditions.extend(controller_conditions);
         Status { observed_generation: self.generation, conditions: self.conditions, details: self.details }
     }
 }
@@ -162,7 +162,7 @@ mod tests {
         ] {
             status = finish(&status, second, outcome);
             assert_eq!(status.conditions[0].last_transition_time.0, Timestamp::from_second(since).unwrap());
-            assert_eq!(status.conditions.iter().map(|each| each.type_.as_str()).collect::<Vec<_>>().join(" "), types);
+            assert_eq!(status.conditions.iter().map(|condition| condition.type_.as_str()).collect::<Vec<_>>().join(" "), types);
         }
         assert_eq!(finish(&status, 5, Ok("two")), status);
     }

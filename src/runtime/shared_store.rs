@@ -1,4 +1,4 @@
-//! Lets a reconcile read an Etcd in any namespace, if that Etcd has opted in to being shared.
+//! Lets a reconcile read a *shared store*: an Etcd in any namespace that has opted in to holding tenants' data.
 
 use std::net::SocketAddr;
 
@@ -16,11 +16,12 @@ use crate::{
 };
 
 pub struct SharedStore {
-    /// If false, an existing tenant's data may still be removed from the Etcd.
+    /// Whether `spec.sharedWith` matches this resource's namespace. Even if not, the tenant's data may be removed.
     pub admits_namespace: bool,
     /// The reason in the Etcd's own `Ready` condition, if it isn't ready.
     pub unready: Option<Reason>,
     pub address: SocketAddr,
+    /// The contents of the Secret of the Etcd's CA.
     pub authority: Files,
     pub admin: ClientIdentity,
 }
@@ -30,31 +31,31 @@ impl ReconcileContext {
     pub async fn shared_store(&self, store: &StoreName) -> ReconcileResult<Option<SharedStore>> {
         store.check()?;
         let StoreName { namespace, name } = store;
-        let Some(found) = self.read_in::<Etcd>(namespace, &ApiResource::erase::<Etcd>(&()), name).await? else {
+        let Some(shared_etcd) = self.read_in::<Etcd>(namespace, &ApiResource::erase::<Etcd>(&()), name).await? else {
             return Ok(None);
         };
-        let admits_namespace = names::matches_any(&found.spec.shared_with, &self.owner.namespace);
-        if !admits_namespace && !found.status.as_ref().is_some_and(|status| status.details.is_shared) {
+        let admits_namespace = names::matches_any(&shared_etcd.spec.shared_with, &self.owner.namespace);
+        if !admits_namespace && !shared_etcd.status.as_ref().is_some_and(|status| status.details.is_shared) {
             return Ok(None);
         }
         let starting = || store.starting();
-        let files = async |name: String| {
+        let read_secret = async |name: String| {
             names::check_object_name("the shared Etcd's Secret", &name)?;
             let secret = self.read_in::<Secret>(namespace, &ApiResource::erase::<Secret>(&()), &name).await?;
             Ok::<_, ReconcileError>(secret_files(secret.ok_or_else(starting)?))
         };
         let service = self.read_in::<Service>(namespace, &ApiResource::erase::<Service>(&()), name).await?;
-        let ready = found.status.as_ref().and_then(|status| status.ready());
+        let ready = shared_etcd.status.as_ref().and_then(|status| status.ready());
         Ok(Some(SharedStore {
             admits_namespace,
             unready: ready.and_then(|ready| serde_json::from_value(json!(ready.reason)).ok()),
             address: service.and_then(|service| ServiceAddresses::of(&service).address()).ok_or_else(starting)?,
-            authority: files(etcd::authority_secret(&found)).await?,
-            admin: ClientIdentity::of_secret(files(etcd::client_secret(name)).await?),
+            authority: read_secret(etcd::authority_secret(&shared_etcd)).await?,
+            admin: ClientIdentity::of_secret(read_secret(etcd::client_secret(name)).await?),
         }))
     }
 
-    /// Checks with a dry-run create, which needs no permission to read namespaces.
+    /// Returns whether the resource's namespace is terminating. A dry-run create needs no right to read namespaces.
     pub async fn is_namespace_deleted(&self) -> ReconcileResult<bool> {
         let options = PostParams { dry_run: true, field_manager: None };
         let probe = json!({"metadata": {"generateName": "a"}});

@@ -1,4 +1,5 @@
-//! Watches Secrets and ConfigMaps for changes, without caching or even listing them.
+//! Watches the *sources*, which are Secrets and ConfigMaps, and triggers the reconciles that read a changed one.
+//! Only metadata is watched, and nothing is cached. The only list is of one item, to get a resource version.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 

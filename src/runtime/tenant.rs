@@ -1,4 +1,5 @@
-//! A client for a tenant's API server. The server is untrusted, so every request has a time limit and a size limit.
+//! A client for the API server of a tenant, which is a hosted cluster. The server is untrusted, so every request has a
+//! time limit and a size limit.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -33,8 +34,8 @@ pub enum Error {
 
 impl Error {
     /// Returns whether the server answered with this HTTP status code.
-    pub fn is(&self, wanted: u16) -> bool {
-        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    pub fn is(&self, expected_code: u16) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == expected_code)
     }
 
     pub fn problem(self) -> Problem {
@@ -125,7 +126,7 @@ impl Tenant {
                 return Ok(());
             }
         }
-        Err(Error::NoAnswer(format!("the list has over {MAX_PAGES} pages")))
+        Err(Error::NoAnswer(format!("the list {query} has over {MAX_PAGES} pages")))
     }
 
     /// Returns the metadata of one page of a list, and the next continue token. An expired token gives an empty page.

@@ -1,7 +1,7 @@
 //! Tracks what each reconcile read, so that a change triggers exactly the resources that depend on it.
 //!
-//! A reconcile subscribes before it reads, so it can't miss a change between the two. This replaces mapping functions,
-//! which would have to be kept in step with the renderers.
+//! A *topic* names an object or a group of objects. A reconcile subscribes to the topic before it reads, so it can't
+//! miss a change. This replaces kube-rs's mapping functions, which would have to be kept in step with what is read.
 
 use std::{
     collections::HashMap,
@@ -42,7 +42,7 @@ struct Entry {
     digests: Option<Option<DigestList>>,
 }
 
-/// This is a slice because even the smallest `BTreeMap` allocates room for eleven entries.
+/// Each key with the digest of its value. It is a slice, because even the smallest `BTreeMap` has room for eleven.
 type DigestList = Box<[(String, [u8; 32])]>;
 
 fn next_revision() -> u64 {
@@ -86,11 +86,11 @@ impl Topics {
             .for_each(|(_, entry)| entry.change(Urgency::Routine, None));
     }
 
-    /// Returns the highest revision of these topics, ignoring those whose object is at one of the `known` versions.
-    pub fn revision(&self, topics: &[Topic], known: &[u64]) -> u64 {
+    /// Returns the highest revision of these topics, ignoring those whose object is at one of `own_versions`.
+    pub fn revision(&self, topics: &[Topic], own_versions: &[u64]) -> u64 {
         let entries = self.0.lock();
         let revision = |topic| match entries.get(topic) {
-            Some(Entry { version: Some(version), .. }) if known.contains(version) => 0,
+            Some(Entry { version: Some(version), .. }) if own_versions.contains(version) => 0,
             entry => entry.map_or_else(next_revision, |entry| entry.revision),
         };
         topics.iter().map(revision).max().unwrap_or(0)
@@ -112,7 +112,7 @@ impl Topics {
         read: impl Future<Output = Result<Option<Digests>, E>>,
     ) -> Result<Option<Digests>, E> {
         let revision = match self.0.lock().get(topic) {
-            Some(Entry { digests: Some(known), .. }) => return Ok(known.clone().map(Digests::from_iter)),
+            Some(Entry { digests: Some(cached), .. }) => return Ok(cached.clone().map(Digests::from_iter)),
             entry => entry.map(|entry| entry.revision),
         };
         let digests = read.await?;
@@ -218,13 +218,15 @@ mod tests {
         ] {
             let topics = Arc::<Topics>::default();
             let _subscriptions = subscribe(&topics, &Arc::default(), "x");
-            let tell = |all: &[Option<u64>]| all.iter().for_each(|each| topics.changed(&topic, Urgency::Urgent, *each));
+            let announce = |versions: &[Option<u64>]| {
+                versions.iter().for_each(|version| topics.changed(&topic, Urgency::Urgent, *version))
+            };
             let revision = topics.revision(from_ref(&topic), &[]);
-            tell(before_the_answer);
+            announce(before_the_answer);
             topics.wrote(&topic, revision, 7, Digests::new());
-            tell(after_it);
-            let known = topics.digests(&topic, async { Err(()) }).now_or_never().unwrap();
-            assert_eq!(known.is_ok(), is_remembered, "{before_the_answer:?} {after_it:?}");
+            announce(after_it);
+            let cached = topics.digests(&topic, async { Err(()) }).now_or_never().unwrap();
+            assert_eq!(cached.is_ok(), is_remembered, "{before_the_answer:?} {after_it:?}");
         }
     }
 

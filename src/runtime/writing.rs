@@ -36,7 +36,7 @@ use crate::{
     },
 };
 
-/// No object has this version, so a write that names it can create but not overwrite.
+/// No object has this resource version, so an apply that names it can create an object but not overwrite one.
 const IF_ABSENT: &str = "1";
 
 /// This annotation marks a child that was suspended along with its owner, and not by a user.
@@ -161,7 +161,8 @@ impl ReconcileContext {
     ) -> ReconcileResult<Arc<T>> {
         let existing = self.get(cache, &desired.name_any()).await?;
         let written = self.apply(desired, existing.as_deref().map(T::as_ref), lifetime).await?;
-        let missing = || Problem::new(Reason::RequestFailed, format!("couldn't apply {:?}", desired.name_any()));
+        let kind = &cache.resource.kind;
+        let missing = || Problem::new(Reason::RequestFailed, format!("couldn't apply {kind} {:?}", desired.name_any()));
         Ok(written.map(|object| cache.written(object)).or(existing).ok_or_else(missing)?)
     }
 
@@ -220,15 +221,15 @@ impl ReconcileContext {
     /// Suspends or resumes a child along with this resource. This is the only write that a suspended resource makes.
     pub async fn propagate_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let suspended_by = self.suspended_by.take();
-        let mark = suspended_by.map(|_| "true");
-        let field = suspended_by.map(|_| true);
-        let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: mark}}, "spec": {"suspend": field}});
+        let annotation = suspended_by.map(|_| "true");
+        let suspend = suspended_by.map(|_| true);
+        let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: annotation}}, "spec": {"suspend": suspend}});
         let result = self.patch(cache, name, fields).await;
         self.suspended_by = suspended_by;
         result
     }
 
-    /// Call this before any change that isn't a write to the host cluster. Those writes check by themselves.
+    /// Fails if the resource is suspended. Writes to the host cluster already check, so call this before other changes.
     pub fn check_not_suspended(&self, change: &str) -> Result<(), Problem> {
         let refusal = |field| Problem::new(Reason::Suspended, format!("{field} prevents this change: {change}"));
         self.suspended_by.map(refusal).map_or(Ok(()), Err)
@@ -274,9 +275,9 @@ impl ReconcileContext {
         self.edit_own_metadata(json!({"annotations": {key: value}})).await
     }
 
-    /// Adds the finalizer, unless `own` has it.
-    pub async fn add_finalizer(&mut self, own: &ObjectMeta, finalizer: &str) -> ReconcileResult<()> {
-        let mut finalizers = own.finalizers.clone().unwrap_or_default();
+    /// Adds the finalizer to the resource itself, unless the resource's `metadata` already has it.
+    pub async fn add_finalizer(&mut self, metadata: &ObjectMeta, finalizer: &str) -> ReconcileResult<()> {
+        let mut finalizers = metadata.finalizers.clone().unwrap_or_default();
         if finalizers.iter().any(|name| name == finalizer) {
             return Ok(());
         }
@@ -288,6 +289,7 @@ impl ReconcileContext {
         self.edit_own(json!({"metadata": fields})).await
     }
 
+    /// Merges `patch` into the resource itself. It is a conflict if the resource has changed since it was read.
     pub async fn edit_own(&mut self, mut patch: Value) -> ReconcileResult<()> {
         let kind = self.owner.reference.kind.clone();
         let name = self.owner.reference.name.clone();
@@ -300,15 +302,15 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Replaces the status, or the field at `path` within it. The driver writes the whole after each reconcile.
+    /// Replaces the status, or the field at `path` within it. The driver writes the whole status after a reconcile.
     pub async fn write_status(&mut self, path: &[&str], status: Value) -> ReconcileResult<()> {
         // The scale subresource refuses a null.
         let status = without_nulls(status);
-        // Replacing the whole object without its metadata would take the metadata's fields away from their managers.
-        let version = PointerBuf::from_tokens(["metadata", "resourceVersion"]);
+        // This is a patch, because a replace that left out the metadata would take its fields from their managers.
+        let version_path = PointerBuf::from_tokens(["metadata", "resourceVersion"]);
         let value = json!(self.resource_version);
         let patch = Patch::<()>::Json(json_patch::Patch(vec![
-            PatchOperation::Replace(ReplaceOperation { path: version, value }),
+            PatchOperation::Replace(ReplaceOperation { path: version_path, value }),
             PatchOperation::Add(AddOperation {
                 path: PointerBuf::from_tokens(["status"].iter().chain(path).copied()),
                 value: status,
@@ -367,6 +369,7 @@ impl ReconcileContext {
         }
     }
 
+    /// Sends a write to the host cluster and counts it, unless the resource is suspended.
     pub(super) async fn change<T: DeserializeOwned>(
         &mut self,
         verb: &'static str,

@@ -1,4 +1,6 @@
-//! The agent runs on each of a tenant's nodes. It connects only outwards, and only to the tenant's endpoint.
+//! The agent runs on each of a tenant's nodes. It keeps a tunnel to each API server, through which that server reaches
+//! nodes, pods and Services. It can also forward the pods' connections to the API server. For both, it dials the
+//! tenant's endpoint, so the control plane never has to dial a node.
 
 mod servers;
 mod services;
@@ -50,14 +52,14 @@ pub struct Options {
 
 struct Agent {
     options: Options,
-    name: ServerName<'static>,
+    server_name: ServerName<'static>,
     servers: Servers,
 }
 
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     raise_heap_trim_threshold();
-    let name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server")?;
-    let agent = Arc::new(Agent { options, name, servers: Servers::default() });
+    let server_name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server has an invalid host")?;
+    let agent = Arc::new(Agent { options, server_name, servers: Servers::default() });
     if agent.options.tunnel {
         tokio::spawn(agent.clone().follow_leases());
         tokio::spawn(agent.clone().ensure_tunnels());
@@ -77,25 +79,27 @@ impl Agent {
     async fn dial(&self, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
         let server = &self.options.server;
         let authorities = self.options.credentials.join("ca.crt");
-        let dialling = async { connect_tls(connect(server.as_str()).await?, &authorities, &self.name, protocol).await };
+        let dialling = async { connect_tls(connect(server.as_str()).await?, &authorities, &self.server_name, protocol).await };
         within(5, "the handshake", Box::pin(dialling)).await.with_context(|| format!("couldn't reach {server}"))
     }
 
     fn authorization(&self) -> anyhow::Result<HeaderValue> {
+        let file = self.options.credentials.join("token");
         let token =
-            std::fs::read_to_string(self.options.credentials.join("token")).context("couldn't read the token")?;
+            std::fs::read_to_string(&file).with_context(|| format!("couldn't read the token in {}", file.display()))?;
         let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))?;
         value.set_sensitive(true);
         Ok(value)
     }
 
-    /// A pod dials an IP address, so its TLS has no server name. The outer TLS gives the gateway the tenant's name.
+    /// Forwards a pod's connection inside a second TLS connection. A pod dials an IP address, so its own TLS has no
+    /// server name. The outer TLS gives the gateway the tenant's name.
     async fn wrap(self: Arc<Self>, pod: TcpStream, _: SocketAddr) -> anyhow::Result<()> {
         relay(pod, Vec::new(), Box::new(self.dial(WRAPPED).await?)).await;
         Ok(())
     }
 
-    /// The endpoint routes to any API server, so the only way to reach a particular one is to dial repeatedly.
+    /// Keeps a tunnel to every API server. The endpoint routes to any of them, so the agent dials until it has all.
     async fn ensure_tunnels(self: Arc<Self>) {
         let (mut delay, mut last_error) = (MIN_BACKOFF, String::new());
         loop {

@@ -1,4 +1,4 @@
-//! Tracks which API servers exist, and which of them the agent has a tunnel to.
+//! Tracks which API servers exist, and which of them the node agent has a tunnel to.
 //!
 //! Each API server renews a Lease that is labelled with its hostname, starting before it is ready. An agent therefore
 //! finds a new server without the operator. A Lease outlives its server, so only a recent renewal counts.
@@ -42,6 +42,7 @@ struct Known {
     last_seen: HashMap<String, Instant>,
     /// The hostname of each connected sidecar, by the sidecar's ID.
     connected: HashMap<String, String>,
+    /// A new API server has appeared or a stable tunnel has closed, so the agent should dial again soon.
     resets_backoff: bool,
 }
 
@@ -64,7 +65,7 @@ impl Servers {
         self.known.lock().connected.insert(sidecar.into(), hostname.into()).is_none()
     }
 
-    /// Losing a stable tunnel resets the backoff. A refused tunnel doesn't, or retries would never slow down.
+    /// Losing a stable tunnel resets the backoff. If a refused tunnel did too, the retries would never slow down.
     pub fn remove_tunnel(&self, sidecar: &str, was_stable: bool) {
         let mut known = self.known.lock();
         if let Some(hostname) = known.connected.remove(sidecar) {
@@ -74,6 +75,7 @@ impl Servers {
         self.changed.notify_one();
     }
 
+    /// Returns whether a tunnel is missing: the agent has none, or has none to an API server that is alive.
     pub fn is_incomplete(&self, now: Instant) -> bool {
         let Known { last_seen, connected, .. } = &*self.known.lock();
         let mut alive = last_seen.iter().filter(|(_, time)| now.duration_since(**time) < LEASE_TIMEOUT);
@@ -85,7 +87,7 @@ impl Servers {
         self.known.lock().connected.len() + 1
     }
 
-    /// Waits until a tunnel is missing. Returns true if the backoff should be reset.
+    /// Waits until a tunnel is missing, or at most [`DISCOVERY_PERIOD`]. Returns true if the backoff should be reset.
     pub async fn until_incomplete(&self) -> bool {
         let incomplete = async {
             while !self.is_incomplete(Instant::now()) {
@@ -99,23 +101,23 @@ impl Servers {
 
 impl Agent {
     pub(super) async fn follow_leases(self: Arc<Self>) {
-        let mut position = String::new();
+        let mut resource_version = String::new();
         loop {
-            if let Err(error) = Box::pin(self.watch_leases(&mut position)).await {
+            if let Err(error) = Box::pin(self.watch_leases(&mut resource_version)).await {
                 tracing::debug!("couldn't watch the API servers' Leases: {error:#}");
             }
             sleep(jittered(Duration::from_secs(2))).await;
         }
     }
 
-    async fn watch_leases(&self, position: &mut String) -> anyhow::Result<()> {
-        let request = Request::get(format!("{LEASES}&resourceVersion={position}"))
+    async fn watch_leases(&self, resource_version: &mut String) -> anyhow::Result<()> {
+        let request = Request::get(format!("{LEASES}&resourceVersion={resource_version}"))
             .header(HOST, self.options.server.as_str())
             .header(ACCEPT, "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1")
             .header(AUTHORIZATION, self.authorization()?);
-        let response = within(10, "the answer", send(self.dial(HTTP).await?, request.body(String::new())?)).await?;
+        let response = within(10, "the API server's answer", send(self.dial(HTTP).await?, request.body(String::new())?)).await?;
         if !response.status().is_success() {
-            position.clear();
+            resource_version.clear();
             anyhow::bail!("the API server answered {}", response.status());
         }
         let (mut body, mut unread) = (response.into_body(), Vec::new());
@@ -125,7 +127,7 @@ impl Agent {
                 let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice())?;
                 // An error event has no resource version, so the next watch starts from the current state.
                 let metadata = &event["object"]["metadata"];
-                *position = metadata["resourceVersion"].as_str().unwrap_or_default().into();
+                *resource_version = metadata["resourceVersion"].as_str().unwrap_or_default().into();
                 if let Some(hostname) = metadata["labels"]["kubernetes.io/hostname"].as_str()
                     && event["type"] != "DELETED"
                 {

@@ -1,7 +1,7 @@
-//! Resolves the names of the tenant's Services.
+//! Resolves the names of the tenant's Services, for the node agent's connections on behalf of the API server.
 //!
-//! The agent uses its node's resolver, because the tenant's DNS may need the agent to start. That resolver knows no
-//! Services, so the agent looks them up in the API.
+//! The agent uses its node's resolver, because the tenant's DNS pods may be unable to start without the agent. That
+//! resolver knows no Services, so the agent looks them up in the API.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -38,11 +38,11 @@ struct ServiceSpec {
 impl Agent {
     /// Falls back to the node's resolver if the name only looks like a Service's, or the Service is unreadable.
     pub(super) async fn resolve(&self, target: &Authority) -> anyhow::Result<Vec<SocketAddr>> {
-        let by_node = async || anyhow::Ok(lookup_host(target.as_str()).await?.collect());
-        let Some((path, port)) = service_path(target.host()).zip(target.port_u16()) else { return by_node().await };
+        let ask_node_resolver = async || anyhow::Ok(lookup_host(target.as_str()).await?.collect());
+        let Some((path, port)) = service_path(target.host()).zip(target.port_u16()) else { return ask_node_resolver().await };
         match Box::pin(self.cluster_ips(&path)).await {
             Ok(addresses) => Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect()),
-            Err(error) => by_node().await.map_err(|_| error),
+            Err(error) => ask_node_resolver().await.map_err(|_| error),
         }
     }
 

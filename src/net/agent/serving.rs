@@ -1,4 +1,5 @@
-//! The agent's end of one tunnel.
+//! The node agent's end of one tunnel to an API server's sidecar. The agent answers the sidecar's greeting with its
+//! token, and opens the connections that the API server asks for. `net/tunnel.rs` describes the protocol.
 
 use std::{
     convert::Infallible,
@@ -51,7 +52,7 @@ impl Agent {
                 _ = &mut running => Err(anyhow::anyhow!("the server closed the connection; is its tunnel disabled?")),
             }
         };
-        within(10, "the greeting", greeted).await
+        within(10, "waiting for the sidecar's greeting", greeted).await
     }
 }
 
@@ -67,7 +68,7 @@ impl Tunnel {
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
         let answer =
-            if request.method() == Method::CONNECT { reach(&self.agent, request).await } else { self.greet(&request) };
+            if request.method() == Method::CONNECT { connect_to_target(&self.agent, request).await } else { self.answer_greeting(&request) };
         Ok(answer.unwrap_or_else(|error| {
             let mut response = Response::default();
             *response.status_mut() = StatusCode::BAD_GATEWAY;
@@ -76,7 +77,7 @@ impl Tunnel {
         }))
     }
 
-    fn greet(&self, request: &Request<Incoming>) -> anyhow::Result<Response<String>> {
+    fn answer_greeting(&self, request: &Request<Incoming>) -> anyhow::Result<Response<String>> {
         ensure!(request.uri().path() == GREETING_PATH, "this agent doesn't know {}", request.uri().path());
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let sidecar = header(SIDECAR_HEADER);
@@ -98,11 +99,11 @@ fn error_header() -> http::HeaderName {
     http::HeaderName::from_static(ERROR_HEADER)
 }
 
-async fn reach(agent: &Agent, request: Request<Incoming>) -> anyhow::Result<Response<String>> {
+async fn connect_to_target(agent: &Agent, request: Request<Incoming>) -> anyhow::Result<Response<String>> {
     let target = request.uri().authority().context("CONNECT needs a host and a port")?.clone();
     let connecting = async {
         let mut addresses = agent.resolve(&target).await?;
-        addresses.retain(|each| is_allowed(each.ip()));
+        addresses.retain(|address| is_allowed(address.ip()));
         ensure!(!addresses.is_empty(), "loopback and link-local addresses are refused");
         Ok(connect(&addresses[..]).await?)
     };
@@ -123,7 +124,7 @@ fn is_allowed(address: IpAddr) -> bool {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_nodes_private_addresses_are_refused() {
+    fn loopback_and_link_local_addresses_are_refused() {
         let allows = |text: &str| super::is_allowed(text.parse().unwrap());
         assert!(["10.0.0.1", "fd00::1"].into_iter().all(allows));
         assert!(!["127.0.0.2", "::1", "::ffff:127.0.0.1", "169.254.0.1", "fe80::1", "0.0.0.0"].into_iter().any(allows));

@@ -1,4 +1,5 @@
-//! Serves the API server's egress selector, in HTTPConnect mode.
+//! Serves the API server's egress selector, in HTTPConnect mode. The API server sends a `CONNECT` for each connection
+//! into the tenant's cluster, and the sidecar passes it through a tunnel to the agent on one of the tenant's nodes.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -34,7 +35,7 @@ pub async fn serve(listener: UnixListener, sidecar: Arc<Sidecar>) {
 
 async fn answer(sidecar: Arc<Sidecar>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
     let mut response = Response::default();
-    match open(&sidecar, &request).await {
+    match connect_through_any_agent(&sidecar, &request).await {
         Ok(server_side) => drop(tokio::spawn(forward(request, server_side))),
         // The API server shows its user only the status line, so the error goes there.
         Err(error) => {
@@ -47,13 +48,13 @@ async fn answer(sidecar: Arc<Sidecar>, request: Request<Incoming>) -> Result<Res
     Ok(response)
 }
 
-async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<Upgraded> {
+async fn connect_through_any_agent(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<Upgraded> {
     anyhow::ensure!(request.method() == Method::CONNECT, "only CONNECT is served");
     let target = request.uri().authority().context("the CONNECT request names no host")?;
     let address = target.host().trim_matches(['[', ']']).parse().ok();
     let mut first_error = None;
     for agent in timeout(AGENT_TIMEOUT, sidecar.agents.candidates_for(address)).await.unwrap_or_default() {
-        match within(5, "the connection", through(&agent, target)).await {
+        match within(5, "the connection", connect_through(&agent, target)).await {
             Ok(stream) => return Ok(stream),
             Err(error) => first_error.get_or_insert(error.context(format!("the agent on node {}", agent.node))),
         };
@@ -61,18 +62,18 @@ async fn open(sidecar: &Sidecar, request: &Request<Incoming>) -> anyhow::Result<
     Err(first_error.unwrap_or(anyhow!("no node agent is connected; see the pods of kube-system/matryoshka-agent")))
 }
 
-async fn through(agent: &Agent, target: &Authority) -> anyhow::Result<Upgraded> {
+async fn connect_through(agent: &Agent, target: &Authority) -> anyhow::Result<Upgraded> {
     let response = agent.requests.clone().send_request(Request::connect(target.as_str()).body(String::new())?).await?;
     let error = response.headers().get(ERROR_HEADER).and_then(|text| text.to_str().ok());
     ensure!(response.status().is_success(), "{}", error.unwrap_or("the connection was refused"));
     Ok(upgrade::on(response).await?)
 }
 
-/// The API server's dial fails if bytes follow the CONNECT response at once, so the relay waits for its first bytes.
+/// Relays only once the API server has sent data, because its dial fails if bytes follow the CONNECT response at once.
 async fn forward(request: Request<Incoming>, server_side: Upgraded) -> anyhow::Result<()> {
     let mut client_side = TokioIo::new(upgrade::on(request).await?);
-    let mut first = Vec::with_capacity(4096);
-    client_side.read_buf(&mut first).await?;
-    relay(client_side, first, TokioIo::new(server_side)).await;
+    let mut first_bytes = Vec::with_capacity(4096);
+    client_side.read_buf(&mut first_bytes).await?;
+    relay(client_side, first_bytes, TokioIo::new(server_side)).await;
     Ok(())
 }

@@ -42,27 +42,27 @@ pub struct Pause(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// This is a count, because a pause may start before the sidecar has seen the previous one end.
-    requests: usize,
+    /// A count and not a flag, because a pause may start before the sidecar has seen the previous one end.
+    active_pauses: usize,
     waiting_relays: Vec<Waker>,
 }
 
 impl Pause {
-    /// Returns whether there is a pause. If so, the task is woken at its end.
+    /// Returns whether there is a pause. If so, the calling task is woken when the pause ends.
     pub fn is_on(&self, context: &Context) -> bool {
         let mut state = self.0.lock();
-        if state.requests > 0 {
+        if state.active_pauses > 0 {
             state.waiting_relays.push(context.waker().clone());
         }
-        state.requests > 0
+        state.active_pauses > 0
     }
 
     /// Pauses until the work ends, or for [`PAUSE_TIMEOUT`].
     async fn during(&self, work: impl Future) {
-        self.0.lock().requests += 1;
+        self.0.lock().active_pauses += 1;
         timeout(PAUSE_TIMEOUT, work).await.ok();
         let mut state = self.0.lock();
-        state.requests -= 1;
+        state.active_pauses -= 1;
         state.waiting_relays.drain(..).for_each(Waker::wake);
     }
 }
@@ -83,7 +83,7 @@ impl Sidecar {
         Ok(())
     }
 
-    /// Reads the CAs for each connection, so that a rotation needs no restart.
+    /// Requires a client certificate. The CAs are read each time, so that a rotation needs no restart.
     fn tls_for_operator(&self) -> anyhow::Result<Arc<ServerConfig>> {
         let roots = root_store(certificates(&self.options.ca_file)?);
         let provider = self.tls.crypto_provider().clone();
@@ -104,5 +104,5 @@ pub async fn pause(sidecar: SocketAddr, operator: &ClientIdentity) -> anyhow::Re
         stream.read_u8().await?;
         anyhow::Ok(stream)
     };
-    within(1, "the pause", request).await
+    within(1, "asking the sidecar to pause", request).await
 }

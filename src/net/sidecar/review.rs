@@ -1,4 +1,5 @@
-//! Asks the API server whom a token belongs to. The token authenticates that request, so the sidecar needs no other.
+//! Asks the API server whether a token belongs to the agent on the tenant's nodes. The request is a SelfSubjectReview
+//! that is sent with that token, so the sidecar needs no credentials of its own.
 
 use anyhow::{anyhow, bail};
 use http::{
