@@ -1,4 +1,5 @@
-//! Renders the Secret of a KubeCertificate.
+//! Renders the Secret of a KubeCertificate. The key of a CA or of a self-signed certificate is a root key. Others trust
+//! it, so the operator never replaces it.
 
 use std::collections::BTreeSet;
 
@@ -22,6 +23,7 @@ pub const ROOT_ANNOTATION: &str = "matryoshka.onmetal.de/root-created";
 
 const ISSUER_FIELD: &str = "spec.issuerSecret";
 
+/// A validated KubeCertificate, before any Secret has been read.
 pub struct Plan {
     metadata: ObjectMeta,
     profile: Profile,
@@ -41,7 +43,7 @@ impl Plan {
     pub fn new(certificate: &KubeCertificate) -> Result<Self, Problem> {
         let spec = &certificate.spec;
         let target = Source::new(SourceKind::Secret, &spec.secret_name, "spec.secretName")?;
-        let issuer = spec.issuer_secret.as_ref().map(|to| Source::new(SourceKind::Secret, &to.name, ISSUER_FIELD));
+        let issuer = spec.issuer_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, ISSUER_FIELD));
         let issuer = issuer.transpose()?;
         if issuer.as_ref() == Some(&target) {
             let advice = "must differ from secretName; leave it out for a self-signed certificate";
@@ -83,7 +85,7 @@ impl Plan {
     /// Returns the target Secret's key pair, or None if a new key may be generated.
     fn current_pair(&self, files: Option<&Files>) -> Result<Option<KeyPair>, Problem> {
         let target = &self.target;
-        let recorded = self.metadata.annotations.as_ref().and_then(|all| all.get(ROOT_ANNOTATION));
+        let recorded = self.metadata.annotations.as_ref().and_then(|annotations| annotations.get(ROOT_ANNOTATION));
         let had_root = recorded.is_some_and(|name| name == target.name());
         let lost = |what: String| {
             let advice = format!(
@@ -101,7 +103,8 @@ impl Plan {
                 Err(Problem::invalid(
                     "spec.keyAlgorithm",
                     format!(
-                        "{target} holds a root key of another type, which is never replaced; change it back or choose a new secretName"
+                        "{target} holds a root key of another type, which is never replaced; change keyAlgorithm back, \
+                         or choose a new secretName"
                     ),
                 ))
             }

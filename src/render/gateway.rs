@@ -16,7 +16,8 @@ pub const LABEL: &str = "matryoshka.onmetal.de/gateway";
 /// Lists the hostnames that a Service asks for, separated by commas.
 pub const HOSTS_ANNOTATION: &str = "matryoshka.onmetal.de/hosts";
 
-/// Returns the name of a control plane's activity Lease. Neither part has a dot or more than 63 characters.
+/// Returns the name of the Lease that the gateway renews while a control plane is in use. The result is valid and
+/// unambiguous, because neither the namespace nor the name has a dot or more than 63 characters.
 pub fn activity_lease_name((namespace, name): &Holder) -> String {
     format!("use.{namespace}.{name}")
 }
@@ -52,7 +53,7 @@ pub fn claim_name(host: &str) -> String {
     names::fit(&format!("host.{host}"), Limit::Deployment)
 }
 
-/// The claim is stored, so never rename one of its keys.
+/// Renders the claim on a hostname. Later releases read it from the cluster, so never rename one of its keys.
 pub fn claim(host: &str, (namespace, name): &Holder) -> ConfigMap {
     let labels = Some([(LABEL.into(), "true".into())].into());
     let data = [("host", host), ("namespace", namespace), ("name", name)];

@@ -31,8 +31,8 @@ fn pause(version: &Version) -> String {
 
 /// Returns every image that a ControlPlane and its workers pull.
 pub fn of_control_plane(version: &Version, etcd_version: &str, helper: &str) -> Vec<String> {
-    let own = BINARIES.map(|binary| kubernetes(binary, version));
-    own.into_iter().chain([etcd(etcd_version), core_dns(version), pause(version), helper.into()]).collect()
+    let binaries = BINARIES.map(|binary| kubernetes(binary, version));
+    binaries.into_iter().chain([etcd(etcd_version), core_dns(version), pause(version), helper.into()]).collect()
 }
 
 /// Moves an image to another registry and keeps its path. An image that is already in that registry is unchanged.
@@ -56,7 +56,7 @@ pub fn check_registry(field: &str, text: &str) -> Result<(), Problem> {
     let is_path = path.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_./".contains(c));
     match has_valid_characters(text) && is_path && !text.contains("//") && !text.contains('@') {
         true => Ok(()),
-        false => Err(Problem::invalid(field, "must be a host and any lower-case path, such as mirror.example/k8s")),
+        false => Err(Problem::invalid(field, "must be a host with an optional lower-case path, such as mirror.example/k8s")),
     }
 }
 
@@ -86,25 +86,26 @@ pub struct Sources {
 
 impl Sources {
     pub fn image(&self, official: &str) -> String {
-        let usual = mirrored(official, self.registry.as_deref());
+        let from_registry = mirrored(official, self.registry.as_deref());
         match self.overrides.get(official) {
-            Some(digest) if digest.starts_with("sha256:") => format!("{}@{digest}", without_digest(&usual)),
-            other => other.cloned().unwrap_or(usual),
+            Some(digest) if digest.starts_with("sha256:") => format!("{}@{digest}", without_digest(&from_registry)),
+            replacement => replacement.cloned().unwrap_or(from_registry),
         }
     }
 
-    /// Returns the overrides that have no effect. An override for another tag isn't reported, because it may be meant
-    /// for another version.
+    /// Validates the fields, and returns a warning for each override that has no effect. An override for another tag
+    /// gets no warning, because it may be meant for another version.
     pub(super) fn check(&self, version: &Version, helper: &str) -> Result<Vec<String>, Problem> {
         self.registry.iter().try_for_each(|text| check_registry("spec.imageRegistry", text))?;
         let used: Vec<_> = of_control_plane(version, "", helper).into_iter().chain(FLANNEL.map(String::from)).collect();
         let mut ignored = Vec::new();
-        for (official, other) in &self.overrides {
+        for (official, replacement) in &self.overrides {
             let field = format!("spec.images[{official:?}]");
             let is_digest = |text: &str| text.len() == 64 && text.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
-            if !has_valid_characters(other) || other.split_once("sha256:").is_some_and(|(_, digest)| !is_digest(digest))
+            if !has_valid_characters(replacement)
+                || replacement.split_once("sha256:").is_some_and(|(_, digest)| !is_digest(digest))
             {
-                return Err(Problem::invalid(field, "must be sha256: and 64 hexadecimal digits, or a whole reference"));
+                return Err(Problem::invalid(field, "must be a digest (sha256: and 64 hexadecimal digits) or a full image reference"));
             }
             if repository(official) == repository(&pause(version)) {
                 ignored.push(format!("{field}: a node's container runtime chooses that image"));

@@ -1,4 +1,5 @@
-//! The Secrets and ConfigMaps that a plan needs, and their contents once the caller has read them.
+//! Passes the contents of Secrets and ConfigMaps to the rendering code, which does no I/O. A plan (a validated spec)
+//! lists the [`Source`]s that it needs, and the caller reads them into [`Inputs`].
 
 use std::{collections::BTreeMap, fmt};
 
@@ -37,7 +38,8 @@ impl fmt::Display for Source {
     }
 }
 
-/// The contents of the sources that a plan asked for. A source that doesn't exist is absent.
+/// The contents of the sources that a plan asked for. A source that doesn't exist is absent. `File` is the value of one
+/// key: its bytes, or only their digest.
 pub struct Inputs<File>(pub BTreeMap<Source, BTreeMap<String, File>>);
 
 impl<File> Inputs<File> {

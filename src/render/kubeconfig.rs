@@ -20,6 +20,7 @@ pub struct Plan<'a> {
     kubeconfig: &'a Kubeconfig,
     file: Value,
     secret_values: Vec<SecretValue>,
+    /// The keys of the output Secret. Each gets a copy of the file.
     keys: Vec<String>,
 }
 
@@ -27,9 +28,11 @@ pub struct Plan<'a> {
 struct SecretValue {
     /// A JSON pointer to the object in the file that takes the value.
     parent: String,
+    /// The name of the value's field in that object.
     name: &'static str,
     source: Source,
     key: String,
+    /// The spec field to name in messages.
     field: String,
 }
 
@@ -156,6 +159,7 @@ fn non_empty(text: &Option<String>) -> Option<&str> {
     text.as_deref().filter(|text| !text.is_empty())
 }
 
+/// Returns the kubeconfig without the values that come from Secrets.
 fn outline(spec: &KubeconfigSpec) -> Value {
     let entry = |name: &str, kind: &str, mut body: Value| {
         if let Some(fields) = body.as_object_mut() {
@@ -163,8 +167,8 @@ fn outline(spec: &KubeconfigSpec) -> Value {
         }
         json!({"name": name, kind: body})
     };
-    let clusters = spec.clusters.iter().map(|named| {
-        let cluster = &named.cluster;
+    let clusters = spec.clusters.iter().map(|item| {
+        let cluster = &item.cluster;
         let body = json!({
             "server": cluster.server,
             "tls-server-name": non_empty(&cluster.tls_server_name),
@@ -172,10 +176,10 @@ fn outline(spec: &KubeconfigSpec) -> Value {
             "proxy-url": non_empty(&cluster.proxy_url),
             "disable-compression": cluster.disable_compression.then_some(true),
         });
-        entry(&named.name, "cluster", body)
+        entry(&item.name, "cluster", body)
     });
-    let users = spec.users.iter().map(|named| {
-        let user = &named.user;
+    let users = spec.users.iter().map(|item| {
+        let user = &item.user;
         let body = json!({
             "username": non_empty(&user.username),
             "as": non_empty(&user.as_user),
@@ -183,9 +187,9 @@ fn outline(spec: &KubeconfigSpec) -> Value {
             "as-groups": user.as_groups,
             "as-user-extra": user.as_user_extra,
         });
-        entry(&named.name, "user", body)
+        entry(&item.name, "user", body)
     });
-    let contexts = spec.contexts.iter().map(|named| entry(&named.name, "context", json!(named.context)));
+    let contexts = spec.contexts.iter().map(|item| entry(&item.name, "context", json!(item.context)));
     json!({
         "apiVersion": "v1",
         "kind": "Config",
@@ -197,18 +201,18 @@ fn outline(spec: &KubeconfigSpec) -> Value {
 }
 
 fn check_contexts(spec: &KubeconfigSpec) -> Result<(), Problem> {
-    let clusters = unique_names("clusters", spec.clusters.iter().map(|named| &named.name))?;
-    let users = unique_names("users", spec.users.iter().map(|named| &named.name))?;
-    let contexts = unique_names("contexts", spec.contexts.iter().map(|named| &named.name))?;
+    let clusters = unique_names("clusters", spec.clusters.iter().map(|item| &item.name))?;
+    let users = unique_names("users", spec.users.iter().map(|item| &item.name))?;
+    let contexts = unique_names("contexts", spec.contexts.iter().map(|item| &item.name))?;
     // Clients take an empty name to mean none.
     let check = |field: String, name: &String, known: &BTreeSet<&String>| match name.is_empty() || known.contains(name)
     {
         true => Ok(()),
         false => Err(Problem::invalid(field, format!("{name:?} is not defined; choose from {known:?}"))),
     };
-    for (index, named) in spec.contexts.iter().enumerate() {
-        check(format!("spec.contexts[{index}].context.cluster"), &named.context.cluster, &clusters)?;
-        check(format!("spec.contexts[{index}].context.user"), &named.context.user, &users)?;
+    for (index, item) in spec.contexts.iter().enumerate() {
+        check(format!("spec.contexts[{index}].context.cluster"), &item.context.cluster, &clusters)?;
+        check(format!("spec.contexts[{index}].context.user"), &item.context.user, &users)?;
     }
     check("spec.currentContext".into(), &spec.current_context, &contexts)
 }

@@ -47,7 +47,8 @@ impl Settings {
         format!("{} {}", env!("CARGO_PKG_VERSION"), self.helper_image)
     }
 
-    /// Whether another release rendered the resource. Its pod template then stays until its ControlPlane is updated.
+    /// Whether another release of the operator rendered the resource. If so, the resource keeps its pod template until
+    /// its ControlPlane is updated.
     pub fn keeps_template(&self, provenance: &Provenance) -> bool {
         provenance.rendered_by.as_ref().is_some_and(|release| *release != self.release())
     }

@@ -35,6 +35,7 @@ const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {
+    /// Selects the operator's own pods, which may reach every Etcd.
     operator: NetworkPolicyPeer,
     /// The destinations that pods may reach in addition to the pods of their own namespace.
     egress: Vec<NetworkPolicyEgressRule>,
@@ -88,7 +89,8 @@ impl Rules {
         egress_policy(metadata("matryoshka-egress", "egress"), [local].into_iter().chain(self.egress.clone()).collect())
     }
 
-    /// The clients of a standalone Etcd are unknown, so its policy admits the whole namespace.
+    /// Limits who may connect to an Etcd. The clients of a standalone Etcd are unknown, so its policy admits the whole
+    /// namespace.
     pub fn etcd(&self, etcd: &Etcd) -> NetworkPolicy {
         let (name, shared_with) = (etcd.name_any(), &etcd.spec.shared_with);
         let app = names::app_label("Etcd", &name);

@@ -22,9 +22,9 @@ fn replace<T>(rendered: &mut Option<T>, overlay: Option<T>) {
 }
 
 pub fn ignored_metadata(metadata: &OverlayMetadata) -> impl Iterator<Item = String> {
-    let given =
+    let set_fields =
         [("name", &metadata.name), ("namespace", &metadata.namespace)].into_iter().filter(|(_, value)| value.is_some());
-    given.map(|(field, _)| format!("spec.overlay.metadata.{field}: is ignored; the resource's {field} is used"))
+    set_fields.map(|(field, _)| format!("spec.overlay.metadata.{field}: is ignored; the resource's {field} is used"))
 }
 
 pub fn merge_container(container: &mut Container, overlay: ContainerOverlay) {

@@ -18,6 +18,7 @@ use kube::core::ObjectMeta;
 
 use crate::api::names::APP_LABEL;
 
+/// Holds a checksum of the Secrets and ConfigMaps that a pod reads, so that the pod restarts when they change.
 pub const CHECKSUM_ANNOTATION: &str = "matryoshka.onmetal.de/checksum";
 const NON_ROOT_ID: i64 = 65532;
 
@@ -55,9 +56,9 @@ pub fn requests(cpu: &str, memory: &str) -> ResourceRequirements {
     ResourceRequirements { requests: Some(amounts.into()), ..Default::default() }
 }
 
-/// Returns the given resources, or else these requests.
-pub fn resources_or_default(given: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
-    given.clone().unwrap_or_else(|| requests(cpu, memory))
+/// Returns the resources from the spec, or else requests for `cpu` and `memory`.
+pub fn resources_or_default(from_spec: &Option<ResourceRequirements>, cpu: &str, memory: &str) -> ResourceRequirements {
+    from_spec.clone().unwrap_or_else(|| requests(cpu, memory))
 }
 
 pub fn ports(ports: &[(&str, u16)]) -> Vec<ContainerPort> {
@@ -110,13 +111,14 @@ pub fn zone_spread(app: &str) -> Vec<TopologySpreadConstraint> {
     }]
 }
 
-/// Prefers different nodes, but still allows a single node. A second spread constraint wouldn't work, because the
-/// scheduler ignores all of a pod's constraints on a node that lacks the zone label.
+/// Prefers different nodes, but still allows a single node. A second spread constraint beside [`zone_spread`] wouldn't
+/// work, because the scheduler ignores all of a pod's constraints on a node that lacks the zone label.
 pub fn node_anti_affinity(app: &str) -> PodAntiAffinity {
     let pod_affinity_term = PodAffinityTerm {
         topology_key: "kubernetes.io/hostname".into(),
         label_selector: Some(app_selector(app)),
-        // During a Deployment's rollout, the old pods would make all nodes look alike. Other pods lack this label.
+        // Count only pods of the same revision. Otherwise, during a Deployment's rollout, the old pods would make all
+        // nodes look equally full. A StatefulSet's pods lack this label, so Kubernetes ignores the key for them.
         match_label_keys: Some(vec!["pod-template-hash".into()]),
         ..Default::default()
     };

@@ -24,7 +24,7 @@ type Use<'a> = (SourceKind, &'a str, Option<Vec<String>>, Option<bool>);
 pub fn of(pod: &PodSpec) -> Result<Vec<Reference>, Problem> {
     let volumes = pod.volumes.iter().flatten().map(|volume| (format!("volume {:?}", volume.name), in_volume(volume)));
     let containers = pod.containers.iter().chain(pod.init_containers.iter().flatten());
-    let environments = containers.map(|each| (format!("environment of {:?}", each.name), in_environment(each)));
+    let environments = containers.map(|container| (format!("environment of {:?}", container.name), in_environment(container)));
     let mut references = Vec::new();
     for (location, uses) in volumes.chain(environments) {
         let field = format!("spec.overlay.spec, {location}");
@@ -49,7 +49,7 @@ fn in_volume(volume: &Volume) -> Vec<Use<'_>> {
     }
     uses.extend(volume.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
     for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-        uses.extend(part.secret.iter().map(|each| (Secret, each.name.as_str(), keys(&each.items), each.optional)));
+        uses.extend(part.secret.iter().map(|secret| (Secret, secret.name.as_str(), keys(&secret.items), secret.optional)));
         uses.extend(part.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
     }
     uses
@@ -59,19 +59,19 @@ fn in_environment(container: &Container) -> Vec<Use<'_>> {
     let only = |key: &String| Some(vec![key.clone()]);
     let mut uses = Vec::new();
     for from in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
-        uses.extend(from.secret_key_ref.iter().map(|to| (Secret, to.name.as_str(), only(&to.key), to.optional)));
-        uses.extend(from.config_map_key_ref.iter().map(|to| (ConfigMap, to.name.as_str(), only(&to.key), to.optional)));
+        uses.extend(from.secret_key_ref.iter().map(|target| (Secret, target.name.as_str(), only(&target.key), target.optional)));
+        uses.extend(from.config_map_key_ref.iter().map(|target| (ConfigMap, target.name.as_str(), only(&target.key), target.optional)));
     }
     for from in container.env_from.iter().flatten() {
-        uses.extend(from.secret_ref.iter().map(|to| (Secret, to.name.as_str(), None, to.optional)));
-        uses.extend(from.config_map_ref.iter().map(|to| (ConfigMap, to.name.as_str(), None, to.optional)));
+        uses.extend(from.secret_ref.iter().map(|target| (Secret, target.name.as_str(), None, target.optional)));
+        uses.extend(from.config_map_ref.iter().map(|target| (ConfigMap, target.name.as_str(), None, target.optional)));
     }
     uses
 }
 
 /// Fails if a pod couldn't start because a required object or key is missing.
 pub fn check(references: &[Reference], inputs: &Inputs<[u8; 32]>) -> Result<(), Problem> {
-    for Reference { source, keys, field, .. } in references.iter().filter(|each| !each.optional) {
+    for Reference { source, keys, field, .. } in references.iter().filter(|reference| !reference.optional) {
         inputs.all(source, field)?;
         keys.iter().flatten().try_for_each(|key| inputs.file(source, key, field).map(drop))?;
     }

@@ -14,8 +14,8 @@ pub fn authority_hash(certificate: &[u8]) -> Option<String> {
 /// Returns the certificate in `file` that has this hash, as PEM.
 pub fn with_hash(file: &[u8], hash: &str) -> Option<String> {
     pki::certificates(file)
-        .map(|each| each.to_pem())
-        .find(|each| authority_hash(each.as_bytes()).as_deref() == Some(hash))
+        .map(|certificate| certificate.to_pem())
+        .find(|pem| authority_hash(pem.as_bytes()).as_deref() == Some(hash))
 }
 
 /// Returns a new bootstrap token, and the Secret for kube-system that makes it valid.

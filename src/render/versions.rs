@@ -1,6 +1,6 @@
 //! The known versions of Kubernetes and etcd, and the rules for upgrading etcd.
 //!
-//! Every default follows from these tables. `scripts/versions.sh` reads their rows too, so each stays on one line.
+//! Every default follows from these tables. `scripts/versions.sh` reads their rows too, so keep each row on one line.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -50,7 +50,8 @@ const ETCD: [EtcdMinor; 3] = [
 
 pub const NEWEST_KUBERNETES: &KubernetesMinor = &KUBERNETES[KUBERNETES.len() - 1];
 
-/// The default if it is unknown which version wrote the data. It must stay on 3.5, because etcd can't skip a minor.
+/// The etcd version to use when nothing says which version wrote the data. It must stay on 3.5, because an upgrade of
+/// etcd can't skip a minor version.
 pub const OLDEST_ETCD: &str = ETCD_3_5;
 
 fn parse(text: &str) -> Version {
@@ -79,7 +80,8 @@ fn etcd(version: &Version) -> Option<&'static EtcdMinor> {
     ETCD.iter().find(|row| parse(row.default_patch).release == version.release)
 }
 
-/// Returns the etcd version of a new control plane. The version selects etcd's flags, so it must fit a custom image.
+/// Returns the etcd version of a new control plane. The version selects etcd's flags, so with a custom image it follows
+/// the image's tag.
 pub fn default_etcd(kubernetes_version: &str, custom_image: Option<&str>) -> String {
     let Some(image) = custom_image else {
         return Version::parse(kubernetes_version).map_or(NEWEST_KUBERNETES, |parsed| kubernetes(&parsed)).etcd.into();

@@ -28,14 +28,15 @@ use crate::{
 /// Holds a Backup's [`BackupInfo`]. It is an annotation because tools that restore objects drop the status.
 pub const INFO_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
 
-/// This is stored in an annotation, so give new fields defaults and never rename a field.
+/// Where a backup is stored and what it holds. This is stored in an annotation, so give new fields defaults and never
+/// rename a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BackupInfo {
     /// The location is recorded before anything is written there.
     pub location: Location,
     /// The fingerprint of the encryption key. None for a backup that was found in a store.
     pub fingerprint: Option<String>,
-    /// A copy of `Record::identity`, which tells which cluster the backup came from.
+    /// Identifies the cluster that the backup came from. It is a copy of `lifecycle::Record::identity`.
     pub cluster: Option<String>,
     /// None until the backup has been verified.
     pub index: Option<Index>,
@@ -111,7 +112,8 @@ pub fn stored_location(stored: &StoredBackup) -> Location {
     locate(stored.store.clone(), stored.key_secret.clone(), stored.path.trim_matches('/').into())
 }
 
-/// The directory name starts with the time, so that the newest sorts last, and ends with the UID, so that it is unique.
+/// Returns where to write a new backup. The directory's name starts with the time, so that the newest backup sorts
+/// last, and ends with part of the UID, so that the name is unique.
 pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
     let owner = &backup.spec.control_plane;
     let created = backup.creation_timestamp().map(|time| time.0).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Renders the job pods for backups and etcd volumes. They get no service-account token, and only the files they need.
+//! Renders the pods of jobs. A job is a bare pod that runs our binary once, to work on a backup or on an etcd volume.
+//! It gets no service-account token, and only the files that it needs.
 
 use std::collections::BTreeSet;
 
@@ -39,6 +40,7 @@ pub struct JobRequirements {
     job: Job,
     secrets: Vec<(Mount, Source, Items)>,
     claims: Vec<(Mount, String)>,
+    /// The token of the request that the job serves, or empty.
     request: String,
 }
 
@@ -67,6 +69,7 @@ impl JobRequirements {
         Ok(self)
     }
 
+    /// Mounts the volume claim of an etcd member.
     pub fn member(mut self, claim: String) -> Self {
         self.claims.push((Mount::Member, claim));
         self
@@ -77,6 +80,7 @@ impl JobRequirements {
         Self { request: token.into(), ..self }
     }
 
+    /// Whether the job serves its result on a port, instead of returning it in its termination message.
     pub fn serves(&self) -> bool {
         matches!(self.job.task, Task::Fetch)
     }
@@ -86,6 +90,7 @@ impl JobRequirements {
     }
 }
 
+/// Returns what to call a mount's Secret in messages.
 fn field(mount: Mount) -> &'static str {
     match mount {
         Mount::Key => "keySecret",
@@ -114,13 +119,13 @@ impl JobTemplate {
         digests: &Inputs<[u8; 32]>,
     ) -> Result<Pod, Problem> {
         let job = without_nulls(json!(requirements.job)).to_string();
-        let mut identity = Vec::new();
+        let mut hash_input = Vec::new();
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
         for (mount, source, files) in &requirements.secrets {
             for (key, _) in files {
                 let digest = digests.file(source, key, field(*mount))?;
                 if !matches!(mount, Mount::Contents | Mount::EtcdClient) {
-                    identity.extend(digest.iter());
+                    hash_input.extend(digest.iter());
                 }
             }
             let items: Value = files.iter().map(|(key, path)| json!({"key": key, "path": path})).collect();
@@ -168,7 +173,7 @@ impl JobTemplate {
             main["readinessProbe"] = json!({"tcpSocket": {"port": FETCH_PORT}, "periodSeconds": 1});
         }
 
-        let named = |(name, volume): &(String, Value)| {
+        let named_volume = |(name, volume): &(String, Value)| {
             let mut volume = volume.clone();
             volume["name"] = name.as_str().into();
             volume
@@ -189,12 +194,12 @@ impl JobTemplate {
             "runtimeClassName": member_pod.runtime_class_name,
             "initContainers": needs_etcd.then_some([install]),
             "containers": [main],
-            "volumes": volumes.iter().map(named).collect::<Value>(),
+            "volumes": volumes.iter().map(named_volume).collect::<Value>(),
         });
         // The hash covers this exact JSON, including its nulls.
-        identity.extend(spec.to_string().bytes().chain(requirements.request.bytes()));
+        hash_input.extend(spec.to_string().bytes().chain(requirements.request.bytes()));
         let name =
-            format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&identity))[..7]);
+            format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&hash_input))[..7]);
         let mut labels = pod::app_labels(app);
         if let Task::Save { host, prefix: None, .. } = &requirements.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());

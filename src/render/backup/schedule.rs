@@ -18,7 +18,7 @@ pub fn parse(text: &str) -> Result<Schedule, Problem> {
     let invalid = |why: String| {
         Problem::invalid(
             "spec.backup.schedule",
-            format!("{why}. Write five fields of cron, such as \"0 * * * *\", or @daily"),
+            format!("{why}. Write a cron expression with five fields, such as \"0 * * * *\", or @daily"),
         )
     };
     let (text, count) = (text.trim(), text.split_whitespace().count());

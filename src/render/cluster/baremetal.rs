@@ -48,16 +48,18 @@ pub struct ControlPlaneHost {
     pub files: Vec<(String, Vec<u8>)>,
     /// A hash of everything that must restart the static pods, except for the version.
     pub revision: String,
-    /// The same hash for etcd's pod. Empty if etcd is external.
+    /// A hash of everything that must restart etcd's pod. Empty if etcd is external.
     pub etcd_revision: String,
     /// The image tag that the host's etcd member must get before a Kubernetes upgrade.
     pub etcd_patch: Option<String>,
     pub data_directory: Option<String>,
     pub skips_addons: bool,
+    /// Whether this host may create the cluster with `kubeadm init`.
     pub may_init: bool,
 }
 
 impl Plan<'_> {
+    /// Validates the fields of a bare-metal Cluster, and returns the addresses of its control-plane hosts.
     pub(super) fn check_baremetal(&self) -> Result<Vec<IpAddr>, Problem> {
         let mut masters = Vec::new();
         for (index, host) in self.spec.machines.iter().flatten().enumerate() {
@@ -85,7 +87,7 @@ impl Plan<'_> {
             "etcd/external",
         ] {
             let pointer = format!("/ClusterConfiguration/{field}");
-            if self.spec.kubeadm.as_ref().is_some_and(|all| all.pointer(&pointer).is_some()) {
+            if self.spec.kubeadm.as_ref().is_some_and(|kubeadm| kubeadm.pointer(&pointer).is_some()) {
                 let field = format!("spec.kubeadm.ClusterConfiguration.{}", field.replace('/', "."));
                 return Err(Problem::invalid(field, "is derived from the Cluster's other fields; remove it"));
             }
@@ -102,8 +104,8 @@ impl Plan<'_> {
     /// Returns etcd's data directory, or None if etcd is external.
     pub fn data_directory(&self) -> Option<String> {
         let etcd = self.spec.etcd.clone().unwrap_or_default();
-        let given = etcd.local.and_then(|local| local.data_dir).filter(|path| !path.is_empty());
-        etcd.external.is_none().then(|| given.unwrap_or("/var/lib/etcd".into()))
+        let from_spec = etcd.local.and_then(|local| local.data_dir).filter(|path| !path.is_empty());
+        etcd.external.is_none().then(|| from_spec.unwrap_or("/var/lib/etcd".into()))
     }
 
     /// The host and port at which nodes reach the API.
@@ -112,20 +114,20 @@ impl Plan<'_> {
     }
 
     pub fn credentials(&self) -> Result<Credentials, Problem> {
-        let mut all =
+        let mut credentials =
             Credentials::new(&self.resource.metadata, &Default::default(), SECRET_TYPE, self.secret_labels())?;
         let (cluster, etcd) = (self.secret("ca"), self.secret("etcd"));
-        all.authority(&cluster, "kubernetes");
-        all.authority(&self.secret("proxy"), "front-proxy-ca");
-        all.token_key(&self.secret("sa"));
-        all.client(&self.secret("admin"), &cluster, "kubernetes-admin", Some("kubeadm:cluster-admins"));
-        all.client(&self.secret("operator"), &cluster, OPERATOR, Some("system:masters"));
+        credentials.authority(&cluster, "kubernetes");
+        credentials.authority(&self.secret("proxy"), "front-proxy-ca");
+        credentials.token_key(&self.secret("sa"));
+        credentials.client(&self.secret("admin"), &cluster, "kubernetes-admin", Some("kubeadm:cluster-admins"));
+        credentials.client(&self.secret("operator"), &cluster, OPERATOR, Some("system:masters"));
         if self.data_directory().is_some() {
-            all.authority(&etcd, "etcd-ca");
-            all.client(&self.secret("etcd-client"), &etcd, OPERATOR, None);
+            credentials.authority(&etcd, "etcd-ca");
+            credentials.client(&self.secret("etcd-client"), &etcd, OPERATOR, None);
         }
-        all.has_data = self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
-        Ok(all)
+        credentials.has_data = self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
+        Ok(credentials)
     }
 
     fn secret_labels(&self) -> BTreeMap<String, String> {
@@ -150,7 +152,8 @@ impl Plan<'_> {
         })
     }
 
-    /// `secrets` holds the root keys and the admin certificate by suffix. Renewing the latter renews the host's too.
+    /// `secrets` holds the root keys and the admin certificate, by the suffix of the Secret's name. The admin
+    /// certificate's expiry is part of the revision, so its renewal also renews the host's certificates.
     pub fn control_plane_host(
         &self,
         version: &Version,
@@ -247,7 +250,7 @@ impl Plan<'_> {
         let finish = |(kind, mut document): (&str, Value)| {
             document["kind"] = kind.into();
             let generated = document.clone();
-            self.spec.kubeadm.iter().filter_map(|all| all.get(kind)).for_each(|changes| merge(&mut document, changes));
+            self.spec.kubeadm.iter().filter_map(|kubeadm| kubeadm.get(kind)).for_each(|changes| merge(&mut document, changes));
             kubeadm_flags::merge(&generated, &mut document);
             without_nulls(document)
         };

@@ -15,7 +15,8 @@ use crate::{
 pub const CERTIFICATES: [&str; 7] = ["ca", "proxy", "sa", "etcd", "etcd-client", "admin", "kubeconfig"];
 
 impl Plan<'_> {
-    /// `secrets` is keyed by suffix.
+    /// `secrets` is keyed by the suffix of the Secret's name. Private keys and the kubeconfig are included only with
+    /// `has_private_parts`.
     pub fn credential(&self, secrets: &BTreeMap<&str, Files>, has_private_parts: bool) -> Value {
         let public =
             |suffix: &str| secrets.get(suffix)?.get("tls.crt").cloned().map(|bytes| BASE64_STANDARD.encode(bytes));

@@ -66,8 +66,9 @@ impl Plan<'_> {
             return Ok(());
         }
         if let Some(tag) = self.etcd_tag() {
-            // kubeadm's upgrade reads the tag from the cluster, where it is stored only once the hosts have applied it.
-            return match version_of_tag(tag).is_none_or(|own| members.iter().all(|member| member.version == own)) {
+            // kubeadm's upgrade reads the tag from the configuration in the cluster. A new tag is stored there only
+            // after the hosts have applied it.
+            return match version_of_tag(tag).is_none_or(|pinned| members.iter().all(|member| member.version == pinned)) {
                 true => Ok(()),
                 false => wait(format!("runs {tag}"), None),
             };

@@ -1,4 +1,4 @@
-//! Renders flannel for the hook `cniInstall`. The operator never uninstalls it.
+//! Renders the network plugin flannel, if a Cluster's hook `cniInstall` names it. The operator never uninstalls it.
 
 use serde_json::{Value, json};
 
@@ -14,8 +14,8 @@ use crate::{
 const SETTINGS: &str = "kube-flannel-cfg";
 
 impl Plan<'_> {
-    /// `hosted` holds the image settings of the Cluster's ControlPlane, if there is one.
-    pub fn flannel(&self, hosted: Option<images::Sources>) -> Vec<TenantObject> {
+    /// `control_plane_images` holds the image settings of the Cluster's ControlPlane, if there is one.
+    pub fn flannel(&self, control_plane_images: Option<images::Sources>) -> Vec<TenantObject> {
         let range = |ipv4: bool| {
             self.network.pods.iter().find(|range| network::is_ipv4(range) == ipv4).map(ToString::to_string)
         };
@@ -43,7 +43,7 @@ impl Plan<'_> {
             {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "list", "watch"]},
             {"apiGroups": [""], "resources": ["nodes/status"], "verbs": ["patch"]},
         ]);
-        let own = [
+        let objects = [
             account("flannel"),
             TenantObject::new("v1", "ConfigMap", SYSTEM, SETTINGS, data),
             TenantObject::new(
@@ -51,19 +51,19 @@ impl Plan<'_> {
                 "DaemonSet",
                 SYSTEM,
                 "kube-flannel-ds",
-                workload(&json!({"app": "flannel"}), self.flannel_pod(hosted)),
+                workload(&json!({"app": "flannel"}), self.flannel_pod(control_plane_images)),
             ),
         ];
         grant(None, "flannel", rules, &[("ServiceAccount", "flannel")])
             .into_iter()
-            .chain(own)
+            .chain(objects)
             .map(TenantObject::editable)
             .collect()
     }
 
-    fn flannel_pod(&self, hosted: Option<images::Sources>) -> Value {
-        let own = || images::Sources { registry: self.spec.image_registry.clone(), ..Default::default() };
-        let sources = hosted.unwrap_or_else(own);
+    fn flannel_pod(&self, control_plane_images: Option<images::Sources>) -> Value {
+        let cluster_images = || images::Sources { registry: self.spec.image_registry.clone(), ..Default::default() };
+        let sources = control_plane_images.unwrap_or_else(cluster_images);
         let resources = pod::requests("100m", "50Mi");
         let [daemon, plugin] = images::FLANNEL.map(|official| sources.image(official));
         let paths = [
@@ -75,7 +75,7 @@ impl Plan<'_> {
         let [run, plugins, networks, lock] = paths.map(|(name, path)| json!({"name": name, "mountPath": path}));
         let settings = json!({"name": "settings", "mountPath": "/etc/kube-flannel"});
         let volume = |(name, path)| json!({"name": name, "hostPath": {"path": path, "type": if name == "lock" { "FileOrCreate" } else { "DirectoryOrCreate" }}});
-        let own = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
+        let field_env = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
         json!({
             "serviceAccountName": "flannel",
             "priorityClassName": "system-node-critical",
@@ -96,7 +96,7 @@ impl Plan<'_> {
                 "image": daemon,
                 // flannel uses the Node's address, which follows `networkDevice`.
                 "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"],
-                "env": [own("POD_NAME", "metadata.name"), own("POD_NAMESPACE", "metadata.namespace"), own("NODE_IP", "status.hostIP")],
+                "env": [field_env("POD_NAME", "metadata.name"), field_env("POD_NAMESPACE", "metadata.namespace"), field_env("NODE_IP", "status.hostIP")],
                 "resources": resources,
                 "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
                 "volumeMounts": [run, lock, settings],

@@ -17,7 +17,8 @@ use crate::{
 pub(super) const TYPE_ANNOTATION: &str = "k8s.io/apiserver.type";
 
 impl Plan<'_> {
-    /// Returns the ControlPlane and its ignored fields. It stays JSON, so that the API server refuses unknown fields.
+    /// Returns the ControlPlane and its ignored fields. The ControlPlane is returned as JSON, because decoding would
+    /// drop the unknown fields that the API server should refuse.
     pub fn control_plane(&self, settings: &Settings) -> Result<(Value, Vec<String>), Problem> {
         let arguments = |index: usize| {
             let is_controller_manager = index == 1;

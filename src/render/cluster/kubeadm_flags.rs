@@ -1,5 +1,5 @@
-//! Merges the user's `extraArgs` with the operator's and with kubeadm's defaults. Otherwise a flag that holds a list, such
-//! as `enable-admission-plugins`, would replace kubeadm's default items.
+//! Merges the user's `extraArgs` with the operator's and with kubeadm's defaults. Otherwise a flag that holds a list,
+//! such as `enable-admission-plugins`, would replace kubeadm's default items.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -38,7 +38,7 @@ fn pairs(component: &Value) -> Option<Vec<(String, String)>> {
     Some(arguments.into_iter().map(|Argument { name, value }| (name, value)).collect())
 }
 
-/// `generated` is the document from the Cluster's own fields, and `document` is that with `spec.kubeadm` applied.
+/// `generated` is the document from the Cluster's own fields, and `document` is a copy with `spec.kubeadm` applied.
 /// A list that doesn't consist of names and values is left unchanged for kubeadm to validate.
 pub fn merge(generated: &Value, document: &mut Value) {
     for (pointer, lists) in KUBEADM_LISTS {
@@ -46,8 +46,8 @@ pub fn merge(generated: &Value, document: &mut Value) {
             continue;
         };
         add_missing(component.get_mut("extraVolumes"), base.get("extraVolumes"), "mountPath");
-        let Some((base, given)) = pairs(base).zip(pairs(component)) else { continue };
-        let combined = merge_pairs(base, given);
+        let Some((base, user_flags)) = pairs(base).zip(pairs(component)) else { continue };
+        let combined = merge_pairs(base, user_flags);
         let defaults = lists.iter().filter(|(list, _)| combined.iter().any(|(name, _)| name == list));
         let defaults: Vec<_> = defaults.map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let merged = merge_pairs(defaults, combined).into_iter().map(|(name, value)| Argument { name, value });

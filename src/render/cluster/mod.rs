@@ -1,4 +1,5 @@
-//! Renders a Cluster as a ControlPlane, or as Machines and kubeadm's configuration, plus its ClusterCredential.
+//! Validates and renders a Cluster. A hosted Cluster becomes a ControlPlane. A bare-metal Cluster becomes Machines and
+//! kubeadm's configuration. Both get a ClusterCredential.
 
 mod baremetal;
 mod credential;
@@ -60,7 +61,8 @@ impl ClusterType {
     }
 }
 
-/// Stored in an annotation once the cluster has data, so that it survives a restore that drops the status.
+/// What the operator must remember about a Cluster that has data. It is stored in an annotation, so that it survives a
+/// restore that drops the status.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     /// The version that the control-plane hosts should run.
@@ -162,6 +164,7 @@ impl<'a> Plan<'a> {
         plan.check_unchanged().map(|()| plan)
     }
 
+    /// Returns the record for the current spec, with `version` as the version that the hosts should run.
     pub fn record_with(&self, version: &Version) -> Record {
         let mut fixed = vec![
             ("spec.clusterType", format!("{:?}", self.cluster_type).to_lowercase()),
@@ -182,9 +185,9 @@ impl<'a> Plan<'a> {
     }
 
     fn check_unchanged(&self) -> Result<(), Problem> {
-        let now = self.record_with(&self.version).fixed;
+        let current = self.record_with(&self.version).fixed;
         let mut recorded = self.record.iter().flat_map(|record| &record.fixed);
-        match recorded.find(|(field, value)| now.get(*field).is_some_and(|now| now != *value)) {
+        match recorded.find(|(field, value)| current.get(*field).is_some_and(|current| current != *value)) {
             Some((field, value)) => {
                 Err(Problem::invalid(field, format!("the cluster was created with {value}, which can't change")))
             }
@@ -207,9 +210,9 @@ impl<'a> Plan<'a> {
             external.is_some_and(|etcd| [&etcd.ca_file, &etcd.cert_file, &etcd.key_file].into_iter().any(has_text));
         let annotation = |name: &str| self.resource.annotations().get(name);
         let has_no_balancer = !is_hosted || features.ha.as_ref().is_some_and(|ha| ha.third_party.is_some());
-        const HOSTED: &str = "applies only to hosted";
-        const BAREMETAL: &str = "applies only to baremetal";
-        const BALANCER: &str = "applies only to hosted, without ha.thirdParty";
+        const HOSTED: &str = "applies only to hosted clusters";
+        const BAREMETAL: &str = "applies only to baremetal clusters";
+        const BALANCER: &str = "applies only to hosted clusters without ha.thirdParty";
         let ignored = [
             (
                 "spec.criType",
@@ -227,14 +230,14 @@ impl<'a> Plan<'a> {
             ("spec.networkArgs", spec.network_args.is_some() && !self.has_flannel(), "applies only to flannel"),
             (
                 "spec.properties.oversoldRatio",
-                spec.properties.as_ref().is_some_and(|all| all.oversold_ratio.is_some()),
+                spec.properties.as_ref().is_some_and(|properties| properties.oversold_ratio.is_some()),
                 "Kubernetes has no such setting",
             ),
             ("spec.features.publicLB", is_on(features.public_lb) && has_no_balancer, BALANCER),
             (
                 "spec.features.internalLB",
                 is_on(features.internal_lb) && (has_no_balancer || is_on(features.public_lb)),
-                "applies only to hosted, without ha.thirdParty or publicLB",
+                "applies only to hosted clusters without ha.thirdParty or publicLB",
             ),
             ("spec.features.enableMasterSchedule", is_on(features.enable_master_schedule) && is_hosted, BAREMETAL),
             ("spec.machines", spec.machines.as_ref().is_some_and(|hosts| !hosts.is_empty()) && is_hosted, BAREMETAL),
@@ -266,13 +269,14 @@ impl<'a> Plan<'a> {
     }
 
     fn skips(&self, steps: &[&str]) -> bool {
-        self.features.customization.skip_conditions.iter().flatten().any(|each| steps.contains(&each.as_str()))
+        self.features.customization.skip_conditions.iter().flatten().any(|step| steps.contains(&step.as_str()))
     }
 
     pub fn skips_addons(&self) -> bool {
         self.skips(&SKIPPABLE[..2])
     }
 
+    /// Returns the network plugin that the hook `cniInstall` names.
     fn plugin(&self) -> Option<&str> {
         self.features.customization.hooks.as_ref()?.get("cniInstall").map(|name| name.trim())
     }
@@ -297,6 +301,7 @@ impl<'a> Plan<'a> {
         self.features.enable_master_schedule == Some(true)
     }
 
+    /// Returns the name of one of the cluster's Secrets.
     pub fn secret(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.name)
     }
@@ -310,18 +315,19 @@ impl<'a> Plan<'a> {
             .collect()
     }
 
-    /// Returns `/etc/hosts` lines that let a host find the API without DNS. `own` is a control-plane host's address.
-    pub fn host_names(&self, own: Option<IpAddr>) -> Vec<String> {
+    /// Returns `/etc/hosts` lines that let a host find the API without DNS. If that host is a control-plane host,
+    /// `host_address` is its address.
+    pub fn host_names(&self, host_address: Option<IpAddr>) -> Vec<String> {
         let frontend = self.annotated_address.or(self.frontends.first().and_then(|(host, _)| host.address()));
         let public =
             self.public_names.first().filter(|name| matches!(name, AltName::Dns(name) if !name.starts_with('*')));
         let mut lines: Vec<String> =
             public.zip(frontend).map(|(name, address)| format!("{address} {name}")).into_iter().collect();
         if self.cluster_type == ClusterType::Baremetal && self.balancer().is_none() {
-            let others = self.masters.iter().copied().filter(|address| Some(*address) != own);
+            let others = self.masters.iter().copied().filter(|address| Some(*address) != host_address);
             // A client tries the addresses in order, so any one of them may be down.
             lines.extend(
-                own.or(frontend).into_iter().chain(others).map(|address| format!("{address} {}", baremetal::API_NAME)),
+                host_address.or(frontend).into_iter().chain(others).map(|address| format!("{address} {}", baremetal::API_NAME)),
             );
         }
         lines
@@ -357,7 +363,7 @@ fn audit_policy() -> String {
 fn add_missing(list: Option<&mut Value>, generated: Option<&Value>, key: &str) {
     let Some(list) = list.and_then(|list| list.as_array_mut()) else { return };
     for item in generated.and_then(|generated| generated.as_array()).into_iter().flatten() {
-        if list.iter().all(|each| each[key] != item[key]) {
+        if list.iter().all(|existing| existing[key] != item[key]) {
             list.push(item.clone());
         }
     }

@@ -52,12 +52,12 @@ impl Network {
         {
             return Err(Problem::invalid(SERVICES, "must list the families of clusterCIDR, in the same order"));
         }
-        for (given, range) in services.iter().zip(&pods) {
-            let lengths = if is_ipv4(given) { 12..=28 } else { 108..=124 };
-            if given.contains(range) || range.contains(given) {
-                return Err(Problem::invalid(SERVICES, format!("{given} overlaps clusterCIDR {range}")));
-            } else if !lengths.contains(&given.prefix_len()) {
-                let message = format!("{given} must be from /{} to /{}", lengths.start(), lengths.end());
+        for (service_range, range) in services.iter().zip(&pods) {
+            let lengths = if is_ipv4(service_range) { 12..=28 } else { 108..=124 };
+            if service_range.contains(range) || range.contains(service_range) {
+                return Err(Problem::invalid(SERVICES, format!("{service_range} overlaps clusterCIDR {range}")));
+            } else if !lengths.contains(&service_range.prefix_len()) {
+                let message = format!("{service_range} must be from /{} to /{}", lengths.start(), lengths.end());
                 return Err(Problem::invalid(SERVICES, message));
             }
         }
@@ -72,6 +72,7 @@ impl Network {
                 return Err(Problem::invalid(PODS, message));
             }
             if index >= services.len() {
+                // Without a Service range for this family, the Services take the end of the pod range.
                 let length = range.max_prefix_len() - service_count.trailing_zeros() as u8;
                 let last = IpNet::new_assert(range.broadcast(), length).trunc();
                 if length.min(mask) <= range.prefix_len() {

@@ -45,15 +45,15 @@ pub const BOOTSTRAPPED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
 /// Changes whenever an ephemeral cluster has started empty again, after which its clients must restart.
 pub const RESET_ANNOTATION: &str = "matryoshka.onmetal.de/etcd-reset";
 const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
-/// Only members have this name, so that a client's certificate can't join the cluster.
+/// The common name in the members' certificate. Peers must have it, so a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
 const CLIENT_NAME: &str = "etcd-client";
 /// The users that have full access to a shared etcd.
 pub const ADMINS: [&str; 2] = [MEMBER_NAME, CLIENT_NAME];
 
 pub fn authority_secret(etcd: &Etcd) -> String {
-    let own = etcd.spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
-    own.map_or(format!("{}-ca", etcd.name_any()), |own| own.name.clone())
+    let user_secret = etcd.spec.pki.as_ref().and_then(|pki| pki.ca_secret.as_ref());
+    user_secret.map_or(format!("{}-ca", etcd.name_any()), |user_secret| user_secret.name.clone())
 }
 
 pub fn client_secret(etcd: &str) -> String {
@@ -95,18 +95,21 @@ pub fn allows_bootstrap(admission: &Files) -> bool {
     admission.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
 }
 
+/// A validated Etcd, with its defaults filled in.
 pub struct Plan<'a> {
     etcd: &'a Etcd,
     pub name: String,
+    /// The value of the app label on the members' pods.
     pub app: String,
     pub version: Version,
     pub image: String,
     pub replicas: usize,
     pub storage: Storage,
+    /// The size of each member's volume, in bytes.
     pub size: u64,
     /// Whether the StatefulSet keeps the pod template that another operator release wrote.
     pub keeps_template: bool,
-    /// Whether members wait before they stop, so that leadership can be moved first. A single member doesn't need to.
+    /// Whether members wait before they stop, so that leadership can be moved first. False for a single member.
     pub delays_stop: bool,
 }
 
@@ -174,8 +177,8 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// The default is a quarter of the volume, because defragmenting needs room for a second copy, and the WAL needs
-    /// more.
+    /// Returns the database's size limit. The default is a quarter of the volume, up to 8 GiB, because defragmenting
+    /// needs room for a second copy, and the write-ahead log needs room too.
     pub fn quota(&self, volume_size: u64) -> u64 {
         let flags = Flags::new(&self.etcd.spec.settings.extra_args, &[]).unwrap_or_default();
         let from_flag = flags.value("quota-backend-bytes").and_then(|text| text.parse().ok());
@@ -215,24 +218,24 @@ impl<'a> Plan<'a> {
 
     pub fn credentials(&self) -> Result<Credentials, Problem> {
         let spec = self.etcd.spec.pki.clone().unwrap_or_default();
-        let mut all = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
+        let mut credentials = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
         let authority = authority_secret(self.etcd);
         match spec.ca_secret {
-            Some(_) => all.user_authority(&authority),
-            None => all.authority(&authority, "etcd-ca"),
+            Some(_) => credentials.user_authority(&authority),
+            None => credentials.authority(&authority, "etcd-ca"),
         }
         // The certificate names all five possible members, so that scaling up doesn't reissue it.
         let members = (0..5).map(|ordinal| format!("{}.{}", self.pod_name(ordinal), self.peers_name()));
         let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
-        all.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
-        all.with_oldest = Some(member_secret(&self.name));
-        all.client(&client_secret(&self.name), &authority, CLIENT_NAME, None);
-        Ok(all)
+        credentials.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
+        credentials.with_oldest = Some(member_secret(&self.name));
+        credentials.client(&client_secret(&self.name), &authority, CLIENT_NAME, None);
+        Ok(credentials)
     }
 
-    /// With `is_starting`, the Service routes to a single member before it is ready, because a rejected client backs
-    /// off.
+    /// Returns the client Service and the peer Service. `is_starting` means that the only member isn't ready yet. The
+    /// client Service then routes to it already, because a client that is rejected waits before it tries again.
     pub fn services(&self, is_starting: bool) -> [Service; 2] {
         let service = |name: String, port_name: &str, port: u16, spec: ServiceSpec| {
             let port = ServicePort {
@@ -270,8 +273,8 @@ impl<'a> Plan<'a> {
     }
 
     /// Renders the ConfigMap that says which member may start or join the cluster. Containers read it only at startup,
-    /// so a change restarts nothing. etcd rejects a list that lacks its own name, and learns the other names from the
-    /// cluster.
+    /// so a change restarts nothing. A member without data exits if the list lacks its name. So only the admitted
+    /// member is listed by name, and the others get placeholders. etcd learns their real names from the cluster.
     pub fn admission(&self, admission: &Admission) -> ConfigMap {
         let entry = |ordinal: usize, is_named: bool| {
             let name = if is_named { self.pod_name(ordinal) } else { format!("peer.{ordinal}") };
@@ -280,7 +283,7 @@ impl<'a> Plan<'a> {
         let (state, members) = match admission {
             Admission::Bootstrap => ("new", vec![entry(0, true)]),
             Admission::Invite { learner, members } => {
-                ("existing", members.iter().map(|each| entry(*each, each == learner)).collect())
+                ("existing", members.iter().map(|ordinal| entry(*ordinal, ordinal == learner)).collect())
             }
             Admission::Closed => ("existing", vec![entry(0, false)]),
         };

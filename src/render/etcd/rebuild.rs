@@ -1,4 +1,5 @@
-//! Records the progress of a rebuild, and chooses the data to rebuild from.
+//! Records the progress of a rebuild, which starts a new etcd cluster from one member's volume or from a backup, and
+//! chooses which of those to use.
 
 use std::collections::BTreeMap;
 
@@ -14,12 +15,14 @@ pub const REBUILD_ANNOTATION: &str = "matryoshka.onmetal.de/rebuild";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rebuilding {
+    /// The value of `spec.rebuild.token` that started this rebuild.
     pub token: String,
     pub since: Timestamp,
     pub choice: Option<Choice>,
     /// Whether the chosen volume has the new data. After that, the rebuild can't be cancelled.
     #[serde(default)]
     pub is_seeded: bool,
+    /// The message of success or failure. None while the rebuild runs.
     pub outcome: Option<Result<String, String>>,
 }
 

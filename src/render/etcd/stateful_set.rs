@@ -55,6 +55,7 @@ const RESERVED_FLAGS: [&str; 16] = [
 /// A StatefulSet that lacks only the checksum of what its pods read.
 pub struct Members {
     set: StatefulSet,
+    /// The Secrets and ConfigMaps that the pods read.
     pub(in crate::render) read: Vec<Reference>,
 }
 
@@ -89,10 +90,12 @@ impl Plan<'_> {
             pod.volumes.get_or_insert_default().retain(|volume| volume.name != "data");
         }
 
-        // etcd rereads its certificate for each connection, but reads its CAs only at startup. It accepts a new CA's
-        // certificates through the cross-signed one, so a rotation needs only one restart, to forget the old CA.
         let mut read = references::of(&pod)?;
+        // A change of the admission ConfigMap must restart no member.
         read.retain(|used| used.source.kind == SourceKind::Secret || used.source.name() != self.admission_name());
+        // The first reference is the members' TLS Secret. etcd rereads its certificate for each connection, but reads
+        // its CAs only at startup. It accepts a new CA's certificates through the cross-signed CA certificate. So a
+        // rotation needs only one restart, to forget the old CA, and only the oldest CA goes into the checksum.
         read[0].keys = Some(vec![OLDEST_FILE.into()]);
 
         names::check_labels("spec.overlay.metadata.labels", metadata.labels.iter().flatten())?;
@@ -208,7 +211,7 @@ impl Plan<'_> {
         }
         flags.set("name", "$(POD_NAME)");
         flags.set("data-dir", "/var/lib/etcd/data");
-        // Go listens on both families for this address.
+        // For the address 0.0.0.0, Go listens on both IPv4 and IPv6.
         flags.set("listen-client-urls", format!("https://0.0.0.0:{CLIENT_PORT}"));
         // gRPC finishes its requests at shutdown only if HTTP has a separate port. An API server doesn't use HTTP.
         let is_shared = !self.etcd.spec.shared_with.is_empty();
@@ -231,9 +234,9 @@ impl Plan<'_> {
         flags.set(&format!("{stage}peer-skip-client-san-verification"), true);
         flags.set(&format!("{stage}watch-progress-notify-interval"), "5s");
         flags.set("quota-backend-bytes", self.quota(volume_size));
-        // The retention exceeds five minutes, so that the API server's own compaction comes first. API servers don't
-        // compact a shared etcd, and Kubernetes expects at most ten minutes of history. etcd keeps up to twice the
-        // retention.
+        // An API server compacts its own etcd every five minutes, so a longer retention is only a fallback. API servers
+        // don't compact a shared etcd. There the retention is short, because Kubernetes expects at most ten minutes of
+        // history, and etcd keeps up to twice the retention.
         flags.set("auto-compaction-mode", "periodic");
         flags.set("auto-compaction-retention", if is_shared { "4m" } else { "30m" });
         flags.set("snapshot-count", 10_000);

@@ -1,4 +1,4 @@
-//! A command line as an ordered list, with the user's overrides, additions and removals.
+//! Builds a binary's command line from the operator's default flags and the user's `extraArgs` and `removeArgs`.
 
 mod gates;
 mod layers;
@@ -75,8 +75,8 @@ impl Flags {
         if is_on { self.set_field(name, field, true) } else { self.set(name, false) }
     }
 
-    /// Adds the issuers of service-account tokens. The first comes from `field`, which is reported if a flag overrides
-    /// it.
+    /// Adds the issuers of service-account tokens. The first issuer comes from `field`, which is reported as
+    /// overridden if the user's flags put another issuer first.
     pub fn set_issuers<'a>(&mut self, field: &str, issuers: impl IntoIterator<Item = &'a String>) {
         const NAME: &str = "service-account-issuer";
         for (index, issuer) in issuers.into_iter().enumerate() {
@@ -87,6 +87,7 @@ impl Flags {
         }
     }
 
+    /// Adds a default flag. If the user set the same list, the default's items are appended to the user's.
     fn add(&mut self, mut flag: Flag) {
         self.known.push(flag.name.clone());
         let name = flag.name.clone();
@@ -98,8 +99,8 @@ impl Flags {
             Some(Shape::Repeated) | None => {}
             Some(_) => {
                 let items = self.unmentioned_items(&name, &value);
-                let user_flag = self.user_flags.iter_mut().rfind(|given| given.name == name);
-                match (user_flag.and_then(|given| given.value.as_mut()), items.is_empty()) {
+                let user_flag = self.user_flags.iter_mut().rfind(|user_flag| user_flag.name == name);
+                match (user_flag.and_then(|user_flag| user_flag.value.as_mut()), items.is_empty()) {
                     (Some(_), true) => {}
                     (Some(list), false) => *list = format!("{list},{}", items.join(",")),
                     (None, true) => return,
@@ -110,28 +111,30 @@ impl Flags {
         self.defaults.push(flag);
     }
 
-    /// Inserts the default after the user's values, because new tokens use the first issuer.
+    /// Adds the default of a repeated flag after the user's values. The order matters for `--service-account-issuer`,
+    /// because new tokens use the first issuer.
     fn add_repeat(&mut self, flag: Flag, value: &str) {
         let name = &flag.name;
-        if self.values(name).all(|given| rules::key(name, given) != rules::key(name, value)) {
-            let last = self.user_flags.iter().rposition(|given| given.name == *name);
+        if self.values(name).all(|existing| rules::key(name, existing) != rules::key(name, value)) {
+            let last = self.user_flags.iter().rposition(|user_flag| user_flag.name == *name);
             self.user_flags.insert(last.map_or(0, |index| index + 1), flag);
         }
     }
 
     /// Returns the items of a default list that the user's flags don't mention.
     fn unmentioned_items(&self, name: &str, list: &str) -> Vec<String> {
-        let given = self.user_items(name);
-        let against = rules::opposite(name).map(|other| self.user_items(other)).unwrap_or_default();
-        let mut named: Vec<String> = given.iter().chain(&against).map(|item| rules::key(name, item)).collect();
-        named.extend((name == "controllers" && rules::names_all_controllers(&given)).then(|| "*".into()));
-        let respell = |item: &str| match given.first() {
+        let user_items = self.user_items(name);
+        let opposite_items = rules::opposite(name).map(|other| self.user_items(other)).unwrap_or_default();
+        let mut mentioned: Vec<String> = user_items.iter().chain(&opposite_items).map(|item| rules::key(name, item)).collect();
+        mentioned.extend((name == "controllers" && rules::names_all_controllers(&user_items)).then(|| "*".into()));
+        // A binary rejects a mix of gates with and without the prefix, so the defaults follow the user's spelling.
+        let respell = |item: &str| match user_items.first() {
             _ if name != "feature-gates" => item.into(),
             Some(first) if first.starts_with(GATE_PREFIX) && !item.contains(':') => format!("{GATE_PREFIX}{item}"),
             Some(first) if !first.starts_with(GATE_PREFIX) => item.trim_start_matches(GATE_PREFIX).into(),
             _ => item.into(),
         };
-        list.split(',').filter(|item| !named.contains(&rules::key(name, item))).map(respell).collect()
+        list.split(',').filter(|item| !mentioned.contains(&rules::key(name, item))).map(respell).collect()
     }
 
     fn user_items(&self, name: &str) -> Vec<&str> {
@@ -174,9 +177,9 @@ impl Flags {
         }
         for (key, on) in switches {
             let is_named = |item: &&str| rules::key(name, item) == rules::key(name, key);
-            let given = self.user_items(name).into_iter().rfind(is_named);
+            let user_item = self.user_items(name).into_iter().rfind(is_named);
             // In `--runtime-config`, a key without a value is on.
-            if given.is_some_and(|item| item.split_once('=').is_none_or(|(_, value)| is_true(value.trim())) != *on) {
+            if user_item.is_some_and(|item| item.split_once('=').is_none_or(|(_, value)| is_true(value.trim())) != *on) {
                 self.overridden.push(format!("{field}.{key}: is overridden by --{name} in extraArgs"));
             }
         }
@@ -200,11 +203,11 @@ impl Flags {
     }
 
     pub fn user_sets(&self, name: &str) -> bool {
-        self.user_sets_any(|each| each == name)
+        self.user_sets_any(|user_name| user_name == name)
     }
 
     pub fn user_removes(&self, name: &str) -> bool {
-        self.removed.iter().any(|each| each == name)
+        self.removed.iter().any(|removed| removed == name)
     }
 
     /// Returns the entries of `removeArgs` that name no default flag.

@@ -92,13 +92,13 @@ pub fn are_exclusive(one: &str, other: &str) -> bool {
     EXCLUSIVE.iter().any(|(left, right)| has(left, one) && has(right, other) || has(left, other) && has(right, one))
 }
 
-/// Returns whether only the listed controllers run, which is so if the list turns one on and has no `*`.
+/// Returns whether only the listed controllers run. That is the case if the list turns a controller on and has no `*`.
 pub fn names_all_controllers(items: &[&str]) -> bool {
     !items.contains(&"*") && items.iter().any(|item| !item.starts_with('-'))
 }
 
 /// Returns whether a controller that is on by default runs. The first item that names the controller decides.
 pub fn runs_controller(items: &[&str], controller: &str) -> bool {
-    let named = items.iter().find(|item| key("controllers", item) == key("controllers", controller));
-    named.map_or(items.contains(&"*"), |item| !item.starts_with('-'))
+    let first_mention = items.iter().find(|item| key("controllers", item) == key("controllers", controller));
+    first_mention.map_or(items.contains(&"*"), |item| !item.starts_with('-'))
 }

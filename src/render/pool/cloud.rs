@@ -1,5 +1,6 @@
-//! Renders a cloud pool's MachineDeployment. Any change to its template replaces every machine, so the template must
-//! not depend on the time, randomness, a UID or a credential's value.
+//! Renders a NodeDeployment in a cloud as a MachineDeployment, from which Kubermatic's machine-controller creates the
+//! machines. Any change to its template replaces every machine, so the template must not depend on the time,
+//! randomness, a UID or a credential's value.
 
 use std::collections::BTreeMap;
 
@@ -30,6 +31,7 @@ const NOT_COPIED: [&str; 5] = ["kubectl.kubernetes.io", "onmetal.de", "argoproj.
 pub struct Plan<'a> {
     pool: &'a NodeDeployment,
     cloud: &'static Cloud,
+    /// The operating system's name.
     system: String,
     /// machine-controller's `providerSpec.value`, without the parts that depend on the cluster or the credentials.
     config: Value,
@@ -46,24 +48,24 @@ pub fn secret_name(pool: &NodeDeployment) -> String {
 impl<'a> Plan<'a> {
     pub fn new(pool: &'a NodeDeployment) -> Result<Self, Problem> {
         let (spec, mut ignored) = (&pool.spec, check(&pool.spec)?);
-        let found = spec.template.cloud.clouds.iter().find_map(|(name, node)| Some((name, node, CLOUDS.get(name)?)));
-        let (name, node, cloud) = found.ok_or(Problem::invalid("spec.template.cloud", "set a cloud provider"))?;
+        let provider = spec.template.cloud.clouds.iter().find_map(|(name, node)| Some((name, node, CLOUDS.get(name)?)));
+        let (name, node, cloud) = provider.ok_or(Problem::invalid("spec.template.cloud", "set a cloud provider"))?;
         let (system, system_spec) = operating_system(spec, name, &mut ignored)?;
         match (spec.min_replicas, spec.max_replicas) {
             (None, None) => {}
             (Some(min), Some(max)) if min <= max => {}
             _ => {
-                let message = "needs a maxReplicas that is no lower; set both or neither";
+                let message = "set both minReplicas and maxReplicas or neither, and keep minReplicas at most maxReplicas";
                 return Err(Problem::invalid("spec.minReplicas", message));
             }
         }
 
         let mut datacenters = spec.datacenter.clone().unwrap_or_default().clouds;
         let datacenter = datacenters.remove(name).unwrap_or_default();
-        ignored.extend(datacenters.keys().map(|other| format!("spec.datacenter.{other}: the pool is in {name}")));
+        ignored.extend(datacenters.keys().map(|other| format!("spec.datacenter.{other}: is ignored, because the pool's cloud is {name}")));
         let parts = [("spec.template.cloud", &cloud.node, node), ("spec.datacenter", &cloud.datacenter, &datacenter)];
-        for (field, fields, given) in parts {
-            if let Some(missing) = fields.required().find(|each| is_empty(&given[each])) {
+        for (field, fields, values) in parts {
+            if let Some(missing) = fields.required().find(|key| is_empty(&values[key])) {
                 return Err(Problem::invalid(format!("{field}.{name}.{missing}"), "is required"));
             }
         }
@@ -72,8 +74,8 @@ impl<'a> Plan<'a> {
         }));
         let cloud_spec = context.evaluate(&cloud.spec)?;
         let unread = context.unread("node").into_iter();
-        ignored.extend(unread.map(|each| {
-            format!("spec.template.cloud.{name}.{each}: has no effect here, and `kubectl explain` says why")
+        ignored.extend(unread.map(|key| {
+            format!("spec.template.cloud.{name}.{key}: has no effect here, and `kubectl explain` says why")
         }));
 
         let keys: Vec<&str> = spec.ssh_public_keys.iter().flatten().map(|key| key.trim()).collect();
@@ -109,7 +111,7 @@ impl<'a> Plan<'a> {
         bounds.map_or(spec.replicas, |(min, max)| present.unwrap_or(spec.replicas).clamp(min, max))
     }
 
-    /// `secret` is from [`Self::secret`].
+    /// `secret` is the result of [`Self::secret`], if the pool has credentials.
     pub fn machine_deployment(
         &self,
         cluster: &ClusterInfo,
@@ -139,10 +141,10 @@ impl<'a> Plan<'a> {
                 "paused": spec.paused.then_some(true),
                 "selector": {"matchLabels": labels},
                 "template": {
-                    "metadata": {"labels": labels, "annotations": spec.machine_annotations.as_ref().filter(|all| !all.is_empty())},
+                    "metadata": {"labels": labels, "annotations": spec.machine_annotations.as_ref().filter(|annotations| !annotations.is_empty())},
                     "spec": {
                         "metadata": {"labels": node_labels(spec)},
-                        "taints": spec.template.taints.as_ref().filter(|all| !all.is_empty()),
+                        "taints": spec.template.taints.as_ref().filter(|taints| !taints.is_empty()),
                         "versions": {"kubelet": kubelet(spec, &cluster.version)?.tag.trim_start_matches('v')},
                         "providerSpec": {"value": config},
                     },
@@ -152,17 +154,17 @@ impl<'a> Plan<'a> {
     }
 
     fn annotations(&self) -> BTreeMap<String, String> {
-        let (spec, mut all) = (&self.pool.spec, self.pool.annotations().clone());
-        all.retain(|key, _| {
-            !key.split_once('/').is_some_and(|(owner, _)| NOT_COPIED.iter().any(|each| owner.ends_with(each)))
+        let (spec, mut annotations) = (&self.pool.spec, self.pool.annotations().clone());
+        annotations.retain(|key, _| {
+            !key.split_once('/').is_some_and(|(owner, _)| NOT_COPIED.iter().any(|domain| owner.ends_with(domain)))
         });
         let profiles = spec.datacenter.as_ref().and_then(|datacenter| datacenter.operating_system_profiles.as_ref());
-        let profile = profiles.and_then(|all| all.get(&self.system));
-        all.extend(profile.map(|name| ("k8c.io/operating-system-profile".into(), name.clone())));
+        let profile = profiles.and_then(|profiles| profiles.get(&self.system));
+        annotations.extend(profile.map(|name| ("k8c.io/operating-system-profile".into(), name.clone())));
         for (end, bound) in [("min", spec.min_replicas), ("max", spec.max_replicas)] {
-            all.extend(bound.map(|count| (format!("{AUTOSCALER}-{end}-size"), count.to_string())));
+            annotations.extend(bound.map(|count| (format!("{AUTOSCALER}-{end}-size"), count.to_string())));
         }
-        all
+        annotations
     }
 }
 
@@ -173,11 +175,11 @@ fn operating_system(
     ignored: &mut Vec<String>,
 ) -> Result<(String, Value), Problem> {
     let field = "spec.template.operatingSystem";
-    let all = without_nulls(json!(spec.template.operating_system));
-    let [(name, given)] = Vec::from_iter(all.as_object().into_iter().flatten())[..] else {
+    let systems = without_nulls(json!(spec.template.operating_system));
+    let [(name, options)] = Vec::from_iter(systems.as_object().into_iter().flatten())[..] else {
         return Err(Problem::invalid(field, "set exactly one operating system"));
     };
-    let text = |name: &str| Some(&given[name]).filter(|value| is_true(value));
+    let text = |name: &str| Some(&options[name]).filter(|value| is_true(value));
     for (secret, variable) in [
         ("rhelSubscriptionManagerPassword", "RHEL_SUBSCRIPTION_MANAGER_PASSWORD"),
         ("rhsmOfflineToken", "REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN"),
@@ -191,12 +193,12 @@ fn operating_system(
             return Err(Problem::invalid(format!("{field}.sles"), message));
         }
         "flatcar" => json!({
-            "disableAutoUpdate": given["disableAutoUpdate"] == true,
+            "disableAutoUpdate": options["disableAutoUpdate"] == true,
             "disableLocksmithD": true,
             "provisioningUtility": text("provisioningUtility").unwrap_or(&if cloud == "anexia" { "cloud-init" } else { "ignition" }.into()),
         }),
         _ => json!({
-            "distUpgradeOnBoot": given["distUpgradeOnBoot"] == true,
+            "distUpgradeOnBoot": options["distUpgradeOnBoot"] == true,
             "rhelSubscriptionManagerUser": text("rhelSubscriptionManagerUser"),
         }),
     };

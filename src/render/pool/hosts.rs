@@ -1,5 +1,5 @@
-//! Renders a hosts pool's Machines. Each is named after its host's address, so the API server itself keeps two pools
-//! from taking the same host.
+//! Renders the Machines of a hosts pool, which is a NodeDeployment that takes its nodes from SSHHosts. Each Machine is
+//! named after its host's address, so the API server itself keeps two pools from taking the same host.
 
 use std::time::Duration;
 
@@ -57,8 +57,8 @@ impl<'a> Plan<'a> {
             ("maxReplicas", spec.max_replicas.is_some()),
             ("deletionPolicy", spec.deletion_policy.is_some()),
         ];
-        let given = cloud_fields.into_iter().filter(|(_, is_given)| *is_given);
-        ignored.extend(given.map(|(field, _)| format!("spec.{field}: applies only to cloud pools")));
+        let set_fields = cloud_fields.into_iter().filter(|(_, is_given)| *is_given);
+        ignored.extend(set_fields.map(|(field, _)| format!("spec.{field}: applies only to cloud pools")));
         ignored.extend(
             requested_kubelet(spec)?.map(|_| "spec.template.versions.kubelet: hosts run the cluster's version".into()),
         );
@@ -72,7 +72,7 @@ impl<'a> Plan<'a> {
         self.hosts.selector.as_ref().is_none_or(|selector| selector.matches(host.labels()))
     }
 
-    /// Returns the part of the spec that all of the pool's Machines share, which has no host.
+    /// Returns the part of the spec that all of the pool's Machines share, which is all but the host.
     pub fn common_spec(&self) -> MachineSpec {
         MachineSpec {
             cluster_name: self.pool.spec.cluster_name.clone(),

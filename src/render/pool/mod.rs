@@ -1,4 +1,5 @@
-//! Renders a NodeDeployment as a MachineDeployment in the tenant cluster, or as Machines in its own namespace.
+//! Renders a NodeDeployment, which is a pool of worker nodes. A cloud pool becomes a MachineDeployment in the tenant
+//! cluster. A hosts pool takes SSHHosts, and becomes Machines in the NodeDeployment's namespace.
 
 pub mod cloud;
 pub mod hosts;
@@ -64,6 +65,7 @@ fn requested_kubelet(spec: &NodeDeploymentSpec) -> Result<Option<Version>, Probl
     text.filter(|text| !text.is_empty()).map(|text| Version::parse(text).map_err(|_| invalid(text))).transpose()
 }
 
+/// Returns the kubelet version, which defaults to the API server's and must be within the allowed skew.
 pub fn kubelet(spec: &NodeDeploymentSpec, server: &Version) -> Result<Version, Problem> {
     let version = requested_kubelet(spec)?.unwrap_or(server.clone());
     if (0..=MAX_MINORS_BEHIND).contains(&server.minors_after(&version)) {

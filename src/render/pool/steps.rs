@@ -1,5 +1,5 @@
-//! Decides what a hosts pool does next. A spare is ready before the host that it replaces is removed, and at most one
-//! host is replaced or updated at a time.
+//! Decides which Machines a pool of SSHHosts adds, removes or updates next. A spare host is ready before the host that
+//! it replaces is removed, and at most one host is replaced or updated at a time.
 
 use std::cmp::Reverse;
 
@@ -35,31 +35,35 @@ pub struct Step {
 
 pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
     let mut order: Vec<usize> = (0..workers.len()).collect();
-    // The last worker is removed first. Of two failed ones that is the newer, because the older has pods and data.
+    // Workers are removed from the end of this order. Of two failed workers, the newer is removed first, because the
+    // older has pods and data.
     order.sort_by_key(|index| {
         let worker = &workers[*index];
         (worker.has_failed, worker.is_unlisted, !worker.is_ready, !worker.is_current, worker.created)
     });
     let (mut step, mut is_replacing) = (Step::default(), false);
     while order.len() > replicas {
-        let mut wanted = order.iter().map(|index| &workers[*index]).filter(|each| !each.is_unwanted());
+        let mut wanted = order.iter().map(|index| &workers[*index]).filter(|worker| !worker.is_unwanted());
         let has_unwanted = order.last().is_some_and(|index| workers[*index].is_unwanted());
-        if order.len() == replicas + 1 && has_unwanted && !wanted.all(|each| each.is_ready) {
+        if order.len() == replicas + 1 && has_unwanted && !wanted.all(|worker| worker.is_ready) {
+            // Keep the unwanted worker until its replacement is ready.
             order.pop();
             is_replacing = true;
             break;
         }
         step.remove.extend(order.pop());
     }
-    let left = || order.iter().map(|index| (*index, &workers[*index]));
-    let replaces = !is_paused && !is_replacing && step.remove.is_empty() && left().any(|(_, each)| each.is_unwanted());
-    step.add = (replicas - order.len()).max(replaces.into());
+    let remaining = || order.iter().map(|index| (*index, &workers[*index]));
+    let needs_spare = !is_paused && !is_replacing && step.remove.is_empty() && remaining().any(|(_, worker)| worker.is_unwanted());
+    step.add = (replicas - order.len()).max(needs_spare.into());
     // Update an unhealthy worker first: the change may fix it, and otherwise no healthy worker is harmed.
-    let outdated = left().filter(|(_, each)| !is_paused && !each.is_current && !each.is_unlisted);
+    let outdated = remaining().filter(|(_, worker)| !is_paused && !worker.is_current && !worker.is_unlisted);
+    // An updated worker that hasn't settled holds back the next update, unless it has failed and the next worker is
+    // unsettled too.
     let blocks =
         |other: &Worker, next: &Worker| other.is_current && !other.is_settled && (next.is_settled || !other.has_failed);
-    let next = outdated.max_by_key(|(_, each)| (!each.is_settled, Reverse(each.created)));
-    step.update = next.filter(|(_, next)| !left().any(|(_, other)| blocks(other, next))).map(|(index, _)| index);
+    let next = outdated.max_by_key(|(_, worker)| (!worker.is_settled, Reverse(worker.created)));
+    step.update = next.filter(|(_, next)| !remaining().any(|(_, other)| blocks(other, next))).map(|(index, _)| index);
     step
 }
 

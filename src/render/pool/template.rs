@@ -1,7 +1,7 @@
 //! The template language in `clouds.yaml`, which describes what machine-controller gets for each cloud.
 //!
 //! `$(a.b)` alone is that value from the context, and within text it is interpolated. `OS` in a path stands for the
-//! operating system. An absent or empty value is left out, along with any text that contains it. Only the table is
+//! operating system. An absent or empty value is left out, along with any text that contains it. Only `clouds.yaml` is
 //! evaluated, never a user's value. The operators are:
 //!
 //! - `$first`: the first item of a list that is present and not 0.
@@ -53,13 +53,13 @@ impl Context {
     }
 
     fn evaluate_with(&self, template: &Value, item: &Value) -> Result<Value, Problem> {
-        let all = |templates: &Vec<Value>| {
-            let values: Result<Vec<_>, _> = templates.iter().map(|each| self.evaluate_with(each, item)).collect();
+        let evaluate_all = |templates: &Vec<Value>| {
+            let values: Result<Vec<_>, _> = templates.iter().map(|template| self.evaluate_with(template, item)).collect();
             values.map(|values| values.into_iter().filter(|value| !value.is_null()))
         };
         let result = match template {
             Value::String(text) => return Ok(self.interpolate(text, item).unwrap_or_default()),
-            Value::Array(templates) => all(templates)?.collect(),
+            Value::Array(templates) => evaluate_all(templates)?.collect(),
             Value::Object(fields) => match fields.iter().find(|(name, _)| name.starts_with('$')) {
                 Some((name, Value::Array(choices))) if name == "$first" => {
                     let mut values = choices.iter().map(|choice| self.evaluate_with(choice, item));
@@ -67,7 +67,7 @@ impl Context {
                         .find(|value| !value.as_ref().is_ok_and(|value| value.is_null() || *value == 0))
                         .unwrap_or(Ok(().into()))?
                 }
-                Some((name, Value::Array(parts))) if name == "$join" => join(all(parts)?),
+                Some((name, Value::Array(parts))) if name == "$join" => join(evaluate_all(parts)?),
                 Some((name, operand)) => {
                     self.apply_operator(name, self.evaluate_with(operand, item)?, template, item)?
                 }
@@ -114,6 +114,7 @@ impl Context {
         for part in parts {
             let (path, after) = part.split_once(')')?;
             let value = self.look_up(path, item)?;
+            // If the text is only `$(path)`, the value keeps its type.
             if path.len() + 3 == text.len() {
                 return Some(value.clone());
             }
@@ -127,8 +128,8 @@ impl Context {
         let steps =
             path.split('.').map(|step| if step == "OS" { self.values["os"].as_str().unwrap_or(step) } else { step });
         let pointer: String = steps.map(|step| format!("/{step}")).collect();
-        let found = pointer.strip_prefix("/item").map_or(self.values.pointer(&pointer), |rest| item.pointer(rest));
-        found.filter(|value| !is_empty(value))
+        let value = pointer.strip_prefix("/item").map_or(self.values.pointer(&pointer), |rest| item.pointer(rest));
+        value.filter(|value| !is_empty(value))
     }
 }
 

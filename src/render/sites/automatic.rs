@@ -1,4 +1,5 @@
-//! Generates the NodeUnits that a NodeGroup derives from Node labels.
+//! Generates a NodeGroup's automatic NodeUnits: one for each combination of values that Nodes have for the label keys
+//! in `spec.autofindnodekeys`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -36,11 +37,11 @@ pub(super) fn owner(unit: &NodeUnit) -> Option<&str> {
     (owner.kind == "NodeGroup" && owner.api_version.starts_with(site::GROUP)).then_some(&owner.name)
 }
 
-/// Returns the distinct values of `keys` on the Nodes. Labels that the `written` (user-created) units set count too.
-pub(super) fn combinations(keys: &[String], nodes: &[&Node], written: &[Rule]) -> BTreeSet<Combination> {
+/// Returns the distinct values of `keys` on the Nodes. Labels that users' own units set (`user_rules`) count too.
+pub(super) fn combinations(keys: &[String], nodes: &[&Node], user_rules: &[Rule]) -> BTreeSet<Combination> {
     let combination = |node: &&Node| {
         let original = node.original();
-        let units = unit::matching_units(written, &node.name, &original);
+        let units = unit::matching_units(user_rules, &node.name, &original);
         let value =
             |key: &String| unit::value(&Attribute::Label(key.clone()), &original, units.iter().copied()).cloned();
         keys.iter().map(|key| Some((key.clone(), value(key)?))).collect()
@@ -48,7 +49,8 @@ pub(super) fn combinations(keys: &[String], nodes: &[&Node], written: &[Rule]) -
     if keys.is_empty() { Default::default() } else { nodes.iter().filter_map(combination).collect() }
 }
 
-/// Returns the name of the combination's existing unit, or else a free name. None if other units have both candidates.
+/// Returns the name of the combination's existing unit, or else a free name. The candidates are the joined values, and
+/// a name that ends with a hash. Returns None if other units have taken both.
 pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>) -> Option<String> {
     let joined = combination.values().cloned().collect::<Vec<_>>().join("-");
     let plain = match joined.len() {

@@ -1,4 +1,6 @@
-//! Computes the desired state of all Nodes, NodeUnits and NodeGroups together.
+//! Computes the desired state of all Nodes, NodeUnits and NodeGroups together. These kinds describe sites: a NodeUnit
+//! (a unit) is a set of Nodes, on which it sets labels, annotations and taints. A NodeGroup (a group) is a set of
+//! units. A group can generate automatic units, one for each combination of values of some Node labels.
 
 mod automatic;
 mod node;
@@ -22,9 +24,10 @@ use crate::api::{
     site::{NodeGroup, NodeGroupSpec, NodeUnit, NodeUnitSpec},
 };
 
-/// The limit is per group. A label that differs on every Node would otherwise create thousands of units.
+/// The limit for each group. Without it, a label that differs on every Node would create thousands of units.
 const MAX_AUTOMATIC_UNITS: usize = 1000;
 
+/// The computed state of every unit and group, by name.
 #[derive(Debug, Default)]
 pub struct Layout {
     pub units: BTreeMap<String, Unit>,
@@ -35,6 +38,7 @@ pub struct Layout {
 pub struct Unit {
     /// The spec that the other fields were computed from.
     pub spec: NodeUnitSpec,
+    /// The NodeUnit's own labels and annotations, which groups and workloads select on.
     metadata: Attributes,
     /// Each Node's name, and whether it is ready.
     pub members: BTreeMap<String, bool>,
@@ -46,7 +50,8 @@ pub struct Group {
     /// The spec that the other fields were computed from.
     pub spec: NodeGroupSpec,
     pub units: BTreeSet<String>,
-    /// The automatic units that the group uses. Those that it manages itself come with their labels.
+    /// The automatic units that the group uses. The value holds the labels that the unit selects, or None if
+    /// a user or another group manages the unit.
     automatic_units: BTreeMap<String, Option<automatic::Combination>>,
     /// Units that the group generated and that no group uses any more.
     pub unwanted: Vec<String>,
@@ -56,7 +61,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Returns the automatic units that the group must create.
+    /// Returns the automatic units that the group must create. `name` is the group's name.
     pub fn automatic(&self, name: &str) -> impl Iterator<Item = NodeUnit> {
         self.automatic_units
             .iter()
@@ -76,7 +81,7 @@ pub fn plan(nodes: &[&Node], units: &[&NodeUnit], groups: &[&NodeGroup]) -> (Lay
     let mut units: BTreeMap<_, _> = units.iter().map(|unit| (unit.name_any(), (*unit).clone())).collect();
     let group = |group: &&NodeGroup| (group.name_any(), Group { spec: group.spec.clone(), ..Default::default() });
     let mut layout = Layout { groups: groups.iter().map(group).collect(), ..Default::default() };
-    layout.find_units(nodes, &mut units);
+    layout.plan_automatic_units(nodes, &mut units);
     let rules: Vec<Rule> = units.into_iter().map(|(name, unit)| layout.add_unit(name, unit)).collect();
     let changes = nodes.iter().enumerate().filter_map(|(index, node)| Some((index, layout.assign_node(node, &rules)?)));
     let changes = changes.collect();
@@ -84,20 +89,22 @@ pub fn plan(nodes: &[&Node], units: &[&NodeUnit], groups: &[&NodeGroup]) -> (Lay
 }
 
 impl Layout {
-    fn find_units(&mut self, nodes: &[&Node], units: &mut BTreeMap<String, NodeUnit>) {
-        let written = units.iter().filter(|(_, unit)| generated_by(unit).is_none());
-        let written: Vec<Rule> = written.map(|(name, unit)| Rule::new(name, &unit.spec)).collect();
+    /// Adds to `units` the automatic units that the groups need, and removes those that no group needs any more.
+    fn plan_automatic_units(&mut self, nodes: &[&Node], units: &mut BTreeMap<String, NodeUnit>) {
+        let user_units = units.iter().filter(|(_, unit)| generated_by(unit).is_none());
+        let user_rules: Vec<Rule> = user_units.map(|(name, unit)| Rule::new(name, &unit.spec)).collect();
         for (name, group) in &mut self.groups {
             let field = "spec.autofindnodekeys";
             let keys = group.spec.autofindnodekeys.clone().unwrap_or_default();
-            let any = String::new();
-            group.problem = (names::check_labels("metadata.name", [(name, &any)]))
-                .and(names::check_labels(field, keys.iter().map(|key| (key, &any))))
+            // The group's name becomes a label key on Nodes. Only keys are checked here, so the value is empty.
+            let no_value = String::new();
+            group.problem = (names::check_labels("metadata.name", [(name, &no_value)]))
+                .and(names::check_labels(field, keys.iter().map(|key| (key, &no_value))))
                 .err();
             let edited =
                 units.iter().filter(|(_, unit)| automatic::owner(unit) == Some(name) && generated_by(unit).is_none());
             group.user_edited = edited.map(|(unit, _)| unit.clone()).collect();
-            let combinations = automatic::combinations(&keys, nodes, &written);
+            let combinations = automatic::combinations(&keys, nodes, &user_rules);
             let is_over_limit = combinations.len() > MAX_AUTOMATIC_UNITS;
             if is_over_limit {
                 let count = combinations.len();
@@ -135,6 +142,7 @@ impl Layout {
         }
     }
 
+    /// Adds the unit to the layout and to its groups. The returned rule also sets each group's label.
     fn add_unit(&mut self, name: String, unit: NodeUnit) -> Rule {
         let mut rule = Rule::new(&name, &unit.spec);
         let metadata = attributes_of(&unit.metadata);
@@ -152,6 +160,7 @@ impl Layout {
         rule
     }
 
+    /// Adds the Node to its units, reports their conflicts, and returns the Node's merge patch if it needs one.
     fn assign_node(&mut self, node: &Node, rules: &[Rule]) -> Option<Value> {
         let original = node.original();
         let mut wanted: BTreeMap<&Attribute, (&String, &Rule)> = BTreeMap::new();

@@ -13,6 +13,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// Holds the list of changes that the operator has made to a Node.
 pub const RECORD_ANNOTATION: &str = "matryoshka.onmetal.de/sites";
 
 /// Identifies one value on a Node. This is stored in an annotation, so never rename a variant.
@@ -53,6 +54,7 @@ pub fn attributes_of(metadata: &ObjectMeta) -> Attributes {
     labels.chain(annotations.map(|(key, value)| (Attribute::Annotation(key.clone()), value.clone()))).collect()
 }
 
+/// The operator gave the attribute `at` the value `set`. `was` is the value before, if the Node had one.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Change {
     at: Attribute,
@@ -68,6 +70,7 @@ pub struct Node {
     attributes: Attributes,
     /// The taints are in `attributes` too, but a patch must give the whole list, with the timestamps.
     taints: Vec<Taint>,
+    /// The text of [`RECORD_ANNOTATION`].
     record: Option<String>,
 }
 
@@ -137,12 +140,12 @@ impl Node {
     fn taints_for(&self, attributes: &Attributes) -> Vec<Taint> {
         let taint = |(attribute, value): (&Attribute, &String)| {
             let Attribute::Taint(key, effect) = attribute else { return None };
-            let present = self.taints.iter().find(|taint| Attribute::of_taint(taint) == *attribute);
+            let existing = self.taints.iter().find(|taint| Attribute::of_taint(taint) == *attribute);
             Some(Taint {
                 key: key.clone(),
                 effect: effect.clone(),
                 value: Some(value.clone()).filter(|value| !value.is_empty()),
-                time_added: present.and_then(|taint| taint.time_added.clone()),
+                time_added: existing.and_then(|taint| taint.time_added.clone()),
             })
         };
         attributes.iter().filter_map(taint).collect()

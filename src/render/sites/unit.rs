@@ -10,18 +10,19 @@ use crate::api::{
     site::{NodeUnitSpec, Selector},
 };
 
-/// The value of the membership label, whose key is the unit's name.
-const MEMBER: &str = "nodeunits.superedge.io";
+/// Each Node of a unit gets the label `<unit's name>=<this value>`, as SuperEdge's API specifies.
+const MEMBER_LABEL_VALUE: &str = "nodeunits.superedge.io";
 /// The longest supported chain of units in which each selects on a value that the previous one sets.
 const LONGEST_CHAIN: usize = 8;
 
+/// The tests of a selector, which must all hold. An empty selector matches nothing.
 pub struct Requirements(Vec<(Attribute, Expression)>);
 
 impl Requirements {
     pub fn new(selector: Option<&Selector>) -> Self {
         let Selector { match_labels, match_expressions, annotations } = selector.cloned().unwrap_or_default();
-        let pairs = |all: Option<_>| {
-            all.into_iter().flatten().map(|(key, value): (String, String)| Expression::equals(&key, &value))
+        let pairs = |map: Option<_>| {
+            map.into_iter().flatten().map(|(key, value): (String, String)| Expression::equals(&key, &value))
         };
         let labels = pairs(match_labels).chain(match_expressions.into_iter().flatten());
         let labels = labels.map(|test| (Attribute::Label(test.key.clone()), test));
@@ -61,6 +62,7 @@ impl Rule {
                 RECORD_ANNOTATION => {
                     Err(Problem::invalid(field, format!("{key} is reserved for the operator; remove it")))
                 }
+                // Kubernetes validates an annotation's key like a label's key, after converting it to lower case.
                 _ => names::check_labels(field, [(&key.to_lowercase(), &String::new())]),
             };
             rule.add(check, Attribute::Annotation(key), value);
@@ -70,7 +72,7 @@ impl Rule {
             rule.add(check, Attribute::of_taint(&taint), taint.value.unwrap_or_default());
         }
         rule.attributes.extend(spec.unschedulable.then(|| (Attribute::Cordon, String::new())));
-        rule.label("metadata.name", name, MEMBER);
+        rule.label("metadata.name", name, MEMBER_LABEL_VALUE);
         rule
     }
 
@@ -87,7 +89,8 @@ impl Rule {
     }
 }
 
-/// Returns the Node's effective value of an attribute. If several units set it, the first by name wins.
+/// Returns the Node's effective value of an attribute. If several units set it, the first by name wins, so
+/// `units` must be sorted by name.
 pub(super) fn value<'a>(
     attribute: &Attribute,
     original: &'a Attributes,
@@ -97,7 +100,11 @@ pub(super) fn value<'a>(
 }
 
 /// Returns the units that match a Node, in the order given. A selector sees what other units set, but never what its
-/// own unit sets. Each search starts from the Node's original values, so membership can't sustain itself or flap.
+/// own unit sets. `rules` must be sorted by name. Each call starts from `original`, the Node's values without any unit,
+/// so a membership can't sustain itself or flap.
+///
+/// Each round matches against what the previous round's units set. If the result still changes after [`LONGEST_CHAIN`]
+/// rounds, the last round's result is returned, and no problem is reported.
 pub(super) fn matching_units<'a>(rules: &'a [Rule], node: &str, original: &Attributes) -> Vec<&'a Rule> {
     let mut matched: Vec<&Rule> = Vec::new();
     for _ in 0..LONGEST_CHAIN {

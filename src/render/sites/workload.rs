@@ -1,4 +1,4 @@
-//! Decides in which of a group's units a workload is ready.
+//! Decides in which of a NodeGroup's NodeUnits a workload is ready, for the group's `workloadstatus`.
 
 use std::collections::BTreeMap;
 
@@ -31,9 +31,9 @@ const KINDS: [(&str, &str, &[&str]); 8] = [
 /// Returns the workload's kind, and the list parameters that select its objects.
 pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListParams), Problem> {
     let type_ = workload.type_.as_deref().unwrap_or_default().to_lowercase();
-    let found = KINDS.iter().find(|(kind, _, others)| kind.to_lowercase() == type_ || others.contains(&type_.as_str()));
+    let entry = KINDS.iter().find(|(kind, _, others)| kind.to_lowercase() == type_ || others.contains(&type_.as_str()));
     let choices = || format!("must be one of {}", KINDS.map(|(kind, ..)| kind).join(", "));
-    let (kind, group, _) = found.ok_or_else(|| Problem::invalid(format!("{field}.type"), choices()))?;
+    let (kind, group, _) = entry.ok_or_else(|| Problem::invalid(format!("{field}.type"), choices()))?;
     let parts = workload.name.as_deref().unwrap_or_default().rsplitn(2, '/').zip(["name", "namespace"]);
     let terms = parts.map(|(text, part)| {
         names::check_object_name(format!("{field}.name"), text).map(|()| format!("metadata.{part}={text}"))
@@ -89,6 +89,8 @@ impl WorkloadPods {
         for (name, unit) in
             units.filter(|(_, unit)| selector.is_empty() || selector.matches(|attribute| unit.metadata.get(attribute)))
         {
+            // The minimum is true if all of the workload's pods in the unit are ready, and None if it has none there.
+            // A unit without pods is left out if the workload doesn't tolerate the unit's taints.
             match unit.members.keys().filter_map(|node| self.nodes.get(node)).min() {
                 Some(true) => state.readyunit.push(name.clone()),
                 None if !unit.spec.taints.iter().flatten().all(|taint| self.tolerates(taint)) => {}
