@@ -1,4 +1,5 @@
-//! Decides whether a request may start beside what is running. No other code guards one operation against another.
+//! Decides whether a request, such as a restore or an upgrade, may start beside the work that is running. No other code
+//! guards one operation against another.
 
 use super::{Action, Observed, Record, Request, Stage, encryption, restore, rotation};
 use crate::api::{
@@ -58,7 +59,7 @@ pub(super) fn overlap(work: Work, running: Activity, is_stuck: bool) -> Overlap 
     let if_stuck = |overlap: Overlap| if is_stuck { overlap } else { Wait };
     let if_preparing = |stage: Stage, overlap: Overlap| if stage.is_preparation() { overlap } else { Wait };
     match work {
-        // These repair a control plane, so they wait only for work that will end by itself.
+        // A restore and a recovery repair a control plane, so they wait only for work that will end by itself.
         Work::Operation(New::Restore | New::Recover) => match running {
             Restore(Stage::Loading) | Recover(Stage::Loading) | InitialRestore(Stage::Starting) => if_stuck(Replace),
             Restore(_) | Recover(_) | Upgrade(_) | Move(Stage::Starting) => Replace,
@@ -88,7 +89,7 @@ pub(super) fn overlap(work: Work, running: Activity, is_stuck: bool) -> Overlap 
             Rotation(_) | Rewrite | PlatformUpdate => Wait,
             Import | Sleep(_) => RunBoth,
         },
-        // The update may be the cure for an operation that is stuck, as when a class names a wrong registry.
+        // An update of the class or the operator may fix a stuck operation, as when a class names a wrong registry.
         Work::PlatformUpdate => match running {
             Move(stage) | Upgrade(stage) if stage.is_preparation() => RunBoth,
             Restore(_) | InitialRestore(_) | Recover(_) | Move(_) | Upgrade(_) => if_stuck(RunBoth),
@@ -115,8 +116,8 @@ impl Activity {
         Some(activity(operation.stage))
     }
 
-    fn all(record: &Record, seen: &Observed) -> impl Iterator<Item = Self> {
-        let all = [
+    fn running(record: &Record, seen: &Observed) -> impl Iterator<Item = Self> {
+        let activities = [
             Self::of_operation(record),
             record.trust.rotation.as_ref().map(|rotation| Self::Rotation(rotation.stage)),
             encryption::needs_rewrite(record, seen).then_some(Self::Rewrite),
@@ -124,11 +125,11 @@ impl Activity {
             record.sleep.as_ref().map(|sleep| Self::Sleep(sleep.stage)),
             seen.is_updating.then_some(Self::PlatformUpdate),
         ];
-        all.into_iter().flatten()
+        activities.into_iter().flatten()
     }
 
     /// Completes the sentence "The restore waits until ...".
-    fn end(self) -> &'static str {
+    fn wait_condition(self) -> &'static str {
         match self {
             Self::Restore(_) | Self::InitialRestore(_) => "the running restore has ended",
             Self::Recover(_) => "the running recovery has ended",
@@ -150,9 +151,9 @@ pub(super) fn check_overlaps(
     seen: &Observed,
     is_stuck: bool,
 ) -> Result<Overlap, &'static str> {
-    Activity::all(record, seen).try_fold(Overlap::RunBoth, |strictest, running| {
+    Activity::running(record, seen).try_fold(Overlap::RunBoth, |strictest, running| {
         match overlap(work, running, is_stuck) {
-            Overlap::Wait => Err(running.end()),
+            Overlap::Wait => Err(running.wait_condition()),
             overlap => Ok(strictest.max(overlap)),
         }
     })
@@ -180,7 +181,8 @@ pub fn admit(record: &Record, request: &Request, seen: &Observed, is_stuck: bool
     let (noun, reason) = (action.noun(), action.reason());
     let wait = |until: &str| Decision::Wait(Problem::new(reason, format!("the {noun} waits until {until}")));
     match (preconditions, check_overlaps(Work::Operation(action.type_()), record, seen, is_stuck)) {
-        // A rotation is judged when it can start, because the one before it may change which roots exist.
+        // A rotation waits first and is validated later, because the rotation before it may change which root keys
+        // exist.
         (_, Err(until)) if action.type_() == OperationType::Rotate && request.error.is_none() => wait(until),
         (Err(Obstacle::Refuse(why)), _) => Decision::Refuse(why),
         (_, Err(until)) => wait(until),

@@ -1,4 +1,5 @@
-//! Which etcd holds a control plane's data, and how the record follows that.
+//! Describes which etcd holds a control plane's data: its own, one that tenants share, or an external one. Also keeps
+//! the [`Record`], the control plane's saved state, in step with what is observed of that data.
 
 use std::fmt;
 
@@ -167,7 +168,7 @@ mod tests {
         #[test]
         fn no_record_gives_a_tenant_keys_or_a_user_of_another(names in prop::array::uniform4("[ab]{1,2}"), identities in prop::array::uniform2("[ab/.]{0,4}")) {
             let store = StoreName { namespace: "n".into(), name: "s".into() };
-            let [one, other] = [0, 1].map(|it| store.keys_of(&names[2 * it], &names[2 * it + 1], Some(&identities[it])));
+            let [one, other] = [0, 1].map(|i| store.keys_of(&names[2 * i], &names[2 * i + 1], Some(&identities[i])));
             let is_same = names[..2] == names[2..] && identities[0] == identities[1];
             prop_assert_eq!([one.prefix.starts_with(&other.prefix), one.user() == other.user()], [is_same; 2]);
         }

@@ -1,4 +1,5 @@
-//! Tracks which encryption keys the stored Secrets may still need.
+//! Tracks which encryption keys the tenant's stored Secrets may still need. A *provider* is one entry of the API
+//! server's encryption configuration. The first provider encrypts new writes, and the others only decrypt.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ use crate::api::matryoshka::{Root, RotationStage};
 /// The provider that stores data unencrypted. It is never removed, so that data from before encryption stays readable.
 pub const PLAIN: &str = "identity";
 
-/// The record has this from the moment that data may depend on the Secret with the encryption keys.
+/// The [`Record`] holds this value from the moment when stored data may depend on the encryption keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Encryption {
     /// The providers that existed when all Secrets were last rewritten. It is empty if a rewrite is still to come.
@@ -28,7 +29,7 @@ pub fn is_rewritten(providers: &[String], rewritten: &[String]) -> bool {
 
 pub(super) fn needs_rewrite(record: &Record, seen: &Observed) -> bool {
     let Some((encryption, keys)) = record.encryption.as_ref().zip(seen.keys.as_ref()) else { return false };
-    // Until then, some API servers still write with the old key.
+    // Before a rotation's stage `Waiting`, some API servers still write with the old key.
     let rotation = record.trust.rotation.as_ref().filter(|rotation| rotation.has(Root::EncryptionKey));
     let is_too_early = rotation.is_some_and(|rotation| rotation.stage < RotationStage::Waiting);
     !is_too_early && !keys.providers.is_empty() && !is_rewritten(&keys.providers, &encryption.rewritten)

@@ -1,11 +1,12 @@
-//! Converts the unversioned record of release 0.1, which format-1 backups hold too, to schema 1.
+//! Converts the unversioned record (a control plane's saved state) of release 0.1 to schema 1. Backups of format 1 hold
+//! such a record too.
 
 use serde_json::{Value, json};
 
 use super::{Action, Record, Request, Source, rotation::ENCRYPTION_TOKEN};
 use crate::{api::matryoshka::ROTATE_ANNOTATION, util::encoding::without_nulls};
 
-/// A damaged record converts to one that doesn't decode.
+/// This never fails. A damaged record converts to JSON that the caller then fails to decode.
 pub(super) fn from_unversioned(old: Value) -> Value {
     let (operation, stage) = (&old["operation"], old["operation"]["stage"].as_str());
     let mut new = Record::default().to_json();
@@ -20,7 +21,8 @@ pub(super) fn from_unversioned(old: Value) -> Value {
     new["lastRequest"] = old["answer"].clone();
     new["lastSleepRequest"] = old["sleepAnswer"].clone();
     if old["answer"]["succeeded"] == false {
-        // It counts only if its token is that of a move.
+        // The failed request may not have been a move. That is harmless, because `failedMove` is used only if its token
+        // matches a move's.
         new["failedMove"] = old["answer"].clone();
     }
     new["hasData"] =

@@ -1,4 +1,5 @@
-//! The state machine of a control plane. It does no I/O and reads no clock, so that a simulator can run it.
+//! The state machine of a control plane. It does no I/O and reads no clock, so that a simulator can run it. Its state
+//! is the [`Record`], which the controller stores in a ConfigMap, and its input is [`Observed`].
 //!
 //! - `admit` decides whether a request may start beside what is running.
 //! - [`tasks`] names the work that the saved stages need, which the controller then does.

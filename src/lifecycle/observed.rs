@@ -1,4 +1,5 @@
-//! Everything that the state machine knows of the world, apart from the record. The controller fills it in.
+//! Everything that the state machine knows of the world, apart from its own saved state, the record. The controller
+//! fills it in.
 
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ pub struct Observed {
     pub components: Components,
     pub versions: PodVersions,
     pub etcd: EtcdFacts,
+    /// Whether the tenant's data in a shared etcd is complete.
     pub marker: Marker,
     /// The control plane's Backups, the oldest first, and any other that a request names.
     pub backups: Vec<BackupFacts>,
@@ -75,7 +77,7 @@ pub struct EtcdFacts {
     pub has_volumes: bool,
     /// A Backup is unfinished, and needs etcd even while the control plane sleeps.
     pub is_being_backed_up: bool,
-    /// For how long most of its volumes have been lost.
+    /// For how long a majority of the members' volumes have been lost.
     pub lost_for: Option<Duration>,
 }
 
@@ -90,7 +92,7 @@ pub struct BackupFacts {
     pub problem: Option<Problem>,
 }
 
-/// What the Secrets with the root keys hold.
+/// What the Secrets with the root keys hold. The roots are the CAs, the service-account key and the encryption key.
 #[derive(Clone, Debug, Default)]
 pub struct Keys {
     /// The names of the encryption providers. The first one writes.

@@ -15,7 +15,7 @@ pub enum Stage {
     Checking,
     /// The operator backs up the current data, while the control plane serves.
     BackingUp,
-    /// The components stop, so that none of them acts on data that it has cached.
+    /// The API server and the controllers stop, so that none of them acts on data that it has cached.
     Stopping,
     /// A move takes the backup that it then loads. No write can be missed, because the API servers are down.
     Saving,
@@ -69,11 +69,13 @@ pub struct Operation {
     pub retry_at: Option<Timestamp>,
     /// The operation has replaced one that was loading data, so the old data may be gone.
     pub may_have_changed_data: bool,
-    /// The revision of the shared etcd's marker before loading. While the marker has it, the old data is untouched.
+    /// The revision that the shared etcd's marker key had before loading. A load deletes that key first, so the old
+    /// data is untouched for as long as the marker has this revision.
     pub marker_revision: Option<i64>,
-    /// While this is set, the pods get their last working settings. It holds the spec's generation before they stopped.
+    /// While this is set, the pods get the settings that last worked. The value is the spec's generation from before
+    /// the pods stopped.
     pub pinned_at_generation: Option<i64>,
-    /// These three are taken from the [`super::Outcome`] of loading.
+    /// This field and the next two are copied from the [`super::Outcome`] of loading.
     pub summary: String,
     pub has_foreign_tokens: bool,
     pub has_lower_revision: bool,

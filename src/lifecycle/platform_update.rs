@@ -1,7 +1,7 @@
-//! Judges a control plane's rollout of a change to its class or to the operator.
+//! Decides whether a control plane's rollout of a change to its class or to the operator has ended or has failed.
 //!
-//! The position is in the status and not in the record, because a tenant can edit the record, and a failed update
-//! stops the updates of all other tenants.
+//! The rollout's state is in the status, and not in the record's ConfigMap. A tenant can edit that ConfigMap, and a
+//! failed update stops the updates of all other tenants.
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -13,9 +13,9 @@ use crate::{
     util::time::later,
 };
 
-/// The time for a control plane that was healthy. It leaves room for a pod that waits for a new host node.
+/// The time limit for a control plane that was healthy. It leaves room for a pod that waits for a new host node.
 const TIME_LIMIT: SignedDuration = SignedDuration::from_mins(20);
-/// The time for a control plane that has a fault of its own, and so can't show whether the update works.
+/// The time limit for a control plane that has a fault of its own, and so can't show whether the update works.
 const UNHEALTHY_TIME_LIMIT: SignedDuration = SignedDuration::from_mins(2);
 
 /// Whether the cause is in the tenant's own spec, objects or data, so that the updated pods aren't to blame.
@@ -36,7 +36,7 @@ pub fn advance(
     now: Timestamp,
 ) -> Option<PlatformUpdateState> {
     let reason = unfinished?.reason;
-    // After an edit of the spec, nobody can tell whose change has broken the pods.
+    // After an edit of the spec, either the edit or the update may have broken the pods, so the update isn't blamed.
     let is_edited = !update.has_failed && update.generation.is_some() && update.generation != generation;
     if is_tenants_fault(reason) && !update.has_failed {
         return None;

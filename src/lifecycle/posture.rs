@@ -1,4 +1,4 @@
-//! Decides which workloads run, and at which versions. No other code does.
+//! Decides which of a control plane's workloads run, and at which versions. No other code makes that decision.
 
 use super::{Observed, Record, Stage, upgrade};
 use crate::api::{

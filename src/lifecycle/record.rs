@@ -1,7 +1,9 @@
-//! The record: the settings that a tenant's data depends on, and the stage of each operation.
+//! The record, which is a control plane's saved state: the settings that its data depends on, and the stage of each
+//! operation.
 //!
-//! It is stored in a ConfigMap that lives as long as the root keys. So it survives a restore of the host's objects that
-//! drops the status, and a deletion that keeps the data. Any change to its JSON needs a new [`SCHEMA`] and a migration.
+//! The record is stored in a ConfigMap that lives as long as the root keys (the CAs, the service-account key and the
+//! encryption keys). So it survives a restore of the host's objects that drops the status, and a deletion that keeps
+//! the data. Any change to its JSON needs a new [`SCHEMA`] and a migration.
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -38,7 +40,7 @@ pub struct Record {
 
     /// Where the data is, whatever the spec says. A move changes this only once the new copy is complete.
     pub datastore: Datastore,
-    /// From now on, a change of the datastore has to move the data.
+    /// The datastore holds data, so a change of the datastore has to move that data.
     pub has_data: bool,
     pub is_ephemeral: bool,
     /// The shared etcd was last seen without the tenant's complete data, so no API server may run.
@@ -49,7 +51,8 @@ pub struct Record {
     pub node_port: Option<i32>,
     /// Every hostname and address that clients were told to use, until the user drops it.
     pub hosts: Vec<String>,
-    /// The kind of route that the operator may have created. These kinds aren't watched, so it is recorded for pruning.
+    /// The kind of route that the operator may have created. Routes aren't watched, so pruning needs the kind from
+    /// here.
     pub route: Option<RouteKind>,
 
     pub encryption: Option<Encryption>,
@@ -59,7 +62,8 @@ pub struct Record {
     pub operation: Option<Operation>,
     /// The operations that have ended, until the status of their ControlPlaneOperation says so.
     pub finished: Vec<Finished>,
-    /// The requests that have been handled, as `key=value`. So Git or a restore of objects can't run one again.
+    /// The requests that have been handled, as `key=value`, so that none runs again when GitOps or a restore of the
+    /// host's objects brings it back.
     pub requests: Vec<String>,
     pub last_request: Option<RequestResult>,
     pub last_sleep_request: Option<RequestResult>,

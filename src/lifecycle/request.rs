@@ -1,4 +1,5 @@
-//! Requests for operations: where they come from, and how the record remembers that each was handled.
+//! Requests for operations, which come from annotations, ControlPlaneOperations and the spec. The [`Record`], a control
+//! plane's saved state, lists the handled ones, so that none runs twice.
 
 use std::collections::BTreeMap;
 
@@ -60,7 +61,7 @@ pub enum Action {
     },
     Move(Datastore),
     Upgrade(String),
-    /// An empty list means all roots.
+    /// The root keys to rotate. An empty list means all of them.
     Rotate(Vec<Root>),
     /// Turning encryption on or off is a rotation from or to no key.
     SetEncryption(bool),
@@ -157,8 +158,8 @@ impl Request {
 
     pub(super) fn rotation(token: &str) -> Self {
         let parse = |name: &str| {
-            let all = Root::list(Root::value_variants());
-            Root::from_str(name.trim(), true).map_err(|_| format!("there is no root {name:?}; choose from {all}"))
+            let choices = Root::list(Root::value_variants());
+            Root::from_str(name.trim(), true).map_err(|_| format!("there is no root {name:?}; choose from {choices}"))
         };
         let names = token.split_once('@').into_iter().flat_map(|(names, _)| names.split(','));
         let roots: Result<std::collections::BTreeSet<Root>, String> = names.map(parse).collect();
@@ -232,7 +233,8 @@ impl Record {
     }
 
     pub fn mark_value_handled(&mut self, key: &str, value: &str) {
-        // Requests to sleep and to wake are frequent, and must not push a restore's out of the list.
+        // Requests to sleep and to wake are frequent. Only the last of each is kept, so that they can't push a handled
+        // restore out of the list.
         let keeps_only_last = [SLEEP_ANNOTATION, WAKE_ANNOTATION].contains(&key);
         let is_replaced = |(other, earlier): (&str, &str)| other == key && (keeps_only_last || earlier == value);
         self.requests.retain(|handled| !handled.split_once('=').is_some_and(is_replaced));

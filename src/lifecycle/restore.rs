@@ -1,7 +1,7 @@
 //! The operations that replace a control plane's data: a restore, a recovery, and a move to another etcd.
 //!
-//! All three stop the components, load data, and start the components again. A move is a restore of a backup that it
-//! takes once the API servers have stopped.
+//! All three stop the components (the API server, the controller manager and the scheduler), load data, and start the
+//! components again. A move is a restore of a backup that it takes once the API servers have stopped.
 
 use k8s_openapi::jiff::SignedDuration;
 
@@ -80,7 +80,8 @@ pub(super) fn check_move(record: &Record, target: &Datastore, seen: &Observed) -
     }
 }
 
-/// Returns the newest good backup, leaving out those that the last restore went back past.
+/// Returns the newest good backup. Of the backups from before the last restore, only the restored one qualifies,
+/// because the others hold data that the user chose to discard.
 pub fn recovery_backup<'a>(record: &Record, backups: &'a [BackupFacts]) -> Option<&'a String> {
     let is_eligible = |backup: &&BackupFacts| {
         let (Some((taken_at, _)), None) = (&backup.contents, &backup.problem) else { return false };
@@ -90,7 +91,7 @@ pub fn recovery_backup<'a>(record: &Record, backups: &'a [BackupFacts]) -> Optio
     backups.iter().rfind(is_eligible).map(|backup| &backup.name)
 }
 
-/// `replaced` is the operation that the new one has replaced, if any.
+/// Returns a new restore, recovery or move. `replaced` is the running operation that it replaces, if any.
 pub(super) fn start(record: &Record, request: Request, replaced: Option<Operation>, seen: &Observed) -> Operation {
     let mut operation = Operation::new(request, Stage::Checking, seen.now);
     if let Action::Recover { backup } = &operation.request.action {
@@ -137,7 +138,8 @@ pub(super) fn advance(
         Progress::Waiting(problem) => problem,
     };
     let is_overdue = seen.now >= operation.deadline();
-    // A recovery has nothing to go back to, and a move that is only preparing harms nobody, so these go on waiting.
+    // Two operations keep waiting past their deadline: a recovery, which has no working state to return to, and a move
+    // that is only preparing, while the control plane still serves.
     let keeps_waiting =
         matches!(operation.request.action, Action::Recover { .. }) || (is_move && operation.stage.is_preparation());
     if is_overdue && operation.can_roll_back() && !keeps_waiting {
@@ -150,8 +152,8 @@ pub(super) fn advance(
     Some(waiting)
 }
 
-/// A restore of a control plane that serves brings back the pod settings that last worked. If it gets stuck, a later
-/// edit of the spec may be the cure, and so takes effect.
+/// Pins the pod settings to those that last worked, if a restore begins while the control plane serves. If the restore
+/// gets stuck and the spec has been edited since, the pin is removed, because the edit may fix the problem.
 fn update_pin(operation: &mut Operation, is_stuck: bool, seen: &Observed) {
     let is_restore = matches!(operation.request.action, Action::Restore { .. });
     let pin = &mut operation.pinned_at_generation;
@@ -181,7 +183,8 @@ fn give_up(step: &mut Step, phase: OperationPhase, why: String, blocks_move: boo
     let was_moving = step.record.move_target().is_some();
     step.record.end_operation(phase, why, seen.now);
     if was_moving && blocks_move {
-        // The spec may have changed since the move began, and only a later change tries again.
+        // The spec may have changed since the move began. The failure gets the current generation's token, so that only
+        // a later change starts the move again.
         step.record.failed_move = step.record.last_request.clone();
         step.record.failed_move.iter_mut().for_each(|failure| failure.token = seen.desired.move_token());
     }
@@ -213,7 +216,8 @@ fn interpret(record: &Record, operation: &Operation, result: Progress<Outcome>, 
     }
 }
 
-/// Pods that serve are stopped only if they are known to be able to start again.
+/// Holds an operation in its preparation until the serving pods are known to be able to start again, and until a shared
+/// etcd answers. Otherwise returns `result` unchanged.
 fn check_before_stopping(
     record: &Record,
     operation: &Operation,
@@ -226,13 +230,13 @@ fn check_before_stopping(
     let (components, action) = (&seen.components, &operation.request.action);
     let (noun, reason) = (action.noun(), action.reason());
     let is_untested = components.has_untested_settings && operation.pinned_at_generation.is_none();
-    let waits = format!("the {noun} waits for a rollout, because stopped pods might not start again");
+    let wait_message = format!("the {noun} waits for a rollout, because stopped pods might not start again");
     Progress::Waiting(match (&components.unfinished_rollout, record.datastore.shared()) {
         (Some(problem), _) if components.is_serving => Problem::new(
             if problem.reason.is_routine() { reason } else { problem.reason },
-            format!("{waits}: {problem}"),
+            format!("{wait_message}: {problem}"),
         ),
-        _ if components.is_serving && is_untested => Problem::new(reason, waits),
+        _ if components.is_serving && is_untested => Problem::new(reason, wait_message),
         (_, Some(store)) if seen.marker == Marker::Unknown => {
             Problem::new(Reason::StoreNotReady, format!("the {noun} waits for {store} to answer"))
         }
@@ -272,11 +276,11 @@ fn schedule_retry(step: &mut Step, operation: &mut Operation, why: &str, seen: &
             operation.backup = recovery_backup(&step.record, &seen.backups).cloned();
         }
     }
-    let (prefix, cure) = match operation.request.action {
+    let (prefix, advice) = match operation.request.action {
         Action::InitialRestore { .. } => ("spec.restoreFrom: ", "To start over, delete the control plane with --purge"),
         _ => ("", "The old data may be incomplete, so the API stays down. To use another backup, restore that one"),
     };
-    Problem::new(Reason::JobFailed, format!("{prefix}{why}. The job will be retried. {cure}"))
+    Problem::new(Reason::JobFailed, format!("{prefix}{why}. The job will be retried. {advice}"))
 }
 
 fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, seen: &Observed) {
@@ -334,7 +338,7 @@ fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, s
     record.operation = Some(operation);
 }
 
-/// Says what the stage does, for when its task has nothing more to say.
+/// Describes the operation's stage, for when the stage's task has reported no progress.
 pub(super) fn describe(operation: &Operation) -> &'static str {
     match operation.stage {
         Stage::Checking if operation.backup.is_some() => "checking the backup",

@@ -1,5 +1,10 @@
-//! A rotation of root keys. In its four stages, both keys become trusted, the new key takes over, the tenant's nodes
-//! and tokens follow, and the old key is dropped. The Secrets are rendered from the stage.
+//! Rotates a control plane's *roots*: its CAs, its service-account key and its encryption key. The Secrets are rendered
+//! from the rotation's stage:
+//!
+//! - `Trusting`: both the old and the new key become trusted.
+//! - `Moving`: the new key takes over.
+//! - `Waiting`: the tenant's nodes and tokens move to the new key.
+//! - `Dropping`: the old key is removed.
 
 use std::collections::BTreeSet;
 
@@ -32,7 +37,7 @@ pub struct Trust {
     pub last_result: Option<RequestResult>,
     /// The hash of the CA before its first rotation. Machines identify their cluster by it.
     pub first_authority: Option<String>,
-    /// The CA certificate that the nodes were given. A renewal doesn't reach their copies.
+    /// The CA certificate that the nodes were given. Renewing the CA doesn't update the nodes' copies.
     pub node_authority: Option<CaValidity>,
     /// The add-ons' pods restart when this changes.
     pub addons_mark: Option<String>,
@@ -51,7 +56,7 @@ pub struct CaValidity {
 #[serde(rename_all = "camelCase")]
 pub struct Rotation {
     pub request: Request,
-    /// It is also the name of the new encryption key.
+    /// Identifies the rotation, and is also the name of the new encryption key.
     pub id: String,
     pub roots: Vec<Root>,
     pub stage: RotationStage,
@@ -110,8 +115,8 @@ impl Rotation {
     }
 }
 
-/// Work on the keys pauses while a new rotation would have to wait for the running operation. No key is dropped
-/// meanwhile, because restored data may need any of them.
+/// Whether a restore, a recovery or a move pauses the work on the keys. These are the operations that a new rotation
+/// would wait for. No key is dropped during the pause, because the restored data may need any of the keys.
 pub fn is_paused(record: &Record) -> bool {
     let must_wait = |running| overlap(Work::Operation(OperationType::Rotate), running, false) == Overlap::Wait;
     Activity::of_operation(record).is_some_and(must_wait)
@@ -145,21 +150,21 @@ pub(super) fn check(action: &Action, seen: &Observed) -> Result<(Vec<Root>, Stri
         Some(keys) if seen.components.is_serving => keys,
         _ => return Err(Obstacle::WaitUntil("an API server is ready".into())),
     };
-    let named = match action {
-        Action::Rotate(named) => named,
+    let requested_roots = match action {
+        Action::Rotate(roots) => roots,
         _ => {
             let state = if *action == Action::SetEncryption(true) { "on" } else { "off" };
             return Ok((vec![Root::EncryptionKey], format!("Turned encryption {state}")));
         }
     };
     let (mut roots, mut notes) = (Vec::new(), Vec::new());
-    for root in Root::value_variants().iter().filter(|root| named.is_empty() || named.contains(root)) {
+    for root in Root::value_variants().iter().filter(|root| requested_roots.is_empty() || requested_roots.contains(root)) {
         match keys.fixed_roots.iter().find(|(fixed, _)| fixed == root) {
             None => roots.push(*root),
             Some((_, why)) => notes.push(format!("{root} can't be rotated, because {why}")),
         }
     }
-    if roots.is_empty() || (!named.is_empty() && !notes.is_empty()) {
+    if roots.is_empty() || (!requested_roots.is_empty() && !notes.is_empty()) {
         return Err(Obstacle::Refuse(notes.join("; ")));
     }
     notes.insert(0, format!("Rotated {}", Root::list(&roots)));
@@ -203,7 +208,7 @@ pub(super) fn advance(step: &mut Step, results: &TaskResults, seen: &Observed) -
 
 fn complete_stage(record: &mut Record, keys: &Keys, seen: &Observed) {
     let Some(mut rotation) = record.trust.rotation.take() else { return };
-    // The add-ons restart to get new tokens as soon as there are any, and at the end to forget the old CA.
+    // The add-ons restart twice: for new tokens once the new key signs them, and at the end to forget the old CA.
     let restarts_addons = match rotation.stage {
         RotationStage::Moving => rotation.has(Root::ServiceAccountKey),
         RotationStage::Dropping => rotation.has(Root::Ca),

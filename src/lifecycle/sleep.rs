@@ -1,5 +1,7 @@
-//! Going to sleep and waking. The gateway starts to hold connections, and then the pods stop. On a wake, the API server
-//! starts first, and the controllers follow.
+//! Decides when a control plane sleeps, with its pods stopped, and when it wakes.
+//!
+//! To sleep, the gateway (the proxy that control planes share) starts to hold connections, and then the pods stop. On a
+//! wake, the API server starts first, and the controllers follow.
 
 use std::time::Duration;
 
@@ -33,7 +35,7 @@ pub struct Sleep {
 
 #[derive(Clone, Debug, Default)]
 pub struct SleepFacts {
-    /// The values of the two annotations.
+    /// The values of the sleep annotation and of the wake annotation.
     pub sleep_request: Option<String>,
     pub wake_request: Option<String>,
     /// The gateway's last report of activity.
@@ -41,7 +43,8 @@ pub struct SleepFacts {
     /// For how long the control plane has been healthy with no new activity.
     pub idle_for: Duration,
     pub is_healthy: bool,
-    /// This ControlPlane has never been ready, so a sleep in its record is that of a deleted one.
+    /// This ControlPlane has never been ready. If its saved state says that it sleeps, a deleted ControlPlane of the
+    /// same name left that state.
     pub is_new: bool,
 }
 
@@ -83,13 +86,13 @@ fn new_request<'a>(record: &Record, key: &str, value: &'a Option<String>) -> Opt
     value.as_ref().filter(|value| !record.has_handled_value(key, value))
 }
 
-fn answer(record: &mut Record, key: &str, token: &str, result: Result<&str, String>) {
+fn record_result(record: &mut Record, key: &str, token: &str, result: Result<&str, String>) {
     record.mark_value_handled(key, token);
     record.last_sleep_request = Some(RequestResult::new(token, result.map(String::from)));
 }
 
-/// Returns how long the control plane still has to be idle. The gateway reports a connection up to a quarter of
-/// `idleAfter` before it ends, so that is added.
+/// Returns how long the control plane still has to be idle before it sleeps. The gateway's last report can be up to a
+/// quarter of `idleAfter` older than the last use, so that quarter is added.
 fn idle_time_left(seen: &Observed) -> Option<Duration> {
     seen.desired.idle_after.map(|idle| (idle + idle / 4).saturating_sub(seen.sleep.idle_for))
 }
@@ -101,7 +104,7 @@ fn has_work(record: &Record, seen: &Observed) -> bool {
     is_requested || record.running().next().is_some()
 }
 
-/// Only a healthy control plane may sleep, because nothing is repaired meanwhile.
+/// Only a healthy control plane may sleep, because nothing is repaired while it sleeps.
 fn check_may_sleep(record: &Record, seen: &Observed) -> Result<(), String> {
     check_overlaps(Work::Sleep, record, seen, false)
         .map_err(|until| format!("the control plane can't sleep until {until}"))?;
@@ -155,7 +158,7 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
     let request = new_request(&step.record, SLEEP_ANNOTATION, &seen.sleep.sleep_request);
     let wake_request = new_request(&step.record, WAKE_ANNOTATION, &seen.sleep.wake_request);
     if let Some(token) = wake_request {
-        answer(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane is awake"));
+        record_result(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane is awake"));
     }
     match idle_time_left(seen) {
         _ if request.is_some() => {}
@@ -174,7 +177,7 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
         (_, None) => return,
     };
     if let Some(token) = request {
-        answer(
+        record_result(
             &mut step.record,
             SLEEP_ANNOTATION,
             token,
@@ -200,7 +203,7 @@ fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observe
         } else {
             Ok("The control plane sleeps")
         };
-        answer(&mut step.record, SLEEP_ANNOTATION, token, result);
+        record_result(&mut step.record, SLEEP_ANNOTATION, token, result);
     }
     if let Some(reason) = reason_to_wake(&step.record, &sleep, seen)
         && !is_waking
@@ -209,7 +212,7 @@ fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observe
         (sleep.is_wake_requested, sleep.is_until_woken) = (true, false);
     }
     if let Some(token) = new_request(&step.record, WAKE_ANNOTATION, &seen.sleep.wake_request) {
-        answer(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane wakes"));
+        record_result(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane wakes"));
     }
     let next = match sleep.stage {
         // An operation stops and starts the components by itself.

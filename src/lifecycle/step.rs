@@ -1,4 +1,5 @@
-//! One step of the state machine: advance what is running, admit new requests, and say what is left to do.
+//! One step of a control plane's state machine: advance what is running, admit new requests, and say what is left to
+//! do. A step turns the saved state, the [`Record`], into the next one.
 
 use std::time::Duration;
 
@@ -34,7 +35,8 @@ pub struct Step {
     pub data_operation: Option<Problem>,
     /// Why a part of the spec can't be met until a person acts.
     pub blocker: Option<Problem>,
-    /// The progress of other work. A fault of the pods says more than this does.
+    /// The progress of other work, such as an upgrade or a rotation. The status shows a fault of the pods in
+    /// preference.
     pub progress: Option<Problem>,
     pub may_back_up: bool,
     /// Completes the sentence "The update waits until ...", if an update of the class or the operator may not start.
@@ -64,7 +66,7 @@ pub fn step(record: &Record, seen: &Observed, results: &TaskResults) -> Step {
     let mut rotation_waiting = Some("the control plane is suspended".to_string());
     let mut pending = Vec::new();
     if !seen.is_suspended {
-        // The results are those of the stages in the given record, so these advance before any new work starts.
+        // The task results belong to the stages in `record`, so those stages advance before any new work starts.
         let cleanup = advance_cleanup(&mut step.record, results.cleanup.as_ref());
         datastore::record_facts(&mut step.record, seen);
         rotation_waiting = rotation::advance(&mut step, results, seen);
@@ -123,7 +125,8 @@ fn is_stuck(record: &Record, waiting: Option<&Problem>, seen: &Observed) -> bool
     seen.now >= operation.deadline() || has_failing_pods || waiting.is_some_and(|problem| !problem.reason.is_routine())
 }
 
-/// Returns the requests of the spec, after those that users made, and notes any that stays refused.
+/// Returns the users' unhandled requests, followed by those that the spec implies. An automatic recovery comes first. A
+/// refused version or a failed move is noted in `step.blocker` instead.
 fn new_requests(step: &mut Step, seen: &Observed) -> Vec<Request> {
     let (record, desired) = (&step.record, &seen.desired);
     let mut requests: Vec<Request> =
@@ -167,7 +170,8 @@ fn data_stays(record: &Record, reason: Reason, why: &str) -> Problem {
     Problem::new(reason, format!("spec.etcd: the data stays in {}: {why}", record.datastore))
 }
 
-/// Returns why requests wait. `waiting` is what the running operation waits for, and is cleared if that is replaced.
+/// Starts, delays or refuses each new request, and returns why the delayed ones wait. `waiting` is what the running
+/// operation waits for. It is cleared if a request replaces that operation.
 fn admit_requests(step: &mut Step, waiting: &mut Option<Problem>, seen: &Observed) -> Vec<Problem> {
     let mut pending = Vec::new();
     for request in new_requests(step, seen) {
@@ -217,7 +221,7 @@ fn start(step: &mut Step, request: Request, replaces: bool, seen: &Observed) {
     let record = &mut step.record;
     let replaced = if replaces { record.operation.clone() } else { None };
     match &replaced {
-        // Its data is in place, so it has done what was asked.
+        // The replaced operation has already loaded its data, so it counts as a success.
         Some(replaced) if replaced.stage == Stage::Starting => {
             record.end_operation(OperationPhase::Succeeded, replaced.summary.clone(), seen.now)
         }
@@ -255,37 +259,38 @@ fn with_deadline(step: &mut Step, problem: Problem, deadline: Timestamp, seen: &
         step.next_step_at = step.next_step_at.into_iter().chain((seen.now < deadline).then_some(deadline)).min();
         return (OperationPhase::Running, problem);
     }
-    // Users wait for `UpgradeHeld` for as long as they keep old nodes.
+    // `UpgradeHeld` keeps its reason past the deadline, because it lasts for as long as the user keeps old nodes.
     let reason = if problem.reason == Reason::UpgradeHeld { problem.reason } else { Reason::DeadlineExceeded };
     (OperationPhase::Stalled, Problem::new(reason, format!("{problem}. This stage was due to end at {deadline:.0}")))
 }
 
-fn list(step: &mut Step, name: String, mut state: OperationState, if_cancelled: &str, seen: &Observed) {
+/// Adds running work to `step.operations`. `why_not_cancelled` is shown if a user has set its `spec.cancel`.
+fn list_unfinished(step: &mut Step, name: String, mut state: OperationState, why_not_cancelled: &str, seen: &Observed) {
     if seen.cancelled.contains(&name) && !seen.is_suspended {
-        state.message = format!("spec.cancel has no effect, because {if_cancelled}. Progress: {}", state.message);
+        state.message = format!("spec.cancel has no effect, because {why_not_cancelled}. Progress: {}", state.message);
     }
     step.operations.push(UnfinishedOperation { name, state });
 }
 
 fn describe_operation(step: &mut Step, waiting: Option<Problem>, seen: &Observed) {
     let Some(operation) = step.record.operation.clone() else { return };
-    let usual = progress(&operation);
+    let stage_progress = progress(&operation);
     let is_upgrade = operation.request.action.type_() == OperationType::Upgrade;
     let problem = match waiting {
-        _ if seen.is_suspended => Problem::new(Reason::Suspended, format!("suspended while {usual}")),
-        Some(problem) if problem.reason.is_routine() => Problem::new(usual.reason, problem.message),
+        _ if seen.is_suspended => Problem::new(Reason::Suspended, format!("suspended while {stage_progress}")),
+        Some(problem) if problem.reason.is_routine() => Problem::new(stage_progress.reason, problem.message),
         None if is_upgrade && let Some(fault) = &seen.components.fault => {
-            Problem::new(usual.reason, format!("{usual}: {fault}"))
+            Problem::new(stage_progress.reason, format!("{stage_progress}: {fault}"))
         }
-        waiting => waiting.unwrap_or(usual),
+        waiting => waiting.unwrap_or(stage_progress),
     };
     let (phase, problem) = with_deadline(step, problem, operation.deadline(), seen);
-    let if_cancelled = match is_upgrade {
+    let why_not_cancelled = match is_upgrade {
         true => "an upgrade follows spec.version; change that instead",
         false => "the data may have changed already; restore a backup instead",
     };
     let name = operation.request.resource_name(&seen.name, &operation.id);
-    list(step, name, operation.state(phase, problem.message.clone()), if_cancelled, seen);
+    list_unfinished(step, name, operation.state(phase, problem.message.clone()), why_not_cancelled, seen);
     match is_upgrade {
         false => step.data_operation = Some(problem),
         true if problem.reason.is_routine() => step.progress = Some(problem),
@@ -302,21 +307,21 @@ fn describe_rotation(step: &mut Step, earlier: &Record, waiting: Option<String>,
         return;
     };
     let doing = rotation.describe();
-    let has_begun = earlier
+    let is_new_stage = earlier
         .trust
         .rotation
         .as_ref()
         .is_none_or(|earlier| (&earlier.id, earlier.stage) != (&rotation.id, rotation.stage));
-    if has_begun {
+    if is_new_stage {
         step.event("Normal", "Rotating", format!("Began {doing}"));
     }
     let message = match waiting {
-        Some(waiting) if !has_begun => format!("{doing}: {waiting}"),
+        Some(waiting) if !is_new_stage => format!("{doing}: {waiting}"),
         _ => doing,
     };
     let (phase, problem) = with_deadline(step, Problem::new(Reason::Rotating, message), rotation.deadline(seen), seen);
     let name = rotation.request.resource_name(&seen.name, &rotation.id);
-    list(
+    list_unfinished(
         step,
         name,
         rotation.state(phase, problem.message.clone(), seen),

@@ -1,6 +1,6 @@
 //! The work that each stage needs. The controller does it, and passes the results to [`super::step`].
 //!
-//! Tasks follow from the saved record, so no work begins before its stage is stored. Every task is safe to repeat.
+//! Tasks follow from the saved [`Record`], so no work begins before its stage is stored. Every task is safe to repeat.
 
 use super::{Action, Observed, Record, Stage, rotation, sleep, upgrade};
 use crate::api::problem::Problem;
@@ -75,7 +75,7 @@ pub fn tasks(record: &Record, seen: &Observed) -> Vec<Task> {
     if seen.is_suspended {
         return Vec::new();
     }
-    // The old copy stays until the control plane works without it.
+    // After a move, the old copy of the data is deleted only once the control plane works on the new one.
     let works = seen.components.is_serving && seen.components.unfinished_rollout.is_none();
     let is_settled = record.operation.as_ref().is_none_or(|operation| !operation.stage.is_disruptive());
     let may_clean_up = !record.has_data || (works && is_settled && !record.is_data_missing);

@@ -1,4 +1,4 @@
-//! An upgrade of Kubernetes: first the API servers, and then the controllers, which may be no newer than any of them.
+//! Upgrades Kubernetes: first the API servers, and then the controllers, which must not be newer than any API server.
 
 use super::{Action, Observed, Operation, Outcome, Progress, Record, Request, Source, Stage, Step};
 use crate::api::{
@@ -75,11 +75,12 @@ pub(super) fn needs_kubelet_check(record: &Record, seen: &Observed) -> bool {
 pub(super) fn api_server_version(record: &Record, seen: &Observed) -> Version {
     let is_rolling = record.operation.as_ref().is_some_and(|operation| operation.stage >= Stage::RollingAPIServers);
     let has_begun = is_rolling || seen.versions.requested.as_ref() == Some(&seen.desired.version);
-    // A control plane that starts from a backup of an earlier patch may have no image of that patch.
-    let is_new = record.running().any(|(request, _)| matches!(request.action, Action::InitialRestore { .. }));
+    // A control plane that starts from a backup of an earlier patch release goes straight to the spec's version,
+    // because no image of the earlier patch may be available.
+    let starts_from_backup = record.running().any(|(request, _)| matches!(request.action, Action::InitialRestore { .. }));
     let is_allowed = match check(record, seen) {
         VersionCheck::Refused(_) => false,
-        check => has_begun || (is_new && check == VersionCheck::Allowed),
+        check => has_begun || (starts_from_backup && check == VersionCheck::Allowed),
     };
     match record.last_version() {
         Some(last) if !is_allowed => last,
@@ -131,11 +132,11 @@ pub(super) fn advance(
             _ => stage_after_checks(seen),
         },
         (Stage::BackingUp, Progress::Waiting(problem)) if seen.desired.backs_up_before_upgrade => {
-            let (reason, cure) = match problem.reason.is_routine() {
+            let (reason, advice) = match problem.reason.is_routine() {
                 true => (Reason::Upgrading, ""),
                 false => (Reason::UpgradeHeld, ". To upgrade without one, set spec.backup.beforeUpgrade to false"),
             };
-            return Some(Problem::new(reason, format!("spec.version: {wanted} waits for a backup: {problem}{cure}")));
+            return Some(Problem::new(reason, format!("spec.version: {wanted} waits for a backup: {problem}{advice}")));
         }
         (Stage::BackingUp, _) => Stage::RollingAPIServers,
         (Stage::RollingAPIServers, _)
@@ -170,9 +171,9 @@ pub fn check_kubelets(wanted: &Version, nodes: &[(String, String)]) -> Result<()
         let version = Version::parse(text.split(['+', '-']).next().unwrap_or_default());
         version.is_ok_and(|version| wanted.minors_after(&version) > KUBELET_SKEW)
     };
-    let old: Vec<_> = nodes.iter().filter(|(_, version)| lags(version)).collect();
-    let Some((name, version)) = old.first() else { return Ok(()) };
-    let others = if old.len() > 1 { format!(", and {} more", old.len() - 1) } else { String::new() };
+    let lagging: Vec<_> = nodes.iter().filter(|(_, version)| lags(version)).collect();
+    let Some((name, version)) = lagging.first() else { return Ok(()) };
+    let others = if lagging.len() > 1 { format!(", and {} more", lagging.len() - 1) } else { String::new() };
     let message = format!(
         "spec.version: {wanted} would be over {KUBELET_SKEW} minors ahead of the kubelet of node {name:?} ({version}){others}. \
          Upgrade or delete those nodes"

@@ -1,5 +1,5 @@
 //! Ensures what the operator needs to reach a control plane and its data: the Service, the certificates, and the
-//! membership of a shared etcd. A failure here doesn't stop the state machine, because a restore may be the cure.
+//! membership of a shared etcd. A failure here doesn't stop the state machine, because a restore may fix that failure.
 
 use k8s_openapi::api::core::v1::Service;
 use kube::api::ApiResource;
@@ -38,8 +38,9 @@ impl Access {
     }
 }
 
-/// It also notes the addresses and the identity in the plan's record. If that record has never been saved, any problem
-/// is an error, because the root keys must exist before the record, and the record before any data.
+/// Ensures access, and notes the addresses and the cluster's identity in `plan.record`, the lifecycle state that the
+/// caller saves. Without `has_record`, that state has never been saved, and any problem is an error: the root keys,
+/// such as the CAs, must exist before the record, and the record before any data.
 pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, has_record: bool) -> ReconcileResult<Access> {
     let (addresses, exposure_problem) = match catch_problem(exposure::ensure_service(scope, plan).await)? {
         Ok(addresses) => (addresses, None),

@@ -1,4 +1,5 @@
-//! Applies what has been rendered from the saved record, and then probes the control plane.
+//! Applies a control plane's child resources, and then probes the control plane. This runs only after the record, the
+//! ConfigMap with the lifecycle's state, has been saved, because the children are rendered from it.
 
 use super::{
     Outcome, Scope,
@@ -18,7 +19,8 @@ use crate::{
     runtime::{Lifetime, ReconcileResult, catch_problem},
 };
 
-/// Does the work that needs neither certificates nor pods, so that no fault of those stops it.
+/// Takes and prunes scheduled Backups, and creates ControlPlaneOperations. This is separate from `apply`, so that a
+/// fault of the certificates or the pods doesn't stop it.
 pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {
     if seen.is_suspended {
         return Ok(());
@@ -33,7 +35,7 @@ pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen:
     operations::ensure(scope, plan).await
 }
 
-/// Fails with the reason if the API servers are stopped.
+/// Applies the children and returns their health. If the API servers are stopped on purpose, the error says why.
 pub async fn apply(
     scope: &mut Scope<'_>,
     plan: &mut Plan<'_>,
@@ -107,7 +109,8 @@ async fn ensure_children(
     Ok(children)
 }
 
-/// Runs the controller of the tenant's sites beside its API server. Returns None if that add-on is off.
+/// Runs the controller of the tenant's sites (its NodeUnits and NodeGroups) beside the API server. Returns None if that
+/// add-on is off.
 async fn ensure_sites(scope: &mut Scope<'_>, plan: &Plan<'_>, is_serving: bool) -> ReconcileResult<Option<Outcome>> {
     let ctx = &mut *scope.ctx;
     let name = &plan.children.sites;

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Returns the control plane's Backups, the oldest first, without those of an earlier cluster of the same name.
-pub fn own(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) -> Vec<Arc<BackupSummary>> {
+pub fn list(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) -> Vec<Arc<BackupSummary>> {
     let mut backups = scope.ctx.group(&scope.caches.backups, control_plane);
     backups.retain(|backup| {
         !backup.ownership.is_terminating
@@ -35,7 +35,7 @@ pub fn own(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) 
 
 /// Returns what the state machine needs to know of the control plane's Backups, and of any that a request names.
 pub fn facts(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> Vec<BackupFacts> {
-    let mut backups = own(scope, &plan.name, Some(&plan.record));
+    let mut backups = list(scope, &plan.name, Some(&plan.record));
     let requested = requests
         .iter()
         .filter(|request| !plan.record.has_handled(request))
@@ -66,18 +66,18 @@ pub async fn ensure_backup(
 ) -> ReconcileResult<Result<(), Problem>> {
     let wanted = plan.backup(cause, suffix);
     let name = wanted.name_any();
-    let Some(found) = scope.ctx.group(&scope.caches.backups, &plan.name).into_iter().find(|backup| backup.name == name)
+    let Some(existing) = scope.ctx.group(&scope.caches.backups, &plan.name).into_iter().find(|backup| backup.name == name)
     else {
         scope.ctx.create(&wanted).await?;
         return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
     };
-    Ok(found.good().map(drop).map_err(|problem| failure(&found).unwrap_or(problem)))
+    Ok(existing.good().map(drop).map_err(|problem| failure(&existing).unwrap_or(problem)))
 }
 
 pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
-    let Some(text) = plan.backup_policy().and_then(|policy| policy.schedule.as_deref()) else { return Ok(()) };
-    let Some([due, next]) = schedule::parse(text)?.around(Timestamp::now()) else { return Ok(()) };
-    let backups = own(scope, &plan.name, Some(&plan.record));
+    let Some(schedule_text) = plan.backup_policy().and_then(|policy| policy.schedule.as_deref()) else { return Ok(()) };
+    let Some([due, next]) = schedule::parse(schedule_text)?.around(Timestamp::now()) else { return Ok(()) };
+    let backups = list(scope, &plan.name, Some(&plan.record));
     let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
     let mut taken_at = backups.iter().filter_map(|backup| backup.taken_at());
     let has_all_data = asleep.is_some_and(|sleep| taken_at.any(|time| time >= whole_second(sleep.since)));
@@ -85,7 +85,7 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
         return Ok(());
     }
     scope.report.requeue_at(next);
-    // A Backup that is unfinished is retried by its own controller, which is as good as a new one.
+    // The Backup controller retries an unfinished Backup, so no new one is created while such a Backup exists.
     let mut scheduled = backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE));
     if scheduled.all(|backup| backup.is_finished() && backup.created < due) {
         ensure_backup(scope, plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string()).await?.ok();
@@ -95,7 +95,7 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
 
 /// Deletes the Backups that the operator took and that `spec.backup.keep` no longer covers.
 pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> ReconcileResult<()> {
-    let backups = own(scope, &plan.name, Some(&plan.record));
+    let backups = list(scope, &plan.name, Some(&plan.record));
     let record = &plan.record;
     let keep = plan.backup_policy().and_then(|policy| policy.keep).unwrap_or(7) as usize;
     let requests = requests
@@ -115,7 +115,8 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
                     continue;
                 }
                 true => "there are enough newer good ones",
-                // It would otherwise succeed later, with the data from after the operation that it was to precede.
+                // This Backup was meant to precede an operation. If it finished now, it would hold the data from
+                // afterwards.
                 false if cause == RESTORE && !backup.is_finished() => "its operation has ended",
                 false => continue,
             };
@@ -128,15 +129,15 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
     Ok(())
 }
 
-/// Sets the condition `BackedUp`. This runs even if the reconcile has failed, which is when it matters most.
+/// Sets the condition `BackedUp`. This runs even if the reconcile has failed, because users then need a backup most.
 pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
     let has_any = !scope.ctx.group(&scope.caches.backups, name).is_empty();
     let stored = if has_any { scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record) } else { None };
-    let backups = own(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
+    let backups = list(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
     let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)));
     let state = &mut scope.report.details;
     (state.last_backup, state.last_backup_at) = last.map(|(name, time)| (name.clone(), Time(time))).unzip();
-    let good = last.map(|(name, time)| {
+    let last_good_message = last.map(|(name, time)| {
         let coverage = match state.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep) {
             Some(sleep) if time >= sleep.since.0 => " while the control plane was asleep, so it has all its data",
             Some(_) => ". It lacks what was written from then until the control plane fell asleep",
@@ -146,7 +147,7 @@ pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
     });
     let later_failure =
         backups.iter().rev().take_while(|backup| backup.good().is_err()).find_map(|backup| failure(backup));
-    let outcome = match (later_failure, good) {
+    let outcome = match (later_failure, last_good_message) {
         (Some(failure), good) => Err(Problem::new(
             Reason::BackupFailing,
             format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),

@@ -1,4 +1,5 @@
-//! Applies the child resources of a ControlPlane, and reads their status.
+//! Applies the child resources of a ControlPlane, and reads their status. The children are an Etcd, Kubeconfigs, and
+//! the three *components*: a KubeAPIServer, a KubeControllerManager and a KubeScheduler.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -35,7 +36,9 @@ pub struct Child {
     pub ready: Outcome,
     /// What is left to do, even if the child is ready.
     unfinished: Option<Problem>,
+    /// The child has a status, of any generation.
     has_reported: bool,
+    /// The status describes the current generation.
     is_observed: bool,
     rendered_by: Option<String>,
     is_suspended: bool,
@@ -209,7 +212,8 @@ impl Children {
         let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server).await?;
         let etcd = if plan.record.datastore.is_managed() { etcd } else { None };
 
-        // After etcd has restarted empty, an old API server would fill a new controller's cache with the old data for good.
+        // After etcd has restarted empty, the controllers restart only once the API server has. An old API server would
+        // fill a new controller's cache with the old data, and nothing would ever correct that cache.
         let etcd_reset = etcd.as_ref().and_then(|etcd| etcd.contents.reset_id.clone());
         let api_has_restarted =
             earlier_api_server.is_some_and(|child| child.etcd_reset == etcd_reset && child.ready.is_ok());
@@ -241,7 +245,7 @@ impl Children {
         if let Some(kubeconfig) = plan.audit_kubeconfig() {
             audit = Some(ensure_child(ctx, &caches.kubeconfigs, &kubeconfig, keeps_template).await?);
         } else if earlier_api_server.is_some_and(|child| child.ready.is_ok() && !child.has_webhook) {
-            // The Kubeconfig's Secret is deleted with it, so it stays for as long as an API server may read that.
+            // Deleting the Kubeconfig deletes its Secret, so this waits until no API server reads that Secret.
             ctx.prune(&caches.kubeconfigs, &names.audit).await?;
         }
         // The API server starts as soon as its Secrets exist, and waits for etcd by itself.
@@ -291,8 +295,8 @@ impl Children {
         report.details.up_to_date_replicas = Some(servers.map_or(0, |servers| servers.updated_replicas));
         report.details.selector = servers.and_then(|servers| servers.selector.clone());
         // The Etcd finds some ignored fields only by looking at its volumes and pods.
-        let of_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
-        for ignored in of_etcd.map(|text| relocate(text, "etcd.managed")) {
+        let ignored_by_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
+        for ignored in ignored_by_etcd.map(|text| relocate(text, "etcd.managed")) {
             if !report.ignored.contains(&ignored) {
                 report.ignored.push(ignored);
             }
@@ -303,7 +307,7 @@ impl Children {
     }
 }
 
-/// Applies the child, unless it `keeps_template` and exists.
+/// Applies the child. With `keeps_template`, an existing child stays as another release of the operator rendered it.
 async fn ensure_child<K: Resource<DynamicType = ()> + Serialize>(
     ctx: &mut ReconcileContext,
     cache: &ChildCache,
@@ -319,7 +323,8 @@ async fn ensure_child<K: Resource<DynamicType = ()> + Serialize>(
     }
 }
 
-/// Creates the component only once it `may_start`. Even a frozen one is scaled, for sleep and for operations.
+/// Creates the component only once it `may_start`. A component that keeps its template is still scaled, because sleep
+/// and operations have to stop its pods.
 async fn ensure_component<K: Resource<DynamicType = ()> + Serialize>(
     ctx: &mut ReconcileContext,
     cache: &ChildCache,
@@ -357,7 +362,8 @@ async fn ensure_etcd(
     if (etcd.contents.is_asleep, &etcd.contents.rebuild) == (asleep, rebuild) {
         return Ok(Some(etcd));
     }
-    // Even a frozen Etcd sleeps and loads data. Each field is named, because a merge patch would keep an earlier value.
+    // An Etcd that keeps its template must still sleep and load data, so these two fields are patched. The patch names
+    // every field of `rebuild`, because a merge patch would keep the earlier value of a field that it leaves out.
     let rebuild = rebuild.as_ref().map(|Rebuild { token, from_survivor, backup, clone }| {
         json!({"token": token, "fromSurvivor": from_survivor, "backup": backup, "clone": clone})
     });
@@ -365,7 +371,7 @@ async fn ensure_etcd(
     Ok(ctx.cached(&caches.etcds, name))
 }
 
-/// Rewrites the child's field in the message as the ControlPlane's field.
+/// Rewrites the field paths in a child's message to their place in the ControlPlane, under `spec.<field>`.
 pub fn relocated(outcome: &Outcome, field: &str) -> Outcome {
     outcome.clone().map_err(|problem| relocate_problem(problem, field))
 }

@@ -48,36 +48,37 @@ impl Owner {
     pub async fn copy_secrets(
         &self,
         plan: &Plan<'_>,
-        copied: &mut Option<u64>,
+        copied_revision: &mut Option<u64>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let all = plan
+        let originals = plan
             .record
             .roots()
             .into_iter()
             .filter(|(suffix, _)| *suffix != "encryption")
             .chain([("kubeconfig", plan.secret("kubeconfig"))]);
-        let pairs = all.map(|(suffix, own)| [own, format!("{}-{suffix}", self.name)]);
-        let pairs: Vec<_> = pairs.filter(|[own, copy]| own != copy).collect();
+        let pairs = originals.map(|(suffix, original_name)| [original_name, format!("{}-{suffix}", self.name)]);
+        let pairs: Vec<_> = pairs.filter(|[original_name, copy_name]| original_name != copy_name).collect();
         let revision = Some(ctx.secrets_revision(pairs.iter().flatten(), &[]));
-        if *copied == revision {
+        if *copied_revision == revision {
             return Ok(());
         }
-        for [own, name] in &pairs {
-            let Some(original) = ctx.secret(own).await? else { continue };
-            let mut copy = secret(&original.metadata.clone(), name, SECRET_TYPE, secret_files(original));
+        for [original_name, copy_name] in &pairs {
+            let Some(original) = ctx.secret(original_name).await? else { continue };
+            let mut copy = secret(&original.metadata.clone(), copy_name, SECRET_TYPE, secret_files(original));
             copy.labels_mut().insert(CLUSTER_NAME_LABEL.into(), self.name.clone());
-            let ownership = ctx.secret(name).await?.map(|found| Ownership::new(&found.metadata));
+            let ownership = ctx.secret(copy_name).await?.map(|existing| Ownership::new(&existing.metadata));
             ctx.apply(&copy, ownership.as_ref(), Lifetime::Owned).await?;
         }
-        *copied = revision;
+        *copied_revision = revision;
         Ok(())
     }
 }
 
 /// Copies the Secrets and publishes the endpoint, if a Cluster owns the control plane.
 pub async fn ensure_contract(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<()> {
-    // The plan may come from an earlier spec, so the published endpoint is read from the current one.
+    // `plan` may hold the last valid spec and not the current one, so the published endpoint is read from the stored
+    // spec.
     let published: Option<ApiEndpoint> =
         serde_json::from_value(scope.ctx.stored_spec()["controlPlaneEndpoint"].take()).ok();
     let actual = ApiEndpoint { host: Some(endpoint.host.to_string()), port: Some(endpoint.port.into()) };
@@ -99,7 +100,8 @@ pub async fn ensure_contract(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &
     Err(ReconcileError::Conflict)
 }
 
-/// Suspends the reconcile if Cluster API has paused it. The Cluster is read live, so nothing is written after it is paused.
+/// Suspends the reconcile if Cluster API has paused the control plane. The Cluster is read from the API server and not
+/// from a cache, so that nothing is written after the pause.
 pub async fn check_paused(
     resource: &ControlPlane,
     ctx: &mut ReconcileContext,
@@ -110,7 +112,7 @@ pub async fn check_paused(
         resource.annotations().contains_key(PAUSED_ANNOTATION).then_some("the annotation cluster.x-k8s.io/paused");
     if let Some(Owner { kind, name }) = &owner {
         let cluster = ctx.read::<DynamicObject>(kind, name).await?;
-        cause = cause.or(cluster.filter(|it| it.data["spec"]["paused"] == true).map(|_| "the Cluster's spec.paused"));
+        cause = cause.or(cluster.filter(|cluster| cluster.data["spec"]["paused"] == true).map(|_| "the Cluster's spec.paused"));
     }
     match cause {
         Some(cause) => report.condition(

@@ -15,7 +15,7 @@ use crate::{
 
 const ROUTE_RETRY: Duration = Duration::from_secs(3);
 
-/// Remembers which version of the route's kind the host serves.
+/// Remembers which API version of the route's kind, Ingress or TLSRoute, the host serves.
 #[derive(Default)]
 pub struct RouteApi {
     served: Option<(RouteKind, ApiResource)>,
@@ -32,7 +32,8 @@ impl RouteApi {
     }
 }
 
-/// Leaves the Service unchanged if the hostname is taken, or if the host doesn't serve the route's kind.
+/// Claims the hostnames, applies the Service, and returns its addresses. It fails and leaves the Service unchanged if
+/// the hostname is taken, or if the host doesn't serve the route's kind.
 pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<ServiceAddresses> {
     let (ctx, services) = (&mut *scope.ctx, &scope.caches.services);
     claim_hostnames(plan, ctx).await?;
@@ -60,7 +61,8 @@ pub fn existing_addresses(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ServiceAddr
     })
 }
 
-/// Only the current hostname has to be free. A former one that another control plane now has is just not routed.
+/// Claims the hostnames at the shared gateway. Only the current hostname, which is the first, has to be free. A former
+/// hostname that another control plane now holds is skipped.
 async fn claim_hostnames(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let Some(gateway) = plan.gateway() else { return Ok(()) };
     for (index, host) in plan.routed_hosts().iter().enumerate() {
@@ -72,7 +74,8 @@ async fn claim_hostnames(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Reconci
     Ok(())
 }
 
-/// Removes the route and the hostnames that the record lists and the spec no longer asks for.
+/// Removes the route and the hostnames that the spec no longer asks for. The record, which is the control plane's state
+/// ConfigMap, lists those that were in use.
 pub async fn release_unused(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<()> {
     if let Some(earlier) = plan.record.route.filter(|earlier| Some(*earlier) != plan.route_kind())
         && let Some(resource) = RouteApi::default().discover(earlier, scope.ctx).await?
@@ -87,8 +90,8 @@ pub async fn release_unused(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &E
     Ok(())
 }
 
-/// Points the Service of `spec.expose.adoptService` at the API servers, but only once they work, because clients use it
-/// meanwhile. Returns why it can't be adopted.
+/// Points the Service of `spec.expose.adoptService` at the API servers. Clients are already using that Service, so this
+/// waits until the API servers work. Returns why the Service can't be adopted, if it can't.
 pub async fn adopt_service(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,

@@ -1,4 +1,5 @@
-//! Turns the children's conditions and the probe's findings into a condition for each part, and into `Ready`.
+//! Sets a condition for each part of a control plane, such as etcd or the scheduler, and derives `Ready` from them. The
+//! inputs are the child resources' conditions, and what the probe has found by using the tenant's API.
 
 use super::{
     Outcome,
@@ -22,7 +23,8 @@ pub struct Health {
     pub exposure: Option<Problem>,
 }
 
-/// `findings` is None while no API server is ready.
+/// `findings` is None while no API server is ready. `sites` is the state of the add-on that groups the tenant's nodes
+/// by location, if it is on.
 pub fn judge(
     endpoint: &Endpoint,
     children: &Children,
@@ -59,12 +61,12 @@ pub fn judge(
         let works = child.ready_replicas > 0 && leader.is_ok();
         (Some(relocated(&child.ready, field).and_then(|message| leader.map(|()| message))), works)
     });
-    let is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
+    let etcd_is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
     let tunnel = if let Tunnel::Probed(outcome) = &findings.tunnel { Some(outcome.clone()) } else { None };
 
-    // Each entry has the part's outcome, and whether the control plane is usable even if that is a problem.
+    // Each entry has the part's outcome, and whether the control plane is usable even if that part has a problem.
     let outcomes: [_; PARTS.len()] = [
-        (etcd, is_serving && !is_full),
+        (etcd, is_serving && !etcd_is_full),
         (Some(api_server), is_serving),
         (Some(access), false),
         manager,
@@ -73,12 +75,12 @@ pub fn judge(
         (tunnel, true),
         (sites, true),
     ];
-    let named = |part: &str, problem: Problem| Problem::new(problem.reason, format!("{part}: {problem}"));
+    let with_part_name = |part: &str, problem: Problem| Problem::new(problem.reason, format!("{part}: {problem}"));
     let mut problems = Vec::new();
     for ((type_, part), (outcome, is_usable)) in PARTS.into_iter().zip(outcomes) {
         let Some(outcome) = outcome else { continue };
         report.outcome(type_, &outcome);
-        problems.extend(outcome.err().map(|problem| (named(part, problem), is_usable)));
+        problems.extend(outcome.err().map(|problem| (with_part_name(part, problem), is_usable)));
     }
     if matches!(findings.tunnel, Tunnel::NoNodes) {
         report.condition(
@@ -88,7 +90,7 @@ pub fn judge(
             "No node is ready, so there is nothing to reach",
         );
     }
-    problems.extend(children.etcd_unfinished().map(|problem| (named("etcd", problem), true)));
+    problems.extend(children.etcd_unfinished().map(|problem| (with_part_name("etcd", problem), true)));
     // A fault explains more than the waiting that it causes, so faults come first.
     problems.sort_by_key(|(problem, _)| problem.reason.is_routine());
     let fatal = problems.iter().find(|(_, is_usable)| !is_usable).map(|(problem, _)| problem.clone());

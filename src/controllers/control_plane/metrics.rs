@@ -1,4 +1,4 @@
-//! A control plane's metrics.
+//! Derives a control plane's Prometheus samples from its status.
 
 use kube::core::ObjectMeta;
 
@@ -10,7 +10,7 @@ use crate::{
 pub fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
     let state = &status.details;
     let is_true =
-        |type_| status.conditions.iter().find(|each| each.type_ == type_).map(|it| (it.status == "True").into());
+        |type_| status.conditions.iter().find(|condition| condition.type_ == type_).map(|condition| (condition.status == "True").into());
     let [created, first_ready, expiry, backup] =
         [&metadata.creation_timestamp, &state.first_ready_at, &state.certificates_expire_at, &state.last_backup_at]
             .map(|time| time.as_ref().map(|time| time.0.as_second()));
@@ -23,6 +23,6 @@ pub fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample
         (Figure::BackupAge, backup),
     ];
     let info = |version: &str| Sample { figure: Figure::Info, value: 1, label: Some(("version", version.into())) };
-    let plain = values.into_iter().filter_map(|(figure, value)| Some(Sample { figure, value: value?, label: None }));
-    plain.chain(state.version.as_deref().map(info)).collect()
+    let unlabelled = values.into_iter().filter_map(|(figure, value)| Some(Sample { figure, value: value?, label: None }));
+    unlabelled.chain(state.version.as_deref().map(info)).collect()
 }

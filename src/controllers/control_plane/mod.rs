@@ -1,6 +1,13 @@
-//! The ControlPlane controller. It does the I/O around the pure `lifecycle` module, which makes the decisions.
+//! The ControlPlane controller. It does the I/O around the pure `lifecycle` module, which makes the decisions. Start
+//! reading at `reconcile_resource`, and then at `reconcile_spec`.
 //!
-//! The lifecycle's state is the *record*, a ConfigMap that says where the data is and which stage each operation is in.
+//! The modules here share these terms:
+//!
+//! - The *tenant* is the cluster that a control plane serves. The *host* is the cluster that runs its pods.
+//! - The *record* is a ConfigMap with the lifecycle's state: where the data is, and which stage each operation is in.
+//! - The *plan* is a validated spec together with the record. Every object is rendered from the plan.
+//! - The *children* are the Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler and Kubeconfig resources.
+//! - The *class* is the ControlPlaneClass, which adds defaults to the spec and can lock its fields.
 
 mod access;
 mod apply;
@@ -47,13 +54,14 @@ use crate::{
     runtime::{Cache, Controller, ReconcileContext, ReconcileResult, Report, Runtime, Sample, catch_problem},
 };
 
+/// The controller, with the state that the reconciles of all ControlPlanes share.
 pub struct ControlPlanes {
     caches: Arc<Caches>,
     children: ChildCaches,
     settings: Settings,
     rollouts: Arc<RolloutLimiter>,
     wakes: Arc<WakeLimiter>,
-    /// The gateway's reports of activity. None if there is no shared gateway.
+    /// The Leases in which the shared gateway reports that a tenant is in use. None if there is no shared gateway.
     activity: Option<Arc<Cache<observe::Activity>>>,
 }
 
@@ -80,28 +88,29 @@ struct Scope<'a> {
     ctx: &'a mut ReconcileContext,
     report: &'a mut Report<ControlPlaneState>,
     memory: &'a mut Memory,
-    /// What an update of the class or the operator must wait for, if `lifecycle` doesn't let it start now.
+    /// Completes the sentence "The update waits until ...", if running work delays an update of the class or operator.
     update_waits_until: Option<&'static str>,
 }
 
 /// The message of a true condition, or the reason and the message of a false one.
 type Outcome = Result<String, Problem>;
 
-/// Takes a valid spec through the state machine, and applies the result.
+/// Takes a valid spec through one step of the state machine, applies the children, and returns their health.
 async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &StoredRecord) -> ReconcileResult<Health> {
     let mut plan = validate::plan(scope, spec, stored).await?;
     // The Service, the certificates and the user in a shared etcd, which the steps below need to reach the tenant.
     let mut access = access::ensure(scope, &mut plan, stored.exists()).await?;
     let seen = observe::observe(scope, &plan, &access)?;
 
-    // The record is always saved before anything acts on it, so that a restarted operator can resume.
+    // Tasks are the I/O of the record's stages, such as running a job. They run only for a record that is already
+    // saved, so that a restarted operator can resume them.
     let tasks = if stored.exists() { lifecycle::tasks(&plan.record, &seen) } else { Vec::new() };
-    let results = tasks::run(scope, &plan, &access, &seen, &tasks).await?;
-    let step = lifecycle::step(&plan.record, &seen, &results);
-    let has_changed = !stored.exists() || step.record != plan.record;
+    let task_results = tasks::run(scope, &plan, &access, &seen, &tasks).await?;
+    let step = lifecycle::step(&plan.record, &seen, &task_results);
+    let record_has_changed = !stored.exists() || step.record != plan.record;
     plan.record.clone_from(&step.record);
     stored.save(scope, &plan).await?;
-    if has_changed {
+    if record_has_changed {
         // The new record may call for other certificates, or for another etcd.
         access = access::ensure(scope, &mut plan, true).await?;
     }
@@ -113,8 +122,10 @@ async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &Store
     Ok(status::summarize(scope, &plan, &step, health, access.exposure_problem, maintenance.err()))
 }
 
-/// Chooses the spec to use, reconciles it, and then moves any update of the class or the operator on.
-/// Returns the health that the chosen spec gives, and why the current spec was refused if an earlier one was chosen.
+/// Chooses the spec to use, reconciles it, and then starts or advances any update of the class or the operator.
+///
+/// An invalid spec is replaced by the last valid one. So this returns two values: the health under the spec that was
+/// used, and the reason why the current spec was refused, if it was.
 async fn reconcile_resource(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,
@@ -124,6 +135,7 @@ async fn reconcile_resource(
     let names = ChildNames::of(&resource.name_any());
     scope.children.propagate_suspension(&names, scope.ctx).await?;
     let stored = catch_problem(StoredRecord::read(scope, &names.record).await)?;
+    // Without a usable record no update can finish, so its permit is released. A failed request is only temporary.
     let stored = stored.inspect_err(|problem| {
         if problem.reason != Reason::RequestFailed {
             platform::abandon_update(scope)

@@ -1,4 +1,5 @@
-//! Gathers what the state machine needs to know, from the caches and from the last status. It changes nothing.
+//! Gathers what the state machine in `lifecycle` needs to know, from the caches and from the last status. It writes no
+//! Kubernetes object.
 
 use std::{sync::Arc, time::Instant};
 
@@ -18,8 +19,8 @@ use crate::{
     runtime::Summary,
 };
 
-/// The renewal time of the Lease in which the gateway reports a tenant's connections. Only a change of it counts, so the
-/// two clocks need not agree.
+/// The renewal time of the Lease in which the shared gateway reports a tenant's connections. The operator only looks
+/// for a change of this text, so its clock and the gateway's need not agree.
 pub struct Activity(String);
 
 impl Summary for Activity {
@@ -30,18 +31,20 @@ impl Summary for Activity {
 
 #[derive(Default)]
 pub struct Timers {
-    /// The last activity and the last request to wake, and since when the control plane has been healthy with those.
+    /// The gateway's last report and the last request to wake, and since when both have been unchanged while the
+    /// control plane was healthy.
     idle: Option<([Option<String>; 2], Instant)>,
     data_lost_since: Option<Instant>,
 }
 
 pub fn observe(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> Result<Observed, Problem> {
     let operations = scope.ctx.group(&scope.caches.operations, &plan.name);
-    let mut by_users: Vec<_> = operations.iter().filter(|operation| !operation.is_mirror).collect();
-    by_users.sort_by_key(|operation| operation.created);
+    let mut user_operations: Vec<_> = operations.iter().filter(|operation| !operation.is_mirror).collect();
+    user_operations.sort_by_key(|operation| operation.created);
     let mut requests = Request::from_annotations(plan.resource.annotations());
-    requests.extend(by_users.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec)));
-    // The record remembers only so many names, so a final status also shows that a request has been handled.
+    requests.extend(user_operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec)));
+    // The record (the lifecycle's ConfigMap) lists a limited number of handled requests. So a ControlPlaneOperation
+    // with a final status also counts as handled.
     let reported: Vec<String> =
         operations.iter().filter(|operation| operation.is_final).map(|operation| operation.name.clone()).collect();
     requests.retain(|request| request.source != lifecycle::Source::Resource || !reported.contains(&request.token));
@@ -83,7 +86,7 @@ fn components(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>
     let api_problem =
         api_server.and_then(|child| child.ready.clone().err()).map(|problem| relocate_problem(problem, "apiServer"));
     let etcd = scope.children.etcd_in_use(plan, scope.ctx);
-    // A member that is down is no reason to hold up a restore, but an Etcd that can't use its spec is.
+    // An etcd member that is down must not hold up a restore, but an Etcd whose spec is invalid must.
     let etcd_problem = etcd
         .and_then(|etcd| etcd.contents.ready.clone().err())
         .filter(|problem| is_updating || problem.reason == Reason::InvalidSpec);
@@ -116,7 +119,8 @@ fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
     let reason = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
     let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
         || matches!(reason, Some(Reason::Unreachable | Reason::Asleep));
-    // Only a quorum resets the timer, because members that crash in turn don't always show as lost.
+    // The timer runs until etcd has a quorum again. Members that crash one after another don't report `DataLost` all
+    // the time, and must not reset it.
     let is_lost = reason == Some(Reason::DataLost);
     let since = &mut scope.memory.timers.data_lost_since;
     if has_quorum || plan.record.is_stopped_by_operation() {
@@ -125,7 +129,7 @@ fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
     let lost_for = is_lost.then(|| since.get_or_insert_with(Instant::now).elapsed());
     let volumes = scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &plan.children.etcd));
     let is_being_backed_up = plan.record.sleep.is_some()
-        && backups::own(scope, &plan.name, Some(&plan.record)).iter().any(|backup| backup.is_saving());
+        && backups::list(scope, &plan.name, Some(&plan.record)).iter().any(|backup| backup.is_saving());
     EtcdFacts { has_quorum, has_volumes: volumes.iter().any(|claim| claim.may_hold_data), is_being_backed_up, lost_for }
 }
 
@@ -136,12 +140,13 @@ fn sleep(scope: &mut Scope<'_>, plan: &Plan<'_>) -> SleepFacts {
         .map(|activity| activity.0.clone());
     let [sleep_request, wake_request] =
         [SLEEP_ANNOTATION, WAKE_ANNOTATION].map(|key| lifecycle::annotation(plan.resource.annotations(), key));
-    // A tunnel that is down is a node's fault, and doesn't prevent sleep. It may hide another part's fault, though.
+    // A tunnel that is down is a node's fault, and doesn't prevent sleep. But `UpToDate` shows only one reason, so each
+    // part's own condition is then checked too.
     let report = &scope.report;
-    let is_done =
+    let allows_sleep =
         |(part, _): &(&str, &str)| report.last_reason(part).is_none_or(|reason| [part, "TunnelDown"].contains(&reason));
     let is_healthy = match report.last_reason("UpToDate") {
-        Some("TunnelDown") => PARTS.iter().all(is_done),
+        Some("TunnelDown") => PARTS.iter().all(allows_sleep),
         reason => reason == Some("UpToDate"),
     };
     let activity = [last_use.clone(), wake_request.clone()];

@@ -10,20 +10,20 @@ use crate::{
     runtime::{Lifetime, ReconcileResult},
 };
 
-/// How many finished ones stay. Those that users created are never deleted.
+/// How many finished ControlPlaneOperations are kept. Those that users created are never deleted.
 const HISTORY_LIMIT: usize = 20;
 
 pub async fn ensure(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
     let (cache, record) = (&scope.caches.operations, &plan.record);
-    // Operations must still run where the CRDs are managed by hand and this one is missing.
+    // A host whose CRDs are managed by hand may lack the ControlPlaneOperation CRD. Operations must still run there.
     if !cache.is_installed() {
         return Ok(());
     }
     let mut existing = scope.ctx.group(cache, &plan.name);
-    let all = record.running().chain(record.finished.iter().map(|finished| (&finished.request, &finished.id)));
-    for (request, id) in all.filter(|(request, _)| request.source != Source::Resource) {
+    let requests = record.running().chain(record.finished.iter().map(|finished| (&finished.request, &finished.id)));
+    for (request, id) in requests.filter(|(request, _)| request.source != Source::Resource) {
         let name = request.resource_name(&plan.name, id);
-        // The cache may not have one that the last reconcile created, so a missing one is read live.
+        // The cache may lag behind the last reconcile, so an operation that it lacks is looked up in the API server.
         if existing.iter().all(|operation| operation.name != name) && scope.ctx.get(cache, &name).await?.is_none() {
             let operation = ControlPlaneOperation {
                 metadata: plan.metadata(&name),

@@ -1,4 +1,7 @@
-//! Starts a control plane that has no record yet: from a backup, from an import, or from objects that Velero is restoring.
+//! Starts a control plane from existing data: a backup, an imported cluster, or objects that Velero is restoring.
+//!
+//! Such a control plane has no *record* yet, which is the ConfigMap with its lifecycle state. Its *roots* are the
+//! Secrets with its CAs, its service-account key and its encryption keys.
 
 use k8s_openapi::{
     api::core::v1::Secret,
@@ -28,12 +31,14 @@ use crate::{
 /// How long a restored ControlPlane waits for its record and its volumes to be restored too.
 const RESTORE_TIMEOUT: SignedDuration = SignedDuration::from_mins(2);
 
-/// Whether the ControlPlane's annotation says that it has had data. That holds its name, so a renamed copy doesn't count.
-pub fn has_had_data(own: &ObjectMeta) -> bool {
-    own.annotations.as_ref().and_then(|all| all.get(BOOTSTRAPPED_ANNOTATION)) == own.name.as_ref()
+/// Whether the ControlPlane's annotation says that it has had data. The annotation's value is the ControlPlane's name,
+/// so a copy under another name doesn't count.
+pub fn has_had_data(metadata: &ObjectMeta) -> bool {
+    metadata.annotations.as_ref().and_then(|annotations| annotations.get(BOOTSTRAPPED_ANNOTATION)) == metadata.name.as_ref()
 }
 
-/// Velero skips objects that exist, so a record or an empty volume claim that was created now would win over the real one.
+/// Fails for a while if Velero has restored the ControlPlane, but not yet its record and its volumes. Velero skips
+/// objects that exist, so a new record or an empty volume claim that was created now would displace the real one.
 pub fn await_restored_objects(
     resource: &ControlPlane,
     is_complete: bool,
@@ -90,19 +95,19 @@ fn root(plan: &Plan<'_>, name: &str, files: Files) -> Secret {
     root
 }
 
-/// Creates the root Secrets that are missing. The existing ones must have the backup's keys, unless the backup `is_own`
-/// and the keys may have been rotated since.
+/// Creates the root Secrets that are missing. The existing ones must have the backup's keys. With `is_own_backup` they
+/// may differ, because the control plane may have rotated its keys since it took the backup.
 pub async fn restore_roots(
     plan: &Plan<'_>,
     contents: &Contents,
-    is_own: bool,
+    is_own_backup: bool,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<()> {
     // The encryption keys are the only root that a backup can lack.
     let files = |suffix| contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
     let roots = plan.record.roots().into_iter().map(|(suffix, name)| (name, files(suffix))).collect();
-    let cure = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
-    create_roots(plan, roots, (!is_own).then_some(cure), ctx).await
+    let mismatch_text = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
+    create_roots(plan, roots, (!is_own_backup).then_some(mismatch_text), ctx).await
 }
 
 pub async fn import(plan: &mut Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
@@ -111,20 +116,21 @@ pub async fn import(plan: &mut Plan<'_>, ctx: &mut ReconcileContext) -> Reconcil
     create_roots(plan, roots, Some("spec.import. Choose another name for the control plane"), ctx).await
 }
 
-/// Creates the missing Secrets. If `mismatch` is given, an existing one with another key is an error that ends in that text.
+/// Creates the missing Secrets. If `mismatch_text` is given, an existing Secret with another key is an error, and the
+/// text completes the sentence "Secret ... has another key than ...".
 async fn create_roots(
     plan: &Plan<'_>,
     roots: Vec<(String, Files)>,
-    mismatch: Option<&str>,
+    mismatch_text: Option<&str>,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<()> {
     let mut missing = Vec::new();
     for (name, files) in roots {
-        match (ctx.secret(&name).await?.map(secret_files), mismatch) {
+        match (ctx.secret(&name).await?.map(secret_files), mismatch_text) {
             (None, _) => missing.push(root(plan, &name, files)),
-            (Some(found), Some(rest)) if found.get("tls.key") != files.get("tls.key") => {
+            (Some(existing), Some(text)) if existing.get("tls.key") != files.get("tls.key") => {
                 return Err(
-                    Problem::new(Reason::NotOwned, format!("Secret {name:?} has another key than {rest}")).into()
+                    Problem::new(Reason::NotOwned, format!("Secret {name:?} has another key than {text}")).into()
                 );
             }
             _ => {}
@@ -136,8 +142,8 @@ async fn create_roots(
     Ok(())
 }
 
-/// Adds the backup's encryption keys to the control plane's, so that the API servers can read its data until that is
-/// rewritten. Returns whether the backup's service-account tokens were signed with another key.
+/// Adds the backup's encryption keys to the control plane's, so that the API servers can read the restored data until
+/// it is rewritten. Returns whether the backup's service-account tokens were signed with another key.
 pub async fn merge_keys(plan: &Plan<'_>, contents: &Contents, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
     let name = plan.root_secret(Root::EncryptionKey);
     let backed_up = contents.root("encryption");

@@ -1,7 +1,12 @@
-//! Rolls a change of a control plane's class, or of the operator, out to that control plane once it gets a permit.
+//! Rolls out changes of the *platform*: the values that a control plane takes from its ControlPlaneClass, together with
+//! the operator's release and helper image. Such a change can restart every control plane, so each keeps its old values
+//! until it gets one of a few permits from the `RolloutLimiter`. Switching to the new values is an *update*.
 //!
-//! The values in use are in `status.platform`, which a tenant can't write. One reconcile stores the change there, and the
-//! next one applies it, so a restart of the operator neither repeats an update nor loses count of the running ones.
+//! The values in use are in `status.platform`, which a tenant can't write. One reconcile stores the new values there,
+//! and the next one applies them. So a restarted operator neither repeats an update nor loses count of the running
+//! ones.
+//!
+//! A reconcile calls [`resume_update`] first, then [`resolve_class`], and [`advance_update`] last.
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
@@ -23,6 +28,7 @@ use crate::{
 
 const UPDATE: &str = "update of the operator or the class";
 
+/// A control plane's spec, with the platform values that it has now and those that it should get.
 pub struct ResolvedClass {
     /// The ControlPlane's spec as it is stored, without the class's values.
     pub spec: Value,
@@ -30,8 +36,8 @@ pub struct ResolvedClass {
     pub in_use: Platform,
     /// The values that it will use after its next update.
     target: Platform,
-    /// Set if its class doesn't exist. It then keeps the values that it has.
-    missing: Option<Problem>,
+    /// Why the class can't be resolved, as when it doesn't exist. `target` then holds a fallback.
+    class_problem: Option<Problem>,
 }
 
 impl ResolvedClass {
@@ -40,6 +46,7 @@ impl ResolvedClass {
         scope.report.details.platform.get_or_insert_default().in_use = self.in_use.clone();
     }
 
+    /// Adds the class's name to the message, if the invalid field comes from the class.
     pub fn explain(&self, problem: Problem) -> Problem {
         self.in_use.explain(problem, &self.spec)
     }
@@ -55,8 +62,8 @@ fn full_name(resource: &ControlPlane) -> String {
     format!("{}/{}", resource.namespace().unwrap_or_default(), resource.name_any())
 }
 
-/// Reacquires the permit of an update that was running before a restart. This comes before anything that can fail, so
-/// that a hold releases the permit whatever else is wrong.
+/// Reacquires the permit of an update that was running before the operator restarted, or ends the update if the control
+/// plane is held. Call this before anything that can fail, so that a hold always releases the permit.
 pub fn resume_update(scope: &mut Scope<'_>, resource: &ControlPlane) {
     let (Some(state), permit) = (&mut scope.report.details.platform, &mut scope.memory.rollout_permit) else { return };
     if held_by(resource).is_some() {
@@ -83,16 +90,16 @@ pub fn resolve_class(
     record: Option<&Record>,
 ) -> Result<ResolvedClass, Problem> {
     let settings = &scope.controller.settings;
-    let named = resource.spec.class_name.as_ref();
-    let last = scope.report.details.platform.as_ref().map(|state| state.in_use.clone());
+    let class_in_spec = resource.spec.class_name.as_ref();
+    let last_used = scope.report.details.platform.as_ref().map(|state| state.in_use.clone());
     let has_run = record.is_some_and(|record| record.version.is_some());
-    let last_class = last.as_ref().and_then(|last| last.class.as_ref());
-    // The values that are fixed once a control plane has inherited them from its class, such as its network. The record
-    // has a copy, which is used only if the status is missing, because a tenant can edit the record.
-    let inherited = record.map(|record| last.as_ref().map_or(record.inherited.clone(), Platform::inherited));
+    let last_class = last_used.as_ref().and_then(|last| last.class.as_ref());
+    // Some values, such as the network, are fixed once a control plane has inherited them from its class. The record
+    // (the lifecycle's ConfigMap) has a copy. A tenant can edit that copy, so it is used only if the status is missing.
+    let inherited = record.map(|record| last_used.as_ref().map_or(record.inherited.clone(), Platform::inherited));
     let mut target_for =
-        |named| scope.caches.target_platform(resource, named, last_class, inherited.as_ref(), settings, scope.ctx);
-    let (target, missing) = match (target_for(named), &last) {
+        |class| scope.caches.target_platform(resource, class, last_class, inherited.as_ref(), settings, scope.ctx);
+    let (target, class_problem) = match (target_for(class_in_spec), &last_used) {
         (Ok(target), _) => (target, None),
         (Err(problem), Some(last)) if has_run => {
             // A tenant must not escape its class by naming one that doesn't exist.
@@ -103,37 +110,41 @@ pub fn resolve_class(
         }
         (Err(problem), _) => return Err(problem),
     };
-    let mut in_use = match last {
+    let mut in_use = match last_used {
         None => target.clone(),
         Some(_) if !has_run => target.clone(),
-        Some(last) if named.is_some() && missing.is_none() && last.class != target.class => {
+        // The spec has switched to another class. That class applies at once, but a new release still needs a permit.
+        Some(last) if class_in_spec.is_some() && class_problem.is_none() && last.class != target.class => {
             Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..target.clone() }
         }
         Some(last) => last,
     };
     in_use.adopt_retain_policy(&target);
-    Ok(ResolvedClass { spec, in_use, target, missing })
+    Ok(ResolvedClass { spec, in_use, target, class_problem })
 }
 
-/// Whether the pod templates stay as another release of the operator rendered them. If their inputs have changed, the
-/// pods have to restart anyway, and this release renders them.
+/// Stores `template_hash`, the hash of the pod templates' inputs, and returns whether the templates stay as another
+/// release of the operator rendered them. If the inputs have changed, the pods must restart in any case, so this
+/// release renders the templates without waiting for a permit.
 pub fn keeps_template(scope: &mut Scope<'_>, plan: &Plan<'_>, template_hash: String) -> bool {
     let is_changing_pods = plan.record.operation.as_ref().is_some_and(|operation| !operation.stage.is_preparation());
     let is_idle = scope.report.last_reason("Ready").is_some() && !is_changing_pods;
     let state = scope.report.details.platform.get_or_insert_default();
     let release = scope.controller.settings.release();
-    let has_changed = match state.template_hash.replace(template_hash.clone()) {
-        // A hash in an earlier format can't be compared. The inputs count as unchanged unless an edit or an operation is under way.
+    let inputs_have_changed = match state.template_hash.replace(template_hash.clone()) {
+        // A hash in an earlier format can't be compared, so the inputs count as changed only if an edit of the spec or
+        // an operation is under way.
         Some(earlier) if !earlier.starts_with(TEMPLATE_HASH_PREFIX) => !is_idle,
         earlier => earlier != Some(template_hash),
     };
-    if has_changed {
+    if inputs_have_changed {
         state.in_use.rendered_by.clone_from(&release);
     }
     state.in_use.rendered_by != release
 }
 
-/// Starts or ends an update, and sets the condition `PlatformCurrent`. `unfinished` is the first problem of any part.
+/// Starts or ends an update, and sets the condition `PlatformCurrent`. `unfinished` is the first problem of any part of
+/// the control plane, such as etcd or the API server. It is None if every part is healthy and rolled out.
 pub fn advance_update(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,
@@ -148,16 +159,17 @@ pub fn advance_update(
         .take()
         .unwrap_or(PlatformState { in_use: class.in_use.clone(), ..Default::default() });
     let held_by = held_by(resource).or(scope.ctx.suspended_by);
-    let start = match held_by {
+    // None if there is nothing new to roll out. Otherwise Ok if an update starts now, or the reason why it must wait.
+    let start_decision = match held_by {
         _ if state.in_use == class.target => None,
-        Some(by) => Some(Err(Problem::new(Reason::Held, format!("{by} holds it")))),
+        Some(hold) => Some(Err(Problem::new(Reason::Held, format!("{hold} holds it")))),
         None => Some(
             check_valid(scope, resource, class, &state.in_use, record)
                 .and_then(|()| acquire_permit(scope, resource, &state, unfinished)),
         ),
     };
     let (generation, now) = (resource.metadata.generation, Timestamp::now());
-    state.update = match (&start, state.update.take()) {
+    state.update = match (&start_decision, state.update.take()) {
         (Some(Ok(())), earlier) => {
             state.in_use = class.target.clone();
             let was_healthy = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_healthy);
@@ -172,7 +184,7 @@ pub fn advance_update(
         None => *permit = None,
     }
 
-    let outcome = match (&state.update, unfinished, start) {
+    let outcome = match (&state.update, unfinished, start_decision) {
         (Some(update), Some(problem), _) if update.has_failed => Err(Problem::new(
             Reason::UpdateFailed,
             format!(
@@ -182,19 +194,19 @@ pub fn advance_update(
         )),
         (Some(_), ..) => Err(Problem::new(Reason::RollingOut, format!("The control plane is rolling out an {UPDATE}"))),
         (None, _, Some(Err(why))) => Err(Problem::new(why.reason, format!("An {UPDATE} waits: {why}"))),
-        (None, ..) => class.missing.clone().map_or(Ok(()), Err),
+        (None, ..) => class.class_problem.clone().map_or(Ok(()), Err),
     };
-    let of_class =
+    let class_suffix =
         state.in_use.class.as_ref().map(|name| format!(" and with {CLASS_KIND} {name:?}")).unwrap_or_default();
     scope.report.outcome(
         "PlatformCurrent",
-        &outcome.map(|()| format!("The control plane is up to date with the operator{of_class}")),
+        &outcome.map(|()| format!("The control plane is up to date with the operator{class_suffix}")),
     );
     scope.report.details.platform = Some(state);
     let names_other_class =
         resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.in_use.class.as_ref());
-    if names_other_class && class.missing.is_some() {
-        scope.report.unfinished.clone_from(&class.missing);
+    if names_other_class && class.class_problem.is_some() {
+        scope.report.unfinished.clone_from(&class.class_problem);
     }
 }
 
@@ -219,12 +231,13 @@ fn check_valid(
         (before, Err(problem)) => (before.map_or(problem.reason, |_| Reason::InvalidClass), problem.message),
         _ => return Ok(()),
     };
-    let with_class =
+    let class_prefix =
         class.target.class.as_ref().map(|name| format!("with {CLASS_KIND} {name:?}, ")).unwrap_or_default();
-    Err(Problem::new(reason, format!("{with_class}{why}")))
+    Err(Problem::new(reason, format!("{class_prefix}{why}")))
 }
 
-/// A control plane that is already updating keeps its permit, because the next change may fix a failed update.
+/// Takes a permit to start an update, or returns why the update must wait. A control plane that is already updating
+/// keeps its permit, because the next change may fix a failed update.
 fn acquire_permit(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,

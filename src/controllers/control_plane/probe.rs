@@ -1,4 +1,5 @@
-//! Finds out whether a control plane works by using it.
+//! Finds out whether a control plane works by sending requests to its API, and applies the add-ons in the tenant's
+//! cluster.
 
 use std::{
     net::SocketAddr,
@@ -24,8 +25,10 @@ use crate::{
 
 /// A Lease may be this much older than its duration, which allows for a change of leader and for clock skew.
 const LEASE_GRACE: SignedDuration = SignedDuration::from_secs(15);
+/// How long the add-ons wait for the controller manager to have a leader before they are applied without one.
 const ADDONS_DELAY: Duration = Duration::from_secs(5);
 const IMPORT_POLL: Duration = Duration::from_secs(3);
+/// How long a failing probe counts as part of starting, before it is reported as a fault.
 const GRACE_PERIOD: Duration = Duration::from_secs(20);
 
 /// What requests to the tenant's API have shown.
@@ -108,7 +111,6 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         memory.failing_since = None;
         return Ok(None);
     }
-    // During the grace period, a failure counts as part of starting.
     let failing_for = memory.failing_since.map(|since| since.elapsed());
     let has_lasted = |duration| failing_for > Some(duration);
     let after_grace = |reason| if has_lasted(GRACE_PERIOD) { reason } else { Reason::RollingOut };
@@ -127,7 +129,8 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     let use_kubeconfig = async {
         let identity = published.ok_or(Error::NoAnswer("the kubeconfig is not written yet".into()))?;
         let (host, mut address) = (endpoint.host.to_string(), address);
-        // The gateway gets only a special handshake, because any other connection would keep the tenant awake.
+        // The gateway is tested only with the probe's own TLS handshake, because it would count any other connection as
+        // use, and keep the tenant awake. The requests then go straight to the Service.
         if let Some(gateway) = address
             && plan.gateway().is_some()
         {
@@ -146,14 +149,15 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
             findings.access = Err(Problem::new(after_grace(Reason::Unreachable), message));
         }
     }
-    // Nothing acts on the add-ons before the controllers work, and writing them would slow their start.
-    let probes_more = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
-    findings.addons = if probes_more {
+    // The add-ons can't run before the controllers work, and writing them earlier would slow the controllers' start.
+    let probes_addons = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
+    findings.addons = if probes_addons {
         let mut objects = plan.tenant_objects(endpoint, &plan.workloads.controller_version, &identity.authority)?;
         let pull_secret = plan.copied_pull_secret(&ctx.files(plan.pull_secret()?.into_iter().collect()).await?);
         objects.splice(..0, pull_secret.iter().cloned());
         let mut applied = tenant_objects::ensure(&tenant, objects, ctx, &mut memory.objects).await;
-        // The old system's API servers write their own address to the `kubernetes` Service, and remove it when they stop.
+        // During an import, the imported cluster's own API servers write their address to the `kubernetes` Service, and
+        // remove it when they stop. So the operator keeps writing this control plane's address there.
         if plan.import_source()?.is_some() {
             report.requeue_after(IMPORT_POLL);
             applied = applied.and(
@@ -165,7 +169,7 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     } else {
         Err(Problem::new(Reason::RollingOut, "waiting for the controller manager"))
     };
-    if plan.has_tunnel() && findings.access.is_ok() && probes_more {
+    if plan.has_tunnel() && findings.access.is_ok() && probes_addons {
         let address = |pod: &&PodState| Some((pod.name.clone(), SocketAddr::new(pod.address?, pod.https_port?)));
         let servers: Vec<_> = servers.iter().filter_map(address).collect();
         findings.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
@@ -181,10 +185,11 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         // The first retries come quickly, because the host's proxy takes a moment to find a pod that just became ready.
         let shortest = Duration::from_millis(if findings.access.is_err() { 50 } else { 250 });
         let pause = (since.elapsed() / 8).max(shortest);
-        // This is the duration that the reasons were chosen by, so that the end of the grace period isn't missed.
+        // The reasons above were chosen by `failing_for`. The retry uses the same value, so that the end of the grace
+        // period isn't missed.
         match failing_for.unwrap_or_default() {
             lasted if lasted < ADDONS_DELAY => report.requeue_after(pause),
-            // From here on, the retry doesn't go ahead of other tenants' work.
+            // Unlike `requeue_after`, this retry doesn't go ahead of other tenants' work.
             lasted if lasted <= GRACE_PERIOD => report.requeue_at(Timestamp::now() + pause),
             _ => report.retry_every(pause),
         }
@@ -202,7 +207,7 @@ async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Re
         }
     }
     if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {
-        leaders[0] = Err(Problem::new(reason, "the default ServiceAccount hasn't been created yet"));
+        leaders[0] = Err(Problem::new(reason, "the tenant's default ServiceAccount hasn't been created yet"));
     }
     Ok(leaders)
 }

@@ -1,4 +1,5 @@
-//! Reads and saves the ConfigMap that holds a control plane's record.
+//! Reads and saves a control plane's record: the ConfigMap with the settings that its data depends on, where that data
+//! is, and the stage of each operation.
 
 use std::sync::Arc;
 
@@ -17,8 +18,8 @@ pub struct StoredRecord {
 impl StoredRecord {
     pub async fn read(scope: &mut Scope<'_>, name: &str) -> ReconcileResult<Self> {
         let config_map = scope.ctx.get(&scope.caches.config_maps, name).await?;
-        scope.ctx.check_owned("ConfigMap", name, config_map.as_ref().map(|found| &found.ownership))?;
-        let record = config_map.as_ref().map(|found| Record::read(name, &found.contents)).transpose()?;
+        scope.ctx.check_owned("ConfigMap", name, config_map.as_ref().map(|config_map| &config_map.ownership))?;
+        let record = config_map.as_ref().map(|stored| Record::read(name, &stored.contents)).transpose()?;
         Ok(Self { record, config_map })
     }
 
@@ -32,7 +33,7 @@ impl StoredRecord {
         if scope.ctx.suspended_by.is_some() && self.record.as_ref() == Some(&plan.record) {
             return Ok(());
         }
-        let ownership = self.config_map.as_ref().map(|found| &found.ownership);
+        let ownership = self.config_map.as_ref().map(|config_map| &config_map.ownership);
         let written = scope.ctx.apply(&plan.record_object(), ownership, plan.deletion_policy().into()).await?;
         if let Some(written) = written {
             scope.caches.config_maps.written(written);

@@ -27,6 +27,7 @@ const TIME_PER_RECONCILE: Duration = Duration::from_secs(5);
 pub struct SecretRewrite {
     /// The walk starts again when this changes.
     purpose: String,
+    /// The list's continue token for the next page.
     position: String,
     pub count: usize,
 }
@@ -43,7 +44,7 @@ impl SecretRewrite {
         self.walk(tenant, purpose, &query, &json!({"data": {"token": null, "ca.crt": null}})).await
     }
 
-    async fn walk(&mut self, tenant: &Tenant, purpose: &str, query: &str, change: &Value) -> Result<bool, Error> {
+    async fn walk(&mut self, tenant: &Tenant, purpose: &str, query: &str, patch: &Value) -> Result<bool, Error> {
         let (started, purpose) = (Instant::now(), format!("{purpose} {query}"));
         if self.purpose != purpose {
             *self = Self { purpose, ..Default::default() };
@@ -52,9 +53,9 @@ impl SecretRewrite {
             let (page, next) = tenant.metadata(query, &self.position).await?;
             for secret in &page {
                 let [namespace, name] =
-                    [&secret.namespace, &secret.name].map(|text| text.as_deref().filter(|it| names::is_subdomain(it)));
+                    [&secret.namespace, &secret.name].map(|text| text.as_deref().filter(|name| names::is_subdomain(name)));
                 let Some((namespace, name)) = namespace.zip(name) else { continue };
-                match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), change).await {
+                match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), patch).await {
                     // The Secret has been deleted. If only its namespace is gone, it is still stored with the old key.
                     Err(Error::Refused { code: 404, status }) if status["details"]["kind"] == "secrets" => {}
                     Err(error) if error.is(404) => {
@@ -63,7 +64,7 @@ impl SecretRewrite {
                         )));
                     }
                     // An immutable token Secret can't be reissued, and doesn't keep the old key from being dropped.
-                    Err(error) if error.is(422) && change["data"].is_object() => {}
+                    Err(error) if error.is(422) && patch["data"].is_object() => {}
                     Err(error) => return Err(Error::NoAnswer(format!("Secret {namespace}/{name}: {error}"))),
                     Ok(()) => {}
                 }
@@ -110,7 +111,8 @@ pub async fn trusted_cas(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Reconci
     Ok(patch)
 }
 
-/// Extension API servers trust the CAs in this ConfigMap. API servers add their CAs to it, but never remove one.
+/// Replaces the CAs that the tenant's extension API servers trust. kube-apiserver adds its CAs to this ConfigMap, but
+/// never removes an old one.
 pub async fn set_trusted_cas(tenant: &Tenant, patch: &Value) -> Result<(), Error> {
     let path = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
     tenant.merge(path, patch).await.or_else(|error| if error.is(404) { Ok(()) } else { Err(error) })

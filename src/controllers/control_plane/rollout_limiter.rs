@@ -18,7 +18,8 @@ pub struct RolloutLimiter {
 
 #[derive(Default)]
 struct State {
-    /// How many controllers haven't yet reconciled all their control planes. Until then the count is incomplete.
+    /// How many controllers haven't yet reconciled each of their control planes once. `rolling` is incomplete until
+    /// this is 0.
     starting: usize,
     /// The control planes that are updating, and whether each one's update has failed.
     rolling: BTreeMap<String, bool>,
@@ -47,7 +48,8 @@ impl RolloutLimiter {
         RolloutPermit { limiter: self.clone(), name: name.into() }
     }
 
-    /// A refusal names no other control plane, because the tenant reads it. `notifier` fires when it is worth asking again.
+    /// Returns a permit, or why none is free. The refusal names no other control plane, because a tenant reads it.
+    /// After a refusal, `notifier` fires when a permit may have become free.
     pub(super) fn acquire(self: &Arc<Self>, name: &str, notifier: &Arc<Notify>) -> Result<RolloutPermit, Problem> {
         let mut state = self.state.lock();
         let refusal = if state.rolling.values().any(|has_failed| *has_failed) {
@@ -66,7 +68,8 @@ impl RolloutLimiter {
         Err(refusal)
     }
 
-    /// Only a few are notified, so that a free permit doesn't reconcile a whole fleet. The others ask at their next poll.
+    /// Notifies at most `count` waiting control planes, so that one free permit doesn't reconcile a whole fleet. The
+    /// others ask again at their next poll.
     fn notify_waiting(&self, count: usize) {
         let mut state = self.state.lock();
         let notifiers = std::iter::from_fn(|| state.waiting.pop_first()).filter_map(|(_, notifier)| notifier.upgrade());

@@ -1,4 +1,7 @@
-//! Gives a control plane its user and its certificate in a shared etcd, and deletes its keys there when it leaves.
+//! Gives a control plane its user and its certificate in a shared etcd, and deletes its etcd keys when it leaves.
+//!
+//! A shared etcd, or *store*, holds each tenant's data under its own key prefix. The *marker* is a key under that
+//! prefix which exists only while the data is complete.
 
 use std::{
     collections::BTreeMap,
@@ -55,10 +58,10 @@ fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
     Problem::new(Reason::Unreachable, format!("the shared {store} doesn't answer: {}", describe(error)))
 }
 
-async fn connect(found: &SharedStore, store: &StoreName, ctx: &mut ReconcileContext) -> Result<Connection, Problem> {
+async fn connect(access: &SharedStore, store: &StoreName, ctx: &mut ReconcileContext) -> Result<Connection, Problem> {
     ctx.release_permit();
-    let opened = Connection::open(found.address, &store.name, &found.admin).await;
-    opened.map_err(|error| found.unready.map_or_else(|| unreachable(store, &error), |reason| store.unready(reason)))
+    let opened = Connection::open(access.address, &store.name, &access.admin).await;
+    opened.map_err(|error| access.unready.map_or_else(|| unreachable(store, &error), |reason| store.unready(reason)))
 }
 
 pub async fn ensure_membership(
@@ -69,7 +72,8 @@ pub async fn ensure_membership(
     let secret = store.object_name(&plan.name);
     let inputs = (scope.ctx.secrets_revision([&secret].into_iter(), &[]), plan.shared_credentials(store)?);
     let inputs = sha256(format!("{inputs:?}").as_bytes());
-    // An operation decides by the marker, so it never gets an old one. The finalizer has only the status to go by.
+    // The last check isn't reused during an operation on the data, which needs the marker's current state. Nor is it
+    // reused while the status lacks the prefix: `join` adds it there, and the finalizer reads only the status.
     let has_data_operation = plan
         .record
         .operation
@@ -100,17 +104,17 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     let ctx = &mut *scope.ctx;
     let known_keys = &mut scope.report.details.shared_keys;
     let keys = plan.shared_keys(store);
-    let found = ctx.shared_store(store).await?.filter(|found| found.admits_namespace).ok_or_else(|| {
-        let cure =
+    let store_access = ctx.shared_store(store).await?.filter(|access| access.admits_namespace).ok_or_else(|| {
+        let advice =
             format!("there is no {store} whose sharedWith has {:?}; ask its owner, or name another", plan.namespace());
-        Problem::new(Reason::NotShared, format!("spec.etcd.shared: {cure}"))
+        Problem::new(Reason::NotShared, format!("spec.etcd.shared: {advice}"))
     })?;
-    let etcd = connect(&found, store, ctx).await?;
+    let etcd = connect(&store_access, store, ctx).await?;
     let failed = |error| unreachable(store, &error);
     if !known_keys.contains(&keys) && ctx.secret(&store.object_name(&plan.name)).await?.is_none() {
         let version = Version::parse(&etcd.status().await.map_err(failed)?.version)?;
         let refusal =
-            |cure| Problem::new(Reason::NotShared, format!("spec.etcd.shared: ask the owner of {store}: {cure}"));
+            |advice| Problem::new(Reason::NotShared, format!("spec.etcd.shared: ask the owner of {store}: {advice}"));
         versions::check_etcd_shareable(&version).map_err(refusal)?;
     }
     // Until authentication is on, any certificate from the etcd's CA can read every tenant's keys.
@@ -136,7 +140,7 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     }
     scope.caches.network_policies.allow_egress_to(store, &plan.name, ctx).await?;
 
-    let issuer = [(STORE_AUTHORITY.into(), ExistingSecret { files: found.authority, is_ours: false })];
+    let issuer = [(STORE_AUTHORITY.into(), ExistingSecret { files: store_access.authority, is_ours: false })];
     let issued = credentials::issue(ctx, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
     let revision = etcd.modification_revision(&format!("{}{COMPLETE_MARKER}", keys.prefix)).await.map_err(failed)?;
     Ok((revision.map_or(Marker::Missing, Marker::Present), issued.summary.next_renewal))
@@ -149,7 +153,7 @@ pub async fn check_usable(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Acces
         scope.report.retry_every(RETRY);
     }
     match membership {
-        // The record doesn't say so yet, because the etcd was first asked after this reconcile's step.
+        // The marker was found missing only after this reconcile's lifecycle step, so the plan still runs API servers.
         Ok(_) if access.marker() == Marker::Missing && plan.workloads.runs_api_servers => Err(data_lost(plan).into()),
         Ok(_) => Ok(Some(Ok(format!(
             "The tenant's keys are under {} in the shared {store}",
@@ -181,7 +185,7 @@ pub fn data_lost(plan: &Plan<'_>) -> Problem {
 pub async fn leave(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> ReconcileResult<()> {
     let keys = plan.shared_keys(store);
     let secret = store.object_name(&plan.name);
-    // If it never joined, the store may be one that doesn't exist or can't be reached.
+    // A store that the control plane never joined isn't contacted, because it may not exist or not be reachable.
     if scope.report.details.shared_keys.contains(&keys) || scope.ctx.secret(&secret).await?.is_some() {
         delete_keys(&keys, scope.ctx).await?;
     }
@@ -197,8 +201,8 @@ pub async fn leave(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) ->
 
 async fn delete_keys(keys: &SharedKeys, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
     let (store, prefix) = (keys.store(), &keys.prefix);
-    // The Etcd may be gone for good, so nothing waits for it.
-    let Some(found) = ctx.shared_store(&store).await? else {
+    // A deleted Etcd may never come back, so the deletion is reported and skipped.
+    let Some(store_access) = ctx.shared_store(&store).await? else {
         let message = format!(
             "The keys under {prefix} weren't deleted, because {store} is gone. Its volumes may still have them"
         );
@@ -206,25 +210,26 @@ async fn delete_keys(keys: &SharedKeys, ctx: &mut ReconcileContext) -> Reconcile
         return Ok(());
     };
     ctx.check_not_suspended("delete the tenant's keys from the shared etcd")?;
-    let deleted = connect(&found, &store, ctx).await?.remove_tenant(&keys.user(), prefix).await;
+    let deleted = connect(&store_access, &store, ctx).await?.remove_tenant(&keys.user(), prefix).await;
     deleted.map_err(|error| unreachable(&store, &error))?;
     ctx.event("Normal", "Deleted", &format!("Deleted the keys under {prefix} in the shared {store}")).await;
     Ok(())
 }
 
-/// Keeps the keys wherever volumes would be kept: under `Retain`, unless the namespace is deleted too. It reads only the
-/// status, because the record may already be gone.
+/// Deletes the tenant's etcd keys when its ControlPlane is deleted. As with volumes, `deletionPolicy: Retain` keeps
+/// them, unless a purge was requested or the namespace is deleted too. The prefixes come from the status, because the
+/// record's ConfigMap may already be gone.
 pub async fn finalize(
     resource: &ControlPlane,
     ctx: &mut ReconcileContext,
     report: &mut Report<ControlPlaneState>,
 ) -> ReconcileResult<()> {
     let spec = report.details.platform.clone().unwrap_or_default().in_use.effective_spec(&ctx.stored_spec());
-    let is_requested = spec["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
+    let deletion_is_requested = spec["deletionPolicy"] == serde_json::json!(DeletionPolicy::Delete)
         || resource.annotations().get(PURGE_ANNOTATION) == resource.metadata.uid.as_ref();
     let all_keys = report.details.shared_keys.clone();
     let deletion = async {
-        if is_requested || ctx.is_namespace_deleted().await? {
+        if deletion_is_requested || ctx.is_namespace_deleted().await? {
             for keys in &all_keys {
                 delete_keys(keys, ctx).await?;
             }

@@ -1,4 +1,4 @@
-//! Turns the state machine's position and the control plane's health into the status.
+//! Writes a ControlPlane's status from its health, and from its record, which holds the state of the lifecycle.
 
 use std::time::Duration;
 
@@ -96,14 +96,14 @@ pub fn report_keys(scope: &mut Scope<'_>, plan: &Plan<'_>, credentials: &Credent
 /// Returns why the control plane doesn't serve, if the reason is sleep.
 pub fn sleep_problem(plan: &Plan<'_>) -> Option<Problem> {
     let sleep = plan.record.sleep.as_ref()?;
-    let run = format!("you run: matryoshka wake {} -n {}", plan.name, plan.namespace());
+    let wake_advice = format!("you run: matryoshka wake {} -n {}", plan.name, plan.namespace());
     let (reason, message) = match sleep.stage {
         SleepStage::Holding | SleepStage::Stopping => (Reason::FallingAsleep, "is going to sleep".into()),
-        SleepStage::Asleep if sleep.is_wake_requested => (Reason::Waking, "waits for others to wake first".into()),
+        SleepStage::Asleep if sleep.is_wake_requested => (Reason::Waking, "waits for other control planes to wake first".into()),
         SleepStage::Asleep if plan.gateway().is_some() && !sleep.is_until_woken => {
-            (Reason::Asleep, format!("sleeps until a client connects, or {run}"))
+            (Reason::Asleep, format!("sleeps until a client connects, or {wake_advice}"))
         }
-        SleepStage::Asleep => (Reason::Asleep, format!("sleeps until {run}")),
+        SleepStage::Asleep => (Reason::Asleep, format!("sleeps until {wake_advice}")),
         SleepStage::Starting | SleepStage::Resuming => (Reason::Waking, "is waking".into()),
     };
     Some(Problem::new(reason, format!("The control plane {message}")))
@@ -122,7 +122,7 @@ pub fn summarize(
         Some(problem) if problem.reason.is_routine() => (None, Some(problem)),
         fault => (fault, None),
     };
-    // etcd's own report of a dead host node comes first, because its cure includes the member's volume.
+    // etcd's own report of a dead host node comes first, because its advice also covers the member's volume.
     let pods = plan.children.components().map(|(_, app)| scope.ctx.group(&scope.caches.pods, &app));
     let dead_node = fault.clone().filter(|problem| problem.reason == Reason::NodeUnreachable);
     let dead_node = dead_node.or(check_nodes(pods.iter().flatten(), scope.report).err());
@@ -186,7 +186,7 @@ pub fn finish(
     let up_to_date = match (&ready, scope.report.unfinished.clone()) {
         (Err(problem), _) if problem.reason == Reason::InvalidSpec => Err(problem.clone()),
         (_, Some(refusal)) if refusal.reason == Reason::VersionRefused => Err(refusal),
-        // The restore is the cure for the loss, so its progress is what users wait for.
+        // The running restore repairs the loss, so users need its progress more than the loss itself.
         (Err(problem), Some(restore)) if is_loss(problem) && restore.reason == Reason::Restoring => Err(restore),
         (Err(problem), _) => Err(problem.clone()),
         (Ok(_), unfinished) => unfinished.map_or(Ok("Every part is as the spec asks".into()), Err),

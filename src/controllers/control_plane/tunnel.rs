@@ -1,4 +1,5 @@
-//! Finds out whether the tunnel works, by asking kubelets for their health through every API server.
+//! Finds out whether the tunnel works, by asking kubelets for their health through every API server. The tunnel carries
+//! an API server's connections to the tenant's nodes, for logs and exec.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -42,8 +43,8 @@ pub async fn probe(
     let (next_node, _) = nodes.get(NODES_PER_PROBE).or(nodes.first())?;
     cursor.next_node.clone_from(next_node);
 
-    let pairs = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |each| (node, each)));
-    let ask = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
+    let pairs = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |server| (node, server)));
+    let check_kubelet = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
         let node = node.clone();
         let pod = pod.clone();
         let client = Tenant::new(*address, "kubernetes", identity);
@@ -52,7 +53,7 @@ pub async fn probe(
             answer.await.err().map(|error: Error| (node, pod, error))
         }
     };
-    let attempts: Vec<_> = pairs.map(ask).collect();
+    let attempts: Vec<_> = pairs.map(check_kubelet).collect();
     match join_all(attempts).await.into_iter().flatten().next() {
         Some((node, pod, error)) => {
             let message = format!("pod {pod} can't reach the kubelet of node {node:?}, so logs and exec fail: {error}");

@@ -1,7 +1,8 @@
 //! Chooses the spec that a reconcile uses. An invalid edit must not stop renewals, backups or a running operation, so
 //! these go on with the last valid spec.
 //!
-//! That spec is kept in the status. A tenant can edit the record, and a spec from there would have bypassed admission.
+//! The last valid spec is kept in the status, and not in the record (the ConfigMap with the lifecycle's state). A
+//! tenant can edit the record, so a spec from there would have bypassed the host's admission checks.
 
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::{Value, json};
@@ -70,7 +71,7 @@ pub async fn choose_spec(
         }
         if refusal.is_none() {
             specs = accept(specs, current, record);
-            // It is saved before it is applied, so that a later fallback never undoes what has been applied.
+            // The new spec is saved before it is applied, so that a later fallback never undoes what has been applied.
             scope.ctx.write_status(&["specs"], json!(specs)).await?;
             scope.report.details.specs = Some(specs.clone());
         }
@@ -92,11 +93,12 @@ pub async fn choose_spec(
         _ => None,
     };
     let valid = ChosenSpec::new(resource, &class.in_use, &specs.last_valid)?;
-    // A user who has lowered the version is undoing an upgrade, and the later version's pods would repeat it.
-    let wanted = Version::parse(&valid.resource.spec.version).ok();
+    // A user who has lowered the version is undoing an upgrade. Pinned settings with a later version would repeat that
+    // upgrade, so they aren't used.
+    let wanted_version = Version::parse(&valid.resource.spec.version).ok();
     let is_usable = |spec: &ChosenSpec| {
         Plan::new(&spec.resource, Some(record), &scope.controller.settings)
-            .is_ok_and(|plan| Some(plan.version) <= wanted)
+            .is_ok_and(|plan| Some(plan.version) <= wanted_version)
     };
     Ok(match pinned.filter(is_usable) {
         Some(spec) => ChosenSpec { is_pinned: true, refusal, ..spec },
@@ -125,7 +127,7 @@ fn accept(earlier: FallbackSpecs, spec: Value, record: &Record) -> FallbackSpecs
     FallbackSpecs { last_valid: spec, last_working }
 }
 
-/// Returns the plan for the chosen spec. If there is no record yet, the plan has a new one.
+/// Returns the plan, which is the validated spec together with the record. If no record exists, the plan has a new one.
 pub async fn plan<'a, 'scope: 'a>(
     scope: &mut Scope<'scope>,
     spec: &'a ChosenSpec,
@@ -146,13 +148,13 @@ pub async fn plan<'a, 'scope: 'a>(
     }
     if !stored.exists() {
         plan.record.has_data = has_old_data;
-        // A request that is older than the record may have run long ago.
+        // A ControlPlaneOperation that is older than the new record may have run long ago, so it must not run again.
         let operations = scope.ctx.group(&scope.caches.operations, &plan.name);
         let requests =
             operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec));
         requests.for_each(|request| plan.record.mark_handled(&request));
     }
-    // The spec no longer describes an Etcd that the data is leaving, so that keeps the settings that it has.
+    // During a move away from the own Etcd, the spec no longer describes that Etcd, so it keeps its current settings.
     if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
         let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
         plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);

@@ -31,14 +31,14 @@ impl WakeLimiter {
 
 impl WakePermit {
     pub(super) fn is_granted(&self) -> bool {
-        self.limiter.queue.lock().iter().take(self.limiter.limit).any(|each| Arc::ptr_eq(each, &self.notifier))
+        self.limiter.queue.lock().iter().take(self.limiter.limit).any(|queued| Arc::ptr_eq(queued, &self.notifier))
     }
 }
 
 impl Drop for WakePermit {
     fn drop(&mut self) {
         let mut queue = self.limiter.queue.lock();
-        queue.retain(|each| !Arc::ptr_eq(each, &self.notifier));
+        queue.retain(|queued| !Arc::ptr_eq(queued, &self.notifier));
         queue.get(self.limiter.limit - 1).inspect(|next| next.notify_one());
     }
 }
@@ -57,7 +57,7 @@ mod tests {
         assert_eq!(granted(&permits), [true, true, false, false, false]);
         permits.remove(1);
         assert_eq!(granted(&permits), [true, true, false, false]);
-        let notified: Vec<_> = permits.iter().map(|each| each.notifier.notified().now_or_never().is_some()).collect();
+        let notified: Vec<_> = permits.iter().map(|permit| permit.notifier.notified().now_or_never().is_some()).collect();
         assert_eq!(notified, [false, true, false, false]);
     }
 }

@@ -75,8 +75,8 @@ fn job_slot<'a>(caches: &'a Caches, plan: &Plan<'_>) -> JobSlot<'a> {
 
 /// Reports whether the pods of the API server and the controllers have stopped.
 ///
-/// With `skips_grace`, terminating pods are deleted with no grace period. They hold no data, and an API server without
-/// etcd can't drain anyway.
+/// With `skips_grace`, terminating pods are deleted with no grace period. That is safe, because they hold no data, and
+/// an API server without etcd has no requests that it could finish.
 async fn await_stopped(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,
@@ -102,7 +102,7 @@ async fn await_stopped(
 async fn clean_up(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Progress> {
     let (ctx, name) = (&mut *scope.ctx, &plan.children.etcd);
     match plan.record.cleanup.first() {
-        // A tenant can edit the record, and must not be able to delete the data in use by mistake.
+        // A tenant can edit the record, and a mistake there must not delete the data that is in use.
         Some(store) if *store == plan.record.datastore => {}
         Some(Datastore::Shared(store)) => shared_store::leave(scope, plan, store).await?,
         Some(Datastore::Managed) => match ctx.cached(&scope.children.etcds, name) {
@@ -125,7 +125,7 @@ async fn clean_up(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Pro
                     .await?;
                 }
                 if !claims.is_empty() {
-                    return waiting("waiting for etcd's volumes to be deleted");
+                    return waiting(format!("waiting for the volumes of Etcd {name:?} to be deleted"));
                 }
             }
         },

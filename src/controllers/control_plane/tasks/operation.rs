@@ -1,4 +1,5 @@
-//! The tasks of a restore, a recovery, a move and an upgrade.
+//! Does the I/O for each stage of a restore, a recovery, a move to another etcd, and an upgrade. A *job* here is a pod
+//! that verifies a backup, or loads it into a shared etcd.
 
 use std::time::Duration;
 
@@ -38,7 +39,7 @@ pub async fn run(
     task: OperationTask,
 ) -> TaskResult {
     let Some(operation) = &plan.record.operation else { return done() };
-    let target = plan.record.move_target();
+    let move_target = plan.record.move_target();
     match task {
         OperationTask::VerifyBackup => verify_backup(scope, plan, operation).await,
         OperationTask::CheckTarget => match &access.target_store {
@@ -48,26 +49,32 @@ pub async fn run(
         OperationTask::CheckKubelets => ask_kubelets(scope, plan, access).await,
         OperationTask::BackUp => back_up(scope, plan, operation).await,
         OperationTask::StopComponents => {
-            // A process outlives its deleted pod for a while, and could still write to an etcd that stays up.
-            let skips_grace = target.is_none() && plan.record.datastore.is_managed();
+            // A force-deleted pod's process runs on for a while, and could still write to an etcd that stays up. So the
+            // grace period is skipped only if the control plane's own etcd is about to be rebuilt.
+            let skips_grace = move_target.is_none() && plan.record.datastore.is_managed();
             match await_stopped(scope, plan, seen, skips_grace).await? {
                 Progress::Waiting(problem) => Ok(Progress::Waiting(problem)),
-                // The Backup may be gone once its data is loaded. One that can't be read must not hold up a recovery.
+                // The Backup's keys are merged now, because the Backup may be deleted once its data is loaded. Errors
+                // are ignored, because a Backup that can't be read must not hold up a recovery.
                 _ => Ok(Progress::Done(catch_problem(merge_keys(scope, plan, operation).await)?.unwrap_or_default())),
             }
         }
         OperationTask::LoadData => {
-            let loaded = match target.unwrap_or(&plan.record.datastore).shared() {
+            let loaded = match move_target.unwrap_or(&plan.record.datastore).shared() {
                 Some(store) => load_into_shared_etcd(scope, plan, operation, store).await?,
                 None => await_rebuild(scope, plan, operation),
             };
             match loaded {
                 Progress::Done(Outcome { summary, is_from_backup: true, has_lower_revision, .. })
-                    if target.is_none() =>
+                    if move_target.is_none() =>
                 {
                     let keys = merge_keys(scope, plan, operation).await?;
                     if keys.is_encrypted.is_none() && operation.is_clone() {
-                        return Ok(Progress::Failed("the Backup is gone, and its keys with it".into()));
+                        let name = operation.backup.as_deref().unwrap_or_default();
+                        return Ok(Progress::Failed(format!(
+                            "Backup {name:?} was deleted before its encryption keys were copied to this clone; \
+                             create a Backup of that name with spec.existing"
+                        )));
                     }
                     Ok(Progress::Done(Outcome { summary, is_from_backup: true, has_lower_revision, ..keys }))
                 }
@@ -91,7 +98,8 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
         Err(problem) if problem.reason.is_routine() => return Ok(Progress::Waiting(problem)),
         Err(problem) => return Ok(Progress::Failed(problem.message)),
     };
-    // A shared etcd takes a snapshot of any version, because the job copies the keys out of a scratch etcd that fits it.
+    // Only the control plane's own etcd needs this check. A shared etcd accepts a snapshot of any version, because the
+    // job copies the keys out of a temporary etcd of a matching version.
     if let Some(resource) = plan.etcd()
         && let Err(why) = etcd::Plan::new(&resource, settings)?.check_restore(index)
     {
@@ -103,8 +111,8 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
         if scope.ctx.group(&scope.caches.pods, &slot.app).is_empty() {
             origin::restore_roots(plan, &backup.contents(scope.ctx).await?, true, scope.ctx).await?;
         }
-        let needs = JobRequirements::new(Job { task: Task::Check, location: Some(location.clone()) })?;
-        slot.run(&plan.name, &template, &needs.for_request(&operation.id), scope.ctx, scope.report).await
+        let requirements = JobRequirements::new(Job { task: Task::Check, location: Some(location.clone()) })?;
+        slot.run(&plan.name, &template, &requirements.for_request(&operation.id), scope.ctx, scope.report).await
     };
     match catch_problem(job.await)? {
         Ok(JobState::Done(_)) => done(),
@@ -121,10 +129,11 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     }
 }
 
-/// The Etcd that a move leads to starts empty first. That proves its volumes and its image before the API stops.
+/// Waits for the Etcd that a move leads to. It first starts empty, to show that its volumes and its image work before
+/// the API servers are stopped.
 fn await_own_etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> TaskResult {
     let Some(etcd) = scope.ctx.cached(&scope.children.etcds, &plan.children.etcd) else {
-        return waiting("creating the new etcd");
+        return waiting(format!("creating Etcd {:?} for the move", plan.children.etcd));
     };
     let Err(problem) = etcd.contents.ready.clone() else { return done() };
     let problem = relocate_problem(problem, "etcd.managed");
@@ -146,13 +155,13 @@ async fn back_up(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) 
     let Err(problem) = backups::ensure_backup(scope, plan, cause, &operation.backup_suffix()).await? else {
         return done();
     };
-    let cure = match &operation.request.action {
+    let advice = match &operation.request.action {
         Action::Upgrade(_) => return Ok(Progress::Waiting(problem)),
         _ if problem.reason.is_routine() || !operation.stage.is_preparation() => "",
         Action::Move(_) => ". To give up the move, change spec.etcd back",
         _ => ". To restore without this backup, ask again with --no-save",
     };
-    Ok(Progress::Waiting(Problem::new(problem.reason, format!("backing up the current data: {problem}{cure}"))))
+    Ok(Progress::Waiting(Problem::new(problem.reason, format!("backing up the current data: {problem}{advice}"))))
 }
 
 /// Adds the Backup's encryption keys to the control plane's, if the Backup still exists.
@@ -163,7 +172,7 @@ async fn merge_keys(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operatio
     Ok(Outcome { is_encrypted: Some(contents.root("encryption").is_some()), has_foreign_tokens, ..Outcome::default() })
 }
 
-/// The Etcd's controller loads the data, because `lifecycle::posture` has set the Etcd's `spec.rebuild`.
+/// Waits for the Etcd's controller to load the data. `lifecycle::posture` asks for that in the Etcd's `spec.rebuild`.
 fn await_rebuild(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) -> Progress<Outcome> {
     let etcd = scope.ctx.cached(&scope.children.etcds, &plan.children.etcd);
     let state = etcd.as_ref().and_then(|etcd| etcd.contents.rebuilding.clone());
@@ -178,11 +187,11 @@ fn await_rebuild(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) 
         Some(problem) if problem.reason != Reason::RollingOut => {
             Problem::new(problem.reason, format!("etcd: {problem}"))
         }
-        _ => Problem::new(Reason::Working, "waiting for etcd's controller"),
+        _ => Problem::new(Reason::Working, format!("waiting for Etcd {:?} to load the data", plan.children.etcd)),
     })
 }
 
-/// Runs the job that replaces the tenant's keys with those of the backup.
+/// Runs the job that replaces the tenant's etcd keys with those of the backup.
 async fn load_into_shared_etcd(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,
@@ -206,21 +215,22 @@ async fn load_into_shared_etcd(
         prefix: plan.shared_keys(store).prefix,
         is_clone: operation.is_clone(),
     };
-    let needs = JobRequirements::new(Job { task: Task::Load(load), location: Some(location) })?;
-    let needs =
-        needs.for_request(&operation.attempt_token()).secret(Mount::EtcdClient, &secret, &Mount::CLIENT_FILES)?;
+    let requirements = JobRequirements::new(Job { task: Task::Load(load), location: Some(location) })?;
+    let requirements =
+        requirements.for_request(&operation.attempt_token()).secret(Mount::EtcdClient, &secret, &Mount::CLIENT_FILES)?;
     let slot = job_slot(scope.caches, plan);
     let template = JobTemplate::new(&plan.job_model_for(&index), &scope.controller.settings)?;
-    match slot.run(&plan.name, &template, &needs, scope.ctx, scope.report).await? {
+    match slot.run(&plan.name, &template, &requirements, scope.ctx, scope.report).await? {
         JobState::Done(revision) => {
-            let before = index.revision;
-            let after = revision.as_i64().unwrap_or_default();
+            let old_revision = index.revision;
+            let new_revision = revision.as_i64().unwrap_or_default();
             // Clients of another etcd may have seen a revision that this one hasn't reached.
             let has_old_clients =
                 matches!(operation.request.action, Action::Move(_) | Action::InitialRestore { is_clone: false, .. });
-            let has_lower_revision = has_old_clients && after < before;
+            let has_lower_revision = has_old_clients && new_revision < old_revision;
             let warning = format!(
-                ". The revision fell from {before} to {after}, so restart the kubelets and every other client that watches"
+                ". The revision fell from {old_revision} to {new_revision}, so restart the kubelets and every other \
+                 client that watches"
             );
             let summary = format!("Restored Backup {name:?}{}", if has_lower_revision { &warning } else { "" });
             Ok(Progress::Done(Outcome { summary, is_from_backup: true, has_lower_revision, ..Outcome::default() }))
@@ -250,7 +260,8 @@ async fn refresh_tenant(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access,
     };
     let refreshed = refreshed.await;
     let waited = Timestamp::now().duration_since(operation.since).unsigned_abs();
-    // The first attempts come quickly and are no fault, because the host's proxy takes a moment to find a new pod.
+    // The host's Service proxy takes a moment to find a new pod, so early failures are retried quickly and not
+    // reported.
     scope.report.requeue_after((waited / 40).clamp(Duration::from_millis(250), Duration::from_secs(30)));
     match refreshed {
         Ok(true) => done(),

@@ -44,7 +44,7 @@ enum Workloads {
     All,
 }
 
-/// `old_nodes` gets the nodes that still have the old CA.
+/// Runs one task. It fills `old_nodes` with the tenant's nodes that still have the old CA.
 pub async fn run(
     scope: &mut Scope<'_>,
     plan: &Plan<'_>,
@@ -91,32 +91,37 @@ async fn await_pods(
     access: &Access,
     workloads: Workloads,
 ) -> ReconcileResult<Option<String>> {
-    // The derived Secrets come first, or a pod would count as current for having a Secret that is about to change.
+    // Derived Secrets, such as kubeconfigs, are checked first. Otherwise a pod would count as current although a Secret
+    // that it mounts is about to change.
     for derived in plan.derived_secrets().iter() {
-        let [own, origin] = [scope.ctx.secret(&derived.name).await?, scope.ctx.secret(&derived.origin).await?];
-        if !own.zip(origin).is_some_and(|(own, origin)| (derived.is_current)(secret_files(own), secret_files(origin))) {
-            return Ok(Some(format!("waiting for Secret {:?}", derived.name)));
+        let [secret, origin] = [scope.ctx.secret(&derived.name).await?, scope.ctx.secret(&derived.origin).await?];
+        if !secret
+            .zip(origin)
+            .is_some_and(|(secret, origin)| (derived.is_current)(secret_files(secret), secret_files(origin)))
+        {
+            return Ok(Some(format!("waiting for Secret {:?} to be updated from Secret {:?}", derived.name, derived.origin)));
         }
     }
     let mut consumers = plan.consumers(&access.endpoint)?;
     if let Workloads::ApiServers = workloads {
+        // The API servers are first in the list.
         consumers.truncate(1);
     }
     let mut outdated = Vec::new();
     for consumer in &consumers {
         match outdated_pods(scope, consumer).await? {
             Some(pods) => outdated.extend(pods),
-            None => return Ok(Some(format!("waiting for {} to have a pod", consumer.app))),
+            None => return Ok(Some(format!("waiting for a pod with the label {}={}", names::APP_LABEL, consumer.app))),
         }
     }
     Ok((!outdated.is_empty()).then(|| format!("waiting for the pods {} to be replaced or ready", first_few(&outdated))))
 }
 
-/// Returns None if the workload has no pod.
+/// Returns the workload's pods that aren't ready or that started with old Secrets, or None if it has no pod at all.
 async fn outdated_pods(scope: &mut Scope<'_>, consumer: &Consumer) -> ReconcileResult<Option<Vec<String>>> {
     let inputs = scope.ctx.files(consumer.sources()).await?.0;
     let checksum =
-        consumer.checksum(&Inputs(inputs.into_iter().map(|(source, all)| (source, files::digests(&all))).collect()));
+        consumer.checksum(&Inputs(inputs.into_iter().map(|(source, data)| (source, files::digests(&data))).collect()));
     let mut pods = scope.ctx.group(&scope.caches.pods, &consumer.app);
     pods.retain(|pod| !pod.is_finished);
     if pods.is_empty() {
@@ -135,7 +140,7 @@ async fn rewrite_secrets(
     // A member that misses the rewrite would keep data whose key is then dropped, and a recovery might use that member.
     let etcd = scope.children.etcd_in_use(plan, scope.ctx);
     if etcd.is_some_and(|etcd| etcd.contents.ready.is_err()) {
-        return waiting("waiting for every member of etcd to be healthy");
+        return waiting(format!("waiting for every member of Etcd {:?} to be healthy", plan.children.etcd));
     }
     // The rewrite restarts from the first Secret when this changes: after a key change, a restore, a recovery or a move.
     let restart_key = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
@@ -185,11 +190,12 @@ async fn await_tenant(
     if obstacles.is_empty() { Ok(Progress::Done(())) } else { waiting(obstacles.join("; ")) }
 }
 
-/// The members load a new certificate without a restart, once their kubelets have refreshed the file.
+/// Returns a "waiting for" message until every etcd member serves a certificate from the new CA. A member loads that
+/// certificate without a restart, once its kubelet has refreshed the file.
 async fn await_etcd_members(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Option<String>> {
     let name = &plan.children.etcd;
     let mut identity = ClientIdentity::of_secret(refresh::issued_secret(&client_secret(name), scope.ctx).await?);
-    // The first CA is the new one, and a member has to answer with a certificate from that.
+    // The bundle's first CA is the new one. The client trusts only that CA, so a member with an old certificate fails.
     identity.authority = pki::certificates(&identity.authority).next().map(|ca| ca.to_pem().into()).unwrap_or_default();
     let mut outdated = Vec::new();
     for pod in scope.ctx.group(&scope.caches.pods, &names::app_label("Etcd", name)) {
@@ -200,7 +206,7 @@ async fn await_etcd_members(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
             outdated.push(pod.name.clone());
         }
     }
-    Ok((!outdated.is_empty()).then(|| format!("waiting for {} to answer with a new certificate", first_few(&outdated))))
+    Ok((!outdated.is_empty()).then(|| format!("waiting for the etcd pods {} to answer with a new certificate", first_few(&outdated))))
 }
 
 pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Problem> {
@@ -214,19 +220,19 @@ pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Prob
 /// other node joined after the API servers had switched to the new CA, and so has it.
 async fn nodes_with_old_ca(tenant: &Tenant, new_ca: &str, rotation: &Rotation) -> Result<Vec<String>, Error> {
     let query = format!("/api/v1/nodes?limit=100&labelSelector={AUTHORITY_LABEL}!={}", node_mark(new_ca));
-    let (mut found, mut next_page) = (Vec::new(), Some(String::new()));
+    let (mut old_nodes, mut next_page) = (Vec::new(), Some(String::new()));
     while let Some(position) = next_page
-        && found.len() < MAX_NODES_LISTED
+        && old_nodes.len() < MAX_NODES_LISTED
     {
         let page;
         (page, next_page) = tenant.metadata(&query, &position).await?;
         for node in page {
             let is_older = node.creation_timestamp.is_none_or(|time| time.0 <= rotation.since);
-            found.extend(
+            old_nodes.extend(
                 node.name.filter(|name| names::is_subdomain(name) && (is_older || rotation.old_nodes.contains(name))),
             );
         }
     }
-    found.truncate(MAX_NODES_LISTED);
-    Ok(found)
+    old_nodes.truncate(MAX_NODES_LISTED);
+    Ok(old_nodes)
 }

@@ -1,4 +1,5 @@
-//! The tasks of going to sleep and of waking.
+//! Does the I/O for going to sleep and for waking. A sleeping control plane's pods are stopped, and the gateway, which
+//! is the proxy that control planes share, can hold a client's connection until they have started again.
 
 use std::time::{Duration, Instant};
 
@@ -14,9 +15,10 @@ use crate::{
     runtime::{ReconcileResult, Report},
 };
 
-/// The time for every replica of the gateway to start holding connections, and to report one that came just before.
+/// The time that every gateway replica needs to start holding connections, and to report a connection that began just
+/// before.
 const GATEWAY_DELAY: Duration = Duration::from_secs(2);
-/// A control plane that can't start must not keep the others waiting for longer than this.
+/// How long a waking control plane may keep its permit, so that one that can't start doesn't block the others.
 const PERMIT_TIME_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -27,7 +29,7 @@ pub struct SleepMemory {
 }
 
 impl SleepMemory {
-    /// Drops what the current stage doesn't need.
+    /// Drops the timer and the wake permit if the current stage doesn't need them, or if the permit has expired.
     pub fn retain_for(&mut self, sleep: Option<&Sleep>, seen: &Observed, report: &mut Report<ControlPlaneState>) {
         if sleep.is_none_or(|sleep| sleep.stage != SleepStage::Holding) {
             self.holding_since = None;
