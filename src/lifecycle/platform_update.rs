@@ -28,7 +28,8 @@ fn is_tenants_fault(reason: Reason) -> bool {
     of_spec || of_objects || of_work || reason == StoreFull
 }
 
-/// Returns the update's next state, or None once it has ended. `unfinished` is what keeps the pods from being up to date.
+/// Returns the update's next state, or None once it has ended. `unfinished` is what keeps the pods from being up to
+/// date.
 pub fn advance(
     mut update: PlatformUpdateState,
     unfinished: Option<&Problem>,

@@ -351,7 +351,8 @@ async fn ensure_etcd(
     api_server: Option<&Child>,
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
     let Some(desired) = plan.etcd() else { return Ok(None) };
-    // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader changes.
+    // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader
+    // changes.
     let name = &plan.children.etcd;
     let release = &desired.spec.provenance.rendered_by;
     let is_outdated = ctx.cached(&caches.etcds, name).is_some_and(|etcd| etcd.contents.rendered_by != *release);

@@ -1,4 +1,5 @@
-//! Creates a ControlPlaneOperation for each operation that an annotation or the spec has requested, and prunes old ones.
+//! Creates a ControlPlaneOperation for each operation that an annotation or the spec has requested, and prunes old
+//! ones.
 
 use kube::api::DeleteParams;
 

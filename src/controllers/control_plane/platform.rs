@@ -81,8 +81,8 @@ pub fn abandon_update(scope: &mut Scope<'_>) {
     scope.memory.rollout_permit = None;
 }
 
-/// Finds the values that the control plane uses now, and those that its class and the operator want it to use. A control
-/// plane that has never run, or whose spec names another class, uses the class's values at once.
+/// Finds the values that the control plane uses now, and those that its class and the operator want it to use. A
+/// control plane that has never run, or whose spec names another class, uses the class's values at once.
 pub fn resolve_class(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,

@@ -33,7 +33,8 @@ pub struct SecretRewrite {
 }
 
 impl SecretRewrite {
-    /// Patches each Secret with no change, which makes the API server store it with the current key. Returns true when done.
+    /// Patches each Secret with no change, which makes the API server store it with the current key. Returns true when
+    /// done.
     pub async fn rewrite(&mut self, tenant: &Tenant, purpose: &str) -> Result<bool, Error> {
         self.walk(tenant, purpose, SECRETS, &json!({})).await
     }

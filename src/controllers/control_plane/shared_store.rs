@@ -146,7 +146,8 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     Ok((revision.map_or(Marker::Missing, Marker::Present), issued.summary.next_renewal))
 }
 
-/// Returns the state of the shared etcd that holds the data, if one does. Fails if no API server may be rendered for it.
+/// Returns the state of the shared etcd that holds the data, if one does. Fails if no API server may be rendered for
+/// it.
 pub async fn check_usable(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> ReconcileResult<Option<Outcome>> {
     let (Some(store), Some(membership)) = (plan.record.datastore.shared(), &access.store) else { return Ok(None) };
     if access.marker() == Marker::Missing {

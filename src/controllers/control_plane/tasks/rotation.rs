@@ -142,7 +142,8 @@ async fn rewrite_secrets(
     if etcd.is_some_and(|etcd| etcd.contents.ready.is_err()) {
         return waiting(format!("waiting for every member of Etcd {:?} to be healthy", plan.children.etcd));
     }
-    // The rewrite restarts from the first Secret when this changes: after a key change, a restore, a recovery or a move.
+    // The rewrite restarts from the first Secret when this changes: after a key change, a restore, a recovery or a
+    // move.
     let restart_key = format!("{:?} {:?}", access.credentials.clone()?.providers, plan.record.last_request);
     match scope.memory.secret_rewrite.rewrite(tenant, &restart_key).await {
         Ok(true) => Ok(Progress::Done(())),
