@@ -13705,7 +13705,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   exempt:
-                    description: Locked fields that keep the spec's value, because the lock came too late.
+                    description: Locked fields that keep the spec's value, because the existing data depends on that value.
                     items:
                       type: string
                     type: array
@@ -13718,7 +13718,7 @@ spec:
                       type: string
                     type: array
                   mergesFlags:
-                    description: True if the spec's flags merge with the class's. Earlier releases replaced the class's.
+                    description: True if the spec's flags merge with the class's. In earlier releases, they replaced the class's.
                     type: boolean
                   renderedBy:
                     description: The operator release that last wrote the workloads.
@@ -13834,7 +13834,7 @@ spec:
                   type: object
                 type: array
               sleep:
-                description: Absent while awake.
+                description: The sleep stage. Absent while the control plane is awake.
                 nullable: true
                 properties:
                   since:
@@ -13851,7 +13851,7 @@ spec:
                     - Resuming
                     type: string
                   untilWoken:
-                    description: Connections don't wake it.
+                    description: If true, connections don't wake the control plane.
                     type: boolean
                 required:
                 - since

@@ -694,7 +694,7 @@ spec:
                                       description: The absolute path on the host. The original file is restored when the Machine is deleted.
                                       type: string
                                     mode:
-                                      description: "The octal mode. Default: `0755` in a directory whose name ends in `bin`, `0600` from a Secret, or else `0644`."
+                                      description: "The octal mode. Default: `0600` from a Secret and `0644` from a ConfigMap. In a directory whose name ends in\n`bin`, it is `0700` and `0755`."
                                       nullable: true
                                       pattern: ^[0-7]{3,4}$
                                       type: string

@@ -116,7 +116,7 @@ killed_backups() {
   backup killed demo
   local each
   for each in '"saving"' '"reading"' 'scratch'; do kill_at save "$each"; done
-  eventually prints '*was cut off*' field backup/killed .status.lastFailure
+  eventually prints '*ended without a result*' field backup/killed .status.lastFailure
   kill_operator
   await_ready backup/killed
   expect 'cluster.json.age index.json snapshot.zst.age' xargs < <(ls "$(volume_of demo-backups)/$(field backup/killed .status.location | cut -d/ -f4-)")

@@ -118,16 +118,30 @@ pub fn check_labels<'a>(
     field: &str,
     labels: impl IntoIterator<Item = (&'a String, &'a String)>,
 ) -> Result<(), Problem> {
-    let is_word = |text: &str| text.len() <= 63 && has_alphanumeric_ends(text) && text.chars().all(is_name_character);
     for (key, value) in labels {
-        let key_is_valid =
-            key.split_once('/').map_or(is_word(key), |(prefix, name)| is_subdomain(prefix) && is_word(name));
-        if !key_is_valid || !(value.is_empty() || is_word(value)) {
-            let rule = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
-            return Err(Problem::invalid(field, format!("{key:?}: {value:?} is not a valid label: {rule}")));
+        if !is_label_key(key) || !(value.is_empty() || is_label_word(value)) {
+            return Err(Problem::invalid(field, format!("{key:?}: {value:?} is not a valid label: {LABEL_RULE}")));
         }
     }
     Ok(())
+}
+
+/// Kubernetes validates an annotation's key like a label's key, after converting it to lower case.
+pub fn check_annotation_key(field: &str, key: &str) -> Result<(), Problem> {
+    if is_label_key(&key.to_lowercase()) {
+        return Ok(());
+    }
+    Err(Problem::invalid(field, format!("{key:?} is not a valid annotation key: {LABEL_RULE}")))
+}
+
+const LABEL_RULE: &str = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+
+fn is_label_word(text: &str) -> bool {
+    text.len() <= 63 && has_alphanumeric_ends(text) && text.chars().all(is_name_character)
+}
+
+fn is_label_key(key: &str) -> bool {
+    key.split_once('/').map_or(is_label_word(key), |(prefix, name)| is_subdomain(prefix) && is_label_word(name))
 }
 
 pub fn check_taint(field: &str, taint: &Taint) -> Result<(), Problem> {

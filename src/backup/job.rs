@@ -167,7 +167,10 @@ impl JobEnvironment {
     pub(super) async fn connect(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
         let [authority, certificate, key] = Mount::CLIENT_FILES.map(|file| self.read(Mount::EtcdClient, file));
         let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
-        let address = tokio::net::lookup_host((host, port)).await?.next().with_context(|| format!("etcd's hostname {host} has no address"))?;
+        let address = tokio::net::lookup_host((host, port))
+            .await?
+            .next()
+            .with_context(|| format!("etcd's hostname {host} has no address"))?;
         Ok(Connection::open(address, host, &identity).await?)
     }
 

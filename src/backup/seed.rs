@@ -107,7 +107,10 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         format!("--initial-advertise-peer-urls={peer_url}"),
         // The token gives the cluster a new ID, which keeps out any old member that is still running.
         format!("--initial-cluster-token={token}"),
-        format!("--bump-revision={}", revision_bump(source_revision, Timestamp::now()) + source_revision - file_revision),
+        format!(
+            "--bump-revision={}",
+            revision_bump(source_revision, Timestamp::now()) + source_revision - file_revision
+        ),
         "--mark-compacted".into(),
         // A member's own file has no hash, and a download has already been verified against its checksum.
         "--skip-hash-check".into(),
@@ -133,7 +136,8 @@ mod tests {
     #[test]
     fn a_second_restore_of_one_backup_exceeds_every_revision_written_after_the_first() {
         let at = |text: &str| text.parse().unwrap();
-        let [first, second] = ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + revision_bump(500, at(time)));
+        let [first, second] =
+            ["2027-01-01T00:00:00Z", "2027-01-01T00:01:00Z"].map(|time| 500 + revision_bump(500, at(time)));
         assert!(second > first + 60 * 50_000 && second < 1 << 53);
         assert_eq!(revision_bump(first * 2, at("2027-01-01T00:00:00Z")), 1_000_000_000);
     }

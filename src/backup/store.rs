@@ -139,7 +139,10 @@ impl Store {
     ) -> anyhow::Result<()> {
         let file = self.objects.get(&self.file(SNAPSHOT_FILE)).await.context("couldn't read the store")?;
         let stored_size = file.meta.size;
-        ensure!(stored_size == size, "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, and had {size}");
+        ensure!(
+            stored_size == size,
+            "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, and had {size}"
+        );
         let mut progress = Progress::begin("reading", size);
         let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));
         let stored = SyncIoBridge::new(StreamReader::new(stream));

@@ -37,8 +37,10 @@ impl TenantCredential {
     /// Reads the admin's credential from the control plane's kubeconfig Secret.
     pub async fn read(host: &HostCluster, control_plane: &ControlPlaneView) -> anyhow::Result<Self> {
         let (name, details) = (control_plane.name(), &control_plane.status.details);
-        let no_kubeconfig = || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
-        let secret = host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(no_kubeconfig)?).await?;
+        let no_kubeconfig =
+            || format!("{name} has no kubeconfig yet. See: matryoshka status {name} -n {}", host.namespace);
+        let secret =
+            host.api::<Secret>().get_opt(details.kubeconfig_secret.as_ref().with_context(no_kubeconfig)?).await?;
         let files = secret_files(secret.with_context(no_kubeconfig)?);
         let identity =
             files.get("kubeconfig").and_then(|file| ClientIdentity::of_kubeconfig(file)).with_context(no_kubeconfig)?;

@@ -39,13 +39,20 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let name = &arguments.name;
     let mut follower = Follower::new(&host, arguments.options.timeout);
     names::check_service_name(name, Limit::ControlPlane)?;
-    ensure!(host.untyped::<ControlPlane>().get_opt(name).await?.is_none(), "control plane {name} already exists; choose another name for the clone");
+    ensure!(
+        host.untyped::<ControlPlane>().get_opt(name).await?.is_none(),
+        "control plane {name} already exists; choose another name for the clone"
+    );
     let backup_name = match arguments.backup {
         Some(backup) => backup,
         None => host.control_plane(source).await.map(|_| backup::create(&host, source, None, None))?.await?,
     };
     let (backup, info) = follower.await_backup(&backup_name).await?;
-    ensure!(backup.spec.control_plane == *source, "--backup: {backup_name} is a backup of {}, not of {source}", backup.spec.control_plane);
+    ensure!(
+        backup.spec.control_plane == *source,
+        "--backup: {backup_name} is a backup of {}, not of {source}",
+        backup.spec.control_plane
+    );
     let mut spec = restore::stored_spec(&host, &backup_name, &info).await?;
     merge(&mut spec, &json!({"expose": null, "clusterName": null, "backup": null, "pki": {"caSecret": null}}));
     spec["restoreFrom"] = json!({"backup": backup_name, "clone": true});

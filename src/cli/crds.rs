@@ -18,8 +18,9 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let known_kinds = || KINDS.iter().chain(&THIRD_PARTY_KINDS);
     let find = |wanted: &String| {
-        let kind = known_kinds()
-            .find(|(name, _)| ["", "s", "es"].iter().any(|plural| wanted.eq_ignore_ascii_case(&format!("{name}{plural}"))));
+        let kind = known_kinds().find(|(name, _)| {
+            ["", "s", "es"].iter().any(|plural| wanted.eq_ignore_ascii_case(&format!("{name}{plural}")))
+        });
         let names = || known_kinds().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
         kind.map(|(_, crd)| json!(crd())).with_context(|| format!("unknown kind {wanted:?}; choose from {}", names()))
     };

@@ -67,8 +67,10 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         control_plane.is_some() || datastore.shared().is_none(),
         "the keys of {name} are in {datastore}, where only the operator can delete them. Recreate {name} with the same spec.etcd.shared, and then purge it"
     );
-    if let Some(owner) =
-        control_plane.iter().flat_map(|control_plane| control_plane.owner_references()).find(|owner| owner.controller == Some(true))
+    if let Some(owner) = control_plane
+        .iter()
+        .flat_map(|control_plane| control_plane.owner_references())
+        .find(|owner| owner.controller == Some(true))
     {
         let (group, _) = owner.api_version.split_once('/').unwrap_or_default();
         bail!(
@@ -199,9 +201,13 @@ async fn list_retained(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Ret
     // A standalone Etcd with the same name has volumes with the same names, which must not be deleted.
     if host.untyped::<Etcd>().get_opt(&etcd).await?.is_none_or(|etcd| is_managed(&etcd)) {
         retained =
-            list_labelled::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd))).await?;
+            list_labelled::<PersistentVolumeClaim>(host, &format!("{APP_LABEL}={}", names::app_label("Etcd", &etcd)))
+                .await?;
     }
-    let written = list_labelled::<ConfigMap>(host, &selector).await?.into_iter().chain(list_labelled::<Secret>(host, &selector).await?);
+    let written = list_labelled::<ConfigMap>(host, &selector)
+        .await?
+        .into_iter()
+        .chain(list_labelled::<Secret>(host, &selector).await?);
     retained.extend(written.filter(|item| is_managed(&item.object)));
     retained.retain(|item| item.object.owner_references().is_empty());
     Ok(retained)

@@ -78,10 +78,12 @@ async fn running_member(host: &HostCluster, etcd: &str) -> anyhow::Result<String
     let is_running_voter = |pod: &Pod| {
         let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         pod.labels().get(SERVING_LABEL).is_some_and(|value| value == "true")
-            && containers
-                .any(|container| container.name == "etcd" && container.state.as_ref().is_some_and(|state| state.running.is_some()))
+            && containers.any(|container| {
+                container.name == "etcd" && container.state.as_ref().is_some_and(|state| state.running.is_some())
+            })
     };
     let pod = host.pods(&names::app_label("Etcd", etcd)).await?.into_iter().find(is_running_voter);
-    pod.map(|pod| pod.name_any())
-        .with_context(|| format!("no member of {etcd} is running; see: kubectl describe etcd {etcd} -n {}", host.namespace))
+    pod.map(|pod| pod.name_any()).with_context(|| {
+        format!("no member of {etcd} is running; see: kubectl describe etcd {etcd} -n {}", host.namespace)
+    })
 }

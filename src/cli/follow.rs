@@ -97,7 +97,9 @@ impl<'a> Follower<'a> {
                     let unchanged = if is_idle { format!(". The data of {name} is as it was") } else { String::new() };
                     bail!("{}{unchanged}", sanitize(&result.message));
                 }
-                Some(result) if control_plane.is_available() => return self.clear_line().map(|()| sanitize(&result.message)),
+                Some(result) if control_plane.is_available() => {
+                    return self.clear_line().map(|()| sanitize(&result.message));
+                }
                 _ if let Some(error) = control_plane.blocking_spec_error() => {
                     self.clear_line()?;
                     bail!("the request waits until you correct the spec of {name}: {}", sanitize(error));
@@ -132,7 +134,8 @@ impl<'a> Follower<'a> {
     }
 
     async fn show_state(&mut self, control_plane: &ControlPlaneView, job_apps: &[String]) -> anyhow::Result<()> {
-        let operation = control_plane.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
+        let operation =
+            control_plane.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
         match (control_plane.condition("UpToDate"), operation) {
             _ if control_plane.is("Suspended") => {
                 self.show("", &format!("{} is suspended, so the request waits", control_plane.name()), &[]).await

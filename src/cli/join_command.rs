@@ -33,10 +33,18 @@ pub struct Arguments {
 pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let control_plane = host.control_plane(&name).await?;
     let status_hint = format!("See: matryoshka status {name} -n {}", host.namespace);
-    let url = control_plane.status.details.endpoint.as_ref().with_context(|| format!("{name} has no endpoint yet. {status_hint}"))?;
+    let url = control_plane
+        .status
+        .details
+        .endpoint
+        .as_ref()
+        .with_context(|| format!("{name} has no endpoint yet. {status_hint}"))?;
     let endpoint = url.trim_start_matches("https://");
     let is_safe = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
-    ensure!(endpoint.chars().all(is_safe) && !endpoint.starts_with('-'), "{url:?} is not a valid endpoint. {status_hint}");
+    ensure!(
+        endpoint.chars().all(is_safe) && !endpoint.starts_with('-'),
+        "{url:?} is not a valid endpoint. {status_hint}"
+    );
     let credential = TenantCredential::read(&host, &control_plane).await?;
     let hash = token::authority_hash(&credential.identity.authority).context("the admin kubeconfig has no CA")?;
 

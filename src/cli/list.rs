@@ -37,7 +37,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let control_planes: Vec<ControlPlaneView> =
         response.map_err(explain_missing_kind)?.into_iter().map(ControlPlaneView::new).collect();
     if let Some(format) = arguments.output {
-        return format.print_one(&super::list_of(&control_planes.iter().map(ControlPlaneView::to_value).collect::<Vec<_>>()));
+        return format
+            .print_one(&super::list_of(&control_planes.iter().map(ControlPlaneView::to_value).collect::<Vec<_>>()));
     }
     if control_planes.is_empty() {
         let scope =
@@ -62,7 +63,9 @@ fn row(control_plane: &ControlPlaneView) -> [String; 9] {
         Some(control_plane.state().into()),
         details.version.clone(),
         details.platform.as_ref().and_then(|platform| platform.in_use.class.clone()),
-        control_plane.condition("PlatformCurrent").map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
+        control_plane
+            .condition("PlatformCurrent")
+            .map(|condition| condition.reason.replace("PlatformCurrent", "Current")),
         details.endpoint.clone(),
         created.map(|time| short_duration(Timestamp::now().duration_since(time.0))),
     ]

@@ -74,7 +74,8 @@ impl Login {
             true => sign_locally(host, name, &profile).await?,
             false => sign_in_cluster(host, TenantCredential::read(host, &control_plane).await?, &profile).await?,
         };
-        pki::expiry(&identity.certificate).inspect(|time| tell(format!("The certificate for {user} expires at {time}.")));
+        pki::expiry(&identity.certificate)
+            .inspect(|time| tell(format!("The certificate for {user} expires at {time}.")));
         Ok(TenantCredential::new(host, &control_plane, user, identity))
     }
 }

@@ -183,7 +183,8 @@ fn object_name(text: &str) -> Result<String, Problem> {
 
 fn parse_ttl(text: &str, min_minutes: i64, max_hours: i64) -> Result<SignedDuration, String> {
     let allowed = SignedDuration::from_mins(min_minutes)..=SignedDuration::from_hours(max_hours);
-    let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|ttl| allowed.contains(ttl));
+    let duration =
+        crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|ttl| allowed.contains(ttl));
     duration.ok_or(format!("give a duration from {min_minutes}m to {max_hours}h, such as 30m"))
 }
 

@@ -109,7 +109,8 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
                 RolloutLimiter::new(arguments.max_rolling, runtimes.len()),
                 WakeLimiter::new(arguments.max_waking.get()),
             );
-            let start = |runtime| controllers::start(runtime, &enabled, settings.clone(), policy.clone(), limiters.clone());
+            let start =
+                |runtime| controllers::start(runtime, &enabled, settings.clone(), policy.clone(), limiters.clone());
             join_all(runtimes.iter().map(start)).await;
             is_ready.store(true, Ordering::Relaxed);
             tracing::info!("ready");
@@ -153,7 +154,8 @@ fn shard_selector(text: &str) -> Result<String, String> {
 fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static str>> {
     let choices: Vec<String> = choices.iter().map(|choice| choice.trim().to_lowercase()).collect();
     let known: Vec<&str> = controllers::names().collect();
-    if let Some(unknown) = choices.iter().find(|entry| *entry != "*" && !known.contains(&entry.trim_start_matches('-'))) {
+    if let Some(unknown) = choices.iter().find(|entry| *entry != "*" && !known.contains(&entry.trim_start_matches('-')))
+    {
         anyhow::bail!("--controllers: unknown controller {unknown:?}; choose from {}", known.join(", "));
     }
     let has = |choice: &str| choices.iter().any(|entry| entry == choice);

@@ -25,7 +25,10 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
     let control_plane = host.control_plane(&arguments.name).await?;
-    ensure!(!control_plane.is("EtcdReady"), "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`");
+    ensure!(
+        !control_plane.is("EtcdReady"),
+        "the etcd of {name} is healthy. To go back to a backup, use `matryoshka restore`"
+    );
     // The request names the Backup that the user has agreed to, so that the operator can't choose an older one.
     let (token, fallback) = match &control_plane.status.details.recovery_backup {
         Some(backup) => {

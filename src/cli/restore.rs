@@ -110,14 +110,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             candidates.retain(|backup| {
                 backups::is_good(backup) && backup.labels().get(CAUSE_LABEL).is_none_or(|cause| cause != RESTORE)
             });
-            candidates.pop()
+            candidates
+                .pop()
                 .with_context(|| format!("{name} has no good Backup in this namespace; give --backup, or --bucket"))?
                 .name_any()
         }
     };
     let (_, info) = follower.await_backup(&backup_name).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
-        let taken_at = info.index.with_context(|| format!("Backup {backup_name} has no index; choose another"))?.taken_at;
+        let taken_at =
+            info.index.with_context(|| format!("Backup {backup_name} has no index; choose another"))?.taken_at;
         let current_data = if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" };
         let warning = format!(
             "This stops {name} in namespace {}, and restores Backup {backup_name} of {taken_at}. The current data is {current_data}.",

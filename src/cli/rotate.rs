@@ -51,14 +51,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let control_plane = host.control_plane(&arguments.name).await?;
     let current_rotation = control_plane.status.details.rotation.as_ref();
     if arguments.node_script {
-        if current_rotation.is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
+        if current_rotation
+            .is_some_and(|rotation| rotation.roots.contains(&Root::Ca) && rotation.stage < RotationStage::Waiting)
         {
             bail!("nodes switch to the new CA in step 3, which the rotation of {name} hasn't reached; try again later");
         }
         let record = host.record(name).await?;
         let hash =
             record.trust.new_node_authority().with_context(|| format!("the CA of {name} has not been rotated"))?;
-        let authority = token::with_hash(&TenantCredential::read(&host, &control_plane).await?.identity.authority, hash);
+        let authority =
+            token::with_hash(&TenantCredential::read(&host, &control_plane).await?.identity.authority, hash);
         return terminal::print_data(
             &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
         );

@@ -44,8 +44,10 @@ pub fn check(value: &mut Value, schema: &Value, path: &str) -> Result<(), Proble
 }
 
 fn unknown_field<'a>(name: &str, known: impl ExactSizeIterator<Item = &'a String> + Clone) -> String {
-    let closest =
-        known.clone().map(|field| (strsim::damerau_levenshtein(&field.to_lowercase(), &name.to_lowercase()), field)).min();
+    let closest = known
+        .clone()
+        .map(|field| (strsim::damerau_levenshtein(&field.to_lowercase(), &name.to_lowercase()), field))
+        .min();
     match closest {
         Some((..=2, meant)) => format!("unknown field; did you mean {meant}?"),
         _ if known.len() <= 6 => {

@@ -31,17 +31,21 @@ pub struct Arguments {
 
 pub async fn sleep(Arguments { target, until_woken }: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let token = requests::new_token() + if until_woken { UNTIL_WOKEN } else { "" };
-    let is_asleep = |control_plane: &ControlPlaneView| match control_plane.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
-        Some(SleepStage::Holding | SleepStage::Stopping) => Ok(false),
-        Some(SleepStage::Asleep) => Ok(true),
-        _ => bail!("the control plane was woken again at once. To keep clients from waking it, give --until-woken"),
-    };
+    let is_asleep =
+        |control_plane: &ControlPlaneView| match control_plane.status.details.sleep.as_ref().map(|sleep| sleep.stage) {
+            Some(SleepStage::Holding | SleepStage::Stopping) => Ok(false),
+            Some(SleepStage::Asleep) => Ok(true),
+            _ => bail!("the control plane was woken again at once. To keep clients from waking it, give --until-woken"),
+        };
     send_and_wait(&target, &host, (SLEEP_ANNOTATION, &token), is_asleep).await?;
     target.print_result(&host, "asleep")
 }
 
 pub async fn wake(target: Target, host: HostCluster) -> anyhow::Result<()> {
-    send_and_wait(&target, &host, (WAKE_ANNOTATION, &requests::new_token()), |control_plane| Ok(control_plane.is_available())).await?;
+    send_and_wait(&target, &host, (WAKE_ANNOTATION, &requests::new_token()), |control_plane| {
+        Ok(control_plane.is_available())
+    })
+    .await?;
     target.print_result(&host, "ready")
 }
 

@@ -79,8 +79,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             _ => node,
         });
     }
-    tree.parts
-        .extend(control_plane.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)));
+    tree.parts.extend(
+        control_plane.condition("BackedUp").map(|backup| Node::new("backup", terminal::mark(backup), &backup.message)),
+    );
     tree.parts.extend(control_plane.condition("Encrypted").map(|encrypted| {
         Node::new(
             "encryption",
@@ -89,9 +90,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         )
     }));
     let refused = control_plane.status.details.last_rotation.iter().filter(|result| !result.succeeded);
-    tree.parts.extend(
-        refused.map(|result| Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", result.token, result.message))),
-    );
+    tree.parts.extend(refused.map(|result| {
+        Node::new("rotation", Mark::Warning, format!("{:?} was refused: {}", result.token, result.message))
+    }));
     if let Some(earliest) = &control_plane.status.details.certificates_expire_at {
         let (state, when) = expiry(earliest.0);
         let node = Node::new("certificates", state, format!("the earliest {when}"));
@@ -109,11 +110,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 }
 
 fn root(control_plane: &ControlPlaneView) -> Node {
-    let name = format!("{} {}", control_plane.name(), control_plane.status.details.version.as_deref().unwrap_or_default());
+    let name =
+        format!("{} {}", control_plane.name(), control_plane.status.details.version.as_deref().unwrap_or_default());
     let (state, message) = match (control_plane.status.ready(), control_plane.condition("UpToDate")) {
         _ if control_plane.object.metadata.deletion_timestamp.is_some() => (Mark::Waiting, "deletion is in progress"),
-        (Some(ready), _) if control_plane.is_observed() && !control_plane.is("Ready") => (terminal::mark(ready), ready.message.as_str()),
-        (_, Some(update)) if control_plane.is_observed() && !control_plane.is("UpToDate") => (Mark::Warning, update.message.as_str()),
+        (Some(ready), _) if control_plane.is_observed() && !control_plane.is("Ready") => {
+            (terminal::mark(ready), ready.message.as_str())
+        }
+        (_, Some(update)) if control_plane.is_observed() && !control_plane.is("UpToDate") => {
+            (Mark::Warning, update.message.as_str())
+        }
         _ if control_plane.is_observed() => (Mark::Good, "ready and up to date"),
         _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),
     };
@@ -143,7 +149,8 @@ fn platform(control_plane: &ControlPlaneView) -> Option<Node> {
     }
     let condition = control_plane.condition("PlatformCurrent")?;
     let in_use = &control_plane.status.details.platform.as_ref()?.in_use;
-    let supplied = in_use.class.as_ref().map(|_| values("", &json!(in_use.defaults), &control_plane.spec(), &in_use.locked));
+    let supplied =
+        in_use.class.as_ref().map(|_| values("", &json!(in_use.defaults), &control_plane.spec(), &in_use.locked));
     Some(Node::new("platform", terminal::mark(condition), &condition.message).with(Ok(supplied.unwrap_or_default())))
 }
 

@@ -52,7 +52,8 @@ impl InputDebounce {
     ) -> ReconcileResult<()> {
         let annotations =
             deployment.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref());
-        let checksum = annotations.and_then(|annotations| annotations.get(CHECKSUM_ANNOTATION)).cloned().unwrap_or_default();
+        let checksum =
+            annotations.and_then(|annotations| annotations.get(CHECKSUM_ANNOTATION)).cloned().unwrap_or_default();
         if self.checksum.replace(checksum.clone()).is_none_or(|earlier| earlier == checksum)
             || self.delays == Self::MAX_DELAYS
         {

@@ -17,7 +17,8 @@ pub struct DeletionTimeout {
 
 impl DeletionTimeout {
     pub fn of(metadata: &ObjectMeta) -> Self {
-        let requested = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TIMEOUT_ANNOTATION)?.parse().ok());
+        let requested =
+            metadata.annotations.as_ref().and_then(|annotations| annotations.get(TIMEOUT_ANNOTATION)?.parse().ok());
         let waited = metadata.deletion_timestamp.as_ref().map(|time| Timestamp::now().duration_since(time.0));
         Self { waited: waited.unwrap_or_default(), limit: requested.unwrap_or(SignedDuration::from_mins(10)) }
     }

@@ -102,7 +102,9 @@ impl Contents for ControlPlaneSummary {
                 .and_then(|name| name.strip_suffix("-kubeconfig"))
                 .map(String::from),
             images: Deserialize::deserialize(spec).unwrap_or_default(),
-            families: ranges.filter(|ranges| !ranges.is_empty()).map_or(vec![4], |ranges| ranges.iter().map(family).collect()),
+            families: ranges
+                .filter(|ranges| !ranges.is_empty())
+                .map_or(vec![4], |ranges| ranges.iter().map(family).collect()),
             uses_ipvs: spec["addons"]["kubeProxy"]["mode"] == "ipvs",
         }
     }
@@ -141,7 +143,8 @@ impl Summary for MachineSummary {
         let mut conditions = Conditions::of(&object);
         conditions.0.retain(|condition| api.is_some() || !is_step(&condition.type_));
         let raw_conditions = || status["conditions"].as_array().into_iter().flatten();
-        let is_true = |type_: &str| raw_conditions().any(|condition| condition["type"] == type_ && condition["status"] == "True");
+        let is_true =
+            |type_: &str| raw_conditions().any(|condition| condition["type"] == type_ && condition["status"] == "True");
         Self {
             ownership: Ownership::new(&object.metadata),
             name: object.name_any(),

@@ -53,8 +53,10 @@ impl JobSlot<'_> {
                 return Ok(server.and_then(|pod| pod.address).map_or(JobState::Running(problem), JobState::Serving));
             }
         };
-        let interrupted =
-            || Failure { message: format!("pod {} was cut off: {}", pod.name, end.reason), is_unfinished: true };
+        let interrupted = || Failure {
+            message: format!("pod {} ended without a result: {}", pod.name, end.reason),
+            is_unfinished: true,
+        };
         Ok(match serde_json::from_str::<JobResult>(&end.message).unwrap_or_else(|_| Err(interrupted())) {
             Ok(result) => JobState::Done(result),
             Err(failure) => JobState::Failed(failure, pod),

@@ -61,7 +61,9 @@ impl Operations {
             }
         }
         ctx.watch_object("ControlPlane", control_plane_name);
-        let Some(mut control_plane) = ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), control_plane_name).await? else {
+        let Some(mut control_plane) =
+            ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), control_plane_name).await?
+        else {
             return state(
                 OperationPhase::Pending,
                 format!("spec.controlPlane: there is no ControlPlane {control_plane_name:?} in this namespace"),
@@ -74,10 +76,12 @@ impl Operations {
             // The record (the ConfigMap with the control plane's lifecycle state) can list a running operation
             // both before and after the ControlPlane's status does.
             None if is_running && operation.status.is_some() => Ok(None),
-            None if is_running => state(OperationPhase::Running, "the operation has started".into()),
+            None if is_running => state(OperationPhase::Pending, "the operation is starting".into()),
             None => state(
                 OperationPhase::Pending,
-                format!("waiting for ControlPlane {control_plane_name:?}, whose conditions say if it is suspended or invalid"),
+                format!(
+                    "waiting for ControlPlane {control_plane_name:?}, whose conditions say if it is suspended or invalid"
+                ),
             ),
         }
     }

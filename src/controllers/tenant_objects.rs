@@ -38,7 +38,8 @@ pub async fn ensure(
     applied: &mut Applied,
 ) -> Result<(), Error> {
     let wanted_hash = sha256(format!("{objects:?}").as_bytes());
-    let is_recent = applied.last_success.is_some_and(|(hash, time)| hash == wanted_hash && time.elapsed() < REPAIR_PERIOD);
+    let is_recent =
+        applied.last_success.is_some_and(|(hash, time)| hash == wanted_hash && time.elapsed() < REPAIR_PERIOD);
     if is_recent || ctx.check_not_suspended("").is_err() {
         return Ok(());
     }

@@ -59,14 +59,18 @@ impl LabelsAndTaints {
         // Compare with the values from before any NodeUnit overrode them. Otherwise the Machine and the NodeUnit
         // would overwrite each other forever.
         let original = sites::Node::of(node).original();
-        let has_taint =
-            |wanted: &Taint| original.get(&Attribute::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default());
+        let has_taint = |wanted: &Taint| {
+            original.get(&Attribute::of_taint(wanted)) == Some(&wanted.value.clone().unwrap_or_default())
+        };
         let encoded = json!(self).to_string();
-        let has_labels = self.labels.iter().all(|(key, value)| original.get(&Attribute::Label(key.clone())) == Some(value));
+        let has_labels =
+            self.labels.iter().all(|(key, value)| original.get(&Attribute::Label(key.clone())) == Some(value));
         if annotation == Some(&encoded) && has_labels && self.taints.iter().all(has_taint) {
             return None;
         }
-        let is_managed = |taint: &&Taint| earlier.taints.iter().chain(&self.taints).any(|managed| has_same_key_and_effect(managed, taint));
+        let is_managed = |taint: &&Taint| {
+            earlier.taints.iter().chain(&self.taints).any(|managed| has_same_key_and_effect(managed, taint))
+        };
         let taints: Vec<&Taint> = node_taints.iter().filter(|taint| !is_managed(taint)).chain(&self.taints).collect();
         let labels: Value =
             earlier.labels.keys().chain(self.labels.keys()).map(|key| (key, json!(self.labels.get(key)))).collect();

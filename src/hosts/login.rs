@@ -61,7 +61,8 @@ impl Login {
 
     /// Host keys in the spec take precedence over the key that was `pinned` on first use.
     pub fn new(host: &Host, field: &str, secret: Option<&Files>, pinned: Option<&str>) -> Result<Self, Problem> {
-        let from_base64 = |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
+        let from_base64 =
+            |text: &Option<String>| Some(serde_json::from_value::<ByteString>(text.clone().into()).ok()?.0);
         let credential = |key: &str, inline: Option<Vec<u8>>| {
             let bytes = secret.and_then(|files| files.get(key)).cloned().or(inline)?;
             let text = String::from_utf8_lossy(&bytes);

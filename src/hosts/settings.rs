@@ -274,3 +274,22 @@ fn checked_url(field: &str, text: &str) -> Result<String, Problem> {
     let url = names::is_url(text, &["http", "https"]).then(|| text.trim_end_matches('/').into());
     url.ok_or(Problem::invalid(field, "must be an http or https URL, with no login or query"))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::hosts::tests::settings;
+
+    #[test]
+    fn a_file_from_a_secret_is_private_by_default() {
+        for (source, directory, mode) in [
+            ("secret", "/etc", "0600"),
+            ("secret", "/usr/local/bin", "0700"),
+            ("secret", "/home/robin", "0700"),
+            ("configmap", "/etc", "0644"),
+            ("configmap", "/usr/sbin", "0755"),
+        ] {
+            let machine = format!("feature: {{files: [{{src: {source}/a/b, dst: {directory}/file}}]}}");
+            assert_eq!(settings("", &machine).unwrap().files[0].mode, mode, "{machine}");
+        }
+    }
+}

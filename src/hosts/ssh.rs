@@ -129,8 +129,7 @@ impl Session {
         let answer =
             timeout(script.timeout + GRACE_PERIOD, self.execute(&command, format!("{first_line}{}", script.text())));
         let lost = |why: &str| Problem::new(Reason::HostUnreachable, format!("the connection was lost: {why}"));
-        let (code, output) =
-            answer.await.map_err(|_| lost("no answer"))?.map_err(|error| lost(&describe(&error)))?;
+        let (code, output) = answer.await.map_err(|_| lost("no answer"))?.map_err(|error| lost(&describe(&error)))?;
         let failure = match code {
             Some(0) => return Ok(ScriptOutcome::Done),
             Some(Script::NEEDS_TOKEN) if script.takes_token() => return Ok(ScriptOutcome::NeedsToken),

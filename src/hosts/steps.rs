@@ -103,7 +103,8 @@ pub fn plan(
     repeats: &BTreeMap<String, i64>,
 ) -> Result<Vec<Step>, Problem> {
     let [pre_install, post_install] = &settings.install_hooks;
-    let hooks = |commands: &Vec<String>| Script::new(include_str!("scripts/hooks.sh"), 30).input_list("hooks", commands);
+    let hooks =
+        |commands: &Vec<String>| Script::new(include_str!("scripts/hooks.sh"), 30).input_list("hooks", commands);
     let upgrade = Script::new(include_str!("scripts/upgrade.sh"), 20)
         .input("version", &host.version)
         .context("node", host.address.node_name())
@@ -243,7 +244,13 @@ fn runtime(host: &NodeConfig, settings: &Settings) -> Script {
     let downloads = &settings.downloads;
     let mut script = download_script(include_str!("scripts/runtime.sh"), settings);
     for (name, source, project, version, default) in [
-        ("containerd", &downloads.containerd, "containerd/containerd", &downloads.containerd_version, CONTAINERD_VERSION),
+        (
+            "containerd",
+            &downloads.containerd,
+            "containerd/containerd",
+            &downloads.containerd_version,
+            CONTAINERD_VERSION,
+        ),
         ("runc", &downloads.runc, "opencontainers/runc", &downloads.runc_version, "1.3.3"),
         ("cni", &downloads.cni_plugins, "containernetworking/plugins", &downloads.cni_plugins_version, "1.8.0"),
     ] {

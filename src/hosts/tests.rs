@@ -61,20 +61,6 @@ fn ignored_fields_are_reported_and_invalid_ones_are_refused() {
 }
 
 #[test]
-fn a_file_from_a_secret_is_private_by_default() {
-    for (source, directory, mode) in [
-        ("secret", "/etc", "0600"),
-        ("secret", "/usr/local/bin", "0700"),
-        ("secret", "/home/robin", "0700"),
-        ("configmap", "/etc", "0644"),
-        ("configmap", "/usr/sbin", "0755"),
-    ] {
-        let machine = format!("feature: {{files: [{{src: {source}/a/b, dst: {directory}/file}}]}}");
-        assert_eq!(settings("", &machine).unwrap().files[0].mode, mode, "{machine}");
-    }
-}
-
-#[test]
 fn mirrors_keep_their_order() {
     let found = settings("registry: {mirrors: {'*': {endpoint: [z.test], endpoints: ['http://192.0.2.1:5000/']}}}", "")
         .unwrap();

@@ -158,7 +158,9 @@ pub(super) fn check(action: &Action, seen: &Observed) -> Result<(Vec<Root>, Stri
         }
     };
     let (mut roots, mut notes) = (Vec::new(), Vec::new());
-    for root in Root::value_variants().iter().filter(|root| requested_roots.is_empty() || requested_roots.contains(root)) {
+    for root in
+        Root::value_variants().iter().filter(|root| requested_roots.is_empty() || requested_roots.contains(root))
+    {
         match keys.fixed_roots.iter().find(|(fixed, _)| fixed == root) {
             None => roots.push(*root),
             Some((_, why)) => notes.push(format!("{root} can't be rotated, because {why}")),

@@ -206,10 +206,13 @@ impl Gateway {
 
         let is_client = !parsed.offers(PROBE);
         *outcome = "over_limit";
-        let slot = self.take_slot(&route, is_client).with_context(|| format!("{name} has reached its connection limit"))?;
+        let slot =
+            self.take_slot(&route, is_client).with_context(|| format!("{name} has reached its connection limit"))?;
         let server;
         (*outcome, server) = match route.mode {
-            GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => ("unreachable", connect_with_retries(route.address).await),
+            GatewayMode::Forward | GatewayMode::ForwardAndReport(_) => {
+                ("unreachable", connect_with_retries(route.address).await)
+            }
             GatewayMode::HoldAndWake | GatewayMode::Hold if is_client => {
                 ("wake_timed_out", self.hold(&route, client).await)
             }

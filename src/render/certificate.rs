@@ -43,7 +43,8 @@ impl Plan {
     pub fn new(certificate: &KubeCertificate) -> Result<Self, Problem> {
         let spec = &certificate.spec;
         let target = Source::new(SourceKind::Secret, &spec.secret_name, "spec.secretName")?;
-        let issuer = spec.issuer_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, ISSUER_FIELD));
+        let issuer =
+            spec.issuer_secret.as_ref().map(|secret| Source::new(SourceKind::Secret, &secret.name, ISSUER_FIELD));
         let issuer = issuer.transpose()?;
         if issuer.as_ref() == Some(&target) {
             let advice = "must differ from secretName; leave it out for a self-signed certificate";

@@ -56,7 +56,9 @@ pub fn check_registry(field: &str, text: &str) -> Result<(), Problem> {
     let is_path = path.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_./".contains(c));
     match has_valid_characters(text) && is_path && !text.contains("//") && !text.contains('@') {
         true => Ok(()),
-        false => Err(Problem::invalid(field, "must be a host with an optional lower-case path, such as mirror.example/k8s")),
+        false => {
+            Err(Problem::invalid(field, "must be a host with an optional lower-case path, such as mirror.example/k8s"))
+        }
     }
 }
 
@@ -105,7 +107,10 @@ impl Sources {
             if !has_valid_characters(replacement)
                 || replacement.split_once("sha256:").is_some_and(|(_, digest)| !is_digest(digest))
             {
-                return Err(Problem::invalid(field, "must be a digest (sha256: and 64 hexadecimal digits) or a full image reference"));
+                return Err(Problem::invalid(
+                    field,
+                    "must be a digest (sha256: and 64 hexadecimal digits) or a full image reference",
+                ));
             }
             if repository(official) == repository(&pause(version)) {
                 ignored.push(format!("{field}: a node's container runtime chooses that image"));

@@ -24,7 +24,8 @@ type Use<'a> = (SourceKind, &'a str, Option<Vec<String>>, Option<bool>);
 pub fn of(pod: &PodSpec) -> Result<Vec<Reference>, Problem> {
     let volumes = pod.volumes.iter().flatten().map(|volume| (format!("volume {:?}", volume.name), in_volume(volume)));
     let containers = pod.containers.iter().chain(pod.init_containers.iter().flatten());
-    let environments = containers.map(|container| (format!("environment of {:?}", container.name), in_environment(container)));
+    let environments =
+        containers.map(|container| (format!("environment of {:?}", container.name), in_environment(container)));
     let mut references = Vec::new();
     for (location, uses) in volumes.chain(environments) {
         let field = format!("spec.overlay.spec, {location}");
@@ -49,7 +50,9 @@ fn in_volume(volume: &Volume) -> Vec<Use<'_>> {
     }
     uses.extend(volume.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
     for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-        uses.extend(part.secret.iter().map(|secret| (Secret, secret.name.as_str(), keys(&secret.items), secret.optional)));
+        uses.extend(
+            part.secret.iter().map(|secret| (Secret, secret.name.as_str(), keys(&secret.items), secret.optional)),
+        );
         uses.extend(part.config_map.iter().map(|map| (ConfigMap, map.name.as_str(), keys(&map.items), map.optional)));
     }
     uses
@@ -59,8 +62,14 @@ fn in_environment(container: &Container) -> Vec<Use<'_>> {
     let only = |key: &String| Some(vec![key.clone()]);
     let mut uses = Vec::new();
     for from in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
-        uses.extend(from.secret_key_ref.iter().map(|target| (Secret, target.name.as_str(), only(&target.key), target.optional)));
-        uses.extend(from.config_map_key_ref.iter().map(|target| (ConfigMap, target.name.as_str(), only(&target.key), target.optional)));
+        uses.extend(
+            from.secret_key_ref.iter().map(|target| (Secret, target.name.as_str(), only(&target.key), target.optional)),
+        );
+        uses.extend(
+            from.config_map_key_ref
+                .iter()
+                .map(|target| (ConfigMap, target.name.as_str(), only(&target.key), target.optional)),
+        );
     }
     for from in container.env_from.iter().flatten() {
         uses.extend(from.secret_ref.iter().map(|target| (Secret, target.name.as_str(), None, target.optional)));

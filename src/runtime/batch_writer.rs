@@ -66,6 +66,8 @@ impl BatchWriter {
             changed().await;
         }
         let deadline = Instant::now() + MAX_BATCH_DELAY;
-        while Instant::now() < deadline && timeout_at(deadline.min(Instant::now() + DEBOUNCE), changed()).await.is_ok() {}
+        while Instant::now() < deadline && timeout_at(deadline.min(Instant::now() + DEBOUNCE), changed()).await.is_ok()
+        {
+        }
     }
 }

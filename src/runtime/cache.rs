@@ -107,7 +107,9 @@ impl<T: Summary> Cache<T> {
         label: &str,
     ) -> Arc<Self> {
         let api = Api::namespaced_with(runtime.client.clone(), namespace, &resource);
-        Self::empty(runtime, resource).watch_until_listed(api, watcher::Config::default().labels(label), |_, _, _| ()).await
+        Self::empty(runtime, resource)
+            .watch_until_listed(api, watcher::Config::default().labels(label), |_, _, _| ())
+            .await
     }
 
     /// `arrived` is called with the key and UID of each new object. A kind whose CRD isn't installed counts as empty

@@ -188,8 +188,9 @@ impl Task {
                 let stored = self.resources.get_instance(&self.key, &self.uid, self.arrival)?;
                 let (started, (namespace, resource)) = (Instant::now(), &self.key);
                 let span = tracing::info_span!("reconcile", kind = self.resources.resource.kind, namespace, resource);
-                let mut finished =
-                    reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published_at).instrument(span).await;
+                let mut finished = reconcile_once(&*controller, stored, &mut ctx, &mut memory, &mut published_at)
+                    .instrument(span)
+                    .await;
                 metrics.finished(finished.outcome, started.elapsed());
                 if let Some(samples) = finished.samples.take() {
                     metrics.set_samples([namespace, resource, &self.uid], samples);
@@ -284,8 +285,13 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     let resource = serde_path_to_error::deserialize::<_, K>(object);
     let work = async {
         if is_deleted {
-            if let Ok(resource) = &resource {
-                controller.finalize(resource, ctx, &mut report, memory).await?;
+            match &resource {
+                Ok(resource) => controller.finalize(resource, ctx, &mut report, memory).await?,
+                // Its spec can't be read, and a deletion must not hang.
+                Err(error) => {
+                    let message = format!("nothing was cleaned up, because the resource is invalid: {error}");
+                    ctx.event("Warning", "CleanupSkipped", &message).await;
+                }
             }
             finalizers.retain(|name| Some(name.as_str()) != C::FINALIZER);
             return ctx.edit_own_metadata(json!({"finalizers": finalizers})).await.map(|()| None);
@@ -362,8 +368,10 @@ async fn publish<Details: Serialize>(
         let is_routine = reason.is_none_or(Reason::is_routine);
         ctx.event(if is_routine { "Normal" } else { "Warning" }, &ready.reason, &ready.message).await;
     }
-    let warnings =
-        status.conditions.iter().filter(|condition| condition.status == "True" && WARNINGS.contains(&condition.type_.as_str()));
+    let warnings = status
+        .conditions
+        .iter()
+        .filter(|condition| condition.status == "True" && WARNINGS.contains(&condition.type_.as_str()));
     for warning in warnings {
         let was_reported =
             previous.conditions.iter().any(|old| old.type_ == warning.type_ && old.reason == warning.reason);

@@ -182,7 +182,11 @@ impl Election {
     }
 
     /// Returns None if the request fails or times out. Every failure but a conflict is logged.
-    async fn send_within<T>(&self, time_limit: Duration, request: impl Future<Output = Result<T, kube::Error>>) -> Option<T> {
+    async fn send_within<T>(
+        &self,
+        time_limit: Duration,
+        request: impl Future<Output = Result<T, kube::Error>>,
+    ) -> Option<T> {
         let error = match timeout(time_limit, request).await {
             Ok(Ok(answer)) => return Some(answer),
             Ok(Err(kube::Error::Api(status))) if status.code == 409 => return None,

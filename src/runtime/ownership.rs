@@ -144,7 +144,8 @@ impl Ownership {
         // A root CA's Secret is created and not applied, so it has no Apply entry until its first renewal.
         let entry = entries.max_by_key(|entry| entry.operation.as_deref() == Some("Apply"));
         let fields = entry.and_then(|entry| entry.fields_v1.as_ref()).map(|set| set.0.to_string()).unwrap_or_default();
-        let owner_uid = controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(UID_PLACEHOLDER);
+        let owner_uid =
+            controller.map(|owner| owner.uid.as_str()).filter(|uid| !uid.is_empty()).unwrap_or(UID_PLACEHOLDER);
         Self {
             uid: metadata.uid.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),

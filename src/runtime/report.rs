@@ -79,8 +79,7 @@ impl<Details: Clone> Report<Details> {
     pub fn retain_conditions(&mut self, is_wanted: impl Fn(&str) -> bool) {
         let is_set = |type_: &str| self.conditions.iter().any(|condition| condition.type_ == type_);
         let kept = self.previous.iter().filter(|old| is_wanted(&old.type_) && !is_set(&old.type_));
-        let kept: Vec<_> =
-            kept.map(|old| Condition { observed_generation: self.generation, ..old.clone() }).collect();
+        let kept: Vec<_> = kept.map(|old| Condition { observed_generation: self.generation, ..old.clone() }).collect();
         self.conditions.extend(kept);
     }
 
@@ -162,7 +161,10 @@ mod tests {
         ] {
             status = finish(&status, second, outcome);
             assert_eq!(status.conditions[0].last_transition_time.0, Timestamp::from_second(since).unwrap());
-            assert_eq!(status.conditions.iter().map(|condition| condition.type_.as_str()).collect::<Vec<_>>().join(" "), types);
+            assert_eq!(
+                status.conditions.iter().map(|condition| condition.type_.as_str()).collect::<Vec<_>>().join(" "),
+                types
+            );
         }
         assert_eq!(finish(&status, 5, Ok("two")), status);
     }

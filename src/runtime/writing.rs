@@ -223,7 +223,8 @@ impl ReconcileContext {
         let suspended_by = self.suspended_by.take();
         let annotation = suspended_by.map(|_| "true");
         let suspend = suspended_by.map(|_| true);
-        let fields = json!({"metadata": {"annotations": {INHERITED_SUSPENSION: annotation}}, "spec": {"suspend": suspend}});
+        let fields =
+            json!({"metadata": {"annotations": {INHERITED_SUSPENSION: annotation}}, "spec": {"suspend": suspend}});
         let result = self.patch(cache, name, fields).await;
         self.suspended_by = suspended_by;
         result

@@ -73,7 +73,7 @@ fn a_pool_waits_for_machine_controller_and_then_reconciles_its_machine_deploymen
     team.patch(pool, "spec: {minReplicas: 1, maxReplicas: 4}");
     inside.until(copy, |found| found["spec"]["replicas"] == 4);
     inside.patch(copy, "spec: {replicas: 2}");
-    team.until(pool, |found| condition(found, "FieldsIgnored").to_string().contains("the autoscaler's 2 applies"));
+    team.until(pool, |found| condition(found, "FieldsIgnored").to_string().contains("autoscaler has chosen 2"));
 
     team.patch(pool, "spec: {template: {versions: {kubelet: 1.30.1}}}");
     assert_contains(&team.await_reason(pool, "VersionRefused"), "spec.template.versions.kubelet: v1.30.1 doesn't fit");

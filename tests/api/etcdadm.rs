@@ -39,7 +39,7 @@ fn of_ten_configs_created_at_once_exactly_one_initializes_etcd() {
     operator.assert_settled(&team, &joiner);
     team.patch("Secret/store-etcd-init", "stringData: {address: 'fd00::2'}");
     let corrected = team.until(&joiner, |found| condition(found, "FieldsIgnored").is_object());
-    assert_contains(&condition(&corrected, "FieldsIgnored").to_string(), "the data joins https://[fd00::1]:2379");
+    assert_contains(&condition(&corrected, "FieldsIgnored").to_string(), "data joins https://[fd00::1]:2379");
 
     names.iter().for_each(|name| team.delete(&format!("EtcdadmConfig/{name}")));
     let kept = ["store-apiserver-etcd-client", "store-etcd", "store-etcd-init", "store-managed-etcd"];

@@ -28,6 +28,18 @@ fn an_object_that_does_not_decode_does_not_affect_others() {
 }
 
 #[test]
+fn an_object_that_does_not_decode_is_deleted_and_reports_the_skipped_cleanup() {
+    let (team, _operator) = setup("undecodable-deleted");
+    let metadata = "metadata: {finalizers: [matryoshka.onmetal.de/shared-keys]}";
+    let container = "{name: c, livenessProbe: {tcpSocket: {port: 99999999999}}}";
+    let scheduler = format!("scheduler: {{overlay: {{spec: {{additionalContainers: [{container}]}}}}}}");
+    team.create("ControlPlane/a", &format!("{metadata}, spec: {{version: 1.34.3, {scheduler}}}"));
+    team.delete("ControlPlane/a");
+    team.await_gone("ControlPlane/a");
+    assert_contains(&team.await_event("a", "CleanupSkipped"), "spec.scheduler.overlay");
+}
+
+#[test]
 fn a_namespace_can_be_deleted_after_its_secrets() {
     let (team, operator) = setup("doomed");
     team.kubectl("apply -f examples/components");

@@ -83,7 +83,7 @@ pub struct ClusterSpec {
     pub kubeadm: Option<Value>,
     /// Fields of flannel's `Backend`, such as `Type: host-gw`.
     pub network_args: Option<BTreeMap<String, String>>,
-    /// `centos`, `debian` or `ubuntu`. A host of another distribution family is refused. Default: Debian or RHEL.
+    /// `centos`, `rhel`, `debian` or `ubuntu`. A host of another distribution family is refused. Default: Debian or RHEL.
     pub os_type: Option<String>,
     /// Only `containerd` is supported.
     pub cri_type: Option<String>,

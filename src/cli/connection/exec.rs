@@ -54,13 +54,16 @@ impl Plugin {
         let spec = json!({"interactive": is_interactive, "cluster": self.cluster});
         let request = without_nulls(json!({"apiVersion": api_version, "kind": "ExecCredential", "spec": spec}));
         let variables = env.iter().flatten();
-        let child = Command::new(program)
-            .args(args.iter().flatten())
-            .envs(variables.filter_map(|variable| Some((variable.get("name")?, variable.get("value").map_or("", String::as_str)))))
-            .env("KUBERNETES_EXEC_INFO", request.to_string())
-            .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
-            .stdout(Stdio::piped())
-            .spawn();
+        let child =
+            Command::new(program)
+                .args(args.iter().flatten())
+                .envs(variables.filter_map(|variable| {
+                    Some((variable.get("name")?, variable.get("value").map_or("", String::as_str)))
+                }))
+                .env("KUBERNETES_EXEC_INFO", request.to_string())
+                .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
+                .stdout(Stdio::piped())
+                .spawn();
         let hint = install_hint.as_ref().map(|hint| format!(" ({})", hint.trim())).unwrap_or_default();
         let output = child.with_context(|| format!("couldn't run {program}{hint}"))?.wait_with_output().await?;
         ensure!(output.status.success(), "{program} failed with {}", output.status);

@@ -90,7 +90,9 @@ impl Provider {
         let response =
             match self.fetch_json(url, post().header(AUTHORIZATION, basic(&user, &password)?), &form(&[])).await {
                 Ok(response) => response,
-                Err(_) => self.fetch_json(url, post(), &form(&[("client_id", client_id), ("client_secret", secret)])).await?,
+                Err(_) => {
+                    self.fetch_json(url, post(), &form(&[("client_id", client_id), ("client_secret", secret)])).await?
+                }
             };
         Ok(json!({
             "id-token": text(&response, "id_token").context("the issuer's response has no id_token")?,

@@ -86,7 +86,8 @@ mod tests {
     use super::*;
 
     fn chosen_proxy(server: &str, variables: &[(&str, &str)]) -> Option<String> {
-        let read = |name: &str| variables.iter().find(|variable| variable.0 == name).map(|variable| variable.1.to_string());
+        let read =
+            |name: &str| variables.iter().find(|variable| variable.0 == name).map(|variable| variable.1.to_string());
         Proxy::from_variables(&server.parse().unwrap(), read).unwrap().map(|proxy| proxy.address.to_string())
     }
 

@@ -51,7 +51,8 @@ impl Endpoint {
     pub fn new(url: &str, authorities: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let mut config = Config::new(url.parse().context("server: must be a URL such as https://api.example:6443")?);
         if let Some(pem) = authorities {
-            let certificates: Vec<Vec<u8>> = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| der.to_vec()).collect();
+            let certificates: Vec<Vec<u8>> =
+                CertificateDer::pem_slice_iter(&pem).flatten().map(|der| der.to_vec()).collect();
             ensure!(!certificates.is_empty(), "certificate-authority: must hold a certificate as PEM");
             config.root_cert = Some(certificates);
         }

@@ -39,7 +39,8 @@ pub fn convert_all(input: &[Document], namespace: Option<&str>) -> anyhow::Resul
     let schema = schema::of_spec::<ControlPlane>();
     let mut objects: Vec<Value> = Vec::new();
     for document in input.iter().filter(|document| document.text("/kind") == KIND) {
-        let mut tenant = Tenant { document, input, fields: Fields::new(&document.object["spec"]), warnings: Vec::new() };
+        let mut tenant =
+            Tenant { document, input, fields: Fields::new(&document.object["spec"]), warnings: Vec::new() };
         let converted = tenant.convert(namespace, &schema).with_context(|| document.to_string())?;
         let is_new = objects.iter().all(|other| other["metadata"] != converted[0]["metadata"]);
         ensure!(is_new, "{document}: appears twice in the input");

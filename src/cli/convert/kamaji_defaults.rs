@@ -119,11 +119,14 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
     let mut defaults = without_nulls(json!(pod::restricted_context()));
     let mut context = json!({"fsGroup": defaults["fsGroup"].take()});
     // A setting that every added container already has stays on the pod, where Pod Security admission may require it.
-    let every_added_container = |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
+    let every_added_container =
+        |holds: fn(&Value) -> bool| added.iter().all(|container| holds(&container["securityContext"]));
     if every_added_container(|security| security["runAsNonRoot"] == true) {
         context["runAsNonRoot"] = true.into();
     }
-    if every_added_container(|security| security["seccompProfile"].is_object()) && kamaji_context["seccompProfile"].is_null() {
+    if every_added_container(|security| security["seccompProfile"].is_object())
+        && kamaji_context["seccompProfile"].is_null()
+    {
         context["seccompProfile"] = defaults["seccompProfile"].clone();
     }
     if kamaji_context.is_object() {
@@ -132,7 +135,8 @@ fn preserve_added_containers(fields: &mut Fields, overlay: &mut Value) {
     let mut security = json!(pod::restricted_container("", &["NET_BIND_SERVICE".into()]).security_context);
     // The API server shares a socket with the sidecar, which runs as the pod's user, or else as its image's user.
     for (name, value) in defaults.as_object().into_iter().flatten() {
-        let is_set_on_pod = kamaji_context.get(name).is_some() || (name == "runAsNonRoot" && kamaji_context.get("runAsUser").is_some());
+        let is_set_on_pod =
+            kamaji_context.get(name).is_some() || (name == "runAsNonRoot" && kamaji_context.get("runAsUser").is_some());
         security[name] = if is_set_on_pod { Value::Null } else { value.clone() };
     }
     overlay["securityContext"] = context;
@@ -275,7 +279,8 @@ mod tests {
             assert_eq!(setting(pod, &pod["containers"][0], "readOnlyRootFilesystem"), true);
         }
 
-        let pod_settings = "podSecurityContext: {runAsUser: 7}, serviceAccountName: s, automountServiceAccountToken: false";
+        let pod_settings =
+            "podSecurityContext: {runAsUser: 7}, serviceAccountName: s, automountServiceAccountToken: false";
         let ([pod, ..], warnings) = convert(&format!("{added}, {pod_settings}"));
         assert!(items(&pod["containers"]).iter().all(|container| setting(&pod, container, "runAsUser") == 7));
         assert_eq!(json!([pod["serviceAccountName"], pod["automountServiceAccountToken"]]), json!(["s", false]));

@@ -101,7 +101,9 @@ impl Fields {
 
     fn take_flag(&mut self, name: &str) -> Vec<String> {
         let value = |argument: &Value| Some(argument.as_str()?.strip_prefix(name)?.strip_prefix('=')?.to_string());
-        let removed = self.list("extraArgs.apiServer").map(|arguments| arguments.extract_if(.., |argument| value(argument).is_some()));
+        let removed = self
+            .list("extraArgs.apiServer")
+            .map(|arguments| arguments.extract_if(.., |argument| value(argument).is_some()));
         removed.into_iter().flatten().filter_map(|argument| value(&argument)).collect()
     }
 
@@ -119,9 +121,11 @@ impl Fields {
         let mounts = remaining.list("additionalVolumeMounts.apiServer")?;
         let mount = mounts.iter().find(|mount| key_in(mount).is_some())?.clone();
         // Keep the mount if another flag reads a file from it.
-        mounts
-            .retain(|other| *other != mount || other["mountPath"].as_str().is_some_and(|path| other_flags.contains(path)));
-        let volume = remaining.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
+        mounts.retain(|other| {
+            *other != mount || other["mountPath"].as_str().is_some_and(|path| other_flags.contains(path))
+        });
+        let volume =
+            remaining.list("additionalVolumes")?.iter().find(|volume| volume["name"] == mount["name"])?.clone();
         let file = key_in(&mount)?;
         let mut items = volume["secret"]["items"].as_array().into_iter().flatten();
         let key = items.find(|item| item["path"] == *file).and_then(|item| item["key"].as_str()).unwrap_or(&file);
@@ -205,7 +209,8 @@ impl Fields {
                 containers.iter().chain(&init_containers).flat_map(|container| items(&container["volumeMounts"]));
             let mounted_names: Vec<Value> =
                 items(&mounts).into_iter().chain(container_mounts).map(|mount| mount["name"].clone()).collect();
-            let volumes: Value = items(&volumes).into_iter().filter(|volume| mounted_names.contains(&volume["name"])).collect();
+            let volumes: Value =
+                items(&volumes).into_iter().filter(|volume| mounted_names.contains(&volume["name"])).collect();
             spec["resources"][component] = self.take_deployment(&format!("resources.{component}"));
             spec[component] = json!({"extraArgs": arguments, "overlay": {"metadata": metadata, "spec": {
                 "additionalVolumes": volumes,

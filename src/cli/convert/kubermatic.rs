@@ -83,7 +83,8 @@ fn convert(
     warnings.push(
         "add spec.datacenter, spec.credentialsSecret and spec.sshPublicKeys, which Kubermatic keeps elsewhere".into(),
     );
-    let pinned = resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|version| !version.is_empty());
+    let pinned =
+        resource.spec.template.versions.and_then(|versions| versions.kubelet).filter(|version| !version.is_empty());
     const FIELD: &str = "spec.template.versions.kubelet";
     warnings.push(match pinned {
         Some(version) => format!("{FIELD}: is pinned to {version}; remove it to follow the control plane's version"),
@@ -128,7 +129,8 @@ fn differences(template: &Value) -> Vec<String> {
 fn drop_zero_values(spec: &mut Value) {
     let is_unset = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty) || *value == json!({});
     for part in ["/template/cloud", "/template/operatingSystem"] {
-        let choices = spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
+        let choices =
+            spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
         choices.filter_map(Value::as_object_mut).for_each(|fields| fields.retain(|_, value| !is_unset(value)));
     }
     if let Some(fields) = spec.as_object_mut().filter(|fields| fields.get("maxReplicas") == Some(&0.into())) {

@@ -98,7 +98,10 @@ async fn gateway(host: &HostCluster, service: Service) -> anyhow::Result<Finding
     let deployment = Api::<Deployment>::namespaced(host.client.clone(), &namespace).get_opt(&name).await?;
     let is_running = deployment.and_then(|deployment| deployment.status?.ready_replicas).is_some_and(|ready| ready > 0);
     let has_address = service.spec.and_then(|spec| spec.type_).is_none_or(|type_| type_ != "LoadBalancer")
-        || service.status.and_then(|status| status.load_balancer?.ingress).is_some_and(|addresses| !addresses.is_empty());
+        || service
+            .status
+            .and_then(|status| status.load_balancer?.ingress)
+            .is_some_and(|addresses| !addresses.is_empty());
     Ok(match (is_running, has_address) {
         (true, true) => Finding::good(format!("{namespace}/{name} is running")),
         (_, false) => Finding::warning(
@@ -124,9 +127,10 @@ async fn nodes(host: &HostCluster) -> anyhow::Result<Finding> {
         is_node_ready(node) && taints.all(|taint| taint.effect == "PreferNoSchedule")
     };
     Ok(match nodes.iter().filter(is_schedulable).count() {
-        0 if nodes.iter().any(is_node_ready) => {
-            Finding::warning("all ready nodes have taints", "tolerate the taints in each control plane's spec.pods.tolerations")
-        }
+        0 if nodes.iter().any(is_node_ready) => Finding::warning(
+            "all ready nodes have taints",
+            "tolerate the taints in each control plane's spec.pods.tolerations",
+        ),
         0 => Finding::bad("no node is ready", "add a node; see: kubectl describe nodes"),
         count => Finding::good(format!("{count} of {} nodes can run pods", nodes.items.len())),
     })

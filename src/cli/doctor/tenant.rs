@@ -48,10 +48,14 @@ pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, finding
 }
 
 fn overall(host: &HostCluster, control_plane: &ControlPlaneView) -> Finding {
-    let first_false =
-        ["Ready", "UpToDate"].into_iter().filter_map(|type_| control_plane.condition(type_)).find(|condition| condition.status != "True");
+    let first_false = ["Ready", "UpToDate"]
+        .into_iter()
+        .filter_map(|type_| control_plane.condition(type_))
+        .find(|condition| condition.status != "True");
     match first_false {
-        _ if !control_plane.is_observed() => Finding::bad("no operator has seen the latest spec", "check the operator's log"),
+        _ if !control_plane.is_observed() => {
+            Finding::bad("no operator has seen the latest spec", "check the operator's log")
+        }
         Some(condition) => from_condition(host, control_plane, condition),
         None => Finding::good("ready and up to date"),
     }
@@ -139,7 +143,10 @@ async fn workers(tenant: Client, control_plane: &ControlPlaneView) -> anyhow::Re
     let dns = Api::<Deployment>::namespaced(tenant, "kube-system").get_opt("coredns").await?;
     let has_dns = dns.and_then(|dns| dns.status?.ready_replicas) > Some(0);
     Ok(match nodes.len() {
-        0 => Finding::good(format!("no node has joined; to add one, run: matryoshka join-command {}", control_plane.name())),
+        0 => Finding::good(format!(
+            "no node has joined; to add one, run: matryoshka join-command {}",
+            control_plane.name()
+        )),
         count if has_dns || control_plane.spec()["addons"]["coreDNS"]["enabled"] == false => {
             Finding::good(format!("{count} of {count} nodes are ready"))
         }

@@ -120,8 +120,9 @@ impl FakeCluster {
             let api_version = document.text("/apiVersion");
             let kind = document.text("/kind");
             let is_matryoshka = api_version.split('/').next() == Some(GROUP);
-            let Some((expected_version, schema)) =
-                schemas.get(kind).filter(|(expected_version, _)| is_matryoshka || expected_version != "v1" || api_version == "v1")
+            let Some((expected_version, schema)) = schemas
+                .get(kind)
+                .filter(|(expected_version, _)| is_matryoshka || expected_version != "v1" || api_version == "v1")
             else {
                 ensure!(!is_matryoshka, "{document}: kind: must be one of {}", api::kind_names().join(", "));
                 continue;
@@ -223,7 +224,11 @@ impl View<'_> {
         self.cluster.files.get(&self.in_namespace(kind, name))
     }
 
-    pub fn inputs<File>(&self, sources: BTreeSet<Source>, convert: fn(&Files) -> BTreeMap<String, File>) -> Inputs<File> {
+    pub fn inputs<File>(
+        &self,
+        sources: BTreeSet<Source>,
+        convert: fn(&Files) -> BTreeMap<String, File>,
+    ) -> Inputs<File> {
         let find =
             |source: Source| Some((source.clone(), convert(self.files(&format!("{:?}", source.kind), source.name())?)));
         Inputs(sources.into_iter().filter_map(find).collect())
@@ -253,7 +258,8 @@ fn schemas(documents: &[Document]) -> BTreeMap<String, (String, Value)> {
         let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
         settings.into_generator().into_root_schema_for::<T>().into()
     }
-    let present = api::KINDS.iter().filter(|(name, _)| documents.iter().any(|document| document.text("/kind") == *name));
+    let present =
+        api::KINDS.iter().filter(|(name, _)| documents.iter().any(|document| document.text("/kind") == *name));
     let custom = present.map(|(_, build)| {
         let crd = build();
         let version = &crd.spec.versions[0];

@@ -94,7 +94,8 @@ fn with_plan(
     let record = ChildNames::of(original.metadata.name.as_deref().unwrap_or_default()).record;
     let earlier_record = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
     let class = Class::choose(&view.classes(), &original, original.spec.class_name.as_ref(), None)?;
-    let platform = Platform::offered(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
+    let platform =
+        Platform::offered(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
     let (resource, overruled) = platform.apply(&original, view.spec())?;
     let planned = control_plane::Plan::new(&resource, earlier_record.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;

@@ -230,7 +230,11 @@ impl Scope<'_> {
             last_failure: None,
         };
         let keys = read_keys(location, self.ctx).await?;
-        if info.fingerprint.as_ref().is_some_and(|wanted| !keys.fingerprints().any(|fingerprint| fingerprint == **wanted)) {
+        if info
+            .fingerprint
+            .as_ref()
+            .is_some_and(|wanted| !keys.fingerprints().any(|fingerprint| fingerprint == **wanted))
+        {
             let message = format!(
                 "keySecret: Secret {:?} no longer has the key that encrypted this backup; add that key again",
                 location.key_secret.name

@@ -38,8 +38,12 @@ pub async fn reconcile(
     report.requeue_at(dates.next_renewal);
     StepState::Done.report(report, "EnsureCerts");
     let kubeconfig = ctx.read::<DynamicObject>(&ApiResource::erase::<Kubeconfig>(&()), &plan.name).await?;
-    ctx.apply(&plan.kubeconfig(), kubeconfig.map(|existing| Ownership::new(&existing.metadata)).as_ref(), Lifetime::Owned)
-        .await?;
+    ctx.apply(
+        &plan.kubeconfig(),
+        kubeconfig.map(|existing| Ownership::new(&existing.metadata)).as_ref(),
+        Lifetime::Owned,
+    )
+    .await?;
     let is_published = ctx.secret(&plan.secret("kubeconfig")).await?.is_some();
     if is_published { StepState::Done } else { StepState::Waiting("") }.report(report, "EnsureExtKubeconfig");
 
@@ -58,7 +62,8 @@ pub async fn reconcile(
     let masters: Vec<&Arc<MachineSummary>> = wanted.iter().chain(&surplus).collect();
     let identity = host_caches::identity(ctx, &plan.name, "operator").await?;
     ctx.release_permit();
-    let api = host_caches::connect_to_any(&caches.allowed(masters.iter().filter_map(|master| master.api)), &identity).await;
+    let api =
+        host_caches::connect_to_any(&caches.allowed(masters.iter().filter_map(|master| master.api)), &identity).await;
     let versions = || masters.iter().filter_map(|master| master.version.clone());
     report.details.version = versions().min().map(|version| version.to_string());
     // Ignore NodeNotReady: a Node isn't ready without a network plugin, and that is not the Cluster's fault.
@@ -157,7 +162,9 @@ fn report_steps(masters: &[Arc<MachineSummary>], report: &mut Report<ClusterStat
         let rank = |status: Option<&str>| {
             ["False", "Unknown", "", "True"].iter().position(|ranked| *ranked == status.unwrap_or_default())
         };
-        let Some((name, worst)) = by_host.min_by_key(|(_, condition)| rank(condition.map(|condition| condition.status.as_str()))) else {
+        let Some((name, worst)) =
+            by_host.min_by_key(|(_, condition)| rank(condition.map(|condition| condition.status.as_str())))
+        else {
             continue;
         };
         let message = format!("Machine {name:?}: {}", worst.map_or("", |condition| &condition.message));
@@ -177,7 +184,11 @@ async fn components(api: &Tenant, plan: &Plan<'_>, version: Option<&Version>) ->
     let replicas = Replicas { desired: plan.masters.len().try_into().ok()?, ..Default::default() };
     let mut components: Vec<_> = names.map(|name| ComponentState { type_: name.into(), replicas }).collect();
     let count = |pod: Pod| {
-        let Some(component) = components.iter_mut().find(|component| pod.labels().get("component") == Some(&component.type_)) else { return };
+        let Some(component) =
+            components.iter_mut().find(|component| pod.labels().get("component") == Some(&component.type_))
+        else {
+            return;
+        };
         let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.clone()).unwrap_or_default();
         component.replicas.current += 1;
         component.replicas.available += i32::from(host_caches::is_ready(&pod));

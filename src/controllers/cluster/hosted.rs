@@ -63,7 +63,8 @@ pub async fn reconcile(
     let public =
         public.and_then(|(host, port)| Some(("Public", host.trim_matches(['[', ']']).to_string(), port.parse().ok()?)));
     let endpoints = public.filter(|(_, host, _)| !host.ends_with(".svc")).into_iter();
-    let endpoints = endpoints.chain(internal.map(|address| ("Internal", address.ip().to_string(), address.port().into())));
+    let endpoints =
+        endpoints.chain(internal.map(|address| ("Internal", address.ip().to_string(), address.port().into())));
     let endpoints = endpoints.map(|(type_, host, port)| ClusterAddress { type_: type_.into(), host, port });
     report.details.addresses = Some(plan.addresses().into_iter().chain(endpoints).collect());
 

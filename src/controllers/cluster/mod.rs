@@ -102,7 +102,8 @@ impl Controller<Cluster> for Clusters {
             &host_caches::secrets(ctx, &plan.name, &CERTIFICATES).await?,
             self.caches.policy.inlines_credentials,
         );
-        ctx.apply_as(&credential_resource(), cluster_credential, credential_ownership.as_ref(), Lifetime::Owned).await?;
+        ctx.apply_as(&credential_resource(), cluster_credential, credential_ownership.as_ref(), Lifetime::Owned)
+            .await?;
         let machines = ctx.group(&self.caches.machines, &plan.name);
         report.details.summary.locked = Some(machines.iter().any(|machine| machine.is_locked));
 

@@ -66,7 +66,8 @@ pub async fn ensure_backup(
 ) -> ReconcileResult<Result<(), Problem>> {
     let wanted = plan.backup(cause, suffix);
     let name = wanted.name_any();
-    let Some(existing) = scope.ctx.group(&scope.caches.backups, &plan.name).into_iter().find(|backup| backup.name == name)
+    let Some(existing) =
+        scope.ctx.group(&scope.caches.backups, &plan.name).into_iter().find(|backup| backup.name == name)
     else {
         scope.ctx.create(&wanted).await?;
         return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));

@@ -295,7 +295,8 @@ impl Children {
         report.details.up_to_date_replicas = Some(servers.map_or(0, |servers| servers.updated_replicas));
         report.details.selector = servers.and_then(|servers| servers.selector.clone());
         // The Etcd finds some ignored fields only by looking at its volumes and pods.
-        let ignored_by_etcd = self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
+        let ignored_by_etcd =
+            self.etcd.iter().flat_map(|etcd| &etcd.contents.ignored).flat_map(|text| text.split("; "));
         for ignored in ignored_by_etcd.map(|text| relocate(text, "etcd.managed")) {
             if !report.ignored.contains(&ignored) {
                 report.ignored.push(ignored);

@@ -112,7 +112,8 @@ pub async fn check_paused(
         resource.annotations().contains_key(PAUSED_ANNOTATION).then_some("the annotation cluster.x-k8s.io/paused");
     if let Some(Owner { kind, name }) = &owner {
         let cluster = ctx.read::<DynamicObject>(kind, name).await?;
-        cause = cause.or(cluster.filter(|cluster| cluster.data["spec"]["paused"] == true).map(|_| "the Cluster's spec.paused"));
+        cause = cause
+            .or(cluster.filter(|cluster| cluster.data["spec"]["paused"] == true).map(|_| "the Cluster's spec.paused"));
     }
     match cause {
         Some(cause) => report.condition(

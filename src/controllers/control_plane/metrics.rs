@@ -9,8 +9,13 @@ use crate::{
 
 pub fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample> {
     let state = &status.details;
-    let is_true =
-        |type_| status.conditions.iter().find(|condition| condition.type_ == type_).map(|condition| (condition.status == "True").into());
+    let is_true = |type_| {
+        status
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == type_)
+            .map(|condition| (condition.status == "True").into())
+    };
     let [created, first_ready, expiry, backup] =
         [&metadata.creation_timestamp, &state.first_ready_at, &state.certificates_expire_at, &state.last_backup_at]
             .map(|time| time.as_ref().map(|time| time.0.as_second()));
@@ -23,6 +28,7 @@ pub fn samples(metadata: &ObjectMeta, status: &ControlPlaneStatus) -> Vec<Sample
         (Figure::BackupAge, backup),
     ];
     let info = |version: &str| Sample { figure: Figure::Info, value: 1, label: Some(("version", version.into())) };
-    let unlabelled = values.into_iter().filter_map(|(figure, value)| Some(Sample { figure, value: value?, label: None }));
+    let unlabelled =
+        values.into_iter().filter_map(|(figure, value)| Some(Sample { figure, value: value?, label: None }));
     unlabelled.chain(state.version.as_deref().map(info)).collect()
 }

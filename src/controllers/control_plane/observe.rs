@@ -42,7 +42,9 @@ pub fn observe(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Access) -> Resul
     let mut user_operations: Vec<_> = operations.iter().filter(|operation| !operation.is_mirror).collect();
     user_operations.sort_by_key(|operation| operation.created);
     let mut requests = Request::from_annotations(plan.resource.annotations());
-    requests.extend(user_operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec)));
+    requests.extend(
+        user_operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec)),
+    );
     // The record (the lifecycle's ConfigMap) lists a limited number of handled requests. So a ControlPlaneOperation
     // with a final status also counts as handled.
     let reported: Vec<String> =

@@ -34,7 +34,8 @@ const RESTORE_TIMEOUT: SignedDuration = SignedDuration::from_mins(2);
 /// Whether the ControlPlane's annotation says that it has had data. The annotation's value is the ControlPlane's name,
 /// so a copy under another name doesn't count.
 pub fn has_had_data(metadata: &ObjectMeta) -> bool {
-    metadata.annotations.as_ref().and_then(|annotations| annotations.get(BOOTSTRAPPED_ANNOTATION)) == metadata.name.as_ref()
+    metadata.annotations.as_ref().and_then(|annotations| annotations.get(BOOTSTRAPPED_ANNOTATION))
+        == metadata.name.as_ref()
 }
 
 /// Fails for a while if Velero has restored the ControlPlane, but not yet its record and its volumes. Velero skips

@@ -53,8 +53,8 @@ impl SecretRewrite {
         while started.elapsed() < TIME_PER_RECONCILE {
             let (page, next) = tenant.metadata(query, &self.position).await?;
             for secret in &page {
-                let [namespace, name] =
-                    [&secret.namespace, &secret.name].map(|text| text.as_deref().filter(|name| names::is_subdomain(name)));
+                let [namespace, name] = [&secret.namespace, &secret.name]
+                    .map(|text| text.as_deref().filter(|name| names::is_subdomain(name)));
                 let Some((namespace, name)) = namespace.zip(name) else { continue };
                 match tenant.merge(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"), patch).await {
                     // The Secret has been deleted. If only its namespace is gone, it is still stored with the old key.

@@ -99,7 +99,9 @@ pub fn sleep_problem(plan: &Plan<'_>) -> Option<Problem> {
     let wake_advice = format!("you run: matryoshka wake {} -n {}", plan.name, plan.namespace());
     let (reason, message) = match sleep.stage {
         SleepStage::Holding | SleepStage::Stopping => (Reason::FallingAsleep, "is going to sleep".into()),
-        SleepStage::Asleep if sleep.is_wake_requested => (Reason::Waking, "waits for other control planes to wake first".into()),
+        SleepStage::Asleep if sleep.is_wake_requested => {
+            (Reason::Waking, "waits for other control planes to wake first".into())
+        }
         SleepStage::Asleep if plan.gateway().is_some() && !sleep.is_until_woken => {
             (Reason::Asleep, format!("sleeps until a client connects, or {wake_advice}"))
         }

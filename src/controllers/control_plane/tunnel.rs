@@ -43,7 +43,8 @@ pub async fn probe(
     let (next_node, _) = nodes.get(NODES_PER_PROBE).or(nodes.first())?;
     cursor.next_node.clone_from(next_node);
 
-    let pairs = nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |server| (node, server)));
+    let pairs =
+        nodes.iter().take(NODES_PER_PROBE).flat_map(|(node, _)| servers.iter().map(move |server| (node, server)));
     let check_kubelet = |(node, (pod, address)): (&'_ String, &'_ (String, SocketAddr))| {
         let node = node.clone();
         let pod = pod.clone();

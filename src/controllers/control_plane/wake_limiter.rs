@@ -57,7 +57,8 @@ mod tests {
         assert_eq!(granted(&permits), [true, true, false, false, false]);
         permits.remove(1);
         assert_eq!(granted(&permits), [true, true, false, false]);
-        let notified: Vec<_> = permits.iter().map(|permit| permit.notifier.notified().now_or_never().is_some()).collect();
+        let notified: Vec<_> =
+            permits.iter().map(|permit| permit.notifier.notified().now_or_never().is_some()).collect();
         assert_eq!(notified, [false, true, false, false]);
     }
 }

@@ -41,7 +41,10 @@ impl Etcds {
     async fn skip_backoff(&self, ordinal: usize, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let pod = seen.pods.get(&ordinal).filter(|pod| probe::volume(pod) == Volume::Empty);
         match pod.and_then(|pod| pod.exit()) {
-            Some(exit) if exit.restarts >= 3 => self.restart(ordinal, seen, "it may now start, and would otherwise wait out its crash back-off", ctx).await,
+            Some(exit) if exit.restarts >= 3 => {
+                self.restart(ordinal, seen, "it may now start, and would otherwise wait out its crash back-off", ctx)
+                    .await
+            }
             _ => Ok(()),
         }
     }
@@ -178,7 +181,8 @@ impl Etcds {
         // A pod that waits to join has no data to lose.
         let last_members = &report.details.members;
         let is_voter = |ordinal: &usize| {
-            last_members.is_empty() || last_members.iter().any(|member| !member.learner && member.name == plan.pod_name(*ordinal))
+            last_members.is_empty()
+                || last_members.iter().any(|member| !member.learner && member.name == plan.pod_name(*ordinal))
         };
         let voters: Vec<usize> = (0..seen.pod_count()).filter(is_voter).collect();
         let count = voters.len();

@@ -101,7 +101,8 @@ impl Probe {
 
     /// Returns the leader if its pod is being deleted, and the ID of the most up-to-date voter to succeed it.
     pub fn stopping_leader(&self) -> Option<(&Connection, u64)> {
-        let (leader, leader_status) = self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
+        let (leader, leader_status) =
+            self.stopping.iter().find(|(_, status)| status.leader == status.header.member_id)?;
         let followers = self.answers.values().map(|(_, status)| status);
         let voters = followers.filter(|status| !status.is_learner && status.leader == leader_status.leader);
         Some((leader, voters.max_by_key(|status| status.raft_applied_index)?.header.member_id))

@@ -140,7 +140,9 @@ impl RebuildRun<'_> {
         if !self.state.is_seeded {
             let location = if choice.is_from_backup { restorable.map(|(location, _)| location.clone()) } else { None };
             if choice.is_from_backup && location.is_none() {
-                return waiting("the Backup in spec.rebuild.backup is gone; recreate it under the same name with spec.existing");
+                return waiting(
+                    "the Backup in spec.rebuild.backup is gone; recreate it under the same name with spec.existing",
+                );
             }
             if let Err(why) = self.seed(choice.ordinal, location).await? {
                 return Ok(Err(why));

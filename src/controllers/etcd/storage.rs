@@ -59,7 +59,8 @@ impl Etcds {
         let wanted = wanted.map(|owner| OwnerReference { controller: None, block_owner_deletion: Some(true), ..owner });
         for claim in seen.claims.values().filter(|claim| !claim.is_terminating) {
             if !claim.owners.iter().filter(is_operator_kind).eq(&wanted) {
-                let owners: Vec<_> = claim.owners.iter().filter(|owner| !is_operator_kind(owner)).chain(&wanted).collect();
+                let owners: Vec<_> =
+                    claim.owners.iter().filter(|owner| !is_operator_kind(owner)).chain(&wanted).collect();
                 let metadata = json!({"resourceVersion": claim.resource_version, "ownerReferences": owners});
                 ctx.patch(&self.caches.claims, &claim.name, json!({"metadata": metadata})).await?;
             }
@@ -110,7 +111,10 @@ impl Etcds {
                 if claim.requested < plan.size {
                     let larger = json!({"spec": {"resources": {"requests": {"storage": size}}}});
                     if let Err(problem) = catch_problem(ctx.patch(&self.caches.claims, &claim.name, larger).await)? {
-                        state = format!("can't grow, so set the size back to {}: {problem}", quantity::text(claim.requested));
+                        state = format!(
+                            "can't grow, so set the size back to {}: {problem}",
+                            quantity::text(claim.requested)
+                        );
                     }
                 }
                 let message = format!("spec.storage.size: the volume of {} {state}", claim.name);

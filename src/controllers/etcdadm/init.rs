@@ -49,7 +49,8 @@ pub async fn join_url(
         let text = String::from_utf8_lossy(files.get(key)?);
         Some(text.trim_start_matches('\u{feff}').trim().to_string()).filter(|text| !text.is_empty())
     };
-    let url_from_address = || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
+    let url_from_address =
+        || AltName::parse(&text("address")?).map(|host| format!("https://{}", host.with_port(CLIENT_PORT)));
     let is_url = |text: &str| {
         text.starts_with("https://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/[]".contains(c))
     };

@@ -93,7 +93,8 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             && !owners.has_machine
         {
             report.ignored.push(format!(
-                "the address {new}: the data joins {old}. If the machine hasn't joined yet, delete Secret {name:?}"
+                "etcd's new address {new}: is ignored, because the existing bootstrap data joins {old}. If the machine \
+                 hasn't joined yet, delete Secret {name:?}"
             ));
         }
         if plan.is_some() && join_url.is_none() {
@@ -168,7 +169,8 @@ async fn ensure_shared_secrets(
     let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
     let published = ctx.secret(&public_secret).await?;
     let existing = ownership_of(published.clone());
-    let holds_same_ca = |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ca| pem_blocks(file).contains(ca));
+    let holds_same_ca =
+        |file: &Vec<u8>| pem_blocks(&certificate).first().is_some_and(|ca| pem_blocks(file).contains(ca));
     let is_foreign = existing.as_ref().is_some_and(|ownership| !ctx.owns(ownership));
     if !is_foreign || !published.map(secret_files).is_some_and(|files| files.values().any(holds_same_ca)) {
         let files = BTreeMap::from(["tls.crt", "ca.crt"].map(|key| (key.into(), certificate.clone())));

@@ -83,7 +83,8 @@ impl Owners {
             reference,
             member: machine.as_ref().map_or(config.name_any(), ResourceExt::name_any),
             is_paused: cluster["spec"]["paused"] == true,
-            is_initialized: conditions.any(|condition| condition["type"] == "ManagedEtcdInitialized" && condition["status"] == "True"),
+            is_initialized: conditions
+                .any(|condition| condition["type"] == "ManagedEtcdInitialized" && condition["status"] == "True"),
             address: address("InternalIP").or(address("ExternalIP")),
             has_machine: machine.is_some(),
             machines,

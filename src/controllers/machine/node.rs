@@ -62,7 +62,10 @@ impl NodeClient {
 
     pub async fn get(&self) -> Result<Option<Node>, Problem> {
         let current_node = self.api()?.get(&self.path()).await.map_err(Error::problem)?;
-        current_node.map(serde_json::from_value).transpose().map_err(|error| Error::NoAnswer(error.to_string()).problem())
+        current_node
+            .map(serde_json::from_value)
+            .transpose()
+            .map_err(|error| Error::NoAnswer(error.to_string()).problem())
     }
 
     pub async fn patch(&self, fields: Value) -> Result<(), Problem> {
@@ -83,7 +86,12 @@ impl NodeClient {
     }
 
     /// Restores labels that a step set, and that a restore or a new registration of the Node removed.
-    pub async fn ensure_labels(&self, change: Value, current_node: &Node, ctx: &ReconcileContext) -> Result<(), Problem> {
+    pub async fn ensure_labels(
+        &self,
+        change: Value,
+        current_node: &Node,
+        ctx: &ReconcileContext,
+    ) -> Result<(), Problem> {
         let mut wanted = change["metadata"]["labels"].as_object().into_iter().flatten();
         let has_all = wanted.all(|(name, value)| current_node.labels().get(name).is_some_and(|actual| value == actual));
         if has_all || ctx.suspended_by.is_some() { Ok(()) } else { self.patch(change).await }
@@ -191,7 +199,9 @@ impl NodeOperations {
     pub async fn drain_for_upgrade(&self, is_master: bool) -> Result<(), Problem> {
         let node = self.node().await;
         let current_node = node.get().await.or_else(|problem| if is_master { Ok(None) } else { Err(problem) })?;
-        let Some(current_node) = current_node.filter(|current_node| version(current_node).is_some_and(|running| running < self.version)) else {
+        let Some(current_node) =
+            current_node.filter(|current_node| version(current_node).is_some_and(|running| running < self.version))
+        else {
             return Ok(());
         };
         if !is_upgrading(&current_node) {

@@ -61,7 +61,8 @@ impl Provisioner<'_> {
         if is_absent && own_api.is_none() {
             self.target.admits_workers.clone()?;
         }
-        let health = own_api.unwrap_or(Ok(())).and(seen.clone()).and_then(|current_node| node::readiness(current_node.as_ref()));
+        let health =
+            own_api.unwrap_or(Ok(())).and(seen.clone()).and_then(|current_node| node::readiness(current_node.as_ref()));
         let master_plan = if self.is_master() { self.target.plan.as_ref() } else { None };
         let desired = LabelsAndTaints::of(self.host, master_plan.map(Plan::allows_workloads_on_masters));
         let mark_step = if self.is_master() { steps::MARK_CONTROL_PLANE } else { steps::MARK_NODE };
@@ -154,13 +155,16 @@ impl Provisioner<'_> {
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<(Version, Option<Problem>)> {
         let wanted = self.target.version.clone();
-        let Some((current_node, running)) = current_node.zip(current_node.and_then(node::version)) else { return Ok((wanted, None)) };
+        let Some((current_node, running)) = current_node.zip(current_node.and_then(node::version)) else {
+            return Ok((wanted, None));
+        };
         if running > wanted {
             return Ok((running, None));
         } else if running == wanted || self.is_master() || lock.is_held(ctx) {
             return Ok((wanted, None));
         }
-        let is_requested = !self.settings.is_upgraded_by_label || current_node.labels().contains_key(node::UPGRADE_LABEL);
+        let is_requested =
+            !self.settings.is_upgraded_by_label || current_node.labels().contains_key(node::UPGRADE_LABEL);
         // A node that is down would hold the lock and block all other nodes.
         if !is_requested || !self.record.is_accepted || node::readiness(Some(current_node)).is_err() {
             return Ok((running, None));
@@ -215,14 +219,16 @@ impl Provisioner<'_> {
             return waiting("waiting for the first host to initialize the cluster".into());
         }
         let mut others = self.caches.masters(ctx, &self.machine.spec.cluster_name);
-        let is_this_host_down =
-            others.iter().any(|master| master.name == self.machine.name_any() && master.version.is_some() && !master.is_serving);
+        let is_this_host_down = others
+            .iter()
+            .any(|master| master.name == self.machine.name_any() && master.version.is_some() && !master.is_serving);
         others.retain(|other| other.name != self.machine.name_any() && other.version.is_some());
         // A host that is itself down needn't wait for the others, and new certificates may repair it.
         match others.iter().find(|other| other.ownership.is_terminating || !(other.is_serving || is_this_host_down)) {
-            Some(other) => {
-                waiting(format!("waiting for Machine {:?} to serve again, or to be removed from the Cluster's spec.machines", other.name))
-            }
+            Some(other) => waiting(format!(
+                "waiting for Machine {:?} to serve again, or to be removed from the Cluster's spec.machines",
+                other.name
+            )),
             None => lock.acquire(ctx).await,
         }
     }

@@ -164,7 +164,11 @@ async fn drain(node: &NodeClient) -> Result<(), Problem> {
 
 /// Removes the host's etcd member by asking the other members, so that a dead host can be removed too. etcd itself
 /// refuses a removal that would cost it its quorum.
-async fn remove_etcd_member(leaving: &Address, others: &[SocketAddr], identity: &ClientIdentity) -> Result<(), Problem> {
+async fn remove_etcd_member(
+    leaving: &Address,
+    others: &[SocketAddr],
+    identity: &ClientIdentity,
+) -> Result<(), Problem> {
     let peer_url =
         leaving.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
     let mut outcome = Err("no other member can be reached".to_string());

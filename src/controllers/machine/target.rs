@@ -61,9 +61,12 @@ pub fn settings(machine: &Machine, cluster: Option<&Cluster>, ignored: &mut Vec<
     let settings = inherited.unwrap_or_default().with_machine(&machine.spec)?;
     let cluster_type = cluster.and_then(|cluster| ClusterType::of(&cluster.spec));
     let machine_type = machine.spec.type_.as_deref();
-    let is_other_type = machine_type.is_some() && cluster_type.is_some() && ClusterType::parse(machine_type) != cluster_type;
+    let is_other_type =
+        machine_type.is_some() && cluster_type.is_some() && ClusterType::parse(machine_type) != cluster_type;
     ignored.extend(settings.ignored.clone());
-    ignored.extend(is_other_type.then(|| "spec.type: differs from the Cluster's spec.clusterType, which is used instead".into()));
+    ignored.extend(
+        is_other_type.then(|| "spec.type: differs from the Cluster's spec.clusterType, which is used instead".into()),
+    );
     ignored.extend(machine.spec.finalizers.as_ref().map(|_| "spec.finalizers: use metadata.finalizers".into()));
     Ok(settings)
 }
@@ -84,7 +87,8 @@ impl<'a> TargetCluster<'a> {
             return Err(not_ready("the Machine's Cluster is being deleted").into());
         }
         let is_master = machine.labels().contains_key(CONTROL_PLANE_HOST_LABEL);
-        let master_ip = host.ip.parse().ok().filter(|address| baremetal.is_some_and(|plan| plan.masters.contains(address)));
+        let master_ip =
+            host.ip.parse().ok().filter(|address| baremetal.is_some_and(|plan| plan.masters.contains(address)));
         if is_master && master_ip.is_none() {
             return Err(not_ready("the host is no longer in the Cluster's spec.machines, and awaits removal").into());
         } else if master_ip.is_some() && !is_master {
@@ -176,7 +180,8 @@ impl<'a> TargetCluster<'a> {
 }
 
 fn admits_workers(plane: &ControlPlaneSummary) -> Result<(), Problem> {
-    let readiness = ["Ready", "AddonsReady"].into_iter().try_for_each(|type_| plane.conditions.outcome(type_).map(drop));
+    let readiness =
+        ["Ready", "AddonsReady"].into_iter().try_for_each(|type_| plane.conditions.outcome(type_).map(drop));
     readiness.map_err(|problem| not_ready(format!("waiting for the control plane: {problem}")))?;
     match plane.endpoint.as_ref().filter(|endpoint| endpoint.contains(".svc:")) {
         Some(endpoint) => Err(not_ready(format!(

@@ -142,7 +142,8 @@ impl Caches {
         ctx: &mut ReconcileContext,
     ) -> Result<Platform, Problem> {
         let classes = ctx.cluster_scoped(&self.classes);
-        let class = Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, class_name, last_class)?;
+        let class =
+            Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, class_name, last_class)?;
         Ok(Platform::offered(class, settings, resource, inherited))
     }
 

@@ -84,7 +84,8 @@ impl Stage {
         if has_no_reason && condition("ContainersReady").is_some_and(|condition| condition.status == "True") {
             return Self::NodeUnreachable;
         }
-        let started = |container: &ContainerStatus| Some(container.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0);
+        let started =
+            |container: &ContainerStatus| Some(container.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0);
         // The kubelet may send its first status a moment after the first container has started.
         let was_ready = |time: Timestamp| unready_since.duration_since(time).as_secs() > 2;
         let last_start = status.container_statuses.iter().flatten().filter_map(started).max();
@@ -123,7 +124,9 @@ fn termination(container: &ContainerStatus) -> Option<&ContainerStateTerminated>
 }
 
 fn main_termination(status: &PodStatus) -> Option<&ContainerStateTerminated> {
-    termination(status.container_statuses.iter().flatten().find(|container| RUN_ONCE.contains(&container.name.as_str()))?)
+    termination(
+        status.container_statuses.iter().flatten().find(|container| RUN_ONCE.contains(&container.name.as_str()))?,
+    )
 }
 
 pub struct Exit {
@@ -173,13 +176,20 @@ impl Summary for PodState {
                 stage: Stage::of(&status, since),
                 problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since,
-                exit: status.container_statuses.iter().flatten().find(|container| container.name == "etcd").and_then(exit),
+                exit: status
+                    .container_statuses
+                    .iter()
+                    .flatten()
+                    .find(|container| container.name == "etcd")
+                    .and_then(exit),
                 created,
             })
         });
         let containers = object.data["spec"]["containers"].as_array().into_iter().flatten();
-        let https =
-            containers.filter_map(|container| container["ports"].as_array()).flatten().find(|port| port["name"] == "https");
+        let https = containers
+            .filter_map(|container| container["ports"].as_array())
+            .flatten()
+            .find(|port| port["name"] == "https");
         let label = |name| object.labels().get(name).cloned();
         Self {
             app: label(APP_LABEL).unwrap_or_default(),
@@ -256,7 +266,8 @@ pub fn last_error(log: &str) -> String {
     };
     // etcd reports a bad flag with one of the last two prefixes, and then prints its usage.
     let error_prefixes = ["Error: ", "error: ", "panic: ", "flag provided but not defined: ", "invalid value "];
-    let is_error = |line: &&str| is_logged(line, &['E', 'F']) || error_prefixes.iter().any(|start| line.starts_with(start));
+    let is_error =
+        |line: &&str| is_logged(line, &['E', 'F']) || error_prefixes.iter().any(|start| line.starts_with(start));
     let mut lines = log.lines().map(str::trim).filter(|line| !line.is_empty());
     let line = lines.clone().rfind(is_error).or(lines.next_back()).unwrap_or_default();
     if let Ok(entry) = serde_json::from_str::<serde_json::Value>(line) {

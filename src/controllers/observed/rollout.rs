@@ -109,8 +109,9 @@ pub async fn ensure(
 
 /// Copies the counts and conditions of the Deployment, if there is one.
 pub fn mirror(rollout: Option<&Rollout>, report: &mut Report<Replicas>) {
-    let count =
-        |field: fn(&DeploymentStatus) -> Option<i32>| Some(rollout.and_then(|rollout| field(&rollout.status)).unwrap_or(0));
+    let count = |field: fn(&DeploymentStatus) -> Option<i32>| {
+        Some(rollout.and_then(|rollout| field(&rollout.status)).unwrap_or(0))
+    };
     report.details = Replicas {
         replicas: count(|status| status.replicas),
         updated_replicas: count(|status| status.updated_replicas),

@@ -83,7 +83,7 @@ async fn apply(
     let replicas = plan.replicas(existing.as_ref().map(|deployment| count(&deployment["spec"]["replicas"])));
     if replicas != pool.spec.replicas {
         report.ignored.push(format!(
-            "spec.replicas: minReplicas and maxReplicas are set, so the autoscaler's {replicas} applies"
+            "spec.replicas: is ignored, because minReplicas and maxReplicas are set. The autoscaler has chosen {replicas}"
         ));
     }
     let cluster_info = caches.cluster_info(&pool.spec.cluster_name, ctx)?;

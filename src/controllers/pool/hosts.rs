@@ -50,7 +50,8 @@ impl FailureTimers {
         let failing = members
             .iter()
             .filter(|machine| machine.conditions.outcome("Ready").is_err_and(|problem| problem.reason.blames_host()));
-        let since = |machine: &Arc<MachineSummary>| self.0.get(&machine.ownership.uid).copied().unwrap_or_else(Instant::now);
+        let since =
+            |machine: &Arc<MachineSummary>| self.0.get(&machine.ownership.uid).copied().unwrap_or_else(Instant::now);
         self.0 = failing.map(|machine| (machine.ownership.uid.clone(), since(machine))).collect();
         members.iter().map(|machine| self.0.get(&machine.ownership.uid).map(Instant::elapsed)).collect()
     }
@@ -130,7 +131,8 @@ impl Pools {
         report.ignored.extend(inventory.duplicates.iter().cloned());
         let owned_machines = machines.iter().filter(|machine| ctx.owns(&machine.ownership)).cloned();
         let (leaving, members): (Vec<_>, Vec<_>) = owned_machines.partition(|machine| machine.ownership.is_terminating);
-        let wanted_machine = |machine: &Arc<MachineSummary>| Some(plan.machine(inventory.hosts.get(&machine.node)?, &machine.node));
+        let wanted_machine =
+            |machine: &Arc<MachineSummary>| Some(plan.machine(inventory.hosts.get(&machine.node)?, &machine.node));
         let wanted: Vec<Option<Machine>> = members.iter().map(wanted_machine).collect();
         let failing_for = timers.update(&members);
         let waits = failing_for.iter().flatten().filter_map(|elapsed| plan.replace_after.checked_sub(*elapsed));

@@ -51,7 +51,9 @@ impl Plan<'_> {
         let host_container_names = config.custom_host_containers.iter().flatten().map(|custom| custom.name.as_str());
         check_distinct(
             "spec.bottlerocketConfig.customHostContainers",
-            host_container_names.chain(["admin", "kubeadm-bootstrap"]).chain(config.control_image.as_ref().map(|_| "control")),
+            host_container_names
+                .chain(["admin", "kubeadm-bootstrap"])
+                .chain(config.control_image.as_ref().map(|_| "control")),
         )?;
         check_distinct(
             "spec.bottlerocketConfig.customBootstrapContainers",
@@ -145,9 +147,12 @@ impl Plan<'_> {
         let config = self.bottlerocket_config()?;
         let (repository, version) = self.etcd_image()?;
         let arguments = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
-        let command =
-            member.join_url.as_ref().map_or(format!("EtcdadmInit {arguments}"), |url| format!("EtcdadmJoin {arguments} {url}"));
-        let user_data = to_yaml(&json!({"write_files": self.common_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
+        let command = member
+            .join_url
+            .as_ref()
+            .map_or(format!("EtcdadmInit {arguments}"), |url| format!("EtcdadmJoin {arguments} {url}"));
+        let user_data =
+            to_yaml(&json!({"write_files": self.common_files(member, "/var/lib/etcd/pki"), "runcmd": command}));
         let keys: Vec<_> =
             self.spec.users.iter().flatten().flat_map(|user| user.ssh_authorized_keys.iter().flatten()).collect();
         let keys =
@@ -168,7 +173,9 @@ impl Plan<'_> {
 fn check_distinct<'a>(field: &str, mut names: impl Iterator<Item = &'a str>) -> Result<(), Problem> {
     let mut seen = BTreeSet::new();
     match names.find(|name| !seen.insert(*name)) {
-        Some(name) => Err(Problem::invalid(field, format!("the name {name:?} is used twice or is reserved; choose another"))),
+        Some(name) => {
+            Err(Problem::invalid(field, format!("the name {name:?} is used twice or is reserved; choose another")))
+        }
         None => Ok(()),
     }
 }

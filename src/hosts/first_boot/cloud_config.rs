@@ -110,7 +110,10 @@ impl Plan<'_> {
             ("HTTPS_PROXY", proxy.https_proxy),
             ("NO_PROXY", proxy.no_proxy.map(|hosts| hosts.join(","))),
         ];
-        variables.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))).collect()
+        variables
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?)))
+            .collect()
     }
 
     fn containerd_files(&self, inputs: &Inputs<Vec<u8>>) -> Result<Vec<Value>, Problem> {
@@ -149,7 +152,8 @@ impl Plan<'_> {
         };
         let export =
             |(name, value): &(&str, String)| format!("export {name}={0} {1}={0}", quote(value), name.to_lowercase());
-        let mut commands: Vec<String> = variables.iter().map(export).chain(with_unix_newlines(&spec.pre_etcdadm_commands)).collect();
+        let mut commands: Vec<String> =
+            variables.iter().map(export).chain(with_unix_newlines(&spec.pre_etcdadm_commands)).collect();
         match with_unix_newlines(&spec.etcdadm_install_commands) {
             _ if spec.etcdadm_builtin => {}
             custom if custom.is_empty() => commands.extend(INSTALL.map(String::from)),
@@ -172,7 +176,8 @@ impl Plan<'_> {
         ] {
             words.extend(value.filter(|value| !value.is_empty()).map(|value| format!("--{flag} {}", quote(&value))));
         }
-        commands.push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
+        commands
+            .push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
         commands.extend(with_unix_newlines(&spec.post_etcdadm_commands));
         commands
     }

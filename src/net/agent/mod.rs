@@ -58,7 +58,13 @@ struct Agent {
 
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     raise_heap_trim_threshold();
-    let server_name = options.server.host().trim_matches(['[', ']']).to_string().try_into().context("--server has an invalid host")?;
+    let server_name = options
+        .server
+        .host()
+        .trim_matches(['[', ']'])
+        .to_string()
+        .try_into()
+        .context("--server has an invalid host")?;
     let agent = Arc::new(Agent { options, server_name, servers: Servers::default() });
     if agent.options.tunnel {
         tokio::spawn(agent.clone().follow_leases());
@@ -79,7 +85,8 @@ impl Agent {
     async fn dial(&self, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
         let server = &self.options.server;
         let authorities = self.options.credentials.join("ca.crt");
-        let dialling = async { connect_tls(connect(server.as_str()).await?, &authorities, &self.server_name, protocol).await };
+        let dialling =
+            async { connect_tls(connect(server.as_str()).await?, &authorities, &self.server_name, protocol).await };
         within(5, "the handshake", Box::pin(dialling)).await.with_context(|| format!("couldn't reach {server}"))
     }
 

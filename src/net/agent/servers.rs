@@ -115,7 +115,8 @@ impl Agent {
             .header(HOST, self.options.server.as_str())
             .header(ACCEPT, "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1")
             .header(AUTHORIZATION, self.authorization()?);
-        let response = within(10, "the API server's answer", send(self.dial(HTTP).await?, request.body(String::new())?)).await?;
+        let response =
+            within(10, "the API server's answer", send(self.dial(HTTP).await?, request.body(String::new())?)).await?;
         if !response.status().is_success() {
             resource_version.clear();
             anyhow::bail!("the API server answered {}", response.status());

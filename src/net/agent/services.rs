@@ -39,7 +39,9 @@ impl Agent {
     /// Falls back to the node's resolver if the name only looks like a Service's, or the Service is unreadable.
     pub(super) async fn resolve(&self, target: &Authority) -> anyhow::Result<Vec<SocketAddr>> {
         let ask_node_resolver = async || anyhow::Ok(lookup_host(target.as_str()).await?.collect());
-        let Some((path, port)) = service_path(target.host()).zip(target.port_u16()) else { return ask_node_resolver().await };
+        let Some((path, port)) = service_path(target.host()).zip(target.port_u16()) else {
+            return ask_node_resolver().await;
+        };
         match Box::pin(self.cluster_ips(&path)).await {
             Ok(addresses) => Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect()),
             Err(error) => ask_node_resolver().await.map_err(|_| error),

@@ -67,8 +67,11 @@ impl Tunnel {
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
-        let answer =
-            if request.method() == Method::CONNECT { connect_to_target(&self.agent, request).await } else { self.answer_greeting(&request) };
+        let answer = if request.method() == Method::CONNECT {
+            connect_to_target(&self.agent, request).await
+        } else {
+            self.answer_greeting(&request)
+        };
         Ok(answer.unwrap_or_else(|error| {
             let mut response = Response::default();
             *response.status_mut() = StatusCode::BAD_GATEWAY;

@@ -49,8 +49,11 @@ impl Agents {
         let mut changes = self.connected.subscribe();
         let Ok(connected) = changes.wait_for(|connected| !connected.is_empty()).await else { return Vec::new() };
         let is_on_target = |agent: &&Arc<Agent>| target.is_some_and(|target| agent.addresses.contains(&target));
-        let others =
-            connected.iter().cycle().skip(self.round_robin.fetch_add(1, Ordering::Relaxed) % connected.len()).take(connected.len());
+        let others = connected
+            .iter()
+            .cycle()
+            .skip(self.round_robin.fetch_add(1, Ordering::Relaxed) % connected.len())
+            .take(connected.len());
         let on_target = connected.iter().rev().filter(is_on_target);
         on_target.chain(others.filter(|agent| !is_on_target(agent))).take(CANDIDATES).cloned().collect()
     }
@@ -64,7 +67,10 @@ impl Sidecar {
         client: TcpStream,
         address: SocketAddr,
     ) -> anyhow::Result<(Agent, JoinSet<()>)> {
-        ensure!(self.options.egress_socket.is_some(), "the tunnel is switched off, because the sidecar has no --egress-socket");
+        ensure!(
+            self.options.egress_socket.is_some(),
+            "the tunnel is switched off, because the sidecar has no --egress-socket"
+        );
         let (requests, connection) = start_http2(self.accept_tls(parsed, client).await?).await?;
         let answer = self.send_greeting(requests.clone()).await?;
         let node = self.review(answer.get(AUTHORIZATION).context("the agent sent no token")?).await?;
@@ -103,7 +109,9 @@ impl Sidecar {
     async fn until_refused(&self, agent: &Agent) {
         loop {
             sleep(REVIEW_PERIOD).await;
-            let Ok(answer) = within(10, "the greeting", self.send_greeting(agent.requests.clone())).await else { return };
+            let Ok(answer) = within(10, "the greeting", self.send_greeting(agent.requests.clone())).await else {
+                return;
+            };
             let Some(authorization) = answer.get(AUTHORIZATION) else { return };
             if let Ok(None) = within(10, "the review", Box::pin(self.review(authorization))).await {
                 return;

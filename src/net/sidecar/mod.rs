@@ -81,7 +81,8 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
     // This stops glibc from releasing and reallocating the tunnel's buffers.
     raise_heap_trim_threshold();
     let chain = certificates(&options.tls_cert_file)?;
-    let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file).with_context(|| format!("couldn't read the private key in {}", options.tls_private_key_file.display()))?;
+    let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file)
+        .with_context(|| format!("couldn't read the private key in {}", options.tls_private_key_file.display()))?;
     let mut tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
@@ -95,7 +96,10 @@ pub async fn run(options: Options, identity: String, stop: impl Future<Output = 
     if let Some(path) = &sidecar.options.egress_socket {
         // An earlier run of this container leaves its socket behind.
         std::fs::remove_file(path).ok();
-        tokio::spawn(egress::serve(UnixListener::bind(path).context("couldn't listen on --egress-socket")?, sidecar.clone()));
+        tokio::spawn(egress::serve(
+            UnixListener::bind(path).context("couldn't listen on --egress-socket")?,
+            sidecar.clone(),
+        ));
     }
 
     // Both containers get SIGTERM together, and the API server then keeps serving for a while.

@@ -157,7 +157,10 @@ impl Platform {
     /// Returns the defaults and locks that the control plane keeps even if its class changes.
     pub fn inherited(&self) -> Inherited {
         let (platform_defaults, mut defaults) = (json!(self.defaults), json!({}));
-        FIXED.iter().chain([&ETCD_VERSION]).for_each(|path| set(&mut defaults, path, get(&platform_defaults, path).clone()));
+        FIXED
+            .iter()
+            .chain([&ETCD_VERSION])
+            .for_each(|path| set(&mut defaults, path, get(&platform_defaults, path).clone()));
         let is_locked = |path: &&str| covers(&self.locked, path) && !covers(&self.exempt, path);
         let locked = FIXED.into_iter().filter(is_locked).map(String::from).collect();
         Inherited { defaults: into_map(defaults), locked }

@@ -126,7 +126,8 @@ impl Plan<'_> {
             credentials.authority(&etcd, "etcd-ca");
             credentials.client(&self.secret("etcd-client"), &etcd, OPERATOR, None);
         }
-        credentials.has_data = self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
+        credentials.has_data =
+            self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
         Ok(credentials)
     }
 
@@ -250,7 +251,11 @@ impl Plan<'_> {
         let finish = |(kind, mut document): (&str, Value)| {
             document["kind"] = kind.into();
             let generated = document.clone();
-            self.spec.kubeadm.iter().filter_map(|kubeadm| kubeadm.get(kind)).for_each(|changes| merge(&mut document, changes));
+            self.spec
+                .kubeadm
+                .iter()
+                .filter_map(|kubeadm| kubeadm.get(kind))
+                .for_each(|changes| merge(&mut document, changes));
             kubeadm_flags::merge(&generated, &mut document);
             without_nulls(document)
         };

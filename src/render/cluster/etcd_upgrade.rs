@@ -68,7 +68,8 @@ impl Plan<'_> {
         if let Some(tag) = self.etcd_tag() {
             // kubeadm's upgrade reads the tag from the configuration in the cluster. A new tag is stored there only
             // after the hosts have applied it.
-            return match version_of_tag(tag).is_none_or(|pinned| members.iter().all(|member| member.version == pinned)) {
+            return match version_of_tag(tag).is_none_or(|pinned| members.iter().all(|member| member.version == pinned))
+            {
                 true => Ok(()),
                 false => wait(format!("runs {tag}"), None),
             };

@@ -327,7 +327,11 @@ impl<'a> Plan<'a> {
             let others = self.masters.iter().copied().filter(|address| Some(*address) != host_address);
             // A client tries the addresses in order, so any one of them may be down.
             lines.extend(
-                host_address.or(frontend).into_iter().chain(others).map(|address| format!("{address} {}", baremetal::API_NAME)),
+                host_address
+                    .or(frontend)
+                    .into_iter()
+                    .chain(others)
+                    .map(|address| format!("{address} {}", baremetal::API_NAME)),
             );
         }
         lines

@@ -45,8 +45,10 @@ pub fn configure(
 pub fn container(process: &Process, main: &mut Container, image: &str) -> Result<Option<Container>, Problem> {
     let Some(arguments) = &process.sidecar_arguments else { return Ok(None) };
     let main_port = main.ports.iter_mut().flatten().next().filter(|port| port.container_port != i32::from(PORT));
-    let main_port = main_port
-        .ok_or(Problem::invalid("spec.extraArgs", format!("with a sidecar, the API server's port (--secure-port) can't be 0 or {PORT}")))?;
+    let main_port = main_port.ok_or(Problem::invalid(
+        "spec.extraArgs",
+        format!("with a sidecar, the API server's port (--secure-port) can't be 0 or {PORT}"),
+    ))?;
     let port = ContainerPort { container_port: PORT.into(), ..main_port.clone() };
     main_port.name = Some("apiserver".into());
     let bind_address = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());

@@ -44,7 +44,13 @@ impl Plan<'_> {
             credentials.authority(&self.secret("etcd"), "etcd-ca");
         }
 
-        credentials.server(&self.secret("apiserver"), cluster_ca, "kube-apiserver", &[Usage::Server], self.served_names(endpoint));
+        credentials.server(
+            &self.secret("apiserver"),
+            cluster_ca,
+            "kube-apiserver",
+            &[Usage::Server],
+            self.served_names(endpoint),
+        );
         credentials.client(&self.secret(FRONT_PROXY_CLIENT), &proxy_ca, FRONT_PROXY_CLIENT, None);
         for (suffix, user, group) in [
             ("kubelet-client", KUBELET_CLIENT, None),

@@ -71,7 +71,8 @@ impl Plan<'_> {
                 == Some(ClientIdentity::of_secret(leaf))
         };
         let trusts_root: fn(Files, Files) -> bool = |leaf, root| {
-            leaf.get("ca.crt").cloned() == root.get("tls.crt").map(|certificate| key_rotation::trusted(certificate, &root))
+            leaf.get("ca.crt").cloned()
+                == root.get("tls.crt").map(|certificate| key_rotation::trusted(certificate, &root))
         };
         let users = ["controller-manager", "scheduler"].into_iter().chain(self.has_sites().then_some("sites"));
         let kubeconfigs =

@@ -245,10 +245,13 @@ impl Plan<'_> {
         let service_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);
 
         let external = public.iter().chain(balancer).filter_map(AltName::address);
-        let mut external =
-            explicit_address.into_iter().chain(external.filter(is_routable)).map(|address| SocketAddr::new(address, port));
+        let mut external = explicit_address
+            .into_iter()
+            .chain(external.filter(is_routable))
+            .map(|address| SocketAddr::new(address, port));
         let is_usable = |address: &SocketAddr| self.network.is_primary_family(&address.ip());
-        let external = if self.exposure().is_by_hostname() { self.node_local_address() } else { external.find(is_usable) };
+        let external =
+            if self.exposure().is_by_hostname() { self.node_local_address() } else { external.find(is_usable) };
         let cluster_ip =
             assigned.cluster_ips.iter().map(|address| SocketAddr::new(*address, service_port)).find(is_usable);
         // A worker may have no route to the host cluster's Services, but its agent can reach the public hostname.

@@ -130,7 +130,8 @@ impl Plan<'_> {
         if service.labels().contains_key(APP_LABEL) || selector.get(APP_LABEL).is_some_and(|other| other != app) {
             return Err(refusal("belongs to another of the operator's resources; name another Service"));
         }
-        let first: &mut ServicePort = ports.first_mut().ok_or_else(|| refusal("has no port; add one, or name another Service"))?;
+        let first: &mut ServicePort =
+            ports.first_mut().ok_or_else(|| refusal("has no port; add one, or name another Service"))?;
         let target = Some(IntOrString::String("https".into()));
         if selector.len() == 1 && selector.contains_key(APP_LABEL) && first.target_port == target {
             return Ok(None);

@@ -67,7 +67,8 @@ impl Plan<'_> {
             authenticator.issuer.audience_match_policy = Some(AudienceMatch::MatchAny);
             rendered.push(without_nulls(json!(authenticator)));
         }
-        if !rendered.is_empty() && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
+        if !rendered.is_empty()
+            && flags.user_sets_any(|name| name == "authentication-config" || name.starts_with("oidc-"))
         {
             let advice =
                 "can't be combined with --oidc-* or --authentication-config in spec.apiServer.extraArgs; remove one";

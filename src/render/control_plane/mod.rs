@@ -135,7 +135,11 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(resource: &'a ControlPlane, stored_record: Option<&Record>, settings: &'a Settings) -> Result<Self, Problem> {
+    pub fn new(
+        resource: &'a ControlPlane,
+        stored_record: Option<&Record>,
+        settings: &'a Settings,
+    ) -> Result<Self, Problem> {
         let (name, spec) = (resource.name_any(), &resource.spec);
         names::check_service_name(&name, Limit::ControlPlane)?;
         let version = Version::parse(&spec.version)?;
@@ -181,7 +185,8 @@ impl<'a> Plan<'a> {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
         // A removeArgs entry that removed one of the class's flags has had an effect, so its note is dropped.
-        let class_notes = platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
+        let class_notes =
+            platform.removable_flags().map(|(part, name)| relocate(&flags::unmatched_removal(&name), part));
         let class_notes: Vec<String> = class_notes.collect();
         self.ignored.retain(|note| !class_notes.contains(note));
         self.ignored.splice(..0, overruled);

@@ -38,9 +38,10 @@ impl Network {
         names::check_object_name("spec.network.dnsDomain", &network.domain)?;
         // A Service range inside the pod range works, because the controller manager doesn't allocate it to nodes.
         match network.services.iter().zip(&network.pods).find(|(services, pods)| services.contains(*pods)) {
-            Some((services, pods)) => {
-                Err(Problem::invalid(PODS, format!("{pods} is within the Service range {services}; choose separate ranges")))
-            }
+            Some((services, pods)) => Err(Problem::invalid(
+                PODS,
+                format!("{pods} is within the Service range {services}; choose separate ranges"),
+            )),
             None => Ok(network),
         }
     }

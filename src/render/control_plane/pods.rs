@@ -54,7 +54,9 @@ impl<'a> Pods<'a> {
             tolerations: overlay.tolerations.or(shared.tolerations),
             priority_class_name: overlay.priority_class_name.or(shared.priority_class_name),
             runtime_class_name: overlay.runtime_class_name.or(shared.runtime_class_name),
-            security_context: overlay.security_context.or((shared.host_assigns_ids == Some(true)).then_some(without_ids)),
+            security_context: overlay
+                .security_context
+                .or((shared.host_assigns_ids == Some(true)).then_some(without_ids)),
             ..overlay
         }
     }
@@ -65,9 +67,10 @@ impl<'a> Pods<'a> {
         let shared = without_nulls(json!(self.overlay()));
         for (name, value) in shared.as_object().into_iter().flatten() {
             match (&mut pod_spec[name], value) {
-                (Value::Array(secrets), Value::Array(shared_secrets)) if name.starts_with("additional") => {
-                    secrets.extend(shared_secrets.iter().filter(|secret| !secrets.contains(secret)).cloned().collect::<Vec<_>>())
-                }
+                (Value::Array(secrets), Value::Array(shared_secrets)) if name.starts_with("additional") => secrets
+                    .extend(
+                        shared_secrets.iter().filter(|secret| !secrets.contains(secret)).cloned().collect::<Vec<_>>(),
+                    ),
                 (field, _) if name == "affinity" => or_default(&mut field["nodeAffinity"], &value["nodeAffinity"]),
                 (field, _) => or_default(field, value),
             }

@@ -30,7 +30,8 @@ pub(super) fn record_for(
     let pod_cidrs = network::texts(&network.pods);
     let cluster = ClusterSettings { name, ca_secret, service_cidrs, pod_cidrs, dns_domain: network.domain.clone() };
     let Some(stored) = stored else { return Ok(Record { cluster, ..new_record(resource, Vec::new()) }) };
-    let describe_store = |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
+    let describe_store =
+        |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
     let immutable_fields = [
         ("spec.clusterName", cluster.name.clone(), stored.cluster.name.clone()),
         ("spec.network.dnsDomain", cluster.dns_domain.clone(), stored.cluster.dns_domain.clone()),

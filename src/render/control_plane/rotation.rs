@@ -41,7 +41,8 @@ impl Plan<'_> {
     pub fn token_overlap(&self) -> Result<SignedDuration, Problem> {
         const FIELD: &str = "spec.rotation.tokenOverlap";
         let configured = pki::parse_duration(FIELD, &self.spec.rotation.clone().unwrap_or_default().token_overlap)?;
-        let overlap = Some(configured.unwrap_or(SignedDuration::from_hours(1))).filter(|overlap| overlap.as_hours() <= 8760);
+        let overlap =
+            Some(configured.unwrap_or(SignedDuration::from_hours(1))).filter(|overlap| overlap.as_hours() <= 8760);
         overlap.ok_or(Problem::invalid(FIELD, "must be at most 8760h"))
     }
 
@@ -67,7 +68,8 @@ impl Plan<'_> {
             credentials.phases = rotation.roots.iter().map(|root| (self.root_secret(*root), phase)).collect();
         }
         if record.has_encryption() {
-            let rotation_to_new_key = rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
+            let rotation_to_new_key =
+                rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
             let unpaused_encryption = if is_paused(record) { None } else { record.encryption.as_ref() };
             let desired = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),

@@ -42,7 +42,10 @@ impl Plan<'_> {
             return Err(Problem::invalid("spec.apiServer.extraArgs", advice));
         }
         match wants_ephemeral(self.resource) && self.record.has_data && current.shared().is_some() {
-            true => Err(Problem::invalid("spec.etcd.managed.storage.ephemeral", "data can't move from a shared etcd to ephemeral storage; set this field to false")),
+            true => Err(Problem::invalid(
+                "spec.etcd.managed.storage.ephemeral",
+                "data can't move from a shared etcd to ephemeral storage; set this field to false",
+            )),
             false => Ok(()),
         }
     }

@@ -80,7 +80,8 @@ impl Plan<'_> {
     pub(super) fn overridden_fields(&self) -> Vec<String> {
         let mut server = self.api_server_flags();
         let mut manager = flags_from_user(self.spec.controller_manager.as_ref());
-        let [services, pods] = [&self.network.services, &self.network.pods].map(|ranges| network::texts(ranges).join(","));
+        let [services, pods] =
+            [&self.network.services, &self.network.pods].map(|ranges| network::texts(ranges).join(","));
         server.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("service-cluster-ip-range", "spec.network.serviceCIDRs", &services);
         manager.set_field("cluster-cidr", "spec.network.podCIDRs", pods);

@@ -55,7 +55,10 @@ impl Providers {
 
     pub fn parse(files: &Files) -> Result<Self, pki::Error> {
         let providers = entries(files).first().and_then(|entry| entry["providers"].as_array().cloned());
-        providers.filter(|list| !list.is_empty() && !covers_more(files)).map(Self).ok_or(pki::Error::UnreadableEncryption)
+        providers
+            .filter(|list| !list.is_empty() && !covers_more(files))
+            .map(Self)
+            .ok_or(pki::Error::UnreadableEncryption)
     }
 
     pub fn files(&self) -> Files {

@@ -218,7 +218,8 @@ impl<'a> Plan<'a> {
 
     pub fn credentials(&self) -> Result<Credentials, Problem> {
         let spec = self.etcd.spec.pki.clone().unwrap_or_default();
-        let mut credentials = Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
+        let mut credentials =
+            Credentials::new(&self.etcd.metadata, &spec, "kubernetes.io/tls", pod::app_labels(&self.app))?;
         let authority = authority_secret(self.etcd);
         match spec.ca_secret {
             Some(_) => credentials.user_authority(&authority),
@@ -228,7 +229,13 @@ impl<'a> Plan<'a> {
         let members = (0..5).map(|ordinal| format!("{}.{}", self.pod_name(ordinal), self.peers_name()));
         let hosts = names::of_service(&self.name, &self.etcd.metadata).into_iter().chain(members);
         let alt_names = hosts.map(AltName::Dns).chain([AltName::Ip(Ipv4Addr::LOCALHOST.into())]).collect();
-        credentials.server(&member_secret(&self.name), &authority, MEMBER_NAME, &[Usage::Server, Usage::Client], alt_names);
+        credentials.server(
+            &member_secret(&self.name),
+            &authority,
+            MEMBER_NAME,
+            &[Usage::Server, Usage::Client],
+            alt_names,
+        );
         credentials.with_oldest = Some(member_secret(&self.name));
         credentials.client(&client_secret(&self.name), &authority, CLIENT_NAME, None);
         Ok(credentials)

@@ -125,7 +125,8 @@ impl Flags {
     fn unmentioned_items(&self, name: &str, list: &str) -> Vec<String> {
         let user_items = self.user_items(name);
         let opposite_items = rules::opposite(name).map(|other| self.user_items(other)).unwrap_or_default();
-        let mut mentioned: Vec<String> = user_items.iter().chain(&opposite_items).map(|item| rules::key(name, item)).collect();
+        let mut mentioned: Vec<String> =
+            user_items.iter().chain(&opposite_items).map(|item| rules::key(name, item)).collect();
         mentioned.extend((name == "controllers" && rules::names_all_controllers(&user_items)).then(|| "*".into()));
         // A binary rejects a mix of gates with and without the prefix, so the defaults follow the user's spelling.
         let respell = |item: &str| match user_items.first() {
@@ -179,7 +180,8 @@ impl Flags {
             let is_named = |item: &&str| rules::key(name, item) == rules::key(name, key);
             let user_item = self.user_items(name).into_iter().rfind(is_named);
             // In `--runtime-config`, a key without a value is on.
-            if user_item.is_some_and(|item| item.split_once('=').is_none_or(|(_, value)| is_true(value.trim())) != *on) {
+            if user_item.is_some_and(|item| item.split_once('=').is_none_or(|(_, value)| is_true(value.trim())) != *on)
+            {
                 self.overridden.push(format!("{field}.{key}: is overridden by --{name} in extraArgs"));
             }
         }

@@ -55,14 +55,19 @@ impl<'a> Plan<'a> {
             (None, None) => {}
             (Some(min), Some(max)) if min <= max => {}
             _ => {
-                let message = "set both minReplicas and maxReplicas or neither, and keep minReplicas at most maxReplicas";
+                let message =
+                    "set both minReplicas and maxReplicas or neither, and keep minReplicas at most maxReplicas";
                 return Err(Problem::invalid("spec.minReplicas", message));
             }
         }
 
         let mut datacenters = spec.datacenter.clone().unwrap_or_default().clouds;
         let datacenter = datacenters.remove(name).unwrap_or_default();
-        ignored.extend(datacenters.keys().map(|other| format!("spec.datacenter.{other}: is ignored, because the pool's cloud is {name}")));
+        ignored.extend(
+            datacenters
+                .keys()
+                .map(|other| format!("spec.datacenter.{other}: is ignored, because the pool's cloud is {name}")),
+        );
         let parts = [("spec.template.cloud", &cloud.node, node), ("spec.datacenter", &cloud.datacenter, &datacenter)];
         for (field, fields, values) in parts {
             if let Some(missing) = fields.required().find(|key| is_empty(&values[key])) {

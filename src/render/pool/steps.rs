@@ -54,7 +54,8 @@ pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
         step.remove.extend(order.pop());
     }
     let remaining = || order.iter().map(|index| (*index, &workers[*index]));
-    let needs_spare = !is_paused && !is_replacing && step.remove.is_empty() && remaining().any(|(_, worker)| worker.is_unwanted());
+    let needs_spare =
+        !is_paused && !is_replacing && step.remove.is_empty() && remaining().any(|(_, worker)| worker.is_unwanted());
     step.add = (replicas - order.len()).max(needs_spare.into());
     // Update an unhealthy worker first: the change may fix it, and otherwise no healthy worker is harmed.
     let outdated = remaining().filter(|(_, worker)| !is_paused && !worker.is_current && !worker.is_unlisted);

@@ -54,7 +54,8 @@ impl Context {
 
     fn evaluate_with(&self, template: &Value, item: &Value) -> Result<Value, Problem> {
         let evaluate_all = |templates: &Vec<Value>| {
-            let values: Result<Vec<_>, _> = templates.iter().map(|template| self.evaluate_with(template, item)).collect();
+            let values: Result<Vec<_>, _> =
+                templates.iter().map(|template| self.evaluate_with(template, item)).collect();
             values.map(|values| values.into_iter().filter(|value| !value.is_null()))
         };
         let result = match template {

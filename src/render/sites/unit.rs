@@ -62,8 +62,7 @@ impl Rule {
                 RECORD_ANNOTATION => {
                     Err(Problem::invalid(field, format!("{key} is reserved for the operator; remove it")))
                 }
-                // Kubernetes validates an annotation's key like a label's key, after converting it to lower case.
-                _ => names::check_labels(field, [(&key.to_lowercase(), &String::new())]),
+                _ => names::check_annotation_key(field, &key),
             };
             rule.add(check, Attribute::Annotation(key), value);
         }

@@ -216,8 +216,11 @@ async fn load_into_shared_etcd(
         is_clone: operation.is_clone(),
     };
     let requirements = JobRequirements::new(Job { task: Task::Load(load), location: Some(location) })?;
-    let requirements =
-        requirements.for_request(&operation.attempt_token()).secret(Mount::EtcdClient, &secret, &Mount::CLIENT_FILES)?;
+    let requirements = requirements.for_request(&operation.attempt_token()).secret(
+        Mount::EtcdClient,
+        &secret,
+        &Mount::CLIENT_FILES,
+    )?;
     let slot = job_slot(scope.caches, plan);
     let template = JobTemplate::new(&plan.job_model_for(&index), &scope.controller.settings)?;
     match slot.run(&plan.name, &template, &requirements, scope.ctx, scope.report).await? {

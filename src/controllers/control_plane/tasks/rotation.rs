@@ -99,7 +99,10 @@ async fn await_pods(
             .zip(origin)
             .is_some_and(|(secret, origin)| (derived.is_current)(secret_files(secret), secret_files(origin)))
         {
-            return Ok(Some(format!("waiting for Secret {:?} to be updated from Secret {:?}", derived.name, derived.origin)));
+            return Ok(Some(format!(
+                "waiting for Secret {:?} to be updated from Secret {:?}",
+                derived.name, derived.origin
+            )));
         }
     }
     let mut consumers = plan.consumers(&access.endpoint)?;
@@ -207,7 +210,8 @@ async fn await_etcd_members(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
             outdated.push(pod.name.clone());
         }
     }
-    Ok((!outdated.is_empty()).then(|| format!("waiting for the etcd pods {} to answer with a new certificate", first_few(&outdated))))
+    Ok((!outdated.is_empty())
+        .then(|| format!("waiting for the etcd pods {} to answer with a new certificate", first_few(&outdated))))
 }
 
 pub fn old_tokens_valid_until(plan: &Plan<'_>) -> Result<Option<Timestamp>, Problem> {
