@@ -53,7 +53,8 @@ pub enum Task {
     /// Reads a whole backup to verify it, and keeps nothing.
     Check,
     /// Deletes a backup's files.
-    Forget,
+    #[serde(rename = "forget")]
+    Delete,
     /// Returns the revision on a stopped member's volume, or null.
     Inspect,
     /// Rebuilds a member's volume from the backup, or from the volume's own data if there is no location.
@@ -68,6 +69,7 @@ pub struct Load {
     pub host: String,
     pub port: u16,
     pub prefix: String,
+    /// The data is for a copy of the control plane, so what ties it to the source's nodes and addresses is removed.
     pub is_clone: bool,
 }
 
@@ -78,6 +80,7 @@ pub struct Seed {
     pub token: String,
     pub member: String,
     pub peer_url: String,
+    /// As in [`Load`].
     pub is_clone: bool,
 }
 
@@ -93,7 +96,7 @@ pub struct Saved {
 pub struct Fetched {
     /// The path of the backup that was found, which differs from the request if that asked for the newest.
     pub path: String,
-    /// The contents file, still encrypted.
+    /// The backup's file with the control plane's spec, record and root keys, still encrypted.
     pub contents: ByteString,
 }
 
@@ -112,6 +115,7 @@ pub type JobResult = Result<Value, Failure>;
 pub enum Mount {
     Key,
     Credentials,
+    /// The CA certificate of the S3 server.
     Authority,
     Store,
     EtcdClient,
@@ -196,7 +200,7 @@ impl JobEnvironment {
             }
             (Task::Load(request), Some(store)) => json!(dump::load(self, &request, &store).await?),
             (Task::Check, Some(store)) => json!(store.download_verified(&self.keys()?, std::io::sink()).await?),
-            (Task::Forget, Some(store)) => store.clear().await.map(|()| Value::Null)?,
+            (Task::Delete, Some(store)) => store.clear().await.map(|()| Value::Null)?,
             (Task::Fetch, Some(store)) => serve(store, &self.keys()?).await?,
         })
     }

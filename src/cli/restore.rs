@@ -122,7 +122,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             info.index.with_context(|| format!("Backup {backup_name} has no index; choose another"))?.taken_at;
         let current_data = if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" };
         let warning = format!(
-            "This stops {name} in namespace {}, and restores Backup {backup_name} of {taken_at}. The current data is {current_data}.",
+            "This will stop {name} in namespace {}, and restore Backup {backup_name}, taken at {taken_at}. The current data will be {current_data}.",
             host.namespace
         );
         arguments.confirmation.require(name, &warning)?;

@@ -36,7 +36,7 @@ impl Controller<KubeCertificate> for Certificates {
         ctx.check_owned("Secret", name, ownership.as_ref())?;
         let inputs = ctx.files(plan.sources()).await?;
 
-        let issuing = move || plan.finish(&inputs, existing.map(secret_files).as_ref(), Timestamp::now());
+        let issuing = move || plan.render(&inputs, existing.map(secret_files).as_ref(), Timestamp::now());
         let Outcome { secret, issued, is_root } = tokio::task::spawn_blocking(issuing).await.map_err(task_failed)??;
         ctx.apply(&secret, ownership.as_ref(), if is_root { Lifetime::Outlives } else { Lifetime::Owned }).await?;
         if let Some(cause) = issued.cause {

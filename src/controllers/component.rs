@@ -80,7 +80,7 @@ impl Components {
         report.details.selector = Some(plan.selector.clone());
         self.network_policies.limit_egress(ctx).await?;
         let digests = ctx.digests(plan.sources()).await?;
-        Ok(plan.finish(&digests)?)
+        Ok(plan.render(&digests)?)
     }
 }
 

@@ -80,7 +80,7 @@ pub async fn issue(
     let thread = THREADS.acquire().await;
     let issuing = tokio::task::spawn_blocking(move || {
         let _thread = thread;
-        wanted.finish(&existing, Timestamp::now())
+        wanted.render(&existing, Timestamp::now())
     });
     let (new_secrets, summary) = issuing.await.map_err(task_failed)??;
     let mut written = Vec::new();

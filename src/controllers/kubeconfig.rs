@@ -41,7 +41,7 @@ impl Controller<Kubeconfig> for Kubeconfigs {
         }) {
             let revision = ctx.secrets_revision(names.iter(), &[]);
             let inputs = ctx.files(plan.sources()).await?;
-            let secret = plan.finish(&inputs)?;
+            let secret = plan.render(&inputs)?;
             let existing = ctx.secret(name).await?.map(|existing| Ownership::new(&existing.metadata));
             let written = ctx.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?;
             *checked = Some(Checked { generation, revision, written });

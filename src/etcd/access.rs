@@ -71,7 +71,7 @@ fn ignore_error(words: &str, answer: Result<(), Error>) -> Result<(), Error> {
 
 impl Connection {
     pub async fn is_auth_enabled(&self) -> Result<bool, Error> {
-        Ok(self.ask::<AuthStatus>("/etcdserverpb.Auth/AuthStatus", Names::default()).await?.is_enabled)
+        Ok(self.request::<AuthStatus>("/etcdserverpb.Auth/AuthStatus", Names::default()).await?.is_enabled)
     }
 
     /// Enables authentication, which limits each client to its user's permissions. `admins` get the root role.
@@ -80,36 +80,36 @@ impl Connection {
         for admin in [ROOT].iter().chain(admins) {
             self.add_user(admin, ROOT).await?;
         }
-        self.command("/etcdserverpb.Auth/AuthEnable", Names::default()).await
+        self.execute("/etcdserverpb.Auth/AuthEnable", Names::default()).await
     }
 
     async fn add_role(&self, name: &str) -> Result<(), Error> {
-        ignore_error("already exists", self.command("/etcdserverpb.Auth/RoleAdd", name_only(name)).await)
+        ignore_error("already exists", self.execute("/etcdserverpb.Auth/RoleAdd", name_only(name)).await)
     }
 
     async fn add_user(&self, name: &str, role: &str) -> Result<(), Error> {
         let user = AddUser { name: name.into(), options: UserOptions { no_password: true } };
-        ignore_error("already exists", self.command("/etcdserverpb.Auth/UserAdd", user).await)?;
-        self.command("/etcdserverpb.Auth/UserGrantRole", Names { name: name.into(), role: role.into() }).await
+        ignore_error("already exists", self.execute("/etcdserverpb.Auth/UserAdd", user).await)?;
+        self.execute("/etcdserverpb.Auth/UserGrantRole", Names { name: name.into(), role: role.into() }).await
     }
 
     /// Ensures a user and a role of the same name, with access to the prefix. It writes nothing if both exist.
     pub async fn add_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
-        match self.ask::<User>("/etcdserverpb.Auth/UserGet", name_only(user)).await {
+        match self.request::<User>("/etcdserverpb.Auth/UserGet", name_only(user)).await {
             Ok(existing) if existing.roles == [user] => return Ok(()),
             answer => ignore_error("not found", answer.map(drop))?,
         }
         self.add_role(user).await?;
         let Range { key, end, .. } = Range::under(prefix, false);
         let grant = Grant { role: user.into(), permission: Permission { type_: READ_AND_WRITE, key, end } };
-        self.command("/etcdserverpb.Auth/RoleGrantPermission", grant).await?;
+        self.execute("/etcdserverpb.Auth/RoleGrantPermission", grant).await?;
         self.add_user(user, user).await
     }
 
     /// Deletes a tenant's user, role and keys. The keys go last, so that a running API server can't write new ones.
     pub async fn remove_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
         for method in ["/etcdserverpb.Auth/UserDelete", "/etcdserverpb.Auth/RoleDelete"] {
-            ignore_error("not found", self.command(method, name_only(user)).await)?;
+            ignore_error("not found", self.execute(method, name_only(user)).await)?;
         }
         self.delete(prefix).await
     }

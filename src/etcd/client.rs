@@ -92,7 +92,7 @@ impl Connection {
     }
 
     /// Makes a call with the long timeout.
-    pub(super) async fn ask<Response: Message + Default + 'static>(
+    pub(super) async fn request<Response: Message + Default + 'static>(
         &self,
         method: &'static str,
         request: impl Message + 'static,
@@ -101,8 +101,8 @@ impl Connection {
     }
 
     /// Makes a call with the long timeout, and ignores the contents of the response.
-    pub(super) async fn command(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
-        self.ask::<Empty>(method, request).await.map(drop)
+    pub(super) async fn execute(&self, method: &'static str, request: impl Message + 'static) -> Result<(), Error> {
+        self.request::<Empty>(method, request).await.map(drop)
     }
 
     pub async fn status(&self) -> Result<Status, Error> {
@@ -116,29 +116,29 @@ impl Connection {
     }
 
     pub async fn add_learner(&self, peer_url: String) -> Result<(), Error> {
-        self.command("/etcdserverpb.Cluster/MemberAdd", AddMember { peer_urls: vec![peer_url], is_learner: true }).await
+        self.execute("/etcdserverpb.Cluster/MemberAdd", AddMember { peer_urls: vec![peer_url], is_learner: true }).await
     }
 
     pub async fn promote(&self, id: u64) -> Result<(), Error> {
-        self.command("/etcdserverpb.Cluster/MemberPromote", MemberId { id }).await
+        self.execute("/etcdserverpb.Cluster/MemberPromote", MemberId { id }).await
     }
 
     pub async fn remove(&self, id: u64) -> Result<(), Error> {
-        self.command("/etcdserverpb.Cluster/MemberRemove", MemberId { id }).await
+        self.execute("/etcdserverpb.Cluster/MemberRemove", MemberId { id }).await
     }
 
     /// Only the leader accepts this call.
     pub async fn move_leader(&self, id: u64) -> Result<(), Error> {
-        self.command("/etcdserverpb.Maintenance/MoveLeader", MemberId { id }).await
+        self.execute("/etcdserverpb.Maintenance/MoveLeader", MemberId { id }).await
     }
 
     pub async fn defragment(&self) -> Result<(), Error> {
-        self.command("/etcdserverpb.Maintenance/Defragment", Empty {}).await
+        self.execute("/etcdserverpb.Maintenance/Defragment", Empty {}).await
     }
 
     /// Drops all history before the revision. etcd answers OutOfRange if that history is already gone.
     pub async fn compact(&self, revision: i64) -> Result<(), Error> {
-        match self.command("/etcdserverpb.KV/Compact", Compact { revision, physical: true }).await {
+        match self.execute("/etcdserverpb.KV/Compact", Compact { revision, physical: true }).await {
             Err(Error::Refused(status)) if status.code() == tonic::Code::OutOfRange => Ok(()),
             answer => answer,
         }
@@ -151,7 +151,7 @@ impl Connection {
 
     /// Deletes all keys with the prefix.
     pub async fn delete(&self, prefix: &str) -> Result<(), Error> {
-        self.command("/etcdserverpb.KV/DeleteRange", Range::under(prefix, false)).await
+        self.execute("/etcdserverpb.KV/DeleteRange", Range::under(prefix, false)).await
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot, Error> {
@@ -171,7 +171,7 @@ impl Connection {
         for raised in alarms.into_iter().filter(|raised| raised.alarm == messages::NO_SPACE) {
             let request =
                 AlarmRequest { action: messages::DEACTIVATE, member_id: raised.member_id, alarm: raised.alarm };
-            self.command(ALARM, request).await?;
+            self.execute(ALARM, request).await?;
         }
         Ok(())
     }

@@ -23,30 +23,35 @@ pub struct Entry {
 }
 
 #[derive(Clone, Message)]
-struct Page {
+struct RangeResponse {
     #[prost(message, required, tag = "1")]
     header: Header,
     #[prost(message, repeated, tag = "2")]
-    entries: Vec<Stored>,
+    entries: Vec<KeyValue>,
 }
 
 #[derive(Clone, Message)]
-struct Stored {
+struct KeyValue {
     #[prost(bytes = "vec", tag = "1")]
     key: Vec<u8>,
     #[prost(int64, tag = "3")]
-    modified_at: i64,
+    mod_revision: i64,
     #[prost(bytes = "vec", tag = "5")]
     value: Vec<u8>,
     #[prost(int64, tag = "6")]
     lease: i64,
 }
 
-/// Holds the TTL in seconds when granting a lease, or the lease's ID when querying one.
 #[derive(Clone, Message)]
-struct LeaseRequest {
+struct LeaseGrantRequest {
     #[prost(int64, tag = "1")]
-    number: i64,
+    ttl: i64,
+}
+
+#[derive(Clone, Message)]
+struct LeaseTimeToLiveRequest {
+    #[prost(int64, tag = "1")]
+    id: i64,
 }
 
 #[derive(Clone, Message)]
@@ -60,11 +65,11 @@ struct Lease {
 #[derive(Clone, Message)]
 struct Transaction {
     #[prost(message, repeated, tag = "2")]
-    steps: Vec<Step>,
+    operations: Vec<RequestOp>,
 }
 
 #[derive(Clone, Message)]
-struct Step {
+struct RequestOp {
     #[prost(message, required, tag = "2")]
     put: Put,
 }
@@ -82,8 +87,9 @@ struct Put {
 impl Connection {
     /// Returns the revision at which the key was last written, or None if it doesn't exist.
     pub async fn modification_revision(&self, key: &str) -> Result<Option<i64>, Error> {
-        let page: Page = self.ask("/etcdserverpb.KV/Range", Range { key: key.into(), ..Range::default() }).await?;
-        Ok(page.entries.first().map(|entry| entry.modified_at))
+        let page: RangeResponse =
+            self.request("/etcdserverpb.KV/Range", Range { key: key.into(), ..Range::default() }).await?;
+        Ok(page.entries.first().map(|entry| entry.mod_revision))
     }
 }
 
@@ -104,8 +110,8 @@ impl Reader {
     /// Returns an empty page after the last key.
     pub async fn next_page(&mut self) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
-        for Stored { key, value, lease, .. } in
-            self.etcd.ask::<Page>("/etcdserverpb.KV/Range", self.unread.clone()).await?.entries
+        for KeyValue { key, value, lease, .. } in
+            self.etcd.request::<RangeResponse>("/etcdserverpb.KV/Range", self.unread.clone()).await?.entries
         {
             // A key followed by a zero byte is the smallest key after it.
             self.unread.key = [&key[..], &[0]].concat();
@@ -118,7 +124,7 @@ impl Reader {
     async fn ttl(&mut self, id: i64) -> Result<u32, Error> {
         if !self.ttls.contains_key(&id) {
             let lease: Lease =
-                self.etcd.ask("/etcdserverpb.Lease/LeaseTimeToLive", LeaseRequest { number: id }).await?;
+                self.etcd.request("/etcdserverpb.Lease/LeaseTimeToLive", LeaseTimeToLiveRequest { id }).await?;
             self.ttls.insert(id, lease.seconds.max(1).try_into().unwrap_or(u32::MAX));
         }
         Ok(self.ttls[&id])
@@ -151,18 +157,18 @@ impl Writer {
     /// Each batch gets its own leases, so that no lease expires before its keys are written.
     pub async fn flush(&mut self) -> Result<(), Error> {
         // Keys share a lease if their TTLs round up to the same minute. A TTL of 0 maps to ID 0, which means no lease.
-        let (mut steps, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
+        let (mut operations, mut leases) = (Vec::new(), HashMap::from([(0, 0)]));
         for Entry { key, value, ttl } in self.batch.drain(..) {
             let minutes = ttl.div_ceil(60);
             if let Vacant(missing) = leases.entry(minutes) {
-                let request = LeaseRequest { number: i64::from(minutes) * 60 };
-                missing.insert(self.etcd.ask::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);
+                let request = LeaseGrantRequest { ttl: i64::from(minutes) * 60 };
+                missing.insert(self.etcd.request::<Lease>("/etcdserverpb.Lease/LeaseGrant", request).await?.id);
             }
-            steps.push(Step {
+            operations.push(RequestOp {
                 put: Put { key: [self.prefix.as_bytes(), &key].concat(), value, lease: leases[&minutes] },
             });
         }
         self.bytes = 0;
-        self.etcd.command("/etcdserverpb.KV/Txn", Transaction { steps }).await
+        self.etcd.execute("/etcdserverpb.KV/Txn", Transaction { operations }).await
     }
 }

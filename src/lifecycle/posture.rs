@@ -44,7 +44,7 @@ pub fn posture(record: &Record, seen: &Observed) -> Workloads {
     let api_server_version = upgrade::api_server_version(record, seen);
     Workloads {
         runs_api_servers,
-        // On a wake the controllers start last, which leaves the processor to the client that is waiting.
+        // On a wake the controllers start last, so that the API server has the CPU to answer the waiting client.
         runs_controllers: runs_api_servers && sleep != Some(SleepStage::Starting),
         // An ephemeral etcd would lose its data if it stopped.
         runs_etcd: sleep != Some(SleepStage::Asleep) || !record.has_volumes() || seen.etcd.is_being_backed_up,

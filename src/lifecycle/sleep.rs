@@ -111,7 +111,8 @@ fn check_may_sleep(record: &Record, seen: &Observed) -> Result<(), String> {
     match seen.sleep.is_healthy && !has_work(record, seen) {
         true => Ok(()),
         false => {
-            Err("the control plane isn't up to date, and `matryoshka status` says why; ask again when it is".into())
+            Err("the control plane isn't up to date, and `matryoshka status` says why; repeat the request when it is"
+                .into())
         }
     }
 }
@@ -199,7 +200,7 @@ fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observe
     if let Some(token) = new_request(&step.record, SLEEP_ANNOTATION, &seen.sleep.sleep_request) {
         sleep.is_until_woken |= !is_waking && token.ends_with(UNTIL_WOKEN);
         let result = if is_waking {
-            Err("the control plane is waking; ask again".into())
+            Err("the control plane is waking; repeat the request when it is ready".into())
         } else {
             Ok("The control plane sleeps")
         };

@@ -29,6 +29,7 @@ pub struct Plan {
     profile: Profile,
     issuer: Option<Source>,
     pub target: Source,
+    /// The fields that have no effect, each with the reason.
     pub ignored: Vec<String>,
 }
 
@@ -60,12 +61,12 @@ impl Plan {
     }
 
     /// `current` holds the target Secret's data, if that Secret exists. This may generate a key, which is slow.
-    pub fn finish(self, inputs: &Inputs<Vec<u8>>, current: Option<&Files>, now: Timestamp) -> Result<Outcome, Problem> {
+    pub fn render(self, inputs: &Inputs<Vec<u8>>, current: Option<&Files>, now: Timestamp) -> Result<Outcome, Problem> {
         let current = self.current_pair(current)?;
         let is_root = self.asks_for_root() || current.as_ref().is_some_and(KeyPair::is_root);
         let signer = self.issuer.as_ref().unwrap_or(&self.target);
-        let unusable =
-            |error: pki::Error| Problem::new(Reason::InvalidIssuer, format!("{ISSUER_FIELD}: {signer}: {error}"));
+        let field = if self.issuer.is_some() { ISSUER_FIELD } else { "spec.secretName" };
+        let unusable = |error: pki::Error| Problem::new(Reason::InvalidIssuer, format!("{field}: {signer}: {error}"));
         let issuer = match &self.issuer {
             None => None,
             Some(source) => {
@@ -110,7 +111,11 @@ impl Plan {
                 ))
             }
             Ok(pair) => Ok(Some(pair)),
-            Err(error) if had_root || self.asks_for_root() => Err(lost(format!("is now unusable: {error}"))),
+            Err(error) if had_root => Err(lost(format!("is now unusable: {error}"))),
+            Err(error) if self.asks_for_root() => {
+                let advice = "A root key is never overwritten, so repair the Secret, or delete it to get a new key";
+                Err(Problem::new(Reason::RootLost, format!("{target} exists, and is unusable: {error}. {advice}")))
+            }
             Err(_) => Ok(None),
         }
     }

@@ -119,7 +119,7 @@ impl<'a> Plan<'a> {
         self.secret_values.iter().map(|pending| pending.source.clone()).collect()
     }
 
-    pub fn finish(mut self, inputs: &Inputs<Vec<u8>>) -> Result<Secret, Problem> {
+    pub fn render(mut self, inputs: &Inputs<Vec<u8>>) -> Result<Secret, Problem> {
         for pending in &self.secret_values {
             let value = pending.value(inputs.file(&pending.source, &pending.key, &pending.field)?)?;
             if let Some(parent) = self.file.pointer_mut(&pending.parent) {

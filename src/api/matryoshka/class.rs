@@ -39,7 +39,7 @@ const ONLY_LOCKED: [&str; 6] = [
 
 /// The fields that are inherited and locked as a whole, because a mix of a class's and a tenant's values would be
 /// invalid.
-pub const INDIVISIBLE: [&str; 8] = [
+pub const REPLACED_WHOLE: [&str; 8] = [
     "addons.imagePullSecret",
     "audit.webhook",
     "authentication.oidc",
@@ -132,7 +132,7 @@ fn lockable(schema: &Value, prefix: &str) -> Vec<String> {
     let fields = schema["properties"].as_object().into_iter().flatten();
     let paths = fields.filter(|(_, field)| field["description"].is_string()).flat_map(|(name, field)| {
         let path = format!("{prefix}{name}");
-        let is_whole = INDIVISIBLE.contains(&path.as_str()) || name == "overlay" || name.ends_with("Secret");
+        let is_whole = REPLACED_WHOLE.contains(&path.as_str()) || name == "overlay" || name.ends_with("Secret");
         let inner = if is_whole { Vec::new() } else { lockable(field, &format!("{path}.")) };
         [path].into_iter().chain(inner)
     });

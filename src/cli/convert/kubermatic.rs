@@ -19,7 +19,7 @@ pub fn convert_all(
     namespace: Option<&str>,
 ) -> anyhow::Result<Vec<Value>> {
     let schema = schema::of_spec::<NodeDeployment>();
-    let mut pools: Vec<Value> = Vec::new();
+    let mut node_deployments: Vec<Value> = Vec::new();
     for (file, values) in files {
         let inputs = values.into_iter().flat_map(|value| value.as_array().cloned().unwrap_or(vec![value]));
         for (index, input) in inputs.enumerate() {
@@ -27,15 +27,15 @@ pub fn convert_all(
             let (pool, warnings) = convert(input, cluster, namespace, &schema).context(location.clone())?;
             let name = &pool["metadata"]["name"];
             ensure!(
-                pools.iter().all(|other| other["metadata"]["name"] != *name),
+                node_deployments.iter().all(|other| other["metadata"]["name"] != *name),
                 "{location}: name: {name} appears twice in the input"
             );
             warnings.iter().for_each(|warning| terminal::tell(format!("warning: {file}: {name}: {warning}")));
-            pools.push(pool);
+            node_deployments.push(pool);
         }
     }
-    ensure!(!pools.is_empty(), "the input contains no node deployment and no TenantControlPlane");
-    Ok(pools)
+    ensure!(!node_deployments.is_empty(), "the input contains no node deployment and no TenantControlPlane");
+    Ok(node_deployments)
 }
 
 /// Returns the NodeDeployment, and warnings about what the user must still do.

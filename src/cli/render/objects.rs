@@ -40,13 +40,13 @@ pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem
             let inputs = view.inputs(plan.sources(), Files::clone);
             let ignored = plan.ignored.clone();
             let existing = view.files("Secret", plan.target.name());
-            Ok(Output { objects: vec![json!(plan.finish(&inputs, existing, Timestamp::now())?.secret)], ignored })
+            Ok(Output { objects: vec![json!(plan.render(&inputs, existing, Timestamp::now())?.secret)], ignored })
         }
         "Kubeconfig" => {
             let resource = view.resource()?;
             let plan = kubeconfig::Plan::new(&resource)?;
             let inputs = view.inputs(plan.sources(), Files::clone);
-            Ok(Output { objects: vec![json!(plan.finish(&inputs)?)], ignored: Vec::new() })
+            Ok(Output { objects: vec![json!(plan.render(&inputs)?)], ignored: Vec::new() })
         }
         "NodeDeployment" => Ok(Output { objects: Vec::new(), ignored: pool::validate(&view.resource()?)? }),
         _ => Ok(Output::default()),
@@ -69,7 +69,7 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
             let plan = etcd::Plan::new(&resource, settings)?;
             let members = plan.members(plan.replicas, plan.size)?;
             let digests = view.inputs(members.sources(), files::digests);
-            Ok(Output { objects: vec![json!(members.finish(&digests)?)], ignored: Vec::new() })
+            Ok(Output { objects: vec![json!(members.render(&digests)?)], ignored: Vec::new() })
         }
         _ => Ok(Output::default()),
     }
@@ -80,7 +80,7 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
     let plan = component::Plan::with_files(resource, settings, &files)?;
     let digests = view.inputs(plan.sources(), files::digests);
     let ignored = plan.ignored.clone();
-    Ok(Output { objects: vec![json!(plan.finish(&digests)?)], ignored })
+    Ok(Output { objects: vec![json!(plan.render(&digests)?)], ignored })
 }
 
 /// Applies the class to a ControlPlane, and passes the resulting plan to `render`. If the input has the record, which
@@ -95,7 +95,7 @@ fn with_plan(
     let earlier_record = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
     let class = Class::choose(&view.classes(), &original, original.spec.class_name.as_ref(), None)?;
     let platform =
-        Platform::offered(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
+        Platform::latest(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
     let (resource, overruled) = platform.apply(&original, view.spec())?;
     let planned = control_plane::Plan::new(&resource, earlier_record.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
@@ -139,6 +139,6 @@ fn issue_credentials(view: &View, wanted: &Credentials, imported: Vec<(String, F
         Some((name.clone(), ExistingSecret { files, is_ours: view.check_free("Secret", name).is_ok() }))
     };
     let imported = imported.into_iter().map(|(name, files)| (name, ExistingSecret { files, is_ours: true }));
-    let (secrets, _) = wanted.finish(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
+    let (secrets, _) = wanted.render(&imported.chain(wanted.names().filter_map(find)).collect(), Timestamp::now())?;
     Ok(secrets.iter().map(|desired| json!(desired.secret)).collect())
 }

@@ -118,7 +118,7 @@ impl Controller<Backup> for Backups {
         let mut scope = self.scope(backup, ctx, report);
         let delete_files = async {
             scope.check_volume(&location).await?;
-            scope.run_job(JobRequirements::new(Job { task: Task::Forget, location: Some(location.clone()) })?).await
+            scope.run_job(JobRequirements::new(Job { task: Task::Delete, location: Some(location.clone()) })?).await
         };
         let Err(problem) = catch_problem(delete_files.await)? else { return Ok(()) };
         // No pod can start in a terminating namespace, so deleting a namespace never empties a bucket.

@@ -8,6 +8,8 @@
 //! - The *plan* is a validated spec together with the record. Every object is rendered from the plan.
 //! - The *children* are the Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler and Kubeconfig resources.
 //! - The *class* is the ControlPlaneClass, which adds defaults to the spec and can lock its fields.
+//! - The *platform* is the class and the operator's release. An *update* rolls a change of either out to a control plane.
+//!   Only a few run at once, and each holds a *permit* of the `RolloutLimiter`.
 
 mod access;
 mod apply;

@@ -82,7 +82,7 @@ impl Etcds {
     ) -> ReconcileResult<()> {
         let members = plan.members(count, storage::smallest_volume(plan, seen))?;
         let digests = ctx.digests(members.sources()).await?;
-        let desired = members.finish(&digests)?;
+        let desired = members.render(&digests)?;
         if let Some(set) = seen.set.as_ref().filter(|set| plan.keeps_template && ctx.is_controller_of(&set.ownership)) {
             let checksum = rollout::checksum(&json!(desired));
             if (set.contents.replicas, &set.contents.checksum) != (count, &checksum) {

@@ -144,7 +144,7 @@ impl Caches {
         let classes = ctx.cluster_scoped(&self.classes);
         let class =
             Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, class_name, last_class)?;
-        Ok(Platform::offered(class, settings, resource, inherited))
+        Ok(Platform::latest(class, settings, resource, inherited))
     }
 
     /// Returns a Backup of any control plane in the namespace.

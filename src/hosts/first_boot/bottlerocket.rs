@@ -90,7 +90,7 @@ impl Plan<'_> {
             (
                 "spec.ntp",
                 spec.ntp.as_ref().is_some_and(|ntp| ntp.enabled != Some(true)),
-                "Bottlerocket always runs NTP, and uses the servers only if enabled is true",
+                "Bottlerocket can't turn NTP off. To use your own servers, set spec.ntp.enabled to true",
             ),
             (
                 "spec.bottlerocketConfig.etcdImage",

@@ -49,7 +49,7 @@ impl JobRequirements {
         let mut requirements =
             Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new() };
         let Some(location) = job.location else { return Ok(requirements) };
-        if !matches!(job.task, Task::Forget) {
+        if !matches!(job.task, Task::Delete) {
             let (source, key) = location.key()?;
             requirements.secrets.push((Mount::Key, source, vec![(key.into(), Mount::KEY_FILE)]));
         }
@@ -141,7 +141,7 @@ impl JobTemplate {
             Task::Load(_) => ("load", true),
             Task::Fetch => ("fetch", false),
             Task::Check => ("check", false),
-            Task::Forget => ("forget", false),
+            Task::Delete => ("forget", false),
         };
 
         let directory = names::mount_path("helper");

@@ -27,7 +27,7 @@ pub fn covers(locks: &[impl AsRef<str>], path: &str) -> bool {
 }
 
 /// Returns the other fields that must be locked too, because a tenant could use them to bypass `locks`.
-pub fn implied(locks: &[String]) -> Vec<String> {
+pub fn implied_locks(locks: &[String]) -> Vec<String> {
     let locks_all_images = covers(locks, "imageRegistry") || covers(locks, "images");
     let locks_one_image = COMPONENTS.iter().any(|(component, _)| covers(locks, &format!("{component}.image")));
     let mut paths = Vec::new();

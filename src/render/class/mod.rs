@@ -8,14 +8,14 @@ mod tests;
 
 use json_patch::merge;
 pub use locks::covers;
-use locks::implied;
+use locks::implied_locks;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Settings, versions};
 use crate::{
     api::{
-        matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, INDIVISIBLE, Platform},
+        matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, Platform, REPLACED_WHOLE},
         names,
         problem::{Problem, Reason},
         version::Version,
@@ -118,7 +118,7 @@ impl Class {
 impl Platform {
     /// Returns the current values of the class and the operator. `inherited` has the [`FIXED`] values that the control
     /// plane first got, and is None until its state has been saved.
-    pub fn offered(
+    pub fn latest(
         class: Option<&Class>,
         settings: &Settings,
         resource: &ControlPlane,
@@ -133,6 +133,8 @@ impl Platform {
             let version = versions::default_etcd(&resource.spec.version, image);
             set(&mut defaults, ETCD_VERSION, version.into());
         }
+        // An exempt field is locked, but keeps the user's value. That is so for etcd's version, which can't go back, and for
+        // fixed fields whose lock came after the control plane had started with its own value.
         let (mut locked, mut exempt) = (spec.locked, vec![ETCD_VERSION]);
         if let Some(inherited) = inherited {
             inherited.restore_fixed_values(&mut defaults);
@@ -168,16 +170,18 @@ impl Platform {
 
     /// Returns the spec that takes effect.
     pub fn effective_spec(&self, user_spec: &Value) -> Value {
-        let (effective, _) = self.complete(user_spec);
+        let (effective, _) = self.merge_spec(user_spec);
         effective
     }
 
     /// Returns the spec that takes effect, and a note for each field of `user_spec` that a lock has replaced.
-    pub fn complete(&self, user_spec: &Value) -> (Value, Vec<String>) {
-        let locks: Vec<String> = self.locked.iter().cloned().chain(implied(&self.locked)).collect();
-        let (mut tenant, mut effective) = (user_spec.clone(), json!(self.defaults));
-        locks.iter().for_each(|path| set(&mut tenant, path, Value::Null));
-        self.exempt.iter().for_each(|path| set(&mut tenant, path, get(user_spec, path).clone()));
+    pub fn merge_spec(&self, user_spec: &Value) -> (Value, Vec<String>) {
+        let locks: Vec<String> = self.locked.iter().cloned().chain(implied_locks(&self.locked)).collect();
+        let (mut user_values, mut effective) = (user_spec.clone(), json!(self.defaults));
+        // The user's locked fields are dropped, so that the class's values show through.
+        locks.iter().for_each(|path| set(&mut user_values, path, Value::Null));
+        self.exempt.iter().for_each(|path| set(&mut user_values, path, get(user_spec, path).clone()));
+        // A control plane has one kind of etcd. The class's shared etcd wins if it is locked, and else the user's choice.
         let is_bound_to_shared = covers(&locks, "etcd.shared")
             && !covers(&self.exempt, "etcd.shared")
             && effective["etcd"]["shared"].is_object();
@@ -186,29 +190,34 @@ impl Platform {
         for store in &other_stores {
             match get(user_spec, store) {
                 Value::Null => {}
-                _ if is_bound_to_shared => set(&mut tenant, store, Value::Null),
+                _ if is_bound_to_shared => set(&mut user_values, store, Value::Null),
                 _ => set(&mut effective, "etcd.shared", Value::Null),
             }
         }
-        let unmanaged = [&tenant["etcd"]["external"], &tenant["etcd"]["shared"], &effective["etcd"]["shared"]];
+        // The class's settings for a managed etcd don't apply to another kind.
+        let unmanaged =
+            [&user_values["etcd"]["external"], &user_values["etcd"]["shared"], &effective["etcd"]["shared"]];
         if unmanaged.into_iter().any(Value::is_object) {
             set(&mut effective, "etcd.managed", Value::Null);
         }
-        let replaced = INDIVISIBLE.iter().filter(|path| !get(&tenant, path).is_null());
+        // Some objects make no sense half from the class and half from the user, so the user's replaces the class's.
+        let replaced = REPLACED_WHOLE.iter().filter(|path| !get(&user_values, path).is_null());
         replaced.for_each(|path| set(&mut effective, path, Value::Null));
-        if ![&Value::Null, get(&effective, ETCD_VERSION)].contains(&get(&tenant, ETCD_VERSION)) {
+        // The class's etcd image holds the class's version, so it is dropped if the user wants another.
+        if ![&Value::Null, get(&effective, ETCD_VERSION)].contains(&get(&user_values, ETCD_VERSION)) {
             set(&mut effective, ETCD_IMAGE, Value::Null);
         }
+        // This is false only in a status that release 0.1 wrote, until that control plane is updated.
         if self.merges_flags {
-            flags::merge(&effective, &mut tenant);
+            flags::merge(&effective, &mut user_values);
         }
-        merge(&mut effective, &tenant);
+        merge(&mut effective, &user_values);
 
         let is_overruled = |path: &&String| {
             let mut merged = get(&effective, path).clone();
-            let tenant_value = get(user_spec, path);
-            merge(&mut merged, tenant_value);
-            !tenant_value.is_null() && merged != *get(&effective, path)
+            let user_value = get(user_spec, path);
+            merge(&mut merged, user_value);
+            !user_value.is_null() && merged != *get(&effective, path)
         };
         let class = self.class.as_deref().unwrap_or_default();
         let overruled =
@@ -232,9 +241,9 @@ impl Platform {
 
     /// Adopts the class's change to `deletionPolicy: Retain` without waiting for an update, because the change protects
     /// data and restarts no pod.
-    pub fn adopt_retain_policy(&mut self, offered: &Self) {
+    pub fn adopt_retain_policy(&mut self, latest: &Self) {
         const FIELD: &str = "deletionPolicy";
-        match offered.defaults.get(FIELD) {
+        match latest.defaults.get(FIELD) {
             Some(policy) if policy == "Delete" => {}
             Some(policy) => drop(self.defaults.insert(FIELD.into(), policy.clone())),
             None => drop(self.defaults.remove(FIELD)),
@@ -244,7 +253,7 @@ impl Platform {
     /// Like [`Self::complete`], but returns a typed resource. `user_spec` is the stored JSON, in which false differs
     /// from unset.
     pub fn apply(&self, resource: &ControlPlane, user_spec: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
-        let (effective, overruled) = self.complete(user_spec);
+        let (effective, overruled) = self.merge_spec(user_spec);
         // If a lock changed an import's settings, the import would take over a cluster and then cut off its workers.
         if let Some(first) = overruled.first()
             && resource.spec.import.is_some()
@@ -288,7 +297,8 @@ pub fn effective_spec(object: &Value) -> Value {
     platform.effective_spec(accepted_spec(object))
 }
 
-/// Returns the spec for a backup. It has only the class's fixed values, because another host cluster has other classes.
+/// Returns the spec for a backup. That is the user's spec with the class's [`FIXED`] values. The class's other
+/// defaults are left out, because another host cluster has other classes.
 pub fn portable_spec(object: &Value) -> Value {
     let mut spec = accepted_spec(object).clone();
     let effective = effective_spec(object);

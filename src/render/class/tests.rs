@@ -11,27 +11,27 @@ fn resource(spec: &str) -> ControlPlane {
     yaml(&format!("{{metadata: {{name: a, namespace: team-a}}, spec: {{version: 1.34.3, {spec}}}}}"))
 }
 
-fn offered(spec: &str, first: Option<&Platform>) -> Platform {
+fn latest(spec: &str, first: Option<&Platform>) -> Platform {
     let first = first.map(Platform::inherited);
-    Platform::offered(Some(&class("c", spec)), &Settings::default(), &resource(""), first.as_ref())
+    Platform::latest(Some(&class("c", spec)), &Settings::default(), &resource(""), first.as_ref())
 }
 
 fn complete(platform: &Platform, given: &str) -> (Value, Vec<String>) {
-    platform.complete(&yaml(&format!("{{{given}}}")))
+    platform.merge_spec(&yaml(&format!("{{{given}}}")))
 }
 
 #[test]
 fn a_tenant_can_opt_out_of_the_shared_etcd_of_its_class_unless_locked() {
     let store = |locked: &str, given: &str| {
-        let platform = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{locked}]"), None);
+        let platform = latest(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{locked}]"), None);
         let (effective, overruled) = complete(&platform, given);
         (effective["etcd"].as_object().unwrap().keys().cloned().collect::<String>(), overruled.len())
     };
     assert_eq!(store("", ""), ("shared".into(), 0));
     assert_eq!(store("", "etcd: {managed: {}}"), ("managed".into(), 0));
-    let first = offered("defaults: {etcd: {shared: {name: pool}}}", None);
+    let first = latest("defaults: {etcd: {shared: {name: pool}}}", None);
     for lock in ["etcd.managed.replicas", "etcd.shared", "etcd"] {
-        let later = offered(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{lock}]"), Some(&first));
+        let later = latest(&format!("defaults: {{etcd: {{shared: {{name: pool}}}}}}, locked: [{lock}]"), Some(&first));
         let spec = complete(&later, "etcd: {managed: {replicas: 3}}").0;
         assert!(spec["etcd"]["shared"].is_null(), "locking {lock} moves the tenant to the shared etcd");
     }
@@ -67,7 +67,7 @@ fn the_named_class_wins_then_the_default_then_the_previous_one() {
 
 #[test]
 fn maps_merge_and_the_tenant_wins_even_with_false_or_an_empty_list() {
-    let platform = offered(
+    let platform = latest(
         "defaults: {pods: {nodeSelector: {a: b}, tolerations: [{key: k}]}, etcd: {managed: {storage: {ephemeral: true}}},
          backup: {keep: 3, store: {s3: {bucket: b}}}}",
         None,
@@ -81,7 +81,7 @@ fn maps_merge_and_the_tenant_wins_even_with_false_or_an_empty_list() {
 
 #[test]
 fn a_lock_cannot_be_bypassed_and_its_warning_names_the_class() {
-    let platform = offered(
+    let platform = latest(
         "defaults: {imageRegistry: m.test, pods: {priorityClassName: low}}, locked: [imageRegistry, pods, resources.etcd]",
         None,
     );
@@ -101,8 +101,8 @@ fn a_lock_cannot_be_bypassed_and_its_warning_names_the_class() {
 #[test]
 fn a_tenants_flags_merge_with_those_of_its_class() {
     let defaults = "defaults: {scheduler: {extraArgs: [--v=1, --profiling, --feature-gates=A=true], removeArgs: [a]}}";
-    let open = offered(defaults, None);
-    let locked = offered(&format!("{defaults}, locked: [scheduler.extraArgs]"), None);
+    let open = latest(defaults, None);
+    let locked = latest(&format!("{defaults}, locked: [scheduler.extraArgs]"), None);
     let earlier = Platform { merges_flags: false, ..open.clone() };
     let all = "[--v=1, --profiling, --feature-gates=A=true]";
     for (platform, own, extra, removed) in [
@@ -124,7 +124,7 @@ fn a_tenants_flags_merge_with_those_of_its_class() {
 
 #[test]
 fn removing_a_flag_of_the_class_gives_no_warning() {
-    let platform = offered("defaults: {scheduler: {extraArgs: [--profiling]}}", None);
+    let platform = latest("defaults: {scheduler: {extraArgs: [--profiling]}}", None);
     let own = "scheduler: {removeArgs: [profiling, other]}";
     let settings = Settings::default();
     let (effective, overruled) = platform.apply(&resource(own), &yaml(&format!("{{version: 1.34.3, {own}}}"))).unwrap();
@@ -135,12 +135,12 @@ fn removing_a_flag_of_the_class_gives_no_warning() {
 
 #[test]
 fn locking_an_audit_field_keeps_auditing_enabled() {
-    assert_eq!(complete(&offered("locked: [audit.webhook]", None), "audit: {webhook: {url: a}}").0["audit"], json!({}));
+    assert_eq!(complete(&latest("locked: [audit.webhook]", None), "audit: {webhook: {url: a}}").0["audit"], json!({}));
 }
 
 #[test]
 fn an_import_is_refused_rather_than_overruled_and_a_bad_default_names_its_class() {
-    let platform = offered("defaults: {backup: {keep: 0}}, locked: [expose]", None);
+    let platform = latest("defaults: {backup: {keep: 0}}, locked: [expose]", None);
     let own = "import: {secret: {name: s}}, expose: {host: a.test}";
     let refusal = platform.apply(&resource(own), &yaml(&format!("{{version: a, {own}}}"))).unwrap_err();
     assert!(refusal.message.starts_with("spec.expose: ControlPlaneClass \"c\" locks it, and an import"));
@@ -152,7 +152,7 @@ fn an_import_is_refused_rather_than_overruled_and_a_bad_default_names_its_class(
 #[test]
 fn a_change_to_retain_applies_without_waiting_for_a_rollout() {
     let [deleting, keeping] =
-        ["Delete", "Retain"].map(|policy| offered(&format!("defaults: {{deletionPolicy: {policy}}}"), None));
+        ["Delete", "Retain"].map(|policy| latest(&format!("defaults: {{deletionPolicy: {policy}}}"), None));
     for (mut taken, next) in [(deleting.clone(), &keeping), (keeping.clone(), &deleting)] {
         taken.adopt_retain_policy(next);
         assert_eq!(taken, keeping);
@@ -162,8 +162,8 @@ fn a_change_to_retain_applies_without_waiting_for_a_rollout() {
 #[test]
 fn etcd_takes_only_patch_versions_from_the_class() {
     let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
-    let patched = offered(&with("3.5.26"), Some(&offered(&with("3.5.16"), None)));
-    let later = offered(&with("3.6.4"), Some(&patched));
+    let patched = latest(&with("3.5.26"), Some(&latest(&with("3.5.16"), None)));
+    let later = latest(&with("3.6.4"), Some(&patched));
     let store = |platform, own| complete(platform, own).0["etcd"]["managed"].take();
     assert_eq!(store(&patched, ""), json!({"version": "3.5.26", "image": "e:3.5.26"}));
     assert_eq!(store(&later, ""), json!({"version": versions::OLDEST_ETCD}));
@@ -173,11 +173,11 @@ fn etcd_takes_only_patch_versions_from_the_class() {
 #[test]
 fn an_existing_etcd_gets_the_patches_of_its_own_minor_when_the_default_is_a_later_one() {
     let version = |platform: Platform| complete(&platform, "").0["etcd"]["managed"]["version"].take();
-    let existing = |version| offered(&format!("defaults: {{etcd: {{managed: {{version: {version}}}}}}}"), None);
-    assert_eq!(version(offered("", None)), versions::default_etcd("1.34.3", None));
-    assert_eq!(version(offered("", Some(&existing("3.5.16")))), versions::OLDEST_ETCD);
-    assert_eq!(version(offered("", Some(&existing("3.5.99")))), "3.5.99");
-    assert_eq!(version(offered("defaults: {etcd: {managed: {image: 'e:v3.5.16'}}}", None)), versions::OLDEST_ETCD);
+    let existing = |version| latest(&format!("defaults: {{etcd: {{managed: {{version: {version}}}}}}}"), None);
+    assert_eq!(version(latest("", None)), versions::default_etcd("1.34.3", None));
+    assert_eq!(version(latest("", Some(&existing("3.5.16")))), versions::OLDEST_ETCD);
+    assert_eq!(version(latest("", Some(&existing("3.5.99")))), "3.5.99");
+    assert_eq!(version(latest("defaults: {etcd: {managed: {image: 'e:v3.5.16'}}}", None)), versions::OLDEST_ETCD);
 }
 
 fn any_spec() -> impl Strategy<Value = String> {
@@ -211,13 +211,13 @@ proptest! {
     #[test]
     fn class_edits_never_change_fixed_fields(own in any_spec(), classes in prop::collection::vec(any_class(), 2..5)) {
         let fixed = |platform: &Platform| FIXED.map(|path| get(&complete(platform, &own).0, path).clone());
-        let mut platform = offered(&classes[0], None);
-        prop_assert_eq!(&offered(&classes[0], Some(&platform)), &platform);
+        let mut platform = latest(&classes[0], None);
+        prop_assert_eq!(&latest(&classes[0], Some(&platform)), &platform);
         let first = fixed(&platform);
         for class in &classes[1..] {
-            platform = offered(class, Some(&platform));
+            platform = latest(class, Some(&platform));
             prop_assert_eq!(&fixed(&platform), &first);
-            prop_assert_eq!(&offered(class, Some(&platform)), &platform);
+            prop_assert_eq!(&latest(class, Some(&platform)), &platform);
         }
     }
 }

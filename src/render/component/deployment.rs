@@ -107,7 +107,7 @@ impl Plan {
         self.read.iter().map(|reference| reference.source.clone()).collect()
     }
 
-    pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
+    pub fn render(mut self, digests: &Inputs<[u8; 32]>) -> Result<Deployment, Problem> {
         // The spec's own fields are checked first, so that a missing Secret is reported under the field that names it.
         references::check(&self.required, digests)?;
         references::add_checksum(&mut self.deployment.spec.get_or_insert_default().template, &self.read, digests)?;

@@ -40,9 +40,9 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
 
 /// Checks `egressSelectorType` of each issuer in an AuthenticationConfiguration, after the tunnel is configured.
 ///
-/// The API server rejects a type that its egress selector doesn't define. Such traffic is dialled directly, which is
-/// also what happens without a type, so the type is removed. If the user supplies the selector, every type is kept.
-pub fn route_issuers(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
+/// The API server rejects a type that its egress selector doesn't define. Such a type is removed, and the issuer is
+/// then dialled directly. If the user supplies the selector, every type is kept.
+pub fn check_issuer_egress(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
     let flags = &process.flags;
     let authenticators = file.get_mut("jwt").and_then(Value::as_array_mut);
     for (index, authenticator) in authenticators.into_iter().flatten().enumerate() {

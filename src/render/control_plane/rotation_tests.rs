@@ -50,7 +50,7 @@ impl Tenant {
                 ExistingSecret { files: files.clone(), is_ours: !self.user_secrets.contains(&name.as_str()) },
             )
         };
-        let (desired, summary) = wanted.finish(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
+        let (desired, summary) = wanted.render(&self.secrets.iter().map(found).collect(), Timestamp::now()).unwrap();
         self.secrets.extend(desired.into_iter().map(|each| (each.secret.name_any(), secret_files(each.secret))));
         let result = then(&mut plan, &summary);
         self.record = Some(plan.record);

@@ -327,10 +327,10 @@ fn as_time_passes_every_leaf_is_renewed_and_every_root_key_is_kept() {
             .collect()
     };
     let start: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
-    let (first, dates) = wanted.finish(&BTreeMap::new(), start).unwrap();
+    let (first, dates) = wanted.render(&BTreeMap::new(), start).unwrap();
     let secrets = |desired: &[DesiredSecret]| desired.iter().map(|each| each.secret.clone()).collect::<Vec<_>>();
     let early = dates.next_renewal - SignedDuration::from_secs(1);
-    assert_eq!(secrets(&wanted.finish(&stored(&first), early).unwrap().0), secrets(&first));
+    assert_eq!(secrets(&wanted.render(&stored(&first), early).unwrap().0), secrets(&first));
 
     // At the last of these times, the CAs have expired too.
     for now in [
@@ -338,7 +338,7 @@ fn as_time_passes_every_leaf_is_renewed_and_every_root_key_is_kept() {
         dates.first_expiry + SignedDuration::from_hours(1),
         start + SignedDuration::from_hours(100_000),
     ] {
-        let (later, dates) = wanted.finish(&stored(&first), now).unwrap();
+        let (later, dates) = wanted.render(&stored(&first), now).unwrap();
         assert!(dates.next_renewal > now);
         for ((name, before), after) in stored(&first).iter().zip(stored(&later).values()) {
             let keeps_key = ["a-ca", "a-encryption", "a-etcd", "a-proxy", "a-sa", "a-signer"].contains(&name.as_str());

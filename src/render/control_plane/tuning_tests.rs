@@ -25,7 +25,7 @@ fn pod_template(component: Result<impl Component, Problem>) -> Value {
     let keys =
         ["tls.crt", "tls.key", "ca.crt", "kubeconfig", "encryption.yaml", crate::render::credentials::TRUSTED_FILE];
     let sources = plan.sources().into_iter().map(|source| (source, keys.map(|key| (key.into(), [0; 32])).into()));
-    json!(plan.finish(&Inputs(sources.collect())).unwrap().spec.unwrap().template)
+    json!(plan.render(&Inputs(sources.collect())).unwrap().spec.unwrap().template)
 }
 
 /// Returns the pod templates of the API server, the controller manager and the scheduler.

@@ -179,7 +179,7 @@ impl Credentials {
     }
 
     /// Returns the Secrets that the operator must write, roots first. This may generate keys, which is slow.
-    pub fn finish(
+    pub fn render(
         &self,
         existing_secrets: &BTreeMap<String, ExistingSecret>,
         now: Timestamp,

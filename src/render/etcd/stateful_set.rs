@@ -68,7 +68,7 @@ impl Members {
         self.set.spec.and_then(|spec| spec.template.spec).unwrap_or_default()
     }
 
-    pub fn finish(mut self, digests: &Inputs<[u8; 32]>) -> Result<StatefulSet, Problem> {
+    pub fn render(mut self, digests: &Inputs<[u8; 32]>) -> Result<StatefulSet, Problem> {
         references::add_checksum(&mut self.set.spec.get_or_insert_default().template, &self.read, digests)?;
         Ok(self.set)
     }

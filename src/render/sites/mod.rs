@@ -187,7 +187,7 @@ impl Layout {
                 }
             }
         }
-        node.change(
+        node.patch_for(
             original,
             wanted.into_iter().map(|(attribute, (value, _))| (attribute.clone(), value.clone())).collect(),
         )

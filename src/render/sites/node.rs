@@ -1,7 +1,7 @@
 //! Tracks which of a Node's labels, annotations and taints the operator set, and builds the patch that changes them.
 //!
 //! An annotation records each value that the operator set and the value that it replaced. The annotation changes in the
-//! same write, so the original values can be restored whatever happens to the units in between.
+//! same write, so the original values can be restored whatever happens to the NodeUnits in between.
 
 use std::collections::BTreeMap;
 
@@ -110,7 +110,7 @@ impl Node {
     }
 
     /// Returns a merge patch that gives the Node `original` overlaid with `wanted`, or None if nothing changes.
-    pub(super) fn change(&self, mut original: Attributes, wanted: Attributes) -> Option<Value> {
+    pub(super) fn patch_for(&self, mut original: Attributes, wanted: Attributes) -> Option<Value> {
         let differing = wanted.into_iter().filter(|(attribute, value)| original.get(attribute) != Some(value));
         let record: Vec<_> = differing.map(|(at, set)| Change { was: original.get(&at).cloned(), at, set }).collect();
         let text = (!record.is_empty()).then(|| json!(record).to_string());

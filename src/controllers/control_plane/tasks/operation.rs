@@ -159,7 +159,7 @@ async fn back_up(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) 
         Action::Upgrade(_) => return Ok(Progress::Waiting(problem)),
         _ if problem.reason.is_routine() || !operation.stage.is_preparation() => "",
         Action::Move(_) => ". To give up the move, change spec.etcd back",
-        _ => ". To restore without this backup, ask again with --no-save",
+        _ => ". To restore without this backup, run `matryoshka restore` again with --no-save",
     };
     Ok(Progress::Waiting(Problem::new(problem.reason, format!("backing up the current data: {problem}{advice}"))))
 }

@@ -47,11 +47,11 @@ fn plan_with_file<C: Component + DeserializeOwned>(
 }
 
 /// Every source exists and has every key that these tests use. The source named `changed` has different contents.
-fn finish(plan: Plan, changed: &str) -> Value {
+fn render(plan: Plan, changed: &str) -> Value {
     let keys = ["tls.crt", "tls.key", "ca.crt", "kubeconfig", "token.csv", "other"];
     let digests = |byte| keys.map(|key| (key.to_string(), [byte; 32])).into();
     let sources = plan.sources().into_iter().map(|source| (source.clone(), digests((source.name() == changed).into())));
-    json!(plan.finish(&Inputs(sources.collect())).unwrap())
+    json!(plan.render(&Inputs(sources.collect())).unwrap())
 }
 
 fn api_server(changes: &str) -> Value {
