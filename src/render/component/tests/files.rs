@@ -81,7 +81,7 @@ fn a_mounted_scheduler_configuration_must_name_a_kubeconfig() {
 
 #[test]
 fn a_mounted_authentication_configuration_may_govern_anonymous_requests() {
-    let with = |file| finish(api_server_with_file("authentication-config", "", file), "");
+    let with = |file| render(api_server_with_file("authentication-config", "", file), "");
     assert_eq!(flag(&with("jwt: []"), "anonymous-auth"), ["false"]);
     let server = with("anonymous: {enabled: true, conditions: [{path: /a}]}");
     assert!(flag(&server, "anonymous-auth").is_empty());

@@ -55,15 +55,15 @@ fn render(plan: Plan, changed: &str) -> Value {
 }
 
 fn api_server(changes: &str) -> Value {
-    finish(plan::<KubeAPIServer>("a", API_SERVER, changes).unwrap(), "")
+    render(plan::<KubeAPIServer>("a", API_SERVER, changes).unwrap(), "")
 }
 
 fn controller_manager(changes: &str) -> Value {
-    finish(plan::<KubeControllerManager>("a", CONTROLLER_MANAGER, changes).unwrap(), "")
+    render(plan::<KubeControllerManager>("a", CONTROLLER_MANAGER, changes).unwrap(), "")
 }
 
 fn scheduler(changes: &str) -> Value {
-    finish(plan::<KubeScheduler>("a", SCHEDULER, changes).unwrap(), "")
+    render(plan::<KubeScheduler>("a", SCHEDULER, changes).unwrap(), "")
 }
 
 fn pod(deployment: &Value) -> &Value {
@@ -170,7 +170,7 @@ fn an_empty_section_equals_an_absent_one() {
 #[test]
 fn a_long_name_gives_valid_labels() {
     let name = format!("0.{}", "a".repeat(251));
-    let deployment = finish(plan::<KubeScheduler>(&name, SCHEDULER, "").unwrap(), "");
+    let deployment = render(plan::<KubeScheduler>(&name, SCHEDULER, "").unwrap(), "");
     let labels: BTreeMap<String, String> = serde_json::from_value(deployment["metadata"]["labels"].clone()).unwrap();
     names::check_labels("labels", &labels).unwrap();
 }
@@ -224,7 +224,7 @@ fn the_checksum_follows_all_that_the_final_pod_reads() {
         additionalVolumes: [{name: a, configMap: {name: map}}, {name: b, projected: {sources: [{secret: {name: part}}]}}],
         additionalInitContainers: [{name: c, envFrom: [{secretRef: {name: all}}]}],
         schedulerContainer: {additionalEnv: [{name: A, valueFrom: {secretKeyRef: {name: one, key: other}}}]}}}";
-    let with = |changed| finish(plan::<KubeScheduler>("a", SCHEDULER, overlay).unwrap(), changed);
+    let with = |changed| render(plan::<KubeScheduler>("a", SCHEDULER, overlay).unwrap(), changed);
     for changed in ["k", "map", "part", "all", "one"] {
         assert_ne!(with(changed), with(""), "{changed}");
     }
