@@ -77,14 +77,22 @@ save_credentials() {
 
 # verdicts DIRECTORY: what the servers make of those. etcd refuses in the handshake, and otherwise asks for gRPC.
 verdicts() {
-  local ask=(curl --silent --insecure --output /dev/null --write-out '%{http_code} ') api=https://$NODE_IP:30443/api
+  local ask=(curl --silent --insecure --output /dev/null --write-out '%{http_code} ') api=https://$NODE_IP:30443/api etcd
   "${ask[@]}" --cert "$1/admin" "$api"
   "${ask[@]}" --cert "$1/node" "$api"
   "${ask[@]}" --cert "$1/front-proxy-client" --header 'X-Remote-User: somebody' "$api"
   "${ask[@]}" --oauth2-bearer "$(<"$1/token")" "$api"
   "${ask[@]}" --oauth2-bearer "$(<"$1/legacy")" "$api"
   "${ask[@]}" --cert "$1/kubelet-client" https://$MACHINE:10250/healthz
-  "${ask[@]}" --cert "$1/etcd-client" "https://$(field service/demo-etcd .spec.clusterIP):2379/version" || (($? == 56 || $? == 55 || $? == 35))
+  etcd=$(field service/demo-etcd .spec.clusterIP):2379
+  "${ask[@]}" --cert "$1/etcd-client" "https://$etcd/version" || refuses_certificate "$etcd" "$1/etcd-client"
+}
+
+# refuses_certificate ADDRESS FILE: TLS 1.3 refuses after the client's handshake has ended, so curl's exit code depends on timing.
+refuses_certificate() {
+  local answer
+  answer=$(timeout 30 openssl s_client -quiet -connect "$1" -cert "$2" </dev/null 2>&1) || true
+  [[ $answer == *"alert unknown ca"* ]] || die "$1 didn't refuse the certificate: $answer"
 }
 
 scenario() {
