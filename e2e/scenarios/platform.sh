@@ -172,7 +172,7 @@ spec:
 END
   await_up_to_date demo
   eventually prints current. flux_health
-  expect Healthy argo_health controlplane/demo
+  eventually prints Healthy argo_health controlplane/demo
   expect Healthy argo_health controlplaneclass/standard
   expect Progressing argo_health controlplane/demo 'del(.status)'
   patch controlplane/demo 'spec: {pki: {leafDuration: 1m}}'
