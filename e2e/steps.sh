@@ -105,6 +105,8 @@ install_chart() {
   restricted_namespace matryoshka-system
   helm upgrade --install matryoshka "$CHART" --namespace matryoshka-system --set "image.tag=$IMAGE_TAG" \
     --reset-values --wait --timeout "${PATIENCE}s" "$@" >/dev/null
+  # Helm doesn't wait for the old operator to stop, and until then that one reconciles with the old values.
+  eventually prints '' platform get pods -l $OPERATOR -o 'jsonpath={..metadata.deletionTimestamp}'
   kubectl api-resources >/dev/null # so that its cache has our category
   # Only one etcd is packaged, and it isn't our default.
   [[ $PROGRAMS != packaged ]] || eventually default_to_etcd "$ETCD_VERSION"

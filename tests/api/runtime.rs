@@ -36,7 +36,7 @@ fn an_object_that_does_not_decode_is_deleted_and_reports_the_skipped_cleanup() {
     team.create("ControlPlane/a", &format!("{metadata}, spec: {{version: 1.34.3, {scheduler}}}"));
     team.delete("ControlPlane/a");
     team.await_gone("ControlPlane/a");
-    assert_contains(&team.await_event("a", "CleanupSkipped"), "spec.scheduler.overlay");
+    assert_contains(&team.await_event("a", "CleanupSkipped"), "spec.scheduler: invalid value");
 }
 
 #[test]
