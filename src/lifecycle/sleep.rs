@@ -161,6 +161,8 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
     if let Some(token) = wake_request {
         record_result(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane is awake"));
     }
+    // The control plane tries to sleep if a user asks, or if it is idle and nobody has just asked to wake it. Otherwise
+    // this returns, and steps again when the idle time will be over.
     match idle_time_left(seen) {
         _ if request.is_some() => {}
         Some(Duration::ZERO) if wake_request.is_none() => {}
@@ -170,6 +172,7 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
     let is_until_woken = request.is_some_and(|token| token.ends_with(UNTIL_WOKEN));
     let may_sleep = match (check_may_sleep(&step.record, seen), node_check) {
         (Err(why), _) => Err(why),
+        // A live node would wake it at once, unless it sleeps until a user wakes it.
         _ if is_until_woken => Ok(()),
         (_, Some(Progress::Done(()))) => Ok(()),
         (_, Some(Progress::Failed(why))) => Err(why.clone()),
@@ -195,6 +198,7 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
     });
 }
 
+/// Advances every stage of sleep, from holding the clients to resuming after a wake.
 fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observed) {
     let is_waking = sleep.is_wake_requested || sleep.stage.is_waking();
     if let Some(token) = new_request(&step.record, SLEEP_ANNOTATION, &seen.sleep.sleep_request) {

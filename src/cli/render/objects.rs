@@ -1,4 +1,7 @@
 //! Renders the objects that each kind's controller would create, assuming that every pod starts.
+//!
+//! A [`View`] is one resource with the other objects of its namespace in the input. Nothing is known of a real host
+//! cluster, so Services have no addresses or earlier node ports, and the host isn't OpenShift.
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -57,6 +60,7 @@ pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem
 pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |_, plan| {
+            // The only workload that a ControlPlane creates itself is the controller for its NodeUnits and NodeGroups.
             let digests = view.inputs([plan.sites_source()?].into(), files::digests);
             let sites = plan.has_sites().then(|| plan.sites_deployment(&digests)).transpose()?;
             Ok(Output { objects: sites.iter().map(|deployment| json!(deployment)).collect(), ignored: Vec::new() })
@@ -128,6 +132,7 @@ fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Output, Pro
     let plan = etcd::Plan::new(resource, settings)?;
     let mut objects = issue_credentials(view, &plan.credentials()?, Vec::new())?;
     objects.extend(plan.services(false).map(|service| json!(service)));
+    // This ConfigMap says which member may start without data. In a running cluster, none may.
     objects.push(json!(plan.admission(&Admission::Closed)));
     objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
     Ok(Output { objects, ignored: plan.ignored() })

@@ -1,4 +1,4 @@
-//! Updates the Nodes to match all NodeUnits and NodeGroups, in batches.
+//! Sets the labels, annotations and taints that NodeUnits and NodeGroups give to the Nodes, in batches.
 
 use std::{collections::BTreeMap, sync::Arc};
 
