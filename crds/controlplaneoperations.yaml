@@ -48,7 +48,7 @@ spec:
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: only cancel can change; create another ControlPlaneOperation
+                - message: only cancel can change; create a ControlPlaneOperation with a new name
                   rule: self == oldSelf
               cancel:
                 description: Cancels the operation if that is still safe. If it isn't, the status says so.
@@ -62,7 +62,7 @@ spec:
                 description: Skips the backup of the current data that a restore takes first.
                 type: boolean
                 x-kubernetes-validations:
-                - message: only cancel can change; create another ControlPlaneOperation
+                - message: only cancel can change; create a ControlPlaneOperation with a new name
                   rule: self == oldSelf
               roots:
                 description: "The roots to rotate. Default: all that the operator manages."
@@ -77,7 +77,7 @@ spec:
                 maxItems: 5
                 type: array
                 x-kubernetes-validations:
-                - message: only cancel can change; create another ControlPlaneOperation
+                - message: only cancel can change; create a ControlPlaneOperation with a new name
                   rule: self == oldSelf
               target:
                 description: The etcd that a move leads to, or the version that an upgrade leads to.
@@ -85,7 +85,7 @@ spec:
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: only cancel can change; create another ControlPlaneOperation
+                - message: only cancel can change; create a ControlPlaneOperation with a new name
                   rule: self == oldSelf
               type:
                 description: You can request `Restore`, `Recover` and `Rotate`. The operator creates a `Move` or an `Upgrade` when the ControlPlane's spec changes.
@@ -101,7 +101,7 @@ spec:
             - type
             type: object
             x-kubernetes-validations:
-            - message: only cancel can change; create another ControlPlaneOperation
+            - message: only cancel can change; create a ControlPlaneOperation with a new name
               rule: self.controlPlane == oldSelf.controlPlane && self.type == oldSelf.type && has(self.backup) == has(oldSelf.backup) && has(self.noSave) == has(oldSelf.noSave) && has(self.roots) == has(oldSelf.roots)
             - message: backup is required for Restore, optional for Recover, and not allowed otherwise
               rule: self.type == 'Recover' || has(self.backup) == (self.type == 'Restore')

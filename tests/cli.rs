@@ -165,7 +165,7 @@ fn a_kubermatic_node_deployment_converts_from_any_file_format() {
         (text.replace(r#""gcp":null"#, r#""gcp":{}"#), "spec.template.cloud: give exactly one"),
         (text.replace("system/cluster", "other"), "give --cluster-name"),
         (format!("[{text},{text}]"), "appears twice"),
-        (converted[0].to_string(), "is already a Kubernetes object"),
+        (converted[0].to_string(), "this kind can't be converted"),
         ("[]".into(), "contains no node deployment"),
     ] {
         let error = run("convert -f -", &input).unwrap_err();

@@ -63,11 +63,11 @@ scenario() {
   step "a rotation rewrites every Secret before it drops the key, and waits for one that it can't"
   local first second authority
   first=$(keys demo)
-  expect '*there is no root "keys"*' refusal keys@1
+  expect '*there is no CA or key "keys" to rotate*' refusal keys@1
   expect '*"keys@1" was refused*' matryoshka status demo
   orphan_a_secret
   quietly matryoshka rotate demo --yes --wait=false
-  eventually prints '*Secret forced/left has outlived its namespace*' condition UpToDate controlplane/demo
+  eventually prints "*Secret forced/left can't be rewritten, because its namespace was deleted*" condition UpToDate controlplane/demo
   expect '* *' keys demo
   expect '*this one comes after it*' matryoshka rotate demo --only front-proxy-ca --wait=false
   expect_failure '*the request "front-proxy-ca@*" waits for it*' matryoshka rotate demo --yes

@@ -121,7 +121,7 @@ bad_class() {
   step "a class whose images can't be pulled stops after the first two, also across a restart"
   patch controlplaneclass/fleet 'spec: {defaults: {pods: null, imageRegistry: absent.test}}'
   eventually prints 'Halted Halted Halted UpdateFailed UpdateFailed' sorted_reasons
-  eventually prints '*keeps its old template*keeps its old template*' of_tenants '.status.conditions[] | select(.type == "EtcdReady").message'
+  eventually prints '*keeps its old spec*keeps its old spec*' of_tenants '.status.conditions[] | select(.type == "EtcdReady").message'
   kill_operator
   expect_no_failed_request
   eventually prints 'Halted Halted Halted UpdateFailed UpdateFailed' sorted_reasons

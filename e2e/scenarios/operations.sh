@@ -46,6 +46,7 @@ stalled_rollout() {
   operation undo 'type: Restore, backup: first'
   eventually prints 'Succeeded Restored Backup "first"' phase undo
   eventually prints a-first notes demo
+  expect '*Restored Backup "first". demo serves with its last valid spec*spec.backup.schedule*' matryoshka restore demo --yes --no-save --backup first
 
   step "a move waits for that rollout, and runs once the spec is corrected"
   patch controlplane/demo 'spec: {backup: null, etcd: {managed: null, shared: {name: pool}}}'

@@ -139,7 +139,7 @@ class_edit() {
   note demo kept
   member=$(field pod/demo-etcd-0 .metadata.uid)
   patch controlplaneclass/standard 'spec: {defaults: {etcd: {managed: {extraArgs: [--no-such-flag]}}}}'
-  eventually prints 'UpdateFailed: *a trial of the new template fails: *exit code 2*no-such-flag*' condition PlatformCurrent controlplane/demo
+  eventually prints 'UpdateFailed: *a test pod with the new spec fails: *exit code 2*no-such-flag*' condition PlatformCurrent controlplane/demo
   expect "$member" field pod/demo-etcd-0 .metadata.uid
   patch controlplaneclass/standard 'spec: {defaults: {etcd: {managed: {extraArgs: [--log-level=warn]}}}}'
   eventually prints '*--log-level=warn*' field pod/demo-etcd-0 '.spec.containers[0].command'

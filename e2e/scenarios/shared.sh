@@ -226,9 +226,10 @@ deleting() {
 without_the_store() {
   step "a tenant names its store's fault, and a purge says that it left the keys"
   NAMESPACE=$STORES patch etcd/pool 'spec: {asleep: true}'
-  eventually prints "StoreNotReady: Etcd $STORES/pool says Asleep*" condition EtcdReady controlplane/three
+  eventually prints "StoreNotReady: Etcd $STORES/pool is not ready (reason: Asleep)*" \
+    condition EtcdReady controlplane/three
   kubectl --namespace $STORES delete etcd pool --cascade=foreground >/dev/null
-  expect_failure "*couldn't be taken out*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
+  expect_failure "*couldn't be removed from*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
 
   step "a store that is made anew has its data"
   make_store pool "sharedWith: [$NAMESPACE]"

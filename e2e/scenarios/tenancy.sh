@@ -157,7 +157,7 @@ confinement() {
   local as=(auth can-i --as system:serviceaccount:matryoshka-system:matryoshka)
   eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd alone -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
   expect '' kubectl --namespace $UNSERVED get etcd alone -o 'jsonpath={.status}'
-  expect_failure '*no release of the chart serves*' "$CLI" doctor --namespace $UNSERVED
+  expect_failure '*no matryoshka operator watches*' "$CLI" doctor --namespace $UNSERVED
   expect '*matryoshka-system/matryoshka is running*' matryoshka doctor
   expect yes kubectl "${as[@]}" get secrets --namespace $SERVED
   for place in "--namespace=$UNSERVED" --namespace=matryoshka-system -A; do expect_failure no kubectl "${as[@]}" list secrets "$place"; done

@@ -71,7 +71,7 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
     // Allow for one extra key, because an API server records its compactions outside its prefix.
     ensure!(
         scratch.etcd.count("").await?.keys <= count + 1,
-        "the backup has data outside /registry, which would be lost"
+        "the backup has etcd keys outside /registry, which would be lost in a shared etcd"
     );
     let target = env.connect(&request.host, request.port).await?;
     let replace = async {

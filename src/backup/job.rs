@@ -151,7 +151,7 @@ pub struct JobEnvironment {
 
 /// Marks an error after which the job must be retried, and never abandoned.
 #[derive(Debug, thiserror::Error)]
-#[error("couldn't put the new data in place")]
+#[error("couldn't finish replacing the data in etcd")]
 pub(super) struct Unfinished;
 
 impl JobEnvironment {

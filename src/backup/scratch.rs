@@ -122,7 +122,11 @@ impl Scratch {
     /// Fails unless the Kubernetes objects are under the default key prefix, [`REGISTRY`].
     pub async fn check_registry(&self) -> anyhow::Result<()> {
         let kube_system = self.etcd.count(&format!("{REGISTRY}namespaces/kube-system")).await?;
-        ensure!(kube_system.keys > 0, "the data isn't under /registry, so it can be neither cloned nor shared");
+        ensure!(
+            kube_system.keys > 0,
+            "the backup's Kubernetes objects aren't under the etcd prefix /registry, so it can't be cloned or loaded \
+             into a shared etcd"
+        );
         Ok(())
     }
 

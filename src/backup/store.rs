@@ -141,7 +141,7 @@ impl Store {
         let stored_size = file.meta.size;
         ensure!(
             stored_size == size,
-            "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, and had {size}"
+            "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, but had {size} when it was saved"
         );
         let mut progress = Progress::begin("reading", size);
         let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));

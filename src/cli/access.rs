@@ -95,13 +95,13 @@ impl Access {
             return Ok(direct);
         }
         let host = host.clone();
-        let app = ChildNames::of(&credential.name).api_server_app();
-        ready_server(&host, &app).await?;
+        let name = credential.name.clone();
+        ready_server(&host, &name).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let kubeconfig = credential.kubeconfig(Some(&format!("https://{}", listener.local_addr()?)));
         tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
-                tokio::spawn(forward(host.clone(), app.clone(), connection));
+                tokio::spawn(forward(host.clone(), name.clone(), connection));
             }
         });
         Ok(Self { kubeconfig, is_forwarded: true })
@@ -113,9 +113,11 @@ impl Access {
 }
 
 /// Returns the name and port of a ready API server pod.
-async fn ready_server(host: &HostCluster, app: &str) -> anyhow::Result<(String, u16)> {
-    let pod = host.pods(app).await?.into_iter().next().filter(is_ready);
-    let pod = pod.context("no API server is ready; for the reason, see: matryoshka status NAME")?;
+async fn ready_server(host: &HostCluster, control_plane: &str) -> anyhow::Result<(String, u16)> {
+    let pod = host.pods(&ChildNames::of(control_plane).api_server_app()).await?.into_iter().next().filter(is_ready);
+    let pod = pod.with_context(|| {
+        format!("no API server is ready; for the reason, run: matryoshka status {control_plane} -n {}", host.namespace)
+    })?;
     let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
     let port =
         ports.find(|port| port.name.as_deref() == Some("https")).context("the API server has no port named https")?;
@@ -123,9 +125,9 @@ async fn ready_server(host: &HostCluster, app: &str) -> anyhow::Result<(String, 
 }
 
 /// Each connection picks its own pod, so that the port-forward survives a rollout.
-async fn forward(host: HostCluster, app: String, mut connection: TcpStream) {
+async fn forward(host: HostCluster, control_plane: String, mut connection: TcpStream) {
     let relay = async {
-        let (pod, port) = ready_server(&host, &app).await?;
+        let (pod, port) = ready_server(&host, &control_plane).await?;
         let mut forwarder = host.api::<Pod>().portforward(&pod, &[port]).await?;
         let mut stream = forwarder.take_stream(port).context("the host cluster opened no port-forward stream")?;
         connection.set_nodelay(true)?;

@@ -65,7 +65,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let datastore = record.map(|record| record.datastore).unwrap_or_default();
     ensure!(
         control_plane.is_some() || datastore.shared().is_none(),
-        "the keys of {name} are in {datastore}, where only the operator can delete them. Recreate {name} with the same spec.etcd.shared, and then purge it"
+        "the data of {name} is in {datastore}, where only the operator can delete it. Recreate {name} with the same \
+         spec.etcd.shared, and then run this command again"
     );
     if let Some(owner) = control_plane
         .iter()
@@ -82,7 +83,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             host.namespace
         );
     }
-    let spec = control_plane.as_ref().map(|control_plane| class::effective_spec(&control_plane.data));
+    let spec = control_plane.as_ref().map(|control_plane| class::effective_spec_of(&control_plane.data));
     let deletes_data = |spec: serde_json::Value| {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
@@ -118,7 +119,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             {
                 ensure!(
                     !has_remaining_keys(&host, control_plane).await?,
-                    "{name} is deleted, but its keys couldn't be taken out of {datastore}. That etcd's owner can delete the keys under /tenants/{}/{name}/",
+                    "{name} is deleted, but its data couldn't be removed from {datastore}. That etcd's owner can \
+                     delete the keys under /tenants/{}/{name}/",
                     host.namespace
                 );
             }
@@ -127,7 +129,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             _ if retained.is_empty() => format!("{name} is deleted.\n"),
             true => format!("{name} is deleted, and so are:\n{list}"),
             false if datastore.shared().is_some() => format!(
-                "{name} is deleted. Its keys in {datastore} are kept, and a control plane of the same name adopts them together with:\n{list}"
+                "{name} is deleted. Its data in {datastore} is kept. A new control plane of the same name adopts that \
+                 data and these objects:\n{list}"
             ),
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\

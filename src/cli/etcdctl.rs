@@ -65,7 +65,10 @@ async fn etcd_of(host: &HostCluster, name: &str) -> anyhow::Result<String> {
             bail!("{name} uses an external etcd, which the operator doesn't manage; run etcdctl against it directly")
         }
         Some(_) if host.record(name).await.is_ok_and(|record| record.datastore.shared().is_some()) => {
-            bail!("{name} uses a shared etcd. If you own that Etcd, pass its name; status.sharedKeys has the prefix")
+            bail!(
+                "{name} uses a shared etcd. If you own that Etcd, run this command with the Etcd's name and namespace. \
+                 The key prefix of {name} is in its status.sharedKeys"
+            )
         }
         Some(_) => Ok(ChildNames::of(name).etcd),
         None if host.untyped::<Etcd>().get_opt(name).await?.is_some() => Ok(name.into()),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::LogParams};
 use tokio::time::sleep;
@@ -65,7 +65,10 @@ impl<'a> Follower<'a> {
     /// Like [`Self::await_backup`], but appends `advice` to the message of a failure.
     pub async fn await_backup_with_advice(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         loop {
-            let backup = self.host.api::<Backup>().get(name).await?;
+            let backup = self.host.api::<Backup>().get_opt(name).await?.with_context(|| {
+                let namespace = &self.host.namespace;
+                format!("there is no Backup {name:?}; to list them, run: matryoshka backups -n {namespace}")
+            })?;
             let ready = backup.status.as_ref().and_then(|status| status.ready());
             let (reason, message) =
                 ready.map_or(("Working", "waiting for the operator"), |ready| (&ready.reason, &ready.message));
@@ -81,7 +84,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Waits until the restore or recovery that `token` identifies has succeeded, and the control plane is ready.
-    /// Returns the result's message.
+    /// Returns the result's message, followed by the control plane's state.
     pub async fn await_request(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
         let rebuild_apps =
             (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", ChildNames::of(name).etcd)));
@@ -98,7 +101,12 @@ impl<'a> Follower<'a> {
                     bail!("{}{unchanged}", sanitize(&result.message));
                 }
                 Some(result) if control_plane.is_available() => {
-                    return self.clear_line().map(|()| sanitize(&result.message));
+                    self.clear_line()?;
+                    let state = match control_plane.status.ready().filter(|_| !control_plane.is("Ready")) {
+                        Some(refusal) => format!("serves with its last valid spec. Correct this: {}", refusal.message),
+                        None => "is ready.".into(),
+                    };
+                    return Ok(sanitize(&format!("{}. {name} {state}", result.message)));
                 }
                 _ if let Some(error) = control_plane.blocking_spec_error() => {
                     self.clear_line()?;

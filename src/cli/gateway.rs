@@ -75,7 +75,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     tokio::spawn(routes.clone().prune_leases());
     let gateway = Gateway::new(Box::new(routes), limit, counts);
     tokio::spawn(gateway.clone().report_open_connections());
-    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free one")?;
+    let listener = Listener::on_every_interface(arguments.port).context("--port: couldn't listen; give a free port")?;
     is_ready.store(true, Ordering::Relaxed);
 
     let stop = async {

@@ -263,7 +263,7 @@ fn registry(text: &str) -> Result<String, Problem> {
 }
 
 #[derive(Args)]
-struct Platform {
+struct PlatformFlags {
     #[command(flatten)]
     images: ImageSources,
     /// The shared gateway's domain. Required for control planes that are exposed through the shared gateway.
@@ -280,9 +280,9 @@ struct Platform {
     gateway_service: String,
 }
 
-impl From<Platform> for Settings {
-    fn from(platform: Platform) -> Self {
-        let Platform { gateway_port: port, gateway_namespace: namespace, gateway_service: service, .. } = platform;
+impl From<PlatformFlags> for Settings {
+    fn from(platform: PlatformFlags) -> Self {
+        let PlatformFlags { gateway_port: port, gateway_namespace: namespace, gateway_service: service, .. } = platform;
         let gateway = platform.gateway_domain.map(|domain| Gateway { domain, port, namespace, service });
         Self { helper_image: platform.images.helper_image, image_registry: platform.images.image_registry, gateway }
     }

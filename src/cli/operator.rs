@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, num::NonZeroUsize, sync::atomic::Ordering};
 use futures::future::join_all;
 
 use super::{
-    Platform,
+    PlatformFlags,
     daemon::{Endpoints, Logging, Scope, process_identity, stop_requested},
     election,
     host::HostOptions,
@@ -59,7 +59,7 @@ pub struct Arguments {
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
-    platform: Platform,
+    platform: PlatformFlags,
 }
 
 pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> {
@@ -69,7 +69,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let watches_all_namespaces = namespaces == [None];
     anyhow::ensure!(
         !is_sites_requested || watches_all_namespaces,
-        "--controllers: sites is cluster-wide; remove --namespace and --namespaces"
+        "--controllers: the sites controller must watch all namespaces; remove --namespace and --namespaces"
     );
     // Refuse invalid leader election durations before anything starts.
     arguments.election.times()?;
@@ -148,7 +148,8 @@ fn shard_selector(text: &str) -> Result<String, String> {
         }
         _ => false,
     };
-    is_valid.then(|| text.into()).ok_or(format!("give one selector on {SHARD_LABEL}: =, !=, in, notin or a leading !"))
+    let hint = format!("give a label selector with one requirement on {SHARD_LABEL}, such as {SHARD_LABEL}=a");
+    is_valid.then(|| text.into()).ok_or(hint)
 }
 
 fn choose_controllers(choices: &[String]) -> anyhow::Result<BTreeSet<&'static str>> {

@@ -49,5 +49,5 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     arguments.confirmation.require(name, &warning)?;
     requests::send(&host, name, RECOVER_ANNOTATION, &token).await?;
     let result_message = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
-    terminal::print(&format!("{result_message}. {name} is ready.\n"))
+    terminal::print(&format!("{result_message}\n"))
 }

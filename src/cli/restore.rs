@@ -112,14 +112,19 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             });
             candidates
                 .pop()
-                .with_context(|| format!("{name} has no good Backup in this namespace; give --backup, or --bucket"))?
+                .with_context(|| {
+                    format!(
+                        "{name} has no good Backup in this namespace. Name another Backup with --backup, or restore \
+                         from S3 with --bucket"
+                    )
+                })?
                 .name_any()
         }
     };
     let (_, info) = follower.await_backup(&backup_name).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
         let taken_at =
-            info.index.with_context(|| format!("Backup {backup_name} has no index; choose another"))?.taken_at;
+            info.index.with_context(|| format!("Backup {backup_name} lacks its metadata; choose another"))?.taken_at;
         let current_data = if arguments.no_save { "lost" } else { "backed up first, if etcd is reachable" };
         let warning = format!(
             "This will stop {name} in namespace {}, and restore Backup {backup_name}, taken at {taken_at}. The current data will be {current_data}.",
@@ -137,7 +142,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     if let Some(ignored) = host.control_plane(name).await?.condition("FieldsIgnored") {
         terminal::tell(format!("warning: {}", terminal::sanitize(&ignored.message)));
     }
-    terminal::print(&format!("{result_message}. {name} is ready.\n"))
+    terminal::print(&format!("{result_message}\n"))
 }
 
 /// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Etcd, EtcdState},
+        matryoshka::{Etcd, EtcdState, OperationPhase, OperationState},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
     },
     client::{ControlPlaneView, HostCluster, is_ready},
@@ -69,6 +69,10 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let children = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = children.components().map(|(_, app)| app);
     let mut tree = root(&control_plane);
+    tree.parts.extend(control_plane.status.details.operations.iter().map(|operation| {
+        let (state, message) = operation_progress(&operation.state);
+        Node::new(format!("operation {}", operation.name), state, message)
+    }));
     for (name, condition) in control_plane.parts() {
         let node = Node::new(name, terminal::mark(condition), &condition.message);
         tree.parts.push(match condition.type_.as_str() {
@@ -124,6 +128,13 @@ fn root(control_plane: &ControlPlaneView) -> Node {
         _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),
     };
     Node::new(name.trim_end(), state, message)
+}
+
+/// Describes an operation that hasn't ended.
+pub(super) fn operation_progress(state: &OperationState) -> (Mark, String) {
+    let stage = state.stage.as_ref().map(|stage| format!(" in the stage {stage}")).unwrap_or_default();
+    let mark = if state.phase == OperationPhase::Stalled { Mark::Bad } else { Mark::Waiting };
+    (mark, format!("{:?}{stage}: {}", state.phase, state.message))
 }
 
 /// Returns the `platform` node, which lists the effective value of each field that the class sets.

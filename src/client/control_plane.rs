@@ -29,7 +29,7 @@ impl ControlPlaneView {
 
     /// Returns the spec with the class's defaults and locks applied.
     pub fn spec(&self) -> Value {
-        class::effective_spec(&self.object.data)
+        class::effective_spec_of(&self.object.data)
     }
 
     pub fn to_value(&self) -> Value {

@@ -86,7 +86,7 @@ pub struct ControlPlaneSummary {
 
 impl Contents for ControlPlaneSummary {
     fn of(object: DynamicObject) -> Self {
-        let spec = &class::effective_spec(&object.data);
+        let spec = &class::effective_spec_of(&object.data);
         let status = &object.data["status"];
         let ranges = ["podCIDRs", "serviceCIDRs"]
             .iter()

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::Value;
 
@@ -16,6 +17,7 @@ use crate::{
     lifecycle::{Record, Request},
     render::control_plane::ChildNames,
     runtime::{Controller, ReconcileContext, ReconcileResult, Report},
+    util::time::whole_second,
 };
 
 pub struct Operations(pub Arc<Caches>);
@@ -29,7 +31,10 @@ impl Operations {
     ) -> ReconcileResult<Option<OperationState>> {
         let name = operation.name_any();
         let control_plane_name = &operation.spec.control_plane;
-        let state = |phase, message: String| Ok(Some(OperationState { phase, message, ..Default::default() }));
+        let state = |phase: OperationPhase, message: String| {
+            let finished_at = phase.is_final().then(|| Time(whole_second(Timestamp::now())));
+            Ok(Some(OperationState { phase, message, finished_at, ..Default::default() }))
+        };
         names::check_object_name("spec.controlPlane", control_plane_name)?;
         let record_name = ChildNames::of(control_plane_name).record;
         let stored = ctx.cached(&self.0.config_maps, &record_name);
@@ -49,7 +54,8 @@ impl Operations {
                 );
             }
             Some(true) => {
-                let message = "An operation of this name has run before, or is older than the control plane's data. Use a new name";
+                let message = "This name has been used before, or the object is older than the control plane, so \
+                               nothing was done. Use a new name to run the operation";
                 return state(OperationPhase::Skipped, message.into());
             }
             Some(false) => {}
@@ -64,6 +70,10 @@ impl Operations {
         let Some(mut control_plane) =
             ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), control_plane_name).await?
         else {
+            // The ControlPlane controller cancels operations, but it has nothing to reconcile here.
+            if operation.spec.cancel && !is_running {
+                return state(OperationPhase::Cancelled, "the operation was cancelled before it started".into());
+            }
             return state(
                 OperationPhase::Pending,
                 format!("spec.controlPlane: there is no ControlPlane {control_plane_name:?} in this namespace"),

@@ -11,4 +11,4 @@ mod tests;
 pub use client::{Connection, Error, KeyCount};
 pub use keys::{Entry, Reader, Writer};
 pub use messages::Status;
-pub use steps::{Admission, Cluster, Health, Member, MemberSlot, Step, Volume};
+pub use steps::{Cluster, Health, JoinPolicy, Member, MemberSlot, Step, Volume};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 /// What a member may do if it starts without data. A member that has data ignores this.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Admission {
+pub enum JoinPolicy {
     /// The first member starts a cluster.
     Bootstrap,
     /// This learner has been added to the member list, and may join.
@@ -135,12 +135,12 @@ impl Cluster {
         self.find(|_, slot| slot.member.is_some()).max(next).map_or(1, |last| last + 1)
     }
 
-    pub fn admission(&self) -> Admission {
+    pub fn join_policy(&self) -> JoinPolicy {
         let members =
             self.slots.iter().filter(|(_, slot)| slot.member.is_some()).map(|(ordinal, _)| *ordinal).collect();
         match self.find(|_, slot| slot.member.is_some_and(|member| member.is_learner && !member.has_started)) {
-            Some(learner) => Admission::Invite { learner, members },
-            None => Admission::Closed,
+            Some(learner) => JoinPolicy::Invite { learner, members },
+            None => JoinPolicy::Closed,
         }
     }
 

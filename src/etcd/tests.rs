@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{etcd::Admission, testing::seeded};
+use crate::{etcd::JoinPolicy, testing::seeded};
 
 /// Builds a cluster from one word per ordinal. `V`oter, `L`eader, `l`earner or `i`nvited make it a member. A member is
 /// healthy unless `d`own, `e`mpty or removed (`x`), and may be `o`utdated or `f`ragmented. `c` is a volume claim with
@@ -72,8 +72,8 @@ fn each_cluster_state_has_a_next_step_and_a_number_of_pods() {
 
 #[test]
 fn only_a_learner_that_has_never_started_may_join_without_data() {
-    assert_eq!(cluster("ie L V", 3).admission(), Admission::Invite { learner: 0, members: vec![0, 1, 2] });
-    assert_eq!(cluster("le L Ve V V", 5).admission(), Admission::Closed);
+    assert_eq!(cluster("ie L V", 3).join_policy(), JoinPolicy::Invite { learner: 0, members: vec![0, 1, 2] });
+    assert_eq!(cluster("le L Ve V V", 5).join_policy(), JoinPolicy::Closed);
 }
 
 #[test]

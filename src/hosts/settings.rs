@@ -45,8 +45,9 @@ pub struct Settings {
     /// How many of the cluster's pods may be unready when the next node starts its upgrade.
     pub max_unready: CountOrPercent,
     files: Vec<FileSpec>,
-    /// The `preInstall` commands at index 0, and the `postInstall` commands at index 1. The Cluster's run first.
-    pub(super) install_hooks: [Vec<String>; 2],
+    /// The commands of the hooks. The Cluster's commands run before the Machine's.
+    pub(super) pre_install: Vec<String>,
+    pub(super) post_install: Vec<String>,
     pub(super) kubelet_flags: BTreeMap<String, String>,
     /// Preflight checks to ignore, in lower case because that is how kubeadm compares them.
     ignored_checks: BTreeSet<String>,
@@ -124,10 +125,12 @@ impl Settings {
             }
         }
         for (name, command) in spec.hooks.iter().flatten() {
-            match ["preInstall", "postInstall"].iter().position(|hook| hook == name) {
-                Some(index) => self.install_hooks[index].push(command.replace("\r\n", "\n")),
-                None if other_hooks.contains(&name.as_str()) => {}
-                None => self.ignored.push(format!("{field}.hooks.{name}: this resource has no such hook")),
+            let command = command.replace("\r\n", "\n");
+            match name.as_str() {
+                "preInstall" => self.pre_install.push(command),
+                "postInstall" => self.post_install.push(command),
+                other if other_hooks.contains(&other) => {}
+                _ => self.ignored.push(format!("{field}.hooks.{name}: this resource has no such hook")),
             }
         }
         for (index, file) in spec.files.iter().flatten().enumerate() {

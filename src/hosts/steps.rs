@@ -102,7 +102,7 @@ pub fn plan(
     inputs: &Inputs<Vec<u8>>,
     repeats: &BTreeMap<String, i64>,
 ) -> Result<Vec<Step>, Problem> {
-    let [pre_install, post_install] = &settings.install_hooks;
+    let (pre_install, post_install) = (&settings.pre_install, &settings.post_install);
     let hooks =
         |commands: &Vec<String>| Script::new(include_str!("scripts/hooks.sh"), 30).input_list("hooks", commands);
     let upgrade = Script::new(include_str!("scripts/upgrade.sh"), 20)

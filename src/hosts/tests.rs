@@ -35,7 +35,7 @@ fn a_machines_settings_are_merged_over_its_clusters() {
     .unwrap();
     assert_eq!(both.kubelet_flags, yaml("{a: '1', b: '2', node-labels: 'y=2,x=1'}"));
     assert_eq!((both.is_upgraded_by_label, both.max_unready.of(9)), (false, 4));
-    assert_eq!(both.install_hooks[0], ["one", "two"]);
+    assert_eq!(both.pre_install, ["one", "two"]);
 }
 
 #[test]

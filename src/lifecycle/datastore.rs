@@ -98,7 +98,7 @@ impl StoreName {
 
     /// Gives only the reason of the Etcd's `Ready` condition, because the message is private to the Etcd's owner.
     pub fn unready(&self, reason: Reason) -> Problem {
-        let message = format!("{self} says {reason:?}; ask its owner");
+        let message = format!("{self} is not ready (reason: {reason:?}); ask its owner for details");
         if reason.is_progress_report() { self.starting() } else { Problem::new(Reason::StoreNotReady, message) }
     }
 

@@ -159,7 +159,8 @@ impl Request {
     pub(super) fn rotation(token: &str) -> Self {
         let parse = |name: &str| {
             let choices = Root::list(Root::value_variants());
-            Root::from_str(name.trim(), true).map_err(|_| format!("there is no root {name:?}; choose from {choices}"))
+            Root::from_str(name.trim(), true)
+                .map_err(|_| format!("there is no CA or key {name:?} to rotate; choose from {choices}"))
         };
         let names = token.split_once('@').into_iter().flat_map(|(names, _)| names.split(','));
         let roots: Result<std::collections::BTreeSet<Root>, String> = names.map(parse).collect();

@@ -26,14 +26,15 @@ fn refuse<T>(why: impl Into<String>) -> Result<T, Obstacle> {
 
 fn usable_backup<'a>(record: &Record, name: &str, seen: &'a Observed) -> Result<&'a BackupFacts, Obstacle> {
     match seen.backup(name) {
-        None => refuse(format!("there is no Backup {name:?} in this namespace")),
+        None => refuse(format!("there is no Backup {name:?} in this namespace. Request a restore of one that exists")),
         Some(BackupFacts { problem: Some(problem), .. }) if problem.reason.is_routine() => {
             Err(Obstacle::WaitUntil(format!("its backup is ready. {problem}")))
         }
         Some(BackupFacts { problem: Some(problem), .. }) => refuse(&problem.message),
-        Some(backup) if backup.identity.is_none() || backup.identity != record.identity => {
-            refuse(format!("Backup {name:?} is of another control plane; make a clone of it"))
-        }
+        Some(backup) if backup.identity.is_none() || backup.identity != record.identity => refuse(format!(
+            "Backup {name:?} is of another control plane. Choose one of this control plane's backups, or copy the \
+             other control plane with `matryoshka clone`"
+        )),
         Some(backup) => Ok(backup),
     }
 }
@@ -50,8 +51,8 @@ pub(super) fn check_restore(record: &Record, backup: &str, seen: &Observed) -> R
     match wanted.minors_after(version) {
         _ if wanted < version => refuse(format!("{mismatch}. Raise spec.version to {version} first")),
         2.. => refuse(format!(
-            "{mismatch}. Data can't skip a minor, so set spec.version to {version} first. Kubelets that are newer than \
-             that must then be replaced"
+            "{mismatch}. Data can't skip a minor, so set spec.version to {version} first. If any node's kubelet is \
+             newer than that, replace the node after the restore"
         )),
         _ => Ok(()),
     }
@@ -59,9 +60,11 @@ pub(super) fn check_restore(record: &Record, backup: &str, seen: &Observed) -> R
 
 pub(super) fn check_recovery(record: &Record, backup: Option<&String>, seen: &Observed) -> Result<(), Obstacle> {
     match backup {
-        _ if !record.has_volumes() => refuse("a recovery needs a managed etcd with volumes. Restore a backup instead"),
+        _ if !record.has_volumes() => {
+            refuse("a recovery needs a managed etcd with volumes. On a shared etcd, restore a backup instead")
+        }
         _ if seen.etcd.has_quorum => {
-            refuse("etcd has a quorum, and repairs itself. To go back to a backup, restore it")
+            refuse("etcd has a quorum, so it needs no recovery. To go back to a backup, use `matryoshka restore`")
         }
         Some(name) => usable_backup(record, name, seen).map(drop),
         None => Ok(()),
@@ -71,7 +74,8 @@ pub(super) fn check_recovery(record: &Record, backup: Option<&String>, seen: &Ob
 pub(super) fn check_move(record: &Record, target: &Datastore, seen: &Observed) -> Result<(), Obstacle> {
     if seen.desired.has_encryption_flag || seen.keys.as_ref().is_some_and(|keys| keys.has_own_encryption) {
         return refuse(
-            "your own encryption configuration may bind each value to its key's path. Change spec.etcd back",
+            "the API server uses a custom encryption configuration, so values might not decrypt under another etcd \
+             prefix. Change spec.etcd back",
         );
     }
     match record.cleanup.contains(target) {
@@ -230,7 +234,10 @@ fn check_before_stopping(
     let (components, action) = (&seen.components, &operation.request.action);
     let (noun, reason) = (action.noun(), action.reason());
     let is_untested = components.has_untested_settings && operation.pinned_at_generation.is_none();
-    let wait_message = format!("the {noun} waits for a rollout, because stopped pods might not start again");
+    let wait_message = format!(
+        "the {noun} waits for a rollout to finish, because it stops the control plane's pods, which might not start \
+         again with untested settings"
+    );
     Progress::Waiting(match (&components.unfinished_rollout, record.datastore.shared()) {
         (Some(problem), _) if components.is_serving => Problem::new(
             if problem.reason.is_routine() { reason } else { problem.reason },
@@ -277,8 +284,16 @@ fn schedule_retry(step: &mut Step, operation: &mut Operation, why: &str, seen: &
         }
     }
     let (prefix, advice) = match operation.request.action {
-        Action::InitialRestore { .. } => ("spec.restoreFrom: ", "To start over, delete the control plane with --purge"),
-        _ => ("", "The old data may be incomplete, so the API stays down. To use another backup, restore that one"),
+        Action::InitialRestore { .. } => (
+            "spec.restoreFrom: ",
+            "To start over, delete the control plane and its data with `matryoshka delete NAME --purge`, and create \
+             it again",
+        ),
+        _ => (
+            "",
+            "The data in etcd may be incomplete, so the API stays down. To try another backup, run \
+             `matryoshka restore NAME --backup BACKUP`",
+        ),
     };
     Problem::new(Reason::JobFailed, format!("{prefix}{why}. The job will be retried. {advice}"))
 }

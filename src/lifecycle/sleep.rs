@@ -110,10 +110,9 @@ fn check_may_sleep(record: &Record, seen: &Observed) -> Result<(), String> {
         .map_err(|until| format!("the control plane can't sleep until {until}"))?;
     match seen.sleep.is_healthy && !has_work(record, seen) {
         true => Ok(()),
-        false => {
-            Err("the control plane isn't up to date, and `matryoshka status` says why; repeat the request when it is"
-                .into())
-        }
+        false => Err("the control plane can't sleep while it is unhealthy or being changed. Check it with \
+                      `matryoshka status`, and repeat the request when its UpToDate condition is True"
+            .into()),
     }
 }
 
@@ -185,7 +184,7 @@ fn while_awake(step: &mut Step, node_check: Option<&Progress>, seen: &Observed) 
             &mut step.record,
             SLEEP_ANNOTATION,
             token,
-            may_sleep.clone().map(|()| "The control plane goes to sleep"),
+            may_sleep.clone().map(|()| "The control plane is going to sleep"),
         );
     }
     step.record.sleep = may_sleep.ok().map(|()| Sleep {

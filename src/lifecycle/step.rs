@@ -144,7 +144,7 @@ fn new_requests(step: &mut Step, seen: &Observed) -> Vec<Request> {
                 Action::Move(desired.datastore.clone()),
             )),
             Some(failure) => {
-                let why = format!("{}. Any change of the spec tries again", failure.message);
+                let why = format!("{}. To retry the move, make any change to the spec", failure.message);
                 step.blocker = Some(data_stays(record, Reason::JobFailed, &why));
             }
         }
@@ -286,8 +286,8 @@ fn describe_operation(step: &mut Step, waiting: Option<Problem>, seen: &Observed
     };
     let (phase, problem) = with_deadline(step, problem, operation.deadline(), seen);
     let why_not_cancelled = match is_upgrade {
-        true => "an upgrade follows spec.version; change that instead",
-        false => "the data may have changed already; restore a backup instead",
+        true => "an upgrade is controlled by the ControlPlane's spec.version; change that field instead",
+        false => "the data may have changed already. To undo the operation, restore a backup once it has ended",
     };
     let name = operation.request.resource_name(&seen.name, &operation.id);
     list_unfinished(step, name, operation.state(phase, problem.message.clone()), why_not_cancelled, seen);

@@ -39,7 +39,7 @@ impl PodVersions {
         let (major, minor) = last.release;
         match wanted.minors_after(last) {
             _ if wanted < last => {
-                refuse(format!("is a downgrade: the data last ran {last}. Set that version or a later one"))
+                refuse(format!("is a downgrade: the cluster last ran {last}. Set that version or a later one"))
             }
             0 => VersionCheck::Allowed,
             1 if self.requested.as_ref().is_some_and(|requested| requested.release == wanted.release) => {
@@ -52,7 +52,10 @@ impl PodVersions {
                 )),
                 None => VersionCheck::NeedsKubeletCheck,
             },
-            _ => refuse(format!("skips a minor: the data last ran {last}. Upgrade to {major}.{} first", minor + 1)),
+            _ => refuse(format!(
+                "skips a minor version: the cluster last ran {last}. Upgrade to {major}.{} first",
+                minor + 1
+            )),
         }
     }
 
@@ -203,7 +206,7 @@ mod tests {
             (settled, "1.33.5", "Allowed", "1.33.4"),
             (settled, "1.34.3", "NeedsKubeletCheck", "1.33.4"),
             (["1.40.0"; 4], "1.41.0", "NeedsKubeletCheck", "1.40.0"),
-            (settled, "1.35.0", "skips a minor: the data last ran v1.33.4. Upgrade to 1.34 first", "1.33.4"),
+            (settled, "1.35.0", "skips a minor version: the cluster last ran v1.33.4. Upgrade to 1.34 first", "1.33.4"),
             (settled, "2.0.0", "skips a minor", "1.33.4"),
             (settled, "1.33.3", "is a downgrade", "1.33.4"),
             (["1.33.4", "", "", ""], "1.32.3", "is a downgrade", "1.33.4"),

@@ -147,7 +147,7 @@ impl Gateway {
         let waking = async {
             loop {
                 match self.routes.mode(&route.holder) {
-                    GatewayMode::Refuse => bail!("the control plane is asleep, and must be woken by hand"),
+                    GatewayMode::Refuse => bail!("the control plane is asleep; wake it with `matryoshka wake`"),
                     mode @ (GatewayMode::HoldAndWake | GatewayMode::Hold) => {
                         let mut usage = self.usage.lock();
                         self.report_activity(&route.holder, mode, usage.entry(route.holder.clone()).or_default());

@@ -105,7 +105,7 @@ impl Profile {
         let renew_before = parse_duration("spec.renewBefore", &spec.renew_before)?;
         let renew_before = renew_before.unwrap_or(base.renew_before);
         if renew_before.is_zero() || renew_before > duration - MIN_RENEWAL_INTERVAL {
-            let hint = format!("must be at least 1s, and 5s or more below the duration of {duration:#}");
+            let hint = format!("must be at least 1s, and at least 5s shorter than spec.duration ({duration:#})");
             return Err(Problem::invalid("spec.renewBefore", hint));
         }
         let alt_names =

@@ -132,7 +132,8 @@ pub fn check_etcd_restore(snapshot: &Version, running: &Version) -> Result<(), S
         return Ok(());
     }
     Err(format!(
-        "the backup was made with etcd {snapshot}, whose data {running} can't open. Set etcd's version to {}",
+        "the backup was made with etcd {snapshot}, and the older etcd {running} can't restore it. \
+         Set etcd's version to {}",
         patched_etcd(snapshot)
     ))
 }

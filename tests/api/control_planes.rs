@@ -195,7 +195,7 @@ fn an_invalid_field_is_reported_and_changes_nothing() {
     for (field, value, words) in [
         ("clusterName", "b", "spec.clusterName: can't change"),
         ("network", "{dnsDomain: other.test}", "spec.network.dnsDomain: can't change"),
-        ("network", "{podCIDRs: [10.9.0.0/16]}", "spec.network.podCIDRs: the data was made with"),
+        ("network", "{podCIDRs: [10.9.0.0/16]}", "spec.network.podCIDRs: the cluster already uses"),
         ("etcd", "{external: {servers: ['https://e']}}", "spec.etcd: can't change"),
         ("etcd", "{managed: {extraArgs: [--data-dir=/tmp]}}", "spec.etcd.managed.extraArgs: "),
         ("expose", "{extraSANs: [ok.test, 'no way']}", "spec.expose.extraSANs[1]: "),

@@ -40,8 +40,13 @@ fn an_operation_shows_its_phase_can_be_cancelled_and_runs_only_once() {
     };
     restore("early", "saved");
     assert_contains(&await_phase(&team, "early", "Pending"), "there is no ControlPlane");
+    restore("withdrawn", "saved");
+    team.patch("ControlPlaneOperation/withdrawn", "spec: {cancel: true}");
+    await_phase(&team, "withdrawn", "Cancelled");
     running(&team, "");
     assert_contains(&await_phase(&team, "early", "Skipped"), "Use a new name");
+    team.kubectl("wait hcpo/early hcpo/withdrawn --for 'jsonpath={.status.finishedAt}' --timeout 0");
+    assert_contains(&team.matryoshka("restore a --backup absent --yes").unwrap_err(), "there is no Backup \"absent\"");
     good_backup(&team, "saved", "v1.34.3", TAKEN);
     restore("typo", "absent");
     assert_contains(&await_phase(&team, "typo", "Failed"), "there is no Backup \"absent\"");
@@ -50,6 +55,11 @@ fn an_operation_shows_its_phase_can_be_cancelled_and_runs_only_once() {
     await_phase(&team, "undo", "Running");
     let status = team.get("ControlPlaneOperation/undo")["status"].take();
     assert!(status["stage"] == "Checking" && status["startedAt"].as_str() < status["deadline"].as_str(), "{status}");
+    for command in ["status a", "doctor a"] {
+        let output = team.matryoshka(command).unwrap_or_else(|output| output);
+        assert_contains(&output, "operation undo");
+        assert_contains(&output, "Running in the stage Checking");
+    }
     assert_contains(
         &team.try_patch("ControlPlaneOperation/undo", "spec: {backup: other}").unwrap_err(),
         "only cancel can change",

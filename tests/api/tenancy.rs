@@ -136,5 +136,5 @@ fn a_ca_that_expires_soon_is_reported() {
         let found = team.get("ControlPlane/a");
         condition(&found, "AuthorityExpiring")["message"].as_str().map(String::from).ok_or(found)
     });
-    assert_contains(&warning, "The CA in Secret \"theirs\" ends at");
+    assert_contains(&warning, "The CA in Secret \"theirs\" expires at");
 }

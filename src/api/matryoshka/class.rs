@@ -62,7 +62,7 @@ pub struct ClassSpec {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Platform {
+pub struct PlatformSnapshot {
     /// The ControlPlaneClass.
     pub class: Option<String>,
     /// The defaults for fields that the spec leaves out.
@@ -88,7 +88,7 @@ pub struct Platform {
 #[serde(rename_all = "camelCase")]
 pub struct PlatformState {
     #[serde(flatten)]
-    pub in_use: Platform,
+    pub in_use: PlatformSnapshot,
     /// A hash of the workloads' other inputs. A change lets a new release update them at once.
     #[serde(rename = "basis")]
     pub template_hash: Option<String>,

@@ -27,7 +27,7 @@ pub const UNTIL_WOKEN: &str = "@until-woken";
 /// The value is a token.
 pub const WAKE_ANNOTATION: &str = "matryoshka.onmetal.de/wake";
 
-const IMMUTABLE: &str = "only cancel can change; create another ControlPlaneOperation";
+const IMMUTABLE: &str = "only cancel can change; create a ControlPlaneOperation with a new name";
 
 fn immutable(schema: &mut Schema) {
     schema.insert("x-kubernetes-validations".into(), json!([{"rule": "self == oldSelf", "message": IMMUTABLE}]));

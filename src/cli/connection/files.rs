@@ -138,7 +138,7 @@ pub fn change_user(file: &Path, name: &str, change: impl FnOnce(&mut Value)) -> 
     let _lock = tempfile::TempPath::try_from_path(lock)?;
     let mut documents = parse(&fs::read(&real_path)?)?;
     let mut users = documents.iter_mut().filter_map(|document| document.get_mut("users")?.as_array_mut()).flatten();
-    change(&mut users.find(|entry| entry["name"] == name).context("the user is no longer in the file")?["user"]);
+    change(&mut users.find(|entry| entry["name"] == name).context("the kubeconfig no longer has this user")?["user"]);
     let mut replacement = tempfile::NamedTempFile::new_in(real_path.parent().unwrap_or(&real_path))?;
     replacement.as_file().set_permissions(fs::metadata(&real_path)?.permissions())?;
     replacement.write_all(documents.iter().map(to_yaml).collect::<Vec<_>>().join("---\n").as_bytes())?;

@@ -89,8 +89,10 @@ impl Tenant<'_> {
         let inputs = Inputs(plan.import_source()?.into_iter().map(|source| (source, keys.clone())).collect());
         plan.import(&inputs, Timestamp::now()).map_err(|problem| conversion_error(problem.message))?;
         self.warnings.extend(plan.ignored.into_iter().map(|text| conversion_error(text).to_string()));
-        self.warnings
-            .push(format!("deleting this {KIND} erases the data, unless you first pause it and remove its finalizers"));
+        self.warnings.push(format!(
+            "deleting this {KIND} erases the data in etcd, unless you first annotate the {KIND} with \
+             kamaji.clastix.io/paused=true and remove its finalizers"
+        ));
         let [keys, client] = [(keys_name, keys), (client_name, client)]
             .map(|(name, files)| json!(secret(&metadata, &name, "Opaque", files)));
         Ok([keys, client, control_plane])

@@ -49,7 +49,8 @@ fn convert(
     let fields = input.as_object_mut().context("must be an object with name and spec")?;
     ensure!(
         !fields.contains_key("kind"),
-        "kind: this is already a Kubernetes object; give a Kubermatic node deployment or a Kamaji TenantControlPlane"
+        "kind: this kind can't be converted. Give a Kamaji TenantControlPlane, or a node deployment from Kubermatic's \
+         REST API, which has no kind"
     );
     fields.retain(|name, _| !OUTPUT_ONLY.contains(&name.as_str()));
     let text = json!({"type": "string"});
@@ -88,9 +89,9 @@ fn convert(
     const FIELD: &str = "spec.template.versions.kubelet";
     warnings.push(match pinned {
         Some(version) => format!("{FIELD}: is pinned to {version}; remove it to follow the control plane's version"),
-        None => {
-            format!("{FIELD}: is unset, so each control plane upgrade replaces the machines; set it to choose when")
-        }
+        None => format!(
+            "{FIELD}: is unset, so each control plane upgrade replaces the machines; set it to upgrade them separately"
+        ),
     });
     warnings.extend(differences(&pool["spec"]["template"]));
     if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
@@ -116,7 +117,7 @@ fn differences(template: &Value) -> Vec<String> {
     ];
     let paths_in_use = newly_used.into_iter().filter(|path| template.pointer(&format!("/{path}")).is_some());
     let warning = |path: &str| {
-        format!("spec.template.{}: takes effect here, although Kubermatic may have ignored it", path.replace('/', "."))
+        format!("spec.template.{}: takes effect in matryoshka; Kubermatic may have ignored it", path.replace('/', "."))
     };
     let aws = &template["cloud"]["aws"];
     let encryption = (aws.is_object() && aws["ebsVolumeEncrypted"].is_null()).then(|| {

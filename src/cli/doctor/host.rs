@@ -75,7 +75,7 @@ async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
         watched.is_empty() || watched.contains(&host.namespace.as_str())
     };
     let Some(deployment) = deployments.iter().find(watches_namespace) else {
-        let message = format!("no release of the chart serves namespace {:?}", host.namespace);
+        let message = format!("no matryoshka operator watches namespace {:?}", host.namespace);
         return Ok(Finding::bad(
             message,
             "install the chart, or add this namespace to its watchNamespaces. Ignore this if you don't use Helm",

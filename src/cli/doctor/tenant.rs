@@ -10,7 +10,7 @@ use super::{Finding, Findings, host::is_node_ready};
 use crate::{
     cli::{
         access::{Access, TenantCredential},
-        status::expiry,
+        status::{expiry, operation_progress},
         terminal::{self, Mark},
     },
     client::{ControlPlaneView, HostCluster},
@@ -18,6 +18,10 @@ use crate::{
 
 pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, findings: &mut Findings) {
     findings.add(&control_plane.name(), overall(host, control_plane));
+    for operation in &control_plane.status.details.operations {
+        let (state, message) = operation_progress(&operation.state);
+        findings.add(&format!("operation {}", operation.name), Finding::new(state, &message));
+    }
     for (part, condition) in control_plane.parts() {
         findings.add(part, from_condition(host, control_plane, condition));
     }
@@ -123,12 +127,12 @@ async fn check_connection(
     *tenant = Some(client);
     let endpoint = &credential.endpoint;
     Ok(match access.is_forwarded {
-        false => Finding::good(format!("{version} answers at {endpoint}")),
+        false => Finding::good(format!("API server {version} answers at {endpoint}")),
         true if endpoint.contains(".svc:") => Finding::good(format!(
-            "{version} answers through a port-forward; the endpoint is internal to the host cluster"
+            "API server {version} answers through a port-forward; the endpoint is internal to the host cluster"
         )),
         true => Finding::warning(
-            format!("{version} answers through a port-forward, but not at {endpoint}"),
+            format!("API server {version} answers through a port-forward, but not at {endpoint}"),
             "if the endpoint should be reachable from this machine, check spec.expose, DNS and the firewall",
         ),
     })

@@ -155,8 +155,8 @@ impl FakeCluster {
         self.store_files(object)
     }
 
-    fn view<'a>(&'a self, resource: &'a Value) -> View<'a> {
-        View { cluster: self, resource, id: identity(resource) }
+    fn view<'a>(&'a self, resource: &'a Value) -> ResourceInContext<'a> {
+        ResourceInContext { cluster: self, resource, id: identity(resource) }
     }
 
     /// Stores the rendered objects, and returns those that are matryoshka resources and must be rendered next.
@@ -193,13 +193,13 @@ impl FakeCluster {
 }
 
 /// One resource, and what it can see of its namespace.
-pub struct View<'a> {
+pub struct ResourceInContext<'a> {
     cluster: &'a FakeCluster,
     resource: &'a Value,
     id: Identity,
 }
 
-impl View<'_> {
+impl ResourceInContext<'_> {
     pub fn kind(&self) -> &str {
         &self.id.kind
     }

@@ -5,7 +5,7 @@ mod objects;
 
 use std::path::PathBuf;
 
-use super::{Output, Platform, documents, schema};
+use super::{Output, PlatformFlags, documents, schema};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -19,7 +19,7 @@ pub struct Arguments {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    platform: Platform,
+    platform: PlatformFlags,
 }
 
 pub fn run(arguments: Arguments, namespace: Option<&str>) -> anyhow::Result<()> {

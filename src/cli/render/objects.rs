@@ -1,18 +1,18 @@
 //! Renders the objects that each kind's controller would create, assuming that every pod starts.
 //!
-//! A [`View`] is one resource with the other objects of its namespace in the input. Nothing is known of a real host
+//! A [`ResourceInContext`] is one resource with the other objects of its namespace in the input. Nothing is known of a real host
 //! cluster, so Services have no addresses or earlier node ports, and the host isn't OpenShift.
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::cluster::View;
+use super::cluster::ResourceInContext;
 use crate::{
     api::{
-        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, Platform},
+        matryoshka::{ControlPlane, Etcd, KubeAPIServer, KubeControllerManager, KubeScheduler, PlatformSnapshot},
         problem::Problem,
     },
-    etcd::Admission,
+    etcd::JoinPolicy,
     lifecycle::Record,
     render::{
         Settings, certificate,
@@ -33,7 +33,7 @@ pub struct Output {
 }
 
 /// Renders everything except workloads: Secrets, Services and child resources.
-pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem> {
+pub fn prerequisites(view: &ResourceInContext, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |resource, plan| control_plane(view, resource, plan)),
         "Etcd" => etcd(view, &view.resource()?, settings),
@@ -57,7 +57,7 @@ pub fn prerequisites(view: &View, settings: &Settings) -> Result<Output, Problem
 }
 
 /// Renders the resource's Deployment or StatefulSet, if it has one.
-pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
+pub fn workload(view: &ResourceInContext, settings: &Settings) -> Result<Output, Problem> {
     match view.kind() {
         "ControlPlane" => with_plan(view, settings, |_, plan| {
             // The only workload that a ControlPlane creates itself is the controller for its NodeUnits and NodeGroups.
@@ -79,7 +79,7 @@ pub fn workload(view: &View, settings: &Settings) -> Result<Output, Problem> {
     }
 }
 
-fn component(view: &View, resource: &impl Component, settings: &Settings) -> Result<Output, Problem> {
+fn component(view: &ResourceInContext, resource: &impl Component, settings: &Settings) -> Result<Output, Problem> {
     let files = view.inputs(component::configuration_sources(resource), Files::clone);
     let plan = component::Plan::with_files(resource, settings, &files)?;
     let digests = view.inputs(plan.sources(), files::digests);
@@ -90,7 +90,7 @@ fn component(view: &View, resource: &impl Component, settings: &Settings) -> Res
 /// Applies the class to a ControlPlane, and passes the resulting plan to `render`. If the input has the record, which
 /// is the ConfigMap with the settings that the data depends on, the plan keeps those settings.
 fn with_plan(
-    view: &View,
+    view: &ResourceInContext,
     settings: &Settings,
     render: impl FnOnce(&ControlPlane, control_plane::Plan) -> Result<Output, Problem>,
 ) -> Result<Output, Problem> {
@@ -99,7 +99,7 @@ fn with_plan(
     let earlier_record = view.files("ConfigMap", &record).map(|files| Record::read(&record, files)).transpose()?;
     let class = Class::choose(&view.classes(), &original, original.spec.class_name.as_ref(), None)?;
     let platform =
-        Platform::latest(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
+        PlatformSnapshot::latest(class, settings, &original, earlier_record.as_ref().map(|record| &record.inherited));
     let (resource, overruled) = platform.apply(&original, view.spec())?;
     let planned = control_plane::Plan::new(&resource, earlier_record.as_ref(), settings);
     let mut plan = planned.map_err(|problem| platform.explain(problem, view.spec()))?;
@@ -107,7 +107,11 @@ fn with_plan(
     render(&resource, plan)
 }
 
-fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::Plan) -> Result<Output, Problem> {
+fn control_plane(
+    view: &ResourceInContext,
+    resource: &ControlPlane,
+    mut plan: control_plane::Plan,
+) -> Result<Output, Problem> {
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
     let endpoint = plan.endpoint(&ServiceAddresses::default())?;
@@ -128,17 +132,21 @@ fn control_plane(view: &View, resource: &ControlPlane, mut plan: control_plane::
     Ok(Output { objects, ignored: plan.ignored })
 }
 
-fn etcd(view: &View, resource: &Etcd, settings: &Settings) -> Result<Output, Problem> {
+fn etcd(view: &ResourceInContext, resource: &Etcd, settings: &Settings) -> Result<Output, Problem> {
     let plan = etcd::Plan::new(resource, settings)?;
     let mut objects = issue_credentials(view, &plan.credentials()?, Vec::new())?;
     objects.extend(plan.services(false).map(|service| json!(service)));
     // This ConfigMap says which member may start without data. In a running cluster, none may.
-    objects.push(json!(plan.admission(&Admission::Closed)));
+    objects.push(json!(plan.join_policy(&JoinPolicy::Closed)));
     objects.extend((plan.replicas > 1).then(|| json!(plan.disruption_budget())));
     Ok(Output { objects, ignored: plan.ignored() })
 }
 
-fn issue_credentials(view: &View, wanted: &Credentials, imported: Vec<(String, Files)>) -> Result<Vec<Value>, Problem> {
+fn issue_credentials(
+    view: &ResourceInContext,
+    wanted: &Credentials,
+    imported: Vec<(String, Files)>,
+) -> Result<Vec<Value>, Problem> {
     let find = |name: &String| {
         let files = view.files("Secret", name)?.clone();
         Some((name.clone(), ExistingSecret { files, is_ours: view.check_free("Secret", name).is_ok() }))

@@ -218,7 +218,7 @@ impl Scope<'_> {
 
     /// Fills in the status, and checks that the key, the volume and the Secret that a restore needs still exist.
     async fn check_restorable(&mut self, info: BackupInfo) -> ReconcileResult<String> {
-        let no_index = || Problem::new(Reason::RequestFailed, "the stored backup has no index; choose another backup");
+        let no_index = || Problem::new(Reason::RequestFailed, "the stored backup lacks its metadata; choose another");
         let location = &info.location;
         let index = info.index.as_ref().ok_or_else(no_index)?;
         self.report.details = BackupState {

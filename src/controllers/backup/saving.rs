@@ -42,7 +42,7 @@ impl Scope<'_> {
         let control_plane = control_plane
             .ok_or(waiting(format!("spec.controlPlane: there is no ControlPlane {name:?} in this namespace")))?;
         let policy: BackupPolicy =
-            serde_json::from_value(class::effective_spec(&control_plane)["backup"].take()).unwrap_or_default();
+            serde_json::from_value(class::effective_spec_of(&control_plane)["backup"].take()).unwrap_or_default();
         let spec = class::portable_spec(&control_plane);
         check_policy(&policy)
             .map_err(|problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}")))?;
@@ -150,7 +150,8 @@ impl Scope<'_> {
         });
         if let Some(dependent) = dependent {
             let message = format!(
-                "Secret {name:?} held the key of Backup {:?}, and is gone. Restore it, or delete the Backups that need it",
+                "Secret {name:?} is gone, but held the key of Backup {:?}. Recreate the Secret with the same key, or \
+                 delete the Backups that need it",
                 dependent.name
             );
             return Err(Problem::new(Reason::RootLost, message).into());

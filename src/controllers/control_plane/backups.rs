@@ -115,7 +115,7 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
                 {
                     continue;
                 }
-                true => "there are enough newer good ones",
+                true => "enough newer Backups have succeeded",
                 // This Backup was meant to precede an operation. If it finished now, it would hold the data from
                 // afterwards.
                 false if cause == RESTORE && !backup.is_finished() => "its operation has ended",

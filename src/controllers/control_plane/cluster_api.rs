@@ -87,7 +87,7 @@ pub async fn ensure_contract(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &
         scope
             .report
             .ignored
-            .extend(is_ignored.then(|| "spec.controlPlaneEndpoint: the endpoint follows from spec.expose".into()));
+            .extend(is_ignored.then(|| "spec.controlPlaneEndpoint: is ignored; set spec.expose instead".into()));
         return Ok(());
     };
     owner.copy_secrets(plan, &mut scope.memory.copied_secrets, scope.ctx).await?;

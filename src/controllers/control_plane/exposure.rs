@@ -40,7 +40,7 @@ pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
     if let Some(kind) = plan.route_kind()
         && scope.memory.route.discover(kind, ctx).await?.is_none()
     {
-        let message = format!("spec.expose.type: the host doesn't know the kind {kind:?}; install the Gateway API");
+        let message = format!("spec.expose.type: the host cluster has no {kind:?} CRD; install the Gateway API");
         return Err(Problem::new(Reason::RouteRefused, message).into());
     }
     // Workers have the node port in their kubeconfigs, so a recreated Service first asks for the one that it had.
@@ -67,7 +67,7 @@ async fn claim_hostnames(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> Reconci
     let Some(gateway) = plan.gateway() else { return Ok(()) };
     for (index, host) in plan.routed_hosts().iter().enumerate() {
         if !ctx.claim_hostname(gateway, host).await? && index == 0 {
-            let message = format!("spec.expose.host: {host} belongs to another control plane; choose another, or none");
+            let message = format!("spec.expose.host: {host} is used by another control plane; change or unset it");
             return Err(Problem::new(Reason::HostTaken, message).into());
         }
     }

@@ -54,7 +54,8 @@ pub fn await_restored_objects(
     };
     report.requeue_at(until);
     let message = format!(
-        "this ControlPlane has had data, so it waits until {until} for its record and its volumes to be restored"
+        "this ControlPlane has had data and seems to come from a backup of the host cluster; waiting until {until} \
+         for its ConfigMap and PersistentVolumeClaims to be restored too"
     );
     Err(Problem::new(Reason::Restoring, message))
 }
@@ -118,7 +119,7 @@ pub async fn import(plan: &mut Plan<'_>, ctx: &mut ReconcileContext) -> Reconcil
 }
 
 /// Creates the missing Secrets. If `mismatch_text` is given, an existing Secret with another key is an error, and the
-/// text completes the sentence "Secret ... has another key than ...".
+/// text completes the sentence "the key in Secret ... doesn't match ...".
 async fn create_roots(
     plan: &Plan<'_>,
     roots: Vec<(String, Files)>,
@@ -131,7 +132,7 @@ async fn create_roots(
             (None, _) => missing.push(root(plan, &name, files)),
             (Some(existing), Some(text)) if existing.get("tls.key") != files.get("tls.key") => {
                 return Err(
-                    Problem::new(Reason::NotOwned, format!("Secret {name:?} has another key than {text}")).into()
+                    Problem::new(Reason::NotOwned, format!("the key in Secret {name:?} doesn't match {text}")).into()
                 );
             }
             _ => {}

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::Scope;
 use crate::{
     api::{
-        matryoshka::{CLASS_KIND, ControlPlane, Platform, PlatformState, PlatformUpdateState},
+        matryoshka::{CLASS_KIND, ControlPlane, PlatformSnapshot, PlatformState, PlatformUpdateState},
         problem::{Problem, Reason},
     },
     lifecycle::{Record, platform_update},
@@ -33,9 +33,9 @@ pub struct ResolvedClass {
     /// The ControlPlane's spec as it is stored, without the class's values.
     pub spec: Value,
     /// The values of the class and the operator that the control plane uses now.
-    pub in_use: Platform,
+    pub in_use: PlatformSnapshot,
     /// The values that it will use after its next update.
-    target: Platform,
+    target: PlatformSnapshot,
     /// Why the class can't be resolved, as when it doesn't exist. `target` then holds a fallback.
     class_problem: Option<Problem>,
 }
@@ -96,7 +96,8 @@ pub fn resolve_class(
     let last_class = last_used.as_ref().and_then(|last| last.class.as_ref());
     // Some values, such as the network, are fixed once a control plane has inherited them from its class. The record
     // (the lifecycle's ConfigMap) has a copy. A tenant can edit that copy, so it is used only if the status is missing.
-    let inherited = record.map(|record| last_used.as_ref().map_or(record.inherited.clone(), Platform::inherited));
+    let inherited =
+        record.map(|record| last_used.as_ref().map_or(record.inherited.clone(), PlatformSnapshot::inherited));
     let mut target_for =
         |class| scope.caches.target_platform(resource, class, last_class, inherited.as_ref(), settings, scope.ctx);
     let (target, class_problem) = match (target_for(class_in_spec), &last_used) {
@@ -106,7 +107,7 @@ pub fn resolve_class(
             let helper_image = settings.helper_image.clone();
             let rendered_by = settings.release();
             let fallback = target_for(last_class).or_else(|_| target_for(None));
-            (fallback.unwrap_or(Platform { helper_image, rendered_by, ..last.clone() }), Some(problem))
+            (fallback.unwrap_or(PlatformSnapshot { helper_image, rendered_by, ..last.clone() }), Some(problem))
         }
         (Err(problem), _) => return Err(problem),
     };
@@ -115,7 +116,7 @@ pub fn resolve_class(
         Some(_) if !has_run => target.clone(),
         // The spec has switched to another class. That class applies at once, but a new release still needs a permit.
         Some(last) if class_in_spec.is_some() && class_problem.is_none() && last.class != target.class => {
-            Platform { helper_image: last.helper_image, rendered_by: last.rendered_by, ..target.clone() }
+            PlatformSnapshot { helper_image: last.helper_image, rendered_by: last.rendered_by, ..target.clone() }
         }
         Some(last) => last,
     };
@@ -215,10 +216,10 @@ fn check_valid(
     scope: &Scope<'_>,
     resource: &ControlPlane,
     class: &ResolvedClass,
-    in_use: &Platform,
+    in_use: &PlatformSnapshot,
     record: Option<&Record>,
 ) -> Result<(), Problem> {
-    let has_encryption_flag = |platform: &Platform| {
+    let has_encryption_flag = |platform: &PlatformSnapshot| {
         let (resource, _) = platform.apply(resource, &class.spec)?;
         Plan::new(&resource, record, &scope.controller.settings).map(|plan| plan.has_encryption_flag())
     };
@@ -245,10 +246,7 @@ fn acquire_permit(
     unfinished: Option<&Problem>,
 ) -> Result<(), Problem> {
     if scope.report.details.sleep.is_some() {
-        return Err(Problem::new(
-            Reason::Asleep,
-            "the control plane is asleep, and so can't show that the update works",
-        ));
+        return Err(Problem::new(Reason::Asleep, "the control plane is asleep, and is updated only after it wakes"));
     }
     let is_rolling =
         unfinished.is_some_and(|problem| matches!(problem.reason, Reason::RollingOut | Reason::ChangingMembers));

@@ -150,8 +150,9 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         }
     }
     // The add-ons can't run before the controllers work, and writing them earlier would slow the controllers' start.
-    let probes_addons = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
-    findings.addons = if probes_addons {
+    // The tunnel's agent is one of them, so the tunnel isn't probed before that either.
+    let may_write_addons = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
+    findings.addons = if may_write_addons {
         let mut objects = plan.tenant_objects(endpoint, &plan.workloads.controller_version, &identity.authority)?;
         let pull_secret = plan.copied_pull_secret(&ctx.files(plan.pull_secret()?.into_iter().collect()).await?);
         objects.splice(..0, pull_secret.iter().cloned());
@@ -165,11 +166,11 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
             );
         }
         let applied = applied.map_err(|error| Problem::new(after_grace(Reason::NotWorking), error.to_string()));
-        pull_secret.and(applied).map(|()| "The add-ons and the settings for kubeadm are as the spec asks".into())
+        pull_secret.and(applied).map(|()| "The add-ons and the kubeadm configuration match the spec".into())
     } else {
         Err(Problem::new(Reason::RollingOut, "waiting for the controller manager"))
     };
-    if plan.has_tunnel() && findings.access.is_ok() && probes_addons {
+    if plan.has_tunnel() && findings.access.is_ok() && may_write_addons {
         let address = |pod: &&PodState| Some((pod.name.clone(), SocketAddr::new(pod.address?, pod.https_port?)));
         let servers: Vec<_> = servers.iter().filter_map(address).collect();
         findings.tunnel = tunnel::probe(&tenant, &servers, &identity, &mut memory.tunnel)
@@ -203,7 +204,12 @@ async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Re
     for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
         let Some(lease) = lease else { continue };
         if !has_leader(tenant, lease).await? {
-            *leader = Err(Problem::new(reason, format!("no pod renews the Lease {lease:?}; see the pods' logs")));
+            let message = if reason.is_routine() {
+                format!("waiting for a pod to acquire the Lease {lease:?}")
+            } else {
+                format!("no pod renews the Lease {lease:?}; see the pods' logs")
+            };
+            *leader = Err(Problem::new(reason, message));
         }
     }
     if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {

@@ -61,7 +61,8 @@ impl SecretRewrite {
                     Err(Error::Refused { code: 404, status }) if status["details"]["kind"] == "secrets" => {}
                     Err(error) if error.is(404) => {
                         return Err(Error::NoAnswer(format!(
-                            "Secret {namespace}/{name} has outlived its namespace; create that namespace again"
+                            "Secret {namespace}/{name} can't be rewritten, because its namespace was deleted; create \
+                             that namespace again"
                         )));
                     }
                     // An immutable token Secret can't be reissued, and doesn't keep the old key from being dropped.

@@ -105,8 +105,10 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     let known_keys = &mut scope.report.details.shared_keys;
     let keys = plan.shared_keys(store);
     let store_access = ctx.shared_store(store).await?.filter(|access| access.admits_namespace).ok_or_else(|| {
-        let advice =
-            format!("there is no {store} whose sharedWith has {:?}; ask its owner, or name another", plan.namespace());
+        let advice = format!(
+            "there is no {store} whose spec.sharedWith allows namespace {:?}; ask its owner, or name another Etcd",
+            plan.namespace()
+        );
         Problem::new(Reason::NotShared, format!("spec.etcd.shared: {advice}"))
     })?;
     let etcd = connect(&store_access, store, ctx).await?;
@@ -125,7 +127,8 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     if let Some(known) = known_keys.iter().find(|known| known.store() == *store && **known != keys) {
         let (prefix, record) = (&known.prefix, &plan.children.record);
         let message = format!(
-            "the tenant's keys are under {prefix}, but ConfigMap {record:?} now has another identity. Restore that ConfigMap"
+            "the tenant's data is under the etcd prefix {prefix}, but the cluster identity in ConfigMap {record:?} \
+             has changed and gives a different prefix. Restore that ConfigMap"
         );
         return Err(Problem::new(Reason::RootLost, message).into());
     }

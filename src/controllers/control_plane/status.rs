@@ -191,7 +191,7 @@ pub fn finish(
         // The running restore repairs the loss, so users need its progress more than the loss itself.
         (Err(problem), Some(restore)) if is_loss(problem) && restore.reason == Reason::Restoring => Err(restore),
         (Err(problem), _) => Err(problem.clone()),
-        (Ok(_), unfinished) => unfinished.map_or(Ok("Every part is as the spec asks".into()), Err),
+        (Ok(_), unfinished) => unfinished.map_or(Ok("All components match the spec".into()), Err),
     };
     scope.report.outcome("UpToDate", &up_to_date);
     ready

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{ControlPlane, Etcd, FallbackSpecs, Platform},
+        matryoshka::{ControlPlane, Etcd, FallbackSpecs, PlatformSnapshot},
         names,
         problem::{Problem, Reason},
         version::Version,
@@ -33,7 +33,7 @@ pub struct ChosenSpec {
     pub resource: ControlPlane,
     /// The same spec as JSON.
     pub json: Value,
-    platform: Platform,
+    platform: PlatformSnapshot,
     /// A note for each field that a lock of the class has replaced.
     overruled: Vec<String>,
     /// The pod settings are the last ones that worked, and not the spec's.
@@ -43,7 +43,7 @@ pub struct ChosenSpec {
 }
 
 impl ChosenSpec {
-    fn new(resource: &ControlPlane, platform: &Platform, spec: &Value) -> Result<Self, Problem> {
+    fn new(resource: &ControlPlane, platform: &PlatformSnapshot, spec: &Value) -> Result<Self, Problem> {
         let (resource, overruled) = platform.apply(resource, spec)?;
         let json = platform.effective_spec(spec);
         Ok(Self { resource, json, platform: platform.clone(), overruled, is_pinned: false, refusal: None })
@@ -85,6 +85,8 @@ pub async fn choose_spec(
     let (resource, class) = fallback.as_ref().map_or((resource, class), |(resource, class)| (resource, class));
     class.commit(scope);
 
+    // An operation that stops the pods, such as a restore, can pin their settings. The pods then start again with the
+    // settings that last worked, so that an untested edit of the spec can't keep them from starting.
     let is_pinned = record.operation.as_ref().is_some_and(|operation| operation.pinned_at_generation.is_some());
     let pinned = match &specs.last_working {
         Some(pods) if is_pinned => {
@@ -154,11 +156,13 @@ pub async fn plan<'a, 'scope: 'a>(
             operations.iter().filter_map(|operation| Request::from_resource(&operation.name, &operation.spec));
         requests.for_each(|request| plan.record.mark_handled(&request));
     }
-    // During a move away from the own Etcd, the spec no longer describes that Etcd, so it keeps its current settings.
+    // While the data moves to a shared etcd, the spec describes only that one, so the managed Etcd keeps its settings.
     if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
         let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
         plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
     }
+    // Velero may restore the ControlPlane before its record and its PersistentVolumeClaims. It skips objects that
+    // exist, so empty ones that were created now would take their place.
     let has_its_volumes = !volumes.is_empty() || !plan.record.has_volumes() || plan.desired()?.is_ephemeral;
     origin::await_restored_objects(
         resource,
@@ -171,10 +175,10 @@ pub async fn plan<'a, 'scope: 'a>(
         scope
             .report
             .ignored
-            .push("spec.restoreFrom: the control plane had data already; use `matryoshka restore`".into());
+            .push("spec.restoreFrom: applies only to a new control plane; use `matryoshka restore`".into());
     }
     if resource.spec.import.is_some() && !plan.record.is_imported {
-        scope.report.ignored.push("spec.import: the control plane had keys of its own already".into());
+        scope.report.ignored.push("spec.import: is ignored, because the CAs and keys already exist".into());
     }
     Ok(plan)
 }

@@ -42,8 +42,7 @@ impl Etcds {
         let pod = seen.pods.get(&ordinal).filter(|pod| probe::volume(pod) == Volume::Empty);
         match pod.and_then(|pod| pod.exit()) {
             Some(exit) if exit.restarts >= 3 => {
-                self.restart(ordinal, seen, "it may now start, and would otherwise wait out its crash back-off", ctx)
-                    .await
+                self.restart(ordinal, seen, "it can now start, and a new pod skips the CrashLoopBackOff", ctx).await
             }
             _ => Ok(()),
         }
@@ -103,7 +102,9 @@ impl Etcds {
 
         if cluster.is_irreplaceable() && cluster.slots.values().any(|slot| slot.is_outdated) {
             report.ignored.push(
-                "changes to etcd's pod wait until you delete it, because it holds the only copy of the data".into(),
+                "changes to etcd's pod wait until you delete it. Deleting the pod loses all data, because its \
+                 ephemeral storage holds the only copy"
+                    .into(),
             );
         }
         let step = cluster.next_step();
@@ -112,7 +113,7 @@ impl Etcds {
         match step {
             Step::Idle if seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some()) => return Ok(activity),
             Step::Idle => {
-                return Err(Problem::new(Reason::RollingOut, "waiting for the host's StatefulSet controller").into());
+                return Err(Problem::new(Reason::RollingOut, "waiting for the StatefulSet controller").into());
             }
             Step::AwaitSpace => report.retry_every(WAITING_POLL),
             Step::AwaitJoining(ordinal) | Step::AwaitMember(ordinal) => {
@@ -250,7 +251,7 @@ fn describe_step(plan: &Plan<'_>, cluster: &Cluster, step: Step) -> (Reason, Str
         Step::ClearAlarm => (Reason::RollingOut, "clearing the NOSPACE alarm, because there is free space".into()),
         Step::AwaitSpace => (
             Reason::StoreFull,
-            "the store is full, and refuses writes; delete a tenth of the data, or raise storage.size".into(),
+            "the database is full and refuses writes; delete data to below 90% of quota, or raise storage.size".into(),
         ),
         Step::Idle => (Reason::RollingOut, format!("{0} of {0} members are healthy", plan.replicas)),
     }

@@ -28,7 +28,7 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    etcd::Admission,
+    etcd::JoinPolicy,
     render::{
         Settings,
         etcd::{self, BOOTSTRAPPED_ANNOTATION, Plan, RESET_ANNOTATION},
@@ -52,7 +52,10 @@ impl Etcds {
     }
 
     /// Records in an annotation that the cluster has started. Call this while the cluster has a quorum, and before
-    /// updating the admission ConfigMap, which says whether a member without data may start a cluster or join one.
+    /// updating the join policy's ConfigMap, which says whether a member without data may start a cluster or join one.
+    ///
+    /// If an ephemeral cluster has started before and that ConfigMap still allows a bootstrap, the cluster has started
+    /// again without its data. The reset annotation then gets the first pod's UID, which restarts etcd's clients.
     async fn record_bootstrap(
         &self,
         plan: &Plan<'_>,
@@ -60,11 +63,11 @@ impl Etcds {
         is_bootstrapped: bool,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
-        let admission = ctx.cached(&self.caches.config_maps, &plan.admission_name());
+        let join_policy = ctx.cached(&self.caches.config_maps, &plan.join_policy_name());
         match seen.pods.get(&0) {
             _ if !is_bootstrapped => ctx.annotate(BOOTSTRAPPED_ANNOTATION, "true").await,
             Some(pod)
-                if plan.storage.ephemeral && admission.is_some_and(|map| etcd::allows_bootstrap(&map.contents)) =>
+                if plan.storage.ephemeral && join_policy.is_some_and(|map| etcd::allows_bootstrap(&map.contents)) =>
             {
                 ctx.annotate(RESET_ANNOTATION, &pod.uid).await
             }
@@ -72,7 +75,10 @@ impl Etcds {
         }
     }
 
-    /// A StatefulSet's claim template can't change, so the StatefulSet is recreated while its pods keep running.
+    /// Applies the StatefulSet. With `plan.keeps_template`, an existing one keeps the pod template that another release
+    /// of the operator wrote, and only its replicas and its checksum annotation are patched.
+    ///
+    /// `volumeClaimTemplates` is immutable, so a change to it recreates the StatefulSet while its pods keep running.
     async fn ensure_stateful_set(
         &self,
         plan: &Plan<'_>,
@@ -178,12 +184,12 @@ impl Controller<Etcd> for Etcds {
         }
         let is_new = !is_bootstrapped && seen.pod_count() == 1;
         let may_start_over = (plan.storage.ephemeral || !is_bootstrapped) && seen.is_all_empty();
-        let (count, admission) = match &cluster {
-            Some(cluster) => (cluster.pods_needed(), cluster.admission()),
-            None if is_new || may_start_over => (1, Admission::Bootstrap),
-            None => (seen.pod_count(), Admission::Closed),
+        let (count, join_policy) = match &cluster {
+            Some(cluster) => (cluster.pods_needed(), cluster.join_policy()),
+            None if is_new || may_start_over => (1, JoinPolicy::Bootstrap),
+            None => (seen.pod_count(), JoinPolicy::Closed),
         };
-        ctx.ensure(&self.caches.config_maps, &plan.admission(&admission), Lifetime::Owned).await?;
+        ctx.ensure(&self.caches.config_maps, &plan.join_policy(&join_policy), Lifetime::Owned).await?;
         self.ensure_stateful_set(&plan, &mut seen, count, ctx).await?;
         // The Services come after the StatefulSet, because its first pod takes the longest.
         for service in plan.services(count == 1 && seen.pods.values().all(|pod| pod.unready.is_some())) {
@@ -196,7 +202,7 @@ impl Controller<Etcd> for Etcds {
         if let Some(cluster) = probe.cluster(&plan, &seen) {
             return self.advance(&plan, &seen, &probe, &cluster, ctx, report).await;
         }
-        let is_bootstrapping = admission == Admission::Bootstrap;
+        let is_bootstrapping = join_policy == JoinPolicy::Bootstrap;
         Err(self.repair_without_quorum(&plan, &seen, &probe, is_bootstrapping, ctx, report).await?.into())
     }
 }

@@ -20,7 +20,7 @@ use crate::{
         jobs::{JobSlot, JobState},
         observed::{VolumeClaim, check_nodes},
     },
-    etcd::Admission,
+    etcd::JoinPolicy,
     render::{
         backup::{JobRequirements, JobTemplate},
         etcd::{
@@ -89,7 +89,7 @@ impl Etcds {
             let annotations = json!({REBUILD_ANNOTATION: json!(state).to_string(), BOOTSTRAPPED_ANNOTATION: "true"});
             ctx.edit_own_metadata(json!({"annotations": annotations})).await?;
         }
-        ctx.ensure(&self.caches.config_maps, &plan.admission(&Admission::Closed), Lifetime::Owned).await?;
+        ctx.ensure(&self.caches.config_maps, &plan.join_policy(&JoinPolicy::Closed), Lifetime::Owned).await?;
         self.ensure_stateful_set(plan, seen, 0, ctx).await?;
         (report.details.ready_replicas, report.details.leader) = (Some(0), None);
         report.requeue_after(Duration::from_secs(5));

@@ -44,12 +44,12 @@ impl Etcds {
             Err(problem) => problem,
         };
         let member = plan.pod_name(ordinal);
-        let trying = format!("trying the new template before {member} restarts");
-        let kept = format!("{member} keeps its old template until you delete it");
+        let trying = format!("testing the new pod spec in a temporary pod before restarting {member}");
+        let kept = format!("pod {member}, etcd's only member, keeps its old spec unless you delete the pod");
         let (reason, message) = match problem.reason {
             Reason::PodStarting => (Reason::PodStarting, format!("{trying}: {problem}")),
             reason if reason.is_routine() => (Reason::RollingOut, trying),
-            reason => (reason, format!("{kept}, because a trial of the new template fails: {problem}")),
+            reason => (reason, format!("{kept}, because a test pod with the new spec fails: {problem}")),
         };
         Err(Problem::new(reason, message).into())
     }

@@ -93,7 +93,7 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             && !owners.has_machine
         {
             report.ignored.push(format!(
-                "etcd's new address {new}: is ignored, because the existing bootstrap data joins {old}. If the machine \
+                "etcd's new address {new} is ignored, because the existing bootstrap data joins {old}. If the machine \
                  hasn't joined yet, delete Secret {name:?}"
             ));
         }

@@ -226,7 +226,8 @@ impl Provisioner<'_> {
         // A host that is itself down needn't wait for the others, and new certificates may repair it.
         match others.iter().find(|other| other.ownership.is_terminating || !(other.is_serving || is_this_host_down)) {
             Some(other) => waiting(format!(
-                "waiting for Machine {:?} to serve again, or to be removed from the Cluster's spec.machines",
+                "control-plane hosts change one at a time, and Machine {:?} is being deleted or its API server is not \
+                 ready. If that host is gone for good, remove it from the Cluster's spec.machines",
                 other.name
             )),
             None => lock.acquire(ctx).await,

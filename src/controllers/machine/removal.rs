@@ -171,7 +171,7 @@ async fn remove_etcd_member(
 ) -> Result<(), Problem> {
     let peer_url =
         leaving.host.address().map(|address| format!("https://{}", SocketAddr::new(address, 2380))).unwrap_or_default();
-    let mut outcome = Err("no other member can be reached".to_string());
+    let mut outcome = Err("no other etcd member can be reached".to_string());
     for other in others {
         let removal = async {
             let etcd =

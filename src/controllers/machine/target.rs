@@ -185,7 +185,8 @@ fn admits_workers(plane: &ControlPlaneSummary) -> Result<(), Problem> {
     readiness.map_err(|problem| not_ready(format!("waiting for the control plane: {problem}")))?;
     match plane.endpoint.as_ref().filter(|endpoint| endpoint.contains(".svc:")) {
         Some(endpoint) => Err(not_ready(format!(
-            "no host can reach {endpoint}. Set the Cluster's publicAlternativeNames, or the ControlPlane's spec.expose"
+            "the API server's address {endpoint} is internal to the host cluster, so Machines can't reach it. Set the \
+             Cluster's publicAlternativeNames, or the ControlPlane's spec.expose"
         ))),
         None => Ok(()),
     }

@@ -44,7 +44,7 @@ fn stop_deadline(pod: &PodState) -> Option<Timestamp> {
 fn check_node(pod: &PodState, now: Timestamp) -> Result<(), Problem> {
     let (name, node) = (&pod.name, pod.node.as_deref().unwrap_or_default());
     let fault = if stop_deadline(pod).is_some_and(|deadline| now >= deadline) {
-        format!("pod {name} was deleted, but node {node} doesn't stop it")
+        format!("pod {name} was deleted, but is stuck terminating on node {node}")
     } else if pod.unready.as_ref().is_some_and(|unready| unready.stage == Stage::NodeUnreachable) {
         format!("pod {name} is on node {node}, which doesn't answer")
     } else {

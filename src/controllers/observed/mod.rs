@@ -28,7 +28,7 @@ use super::network_policies::NetworkPolicies;
 use crate::{
     api::{
         GROUP,
-        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, ControlPlaneOperation, Platform},
+        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, ControlPlaneOperation, PlatformSnapshot},
         names::APP_LABEL,
         problem::Problem,
     },
@@ -140,11 +140,11 @@ impl Caches {
         inherited: Option<&Inherited>,
         settings: &Settings,
         ctx: &mut ReconcileContext,
-    ) -> Result<Platform, Problem> {
+    ) -> Result<PlatformSnapshot, Problem> {
         let classes = ctx.cluster_scoped(&self.classes);
         let class =
             Class::choose(&classes.iter().map(Arc::as_ref).collect::<Vec<_>>(), resource, class_name, last_class)?;
-        Ok(Platform::latest(class, settings, resource, inherited))
+        Ok(PlatformSnapshot::latest(class, settings, resource, inherited))
     }
 
     /// Returns a Backup of any control plane in the namespace.

@@ -48,7 +48,7 @@ impl Rollout {
     pub fn judge(&self, wanted: i32) -> Result<String, Problem> {
         let status = &self.status;
         if status.observed_generation < self.generation {
-            return Err(Problem::new(Reason::RollingOut, "waiting for the host's Deployment controller"));
+            return Err(Problem::new(Reason::RollingOut, "waiting for the host cluster's Deployment controller"));
         }
         let [total, updated, available] =
             [status.replicas, status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
@@ -64,7 +64,7 @@ impl Rollout {
             // The message starts with the refused pod's name, which is new each time and would make the status churn.
             let why = why.split_once(" is forbidden: ").map_or(why, |(_, cause)| cause);
             let reason = if why.contains(" quota") { Reason::QuotaExceeded } else { Reason::PodRejected };
-            return Err(Problem::new(reason, format!("the host refuses the pods: {why}")));
+            return Err(Problem::new(reason, format!("the host cluster refuses the pods: {why}")));
         }
         let message =
             format!("of {wanted} wanted pods, {updated} are up to date; {available} of {total} running are available");

@@ -78,7 +78,7 @@ impl<'a> Inventory<'a> {
                     let [first, name] = [inventory.hosts.entry(node).or_insert(host), host].map(ResourceExt::name_any);
                     inventory
                         .duplicates
-                        .extend((first != name).then(|| format!("SSHHost {name:?}: {first:?} has the same address")));
+                        .extend((first != name).then(|| format!("SSHHost {name:?} has the same address as {first:?}")));
                 }
                 Err(problem) => drop(inventory.invalid_host.get_or_insert(problem)),
             }
@@ -272,7 +272,7 @@ fn machine_problem(member: &MachineSummary) -> Option<Problem> {
 fn no_spare(member: &MachineSummary, worker: &Worker) -> Problem {
     let cause = member.conditions.unfinished().map(|problem| format!(" ({problem})")).unwrap_or_default();
     let message = format!(
-        "no spare SSHHost can replace Machine {:?}, so it stays although {}{cause}",
+        "no spare SSHHost can replace Machine {:?}, which needs replacing because {}{cause}",
         member.name,
         why_unwanted(worker)
     );

@@ -49,7 +49,7 @@ impl Controller<NodeGroup> for Sites {
         report.details.nodeunits = group.units.iter().cloned().collect();
 
         let (mut states, mut problem) = (Vec::new(), group.problem.clone());
-        let mut message = format!("Every Node of its units has the label {name}");
+        let mut message = format!("Every Node in this group's NodeUnits has the label {name}");
         message += &describe_missing(&resource.spec.nodeunits, |unit| group.units.contains(unit), "unit");
         for (index, workload) in resource.spec.workload.iter().flatten().enumerate() {
             report.poll_every(WORKLOAD_POLL);

@@ -95,7 +95,7 @@ impl Plan<'_> {
             (
                 "spec.bottlerocketConfig.etcdImage",
                 config.etcd_image.as_ref().is_some_and(|image| image.contains('@')),
-                "the bootstrap container uses the tag and not the digest",
+                "the digest is ignored, because the bootstrap container uses only the image's tag",
             ),
         ];
         let ignored = ignored.into_iter().filter(|(_, is_ignored, _)| *is_ignored);

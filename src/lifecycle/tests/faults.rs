@@ -121,7 +121,8 @@ fn a_failed_move_is_tried_again_only_when_the_spec_changes() {
     restore(&mut world, "refused", "absent");
     world.run(10);
     assert_eq!((&world.record.datastore, stage(&world)), (&datastore(MANAGED), None));
-    assert!(world.last_step.blocker.as_ref().unwrap().message.ends_with("Any change of the spec tries again"));
+    let message = &world.last_step.blocker.as_ref().unwrap().message;
+    assert!(message.ends_with("To retry the move, make any change to the spec"));
     world.edit(|_| ());
     run_until(&mut world, |world| world.record.datastore == datastore(SHARED));
 }

@@ -1,7 +1,7 @@
 //! Decides when the operator takes a backup automatically, and which of those backups it deletes.
 
 use chrono::DateTime;
-use croner::Cron;
+use croner::{Cron, errors::CronError};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::api::problem::Problem;
@@ -18,14 +18,19 @@ pub fn parse(text: &str) -> Result<Schedule, Problem> {
     let invalid = |why: String| {
         Problem::invalid(
             "spec.backup.schedule",
-            format!("{why}. Write a cron expression with five fields, such as \"0 * * * *\", or @daily"),
+            format!(
+                "{why}. Write a cron expression of minute, hour, day, month and weekday, \
+                 such as \"0 * * * *\", or @daily"
+            ),
         )
     };
     let (text, count) = (text.trim(), text.split_whitespace().count());
     if count != 5 && !text.starts_with('@') {
         return Err(invalid(format!("the schedule has {count} field(s)")));
     }
-    let schedule = Schedule(text.parse().map_err(|error: croner::errors::CronError| invalid(error.to_string()))?);
+    let unreadable =
+        |error: CronError| invalid(format!("{text:?} isn't valid ({})", error.to_string().trim_end_matches('.')));
+    let schedule = Schedule(text.parse().map_err(unreadable)?);
     schedule.around(Timestamp::constant(2_000_000_000, 0)).ok_or(invalid("the schedule matches no date".into()))?;
     Ok(schedule)
 }
@@ -63,6 +68,7 @@ mod tests {
         for text in ["", "* * * * * *", "61 * * * *", "0 0 30 2 *", "@sometimes", "hourly"] {
             assert!(parse(text).is_err_and(|problem| problem.message.starts_with("spec.backup.schedule: ")), "{text}");
         }
+        assert!(parse("61 * * * *").is_err_and(|problem| problem.message.contains("\"61 * * * *\" isn't valid")));
     }
 
     proptest! {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{get, set};
-use crate::{api::matryoshka::Platform, render::flags};
+use crate::{api::matryoshka::PlatformSnapshot, render::flags};
 
 /// The parts of a spec that have `extraArgs`.
 const COMPONENTS: [&str; 5] = ["apiServer", "controllerManager", "scheduler", "etcd.managed", "addons.kubeProxy"];
@@ -32,7 +32,7 @@ pub fn merge(defaults: &Value, tenant: &mut Value) {
     }
 }
 
-impl Platform {
+impl PlatformSnapshot {
     /// Returns the component and name of each class flag that a tenant may remove with `removeArgs`.
     pub fn removable_flags(&self) -> impl Iterator<Item = (&'static str, String)> {
         let defaults = Value::from(self.defaults.clone());

@@ -1,5 +1,5 @@
 //! Adds the defaults and locks of a ControlPlane's class, and the operator's own defaults, to its spec. A lock is a
-//! field that the spec can't override. A [`Platform`] is the copy of these values in a control plane's status.
+//! field that the spec can't override. A [`PlatformSnapshot`] is the copy of these values in a control plane's status.
 
 mod flags;
 mod locks;
@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use super::{Settings, versions};
 use crate::{
     api::{
-        matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, Platform, REPLACED_WHOLE},
+        matryoshka::{CLASS_KIND, ClassSpec, ControlPlane, PlatformSnapshot, REPLACED_WHOLE},
         names,
         problem::{Problem, Reason},
         version::Version,
@@ -115,7 +115,7 @@ impl Class {
     }
 }
 
-impl Platform {
+impl PlatformSnapshot {
     /// Returns the current values of the class and the operator. `inherited` has the [`FIXED`] values that the control
     /// plane first got, and is None until its state has been saved.
     pub fn latest(
@@ -259,7 +259,9 @@ impl Platform {
             && resource.spec.import.is_some()
         {
             let message = format!(
-                "{first}, and an import must use its spec unchanged. Choose another class, or remove the field"
+                "{first}, and an import (spec.import) is refused if the class would override your value, because that \
+                 could disconnect the cluster's workers. Set spec.className to a class that doesn't lock this field, \
+                 or remove the field to accept the class's value"
             );
             return Err(Problem::new(Reason::InvalidSpec, message));
         }
@@ -292,8 +294,8 @@ fn accepted_spec(object: &Value) -> &Value {
 }
 
 /// Returns the spec of a ControlPlane, given as JSON, with the values of the class that its status names.
-pub fn effective_spec(object: &Value) -> Value {
-    let platform = Platform::deserialize(&object["status"]["platform"]).unwrap_or_default();
+pub fn effective_spec_of(object: &Value) -> Value {
+    let platform = PlatformSnapshot::deserialize(&object["status"]["platform"]).unwrap_or_default();
     platform.effective_spec(accepted_spec(object))
 }
 
@@ -301,7 +303,7 @@ pub fn effective_spec(object: &Value) -> Value {
 /// defaults are left out, because another host cluster has other classes.
 pub fn portable_spec(object: &Value) -> Value {
     let mut spec = accepted_spec(object).clone();
-    let effective = effective_spec(object);
+    let effective = effective_spec_of(object);
     FIXED.iter().for_each(|path| set(&mut spec, path, get(&effective, path).clone()));
     spec
 }

@@ -11,12 +11,12 @@ fn resource(spec: &str) -> ControlPlane {
     yaml(&format!("{{metadata: {{name: a, namespace: team-a}}, spec: {{version: 1.34.3, {spec}}}}}"))
 }
 
-fn latest(spec: &str, first: Option<&Platform>) -> Platform {
-    let first = first.map(Platform::inherited);
-    Platform::latest(Some(&class("c", spec)), &Settings::default(), &resource(""), first.as_ref())
+fn latest(spec: &str, first: Option<&PlatformSnapshot>) -> PlatformSnapshot {
+    let first = first.map(PlatformSnapshot::inherited);
+    PlatformSnapshot::latest(Some(&class("c", spec)), &Settings::default(), &resource(""), first.as_ref())
 }
 
-fn complete(platform: &Platform, given: &str) -> (Value, Vec<String>) {
+fn complete(platform: &PlatformSnapshot, given: &str) -> (Value, Vec<String>) {
     platform.merge_spec(&yaml(&format!("{{{given}}}")))
 }
 
@@ -103,7 +103,7 @@ fn a_tenants_flags_merge_with_those_of_its_class() {
     let defaults = "defaults: {scheduler: {extraArgs: [--v=1, --profiling, --feature-gates=A=true], removeArgs: [a]}}";
     let open = latest(defaults, None);
     let locked = latest(&format!("{defaults}, locked: [scheduler.extraArgs]"), None);
-    let earlier = Platform { merges_flags: false, ..open.clone() };
+    let earlier = PlatformSnapshot { merges_flags: false, ..open.clone() };
     let all = "[--v=1, --profiling, --feature-gates=A=true]";
     for (platform, own, extra, removed) in [
         (
@@ -172,7 +172,7 @@ fn etcd_takes_only_patch_versions_from_the_class() {
 
 #[test]
 fn an_existing_etcd_gets_the_patches_of_its_own_minor_when_the_default_is_a_later_one() {
-    let version = |platform: Platform| complete(&platform, "").0["etcd"]["managed"]["version"].take();
+    let version = |platform: PlatformSnapshot| complete(&platform, "").0["etcd"]["managed"]["version"].take();
     let existing = |version| latest(&format!("defaults: {{etcd: {{managed: {{version: {version}}}}}}}"), None);
     assert_eq!(version(latest("", None)), versions::default_etcd("1.34.3", None));
     assert_eq!(version(latest("", Some(&existing("3.5.16")))), versions::OLDEST_ETCD);
@@ -210,7 +210,7 @@ proptest! {
 
     #[test]
     fn class_edits_never_change_fixed_fields(own in any_spec(), classes in prop::collection::vec(any_class(), 2..5)) {
-        let fixed = |platform: &Platform| FIXED.map(|path| get(&complete(platform, &own).0, path).clone());
+        let fixed = |platform: &PlatformSnapshot| FIXED.map(|path| get(&complete(platform, &own).0, path).clone());
         let mut platform = latest(&classes[0], None);
         prop_assert_eq!(&latest(&classes[0], Some(&platform)), &platform);
         let first = fixed(&platform);

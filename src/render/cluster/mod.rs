@@ -258,7 +258,7 @@ impl<'a> Plan<'a> {
             (
                 "k8s.io/apply.step",
                 annotation("k8s.io/apply.step").is_some_and(|steps| steps.contains("EnsureMetricsServer")),
-                "the operator keeps every step up to date, but doesn't install metrics-server",
+                "the operator doesn't install metrics-server (EnsureMetricsServer); install it yourself",
             ),
         ];
         ignored

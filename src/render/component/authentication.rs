@@ -121,7 +121,9 @@ fn open_health_paths(file: &mut Map<String, Value>) -> Result<(), Problem> {
     let anonymous = anonymous.map_err(|error| Problem::invalid(&field, error))?.unwrap_or_default();
     match (anonymous.enabled, anonymous.conditions.is_empty()) {
         (Some(true), true) => {
-            return Err(Problem::invalid(field, "list paths in conditions, or set spec.authentication.anonymous"));
+            let advice = "`enabled: true` needs paths in conditions. To allow anonymous requests on every path, remove \
+                          this field and set spec.authentication.anonymous to true";
+            return Err(Problem::invalid(field, advice));
         }
         (Some(false), false) => return Err(Problem::invalid(field, "remove either conditions or `enabled: false`")),
         _ => {}

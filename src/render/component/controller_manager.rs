@@ -27,8 +27,8 @@ impl Component for KubeControllerManager {
             && spec.generic.controllers.iter().any(|name| name == "*")
             && process.flags.uses_default("controllers")
         {
-            let advice =
-                "add * to run the default controllers too, or name controllers in removeArgs to run only yours";
+            let advice = "add * to run the default controllers too, or, if you want only yours, add the entry \
+                          `controllers` to spec.removeArgs";
             process
                 .ignored
                 .push(format!("spec.extraArgs: --controllers has no *, so only named controllers run; {advice}"));

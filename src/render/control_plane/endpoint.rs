@@ -238,8 +238,10 @@ impl Plan<'_> {
         });
         let former = self.former_hosts(public.as_ref());
         if former.len() > MAX_FORMER_HOSTS {
-            let advice =
-                format!("at most {MAX_FORMER_HOSTS} former hosts are kept; name some of status.formerHosts here");
+            let advice = format!(
+                "the serving certificate keeps at most {MAX_FORMER_HOSTS} former hostnames; add those in \
+                 status.formerHosts that clients no longer use to this field"
+            );
             return Err(Problem::invalid("spec.expose.dropHosts", advice));
         }
         let service_names = names::of_service(&self.name, &self.resource.metadata).map(AltName::Dns);

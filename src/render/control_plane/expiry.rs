@@ -13,7 +13,7 @@ impl Plan<'_> {
                 (_, true) => format!("It was imported, so only a rotation replaces it. Run: {rotate_command}"),
                 _ => return None,
             };
-            Some((ca, format!("The CA in Secret {name:?} ends at {}. {advice}", ca.ends_at)))
+            Some((ca, format!("The CA in Secret {name:?} expires at {}. {advice}", ca.ends_at)))
         });
         let is_managed = !credentials.user_provided.contains(&self.record.cluster.ca_secret);
         let node_authority = if is_managed { self.record.trust.node_authority.as_ref() } else { None };
@@ -21,7 +21,7 @@ impl Plan<'_> {
             (
                 ca,
                 format!(
-                    "The copies of the CA that nodes and clients hold end at {}. Run: {rotate_command} --only ca",
+                    "The copies of the CA that nodes and clients hold expire at {}. Run: {rotate_command} --only ca",
                     ca.ends_at
                 ),
             )

@@ -197,6 +197,6 @@ fn check_prefixed(mapping: &PrefixedMapping, field: &str) -> Result<(), FieldErr
     check_source(&mapping.source, field)?;
     let is_reserved = mapping.prefix.as_ref().is_some_and(|prefix| prefix.starts_with("system:"));
     require(!is_reserved, format!("{field}.prefix"), "must not start with system:, which Kubernetes reserves")?;
-    let advice = "is required with claim, where it may be empty, and isn't allowed with expression";
+    let advice = "must be set if you use claim (an empty string is allowed), and left out if you use expression";
     require(mapping.prefix.is_some() == is_set(&mapping.source.claim), format!("{field}.prefix"), advice)
 }

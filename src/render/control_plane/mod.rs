@@ -53,7 +53,9 @@ use serde_json::{Value, json};
 use super::{Settings, flags, pod};
 use crate::{
     api::{
-        matryoshka::{ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, Platform, RecoveryPolicy},
+        matryoshka::{
+            ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, PlatformSnapshot, RecoveryPolicy,
+        },
         names::{self, CONTROL_PLANE_LABEL, Limit},
         problem::Problem,
         version::Version,
@@ -146,7 +148,7 @@ impl<'a> Plan<'a> {
         if !version.since(30) {
             return Err(Problem::invalid(
                 "spec.version",
-                "must be 1.30 or later. For an older one, use the kind KubeAPIServer",
+                "must be 1.30 or later, so raise it. Only the kind KubeAPIServer runs older versions",
             ));
         }
         let network = Network::new(&spec.network.clone().unwrap_or_default(), stored_record)?;
@@ -181,7 +183,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Adds what comes from the class and the operator. `overruled` lists the fields that the class's locks have replaced.
-    pub fn use_platform(&mut self, platform: &Platform, overruled: Vec<String>) {
+    pub fn use_platform(&mut self, platform: &PlatformSnapshot, overruled: Vec<String>) {
         self.pods = Pods::new(self.spec, self.settings, Some(&platform.helper_image));
         self.record.inherited = platform.inherited();
         // A removeArgs entry that removed one of the class's flags has had an effect, so its note is dropped.

@@ -87,7 +87,7 @@ fn ranges(field: &str, spec_ranges: &[String], recorded: &[String]) -> Result<Ve
         _ if spec_ranges.starts_with(&recorded_ranges) => Ok(spec_ranges),
         _ => Err(Problem::invalid(
             field,
-            format!("the data was made with {recorded:?}; only a second family may be added"),
+            format!("the cluster already uses {recorded:?}; you can only append a range of the other IP family"),
         )),
     }
 }

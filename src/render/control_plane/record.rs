@@ -40,7 +40,8 @@ pub(super) fn record_for(
     ];
     match immutable_fields.into_iter().find(|(_, wanted, recorded)| wanted != recorded) {
         Some((field, _, recorded)) => {
-            Err(Problem::invalid(field, format!("can't change: the data was made with {recorded:?}; change it back")))
+            let advice = format!("can't change: the cluster was created with {recorded:?}; change it back");
+            Err(Problem::invalid(field, advice))
         }
         None => Ok(Record { cluster, ..stored.clone() }),
     }

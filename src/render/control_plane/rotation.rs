@@ -68,8 +68,11 @@ impl Plan<'_> {
             credentials.phases = rotation.roots.iter().map(|root| (self.root_secret(*root), phase)).collect();
         }
         if record.has_encryption() {
+            // A rotation that turns encryption off has no new key. It switches to the `identity` provider (`PLAIN`).
             let rotation_to_new_key =
                 rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
+            // An old key may be removed once all data has been rewritten. During a restore, a recovery or a move,
+            // `rewritten` is left empty so that every key stays, because the restored data may need any of them.
             let unpaused_encryption = if is_paused(record) { None } else { record.encryption.as_ref() };
             let desired = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),

@@ -193,7 +193,7 @@ fn a_root_that_cannot_be_rotated_is_skipped_by_default_and_refused_if_named() {
         ("front-proxy-ca, ca@1", "ca can't be rotated, because you supply Secret \"a-ca\""),
         ("etcd-ca@1", "etcd-ca can't be rotated, because restarting"),
         ("encryption-key@1", "encryption-key can't be rotated, because spec.encryption is off"),
-        ("sa@1", "there is no root \"sa\"; choose from ca, etcd-ca,"),
+        ("sa@1", "there is no CA or key \"sa\" to rotate; choose from ca, etcd-ca,"),
     ] {
         assert!(tenant.request_rotation(token).unwrap_err().starts_with(start), "{token}");
     }
@@ -217,7 +217,7 @@ fn the_expiry_warning_is_about_the_ca_certificate_that_nodes_hold() {
     tenant.rotate("ca@1");
     assert_eq!(warning(&mut tenant).0.ends_at.duration_since(Timestamp::now()).as_hours(), 199_999);
     tenant.user_secrets = vec!["a-ca"];
-    assert!(warning(&mut tenant).1.starts_with("The CA in Secret \"a-ca\" ends at"));
+    assert!(warning(&mut tenant).1.starts_with("The CA in Secret \"a-ca\" expires at"));
 }
 
 #[test]

@@ -115,6 +115,6 @@ pub fn check_route_status(status: &Value) -> Result<(), Problem> {
         }
     };
     let results = status["parents"].as_array().into_iter().flatten().filter_map(check);
-    let pending = "no Gateway has accepted the TLSRoute; if none does, check spec.expose.parentRefs";
+    let pending = "no Gateway has accepted the TLSRoute yet; if this persists, check spec.expose.parentRefs";
     results.min_by_key(Result::is_err).unwrap_or(Err(Problem::new(Reason::AddressPending, pending)))
 }

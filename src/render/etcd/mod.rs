@@ -30,7 +30,7 @@ use crate::{
         version::Version,
     },
     backup::Index,
-    etcd::Admission,
+    etcd::JoinPolicy,
     pki::AltName,
     util::files::Files,
 };
@@ -90,9 +90,9 @@ pub fn ordinal(name: &str) -> Option<usize> {
     name.rsplit_once('-')?.1.parse().ok()
 }
 
-/// Returns whether the ConfigMap from [`Plan::admission`] lets the first member start a new cluster.
-pub fn allows_bootstrap(admission: &Files) -> bool {
-    admission.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
+/// Returns whether the ConfigMap from [`Plan::join_policy`] lets the first member start a new cluster.
+pub fn allows_bootstrap(join_policy: &Files) -> bool {
+    join_policy.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
 }
 
 /// A validated Etcd, with its defaults filled in.
@@ -206,7 +206,7 @@ impl<'a> Plan<'a> {
         peers_name(&self.name)
     }
 
-    pub fn admission_name(&self) -> String {
+    pub fn join_policy_name(&self) -> String {
         format!("{}-admission", self.name)
     }
 
@@ -282,21 +282,21 @@ impl<'a> Plan<'a> {
     /// Renders the ConfigMap that says which member may start or join the cluster. Containers read it only at startup,
     /// so a change restarts nothing. A member without data exits if the list lacks its name. So only the admitted
     /// member is listed by name, and the others get placeholders. etcd learns their real names from the cluster.
-    pub fn admission(&self, admission: &Admission) -> ConfigMap {
+    pub fn join_policy(&self, join_policy: &JoinPolicy) -> ConfigMap {
         let entry = |ordinal: usize, is_named: bool| {
             let name = if is_named { self.pod_name(ordinal) } else { format!("peer.{ordinal}") };
             format!("{name}={}", self.peer_url(ordinal))
         };
-        let (state, members) = match admission {
-            Admission::Bootstrap => ("new", vec![entry(0, true)]),
-            Admission::Invite { learner, members } => {
+        let (state, members) = match join_policy {
+            JoinPolicy::Bootstrap => ("new", vec![entry(0, true)]),
+            JoinPolicy::Invite { learner, members } => {
                 ("existing", members.iter().map(|ordinal| entry(*ordinal, ordinal == learner)).collect())
             }
-            Admission::Closed => ("existing", vec![entry(0, false)]),
+            JoinPolicy::Closed => ("existing", vec![entry(0, false)]),
         };
         let data = [(STATE_VARIABLE, state.into()), ("ETCD_INITIAL_CLUSTER", members.join(","))];
         let data = Some(data.map(|(key, value)| (key.into(), value)).into());
-        ConfigMap { metadata: self.metadata(self.admission_name()), data, ..Default::default() }
+        ConfigMap { metadata: self.metadata(self.join_policy_name()), data, ..Default::default() }
     }
 
     pub fn disruption_budget(&self) -> PodDisruptionBudget {

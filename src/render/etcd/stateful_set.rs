@@ -91,8 +91,8 @@ impl Plan<'_> {
         }
 
         let mut read = references::of(&pod)?;
-        // A change of the admission ConfigMap must restart no member.
-        read.retain(|used| used.source.kind == SourceKind::Secret || used.source.name() != self.admission_name());
+        // A change of the join policy's ConfigMap must restart no member.
+        read.retain(|used| used.source.kind == SourceKind::Secret || used.source.name() != self.join_policy_name());
         // The first reference is the members' TLS Secret. etcd rereads its certificate for each connection, but reads
         // its CAs only at startup. It accepts a new CA's certificates through the cross-signed CA certificate. So a
         // rotation needs only one restart, to forget the old CA, and only the oldest CA goes into the checksum.
@@ -161,13 +161,13 @@ impl Plan<'_> {
         let health = |path| pod::http_probe(path, IntOrString::Int(METRICS_PORT.into()));
         let pod_name = ObjectFieldSelector { field_path: "metadata.name".into(), api_version: None };
         let pod_name = EnvVarSource { field_ref: Some(pod_name), ..Default::default() };
-        let admission = ConfigMapEnvSource { name: self.admission_name(), optional: None };
+        let join_policy = ConfigMapEnvSource { name: self.join_policy_name(), optional: None };
         let sleep = LifecycleHandler { sleep: Some(SleepAction { seconds: STOP_DELAY_SECONDS }), ..Default::default() };
         let main = Container {
             image: Some(self.image.clone()),
             command: Some(["/usr/local/bin/etcd".into()].into_iter().chain(arguments).collect()),
             env: Some(vec![EnvVar { name: "POD_NAME".into(), value: None, value_from: Some(pod_name) }]),
-            env_from: Some(vec![EnvFromSource { config_map_ref: Some(admission), ..Default::default() }]),
+            env_from: Some(vec![EnvFromSource { config_map_ref: Some(join_policy), ..Default::default() }]),
             ports: Some(pod::ports(&[("client", CLIENT_PORT), ("peer", PEER_PORT), ("metrics", METRICS_PORT)])),
             // A full database still serves the reads and deletes that free up space.
             readiness_probe: Some(Probe {

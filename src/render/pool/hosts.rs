@@ -59,9 +59,8 @@ impl<'a> Plan<'a> {
         ];
         let set_fields = cloud_fields.into_iter().filter(|(_, is_given)| *is_given);
         ignored.extend(set_fields.map(|(field, _)| format!("spec.{field}: applies only to cloud pools")));
-        ignored.extend(
-            requested_kubelet(spec)?.map(|_| "spec.template.versions.kubelet: hosts run the cluster's version".into()),
-        );
+        let note = "spec.template.versions.kubelet: is ignored, because SSHHosts run the cluster's Kubernetes version";
+        ignored.extend(requested_kubelet(spec)?.map(|_| note.into()));
         let timeout = hosts.replace_after.as_deref().unwrap_or("10m").parse::<kube::core::Duration>();
         let timeout = timeout
             .map_err(|_| Problem::invalid(format!("{FIELD}.replaceAfter"), "must be a duration, such as 90s or 10m"))?;

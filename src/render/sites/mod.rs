@@ -108,8 +108,10 @@ impl Layout {
             let is_over_limit = combinations.len() > MAX_AUTOMATIC_UNITS;
             if is_over_limit {
                 let count = combinations.len();
-                let advice =
-                    format!("these keys give {count} units, and the limit is {MAX_AUTOMATIC_UNITS}; choose other keys");
+                let advice = format!(
+                    "these label keys would generate {count} NodeUnits, and the limit is {MAX_AUTOMATIC_UNITS}; choose \
+                     keys with fewer distinct values"
+                );
                 group.problem = Some(Problem::invalid(field, advice));
                 // The group keeps the units that it has already generated.
                 for (unit, old) in units.iter().filter(|(_, unit)| generated_by(unit) == Some(name)) {
@@ -122,7 +124,8 @@ impl Layout {
             for combination in combinations {
                 let Some(unit) = automatic::name(&combination, units) else {
                     let message = format!(
-                        "{field}: other NodeUnits have both possible names for {combination:?}; rename one of them"
+                        "{field}: can't generate a NodeUnit for the labels {combination:?}, because other NodeUnits \
+                         have the names that the operator could give it; recreate one of them under another name"
                     );
                     group.problem = Some(Problem::new(Reason::Conflict, message));
                     continue;

@@ -140,7 +140,7 @@ fn past_the_limit_a_group_keeps_what_it_has() {
     zoned(&mut world, &[("n", "zone: a")]);
     world.group("g", "autofindnodekeys: [zone]").settle();
     (0..MAX_AUTOMATIC_UNITS).for_each(|n| zoned(&mut world, &[(&format!("n{n}"), &format!("zone: z{n}"))]));
-    assert!(world.settle().groups["g"].problem.as_ref().unwrap().message.contains("1001 units"));
+    assert!(world.settle().groups["g"].problem.as_ref().unwrap().message.contains("1001 NodeUnits"));
     assert_eq!((world.labels("n"), world.units.len()), ("a g=a zone=a".into(), 1));
 }
 

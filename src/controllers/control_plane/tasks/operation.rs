@@ -133,7 +133,7 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
 /// the API servers are stopped.
 fn await_own_etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> TaskResult {
     let Some(etcd) = scope.ctx.cached(&scope.children.etcds, &plan.children.etcd) else {
-        return waiting(format!("creating Etcd {:?} for the move", plan.children.etcd));
+        return waiting(format!("creating Etcd {:?} to move the data into", plan.children.etcd));
     };
     let Err(problem) = etcd.contents.ready.clone() else { return done() };
     let problem = relocate_problem(problem, "etcd.managed");
@@ -158,7 +158,7 @@ async fn back_up(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Operation) 
     let advice = match &operation.request.action {
         Action::Upgrade(_) => return Ok(Progress::Waiting(problem)),
         _ if problem.reason.is_routine() || !operation.stage.is_preparation() => "",
-        Action::Move(_) => ". To give up the move, change spec.etcd back",
+        Action::Move(_) => ". To cancel the move to another etcd, revert spec.etcd",
         _ => ". To restore without this backup, run `matryoshka restore` again with --no-save",
     };
     Ok(Progress::Waiting(Problem::new(problem.reason, format!("backing up the current data: {problem}{advice}"))))
