@@ -88,6 +88,7 @@ impl Login {
                 format!("{field}.credentialsSecret"),
                 "name a Secret that has the key ssh-privatekey or password",
             )),
+            // sudo reads the password as the first line of a script's input, and bash would run any further line.
             Some(password) if password.contains(['\n', '\0']) => {
                 Err(Problem::invalid(field, "the password must be one line"))
             }
@@ -95,7 +96,8 @@ impl Login {
         }
     }
 
-    /// Returns a hash that changes with any field. The hash is never stored.
+    /// Returns a hash that changes with any field, so that a host's job restarts with new credentials. The hash is
+    /// never stored.
     pub fn digest(&self) -> [u8; 32] {
         let Self { address, user, password, private_key, passphrase, host_keys } = self;
         sha256(format!("{:?}", (address, user, password, private_key, passphrase, host_keys)).as_bytes())

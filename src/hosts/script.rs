@@ -76,7 +76,8 @@ impl Script {
         self.body.contains("$token")
     }
 
-    /// Whether the script needs the cgroup v1 setting from the cluster's kubelet configuration.
+    /// Whether the host's spec leaves open if the kubelet may run on cgroup v1. The caller then reads the cluster's
+    /// KubeletConfiguration, and passes it to [`Self::with_kubelet_config`].
     pub fn needs_kubelet_config(&self) -> bool {
         self.context.lines().any(|line| line == "allows_cgroup_v1=unknown")
     }
@@ -85,6 +86,7 @@ impl Script {
         self.context("allows_cgroup_v1", config["failCgroupV1"] == false)
     }
 
+    /// A bootstrap token has the form `ID.SECRET`. The ID is public, so only the second part is redacted.
     pub fn with_token(mut self, token: &str) -> Self {
         self.secrets.extend(token.split('.').skip(1).map(String::from));
         self.context("token", token)

@@ -62,6 +62,7 @@ impl client::Handler for HostKeyCheck {
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
         let key = self.presented.get_or_init(|| key.public_key());
+        // No key is trusted before the first connection, so that one accepts any key, which is then pinned.
         Ok(self.trusted.is_empty() || self.trusted.iter().any(|trusted| trusted.key_data() == key.key_data()))
     }
 }
@@ -133,6 +134,7 @@ impl Session {
         let failure = match code {
             Some(0) => return Ok(ScriptOutcome::Done),
             Some(Script::NEEDS_TOKEN) if script.takes_token() => return Ok(ScriptOutcome::NeedsToken),
+            // `timeout` exits with 124, or with 137 if it had to kill the script.
             Some(124 | 137) => format!("the script timed out after {seconds} s"),
             Some(code) => format!("exit code {code}"),
             None => return Err(lost("the script returned no exit code")),
@@ -188,7 +190,8 @@ fn config(login: &Login) -> Arc<client::Config> {
         let is_rsa = matches!(algorithm, Algorithm::Rsa { .. });
         login.host_keys.iter().any(|key| key.algorithm() == *algorithm || (is_rsa && key.algorithm().is_rsa()))
     };
-    // A host has keys of several types and presents the first type that the client lists.
+    // A host has keys of several types and presents the first type that the client lists, so the types of the trusted
+    // keys go first. RSA without a named hash means SHA-1, which isn't offered.
     let mut types = Preferred::default().key.into_owned();
     types.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
     types.sort_by_key(|algorithm| !is_pinned(algorithm));

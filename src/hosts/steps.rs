@@ -197,6 +197,8 @@ fn preflight(host: &NodeConfig, settings: &Settings) -> Script {
     ports.extend(host.control_plane.iter().flat_map(|_| ["6443", "10257", "10259"]));
     ports.extend(data_directory.iter().flat_map(|_| ["2379", "2380"]));
     let checks = settings.ignored_checks();
+    // From 1.35 the kubelet refuses cgroup v1 by default. If the spec doesn't decide, the value is "unknown" until the
+    // controller has read the cluster's KubeletConfiguration.
     let allows_cgroup_v1 = settings.allows_cgroup_v1().or((!host.version.since(35)).then_some(true));
     Script::new(include_str!("scripts/preflight.sh"), 1)
         .context("version", &host.version)
@@ -308,6 +310,8 @@ fn master_files(master: &ControlPlaneHost) -> impl Iterator<Item = File> {
     master.files.iter().map(|(path, content)| (path.clone(), "0600".into(), content.clone()))
 }
 
+/// Runs `kubeadm init` on the host that may create the cluster, and `kubeadm join` on any other. The script replaces
+/// `TOKEN` with a bootstrap token. All values are context, because a host that has joined mustn't join again.
 fn join(host: &NodeConfig, settings: &Settings) -> Script {
     let ignored_checks = settings.ignored_checks();
     let mut joining = common_configuration(host, "JoinConfiguration", &ignored_checks);

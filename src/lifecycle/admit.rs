@@ -111,6 +111,7 @@ impl Activity {
             Action::InitialRestore { .. } => Self::InitialRestore,
             Action::Recover { .. } => Self::Recover,
             Action::Move(_) => Self::Move,
+            // A rotation is never stored in `record.operation`, so only an upgrade reaches this arm.
             Action::Upgrade(_) | Action::Rotate(_) | Action::SetEncryption(_) => Self::Upgrade,
         };
         Some(activity(operation.stage))

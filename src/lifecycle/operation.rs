@@ -72,8 +72,8 @@ pub struct Operation {
     /// The revision that the shared etcd's marker key had before loading. A load deletes that key first, so the old
     /// data is untouched for as long as the marker has this revision.
     pub marker_revision: Option<i64>,
-    /// While this is set, the pods get the settings that last worked. The value is the spec's generation from before
-    /// the pods stopped.
+    /// While this is set, the pods get the settings that last worked, so that an untested edit of the spec can't keep
+    /// them from starting after a restore. The value is the spec's generation from before the pods stopped.
     pub pinned_at_generation: Option<i64>,
     /// This field and the next two are copied from the [`super::Outcome`] of loading.
     pub summary: String,

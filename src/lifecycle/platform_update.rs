@@ -45,5 +45,6 @@ pub fn advance(
     update.was_healthy &= !is_edited;
     let is_overdue = now > later(update.since.0, if update.was_healthy { TIME_LIMIT } else { UNHEALTHY_TIME_LIMIT });
     update.has_failed = update.was_healthy && (is_overdue || !reason.is_routine());
+    // An update that can't be blamed for the fault ends at its time limit, so that it doesn't hold up other tenants.
     (update.was_healthy || !is_overdue).then_some(update)
 }

@@ -98,11 +98,14 @@ pub fn recovery_backup<'a>(record: &Record, backups: &'a [BackupFacts]) -> Optio
 /// Returns a new restore, recovery or move. `replaced` is the running operation that it replaces, if any.
 pub(super) fn start(record: &Record, request: Request, replaced: Option<Operation>, seen: &Observed) -> Operation {
     let mut operation = Operation::new(request, Stage::Checking, seen.now);
+    // etcd has no quorum, so a recovery has nothing to back up and skips the preparation.
     if let Action::Recover { backup } = &operation.request.action {
         operation.backup = backup.as_ref().or(recovery_backup(record, &seen.backups)).cloned();
         operation.stage = Stage::Stopping;
     }
     update_pin(&mut operation, false, seen);
+    // A move never changes the data in use, so nothing carries over from one. From any other operation, the new one
+    // takes over the pinned pod settings (see `update_pin`).
     let Some(replaced) = replaced.filter(|replaced| replaced.request.action.move_target().is_none()) else {
         return operation;
     };
@@ -233,6 +236,8 @@ fn check_before_stopping(
     }
     let (components, action) = (&seen.components, &operation.request.action);
     let (noun, reason) = (action.noun(), action.reason());
+    // A restore with pinned pod settings restarts the pods as they last worked, so it needn't wait for the new
+    // settings.
     let is_untested = components.has_untested_settings && operation.pinned_at_generation.is_none();
     let wait_message = format!(
         "the {noun} waits for a rollout to finish, because it stops the control plane's pods, which might not start \
@@ -251,6 +256,8 @@ fn check_before_stopping(
     })
 }
 
+/// Whether the operation backs up the current data first. A restore skips that if the user says so, or if the data is
+/// missing or its etcd is down, because the restore would otherwise wait for a backup that can't be taken.
 fn needs_backup(record: &Record, operation: &Operation, seen: &Observed) -> bool {
     // If the control plane served when the restore began, an etcd without a quorum may only be restarting.
     let has_served = operation.pinned_at_generation.is_some();
@@ -268,6 +275,8 @@ fn is_untouched(record: &Record, operation: &Operation, seen: &Observed) -> bool
         Action::InitialRestore { .. } => false,
         // The Etcd puts new data in place only after it has been prepared in full.
         _ if record.datastore.is_managed() => !operation.may_have_changed_data,
+        // A load into a shared etcd first deletes the key that marks the data as complete, so the data is intact if
+        // that key still has its earlier revision.
         _ => operation.marker_revision.map(Marker::Present) == Some(seen.marker),
     }
 }
@@ -323,6 +332,7 @@ fn complete_stage(step: &mut Step, mut operation: Operation, outcome: Outcome, s
             (record.has_data, record.is_data_missing) = (true, false);
             operation.summary = outcome.summary;
             operation.has_lower_revision = outcome.has_lower_revision;
+            // A recovery that used a surviving member's data has loaded none of the backup's service-account tokens.
             operation.has_foreign_tokens &= outcome.is_from_backup;
             if let Some(target) = target {
                 operation.summary = format!("Moved to {target}. {}", operation.summary);

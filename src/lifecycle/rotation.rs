@@ -166,6 +166,7 @@ pub(super) fn check(action: &Action, seen: &Observed) -> Result<(Vec<Root>, Stri
             Some((_, why)) => notes.push(format!("{root} can't be rotated, because {why}")),
         }
     }
+    // A request for all roots skips those that can't be rotated. A request that names such a root is refused.
     if roots.is_empty() || (!requested_roots.is_empty() && !notes.is_empty()) {
         return Err(Obstacle::Refuse(notes.join("; ")));
     }
@@ -221,6 +222,7 @@ fn complete_stage(record: &mut Record, keys: &Keys, seen: &Observed) {
     }
     rotation.stage = match rotation.stage {
         RotationStage::Trusting => {
+            // The new key encrypts from the next stage on, so the record must say that stored data may depend on it.
             if rotation.has(Root::EncryptionKey) {
                 record.encryption.get_or_insert_default();
             }

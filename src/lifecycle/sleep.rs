@@ -131,6 +131,8 @@ fn reason_to_wake(record: &Record, sleep: &Sleep, seen: &Observed) -> Option<&'s
 pub(super) fn task(record: &Record, seen: &Observed) -> Option<SleepTask> {
     let Some(sleep) = &record.sleep else {
         let wants_to_sleep = match new_request(record, SLEEP_ANNOTATION, &seen.sleep.sleep_request) {
+            // The nodes are checked because a live one would wake the control plane at once. Connections don't end a
+            // sleep that lasts until a user wakes it, so that needs no check.
             Some(token) => !token.ends_with(UNTIL_WOKEN),
             None => idle_time_left(seen) == Some(Duration::ZERO),
         };
@@ -218,6 +220,7 @@ fn while_asleep(step: &mut Step, mut sleep: Sleep, is_done: bool, seen: &Observe
     if let Some(token) = new_request(&step.record, WAKE_ANNOTATION, &seen.sleep.wake_request) {
         record_result(&mut step.record, WAKE_ANNOTATION, token, Ok("The control plane wakes"));
     }
+    // None ends the sleep, and all pods then run as usual.
     let next = match sleep.stage {
         // An operation stops and starts the components by itself.
         _ if step.record.is_stopped_by_operation() => None,

@@ -197,6 +197,7 @@ fn admit_requests(step: &mut Step, waiting: &mut Option<Problem>, seen: &Observe
                 step.operations.extend(is_resource.then_some(UnfinishedOperation { name: request.token, state }));
                 pending.push(problem);
             }
+            // The spec repeats its requests at every step, so their refusals aren't recorded as failed operations.
             Decision::Refuse(why) if request.action.type_() == OperationType::Move => {
                 step.blocker = Some(data_stays(&step.record, Reason::InvalidSpec, &why));
             }

@@ -42,9 +42,11 @@ impl PodVersions {
                 refuse(format!("is a downgrade: the cluster last ran {last}. Set that version or a later one"))
             }
             0 => VersionCheck::Allowed,
+            // The KubeAPIServer already has the new minor, so this upgrade has passed its checks.
             1 if self.requested.as_ref().is_some_and(|requested| requested.release == wanted.release) => {
                 VersionCheck::Allowed
             }
+            // The previous upgrade must finish first, or its last pods would be two minors behind the API server.
             1 => match self.oldest_pod.as_ref().filter(|oldest| oldest.release < last.release) {
                 Some(oldest) => VersionCheck::Waiting(problem(
                     Reason::Upgrading,
@@ -59,7 +61,9 @@ impl PodVersions {
         }
     }
 
-    /// Returns the version of the controller manager, the scheduler and kube-proxy.
+    /// Returns the version of the controller manager, the scheduler and kube-proxy. They must not be newer than any API
+    /// server, so they get the older of the `last` version that was ready and the oldest API server pod's. A new
+    /// control plane has no `last`, and uses the API servers' version.
     pub(super) fn for_controllers(&self, last: Option<&Version>, servers: &Version) -> Version {
         last.map_or(servers, |last| self.oldest_server.iter().fold(last, Ord::min)).clone()
     }
@@ -105,6 +109,8 @@ pub(super) fn request(record: &Record, seen: &Observed) -> Result<Option<Request
 
 pub(super) fn start(record: &Record, request: Request, seen: &Observed) -> Operation {
     let stage = match check(record, seen) {
+        // The API servers already have the version, as when a restore replaced an earlier attempt, so it is too late
+        // for the checks and the backup.
         _ if api_server_version(record, seen) == seen.desired.version => Stage::RollingAPIServers,
         VersionCheck::Allowed => stage_after_checks(seen),
         _ => Stage::Checking,

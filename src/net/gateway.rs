@@ -119,6 +119,7 @@ impl Gateway {
         loop {
             sleep(ACTIVITY_POLL).await;
             let mut usage_by_tenant = self.usage.lock();
+            // An entry outlives its connections, so that the time of its last report still limits the rate of reports.
             usage_by_tenant.retain(|_, usage| {
                 usage.open > 0 || usage.reported_at.is_some_and(|time| time.elapsed() < Duration::from_hours(1))
             });
@@ -216,6 +217,7 @@ impl Gateway {
             GatewayMode::HoldAndWake | GatewayMode::Hold if is_client => {
                 ("wake_timed_out", self.hold(&route, client).await)
             }
+            // Either only a user may wake the tenant, or this is a probe, which must not wake it.
             _ => ("asleep", Err(anyhow::anyhow!("the control plane is asleep"))),
         };
         let server = server.with_context(|| format!("{name} has no API server that answers"))?;

@@ -190,6 +190,7 @@ fn spec_file(file: &BootFile, inputs: &Inputs<Vec<u8>>, field: &str) -> Result<V
         (None, encoding) => (file.content.clone().unwrap_or_default(), encoding),
         (Some(bytes), None) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::Base64)),
         (Some(bytes), Some(Encoding::Gzip)) => (BASE64_STANDARD.encode(bytes.clone()), Some(Encoding::GzipBase64)),
+        // The file's encoding says that the Secret holds base64 already.
         (Some(bytes), encoding) => (trimmed_text(bytes), encoding),
     };
     let permissions = file.permissions.as_deref().or(secret.map(|_| "0600"));

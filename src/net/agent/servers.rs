@@ -68,6 +68,7 @@ impl Servers {
     /// Losing a stable tunnel resets the backoff. If a refused tunnel did too, the retries would never slow down.
     pub fn remove_tunnel(&self, sidecar: &str, was_stable: bool) {
         let mut known = self.known.lock();
+        // The server counts as alive for now, so that the agent redials it even if the watch of Leases has broken too.
         if let Some(hostname) = known.connected.remove(sidecar) {
             known.last_seen.insert(hostname, Instant::now());
         }

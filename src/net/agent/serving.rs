@@ -85,6 +85,7 @@ impl Tunnel {
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let sidecar = header(SIDECAR_HEADER);
         let authorization = self.agent.authorization()?;
+        // The sidecar repeats its greeting to review the token again, so only the first greeting registers the tunnel.
         if !self.sidecar.initialized() {
             let is_new = self.agent.servers.add_tunnel(sidecar, header(HOSTNAME_HEADER));
             self.sidecar.set(is_new.then(|| sidecar.into())).ok();

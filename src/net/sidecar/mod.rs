@@ -139,6 +139,7 @@ impl Sidecar {
         accept(parsed, client, self.tls.clone()).await
     }
 
+    /// Over IPv4 loopback, the source address is derived from the client's, so that the audit log tells clients apart.
     async fn connect_to_api_server(&self, client: IpAddr) -> std::io::Result<TcpStream> {
         let server = self.options.api_server;
         if server.ip() != Ipv4Addr::LOCALHOST {

@@ -124,6 +124,7 @@ impl JobTemplate {
         for (mount, source, files) in &requirements.secrets {
             for (key, _) in files {
                 let digest = digests.file(source, key, field(*mount))?;
+                // The operator writes these two Secrets itself, and a change to them mustn't replace a running job.
                 if !matches!(mount, Mount::Contents | Mount::EtcdClient) {
                     hash_input.extend(digest.iter());
                 }
@@ -163,6 +164,7 @@ impl JobTemplate {
             helper_image,
             json!([binary, "helper", "install", format!("--directory={directory}")]),
         );
+        // A job that needs etcd's binary runs in etcd's image, into which the init container copies our binary.
         let (image, program) = if needs_etcd {
             (member.image.as_ref(), format!("{directory}/matryoshka"))
         } else {
@@ -201,6 +203,7 @@ impl JobTemplate {
         let name =
             format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&hash_input))[..7]);
         let mut labels = pod::app_labels(app);
+        // The NetworkPolicy of a control plane's own Etcd admits the pod by this label. A prefix means a shared etcd.
         if let Task::Save { host, prefix: None, .. } = &requirements.job.task {
             labels.insert(SAVES_LABEL.into(), host.clone());
         }

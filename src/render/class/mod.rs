@@ -96,6 +96,7 @@ impl Class {
     ) -> Result<Option<&'a Self>, Problem> {
         let namespace = resource.metadata.namespace.as_deref().unwrap_or("default");
         let available = || classes.iter().copied().filter(|class| class.allows_namespace(namespace));
+        // A default class that lists its namespaces wins over one for all namespaces.
         let default = available()
             .filter(|class| class.spec.default)
             .min_by_key(|class| (class.spec.namespaces.is_empty(), &class.name));
@@ -250,7 +251,7 @@ impl PlatformSnapshot {
         }
     }
 
-    /// Like [`Self::complete`], but returns a typed resource. `user_spec` is the stored JSON, in which false differs
+    /// Like [`Self::merge_spec`], but returns a typed resource. `user_spec` is the stored JSON, in which false differs
     /// from unset.
     pub fn apply(&self, resource: &ControlPlane, user_spec: &Value) -> Result<(ControlPlane, Vec<String>), Problem> {
         let (effective, overruled) = self.merge_spec(user_spec);

@@ -54,11 +54,13 @@ impl Plan<'_> {
             let message = format!("spec.version: {} waits until every etcd member {what}", self.version);
             Err(EtcdHold { problem: Problem::new(Reason::Upgrading, message), patch })
         };
+        // While the upgrade waits, the patch that is being rolled out stays in force, so that no host drops that step.
         let earlier_patch = || self.record.as_ref().and_then(|record| record.etcd_patch.clone());
         // A member's pod is absent for a moment while its image changes.
         let is_complete = members.len() >= self.masters.len();
         let oldest = if is_complete { members.iter().map(|member| &member.version).min() } else { None };
         let Some(oldest) = oldest else {
+            // Members whose tag isn't a version are never listed, so waiting for them would never end.
             let is_unversioned = self.etcd_tag().is_some_and(|tag| version_of_tag(tag).is_none());
             return if is_unversioned { Ok(()) } else { wait("has a pod".into(), earlier_patch()) };
         };

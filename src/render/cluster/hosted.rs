@@ -66,6 +66,8 @@ impl Plan<'_> {
         Ok((without_nulls(object), ignored.iter().map(|text| fix_field_path(text)).collect()))
     }
 
+    /// Derives the ControlPlane's `spec.expose`. If the user sets the type in `spec.controlPlane`, only the names are
+    /// derived, because the ports and addresses might not fit that type.
     fn expose(&self) -> Value {
         if self.spec.control_plane.as_ref().is_some_and(|changes| changes.pointer("/expose/type").is_some()) {
             return json!({"host": self.public_names.first().map(ToString::to_string), "extraSANs": self.certificate_names()});
@@ -74,6 +76,8 @@ impl Plan<'_> {
         let is_internal = self.features.internal_lb == Some(true);
         let is_annotated =
             self.resource.annotations().get(TYPE_ANNOTATION).is_some_and(|type_| type_ == "LoadBalancer");
+        // `balancer` is the user's own load balancer (`ha.thirdParty`), which takes the place of a LoadBalancer
+        // Service.
         let is_balanced = is_annotated || ((is_public || is_internal) && self.balancer().is_none());
         let frontend = self.annotated_address.map(AltName::Ip).or(self.frontends.first().map(|(host, _)| host.clone()));
         let host = self.public_names.first().or(frontend.as_ref());

@@ -70,6 +70,7 @@ fn serving(process: &mut Process, spec: &KubeAPIServerSpec) -> Result<(), Proble
         process.flags.set_field("advertise-address", "spec.advertiseAddress", address);
     }
     process.serving_certificate(&spec.secure_serving)?;
+    // Without a certificate, the API server writes a self-signed one, and needs a writable directory for it.
     if process.flags.value("tls-cert-file").is_none() {
         process.scratch("self-signed", "/var/run/kubernetes".into(), true);
     }

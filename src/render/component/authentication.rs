@@ -62,6 +62,7 @@ pub fn configure(
     let flags = &process.flags;
     // With neither flag, the API server allows anonymous requests. A user's configuration file may forbid them.
     let flag_opens_health = flags.value("anonymous-auth").map_or(!flags.user_sets(FILE_FLAG), is_true);
+    // If it authorizes every request (AlwaysAllow), the API server turns anonymous requests off.
     let is_open = (file_opens_health || flag_opens_health) && !allows_everyone(flags);
     Ok(if is_open { Access::Anonymous } else { Access::Token })
 }
@@ -74,6 +75,7 @@ pub fn can_limit_anonymous_paths(flags: &Flags, version: &Version) -> bool {
 /// Renders the AuthenticationConfiguration if one is needed. Returns whether the file opens the health paths.
 fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bool, Problem> {
     let (flags, version) = (&process.flags, &process.version);
+    // The user's flags win. The API server refuses --oidc-* flags together with a configuration file.
     if flags.user_sets_any(|name| name == FILE_FLAG || name.starts_with("oidc-")) || flags.user_removes(FILE_FLAG) {
         if spec.configuration.is_some() {
             process
@@ -86,6 +88,8 @@ fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bo
         let advice = format!("needs version 1.30 or later, with the feature gate {} on", FILE_GATE.name);
         return Err(Problem::invalid(FIELD, advice));
     }
+    // The kubelet's probes have no credentials, so the file opens only the health paths to anonymous requests. It can't
+    // if the user has set anonymous access, or if AlwaysAllow makes the API server turn that access off.
     let opens_health = can_limit_anonymous_paths(flags, version)
         && !spec.anonymous
         && !flags.user_sets("anonymous-auth")
