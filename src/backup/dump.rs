@@ -82,6 +82,7 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
         while let page = reader.next_page().await?
             && !page.is_empty()
         {
+            // A dump includes the marker, which must not be written until every other key has been.
             for entry in page.into_iter().filter(|entry| entry.key != COMPLETE_MARKER.as_bytes()) {
                 progress.advance(entry.value.len());
                 writer.put(entry).await?;

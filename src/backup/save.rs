@@ -102,6 +102,7 @@ async fn upload_and_verify(
     let scratch = Scratch::with_backup(env, payload, &file).await?;
     let KeyCount { keys: count, mut revision } = scratch.etcd.count("").await?;
     match prefix {
+        // A dump's keys get new revisions in the copy, so the index records the shared etcd's revision.
         Some(_) => revision = source_revision,
         None => ensure!(
             revision >= source_revision,

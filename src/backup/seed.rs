@@ -50,6 +50,7 @@ pub async fn revision_on_volume(env: &JobEnvironment) -> anyhow::Result<Option<i
         Err(_) if !env.directory(Mount::Member).join("data/member/wal").try_exists()? => return Ok(None),
         status => status.map_err(|why| anyhow::anyhow!("etcdutl can't read the member's data: {why}"))?,
     };
+    // A new etcd starts at revision 1, so that revision means that no key was ever written.
     Ok(serde_json::from_slice::<serde_json::Value>(&status)?["revision"].as_i64().filter(|revision| *revision > 1))
 }
 
@@ -120,6 +121,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         let scratch = Scratch::start(env, staged).await?;
         scratch.check_registry().await?;
         scratch.delete_uncloned_keys().await?;
+        // Until a compaction, a client could still read the deleted keys at an earlier revision.
         let current_revision = scratch.etcd.count("").await?.revision;
         scratch.etcd.compact(current_revision).await?;
         scratch.stop().await?;

@@ -73,7 +73,8 @@ impl Store {
                 deleted => deleted.context("couldn't delete from the store")?,
             }
         }
-        // An interrupted upload leaves a temporary file, so remove the whole directory.
+        // An interrupted upload leaves a temporary file, so remove the whole directory. Only NAMESPACE/NAME/ID is one
+        // backup's directory: a shorter path holds all backups of a control plane.
         let directory = self.volume.as_ref().map(|volume| volume.join(&self.path));
         let directory = directory.filter(|path| self.path.split('/').count() == 3 && path.exists());
         Ok(directory.map_or(Ok(()), std::fs::remove_dir_all)?)

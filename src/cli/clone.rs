@@ -54,6 +54,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         backup.spec.control_plane
     );
     let mut spec = restore::stored_spec(&host, &backup_name, &info).await?;
+    // The clone must not share the source's address, cluster name, backup settings or CA.
     merge(&mut spec, &json!({"expose": null, "clusterName": null, "backup": null, "pki": {"caSecret": null}}));
     spec["restoreFrom"] = json!({"backup": backup_name, "clone": true});
     follower.await_request(name, &restore::create(&host, name, spec).await?).await?;

@@ -61,6 +61,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     if control_plane.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
         return Err(host.not_found_error(name).await);
     }
+    // The record is the ConfigMap with the control plane's state, and outlives the ControlPlane. Its datastore matters
+    // only if data has been written there, or an operation may be writing some.
     let record = host.record(name).await.ok().filter(|record| record.has_data || record.operation.is_some());
     let datastore = record.map(|record| record.datastore).unwrap_or_default();
     ensure!(
@@ -96,6 +98,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 
     let work = async {
         if let Some(control_plane) = &control_plane {
+            // `status.sharedKeys` lists the control plane's keys in a shared etcd, which only the operator can delete.
             if arguments.purge && control_plane.data["status"]["sharedKeys"].is_array() {
                 request_purge(&api, control_plane).await?;
             }
@@ -212,6 +215,7 @@ async fn list_retained(host: &HostCluster, name: &str) -> anyhow::Result<Vec<Ret
         .into_iter()
         .chain(list_labelled::<Secret>(host, &selector).await?);
     retained.extend(written.filter(|item| is_managed(&item.object)));
+    // An object that has an owner is left to the garbage collector.
     retained.retain(|item| item.object.owner_references().is_empty());
     Ok(retained)
 }

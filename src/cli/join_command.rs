@@ -40,6 +40,7 @@ pub async fn run(Arguments { name, ttl, cloud_init, output }: Arguments, host: H
         .as_ref()
         .with_context(|| format!("{name} has no endpoint yet. {status_hint}"))?;
     let endpoint = url.trim_start_matches("https://");
+    // The endpoint comes from the status, and goes into a command that the user runs as root.
     let is_safe = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
     ensure!(
         endpoint.chars().all(is_safe) && !endpoint.starts_with('-'),

@@ -126,6 +126,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     }
     let has_stopped = join_all(runtimes.iter().map(|runtime| runtime.stop())).await.into_iter().all(|stopped| stopped);
     if let Some(election) = election {
+        // If a reconcile is still running, a standby must not take over until this process has exited.
         election.resign(if has_stopped { Handover::AtOnce } else { Handover::AfterExit }).await;
     }
     Ok(())

@@ -106,6 +106,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         }
         (None, Some(backup)) => backup,
         (None, None) => {
+            // A Backup that was taken just before a restore holds the data that the user wanted to replace.
             let mut candidates = backups::list(&host, Some(name)).await?;
             candidates.retain(|backup| {
                 backups::is_good(backup) && backup.labels().get(CAUSE_LABEL).is_none_or(|cause| cause != RESTORE)

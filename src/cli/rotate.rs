@@ -98,6 +98,7 @@ async fn request_rotation(
     }
     let revoked =
         [(Root::Ca, "kubeconfigs that were handed out"), (Root::ServiceAccountKey, "copies of service-account tokens")];
+    // Only these two roots sign credentials that users hold, so rotating the others needs no confirmation.
     let revoked: Vec<_> =
         revoked.into_iter().filter(|(root, _)| only.is_empty() || only.contains(root)).map(|(_, what)| what).collect();
     if !revoked.is_empty() {

@@ -73,6 +73,8 @@ fn check_type(value: &Value, schema: &Value) -> Result<(), String> {
     };
     match schema["enum"].as_array() {
         _ if !fits => Err(format!("must be {wanted}")),
+        // The one long enum is the field paths that a class may lock, so the error suggests a field and doesn't list
+        // all.
         Some(choices) if choices.len() > 20 && !choices.contains(value) => {
             let names: Vec<String> = choices.iter().filter_map(|choice| Some(choice.as_str()?.into())).collect();
             Err(unknown_field(value.as_str().unwrap_or_default(), names.iter()))

@@ -87,7 +87,7 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Explains a 404 that means that the CRD isn't installed.
+/// Explains a 404 that means that the CRD isn't installed. A 404 for a missing namespace is passed on unchanged.
 pub fn explain_missing_kind(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.code == 404 && !status.message.starts_with("namespaces ") => {

@@ -42,6 +42,7 @@ impl Controller<KubeCertificate> for Certificates {
         if let Some(cause) = issued.cause {
             ctx.event("Normal", "Issued", &format!("Issued a certificate, because {cause}")).await;
         }
+        // A root key can't be issued again. With this annotation, a missing Secret is reported as lost, not replaced.
         if is_root && certificate.annotations().get(ROOT_ANNOTATION) != Some(name) {
             ctx.annotate(ROOT_ANNOTATION, name).await?;
         }

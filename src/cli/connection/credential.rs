@@ -77,6 +77,7 @@ impl Source {
     }
 }
 
+/// Prefers `tokenFile`, whose token may have been renewed. `token` is the fallback if that file can't be read.
 fn authorization(user: &Value) -> anyhow::Result<Option<HeaderValue>> {
     let read = |path| std::fs::read_to_string(path).with_context(|| format!("tokenFile: couldn't read {path}"));
     match (text(user, "tokenFile").map(read), text(user, "token"), text(user, "username")) {

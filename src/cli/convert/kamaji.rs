@@ -83,6 +83,7 @@ impl Tenant<'_> {
         let metadata = ObjectMeta { name: Some(name), namespace: namespace.map(String::from), ..Default::default() };
         let version = format!("{GROUP}/v1alpha1");
         let control_plane = json!({"apiVersion": version, "kind": "ControlPlane", "metadata": metadata, "spec": spec});
+        // The operator's own validation runs here, so that a bad spec or key is reported before anything is applied.
         let resource = serde_json::from_value(control_plane.clone())?;
         let settings = Settings::default();
         let mut plan = Plan::new(&resource, None, &settings).map_err(|problem| conversion_error(problem.message))?;
@@ -184,6 +185,7 @@ impl Tenant<'_> {
             None => (address.clone(), port),
         };
         let service_port = port.clone();
+        // If there is an Ingress or a Gateway, clients connect to its hostname and not to the Service.
         for route in ["ingress", "gateway"] {
             let route_spec = fields.take(&format!("controlPlane.{route}"));
             let Some(name) = route_spec["hostname"].as_str() else { continue };

@@ -221,7 +221,8 @@ impl Fields {
         }
     }
 
-    /// Returns the paths of the fields that are set but weren't converted. A deep field is reported by its parent.
+    /// Returns the paths of the fields that are set but weren't converted. A map three levels below `spec` is reported
+    /// as a whole, unless Kamaji fills in defaults there, which would hide the fields that the user has set.
     pub fn unconverted(&self) -> Vec<String> {
         fn find(path: String, value: &Value, default: &Value, depth: usize) -> Vec<String> {
             let inner = |(name, field): (&String, _)| find(format!("{path}.{name}"), field, &default[name], depth + 1);

@@ -78,6 +78,7 @@ fn convert(
     let resource: NodeDeployment = serde_path_to_error::deserialize(&pool).map_err(|error| anyhow!("{error}"))?;
     let mut warnings = match Plan::new(&resource) {
         Ok(plan) => plan.ignored,
+        // The input never has a datacenter, because Kubermatic stores it elsewhere, so its absence is only a warning.
         Err(problem) if problem.message.contains("spec.datacenter") => vec![problem.message],
         Err(problem) => return Err(problem.into()),
     };
@@ -134,6 +135,7 @@ fn drop_zero_values(spec: &mut Value) {
             spec.pointer_mut(part).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
         choices.filter_map(Value::as_object_mut).for_each(|fields| fields.retain(|_, value| !is_unset(value)));
     }
+    // A maximum of 0 means that autoscaling is off.
     if let Some(fields) = spec.as_object_mut().filter(|fields| fields.get("maxReplicas") == Some(&0.into())) {
         fields.retain(|name, _| !["minReplicas", "maxReplicas"].contains(&name.as_str()));
     }

@@ -83,6 +83,7 @@ fn component_fields(condition_type: &str) -> (&'static str, &'static str, &'stat
 /// Adds a fix to conditions whose message only quotes the host cluster. Other messages already say what to do.
 fn from_condition(host: &HostCluster, control_plane: &ControlPlaneView, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
+    // A component may crash only because etcd is down. If etcd itself crashes, the usual advice for a crash applies.
     let is_etcd_down =
         control_plane.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
     let (component, resources, settings) = component_fields(&condition.type_);

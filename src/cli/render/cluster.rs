@@ -68,6 +68,7 @@ pub fn render(documents: Vec<Document>, namespace: Option<&str>, settings: &Sett
                 Err(problem) => return Err(anyhow!("{document}: {problem}")),
             }
         }
+        // A missing Secret is an error only after a pass without progress, because another resource may render it.
         if let Some(error) = missing_secret
             && resources.len() == rendered_before
         {
@@ -120,6 +121,8 @@ impl FakeCluster {
             let api_version = document.text("/apiVersion");
             let kind = document.text("/kind");
             let is_matryoshka = api_version.split('/').next() == Some(GROUP);
+            // Other projects' kinds are skipped, even one that is named Secret or ConfigMap. One of matryoshka's kinds
+            // with the wrong apiVersion is an error.
             let Some((expected_version, schema)) = schemas
                 .get(kind)
                 .filter(|(expected_version, _)| is_matryoshka || expected_version != "v1" || api_version == "v1")

@@ -80,6 +80,7 @@ impl Controller<Backup> for Backups {
     ) -> ReconcileResult<String> {
         names::check_object_name("spec.controlPlane", &backup.spec.control_plane)?;
         let mut scope = self.scope(backup, ctx, report);
+        // The annotation has an index once the backup has been saved or fetched, so neither is done twice.
         let info = match (BackupInfo::from_annotations(backup.annotations())?, &backup.spec.existing) {
             (Some(info @ BackupInfo { index: Some(_), .. }), _) => info,
             (_, Some(stored)) => {
@@ -107,6 +108,7 @@ impl Controller<Backup> for Backups {
         if operations.any(|operation| operation.stage.stops_components() && operation.backup == backup.metadata.name) {
             deletion_timeout.wait_for(Problem::new(Reason::Deleting, "a restore is reading this Backup"))?;
         }
+        // With `spec.existing`, the Backup only points to files that it didn't write.
         let retains_files =
             backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
         if retains_files {
@@ -121,7 +123,8 @@ impl Controller<Backup> for Backups {
             scope.run_job(JobRequirements::new(Job { task: Task::Delete, location: Some(location.clone()) })?).await
         };
         let Err(problem) = catch_problem(delete_files.await)? else { return Ok(()) };
-        // No pod can start in a terminating namespace, so deleting a namespace never empties a bucket.
+        // Waiting can't help if the volume or a Secret is gone, or if the namespace is terminating. No pod can start in
+        // such a namespace, so deleting a namespace never empties a bucket.
         let is_permanent = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
         let problem = if is_permanent { problem } else { deletion_timeout.wait_for(problem)? };
         ctx.event("Warning", "FilesKept", &format!("{} was not deleted: {problem}", location.url())).await;
@@ -187,6 +190,7 @@ impl Scope<'_> {
     async fn check_volume(&mut self, location: &Location) -> ReconcileResult<()> {
         let Some(name) = location.claim_name() else { return Ok(()) };
         names::check_object_name("store.volume.claimName", name)?;
+        // The result is unused: the call makes a change to one of these claims trigger a reconcile.
         self.ctx.group(&self.slot.caches.claims, &names::app_label("Backups", &self.backup.spec.control_plane));
         match self.ctx.get(&self.slot.caches.claims, name).await? {
             Some(claim) if !claim.is_lost && !claim.is_terminating => Ok(()),
@@ -242,6 +246,7 @@ impl Scope<'_> {
             return Err(Problem::new(Reason::KeyMissing, message).into());
         }
         self.check_volume(location).await?;
+        // This Secret is only a copy of a file in the store, so it can be fetched again.
         if self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.is_none() {
             self.fetch(location.clone(), info.fingerprint.clone()).await?;
         }

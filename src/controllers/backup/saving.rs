@@ -77,6 +77,7 @@ impl Scope<'_> {
             fingerprint: keys.fingerprints().next(),
             index: None,
         };
+        // An earlier attempt's Secret is reused only if the location, the backup's key and the cluster are unchanged.
         let is_same_info = earlier.is_some_and(|earlier| earlier.text() == info.text());
         let encrypted = self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
         let stored = if is_same_info {
@@ -86,8 +87,9 @@ impl Scope<'_> {
         };
         let has_no_pod = self.ctx.group(&self.slot.caches.pods, &self.slot.app).is_empty();
         let contents = self.collect_contents(spec, &record).await?;
-        // The snapshot may hold data under an encryption key that was added after the pod started. The names of the
-        // keys go into the pod's name, so a new key replaces the pod.
+        // While a pod exists, its Secret is rewritten only if it is unusable or lacks one of the API server's
+        // encryption keys, which the snapshot may need. The names of those keys go into the pod's name, so a new key
+        // replaces the pod.
         let mut key_names = stored.as_ref().map(encryption_keys).unwrap_or_default();
         let lacks_key = encryption_keys(&contents).iter().any(|name| !key_names.contains(name));
         if (stored.is_none() || has_no_pod || lacks_key) && json!(stored) != json!(contents) {

@@ -71,12 +71,15 @@ pub async fn reconcile(
         let problem = master.conditions.unfinished().filter(|problem| problem.reason != Reason::NodeNotReady)?;
         Some(Problem::new(problem.reason, format!("Machine {:?}: {problem}", master.name)))
     });
+    // Report a fault first, then a host that is making progress, and last a host that only waits for its turn.
     let host_problem =
         host_problems.min_by_key(|problem| (problem.reason.is_routine(), problem.reason == Reason::WaitingForTurn));
     // Wait for the join step and not for the Node, because a `kubeadm init` that fails later is undone.
     let has_joined = |master: &Arc<MachineSummary>| master.conditions.outcome(JOIN_CONTROL_PLANE).is_ok();
     let mut version = wanted.iter().any(has_joined).then(|| plan.version.clone());
     report.unfinished.clone_from(&host_problem);
+    // The Machines follow the recorded version, which advances to the spec's only once the version skew policy and etcd
+    // allow the upgrade.
     let mut etcd_patch = None;
     if let Some(recorded) = plan.record.as_ref().and_then(|record| running_version(&record.version)) {
         let pods =
@@ -130,8 +133,9 @@ async fn check_etcd(plan: &Plan<'_>, api: &Result<Tenant, Problem>) -> Result<()
     plan.check_etcd_for_upgrade(&host_caches::etcd_members(api).await.map_err(unknown)?)
 }
 
-/// Deletes one Machine that is no longer in `spec.machines`. A Machine whose API server is down is deleted without
-/// waiting, to make room. A Machine that serves is deleted only once all wanted hosts serve.
+/// Deletes one Machine that is no longer in `spec.machines`, unless another is still terminating. A Machine that never
+/// joined is deleted without waiting, to make room, and so is one whose API server is down while another serves. Any
+/// other is deleted only once all wanted hosts serve and none is being changed.
 async fn remove_surplus_host(
     caches: &HostCaches,
     wanted: &[Arc<MachineSummary>],
@@ -192,6 +196,7 @@ async fn components(api: &Tenant, plan: &Plan<'_>, version: Option<&Version>) ->
         let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.clone()).unwrap_or_default();
         component.replicas.current += 1;
         component.replicas.available += i32::from(host_caches::is_ready(&pod));
+        // etcd's image tag isn't a Kubernetes version, so its pods always count as updated.
         component.replicas.updated +=
             i32::from(component.type_ == "etcd" || version.is_none_or(|version| image.ends_with(&version.tag)));
     };

@@ -50,9 +50,11 @@ pub async fn reconcile(
         let is_skipped = step == "EnsureAddons" && plan.skips_addons();
         if is_skipped { StepState::Skipped } else { StepState::of(&outcome) }.report(report, step);
     }
+    // `prefix` comes from `status.kubeconfigSecret`, which is set only once the certificates exist.
     plane.prefix.as_ref().map_or(StepState::Waiting(""), |_| StepState::Done).report(report, "EnsureCerts");
     let with_name = |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
     report.unfinished = plane.conditions.unfinished().map(with_name);
+    // The old API server pods mount the audit policy, so it is deleted only after the rollout.
     if report.unfinished.is_none() && !plan.uses_audit_policy() {
         ctx.prune(&caches.shared.config_maps, &policy.name_any()).await?;
     }

@@ -146,6 +146,7 @@ impl Controller<Cluster> for Clusters {
     }
 
     fn summarize(report: &mut Report<ClusterState>, problem: Option<&Problem>) {
+        // A reconcile that fails early doesn't reach the later steps, so they keep their last conditions.
         if problem.is_some() {
             report.retain_conditions(is_step);
         }
@@ -165,6 +166,7 @@ impl Clusters {
             let with_field = |problem: Problem| Problem::new(problem.reason, format!("{field}.ip: {problem}"));
             self.caches.policy.allowed_ranges.check(*address).map_err(with_field)?;
             LabelsAndTaints::check(host, &field)?;
+            // Only inline SSH credentials are checked here. Those in a Secret are checked when the Machine reads them.
             if Login::source(host, &field)?.is_none() {
                 Login::new(host, &field, None, None)?;
             }

@@ -64,6 +64,7 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, has_record: bool
     if !has_record && let Err(problem) = &credentials {
         return Err(problem.clone().into());
     }
+    // The spec has now proved usable, so it becomes the first fallback for when a later spec is invalid.
     if exposure_problem.is_none() && scope.report.details.specs.is_none() {
         scope.report.details.specs =
             Some(FallbackSpecs { last_valid: without_nulls(scope.ctx.stored_spec()), last_working: None });
@@ -99,6 +100,7 @@ async fn ensure_certificates(
     if record.trust.node_authority.is_none() {
         record.trust.node_authority = summary.authorities.get(&record.cluster.ca_secret).cloned();
     }
+    // In a new, empty etcd, every Secret is written with the current encryption keys, so none needs a rewrite.
     let starts_empty = !needs_roots && record.operation.is_none() && !record.datastore.is_external();
     if let Some(encryption) = record.encryption.as_mut()
         && starts_empty

@@ -25,6 +25,7 @@ pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen:
     if seen.is_suspended {
         return Ok(());
     }
+    // The annotation says that the control plane has had data, so that losing the record isn't taken for a first start.
     if plan.record.version.is_some() && !origin::has_had_data(plan.own_metadata()) {
         scope.ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
     }
@@ -47,6 +48,7 @@ pub async fn apply(
     let shared_store = shared_store::check_usable(scope, plan, access).await?;
     let children = ensure_children(scope, plan, spec, access).await?;
     let endpoint = &access.endpoint;
+    // A restore, a recovery or a move has stopped the API servers, so its progress is the reason to report.
     if let Some(problem) = step.data_operation.clone()
         && plan.record.is_stopped_by_operation()
     {
@@ -68,6 +70,8 @@ pub async fn apply(
     let api_works = findings.as_ref().is_some_and(|findings| findings.access.is_ok());
     let adoption_problem = exposure::adopt_service(scope, plan, access.adopted_service.as_ref(), api_works).await?;
     let sites = ensure_sites(scope, plan, findings.is_some()).await?;
+    // The spec's pod settings work, so the earlier ones that a restore would fall back on are dropped. If the spec
+    // `is_pinned`, the pods run those earlier settings, which proves nothing about the new ones.
     if children.are_rolled_out() && plan.workloads.runs_controllers && !spec.is_pinned {
         scope.report.details.specs.iter_mut().for_each(|specs| specs.last_working = None);
     }
@@ -90,6 +94,8 @@ async fn ensure_children(
 ) -> ReconcileResult<Children> {
     let endpoint = &mut access.endpoint;
     let etcd_reset = scope.children.etcd_reset(plan, scope.ctx);
+    // After an operator upgrade, the pods keep the earlier release's templates until this control plane's turn to be
+    // updated. Until then they also keep their advertised address, because nothing may listen on the new one yet.
     plan.keeps_template =
         platform::keeps_template(scope, plan, plan.template_hash(&spec.json, endpoint, etcd_reset.as_ref()));
     if let Some(api_server) = scope.ctx.cached(&scope.children.api_servers, &plan.children.api_server)

@@ -82,6 +82,7 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
     let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
     let mut taken_at = backups.iter().filter_map(|backup| backup.taken_at());
     let has_all_data = asleep.is_some_and(|sleep| taken_at.any(|time| time >= whole_second(sleep.since)));
+    // There is nothing to back up before the first start, or if a Backup was taken since the control plane fell asleep.
     if plan.record.version.is_none() || has_all_data {
         return Ok(());
     }
@@ -109,6 +110,7 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
         let of_cause: Vec<_> = backups.iter().filter(|backup| backup.cause.as_deref() == Some(cause)).collect();
         let surplus = schedule::surplus(&Vec::from_iter(of_cause.iter().map(|backup| backup.good().is_ok())), keep);
         for (index, backup) in of_cause.into_iter().enumerate() {
+            // A Backup stays if a request reads it or if the running operation took it, even beyond `keep`.
             let why = match index < surplus {
                 _ if in_use.contains(&&backup.name)
                     || running.is_some_and(|operation| backup.name.ends_with(&operation.id)) =>

@@ -95,6 +95,7 @@ impl Contents for Child {
         let conditions = Conditions::of(&object);
         let message = |type_: &str| conditions.get(type_).map(|condition| condition.message.clone());
         Self {
+            // A terminating child counts as rolling out whatever its status says, because it has to be recreated.
             ready: match object.metadata.deletion_timestamp {
                 None => conditions.outcome("Ready"),
                 Some(_) => Conditions(Vec::new()).outcome("Ready"),
@@ -226,6 +227,7 @@ impl Children {
                 Some(child) if !api_has_restarted && !is_api_server => child.contents.etcd_reset.clone(),
                 _ => etcd_reset.clone(),
             };
+            // In an upgrade, a component whose turn hasn't come keeps its image: the spec's is for the new version.
             let same_version = child.filter(|child| child.contents.version.as_ref() == Some(version));
             ComponentPods {
                 version: version.clone(),

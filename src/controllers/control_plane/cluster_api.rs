@@ -39,6 +39,7 @@ impl Owner {
             let (group, version) = owner.api_version.split_once('/')?;
             let is_cluster = (group, owner.kind.as_str()) == (GROUP, "Cluster");
             let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, version, "Cluster"));
+            // The version and the name go into a request's path, and a user can write any owner reference.
             (is_cluster && names::is_subdomain(version) && names::is_subdomain(&owner.name))
                 .then(|| Self { kind, name: owner.name.clone() })
         })

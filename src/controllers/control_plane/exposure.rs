@@ -46,6 +46,7 @@ pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
     // Workers have the node port in their kubeconfigs, so a recreated Service first asks for the one that it had.
     if plan.record.node_port.is_some() && ctx.get(services, &plan.name).await?.is_none() {
         match catch_problem(ctx.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await)? {
+            // Another Service may have taken the port, so the host cluster gets to choose a new one.
             Err(problem) if problem.reason == Reason::Rejected => {}
             created => return Ok(created?.contents.clone()),
         }
@@ -118,6 +119,7 @@ pub async fn ensure_route(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileRe
     let route = plan.route(kind, &resource, api.is_openshift);
     let problem = match catch_problem(scope.ctx.apply_as(&resource, route, ownership.as_ref(), Lifetime::Owned).await)?
     {
+        // Unlike a TLSRoute, an Ingress has no condition that says whether the proxy has accepted it.
         Ok(_) if kind == RouteKind::Ingress => None,
         Ok(written) => written.or(existing).and_then(|route| check_route_status(&route.data["status"]).err()),
         Err(problem) => {
