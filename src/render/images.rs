@@ -117,6 +117,7 @@ impl Sources {
             } else if repository(official) == official
                 || used.iter().all(|image| repository(image) != repository(official))
             {
+                // Overrides are looked up by the full reference, so a key without a tag never matches either.
                 ignored.push(format!("{field}: the operator uses no such image; `matryoshka images` lists the names"));
             }
         }

@@ -136,6 +136,8 @@ impl<'a> Plan<'a> {
 }
 
 impl SecretValue {
+    /// Converts a Secret's value for the kubeconfig, where `*-data` fields are base64. Editors often add a byte order
+    /// mark or a final newline, so text loses both. A password keeps its spaces, which may be part of it.
     fn value(&self, file: &[u8]) -> Result<Value, Problem> {
         let Self { field, source, key, .. } = self;
         let unusable = |why: &str| Problem::new(Reason::InvalidSecret, format!("{field}: {key:?} in {source} {why}"));

@@ -264,6 +264,7 @@ impl<T: Summary> Cache<T> {
         let mut entries = self.entries.lock();
         let old = entries.get(key);
         let is_new = old.is_none_or(|old| old.uid != entry.uid);
+        // A relist returns unchanged objects too, and those must wake no reader that already knows their version.
         let has_changed = |old: &Entry<T>| {
             !(is_listed && old.version == entry.version && old.is_announced)
                 && entry.summary.has_changed_since(&old.summary)

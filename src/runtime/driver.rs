@@ -173,6 +173,7 @@ impl Task {
         let mut backoff = None;
         let mut throttle_clock = Instant::now();
         let (mut memory, mut published_at) = (C::Memory::default(), None);
+        // This is held between reconciles, because dropping it ends the subscriptions that wake the task.
         let mut _subscriptions = None;
         let has_new_spec = self.resources.get(&self.key).is_some_and(|stored| stored.has_new_spec);
         let mut urgency = if has_new_spec { Urgency::Urgent } else { Urgency::Routine };
@@ -326,7 +327,8 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     if status == previous {
         return finished;
     }
-    // A status that only reports progress may be written later.
+    // A status that only reports progress may be written later. Clients wait for a new generation or a new reason, so
+    // those are written at once. So is a resource's first status, unless its kind opts out.
     let is_progress = reason.is_some_and(Reason::is_progress_report)
         && previous.ready().map_or(!C::IS_FIRST_STATUS_AWAITED, |previous_ready| {
             status.observed_generation == previous.observed_generation
@@ -375,6 +377,7 @@ async fn publish<Details: Serialize>(
     for warning in warnings {
         let was_reported =
             previous.conditions.iter().any(|old| old.type_ == warning.type_ && old.reason == warning.reason);
+        // A resource that isn't ready has an Event for that already, so warnings are recorded only while it is ready.
         if reason.is_none() && !was_reported {
             ctx.event("Warning", &warning.reason, &warning.message).await;
         }

@@ -36,6 +36,7 @@ impl ReconcileError {
         let failed = |reason, why: &str| Problem::new(reason, format!("couldn't {verb} {object}: {why}")).into();
         let kube::Error::Api(status) = &error else { return failed(Reason::RequestFailed, &describe(&error)) };
         let causes = || status.details.iter().flat_map(|details| &details.causes);
+        // An object that is gone when it is patched or deleted has changed since it was read, like one that conflicts.
         if status.code == 409 || (status.code == 404 && ["delete", "patch"].contains(&verb)) {
             Self::Conflict
         } else if let Some(immutable) = causes().find(|cause| cause.message.contains("field is immutable")) {

@@ -30,7 +30,8 @@ impl ReconcileContext {
         (self.owner.namespace.clone(), self.owner.reference.name.clone())
     }
 
-    /// Returns false if another control plane holds the hostname.
+    /// Returns false if another control plane holds the hostname. `<name>.<namespace>.<domain>` needs no claim, because
+    /// it names its holder. A claim whose holder no longer wants the hostname is taken over.
     pub async fn claim_hostname(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
         if let HostnameOwner::NamedInHostname(holder) = gateway::hostname_owner(host, &gateway.domain) {
             return Ok(holder == self.as_holder());

@@ -92,7 +92,8 @@ impl Runtime {
         })
     }
 
-    /// Waits for running reconciles, and starts no more. Returns false if one is still running after 5 s.
+    /// Waits for running reconciles, and starts no more, because the write lock is never released. Returns false if one
+    /// is still running after 5 s.
     pub async fn stop(&self) -> bool {
         tokio::time::timeout(Duration::from_secs(5), self.running.write()).await.map(std::mem::forget).is_ok()
     }

@@ -123,6 +123,7 @@ fn intern(text: String) -> Arc<str> {
     if let Some(shared) = known.get(text.as_str()) {
         return shared.clone();
     }
+    // Texts that no object uses any more are dropped only now and then, because that scans the whole set.
     if known.len().is_multiple_of(64) {
         known.retain(|text| Arc::strong_count(text) > 1);
     }

@@ -115,6 +115,9 @@ impl<Details: Clone> Report<Details> {
         condition.map(|old| old.reason.as_str())
     }
 
+    /// Builds the status. Beside `Ready`, a problem sets `Stalled` if a user must act, and otherwise `Reconciling`,
+    /// which are the conditions that kstatus reads. A resource that is stopped on purpose, such as a sleeping one, gets
+    /// neither.
     pub(super) fn finish(mut self, outcome: &Result<String, Problem>, suspended_by: Option<&str>) -> Status<Details> {
         let controller_conditions = std::mem::take(&mut self.conditions);
         self.outcome("Ready", outcome);

@@ -58,6 +58,7 @@ impl Default for Entry {
 
 impl Entry {
     fn change(&mut self, urgency: Urgency, version: Option<u64>) {
+        // The watch also delivers the operator's own write, whose digests `Topics::wrote` has cached already.
         let is_own_write = version.is_some() && version == self.version;
         (self.revision, self.version) = (next_revision(), version);
         if !is_own_write {
@@ -116,6 +117,7 @@ impl Topics {
             entry => entry.map(|entry| entry.revision),
         };
         let digests = read.await?;
+        // If the object changed during the read, the result may be stale, so it isn't cached.
         if let Some(entry) = self.0.lock().get_mut(topic).filter(|entry| Some(entry.revision) == revision) {
             entry.digests = Some(digests.clone().map(DigestList::from_iter));
         }

@@ -104,6 +104,9 @@ impl ReconcileContext {
             return Ok(None);
         }
         let manager = self.owner.field_manager();
+        // An object that outlives the resource, such as a CA, must never be overwritten unseen, and a create fails if
+        // it exists. Every apply names a resource version, so that it fails if the object has changed since it was
+        // read.
         let request = if existing.is_none() && lifetime == Lifetime::Outlives {
             let options = PostParams { field_manager: Some(manager), dry_run: false };
             self.requests(resource).create(&options, object.to_string().into())

@@ -26,7 +26,8 @@ pub fn configure(process: &mut Process) {
     }));
 }
 
-/// Returns whether every request is authorized. The API server then turns anonymous requests off.
+/// Returns whether every request is authorized, which is also the case if no flag names an authorizer, because the
+/// binary defaults to AlwaysAllow. The API server then turns anonymous requests off.
 pub fn allows_everyone(flags: &Flags) -> bool {
     let has_none = flags.user_removes(MODE_FLAG) && !flags.user_sets(MODE_FLAG) && !flags.user_sets(FILE_FLAG);
     has_none || flags.items(MODE_FLAG).contains(&"AlwaysAllow")

@@ -197,6 +197,7 @@ fn pod<C: Component>(
         init_containers: helper.map(|helper| vec![helper]),
         volumes: Some(process.volumes.clone()),
         automount_service_account_token: Some(false),
+        // The API server keeps serving for --shutdown-delay-duration, and still needs the usual 30 s to drain.
         termination_grace_period_seconds: Some(delay + 30),
         security_context: Some(restricted_context()),
         ..Default::default()

@@ -49,6 +49,7 @@ pub fn check_issuer_egress(process: &Process, field: &str, file: &mut Map<String
         let Some(issuer) = authenticator.get_mut("issuer").and_then(Value::as_object_mut) else { continue };
         let Some(type_) = issuer.get(ISSUER_FIELD).and_then(Value::as_str) else { continue };
         check_issuer_support(flags, &process.version, format!("{field}.jwt[{index}].issuer"))?;
+        // The operator's selector never defines `controlplane`, and defines `cluster` only if there is a tunnel.
         let is_direct = type_ == "controlplane" || (type_ == "cluster" && flags.value(FILE_FLAG).is_none());
         if is_direct && !flags.user_sets(FILE_FLAG) {
             issuer.remove(ISSUER_FIELD);

@@ -53,6 +53,7 @@ fn locate(overlays: Overlays, path: &Path) -> Option<(Volume, PathBuf)> {
     let mounts = overlays.container.additional_volume_mounts?.into_iter();
     let mount =
         mounts.filter(|mount| path.starts_with(&mount.mount_path)).max_by_key(|mount| mount.mount_path.len())?;
+    // The kubelet expands `subPathExpr` from the container's environment, so the file isn't known here.
     if mount.sub_path_expr.is_some() {
         return None;
     }

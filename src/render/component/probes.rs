@@ -71,6 +71,8 @@ pub fn plan(process: &mut Process, health: &Health) -> Result<Probes, Problem> {
     };
     let bind_address = process.flags.value("bind-address").and_then(|text| text.parse::<IpAddr>().ok());
     let bind_address = bind_address.filter(|address| !address.is_unspecified());
+    // An HTTP probe can't read a token from a file, and the kubelet dials the pod's IP, on which a binary with a
+    // specific --bind-address may not listen. In both cases an exec probe runs the helper inside the container.
     let needs_helper = health.access == Access::Token || (bind_address.is_some() && health.access == Access::Anonymous);
     let helper_arguments = needs_helper.then(|| install_helper(process, health.access));
 
@@ -139,6 +141,8 @@ fn token_directory_flag() -> String {
     format!("--token-directory={}", names::mount_path(TOKEN_SLOT))
 }
 
+/// Adds the helper's volumes, and returns the arguments of the init container that fills them. The API server reads
+/// only one token file, so the init container merges the user's file with the probe's token.
 fn install_helper(process: &mut Process, access: Access) -> Vec<String> {
     process.scratch(PROGRAM_SLOT, names::mount_path(PROGRAM_SLOT), false);
     let mut arguments =

@@ -71,6 +71,7 @@ impl Process {
         for (flag, key) in flags {
             names::check_data_key(field, key)?;
             self.flags.set_field(flag, field, format!("{}/{key}", names::mount_path(slot)));
+            // If the user replaces or removes the flag, the binary doesn't read this key, so the Secret may lack it.
             if self.flags.uses_default(flag) {
                 keys.push(key.to_string());
             }

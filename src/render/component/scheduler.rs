@@ -78,6 +78,7 @@ fn write_file(process: &mut Process, mut file: Map<String, Value>) -> Result<(),
     {
         process.ignored.push(format!("{FIELD}.clientConnection.kubeconfig: is ignored, because the operator sets it"));
     }
+    // A flag overrides the file, so the operator drops its default flag wherever the file sets the same field.
     let election = file.get("leaderElection").unwrap_or(&Value::Null);
     for (flag, field) in ELECTION_FLAGS.iter().filter(|(_, field)| !election[field].is_null()) {
         process.flags.unset(flag);

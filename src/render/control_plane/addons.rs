@@ -42,7 +42,8 @@ pub struct TenantObject {
     pub is_editable: bool,
     /// If false, the operator deletes the object, provided that the operator created it.
     pub is_wanted: bool,
-    /// If true, the object is created if it is missing, but never updated.
+    /// If true, the object is created if it is missing, but never updated. It is set while the control plane waits for
+    /// its update to this release of the operator, so that upgrading the operator restarts no add-on.
     pub keeps_template: bool,
 }
 
@@ -72,7 +73,7 @@ impl Plan<'_> {
         (addons.core_dns.unwrap_or_default(), addons.kube_proxy.unwrap_or_default())
     }
 
-    /// Returns the fields that have no effect.
+    /// Validates the pull Secret's name and kube-proxy's flags, and returns the fields that have no effect.
     pub(super) fn check_addons(&self) -> Result<Vec<String>, Problem> {
         const FIELD: &str = "spec.addons.kubeProxy";
         self.pull_secret()?;
@@ -137,6 +138,7 @@ impl Plan<'_> {
         }
         for rendered in &mut objects {
             let Some(pods) = rendered.object.pointer_mut("/spec/template") else { continue };
+            // A key rotation changes this mark, which restarts the pods so that they get new tokens or drop the old CA.
             if let Some(mark) = &self.record.trust.addons_mark {
                 pods["metadata"]["annotations"][super::rotation::ROTATED_ANNOTATION] = mark.as_str().into();
             }

@@ -91,6 +91,7 @@ impl Plan<'_> {
         daemon_set["spec"]["minReadySeconds"] = 5.into();
         daemon_set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}});
 
+        // The agent finds each API server to open a tunnel to by watching the Leases that those servers renew.
         let lease_rules = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
         let mut objects = Vec::from(grant(SYSTEM, AGENT, lease_rules, &[("ServiceAccount", AGENT)]));
         objects.push(account(AGENT));

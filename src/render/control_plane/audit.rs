@@ -89,6 +89,7 @@ fn check_webhook(webhook: &AuditWebhook) -> Result<(), Problem> {
     for (field, name) in secrets {
         name.map_or(Ok(()), |name| names::check_object_name(format!("spec.audit.webhook.{field}"), name))?;
     }
+    // A kubeconfig's CA and credentials are used only over TLS, so plain HTTP is allowed only without them.
     let schemes = if secrets.iter().any(|(_, name)| name.is_some()) { &["https"][..] } else { &["https", "http"] };
     let advice = format!("must be an {} URL, with no user, query or fragment", schemes.join(" or "));
     if names::is_url(&webhook.url, schemes) { Ok(()) } else { Err(Problem::invalid("spec.audit.webhook.url", advice)) }

@@ -72,6 +72,7 @@ impl Plan<'_> {
         }
         let (pods, settings) = (self.wanted_pods(), self.settings);
         let endpoint = self.endpoint(&ServiceAddresses::default())?;
+        // If the data has yet to move to the managed etcd that the spec asks for, that Etcd is validated already.
         let future_etcd = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
         let etcd_notes = self.etcd().or(future_etcd).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
@@ -335,6 +336,7 @@ pub fn kubeconfig(
         secret_name: format!("{cluster}-{file}"),
         secret_type: Some(SECRET_TYPE.into()),
         secret_labels: labels,
+        // Cluster API reads the admin's kubeconfig from the key `value`.
         additional_keys: if file == "kubeconfig" { vec!["value".into()] } else { Vec::new() },
         clusters: vec![NamedCluster { name: cluster.into(), cluster: connection }],
         users: vec![NamedUser { name: user.clone(), user: login }],
@@ -348,8 +350,9 @@ pub fn kubeconfig(
     Kubeconfig { metadata, spec, status: None }
 }
 
-/// Allows the anonymous read of cluster-info that `kubeadm join` needs. If anonymous access can't be limited to that
-/// path, it is turned on for all paths, and RBAC guards the others.
+/// Allows the anonymous read of cluster-info that `kubeadm join` needs, unless the user's flags decide on anonymous
+/// access, or no authorizer would restrict it. Limiting it to that path takes an AuthenticationConfiguration, which
+/// needs its feature gates and excludes --oidc-*. Without one, all paths are opened, and RBAC guards the others.
 fn discovery_access(flags: &Flags, version: &Version) -> Value {
     if component::allows_everyone(flags)
         || flags.user_sets("anonymous-auth")

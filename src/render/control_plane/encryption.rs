@@ -30,6 +30,8 @@ fn has_encryption_flag(resource: &ControlPlane) -> bool {
 impl Plan<'_> {
     /// Refuses the user's own encryption flag while the operator's keys are needed, and validates `spec.rotation`.
     pub(super) fn check_keys(&self) -> Result<(), Problem> {
+        // `rewritten` lists the providers at the last rewrite of all Secrets. If the first was `identity` (`PLAIN`),
+        // the Secrets are stored unencrypted, and none depends on the operator's keys.
         let is_decrypted = |encryption: &Encryption| encryption.rewritten.first().is_some_and(|name| name == PLAIN);
         let needs_our_keys = !self.record.encryption.as_ref().is_none_or(is_decrypted)
             || self.record.is_rotating(Root::EncryptionKey)

@@ -161,9 +161,11 @@ impl Plan<'_> {
     pub fn service(&self, earlier_node_port: Option<i32>) -> Service {
         let (expose, mut metadata) = (&self.expose, self.exposed_metadata());
         let type_ = if self.exposure().is_by_hostname() { ExposeType::ClusterIP } else { self.exposure() };
+        // With an Ingress or a TLSRoute, the user's annotations go on that object instead.
         if self.route_kind().is_some() {
             metadata.annotations = None;
         }
+        // The shared gateway learns from the Service which hostnames to route, and whether the control plane sleeps.
         if self.gateway().is_some() {
             metadata.labels.get_or_insert_default().insert(gateway::LABEL.into(), "true".into());
             let hosts = self.routed_hosts().join(",");
@@ -222,6 +224,9 @@ impl Plan<'_> {
         hosts
     }
 
+    /// Computes the API's addresses. The `kubernetes` Service needs an IP address of the tenant's primary family, and
+    /// its clients send no hostname to route by. So it points to the node agent if a proxy routes by hostname, or if
+    /// the public host has no such address.
     pub fn endpoint(&self, assigned: &ServiceAddresses) -> Result<Endpoint, Problem> {
         let expose = &self.expose;
         let service_port = port_number(self.service_port());

@@ -15,6 +15,7 @@ impl Plan<'_> {
             };
             Some((ca, format!("The CA in Secret {name:?} expires at {}. {advice}", ca.ends_at)))
         });
+        // The operator renews its own CA, but the copies on the nodes keep their old expiry until a rotation.
         let is_managed = !credentials.user_provided.contains(&self.record.cluster.ca_secret);
         let node_authority = if is_managed { self.record.trust.node_authority.as_ref() } else { None };
         let on_nodes = node_authority.map(|ca| {

@@ -145,6 +145,7 @@ impl Plan<'_> {
             "metadata": {"annotations": {UNDO_ANNOTATION: null}},
             "spec": {"selector": (!selector.is_empty()).then_some(old_selector), "ports": without_nulls(json!(spec.ports))},
         });
+        // If the Service is patched again, the first undo patch stays, because it has the state before the adoption.
         let undo = service.annotations().get(UNDO_ANNOTATION).cloned().unwrap_or(undo.to_string());
         Ok(Some(json!({
             "metadata": {"resourceVersion": service.resource_version(), "ownerReferences": null, "annotations": {UNDO_ANNOTATION: undo}},

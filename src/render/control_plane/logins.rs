@@ -64,6 +64,7 @@ impl Plan<'_> {
                     format!("spec.authentication.jwt[{index}].issuer"),
                 )?;
             }
+            // The API server requires this policy with several audiences, and accepts it with one.
             authenticator.issuer.audience_match_policy = Some(AudienceMatch::MatchAny);
             rendered.push(without_nulls(json!(authenticator)));
         }

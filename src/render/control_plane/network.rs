@@ -25,6 +25,7 @@ impl Network {
         let recorded = |field: fn(&Record) -> &Vec<String>| stored_record.map_or(&[][..], |record| field(record));
         let services = ranges(SERVICES, &spec.service_cidrs, recorded(|record| &record.cluster.service_cidrs))?;
         let pods = ranges(PODS, &spec.pod_cidrs, recorded(|record| &record.cluster.pod_cidrs))?;
+        // Services and pods need the same IP families, so the longer list decides them. The default is IPv4 only.
         let longer = if pods.len() > services.len() { &pods } else { &services };
         let families = if longer.is_empty() { vec![true] } else { longer.iter().map(is_ipv4).collect() };
         let network = Self {

@@ -47,6 +47,7 @@ impl<'a> Pods<'a> {
         if let Some(nodes) = shared.node_affinity {
             overlay.affinity.get_or_insert_default().node_affinity.get_or_insert(nodes);
         }
+        // A host cluster such as OpenShift assigns each namespace its user and group IDs, and rejects other IDs.
         let without_ids =
             PodSecurityContext { run_as_user: None, run_as_group: None, fs_group: None, ..pod::restricted_context() };
         PodOverlay {

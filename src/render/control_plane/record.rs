@@ -30,6 +30,7 @@ pub(super) fn record_for(
     let pod_cidrs = network::texts(&network.pods);
     let cluster = ClusterSettings { name, ca_secret, service_cidrs, pod_cidrs, dns_domain: network.domain.clone() };
     let Some(stored) = stored else { return Ok(Record { cluster, ..new_record(resource, Vec::new()) }) };
+    // Data can move between a managed and a shared etcd, so the two compare as equal.
     let describe_store =
         |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
     let immutable_fields = [

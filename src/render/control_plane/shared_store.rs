@@ -29,6 +29,7 @@ impl Plan<'_> {
     pub(super) fn check_shared_store(&self) -> Result<(), Problem> {
         let wanted = Datastore::wanted_by(self.resource);
         let current = &self.record.datastore;
+        // Until the data has moved, the spec and the record (the saved state) may name different stores.
         let stores: Vec<&StoreName> = wanted.shared().into_iter().chain(current.shared()).collect();
         stores.iter().try_for_each(|store| store.check())?;
         let flags = flags_from_user(self.spec.api_server.as_ref());

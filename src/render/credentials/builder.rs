@@ -70,8 +70,11 @@ impl<'a> SecretBuilder<'a> {
                 self.summary.providers = providers.names();
                 self.write(name, providers.files(), true, None);
             }
+            // The user wrote the file, or it encrypts more than Secrets, which are all that the operator rewrites.
             Role::Encryption(_) => self.summary.user_provided.push(name.into()),
             Role::Leaf { issuer, profile } => {
+                // An unreadable certificate is replaced. So is a CA or a self-signed one, whose key a leaf must not
+                // reuse.
                 let current = current.and_then(|files| pair(files).ok()).filter(|pair| !pair.is_root());
                 let issuer = &self.issuers[issuer.as_str()];
                 let existed = current.is_some();
@@ -108,6 +111,8 @@ impl<'a> SecretBuilder<'a> {
             key_rotation::cross_sign_next(&mut files, phase, profile, now)?;
             key_rotation::advance(&mut files, phase, || key_rotation::next_authority(profile, now))?;
         }
+        // An imported CA is never renewed, because a renewal could encode its subject differently. Once a rotation has
+        // replaced it, the two files differ, and the new CA is renewed as usual.
         if files.get(IMPORTED).is_some_and(|imported| imported == file(&files, "tls.crt")) {
             self.record_expiry(pair(&files)?.certificate.not_after(), None);
             self.add_issuer(name, &files)?;

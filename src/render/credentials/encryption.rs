@@ -43,6 +43,7 @@ pub fn check(files: &Files) -> Result<(), pki::Error> {
     if covers_more(files) { Ok(()) } else { Providers::parse(files).map(drop) }
 }
 
+/// Returns the name of the provider's first key, or a KMS provider's own name, or else `identity`, which has neither.
 fn name(provider: &Value) -> String {
     let settings = provider.as_object().and_then(|kinds| kinds.values().next()).unwrap_or(&Value::Null);
     settings["keys"][0]["name"].as_str().or(settings["name"].as_str()).unwrap_or(PLAIN).into()
@@ -95,6 +96,9 @@ impl Providers {
 }
 
 impl DesiredEncryption {
+    /// Returns the providers for this phase of a rotation. A new key only decrypts at first, so that every API server
+    /// has it before any encrypts with it. Old keys are removed once all Secrets have been rewritten. The `identity`
+    /// provider (`PLAIN`) needs no key and always stays, so that unencrypted data remains readable.
     pub(super) fn apply(&self, current: Option<Providers>, phase: Option<Phase>) -> Result<Providers, pki::Error> {
         let is_new = current.is_none();
         let mut providers = current.unwrap_or_else(Providers::plain);

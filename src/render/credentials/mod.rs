@@ -205,6 +205,7 @@ impl Credentials {
                     format!("Secret {name:?} held a root key, and is now unusable: {error}. Restore it"),
                 ),
                 _ => {
+                    // An unusable leaf is simply reissued, so an error here comes from its CA's Secret.
                     let name = if let Role::Leaf { issuer, .. } = role { issuer } else { name };
                     Problem::new(Reason::InvalidIssuer, format!("Secret {name:?}: {error}"))
                 }

@@ -86,6 +86,7 @@ impl Plan<'_> {
         overlay::merge_container(&mut pod.containers[0], container_overlay);
         overlay::merge_pod(&mut pod, spec.pod)?;
         pod.affinity.get_or_insert_default().pod_anti_affinity.get_or_insert(pod::node_anti_affinity(&self.app));
+        // The claim template supplies `data`. The emptyDir stood in for it while the overlay's mounts were checked.
         if !self.storage.ephemeral {
             pod.volumes.get_or_insert_default().retain(|volume| volume.name != "data");
         }
@@ -138,6 +139,7 @@ impl Plan<'_> {
         let claim = PersistentVolumeClaimVolumeSource { claim_name: claim_name(&self.name, ordinal), read_only: None };
         let data = Volume { name: "data".into(), persistent_volume_claim: Some(claim), ..Default::default() };
         pod.volumes.get_or_insert_default().push(data);
+        // The trial runs while the member still does, so rules that keep members apart must not apply to it.
         pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
         pod.init_containers = None;
         pod.topology_spread_constraints = None;

@@ -12,6 +12,8 @@ pub struct Gate {
 }
 
 impl Flags {
+    /// Returns whether the gate is on. A stable gate is locked on, a gate's own setting overrides `AllAlpha` and
+    /// `AllBeta`, and with `--emulated-version` the stages are those of the emulated version.
     pub fn has_feature(&self, gate: &Gate, version: &Version) -> bool {
         let gates = self.items("feature-gates");
         let setting = |name: &str| {

@@ -87,7 +87,9 @@ impl Flags {
         }
     }
 
-    /// Adds a default flag. If the user set the same list, the default's items are appended to the user's.
+    /// Adds a default flag. If the user set the same list, the default's other items are appended to the user's,
+    /// because only the user's flag reaches the binary. A default list is dropped if the user's flags contradict all of
+    /// its items, as `--disable-admission-plugins` can.
     fn add(&mut self, mut flag: Flag) {
         self.known.push(flag.name.clone());
         let name = flag.name.clone();
@@ -127,6 +129,7 @@ impl Flags {
         let opposite_items = rules::opposite(name).map(|other| self.user_items(other)).unwrap_or_default();
         let mut mentioned: Vec<String> =
             user_items.iter().chain(&opposite_items).map(|item| rules::key(name, item)).collect();
+        // A user who lists controllers without `*` wants only those, so the default's `*` isn't added.
         mentioned.extend((name == "controllers" && rules::names_all_controllers(&user_items)).then(|| "*".into()));
         // A binary rejects a mix of gates with and without the prefix, so the defaults follow the user's spelling.
         let respell = |item: &str| match user_items.first() {

@@ -109,7 +109,8 @@ impl<'a> Plan<'a> {
         Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}))
     }
 
-    /// `present` is the MachineDeployment's current replica count, which an autoscaler may have set.
+    /// Returns `spec.replicas`, unless the pool has autoscaling bounds. The autoscaler then owns the count, so
+    /// `present`, the MachineDeployment's current count, is kept within the bounds.
     pub fn replicas(&self, present: Option<i32>) -> i32 {
         let spec = &self.pool.spec;
         let bounds = spec.min_replicas.zip(spec.max_replicas);

@@ -54,6 +54,7 @@ pub fn next(workers: &[Worker], replicas: usize, is_paused: bool) -> Step {
         step.remove.extend(order.pop());
     }
     let remaining = || order.iter().map(|index| (*index, &workers[*index]));
+    // A failed or unlisted worker is replaced by first taking one host more than `replicas`, one at a time.
     let needs_spare =
         !is_paused && !is_replacing && step.remove.is_empty() && remaining().any(|(_, worker)| worker.is_unwanted());
     step.add = (replicas - order.len()).max(needs_spare.into());

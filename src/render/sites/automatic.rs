@@ -53,6 +53,7 @@ pub(super) fn combinations(keys: &[String], nodes: &[&Node], user_rules: &[Rule]
 /// a name that ends with a hash. Returns None if other units have taken both.
 pub(super) fn name(combination: &Combination, units: &BTreeMap<String, NodeUnit>) -> Option<String> {
     let joined = combination.values().cloned().collect::<Vec<_>>().join("-");
+    // The name becomes a label key on Nodes, which has at most 63 characters, so a longer one is hashed.
     let plain = match joined.len() {
         ..64 => Some(joined.clone()).filter(|name| names::is_subdomain(name)),
         _ => Some(hex::encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, joined.as_bytes()).as_ref())),

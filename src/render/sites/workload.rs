@@ -16,7 +16,7 @@ use crate::api::{
     site::{Workload, WorkloadState},
 };
 
-/// Each kind, with its API group and its other spellings.
+/// Each kind, with its API group and its other spellings. The misspelled `statuefulset` is part of the NodeGroup API.
 const KINDS: [(&str, &str, &[&str]); 8] = [
     ("Pod", "", &[]),
     ("Service", "", &[]),
@@ -42,7 +42,9 @@ pub fn locate(workload: &Workload, field: &str) -> Result<(ApiResource, ListPara
     Ok((ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind)), selection))
 }
 
-/// Returns the list parameters for the object's unfinished pods, or None if it can have no pods.
+/// Returns the list parameters for the object's unfinished pods, or None if it can have no pods. A CronJob has no
+/// selector, so its pods are found through its active Jobs. An empty selector would list unrelated pods, so it gives
+/// None.
 pub fn pods_of(kind: &str, object: &DynamicObject) -> Option<ListParams> {
     let name = object.metadata.name.as_ref()?;
     let namespace = object.metadata.namespace.as_ref()?;
