@@ -34,6 +34,8 @@ pub struct Issued {
     written: Vec<u64>,
 }
 
+/// Issues what is missing or due. The Secrets aren't read again until the wanted credentials change, somebody else
+/// writes one of the Secrets, or a renewal is due.
 pub async fn ensure(
     ctx: &mut ReconcileContext,
     wanted: Credentials,

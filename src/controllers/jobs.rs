@@ -86,6 +86,7 @@ impl JobSlot<'_> {
         match &pod.end {
             _ if pod.is_terminating() => working("is stopping"),
             Some(end) => Ok(Ok((pod.clone(), Termination::clone(end)))),
+            // A job's container is meant to exit, so an exit is no crash. Its result is read once the pod has ended.
             None => match diagnose(std::slice::from_ref(pod), ctx, report).await {
                 Err(ReconcileError::Problem(problem)) if problem.reason != Reason::Crashing => Ok(Err(problem)),
                 _ => working(if pod.is_ready() { "is running" } else { "is starting" }),

@@ -31,6 +31,8 @@ pub async fn bind_admin(tenant: &Tenant, ctx: &ReconcileContext, applied: &mut A
     }
 }
 
+/// Applies the objects, unless they were applied recently or the control plane is suspended. An object that the API
+/// server refuses doesn't stop the others, and the first refusal is returned at the end.
 pub async fn ensure(
     tenant: &Tenant,
     objects: Vec<TenantObject>,
@@ -57,6 +59,8 @@ pub async fn ensure(
     first_refusal.map_or(Ok(()), Err)
 }
 
+/// Applies an object by force, unless the tenant may edit it. An editable object is applied only when the operator's
+/// version of it changes. With `keeps_template`, it is created if missing but never updated.
 async fn ensure_object(
     tenant: &Tenant,
     TenantObject { mut object, is_editable, is_wanted, keeps_template }: TenantObject,
@@ -76,6 +80,7 @@ async fn ensure_object(
         _ => object["metadata"]["annotations"][HASH_ANNOTATION] = hash,
     }
     match tenant.apply(&path, &object, false).await {
+        // The tenant has changed these fields, so the object is applied again without them.
         Err(Error::Refused { code: 409, status }) => {
             let conflicts = status["details"]["causes"].as_array().into_iter().flatten();
             conflicts.filter_map(|cause| cause["field"].as_str()).for_each(|field| remove_field(&mut object, field));

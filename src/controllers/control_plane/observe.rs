@@ -88,7 +88,8 @@ fn components(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>
     let api_problem =
         api_server.and_then(|child| child.ready.clone().err()).map(|problem| relocate_problem(problem, "apiServer"));
     let etcd = scope.children.etcd_in_use(plan, scope.ctx);
-    // An etcd member that is down must not hold up a restore, but an Etcd whose spec is invalid must.
+    // An etcd member that is down must not hold up a restore, but an Etcd whose spec is invalid must. During an update
+    // of the class or the operator, any problem counts, because the update may have caused it.
     let etcd_problem = etcd
         .and_then(|etcd| etcd.contents.ready.clone().err())
         .filter(|problem| is_updating || problem.reason == Reason::InvalidSpec);
@@ -119,6 +120,7 @@ fn versions(scope: &mut Scope<'_>, plan: &Plan<'_>, pods: &[Vec<Arc<PodState>>; 
 fn etcd(scope: &mut Scope<'_>, plan: &Plan<'_>) -> EtcdFacts {
     let etcd = scope.ctx.cached(&scope.children.etcds, &plan.children.etcd);
     let reason = etcd.as_ref().and_then(|etcd| etcd.contents.ready.as_ref().err()).map(|problem| problem.reason);
+    // An etcd that sleeps, or whose ready pods the operator can't reach, hasn't lost its quorum and needs no recovery.
     let has_quorum = etcd.is_some_and(|etcd| etcd.contents.ready_replicas > 0)
         || matches!(reason, Some(Reason::Unreachable | Reason::Asleep));
     // The timer runs until etcd has a quorum again. Members that crash one after another don't report `DataLost` all

@@ -152,6 +152,8 @@ pub async fn merge_keys(plan: &Plan<'_>, contents: &Contents, ctx: &mut Reconcil
     if let Some(backed_up) = backed_up {
         let (ownership, current) =
             ctx.secret(&name).await?.map(|secret| (Ownership::new(&secret.metadata), secret_files(secret))).unzip();
+        // The Secret is changed only if the operator manages the encryption. A user who supplies the Secret or the flag
+        // `--encryption-provider-config` only gets a warning, unless the keys already match.
         match (current.as_ref().map_or(Ok(Providers::plain()), Providers::parse), Providers::parse(&backed_up)) {
             (Ok(mut providers), Ok(backed_up))
                 if !plan.has_encryption_flag() && ownership.as_ref().is_none_or(|ownership| ctx.owns(ownership)) =>

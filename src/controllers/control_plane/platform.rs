@@ -173,6 +173,8 @@ pub fn advance_update(
     state.update = match (&start_decision, state.update.take()) {
         (Some(Ok(())), earlier) => {
             state.in_use = class.target.clone();
+            // An update that replaces a running one keeps the health from before both, because the first may have
+            // broken the pods.
             let was_healthy = earlier.map_or(unfinished.is_none(), |earlier| earlier.was_healthy);
             Some(PlatformUpdateState { since: Time(whole_second(now)), was_healthy, generation, has_failed: false })
         }
@@ -204,6 +206,7 @@ pub fn advance_update(
         &outcome.map(|()| format!("The control plane is up to date with the operator{class_suffix}")),
     );
     scope.report.details.platform = Some(state);
+    // If the spec names a class that can't be used, the spec isn't in effect, so `UpToDate` must say so too.
     let names_other_class =
         resource.spec.class_name.as_ref().is_some_and(|name| Some(name) != class.in_use.class.as_ref());
     if names_other_class && class.class_problem.is_some() {
@@ -229,6 +232,7 @@ fn check_valid(
                        Set that flag in the class or in spec.apiServer.extraArgs";
             (Reason::InvalidClass, why.into())
         }
+        // The class is blamed only if the spec is valid with the values in use.
         (before, Err(problem)) => (before.map_or(problem.reason, |_| Reason::InvalidClass), problem.message),
         _ => return Ok(()),
     };

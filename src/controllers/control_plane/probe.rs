@@ -144,6 +144,7 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     match use_kubeconfig.await {
         Ok(leaders) => (findings.access, findings.leaders) = (Ok(describe_access(endpoint)), leaders),
         Err(error) => {
+            // A 403 suggests that the admin's binding was deleted, so the next probe applies it again.
             memory.objects.is_admin_bound &= !error.is(403);
             let message = format!("the operator can't use the published kubeconfig through the {via}: {error}");
             findings.access = Err(Problem::new(after_grace(Reason::Unreachable), message));
@@ -198,10 +199,13 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     Ok(Some(findings))
 }
 
+/// Checks that the controller manager and the scheduler renew their Leases, and reports a failure with `reason`. The
+/// default ServiceAccount shows that the controller manager's controllers have started too.
 async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 2], Error> {
     let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
     let mut leaders = [Ok(()), Ok(())];
     for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
+        // The user's settings change this component's leader election, so its Lease is unknown.
         let Some(lease) = lease else { continue };
         if !has_leader(tenant, lease).await? {
             let message = if reason.is_routine() {

@@ -78,6 +78,7 @@ impl RolloutLimiter {
 }
 
 impl RolloutPermit {
+    /// A failed update halts all others, so a change notifies every waiting control plane to report its new state.
     pub(super) fn set_failed(&self, has_failed: bool) {
         if self.limiter.state.lock().rolling.insert(self.name.clone(), has_failed) != Some(has_failed) {
             self.limiter.notify_waiting(usize::MAX);

@@ -113,6 +113,7 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     })?;
     let etcd = connect(&store_access, store, ctx).await?;
     let failed = |error| unreachable(store, &error);
+    // Only a new tenant is refused for etcd's version, so that the existing ones keep running.
     if !known_keys.contains(&keys) && ctx.secret(&store.object_name(&plan.name)).await?.is_none() {
         let version = Version::parse(&etcd.status().await.map_err(failed)?.version)?;
         let refusal =
@@ -137,6 +138,8 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
         known_keys.push(keys.clone());
     }
     etcd.add_tenant(&keys.user(), &keys.prefix).await.map_err(failed)?;
+    // A new cluster has no data to load, so it is complete at once. Any other must not get the marker here, because
+    // that would hide a loss of its keys.
     let starts_empty = plan.record.version.is_none() && !has_had_data(plan.own_metadata());
     if starts_empty && plan.record.datastore.shared() == Some(store) {
         mark_complete(&etcd, &keys.prefix).await.map_err(failed)?;
@@ -163,6 +166,8 @@ pub async fn check_usable(scope: &mut Scope<'_>, plan: &Plan<'_>, access: &Acces
             "The tenant's keys are under {} in the shared {store}",
             plan.shared_keys(store).prefix
         )))),
+        // The API servers can't run with a changed prefix, or without their certificate. Any other problem is only
+        // reported, because they may still reach etcd.
         Err(problem)
             if problem.reason == Reason::RootLost
                 || scope.ctx.secret(&store.object_name(&plan.name)).await?.is_none() =>

@@ -143,6 +143,8 @@ pub fn summarize(
     ];
     scope.report.unfinished = by_priority.into_iter().flatten().next();
 
+    // While the pods start after an operation, or stop and start for sleep, that explains `Ready` better than the
+    // rollout does. A real fault is never hidden.
     let is_starting = plan.record.operation.as_ref().is_some_and(|operation| operation.stage == Stage::Starting);
     let operation_problem = if is_starting { step.data_operation.clone() } else { None };
     if let Some(problem) = operation_problem.or(sleep_problem(plan))
@@ -171,6 +173,7 @@ pub fn finish(
     scope.report.poll_every(if is_asleep { ASLEEP_POLL } else { AWAKE_POLL });
     if let Err(problem) = &health {
         scope.report.retain_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
+        // A control plane that fails gives up its turn to wake, so that it doesn't hold up the others.
         if problem.reason != Reason::Waking {
             scope.memory.sleep.release_permit();
         }
@@ -179,6 +182,7 @@ pub fn finish(
     cluster_api::report(&api_servers, health.as_ref().ok().map(|health| health.ready.clone()), scope.report);
     backups::report(scope, &name, resource.spec.backup.is_some() || inherits_backups);
 
+    // Lost data, keys or quorum outrank a refused spec, because they are more urgent to fix.
     let is_loss =
         |problem: &Problem| matches!(problem.reason, Reason::RootLost | Reason::DataLost | Reason::QuorumLost);
     let ready = match (health.and_then(|health| health.exposure.map_or(health.ready, Err)), refusal) {

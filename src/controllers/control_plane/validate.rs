@@ -57,6 +57,7 @@ pub async fn choose_spec(
     stored: &StoredRecord,
 ) -> ReconcileResult<ChosenSpec> {
     let current = without_nulls(class.spec.clone());
+    // Without a record or a last valid spec, there is nothing to fall back to.
     let (Some(record), Some(mut specs)) = (&stored.record, scope.report.details.specs.clone()) else {
         class.commit(scope);
         return Ok(ChosenSpec::new(resource, &class.in_use, &current)?);
@@ -64,6 +65,7 @@ pub async fn choose_spec(
     let mut refusal = None;
     if specs.last_valid != current {
         refusal = catch_problem(check_new_spec(scope, resource, class, record).await)?.err();
+        // A failed request or a suspension says nothing about the spec, so neither causes a fallback.
         if let Some(problem) =
             refusal.take_if(|problem| matches!(problem.reason, Reason::RequestFailed | Reason::Suspended))
         {
@@ -76,6 +78,7 @@ pub async fn choose_spec(
             scope.report.details.specs = Some(specs.clone());
         }
     }
+    // The last valid spec may name another class than the refused one, so its class is resolved again.
     let fallback = refusal.as_ref().map(|refusal| {
         let spec = serde_json::from_value(specs.last_valid.clone()).map_err(|_| refusal.clone())?;
         let resource = ControlPlane { metadata: resource.metadata.clone(), spec, status: None };

@@ -61,6 +61,7 @@ impl Etcds {
             // A pod asks to join by exiting because it has no data, so that is no fault.
             (Some(pod), _) if pod.has_asked_to_join() => Ok(()),
             (Some(pod), _) => diagnose(std::slice::from_ref(pod), ctx, report).await,
+            // The pod doesn't exist. If admission refused it, only the StatefulSet's Events say so.
             (None, Some(set)) if set.contents.revision.is_some() => {
                 let refusal = ctx.last_warning(&set.ownership.uid).await?.filter(|text| text.contains("forbidden"));
                 let Some(refusal) = refusal else { return Ok(()) };
@@ -81,6 +82,8 @@ impl Etcds {
         report: &mut Report<EtcdState>,
     ) -> ReconcileResult<String> {
         for (ordinal, slot) in &cluster.slots {
+            // The client Service selects on this label. Only voters get it as true, because a learner passes its probes
+            // but rejects requests.
             if let Some(pod) = seen.pods.get(ordinal).filter(|pod| !pod.is_gone && pod.is_serving != slot.is_voter()) {
                 let label = json!({"metadata": {"labels": {SERVING_LABEL: slot.is_voter().to_string()}}});
                 ctx.patch(&self.caches.pods, &pod.name, label).await?;
@@ -179,7 +182,8 @@ impl Etcds {
                 self.restart(*ordinal, seen, "its template changed", ctx).await?;
             }
         }
-        // A pod that waits to join has no data to lose.
+        // Without a quorum etcd can't list its members, so the voters come from the last status. Other pods don't
+        // count, because a pod that waits to join has no data to lose.
         let last_members = &report.details.members;
         let is_voter = |ordinal: &usize| {
             last_members.is_empty()
@@ -192,6 +196,7 @@ impl Etcds {
         if is_bootstrapping {
             self.skip_backoff(0, seen, ctx).await?;
         } else if empty * 2 >= count.max(1) {
+            // With half of the voters empty, the others can never form a quorum again.
             let hint = if plan.storage.ephemeral {
                 "To start again with no data, delete all of this etcd's pods".into()
             } else {

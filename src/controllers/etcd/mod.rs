@@ -142,6 +142,7 @@ impl Controller<Etcd> for Etcds {
     ) -> ReconcileResult<String> {
         let mut plan = Plan::new(resource, &self.settings)?;
         report.ignored = plan.ignored();
+        // An ephemeral etcd never sleeps, because stopping its pods would lose the data.
         let is_asleep = resource.spec.asleep && !plan.storage.ephemeral;
         if !is_asleep {
             report.poll_every(IDLE_POLL);
@@ -182,6 +183,8 @@ impl Controller<Etcd> for Etcds {
             self.record_bootstrap(&plan, &seen, is_bootstrapped, ctx).await?;
             ensure_auth(resource, &plan, &probe, ctx, report).await;
         }
+        // Without a quorum, a pod may start a new cluster only if no data can be lost by it: the cluster is new, or all
+        // its members are empty and no volume could bring the data back.
         let is_new = !is_bootstrapped && seen.pod_count() == 1;
         let may_start_over = (plan.storage.ephemeral || !is_bootstrapped) && seen.is_all_empty();
         let (count, join_policy) = match &cluster {
@@ -191,7 +194,8 @@ impl Controller<Etcd> for Etcds {
         };
         ctx.ensure(&self.caches.config_maps, &plan.join_policy(&join_policy), Lifetime::Owned).await?;
         self.ensure_stateful_set(&plan, &mut seen, count, ctx).await?;
-        // The Services come after the StatefulSet, because its first pod takes the longest.
+        // The Services come after the StatefulSet, because its first pod takes the longest. The client Service routes
+        // to a single member before it is ready, because a rejected client would wait before it tries again.
         for service in plan.services(count == 1 && seen.pods.values().all(|pod| pod.unready.is_some())) {
             ctx.ensure(&self.caches.services, &service, Lifetime::Owned).await?;
         }

@@ -37,6 +37,8 @@ pub struct Probe {
     members: Option<BTreeMap<usize, Member>>,
 }
 
+/// Infers what the pod's volume holds from how etcd last exited, because the operator can't read the volume. etcd exits
+/// with code 0 when its member is removed, and logs "permanently removed" if it starts again on that data.
 pub fn volume(pod: &PodState) -> Volume {
     match pod.exit().filter(|exit| exit.restarted.is_none()) {
         Some(_) if pod.has_asked_to_join() => Volume::Empty,

@@ -85,6 +85,7 @@ impl Etcds {
         let recorded = recorded.filter(|recorded| recorded.token == request.token);
         let is_recorded = recorded.is_some();
         let state = recorded.unwrap_or(fresh);
+        // The Etcd is also marked as bootstrapped, so that a pod without data can't start an empty cluster.
         if !is_recorded {
             let annotations = json!({REBUILD_ANNOTATION: json!(state).to_string(), BOOTSTRAPPED_ANNOTATION: "true"});
             ctx.edit_own_metadata(json!({"annotations": annotations})).await?;

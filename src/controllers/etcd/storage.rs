@@ -31,6 +31,8 @@ pub fn smallest_volume(plan: &Plan<'_>, seen: &Observed) -> u64 {
     bound.map(|claim| claim.requested.min(claim.capacity)).min().unwrap_or(plan.size)
 }
 
+/// Refuses a switch between ephemeral storage and volumes while etcd holds data, because the members would restart
+/// empty. A StatefulSet without a volume claim template is an ephemeral one.
 pub fn check_ephemeral_unchanged(plan: &Plan<'_>, seen: &Observed, is_bootstrapped: bool) -> Result<(), Problem> {
     let would_lose_data = match plan.storage.ephemeral {
         true => seen.claims.values().any(|claim| claim.may_hold_data),

@@ -89,6 +89,7 @@ pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> Reconcile
     if holder == owners.member {
         return Ok(());
     }
+    // A member is named after its Machine or its EtcdadmConfig. If neither exists, the lock is freed for another.
     for kind in owners.machines.iter().chain(&[ApiResource::erase::<EtcdadmConfig>(&())]) {
         if ctx.read::<DynamicObject>(kind, holder).await?.is_some() {
             return wait_for(&format!(", {holder:?}"));

@@ -77,6 +77,7 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
         } else if let Ok(plan) = &plan {
             report.ignored.clone_from(&plan.ignored);
         }
+        // From here on, a plan means that the data has yet to be rendered. Once it exists, an invalid spec is harmless.
         let plan = if existing.is_none() { Some(plan?) } else { None };
 
         let owners = Owners::find(config, ctx).await;
@@ -101,6 +102,7 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
             init::take_lock(&owners, ctx).await?;
         }
         let has_data = join_url.is_some() || existing.is_some();
+        // The CA, client and address Secrets belong to the whole cluster, so that any member may write them.
         ctx.share_with(Some(Sharers::Set(owners.cluster.clone())));
         let shared = ensure_shared_secrets(config, &owners, has_data, ctx, report, checked).await;
         let published = init::publish_address(&owners, ctx, report).await;

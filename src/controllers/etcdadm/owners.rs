@@ -55,7 +55,8 @@ impl Owners {
             machine.as_ref().and_then(|machine| machine.data["spec"]["clusterName"].as_str().map(String::from));
         let name = machine_cluster_name.or(config.labels().get(CLUSTER_NAME_LABEL).cloned());
         let cluster = read("Cluster", name.as_ref()).await?;
-        // The data is rendered only once, so wait until the owning Machine provides the names.
+        // The data is rendered only once, so wait until the owning Machine provides the names. No Machine is expected
+        // if the EtcdadmConfig has none as its owner, and its label names a Cluster that doesn't exist.
         if machines.is_some() && machine.is_none() && (name.is_none() || cluster.is_some() || owner.is_some()) {
             let advice = format!(
                 "To use it without Cluster API, set the label {CLUSTER_NAME_LABEL} to a name that no Cluster has"

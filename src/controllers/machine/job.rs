@@ -182,6 +182,7 @@ impl Runner {
                 return Err(Problem::new(Reason::StepFailed, problem.message));
             }
             let waiting = Problem::new(Reason::Provisioning, problem.message);
+            // Each update triggers a reconcile, so only a new message is published. An earlier failure stays visible.
             let shown = self.progress.lock().clone();
             if shown.done == index
                 && shown.problem.is_none_or(|shown| shown.reason == waiting.reason && shown != waiting)

@@ -75,6 +75,7 @@ impl Controller<Machine> for Machines {
         record.check_unchanged(machine, host)?;
         let login = login(host, &record, ctx).await?;
         caches.check_exists(&machine.spec.cluster_name, ctx)?;
+        // The first login runs no step. It only saves the host's SSH key, which every later login must match.
         if record.key_for(host).is_none() {
             ctx.check_not_suspended("log in to the host")?;
             let allowed_ranges = caches.policy.allowed_ranges.clone();

@@ -226,6 +226,8 @@ impl NodeOperations {
         }
     }
 
+    /// Ends an upgrade: uncordons the Node if the operator cordoned it, and then waits until few enough pods in the
+    /// whole cluster are unready, so that the next host isn't drained too early.
     pub async fn resume(&self) -> Result<(), Problem> {
         let node = self.node().await;
         let Some(current_node) = node.get().await?.filter(is_upgrading) else { return Ok(()) };

@@ -69,6 +69,7 @@ impl Provisioner<'_> {
         let marked = if self.settings.skipped.contains(mark_step) {
             None
         } else {
+            // Until the host has accepted this Machine as its owner, the Node may be another Machine's.
             let accepted_node = if self.record.is_accepted { current_node } else { None };
             Some(node.ensure_labels_and_taints(&desired, accepted_node, ctx).await)
         };
@@ -158,6 +159,7 @@ impl Provisioner<'_> {
         let Some((current_node, running)) = current_node.zip(current_node.and_then(node::version)) else {
             return Ok((wanted, None));
         };
+        // A kubelet is never downgraded. A control-plane host takes the lock later, in `may_start`.
         if running > wanted {
             return Ok((running, None));
         } else if running == wanted || self.is_master() || lock.is_held(ctx) {

@@ -69,6 +69,8 @@ impl Record {
         }
     }
 
+    /// Records the cluster that the host is about to join. The owner's text includes a hash of the cluster's CA, so it
+    /// differs if the cluster was recreated under the same name.
     pub fn claim(&mut self, machine: &Machine, node_config: &NodeConfig) -> Result<(), Problem> {
         if *self.owner.get_or_insert(node_config.owner.clone()) != node_config.owner {
             let advice =

@@ -77,6 +77,7 @@ pub async fn remove(
     let node = match access.as_ref().zip(identity.as_ref()) {
         Some(((_, servers), identity)) if record.is_accepted && (!is_master || !others.is_empty()) => {
             let mut servers = servers.clone();
+            // The host's own API server is about to be reset, so only the others are used.
             servers.retain(|server| !is_master || Some(server.ip()) != address.host.address());
             Some(NodeClient::new(host_caches::connect_to_any(&servers, identity).await, &address))
         }
@@ -92,6 +93,7 @@ pub async fn remove(
             Err(problem) => ctx.event("Warning", "DrainSkipped", &problem.message).await,
             Ok(()) => {}
         }
+        // Only a host that runs an etcd member has a data directory.
         if record.data_directory.is_some() {
             let members = caches.allowed(others.iter().filter_map(|other| other.api));
             let removed = match catch_problem(host_caches::identity(ctx, cluster_name, "etcd-client").await)? {
@@ -125,6 +127,7 @@ pub async fn remove(
         Err(problem) => memory.job.as_ref().and_then(|job| job.progress_of(steps::RESET)).ok_or(problem),
     };
     let reset = match progress.map(|progress| progress.outcome(&[steps::CONNECTION, steps::RESET])) {
+        // An address outside the operator's allowed ranges stays refused, so waiting wouldn't help.
         Ok(Err(problem)) if waited < timeout && problem.reason != Reason::AddressRefused => {
             return Err(waiting(problem, timeout));
         }

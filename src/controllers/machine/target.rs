@@ -96,6 +96,9 @@ impl<'a> TargetCluster<'a> {
         }
 
         let record = plan.as_ref().and_then(|plan| plan.record.as_ref());
+        // A control-plane host runs the version in the Cluster's record, or the spec's before the cluster exists. A
+        // worker follows the version that the control plane already runs, because a kubelet must not be newer than the
+        // API server.
         let version = match (baremetal, &hosted) {
             (Some(plan), _) if is_master => {
                 record.map_or(Some(plan.version.clone()), |record| running_version(&record.version))
@@ -157,6 +160,7 @@ impl<'a> TargetCluster<'a> {
                 "Machine {}/{} (CA {})",
                 machine.namespace().unwrap_or_default(),
                 machine.name_any(),
+                // The first CA's hash keeps the owner the same across rotations. The range skips `sha256:`.
                 self.first_authority.as_ref().unwrap_or(&authority_hash).get(7..19).unwrap_or_default()
             ),
             address: address.clone(),

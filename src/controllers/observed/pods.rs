@@ -41,6 +41,7 @@ pub struct PodState {
     pub version: Option<Version>,
     /// The controller revision of a StatefulSet's pod.
     pub revision: Option<String>,
+    /// Whether an etcd pod has the label by which the client Service selects it.
     pub is_serving: bool,
     /// The checksum of the Secrets and ConfigMaps that the pod started with.
     pub checksum: Option<String>,
@@ -106,6 +107,7 @@ pub struct Termination {
 impl Termination {
     fn of(status: &PodStatus, created: Timestamp) -> Self {
         let init_ends = status.init_container_statuses.iter().flatten().filter_map(termination);
+        // If the main container never ran, an init container explains the end, and preferably one that failed.
         let end = main_termination(status).or(init_ends.max_by_key(|end| end.exit_code != 0));
         let end = end.cloned().unwrap_or_default();
         let message = end.message.unwrap_or_default();

@@ -172,7 +172,9 @@ pub async fn remove(
     let timeout = DeletionTimeout::of(&pool.metadata);
     let cluster = &pool.spec.cluster_name;
     let Err(problem) = catch_problem(delete(caches, pool, ctx).await)? else { return Ok(()) };
+    // If the cluster is gone, nothing can delete the machines any more, so the finalizer doesn't wait.
     let problem = if caches.api_access(cluster, ctx).is_some() { timeout.wait_for(problem)? } else { problem };
+    // The counts are first set when the cluster is reached. Without them, this pool has created no machine.
     if report.details.updated_replicas.is_none() {
         return Ok(());
     }

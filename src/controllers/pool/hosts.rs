@@ -173,6 +173,7 @@ impl Pools {
         }
 
         let ready = report_counts(&workers, replicas, &mut report.details);
+        // A host whose Machine is being deleted may soon be a spare again, so it doesn't count as missing.
         let shortage = (step.add > spares.len() && (leaving.is_empty() || step.add > spares.len() + leaving.len()))
             .then(|| match members.iter().zip(&workers).find(|(_, worker)| worker.is_unwanted()) {
                 Some((member, worker)) if members.len() >= replicas => no_spare(member, worker),
@@ -249,6 +250,7 @@ impl Pools {
         inventory: &Inventory<'_>,
         ctx: &mut ReconcileContext,
     ) -> ReconcileResult<()> {
+        // The annotation starts a cooldown, so that no pool takes the failed host again at once.
         if let Some(host) = inventory.hosts.get(&member.node)
             && worker.has_failed
         {

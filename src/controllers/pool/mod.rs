@@ -61,6 +61,7 @@ impl Controller<NodeDeployment> for Pools {
         _: &mut hosts::FailureTimers,
     ) -> ReconcileResult<()> {
         match pool.spec.template.cloud.hosts {
+            // `kubectl delete --cascade=orphan` sets this finalizer, and asks to keep the workers.
             _ if pool.finalizers().iter().any(|finalizer| finalizer == "orphan") => Ok(()),
             Some(_) => self.remove_hosts(ctx).await,
             None => cloud::remove(&self.caches, pool, ctx, report).await,

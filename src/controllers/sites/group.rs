@@ -42,6 +42,7 @@ impl Controller<NodeGroup> for Sites {
         (): &mut (),
     ) -> ReconcileResult<String> {
         let (name, layout) = (resource.name_any(), self.layout.lock().clone());
+        // The layout may predate this spec. A conflict retries the reconcile without writing a stale status.
         let group =
             layout.groups.get(&name).filter(|group| group.spec == resource.spec).ok_or(ReconcileError::Conflict)?;
         self.ensure_units(&name, group, ctx).await?;

@@ -68,6 +68,7 @@ impl Controller<NodeUnit> for Sites {
         (): &mut (),
     ) -> ReconcileResult<String> {
         let layout = self.layout.lock().clone();
+        // The layout may predate this spec. A conflict retries the reconcile without writing a stale status.
         let unit = layout.units.get(&resource.name_any()).filter(|unit| unit.spec == resource.spec);
         let unit = unit.ok_or(ReconcileError::Conflict)?;
         let with_readiness = |state: bool| unit.members.iter().filter(move |(_, is_ready)| **is_ready == state);

@@ -65,10 +65,14 @@ pub async fn run(
                 None => await_rebuild(scope, plan, operation),
             };
             match loaded {
+                // Restored data may need the Backup's encryption keys. A move, or a recovery from a surviving member,
+                // keeps the current data, whose keys the control plane already has.
                 Progress::Done(Outcome { summary, is_from_backup: true, has_lower_revision, .. })
                     if move_target.is_none() =>
                 {
                     let keys = merge_keys(scope, plan, operation).await?;
+                    // None means that the Backup is gone. A clone has new keys, and can't read encrypted data with
+                    // them.
                     if keys.is_encrypted.is_none() && operation.is_clone() {
                         let name = operation.backup.as_deref().unwrap_or_default();
                         return Ok(Progress::Failed(format!(
@@ -108,6 +112,7 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     let slot = job_slot(scope.caches, plan);
     let template = JobTemplate::new(&plan.job_model(), settings)?;
     let job = async {
+        // Before the job starts, any lost Secret with a CA or a key is recreated from the Backup.
         if scope.ctx.group(&scope.caches.pods, &slot.app).is_empty() {
             origin::restore_roots(plan, &backup.contents(scope.ctx).await?, true, scope.ctx).await?;
         }
@@ -123,6 +128,7 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
         Ok(JobState::Failed(failure, _)) => failed(&failure.message),
         Ok(JobState::Running(problem)) if !problem.reason.is_routine() => Ok(Progress::Waiting(problem)),
         Ok(_) => waiting(format!("verifying Backup {name:?}")),
+        // A temporary error, such as an exceeded quota, is retried. An object with another owner fails the operation.
         Err(problem) if problem.reason.needs_retry() && problem.reason != Reason::NotOwned => Err(problem.into()),
         Err(problem) if problem.reason.is_routine() => Ok(Progress::Waiting(problem)),
         Err(problem) => Ok(Progress::Failed(problem.message)),

@@ -78,6 +78,7 @@ pub async fn run(
             scope.report.requeue_after(left);
             waiting("waiting for the gateway to hold connections")
         }
+        // A managed etcd stops next, so the pods needn't get their grace period. A shared or external one stays up.
         SleepTask::StopComponents => await_stopped(scope, plan, seen, plan.record.datastore.is_managed()).await,
         SleepTask::AwaitWakePermit => {
             let permit = memory.permit.get_or_insert_with(|| scope.controller.wakes.enqueue(scope.ctx.notifier()));
