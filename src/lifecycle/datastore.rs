@@ -111,7 +111,8 @@ impl StoreName {
         names::fit(&format!("{control_plane}-store-{}", short_hash(self.host(), 3)), Limit::Deployment)
     }
 
-    /// The prefix holds the tenant's namespace and name, so no edit of the record leads to another tenant's keys.
+    /// Returns the tenant's key prefix in this etcd. The prefix contains the tenant's namespace and name, so editing
+    /// the record can't give access to another tenant's keys.
     /// The identity separates it from an earlier control plane of the same name.
     pub fn keys_of(&self, namespace: &str, control_plane: &str, identity: Option<&String>) -> SharedKeys {
         let identity = short_hash(identity.map_or("", String::as_str), 6);

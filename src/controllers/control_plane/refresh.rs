@@ -25,7 +25,7 @@ const TIME_PER_RECONCILE: Duration = Duration::from_secs(5);
 /// The position in a walk through the tenant's Secrets, which takes several reconciles. It is safe to start again.
 #[derive(Default)]
 pub struct SecretRewrite {
-    /// The walk starts again when this changes.
+    /// Identifies the rotation or operation that this walk is for, and its query. The walk restarts when it changes.
     purpose: String,
     /// The list's continue token for the next page.
     position: String,

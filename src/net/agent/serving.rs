@@ -49,7 +49,9 @@ impl Agent {
             tokio::select! {
                 biased;
                 _ = tunnel.sidecar.wait() => Ok(()),
-                _ = &mut running => Err(anyhow::anyhow!("the server closed the connection; is its tunnel disabled?")),
+                _ = &mut running => {
+                    Err(anyhow::anyhow!("the API server's sidecar closed the connection; check spec.tunnel.enabled"))
+                }
             }
         };
         within(10, "waiting for the sidecar's greeting", greeted).await

@@ -46,9 +46,10 @@ impl Plan<'_> {
             _ if !self.record.datastore.is_external() => {
                 Err(Problem::invalid("spec.etcd.external", "is required with import: name the etcd that has the data"))
             }
-            _ if network.service_cidrs.is_empty() || network.pod_cidrs.is_empty() => {
-                Err(Problem::invalid("spec.network", "with import, give the cluster's serviceCIDRs and podCIDRs"))
-            }
+            _ if network.service_cidrs.is_empty() || network.pod_cidrs.is_empty() => Err(Problem::invalid(
+                "spec.network",
+                "spec.import needs serviceCIDRs and podCIDRs; give the imported cluster's ranges",
+            )),
             _ if self.spec.pki.as_ref().is_some_and(|pki| pki.ca_secret.is_some()) => Err(Problem::invalid(
                 "spec.pki.caSecret",
                 "can't be combined with spec.import, which supplies the CA; remove it",

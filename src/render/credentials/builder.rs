@@ -22,7 +22,10 @@ struct Issuer {
     authority: Authority,
     /// The CA's own certificate, followed by the other trusted CAs.
     trusted: Vec<u8>,
+    /// The oldest CA that is still trusted. etcd's pods restart only when this changes, which is once per rotation.
     oldest: Vec<u8>,
+    /// Certificates in which an earlier CA signs its successor's key. They are appended to each leaf's chain, so that a
+    /// peer that trusts only the earlier CA accepts the leaf.
     cross_signed: Vec<u8>,
 }
 
@@ -48,6 +51,8 @@ impl<'a> SecretBuilder<'a> {
         Self { credentials, now, issuers: BTreeMap::new(), secrets: Vec::new(), summary }
     }
 
+    /// Computes one Secret. A CA or key that the user provided is only read. A CA must be added before the Secrets that
+    /// it issues. `phase` is set while the Secret's key is being rotated.
     pub fn add(&mut self, name: &'a str, role: &Role, existing: Option<&ExistingSecret>) -> Result<(), pki::Error> {
         let current = existing.map(|existing| &existing.files);
         let is_ours = existing.is_none_or(|existing| existing.is_ours);
@@ -70,7 +75,8 @@ impl<'a> SecretBuilder<'a> {
                 self.summary.providers = providers.names();
                 self.write(name, providers.files(), true, None);
             }
-            // The user wrote the file, or it encrypts more than Secrets, which are all that the operator rewrites.
+            // The operator leaves this EncryptionConfiguration alone if the user wrote it, or if it covers resources
+            // other than Secrets. A key rotation rewrites only Secrets, so those would become unreadable.
             Role::Encryption(_) => self.summary.user_provided.push(name.into()),
             Role::Leaf { issuer, profile } => {
                 // An unreadable certificate is replaced. So is a CA or a self-signed one, whose key a leaf must not
@@ -97,6 +103,7 @@ impl<'a> SecretBuilder<'a> {
         Ok(())
     }
 
+    /// Creates or renews a CA that the operator manages, after applying the current phase of its rotation, if any.
     fn add_authority(
         &mut self,
         name: &'a str,
@@ -147,6 +154,7 @@ impl<'a> SecretBuilder<'a> {
         Ok(())
     }
 
+    /// Keeps a CA for signing the leaves that are added later, and records when to warn that it will expire.
     fn add_issuer(&mut self, name: &'a str, files: &Files) -> Result<(), pki::Error> {
         let pair = pair(files)?;
         let certificate_pem = pair.certificate.to_pem();
@@ -166,6 +174,8 @@ impl<'a> SecretBuilder<'a> {
         self.summary.next_renewal = self.summary.next_renewal.min(renewal.unwrap_or(expiry));
     }
 
+    /// Adds a Secret to the result. `is_root` marks a CA, the service-account key or the encryption keys, which are
+    /// applied first and may outlive the resource. `cause` says why a certificate was replaced, for the Event.
     fn write(&mut self, name: &str, files: Files, is_root: bool, cause: Option<&'static str>) {
         let owner = ObjectMeta { namespace: self.credentials.namespace.clone(), ..Default::default() };
         let mut secret = secret(&owner, name, self.credentials.type_, files);
