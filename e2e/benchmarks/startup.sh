@@ -5,7 +5,7 @@
 . "$REPO/e2e/benchmarks/baseline.sh"
 . "$REPO/e2e/benchmarks/measuring.sh"
 ROUNDS=10
-PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler etcd)
+MEASURED_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler etcd)
 
 prepare() { load_control_plane_images "$KUBE_VERSION"; }
 
@@ -53,7 +53,7 @@ idle_costs() {
   before=$(host_writes)
   sleep 60
   note idle-writes $(($(host_writes) - before))
-  for binary in "${PROGRAMS[@]}"; do note "$binary" "$(resident_mebibytes "$binary")"; done
+  for binary in "${MEASURED_PROGRAMS[@]}"; do note "$binary" "$(resident_mebibytes "$binary")"; done
 }
 
 baseline() {
@@ -118,7 +118,7 @@ scenario() {
   compare 'To the default ServiceAccount' account 0.7
   printf '%-40s %5s s\n' 'To Ready' "$(seconds ours-ready)" 'Bare processes, to /readyz' "$(seconds floor)"
   printf '%-40s %5s\n' 'Writes to the host for one tenant' "$(median writes)" 'The same in an idle minute' "$(median idle-writes)"
-  for side in "${PROGRAMS[@]}"; do
+  for side in "${MEASURED_PROGRAMS[@]}"; do
     printf '%-40s %5s MiB\n' "Idle memory of $side" "$(median "$side")"
   done
   ! $HAS_MISSED
