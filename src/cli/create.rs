@@ -166,7 +166,7 @@ async fn follow(host: &HostCluster, name: &str) -> anyhow::Result<ControlPlaneVi
                 show("host", Mark::Bad, &error.to_string());
                 continue;
             }
-            // Silence is a fault only until the operator has written a status for this spec.
+            // Once the operator has written a status for this spec, a time without changes is normal.
             _ if is_observed => continue,
             _ => {
                 show("operator", Mark::Bad, "no operator has seen this control plane; run: matryoshka doctor");

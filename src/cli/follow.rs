@@ -84,7 +84,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Waits until the restore or recovery that `token` identifies has succeeded, and the control plane is ready.
-    /// Returns the result's message, followed by the control plane's state.
+    /// Returns a summary for the user: the result's message, followed by the control plane's state.
     pub async fn await_request(&mut self, name: &str, token: &str) -> anyhow::Result<String> {
         let rebuild_apps =
             (0..5).map(|ordinal| names::app_label("Rebuild", &format!("{}-{ordinal}", ChildNames::of(name).etcd)));

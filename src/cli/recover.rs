@@ -48,6 +48,6 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     );
     arguments.confirmation.require(name, &warning)?;
     requests::send(&host, name, RECOVER_ANNOTATION, &token).await?;
-    let result_message = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
-    terminal::print(&format!("{result_message}\n"))
+    let summary = Follower::new(&host, arguments.options.timeout).await_request(name, &token).await?;
+    terminal::print(&format!("{summary}\n"))
 }

@@ -139,11 +139,11 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         spec["restoreFrom"] = json!({"backup": backup_name});
         create(&host, name, spec).await?
     };
-    let result_message = follower.await_request(name, &token).await?;
+    let summary = follower.await_request(name, &token).await?;
     if let Some(ignored) = host.control_plane(name).await?.condition("FieldsIgnored") {
         terminal::tell(format!("warning: {}", terminal::sanitize(&ignored.message)));
     }
-    terminal::print(&format!("{result_message}\n"))
+    terminal::print(&format!("{summary}\n"))
 }
 
 /// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Etcd, EtcdState, OperationPhase, OperationState},
+        matryoshka::{Etcd, EtcdState, OperationPhase, UnfinishedOperation},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, VERSION_LABEL},
     },
     client::{ControlPlaneView, HostCluster, is_ready},
@@ -70,8 +70,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let [api_server, controller_manager, scheduler] = children.components().map(|(_, app)| app);
     let mut tree = root(&control_plane);
     tree.parts.extend(control_plane.status.details.operations.iter().map(|operation| {
-        let (state, message) = operation_progress(&operation.state);
-        Node::new(format!("operation {}", operation.name), state, message)
+        let (label, state, message) = describe_operation(operation);
+        Node::new(label, state, message)
     }));
     for (name, condition) in control_plane.parts() {
         let node = Node::new(name, terminal::mark(condition), &condition.message);
@@ -130,11 +130,11 @@ fn root(control_plane: &ControlPlaneView) -> Node {
     Node::new(name.trim_end(), state, message)
 }
 
-/// Describes an operation that hasn't ended.
-pub(super) fn operation_progress(state: &OperationState) -> (Mark, String) {
+/// Returns the label, the mark and the message for an operation that hasn't ended.
+pub(super) fn describe_operation(UnfinishedOperation { name, state }: &UnfinishedOperation) -> (String, Mark, String) {
     let stage = state.stage.as_ref().map(|stage| format!(" in the stage {stage}")).unwrap_or_default();
     let mark = if state.phase == OperationPhase::Stalled { Mark::Bad } else { Mark::Waiting };
-    (mark, format!("{:?}{stage}: {}", state.phase, state.message))
+    (format!("operation {name}"), mark, format!("{:?}{stage}: {}", state.phase, state.message))
 }
 
 /// Returns the `platform` node, which lists the effective value of each field that the class sets.

@@ -14,7 +14,7 @@ use crate::{
         names,
         problem::{Problem, Reason},
     },
-    lifecycle::{Record, Request},
+    lifecycle::{CANCELLED_BEFORE_START, Record, Request},
     render::control_plane::ChildNames,
     runtime::{Controller, ReconcileContext, ReconcileResult, Report},
     util::time::whole_second,
@@ -72,7 +72,7 @@ impl Operations {
         else {
             // The ControlPlane controller cancels operations, but it has nothing to reconcile here.
             if operation.spec.cancel && !is_running {
-                return state(OperationPhase::Cancelled, "the operation was cancelled before it started".into());
+                return state(OperationPhase::Cancelled, CANCELLED_BEFORE_START.into());
             }
             return state(
                 OperationPhase::Pending,

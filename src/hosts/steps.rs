@@ -311,7 +311,8 @@ fn master_files(master: &ControlPlaneHost) -> impl Iterator<Item = File> {
 }
 
 /// Runs `kubeadm init` on the host that may create the cluster, and `kubeadm join` on any other. The script replaces
-/// `TOKEN` with a bootstrap token. All values are context, because a host that has joined mustn't join again.
+/// `TOKEN` with a bootstrap token. The values are set with `context` and not with `input`, so that a change to them
+/// doesn't make a host join again.
 fn join(host: &NodeConfig, settings: &Settings) -> Script {
     let ignored_checks = settings.ignored_checks();
     let mut joining = common_configuration(host, "JoinConfiguration", &ignored_checks);

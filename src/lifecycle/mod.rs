@@ -35,5 +35,5 @@ pub use posture::{Workloads, posture};
 pub use record::{ClusterSettings, Inherited, Record, RouteKind};
 pub use request::{Action, Request, Source, annotation};
 pub use restore::recovery_backup;
-pub use step::{Step, step};
+pub use step::{CANCELLED_BEFORE_START, Step, step};
 pub use task::{OperationTask, Outcome, Progress, Task, TaskResults, tasks};

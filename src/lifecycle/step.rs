@@ -21,6 +21,7 @@ use crate::{
 /// `recoveryPolicy: Automatic` starts a recovery after the data has been lost for this long.
 const RECOVERY_DELAY: Duration = Duration::from_secs(15);
 const RECOVERY_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
+pub const CANCELLED_BEFORE_START: &str = "the operation was cancelled before it started";
 
 #[derive(Debug, Default)]
 pub struct Step {
@@ -176,13 +177,7 @@ fn admit_requests(step: &mut Step, waiting: &mut Option<Problem>, seen: &Observe
     let mut pending = Vec::new();
     for request in new_requests(step, seen) {
         if request.source == Source::Resource && seen.cancelled.contains(&request.token) {
-            dismiss(
-                step,
-                request,
-                OperationPhase::Cancelled,
-                "the operation was cancelled before it started".into(),
-                seen,
-            );
+            dismiss(step, request, OperationPhase::Cancelled, CANCELLED_BEFORE_START.into(), seen);
             continue;
         }
         match admit(&step.record, &request, seen, is_stuck(&step.record, waiting.as_ref(), seen)) {

@@ -28,7 +28,10 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     team.create("Service/gateway", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
     assert_contains(&team.matryoshka("doctor").unwrap_err(), "Service commands/gateway has no address");
     assert_contains(&team.matryoshka("doctor a").unwrap_err(), "no default StorageClass");
-    assert_contains(&team.matryoshka("connect a -- true").unwrap_err(), "run: matryoshka status a -n commands");
+    assert_contains(
+        &team.matryoshka("connect a -- true").unwrap_err(),
+        "no API server is ready; for the reason, run: matryoshka status a -n commands",
+    );
     assert_contains(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
     assert_contains(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
 

@@ -130,7 +130,9 @@ fn a_stuck_restore_is_stalled_and_another_replaces_it() {
     let mut overdue = record(&team);
     overdue["operation"]["since"] = TAKEN.into();
     set_record(&team, &overdue);
-    await_phase(&team, &format!("a-restore-{}", overdue["operation"]["id"].as_str().unwrap()), "Stalled");
+    let name = format!("a-restore-{}", overdue["operation"]["id"].as_str().unwrap());
+    await_phase(&team, &name, "Stalled");
+    assert_contains(&team.matryoshka("doctor a").unwrap_err(), &format!("✗ operation {name}"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::{Finding, Findings, host::is_node_ready};
 use crate::{
     cli::{
         access::{Access, TenantCredential},
-        status::{expiry, operation_progress},
+        status::{describe_operation, expiry},
         terminal::{self, Mark},
     },
     client::{ControlPlaneView, HostCluster},
@@ -19,8 +19,8 @@ use crate::{
 pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, findings: &mut Findings) {
     findings.add(&control_plane.name(), overall(host, control_plane));
     for operation in &control_plane.status.details.operations {
-        let (state, message) = operation_progress(&operation.state);
-        findings.add(&format!("operation {}", operation.name), Finding::new(state, &message));
+        let (label, state, message) = describe_operation(operation);
+        findings.add(&label, Finding::new(state, message));
     }
     for (part, condition) in control_plane.parts() {
         findings.add(part, from_condition(host, control_plane, condition));
@@ -83,7 +83,8 @@ fn component_fields(condition_type: &str) -> (&'static str, &'static str, &'stat
 /// Adds a fix to conditions whose message only quotes the host cluster. Other messages already say what to do.
 fn from_condition(host: &HostCluster, control_plane: &ControlPlaneView, condition: &Condition) -> Finding {
     let kubectl = format!("kubectl -n {}", host.namespace);
-    // A component may crash only because etcd is down. If etcd itself crashes, the usual advice for a crash applies.
+    // The other components crash while etcd is down, so etcd has to be fixed first. If etcd itself crashes, it gets the
+    // usual advice for a crash.
     let is_etcd_down =
         control_plane.condition("EtcdReady").is_some_and(|etcd| etcd.status == "False" && etcd.reason != "Crashing");
     let (component, resources, settings) = component_fields(&condition.type_);
