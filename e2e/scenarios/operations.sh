@@ -93,7 +93,7 @@ unusable_target() {
   note demo d-served
   patch controlplane/demo 'spec: {etcd: {managed: {storage: {storageClassName: standard}}}}'
   await_up_to_date demo
-  expect 'Moved to an etcd of its own*' field controlplane/demo .status.lastRequest.message
+  expect "Moved to the control plane's own etcd*" field controlplane/demo .status.lastRequest.message
   expect 'a-first b-kept c-latest d-served' notes demo
 }
 

@@ -162,7 +162,7 @@ moving() {
   eventually prints '*"stage": "[SL]*' field configmap/one-record .data.record\\.json
   kill_operator
   await_up_to_date one
-  expect 'Moved to an etcd of its own*' answer_of one
+  expect "Moved to the control plane's own etcd*" answer_of one
   expect 'of-one refused' notes one
   expect 0 count "$old"
   note one own

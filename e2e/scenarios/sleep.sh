@@ -133,7 +133,7 @@ by_hand() {
   await_up_to_date demo
   ready_node
   eventually prints 'TunnelDown: *' condition UpToDate controlplane/demo
-  expect_failure '*the node "live" is ready*--until-woken*' matryoshka sleep demo
+  expect_failure '*Node "live" is Ready*--until-woken*' matryoshka sleep demo
   expect '*demo is asleep.' matryoshka sleep demo --until-woken
   await_asleep demo
   ! read_note 2>/dev/null || die "a client was served"

@@ -71,7 +71,8 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
     // Allow for one extra key, because an API server records its compactions outside its prefix.
     ensure!(
         scratch.etcd.count("").await?.keys <= count + 1,
-        "the backup has etcd keys outside /registry, which would be lost in a shared etcd"
+        "the backup has etcd keys outside /registry, which would be lost in a shared etcd; \
+         restore it into a control plane that has its own etcd"
     );
     let target = env.connect(&request.host, request.port).await?;
     let replace = async {

@@ -153,7 +153,9 @@ impl Keys {
     pub(super) fn decrypt<R: Read>(&self, file: R) -> anyhow::Result<impl Read + use<R>> {
         let opened = age::Decryptor::new(file).and_then(|file| file.decrypt(self.0.iter().map(Key::identity)));
         opened.map_err(|error| match error {
-            age::DecryptError::NoMatchingKeys => anyhow!("the file was encrypted with another key"),
+            age::DecryptError::NoMatchingKeys => {
+                anyhow!("the file was encrypted with another key; put the backup's age key in the key Secret")
+            }
             age::DecryptError::Io(error) if error.kind() == std::io::ErrorKind::Other => {
                 anyhow!("the read failed: {error}")
             }

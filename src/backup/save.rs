@@ -63,7 +63,11 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
 async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
     let KeyCount { keys: count, revision } = etcd.count(prefix).await?;
     let marker = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
-    ensure!(!marker.is_empty(), "the control plane's keys in the shared etcd are lost, or are being restored");
+    ensure!(
+        !marker.is_empty(),
+        "the control plane's data in the shared etcd is lost or is being restored; \
+         restore a backup, or wait for the running restore"
+    );
     let runtime = Handle::current();
     let mut progress = Progress::begin("saving", 0);
     let mut reader = Reader::new(etcd, prefix, revision);
@@ -106,10 +110,10 @@ async fn upload_and_verify(
         Some(_) => revision = source_revision,
         None => ensure!(
             revision >= source_revision,
-            "the restored copy is at revision {revision}, but etcd was at {source_revision}"
+            "verification failed: a test restore is at revision {revision}, but etcd was at {source_revision}"
         ),
     }
-    ensure!(count >= source_count, "the restored copy has {count} keys, but etcd had {source_count}");
+    ensure!(count >= source_count, "verification failed: a test restore has {count} keys, but etcd had {source_count}");
 
     let kubernetes_version = contents.record["version"].as_str().unwrap_or_default().into();
     let format = FORMAT;

@@ -146,7 +146,11 @@ impl<'a> Follower<'a> {
             control_plane.status.details.operations.iter().find(|operation| operation.state.started_at.is_some());
         match (control_plane.condition("UpToDate"), operation) {
             _ if control_plane.is("Suspended") => {
-                self.show("", &format!("{} is suspended, so the request waits", control_plane.name()), &[]).await
+                let message = format!(
+                    "{} is suspended, so the request waits; its Suspended condition names the setting to remove",
+                    control_plane.name()
+                );
+                self.show("", &message, &[]).await
             }
             // The operation continues with the last valid spec, so its message says more than the condition's.
             (Some(state), Some(operation)) if state.reason == "InvalidSpec" => {

@@ -156,7 +156,7 @@ pub async fn stored_spec(host: &HostCluster, backup: &str, info: &BackupInfo) ->
     let (source, key) = info.location.key()?;
     let keys = Keys::parse(&read_secret_key(source.name(), key).await?)?;
     let mut spec = keys.open(&read_secret_key(&contents_secret(backup), Mount::CONTENTS_FILE).await?)?.spec;
-    ensure!(spec.is_object(), "Backup {backup} holds no spec to create a control plane from");
+    ensure!(spec.is_object(), "Backup {backup} holds no spec to create a control plane from; choose another Backup");
     spec["suspend"] = Value::Null;
     spec["controlPlaneEndpoint"] = Value::Null;
     spec["version"] = json!(info.index.as_ref().map(|index| &index.kubernetes_version));

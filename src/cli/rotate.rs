@@ -62,7 +62,11 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         let authority =
             token::with_hash(&TenantCredential::read(&host, &control_plane).await?.identity.authority, hash);
         return terminal::print_data(
-            &steps::switch_ca(&authority.context("the published kubeconfig lacks the new CA")?).standalone(),
+            &steps::switch_ca(
+                &authority
+                    .with_context(|| format!("the kubeconfig Secret of {name} lacks the new CA; try again later"))?,
+            )
+            .standalone(),
         );
     }
     let token = match arguments.follow {

@@ -26,6 +26,7 @@ pub struct Address {
 impl Address {
     pub fn new(host: &Host, field: &str) -> Result<Self, Problem> {
         let field = format!("{field}.ip");
+        // The CRD's schema limits the port to this type's range.
         let port = host.port.unwrap_or(22).try_into().unwrap_or_default();
         let address = Self { host: AltName::checked(&field, &host.ip)?, port };
         names::check_object_name(field, &address.node_name()).map(|()| address)
@@ -114,6 +115,7 @@ impl Login {
                 self.passphrase.as_ref().and_then(|passphrase| key.decrypt(passphrase).ok())
             }
             Ok(_) => None,
+            // A second block could be another kind of encrypted key, whose rounds have no limit.
             Err(_) if text.contains("Proc-Type: 4,ENCRYPTED") && text.matches("-----BEGIN").count() == 1 => {
                 let is_rsa = text.trim_start().starts_with("-----BEGIN RSA PRIVATE KEY-----");
                 let passphrase = if is_rsa { self.passphrase.as_deref() } else { None };

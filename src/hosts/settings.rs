@@ -130,7 +130,9 @@ impl Settings {
                 "preInstall" => self.pre_install.push(command),
                 "postInstall" => self.post_install.push(command),
                 other if other_hooks.contains(&other) => {}
-                _ => self.ignored.push(format!("{field}.hooks.{name}: this resource has no such hook")),
+                _ => self.ignored.push(format!(
+                    "{field}.hooks.{name}: this resource has no such hook; use one such as preInstall or postInstall"
+                )),
             }
         }
         for (index, file) in spec.files.iter().flatten().enumerate() {

@@ -118,7 +118,10 @@ impl Session {
             }
             error_output = self.excerpt(&output, &[]);
         }
-        let message = format!("user {:?} is not root, and can't use sudo: {error_output}", login.user);
+        let message = format!(
+            "user {:?} is not root, and can't use sudo: {error_output}. Give the user sudo rights, or log in as root",
+            login.user
+        );
         Err(Problem::new(Reason::LoginRefused, message))
     }
 

@@ -140,7 +140,9 @@ impl Activity {
             Self::Rewrite => "every Secret has been rewritten with the current encryption key",
             Self::Import => "you remove spec.import, because the imported cluster's own API servers don't get new keys",
             Self::Sleep(_) => "the control plane is awake",
-            Self::PlatformUpdate => "the update of the operator or the class has rolled out",
+            Self::PlatformUpdate => {
+                "the pods have finished updating to a new operator version or a changed ControlPlaneClass"
+            }
         }
     }
 }

@@ -72,7 +72,7 @@ impl Datastore {
 impl fmt::Display for Datastore {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Managed => write!(out, "an etcd of its own"),
+            Self::Managed => write!(out, "the control plane's own etcd"),
             Self::Shared(store) => write!(out, "the shared {store}"),
             Self::External { prefix } => write!(out, "an external etcd with the prefix {prefix}"),
         }

@@ -100,7 +100,7 @@ pub struct Keys {
     /// The user supplies the encryption configuration, by a flag or in a Secret.
     pub has_own_encryption: bool,
     /// The roots that the operator can't rotate, each with the reason.
-    pub fixed_roots: Vec<(Root, String)>,
+    pub unrotatable_roots: Vec<(Root, String)>,
     pub ca: Option<CaValidity>,
 }
 

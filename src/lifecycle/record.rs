@@ -123,8 +123,10 @@ impl Record {
             }
         };
         serde_path_to_error::deserialize(current).map_err(|error| {
-            let message =
-                format!("{holder} records the settings that the data depends on, and is damaged: {error}. Restore it");
+            let message = format!(
+                "{holder} records the settings that the control plane's etcd data depends on, and is damaged: \
+                 {error}. Restore it"
+            );
             Problem::new(Reason::RootLost, message)
         })
     }

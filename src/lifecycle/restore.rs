@@ -42,7 +42,8 @@ fn usable_backup<'a>(record: &Record, name: &str, seen: &'a Observed) -> Result<
 pub(super) fn check_restore(record: &Record, backup: &str, seen: &Observed) -> Result<(), Obstacle> {
     if !record.has_volumes() && record.datastore.shared().is_none() {
         return refuse(
-            "a restore needs a shared etcd or a managed one with volumes, and this one is ephemeral or external",
+            "a restore needs a shared etcd or a managed one with volumes, and this control plane's etcd is \
+             ephemeral or external",
         );
     }
     let Some((_, version)) = &usable_backup(record, backup, seen)?.contents else { return Ok(()) };

@@ -161,7 +161,7 @@ pub(super) fn check(action: &Action, seen: &Observed) -> Result<(Vec<Root>, Stri
     for root in
         Root::value_variants().iter().filter(|root| requested_roots.is_empty() || requested_roots.contains(root))
     {
-        match keys.fixed_roots.iter().find(|(fixed, _)| fixed == root) {
+        match keys.unrotatable_roots.iter().find(|(unrotatable, _)| unrotatable == root) {
             None => roots.push(*root),
             Some((_, why)) => notes.push(format!("{root} can't be rotated, because {why}")),
         }

@@ -93,7 +93,10 @@ fn advance_cleanup(record: &mut Record, result: Option<&Progress>) -> Option<Pro
     if result == Some(&Progress::Done(())) && !record.cleanup.is_empty() {
         record.cleanup.remove(0);
     }
-    let doing = format!("deleting the unused copy of the data in {}", record.cleanup.first()?);
+    let doing = format!(
+        "deleting the copy of the data that a change of spec.etcd has left unused in {}",
+        record.cleanup.first()?
+    );
     Some(match result {
         Some(Progress::Waiting(problem)) if !problem.reason.is_routine() => {
             Problem::new(problem.reason, format!("{doing}: {problem}"))

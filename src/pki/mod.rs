@@ -29,7 +29,7 @@ pub enum Error {
     UnreadableEncryption,
     #[error("the certificate is not a CA: it needs CA:TRUE, and keyCertSign if it lists key usages")]
     NotAnAuthority,
-    #[error("the issuer has a path length of 0, so it may not sign another CA")]
+    #[error("the issuer has a path length of 0, so it may not sign another CA; use an issuer that may")]
     PathTooLong,
     #[error("the certificate is valid only from {0} to {1}; renew it")]
     OutOfDate(k8s_openapi::jiff::Timestamp, k8s_openapi::jiff::Timestamp),

@@ -92,7 +92,7 @@ impl Plan {
         let lost = |what: String| {
             let advice = format!(
                 "Restore it. To start over with a new key, which nothing trusts yet, delete the Secret and remove \
-                 the annotation {ROOT_ANNOTATION}"
+                 the annotation {ROOT_ANNOTATION} from this KubeCertificate"
             );
             Problem::new(Reason::RootLost, format!("{target} held a root key, and {what}. {advice}"))
         };

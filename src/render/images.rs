@@ -113,7 +113,7 @@ impl Sources {
                 ));
             }
             if repository(official) == repository(&pause(version)) {
-                ignored.push(format!("{field}: a node's container runtime chooses that image"));
+                ignored.push(format!("{field}: set the pause image in each node's container runtime instead"));
             } else if repository(official) == official
                 || used.iter().all(|image| repository(image) != repository(official))
             {

@@ -71,7 +71,8 @@ pub fn end_of_life_warning(version: &Version, now: Timestamp) -> Option<String> 
     // Dates of this form sort as text.
     (is_known && now.strftime("%F").to_string().as_str() > end).then(|| {
         format!(
-            "Kubernetes {version} has had no security fixes since {end}. The newest version that the operator knows is {newest}."
+            "Kubernetes {version} has had no security fixes since {end}, so upgrade it. The newest version that the \
+             operator knows is {newest}."
         )
     })
 }
@@ -107,7 +108,10 @@ pub fn check_etcd_upgrade(running: &Version, wanted: &Version) -> Result<(), Str
         0 => Ok(()),
         1 if is_upgradable => Ok(()),
         1 => Err(format!("the members run {running}. Upgrade them to {} before {wanted}", patched_etcd(running))),
-        ..0 => Err(format!("the members run {running}, and etcd can't be downgraded to the minor version of {wanted}")),
+        ..0 => Err(format!(
+            "the members run {running}, and etcd can't be downgraded to the minor version of {wanted}. Set the \
+             version back to {running}"
+        )),
         _ => Err(format!(
             "the members run {running}, and {wanted} skips a minor version. Upgrade etcd one minor at a time"
         )),

@@ -36,8 +36,8 @@ use crate::api::{
 
 const RECONCILE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// A resource may keep writing, as in a fight with another controller. Once it is this far ahead of one writing
-/// reconcile per `WRITING_INTERVAL`, it is slowed to that rate.
+/// A token bucket limits a resource whose reconciles keep writing, as in a conflict with another controller. It gains one
+/// token per `WRITING_INTERVAL`, and holds the tokens of this much time.
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
 /// Rollout progress is written at most this often, because status writes are costly for the host cluster.
@@ -55,7 +55,7 @@ pub trait Controller<K>: Send + Sync + 'static {
     const FINALIZER: Option<&'static str> = None;
     /// If false, the controller calls [`ReconcileContext::add_finalizer`] once there is state to clean up.
     const ALWAYS_ADDS_FINALIZER: bool = true;
-    /// If false, a new resource may have no status while it rolls out and the operator is busy.
+    /// Whether a parent or a client waits for a new resource's first status. If not, a busy operator may write it later.
     const IS_FIRST_STATUS_AWAITED: bool = true;
     /// The field or annotation that users set to suspend the resource.
     const SUSPENDED_BY: &'static str = "spec.suspend";
@@ -183,6 +183,7 @@ impl Task {
             let permit = Box::pin(metrics.waiting(self.runtime.concurrency.acquire(urgency, &self.trigger))).await;
             // The future is boxed, so that an idle or queued task doesn't hold the memory that a reconcile needs.
             let reconciling = Box::pin(async {
+                // The operator's shutdown waits for every reconcile that holds this lock.
                 let running = self.runtime.running.read().await;
                 self.trigger.clear();
                 let mut ctx = self.new_context(permit);
@@ -274,7 +275,8 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     if !is_deleted && let Err(error) = &previous {
         // A status holds decisions, such as which release a tenant runs, so an unreadable one must not count as empty.
         let message = format!(
-            "The operator changes nothing, because it can't read the status: {error}. Install the release that wrote it"
+            "The operator changes nothing, because it can't read the status: {error}. Install the operator \
+             version that wrote the status"
         );
         ctx.event("Warning", "UnreadableStatus", &message).await;
         return Finished { outcome: Outcome::Failed, ..skipped(false) };
@@ -290,7 +292,10 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
                 Ok(resource) => controller.finalize(resource, ctx, &mut report, memory).await?,
                 // Its spec can't be read, and a deletion must not hang.
                 Err(error) => {
-                    let message = format!("nothing was cleaned up, because the resource is invalid: {error}");
+                    let message = format!(
+                        "nothing was cleaned up, because the resource is invalid: {error}. Check for anything that \
+                         it left behind, and remove that yourself"
+                    );
                     ctx.event("Warning", "CleanupSkipped", &message).await;
                 }
             }
@@ -338,7 +343,7 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
     if is_progress && let Some(pause) = pause {
         set_earliest(&mut finished.next.within, pause);
     } else if is_progress && !is_routine_reconcile && ctx.runtime.concurrency.is_full() {
-        // Leave the write to a routine reconcile, which queues behind urgent work, so that fewer steps are written.
+        // `next.at` queues a routine reconcile, which waits behind urgent work. So fewer steps of progress are written.
         set_earliest(&mut finished.next.at, Timestamp::now());
     } else {
         let is_child = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "ControlPlane");

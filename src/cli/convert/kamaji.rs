@@ -67,11 +67,13 @@ impl Tenant<'_> {
         keys.extend(self.encryption()?.map(|file| (encryption::FILE.into(), file)));
         external["certificateAuthoritySecret"] = json!({"name": client_name});
         external["keySecret"] = json!({"name": client_name});
+        // A tenant that doesn't encrypt its Secrets keeps that. Otherwise the field stays unset, which is the default.
+        let encryption_enabled = (!keys.contains_key(encryption::FILE)).then_some(false);
         let imported_settings = json!({
             "import": {"secret": {"name": keys_name}},
             "etcd": {"external": external},
             "expose": self.address()?,
-            "encryption": {"enabled": (!keys.contains_key(encryption::FILE)).then_some(false)},
+            "encryption": {"enabled": encryption_enabled},
         });
         let mut spec = self.fields.carry_over();
         kamaji_defaults::preserve_behaviour(&mut self.fields, &mut spec, old_name, &name);
@@ -150,6 +152,7 @@ impl Tenant<'_> {
     fn store(&mut self) -> anyhow::Result<(Value, Files)> {
         let overrides = self.fields.take("dataStoreOverrides");
         ensure!(overrides.is_null(), "spec.dataStoreOverrides: only a tenant with a single DataStore can be imported");
+        // The user name isn't needed, because etcd takes it from the client certificate.
         let [store_in_spec, schema, _] =
             ["dataStore", "dataStoreSchema", "dataStoreUsername"].map(|field| self.fields.take(field));
         let storage = &self.document.object["status"]["storage"];
@@ -169,7 +172,10 @@ impl Tenant<'_> {
             self.files(&secret, &[("ca.crt", "ca.crt"), ("tls.crt", "server.crt"), ("tls.key", "server.key")])?;
         let expires_at = pki::expiry(&client["tls.crt"])
             .with_context(|| format!("Secret {secret:?}: server.crt is not a certificate"))?;
-        self.warnings.push(format!("the etcd client certificate expires at {expires_at}; you must renew it yourself"));
+        self.warnings.push(format!(
+            "the etcd client certificate expires at {expires_at}, and the operator doesn't renew it; \
+             replace it before then in the Secret that spec.etcd.external.keySecret names"
+        ));
         Ok((json!({"servers": servers, "prefix": format!("/{schema}")}), client))
     }
 

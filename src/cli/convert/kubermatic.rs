@@ -122,7 +122,9 @@ fn differences(template: &Value) -> Vec<String> {
     };
     let aws = &template["cloud"]["aws"];
     let encryption = (aws.is_object() && aws["ebsVolumeEncrypted"].is_null()).then(|| {
-        "spec.template.cloud.aws.ebsVolumeEncrypted: volumes are encrypted here, unless you set it to false".into()
+        "spec.template.cloud.aws.ebsVolumeEncrypted: is unset, so matryoshka encrypts the EBS volumes; \
+         set it to false for unencrypted volumes"
+            .into()
     });
     paths_in_use.map(warning).chain(encryption).collect()
 }
@@ -156,10 +158,10 @@ mod tests {
     #[test]
     fn differences_from_kubermatic_are_reported() {
         let usual = warnings("cloud: {aws: {instanceType: a}}");
-        assert!(usual.contains("volumes are encrypted here") && usual.contains("replaces the machines"), "{usual}");
+        assert!(usual.contains("encrypts the EBS volumes") && usual.contains("replaces the machines"), "{usual}");
         let chosen =
             warnings("cloud: {aws: {instanceType: a, ebsVolumeEncrypted: false}}, versions: {kubelet: 1.34.3}");
-        assert!(!chosen.contains("encrypted here") && !chosen.contains("replaces the machines"), "{chosen}");
+        assert!(!chosen.contains("encrypts the EBS") && !chosen.contains("replaces the machines"), "{chosen}");
         assert!(
             warnings("cloud: {azure: {size: a, assignAvailabilitySet: false}}")
                 .contains("assignAvailabilitySet: takes effect")

@@ -78,7 +78,8 @@ async fn operator(host: &HostCluster) -> anyhow::Result<Finding> {
         let message = format!("no matryoshka operator watches namespace {:?}", host.namespace);
         return Ok(Finding::bad(
             message,
-            "install the chart, or add this namespace to its watchNamespaces. Ignore this if you don't use Helm",
+            "install the matryoshka chart, or add this namespace to its watchNamespaces. \
+             Ignore this if you run the operator without Helm",
         ));
     };
     let name = deployment.name_any();
@@ -146,7 +147,8 @@ async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
             Finding::good(format!("the default StorageClass is {}", class.name_any()))
         }
         Some(class) => {
-            Finding::good(format!("the default StorageClass is {}; its volumes can't grow", class.name_any()))
+            let name = class.name_any();
+            Finding::good(format!("the default StorageClass is {name}; it doesn't allow volume expansion"))
         }
         None => Finding::bad(
             "the host cluster has no default StorageClass",

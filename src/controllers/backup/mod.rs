@@ -106,7 +106,7 @@ impl Controller<Backup> for Backups {
             .into_iter()
             .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
         if operations.any(|operation| operation.stage.stops_components() && operation.backup == backup.metadata.name) {
-            deletion_timeout.wait_for(Problem::new(Reason::Deleting, "a restore is reading this Backup"))?;
+            deletion_timeout.wait_for(Problem::new(Reason::Deleting, "waiting for a restore from this Backup"))?;
         }
         // With `spec.existing`, the Backup only points to files that it didn't write.
         let retains_files =

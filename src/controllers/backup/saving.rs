@@ -51,7 +51,8 @@ impl Scope<'_> {
         let started = record.filter(|record| record.version.is_some());
         let record = started.ok_or(waiting(format!("waiting for ControlPlane {name:?} to start")))?;
         if record.datastore.is_external() {
-            return Err(Problem::invalid("spec.controlPlane", "the operator doesn't back up an external etcd").into());
+            let message = "the operator doesn't back up an external etcd; use `etcdctl snapshot save`";
+            return Err(Problem::invalid("spec.controlPlane", message).into());
         }
 
         if record.sleep.is_some() {
@@ -130,7 +131,8 @@ impl Scope<'_> {
             Contents { index: None, name, spec, record: record.for_backup().to_json(), roots: Default::default() };
         for (suffix, name) in record.roots() {
             names::check_object_name("the record's root", &name)?;
-            let lost = || Problem::new(Reason::RootLost, format!("Secret {name:?} held a root key, and is gone"));
+            let lost =
+                || Problem::new(Reason::RootLost, format!("Secret {name:?} held a root key, and is gone. Restore it"));
             let files = secret_files(self.ctx.secret(&name).await?.ok_or_else(lost)?);
             contents
                 .roots

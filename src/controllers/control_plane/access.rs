@@ -87,7 +87,7 @@ async fn ensure_certificates(
     // Once there is a record or data, a missing root key is lost, and must not be replaced by a new one.
     let needs_roots = has_record || plan.record.has_data;
     let mut wanted = plan.credentials(endpoint)?;
-    wanted.has_data = needs_roots.then(|| names::purge_advice(&plan.name, plan.own_metadata()));
+    wanted.missing_root_advice = needs_roots.then(|| names::purge_advice(&plan.name, plan.own_metadata()));
     let summary =
         credentials::ensure(scope.ctx, wanted, plan.deletion_policy().into(), &mut scope.memory.credentials).await?;
     scope.report.requeue_at(summary.next_renewal);

@@ -87,7 +87,7 @@ pub fn judge(
             "TunnelReady",
             ConditionStatus::Unknown,
             "NoNodes",
-            "No node is ready, so there is nothing to reach",
+            "No node is ready, so the tunnel to the kubelets can't be checked",
         );
     }
     problems.extend(children.etcd_unfinished().map(|problem| (with_part_name("etcd", problem), true)));

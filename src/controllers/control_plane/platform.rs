@@ -26,7 +26,7 @@ use crate::{
     util::time::whole_second,
 };
 
-const UPDATE: &str = "update of the operator or the class";
+const UPDATE: &str = "update of the operator or the ControlPlaneClass";
 
 /// A control plane's spec, with the platform values that it has now and those that it should get.
 pub struct ResolvedClass {
@@ -42,7 +42,7 @@ pub struct ResolvedClass {
 
 impl ResolvedClass {
     /// Stores the values in use in the status.
-    pub fn commit(&self, scope: &mut Scope<'_>) {
+    pub fn store_in_status(&self, scope: &mut Scope<'_>) {
         scope.report.details.platform.get_or_insert_default().in_use = self.in_use.clone();
     }
 
@@ -229,7 +229,7 @@ fn check_valid(
     let (reason, why) = match (has_encryption_flag(in_use), has_encryption_flag(&class.target)) {
         (Ok(true), Ok(false)) => {
             let why = "the API server would lose --encryption-provider-config, and couldn't read encrypted data. \
-                       Set that flag in the class or in spec.apiServer.extraArgs";
+                       Set that flag in the ControlPlaneClass or in spec.apiServer.extraArgs";
             (Reason::InvalidClass, why.into())
         }
         // The class is blamed only if the spec is valid with the values in use.

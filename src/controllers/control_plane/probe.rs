@@ -146,7 +146,10 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         Err(error) => {
             // A 403 suggests that the admin's binding was deleted, so the next probe applies it again.
             memory.objects.is_admin_bound &= !error.is(403);
-            let message = format!("the operator can't use the published kubeconfig through the {via}: {error}");
+            let message = format!(
+                "the operator can't reach the API through the {via} with the kubeconfig in Secret {:?}: {error}",
+                plan.secret("kubeconfig")
+            );
             findings.access = Err(Problem::new(after_grace(Reason::Unreachable), message));
         }
     }

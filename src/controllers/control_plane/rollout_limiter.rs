@@ -18,8 +18,8 @@ pub struct RolloutLimiter {
 
 #[derive(Default)]
 struct State {
-    /// How many controllers haven't yet reconciled each of their control planes once. `rolling` is incomplete until
-    /// this is 0.
+    /// Each watched namespace has its own controller. This counts those that haven't yet reconciled each of their
+    /// control planes once, and `rolling` is incomplete until it is 0.
     starting: usize,
     /// The control planes that are updating, and whether each one's update has failed.
     rolling: BTreeMap<String, bool>,

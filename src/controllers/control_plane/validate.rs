@@ -33,8 +33,9 @@ pub struct ChosenSpec {
     pub resource: ControlPlane,
     /// The same spec as JSON.
     pub json: Value,
+    /// The values of the ControlPlaneClass and the operator that this control plane runs with.
     platform: PlatformSnapshot,
-    /// A note for each field that a lock of the class has replaced.
+    /// A note for each field that the class locks, and whose value in the spec is therefore not used.
     overruled: Vec<String>,
     /// The pod settings are the last ones that worked, and not the spec's.
     pub is_pinned: bool,
@@ -59,7 +60,7 @@ pub async fn choose_spec(
     let current = without_nulls(class.spec.clone());
     // Without a record or a last valid spec, there is nothing to fall back to.
     let (Some(record), Some(mut specs)) = (&stored.record, scope.report.details.specs.clone()) else {
-        class.commit(scope);
+        class.store_in_status(scope);
         return Ok(ChosenSpec::new(resource, &class.in_use, &current)?);
     };
     let mut refusal = None;
@@ -86,7 +87,7 @@ pub async fn choose_spec(
     });
     let fallback = fallback.transpose()?;
     let (resource, class) = fallback.as_ref().map_or((resource, class), |(resource, class)| (resource, class));
-    class.commit(scope);
+    class.store_in_status(scope);
 
     // An operation that stops the pods, such as a restore, can pin their settings. The pods then start again with the
     // settings that last worked, so that an untested edit of the spec can't keep them from starting.
@@ -127,6 +128,7 @@ async fn check_new_spec(
 /// Makes `spec` the last valid one. If it changes the pods, the settings that worked are kept until the new ones do.
 fn accept(earlier: FallbackSpecs, spec: Value, record: &Record) -> FallbackSpecs {
     let [before, after] = [&earlier.last_valid, &spec].map(|spec| with_pod_settings(&json!({}), spec));
+    // The record has no version before the first start, and then no settings have worked yet.
     let last_working =
         earlier.last_working.or(Some(before)).filter(|working| *working != after && record.version.is_some());
     FallbackSpecs { last_valid: spec, last_working }

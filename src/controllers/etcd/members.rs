@@ -211,7 +211,10 @@ impl Etcds {
         let answering = probe.answers.len();
         Ok(match &probe.failure {
             Some(failure) if answering == 0 && seen.pods.values().any(|pod| pod.is_ready()) => {
-                Problem::new(Reason::Unreachable, format!("the operator can't reach the pods on port 2379: {failure}"))
+                let message = format!(
+                    "the operator can't reach the pods on port 2379: {failure}. Check that no NetworkPolicy blocks it"
+                );
+                Problem::new(Reason::Unreachable, message)
             }
             _ if answering == 0 || count == 1 => Problem::new(Reason::RollingOut, "waiting for etcd to start"),
             _ => Problem::new(

@@ -148,19 +148,21 @@ impl Controller<Etcd> for Etcds {
             report.poll_every(IDLE_POLL);
         }
         let mut seen = self.observe(&plan, ctx).await?;
-        // Removing the preStop hook would restart the last member of a cluster that shrinks.
+        // Only a cluster of several members needs the preStop hook. A cluster that shrinks to one member keeps it,
+        // because removing it would restart that member.
         plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
         self.ensure_claim_owners(resource, &seen, ctx).await?;
         retain_running_version(&mut plan, &seen, report)?;
         let is_bootstrapped = resource.annotations().contains_key(BOOTSTRAPPED_ANNOTATION);
         storage::check_ephemeral_unchanged(&plan, &seen, is_bootstrapped)?;
+        // A claim without the operator's label isn't in the cache, so it is looked for only while no member runs.
         if seen.set.is_none() || (is_bootstrapped && seen.pods.values().all(|pod| !pod.is_ready())) {
             self.check_for_unlabelled_claims(&plan, &seen, ctx).await?;
         }
 
         let mut wanted = plan.credentials()?;
         let has_data = is_bootstrapped || seen.claims.values().any(|claim| claim.may_hold_data);
-        wanted.has_data = has_data.then(|| plan.how_to_start_over());
+        wanted.missing_root_advice = has_data.then(|| plan.how_to_start_over());
         let root_key_lifetime = resource.spec.deletion_policy.unwrap_or_default().into();
         report.requeue_at(credentials::ensure(ctx, wanted, root_key_lifetime, checked).await?.next_renewal);
         report.details.endpoint =
@@ -168,7 +170,7 @@ impl Controller<Etcd> for Etcds {
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
 
         self.caches.network_policies.ensure_for_etcd(resource, ctx).await?;
-        self.rebuild(resource, &plan, &mut seen, ctx, report).await?;
+        self.rebuild_if_requested(resource, &plan, &mut seen, ctx, report).await?;
         if is_asleep {
             self.ensure_stateful_set(&plan, &mut seen, 0, ctx).await?;
             Probe::default().report(&plan, None, report);

@@ -52,7 +52,7 @@ fn waiting<T>(message: impl Into<String>) -> ReconcileResult<T> {
 
 impl Etcds {
     /// Returns a problem while a rebuild is in progress, which ends the reconcile.
-    pub(super) async fn rebuild(
+    pub(super) async fn rebuild_if_requested(
         &self,
         resource: &Etcd,
         plan: &Plan<'_>,
@@ -72,7 +72,8 @@ impl Etcds {
             return Ok(());
         };
         if plan.storage.ephemeral {
-            return Err(Problem::invalid("spec.rebuild", "ephemeral storage has no volume to put the data on").into());
+            let message = "an etcd with ephemeral storage has no volume to rebuild on; remove this field";
+            return Err(Problem::invalid("spec.rebuild", message).into());
         }
         ctx.check_not_suspended("rebuild the cluster")?;
         let fresh = Rebuilding {
@@ -152,7 +153,7 @@ impl RebuildRun<'_> {
             self.save_state().await?;
         }
         for ordinal in self.seen.claims.keys().filter(|ordinal| **ordinal != choice.ordinal) {
-            self.etcds.discard(*ordinal, self.seen, "the cluster was rebuilt on another volume", self.ctx).await?;
+            self.etcds.discard(*ordinal, self.seen, "etcd was rebuilt on another member's volume", self.ctx).await?;
         }
         let first = self.plan.pod_name(choice.ordinal);
         // List only this member, so that the other pods, which start empty, don't count as members that lost data.

@@ -163,7 +163,7 @@ async fn ensure_shared_secrets(
         let user = names::fit(&format!("{cluster}-kube-apiserver-etcd-client"), Limit::CommonName);
         wanted.client(&client_secret, &ca_secret, &user, Some("system:masters"));
     }
-    wanted.has_data = has_data.then(|| "Each member has a copy in /etc/etcd/pki".into());
+    wanted.missing_root_advice = has_data.then(|| "Each etcd machine has a copy in /etc/etcd/pki".into());
     report.requeue_at(credentials::ensure(ctx, wanted, Lifetime::Outlives, checked).await?.next_renewal);
 
     let missing = || waiting(Reason::RollingOut, format!("waiting for Secret {ca_secret:?}"));

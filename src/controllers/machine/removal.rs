@@ -104,7 +104,10 @@ pub async fn remove(
                 Err(problem) if waited < timeout => return Err(waiting(problem, timeout)),
                 // Resetting a host that is still an etcd member could cost the cluster its quorum.
                 Err(problem) => {
-                    ctx.event("Warning", "HostKept", &format!("the host was not reset: {problem}")).await;
+                    let message = format!(
+                        "the host was not reset: {problem}. Remove its etcd member, then run kubeadm reset on the host"
+                    );
+                    ctx.event("Warning", "HostKept", &message).await;
                     return Ok(());
                 }
                 Ok(()) => {}

@@ -92,7 +92,8 @@ impl<'a> TargetCluster<'a> {
         if is_master && master_ip.is_none() {
             return Err(not_ready("the host is no longer in the Cluster's spec.machines, and awaits removal").into());
         } else if master_ip.is_some() && !is_master {
-            return Err(Problem::invalid("spec.machine.ip", "is one of the Cluster's control-plane hosts").into());
+            let advice = "is one of the Cluster's control-plane hosts; use a host that is not in its spec.machines";
+            return Err(Problem::invalid("spec.machine.ip", advice).into());
         }
 
         let record = plan.as_ref().and_then(|plan| plan.record.as_ref());

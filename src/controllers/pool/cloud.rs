@@ -178,7 +178,8 @@ pub async fn remove(
     if report.details.updated_replicas.is_none() {
         return Ok(());
     }
-    let message = format!("this pool's machines may still be running in the cloud: {problem}");
+    let message =
+        format!("this pool's machines may still be running in the cloud: {problem}. Delete any that remain by hand");
     ctx.event("Warning", "MachinesKept", &message).await;
     Ok(())
 }

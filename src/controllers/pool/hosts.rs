@@ -76,9 +76,9 @@ impl<'a> Inventory<'a> {
             match Address::node_name_of(&host.spec.ip, &format!("SSHHost {:?}: spec", host.name_any())) {
                 Ok(node) => {
                     let [first, name] = [inventory.hosts.entry(node).or_insert(host), host].map(ResourceExt::name_any);
-                    inventory
-                        .duplicates
-                        .extend((first != name).then(|| format!("SSHHost {name:?} has the same address as {first:?}")));
+                    inventory.duplicates.extend((first != name).then(|| {
+                        format!("SSHHost {name:?} has the same address as {first:?}; delete it or correct its spec.ip")
+                    }));
                 }
                 Err(problem) => drop(inventory.invalid_host.get_or_insert(problem)),
             }
@@ -263,7 +263,7 @@ impl Pools {
 }
 
 fn why_unwanted(worker: &Worker) -> &'static str {
-    if worker.has_failed { "its host has failed" } else { "the pool selects no SSHHost with its address" }
+    if worker.has_failed { "its host has failed" } else { "the pool selects no SSHHost with this Machine's IP" }
 }
 
 fn machine_problem(member: &MachineSummary) -> Option<Problem> {

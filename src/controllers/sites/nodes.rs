@@ -91,7 +91,7 @@ async fn write<'a>(
     };
     let problem = match outcome.await.err()? {
         ReconcileError::Problem(problem) => problem,
-        ReconcileError::Conflict => Problem::new(Reason::RollingOut, "a Node changed while it was being written"),
+        ReconcileError::Conflict => Problem::new(Reason::RollingOut, "a Node changed during the update; retrying"),
     };
     Some((&node.name, problem))
 }

@@ -65,7 +65,7 @@ impl Plan<'_> {
         for (index, host) in self.spec.machines.iter().flatten().enumerate() {
             let is_primary = |address: &IpAddr| address.is_ipv4() == network::is_ipv4(&self.network.pods[0]);
             let address = host.ip.parse().ok().filter(|address| is_primary(address) && !masters.contains(address));
-            let advice = "must be an IP address of the family of the first clusterCIDR, and differ from the others";
+            let advice = "must be an IP address of the first clusterCIDR's family, and unique in spec.machines";
             masters.push(address.ok_or(Problem::invalid(format!("spec.machines[{index}].ip"), advice))?);
         }
         if masters.is_empty() {
@@ -126,7 +126,7 @@ impl Plan<'_> {
             credentials.authority(&etcd, "etcd-ca");
             credentials.client(&self.secret("etcd-client"), &etcd, OPERATOR, None);
         }
-        credentials.has_data =
+        credentials.missing_root_advice =
             self.record.as_ref().map(|_| "Each control-plane host has a copy in /etc/kubernetes/pki".into());
         Ok(credentials)
     }

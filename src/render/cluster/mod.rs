@@ -189,7 +189,8 @@ impl<'a> Plan<'a> {
         let mut recorded = self.record.iter().flat_map(|record| &record.fixed);
         match recorded.find(|(field, value)| current.get(*field).is_some_and(|current| current != *value)) {
             Some((field, value)) => {
-                Err(Problem::invalid(field, format!("the cluster was created with {value}, which can't change")))
+                let advice = format!("the cluster was created with {value}, which can't change; change it back");
+                Err(Problem::invalid(field, advice))
             }
             None => Ok(()),
         }

@@ -96,7 +96,7 @@ fn configuration_file(process: &mut Process, spec: &Authentication) -> Result<bo
         && !allows_everyone(flags);
 
     let mut file = spec.configuration.clone().unwrap_or_default();
-    egress::check_issuer_egress(process, FIELD, &mut file)?;
+    egress::configure_issuer_egress(process, FIELD, &mut file)?;
     if opens_health {
         open_health_paths(&mut file)?;
     } else if file.contains_key("anonymous") {

@@ -22,7 +22,10 @@ pub fn configure(process: &mut Process) {
         return;
     }
     process.ignored.extend(DEFAULTS.iter().filter(|(name, _)| !used.contains(name)).map(|(name, clients)| {
-        format!("spec.extraArgs: --{flag} replaces the default authorizers, and lacks {name}, which {clients} rely on")
+        format!(
+            "spec.extraArgs: --{flag} replaces the default authorizers, and lacks {name}, which {clients} rely on. \
+             Add the {name} authorizer"
+        )
     }));
 }
 

@@ -23,6 +23,7 @@ impl Component for KubeControllerManager {
         process.configure_api_client(kubeconfig, &spec.authentication, &spec.authorization)?;
         process.serving_certificate(&spec.secure_serving)?;
         process.flags.set_list("controllers", "spec.generic.controllers", &spec.generic.controllers)?;
+        // The user's --controllers flag replaces the spec's list, and may have dropped its `*` by mistake.
         if !process.flags.items("controllers").contains(&"*")
             && spec.generic.controllers.iter().any(|name| name == "*")
             && process.flags.uses_default("controllers")

@@ -42,7 +42,7 @@ pub fn use_tunnel(process: &mut Process, socket: &str) -> Result<(), Problem> {
 ///
 /// The API server rejects a type that its egress selector doesn't define. Such a type is removed, and the issuer is
 /// then dialled directly. If the user supplies the selector, every type is kept.
-pub fn check_issuer_egress(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
+pub fn configure_issuer_egress(process: &Process, field: &str, file: &mut Map<String, Value>) -> Result<(), Problem> {
     let flags = &process.flags;
     let authenticators = file.get_mut("jwt").and_then(Value::as_array_mut);
     for (index, authenticator) in authenticators.into_iter().flatten().enumerate() {

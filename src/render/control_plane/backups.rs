@@ -23,7 +23,7 @@ impl Plan<'_> {
         let ignored = [
             (
                 self.spec.backup.is_some() && self.backup_policy().is_none(),
-                "spec.backup: the operator doesn't back up an external etcd",
+                "spec.backup: the operator doesn't back up an external etcd; back it up yourself",
             ),
             (
                 self.spec.recovery_policy.is_some() && !self.record.has_volumes(),

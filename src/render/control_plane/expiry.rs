@@ -9,7 +9,7 @@ impl Plan<'_> {
         let rotate_command = self.rotate_command();
         let in_secrets = credentials.authorities.iter().filter_map(|(name, ca)| {
             let advice = match (credentials.user_provided.contains(name), credentials.imported.contains(name)) {
-                (true, _) => "Renew it with the same key, and give it to the nodes".into(),
+                (true, _) => "Renew it with the same key, and copy the new certificate to the nodes".into(),
                 (_, true) => format!("It was imported, so only a rotation replaces it. Run: {rotate_command}"),
                 _ => return None,
             };

@@ -136,7 +136,7 @@ fn check(authenticator: &JwtAuthenticator, used: &mut UsedUrls) -> Result<(), Fi
     let advice = "must be an https URL, with no user, query or fragment";
     require(names::is_url(&issuer.url, &["https"]), "issuer.url", advice)?;
     let is_new = used.issuers.insert(issuer.url.clone());
-    require(is_new, "issuer.url", "must differ from every other issuer's URL, and from the cluster's own")?;
+    require(is_new, "issuer.url", "must differ from every other issuer's URL, and from the service account issuer")?;
     if let Some(url) = issuer.discovery_url.as_ref().filter(|url| !url.is_empty()) {
         require(names::is_url(url, &["https"]), "issuer.discoveryURL", advice)?;
         let is_new =

@@ -71,8 +71,8 @@ impl Plan<'_> {
             // A rotation that turns encryption off has no new key. It switches to the `identity` provider (`PLAIN`).
             let rotation_to_new_key =
                 rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
-            // An old key may be removed once all data has been rewritten. During a restore, a recovery or a move,
-            // `rewritten` is left empty so that every key stays, because the restored data may need any of them.
+            // An old key may be removed once all data has been rewritten. While data is restored, or moved to another
+            // etcd, `rewritten` is left empty so that every key stays, because that data may need any of them.
             let unpaused_encryption = if is_paused(record) { None } else { record.encryption.as_ref() };
             let desired = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),
@@ -93,7 +93,7 @@ impl Plan<'_> {
         Keys {
             providers: credentials.providers.clone(),
             has_own_encryption: self.has_own_encryption(credentials),
-            fixed_roots: Root::value_variants().iter().filter_map(with_obstacle).collect(),
+            unrotatable_roots: Root::value_variants().iter().filter_map(with_obstacle).collect(),
             ca: credentials.authorities.get(&self.record.cluster.ca_secret).cloned(),
         }
     }

@@ -43,7 +43,7 @@ impl Tenant {
     fn reconcile<T>(&mut self, then: impl FnOnce(&mut Plan, &CredentialSummary) -> T) -> T {
         let mut plan = Plan::new(&self.resource, self.record.as_ref(), &SETTINGS).unwrap();
         let mut wanted = plan.credentials(&plan.endpoint(&assigned()).unwrap()).unwrap();
-        wanted.has_data = self.record.as_ref().map(|_| String::new());
+        wanted.missing_root_advice = self.record.as_ref().map(|_| String::new());
         let found = |(name, files): (&String, &Files)| {
             (
                 name.clone(),

@@ -69,7 +69,7 @@ pub struct Credentials {
     /// The rotation phase of each root that is being replaced.
     pub phases: BTreeMap<String, Phase>,
     /// Set once data depends on the roots, so that a missing root is not recreated. Holds advice on how to start over.
-    pub has_data: Option<String>,
+    pub missing_root_advice: Option<String>,
 }
 
 pub struct ExistingSecret {
@@ -122,7 +122,7 @@ impl Credentials {
             always_kept: None,
             with_oldest: None,
             phases: BTreeMap::new(),
-            has_data: None,
+            missing_root_advice: None,
         })
     }
 
@@ -189,7 +189,7 @@ impl Credentials {
             let existing = existing_secrets.get(name);
             let is_needed =
                 self.may_be_user_provided(name) && !matches!(role, Role::Encryption(desired) if desired.may_be_missing);
-            if let Some(advice) = self.has_data.as_ref()
+            if let Some(advice) = self.missing_root_advice.as_ref()
                 && existing.is_none()
                 && is_needed
             {

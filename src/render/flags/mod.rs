@@ -82,7 +82,10 @@ impl Flags {
         for (index, issuer) in issuers.into_iter().enumerate() {
             self.set(NAME, issuer);
             if index == 0 && self.values(NAME).next() != Some(issuer) {
-                self.overridden.push(format!("{field}: the first --{NAME} in extraArgs is the issuer of new tokens"));
+                self.overridden.push(format!(
+                    "{field}: the first --{NAME} in extraArgs replaces it as the issuer of new tokens; put {issuer} \
+                     first there, or remove the flag"
+                ));
             }
         }
     }

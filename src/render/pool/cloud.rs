@@ -102,7 +102,7 @@ impl<'a> Plan<'a> {
         let data: BTreeMap<_, _> = self.cloud.credentials().filter_map(copy).collect();
         if data.is_empty() {
             let keys = self.cloud.credentials().map(|(key, _)| key).collect::<Vec<_>>().join(", ");
-            let message = format!("{CREDENTIALS_FIELD}: the Secret has none of the keys {keys}");
+            let message = format!("{CREDENTIALS_FIELD}: the Secret has none of the keys {keys}; add the credentials");
             return Err(Problem::new(Reason::KeyMissing, message));
         }
         let metadata = json!({"name": secret_name(self.pool), "namespace": "kube-system"});

@@ -56,7 +56,8 @@ fn check(spec: &NodeDeploymentSpec) -> Result<Vec<String>, Problem> {
     }
     requested_kubelet(spec)?;
     let user = template.ssh_user_name.iter().filter(|name| !name.is_empty());
-    Ok(user.map(|_| "spec.template.sshUserName: the image or the SSHHost sets the user name".into()).collect())
+    let message = "spec.template.sshUserName: is ignored, because the OS image or the SSHHost sets the user name";
+    Ok(user.map(|_| message.into()).collect())
 }
 
 fn requested_kubelet(spec: &NodeDeploymentSpec) -> Result<Option<Version>, Problem> {

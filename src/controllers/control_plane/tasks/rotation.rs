@@ -184,7 +184,7 @@ async fn await_tenant(
         obstacles.extend(await_etcd_members(scope, plan).await?);
     }
     if let Some(until) = old_tokens_valid_until(plan)?.filter(|until| Timestamp::now() < *until) {
-        obstacles.push(format!("old service-account tokens are valid until {until:.0}"));
+        obstacles.push(format!("old service-account tokens stay valid until {until:.0}, so pods can renew them"));
     }
     // Tokens are reissued last, because the API server rejects an old token as soon as its Secret holds a new one.
     if obstacles.is_empty() && rotation.has(Root::ServiceAccountKey) {

@@ -64,9 +64,10 @@ pub async fn run(
             let tenant = probe::operator_client(plan, &access.endpoint, scope.ctx).await?;
             Ok(match async { tenant?.nodes("Status").await }.await {
                 Ok(nodes) => match nodes.iter().find(|(_, status)| status.starts_with("Ready")) {
-                    Some((node, _)) => {
-                        Progress::Failed(format!("the node {node:?} is ready. To sleep anyway, give --until-woken"))
-                    }
+                    Some((node, _)) => Progress::Failed(format!(
+                        "the tenant's Node {node:?} is Ready and needs its API server. Stop the nodes, or run \
+                             `matryoshka sleep` with --until-woken"
+                    )),
                     None => Progress::Done(()),
                 },
                 Err(error) => Progress::Failed(format!("the operator can't list the tenant's nodes: {error}")),

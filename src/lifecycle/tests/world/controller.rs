@@ -89,8 +89,9 @@ impl World {
         };
         seen.backups = self.backups.iter().filter(|backup| !backup.is_deleted).map(facts).collect();
         let providers = if record.has_encryption() { self.providers.clone() } else { Vec::new() };
-        let fixed_roots = Vec::from_iter((!encrypts(&providers)).then(|| (Root::EncryptionKey, "it is off".into())));
-        seen.keys = Some(Keys { providers, fixed_roots, ..Keys::default() });
+        let unrotatable_roots =
+            Vec::from_iter((!encrypts(&providers)).then(|| (Root::EncryptionKey, "it is off".into())));
+        seen.keys = Some(Keys { providers, unrotatable_roots, ..Keys::default() });
         seen.sleep.is_healthy = seen.components.is_serving && !is_rolling && record.cleanup.is_empty();
         seen
     }
