@@ -61,7 +61,7 @@ impl InputDebounce {
             return Ok(());
         }
         self.delays += 1;
-        ctx.release_permit();
+        ctx.release_concurrency_permit();
         tokio::time::sleep(Self::DELAY).await;
         Err(ReconcileError::Conflict)
     }

@@ -64,7 +64,7 @@ impl ReconcileContext {
     }
 
     /// Lets another reconcile start. Call this before contacting a tenant, so that a slow tenant delays no other.
-    pub fn release_permit(&mut self) {
+    pub fn release_concurrency_permit(&mut self) {
         self.permit = Permit::default();
     }
 

@@ -52,7 +52,7 @@ pub struct Owner {
 
 /// The resources that own an object together.
 pub enum Sharers {
-    /// The resources of the owner's kind that give this name, such as the Backups of one control plane.
+    /// The resources of the owner's kind that share it under this name, such as the Backups of one control plane.
     Set(String),
     /// All resources in the namespace, of any kind.
     Namespace,
@@ -199,6 +199,7 @@ fn covers(set: &Value, wanted: &Value) -> bool {
             None => value.as_object().is_some_and(Map::is_empty) || value.as_array().is_some_and(Vec::is_empty),
         }),
         Value::Array(items) => {
+            // In managed fields, a list item's key is `k:` or `v:` followed by JSON.
             let members: Vec<(Value, &Value)> = (set.iter())
                 .filter_map(|(member, inner)| Some((serde_json::from_str(member.get(2..)?).ok()?, inner)))
                 .collect();

@@ -79,7 +79,8 @@ impl Tenant {
         let request = Request::get("/api/v1/nodes?includeObject=None");
         let table = self.send(request.header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io"), None).await?;
         let index = table["columnDefinitions"].as_array().into_iter().flatten().position(|item| item["name"] == column);
-        let index = index.ok_or(Error::NoAnswer(format!("the list of nodes has no column {column}")))?;
+        let missing = format!("its table of Nodes has no column {column:?}; use a supported Kubernetes version");
+        let index = index.ok_or(Error::NoAnswer(missing))?;
         let cell = |row: &Value, index: usize| row["cells"][index].as_str().unwrap_or_default().to_string();
         Ok(table["rows"].as_array().into_iter().flatten().map(|row| (cell(row, 0), cell(row, index))).collect())
     }

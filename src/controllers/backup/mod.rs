@@ -207,7 +207,7 @@ impl Scope<'_> {
         else {
             return Err(Problem::new(Reason::RequestFailed, "the job's pod exited before the backup was read").into());
         };
-        self.ctx.release_permit();
+        self.ctx.release_concurrency_permit();
         let failed = |why: String| {
             Problem::new(Reason::RequestFailed, format!("couldn't read from the job's pod on port {FETCH_PORT}: {why}"))
         };

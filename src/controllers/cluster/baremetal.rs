@@ -61,7 +61,7 @@ pub async fn reconcile(
 
     let masters: Vec<&Arc<MachineSummary>> = wanted.iter().chain(&surplus).collect();
     let identity = host_caches::identity(ctx, &plan.name, "operator").await?;
-    ctx.release_permit();
+    ctx.release_concurrency_permit();
     let api =
         host_caches::connect_to_any(&caches.allowed(masters.iter().filter_map(|master| master.api)), &identity).await;
     let versions = || masters.iter().filter_map(|master| master.version.clone());

@@ -73,7 +73,7 @@ pub async fn reconcile(
     let api = match plane.conditions.outcome("Ready") {
         Ok(_) => {
             let identity = host_caches::identity(ctx, name, "operator").await?;
-            ctx.release_permit();
+            ctx.release_concurrency_permit();
             host_caches::connect_to_any(internal.as_slice(), &identity).await
         }
         Err(problem) => Err(with_name(problem)),

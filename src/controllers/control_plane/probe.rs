@@ -73,7 +73,7 @@ async fn operator_client_and_identity(
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<Result<(Tenant, ClientIdentity), Error>> {
     let identity = ClientIdentity::of_secret(refresh::issued_secret(&plan.secret("operator"), ctx).await?);
-    ctx.release_permit();
+    ctx.release_concurrency_permit();
     Ok(dial(endpoint.internal, "kubernetes", &identity).map(|tenant| (tenant, identity)))
 }
 
@@ -220,7 +220,9 @@ async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Re
         }
     }
     if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {
-        leaders[0] = Err(Problem::new(reason, "the tenant's default ServiceAccount hasn't been created yet"));
+        let advice = if reason.is_routine() { "" } else { "; see its pods' logs" };
+        let message = format!("the controller manager hasn't created the tenant's default ServiceAccount yet{advice}");
+        leaders[0] = Err(Problem::new(reason, message));
     }
     Ok(leaders)
 }

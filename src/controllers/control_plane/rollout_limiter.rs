@@ -68,7 +68,7 @@ impl RolloutLimiter {
         Err(refusal)
     }
 
-    /// Notifies at most `count` waiting control planes, so that one free permit doesn't reconcile a whole fleet. The
+    /// Notifies at most `count` waiting control planes, so that a released permit doesn't reconcile a whole fleet. The
     /// others ask again at their next poll.
     fn notify_waiting(&self, count: usize) {
         let mut state = self.state.lock();

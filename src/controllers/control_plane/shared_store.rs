@@ -59,7 +59,7 @@ fn unreachable(store: &StoreName, error: &etcd::Error) -> Problem {
 }
 
 async fn connect(access: &SharedStore, store: &StoreName, ctx: &mut ReconcileContext) -> Result<Connection, Problem> {
-    ctx.release_permit();
+    ctx.release_concurrency_permit();
     let opened = Connection::open(access.address, &store.name, &access.admin).await;
     opened.map_err(|error| access.unready.map_or_else(|| unreachable(store, &error), |reason| store.unready(reason)))
 }

@@ -175,7 +175,7 @@ pub fn finish(
         scope.report.retain_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
         // A control plane that fails gives up its turn to wake, so that it doesn't hold up the others.
         if problem.reason != Reason::Waking {
-            scope.memory.sleep.release_permit();
+            scope.memory.sleep.release_concurrency_permit();
         }
     }
     let api_servers = scope.ctx.group(&scope.caches.pods, &ChildNames::of(&name).api_server_app());

@@ -61,7 +61,7 @@ impl Probe {
         let missing = || Problem::new(Reason::RollingOut, format!("waiting for Secret {name:?}"));
         let secret = ctx.secret(&name).await?.ok_or_else(missing)?;
         let identity = ClientIdentity::of_secret(secret_files(secret));
-        ctx.release_permit();
+        ctx.release_concurrency_permit();
         let ask = async |(ordinal, address)| {
             let connection = Connection::open((address, CLIENT_PORT).into(), &plan.name, &identity).await?;
             let status = connection.status().await?;

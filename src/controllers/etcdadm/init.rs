@@ -56,7 +56,8 @@ pub async fn join_url(
     };
     let urls = text("clientUrls").or_else(url_from_address).filter(|urls| urls.split(',').all(is_url));
     let advice = format!(
-        "Secret {name:?} must have the key address with the first member's host, or the key clientUrls with comma-separated https URLs"
+        "Secret {name:?} must have the key \"address\" with the first member's hostname or IP address, or the key \
+         \"clientUrls\" with comma-separated https URLs"
     );
     Ok(Some(urls.ok_or(Problem::new(Reason::InvalidSecret, advice))?))
 }
@@ -69,7 +70,9 @@ pub async fn take_lock(owners: &Owners, ctx: &mut ReconcileContext) -> Reconcile
         let advice = if owners.has_machine {
             String::new()
         } else {
-            format!(". Once that member runs, put its host under the key address in Secret {secret:?}")
+            format!(
+                ". Once that member runs, set the key \"address\" of Secret {secret:?} to its hostname or IP address"
+            )
         };
         let message = format!("waiting for the address of the first member{first_member}{advice}");
         Err(waiting(Reason::WaitingForInit, message))

@@ -82,7 +82,7 @@ impl Controller<Machine> for Machines {
             let spec = JobSpec { login, allowed_ranges, steps: Vec::new(), operations: None };
             let progress = Job::ensure(&mut memory.job, "first login", ctx, spec);
             progress.report(&[steps::CONNECTION], &[], report)?;
-            record.pin(host, progress.host_key);
+            record.set_host_key(host, progress.host_key);
             record.save(ctx).await?;
             return Err(Problem::new(Reason::Provisioning, "logged in, and pinned the host's key").into());
         }

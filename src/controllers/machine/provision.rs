@@ -1,4 +1,8 @@
 //! Provisions a Machine's host, once the operator has logged in to the host and the cluster exists.
+//!
+//! A list of steps runs on the host in a background job. `status.appliedHash` is unset until they have first succeeded,
+//! is then their digest, and is empty while a later change is under way. The `Record` is an annotation with what the
+//! Machine has to remember about its host.
 
 use std::net::SocketAddr;
 
@@ -45,7 +49,8 @@ impl Provisioner<'_> {
         report: &mut Report<MachineState>,
         memory: &mut Memory,
     ) -> ReconcileResult<String> {
-        ctx.release_permit();
+        // The requests below go to the tenant and may be slow, so other reconciles needn't wait for this one.
+        ctx.release_concurrency_permit();
         let api = host_caches::connect_to_any(&self.target.servers, &self.target.identity).await;
         let node = NodeClient::new(api.clone(), &self.login.address);
         let seen = node.get().await;
@@ -91,6 +96,7 @@ impl Provisioner<'_> {
             Progress::blocked_by(problem)
         } else {
             let operations = NodeOperations::new(&self.target, &self.settings, &self.login.address, version.clone());
+            // A running job restarts when this key changes. Unlike `digest`, it covers every value that the steps use.
             let key = format!("{} {} {}", steps::full_digest(&steps), self.target.may_init, operations.restart_key());
             let allowed_ranges = self.caches.policy.allowed_ranges.clone();
             let spec = JobSpec { login: self.login.clone(), allowed_ranges, steps, operations: Some(operations) };
@@ -109,6 +115,7 @@ impl Provisioner<'_> {
                 node.ensure_labels(steps::ca_label_patch(authority), current_node, ctx).await?;
             }
         }
+        // `status.locked` means that a job is changing the host.
         report.details.summary.locked = Some(memory.job.is_some());
         // A working node stays ready while a change to it is pending or failing.
         if report.details.applied_hash.is_none() || health.is_err() {
@@ -130,7 +137,7 @@ impl Provisioner<'_> {
     async fn update_record(&mut self, progress: &Progress, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
         let earlier = self.record.clone();
         if progress.host_key.is_some() {
-            self.record.pin(self.host, progress.host_key.clone());
+            self.record.set_host_key(self.host, progress.host_key.clone());
         }
         self.record.is_accepted |= progress.is_accepted;
         if self.record == earlier { Ok(()) } else { self.record.save(ctx).await }
@@ -185,8 +192,9 @@ impl Provisioner<'_> {
         let inputs = ctx.files(self.settings.sources()).await?;
         let node_config = self.target.node_config(self.machine, &self.login.address, version, desired, ctx).await?;
         let earlier = self.record.clone();
-        self.record.claim(self.machine, &node_config)?;
+        self.record.set_cluster(self.machine, &node_config)?;
         let join = if self.is_master() { steps::JOIN_CONTROL_PLANE } else { steps::JOIN_NODE };
+        // Despite its name, the annotation asks for one step to run again.
         let requested = self.machine.annotations().get(RESTORE_ANNOTATION).map(|step| step.trim());
         for step in requested.into_iter().chain(has_lost_node.then_some(join)) {
             self.record.repeats.insert(step.into(), Timestamp::now().as_millisecond());
@@ -198,7 +206,7 @@ impl Provisioner<'_> {
                 .await;
         }
         if self.record != earlier || requested.is_some() {
-            self.record.save_with(RESTORE_ANNOTATION, ctx).await?;
+            self.record.save_and_remove_annotation(RESTORE_ANNOTATION, ctx).await?;
         }
         Ok(steps)
     }
@@ -221,11 +229,13 @@ impl Provisioner<'_> {
             return waiting("waiting for the first host to initialize the cluster".into());
         }
         let mut others = self.caches.masters(ctx, &self.machine.spec.cluster_name);
+        // A host has a version once it has joined.
         let is_this_host_down = others
             .iter()
             .any(|master| master.name == self.machine.name_any() && master.version.is_some() && !master.is_serving);
         others.retain(|other| other.name != self.machine.name_any() && other.version.is_some());
-        // A host that is itself down needn't wait for the others, and new certificates may repair it.
+        // A host that is itself down needn't wait for the others, because the change may repair it, as when its
+        // certificates have expired.
         match others.iter().find(|other| other.ownership.is_terminating || !(other.is_serving || is_this_host_down)) {
             Some(other) => waiting(format!(
                 "control-plane hosts change one at a time, and Machine {:?} is being deleted or its API server is not \

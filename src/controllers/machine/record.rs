@@ -48,7 +48,7 @@ impl Record {
         if self.ip == host.ip { self.host_key.as_deref() } else { None }
     }
 
-    pub fn pin(&mut self, host: &Host, key: Option<String>) {
+    pub fn set_host_key(&mut self, host: &Host, key: Option<String>) {
         (self.ip, self.host_key) = (host.ip.clone(), key);
     }
 
@@ -71,7 +71,7 @@ impl Record {
 
     /// Records the cluster that the host is about to join. The owner's text includes a hash of the cluster's CA, so it
     /// differs if the cluster was recreated under the same name.
-    pub fn claim(&mut self, machine: &Machine, node_config: &NodeConfig) -> Result<(), Problem> {
+    pub fn set_cluster(&mut self, machine: &Machine, node_config: &NodeConfig) -> Result<(), Problem> {
         if *self.owner.get_or_insert(node_config.owner.clone()) != node_config.owner {
             let advice =
                 "the host joined an earlier cluster of this name, with another CA. Delete and recreate this Machine";
@@ -87,7 +87,11 @@ impl Record {
     }
 
     /// Saves the record and, in the same write, removes the annotation whose request the record now holds.
-    pub async fn save_with(&self, request_annotation: &str, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    pub async fn save_and_remove_annotation(
+        &self,
+        request_annotation: &str,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
         ctx.edit_own_metadata(json!({"annotations": {RECORD_ANNOTATION: self.text(), request_annotation: null}})).await
     }
 

@@ -72,7 +72,7 @@ pub async fn remove(
         ctx.event("Warning", "HostKept", message).await;
         return Ok(());
     }
-    ctx.release_permit();
+    ctx.release_concurrency_permit();
     // None if the cluster is being deleted too, or if the host never belonged to this Machine.
     let node = match access.as_ref().zip(identity.as_ref()) {
         Some(((_, servers), identity)) if record.is_accepted && (!is_master || !others.is_empty()) => {

@@ -43,7 +43,7 @@ async fn connect(caches: &HostCaches, cluster: &str, ctx: &mut ReconcileContext)
     let (prefix, servers) =
         caches.api_access(cluster, ctx).ok_or_else(|| host_caches::control_plane_not_ready(cluster))?;
     let identity = host_caches::identity(ctx, &prefix, "operator").await?;
-    ctx.release_permit();
+    ctx.release_concurrency_permit();
     Ok(host_caches::connect_to_any(&servers, &identity).await?)
 }
 

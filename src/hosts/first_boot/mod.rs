@@ -57,6 +57,7 @@ impl<'a> Plan<'a> {
             ignored.push("spec.registryMirror.caCert: has no effect without an endpoint".into());
         }
         plan.ignored = ignored;
+        // This checks the names of the Secrets that the spec refers to.
         plan.sources().map(|_| plan)
     }
 
@@ -91,6 +92,7 @@ impl<'a> Plan<'a> {
     fn common_files(&self, member: &Member, directory: &str) -> Vec<Value> {
         let mut files = vec![
             root_file(&format!("{directory}/ca.crt"), "0640", &member.ca_certificate),
+            // The boot commands write Cluster API's success marker into this directory.
             root_file("/run/cluster-api/placeholder", "0640", "This file makes its directory exist.\n"),
         ];
         files.extend(

@@ -50,7 +50,8 @@ impl Network {
         names::check_object_name("spec.dnsDomain", &domain)?;
         if services.len() > pods.len() || services.iter().zip(&pods).any(|(one, other)| is_ipv4(one) != is_ipv4(other))
         {
-            return Err(Problem::invalid(SERVICES, "must list the families of clusterCIDR, in the same order"));
+            let advice = "each range must have the IP family of the range at the same position in spec.clusterCIDR";
+            return Err(Problem::invalid(SERVICES, advice));
         }
         for (service_range, range) in services.iter().zip(&pods) {
             let lengths = if is_ipv4(service_range) { 12..=28 } else { 108..=124 };

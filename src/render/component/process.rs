@@ -173,6 +173,7 @@ impl Process {
             ("spec.authentication.kubeconfigSecret", "authentication-kubeconfig", authentication),
             ("spec.authorization.kubeconfigSecret", "authorization-kubeconfig", authorization),
         ] {
+            // Each of these Secrets is mounted under the name of its flag.
             self.selected_secret(field, slot, selector, (slot, "kubeconfig"))?;
         }
         Ok(())

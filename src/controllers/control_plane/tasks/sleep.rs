@@ -46,7 +46,7 @@ impl SleepMemory {
     }
 
     /// A control plane whose reconcile fails must not hold up the others.
-    pub fn release_permit(&mut self) {
+    pub fn release_concurrency_permit(&mut self) {
         self.permit = None;
     }
 }
