@@ -199,7 +199,7 @@ impl<'a> Plan<'a> {
     pub fn template_hash(&self, spec: &Value, endpoint: &Endpoint, etcd_reset: Option<&String>) -> String {
         let (record, workloads) = (&self.record, &self.workloads);
         let fields: BTreeMap<&str, &Value> = TEMPLATE_FIELDS.split(' ').map(|field| (field, &spec[field])).collect();
-        let datastores = [&record.datastore].into_iter().chain(record.move_target()).map(ToString::to_string);
+        let datastores = [&record.datastore].into_iter().chain(record.move_target());
         let inputs = json!([
             fields,
             Vec::from_iter(datastores),
