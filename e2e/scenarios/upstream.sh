@@ -10,6 +10,12 @@ prepare() {
   load_images registry.k8s.io/kube-{apiserver,controller-manager,scheduler}:v$OLD_VERSION
 }
 
+# onmetal's CRDs leave this annotation on ours, and a later scenario on the same cluster would see it as drift.
+clean_up() {
+  kubectl get --ignore-not-found -f "$REPO/crds" -o name |
+    xargs -r -I{} kubectl annotate {} controller-gen.kubebuilder.io/version- >/dev/null
+}
+
 COMPONENTS="kubeapiserver/apiserver-sample kubecontrollermanager/kubecontrollermanager-sample
   kubescheduler/kubescheduler-sample"
 
