@@ -130,7 +130,7 @@ restoring() {
   store del --prefix "$(prefix one)" >/dev/null
   eventually prints "DataLost: the tenant's keys are gone*" readiness controlplane/one
   backup of-nothing one
-  eventually prints 'JobFailed: *are lost*' readiness backup/of-nothing
+  eventually prints 'JobFailed: *data in the shared etcd is lost*' readiness backup/of-nothing
   host delete backup of-nothing >/dev/null
   quietly matryoshka restore one --yes --no-save
   expect of-one notes one
