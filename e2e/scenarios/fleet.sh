@@ -66,7 +66,8 @@ scenario() {
   node_exec "$FIRST_NODE" ctr --namespace k8s.io images tag --force docker.io/library/matryoshka:{"$IMAGE_TAG",next} >/dev/null
   kubectl apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneClass, metadata: {name: fleet},
     spec: {default: true, namespaces: [$NAMESPACE]}}"
-  for name in "${TENANTS[@]}"; do control_plane "$name" "version: $KUBE_VERSION"; done
+  # This class replaces the one that names the packaged etcd, so each tenant names the version that the node has.
+  for name in "${TENANTS[@]}"; do control_plane "$name" "version: $KUBE_VERSION, etcd: {managed: {version: $ETCD_VERSION}}"; done
   for name in "${TENANTS[@]}"; do await_up_to_date "$name" && start_load "$name"; done
   members=$(etcd_ids)
 
