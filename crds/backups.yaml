@@ -48,7 +48,7 @@ spec:
                 minLength: 1
                 type: string
               deletionPolicy:
-                description: "Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Delete`."
+                description: "Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Retain` in\nS3, except when `spec.backup.keep` prunes the Backup, and `Delete` on a volume."
                 enum:
                 - Retain
                 - Delete

@@ -15,6 +15,9 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
     - jsonPath: .spec.default
       name: Default
       type: boolean
@@ -51,6 +54,7 @@ spec:
                             type: string
                           replicas:
                             format: int32
+                            maximum: 1000.0
                             minimum: 0.0
                             nullable: true
                             type: integer
@@ -12951,6 +12955,47 @@ spec:
                 minItems: 1
                 type: array
             type: object
+          status:
+            description: What the operator last saw.
+            nullable: true
+            properties:
+              conditions:
+                description: "`Ready` is always present; when it is not true, its message says why and what to do."
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

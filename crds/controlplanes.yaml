@@ -79,6 +79,7 @@ spec:
                       replicas:
                         description: "The number of pods. Default: 2."
                         format: int32
+                        maximum: 1000.0
                         minimum: 0.0
                         nullable: true
                         type: integer
@@ -6642,7 +6643,7 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       prefix:
-                        description: "The prefix of all keys. Changing it hides the data. Default: `/registry`."
+                        description: "The prefix of all keys. Changing it hides the data. Default: `/registry`, or `/control-planes/<namespace>/<name>`\nfor a new ControlPlane without `import`."
                         maxLength: 256
                         minLength: 1
                         nullable: true
@@ -9804,7 +9805,7 @@ spec:
                     nullable: true
                     type: integer
                   sourceRanges:
-                    description: The ranges from which the load balancer admits clients.
+                    description: The ranges from which the load balancer admits clients. Any other way to publish the API refuses them.
                     items:
                       maxLength: 49
                       type: string
@@ -10078,6 +10079,7 @@ spec:
                 default: 1
                 description: The number of API servers. Above 1, the controller manager and the scheduler each get a standby.
                 format: int32
+                maximum: 100.0
                 minimum: 1.0
                 type: integer
               resources:
@@ -10336,7 +10338,7 @@ spec:
                     nullable: true
                     type: string
                   clone:
-                    description: Restores only the data, with new root keys and without Nodes and tokens.
+                    description: Restores only the data, with new root keys and without Nodes, tokens, volumes and machines.
                     type: boolean
                   existing:
                     description: A backup in a store. It gets a Backup named `<name>-origin`.
@@ -13471,7 +13473,7 @@ spec:
                       rule: duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))
                 type: object
               suspend:
-                description: Stops all changes and repairs, including those of child resources. The pods keep running.
+                description: Stops all changes and repairs, including those of child resources. The pods and scheduled backups keep running.
                 type: boolean
               tunnel:
                 description: How the API server reaches workers that accept no inbound connection.
@@ -13502,6 +13504,14 @@ spec:
             description: What the operator last saw.
             nullable: true
             properties:
+              appliedDeletionPolicy:
+                description: What deleting the ControlPlane would do now. After a change to `Retain`, it stays `Delete` until the data is safe.
+                enum:
+                - Retain
+                - Delete
+                - null
+                nullable: true
+                type: string
               availableReplicas:
                 description: API server pods that have been ready for long enough.
                 format: int32

@@ -57,6 +57,7 @@ spec:
                                 type: string
                               replicas:
                                 format: int32
+                                maximum: 1000.0
                                 minimum: 0.0
                                 nullable: true
                                 type: integer

@@ -3100,7 +3100,7 @@ spec:
                     nullable: true
                     type: string
                   clone:
-                    description: Leaves out the Nodes, the bootstrap tokens and the trust in the earlier CA.
+                    description: Leaves out the Nodes, volumes, machines and bootstrap tokens, and the trust in the earlier CA.
                     type: boolean
                   fromSurvivor:
                     description: Rebuilds from the member with the newest data, unless `backup` is newer.

@@ -206,7 +206,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   prefix:
-                    description: "The prefix of all keys. Changing it hides the data. Default: `/registry`."
+                    description: "The prefix of all keys. Changing it hides the data. Default: `/registry`, or `/control-planes/<namespace>/<name>`\nfor a new ControlPlane without `import`."
                     maxLength: 256
                     minLength: 1
                     nullable: true
@@ -3244,7 +3244,7 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: How many pods to run. 0 stops the component.
+                description: How many pods to run, up to 100. 0 stops the component.
                 format: int32
                 minimum: 0.0
                 type: integer

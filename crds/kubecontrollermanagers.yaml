@@ -3118,7 +3118,7 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: How many pods to run. 0 stops the component.
+                description: How many pods to run, up to 100. 0 stops the component.
                 format: int32
                 minimum: 0.0
                 type: integer

@@ -99,6 +99,15 @@ as_account() {
   kubectl config view --minify --flatten -o json | jq --arg token "$(host create token "$1")" '.users[0].user = {$token}' >"$WORK/$1.conf"
 }
 
+# operator_metrics [SELECTOR]: prints the metrics of the first operator pod that the label selector matches.
+# shellcheck disable=SC2120 # some scenarios give a selector
+operator_metrics() {
+  local token
+  token=$(platform get secret matryoshka-metrics -o 'go-template={{.data.token | base64decode}}')
+  curl --silent --show-error --fail --oauth2-bearer "$token" \
+    "http://$(platform get pods -l "$OPERATOR${1:+,$1}" -o 'jsonpath={.items[0].status.podIP}'):8080/metrics"
+}
+
 # install_chart [HELM_ARGUMENT...]
 # shellcheck disable=SC2120 # some scenarios give arguments
 install_chart() {

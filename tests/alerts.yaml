@@ -2,22 +2,75 @@
 rule_files: [../charts/matryoshka/monitoring/rules.yaml]
 evaluation_interval: 5m
 tests:
-- name: not ready, across a change of leader, but for a sleeper and a short fault
+- name: an unavailable control plane pages across a change of leader, unless it sleeps or soon recovers
   interval: 1m
   input_series:
-  - {series: 'matryoshka_control_plane_ready{namespace="a",name="down",pod="old"}', values: 0x5 stale}
-  - {series: 'matryoshka_control_plane_ready{namespace="a",name="down",pod="new"}', values: _x5 0x20}
+  - {series: 'matryoshka_control_plane_available{namespace="a",name="down",pod="old"}', values: 0x5 stale}
+  - {series: 'matryoshka_control_plane_available{namespace="a",name="down",pod="new"}', values: _x5 0x20}
   - {series: 'matryoshka_control_plane_asleep{namespace="a",name="down"}', values: 0x20}
-  - {series: 'matryoshka_control_plane_ready{namespace="b",name="down"}', values: 0x20}
+  - {series: 'matryoshka_control_plane_available{namespace="b",name="down"}', values: 0x20}
   - {series: 'matryoshka_control_plane_asleep{namespace="b",name="down"}', values: 1x20}
-  - {series: 'matryoshka_control_plane_ready{namespace="a",name="mended"}', values: 0x8 1x12}
+  - {series: 'matryoshka_control_plane_available{namespace="a",name="mended"}', values: 0x8 1x12}
   alert_rule_test:
   - {alertname: MatryoshkaControlPlaneNotReady, eval_time: 9m}
   - alertname: MatryoshkaControlPlaneNotReady
     eval_time: 11m
     exp_alerts:
     - exp_labels: {severity: critical, namespace: a, name: down}
-      exp_annotations: {summary: A control plane is not ready., description: "Run: matryoshka status -n a down"}
+      exp_annotations: {summary: A control plane doesn't serve., description: "Run: matryoshka status -n a down"}
+
+- name: a serving control plane with a mistake in its spec warns and doesn't page, even if the reason changes
+  interval: 1m
+  input_series:
+  - {series: 'matryoshka_control_plane_ready{namespace="a",name="typo"}', values: 0x40}
+  - {series: 'matryoshka_control_plane_available{namespace="a",name="typo"}', values: 1x40}
+  - {series: 'matryoshka_control_plane_up_to_date{namespace="a",name="typo",reason="InvalidSpec"}', values: 0x15 stale}
+  - {series: 'matryoshka_control_plane_up_to_date{namespace="a",name="typo",reason="Crashing"}', values: _x16 0x24}
+  - {series: 'matryoshka_control_plane_up_to_date{namespace="a",name="rotating",reason="Rotating"}', values: 0x40}
+  - {series: 'matryoshka_control_plane_up_to_date{namespace="a",name="rolled",reason="RollingOut"}', values: 0x20 stale}
+  alert_rule_test:
+  - {alertname: MatryoshkaControlPlaneNotReady, eval_time: 35m}
+  - {alertname: MatryoshkaControlPlaneDataLost, eval_time: 35m}
+  - {alertname: MatryoshkaControlPlaneStuck, eval_time: 25m}
+  - alertname: MatryoshkaControlPlaneStuck
+    eval_time: 35m
+    exp_alerts:
+    - exp_labels: {severity: warning, namespace: a, name: typo}
+      exp_annotations:
+        summary: A control plane serves, but can't reach the state that its spec asks for.
+        description: "Run: matryoshka status -n a typo"
+
+- name: a lost root key pages even while the control plane serves
+  interval: 1m
+  input_series:
+  - {series: 'matryoshka_control_plane_available{namespace="a",name="keyless"}', values: 1x15}
+  - {series: 'matryoshka_control_plane_up_to_date{namespace="a",name="keyless",reason="RootLost"}', values: 0x15}
+  alert_rule_test:
+  - alertname: MatryoshkaControlPlaneDataLost
+    eval_time: 10m
+    exp_alerts:
+    - exp_labels: {severity: critical, namespace: a, name: keyless}
+      exp_annotations:
+        summary: A control plane has lost a root key, its data or the quorum of its etcd.
+        description: "Run: matryoshka status -n a keyless"
+
+- name: failing backups page if there is no good one from the last two days
+  interval: 5m
+  input_series:
+  - {series: 'matryoshka_control_plane_backed_up{namespace="a",name="never",reason="BackupFailing"}', values: 0x80}
+  - {series: 'matryoshka_control_plane_backed_up{namespace="a",name="unscheduled",reason="NoBackup"}', values: 0x80}
+  - {series: 'matryoshka_control_plane_backed_up{namespace="a",name="old"}', values: 0x80}
+  - {series: 'matryoshka_backup_age_seconds{namespace="a",name="old"}', values: 180000+300x80}
+  - {series: 'matryoshka_control_plane_backed_up{namespace="a",name="recent"}', values: 0x80}
+  - {series: 'matryoshka_backup_age_seconds{namespace="a",name="recent"}', values: 90000+300x80}
+  - {series: 'matryoshka_control_plane_backed_up{namespace="a",name="weekly"}', values: 1x80}
+  - {series: 'matryoshka_backup_age_seconds{namespace="a",name="weekly"}', values: 400000+300x80}
+  promql_expr_test:
+  - expr: &at-risk count by (name) (ALERTS{alertname="MatryoshkaDataAtRisk",alertstate="firing",severity="critical"})
+    eval_time: 5h
+  - expr: *at-risk
+    eval_time: 6h10m
+    exp_samples: [{labels: '{name="never"}', value: 1}, {labels: '{name="old"}', value: 1}]
 
 - name: certificates of five minutes, renewed and not
   interval: 1m

@@ -50,8 +50,8 @@ kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 192.0.2.
 kubectl apply -f "$REPO/crds" >/dev/null
 wait_for 60 kubectl get -f "$REPO/examples/components" --ignore-not-found
 kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
-  --kube-api-qps 500 --kube-api-burst 1000 --flex-volume-plugin-dir volumes \
-  --controllers deployment,replicaset,statefulset,garbagecollector,namespace,serviceaccount,resourcequota,pvc-protection \
+  --kube-api-qps 500 --kube-api-burst 1000 --flex-volume-plugin-dir volumes --service-account-private-key-file sa.key \
+  --controllers deployment,replicaset,statefulset,garbagecollector,namespace,serviceaccount,serviceaccount-token,resourcequota,pvc-protection \
   >controller-manager.log 2>&1 &
 wait_for 120 kubectl get serviceaccount default
 

@@ -24,6 +24,10 @@ answers() {
 
 await() { POLL=0.5 wait_for "$PATIENCE" answers "$1"; }
 
+save_metrics_token() {
+  platform get secret matryoshka-metrics -o json | jq -er '.data.token // empty | @base64d' >matryoshka-metrics.token
+}
+
 install_chart() {
   step "the chart installs with everything on"
   local kind size
@@ -47,6 +51,7 @@ END
     --set gateway.enabled=true,gateway.domain=gw.test,gateway.replicas=1 >/dev/null
   size=$(platform get secrets -l owner=helm -o 'go-template={{range .items}}{{.data.release | base64decode | len}}{{end}}')
   step "its release takes $((size / 1024)) of 1024 KiB"
+  wait_for "$PATIENCE" save_metrics_token
   platform get prometheusrule matryoshka -o json | jq .spec >rules.json
   platform get configmaps -l grafana_dashboard=1 -o json | jq '.items[0].data[] | fromjson' >dashboard.json
 }
@@ -68,7 +73,8 @@ run_pods() {
       jq --arg token "$(platform create token "$(jq -r .spec.serviceAccountName <<<"$pod")")" \
         '.users[0].user = {$token} | .contexts[0].context.namespace = "matryoshka-system"' >"$name.conf"
     mapfile -t arguments < <(jq -r '.metadata as $pod
-      | (.spec.containers[0].args[] | sub("[$][(]POD_NAME[)]"; $pod.name) | sub("[$][(]POD_UID[)]"; $pod.uid)),
+      | (.spec.containers[0].args[] | sub("[$][(]POD_NAME[)]"; $pod.name) | sub("[$][(]POD_UID[)]"; $pod.uid)
+        | sub("/var/run/secrets/metrics/"; "matryoshka-metrics.")),
       "--metrics-bind-address=\(.address):8080", "--health-probe-bind-address=0"' <<<"$pod")
     KUBECONFIG=$name.conf "$BINARY" "${arguments[@]}" 2>"$name.pod.log" &
   done
@@ -83,7 +89,10 @@ scrape_jobs() {
       targets: ["\(.address):\(.spec.containers[].ports[] | select(.name == $port).containerPort)"],
       labels: {namespace: .metadata.namespace, pod: .metadata.name}
     };
-    def job($endpoint; targets): {job_name: .kind, honor_labels: ($endpoint.honorLabels // false), static_configs: [targets]};
+    def job($endpoint; targets): {
+      job_name: .kind, honor_labels: ($endpoint.honorLabels // false), static_configs: [targets],
+      authorization: {credentials_file: ($endpoint.authorization.credentials | "\(.name).\(.key)")}
+    };
     [.items[] | select(.kind == "Service")] as $services | [.items[] | .spec.selector as $selector
       | (.spec.podMetricsEndpoints[]? as $endpoint | job($endpoint; $pods[0][] | selected($selector) | target($endpoint.port))),
         (.spec.endpoints[]? as $endpoint | job($endpoint; $services[] | selected($selector) | .spec as $service
@@ -105,6 +114,13 @@ start() {
   await 'count(matryoshka_leader{job="PodMonitor"} == 1) == 2'
   await 'matryoshka_watch_errors_total{kind="Service"} > 0'
   kubectl create -f binding.json >/dev/null
+  step "the operator's metrics need the token"
+  local address header
+  address=$(jq -r 'map(select(.metadata.labels["app.kubernetes.io/name"] == "matryoshka"))[0].address' pods.json)
+  for header in 'Authorization:' 'Authorization: Bearer wrong'; do
+    [[ $(curl --silent --noproxy '*' -o /dev/null -w '%{http_code}' --header "$header" "http://$address:8080/metrics") == 401 ]] ||
+      die "the operator served its metrics with $header"
+  done
 }
 
 # resource KIND NAME SPEC_FIELDS
@@ -170,8 +186,15 @@ check_alerts() {
   ! grep 'Evaluating rule failed' prometheus.log || die "Prometheus couldn't evaluate a rule"
 }
 
+check_runbooks() {
+  step "each alert links to a runbook"
+  diff <(jq -r '.groups[].rules[].annotations.runbook_url' rules.json | sort) \
+    <(sed -n 's|^## \(.*\)|docs/runbooks.md#\L\1|p' "$REPO/docs/runbooks.md" | sort)
+}
+
 trap '(($? == 0)) || tail -n 5 ./*.pod.log prometheus.log >&2' EXIT
 install_chart
+check_runbooks
 start
 make_tenants
 check_dashboard

@@ -99,6 +99,7 @@ jobs:
     - name: Push the chart
       run: |
         sed -i "s|^  repository: matryoshka\$|  repository: $REPOSITORY|" charts/matryoshka/values.yaml
+        sed -i "s|runbookURL: |&$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/|" charts/matryoshka/values.yaml
         helm package charts/matryoshka --destination dist
         helm registry login "${REPOSITORY%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
         helm push "dist/matryoshka-$VERSION.tgz" "oci://$REPOSITORY/charts"

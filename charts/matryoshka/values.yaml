@@ -108,6 +108,8 @@ metrics:
   rules:
     enabled: false
     labels: {}
+    # The page that each alert's runbook_url links to. The published chart sets its own copy of this file here.
+    runbookURL: docs/runbooks.md
   # The Grafana dashboard, as a ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false

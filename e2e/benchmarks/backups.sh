@@ -54,9 +54,9 @@ measure() {
     timed unpack "$ETCD_PROGRAMS/etcdutl" snapshot restore "$WORK/snapshot.db" --data-dir "$WORK/data"
     rm -r "$WORK/data"
     timed cold start copy
-    quietly matryoshka delete copy --purge
+    quietly matryoshka delete copy --purge --yes
     timed restore start copy "restoreFrom: {backup: $name}"
-    quietly matryoshka delete copy --purge
+    quietly matryoshka delete copy --purge --yes
   done
   report "Database" "$(($(stat -c %s "$WORK/snapshot.db") / 1000000))" MB
   report "  As it is stored" "$(($(field "backup/$name" .status.size) / 1000000))" MB

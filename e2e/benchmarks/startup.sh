@@ -37,12 +37,7 @@ ours_key_files() {
   sed -n 's/.*client-key-data: //p' admin.conf | base64 -d >admin.key
 }
 
-host_writes() {
-  local pod
-  pod=$(kubectl --namespace matryoshka-system get pods -o 'jsonpath={.items[0].metadata.name}')
-  kubectl get --raw "/api/v1/namespaces/matryoshka-system/pods/$pod:8080/proxy/metrics" |
-    awk '/^matryoshka_writes_total/ {sum += $NF} END {print sum + 0}'
-}
+host_writes() { operator_metrics | awk '/^matryoshka_writes_total/ {sum += $NF} END {print sum + 0}'; }
 
 # The sandbox's own programs are elsewhere.
 resident_mebibytes() { awk '/^VmRSS/ {print int($2 / 1024)}' "/proc/$(pgrep -f "^/usr/local/bin/$1 ")/status"; }

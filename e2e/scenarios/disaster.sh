@@ -81,6 +81,12 @@ scenario() {
     kubectl delete namespace $NAMESPACE >/dev/null
   )
   expect $((stored + 1)) wc -l < <(s3 'backups?list-type=2' | grep -o index.json)
+
+  step "a deleted Backup leaves its files in the bucket, unless its policy is Delete"
+  quietly matryoshka backup demo --name fourth
+  host delete backup fourth >/dev/null
+  expect $((stored + 2)) wc -l < <(s3 'backups?list-type=2' | grep -o index.json)
+  patch backup/third 'spec: {deletionPolicy: Delete}'
   host delete backup third >/dev/null
-  expect "$stored" wc -l < <(s3 'backups?list-type=2' | grep -o index.json)
+  expect $((stored + 1)) wc -l < <(s3 'backups?list-type=2' | grep -o index.json)
 }

@@ -94,9 +94,9 @@ scenario() {
   expect $COUNT readable twin
   expect_encrypted twin
   expect "!($first|$second)" keys twin
-  matryoshka delete twin --purge >/dev/null
+  matryoshka delete twin --purge --yes >/dev/null
   expect '' host get secrets -o name --field-selector metadata.name=twin-encryption
-  matryoshka delete demo --purge >/dev/null
+  matryoshka delete demo --purge --yes >/dev/null
   switching
 }
 

@@ -140,7 +140,7 @@ give_back() {
   move_static_pods . manifests
   eventually prints ok curl --silent --cacert "$WORK/pki/ca.crt" "https://10.250.0.$OLD:6443/readyz"
   lead_to_machine
-  matryoshka delete hosted --purge >/dev/null
+  matryoshka delete hosted --purge --yes >/dev/null
   patch service/legacy "$(field service/legacy '.metadata.annotations.matryoshka\.onmetal\.de/undo')"
   expect '' field service/legacy .spec.selector
 }

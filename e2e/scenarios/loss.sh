@@ -21,7 +21,7 @@ scenario() {
   eventually prints 'DataLost: etcd: 1 of 1 *matryoshka delete demo -n loss --purge' readiness controlplane/demo
   matryoshka delete demo >/dev/null
   expect_failure "*can't start*have lost their data*" matryoshka create demo --version "$KUBE_VERSION"
-  matryoshka delete demo --purge >/dev/null
+  matryoshka delete demo --purge --yes >/dev/null
 
   step "an ephemeral member is not restarted for a change, and a version that it can't take is refused"
   quietly matryoshka create demo --version "$KUBE_VERSION" --ephemeral

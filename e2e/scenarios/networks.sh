@@ -38,7 +38,7 @@ scenario() {
   expect 0 mentions cluster.local host
   expect '*kubernetes tenant.test*' tenant -n kube-system get configmap coredns -o 'jsonpath={.data.Corefile}'
   expect '*clusterDomain: tenant.test*' tenant -n kube-system get configmap kubelet-config -o 'jsonpath={.data.kubelet}'
-  matryoshka delete six --purge >/dev/null
+  matryoshka delete six --purge --yes >/dev/null
 
   step "a second family is added to a running control plane, and the first can't change"
   control_plane four "version: $KUBE_VERSION"

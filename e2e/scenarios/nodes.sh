@@ -46,7 +46,7 @@ scenario() {
   drains
   short_faults
   dead_node
-  matryoshka delete demo --purge >/dev/null
+  matryoshka delete demo --purge --yes >/dev/null
   needs_sandbox "the nodes passed, but the load balancers and their worker are the namespace cluster's"
   load_balancers
 }
@@ -128,7 +128,7 @@ load_balancers() {
   local address
   address=$(field service/balanced '.status.loadBalancer.ingress[0].ip')
   expect "$address:6443" outside balanced get endpointslice kubernetes -o 'jsonpath={..addresses[0]}:{..port}'
-  matryoshka delete balanced --purge >/dev/null
+  matryoshka delete balanced --purge --yes >/dev/null
 
   step "one with only a hostname gives a worker's pods a working kubernetes Service"
   TENANT=named

@@ -104,7 +104,7 @@ one_field() {
   step "a copy comes from the store alone"
   control_plane copy "version: $KUBE_VERSION, restoreFrom: {clone: true, existing: {store: $STORE, keySecret: {name: age}, path: $NAMESPACE/demo}}"
   await_ready controlplane/copy
-  quietly matryoshka delete copy --purge
+  quietly matryoshka delete copy --purge --yes
 
   step "every pod had the class's settings, and the images are those that are listed"
   expect 'backup etcd kubeapiserver kubecontrollermanager kubescheduler rebuild sites' of_all_pods '.metadata.labels["matryoshka.onmetal.de/app"] | split("-")[0]'
@@ -196,6 +196,6 @@ protection() {
   step "a protected control plane can't be deleted, nor can its namespace"
   host annotate controlplane demo matryoshka.onmetal.de/protected=true >/dev/null
   eventually fails_with '*ControlPlane demo is protected*' kubectl delete namespace "$NAMESPACE" --dry-run=server
-  expect_failure '*ControlPlane demo is protected*' matryoshka delete demo --purge
+  expect_failure '*ControlPlane demo is protected*' matryoshka delete demo --purge --yes
   await_up_to_date demo
 }

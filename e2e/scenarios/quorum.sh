@@ -38,7 +38,7 @@ scenario() {
   expect "$keys" root_keys demo
 
   step "a new cluster of that name gets neither the old one's backup nor an empty etcd"
-  matryoshka delete demo --purge >/dev/null
+  matryoshka delete demo --purge --yes >/dev/null
   quietly matryoshka create demo --version "$KUBE_VERSION"
   expect '' field controlplane/demo .status.lastBackup
   expect_failure '*is of another control plane*' matryoshka restore demo --yes

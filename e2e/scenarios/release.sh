@@ -128,7 +128,7 @@ upgrade() {
     eventually prints 'PlatformCurrent: *' condition PlatformCurrent "controlplane/$name"
     await_up_to_date $name
     expect "of-$name" secret_of $name
-    matryoshka delete $name --purge >/dev/null
+    matryoshka delete $name --purge --yes >/dev/null
   done
 }
 

@@ -83,9 +83,11 @@ cloning() {
   local joining name other token
   joining=$(matryoshka join-command demo 2>/dev/null | grep -oE '[a-z0-9]{6}\.[a-z0-9]{16}')
   note demo cloned
+  within demo create -f - >/dev/null <<<'{apiVersion: v1, kind: PersistentVolume, metadata: {name: disk},
+    spec: {capacity: {storage: 1Gi}, accessModes: [ReadWriteOnce], csi: {driver: disks.test, volumeHandle: disk}}}'
   quietly matryoshka clone demo twin
   expect cloned notes twin
-  expect '' within twin get nodes -o name
+  expect '' within twin get nodes,persistentvolumes -o name
   expect '201 401' echo "$(status_with demo --oauth2-bearer "$joining") $(status_with twin --oauth2-bearer "$joining")"
   eventually legacy_token twin
   for name in demo:twin twin:demo; do
@@ -100,7 +102,7 @@ cloning() {
   expect "$(secret_file twin-ca tls.crt)" within twin -n kube-system get configmap extension-apiserver-authentication \
     -o 'jsonpath={.data.client-ca-file}'
   expect_failure '*is of another control plane*' matryoshka restore twin --backup saved --yes
-  matryoshka delete twin --purge >/dev/null
+  matryoshka delete twin --purge --yes >/dev/null
 }
 
 upgrading() {

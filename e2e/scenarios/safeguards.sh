@@ -37,7 +37,7 @@ scenario() {
   expect "$sums" sha256sum "$FIRST"/*
 
   step "backups outlive even a purge, and bring the control plane back"
-  matryoshka delete demo --purge >/dev/null
+  matryoshka delete demo --purge --yes >/dev/null
   quietly matryoshka restore demo --backup first
   expect a-first notes demo
 }
@@ -132,8 +132,7 @@ retention() {
   eventually prints 'BackedUp: *"demo-20*' condition BackedUp controlplane/demo
   eventually is_replaced "$(field controlplane/demo .status.lastBackup)"
   patch controlplane/demo 'spec: {backup: null}'
-  expect "*matryoshka_backup_age_seconds{namespace=\"$NAMESPACE\",name=\"demo\"} [0-9]*" \
-    curl --silent "http://$(platform get pods -l "$OPERATOR" -o 'jsonpath={.items[0].status.podIP}'):8080/metrics"
+  expect "*matryoshka_backup_age_seconds{namespace=\"$NAMESPACE\",name=\"demo\"} [0-9]*" operator_metrics
 }
 
 killed_restores() {

@@ -5,15 +5,10 @@ LABEL=matryoshka.onmetal.de/shard
 
 prepare() { load_control_plane_images "$KUBE_VERSION"; }
 
-# metrics SELECTOR: those of the operator's pod that it selects.
-metrics() {
-  kubectl get --raw "/api/v1/namespaces/matryoshka-system/pods/$(platform get pods -l "$OPERATOR,$1" -o 'jsonpath={.items[0].metadata.name}'):8080/proxy/metrics"
-}
-
 # share SELECTOR: its ready tenants, and how many resources it drives.
 share() {
-  metrics "$1" | awk -F '"' '/^matryoshka_control_plane_ready.* 1$/ {printf "%s ", $4}
-    /^matryoshka_resources/ {split($0, words, " "); sum += words[2]} END {print sum + 0}'
+  operator_metrics "$1" | awk -F '"' '/^matryoshka_control_plane_ready.* 1$/ {printf "%s ", $4}
+    /^matryoshka_resources/ && !/ControlPlaneClass/ {split($0, words, " "); sum += words[2]} END {print sum + 0}'
 }
 
 instances() { host get pods,replicasets,controllerrevisions -o 'jsonpath={.items[*].metadata.uid}'; }

@@ -144,7 +144,7 @@ restoring() {
 
   step "purging the clone takes its keys"
   before=$(prefix copy)
-  quietly matryoshka delete copy --purge
+  quietly matryoshka delete copy --purge --yes
   expect 0 count "$before"
 }
 
@@ -229,7 +229,7 @@ without_the_store() {
   eventually prints "StoreNotReady: Etcd $STORES/pool is not ready (reason: Asleep)*" \
     condition EtcdReady controlplane/three
   kubectl --namespace $STORES delete etcd pool --cascade=foreground >/dev/null
-  expect_failure "*couldn't be removed from*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge
+  expect_failure "*couldn't be removed from*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge --yes
 
   step "a store that is made anew has its data"
   make_store pool "sharedWith: [$NAMESPACE]"

@@ -101,7 +101,7 @@ newer_backup() {
   eventually prints "*made with etcd v$ETCD_VERSION*Set etcd's version to v$ETCD_VERSION*" readiness controlplane/copy
   patch controlplane/copy 'spec: {etcd: {managed: {version: null}}}'
   await_up_to_date copy
-  quietly matryoshka delete copy --purge
+  quietly matryoshka delete copy --purge --yes
   host delete backup newest >/dev/null
   host delete pvc/demo-backups secret/demo-backup-key >/dev/null
 }
@@ -113,6 +113,6 @@ no_way_back() {
   control_plane demo "version: $FROM, etcd: {managed: {replicas: 3, version: $ETCD_VERSION}}"
   eventually prints 'VersionRefused: *' condition UpToDate controlplane/demo
   eventually prints "v$KUBE_VERSION" field kubeapiserver/demo .spec.version
-  expect '*and so are*data-demo-etcd-0*demo-ca*' matryoshka delete demo --purge
+  expect '*and so are*data-demo-etcd-0*demo-ca*' matryoshka delete demo --purge --yes
   expect configmap/kube-root-ca.crt host get pvc,secrets,configmaps -o name
 }

@@ -84,7 +84,7 @@ join() {
 
 leave() {
   worker kubeadm reset --force >/dev/null 2>&1
-  matryoshka delete "$TENANT" --purge >/dev/null
+  matryoshka delete "$TENANT" --purge --yes >/dev/null
 }
 
 # Each path once, briefly: logs, exec, a pod's DNS and its way to the API, and a webhook.

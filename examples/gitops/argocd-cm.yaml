@@ -9,7 +9,8 @@ data:
   resource.customizations: |
     matryoshka.onmetal.de/*:
       health.lua: |
-        if obj.kind == "ControlPlaneClass" or obj.kind == "ControlPlaneTemplate" or obj.kind == "SSHHost" then
+        -- An operator that is confined to some namespaces writes no status on a class.
+        if (obj.kind == "ControlPlaneClass" and obj.status == nil) or obj.kind == "ControlPlaneTemplate" or obj.kind == "SSHHost" then
           return {status = "Healthy", message = "It only holds settings"}
         end
         if obj.status == nil or obj.status.observedGeneration ~= obj.metadata.generation then

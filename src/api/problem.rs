@@ -68,6 +68,7 @@ pub enum Reason {
     Restoring,
     NoBackup,
     BackupFailing,
+    BackupOverdue,
     Rotating,
     NotEncrypted,
     ClassMissing,
@@ -162,6 +163,11 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Returns the dotted path, inside the spec, of the field that the message starts with.
+    pub fn spec_field(&self) -> Option<&str> {
+        self.message.strip_prefix("spec.")?.split([':', '[']).next()
+    }
+
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }

@@ -35,6 +35,24 @@ const NOT_CLONED: [&str; 10] = [
     "configmaps/kube-system/extension-apiserver-authentication",
 ];
 
+/// A clone also omits the objects that stand for disks and machines. Its controllers would otherwise use, and could
+/// delete, those of the source. A custom resource's key starts with its API group.
+const SOURCE_INFRASTRUCTURE: [&str; 13] = [
+    "persistentvolumes/",
+    "persistentvolumeclaims/",
+    "snapshot.storage.k8s.io/volumesnapshots/",
+    "snapshot.storage.k8s.io/volumesnapshotcontents/",
+    "cluster.k8s.io/",
+    "cluster.x-k8s.io/",
+    "bootstrap.cluster.x-k8s.io/",
+    "controlplane.cluster.x-k8s.io/",
+    "infrastructure.cluster.x-k8s.io/",
+    "karpenter.sh/nodeclaims/",
+    "devops.k8s.io/",
+    "matryoshka.onmetal.de/nodedeployments/",
+    "matryoshka.onmetal.de/sshhosts/",
+];
+
 /// Returns the last line of the log that looks like an error, or else its last line.
 fn error_line(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(log);
@@ -131,7 +149,7 @@ impl Scratch {
     }
 
     pub async fn delete_uncloned_keys(&self) -> anyhow::Result<()> {
-        for prefix in NOT_CLONED {
+        for prefix in NOT_CLONED.iter().chain(&SOURCE_INFRASTRUCTURE) {
             self.etcd.delete(&format!("{REGISTRY}{prefix}")).await?;
         }
         Ok(())

@@ -19,8 +19,8 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The clone has the source's spec and data, but new keys, and none of the source's Nodes and tokens. The source's \
-expose and backup settings aren't copied, so the class's defaults apply.")]
+The clone has the source's spec and data, but new keys, and none of the source's Nodes, tokens, volumes and \
+machines. The source's expose and backup settings aren't copied, so the class's defaults apply.")]
 pub struct Arguments {
     /// The control plane to copy.
     #[arg(value_parser = object_name)]

@@ -1,6 +1,9 @@
 //! Flags and helpers shared by the long-running commands.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use anyhow::Context;
 use clap::ValueEnum;
@@ -46,6 +49,9 @@ pub struct Endpoints {
     /// The address that serves /metrics, or 0 to disable it.
     #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
     metrics_bind_address: String,
+    /// A file with the bearer token that /metrics requires. Default: it requires none.
+    #[arg(long, value_name = "FILE")]
+    metrics_token_file: Option<PathBuf>,
     /// The address that serves /healthz and /readyz, or 0 to disable them.
     #[arg(long, default_value = ":8081", value_name = "ADDRESS")]
     health_probe_bind_address: String,
@@ -55,8 +61,9 @@ impl Endpoints {
     /// Starts both servers, and returns the flag that /readyz reports.
     pub async fn serve(&self, metrics: &Arc<Metrics>) -> anyhow::Result<Arc<AtomicBool>> {
         let is_ready = Arc::new(AtomicBool::new(false));
+        let metrics = endpoints::metrics(metrics.clone(), self.metrics_token_file.clone());
         for (flag, name, address, routes) in [
-            ("--metrics-bind-address", "metrics", &self.metrics_bind_address, endpoints::metrics(metrics.clone())),
+            ("--metrics-bind-address", "metrics", &self.metrics_bind_address, metrics),
             (
                 "--health-probe-bind-address",
                 "health",

@@ -16,7 +16,7 @@ use kube::{
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{WaitOptions, object_name, terminal};
+use super::{WaitOptions, backups, follow::Confirmation, object_name, terminal};
 use crate::{
     api::{
         matryoshka::{ControlPlane, Etcd},
@@ -40,7 +40,7 @@ pub struct Arguments {
     /// Also delete the data and the root keys permanently. This also removes what an earlier deletion has kept.
     #[arg(long)]
     purge: bool,
-    /// Don't ask before deleting data. Without a terminal, the command never asks.
+    /// Don't ask before deleting data. Without a terminal, --purge requires this flag.
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
@@ -89,17 +89,18 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let deletes_data = |spec: serde_json::Value| {
         spec["deletionPolicy"] == "Delete" || spec["etcd"]["managed"]["storage"]["ephemeral"] == true
     };
-    if (arguments.purge || spec.is_some_and(deletes_data)) && !arguments.yes && io::stdin().is_terminal() {
-        terminal::confirm(
-            name,
-            &format!("This permanently deletes the data of {name} in namespace {}.", host.namespace),
-        )?;
+    // A spec that deletes its data has asked for that in advance, so a script needn't confirm it again.
+    if arguments.purge || (spec.is_some_and(deletes_data) && io::stdin().is_terminal()) {
+        let warning = format!("This permanently deletes the data of {name} in namespace {}.", host.namespace);
+        Confirmation { yes: arguments.yes }.require(name, &warning)?;
     }
 
     let work = async {
         if let Some(control_plane) = &control_plane {
             // `status.sharedKeys` lists the control plane's keys in a shared etcd, which only the operator can delete.
-            if arguments.purge && control_plane.data["status"]["sharedKeys"].is_array() {
+            // The chart's admission policy protects data while a change to `Retain` is pending, unless it is purged.
+            let status = &control_plane.data["status"];
+            if arguments.purge && (status["sharedKeys"].is_array() || status["appliedDeletionPolicy"] == "Delete") {
                 request_purge(&api, control_plane).await?;
             }
             tokio::select! {
@@ -128,7 +129,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
                 );
             }
         }
-        anyhow::Ok(match arguments.purge {
+        let summary = match arguments.purge {
             _ if retained.is_empty() => format!("{name} is deleted.\n"),
             true => format!("{name} is deleted, and so are:\n{list}"),
             false if datastore.shared().is_some() => format!(
@@ -140,10 +141,31 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
                  To delete them too:\n  matryoshka delete {name} -n {} --purge\n",
                 host.namespace
             ),
-        })
+        };
+        let external_data = datastore.is_external().then(|| format!("Its data is kept in {datastore}.\n"));
+        anyhow::Ok(summary + &external_data.unwrap_or_default() + &describe_kept_backups(&host, name).await)
     };
     let timed_out = |_| anyhow!("the deletion of {name} is still in progress; run the command again to finish it");
     terminal::print(&timeout(arguments.options.timeout.into(), work).await.map_err(timed_out)??)
+}
+
+/// Lists the Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
+async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
+    let mut kept = match backups::list(host, Some(name)).await {
+        Ok(backups) => backups,
+        Err(error) => return format!("Its Backups are kept, but couldn't be listed: {}\n", super::describe(&error)),
+    };
+    kept.retain(|backup| backup.metadata.deletion_timestamp.is_none() && backup.owner_references().is_empty());
+    let names: Vec<String> = kept.iter().map(ResourceExt::name_any).collect();
+    if names.is_empty() {
+        return String::new();
+    }
+    format!(
+        "Its Backups are kept, and hold its data and root keys. To delete them:\n  kubectl delete hcpb -n {} {}\n\
+         Files in a bucket are deleted only if their Backup has deletionPolicy: Delete.\n",
+        host.namespace,
+        names.join(" ")
+    )
 }
 
 /// Deletes the ControlPlane with the annotation that makes its finalizer delete its keys in a shared etcd. If the host
@@ -152,7 +174,9 @@ async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyh
     let (name, options) = (object.name_any(), PatchParams::default());
     let annotation =
         |value: Option<String>| Patch::Merge(json!({"metadata": {"annotations": {PURGE_ANNOTATION: value}}}));
-    api.delete(&name, &DeleteParams::default().dry_run()).await?;
+    if object.data["status"]["appliedDeletionPolicy"] != "Delete" {
+        api.delete(&name, &DeleteParams::default().dry_run()).await?;
+    }
     api.patch(&name, &options, &annotation(object.uid())).await?;
     let deleted = remove(api, object, false).await;
     if deleted.is_err() {

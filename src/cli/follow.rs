@@ -30,7 +30,7 @@ pub struct FollowOptions {
 pub struct Confirmation {
     /// Don't ask for confirmation. This flag is required without a terminal.
     #[arg(short, long)]
-    yes: bool,
+    pub yes: bool,
 }
 
 impl Confirmation {

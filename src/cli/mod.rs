@@ -130,7 +130,7 @@ async fn run(Cli { command, host: host_options }: Cli) -> anyhow::Result<ExitCod
     match command {
         Command::Create(arguments) => create::run(arguments, &host_options).await?,
         Command::List(arguments) => list::run(arguments, host_options.host().await?).await?,
-        Command::Status(arguments) => status::run(arguments, host_options.host().await?).await?,
+        Command::Status(arguments) => return status::run(arguments, host_options.host().await?).await,
         Command::Kubeconfig(arguments) => kubeconfig::run(arguments, host_options.host().await?).await?,
         Command::Connect(arguments) => return connect::run(arguments, host_options.host().await?).await,
         Command::Join(arguments) => join_command::run(arguments, host_options.host().await?).await?,

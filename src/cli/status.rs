@@ -1,7 +1,10 @@
 //! `matryoshka status`: prints a control plane's components, pods and certificates as a tree.
 
+use std::process::ExitCode;
+
 use k8s_openapi::{
     api::core::v1::{Pod, Secret},
+    apimachinery::pkg::apis::meta::v1::Condition,
     jiff::Timestamp,
 };
 use kube::ResourceExt;
@@ -24,11 +27,14 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "The exit status is 1 if the control plane has a fault. Starting, updating and sleeping aren't faults."
+)]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
     name: String,
-    /// Print the tree as YAML or JSON.
+    /// Print the tree, the faults and the conditions as YAML or JSON.
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -42,6 +48,28 @@ struct Node {
     expires_at: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     parts: Vec<Node>,
+}
+
+/// What `--output` prints.
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    tree: &'a Node,
+    namespace: &'a str,
+    version: Option<&'a str>,
+    endpoint: Option<&'a str>,
+    faults: &'a [Fault],
+    conditions: &'a [Condition],
+}
+
+/// Something that is wrong with a control plane, as opposed to work in progress.
+#[derive(Serialize)]
+struct Fault {
+    /// The type of a condition, `Operation` or `Certificates`.
+    #[serde(rename = "type")]
+    type_: String,
+    reason: String,
+    message: String,
 }
 
 impl Node {
@@ -64,7 +92,7 @@ impl Node {
     }
 }
 
-pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
+pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<ExitCode> {
     let control_plane = host.control_plane(&arguments.name).await?;
     let children = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = children.components().map(|(_, app)| app);
@@ -105,12 +133,41 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     tree.parts.extend(platform(&control_plane));
     tree.parts.extend(control_plane.notices().map(|notice| Node::new(&notice.type_, Mark::Warning, &notice.message)));
 
+    let faults = faults(&control_plane);
     if let Some(format) = arguments.output {
-        return format.print_one(&json!(tree));
+        let status = &control_plane.status;
+        format.print_one(&json!(Document {
+            tree: &tree,
+            namespace: &host.namespace,
+            version: status.details.version.as_deref(),
+            endpoint: status.details.endpoint.as_deref(),
+            faults: &faults,
+            conditions: &status.conditions,
+        }))?;
+    } else {
+        let mut rows = Vec::new();
+        tree.rows("", "", &mut rows);
+        terminal::print(&table(&rows))?;
     }
-    let mut rows = Vec::new();
-    tree.rows("", "", &mut rows);
-    terminal::print(&table(&rows))
+    Ok(ExitCode::from(u8::from(!faults.is_empty())))
+}
+
+fn faults(control_plane: &ControlPlaneView) -> Vec<Fault> {
+    let details = &control_plane.status.details;
+    let fault =
+        |type_: &str, reason: &str, message: String| Fault { type_: type_.into(), reason: reason.into(), message };
+    let conditions = ["Ready", "UpToDate", "BackedUp", "PlatformCurrent"]
+        .into_iter()
+        .filter_map(|type_| control_plane.condition(type_))
+        .chain(control_plane.parts().map(|(_, condition)| condition))
+        .filter(|condition| terminal::mark(condition) == Mark::Bad)
+        .map(|condition| fault(&condition.type_, &condition.reason, condition.message.clone()));
+    let operations = details.operations.iter().map(describe_operation).filter(|(_, mark, _)| *mark == Mark::Bad);
+    let operations = operations.map(|(label, _, message)| fault("Operation", "Stalled", format!("{label}: {message}")));
+    let expired =
+        details.certificates_expire_at.iter().map(|time| expiry(time.0)).filter(|(mark, _)| *mark == Mark::Bad);
+    let expired = expired.map(|(_, when)| fault("Certificates", "Expired", format!("the earliest {when}")));
+    conditions.chain(operations).chain(expired).collect()
 }
 
 fn root(control_plane: &ControlPlaneView) -> Node {
@@ -122,7 +179,7 @@ fn root(control_plane: &ControlPlaneView) -> Node {
             (terminal::mark(ready), ready.message.as_str())
         }
         (_, Some(update)) if control_plane.is_observed() && !control_plane.is("UpToDate") => {
-            (Mark::Warning, update.message.as_str())
+            (terminal::mark(update), update.message.as_str())
         }
         _ if control_plane.is_observed() => (Mark::Good, "ready and up to date"),
         _ => (Mark::Waiting, "no operator has seen the latest spec; if this persists, run: matryoshka doctor"),

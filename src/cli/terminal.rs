@@ -94,6 +94,8 @@ pub fn mark(condition: &Condition) -> Mark {
         "True" => Mark::Good,
         "Unknown" => Mark::Skipped,
         _ if condition.reason == "Asleep" => Mark::Skipped,
+        // A first backup that fails has another reason, so this one only means that none has finished yet.
+        _ if condition.type_ == "BackedUp" && condition.reason == "NoBackup" => Mark::Warning,
         _ if is_routine(&condition.reason) => Mark::Waiting,
         _ => Mark::Bad,
     }

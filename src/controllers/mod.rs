@@ -2,6 +2,7 @@
 
 mod backup;
 mod certificate;
+mod class;
 mod cluster;
 mod component;
 mod control_plane;
@@ -64,6 +65,10 @@ pub async fn start(
 ) {
     if enabled.contains("sites") && runtime.serves_all_namespaces() {
         sites::start(runtime).await;
+    }
+    // Several confined operators may read one class, and would overwrite each other's verdict.
+    if enabled.contains("controlplaneclass") && runtime.serves_all_namespaces() {
+        drive(runtime, Arc::new(class::Classes(settings.clone()))).await;
     }
     if enabled.iter().any(|name| *name != "sites") {
         watch_sources(runtime, SourceKind::Secret).await;

@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Observed, Record};
@@ -46,14 +47,24 @@ pub enum Marker {
 }
 
 impl Datastore {
-    pub fn wanted_by(resource: &ControlPlane) -> Self {
+    /// The prefix that an API server gives its keys unless it is told otherwise.
+    pub const DEFAULT_PREFIX: &str = "/registry";
+
+    /// Returns the datastore that the spec asks for. `current` is the one in the record, if there is a record.
+    pub fn wanted_by(resource: &ControlPlane, current: Option<&Self>) -> Self {
         let etcd = resource.spec.etcd.as_ref();
+        let own_namespace = resource.namespace().unwrap_or("default".into());
         if let Some(external) = etcd.and_then(|etcd| etcd.external.as_ref()) {
-            return Self::External { prefix: external.prefix.clone().unwrap_or("/registry".into()) };
+            let prefix = match (&external.prefix, current) {
+                (Some(prefix), _) | (None, Some(Self::External { prefix })) => prefix.clone(),
+                _ if resource.spec.import.is_some() => Self::DEFAULT_PREFIX.into(),
+                // Two control planes with the same prefix in one etcd would overwrite each other's data.
+                _ => format!("/control-planes/{own_namespace}/{}", resource.name_any()),
+            };
+            return Self::External { prefix };
         }
         let Some(shared) = etcd.and_then(|etcd| etcd.shared.clone()) else { return Self::Managed };
-        let namespace = shared.namespace.or(resource.metadata.namespace.clone()).unwrap_or("default".into());
-        Self::Shared(StoreName { namespace, name: shared.name })
+        Self::Shared(StoreName { namespace: shared.namespace.unwrap_or(own_namespace), name: shared.name })
     }
 
     pub fn is_managed(&self) -> bool {

@@ -36,8 +36,8 @@ use crate::api::{
 
 const RECONCILE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// A token bucket limits a resource whose reconciles keep writing, as in a conflict with another controller. It gains one
-/// token per `WRITING_INTERVAL`, and holds the tokens of this much time.
+/// A resource whose reconciles keep writing, as in a conflict with another controller, is slowed to one reconcile per
+/// `WRITING_INTERVAL`. It may first get this far ahead of that rate, so that a normal rollout isn't slowed.
 const WRITING_BURST: Duration = Duration::from_secs(30);
 const WRITING_INTERVAL: Duration = Duration::from_secs(1);
 /// Rollout progress is written at most this often, because status writes are costly for the host cluster.

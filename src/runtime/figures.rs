@@ -14,6 +14,8 @@ use prometheus_client::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Figure {
     Ready,
+    Available,
+    UpToDate,
     Asleep,
     Info,
     CertificateExpiry,
@@ -25,8 +27,10 @@ pub enum Figure {
     EtcdQuota,
 }
 
-const SERIES: [(Figure, &str, &str); 9] = [
+const SERIES: [(Figure, &str, &str); 11] = [
     (Figure::Ready, "control_plane_ready", "1 while the control plane's Ready condition is true"),
+    (Figure::Available, "control_plane_available", "1 while the control plane serves, even if its spec is refused"),
+    (Figure::UpToDate, "control_plane_up_to_date", "1 while the UpToDate condition is true, labelled with its reason"),
     (Figure::Asleep, "control_plane_asleep", "1 while the control plane is asleep or falling asleep"),
     (Figure::Info, "control_plane_info", "Always 1, labelled with the API servers' version"),
     (
@@ -35,7 +39,7 @@ const SERIES: [(Figure, &str, &str); 9] = [
         "The earliest expiry time of the control plane's certificates",
     ),
     (Figure::TimeToReady, "control_plane_time_to_ready_seconds", "Time from creation until first ready"),
-    (Figure::BackedUp, "control_plane_backed_up", "1 while the BackedUp condition is true"),
+    (Figure::BackedUp, "control_plane_backed_up", "1 while the BackedUp condition is true, labelled with its reason"),
     (Figure::BackupAge, "backup_age_seconds", "Time since the control plane's last good backup started"),
     (Figure::EtcdSize, "etcd_size_bytes", "The largest member's database size, rounded up to 8 MiB"),
     (Figure::EtcdQuota, "etcd_quota_bytes", "The size at which etcd refuses writes"),

@@ -52,7 +52,7 @@ pub struct Owner {
 
 /// The resources that own an object together.
 pub enum Sharers {
-    /// The resources of the owner's kind that share it under this name, such as the Backups of one control plane.
+    /// A named group of resources of one kind. For example, the Backups of one control plane share their volume claim.
     Set(String),
     /// All resources in the namespace, of any kind.
     Namespace,

@@ -221,7 +221,7 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Suspends or resumes a child along with this resource. This is the only write that a suspended resource makes.
+    /// Suspends or resumes a child along with this resource. This write is made even while the resource is suspended.
     pub async fn propagate_suspension<T: Summary>(&mut self, cache: &Cache<T>, name: &str) -> ReconcileResult<()> {
         let suspended_by = self.suspended_by.take();
         let annotation = suspended_by.map(|_| "true");

@@ -145,3 +145,14 @@ fn a_protected_control_plane_or_etcd_blocks_the_deletion_of_its_own_namespace_on
     }
     assert_contains(&answer("namespace not-protected"), "deleted");
 }
+
+#[test]
+fn an_invalid_class_says_so_in_its_own_status() {
+    let team = Team::new("class-status");
+    Operator::install(&team, false);
+    let _operator = Operator::run(&team, &["--controllers=controlplaneclass"]).ready();
+    let class = class(&team, "defaults: {backup: {schedule: hourly}}");
+    assert_contains(&team.await_reason(&class, "InvalidSpec"), "spec.defaults.backup.schedule: ");
+    team.patch(&class, "spec: {defaults: {backup: {schedule: '@hourly'}}}");
+    team.await_reason(&class, "Ready");
+}

@@ -19,10 +19,13 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_contains(&team.matryoshka("list").unwrap(), "\na      False   StorageUnavailable   <none>");
     assert_contains(&team.matryoshka("list -A").unwrap(), "\ncommands ");
     assert_eq!(yaml(&team.matryoshka("list -o json").unwrap())["items"][0]["spec"]["etcd"]["managed"]["replicas"], 3);
-    let status = team.matryoshka("status a").unwrap();
+    let status = team.matryoshka("status a").unwrap_err();
     assert_contains(&status, "├─ ✗ etcd ");
     assert_contains(&status, "─ ✓ a-apiserver ");
-    assert_eq!(yaml(&team.matryoshka("status a -o yaml").unwrap())["parts"][0]["state"], "bad");
+    let document = yaml(&team.matryoshka("status a -o json").unwrap_err());
+    assert_eq!(document["parts"][0]["state"], "bad");
+    assert_eq!([&document["faults"][0]["type"], &document["faults"][0]["reason"]], ["Ready", "StorageUnavailable"]);
+    assert!(document["conditions"].as_array().unwrap().iter().any(|condition| condition["type"] == "EtcdReady"));
     assert_contains(&team.matryoshka("doctor").unwrap_err(), "→ mark a StorageClass as the default");
     let labels = "metadata: {labels: {app.kubernetes.io/name: matryoshka-gateway}}";
     team.create("Service/gateway", &format!("{labels}, spec: {{type: LoadBalancer, ports: [{{port: 443}}]}}"));
@@ -37,9 +40,10 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
 
     assert_contains(&team.matryoshka("delete a").unwrap(), "These are kept");
     assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted control plane is kept");
-    assert_contains(&team.matryoshka("delete a --purge").unwrap(), "secret/a-sa");
+    assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "--yes");
+    assert_contains(&team.matryoshka("delete a --purge --yes").unwrap(), "secret/a-sa");
     assert_eq!(team.kubectl("get secrets,configmaps,pvc -o name"), "");
-    assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "has no control plane");
+    assert_contains(&team.matryoshka("delete a --purge --yes").unwrap_err(), "has no control plane");
 }
 
 #[test]

@@ -173,7 +173,7 @@ fn a_ca_that_the_user_supplies_is_used_and_never_written() {
     assert_eq!(team.file("a-front-proxy-client", "ca.crt"), team.file("a-proxy", "tls.crt"));
     assert_contains(&verify(&team, "-verify_hostname kubernetes.default.svc"), "OK");
     assert!(!operator.writes().iter().any(|write| write.contains("/theirs") || write.contains("/a-proxy")));
-    team.matryoshka("delete a --purge").unwrap();
+    team.matryoshka("delete a --purge --yes").unwrap();
     assert_eq!(team.names("Secret"), ["a-proxy", "theirs"]);
 }
 
@@ -236,6 +236,7 @@ fn the_deletion_policy_decides_which_objects_are_kept() {
         let is_owned =
             |claim: &Value| claim["metadata"]["ownerReferences"].as_array().is_some_and(|all| !all.is_empty());
         team.until("PersistentVolumeClaim/data-a-etcd-0", |claim| is_owned(claim) == (policy == "Delete"));
+        team.until(A, |found| found["status"]["appliedDeletionPolicy"] == policy);
     };
     for cascade in ["foreground", "background"] {
         set_policy("Delete");

@@ -64,7 +64,7 @@ fn a_hostname_stays_with_its_first_holder_until_the_data_is_deleted() {
     team.kubectl("delete controlplane a --cascade=foreground");
     team.create("ControlPlane/b", &shared("new.test"));
     team.await_reason("ControlPlane/b", "HostTaken");
-    team.matryoshka("delete a --purge").unwrap();
+    team.matryoshka("delete a --purge --yes").unwrap();
     operator.reconcile(&team, "ControlPlane/b");
     team.await_reason("ControlPlane/b", WAITING);
     assert_eq!(holders(&team), ["new.test b"]);

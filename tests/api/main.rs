@@ -10,6 +10,7 @@ mod commands;
 mod components;
 mod connections;
 mod control_planes;
+mod defaults;
 mod etcdadm;
 mod etcds;
 mod exposure;

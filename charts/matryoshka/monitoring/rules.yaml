@@ -2,14 +2,34 @@ groups:
 # Only the leader exports a tenant's series, and the leader can change, so each rule drops the pod's labels.
 - name: matryoshka-tenants
   rules:
+  # A mistake in the spec makes Ready false while the tenant still serves, so this reads Available.
   - alert: MatryoshkaControlPlaneNotReady
     expr: |
-      max by (namespace, name) (matryoshka_control_plane_ready) == 0
+      max by (namespace, name) (matryoshka_control_plane_available) == 0
       unless on (namespace, name) matryoshka_control_plane_asleep == 1
     for: 10m
     labels: {severity: critical}
     annotations:
-      summary: A control plane is not ready.
+      summary: A control plane doesn't serve.
+      description: "Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
+
+  - alert: MatryoshkaControlPlaneDataLost
+    expr: max by (namespace, name) (matryoshka_control_plane_up_to_date{reason=~"RootLost|DataLost|QuorumLost"}) == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: A control plane has lost a root key, its data or the quorum of its etcd.
+      description: "Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
+
+  # A rotation may wait for days, until the nodes have renewed their certificates.
+  - alert: MatryoshkaControlPlaneStuck
+    expr: |
+      max by (namespace, name) (matryoshka_control_plane_up_to_date{reason!~"Asleep|Suspended|Paused|Rotating"}) == 0
+      unless on (namespace, name) matryoshka_control_plane_available == 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: A control plane serves, but can't reach the state that its spec asks for.
       description: "Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
 
   # A certificate is renewed with a third of its life left. So whatever its lifetime, the renewal is overdue once the
@@ -35,6 +55,16 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: A control plane's backups are failing, or it has no good backup.
+      description: "Run: matryoshka backups -n {{ $labels.namespace }}, and read the condition BackedUp of {{ $labels.name }}."
+
+  - alert: MatryoshkaDataAtRisk
+    expr: |
+      max by (namespace, name) (matryoshka_control_plane_backed_up{reason!="NoBackup"}) == 0
+      unless on (namespace, name) matryoshka_backup_age_seconds < 48 * 3600
+    for: 6h
+    labels: {severity: critical}
+    annotations:
+      summary: A control plane's backups keep failing, and it has no good backup from the last two days.
       description: "Run: matryoshka backups -n {{ $labels.namespace }}, and read the condition BackedUp of {{ $labels.name }}."
 
   # The hour gives a control plane that has just woken time to take a backup.

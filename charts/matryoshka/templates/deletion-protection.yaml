@@ -29,6 +29,26 @@ spec:
     reason: Forbidden
     messageExpression: >-
       '{{ $kind }} ' + string({{ $object }}.metadata.name) + ' is protected. First remove its annotation matryoshka.onmetal.de/protected'
+  {{- if eq $resource "controlplanes" }}
+  # After a change to Retain, the volumes and the keys keep their owner references until the operator removes them.
+  - expression: >-
+      oldObject.?status.?appliedDeletionPolicy.orValue('Retain') != 'Delete' || variables.wantedPolicy == 'Delete'
+      || oldObject.metadata.?annotations[?'matryoshka.onmetal.de/purge'].orValue('') == oldObject.metadata.uid
+      || has(oldObject.metadata.deletionTimestamp) || has(namespaceObject.metadata.deletionTimestamp)
+    reason: Forbidden
+    messageExpression: >-
+      'ControlPlane ' + string(oldObject.metadata.name) + ' would still lose its data, because the operator has not yet applied
+      deletionPolicy Retain. Try again when status.appliedDeletionPolicy is Retain, or run matryoshka delete --purge to lose the data'
+  variables:
+  - name: classPolicy
+    expression: oldObject.?status.?platform.?defaults.?deletionPolicy.orValue('Retain')
+  - name: isLocked
+    expression: >-
+      'deletionPolicy' in oldObject.?status.?platform.?locked.orValue([])
+      && !('deletionPolicy' in oldObject.?status.?platform.?exempt.orValue([]))
+  - name: wantedPolicy
+    expression: "variables.isLocked ? variables.classPolicy : oldObject.spec.?deletionPolicy.orValue(variables.classPolicy)"
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -47,6 +47,9 @@ spec:
       {{- end }}
       {{- end }}
       tolerations: {{- include "matryoshka.tolerations" .Values.tolerations | nindent 6 }}
+      volumes:
+      # Without the Secret, the operator still runs, and serves its metrics to nobody.
+      - {name: metrics-token, secret: {secretName: "{{ include "matryoshka.name" . }}-metrics", optional: true}}
       containers:
       - name: operator
         image: {{ include "matryoshka.image" . | quote }}
@@ -84,6 +87,7 @@ spec:
         {{- $egress := concat .Values.networkPolicies.egress .Values.networkPolicies.extraEgress | default list }}
         - {{ print "--network-policy=" (dict "operator" $own "egress" $egress | toJson) | quote }}
         {{- end }}
+        - --metrics-token-file=/var/run/secrets/metrics/token
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
         {{- with include "matryoshka.namespaces" . }}
@@ -101,6 +105,8 @@ spec:
         env:
         - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
         - {name: POD_UID, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.uid}}}
+        volumeMounts:
+        - {name: metrics-token, mountPath: /var/run/secrets/metrics, readOnly: true}
         ports:
         - {name: metrics, containerPort: 8080}
         - {name: health, containerPort: 8081}

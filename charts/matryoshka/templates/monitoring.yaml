@@ -7,6 +7,7 @@ labels: {{- merge (include "matryoshka.labels" (first .) | fromYaml) ((last .).l
 
 {{- /* An upgrade with --reuse-values may lack any of these values. */}}
 {{- $metrics := .Values.metrics }}
+{{- $authorization := dict "credentials" (dict "name" (print (include "matryoshka.name" .) "-metrics") "key" "token") }}
 
 {{- if ($metrics.serviceMonitor).enabled }}
 {{- $selectors := dict "metrics" (include "matryoshka.selector" .) }}
@@ -37,7 +38,7 @@ spec:
     matchLabels: {{- include "matryoshka.selector" . | nindent 6 }}
   endpoints:
   # honorLabels keeps each series' `namespace` label, which names the tenant's namespace.
-  - {port: metrics, honorLabels: true}
+  - {port: metrics, honorLabels: true, authorization: {{ toJson $authorization }}}
 {{- end }}
 
 {{- if ($metrics.podMonitor).enabled }}
@@ -52,7 +53,7 @@ spec:
     matchExpressions:
     - {key: app.kubernetes.io/name, operator: In, values: [matryoshka, matryoshka-gateway]}
   podMetricsEndpoints:
-  - {port: metrics, honorLabels: true}
+  - {port: metrics, honorLabels: true, authorization: {{ toJson $authorization }}}
 {{- end }}
 
 {{- if ($metrics.rules).enabled }}
@@ -60,7 +61,14 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "matryoshka.monitoring.metadata" (list . $metrics.rules) | nindent 2 }}
-spec: {{- .Files.Get "monitoring/rules.yaml" | trim | nindent 2 }}
+{{- $rules := .Files.Get "monitoring/rules.yaml" | fromYaml }}
+{{- range $group := $rules.groups }}
+{{- range $rule := $group.rules }}
+{{- $page := $metrics.rules.runbookURL | default "docs/runbooks.md" }}
+{{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" $page (lower $rule.alert)) }}
+{{- end }}
+{{- end }}
+spec: {{- toYaml $rules | nindent 2 }}
 {{- end }}
 
 {{- if ($metrics.dashboard).enabled }}

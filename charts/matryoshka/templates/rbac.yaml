@@ -36,6 +36,11 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/status") }}
   verbs: [patch]
+{{- if not $namespaces }}
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [controlplaneclasses/status]
+  verbs: [patch]
+{{- end }}
 # The OwnerReferencesPermissionEnforcement admission plugin requires this, and delete on the owned objects.
 - apiGroups: [matryoshka.onmetal.de]
   resources: {{ include "matryoshka.resources" (list . "/finalizers") }}

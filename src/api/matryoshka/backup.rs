@@ -36,7 +36,8 @@ pub struct BackupSpec {
     pub control_plane: String,
     /// Points to a backup that is already in a store, instead of taking one. Its files are never deleted.
     pub existing: Option<StoredBackup>,
-    /// Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Delete`.
+    /// Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Retain` in
+    /// S3, except when `spec.backup.keep` prunes the Backup, and `Delete` on a volume.
     pub deletion_policy: Option<DeletionPolicy>,
 }
 
@@ -135,7 +136,7 @@ pub struct RestoreFrom {
     pub backup: Option<String>,
     /// A backup in a store. It gets a Backup named `<name>-origin`.
     pub existing: Option<StoredBackup>,
-    /// Restores only the data, with new root keys and without Nodes and tokens.
+    /// Restores only the data, with new root keys and without Nodes, tokens, volumes and machines.
     #[serde(default, skip_serializing_if = "is_false")]
     pub clone: bool,
 }
@@ -159,7 +160,7 @@ pub struct Rebuild {
     /// A Backup in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     pub backup: Option<String>,
-    /// Leaves out the Nodes, the bootstrap tokens and the trust in the earlier CA.
+    /// Leaves out the Nodes, volumes, machines and bootstrap tokens, and the trust in the earlier CA.
     #[serde(default, skip_serializing_if = "is_false")]
     pub clone: bool,
 }

@@ -5,11 +5,12 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
     apimachinery::pkg::apis::meta::v1::Time,
 };
+use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::control_plane_template::partial_spec;
+use super::{Backup, control_plane_template::partial_spec};
 use crate::api::{GROUP, schema};
 
 pub const CLASS_KIND: &str = "ControlPlaneClass";
@@ -51,7 +52,14 @@ pub const REPLACED_WHOLE: [&str; 8] = [
 ];
 
 /// A class's spec. [`control_plane_class_crd`] describes the fields.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize)]
+#[kube(
+    group = "matryoshka.onmetal.de",
+    version = "v1alpha1",
+    kind = "ControlPlaneClass",
+    plural = "controlplaneclasses",
+    schema = "disabled"
+)]
 #[serde(default)]
 pub struct ClassSpec {
     pub default: bool,
@@ -59,6 +67,10 @@ pub struct ClassSpec {
     pub defaults: Map<String, Value>,
     pub locked: Vec<String>,
 }
+
+/// A class's status has only the conditions that every kind has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ClassState {}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -177,6 +189,12 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
             "items": {"type": "string", "enum": paths},
         },
     }});
+    // The status has the two fields that all kinds share, so their schema is taken from another kind.
+    let mut status = json!(Backup::crd().spec.versions[0].schema)["openAPIV3Schema"]["properties"]["status"].take();
+    status["properties"]
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|name, _| ["observedGeneration", "conditions"].contains(&name.as_str())));
     let description = "The platform's settings for many ControlPlanes. A change rolls out to a few of them at a time.";
     let column = |name: &str, type_: &str, path: &str| json!({"name": name, "type": type_, "jsonPath": path});
     let crd = json!({
@@ -189,8 +207,10 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
                 "name": "v1alpha1",
                 "served": true,
                 "storage": true,
-                "schema": {"openAPIV3Schema": {"type": "object", "description": description, "properties": {"spec": spec}}},
+                "schema": {"openAPIV3Schema": {"type": "object", "description": description, "properties": {"spec": spec, "status": status}}},
+                "subresources": {"status": {}},
                 "additionalPrinterColumns": [
+                    column("Ready", "string", ".status.conditions[?(@.type==\"Ready\")].status"),
                     column("Default", "boolean", ".spec.default"),
                     column("Age", "date", ".metadata.creationTimestamp"),
                 ],

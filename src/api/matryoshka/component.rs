@@ -18,7 +18,7 @@ pub struct ComponentSpec {
         "message": "must be a full Kubernetes version, such as 1.37.0",
     }]))]
     pub version: String,
-    /// How many pods to run. 0 stops the component.
+    /// How many pods to run, up to 100. 0 stops the component.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,

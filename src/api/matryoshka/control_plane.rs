@@ -71,7 +71,7 @@ pub struct ControlPlaneSpec {
     pub cluster_name: Option<String>,
     /// The number of API servers. Above 1, the controller manager and the scheduler each get a standby.
     #[serde(default = "one")]
-    #[schemars(range(min = 1))]
+    #[schemars(range(min = 1, max = 100))]
     pub replicas: i32,
     /// Replaces the registry of every default image, in the host and tenant clusters. Image paths are kept.
     #[schemars(length(min = 1, max = 253))]
@@ -128,7 +128,7 @@ pub struct ControlPlaneSpec {
     pub sleep: Option<SleepPolicy>,
     /// The operator sets this from `expose` while a Cluster API Cluster owns the control plane.
     pub control_plane_endpoint: Option<ApiEndpoint>,
-    /// Stops all changes and repairs, including those of child resources. The pods keep running.
+    /// Stops all changes and repairs, including those of child resources. The pods and scheduled backups keep running.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
 }
@@ -257,7 +257,7 @@ pub struct CoreDns {
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
     /// The number of pods. Default: 2.
-    #[schemars(range(min = 0))]
+    #[schemars(range(min = 0, max = 1000))]
     pub replicas: Option<i32>,
 }
 
@@ -355,6 +355,8 @@ pub struct ControlPlaneState {
     pub last_sleep_request: Option<RequestResult>,
     /// When the control plane first became ready.
     pub first_ready_at: Option<Time>,
+    /// What deleting the ControlPlane would do now. After a change to `Retain`, it stays `Delete` until the data is safe.
+    pub applied_deletion_policy: Option<DeletionPolicy>,
     /// The class and operator settings in use. Newer ones may be pending.
     pub platform: Option<PlatformState>,
     /// Earlier values of the spec that the operator can fall back on.

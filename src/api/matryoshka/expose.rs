@@ -54,7 +54,7 @@ pub struct Expose {
     /// The class of the load balancer.
     #[schemars(length(min = 1, max = 317))]
     pub load_balancer_class: Option<String>,
-    /// The ranges from which the load balancer admits clients.
+    /// The ranges from which the load balancer admits clients. Any other way to publish the API refuses them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 49)))]
     pub source_ranges: Vec<String>,

@@ -67,7 +67,7 @@ impl Tenant<'_> {
         keys.extend(self.encryption()?.map(|file| (encryption::FILE.into(), file)));
         external["certificateAuthoritySecret"] = json!({"name": client_name});
         external["keySecret"] = json!({"name": client_name});
-        // A tenant that doesn't encrypt its Secrets keeps that. Otherwise the field stays unset, which is the default.
+        // Encryption is on by default, so it is turned off for a tenant that doesn't encrypt its Secrets.
         let encryption_enabled = (!keys.contains_key(encryption::FILE)).then_some(false);
         let imported_settings = json!({
             "import": {"secret": {"name": keys_name}},

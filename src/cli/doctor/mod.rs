@@ -31,13 +31,16 @@ pub struct Arguments {
 struct Finding {
     state: Mark,
     message: String,
+    /// The reason of the condition that this finding comes from, for scripts to match on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
     #[serde(rename = "cure", skip_serializing_if = "Option::is_none")]
     fix: Option<String>,
 }
 
 impl Finding {
     fn new(state: Mark, message: impl Into<String>) -> Self {
-        Self { state, message: message.into(), fix: None }
+        Self { state, message: message.into(), reason: None, fix: None }
     }
 
     fn good(message: impl Into<String>) -> Self {
@@ -45,7 +48,7 @@ impl Finding {
     }
 
     fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { state: Mark::Warning, message: message.into(), fix: Some(fix.into()) }
+        Self { fix: Some(fix.into()), ..Self::new(Mark::Warning, message) }
     }
 
     fn bad(message: impl Into<String>, fix: impl Into<String>) -> Self {

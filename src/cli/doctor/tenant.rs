@@ -25,8 +25,11 @@ pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, finding
     for (part, condition) in control_plane.parts() {
         findings.add(part, from_condition(host, control_plane, condition));
     }
+    if let Some(condition) = control_plane.condition("BackedUp") {
+        findings.add("backup", from_condition(host, control_plane, condition));
+    }
     if let Some(condition) = control_plane.condition("PlatformCurrent") {
-        findings.add("platform", Finding::new(terminal::mark(condition), &condition.message));
+        findings.add("platform", from_condition(host, control_plane, condition));
     }
     for notice in control_plane.notices() {
         findings.add(&notice.type_, Finding::new(Mark::Warning, &notice.message));
@@ -35,7 +38,7 @@ pub async fn check(host: &HostCluster, control_plane: &ControlPlaneView, finding
         let (state, when) = expiry(earliest.0);
         let fix = "check that the operator is running and spec.suspend is off. If you supplied the CA, renew it";
         let fix = (state == Mark::Bad).then(|| fix.into());
-        findings.add("certificates", Finding { state, message: format!("the earliest {when}"), fix });
+        findings.add("certificates", Finding { fix, ..Finding::new(state, format!("the earliest {when}")) });
     }
     if control_plane.spec()["etcd"]["managed"]["storage"]["ephemeral"] == true {
         let fix = "for data that matters, create a control plane without ephemeral storage";
@@ -108,12 +111,21 @@ fn from_condition(host: &HostCluster, control_plane: &ControlPlaneView, conditio
         "Unreachable" => {
             Some("let the operator and the gateway reach this namespace on ports 6443, 7443 and 2379".into())
         }
+        "BackupFailing" | "BackupOverdue" => Some(format!(
+            "for the state of each Backup, run: matryoshka backups {} -n {}",
+            control_plane.name(),
+            host.namespace
+        )),
         "TunnelDown" => {
             Some("in the tenant cluster, see: kubectl -n kube-system describe pods -l k8s-app=matryoshka-agent".into())
         }
         _ => None,
     };
-    Finding { state: terminal::mark(condition), message: condition.message.clone(), fix }
+    Finding {
+        reason: Some(condition.reason.clone()),
+        fix,
+        ..Finding::new(terminal::mark(condition), &condition.message)
+    }
 }
 
 /// On success, stores a client for the tenant's API in `tenant`.

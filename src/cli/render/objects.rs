@@ -112,6 +112,7 @@ fn control_plane(
     resource: &ControlPlane,
     mut plan: control_plane::Plan,
 ) -> Result<Output, Problem> {
+    plan.check_source_ranges()?;
     let imported =
         plan.import(&view.inputs(plan.import_source()?.into_iter().collect(), Files::clone), Timestamp::now())?;
     let endpoint = plan.endpoint(&ServiceAddresses::default())?;

@@ -106,7 +106,8 @@ impl Controller<Backup> for Backups {
             .into_iter()
             .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
         if operations.any(|operation| operation.stage.stops_components() && operation.backup == backup.metadata.name) {
-            deletion_timeout.wait_for(Problem::new(Reason::Deleting, "waiting for a restore from this Backup"))?;
+            let message = "waiting until the restore from this Backup has finished";
+            deletion_timeout.wait_for(Problem::new(Reason::Deleting, message))?;
         }
         // With `spec.existing`, the Backup only points to files that it didn't write.
         let retains_files =
@@ -114,9 +115,15 @@ impl Controller<Backup> for Backups {
         if retains_files {
             return Ok(());
         }
-        let Ok(Some(BackupInfo { location, .. })) = BackupInfo::from_annotations(backup.annotations()) else {
+        let Ok(Some(BackupInfo { location, index, .. })) = BackupInfo::from_annotations(backup.annotations()) else {
             return Ok(());
         };
+        // A bucket holds the copy that must survive the host cluster, including a mistaken deletion of Backups there.
+        if location.store.s3.is_some() && index.is_some() && backup.spec.deletion_policy.is_none() {
+            let message = format!("{} is kept, because spec.deletionPolicy isn't Delete", location.url());
+            ctx.event("Normal", "FilesKept", &message).await;
+            return Ok(());
+        }
         let mut scope = self.scope(backup, ctx, report);
         let delete_files = async {
             scope.check_volume(&location).await?;

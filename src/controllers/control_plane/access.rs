@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::api::ApiResource;
 
 use super::{
-    Scope, exposure,
+    Scope, backups, exposure,
     shared_store::{self, Membership},
 };
 use crate::{
@@ -87,7 +87,13 @@ async fn ensure_certificates(
     // Once there is a record or data, a missing root key is lost, and must not be replaced by a new one.
     let needs_roots = has_record || plan.record.has_data;
     let mut wanted = plan.credentials(endpoint)?;
-    wanted.missing_root_advice = needs_roots.then(|| names::purge_advice(&plan.name, plan.own_metadata()));
+    wanted.missing_root_advice = needs_roots.then(|| {
+        let purge = names::purge_advice(&plan.name, plan.own_metadata());
+        match backups::restore_advice(scope, plan) {
+            Some(restore) => format!("{restore}. {purge}"),
+            None => purge,
+        }
+    });
     let summary =
         credentials::ensure(scope.ctx, wanted, plan.deletion_policy().into(), &mut scope.memory.credentials).await?;
     scope.report.requeue_at(summary.next_renewal);

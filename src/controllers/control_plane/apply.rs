@@ -2,7 +2,7 @@
 //! ConfigMap with the lifecycle's state, has been saved, because the children are rendered from it.
 
 use super::{
-    Outcome, Scope,
+    ControlPlanes, Outcome, Scope,
     access::Access,
     backups,
     children::Children,
@@ -16,24 +16,37 @@ use crate::{
     controllers::observed::{diagnose, rollout},
     lifecycle::{Observed, Step},
     render::{control_plane::Plan, etcd::BOOTSTRAPPED_ANNOTATION},
-    runtime::{Lifetime, ReconcileResult, catch_problem},
+    runtime::{Controller, Lifetime, ReconcileResult, catch_problem},
 };
 
 /// Takes and prunes scheduled Backups, and creates ControlPlaneOperations. This is separate from `apply`, so that a
 /// fault of the certificates or the pods doesn't stop it.
 pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {
     if seen.is_suspended {
-        return Ok(());
+        // A Backup changes nothing in the control plane, so `spec.suspend` doesn't stop it. Cluster API's pause does,
+        // because `clusterctl move` must find no new objects.
+        if scope.ctx.suspended_by != Some(ControlPlanes::SUSPENDED_BY) {
+            return Ok(());
+        }
+        let suspended_by = scope.ctx.suspended_by.take();
+        let result = ensure_backups(scope, plan, step, seen).await;
+        scope.ctx.suspended_by = suspended_by;
+        return result;
     }
     // The annotation says that the control plane has had data, so that losing the record isn't taken for a first start.
     if plan.record.version.is_some() && !origin::has_had_data(plan.own_metadata()) {
         scope.ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
     }
+    ensure_backups(scope, plan, step, seen).await?;
+    operations::ensure(scope, plan).await
+}
+
+async fn ensure_backups(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {
     if step.may_back_up {
         backups::ensure_scheduled(scope, plan).await?;
         backups::prune(scope, plan, &seen.requests).await?;
     }
-    operations::ensure(scope, plan).await
+    Ok(())
 }
 
 /// Applies the children and returns their health. If the API servers are stopped on purpose, the error says why.

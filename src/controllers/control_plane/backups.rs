@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{ResourceExt, api::DeleteParams};
+use serde_json::json;
 
 use super::Scope;
 use crate::{
     api::{
-        matryoshka::SleepStage,
+        matryoshka::{BackupPolicy, SleepStage},
         problem::{Problem, Reason},
         version::Version,
     },
@@ -123,6 +124,11 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
                 false if cause == RESTORE && !backup.is_finished() => "its operation has ended",
                 false => continue,
             };
+            // Without this policy, the files would stay in a bucket.
+            if !backup.has_deletion_policy {
+                let policy = json!({"metadata": {"uid": backup.ownership.uid}, "spec": {"deletionPolicy": "Delete"}});
+                scope.ctx.patch(&scope.caches.backups, &backup.name, policy).await?;
+            }
             scope
                 .ctx
                 .delete(&scope.caches.backups, &backup.name, &backup.ownership.uid, DeleteParams::default(), why)
@@ -133,16 +139,29 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
 }
 
 /// Sets the condition `BackedUp`. This runs even if the reconcile has failed, because users then need a backup most.
-pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
+pub fn report(scope: &mut Scope<'_>, name: &str) {
+    let policy = policy_in_effect(scope);
     let has_any = !scope.ctx.group(&scope.caches.backups, name).is_empty();
     let stored = if has_any { scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record) } else { None };
     let backups = list(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
     let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)));
     let state = &mut scope.report.details;
     (state.last_backup, state.last_backup_at) = last.map(|(name, time)| (name.clone(), Time(time))).unzip();
+    let asleep_since =
+        state.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep).map(|sleep| sleep.since.0);
+    let has_all_data = |taken_at: Timestamp| asleep_since.is_some_and(|since| taken_at >= since);
+    let schedule = policy.as_ref().and_then(|policy| schedule::parse(policy.schedule.as_ref()?).ok());
+    // A sleeping control plane skips its schedule, so the Backup that it starts on waking gets the full grace period.
+    let is_waking = state.sleep.as_ref().is_some_and(|sleep| sleep.stage.is_waking());
+    let overdue_at = last.filter(|(_, time)| !has_all_data(*time) && !is_waking).and_then(|(_, time)| {
+        let attempt = backups.iter().find(|backup| backup.is_saving() && backup.created > time);
+        schedule?.overdue_at(time, attempt.map(|backup| backup.created))
+    });
+    let is_overdue = overdue_at.is_some_and(|time| time <= Timestamp::now());
+    overdue_at.filter(|_| !is_overdue).into_iter().for_each(|time| scope.report.requeue_at(time));
     let last_good_message = last.map(|(name, time)| {
-        let coverage = match state.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep) {
-            Some(sleep) if time >= sleep.since.0 => " while the control plane was asleep, so it has all its data",
+        let coverage = match asleep_since {
+            _ if has_all_data(time) => " while the control plane was asleep, so it has all its data",
             Some(_) => ". It lacks what was written from then until the control plane fell asleep",
             None => "",
         };
@@ -155,13 +174,41 @@ pub fn report(scope: &mut Scope<'_>, name: &str, has_policy: bool) {
             Reason::BackupFailing,
             format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),
         )),
+        (None, Some(good)) if is_overdue => Err(Problem::new(
+            Reason::BackupOverdue,
+            format!("{good}. spec.backup.schedule called for a later one over an hour ago, and none has finished"),
+        )),
         (None, Some(good)) => Ok(good),
-        (None, None) if has_policy || !backups.is_empty() => {
+        (None, None) if policy.is_some() || !backups.is_empty() => {
             Err(Problem::new(Reason::NoBackup, "There is no good backup yet"))
         }
         (None, None) => return,
     };
     scope.report.outcome("BackedUp", &outcome);
+}
+
+/// Returns `spec.backup` of the last valid spec, with the class's values. It needs no plan, which a failed reconcile lacks.
+fn policy_in_effect(scope: &Scope<'_>) -> Option<BackupPolicy> {
+    let state = &scope.report.details;
+    let spec = state.specs.as_ref().map_or_else(|| scope.ctx.stored_spec(), |specs| specs.last_valid.clone());
+    let mut spec = match &state.platform {
+        Some(platform) => platform.in_use.effective_spec(&spec),
+        None => spec,
+    };
+    let is_external = spec["etcd"]["external"].is_object();
+    serde_json::from_value(spec["backup"].take()).ok().filter(|_| !is_external)
+}
+
+/// Returns advice to restore the newest good Backup, which puts a missing root key back.
+pub fn restore_advice(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Option<String> {
+    let backups = list(scope, &plan.name, Some(&plan.record));
+    let (name, taken_at) = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)))?;
+    Some(format!(
+        "To get it back from Backup {name:?}, together with the data of {taken_at}, run: matryoshka restore {} -n {} \
+         --backup {name}",
+        plan.name,
+        plan.namespace()
+    ))
 }
 
 /// Returns the Backup's fault. While a new attempt runs, that is the failure of the last one.

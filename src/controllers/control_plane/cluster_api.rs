@@ -126,7 +126,8 @@ pub async fn check_paused(
         None if owner.is_some() => report.condition("Paused", ConditionStatus::False, "NotPaused", ""),
         None => {}
     }
-    ctx.suspended_by = ctx.suspended_by.or(cause);
+    // The pause comes first, because it stops more than `spec.suspend` does.
+    ctx.suspended_by = cause.or(ctx.suspended_by);
     Ok(())
 }
 

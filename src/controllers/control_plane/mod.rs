@@ -118,6 +118,7 @@ async fn reconcile_spec(scope: &mut Scope<'_>, spec: &ChosenSpec, stored: &Store
     }
     plan.workloads = lifecycle::posture(&plan.record, &seen);
 
+    status::report_deletion_policy(scope, &plan, access.credentials.is_ok());
     status::report_lifecycle(scope, &plan, &step, &seen).await?;
     let maintenance = catch_problem(apply::maintain(scope, &plan, &step, &seen).await)?;
     let health = apply::apply(scope, &mut plan, spec, &mut access, &step).await?;

@@ -214,7 +214,7 @@ pub fn advance_update(
     }
 }
 
-/// Fails if the spec would be invalid, or would lose its encryption, with the class's new values.
+/// Fails if the spec would be invalid, or would lose its encryption or its data, with the class's new values.
 fn check_valid(
     scope: &Scope<'_>,
     resource: &ControlPlane,
@@ -222,12 +222,21 @@ fn check_valid(
     in_use: &PlatformSnapshot,
     record: Option<&Record>,
 ) -> Result<(), Problem> {
-    let has_encryption_flag = |platform: &PlatformSnapshot| {
-        let (resource, _) = platform.apply(resource, &class.spec)?;
-        Plan::new(&resource, record, &scope.controller.settings).map(|plan| plan.has_encryption_flag())
-    };
-    let (reason, why) = match (has_encryption_flag(in_use), has_encryption_flag(&class.target)) {
-        (Ok(true), Ok(false)) => {
+    let resources = [in_use, &class.target].map(|platform| platform.apply(resource, &class.spec));
+    let [before, after] = resources.each_ref().map(|applied| {
+        let (resource, _) = applied.as_ref().map_err(Problem::clone)?;
+        Plan::new(resource, record, &scope.controller.settings)
+    });
+    let (reason, why) = match (before, after) {
+        (Ok(before), Ok(after)) if let Err(problem) = after.check_same_data(&before.data_location()) => {
+            (Reason::InvalidClass, problem.message)
+        }
+        (Ok(before), Ok(after))
+            if let (Ok(()), Err(problem)) = (before.check_source_ranges(), after.check_source_ranges()) =>
+        {
+            (Reason::InvalidClass, problem.message)
+        }
+        (Ok(before), Ok(after)) if before.has_encryption_flag() && !after.has_encryption_flag() => {
             let why = "the API server would lose --encryption-provider-config, and couldn't read encrypted data. \
                        Set that flag in the ControlPlaneClass or in spec.apiServer.extraArgs";
             (Reason::InvalidClass, why.into())

@@ -8,7 +8,8 @@ use kube::ResourceExt;
 use super::{Outcome, Scope, backups, cluster_api, health::Health, tasks};
 use crate::{
     api::{
-        matryoshka::{ControlPlane, Root, RotationState, SleepStage, SleepState},
+        matryoshka::{ControlPlane, DeletionPolicy, Root, RotationState, SleepStage, SleepState},
+        names,
         problem::{Problem, Reason},
     },
     controllers::observed::check_nodes,
@@ -93,6 +94,20 @@ pub fn report_keys(scope: &mut Scope<'_>, plan: &Plan<'_>, credentials: &Credent
     report.outcome("Encrypted", &Err(Problem::new(reason, message)));
 }
 
+/// Reports the deletion policy that the owner references of the root keys and the volumes put into effect. The chart's
+/// admission policy refuses a deletion while a change to `Retain` hasn't reached them all.
+pub fn report_deletion_policy(scope: &mut Scope<'_>, plan: &Plan<'_>, are_keys_applied: bool) {
+    let claims = scope.ctx.group(&scope.caches.claims, &names::app_label("Etcd", &plan.children.etcd));
+    let uid = plan.resource.uid();
+    let owns_volumes = claims.iter().flat_map(|claim| &claim.owners).any(|owner| Some(&owner.uid) == uid.as_ref());
+    let applied = &mut scope.report.details.applied_deletion_policy;
+    if plan.deletion_policy() == DeletionPolicy::Delete || owns_volumes {
+        *applied = Some(DeletionPolicy::Delete);
+    } else if are_keys_applied {
+        *applied = Some(DeletionPolicy::Retain);
+    }
+}
+
 /// Returns why the control plane doesn't serve, if the reason is sleep.
 pub fn sleep_problem(plan: &Plan<'_>) -> Option<Problem> {
     let sleep = plan.record.sleep.as_ref()?;
@@ -138,6 +153,7 @@ pub fn summarize(
         step.blocker.clone(),
         fault,
         maintenance,
+        plan.check_source_ranges().err(),
         step.progress.clone(),
         routine,
     ];
@@ -165,8 +181,6 @@ pub fn finish(
 ) -> Outcome {
     let (name, state) = (resource.name_any(), &mut scope.report.details);
     let is_asleep = state.sleep.as_ref().is_some_and(|sleep| sleep.stage == SleepStage::Asleep);
-    let inherits_backups =
-        state.platform.as_ref().is_some_and(|platform| platform.in_use.defaults.contains_key("backup"));
     if health.as_ref().is_ok_and(|health| health.ready.is_ok()) {
         state.first_ready_at.get_or_insert(time(Timestamp::now()));
     }
@@ -175,12 +189,12 @@ pub fn finish(
         scope.report.retain_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
         // A control plane that fails gives up its turn to wake, so that it doesn't hold up the others.
         if problem.reason != Reason::Waking {
-            scope.memory.sleep.release_concurrency_permit();
+            scope.memory.sleep.release_wake_permit();
         }
     }
     let api_servers = scope.ctx.group(&scope.caches.pods, &ChildNames::of(&name).api_server_app());
     cluster_api::report(&api_servers, health.as_ref().ok().map(|health| health.ready.clone()), scope.report);
-    backups::report(scope, &name, resource.spec.backup.is_some() || inherits_backups);
+    backups::report(scope, &name);
 
     // Lost data, keys or quorum outrank a refused spec, because they are more urgent to fix.
     let is_loss =

@@ -19,7 +19,7 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    lifecycle::{Datastore, Record, Request},
+    lifecycle::{Record, Request},
     render::{
         class::with_pod_settings,
         control_plane::{ChildNames, Plan},
@@ -65,7 +65,7 @@ pub async fn choose_spec(
     };
     let mut refusal = None;
     if specs.last_valid != current {
-        refusal = catch_problem(check_new_spec(scope, resource, class, record).await)?.err();
+        refusal = catch_problem(check_new_spec(scope, resource, class, record, &specs.last_valid).await)?.err();
         // A failed request or a suspension says nothing about the spec, so neither causes a fallback.
         if let Some(problem) =
             refusal.take_if(|problem| matches!(problem.reason, Reason::RequestFailed | Reason::Suspended))
@@ -112,15 +112,26 @@ pub async fn choose_spec(
     })
 }
 
-/// A new spec is valid if it can be rendered, and if the host gives it the Service and the hostnames that it asks for.
+/// A new spec is valid if it can be rendered, if it leads to the same data as the last valid one, and if the host gives
+/// it the Service and the hostnames that it asks for.
 async fn check_new_spec(
     scope: &mut Scope<'_>,
     resource: &ControlPlane,
     class: &ResolvedClass,
     record: &Record,
+    last_valid: &Value,
 ) -> ReconcileResult<()> {
+    let settings = &scope.controller.settings;
     let spec = ChosenSpec::new(resource, &class.in_use, &class.spec)?;
-    let plan = Plan::new(&spec.resource, Some(record), &scope.controller.settings)?;
+    let plan = Plan::new(&spec.resource, Some(record), settings)?;
+    // The new spec may name another class, so the last valid one is read with the class in the status.
+    let last_class = scope.report.details.platform.as_ref().map_or(&class.in_use, |platform| &platform.in_use);
+    if let Ok(earlier) = ChosenSpec::new(resource, last_class, last_valid)
+        && let Ok(earlier) = Plan::new(&earlier.resource, Some(record), settings)
+    {
+        plan.check_same_data(&earlier.data_location())?;
+    }
+    plan.check_source_ranges()?;
     plan.credentials(&plan.endpoint(&Default::default())?)?;
     exposure::ensure_service(scope, &plan).await.map(drop)
 }
@@ -150,6 +161,12 @@ pub async fn plan<'a, 'scope: 'a>(
         _ => Plan::new(resource, stored.record.as_ref(), settings)?,
     };
     plan.use_platform(&spec.platform, spec.overruled.clone());
+    match &stored.record {
+        None => plan.check_source_ranges()?,
+        // A suspended control plane can't save its record, and this release inherits more fields than earlier ones.
+        Some(record) if scope.ctx.suspended_by.is_some() => plan.record.inherited.clone_from(&record.inherited),
+        Some(_) => {}
+    }
     if is_new {
         origin::import(&mut plan, scope.ctx).await?;
     }
@@ -162,7 +179,7 @@ pub async fn plan<'a, 'scope: 'a>(
         requests.for_each(|request| plan.record.mark_handled(&request));
     }
     // While the data moves to a shared etcd, the spec describes only that one, so the managed Etcd keeps its settings.
-    if plan.record.datastore.is_managed() && !Datastore::wanted_by(plan.resource).is_managed() {
+    if plan.record.datastore.is_managed() && !plan.wanted_datastore().is_managed() {
         let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
         plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
     }
@@ -174,6 +191,9 @@ pub async fn plan<'a, 'scope: 'a>(
         plan.record.operation.is_some() || (stored.exists() && has_its_volumes),
         scope.report,
     )?;
+    if !stored.exists() && has_old_data {
+        plan.check_prefix_is_given()?;
+    }
 
     scope.report.ignored.clone_from(&plan.ignored);
     if resource.spec.restore_from.is_some() && !plan.record.is_restored {

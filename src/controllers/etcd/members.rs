@@ -212,7 +212,8 @@ impl Etcds {
         Ok(match &probe.failure {
             Some(failure) if answering == 0 && seen.pods.values().any(|pod| pod.is_ready()) => {
                 let message = format!(
-                    "the operator can't reach the pods on port 2379: {failure}. Check that no NetworkPolicy blocks it"
+                    "the operator can't reach the pods on port 2379: {failure}. If this persists, check that no \
+                     NetworkPolicy blocks that port, and that their nodes aren't overloaded"
                 );
                 Problem::new(Reason::Unreachable, message)
             }

@@ -31,7 +31,7 @@ use crate::{
     etcd::JoinPolicy,
     render::{
         Settings,
-        etcd::{self, BOOTSTRAPPED_ANNOTATION, Plan, RESET_ANNOTATION},
+        etcd::{self, BOOTSTRAPPED_ANNOTATION, Plan, RESET_ANNOTATION, RESET_PENDING_ANNOTATION},
         quantity, versions,
     },
     runtime::{Cache, Controller, Figure, Lifetime, ReconcileContext, ReconcileResult, Report, Runtime, Sample},
@@ -49,30 +49,6 @@ pub struct Etcds {
 impl Etcds {
     pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, settings: Settings) -> Arc<Self> {
         Arc::new(Self { caches, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
-    }
-
-    /// Records in an annotation that the cluster has started. Call this while the cluster has a quorum, and before
-    /// updating the join policy's ConfigMap, which says whether a member without data may start a cluster or join one.
-    ///
-    /// If an ephemeral cluster has started before and that ConfigMap still allows a bootstrap, the cluster has started
-    /// again without its data. The reset annotation then gets the first pod's UID, which restarts etcd's clients.
-    async fn record_bootstrap(
-        &self,
-        plan: &Plan<'_>,
-        seen: &Observed,
-        is_bootstrapped: bool,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<()> {
-        let join_policy = ctx.cached(&self.caches.config_maps, &plan.join_policy_name());
-        match seen.pods.get(&0) {
-            _ if !is_bootstrapped => ctx.annotate(BOOTSTRAPPED_ANNOTATION, "true").await,
-            Some(pod)
-                if plan.storage.ephemeral && join_policy.is_some_and(|map| etcd::allows_bootstrap(&map.contents)) =>
-            {
-                ctx.annotate(RESET_ANNOTATION, &pod.uid).await
-            }
-            _ => Ok(()),
-        }
     }
 
     /// Applies the StatefulSet. With `plan.keeps_template`, an existing one keeps the pod template that another release
@@ -182,7 +158,7 @@ impl Controller<Etcd> for Etcds {
         probe.report(&plan, cluster.as_ref(), report);
         seen.report_placement(report);
         if cluster.is_some() {
-            self.record_bootstrap(&plan, &seen, is_bootstrapped, ctx).await?;
+            record_bootstrap(resource, &seen, ctx).await?;
             ensure_auth(resource, &plan, &probe, ctx, report).await;
         }
         // Without a quorum, a pod may start a new cluster only if no data can be lost by it: the cluster is new, or all
@@ -194,6 +170,11 @@ impl Controller<Etcd> for Etcds {
             None if is_new || may_start_over => (1, JoinPolicy::Bootstrap),
             None => (seen.pod_count(), JoinPolicy::Closed),
         };
+        // The join policy can close again before the new cluster has a quorum, so it can't serve as the record of this.
+        let starts_over = is_bootstrapped && join_policy == JoinPolicy::Bootstrap;
+        if starts_over && !resource.annotations().contains_key(RESET_PENDING_ANNOTATION) {
+            ctx.annotate(RESET_PENDING_ANNOTATION, "true").await?;
+        }
         ctx.ensure(&self.caches.config_maps, &plan.join_policy(&join_policy), Lifetime::Owned).await?;
         self.ensure_stateful_set(&plan, &mut seen, count, ctx).await?;
         // The Services come after the StatefulSet, because its first pod takes the longest. The client Service routes
@@ -210,6 +191,20 @@ impl Controller<Etcd> for Etcds {
         }
         let is_bootstrapping = join_policy == JoinPolicy::Bootstrap;
         Err(self.repair_without_quorum(&plan, &seen, &probe, is_bootstrapping, ctx, report).await?.into())
+    }
+}
+
+/// Records in an annotation that the cluster has started. Call this while the cluster has a quorum. If an ephemeral
+/// cluster has started again without its data, the reset annotation gets the first pod's UID, which restarts etcd's clients.
+async fn record_bootstrap(resource: &Etcd, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    let annotations = resource.annotations();
+    match seen.pods.get(&0) {
+        _ if !annotations.contains_key(BOOTSTRAPPED_ANNOTATION) => ctx.annotate(BOOTSTRAPPED_ANNOTATION, "true").await,
+        Some(pod) if annotations.contains_key(RESET_PENDING_ANNOTATION) => {
+            let changes = json!({RESET_ANNOTATION: pod.uid, RESET_PENDING_ANNOTATION: null});
+            ctx.edit_own_metadata(json!({"annotations": changes})).await
+        }
+        _ => Ok(()),
     }
 }
 

@@ -174,9 +174,11 @@ impl Summary for PodState {
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
         let unready = (!is_gone && ready.is_none_or(|ready| ready.status != "True")).then(|| {
             let since = ready.and_then(|ready| ready.last_transition_time.as_ref()).map_or(created, |time| time.0);
+            let stage = Stage::of(&status, since);
+            let problem = problem(&status, matches!(stage, Stage::Failing));
             Box::new(Unready {
-                stage: Stage::of(&status, since),
-                problem: problem(&status).map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
+                stage,
+                problem: problem.map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since,
                 exit: status
                     .container_statuses
@@ -231,9 +233,12 @@ fn exit(container: &ContainerStatus) -> Option<Exit> {
     })
 }
 
-fn problem(status: &PodStatus) -> Option<(Reason, String)> {
+/// If the pod has been ready since a running container started, that container's last exit isn't the cause.
+fn problem(status: &PodStatus, was_ready: bool) -> Option<(Reason, String)> {
+    let is_running =
+        |container: &ContainerStatus| container.state.as_ref().is_some_and(|state| state.running.is_some());
     let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    containers.filter(|container| !container.ready).find_map(container_problem)
+    containers.filter(|container| !(container.ready || was_ready && is_running(container))).find_map(container_problem)
 }
 
 fn container_problem(container: &ContainerStatus) -> Option<(Reason, String)> {
@@ -321,6 +326,18 @@ mod tests {
         for proxy in [running, killed] {
             let end = end(proxy, done).unwrap();
             assert_eq!((end.message.as_str(), end.is_success), ("ours", true));
+        }
+    }
+
+    #[test]
+    fn an_exit_is_not_blamed_once_the_pod_has_been_ready_again() {
+        let container =
+            "{name: c, state: {running: {startedAt: '2027-01-01T00:00:00Z'}}, lastState: {terminated: {exitCode: 1}}}";
+        for (unready_since, expected) in [("00:00:01", Some(Reason::Crashing)), ("00:02:00", None)] {
+            let ready = format!("{{type: Ready, status: 'False', lastTransitionTime: '2027-01-01T{unready_since}Z'}}");
+            let status = format!("{{conditions: [{ready}], containerStatuses: [{container}]}}");
+            let pod = PodState::new(yaml(&format!("{{metadata: {{}}, status: {status}}}")));
+            assert_eq!(pod.unready.unwrap().problem.map(|problem| problem.reason), expected);
         }
     }
 

@@ -67,7 +67,7 @@ impl Rollout {
             return Err(Problem::new(reason, format!("the host cluster refuses the pods: {why}")));
         }
         let message =
-            format!("of {wanted} wanted pods, {updated} are up to date; {available} of {total} running are available");
+            format!("pods up to date: {updated} of {wanted} wanted; available: {available} of {total} running");
         Err(Problem::new(Reason::RollingOut, message))
     }
 }

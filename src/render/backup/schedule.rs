@@ -2,7 +2,7 @@
 
 use chrono::DateTime;
 use croner::{Cron, errors::CronError};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::api::problem::Problem;
 
@@ -11,6 +11,9 @@ pub const CAUSE_LABEL: &str = "matryoshka.onmetal.de/cause";
 pub const SCHEDULE: &str = "schedule";
 pub const UPGRADE: &str = "upgrade";
 pub const RESTORE: &str = "restore";
+
+/// The time that a scheduled backup has to finish. A large one takes minutes.
+const GRACE_PERIOD: SignedDuration = SignedDuration::from_hours(1);
 
 pub struct Schedule(Cron);
 
@@ -43,6 +46,13 @@ impl Schedule {
         let [last, next] = times.map(|time| Timestamp::from_second(time.ok()?.timestamp()).ok());
         Some([last?, next?])
     }
+
+    /// Returns the time by which the backup that follows one taken at `last` must have finished. `started` is when
+    /// that backup began, if it has.
+    pub fn overdue_at(&self, last: Timestamp, started: Option<Timestamp>) -> Option<Timestamp> {
+        let [_, next] = self.around(last)?;
+        next.max(started.unwrap_or(next)).checked_add(GRACE_PERIOD).ok()
+    }
 }
 
 /// Returns how many of the oldest backups may be deleted. `are_good` says whether each backup succeeded, oldest first.
@@ -69,6 +79,18 @@ mod tests {
             assert!(parse(text).is_err_and(|problem| problem.message.starts_with("spec.backup.schedule: ")), "{text}");
         }
         assert!(parse("61 * * * *").is_err_and(|problem| problem.message.contains("\"61 * * * *\" isn't valid")));
+    }
+
+    #[test]
+    fn a_backup_is_overdue_an_hour_after_the_first_scheduled_time_that_it_missed() {
+        let overdue_at =
+            |text, last: &str| parse(text).unwrap().overdue_at(last.parse().unwrap(), None).unwrap().to_string();
+        assert_eq!(overdue_at("@daily", "2027-01-01T00:00:00Z"), "2027-01-02T01:00:00Z");
+        assert_eq!(overdue_at("@daily", "2027-01-01T23:59:00Z"), "2027-01-02T01:00:00Z");
+        assert_eq!(overdue_at("0 0 1 * *", "2027-01-01T00:00:09Z"), "2027-02-01T01:00:00Z");
+        let [last, woken, overdue] =
+            ["01T00", "09T12", "09T13"].map(|time| format!("2027-01-{time}:00:00Z").parse().ok());
+        assert_eq!(parse("@daily").unwrap().overdue_at(last.unwrap(), woken), overdue);
     }
 
     proptest! {

@@ -49,6 +49,7 @@ const FIXED: [&str; 16] = [
 /// A mistake in one of these fields can keep new pods from starting, while the old pods go on serving.
 const POD_SETTINGS: &str = "version imageRegistry images pods resources authentication audit apiServer controllerManager scheduler \
     etcd.managed.version etcd.managed.image etcd.managed.extraArgs etcd.managed.overlay";
+const DELETION_POLICY: &str = "deletionPolicy";
 const ETCD_VERSION: &str = "etcd.managed.version";
 const ETCD_IMAGE: &str = "etcd.managed.image";
 
@@ -140,7 +141,15 @@ impl PlatformSnapshot {
         if let Some(inherited) = inherited {
             inherited.restore_fixed_values(&mut defaults);
             exempt.extend(FIXED.iter().filter(|path| !covers(&inherited.locked, path)));
-            locked.extend(inherited.locked.iter().filter(|path| !covers(&locked, path)).cloned().collect::<Vec<_>>());
+            let lifted = FIXED.into_iter().filter(|path| covers(&inherited.locked, path) && !covers(&locked, path));
+            locked.extend(lifted.map(String::from).collect::<Vec<_>>());
+            // A class never switches an existing control plane to `Delete`, either by a new default or by a new lock.
+            if defaults[DELETION_POLICY] == "Delete" {
+                if inherited.defaults.get(DELETION_POLICY) != defaults.get(DELETION_POLICY) {
+                    set(&mut defaults, DELETION_POLICY, Value::Null);
+                }
+                exempt.extend((!covers(&inherited.locked, DELETION_POLICY)).then_some(DELETION_POLICY));
+            }
         } else if resource.spec.restore_from.is_some() || resource.spec.import.is_some() {
             // Restored or imported data already has its network ranges.
             set(&mut defaults, "network", Value::Null);
@@ -157,15 +166,15 @@ impl PlatformSnapshot {
         }
     }
 
-    /// Returns the defaults and locks that the control plane keeps even if its class changes.
+    /// Returns the defaults and locks that limit what a later change of the class may do to the control plane.
     pub fn inherited(&self) -> Inherited {
         let (platform_defaults, mut defaults) = (json!(self.defaults), json!({}));
         FIXED
             .iter()
-            .chain([&ETCD_VERSION])
+            .chain([&ETCD_VERSION, &DELETION_POLICY])
             .for_each(|path| set(&mut defaults, path, get(&platform_defaults, path).clone()));
         let is_locked = |path: &&str| covers(&self.locked, path) && !covers(&self.exempt, path);
-        let locked = FIXED.into_iter().filter(is_locked).map(String::from).collect();
+        let locked = FIXED.into_iter().chain([DELETION_POLICY]).filter(is_locked).map(String::from).collect();
         Inherited { defaults: into_map(defaults), locked }
     }
 
@@ -227,11 +236,14 @@ impl PlatformSnapshot {
         (effective, overruled)
     }
 
+    /// Whether the defaults have a value at this dotted path.
+    pub fn sets(&self, path: &str) -> bool {
+        !get(&json!(self.defaults), path).is_null()
+    }
+
     /// Adds the class's name to the message, if the invalid field comes from the class.
     pub fn explain(&self, problem: Problem, user_spec: &Value) -> Problem {
-        let path =
-            problem.message.strip_prefix("spec.").and_then(|rest| rest.split([':', '[']).next()).unwrap_or_default();
-        let is_from_class = get(user_spec, path).is_null() && !get(&json!(self.defaults), path).is_null();
+        let is_from_class = problem.spec_field().is_some_and(|path| get(user_spec, path).is_null() && self.sets(path));
         match &self.class {
             Some(class) if is_from_class && problem.reason == Reason::InvalidSpec => {
                 Problem::new(problem.reason, format!("{problem}. The field comes from {CLASS_KIND} {class:?}"))
@@ -243,11 +255,10 @@ impl PlatformSnapshot {
     /// Adopts the class's change to `deletionPolicy: Retain` without waiting for an update, because the change protects
     /// data and restarts no pod.
     pub fn adopt_retain_policy(&mut self, latest: &Self) {
-        const FIELD: &str = "deletionPolicy";
-        match latest.defaults.get(FIELD) {
+        match latest.defaults.get(DELETION_POLICY) {
             Some(policy) if policy == "Delete" => {}
-            Some(policy) => drop(self.defaults.insert(FIELD.into(), policy.clone())),
-            None => drop(self.defaults.remove(FIELD)),
+            Some(policy) => drop(self.defaults.insert(DELETION_POLICY.into(), policy.clone())),
+            None => drop(self.defaults.remove(DELETION_POLICY)),
         }
     }
 

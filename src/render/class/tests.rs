@@ -160,6 +160,26 @@ fn a_change_to_retain_applies_without_waiting_for_a_rollout() {
 }
 
 #[test]
+fn a_class_never_switches_an_existing_control_plane_to_delete() {
+    let [delete, retain] = ["Delete", "Retain"].map(|policy| format!("deletionPolicy: {policy}"));
+    let classes = ["", &delete, &retain]
+        .map(|defaults| ["", "deletionPolicy"].map(|lock| format!("defaults: {{{defaults}}}, locked: [{lock}]")));
+    let deletes = |platform: &PlatformSnapshot, spec| complete(platform, spec).0["deletionPolicy"] == "Delete";
+    for (first, second) in
+        classes.iter().flatten().flat_map(|first| classes.iter().flatten().map(move |second| (first, second)))
+    {
+        let before = latest(first, None);
+        let after = latest(second, Some(&before));
+        assert_eq!(latest(second, Some(&after)), after, "{first} and then {second} doesn't settle");
+        for spec in ["", &retain] {
+            assert!(deletes(&before, spec) || !deletes(&after, spec), "{first} and then {second}, with {spec:?}");
+            assert!(first != second || deletes(&before, spec) == deletes(&after, spec), "{first}, with {spec:?}");
+        }
+    }
+    assert!(deletes(&latest(&format!("defaults: {{{delete}}}, locked: [deletionPolicy]"), None), &retain));
+}
+
+#[test]
 fn etcd_takes_only_patch_versions_from_the_class() {
     let with = |version: &str| format!("defaults: {{etcd: {{managed: {{version: {version}, image: 'e:{version}'}}}}}}");
     let patched = latest(&with("3.5.26"), Some(&latest(&with("3.5.16"), None)));

@@ -57,6 +57,10 @@ impl Plan {
         settings: &Settings,
         files: &Inputs<Vec<u8>>,
     ) -> Result<Self, Problem> {
+        // The schema has no maximum, because it must accept everything that onmetal's does.
+        if component.common().replicas > 100 {
+            return Err(Problem::invalid("spec.replicas", "must be at most 100"));
+        }
         let Overlays { metadata, pod: pod_overlay, container: container_overlay } = component.overlays();
         let mut process = Process::new(component.common(), mounted::read(component, files))?;
         let health = component.configure(&mut process)?;

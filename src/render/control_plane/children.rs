@@ -73,7 +73,7 @@ impl Plan<'_> {
         let (pods, settings) = (self.wanted_pods(), self.settings);
         let endpoint = self.endpoint(&ServiceAddresses::default())?;
         // If the data has yet to move to the managed etcd that the spec asks for, that Etcd is validated already.
-        let future_etcd = Datastore::wanted_by(self.resource).is_managed().then(|| self.job_model());
+        let future_etcd = self.wanted_datastore().is_managed().then(|| self.job_model());
         let etcd_notes = self.etcd().or(future_etcd).map_or(Ok(Vec::new()), |resource| {
             let plan = etcd::Plan::new(&resource, settings)?;
             plan.members(1, plan.size).map(|_| plan.ignored())
@@ -154,7 +154,7 @@ impl Plan<'_> {
             if shared.is_some() {
                 flags.set("etcd-compaction-interval", "0s");
             }
-            let external = self.spec.etcd.as_ref().and_then(|store| store.external.as_ref());
+            let external = self.external_connection();
             // The CAs' certificates are read from the Secrets of certificates they signed, so this pod gets no CA key.
             let serving = secret(self.secret("apiserver"));
             let proxy = secret(self.secret(FRONT_PROXY_CLIENT));

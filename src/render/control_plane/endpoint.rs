@@ -131,6 +131,27 @@ impl Plan<'_> {
         self.endpoint(&ServiceAddresses::default()).map(drop)
     }
 
+    /// Refuses `sourceRanges` if the API is published in a way that can't enforce them. This isn't part of [`Plan::new`],
+    /// so that a control plane which already has such a spec is still maintained, and only reports the problem.
+    pub fn check_source_ranges(&self) -> Result<(), Problem> {
+        let type_ = self.exposure();
+        if self.expose.source_ranges.is_empty() || type_ == ExposeType::LoadBalancer || self.is_internal() {
+            return Ok(());
+        }
+        let advice = format!(
+            "only a LoadBalancer enforces these ranges, so {type_:?} would admit every client. Set spec.expose.type to \
+             LoadBalancer, or restrict the clients in your proxy or firewall and remove this field"
+        );
+        Err(Problem::invalid("spec.expose.sourceRanges", advice))
+    }
+
+    /// Whether the spec gives clients outside the host cluster no way to the API.
+    fn is_internal(&self) -> bool {
+        self.exposure() == ExposeType::ClusterIP
+            && self.expose.host.is_none()
+            && self.expose.advertise_address.is_none()
+    }
+
     pub(super) fn ignored_exposure(&self) -> impl Iterator<Item = String> {
         let (expose, type_) = (&self.expose, self.exposure());
         let ignored = [
@@ -140,7 +161,7 @@ impl Plan<'_> {
             ("parentRefs", !expose.parent_refs.is_empty() && type_ != ExposeType::TLSRoute),
             ("loadBalancerClass", expose.load_balancer_class.is_some() && type_ != ExposeType::LoadBalancer),
             ("loadBalancerIP", expose.load_balancer_ip.is_some() && type_ != ExposeType::LoadBalancer),
-            ("sourceRanges", !expose.source_ranges.is_empty() && type_ != ExposeType::LoadBalancer),
+            ("sourceRanges", !expose.source_ranges.is_empty() && self.is_internal()),
         ];
         let ignored = ignored.into_iter().filter(|(_, is_ignored)| *is_ignored);
         ignored.map(move |(field, _)| format!("spec.expose.{field}: doesn't apply to {type_:?}"))

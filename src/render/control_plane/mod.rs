@@ -7,7 +7,9 @@ mod audit;
 mod backups;
 mod certificates;
 mod children;
+mod class_check;
 mod consumers;
+mod datastore;
 mod encryption;
 mod endpoint;
 mod expiry;
@@ -39,6 +41,7 @@ pub use backups::origin_backup;
 pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
 pub use children::{ComponentPods, relocate, relocate_problem};
+pub use class_check::check_class;
 pub use consumers::Consumer;
 pub use endpoint::{Endpoint, ServiceAddresses};
 pub(super) use joining::grant;
@@ -60,7 +63,7 @@ use crate::{
         problem::Problem,
         version::Version,
     },
-    lifecycle::{Datastore, Desired, Record, Workloads},
+    lifecycle::{Desired, Record, Workloads},
     util::{encoding::without_nulls, hash::short_hash},
 };
 
@@ -218,7 +221,7 @@ impl<'a> Plan<'a> {
             generation: self.resource.metadata.generation,
             uid: format!("{:.4}", self.resource.uid().unwrap_or_default()),
             version: self.version.clone(),
-            datastore: Datastore::wanted_by(self.resource),
+            datastore: self.wanted_datastore(),
             is_ephemeral: record::wants_ephemeral(self.resource),
             encryption: encryption::wanted_encryption(self.resource),
             has_encryption_flag: self.has_encryption_flag(),

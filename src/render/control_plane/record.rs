@@ -33,11 +33,12 @@ pub(super) fn record_for(
     // Data can move between a managed and a shared etcd, so the two compare as equal.
     let describe_store =
         |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
+    let wanted_store = Datastore::wanted_by(resource, Some(&stored.datastore));
     let immutable_fields = [
         ("spec.clusterName", cluster.name.clone(), stored.cluster.name.clone()),
         ("spec.network.dnsDomain", cluster.dns_domain.clone(), stored.cluster.dns_domain.clone()),
         ("spec.pki.caSecret", cluster.ca_secret.clone(), stored.cluster.ca_secret.clone()),
-        ("spec.etcd", describe_store(&Datastore::wanted_by(resource)), describe_store(&stored.datastore)),
+        ("spec.etcd", describe_store(&wanted_store), describe_store(&stored.datastore)),
     ];
     match immutable_fields.into_iter().find(|(_, wanted, recorded)| wanted != recorded) {
         Some((field, _, recorded)) => {
@@ -51,7 +52,7 @@ pub(super) fn record_for(
 /// Marks the requests in the resource's annotations as handled. They are older than the new record, so they may have
 /// been carried out long ago.
 fn new_record(resource: &ControlPlane, requests: Vec<String>) -> Record {
-    let datastore = Datastore::wanted_by(resource);
+    let datastore = Datastore::wanted_by(resource, None);
     let encryption = initial_encryption(resource);
     let mut record =
         Record { datastore, encryption, requests, is_ephemeral: wants_ephemeral(resource), ..Record::default() };

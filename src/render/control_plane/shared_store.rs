@@ -8,7 +8,7 @@ use crate::{
         matryoshka::{Pki, SharedKeys},
         problem::Problem,
     },
-    lifecycle::{Datastore, StoreName},
+    lifecycle::StoreName,
     render::{credentials::Credentials, etcd},
 };
 
@@ -27,7 +27,7 @@ impl Plan<'_> {
     }
 
     pub(super) fn check_shared_store(&self) -> Result<(), Problem> {
-        let wanted = Datastore::wanted_by(self.resource);
+        let wanted = self.wanted_datastore();
         let current = &self.record.datastore;
         // Until the data has moved, the spec and the record (the saved state) may name different stores.
         let stores: Vec<&StoreName> = wanted.shared().into_iter().chain(current.shared()).collect();

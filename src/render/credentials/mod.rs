@@ -68,7 +68,7 @@ pub struct Credentials {
     pub with_oldest: Option<String>,
     /// The rotation phase of each root that is being replaced.
     pub phases: BTreeMap<String, Phase>,
-    /// Set once data depends on the roots, so that a missing root is not recreated. Holds advice on how to start over.
+    /// Set once data depends on the roots, so that a missing root is not recreated. Holds advice on what to do then.
     pub missing_root_advice: Option<String>,
 }
 

@@ -32,7 +32,6 @@ use crate::{
     backup::Index,
     etcd::JoinPolicy,
     pki::AltName,
-    util::files::Files,
 };
 
 pub const CLIENT_PORT: u16 = 2379;
@@ -44,6 +43,8 @@ pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";
 pub const BOOTSTRAPPED_ANNOTATION: &str = "matryoshka.onmetal.de/founded";
 /// Changes whenever an ephemeral cluster has started empty again, after which its clients must restart.
 pub const RESET_ANNOTATION: &str = "matryoshka.onmetal.de/etcd-reset";
+/// Present from when an ephemeral cluster is allowed to start empty again until it has a quorum.
+pub const RESET_PENDING_ANNOTATION: &str = "matryoshka.onmetal.de/etcd-reset-pending";
 const STATE_VARIABLE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 /// The common name in the members' certificate. Peers must have it, so a client's certificate can't join the cluster.
 const MEMBER_NAME: &str = "etcd-member";
@@ -88,11 +89,6 @@ pub fn claim_name(etcd: &str, ordinal: usize) -> String {
 /// Returns the ordinal in the name of a member's pod or volume claim.
 pub fn ordinal(name: &str) -> Option<usize> {
     name.rsplit_once('-')?.1.parse().ok()
-}
-
-/// Returns whether the ConfigMap from [`Plan::join_policy`] lets the first member start a new cluster.
-pub fn allows_bootstrap(join_policy: &Files) -> bool {
-    join_policy.get(STATE_VARIABLE).is_some_and(|state| state == b"new")
 }
 
 /// A validated Etcd, with its defaults filled in.

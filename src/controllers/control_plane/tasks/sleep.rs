@@ -45,8 +45,8 @@ impl SleepMemory {
         }
     }
 
-    /// A control plane whose reconcile fails must not hold up the others.
-    pub fn release_concurrency_permit(&mut self) {
+    /// Lets another control plane wake. One whose reconcile fails must not hold up the others.
+    pub fn release_wake_permit(&mut self) {
         self.permit = None;
     }
 }
