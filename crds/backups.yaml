@@ -7,6 +7,8 @@ metadata:
 spec:
   group: matryoshka.onmetal.de
   names:
+    categories:
+    - matryoshka
     kind: Backup
     plural: backups
     shortNames:
@@ -48,7 +50,7 @@ spec:
                 minLength: 1
                 type: string
               deletionPolicy:
-                description: "Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Retain` in\nS3, except when `spec.backup.keep` prunes the Backup, and `Delete` on a volume."
+                description: "`Delete` erases the files when the Backup is deleted, unless its namespace is being deleted. Otherwise they stay:\nfor seven days in the platform's store, and for good elsewhere. Default: `Retain`, except when\n`spec.backup.keep` prunes the Backup."
                 enum:
                 - Retain
                 - Delete
@@ -61,6 +63,7 @@ spec:
                 properties:
                   keySecret:
                     description: "The age key that encrypted the backup. Default key: `key`."
+                    nullable: true
                     properties:
                       key:
                         description: The key to read, in place of the field's default.
@@ -71,13 +74,17 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   path:
-                    description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup."
+                    description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for the newest good backup, if only one cluster has had that name."
                     maxLength: 512
                     minLength: 1
                     type: string
                   store:
                     description: The backup's store.
                     properties:
+                      platform:
+                        description: The platform's store, where backups outlive their namespace for seven days.
+                        nullable: true
+                        type: object
                       s3:
                         description: A bucket in Amazon S3 or a compatible server.
                         nullable: true
@@ -133,7 +140,7 @@ spec:
                         - credentialsSecret
                         type: object
                       volume:
-                        description: A volume claim, which outlives the control plane.
+                        description: A volume claim, which outlives the control plane but not its namespace.
                         nullable: true
                         properties:
                           claimName:
@@ -154,13 +161,15 @@ spec:
                         type: object
                     type: object
                     x-kubernetes-validations:
-                    - message: give either volume or s3
-                      rule: "!(has(self.volume) && has(self.s3))"
+                    - message: give one of platform, volume and s3
+                      rule: "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1"
                 required:
-                - keySecret
                 - path
                 - store
                 type: object
+                x-kubernetes-validations:
+                - message: give keySecret for a volume or a bucket, and none for the platform's store
+                  rule: has(self.keySecret) != has(self.store.platform)
             required:
             - controlPlane
             type: object
@@ -200,6 +209,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              controlPlaneSpec:
+                description: The ControlPlane's spec when the backup was taken.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               kubernetesVersion:
                 description: The newest API server version that had run on the data.
                 nullable: true
@@ -217,6 +230,10 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              requiredGrant:
+                description: "With the reason `AccessDenied`: the ConfigMap, as `NAMESPACE/NAME`, with which an administrator gives access."
+                nullable: true
+                type: string
               revision:
                 description: The snapshot's etcd revision.
                 format: int64

@@ -3317,6 +3317,9 @@ spec:
                       beforeUpgrade:
                         nullable: true
                         type: boolean
+                      enabled:
+                        nullable: true
+                        type: boolean
                       keep:
                         format: int32
                         maximum: 1000.0
@@ -3340,6 +3343,9 @@ spec:
                       store:
                         nullable: true
                         properties:
+                          platform:
+                            nullable: true
+                            type: object
                           s3:
                             nullable: true
                             properties:
@@ -12855,6 +12861,7 @@ spec:
                   - authentication.oidc
                   - backup
                   - backup.beforeUpgrade
+                  - backup.enabled
                   - backup.keep
                   - backup.keySecret
                   - backup.schedule

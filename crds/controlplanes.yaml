@@ -3465,11 +3465,15 @@ spec:
                     type: object
                 type: object
               backup:
-                description: Where and when backups are taken. If unset, they are taken only on request, to a volume.
+                description: "Where and when backups are taken. Default: daily and before each upgrade, to the platform's store."
                 nullable: true
                 properties:
                   beforeUpgrade:
                     description: "Each upgrade waits for a good backup. Default: true."
+                    nullable: true
+                    type: boolean
+                  enabled:
+                    description: "Whether backups are taken automatically. Default: true, unless etcd is ephemeral and there is no `schedule`."
                     nullable: true
                     type: boolean
                   keep:
@@ -3480,7 +3484,7 @@ spec:
                     nullable: true
                     type: integer
                   keySecret:
-                    description: "A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`."
+                    description: "For a volume or a bucket: a file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`."
                     nullable: true
                     properties:
                       key:
@@ -3492,15 +3496,19 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   schedule:
-                    description: "Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: never."
+                    description: "Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: daily, at a\ntime that follows from the name, and first after a minute."
                     maxLength: 100
                     minLength: 1
                     nullable: true
                     type: string
                   store:
-                    description: "Default: `volume`."
+                    description: "Default: `platform`, or `volume` if the platform has no store."
                     nullable: true
                     properties:
+                      platform:
+                        description: The platform's store, where backups outlive their namespace for seven days.
+                        nullable: true
+                        type: object
                       s3:
                         description: A bucket in Amazon S3 or a compatible server.
                         nullable: true
@@ -3556,7 +3564,7 @@ spec:
                         - credentialsSecret
                         type: object
                       volume:
-                        description: A volume claim, which outlives the control plane.
+                        description: A volume claim, which outlives the control plane but not its namespace.
                         nullable: true
                         properties:
                           claimName:
@@ -3577,8 +3585,8 @@ spec:
                         type: object
                     type: object
                     x-kubernetes-validations:
-                    - message: give either volume or s3
-                      rule: "!(has(self.volume) && has(self.s3))"
+                    - message: give one of platform, volume and s3
+                      rule: "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1"
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .keySecret
@@ -6643,7 +6651,7 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       prefix:
-                        description: "The prefix of all keys. Changing it hides the data. Default: `/registry`, or `/control-planes/<namespace>/<name>`\nfor a new ControlPlane without `import`."
+                        description: "The prefix of all keys. Changing it hides the data. Default: `/registry`. In a ControlPlane that is new and has\nno `import`, the default is `/control-planes/<namespace>/<name>`."
                         maxLength: 256
                         minLength: 1
                         nullable: true
@@ -10346,6 +10354,7 @@ spec:
                     properties:
                       keySecret:
                         description: "The age key that encrypted the backup. Default key: `key`."
+                        nullable: true
                         properties:
                           key:
                             description: The key to read, in place of the field's default.
@@ -10356,13 +10365,17 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       path:
-                        description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup."
+                        description: "`NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for the newest good backup, if only one cluster has had that name."
                         maxLength: 512
                         minLength: 1
                         type: string
                       store:
                         description: The backup's store.
                         properties:
+                          platform:
+                            description: The platform's store, where backups outlive their namespace for seven days.
+                            nullable: true
+                            type: object
                           s3:
                             description: A bucket in Amazon S3 or a compatible server.
                             nullable: true
@@ -10418,7 +10431,7 @@ spec:
                             - credentialsSecret
                             type: object
                           volume:
-                            description: A volume claim, which outlives the control plane.
+                            description: A volume claim, which outlives the control plane but not its namespace.
                             nullable: true
                             properties:
                               claimName:
@@ -10439,13 +10452,15 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-validations:
-                        - message: give either volume or s3
-                          rule: "!(has(self.volume) && has(self.s3))"
+                        - message: give one of platform, volume and s3
+                          rule: "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1"
                     required:
-                    - keySecret
                     - path
                     - store
                     type: object
+                    x-kubernetes-validations:
+                    - message: give keySecret for a volume or a bucket, and none for the platform's store
+                      rule: has(self.keySecret) != has(self.store.platform)
                 type: object
                 x-kubernetes-validations:
                 - message: give either backup or existing
@@ -13774,6 +13789,11 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              rootSecrets:
+                description: The Secrets with keys that can't be issued again. The chart's policy refuses their deletion.
+                items:
+                  type: string
+                type: array
               rotation:
                 description: The rotation in progress.
                 nullable: true

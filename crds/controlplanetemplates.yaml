@@ -3320,6 +3320,9 @@ spec:
                           beforeUpgrade:
                             nullable: true
                             type: boolean
+                          enabled:
+                            nullable: true
+                            type: boolean
                           keep:
                             format: int32
                             maximum: 1000.0
@@ -3343,6 +3346,9 @@ spec:
                           store:
                             nullable: true
                             properties:
+                              platform:
+                                nullable: true
+                                type: object
                               s3:
                                 nullable: true
                                 properties:
@@ -3404,8 +3410,8 @@ spec:
                                 type: object
                             type: object
                             x-kubernetes-validations:
-                            - message: give either volume or s3
-                              rule: "!(has(self.volume) && has(self.s3))"
+                            - message: give one of platform, volume and s3
+                              rule: "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1"
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .keySecret
@@ -9961,6 +9967,7 @@ spec:
                             nullable: true
                             properties:
                               keySecret:
+                                nullable: true
                                 properties:
                                   key:
                                     type: string
@@ -9974,6 +9981,9 @@ spec:
                                 type: string
                               store:
                                 properties:
+                                  platform:
+                                    nullable: true
+                                    type: object
                                   s3:
                                     nullable: true
                                     properties:
@@ -10035,13 +10045,15 @@ spec:
                                     type: object
                                 type: object
                                 x-kubernetes-validations:
-                                - message: give either volume or s3
-                                  rule: "!(has(self.volume) && has(self.s3))"
+                                - message: give one of platform, volume and s3
+                                  rule: "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1"
                             required:
-                            - keySecret
                             - path
                             - store
                             type: object
+                            x-kubernetes-validations:
+                            - message: give keySecret for a volume or a bucket, and none for the platform's store
+                              rule: has(self.keySecret) != has(self.store.platform)
                         type: object
                         x-kubernetes-validations:
                         - message: give either backup or existing

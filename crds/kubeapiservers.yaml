@@ -206,7 +206,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   prefix:
-                    description: "The prefix of all keys. Changing it hides the data. Default: `/registry`, or `/control-planes/<namespace>/<name>`\nfor a new ControlPlane without `import`."
+                    description: "The prefix of all keys. Changing it hides the data. Default: `/registry`. In a ControlPlane that is new and has\nno `import`, the default is `/control-planes/<namespace>/<name>`."
                     maxLength: 256
                     minLength: 1
                     nullable: true

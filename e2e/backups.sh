@@ -6,6 +6,9 @@ S3_URL=http://10.250.0.1:8333
 S3_HOME=$MATRYOSHKA_CACHE/clusters/$CLUSTER.s3
 # shellcheck disable=SC2034 # for the scenarios
 S3_STORE="store: {s3: {endpoint: '$S3_URL', bucket: backups, prefix: all/of/them, credentialsSecret: {name: s3}}}, keySecret: {name: age}"
+# For a scenario that counts backups, or reaches into their files.
+# shellcheck disable=SC2034
+MANUAL_ON_VOLUME="backup: {enabled: false, store: {volume: {}}}"
 # shellcheck disable=SC2034
 NODE_PORT="expose: {type: NodePort, host: 10.250.0.1, nodePort: 30443}"
 

@@ -46,7 +46,7 @@ save_evidence() {
   mkdir -p "$1"
   kubectl get events -A --sort-by .metadata.creationTimestamp >"$1/events.txt"
   kubectl get pods,deployments -A -o wide >"$1/pods.txt"
-  host get matryoshka,backups,deployments,statefulsets,pods,pvc -o yaml >"$1/objects.yaml"
+  host get matryoshka,deployments,statefulsets,pods,pvc -o yaml >"$1/objects.yaml"
   for namespace in "$NAMESPACE" matryoshka-system; do
     for pod in $(kubectl --namespace "$namespace" get pods -o name); do
       kubectl --namespace "$namespace" logs "$pod" --all-containers --prefix >"$1/${pod#*/}.log"

@@ -5,6 +5,8 @@ CHART=$REPO/charts/matryoshka
 PATIENCE=300
 OPERATOR=app.kubernetes.io/name=matryoshka
 GATEWAY=app.kubernetes.io/name=matryoshka-gateway
+# shellcheck disable=SC2034 # for the scenarios
+BACKUP_STORE=app.kubernetes.io/name=matryoshka-backups
 
 step() { printf '%4ss  %s\n' "$SECONDS" "$*"; }
 

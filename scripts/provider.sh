@@ -10,10 +10,11 @@ IFS=. read -r major minor _ < <(sed -n 's/^version: //p' "$REPO/charts/matryoshk
 mkdir -p "$directory"
 
 # Our Cluster and Machine would share their short names with Cluster API's. clusterctl wants a container "manager".
+# `clusterctl upgrade` deletes every component first, which would include the backup store's volume.
 {
   printf 'apiVersion: v1\nkind: Namespace\nmetadata:\n  name: matryoshka-system\n  labels:\n    %s\n' "$label"
   helm template matryoshka "$REPO/charts/matryoshka" --namespace matryoshka-system \
-    --set apis.devops=false,apis.etcdadm=false "${@:2}" |
+    --set apis.devops=false,apis.etcdadm=false,backupStore.enabled=false "${@:2}" |
     sed -e "s|app.kubernetes.io/managed-by: Helm\$|$label|" -e 's|^      - name: operator$|      - name: manager|'
 } >"$directory/control-plane-components.yaml"
 

@@ -32,8 +32,8 @@ pollsPerSecond: 1.5
 # Names of extra operators, each with its own Lease. Each reconciles the resources whose label
 # matryoshka.onmetal.de/shard is its name. The main operator reconciles all other resources.
 shards: []
-# Watch only these namespaces, which must exist. Outside them, the operator may only read ControlPlaneClasses. Default:
-# all namespaces.
+# Watch only these namespaces, which must exist. Outside them, the operator may only use ControlPlaneClasses and the
+# chart's own objects. Default: all namespaces.
 watchNamespaces: []
 # Like watchNamespaces, for a single namespace.
 watchNamespace: ""
@@ -77,7 +77,7 @@ admissionPolicy:
   # flags, placement, annotations and hold.
   allowed: []
 # Rejects the deletion of a ControlPlane or an Etcd with the annotation matryoshka.onmetal.de/protected, and of its
-# namespace. The policy remains after `helm uninstall`.
+# namespace. Also rejects the deletion of a root key's Secret that is in use. The policies remain after `helm uninstall`.
 deletionProtection:
   enabled: true
 # Makes the operator create NetworkPolicies for the control plane pods.
@@ -115,6 +115,32 @@ metrics:
     enabled: false
     labels:
       grafana_dashboard: "1"
+
+# The platform's backup store, which holds every control plane's daily backups. See docs/backup-store.md. Without it,
+# only control planes that have spec.backup are backed up.
+backupStore:
+  enabled: true
+  # The most that the backups of one namespace may take.
+  quota: 20Gi
+  # How long a backup's files stay after its Backup or its namespace has been deleted.
+  keepDeleted: 168h
+  # The store's volume claim, which remains after `helm uninstall`.
+  volume:
+    size: 10Gi
+    # Default: the default StorageClass.
+    storageClassName: ""
+  # A bucket to use instead of the volume, with the fields of a ControlPlane's spec.backup.store.s3. Its Secrets are in
+  # the chart's namespace. For example: {bucket: backups, endpoint: "https://s3.example", credentialsSecret: {name: s3}}
+  s3: {}
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+  # The next three default to the operator's.
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
 
 # The shared gateway: one address for all tenants with `expose.type: SharedGateway`. It remains after `helm uninstall`.
 gateway:

@@ -74,7 +74,7 @@ scenario() {
   restricted_namespace "$NAMESPACE"
   start_s3
   give_secrets
-  quietly start demo "$NODE_PORT, backup: {$S3_STORE}"
+  quietly start demo "$NODE_PORT, backup: {enabled: false, $S3_STORE}"
   secret_file demo-etcd-client tls.crt >"$WORK/etcd.crt"
   secret_file demo-etcd-client tls.key >"$WORK/etcd.key"
   watch_memory &

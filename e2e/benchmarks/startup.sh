@@ -44,6 +44,7 @@ resident_mebibytes() { awk '/^VmRSS/ {print int($2 / 1024)}' "/proc/$(pgrep -f "
 
 idle_costs() {
   local before binary
+  NAMESPACE=ours eventually prints 'BackedUp: *' condition BackedUp controlplane/demo
   sleep 30
   before=$(host_writes)
   sleep 60

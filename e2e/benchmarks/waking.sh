@@ -13,7 +13,7 @@ ask() { admin "$1" --fail --max-time 120 "https://$1.$NAMESPACE.$DOMAIN:$GATEWAY
 
 create() {
   resolve_to_node "$1.$NAMESPACE.$DOMAIN"
-  control_plane "$1" "version: $KUBE_VERSION, expose: {type: SharedGateway}, sleep: {idleAfter: $2}"
+  control_plane "$1" "version: $KUBE_VERSION, expose: {type: SharedGateway}, sleep: {idleAfter: $2}, backup: {enabled: false}"
 }
 
 await_condition() { host wait --for "condition=$1" "${@:2}" --timeout 10m >/dev/null; }

@@ -31,7 +31,7 @@ scenario() {
   expect 'Available: *' condition Available controlplane/demo
   commands
   separation
-  deletion_without_a_trace old
+  deletion_with_data old
 
   addons
   lost_pods
@@ -161,18 +161,26 @@ return_after_deletion() {
   eventually prints https://127.0.0.1:30443 field controlplane/demo .status.endpoint
   matryoshka kubeconfig demo >"$WORK/old"
   expect '*These are kept*data-demo-etcd-0*demo-record*demo-ca*' matryoshka delete demo
-  expect '' host get matryoshka,pods,services -o name
+  eventually prints '' except_backups matryoshka,pods,services
   control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: 127.0.0.1, advertiseAddress: 192.0.2.1}, tunnel: {enabled: false}"
   await_ready controlplane/demo
   expect "$uid" kubectl --kubeconfig "$WORK/old" --server "https://127.0.0.1:$TENANT_PORT" get deployment web -o 'jsonpath={.metadata.uid}'
 }
 
-leftovers() { host get matryoshka,all,secrets,configmaps,pvc,pdb,controllerrevisions -o name | matching "[/-]$1"; }
+# except_backups KINDS: their objects, without the Backups and the Secrets of those.
+except_backups() { host get "$1" -o name | matching -vE '^backup\.|^secret/.*-contents$'; }
 
-deletion_without_a_trace() {
-  step "Delete leaves nothing"
+leftovers() { except_backups matryoshka,all,secrets,configmaps,pvc,pdb,controllerrevisions | matching "[/-]$1"; }
+
+deletion_with_data() {
+  step "Delete leaves only the backup that nobody has asked for"
+  eventually prints 'BackedUp: *' condition BackedUp "controlplane/$1"
   patch "controlplane/$1" 'spec: {deletionPolicy: Delete}'
   await_up_to_date "$1"
   host delete controlplane "$1" >/dev/null
   eventually prints '' leftovers "$1"
+
+  step "that backup brings it back"
+  expect "*Restored Backup*$1 is ready." matryoshka undelete "$1"
+  matryoshka delete "$1" >/dev/null
 }

@@ -26,7 +26,7 @@ scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
   host apply -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: pool}, spec: {sharedWith: [$NAMESPACE]}}"
-  control_plane demo "version: $KUBE_VERSION, $NODE_PORT"
+  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, $MANUAL_ON_VOLUME"
   await_up_to_date demo
   note demo a-first
   quietly matryoshka backup demo --name first
@@ -49,7 +49,7 @@ stalled_rollout() {
   expect '*Restored Backup "first". demo serves with its last valid spec*spec.backup.schedule*' matryoshka restore demo --yes --no-save --backup first
 
   step "a move waits for that rollout, and runs once the spec is corrected"
-  patch controlplane/demo 'spec: {backup: null, etcd: {managed: null, shared: {name: pool}}}'
+  patch controlplane/demo 'spec: {backup: {schedule: null}, etcd: {managed: null, shared: {name: pool}}}'
   eventually prints '*the move waits for a rollout*' condition UpToDate controlplane/demo
   note demo b-kept
   patch controlplane/demo 'spec: {apiServer: null}'

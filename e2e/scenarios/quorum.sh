@@ -11,6 +11,7 @@ scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
   quietly matryoshka create demo --version "$KUBE_VERSION" --etcd-replicas 3
+  patch controlplane/demo "spec: {$MANUAL_ON_VOLUME}"
   await_members
   note demo a-saved
   quietly matryoshka backup demo --name saved
@@ -40,12 +41,15 @@ scenario() {
   step "a new cluster of that name gets neither the old one's backup nor an empty etcd"
   matryoshka delete demo --purge --yes >/dev/null
   quietly matryoshka create demo --version "$KUBE_VERSION"
+  patch controlplane/demo "spec: {$MANUAL_ON_VOLUME}"
   expect '' field controlplane/demo .status.lastBackup
-  expect_failure '*is of another control plane*' matryoshka restore demo --yes
+  expect_failure '*is of another control plane*' matryoshka restore demo --backup saved --yes
   lose_volumes demo-etcd-0
   eventually prints 'DataLost: *' readiness controlplane/demo
   expect_failure '*no member has data, and there is no good backup*' matryoshka recover demo --yes
   eventually prints 'DataLost: *' readiness controlplane/demo
+  patch backup/saved 'spec: {deletionPolicy: Delete}'
+  eventually prints '*backup-files*' field backup/saved .metadata.finalizers
   host delete backup saved >/dev/null
   expect '' find "$(volume_of demo-backups)" -type f
 }

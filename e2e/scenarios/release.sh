@@ -121,6 +121,11 @@ upgrade() {
   await_ready controlplane/sleeper
   for name in main guest held sleeper; do expect "of-$name" secret_of $name; done
 
+  step "every tenant is backed up without anybody asking"
+  for name in main guest held sleeper; do
+    eventually prints "*platform://$NAMESPACE/$name/*" host get backups -o 'jsonpath={.items[?(@.status.takenAt)].status.location}'
+  done
+
   step "without its hold, it takes the update too"
   host annotate controlplane held matryoshka.onmetal.de/hold- >/dev/null
   eventually prints 192.0.0.64 "${endpoint[@]}"

@@ -30,7 +30,7 @@ scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
   offer_downloads "docker.io/library/matryoshka:$IMAGE_TAG"
-  control_plane demo "version: $OLD_VERSION, $NODE_PORT, backup: {},
+  control_plane demo "version: $OLD_VERSION, $NODE_PORT,
     addons: {coreDNS: {enabled: false}, $KUBE_PROXY}"
   in_sandbox equipped_host_up 11 "$OLD_VERSION"
   authorize_key 11 /root

@@ -17,7 +17,7 @@ tenant_pods() { host get pods -l 'matryoshka.onmetal.de/app in (etcd-demo-etcd,k
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  control_plane demo "version: $KUBE_VERSION, $NODE_PORT"
+  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, $MANUAL_ON_VOLUME"
   await_up_to_date demo
   fill demo 40 900000
   note demo a-first
@@ -40,6 +40,11 @@ scenario() {
   matryoshka delete demo --purge --yes >/dev/null
   quietly matryoshka restore demo --backup first
   expect a-first notes demo
+
+  step "the backups on a volume that was deleted stay lost, although a new claim has its name"
+  host delete pvc demo-backups >/dev/null
+  quietly matryoshka backup demo --name anew
+  eventually prints 'DataLost: the files of * are gone*' readiness backup/first
 }
 
 # refused FILE PATTERN COMMAND...: a restore, after the command has spoilt the file.
@@ -71,15 +76,17 @@ bad_backups() {
 }
 
 bad_stores() {
-  step "a full volume is named, and the backup completes once there is room"
+  step "a misspelt StorageClass can be corrected, a full volume is named, and the backup completes once there is room"
   node_exec "$FIRST_NODE" mount --mkdir -t tmpfs -o size=1m tmpfs $SMALL
   kubectl create -f - >/dev/null <<END
 {apiVersion: v1, kind: PersistentVolume, metadata: {name: small}, spec: {
   storageClassName: small, capacity: {storage: 10Gi}, accessModes: [ReadWriteOnce], local: {path: $SMALL},
   nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [$FIRST_NODE]}]}]}}}}
 END
-  patch controlplane/demo 'spec: {backup: {store: {volume: {claimName: small, storageClassName: small}}}}'
-  expect_failure '*No space left*' matryoshka backup demo --name full
+  patch controlplane/demo 'spec: {backup: {store: {volume: {claimName: small, storageClassName: typo}}}}'
+  backup full demo
+  eventually prints typo field pvc/small .spec.storageClassName
+  patch controlplane/demo 'spec: {backup: {store: {volume: {storageClassName: small}}}}'
   eventually prints 'BackupFailing: The last good backup is "first"*No space left*' condition BackedUp controlplane/demo
   node_exec "$FIRST_NODE" mount -o remount,size=200m $SMALL
   await_ready backup/full
@@ -88,7 +95,7 @@ END
   step "so are an unreachable store and wrong credentials, and an upgrade waits"
   give_secrets
   patch secret/s3 'stringData: {AWS_SECRET_ACCESS_KEY: wrong}'
-  patch controlplane/demo "spec: {version: ${KUBE_VERSION%.*}.99, backup: {${S3_STORE/s3:/volume: null, s3:}}}"
+  patch controlplane/demo "spec: {version: ${KUBE_VERSION%.*}.99, backup: {beforeUpgrade: true, ${S3_STORE/s3:/volume: null, s3:}}}"
   eventually prints 'UpgradeHeld: *waits for a backup*onnection refused*' condition UpToDate controlplane/demo
   start_s3
   eventually prints 'UpgradeHeld: *403*' condition UpToDate controlplane/demo
@@ -97,7 +104,7 @@ END
   eventually prints 'BackedUp: *"demo-before-v1-*-99-*' condition BackedUp controlplane/demo
   host delete backups -l matryoshka.onmetal.de/cause=upgrade >/dev/null
   stop_s3
-  patch controlplane/demo 'spec: {backup: null}'
+  patch controlplane/demo 'spec: {backup: {beforeUpgrade: null, keySecret: null, store: {s3: null, volume: {}}}}'
 }
 
 # kill_at VERB STEP: the pod's process, as soon as its log has the step.
@@ -124,14 +131,14 @@ killed_backups() {
 
 scheduled() { host get backups -l matryoshka.onmetal.de/cause=schedule -o 'jsonpath={.items[*].metadata.name}'; }
 
-is_replaced() { [[ $(scheduled) == demo-20*[0-9] && $(scheduled) != *"$1"* ]]; }
+is_replaced() { [[ $(scheduled) == demo-20* && $(scheduled) != *"$1"* ]]; }
 
 retention() {
   step "a schedule keeps its newest, and a metric gives the age"
-  patch controlplane/demo "spec: {backup: {schedule: '* * * * *', keep: 1}}"
+  patch controlplane/demo "spec: {backup: {enabled: true, schedule: '* * * * *', keep: 1}}"
   eventually prints 'BackedUp: *"demo-20*' condition BackedUp controlplane/demo
   eventually is_replaced "$(field controlplane/demo .status.lastBackup)"
-  patch controlplane/demo 'spec: {backup: null}'
+  patch controlplane/demo 'spec: {backup: {enabled: false}}'
   expect "*matryoshka_backup_age_seconds{namespace=\"$NAMESPACE\",name=\"demo\"} [0-9]*" operator_metrics
 }
 

@@ -173,7 +173,7 @@ moving() {
   patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: other}}}"
   await_up_to_date one
   expect "Moved to the shared Etcd $STORES/other*revision fell*restart*" answer_of one
-  expect persistentvolumeclaim/one-backups host get etcds,pvc -o name
+  expect '' host get etcds,pvc -o name
   note one other
 
   step "a move that is taken back once the API has stopped leaves the data where it was"

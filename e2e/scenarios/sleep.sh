@@ -42,7 +42,7 @@ scenario() {
 
 idle() {
   step "probed every 15 s, and used by nobody, it falls to zero pods"
-  control_plane demo "version: $KUBE_VERSION, expose: {type: SharedGateway}, sleep: {idleAfter: 20s}"
+  control_plane demo "version: $KUBE_VERSION, expose: {type: SharedGateway}, sleep: {idleAfter: 20s}, backup: {enabled: false}"
   await_up_to_date demo
   expect '' platform get leases -l matryoshka.onmetal.de/gateway -o name
   outside demo create configmap kept --from-literal word=still-here >/dev/null

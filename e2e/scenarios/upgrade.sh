@@ -103,7 +103,6 @@ newer_backup() {
   await_up_to_date copy
   quietly matryoshka delete copy --purge --yes
   host delete backup newest >/dev/null
-  host delete pvc/demo-backups secret/demo-backup-key >/dev/null
 }
 
 no_way_back() {

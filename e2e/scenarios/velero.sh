@@ -15,7 +15,7 @@ put_back() {
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, deletionPolicy: Delete"
+  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, deletionPolicy: Delete, $MANUAL_ON_VOLUME"
   await_up_to_date demo
   quietly matryoshka backup demo --name saved
   quietly matryoshka restore demo --yes --no-save
@@ -25,7 +25,7 @@ scenario() {
   outside demo get namespaces >/dev/null
 
   step "its objects and volumes are copied, and its namespace is deleted"
-  host get matryoshka,backups,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods \
+  host get matryoshka,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods \
     -l velero.io/exclude-from-backup!=true -o json | jq '.items[] |= (del(.status)
     | .metadata |= {name, labels, annotations: (.annotations // {} | with_entries(select(.key | startswith("pv.") | not)))}
     | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs) end
@@ -65,7 +65,9 @@ scenario() {
     <(host get etcds,kubeapiservers,kubecontrollermanagers,kubeschedulers,kubeconfigs,services,deployments,statefulsets,pods -o json)
 
   step "a lost root comes back with a restore"
-  host delete secret demo-sa >/dev/null
+  patch controlplane/demo 'spec: {suspend: true}'
+  eventually host delete secret demo-sa
+  patch controlplane/demo 'spec: {suspend: null}'
   eventually prints 'RootLost: *' readiness controlplane/demo
   quietly matryoshka restore demo --yes --no-save
   expect "$keys" root_keys demo

@@ -69,6 +69,11 @@ pub enum Reason {
     NoBackup,
     BackupFailing,
     BackupOverdue,
+    /// The control plane takes no backups automatically.
+    BackupsDisabled,
+    BackupStoreUnavailable,
+    /// A backup in the platform's store belongs to another namespace.
+    AccessDenied,
     Rotating,
     NotEncrypted,
     ClassMissing,

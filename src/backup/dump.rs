@@ -1,4 +1,4 @@
-//! Dumps a tenant's keys from a shared etcd as a backup's payload, and loads any backup into a shared etcd.
+//! Dumps a tenant's keys from a shared or an external etcd as a backup's payload, and loads any backup into a shared etcd.
 //!
 //! The stored format of each entry is three big-endian 32-bit numbers (the key's length, the value's length, and the
 //! seconds until it expires, or 0), followed by the key without its prefix and by the value.
@@ -74,7 +74,7 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
         "the backup has etcd keys outside /registry, which would be lost in a shared etcd; \
          restore it into a control plane that has its own etcd"
     );
-    let target = env.connect(&request.host, request.port).await?;
+    let target = env.connect(&request.servers).await?;
     let replace = async {
         let mut progress = Progress::begin("loading", 0);
         target.delete(&request.prefix).await?;

@@ -22,12 +22,14 @@ use crate::{
 pub const FORMAT: u32 = 1;
 /// The payload of a backup that holds a snapshot of a whole etcd.
 pub const ETCD_SNAPSHOT: &str = "etcd-snapshot";
-/// The payload of a backup that holds one tenant's keys from a shared etcd.
+/// The payload of a backup that holds one tenant's keys from a shared or an external etcd.
 pub const KEY_DUMP: &str = "key-dump";
 pub const SNAPSHOT_FILE: &str = "snapshot.zst.age";
 pub const CONTENTS_FILE: &str = "cluster.json.age";
 /// The index is written last, so its presence shows that the backup is complete and verified.
 pub const INDEX_FILE: &str = "index.json";
+/// The files in the order in which to delete them, so that a half-deleted backup doesn't look complete.
+pub const BACKUP_FILES: [&str; 3] = [INDEX_FILE, CONTENTS_FILE, SNAPSHOT_FILE];
 
 /// The unencrypted description of a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,6 +80,11 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Identifies the cluster that the backup came from.
+    pub fn cluster(&self) -> Option<String> {
+        self.record["identity"].as_str().map(String::from)
+    }
+
     pub fn root(&self, suffix: &str) -> Option<Files> {
         Some(self.roots.get(suffix)?.iter().map(|(key, file)| (key.clone(), file.0.clone())).collect())
     }
@@ -146,6 +153,11 @@ impl Keys {
         self.0.iter().map(|key| short_hash(key.public_key(), 8))
     }
 
+    /// Returns the token for a job that serves a backup. The job's clients derive it from the same key file.
+    pub(super) fn job_token(&self) -> String {
+        short_hash(format!("job token {}", self.0[0].public_key()), 32)
+    }
+
     pub(super) fn encryptor(&self) -> anyhow::Result<age::Encryptor> {
         Ok(age::Encryptor::with_recipients([&*self.0[0].recipient()].into_iter())?)
     }
@@ -163,16 +175,24 @@ impl Keys {
         })
     }
 
-    pub fn seal(&self, contents: &Contents) -> anyhow::Result<Vec<u8>> {
+    pub fn encrypt_bytes(&self, plain: &[u8]) -> anyhow::Result<Vec<u8>> {
         let mut file = self.encryptor()?.wrap_output(Vec::new())?;
-        file.write_all(&serde_json::to_vec(contents)?)?;
+        file.write_all(plain)?;
         Ok(file.finish()?)
     }
 
-    pub fn open(&self, file: &[u8]) -> anyhow::Result<Contents> {
+    pub fn decrypt_bytes(&self, file: &[u8]) -> anyhow::Result<Vec<u8>> {
         let mut plain = Vec::new();
-        let read = self.decrypt(file).and_then(|mut file| file.read_to_end(&mut plain).context("the file is damaged"));
-        read.context(CONTENTS_FILE)?;
+        self.decrypt(file)?.read_to_end(&mut plain).context("the file is damaged")?;
+        Ok(plain)
+    }
+
+    pub fn seal(&self, contents: &Contents) -> anyhow::Result<Vec<u8>> {
+        self.encrypt_bytes(&serde_json::to_vec(contents)?)
+    }
+
+    pub fn open(&self, file: &[u8]) -> anyhow::Result<Contents> {
+        let plain = self.decrypt_bytes(file).context(CONTENTS_FILE)?;
         serde_json::from_slice(&plain).map_err(|_| anyhow!("{CONTENTS_FILE} isn't of a format that this release knows"))
     }
 }

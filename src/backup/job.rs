@@ -1,24 +1,20 @@
 //! A job is a pod that does one backup task for the operator. This module defines the tasks, runs them in the pod, and
 //! returns the result in the pod's termination message.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, net::SocketAddr, path::PathBuf};
 
-use anyhow::Context;
-use k8s_openapi::ByteString;
+use anyhow::{Context, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+use url::{Host, Url};
 
-use super::{Index, Keys, dump, format::CONTENTS_FILE, save, seed, store::Store};
+use super::{Index, Keys, dump, fetch, format::CONTENTS_FILE, save, seed, store::Store};
 use crate::{
     api::matryoshka::{BackupStore, SecretSelector},
     etcd::Connection,
-    net::listener::Listener,
     pki::ClientIdentity,
     util::errors::describe,
 };
-
-pub const FETCH_PORT: u16 = 8443;
 
 /// Where a backup's files are, and which key decrypts them. This is stored in an annotation on each Backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,7 +22,7 @@ pub const FETCH_PORT: u16 = 8443;
 pub struct Location {
     pub store: BackupStore,
     pub key_secret: SecretSelector,
-    /// The path below the bucket's prefix, or below the volume's root.
+    /// The path below the store's root.
     pub path: String,
 }
 
@@ -40,16 +36,12 @@ pub struct Job {
 #[serde(rename_all = "camelCase")]
 pub enum Task {
     /// Takes a backup, and returns [`Saved`].
-    Save {
-        host: String,
-        port: u16,
-        /// If set, the job dumps the keys with this prefix instead of taking a snapshot.
-        #[serde(default)]
-        prefix: Option<String>,
-    },
-    /// Serves [`Fetched`] on [`FETCH_PORT`] until stopped, because that result is too long for a termination message,
-    /// and the pod may not write a Secret.
+    Save(Save),
+    /// Serves the backup until stopped. Its keys and spec are too long for a termination message, and the pod may not
+    /// write a Secret.
     Fetch,
+    /// Returns whether the backup's files still exist, and the snapshot still has this size.
+    Find(u64),
     /// Reads a whole backup to verify it, and keeps nothing.
     Check,
     /// Deletes a backup's files.
@@ -63,11 +55,28 @@ pub enum Task {
     Load(Load),
 }
 
+impl Task {
+    /// Returns the address of another job to read the backup from, in place of its volume.
+    pub fn server(&self) -> Option<SocketAddr> {
+        if let Self::Seed(seed) = self { seed.server } else { None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Save {
+    /// etcd's client URLs. The first that answers is used.
+    pub servers: Vec<String>,
+    /// If set, the job dumps the keys with this prefix instead of taking a snapshot.
+    pub prefix: Option<String>,
+    /// The keys are in a shared etcd, where a marker key shows that they are complete.
+    pub is_shared: bool,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Load {
-    pub host: String,
-    pub port: u16,
+    pub servers: Vec<String>,
     pub prefix: String,
     /// The data is for a copy of the control plane, so what ties it to the source's nodes and addresses is removed.
     pub is_clone: bool,
@@ -82,6 +91,8 @@ pub struct Seed {
     pub peer_url: String,
     /// As in [`Load`].
     pub is_clone: bool,
+    /// The address of the [`Task::Fetch`] job that serves the backup, if the backup is on a volume.
+    pub server: Option<SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,14 +101,6 @@ pub struct Saved {
     pub index: Index,
     /// This excludes the time taken to verify the backup.
     pub seconds_to_save: f64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Fetched {
-    /// The path of the backup that was found, which differs from the request if that asked for the newest.
-    pub path: String,
-    /// The backup's file with the control plane's spec, record and root keys, still encrypted.
-    pub contents: ByteString,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -114,10 +117,14 @@ pub type JobResult = Result<Value, Failure>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mount {
     Key,
+    /// What a job needs to use a bucket or the platform's store.
     Credentials,
     /// The CA certificate of the S3 server.
     Authority,
     Store,
+    /// The certificate and the token of the platform's store.
+    Serving,
+    EtcdAuthority,
     EtcdClient,
     Contents,
     Member,
@@ -128,7 +135,7 @@ impl Mount {
     pub const KEY_FILE: &str = "key";
     pub const AUTHORITY_FILE: &str = "ca.crt";
     pub const CONTENTS_FILE: &str = CONTENTS_FILE;
-    pub const CLIENT_FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
+    pub const CLIENT_FILES: [&str; 2] = ["tls.crt", "tls.key"];
     pub const CREDENTIAL_FILES: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 
     pub fn name(self) -> String {
@@ -137,10 +144,32 @@ impl Mount {
 }
 
 #[derive(clap::Args)]
-pub struct JobEnvironment {
+pub struct Mounts {
     /// The directory that holds the pod's volumes.
-    #[arg(long, default_value = "/srv/kubernetes")]
-    mounts: PathBuf,
+    #[arg(long = "mounts", default_value = "/srv/kubernetes")]
+    pub(super) root: PathBuf,
+}
+
+impl Mounts {
+    pub(super) fn directory(&self, mount: Mount) -> PathBuf {
+        self.root.join(mount.name())
+    }
+
+    pub(super) fn read(&self, mount: Mount, file: &str) -> anyhow::Result<Vec<u8>> {
+        let path = self.directory(mount).join(file);
+        fs::read(&path).with_context(|| format!("couldn't read {}", path.display()))
+    }
+
+    /// Reads a file that holds one word, without the whitespace around it.
+    pub(super) fn text(&self, mount: Mount, file: &str) -> anyhow::Result<String> {
+        Ok(String::from_utf8_lossy(&self.read(mount, file)?).trim().into())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct JobEnvironment {
+    #[command(flatten)]
+    pub(super) mounts: Mounts,
     /// The directory that holds etcd and etcdutl.
     #[arg(long, default_value = "/usr/local/bin")]
     pub(super) programs: PathBuf,
@@ -156,26 +185,42 @@ pub(super) struct Unfinished;
 
 impl JobEnvironment {
     pub(super) fn directory(&self, mount: Mount) -> PathBuf {
-        self.mounts.join(mount.name())
-    }
-
-    pub(super) fn read(&self, mount: Mount, file: &str) -> anyhow::Result<Vec<u8>> {
-        let path = self.directory(mount).join(file);
-        fs::read(&path).with_context(|| format!("couldn't read {}", path.display()))
+        self.mounts.directory(mount)
     }
 
     pub(super) fn keys(&self) -> anyhow::Result<Keys> {
-        Keys::parse(&self.read(Mount::Key, Mount::KEY_FILE)?).context("the backup's key file")
+        Keys::parse(&self.mounts.read(Mount::Key, Mount::KEY_FILE)?).context("the backup's key file")
     }
 
-    pub(super) async fn connect(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
-        let [authority, certificate, key] = Mount::CLIENT_FILES.map(|file| self.read(Mount::EtcdClient, file));
-        let identity = ClientIdentity { authority: authority?, certificate: certificate?, key: key? };
-        let address = tokio::net::lookup_host((host, port))
-            .await?
-            .next()
-            .with_context(|| format!("etcd's hostname {host} has no address"))?;
-        Ok(Connection::open(address, host, &identity).await?)
+    /// Connects to the first of etcd's members that answers.
+    pub(super) async fn connect(&self, servers: &[String]) -> anyhow::Result<Connection> {
+        let mut outcome = Err(anyhow!("etcd has no client URL"));
+        for server in servers {
+            outcome = self.connect_to(server).await.with_context(|| format!("couldn't reach etcd at {server}"));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn connect_to(&self, server: &str) -> anyhow::Result<Connection> {
+        let url = Url::parse(server)?;
+        let host = match url.host().context("the URL has no hostname")? {
+            Host::Ipv6(address) => address.to_string(),
+            host => host.to_string(),
+        };
+        let port = url.port_or_known_default().context("the URL has no port")?;
+        let mut addresses = tokio::net::lookup_host((host.as_str(), port)).await?;
+        let address = addresses.next().context("its hostname has no address")?;
+        if url.scheme() == "http" {
+            return Ok(Connection::open_plain(address).await?);
+        }
+        let authority = self.mounts.read(Mount::EtcdAuthority, Mount::AUTHORITY_FILE)?;
+        // An external etcd may need no client certificate.
+        let [certificate, key] =
+            Mount::CLIENT_FILES.map(|file| self.mounts.read(Mount::EtcdClient, file).unwrap_or_default());
+        Ok(Connection::open(address, &host, &ClientIdentity { authority, certificate, key }).await?)
     }
 
     pub async fn run(&self, job: Job) -> anyhow::Result<()> {
@@ -190,30 +235,17 @@ impl JobEnvironment {
     }
 
     async fn work(&self, Job { task, location }: Job) -> anyhow::Result<Value> {
-        let store = location.map(|location| Store::open(&location, self)).transpose()?;
+        let store = location.map(|location| Store::open(&location, task.server(), self)).transpose()?;
         Ok(match (task, store) {
             (Task::Inspect, _) => json!(seed::revision_on_volume(self).await?),
             (Task::Seed(request), store) => json!(seed::seed(self, &request, store.as_ref()).await?),
             (_, None) => anyhow::bail!("the task needs a location"),
-            (Task::Save { host, port, prefix }, Some(store)) => {
-                json!(save::save(self, &store, (&host, port), prefix).await?)
-            }
+            (Task::Save(request), Some(store)) => json!(save::save(self, &store, &request).await?),
+            (Task::Find(size), Some(store)) => json!(store.has_all_files(size).await?),
             (Task::Load(request), Some(store)) => json!(dump::load(self, &request, &store).await?),
             (Task::Check, Some(store)) => json!(store.download_verified(&self.keys()?, std::io::sink()).await?),
             (Task::Delete, Some(store)) => store.clear().await.map(|()| Value::Null)?,
-            (Task::Fetch, Some(store)) => serve(store, &self.keys()?).await?,
+            (Task::Fetch, Some(store)) => fetch::serve(store, &self.keys()?).await.map(|()| Value::Null)?,
         })
     }
-}
-
-/// Does [`Task::Fetch`]: sends the same answer to every connection.
-async fn serve(store: Store, keys: &Keys) -> anyhow::Result<Value> {
-    let store = store.newest().await?;
-    let (_, contents) = store.contents(keys).await?;
-    let answer = json!(Fetched { path: store.path.clone(), contents: ByteString(contents) }).to_string();
-    let send = |answer: Arc<String>, mut stream: TcpStream, _| async move {
-        Ok(timeout(Duration::from_secs(2), stream.write_all(answer.as_bytes())).await??)
-    };
-    Listener::on_every_interface(FETCH_PORT)?.serve(Arc::new(answer), send, std::future::pending()).await;
-    Ok(Value::Null)
 }

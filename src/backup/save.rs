@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::runtime::Handle;
 
 use super::{
-    Index, JobEnvironment, Keys, Mount, Progress, Saved, dump,
+    Index, JobEnvironment, Keys, Mount, Progress, Save, Saved, dump,
     format::{CONTENTS_FILE, ETCD_SNAPSHOT, FORMAT, INDEX_FILE, KEY_DUMP},
     scratch::Scratch,
     store::Store,
@@ -16,18 +16,13 @@ use super::{
 use crate::etcd::{Connection, KeyCount, Reader};
 
 /// Writes only to the backup's own directory, and keeps a backup that an earlier attempt finished.
-pub async fn save(
-    env: &JobEnvironment,
-    store: &Store,
-    source: (&str, u16),
-    prefix: Option<String>,
-) -> anyhow::Result<Saved> {
+pub async fn save(env: &JobEnvironment, store: &Store, request: &Save) -> anyhow::Result<Saved> {
     if store.read(INDEX_FILE).await?.is_some() {
         let (index, _) = store.contents(&env.keys()?).await?;
         return Ok(Saved { index, seconds_to_save: 0.0 });
     }
     store.clear().await?;
-    let saved = upload_and_verify(env, store, source, prefix).await;
+    let saved = upload_and_verify(env, store, request).await;
     if saved.is_err() {
         store.clear().await.ok();
     }
@@ -60,14 +55,22 @@ async fn upload_snapshot(etcd: &Connection, store: &Store, keys: &Keys) -> anyho
     Ok(Upload { size, sha256, source_revision: status.header.revision, source_count: 0 })
 }
 
-async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys) -> anyhow::Result<Upload> {
+async fn upload_dump(
+    etcd: &Connection,
+    (prefix, is_shared): (&str, bool),
+    store: &Store,
+    keys: &Keys,
+) -> anyhow::Result<Upload> {
     let KeyCount { keys: count, revision } = etcd.count(prefix).await?;
-    let marker = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
-    ensure!(
-        !marker.is_empty(),
-        "the control plane's data in the shared etcd is lost or is being restored; \
-         restore a backup, or wait for the running restore"
-    );
+    if is_shared {
+        let marker = Reader::new(etcd, &format!("{prefix}{}", dump::COMPLETE_MARKER), revision).next_page().await?;
+        ensure!(
+            !marker.is_empty(),
+            "the control plane's data in the shared etcd is lost or is being restored; \
+             restore a backup, or wait for the running restore"
+        );
+    }
+    ensure!(count > 0, "etcd has no keys under {prefix}; check spec.etcd.external");
     let runtime = Handle::current();
     let mut progress = Progress::begin("saving", 0);
     let mut reader = Reader::new(etcd, prefix, revision);
@@ -87,16 +90,15 @@ async fn upload_dump(etcd: &Connection, prefix: &str, store: &Store, keys: &Keys
 async fn upload_and_verify(
     env: &JobEnvironment,
     store: &Store,
-    (host, port): (&str, u16),
-    prefix: Option<String>,
+    Save { servers, prefix, is_shared }: &Save,
 ) -> anyhow::Result<Saved> {
     let started = Instant::now();
     let taken_at = Timestamp::from_second(Timestamp::now().as_second())?;
     let keys = env.keys()?;
-    let mut contents = keys.open(&env.read(Mount::Contents, CONTENTS_FILE)?)?;
-    let etcd = env.connect(host, port).await.with_context(|| format!("couldn't get a snapshot from {host}"))?;
-    let (payload, Upload { size, sha256, source_revision, source_count }) = match &prefix {
-        Some(prefix) => (KEY_DUMP, upload_dump(&etcd, prefix, store, &keys).await?),
+    let mut contents = keys.open(&env.mounts.read(Mount::Contents, CONTENTS_FILE)?)?;
+    let etcd = env.connect(servers).await?;
+    let (payload, Upload { size, sha256, source_revision, source_count }) = match prefix {
+        Some(prefix) => (KEY_DUMP, upload_dump(&etcd, (prefix, *is_shared), store, &keys).await?),
         None => (ETCD_SNAPSHOT, upload_snapshot(&etcd, store, &keys).await?),
     };
     let seconds_to_save = started.elapsed().as_secs_f64();
@@ -106,7 +108,7 @@ async fn upload_and_verify(
     let scratch = Scratch::with_backup(env, payload, &file).await?;
     let KeyCount { keys: count, mut revision } = scratch.etcd.count("").await?;
     match prefix {
-        // A dump's keys get new revisions in the copy, so the index records the shared etcd's revision.
+        // A dump's keys get new revisions in the copy, so the index records the source's revision.
         Some(_) => revision = source_revision,
         None => ensure!(
             revision >= source_revision,

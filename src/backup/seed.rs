@@ -101,7 +101,7 @@ async fn stage(env: &JobEnvironment, request: &Seed, store: Option<&Store>, stag
         }
     };
     Progress::begin("restoring", 0);
-    let Seed { token, member, peer_url, is_clone } = request;
+    let Seed { token, member, peer_url, is_clone, .. } = request;
     let flags = [
         format!("--name={member}"),
         format!("--initial-cluster={member}={peer_url}"),

@@ -1,107 +1,153 @@
-//! Reads and writes the files of one backup's directory, in an S3 bucket or on a volume.
+//! Reads and writes the files of one backup's directory: in the platform's store, in an S3 bucket, or on a volume.
 
-use std::{collections::BTreeSet, io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::{Context, anyhow, ensure};
-use futures::TryStreamExt;
-use object_store::{
-    Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, buffered::BufWriter,
-    local::LocalFileSystem, path::Path,
-};
+use futures::{StreamExt, TryStreamExt};
+use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path};
+use reqwest::Body;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::{
-    Index, JobEnvironment, Keys, Location, Mount, Progress, archive,
-    format::{CONTENTS_FILE, INDEX_FILE, SNAPSHOT_FILE},
+    Client, Index, JobEnvironment, Keys, Location, Mount, Progress, archive,
+    bucket::{self, found},
+    choice::{self, Candidate, MAX_CANDIDATES},
+    client::ByteStream,
+    format::{BACKUP_FILES, CONTENTS_FILE, INDEX_FILE, SNAPSHOT_FILE},
+    protocol::{LARGEST_SMALL_FILE, TOKEN_FILE, URL_FILE},
 };
-use crate::api::matryoshka::Bucket;
 
-/// This is S3's minimum part size, which is enough for 50 GiB. Three parts are in memory at once.
-const PART_SIZE: usize = 5 << 20;
-/// The limit for the index and the contents file, which are read into memory whole.
-const LARGEST_SMALL_FILE: u64 = 2 << 20;
+/// The size of the buffer between the thread that encrypts a snapshot and the connection that sends it.
+const PIPE_SIZE: usize = 256 << 10;
 
+#[derive(Clone)]
+enum Backend {
+    Bucket(Arc<dyn ObjectStore>),
+    Volume(Arc<dyn ObjectStore>, PathBuf),
+    Server(Client),
+}
+
+#[derive(Clone)]
 pub struct Store {
-    objects: Arc<dyn ObjectStore>,
-    prefix: String,
-    volume: Option<PathBuf>,
+    backend: Backend,
     pub path: String,
 }
 
 impl Store {
-    pub fn open(location: &Location, env: &JobEnvironment) -> anyhow::Result<Self> {
+    /// `server` is the address of a job that serves the backup, which is then used in place of the location's volume.
+    pub fn open(location: &Location, server: Option<SocketAddr>, env: &JobEnvironment) -> anyhow::Result<Self> {
         let path = location.path.trim_matches('/').to_string();
         ensure!(path.contains('/') && Path::parse(&path).is_ok(), "{path:?} is not the path of a backup");
-        Ok(match &location.store.s3 {
-            Some(bucket) => {
-                let prefix = bucket.prefix.clone().unwrap_or_default();
-                Self { objects: Arc::new(connect(bucket, env)?), prefix, volume: None, path }
+        let mounts = &env.mounts;
+        let backend = match (server, &location.store.s3) {
+            (Some(address), _) => Backend::Server(Client::of_job(address, env.keys()?.job_token())?),
+            (None, Some(bucket)) => Backend::Bucket(bucket::connect(bucket, mounts)?),
+            (None, None) if location.store.platform.is_some() => {
+                let [url, token] = [URL_FILE, TOKEN_FILE].map(|file| mounts.text(Mount::Credentials, file));
+                let authority = mounts.read(Mount::Credentials, Mount::AUTHORITY_FILE)?;
+                Backend::Server(Client::new(&url?, &authority, token?, None)?)
             }
-            None => {
-                let volume = env.directory(Mount::Store);
-                let objects = Arc::new(LocalFileSystem::new_with_prefix(&volume)?.with_fsync(true));
-                Self { objects, prefix: String::new(), volume: Some(volume), path }
+            (None, None) => {
+                let volume = mounts.directory(Mount::Store);
+                Backend::Volume(Arc::new(LocalFileSystem::new_with_prefix(&volume)?.with_fsync(true)), volume)
             }
-        })
+        };
+        Ok(Self { backend, path })
     }
 
-    fn file(&self, name: &str) -> Path {
-        format!("{}/{}/{name}", self.prefix, self.path).into()
+    fn file(&self, name: &str) -> String {
+        format!("{}/{name}", self.path)
     }
 
-    pub async fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
-        match self.objects.get(&self.file(name)).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            result => {
-                let file = result.context("couldn't read the store")?;
-                ensure!(file.meta.size <= LARGEST_SMALL_FILE, "{name} is over the limit of 2 MiB");
-                Ok(Some(file.bytes().await.context("couldn't read the store")?.into()))
+    /// Returns the file's size and its contents.
+    pub(super) async fn stream(&self, name: &str) -> anyhow::Result<Option<(u64, ByteStream)>> {
+        match &self.backend {
+            Backend::Server(client) => client.stream(&self.file(name)).await,
+            Backend::Bucket(objects) | Backend::Volume(objects, _) => {
+                let file = found(objects.get(&self.file(name).into()).await).context("couldn't read the store")?;
+                Ok(file.map(|file| (file.meta.size, file.into_stream().map_err(io::Error::other).boxed())))
             }
         }
     }
 
-    pub async fn write(&self, name: &str, bytes: Vec<u8>) -> anyhow::Result<()> {
-        self.objects.put(&self.file(name), bytes.into()).await.map(drop).context("couldn't write to the store")
+    pub async fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        let Some((size, stream)) = self.stream(name).await? else { return Ok(None) };
+        ensure!(size <= LARGEST_SMALL_FILE, "{name} is over the limit of 2 MiB");
+        Ok(Some(stream.map_ok(Vec::from).try_concat().await.context("couldn't read the store")?))
     }
 
-    /// Deletes the backup's files. The index goes first, so that a half-deleted backup doesn't look complete.
+    pub async fn write(&self, name: &str, bytes: Vec<u8>) -> anyhow::Result<()> {
+        match &self.backend {
+            Backend::Server(client) => client.write(&self.file(name), bytes).await,
+            Backend::Bucket(objects) | Backend::Volume(objects, _) => objects
+                .put(&self.file(name).into(), bytes.into())
+                .await
+                .map(drop)
+                .context("couldn't write to the store"),
+        }
+    }
+
+    /// Deletes the backup's files.
     pub async fn clear(&self) -> anyhow::Result<()> {
-        for name in [INDEX_FILE, CONTENTS_FILE, SNAPSHOT_FILE] {
-            match self.objects.delete(&self.file(name)).await {
-                Err(object_store::Error::NotFound { .. }) => {}
-                deleted => deleted.context("couldn't delete from the store")?,
+        for file in BACKUP_FILES.map(|name| self.file(name)) {
+            match &self.backend {
+                Backend::Server(client) => client.delete(&file).await?,
+                Backend::Bucket(objects) | Backend::Volume(objects, _) => {
+                    found(objects.delete(&file.into()).await).context("couldn't delete from the store")?;
+                }
             }
         }
         // An interrupted upload leaves a temporary file, so remove the whole directory. Only NAMESPACE/NAME/ID is one
         // backup's directory: a shorter path holds all backups of a control plane.
-        let directory = self.volume.as_ref().map(|volume| volume.join(&self.path));
-        let directory = directory.filter(|path| self.path.split('/').count() == 3 && path.exists());
-        Ok(directory.map_or(Ok(()), std::fs::remove_dir_all)?)
+        if let Backend::Volume(_, volume) = &self.backend
+            && self.path.split('/').count() == 3
+            && volume.join(&self.path).exists()
+        {
+            std::fs::remove_dir_all(volume.join(&self.path))?;
+        }
+        Ok(())
     }
 
     /// Returns this directory if it is a complete backup, or else the newest complete backup inside it.
-    pub async fn newest(self) -> anyhow::Result<Self> {
+    pub async fn newest(self, keys: &Keys) -> anyhow::Result<Self> {
+        // The operator chooses a backup in the platform's store itself.
+        let (Backend::Bucket(objects) | Backend::Volume(objects, _)) = &self.backend else { return Ok(self) };
         if self.read(INDEX_FILE).await?.is_some() {
             return Ok(self);
         }
-        let (directory, mut ids) = (self.file(""), BTreeSet::new());
-        let mut files = self.objects.list(Some(&directory));
+        let (directory, mut ids) = (Path::from(self.path.as_str()), BTreeSet::new());
+        let mut files = objects.list(Some(&directory));
         while let Some(file) = files.try_next().await.context("couldn't list the store")? {
             let parts: Vec<_> = file.location.prefix_match(&directory).into_iter().flatten().collect();
             if let [id, name] = &parts[..] {
                 ids.extend((name.as_ref() == INDEX_FILE).then(|| id.as_ref().to_string()));
             }
         }
-        // IDs sort by the time of the request, but retries can delay a backup, so compare the times in the indexes.
-        let mut newest = None;
-        for id in ids.iter().rev().take(20) {
-            let index = Index::parse(&self.read(&format!("{id}/{INDEX_FILE}")).await?.unwrap_or_default());
-            newest = newest.max(Some((index.with_context(|| format!("backup {id}"))?.taken_at, id)));
+        let mut candidates = Vec::new();
+        // An ID starts with the time of the request.
+        for id in ids.iter().rev().take(MAX_CANDIDATES) {
+            let backup = Self { path: self.file(id), ..self.clone() };
+            let file = backup.read(CONTENTS_FILE).await?.unwrap_or_default();
+            match keys.open(&file) {
+                Ok(contents) => {
+                    let cluster = contents.cluster();
+                    candidates.extend(contents.index.map(|index| Candidate { path: backup.path, cluster, index }));
+                }
+                // An earlier key may have been dropped. But if the newest can't be read, an older one mustn't pass for it.
+                Err(error) if candidates.is_empty() => return Err(error.context(format!("backup {id}"))),
+                Err(_) => {}
+            }
         }
         let hint = || format!("the store has no good backup at {directory}; check the prefix and the path");
-        let (_, id) = newest.with_context(hint)?;
-        Ok(Self { path: format!("{}/{id}", self.path), ..self })
+        let path = choice::newest(candidates).map_err(|choices| anyhow!(choices))?.with_context(hint)?;
+        Ok(Self { path, ..self.clone() })
     }
 
     /// Returns the index and the still encrypted contents file, after checking the index against the copy in that file.
@@ -113,21 +159,41 @@ impl Store {
         Ok((index, file))
     }
 
+    /// Returns whether all of the backup's files exist, and the snapshot has the size that it was saved with.
+    pub async fn has_all_files(&self, snapshot_size: u64) -> anyhow::Result<bool> {
+        let size = async |name| anyhow::Ok(self.stream(name).await?.map(|(size, _)| size));
+        Ok(size(INDEX_FILE).await?.is_some()
+            && size(CONTENTS_FILE).await?.is_some()
+            && size(SNAPSHOT_FILE).await? == Some(snapshot_size))
+    }
+
     /// Stores what `fill` writes as the snapshot, and returns the stored size and checksum. `fill` gets its own thread.
     pub async fn upload(
         &self,
         keys: &Keys,
         fill: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<(u64, String)> {
-        let writer = BufWriter::with_capacity(self.objects.clone(), self.file(SNAPSHOT_FILE), PART_SIZE);
-        let mut writer = SyncIoBridge::new(writer.with_max_concurrency(2));
-        let keys = keys.clone();
-        let (packed, mut writer) =
-            spawn_blocking(move || (archive::pack(&keys, &mut writer, fill), writer.into_inner())).await?;
-        match packed {
-            Ok(_) => writer.shutdown().await.context("couldn't write to the store")?,
-            Err(_) => drop(writer.abort().await),
-        }
+        let (keys, file) = (keys.clone(), self.file(SNAPSHOT_FILE));
+        let packed = match &self.backend {
+            Backend::Server(client) => {
+                let (writer, reader) = tokio::io::duplex(PIPE_SIZE);
+                let writer = SyncIoBridge::new(writer);
+                let packing = spawn_blocking(move || archive::pack(&keys, writer, fill));
+                // If packing fails, the server keeps a short file. That is harmless, because no index will describe it.
+                client.write(&file, Body::wrap_stream(ReaderStream::with_capacity(reader, PIPE_SIZE))).await?;
+                packing.await?
+            }
+            Backend::Bucket(objects) | Backend::Volume(objects, _) => {
+                let mut writer = SyncIoBridge::new(bucket::writer(objects.clone(), file.into()));
+                let (packed, mut writer) =
+                    spawn_blocking(move || (archive::pack(&keys, &mut writer, fill), writer.into_inner())).await?;
+                match packed {
+                    Ok(_) => writer.shutdown().await.context("couldn't write to the store")?,
+                    Err(_) => drop(writer.abort().await),
+                }
+                packed
+            }
+        };
         packed.context("couldn't save the snapshot")
     }
 
@@ -138,14 +204,14 @@ impl Store {
         checksum: &str,
         plain: impl Write + Send + 'static,
     ) -> anyhow::Result<()> {
-        let file = self.objects.get(&self.file(SNAPSHOT_FILE)).await.context("couldn't read the store")?;
-        let stored_size = file.meta.size;
+        let missing = || format!("the store has no {}", self.file(SNAPSHOT_FILE));
+        let (stored_size, stream) = self.stream(SNAPSHOT_FILE).await?.with_context(missing)?;
         ensure!(
             stored_size == size,
             "{SNAPSHOT_FILE} is cut short or altered: it has {stored_size} bytes, but had {size} when it was saved"
         );
         let mut progress = Progress::begin("reading", size);
-        let stream = file.into_stream().inspect_ok(move |bytes| progress.advance(bytes.len()));
+        let stream = stream.inspect_ok(move |bytes| progress.advance(bytes.len()));
         let stored = SyncIoBridge::new(StreamReader::new(stream));
         let keys = keys.clone();
         let checksum = checksum.to_string();
@@ -156,33 +222,4 @@ impl Store {
         let (index, _) = self.contents(keys).await?;
         self.download(keys, index.size, &index.sha256, plain).await.map(|()| index)
     }
-}
-
-/// Builds the S3 client. Both credentials are always set, so that it never looks for those of a machine or a pod.
-fn connect(bucket: &Bucket, env: &JobEnvironment) -> anyhow::Result<impl ObjectStore + use<>> {
-    let [id, secret] = Mount::CREDENTIAL_FILES.map(|name| {
-        let text = String::from_utf8_lossy(&env.read(Mount::Credentials, name)?).trim().to_string();
-        let is_valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
-        is_valid.then_some(text).ok_or(anyhow!("{name} in the bucket's Secret must be one word of ASCII"))
-    });
-    let is_plain_http = bucket.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
-    let mut options = ClientOptions::new()
-        .with_allow_http(is_plain_http)
-        .with_no_system_certificates(is_plain_http || bucket.ca_secret.is_some())
-        .with_timeout_disabled()
-        .with_read_timeout(Duration::from_secs(60));
-    if bucket.ca_secret.is_some() {
-        let authorities = Certificate::from_pem_bundle(&env.read(Mount::Authority, Mount::AUTHORITY_FILE)?)?;
-        options = authorities.into_iter().fold(options, ClientOptions::with_root_certificate);
-    }
-    options = bucket.proxy.iter().fold(options, ClientOptions::with_proxy_url);
-    let builder = AmazonS3Builder::new()
-        .with_bucket_name(&bucket.bucket)
-        .with_region(bucket.region.as_deref().unwrap_or("us-east-1"))
-        .with_access_key_id(id?)
-        .with_secret_access_key(secret?)
-        .with_client_options(options)
-        // Retries are few, because the operator retries too, and reports the error in the meantime.
-        .with_retry(RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..Default::default() });
-    Ok(bucket.endpoint.iter().fold(builder, |builder, url| builder.with_endpoint(url.trim_end_matches('/'))).build()?)
 }

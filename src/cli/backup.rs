@@ -9,12 +9,20 @@ use super::{
 use crate::{
     api::matryoshka::{Backup, BackupSpec, StoredBackup},
     client::HostCluster,
-    render::{backup::default_key_secret, quantity},
+    render::{
+        backup::{
+            default_key_secret,
+            schedule::{CAUSE_LABEL, SCHEDULE},
+        },
+        quantity,
+    },
     util::encoding::without_nulls,
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "The backup goes to the store in the control plane's spec.backup, or else to a volume.")]
+#[command(
+    after_help = "The backup goes to the store in the control plane's spec.backup, or else to the platform's store."
+)]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
@@ -37,7 +45,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let key = &info.location.key_secret.name;
     if *key == default_key_secret(name) {
         let command = format!("kubectl get secret {key} -n {} -o jsonpath={{.data.key}} | base64 -d", host.namespace);
-        terminal::tell(format!("The backup is encrypted. Keep a copy of its key outside this cluster:\n  {command}"));
+        terminal::tell(format!(
+            "Deleting this namespace would delete the backup's volume and its key. Keep a copy of the key:\n  {command}"
+        ));
     }
     Ok(())
 }
@@ -49,10 +59,13 @@ pub async fn create(
     name: Option<String>,
     existing: Option<StoredBackup>,
 ) -> anyhow::Result<String> {
+    // A backup that is found again in the platform's store is pruned like a scheduled one, or it would never expire.
+    let is_pruned = existing.as_ref().is_some_and(|stored| stored.store.platform.is_some());
     let mut backup =
         Backup::new("", BackupSpec { control_plane: control_plane.into(), existing, deletion_policy: None });
     backup.metadata.generate_name = name.is_none().then(|| format!("{control_plane}-"));
     backup.metadata.name = name;
+    backup.labels_mut().extend(is_pruned.then(|| (CAUSE_LABEL.into(), SCHEDULE.into())));
     let backup = serde_json::from_value(without_nulls(serde_json::json!(backup)))?;
     Ok(host.untyped::<Backup>().create(&PostParams::default(), &backup).await?.name_any())
 }

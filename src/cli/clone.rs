@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use json_patch::merge;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     backup,
@@ -47,15 +47,19 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         Some(backup) => backup,
         None => host.control_plane(source).await.map(|_| backup::create(&host, source, None, None))?.await?,
     };
-    let (backup, info) = follower.await_backup(&backup_name).await?;
+    let (backup, _) = follower.await_backup(&backup_name).await?;
     ensure!(
         backup.spec.control_plane == *source,
         "--backup: {backup_name} is a backup of {}, not of {source}",
         backup.spec.control_plane
     );
-    let mut spec = restore::stored_spec(&host, &backup_name, &info).await?;
+    let mut spec = restore::stored_spec(&backup)?;
     // The clone must not share the source's address, cluster name, backup settings or CA.
     merge(&mut spec, &json!({"expose": null, "clusterName": null, "backup": null, "pki": {"caSecret": null}}));
+    // Nor may it share the source's keys in an external etcd, so it gets an etcd of its own.
+    if spec["etcd"]["external"].is_object() {
+        spec["etcd"] = Value::Null;
+    }
     spec["restoreFrom"] = json!({"backup": backup_name, "clone": true});
     follower.await_request(name, &restore::create(&host, name, spec).await?).await?;
     terminal::print(&format!("{name} is ready, as a clone of Backup {backup_name}.\n"))

@@ -161,10 +161,12 @@ async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
         return String::new();
     }
     format!(
-        "Its Backups are kept, and hold its data and root keys. To delete them:\n  kubectl delete hcpb -n {} {}\n\
-         Files in a bucket are deleted only if their Backup has deletionPolicy: Delete.\n",
+        "Its Backups are kept, and hold its data and root keys: {}\n\
+         To bring it back:\n  matryoshka undelete {name} -n {}\n\
+         Automatic backups in the platform's store expire by themselves once the data is deleted. To erase a backup \
+         now, set its deletionPolicy to Delete, and delete it.\n",
+        names.join(" "),
         host.namespace,
-        names.join(" ")
     )
 }
 
@@ -174,6 +176,8 @@ async fn request_purge(api: &Api<DynamicObject>, object: &DynamicObject) -> anyh
     let (name, options) = (object.name_any(), PatchParams::default());
     let annotation =
         |value: Option<String>| Patch::Merge(json!({"metadata": {"annotations": {PURGE_ANNOTATION: value}}}));
+    // A dry run finds most refusals before the annotation is set. It is skipped if the data would go in any case, because
+    // while a change to `Retain` is pending, the chart's policy refuses every deletion that lacks the annotation.
     if object.data["status"]["appliedDeletionPolicy"] != "Delete" {
         api.delete(&name, &DeleteParams::default().dry_run()).await?;
     }

@@ -12,12 +12,14 @@ use std::{
 
 use anyhow::Context;
 use http::{Request, header::AUTHORIZATION};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::{Client, Config};
 
 use super::daemon::{Logging, process_identity, stop_requested};
 use crate::{
-    backup::JobEnvironment,
+    backup::{JobEnvironment, server},
     net::{agent, local_address, sidecar},
+    render::quantity,
 };
 
 /// Internal commands that run inside the pods that the operator creates.
@@ -65,6 +67,16 @@ pub enum Command {
         #[command(flatten)]
         options: JobEnvironment,
     },
+    /// Serve the platform's backup store.
+    BackupStore {
+        #[command(flatten)]
+        options: server::Options,
+        /// The most that one namespace may store, such as 20Gi.
+        #[arg(long, value_parser = |text: &str| quantity::bytes(&Quantity(text.into())).ok_or("give a size, such as 20Gi"))]
+        quota: u64,
+        #[command(flatten)]
+        logging: Logging,
+    },
     /// Add an address to the loopback interface.
     AddAddress { address: IpAddr },
 }
@@ -85,6 +97,10 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             agent::run(options, stop_requested()?).await
         }
         Command::Job { job, options } => options.run(serde_json::from_str(&job)?).await,
+        Command::BackupStore { options, quota, logging } => {
+            logging.start();
+            server::run(options, quota, stop_requested()?).await
+        }
         Command::AddAddress { address } => {
             local_address::add(address).with_context(|| format!("couldn't add {address}"))
         }

@@ -32,7 +32,9 @@ mod rotate;
 mod schema;
 mod sleep;
 mod status;
+mod stored_backups;
 mod terminal;
+mod undelete;
 
 use std::process::ExitCode;
 
@@ -42,7 +44,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{names, problem::Problem},
-    render::{Settings, gateway::Gateway},
+    render::{Settings, backup::StoreSettings, gateway::Gateway},
     util::encoding::to_yaml,
 };
 
@@ -74,6 +76,8 @@ enum Command {
     Join(join_command::Arguments),
     /// Delete a control plane. Its deletion policy decides whether the data is kept.
     Delete(delete::Arguments),
+    /// Bring back a deleted control plane, even if its namespace was deleted too.
+    Undelete(undelete::Arguments),
     /// Back up a control plane, and verify that the backup can be restored.
     Backup(backup::Arguments),
     /// List the backups.
@@ -135,6 +139,7 @@ async fn run(Cli { command, host: host_options }: Cli) -> anyhow::Result<ExitCod
         Command::Connect(arguments) => return connect::run(arguments, host_options.host().await?).await,
         Command::Join(arguments) => join_command::run(arguments, host_options.host().await?).await?,
         Command::Delete(arguments) => delete::run(arguments, host_options.host().await?).await?,
+        Command::Undelete(arguments) => undelete::run(arguments, host_options.host().await?).await?,
         Command::Backup(arguments) => backup::run(arguments, host_options.host().await?).await?,
         Command::Backups(arguments) => backups::run(arguments, host_options.host().await?).await?,
         Command::Restore(arguments) => restore::run(arguments, host_options.host().await?).await?,
@@ -278,12 +283,32 @@ struct PlatformFlags {
     /// The shared gateway's Service, through which the operator probes tenants.
     #[arg(long, default_value = "matryoshka-gateway", value_parser = object_name, value_name = "NAME")]
     gateway_service: String,
+    /// The Service of the platform's backup store. Without one, only control planes with spec.backup are backed up.
+    #[arg(long, value_parser = namespaced_name, value_name = "NAMESPACE/NAME")]
+    backup_store: Option<(String, String)>,
+    /// How long the backup store keeps a backup after its Backup or its namespace has been deleted.
+    #[arg(long, default_value = "168h", value_parser = retention, value_name = "DURATION")]
+    keep_deleted_backups: SignedDuration,
+}
+
+fn namespaced_name(text: &str) -> Result<(String, String), Problem> {
+    let (namespace, name) = text.split_once('/').ok_or(Problem::invalid("the value", "must be NAMESPACE/NAME"))?;
+    Ok((object_name(namespace)?, object_name(name)?))
+}
+
+fn retention(text: &str) -> Result<SignedDuration, &'static str> {
+    let duration = crate::pki::parse_duration("", &Some(text.into())).ok().flatten();
+    duration.filter(|duration| duration.as_secs() >= 4).ok_or("give a duration of at least 4s, such as 168h")
 }
 
 impl From<PlatformFlags> for Settings {
     fn from(platform: PlatformFlags) -> Self {
         let PlatformFlags { gateway_port: port, gateway_namespace: namespace, gateway_service: service, .. } = platform;
         let gateway = platform.gateway_domain.map(|domain| Gateway { domain, port, namespace, service });
-        Self { helper_image: platform.images.helper_image, image_registry: platform.images.image_registry, gateway }
+        let keep_deleted = platform.keep_deleted_backups;
+        let backup_store =
+            platform.backup_store.map(|(namespace, name)| StoreSettings { namespace, name, keep_deleted });
+        let ImageSources { helper_image, image_registry } = platform.images;
+        Self { helper_image, image_registry, gateway, backup_store }
     }
 }

@@ -1,27 +1,25 @@
 //! `matryoshka restore`: restores a Backup into an existing control plane, or creates the control plane from it.
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::Secret;
 use kube::{ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
 use super::{
     backup, backups,
     follow::{Confirmation, FollowOptions, Follower},
-    object_name, terminal,
+    object_name, stored_backups, terminal,
 };
 use crate::{
     api::{
         GROUP,
         matryoshka::{Backup, ControlPlane, NO_SAVE, RESTORE_ANNOTATION, StoredBackup},
     },
-    backup::{Keys, Mount},
     client::{HostCluster, requests},
     render::backup::{
-        BackupInfo, check_stored_backup, contents_secret,
+        BackupInfo, check_stored_backup,
         schedule::{CAUSE_LABEL, RESTORE},
     },
-    util::{encoding::without_nulls, files::secret_files},
+    util::encoding::without_nulls,
 };
 
 #[derive(clap::Args)]
@@ -105,24 +103,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             created
         }
         (None, Some(backup)) => backup,
-        (None, None) => {
-            // A Backup that was taken just before a restore holds the data that the user wanted to replace.
-            let mut candidates = backups::list(&host, Some(name)).await?;
-            candidates.retain(|backup| {
-                backups::is_good(backup) && backup.labels().get(CAUSE_LABEL).is_none_or(|cause| cause != RESTORE)
-            });
-            candidates
-                .pop()
-                .with_context(|| {
-                    format!(
-                        "{name} has no good Backup in this namespace. Name another Backup with --backup, or restore \
-                         from S3 with --bucket"
-                    )
-                })?
-                .name_any()
-        }
+        (None, None) => default_backup(&host, name, &arguments.confirmation, &mut follower).await?,
     };
-    let (_, info) = follower.await_backup(&backup_name).await?;
+    let (backup, info) = follower.await_backup(&backup_name).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
         let taken_at =
             info.index.with_context(|| format!("Backup {backup_name} lacks its metadata; choose another"))?.taken_at;
@@ -135,7 +118,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         let token = format!("{backup_name}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
         requests::send(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
     } else {
-        let mut spec = stored_spec(&host, &backup_name, &info).await?;
+        let mut spec = stored_spec(&backup)?;
         spec["restoreFrom"] = json!({"backup": backup_name});
         create(&host, name, spec).await?
     };
@@ -146,20 +129,49 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     terminal::print(&format!("{summary}\n"))
 }
 
-/// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.
-pub async fn stored_spec(host: &HostCluster, backup: &str, info: &BackupInfo) -> anyhow::Result<Value> {
-    let read_secret_key = async |name: &str, key: &str| {
-        secret_files(host.api::<Secret>().get(name).await?)
-            .remove(key)
-            .with_context(|| format!("Secret {name:?} has no key {key:?}"))
+/// Returns the name of the control plane's newest good Backup. The platform's store is asked too if there is none, or if
+/// the control plane has lost its data, because its automatic Backups are then deleted and only their files stay.
+pub async fn default_backup(
+    host: &HostCluster,
+    name: &str,
+    confirmation: &Confirmation,
+    follower: &mut Follower<'_>,
+) -> anyhow::Result<String> {
+    let cluster = host.record(name).await.ok().and_then(|record| record.identity);
+    let is_candidate = |backup: &Backup| {
+        let Ok(Some(info)) = BackupInfo::from_annotations(backup.annotations()) else { return false };
+        let cause = backup.labels().get(CAUSE_LABEL);
+        // The operator may delete such a Backup at any moment.
+        let is_orphan = cluster.is_none() && cause.is_some() && info.location.is_in_platform_store();
+        // A Backup that was taken just before a restore holds the data that the user wanted to replace.
+        let is_wanted = cause.is_none_or(|cause| cause != RESTORE) && (cluster.is_none() || cluster == info.cluster);
+        backups::is_good(backup) && is_wanted && !is_orphan
     };
-    let (source, key) = info.location.key()?;
-    let keys = Keys::parse(&read_secret_key(source.name(), key).await?)?;
-    let mut spec = keys.open(&read_secret_key(&contents_secret(backup), Mount::CONTENTS_FILE).await?)?.spec;
-    ensure!(spec.is_object(), "Backup {backup} holds no spec to create a control plane from; choose another Backup");
-    spec["suspend"] = Value::Null;
-    spec["controlPlaneEndpoint"] = Value::Null;
-    spec["version"] = json!(info.index.as_ref().map(|index| &index.kubernetes_version));
+    let listed = backups::list(host, Some(name)).await?.into_iter().rfind(is_candidate);
+    if let Some(backup) = listed.as_ref().filter(|_| cluster.is_some()) {
+        return Ok(backup.name_any());
+    }
+    let taken_at = |backup: &Backup| backup.status.as_ref().and_then(|status| status.details.taken_at.clone());
+    match (listed, stored_backups::open(host, name, None, confirmation, follower).await?) {
+        (Some(listed), Ok(stored)) if taken_at(&listed) >= taken_at(&stored) => {
+            host.api::<Backup>().delete(&stored.name_any(), &Default::default()).await?;
+            Ok(listed.name_any())
+        }
+        (_, Ok(backup)) | (Some(backup), Err(_)) => Ok(backup.name_any()),
+        (None, Err(why)) => Err(why.context(format!("{name} has no good Backup in namespace {}", host.namespace))),
+    }
+}
+
+/// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.
+pub fn stored_spec(backup: &Backup) -> anyhow::Result<Value> {
+    let details = backup.status.clone().unwrap_or_default().details;
+    let mut spec = details.control_plane_spec.filter(Value::is_object).with_context(|| {
+        format!("the status of Backup {} has no spec; upgrade the operator, or choose another", backup.name_any())
+    })?;
+    for field in ["suspend", "controlPlaneEndpoint", "restoreFrom"] {
+        spec[field] = Value::Null;
+    }
+    spec["version"] = json!(details.kubernetes_version);
     Ok(spec)
 }
 
@@ -167,11 +179,14 @@ pub async fn stored_spec(host: &HostCluster, backup: &str, info: &BackupInfo) ->
 pub async fn create(host: &HostCluster, name: &str, spec: Value) -> anyhow::Result<String> {
     ensure!(
         !host.has_record(name).await,
-        "the data of a deleted control plane {name} still exists. Adopt the data with `matryoshka create` and restore in place, or remove it with `delete --purge`"
+        "the data of a deleted control plane {name} still exists. Adopt it with `matryoshka undelete` or `create`, or \
+         remove it with `delete --purge`"
     );
+    submit(host, name, spec).await.map(|()| "restoreFrom".into())
+}
+
+pub async fn submit(host: &HostCluster, name: &str, spec: Value) -> anyhow::Result<()> {
     let object = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "ControlPlane", "metadata": {"name": name}, "spec": spec});
-    host.untyped::<ControlPlane>()
-        .create(&PostParams::default(), &serde_json::from_value(without_nulls(object))?)
-        .await?;
-    Ok("restoreFrom".into())
+    let object = serde_json::from_value(without_nulls(object))?;
+    Ok(host.untyped::<ControlPlane>().create(&PostParams::default(), &object).await.map(drop)?)
 }

@@ -93,7 +93,7 @@ pub fn mark(condition: &Condition) -> Mark {
     match condition.status.as_str() {
         "True" => Mark::Good,
         "Unknown" => Mark::Skipped,
-        _ if condition.reason == "Asleep" => Mark::Skipped,
+        _ if ["Asleep", "BackupsDisabled"].contains(&condition.reason.as_str()) => Mark::Skipped,
         // A first backup that fails has another reason, so this one only means that none has finished yet.
         _ if condition.type_ == "BackedUp" && condition.reason == "NoBackup" => Mark::Warning,
         _ if is_routine(&condition.reason) => Mark::Waiting,

@@ -60,7 +60,9 @@ impl HostCluster {
 
     pub async fn not_found_error(&self, name: &str) -> anyhow::Error {
         let hint = match self.has_record(name).await {
-            true => "the data of a deleted control plane is kept: `create` adopts it, and `delete --purge` removes it",
+            true => {
+                "the data of a deleted control plane is kept: `undelete` or `create` adopts it, and `delete --purge` removes it"
+            }
             false => "`matryoshka list -A` shows all control planes",
         };
         anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)

@@ -1,6 +1,7 @@
 //! One module for each kind's controller, and the modules that several controllers share.
 
 mod backup;
+mod backup_store;
 mod certificate;
 mod class;
 mod cluster;
@@ -24,6 +25,7 @@ mod tenant_objects;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use backup_store::PlatformStore;
 use component::Components;
 pub use control_plane::{RolloutLimiter, WakeLimiter};
 use host_caches::HostCaches;
@@ -117,8 +119,9 @@ pub async fn start(
     if !needs_shared_caches {
         return;
     }
-    let caches =
-        Caches::start(runtime, pods, deployments, network_policies, enabled.contains("controlplaneclass")).await;
+    let store = settings.backup_store.clone().map(|settings| PlatformStore::new(runtime, settings));
+    let has_classes = enabled.contains("controlplaneclass");
+    let caches = Caches::start(runtime, pods, deployments, network_policies, store.clone(), has_classes).await;
     if etcd {
         drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
     }
@@ -134,6 +137,9 @@ pub async fn start(
         drive(runtime, Arc::new(operation::Operations(caches.clone()))).await;
     }
     if enabled.contains("backup") {
+        if let Some(store) = store {
+            tokio::spawn(backup_store::sweep_forever(store, caches.clone()));
+        }
         drive(runtime, Arc::new(backup::Backups { caches: caches.clone(), settings: settings.clone() })).await;
     }
     if cluster || machine || pool {

@@ -54,14 +54,15 @@ impl Snapshot {
 impl Connection {
     /// Dials the address, and verifies the member's certificate for the name.
     pub async fn open(address: SocketAddr, name: &str, identity: &ClientIdentity) -> Result<Self, Error> {
-        let tls = ClientTlsConfig::new()
-            .domain_name(name)
-            .ca_certificate(Certificate::from_pem(&identity.authority))
-            .identity(Identity::from_pem(&identity.certificate, &identity.key));
+        let mut tls =
+            ClientTlsConfig::new().domain_name(name).ca_certificate(Certificate::from_pem(&identity.authority));
+        if !identity.certificate.is_empty() {
+            tls = tls.identity(Identity::from_pem(&identity.certificate, &identity.key));
+        }
         Self::connect(Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?).await
     }
 
-    /// Connects without TLS, to a scratch etcd on this pod's loopback address.
+    /// Connects without TLS, to a scratch etcd or to an external one that has an `http` URL.
     pub async fn open_plain(address: SocketAddr) -> Result<Self, Error> {
         Self::connect(Endpoint::from_shared(format!("http://{address}"))?).await
     }

@@ -163,7 +163,8 @@ impl Record {
 
     /// Returns the suffix and the Secret's name of each root key.
     pub fn roots(&self) -> Vec<(&'static str, String)> {
-        let others = ["proxy", "sa", "etcd"].into_iter().chain(self.has_encryption().then_some("encryption"));
+        let others = ["proxy", "sa"].into_iter().chain((!self.datastore.is_external()).then_some("etcd"));
+        let others = others.chain(self.has_encryption().then_some("encryption"));
         let others = others.map(|suffix| (suffix, format!("{}-{suffix}", self.cluster.name)));
         [("ca", self.cluster.ca_secret.clone())].into_iter().chain(others).collect()
     }

@@ -10,7 +10,7 @@ pub mod gateway_mode;
 mod hello;
 pub mod listener;
 pub mod local_address;
-mod pending_handshakes;
+pub mod pending_handshakes;
 mod relay;
 pub mod sidecar;
 #[cfg(test)]

@@ -71,6 +71,13 @@ fn repository(reference: &str) -> &str {
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(repository, _)| repository)
 }
 
+/// Returns `image` as it is named in the mirror that holds `other`, if both are versions of the same image.
+pub fn in_repository_of(image: &str, other: &str) -> String {
+    let [own, mirror] = [image, other].map(repository);
+    let is_same_image = own.rsplit('/').next() == mirror.rsplit('/').next();
+    if is_same_image { format!("{mirror}{}", &image[own.len()..]) } else { image.into() }
+}
+
 /// Returns the version in an image's tag, if the tag is one.
 pub fn version_of(reference: &str) -> Option<Version> {
     Version::parse(without_digest(reference).rsplit_once(':')?.1).ok()

@@ -39,6 +39,8 @@ pub struct Settings {
     /// The default registry, for resources that don't name one.
     pub image_registry: Option<String>,
     pub gateway: Option<gateway::Gateway>,
+    /// The platform's backup store, if there is one.
+    pub backup_store: Option<backup::StoreSettings>,
 }
 
 impl Settings {
@@ -59,6 +61,16 @@ impl Settings {
 
     fn helper_image_for(&self, provenance: &Provenance) -> String {
         provenance.helper_image.clone().unwrap_or_else(|| self.image(&self.helper_image))
+    }
+
+    /// A job always runs this release's image, because an earlier one may not understand the task. The image is pulled
+    /// from the same repository as the helper of a resource that an earlier release has rendered.
+    fn job_image_for(&self, provenance: &Provenance) -> String {
+        let helper = self.helper_image_for(provenance);
+        match self.keeps_template(provenance) {
+            true => images::in_repository_of(&self.image(&self.helper_image), &helper),
+            false => helper,
+        }
     }
 }
 

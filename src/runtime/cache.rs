@@ -154,6 +154,16 @@ impl<T: Summary> Cache<T> {
         self.entries.lock().get(key).map(|entry| entry.summary.clone())
     }
 
+    /// Returns the objects of all namespaces, for a background task.
+    pub fn everything(&self) -> Vec<(Key, Arc<T>)> {
+        self.entries.lock().iter().map(|(key, entry)| (key.clone(), entry.summary.clone())).collect()
+    }
+
+    /// Starts a routine reconcile of the resource, for a cause that no watch can show.
+    pub fn trigger(&self, (namespace, name): &Key) {
+        self.runtime.topics.changed(&Topic::new(&self.resource.kind, namespace, name), Urgency::Routine, None);
+    }
+
     pub(super) fn arrival(&self, key: &Key) -> Option<u64> {
         self.entries.lock().get(key).map(|entry| entry.arrival)
     }

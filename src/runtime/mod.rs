@@ -2,6 +2,7 @@
 //!
 //! Here a *resource* is what a controller reconciles, and an *object* is anything that the reconcile reads or writes.
 
+mod backup_store;
 mod batch_writer;
 mod cache;
 mod context;

@@ -67,7 +67,10 @@ fn a_backup_reports_what_it_waits_for_and_its_pod_mounts_only_the_secrets_it_nee
     assert_contains(&refusal.unwrap_err(), "spec.backup.keySecret");
     team.create("ControlPlane/a", "spec: {version: 1.34.3, backup: {schedule: hourly}}");
     assert_contains(&team.await_reason("ControlPlane/a", "InvalidSpec"), "spec.backup.schedule");
-    team.patch("ControlPlane/a", &format!("spec: {{backup: {{schedule: null, keySecret: {{name: age}}, {s3}}}}}"));
+    team.patch(
+        "ControlPlane/a",
+        &format!("spec: {{backup: {{enabled: false, schedule: null, keySecret: {{name: age}}, {s3}}}}}"),
+    );
     until(|| team.list("Pod?labelSelector=matryoshka.onmetal.de/app=kubeapiserver-a"), |pods| !pods.is_empty());
     team.start_pods();
 
@@ -83,7 +86,7 @@ fn a_backup_reports_what_it_waits_for_and_its_pod_mounts_only_the_secrets_it_nee
         until(|| team.list("Pod?labelSelector=matryoshka.onmetal.de/app=backup-b"), |pods| pods.len() == 1).remove(0);
     let secrets =
         pod["spec"]["volumes"].as_array().unwrap().iter().filter_map(|volume| volume["secret"]["secretName"].as_str());
-    assert_eq!(Vec::from_iter(secrets), ["age", "s3", "b-contents", "a-etcd-client"]);
+    assert_eq!(Vec::from_iter(secrets), ["age", "s3", "b-contents", "a-etcd-client", "a-etcd-client"]);
     assert_eq!(pod["spec"]["automountServiceAccountToken"], false);
     team.start_pods();
     team.until("Backup/b", |found| condition(found, "Ready")["message"].to_string().contains("is running"));

@@ -122,8 +122,10 @@ fn a_new_release_only_renews_certificates_until_the_update_may_start() {
 #[test]
 fn a_protected_control_plane_or_etcd_blocks_the_deletion_of_its_own_namespace_only() {
     let (team, other) = (Team::new("protected"), Team::new("not-protected"));
+    // Other tests on this host delete root Secrets, so the policy for those is pointed at another kind.
     shell(
-        "helm template protected charts/matryoshka --show-only templates/deletion-protection.yaml | kubectl create -f -",
+        "helm template protected charts/matryoshka --show-only templates/deletion-protection.yaml \
+           | sed 's/resources: .secrets./resources: [podtemplates]/' | kubectl create -f -",
     );
     other.create(A, "spec: {version: 1.34.3}");
     team.create("ControlPlane/free", "spec: {version: 1.34.3}");

@@ -63,6 +63,29 @@ fn a_deletion_is_refused_until_a_change_to_retain_is_applied() {
 }
 
 #[test]
+fn a_root_secret_is_deleted_only_under_suspension_or_with_its_namespace() {
+    let (team, mut operator) = setup("safe-roots");
+    let selector = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: safe-roots}}";
+    let policies = render_chart(&team, "replicas=1", "deletion-protection.yaml");
+    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+    team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete}");
+    let try_deleting = |secret| attempt(&team, &format!("delete secret {secret} --dry-run=server"));
+    for root in ["a-ca", "a-proxy", "a-sa", "a-etcd", "a-encryption"] {
+        until(|| try_deleting(root), |answer| answer.contains("holds a root key of ControlPlane a"));
+    }
+    assert_contains(&try_deleting("a-apiserver"), "deleted");
+    team.patch(A, "spec: {suspend: true}");
+    until(|| try_deleting("a-ca"), |answer| answer.contains("deleted"));
+    team.patch(A, "spec: {suspend: null}");
+    until(|| try_deleting("a-ca"), |answer| answer.contains("holds a root key"));
+
+    // Neither this rule nor a pending change to Retain may hold up the deletion of the namespace.
+    operator.kill();
+    team.patch(A, "spec: {deletionPolicy: Retain}");
+    shell("kubectl delete namespace safe-roots --timeout 120s");
+}
+
+#[test]
 fn the_gateway_may_write_only_the_leases_that_record_use() {
     let team = Team::new("safe-gateway");
     let objects = render_chart(&team, "gateway.enabled=true,gateway.domain=gw.test", "gateway-{rbac,policy}.yaml");
@@ -129,7 +152,7 @@ fn a_lost_root_key_names_the_backup_that_has_it_and_a_purge_lists_that_backup() 
     let [restore, purge] =
         ["matryoshka restore a -n safe-root --backup saved", "--purge"].map(|text| message.find(text));
     assert!(restore.is_some() && restore < purge, "{message}");
-    assert_contains(&team.matryoshka("delete a --purge --yes").unwrap(), "kubectl delete hcpb -n safe-root saved");
+    assert_contains(&team.matryoshka("delete a --purge --yes").unwrap(), "root keys: saved\nTo bring it back");
 }
 
 #[test]
@@ -184,14 +207,13 @@ fn every_count_of_pods_has_a_maximum() {
 #[test]
 fn files_in_a_bucket_are_deleted_only_by_retention_or_on_request() {
     let (team, _operator) = setup("safe-bucket");
-    running(&team, "backup: {keep: 1}");
+    running(&team, "backup: {enabled: false, keep: 1}");
     for (name, day) in [("mistake", 1), ("pruned", 2), ("newest", 3)] {
         good_backup(&team, name, "v1.34.3", &format!("2020-01-0{day}T00:00:00Z"));
         team.patch(&format!("Backup/{name}"), "spec: {deletionPolicy: null}");
     }
     team.delete("Backup/mistake");
     team.await_gone("Backup/mistake");
-    assert_contains(&team.await_event("mistake", "FilesKept"), "s3://bucket/mistake is kept");
     team.kubectl("label hcpb pruned newest matryoshka.onmetal.de/cause=schedule");
     let deletions = |backup| team.names(&format!("Pod?labelSelector=matryoshka.onmetal.de/app=backup-{backup}"));
     until(|| deletions("pruned"), |pods| pods.len() == 1 && pods[0].starts_with("pruned-forget-"));

@@ -50,7 +50,7 @@ groups:
       description: "The certificate expires at {{ $value | humanizeTimestamp }}. Run: matryoshka status -n {{ $labels.namespace }} {{ $labels.name }}"
 
   - alert: MatryoshkaBackupFailing
-    expr: max by (namespace, name) (matryoshka_control_plane_backed_up) == 0
+    expr: max by (namespace, name) (matryoshka_control_plane_backed_up{reason!="BackupsDisabled"}) == 0
     for: 1h
     labels: {severity: warning}
     annotations:
@@ -59,7 +59,7 @@ groups:
 
   - alert: MatryoshkaDataAtRisk
     expr: |
-      max by (namespace, name) (matryoshka_control_plane_backed_up{reason!="NoBackup"}) == 0
+      max by (namespace, name) (matryoshka_control_plane_backed_up{reason!~"NoBackup|BackupsDisabled"}) == 0
       unless on (namespace, name) matryoshka_backup_age_seconds < 48 * 3600
     for: 6h
     labels: {severity: critical}

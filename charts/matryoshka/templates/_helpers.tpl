@@ -87,3 +87,18 @@ annotations: {{- merge (dict "helm.sh/resource-policy" "keep") (last .) | toYaml
 matchPolicy: Equivalent
 objectSelector: {}
 {{- end }}
+
+{{/* Empty if there is no backup store. It is on if the value is missing, as after `helm upgrade --reuse-values`. */}}
+{{- define "matryoshka.store.enabled" -}}
+{{- $isExcluded := or (has "-backup" .Values.controllers) (not (or (has "*" .Values.controllers) (has "backup" .Values.controllers) (hasPrefix "-" (first .Values.controllers | default "-")))) }}
+{{- if and (dig "enabled" true (.Values.backupStore | default dict)) (not $isExcluded) }}true{{ end }}
+{{- end }}
+
+{{- define "matryoshka.store.name" -}}
+{{ include "matryoshka.name" . | trunc 55 | trimSuffix "-" }}-backups
+{{- end }}
+
+{{- define "matryoshka.store.selector" -}}
+app.kubernetes.io/name: matryoshka-backups
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}

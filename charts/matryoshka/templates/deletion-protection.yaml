@@ -64,4 +64,42 @@ spec:
   {{- end }}
 {{- end }}
 {{- end }}
+{{- $name := print (include "matryoshka.globalName" . | replace ":" ".") ".protect-root-keys" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  # With Fail, no Secret could be deleted once the CRD is gone.
+  failurePolicy: Ignore
+  paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane}
+  matchConstraints:
+    {{- include "matryoshka.matchDefaults" . | nindent 4 }}
+    namespaceSelector: {}
+    resourceRules:
+    - {apiGroups: [""], apiVersions: ["*"], operations: [DELETE], scope: "*", resources: [secrets]}
+  validations:
+  # `clusterctl move` pauses a control plane, and then deletes its Secrets first.
+  - expression: >-
+      !(oldObject.metadata.name in params.?status.?rootSecrets.orValue([]))
+      || has(params.metadata.deletionTimestamp) || has(namespaceObject.metadata.deletionTimestamp)
+      || params.status.?conditions.orValue([]).exists(c, c.type == 'Suspended' && c.status == 'True')
+    reason: Forbidden
+    messageExpression: >-
+      'Secret ' + string(oldObject.metadata.name) + ' holds a root key of ControlPlane ' + string(params.metadata.name)
+      + ', whose data and clients depend on it. To replace the key, run matryoshka rotate. To delete it anyway, first set spec.suspend'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  policyName: {{ $name | quote }}
+  validationActions: [Deny]
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
 {{- end }}

@@ -85,7 +85,15 @@ spec:
         {{- if .Values.networkPolicies.enabled }}
         {{- $own := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace)) "podSelector" (dict "matchLabels" (include "matryoshka.selector" . | fromYaml)) }}
         {{- $egress := concat .Values.networkPolicies.egress .Values.networkPolicies.extraEgress | default list }}
+        {{- if include "matryoshka.store.enabled" . }}
+        {{- $store := set (deepCopy $own) "podSelector" (dict "matchLabels" (include "matryoshka.store.selector" . | fromYaml)) }}
+        {{- $egress = append $egress (dict "to" (list $store) "ports" (list (dict "port" 8443 "protocol" "TCP"))) }}
+        {{- end }}
         - {{ print "--network-policy=" (dict "operator" $own "egress" $egress | toJson) | quote }}
+        {{- end }}
+        {{- if include "matryoshka.store.enabled" . }}
+        - --backup-store={{ .Release.Namespace }}/{{ include "matryoshka.store.name" . }}
+        - --keep-deleted-backups={{ dig "keepDeleted" "168h" (.Values.backupStore | default dict) }}
         {{- end }}
         - --metrics-token-file=/var/run/secrets/metrics/token
         - --log-level={{ .Values.log.level }}

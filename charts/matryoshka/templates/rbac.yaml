@@ -133,6 +133,10 @@ rules:
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]
+# A backup in the platform's store belongs to the UID of its namespace.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $scope }}Binding
@@ -200,6 +204,14 @@ rules:
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [list, watch]
+{{- end }}
+{{- if and (include "matryoshka.store.enabled" .) $namespaces }}
+{{- $store := include "matryoshka.store.name" . }}
+# The operator creates the backup store's Secrets, and reads the ConfigMaps that give access to a backup.
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
+- {apiGroups: [""], resources: [secrets], resourceNames: ["{{ $store }}-key", "{{ $store }}-tls"], verbs: [get]}
+- {apiGroups: [""], resources: [services], resourceNames: [{{ $store | quote }}], verbs: [get]}
+- {apiGroups: [""], resources: [configmaps, namespaces], verbs: [get]}
 {{- end }}
 {{- if and .Values.gateway.enabled $namespaces }}
 # ConfigMaps hold the claims on hostnames, and the Service has the gateway's address.

@@ -79,8 +79,8 @@ pub struct EtcdConnection {
     pub certificate_authority_secret: Option<SecretSelector>,
     /// The client certificate, always as `tls.crt` and `tls.key`: `key` doesn't apply.
     pub key_secret: Option<SecretSelector>,
-    /// The prefix of all keys. Changing it hides the data. Default: `/registry`, or `/control-planes/<namespace>/<name>`
-    /// for a new ControlPlane without `import`.
+    /// The prefix of all keys. Changing it hides the data. Default: `/registry`. In a ControlPlane that is new and has
+    /// no `import`, the default is `/control-planes/<namespace>/<name>`.
     #[schemars(length(min = 1, max = 256))]
     pub prefix: Option<String>,
 }

@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Ti
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{DeletionPolicy, SecretReference, SecretSelector, is_false};
 use crate::api::{schema, status::Status};
@@ -17,6 +18,7 @@ use crate::api::{schema, status::Status};
     doc = "A control plane's data, root keys and spec, encrypted. It is ready once it has been read back and restored.",
     namespaced,
     shortname = "hcpb",
+    category = "matryoshka",
     status = "BackupStatus",
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Control plane", type_ = "string", json_path = ".spec.controlPlane"),
@@ -36,19 +38,24 @@ pub struct BackupSpec {
     pub control_plane: String,
     /// Points to a backup that is already in a store, instead of taking one. Its files are never deleted.
     pub existing: Option<StoredBackup>,
-    /// Whether the files go with the Backup. Deleting the namespace never removes files from S3. Default: `Retain` in
-    /// S3, except when `spec.backup.keep` prunes the Backup, and `Delete` on a volume.
+    /// `Delete` erases the files when the Backup is deleted, unless its namespace is being deleted. Otherwise they stay:
+    /// for seven days in the platform's store, and for good elsewhere. Default: `Retain`, except when
+    /// `spec.backup.keep` prunes the Backup.
     pub deletion_policy: Option<DeletionPolicy>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.keySecret) != has(self.store.platform)",
+    "message": "give keySecret for a volume or a bucket, and none for the platform's store",
+}]))]
 pub struct StoredBackup {
     /// The backup's store.
     pub store: BackupStore,
     /// The age key that encrypted the backup. Default key: `key`.
-    pub key_secret: SecretSelector,
-    /// `NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for that control plane's newest good backup.
+    pub key_secret: Option<SecretSelector>,
+    /// `NAMESPACE/NAME/ID`, or `NAMESPACE/NAME` for the newest good backup, if only one cluster has had that name.
     #[schemars(length(min = 1, max = 512))]
     pub path: String,
 }
@@ -61,7 +68,10 @@ pub struct StoredBackup {
     "fieldPath": ".keySecret",
 }]))]
 pub struct BackupPolicy {
-    /// Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: never.
+    /// Whether backups are taken automatically. Default: true, unless etcd is ephemeral and there is no `schedule`.
+    pub enabled: Option<bool>,
+    /// Five cron fields in UTC, or a macro such as `@hourly`. The first backup is taken at once. Default: daily, at a
+    /// time that follows from the name, and first after a minute.
     #[schemars(length(min = 1, max = 100))]
     pub schedule: Option<String>,
     /// Good backups to keep for each cause: schedule, upgrade and restore. Manual backups are never pruned. Default: 7.
@@ -69,23 +79,34 @@ pub struct BackupPolicy {
     pub keep: Option<u32>,
     /// Each upgrade waits for a good backup. Default: true.
     pub before_upgrade: Option<bool>,
-    /// Default: `volume`.
+    /// Default: `platform`, or `volume` if the platform has no store.
     pub store: Option<BackupStore>,
-    /// A file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`.
+    /// For a volume or a bucket: a file from `age-keygen`. Its first key encrypts, and any decrypts. Default: the generated Secret `<name>-backup-key`. Default key: `key`.
     pub key_secret: Option<SecretSelector>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "!(has(self.volume) && has(self.s3))",
-    "message": "give either volume or s3",
+    "rule": "[has(self.platform), has(self.volume), has(self.s3)].filter(given, given).size() <= 1",
+    "message": "give one of platform, volume and s3",
 }]))]
 pub struct BackupStore {
-    /// A volume claim, which outlives the control plane.
+    /// The platform's store, where backups outlive their namespace for seven days.
+    pub platform: Option<PlatformStore>,
+    /// A volume claim, which outlives the control plane but not its namespace.
     pub volume: Option<BackupVolume>,
     /// A bucket in Amazon S3 or a compatible server.
     pub s3: Option<Bucket>,
 }
+
+impl BackupStore {
+    pub fn of_platform() -> Self {
+        Self { platform: Some(PlatformStore {}), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct PlatformStore {}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -198,4 +219,10 @@ pub struct BackupState {
     pub size: Option<i64>,
     /// Why the last attempt failed. It is cleared when an attempt succeeds.
     pub last_failure: Option<String>,
+    /// The ControlPlane's spec when the backup was taken.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::any_object")]
+    pub control_plane_spec: Option<Value>,
+    /// With the reason `AccessDenied`: the ConfigMap, as `NAMESPACE/NAME`, with which an administrator gives access.
+    pub required_grant: Option<String>,
 }

@@ -14,7 +14,7 @@ use super::{Backup, control_plane_template::partial_spec};
 use crate::api::{GROUP, schema};
 
 pub const CLASS_KIND: &str = "ControlPlaneClass";
-pub const CLASS_PLURAL: &str = "controlplaneclasses";
+const CLASS_PLURAL: &str = "controlplaneclasses";
 
 /// The fields that a class can't set, because they differ for each control plane.
 const NOT_SHARED: [&str; 9] = [

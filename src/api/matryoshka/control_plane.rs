@@ -116,7 +116,7 @@ pub struct ControlPlaneSpec {
     pub scheduler: Option<SchedulerTuning>,
     /// The tenant's add-ons. The operator doesn't revert a field that is edited in the tenant.
     pub addons: Option<Addons>,
-    /// Where and when backups are taken. If unset, they are taken only on request, to a volume.
+    /// Where and when backups are taken. Default: daily and before each upgrade, to the platform's store.
     pub backup: Option<BackupPolicy>,
     /// The backup to start from. It is read only while the control plane has no data.
     pub restore_from: Option<RestoreFrom>,
@@ -331,6 +331,9 @@ pub struct ControlPlaneState {
     pub selector: Option<String>,
     /// When the first certificate expires, unless it is renewed.
     pub certificates_expire_at: Option<Time>,
+    /// The Secrets with keys that can't be issued again. The chart's policy refuses their deletion.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub root_secrets: Vec<String>,
     /// The newest good Backup.
     pub last_backup: Option<String>,
     /// When `lastBackup` was taken.

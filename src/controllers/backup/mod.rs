@@ -1,38 +1,40 @@
 //! Reconciles Backups. A job pod does the work, and the controller starts that pod and records its result.
 
+mod checking;
+mod deleting;
+mod in_platform_store;
 mod saving;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use in_platform_store::LastCheck;
+use k8s_openapi::jiff::Timestamp;
 use kube::{ResourceExt, api::ApiResource};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use super::{
-    deletion_timeout::DeletionTimeout,
     jobs::{JobSlot, JobState},
-    observed::{Caches, backups::read_keys},
+    observed::Caches,
 };
 use crate::{
     api::{
-        matryoshka::{Backup, BackupState, ControlPlane, DeletionPolicy, Etcd},
+        matryoshka::{Backup, BackupState, ControlPlane, Etcd},
         names,
         problem::{Problem, Reason},
     },
-    backup::{FETCH_PORT, Fetched, Job, Location, Mount, Task},
     lifecycle::Record,
     render::{
         Settings,
         backup::{
-            BackupInfo, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored_backup, contents_secret,
+            BackupInfo, FINALIZER, INFO_ANNOTATION, JobRequirements, JobTemplate, check_stored_backup, contents_secret,
             stored_location,
         },
         control_plane::{ChildNames, Pods},
         secret,
     },
-    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report, catch_problem},
+    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
+    util::files::{Files, secret_files},
 };
 
 pub struct Backups {
@@ -63,9 +65,10 @@ impl Backups {
 
 impl Controller<Backup> for Backups {
     type Details = BackupState;
-    type Memory = ();
+    type Memory = Option<LastCheck>;
 
-    const FINALIZER: Option<&'static str> = Some("matryoshka.onmetal.de/backup-files");
+    const FINALIZER: Option<&'static str> = Some(FINALIZER);
+    const ALWAYS_ADDS_FINALIZER: bool = false;
 
     fn is_suspended(_: &Backup) -> bool {
         false
@@ -76,20 +79,26 @@ impl Controller<Backup> for Backups {
         backup: &Backup,
         ctx: &mut ReconcileContext,
         report: &mut Report<BackupState>,
-        (): &mut (),
+        last_check: &mut Self::Memory,
     ) -> ReconcileResult<String> {
         names::check_object_name("spec.controlPlane", &backup.spec.control_plane)?;
         let mut scope = self.scope(backup, ctx, report);
+        let recorded = BackupInfo::from_annotations(backup.annotations())?;
+        scope.delete_if_orphaned(recorded.as_ref()).await?;
+        scope.ensure_finalizer(recorded.as_ref()).await?;
         // The annotation has an index once the backup has been saved or fetched, so neither is done twice.
-        let info = match (BackupInfo::from_annotations(backup.annotations())?, &backup.spec.existing) {
+        let info = match (recorded, &backup.spec.existing) {
             (Some(info @ BackupInfo { index: Some(_), .. }), _) => info,
             (_, Some(stored)) => {
                 check_stored_backup(stored, "spec.existing")?;
-                scope.fetch(stored_location(stored), None).await?
+                match stored_location(backup, stored) {
+                    location if location.is_in_platform_store() => scope.find_in_platform_store(location).await?,
+                    location => scope.fetch(location, None).await?,
+                }
             }
             (earlier, None) => scope.save(earlier).await?,
         };
-        scope.check_restorable(info).await
+        scope.check_restorable(info, last_check).await
     }
 
     async fn finalize(
@@ -97,45 +106,9 @@ impl Controller<Backup> for Backups {
         backup: &Backup,
         ctx: &mut ReconcileContext,
         report: &mut Report<BackupState>,
-        (): &mut (),
+        _: &mut Self::Memory,
     ) -> ReconcileResult<()> {
-        let deletion_timeout = DeletionTimeout::of(&backup.metadata);
-        report.requeue_after(Duration::from_secs(5));
-        let mut operations = ctx
-            .all(&self.caches.config_maps)
-            .into_iter()
-            .filter_map(|map| Record::read("", &map.contents).ok()?.operation);
-        if operations.any(|operation| operation.stage.stops_components() && operation.backup == backup.metadata.name) {
-            let message = "waiting until the restore from this Backup has finished";
-            deletion_timeout.wait_for(Problem::new(Reason::Deleting, message))?;
-        }
-        // With `spec.existing`, the Backup only points to files that it didn't write.
-        let retains_files =
-            backup.spec.existing.is_some() || backup.spec.deletion_policy == Some(DeletionPolicy::Retain);
-        if retains_files {
-            return Ok(());
-        }
-        let Ok(Some(BackupInfo { location, index, .. })) = BackupInfo::from_annotations(backup.annotations()) else {
-            return Ok(());
-        };
-        // A bucket holds the copy that must survive the host cluster, including a mistaken deletion of Backups there.
-        if location.store.s3.is_some() && index.is_some() && backup.spec.deletion_policy.is_none() {
-            let message = format!("{} is kept, because spec.deletionPolicy isn't Delete", location.url());
-            ctx.event("Normal", "FilesKept", &message).await;
-            return Ok(());
-        }
-        let mut scope = self.scope(backup, ctx, report);
-        let delete_files = async {
-            scope.check_volume(&location).await?;
-            scope.run_job(JobRequirements::new(Job { task: Task::Delete, location: Some(location.clone()) })?).await
-        };
-        let Err(problem) = catch_problem(delete_files.await)? else { return Ok(()) };
-        // Waiting can't help if the volume or a Secret is gone, or if the namespace is terminating. No pod can start in
-        // such a namespace, so deleting a namespace never empties a bucket.
-        let is_permanent = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing);
-        let problem = if is_permanent { problem } else { deletion_timeout.wait_for(problem)? };
-        ctx.event("Warning", "FilesKept", &format!("{} was not deleted: {problem}", location.url())).await;
-        Ok(())
+        self.scope(backup, ctx, report).finalize().await
     }
 }
 
@@ -156,6 +129,17 @@ impl Scope<'_> {
         }
     }
 
+    async fn read_control_plane(&self) -> ReconcileResult<Option<Value>> {
+        self.ctx.read(&ApiResource::erase::<ControlPlane>(&()), &self.backup.spec.control_plane).await
+    }
+
+    /// Reads the control plane's record without subscribing, because it changes often and a control plane has many Backups.
+    fn peek_record(&self) -> Option<Result<Record, Problem>> {
+        let name = ChildNames::of(&self.backup.spec.control_plane).record;
+        let stored = self.slot.caches.config_maps.get(&(self.backup.namespace().unwrap_or_default(), name.clone()))?;
+        Some(Record::read(&name, &stored.contents))
+    }
+
     /// Returns the Etcd whose pod settings the job copies. If the control plane has no Etcd, this builds one from the
     /// ControlPlane's spec and class.
     async fn model_etcd(&mut self) -> ReconcileResult<Etcd> {
@@ -163,8 +147,7 @@ impl Scope<'_> {
         if let Some(etcd) = self.ctx.read(&ApiResource::erase::<Etcd>(&()), &ChildNames::of(owner).etcd).await? {
             return Ok(etcd);
         }
-        let control_plane: Option<Value> = self.ctx.read(&ApiResource::erase::<ControlPlane>(&()), owner).await?;
-        let control_plane = control_plane
+        let control_plane = (self.read_control_plane().await?)
             .unwrap_or(json!({"metadata": {"namespace": self.backup.namespace()}, "spec": {"version": ""}}));
         let resource =
             ControlPlane::deserialize(&control_plane).map_err(|error| Problem::invalid("spec.controlPlane", error))?;
@@ -187,84 +170,15 @@ impl Scope<'_> {
         }
     }
 
-    async fn ensure_contents_secret(&mut self, encrypted: Vec<u8>) -> ReconcileResult<()> {
+    /// Returns the files of the Backup's own Secret, or none if that doesn't exist.
+    async fn read_secret(&mut self) -> ReconcileResult<Files> {
+        Ok(self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files).unwrap_or_default())
+    }
+
+    async fn ensure_secret(&mut self, files: Files) -> ReconcileResult<()> {
         let name = contents_secret(&self.backup.name_any());
         let ownership = self.ctx.secret(&name).await?.map(|secret| Ownership::new(&secret.metadata));
-        let wanted = secret(&self.backup.metadata, &name, "Opaque", [(Mount::CONTENTS_FILE.into(), encrypted)].into());
-        self.ctx.apply(&wanted, ownership.as_ref(), Lifetime::Owned).await.map(drop)
+        let wanted = secret(&self.backup.metadata, &name, "Opaque", files);
+        self.ctx.apply_secret(&wanted, ownership.as_ref(), Lifetime::Owned).await.map(drop)
     }
-
-    async fn check_volume(&mut self, location: &Location) -> ReconcileResult<()> {
-        let Some(name) = location.claim_name() else { return Ok(()) };
-        names::check_object_name("store.volume.claimName", name)?;
-        // The result is unused: the call makes a change to one of these claims trigger a reconcile.
-        self.ctx.group(&self.slot.caches.claims, &names::app_label("Backups", &self.backup.spec.control_plane));
-        match self.ctx.get(&self.slot.caches.claims, name).await? {
-            Some(claim) if !claim.is_lost && !claim.is_terminating => Ok(()),
-            _ => Err(Problem::new(Reason::DataLost, format!("the backup's volume claim {name:?} is gone")).into()),
-        }
-    }
-
-    /// Reads a backup's index and encrypted contents from its store, through a job pod.
-    async fn fetch(&mut self, location: Location, fingerprint: Option<String>) -> ReconcileResult<BackupInfo> {
-        let keys = read_keys(&location, self.ctx).await?;
-        self.check_volume(&location).await?;
-        let JobState::Serving(address) =
-            self.run_job(JobRequirements::new(Job { task: Task::Fetch, location: Some(location.clone()) })?).await?
-        else {
-            return Err(Problem::new(Reason::RequestFailed, "the job's pod exited before the backup was read").into());
-        };
-        self.ctx.release_concurrency_permit();
-        let failed = |why: String| {
-            Problem::new(Reason::RequestFailed, format!("couldn't read from the job's pod on port {FETCH_PORT}: {why}"))
-        };
-        let fetched = receive(address).await.map_err(|error| failed(format!("{error:#}")))?;
-        let contents = keys.open(&fetched.contents.0).map_err(|error| failed(format!("{error:#}")))?;
-        let cluster = contents.record["identity"].as_str().map(String::from);
-        let index = contents.index;
-        self.ensure_contents_secret(fetched.contents.0).await?;
-        let info = BackupInfo { location: Location { path: fetched.path, ..location }, fingerprint, cluster, index };
-        self.record_info(&info).await.map(|()| info)
-    }
-
-    /// Fills in the status, and checks that the key, the volume and the Secret that a restore needs still exist.
-    async fn check_restorable(&mut self, info: BackupInfo) -> ReconcileResult<String> {
-        let no_index = || Problem::new(Reason::RequestFailed, "the stored backup lacks its metadata; choose another");
-        let location = &info.location;
-        let index = info.index.as_ref().ok_or_else(no_index)?;
-        self.report.details = BackupState {
-            location: Some(location.url()),
-            taken_at: Some(Time(index.taken_at)),
-            kubernetes_version: Some(index.kubernetes_version.clone()),
-            revision: Some(index.revision),
-            size: index.size.try_into().ok(),
-            last_failure: None,
-        };
-        let keys = read_keys(location, self.ctx).await?;
-        if info
-            .fingerprint
-            .as_ref()
-            .is_some_and(|wanted| !keys.fingerprints().any(|fingerprint| fingerprint == **wanted))
-        {
-            let message = format!(
-                "keySecret: Secret {:?} no longer has the key that encrypted this backup; add that key again",
-                location.key_secret.name
-            );
-            return Err(Problem::new(Reason::KeyMissing, message).into());
-        }
-        self.check_volume(location).await?;
-        // This Secret is only a copy of a file in the store, so it can be fetched again.
-        if self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.is_none() {
-            self.fetch(location.clone(), info.fingerprint.clone()).await?;
-        }
-        self.slot.clear(self.ctx).await?;
-        Ok(format!("The backup was verified by restoring its {} keys into a temporary etcd", index.keys))
-    }
-}
-
-async fn receive(address: IpAddr) -> anyhow::Result<Fetched> {
-    let mut bytes = Vec::new();
-    let read = async { TcpStream::connect((address, FETCH_PORT)).await?.take(4 << 20).read_to_end(&mut bytes).await };
-    timeout(Duration::from_secs(5), read).await??;
-    Ok(serde_json::from_slice(&bytes)?)
 }

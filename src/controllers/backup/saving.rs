@@ -2,30 +2,41 @@
 //! CAs and other keys that can't be issued again), and runs the job pod that takes the snapshot.
 
 use k8s_openapi::ByteString;
-use kube::{Resource, ResourceExt, api::ApiResource};
-use serde::Serialize;
+use kube::{Resource, ResourceExt, api::DeleteParams};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Scope;
+use super::{Scope, in_platform_store::key_in};
 use crate::{
     api::{
         matryoshka::{BackupPolicy, ControlPlane, Etcd},
         names,
         problem::{Problem, Reason},
     },
-    backup::{Contents, Job, Keys, Location, Mount, Saved, Task},
-    controllers::{jobs::JobState, observed::backups::read_keys},
-    lifecycle::Record,
+    backup::{CONTENTS_FILE, Contents, Job, Keys, Location, Mount, Save, Saved, Task},
+    controllers::{
+        backup_store::{PlatformStore, Requester},
+        jobs::JobState,
+        observed::backups::read_keys,
+    },
+    lifecycle::{Datastore, Record},
     render::{
-        backup::{BackupInfo, JobRequirements, check_policy, contents_secret, new_location},
+        backup::{
+            BackupInfo, FileCheck, JobRequirements, check_policy, contents_secret, new_location,
+            schedule::{CAUSE_LABEL, RESTORE},
+        },
         class,
-        control_plane::ChildNames,
+        control_plane::{ChildNames, Plan, own_connection, shared_connection},
         credentials::encryption::Providers,
-        etcd, quantity, secret,
+        quantity, secret,
     },
     runtime::{ReconcileError, ReconcileResult, Sharers},
-    util::files::secret_files,
+    util::files::{Files, secret_files},
 };
+
+fn waiting(message: String) -> Problem {
+    Problem::new(Reason::ClusterNotReady, message)
+}
 
 fn encryption_keys(contents: &Contents) -> Vec<String> {
     contents.root("encryption").and_then(|files| Some(Providers::parse(&files).ok()?.names())).unwrap_or_default()
@@ -35,26 +46,56 @@ impl Scope<'_> {
     /// Each attempt reads the ControlPlane's current settings, so correcting them is enough to fix a failing Backup.
     pub(super) async fn save(&mut self, earlier: Option<BackupInfo>) -> ReconcileResult<BackupInfo> {
         let name = &self.backup.spec.control_plane;
-        let children = ChildNames::of(&self.backup.spec.control_plane);
         self.ctx.watch_object("ControlPlane", name);
-        let control_plane = self.ctx.read::<Value>(&ApiResource::erase::<ControlPlane>(&()), name).await?;
-        let waiting = |message: String| Problem::new(Reason::ClusterNotReady, message);
-        let control_plane = control_plane
+        let control_plane = (self.read_control_plane().await?)
             .ok_or(waiting(format!("spec.controlPlane: there is no ControlPlane {name:?} in this namespace")))?;
         let policy: BackupPolicy =
             serde_json::from_value(class::effective_spec_of(&control_plane)["backup"].take()).unwrap_or_default();
-        let spec = class::portable_spec(&control_plane);
-        check_policy(&policy)
-            .map_err(|problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}")))?;
+        let of_control_plane =
+            |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
+        check_policy(&policy).map_err(of_control_plane)?;
+        let record = self.await_data().await?;
+
+        let location = new_location(self.backup, &policy, self.settings);
+        self.report.details.location = Some(location.url());
+        let job = self.job(&control_plane, &record, &location).map_err(of_control_plane)?;
+        let (keys, access) = self.prepare_store(&location, &policy, &record).await?;
+        let mut info = BackupInfo {
+            cluster: record.identity.clone(),
+            location: location.clone(),
+            fingerprint: keys.fingerprints().next(),
+            index: None,
+            check: None,
+        };
+        let is_same_info = earlier.is_some_and(|earlier| earlier.text() == info.text());
+        let contents = self.collect_contents(class::portable_spec(&control_plane), &record).await?;
+        let key_names = self.ensure_contents(&contents, &keys, access, is_same_info).await?;
+        self.record_info(&info).await?;
+
+        let JobState::Done(result) = self.run_job(job.for_request(&key_names.join(" "))).await? else {
+            return Err(Problem::new(Reason::RequestFailed, "the job's pod reported no result").into());
+        };
+        let saved: Saved =
+            serde_json::from_value(result).map_err(|error| Problem::new(Reason::JobFailed, error.to_string()))?;
+        let size = quantity::text(saved.index.size.next_multiple_of(quantity::MIB));
+        info.index = Some(saved.index);
+        if !location.is_in_platform_store() {
+            info.check = Some(FileCheck::passed_now(self.check_volume(&location).await?));
+        }
+        self.record_info(&info).await?;
+        let message = format!("Saved {size} in {:.2} s, and verified the backup", saved.seconds_to_save);
+        self.ctx.event("Normal", "Saved", &message).await;
+        Ok(info)
+    }
+
+    /// Returns the control plane's record, once it has data and its etcd runs.
+    async fn await_data(&mut self) -> ReconcileResult<Record> {
+        let name = &self.backup.spec.control_plane;
+        let children = ChildNames::of(name);
         let record = self.ctx.cached(&self.slot.caches.config_maps, &children.record);
         let record = record.map(|map| Record::read(&children.record, &map.contents)).transpose()?;
         let started = record.filter(|record| record.version.is_some());
         let record = started.ok_or(waiting(format!("waiting for ControlPlane {name:?} to start")))?;
-        if record.datastore.is_external() {
-            let message = "the operator doesn't back up an external etcd; use `etcdctl snapshot save`";
-            return Err(Problem::invalid("spec.controlPlane", message).into());
-        }
-
         if record.sleep.is_some() {
             self.ctx.watch_object("Etcd", &children.etcd);
             let is_up = |etcd: Etcd| {
@@ -64,68 +105,98 @@ impl Scope<'_> {
                 return Err(waiting(format!("ControlPlane {name:?} is asleep; waiting for its etcd to start")).into());
             }
         }
-
-        let location = new_location(self.backup, &policy);
-        self.report.details.location = Some(location.url());
-        if policy.key_secret.is_none() {
-            self.ensure_key(&location).await?;
-        }
-        let keys = read_keys(&location, self.ctx).await?;
-        self.ensure_volume(&location).await?;
-        let mut info = BackupInfo {
-            cluster: record.identity.clone(),
-            location: location.clone(),
-            fingerprint: keys.fingerprints().next(),
-            index: None,
-        };
-        // An earlier attempt's Secret is reused only if the location, the backup's key and the cluster are unchanged.
-        let is_same_info = earlier.is_some_and(|earlier| earlier.text() == info.text());
-        let encrypted = self.ctx.secret(&contents_secret(&self.backup.name_any())).await?.map(secret_files);
-        let stored = if is_same_info {
-            encrypted.and_then(|files| keys.open(files.get(Mount::CONTENTS_FILE)?).ok())
-        } else {
-            None
-        };
-        let has_no_pod = self.ctx.group(&self.slot.caches.pods, &self.slot.app).is_empty();
-        let contents = self.collect_contents(spec, &record).await?;
-        // While a pod exists, its Secret is rewritten only if it is unusable or lacks one of the API server's
-        // encryption keys, which the snapshot may need. The names of those keys go into the pod's name, so a new key
-        // replaces the pod.
-        let mut key_names = stored.as_ref().map(encryption_keys).unwrap_or_default();
-        let lacks_key = encryption_keys(&contents).iter().any(|name| !key_names.contains(name));
-        if (stored.is_none() || has_no_pod || lacks_key) && json!(stored) != json!(contents) {
-            key_names = encryption_keys(&contents);
-            let sealed = keys.seal(&contents).map_err(|error| Problem::new(Reason::InvalidSecret, error.to_string()));
-            self.ensure_contents_secret(sealed?).await?;
-        }
-        self.record_info(&info).await?;
-
-        let (host, client, prefix) = match record.datastore.shared() {
-            Some(store) => {
-                let keys = store.keys_of(&self.backup.namespace().unwrap_or_default(), name, record.identity.as_ref());
-                (store.host(), store.object_name(name), Some(keys.prefix))
-            }
-            None => (children.etcd.clone(), etcd::client_secret(&children.etcd), None),
-        };
-        let task = Task::Save { host, port: etcd::CLIENT_PORT, prefix };
-        let requirements = JobRequirements::new(Job { task, location: Some(location) })?
-            .for_request(&key_names.join(" "))
-            .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[Mount::CONTENTS_FILE])?
-            .secret(Mount::EtcdClient, &client, &Mount::CLIENT_FILES)?;
-        let JobState::Done(result) = self.run_job(requirements).await? else {
-            return Err(Problem::new(Reason::RequestFailed, "the job's pod reported no result").into());
-        };
-        let saved: Saved =
-            serde_json::from_value(result).map_err(|error| Problem::new(Reason::JobFailed, error.to_string()))?;
-        let size = quantity::text(saved.index.size.next_multiple_of(quantity::MIB));
-        info.index = Some(saved.index);
-        self.record_info(&info).await?;
-        let message = format!("Saved {size} in {:.2} s, and verified the backup", saved.seconds_to_save);
-        self.ctx.event("Normal", "Saved", &message).await;
-        Ok(info)
+        Ok(record)
     }
 
-    async fn collect_contents(&mut self, spec: Value, record: &Record) -> ReconcileResult<Contents> {
+    fn job(&self, control_plane: &Value, record: &Record, location: &Location) -> Result<JobRequirements, Problem> {
+        let name = &self.backup.spec.control_plane;
+        let own_etcd = ChildNames::of(name).etcd;
+        let object = json!({"metadata": control_plane["metadata"], "spec": class::effective_spec_of(control_plane)});
+        let resource = ControlPlane::deserialize(&object).map_err(|error| Problem::invalid("spec", error));
+        let plan = resource.as_ref().map_err(Problem::clone).and_then(|it| Plan::new(it, Some(record), self.settings));
+        let connection = match &record.datastore {
+            // Only an external etcd needs the plan, so a spec that has become invalid stops no other backup.
+            Datastore::Managed => {
+                plan.map_or(Ok(()), |plan| plan.check_uses_own_etcd()).map(|()| own_connection(&own_etcd))?
+            }
+            Datastore::Shared(store) => {
+                shared_connection(store, &self.backup.namespace().unwrap_or_default(), name, record)
+            }
+            Datastore::External { .. } => plan?.external_job_connection()?,
+        };
+        let is_shared = record.datastore.shared().is_some();
+        let task =
+            Task::Save(Save { servers: connection.servers.clone(), prefix: connection.prefix.clone(), is_shared });
+        JobRequirements::new(Job { task, location: Some(location.clone()) })?
+            .with_own_etcd(record.datastore.is_managed().then_some(own_etcd))
+            .secret(Mount::Contents, &contents_secret(&self.backup.name_any()), &[CONTENTS_FILE])?
+            .etcd(&connection)
+    }
+
+    /// Creates what the store needs before a job can write there. Returns the backup's key, and for the platform's store
+    /// the files that give the job access.
+    async fn prepare_store(
+        &mut self,
+        location: &Location,
+        policy: &BackupPolicy,
+        record: &Record,
+    ) -> ReconcileResult<(Keys, Files)> {
+        if location.is_in_platform_store() {
+            let (path, cluster) = (location.path.clone(), record.identity.clone());
+            let precedes_restore = self.backup.labels().get(CAUSE_LABEL).is_some_and(|cause| cause == RESTORE);
+            let create = async move |store: &PlatformStore, requester: &Requester| {
+                store.create(&path, requester, cluster, precedes_restore).await
+            };
+            let access = self.ask_store(&location.path, create).await?;
+            return Ok((key_in(&access)?, access));
+        }
+        if policy.key_secret.is_none() {
+            self.ensure_key(location).await?;
+        }
+        let keys = read_keys(location, self.ctx).await?;
+        self.ensure_volume(location).await.map(|()| (keys, Files::new()))
+    }
+
+    /// Writes the Backup's Secret, and returns the names of the API server's encryption keys in it. Those names go into
+    /// the pod's name, so a new key replaces the pod.
+    ///
+    /// While a pod exists, the contents are rewritten only if they are unusable or lack an encryption key, which the
+    /// snapshot may need. They count as unusable unless `is_same_info`: the location, key and cluster are unchanged.
+    async fn ensure_contents(
+        &mut self,
+        contents: &Contents,
+        keys: &Keys,
+        mut files: Files,
+        is_same_info: bool,
+    ) -> ReconcileResult<Vec<String>> {
+        let existing = self.read_secret().await?;
+        let has_pod = !self.ctx.group(&self.slot.caches.pods, &self.slot.app).is_empty();
+        let is_usable = |stored: &Contents| match has_pod {
+            true => encryption_keys(contents).iter().all(|name| encryption_keys(stored).contains(name)),
+            false => json!(stored) == json!(contents),
+        };
+        let file = existing.get(CONTENTS_FILE).filter(|_| is_same_info);
+        let kept = file.and_then(|file| Some((file.clone(), keys.open(file).ok().filter(is_usable)?)));
+        let (file, key_names) = match kept {
+            Some((file, stored)) => (file, encryption_keys(&stored)),
+            None => {
+                let sealed =
+                    keys.seal(contents).map_err(|error| Problem::new(Reason::InvalidSecret, error.to_string()));
+                (sealed?, encryption_keys(contents))
+            }
+        };
+        files.insert(CONTENTS_FILE.into(), file);
+        if files != existing {
+            self.ensure_secret(files).await?;
+        }
+        Ok(key_names)
+    }
+
+    async fn collect_contents(&mut self, mut spec: Value, record: &Record) -> ReconcileResult<Contents> {
+        // A control plane that is created from this spec might otherwise get another default prefix.
+        if let Datastore::External { prefix } = &record.datastore {
+            spec["etcd"]["external"]["prefix"] = prefix.as_str().into();
+        }
         let name = self.backup.spec.control_plane.clone();
         let mut contents =
             Contents { index: None, name, spec, record: record.for_backup().to_json(), roots: Default::default() };
@@ -184,6 +255,17 @@ impl Scope<'_> {
         let Some(claim) = self.ctx.get(claims, name).await? else {
             return self.create_shared(&location.claim(owner)).await;
         };
+        // A claim's StorageClass can't change, so one that never got a volume is replaced when the class is corrected.
+        let class = location.store.volume.as_ref().and_then(|volume| volume.storage_class_name.as_ref());
+        let is_ours =
+            self.ctx.group(claims, &names::app_label("Backups", owner)).iter().any(|own| own.uid == claim.uid);
+        if is_ours && !claim.may_hold_data && !claim.is_terminating && class.is_some() && class != claim.class.as_ref()
+        {
+            let why = "it has no volume, and spec.backup names another StorageClass";
+            self.slot.clear(self.ctx).await?;
+            self.ctx.delete(claims, name, &claim.uid, DeleteParams::default(), why).await?;
+            return Err(Problem::new(Reason::Working, format!("replacing volume claim {name:?}")).into());
+        }
         let has_size = location.store.volume.as_ref().is_some_and(|volume| volume.size.is_some());
         if has_size && claim.is_bound && claim.requested < location.volume_size() {
             let larger =

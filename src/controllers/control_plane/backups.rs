@@ -2,26 +2,43 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::{ResourceExt, api::DeleteParams};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Scope;
 use crate::{
     api::{
-        matryoshka::{BackupPolicy, SleepStage},
+        matryoshka::{BackupPolicy, ControlPlane, SleepStage},
         problem::{Problem, Reason},
         version::Version,
     },
     controllers::observed::backups::BackupSummary,
     lifecycle::{BackupFacts, Record, Request},
     render::{
-        backup::schedule::{self, RESTORE, SCHEDULE, UPGRADE},
+        backup::{
+            FINALIZER,
+            schedule::{self, Policy, RESTORE, SCHEDULE, UPGRADE},
+        },
         control_plane::{ChildNames, Plan},
     },
     runtime::ReconcileResult,
-    util::time::whole_second,
+    util::{
+        hash::short_hash,
+        time::{later, whole_second},
+    },
 };
+
+/// The first backup of the default schedule waits this long after the control plane is first ready, so that it slows
+/// neither that start nor those of others that were created with it.
+const FIRST_BACKUP_DELAY: SignedDuration = SignedDuration::from_secs(60);
+/// A control plane that has data but never becomes ready is backed up this long after its creation.
+const FIRST_BACKUP_DEADLINE: SignedDuration = SignedDuration::from_mins(10);
+/// The time between two backups of the default schedule, in all control planes together.
+const DEFAULT_BACKUP_SPACING: SignedDuration = SignedDuration::from_secs(5);
 
 /// Returns the control plane's Backups, the oldest first, without those of an earlier cluster of the same name.
 pub fn list(scope: &mut Scope<'_>, control_plane: &str, record: Option<&Record>) -> Vec<Arc<BackupSummary>> {
@@ -76,31 +93,91 @@ pub async fn ensure_backup(
     Ok(existing.good().map(drop).map_err(|problem| failure(&existing).unwrap_or(problem)))
 }
 
+/// Returns the name of the newest good Backup, and when it was taken.
+fn newest_good(backups: &[Arc<BackupSummary>]) -> Option<(&String, Timestamp)> {
+    backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)))
+}
+
+/// Whether a backup was taken after the control plane fell asleep, so that nothing can have been written since.
+fn has_all_data(asleep_since: Option<Timestamp>, taken_at: Timestamp) -> bool {
+    asleep_since.is_some_and(|since| taken_at >= whole_second(since))
+}
+
 pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
-    let Some(schedule_text) = plan.backup_policy().and_then(|policy| policy.schedule.as_deref()) else { return Ok(()) };
-    let Some([due, next]) = schedule::parse(schedule_text)?.around(Timestamp::now()) else { return Ok(()) };
+    let policy = plan.backup_policy()?;
+    let Some([due, next]) = policy.schedule.and_then(|schedule| schedule.around(Timestamp::now())) else {
+        return Ok(());
+    };
     let backups = list(scope, &plan.name, Some(&plan.record));
     let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
-    let mut taken_at = backups.iter().filter_map(|backup| backup.taken_at());
-    let has_all_data = asleep.is_some_and(|sleep| taken_at.any(|time| time >= whole_second(sleep.since)));
+    let is_covered = |(_, taken_at)| has_all_data(asleep.map(|sleep| sleep.since), taken_at);
     // There is nothing to back up before the first start, or if a Backup was taken since the control plane fell asleep.
-    if plan.record.version.is_none() || has_all_data {
+    if plan.record.version.is_none() || newest_good(&backups).is_some_and(is_covered) {
         return Ok(());
     }
     scope.report.requeue_at(next);
+    let scheduled = || backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE));
     // The Backup controller retries an unfinished Backup, so no new one is created while such a Backup exists.
-    let mut scheduled = backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE));
-    if scheduled.all(|backup| backup.is_finished() && backup.created < due) {
-        ensure_backup(scope, plan, SCHEDULE, &due.strftime("%Y%m%d-%H%M").to_string()).await?.ok();
+    if !scheduled().all(|backup| backup.is_finished() && (backup.created < due || backup.has_lost_files())) {
+        scope.memory.backup_starts_at = None;
+        return Ok(());
     }
-    Ok(())
+    if policy.is_default_schedule && !is_time_to_start(scope, plan) {
+        return Ok(());
+    }
+    // The name is the same in a repeated reconcile. It differs for a namesake, and after a backup has lost its files.
+    let lost = Vec::from_iter(scheduled().filter(|backup| backup.created >= due).map(|backup| &backup.name));
+    let suffix =
+        format!("{}-{}", due.strftime("%Y%m%d-%H%M"), short_hash(json!([plan.record.identity, lost]).to_string(), 2));
+    ensure_backup(scope, plan, SCHEDULE, &suffix).await.map(drop)
+}
+
+/// Spaces out the backups that nobody has scheduled, because a whole fleet is due at once after an upgrade of the
+/// operator or an outage. This limits the rate and not the number, so a backup that is stuck holds up no other.
+fn is_time_to_start(scope: &mut Scope<'_>, plan: &Plan<'_>) -> bool {
+    let now = Timestamp::now();
+    let created = plan.resource.creation_timestamp().map(|time| time.0).unwrap_or_default();
+    let after_start = scope.report.details.first_ready_at.as_ref().map(|time| later(time.0, FIRST_BACKUP_DELAY));
+    let starts_at = match after_start.unwrap_or(Timestamp::MAX).min(later(created, FIRST_BACKUP_DEADLINE)) {
+        earliest if earliest > now => earliest,
+        _ => *scope.memory.backup_starts_at.get_or_insert_with(|| {
+            let mut next_free = scope.controller.next_backup_at.lock();
+            let reserved = now.max(*next_free);
+            *next_free = later(reserved, DEFAULT_BACKUP_SPACING);
+            reserved
+        }),
+    };
+    if starts_at > now {
+        scope.report.requeue_at(starts_at);
+    }
+    starts_at <= now
+}
+
+/// Adds the Backup controller's finalizer, and makes the changes in `spec`.
+async fn add_finalizer(scope: &mut Scope<'_>, backup: &BackupSummary, spec: Value) -> ReconcileResult<()> {
+    let others = backup.finalizers.iter().map(String::as_str).filter(|name| *name != FINALIZER);
+    let finalizers = Vec::from_iter(others.chain([FINALIZER]));
+    let patch =
+        json!({"metadata": {"resourceVersion": backup.resource_version, "finalizers": finalizers}, "spec": spec});
+    scope.ctx.patch(&scope.caches.backups, &backup.name, patch).await
+}
+
+/// Makes the deletion of a Backup wait until the operation that reads it has ended.
+pub async fn protect(scope: &mut Scope<'_>, name: Option<&String>) -> ReconcileResult<()> {
+    let is_unprotected = |backup: &Arc<BackupSummary>| {
+        !backup.ownership.is_terminating && backup.finalizers.iter().all(|name| name != FINALIZER)
+    };
+    match scope.caches.backup(name, scope.ctx).filter(is_unprotected) {
+        Some(backup) => add_finalizer(scope, &backup, json!({})).await,
+        None => Ok(()),
+    }
 }
 
 /// Deletes the Backups that the operator took and that `spec.backup.keep` no longer covers.
 pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request]) -> ReconcileResult<()> {
     let backups = list(scope, &plan.name, Some(&plan.record));
     let record = &plan.record;
-    let keep = plan.backup_policy().and_then(|policy| policy.keep).unwrap_or(7) as usize;
+    let keep = plan.backup_policy()?.keep;
     let requests = requests
         .iter()
         .filter(|request| !record.has_handled(request))
@@ -124,10 +201,8 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
                 false if cause == RESTORE && !backup.is_finished() => "its operation has ended",
                 false => continue,
             };
-            // Without this policy, the files would stay in a bucket.
-            if !backup.has_deletion_policy {
-                let policy = json!({"metadata": {"uid": backup.ownership.uid}, "spec": {"deletionPolicy": "Delete"}});
-                scope.ctx.patch(&scope.caches.backups, &backup.name, policy).await?;
+            if !backup.is_retained && !backup.is_existing {
+                add_finalizer(scope, backup, json!({"deletionPolicy": "Delete"})).await?;
             }
             scope
                 .ctx
@@ -139,29 +214,29 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
 }
 
 /// Sets the condition `BackedUp`. This runs even if the reconcile has failed, because users then need a backup most.
-pub fn report(scope: &mut Scope<'_>, name: &str) {
-    let policy = policy_in_effect(scope);
+pub fn report(scope: &mut Scope<'_>, resource: &ControlPlane) {
+    let name = &resource.name_any();
+    let schedule = policy_in_effect(scope, resource).map(|policy| policy.schedule);
+    let is_disabled = matches!(schedule, Some(None));
     let has_any = !scope.ctx.group(&scope.caches.backups, name).is_empty();
     let stored = if has_any { scope.ctx.cached(&scope.caches.config_maps, &ChildNames::of(name).record) } else { None };
     let backups = list(scope, name, stored.and_then(|stored| Record::read("", &stored.contents).ok()).as_ref());
-    let last = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)));
+    let last = newest_good(&backups);
     let state = &mut scope.report.details;
     (state.last_backup, state.last_backup_at) = last.map(|(name, time)| (name.clone(), Time(time))).unzip();
     let asleep_since =
         state.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep).map(|sleep| sleep.since.0);
-    let has_all_data = |taken_at: Timestamp| asleep_since.is_some_and(|since| taken_at >= since);
-    let schedule = policy.as_ref().and_then(|policy| schedule::parse(policy.schedule.as_ref()?).ok());
     // A sleeping control plane skips its schedule, so the Backup that it starts on waking gets the full grace period.
     let is_waking = state.sleep.as_ref().is_some_and(|sleep| sleep.stage.is_waking());
-    let overdue_at = last.filter(|(_, time)| !has_all_data(*time) && !is_waking).and_then(|(_, time)| {
+    let overdue_at = last.filter(|(_, time)| !has_all_data(asleep_since, *time) && !is_waking).and_then(|(_, time)| {
         let attempt = backups.iter().find(|backup| backup.is_saving() && backup.created > time);
-        schedule?.overdue_at(time, attempt.map(|backup| backup.created))
+        schedule??.overdue_at(time, attempt.map(|backup| backup.created))
     });
     let is_overdue = overdue_at.is_some_and(|time| time <= Timestamp::now());
     overdue_at.filter(|_| !is_overdue).into_iter().for_each(|time| scope.report.requeue_at(time));
     let last_good_message = last.map(|(name, time)| {
         let coverage = match asleep_since {
-            _ if has_all_data(time) => " while the control plane was asleep, so it has all its data",
+            _ if has_all_data(asleep_since, time) => " while the control plane was asleep, so it has all its data",
             Some(_) => ". It lacks what was written from then until the control plane fell asleep",
             None => "",
         };
@@ -169,7 +244,10 @@ pub fn report(scope: &mut Scope<'_>, name: &str) {
     });
     let later_failure =
         backups.iter().rev().take_while(|backup| backup.good().is_err()).find_map(|backup| failure(backup));
+    let is_in_platform_store = backups.last().is_some_and(|backup| backup.platform_location().is_some());
+    let outage = scope.caches.backup_store.as_ref().filter(|_| is_in_platform_store).and_then(|store| store.outage());
     let outcome = match (later_failure, last_good_message) {
+        _ if let Some(outage) = outage => Err(outage),
         (Some(failure), good) => Err(Problem::new(
             Reason::BackupFailing,
             format!("{}. {failure}", good.unwrap_or("There is no good backup".into())),
@@ -179,30 +257,34 @@ pub fn report(scope: &mut Scope<'_>, name: &str) {
             format!("{good}. spec.backup.schedule called for a later one over an hour ago, and none has finished"),
         )),
         (None, Some(good)) => Ok(good),
-        (None, None) if policy.is_some() || !backups.is_empty() => {
-            Err(Problem::new(Reason::NoBackup, "There is no good backup yet"))
-        }
-        (None, None) => return,
+        (None, None) if is_disabled && backups.is_empty() => Err(Problem::new(
+            Reason::BackupsDisabled,
+            "No backups are taken automatically. To have them, set spec.backup.enabled to true",
+        )),
+        (None, None) => Err(Problem::new(Reason::NoBackup, "There is no good backup yet")),
     };
     scope.report.outcome("BackedUp", &outcome);
 }
 
-/// Returns `spec.backup` of the last valid spec, with the class's values. It needs no plan, which a failed reconcile lacks.
-fn policy_in_effect(scope: &Scope<'_>) -> Option<BackupPolicy> {
+/// Returns the policy of the last valid spec, with the class's values. It needs no plan, which a failed reconcile lacks.
+fn policy_in_effect(scope: &Scope<'_>, resource: &ControlPlane) -> Option<Policy> {
     let state = &scope.report.details;
     let spec = state.specs.as_ref().map_or_else(|| scope.ctx.stored_spec(), |specs| specs.last_valid.clone());
     let mut spec = match &state.platform {
         Some(platform) => platform.in_use.effective_spec(&spec),
         None => spec,
     };
-    let is_external = spec["etcd"]["external"].is_object();
-    serde_json::from_value(spec["backup"].take()).ok().filter(|_| !is_external)
+    let is_ephemeral = spec["etcd"]["managed"]["storage"]["ephemeral"] == true;
+    let policy: Option<BackupPolicy> = serde_json::from_value(spec["backup"].take()).ok()?;
+    Policy::new(policy.as_ref(), is_ephemeral, &scope.controller.settings, &resource.metadata).ok()
 }
 
 /// Returns advice to restore the newest good Backup, which puts a missing root key back.
 pub fn restore_advice(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Option<String> {
     let backups = list(scope, &plan.name, Some(&plan.record));
-    let (name, taken_at) = backups.iter().rev().find_map(|backup| Some((&backup.name, backup.taken_at()?)))?;
+    // A restore can't replace the data in an external or an ephemeral etcd.
+    let is_restorable = plan.record.has_volumes() || plan.record.datastore.shared().is_some();
+    let (name, taken_at) = newest_good(&backups).filter(|_| is_restorable)?;
     Some(format!(
         "To get it back from Backup {name:?}, together with the data of {taken_at}, run: matryoshka restore {} -n {} \
          --backup {name}",

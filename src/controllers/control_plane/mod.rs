@@ -38,8 +38,9 @@ use std::sync::Arc;
 
 use children::ChildCaches;
 use health::Health;
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{ResourceExt, api::ApiResource, core::ObjectMeta};
+use parking_lot::Mutex;
 use record::StoredRecord;
 pub use rollout_limiter::RolloutLimiter;
 use validate::ChosenSpec;
@@ -63,6 +64,8 @@ pub struct ControlPlanes {
     settings: Settings,
     rollouts: Arc<RolloutLimiter>,
     wakes: Arc<WakeLimiter>,
+    /// When the next backup of the default schedule may start, in any control plane.
+    next_backup_at: Mutex<Timestamp>,
     /// The Leases in which the shared gateway reports that a tenant is in use. None if there is no shared gateway.
     activity: Option<Arc<Cache<observe::Activity>>>,
 }
@@ -80,6 +83,8 @@ pub struct Memory {
     rollout_permit: Option<rollout_limiter::RolloutPermit>,
     /// The revision of the Secrets that were last copied for Cluster API.
     copied_secrets: Option<u64>,
+    /// The time that has been reserved for a backup of the default schedule.
+    backup_starts_at: Option<Timestamp>,
 }
 
 /// Everything that one reconcile of one control plane works with.
@@ -167,7 +172,8 @@ impl ControlPlanes {
             Some(gateway) => Some(Cache::in_namespace(runtime, leases, &gateway.namespace, gateway::LABEL).await),
             None => None,
         };
-        Arc::new(Self { caches, children: ChildCaches::start(runtime).await, settings, rollouts, wakes, activity })
+        let children = ChildCaches::start(runtime).await;
+        Arc::new(Self { caches, children, settings, rollouts, wakes, next_backup_at: Mutex::default(), activity })
     }
 }
 

@@ -8,6 +8,7 @@ use k8s_openapi::{
     jiff::{SignedDuration, Timestamp},
 };
 use kube::{ResourceExt, core::ObjectMeta};
+use serde_json::json;
 
 use super::Scope;
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::Contents,
-    lifecycle::Record,
+    lifecycle::{Datastore, Record},
     render::{
         backup::check_stored_backup,
         control_plane::{Plan, SECRET_TYPE, origin_backup, restored_record},
@@ -67,9 +68,7 @@ pub async fn plan_from_backup<'a, 'scope: 'a>(
     from: &RestoreFrom,
 ) -> ReconcileResult<Plan<'a>> {
     let etcd = resource.spec.etcd.clone().unwrap_or_default();
-    if etcd.external.is_some()
-        || etcd.managed.and_then(|managed| managed.storage).is_some_and(|storage| storage.ephemeral)
-    {
+    if etcd.managed.and_then(|managed| managed.storage).is_some_and(|storage| storage.ephemeral) {
         return Err(Problem::invalid("spec.restoreFrom", "needs a managed etcd with a volume, or a shared one").into());
     }
     let ctx = &mut *scope.ctx;
@@ -84,6 +83,15 @@ pub async fn plan_from_backup<'a, 'scope: 'a>(
     let contents = backup.ok_or_else(missing)?.contents(ctx).await?;
     let source = Record::from_json(&format!("Backup {name:?}"), contents.record.clone())?;
     let record = restored_record(resource, source, name, from.clone, Timestamp::now());
+    // Nothing is ever written to an external etcd, so it must be the one that still has this control plane's data.
+    if let (Datastore::External { prefix }, Some(external)) = (&record.datastore, &etcd.external) {
+        let source = &contents.spec["etcd"]["external"];
+        if from.clone || source["prefix"] != **prefix || source["servers"] != json!(external.servers) {
+            let advice = "no data is restored into an external etcd, so this works only with the servers and the prefix \
+                that the backup was taken from, and without clone. To get the backup's data, remove spec.etcd.external";
+            return Err(Problem::invalid("spec.restoreFrom", advice).into());
+        }
+    }
     let plan = Plan::new(resource, Some(&record), &scope.controller.settings)?;
     if !from.clone {
         restore_roots(&plan, &contents, false, ctx).await?;
@@ -105,9 +113,9 @@ pub async fn restore_roots(
     is_own_backup: bool,
     ctx: &mut ReconcileContext,
 ) -> ReconcileResult<()> {
-    // The encryption keys are the only root that a backup can lack.
-    let files = |suffix| contents.root(suffix).unwrap_or_else(|| Providers::plain().files());
-    let roots = plan.record.roots().into_iter().map(|(suffix, name)| (name, files(suffix))).collect();
+    // A backup may be from before encryption was turned on. One of an external etcd has no etcd CA, so that is generated.
+    let files = |suffix| contents.root(suffix).or_else(|| (suffix == "encryption").then(|| Providers::plain().files()));
+    let roots = plan.record.roots().into_iter().filter_map(|(suffix, name)| Some((name, files(suffix)?))).collect();
     let mismatch_text = "the backup, which is of another cluster. Make a clone of it, or restore it under a new name";
     create_roots(plan, roots, (!is_own_backup).then_some(mismatch_text), ctx).await
 }

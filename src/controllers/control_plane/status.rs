@@ -45,6 +45,7 @@ pub async fn report_lifecycle(
 
     let (record, state) = (&plan.record, &mut scope.report.details);
     state.operations.clone_from(&step.operations);
+    state.root_secrets = record.roots().into_iter().map(|(_, name)| name).collect();
     state.recovery_backup =
         if record.has_volumes() { lifecycle::recovery_backup(record, &seen.backups).cloned() } else { None };
     state.last_request = record.last_request.clone();
@@ -194,7 +195,7 @@ pub fn finish(
     }
     let api_servers = scope.ctx.group(&scope.caches.pods, &ChildNames::of(&name).api_server_app());
     cluster_api::report(&api_servers, health.as_ref().ok().map(|health| health.ready.clone()), scope.report);
-    backups::report(scope, &name);
+    backups::report(scope, resource);
 
     // Lost data, keys or quorum outrank a refused spec, because they are more urgent to fix.
     let is_loss =

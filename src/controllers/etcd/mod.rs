@@ -170,7 +170,8 @@ impl Controller<Etcd> for Etcds {
             None if is_new || may_start_over => (1, JoinPolicy::Bootstrap),
             None => (seen.pod_count(), JoinPolicy::Closed),
         };
-        // The join policy can close again before the new cluster has a quorum, so it can't serve as the record of this.
+        // An annotation remembers that etcd starts over without its data. The join policy can't, because it may close
+        // again before the new cluster has a quorum.
         let starts_over = is_bootstrapped && join_policy == JoinPolicy::Bootstrap;
         if starts_over && !resource.annotations().contains_key(RESET_PENDING_ANNOTATION) {
             ctx.annotate(RESET_PENDING_ANNOTATION, "true").await?;

@@ -2,7 +2,7 @@
 //! To seed a volume is to put the data of a one-member cluster on it. The usual membership steps then add the other
 //! members back. Until seeding has succeeded, cancelling the rebuild loses nothing.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -15,7 +15,7 @@ use crate::{
         names,
         problem::{Problem, Reason},
     },
-    backup::{Job, Location, Seed, Task},
+    backup::{FETCH_PORT, Job, Location, Seed, Task},
     controllers::{
         jobs::{JobSlot, JobState},
         observed::{VolumeClaim, check_nodes},
@@ -68,6 +68,7 @@ impl Etcds {
             for ordinal in 0..5 {
                 self.slot(plan, ordinal).clear(ctx).await?;
             }
+            self.server_slot(plan).clear(ctx).await?;
             report.details.rebuilt = recorded.and_then(|state| state.answer());
             return Ok(());
         };
@@ -80,6 +81,7 @@ impl Etcds {
             token: request.token.clone(),
             since: Timestamp::now(),
             choice: None,
+            has_begun_seeding: false,
             is_seeded: false,
             outcome: None,
         };
@@ -107,6 +109,10 @@ impl Etcds {
 
     fn slot(&self, plan: &Plan<'_>, ordinal: usize) -> JobSlot<'_> {
         JobSlot { caches: &self.caches, app: names::app_label("Rebuild", &plan.pod_name(ordinal)) }
+    }
+
+    fn server_slot(&self, plan: &Plan<'_>) -> JobSlot<'_> {
+        JobSlot { caches: &self.caches, app: names::app_label("Rebuild", &format!("{}-backup", plan.name)) }
     }
 }
 
@@ -225,6 +231,30 @@ impl RebuildRun<'_> {
         fault.unwrap_or(Problem::new(Reason::Restoring, stopping))
     }
 
+    /// Runs a second pod that serves a backup from its volume, because that volume and the member's may be on different
+    /// nodes or in different zones. The inner error says why the backup can't be read.
+    async fn serve_backup(&mut self, location: &Location) -> ReconcileResult<Result<SocketAddr, String>> {
+        let slot = self.etcds.server_slot(self.plan);
+        let job = Job { task: Task::Fetch, location: Some(location.clone()) };
+        let requirements = JobRequirements::new(job)?.for_request(&self.request.token);
+        match slot.run(&self.plan.name, &self.job_template, &requirements, self.ctx, self.report).await? {
+            JobState::Serving(address) => {
+                if !std::mem::replace(&mut self.state.has_begun_seeding, true) {
+                    self.save_state().await?;
+                }
+                Ok(Ok((address, FETCH_PORT).into()))
+            }
+            // Once the seed job has started, the old data may have been moved aside, so the rebuild can't give up here.
+            JobState::Failed(failure, pod) if failure.is_unfinished || self.state.has_begun_seeding => {
+                slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
+                Err(Problem::new(Reason::JobFailed, format!("{}. The job will be retried", failure.message)).into())
+            }
+            JobState::Failed(failure, _) => Ok(Err(failure.message)),
+            JobState::Running(problem) if !problem.reason.is_routine() => Err(problem.into()),
+            _ => waiting("starting a pod that reads the backup's volume"),
+        }
+    }
+
     async fn seed(&mut self, ordinal: usize, location: Option<Location>) -> ReconcileResult<Result<(), String>> {
         for other in (0..5).filter(|other| *other != ordinal) {
             self.etcds.slot(self.plan, other).clear(self.ctx).await?;
@@ -239,9 +269,16 @@ impl RebuildRun<'_> {
             }
             Some(_) => {}
         }
+        let server = match location.as_ref().filter(|location| location.claim_name().is_some()) {
+            Some(location) => match self.serve_backup(location).await? {
+                Ok(address) => Some(address),
+                Err(why) => return Ok(Err(why)),
+            },
+            None => None,
+        };
         let member = self.plan.pod_name(ordinal);
         let peer_url = self.plan.peer_url(ordinal);
-        let seed = Seed { token: self.request.token.clone(), member, peer_url, is_clone: self.request.clone };
+        let seed = Seed { token: self.request.token.clone(), member, peer_url, is_clone: self.request.clone, server };
         match self.run(ordinal, Task::Seed(seed), location).await? {
             JobState::Done(_) => Ok(Ok(())),
             JobState::Failed(failure, _) => Ok(Err(failure.message)),

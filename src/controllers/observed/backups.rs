@@ -16,12 +16,14 @@ use crate::{
 pub struct BackupSummary {
     pub ownership: Ownership,
     pub name: String,
-    control_plane: String,
+    pub control_plane: String,
     /// Why the operator created the Backup. None if a user created it.
     pub cause: Option<String>,
     pub created: Timestamp,
-    is_existing: bool,
-    pub has_deletion_policy: bool,
+    pub is_existing: bool,
+    pub is_retained: bool,
+    pub finalizers: Box<[String]>,
+    pub resource_version: Option<String>,
     pub info: Option<BackupInfo>,
     ready: Result<String, Problem>,
     pub last_failure: Option<String>,
@@ -36,7 +38,9 @@ impl Summary for BackupSummary {
             cause: object.labels().get(CAUSE_LABEL).cloned(),
             created: object.creation_timestamp().map(|time| time.0).unwrap_or_default(),
             is_existing: object.data["spec"]["existing"].is_object(),
-            has_deletion_policy: object.data["spec"]["deletionPolicy"].is_string(),
+            is_retained: object.data["spec"]["deletionPolicy"] == "Retain",
+            finalizers: object.finalizers().into(),
+            resource_version: object.resource_version(),
             info: BackupInfo::from_annotations(object.annotations()).ok().flatten(),
             ready: Conditions::of(&object).outcome("Ready"),
             last_failure: object.data["status"]["lastFailure"].as_str().map(String::from),
@@ -57,6 +61,14 @@ impl BackupSummary {
     /// Whether the backup has been saved and verified, even if its key or its volume has been lost since.
     pub fn is_finished(&self) -> bool {
         self.info.as_ref().is_some_and(|info| info.index.is_some())
+    }
+
+    pub fn has_lost_files(&self) -> bool {
+        self.ready.as_ref().is_err_and(|problem| problem.reason == Reason::DataLost)
+    }
+
+    pub fn platform_location(&self) -> Option<&Location> {
+        self.info.as_ref().map(|info| &info.location).filter(|location| location.is_in_platform_store())
     }
 
     pub fn is_saving(&self) -> bool {

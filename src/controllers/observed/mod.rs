@@ -18,17 +18,16 @@ use k8s_openapi::api::{
 };
 use kube::{
     Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
+    api::{ApiResource, DynamicObject},
 };
 pub use pods::{PodState, Termination, last_error};
 use rollout::Rollout;
 pub use volumes::VolumeClaim;
 
-use super::network_policies::NetworkPolicies;
+use super::{backup_store::PlatformStore, network_policies::NetworkPolicies};
 use crate::{
     api::{
-        GROUP,
-        matryoshka::{Backup, CLASS_KIND, CLASS_PLURAL, ControlPlane, ControlPlaneOperation, PlatformSnapshot},
+        matryoshka::{Backup, ControlPlane, ControlPlaneClass, ControlPlaneOperation, PlatformSnapshot},
         names::APP_LABEL,
         problem::Problem,
     },
@@ -98,6 +97,7 @@ pub struct Caches {
     pub backups: Arc<Cache<backups::BackupSummary>>,
     pub operations: Arc<Cache<operations::OperationSummary>>,
     pub network_policies: Arc<NetworkPolicies>,
+    pub backup_store: Option<Arc<PlatformStore>>,
     classes: Arc<Cache<Class>>,
     budgets: Arc<Cache<Managed<()>>>,
 }
@@ -108,14 +108,15 @@ impl Caches {
         pods: Arc<Cache<PodState>>,
         deployments: Arc<Cache<Rollout>>,
         network_policies: Arc<NetworkPolicies>,
+        backup_store: Option<Arc<PlatformStore>>,
         has_classes: bool,
     ) -> Arc<Self> {
-        let classes =
-            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1alpha1", CLASS_KIND), CLASS_PLURAL);
+        let classes = ApiResource::erase::<ControlPlaneClass>(&());
         Arc::new(Self {
             pods,
             deployments,
             network_policies,
+            backup_store,
             classes: if has_classes {
                 Cache::cluster_scoped(runtime, classes).await
             } else {

@@ -5,13 +5,17 @@ pub mod schedule;
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::{ResourceExt, core::ObjectMeta};
 pub use pod::{JOB_CONTAINER, JobRequirements, JobTemplate};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
+    Settings,
     inputs::{Source, SourceKind},
     quantity,
 };
@@ -21,9 +25,51 @@ use crate::{
         names::{self, Limit},
         problem::Problem,
     },
-    backup::{Index, Location, Mount},
-    util::encoding::without_nulls,
+    backup::{Index, Location, Mount, protocol::STORE_PORT},
+    util::{encoding::without_nulls, hash::short_hash},
 };
+
+/// The finalizer of a Backup whose files are to be erased, or that a restore reads.
+pub const FINALIZER: &str = "matryoshka.onmetal.de/backup-files";
+
+/// Where the platform's backup store runs.
+#[derive(Clone, Debug)]
+pub struct StoreSettings {
+    pub namespace: String,
+    /// The name of its Service, which is also the prefix of its Secrets' names.
+    pub name: String,
+    /// How long the files of a backup stay after its Backup is gone.
+    pub keep_deleted: SignedDuration,
+}
+
+impl StoreSettings {
+    pub fn hostname(&self) -> String {
+        format!("{}.{}.svc", self.name, self.namespace)
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}:{STORE_PORT}", self.hostname())
+    }
+
+    /// Returns the name of the Secret with the platform's age key.
+    pub fn key_secret(&self) -> String {
+        format!("{}-key", self.name)
+    }
+
+    /// Returns the name of the Secret with the store's certificate and the operator's token.
+    pub fn serving_secret(&self) -> String {
+        format!("{}-tls", self.name)
+    }
+}
+
+/// Returns the name of the ConfigMap that lets the namespace with this UID read the backups at `path`.
+pub fn grant_name(namespace_uid: &str, path: &str) -> String {
+    format!("backup-access-{namespace_uid}-{}", grant_suffix(path))
+}
+
+pub fn grant_suffix(path: &str) -> String {
+    short_hash(path, 12)
+}
 
 /// Holds a Backup's [`BackupInfo`]. It is an annotation because tools that restore objects drop the status.
 pub const INFO_ANNOTATION: &str = "matryoshka.onmetal.de/backup";
@@ -40,6 +86,18 @@ pub struct BackupInfo {
     pub cluster: Option<String>,
     /// None until the backup has been verified.
     pub index: Option<Index>,
+    /// The last check of the files on a volume or in a bucket.
+    #[serde(default)]
+    pub check: Option<FileCheck>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FileCheck {
+    pub at: Timestamp,
+    /// The UID of the volume claim that was checked. A new claim of the same name may be empty.
+    pub claim: Option<String>,
+    pub is_missing: bool,
 }
 
 impl BackupInfo {
@@ -53,7 +111,8 @@ impl BackupInfo {
     }
 }
 
-/// Returns the name of the Secret that holds a Backup's encrypted keys and spec.
+/// Returns the name of the Secret that holds a Backup's encrypted keys and spec. For the platform's store, it also
+/// holds the backup's own key and the token of its directory.
 pub fn contents_secret(backup: &str) -> String {
     names::fit(&format!("{backup}-contents"), Limit::Deployment)
 }
@@ -76,14 +135,20 @@ pub fn check_stored_backup(stored: &StoredBackup, field: &str) -> Result<(), Pro
     if !(2..=3).contains(&parts.len()) || !parts.iter().all(|part| names::is_subdomain(part)) {
         return Err(Problem::invalid(format!("{field}.path"), "must be NAMESPACE/NAME or NAMESPACE/NAME/ID"));
     }
-    check_store(&stored.store, Some(&stored.key_secret), field)
+    if stored.key_secret.is_none() && stored.store.platform.is_none() {
+        return Err(Problem::invalid(format!("{field}.keySecret"), "is required for a volume or a bucket"));
+    }
+    check_store(&stored.store, stored.key_secret.as_ref(), field)
 }
 
 fn check_store(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -> Result<(), Problem> {
     let check_name = |name: &str, path: &str| names::check_object_name(format!("{field}.{path}"), name);
     key.map_or(Ok(()), |key| check_name(&key.name, "keySecret"))?;
+    let given = [store.platform.is_some(), store.volume.is_some(), store.s3.is_some()];
+    if given.into_iter().filter(|is_given| *is_given).count() > 1 {
+        return Err(Problem::invalid(format!("{field}.store"), "give one of platform, volume and s3"));
+    }
     match (&store.volume, &store.s3) {
-        (Some(_), Some(_)) => Err(Problem::invalid(format!("{field}.store"), "give either volume or s3")),
         (Some(volume), _) if volume.size.as_ref().is_some_and(|size| quantity::bytes(size) < Some(1)) => {
             Err(Problem::invalid(format!("{field}.store.volume.size"), "must be a size, such as 8Gi"))
         }
@@ -98,38 +163,50 @@ fn check_store(store: &BackupStore, key: Option<&SecretSelector>, field: &str) -
     }
 }
 
-/// Fills in the volume claim's default name, so that a recorded location stays valid if that default changes.
-fn locate(mut store: BackupStore, key_secret: SecretSelector, path: String) -> Location {
+/// Returns the store that a policy asks for, or the default one.
+pub fn chosen_store(policy: &BackupPolicy, settings: &Settings) -> BackupStore {
+    let store = policy.store.clone().unwrap_or_default();
+    let is_default = store.volume.is_none() && store.s3.is_none();
+    if is_default && settings.backup_store.is_some() { BackupStore::of_platform() } else { store }
+}
+
+/// Fills in the defaults, so that a recorded location stays valid if one of them changes.
+fn locate(backup: &Backup, mut store: BackupStore, key_secret: Option<&SecretSelector>, path: String) -> Location {
+    let named = |name| SecretSelector { name, key: String::new() };
+    if store.platform.is_some() {
+        return Location { store, key_secret: named(contents_secret(&backup.name_any())), path };
+    }
     if store.s3.is_none() {
         // The path is NAMESPACE/NAME or NAMESPACE/NAME/ID.
         let control_plane = path.split('/').nth(1).unwrap_or_default();
         store.volume.get_or_insert_default().claim_name.get_or_insert(format!("{control_plane}-backups"));
     }
+    let key_secret = key_secret.cloned().unwrap_or(named(default_key_secret(&backup.spec.control_plane)));
     Location { store, key_secret, path }
 }
 
-pub fn stored_location(stored: &StoredBackup) -> Location {
-    locate(stored.store.clone(), stored.key_secret.clone(), stored.path.trim_matches('/').into())
+pub fn stored_location(backup: &Backup, stored: &StoredBackup) -> Location {
+    locate(backup, stored.store.clone(), stored.key_secret.as_ref(), stored.path.trim_matches('/').into())
 }
 
 /// Returns where to write a new backup. The directory's name starts with the time, so that the newest backup sorts
 /// last, and ends with part of the UID, so that the name is unique.
-pub fn new_location(backup: &Backup, policy: &BackupPolicy) -> Location {
+pub fn new_location(backup: &Backup, policy: &BackupPolicy, settings: &Settings) -> Location {
     let owner = &backup.spec.control_plane;
     let created = backup.creation_timestamp().map(|time| time.0).unwrap_or_default();
     let id = format!("{}-{:.8}", created.strftime("%Y%m%d-%H%M%S"), backup.uid().unwrap_or_default());
-    let key =
-        policy.key_secret.clone().unwrap_or(SecretSelector { name: default_key_secret(owner), key: String::new() });
-    locate(
-        policy.store.clone().unwrap_or_default(),
-        key,
-        format!("{}/{owner}/{id}", backup.namespace().unwrap_or_default()),
-    )
+    let path = format!("{}/{owner}/{id}", backup.namespace().unwrap_or_default());
+    locate(backup, chosen_store(policy, settings), policy.key_secret.as_ref(), path)
 }
 
 impl Location {
+    pub fn is_in_platform_store(&self) -> bool {
+        self.store.platform.is_some() && self.store.s3.is_none()
+    }
+
     pub fn claim_name(&self) -> Option<&String> {
-        if self.store.s3.is_some() { None } else { self.store.volume.as_ref()?.claim_name.as_ref() }
+        let is_elsewhere = self.store.s3.is_some() || self.store.platform.is_some();
+        if is_elsewhere { None } else { self.store.volume.as_ref()?.claim_name.as_ref() }
     }
 
     pub fn volume_size(&self) -> u64 {
@@ -157,6 +234,9 @@ impl Location {
 
     /// Returns a URL to show to users.
     pub fn url(&self) -> String {
+        if self.is_in_platform_store() {
+            return format!("platform://{}", self.path);
+        }
         let Some(bucket) = &self.store.s3 else {
             return format!("volume://{}/{}", self.claim_name().map_or("", String::as_str), self.path);
         };

@@ -8,11 +8,14 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{
-        matryoshka::Etcd,
+        matryoshka::{Etcd, EtcdConnection},
         names::{self, Limit},
         problem::Problem,
     },
-    backup::{FETCH_PORT, Job, Mount, Task},
+    backup::{
+        FETCH_PORT, Job, Mount, Task,
+        protocol::{TOKEN_FILE, URL_FILE},
+    },
     render::{
         Settings, etcd, flags,
         inputs::{Inputs, Source, SourceKind},
@@ -42,18 +45,25 @@ pub struct JobRequirements {
     claims: Vec<(Mount, String)>,
     /// The token of the request that the job serves, or empty.
     request: String,
+    /// The control plane's own Etcd, if the job connects to it. That Etcd's NetworkPolicy admits the pod by a label.
+    own_etcd: Option<String>,
 }
 
 impl JobRequirements {
     pub fn new(job: Job) -> Result<Self, Problem> {
         let mut requirements =
-            Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new() };
+            Self { job: job.clone(), secrets: Vec::new(), claims: Vec::new(), request: String::new(), own_etcd: None };
         let Some(location) = job.location else { return Ok(requirements) };
-        if !matches!(job.task, Task::Delete) {
+        if !matches!(job.task, Task::Delete | Task::Find(_)) {
             let (source, key) = location.key()?;
             requirements.secrets.push((Mount::Key, source, vec![(key.into(), Mount::KEY_FILE)]));
         }
-        requirements.claims.extend(location.claim_name().map(|name| (Mount::Store, name.clone())));
+        if location.is_in_platform_store() {
+            let files = [URL_FILE, TOKEN_FILE, Mount::AUTHORITY_FILE];
+            return requirements.secret(Mount::Credentials, &location.key_secret.name, &files);
+        }
+        let claim = location.claim_name().filter(|_| job.task.server().is_none());
+        requirements.claims.extend(claim.map(|name| (Mount::Store, name.clone())));
         let Some(bucket) = &location.store.s3 else { return Ok(requirements) };
         if let Some(authority) = &bucket.ca_secret {
             let source = Source::new(SourceKind::Secret, &authority.name, "store.s3.caSecret")?;
@@ -67,6 +77,23 @@ impl JobRequirements {
         let files = files.iter().map(|file| (file.to_string(), *file)).collect();
         self.secrets.push((mount, Source::new(SourceKind::Secret, name, field(mount))?, files));
         Ok(self)
+    }
+
+    /// Mounts the CA and the client certificate of an etcd that the job connects to.
+    pub fn etcd(mut self, connection: &EtcdConnection) -> Result<Self, Problem> {
+        if let Some(authority) = &connection.certificate_authority_secret {
+            let source = Source::new(SourceKind::Secret, &authority.name, field(Mount::EtcdAuthority))?;
+            let key = authority.key_or(Mount::AUTHORITY_FILE).into();
+            self.secrets.push((Mount::EtcdAuthority, source, vec![(key, Mount::AUTHORITY_FILE)]));
+        }
+        match &connection.key_secret {
+            Some(client) => self.secret(Mount::EtcdClient, &client.name, &Mount::CLIENT_FILES),
+            None => Ok(self),
+        }
+    }
+
+    pub fn with_own_etcd(self, own_etcd: Option<String>) -> Self {
+        Self { own_etcd, ..self }
     }
 
     /// Mounts the volume claim of an etcd member.
@@ -107,7 +134,7 @@ impl JobTemplate {
         // A job may run a temporary etcd, which needs the same resources as a member.
         let resources = &mut member_pod.containers[0].resources;
         *resources = etcd.spec.job_resources.clone().or(resources.take());
-        Ok(Self { helper_image: settings.helper_image_for(&etcd.spec.provenance), member_pod })
+        Ok(Self { helper_image: settings.job_image_for(&etcd.spec.provenance), member_pod })
     }
 
     /// The pod's name includes a hash of its spec and of the store's Secrets, so a corrected setting is tried at once.
@@ -124,8 +151,8 @@ impl JobTemplate {
         for (mount, source, files) in &requirements.secrets {
             for (key, _) in files {
                 let digest = digests.file(source, key, field(*mount))?;
-                // The operator writes these two Secrets itself, and a change to them mustn't replace a running job.
-                if !matches!(mount, Mount::Contents | Mount::EtcdClient) {
+                // These files are rewritten or renewed routinely, which mustn't replace a running job.
+                if !matches!(mount, Mount::Contents | Mount::EtcdAuthority | Mount::EtcdClient) {
                     hash_input.extend(digest.iter());
                 }
             }
@@ -136,11 +163,12 @@ impl JobTemplate {
             volumes.push((mount.name(), json!({"persistentVolumeClaim": {"claimName": claim}})));
         }
         let (verb, needs_etcd) = match requirements.job.task {
-            Task::Save { .. } => ("save", true),
+            Task::Save(_) => ("save", true),
             Task::Inspect => ("inspect", true),
             Task::Seed(_) => ("seed", true),
             Task::Load(_) => ("load", true),
             Task::Fetch => ("fetch", false),
+            Task::Find(_) => ("find", false),
             Task::Check => ("check", false),
             Task::Delete => ("forget", false),
         };
@@ -203,10 +231,7 @@ impl JobTemplate {
         let name =
             format!("{}-{verb}-{}", names::fit(owner, Limit::ControlPlane), &hex::encode(sha256(&hash_input))[..7]);
         let mut labels = pod::app_labels(app);
-        // The NetworkPolicy of a control plane's own Etcd admits the pod by this label. A prefix means a shared etcd.
-        if let Task::Save { host, prefix: None, .. } = &requirements.job.task {
-            labels.insert(SAVES_LABEL.into(), host.clone());
-        }
+        labels.extend(requirements.own_etcd.clone().map(|etcd| (SAVES_LABEL.into(), etcd)));
         let spec = serde_json::from_value(without_nulls(spec))
             .map_err(|error| Problem::invalid("spec.overlay.spec", format!("can't build the job's pod: {error}")))?;
         Ok(Pod { metadata: pod::run_once_metadata(name, labels), spec: Some(spec), status: None })

@@ -3,8 +3,13 @@
 use chrono::DateTime;
 use croner::{Cron, errors::CronError};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::core::ObjectMeta;
 
-use crate::api::problem::Problem;
+use crate::{
+    api::{matryoshka::BackupPolicy, problem::Problem},
+    render::Settings,
+    util::hash::sha256,
+};
 
 /// Says why the operator created a Backup. Retention deletes only Backups that have this label.
 pub const CAUSE_LABEL: &str = "matryoshka.onmetal.de/cause";
@@ -15,7 +20,44 @@ pub const RESTORE: &str = "restore";
 /// The time that a scheduled backup has to finish. A large one takes minutes.
 const GRACE_PERIOD: SignedDuration = SignedDuration::from_hours(1);
 
+const DEFAULT_KEEP: u32 = 7;
+
 pub struct Schedule(Cron);
+
+/// A control plane's `spec.backup`, with the defaults filled in.
+pub struct Policy {
+    /// None if no backups are taken automatically.
+    pub schedule: Option<Schedule>,
+    pub is_default_schedule: bool,
+    pub before_upgrade: bool,
+    pub keep: usize,
+}
+
+impl Policy {
+    pub fn new(
+        spec: Option<&BackupPolicy>,
+        is_ephemeral: bool,
+        settings: &Settings,
+        control_plane: &ObjectMeta,
+    ) -> Result<Self, Problem> {
+        // A platform that has turned its store off may have no StorageClass for a volume of backups either.
+        let has_store = settings.backup_store.is_some() || spec.is_some();
+        let spec = spec.cloned().unwrap_or_default();
+        let is_enabled = spec.enabled.unwrap_or((has_store && !is_ephemeral) || spec.schedule.is_some());
+        let [namespace, name] =
+            [&control_plane.namespace, &control_plane.name].map(|text| text.clone().unwrap_or_default());
+        // The time of day follows from the name, so that a fleet's backups are spread over the day.
+        let [first, second, ..] = sha256(format!("{namespace}/{name}").as_bytes());
+        let minute = u16::from_be_bytes([first, second]) % (24 * 60);
+        let schedule = parse(spec.schedule.as_ref().unwrap_or(&format!("{} {} * * *", minute % 60, minute / 60)))?;
+        Ok(Self {
+            schedule: is_enabled.then_some(schedule),
+            is_default_schedule: spec.schedule.is_none(),
+            before_upgrade: spec.before_upgrade.unwrap_or(is_enabled),
+            keep: spec.keep.unwrap_or(DEFAULT_KEEP) as usize,
+        })
+    }
+}
 
 pub fn parse(text: &str) -> Result<Schedule, Problem> {
     let invalid = |why: String| {
@@ -67,7 +109,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use crate::{
+        render::backup::StoreSettings,
+        testing::{seeded, yaml},
+    };
 
     #[test]
     fn a_schedule_is_cron_in_utc() {
@@ -91,6 +136,34 @@ mod tests {
         let [last, woken, overdue] =
             ["01T00", "09T12", "09T13"].map(|time| format!("2027-01-{time}:00:00Z").parse().ok());
         assert_eq!(parse("@daily").unwrap().overdue_at(last.unwrap(), woken), overdue);
+    }
+
+    #[test]
+    fn backups_are_daily_unless_etcd_is_ephemeral_or_the_spec_opts_out() {
+        let store = StoreSettings { namespace: "n".into(), name: "s".into(), keep_deleted: SignedDuration::ZERO };
+        let settings = Settings { backup_store: Some(store), ..Default::default() };
+        let without_store = |spec| Policy::new(spec, false, &Settings::default(), &ObjectMeta::default()).unwrap();
+        assert!(without_store(None).schedule.is_none() && !without_store(None).before_upgrade);
+        assert!(without_store(Some(&BackupPolicy::default())).schedule.is_some());
+        for (spec, is_ephemeral, is_scheduled, before_upgrade) in [
+            ("{}", false, true, true),
+            ("{keep: 3}", true, false, false),
+            ("{enabled: true}", true, true, true),
+            ("{schedule: '@daily'}", true, true, true),
+            ("{enabled: false, schedule: '@daily'}", false, false, false),
+            ("{enabled: false, beforeUpgrade: true}", false, false, true),
+            ("{beforeUpgrade: false}", false, true, false),
+        ] {
+            let policy = Policy::new(Some(&yaml(spec)), is_ephemeral, &settings, &yaml("{name: a}")).unwrap();
+            assert_eq!((policy.schedule.is_some(), policy.before_upgrade), (is_scheduled, before_upgrade), "{spec}");
+        }
+        let around = |name: u32| {
+            let policy = Policy::new(None, false, &settings, &yaml(&format!("{{name: n{name}}}"))).unwrap();
+            policy.schedule.unwrap().around("2027-01-01T00:00:00Z".parse().unwrap()).unwrap()
+        };
+        assert!((0..200).map(around).all(|[last, next]| next.duration_since(last) == SignedDuration::from_hours(24)));
+        let hours = std::collections::BTreeSet::from_iter((0..200).map(|name| around(name)[1].as_second() / 3600 % 24));
+        assert_eq!(hours.len(), 24);
     }
 
     proptest! {

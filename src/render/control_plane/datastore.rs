@@ -10,9 +10,9 @@ const PREFIX_FLAG: &str = "etcd-prefix";
 
 /// The parts of the data's location that a user's flags can change.
 pub struct DataLocation {
-    prefix: String,
+    pub(super) prefix: String,
     /// `--etcd-servers` leads away from the control plane's own etcd.
-    bypasses_own_etcd: bool,
+    pub(super) bypasses_own_etcd: bool,
 }
 
 impl Plan<'_> {

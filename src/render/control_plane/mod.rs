@@ -37,7 +37,7 @@ use std::collections::BTreeMap;
 pub use addons::TenantObject;
 pub(super) use addons::{SYSTEM, account, workload};
 pub use audit::relocate_audit;
-pub use backups::origin_backup;
+pub use backups::{origin_backup, own_connection, shared_connection};
 pub use certificates::SECRET_TYPE;
 pub(super) use children::kubeconfig;
 pub use children::{ComponentPods, relocate, relocate_problem};
@@ -227,7 +227,7 @@ impl<'a> Plan<'a> {
             has_encryption_flag: self.has_encryption_flag(),
             has_import: self.spec.import.is_some(),
             recovers_automatically: self.spec.recovery_policy == Some(RecoveryPolicy::Automatic),
-            backs_up_before_upgrade: self.backup_policy().is_some_and(|policy| policy.before_upgrade != Some(false)),
+            backs_up_before_upgrade: self.backup_policy()?.before_upgrade,
             token_overlap: self.token_overlap()?,
             idle_after: self.idle_after(),
         })

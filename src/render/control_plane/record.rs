@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{ControlPlane, SLEEP_ANNOTATION, WAKE_ANNOTATION},
+        matryoshka::{ControlPlane, RequestResult, SLEEP_ANNOTATION, WAKE_ANNOTATION},
         names,
         problem::Problem,
     },
@@ -97,11 +97,18 @@ pub fn restored_record(
         }
     };
     let Record { datastore, requests, .. } = new_record(resource, source.requests.clone());
+    // An external etcd has kept the data, and only the keys and the record are restored.
+    let summary = format!("Restored the root keys from Backup {backup:?}. The data in the external etcd is unchanged");
     let request = Request::new("restoreFrom", Source::Spec, Action::InitialRestore { backup, is_clone });
+    let last_request = Some(RequestResult::new(&request.token, Ok(summary)));
     let operation = Some(Operation::new(request, Stage::Loading, now));
     let source = source.for_backup();
     let cluster = ClusterSettings { name, ca_secret, ..source.cluster.clone() };
-    Record { cluster, datastore, requests, operation, is_restored: true, ..source }
+    let record = Record { cluster, datastore, requests, is_restored: true, ..source };
+    match record.datastore.is_external() {
+        true => Record { has_data: true, last_request, ..record },
+        false => Record { operation, ..record },
+    }
 }
 
 impl Plan<'_> {

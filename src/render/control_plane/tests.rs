@@ -23,6 +23,7 @@ use crate::{
 pub(super) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     helper_image: "platform.example/matryoshka:1".into(),
     image_registry: None,
+    backup_store: None,
     gateway: Some(Gateway { domain: "gw.test".into(), port: 8443, ..Default::default() }),
 });
 

@@ -19,6 +19,9 @@ pub struct Rebuilding {
     pub token: String,
     pub since: Timestamp,
     pub choice: Option<Choice>,
+    /// Whether the job that replaces the data may have started. It is set only for a backup on a volume.
+    #[serde(default)]
+    pub has_begun_seeding: bool,
     /// Whether the chosen volume has the new data. After that, the rebuild can't be cancelled.
     #[serde(default)]
     pub is_seeded: bool,

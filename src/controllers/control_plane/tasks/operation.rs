@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{RETRY, await_stopped, job_slot, waiting};
 use crate::{
     api::problem::{Problem, Reason},
-    backup::{Job, Load, Mount, Task},
+    backup::{Job, Load, Task},
     controllers::{
         control_plane::{Scope, access::Access, backups, origin, probe, refresh},
         jobs::JobState,
@@ -19,8 +19,8 @@ use crate::{
             JobRequirements, JobTemplate,
             schedule::{RESTORE, UPGRADE},
         },
-        control_plane::{Plan, relocate_problem},
-        etcd::{self, CLIENT_PORT},
+        control_plane::{Plan, relocate_problem, shared_connection},
+        etcd,
     },
     runtime::{ReconcileResult, catch_problem},
 };
@@ -40,6 +40,7 @@ pub async fn run(
 ) -> TaskResult {
     let Some(operation) = &plan.record.operation else { return done() };
     let move_target = plan.record.move_target();
+    backups::protect(scope, operation.backup.as_ref()).await?;
     match task {
         OperationTask::VerifyBackup => verify_backup(scope, plan, operation).await,
         OperationTask::CheckTarget => match &access.target_store {
@@ -215,18 +216,11 @@ async fn load_into_shared_etcd(
     if plan.record.identity.is_none() || scope.ctx.secret(&secret).await?.is_none() {
         return waiting(format!("waiting for the shared {store}"));
     }
-    let load = Load {
-        host: store.host(),
-        port: CLIENT_PORT,
-        prefix: plan.shared_keys(store).prefix,
-        is_clone: operation.is_clone(),
-    };
+    let connection = shared_connection(store, &plan.namespace(), &plan.name, &plan.record);
+    let prefix = plan.shared_keys(store).prefix;
+    let load = Load { servers: connection.servers.clone(), prefix, is_clone: operation.is_clone() };
     let requirements = JobRequirements::new(Job { task: Task::Load(load), location: Some(location) })?;
-    let requirements = requirements.for_request(&operation.attempt_token()).secret(
-        Mount::EtcdClient,
-        &secret,
-        &Mount::CLIENT_FILES,
-    )?;
+    let requirements = requirements.for_request(&operation.attempt_token()).etcd(&connection)?;
     let slot = job_slot(scope.caches, plan);
     let template = JobTemplate::new(&plan.job_model_for(&index), &scope.controller.settings)?;
     match slot.run(&plan.name, &template, &requirements, scope.ctx, scope.report).await? {
