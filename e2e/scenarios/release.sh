@@ -28,6 +28,8 @@ prepare() {
   load_etcd_image $RELEASED_ETCD
   load_etcd_image "$(etcd_patch 3.5)"
   load_etcd_image "$ETCD_VERSION"
+  # The jobs of a tenant on a shared etcd run in the default etcd's image.
+  load_etcd_image "$(PROGRAMS=built etcd_for $VERSION)"
   load_images "docker.io/library/matryoshka:$RELEASE"
 }
 
