@@ -2,7 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CORE_SCENARIOS := controlplane components failures upstream
 
-.PHONY: demo demo-down test lint unit simulate api monitoring e2e conformance bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups audit fuzz generate tools
+.PHONY: demo demo-down test lint unit simulate api monitoring e2e conformance bench bench-operator bench-network bench-hosts bench-sites bench-scale bench-startup bench-crowd bench-waking bench-backups bench-tenfold audit fuzz generate tools
 .NOTPARALLEL:
 
 demo:
@@ -46,7 +46,7 @@ conformance:
 
 # A part that misses a target doesn't keep the others from running.
 bench:
-	$(MAKE) --keep-going $(addprefix bench-,operator scale network hosts sites startup crowd waking backups)
+	$(MAKE) --keep-going $(addprefix bench-,operator scale network hosts sites startup crowd waking backups tenfold)
 
 bench-operator bench-network bench-hosts bench-sites: tools
 	scripts/tools.sh $(if $(filter bench-network,$@),haproxy)
@@ -57,7 +57,7 @@ bench-scale: tools
 	binary=$$(scripts/static-binary.sh release) && bench=$$(scripts/test-binary.sh bench) && \
 	  MATRYOSHKA_BINARY=$$binary tests/bench/scale.sh "$$bench" $(or $(COUNTS),100 1000)
 
-bench-startup bench-crowd bench-waking bench-backups:
+bench-startup bench-crowd bench-waking bench-backups bench-tenfold:
 	PROFILE=release E2E_PROVIDER=namespace e2e/run.sh $(@:bench-%=%)
 
 audit: tools

@@ -12822,11 +12822,26 @@ spec:
                         minLength: 1
                         nullable: true
                         type: string
+                      directHosts:
+                        items:
+                          maxLength: 260
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        type: array
                       enabled:
                         nullable: true
                         type: boolean
                     type: object
                 type: object
+              gatewayDomains:
+                description: "The domains in which the class's control planes may claim an `expose.host` on the shared gateway. Default: none."
+                items:
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                  type: string
+                maxItems: 100
+                type: array
               locked:
                 description: Fields such as `pods.tolerations` or `backup`, for which a tenant's value has no effect.
                 items:
@@ -12948,6 +12963,7 @@ spec:
                   - sleep.idleAfter
                   - tunnel
                   - tunnel.agentImage
+                  - tunnel.directHosts
                   - tunnel.enabled
                   type: string
                 type: array

@@ -13488,7 +13488,7 @@ spec:
                       rule: duration(self) == duration('0s') || (duration(self) >= duration('10s') && duration(self) <= duration('8760h'))
                 type: object
               suspend:
-                description: Stops all changes and repairs, including those of child resources. The pods and scheduled backups keep running.
+                description: Stops all changes and repairs, including those of child resources. The pods, scheduled backups and renewals of certificates go on.
                 type: boolean
               tunnel:
                 description: How the API server reaches workers that accept no inbound connection.
@@ -13500,6 +13500,14 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  directHosts:
+                    description: "Private hosts that a webhook's URL may reach from the host cluster, as `name`, `name:port` or a range. The\ntenant's nodes dial any other private host."
+                    items:
+                      maxLength: 260
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
                   enabled:
                     description: "When false, the API server connects to nodes, pods and Services directly. Default: true."
                     nullable: true
@@ -13712,6 +13720,10 @@ spec:
                   - name
                   type: object
                 type: array
+              operatorLease:
+                description: The Lease of the operator that wrote this status, as `namespace/name`. While it is expired, the status is stale.
+                nullable: true
+                type: string
               platform:
                 description: The class and operator settings in use. Newer ones may be pending.
                 nullable: true

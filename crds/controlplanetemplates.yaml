@@ -13033,6 +13033,13 @@ spec:
                             minLength: 1
                             nullable: true
                             type: string
+                          directHosts:
+                            items:
+                              maxLength: 260
+                              minLength: 1
+                              type: string
+                            maxItems: 64
+                            type: array
                           enabled:
                             nullable: true
                             type: boolean

@@ -3270,6 +3270,10 @@ spec:
                 - succeeded
                 - token
                 type: object
+              usedBy:
+                description: Another namespace that has a tenant's data here, if there is one. The chart's policy then refuses a deletion.
+                nullable: true
+                type: string
               version:
                 description: The lowest version that a member runs.
                 nullable: true

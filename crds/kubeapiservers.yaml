@@ -3346,6 +3346,15 @@ spec:
                 description: "A container that takes over the port named `https`, and serves node agents on it. It needs `secureServing`,\nwith `ca.crt` and the name `kubernetes`."
                 nullable: true
                 properties:
+                  directHosts:
+                    description: "If this is set, a webhook's URL goes through the tunnel too, unless its host is public or is listed here, as\n`name`, `name:port` or a range."
+                    items:
+                      maxLength: 260
+                      minLength: 1
+                      type: string
+                    maxItems: 128
+                    nullable: true
+                    type: array
                   resources:
                     description: "Requests and limits. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has limits."
                     nullable: true

@@ -41,7 +41,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               hostKeys:
-                description: "The trusted host keys. Default: the key that the host presents when a pool takes it."
+                description: "The trusted host keys. Default: the key that the host presents when a pool first takes it."
                 items:
                   maxLength: 4096
                   type: string

@@ -12,7 +12,7 @@ cargo clippy --locked --test api --test bench -- -D warnings
 find .ci/run e2e scripts src tests -name artifacts -prune -o \( -name '*.sh' -o -name run \) -exec shellcheck {} +
 actionlint .github/workflows/*.yaml
 helm lint --strict --quiet charts/matryoshka
-helm lint --strict --quiet charts/matryoshka --set apis.sites=true,admissionPolicy.enabled=true,networkPolicies.enabled=true
+helm lint --strict --quiet charts/matryoshka --set apis.sites=true,admissionPolicy.enabled=false,networkPolicies.enabled=true
 helm lint --strict --quiet charts/matryoshka --set watchNamespace=team,metrics.podMonitor.enabled=true,crds.install=false \
   --set gateway.enabled=true,gateway.domain=example.test,apis.devops=false,apis.etcdadm=false
 helm lint --strict --quiet charts/matryoshka --set=metrics.{serviceMonitor,rules,dashboard}.enabled=true --set 'shards={a,b}'

@@ -58,7 +58,7 @@ apis:
   sites: false
 hosts:
   # The IP ranges that tenants' SSH hosts must be in. Default: any address except loopback, link-local and cloud
-  # metadata addresses.
+  # metadata addresses. The host cluster's own addresses are refused too, except with watchNamespaces.
   allowedRanges: []
   # Put private keys in each ClusterCredential, for tools that read them there.
   inlineCredentials: false
@@ -70,18 +70,22 @@ crds:
 rbac:
   # Extend the built-in admin, edit and view roles to matryoshka's kinds, and give Cluster API access to ControlPlanes.
   aggregate: true
-# Restricts who may set fields that affect the host cluster, such as hostPath, images and flags. See docs/security.md.
+# Keeps users who may not create pods from setting fields that affect the host cluster, such as hostPath, images and
+# flags. The tenant role exists only with this policy. See docs/security.md.
 admissionPolicy:
-  enabled: false
+  enabled: true
   # Rules to turn off, so that everyone may set their fields. Choose from host, privilege, service-account, images,
-  # flags, placement, annotations and hold.
+  # flags, placement, annotations, secrets, network and hold.
   allowed: []
-# Rejects the deletion of a ControlPlane or an Etcd with the annotation matryoshka.onmetal.de/protected, and of its
-# namespace. Also rejects the deletion of a root key's Secret that is in use. The policies remain after `helm uninstall`.
+# Rejects the deletion of a ControlPlane, an Etcd or a Cluster with the annotation matryoshka.onmetal.de/protected, of an
+# Etcd that other namespaces use, and of their namespace. Also rejects the deletion of a root key's Secret that is in
+# use. The policies remain after `helm uninstall`.
 deletionProtection:
   enabled: true
-# Makes the operator create NetworkPolicies for the control plane pods.
 networkPolicies:
+  # Lets only a control plane's own pods and the operator reach its etcd.
+  protectEtcd: true
+  # Also protects every other Etcd, and limits what the control plane pods may dial.
   enabled: false
   # The traffic that may leave a tenant's namespace: DNS, and public addresses. OpenShift's DNS pods listen on 5353.
   egress:

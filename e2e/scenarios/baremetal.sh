@@ -65,10 +65,20 @@ scenario() {
   done
   losing_the_first
 
-  step "deleting the Cluster leaves the hosts as they were, but for an archive of the data"
+  step "deleting the Cluster leaves its hosts running, and the same manifest takes them back"
+  host get cluster metal -o json | jq '{apiVersion, kind, metadata: {name: .metadata.name}, spec}' >"$WORK/metal.json"
+  host delete cluster metal --timeout "${PATIENCE}s" >/dev/null
+  expect configmap/kept through 23 get configmap kept -o name
+  expect '*Machine.metal-10-250-0-23.HostKept: *10.250.0.23 keeps running*' matryoshka doctor
+  host create -f "$WORK/metal.json" >/dev/null
+  eventually settled 2
+  expect configmap/kept through 22 get configmap kept -o name
+
+  step "under deletionPolicy Delete, it leaves the hosts as they were"
+  patch cluster/metal 'spec: {deletionPolicy: Delete}'
+  eventually settled 2
   host delete cluster metal --timeout "${PATIENCE}s" >/dev/null
   diff "$WORK/before" <(traces 23)
-  expect '*var/lib/etcd/member/snap/db*pki/ca.key*' on 23 sh -c 'tar -tf /var/backups/matryoshka/*'
 }
 
 serial() { on "$1" sha256sum /etc/kubernetes/pki/apiserver.crt /etc/kubernetes/pki/etcd/peer.crt /etc/kubernetes/scheduler.conf; }

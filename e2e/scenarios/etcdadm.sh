@@ -79,6 +79,12 @@ scenario() {
   cmp "$WORK/binary" <(on_host cat /tmp/binary)
   expect $'604 adm\n600 root\n600 root' on_host stat -c '%a %G' /tmp/odd /tmp/binary /etc/etcd/pki/ca.key
   on_host test ! -e /tmp/ran
+  # These only look up the route, and send nothing.
+  local route=(on_host ip route get 169.254.169.254 ipproto tcp)
+  on_host ip route replace default via 10.250.0.1
+  expect_failure '*Permission denied*' "${route[@]}" dport 80 uid 65534
+  expect '*via 10.250.0.1*' "${route[@]}" dport 80 uid 0
+  expect '*via 10.250.0.1*' "${route[@]}" dport 53 uid 65534
   # shellcheck disable=SC2016 # it must stay text
   expect 'ops:x:*:A "b" $(c):/srv/ops:/bin/bash' on_host getent passwd ops
   expect "ops:$(cat "$WORK/hash"):*" on_host getent shadow ops

@@ -6,7 +6,10 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-clean_up() { remove_gateway; }
+clean_up() {
+  kubectl delete --ignore-not-found controlplaneclass/gateway >/dev/null 2>&1 || true
+  remove_gateway
+}
 
 scenario() {
   install_chart_with_gateway
@@ -14,6 +17,9 @@ scenario() {
   ONE=one.$NAMESPACE.$DOMAIN TWO=api.two.test
   resolve_to_node "$ONE" "$TWO" unknown.test
   control_plane two "version: $KUBE_VERSION, expose: {type: SharedGateway, host: $TWO}"
+  eventually prints "InvalidSpec: spec.expose.host: $TWO is in no domain *" readiness controlplane/two
+  kubectl create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneClass, metadata: {name: gateway},
+    spec: {default: true, namespaces: [$NAMESPACE], gatewayDomains: [two.test], defaults: {etcd: {managed: {version: $ETCD_VERSION}}}}}"
   expect "*one is ready at https://$ONE:$GATEWAY_PORT*" matryoshka create one --version "$KUBE_VERSION" --expose SharedGateway
   await_up_to_date two
   expect '*✓ gateway*' matryoshka doctor

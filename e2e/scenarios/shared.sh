@@ -13,7 +13,12 @@ prepare() {
   load_control_plane_images "$KUBE_VERSION"
 }
 
-clean_up() { kubectl delete namespace "$NAMESPACE" shared-guest "$STORES" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null; }
+clean_up() {
+  unprotect_stores 2>/dev/null || true
+  kubectl delete namespace "$NAMESPACE" shared-guest "$STORES" --ignore-not-found --timeout "${PATIENCE}s" >/dev/null
+}
+
+unprotect_stores() { kubectl --namespace $STORES annotate --overwrite etcds --all matryoshka.onmetal.de/protected=false >/dev/null; }
 
 # make_store NAME SPEC
 make_store() {
@@ -168,9 +173,12 @@ moving() {
   note one own
   undisturbed moved-out
 
-  step "and one moves it to a shared store, and says that the revision fell"
+  step "a move to a shared store must be forced while there are nodes, and says that the revision fell"
   make_store other "version: $ETCD_VERSION, sharedWith: [$NAMESPACE]"
+  within one create -f - >/dev/null <<<'{apiVersion: v1, kind: Node, metadata: {name: watcher}}'
   patch controlplane/one "spec: {etcd: {managed: null, shared: {namespace: $STORES, name: other}}}"
+  eventually prints 'InvalidSpec: spec.etcd.shared: the tenant has nodes*' condition UpToDate controlplane/one
+  host annotate controlplane/one matryoshka.onmetal.de/force-move=true >/dev/null
   await_up_to_date one
   expect "Moved to the shared Etcd $STORES/other*revision fell*restart*" answer_of one
   expect '' host get etcds,pvc -o name
@@ -228,6 +236,8 @@ without_the_store() {
   NAMESPACE=$STORES patch etcd/pool 'spec: {asleep: true}'
   eventually prints "StoreNotReady: Etcd $STORES/pool is not ready (reason: Asleep)*" \
     condition EtcdReady controlplane/three
+  expect_failure '*holds the data of a control plane*' kubectl --namespace $STORES delete etcd pool
+  unprotect_stores
   kubectl --namespace $STORES delete etcd pool --cascade=foreground >/dev/null
   expect_failure "*couldn't be removed from*/tenants/$NAMESPACE/three/*" matryoshka delete three --purge --yes
 

@@ -1,11 +1,18 @@
 # shellcheck shell=bash
-# A tenant with only the chart's role tries each boundary of docs/security.md.
+# With no chart value, a tenant with the chart's role, and the admin inside it, try each boundary of docs/security.md.
+# The chart's stricter settings come last.
 
+. "$REPO/e2e/admission.sh"
 SERVED=tenancy-neighbour UNSERVED=tenancy-unserved
 ROLE=matryoshka:matryoshka-system
+SHARED="etcd: {shared: {namespace: $SERVED, name: pool}}"
+# A server in the host's network, which writes a line for each connection.
+PRIVATE_PORT=9443
 
 prepare() {
   [[ $E2E_PROVIDER == kind || $PROGRAMS != packaged ]] || skip "nothing enforces NetworkPolicies with PROGRAMS=packaged"
+  needs_node "it runs a server and agents on the node"
+  "$REPO/scripts/tools.sh" proxy "etcd-$ETCD_VERSION"
   load_images "$CURL_IMAGE"
   load_etcd_image "$(etcd_patch 3.5)"
   load_control_plane_images "$KUBE_VERSION"
@@ -14,37 +21,49 @@ prepare() {
 clean_up() {
   # They have finalizers, and the operator's Role goes with the namespace.
   host delete machines.devops.k8s.io,backups --all --timeout "${PATIENCE}s" >/dev/null 2>&1 || true
+  kubectl --namespace $SERVED annotate --overwrite etcds --all matryoshka.onmetal.de/protected=false >/dev/null 2>&1 || true
   kubectl delete namespace $SERVED $UNSERVED --ignore-not-found --wait=false >/dev/null
 }
 
-tenant() { kubectl --kubeconfig "$WORK/tenant.conf" --namespace "$NAMESPACE" "$@"; }
+# The account `tenant` has the role …:tenant, and `builder` has …:edit.
+ACCOUNT=tenant
 
-# resource KIND NAME SPEC_FIELDS
-resource() {
-  local group=matryoshka.onmetal.de/v1alpha1
-  [[ $1 != Cluster ]] || group=devops.k8s.io/v1
-  echo "{apiVersion: $group, kind: $1, metadata: {name: $2}, spec: {$3}}"
-}
+tenant() { kubectl --kubeconfig "$WORK/$ACCOUNT.conf" --namespace "$NAMESPACE" "$@"; }
 
-try() { resource "$1" tried "$2" | tenant create --dry-run=server -f -; }
+tenant_cli() { matryoshka --kubeconfig "$WORK/$ACCOUNT.conf" "$@"; }
+
+# tenant_admin ARGUMENT...: kubectl in demo, with the kubeconfig that the tenant has read.
+tenant_admin() { tenant_cli connect demo -- kubectl --cache-dir "$WORK/cache" --request-timeout 30s "$@"; }
+
+neighbour() { NAMESPACE=$SERVED "$@"; }
 
 scenario() {
   local each
   shopt -s extglob
   eventually prints '' kubectl get namespace $SERVED $UNSERVED --ignore-not-found -o name
   for each in "$NAMESPACE" $SERVED $UNSERVED; do restricted_namespace "$each"; done
-  install_chart --set "watchNamespaces={$NAMESPACE,$SERVED},admissionPolicy.enabled=true,networkPolicies.enabled=true"
-  host create serviceaccount tenant >/dev/null
-  host create rolebinding tenant --clusterrole $ROLE:edit --serviceaccount "$NAMESPACE:tenant" >/dev/null
-  as_account tenant
+  install_chart
+  for each in tenant:tenant builder:edit; do
+    host create serviceaccount "${each%:*}" >/dev/null
+    host create rolebinding "${each%:*}" --clusterrole "$ROLE:${each#*:}" --serviceaccount "$NAMESPACE:${each%:*}" >/dev/null
+    as_account "${each%:*}"
+  done
+  : >"$WORK/connections"
+  socat "TCP-LISTEN:$PRIVATE_PORT,bind=$NODE_IP,fork,reuseaddr" "SYSTEM:echo connected >>$WORK/connections" &
   eventually fails_with '*the rule "images"*' try ControlPlane "version: $KUBE_VERSION, imageRegistry: other.test"
-  resource ControlPlane demo "version: $KUBE_VERSION, etcd: {managed: {replicas: 3}}, addons: {sites: {enabled: true}}" | tenant create -f - >/dev/null
-  resource Etcd alone '' | kubectl --namespace $SERVED create -f - >/dev/null
-  resource Etcd alone '' | kubectl --namespace $UNSERVED create -f - >/dev/null
+  resource Etcd pool "sharedWith: [$NAMESPACE, $SERVED]" | neighbour host create -f - >/dev/null
+  neighbour control_plane other "version: $KUBE_VERSION, $SHARED"
 
+  whole_life
   rights
   reserved_fields
-  references
+  ACCOUNT=builder reserved_fields_of_other_kinds
+  ACCOUNT=builder references
+  ACCOUNT=builder machines
+  limits
+  webhooks
+  kubelets
+  shared_etcd
   confinement
   connections
 
@@ -58,83 +77,193 @@ scenario() {
   expect 4 grep -c . <(leaks "$WORK/planted")
 }
 
-rights() {
-  step "the role gives our kinds in one namespace, and nothing else"
-  local ability
-  for ability in 'get secrets' 'create pods' 'patch configmaps' 'delete networkpolicies' 'patch controlplanes --subresource status' \
-    "create controlplanes --namespace $SERVED" 'delete validatingadmissionpolicybindings -A'; do
-    # shellcheck disable=SC2086 # a list of words
-    expect_failure '*no' tenant auth can-i $ability
-  done
+whole_life() {
+  step "the role is enough to create, connect, back up, restore, delete and undelete"
+  quietly tenant_cli create demo --version "$KUBE_VERSION"
+  tenant_admin create configmap saved >/dev/null
+  quietly tenant_cli backup demo
+  tenant_admin delete configmap saved >/dev/null
+  quietly tenant_cli restore demo --yes --no-save
+  expect configmap/saved tenant_admin get configmap saved -o name
+  await_up_to_date demo
+  quietly tenant_cli status demo
+  quietly tenant_cli doctor demo
+  expect_failure '*--purge needs the right to list and delete*' tenant_cli delete demo --purge --yes
+  expect '*demo is deleted*' tenant_cli delete demo
+  quietly tenant_cli undelete demo
+  expect configmap/saved tenant_admin get configmap saved -o name
+  tenant patch controlplane demo --type merge --patch 'spec: {etcd: {managed: {replicas: 3}}, addons: {sites: {enabled: true}}}' >/dev/null
 }
 
-# refused RULE FIELD KIND SPEC_FIELDS
-refused() { expect_failure "*the rule \"$1\" reserves $2 for the platform*" try "$3" "$4"; }
+rights() {
+  step "it reads the kubeconfig and no other Secret, and nothing else that it reads holds a key"
+  local each
+  for each in 'list secrets' 'create pods' 'create pods --subresource exec' 'patch configmaps' 'delete networkpolicies' \
+    'patch controlplanes --subresource status' 'create kubeconfigs' 'create machines.devops.k8s.io' 'create rolebindings' \
+    "create controlplanes --namespace $SERVED" "get secret/other-kubeconfig --namespace $SERVED" 'delete validatingadmissionpolicybindings -A'; do
+    # shellcheck disable=SC2086 # a list of words
+    expect_failure '*no' tenant auth can-i $each
+  done
+  for each in $(host get secrets -o name); do tenant get "$each" -o name 2>/dev/null || true; done >"$WORK/readable"
+  expect secret/demo-kubeconfig cat "$WORK/readable"
+  tenant get controlplanes,backups,hcpo,etcds,kubeapiservers,kubeconfigs,pods,configmaps,events -o json >"$WORK/readable"
+  expect '' leaks "$WORK/readable"
 
-reserved_fields() {
-  step "fields that reach the host are refused by the rule that reserves them, in every kind"
-  local rule key value plane="version: $KUBE_VERSION" server='hostNetwork: true'
-  while read -r rule key value; do
-    [[ $key != *.* ]] || value="{${key#*.}: $value}"
-    refused "$rule" "apiServer.overlay.spec.$key" ControlPlane "$plane, apiServer: {overlay: {spec: {${key%%.*}: $value}}}"
-  done <<'END'
-host hostNetwork true
-host hostPID true
-host hostIPC true
-host additionalVolumes [{name: a, hostPath: {path: /}}]
-host additionalVolumes [{name: a, csi: {driver: a}}]
-host apiServerContainer.additionalPorts [{containerPort: 1, hostPort: 22}]
-privilege securityContext {}
-privilege apiServerContainer.securityContext {privileged: true}
-service-account serviceAccountName other
-service-account automountServiceAccountToken true
-service-account additionalVolumes [{name: a, projected: {sources: [{serviceAccountToken: {path: t}}]}}]
-images additionalContainers [{name: a, image: a}]
-images additionalInitContainers [{name: a, image: a}]
-images apiServerContainer.additionalVolumeMounts [{name: a, mountPath: /usr/local/bin}]
-flags apiServerContainer.additionalEnv [{name: A, value: b}]
-placement nodeName a
-placement tolerations [{operator: Exists}]
-placement priorityClassName system-node-critical
-END
-  refused images scheduler.image ControlPlane "$plane, scheduler: {image: a}"
-  refused flags controllerManager.extraArgs ControlPlane "$plane, controllerManager: {extraArgs: [--v=9]}"
-  refused privilege etcd.managed.overlay.spec.etcdContainer.securityContext ControlPlane \
-    "$plane, etcd: {managed: {overlay: {spec: {etcdContainer: {securityContext: {privileged: true}}}}}}"
-  refused annotations expose.annotations ControlPlane "$plane, expose: {annotations: {a: b}}"
-  refused host scheduler.overlay.spec.hostNetwork ControlPlaneTemplate "template: {spec: {scheduler: {overlay: {spec: {$server}}}}}"
-  refused host overlay.spec.hostNetwork Etcd "overlay: {spec: {$server}}"
-  refused images image KubeScheduler "$plane, componentConfig: {kubeconfigSecret: {name: a}}, image: a"
-  refused flags apiServerExtraArgs Cluster "$plane, clusterType: hosted, apiServerExtraArgs: {v: '9'}"
-  refused host apiServer.overlay.spec.hostNetwork Cluster "$plane, clusterType: Managed, controlPlane: {apiServer: {overlay: {spec: {$server}}}}"
-  expect '* created *' try Cluster "$plane, clusterType: baremetal, machines: [{ip: 192.0.2.1}], apiServerExtraArgs: {v: '9'}"
-  expect '* created *' try ControlPlane "$plane, replicas: 2, audit: {}, apiServer: {overlay: {spec: {hostPID: false, nodeSelector: {a: b}}}}"
+  step "a name that it chooses opens no other Secret, and the right goes with the binding"
+  host create secret generic private-kubeconfig >/dev/null
+  resource ControlPlane private "version: $KUBE_VERSION, deletionPolicy: Delete, etcd: {managed: {storage: {storageClassName: none}}}" |
+    tenant create -f - >/dev/null
+  eventually prints 'NotOwned: *' readiness kubeconfig/private
+  eventually prints 'NotOwned: *' condition EndpointReady controlplane/private
+  expect_failure '*Forbidden*' tenant get secret private-kubeconfig
+  tenant delete controlplane private >/dev/null
+  host delete rolebinding tenant >/dev/null
+  eventually fails_with '*Forbidden*' tenant get secret demo-kubeconfig
+  host create rolebinding tenant --clusterrole "$ROLE:tenant" --serviceaccount "$NAMESPACE:tenant" >/dev/null
+  eventually tenant get secret demo-kubeconfig
+
+  step "a neighbour's backup is refused"
+  neighbour await_up_to_date other
+  neighbour quietly matryoshka backup other
+  resource Backup stolen "controlPlane: demo, existing: {store: {platform: {}}, path: $SERVED/other}" | tenant create -f - >/dev/null
+  eventually prints 'AccessDenied: *' readiness backup/stolen
+}
+
+machines() {
+  step "a Machine can't name the host's node, or a neighbour's pod or Service"
+  local address number=0
+  for address in $NODE_IP "$(neighbour field pod/pool-0 .status.podIP)" "$(neighbour field service/pool .spec.clusterIP)"; do
+    echo "{apiVersion: devops.k8s.io/v1, kind: Machine, metadata: {name: inward-$((++number))},
+      spec: {clusterName: demo, machine: {ip: $address, port: $PRIVATE_PORT, username: a, password: b}}}" | tenant create -f - >/dev/null
+    eventually prints "AddressRefused: *$address belongs to the host cluster*" readiness "machine/inward-$number"
+  done
+  expect '' cat "$WORK/connections"
+}
+
+limits() {
+  step "counts have limits, ranges that nothing enforces are refused, and the metrics need a token"
+  expect_failure '*less than or equal to 100*' try ControlPlane "version: $KUBE_VERSION, replicas: 101"
+  resource ControlPlane open "version: $KUBE_VERSION, expose: {type: NodePort, host: $NODE_IP, sourceRanges: [192.0.2.0/24]}" | tenant create -f - >/dev/null
+  resource ControlPlane squatter "version: $KUBE_VERSION, expose: {type: SharedGateway, host: a.test}" | tenant create -f - >/dev/null
+  eventually prints 'InvalidSpec: spec.expose.sourceRanges: *' readiness controlplane/open
+  eventually prints 'InvalidSpec: spec.expose.*' readiness controlplane/squatter
+  expect '' host get services open squatter --ignore-not-found -o name
+  tenant delete controlplanes open squatter >/dev/null
+  expect 401 curl --silent --output /dev/null --write-out '%{http_code}' --oauth2-bearer "$(host create token tenant)" \
+    "http://$(platform get pods -l "$OPERATOR" -o 'jsonpath={.items[0].status.podIP}'):8080/metrics"
+}
+
+# set_webhook URL: demo calls it for each new ResourceQuota.
+set_webhook() {
+  tenant_admin apply -f - >/dev/null <<<"{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: outward},
+    webhooks: [{name: outward.example.test, admissionReviewVersions: [v1], sideEffects: None, clientConfig: {url: '$1'},
+    rules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [resourcequotas]}]}]}"
+}
+
+call_webhook() { tenant_admin create quota tried --dry-run=server; }
+
+webhooks() {
+  step "the admin's webhook reaches neither a server in the host's network nor a neighbour, unless the platform lists it"
+  local url
   await_up_to_date demo
-  expect_failure '*the rule "images"*' tenant patch kubeapiserver demo --type merge --patch 'spec: {image: a}'
+  for url in "https://other.$SERVED.svc:6443" "https://$NODE_IP:$PRIVATE_PORT"; do
+    set_webhook "$url"
+    eventually fails_with "*$url*isn't public or in spec.tunnel.directHosts*" call_webhook
+  done
+  expect '' cat "$WORK/connections"
+  patch controlplane/demo "spec: {tunnel: {directHosts: ['$NODE_IP:$PRIVATE_PORT']}}"
+  await_up_to_date demo
+  eventually fails_with '!(*directHosts*)' call_webhook
+  expect 'connected*' cat "$WORK/connections"
+  expect_failure '*the rule "network"*' tenant patch controlplane demo --type merge --patch 'spec: {tunnel: null}'
+  tenant_admin delete validatingwebhookconfiguration outward >/dev/null
+}
 
-  step "what the platform has set may stay, and it can lend a rule"
-  local change=(tenant patch controlplane demo --type merge --dry-run=server --patch)
-  patch controlplane/demo 'spec: {scheduler: {extraArgs: [--v=1]}}'
-  expect '* patched*' "${change[@]}" 'spec: {replicas: 2}'
-  expect_failure '*the rule "flags"*' "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
-  patch controlplane/demo 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, emptyDir: {}}],
-    schedulerContainer: {additionalVolumeMounts: [{name: a, mountPath: /a}]}}}}}'
-  expect_failure '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {overlay: {spec: {additionalVolumes: [{name: a, configMap: {name: a}}]}}}}'
-  host create -f - >/dev/null <<<'{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: flags},
-    rules: [{apiGroups: [matryoshka.onmetal.de], resources: [privileges], resourceNames: [flags], verbs: [use]}]}'
-  host create rolebinding flags --role flags --serviceaccount "$NAMESPACE:tenant" >/dev/null
-  eventually "${change[@]}" 'spec: {scheduler: {extraArgs: [--v=9]}}'
-  expect_failure '*the rule "images"*' "${change[@]}" 'spec: {scheduler: {image: a}}'
+# start_agent NODE: with a token of demo that is bound to that Node.
+start_agent() {
+  mkdir "$WORK/$1"
+  secret_file demo-ca tls.crt >"$WORK/$1/ca.crt"
+  tenant_admin --namespace kube-system create token matryoshka-agent --bound-object-kind Node --bound-object-name "$1" >"$WORK/$1/token"
+  "$CLI" helper agent --tunnel --credentials "$WORK/$1" --server "$(field service/demo .spec.clusterIP):6443" >"$WORK/$1/log" 2>&1 &
+  eventually grep -q 'a tunnel opened' "$WORK/$1/log"
+}
+
+# set_address NODE ADDRESS
+set_address() {
+  tenant_admin patch node "$1" --subresource status --type merge --patch \
+    "status: {addresses: [{type: InternalIP, address: $2}], daemonEndpoints: {kubeletEndpoint: {Port: $PRIVATE_PORT}}}" >/dev/null
+}
+
+kubelets() {
+  step "a node's agent gets no connection to another node's kubelet, even if it claims that address"
+  local node call=(tenant_admin get --raw /api/v1/nodes/victim/proxy/healthz)
+  eventually prints '+([^ ])' pods kubeapiserver-demo .metadata.name
+  : >"$WORK/connections"
+  for node in victim rogue; do tenant_admin create -f - >/dev/null <<<"{apiVersion: v1, kind: Node, metadata: {name: $node}}"; done
+  set_address victim $NODE_IP
+  start_agent rogue
+  eventually fails_with '*no node agent is connected from node victim*' "${call[@]}"
+  set_address rogue $NODE_IP
+  eventually fails_with '*the Nodes rogue and victim both have the address*' "${call[@]}"
+  expect '' cat "$WORK/connections"
+  tenant_admin delete node rogue >/dev/null
+  start_agent victim
+  eventually fails_with '!(*agent*|*both have*)' "${call[@]}"
+  expect 'connected*' cat "$WORK/connections"
+  tenant_admin delete node victim >/dev/null
+}
+
+# field_of NUMBER HEX: a protobuf field of up to 127 bytes, as hex.
+field_of() { printf '%02x%02x%s' $(($1 << 3 | 2)) $((${#2} / 2)) "$2"; }
+
+# nested_put KEY: prints etcd's status for a write inside a nested transaction, which etcdctl can't make.
+nested_put() {
+  local message number
+  message=$(field_of 1 "$(printf %s "$1" | od -An -v -tx1 | tr -d ' \n')")
+  # From the inside out: the operation `put`, the branch `success`, the operation `txn`, and `success` again.
+  for number in 2 2 4 2; do message=$(field_of $number "$message"); done
+  # shellcheck disable=SC2001 # each pair of digits gets a prefix
+  printf %b "$(printf '00%08x%s' $((${#message} / 2)) "$message" | sed 's/../\\x&/g')" |
+    curl --silent --insecure --http2 --cert "$WORK/tls.crt" --key "$WORK/tls.key" --header 'content-type: application/grpc' --data-binary @- \
+      --dump-header - --output /dev/null "https://$(neighbour field service/pool .spec.clusterIP):2379/etcdserverpb.KV/Txn" |
+    tr -d '\r' | sed -n 's/^grpc-status: //p'
+}
+
+shared_etcd() {
+  step "on a shared etcd, its certificate writes only its own keys, and is useless after a rotation, which is backed up"
+  local file own denied=7
+  resource ControlPlane guest "version: $KUBE_VERSION, deletionPolicy: Delete, $SHARED" | tenant create -f - >/dev/null
+  await_up_to_date guest
+  for file in tls.crt tls.key; do secret_file "$(field kubeapiserver/guest .spec.etcd.keySecret.name)" $file >"$WORK/$file"; done
+  own=$(field controlplane/guest '.status.sharedKeys[0].prefix')
+  expect 0 nested_put "${own}planted"
+  expect $denied nested_put "$(neighbour field controlplane/other '.status.sharedKeys[0].prefix')planted"
+  eventually prints 'BackedUp: *' condition BackedUp controlplane/guest
+  quietly tenant_cli rotate guest --only etcd-ca --yes
+  expect $denied nested_put "${own}planted"
+  eventually prints '*True True*' host get backups -l matryoshka.onmetal.de/cause=schedule,matryoshka.onmetal.de/control-plane=guest \
+    -o 'jsonpath={.items[*].status.conditions[0].status}'
+  expect configmap/rotated within guest create configmap rotated -o name
+
+  step "the shared etcd and its namespace can't be deleted while it has that tenant"
+  neighbour eventually prints "$NAMESPACE" field etcd/pool .status.usedBy
+  eventually fails_with "*holds the data of a control plane in namespace $NAMESPACE*" neighbour host delete etcd pool --dry-run=server
+  eventually fails_with "*holds the data of a control plane in namespace $NAMESPACE*" kubectl delete namespace $SERVED --dry-run=server
+  quietly tenant_cli delete guest
+  eventually neighbour host delete etcd pool --dry-run=server
+
+  step "a neighbour's pod can't reach its own etcd"
+  expect blocked dial $SERVED pool-0 "$(field pod/demo-etcd-0 .status.podIP)" 2379
 }
 
 references() {
   step "no reference leads to another namespace's Secret"
-  local far="../../$SERVED/secrets/alone-ca" rest="clusters: [], contexts: [], currentContext: ''"
+  local far="../../$SERVED/secrets/pool-ca" rest="clusters: [], contexts: [], currentContext: ''"
   local users="users: [{name: a, user: {tokenSecret: {name: NAME, key: tls.key}}}], $rest"
-  expect_failure '*unknown field "spec.pki.caSecret.namespace"*' try Etcd "pki: {caSecret: {name: alone-ca, namespace: $SERVED}}"
+  expect_failure '*unknown field "spec.pki.caSecret.namespace"*' try Etcd "pki: {caSecret: {name: pool-ca, namespace: $SERVED}}"
   {
     resource Kubeconfig path "secretName: loot, ${users/NAME/$far}"
-    echo ---; resource Kubeconfig name "secretName: loot, ${users/NAME/alone-ca}"
+    echo ---; resource Kubeconfig name "secretName: loot, ${users/NAME/pool-ca}"
     echo ---; resource KubeCertificate path "secretName: loot, issuerSecret: {name: $far}"
     echo ---; resource Backup path "controlPlane: ../../$SERVED/controlplanes/demo"
   } | sed '1i ---' | tenant create -f - >/dev/null
@@ -153,9 +282,11 @@ references() {
 }
 
 confinement() {
-  step "the operator serves the listed namespaces, and has no right in any other"
+  step "with watchNamespaces, the operator serves the listed namespaces, and has no right in any other"
+  install_chart --set "watchNamespaces={$NAMESPACE,$SERVED},networkPolicies.enabled=true"
+  resource Etcd alone '' | kubectl --namespace $UNSERVED create -f - >/dev/null
   local as=(auth can-i --as system:serviceaccount:matryoshka-system:matryoshka)
-  eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd alone -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
+  eventually prints 'Ready: *' kubectl --namespace $SERVED get etcd pool -o 'jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}'
   expect '' kubectl --namespace $UNSERVED get etcd alone -o 'jsonpath={.status}'
   expect_failure '*no matryoshka operator watches*' "$CLI" doctor --namespace $UNSERVED
   expect '*matryoshka-system/matryoshka is running*' matryoshka doctor
@@ -183,9 +314,9 @@ forbidden_connections() {
   local server scheduler member neighbour ours
   server=$(pods kubeapiserver-demo .metadata.name)
   scheduler=$(pods kubescheduler-demo-scheduler 'select(.metadata.deletionTimestamp | not).metadata.name')
-  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(NAMESPACE=$SERVED field pod/alone-0 .status.podIP)
+  member=$(field pod/demo-etcd-0 .status.podIP) neighbour=$(NAMESPACE=$SERVED field pod/pool-0 .status.podIP)
   ours=$(platform get pods -l "$OPERATOR" -o json | jq -r '.items[] | select(.metadata.deletionTimestamp | not).status.podIP')
-  printf '%s\n' "$NAMESPACE $scheduler $member 2379" "$NAMESPACE $server $member 2380" "$SERVED alone-0 $member 2379" \
+  printf '%s\n' "$NAMESPACE $scheduler $member 2379" "$NAMESPACE $server $member 2380" "$SERVED pool-0 $member 2379" \
     "$NAMESPACE $server $neighbour 2379" "$NAMESPACE $server $ours 8080"
 }
 
@@ -206,7 +337,7 @@ connections() {
   expect '0.0.0.0/0 2000::/3' field networkpolicy/matryoshka-egress '.spec.egress[*].to[*].ipBlock.cidr'
 
   step "without the policies, each of those connections is made"
-  install_chart
+  install_chart --set networkPolicies.protectEtcd=false
   eventually prints '+([^ ])' platform get pods -l "$OPERATOR" -o 'jsonpath={.items[*].metadata.name}'
   for each in "$NAMESPACE" $SERVED; do kubectl --namespace "$each" delete networkpolicies --all >/dev/null; done
   forbidden_connections >"$WORK/forbidden"

@@ -20,6 +20,8 @@ pub const VERSION_LABEL: &str = "matryoshka.onmetal.de/version";
 pub const WRITER_ANNOTATION: &str = "matryoshka.onmetal.de/written-by";
 /// Says which operator shard reconciles a resource.
 pub const SHARD_LABEL: &str = "matryoshka.onmetal.de/shard";
+/// Marks the ConfigMap that lists what deletions in a namespace couldn't clean up, and holds that namespace's name.
+pub const LEFT_BEHIND_LABEL: &str = "matryoshka.onmetal.de/left-behind";
 /// Names the DaemonSet and ServiceAccount, in a tenant's kube-system, of the agent that tunnels to the API server.
 pub const AGENT: &str = "matryoshka-agent";
 /// The user name in the operator's client certificate for a tenant.

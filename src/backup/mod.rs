@@ -22,5 +22,6 @@ pub use client::Client;
 pub use dump::{COMPLETE_MARKER, mark_complete};
 pub use fetch::{FETCH_PORT, Fetched};
 pub use format::{BACKUP_FILES, CONTENTS_FILE, Contents, INDEX_FILE, Index, Keys, SNAPSHOT_FILE};
+pub use http_server::has_token;
 pub use job::{Failure, Job, JobEnvironment, JobResult, Load, Location, Mount, Save, Saved, Seed, Task};
 pub use progress::Progress;

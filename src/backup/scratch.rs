@@ -75,7 +75,7 @@ pub async fn restore(env: &JobEnvironment, snapshot: &Path, data: &Path, flags: 
     etcdutl(env, &arguments).await?.map(drop).or_else(|why| bail!("etcdutl couldn't restore the snapshot: {why}"))
 }
 
-/// A single-member etcd that only this pod can reach. Dropping this kills the process.
+/// A single-member etcd that only this pod and a port-forward to it can reach. Dropping this kills the process.
 pub struct Scratch {
     pub etcd: Connection,
     process: Child,

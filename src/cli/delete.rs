@@ -57,6 +57,9 @@ struct Retained {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
     ensure!(arguments.options.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
+    if arguments.purge {
+        check_purge_rights(&host, name).await?;
+    }
     let control_plane = api.get_opt(name).await?;
     if control_plane.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
         return Err(host.not_found_error(name).await);
@@ -147,6 +150,21 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     };
     let timed_out = |_| anyhow!("the deletion of {name} is still in progress; run the command again to finish it");
     terminal::print(&timeout(arguments.options.timeout.into(), work).await.map_err(timed_out)??)
+}
+
+/// A purge that couldn't finish must not begin, because it would leave the data without its ControlPlane.
+async fn check_purge_rights(host: &HostCluster, name: &str) -> anyhow::Result<()> {
+    for resource in ["persistentvolumeclaims", "configmaps", "secrets"] {
+        ensure!(
+            host.is_allowed("list", "", resource).await? && host.is_allowed("delete", "", resource).await?,
+            "--purge needs the right to list and delete {resource}. Have the operator delete the data instead:\n  \
+             kubectl -n {0} patch hcp {name} --type merge -p '{{\"spec\":{{\"deletionPolicy\":\"Delete\"}}}}'\n  \
+             kubectl -n {0} wait hcp {name} --for 'jsonpath={{.status.appliedDeletionPolicy}}=Delete'\n  \
+             matryoshka delete {name} -n {0}",
+            host.namespace
+        );
+    }
+    Ok(())
 }
 
 /// Lists the Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
@@ -253,7 +271,11 @@ async fn list_labelled<K: Resource<DynamicType = ()> + Debug>(
     selector: &str,
 ) -> kube::Result<Vec<Retained>> {
     let api = host.untyped::<K>();
-    let objects = api.list(&ListParams::default().labels(selector)).await?;
+    let objects = match api.list(&ListParams::default().labels(selector)).await {
+        // The tenant role can't list Secrets. A purge has checked its rights before it gets here.
+        Err(kube::Error::Api(status)) if status.code == 403 => return Ok(Vec::new()),
+        listed => listed?,
+    };
     Ok(objects
         .into_iter()
         .map(|object| Retained { api: api.clone(), kind: K::kind(&()).to_lowercase(), object })

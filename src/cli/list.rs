@@ -34,7 +34,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         false => host.untyped::<ControlPlane>(),
     };
     let response = api.list(&ListParams { label_selector: arguments.selector, ..Default::default() }).await;
-    let control_planes: Vec<ControlPlaneView> =
+    let mut control_planes: Vec<ControlPlaneView> =
         response.map_err(explain_missing_kind)?.into_iter().map(ControlPlaneView::new).collect();
     if let Some(format) = arguments.output {
         return format
@@ -46,6 +46,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         tell(format!("No control planes{scope}."));
         return Ok(());
     }
+    host.mark_stale(&mut control_planes).await?;
     let header =
         ["NAMESPACE", "NAME", "READY", "STATUS", "VERSION", "CLASS", "PLATFORM", "ENDPOINT", "AGE"].map(String::from);
     let rows = [header].into_iter().chain(control_planes.iter().map(row));

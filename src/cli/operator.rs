@@ -16,7 +16,11 @@ use crate::{
     controllers::{self, Policy, RolloutLimiter, WakeLimiter},
     hosts::AllowedRanges,
     render::{Settings, network_policies},
-    runtime::{Assignment, Polls, Runtime, lease::Handover, metrics::Metrics},
+    runtime::{
+        Assignment, Polls, Runtime,
+        lease::{Election, Handover},
+        metrics::Metrics,
+    },
 };
 
 #[derive(clap::Args)]
@@ -33,7 +37,8 @@ pub struct Arguments {
     #[command(flatten)]
     election: election::Arguments,
     /// The IP ranges that the SSH hosts of a Machine or a Cluster must be in, separated by commas. Default: any address
-    /// except loopback, link-local and cloud metadata addresses. To allow one of those, list it exactly.
+    /// except loopback, link-local and cloud metadata addresses. To allow one of those, list it exactly. The addresses
+    /// of the host cluster's nodes, and of other namespaces' pods and Services, are refused if the operator may list them.
     #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
     allowed_host_ranges: Vec<ipnet::IpNet>,
     /// How many control planes may be updated at once after an operator upgrade or a class change. 0 pauses updates.
@@ -53,9 +58,13 @@ pub struct Arguments {
     #[arg(long)]
     inline_credentials: bool,
     /// Create NetworkPolicies for the control plane pods. In the JSON, `operator` is the NetworkPolicy peer that
-    /// selects the operator's pods, and `egress` lists the rules for traffic that leaves a tenant's namespace.
+    /// selects the operator's pods, and `egress` lists the rules for traffic that leaves a tenant's namespace. Without
+    /// `egress`, only the ports of each control plane's own etcd are protected.
     #[arg(long, value_parser = |text: &str| serde_json::from_str::<network_policies::Rules>(text), value_name = "JSON")]
     network_policy: Option<network_policies::Rules>,
+    /// The ClusterRole for tenants. The subjects of its RoleBindings get to read the kubeconfigs of that namespace.
+    #[arg(long, value_name = "NAME")]
+    tenant_role: Option<String>,
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
@@ -84,8 +93,11 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
     let identity = process_identity()?;
     let mut election = arguments.election.election(&connection, &identity)?;
     let client = connection.client()?;
-    let assignment =
-        Assignment { shard: arguments.shard_selector.clone(), polls: Polls::new(arguments.polls_per_second) };
+    let assignment = Assignment {
+        shard: arguments.shard_selector.clone(),
+        polls: Polls::new(arguments.polls_per_second),
+        lease: election.as_ref().map(Election::lease),
+    };
     let new_runtime =
         |namespace| Runtime::new(client.clone(), namespace, metrics.clone(), identity.clone(), assignment.clone());
     let runtimes: Vec<_> = namespaces.into_iter().map(new_runtime).collect();
@@ -103,6 +115,7 @@ pub async fn run(arguments: Arguments, host: HostOptions) -> anyhow::Result<()> 
                 allowed_ranges: AllowedRanges(arguments.allowed_host_ranges),
                 inlines_credentials: arguments.inline_credentials,
                 network: arguments.network_policy,
+                tenant_role: arguments.tenant_role,
             };
             let settings = Settings::from(arguments.platform);
             let limiters = (

@@ -93,7 +93,8 @@ impl Node {
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<ExitCode> {
-    let control_plane = host.control_plane(&arguments.name).await?;
+    let mut control_plane = host.control_plane(&arguments.name).await?;
+    host.mark_stale(std::slice::from_mut(&mut control_plane)).await?;
     let children = ChildNames::of(&arguments.name);
     let [api_server, controller_manager, scheduler] = children.components().map(|(_, app)| app);
     let mut tree = root(&control_plane);

@@ -92,6 +92,7 @@ pub fn short_duration(duration: SignedDuration) -> String {
 pub fn mark(condition: &Condition) -> Mark {
     match condition.status.as_str() {
         "True" => Mark::Good,
+        "Unknown" if condition.reason == crate::client::NO_OPERATOR => Mark::Bad,
         "Unknown" => Mark::Skipped,
         _ if ["Asleep", "BackupsDisabled"].contains(&condition.reason.as_str()) => Mark::Skipped,
         // A first backup that fails has another reason, so this one only means that none has finished yet.

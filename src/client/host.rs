@@ -5,13 +5,17 @@ use std::fmt::Debug;
 use anyhow::anyhow;
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::core::v1::{ConfigMap, Pod},
+    api::{
+        authorization::v1::SelfSubjectAccessReview,
+        core::v1::{ConfigMap, Pod},
+    },
 };
 use kube::{
     Api, Client, Resource,
     api::{ApiResource, DynamicObject, ListParams},
 };
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use super::ControlPlaneView;
 use crate::{
@@ -66,6 +70,15 @@ impl HostCluster {
             false => "`matryoshka list -A` shows all control planes",
         };
         anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)
+    }
+
+    /// Whether the user may do this in the namespace.
+    pub async fn is_allowed(&self, verb: &str, group: &str, resource: &str) -> anyhow::Result<bool> {
+        let attributes = json!({"namespace": self.namespace, "group": group, "resource": resource, "verb": verb});
+        let review: SelfSubjectAccessReview =
+            serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
+        let response = Api::all(self.client.clone()).create(&Default::default(), &review).await?;
+        Ok(response.status.is_some_and(|status| status.allowed))
     }
 
     pub async fn labelled<K>(&self, label: &str, value: &str) -> kube::Result<Vec<K>>

@@ -3,6 +3,8 @@
 mod control_plane;
 mod host;
 pub mod requests;
+mod staleness;
 
 pub use control_plane::{ControlPlaneView, is_routine};
 pub use host::{HostCluster, explain_missing_kind, is_ready};
+pub use staleness::NO_OPERATOR;

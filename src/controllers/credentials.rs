@@ -84,7 +84,11 @@ pub async fn issue(
         let _thread = thread;
         wanted.render(&existing, Timestamp::now())
     });
-    let (new_secrets, summary) = issuing.await.map_err(task_failed)??;
+    let (mut new_secrets, summary) = issuing.await.map_err(task_failed)??;
+    // A suspended resource still renews its leaves. They go first, because any other change ends the reconcile.
+    if ctx.suspended_by.is_some() {
+        new_secrets.sort_by_key(|item| !item.is_due);
+    }
     let mut written = Vec::new();
     for item in new_secrets {
         let name = item.secret.name_any();
@@ -93,7 +97,10 @@ pub async fn issue(
             true => root_lifetime,
             false => Lifetime::Owned,
         };
-        written.extend(ctx.apply_secret(&item.secret, ownerships.get(&name), lifetime).await?);
+        written.extend(match ownerships.get(&name) {
+            Some(existing) if item.is_due => ctx.renew_secret(&item.secret, existing).await?,
+            existing => ctx.apply_secret(&item.secret, existing, lifetime).await?,
+        });
         if let Some(cause) = item.cause {
             ctx.event("Normal", "Issued", &format!("Issued the certificate in Secret {name:?}, because {cause}")).await;
         }

@@ -24,7 +24,7 @@ use crate::{
     pki::ClientIdentity,
     render::{
         class,
-        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, ClusterType, EtcdMember, Plan},
+        cluster::{API_PORT, CONTROL_PLANE_HOST_LABEL, ClusterType, EtcdMember, Plan, RECORD_ANNOTATION},
         images, network_policies,
         pool::{ClusterInfo, hosts::REVISION_ANNOTATION},
     },
@@ -44,6 +44,7 @@ pub struct Policy {
     pub allowed_ranges: AllowedRanges,
     pub inlines_credentials: bool,
     pub network: Option<network_policies::Rules>,
+    pub tenant_role: Option<String>,
 }
 
 pub struct HostCaches {
@@ -131,8 +132,15 @@ pub struct MachineSummary {
     pub created: i64,
     /// The hash of the spec, if a pool created the Machine.
     pub revision: Option<String>,
+    /// The SSH host key that the Machine has pinned, if a pool created it.
+    pub host_key: Option<String>,
     /// For a worker, the steps' conditions are left out.
     pub conditions: Conditions,
+}
+
+fn pinned_key(machine: &DynamicObject) -> Option<String> {
+    let record: Value = serde_json::from_str(machine.annotations().get(RECORD_ANNOTATION)?).ok()?;
+    record["hostKey"].as_str().map(String::from)
 }
 
 impl Summary for MachineSummary {
@@ -157,6 +165,7 @@ impl Summary for MachineSummary {
             is_ready: is_true("Ready"),
             created: object.creation_timestamp().map_or(0, |time| time.0.as_second()),
             revision: object.annotations().get(REVISION_ANNOTATION).cloned(),
+            host_key: pinned_key(&object).filter(|_| object.annotations().contains_key(REVISION_ANNOTATION)),
             conditions,
         }
     }

@@ -1,9 +1,11 @@
 //! The Kubeconfig controller, which writes the kubeconfig's Secret.
 
+use kube::ResourceExt;
+
 use crate::{
     api::matryoshka::{Kubeconfig, WrittenSecret},
     render::{inputs::Source, kubeconfig::Plan},
-    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
+    runtime::{Controller, INHERITED_SUSPENSION, Lifetime, Ownership, ReconcileContext, ReconcileResult, Report},
 };
 
 pub struct Kubeconfigs;
@@ -43,7 +45,13 @@ impl Controller<Kubeconfig> for Kubeconfigs {
             let inputs = ctx.files(plan.sources()).await?;
             let secret = plan.render(&inputs)?;
             let existing = ctx.secret(name).await?.map(|existing| Ownership::new(&existing.metadata));
-            let written = ctx.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?;
+            let written = match &existing {
+                // A suspended ControlPlane still renews its certificates, and its kubeconfigs must follow them.
+                Some(existing) if kubeconfig.annotations().contains_key(INHERITED_SUSPENSION) => {
+                    ctx.renew_secret(&secret, existing).await?
+                }
+                existing => ctx.apply_secret(&secret, existing.as_ref(), Lifetime::Owned).await?,
+            };
             *checked = Some(Checked { generation, revision, written });
         }
         if let Some(earlier) = report.details.secret_name.as_ref().filter(|earlier| *earlier != name) {

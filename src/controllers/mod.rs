@@ -126,9 +126,14 @@ pub async fn start(
         drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
     }
     if control_plane {
-        let controller =
-            control_plane::ControlPlanes::start(runtime, caches.clone(), settings.clone(), (rollouts.clone(), wakes))
-                .await;
+        let controller = control_plane::ControlPlanes::start(
+            runtime,
+            caches.clone(),
+            settings.clone(),
+            policy.tenant_role.clone(),
+            (rollouts.clone(), wakes),
+        )
+        .await;
         let initial_reconciles = drive(runtime, controller).await;
         tokio::spawn(async move {
             initial_reconciles.finished().await;

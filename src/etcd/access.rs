@@ -30,10 +30,17 @@ struct UserOptions {
     no_password: bool,
 }
 
+/// The users, the roles, or the roles of one user.
 #[derive(Clone, Message)]
-struct User {
+struct NameList {
     #[prost(string, repeated, tag = "2")]
-    roles: Vec<String>,
+    names: Vec<String>,
+}
+
+#[derive(Clone, Message)]
+struct Role {
+    #[prost(message, repeated, tag = "2")]
+    permissions: Vec<Permission>,
 }
 
 #[derive(Clone, Message)]
@@ -93,24 +100,47 @@ impl Connection {
         self.execute("/etcdserverpb.Auth/UserGrantRole", Names { name: name.into(), role: role.into() }).await
     }
 
-    /// Ensures a user and a role of the same name, with access to the prefix. It writes nothing if both exist.
-    pub async fn add_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
-        match self.request::<User>("/etcdserverpb.Auth/UserGet", name_only(user)).await {
-            Ok(existing) if existing.roles == [user] => return Ok(()),
-            answer => ignore_error("not found", answer.map(drop))?,
-        }
-        self.add_role(user).await?;
-        let Range { key, end, .. } = Range::under(prefix, false);
-        let grant = Grant { role: user.into(), permission: Permission { type_: READ_AND_WRITE, key, end } };
-        self.execute("/etcdserverpb.Auth/RoleGrantPermission", grant).await?;
-        self.add_user(user, user).await
+    async fn list(&self, method: &'static str) -> Result<Vec<String>, Error> {
+        Ok(self.clone().for_large_answers().request::<NameList>(method, Names::default()).await?.names)
     }
 
-    /// Deletes a tenant's user, role and keys. The keys go last, so that a running API server can't write new ones.
-    pub async fn remove_tenant(&self, user: &str, prefix: &str) -> Result<(), Error> {
-        for method in ["/etcdserverpb.Auth/UserDelete", "/etcdserverpb.Auth/RoleDelete"] {
-            ignore_error("not found", self.execute(method, name_only(user)).await)?;
+    /// Ensures a role with access to the prefix, and a user with that role. It writes nothing if both exist.
+    pub async fn add_tenant(&self, role: &str, user: &str, prefix: &str) -> Result<(), Error> {
+        match self.request::<NameList>("/etcdserverpb.Auth/UserGet", name_only(user)).await {
+            Ok(roles) if roles.names == [role] => return Ok(()),
+            answer => ignore_error("not found", answer.map(drop))?,
         }
+        self.add_role(role).await?;
+        let Range { key, end, .. } = Range::under(prefix, false);
+        let grant = Grant { role: role.into(), permission: Permission { type_: READ_AND_WRITE, key, end } };
+        self.execute("/etcdserverpb.Auth/RoleGrantPermission", grant).await?;
+        self.add_user(user, role).await
+    }
+
+    /// Deletes a tenant's users, whose names all start with that of its role, except for `kept`.
+    pub async fn remove_users(&self, role: &str, kept: Option<&str>) -> Result<(), Error> {
+        let users = self.list("/etcdserverpb.Auth/UserList").await?;
+        for user in users.iter().filter(|user| user.starts_with(role) && Some(user.as_str()) != kept) {
+            ignore_error("not found", self.execute("/etcdserverpb.Auth/UserDelete", name_only(user)).await)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes a tenant's users, role and keys. The keys go last, so that a running API server can't write new ones.
+    pub async fn remove_tenant(&self, role: &str, prefix: &str) -> Result<(), Error> {
+        self.remove_users(role, None).await?;
+        ignore_error("not found", self.execute("/etcdserverpb.Auth/RoleDelete", name_only(role)).await)?;
         self.delete(prefix).await
+    }
+
+    /// Returns the first result of `pick` for the key prefixes that the roles have access to.
+    pub async fn find_among_prefixes<T>(&self, pick: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Error> {
+        for role in self.list("/etcdserverpb.Auth/RoleList").await? {
+            let permissions = self.request::<Role>("/etcdserverpb.Auth/RoleGet", name_only(&role)).await?.permissions;
+            if let Some(found) = permissions.iter().find_map(|permission| pick(str::from_utf8(&permission.key).ok()?)) {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
     }
 }

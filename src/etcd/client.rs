@@ -21,6 +21,7 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For slow calls, such as defragmenting. etcd continues the work after this timeout, and answers no other call until
 /// the work is done.
 const LONG_TIMEOUT: Duration = Duration::from_secs(15);
+const ALARM_METHOD: &str = "/etcdserverpb.Maintenance/Alarm";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -165,14 +166,28 @@ impl Connection {
         Ok(Snapshot(answer.into_inner()))
     }
 
+    /// Returns the IDs of the members that have this alarm.
+    async fn members_with(&self, alarm: i32) -> Result<Vec<u64>, Error> {
+        let raised = self.call::<Alarms>(ALARM_METHOD, AlarmRequest::default(), SHORT_TIMEOUT).await?.alarms;
+        Ok(raised.into_iter().filter(|raised| raised.alarm == alarm).map(|raised| raised.member_id).collect())
+    }
+
+    async fn clear_alarm(&self, alarm: i32, member_id: u64) -> Result<(), Error> {
+        self.execute(ALARM_METHOD, AlarmRequest { action: messages::DEACTIVATE, member_id, alarm }).await
+    }
+
+    pub async fn corrupt_members(&self) -> Result<Vec<u64>, Error> {
+        self.members_with(messages::CORRUPT).await
+    }
+
+    pub async fn clear_corrupt_alarm(&self, member_id: u64) -> Result<(), Error> {
+        self.clear_alarm(messages::CORRUPT, member_id).await
+    }
+
     /// Clears the NOSPACE alarms, so that etcd accepts writes again. Other alarms stay.
     pub async fn clear_space_alarm(&self) -> Result<(), Error> {
-        const ALARM: &str = "/etcdserverpb.Maintenance/Alarm";
-        let alarms = self.call::<Alarms>(ALARM, AlarmRequest::default(), SHORT_TIMEOUT).await?.alarms;
-        for raised in alarms.into_iter().filter(|raised| raised.alarm == messages::NO_SPACE) {
-            let request =
-                AlarmRequest { action: messages::DEACTIVATE, member_id: raised.member_id, alarm: raised.alarm };
-            self.execute(ALARM, request).await?;
+        for member_id in self.members_with(messages::NO_SPACE).await? {
+            self.clear_alarm(messages::NO_SPACE, member_id).await?;
         }
         Ok(())
     }

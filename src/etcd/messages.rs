@@ -87,6 +87,8 @@ pub struct Compact {
 pub const DEACTIVATE: i32 = 2;
 /// The alarm that etcd raises when its database reaches the quota.
 pub const NO_SPACE: i32 = 1;
+/// The alarm that etcd raises for a member whose data differs from the others'.
+pub const CORRUPT: i32 = 2;
 
 /// The default request lists all alarms.
 #[derive(Clone, Message)]

@@ -54,12 +54,18 @@ pub enum Volume {
     Removed,
 }
 
-/// One action of the Etcd controller. Each number is a StatefulSet ordinal.
+/// One action of the Etcd controller. Each `usize` is a StatefulSet ordinal.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     AddLearner(usize),
     Promote(usize),
     Remove(usize),
+    /// Removes a member whose data differs from the majority's. It then joins again with a new volume.
+    RemoveCorrupt(usize),
+    /// Clears the CORRUPT alarm of a removed member, which has this ID.
+    ClearCorruptAlarm(u64),
+    /// Waits for a user, because no majority of the members has the same data.
+    AwaitRestore,
     MoveLeader {
         from: usize,
         to: usize,
@@ -91,6 +97,8 @@ pub struct Cluster {
     pub quota: u64,
     /// etcd has raised its NOSPACE alarm.
     pub is_full: bool,
+    /// The IDs of the members for which etcd has raised its CORRUPT alarm. The ID is 0 if no majority agrees.
+    pub corrupt: Vec<u64>,
     pub is_ephemeral: bool,
 }
 
@@ -145,8 +153,15 @@ impl Cluster {
     }
 
     pub fn next_step(&self) -> Step {
-        let steps =
-            [Self::repair, Self::shrink, Self::finish_joining, Self::await_voters, Self::grow, Self::restart_outdated];
+        let steps = [
+            Self::repair_corruption,
+            Self::repair,
+            Self::shrink,
+            Self::finish_joining,
+            Self::await_voters,
+            Self::grow,
+            Self::restart_outdated,
+        ];
         match steps.iter().find_map(|step| step(self)) {
             // A full store refuses writes, so freeing space needn't wait for a member. It does wait while a pod is
             // outdated, because that pod may still have an older quota.
@@ -167,6 +182,22 @@ impl Cluster {
     /// Returns whether one pod's ephemeral storage holds the only copy of the data.
     pub fn is_irreplaceable(&self) -> bool {
         self.is_ephemeral && self.slots.values().filter(|slot| slot.is_voter()).count() == 1
+    }
+
+    /// etcd refuses every request while it has a CORRUPT alarm, so this comes before all other steps.
+    fn repair_corruption(&self) -> Option<Step> {
+        let id = *self.corrupt.iter().min()?;
+        let is_corrupt = |slot: &MemberSlot| slot.member.is_some_and(|member| self.corrupt.contains(&member.id));
+        let voters = || self.slots.values().filter(|slot| slot.is_voter());
+        let sound = voters().filter(|slot| slot.health.is_some() && !is_corrupt(slot)).count();
+        Some(match self.find(|_, slot| is_corrupt(slot)) {
+            _ if id == 0 => Step::AwaitRestore,
+            None => Step::ClearCorruptAlarm(id),
+            Some(ordinal) if sound * 2 > voters().count() => Step::RemoveCorrupt(ordinal),
+            Some(_) => self
+                .find(|_, slot| slot.is_voter() && slot.health.is_none())
+                .map_or(Step::AwaitRestore, Step::AwaitMember),
+        })
     }
 
     /// Returns a repair that can't make anything worse, and so needn't wait for other steps.

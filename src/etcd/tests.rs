@@ -10,7 +10,7 @@ fn cluster(slots: &str, wanted: usize) -> Cluster {
     let slot = |(ordinal, word): (usize, &str)| {
         let has = |letters: &str| word.contains(|letter| letters.contains(letter));
         let member =
-            has("VLli").then_some(Member { id: ordinal as u64, is_learner: has("li"), has_started: !has("i") });
+            has("VLli").then_some(Member { id: ordinal as u64 + 1, is_learner: has("li"), has_started: !has("i") });
         let is_up = member.is_some() && !has("dex");
         let health =
             Health { is_leader: has("L"), is_healthy: true, size: if has("f") { 600 } else { 100 }, size_in_use: 100 };
@@ -33,6 +33,7 @@ fn cluster(slots: &str, wanted: usize) -> Cluster {
         wanted,
         quota: 1000,
         is_full: false,
+        corrupt: Vec::new(),
         is_ephemeral: false,
     }
 }
@@ -88,6 +89,14 @@ fn the_nospace_alarm_is_cleared_only_once_there_is_free_space() {
         ["Vd Lf V", "Vd L V", "L V d"].map(with_one_down),
         [Step::MoveLeader { from: 1, to: 2 }, Step::ClearAlarm, Step::ClearAlarm]
     );
+}
+
+#[test]
+fn a_corrupt_member_is_removed_only_while_a_majority_has_sound_data() {
+    let step = |slots, ids: &[u64]| Cluster { corrupt: ids.into(), ..cluster(slots, 3) }.next_step();
+    assert_eq!([step("L V V", &[2]), step("L e V", &[2])], [Step::RemoveCorrupt(1), Step::ClearCorruptAlarm(2)]);
+    assert_eq!([step("L V V", &[0]), step("L V V", &[1, 2]), step("L V", &[2])], [Step::AwaitRestore; 3]);
+    assert_eq!(step("L V Vd", &[2]), Step::AwaitMember(2));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use russh::{
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{AllowedRanges, Login, Script};
+use super::{Login, Script};
 use crate::{
     api::problem::{Problem, Reason},
     util::errors::describe,
@@ -72,20 +72,24 @@ fn unreachable(login: &Login, why: impl std::fmt::Display) -> Problem {
 }
 
 impl Session {
-    pub async fn open(login: &Login, allowed_ranges: &AllowedRanges) -> Result<Self, Problem> {
-        let opening = timeout(LOGIN_TIMEOUT, Self::log_in(login, allowed_ranges)).await;
+    /// Returns the host's addresses. Check them, and pass them to [`Self::open`], so that a second answer from DNS can't
+    /// bypass the check.
+    pub async fn resolve(login: &Login) -> Result<Vec<SocketAddr>, Problem> {
+        let lookup = tokio::net::lookup_host((login.address.host.to_string(), login.address.port));
+        let resolved = timeout(LOGIN_TIMEOUT, lookup).await.map_err(|_| unreachable(login, "DNS didn't answer"))?;
+        Ok(resolved.map_err(|error| unreachable(login, describe(&error)))?.collect())
+    }
+
+    pub async fn open(login: &Login, addresses: &[SocketAddr]) -> Result<Self, Problem> {
+        let opening = timeout(LOGIN_TIMEOUT, Self::log_in(login, addresses)).await;
         opening.unwrap_or_else(|_| Err(unreachable(login, "no answer in 20 s")))
     }
 
-    async fn log_in(login: &Login, allowed_ranges: &AllowedRanges) -> Result<Self, Problem> {
+    async fn log_in(login: &Login, addresses: &[SocketAddr]) -> Result<Self, Problem> {
         let failed = |error: &dyn std::error::Error| unreachable(login, describe(error));
         let owned_login = login.clone();
         let key = tokio::task::spawn_blocking(move || owned_login.key()).await.map_err(|error| failed(&error))??;
-        // Connect to the addresses that were checked, so that a second DNS answer can't bypass the check.
-        let resolved = tokio::net::lookup_host((login.address.host.to_string(), login.address.port)).await;
-        let addresses: Vec<SocketAddr> = resolved.map_err(|error| failed(&error))?.collect();
-        addresses.iter().try_for_each(|address| allowed_ranges.check(address.ip()))?;
-        let stream = TcpStream::connect(&addresses[..]).await.map_err(|error| failed(&error))?;
+        let stream = TcpStream::connect(addresses).await.map_err(|error| failed(&error))?;
         stream.set_nodelay(true).ok();
         let socket = SocketGuard(socket2::SockRef::from(&stream).try_clone().map_err(|error| failed(&error))?);
 

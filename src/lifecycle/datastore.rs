@@ -137,9 +137,20 @@ impl SharedKeys {
         StoreName { namespace: self.namespace.clone(), name: self.name.clone() }
     }
 
-    /// Returns the name of the tenant's etcd user and role. It is a hash, to fit in a certificate's common name.
-    pub fn user(&self) -> String {
+    /// Returns the name of the tenant's etcd role. It is a hash, to fit in a certificate's common name.
+    pub fn role(&self) -> String {
         format!("tenant-{}", short_hash(&self.prefix, 16))
+    }
+
+    /// Returns the name of the tenant's etcd user. etcd can't revoke a certificate, so each rotation gives a new user.
+    pub fn user(&self, record: &Record) -> String {
+        let suffix = record.trust.etcd_rotation.as_ref().map(|id| format!("-{}", short_hash(id, 4)));
+        self.role() + &suffix.unwrap_or_default()
+    }
+
+    /// Returns the namespace of the tenant that has this key prefix.
+    pub fn namespace_of(prefix: &str) -> Option<&str> {
+        Some(prefix.strip_prefix("/tenants/")?.split_once('/')?.0)
     }
 }
 
@@ -182,7 +193,7 @@ mod tests {
             let store = StoreName { namespace: "n".into(), name: "s".into() };
             let [one, other] = [0, 1].map(|i| store.keys_of(&names[2 * i], &names[2 * i + 1], Some(&identities[i])));
             let is_same = names[..2] == names[2..] && identities[0] == identities[1];
-            prop_assert_eq!([one.prefix.starts_with(&other.prefix), one.user() == other.user()], [is_same; 2]);
+            prop_assert_eq!([one.prefix.starts_with(&other.prefix), one.role() == other.role()], [is_same; 2]);
         }
     }
 }

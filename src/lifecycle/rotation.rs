@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     api::matryoshka::{OperationPhase, OperationState, OperationType, RequestResult, Root, RotationStage},
-    util::time::later,
+    util::time::{later, whole_second},
 };
 
 /// The token of a rotation that turns encryption on or off.
@@ -41,6 +41,10 @@ pub struct Trust {
     pub node_authority: Option<CaValidity>,
     /// The add-ons' pods restart when this changes.
     pub addons_mark: Option<String>,
+    /// The ID of the last rotation of etcd's CA. The name of the tenant's user in a shared etcd depends on it.
+    pub etcd_rotation: Option<String>,
+    /// When the last rotation ended. A backup from before then holds the old keys.
+    pub rotated_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,7 +81,7 @@ pub enum RotationTask {
     AwaitPods,
     /// Waits until the nodes, etcd's members and the service-account tokens use the new keys.
     AwaitTenant,
-    /// Waits for the pods, and then removes the old CAs from the tenant's own objects.
+    /// Waits for the pods, and then removes the old CAs from the tenant's own objects, and its old user from a shared etcd.
     DropOldTrust,
 }
 
@@ -226,6 +230,9 @@ fn complete_stage(record: &mut Record, keys: &Keys, seen: &Observed) {
             if rotation.has(Root::EncryptionKey) {
                 record.encryption.get_or_insert_default();
             }
+            if rotation.has(Root::EtcdCa) {
+                record.trust.etcd_rotation = Some(rotation.id.clone());
+            }
             RotationStage::Moving
         }
         RotationStage::Moving => {
@@ -236,6 +243,7 @@ fn complete_stage(record: &mut Record, keys: &Keys, seen: &Observed) {
         }
         RotationStage::Waiting => RotationStage::Dropping,
         RotationStage::Dropping => {
+            record.trust.rotated_at = Some(whole_second(seen.now));
             let state = rotation.state(OperationPhase::Succeeded, rotation.summary.clone(), seen);
             return record.finish(rotation.request, rotation.id, state, seen.now);
         }

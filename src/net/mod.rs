@@ -12,6 +12,7 @@ pub mod listener;
 pub mod local_address;
 pub mod pending_handshakes;
 mod relay;
+pub mod serving_certificate;
 pub mod sidecar;
 #[cfg(test)]
 mod tests;

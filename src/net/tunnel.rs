@@ -3,8 +3,8 @@
 //!
 //! The agent dials the tenant's endpoint with the ALPN protocol [`TUNNEL`], and then *serves* HTTP/2 on that
 //! connection. The sidecar sends the *greeting*, `GET /agent`, at once and then periodically, and identifies itself in
-//! the headers. The agent responds with its token and its node's addresses, or with 409 if it already has a tunnel to
-//! this sidecar. Each later `CONNECT` carries one outgoing connection of the API server.
+//! the headers. The agent responds with its token, or with 409 if it already has a tunnel to this sidecar.
+//! Each later `CONNECT` carries one outgoing connection of the API server.
 
 use std::time::Duration;
 
@@ -18,8 +18,6 @@ pub const GREETING_PATH: &str = "/agent";
 pub const SIDECAR_HEADER: &str = "matryoshka-sidecar";
 /// The hostname of the sidecar's pod, which is also in the API server's Lease.
 pub const HOSTNAME_HEADER: &str = "matryoshka-hostname";
-/// The addresses of the agent's node, separated by commas.
-pub const ADDRESSES_HEADER: &str = "matryoshka-addresses";
 /// Why a `CONNECT` failed.
 pub const ERROR_HEADER: &str = "matryoshka-error";
 

@@ -1,7 +1,7 @@
 //! Decides who owns a hostname on the shared gateway. The operator and the gateway both use these rules.
 //!
 //! `<name>.<namespace>.<domain>` always belongs to the ControlPlane that it names. Any other hostname belongs to the
-//! first ControlPlane to claim it. The claim is a ConfigMap in the gateway's namespace, where no tenant can write.
+//! first ControlPlane to claim it, if its class lists the domain. The claim is a ConfigMap in the gateway's namespace, where no tenant can write.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::ObjectMeta;
@@ -49,6 +49,10 @@ pub fn hostname_owner(host: &str, domain: &str) -> HostnameOwner {
     }
 }
 
+pub fn is_in_any_domain(host: &str, domains: &[String]) -> bool {
+    domains.iter().filter_map(|domain| host.strip_suffix(domain)).any(|start| start.is_empty() || start.ends_with('.'))
+}
+
 pub fn claim_name(host: &str) -> String {
     names::fit(&format!("host.{host}"), Limit::Deployment)
 }
@@ -72,6 +76,15 @@ pub fn holder(claim: &ConfigMap) -> Holder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_domain_covers_itself_and_its_subdomains() {
+        let hosts = ["a.test", "api.a.test", "b.c.a.test", "ba.test", "a.test.b", "test"];
+        assert_eq!(
+            hosts.map(|host| is_in_any_domain(host, &["a.test".into()])),
+            [true, true, true, false, false, false]
+        );
+    }
 
     #[test]
     fn only_two_labels_under_the_domain_name_a_holder() {

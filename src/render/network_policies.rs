@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::{
     control_plane::ChildNames,
-    etcd::{CLIENT_PORT, PEER_PORT},
+    etcd::{CLIENT_PORT, METRICS_PORT, PEER_PORT},
     pod,
 };
 use crate::{
@@ -29,6 +29,9 @@ use crate::{
 /// Marks the pod that takes a backup, and holds the name of the Etcd.
 pub const SAVES_LABEL: &str = "matryoshka.onmetal.de/saves";
 
+/// Marks an Etcd whose API servers run on the host's network, where no selector of pods matches them.
+pub const HOST_NETWORK_ANNOTATION: &str = "matryoshka.onmetal.de/host-network-clients";
+
 const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 
 /// The rules that the platform administrator configures.
@@ -37,8 +40,9 @@ const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 pub struct Rules {
     /// Selects the operator's own pods, which may reach every Etcd.
     operator: NetworkPolicyPeer,
-    /// The destinations that pods may reach in addition to the pods of their own namespace.
-    egress: Vec<NetworkPolicyEgressRule>,
+    /// The destinations that pods may reach in addition to the pods of their own namespace. Without it, there is only
+    /// the policy of each control plane's own Etcd, whose clients are all known.
+    egress: Option<Vec<NetworkPolicyEgressRule>>,
 }
 
 fn metadata(name: &str, app: &str) -> ObjectMeta {
@@ -84,14 +88,19 @@ pub fn egress_to(store: &StoreName, control_plane: &str) -> NetworkPolicy {
 
 impl Rules {
     /// One policy covers all of the operator's pods in a namespace, so that no kind of resource can bypass it.
-    pub fn egress(&self) -> NetworkPolicy {
+    pub fn egress(&self) -> Option<NetworkPolicy> {
         let local = NetworkPolicyEgressRule { to: Some(vec![peer(None, LabelSelector::default())]), ports: None };
-        egress_policy(metadata("matryoshka-egress", "egress"), [local].into_iter().chain(self.egress.clone()).collect())
+        let rules = [local].into_iter().chain(self.egress.clone()?).collect();
+        Some(egress_policy(metadata("matryoshka-egress", "egress"), rules))
+    }
+
+    pub fn limits_egress(&self) -> bool {
+        self.egress.is_some()
     }
 
     /// Limits who may connect to an Etcd. The clients of a standalone Etcd are unknown, so its policy admits the whole
     /// namespace.
-    pub fn etcd(&self, etcd: &Etcd) -> NetworkPolicy {
+    pub fn etcd(&self, etcd: &Etcd) -> Option<NetworkPolicy> {
         let (name, shared_with) = (etcd.name_any(), &etcd.spec.shared_with);
         let app = names::app_label("Etcd", &name);
         let of_app = |app: &str| peer(None, pod::app_selector(app));
@@ -99,6 +108,7 @@ impl Rules {
             Some(owner) => {
                 vec![of_app(&ChildNames::of(owner).api_server_app()), peer(None, label_equals(SAVES_LABEL, &name))]
             }
+            None if !self.limits_egress() => return None,
             None => vec![peer(None, LabelSelector::default())],
         };
         clients.push(self.operator.clone());
@@ -108,11 +118,13 @@ impl Rules {
             let listed = is_exact.then(|| label_expression(NAMESPACE_LABEL, "In", Some(shared_with.clone())));
             clients.push(peer(Some(listed.unwrap_or_default()), managed_pods()));
         }
-        let rule = |from, port| NetworkPolicyIngressRule { from: Some(from), ports: Some(tcp(port)) };
-        let ingress = Some(vec![rule(clients, CLIENT_PORT), rule(vec![of_app(&app)], PEER_PORT)]);
+        let rule = |from, port| NetworkPolicyIngressRule { from, ports: Some(tcp(port)) };
+        let clients = Some(clients).filter(|_| !etcd.annotations().contains_key(HOST_NETWORK_ANNOTATION));
+        let mut ingress = vec![rule(clients, CLIENT_PORT), rule(Some(vec![of_app(&app)]), PEER_PORT)];
+        ingress.extend((!self.limits_egress()).then(|| rule(None, METRICS_PORT)));
         let pod_selector = Some(pod::app_selector(&app));
         let policy_types = Some(vec!["Ingress".into()]);
-        let spec = NetworkPolicySpec { pod_selector, policy_types, ingress, egress: None };
-        NetworkPolicy { metadata: metadata(&name, &app), spec: Some(spec) }
+        let spec = NetworkPolicySpec { pod_selector, policy_types, ingress: Some(ingress), egress: None };
+        Some(NetworkPolicy { metadata: metadata(&name, &app), spec: Some(spec) })
     }
 }

@@ -63,6 +63,11 @@ impl ReconcileContext {
         self.runtime.topics.revision(&topics, written)
     }
 
+    /// Returns the Lease that this operator holds, as `namespace/name`.
+    pub fn operator_lease(&self) -> Option<String> {
+        self.runtime.assignment.lease.clone()
+    }
+
     /// Lets another reconcile start. Call this before contacting a tenant, so that a slow tenant delays no other.
     pub fn release_concurrency_permit(&mut self) {
         self.permit = Permit::default();

@@ -179,8 +179,10 @@ impl Task {
         let mut urgency = if has_new_spec { Urgency::Urgent } else { Urgency::Routine };
         // Subscribe now, so that a change to the resource lets its first reconcile skip the routine queue.
         _subscriptions.replace(self.new_context(Permit::default()).subscriptions);
+        let queue = self.runtime.concurrency.queue_of(&self.key.0);
         loop {
-            let permit = Box::pin(metrics.waiting(self.runtime.concurrency.acquire(urgency, &self.trigger))).await;
+            let permit =
+                Box::pin(metrics.waiting(self.runtime.concurrency.acquire(&queue, urgency, &self.trigger))).await;
             // The future is boxed, so that an idle or queued task doesn't hold the memory that a reconcile needs.
             let reconciling = Box::pin(async {
                 // The operator's shutdown waits for every reconcile that holds this lock.
@@ -213,7 +215,7 @@ impl Task {
                 if let Some(backoff) = &mut backoff {
                     set_earliest(&mut finished.next.within, backoff.next_delay());
                 }
-                Some(self.runtime.assignment.polls.timer(finished.next))
+                Some(self.runtime.assignment.polls.timer(namespace, finished.next))
             });
             let Some(timer) = reconciling.await else { return };
             urgency = tokio::select! {
@@ -296,7 +298,7 @@ async fn reconcile_once<K: DeserializeOwned + Sync, C: Controller<K>>(
                         "nothing was cleaned up, because the resource is invalid: {error}. Check for anything that \
                          it left behind, and remove that yourself"
                     );
-                    ctx.event("Warning", "CleanupSkipped", &message).await;
+                    ctx.record_left_behind("CleanupSkipped", &message).await;
                 }
             }
             finalizers.retain(|name| Some(name.as_str()) != C::FINALIZER);

@@ -3,41 +3,36 @@
 use std::{
     fs, io,
     net::{Ipv4Addr, Ipv6Addr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
 };
 
-use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::{Router, routing::get};
 use http::{
     HeaderMap, StatusCode,
-    header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
+    header::{CONTENT_TYPE, WWW_AUTHENTICATE},
 };
 use tokio::net::TcpListener;
 
 use super::metrics::Metrics;
+use crate::backup::has_token;
 
 /// The metrics name every tenant, so with `token_file` they are served only to a client that sends that token.
 pub fn metrics(metrics: Arc<Metrics>, token_file: Option<PathBuf>) -> Router {
     let format = [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")];
     let respond = async move |headers: HeaderMap| {
-        if token_file.as_ref().is_some_and(|file| !has_token(&headers, file)) {
+        // The file is read for each request, because Kubernetes may fill in or replace the token while the pod runs.
+        let token = token_file.as_ref().map(|file| fs::read_to_string(file).unwrap_or_default());
+        if token.is_some_and(|token| !has_token(&headers, token.trim())) {
             let advice = "send the token from the chart's Secret <release>-metrics as a bearer token\n";
             return Err((StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], advice));
         }
         Ok((format, metrics.text()))
     };
     Router::new().route("/metrics", get(respond))
-}
-
-/// Reads the file for each request, because Kubernetes may fill in or replace the token while the pod runs.
-fn has_token(headers: &HeaderMap, file: &Path) -> bool {
-    let token = fs::read(file).unwrap_or_default();
-    let sent = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    sent.is_some_and(|sent| !sent.is_empty() && verify_slices_are_equal(sent, token.trim_ascii()).is_ok())
 }
 
 /// The operator does all its work on one thread, so any response shows that it isn't stuck.

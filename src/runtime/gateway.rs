@@ -21,6 +21,15 @@ use crate::{
     util::files::config_map_files,
 };
 
+/// The outcome of asking for a hostname.
+pub enum Claim {
+    Held,
+    /// Another control plane holds the hostname.
+    Taken,
+    /// The hostname is in none of the domains that the control plane may use.
+    NotAllowed,
+}
+
 fn config_maps() -> ApiResource {
     ApiResource::erase::<ConfigMap>(&())
 }
@@ -30,23 +39,28 @@ impl ReconcileContext {
         (self.owner.namespace.clone(), self.owner.reference.name.clone())
     }
 
-    /// Returns false if another control plane holds the hostname. `<name>.<namespace>.<domain>` needs no claim, because
-    /// it names its holder. A claim whose holder no longer wants the hostname is taken over.
-    pub async fn claim_hostname(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<bool> {
+    /// `<name>.<namespace>.<domain>` needs no claim, because it names its holder. A new claim must be in one of the
+    /// `domains`, and takes over from a holder that no longer wants the hostname.
+    pub async fn claim_hostname(
+        &mut self,
+        gateway: &Gateway,
+        host: &str,
+        domains: &[String],
+    ) -> ReconcileResult<Claim> {
         if let HostnameOwner::NamedInHostname(holder) = gateway::hostname_owner(host, &gateway.domain) {
-            return Ok(holder == self.as_holder());
+            return Ok(if holder == self.as_holder() { Claim::Held } else { Claim::Taken });
         }
         let name = gateway::claim_name(host);
-        if let Some(claim) = self.read_in::<ConfigMap>(&gateway.namespace, &config_maps(), &name).await? {
-            let holder = gateway::holder(&claim);
-            if holder == self.as_holder() || self.still_wants(&holder, host).await? {
-                return Ok(holder == self.as_holder());
-            }
-            self.delete_claim(gateway, claim).await?;
+        match self.read_in::<ConfigMap>(&gateway.namespace, &config_maps(), &name).await? {
+            Some(claim) if gateway::holder(&claim) == self.as_holder() => return Ok(Claim::Held),
+            _ if !gateway::is_in_any_domain(host, domains) => return Ok(Claim::NotAllowed),
+            Some(claim) if self.still_wants(&gateway::holder(&claim), host).await? => return Ok(Claim::Taken),
+            Some(claim) => self.delete_claim(gateway, claim).await?,
+            None => {}
         }
         let claim = json!(gateway::claim(host, &self.as_holder())).to_string();
         let request = requests_in(&gateway.namespace, &config_maps()).create(&PostParams::default(), claim.into());
-        self.change::<Value>("create", "ConfigMap", &name, request).await.map(|_| true)
+        self.change::<Value>("create", "ConfigMap", &name, request).await.map(|_| Claim::Held)
     }
 
     pub async fn release_hostname(&mut self, gateway: &Gateway, host: &str) -> ReconcileResult<()> {

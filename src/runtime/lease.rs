@@ -69,6 +69,11 @@ impl Election {
         Self { leases, name, identity, times, last_change: None, renewed: Instant::now() }
     }
 
+    /// Returns the Lease as `namespace/name`.
+    pub fn lease(&self) -> String {
+        format!("{}/{}", self.leases.namespace().unwrap_or_default(), self.name)
+    }
+
     /// Returns once this process is the leader. `standing_by` is called whenever another process holds the Lease.
     pub async fn win(&mut self, standing_by: impl Fn()) {
         tracing::info!(lease = self.name, identity = self.identity, "waiting to lead");

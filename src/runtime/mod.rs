@@ -11,7 +11,9 @@ pub mod endpoints;
 mod error;
 mod figures;
 mod gateway;
+mod host_addresses;
 pub mod lease;
+mod left_behind;
 pub mod metrics;
 mod ownership;
 mod pacing;
@@ -31,6 +33,8 @@ pub use context::ReconcileContext;
 pub use driver::{Controller, drive};
 pub use error::{ReconcileError, ReconcileResult, catch_problem};
 pub use figures::{Figure, Sample};
+pub use gateway::Claim;
+pub use host_addresses::HostAddresses;
 use kube::{
     Api, Client, Resource,
     api::{ApiResource, DynamicObject},
@@ -65,11 +69,13 @@ pub struct Assignment {
     /// The label selector of this process's shard, which is its part of the resources. None selects all of them.
     pub shard: Option<String>,
     pub polls: Arc<Polls>,
+    /// The Lease that the process holds while it works, as `namespace/name`.
+    pub lease: Option<String>,
 }
 
 impl Default for Assignment {
     fn default() -> Self {
-        Self { shard: None, polls: Polls::new(f64::INFINITY) }
+        Self { shard: None, polls: Polls::new(f64::INFINITY), lease: None }
     }
 }
 
@@ -89,7 +95,7 @@ impl Runtime {
             running: RwLock::default(),
             identity,
             assignment,
-            concurrency: pacing::ConcurrencyLimit::new(),
+            concurrency: pacing::ConcurrencyLimit::default(),
         })
     }
 

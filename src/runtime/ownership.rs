@@ -133,6 +133,11 @@ fn intern(text: String) -> Arc<str> {
 }
 
 impl Ownership {
+    /// Whether the operator last applied this stamped object, even if somebody has changed it since.
+    pub(super) fn was_last_applied(&self, stamped: &Value) -> bool {
+        self.hash.as_deref() == stamped["metadata"]["annotations"][HASH_ANNOTATION].as_str()
+    }
+
     pub fn new(metadata: &ObjectMeta) -> Self {
         let annotation = |name| metadata.annotations.as_ref()?.get(name).cloned();
         let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));

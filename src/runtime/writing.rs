@@ -5,7 +5,7 @@ use std::sync::Arc;
 use json_patch::{AddOperation, PatchOperation, ReplaceOperation, jsonptr::PointerBuf};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference, Secret},
-    apimachinery::pkg::apis::meta::v1::Time,
+    apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
     jiff::Timestamp,
 };
 use kube::{
@@ -87,6 +87,17 @@ impl ReconcileContext {
             self.runtime.topics.wrote(&topic, revision, version, digests(&files));
             Some(version)
         }))
+    }
+
+    /// Like [`Self::apply_secret`], for a renewed certificate, which is written even while the resource is suspended,
+    /// because an expired one would stop the pods. A suspended resource still leaves a user's edit of the Secret alone.
+    pub async fn renew_secret(&mut self, desired: &Secret, existing: &Ownership) -> ReconcileResult<Option<u64>> {
+        let mut stamped = without_nulls(json!(desired));
+        self.owner.stamp(&mut stamped, Lifetime::Owned);
+        let suspended_by = self.suspended_by.take_if(|_| !existing.was_last_applied(&stamped));
+        let written = self.apply_secret(desired, Some(existing), Lifetime::Owned).await;
+        self.suspended_by = self.suspended_by.or(suspended_by);
+        written
     }
 
     /// Like [`Self::apply`], for a kind whose API version is discovered at run time.
@@ -217,6 +228,17 @@ impl ReconcileContext {
     pub async fn patch<T: Summary>(&mut self, cache: &Cache<T>, name: &str, fields: Value) -> ReconcileResult<()> {
         let options = PatchParams { field_manager: Some("matryoshka".into()), ..Default::default() };
         let request = self.requests(&cache.resource).patch(name, &options, &Patch::Merge(fields));
+        cache.written(self.change("patch", &cache.resource.kind, name, request).await?);
+        Ok(())
+    }
+
+    /// Adds this resource to the owners of an object that another controller creates. Garbage collection then deletes
+    /// the object only once this resource is gone too.
+    pub async fn add_as_owner<T: Summary>(&mut self, cache: &Cache<T>, name: &str, uid: &str) -> ReconcileResult<()> {
+        let owner = OwnerReference { controller: None, block_owner_deletion: None, ..self.owner.reference.clone() };
+        let patch = Patch::Strategic(json!({"metadata": {"uid": uid, "ownerReferences": [owner]}}));
+        let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
+        let request = self.requests(&cache.resource).patch(name, &options, &patch);
         cache.written(self.change("patch", &cache.resource.kind, name, request).await?);
         Ok(())
     }

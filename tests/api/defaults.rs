@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     fixtures::*,
-    harness::{Team, assert_contains, condition, eventually, shell, until},
+    harness::{Operator, Team, assert_contains, condition, eventually, shell, until},
     setup,
 };
 
@@ -218,4 +218,76 @@ fn files_in_a_bucket_are_deleted_only_by_retention_or_on_request() {
     let deletions = |backup| team.names(&format!("Pod?labelSelector=matryoshka.onmetal.de/app=backup-{backup}"));
     until(|| deletions("pruned"), |pods| pods.len() == 1 && pods[0].starts_with("pruned-forget-"));
     assert!(deletions("mistake").is_empty() && deletions("newest").is_empty());
+}
+
+#[test]
+fn a_suspended_control_plane_renews_a_certificate_that_is_due_and_repairs_nothing_else() {
+    let (team, mut operator) = setup("safe-renewal");
+    running(&team, "");
+    team.patch(A, "spec: {suspend: true}");
+    team.until("Kubeconfig/a", |found| condition(found, "Suspended").is_object());
+    let kubeconfig = team.file("a-kubeconfig", "value");
+    operator.kill();
+    team.delete("Secret/a-apiserver");
+    shell(&format!(
+        "cd $(mktemp -d -p $HOST_DIRECTORY)
+         echo '{}' >ca.crt; echo '{}' >ca.key
+         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=due -days 1 -CA ca.crt -CAkey ca.key \\
+           -addext basicConstraints=CA:FALSE -keyout key -out crt 2>/dev/null
+         kubectl -n safe-renewal patch secret a-admin --patch \"data: {{tls.crt: $(base64 -w0 crt), tls.key: $(base64 -w0 key)}}\"",
+        team.file("a-ca", "tls.crt"),
+        team.file("a-ca", "tls.key"),
+    ));
+    let due = team.file("a-admin", "tls.crt");
+    operator.respawn();
+    until(|| team.file("a-admin", "tls.crt"), |certificate| *certificate != due);
+    let renewed = team.get("Secret/a-admin")["data"]["tls.crt"].take();
+    until(
+        || team.file("a-kubeconfig", "value"),
+        |file| *file != kubeconfig && file.contains(renewed.as_str().unwrap()),
+    );
+    assert!(team.get("Secret/a-apiserver").is_null());
+}
+
+#[test]
+fn the_commands_say_unknown_once_the_operators_lease_has_expired() {
+    let team = Team::new("safe-stale");
+    Operator::install(&team, true);
+    let flags = ["--namespace=safe-stale", "--leader-elect", "--leader-election-id=safe-stale.ac80ddf4.onmetal.de"];
+    let mut operator = Operator::run(&team, &flags).ready();
+    team.create(A, "spec: {version: 1.34.3}");
+    team.await_reason(A, "StorageUnavailable");
+    assert_contains(&team.matryoshka("list").unwrap(), "StorageUnavailable");
+    operator.kill();
+    team.patch("Lease/safe-stale.ac80ddf4.onmetal.de", "spec: {renewTime: '2020-01-01T00:00:00.000000Z'}");
+    assert_contains(&team.matryoshka("list").unwrap(), "Unknown   NoOperator");
+    assert_contains(&team.matryoshka("status a").unwrap_err(), "no operator holds the Lease safe-stale/");
+}
+
+#[test]
+fn a_deleted_bare_metal_cluster_keeps_its_hosts_and_doctor_reports_them() {
+    let (team, _operator) = setup("safe-metal");
+    let selector = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: safe-metal}}";
+    let policies = render_chart(&team, "replicas=1", "deletion-protection.yaml");
+    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+    team.create(
+        "Cluster/a",
+        "metadata: {annotations: {matryoshka.onmetal.de/protected: 'true'}},
+         spec: {clusterType: baremetal, version: v1.34.3, machines: [{ip: 192.0.2.81, password: a}]}",
+    );
+    let machine = "Machine/a-192-0-2-81";
+    team.until(machine, |found| found["metadata"]["finalizers"].is_array());
+    let record = json!({"ip": "192.0.2.81", "owner": "a", "cluster": "a", "isAccepted": true}).to_string();
+    team.patch(machine, &format!("metadata: {{annotations: {{matryoshka.onmetal.de/record: '{record}'}}}}"));
+    for object in ["clusters.devops.k8s.io a", "namespace safe-metal"] {
+        until(
+            || attempt(&team, &format!("delete {object} --dry-run=server")),
+            |answer| answer.contains("Cluster a is protected"),
+        );
+    }
+    team.patch("Cluster/a", "metadata: {annotations: {matryoshka.onmetal.de/protected: null}}");
+    team.kubectl("delete clusters.devops.k8s.io a --timeout 60s");
+    let report = team.matryoshka("doctor").unwrap_or_else(|output| output);
+    assert_contains(&report, "the host 192.0.2.81 keeps running");
+    assert_contains(&report, "kubectl -n safe-metal delete configmap left-behind.safe-metal");
 }

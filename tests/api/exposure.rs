@@ -48,6 +48,11 @@ fn holders(team: &Team) -> Vec<String> {
 fn a_hostname_stays_with_its_first_holder_until_the_data_is_deleted() {
     let (team, operator, _gateway, _) = with_gateway("gw-claims", &[]);
     team.create("ControlPlane/a", &shared("API.test"));
+    assert_contains(&team.await_reason("ControlPlane/a", "InvalidSpec"), "gatewayDomains");
+    team.create(
+        "ControlPlaneClass/gw-claims",
+        "spec: {default: true, namespaces: [gw-claims], gatewayDomains: [api.test, new.test]}",
+    );
     team.await_reason("ControlPlane/a", WAITING);
     for host in ["api.test", "c.gw-claims.gw.test", "b.other.gw.test"] {
         team.create("ControlPlane/b", &shared(host));
@@ -68,6 +73,11 @@ fn a_hostname_stays_with_its_first_holder_until_the_data_is_deleted() {
     operator.reconcile(&team, "ControlPlane/b");
     team.await_reason("ControlPlane/b", WAITING);
     assert_eq!(holders(&team), ["new.test b"]);
+
+    // A claim that exists stays, as after an upgrade from a release without `gatewayDomains`.
+    team.patch("ControlPlaneClass/gw-claims", "spec: {gatewayDomains: null}");
+    team.patch("ControlPlane/b", "spec: {replicas: 2}");
+    team.await_reason("ControlPlane/b", WAITING);
 }
 
 #[test]

@@ -92,6 +92,9 @@ fn an_annotation_and_a_change_of_the_spec_each_create_an_operation() {
     running(&team, "");
     answer_to(&team, "restore", "no token");
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
+    // No API server runs here, so the operator can't tell that the tenant has no nodes.
+    assert_contains(&team.await_reason(A, "InvalidSpec"), "force-move");
+    annotate(&team, "force-move", "true");
     await_listed(&team, NO_ETCD);
     await_listed(&team, "write the annotation as BACKUP@TOKEN");
     team.kubectl(
@@ -105,6 +108,7 @@ fn an_annotation_and_a_change_of_the_spec_each_create_an_operation() {
 fn a_mistyped_shared_etcd_stops_neither_backups_nor_requests() {
     let (team, operator) = setup("op-mistyped");
     running(&team, "");
+    annotate(&team, "force-move", "true");
     team.patch(A, &format!("spec: {{etcd: {ABSENT_STORE}}}"));
     (0..2).for_each(|_| operator.reconcile(&team, A));
     team.patch(A, "spec: {backup: {schedule: '@daily'}}");

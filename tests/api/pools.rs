@@ -122,3 +122,24 @@ fn a_host_that_keeps_failing_is_removed_once_a_spare_is_ready() {
     team.kubectl("delete nodedeployment a --cascade=orphan");
     assert_eq!(taken(&team), "13");
 }
+
+#[test]
+fn a_host_key_stays_pinned_after_its_machine_is_gone() {
+    let (team, _operator) = inventory("pool-pins", 1);
+    team.create(A, &pool(1, ""));
+    let revision = |found: Value| found["metadata"]["annotations"]["matryoshka.onmetal.de/revision"].clone();
+    let first = revision(team.until(&machine(1), Value::is_object));
+    team.patch(
+        &machine(1),
+        r#"metadata: {annotations: {matryoshka.onmetal.de/record: '{"hostKey": "ssh-ed25519 AAAA"}'}}"#,
+    );
+    team.until("SSHHost/h1", |found| {
+        found["metadata"]["annotations"].to_string().contains("192.0.2.1 ssh-ed25519 AAAA")
+    });
+    team.patch(A, "spec: {replicas: 0}");
+    team.await_gone(&machine(1));
+    team.patch(A, "spec: {replicas: 1}");
+    let second = team.until(&machine(1), Value::is_object);
+    assert_eq!(second["spec"]["machine"]["hostKeys"][0], "ssh-ed25519 AAAA");
+    assert_eq!(revision(second), first);
+}

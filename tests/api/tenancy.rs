@@ -22,6 +22,7 @@ fn sample(schema: &Value) -> Value {
         Some("integer") => 1.into(),
         Some("array") => json!([sample(&schema["items"])]),
         Some("object") if schema["additionalProperties"].is_object() => json!({"a": "b"}),
+        Some("object") if schema["properties"]["nameservers"].is_object() => json!({"nameservers": ["a"]}),
         Some("object") => {
             let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
             let telling = ["hostPath", "hostPort"].into_iter().filter(|name| schema["properties"][name].is_object());
@@ -35,8 +36,8 @@ fn sample(schema: &Value) -> Value {
 #[test]
 fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
     let team = Team::new("reserved");
-    install(&team, "watchNamespaces={reserved},admissionPolicy.enabled=true");
-    team.kubectl("create rolebinding tenant --clusterrole matryoshka:reserved:edit --user tenant");
+    install(&team, "watchNamespaces={reserved}");
+    team.kubectl("create rolebinding tenant --clusterrole matryoshka:reserved:tenant --user tenant");
     let rule_against = |overlay: Value| {
         let spec = json!({"version": "1.34.3", "etcd": {"managed": {"overlay": {"spec": overlay}}}});
         let object = json!({"apiVersion": "matryoshka.onmetal.de/v1alpha1", "kind": "ControlPlane", "metadata": {"name": "a"}, "spec": spec});
@@ -89,7 +90,8 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
             "flags: additionalEnv additionalEnvFrom",
             "host: additionalVolumes hostIPC hostNetwork hostPID additionalPorts additionalVolumeDevices",
             "images: additionalContainers additionalInitContainers additionalVolumeMounts",
-            "none: additionalImagePullSecrets additionalReadinessGates affinity dnsConfig dnsPolicy enableServiceLinks hostAliases \
+            "network: dnsConfig dnsPolicy hostAliases",
+            "none: additionalImagePullSecrets additionalReadinessGates affinity enableServiceLinks \
              hostname nodeSelector setHostnameAsFQDN subdomain topologySpreadConstraints imagePullPolicy resources",
             "placement: nodeName preemptionPolicy priority priorityClassName schedulerName tolerations",
             "privilege: runtimeClassName securityContext shareProcessNamespace securityContext",
@@ -101,7 +103,7 @@ fn every_field_of_an_overlay_is_reserved_or_known_to_be_harmless() {
 #[test]
 fn listed_namespaces_are_served_and_get_network_policies_with_no_other_permission() {
     let (team, second, third) = (Team::new("fenced"), Team::new("fenced-too"), Team::new("not-fenced"));
-    install(&team, "watchNamespaces={fenced,fenced-too},admissionPolicy.enabled=true,networkPolicies.enabled=true");
+    install(&team, "watchNamespaces={fenced,fenced-too},networkPolicies.enabled=true");
     let rules = r#"--network-policy={"operator": {"podSelector": {}}, "egress": [{"ports": [{"port": 53}]}]}"#;
     let mut operator = Operator::run(&team, &["--namespaces=fenced,fenced-too", rules]).ready();
     team.create("ControlPlane/a", "spec: {version: 1.34.3}");
@@ -137,4 +139,26 @@ fn a_ca_that_expires_soon_is_reported() {
         condition(&found, "AuthorityExpiring")["message"].as_str().map(String::from).ok_or(found)
     });
     assert_contains(&warning, "The CA in Secret \"theirs\" expires at");
+}
+
+#[test]
+fn by_default_only_a_control_planes_etcd_gets_a_policy_and_a_users_own_takes_its_place() {
+    let team = Team::new("guarded");
+    Operator::install(&team, true);
+    let _operator =
+        Operator::run(&team, &["--namespace=guarded", r#"--network-policy={"operator": {"podSelector": {}}}"#]).ready();
+    team.kubectl("create -f - <<<'{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: c-etcd}, spec: {podSelector: {}}}'");
+    team.create("Etcd/alone", "spec: {}");
+    for (name, more) in [("a", ""), ("b", "apiServer: {overlay: {spec: {hostNetwork: true}}}"), ("c", "")] {
+        team.create(&format!("ControlPlane/{name}"), &format!("spec: {{version: 1.34.3, {more}}}"));
+    }
+    ["alone", "a-etcd", "b-etcd", "c-etcd"]
+        .iter()
+        .for_each(|name| drop(team.await_reason(&format!("Etcd/{name}"), "StorageUnavailable")));
+    let open_ports =
+        "'.items[] | [.metadata.name, (.spec.ingress[]? | select(.from | not).ports[].port)] | join(\" \")'";
+    assert_eq!(
+        team.kubectl(&format!("get networkpolicies -o json | jq -r {open_ports}")).trim(),
+        "a-etcd 2381\nb-etcd 2379 2381\nc-etcd"
+    );
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::harness::{
-    assert_contains, eventually,
+    assert_contains, eventually, host_file,
     network::{FLOOD, Sidecar, assert_echoes, audited_sources, serve},
     shell, until,
 };
@@ -24,6 +24,54 @@ fn only_the_agents_own_account_gets_a_tunnel() {
     assert_echoes(&mut eventually(|| sidecar.connect(target)));
     assert_contains(&sidecar.connect("192.0.2.71:1").unwrap_err(), "couldn't reach 192.0.2.71:1: Connection refused");
     assert_contains(&sidecar.connect("127.0.0.1:6443").unwrap_err(), "loopback and link-local addresses are refused");
+}
+
+#[test]
+fn only_a_nodes_own_agent_carries_the_connections_to_its_address() {
+    let _lock = crate::NODES.lock();
+    let (sidecar, target) = (Sidecar::start(7506), SocketAddr::from(([192, 0, 2, 76], 7000)));
+    serve(target);
+    let set_node = |name: &str, address: &str| {
+        shell(&format!(
+            "kubectl apply -f - <<<'{{apiVersion: v1, kind: Node, metadata: {{name: {name}}}}}'
+             kubectl patch node {name} --subresource status --type merge --patch 'status: {{addresses: [{{type: InternalIP, address: {address}}}]}}'"
+        ))
+    };
+    let agent_of = |node: &str| {
+        sidecar.agent(&format!("matryoshka-agent --bound-object-kind Node --bound-object-name {node}"), &[])
+    };
+    let await_refusal =
+        |words: &str| until(|| sidecar.connect(target).err(), |it| it.as_ref().is_some_and(|it| it.contains(words)));
+    set_node("victim", "192.0.2.76");
+    set_node("rogue", "192.0.2.77");
+    let _rogue = agent_of("rogue");
+    await_refusal("no node agent is connected from node victim");
+    let _victim = agent_of("victim");
+    assert_echoes(&mut eventually(|| sidecar.connect(target)));
+    set_node("rogue", "192.0.2.76");
+    await_refusal("the Nodes rogue and victim both have the address");
+    shell("kubectl delete nodes victim rogue");
+}
+
+#[test]
+fn a_url_on_a_private_host_is_dialled_only_by_an_agent_unless_it_is_listed() {
+    let socket = host_file("url-7507");
+    let sidecar = Sidecar::with_arguments(7507, &["--url-socket", &socket, "--direct-host=10.77.0.1:7001"]);
+    let [listed, private, public] = ["10.77.0.1:7001", "10.77.0.1:7002", "192.0.2.78:7000"];
+    [listed, private, public].iter().for_each(|address| serve(address.parse().unwrap()));
+    let connect = |target| {
+        eventually(|| {
+            Some(Sidecar::connect_at(&socket, target))
+                .filter(|it| !format!("{it:?}").contains("No such file"))
+                .ok_or(())
+        })
+    };
+    assert_echoes(&mut connect(listed).unwrap());
+    assert_echoes(&mut connect(public).unwrap());
+    assert_contains(&connect(private).unwrap_err(), "no node agent is connected");
+    let _agent = sidecar.agent("matryoshka-agent", &[]);
+    assert_echoes(&mut eventually(|| connect(private)));
+    assert_contains(&connect("localhost:6443").unwrap_err(), "loopback and link-local addresses are refused");
 }
 
 #[test]
@@ -60,21 +108,23 @@ fn stalled_streams_block_no_other_and_the_tunnel_recovers_when_either_end_restar
 
 #[test]
 fn clients_and_pods_reach_the_api_and_the_audit_log_tells_them_apart() {
-    let sidecar = Sidecar::start(7503);
+    let sidecar = Sidecar::with_arguments(7503, &["--alias-clients"]);
     shell("ip address add 192.0.2.73 dev lo; $MATRYOSHKA helper add-address 192.0.0.64; $MATRYOSHKA helper add-address 192.0.0.64"
         .replace("$MATRYOSHKA", env!("CARGO_BIN_EXE_matryoshka"))
         .as_str());
     let agent = sidecar.agent("matryoshka-agent", &["--listen=192.0.0.64:7000"]);
     agent.port();
     for (name, address, source) in
-        [("direct", "192.0.2.73:7503", "127.0.2.73"), ("pod", "192.0.0.64:7000", "127.0.0.1")]
+        [("direct", "192.0.2.73:7503", "192.0.2.73"), ("pod", "192.0.0.64:7000", "127.0.0.1")]
     {
         let answer = shell(&format!(
             "curl --silent --user-agent {name} --cacert $HOST_DIRECTORY/ca.crt --connect-to ::{address} --json {{}} \
                --oauth2-bearer $(kubectl create token default) https://kubernetes/apis/authentication.k8s.io/v1/selfsubjectreviews"
         ));
         assert_contains(&answer, "system:serviceaccount:default:default");
-        until(|| audited_sources(name), |sources| *sources == [format!("[\"{source}\"]")]);
+        let sources = until(|| audited_sources(name), |sources| sources.len() == 1);
+        let alias = sources[0].trim_matches(['[', ']']);
+        until(|| sidecar.process.log(), |log| log.lines().any(|line| line.contains(alias) && line.contains(source)));
     }
 }
 

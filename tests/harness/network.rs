@@ -101,11 +101,17 @@ pub struct Sidecar {
 
 impl Sidecar {
     pub fn start(port: u16) -> Self {
+        Self::with_arguments(port, &[])
+    }
+
+    pub fn with_arguments(port: u16, more: &[&str]) -> Self {
         static ACCOUNT: Once = Once::new();
         ACCOUNT.call_once(|| {
             shell(
                 "kubectl -n kube-system create serviceaccount matryoshka-agent
                  kubectl -n kube-system create role agent --verb watch --resource leases
+                 kubectl create clusterrole agent --verb list --resource nodes
+                 kubectl create clusterrolebinding agent --clusterrole agent --serviceaccount kube-system:matryoshka-agent
                  kubectl -n kube-system create rolebinding agent --role agent --serviceaccount kube-system:matryoshka-agent",
             );
         });
@@ -116,12 +122,13 @@ impl Sidecar {
              --tls-cert-file={certificate} --tls-private-key-file={key} --hostname={}",
             shell("uname -n").trim()
         );
-        let process = Process::spawn(arguments.split(' '));
+        let process = Process::spawn(arguments.split(' ').chain(more.iter().copied()));
         process.port();
         Self { process, socket }
     }
 
-    /// Starts an agent with the token of a service account in kube-system. The token file ends in a line break.
+    /// Starts an agent with the token of a service account in kube-system. `account` may end in more of kubectl's flags.
+    /// The token file ends in a line break.
     pub fn agent(&self, account: &str, arguments: &[&str]) -> Process {
         let directory = shell(&format!(
             "cd $(mktemp -d -p $HOST_DIRECTORY) && cp ../ca.crt . && echo $(kubectl -n kube-system create token {account}) >token && pwd"
@@ -132,8 +139,11 @@ impl Sidecar {
 
     /// Opens a tunnel with HTTP CONNECT, as the API server does. The error is the status line.
     pub fn connect(&self, target: impl std::fmt::Display) -> Result<UnixStream, String> {
-        let (mut stream, mut head) =
-            (UnixStream::connect(&self.socket).map_err(|error| error.to_string())?, Vec::new());
+        Self::connect_at(&self.socket, target)
+    }
+
+    pub fn connect_at(socket: &str, target: impl std::fmt::Display) -> Result<UnixStream, String> {
+        let (mut stream, mut head) = (UnixStream::connect(socket).map_err(|error| error.to_string())?, Vec::new());
         stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "CONNECT {target} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").unwrap();
         while !head.ends_with(b"\r\n\r\n") {

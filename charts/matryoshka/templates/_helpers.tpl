@@ -102,3 +102,20 @@ objectSelector: {}
 app.kubernetes.io/name: matryoshka-backups
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
+
+{{/* Empty if the admission policy is off. Without that policy the tenant role would give every right, so it goes too. */}}
+{{- define "matryoshka.tenantRole" -}}
+{{ if .Values.admissionPolicy.enabled }}{{ include "matryoshka.globalName" . }}:tenant{{ end }}
+{{- end }}
+
+{{/* Empty if the operator writes no NetworkPolicy. `helm upgrade --reuse-values` may lack protectEtcd. */}}
+{{- define "matryoshka.hasNetworkPolicies" -}}
+{{ if or .Values.networkPolicies.enabled (dig "protectEtcd" true .Values.networkPolicies) }}true{{ end }}
+{{- end }}
+
+{{/* The Leases of the operator and its shards, as a JSON list. */}}
+{{- define "matryoshka.leases" -}}
+{{- $names := list (include "matryoshka.lease" .) }}
+{{- range .Values.shards }}{{ $names = append $names (print . ".shard." (first $names)) }}{{ end }}
+{{- toJson $names }}
+{{- end }}

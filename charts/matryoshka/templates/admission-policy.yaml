@@ -5,6 +5,9 @@ variable `objectSpec` or `oldObjectSpec`, which must come first and holds the sp
 {{- define "matryoshka.admission.fields" -}}
 {{- $spec := printf "variables.%sSpec" . }}
 {{- $scopes := list (list "" (printf "variables.%sCluster" .)) (list "expose." (print $spec ".?expose.orValue({})")) (list "pods." (print $spec ".?pods.orValue({})")) }}
+{{- range $steps := list "addons" "audit" "backup" "backup.store" "etcd" "pki" "restoreFrom" "tunnel" }}
+{{- $scopes = append $scopes (list (print $steps ".") (printf "%s.?%s.orValue({})" $spec (replace "." ".?" $steps))) }}
+{{- end }}
 {{- range $part := list "" "apiServer." "controllerManager." "scheduler." "etcd.managed." }}
 {{- $paths := list "" "overlay.metadata." "overlay.spec." }}
 {{- range $kind := list "apiServer" "controllerManager" "scheduler" "etcd" }}
@@ -29,10 +32,12 @@ variable `objectSpec` or `oldObjectSpec`, which must come first and holds the sp
   "host" (print "f.key in ['hostNetwork', 'hostPID', 'hostIPC', 'additionalVolumeDevices'] || (f.key == 'additionalPorts' && f.value.exists(p, has(p.hostPort))) || (f.key == 'additionalVolumes' && f.value.exists(v, v.exists(k, !(k in " $plain "))))")
   "privilege" "f.key in ['securityContext', 'shareProcessNamespace', 'runtimeClassName']"
   "service-account" "f.key in ['serviceAccountName', 'automountServiceAccountToken'] || (f.key == 'additionalVolumes' && f.value.exists(v, has(v.projected)))"
-  "images" (print "f.key in ['image', 'images', 'imageRegistry', 'helperImage'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && variables.objectFields.exists(g, g.key in " $mounting "))")
+  "images" (print "f.key in ['image', 'images', 'imageRegistry', 'helperImage'] || f.key in " $mounting " || (f.key == 'additionalVolumes' && f.value.exists(v, !has(v.projected) && v.all(k, k in " $plain ")))")
   "flags" "f.key in ['extraArgs', 'removeArgs', 'configuration', 'additionalEnv', 'additionalEnvFrom', 'apiServerExtraArgs', 'controllerManagerExtraArgs', 'schedulerExtraArgs']"
   "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
   "annotations" "f.key in ['annotations', 'finalizers']"
+  "secrets" "f.key in ['caSecret', 'external', 'import', 'imagePullSecret', 'keySecret', 's3', 'webhook'] || (f.key == 'existing' && !has(f.value.store.platform))"
+  "network" "f.key in ['directHosts', 'external', 's3', 'webhook', 'hostAliases', 'dnsConfig', 'dnsPolicy'] || (f.at == 'tunnel.' && f.value == false)"
 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -49,11 +54,18 @@ spec:
       apiVersions: ["*"]
       operations: [CREATE, UPDATE]
       scope: "*"
-      resources: [controlplanes, controlplanetemplates, etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers]
+      resources: [controlplanes, controlplanetemplates, backups, etcds, kubeapiservers, kubecontrollermanagers, kubeschedulers]
     {{- if .Values.apis.devops }}
     - {apiGroups: [devops.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], scope: "*", resources: [clusters]}
     {{- end }}
+  # The operator sets flags and images on child resources. A tenant's input is checked on the parent resource.
+  matchConditions:
+  - name: is-not-the-operator
+    expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "matryoshka.name" . }}'
   variables:
+  # Whoever may create pods can do all of this with a pod of their own.
+  - name: mayCreatePods
+    expression: authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
   {{- range $object := list "object" "oldObject" }}
   - name: {{ $object }}Whole
     expression: "dyn({{ $object }} == null ? dyn({}) : dyn({{ $object }}).?spec.orValue({}))"
@@ -71,15 +83,17 @@ spec:
     expression: >-
       {{- include "matryoshka.admission.fields" $object | trim | nindent 6 }}
   {{- end }}
-  # Only new values are checked: an existing value may stay, and any field may be turned off or removed.
+  # Only new values are checked: an existing value may stay, and any field may be removed, or turned off unless it is the tunnel.
+  # Emptying `directHosts` is checked too, because beside some flags it lets the API server dial every host.
   - name: asked
     expression: >-
-      variables.objectFields.filter(f, !(f in variables.oldObjectFields) && f.value != null && f.value != false
-      && (f.key == 'securityContext' || (f.value != [] && f.value != {})))
+      variables.objectFields.filter(f, !(f in variables.oldObjectFields) && f.value != null && (f.value != false || f.at == 'tunnel.')
+      && (f.key in ['securityContext', 'directHosts'] || (f.value != [] && f.value != {})))
+      + variables.oldObjectFields.filter(f, f.key == 'directHosts' && !variables.objectFields.exists(g, g.key == f.key))
   validations:
   {{- range $rule, $condition := $rules }}
   - expression: >-
-      {{ has $rule $.Values.admissionPolicy.allowed }} || !variables.asked.exists(f, {{ $condition }})
+      {{ has $rule $.Values.admissionPolicy.allowed }} || !variables.asked.exists(f, {{ $condition }}) || variables.mayCreatePods
       || authorizer.group('matryoshka.onmetal.de').resource('privileges').namespace(request.namespace).name('{{ $rule }}').check('use').allowed()
     reason: Forbidden
     message: the rule "{{ $rule }}" reserves a field of this resource for the platform

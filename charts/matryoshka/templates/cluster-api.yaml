@@ -11,4 +11,6 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplanes, controlplanetemplates]
   verbs: [get, list, watch, create, update, patch, delete]
+# The manager copies templates, which the admission policy has checked when they were written.
+- {apiGroups: [matryoshka.onmetal.de], resources: [privileges], verbs: [use]}
 {{- end }}

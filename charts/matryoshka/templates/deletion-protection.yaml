@@ -1,10 +1,11 @@
 {{- if .Values.deletionProtection.enabled }}
-{{- range $kind := list "ControlPlane" "Etcd" }}
+{{- range $kind := list "ControlPlane" "Etcd" (.Values.apis.devops | ternary "Cluster" "") | compact }}
+{{- $group := eq $kind "Cluster" | ternary "devops.k8s.io" "matryoshka.onmetal.de" }}
 {{- $plural := print (lower $kind) "s" }}
 {{- range $resource := list $plural "namespaces" }}
 {{- /* Deleting a namespace would delete the keys and the volumes, so its policy checks each resource in it as a parameter. */}}
 {{- $isNamespace := eq $resource "namespaces" }}
-{{- $name := print (include "matryoshka.globalName" $ | replace ":" ".") ".protect-" $resource ((and $isNamespace (eq $kind "Etcd")) | ternary "-of-etcds" "") }}
+{{- $name := print (include "matryoshka.globalName" $ | replace ":" ".") ".protect-" $resource ((and $isNamespace (ne $kind "ControlPlane")) | ternary (print "-of-" $plural) "") }}
 {{- $object := $isNamespace | ternary "params" "oldObject" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -17,18 +18,27 @@ spec:
   {{- if $isNamespace }}
   # With Fail, no namespace could be deleted once the CRD is gone.
   failurePolicy: Ignore
-  paramKind: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: {{ $kind }}}
+  paramKind: {apiVersion: {{ $group }}/{{ eq $kind "Cluster" | ternary "v1" "v1alpha1" }}, kind: {{ $kind }}}
   {{- end }}
   matchConstraints:
     {{- include "matryoshka.matchDefaults" $ | nindent 4 }}
     namespaceSelector: {}
     resourceRules:
-    - {apiGroups: [{{ $isNamespace | ternary "" "matryoshka.onmetal.de" | quote }}], apiVersions: ["*"], operations: [DELETE], scope: "*", resources: [{{ $resource }}]}
+    - {apiGroups: [{{ $isNamespace | ternary "" $group | quote }}], apiVersions: ["*"], operations: [DELETE], scope: "*", resources: [{{ $resource }}]}
   validations:
   - expression: "{{ $object }}.metadata.?annotations[?'matryoshka.onmetal.de/protected'].orValue('false') == 'false'"
     reason: Forbidden
     messageExpression: >-
       '{{ $kind }} ' + string({{ $object }}.metadata.name) + ' is protected. First remove its annotation matryoshka.onmetal.de/protected'
+  {{- if eq $kind "Etcd" }}
+  - expression: >-
+      !{{ $object }}.?status.?usedBy.hasValue() || {{ $object }}.metadata.?annotations[?'matryoshka.onmetal.de/protected'].hasValue()
+      || has(oldObject.metadata.deletionTimestamp){{ if not $isNamespace }} || has(namespaceObject.metadata.deletionTimestamp){{ end }}
+    reason: Forbidden
+    messageExpression: >-
+      'Etcd ' + string({{ $object }}.metadata.name) + ' holds the data of a control plane in namespace ' + string({{ $object }}.status.usedBy)
+      + '. To delete it anyway, set its annotation matryoshka.onmetal.de/protected to false'
+  {{- end }}
   {{- if eq $resource "controlplanes" }}
   # After a change to Retain, the volumes and the keys keep their owner references until the operator removes them.
   - expression: >-

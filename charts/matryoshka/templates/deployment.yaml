@@ -82,14 +82,21 @@ spec:
         {{- if .Values.hosts.inlineCredentials }}
         - --inline-credentials
         {{- end }}
-        {{- if .Values.networkPolicies.enabled }}
+        {{- with include "matryoshka.tenantRole" . }}
+        - {{ print "--tenant-role=" . | quote }}
+        {{- end }}
+        {{- if include "matryoshka.hasNetworkPolicies" . }}
         {{- $own := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace)) "podSelector" (dict "matchLabels" (include "matryoshka.selector" . | fromYaml)) }}
+        {{- $rules := dict "operator" $own }}
+        {{- if .Values.networkPolicies.enabled }}
         {{- $egress := concat .Values.networkPolicies.egress .Values.networkPolicies.extraEgress | default list }}
         {{- if include "matryoshka.store.enabled" . }}
         {{- $store := set (deepCopy $own) "podSelector" (dict "matchLabels" (include "matryoshka.store.selector" . | fromYaml)) }}
         {{- $egress = append $egress (dict "to" (list $store) "ports" (list (dict "port" 8443 "protocol" "TCP"))) }}
         {{- end }}
-        - {{ print "--network-policy=" (dict "operator" $own "egress" $egress | toJson) | quote }}
+        {{- $rules = set $rules "egress" $egress }}
+        {{- end }}
+        - {{ print "--network-policy=" (toJson $rules) | quote }}
         {{- end }}
         {{- if include "matryoshka.store.enabled" . }}
         - --backup-store={{ .Release.Namespace }}/{{ include "matryoshka.store.name" . }}

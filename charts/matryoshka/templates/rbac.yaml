@@ -59,6 +59,12 @@ rules:
 - apiGroups: [devops.k8s.io]
   resources: [clusters/finalizers, machines/finalizers]
   verbs: [update]
+{{- if not $namespaces }}
+# The operator refuses to log in to a node of the host cluster.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list]
+{{- end }}
 {{- end }}
 {{- if .Values.apis.etcdadm }}
 - apiGroups: [bootstrap.cluster.x-k8s.io]
@@ -111,16 +117,16 @@ rules:
 - apiGroups: [networking.k8s.io]
   resources: [ingresses]
   verbs: [get, create, patch, delete]
-{{- if .Values.networkPolicies.enabled }}
+{{- if include "matryoshka.hasNetworkPolicies" . }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
 {{- end }}
-{{- if .Values.admissionPolicy.enabled }}
-# The operator sets flags and images on child resources. The policy checks a tenant's input on the parent resource.
-- apiGroups: [matryoshka.onmetal.de]
-  resources: [privileges]
-  verbs: [use]
+{{- if include "matryoshka.tenantRole" . }}
+# The operator lets the holders of the tenant role read each kubeconfig. Kubernetes lets it grant only what it has.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles, rolebindings]
+  verbs: [get, list, watch, create, patch, delete]
 {{- end }}
 - apiGroups: [gateway.networking.k8s.io]
   resources: [tlsroutes]
@@ -190,15 +196,16 @@ rules:
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames:
-  {{- range $shard := prepend (.Values.shards | default list) "" }}
-  - {{ print (empty $shard | ternary "" (print $shard ".shard.")) (include "matryoshka.lease" $) | quote }}
-  {{- end }}
+  resourceNames: {{ include "matryoshka.leases" . }}
   verbs: [get, update]
 # A standby takes over from a leader whose pod is gone.
 - apiGroups: [""]
   resources: [pods]
   verbs: [get]
+{{- if $namespaces }}
+# ConfigMaps list what a deletion couldn't clean up.
+- {apiGroups: [""], resources: [configmaps], verbs: [create, patch]}
+{{- end }}
 {{- if .Values.gateway.enabled }}
 # The gateway records in Leases which tenants have connections.
 - apiGroups: [coordination.k8s.io]
@@ -233,3 +240,23 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
 subjects:
 - {kind: ServiceAccount, name: {{ $name | quote }}, namespace: {{ .Release.Namespace | quote }}}
+---
+# `matryoshka status` reads the Lease, to tell whether an operator still keeps the status current.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-lease-reader
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: {{ include "matryoshka.leases" . }}, verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-lease-reader
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "matryoshka.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease-reader}
+subjects:
+- {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "system:authenticated"}

@@ -34,6 +34,8 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplanes/scale, nodedeployments/scale, kubeapiservers/scale, kubecontrollermanagers/scale, kubeschedulers/scale]
   verbs: [get, update, patch]
+# Other kinds of this role already use any Secret and dial any host.
+- {apiGroups: [matryoshka.onmetal.de], resources: [privileges], resourceNames: [secrets, network], verbs: [use]}
 {{- if .Values.apis.devops }}
 - apiGroups: [devops.k8s.io]
   resources: [clusters, machines, clustercredentials]
@@ -44,4 +46,24 @@ rules:
   resources: [etcdadmconfigs]
   verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 {{- end }}
+{{- end }}
+{{- with include "matryoshka.tenantRole" . }}
+---
+# The operator adds the right to read each kubeconfig, for the subjects of this role's RoleBindings.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ . | quote }}
+  labels: {{- include "matryoshka.labels" $ | nindent 4 }}
+rules:
+- apiGroups: [matryoshka.onmetal.de]
+  resources: [controlplanes, backups, controlplaneoperations]
+  verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+- {apiGroups: [matryoshka.onmetal.de], resources: [controlplanes/scale], verbs: [get, update, patch]}
+# The commands show a control plane's parts, and connect through a port-forward.
+- apiGroups: [matryoshka.onmetal.de]
+  resources: {{ include "matryoshka.resources" (list $ "") }}
+  verbs: [get, list, watch]
+- {apiGroups: [""], resources: [pods, services, configmaps, persistentvolumeclaims, events], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
 {{- end }}

@@ -171,6 +171,11 @@ pub struct Sidecar {
     /// Reach nodes, pods and Services through the agents' tunnels.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,
+    /// If this is set, a webhook's URL goes through the tunnel too, unless its host is public or is listed here, as
+    /// `name`, `name:port` or a range.
+    #[serde(rename = "directHosts")]
+    #[schemars(length(max = 128), inner(length(min = 1, max = 260)))]
+    pub direct_hosts: Option<Vec<String>>,
     /// Requests and limits. Default: requests of 5m and 16Mi, and limits of 1 and 256Mi if the API server has limits.
     #[schemars(transform = schema::embedded)]
     pub resources: Option<ResourceRequirements>,

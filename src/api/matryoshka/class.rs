@@ -60,12 +60,13 @@ pub const REPLACED_WHOLE: [&str; 8] = [
     plural = "controlplaneclasses",
     schema = "disabled"
 )]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ClassSpec {
     pub default: bool,
     pub namespaces: Vec<String>,
     pub defaults: Map<String, Value>,
     pub locked: Vec<String>,
+    pub gateway_domains: Vec<String>,
 }
 
 /// A class's status has only the conditions that every kind has.
@@ -180,6 +181,12 @@ pub fn control_plane_class_crd() -> CustomResourceDefinition {
             "minItems": 1,
             "maxItems": 1000,
             "items": {"type": "string", "maxLength": 63, "pattern": "^[-a-z0-9]*[a-z0-9*]$"},
+        },
+        "gatewayDomains": {
+            "type": "array",
+            "description": "The domains in which the class's control planes may claim an `expose.host` on the shared gateway. Default: none.",
+            "maxItems": 100,
+            "items": {"type": "string", "maxLength": 253, "pattern": "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"},
         },
         "defaults": defaults,
         "locked": {

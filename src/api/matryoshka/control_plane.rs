@@ -128,7 +128,7 @@ pub struct ControlPlaneSpec {
     pub sleep: Option<SleepPolicy>,
     /// The operator sets this from `expose` while a Cluster API Cluster owns the control plane.
     pub control_plane_endpoint: Option<ApiEndpoint>,
-    /// Stops all changes and repairs, including those of child resources. The pods and scheduled backups keep running.
+    /// Stops all changes and repairs, including those of child resources. The pods, scheduled backups and renewals of certificates go on.
     #[serde(default, skip_serializing_if = "is_false")]
     pub suspend: bool,
 }
@@ -360,6 +360,8 @@ pub struct ControlPlaneState {
     pub first_ready_at: Option<Time>,
     /// What deleting the ControlPlane would do now. After a change to `Retain`, it stays `Delete` until the data is safe.
     pub applied_deletion_policy: Option<DeletionPolicy>,
+    /// The Lease of the operator that wrote this status, as `namespace/name`. While it is expired, the status is stale.
+    pub operator_lease: Option<String>,
     /// The class and operator settings in use. Newer ones may be pending.
     pub platform: Option<PlatformState>,
     /// Earlier values of the spec that the operator can fall back on.

@@ -161,6 +161,8 @@ pub struct EtcdState {
     /// Whether etcd's authentication is on, so that tenants can share it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_shared: bool,
+    /// Another namespace that has a tenant's data here, if there is one. The chart's policy then refuses a deletion.
+    pub used_by: Option<String>,
     /// How the last `rebuild` ended.
     pub rebuilt: Option<RequestResult>,
 }

@@ -126,4 +126,9 @@ pub struct Tunnel {
     #[serde(rename = "agentImage")]
     #[schemars(length(min = 1, max = 512))]
     pub agent_image: Option<String>,
+    /// Private hosts that a webhook's URL may reach from the host cluster, as `name`, `name:port` or a range. The
+    /// tenant's nodes dial any other private host.
+    #[serde(default, rename = "directHosts", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(min = 1, max = 260)))]
+    pub direct_hosts: Vec<String>,
 }

@@ -39,7 +39,7 @@ pub struct SSHHostSpec {
     pub username: Option<String>,
     /// A Secret with `ssh-privatekey` (and its `passphrase`), `password`, or both.
     pub credentials_secret: SecretReference,
-    /// The trusted host keys. Default: the key that the host presents when a pool takes it.
+    /// The trusted host keys. Default: the key that the host presents when a pool first takes it.
     #[schemars(length(max = 16), inner(length(max = 4096)))]
     pub host_keys: Option<Vec<String>>,
     /// Labels for the Node, such as its site. The pool's labels take precedence.

@@ -13,10 +13,6 @@ use anyhow::Context;
 use axum::{body::Body, response::IntoResponse};
 use futures::StreamExt;
 use http::{Method, Request, StatusCode, header::CONTENT_LENGTH};
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
 use storage::Storage;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
@@ -30,7 +26,7 @@ use super::{
 };
 use crate::{
     api::{matryoshka::Bucket, names::is_subdomain},
-    net::{listener::Listener, pending_handshakes::PendingHandshakes},
+    net::{listener::Listener, pending_handshakes::PendingHandshakes, serving_certificate::ServingCertificate},
 };
 
 /// How long a refused upload is still read. A client whose connection closes while it sends may miss the answer.
@@ -50,29 +46,29 @@ pub struct Options {
 struct Server {
     mounts: Mounts,
     storage: Storage,
+    tls: TlsAcceptor,
     handshakes: PendingHandshakes,
 }
 
 /// `quota` is the most bytes that one namespace may store.
 pub async fn run(options: Options, quota: u64, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let storage = Storage::open(&options.mounts, options.bucket.as_ref(), quota)?;
-    let server = Arc::new(Server { mounts: options.mounts, storage, handshakes: Default::default() });
+    let server = Arc::new(Server::new(options.mounts, options.bucket.as_ref(), quota)?);
     // Open connections aren't drained, because the operator runs an interrupted job again.
     Listener::on_every_interface(options.port)?.serve(server, Server::handle, stop).await;
     Ok(())
 }
 
 impl Server {
-    /// The certificate and the token are read for each connection, because the operator replaces them if they are lost.
+    fn new(mounts: Mounts, bucket: Option<&Bucket>, quota: u64) -> anyhow::Result<Self> {
+        let [certificate, key] = ["tls.crt", "tls.key"].map(|name| mounts.directory(Mount::Serving).join(name));
+        let tls = Arc::new(ServingCertificate::new(certificate, key).into_config()?).into();
+        Ok(Self { storage: Storage::open(&mounts, bucket, quota)?, mounts, tls, handshakes: Default::default() })
+    }
+
+    /// The token is read for each connection, because the operator replaces it if it is lost.
     async fn handle(self: Arc<Self>, stream: TcpStream, _: SocketAddr) -> anyhow::Result<()> {
-        let certificate = CertificateDer::from_pem_slice(&self.mounts.read(Mount::Serving, "tls.crt")?)?;
-        let key = PrivateKeyDer::from_pem_slice(&self.mounts.read(Mount::Serving, "tls.key")?)?;
+        let stream = self.handshakes.wait(self.tls.accept(stream)).await??;
         let token: Arc<str> = self.mounts.text(Mount::Serving, TOKEN_FILE)?.into();
-        let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate], key)?;
-        let stream = self.handshakes.wait(TlsAcceptor::from(Arc::new(tls)).accept(stream)).await??;
         http_server::serve_connection(stream, move |request| self.clone().respond(token.clone(), request)).await
     }
 
@@ -103,10 +99,10 @@ impl Server {
                     return Err(denied());
                 }
                 let is_operator_file = [OWNER_FILE, SEALED_KEY_FILE].contains(file);
-                match (BACKUP_FILES.contains(file), is_operator_file && is_operator) {
-                    (false, false) => Err(denied()),
-                    _ => self.serve_file(method, [namespace, &directory, file], is_operator, body).await,
+                if !(BACKUP_FILES.contains(file) || (is_operator_file && is_operator)) {
+                    return Err(denied());
                 }
+                self.serve_file(method, [namespace, &directory, file], is_operator, body).await
             }
             _ if !is_operator => Err(denied()),
             (&Method::GET, ["list", prefix @ ..]) if prefix.len() <= 2 => {

@@ -36,8 +36,7 @@ impl Fixture {
         fs::create_dir(root.path().join("serving")).unwrap();
         files.iter().for_each(|(name, file)| fs::write(root.path().join("serving").join(name), file).unwrap());
         let mounts = Mounts { root: root.path().into() };
-        let storage = Storage::open(&mounts, None, quota as u64).unwrap();
-        let server = Arc::new(Server { mounts, storage, handshakes: Default::default() });
+        let server = Arc::new(Server::new(mounts, None, quota as u64).unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, accepting) = (listener.local_addr().unwrap(), server.clone());
         tokio::spawn(async move {

@@ -2,16 +2,17 @@
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    authorization::v1::SelfSubjectAccessReview,
-    core::v1::{Namespace, Node, Service},
+    core::v1::{ConfigMap, Namespace, Node, Service},
     storage::v1::StorageClass,
 };
 use kube::{Api, ResourceExt, api::ListParams};
-use serde_json::json;
 use tokio::time::timeout;
 
 use super::{CHECK_TIMEOUT, Finding, Findings};
-use crate::{api::GROUP, client::HostCluster};
+use crate::{
+    api::{GROUP, names::LEFT_BEHIND_LABEL},
+    client::HostCluster,
+};
 
 const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=matryoshka-gateway";
 
@@ -31,11 +32,26 @@ pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings
     }
     findings.check("host's nodes", nodes(host)).await;
     if for_create {
+        left_behind(host, findings).await;
         findings.check("storage", storage(host)).await;
         findings.check("rights", permissions(host)).await;
         findings.check("namespace", namespace(host)).await;
     }
     true
+}
+
+/// Reports what deletions couldn't clean up. Errors are ignored, because only an administrator may list these records.
+async fn left_behind(host: &HostCluster, findings: &mut Findings) {
+    let (api, labels) = (Api::<ConfigMap>::all(host.client.clone()), ListParams::default().labels(LEFT_BEHIND_LABEL));
+    let Ok(Ok(records)) = timeout(CHECK_TIMEOUT, api.list(&labels)).await else { return };
+    for record in records {
+        let (place, name) = (record.namespace().unwrap_or_default(), record.name_any());
+        let origin = record.labels().get(LEFT_BEHIND_LABEL).cloned().unwrap_or_default();
+        let fix = format!("clean up, and then run: kubectl -n {place} delete configmap {name}");
+        for (subject, message) in record.data.unwrap_or_default() {
+            findings.add("left behind", Finding::warning(format!("{origin}/{subject}: {message}"), &fix));
+        }
+    }
 }
 
 async fn version(host: &HostCluster) -> anyhow::Result<Finding> {
@@ -158,16 +174,11 @@ async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
 }
 
 async fn permissions(host: &HostCluster) -> anyhow::Result<Finding> {
-    let attributes =
-        json!({"namespace": host.namespace, "group": GROUP, "resource": "controlplanes", "verb": "create"});
-    let review: SelfSubjectAccessReview =
-        serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
-    let response = Api::all(host.client.clone()).create(&Default::default(), &review).await?;
-    Ok(match response.status.is_some_and(|status| status.allowed) {
+    Ok(match host.is_allowed("create", GROUP, "controlplanes").await? {
         true => Finding::good(format!("you may create control planes in {:?}", host.namespace)),
         false => Finding::bad(
             format!("you may not create control planes in {:?}", host.namespace),
-            "ask an administrator for the edit role in that namespace",
+            "ask an administrator for the chart's tenant role, or the edit role, in that namespace",
         ),
     })
 }

@@ -101,7 +101,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<Exit
     if let Some(name) = arguments.name
         && is_usable
     {
-        tenant::check(&host, &host.control_plane(&name).await?, &mut findings).await;
+        let mut control_plane = host.control_plane(&name).await?;
+        host.mark_stale(std::slice::from_mut(&mut control_plane)).await?;
+        tenant::check(&host, &control_plane, &mut findings).await;
     }
     match arguments.output {
         Some(format) => format.print_one(&json!({"checks": findings}))?,

@@ -100,7 +100,12 @@ impl Scope<'_> {
         let is_final = matches!(problem.reason, Reason::DataLost | Reason::Deleting | Reason::SecretMissing)
             || location.is_in_platform_store();
         let problem = if is_final { problem } else { deletion_timeout.wait_for(problem)? };
-        self.ctx.event("Warning", "FilesKept", &format!("{} was not deleted: {problem}", location.url())).await;
+        let message = format!("{} was not deleted: {problem}", location.url());
+        // Only a bucket keeps the files for good. A volume goes with its namespace.
+        match location.is_in_platform_store() || location.claim_name().is_some() {
+            true => self.ctx.event("Warning", "FilesKept", &message).await,
+            false => self.ctx.record_left_behind("FilesKept", &message).await,
+        }
         Ok(())
     }
 

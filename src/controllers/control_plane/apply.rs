@@ -8,7 +8,7 @@ use super::{
     children::Children,
     cluster_api, exposure,
     health::{self, Health},
-    operations, origin, platform, probe, shared_store, status,
+    kubeconfig_readers, operations, origin, platform, probe, shared_store, status,
     validate::ChosenSpec,
 };
 use crate::{
@@ -19,26 +19,26 @@ use crate::{
     runtime::{Controller, Lifetime, ReconcileResult, catch_problem},
 };
 
-/// Takes and prunes scheduled Backups, and creates ControlPlaneOperations. This is separate from `apply`, so that a
-/// fault of the certificates or the pods doesn't stop it.
+/// Takes and prunes scheduled Backups, lets tenants read the kubeconfig, and creates ControlPlaneOperations. This is
+/// separate from `apply`, so that a fault of the certificates or the pods doesn't stop it.
 pub async fn maintain(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {
-    if seen.is_suspended {
-        // A Backup changes nothing in the control plane, so `spec.suspend` doesn't stop it. Cluster API's pause does,
-        // because `clusterctl move` must find no new objects.
-        if scope.ctx.suspended_by != Some(ControlPlanes::SUSPENDED_BY) {
-            return Ok(());
+    // Backups and access rights change nothing in the control plane, so `spec.suspend` doesn't stop them. Cluster API's
+    // pause does, because `clusterctl move` must find no new objects.
+    if scope.ctx.suspended_by.is_some_and(|cause| cause != ControlPlanes::SUSPENDED_BY) {
+        return Ok(());
+    }
+    let suspended_by = scope.ctx.suspended_by.take();
+    let readers = kubeconfig_readers::ensure(scope, plan).await;
+    let backups = ensure_backups(scope, plan, step, seen).await;
+    scope.ctx.suspended_by = suspended_by;
+    if !seen.is_suspended {
+        // The annotation says that the control plane has had data, so that losing the record isn't taken for a first start.
+        if plan.record.version.is_some() && !origin::has_had_data(plan.own_metadata()) {
+            scope.ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
         }
-        let suspended_by = scope.ctx.suspended_by.take();
-        let result = ensure_backups(scope, plan, step, seen).await;
-        scope.ctx.suspended_by = suspended_by;
-        return result;
+        operations::ensure(scope, plan).await?;
     }
-    // The annotation says that the control plane has had data, so that losing the record isn't taken for a first start.
-    if plan.record.version.is_some() && !origin::has_had_data(plan.own_metadata()) {
-        scope.ctx.annotate(BOOTSTRAPPED_ANNOTATION, &plan.name).await?;
-    }
-    ensure_backups(scope, plan, step, seen).await?;
-    operations::ensure(scope, plan).await
+    backups.and(readers)
 }
 
 async fn ensure_backups(scope: &mut Scope<'_>, plan: &Plan<'_>, step: &Step, seen: &Observed) -> ReconcileResult<()> {

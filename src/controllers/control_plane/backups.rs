@@ -108,6 +108,9 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
     let Some([due, next]) = policy.schedule.and_then(|schedule| schedule.around(Timestamp::now())) else {
         return Ok(());
     };
+    // A backup is due after a rotation too, because undeleting from an earlier one would bring the old keys back.
+    let rotated_at = plan.record.trust.rotated_at.filter(|rotated_at| *rotated_at > due);
+    let due = rotated_at.unwrap_or(due);
     let backups = list(scope, &plan.name, Some(&plan.record));
     let asleep = plan.record.sleep.as_ref().filter(|sleep| sleep.stage == SleepStage::Asleep);
     let is_covered = |(_, taken_at)| has_all_data(asleep.map(|sleep| sleep.since), taken_at);
@@ -125,10 +128,14 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
     if policy.is_default_schedule && !is_time_to_start(scope, plan) {
         return Ok(());
     }
-    // The name is the same in a repeated reconcile. It differs for a namesake, and after a backup has lost its files.
+    // The name is the same in a repeated reconcile. It differs for a namesake, after a rotation, and after a backup has
+    // lost its files.
     let lost = Vec::from_iter(scheduled().filter(|backup| backup.created >= due).map(|backup| &backup.name));
-    let suffix =
-        format!("{}-{}", due.strftime("%Y%m%d-%H%M"), short_hash(json!([plan.record.identity, lost]).to_string(), 2));
+    let suffix = format!(
+        "{}-{}",
+        due.strftime("%Y%m%d-%H%M"),
+        short_hash(json!([plan.record.identity, rotated_at, lost]).to_string(), 2)
+    );
     ensure_backup(scope, plan, SCHEDULE, &suffix).await.map(drop)
 }
 

@@ -10,7 +10,7 @@ use crate::{
     api::problem::{Problem, Reason},
     lifecycle::RouteKind,
     render::control_plane::{Endpoint, Plan, ServiceAddresses, check_route_status, openshift_routes},
-    runtime::{Lifetime, Ownership, ReconcileContext, ReconcileResult, catch_problem},
+    runtime::{Claim, Lifetime, Ownership, ReconcileContext, ReconcileResult, catch_problem},
 };
 
 const ROUTE_RETRY: Duration = Duration::from_secs(3);
@@ -35,8 +35,8 @@ impl RouteApi {
 /// Claims the hostnames, applies the Service, and returns its addresses. It fails and leaves the Service unchanged if
 /// the hostname is taken, or if the host doesn't serve the route's kind.
 pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<ServiceAddresses> {
+    claim_hostnames(scope, plan).await?;
     let (ctx, services) = (&mut *scope.ctx, &scope.caches.services);
-    claim_hostnames(plan, ctx).await?;
     if let Some(kind) = plan.route_kind()
         && scope.memory.route.discover(kind, ctx).await?.is_none()
     {
@@ -63,13 +63,25 @@ pub fn existing_addresses(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ServiceAddr
 }
 
 /// Claims the hostnames at the shared gateway. Only the current hostname, which is the first, has to be free. A former
-/// hostname that another control plane now holds is skipped.
-async fn claim_hostnames(plan: &Plan<'_>, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+/// hostname that can't be claimed is skipped.
+async fn claim_hostnames(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
     let Some(gateway) = plan.gateway() else { return Ok(()) };
+    let last_class = scope.report.details.platform.as_ref().and_then(|platform| platform.in_use.class.as_ref());
+    let domains = scope.caches.gateway_domains(plan.resource, last_class, scope.ctx);
     for (index, host) in plan.routed_hosts().iter().enumerate() {
-        if !ctx.claim_hostname(gateway, host).await? && index == 0 {
-            let message = format!("spec.expose.host: {host} is used by another control plane; change or unset it");
-            return Err(Problem::new(Reason::HostTaken, message).into());
+        match scope.ctx.claim_hostname(gateway, host, &domains).await? {
+            Claim::Taken if index == 0 => {
+                let message = format!("spec.expose.host: {host} is used by another control plane; change or unset it");
+                return Err(Problem::new(Reason::HostTaken, message).into());
+            }
+            Claim::NotAllowed if index == 0 => {
+                let advice = format!(
+                    "{host} is in no domain that this control plane may use on the shared gateway. Unset the field, or ask \
+                     the platform team to add the domain to gatewayDomains in your ControlPlaneClass"
+                );
+                return Err(Problem::invalid("spec.expose.host", advice).into());
+            }
+            _ => {}
         }
     }
     Ok(())

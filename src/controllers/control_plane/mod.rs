@@ -18,6 +18,7 @@ mod children;
 mod cluster_api;
 mod exposure;
 mod health;
+mod kubeconfig_readers;
 mod metrics;
 mod observe;
 mod operations;
@@ -40,6 +41,7 @@ use children::ChildCaches;
 use health::Health;
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{ResourceExt, api::ApiResource, core::ObjectMeta};
+use kubeconfig_readers::KubeconfigReaders;
 use parking_lot::Mutex;
 use record::StoredRecord;
 pub use rollout_limiter::RolloutLimiter;
@@ -68,6 +70,8 @@ pub struct ControlPlanes {
     next_backup_at: Mutex<Timestamp>,
     /// The Leases in which the shared gateway reports that a tenant is in use. None if there is no shared gateway.
     activity: Option<Arc<Cache<observe::Activity>>>,
+    /// None if there is no tenant role.
+    kubeconfig_readers: Option<KubeconfigReaders>,
 }
 
 /// What one reconcile of a control plane hands on to the next. It is only in memory, and is safe to lose.
@@ -165,6 +169,7 @@ impl ControlPlanes {
         runtime: &Arc<Runtime>,
         caches: Arc<Caches>,
         settings: Settings,
+        tenant_role: Option<String>,
         (rollouts, wakes): (Arc<RolloutLimiter>, Arc<WakeLimiter>),
     ) -> Arc<Self> {
         let leases = ApiResource::erase::<Lease>(&());
@@ -172,8 +177,21 @@ impl ControlPlanes {
             Some(gateway) => Some(Cache::in_namespace(runtime, leases, &gateway.namespace, gateway::LABEL).await),
             None => None,
         };
+        let kubeconfig_readers = match tenant_role {
+            Some(role) => Some(KubeconfigReaders::start(runtime, role).await),
+            None => None,
+        };
         let children = ChildCaches::start(runtime).await;
-        Arc::new(Self { caches, children, settings, rollouts, wakes, next_backup_at: Mutex::default(), activity })
+        Arc::new(Self {
+            caches,
+            children,
+            settings,
+            rollouts,
+            wakes,
+            next_backup_at: Mutex::default(),
+            activity,
+            kubeconfig_readers,
+        })
     }
 }
 

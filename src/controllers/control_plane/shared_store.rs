@@ -11,7 +11,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{Outcome, Scope, access::Access, origin::has_had_data};
+use super::{Outcome, Scope, access::Access, exposure, origin::has_had_data, probe};
 use crate::{
     api::{
         matryoshka::{ControlPlane, ControlPlaneState, DeletionPolicy, OperationType, SharedKeys},
@@ -26,7 +26,7 @@ use crate::{
     render::{
         control_plane::{
             Plan,
-            shared_store::{KEYS_KEPT, PURGE_ANNOTATION, STORE_AUTHORITY},
+            shared_store::{FORCE_MOVE_ANNOTATION, KEYS_KEPT, PURGE_ANNOTATION, STORE_AUTHORITY},
         },
         credentials::ExistingSecret,
         versions,
@@ -137,7 +137,7 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
         ctx.check_not_suspended("join the shared etcd")?;
         known_keys.push(keys.clone());
     }
-    etcd.add_tenant(&keys.user(), &keys.prefix).await.map_err(failed)?;
+    etcd.add_tenant(&keys.role(), &keys.user(&plan.record), &keys.prefix).await.map_err(failed)?;
     // A new cluster has no data to load, so it is complete at once. Any other must not get the marker here, because
     // that would hide a loss of its keys.
     let starts_empty = plan.record.version.is_none() && !has_had_data(plan.own_metadata());
@@ -150,6 +150,48 @@ async fn join(scope: &mut Scope<'_>, plan: &Plan<'_>, store: &StoreName) -> Reco
     let issued = credentials::issue(ctx, plan.shared_credentials(store)?, Lifetime::Owned, issuer.into()).await?;
     let revision = etcd.modification_revision(&format!("{}{COMPLETE_MARKER}", keys.prefix)).await.map_err(failed)?;
     Ok((revision.map_or(Marker::Missing, Marker::Present), issued.summary.next_renewal))
+}
+
+/// Deletes the users that the tenant had before a rotation, which makes their certificates useless.
+pub async fn remove_old_users(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
+    let Some(store) = plan.record.datastore.shared() else { return Ok(()) };
+    let (keys, access) =
+        (plan.shared_keys(store), scope.ctx.shared_store(store).await?.ok_or_else(|| store.starting())?);
+    let etcd = connect(&access, store, scope.ctx).await?;
+    let removed = etcd.remove_users(&keys.role(), Some(&keys.user(&plan.record))).await;
+    Ok(removed.map_err(|error| unreachable(store, &error))?)
+}
+
+/// Refuses a move to a shared etcd while the tenant has nodes. A shared etcd's revision can't be raised for one tenant.
+/// If it is lower than the one that a kubelet has seen, that kubelet's watches miss every change until it restarts.
+pub async fn check_move(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
+    let wanted = plan.wanted_datastore();
+    let is_forced = plan.resource.annotations().get(FORCE_MOVE_ANNOTATION).is_some_and(|value| value == "true");
+    // A control plane falls asleep only without ready nodes, unless it is told to sleep until it is woken.
+    let has_no_nodes = plan.record.sleep.as_ref().is_some_and(|sleep| !sleep.is_until_woken);
+    if is_forced
+        || has_no_nodes
+        || !plan.record.has_data
+        || wanted.shared().is_none()
+        || wanted == plan.record.datastore
+    {
+        return Ok(());
+    }
+    let endpoint = plan.endpoint(&exposure::existing_addresses(scope, plan))?;
+    let tenant = probe::operator_client(plan, &endpoint, scope.ctx).await?;
+    let why = match async { tenant?.metadata("/api/v1/nodes?limit=1", "").await }.await {
+        Ok((nodes, _)) if nodes.is_empty() => return Ok(()),
+        Ok(_) => "the tenant has nodes".into(),
+        Err(error) => {
+            scope.report.retry_every(RETRY);
+            format!("the tenant's nodes can't be listed ({error})")
+        }
+    };
+    let advice = format!(
+        "{why}, and a move to a shared etcd may lower the revision, so that kubelets and controllers miss changes. To \
+         move anyway, set the annotation {FORCE_MOVE_ANNOTATION}=true, and restart them all after the move"
+    );
+    Err(Problem::invalid("spec.etcd.shared", advice).into())
 }
 
 /// Returns the state of the shared etcd that holds the data, if one does. Fails if no API server may be rendered for
@@ -215,11 +257,11 @@ async fn delete_keys(keys: &SharedKeys, ctx: &mut ReconcileContext) -> Reconcile
         let message = format!(
             "The keys under {prefix} weren't deleted, because {store} is gone. Its volumes may still have them"
         );
-        ctx.event("Warning", KEYS_KEPT, &message).await;
+        ctx.record_left_behind(KEYS_KEPT, &message).await;
         return Ok(());
     };
     ctx.check_not_suspended("delete the tenant's keys from the shared etcd")?;
-    let deleted = connect(&store_access, &store, ctx).await?.remove_tenant(&keys.user(), prefix).await;
+    let deleted = connect(&store_access, &store, ctx).await?.remove_tenant(&keys.role(), prefix).await;
     deleted.map_err(|error| unreachable(&store, &error))?;
     ctx.event("Normal", "Deleted", &format!("Deleted the keys under {prefix} in the shared {store}")).await;
     Ok(())
@@ -249,7 +291,7 @@ pub async fn finalize(
     report.requeue_after(Duration::from_secs(5));
     let problem = DeletionTimeout::of(&resource.metadata).wait_for(problem)?;
     let prefixes: Vec<&str> = all_keys.iter().map(|keys| keys.prefix.as_str()).collect();
-    ctx.event("Warning", KEYS_KEPT, &format!("The keys under {} weren't deleted: {problem}", prefixes.join(" and ")))
+    ctx.record_left_behind(KEYS_KEPT, &format!("The keys under {} weren't deleted: {problem}", prefixes.join(" and ")))
         .await;
     Ok(())
 }

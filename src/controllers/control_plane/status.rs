@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::ResourceExt;
 
 use super::{Outcome, Scope, backups, cluster_api, health::Health, tasks};
@@ -24,6 +27,10 @@ use crate::{
 
 const AWAKE_POLL: Duration = Duration::from_secs(30);
 const ASLEEP_POLL: Duration = Duration::from_secs(600);
+/// However many control planes share the budget of polls, each is probed this often. With up to `PROBE_JITTER` more, and
+/// the wait for a permit, that is within five minutes.
+const MAX_PROBE_INTERVAL: SignedDuration = SignedDuration::from_mins(4);
+const PROBE_JITTER: SignedDuration = SignedDuration::from_secs(45);
 
 fn time(time: Timestamp) -> Time {
     Time(whole_second(time))
@@ -185,7 +192,12 @@ pub fn finish(
     if health.as_ref().is_ok_and(|health| health.ready.is_ok()) {
         state.first_ready_at.get_or_insert(time(Timestamp::now()));
     }
+    state.operator_lease = scope.ctx.operator_lease();
     scope.report.poll_every(if is_asleep { ASLEEP_POLL } else { AWAKE_POLL });
+    if !is_asleep {
+        let jitter = PROBE_JITTER / 255 * crate::pki::random().map_or(0, |[byte]| byte.into());
+        scope.report.requeue_at(Timestamp::now() + MAX_PROBE_INTERVAL + jitter);
+    }
     if let Err(problem) = &health {
         scope.report.retain_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
         // A control plane that fails gives up its turn to wake, so that it doesn't hold up the others.

@@ -11,6 +11,7 @@ use super::{
     Scope, exposure, origin,
     platform::{self, ResolvedClass},
     record::StoredRecord,
+    shared_store,
 };
 use crate::{
     api::{
@@ -130,6 +131,9 @@ async fn check_new_spec(
         && let Ok(earlier) = Plan::new(&earlier.resource, Some(record), settings)
     {
         plan.check_same_data(&earlier.data_location())?;
+        if plan.wanted_datastore() != earlier.wanted_datastore() {
+            shared_store::check_move(scope, &plan).await?;
+        }
     }
     plan.check_source_ranges()?;
     plan.credentials(&plan.endpoint(&Default::default())?)?;

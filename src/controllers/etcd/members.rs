@@ -88,6 +88,12 @@ impl Etcds {
                 let label = json!({"metadata": {"labels": {SERVING_LABEL: slot.is_voter().to_string()}}});
                 ctx.patch(&self.caches.pods, &pod.name, label).await?;
             }
+            // With a second owner, the pod survives a deletion of its StatefulSet, and the next one adopts it.
+            if let Some(pod) = seen.pods.get(ordinal).filter(|pod| pod.is_ready() && !pod.is_owned_by_etcd)
+                && ctx.suspended_by.is_none()
+            {
+                ctx.add_as_owner(&self.caches.pods, &pod.name, &pod.uid).await?;
+            }
             if slot.health.is_none() && seen.claims.get(ordinal).is_some_and(|claim| claim.is_lost) {
                 self.discard(*ordinal, seen, "its volume no longer exists", ctx).await?;
             }
@@ -118,7 +124,7 @@ impl Etcds {
             Step::Idle => {
                 return Err(Problem::new(Reason::RollingOut, "waiting for the StatefulSet controller").into());
             }
-            Step::AwaitSpace => report.retry_every(WAITING_POLL),
+            Step::AwaitSpace | Step::AwaitRestore => report.retry_every(WAITING_POLL),
             Step::AwaitJoining(ordinal) | Step::AwaitMember(ordinal) => {
                 report.retry_every(if matches!(step, Step::AwaitJoining(_)) { BUSY_POLL } else { WAITING_POLL });
                 if cluster.slots[&ordinal].member.is_some_and(|member| !member.has_started) {
@@ -161,7 +167,9 @@ impl Etcds {
             Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
             Step::MoveLeader { to, .. } => self.move_leader(plan, leader, id(to)?, ctx).await?,
             Step::Defragment(ordinal) => probe.answers.get(&ordinal).ok_or_else(bug)?.0.defragment().await,
+            Step::RemoveCorrupt(ordinal) => leader.remove(id(ordinal)?).await,
             Step::ClearAlarm => leader.clear_space_alarm().await,
+            Step::ClearCorruptAlarm(id) => leader.clear_corrupt_alarm(id).await,
             _ => return Err(bug().into()),
         })
     }
@@ -247,6 +255,17 @@ fn describe_step(plan: &Plan<'_>, cluster: &Cluster, step: Step) -> (Reason, Str
         Step::AwaitJoining(ordinal) => about(Reason::ChangingMembers, "waiting for {} to join", ordinal),
         Step::Promote(ordinal) => about(Reason::ChangingMembers, "promoting {}", ordinal),
         Step::Remove(ordinal) => about(Reason::ChangingMembers, "removing the member {}", ordinal),
+        Step::RemoveCorrupt(ordinal) => {
+            about(Reason::ChangingMembers, "removing the member {}, whose data differs from the others'", ordinal)
+        }
+        Step::ClearCorruptAlarm(_) => {
+            (Reason::ChangingMembers, "clearing the CORRUPT alarm, because its member has been removed".into())
+        }
+        Step::AwaitRestore => (
+            // `DataLost` would start an automatic recovery, which might keep only the corrupt member's data.
+            Reason::NotWorking,
+            "the members' data differs, and no majority agrees, so etcd refuses all requests. Restore a backup with --no-save".into(),
+        ),
         Step::Discard(ordinal) => about(Reason::ChangingMembers, "deleting the old volume of {}", ordinal),
         Step::AwaitMember(ordinal) if cluster.slots[&ordinal].is_healthy() => {
             about(Reason::RollingOut, "waiting for pod {} to be ready", ordinal)

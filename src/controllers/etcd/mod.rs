@@ -11,7 +11,7 @@ mod trial;
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity};
+use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity, jiff::Timestamp};
 use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
 use observe::{Observed, StatefulSetState};
 use probe::Probe;
@@ -19,11 +19,11 @@ use serde_json::json;
 
 use super::{
     credentials::{self, Checked},
-    observed::{self, Caches, Managed, rollout},
+    observed::{self, Caches, Managed, PodState, rollout},
 };
 use crate::{
     api::{
-        matryoshka::{Etcd, EtcdState, EtcdStatus},
+        matryoshka::{Etcd, EtcdState, EtcdStatus, SharedKeys},
         names::CONTROL_PLANE_LABEL,
         problem::{Problem, Reason},
         version::Version,
@@ -85,6 +85,12 @@ impl Etcds {
             }
             return Err(Problem::new(Reason::RollingOut, "waiting for the old StatefulSet to be deleted").into());
         }
+        // A new StatefulSet isn't told when the pods of an earlier one have gone. It would fail to create their
+        // successors, and back off for longer than the wait takes.
+        let is_stopping = |pod: &Arc<PodState>| pod.deleted_at.is_some_and(|end| Timestamp::now() < end);
+        if seen.set.is_none() && seen.pods.values().any(is_stopping) {
+            return Err(Problem::new(Reason::RollingOut, "waiting for the old StatefulSet's pods to stop").into());
+        }
         seen.set = Some(ctx.ensure(&self.sets, &desired, Lifetime::Owned).await?);
         Ok(())
     }
@@ -145,7 +151,8 @@ impl Controller<Etcd> for Etcds {
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
 
-        self.caches.network_policies.ensure_for_etcd(resource, ctx).await?;
+        let policy_problem = self.caches.network_policies.ensure_for_etcd(resource, plan.keeps_template, ctx).await?;
+        report.unfinished = report.unfinished.take().or(policy_problem);
         self.rebuild_if_requested(resource, &plan, &mut seen, ctx, report).await?;
         if is_asleep {
             self.ensure_stateful_set(&plan, &mut seen, 0, ctx).await?;
@@ -160,6 +167,7 @@ impl Controller<Etcd> for Etcds {
         if cluster.is_some() {
             record_bootstrap(resource, &seen, ctx).await?;
             ensure_auth(resource, &plan, &probe, ctx, report).await;
+            report_tenants(&plan, &probe, report).await;
         }
         // Without a quorum, a pod may start a new cluster only if no data can be lost by it: the cluster is new, or all
         // its members are empty and no volume could bring the data back.
@@ -238,6 +246,18 @@ async fn ensure_auth(
     match enable.await {
         Ok(()) => report.details.is_shared = true,
         Err(problem) => report.unfinished = report.unfinished.take().or(Some(problem)),
+    }
+}
+
+/// Reports whether another namespace has data in a shared etcd. If etcd doesn't answer, the last report stays.
+async fn report_tenants(plan: &Plan<'_>, probe: &Probe, report: &mut Report<EtcdState>) {
+    let Some((leader, _)) = probe.leader().filter(|_| report.details.is_shared) else { return };
+    // The polls of a large fleet are too rare for this, because the protection from deletion depends on it.
+    report.requeue_at(Timestamp::now() + IDLE_POLL);
+    let own_namespace = plan.namespace();
+    let other = |prefix: &str| SharedKeys::namespace_of(prefix).filter(|it| *it != own_namespace).map(String::from);
+    if let Ok(namespace) = leader.find_among_prefixes(other).await {
+        report.details.used_by = namespace;
     }
 }
 

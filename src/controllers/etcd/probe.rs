@@ -35,6 +35,8 @@ pub struct Probe {
     pub failure: Option<String>,
     /// This is None without a quorum.
     members: Option<BTreeMap<usize, Member>>,
+    /// The IDs in etcd's CORRUPT alarms.
+    corrupt: Vec<u64>,
 }
 
 /// Infers what the pod's volume holds from how etcd last exited, because the operator can't read the volume. etcd exits
@@ -81,8 +83,11 @@ impl Probe {
                            PersistentVolumeClaims and pods of the cluster that you don't want";
             return Err(Problem::new(Reason::DataLost, message).into());
         }
-        let Some((leader, _)) = probe.leader() else { return Ok(probe) };
+        let Some((leader, status)) = probe.leader() else { return Ok(probe) };
         let Ok(members) = leader.members().await else { return Ok(probe) };
+        if has_alarm(status, "CORRUPT") {
+            probe.corrupt = leader.corrupt_members().await.unwrap_or_default();
+        }
         let mut by_ordinal = BTreeMap::new();
         for member in members {
             let (id, urls) = (member.id, &member.peer_urls);
@@ -143,6 +148,7 @@ impl Probe {
             wanted: plan.replicas,
             pods: seen.set.as_ref().map_or(seen.pod_count(), |set| set.contents.replicas),
             quota: plan.quota(storage::smallest_volume(plan, seen)),
+            corrupt: self.corrupt.clone(),
             is_ephemeral: plan.storage.ephemeral,
             is_full: self.answers.values().any(|(_, status)| has_alarm(status, "NOSPACE")),
         })

@@ -80,6 +80,7 @@ impl Etcds {
         let fresh = Rebuilding {
             token: request.token.clone(),
             since: Timestamp::now(),
+            lacked_quorum: report.details.leader.is_none(),
             choice: None,
             has_begun_seeding: false,
             is_seeded: false,
@@ -135,7 +136,7 @@ impl RebuildRun<'_> {
                 let choice = match (survivor, restorable) {
                     (Some(ordinal), _) => Choice { ordinal, is_from_backup: false },
                     (None, Some((_, index))) if let Err(why) = self.plan.check_restore(index) => return Ok(Err(why)),
-                    (None, Some(_)) => Choice { ordinal: self.free_ordinal()?, is_from_backup: true },
+                    (None, Some(_)) => Choice { ordinal: self.restore_target().await?, is_from_backup: true },
                     (None, None) if self.request.from_survivor => {
                         return Ok(Err("no member has data, and there is no good backup".into()));
                     }
@@ -190,8 +191,8 @@ impl RebuildRun<'_> {
         }
     }
 
-    /// A backup is never chosen over a volume that couldn't be read, because that volume may hold newer data.
-    async fn find_survivor(&mut self, backup_revision: Option<i64>) -> ReconcileResult<Option<usize>> {
+    /// Returns the revision on each volume that could be read, and why another couldn't.
+    async fn inspect_volumes(&mut self) -> ReconcileResult<(BTreeMap<usize, i64>, Option<Problem>)> {
         let (mut revisions, mut unread) = (BTreeMap::new(), None);
         let is_candidate = |claim: &VolumeClaim| claim.may_hold_data && !claim.is_lost && !claim.is_terminating;
         for (ordinal, claim) in self.seen.claims.iter().filter(|(_, claim)| is_candidate(claim)) {
@@ -207,6 +208,12 @@ impl RebuildRun<'_> {
                 JobState::Serving(_) => {}
             }
         }
+        Ok((revisions, unread))
+    }
+
+    /// A backup is never chosen over a volume that couldn't be read, because that volume may hold newer data.
+    async fn find_survivor(&mut self, backup_revision: Option<i64>) -> ReconcileResult<Option<usize>> {
+        let (revisions, unread) = self.inspect_volumes().await?;
         match unread {
             Some(problem) if revisions.is_empty() || !self.has_timed_out() => Err(problem.into()),
             _ => Ok(newest_member(&revisions, backup_revision)),
@@ -217,8 +224,16 @@ impl RebuildRun<'_> {
         Timestamp::now().duration_since(self.state.since) > VOLUME_TIMEOUT
     }
 
-    /// Returns the ordinal to restore to, which is 0 unless that pod doesn't stop in time.
-    fn free_ordinal(&mut self) -> ReconcileResult<usize> {
+    /// Returns the ordinal to restore to. Only that volume keeps its old data, and without a quorum no backup has saved
+    /// that data first, so then it is the one with the highest revision. Otherwise it is 0, unless that pod doesn't stop.
+    async fn restore_target(&mut self) -> ReconcileResult<usize> {
+        if self.state.lacked_quorum && self.seen.claims.len() > 1 {
+            match self.inspect_volumes().await? {
+                (_, Some(unread)) if !self.has_timed_out() => return Err(unread.into()),
+                (revisions, _) if let Some(newest) = newest_member(&revisions, None) => return Ok(newest),
+                _ => {}
+            }
+        }
         let ordinals = 0..if self.has_timed_out() { self.plan.replicas } else { 1 };
         let free = ordinals.into_iter().find(|ordinal| !self.seen.pods.contains_key(ordinal));
         free.ok_or_else(|| self.wait_for_stop(0).into())

@@ -19,7 +19,7 @@ use crate::{
         AllowedRanges, Login, Script, ScriptOutcome, Session,
         steps::{Action, Step},
     },
-    runtime::{ReconcileContext, Report},
+    runtime::{HostAddresses, ReconcileContext, Report},
     util::hash::sha256,
 };
 
@@ -70,7 +70,12 @@ impl Job {
         slot.take_if(|job| (job.key, job.login) != (key, login));
         let start = || {
             let progress = Arc::new(Mutex::new(Progress { has_started: true, ..Default::default() }));
-            let runner = Runner { spec, progress: progress.clone(), notifier: ctx.notifier() };
+            let runner = Runner {
+                spec,
+                progress: progress.clone(),
+                notifier: ctx.notifier(),
+                host_addresses: ctx.host_addresses(),
+            };
             Self { key, login, progress, task: tokio::spawn(runner.run().in_current_span()).abort_handle() }
         };
         slot.get_or_insert_with(start).progress.lock().clone()
@@ -125,9 +130,19 @@ struct Runner {
     spec: JobSpec,
     progress: Arc<Mutex<Progress>>,
     notifier: Arc<Notify>,
+    host_addresses: HostAddresses,
 }
 
 impl Runner {
+    async fn log_in(&self) -> Result<Session, Problem> {
+        let addresses = Session::resolve(&self.spec.login).await?;
+        for address in &addresses {
+            self.spec.allowed_ranges.check(address.ip())?;
+            self.host_addresses.check(address.ip()).await?;
+        }
+        Session::open(&self.spec.login, &addresses).await
+    }
+
     async fn run(self) {
         let (mut delay, mut furthest) = (FIRST_RETRY, 0);
         while let Err((index, problem)) = self.attempt().await {
@@ -154,8 +169,7 @@ impl Runner {
 
     /// An error comes with the index of the step that failed. The login is step 0.
     async fn attempt(&self) -> Result<(), (usize, Problem)> {
-        let session =
-            Session::open(&self.spec.login, &self.spec.allowed_ranges).await.map_err(|problem| (0, problem))?;
+        let session = self.log_in().await.map_err(|problem| (0, problem))?;
         self.progress.lock().host_key = Some(session.host_key.clone());
         self.reached(1);
         for (index, step) in (1..).zip(&self.spec.steps) {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{
-        devops::{Machine, MachineState},
+        devops::{Cluster, Machine, MachineState},
         matryoshka::DeletionPolicy,
         problem::{Problem, Reason},
     },
@@ -25,7 +25,7 @@ use crate::{
     etcd::Connection,
     hosts::{Address, steps},
     pki::ClientIdentity,
-    render::etcd::CLIENT_PORT,
+    render::{cluster::ClusterType, etcd::CLIENT_PORT},
     runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
     util::errors::describe,
 };
@@ -40,7 +40,7 @@ pub async fn remove(
     let Ok(record) = Record::of(machine) else {
         let message =
             "the host was not reset, because the Machine's record annotation is damaged. Run kubeadm reset on it";
-        ctx.event("Warning", "ResetSkipped", message).await;
+        ctx.record_left_behind("ResetSkipped", message).await;
         return Ok(());
     };
     // The owner and the cluster are recorded before the host is first changed. Without them, there is nothing to undo.
@@ -54,6 +54,20 @@ pub async fn remove(
     let cluster = ctx.cached(&caches.clusters, cluster_name);
     let cluster = cluster.as_ref().and_then(|decoded| decoded.0.as_ref());
     let is_cluster_deleting = cluster.is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_some());
+    // A bare-metal cluster's data is on its hosts, so `Retain` leaves them running.
+    let retains_hosts = |cluster: &Cluster| {
+        ClusterType::of(&cluster.spec) == Some(ClusterType::Baremetal)
+            && cluster.spec.deletion_policy != Some(DeletionPolicy::Delete)
+    };
+    if is_cluster_deleting && cluster.is_some_and(retains_hosts) {
+        let message = format!(
+            "the host {} keeps running, because the Cluster's deletionPolicy is Retain. Create the Cluster again to take \
+             it back, or run kubeadm reset on it",
+            host.ip
+        );
+        ctx.record_left_behind("HostKept", &message).await;
+        return Ok(());
+    }
     // The name prefix of the cluster's Secrets, and the addresses of its API servers.
     let access = if is_cluster_deleting { None } else { caches.api_access(cluster_name, ctx) };
     let identity = match &access {
@@ -67,9 +81,8 @@ pub async fn remove(
     others.retain(|other| other.name != machine.name_any() && other.is_serving && !other.ownership.is_terminating);
     let has_joined = report.details.machine_info.is_some();
     if is_master && access.is_some() && others.is_empty() && has_joined {
-        let message = "the host was not reset, because it runs the last working API server. To remove the host, \
-                       delete the Cluster";
-        ctx.event("Warning", "HostKept", message).await;
+        let message = format!("the host {} was not reset, because it runs the last working API server", host.ip);
+        ctx.record_left_behind("HostKept", &format!("{message}. To remove the host, delete the Cluster")).await;
         return Ok(());
     }
     ctx.release_concurrency_permit();
@@ -105,9 +118,10 @@ pub async fn remove(
                 // Resetting a host that is still an etcd member could cost the cluster its quorum.
                 Err(problem) => {
                     let message = format!(
-                        "the host was not reset: {problem}. Remove its etcd member, then run kubeadm reset on the host"
+                        "the host {} was not reset: {problem}. Remove its etcd member, then run kubeadm reset on the host",
+                        host.ip
                     );
-                    ctx.event("Warning", "HostKept", &message).await;
+                    ctx.record_left_behind("HostKept", &message).await;
                     return Ok(());
                 }
                 Ok(()) => {}
@@ -150,7 +164,7 @@ pub async fn remove(
         [("ResetSkipped", "the host was not reset", reset), ("NodeKept", "the Node was not removed", removed)]
     {
         if let Err(problem) = outcome {
-            ctx.event("Warning", reason, &format!("{skipped}: {problem}")).await;
+            ctx.record_left_behind(reason, &format!("{}: {skipped}: {problem}", host.ip)).await;
         }
     }
     Ok(())

@@ -148,6 +148,20 @@ impl Caches {
         Ok(PlatformSnapshot::latest(class, settings, resource, inherited))
     }
 
+    /// Returns the domains in which the control plane's class lets it claim hostnames. A change applies at once, because
+    /// it restarts no pod.
+    pub fn gateway_domains(
+        &self,
+        resource: &ControlPlane,
+        last_class: Option<&String>,
+        ctx: &mut ReconcileContext,
+    ) -> Vec<String> {
+        let classes = ctx.cluster_scoped(&self.classes);
+        let classes: Vec<&Class> = classes.iter().map(Arc::as_ref).collect();
+        let class = Class::choose(&classes, resource, resource.spec.class_name.as_ref(), last_class);
+        class.ok().flatten().map(|class| class.spec.gateway_domains.clone()).unwrap_or_default()
+    }
+
     /// Returns a Backup of any control plane in the namespace.
     pub fn backup(&self, name: Option<&String>, ctx: &mut ReconcileContext) -> Option<Arc<backups::BackupSummary>> {
         let name = name?;

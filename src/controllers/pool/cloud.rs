@@ -180,7 +180,7 @@ pub async fn remove(
     }
     let message =
         format!("this pool's machines may still be running in the cloud: {problem}. Delete any that remain by hand");
-    ctx.event("Warning", "MachinesKept", &message).await;
+    ctx.record_left_behind("MachinesKept", &message).await;
     Ok(())
 }
 

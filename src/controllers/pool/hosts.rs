@@ -23,7 +23,10 @@ use crate::{
     controllers::host_caches::MachineSummary,
     hosts::{Address, Settings},
     render::pool::{
-        hosts::{FAILED_ANNOTATION, FIELD, Plan, REVISION_ANNOTATION, cooldown_end, machine_name},
+        hosts::{
+            FAILED_ANNOTATION, FIELD, HOST_KEY_ANNOTATION, Plan, REVISION_ANNOTATION, cooldown_end, machine_name,
+            pinned_key,
+        },
         kubelet,
         steps::{self, Worker},
     },
@@ -153,6 +156,7 @@ impl Pools {
         let replicas = pool.spec.replicas.try_into().unwrap_or_default();
         let step = steps::next(&workers, replicas, pool.spec.paused);
 
+        self.pin_host_keys(&members, &inventory, ctx).await?;
         for index in &step.remove {
             self.remove_host(&members[*index], &workers[*index], &inventory, ctx).await?;
         }
@@ -241,6 +245,25 @@ impl Pools {
             kubelet(&pool.spec, &cluster_info.version)?;
         }
         Ok(plan)
+    }
+
+    /// Copies each Machine's pinned key to its SSHHost. The next Machine of that host then doesn't trust whoever answers.
+    async fn pin_host_keys(
+        &self,
+        members: &[Arc<MachineSummary>],
+        inventory: &Inventory<'_>,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
+        for member in members {
+            if let Some((host, key)) = inventory.hosts.get(&member.node).zip(member.host_key.as_ref())
+                && pinned_key(host).is_none()
+            {
+                let patch =
+                    json!({"metadata": {"annotations": {HOST_KEY_ANNOTATION: format!("{} {key}", host.spec.ip)}}});
+                ctx.patch(&self.inventory, &host.name_any(), patch).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn remove_host(

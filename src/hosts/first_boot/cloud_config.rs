@@ -22,6 +22,12 @@ const INSTALL: [&str; 2] = [
     "command -v etcdadm || command -v go || { apt-get update && apt-get install -y golang-go; } || yum install -y golang",
     "command -v etcdadm || HOME=/root GOBIN=/usr/local/bin go install sigs.k8s.io/etcdadm@v0.1.5",
 ];
+/// The user data holds the CA's key, so only root may reach the clouds' metadata services. These are routing rules,
+/// because an image may have no firewall program. They leave the DNS and NTP servers at the same addresses alone.
+const CLOSE_METADATA: &str = "for address in 169.254.169.254 100.100.100.200 fd00:ec2::254 fd20:ce::254 fe80::a9fe:a9fe; do \
+    case $address in *:*) family=-6 ;; *) family=-4 ;; esac; \
+    ip $family rule add priority 90 to $address iif lo uidrange 0-0 lookup main; \
+    ip $family rule add priority 91 to $address ipproto 6 dport 80 prohibit; done";
 const RESTART_CONTAINERD: &str = "systemctl daemon-reload && systemctl try-restart containerd";
 
 /// Jinja runs before YAML is parsed, so quotes within `{{ }}` must stay unescaped. That needs a literal block.
@@ -84,6 +90,8 @@ impl Plan<'_> {
         let users = users.map(|(index, user)| account(user, inputs, &format!("spec.users[{index}].passwdFrom")));
         let bundles: Vec<&String> = spec.cert_bundles.iter().flatten().map(|bundle| &bundle.data).collect();
         let settings = without_nulls(json!({
+            // cloud-init runs this early in every boot.
+            "bootcmd": (!spec.omit_ca_key).then_some([CLOSE_METADATA]),
             "write_files": files,
             "users": Some(users.collect::<Result<Vec<_>, _>>()?).filter(|users| !users.is_empty()),
             "ntp": spec.ntp,

@@ -42,9 +42,6 @@ pub struct Options {
     /// Keep a tunnel to every API server.
     #[arg(long)]
     tunnel: bool,
-    /// This node's addresses, separated by commas.
-    #[arg(long, env = "NODE_ADDRESSES", default_value = "")]
-    node_addresses: HeaderValue,
     /// Listen on this address, and forward its connections to the API server.
     #[arg(long)]
     listen: Option<SocketAddr>,

@@ -96,8 +96,7 @@ impl Tunnel {
             }
             tracing::info!(sidecar, "a tunnel opened");
         }
-        let answer = Response::builder().header(AUTHORIZATION, authorization);
-        Ok(answer.header(ADDRESSES_HEADER, &self.agent.options.node_addresses).body(String::new())?)
+        Ok(Response::builder().header(AUTHORIZATION, authorization).body(String::new())?)
     }
 }
 

@@ -2,7 +2,7 @@
 //! connected agents, and chooses which of them carries a connection of the API server.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -11,15 +11,16 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use http::{HeaderMap, Request, header::AUTHORIZATION};
+use http::{HeaderValue, Request, header::AUTHORIZATION};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     sync::watch,
     task::JoinSet,
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use super::Sidecar;
@@ -27,12 +28,16 @@ use crate::net::{hello::ParsedHello, relay::relay, tunnel::*, within};
 
 /// How often an agent's token is reviewed again, and so how long a tunnel may outlive the token.
 const REVIEW_PERIOD: Duration = Duration::from_secs(300);
+/// Agents can find an API server only once it is ready, so its first connections wait this long for an agent.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How many agents are tried for one connection.
 const CANDIDATES: usize = 3;
 
 pub struct Agent {
+    /// The node that the agent's token is bound to.
     pub node: String,
-    addresses: Vec<IpAddr>,
+    /// The token that the agent sent last.
+    pub authorization: Mutex<HeaderValue>,
     pub requests: SendRequest<String>,
 }
 
@@ -44,18 +49,19 @@ pub struct Agents {
 }
 
 impl Agents {
-    /// Waits for an agent, and returns the agents to try: those on the target node, then the rest round-robin.
-    pub async fn candidates_for(&self, target: Option<IpAddr>) -> Vec<Arc<Agent>> {
+    /// Waits for an agent, and returns the agents to try. With `node`, these are the ones on that node, newest first.
+    /// Otherwise all agents take turns.
+    pub async fn candidates(&self, node: Option<&str>) -> anyhow::Result<Vec<Arc<Agent>>> {
+        let is_eligible = |agent: &Arc<Agent>| node.is_none_or(|node| agent.node == node);
         let mut changes = self.connected.subscribe();
-        let Ok(connected) = changes.wait_for(|connected| !connected.is_empty()).await else { return Vec::new() };
-        let is_on_target = |agent: &&Arc<Agent>| target.is_some_and(|target| agent.addresses.contains(&target));
-        let others = connected
-            .iter()
-            .cycle()
-            .skip(self.round_robin.fetch_add(1, Ordering::Relaxed) % connected.len())
-            .take(connected.len());
-        let on_target = connected.iter().rev().filter(is_on_target);
-        on_target.chain(others.filter(|agent| !is_on_target(agent))).take(CANDIDATES).cloned().collect()
+        let arrival = timeout(AGENT_TIMEOUT, changes.wait_for(|connected| connected.iter().any(is_eligible)));
+        let Ok(Ok(connected)) = arrival.await else {
+            let place = node.map(|node| format!(" from node {node}")).unwrap_or_default();
+            bail!("no node agent is connected{place}; see the pods of kube-system/matryoshka-agent");
+        };
+        let turn = if node.is_some() { 0 } else { self.round_robin.fetch_add(1, Ordering::Relaxed) % connected.len() };
+        let in_order = connected.iter().rev().cycle().skip(turn).take(connected.len());
+        Ok(in_order.filter(|agent| is_eligible(agent)).take(CANDIDATES).cloned().collect())
     }
 }
 
@@ -72,24 +78,22 @@ impl Sidecar {
             "the tunnel is switched off, because the sidecar has no --egress-socket"
         );
         let (requests, connection) = start_http2(self.accept_tls(parsed, client).await?).await?;
-        let answer = self.send_greeting(requests.clone()).await?;
-        let node = self.review(answer.get(AUTHORIZATION).context("the agent sent no token")?).await?;
-        let addresses = answer.get(ADDRESSES_HEADER).and_then(|list| list.to_str().ok()).unwrap_or_default();
-        let addresses = addresses.split(',').filter_map(|text| text.parse().ok()).take(2).collect();
-        let Some(node) = node else {
+        let authorization = self.send_greeting(requests.clone()).await?;
+        let Some(node) = self.review(&authorization).await? else {
             tracing::warn!(client = %address, "refused an agent: its token is not that of this tenant's agent");
             bail!("the agent's token is not accepted");
         };
-        Ok((Agent { node, addresses, requests }, connection))
+        Ok((Agent { node, authorization: authorization.into(), requests }, connection))
     }
 
-    async fn send_greeting(&self, mut requests: SendRequest<String>) -> anyhow::Result<HeaderMap> {
+    /// Returns the agent's token.
+    async fn send_greeting(&self, mut requests: SendRequest<String>) -> anyhow::Result<HeaderValue> {
         let request = Request::get(format!("https://agent{GREETING_PATH}"))
             .header(SIDECAR_HEADER, &self.identity)
             .header(HOSTNAME_HEADER, &self.options.hostname);
-        let (answer, _) = requests.send_request(request.body(String::new())?).await?.into_parts();
+        let (mut answer, _) = requests.send_request(request.body(String::new())?).await?.into_parts();
         ensure!(answer.status.is_success(), "the agent answered {}", answer.status);
-        Ok(answer.headers)
+        answer.headers.remove(AUTHORIZATION).context("the agent sent no token")
     }
 
     pub(super) async fn serve_agent(&self, agent: Agent, mut connection: JoinSet<()>, address: SocketAddr) {
@@ -109,12 +113,13 @@ impl Sidecar {
     async fn until_refused(&self, agent: &Agent) {
         loop {
             sleep(REVIEW_PERIOD).await;
-            let Ok(answer) = within(10, "the greeting", self.send_greeting(agent.requests.clone())).await else {
+            let Ok(authorization) = within(10, "the greeting", self.send_greeting(agent.requests.clone())).await else {
                 return;
             };
-            let Some(authorization) = answer.get(AUTHORIZATION) else { return };
-            if let Ok(None) = within(10, "the review", Box::pin(self.review(authorization))).await {
-                return;
+            match within(10, "the review", Box::pin(self.review(&authorization))).await {
+                Ok(node) if node.as_ref() != Some(&agent.node) => return,
+                Ok(_) => *agent.authorization.lock() = authorization,
+                Err(_) => {}
             }
         }
     }

@@ -5,7 +5,10 @@
 //! - Any other connection is forwarded unchanged.
 
 mod agents;
+mod aliases;
+mod direct;
 mod egress;
+mod nodes;
 mod pause;
 mod review;
 
@@ -18,13 +21,13 @@ use std::{
 };
 
 use agents::Agents;
+use aliases::Aliases;
 use anyhow::Context as _;
+use egress::Traffic;
+use nodes::NodeCache;
 pub use pause::pause;
 use pause::{PAUSE, Pause};
-use rustls::{
-    ServerConfig,
-    pki_types::{PrivateKeyDer, pem::PemObject},
-};
+use rustls::ServerConfig;
 use tokio::{
     net::{TcpSocket, TcpStream, UnixListener},
     time::sleep,
@@ -32,11 +35,11 @@ use tokio::{
 use tokio_rustls::{StartHandshake, server::TlsStream};
 
 use super::{
-    client::certificates,
     hello::ParsedHello,
     listener::{Listener, connect, set_socket_options},
     pending_handshakes::{PendingHandshakes, read_hello},
     relay::relay_unless,
+    serving_certificate::ServingCertificate,
     tunnel::{TUNNEL, WRAPPED, raise_heap_trim_threshold},
 };
 
@@ -62,6 +65,16 @@ pub struct Options {
     /// Where to serve the API server's egress selector. Without it there is no tunnel.
     #[arg(long)]
     egress_socket: Option<PathBuf>,
+    /// Where to serve the API server's connections to webhooks that are given by URL. A public address is dialled
+    /// directly, and any other through the tunnel.
+    #[arg(long, requires = "egress_socket")]
+    url_socket: Option<PathBuf>,
+    /// A private host that is dialled directly too: a name or an address, with or without a port, or a range.
+    #[arg(long = "direct-host")]
+    direct_hosts: Vec<String>,
+    /// Dial the API server from a different loopback address for each client, and log whose that address is.
+    #[arg(long)]
+    alias_clients: bool,
     /// The pod's hostname.
     #[arg(long, env = "HOSTNAME")]
     hostname: String,
@@ -72,6 +85,8 @@ struct Sidecar {
     tls: Arc<ServerConfig>,
     handshakes: PendingHandshakes,
     agents: Agents,
+    nodes: NodeCache,
+    aliases: Aliases,
     pause: Pause,
     /// An ID that changes each time the sidecar starts.
     identity: String,
@@ -80,26 +95,24 @@ struct Sidecar {
 pub async fn run(options: Options, identity: String, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     // This stops glibc from releasing and reallocating the tunnel's buffers.
     raise_heap_trim_threshold();
-    let chain = certificates(&options.tls_cert_file)?;
-    let key = PrivateKeyDer::from_pem_file(&options.tls_private_key_file)
-        .with_context(|| format!("couldn't read the private key in {}", options.tls_private_key_file.display()))?;
-    let mut tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key)?;
+    let certificate = ServingCertificate::new(options.tls_cert_file.clone(), options.tls_private_key_file.clone());
+    // The sidecar exits at once if its files are unusable.
+    certificate.read()?;
+    let mut tls = certificate.into_config()?;
     tls.alpn_protocols = vec![TUNNEL.into(), WRAPPED.into()];
     tls.send_tls13_tickets = 0;
     let api_server = options.api_server;
     let listener = Listener::on_every_interface(options.port)?;
-    let (handshakes, agents, pause) = Default::default();
-    let sidecar = Arc::new(Sidecar { options, tls: tls.into(), handshakes, agents, pause, identity });
-    if let Some(path) = &sidecar.options.egress_socket {
+    let (handshakes, agents, nodes, pause) = Default::default();
+    let (tls, aliases) = (tls.into(), Aliases::new());
+    let sidecar = Arc::new(Sidecar { options, tls, handshakes, agents, nodes, aliases, pause, identity });
+    let Options { egress_socket, url_socket, .. } = &sidecar.options;
+    for (path, traffic) in [(egress_socket, Traffic::Cluster), (url_socket, Traffic::Url)] {
+        let Some(path) = path else { continue };
         // An earlier run of this container leaves its socket behind.
         std::fs::remove_file(path).ok();
-        tokio::spawn(egress::serve(
-            UnixListener::bind(path).context("couldn't listen on --egress-socket")?,
-            sidecar.clone(),
-        ));
+        let socket = UnixListener::bind(path).with_context(|| format!("couldn't listen on {}", path.display()))?;
+        tokio::spawn(egress::serve(socket, traffic, sidecar.clone()));
     }
 
     // Both containers get SIGTERM together, and the API server then keeps serving for a while.
@@ -139,15 +152,15 @@ impl Sidecar {
         accept(parsed, client, self.tls.clone()).await
     }
 
-    /// Over IPv4 loopback, the source address is derived from the client's, so that the audit log tells clients apart.
+    /// Only IPv4 has more than one loopback address to use as an alias.
     async fn connect_to_api_server(&self, client: IpAddr) -> std::io::Result<TcpStream> {
         let server = self.options.api_server;
-        if server.ip() != Ipv4Addr::LOCALHOST {
+        if !self.options.alias_clients || server.ip() != Ipv4Addr::LOCALHOST {
             return connect(server).await;
         }
         let socket = TcpSocket::new_v4()?;
         // This may fail, because systems other than Linux have only one loopback address.
-        socket.bind((loopback_alias(client), 0).into()).ok();
+        socket.bind((self.aliases.of(client), 0).into()).ok();
         socket.connect(server).await.inspect(set_socket_options)
     }
 }
@@ -155,14 +168,4 @@ impl Sidecar {
 async fn accept(hello: ParsedHello, client: TcpStream, tls: Arc<ServerConfig>) -> anyhow::Result<TlsStream<TcpStream>> {
     let ParsedHello::Hello(hello) = hello else { anyhow::bail!("the client sent no ClientHello") };
     Ok(StartHandshake::from_parts(*hello, client).into_stream(tls).await?)
-}
-
-/// Returns the loopback address that the audit log shows for a client: 127 and the last three bytes of the client's
-/// address. Preserving the whole address would need `CAP_NET_ADMIN`.
-fn loopback_alias(client: IpAddr) -> Ipv4Addr {
-    let [.., b, c, d] = match client {
-        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-        IpAddr::V6(address) => address.octets(),
-    };
-    Ipv4Addr::new(127, b, c, d)
 }

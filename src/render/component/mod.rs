@@ -17,6 +17,7 @@ mod tests;
 pub(super) use authentication::can_limit_anonymous_paths;
 pub(super) use authorization::allows_everyone;
 pub use deployment::Plan;
+pub use egress::check_direct_hosts;
 pub(super) use egress::check_issuer_support;
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Resource, ResourceExt};

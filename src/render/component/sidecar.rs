@@ -32,11 +32,20 @@ pub fn configure(
     process.require("spec.secureServing.secret", &serving.secret.name, files.map(|(_, key)| key.into()).into())?;
     let mut arguments = Vec::from(files.map(|(flag, key)| format!("--{flag}={}/{key}", names::mount_path("tls"))));
     if spec.tunnel {
-        let socket = format!("{}/egress.sock", names::mount_path(SOCKET_SLOT));
-        egress::use_tunnel(process, &socket)?;
+        let [socket, url_socket] =
+            ["egress", "url"].map(|name| format!("{}/{name}.sock", names::mount_path(SOCKET_SLOT)));
+        egress::use_tunnel(process, &socket, spec.direct_hosts.as_ref().map(|_| url_socket.as_str()))?;
         process.scratch(SOCKET_SLOT, names::mount_path(SOCKET_SLOT), true);
         arguments.push(format!("--egress-socket={socket}"));
+        if let Some(hosts) = &spec.direct_hosts {
+            egress::check_direct_hosts("spec.sidecar.directHosts", hosts)?;
+            arguments.push(format!("--url-socket={url_socket}"));
+            arguments.extend(hosts.iter().map(|host| format!("--direct-host={host}")));
+        }
+    } else if spec.direct_hosts.is_some() {
+        process.ignored.push("spec.sidecar.directHosts: has no effect without the tunnel".into());
     }
+    arguments.extend(process.flags.value("audit-policy-file").map(|_| "--alias-clients".into()));
     Ok(arguments)
 }
 

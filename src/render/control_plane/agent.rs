@@ -63,8 +63,7 @@ impl Plan<'_> {
         let mut arguments = vec!["helper".into(), "agent".into(), format!("--server={}", endpoint.authority())];
         arguments.extend(self.has_tunnel().then(|| "--tunnel".into()));
         arguments.extend(endpoint.agent_listen_address().map(|address| format!("--listen={address}")));
-        let mut main = container("agent", &[], arguments);
-        main["env"] = json!([{"name": "NODE_ADDRESSES", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}]);
+        let main = container("agent", &[], arguments);
         let init_containers = endpoint.agent_listen_address().map(|address| {
             let arguments = vec!["helper".into(), "add-address".into(), address.ip().to_string()];
             let mut container = container("add-address", &["NET_ADMIN".into()], arguments);
@@ -94,6 +93,9 @@ impl Plan<'_> {
         // The agent finds each API server to open a tunnel to by watching the Leases that those servers renew.
         let lease_rules = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["watch"]}]);
         let mut objects = Vec::from(grant(SYSTEM, AGENT, lease_rules, &[("ServiceAccount", AGENT)]));
+        // The sidecar lists the Nodes with an agent's token, to learn which agent may carry a connection to a kubelet.
+        let node_rules = json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["list"]}]);
+        objects.extend(grant(None, AGENT, node_rules, &[("ServiceAccount", AGENT)]));
         objects.push(account(AGENT));
         objects.push(TenantObject::new("apps/v1", "DaemonSet", SYSTEM, AGENT, without_nulls(daemon_set)));
         objects

@@ -27,7 +27,10 @@ use crate::{
         version::Version,
     },
     lifecycle::Datastore,
-    render::{component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, pod},
+    render::{
+        component, credentials::TRUSTED_FILE, etcd, flags::Flags, images, network_policies::HOST_NETWORK_ANNOTATION,
+        pod,
+    },
     util::encoding::without_nulls,
 };
 
@@ -85,6 +88,7 @@ impl Plan<'_> {
             Ok(ignored)
         };
         let mut notes: Vec<String> = self.ignored_exposure().chain(self.ignored_agent_image(&endpoint)).collect();
+        notes.extend(self.ignored_direct_hosts());
         for (field, planned) in [
             ("etcd.managed", etcd_notes),
             ("apiServer", notes_of(component::Plan::new(&self.api_server(&endpoint, &pods)?, settings))),
@@ -123,7 +127,14 @@ impl Plan<'_> {
         // The record (the saved state) outlives the Etcd, so it can tell a recreated Etcd not to start empty.
         let had_data = self.record.version.is_some() && self.record.has_volumes() && !wants_ephemeral(self.resource);
         let mut metadata = self.metadata(&self.children.etcd);
-        metadata.annotations = had_data.then(|| [(etcd::BOOTSTRAPPED_ANNOTATION.into(), "true".into())].into());
+        let api_server = json!(self.spec.api_server.as_ref().map(|tuning| &tuning.overlay));
+        let marks = [
+            (etcd::BOOTSTRAPPED_ANNOTATION, had_data),
+            (HOST_NETWORK_ANNOTATION, api_server["spec"]["hostNetwork"] == true),
+        ];
+        for (annotation, _) in marks.into_iter().filter(|(_, applies)| *applies) {
+            metadata.annotations.get_or_insert_default().insert(annotation.into(), "true".into());
+        }
         let rebuild = self.workloads.rebuild.clone();
         let asleep = !self.workloads.runs_etcd;
         let spec = EtcdSpec { pki, rebuild, asleep, deletion_policy: self.spec.deletion_policy, ..spec };
@@ -137,6 +148,7 @@ impl Plan<'_> {
         let authenticators = self.authenticators()?;
         let audit = self.audit()?;
         let issuers = self.token_issuers();
+        let sidecar = json!({"tunnel": self.has_tunnel(), "directHosts": self.direct_hosts()?, "resources": self.pods.resources.sidecar});
         self.component(kind, pods, |flags| {
             // The operator writes the endpoint, because clients may reach the API on another port than it listens on.
             flags.set("endpoint-reconciler-type", "none");
@@ -185,7 +197,7 @@ impl Plan<'_> {
                     "keySecret": {"name": self.secret("sa"), "key": "tls.crt"},
                     "signingKeySecret": secret(self.secret("sa")),
                 },
-                "sidecar": self.has_agents(endpoint).then(|| json!({"tunnel": self.has_tunnel(), "resources": self.pods.resources.sidecar})),
+                "sidecar": self.has_agents(endpoint).then_some(sidecar),
                 "kubeletClient": {"keySecret": secret(self.secret("kubelet-client"))},
                 "aggregation": {"certificateAuthoritySecret": proxy, "keySecret": proxy, "allowedNames": [FRONT_PROXY_CLIENT]},
             })

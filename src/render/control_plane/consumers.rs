@@ -96,7 +96,8 @@ impl Plan<'_> {
             .collect()
     }
 
-    fn rotates_etcd(&self) -> bool {
-        self.record.is_rotating(Root::EtcdCa)
+    /// Whether the members of the control plane's own Etcd get a new CA.
+    pub fn rotates_etcd(&self) -> bool {
+        self.record.is_rotating(Root::EtcdCa) && self.record.datastore.is_managed()
     }
 }

@@ -15,6 +15,7 @@ mod endpoint;
 mod expiry;
 pub mod import;
 mod joining;
+mod kubeconfig_readers;
 mod logins;
 mod network;
 mod pods;
@@ -31,6 +32,7 @@ mod tests;
 mod tuning;
 #[cfg(test)]
 mod tuning_tests;
+mod webhooks;
 
 use std::collections::BTreeMap;
 

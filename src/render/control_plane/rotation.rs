@@ -105,7 +105,9 @@ impl Plan<'_> {
             _ if credentials.user_provided.contains(&secret) => {
                 format!("you supply Secret {secret:?}, and the operator only reads it")
             }
-            Root::EtcdCa if !self.record.datastore.is_managed() => "etcd is external or shared".into(),
+            Root::EtcdCa if self.record.datastore.is_external() => "etcd is external".into(),
+            // The shared etcd's CA belongs to its owner, so the rotation replaces the tenant's user there.
+            Root::EtcdCa if self.record.datastore.shared().is_some() => return None,
             Root::EtcdCa if self.record.is_ephemeral && self.etcd_replicas() == 1 => {
                 "restarting etcd's only member would lose its ephemeral data. First raise spec.etcd.managed.replicas \
                  to 3, and wait for the new members to join"

@@ -15,6 +15,8 @@ use crate::{
 /// If this annotation holds the ControlPlane's UID, deleting the ControlPlane also deletes its data in the shared etcd,
 /// whatever the deletion policy.
 pub const PURGE_ANNOTATION: &str = "matryoshka.onmetal.de/purge";
+/// With this annotation set to `true`, a control plane that has nodes may move to a shared etcd.
+pub const FORCE_MOVE_ANNOTATION: &str = "matryoshka.onmetal.de/force-move";
 /// The reason of the Event that reports that a control plane's keys in the shared etcd couldn't be deleted.
 pub const KEYS_KEPT: &str = "KeysKept";
 /// This names the shared etcd's CA among the Secrets of [`Plan::shared_credentials`]. No real Secret can have this name.
@@ -66,7 +68,12 @@ impl Plan<'_> {
         let spec = Pki { ca_secret: None, ..self.spec.pki.clone().unwrap_or_default() };
         let mut credentials = Credentials::new(&self.resource.metadata, &spec, SECRET_TYPE, self.secret_labels())?;
         credentials.user_authority(STORE_AUTHORITY);
-        credentials.client(&store.object_name(&self.name), STORE_AUTHORITY, &self.shared_keys(store).user(), None);
+        credentials.client(
+            &store.object_name(&self.name),
+            STORE_AUTHORITY,
+            &self.shared_keys(store).user(&self.record),
+            None,
+        );
         Ok(credentials)
     }
 }

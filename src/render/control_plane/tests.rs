@@ -373,3 +373,32 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_webhook_is_dialled_directly_only_at_the_hosts_that_the_spec_names() {
+    let direct_hosts = |spec: &str| Plan::new(&resource(spec), None, &SETTINGS).and_then(|plan| plan.direct_hosts());
+    let own_flag = "apiServer: {extraArgs: [--authorization-webhook-config-file=/a]}";
+    let own_proxy =
+        "apiServer: {overlay: {spec: {apiServerContainer: {additionalEnv: [{name: https_proxy, value: a}]}}}}";
+    for (spec, hosts) in [
+        ("".into(), json!([])),
+        (
+            "audit: {webhook: {url: 'http://[fd00::1]/a'}}, tunnel: {directHosts: [a.test]}".into(),
+            json!(["a.test", "[fd00::1]:80"]),
+        ),
+        ("tunnel: {enabled: false}".into(), Value::Null),
+        ("apiServer: {overlay: {spec: {apiServerContainer: {additionalEnvFrom: []}}}}".into(), json!([])),
+        (own_proxy.into(), Value::Null),
+        (own_flag.into(), Value::Null),
+        (
+            format!("{own_flag}, tunnel: {{directHosts: ['a.test:8443', 10.0.0.0/8]}}"),
+            json!(["a.test:8443", "10.0.0.0/8"]),
+        ),
+    ] {
+        assert_eq!(json!(direct_hosts(&spec).unwrap()), hosts, "{spec}");
+    }
+    for host in ["https://a.test", "*.test", "$(A)", "a@b:1"] {
+        let problem = direct_hosts(&format!("tunnel: {{directHosts: ['{host}']}}")).unwrap_err();
+        assert!(problem.message.starts_with("spec.tunnel.directHosts[0]: "), "{host}");
+    }
+}

@@ -84,6 +84,9 @@ impl<'a> SecretBuilder<'a> {
                 let current = current.and_then(|files| pair(files).ok()).filter(|pair| !pair.is_root());
                 let issuer = &self.issuers[issuer.as_str()];
                 let existed = current.is_some();
+                let is_due = current
+                    .as_ref()
+                    .is_some_and(|pair| pair.certificate.not_after() - profile.renew_before <= self.now);
                 let mut issued = pki::ensure(profile, Some(&issuer.authority), current, self.now)?;
                 issued.files.insert("ca.crt".into(), issuer.trusted.clone());
                 issued.files.entry("tls.crt".into()).or_default().extend(&issuer.cross_signed);
@@ -91,7 +94,7 @@ impl<'a> SecretBuilder<'a> {
                     issued.files.insert(OLDEST_FILE.into(), issuer.oldest.clone());
                 }
                 self.record_expiry(issued.not_after, issued.renew_at);
-                self.write(name, issued.files, false, if existed { issued.cause } else { None });
+                self.write(name, issued.files, false, if existed { issued.cause } else { None }).is_due = is_due;
             }
             Role::Signer { issuer } => {
                 let issuer = &self.issuers[issuer.as_str()];
@@ -176,10 +179,11 @@ impl<'a> SecretBuilder<'a> {
 
     /// Adds a Secret to the result. `is_root` marks a CA, the service-account key or the encryption keys, which are
     /// applied first and may outlive the resource. `cause` says why a certificate was replaced, for the Event.
-    fn write(&mut self, name: &str, files: Files, is_root: bool, cause: Option<&'static str>) {
+    fn write(&mut self, name: &str, files: Files, is_root: bool, cause: Option<&'static str>) -> &mut DesiredSecret {
         let owner = ObjectMeta { namespace: self.credentials.namespace.clone(), ..Default::default() };
         let mut secret = secret(&owner, name, self.credentials.type_, files);
         secret.metadata.labels = Some(self.credentials.labels.clone());
-        self.secrets.push(DesiredSecret { secret, is_root, cause });
+        self.secrets.push(DesiredSecret { secret, is_root, cause, is_due: false });
+        self.secrets.last_mut().expect("a Secret has just been added")
     }
 }

@@ -82,6 +82,8 @@ pub struct DesiredSecret {
     pub is_root: bool,
     /// Why an existing certificate was replaced.
     pub cause: Option<&'static str>,
+    /// The Secret holds a leaf that has reached its time of renewal.
+    pub is_due: bool,
 }
 
 /// Describes the Secrets as they are after being written. It holds no key material.

@@ -36,6 +36,7 @@ use crate::{
 
 pub const CLIENT_PORT: u16 = 2379;
 pub(super) const PEER_PORT: u16 = 2380;
+pub(super) const METRICS_PORT: u16 = 2381;
 pub const TLS_DIRECTORY: &str = "/srv/kubernetes/tls";
 /// The client Service selects on this label. It is `false` on a learner, which passes its probes but rejects requests.
 pub const SERVING_LABEL: &str = "matryoshka.onmetal.de/serving";

@@ -18,6 +18,9 @@ pub struct Rebuilding {
     /// The value of `spec.rebuild.token` that started this rebuild.
     pub token: String,
     pub since: Timestamp,
+    /// etcd had no quorum when the rebuild began, so its members' volumes may differ.
+    #[serde(default)]
+    pub lacked_quorum: bool,
     pub choice: Option<Choice>,
     /// Whether the job that replaces the data may have started. It is set only for a backup on a volume.
     #[serde(default)]

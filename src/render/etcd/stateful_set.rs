@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::ObjectMeta;
 use serde_json::json;
 
-use super::{CLIENT_PORT, MEMBER_NAME, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
+use super::{CLIENT_PORT, MEMBER_NAME, METRICS_PORT, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
 use crate::{
     api::{names, problem::Problem, version::Version},
     render::{
@@ -27,7 +27,6 @@ use crate::{
     util::hash::sha256,
 };
 
-const METRICS_PORT: u16 = 2381;
 const HTTP_PORT: u16 = 2382;
 /// The operator needs about a second to move the leadership, and more in a busy host cluster.
 const STOP_DELAY_SECONDS: i64 = 5;
@@ -242,6 +241,12 @@ impl Plan<'_> {
         flags.set("auto-compaction-mode", "periodic");
         flags.set("auto-compaction-retention", if is_shared { "4m" } else { "30m" });
         flags.set("snapshot-count", 10_000);
+        // After each compaction, the leader compares the members' hashes, and names one that differs from the majority.
+        // etcd 3.5 doesn't name it, and the check at startup stops a sound member as readily as a corrupt one, so either
+        // would turn one bad member into an outage. etcd refuses the old flag together with this gate.
+        if self.version.release >= (3, 6) && !flags.user_sets("experimental-compact-hash-check-enabled") {
+            flags.set("feature-gates", "CompactHashCheck=true");
+        }
         Ok(flags)
     }
 }

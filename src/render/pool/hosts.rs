@@ -24,6 +24,8 @@ pub const POOL_LABEL: &str = "matryoshka.onmetal.de/pool";
 pub const REVISION_ANNOTATION: &str = "matryoshka.onmetal.de/revision";
 /// Holds the time at which a pool removed a failed SSHHost. No pool takes that host during the cooldown.
 pub const FAILED_ANNOTATION: &str = "matryoshka.onmetal.de/failed-at";
+/// Holds an SSHHost's address and the key that it first presented, so that the key stays pinned between Machines.
+pub const HOST_KEY_ANNOTATION: &str = "matryoshka.onmetal.de/host-key";
 const FAILURE_COOLDOWN: SignedDuration = SignedDuration::from_hours(1);
 pub const FIELD: &str = "spec.template.cloud.hosts";
 
@@ -42,6 +44,11 @@ pub fn machine_name(node: &str) -> String {
 /// Returns when a failed host may be taken again.
 pub fn cooldown_end(host: &SSHHost) -> Option<Timestamp> {
     host.annotations().get(FAILED_ANNOTATION)?.parse::<Timestamp>().ok()?.checked_add(FAILURE_COOLDOWN).ok()
+}
+
+/// Returns the host's pinned key, unless that was pinned for another address.
+pub fn pinned_key(host: &SSHHost) -> Option<&str> {
+    host.annotations().get(HOST_KEY_ANNOTATION)?.strip_prefix(&host.spec.ip)?.strip_prefix(' ')
 }
 
 impl<'a> Plan<'a> {
@@ -84,7 +91,7 @@ impl<'a> Plan<'a> {
     /// `node` is the name of the host's Node.
     pub fn machine(&self, host: &SSHHost, node: &str) -> Machine {
         let pool = names::fit(&self.pool.name_any(), Limit::Label);
-        let ssh = host.spec.clone();
+        let (ssh, pinned) = (host.spec.clone(), pinned_key(host));
         let mut host = Host {
             ip: ssh.ip,
             port: ssh.port,
@@ -100,8 +107,12 @@ impl<'a> Plan<'a> {
         labels.insert(POOL_LABEL.into(), pool.clone());
         let taints: Vec<_> = host.taints.iter().chain(&self.pool.spec.template.taints).flatten().cloned().collect();
         host.taints = (!taints.is_empty()).then_some(taints);
-        let spec = MachineSpec { machine: Some(host), ..self.common_spec() };
+        let mut spec = MachineSpec { machine: Some(host), ..self.common_spec() };
         let revision = short_hash(without_nulls(json!(spec)).to_string(), 8);
+        // The pinned key isn't part of the revision, because pinning it changes nothing on the host.
+        if let Some(host) = spec.machine.as_mut().filter(|host| host.host_keys.as_ref().is_none_or(Vec::is_empty)) {
+            host.host_keys = pinned.map(|key| vec![key.into()]);
+        }
         let metadata = ObjectMeta {
             name: Some(machine_name(node)),
             namespace: self.pool.namespace(),

@@ -11,7 +11,7 @@ use crate::{
         names,
         problem::Problem,
     },
-    controllers::control_plane::{Scope, access::Access, probe, refresh},
+    controllers::control_plane::{Scope, access::Access, probe, refresh, shared_store},
     etcd::Connection,
     lifecycle::{
         Progress,
@@ -53,6 +53,10 @@ pub async fn run(
     old_nodes: &mut Vec<String>,
 ) -> ReconcileResult<Progress> {
     scope.report.requeue_after(POLL);
+    // The certificate for a shared etcd is current only if that etcd has answered.
+    if let Some(Err(problem)) = &access.store {
+        return waiting(problem.message.clone());
+    }
     let obstacle = match task {
         RotationTask::RewriteSecrets => await_pods(scope, plan, access, Workloads::ApiServers).await?,
         RotationTask::AwaitPods | RotationTask::DropOldTrust => await_pods(scope, plan, access, Workloads::All).await?,
@@ -70,6 +74,7 @@ pub async fn run(
         (RotationTask::RewriteSecrets, _) => rewrite_secrets(scope, plan, access, &tenant).await,
         // What remains is `DropOldTrust`.
         _ => {
+            shared_store::remove_old_users(scope, plan).await?;
             let trusted_cas = refresh::trusted_cas(plan, scope.ctx).await?;
             Ok(refresh::set_trusted_cas(&tenant, &trusted_cas).await.map_err(Error::problem).into())
         }
@@ -180,7 +185,7 @@ async fn await_tenant(
             plan.rotate_command()
         ));
     }
-    if rotation.has(Root::EtcdCa) {
+    if plan.rotates_etcd() {
         obstacles.extend(await_etcd_members(scope, plan).await?);
     }
     if let Some(until) = old_tokens_valid_until(plan)?.filter(|until| Timestamp::now() < *until) {
