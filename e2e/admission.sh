@@ -14,7 +14,7 @@ try() { resource "$1" tried "$2" | tenant create --dry-run=server -f -; }
 refused() { expect_failure "*the rule \"$1\" reserves $2 for the platform*" try "$3" "$4"; }
 
 reserved_fields() {
-  step "fields that reach the host are refused by the rule that reserves them, in every kind"
+  step "fields that reach the host are refused by the rule that reserves them"
   local rule key value plane="version: $KUBE_VERSION"
   while read -r rule key value; do
     [[ $key != *.* ]] || value="{${key#*.}: $value}"
@@ -47,7 +47,7 @@ END
   refused annotations expose.annotations ControlPlane "$plane, expose: {annotations: {a: b}}"
   refused network tunnel.enabled ControlPlane "$plane, tunnel: {enabled: false}"
   refused network tunnel.directHosts ControlPlane "$plane, tunnel: {directHosts: [10.0.0.0/8]}"
-  refused secrets audit.webhook ControlPlane "$plane, audit: {webhook: {url: 'https://a.test', tokenSecret: {name: demo-ca, key: tls.key}}}"
+  refused network audit.webhook ControlPlane "$plane, audit: {webhook: {url: 'https://a.test', tokenSecret: {name: demo-ca, key: tls.key}}}"
   refused secrets addons.imagePullSecret ControlPlane "$plane, addons: {imagePullSecret: {name: demo-ca}}"
   refused secrets pki.caSecret ControlPlane "$plane, pki: {caSecret: {name: demo-etcd}}"
   refused secrets existing Backup "controlPlane: demo, existing: {path: a/b, keySecret: {name: a}, store: {s3: {bucket: shared}}}"

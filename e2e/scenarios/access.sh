@@ -42,7 +42,7 @@ providers() {
   expect_failure '*Unauthorized*' bearer "$claims + {aud: \"another\"}"
   expect 'create selfsubjectreviews' logged oidc:user-1
   server=$(host logs deployment/demo -c kube-apiserver | jq -Rr 'fromjson? | select(.user.username? == "oidc:user-1").sourceIPs[0]')
-  expect '10.*' jq -Rr --arg alias "$server" 'fromjson? | select(.alias == $alias).client' <(host logs deployment/demo -c matryoshka-sidecar)
+  expect "* client=10.*" grep "alias=$server$" <(host logs deployment/demo -c matryoshka-sidecar)
 
   step "bad settings are named, and the server goes on"
   server=$(pods kubeapiserver-demo .metadata.uid)

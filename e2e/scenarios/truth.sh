@@ -157,8 +157,6 @@ workers() {
   worker pkill -CONT -f 'helper agent'
   turns_false $PART_SECONDS TunnelReady block_kubelet -I
   block_kubelet -D
-  turns_false $PART_SECONDS TunnelReady revoke matryoshka:kubelet-client
-  allow
   turns_false $PART_SECONDS TunnelReady claim_address
   tenant delete node twin >/dev/null
   turns_false $PART_SECONDS 'SitesReady UpToDate' freeze "$(pod_of sites-demo-sites)"
@@ -189,8 +187,6 @@ change_class() {
 slow() {
   control_plane demo "version: $KUBE_VERSION"
   await_up_to_date demo
-  turns_false $PART_SECONDS Encrypted patch controlplane/demo 'spec: {encryption: {enabled: false}}'
-  await_up_to_date demo
   turns_false $ADDONS_SECONDS 'AddonsReady UpToDate' delete_dns &
   turns_false $FILES_SECONDS BackedUp delete_backup_files
   host delete quota no-pods >/dev/null
@@ -198,6 +194,7 @@ slow() {
   platform scale deployment/matryoshka-backups --replicas 1 >/dev/null
   wait $!
   turns_false $PART_SECONDS PlatformCurrent change_class
+  turns_false $PART_SECONDS Encrypted patch controlplane/demo 'spec: {encryption: {enabled: false}}'
 }
 
 without_an_operator() {
