@@ -45,6 +45,8 @@ END
   refused privilege etcd.managed.overlay.spec.etcdContainer.securityContext ControlPlane \
     "$plane, etcd: {managed: {overlay: {spec: {etcdContainer: {securityContext: {privileged: true}}}}}}"
   refused annotations expose.annotations ControlPlane "$plane, expose: {annotations: {a: b}}"
+  refused network expose.type ControlPlane "$plane, expose: {type: Ingress, host: neighbour.test}"
+  refused network expose.adoptService ControlPlane "$plane, expose: {adoptService: other}"
   refused network tunnel.enabled ControlPlane "$plane, tunnel: {enabled: false}"
   refused network tunnel.directHosts ControlPlane "$plane, tunnel: {directHosts: [10.0.0.0/8]}"
   refused network audit.webhook ControlPlane "$plane, audit: {webhook: {url: 'https://a.test', tokenSecret: {name: demo-ca, key: tls.key}}}"

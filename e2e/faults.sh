@@ -58,15 +58,15 @@ kill_backup_store() { CHOSEN=; platform delete pods -l "$BACKUP_STORE" --now --w
 
 partition_member() {
   choose_pod matryoshka.onmetal.de/app=etcd-demo-etcd || return 0
-  local side namespace
+  local side network
   # The descriptor keeps the pod's network namespace, even if an operation replaces the pod meanwhile.
-  { exec {namespace}<"/proc/$(pgrep -n -f -- "^/usr/local/bin/etcd .*--name=$CHOSEN ")/ns/net"; } 2>/dev/null || return 0
-  local rules=(nsenter "--net=/proc/self/fd/$namespace" iptables)
+  { exec {network}<"/proc/$(pgrep -n -f -- "^/usr/local/bin/etcd .*--name=$CHOSEN ")/ns/net"; } 2>/dev/null || return 0
+  local rules=(nsenter "--net=/proc/self/fd/$network" iptables)
   for side in INPUT OUTPUT; do "${rules[@]}" -A $side -p tcp -m multiport --ports 2379,2380 -j DROP; done
   eventually prints '!(true)' host get "pod/$CHOSEN" --ignore-not-found -o 'jsonpath={.status.containerStatuses[0].ready}'
   await_writes
   "${rules[@]}" -F
-  exec {namespace}<&-
+  exec {network}<&-
 }
 
 # The node starts it again.

@@ -10,7 +10,7 @@ image:
 # A mirror, such as mirror.example/k8s, for the operator's image and all default tenant images. Image paths stay the
 # same.
 imageRegistry: ""
-# Pull secrets for the operator's and the gateway's pods, such as [{name: …}].
+# Pull secrets for the pods of the operator, the gateway and the backup store, such as [{name: …}].
 imagePullSecrets: []
 
 # The number of operator pods. One is the leader, and the others are standbys.
@@ -58,7 +58,7 @@ apis:
   sites: false
 hosts:
   # The IP ranges that tenants' SSH hosts must be in. Default: any address except loopback, link-local and cloud
-  # metadata addresses. The host cluster's own addresses are refused too, except with watchNamespaces.
+  # metadata addresses. Most of the host cluster's own addresses are refused too: see docs/hosts.md.
   allowedRanges: []
   # Put private keys in each ClusterCredential, for tools that read them there.
   inlineCredentials: false
@@ -78,8 +78,8 @@ admissionPolicy:
   # flags, placement, annotations, secrets, network and hold.
   allowed: []
 # Rejects the deletion of a ControlPlane, an Etcd or a Cluster with the annotation matryoshka.onmetal.de/protected, of an
-# Etcd that other namespaces use, and of their namespace. Also rejects the deletion of a root key's Secret that is in
-# use. The policies remain after `helm uninstall`.
+# Etcd that other namespaces use, of their namespace, and of a running ControlPlane's root Secrets. These policies remain
+# after `helm uninstall`. Until then, the backup store's volume claim, key and namespace are protected too.
 deletionProtection:
   enabled: true
 networkPolicies:
@@ -124,7 +124,7 @@ metrics:
 # only control planes that have spec.backup are backed up.
 backupStore:
   enabled: true
-  # The most that the backups of one namespace may take.
+  # The most that the backups of one namespace may take. On a volume, a namespace also gets at most half of the room.
   quota: 20Gi
   # How long a backup's files stay after its Backup or its namespace has been deleted.
   keepDeleted: 168h

@@ -65,6 +65,12 @@ refusals() {
     expect_failure '*holds a root key of ControlPlane demo*' host delete secret "demo-$root"
   done
 
+  step "nor can the backup store's volume, its key or its namespace"
+  local object
+  for object in pvc/matryoshka-backups secret/matryoshka-backups-key namespace/matryoshka-system; do
+    expect_failure '*The backups of all control planes depend on*' platform delete "$object" --dry-run=server
+  done
+
   step "a new default class with deletionPolicy Delete doesn't reach the data"
   kubectl create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneClass, metadata: {name: careless},
     spec: {default: true, namespaces: [$NAMESPACE], defaults: {deletionPolicy: Delete, etcd: {managed: {version: $ETCD_VERSION}}}}}"
@@ -134,6 +140,7 @@ uninstall() {
   eventually prints '' host get backups -o 'jsonpath={.items[*].metadata.finalizers[*]}'
   remove_chart
   kubectl delete namespace "$NAMESPACE" --timeout "${PATIENCE}s" >/dev/null
+  eventually kubectl delete namespace matryoshka-system --dry-run=server
   install_chart
   quietly matryoshka undelete demo
   expect_everything_back

@@ -46,6 +46,7 @@ keys() {
   step "the platform's key, the store's certificate and a Backup's Secret are deleted, and nothing is lost"
   local token
   token=$(secret_file first-contents token)
+  platform annotate secret matryoshka-backups-key matryoshka.onmetal.de/protected=false >/dev/null
   platform delete secret matryoshka-backups-key >/dev/null
   eventually prints 'ca *' open_backup first
   platform delete secret matryoshka-backups-tls >/dev/null

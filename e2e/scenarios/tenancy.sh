@@ -133,7 +133,8 @@ machines() {
   step "a Machine can't name the host's node, or a neighbour's pod or Service"
   local address number=0
   for address in $NODE_IP "$(neighbour field pod/pool-0 .status.podIP)" "$(neighbour field service/pool .spec.clusterIP)"; do
-    echo "{apiVersion: devops.k8s.io/v1, kind: Machine, metadata: {name: inward-$((++number))},
+    number=$((number + 1))
+    echo "{apiVersion: devops.k8s.io/v1, kind: Machine, metadata: {name: inward-$number},
       spec: {clusterName: demo, machine: {ip: $address, port: $PRIVATE_PORT, username: a, password: b}}}" | tenant create -f - >/dev/null
     eventually prints "AddressRefused: *$address belongs to the host cluster*" readiness "machine/inward-$number"
   done
@@ -200,10 +201,10 @@ kubelets() {
   eventually prints '+([^ ])' pods kubeapiserver-demo .metadata.name
   : >"$WORK/connections"
   for node in victim rogue; do tenant_admin create -f - >/dev/null <<<"{apiVersion: v1, kind: Node, metadata: {name: $node}}"; done
-  set_address victim $NODE_IP
+  set_address victim "$NODE_IP"
   start_agent rogue
   eventually fails_with '*no node agent is connected from node victim*' "${call[@]}"
-  set_address rogue $NODE_IP
+  set_address rogue "$NODE_IP"
   eventually fails_with '*the Nodes rogue and victim both have the address*' "${call[@]}"
   expect '' cat "$WORK/connections"
   tenant_admin delete node rogue >/dev/null

@@ -150,6 +150,7 @@ claim_address() {
 
 workers() {
   control_plane demo "version: $KUBE_VERSION, addons: {$KUBE_PROXY, sites: {enabled: true}}, $NODE_PORT"
+  # shellcheck disable=SC2119 # it needs no image but the add-ons'
   start_worker
   await_up_to_date demo
   join_worker demo
@@ -191,6 +192,7 @@ slow() {
   turns_false $FILES_SECONDS BackedUp delete_backup_files
   host delete quota no-pods >/dev/null
   turns_false $STORE_SECONDS BackedUp stop_store
+  expect_failure '*matryoshka-backups has no ready pod*' matryoshka doctor
   platform scale deployment/matryoshka-backups --replicas 1 >/dev/null
   wait $!
   turns_false $PART_SECONDS PlatformCurrent change_class

@@ -84,10 +84,13 @@ upgrade_kubernetes() {
 }
 
 upgrade_etcd() {
-  step "to etcd $(etcd_patch "$1")"
+  step "to etcd $(etcd_patch "$1"), after a backup"
   start_writer demo 30
-  # The reason is RollingOut only for moments, between the restarts of the members.
-  asks_for_etcd "$1" '@(RollingOut|MemberDown): etcd: *'
+  platform scale deployment/matryoshka-backups --replicas 0 >/dev/null
+  eventually prints '' platform get pods -l "$BACKUP_STORE" -o name
+  asks_for_etcd "$1" '@(Upgrading|UpgradeHeld): etcd: spec.etcd.managed.version: * waits for a backup: *'
+  expect "!($1.*)" field etcd/demo-etcd .spec.version
+  platform scale deployment/matryoshka-backups --replicas 1 >/dev/null
   eventually prints "v$(etcd_patch "$1")" field etcd/demo-etcd .status.version
   await_up_to_date demo
   expect_no_failed_write

@@ -22,6 +22,6 @@ spec:
       managed:
         storage: {size: 4Gi}
     backup:
-      schedule: "@daily"
+      enabled: true
     deletionPolicy: Retain
-  locked: [imageRegistry, pods, backup.schedule]
+  locked: [imageRegistry, pods, backup.enabled, backup.schedule]

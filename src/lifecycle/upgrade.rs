@@ -122,6 +122,15 @@ fn stage_after_checks(seen: &Observed) -> Stage {
     if seen.desired.backs_up_before_upgrade { Stage::BackingUp } else { Stage::RollingAPIServers }
 }
 
+/// Describes an upgrade of `field` to `version` whose backup isn't good yet, because of `problem`.
+pub fn waiting_for_backup(field: &str, version: &Version, problem: &Problem) -> Problem {
+    let (reason, advice) = match problem.reason.is_routine() {
+        true => (Reason::Upgrading, ""),
+        false => (Reason::UpgradeHeld, ". To upgrade without one, set spec.backup.beforeUpgrade to false"),
+    };
+    Problem::new(reason, format!("{field}: {version} waits for a backup: {problem}{advice}"))
+}
+
 /// Returns what the upgrade waits for, if it stays in its stage.
 pub(super) fn advance(
     step: &mut Step,
@@ -142,11 +151,7 @@ pub(super) fn advance(
             _ => stage_after_checks(seen),
         },
         (Stage::BackingUp, Progress::Waiting(problem)) if seen.desired.backs_up_before_upgrade => {
-            let (reason, advice) = match problem.reason.is_routine() {
-                true => (Reason::Upgrading, ""),
-                false => (Reason::UpgradeHeld, ". To upgrade without one, set spec.backup.beforeUpgrade to false"),
-            };
-            return Some(Problem::new(reason, format!("spec.version: {wanted} waits for a backup: {problem}{advice}")));
+            return Some(waiting_for_backup("spec.version", wanted, &problem));
         }
         (Stage::BackingUp, _) => Stage::RollingAPIServers,
         (Stage::RollingAPIServers, _)

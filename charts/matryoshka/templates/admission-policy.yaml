@@ -37,7 +37,7 @@ variable `objectSpec` or `oldObjectSpec`, which must come first and holds the sp
   "placement" "f.key in ['nodeName', 'tolerations', 'schedulerName', 'priorityClassName', 'priority', 'preemptionPolicy']"
   "annotations" "f.key in ['annotations', 'finalizers']"
   "secrets" "f.key in ['caSecret', 'external', 'import', 'imagePullSecret', 'keySecret', 's3', 'webhook'] || (f.key == 'existing' && !has(f.value.store.platform))"
-  "network" "f.key in ['directHosts', 'external', 's3', 'webhook', 'hostAliases', 'dnsConfig', 'dnsPolicy'] || (f.at == 'tunnel.' && f.value == false)"
+  "network" "f.key in ['directHosts', 'external', 's3', 'webhook', 'hostAliases', 'dnsConfig', 'dnsPolicy', 'adoptService'] || (f.at == 'tunnel.' && f.value == false) || (f.at == 'expose.' && f.key == 'type' && f.value in ['Ingress', 'TLSRoute'])"
 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=matryoshka-gateway";
+const STORE_SELECTOR: &str = "app.kubernetes.io/name=matryoshka-backups";
 
 /// Returns false if control planes can't be read at all. `for_create` adds the checks for creating a control plane.
 pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings) -> bool {
@@ -32,12 +33,30 @@ pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings
     }
     findings.check("host's nodes", nodes(host)).await;
     if for_create {
+        backup_store(host, findings).await;
         left_behind(host, findings).await;
         findings.check("storage", storage(host)).await;
         findings.check("rights", permissions(host)).await;
         findings.check("namespace", namespace(host)).await;
     }
     true
+}
+
+/// Errors are ignored, because most tenants may not list all Deployments.
+async fn backup_store(host: &HostCluster, findings: &mut Findings) {
+    let (api, labels) = (Api::<Deployment>::all(host.client.clone()), ListParams::default().labels(STORE_SELECTOR));
+    let Ok(Ok(stores)) = timeout(CHECK_TIMEOUT, api.list(&labels)).await else { return };
+    for store in stores {
+        let (name, namespace) = (store.name_any(), store.namespace().unwrap_or_default());
+        let finding = match store.status.and_then(|status| status.ready_replicas) {
+            Some(1..) => Finding::good(format!("{namespace}/{name} is running")),
+            _ => Finding::bad(
+                format!("{namespace}/{name} has no ready pod, so no backup can be saved there"),
+                format!("see: kubectl -n {namespace} describe deployment,pods -l {STORE_SELECTOR}"),
+            ),
+        };
+        findings.add("backup store", finding);
+    }
 }
 
 /// Reports what deletions couldn't clean up. Errors are ignored, because only an administrator may list these records.

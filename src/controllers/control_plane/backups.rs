@@ -17,7 +17,7 @@ use crate::{
         version::Version,
     },
     controllers::observed::backups::BackupSummary,
-    lifecycle::{BackupFacts, Record, Request},
+    lifecycle::{BackupFacts, Record, Request, upgrade},
     render::{
         backup::{
             FINALIZER,
@@ -91,6 +91,21 @@ pub async fn ensure_backup(
         return Ok(Err(Problem::new(Reason::Working, format!("Backup {name:?} is starting"))));
     };
     Ok(existing.good().map(drop).map_err(|problem| failure(&existing).unwrap_or(problem)))
+}
+
+/// Takes the Backup that precedes etcd's upgrade to `version`, and returns why the upgrade must still wait.
+pub async fn before_etcd_upgrade(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    version: &Version,
+) -> ReconcileResult<Option<Problem>> {
+    if plan.record.version.is_none() || !plan.backup_policy()?.before_upgrade {
+        return Ok(None);
+    }
+    // The generation gives a later attempt at the same upgrade a fresh backup.
+    let attempt = short_hash(json!([plan.resource.uid(), plan.resource.metadata.generation]).to_string(), 3);
+    let backup = ensure_backup(scope, plan, UPGRADE, &format!("before-etcd-upgrade-{attempt}")).await?;
+    Ok(backup.err().map(|problem| upgrade::waiting_for_backup("spec.etcd.managed.version", version, &problem)))
 }
 
 /// Returns the name of the newest good Backup, and when it was taken.

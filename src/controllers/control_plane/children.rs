@@ -7,7 +7,7 @@ use kube::{Resource, ResourceExt, api::DynamicObject};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Outcome, Scope};
+use super::{Outcome, Scope, backups};
 use crate::{
     api::{
         matryoshka::{
@@ -64,6 +64,7 @@ pub struct Child {
 
     /// The rest are fields of an Etcd. This one changes when an ephemeral Etcd restarts empty.
     reset_id: Option<String>,
+    running_version: Option<Version>,
     is_asleep: bool,
     rebuild: Option<Rebuild>,
     pub rebuilding: Option<Rebuilding>,
@@ -102,6 +103,7 @@ impl Contents for Child {
             },
             unfinished: conditions.unfinished(),
             version: spec["version"].as_str().and_then(|text| Version::parse(text).ok()),
+            running_version: status["version"].as_str().and_then(|text| Version::parse(text).ok()),
             has_reported: status.is_object(),
             is_observed: is_current,
             rendered_by: text(&spec["renderedBy"]),
@@ -194,6 +196,8 @@ impl ChildCaches {
 pub struct Children {
     /// The Etcd that holds the data. None for a shared or an external one.
     etcd: Option<Arc<Managed<Child>>>,
+    /// Why that Etcd hasn't been given the spec's version yet.
+    held_etcd_upgrade: Option<Problem>,
     /// A component is None until the ones that it depends on have started.
     pub api_server: Option<Arc<Managed<Child>>>,
     /// The controller manager and the scheduler.
@@ -204,13 +208,14 @@ pub struct Children {
 
 impl Children {
     pub async fn ensure(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Self> {
+        let held_etcd_upgrade = hold_etcd_upgrade(scope, plan).await?;
         let ctx = &mut *scope.ctx;
         let caches = scope.children;
         let names = &plan.children;
         let keeps_template = plan.keeps_template;
         let earlier_api_server = ctx.cached(&caches.api_servers, &names.api_server);
         let earlier_api_server = earlier_api_server.as_ref().map(|child| &child.contents);
-        let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server).await?;
+        let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server, held_etcd_upgrade.is_some()).await?;
         let etcd = if plan.record.datastore.is_managed() { etcd } else { None };
 
         // After etcd has restarted empty, the controllers restart only once the API server has. An old API server would
@@ -263,13 +268,14 @@ impl Children {
                 .await?,
             ensure_component(ctx, &caches.schedulers, (&scheduler, replicas[2]), is_serving, keeps_template).await?,
         ];
-        Ok(Self { etcd, api_server, controllers, kubeconfigs, audit })
+        Ok(Self { etcd, held_etcd_upgrade, api_server, controllers, kubeconfigs, audit })
     }
 
     /// Whether etcd and all three components run their current templates, and are ready.
     pub fn are_rolled_out(&self) -> bool {
         let is_ready = |child: &Arc<Managed<Child>>| child.contents.ready.is_ok();
         self.etcd.iter().all(is_ready)
+            && self.held_etcd_upgrade.is_none()
             && self.controllers.iter().chain([&self.api_server]).all(|child| child.as_ref().is_some_and(is_ready))
     }
 
@@ -278,7 +284,8 @@ impl Children {
     }
 
     pub fn etcd_unfinished(&self) -> Option<Problem> {
-        Some(relocate_problem(self.etcd.as_ref()?.contents.unfinished.clone()?, "etcd.managed"))
+        let unfinished = self.etcd.as_ref()?.contents.unfinished.clone();
+        self.held_etcd_upgrade.clone().or(unfinished.map(|problem| relocate_problem(problem, "etcd.managed")))
     }
 
     pub fn kubeconfig_problem(&self) -> Option<Problem> {
@@ -347,11 +354,28 @@ async fn ensure_component<K: Resource<DynamicType = ()> + Serialize>(
     Ok(ctx.cached(cache, &name))
 }
 
+/// Returns why the Etcd doesn't get the next minor version yet. etcd can't be downgraded, so a backup comes first.
+async fn hold_etcd_upgrade(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Option<Problem>> {
+    let Some(etcd) = scope.children.etcd_in_use(plan, scope.ctx) else { return Ok(None) };
+    let Child { version: requested, running_version, .. } = &etcd.contents;
+    let wanted = plan.etcd().and_then(|etcd| Version::parse(&etcd.spec.settings.version?).ok());
+    let (Some(wanted), Some(running)) = (wanted, running_version.as_ref().or(requested.as_ref())) else {
+        return Ok(None);
+    };
+    let has_begun = requested.as_ref().is_some_and(|requested| requested.release == wanted.release);
+    // The Etcd refuses every other change of the minor by itself.
+    match wanted.minors_after(running) == 1 && !has_begun {
+        true => backups::before_etcd_upgrade(scope, plan, &wanted).await,
+        false => Ok(None),
+    }
+}
+
 async fn ensure_etcd(
     ctx: &mut ReconcileContext,
     caches: &ChildCaches,
     plan: &Plan<'_>,
     api_server: Option<&Child>,
+    is_upgrade_held: bool,
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
     let Some(desired) = plan.etcd() else { return Ok(None) };
     // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader
@@ -360,7 +384,8 @@ async fn ensure_etcd(
     let release = &desired.spec.provenance.rendered_by;
     let is_outdated = ctx.cached(&caches.etcds, name).is_some_and(|etcd| etcd.contents.rendered_by != *release);
     let api_comes_first = api_server.is_some_and(|child| child.rendered_by != *release || child.is_rolling_out());
-    let keeps_template = plan.keeps_template || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);
+    let keeps_template =
+        plan.keeps_template || is_upgrade_held || (is_outdated && api_comes_first && plan.workloads.runs_api_servers);
     let etcd = ensure_child(ctx, &caches.etcds, &desired, keeps_template).await?;
     let (asleep, rebuild) = (desired.spec.asleep, &desired.spec.rebuild);
     if (etcd.contents.is_asleep, &etcd.contents.rebuild) == (asleep, rebuild) {

@@ -217,8 +217,10 @@ impl PlatformSnapshot {
         if ![&Value::Null, get(&effective, ETCD_VERSION)].contains(&get(&user_values, ETCD_VERSION)) {
             set(&mut effective, ETCD_IMAGE, Value::Null);
         }
+        let mut locked_flags = Vec::new();
         // This is false only in a status that release 0.1 wrote, until that control plane is updated.
         if self.merges_flags {
+            locked_flags = flags::remove_locked(&self.locked, &mut user_values);
             flags::merge(&effective, &mut user_values);
         }
         merge(&mut effective, &user_values);
@@ -232,7 +234,8 @@ impl PlatformSnapshot {
         let class = self.class.as_deref().unwrap_or_default();
         let overruled =
             locks.iter().filter(is_overruled).map(|path| format!("spec.{path}: {CLASS_KIND} {class:?} locks it"));
-        let overruled = overruled.collect();
+        let locked_flags = locked_flags.into_iter().map(|flag| format!("{flag}, and {CLASS_KIND} {class:?} locks it"));
+        let overruled = overruled.chain(locked_flags).collect();
         (effective, overruled)
     }
 

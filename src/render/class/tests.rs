@@ -99,6 +99,31 @@ fn a_lock_cannot_be_bypassed_and_its_warning_names_the_class() {
 }
 
 #[test]
+fn a_flag_cannot_override_a_locked_field() {
+    let defaults = "defaults: {audit: {}, apiServer: {extraArgs: [--v=1]}}";
+    let platform = latest(&format!("{defaults}, locked: [audit, authentication.oidc, scheduler.featureGates]"), None);
+    let own = "apiServer: {extraArgs: [--audit_log_path=/dev/null, --oidc-issuer-url=x], removeArgs: [audit-policy-file, a]},
+        scheduler: {extraArgs: [--feature-gates=A=true, --v=2]}, controllerManager: {extraArgs: [--feature-gates=A=true]}";
+    let allowed = "apiServer: {removeArgs: [a]}, scheduler: {extraArgs: [--v=2]},
+        controllerManager: {extraArgs: [--feature-gates=A=true]}";
+    let (effective, overruled) = complete(&platform, own);
+    assert_eq!((effective, vec![]), complete(&platform, allowed));
+    assert_eq!(
+        overruled
+            .iter()
+            .map(|text| text.strip_suffix(", and ControlPlaneClass \"c\" locks it").unwrap())
+            .collect::<Vec<_>>(),
+        [
+            "spec.apiServer.extraArgs: --audit-log-path would override audit",
+            "spec.apiServer.removeArgs: --audit-policy-file would override audit",
+            "spec.apiServer.extraArgs: --oidc-issuer-url would override authentication.oidc",
+            "spec.scheduler.extraArgs: --feature-gates would override scheduler.featureGates",
+        ]
+    );
+    assert_eq!(complete(&latest(defaults, None), own).1, Vec::<String>::new());
+}
+
+#[test]
 fn a_tenants_flags_merge_with_those_of_its_class() {
     let defaults = "defaults: {scheduler: {extraArgs: [--v=1, --profiling, --feature-gates=A=true], removeArgs: [a]}}";
     let open = latest(defaults, None);
