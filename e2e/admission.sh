@@ -52,7 +52,7 @@ END
   refused network audit.webhook ControlPlane "$plane, audit: {webhook: {url: 'https://a.test', tokenSecret: {name: demo-ca, key: tls.key}}}"
   refused secrets addons.imagePullSecret ControlPlane "$plane, addons: {imagePullSecret: {name: demo-ca}}"
   refused secrets pki.caSecret ControlPlane "$plane, pki: {caSecret: {name: demo-etcd}}"
-  refused secrets existing Backup "controlPlane: demo, existing: {path: a/b, keySecret: {name: a}, store: {s3: {bucket: shared}}}"
+  refused secrets existing Backup "controlPlane: demo, existing: {path: a/b, keySecret: {name: a}, store: {s3: {bucket: shared, credentialsSecret: {name: a}}}}"
   expect '* created *' try ControlPlane "$plane, replicas: 2, audit: {}, apiServer: {overlay: {spec: {hostPID: false, nodeSelector: {a: b}}}}"
 
   step "what the platform has set may stay, and it can lend a rule"

@@ -49,7 +49,7 @@ scenario() {
     as_account "${each%:*}"
   done
   : >"$WORK/connections"
-  socat "TCP-LISTEN:$PRIVATE_PORT,bind=$NODE_IP,fork,reuseaddr" "SYSTEM:echo connected >>$WORK/connections" &
+  socat "TCP-LISTEN:$PRIVATE_PORT,bind=$NODE_IP,fork,reuseaddr" "SYSTEM:echo connected >>$WORK/connections" 2>/dev/null &
   eventually fails_with '*the rule "images"*' try ControlPlane "version: $KUBE_VERSION, imageRegistry: other.test"
   resource Etcd pool "sharedWith: [$NAMESPACE, $SERVED]" | neighbour host create -f - >/dev/null
   neighbour control_plane other "version: $KUBE_VERSION, $SHARED"

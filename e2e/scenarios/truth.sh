@@ -160,9 +160,9 @@ workers() {
   block_kubelet -D
   turns_false $PART_SECONDS TunnelReady claim_address
   tenant delete node twin >/dev/null
-  turns_false $PART_SECONDS 'SitesReady UpToDate' freeze "$(pod_of sites-demo-sites)"
-  replace "$(pod_of sites-demo-sites)"
-  turns_false $SITES_SECONDS SitesReady block 6443 "$(pod_of sites-demo-sites)"
+  turns_false $PART_SECONDS 'SitesReady UpToDate' freeze "$(pod_of sites-demo)"
+  replace "$(pod_of sites-demo)"
+  turns_false $SITES_SECONDS SitesReady block 6443 "$(pod_of sites-demo)"
 }
 
 delete_dns() {
@@ -218,6 +218,8 @@ scenario() {
     mkdir "$WORK/$lane"
     NAMESPACE=truth-$lane WORK=$WORK/$lane "$lane" &
     processes+=($!)
+    # Four starts at once would starve each other on two cores.
+    NAMESPACE=truth-$lane await_up_to_date demo
   done
   local failed=0
   for process in "${processes[@]}"; do wait "$process" || failed=$((failed + 1)); done
