@@ -249,6 +249,11 @@ impl Record {
         operation.chain(self.trust.rotation.iter().map(|rotation| (&rotation.request, &rotation.id)))
     }
 
+    /// Whether a new control plane is still being filled from `spec.restoreFrom`.
+    pub fn is_starting_from_backup(&self) -> bool {
+        self.running().any(|(request, _)| matches!(request.action, Action::InitialRestore { .. }))
+    }
+
     /// Records how an operation ended. `state` needs only the phase, the message, and any stage and start.
     pub(super) fn finish(&mut self, request: Request, id: String, state: OperationState, now: Timestamp) {
         let succeeded = state.phase == OperationPhase::Succeeded;

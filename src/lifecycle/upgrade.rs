@@ -84,11 +84,9 @@ pub(super) fn api_server_version(record: &Record, seen: &Observed) -> Version {
     let has_begun = is_rolling || seen.versions.requested.as_ref() == Some(&seen.desired.version);
     // A control plane that starts from a backup of an earlier patch release goes straight to the spec's version,
     // because no image of the earlier patch may be available.
-    let starts_from_backup =
-        record.running().any(|(request, _)| matches!(request.action, Action::InitialRestore { .. }));
     let is_allowed = match check(record, seen) {
         VersionCheck::Refused(_) => false,
-        check => has_begun || (starts_from_backup && check == VersionCheck::Allowed),
+        check => has_begun || (record.is_starting_from_backup() && check == VersionCheck::Allowed),
     };
     match record.last_version() {
         Some(last) if !is_allowed => last,

@@ -17,7 +17,7 @@ use crate::{
         version::Version,
     },
     controllers::observed::backups::BackupSummary,
-    lifecycle::{BackupFacts, Record, Request, upgrade},
+    lifecycle::{BackupFacts, Record, Request, Stage, upgrade},
     render::{
         backup::{
             FINALIZER,
@@ -99,7 +99,11 @@ pub async fn before_etcd_upgrade(
     plan: &Plan<'_>,
     version: &Version,
 ) -> ReconcileResult<Option<Problem>> {
-    if plan.record.version.is_none() || !plan.backup_policy()?.before_upgrade {
+    let record = &plan.record;
+    // A restore may need the new version in order to finish, and until then there is nothing to back up.
+    let is_loading = record.operation.as_ref().is_some_and(|operation| operation.stage == Stage::Loading);
+    let has_data = record.version.is_some() && !is_loading && !record.is_starting_from_backup();
+    if !has_data || !plan.backup_policy()?.before_upgrade {
         return Ok(None);
     }
     // The generation gives a later attempt at the same upgrade a fresh backup.
