@@ -5,7 +5,7 @@
 . "$REPO/e2e/backups.sh"
 . "$REPO/e2e/workers.sh"
 LANES=(members components workers slow)
-PART_SECONDS=90 SITES_SECONDS=150 CORRUPTION_SECONDS=420 ADDONS_SECONDS=660 FILES_SECONDS=150 STORE_SECONDS=420 LEASE_SECONDS=135
+PART_SECONDS=90 CORRUPTION_SECONDS=780 ADDONS_SECONDS=660 FILES_SECONDS=150 STORE_SECONDS=420 LEASE_SECONDS=135
 SERVER=kubeapiserver-demo MANAGER=kubecontrollermanager-demo-controller-manager SCHEDULER=kubescheduler-demo-scheduler
 
 prepare() {
@@ -85,7 +85,7 @@ allow() {
   eventually as_root_user apply -f "$WORK/revoked.json"
 }
 
-# Changes a value in the database of one member, behind etcd's back. The next compaction compares the members.
+# Changes a value in the database of one member, behind etcd's back. The first compaction that covers it compares the members.
 corrupt() {
   local file offset
   tenant create configmap precious --from-literal value=as-it-was-written >/dev/null
@@ -162,7 +162,7 @@ workers() {
   tenant delete node twin >/dev/null
   turns_false $PART_SECONDS 'SitesReady UpToDate' freeze "$(pod_of sites-demo)"
   replace "$(pod_of sites-demo)"
-  turns_false $SITES_SECONDS SitesReady block 6443 "$(pod_of sites-demo)"
+  turns_false $PART_SECONDS SitesReady block 6443 "$(pod_of sites-demo)"
 }
 
 delete_dns() {

@@ -7,7 +7,10 @@ use clap::{ArgAction, builder::NonEmptyStringValueParser};
 use kube::Api;
 
 use super::{connection::Connection, object_name};
-use crate::runtime::lease::{Election, Times};
+use crate::{
+    render::control_plane::SITES_LEASE,
+    runtime::lease::{Election, Times},
+};
 
 #[derive(clap::Args)]
 #[group(id = "election")]
@@ -29,9 +32,13 @@ pub struct Arguments {
     leader_election_identity: Option<String>,
     /// How long a standby waits before it takes over from a leader that has stopped renewing the Lease.
     #[arg(long, default_value = "120s", value_parser = seconds, value_name = "DURATION")]
+    // A tenant's sites controller gets the times of Kubernetes' own controllers, because it waits this long after each
+    // restore. Its pod can't pass them as flags, as it may still run the image of a release that lacks those.
+    #[arg(default_value_if("leader_election_id", SITES_LEASE, "15s"))]
     leader_elect_lease_duration: Duration,
     /// How long the leader keeps working while it can't renew the Lease. After that it exits.
     #[arg(long, default_value = "90s", value_parser = seconds, value_name = "DURATION")]
+    #[arg(default_value_if("leader_election_id", SITES_LEASE, "10s"))]
     leader_elect_renew_deadline: Duration,
     /// How long the leader waits between renewals.
     #[arg(long, default_value = "2s", value_parser = seconds, value_name = "DURATION")]
@@ -72,5 +79,22 @@ impl Arguments {
         let leases = Api::namespaced(connection.client_without_retries()?, &namespace);
         let identity = self.leader_election_identity.as_deref().unwrap_or(default_identity);
         Ok(Some(Election::new(leases, self.leader_election_id.clone(), identity.into(), self.times()?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn a_tenants_sites_controller_has_a_short_lease() {
+        for (id, expected) in [("other", [120, 90]), (SITES_LEASE, [15, 10])] {
+            let command = Arguments::augment_args(Command::new("operator"));
+            let matches = command.get_matches_from(["operator", "--leader-election-id", id]);
+            let times = Arguments::from_arg_matches(&matches).unwrap().times().unwrap();
+            assert_eq!([times.lease_duration, times.renew_deadline].map(|time| time.as_secs()), expected);
+        }
     }
 }

@@ -61,6 +61,7 @@ pub fn judge(
         let works = child.ready_replicas > 0 && leader.is_ok();
         (Some(relocated(&child.ready, field).and_then(|message| leader.map(|()| message))), works)
     });
+    let sites = sites.map(|rollout| rollout.and_then(|message| findings.leaders[2].clone().map(|()| message)));
     let etcd_is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
     let tunnel = if let Tunnel::Probed(outcome) = &findings.tunnel { Some(outcome.clone()) } else { None };
 

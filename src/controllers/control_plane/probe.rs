@@ -36,8 +36,8 @@ pub struct Findings {
     /// Whether the published kubeconfig works.
     pub access: Outcome,
     pub addons: Outcome,
-    /// Whether the controller manager and the scheduler have a working leader.
-    pub leaders: [Result<(), Problem>; 2],
+    /// Whether the controller manager, the scheduler and any sites controller have a working leader.
+    pub leaders: [Result<(), Problem>; 3],
     pub tunnel: Tunnel,
 }
 
@@ -49,7 +49,7 @@ pub enum Tunnel {
 
 impl Findings {
     pub fn unknown(why: &Problem) -> Self {
-        let leaders = [Err(why.clone()), Err(why.clone())];
+        let leaders = std::array::from_fn(|_| Err(why.clone()));
         Self { access: Err(why.clone()), addons: Err(why.clone()), leaders, tunnel: Tunnel::NotProbed }
     }
 }
@@ -202,13 +202,13 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     Ok(Some(findings))
 }
 
-/// Checks that the controller manager and the scheduler renew their Leases, and reports a failure with `reason`. The
+/// Checks that the controller manager, the scheduler and any sites controller renew their Leases, and reports a failure with `reason`. The
 /// default ServiceAccount shows that the controller manager's controllers have started too.
-async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 2], Error> {
+async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 3], Error> {
     let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
-    let mut leaders = [Ok(()), Ok(())];
-    for (leader, lease) in leaders.iter_mut().zip(plan.leases()) {
-        // The user's settings change this component's leader election, so its Lease is unknown.
+    let mut leaders = [Ok(()), Ok(()), Ok(())];
+    for (leader, lease) in leaders.iter_mut().zip(plan.leases().into_iter().chain([plan.sites_lease()])) {
+        // The part is off, or the user's settings change its leader election, so that its Lease is unknown.
         let Some(lease) = lease else { continue };
         if !has_leader(tenant, lease).await? {
             let message = if reason.is_routine() {

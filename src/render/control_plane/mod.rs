@@ -54,6 +54,7 @@ pub use pods::Pods;
 pub use record::restored_record;
 pub use routes::{check_route_status, openshift_routes};
 use serde_json::{Value, json};
+pub use sites::SITES_LEASE;
 
 use super::{Settings, flags, pod};
 use crate::{

@@ -25,10 +25,16 @@ use crate::{
 };
 
 pub(super) const USER: &str = "matryoshka:sites";
+pub const SITES_LEASE: &str = "matryoshka-sites";
 
 impl Plan<'_> {
     pub fn has_sites(&self) -> bool {
         self.spec.addons.as_ref().and_then(|addons| addons.sites.as_ref()?.enabled) == Some(true)
+    }
+
+    /// Returns the Lease that the controller holds in the tenant's `kube-system`, if the add-on is on.
+    pub fn sites_lease(&self) -> Option<&'static str> {
+        self.has_sites().then_some(SITES_LEASE)
     }
 
     pub fn sites_kubeconfig(&self) -> Kubeconfig {
@@ -61,7 +67,7 @@ impl Plan<'_> {
             &format!("--kubeconfig={directory}/kubeconfig"),
             "--leader-elect",
             "--leader-election-namespace=kube-system",
-            "--leader-election-id=matryoshka-sites",
+            &format!("--leader-election-id={SITES_LEASE}"),
         ];
         let probe = pod::http_probe("/readyz", IntOrString::String("health".into()));
         let container = Container {
@@ -110,7 +116,7 @@ impl Plan<'_> {
         ]);
         let lease_rules = json!([
             rule("coordination.k8s.io", &["leases"], &["create"]),
-            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "resourceNames": ["matryoshka-sites"], "verbs": ["get", "update"]},
+            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "resourceNames": [SITES_LEASE], "verbs": ["get", "update"]},
         ]);
         [grant(None, USER, rules, &[("User", USER)]), grant(SYSTEM, USER, lease_rules, &[("User", USER)])].concat()
     }
