@@ -20,6 +20,16 @@ scenario() {
   keys=$(root_keys demo)
   expect_failure '*is healthy*' matryoshka recover demo --yes
 
+  step "the StatefulSet is deleted, and a new one adopts the running pods"
+  local members owner
+  members=$(pods etcd-demo-etcd .metadata.uid) owner=$(field statefulset/demo-etcd .metadata.uid)
+  host delete statefulset demo-etcd >/dev/null
+  eventually prints "!($owner)" field statefulset/demo-etcd .metadata.uid
+  owner=$(field statefulset/demo-etcd .metadata.uid)
+  eventually prints "$owner $owner $owner" pods etcd-demo-etcd '.metadata.ownerReferences[] | select(.controller).uid'
+  await_members
+  expect "$members" pods etcd-demo-etcd 'select(.metadata.deletionTimestamp | not).metadata.uid'
+
   step "two of three volumes are lost, and recovery keeps all that the survivor had"
   lose_volumes demo-etcd-{0,1}
   eventually prints "DataLost: etcd: 2 of 3 *matryoshka recover demo -n $NAMESPACE*" readiness controlplane/demo
