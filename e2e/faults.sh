@@ -6,10 +6,10 @@ COMPONENTS=(kubeapiserver-demo kubecontrollermanager-demo-controller-manager kub
 LEAVES=(demo-{apiserver,admin,operator,signer,scheduler,controller-manager,kubelet-client,front-proxy-client,kubeconfig} demo-etcd-{client,member})
 OWNED=(
   {kubecontrollermanager,deployment,kubeconfig}/demo-controller-manager {kubescheduler,deployment,kubeconfig}/demo-scheduler
-  kubeconfig/demo service/demo{,-etcd,-etcd-peers} configmap/demo-etcd-admission poddisruptionbudget/demo{,-etcd}
+  statefulset/demo-etcd kubeconfig/demo service/demo{,-etcd,-etcd-peers} configmap/demo-etcd-admission poddisruptionbudget/demo{,-etcd}
 )
 # Deleting one of these deletes all of etcd's pods, or all API servers.
-VITAL=({etcd,statefulset}/demo-etcd {kubeapiserver,deployment}/demo)
+VITAL=(etcd/demo-etcd {kubeapiserver,deployment}/demo)
 
 # choose WORD...: into CHOSEN, as a subshell would not advance the seed.
 choose() {
