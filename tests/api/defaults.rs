@@ -22,13 +22,17 @@ fn attempt(team: &Team, arguments: &str) -> String {
     team.kubectl(&format!("{arguments} 2>&1 || true"))
 }
 
+/// Installs the chart's deletion policies. The tests share one host, so the policies are limited to one namespace.
+fn protect_from_deletion(team: &Team, namespace: &str) {
+    let selector = format!("namespaceSelector: {{matchLabels: {{kubernetes.io/metadata.name: {namespace}}}}}");
+    let policies = render_chart(team, "replicas=1", "deletion-protection.yaml");
+    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+}
+
 #[test]
 fn a_deletion_is_refused_until_a_change_to_retain_is_applied() {
     let (team, mut operator) = setup("safe-retain");
-    // The tests share one host, so the policies are limited to this namespace.
-    let selector = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: safe-retain}}";
-    let policies = render_chart(&team, "replicas=1", "deletion-protection.yaml");
-    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+    protect_from_deletion(&team, "safe-retain");
     team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete}");
     team.await_reason(A, "StorageUnavailable");
     team.until(A, |found| found["status"]["appliedDeletionPolicy"] == "Delete");
@@ -65,9 +69,7 @@ fn a_deletion_is_refused_until_a_change_to_retain_is_applied() {
 #[test]
 fn a_root_secret_is_deleted_only_under_suspension_or_with_its_namespace() {
     let (team, mut operator) = setup("safe-roots");
-    let selector = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: safe-roots}}";
-    let policies = render_chart(&team, "replicas=1", "deletion-protection.yaml");
-    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+    protect_from_deletion(&team, "safe-roots");
     team.create(A, "spec: {version: 1.34.3, deletionPolicy: Delete}");
     let try_deleting = |secret| attempt(&team, &format!("delete secret {secret} --dry-run=server"));
     for root in ["a-ca", "a-proxy", "a-sa", "a-etcd", "a-encryption"] {
@@ -267,9 +269,7 @@ fn the_commands_say_unknown_once_the_operators_lease_has_expired() {
 #[test]
 fn a_deleted_bare_metal_cluster_keeps_its_hosts_and_doctor_reports_them() {
     let (team, _operator) = setup("safe-metal");
-    let selector = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: safe-metal}}";
-    let policies = render_chart(&team, "replicas=1", "deletion-protection.yaml");
-    shell(&format!("{policies} | sed 's|namespaceSelector: {{}}|{selector}|' | kubectl create -f -"));
+    protect_from_deletion(&team, "safe-metal");
     team.create(
         "Cluster/a",
         "metadata: {annotations: {matryoshka.onmetal.de/protected: 'true'}},

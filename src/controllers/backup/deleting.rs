@@ -101,7 +101,7 @@ impl Scope<'_> {
             || location.is_in_platform_store();
         let problem = if is_final { problem } else { deletion_timeout.wait_for(problem)? };
         let message = format!("{} was not deleted: {problem}", location.url());
-        // Only a bucket keeps the files for good. A volume goes with its namespace.
+        // Files in a bucket stay until somebody removes them, so only those need a record that outlives the namespace.
         match location.is_in_platform_store() || location.claim_name().is_some() {
             true => self.ctx.event("Warning", "FilesKept", &message).await,
             false => self.ctx.record_left_behind("FilesKept", &message).await,

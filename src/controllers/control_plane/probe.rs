@@ -202,8 +202,8 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     Ok(Some(findings))
 }
 
-/// Checks that the controller manager, the scheduler and any sites controller renew their Leases, and reports a failure with `reason`. The
-/// default ServiceAccount shows that the controller manager's controllers have started too.
+/// Checks that the controller manager, the scheduler and any sites controller renew their Leases, and reports a failure
+/// with `reason`. The default ServiceAccount shows that the controller manager's controllers have started too.
 async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 3], Error> {
     let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
     let mut leaders = [Ok(()), Ok(()), Ok(())];

@@ -92,7 +92,7 @@ impl Sidecar {
                 Err(error) if target.port_u16() == Some(KUBELET_PORT) => {
                     return Err(error.context("couldn't list the Nodes"));
                 }
-                // The call of a webhook may be needed to give the agents their right to list the Nodes.
+                // Other targets go ahead, because creating the agents' right to list Nodes may itself call a webhook.
                 Err(_) => {}
             }
         }
