@@ -134,7 +134,7 @@ impl Connection {
     }
 
     /// Returns the first result of `pick` for the key prefixes that the roles have access to.
-    pub async fn find_among_prefixes<T>(&self, pick: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Error> {
+    pub async fn find_among_prefixes<T>(&self, mut pick: impl FnMut(&str) -> Option<T>) -> Result<Option<T>, Error> {
         for role in self.list("/etcdserverpb.Auth/RoleList").await? {
             let permissions = self.request::<Role>("/etcdserverpb.Auth/RoleGet", name_only(&role)).await?.permissions;
             if let Some(found) = permissions.iter().find_map(|permission| pick(str::from_utf8(&permission.key).ok()?)) {

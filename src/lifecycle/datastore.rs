@@ -148,9 +148,23 @@ impl SharedKeys {
         self.role() + &suffix.unwrap_or_default()
     }
 
-    /// Returns the namespace of the tenant that has this key prefix.
-    pub fn namespace_of(prefix: &str) -> Option<&str> {
-        Some(prefix.strip_prefix("/tenants/")?.split_once('/')?.0)
+    /// Returns the control plane that has this key prefix.
+    pub fn tenant_of(prefix: &str) -> Option<TenantName> {
+        let mut parts = prefix.strip_prefix("/tenants/")?.split('/').map(String::from);
+        Some(TenantName { namespace: parts.next()?, name: parts.next()? })
+    }
+}
+
+/// Names a ControlPlane from outside its namespace.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TenantName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl std::fmt::Display for TenantName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
     }
 }
 

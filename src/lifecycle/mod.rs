@@ -28,7 +28,7 @@ mod tests;
 pub mod upgrade;
 
 use admit::Decision;
-pub use datastore::{Datastore, Marker, StoreName};
+pub use datastore::{Datastore, Marker, StoreName, TenantName};
 pub use observed::{BackupFacts, Components, Desired, EtcdFacts, Keys, Observed};
 pub use operation::{Operation, Stage};
 pub use posture::{Workloads, posture};

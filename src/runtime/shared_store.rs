@@ -1,18 +1,26 @@
-//! Lets a reconcile read a *shared store*: an Etcd in any namespace that has opted in to holding tenants' data.
+//! Lets a reconcile read a *shared store*, which is an Etcd in any namespace that has opted in to holding tenants' data,
+//! and lets the store's reconcile read those tenants.
 
 use std::net::SocketAddr;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
-use kube::api::{ApiResource, PostParams};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Service};
+use kube::api::{ApiResource, DynamicObject, ListParams, ObjectList, PostParams};
 use serde_json::{Value, json};
 
-use super::{ReconcileContext, ReconcileError, ReconcileResult};
+use super::{ReconcileContext, ReconcileError, ReconcileResult, context::requests_in};
 use crate::{
-    api::{matryoshka::Etcd, names, problem::Reason},
-    lifecycle::StoreName,
+    api::{
+        matryoshka::{ControlPlane, ControlPlaneStatus, Etcd},
+        names,
+        problem::Reason,
+    },
+    lifecycle::{Record, StoreName, TenantName},
     pki::ClientIdentity,
-    render::{control_plane::ServiceAddresses, etcd},
-    util::files::{Files, secret_files},
+    render::{
+        control_plane::{ChildNames, ServiceAddresses},
+        etcd,
+    },
+    util::files::{Files, config_map_files, secret_files},
 };
 
 pub struct SharedStore {
@@ -53,6 +61,31 @@ impl ReconcileContext {
             authority: read_secret(etcd::authority_secret(&shared_etcd)).await?,
             admin: ClientIdentity::of_secret(read_secret(etcd::client_secret(name)).await?),
         }))
+    }
+
+    pub async fn status_of_tenant(&self, tenant: &TenantName) -> ReconcileResult<Option<ControlPlaneStatus>> {
+        let resource = ApiResource::erase::<ControlPlane>(&());
+        let control_plane = self.read_in::<ControlPlane>(&tenant.namespace, &resource, &tenant.name).await?;
+        Ok(control_plane.and_then(|control_plane| control_plane.status))
+    }
+
+    /// Returns the pods of the tenant's API servers.
+    pub async fn api_servers_of(&self, tenant: &TenantName) -> ReconcileResult<Vec<DynamicObject>> {
+        let selector = format!("{}={}", names::APP_LABEL, ChildNames::of(&tenant.name).api_server_app());
+        let pods = requests_in(&tenant.namespace, &ApiResource::erase::<Pod>(&()));
+        let list = self.send::<ObjectList<DynamicObject>>(pods.list(&ListParams::default().labels(&selector))).await;
+        Ok(list.map_err(|error| ReconcileError::of_request("list", "pods", error))?.items)
+    }
+
+    /// Returns the client certificate with which the operator reaches the tenant.
+    pub async fn operator_identity_in(&self, tenant: &TenantName) -> ReconcileResult<Option<ClientIdentity>> {
+        let (namespace, name) = (&tenant.namespace, &ChildNames::of(&tenant.name).record);
+        let map = self.read_in::<ConfigMap>(namespace, &ApiResource::erase::<ConfigMap>(&()), name).await?;
+        let Some(record) = map.and_then(|map| Record::read(name, &config_map_files(map)).ok()) else { return Ok(None) };
+        let name = format!("{}-operator", record.cluster.name);
+        names::check_object_name("the operator's Secret", &name)?;
+        let secret = self.read_in::<Secret>(namespace, &ApiResource::erase::<Secret>(&()), &name).await?;
+        Ok(secret.map(secret_files).map(ClientIdentity::of_secret))
     }
 
     /// Returns whether the resource's namespace is terminating. A dry-run create needs no right to read namespaces.

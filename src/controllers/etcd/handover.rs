@@ -1,88 +1,90 @@
 //! Moves etcd's leadership without failing a request.
 //!
 //! etcd drops the writes that arrive during a leadership transfer, and a client can't tell whether to retry them. The
-//! sidecars of the control plane's API servers therefore pause their clients during the transfer.
+//! sidecars of the API servers that use this etcd therefore pause their clients during the transfer.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use futures::future::join_all;
+use futures::{StreamExt, future::join_all, stream};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Etcds, probe::Probe};
+use super::{probe::Probe, tenants};
 use crate::{
+    controllers::observed::PodState,
     etcd::{self, Connection},
-    lifecycle::Record,
+    lifecycle::TenantName,
     net::sidecar,
     pki::ClientIdentity,
-    render::{control_plane::ChildNames, etcd::Plan},
-    runtime::{ReconcileContext, ReconcileError, ReconcileResult},
-    util::{errors::describe, files::secret_files},
+    render::etcd::Plan,
+    runtime::{ReconcileContext, ReconcileError, ReconcileResult, Summary},
+    util::errors::describe,
 };
 
 /// Requests that passed a sidecar before the pause count as finished once etcd has had no write for this long.
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
 /// This is well below the time after which a sidecar ends the pause by itself.
 const QUIET_TIMEOUT: Duration = Duration::from_millis(1500);
+const PARALLEL_READS: usize = 16;
 
-impl Etcds {
-    pub(super) async fn move_leader(
-        &self,
-        plan: &Plan<'_>,
-        leader: &Connection,
-        successor: u64,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<Result<(), etcd::Error>> {
-        let deadline = Instant::now() + QUIET_TIMEOUT;
-        let pauses = self.pause_clients(plan, ctx).await?;
-        if !pauses.is_empty() {
-            // Even if etcd doesn't become idle, a transfer during the pause still fails the fewest requests.
-            timeout_at(deadline, await_quiet(leader)).await.ok();
-        }
-        Ok(leader.move_leader(successor).await)
-    }
+/// The sidecars of one tenant, and the certificate that lets the operator pause them.
+struct Sidecars {
+    addresses: Vec<SocketAddr>,
+    operator: ClientIdentity,
+}
 
-    /// An evicted leader would transfer its leadership as it stops, without pausing the clients. Its preStop hook gives
-    /// the operator time to make the transfer first. After a transfer the probe is stale, so this returns a conflict.
-    pub(super) async fn move_stopping_leader(
-        &self,
-        plan: &Plan<'_>,
-        probe: &Probe,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<()> {
-        if ctx.suspended_by.is_some() {
-            return Ok(());
-        }
-        let Some((leader, successor)) = probe.stopping_leader() else { return Ok(()) };
-        match self.move_leader(plan, leader, successor, ctx).await? {
-            Ok(()) => {
-                ctx.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
-                return Err(ReconcileError::Conflict);
-            }
-            Err(error) => tracing::warn!(error = describe(&error), "couldn't move the leadership"),
-        }
-        Ok(())
-    }
+/// An API server that has no sidecar, or whose sidecar doesn't answer, isn't paused.
+pub async fn move_leader(
+    plan: &Plan<'_>,
+    leader: &Connection,
+    successor: u64,
+    ctx: &ReconcileContext,
+) -> Result<(), etcd::Error> {
+    let reads = stream::iter(tenants::list(plan, leader).await?).map(|tenant| async move {
+        // One tenant that can't be read, as in a namespace that this operator doesn't serve, must not stop the transfer.
+        let sidecars = find_sidecars(&tenant, ctx).await;
+        sidecars.inspect_err(|error| tracing::warn!(%tenant, ?error, "couldn't find the API servers to pause")).ok()?
+    });
+    let tenants: Vec<Option<Sidecars>> = reads.buffer_unordered(PARALLEL_READS).collect().await;
 
-    /// The pause lasts until the result is dropped. An API server that has no sidecar, or doesn't answer, isn't paused.
-    async fn pause_clients(
-        &self,
-        plan: &Plan<'_>,
-        ctx: &mut ReconcileContext,
-    ) -> ReconcileResult<Vec<impl Send + use<>>> {
-        let Some(children) = plan.control_plane().map(ChildNames::of) else { return Ok(Vec::new()) };
-        let record = ctx.cached(&self.caches.config_maps, &children.record);
-        let secret = match record.and_then(|map| Record::read(&children.record, &map.contents).ok()) {
-            Some(record) => ctx.secret(&format!("{}-operator", record.cluster.name)).await?,
-            None => None,
-        };
-        let Some(identity) = secret.map(secret_files).map(ClientIdentity::of_secret) else { return Ok(Vec::new()) };
-        // An API server that is terminating still serves its open connections, so it is paused too.
-        let servers = ctx.group(&self.caches.pods, &children.api_server_app());
-        let running = servers.iter().filter(|pod| !pod.is_finished);
-        let addresses: Vec<_> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
-        let pauses = join_all(addresses.into_iter().map(|address| sidecar::pause(address, &identity))).await;
-        Ok(pauses.into_iter().flatten().collect())
+    let deadline = Instant::now() + QUIET_TIMEOUT;
+    let mut requests = Vec::new();
+    for Sidecars { addresses, operator } in tenants.iter().flatten() {
+        requests.extend(addresses.iter().map(|address| sidecar::pause(*address, operator)));
     }
+    // Each pause lasts until it is dropped, which is after the transfer.
+    let pauses = join_all(requests).await;
+    if pauses.iter().any(Result::is_ok) {
+        // Even if etcd doesn't become idle, a transfer during the pause still fails the fewest requests.
+        timeout_at(deadline, await_quiet(leader)).await.ok();
+    }
+    leader.move_leader(successor).await
+}
+
+/// An evicted leader would transfer its leadership as it stops, without pausing the clients. Its preStop hook gives the
+/// operator time to make the transfer first. After a transfer the probe is stale, so this returns a conflict.
+pub async fn move_stopping_leader(plan: &Plan<'_>, probe: &Probe, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
+    if ctx.suspended_by.is_some() {
+        return Ok(());
+    }
+    let Some((leader, successor)) = probe.stopping_leader() else { return Ok(()) };
+    match move_leader(plan, leader, successor, ctx).await {
+        Ok(()) => {
+            ctx.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
+            return Err(ReconcileError::Conflict);
+        }
+        Err(error) => tracing::warn!(error = describe(&error), "couldn't move the leadership"),
+    }
+    Ok(())
+}
+
+async fn find_sidecars(tenant: &TenantName, ctx: &ReconcileContext) -> ReconcileResult<Option<Sidecars>> {
+    // An API server that is terminating still serves its open connections, so it is paused too.
+    let running = ctx.api_servers_of(tenant).await?.into_iter().map(PodState::new).filter(|pod| !pod.is_finished);
+    let addresses: Vec<SocketAddr> = running.filter_map(|pod| Some((pod.address?, pod.https_port?).into())).collect();
+    if addresses.is_empty() {
+        return Ok(None);
+    }
+    Ok(ctx.operator_identity_in(tenant).await?.map(|operator| Sidecars { addresses, operator }))
 }
 
 async fn await_quiet(leader: &Connection) -> Result<(), etcd::Error> {

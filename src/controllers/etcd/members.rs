@@ -6,7 +6,7 @@ use kube::api::DeleteParams;
 use serde_json::json;
 
 use super::{
-    Etcds, Observed,
+    Etcds, Observed, handover,
     probe::{self, Probe},
 };
 use crate::{
@@ -116,7 +116,9 @@ impl Etcds {
                     .into(),
             );
         }
-        let step = cluster.next_step();
+        let waiting = self.wait_for_tenants(plan, probe, cluster, ctx, report).await;
+        let step = if waiting.is_some() { Step::Idle } else { cluster.next_step() };
+        report.unfinished = report.unfinished.take().or(waiting);
         self.try_template(plan, seen, cluster, step, ctx, report).await?;
         let (reason, activity) = describe_step(plan, cluster, step);
         match step {
@@ -165,7 +167,7 @@ impl Etcds {
             Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
             Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
             Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
-            Step::MoveLeader { to, .. } => self.move_leader(plan, leader, id(to)?, ctx).await?,
+            Step::MoveLeader { to, .. } => handover::move_leader(plan, leader, id(to)?, ctx).await,
             Step::Defragment(ordinal) => probe.answers.get(&ordinal).ok_or_else(bug)?.0.defragment().await,
             Step::RemoveCorrupt(ordinal) => leader.remove(id(ordinal)?).await,
             Step::ClearAlarm => leader.clear_space_alarm().await,

@@ -7,9 +7,13 @@ mod observe;
 mod probe;
 mod rebuild;
 mod storage;
+mod tenants;
 mod trial;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity, jiff::Timestamp};
 use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
@@ -23,7 +27,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Etcd, EtcdState, EtcdStatus, SharedKeys},
+        matryoshka::{Etcd, EtcdState, EtcdStatus},
         names::CONTROL_PLANE_LABEL,
         problem::{Problem, Reason},
         version::Version,
@@ -44,11 +48,13 @@ pub struct Etcds {
     caches: Arc<Caches>,
     sets: Arc<Cache<Managed<StatefulSetState>>>,
     settings: Settings,
+    started_at: Instant,
 }
 
 impl Etcds {
     pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self { caches, settings, sets: observed::watch::<StatefulSet, _>(runtime).await })
+        let sets = observed::watch::<StatefulSet, _>(runtime).await;
+        Arc::new(Self { caches, sets, settings, started_at: Instant::now() })
     }
 
     /// Applies the StatefulSet. With `plan.keeps_template`, an existing one keeps the pod template that another release
@@ -160,14 +166,14 @@ impl Controller<Etcd> for Etcds {
             return Err(Problem::new(Reason::Asleep, "spec.asleep stops the members").into());
         }
         let probe = Probe::run(&plan, &seen, ctx).await?;
-        self.move_stopping_leader(&plan, &probe, ctx).await?;
+        handover::move_stopping_leader(&plan, &probe, ctx).await?;
         let cluster = probe.cluster(&plan, &seen);
         probe.report(&plan, cluster.as_ref(), report);
         seen.report_placement(report);
         if cluster.is_some() {
             record_bootstrap(resource, &seen, ctx).await?;
             ensure_auth(resource, &plan, &probe, ctx, report).await;
-            report_tenants(&plan, &probe, report).await;
+            tenants::report_other_namespace(&plan, &probe, report).await;
         }
         // Without a quorum, a pod may start a new cluster only if no data can be lost by it: the cluster is new, or all
         // its members are empty and no volume could bring the data back.
@@ -246,18 +252,6 @@ async fn ensure_auth(
     match enable.await {
         Ok(()) => report.details.is_shared = true,
         Err(problem) => report.unfinished = report.unfinished.take().or(Some(problem)),
-    }
-}
-
-/// Reports whether another namespace has data in a shared etcd. If etcd doesn't answer, the last report stays.
-async fn report_tenants(plan: &Plan<'_>, probe: &Probe, report: &mut Report<EtcdState>) {
-    let Some((leader, _)) = probe.leader().filter(|_| report.details.is_shared) else { return };
-    // The polls of a large fleet are too rare for this, because the protection from deletion depends on it.
-    report.requeue_at(Timestamp::now() + IDLE_POLL);
-    let own_namespace = plan.namespace();
-    let other = |prefix: &str| SharedKeys::namespace_of(prefix).filter(|it| *it != own_namespace).map(String::from);
-    if let Ok(namespace) = leader.find_among_prefixes(other).await {
-        report.details.used_by = namespace;
     }
 }
 

@@ -1,0 +1,120 @@
+//! Finds the control planes that keep their data in an Etcd. Those of a shared Etcd may be in any namespace, and in
+//! another shard, so they are read from etcd's roles and from the API server, and not from a cache.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{Etcds, probe::Probe};
+use crate::{
+    api::{
+        matryoshka::{ControlPlaneStatus, EtcdState, SharedKeys},
+        problem::{Problem, Reason},
+    },
+    etcd::{self, Cluster, Connection, Step},
+    lifecycle::TenantName,
+    render::etcd::Plan,
+    runtime::{ReconcileContext, Report},
+};
+
+/// The longest time, from the operator's start, that a shared Etcd waits for its tenants' updates. Without a limit, one
+/// tenant could keep the Etcd from being patched.
+const MAX_WAIT_FOR_UPDATES: Duration = Duration::from_mins(30);
+const UPDATE_POLL: Duration = Duration::from_secs(10);
+
+/// Returns the control plane that owns the Etcd, or else those that share it.
+pub async fn list(plan: &Plan<'_>, leader: &Connection) -> Result<BTreeSet<TenantName>, etcd::Error> {
+    if let Some(name) = plan.control_plane() {
+        return Ok([TenantName { namespace: plan.namespace(), name: name.into() }].into());
+    }
+    let mut tenants = BTreeSet::new();
+    let collect = |prefix: &str| {
+        tenants.extend(SharedKeys::tenant_of(prefix));
+        None::<()>
+    };
+    leader.find_among_prefixes(collect).await?;
+    Ok(tenants)
+}
+
+/// Reports whether another namespace has data in a shared etcd. If etcd doesn't answer, the last report stays.
+pub async fn report_other_namespace(plan: &Plan<'_>, probe: &Probe, report: &mut Report<EtcdState>) {
+    let Some((leader, _)) = probe.leader().filter(|_| report.details.is_shared) else { return };
+    // The polls of a large fleet are too rare for this, because the protection from deletion depends on it.
+    report.requeue_at(Timestamp::now() + super::IDLE_POLL);
+    let own_namespace = plan.namespace();
+    let other = |prefix: &str| Some(SharedKeys::tenant_of(prefix)?.namespace).filter(|it| *it != own_namespace);
+    if let Ok(namespace) = leader.find_among_prefixes(other).await {
+        report.details.used_by = namespace;
+    }
+}
+
+/// Whether the control plane is about to get this release of the operator, or is getting it. One that is held, asleep or
+/// failing may never get it.
+fn awaits_update(status: &ControlPlaneStatus, release: &str) -> bool {
+    let Some(platform) = &status.details.platform else { return false };
+    let condition = status.conditions.iter().find(|condition| condition.type_ == "PlatformCurrent");
+    // A true condition beside another release was written by that release.
+    let is_on_its_way = condition.is_some_and(|condition| {
+        condition.status == "True" || ["WaitingForTurn", "RollingOut"].contains(&condition.reason.as_str())
+    });
+    (platform.in_use.rendered_by != release || platform.update.is_some()) && is_on_its_way
+}
+
+impl Etcds {
+    /// Returns why a shared Etcd doesn't restart a member yet. As for a control plane's own Etcd, a new release restarts
+    /// the API servers first, because their new sidecars hold requests while the leader changes.
+    pub(super) async fn wait_for_tenants(
+        &self,
+        plan: &Plan<'_>,
+        probe: &Probe,
+        cluster: &Cluster,
+        ctx: &ReconcileContext,
+        report: &mut Report<EtcdState>,
+    ) -> Option<Problem> {
+        let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = cluster.next_step() else {
+            return None;
+        };
+        let is_repair = cluster.is_full || cluster.slots.values().any(|slot| !slot.is_healthy());
+        let may_wait = report.details.is_shared && self.started_at.elapsed() < MAX_WAIT_FOR_UPDATES;
+        if !may_wait || is_repair || cluster.is_alone(ordinal) {
+            return None;
+        }
+        for tenant in list(plan, &probe.leader()?.0).await.ok()? {
+            let status = ctx.status_of_tenant(&tenant).await.ok().flatten();
+            if status.is_some_and(|status| awaits_update(&status, &self.settings.release())) {
+                report.requeue_after(UPDATE_POLL);
+                let message = format!("the members restart once the operator has updated ControlPlane {tenant}");
+                return Some(Problem::new(Reason::RollingOut, message));
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_tenant_that_will_get_the_release_soon_is_awaited() {
+        let update = json!({"since": "2027-01-01T00:00:00Z", "wasSound": true});
+        for (release, update, status, reason, expected) in [
+            ("old", None, "True", "PlatformCurrent", true),
+            ("old", None, "False", "WaitingForTurn", true),
+            ("new", Some(&update), "False", "RollingOut", true),
+            ("new", None, "True", "PlatformCurrent", false),
+            ("old", None, "False", "Held", false),
+            ("old", None, "False", "Asleep", false),
+            ("old", None, "False", "Halted", false),
+            ("new", Some(&update), "False", "UpdateFailed", false),
+        ] {
+            let status = serde_json::from_value(json!({
+                "platform": {"helperImage": "", "renderedBy": release, "turn": update},
+                "conditions": [{"type": "PlatformCurrent", "status": status, "reason": reason}],
+            }));
+            assert_eq!(awaits_update(&status.unwrap(), "new"), expected, "{release} {reason}");
+        }
+    }
+}
