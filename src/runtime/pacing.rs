@@ -222,7 +222,7 @@ impl Polls {
         let started = Instant::now();
         let polls = [(&self.probes, next.poll), (&self.retries, next.retry)];
         let _demands = polls.map(|(budget, period)| period.map(|period| budget.register(namespace, period)));
-        let jitter = crate::pki::random::<1>().map_or(0.5, |[byte]| f64::from(byte) / 255.0);
+        let jitter = crate::util::time::jitter();
         loop {
             let left = |delay: Duration| delay.saturating_sub(started.elapsed());
             let until = |time| Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();

@@ -49,6 +49,7 @@ fn record_failure(store: &PlatformStore, why: String) -> Duration {
 }
 
 async fn sweep(store: &PlatformStore, caches: &Caches, deadlines: &mut Deadlines) -> anyhow::Result<()> {
+    // Each sweep connects again, so that it notices new credentials and a new address.
     let connection = Arc::new(Connection::open(&store.runtime, &store.settings).await?);
     let directories = connection.client.list(store.runtime.namespace().unwrap_or_default()).await?;
     let complete = directories.iter().filter(|directory| directory.is_complete);

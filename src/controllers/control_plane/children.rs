@@ -208,14 +208,16 @@ pub struct Children {
 
 impl Children {
     pub async fn ensure(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> ReconcileResult<Self> {
-        let held_etcd_upgrade = hold_etcd_upgrade(scope, plan).await?;
+        let desired_etcd = plan.etcd();
+        let held_etcd_upgrade = hold_etcd_upgrade(scope, plan, desired_etcd.as_ref()).await?;
         let ctx = &mut *scope.ctx;
         let caches = scope.children;
         let names = &plan.children;
         let keeps_template = plan.keeps_template;
         let earlier_api_server = ctx.cached(&caches.api_servers, &names.api_server);
         let earlier_api_server = earlier_api_server.as_ref().map(|child| &child.contents);
-        let etcd = ensure_etcd(ctx, caches, plan, earlier_api_server, held_etcd_upgrade.is_some()).await?;
+        let etcd =
+            ensure_etcd(ctx, caches, plan, desired_etcd, earlier_api_server, held_etcd_upgrade.is_some()).await?;
         let etcd = if plan.record.datastore.is_managed() { etcd } else { None };
 
         // After etcd has restarted empty, the controllers restart only once the API server has. An old API server would
@@ -355,10 +357,14 @@ async fn ensure_component<K: Resource<DynamicType = ()> + Serialize>(
 }
 
 /// Returns why the Etcd doesn't get the next minor version yet. etcd can't be downgraded, so a backup comes first.
-async fn hold_etcd_upgrade(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<Option<Problem>> {
+async fn hold_etcd_upgrade(
+    scope: &mut Scope<'_>,
+    plan: &Plan<'_>,
+    desired: Option<&Etcd>,
+) -> ReconcileResult<Option<Problem>> {
     let Some(etcd) = scope.children.etcd_in_use(plan, scope.ctx) else { return Ok(None) };
     let Child { version: requested, running_version, .. } = &etcd.contents;
-    let wanted = plan.etcd().and_then(|etcd| Version::parse(&etcd.spec.settings.version?).ok());
+    let wanted = desired.and_then(|etcd| Version::parse(etcd.spec.settings.version.as_ref()?).ok());
     let (Some(wanted), Some(running)) = (wanted, running_version.as_ref().or(requested.as_ref())) else {
         return Ok(None);
     };
@@ -374,10 +380,11 @@ async fn ensure_etcd(
     ctx: &mut ReconcileContext,
     caches: &ChildCaches,
     plan: &Plan<'_>,
+    desired: Option<Etcd>,
     api_server: Option<&Child>,
     is_upgrade_held: bool,
 ) -> ReconcileResult<Option<Arc<Managed<Child>>>> {
-    let Some(desired) = plan.etcd() else { return Ok(None) };
+    let Some(desired) = desired else { return Ok(None) };
     // A new release restarts etcd only after the API servers, whose new sidecars hold requests while the leader
     // changes.
     let name = &plan.children.etcd;

@@ -1,8 +1,11 @@
 //! Sets a condition for each part of a control plane, such as etcd or the scheduler, and derives `Ready` from them. The
 //! inputs are the child resources' conditions, and what the probe has found by using the tenant's API.
 
+use std::sync::Arc;
+
 use super::{
     Outcome,
+    children::Child,
     children::{Children, relocated},
     probe::{Findings, Tunnel},
 };
@@ -11,6 +14,7 @@ use crate::{
         matryoshka::{ControlPlaneState, PARTS},
         problem::{Problem, Reason},
     },
+    controllers::observed::Managed,
     render::control_plane::Endpoint,
     runtime::{ConditionStatus, Report},
 };
@@ -55,13 +59,17 @@ pub fn judge(
         None => findings.access,
     };
     // A component can work while it has a rollout to finish, and can be rolled out without working.
-    let [manager, scheduler] = [(0, "controllerManager"), (1, "scheduler")].map(|(index, field)| {
-        let Some(child) = &children.controllers[index] else { return (Some(Err(waiting.clone())), false) };
-        let (child, leader) = (&child.contents, findings.leaders[index].clone());
+    let judge_controller = |child: &Option<Arc<Managed<Child>>>, leader: Result<(), Problem>, field| {
+        let Some(child) = child.as_ref().map(|child| &child.contents) else {
+            return (Some(Err(waiting.clone())), false);
+        };
         let works = child.ready_replicas > 0 && leader.is_ok();
         (Some(relocated(&child.ready, field).and_then(|message| leader.map(|()| message))), works)
-    });
-    let sites = sites.map(|rollout| rollout.and_then(|message| findings.leaders[2].clone().map(|()| message)));
+    };
+    let [manager, scheduler] = &children.controllers;
+    let manager = judge_controller(manager, findings.leaders.controller_manager, "controllerManager");
+    let scheduler = judge_controller(scheduler, findings.leaders.scheduler, "scheduler");
+    let sites = sites.map(|rollout| rollout.and_then(|message| findings.leaders.sites.map(|()| message)));
     let etcd_is_full = matches!(&etcd, Some(Err(problem)) if problem.reason == Reason::StoreFull);
     let tunnel = if let Tunnel::Probed(outcome) = &findings.tunnel { Some(outcome.clone()) } else { None };
 

@@ -36,9 +36,21 @@ pub struct Findings {
     /// Whether the published kubeconfig works.
     pub access: Outcome,
     pub addons: Outcome,
-    /// Whether the controller manager, the scheduler and any sites controller have a working leader.
-    pub leaders: [Result<(), Problem>; 3],
+    pub leaders: Leaders,
     pub tunnel: Tunnel,
+}
+
+/// Whether each part that elects a leader has a working one.
+pub struct Leaders {
+    pub controller_manager: Result<(), Problem>,
+    pub scheduler: Result<(), Problem>,
+    pub sites: Result<(), Problem>,
+}
+
+impl Leaders {
+    fn all_work(&self) -> bool {
+        self.controller_manager.is_ok() && self.scheduler.is_ok() && self.sites.is_ok()
+    }
 }
 
 pub enum Tunnel {
@@ -49,7 +61,8 @@ pub enum Tunnel {
 
 impl Findings {
     pub fn unknown(why: &Problem) -> Self {
-        let leaders = std::array::from_fn(|_| Err(why.clone()));
+        let leaders =
+            Leaders { controller_manager: Err(why.clone()), scheduler: Err(why.clone()), sites: Err(why.clone()) };
         Self { access: Err(why.clone()), addons: Err(why.clone()), leaders, tunnel: Tunnel::NotProbed }
     }
 }
@@ -155,7 +168,7 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
     }
     // The add-ons can't run before the controllers work, and writing them earlier would slow the controllers' start.
     // The tunnel's agent is one of them, so the tunnel isn't probed before that either.
-    let may_write_addons = findings.leaders[0].is_ok() || has_lasted(ADDONS_DELAY);
+    let may_write_addons = findings.leaders.controller_manager.is_ok() || has_lasted(ADDONS_DELAY);
     findings.addons = if may_write_addons {
         let mut objects = plan.tenant_objects(endpoint, &plan.workloads.controller_version, &identity.authority)?;
         let pull_secret = plan.copied_pull_secret(&ctx.files(plan.pull_secret()?.into_iter().collect()).await?);
@@ -183,8 +196,7 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
         report.poll_every(tunnel::POLL);
     }
 
-    let is_failing =
-        findings.access.is_err() || findings.addons.is_err() || findings.leaders.iter().any(Result::is_err);
+    let is_failing = findings.access.is_err() || findings.addons.is_err() || !findings.leaders.all_work();
     memory.failing_since = is_failing.then(|| memory.failing_since.unwrap_or_else(Instant::now));
     if let Some(since) = memory.failing_since {
         // The first retries come quickly, because the host's proxy takes a moment to find a pod that just became ready.
@@ -204,27 +216,28 @@ pub async fn probe(scope: &mut Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) 
 
 /// Checks that the controller manager, the scheduler and any sites controller renew their Leases, and reports a failure
 /// with `reason`. The default ServiceAccount shows that the controller manager's controllers have started too.
-async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<[Result<(), Problem>; 3], Error> {
+async fn leaders(plan: &Plan<'_>, tenant: &Tenant, reason: Reason) -> Result<Leaders, Error> {
     let has_account = tenant.get("/api/v1/namespaces/default/serviceaccounts/default").await?.is_some();
-    let mut leaders = [Ok(()), Ok(()), Ok(())];
-    for (leader, lease) in leaders.iter_mut().zip(plan.leases().into_iter().chain([plan.sites_lease()])) {
-        // The part is off, or the user's settings change its leader election, so that its Lease is unknown.
-        let Some(lease) = lease else { continue };
-        if !has_leader(tenant, lease).await? {
-            let message = if reason.is_routine() {
-                format!("waiting for a pod to acquire the Lease {lease:?}")
-            } else {
-                format!("no pod renews the Lease {lease:?}; see the pods' logs")
-            };
-            *leader = Err(Problem::new(reason, message));
-        }
-    }
-    if !has_account && plan.creates_service_accounts() && leaders[0].is_ok() {
+    let [manager_lease, scheduler_lease] = plan.leases();
+    let mut controller_manager = check_lease(tenant, manager_lease, reason).await?;
+    if !has_account && plan.creates_service_accounts() && controller_manager.is_ok() {
         let advice = if reason.is_routine() { "" } else { "; see its pods' logs" };
         let message = format!("the controller manager hasn't created the tenant's default ServiceAccount yet{advice}");
-        leaders[0] = Err(Problem::new(reason, message));
+        controller_manager = Err(Problem::new(reason, message));
     }
-    Ok(leaders)
+    let scheduler = check_lease(tenant, scheduler_lease, reason).await?;
+    Ok(Leaders { controller_manager, scheduler, sites: check_lease(tenant, plan.sites_lease(), reason).await? })
+}
+
+/// `lease` is None if the part is off, or if the user's settings change its leader election.
+async fn check_lease(tenant: &Tenant, lease: Option<&str>, reason: Reason) -> Result<Result<(), Problem>, Error> {
+    let Some(lease) = lease else { return Ok(Ok(())) };
+    let message = match has_leader(tenant, lease).await? {
+        true => return Ok(Ok(())),
+        false if reason.is_routine() => format!("waiting for a pod to acquire the Lease {lease:?}"),
+        false => format!("no pod renews the Lease {lease:?}; see the pods' logs"),
+    };
+    Ok(Err(Problem::new(reason, message)))
 }
 
 fn describe_access(endpoint: &Endpoint) -> String {

@@ -22,7 +22,7 @@ use crate::{
         credentials::CredentialSummary,
     },
     runtime::ConditionStatus,
-    util::time::whole_second,
+    util::time::{jitter, whole_second},
 };
 
 const AWAKE_POLL: Duration = Duration::from_secs(30);
@@ -195,8 +195,7 @@ pub fn finish(
     state.operator_lease = scope.ctx.operator_lease();
     scope.report.poll_every(if is_asleep { ASLEEP_POLL } else { AWAKE_POLL });
     if !is_asleep {
-        let jitter = PROBE_JITTER / 255 * crate::pki::random().map_or(0, |[byte]| byte.into());
-        scope.report.requeue_at(Timestamp::now() + MAX_PROBE_INTERVAL + jitter);
+        scope.report.requeue_at(Timestamp::now() + MAX_PROBE_INTERVAL + PROBE_JITTER.mul_f64(jitter()));
     }
     if let Err(problem) = &health {
         scope.report.retain_conditions(|type_| ["Encrypted", "AuthorityExpiring"].contains(&type_));
