@@ -58,14 +58,16 @@ kill_backup_store() { CHOSEN=; platform delete pods -l "$BACKUP_STORE" --now --w
 
 partition_member() {
   choose_pod matryoshka.onmetal.de/app=etcd-demo-etcd || return 0
-  local side network
+  local tables side network
   # The descriptor keeps the pod's network namespace, even if an operation replaces the pod meanwhile.
   { exec {network}<"/proc/$(pgrep -n -f -- "^/usr/local/bin/etcd .*--name=$CHOSEN ")/ns/net"; } 2>/dev/null || return 0
-  local rules=(nsenter "--net=/proc/self/fd/$network" iptables)
-  for side in INPUT OUTPUT; do "${rules[@]}" -A $side -p tcp -m multiport --ports 2379,2380 -j DROP; done
+  local in_pod=(nsenter "--net=/proc/self/fd/$network")
+  for tables in iptables ip6tables; do
+    for side in INPUT OUTPUT; do "${in_pod[@]}" $tables -A $side -p tcp -m multiport --ports 2379,2380 -j DROP; done
+  done
   eventually prints '!(true)' host get "pod/$CHOSEN" --ignore-not-found -o 'jsonpath={.status.containerStatuses[0].ready}'
   await_writes
-  "${rules[@]}" -F
+  for tables in iptables ip6tables; do "${in_pod[@]}" $tables -F; done
   exec {network}<&-
 }
 

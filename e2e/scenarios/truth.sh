@@ -47,9 +47,11 @@ freeze() { kill -STOP "$(process_of "$@")"; }
 
 # block PORTS POD...: the pods can't dial these ports. Their probes still answer.
 block() {
-  local pod
+  local pod tables
   for pod in "${@:2}"; do
-    nsenter --net --target "$(process_of "$pod")" iptables -A OUTPUT ! -o lo -p tcp -m multiport --dports "$1" -j DROP
+    for tables in iptables ip6tables; do
+      nsenter --net --target "$(process_of "$pod")" $tables -A OUTPUT ! -o lo -p tcp -m multiport --dports "$1" -j DROP
+    done
   done
 }
 
@@ -113,6 +115,13 @@ members() {
 # drop_service -A|-D: the rule that drops every packet for the API server's Service.
 drop_service() { iptables -w -t raw "$1" PREROUTING --destination "$(field service/demo .spec.clusterIP)" -j DROP; }
 
+# Succeeds once the kubelet waits more than a minute before it starts the container again.
+crash_into_backoff() {
+  prints '[4-9] null' pods "$1" '.status.containerStatuses[0] | "\(.restartCount) \(.state.running)"' && return
+  kill_container "$NAMESPACE" "pod/$(pod_of "$1")" 2>/dev/null || true
+  false
+}
+
 components() {
   local all='Ready Available UpToDate' type app
   control_plane demo "version: $KUBE_VERSION"
@@ -126,7 +135,9 @@ components() {
   turns_false $PART_SECONDS "APIServerReady $all" block 2379 "$(pod_of $SERVER)"
   replace "$(pod_of $SERVER)"
   turns_false $PART_SECONDS "EndpointReady $all" drop_service -A
+  POLL=1 eventually crash_into_backoff $SCHEDULER
   drop_service -D
+  eventually prints '*Deleted Pod "demo-scheduler-*an outage has ended*' host events --for controlplane/demo
   turns_false $PART_SECONDS 'EndpointReady Ready' revoke matryoshka:cluster-admins
   allow
   for app in $MANAGER $SCHEDULER; do

@@ -115,6 +115,11 @@ impl<Details: Clone> Report<Details> {
         condition.map(|old| old.reason.as_str())
     }
 
+    /// Whether the last status had this condition as false, for any generation.
+    pub fn was_false(&self, type_: &str) -> bool {
+        self.previous.iter().any(|old| old.type_ == type_ && old.status == "False")
+    }
+
     /// Builds the status. Beside `Ready`, a problem sets `Stalled` if a user must act, and otherwise `Reconciling`,
     /// which are the conditions that kstatus reads. A resource that is stopped on purpose, such as a sleeping one, gets
     /// neither.

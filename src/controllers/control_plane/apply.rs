@@ -6,7 +6,7 @@ use super::{
     access::Access,
     backups,
     children::Children,
-    cluster_api, exposure,
+    cluster_api, crash_loops, exposure,
     health::{self, Health},
     kubeconfig_readers, operations, origin, platform, probe, shared_store, status,
     validate::ChosenSpec,
@@ -81,6 +81,8 @@ pub async fn apply(
 
     let findings = probe::probe(scope, plan, endpoint).await?;
     let api_works = findings.as_ref().is_some_and(|findings| findings.access.is_ok());
+    let etcd_works = children.etcd().iter().chain(&shared_store).any(Result::is_ok);
+    crash_loops::restart_after_outage(scope, plan, etcd_works, api_works).await?;
     let adoption_problem = exposure::adopt_service(scope, plan, access.adopted_service.as_ref(), api_works).await?;
     let sites = ensure_sites(scope, plan, findings.is_some()).await?;
     // The spec's pod settings work, so the earlier ones that a restore would fall back on are dropped. If the spec

@@ -16,6 +16,7 @@ mod apply;
 mod backups;
 mod children;
 mod cluster_api;
+mod crash_loops;
 mod exposure;
 mod health;
 mod kubeconfig_readers;

@@ -56,6 +56,8 @@ pub struct Unready {
     pub(super) since: Timestamp,
     pub(super) stage: Stage,
     pub problem: Option<Problem>,
+    /// A container has exited so often that the kubelet waits at least 20 s before it starts it again.
+    pub is_backing_off: bool,
     /// How a container named `etcd` last ended.
     pub exit: Option<Exit>,
 }
@@ -182,6 +184,7 @@ impl Summary for PodState {
                 stage,
                 problem: problem.map(|(reason, why)| Problem::new(reason, format!("pod {name}: {why}"))),
                 since,
+                is_backing_off: status.container_statuses.iter().flatten().any(is_backing_off),
                 exit: status
                     .container_statuses
                     .iter()
@@ -220,6 +223,10 @@ impl Summary for PodState {
     fn group(&self) -> Option<&str> {
         Some(&self.app)
     }
+}
+
+fn is_backing_off(container: &ContainerStatus) -> bool {
+    container.restart_count >= 2 && container.state.as_ref().is_some_and(|state| state.running.is_none())
 }
 
 fn exit(container: &ContainerStatus) -> Option<Exit> {
