@@ -105,6 +105,8 @@ upgrade() {
     eventually prints "v$(etcd_patch 3.5)" field "etcd/$name" .status.version
     eventually prints 'Ready: 3 of 3 *' readiness "etcd/$name"
   done
+  expect 'guest-* pool-? pool-? pool-?' host get pods -l 'matryoshka.onmetal.de/app in (kubeapiserver-guest,etcd-pool)' \
+    --sort-by .metadata.creationTimestamp -o 'jsonpath={.items[*].metadata.name}'
   await_system_pods
   for name in main guest held; do stop_client $name; done
 

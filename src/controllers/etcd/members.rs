@@ -116,7 +116,7 @@ impl Etcds {
                     .into(),
             );
         }
-        let waiting = self.wait_for_tenants(plan, probe, cluster, ctx, report).await;
+        let waiting = self.wait_for_tenants(plan, probe, cluster, ctx, report).await?;
         let step = if waiting.is_some() { Step::Idle } else { cluster.next_step() };
         report.unfinished = report.unfinished.take().or(waiting);
         self.try_template(plan, seen, cluster, step, ctx, report).await?;

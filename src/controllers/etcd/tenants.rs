@@ -14,7 +14,8 @@ use crate::{
     etcd::{self, Cluster, Connection, Step},
     lifecycle::TenantName,
     render::etcd::Plan,
-    runtime::{ReconcileContext, Report},
+    runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
+    util::errors::describe,
 };
 
 /// The longest time, from the operator's start, that a shared Etcd waits for its tenants' updates. Without a limit, one
@@ -54,7 +55,7 @@ fn awaits_update(status: &ControlPlaneStatus, release: &str) -> bool {
     let Some(platform) = &status.details.platform else { return false };
     let condition = status.conditions.iter().find(|condition| condition.type_ == "PlatformCurrent");
     // A true condition beside another release was written by that release.
-    let is_on_its_way = condition.is_some_and(|condition| {
+    let is_on_its_way = condition.is_none_or(|condition| {
         condition.status == "True" || ["WaitingForTurn", "RollingOut"].contains(&condition.reason.as_str())
     });
     (platform.in_use.rendered_by != release || platform.update.is_some()) && is_on_its_way
@@ -70,24 +71,38 @@ impl Etcds {
         cluster: &Cluster,
         ctx: &ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> Option<Problem> {
+    ) -> ReconcileResult<Option<Problem>> {
         let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = cluster.next_step() else {
-            return None;
+            return Ok(None);
         };
         let is_repair = cluster.is_full || cluster.slots.values().any(|slot| !slot.is_healthy());
         let may_wait = report.details.is_shared && self.started_at.elapsed() < MAX_WAIT_FOR_UPDATES;
-        if !may_wait || is_repair || cluster.is_alone(ordinal) {
-            return None;
-        }
-        for tenant in list(plan, &probe.leader()?.0).await.ok()? {
-            let status = ctx.status_of_tenant(&tenant).await.ok().flatten();
+        let Some((leader, _)) = probe.leader().filter(|_| may_wait && !is_repair && !cluster.is_alone(ordinal)) else {
+            return Ok(None);
+        };
+        let why = match catch_problem(self.find_updating_tenant(plan, &leader, ctx).await)? {
+            Ok(None) => return Ok(None),
+            Ok(Some(tenant)) => format!("it has updated ControlPlane {tenant}"),
+            Err(problem) => format!("it can tell that the tenants are updated: {problem}"),
+        };
+        report.requeue_after(UPDATE_POLL);
+        Ok(Some(Problem::new(Reason::RollingOut, format!("the operator restarts the members once {why}"))))
+    }
+
+    async fn find_updating_tenant(
+        &self,
+        plan: &Plan<'_>,
+        leader: &Connection,
+        ctx: &ReconcileContext,
+    ) -> ReconcileResult<Option<TenantName>> {
+        let tenants = list(plan, leader).await.map_err(|error| Problem::new(Reason::Unreachable, describe(&error)))?;
+        for tenant in tenants {
+            let status = ctx.status_of_tenant(&tenant).await?;
             if status.is_some_and(|status| awaits_update(&status, &self.settings.release())) {
-                report.requeue_after(UPDATE_POLL);
-                let message = format!("the members restart once the operator has updated ControlPlane {tenant}");
-                return Some(Problem::new(Reason::RollingOut, message));
+                return Ok(Some(tenant));
             }
         }
-        None
+        Ok(None)
     }
 }
 
