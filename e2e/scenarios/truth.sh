@@ -142,10 +142,10 @@ components() {
   allow
   for app in $MANAGER $SCHEDULER; do
     type=$([[ $app == "$MANAGER" ]] && echo ControllerManagerReady || echo SchedulerReady)
-    replace "$(pod_of "$app")"
     turns_false $PART_SECONDS "$type Ready" freeze "$(pod_of "$app")"
     replace "$(pod_of "$app")"
     turns_false $PART_SECONDS "$type Ready" block 6443 "$(pod_of "$app")"
+    replace "$(pod_of "$app")"
   done
 }
 
