@@ -103,6 +103,9 @@ many_tenants() {
 
 past_the_quota() {
   install_chart --set backupStore.quota=10Mi
+  # The store has restarted. This keeps the wait for it out of the time.
+  eventually fails_with '*quota*' matryoshka backup demo
+  host delete backups --all >/dev/null
   timed refusal fails_with '*quota*' matryoshka backup demo --name refused
   host delete backup/refused >/dev/null
   report "2 GB past a quota of 10 MiB, against a whole backup" \

@@ -19,6 +19,9 @@ use crate::{
     render::{backup::BackupInfo, control_plane::ChildNames},
 };
 
+/// The backup store has one pod, so it doesn't answer during an upgrade of the chart. A command waits this long for it.
+const STORE_RESTART_TIME: Duration = Duration::from_mins(1);
+
 #[derive(clap::Args)]
 pub struct FollowOptions {
     /// How long to wait, such as 90s or 2h. The operation continues after the timeout.
@@ -72,9 +75,12 @@ impl<'a> Follower<'a> {
             let ready = backup.status.as_ref().and_then(|status| status.ready());
             let (reason, message) =
                 ready.map_or(("Working", "waiting for the operator"), |ready| (&ready.reason, &ready.message));
+            let may_be_restart = reason == "BackupStoreUnavailable" && self.started.elapsed() < STORE_RESTART_TIME;
             match BackupInfo::from_annotations(backup.annotations())? {
                 Some(info) if reason == "Ready" => return self.clear_line().map(|()| (backup, info)),
-                _ if is_routine(reason) => self.show(reason, message, &[names::app_label("Backup", name)]).await?,
+                _ if is_routine(reason) || may_be_restart => {
+                    self.show(reason, message, &[names::app_label("Backup", name)]).await?
+                }
                 _ => {
                     self.clear_line()?;
                     bail!("{}\n{advice}", sanitize(message));
