@@ -38,7 +38,7 @@ create() {
 Carry on:
   e2e/demo.sh tenant create deployment web --image=nginx   # kubectl for the hosted control plane
   e2e/demo.sh host scale controlplane demo --replicas=2    # kubectl for the cluster that hosts it
-  e2e/demo.sh matryoshka create second                     # the command line
+  e2e/demo.sh matryoshka create second --version $KUBE_VERSION    # the command line
   e2e/demo.sh shell                                        # a shell with all of these, and helm
 Stop, and remove everything:
   make demo-down

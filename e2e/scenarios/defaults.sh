@@ -144,4 +144,12 @@ uninstall() {
   install_chart
   quietly matryoshka undelete demo
   expect_everything_back
+
+  step "the manual's commands remove everything"
+  expect_no_leak
+  awk '/^## Uninstalling/ {is_section = 1} is_section && /^```$/ {exit} is_section && /^(kubectl|helm) /' "$REPO/docs/installing.md" >"$WORK/uninstall.sh"
+  quietly timeout "$PATIENCE" bash -e "$WORK/uninstall.sh"
+  kubectl delete namespace "$NAMESPACE" --timeout "${PATIENCE}s" >/dev/null
+  expect '!(*matryoshka*)' kubectl get namespaces,crds,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings -o name
+  install_chart
 }

@@ -1,5 +1,6 @@
 //! `matryoshka backup`: creates a Backup, and waits until the operator has saved and verified it.
 
+use anyhow::bail;
 use kube::{ResourceExt, api::PostParams};
 
 use super::{
@@ -8,7 +9,7 @@ use super::{
 };
 use crate::{
     api::matryoshka::{Backup, BackupSpec, StoredBackup},
-    client::HostCluster,
+    client::{HostCluster, is_routine},
     render::{
         backup::{
             default_key_secret,
@@ -36,7 +37,14 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
-    host.control_plane(name).await?;
+    let control_plane = host.control_plane(name).await?;
+    // The Backup would wait for a first start that can't happen until somebody acts.
+    if let Some(fault) =
+        control_plane.status.ready().filter(|ready| ready.status != "True" && !is_routine(&ready.reason))
+        && !host.record(name).await.is_ok_and(|record| record.version.is_some())
+    {
+        bail!("{name} has no data to back up, because it hasn't started: {}", terminal::sanitize(&fault.message));
+    }
     let backup = create(&host, name, arguments.backup, None).await?;
     let (_, info) = Follower::new(&host, arguments.options.timeout).await_backup(&backup).await?;
     let size = quantity::text(info.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));

@@ -47,7 +47,10 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         return format.print_one(&super::list_of(&backups.iter().map(|backup| json!(backup)).collect::<Vec<_>>()));
     }
     if backups.is_empty() {
-        tell(format!("No backups in namespace {:?}. To create one, run: matryoshka backup NAME", host.namespace));
+        let (namespace, name) = (&host.namespace, arguments.name.as_deref());
+        let of_name = name.map(|name| format!(" of {name}")).unwrap_or_default();
+        let command = format!("matryoshka backup {} -n {namespace}", name.unwrap_or("NAME"));
+        tell(format!("Namespace {namespace:?} has no Backups{of_name}. To create one, run: {command}"));
         return Ok(());
     }
     let header =

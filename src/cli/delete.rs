@@ -115,8 +115,12 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             return Ok(format!("{name} is being deleted.\n"));
         }
         let retained = list_retained(&host, name).await?;
-        let list: String =
+        let mut list: String =
             retained.iter().map(|item| format!("  {}/{}\n", item.kind, item.object.name_any())).collect();
+        let may_purge = check_purge_rights(&host, name).await.is_ok();
+        if !host.is_allowed("list", "", "secrets").await? {
+            list += "  the Secrets with its root keys, which you may not list\n";
+        }
         if arguments.purge {
             for item in &retained {
                 remove(&item.api, &item.object, true).await?;
@@ -141,7 +145,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             ),
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
-                 To delete them too:\n  matryoshka delete {name} -n {} --purge\n",
+                 To delete them too{}:\n  matryoshka delete {name} -n {} --purge\n",
+                if may_purge { "" } else { ", ask an administrator of this namespace to run" },
                 host.namespace
             ),
         };
@@ -167,16 +172,16 @@ async fn check_purge_rights(host: &HostCluster, name: &str) -> anyhow::Result<()
     Ok(())
 }
 
-/// Lists the Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
+/// Lists the good Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
 async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     let mut kept = match backups::list(host, Some(name)).await {
         Ok(backups) => backups,
         Err(error) => return format!("Its Backups are kept, but couldn't be listed: {}\n", super::describe(&error)),
     };
-    kept.retain(|backup| backup.metadata.deletion_timestamp.is_none() && backup.owner_references().is_empty());
+    kept.retain(|backup| backups::is_good(backup) && backup.owner_references().is_empty());
     let names: Vec<String> = kept.iter().map(ResourceExt::name_any).collect();
     if names.is_empty() {
-        return String::new();
+        return "It has no good Backup in this namespace.\n".into();
     }
     format!(
         "Its Backups are kept, and hold its data and root keys: {}\n\

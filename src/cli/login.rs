@@ -84,7 +84,11 @@ impl Login {
 async fn sign_locally(host: &HostCluster, name: &str, profile: &Profile) -> anyhow::Result<ClientIdentity> {
     let secret_name = host.record(name).await?.cluster.ca_secret;
     let now = Timestamp::now();
-    let files = secret_files(host.api::<Secret>().get(&secret_name).await?);
+    let cure = "--break-glass needs the right to read the CA's key. Ask an administrator of this namespace";
+    let files = match host.api::<Secret>().get(&secret_name).await {
+        Err(kube::Error::Api(status)) if status.code == 403 => bail!("{cure}: {}", status.message),
+        secret => secret_files(secret?),
+    };
     let issue = || {
         let pair = key_rotation::pair(&files)?;
         let authority = key_rotation::trusted(pair.certificate.to_pem().as_bytes(), &files);

@@ -37,16 +37,28 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     ensure!(
         host.untyped::<ControlPlane>().get_opt(&name).await?.is_none(),
         "control plane {name} exists. To go back to one of its backups, use `matryoshka restore`. If it was created in \
-         place of the one that you lost, first run: matryoshka delete {name} -n {} --purge",
+         place of the one that you lost, first erase it and all its data with: matryoshka delete {name} -n {} --purge",
         host.namespace
     );
     let mut follower = Follower::new(&host, options.timeout);
+    let is_new_namespace = ensure_namespace(&host).await?;
     // Nobody else has access to a namespace that this command has just created.
-    let access = Confirmation { yes: ensure_namespace(&host).await? || confirmation.yes };
-    let backup_name = match path {
-        Some(_) => stored_backups::open(&host, &name, path, &access, &mut follower).await??.name_any(),
-        None => restore::default_backup(&host, &name, &access, &mut follower).await?,
+    let access = Confirmation { yes: is_new_namespace || confirmation.yes };
+    let find_backup = async {
+        match path {
+            Some(_) => Ok(stored_backups::open(&host, &name, path, &access, &mut follower).await??.name_any()),
+            None => restore::default_backup(&host, &name, &access, &mut follower).await,
+        }
     };
+    // The namespace isn't deleted again, because somebody else may have started to use it.
+    let backup_name = find_backup.await.inspect_err(|_| {
+        if is_new_namespace {
+            terminal::tell(format!(
+                "The new namespace stays until you run: kubectl delete namespace {}",
+                host.namespace
+            ));
+        }
+    })?;
     let (backup, _) = follower.await_backup(&backup_name).await?;
     let mut spec = restore::stored_spec(&backup)?;
     let privileged = privileged_fields(&spec, "spec");

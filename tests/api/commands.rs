@@ -38,7 +38,15 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     assert_contains(&team.matryoshka("etcdctl a -- version").unwrap_err(), "no member of a-etcd is running");
     assert_contains(&team.matryoshka("status b").unwrap_err(), "has no control plane \"b\"");
 
-    assert_contains(&team.matryoshka("delete a").unwrap(), "These are kept");
+    assert_contains(&team.matryoshka("backup a").unwrap_err(), "a has no data to back up, because it hasn't started");
+    let program = env!("CARGO_BIN_EXE_matryoshka");
+    let ghost = shell(&format!("! {program} undelete a -n commands-ghost --timeout 1s 2>&1"));
+    assert_contains(&ghost, "stays until you run: kubectl delete namespace commands-ghost");
+    assert_contains(&team.matryoshka("undelete a").unwrap_err(), "erase it and all its data");
+
+    let deleted = team.matryoshka("delete a").unwrap();
+    assert_contains(&deleted, "These are kept");
+    assert_contains(&deleted, "It has no good Backup");
     assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted control plane is kept");
     assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "--yes");
     assert_contains(&team.matryoshka("delete a --purge --yes").unwrap(), "secret/a-sa");

@@ -150,9 +150,11 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
     // The name is the same in a repeated reconcile. It differs for a namesake, after a rotation, and after a backup has
     // lost its files.
     let lost = Vec::from_iter(scheduled().filter(|backup| backup.created >= due).map(|backup| &backup.name));
+    // A new control plane's first backup was due before the control plane existed, which would be a misleading name.
+    let named_time = plan.resource.creation_timestamp().map_or(due, |created| created.0.max(due));
     let suffix = format!(
         "{}-{}",
-        due.strftime("%Y%m%d-%H%M"),
+        named_time.strftime("%Y%m%d-%H%M"),
         short_hash(json!([plan.record.identity, rotated_at, lost]).to_string(), 2)
     );
     ensure_backup(scope, plan, SCHEDULE, &suffix).await.map(drop)

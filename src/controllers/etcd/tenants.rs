@@ -80,7 +80,7 @@ impl Etcds {
         let Some((leader, _)) = probe.leader().filter(|_| may_wait && !is_repair && !cluster.is_alone(ordinal)) else {
             return Ok(None);
         };
-        let why = match catch_problem(self.find_updating_tenant(plan, &leader, ctx).await)? {
+        let why = match catch_problem(self.find_updating_tenant(plan, leader, ctx).await)? {
             Ok(None) => return Ok(None),
             Ok(Some(tenant)) => format!("it has updated ControlPlane {tenant}"),
             Err(problem) => format!("it can tell that the tenants are updated: {problem}"),
