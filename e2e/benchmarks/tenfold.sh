@@ -89,7 +89,7 @@ back_up_all() {
 
 many_tenants() {
   local first processes=()
-  host create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: pool}, spec: {sharedWith: [$NAMESPACE]}}"
+  host create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: Etcd, metadata: {name: pool}, spec: {version: $ETCD_VERSION, sharedWith: [$NAMESPACE]}}"
   for first in $(seq $STARTING_AT_ONCE); do
     add_sleepers "$first" &
     processes+=($!)
