@@ -115,9 +115,12 @@ impl<Details: Clone> Report<Details> {
         condition.map(|old| old.reason.as_str())
     }
 
-    /// Whether the last status had this condition as false, for any generation.
-    pub fn was_false(&self, type_: &str) -> bool {
-        self.previous.iter().any(|old| old.type_ == type_ && old.status == "False")
+    /// Whether this reconcile has set the condition to true, and the last status had it as false.
+    pub fn has_turned_true(&self, type_: &str) -> bool {
+        let has = |conditions: &[Condition], status: &str| {
+            conditions.iter().any(|condition| condition.type_ == type_ && condition.status == status)
+        };
+        has(&self.previous, "False") && has(&self.conditions, "True")
     }
 
     /// Builds the status. Beside `Ready`, a problem sets `Stalled` if a user must act, and otherwise `Reconciling`,

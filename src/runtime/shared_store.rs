@@ -63,10 +63,14 @@ impl ReconcileContext {
         }))
     }
 
+    /// Returns None if the tenant is gone, or is in a namespace that this operator doesn't serve.
     pub async fn status_of_tenant(&self, tenant: &TenantName) -> ReconcileResult<Option<ControlPlaneStatus>> {
-        let resource = ApiResource::erase::<ControlPlane>(&());
-        let control_plane = self.read_in::<ControlPlane>(&tenant.namespace, &resource, &tenant.name).await?;
-        Ok(control_plane.and_then(|control_plane| control_plane.status))
+        let control_planes = requests_in(&tenant.namespace, &ApiResource::erase::<ControlPlane>(&()));
+        match self.send::<ControlPlane>(control_planes.get(&tenant.name, &Default::default())).await {
+            Ok(control_plane) => Ok(control_plane.status),
+            Err(kube::Error::Api(status)) if [403, 404].contains(&status.code) => Ok(None),
+            Err(error) => Err(ReconcileError::of_request("read", &format!("ControlPlane {tenant}"), error)),
+        }
     }
 
     /// Returns the pods of the tenant's API servers.

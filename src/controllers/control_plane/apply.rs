@@ -81,8 +81,6 @@ pub async fn apply(
 
     let findings = probe::probe(scope, plan, endpoint).await?;
     let api_works = findings.as_ref().is_some_and(|findings| findings.access.is_ok());
-    let etcd_works = children.etcd().iter().chain(&shared_store).any(Result::is_ok);
-    crash_loops::restart_after_outage(scope, plan, etcd_works, api_works).await?;
     let adoption_problem = exposure::adopt_service(scope, plan, access.adopted_service.as_ref(), api_works).await?;
     let sites = ensure_sites(scope, plan, findings.is_some()).await?;
     // The spec's pod settings work, so the earlier ones that a restore would fall back on are dropped. If the spec
@@ -90,15 +88,10 @@ pub async fn apply(
     if children.are_rolled_out() && plan.workloads.runs_controllers && !spec.is_pinned {
         scope.report.details.specs.iter_mut().for_each(|specs| specs.last_working = None);
     }
-    Ok(health::judge(
-        endpoint,
-        &children,
-        shared_store,
-        route_problem.or(adoption_problem),
-        findings,
-        sites,
-        scope.report,
-    ))
+    let route_problem = route_problem.or(adoption_problem);
+    let health = health::judge(endpoint, &children, shared_store, route_problem, findings, sites, scope.report);
+    crash_loops::restart_after_outage(scope, plan).await?;
+    Ok(health)
 }
 
 async fn ensure_children(

@@ -6,23 +6,18 @@ use kube::api::DeleteParams;
 use super::Scope;
 use crate::{render::control_plane::Plan, runtime::ReconcileResult};
 
-/// Call this before the conditions are set. A pod is deleted only when the part that it needs has just come back, so a
-/// pod that crashes for a reason of its own keeps its back-off.
-pub async fn restart_after_outage(
-    scope: &mut Scope<'_>,
-    plan: &Plan<'_>,
-    etcd_works: bool,
-    api_works: bool,
-) -> ReconcileResult<()> {
+/// Call this after the conditions are set. A pod is deleted only when the part that it needs has just come back, so a pod
+/// that crashes for a reason of its own keeps its back-off.
+pub async fn restart_after_outage(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ReconcileResult<()> {
     if scope.ctx.suspended_by.is_some() {
         return Ok(());
     }
     let [api_server, manager, scheduler] = plan.children.components().map(|(_, app)| app);
     let mut apps = Vec::new();
-    if etcd_works && scope.report.was_false("EtcdReady") {
+    if scope.report.has_turned_true("EtcdReady") {
         apps.push(api_server);
     }
-    if api_works && scope.report.was_false("EndpointReady") {
+    if scope.report.has_turned_true("EndpointReady") {
         apps.extend([manager, scheduler, plan.sites_app()]);
     }
     for app in apps {

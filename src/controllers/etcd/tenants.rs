@@ -50,14 +50,16 @@ pub async fn report_other_namespace(plan: &Plan<'_>, probe: &Probe, report: &mut
 }
 
 /// Whether the control plane is about to get this release of the operator, or is getting it. One that is held, asleep or
-/// failing may never get it.
+/// can't be reconciled may never get it. A failed update counts, because the release may break etcd too.
 fn awaits_update(status: &ControlPlaneStatus, release: &str) -> bool {
     let Some(platform) = &status.details.platform else { return false };
-    let condition = status.conditions.iter().find(|condition| condition.type_ == "PlatformCurrent");
-    // A true condition beside another release was written by that release.
-    let is_on_its_way = condition.is_none_or(|condition| {
-        condition.status == "True" || ["WaitingForTurn", "RollingOut"].contains(&condition.reason.as_str())
-    });
+    let reason = |type_: &str| status.conditions.iter().find(|it| it.type_ == type_).map(|it| it.reason.as_str());
+    let is_on_its_way = match reason("PlatformCurrent") {
+        // Beside another release, the reason `PlatformCurrent` was written by that release.
+        Some(reason) => ["PlatformCurrent", "WaitingForTurn", "RollingOut", "UpdateFailed", "Halted"].contains(&reason),
+        // A reconcile that ends early doesn't set the condition.
+        None => reason("Ready") == Some("RequestFailed"),
+    };
     (platform.in_use.rendered_by != release || platform.update.is_some()) && is_on_its_way
 }
 
@@ -76,10 +78,9 @@ impl Etcds {
             return Ok(None);
         };
         let is_repair = cluster.is_full || cluster.slots.values().any(|slot| !slot.is_healthy());
+        let is_rollout = cluster.slots[&ordinal].is_outdated && !is_repair && !cluster.is_alone(ordinal);
         let may_wait = report.details.is_shared && self.started_at.elapsed() < MAX_WAIT_FOR_UPDATES;
-        let Some((leader, _)) = probe.leader().filter(|_| may_wait && !is_repair && !cluster.is_alone(ordinal)) else {
-            return Ok(None);
-        };
+        let Some((leader, _)) = probe.leader().filter(|_| is_rollout && may_wait) else { return Ok(None) };
         let why = match catch_problem(self.find_updating_tenant(plan, leader, ctx).await)? {
             Ok(None) => return Ok(None),
             Ok(Some(tenant)) => format!("it has updated ControlPlane {tenant}"),
@@ -115,19 +116,21 @@ mod tests {
     #[test]
     fn only_a_tenant_that_will_get_the_release_soon_is_awaited() {
         let update = json!({"since": "2027-01-01T00:00:00Z", "wasSound": true});
-        for (release, update, status, reason, expected) in [
-            ("old", None, "True", "PlatformCurrent", true),
-            ("old", None, "False", "WaitingForTurn", true),
-            ("new", Some(&update), "False", "RollingOut", true),
-            ("new", None, "True", "PlatformCurrent", false),
-            ("old", None, "False", "Held", false),
-            ("old", None, "False", "Asleep", false),
-            ("old", None, "False", "Halted", false),
-            ("new", Some(&update), "False", "UpdateFailed", false),
+        for (release, update, type_, reason, expected) in [
+            ("old", None, "PlatformCurrent", "PlatformCurrent", true),
+            ("old", None, "PlatformCurrent", "WaitingForTurn", true),
+            ("old", None, "PlatformCurrent", "Halted", true),
+            ("new", Some(&update), "PlatformCurrent", "RollingOut", true),
+            ("new", Some(&update), "PlatformCurrent", "UpdateFailed", true),
+            ("old", None, "Ready", "RequestFailed", true),
+            ("new", None, "PlatformCurrent", "PlatformCurrent", false),
+            ("old", None, "PlatformCurrent", "Held", false),
+            ("old", None, "PlatformCurrent", "Asleep", false),
+            ("old", None, "Ready", "UnsupportedRecord", false),
         ] {
             let status = serde_json::from_value(json!({
                 "platform": {"helperImage": "", "renderedBy": release, "turn": update},
-                "conditions": [{"type": "PlatformCurrent", "status": status, "reason": reason}],
+                "conditions": [{"type": type_, "reason": reason}],
             }));
             assert_eq!(awaits_update(&status.unwrap(), "new"), expected, "{release} {reason}");
         }
