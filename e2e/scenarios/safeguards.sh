@@ -83,6 +83,12 @@ bad_stores() {
   storageClassName: small, capacity: {storage: 10Gi}, accessModes: [ReadWriteOnce], local: {path: $SMALL},
   nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [$FIRST_NODE]}]}]}}}}
 END
+  patch controlplane/demo 'spec: {backup: {store: {volume: {claimName: unnamed, storageClassName: typo}}}}'
+  backup unnamed demo
+  eventually prints typo field pvc/unnamed .spec.storageClassName
+  patch controlplane/demo 'spec: {backup: {store: {volume: {storageClassName: null}}}}'
+  await_ready backup/unnamed
+  host delete backup unnamed >/dev/null
   patch controlplane/demo 'spec: {backup: {store: {volume: {claimName: small, storageClassName: typo}}}}'
   backup full demo
   eventually prints typo field pvc/small .spec.storageClassName

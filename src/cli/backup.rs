@@ -56,6 +56,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         terminal::tell(format!(
             "Deleting this namespace would delete the backup's volume and its key. Keep a copy of the key:\n  {command}"
         ));
+    } else if info.location.claim_name().is_some() {
+        terminal::tell("Deleting this namespace would delete the backup's volume.");
     }
     Ok(())
 }

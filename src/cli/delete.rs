@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::{WaitOptions, backups, follow::Confirmation, object_name, terminal};
 use crate::{
     api::{
-        matryoshka::{ControlPlane, Etcd},
+        matryoshka::{Backup, ControlPlane, Etcd},
         names::{self, APP_LABEL, CONTROL_PLANE_LABEL, WRITER_ANNOTATION},
     },
     client::HostCluster,
@@ -172,24 +172,29 @@ async fn check_purge_rights(host: &HostCluster, name: &str) -> anyhow::Result<()
     Ok(())
 }
 
-/// Lists the good Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
+/// Lists the saved Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.
 async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     let mut kept = match backups::list(host, Some(name)).await {
         Ok(backups) => backups,
         Err(error) => return format!("Its Backups are kept, but couldn't be listed: {}\n", super::describe(&error)),
     };
-    kept.retain(|backup| backups::is_good(backup) && backup.owner_references().is_empty());
+    let is_saved = |backup: &Backup| backup.status.as_ref().is_some_and(|status| status.details.taken_at.is_some());
+    kept.retain(|backup| {
+        is_saved(backup) && backup.metadata.deletion_timestamp.is_none() && backup.owner_references().is_empty()
+    });
+    let way_back = match kept.iter().any(backups::is_good) {
+        true => format!("To bring it back:\n  matryoshka undelete {name} -n {}\n", host.namespace),
+        false => "It has no good Backup in this namespace.\n".into(),
+    };
     let names: Vec<String> = kept.iter().map(ResourceExt::name_any).collect();
     if names.is_empty() {
-        return "It has no good Backup in this namespace.\n".into();
+        return way_back;
     }
     format!(
-        "Its Backups are kept, and hold its data and root keys: {}\n\
-         To bring it back:\n  matryoshka undelete {name} -n {}\n\
+        "Its Backups are kept, and hold its data and root keys: {}\n{way_back}\
          Automatic backups in the platform's store expire by themselves once the data is deleted. To erase a backup \
          now, set its deletionPolicy to Delete, and delete it.\n",
         names.join(" "),
-        host.namespace,
     )
 }
 

@@ -67,6 +67,7 @@ impl<'a> Follower<'a> {
 
     /// Like [`Self::await_backup`], but appends `advice` to the message of a failure.
     pub async fn await_backup_with_advice(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
+        let mut outage_began = None;
         loop {
             let backup = self.host.api::<Backup>().get_opt(name).await?.with_context(|| {
                 let namespace = &self.host.namespace;
@@ -75,7 +76,8 @@ impl<'a> Follower<'a> {
             let ready = backup.status.as_ref().and_then(|status| status.ready());
             let (reason, message) =
                 ready.map_or(("Working", "waiting for the operator"), |ready| (&ready.reason, &ready.message));
-            let may_be_restart = reason == "BackupStoreUnavailable" && self.started.elapsed() < STORE_RESTART_TIME;
+            let may_be_restart = reason == "BackupStoreUnavailable"
+                && outage_began.get_or_insert_with(Instant::now).elapsed() < STORE_RESTART_TIME;
             match BackupInfo::from_annotations(backup.annotations())? {
                 Some(info) if reason == "Ready" => return self.clear_line().map(|()| (backup, info)),
                 _ if is_routine(reason) || may_be_restart => {

@@ -291,3 +291,26 @@ fn a_deleted_bare_metal_cluster_keeps_its_hosts_and_doctor_reports_them() {
     assert_contains(&report, "the host 192.0.2.81 keeps running");
     assert_contains(&report, "kubectl -n safe-metal delete configmap left-behind.safe-metal");
 }
+
+const SCHEDULED: &str = "labels: {matryoshka.onmetal.de/cause: schedule}";
+
+#[test]
+fn an_unfinished_backup_of_an_earlier_cluster_never_saves_its_namesake() {
+    let (team, _operator) = setup("safe-namesake");
+    running(&team, "");
+    let info = json!({"cluster": "earlier", "location": {"store": {"platform": {}}, "keySecret": {}, "path": "a/a/1"}});
+    let annotations = format!("annotations: {}", json!({"matryoshka.onmetal.de/backup": info.to_string()}));
+    team.create("Backup/manual", &format!("metadata: {{{annotations}}}, spec: {{controlPlane: a}}"));
+    team.create("Backup/automatic", &format!("metadata: {{{annotations}, {SCHEDULED}}}, spec: {{controlPlane: a}}"));
+    assert_contains(&team.await_reason("Backup/manual", "Conflict"), "was begun for an earlier ControlPlane");
+    team.await_gone("Backup/automatic");
+}
+
+#[test]
+fn a_backup_that_only_points_to_stored_files_does_not_hold_up_the_schedule() {
+    let (team, _operator) = setup("safe-pointer");
+    let existing = "existing: {store: {platform: {}}, path: safe-pointer/a}";
+    team.create("Backup/pointer", &format!("metadata: {{{SCHEDULED}}}, spec: {{controlPlane: a, {existing}}}"));
+    running(&team, "backup: {schedule: '@daily'}");
+    until(|| team.list("Backup"), |backups| backups.len() == 2);
+}

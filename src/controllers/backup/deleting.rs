@@ -69,11 +69,11 @@ impl Scope<'_> {
         let is_kept = !self.backup.labels().contains_key(CAUSE_LABEL)
             || finished.is_some_and(|info| !info.location.is_in_platform_store())
             || (!is_saving && Timestamp::now() < later(created, grace));
-        let is_orphan = match (finished, self.peek_record()) {
+        let is_orphan = match (info.filter(|info| info.index.is_some() || info.cluster.is_some()), self.peek_record()) {
             _ if is_kept => false,
-            (Some(info), Some(record)) => {
-                record.is_ok_and(|record| record.identity.is_some() && record.identity != info.cluster)
-            }
+            (Some(info), Some(Ok(record))) if record.identity.is_some() && record.identity != info.cluster => true,
+            // The data of a deleted control plane is kept, and so are its finished backups.
+            (_, Some(_)) if finished.is_some() => false,
             _ => self.read_control_plane().await?.is_none(),
         };
         if !is_orphan || self.readers().next().is_some() {

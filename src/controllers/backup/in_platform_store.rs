@@ -1,7 +1,10 @@
 //! Finds and checks the Backups that are in the platform's store. The operator talks to that store itself, so none of
 //! this needs a job. The Backup's Secret gets the backup's own key, and a token for its directory.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -10,7 +13,7 @@ use super::{Scope, checking::CHECK_INTERVAL};
 use crate::{
     api::problem::{Problem, Reason},
     backup::{CONTENTS_FILE, Contents, Keys, Location, Mount},
-    controllers::backup_store::{PlatformStore, Requester},
+    controllers::backup_store::{PlatformStore, Requester, TOLERATED_OUTAGE},
     render::backup::BackupInfo,
     runtime::{ReconcileResult, catch_problem},
     util::{files::Files, time::later},
@@ -25,6 +28,8 @@ pub struct LastCheck {
     credentials: Option<String>,
     /// The last check has found a fault, so the Backup isn't ready until a check passes.
     has_failed: bool,
+    /// Since when the files can't be read, although the store answers.
+    unreadable_since: Option<Instant>,
 }
 
 pub fn key_in(files: &Files) -> Result<Keys, Problem> {
@@ -101,6 +106,7 @@ impl Scope<'_> {
             // A Backup that is new, or that Velero has restored without its status, is checked at once.
             next_at: if last_reason == Some("Ready") { later(now, self.check_offset()) } else { now },
             credentials: None,
+            unreadable_since: None,
             has_failed: last_reason.is_some_and(|reason| !["Ready", "Working"].contains(&reason)),
         });
         let credentials = store.credentials_version();
@@ -109,11 +115,15 @@ impl Scope<'_> {
             None => !store.issued(path, &files),
         };
         if !has_secret || last.has_failed || has_new_credentials || last.next_at <= now || store.may_have_lost(path) {
-            match catch_problem(self.refresh_secret(path).await)? {
+            let refreshed = catch_problem(self.refresh_secret(path).await)?;
+            let is_unreadable = refreshed.is_err() && store.is_reachable();
+            last.unreadable_since = is_unreadable.then(|| last.unreadable_since.unwrap_or_else(Instant::now));
+            let may_be_outage = last.unreadable_since.is_none_or(|since| since.elapsed() < TOLERATED_OUTAGE);
+            match refreshed {
                 Ok(_) => (last.next_at, last.has_failed) = (later(now, CHECK_INTERVAL), false),
                 // An outage says nothing about the files. The ControlPlane reports it if it lasts.
                 Err(Problem { reason: Reason::BackupStoreUnavailable | Reason::Working, .. })
-                    if has_secret && !last.has_failed =>
+                    if has_secret && !last.has_failed && may_be_outage =>
                 {
                     return Ok(());
                 }

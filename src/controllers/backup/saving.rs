@@ -55,6 +55,12 @@ impl Scope<'_> {
             |problem: Problem| Problem::new(problem.reason, format!("ControlPlane {name:?}: {problem}"));
         check_policy(&policy).map_err(of_control_plane)?;
         let record = self.await_data().await?;
+        // The store has filed this backup under the earlier cluster, whose undeletion would then restore the wrong data.
+        if earlier.as_ref().is_some_and(|earlier| earlier.cluster.is_some() && earlier.cluster != record.identity) {
+            let message =
+                format!("this Backup was begun for an earlier ControlPlane {name:?}; delete it, and take another");
+            return Err(Problem::new(Reason::Conflict, message).into());
+        }
 
         let location = new_location(self.backup, &policy, self.settings);
         self.report.details.location = Some(location.url());
@@ -259,9 +265,18 @@ impl Scope<'_> {
         let class = location.store.volume.as_ref().and_then(|volume| volume.storage_class_name.as_ref());
         let is_ours =
             self.ctx.group(claims, &names::app_label("Backups", owner)).iter().any(|own| own.uid == claim.uid);
-        if is_ours && !claim.may_hold_data && !claim.is_terminating && class.is_some() && class != claim.class.as_ref()
-        {
-            let why = "it has no volume, and spec.backup names another StorageClass";
+        let is_class_corrected = match (class, &claim.class) {
+            _ if !is_ours || claim.may_hold_data || claim.is_terminating => false,
+            // A claim that names no class is given the default one, so only its Events show that the class is wrong.
+            (None, Some(class)) => self
+                .ctx
+                .last_warning(&claim.uid)
+                .await?
+                .is_some_and(|why| why.ends_with(&format!("{class:?} not found"))),
+            (wanted, actual) => wanted != actual.as_ref(),
+        };
+        if is_class_corrected {
+            let why = "it has no volume, and spec.backup no longer names its StorageClass";
             self.slot.clear(self.ctx).await?;
             self.ctx.delete(claims, name, &claim.uid, DeleteParams::default(), why).await?;
             return Err(Problem::new(Reason::Working, format!("replacing volume claim {name:?}")).into());

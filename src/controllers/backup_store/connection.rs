@@ -25,6 +25,9 @@ use crate::{
 /// Clients trust this one certificate and no CA, so its expiry would protect nothing. Deleting its Secret replaces it.
 const CERTIFICATE_LIFETIME: &str = "876000h";
 
+/// Holds the fingerprint of the platform's key in each Backup's Secret, so that a restarted operator notices a new key.
+const PLATFORM_KEY_FILE: &str = "platform-key-fingerprint";
+
 pub struct Connection {
     pub client: Client,
     /// The platform's key, which encrypts each backup's own key.
@@ -76,6 +79,7 @@ impl Connection {
             (URL_FILE, self.url.clone().into()),
             (TOKEN_FILE, directory_token(&self.token, path).into()),
             (Mount::AUTHORITY_FILE, self.authority.clone()),
+            (PLATFORM_KEY_FILE, self.keys.fingerprints().next().unwrap_or_default().into()),
         ];
         files.map(|(name, file)| (name.into(), file)).into()
     }

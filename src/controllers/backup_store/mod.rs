@@ -13,6 +13,7 @@ use std::{
 
 use connection::Connection;
 pub use directories::Requester;
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 pub use sweep::sweep_forever;
 
@@ -25,7 +26,7 @@ use crate::{
 };
 
 /// A shorter outage, such as a restart of the store, isn't reported on the control planes.
-const TOLERATED_OUTAGE: Duration = Duration::from_secs(300);
+pub const TOLERATED_OUTAGE: Duration = Duration::from_secs(300);
 
 pub struct PlatformStore {
     runtime: Arc<Runtime>,
@@ -39,6 +40,8 @@ struct State {
     connection: Option<Arc<Connection>>,
     /// The paths of the complete backups. None until the store has been listed.
     complete: Option<HashSet<String>>,
+    /// When the operator first reached the store, or the last long outage ended.
+    available_since: Option<Timestamp>,
     /// Since when the sweeps have failed, and the last error.
     failure: Option<(Instant, String)>,
 }
@@ -67,6 +70,10 @@ impl PlatformStore {
         unavailable(format!("{why}. The platform's administrator should check Deployment {name:?} in {namespace:?}"))
     }
 
+    pub fn is_reachable(&self) -> bool {
+        self.connection().is_ok()
+    }
+
     /// Returns the problem if the store has been unusable for several minutes.
     pub fn outage(&self) -> Option<Problem> {
         let state = self.state.lock();
@@ -79,8 +86,8 @@ impl PlatformStore {
         self.state.lock().complete.as_ref().is_some_and(|complete| !complete.contains(path))
     }
 
-    /// Whether a Backup's Secret holds the store's current certificate and token. It counts as current until the store
-    /// has been reached.
+    /// Whether a Backup's Secret matches the store's certificate and token, and the platform's key. It
+    /// counts as matching until the store has been reached.
     pub fn issued(&self, path: &str, files: &Files) -> bool {
         let key = files.get(Mount::KEY_FILE).cloned().unwrap_or_default();
         let wanted = self.state.lock().connection.as_ref().map(|connection| connection.job_files(path, key));

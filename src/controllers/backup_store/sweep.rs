@@ -9,7 +9,7 @@ use std::{
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{Connection, PlatformStore};
+use super::{Connection, PlatformStore, TOLERATED_OUTAGE};
 use crate::{
     api::problem::{Problem, Reason},
     backup::protocol::Directory,
@@ -21,6 +21,8 @@ use crate::{
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const EXPIRY_RETRY: SignedDuration = SignedDuration::from_hours(1);
+/// Nobody can undelete while the operator or the store is down, so nothing is erased for this long afterwards.
+const GRACE_AFTER_OUTAGE: SignedDuration = SignedDuration::from_hours(6);
 
 /// When each unused directory is next looked at, which saves reading its owner's file in every sweep.
 type Deadlines = HashMap<String, Timestamp>;
@@ -55,7 +57,8 @@ async fn sweep(store: &PlatformStore, caches: &Caches, deadlines: &mut Deadlines
     let complete = directories.iter().filter(|directory| directory.is_complete);
     let has_new_credentials = {
         let mut state = store.state.lock();
-        state.failure = None;
+        let was_down = state.failure.take().is_some_and(|(since, _)| since.elapsed() > TOLERATED_OUTAGE);
+        state.available_since = state.available_since.filter(|_| !was_down).or(Some(Timestamp::now()));
         state.complete = Some(complete.map(|directory| directory.path.clone()).collect());
         state.connection.replace(connection.clone()).is_none_or(|earlier| earlier.version != connection.version)
     };
@@ -91,7 +94,9 @@ fn trigger_backups(store: &PlatformStore, caches: &Caches, has_new_credentials: 
             caches.backups.trigger(&key);
         }
         // A tenant can name any path, and mustn't be able to keep another's backup from expiring.
-        if !backup.good().is_err_and(|problem| problem.reason == Reason::AccessDenied) {
+        // Access is checked only for a finished backup, and an unfinished one is always in its own namespace.
+        let is_denied = backup.good().is_err_and(|problem| problem.reason == Reason::AccessDenied);
+        if !is_denied && (backup.is_finished() || location.path.starts_with(&format!("{}/", key.0))) {
             used.insert(location.path.clone());
         }
     }
@@ -111,10 +116,28 @@ async fn expire(store: &PlatformStore, connection: &Connection, path: &str) -> R
         owner.unused_since = Some(now);
         connection.write_owner(path, &owner).await?;
     }
-    let deadline = later(owner.unused_since.unwrap_or(now), keep);
+    let available_since = store.state.lock().available_since.unwrap_or(now);
+    let deadline = expiry(owner.unused_since.unwrap_or(now), available_since, keep);
     if deadline <= now {
         connection.erase(path).await?;
         tracing::info!(path, "Erased a backup that no Backup has referred to for {keep:#}");
     }
     Ok(deadline)
+}
+
+fn expiry(unused_since: Timestamp, available_since: Timestamp, keep: SignedDuration) -> Timestamp {
+    later(unused_since, keep).max(later(available_since, GRACE_AFTER_OUTAGE.min(keep / 4)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backup_that_expired_during_an_outage_can_still_be_undeleted_after_it() {
+        let hour = |count| Timestamp::UNIX_EPOCH + SignedDuration::from_hours(count);
+        let week = SignedDuration::from_hours(168);
+        assert_eq!(expiry(hour(0), hour(100), week), hour(168));
+        assert_eq!(expiry(hour(0), hour(200), week), hour(206));
+    }
 }

@@ -138,7 +138,8 @@ pub async fn ensure_scheduled(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconci
         return Ok(());
     }
     scope.report.requeue_at(next);
-    let scheduled = || backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE));
+    // A Backup that only points to stored files, as after `undelete`, has this cause so that it is pruned.
+    let scheduled = || backups.iter().filter(|backup| backup.cause.as_deref() == Some(SCHEDULE) && !backup.is_existing);
     // The Backup controller retries an unfinished Backup, so no new one is created while such a Backup exists.
     if !scheduled().all(|backup| backup.is_finished() && (backup.created < due || backup.has_lost_files())) {
         scope.memory.backup_starts_at = None;
@@ -214,7 +215,9 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
     let running = record.operation.as_ref();
     for cause in [SCHEDULE, UPGRADE, RESTORE] {
         let of_cause: Vec<_> = backups.iter().filter(|backup| backup.cause.as_deref() == Some(cause)).collect();
-        let surplus = schedule::surplus(&Vec::from_iter(of_cause.iter().map(|backup| backup.good().is_ok())), keep);
+        // Another Backup may own the files that an existing one points to, and they must not count twice.
+        let counts = of_cause.iter().map(|backup| backup.good().is_ok() && !backup.is_existing);
+        let surplus = schedule::surplus(&Vec::from_iter(counts), keep);
         for (index, backup) in of_cause.into_iter().enumerate() {
             // A Backup stays if a request reads it or if the running operation took it, even beyond `keep`.
             let why = match index < surplus {
