@@ -77,8 +77,9 @@ impl Etcds {
         let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = cluster.next_step() else {
             return Ok(None);
         };
-        let is_repair = cluster.is_full || cluster.slots.values().any(|slot| !slot.is_healthy());
-        let is_rollout = cluster.slots[&ordinal].is_outdated && !is_repair && !cluster.is_alone(ordinal);
+        // A repair never waits, and a single member stops its clients whatever their sidecars do.
+        let member = &cluster.slots[&ordinal];
+        let is_rollout = member.is_outdated && member.is_healthy() && !cluster.is_full && !cluster.is_alone(ordinal);
         let may_wait = report.details.is_shared && self.started_at.elapsed() < MAX_WAIT_FOR_UPDATES;
         let Some((leader, _)) = probe.leader().filter(|_| is_rollout && may_wait) else { return Ok(None) };
         let why = match catch_problem(self.find_updating_tenant(plan, leader, ctx).await)? {
