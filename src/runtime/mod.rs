@@ -41,7 +41,7 @@ use kube::{
 };
 use metrics::Metrics;
 pub use ownership::{HASH_ANNOTATION, Lifetime, Ownership, Sharers, applied_hash};
-pub use pacing::Polls;
+pub use pacing::{Polls, jitter};
 pub use report::{ConditionStatus, Report};
 pub use shared_store::SharedStore;
 pub use sources::watch_sources;

@@ -204,6 +204,11 @@ impl Budget {
     }
 }
 
+/// Returns a random number from 0 to 1, which spreads out timers that would otherwise fire together.
+pub fn jitter() -> f64 {
+    crate::pki::random().map_or(0.5, |[byte]| f64::from(byte) / 255.0)
+}
+
 impl Polls {
     pub fn new(per_second: f64) -> Arc<Self> {
         let budget = || Budget { per_second, demand: Mutex::default() };
@@ -222,7 +227,7 @@ impl Polls {
         let started = Instant::now();
         let polls = [(&self.probes, next.poll), (&self.retries, next.retry)];
         let _demands = polls.map(|(budget, period)| period.map(|period| budget.register(namespace, period)));
-        let jitter = crate::util::time::jitter();
+        let jitter = jitter();
         loop {
             let left = |delay: Duration| delay.saturating_sub(started.elapsed());
             let until = |time| Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default();

@@ -11,8 +11,3 @@ pub fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
 pub fn whole_second(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
-
-/// Returns a random number from 0 to 1, which spreads out timers that would otherwise fire together.
-pub fn jitter() -> f64 {
-    crate::pki::random().map_or(0.5, |[byte]| f64::from(byte) / 255.0)
-}

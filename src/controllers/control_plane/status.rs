@@ -21,8 +21,8 @@ use crate::{
         control_plane::{ChildNames, Plan},
         credentials::CredentialSummary,
     },
-    runtime::ConditionStatus,
-    util::time::{jitter, whole_second},
+    runtime::{ConditionStatus, jitter},
+    util::time::whole_second,
 };
 
 const AWAKE_POLL: Duration = Duration::from_secs(30);

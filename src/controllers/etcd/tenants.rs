@@ -116,7 +116,8 @@ mod tests {
 
     #[test]
     fn only_a_tenant_that_will_get_the_release_soon_is_awaited() {
-        let update = json!({"since": "2027-01-01T00:00:00Z", "wasSound": true});
+        let time = "2027-01-01T00:00:00Z";
+        let update = json!({"since": time, "wasSound": true});
         for (release, update, type_, reason, expected) in [
             ("old", None, "PlatformCurrent", "PlatformCurrent", true),
             ("old", None, "PlatformCurrent", "WaitingForTurn", true),
@@ -131,7 +132,7 @@ mod tests {
         ] {
             let status = serde_json::from_value(json!({
                 "platform": {"helperImage": "", "renderedBy": release, "turn": update},
-                "conditions": [{"type": type_, "reason": reason}],
+                "conditions": [{"type": type_, "reason": reason, "status": "", "message": "", "lastTransitionTime": time}],
             }));
             assert_eq!(awaits_update(&status.unwrap(), "new"), expected, "{release} {reason}");
         }
