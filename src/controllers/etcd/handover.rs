@@ -6,7 +6,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{probe::Probe, tenants};
 use crate::{
@@ -24,6 +24,9 @@ use crate::{
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
 /// This is well below the time after which a sidecar ends the pause by itself.
 const QUIET_TIMEOUT: Duration = Duration::from_millis(1500);
+/// A sidecar ends its pause by itself after this long.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+const STOP_POLL: Duration = Duration::from_millis(50);
 const PARALLEL_READS: usize = 16;
 
 /// The sidecars of one tenant, and the certificate that lets the operator pause them.
@@ -32,13 +35,23 @@ struct Sidecars {
     operator: ClientIdentity,
 }
 
-/// An API server that has no sidecar, or whose sidecar doesn't answer, isn't paused.
 pub async fn move_leader(
     plan: &Plan<'_>,
     leader: &Connection,
     successor: u64,
     ctx: &ReconcileContext,
 ) -> Result<(), etcd::Error> {
+    let _pauses = pause_clients(plan, leader, ctx).await?;
+    leader.move_leader(successor).await
+}
+
+/// The pause lasts until the result is dropped. An API server that has no sidecar, or whose sidecar doesn't answer, isn't
+/// paused.
+pub async fn pause_clients(
+    plan: &Plan<'_>,
+    leader: &Connection,
+    ctx: &ReconcileContext,
+) -> Result<impl Send + use<>, etcd::Error> {
     let reads = stream::iter(tenants::list(plan, leader).await?).map(|tenant| async move {
         // One tenant that can't be read, as in a namespace that this operator doesn't serve, must not stop the transfer.
         let sidecars = find_sidecars(&tenant, ctx).await;
@@ -51,13 +64,22 @@ pub async fn move_leader(
     for Sidecars { addresses, operator } in tenants.iter().flatten() {
         requests.extend(addresses.iter().map(|address| sidecar::pause(*address, operator)));
     }
-    // Each pause lasts until it is dropped, which is after the transfer.
     let pauses = join_all(requests).await;
     if pauses.iter().any(Result::is_ok) {
         // Even if etcd doesn't become idle, a transfer during the pause still fails the fewest requests.
         timeout_at(deadline, await_quiet(leader)).await.ok();
     }
-    leader.move_leader(successor).await
+    Ok(pauses)
+}
+
+/// Waits until a member whose pod has been deleted no longer answers.
+pub async fn await_stop(member: &Connection) {
+    let stopped = async {
+        while member.status().await.is_ok() {
+            sleep(STOP_POLL).await;
+        }
+    };
+    timeout(STOP_TIMEOUT, stopped).await.ok();
 }
 
 /// An evicted leader would transfer its leadership as it stops, without pausing the clients. Its preStop hook gives the

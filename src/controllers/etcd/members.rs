@@ -36,6 +36,29 @@ impl Etcds {
         ctx.delete(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await
     }
 
+    /// A member of a shared etcd that has no preStop hook comes from an earlier release. It fails the requests that it is
+    /// serving when it stops, so its clients are paused meanwhile.
+    async fn restart_shared_member(
+        &self,
+        plan: &Plan<'_>,
+        ordinal: usize,
+        seen: &Observed,
+        probe: &Probe,
+        ctx: &mut ReconcileContext,
+    ) -> ReconcileResult<()> {
+        let why = "its template changed";
+        let stops_at_once = seen.pods.get(&ordinal).is_some_and(|pod| !pod.delays_stop) && ctx.suspended_by.is_none();
+        let Some(((member, _), (leader, _))) =
+            probe.answers.get(&ordinal).zip(probe.leader()).filter(|_| stops_at_once)
+        else {
+            return self.restart(ordinal, seen, why, ctx).await;
+        };
+        let _pauses = handover::pause_clients(plan, leader, ctx).await;
+        self.restart(ordinal, seen, why, ctx).await?;
+        handover::await_stop(member).await;
+        Ok(())
+    }
+
     /// Restarts a pod without data that has just been allowed to start or join the cluster. The pod would otherwise
     /// wait out a crash back-off of up to five minutes.
     async fn skip_backoff(&self, ordinal: usize, seen: &Observed, ctx: &mut ReconcileContext) -> ReconcileResult<()> {
@@ -134,6 +157,9 @@ impl Etcds {
                 }
                 check_nodes(seen.pods.get(&ordinal), report).map_err(|fault| with_volume_hint(fault, plan, ordinal))?;
                 self.diagnose(ordinal, seen, ctx, report).await?;
+            }
+            Step::Restart(ordinal) if report.details.is_shared && !cluster.is_alone(ordinal) => {
+                self.restart_shared_member(plan, ordinal, seen, probe, ctx).await?
             }
             Step::Restart(ordinal) => self.restart(ordinal, seen, "its template changed", ctx).await?,
             Step::Discard(ordinal) => self.discard(ordinal, seen, "it belongs to no etcd member", ctx).await?,

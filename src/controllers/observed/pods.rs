@@ -43,6 +43,8 @@ pub struct PodState {
     pub revision: Option<String>,
     /// Whether an etcd pod has the label by which the client Service selects it.
     pub is_serving: bool,
+    /// Whether the first container has a preStop hook.
+    pub delays_stop: bool,
     /// Whether an Etcd owns the pod, beside its StatefulSet.
     pub is_owned_by_etcd: bool,
     /// The checksum of the Secrets and ConfigMaps that the pod started with.
@@ -210,6 +212,7 @@ impl Summary for PodState {
             https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
             revision: label("controller-revision-hash"),
+            delays_stop: object.data["spec"]["containers"][0]["lifecycle"]["preStop"].is_object(),
             is_owned_by_etcd: object.owner_references().iter().any(|owner| owner.kind == "Etcd"),
             is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),
             checksum: object.annotations().get(CHECKSUM_ANNOTATION).cloned(),
