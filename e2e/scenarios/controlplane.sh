@@ -70,6 +70,9 @@ separation() {
   step "one's credentials fail on the other's API and etcd, and an API's on its own etcd"
   expect 200 curl_with demo-admin demo-admin https://demo:6443/api
   expect 401 curl_with old-admin demo-admin https://demo:6443/api
+  # etcd's own NetworkPolicy would stop the client before its certificate is checked.
+  host create -f - >/dev/null <<<'{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: admit-client},
+    spec: {podSelector: {matchLabels: {matryoshka.onmetal.de/app: etcd-demo-etcd}}, ingress: [{from: [{podSelector: {}}]}]}}'
   # That is gRPC's answer to anything else.
   expect 415 curl_with demo-etcd-client demo-etcd-client https://demo-etcd:2379/version
   expect 000 curl_with old-etcd-client demo-etcd-client https://demo-etcd:2379/version
