@@ -57,9 +57,18 @@ struct Retained {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
     ensure!(arguments.options.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
-    if arguments.purge {
-        check_purge_rights(&host, name).await?;
+    let missing_right = missing_purge_right(&host).await?;
+    if let Some(resource) = missing_right.filter(|_| arguments.purge) {
+        // A purge that couldn't finish must not begin, because it would leave the data without its ControlPlane.
+        bail!(
+            "--purge needs the right to list and delete {resource}. Have the operator delete the data instead:\n  \
+             kubectl -n {0} patch hcp {name} --type merge -p '{{\"spec\":{{\"deletionPolicy\":\"Delete\"}}}}'\n  \
+             kubectl -n {0} wait hcp {name} --for 'jsonpath={{.status.appliedDeletionPolicy}}=Delete'\n  \
+             matryoshka delete {name} -n {0}",
+            host.namespace
+        );
     }
+    let may_list_secrets = missing_right.is_none() || host.is_allowed("list", "", "secrets").await?;
     let control_plane = api.get_opt(name).await?;
     if control_plane.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
         return Err(host.not_found_error(name).await);
@@ -117,8 +126,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         let retained = list_retained(&host, name).await?;
         let mut list: String =
             retained.iter().map(|item| format!("  {}/{}\n", item.kind, item.object.name_any())).collect();
-        let may_purge = check_purge_rights(&host, name).await.is_ok();
-        if !host.is_allowed("list", "", "secrets").await? {
+        if !may_list_secrets {
             list += "  the Secrets with its root keys, which you may not list\n";
         }
         if arguments.purge {
@@ -146,7 +154,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
                  To delete them too{}:\n  matryoshka delete {name} -n {} --purge\n",
-                if may_purge { "" } else { ", ask an administrator of this namespace to run" },
+                if missing_right.is_none() { "" } else { ", ask an administrator of this namespace to run" },
                 host.namespace
             ),
         };
@@ -157,19 +165,14 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     terminal::print(&timeout(arguments.options.timeout.into(), work).await.map_err(timed_out)??)
 }
 
-/// A purge that couldn't finish must not begin, because it would leave the data without its ControlPlane.
-async fn check_purge_rights(host: &HostCluster, name: &str) -> anyhow::Result<()> {
+/// Returns a resource that a purge deletes, and that the user may not list or delete.
+async fn missing_purge_right(host: &HostCluster) -> anyhow::Result<Option<&'static str>> {
     for resource in ["persistentvolumeclaims", "configmaps", "secrets"] {
-        ensure!(
-            host.is_allowed("list", "", resource).await? && host.is_allowed("delete", "", resource).await?,
-            "--purge needs the right to list and delete {resource}. Have the operator delete the data instead:\n  \
-             kubectl -n {0} patch hcp {name} --type merge -p '{{\"spec\":{{\"deletionPolicy\":\"Delete\"}}}}'\n  \
-             kubectl -n {0} wait hcp {name} --for 'jsonpath={{.status.appliedDeletionPolicy}}=Delete'\n  \
-             matryoshka delete {name} -n {0}",
-            host.namespace
-        );
+        if !host.is_allowed("list", "", resource).await? || !host.is_allowed("delete", "", resource).await? {
+            return Ok(Some(resource));
+        }
     }
-    Ok(())
+    Ok(None)
 }
 
 /// Lists the saved Backups, which outlive even a purge. The deletion has succeeded by now, so an error is only reported.

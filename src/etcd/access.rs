@@ -1,5 +1,6 @@
 //! Users and roles in a shared etcd. etcd takes a client's user name from its certificate's common name.
 
+use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use prost::Message;
 
 use super::{Connection, Error, messages::Range};
@@ -133,14 +134,13 @@ impl Connection {
         self.delete(prefix).await
     }
 
-    /// Returns the first result of `pick` for the key prefixes that the roles have access to.
-    pub async fn find_among_prefixes<T>(&self, mut pick: impl FnMut(&str) -> Option<T>) -> Result<Option<T>, Error> {
-        for role in self.list("/etcdserverpb.Auth/RoleList").await? {
+    /// Returns the key prefixes that the roles have access to. Each role costs a request, so they are read on demand.
+    pub fn prefixes(&self) -> impl Stream<Item = Result<String, Error>> {
+        let roles = self.list("/etcdserverpb.Auth/RoleList").map_ok(|roles| stream::iter(roles).map(Ok));
+        let prefixes_of = move |role: String| async move {
             let permissions = self.request::<Role>("/etcdserverpb.Auth/RoleGet", name_only(&role)).await?.permissions;
-            if let Some(found) = permissions.iter().find_map(|permission| pick(str::from_utf8(&permission.key).ok()?)) {
-                return Ok(Some(found));
-            }
-        }
-        Ok(None)
+            Ok(stream::iter(permissions.into_iter().filter_map(|it| String::from_utf8(it.key).ok()).map(Ok)))
+        };
+        roles.try_flatten_stream().and_then(prefixes_of).try_flatten()
     }
 }

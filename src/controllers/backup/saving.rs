@@ -268,11 +268,9 @@ impl Scope<'_> {
         let is_class_corrected = match (class, &claim.class) {
             _ if !is_ours || claim.may_hold_data || claim.is_terminating => false,
             // A claim that names no class is given the default one, so only its Events show that the class is wrong.
-            (None, Some(class)) => self
-                .ctx
-                .last_warning(&claim.uid)
-                .await?
-                .is_some_and(|why| why.ends_with(&format!("{class:?} not found"))),
+            (None, Some(_)) => {
+                self.ctx.last_warning(&claim.uid).await?.is_some_and(|warning| claim.is_class_missing(&warning))
+            }
             (wanted, actual) => wanted != actual.as_ref(),
         };
         if is_class_corrected {

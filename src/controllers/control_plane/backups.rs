@@ -215,7 +215,7 @@ pub async fn prune(scope: &mut Scope<'_>, plan: &Plan<'_>, requests: &[Request])
     let running = record.operation.as_ref();
     for cause in [SCHEDULE, UPGRADE, RESTORE] {
         let of_cause: Vec<_> = backups.iter().filter(|backup| backup.cause.as_deref() == Some(cause)).collect();
-        // Another Backup may own the files that an existing one points to, and they must not count twice.
+        // A Backup with `spec.existing` may point to another Backup's files, which must not count twice.
         let counts = of_cause.iter().map(|backup| backup.good().is_ok() && !backup.is_existing);
         let surplus = schedule::surplus(&Vec::from_iter(counts), keep);
         for (index, backup) in of_cause.into_iter().enumerate() {

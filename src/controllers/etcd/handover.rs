@@ -5,7 +5,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use futures::{StreamExt, future::join_all, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{probe::Probe, tenants};
@@ -24,8 +24,6 @@ use crate::{
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
 /// This is well below the time after which a sidecar ends the pause by itself.
 const QUIET_TIMEOUT: Duration = Duration::from_millis(1500);
-/// A sidecar ends its pause by itself after this long.
-const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 const STOP_POLL: Duration = Duration::from_millis(50);
 const PARALLEL_READS: usize = 16;
 
@@ -35,14 +33,15 @@ struct Sidecars {
     operator: ClientIdentity,
 }
 
+/// The inner error is etcd's refusal of the transfer.
 pub async fn move_leader(
     plan: &Plan<'_>,
     leader: &Connection,
     successor: u64,
     ctx: &ReconcileContext,
-) -> Result<(), etcd::Error> {
+) -> ReconcileResult<Result<(), etcd::Error>> {
     let _pauses = pause_clients(plan, leader, ctx).await?;
-    leader.move_leader(successor).await
+    Ok(leader.move_leader(successor).await)
 }
 
 /// The pause lasts until the result is dropped. An API server that has no sidecar, or whose sidecar doesn't answer, isn't
@@ -51,13 +50,18 @@ pub async fn pause_clients(
     plan: &Plan<'_>,
     leader: &Connection,
     ctx: &ReconcileContext,
-) -> Result<impl Send + use<>, etcd::Error> {
+) -> ReconcileResult<impl Send + use<>> {
     let reads = stream::iter(tenants::list(plan, leader).await?).map(|tenant| async move {
-        // One tenant that can't be read, as in a namespace that this operator doesn't serve, must not stop the transfer.
-        let sidecars = find_sidecars(&tenant, ctx).await;
-        sidecars.inspect_err(|error| tracing::warn!(%tenant, ?error, "couldn't find the API servers to pause")).ok()?
+        match find_sidecars(&tenant, ctx).await {
+            // One tenant of a shared etcd, as in a namespace that this operator doesn't serve, must not stop the transfer.
+            Err(error) if plan.control_plane().is_none() => {
+                tracing::warn!(%tenant, ?error, "couldn't find the API servers to pause");
+                Ok(None)
+            }
+            found => found,
+        }
     });
-    let tenants: Vec<Option<Sidecars>> = reads.buffer_unordered(PARALLEL_READS).collect().await;
+    let tenants: Vec<Option<Sidecars>> = reads.buffer_unordered(PARALLEL_READS).try_collect().await?;
 
     let deadline = Instant::now() + QUIET_TIMEOUT;
     let mut requests = Vec::new();
@@ -72,14 +76,14 @@ pub async fn pause_clients(
     Ok(pauses)
 }
 
-/// Waits until a member whose pod has been deleted no longer answers.
+/// Waits until a member whose pod has been deleted no longer answers, for as long as a pause can last.
 pub async fn await_stop(member: &Connection) {
     let stopped = async {
         while member.status().await.is_ok() {
             sleep(STOP_POLL).await;
         }
     };
-    timeout(STOP_TIMEOUT, stopped).await.ok();
+    timeout(sidecar::PAUSE_TIMEOUT, stopped).await.ok();
 }
 
 /// An evicted leader would transfer its leadership as it stops, without pausing the clients. Its preStop hook gives the
@@ -89,7 +93,7 @@ pub async fn move_stopping_leader(plan: &Plan<'_>, probe: &Probe, ctx: &mut Reco
         return Ok(());
     }
     let Some((leader, successor)) = probe.stopping_leader() else { return Ok(()) };
-    match move_leader(plan, leader, successor, ctx).await {
+    match move_leader(plan, leader, successor, ctx).await? {
         Ok(()) => {
             ctx.event("Normal", "RollingOut", "Moved the leadership away from a member that is stopping").await;
             return Err(ReconcileError::Conflict);

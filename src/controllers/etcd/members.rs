@@ -53,7 +53,7 @@ impl Etcds {
         else {
             return self.restart(ordinal, seen, why, ctx).await;
         };
-        let _pauses = handover::pause_clients(plan, leader, ctx).await;
+        let _pauses = handover::pause_clients(plan, leader, ctx).await?;
         self.restart(ordinal, seen, why, ctx).await?;
         handover::await_stop(member).await;
         Ok(())
@@ -139,9 +139,13 @@ impl Etcds {
                     .into(),
             );
         }
-        let waiting = self.wait_for_tenants(plan, probe, cluster, ctx, report).await?;
-        let step = if waiting.is_some() { Step::Idle } else { cluster.next_step() };
-        report.unfinished = report.unfinished.take().or(waiting);
+        let mut step = cluster.next_step();
+        if is_rollout(cluster, step)
+            && let Some(waiting) = self.wait_for_tenants(plan, probe, ctx, report).await?
+        {
+            step = Step::Idle;
+            report.unfinished.get_or_insert(waiting);
+        }
         self.try_template(plan, seen, cluster, step, ctx, report).await?;
         let (reason, activity) = describe_step(plan, cluster, step);
         match step {
@@ -193,7 +197,7 @@ impl Etcds {
             Step::AddLearner(ordinal) => leader.add_learner(plan.peer_url(ordinal)).await,
             Step::Promote(ordinal) => leader.promote(id(ordinal)?).await,
             Step::Remove(ordinal) => leader.remove(id(ordinal)?).await,
-            Step::MoveLeader { to, .. } => handover::move_leader(plan, leader, id(to)?, ctx).await,
+            Step::MoveLeader { to, .. } => handover::move_leader(plan, leader, id(to)?, ctx).await?,
             Step::Defragment(ordinal) => probe.answers.get(&ordinal).ok_or_else(bug)?.0.defragment().await,
             Step::RemoveCorrupt(ordinal) => leader.remove(id(ordinal)?).await,
             Step::ClearAlarm => leader.clear_space_alarm().await,
@@ -264,6 +268,13 @@ impl Etcds {
             ),
         })
     }
+}
+
+/// Whether the step replaces a healthy member with its new template while the others serve. A repair is no rollout.
+fn is_rollout(cluster: &Cluster, step: Step) -> bool {
+    let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = step else { return false };
+    let member = &cluster.slots[&ordinal];
+    member.is_outdated && member.is_healthy() && !cluster.is_full && !cluster.is_alone(ordinal)
 }
 
 /// Adds the advice to delete the member's claim, because a local volume would tie the member's next pod to the lost

@@ -154,7 +154,7 @@ impl Etcds {
             _ if claim.is_lost => Some("its volume no longer exists".into()),
             None => Some(format!("the host cluster has no default StorageClass; {NO_CLASS_HINT}")),
             Some(class) if has_timed_out => match ctx.last_warning(&claim.uid).await? {
-                Some(why) if why.ends_with(&format!("{class:?} not found")) => {
+                Some(why) if claim.is_class_missing(&why) => {
                     let template = seen.set.as_ref().and_then(|set| set.contents.template.as_ref());
                     if !claim.may_hold_data && template.is_some_and(|(_, class)| class.is_none()) {
                         return self.discard(ordinal, seen, "its StorageClass doesn't exist", ctx).await;

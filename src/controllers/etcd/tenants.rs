@@ -1,8 +1,9 @@
 //! Finds the control planes that keep their data in an Etcd. Those of a shared Etcd may be in any namespace, and in
 //! another shard, so they are read from etcd's roles and from the API server, and not from a cache.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, future::ready, pin::pin, time::Duration};
 
+use futures::TryStreamExt;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{Etcds, probe::Probe};
@@ -11,7 +12,7 @@ use crate::{
         matryoshka::{ControlPlaneStatus, EtcdState, SharedKeys},
         problem::{Problem, Reason},
     },
-    etcd::{self, Cluster, Connection, Step},
+    etcd::Connection,
     lifecycle::TenantName,
     render::etcd::Plan,
     runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
@@ -24,17 +25,13 @@ const MAX_WAIT_FOR_UPDATES: Duration = Duration::from_mins(30);
 const UPDATE_POLL: Duration = Duration::from_secs(10);
 
 /// Returns the control plane that owns the Etcd, or else those that share it.
-pub async fn list(plan: &Plan<'_>, leader: &Connection) -> Result<BTreeSet<TenantName>, etcd::Error> {
+pub async fn list(plan: &Plan<'_>, leader: &Connection) -> ReconcileResult<BTreeSet<TenantName>> {
     if let Some(name) = plan.control_plane() {
         return Ok([TenantName { namespace: plan.namespace(), name: name.into() }].into());
     }
-    let mut tenants = BTreeSet::new();
-    let collect = |prefix: &str| {
-        tenants.extend(SharedKeys::tenant_of(prefix));
-        None::<()>
-    };
-    leader.find_among_prefixes(collect).await?;
-    Ok(tenants)
+    let prefixes = leader.prefixes().try_collect::<Vec<_>>().await;
+    let prefixes = prefixes.map_err(|error| Problem::new(Reason::Unreachable, describe(&error)))?;
+    Ok(prefixes.iter().filter_map(|prefix| SharedKeys::tenant_of(prefix)).collect())
 }
 
 /// Reports whether another namespace has data in a shared etcd. If etcd doesn't answer, the last report stays.
@@ -43,8 +40,10 @@ pub async fn report_other_namespace(plan: &Plan<'_>, probe: &Probe, report: &mut
     // The polls of a large fleet are too rare for this, because the protection from deletion depends on it.
     report.requeue_at(Timestamp::now() + super::IDLE_POLL);
     let own_namespace = plan.namespace();
-    let other = |prefix: &str| Some(SharedKeys::tenant_of(prefix)?.namespace).filter(|it| *it != own_namespace);
-    if let Ok(namespace) = leader.find_among_prefixes(other).await {
+    let other =
+        |prefix: String| SharedKeys::tenant_of(&prefix).map(|it| it.namespace).filter(|it| *it != own_namespace);
+    let others = leader.prefixes().try_filter_map(|prefix| ready(Ok(other(prefix))));
+    if let Ok(namespace) = pin!(others).try_next().await {
         report.details.used_by = namespace;
     }
 }
@@ -55,7 +54,7 @@ fn awaits_update(status: &ControlPlaneStatus, release: &str) -> bool {
     let Some(platform) = &status.details.platform else { return false };
     let reason = |type_: &str| status.conditions.iter().find(|it| it.type_ == type_).map(|it| it.reason.as_str());
     let is_on_its_way = match reason("PlatformCurrent") {
-        // Beside another release, the reason `PlatformCurrent` was written by that release.
+        // The reason `PlatformCurrent` counts, because the previous release may have been the last to write the status.
         Some(reason) => ["PlatformCurrent", "WaitingForTurn", "RollingOut", "UpdateFailed", "Halted"].contains(&reason),
         // A reconcile that ends early doesn't set the condition.
         None => reason("Ready") == Some("RequestFailed"),
@@ -64,28 +63,21 @@ fn awaits_update(status: &ControlPlaneStatus, release: &str) -> bool {
 }
 
 impl Etcds {
-    /// Returns why a shared Etcd doesn't restart a member yet. As for a control plane's own Etcd, a new release restarts
+    /// Returns why a shared Etcd doesn't roll out its members yet. As for a control plane's own Etcd, a new release restarts
     /// the API servers first, because their new sidecars hold requests while the leader changes.
     pub(super) async fn wait_for_tenants(
         &self,
         plan: &Plan<'_>,
         probe: &Probe,
-        cluster: &Cluster,
         ctx: &ReconcileContext,
         report: &mut Report<EtcdState>,
     ) -> ReconcileResult<Option<Problem>> {
-        let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = cluster.next_step() else {
-            return Ok(None);
-        };
-        // A repair never waits, and a single member stops its clients whatever their sidecars do.
-        let member = &cluster.slots[&ordinal];
-        let is_rollout = member.is_outdated && member.is_healthy() && !cluster.is_full && !cluster.is_alone(ordinal);
         let may_wait = report.details.is_shared && self.started_at.elapsed() < MAX_WAIT_FOR_UPDATES;
-        let Some((leader, _)) = probe.leader().filter(|_| is_rollout && may_wait) else { return Ok(None) };
+        let Some((leader, _)) = probe.leader().filter(|_| may_wait) else { return Ok(None) };
         let why = match catch_problem(self.find_updating_tenant(plan, leader, ctx).await)? {
             Ok(None) => return Ok(None),
             Ok(Some(tenant)) => format!("it has updated ControlPlane {tenant}"),
-            Err(problem) => format!("it can tell that the tenants are updated: {problem}"),
+            Err(problem) => format!("it has read the status of their tenants: {problem}"),
         };
         report.requeue_after(UPDATE_POLL);
         Ok(Some(Problem::new(Reason::RollingOut, format!("the operator restarts the members once {why}"))))
@@ -97,8 +89,7 @@ impl Etcds {
         leader: &Connection,
         ctx: &ReconcileContext,
     ) -> ReconcileResult<Option<TenantName>> {
-        let tenants = list(plan, leader).await.map_err(|error| Problem::new(Reason::Unreachable, describe(&error)))?;
-        for tenant in tenants {
+        for tenant in list(plan, leader).await? {
             let status = ctx.status_of_tenant(&tenant).await?;
             if status.is_some_and(|status| awaits_update(&status, &self.settings.release())) {
                 return Ok(Some(tenant));

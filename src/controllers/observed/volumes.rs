@@ -27,6 +27,13 @@ pub struct VolumeClaim {
     pub capacity: u64,
 }
 
+impl VolumeClaim {
+    /// Whether this warning about the claim says that its StorageClass doesn't exist.
+    pub fn is_class_missing(&self, warning: &str) -> bool {
+        self.class.as_ref().is_some_and(|class| warning.ends_with(&format!("{class:?} not found")))
+    }
+}
+
 impl Summary for VolumeClaim {
     fn new(object: DynamicObject) -> Self {
         let claim: PersistentVolumeClaim = object.try_parse().unwrap_or_default();

@@ -25,8 +25,8 @@ use aliases::Aliases;
 use anyhow::Context as _;
 use egress::Traffic;
 use nodes::NodeCache;
-pub use pause::pause;
 use pause::{PAUSE, Pause};
+pub use pause::{PAUSE_TIMEOUT, pause};
 use rustls::ServerConfig;
 use tokio::{
     net::{TcpSocket, TcpStream, UnixListener},

@@ -35,7 +35,7 @@ use crate::{
 /// The ALPN protocol of the operator's request to pause.
 pub const PAUSE: &[u8] = b"matryoshka-pause/1";
 /// A pause ends after this long, even if the operator hangs or dies.
-const PAUSE_TIMEOUT: Duration = Duration::from_secs(3);
+pub const PAUSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Pause(Mutex<State>);
