@@ -50,7 +50,7 @@ spec:
                 minLength: 1
                 type: string
               deletionPolicy:
-                description: "`Delete` erases the files when the Backup is deleted, unless its namespace is being deleted. Otherwise they stay:\nfor seven days in the platform's store, and for good elsewhere. Default: `Retain`, except when\n`spec.backup.keep` prunes the Backup."
+                description: "`Delete` erases the files when the Backup is deleted, unless its namespace is being deleted. Otherwise they stay:\nfor seven days in the platform's store, and for good elsewhere. Default: `Retain`, except when\n`spec.backup.keep` prunes the Backup. With `existing`, the files are never erased."
                 enum:
                 - Retain
                 - Delete
@@ -244,6 +244,22 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              stored:
+                description: "With `spec.existing` in the platform's store: what that store knows about the backup."
+                nullable: true
+                properties:
+                  manual:
+                    description: Whether a user asked for the backup, and not the schedule or an operation.
+                    type: boolean
+                  others:
+                    description: The paths of the same cluster's other backups that belong to an earlier namespace of this name. At most 100.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - manual
+                - others
+                type: object
               takenAt:
                 description: When the snapshot began.
                 format: date-time

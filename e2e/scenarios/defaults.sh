@@ -104,6 +104,14 @@ deletions() {
 }
 
 deleted_namespace() {
+  local earlier
+  quietly matryoshka backup demo --name earlier
+  quietly matryoshka backup demo
+  earlier=$(field backup/earlier .status.location)
+  step "a second control plane can't get the keys of one that runs"
+  expect_failure '*still exists*matryoshka clone*' matryoshka undelete twin --path "$NAMESPACE/demo" --yes
+  expect '!(*twin*)' host get controlplanes,backups -o name
+
   step "the namespace is deleted, and whoever makes one of that name can't have its backups"
   kubectl delete namespace "$NAMESPACE" --timeout "${PATIENCE}s" >/dev/null
   restricted_namespace "$NAMESPACE"
@@ -115,9 +123,11 @@ deleted_namespace() {
   expect '' host get secrets -o name
   kubectl delete namespace "$NAMESPACE" --timeout "${PATIENCE}s" >/dev/null
 
-  step "the administrator brings it back"
+  step "the administrator brings it back, with its other backups"
   expect '*Created namespace*Restored Backup*' matryoshka undelete demo
   expect_everything_back
+  expect "*$earlier*" host get backups -l '!matryoshka.onmetal.de/cause' -o 'jsonpath={.items[*].status.location}'
+  expect '?*' host get backups -l matryoshka.onmetal.de/cause=schedule -o 'jsonpath={.items[*].spec.existing.path}'
   expect '' matching backup-access <(platform get configmaps -o name)
   await_backed_up
 }

@@ -26,9 +26,16 @@ pub fn newest(candidates: impl IntoIterator<Item = Candidate>) -> Result<Option<
     }
     let mut choices = Vec::from_iter(newest_of_each.into_values());
     choices.sort_by_key(|backup| std::cmp::Reverse(backup.index.taken_at));
-    let describe = |backup: &&Candidate| format!("{} ({} keys)", backup.path, backup.index.keys);
+    let describe = |newest: &&Candidate| {
+        let first = candidates.iter().find(|backup| backup.cluster == newest.cluster).unwrap_or(newest);
+        format!(
+            "{} ({} keys; that cluster's backups begin at {})",
+            newest.path, newest.index.keys, first.index.taken_at
+        )
+    };
     Err(format!(
-        "the store has backups of {} clusters with this name, so give the full path of one. The newest of each: {}",
+        "the store has backups of {} clusters with this name, so give the full path of one, with --path or in \
+         spec.existing. The newest of each: {}",
         choices.len(),
         Vec::from_iter(choices.iter().take(4).map(describe)).join(", ")
     ))
@@ -52,6 +59,8 @@ mod tests {
         assert_eq!(newest([]), Ok(None));
         assert_eq!(newest([candidate("a", "x", 3), candidate("b", "x", 2)]), Ok(Some("n/c/a".into())));
         let error = newest([candidate("a", "x", 1), candidate("b", "x", 2), candidate("c", "y", 3)]).unwrap_err();
-        assert!(error.contains("2 clusters") && error.ends_with("n/c/c (3 keys), n/c/b (2 keys)"), "{error}");
+        let choices = "n/c/c (3 keys; that cluster's backups begin at 2027-01-03T00:00:00Z), \
+                       n/c/b (2 keys; that cluster's backups begin at 2027-01-01T00:00:00Z)";
+        assert!(error.contains("2 clusters") && error.ends_with(choices), "{error}");
     }
 }

@@ -70,6 +70,7 @@ pub async fn create(
     existing: Option<StoredBackup>,
 ) -> anyhow::Result<String> {
     // A backup that is found again in the platform's store is pruned like a scheduled one, or it would never expire.
+    // `stored_backups` removes the label if a user had asked for that backup.
     let is_pruned = existing.as_ref().is_some_and(|stored| stored.store.platform.is_some());
     let mut backup =
         Backup::new("", BackupSpec { control_plane: control_plane.into(), existing, deletion_policy: None });

@@ -49,8 +49,12 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     if backups.is_empty() {
         let (namespace, name) = (&host.namespace, arguments.name.as_deref());
         let of_name = name.map(|name| format!(" of {name}")).unwrap_or_default();
-        let command = format!("matryoshka backup {} -n {namespace}", name.unwrap_or("NAME"));
-        tell(format!("Namespace {namespace:?} has no Backups{of_name}. To create one, run: {command}"));
+        let name = name.unwrap_or("NAME");
+        tell(format!(
+            "Namespace {namespace:?} has no Backups{of_name}. The platform's store may still have those of a deleted \
+             control plane or namespace.\n  To bring that back: matryoshka undelete {name} -n {namespace}\n  \
+             To back up one that exists: matryoshka backup {name} -n {namespace}"
+        ));
         return Ok(());
     }
     let header =

@@ -193,10 +193,16 @@ async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     if names.is_empty() {
         return way_back;
     }
+    let pointers = match kept.iter().any(|backup| backup.spec.existing.is_some()) {
+        true => {
+            " A Backup that undelete or restore has created can't erase its files. In that store they expire once it is deleted."
+        }
+        false => "",
+    };
     format!(
         "Its Backups are kept, and hold its data and root keys: {}\n{way_back}\
          Automatic backups in the platform's store expire by themselves once the data is deleted. To erase a backup \
-         now, set its deletionPolicy to Delete, and delete it.\n",
+         now, set its deletionPolicy to Delete, and delete it.{pointers}\n",
         names.join(" "),
     )
 }

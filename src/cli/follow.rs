@@ -25,7 +25,7 @@ const STORE_RESTART_TIME: Duration = Duration::from_mins(1);
 #[derive(clap::Args)]
 pub struct FollowOptions {
     /// How long to wait, such as 90s or 2h. The operation continues after the timeout.
-    #[arg(long, default_value = "1h", value_name = "DURATION")]
+    #[arg(long, value_parser = super::parse_timeout, default_value = "1h", value_name = "DURATION")]
     pub timeout: kube::core::Duration,
 }
 

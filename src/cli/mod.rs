@@ -186,6 +186,10 @@ fn object_name(text: &str) -> Result<String, Problem> {
     names::check_object_name("the value", text).map(|()| text.into())
 }
 
+fn parse_timeout(text: &str) -> Result<kube::core::Duration, &'static str> {
+    text.parse().or(Err("give a duration such as 90s, 10m or 2h"))
+}
+
 fn parse_ttl(text: &str, min_minutes: i64, max_hours: i64) -> Result<SignedDuration, String> {
     let allowed = SignedDuration::from_mins(min_minutes)..=SignedDuration::from_hours(max_hours);
     let duration =
@@ -206,7 +210,7 @@ struct WaitOptions {
     #[arg(default_value_t = true, default_missing_value = "true")]
     wait: bool,
     /// How long to wait, such as 90s or 10m.
-    #[arg(long, default_value = "5m", value_name = "DURATION")]
+    #[arg(long, value_parser = parse_timeout, default_value = "5m", value_name = "DURATION")]
     timeout: kube::core::Duration,
 }
 

@@ -1,7 +1,8 @@
 //! `matryoshka restore`: restores a Backup into an existing control plane, or creates the control plane from it.
 
-use anyhow::{Context, ensure};
-use kube::{ResourceExt, api::PostParams};
+use anyhow::{Context, bail, ensure};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
 use super::{
@@ -91,6 +92,12 @@ impl BucketOptions {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let name = &arguments.name;
     let mut follower = Follower::new(&host, arguments.options.timeout);
+    let namespace = Api::<Namespace>::all(host.client.clone()).get_metadata_opt(&host.namespace).await;
+    ensure!(
+        !matches!(namespace, Ok(None)),
+        "namespace {0} doesn't exist. If it has been deleted, run: matryoshka undelete {name} -n {0}",
+        host.namespace
+    );
     let backup_name = match (arguments.bucket.stored_backup(format!("{}/{name}", host.namespace))?, arguments.backup) {
         (Some(stored), _) => {
             let created = backup::create(&host, name, None, Some(stored)).await?;
@@ -118,6 +125,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         let token = format!("{backup_name}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
         requests::send(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
     } else {
+        refuse_running_source(&host, &backup, &info).await?;
         let mut spec = stored_spec(&backup)?;
         spec["restoreFrom"] = json!({"backup": backup_name});
         create(&host, name, spec).await?
@@ -160,6 +168,25 @@ pub async fn default_backup(
         (_, Ok(backup)) | (Some(backup), Err(_)) => Ok(backup.name_any()),
         (None, Err(why)) => Err(why.context(format!("{name} has no good Backup in namespace {}", host.namespace))),
     }
+}
+
+/// Two control planes with the same root keys would accept each other's clients, and their controllers would act on the
+/// same disks and machines. A Backup that only points to the files is deleted, because the command has just created it.
+pub async fn refuse_running_source(host: &HostCluster, backup: &Backup, info: &BackupInfo) -> anyhow::Result<()> {
+    let [namespace, name, ..] = Vec::from_iter(info.location.path.split('/'))[..] else { return Ok(()) };
+    let source = HostCluster { namespace: object_name(namespace)?, ..host.clone() };
+    let name = &object_name(name)?;
+    let is_running = backup.spec.existing.is_some()
+        && source.control_plane(name).await.is_ok()
+        && source.record(name).await.is_ok_and(|record| record.identity.is_some() && record.identity == info.cluster);
+    if !is_running {
+        return Ok(());
+    }
+    host.api::<Backup>().delete(&backup.name_any(), &Default::default()).await?;
+    bail!(
+        "this backup is of control plane {name} in namespace {namespace}, which still exists, and a second one would share \
+         its root keys. For a copy with keys of its own, use `matryoshka clone`. To move it, delete {name} first"
+    )
 }
 
 /// Returns the backup's spec, with the version that last ran on the data, and without `suspend` and the old endpoint.

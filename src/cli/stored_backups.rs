@@ -1,18 +1,23 @@
 //! Finds a backup in the platform's store, for `matryoshka restore` and `matryoshka undelete`.
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, ResourceExt, api::PostParams, core::ObjectMeta};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PostParams},
+    core::ObjectMeta,
+};
+use serde_json::json;
 
 use super::{
-    backup,
+    backup, describe,
     follow::{Confirmation, Follower},
-    object_name,
+    object_name, terminal,
 };
 use crate::{
-    api::matryoshka::{Backup, BackupStore, StoredBackup},
+    api::matryoshka::{Backup, BackupStore, StoredBackup, StoredBackupState},
     client::HostCluster,
-    render::backup::{check_stored_backup, grant_suffix},
+    render::backup::{check_stored_backup, grant_suffix, schedule::CAUSE_LABEL},
 };
 
 /// Why a backup couldn't be opened.
@@ -34,7 +39,7 @@ pub async fn open(
 ) -> anyhow::Result<anyhow::Result<Backup>> {
     let path = path.map_or(format!("{}/{name}", host.namespace), |path| path.trim_matches('/').into());
     let stored = StoredBackup { store: BackupStore::of_platform(), key_secret: None, path };
-    check_stored_backup(&stored, "the backup")?;
+    check_stored_backup(&stored, "").ok().context("--path: must be NAMESPACE/NAME or NAMESPACE/NAME/ID")?;
     let (error, grant) = match try_to_open(host, name, &stored, follower).await? {
         Ok(backup) => return Ok(Ok(backup)),
         Err(Refusal { error, required_grant: Some(grant), .. }) => (error, grant),
@@ -63,6 +68,40 @@ pub async fn open(
     opened?.map(Ok).map_err(|refusal| refusal.error)
 }
 
+/// Creates a Backup for each other backup of the same cluster that lost its own with the namespace, so that it doesn't
+/// expire. A failure is only reported, because the control plane can come back without them.
+pub async fn open_others(
+    host: &HostCluster,
+    opened: &Backup,
+    confirmation: &Confirmation,
+    follower: &mut Follower<'_>,
+) {
+    let (name, paths) = (&opened.spec.control_plane, stored_state(opened).others);
+    // `opened` may have needed no grant, so the user may not have been asked yet.
+    let warning = format!(
+        "An earlier namespace of this name took {} more backups of {name}. This gives their data and their root keys to \
+         everyone who has access to namespace {}.",
+        paths.len(),
+        host.namespace
+    );
+    let confirmed = Confirmation { yes: !paths.is_empty() && confirmation.require(name, &warning).is_ok() };
+    for path in paths {
+        let result = match confirmed.yes {
+            true => open(host, name, Some(path.clone()), &confirmed, follower).await.flatten().map(drop),
+            false => Err(anyhow!("you didn't confirm access to it")),
+        };
+        if let Err(error) = result {
+            let warning =
+                format!("warning: the backup at {path} will expire, because it has no Backup: {}", describe(&error));
+            terminal::tell(terminal::sanitize(&warning));
+        }
+    }
+}
+
+fn stored_state(backup: &Backup) -> StoredBackupState {
+    backup.status.as_ref().and_then(|status| status.details.stored.clone()).unwrap_or_default()
+}
+
 /// A Backup that fails is deleted, so that the operator stops retrying. It only points to the store, so no data is lost.
 async fn try_to_open(
     host: &HostCluster,
@@ -72,7 +111,13 @@ async fn try_to_open(
 ) -> anyhow::Result<Result<Backup, Refusal>> {
     let created = backup::create(host, name, None, Some(stored.clone())).await?;
     let error = match follower.await_backup_with_advice(&created, "Nothing was restored").await {
-        Ok((backup, _)) => return Ok(Ok(backup)),
+        Ok((backup, _)) => {
+            if stored_state(&backup).manual {
+                let patch = Patch::Merge(json!({"metadata": {"labels": {CAUSE_LABEL: null}}}));
+                host.api::<Backup>().patch(&created, &Default::default(), &patch).await?;
+            }
+            return Ok(Ok(backup));
+        }
         Err(error) => error,
     };
     let backups = host.api::<Backup>();

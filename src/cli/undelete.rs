@@ -2,14 +2,21 @@
 
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, ResourceExt, api::PostParams, core::ObjectMeta};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+    core::ObjectMeta,
+};
 use serde_json::{Value, json};
 
 use super::{
     follow::{Confirmation, FollowOptions, Follower},
     object_name, restore, stored_backups, terminal,
 };
-use crate::{api::matryoshka::ControlPlane, client::HostCluster};
+use crate::{
+    api::matryoshka::ControlPlane,
+    client::{HostCluster, explain_missing_kind},
+};
 
 const PRIVILEGED_FIELDS: &str =
     "overlay pods image images imageRegistry extraArgs removeArgs configuration annotations";
@@ -34,8 +41,9 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let Arguments { name, path, confirmation, options } = arguments;
+    let same_name = ListParams::default().fields(&format!("metadata.name={name}"));
     ensure!(
-        host.untyped::<ControlPlane>().get_opt(&name).await?.is_none(),
+        host.untyped::<ControlPlane>().list(&same_name).await.map_err(explain_missing_kind)?.items.is_empty(),
         "control plane {name} exists. To go back to one of its backups, use `matryoshka restore`. If it was created in \
          place of the one that you lost, first erase it and all its data with: matryoshka delete {name} -n {} --purge",
         host.namespace
@@ -59,7 +67,8 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             ));
         }
     })?;
-    let (backup, _) = follower.await_backup(&backup_name).await?;
+    let (backup, info) = follower.await_backup(&backup_name).await?;
+    restore::refuse_running_source(&host, &backup, &info).await?;
     let mut spec = restore::stored_spec(&backup)?;
     let privileged = privileged_fields(&spec, "spec");
     if !privileged.is_empty() {
@@ -71,6 +80,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         );
         confirmation.require(&name, &warning)?;
     }
+    stored_backups::open_others(&host, &backup, &access, &mut follower).await;
     let summary = if host.has_record(&name).await {
         // The version may have been raised since the backup.
         spec["version"] = json!(host.record(&name).await?.version);
@@ -78,6 +88,12 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         follower.until(&name, |control_plane| Ok(control_plane.is_available().then_some(()))).await?;
         format!("{name} is ready, with the data that its deletion had kept and the spec of Backup {backup_name:?}.")
     } else {
+        if let Some(index) = info.index {
+            terminal::tell(format!(
+                "Restoring the backup that was taken at {}. Later writes are lost.",
+                index.taken_at
+            ));
+        }
         spec["restoreFrom"] = json!({"backup": backup_name});
         follower.await_request(&name, &restore::create(&host, &name, spec).await?).await?
     };

@@ -67,7 +67,9 @@ impl HostCluster {
             true => {
                 "the data of a deleted control plane is kept: `undelete` or `create` adopts it, and `delete --purge` removes it"
             }
-            false => "`matryoshka list -A` shows all control planes",
+            false => {
+                "`matryoshka list -A` shows all control planes, and `matryoshka undelete` brings back a deleted one"
+            }
         };
         anyhow!("namespace {:?} has no control plane {name:?}; {hint}", self.namespace)
     }

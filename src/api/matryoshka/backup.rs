@@ -40,7 +40,7 @@ pub struct BackupSpec {
     pub existing: Option<StoredBackup>,
     /// `Delete` erases the files when the Backup is deleted, unless its namespace is being deleted. Otherwise they stay:
     /// for seven days in the platform's store, and for good elsewhere. Default: `Retain`, except when
-    /// `spec.backup.keep` prunes the Backup.
+    /// `spec.backup.keep` prunes the Backup. With `existing`, the files are never erased.
     pub deletion_policy: Option<DeletionPolicy>,
 }
 
@@ -225,4 +225,15 @@ pub struct BackupState {
     pub control_plane_spec: Option<Value>,
     /// With the reason `AccessDenied`: the ConfigMap, as `NAMESPACE/NAME`, with which an administrator gives access.
     pub required_grant: Option<String>,
+    /// With `spec.existing` in the platform's store: what that store knows about the backup.
+    pub stored: Option<StoredBackupState>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredBackupState {
+    /// Whether a user asked for the backup, and not the schedule or an operation.
+    pub manual: bool,
+    /// The paths of the same cluster's other backups that belong to an earlier namespace of this name. At most 100.
+    pub others: Vec<String>,
 }

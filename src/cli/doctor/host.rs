@@ -207,6 +207,11 @@ async fn namespace(host: &HostCluster) -> anyhow::Result<Finding> {
     Ok(match Api::<Namespace>::all(host.client.clone()).get_opt(name).await? {
         Some(namespace) if namespace.metadata.deletion_timestamp.is_none() => Finding::good(format!("{name:?} exists")),
         Some(_) => Finding::bad(format!("{name:?} is being deleted"), "choose another namespace with -n"),
-        None => Finding::bad(format!("{name:?} doesn't exist"), format!("run: kubectl create namespace {name}")),
+        None => Finding::bad(
+            format!("{name:?} doesn't exist"),
+            format!(
+                "run: kubectl create namespace {name}. If it was deleted by mistake, run: matryoshka undelete NAME -n {name}"
+            ),
+        ),
     })
 }

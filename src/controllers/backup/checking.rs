@@ -49,10 +49,12 @@ impl Scope<'_> {
             revision: Some(index.revision),
             size: index.size.try_into().ok(),
             control_plane_spec: self.report.details.control_plane_spec.take(),
+            stored: self.report.details.stored.take(),
             ..Default::default()
         };
         if info.location.is_in_platform_store() {
             self.check_in_platform_store(&info.location.path, last_check).await?;
+            self.report_stored(&info.location.path).await?;
             self.slot.clear(self.ctx).await?;
         } else {
             self.check_key(&info).await?;

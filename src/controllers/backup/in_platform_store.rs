@@ -80,6 +80,17 @@ impl Scope<'_> {
         self.record_info(&info).await.map(|()| info)
     }
 
+    /// Sets `status.stored`, once.
+    pub(super) async fn report_stored(&mut self, path: &str) -> ReconcileResult<()> {
+        if self.backup.spec.existing.is_some() && self.report.details.stored.is_none() {
+            let directory = path.to_string();
+            let describe =
+                async move |store: &PlatformStore, requester: &Requester| store.describe(&directory, requester).await;
+            self.report.details.stored = Some(self.ask_store(path, describe).await?);
+        }
+        Ok(())
+    }
+
     /// Checks the files, and writes the Backup's Secret from them.
     async fn refresh_secret(&mut self, path: &str) -> ReconcileResult<Contents> {
         let directory = path.to_string();

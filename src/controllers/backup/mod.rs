@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     api::{
-        matryoshka::{Backup, BackupState, ControlPlane, Etcd},
+        matryoshka::{Backup, BackupState, ControlPlane, DeletionPolicy, Etcd},
         names,
         problem::{Problem, Reason},
     },
@@ -82,6 +82,10 @@ impl Controller<Backup> for Backups {
         last_check: &mut Self::Memory,
     ) -> ReconcileResult<String> {
         names::check_object_name("spec.controlPlane", &backup.spec.control_plane)?;
+        if backup.spec.existing.is_some() && backup.spec.deletion_policy == Some(DeletionPolicy::Delete) {
+            let why = "erases nothing, because a Backup with spec.existing only points to files that it didn't write";
+            report.ignored.push(format!("spec.deletionPolicy: {why}"));
+        }
         let mut scope = self.scope(backup, ctx, report);
         let recorded = BackupInfo::from_annotations(backup.annotations())?;
         scope.delete_if_orphaned(recorded.as_ref()).await?;

@@ -22,8 +22,7 @@ use crate::{
     lifecycle::{Datastore, Record},
     render::{
         backup::{
-            BackupInfo, FileCheck, JobRequirements, check_policy, contents_secret, new_location,
-            schedule::{CAUSE_LABEL, RESTORE},
+            BackupInfo, FileCheck, JobRequirements, check_policy, contents_secret, new_location, schedule::CAUSE_LABEL,
         },
         class,
         control_plane::{ChildNames, Plan, own_connection, shared_connection},
@@ -149,9 +148,9 @@ impl Scope<'_> {
     ) -> ReconcileResult<(Keys, Files)> {
         if location.is_in_platform_store() {
             let (path, cluster) = (location.path.clone(), record.identity.clone());
-            let precedes_restore = self.backup.labels().get(CAUSE_LABEL).is_some_and(|cause| cause == RESTORE);
+            let cause = self.backup.labels().get(CAUSE_LABEL).cloned();
             let create = async move |store: &PlatformStore, requester: &Requester| {
-                store.create(&path, requester, cluster, precedes_restore).await
+                store.create(&path, requester, cluster, cause).await
             };
             let access = self.ask_store(&location.path, create).await?;
             return Ok((key_in(&access)?, access));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Connection, PlatformStore, unavailable};
 use crate::{
     api::{
-        matryoshka::Backup,
+        matryoshka::{Backup, StoredBackupState},
         names,
         problem::{Problem, Reason},
     },
@@ -20,7 +20,7 @@ use crate::{
         choice::{self, Candidate, MAX_CANDIDATES},
         protocol::{OWNER_FILE, SEALED_KEY_FILE},
     },
-    render::backup::grant_name,
+    render::backup::{grant_name, schedule::RESTORE},
     util::{files::Files, hash::short_hash},
 };
 
@@ -28,6 +28,8 @@ use crate::{
 const MAX_NAMESPACES: usize = 16;
 /// How many backups one namespace may have, because every sweep lists them all.
 const MAX_BACKUPS: usize = 20_000;
+/// How many of the newest backups under one name `matryoshka undelete` brings back.
+const MAX_RECOVERED: usize = 100;
 const PARALLEL_READS: usize = 8;
 
 /// The contents of [`OWNER_FILE`]. This is stored, so give new fields defaults and never rename a field.
@@ -40,6 +42,9 @@ pub(super) struct Owner {
     cluster: Option<String>,
     /// The backup was taken just before a restore or a move, so it may hold data that the user wanted to replace.
     precedes_restore: bool,
+    /// A user asked for the backup.
+    #[serde(default)]
+    is_manual: bool,
     /// The SHA-256 of the backup's key file.
     key_hash: String,
     /// The fingerprint of the platform's key that encrypted [`SEALED_KEY_FILE`].
@@ -84,7 +89,7 @@ fn check_directory(path: &str) -> Result<(), Problem> {
 }
 
 fn files_lost(path: &str) -> Problem {
-    Problem::new(Reason::DataLost, format!("the platform's store no longer has the files of {path}"))
+    Problem::new(Reason::DataLost, format!("the platform's store doesn't have the files of {path}"))
 }
 
 impl Connection {
@@ -160,12 +165,13 @@ impl PlatformStore {
     }
 
     /// Creates the directory and the key of a new backup, unless they exist. Returns the files that its job needs.
+    /// `cause` is why the operator takes the backup, and None if a user asked for it.
     pub async fn create(
         &self,
         path: &str,
         requester: &Requester,
         cluster: Option<String>,
-        precedes_restore: bool,
+        cause: Option<String>,
     ) -> Result<Files, Problem> {
         let connection = self.connection()?;
         if connection.owner(path).await?.is_some() {
@@ -181,7 +187,8 @@ impl PlatformStore {
         let owner = Owner {
             namespaces: vec![requester.uid.clone()],
             cluster,
-            precedes_restore,
+            precedes_restore: cause.as_deref() == Some(RESTORE),
+            is_manual: cause.is_none(),
             key_hash: short_hash(&key, 32),
             sealed_with: connection.keys.fingerprints().next(),
             installation: connection.installation.clone(),
@@ -260,10 +267,30 @@ impl PlatformStore {
         let is_wanted = |backup: &Candidate| cluster.is_none() || backup.cluster.as_ref() == cluster;
         let newest = choice::newest(candidates.into_iter().flatten().filter(is_wanted));
         let none = format!(
-            "the platform's store has no good backup at {path}. It keeps a backup for {:#} after its Backup is deleted",
+            "the platform's store has no good backup at {path}. Either none was taken, or its Backup was deleted over {:#} ago",
             self.settings.keep_deleted
         );
         newest.map_err(|choices| Problem::new(Reason::Conflict, choices))?.ok_or(Problem::new(Reason::NoBackup, none))
+    }
+
+    /// Describes a backup that [`Self::open`] has opened.
+    pub async fn describe(&self, path: &str, requester: &Requester) -> Result<StoredBackupState, Problem> {
+        let connection = self.connection()?;
+        let own = connection.owner(path).await?.ok_or_else(|| files_lost(path))?;
+        let mut state = StoredBackupState { manual: own.is_manual, others: Vec::new() };
+        // Access to one backup of another namespace mustn't reveal the rest.
+        let parent = path.rsplit_once('/').filter(|_| namespace_of(path) == requester.namespace);
+        let Some((parent, _)) = parent else { return Ok(state) };
+        let newest_first = connection.client.list(parent).await.map_err(unavailable)?.into_iter().rev();
+        for directory in newest_first.filter(|directory| directory.is_complete).take(MAX_RECOVERED) {
+            // A damaged neighbour mustn't keep this backup from being restored.
+            let owner = connection.owner(&directory.path).await.ok().flatten();
+            let is_lost = |owner: Owner| {
+                owner.cluster == own.cluster && !owner.namespaces.contains(&requester.uid) && !owner.precedes_restore
+            };
+            state.others.extend(owner.is_some_and(is_lost).then_some(directory.path));
+        }
+        Ok(state)
     }
 
     /// Erases a backup, if it is one of the requester's own.
