@@ -38,6 +38,7 @@ back_up_and_restore() {
   timed "restore-$1" matryoshka restore demo --backup "$1" --no-save --yes --timeout 1h
   await_up_to_date demo
   patch "backup/$1" 'spec: {deletionPolicy: Delete}'
+  eventually prints '*backup-files*' field "backup/$1" .metadata.finalizers
   host delete "backup/$1" >/dev/null
 }
 
@@ -127,7 +128,7 @@ scenario() {
   large_database
   report_store_memory
   past_the_quota
-  quietly matryoshka delete demo
+  quietly matryoshka delete demo --yes
   install_chart
   many_tenants
   report_store_memory

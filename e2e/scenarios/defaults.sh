@@ -110,6 +110,8 @@ deleted_namespace() {
   earlier=$(field backup/earlier .status.location)
   step "a second control plane can't get the keys of one that runs"
   expect_failure '*still exists*matryoshka clone*' matryoshka undelete twin --path "$NAMESPACE/demo" --yes
+  expect_failure '*still exists*matryoshka clone*' matryoshka restore twin --backup earlier --yes
+  await_ready backup/earlier
   expect '!(*twin*)' host get controlplanes,backups -o name
 
   step "the namespace is deleted, and whoever makes one of that name can't have its backups"

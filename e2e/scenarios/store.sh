@@ -141,6 +141,10 @@ bucket() {
 
   step "a namespace's quota is named"
   expect_failure '*would exceed its quota of 24 MiB*' matryoshka backup demo --name over
+  install_chart "${values[@]}" --set backupStore.quota=1Mi
+  backup far-over demo
+  eventually prints 'QuotaExceeded: *its quota of 1 MiB*' readiness backup/far-over
+  install_chart "${values[@]}" --set backupStore.quota=24Mi
 
   step "a namesake that GitOps has created isn't taken for the lost cluster"
   local wanted

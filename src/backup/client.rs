@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use http::{Method, StatusCode, header::CONTENT_LENGTH};
 use http_body_util::{BodyExt, Limited};
@@ -26,6 +26,13 @@ pub struct Client {
     http: reqwest::Client,
     url: String,
     token: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the backup store answered {status}: {message}")]
+pub struct Refused {
+    pub status: StatusCode,
+    message: String,
 }
 
 fn builder(authorities: Vec<Certificate>) -> ClientBuilder {
@@ -61,7 +68,7 @@ impl Client {
             status if status.is_success() => Ok(Some(response)),
             status => {
                 let message = small_body(response).await.unwrap_or_default();
-                bail!("the backup store answered {status}: {}", String::from_utf8_lossy(&message).trim())
+                Err(Refused { status, message: String::from_utf8_lossy(&message).trim().into() }.into())
             }
         }
     }

@@ -18,7 +18,7 @@ mod seed;
 pub mod server;
 mod store;
 
-pub use client::Client;
+pub use client::{Client, Refused};
 pub use dump::{COMPLETE_MARKER, mark_complete};
 pub use fetch::{FETCH_PORT, Fetched};
 pub use format::{BACKUP_FILES, CONTENTS_FILE, Contents, INDEX_FILE, Index, Keys, SNAPSHOT_FILE};

@@ -125,7 +125,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         let token = format!("{backup_name}@{}{}", requests::new_token(), if arguments.no_save { NO_SAVE } else { "" });
         requests::send(&host, name, RESTORE_ANNOTATION, &token).await.map(|()| token)?
     } else {
-        refuse_running_source(&host, &backup, &info).await?;
+        refuse_running_source(&host, &backup, &info, arguments.bucket.bucket.is_some()).await?;
         let mut spec = stored_spec(&backup)?;
         spec["restoreFrom"] = json!({"backup": backup_name});
         create(&host, name, spec).await?
@@ -171,18 +171,24 @@ pub async fn default_backup(
 }
 
 /// Two control planes with the same root keys would accept each other's clients, and their controllers would act on the
-/// same disks and machines. A Backup that only points to the files is deleted, because the command has just created it.
-pub async fn refuse_running_source(host: &HostCluster, backup: &Backup, info: &BackupInfo) -> anyhow::Result<()> {
+/// same disks and machines. With `is_temporary`, the command has just created the Backup, so a refusal deletes it.
+pub async fn refuse_running_source(
+    host: &HostCluster,
+    backup: &Backup,
+    info: &BackupInfo,
+    is_temporary: bool,
+) -> anyhow::Result<()> {
     let [namespace, name, ..] = Vec::from_iter(info.location.path.split('/'))[..] else { return Ok(()) };
     let source = HostCluster { namespace: object_name(namespace)?, ..host.clone() };
     let name = &object_name(name)?;
-    let is_running = backup.spec.existing.is_some()
-        && source.control_plane(name).await.is_ok()
+    let is_running = source.control_plane(name).await.is_ok()
         && source.record(name).await.is_ok_and(|record| record.identity.is_some() && record.identity == info.cluster);
     if !is_running {
         return Ok(());
     }
-    host.api::<Backup>().delete(&backup.name_any(), &Default::default()).await?;
+    if is_temporary {
+        host.api::<Backup>().delete(&backup.name_any(), &Default::default()).await?;
+    }
     bail!(
         "this backup is of control plane {name} in namespace {namespace}, which still exists, and a second one would share \
          its root keys. For a copy with keys of its own, use `matryoshka clone`. To move it, delete {name} first"

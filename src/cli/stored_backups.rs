@@ -10,7 +10,7 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    backup, describe,
+    backup, backups, describe,
     follow::{Confirmation, Follower},
     object_name, terminal,
 };
@@ -76,7 +76,10 @@ pub async fn open_others(
     confirmation: &Confirmation,
     follower: &mut Follower<'_>,
 ) {
-    let (name, paths) = (&opened.spec.control_plane, stored_state(opened).others);
+    let (name, mut paths) = (&opened.spec.control_plane, stored_state(opened).others);
+    // An earlier undelete may have brought them back.
+    let present = backups::list(host, Some(name)).await.unwrap_or_default();
+    paths.retain(|path| !present.iter().flat_map(|backup| &backup.spec.existing).any(|stored| stored.path == *path));
     // `opened` may have needed no grant, so the user may not have been asked yet.
     let warning = format!(
         "An earlier namespace of this name took {} more backups of {name}. This gives their data and their root keys to \

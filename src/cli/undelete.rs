@@ -54,7 +54,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let access = Confirmation { yes: is_new_namespace || confirmation.yes };
     let find_backup = async {
         match path {
-            Some(_) => Ok(stored_backups::open(&host, &name, path, &access, &mut follower).await??.name_any()),
+            Some(_) => Ok(stored_backups::open(&host, &name, path.clone(), &access, &mut follower).await??.name_any()),
             None => restore::default_backup(&host, &name, &access, &mut follower).await,
         }
     };
@@ -68,7 +68,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         }
     })?;
     let (backup, info) = follower.await_backup(&backup_name).await?;
-    restore::refuse_running_source(&host, &backup, &info).await?;
+    restore::refuse_running_source(&host, &backup, &info, path.is_some()).await?;
     let mut spec = restore::stored_spec(&backup)?;
     let privileged = privileged_fields(&spec, "spec");
     if !privileged.is_empty() {

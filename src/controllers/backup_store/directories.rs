@@ -4,6 +4,7 @@
 //! backup belongs to the tenant's namespace.
 
 use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use crate::{
         problem::{Problem, Reason},
     },
     backup::{
-        BACKUP_FILES, CONTENTS_FILE, INDEX_FILE, Index, Keys, SNAPSHOT_FILE,
+        BACKUP_FILES, CONTENTS_FILE, INDEX_FILE, Index, Keys, Refused, SNAPSHOT_FILE,
         choice::{self, Candidate, MAX_CANDIDATES},
         protocol::{OWNER_FILE, SEALED_KEY_FILE},
     },
@@ -92,6 +93,16 @@ fn files_lost(path: &str) -> Problem {
     Problem::new(Reason::DataLost, format!("the platform's store doesn't have the files of {path}"))
 }
 
+/// A full quota is no outage, so nobody should wait for the store to come back.
+fn write_failed(error: anyhow::Error) -> Problem {
+    match error.downcast_ref() {
+        Some(Refused { status: StatusCode::INSUFFICIENT_STORAGE, .. }) => {
+            Problem::new(Reason::QuotaExceeded, error.to_string())
+        }
+        _ => unavailable(error),
+    }
+}
+
 impl Connection {
     async fn read(&self, path: &str, file: &str) -> Result<Option<Vec<u8>>, Problem> {
         self.client.read(&format!("{path}/{file}")).await.map_err(unavailable)
@@ -105,12 +116,12 @@ impl Connection {
 
     pub(super) async fn write_owner(&self, path: &str, owner: &Owner) -> Result<(), Problem> {
         let file = serde_json::to_vec_pretty(owner).map_err(unavailable)?;
-        self.client.write(&format!("{path}/{OWNER_FILE}"), file).await.map_err(unavailable)
+        self.client.write(&format!("{path}/{OWNER_FILE}"), file).await.map_err(write_failed)
     }
 
     async fn seal_key(&self, path: &str, key: &[u8]) -> Result<(), Problem> {
         let sealed = self.keys.encrypt_bytes(key).map_err(unavailable)?;
-        self.client.write(&format!("{path}/{SEALED_KEY_FILE}"), sealed).await.map_err(unavailable)
+        self.client.write(&format!("{path}/{SEALED_KEY_FILE}"), sealed).await.map_err(write_failed)
     }
 
     /// The owner's file goes last, so that a later sweep finds and finishes an erasure that was interrupted.
