@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::{
-    api::core::v1::{ContainerStateTerminated, ContainerStatus, PodStatus},
+    api::core::v1::{ContainerStateTerminated, ContainerStatus, PodCondition, PodStatus},
     jiff::Timestamp,
 };
 use kube::{ResourceExt, api::DynamicObject};
@@ -116,6 +116,10 @@ impl Termination {
         // If the main container never ran, an init container explains the end, and preferably one that failed.
         let end = main_termination(status).or(init_ends.max_by_key(|end| end.exit_code != 0));
         let end = end.cloned().unwrap_or_default();
+        if main_termination(status).is_none() && end.exit_code == 0 && has_lost_sandbox(status) {
+            let reason = status.message.clone().unwrap_or("its sandbox stopped before its container started".into());
+            return Self { at: created, message: String::new(), reason, is_success: false };
+        }
         let message = end.message.unwrap_or_default();
         let how = format!("{}, with exit code {}", end.reason.unwrap_or_default(), end.exit_code);
         Self {
@@ -125,6 +129,16 @@ impl Termination {
             message,
         }
     }
+}
+
+/// Whether the pod's sandbox has stopped since a container was created, as in a reboot of its node. The kubelet makes no
+/// new sandbox for a pod that never restarts, and leaves it `Pending` if its main container hadn't started.
+fn has_lost_sandbox(status: &PodStatus) -> bool {
+    let is_stopped = |it: &PodCondition| it.type_ == "PodReadyToStartContainers" && it.status == "False";
+    let containers = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    status.conditions.iter().flatten().any(is_stopped)
+        && containers().any(|container| container.container_id.is_some())
+        && containers().all(|container| container.state.as_ref().is_none_or(|state| state.running.is_none()))
 }
 
 fn termination(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
@@ -173,8 +187,11 @@ impl Summary for PodState {
         let status: PodStatus = serde_json::from_value(object.data["status"].take()).unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
         // The phase changes only a second later, once the kubelet has stopped the sandbox.
-        let has_run = object.data["spec"]["restartPolicy"] == "Never" && main_termination(&status).is_some();
-        let is_finished = has_run || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        let runs_once = object.data["spec"]["restartPolicy"] == "Never";
+        let has_run = runs_once && main_termination(&status).is_some();
+        let is_finished = has_run
+            || (runs_once && has_lost_sandbox(&status))
+            || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let name = object.name_any();
         let is_gone = is_finished || object.metadata.deletion_timestamp.is_some();
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
@@ -324,6 +341,26 @@ mod tests {
         ] {
             assert_eq!(last_error(log), expected);
         }
+    }
+
+    #[test]
+    fn a_job_whose_node_rebooted_before_its_container_started_has_failed() {
+        let end = |policy: &str, is_sandbox_ready: &str, init: &str| {
+            let status = format!(
+                "{{phase: Pending, conditions: [{{type: PodReadyToStartContainers, status: '{is_sandbox_ready}'}}],
+                  initContainerStatuses: [{{name: install, {init}}}], containerStatuses: [{{name: work, state: {{waiting: {{}}}}}}]}}"
+            );
+            let pod = PodState::new(yaml(&format!(
+                "{{metadata: {{name: p}}, spec: {{restartPolicy: {policy}}}, status: {status}}}"
+            )));
+            pod.end.map(|end| end.is_success)
+        };
+        let installed = "containerID: a, state: {terminated: {exitCode: 0}}";
+        assert_eq!(end("Never", "False", installed), Some(false));
+        assert_eq!(end("Never", "False", "containerID: a, state: {waiting: {}}"), Some(false));
+        assert_eq!(end("Never", "False", "state: {waiting: {reason: PodInitializing}}"), None);
+        assert_eq!(end("Never", "True", installed), None);
+        assert_eq!(end("Always", "False", installed), None);
     }
 
     #[test]
