@@ -10,13 +10,7 @@ use super::{
 use crate::{
     api::matryoshka::{Backup, BackupSpec, StoredBackup},
     client::{HostCluster, is_routine},
-    render::{
-        backup::{
-            default_key_secret,
-            schedule::{CAUSE_LABEL, SCHEDULE},
-        },
-        quantity,
-    },
+    render::{backup::default_key_secret, quantity},
     util::encoding::without_nulls,
 };
 
@@ -69,14 +63,10 @@ pub async fn create(
     name: Option<String>,
     existing: Option<StoredBackup>,
 ) -> anyhow::Result<String> {
-    // A backup that is found again in the platform's store is pruned like a scheduled one, or it would never expire.
-    // `stored_backups` removes the label if a user had asked for that backup.
-    let is_pruned = existing.as_ref().is_some_and(|stored| stored.store.platform.is_some());
     let mut backup =
         Backup::new("", BackupSpec { control_plane: control_plane.into(), existing, deletion_policy: None });
     backup.metadata.generate_name = name.is_none().then(|| format!("{control_plane}-"));
     backup.metadata.name = name;
-    backup.labels_mut().extend(is_pruned.then(|| (CAUSE_LABEL.into(), SCHEDULE.into())));
     let backup = serde_json::from_value(without_nulls(serde_json::json!(backup)))?;
     Ok(host.untyped::<Backup>().create(&PostParams::default(), &backup).await?.name_any())
 }

@@ -17,7 +17,10 @@ use super::{
 use crate::{
     api::matryoshka::{Backup, BackupStore, StoredBackup, StoredBackupState},
     client::HostCluster,
-    render::backup::{check_stored_backup, grant_suffix, schedule::CAUSE_LABEL},
+    render::backup::{
+        check_stored_backup, grant_suffix,
+        schedule::{CAUSE_LABEL, SCHEDULE},
+    },
 };
 
 /// Why a backup couldn't be opened.
@@ -76,7 +79,7 @@ pub async fn open_others(
     confirmation: &Confirmation,
     follower: &mut Follower<'_>,
 ) {
-    let (name, mut paths) = (&opened.spec.control_plane, stored_state(opened).others);
+    let (name, mut paths) = (&opened.spec.control_plane, stored_state(opened).from_earlier_namespace);
     // An earlier undelete may have brought them back.
     let present = backups::list(host, Some(name)).await.unwrap_or_default();
     paths.retain(|path| !present.iter().flat_map(|backup| &backup.spec.existing).any(|stored| stored.path == *path));
@@ -115,8 +118,9 @@ async fn try_to_open(
     let created = backup::create(host, name, None, Some(stored.clone())).await?;
     let error = match follower.await_backup_with_advice(&created, "Nothing was restored").await {
         Ok((backup, _)) => {
-            if stored_state(&backup).manual {
-                let patch = Patch::Merge(json!({"metadata": {"labels": {CAUSE_LABEL: null}}}));
+            // Without the label, an automatic backup would never be pruned.
+            if !stored_state(&backup).manual {
+                let patch = Patch::Merge(json!({"metadata": {"labels": {CAUSE_LABEL: SCHEDULE}}}));
                 host.api::<Backup>().patch(&created, &Default::default(), &patch).await?;
             }
             return Ok(Ok(backup));

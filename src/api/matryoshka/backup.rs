@@ -235,5 +235,5 @@ pub struct StoredBackupState {
     /// Whether a user asked for the backup, and not the schedule or an operation.
     pub manual: bool,
     /// The paths of the same cluster's other backups that belong to an earlier namespace of this name. At most 100.
-    pub others: Vec<String>,
+    pub from_earlier_namespace: Vec<String>,
 }

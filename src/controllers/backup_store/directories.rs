@@ -288,18 +288,22 @@ impl PlatformStore {
     pub async fn describe(&self, path: &str, requester: &Requester) -> Result<StoredBackupState, Problem> {
         let connection = self.connection()?;
         let own = connection.owner(path).await?.ok_or_else(|| files_lost(path))?;
-        let mut state = StoredBackupState { manual: own.is_manual, others: Vec::new() };
+        let mut state = StoredBackupState { manual: own.is_manual, from_earlier_namespace: Vec::new() };
         // Access to one backup of another namespace mustn't reveal the rest.
         let parent = path.rsplit_once('/').filter(|_| namespace_of(path) == requester.namespace);
         let Some((parent, _)) = parent else { return Ok(state) };
         let newest_first = connection.client.list(parent).await.map_err(unavailable)?.into_iter().rev();
-        for directory in newest_first.filter(|directory| directory.is_complete).take(MAX_RECOVERED) {
-            // A damaged neighbour mustn't keep this backup from being restored.
-            let owner = connection.owner(&directory.path).await.ok().flatten();
-            let is_lost = |owner: Owner| {
-                owner.cluster == own.cluster && !owner.namespaces.contains(&requester.uid) && !owner.precedes_restore
-            };
-            state.others.extend(owner.is_some_and(is_lost).then_some(directory.path));
+        let complete = newest_first.filter(|directory| directory.is_complete).take(MAX_RECOVERED);
+        let paths: Vec<String> = complete.map(|directory| directory.path).collect();
+        let connection = &connection;
+        // Damage to another backup mustn't keep this one from being restored.
+        let read_owner = |path: String| async move { Some((connection.owner(&path).await.ok()??, path)) };
+        let owners: Vec<_> = stream::iter(paths).map(read_owner).buffered(PARALLEL_READS).collect().await;
+        for (owner, path) in owners.into_iter().flatten() {
+            let is_of_earlier_namespace = !owner.namespaces.contains(&requester.uid);
+            if is_of_earlier_namespace && owner.cluster == own.cluster && !owner.precedes_restore {
+                state.from_earlier_namespace.push(path);
+            }
         }
         Ok(state)
     }
