@@ -181,8 +181,15 @@ pub async fn refuse_running_source(
     let [namespace, name, ..] = Vec::from_iter(info.location.path.split('/'))[..] else { return Ok(()) };
     let source = HostCluster { namespace: object_name(namespace)?, ..host.clone() };
     let name = &object_name(name)?;
-    let is_running = source.control_plane(name).await.is_ok()
-        && source.record(name).await.is_ok_and(|record| record.identity.is_some() && record.identity == info.cluster);
+    let exists = match source.untyped::<ControlPlane>().get_opt(name).await {
+        // A user who may not read the source's namespace has been given the backup by someone who may.
+        Err(kube::Error::Api(status)) if status.code == 403 => false,
+        found => found.with_context(|| format!("couldn't check whether {name} in {namespace} still exists"))?.is_some(),
+    };
+    // A new control plane of that name may not have its record yet.
+    let is_running = exists
+        && source.has_record(name).await
+        && source.record(name).await?.identity.is_some_and(|identity| Some(identity) == info.cluster);
     if !is_running {
         return Ok(());
     }
