@@ -57,8 +57,9 @@ struct Retained {
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
     let (name, api) = (&arguments.name, host.untyped::<ControlPlane>());
     ensure!(arguments.options.wait || !arguments.purge, "--purge must wait for the pods to stop; drop --wait=false");
-    let missing_right = missing_purge_right(&host).await?;
-    if let Some(resource) = missing_right.filter(|_| arguments.purge) {
+    if arguments.purge
+        && let Some(resource) = missing_purge_right(&host).await?
+    {
         // A purge that couldn't finish must not begin, because it would leave the data without its ControlPlane.
         bail!(
             "--purge needs the right to list and delete {resource}. Have the operator delete the data instead:\n  \
@@ -68,7 +69,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             host.namespace
         );
     }
-    let may_list_secrets = missing_right.is_none() || host.is_allowed("list", "", "secrets").await?;
+    let may_list_secrets = arguments.purge || host.is_allowed("list", "", "secrets").await?;
     let control_plane = api.get_opt(name).await?;
     if control_plane.is_none() && (!arguments.purge || list_retained(&host, name).await?.is_empty()) {
         return Err(host.not_found_error(name).await);
@@ -154,7 +155,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             false => format!(
                 "{name} is deleted. These are kept, and a control plane of the same name adopts them:\n{list}\
                  To delete them too{}:\n  matryoshka delete {name} -n {} --purge\n",
-                if missing_right.is_none() { "" } else { ", ask an administrator of this namespace to run" },
+                if may_list_secrets { "" } else { ", ask an administrator of this namespace to run" },
                 host.namespace
             ),
         };
@@ -195,7 +196,7 @@ async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     }
     let pointers = match kept.iter().any(|backup| backup.spec.existing.is_some()) {
         true => {
-            " A Backup that undelete or restore has created can't erase its files. In that store they expire once it is deleted."
+            " A Backup that undelete or restore has created can't erase its files. The platform's store removes them some days after that Backup is deleted."
         }
         false => "",
     };

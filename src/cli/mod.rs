@@ -187,13 +187,14 @@ fn object_name(text: &str) -> Result<String, Problem> {
 }
 
 fn parse_timeout(text: &str) -> Result<kube::core::Duration, &'static str> {
-    text.parse().or(Err("give a duration such as 90s, 10m or 2h"))
+    let duration = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
+    duration.ok_or("give a duration such as 90s, 10m or 2h")
 }
 
 fn parse_ttl(text: &str, min_minutes: i64, max_hours: i64) -> Result<SignedDuration, String> {
     let allowed = SignedDuration::from_mins(min_minutes)..=SignedDuration::from_hours(max_hours);
-    let duration =
-        crate::pki::parse_duration("", &Some(text.into())).ok().flatten().filter(|ttl| allowed.contains(ttl));
+    let duration = parse_timeout(text).ok().and_then(|ttl| std::time::Duration::from(ttl).try_into().ok());
+    let duration = duration.filter(|ttl| allowed.contains(ttl));
     duration.ok_or(format!("give a duration from {min_minutes}m to {max_hours}h, such as 30m"))
 }
 
