@@ -1,6 +1,5 @@
 //! Users and roles in a shared etcd. etcd takes a client's user name from its certificate's common name.
 
-use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use prost::Message;
 
 use super::{Connection, Error, messages::Range};
@@ -134,13 +133,13 @@ impl Connection {
         self.delete(prefix).await
     }
 
-    /// Returns the key prefixes that the roles have access to. Each role costs a request, so they are read on demand.
-    pub fn prefixes(&self) -> impl Stream<Item = Result<String, Error>> {
-        let roles = self.list("/etcdserverpb.Auth/RoleList").map_ok(|roles| stream::iter(roles).map(Ok));
-        let prefixes_of = move |role: String| async move {
-            let permissions = self.request::<Role>("/etcdserverpb.Auth/RoleGet", name_only(&role)).await?.permissions;
-            Ok(stream::iter(permissions.into_iter().filter_map(|it| String::from_utf8(it.key).ok()).map(Ok)))
-        };
-        roles.try_flatten_stream().and_then(prefixes_of).try_flatten()
+    pub async fn roles(&self) -> Result<Vec<String>, Error> {
+        self.list("/etcdserverpb.Auth/RoleList").await
+    }
+
+    /// Returns the key prefixes that a role has access to.
+    pub async fn prefixes(&self, role: &str) -> Result<Vec<String>, Error> {
+        let permissions = self.request::<Role>("/etcdserverpb.Auth/RoleGet", name_only(role)).await?.permissions;
+        Ok(permissions.into_iter().filter_map(|permission| String::from_utf8(permission.key).ok()).collect())
     }
 }

@@ -270,7 +270,8 @@ impl Etcds {
     }
 }
 
-/// Whether the step replaces a healthy member with its new template while the others serve. A repair is no rollout.
+/// Whether the step replaces a healthy member with its new template while the others serve. Restarting a member that
+/// has failed doesn't count.
 fn is_rollout(cluster: &Cluster, step: Step) -> bool {
     let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = step else { return false };
     let member = &cluster.slots[&ordinal];

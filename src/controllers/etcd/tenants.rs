@@ -1,9 +1,8 @@
 //! Finds the control planes that keep their data in an Etcd. Those of a shared Etcd may be in any namespace, and in
 //! another shard, so they are read from etcd's roles and from the API server, and not from a cache.
 
-use std::{collections::BTreeSet, future::ready, pin::pin, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use futures::TryStreamExt;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{Etcds, probe::Probe};
@@ -12,7 +11,7 @@ use crate::{
         matryoshka::{ControlPlaneStatus, EtcdState, SharedKeys},
         problem::{Problem, Reason},
     },
-    etcd::Connection,
+    etcd::{self, Connection},
     lifecycle::TenantName,
     render::etcd::Plan,
     runtime::{ReconcileContext, ReconcileResult, Report, catch_problem},
@@ -29,9 +28,25 @@ pub async fn list(plan: &Plan<'_>, leader: &Connection) -> ReconcileResult<BTree
     if let Some(name) = plan.control_plane() {
         return Ok([TenantName { namespace: plan.namespace(), name: name.into() }].into());
     }
-    let prefixes = leader.prefixes().try_collect::<Vec<_>>().await;
-    let prefixes = prefixes.map_err(|error| Problem::new(Reason::Unreachable, describe(&error)))?;
-    Ok(prefixes.iter().filter_map(|prefix| SharedKeys::tenant_of(prefix)).collect())
+    let unreachable = |error| Problem::new(Reason::Unreachable, describe(&error));
+    let mut tenants = BTreeSet::new();
+    for role in leader.roles().await.map_err(unreachable)? {
+        let prefixes = leader.prefixes(&role).await.map_err(unreachable)?;
+        tenants.extend(prefixes.iter().filter_map(|prefix| SharedKeys::tenant_of(prefix)));
+    }
+    Ok(tenants)
+}
+
+/// Each role costs a request, so this stops at the first match.
+async fn find_other_namespace(leader: &Connection, own_namespace: &str) -> Result<Option<String>, etcd::Error> {
+    for role in leader.roles().await? {
+        let prefixes = leader.prefixes(&role).await?;
+        let mut tenants = prefixes.iter().filter_map(|prefix| SharedKeys::tenant_of(prefix));
+        if let Some(tenant) = tenants.find(|tenant| tenant.namespace != own_namespace) {
+            return Ok(Some(tenant.namespace));
+        }
+    }
+    Ok(None)
 }
 
 /// Reports whether another namespace has data in a shared etcd. If etcd doesn't answer, the last report stays.
@@ -39,11 +54,7 @@ pub async fn report_other_namespace(plan: &Plan<'_>, probe: &Probe, report: &mut
     let Some((leader, _)) = probe.leader().filter(|_| report.details.is_shared) else { return };
     // The polls of a large fleet are too rare for this, because the protection from deletion depends on it.
     report.requeue_at(Timestamp::now() + super::IDLE_POLL);
-    let own_namespace = plan.namespace();
-    let other =
-        |prefix: String| SharedKeys::tenant_of(&prefix).map(|it| it.namespace).filter(|it| *it != own_namespace);
-    let others = leader.prefixes().try_filter_map(|prefix| ready(Ok(other(prefix))));
-    if let Ok(namespace) = pin!(others).try_next().await {
+    if let Ok(namespace) = find_other_namespace(leader, &plan.namespace()).await {
         report.details.used_by = namespace;
     }
 }

@@ -39,7 +39,9 @@ impl Etcds {
             Ok((_, end)) => {
                 // Repeat the trial later, because the node may have caused the failure.
                 slot.clear_at(later(end.at, SignedDuration::from_mins(2)), ctx, report).await?;
-                Problem::new(Reason::Crashing, format!("{}: {}", end.reason, last_error(&end.message)))
+                let error = last_error(&end.message);
+                let why = if error.is_empty() { end.reason.clone() } else { format!("{}: {error}", end.reason) };
+                Problem::new(Reason::Crashing, why)
             }
             Err(problem) => problem,
         };

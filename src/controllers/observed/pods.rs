@@ -111,12 +111,12 @@ pub struct Termination {
 }
 
 impl Termination {
-    fn of(status: &PodStatus, created: Timestamp) -> Self {
+    fn of(status: &PodStatus, created: Timestamp, has_lost_sandbox: bool) -> Self {
         let init_ends = status.init_container_statuses.iter().flatten().filter_map(termination);
         // If the main container never ran, an init container explains the end, and preferably one that failed.
         let end = main_termination(status).or(init_ends.max_by_key(|end| end.exit_code != 0));
         let end = end.cloned().unwrap_or_default();
-        if main_termination(status).is_none() && end.exit_code == 0 && has_lost_sandbox(status) {
+        if main_termination(status).is_none() && end.exit_code == 0 && has_lost_sandbox {
             let reason = status.message.clone().unwrap_or("its sandbox stopped before its container started".into());
             return Self { at: created, message: String::new(), reason, is_success: false };
         }
@@ -189,9 +189,9 @@ impl Summary for PodState {
         // The phase changes only a second later, once the kubelet has stopped the sandbox.
         let runs_once = object.data["spec"]["restartPolicy"] == "Never";
         let has_run = runs_once && main_termination(&status).is_some();
-        let is_finished = has_run
-            || (runs_once && has_lost_sandbox(&status))
-            || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        let has_lost_sandbox = runs_once && has_lost_sandbox(&status);
+        let is_finished =
+            has_run || has_lost_sandbox || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let name = object.name_any();
         let is_gone = is_finished || object.metadata.deletion_timestamp.is_some();
         let created = object.creation_timestamp().map(|time| time.0).unwrap_or_default();
@@ -224,7 +224,7 @@ impl Summary for PodState {
             uid: object.uid().unwrap_or_default(),
             node: object.data["spec"]["nodeName"].as_str().map(String::from),
             deleted_at: object.metadata.deletion_timestamp.as_ref().map(|time| time.0),
-            end: is_finished.then(|| Box::new(Termination::of(&status, created))),
+            end: is_finished.then(|| Box::new(Termination::of(&status, created, has_lost_sandbox))),
             address: status.pod_ip.and_then(|text| text.parse().ok()),
             https_port: https.and_then(|port| port["containerPort"].as_u64()?.try_into().ok()),
             version: label(VERSION_LABEL).and_then(|text| Version::parse(&text).ok()),
