@@ -46,8 +46,9 @@ scenario() {
   drains
   short_faults
   dead_node
+  needs_sandbox "the faults passed, but the pool of volumes, the load balancers and their worker are the namespace cluster's"
+  returning_node
   matryoshka delete demo --purge --yes >/dev/null
-  needs_sandbox "the nodes passed, but the load balancers and their worker are the namespace cluster's"
   load_balancers
 }
 
@@ -118,6 +119,29 @@ dead_node() {
   await_whole
   expect_writes_to_have_resumed
   expect 'MembersShareNode: node * runs several members, which fail together: demo-etcd-?, demo-etcd-?. *' condition MembersShareNode controlplane/demo
+}
+
+members() { field etcd/demo-etcd '.status.members[*].id'; }
+
+returning_node() {
+  step "$VICTIM returns without a volume to offer, so no member leaves the shared node"
+  local before volumes
+  before=$(members)
+  volumes=$(kubectl get persistentvolumes -o name | grep -F "/$VICTIM.")
+  xargs kubectl patch --patch '{"spec": {"storageClassName": "withheld"}}' <<<"$volumes" >/dev/null
+  node_start "$VICTIM"
+  eventually prints "*didn't find available persistent volumes*" condition MembersShareNode controlplane/demo
+  expect "$before" members
+
+  step "once it has volumes, a member moves there, and no request fails"
+  start_client demo 10
+  xargs kubectl patch --patch '{"spec": {"storageClassName": "standard"}}' <<<"$volumes" >/dev/null
+  eventually prints 3 count_nodes_of $MEMBERS
+  await_whole
+  stop_client demo
+  eventually prints '' condition MembersShareNode controlplane/demo
+  eventually prints 'data-demo-etcd-0 data-demo-etcd-1 data-demo-etcd-2' host get pvc -o 'jsonpath={.items[*].metadata.name}'
+  expect '' host get pods -l matryoshka.onmetal.de/app=placement-demo-etcd -o name
 }
 
 load_balancers() {

@@ -18,6 +18,7 @@ pub mod metrics;
 mod ownership;
 mod pacing;
 mod report;
+mod scheduling;
 mod shared_store;
 mod sources;
 pub mod tenant;

@@ -40,6 +40,14 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplaneclasses/status]
   verbs: [patch]
+# The operator finds out whether an etcd member can move to another node, and refuses to log in to a node of the host
+# cluster.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list]
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [get]
 {{- end }}
 # The OwnerReferencesPermissionEnforcement admission plugin requires this, and delete on the owned objects.
 - apiGroups: [matryoshka.onmetal.de]
@@ -59,12 +67,6 @@ rules:
 - apiGroups: [devops.k8s.io]
   resources: [clusters/finalizers, machines/finalizers]
   verbs: [update]
-{{- if not $namespaces }}
-# The operator refuses to log in to a node of the host cluster.
-- apiGroups: [""]
-  resources: [nodes]
-  verbs: [list]
-{{- end }}
 {{- end }}
 {{- if .Values.apis.etcdadm }}
 - apiGroups: [bootstrap.cluster.x-k8s.io]

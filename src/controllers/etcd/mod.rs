@@ -4,6 +4,7 @@
 mod handover;
 mod members;
 mod observe;
+mod placement;
 mod probe;
 mod rebuild;
 mod storage;
@@ -18,6 +19,7 @@ use std::{
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity, jiff::Timestamp};
 use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
 use observe::{Observed, StatefulSetState};
+use placement::Attempts;
 use probe::Probe;
 use serde_json::json;
 
@@ -49,6 +51,13 @@ pub struct Etcds {
     sets: Arc<Cache<Managed<StatefulSetState>>>,
     settings: Settings,
     started_at: Instant,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    credentials: Checked,
+    /// This is None while no members share a node.
+    moves: Option<Attempts>,
 }
 
 impl Etcds {
@@ -104,7 +113,7 @@ impl Etcds {
 
 impl Controller<Etcd> for Etcds {
     type Details = EtcdState;
-    type Memory = Checked;
+    type Memory = Memory;
 
     fn is_suspended(resource: &Etcd) -> bool {
         resource.spec.suspend
@@ -126,7 +135,7 @@ impl Controller<Etcd> for Etcds {
         resource: &Etcd,
         ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-        checked: &mut Checked,
+        memory: &mut Memory,
     ) -> ReconcileResult<String> {
         let mut plan = Plan::new(resource, &self.settings)?;
         report.ignored = plan.ignored();
@@ -152,7 +161,8 @@ impl Controller<Etcd> for Etcds {
         let has_data = is_bootstrapped || seen.claims.values().any(|claim| claim.may_hold_data);
         wanted.missing_root_advice = has_data.then(|| plan.how_to_start_over());
         let root_key_lifetime = resource.spec.deletion_policy.unwrap_or_default().into();
-        report.requeue_at(credentials::ensure(ctx, wanted, root_key_lifetime, checked).await?.next_renewal);
+        let issued = credentials::ensure(ctx, wanted, root_key_lifetime, &mut memory.credentials).await?;
+        report.requeue_at(issued.next_renewal);
         report.details.endpoint =
             Some(etcd::client_url(&format!("{}.{}.svc", plan.name, resource.namespace().unwrap_or_default())));
         report.details.client_secret = Some(etcd::client_secret(&plan.name));
@@ -169,7 +179,7 @@ impl Controller<Etcd> for Etcds {
         handover::move_stopping_leader(&plan, &probe, ctx).await?;
         let cluster = probe.cluster(&plan, &seen);
         probe.report(&plan, cluster.as_ref(), report);
-        seen.report_placement(report);
+        placement::report(&plan, &seen, memory.moves.as_ref(), report);
         if cluster.is_some() {
             record_bootstrap(resource, &seen, ctx).await?;
             ensure_auth(resource, &plan, &probe, ctx, report).await;
@@ -202,6 +212,7 @@ impl Controller<Etcd> for Etcds {
 
         // Evaluate the cluster again, because applying the StatefulSet may have outdated pods or changed their number.
         if let Some(cluster) = probe.cluster(&plan, &seen) {
+            self.ensure_spread(&plan, &seen, &cluster, ctx, report, &mut memory.moves).await?;
             return self.advance(&plan, &seen, &probe, &cluster, ctx, report).await;
         }
         let is_bootstrapping = join_policy == JoinPolicy::Bootstrap;

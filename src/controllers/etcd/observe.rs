@@ -8,14 +8,13 @@ use serde_json::Value;
 
 use super::{Etcds, probe};
 use crate::{
-    api::matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
     controllers::observed::{Contents, Managed, PodState, VolumeClaim, rollout},
-    etcd::Volume,
+    etcd::{Placement, Volume},
     render::{
         etcd::{self, Plan},
         quantity,
     },
-    runtime::{ConditionStatus, ReconcileContext, ReconcileResult, Report},
+    runtime::{ReconcileContext, ReconcileResult},
 };
 
 pub struct StatefulSetState {
@@ -71,20 +70,9 @@ impl Observed {
         self.set.as_ref().map(|set| set.contents.replicas).max(count_for_volumes).unwrap_or(1).clamp(1, 5)
     }
 
-    /// Reports members that share a node. The scheduler only prefers to keep members apart, and a local volume then
-    /// ties each member to its node.
-    pub fn report_placement(&self, report: &mut Report<EtcdState>) {
-        let mut by_node: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for pod in self.pods.values().filter(|pod| !pod.is_finished) {
-            pod.node.iter().for_each(|node| by_node.entry(node).or_default().push(&pod.name));
-        }
-        let Some((node, members)) = by_node.iter().find(|(_, members)| members.len() > 1) else { return };
-        let message = format!(
-            "node {node} runs several members, which fail together: {}. To move a member, add a node, and then \
-             delete that member's PersistentVolumeClaim and pod",
-            members.join(", ")
-        );
-        report.condition(MEMBERS_SHARE_NODE, ConditionStatus::True, MEMBERS_SHARE_NODE, &message);
+    pub fn placement(&self) -> Placement<'_> {
+        let running = self.pods.iter().filter(|(_, pod)| !pod.is_finished);
+        Placement::new(running.filter_map(|(ordinal, pod)| Some((*ordinal, pod.node.as_deref()?))))
     }
 
     pub fn is_all_empty(&self) -> bool {

@@ -54,7 +54,7 @@ pub struct PodState {
 }
 
 pub struct Unready {
-    pub(super) created: Timestamp,
+    pub created: Timestamp,
     pub(super) since: Timestamp,
     pub(super) stage: Stage,
     pub problem: Option<Problem>,
@@ -171,6 +171,12 @@ impl PodState {
 
     pub fn exit(&self) -> Option<&Exit> {
         self.unready.as_ref()?.exit.as_ref()
+    }
+
+    /// Returns the scheduler's reason for finding no node.
+    pub fn why_unscheduled(&self) -> Option<&str> {
+        let Stage::Unscheduled(why) = &self.unready.as_ref()?.stage else { return None };
+        Some(why)
     }
 
     pub fn is_terminating(&self) -> bool {

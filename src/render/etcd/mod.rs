@@ -2,6 +2,7 @@
 
 pub mod rebuild;
 mod stateful_set;
+mod trial;
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
