@@ -2,9 +2,10 @@
 //! that serves only some namespaces may lack the rights for them.
 
 use k8s_openapi::api::{core::v1::Node, storage::v1::StorageClass};
-use kube::{Api, api::ListParams};
+use kube::{Api, ResourceExt, api::ListParams};
 
 use super::{ReconcileContext, ReconcileError, ReconcileResult};
+use crate::api::names::DEFAULT_STORAGE_CLASS_ANNOTATION;
 
 impl ReconcileContext {
     /// Returns false if each node is cordoned or is one of these.
@@ -18,12 +19,20 @@ impl ReconcileContext {
         }
     }
 
-    /// Returns whether this StorageClass is known to give a claim its volume only once the claim's pod has a node.
-    pub async fn waits_for_first_consumer(&self, class: &str) -> ReconcileResult<bool> {
-        match Api::<StorageClass>::all(self.runtime.client.clone()).get(class).await {
-            Ok(class) => Ok(class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")),
-            Err(kube::Error::Api(status)) if [403, 404].contains(&status.code) => Ok(false),
-            Err(error) => Err(ReconcileError::of_request("read", &format!("StorageClass {class:?}"), error)),
-        }
+    /// Returns whether a new claim of this StorageClass, or else of the default one, is known to get its volume only once
+    /// its pod has a node.
+    pub async fn waits_for_first_consumer(&self, name: Option<&str>) -> ReconcileResult<bool> {
+        let classes = match Api::<StorageClass>::all(self.runtime.client.clone()).list(&Default::default()).await {
+            Ok(classes) => classes,
+            Err(kube::Error::Api(status)) if status.code == 403 => return Ok(false),
+            Err(error) => return Err(ReconcileError::of_request("list", "StorageClasses", error)),
+        };
+        let is_chosen = |class: &StorageClass| match name {
+            Some(name) => class.name_any() == name,
+            None => class.annotations().get(DEFAULT_STORAGE_CLASS_ANNOTATION).is_some_and(|value| value == "true"),
+        };
+        // Of several default classes, Kubernetes takes the newest.
+        let class = classes.into_iter().filter(is_chosen).max_by_key(ResourceExt::creation_timestamp);
+        Ok(class.is_some_and(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")))
     }
 }

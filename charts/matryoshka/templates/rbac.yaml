@@ -47,7 +47,7 @@ rules:
   verbs: [list]
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses]
-  verbs: [get]
+  verbs: [list]
 {{- end }}
 # The OwnerReferencesPermissionEnforcement admission plugin requires this, and delete on the owned objects.
 - apiGroups: [matryoshka.onmetal.de]

@@ -10,7 +10,10 @@ use tokio::time::timeout;
 
 use super::{CHECK_TIMEOUT, Finding, Findings};
 use crate::{
-    api::{GROUP, names::LEFT_BEHIND_LABEL},
+    api::{
+        GROUP,
+        names::{DEFAULT_STORAGE_CLASS_ANNOTATION, LEFT_BEHIND_LABEL},
+    },
     client::HostCluster,
 };
 
@@ -175,7 +178,7 @@ async fn nodes(host: &HostCluster) -> anyhow::Result<Finding> {
 async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
     let classes = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
     let is_default = |class: &&StorageClass| {
-        class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|value| value == "true")
+        class.annotations().get(DEFAULT_STORAGE_CLASS_ANNOTATION).is_some_and(|value| value == "true")
     };
     Ok(match classes.iter().find(is_default) {
         Some(class) if class.allow_volume_expansion == Some(true) => {

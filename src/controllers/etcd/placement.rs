@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
-use super::{Etcds, Observed, storage};
+use super::{Attempts, Etcds, Observed, storage};
 use crate::{
     api::{
         matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
@@ -22,48 +22,13 @@ use crate::{
     util::time::later,
 };
 
-/// The scheduler says this of a node that passes all of its other checks.
-const FITS_BUT_FOR_AFFINITY: &str = "didn't match pod affinity rules";
 /// The scheduler rejects a trial pod until its claim exists, so an earlier refusal isn't final.
 const TRIAL_TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
-const MIN_TRIAL_INTERVAL: Duration = Duration::from_secs(10);
-const MAX_TRIAL_INTERVAL: Duration = Duration::from_mins(10);
-const MAX_MOVE_INTERVAL: Duration = Duration::from_hours(24);
-
-/// The attempts to separate the members since they began to share a node.
-pub struct Attempts {
-    since: Instant,
-    next_trial: Instant,
-    moves: u32,
-    /// Why the last trial moved no member.
-    obstacle: Option<String>,
-}
 
 enum Verdict {
     Pending,
-    Fits,
+    Fits { has_new_volume: bool },
     Refused(String),
-}
-
-impl Attempts {
-    fn new(now: Instant) -> Self {
-        Self { since: now, next_trial: now, moves: 0, obstacle: None }
-    }
-
-    /// A node that was briefly away is used soon, and a host that never has room sees few trial pods.
-    fn record_refusal(&mut self, obstacle: String, now: Instant) {
-        self.next_trial = now + ((now - self.since) / 4).clamp(MIN_TRIAL_INTERVAL, MAX_TRIAL_INTERVAL);
-        self.obstacle = Some(obstacle);
-    }
-
-    /// The scheduler may choose a shared node again, as for an overlay's affinity. So each move waits four times as long
-    /// as the one before.
-    fn record_move(&mut self, now: Instant) {
-        let interval = Duration::from_mins(1).saturating_mul(4u32.saturating_pow(self.moves));
-        self.next_trial = now + interval.min(MAX_MOVE_INTERVAL);
-        self.moves += 1;
-        self.obstacle = None;
-    }
 }
 
 pub fn report(plan: &Plan<'_>, seen: &Observed, attempts: Option<&Attempts>, report: &mut Report<EtcdState>) {
@@ -107,21 +72,25 @@ impl Etcds {
         };
         let now = Instant::now();
         let attempts = attempts.get_or_insert_with(|| Attempts::new(now));
-        if now < attempts.next_trial {
-            report.requeue_after(attempts.next_trial - now);
+        let Some(due) = attempts.next_trial else { return Ok(()) };
+        let etcd = format!("{}/{}", plan.namespace(), plan.name);
+        let wait = if now < due { Some(due - now) } else { self.move_lease.acquire(&etcd, now).err() };
+        if let Some(wait) = wait {
+            report.requeue_after(wait);
             return slot.clear(ctx).await.map(drop);
         }
         // A trial that fails, as on a quota, leaves a healthy etcd ready.
-        let (verdict, has_new_volume) = catch_problem(self.try_move(plan, seen, &wanted, ctx, report).await)?
-            .unwrap_or_else(|problem| (Verdict::Refused(format!("it {problem}")), false));
-        match verdict {
+        let verdict = catch_problem(self.try_move(plan, seen, &wanted, ctx, report).await)?;
+        match verdict.unwrap_or_else(|problem| Verdict::Refused(format!("it {problem}"))) {
             Verdict::Pending => Ok(()),
             Verdict::Refused(obstacle) => {
+                self.move_lease.release(&etcd);
                 attempts.record_refusal(obstacle, now);
+                // The next reconcile reports the obstacle, and deletes the trial pod.
                 report.requeue_after(Duration::ZERO);
                 Ok(())
             }
-            Verdict::Fits => {
+            Verdict::Fits { has_new_volume } => {
                 slot.clear(ctx).await?;
                 // The pod stops gracefully, so no request fails. If the next pod has no data, its member is removed and
                 // joins again, like any that has lost its volume.
@@ -138,11 +107,26 @@ impl Etcds {
         }
     }
 
+    /// Deletes a trial pod that nothing waits for, as when the Etcd has fallen asleep or lost its quorum meanwhile.
+    pub(super) async fn expire_placement_trial(
+        &self,
+        plan: &Plan<'_>,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<EtcdState>,
+    ) -> ReconcileResult<()> {
+        let slot = self.placement_slot(plan);
+        let pods = ctx.group(&self.caches.pods, &slot.app);
+        match pods.iter().find_map(|pod| pod.unready.as_ref()).filter(|_| ctx.suspended_by.is_none()) {
+            Some(unready) => slot.clear_at(later(unready.created, TRIAL_TIMEOUT * 4), ctx, report).await,
+            None => Ok(()),
+        }
+    }
+
     fn placement_slot(&self, plan: &Plan<'_>) -> JobSlot<'_> {
         JobSlot { caches: &self.caches, app: names::app_label("Placement", &plan.name) }
     }
 
-    /// Asks the scheduler through a trial pod. Also returns whether the member would get a new volume.
+    /// Asks the scheduler through a trial pod.
     async fn try_move(
         &self,
         plan: &Plan<'_>,
@@ -150,29 +134,31 @@ impl Etcds {
         wanted: &Move<'_>,
         ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
-    ) -> ReconcileResult<(Verdict, bool)> {
+    ) -> ReconcileResult<Verdict> {
+        let volume_size = storage::smallest_volume(plan, seen);
+        if plan.has_required_pod_rules(volume_size)? {
+            return Ok(Verdict::Refused("it can't test the overlay's required pod affinity or topology spread".into()));
+        }
         if !ctx.may_have_other_node(&wanted.excluded_nodes).await? {
-            return Ok((Verdict::Refused("the host cluster has no other schedulable node".into()), false));
+            return Ok(Verdict::Refused("the host cluster has no other schedulable node".into()));
         }
         // A volume that was made for its pod's node may be tied to that node or its zone. Any other class would give
-        // the trial a real volume, and wouldn't put it where the pod should go.
-        let claim_class = seen.claims.get(&wanted.ordinal).and_then(|claim| claim.class.as_ref());
-        let has_new_volume = match plan.storage.storage_class_name.as_ref().or(claim_class) {
-            Some(class) if !class.is_empty() && !plan.storage.ephemeral => ctx.waits_for_first_consumer(class).await?,
-            _ => false,
-        };
+        // the trial a real volume, and wouldn't put it where the pod should go. A smaller volume would lower etcd's quota.
+        let has_new_volume = seen.claims.get(&wanted.ordinal).is_some_and(|claim| claim.requested <= plan.size)
+            && ctx.waits_for_first_consumer(plan.storage.storage_class_name.as_deref()).await?;
         let slot = self.placement_slot(plan);
-        let trial = plan.placement_trial(&slot.app, wanted, has_new_volume, storage::smallest_volume(plan, seen))?;
+        let trial = plan.placement_trial(&slot.app, wanted, has_new_volume, volume_size)?;
         let pods = ctx.group(&self.caches.pods, &slot.app);
         let Some(pod) = pods.iter().find(|pod| pod.name == trial.name_any() && !pod.is_terminating()) else {
             if slot.clear(ctx).await? {
                 ctx.apply(&trial, None, Lifetime::Owned).await?;
             }
-            return Ok((Verdict::Pending, has_new_volume));
+            return Ok(Verdict::Pending);
         };
         let deadline = pod.unready.as_ref().map(|unready| later(unready.created, TRIAL_TIMEOUT));
-        let verdict = match (pod.why_unscheduled(), deadline.filter(|deadline| Timestamp::now() < *deadline)) {
-            (Some(why), _) if why.contains(FITS_BUT_FOR_AFFINITY) => Verdict::Fits,
+        let refusal = pod.why_unscheduled().map(without_preemption);
+        Ok(match (refusal, deadline.filter(|deadline| Timestamp::now() < *deadline)) {
+            (Some(why), _) if why.contains("didn't match pod affinity rules") => Verdict::Fits { has_new_volume },
             (_, Some(deadline)) => {
                 report.requeue_at(deadline);
                 Verdict::Pending
@@ -180,9 +166,14 @@ impl Etcds {
             (why, None) => {
                 Verdict::Refused(format!("the scheduler found none: {}", why.unwrap_or("it gave no reason")))
             }
-        };
-        Ok((verdict, has_new_volume))
+        })
     }
+}
+
+/// The scheduler goes on to say what evicting other pods would achieve. A member would evict none, because it fits on
+/// its old node.
+fn without_preemption(refusal: &str) -> &str {
+    refusal.split_once(" preemption:").map_or(refusal, |(before, _)| before)
 }
 
 #[cfg(test)]
@@ -190,26 +181,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn moves_that_do_not_help_slow_down_to_one_a_day() {
-        let now = Instant::now();
-        let mut attempts = Attempts::new(now);
-        let minutes: Vec<u64> = (0..40)
-            .map(|_| {
-                attempts.record_move(now);
-                (attempts.next_trial - now).as_secs() / 60
-            })
-            .collect();
-        assert_eq!((&minutes[..7], minutes[39]), (&[1, 4, 16, 64, 256, 1024, 1440][..], 1440));
-    }
-
-    #[test]
-    fn trials_that_are_refused_slow_down_to_one_in_ten_minutes() {
-        let start = Instant::now();
-        let wait_after = |seconds| {
-            let (mut attempts, now) = (Attempts::new(start), start + Duration::from_secs(seconds));
-            attempts.record_refusal(String::new(), now);
-            (attempts.next_trial - now).as_secs()
-        };
-        assert_eq!([0, 120, 86_400].map(wait_after), [10, 30, 600]);
+    fn a_node_that_has_room_only_after_preemption_is_not_counted() {
+        let refusal = "0/3 nodes are available: 1 Insufficient cpu. preemption: 0/3 nodes are available: 1 node(s) didn't \
+                       match pod affinity rules.";
+        assert_eq!(without_preemption(refusal), "0/3 nodes are available: 1 Insufficient cpu.");
     }
 }

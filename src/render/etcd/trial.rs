@@ -20,8 +20,8 @@ impl Plan<'_> {
     /// Returns a pod that asks the scheduler whether the member could move, with a new volume or with its own.
     ///
     /// The scheduler has no dry run, and a pod that it placed would use up the volume that the member needs. So this pod
-    /// requires an affinity that no pod satisfies. The scheduler checks that last, and so blames it only for nodes that
-    /// would otherwise fit.
+    /// requires an affinity that no pod satisfies. The scheduler checks that after taints, resources and volumes, and so
+    /// blames it only for nodes that have room.
     pub fn placement_trial(
         &self,
         app: &str,
@@ -47,6 +47,19 @@ impl Plan<'_> {
         let pod_affinity = affinity.pod_affinity.get_or_insert_default();
         pod_affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default().push(unsatisfiable);
         Ok(self.trial_pod("placement", app, spec))
+    }
+
+    /// Returns whether the overlay requires something of the pods beside a member, which a placement trial can't test.
+    pub fn has_required_pod_rules(&self, volume_size: u64) -> Result<bool, Problem> {
+        let pod = self.members(1, volume_size)?.pod();
+        let affinity = pod.affinity.unwrap_or_default();
+        let required = [
+            affinity.pod_affinity.and_then(|rules| rules.required_during_scheduling_ignored_during_execution),
+            affinity.pod_anti_affinity.and_then(|rules| rules.required_during_scheduling_ignored_during_execution),
+        ];
+        let mut spread = pod.topology_spread_constraints.into_iter().flatten();
+        Ok(required.into_iter().flatten().any(|terms| !terms.is_empty())
+            || spread.any(|constraint| constraint.when_unsatisfiable == "DoNotSchedule"))
     }
 
     fn volume_of(&self, ordinal: usize) -> Volume {
