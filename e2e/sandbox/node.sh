@@ -137,7 +137,7 @@ start_network_policies() {
   [[ $PROGRAMS != packaged ]] || return 0
   install -D "$PKI/ca.crt" $account/ca.crt
   kubectl -n kube-system create token network-policies --duration 720h >$account/token
-  KUBERNETES_SERVICE_HOST=$NODE_IP KUBERNETES_SERVICE_PORT=6443 daemon "$TOOLS/network-policies/bin/kube-network-policies" --disable-nri
+  daemon_of_ours enforce_network_policies
   # Its own rules need the queue statement of nftables, which some kernels lack. These hand it every connection of a pod.
   local range tables=iptables side
   for range in ${POD_RANGES/,/ }; do
@@ -146,6 +146,13 @@ start_network_policies() {
     done
     tables=ip6tables
   done
+}
+
+# Now and then the enforcer fails to open its queue. It doesn't exit then, and no pod on its node can connect.
+enforce_network_policies() {
+  KUBERNETES_SERVICE_HOST=$NODE_IP KUBERNETES_SERVICE_PORT=6443 "$TOOLS/network-policies/bin/kube-network-policies" --disable-nri &
+  (wait_for 15 grep -q . /proc/net/netfilter/nfnetlink_queue) || kill -KILL $!
+  wait
 }
 
 # start_services NAME: runs on the node.
