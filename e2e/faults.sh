@@ -88,7 +88,18 @@ delete_chosen() {
   [[ $DURING ]] || eventually prints "!($uid)" field "$CHOSEN" .metadata.uid
 }
 
-delete_owned() { choose "${OWNED[@]}" && delete_chosen; }
+# An API server learns of custom resources only 30 s after it has started. Until then, its plugin
+# OwnerReferencesPermissionEnforcement refuses every object that one owns, and no operator could recreate a Service.
+accepts_owned_objects() {
+  host create --dry-run=server --as system:serviceaccount:matryoshka-system:matryoshka -f - <<<"{apiVersion: v1, kind: ConfigMap, metadata: {name: owned,
+    ownerReferences: [{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane, name: demo, uid: any, blockOwnerDeletion: true}]}}"
+}
+
+delete_owned() {
+  choose "${OWNED[@]}"
+  [[ $DURING || $CHOSEN != service/* ]] || eventually accepts_owned_objects
+  delete_chosen
+}
 
 delete_vital() { choose "${VITAL[@]}" && delete_chosen; }
 
