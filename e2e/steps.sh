@@ -87,6 +87,11 @@ await_ready() {
 # pods APP JQ: a value of each of a component's pods, on one line.
 pods() { host get pods -l "matryoshka.onmetal.de/app=$1" -o json | jq -r "[.items[] | $2] | join(\" \")"; }
 
+# nodes_of APP: those of its pods that aren't stopping.
+nodes_of() { pods "$1" 'select(.metadata.deletionTimestamp | not).spec.nodeName'; }
+
+count_nodes_of() { nodes_of "$1" | tr ' ' '\n' | sort -u | grep -c .; }
+
 revision() { field "deployment/$1" '.metadata.annotations.deployment\.kubernetes\.io/revision'; }
 
 # restricted_namespace NAME

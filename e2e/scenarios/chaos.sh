@@ -30,12 +30,11 @@ count_writes() { writes | wc -l; }
 
 has_new_writes() { (($(count_writes) > $1 + 5)); }
 
-count_nodes_of_members() { pods etcd-demo-etcd .spec.nodeName | tr ' ' '\n' | sort -u | grep -c .; }
-
 is_whole() {
   prints 'true true true' pods etcd-demo-etcd '.status.containerStatuses[0].ready' &&
     prints '2 2 2' host get deployments -o 'jsonpath={.items[*].status.readyReplicas}' &&
-    prints 3 count_nodes_of_members && prints 'Ready: 3 of 3*' readiness etcd/demo-etcd && prints 'UpToDate: *' condition UpToDate controlplane/demo
+    prints 3 count_nodes_of etcd-demo-etcd && prints 2 count_nodes_of kubeapiserver-demo &&
+    prints 'Ready: 3 of 3*' readiness etcd/demo-etcd && prints 'UpToDate: *' condition UpToDate controlplane/demo
 }
 
 await_whole() {

@@ -20,11 +20,6 @@ clean_up() { [[ $E2E_PROVIDER != namespace ]] || in_sandbox worker_down; }
 
 tenant() { within "$TENANT" "$@"; }
 
-# nodes_of APP: those of its pods that aren't stopping.
-nodes_of() { pods "$1" 'select(.metadata.deletionTimestamp | not).spec.nodeName'; }
-
-count_nodes_of() { nodes_of "$1" | tr ' ' '\n' | sort -u | grep -c .; }
-
 await_whole() {
   eventually prints 'true true true' pods $MEMBERS '.status.containerStatuses[0].ready'
   eventually prints 'Ready: 3 of 3 *' readiness etcd/demo-etcd
@@ -33,6 +28,7 @@ await_whole() {
 }
 
 scenario() {
+  shopt -s extglob
   install_chart
   restricted_namespace "$NAMESPACE"
   expect '' kubectl get nodes -l topology.kubernetes.io/zone -o name --ignore-not-found
@@ -44,6 +40,7 @@ scenario() {
   expect '' condition MembersShareNode controlplane/demo
 
   drains
+  shared_api_node
   short_faults
   dead_node
   needs_sandbox "the faults passed, but the pool of volumes, the load balancers and their worker are the namespace cluster's"
@@ -65,6 +62,22 @@ drains() {
   done
   stop_client demo
   expect 2 count_nodes_of $SERVERS
+}
+
+shared_api_node() {
+  local kept others
+  read -r kept _ <<<"$(nodes_of $SERVERS)"
+  step "both API servers run on $kept while the other nodes are cordoned, and one moves once they aren't"
+  start_client demo 10
+  others=$(kubectl get nodes -l '!node-role.kubernetes.io/control-plane' -o name | grep -vx "node/$kept")
+  xargs kubectl cordon <<<"$others" >/dev/null
+  host delete pods -l matryoshka.onmetal.de/app=$SERVERS --field-selector "spec.nodeName!=$kept" >/dev/null
+  eventually prints "$kept $kept" nodes_of $SERVERS
+  await_whole
+  xargs kubectl uncordon <<<"$others" >/dev/null
+  eventually prints 2 count_nodes_of $SERVERS
+  await_whole
+  stop_client demo
 }
 
 # The worst node to lose has etcd's leader and an API server. Until there is one, the leader is made to hand over.
@@ -113,6 +126,8 @@ dead_node() {
   eventually prints "NodeUnreachable: etcd: *node $VICTIM*${cure[0]}*${cure[1]}" condition UpToDate controlplane/demo
   step "  $(condition UpToDate controlplane/demo)"
   eventually prints 'Ready: *' readiness controlplane/demo
+  step "its API server is replaced sooner than after Kubernetes' five minutes"
+  wait_for 120 prints "!(*$VICTIM*)" nodes_of $SERVERS
 
   step "the cure that the status gives brings three members back, and it says that two share a node"
   for command in "${cure[@]}"; do quietly sh -c "$command"; done
@@ -141,7 +156,7 @@ returning_node() {
   stop_client demo
   eventually prints '' condition MembersShareNode controlplane/demo
   eventually prints 'data-demo-etcd-0 data-demo-etcd-1 data-demo-etcd-2' host get pvc -o 'jsonpath={.items[*].metadata.name}'
-  expect '' host get pods -l matryoshka.onmetal.de/app=placement-demo-etcd -o name
+  expect '' host get pods -l matryoshka.onmetal.de/app=placement-$MEMBERS -o name
 }
 
 load_balancers() {

@@ -1,8 +1,15 @@
 //! Ensures the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and reports its rollout.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::{
+    api::{apps::v1::Deployment, core::v1::PodSpec},
+    jiff::Timestamp,
+};
+use kube::{ResourceExt, api::DeleteParams};
 
 use super::{
     network_policies::NetworkPolicies,
@@ -10,6 +17,7 @@ use super::{
         PodState, diagnose,
         rollout::{self, Rollout},
     },
+    placement::{Attempts, Placement, Trial, Trials},
 };
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
@@ -26,14 +34,22 @@ use crate::{
 pub struct Components {
     pub deployments: Arc<Cache<Rollout>>,
     pub pods: Arc<Cache<PodState>>,
+    pub trials: Arc<Trials>,
     pub network_policies: Arc<NetworkPolicies>,
     pub settings: Settings,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    debounce: InputDebounce,
+    /// This is None while no replicas share a node.
+    moves: Option<Attempts>,
 }
 
 /// Delays a rollout until the pods' Secrets and ConfigMaps have stopped changing. Secrets change in bursts, for example
 /// at a renewal, and each change would start pods that the next change stops.
 #[derive(Default)]
-pub struct InputDebounce {
+struct InputDebounce {
     checksum: Option<String>,
     /// How many reconciles in a row have been delayed.
     delays: u8,
@@ -82,11 +98,50 @@ impl Components {
         let digests = ctx.digests(plan.sources()).await?;
         Ok(plan.render(&digests)?)
     }
+
+    fn placement_trial(&self, component: &impl Component) -> Trial<'_> {
+        self.trials.of(&component.namespace().unwrap_or_default(), &component.deployment_name(), &component.app_label())
+    }
+
+    /// Replaces a pod that shares its node with another replica, once a different node can take it. Call this only after
+    /// the rollout has finished.
+    async fn ensure_spread(
+        &self,
+        component: &impl Component,
+        template: PodSpec,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<Replicas>,
+        attempts: &mut Option<Attempts>,
+    ) -> ReconcileResult<()> {
+        let pods = ctx.group(&self.pods, &component.app_label());
+        // The scheduler counts a pod that is stopping, and would keep the new one away from its node.
+        if let Some(stop) = pods.iter().filter_map(|pod| pod.deleted_at).find(|stop| Timestamp::now() < *stop) {
+            report.requeue_at(stop);
+            return Ok(());
+        }
+        let pods: Vec<Arc<PodState>> = pods.into_iter().filter(|pod| !pod.is_gone).collect();
+        if ctx.suspended_by.is_some() || !pods.iter().all(|pod| pod.is_ready()) {
+            return Ok(());
+        }
+        let trial = self.placement_trial(component);
+        let nodes = pods.iter().enumerate().filter_map(|(index, pod)| Some((index, pod.node.as_deref()?)));
+        let Some(wanted) = Placement::new(nodes).next_move(None) else {
+            *attempts = None;
+            return trial.clear(ctx).await.map(drop);
+        };
+        let attempts = attempts.get_or_insert_with(|| Attempts::new(Instant::now()));
+        if trial.is_due(attempts, ctx, report).await? && trial.run(template, &wanted, attempts, ctx, report).await? {
+            let (pod, why) =
+                (&pods[wanted.index], "it shares a node with another replica, and another node can take it");
+            ctx.delete(&self.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await?;
+        }
+        Ok(())
+    }
 }
 
 impl<C: Component + Sync> Controller<C> for Components {
     type Details = Replicas;
-    type Memory = InputDebounce;
+    type Memory = Memory;
 
     const IS_FIRST_STATUS_AWAITED: bool = false;
 
@@ -99,12 +154,15 @@ impl<C: Component + Sync> Controller<C> for Components {
         component: &C,
         ctx: &mut ReconcileContext,
         report: &mut Report<Replicas>,
-        debounce: &mut InputDebounce,
+        memory: &mut Memory,
     ) -> ReconcileResult<String> {
+        if C::ALL_REPLICAS_SERVE {
+            self.placement_trial(component).expire(ctx, report).await?;
+        }
         let existing = ctx.cached(&self.deployments, &component.deployment_name());
         let built = self.build(component, ctx, report).await;
         if let Ok(deployment) = &built {
-            debounce.retry_if_inputs_changed(deployment, ctx).await?;
+            memory.debounce.retry_if_inputs_changed(deployment, ctx).await?;
         }
         // What the condition DeploymentFailure says if the build or the apply fails.
         let (status, reason) = if built.is_err() {
@@ -114,9 +172,12 @@ impl<C: Component + Sync> Controller<C> for Components {
         };
         // If another operator release rendered this resource, its pod template stays until its ControlPlane is updated.
         let keeps_template = self.settings.keeps_template(&component.common().provenance);
-        let applied = match built {
-            Ok(deployment) => rollout::ensure(&self.deployments, &deployment, keeps_template, ctx).await,
-            Err(error) => Err(error),
+        let (applied, template) = match built {
+            Ok(deployment) => (
+                rollout::ensure(&self.deployments, &deployment, keeps_template, ctx).await,
+                deployment.spec.and_then(|spec| spec.template.spec).filter(|_| !keeps_template),
+            ),
+            Err(error) => (Err(error), None),
         };
 
         // The status reports the existing Deployment even if the apply has failed.
@@ -134,6 +195,10 @@ impl<C: Component + Sync> Controller<C> for Components {
             let pods = ctx.group(&self.pods, &component.app_label());
             diagnose(&pods, ctx, report).await?;
         }
-        Ok(progress?)
+        let progress = progress?;
+        if let Some(template) = template.filter(|_| C::ALL_REPLICAS_SERVE && component.common().replicas > 1) {
+            self.ensure_spread(component, template, ctx, report, &mut memory.moves).await?;
+        }
+        Ok(progress)
     }
 }

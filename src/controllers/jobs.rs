@@ -8,10 +8,10 @@ use k8s_openapi::{
     api::core::v1::Pod,
     jiff::{SignedDuration, Timestamp},
 };
-use kube::{ResourceExt, api::DeleteParams};
+use kube::ResourceExt;
 use serde_json::Value;
 
-use super::observed::{Caches, PodState, Termination, check_nodes, diagnose};
+use super::observed::{Caches, PodState, Termination, check_nodes, delete_pods, diagnose};
 use crate::{
     api::problem::{Problem, Reason},
     backup::{Failure, JobResult},
@@ -123,10 +123,6 @@ impl JobSlot<'_> {
 
     /// Deletes the slot's pods. Returns true if there were none.
     pub async fn clear(&self, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
-        let pods = ctx.group(&self.caches.pods, &self.app);
-        for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
-            ctx.delete_quietly(&self.caches.pods, &pod.name, &pod.uid, DeleteParams::default()).await?;
-        }
-        Ok(pods.is_empty())
+        delete_pods(&self.caches.pods, &self.app, ctx).await
     }
 }

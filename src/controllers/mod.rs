@@ -18,6 +18,7 @@ mod machine;
 mod network_policies;
 mod observed;
 mod operation;
+mod placement;
 mod pool;
 pub mod routes;
 mod sites;
@@ -99,10 +100,12 @@ pub async fn start(
     let pods = observed::watch::<Pod, _>(runtime).await;
     let deployments = observed::watch::<Deployment, _>(runtime).await;
     let network_policies = network_policies::NetworkPolicies::start(runtime, policy.network.clone()).await;
+    let trials = placement::Trials::new(pods.clone());
     if has_components {
         let components = Arc::new(Components {
             deployments: deployments.clone(),
             pods: pods.clone(),
+            trials: trials.clone(),
             network_policies: network_policies.clone(),
             settings: settings.clone(),
         });
@@ -123,7 +126,7 @@ pub async fn start(
     let has_classes = enabled.contains("controlplaneclass");
     let caches = Caches::start(runtime, pods, deployments, network_policies, store.clone(), has_classes).await;
     if etcd {
-        drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
+        drive(runtime, etcd::Etcds::start(runtime, caches.clone(), trials, settings.clone()).await).await;
     }
     if control_plane {
         let controller = control_plane::ControlPlanes::start(

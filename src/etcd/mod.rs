@@ -4,7 +4,6 @@ mod access;
 mod client;
 mod keys;
 mod messages;
-mod placement;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -12,5 +11,4 @@ mod tests;
 pub use client::{Connection, Error, KeyCount};
 pub use keys::{Entry, Reader, Writer};
 pub use messages::Status;
-pub use placement::{Move, Placement};
 pub use steps::{Cluster, Health, JoinPolicy, Member, MemberSlot, Step, Volume};

@@ -15,6 +15,7 @@ pub mod inputs;
 pub mod kubeconfig;
 pub mod network_policies;
 mod overlay;
+pub mod placement;
 pub mod pod;
 pub mod pool;
 pub mod quantity;

@@ -15,6 +15,7 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 use kube::core::ObjectMeta;
+use serde_json::{Value, json};
 
 use crate::api::names::APP_LABEL;
 
@@ -124,6 +125,19 @@ pub fn node_anti_affinity(app: &str) -> PodAntiAffinity {
     };
     let preferred = vec![WeightedPodAffinityTerm { weight: 100, pod_affinity_term }];
     PodAntiAffinity { preferred_during_scheduling_ignored_during_execution: Some(preferred), ..Default::default() }
+}
+
+/// Adds to the user's tolerations, so that a pod without data leaves a dead node after 20 s, and not after five minutes.
+pub fn with_quick_eviction(tolerations: &Value) -> Vec<Value> {
+    let mut all = tolerations.as_array().cloned().unwrap_or_default();
+    for key in ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"] {
+        // An empty key or effect matches all.
+        let matches = |given: &Value, wanted| given.as_str().is_none_or(|text| text.is_empty() || text == wanted);
+        if !all.iter().any(|given| matches(&given["key"], key) && matches(&given["effect"], "NoExecute")) {
+            all.push(json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 20}));
+        }
+    }
+    all
 }
 
 /// Use this only with several replicas: a budget for a single pod would block every drain, or protect nothing. With

@@ -3,7 +3,6 @@
 
 mod handover;
 mod members;
-mod move_limits;
 mod observe;
 mod placement;
 mod probe;
@@ -19,7 +18,6 @@ use std::{
 
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity, jiff::Timestamp};
 use kube::{ResourceExt, api::DeleteParams, core::ObjectMeta};
-use move_limits::{Attempts, MoveLease};
 use observe::{Observed, StatefulSetState};
 use probe::Probe;
 use serde_json::json;
@@ -27,6 +25,7 @@ use serde_json::json;
 use super::{
     credentials::{self, Checked},
     observed::{self, Caches, Managed, PodState, rollout},
+    placement::{Attempts, Trials},
 };
 use crate::{
     api::{
@@ -52,7 +51,7 @@ pub struct Etcds {
     sets: Arc<Cache<Managed<StatefulSetState>>>,
     settings: Settings,
     started_at: Instant,
-    move_lease: MoveLease,
+    trials: Arc<Trials>,
 }
 
 #[derive(Default)]
@@ -63,9 +62,14 @@ pub struct Memory {
 }
 
 impl Etcds {
-    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, settings: Settings) -> Arc<Self> {
+    pub async fn start(
+        runtime: &Arc<Runtime>,
+        caches: Arc<Caches>,
+        trials: Arc<Trials>,
+        settings: Settings,
+    ) -> Arc<Self> {
         let sets = observed::watch::<StatefulSet, _>(runtime).await;
-        Arc::new(Self { caches, sets, settings, started_at: Instant::now(), move_lease: MoveLease::default() })
+        Arc::new(Self { caches, sets, settings, started_at: Instant::now(), trials })
     }
 
     /// Applies the StatefulSet. With `plan.keeps_template`, an existing one keeps the pod template that another release
@@ -150,7 +154,7 @@ impl Controller<Etcd> for Etcds {
         // Only a cluster of several members needs the preStop hook. A cluster that shrinks to one member keeps it,
         // because removing it would restart that member.
         plan.delays_stop |= seen.set.as_ref().is_some_and(|set| set.contents.delays_stop);
-        self.expire_placement_trial(&plan, ctx, report).await?;
+        self.placement_trial(&plan).expire(ctx, report).await?;
         self.ensure_claim_owners(resource, &seen, ctx).await?;
         retain_running_version(&mut plan, &seen, report)?;
         let is_bootstrapped = resource.annotations().contains_key(BOOTSTRAPPED_ANNOTATION);

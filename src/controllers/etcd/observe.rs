@@ -8,8 +8,11 @@ use serde_json::Value;
 
 use super::{Etcds, probe};
 use crate::{
-    controllers::observed::{Contents, Managed, PodState, VolumeClaim, rollout},
-    etcd::{Placement, Volume},
+    controllers::{
+        observed::{Contents, Managed, PodState, VolumeClaim, rollout},
+        placement::Placement,
+    },
+    etcd::Volume,
     render::{
         etcd::{self, Plan},
         quantity,

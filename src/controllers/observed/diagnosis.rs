@@ -62,7 +62,7 @@ pub async fn diagnose<Details: Clone>(
 ) -> ReconcileResult<()> {
     check_nodes(pods, report)?;
     let mut unready: Vec<_> = pods.iter().filter_map(|pod| Some((pod, pod.unready.as_ref()?))).collect();
-    unready.sort_by_key(|(_, state)| std::cmp::Reverse(state.created));
+    unready.sort_by_key(|(pod, _)| std::cmp::Reverse(pod.created));
     if let Some(problem) = unready.iter().find_map(|(_, state)| state.problem.clone()) {
         return Err(problem.into());
     }

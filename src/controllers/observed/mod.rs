@@ -18,7 +18,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Resource, ResourceExt,
-    api::{ApiResource, DynamicObject},
+    api::{ApiResource, DeleteParams, DynamicObject},
 };
 pub use pods::{PodState, Termination, last_error};
 use rollout::Rollout;
@@ -40,6 +40,15 @@ use crate::{
 /// Watches the objects of a kind that carry the operator's app label.
 pub async fn watch<K: Resource<DynamicType = ()>, T: Summary>(runtime: &Arc<Runtime>) -> Arc<Cache<T>> {
     Cache::labelled(runtime, ApiResource::erase::<K>(&()), APP_LABEL).await
+}
+
+/// Deletes the pods that have this app label, without an Event. Returns true if there were none.
+pub async fn delete_pods(cache: &Cache<PodState>, app: &str, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+    let pods = ctx.group(cache, app);
+    for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
+        ctx.delete_quietly(cache, &pod.name, &pod.uid, DeleteParams::default()).await?;
+    }
+    Ok(pods.is_empty())
 }
 
 /// An object that the operator applies, with the few fields that it reads back.

@@ -25,6 +25,7 @@ pub struct PodState {
     app: String,
     pub name: String,
     pub uid: String,
+    pub created: Timestamp,
     pub node: Option<String>,
     pub address: Option<IpAddr>,
     /// The number of the port named `https`.
@@ -54,7 +55,6 @@ pub struct PodState {
 }
 
 pub struct Unready {
-    pub created: Timestamp,
     pub(super) since: Timestamp,
     pub(super) stage: Stage,
     pub problem: Option<Problem>,
@@ -216,7 +216,6 @@ impl Summary for PodState {
                     .flatten()
                     .find(|container| container.name == "etcd")
                     .and_then(exit),
-                created,
             })
         });
         let containers = object.data["spec"]["containers"].as_array().into_iter().flatten();
@@ -240,6 +239,7 @@ impl Summary for PodState {
             is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),
             checksum: object.annotations().get(CHECKSUM_ANNOTATION).cloned(),
             name,
+            created,
             is_gone,
             is_finished,
             unready,

@@ -13,6 +13,7 @@ use crate::api::{
 
 impl Component for KubeAPIServer {
     const BINARY: &str = "kube-apiserver";
+    const ALL_REPLICAS_SERVE: bool = true;
     const FILE_FLAGS: &[&str] = &[authentication::FILE_FLAG, authorization::FILE_FLAG, egress::FILE_FLAG];
 
     fn common(&self) -> &ComponentSpec {

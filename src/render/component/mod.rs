@@ -36,6 +36,8 @@ pub trait Component: Resource<DynamicType = (), Scope = NamespaceResourceScope> 
     const BINARY: &str;
     /// The flags that name a configuration file which can override one of the operator's flags.
     const FILE_FLAGS: &[&str] = &[];
+    /// Whether every replica serves clients, and none is a standby.
+    const ALL_REPLICAS_SERVE: bool = false;
 
     fn common(&self) -> &ComponentSpec;
 

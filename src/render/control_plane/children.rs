@@ -272,6 +272,7 @@ impl Plan<'_> {
         self.pods.fill_overlay(&mut overlay, kind.field, Some(&kind.resources));
         or_default(&mut overlay["spec"]["topologySpreadConstraints"], &json!(pod::zone_spread(app)));
         or_default(&mut overlay["spec"]["affinity"]["podAntiAffinity"], &json!(pod::node_anti_affinity(app)));
+        overlay["spec"]["tolerations"] = json!(pod::with_quick_eviction(&overlay["spec"]["tolerations"]));
         // Kubernetes refuses a copy of a pod that has this affinity, so Velero must skip the pods. After a restore,
         // their Deployment recreates them.
         or_default(&mut overlay["metadata"]["labels"]["velero.io/exclude-from-backup"], &"true".into());

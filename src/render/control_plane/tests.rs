@@ -87,6 +87,26 @@ fn pods_go_through_their_agent_if_the_load_balancer_has_only_a_hostname() {
 }
 
 #[test]
+fn components_leave_a_dead_node_after_20_seconds_unless_the_user_tolerates_it() {
+    for (tolerations, seconds) in [
+        ("", json!([20, 20])),
+        ("{key: pool, operator: Exists}", json!([null, 20, 20])),
+        (
+            "{key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 90}",
+            json!([90, 20]),
+        ),
+        ("{operator: Exists, effect: NoSchedule}", json!([null, 20, 20])),
+        ("{operator: Exists}", json!([null])),
+    ] {
+        let resource = resource(&format!("pods: {{tolerations: [{tolerations}]}}"));
+        let plan = Plan::new(&resource, None, &SETTINGS).unwrap();
+        let pod = json!(plan.scheduler(&plan.wanted_pods()).unwrap().spec)["overlay"]["spec"].take();
+        let all: Vec<_> = pod["tolerations"].as_array().unwrap().iter().map(|it| &it["tolerationSeconds"]).collect();
+        assert_eq!(json!(all), seconds, "{tolerations}");
+    }
+}
+
+#[test]
 fn replicas_prefer_different_nodes_and_unhealthy_pods_can_be_evicted() {
     let nodes = "nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1, preference: {}}]}";
     for (spec, etcd_policy) in [

@@ -2,7 +2,6 @@
 
 pub mod rebuild;
 mod stateful_set;
-mod trial;
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 

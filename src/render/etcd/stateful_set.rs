@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::{
     apps::v1::{StatefulSet, StatefulSetSpec, StatefulSetUpdateStrategy},
     core::v1::{
-        ConfigMapEnvSource, Container, EnvFromSource, EnvVar, EnvVarSource, Lifecycle, LifecycleHandler,
-        ObjectFieldSelector, PersistentVolumeClaim, PodSpec, PodTemplateSpec, Probe, SecretVolumeSource, SleepAction,
+        ConfigMapEnvSource, Container, EnvFromSource, EnvVar, EnvVarSource, EphemeralVolumeSource, Lifecycle,
+        LifecycleHandler, ObjectFieldSelector, PersistentVolumeClaim, PersistentVolumeClaimTemplate,
+        PersistentVolumeClaimVolumeSource, Pod, PodSpec, PodTemplateSpec, Probe, SecretVolumeSource, SleepAction,
         Volume,
     },
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::ObjectMeta;
+use serde_json::json;
 
 use super::{CLIENT_PORT, MEMBER_NAME, METRICS_PORT, PEER_PORT, Plan, TLS_DIRECTORY, claim_name};
 use crate::{
@@ -23,6 +25,7 @@ use crate::{
         overlay, pod,
         references::{self, Reference},
     },
+    util::hash::sha256,
 };
 
 const HTTP_PORT: u16 = 2382;
@@ -119,6 +122,49 @@ impl Plan<'_> {
         let labels = labels(pod::app_labels(&self.app));
         let metadata = ObjectMeta { labels, annotations: metadata.annotations, ..self.metadata(self.name.clone()) };
         Ok(Members { set: StatefulSet { metadata, spec: Some(spec), status: None }, read })
+    }
+
+    /// Returns a pod that succeeds only if a member's pod would be admitted and scheduled, its image pulled and its
+    /// flags accepted. The pod lists the member's volume claim without mounting it, so that it is scheduled like that
+    /// member.
+    pub fn trial(&self, app: &str, ordinal: usize, volume_size: u64) -> Result<Pod, Problem> {
+        let mut pod = self.members(1, volume_size)?.pod();
+        pod.containers.truncate(1);
+        let main = &mut pod.containers[0];
+        main.command.get_or_insert_default().push("--version".into());
+        main.ports = None;
+        main.readiness_probe = None;
+        main.liveness_probe = None;
+        main.volume_mounts.get_or_insert_default().retain(|mount| mount.name != "data");
+        pod.volumes.get_or_insert_default().push(self.volume_of(ordinal));
+        // The trial runs while the member still does, so rules that keep members apart must not apply to it.
+        pod.affinity.iter_mut().for_each(|affinity| affinity.pod_anti_affinity = None);
+        pod.init_containers = None;
+        pod.topology_spread_constraints = None;
+        pod.restart_policy = Some("Never".into());
+        let name = format!("{}-trial-{:.4}", self.name, hex::encode(sha256(json!(pod).to_string().as_bytes())));
+        Ok(Pod { metadata: pod::run_once_metadata(name, pod::app_labels(app)), spec: Some(pod), status: None })
+    }
+
+    /// Returns the pod that a member would have on another node, with a new volume or with its own. Kubernetes creates
+    /// and deletes the claim of the new volume together with the pod.
+    pub fn moved_member(&self, ordinal: usize, has_new_volume: bool, volume_size: u64) -> Result<PodSpec, Problem> {
+        let mut pod = self.members(1, volume_size)?.pod();
+        let data = if has_new_volume {
+            let spec = self.claim(ordinal).spec.unwrap_or_default();
+            let volume_claim_template = Some(PersistentVolumeClaimTemplate { metadata: None, spec });
+            let ephemeral = Some(EphemeralVolumeSource { volume_claim_template });
+            Volume { name: "data".into(), ephemeral, ..Default::default() }
+        } else {
+            self.volume_of(ordinal)
+        };
+        pod.volumes.get_or_insert_default().extend((!self.storage.ephemeral).then_some(data));
+        Ok(pod)
+    }
+
+    fn volume_of(&self, ordinal: usize) -> Volume {
+        let claim = PersistentVolumeClaimVolumeSource { claim_name: claim_name(&self.name, ordinal), read_only: None };
+        Volume { name: "data".into(), persistent_volume_claim: Some(claim), ..Default::default() }
     }
 
     fn volume_claim(&self, metadata: ObjectMeta) -> PersistentVolumeClaim {

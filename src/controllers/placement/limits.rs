@@ -1,4 +1,4 @@
-//! Limits how often the operator tries to move an etcd member to another node.
+//! Limits how often the operator tries to move a replica to another node.
 
 use std::time::{Duration, Instant};
 
@@ -6,18 +6,18 @@ use parking_lot::Mutex;
 
 const MIN_TRIAL_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_TRIAL_INTERVAL: Duration = Duration::from_mins(10);
-/// Five members on one node need four moves.
+/// Five replicas on one node need four moves.
 const MAX_MOVES: u32 = 5;
-/// A trial ends within this time, and so does the scheduling of a member that moves.
+/// A trial ends within this time, and so does the scheduling of a replica that moves.
 const LEASE_DURATION: Duration = Duration::from_secs(30);
 
-/// The attempts to separate one Etcd's members since they began to share a node.
+/// The attempts to separate one workload's replicas since they began to share a node.
 pub struct Attempts {
     since: Instant,
     /// This is None once the operator has given up.
     pub next_trial: Option<Instant>,
     moves: u32,
-    /// Why no member moves, as a clause of the condition's message.
+    /// Why no replica moves, as a clause of a message.
     pub obstacle: Option<String>,
 }
 
@@ -42,29 +42,29 @@ impl Attempts {
     }
 }
 
-/// Lets one Etcd at a time try a move. A trial reserves nothing, so two Etcds could otherwise each delete a volume for
-/// the same free one.
+/// Lets one workload at a time try a move. A trial reserves nothing, so two Etcds could otherwise each delete a volume
+/// for the same free one.
 #[derive(Default)]
 pub struct MoveLease(Mutex<Option<Holder>>);
 
 struct Holder {
-    etcd: String,
+    workload: String,
     until: Instant,
 }
 
 impl MoveLease {
-    /// Takes or renews the lease. The error says how long another Etcd holds it.
-    pub fn acquire(&self, etcd: &str, now: Instant) -> Result<(), Duration> {
+    /// Takes or renews the lease. The error says how long another workload holds it.
+    pub fn acquire(&self, workload: &str, now: Instant) -> Result<(), Duration> {
         let mut holder = self.0.lock();
-        if let Some(other) = holder.as_ref().filter(|holder| holder.etcd != etcd && now < holder.until) {
+        if let Some(other) = holder.as_ref().filter(|holder| holder.workload != workload && now < holder.until) {
             return Err(other.until - now);
         }
-        *holder = Some(Holder { etcd: etcd.into(), until: now + LEASE_DURATION });
+        *holder = Some(Holder { workload: workload.into(), until: now + LEASE_DURATION });
         Ok(())
     }
 
-    pub fn release(&self, etcd: &str) {
-        self.0.lock().take_if(|holder| holder.etcd == etcd);
+    pub fn release(&self, workload: &str) {
+        self.0.lock().take_if(|holder| holder.workload == workload);
     }
 }
 
@@ -96,9 +96,9 @@ mod tests {
     }
 
     #[test]
-    fn one_etcd_holds_the_lease_until_it_releases_it_or_it_expires() {
+    fn one_workload_holds_the_lease_until_it_releases_it_or_it_expires() {
         let (lease, start) = (MoveLease::default(), Instant::now());
-        let acquire = |etcd, seconds| lease.acquire(etcd, start + Duration::from_secs(seconds)).is_ok();
+        let acquire = |workload, seconds| lease.acquire(workload, start + Duration::from_secs(seconds)).is_ok();
         assert_eq!([acquire("a", 0), acquire("b", 1), acquire("a", 10), acquire("b", 39)], [true, false, true, false]);
         assert!(acquire("b", 40));
         lease.release("a");

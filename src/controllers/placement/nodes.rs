@@ -1,38 +1,38 @@
-//! Finds the nodes that run several members of one etcd cluster, and chooses the member to move.
+//! Finds the nodes that run several replicas of one workload, and chooses the replica to move.
 
 use std::collections::BTreeMap;
 
-/// The ordinals of the members on each node.
+/// The indices of the replicas on each node.
 pub struct Placement<'a>(BTreeMap<&'a str, Vec<usize>>);
 
 #[derive(Debug, PartialEq)]
 pub struct Move<'a> {
-    pub ordinal: usize,
-    /// A move to one of these nodes wouldn't spread the members more evenly.
+    pub index: usize,
+    /// A move to one of these nodes wouldn't spread the replicas more evenly.
     pub excluded_nodes: Vec<&'a str>,
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(nodes_by_ordinal: impl IntoIterator<Item = (usize, &'a str)>) -> Self {
+    pub fn new(nodes_by_index: impl IntoIterator<Item = (usize, &'a str)>) -> Self {
         let mut by_node: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
-        for (ordinal, node) in nodes_by_ordinal {
-            by_node.entry(node).or_default().push(ordinal);
+        for (index, node) in nodes_by_index {
+            by_node.entry(node).or_default().push(index);
         }
         Self(by_node)
     }
 
-    /// Returns the node with the most members, if it has several.
+    /// Returns the node with the most replicas, if it has several.
     pub fn most_shared(&self) -> Option<(&'a str, &[usize])> {
-        let (node, members) = self.0.iter().max_by_key(|(_, members)| members.len())?;
-        (members.len() > 1).then_some((node, members))
+        let (node, replicas) = self.0.iter().max_by_key(|(_, replicas)| replicas.len())?;
+        (replicas.len() > 1).then_some((node, replicas))
     }
 
-    /// Chooses a follower, so that the move needs no change of leader.
-    pub fn next_move(&self, leader: Option<usize>) -> Option<Move<'a>> {
+    /// Never chooses the replica with the index `pinned`.
+    pub fn next_move(&self, pinned: Option<usize>) -> Option<Move<'a>> {
         let (_, shared) = self.most_shared()?;
-        let ordinal = shared.iter().copied().filter(|ordinal| Some(*ordinal) != leader).max()?;
-        let excluded = self.0.iter().filter(|(_, members)| members.len() + 1 >= shared.len());
-        Some(Move { ordinal, excluded_nodes: excluded.map(|(node, _)| *node).collect() })
+        let index = shared.iter().copied().filter(|index| Some(*index) != pinned).max()?;
+        let excluded = self.0.iter().filter(|(_, replicas)| replicas.len() + 1 >= shared.len());
+        Some(Move { index, excluded_nodes: excluded.map(|(node, _)| *node).collect() })
     }
 }
 
@@ -46,16 +46,16 @@ mod tests {
     const NODES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
     #[test]
-    fn a_follower_leaves_the_node_with_the_most_members() {
-        for (nodes, leader, expected) in [
+    fn a_replica_that_is_not_pinned_leaves_the_fullest_node() {
+        for (nodes, pinned, expected) in [
             ("a b c", 0, None),
             ("a", 0, None),
             ("a b a", 1, Some((2, vec!["a", "b"]))),
             ("a b a", 2, Some((0, vec!["a", "b"]))),
             ("a a a b c", 0, Some((2, vec!["a"]))),
         ] {
-            let chosen = Placement::new(nodes.split(' ').enumerate()).next_move(Some(leader));
-            assert_eq!(chosen.map(|chosen| (chosen.ordinal, chosen.excluded_nodes)), expected, "{nodes}");
+            let chosen = Placement::new(nodes.split(' ').enumerate()).next_move(Some(pinned));
+            assert_eq!(chosen.map(|chosen| (chosen.index, chosen.excluded_nodes)), expected, "{nodes}");
         }
     }
 
@@ -76,7 +76,7 @@ mod tests {
                 if targets.is_empty() {
                     break;
                 }
-                nodes[chosen.ordinal] = *choices.next().expect("the moves don't end").get(&targets);
+                nodes[chosen.index] = *choices.next().expect("the moves don't end").get(&targets);
             }
             let counts = all.iter().map(|node| nodes.iter().filter(|used| *used == node).count());
             prop_assert!(counts.clone().max().unwrap() <= counts.min().unwrap() + 1);

@@ -1,0 +1,176 @@
+//! Decides when a replica may leave a node that runs several, by asking the scheduler through a trial pod.
+//!
+//! The scheduler only prefers to keep replicas apart, so two share a node if one started while the others were down or
+//! drained. Nothing in Kubernetes separates them again, and the loss of that node would then take both.
+
+mod limits;
+mod nodes;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::{
+    api::core::v1::PodSpec,
+    jiff::{SignedDuration, Timestamp},
+};
+use kube::ResourceExt;
+pub use limits::Attempts;
+use limits::MoveLease;
+pub use nodes::{Move, Placement};
+
+use super::observed::{PodState, delete_pods};
+use crate::{
+    api::names,
+    render::placement,
+    runtime::{Cache, Lifetime, ReconcileContext, ReconcileResult, Report, catch_problem},
+    util::time::later,
+};
+
+/// The scheduler rejects a trial pod until its claim exists, so an earlier refusal isn't final.
+const TRIAL_TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
+
+/// The state that the trials of all workloads share.
+pub struct Trials {
+    pods: Arc<Cache<PodState>>,
+    lease: MoveLease,
+}
+
+/// The trial of one workload.
+pub struct Trial<'a> {
+    shared: &'a Trials,
+    owner: String,
+    app: String,
+    /// Names the workload in the whole host cluster.
+    holder: String,
+}
+
+enum Verdict {
+    Pending,
+    Fits,
+    Refused(String),
+}
+
+impl Trials {
+    pub fn new(pods: Arc<Cache<PodState>>) -> Arc<Self> {
+        Arc::new(Self { pods, lease: MoveLease::default() })
+    }
+
+    /// `name` is the workload's, and `app` is the app label of its pods.
+    pub fn of(&self, namespace: &str, name: &str, app: &str) -> Trial<'_> {
+        let holder = format!("{namespace}/{app}");
+        Trial { shared: self, owner: name.into(), app: names::app_label("Placement", app), holder }
+    }
+}
+
+impl Trial<'_> {
+    /// Deletes the trial pod. Returns true if there was none.
+    pub async fn clear(&self, ctx: &mut ReconcileContext) -> ReconcileResult<bool> {
+        delete_pods(&self.shared.pods, &self.app, ctx).await
+    }
+
+    /// Deletes a trial pod that nothing waits for, as when its workload has stopped or failed meanwhile.
+    pub async fn expire<D: Clone>(&self, ctx: &mut ReconcileContext, report: &mut Report<D>) -> ReconcileResult<()> {
+        let pods = ctx.group(&self.shared.pods, &self.app);
+        match pods.first().map(|pod| later(pod.created, TRIAL_TIMEOUT * 4)).filter(|_| ctx.suspended_by.is_none()) {
+            Some(expiry) if Timestamp::now() < expiry => report.requeue_at(expiry),
+            Some(_) => drop(self.clear(ctx).await?),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Returns whether the trial may run now, and otherwise schedules the reconcile in which it may.
+    pub async fn is_due<D: Clone>(
+        &self,
+        attempts: &Attempts,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<D>,
+    ) -> ReconcileResult<bool> {
+        let Some(due) = attempts.next_trial else { return Ok(false) };
+        let now = Instant::now();
+        let wait = if now < due { Some(due - now) } else { self.shared.lease.acquire(&self.holder, now).err() };
+        let Some(wait) = wait else { return Ok(true) };
+        report.requeue_after(wait);
+        self.clear(ctx).await.map(|_| false)
+    }
+
+    /// Returns true if a pod with this spec fits on another node, and the caller must then replace the real pod. A trial
+    /// that fails, as on a quota, is only recorded, so that a healthy workload stays ready.
+    pub async fn run<D: Clone>(
+        &self,
+        spec: PodSpec,
+        wanted: &Move<'_>,
+        attempts: &mut Attempts,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<D>,
+    ) -> ReconcileResult<bool> {
+        let verdict = catch_problem(self.ask_scheduler(spec, wanted, ctx, report).await)?;
+        match verdict.unwrap_or_else(|problem| Verdict::Refused(format!("it {problem}"))) {
+            Verdict::Pending => Ok(false),
+            Verdict::Refused(obstacle) => {
+                self.shared.lease.release(&self.holder);
+                attempts.record_refusal(obstacle, Instant::now());
+                // The next reconcile reports the obstacle, and deletes the trial pod.
+                report.requeue_after(Duration::ZERO);
+                Ok(false)
+            }
+            Verdict::Fits => {
+                self.clear(ctx).await?;
+                attempts.record_move(Instant::now());
+                Ok(true)
+            }
+        }
+    }
+
+    async fn ask_scheduler<D: Clone>(
+        &self,
+        spec: PodSpec,
+        wanted: &Move<'_>,
+        ctx: &mut ReconcileContext,
+        report: &mut Report<D>,
+    ) -> ReconcileResult<Verdict> {
+        if let Some(obstacle) = placement::obstacle(&spec) {
+            return Ok(Verdict::Refused(obstacle.into()));
+        }
+        if !ctx.may_have_other_node(&wanted.excluded_nodes).await? {
+            return Ok(Verdict::Refused("the host cluster has no other schedulable node".into()));
+        }
+        let trial = placement::trial(&self.owner, &self.app, spec, &wanted.excluded_nodes);
+        let pods = ctx.group(&self.shared.pods, &self.app);
+        let Some(pod) = pods.iter().find(|pod| pod.name == trial.name_any() && !pod.is_terminating()) else {
+            if self.clear(ctx).await? {
+                ctx.apply(&trial, None, Lifetime::Owned).await?;
+            }
+            return Ok(Verdict::Pending);
+        };
+        let deadline = later(pod.created, TRIAL_TIMEOUT);
+        Ok(match pod.why_unscheduled().map(without_preemption) {
+            Some(why) if why.contains("didn't match pod affinity rules") => Verdict::Fits,
+            _ if Timestamp::now() < deadline => {
+                report.requeue_at(deadline);
+                Verdict::Pending
+            }
+            why => Verdict::Refused(format!("the scheduler found none: {}", why.unwrap_or("it gave no reason"))),
+        })
+    }
+}
+
+/// The scheduler goes on to say what evicting other pods would achieve. The real pod would evict none, because it fits
+/// on its old node.
+fn without_preemption(refusal: &str) -> &str {
+    refusal.split_once(" preemption:").map_or(refusal, |(before, _)| before)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_has_room_only_after_preemption_is_not_counted() {
+        let refusal = "0/3 nodes are available: 1 Insufficient cpu. preemption: 0/3 nodes are available: 1 node(s) didn't \
+                       match pod affinity rules.";
+        assert_eq!(without_preemption(refusal), "0/3 nodes are available: 1 Insufficient cpu.");
+    }
+}
