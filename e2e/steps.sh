@@ -90,7 +90,11 @@ pods() { host get pods -l "matryoshka.onmetal.de/app=$1" -o json | jq -r "[.item
 # nodes_of APP: those of its pods that aren't stopping.
 nodes_of() { pods "$1" 'select(.metadata.deletionTimestamp | not).spec.nodeName'; }
 
-count_nodes_of() { nodes_of "$1" | tr ' ' '\n' | sort -u | grep -c .; }
+# count_nodes_of APP: how many nodes have a pod of it that is ready and isn't stopping.
+count_nodes_of() {
+  pods "$1" 'select((.metadata.deletionTimestamp | not) and .status.containerStatuses and all(.status.containerStatuses[]; .ready)).spec.nodeName' |
+    tr ' ' '\n' | sort -u | grep -c .
+}
 
 revision() { field "deployment/$1" '.metadata.annotations.deployment\.kubernetes\.io/revision'; }
 

@@ -128,6 +128,7 @@ dead_node() {
   eventually prints 'Ready: *' readiness controlplane/demo
   step "its API server is replaced sooner than after Kubernetes' five minutes"
   wait_for 120 prints "!(*$VICTIM*)" nodes_of $SERVERS
+  eventually prints 2 count_nodes_of $SERVERS
 
   step "the cure that the status gives brings three members back, and it says that two share a node"
   for command in "${cure[@]}"; do quietly sh -c "$command"; done

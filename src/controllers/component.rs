@@ -9,7 +9,7 @@ use k8s_openapi::{
     api::{apps::v1::Deployment, core::v1::PodSpec},
     jiff::Timestamp,
 };
-use kube::{ResourceExt, api::DeleteParams};
+use kube::ResourceExt;
 
 use super::{
     network_policies::NetworkPolicies,
@@ -34,7 +34,7 @@ use crate::{
 pub struct Components {
     pub deployments: Arc<Cache<Rollout>>,
     pub pods: Arc<Cache<PodState>>,
-    pub trials: Arc<Trials>,
+    pub trials: Trials,
     pub network_policies: Arc<NetworkPolicies>,
     pub settings: Settings,
 }
@@ -103,37 +103,39 @@ impl Components {
         self.trials.of(&component.namespace().unwrap_or_default(), &component.deployment_name(), &component.app_label())
     }
 
-    /// Replaces a pod that shares its node with another replica, once a different node can take it. Call this only after
-    /// the rollout has finished.
+    /// Evicts a pod that shares its node with another replica, once a different node can take it. `template` is None
+    /// while no pod may move, as during a rollout.
     async fn ensure_spread(
         &self,
         component: &impl Component,
-        template: PodSpec,
+        template: Option<PodSpec>,
         ctx: &mut ReconcileContext,
         report: &mut Report<Replicas>,
         attempts: &mut Option<Attempts>,
     ) -> ReconcileResult<()> {
-        let pods = ctx.group(&self.pods, &component.app_label());
-        // The scheduler counts a pod that is stopping, and would keep the new one away from its node.
-        if let Some(stop) = pods.iter().filter_map(|pod| pod.deleted_at).find(|stop| Timestamp::now() < *stop) {
-            report.requeue_at(stop);
-            return Ok(());
-        }
-        let pods: Vec<Arc<PodState>> = pods.into_iter().filter(|pod| !pod.is_gone).collect();
-        if ctx.suspended_by.is_some() || !pods.iter().all(|pod| pod.is_ready()) {
-            return Ok(());
-        }
         let trial = self.placement_trial(component);
+        let Some(template) = template else { return trial.clear(ctx).await.map(drop) };
+        let mut pods = ctx.group(&self.pods, &component.app_label());
+        // The scheduler counts a pod that is stopping, and would keep the new one away from its node.
+        let stopping_until = pods.iter().filter_map(|pod| pod.deleted_at).find(|end| Timestamp::now() < *end);
+        stopping_until.into_iter().for_each(|end| report.requeue_at(end));
+        pods.retain(|pod| !pod.is_gone);
+        let is_settled = stopping_until.is_none() && pods.iter().all(|pod| pod.is_ready());
         let nodes = pods.iter().enumerate().filter_map(|(index, pod)| Some((index, pod.node.as_deref()?)));
-        let Some(wanted) = Placement::new(nodes).next_move(None) else {
-            *attempts = None;
+        let Some(wanted) = Placement::new(nodes).next_move(None).filter(|_| is_settled) else {
+            attempts.take_if(|_| is_settled);
             return trial.clear(ctx).await.map(drop);
         };
         let attempts = attempts.get_or_insert_with(|| Attempts::new(Instant::now()));
+        let (pod, earlier_obstacle) = (&pods[wanted.index], attempts.obstacle.clone());
         if trial.is_due(attempts, ctx, report).await? && trial.run(template, &wanted, attempts, ctx, report).await? {
-            let (pod, why) =
-                (&pods[wanted.index], "it shares a node with another replica, and another node can take it");
-            ctx.delete(&self.pods, &pod.name, &pod.uid, DeleteParams::default(), why).await?;
+            let why = "it shares a node with another replica, and another node can take it";
+            ctx.evict(&self.pods, &pod.name, &pod.uid, why).await;
+        }
+        if let Some(obstacle) = attempts.obstacle.as_ref().filter(|_| attempts.obstacle != earlier_obstacle) {
+            let sharing = format!("Pod {} shares a node with another replica", pod.name);
+            let message = format!("{sharing}. The operator would move it, but {obstacle}");
+            ctx.event("Normal", "ReplicasShareNode", &message).await;
         }
         Ok(())
     }
@@ -191,14 +193,14 @@ impl<C: Component + Sync> Controller<C> for Components {
         report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment matches the spec");
 
         let progress = rollout.ok_or(ReconcileError::Conflict)?.judge(component.common().replicas);
+        if C::ALL_REPLICAS_SERVE && ctx.suspended_by.is_none() {
+            let template = template.filter(|_| progress.is_ok() && component.common().replicas > 1);
+            self.ensure_spread(component, template, ctx, report, &mut memory.moves).await?;
+        }
         if progress.as_ref().is_err_and(|problem| problem.reason == Reason::RollingOut) {
             let pods = ctx.group(&self.pods, &component.app_label());
             diagnose(&pods, ctx, report).await?;
         }
-        let progress = progress?;
-        if let Some(template) = template.filter(|_| C::ALL_REPLICAS_SERVE && component.common().replicas > 1) {
-            self.ensure_spread(component, template, ctx, report, &mut memory.moves).await?;
-        }
-        Ok(progress)
+        Ok(progress?)
     }
 }

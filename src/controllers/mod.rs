@@ -100,12 +100,11 @@ pub async fn start(
     let pods = observed::watch::<Pod, _>(runtime).await;
     let deployments = observed::watch::<Deployment, _>(runtime).await;
     let network_policies = network_policies::NetworkPolicies::start(runtime, policy.network.clone()).await;
-    let trials = placement::Trials::new(pods.clone());
     if has_components {
         let components = Arc::new(Components {
             deployments: deployments.clone(),
             pods: pods.clone(),
-            trials: trials.clone(),
+            trials: placement::Trials::new(pods.clone()),
             network_policies: network_policies.clone(),
             settings: settings.clone(),
         });
@@ -126,7 +125,7 @@ pub async fn start(
     let has_classes = enabled.contains("controlplaneclass");
     let caches = Caches::start(runtime, pods, deployments, network_policies, store.clone(), has_classes).await;
     if etcd {
-        drive(runtime, etcd::Etcds::start(runtime, caches.clone(), trials, settings.clone()).await).await;
+        drive(runtime, etcd::Etcds::start(runtime, caches.clone(), settings.clone()).await).await;
     }
     if control_plane {
         let controller = control_plane::ControlPlanes::start(

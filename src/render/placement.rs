@@ -11,7 +11,9 @@ pub fn obstacle(spec: &PodSpec) -> Option<&'static str> {
     let affinity = spec.affinity.clone().unwrap_or_default();
     let (together, apart) = (affinity.pod_affinity.unwrap_or_default(), affinity.pod_anti_affinity.unwrap_or_default());
     let has_terms = |terms: Option<Vec<PodAffinityTerm>>| terms.is_some_and(|terms| !terms.is_empty());
-    if has_terms(together.required_during_scheduling_ignored_during_execution)
+    if spec.node_name.is_some() {
+        Some("the overlay names a node")
+    } else if has_terms(together.required_during_scheduling_ignored_during_execution)
         || has_terms(apart.required_during_scheduling_ignored_during_execution)
         || spec.topology_spread_constraints.iter().flatten().any(|rule| rule.when_unsatisfiable == "DoNotSchedule")
     {
@@ -87,6 +89,7 @@ mod tests {
             (format!("affinity: {{{preferred}}}"), true),
             (format!("affinity: {{{preferred}, {together}}}"), false),
             (format!("affinity: {{{preferred}}}, {spread}"), false),
+            (format!("affinity: {{{preferred}}}, nodeName: one"), false),
             ("affinity: {podAntiAffinity: {}}".into(), false),
         ] {
             assert_eq!(obstacle(&yaml(&format!("{{containers: [], {fields}}}"))).is_none(), is_tried, "{fields}");

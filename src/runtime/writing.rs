@@ -1,6 +1,6 @@
 //! The writes that a controller may make for one resource, inside that resource's namespace.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use json_patch::{AddOperation, PatchOperation, ReplaceOperation, jsonptr::PointerBuf};
 use k8s_openapi::{
@@ -10,11 +10,12 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    api::{ApiResource, DeleteParams, DynamicObject, EvictParams, Patch, PatchParams, PostParams, Preconditions},
     core::ObjectMeta,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{
     Cache, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Sharers, Summary,
@@ -217,6 +218,21 @@ impl ReconcileContext {
         let request = self.requests(&cache.resource).delete(name, &options);
         cache.written(self.change("delete", &cache.resource.kind, name, request).await?);
         Ok(())
+    }
+
+    /// Evicts the pod with this UID. Returns false if a disruption budget or anything else prevents that.
+    pub async fn evict<T: Summary>(&mut self, pods: &Cache<T>, name: &str, uid: &str, why: &str) -> bool {
+        let same_pod = Preconditions { uid: Some(uid.into()), resource_version: None };
+        let delete_options = Some(DeleteParams::default().preconditions(same_pod));
+        let request = self.requests(&pods.resource).evict(name, &EvictParams { delete_options, ..Default::default() });
+        // A budget refuses with the code 429, which the client would retry for minutes.
+        let answer = timeout(Duration::from_secs(3), self.change::<Value>("evict", "Pod", name, request)).await;
+        if !matches!(answer, Ok(Ok(_))) {
+            tracing::info!(pod = name, ?answer, "couldn't evict");
+            return false;
+        }
+        self.event("Normal", "Evicted", &format!("Evicted Pod {name:?}, because {why}")).await;
+        true
     }
 
     /// Creates an object that is never applied again, and that stays when the resource is deleted.

@@ -138,6 +138,10 @@ rules:
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
   verbs: [get, list, watch, create, patch, delete]
+# A replica that moves to another node is evicted, so that its disruption budget holds during a drain.
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]

@@ -51,7 +51,7 @@ pub struct Etcds {
     sets: Arc<Cache<Managed<StatefulSetState>>>,
     settings: Settings,
     started_at: Instant,
-    trials: Arc<Trials>,
+    trials: Trials,
 }
 
 #[derive(Default)]
@@ -62,13 +62,9 @@ pub struct Memory {
 }
 
 impl Etcds {
-    pub async fn start(
-        runtime: &Arc<Runtime>,
-        caches: Arc<Caches>,
-        trials: Arc<Trials>,
-        settings: Settings,
-    ) -> Arc<Self> {
+    pub async fn start(runtime: &Arc<Runtime>, caches: Arc<Caches>, settings: Settings) -> Arc<Self> {
         let sets = observed::watch::<StatefulSet, _>(runtime).await;
+        let trials = Trials::new(caches.pods.clone());
         Arc::new(Self { caches, sets, settings, started_at: Instant::now(), trials })
     }
 

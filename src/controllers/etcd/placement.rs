@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use kube::api::DeleteParams;
+
 use super::{Etcds, Observed, storage};
 use crate::{
     api::{
@@ -68,18 +70,19 @@ impl Etcds {
         let has_new_volume = seen.claims.get(&wanted.index).is_some_and(|claim| claim.requested <= plan.size)
             && catch_problem(ctx.waits_for_first_consumer(class).await)?.unwrap_or(false);
         let spec = plan.moved_member(wanted.index, has_new_volume, storage::smallest_volume(plan, seen))?;
-        if !trial.run(spec, &wanted, attempts, ctx, report).await? {
+        let (pod, why) =
+            (&seen.pods[&wanted.index], "it shares a node with another member, and another node can take it");
+        let fits = trial.run(spec, &wanted, attempts, ctx, report).await?;
+        if !(fits && ctx.evict(&self.caches.pods, &pod.name, &pod.uid, why).await) {
             return Ok(());
         }
-        // The pod stops gracefully, so no request fails. If the next pod has no data, its member is removed and joins
+        // The claim goes once the pod has stopped. The next pod then has no data, so its member is removed and joins
         // again, like any that has lost its volume.
-        let why = "it shares a node with another member, and another node can take it";
-        if has_new_volume {
-            self.discard(wanted.index, seen, why, ctx).await?;
-        } else {
-            self.restart(wanted.index, seen, why, ctx).await?;
+        if let Some(claim) = seen.claims.get(&wanted.index).filter(|_| has_new_volume) {
+            let why = "its member moves to another node";
+            ctx.delete(&self.caches.claims, &claim.name, &claim.uid, DeleteParams::default(), why).await?;
         }
-        let message = format!("moving {} to another node", plan.pod_name(wanted.index));
+        let message = format!("moving {} to another node", pod.name);
         Err(Problem::new(Reason::ChangingMembers, message).into())
     }
 }

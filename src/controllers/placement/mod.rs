@@ -28,10 +28,9 @@ use crate::{
     util::time::later,
 };
 
-/// The scheduler rejects a trial pod until its claim exists, so an earlier refusal isn't final.
 const TRIAL_TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
 
-/// The state that the trials of all workloads share.
+/// The state that the trials of one controller share.
 pub struct Trials {
     pods: Arc<Cache<PodState>>,
     lease: MoveLease,
@@ -53,8 +52,8 @@ enum Verdict {
 }
 
 impl Trials {
-    pub fn new(pods: Arc<Cache<PodState>>) -> Arc<Self> {
-        Arc::new(Self { pods, lease: MoveLease::default() })
+    pub fn new(pods: Arc<Cache<PodState>>) -> Self {
+        Self { pods, lease: MoveLease::default() }
     }
 
     /// `name` is the workload's, and `app` is the app label of its pods.
@@ -96,7 +95,7 @@ impl Trial<'_> {
         self.clear(ctx).await.map(|_| false)
     }
 
-    /// Returns true if a pod with this spec fits on another node, and the caller must then replace the real pod. A trial
+    /// Returns true if a pod with this spec fits on another node, and the caller must then evict the real pod. A trial
     /// that fails, as on a quota, is only recorded, so that a healthy workload stays ready.
     pub async fn run<D: Clone>(
         &self,
@@ -137,6 +136,7 @@ impl Trial<'_> {
         if !ctx.may_have_other_node(&wanted.excluded_nodes).await? {
             return Ok(Verdict::Refused("the host cluster has no other schedulable node".into()));
         }
+        let has_new_claim = spec.volumes.iter().flatten().any(|volume| volume.ephemeral.is_some());
         let trial = placement::trial(&self.owner, &self.app, spec, &wanted.excluded_nodes);
         let pods = ctx.group(&self.shared.pods, &self.app);
         let Some(pod) = pods.iter().find(|pod| pod.name == trial.name_any() && !pod.is_terminating()) else {
@@ -146,9 +146,12 @@ impl Trial<'_> {
             return Ok(Verdict::Pending);
         };
         let deadline = later(pod.created, TRIAL_TIMEOUT);
-        Ok(match pod.why_unscheduled().map(without_preemption) {
+        let refusal = pod.why_unscheduled().map(without_preemption);
+        // The scheduler rejects a pod until its claim exists, so its first refusal may not be final.
+        let may_change = refusal.is_none() || has_new_claim;
+        Ok(match refusal {
             Some(why) if why.contains("didn't match pod affinity rules") => Verdict::Fits,
-            _ if Timestamp::now() < deadline => {
+            _ if may_change && Timestamp::now() < deadline => {
                 report.requeue_at(deadline);
                 Verdict::Pending
             }
