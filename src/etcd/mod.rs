@@ -3,6 +3,7 @@
 mod access;
 mod client;
 mod keys;
+mod learner_timer;
 mod messages;
 mod steps;
 #[cfg(test)]
@@ -10,5 +11,6 @@ mod tests;
 
 pub use client::{Connection, Error, KeyCount};
 pub use keys::{Entry, Reader, Writer};
+pub use learner_timer::LearnerTimer;
 pub use messages::Status;
 pub use steps::{Cluster, Health, JoinPolicy, Member, MemberSlot, Step, Volume};

@@ -100,6 +100,8 @@ pub struct Cluster {
     /// The IDs of the members for which etcd has raised its CORRUPT alarm. The ID is 0 if no majority agrees.
     pub corrupt: Vec<u64>,
     pub is_ephemeral: bool,
+    /// The learner has taken too long to catch up, so the leader's transfer of the snapshot may hang.
+    pub is_learner_overdue: bool,
 }
 
 impl MemberSlot {
@@ -235,7 +237,13 @@ impl Cluster {
         let learner = self.find(|_, slot| slot.member.is_some_and(|member| member.is_learner))?;
         let slot = self.slot(learner);
         let is_up = slot.is_healthy() && slot.is_pod_ready && slot.member.is_some_and(|member| member.has_started);
-        Some(if is_up { Step::Promote(learner) } else { Step::AwaitJoining(learner) })
+        let may_change_leader = self.is_learner_overdue && self.await_voters().is_none();
+        let leader = self.find(|_, slot| slot.is_leader());
+        Some(match leader.zip(self.find(|_, slot| slot.is_voter() && !slot.is_leader())) {
+            _ if is_up => Step::Promote(learner),
+            Some((from, to)) if may_change_leader => Step::MoveLeader { from, to },
+            _ => Step::AwaitJoining(learner),
+        })
     }
 
     /// Waits until every voter is healthy and its pod is ready, because clients reach only ready pods.

@@ -1,3 +1,5 @@
+use std::time::{Duration, Instant};
+
 use proptest::prelude::*;
 
 use super::*;
@@ -35,6 +37,7 @@ fn cluster(slots: &str, wanted: usize) -> Cluster {
         is_full: false,
         corrupt: Vec::new(),
         is_ephemeral: false,
+        is_learner_overdue: false,
     }
 }
 
@@ -97,6 +100,30 @@ fn a_corrupt_member_is_removed_only_while_a_majority_has_sound_data() {
     assert_eq!([step("L V V", &[2]), step("L e V", &[2])], [Step::RemoveCorrupt(1), Step::ClearCorruptAlarm(2)]);
     assert_eq!([step("L V V", &[0]), step("L V V", &[1, 2]), step("L V", &[2])], [Step::AwaitRestore; 3]);
     assert_eq!(step("L V Vd", &[2]), Step::AwaitMember(2));
+}
+
+#[test]
+fn an_overdue_learner_gets_another_leader_if_all_voters_are_healthy() {
+    let step = |slots| Cluster { is_learner_overdue: true, ..cluster(slots, 5) }.next_step();
+    assert_eq!([step("id V L"), step("l V L")], [Step::MoveLeader { from: 2, to: 1 }, Step::Promote(0)]);
+    assert_eq!([step("id L"), step("id Vd V L")], [Step::AwaitJoining(0); 2]);
+}
+
+#[test]
+fn a_learner_is_overdue_after_a_minute_and_the_time_for_its_data() {
+    let expiries = |size: u64, learner_at: fn(u64) -> &'static str| {
+        let (mut timer, start) = (LearnerTimer::default(), Instant::now());
+        let has_expired = |seconds: &u64| {
+            let mut cluster = cluster(learner_at(*seconds), 3);
+            cluster.slots.values_mut().flat_map(|slot| &mut slot.health).for_each(|health| health.size = size);
+            timer.has_expired(&cluster, start + Duration::from_secs(*seconds))
+        };
+        (0..300).filter(has_expired).collect::<Vec<_>>()
+    };
+    assert_eq!(expiries(100, |_| "id V L"), [60, 120, 240]);
+    assert_eq!(expiries(1_000_000_000, |_| "id V L"), [260]);
+    assert_eq!(expiries(100, |seconds| if seconds < 50 { "id V L" } else { "V id L" }), [110, 170, 290]);
+    assert!(expiries(100, |_| "V V L").is_empty());
 }
 
 #[test]

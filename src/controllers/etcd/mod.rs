@@ -34,7 +34,7 @@ use crate::{
         problem::{Problem, Reason},
         version::Version,
     },
-    etcd::JoinPolicy,
+    etcd::{JoinPolicy, LearnerTimer},
     render::{
         Settings,
         etcd::{self, BOOTSTRAPPED_ANNOTATION, Plan, RESET_ANNOTATION, RESET_PENDING_ANNOTATION},
@@ -57,6 +57,7 @@ pub struct Etcds {
 #[derive(Default)]
 pub struct Memory {
     credentials: Checked,
+    learner: LearnerTimer,
     /// This is None while no members share a node.
     moves: Option<Attempts>,
 }
@@ -214,7 +215,8 @@ impl Controller<Etcd> for Etcds {
         self.ensure_volume_sizes(&plan, &seen, ctx, report).await?;
 
         // Evaluate the cluster again, because applying the StatefulSet may have outdated pods or changed their number.
-        if let Some(cluster) = probe.cluster(&plan, &seen) {
+        if let Some(mut cluster) = probe.cluster(&plan, &seen) {
+            cluster.is_learner_overdue = memory.learner.has_expired(&cluster, Instant::now());
             self.ensure_spread(&plan, &seen, &cluster, ctx, report, &mut memory.moves).await?;
             return self.advance(&plan, &seen, &probe, &cluster, ctx, report).await;
         }
