@@ -89,7 +89,7 @@ delete_chosen() {
 }
 
 # An API server learns of custom resources only 30 s after it has started. Until then, its plugin
-# OwnerReferencesPermissionEnforcement refuses every object that one owns, and no operator could recreate a Service.
+# OwnerReferencesPermissionEnforcement refuses every object whose owner is a custom resource, so no operator could recreate a Service.
 accepts_owned_objects() {
   host create --dry-run=server --as system:serviceaccount:matryoshka-system:matryoshka -f - <<<"{apiVersion: v1, kind: ConfigMap, metadata: {name: owned,
     ownerReferences: [{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlane, name: demo, uid: any, blockOwnerDeletion: true}]}}"

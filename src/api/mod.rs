@@ -9,6 +9,7 @@ mod schema;
 pub mod selector;
 pub mod site;
 pub mod status;
+pub mod storage_class;
 pub mod version;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{

@@ -11,7 +11,6 @@ use crate::{
 
 /// Labels a component's Deployment and pods. Users' Services select on this label.
 pub const APP_LABEL: &str = "matryoshka.onmetal.de/app";
-pub const DEFAULT_STORAGE_CLASS_ANNOTATION: &str = "storageclass.kubernetes.io/is-default-class";
 /// Labels every object that a ControlPlane writes, and holds the ControlPlane's name.
 pub const CONTROL_PLANE_LABEL: &str = "matryoshka.onmetal.de/control-plane";
 /// Labels a ControlPlane's pods with their version, from which the operator reads the progress of an upgrade.

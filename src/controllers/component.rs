@@ -1,9 +1,6 @@
 //! Ensures the Deployment of a KubeAPIServer, KubeControllerManager or KubeScheduler, and reports its rollout.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::{apps::v1::Deployment, core::v1::PodSpec},
@@ -17,7 +14,7 @@ use super::{
         PodState, diagnose,
         rollout::{self, Rollout},
     },
-    placement::{Attempts, Placement, Trial, Trials},
+    placement::{Attempts, Placement, Spread, Trial, Trials},
 };
 use crate::{
     api::{matryoshka::Replicas, problem::Reason},
@@ -122,16 +119,10 @@ impl Components {
         pods.retain(|pod| !pod.is_gone);
         let is_settled = stopping_until.is_none() && pods.iter().all(|pod| pod.is_ready());
         let nodes = pods.iter().enumerate().filter_map(|(index, pod)| Some((index, pod.node.as_deref()?)));
-        let Some(wanted) = Placement::new(nodes).next_move(None).filter(|_| is_settled) else {
-            attempts.take_if(|_| is_settled);
-            return trial.clear(ctx).await.map(drop);
-        };
-        let attempts = attempts.get_or_insert_with(|| Attempts::new(Instant::now()));
+        let spread = Spread::of(&Placement::new(nodes), None, is_settled);
+        let Some((wanted, attempts)) = trial.due_move(spread, attempts, ctx, report).await? else { return Ok(()) };
         let (pod, earlier_obstacle) = (&pods[wanted.index], attempts.obstacle.clone());
-        if trial.is_due(attempts, ctx, report).await? && trial.run(template, &wanted, attempts, ctx, report).await? {
-            let why = "it shares a node with another replica, and another node can take it";
-            ctx.evict(&self.pods, &pod.name, &pod.uid, why).await;
-        }
+        trial.evict_if_fits(pod, template, &wanted, attempts, ctx, report).await?;
         if let Some(obstacle) = attempts.obstacle.as_ref().filter(|_| attempts.obstacle != earlier_obstacle) {
             let sharing = format!("Pod {} shares a node with another replica", pod.name);
             let message = format!("{sharing}. The operator would move it, but {obstacle}");
@@ -193,8 +184,8 @@ impl<C: Component + Sync> Controller<C> for Components {
         report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment matches the spec");
 
         let progress = rollout.ok_or(ReconcileError::Conflict)?.judge(component.common().replicas);
-        if C::ALL_REPLICAS_SERVE && ctx.suspended_by.is_none() {
-            let template = template.filter(|_| progress.is_ok() && component.common().replicas > 1);
+        if C::ALL_REPLICAS_SERVE && component.common().replicas > 1 && ctx.suspended_by.is_none() {
+            let template = template.filter(|_| progress.is_ok());
             self.ensure_spread(component, template, ctx, report, &mut memory.moves).await?;
         }
         if progress.as_ref().is_err_and(|problem| problem.reason == Reason::RollingOut) {

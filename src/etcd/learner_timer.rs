@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Cluster;
+use super::{Cluster, Step};
 
 const START_ALLOWANCE: Duration = Duration::from_mins(1);
 /// This is far below a real network's speed, so that a transfer that is only slow isn't repeated.
@@ -21,8 +21,17 @@ struct Wait {
 }
 
 impl LearnerTimer {
+    /// Returns the cluster's next step, or a change of leader in place of waiting for an overdue learner.
+    pub fn next_step(&mut self, cluster: &Cluster, now: Instant) -> Step {
+        let is_overdue = self.has_expired(cluster, now);
+        match cluster.next_step() {
+            step @ Step::AwaitJoining(_) if is_overdue => cluster.optional_handover().unwrap_or(step),
+            step => step,
+        }
+    }
+
     /// Returns true once when the learner's time is up, and again whenever its whole wait has doubled.
-    pub fn has_expired(&mut self, cluster: &Cluster, now: Instant) -> bool {
+    fn has_expired(&mut self, cluster: &Cluster, now: Instant) -> bool {
         let learner = cluster.slots.values().find_map(|slot| slot.member.filter(|member| member.is_learner));
         self.0.take_if(|wait| learner.is_none_or(|learner| learner.id != wait.learner));
         let Some(learner) = learner else { return false };

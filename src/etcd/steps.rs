@@ -100,8 +100,6 @@ pub struct Cluster {
     /// The IDs of the members for which etcd has raised its CORRUPT alarm. The ID is 0 if no majority agrees.
     pub corrupt: Vec<u64>,
     pub is_ephemeral: bool,
-    /// The learner has taken too long to catch up, so the leader's transfer of the snapshot may hang.
-    pub is_learner_overdue: bool,
 }
 
 impl MemberSlot {
@@ -237,13 +235,7 @@ impl Cluster {
         let learner = self.find(|_, slot| slot.member.is_some_and(|member| member.is_learner))?;
         let slot = self.slot(learner);
         let is_up = slot.is_healthy() && slot.is_pod_ready && slot.member.is_some_and(|member| member.has_started);
-        let may_change_leader = self.is_learner_overdue && self.await_voters().is_none();
-        let leader = self.find(|_, slot| slot.is_leader());
-        Some(match leader.zip(self.find(|_, slot| slot.is_voter() && !slot.is_leader())) {
-            _ if is_up => Step::Promote(learner),
-            Some((from, to)) if may_change_leader => Step::MoveLeader { from, to },
-            _ => Step::AwaitJoining(learner),
-        })
+        Some(if is_up { Step::Promote(learner) } else { Step::AwaitJoining(learner) })
     }
 
     /// Waits until every voter is healthy and its pod is ready, because clients reach only ready pods.
@@ -297,11 +289,17 @@ impl Cluster {
     /// Returns `step` for the member, or first a handover if the member leads and another healthy voter exists. A
     /// handover takes milliseconds, and an election takes seconds.
     fn after_moving_leader(&self, ordinal: usize, step: fn(usize) -> Step) -> Step {
-        let mut others =
-            self.slots.iter().filter(|(other, slot)| **other != ordinal && slot.is_voter() && slot.is_healthy());
-        match others.next() {
-            Some((to, _)) if self.slot(ordinal).is_leader() => Step::MoveLeader { from: ordinal, to: *to },
-            _ => step(ordinal),
-        }
+        self.handover_from(ordinal).filter(|_| self.slot(ordinal).is_leader()).unwrap_or_else(|| step(ordinal))
+    }
+
+    fn handover_from(&self, from: usize) -> Option<Step> {
+        let (to, _) =
+            self.slots.iter().find(|(other, slot)| **other != from && slot.is_voter() && slot.is_healthy())?;
+        Some(Step::MoveLeader { from, to: *to })
+    }
+
+    /// Returns a change of leader that nothing else requires, and so only while all voters are healthy.
+    pub(super) fn optional_handover(&self) -> Option<Step> {
+        self.handover_from(self.find(|_, slot| slot.is_leader())?).filter(|_| self.await_voters().is_none())
     }
 }

@@ -37,7 +37,6 @@ fn cluster(slots: &str, wanted: usize) -> Cluster {
         is_full: false,
         corrupt: Vec::new(),
         is_ephemeral: false,
-        is_learner_overdue: false,
     }
 }
 
@@ -104,7 +103,11 @@ fn a_corrupt_member_is_removed_only_while_a_majority_has_sound_data() {
 
 #[test]
 fn an_overdue_learner_gets_another_leader_if_all_voters_are_healthy() {
-    let step = |slots| Cluster { is_learner_overdue: true, ..cluster(slots, 5) }.next_step();
+    let step = |slots| {
+        let (mut timer, cluster, start) = (LearnerTimer::default(), cluster(slots, 5), Instant::now());
+        assert_eq!(timer.next_step(&cluster, start), cluster.next_step());
+        timer.next_step(&cluster, start + Duration::from_mins(2))
+    };
     assert_eq!([step("id V L"), step("l V L")], [Step::MoveLeader { from: 2, to: 1 }, Step::Promote(0)]);
     assert_eq!([step("id L"), step("id Vd V L")], [Step::AwaitJoining(0); 2]);
 }
@@ -116,7 +119,7 @@ fn a_learner_is_overdue_after_a_minute_and_the_time_for_its_data() {
         let has_expired = |seconds: &u64| {
             let mut cluster = cluster(learner_at(*seconds), 3);
             cluster.slots.values_mut().flat_map(|slot| &mut slot.health).for_each(|health| health.size = size);
-            timer.has_expired(&cluster, start + Duration::from_secs(*seconds))
+            matches!(timer.next_step(&cluster, start + Duration::from_secs(*seconds)), Step::MoveLeader { .. })
         };
         (0..300).filter(has_expired).collect::<Vec<_>>()
     };

@@ -5,7 +5,7 @@ use k8s_openapi::api::{core::v1::Node, storage::v1::StorageClass};
 use kube::{Api, ResourceExt, api::ListParams};
 
 use super::{ReconcileContext, ReconcileError, ReconcileResult};
-use crate::api::names::DEFAULT_STORAGE_CLASS_ANNOTATION;
+use crate::api::storage_class;
 
 impl ReconcileContext {
     /// Returns false if each node is cordoned or is one of these.
@@ -27,12 +27,10 @@ impl ReconcileContext {
             Err(kube::Error::Api(status)) if status.code == 403 => return Ok(false),
             Err(error) => return Err(ReconcileError::of_request("list", "StorageClasses", error)),
         };
-        let is_chosen = |class: &StorageClass| match name {
-            Some(name) => class.name_any() == name,
-            None => class.annotations().get(DEFAULT_STORAGE_CLASS_ANNOTATION).is_some_and(|value| value == "true"),
+        let class = match name {
+            Some(name) => classes.iter().find(|class| class.name_any() == name),
+            None => storage_class::default_of(&classes.items),
         };
-        // Of several default classes, Kubernetes takes the newest.
-        let class = classes.into_iter().filter(is_chosen).max_by_key(ResourceExt::creation_timestamp);
         Ok(class.is_some_and(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")))
     }
 }

@@ -40,8 +40,8 @@ rules:
 - apiGroups: [matryoshka.onmetal.de]
   resources: [controlplaneclasses/status]
   verbs: [patch]
-# The operator finds out whether an etcd member can move to another node, and refuses to log in to a node of the host
-# cluster.
+# The operator finds out whether an etcd member or an API server can move to another node, and refuses to log in to a
+# node of the host cluster.
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list]

@@ -10,10 +10,7 @@ use tokio::time::timeout;
 
 use super::{CHECK_TIMEOUT, Finding, Findings};
 use crate::{
-    api::{
-        GROUP,
-        names::{DEFAULT_STORAGE_CLASS_ANNOTATION, LEFT_BEHIND_LABEL},
-    },
+    api::{GROUP, names::LEFT_BEHIND_LABEL, storage_class},
     client::HostCluster,
 };
 
@@ -177,10 +174,7 @@ async fn nodes(host: &HostCluster) -> anyhow::Result<Finding> {
 
 async fn storage(host: &HostCluster) -> anyhow::Result<Finding> {
     let classes = Api::<StorageClass>::all(host.client.clone()).list(&ListParams::default()).await?;
-    let is_default = |class: &&StorageClass| {
-        class.annotations().get(DEFAULT_STORAGE_CLASS_ANNOTATION).is_some_and(|value| value == "true")
-    };
-    Ok(match classes.iter().find(is_default) {
+    Ok(match storage_class::default_of(&classes.items) {
         Some(class) if class.allow_volume_expansion == Some(true) => {
             Finding::good(format!("the default StorageClass is {}", class.name_any()))
         }

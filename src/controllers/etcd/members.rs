@@ -100,7 +100,7 @@ impl Etcds {
         plan: &Plan<'_>,
         seen: &Observed,
         probe: &Probe,
-        cluster: &Cluster,
+        (cluster, mut step): (&Cluster, Step),
         ctx: &mut ReconcileContext,
         report: &mut Report<EtcdState>,
     ) -> ReconcileResult<String> {
@@ -139,7 +139,6 @@ impl Etcds {
                     .into(),
             );
         }
-        let mut step = cluster.next_step();
         if is_rollout(cluster, step)
             && let Some(waiting) = self.wait_for_tenants(plan, probe, ctx, report).await?
         {

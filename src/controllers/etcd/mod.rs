@@ -215,10 +215,10 @@ impl Controller<Etcd> for Etcds {
         self.ensure_volume_sizes(&plan, &seen, ctx, report).await?;
 
         // Evaluate the cluster again, because applying the StatefulSet may have outdated pods or changed their number.
-        if let Some(mut cluster) = probe.cluster(&plan, &seen) {
-            cluster.is_learner_overdue = memory.learner.has_expired(&cluster, Instant::now());
+        if let Some(cluster) = probe.cluster(&plan, &seen) {
             self.ensure_spread(&plan, &seen, &cluster, ctx, report, &mut memory.moves).await?;
-            return self.advance(&plan, &seen, &probe, &cluster, ctx, report).await;
+            let step = memory.learner.next_step(&cluster, Instant::now());
+            return self.advance(&plan, &seen, &probe, (&cluster, step), ctx, report).await;
         }
         let is_bootstrapping = join_policy == JoinPolicy::Bootstrap;
         Err(self.repair_without_quorum(&plan, &seen, &probe, is_bootstrapping, ctx, report).await?.into())

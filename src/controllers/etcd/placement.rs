@@ -1,7 +1,5 @@
 //! Reports members that share a node, and moves one once another node can take it.
 
-use std::time::Instant;
-
 use kube::api::DeleteParams;
 
 use super::{Etcds, Observed, storage};
@@ -10,7 +8,7 @@ use crate::{
         matryoshka::{EtcdState, MEMBERS_SHARE_NODE},
         problem::{Problem, Reason},
     },
-    controllers::placement::{Attempts, Trial},
+    controllers::placement::{Attempts, Spread, Trial},
     etcd::{Cluster, Step},
     render::etcd::Plan,
     runtime::{ConditionStatus, ReconcileContext, ReconcileResult, Report, catch_problem},
@@ -50,30 +48,23 @@ impl Etcds {
         }
         let trial = self.placement_trial(plan);
         // A move leaves no member to spare for a while, so everything else comes first. The trial pod has this
-        // release's template, and says nothing about another's.
+        // release's template, so its result doesn't hold for members that keep an earlier release's.
         let is_settled = cluster.next_step() == Step::Idle
             && seen.set.as_ref().is_some_and(|set| set.contents.revision.is_some())
             && !plan.keeps_template;
         // A follower moves, so that the leader needn't change.
         let leader = cluster.slots.iter().find(|(_, slot)| slot.is_leader()).map(|(ordinal, _)| *ordinal);
-        let Some(wanted) = seen.placement().next_move(leader).filter(|_| is_settled) else {
-            attempts.take_if(|_| is_settled);
-            return trial.clear(ctx).await.map(drop);
-        };
-        let attempts = attempts.get_or_insert_with(|| Attempts::new(Instant::now()));
-        if !trial.is_due(attempts, ctx, report).await? {
-            return Ok(());
-        }
-        // A volume that was made for its pod's node may be tied to that node or its zone. Any other class would give
-        // the trial a real volume, and wouldn't put it where the pod should go. A smaller volume would lower etcd's quota.
+        let spread = Spread::of(&seen.placement(), leader, is_settled);
+        let Some((wanted, attempts)) = trial.due_move(spread, attempts, ctx, report).await? else { return Ok(()) };
+        // A class that waits for the first consumer may tie a volume to its node or zone, so the member needs a new one.
+        // With any other class, the trial's claim would get a real volume, in a place chosen without regard to the pod.
+        // A claim above `storage.size` is kept too, because a smaller volume would lower etcd's quota.
         let class = plan.storage.storage_class_name.as_deref();
         let has_new_volume = seen.claims.get(&wanted.index).is_some_and(|claim| claim.requested <= plan.size)
             && catch_problem(ctx.waits_for_first_consumer(class).await)?.unwrap_or(false);
         let spec = plan.moved_member(wanted.index, has_new_volume, storage::smallest_volume(plan, seen))?;
-        let (pod, why) =
-            (&seen.pods[&wanted.index], "it shares a node with another member, and another node can take it");
-        let fits = trial.run(spec, &wanted, attempts, ctx, report).await?;
-        if !(fits && ctx.evict(&self.caches.pods, &pod.name, &pod.uid, why).await) {
+        let pod = &seen.pods[&wanted.index];
+        if !trial.evict_if_fits(pod, spec, &wanted, attempts, ctx, report).await? {
             return Ok(());
         }
         // The claim goes once the pod has stopped. The next pod then has no data, so its member is removed and joins

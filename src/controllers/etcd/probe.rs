@@ -150,7 +150,6 @@ impl Probe {
             quota: plan.quota(storage::smallest_volume(plan, seen)),
             corrupt: self.corrupt.clone(),
             is_ephemeral: plan.storage.ephemeral,
-            is_learner_overdue: false,
             is_full: self.answers.values().any(|(_, status)| has_alarm(status, "NOSPACE")),
         })
     }

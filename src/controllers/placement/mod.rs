@@ -45,10 +45,25 @@ pub struct Trial<'a> {
     holder: String,
 }
 
+/// How a workload's replicas are spread over the nodes.
+pub enum Spread<'a> {
+    /// Pods are starting, stopping or about to change, so none may move.
+    Unsettled,
+    Even,
+    Uneven(Move<'a>),
+}
+
 enum Verdict {
     Pending,
     Fits,
     Refused(String),
+}
+
+impl<'a> Spread<'a> {
+    /// The replica with the index `pinned` never moves.
+    pub fn of(placement: &Placement<'a>, pinned: Option<usize>, is_settled: bool) -> Self {
+        if is_settled { placement.next_move(pinned).map_or(Self::Even, Self::Uneven) } else { Self::Unsettled }
+    }
 }
 
 impl Trials {
@@ -80,47 +95,60 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Returns whether the trial may run now, and otherwise schedules the reconcile in which it may.
-    pub async fn is_due<D: Clone>(
+    /// Returns the move to try in this reconcile. If one is wanted but not yet due, schedules the reconcile in which it is.
+    pub async fn due_move<'n, 'm, D: Clone>(
         &self,
-        attempts: &Attempts,
+        spread: Spread<'n>,
+        attempts: &'m mut Option<Attempts>,
         ctx: &mut ReconcileContext,
         report: &mut Report<D>,
-    ) -> ReconcileResult<bool> {
-        let Some(due) = attempts.next_trial else { return Ok(false) };
-        let now = Instant::now();
-        let wait = if now < due { Some(due - now) } else { self.shared.lease.acquire(&self.holder, now).err() };
-        let Some(wait) = wait else { return Ok(true) };
-        report.requeue_after(wait);
-        self.clear(ctx).await.map(|_| false)
+    ) -> ReconcileResult<Option<(Move<'n>, &'m mut Attempts)>> {
+        match spread {
+            Spread::Unsettled => {}
+            Spread::Even => *attempts = None,
+            Spread::Uneven(wanted) => {
+                let now = Instant::now();
+                let attempts = attempts.get_or_insert_with(|| Attempts::new(now));
+                let Some(due) = attempts.next_trial else { return Ok(None) };
+                match if now < due { Err(due - now) } else { self.shared.lease.acquire(&self.holder, now) } {
+                    Ok(()) => return Ok(Some((wanted, attempts))),
+                    Err(wait) => report.requeue_after(wait),
+                }
+            }
+        }
+        self.clear(ctx).await.map(|_| None)
     }
 
-    /// Returns true if a pod with this spec fits on another node, and the caller must then evict the real pod. A trial
-    /// that fails, as on a quota, is only recorded, so that a healthy workload stays ready.
-    pub async fn run<D: Clone>(
+    /// Evicts the pod if one with this spec fits on another node, and returns whether it did. A trial that fails, as on
+    /// a quota, is only recorded, so that a healthy workload stays ready.
+    pub async fn evict_if_fits<D: Clone>(
         &self,
+        pod: &PodState,
         spec: PodSpec,
         wanted: &Move<'_>,
         attempts: &mut Attempts,
         ctx: &mut ReconcileContext,
         report: &mut Report<D>,
     ) -> ReconcileResult<bool> {
-        let verdict = catch_problem(self.ask_scheduler(spec, wanted, ctx, report).await)?;
-        match verdict.unwrap_or_else(|problem| Verdict::Refused(format!("it {problem}"))) {
-            Verdict::Pending => Ok(false),
-            Verdict::Refused(obstacle) => {
-                self.shared.lease.release(&self.holder);
-                attempts.record_refusal(obstacle, Instant::now());
-                // The next reconcile reports the obstacle, and deletes the trial pod.
-                report.requeue_after(Duration::ZERO);
-                Ok(false)
-            }
-            Verdict::Fits => {
+        let obstacle = match catch_problem(self.ask_scheduler(spec, wanted, ctx, report).await)? {
+            Ok(Verdict::Pending) => return Ok(false),
+            Ok(Verdict::Fits) => {
                 self.clear(ctx).await?;
-                attempts.record_move(Instant::now());
-                Ok(true)
+                let why = "it shares a node with another replica, and another node can take it";
+                if ctx.evict(&self.shared.pods, &pod.name, &pod.uid, why).await {
+                    attempts.record_move(Instant::now());
+                    return Ok(true);
+                }
+                format!("the eviction of pod {} was refused; check its PodDisruptionBudgets", pod.name)
             }
-        }
+            Ok(Verdict::Refused(obstacle)) => obstacle,
+            Err(problem) => format!("it {problem}"),
+        };
+        self.shared.lease.release(&self.holder);
+        attempts.record_refusal(obstacle, Instant::now());
+        // The next reconcile reports the obstacle, and deletes the trial pod.
+        report.requeue_after(Duration::ZERO);
+        Ok(false)
     }
 
     async fn ask_scheduler<D: Clone>(
