@@ -21,27 +21,21 @@ struct Wait {
 }
 
 impl LearnerTimer {
-    /// Returns the cluster's next step, or a change of leader in place of waiting for an overdue learner.
+    /// Returns the cluster's next step, or a change of leader in place of waiting for an overdue learner. The leader
+    /// changes again whenever the learner's whole wait has doubled.
     pub fn next_step(&mut self, cluster: &Cluster, now: Instant) -> Step {
-        let is_overdue = self.has_expired(cluster, now);
-        match cluster.next_step() {
-            step @ Step::AwaitJoining(_) if is_overdue => cluster.optional_handover().unwrap_or(step),
-            step => step,
-        }
+        let step = cluster.next_step();
+        let is_waiting = matches!(step, Step::AwaitJoining(_) | Step::AwaitSpace);
+        let overdue = self.current_wait(cluster, now).filter(|wait| is_waiting && now >= wait.due);
+        let Some((wait, handover)) = overdue.zip(cluster.optional_handover()) else { return step };
+        wait.due = now + (now - wait.since);
+        handover
     }
 
-    /// Returns true once when the learner's time is up, and again whenever its whole wait has doubled.
-    fn has_expired(&mut self, cluster: &Cluster, now: Instant) -> bool {
-        let learner = cluster.slots.values().find_map(|slot| slot.member.filter(|member| member.is_learner));
-        self.0.take_if(|wait| learner.is_none_or(|learner| learner.id != wait.learner));
-        let Some(learner) = learner else { return false };
+    fn current_wait(&mut self, cluster: &Cluster, now: Instant) -> Option<&mut Wait> {
+        let learner = cluster.learner().map(|learner| learner.id);
+        self.0.take_if(|wait| Some(wait.learner) != learner);
         let transfer = Duration::from_secs(cluster.largest(|health| health.size) / MIN_BYTES_PER_SECOND);
-        let wait =
-            self.0.get_or_insert(Wait { learner: learner.id, since: now, due: now + START_ALLOWANCE + transfer });
-        let has_expired = now >= wait.due;
-        if has_expired {
-            wait.due = now + (now - wait.since);
-        }
-        has_expired
+        Some(self.0.get_or_insert(Wait { learner: learner?, since: now, due: now + START_ALLOWANCE + transfer }))
     }
 }

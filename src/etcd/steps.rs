@@ -135,9 +135,13 @@ impl Cluster {
         (0..self.wanted).find(|ordinal| self.slot(*ordinal).member.is_none())
     }
 
+    pub fn learner(&self) -> Option<Member> {
+        self.slots.values().find_map(|slot| slot.member.filter(|member| member.is_learner))
+    }
+
     /// Counts a pod for each member, and a pod for the next member to join once no old volume is in its way.
     pub fn pods_needed(&self) -> usize {
-        let is_joining = self.find(|_, slot| slot.member.is_some_and(|member| member.is_learner)).is_some();
+        let is_joining = self.learner().is_some();
         let next =
             self.first_free_ordinal().filter(|next| !is_joining && (*next < self.pods || !self.slot(*next).has_claim));
         self.find(|_, slot| slot.member.is_some()).max(next).map_or(1, |last| last + 1)

@@ -126,6 +126,7 @@ fn a_learner_is_overdue_after_a_minute_and_the_time_for_its_data() {
     assert_eq!(expiries(100, |_| "id V L"), [60, 120, 240]);
     assert_eq!(expiries(1_000_000_000, |_| "id V L"), [260]);
     assert_eq!(expiries(100, |seconds| if seconds < 50 { "id V L" } else { "V id L" }), [110, 170, 290]);
+    assert_eq!(expiries(100, |seconds| if seconds < 70 { "id Vd L" } else { "id V L" }), [70, 140, 280]);
     assert!(expiries(100, |_| "V V L").is_empty());
 }
 

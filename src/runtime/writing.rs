@@ -220,19 +220,23 @@ impl ReconcileContext {
         Ok(())
     }
 
-    /// Evicts the pod with this UID. Returns false if a disruption budget or anything else prevents that.
-    pub async fn evict<T: Summary>(&mut self, pods: &Cache<T>, name: &str, uid: &str, why: &str) -> bool {
+    /// Evicts the pod with this UID, unless a disruption budget forbids that.
+    pub async fn evict<T: Summary>(
+        &mut self,
+        pods: &Cache<T>,
+        name: &str,
+        uid: &str,
+        why: &str,
+    ) -> ReconcileResult<()> {
         let same_pod = Preconditions { uid: Some(uid.into()), resource_version: None };
         let delete_options = Some(DeleteParams::default().preconditions(same_pod));
         let request = self.requests(&pods.resource).evict(name, &EvictParams { delete_options, ..Default::default() });
         // A budget refuses with the code 429, which the client would retry for minutes.
         let answer = timeout(Duration::from_secs(3), self.change::<Value>("evict", "Pod", name, request)).await;
-        if !matches!(answer, Ok(Ok(_))) {
-            tracing::info!(pod = name, ?answer, "couldn't evict");
-            return false;
-        }
+        let refusal = format!("couldn't evict Pod {name:?}; check its PodDisruptionBudgets");
+        answer.map_err(|_| Problem::new(Reason::RequestFailed, refusal))??;
         self.event("Normal", "Evicted", &format!("Evicted Pod {name:?}, because {why}")).await;
-        true
+        Ok(())
     }
 
     /// Creates an object that is never applied again, and that stays when the resource is deleted.

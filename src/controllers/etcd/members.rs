@@ -270,11 +270,12 @@ impl Etcds {
 }
 
 /// Whether the step replaces a healthy member with its new template while the others serve. Restarting a member that
-/// has failed doesn't count.
+/// has failed doesn't count, and neither does a change of leader for a learner's sake.
 fn is_rollout(cluster: &Cluster, step: Step) -> bool {
     let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = step else { return false };
     let member = &cluster.slots[&ordinal];
-    member.is_outdated && member.is_healthy() && !cluster.is_full && !cluster.is_alone(ordinal)
+    let is_repair = cluster.is_full || cluster.learner().is_some();
+    member.is_outdated && member.is_healthy() && !is_repair && !cluster.is_alone(ordinal)
 }
 
 /// Adds the advice to delete the member's claim, because a local volume would tie the member's next pod to the lost

@@ -135,11 +135,11 @@ impl Trial<'_> {
             Ok(Verdict::Fits) => {
                 self.clear(ctx).await?;
                 let why = "it shares a node with another replica, and another node can take it";
-                if ctx.evict(&self.shared.pods, &pod.name, &pod.uid, why).await {
+                let Err(problem) = catch_problem(ctx.evict(&self.shared.pods, &pod.name, &pod.uid, why).await)? else {
                     attempts.record_move(Instant::now());
                     return Ok(true);
-                }
-                format!("the eviction of pod {} was refused; check its PodDisruptionBudgets", pod.name)
+                };
+                format!("it {problem}")
             }
             Ok(Verdict::Refused(obstacle)) => obstacle,
             Err(problem) => format!("it {problem}"),
