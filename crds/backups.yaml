@@ -248,17 +248,17 @@ spec:
                 description: "With `spec.existing` in the platform's store: what that store knows about the backup."
                 nullable: true
                 properties:
+                  cause:
+                    description: "`restore` if the backup was taken just before a restore or a move, and `schedule` for any other automatic one.\nIt is unset if a user asked for the backup."
+                    nullable: true
+                    type: string
                   fromEarlierNamespace:
                     description: The paths of the same cluster's other backups that belong to an earlier namespace of this name. At most 100.
                     items:
                       type: string
                     type: array
-                  manual:
-                    description: Whether a user asked for the backup, and not the schedule or an operation.
-                    type: boolean
                 required:
                 - fromEarlierNamespace
-                - manual
                 type: object
               takenAt:
                 description: When the snapshot began.

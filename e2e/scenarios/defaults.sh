@@ -104,7 +104,9 @@ deletions() {
 }
 
 deleted_namespace() {
-  local earlier
+  local earlier replaced
+  quietly matryoshka restore demo --yes
+  replaced=$(host get backups -l matryoshka.onmetal.de/cause=restore -o 'jsonpath={.items[-1].status.location}')
   quietly matryoshka backup demo --name earlier
   quietly matryoshka backup demo
   earlier=$(field backup/earlier .status.location)
@@ -130,6 +132,8 @@ deleted_namespace() {
   expect_everything_back
   expect "*$earlier*" host get backups -l '!matryoshka.onmetal.de/cause' -o 'jsonpath={.items[*].status.location}'
   expect '?*' host get backups -l matryoshka.onmetal.de/cause=schedule -o 'jsonpath={.items[*].spec.existing.path}'
+  expect "*${replaced:?}*" host get backups -l matryoshka.onmetal.de/cause=restore -o 'jsonpath={.items[*].status.location}'
+  expect "$KUBE_VERSION" field controlplane/demo .spec.version
   expect '' matching backup-access <(platform get configmaps -o name)
   await_backed_up
 }

@@ -76,7 +76,10 @@ fn row(backup: &Backup) -> Vec<String> {
             .or(backup.creation_timestamp())
             .map(|time| short_duration(Timestamp::now().duration_since(time.0))),
         details.kubernetes_version,
-        details.size.map(|size| quantity::text(size.unsigned_abs().next_multiple_of(quantity::MIB))),
+        details.size.map(|size| match size.unsigned_abs() {
+            small @ ..quantity::MIB => format!("{}Ki", small.div_ceil(1024)),
+            large => quantity::text(large.next_multiple_of(quantity::MIB)),
+        }),
         details.location,
     ];
     cells.map(|cell| cell.map_or("<none>".into(), |text| sanitize(&text))).into()

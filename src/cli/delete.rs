@@ -180,7 +180,7 @@ async fn missing_purge_right(host: &HostCluster) -> anyhow::Result<Option<&'stat
 async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     let mut kept = match backups::list(host, Some(name)).await {
         Ok(backups) => backups,
-        Err(error) => return format!("Its Backups are kept, but couldn't be listed: {}\n", super::describe(&error)),
+        Err(error) => return format!("No Backup was deleted. They couldn't be listed: {}\n", super::describe(&error)),
     };
     let is_saved = |backup: &Backup| backup.status.as_ref().is_some_and(|status| status.details.taken_at.is_some());
     kept.retain(|backup| {

@@ -31,7 +31,7 @@ pub struct FollowOptions {
 
 #[derive(clap::Args)]
 pub struct Confirmation {
-    /// Don't ask for confirmation. This flag is required without a terminal.
+    /// Don't ask for confirmation. Without a terminal, a command that would ask fails unless it has this flag.
     #[arg(short, long)]
     pub yes: bool,
 }

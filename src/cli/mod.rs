@@ -171,10 +171,15 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
 
 /// Formats an error for the user. An API error is reduced to the server's own message.
 fn describe(error: &anyhow::Error) -> String {
-    match error.chain().next().and_then(|outermost| outermost.downcast_ref()) {
-        Some(kube::Error::Api(status)) => status.message.clone(),
-        _ => crate::util::errors::describe(error.as_ref()),
+    let mut messages = Vec::new();
+    for cause in error.chain() {
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            messages.push(status.message.clone());
+            return messages.join(": ");
+        }
+        messages.push(cause.to_string());
     }
+    crate::util::errors::describe(error.as_ref())
 }
 
 /// Passes on the exit code of another program.

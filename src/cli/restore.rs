@@ -211,8 +211,16 @@ pub fn stored_spec(backup: &Backup) -> anyhow::Result<Value> {
     for field in ["suspend", "controlPlaneEndpoint", "restoreFrom"] {
         spec[field] = Value::Null;
     }
-    spec["version"] = json!(details.kubernetes_version);
+    set_version(&mut spec, details.kubernetes_version.as_deref());
     Ok(spec)
+}
+
+/// Keeps the user's spelling of an unchanged version, because a GitOps tool would see `v1.37.3` as drift from `1.37.3`.
+pub fn set_version(spec: &mut Value, version: Option<&str>) {
+    let [old, new] = [spec["version"].as_str(), version].map(|text| text.map(|text| text.trim_start_matches('v')));
+    if old != new {
+        spec["version"] = json!(version);
+    }
 }
 
 /// Creates the ControlPlane, and returns the token under which `status.lastRequest` will report the restore.

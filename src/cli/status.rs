@@ -244,12 +244,17 @@ async fn etcd(host: &HostCluster, name: &str, mut node: Node) -> Node {
         Ok(None) => return node,
         Err(error) => return node.with(Err(error)),
     };
-    if let (Some(size), Some(quota)) = (&state.database_size, &state.quota) {
+    // Without a leader, the size is from before the fault, and the members have no roles.
+    if let (Some(size), Some(quota), Some(_)) = (&state.database_size, &state.quota, &state.leader) {
         node.message += &format!("; {size} of {quota} in use");
     }
     let members = state.members.iter().map(|member| {
-        let other_role = if member.learner { "learner" } else { "follower" };
-        let role = if state.leader.as_ref() == Some(&member.name) { "leader" } else { other_role };
+        let role = match &state.leader {
+            _ if member.learner => "learner",
+            Some(leader) if *leader == member.name => "leader",
+            Some(_) => "follower",
+            None => "no leader",
+        };
         Node::new(&member.name, if member.healthy { Mark::Good } else { Mark::Bad }, role)
     });
     node.with(Ok(members.collect()))

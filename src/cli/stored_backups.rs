@@ -17,10 +17,7 @@ use super::{
 use crate::{
     api::matryoshka::{Backup, BackupStore, StoredBackup, StoredBackupState},
     client::HostCluster,
-    render::backup::{
-        check_stored_backup, grant_suffix,
-        schedule::{CAUSE_LABEL, SCHEDULE},
-    },
+    render::backup::{check_stored_backup, grant_suffix, schedule::CAUSE_LABEL},
 };
 
 /// Why a backup couldn't be opened.
@@ -119,8 +116,8 @@ async fn try_to_open(
     let error = match follower.await_backup_with_advice(&created, "Nothing was restored").await {
         Ok((backup, _)) => {
             // Without the label, an automatic backup would never be pruned.
-            if !stored_state(&backup).manual {
-                let patch = Patch::Merge(json!({"metadata": {"labels": {CAUSE_LABEL: SCHEDULE}}}));
+            if let Some(cause) = stored_state(&backup).cause {
+                let patch = Patch::Merge(json!({"metadata": {"labels": {CAUSE_LABEL: cause}}}));
                 host.api::<Backup>().patch(&created, &Default::default(), &patch).await?;
             }
             return Ok(Ok(backup));

@@ -1,6 +1,6 @@
 //! `matryoshka undelete`: brings back a control plane whose object or namespace has been deleted.
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, ResourceExt,
@@ -10,6 +10,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
+    describe,
     follow::{Confirmation, FollowOptions, Follower},
     object_name, restore, stored_backups, terminal,
 };
@@ -23,8 +24,8 @@ const PRIVILEGED_FIELDS: &str =
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-If the deletion kept the control plane's data, that data is used. Otherwise the control plane is restored from its \
-newest backup. After its namespace has been deleted, only an administrator of the platform can do this.")]
+The spec comes from the newest backup. If the deletion kept the control plane's data, that data is used. Otherwise that \
+backup is restored, and later writes are lost. After its namespace has been deleted, only an administrator of the platform can do this.")]
 pub struct Arguments {
     /// The control plane's name.
     #[arg(value_parser = object_name)]
@@ -58,14 +59,19 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             None => restore::default_backup(&host, &name, &access, &mut follower).await,
         }
     };
-    // The namespace isn't deleted again, because somebody else may have started to use it.
-    let backup_name = find_backup.await.inspect_err(|_| {
-        if is_new_namespace {
-            terminal::tell(format!(
-                "The new namespace stays until you run: kubectl delete namespace {}",
-                host.namespace
-            ));
-        }
+    let is_data_kept = host.has_record(&name).await;
+    let backup_name = find_backup.await.map_err(|error| {
+        let namespace = &host.namespace;
+        let advice = match (is_data_kept, is_new_namespace) {
+            (true, _) => format!(
+                "\nIts deletion has kept all its data and keys, and only its spec is missing. To bring it back, apply \
+                 its manifest again, or run: matryoshka create {name} -n {namespace}"
+            ),
+            // The namespace isn't deleted again, because somebody else may have started to use it.
+            (_, true) => format!("\nThe new namespace stays until you run: kubectl delete namespace {namespace}"),
+            _ => String::new(),
+        };
+        anyhow!("{}{advice}", describe(&error))
     })?;
     let (backup, info) = follower.await_backup(&backup_name).await?;
     restore::refuse_running_source(&host, &backup, &info, path.is_some()).await?;
@@ -81,9 +87,9 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         confirmation.require(&name, &warning)?;
     }
     stored_backups::open_others(&host, &backup, &access, &mut follower).await;
-    let summary = if host.has_record(&name).await {
+    let summary = if is_data_kept {
         // The version may have been raised since the backup.
-        spec["version"] = json!(host.record(&name).await?.version);
+        restore::set_version(&mut spec, host.record(&name).await?.version.as_deref());
         restore::submit(&host, &name, spec).await?;
         follower.until(&name, |control_plane| Ok(control_plane.is_available().then_some(()))).await?;
         format!("{name} is ready, with the data that its deletion had kept and the spec of Backup {backup_name:?}.")

@@ -47,6 +47,7 @@ fn a_control_plane_that_cannot_start_says_why_in_every_command() {
     let deleted = team.matryoshka("delete a").unwrap();
     assert_contains(&deleted, "These are kept");
     assert_contains(&deleted, "It has no good Backup");
+    assert_contains(&team.matryoshka("undelete a").unwrap_err(), "Its deletion has kept all its data and keys");
     assert_contains(&team.matryoshka("status a").unwrap_err(), "the data of a deleted control plane is kept");
     assert_contains(&team.matryoshka("delete a --purge").unwrap_err(), "--yes");
     assert_contains(&team.matryoshka("delete a --purge --yes").unwrap(), "secret/a-sa");

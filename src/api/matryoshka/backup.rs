@@ -232,8 +232,9 @@ pub struct BackupState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StoredBackupState {
-    /// Whether a user asked for the backup, and not the schedule or an operation.
-    pub manual: bool,
+    /// `restore` if the backup was taken just before a restore or a move, and `schedule` for any other automatic one.
+    /// It is unset if a user asked for the backup.
+    pub cause: Option<String>,
     /// The paths of the same cluster's other backups that belong to an earlier namespace of this name. At most 100.
     pub from_earlier_namespace: Vec<String>,
 }

@@ -32,8 +32,8 @@ pub async fn check(host: &HostCluster, for_create: bool, findings: &mut Findings
         }
     }
     findings.check("host's nodes", nodes(host)).await;
+    backup_store(host, findings).await;
     if for_create {
-        backup_store(host, findings).await;
         left_behind(host, findings).await;
         findings.check("storage", storage(host)).await;
         findings.check("rights", permissions(host)).await;

@@ -21,7 +21,10 @@ use crate::{
         choice::{self, Candidate, MAX_CANDIDATES},
         protocol::{OWNER_FILE, SEALED_KEY_FILE},
     },
-    render::backup::{grant_name, schedule::RESTORE},
+    render::backup::{
+        grant_name,
+        schedule::{RESTORE, SCHEDULE},
+    },
     util::{files::Files, hash::short_hash},
 };
 
@@ -288,7 +291,8 @@ impl PlatformStore {
     pub async fn describe(&self, path: &str, requester: &Requester) -> Result<StoredBackupState, Problem> {
         let connection = self.connection()?;
         let own = connection.owner(path).await?.ok_or_else(|| files_lost(path))?;
-        let mut state = StoredBackupState { manual: own.is_manual, from_earlier_namespace: Vec::new() };
+        let cause = (!own.is_manual).then(|| if own.precedes_restore { RESTORE } else { SCHEDULE }.into());
+        let mut state = StoredBackupState { cause, from_earlier_namespace: Vec::new() };
         // Access to one backup of another namespace mustn't reveal the rest.
         let parent = path.rsplit_once('/').filter(|_| namespace_of(path) == requester.namespace);
         let Some((parent, _)) = parent else { return Ok(state) };
@@ -301,7 +305,7 @@ impl PlatformStore {
         let owners: Vec<_> = stream::iter(paths).map(read_owner).buffered(PARALLEL_READS).collect().await;
         for (owner, path) in owners.into_iter().flatten() {
             let is_of_earlier_namespace = !owner.namespaces.contains(&requester.uid);
-            if is_of_earlier_namespace && owner.cluster == own.cluster && !owner.precedes_restore {
+            if is_of_earlier_namespace && owner.cluster == own.cluster {
                 state.from_earlier_namespace.push(path);
             }
         }
