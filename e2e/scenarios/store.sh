@@ -24,6 +24,7 @@ scenario() {
   quietly matryoshka backup demo --name first
 
   keys
+  outage
   neighbour
   lost_files
   external_etcd
@@ -55,6 +56,33 @@ keys() {
   eventually host get secret first-contents
   note demo unsaved
   quietly matryoshka restore demo --backup first --yes --no-save
+  expect saved notes demo
+}
+
+# scale_store COUNT
+scale_store() {
+  platform scale deployment/matryoshka-backups --replicas "$1" >/dev/null
+  (($1)) || eventually prints '' platform get pods -l app.kubernetes.io/name=matryoshka-backups -o name
+}
+
+outage() {
+  step "a restore waits for a store that is down, both while it checks the backup and while it loads it"
+  note demo unsaved
+  scale_store 0
+  # The finalizer keeps the member's pod, and so holds the restore back until the store is down again.
+  patch pod/demo-etcd-0 'metadata: {finalizers: [matryoshka.onmetal.de/test]}'
+  host create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneOperation,
+    metadata: {name: patient}, spec: {controlPlane: demo, type: Restore, backup: first, noSave: true}}"
+  eventually prints "Checking *couldn't reach the backup store*" field hcpo/patient '.status.stage} {.status.message'
+  host delete secret first-contents >/dev/null
+  eventually prints 'BackupStoreUnavailable: *' readiness backup/first
+  scale_store 1
+  eventually prints Loading field hcpo/patient .status.stage
+  scale_store 0
+  patch pod/demo-etcd-0 'metadata: {finalizers: null}'
+  eventually prints "Loading *couldn't reach the backup store*" field hcpo/patient '.status.stage} {.status.message'
+  scale_store 1
+  await_ready hcpo/patient
   expect saved notes demo
 }
 

@@ -143,6 +143,11 @@ impl Reason {
             || matches!(self, Asleep | FallingAsleep | Waking | Moving | Cancelled)
     }
 
+    /// Whether a server or a node didn't answer, which says nothing about the resource itself.
+    pub fn is_outage(self) -> bool {
+        matches!(self, Self::RequestFailed | Self::BackupStoreUnavailable | Self::NodeUnreachable)
+    }
+
     /// Whether the resource is stopped on purpose, so that nothing is in progress and nothing is wrong.
     pub fn is_at_rest(self) -> bool {
         matches!(self, Self::Suspended | Self::Asleep | Self::Cancelled)

@@ -11,7 +11,12 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::{JobEnvironment, Load, Mount, Progress, job::Unfinished, scratch::Scratch, store::Store};
+use super::{
+    JobEnvironment, Load, Mount, Progress,
+    job::{Transient, Unfinished},
+    scratch::Scratch,
+    store::Store,
+};
 use crate::etcd::{Connection, Entry, Error, KeyCount, Reader, Writer};
 
 /// The key prefix of an API server that has an etcd of its own.
@@ -74,7 +79,7 @@ pub async fn load(env: &JobEnvironment, request: &Load, store: &Store) -> anyhow
         "the backup has etcd keys outside /registry, which would be lost in a shared etcd; \
          restore it into a control plane that has its own etcd"
     );
-    let target = env.connect(&request.servers).await?;
+    let target = env.connect(&request.servers).await.map_err(Transient)?;
     let replace = async {
         let mut progress = Progress::begin("loading", 0);
         target.delete(&request.prefix).await?;

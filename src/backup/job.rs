@@ -4,6 +4,7 @@
 use std::{fs, net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, anyhow};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use url::{Host, Url};
@@ -15,6 +16,9 @@ use crate::{
     pki::ClientIdentity,
     util::errors::describe,
 };
+
+/// This is enough for a node's restart, or for the store's move to another node.
+const TRANSIENT_RETRY_PERIOD: SignedDuration = SignedDuration::from_mins(10);
 
 /// Where a backup's files are, and which key decrypts them. This is stored in an annotation on each Backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,6 +113,17 @@ pub struct Failure {
     pub message: String,
     /// The job was interrupted at an unknown point, so it must run again.
     pub is_unfinished: bool,
+    /// The error may pass by itself, as when the store doesn't answer, and the job has changed nothing.
+    #[serde(default)]
+    pub is_transient: bool,
+}
+
+impl Failure {
+    /// Returns whether work that began at `since` should run the job again. A transient error is waited out only for
+    /// a while, because the control plane may be stopped meanwhile, and its old data is intact.
+    pub fn needs_retry(&self, since: Timestamp) -> bool {
+        self.is_unfinished || (self.is_transient && Timestamp::now().duration_since(since) < TRANSIENT_RETRY_PERIOD)
+    }
 }
 
 pub type JobResult = Result<Value, Failure>;
@@ -183,6 +198,11 @@ pub struct JobEnvironment {
 #[error("couldn't finish replacing the data in etcd")]
 pub(super) struct Unfinished;
 
+/// Marks an error that says nothing about the backup, because a server didn't answer or a process was killed.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub(super) struct Transient(pub anyhow::Error);
+
 impl JobEnvironment {
     pub(super) fn directory(&self, mount: Mount) -> PathBuf {
         self.mounts.directory(mount)
@@ -229,6 +249,7 @@ impl JobEnvironment {
             // The kubelet keeps at most 4 KiB of a termination message.
             message: describe(error.as_ref()).chars().take(500).collect(),
             is_unfinished: error.is::<Unfinished>(),
+            is_transient: error.is::<Transient>(),
         };
         fs::write(&self.termination_log, json!(result.as_ref().map_err(failure)).to_string())?;
         result.map(drop)

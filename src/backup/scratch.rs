@@ -10,13 +10,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use tokio::process::{Child, Command};
 
 use super::{
     JobEnvironment, Mount, Progress,
     dump::{self, REGISTRY},
     format::KEY_DUMP,
+    job::Transient,
 };
 use crate::etcd::Connection;
 
@@ -64,7 +65,7 @@ fn error_line(log: &[u8]) -> String {
 pub async fn etcdutl(env: &JobEnvironment, arguments: &[&OsStr]) -> anyhow::Result<Result<Vec<u8>, String>> {
     let output = Command::new(env.programs.join("etcdutl")).args(arguments).kill_on_drop(true).output().await;
     let output = output.context("couldn't run etcdutl, which etcd's image must have")?;
-    ensure!(output.status.code().is_some(), "etcdutl was killed; it may need more memory");
+    ensure!(output.status.code().is_some(), Transient(anyhow!("etcdutl was killed; it may need more memory")));
     Ok(if output.status.success() { Ok(output.stdout) } else { Err(error_line(&output.stderr)) })
 }
 

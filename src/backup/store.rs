@@ -5,22 +5,26 @@ use std::{
     io::{self, Write},
     net::SocketAddr,
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use anyhow::{Context, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt};
-use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path};
+use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path};
 use reqwest::Body;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::{
-    Client, Index, JobEnvironment, Keys, Location, Mount, Progress, archive,
+    Client, Index, JobEnvironment, Keys, Location, Mount, Progress, Refused, archive,
     bucket::{self, found},
     choice::{self, Candidate, MAX_CANDIDATES},
     client::ByteStream,
     format::{BACKUP_FILES, CONTENTS_FILE, INDEX_FILE, SNAPSHOT_FILE},
+    job::Transient,
     protocol::{LARGEST_SMALL_FILE, TOKEN_FILE, URL_FILE},
 };
 
@@ -68,19 +72,29 @@ impl Store {
 
     /// Returns the file's size and its contents.
     pub(super) async fn stream(&self, name: &str) -> anyhow::Result<Option<(u64, ByteStream)>> {
-        match &self.backend {
+        let opened = match &self.backend {
             Backend::Server(client) => client.stream(&self.file(name)).await,
             Backend::Bucket(objects) | Backend::Volume(objects, _) => {
-                let file = found(objects.get(&self.file(name).into()).await).context("couldn't read the store")?;
-                Ok(file.map(|file| (file.meta.size, file.into_stream().map_err(io::Error::other).boxed())))
+                let file = found(objects.get(&self.file(name).into()).await).context("couldn't read the store");
+                let open = |file: GetResult| (file.meta.size, file.into_stream().map_err(io::Error::other).boxed());
+                file.map(|file| file.map(open))
             }
-        }
+        };
+        opened.map_err(|error| self.mark_transient(error))
+    }
+
+    /// Marks the error of a failed read as [`Transient`], unless the store is a volume or has refused the request.
+    fn mark_transient(&self, error: anyhow::Error) -> anyhow::Error {
+        let is_refused = error.downcast_ref::<Refused>().is_some_and(|refused| refused.status.is_client_error())
+            || matches!(error.downcast_ref(), Some(Error::PermissionDenied { .. } | Error::Unauthenticated { .. }));
+        if is_refused || matches!(self.backend, Backend::Volume(..)) { error } else { Transient(error).into() }
     }
 
     pub async fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
         let Some((size, stream)) = self.stream(name).await? else { return Ok(None) };
         ensure!(size <= LARGEST_SMALL_FILE, "{name} is over the limit of 2 MiB");
-        Ok(Some(stream.map_ok(Vec::from).try_concat().await.context("couldn't read the store")?))
+        let bytes = stream.map_ok(Vec::from).try_concat().await.context("couldn't read the store");
+        bytes.map(Some).map_err(|error| self.mark_transient(error))
     }
 
     pub async fn write(&self, name: &str, bytes: Vec<u8>) -> anyhow::Result<()> {
@@ -212,10 +226,18 @@ impl Store {
         );
         let mut progress = Progress::begin("reading", size);
         let stream = stream.inspect_ok(move |bytes| progress.advance(bytes.len()));
+        // The decoders wrap a read's error in their own, which would look like damage to the backup.
+        let has_broken_off = Arc::new(AtomicBool::new(false));
+        let flag = has_broken_off.clone();
+        let stream = stream.inspect_err(move |_| flag.store(true, Ordering::Relaxed));
         let stored = SyncIoBridge::new(StreamReader::new(stream));
         let keys = keys.clone();
         let checksum = checksum.to_string();
-        spawn_blocking(move || archive::unpack(&keys, stored, (size, &checksum), plain)).await?.context(SNAPSHOT_FILE)
+        let unpacked = spawn_blocking(move || archive::unpack(&keys, stored, (size, &checksum), plain)).await?;
+        match unpacked.context(SNAPSHOT_FILE) {
+            Err(error) if has_broken_off.load(Ordering::Relaxed) => Err(self.mark_transient(error)),
+            result => result,
+        }
     }
 
     pub async fn download_verified(&self, keys: &Keys, plain: impl Write + Send + 'static) -> anyhow::Result<Index> {

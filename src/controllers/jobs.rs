@@ -56,6 +56,7 @@ impl JobSlot<'_> {
         let interrupted = || Failure {
             message: format!("pod {} ended without a result: {}", pod.name, end.reason),
             is_unfinished: true,
+            is_transient: false,
         };
         Ok(match serde_json::from_str::<JobResult>(&end.message).unwrap_or_else(|_| Err(interrupted())) {
             Ok(result) => JobState::Done(result),

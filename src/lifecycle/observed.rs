@@ -92,6 +92,14 @@ pub struct BackupFacts {
     pub problem: Option<Problem>,
 }
 
+impl BackupFacts {
+    /// Returns why the backup can't be chosen. An outage doesn't count against a complete backup, because a restore
+    /// waits for the store and verifies what it reads.
+    pub fn obstacle(&self) -> Option<&Problem> {
+        self.problem.as_ref().filter(|problem| !(problem.reason.is_outage() && self.contents.is_some()))
+    }
+}
+
 /// What the Secrets with the root keys hold. The roots are the CAs, the service-account key and the encryption key.
 #[derive(Clone, Debug, Default)]
 pub struct Keys {

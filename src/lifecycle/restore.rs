@@ -25,17 +25,19 @@ fn refuse<T>(why: impl Into<String>) -> Result<T, Obstacle> {
 }
 
 fn usable_backup<'a>(record: &Record, name: &str, seen: &'a Observed) -> Result<&'a BackupFacts, Obstacle> {
-    match seen.backup(name) {
-        None => refuse(format!("there is no Backup {name:?} in this namespace. Request a restore of one that exists")),
-        Some(BackupFacts { problem: Some(problem), .. }) if problem.reason.is_routine() => {
+    let Some(backup) = seen.backup(name) else {
+        return refuse(format!("there is no Backup {name:?} in this namespace. Request a restore of one that exists"));
+    };
+    match backup.obstacle() {
+        Some(problem) if problem.reason.is_routine() || problem.reason.is_outage() => {
             Err(Obstacle::WaitUntil(format!("its backup is ready. {problem}")))
         }
-        Some(BackupFacts { problem: Some(problem), .. }) => refuse(&problem.message),
-        Some(backup) if backup.identity.is_none() || backup.identity != record.identity => refuse(format!(
+        Some(problem) => refuse(&problem.message),
+        None if backup.identity.is_none() || backup.identity != record.identity => refuse(format!(
             "Backup {name:?} is of another control plane. Choose one of this control plane's backups, or copy the \
              other control plane with `matryoshka clone`"
         )),
-        Some(backup) => Ok(backup),
+        None => Ok(backup),
     }
 }
 
@@ -89,7 +91,7 @@ pub(super) fn check_move(record: &Record, target: &Datastore, seen: &Observed) -
 /// because the others hold data that the user chose to discard.
 pub fn recovery_backup<'a>(record: &Record, backups: &'a [BackupFacts]) -> Option<&'a String> {
     let is_eligible = |backup: &&BackupFacts| {
-        let (Some((taken_at, _)), None) = (&backup.contents, &backup.problem) else { return false };
+        let (Some((taken_at, _)), None) = (&backup.contents, backup.obstacle()) else { return false };
         let is_rejected = record.last_restore.as_ref().is_some_and(|(used, at)| *used != backup.name && taken_at < at);
         !is_rejected && backup.identity.is_some() && backup.identity == record.identity
     };

@@ -133,8 +133,11 @@ impl Scope<'_> {
             match refreshed {
                 Ok(_) => (last.next_at, last.has_failed) = (later(now, CHECK_INTERVAL), false),
                 // An outage says nothing about the files. The ControlPlane reports it if it lasts.
-                Err(Problem { reason: Reason::BackupStoreUnavailable | Reason::Working, .. })
-                    if has_secret && !last.has_failed && may_be_outage =>
+                Err(Problem { reason, .. })
+                    if (reason.is_outage() || reason == Reason::Working)
+                        && has_secret
+                        && !last.has_failed
+                        && may_be_outage =>
                 {
                     return Ok(());
                 }

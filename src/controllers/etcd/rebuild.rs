@@ -182,7 +182,7 @@ impl RebuildRun<'_> {
             .member(claim_name(&self.plan.name, ordinal))
             .for_request(&self.request.token);
         match slot.run(&member, &self.job_template, &requirements, self.ctx, self.report).await? {
-            JobState::Failed(failure, pod) if failure.is_unfinished => {
+            JobState::Failed(failure, pod) if failure.needs_retry(self.state.since) => {
                 slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
                 let message = format!("{}. The job will be retried", failure.message);
                 Ok(JobState::Running(Problem::new(Reason::JobFailed, message)))
@@ -260,7 +260,7 @@ impl RebuildRun<'_> {
                 Ok(Ok((address, FETCH_PORT).into()))
             }
             // Once the seed job has started, the old data may have been moved aside, so the rebuild can't give up here.
-            JobState::Failed(failure, pod) if failure.is_unfinished || self.state.has_begun_seeding => {
+            JobState::Failed(failure, pod) if failure.needs_retry(self.state.since) || self.state.has_begun_seeding => {
                 slot.retry(&pod, self.state.since, self.ctx, self.report).await?;
                 Err(Problem::new(Reason::JobFailed, format!("{}. The job will be retried", failure.message)).into())
             }

@@ -181,6 +181,19 @@ fn a_recovery_uses_the_backup_that_it_names_and_never_undoes_a_restore() {
 }
 
 #[test]
+fn an_outage_does_not_make_a_recovery_pass_over_a_backup() {
+    let world = World::new(MANAGED, true);
+    let chosen = |reason| {
+        let mut backups = world.observe(&world.record).backups;
+        backups.iter_mut().for_each(|backup| backup.problem = Some(Problem::new(reason, "")));
+        recovery_backup(&world.record, &backups).cloned()
+    };
+    assert_eq!(chosen(Reason::BackupStoreUnavailable).as_deref(), Some("first"));
+    assert_eq!(chosen(Reason::RequestFailed).as_deref(), Some("first"));
+    assert_eq!(chosen(Reason::DataLost), None);
+}
+
+#[test]
 fn during_a_stalled_rollout_a_move_waits_and_a_restore_starts_the_pods_that_worked() {
     let mut world = World::new(MANAGED, true);
     world.has_broken_settings = true;

@@ -100,7 +100,9 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     let Some(backup) = scope.caches.backup(Some(&name), scope.ctx) else { return failed("it has been deleted") };
     let (location, index) = match backup.good() {
         Ok(good) => good,
-        Err(problem) if problem.reason.is_routine() => return Ok(Progress::Waiting(problem)),
+        Err(problem) if problem.reason.is_routine() || problem.reason.is_outage() => {
+            return Ok(Progress::Waiting(problem));
+        }
         Err(problem) => return Ok(Progress::Failed(problem.message)),
     };
     // Only the control plane's own etcd needs this check. A shared etcd accepts a snapshot of any version, because the
@@ -122,9 +124,10 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     };
     match catch_problem(job.await)? {
         Ok(JobState::Done(_)) => done(),
-        Ok(JobState::Failed(failure, pod)) if failure.is_unfinished => {
+        // The control plane still serves, so only the stage's time limit ends the retries.
+        Ok(JobState::Failed(failure, pod)) if failure.is_unfinished || failure.is_transient => {
             slot.retry(&pod, operation.since, scope.ctx, scope.report).await?;
-            waiting(failure.message)
+            Ok(Progress::Waiting(Problem::new(Reason::JobFailed, failure.message)))
         }
         Ok(JobState::Failed(failure, _)) => failed(&failure.message),
         Ok(JobState::Running(problem)) if !problem.reason.is_routine() => Ok(Progress::Waiting(problem)),
@@ -132,6 +135,10 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
         // A temporary error, such as an exceeded quota, is retried. An object with another owner fails the operation.
         Err(problem) if problem.reason.needs_retry() && problem.reason != Reason::NotOwned => Err(problem.into()),
         Err(problem) if problem.reason.is_routine() => Ok(Progress::Waiting(problem)),
+        // The Backup's controller recreates its Secret from the platform's store.
+        Err(problem) if problem.reason == Reason::SecretMissing && location.is_in_platform_store() => {
+            Ok(Progress::Waiting(problem))
+        }
         Err(problem) => Ok(Progress::Failed(problem.message)),
     }
 }
@@ -240,7 +247,7 @@ async fn load_into_shared_etcd(
         }
         JobState::Running(problem) if !problem.reason.is_routine() => Ok(Progress::Waiting(problem)),
         JobState::Running(_) | JobState::Serving(_) => waiting(format!("loading the data into the shared {store}")),
-        JobState::Failed(failure, pod) if failure.is_unfinished => {
+        JobState::Failed(failure, pod) if failure.needs_retry(operation.since) => {
             slot.retry(&pod, operation.since, scope.ctx, scope.report).await?;
             Ok(Progress::Waiting(Problem::new(Reason::JobFailed, failure.message)))
         }
