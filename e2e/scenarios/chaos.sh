@@ -54,6 +54,8 @@ expect_every_write() {
     {for (n in from) if ($1 >= from[n] && $1 <= to[n]) next; print $2}' "$WORK/undone" - | sort >"$WORK/acknowledged"
   eventually list_stored
   expect '' comm -23 "$WORK/acknowledged" "$WORK/stored"
+  # Only Secrets are encrypted, so only they show that a rotation has dropped a key too early.
+  eventually prints kept within demo get secret sealed -o 'go-template={{.data.word | base64decode}}'
 }
 
 list_stored() { within demo get configmaps --no-headers | cut -d' ' -f1 | sort >"$WORK/stored"; }
@@ -170,6 +172,7 @@ scenario() {
   eventually is_whole
   keys=$(root_keys demo)
   : >"$WORK/undone"
+  within demo create secret generic sealed --from-literal word=kept >/dev/null
   start_client demo 5
   for seed in $seeds; do campaign; done
 

@@ -182,7 +182,9 @@ impl Plan<'_> {
                 // shared etcd. With the gate on, continue tokens would never expire.
                 "featureGates": (shared.is_some() && SNAPSHOT_GATE_MINORS.contains(&pods.version.minor()))
                     .then(|| json!({"ListFromCacheSnapshot": false})),
-                "encryption": self.record.has_encryption().then(|| json!({"configurationSecret": secret(self.secret("encryption"))})),
+                "encryption": self.record.has_encryption().then(|| {
+                    json!({"configurationSecret": {"name": self.secret("encryption"), "key": self.encryption_file()}})
+                }),
                 "etcd": external.map_or(shared.clone().unwrap_or(managed), |external| json!(external)),
                 "port": DEFAULT_PORT,
                 "advertiseAddress": endpoint.advertised.map(|address| address.ip()),

@@ -16,7 +16,11 @@ use crate::{
         rotation::{Rotation, is_paused},
     },
     pki,
-    render::credentials::{CredentialSummary, Credentials, encryption::DesiredEncryption, key_rotation::Phase},
+    render::credentials::{
+        CredentialSummary, Credentials,
+        encryption::{DesiredEncryption, rotated_file},
+        key_rotation::Phase,
+    },
 };
 
 /// This label is on a Node that has switched to a new CA. It holds the start of that CA's hash.
@@ -56,6 +60,19 @@ impl Plan<'_> {
         }
     }
 
+    /// A rotation that turns encryption off has no new key. It switches to the `identity` provider (`PLAIN`).
+    fn next_provider(&self) -> &str {
+        let to_new_key = self.rotation().filter(|rotation| rotation.request.action != Action::SetEncryption(false));
+        to_new_key.map_or(PLAIN, |rotation| &rotation.id)
+    }
+
+    /// Returns the key of the encryption Secret that the API servers read, if it isn't the default one.
+    pub(super) fn encryption_file(&self) -> Option<String> {
+        let rotation = self.rotation().filter(|rotation| rotation.has(Root::EncryptionKey))?;
+        matches!(rotation.stage, RotationStage::Moving | RotationStage::Waiting)
+            .then(|| rotated_file(self.next_provider()))
+    }
+
     /// Adds the encryption keys, and the phase of each root that is being rotated.
     pub(super) fn add_rotation(&self, credentials: &mut Credentials) {
         let (record, rotation) = (&self.record, self.rotation());
@@ -68,16 +85,13 @@ impl Plan<'_> {
             credentials.phases = rotation.roots.iter().map(|root| (self.root_secret(*root), phase)).collect();
         }
         if record.has_encryption() {
-            // A rotation that turns encryption off has no new key. It switches to the `identity` provider (`PLAIN`).
-            let rotation_to_new_key =
-                rotation.filter(|rotation| rotation.request.action != Action::SetEncryption(false));
             // An old key may be removed once all data has been rewritten. While data is restored, or moved to another
             // etcd, `rewritten` is left empty so that every key stays, because that data may need any of them.
             let unpaused_encryption = if is_paused(record) { None } else { record.encryption.as_ref() };
             let desired = DesiredEncryption {
                 starts_encrypted: record.encryption.is_some() && initial_encryption(self.resource).is_some(),
                 may_be_missing: record.encryption.is_none(),
-                next: rotation_to_new_key.map_or(PLAIN.into(), |rotation| rotation.id.clone()),
+                next: self.next_provider().into(),
                 rewritten: unpaused_encryption.map(|encryption| encryption.rewritten.clone()).unwrap_or_default(),
             };
             let secret = self.root_secret(Root::EncryptionKey);

@@ -73,7 +73,7 @@ impl<'a> SecretBuilder<'a> {
             Role::Encryption(desired) if is_ours && !current.is_some_and(encryption::covers_more) => {
                 let providers = desired.apply(current.map(Providers::parse).transpose()?, phase)?;
                 self.summary.providers = providers.names();
-                self.write(name, providers.files(), true, None);
+                self.write(name, desired.files(&providers, phase), true, None);
             }
             // The operator leaves this EncryptionConfiguration alone if the user wrote it, or if it covers resources
             // other than Secrets. A key rotation rewrites only Secrets, so those would become unreadable.

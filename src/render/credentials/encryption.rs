@@ -12,6 +12,15 @@ use crate::{
 
 pub const FILE: &str = "encryption.yaml";
 
+/// Names a copy of [`FILE`] that the Secret holds only once `provider` encrypts, and until that rotation has ended.
+///
+/// A kubelet may start a pod from its cached copy of a Secret. An API server that got the earlier file would go on
+/// encrypting with the old key, which is about to be dropped. With this name, it can't start until its pod has the
+/// current Secret.
+pub fn rotated_file(provider: &str) -> String {
+    format!("encrypts-with-{provider}.yaml")
+}
+
 /// The first provider encrypts, and all of them decrypt. There is no `Debug`, so that the keys can't reach a log.
 pub struct Providers(Vec<Value>);
 
@@ -96,6 +105,14 @@ impl Providers {
 }
 
 impl DesiredEncryption {
+    pub(super) fn files(&self, providers: &Providers, phase: Option<Phase>) -> Files {
+        let mut files = providers.files();
+        if let Some(Phase::Move | Phase::Drop) = phase {
+            files.insert(rotated_file(&self.next), files[FILE].clone());
+        }
+        files
+    }
+
     /// Returns the providers for this phase of a rotation. A new key only decrypts at first, so that every API server
     /// has it before any encrypts with it. Old keys are removed once all Secrets have been rewritten. The `identity`
     /// provider (`PLAIN`) needs no key and always stays, so that unencrypted data remains readable.
@@ -119,5 +136,23 @@ impl DesiredEncryption {
             Some(Phase::Drop) | None => {}
         }
         Ok(providers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rotated_file_exists_only_while_the_new_key_encrypts() {
+        let desired = DesiredEncryption { starts_encrypted: true, next: "new".into(), ..Default::default() };
+        let mut current = None;
+        let writers = [None, Some(Phase::Trust), Some(Phase::Move), Some(Phase::Drop), None].map(|phase| {
+            let applied = desired.apply(current.take(), phase).unwrap();
+            let providers = current.insert(applied);
+            let copy = desired.files(providers, phase).remove(&rotated_file("new"))?;
+            Some(Providers::parse(&[(FILE.into(), copy)].into()).unwrap().names().remove(0))
+        });
+        assert_eq!(writers.each_ref().map(Option::as_deref), [None, None, Some("new"), Some("new"), None]);
     }
 }
