@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt};
+use http::StatusCode;
 use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path};
 use reqwest::Body;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
@@ -85,7 +86,8 @@ impl Store {
 
     /// Marks the error of a failed read as [`Transient`], unless the store is a volume or has refused the request.
     fn mark_transient(&self, error: anyhow::Error) -> anyhow::Error {
-        let is_refused = error.downcast_ref::<Refused>().is_some_and(|refused| refused.status.is_client_error())
+        let is_final = |status: StatusCode| status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS;
+        let is_refused = error.downcast_ref::<Refused>().is_some_and(|refused| is_final(refused.status))
             || matches!(error.downcast_ref(), Some(Error::PermissionDenied { .. } | Error::Unauthenticated { .. }));
         if is_refused || matches!(self.backend, Backend::Volume(..)) { error } else { Transient(error).into() }
     }

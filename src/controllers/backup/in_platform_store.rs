@@ -143,7 +143,10 @@ impl Scope<'_> {
                 }
                 Err(problem) => {
                     last.has_failed = true;
-                    return Err(problem.into());
+                    // The fault is this backup's, so a recovery must pass over it.
+                    let reason =
+                        if problem.reason.is_outage() && !may_be_outage { Reason::NotWorking } else { problem.reason };
+                    return Err(Problem { reason, ..problem }.into());
                 }
             }
         }

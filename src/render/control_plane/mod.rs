@@ -212,7 +212,7 @@ impl<'a> Plan<'a> {
             [endpoint.url(), endpoint.exposed.map(|address| address.to_string()).unwrap_or_default()],
             [&workloads.api_server_version.tag, &workloads.controller_version.tag],
             etcd_reset,
-            record.has_encryption(),
+            self.encryption_file().map_or(json!(record.has_encryption()), Value::from),
             record.trust.addons_mark,
         ]);
         format!("{TEMPLATE_HASH_PREFIX}{}", short_hash(without_nulls(inputs).to_string(), 8))

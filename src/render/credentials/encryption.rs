@@ -12,7 +12,7 @@ use crate::{
 
 pub const FILE: &str = "encryption.yaml";
 
-/// Names a copy of [`FILE`] that the Secret holds only once `provider` encrypts, and until that rotation has ended.
+/// Names a copy of [`FILE`] that the Secret holds only while a rotation switches the API servers to `provider`.
 ///
 /// A kubelet may start a pod from its cached copy of a Secret. An API server that got the earlier file would go on
 /// encrypting with the old key, which is about to be dropped. With this name, it can't start until its pod has the
@@ -107,7 +107,7 @@ impl Providers {
 impl DesiredEncryption {
     pub(super) fn files(&self, providers: &Providers, phase: Option<Phase>) -> Files {
         let mut files = providers.files();
-        if let Some(Phase::Move | Phase::Drop) = phase {
+        if phase == Some(Phase::Move) {
             files.insert(rotated_file(&self.next), files[FILE].clone());
         }
         files
@@ -144,7 +144,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_rotated_file_exists_only_while_the_new_key_encrypts() {
+    fn the_rotated_file_exists_only_while_the_api_servers_switch_to_the_new_key() {
         let desired = DesiredEncryption { starts_encrypted: true, next: "new".into(), ..Default::default() };
         let mut current = None;
         let writers = [None, Some(Phase::Trust), Some(Phase::Move), Some(Phase::Drop), None].map(|phase| {
@@ -153,6 +153,6 @@ mod tests {
             let copy = desired.files(providers, phase).remove(&rotated_file("new"))?;
             Some(Providers::parse(&[(FILE.into(), copy)].into()).unwrap().names().remove(0))
         });
-        assert_eq!(writers.each_ref().map(Option::as_deref), [None, None, Some("new"), Some("new"), None]);
+        assert_eq!(writers.each_ref().map(Option::as_deref), [None, None, Some("new"), None, None]);
     }
 }
