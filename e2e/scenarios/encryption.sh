@@ -69,7 +69,7 @@ scenario() {
   quietly matryoshka rotate demo --yes --wait=false
   eventually prints "*Secret forced/left can't be rewritten, because its namespace was deleted*" condition UpToDate controlplane/demo
   expect '* *' keys demo
-  expect "*encrypts-with-$(keys demo | cut -d' ' -f1).yaml*" pods kubeapiserver-demo '.spec.containers[0]'
+  expect "*encrypts-with-$(keys demo | cut -d' ' -f1).yaml*" pods kubeapiserver-demo '.spec.containers[0] | tojson'
   expect '*this one comes after it*' matryoshka rotate demo --only front-proxy-ca --wait=false
   expect_failure '*the request "front-proxy-ca@*" waits for it*' matryoshka rotate demo --yes
   within demo create namespace forced >/dev/null
