@@ -302,7 +302,7 @@ impl Cluster {
         Some(Step::MoveLeader { from, to: *to })
     }
 
-    /// Returns a change of leader that nothing else requires, and so only while all voters are healthy.
+    /// Returns a step that moves the leadership to another voter, but only while all voters are healthy.
     pub(super) fn optional_handover(&self) -> Option<Step> {
         self.handover_from(self.find(|_, slot| slot.is_leader())?).filter(|_| self.await_voters().is_none())
     }

@@ -143,7 +143,7 @@ impl Scope<'_> {
                 }
                 Err(problem) => {
                     last.has_failed = true;
-                    // The fault is this backup's, so a recovery must pass over it.
+                    // If only this backup stays unreadable, that is no outage, and a recovery must choose another.
                     let reason =
                         if problem.reason.is_outage() && !may_be_outage { Reason::NotWorking } else { problem.reason };
                     return Err(Problem { reason, ..problem }.into());

@@ -270,7 +270,7 @@ impl Etcds {
 }
 
 /// Whether the step replaces a healthy member with its new template while the others serve. Restarting a member that
-/// has failed doesn't count, and neither does a change of leader for a learner's sake.
+/// has failed doesn't count, and neither does moving the leadership to restart a learner's snapshot transfer.
 fn is_rollout(cluster: &Cluster, step: Step) -> bool {
     let (Step::Restart(ordinal) | Step::MoveLeader { from: ordinal, .. }) = step else { return false };
     let member = &cluster.slots[&ordinal];

@@ -95,7 +95,7 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Returns the move to try in this reconcile. If one is wanted but not yet due, schedules the reconcile in which it is.
+    /// Returns the move to try in this reconcile. If a move isn't due yet, requeues for when it will be.
     pub async fn due_move<'n, 'm, D: Clone>(
         &self,
         spread: Spread<'n>,
