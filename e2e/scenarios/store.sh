@@ -66,9 +66,15 @@ scale_store() {
 }
 
 outage() {
+  step "while the store is down, a restore doesn't choose an older backup"
+  quietly matryoshka backup demo --name newest
+  scale_store 0
+  host delete secret newest-contents >/dev/null
+  eventually prints 'BackupStoreUnavailable: *' readiness backup/newest
+  expect_failure "*couldn't reach the backup store*" matryoshka restore demo --timeout 1s </dev/null
+
   step "a restore waits for a store that is down, both while it checks the backup and while it loads it"
   note demo unsaved
-  scale_store 0
   # The finalizer keeps the member's pod, and so holds the restore back until the store is down again.
   patch pod/demo-etcd-0 'metadata: {finalizers: [matryoshka.onmetal.de/test]}'
   host create -f - >/dev/null <<<"{apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneOperation,

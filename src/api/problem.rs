@@ -148,6 +148,11 @@ impl Reason {
         matches!(self, Self::RequestFailed | Self::BackupStoreUnavailable | Self::NodeUnreachable)
     }
 
+    /// Whether the problem is expected to end by itself, so that an operation waits instead of failing.
+    pub fn is_temporary(self) -> bool {
+        self.is_routine() || self.is_outage()
+    }
+
     /// Whether the resource is stopped on purpose, so that nothing is in progress and nothing is wrong.
     pub fn is_at_rest(self) -> bool {
         matches!(self, Self::Suspended | Self::Asleep | Self::Cancelled)

@@ -40,7 +40,7 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         bail!("{name} has no data to back up, because it hasn't started: {}", terminal::sanitize(&fault.message));
     }
     let backup = create(&host, name, arguments.backup, None).await?;
-    let (_, info) = Follower::new(&host, arguments.options.timeout).await_backup(&backup).await?;
+    let (_, info) = Follower::new(&host, arguments.options.timeout).await_new_backup(&backup).await?;
     let size = quantity::text(info.index.map_or(0, |index| index.size).next_multiple_of(quantity::MIB));
     let url = terminal::sanitize(&info.location.url());
     terminal::print(&format!("Backup {backup} is saved and verified: {size} in {url}\n"))?;

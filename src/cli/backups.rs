@@ -1,6 +1,6 @@
 //! `matryoshka backups`: lists a namespace's Backups.
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -10,8 +10,11 @@ use super::{
 };
 use crate::{
     api::matryoshka::Backup,
-    client::HostCluster,
-    render::{backup::schedule::CAUSE_LABEL, quantity},
+    client::{HostCluster, is_outage},
+    render::{
+        backup::{BackupInfo, schedule::CAUSE_LABEL},
+        quantity,
+    },
 };
 
 #[derive(clap::Args)]
@@ -35,10 +38,22 @@ pub async fn list(host: &HostCluster, control_plane: Option<&str>) -> anyhow::Re
     Ok(backups)
 }
 
+/// Returns the Backup's Ready condition, unless the Backup is being deleted.
+fn readiness(backup: &Backup) -> Option<&Condition> {
+    backup.status.as_ref().filter(|_| backup.metadata.deletion_timestamp.is_none())?.ready()
+}
+
 /// Whether the Backup is ready and isn't being deleted.
 pub fn is_good(backup: &Backup) -> bool {
-    backup.metadata.deletion_timestamp.is_none()
-        && backup.status.as_ref().and_then(|status| status.ready()).is_some_and(|ready| ready.status == "True")
+    readiness(backup).is_some_and(|ready| ready.status == "True")
+}
+
+/// Whether the Backup is good, or is complete and can't be read only because of an outage. Passing over such a Backup
+/// would restore older data than there is.
+pub fn is_restorable(backup: &Backup) -> bool {
+    let is_complete =
+        matches!(BackupInfo::from_annotations(backup.annotations()), Ok(Some(info)) if info.index.is_some());
+    is_good(backup) || (is_complete && readiness(backup).is_some_and(|ready| is_outage(&ready.reason)))
 }
 
 pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> {
@@ -83,4 +98,38 @@ fn row(backup: &Backup) -> Vec<String> {
         details.location,
     ];
     cells.map(|cell| cell.map_or("<none>".into(), |text| sanitize(&text))).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{render::backup::INFO_ANNOTATION, testing::yaml};
+
+    const INDEX: &str = "{format: 1, payload: p, takenAt: '2026-01-01T00:00:00Z', kubernetesVersion: 1.34.3, \
+                         etcdVersion: 3.5.16, revision: 1, keys: 1, size: 1, sha256: s}";
+
+    fn backup(reason: &str, index: &str) -> Backup {
+        let status = if reason == "Ready" { "True" } else { "False" };
+        let mut backup: Backup = yaml(&format!(
+            "{{metadata: {{name: b}}, spec: {{controlPlane: a}}, status: {{conditions: [{{type: Ready, status: '{status}', \
+             reason: {reason}, message: m, lastTransitionTime: '2026-01-01T00:00:00Z'}}]}}}}"
+        ));
+        let info: BackupInfo = yaml(&format!(
+            "{{location: {{store: {{platform: {{}}}}, keySecret: {{name: k}}, path: p}}, index: {index}}}"
+        ));
+        backup.annotations_mut().insert(INFO_ANNOTATION.into(), info.text());
+        backup
+    }
+
+    #[test]
+    fn an_outage_does_not_count_against_a_complete_backup() {
+        assert!(is_restorable(&backup("Ready", INDEX)));
+        for outage in ["BackupStoreUnavailable", "RequestFailed", "NodeUnreachable"] {
+            assert!(is_restorable(&backup(outage, INDEX)) && !is_good(&backup(outage, INDEX)), "{outage}");
+            assert!(!is_restorable(&backup(outage, "null")), "{outage}");
+        }
+        for fault in ["DataLost", "NotWorking", "AccessDenied"] {
+            assert!(!is_restorable(&backup(fault, INDEX)), "{fault}");
+        }
+    }
 }

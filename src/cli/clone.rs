@@ -2,6 +2,7 @@
 
 use anyhow::ensure;
 use json_patch::merge;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
@@ -43,11 +44,14 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
         host.untyped::<ControlPlane>().get_opt(name).await?.is_none(),
         "control plane {name} already exists; choose another name for the clone"
     );
-    let backup_name = match arguments.backup {
-        Some(backup) => backup,
-        None => host.control_plane(source).await.map(|_| backup::create(&host, source, None, None))?.await?,
+    let (backup, _) = match arguments.backup {
+        Some(backup) => follower.await_backup_to_restore(&backup).await?,
+        None => {
+            host.control_plane(source).await?;
+            follower.await_new_backup(&backup::create(&host, source, None, None).await?).await?
+        }
     };
-    let (backup, _) = follower.await_backup(&backup_name).await?;
+    let backup_name = backup.name_any();
     ensure!(
         backup.spec.control_plane == *source,
         "--backup: {backup_name} is a backup of {}, not of {source}",

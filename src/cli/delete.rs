@@ -186,7 +186,7 @@ async fn describe_kept_backups(host: &HostCluster, name: &str) -> String {
     kept.retain(|backup| {
         is_saved(backup) && backup.metadata.deletion_timestamp.is_none() && backup.owner_references().is_empty()
     });
-    let way_back = match kept.iter().any(backups::is_good) {
+    let way_back = match kept.iter().any(backups::is_restorable) {
         true => format!("To bring it back:\n  matryoshka undelete {name} -n {}\n", host.namespace),
         false => "It has no good Backup in this namespace.\n".into(),
     };

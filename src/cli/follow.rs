@@ -58,15 +58,21 @@ impl<'a> Follower<'a> {
         Self { host, started: Instant::now(), timeout: timeout.into(), last_message: String::new() }
     }
 
-    /// Waits until the Backup is ready. Returns the first failure, although the operator keeps retrying.
-    pub async fn await_backup(&mut self, name: &str) -> anyhow::Result<(Backup, BackupInfo)> {
+    /// Waits until a Backup that the command has just requested is ready. Returns the first failure, although the
+    /// operator keeps retrying.
+    pub async fn await_new_backup(&mut self, name: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         let advice =
             format!("The operator keeps retrying until you run: kubectl delete hcpb {name} -n {}", self.host.namespace);
-        self.await_backup_with_advice(name, &advice).await
+        self.await_backup(name, &advice).await
     }
 
-    /// Like [`Self::await_backup`], but appends `advice` to the message of a failure.
-    pub async fn await_backup_with_advice(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
+    /// A failure doesn't advise deleting the Backup, because its data may be intact.
+    pub async fn await_backup_to_restore(&mut self, name: &str) -> anyhow::Result<(Backup, BackupInfo)> {
+        self.await_backup(name, "Nothing was restored").await
+    }
+
+    /// Waits until the Backup is ready, and appends `advice` to the message of a failure.
+    pub async fn await_backup(&mut self, name: &str, advice: &str) -> anyhow::Result<(Backup, BackupInfo)> {
         let mut outage_began = None;
         loop {
             let backup = self.host.api::<Backup>().get_opt(name).await?.with_context(|| {

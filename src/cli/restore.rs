@@ -103,16 +103,16 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
             let created = backup::create(&host, name, None, Some(stored)).await?;
             // A Backup that fails is deleted, so that the operator stops retrying with the wrong flags. The Backup only
             // points to the bucket, so no data is lost.
-            if let Err(error) = follower.await_backup_with_advice(&created, "Nothing was changed").await {
+            if let Err(error) = follower.await_backup(&created, "Nothing was changed").await {
                 host.api::<Backup>().delete(&created, &Default::default()).await?;
                 return Err(error);
             }
             created
         }
         (None, Some(backup)) => backup,
-        (None, None) => default_backup(&host, name, &arguments.confirmation, &mut follower).await?,
+        (None, None) => default_backup(&host, name, &arguments.confirmation, &mut follower).await??,
     };
-    let (backup, info) = follower.await_backup(&backup_name).await?;
+    let (backup, info) = follower.await_backup_to_restore(&backup_name).await?;
     let token = if host.untyped::<ControlPlane>().get_opt(name).await?.is_some() {
         let taken_at =
             info.index.with_context(|| format!("Backup {backup_name} lacks its metadata; choose another"))?.taken_at;
@@ -138,13 +138,14 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
 }
 
 /// Returns the name of the control plane's newest good Backup. The platform's store is asked too if there is none, or if
-/// the control plane has lost its data, because its automatic Backups are then deleted and only their files stay.
+/// the control plane has lost its data, because its automatic Backups are then deleted and only their files stay. The
+/// inner error means that there is no backup, and the outer one that the search failed.
 pub async fn default_backup(
     host: &HostCluster,
     name: &str,
     confirmation: &Confirmation,
     follower: &mut Follower<'_>,
-) -> anyhow::Result<String> {
+) -> anyhow::Result<anyhow::Result<String>> {
     let cluster = host.record(name).await.ok().and_then(|record| record.identity);
     let is_candidate = |backup: &Backup| {
         let Ok(Some(info)) = BackupInfo::from_annotations(backup.annotations()) else { return false };
@@ -153,21 +154,21 @@ pub async fn default_backup(
         let is_orphan = cluster.is_none() && cause.is_some() && info.location.is_in_platform_store();
         // A Backup that was taken just before a restore holds the data that the user wanted to replace.
         let is_wanted = cause.is_none_or(|cause| cause != RESTORE) && (cluster.is_none() || cluster == info.cluster);
-        backups::is_good(backup) && is_wanted && !is_orphan
+        backups::is_restorable(backup) && is_wanted && !is_orphan
     };
     let listed = backups::list(host, Some(name)).await?.into_iter().rfind(is_candidate);
     if let Some(backup) = listed.as_ref().filter(|_| cluster.is_some()) {
-        return Ok(backup.name_any());
+        return Ok(Ok(backup.name_any()));
     }
     let taken_at = |backup: &Backup| backup.status.as_ref().and_then(|status| status.details.taken_at.clone());
-    match (listed, stored_backups::open(host, name, None, confirmation, follower).await?) {
+    Ok(match (listed, stored_backups::open(host, name, None, confirmation, follower).await?) {
         (Some(listed), Ok(stored)) if taken_at(&listed) >= taken_at(&stored) => {
             host.api::<Backup>().delete(&stored.name_any(), &Default::default()).await?;
             Ok(listed.name_any())
         }
         (_, Ok(backup)) | (Some(backup), Err(_)) => Ok(backup.name_any()),
         (None, Err(why)) => Err(why.context(format!("{name} has no good Backup in namespace {}", host.namespace))),
-    }
+    })
 }
 
 /// Two control planes with the same root keys would accept each other's clients, and their controllers would act on the

@@ -113,7 +113,7 @@ async fn try_to_open(
     follower: &mut Follower<'_>,
 ) -> anyhow::Result<Result<Backup, Refusal>> {
     let created = backup::create(host, name, None, Some(stored.clone())).await?;
-    let error = match follower.await_backup_with_advice(&created, "Nothing was restored").await {
+    let error = match follower.await_backup_to_restore(&created).await {
         Ok((backup, _)) => {
             // Without the label, an automatic backup would never be pruned.
             if let Some(cause) = stored_state(&backup).cause {

@@ -53,27 +53,30 @@ pub async fn run(arguments: Arguments, host: HostCluster) -> anyhow::Result<()> 
     let is_new_namespace = ensure_namespace(&host).await?;
     // Nobody else has access to a namespace that this command has just created.
     let access = Confirmation { yes: is_new_namespace || confirmation.yes };
-    let find_backup = async {
-        match path {
-            Some(_) => Ok(stored_backups::open(&host, &name, path.clone(), &access, &mut follower).await??.name_any()),
-            None => restore::default_backup(&host, &name, &access, &mut follower).await,
-        }
-    };
     let is_data_kept = host.has_record(&name).await;
-    let backup_name = find_backup.await.map_err(|error| {
-        let namespace = &host.namespace;
-        let advice = match (is_data_kept, is_new_namespace) {
-            (true, _) => format!(
-                "\nIts deletion has kept all its data and keys, and only its spec is missing. To bring it back, apply \
-                 its manifest again, or run: matryoshka create {name} -n {namespace}"
+    let namespace = &host.namespace;
+    let find_backup = async {
+        if path.is_some() {
+            return Ok(stored_backups::open(&host, &name, path.clone(), &access, &mut follower).await??.name_any());
+        }
+        // `create` gives the control plane a default spec, so it is advised only if no backup holds the real one.
+        restore::default_backup(&host, &name, &access, &mut follower).await?.map_err(|missing| match is_data_kept {
+            true => anyhow!(
+                "{}\nIts deletion has kept all its data and keys, and only its spec is missing. To bring it back, \
+                 apply its manifest again, or run: matryoshka create {name} -n {namespace}",
+                describe(&missing)
             ),
-            // The namespace isn't deleted again, because somebody else may have started to use it.
-            (_, true) => format!("\nThe new namespace stays until you run: kubectl delete namespace {namespace}"),
-            _ => String::new(),
-        };
-        anyhow!("{}{advice}", describe(&error))
+            false => missing,
+        })
+    };
+    // The namespace isn't deleted again, because somebody else may have started to use it.
+    let backup_name = find_backup.await.map_err(|error| match is_new_namespace {
+        true => {
+            anyhow!("{}\nThe new namespace stays until you run: kubectl delete namespace {namespace}", describe(&error))
+        }
+        false => error,
     })?;
-    let (backup, info) = follower.await_backup(&backup_name).await?;
+    let (backup, info) = follower.await_backup_to_restore(&backup_name).await?;
     restore::refuse_running_source(&host, &backup, &info, path.is_some()).await?;
     let mut spec = restore::stored_spec(&backup)?;
     let privileged = privileged_fields(&spec, "spec");

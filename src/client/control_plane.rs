@@ -92,3 +92,8 @@ impl ControlPlaneView {
 pub fn is_routine(reason: &str) -> bool {
     serde_json::from_value(reason.into()).is_ok_and(Reason::is_routine)
 }
+
+/// Whether a condition's reason says only that a server or a node didn't answer.
+pub fn is_outage(reason: &str) -> bool {
+    serde_json::from_value(reason.into()).is_ok_and(Reason::is_outage)
+}

@@ -5,6 +5,6 @@ mod host;
 pub mod requests;
 mod staleness;
 
-pub use control_plane::{ControlPlaneView, is_routine};
+pub use control_plane::{ControlPlaneView, is_outage, is_routine};
 pub use host::{HostCluster, explain_missing_kind, is_ready};
 pub use staleness::NO_OPERATOR;

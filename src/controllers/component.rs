@@ -119,7 +119,7 @@ impl Components {
         pods.retain(|pod| !pod.is_gone);
         let is_settled = stopping_until.is_none() && pods.iter().all(|pod| pod.is_ready());
         let nodes = pods.iter().enumerate().filter_map(|(index, pod)| Some((index, pod.node.as_deref()?)));
-        let spread = Spread::of(&Placement::new(nodes), None, is_settled);
+        let spread = if is_settled { Spread::of(&Placement::new(nodes), None) } else { Spread::Unsettled };
         let Some((wanted, attempts)) = trial.due_move(spread, attempts, ctx, report).await? else { return Ok(()) };
         let (pod, earlier_obstacle) = (&pods[wanted.index], attempts.obstacle.clone());
         trial.evict_if_fits(pod, template, &wanted, attempts, ctx, report).await?;

@@ -29,7 +29,7 @@ fn usable_backup<'a>(record: &Record, name: &str, seen: &'a Observed) -> Result<
         return refuse(format!("there is no Backup {name:?} in this namespace. Request a restore of one that exists"));
     };
     match backup.obstacle() {
-        Some(problem) if problem.reason.is_routine() || problem.reason.is_outage() => {
+        Some(problem) if problem.reason.is_temporary() => {
             Err(Obstacle::WaitUntil(format!("its backup is ready. {problem}")))
         }
         Some(problem) => refuse(&problem.message),

@@ -54,7 +54,7 @@ impl Etcds {
             && !plan.keeps_template;
         // A follower moves, so that the leader needn't change.
         let leader = cluster.slots.iter().find(|(_, slot)| slot.is_leader()).map(|(ordinal, _)| *ordinal);
-        let spread = Spread::of(&seen.placement(), leader, is_settled);
+        let spread = if is_settled { Spread::of(&seen.placement(), leader) } else { Spread::Unsettled };
         let Some((wanted, attempts)) = trial.due_move(spread, attempts, ctx, report).await? else { return Ok(()) };
         // A class that waits for the first consumer may tie a volume to its node or zone, so the member needs a new one.
         // With any other class, the trial's claim would get a real volume, in a place chosen without regard to the pod.

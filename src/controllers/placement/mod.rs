@@ -61,8 +61,8 @@ enum Verdict {
 
 impl<'a> Spread<'a> {
     /// The replica with the index `pinned` never moves.
-    pub fn of(placement: &Placement<'a>, pinned: Option<usize>, is_settled: bool) -> Self {
-        if is_settled { placement.next_move(pinned).map_or(Self::Even, Self::Uneven) } else { Self::Unsettled }
+    pub fn of(placement: &Placement<'a>, pinned: Option<usize>) -> Self {
+        placement.next_move(pinned).map_or(Self::Even, Self::Uneven)
     }
 }
 

@@ -212,6 +212,7 @@ impl<'a> Plan<'a> {
             [endpoint.url(), endpoint.exposed.map(|address| address.to_string()).unwrap_or_default()],
             [&workloads.api_server_version.tag, &workloads.controller_version.tag],
             etcd_reset,
+            // The file's name stands in for the boolean only during a rotation, so that stored hashes stay valid.
             self.encryption_file().map_or(json!(record.has_encryption()), Value::from),
             record.trust.addons_mark,
         ]);

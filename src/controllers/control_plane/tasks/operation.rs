@@ -100,9 +100,7 @@ async fn verify_backup(scope: &mut Scope<'_>, plan: &Plan<'_>, operation: &Opera
     let Some(backup) = scope.caches.backup(Some(&name), scope.ctx) else { return failed("it has been deleted") };
     let (location, index) = match backup.good() {
         Ok(good) => good,
-        Err(problem) if problem.reason.is_routine() || problem.reason.is_outage() => {
-            return Ok(Progress::Waiting(problem));
-        }
+        Err(problem) if problem.reason.is_temporary() => return Ok(Progress::Waiting(problem)),
         Err(problem) => return Ok(Progress::Failed(problem.message)),
     };
     // Only the control plane's own etcd needs this check. A shared etcd accepts a snapshot of any version, because the
