@@ -87,15 +87,24 @@ allow() {
   eventually as_root_user apply -f "$WORK/revoked.json"
 }
 
-# Changes a value in the database of one member, behind etcd's back. The first compaction that covers it compares the members.
-corrupt() {
-  local file offset
-  tenant create configmap precious --from-literal value=as-it-was-written >/dev/null
-  file=$(volume_of "data-$1")/data/member/snap/db
-  eventually grep -q as-it-was-written "$file"
-  grep -abo as-it-was-written "$file" | cut -d: -f1 | while read -r offset; do
+# overwrite_value MEMBER: succeeds once that member returns the changed value. etcd copies a page to write to it, so an
+# attempt may change only a copy that is no longer in use.
+overwrite_value() {
+  local file offset process tls=/srv/kubernetes/tls
+  file=$(volume_of "data-$1")/data/member/snap/db process=$(process_of "$1")
+  kill -STOP "$process"
+  matching -abo as-it-was-written "$file" | cut -d: -f1 | while read -r offset; do
     printf XX | dd of="$file" bs=1 seek="$offset" conv=notrunc status=none
   done
+  kill -CONT "$process"
+  host exec "$1" -- etcdctl --cacert $tls/ca.crt --cert $tls/tls.crt --key $tls/tls.key \
+    get /registry/configmaps/default/precious --consistency s | grep -a XX-it-was-written >/dev/null
+}
+
+# Changes a value in the database of one member, behind etcd's back. The first compaction that covers it compares the members.
+corrupt() {
+  tenant create configmap precious --from-literal value=as-it-was-written >/dev/null
+  eventually overwrite_value "$1"
 }
 
 members() {
