@@ -5,7 +5,7 @@ metadata:
   name: store-1
   labels: {cluster.x-k8s.io/cluster-name: store}
 spec:
-  cloudInitConfig: {version: 3.5.16}
+  cloudInitConfig: {version: 3.5.36}
 ---
 apiVersion: bootstrap.cluster.x-k8s.io/v1beta1
 kind: EtcdadmConfig
@@ -13,7 +13,7 @@ metadata:
   name: store-2
   labels: {cluster.x-k8s.io/cluster-name: store}
 spec:
-  cloudInitConfig: {version: 3.5.16}
+  cloudInitConfig: {version: 3.5.36}
 ---
 apiVersion: bootstrap.cluster.x-k8s.io/v1beta1
 kind: EtcdadmConfig
@@ -21,4 +21,4 @@ metadata:
   name: store-3
   labels: {cluster.x-k8s.io/cluster-name: store}
 spec:
-  cloudInitConfig: {version: 3.5.16}
+  cloudInitConfig: {version: 3.5.36}

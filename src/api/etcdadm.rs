@@ -49,7 +49,7 @@ pub struct EtcdadmConfigSpec {
     /// Accounts to create. Bottlerocket takes only their keys, for its admin container.
     #[schemars(length(max = 256))]
     pub users: Option<Vec<User>>,
-    /// Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
+    /// Comma-separated TLS cipher suites. If you provide etcdadm yourself, it must have `--cipher-suites`.
     pub cipher_suites: Option<String>,
     /// Time servers.
     pub ntp: Option<Ntp>,
@@ -186,7 +186,7 @@ pub struct CertBundle {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CloudInitConfig {
-    /// etcd's version, such as 3.5.16. Default: etcdadm's.
+    /// etcd's version, such as 3.5.36. Default: the operator's patch of 3.5.
     pub version: Option<String>,
     /// Where etcdadm fetches etcd.
     #[serde(rename = "etcdReleaseURL")]
@@ -198,7 +198,7 @@ pub struct CloudInitConfig {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BottlerocketConfig {
-    /// etcd's image, with a tag.
+    /// etcd's image, with a tag. It is required.
     pub etcd_image: Option<String>,
     /// The image of the host container that runs etcdadm.
     pub bootstrap_image: String,
@@ -275,8 +275,25 @@ pub type EtcdadmConfigStatus = Status<EtcdadmState>;
 pub struct EtcdadmState {
     /// Whether the bootstrap data exists. This is not the health of etcd.
     pub ready: Option<bool>,
+    /// The same as `ready`, for Cluster API's contract v1beta2.
+    pub initialization: Option<BootstrapInitialization>,
     /// The Secret with the keys `value`, for the bootstrap data, and `format`.
     pub data_secret_name: Option<String>,
     /// `init` for the first member, and `join` for the others.
     pub role: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BootstrapInitialization {
+    /// Whether the bootstrap data exists.
+    pub data_secret_created: bool,
+}
+
+impl EtcdadmState {
+    pub fn new(data_secret_name: Option<String>, role: Option<String>) -> Self {
+        let data_secret_created = data_secret_name.is_some();
+        let initialization = Some(BootstrapInitialization { data_secret_created });
+        Self { ready: Some(data_secret_created), initialization, data_secret_name, role }
+    }
 }

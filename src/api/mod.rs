@@ -75,10 +75,11 @@ fn with_unapproved_annotation(mut crd: CustomResourceDefinition) -> CustomResour
     crd
 }
 
-/// Adds the version v1alpha3, and the label that tells Cluster API which versions to use. Both versions have the same
+/// Adds the version v1alpha3, and the labels that tell Cluster API which versions to use. Both versions have the same
 /// schema, so no conversion is needed.
 fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta1".into(), "v1alpha3_v1beta1".into())].into());
+    let contracts = [("cluster.x-k8s.io/v1beta1", "v1alpha3_v1beta1"), ("cluster.x-k8s.io/v1beta2", "v1beta1")];
+    crd.metadata.labels = Some(contracts.map(|(contract, versions)| (contract.into(), versions.into())).into());
     let mut older = crd.spec.versions[0].clone();
     (older.name, older.storage) = ("v1alpha3".into(), false);
     crd.spec.versions.push(older);

@@ -62,6 +62,16 @@ fn a_foreign_public_secret_is_accepted_only_with_the_same_ca() {
 }
 
 #[test]
+fn a_ca_that_etcdadm_cannot_load_is_refused() {
+    let (team, _operator) = setup("etcdadm-ecdsa");
+    team.create("KubeCertificate/ca", "spec: {secretName: store-managed-etcd, isCA: true}");
+    team.await_reason("KubeCertificate/ca", "Ready");
+    team.create("EtcdadmConfig/first", LABEL);
+    assert_contains(&team.await_reason("EtcdadmConfig/first", "InvalidSecret"), "has no RSA key");
+    assert!(!team.names("Secret").contains(&"first".into()));
+}
+
+#[test]
 fn data_is_rendered_once_and_a_deleted_first_member_is_replaced() {
     let (team, _operator) = setup("etcdadm-once");
     team.create("EtcdadmConfig/first", LABEL);
@@ -81,7 +91,7 @@ fn with_cluster_api_a_config_waits_for_its_machine_and_publishes_the_first_membe
     install_cluster_api();
     let (team, _operator) = setup("etcdadm-capi");
     team.create("capi.Cluster/store", "spec: {paused: true}");
-    let spec = "spec: {format: bottlerocket, bottlerocketConfig: {bootstrapImage: b, pauseImage: p}}";
+    let spec = "spec: {format: bottlerocket, bottlerocketConfig: {etcdImage: 'e:1', bootstrapImage: b, pauseImage: p}}";
     let adopt = |name: &str, metadata: &str| {
         team.create(&format!("EtcdadmConfig/{name}"), &format!("{metadata}, {spec}"));
         team.await_reason(&format!("EtcdadmConfig/{name}"), "WaitingForOwner");
@@ -104,6 +114,7 @@ fn with_cluster_api_a_config_waits_for_its_machine_and_publishes_the_first_membe
     );
     let second = team.until("EtcdadmConfig/second", |found| found["status"]["ready"] == true);
     assert_eq!([&second["status"]["role"], &second["status"]["dataSecretName"]], ["join", "second"]);
+    assert_eq!(second["status"]["initialization"]["dataSecretCreated"], true);
     assert_eq!(team.file("store-etcd-init", "clientUrls"), "https://192.0.2.1:2379");
     assert_eq!(team.get("Secret/store-etcd-init")["metadata"]["ownerReferences"][0]["kind"], "Cluster");
 

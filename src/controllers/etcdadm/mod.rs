@@ -6,7 +6,11 @@ mod owners;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::{
+    api::core::v1::Secret,
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::ResourceExt;
 use owners::Owners;
 use serde_json::json;
@@ -15,21 +19,26 @@ use super::credentials::{self, Checked};
 use crate::{
     api::{
         etcdadm::{EtcdadmConfig, EtcdadmState},
+        matryoshka::{KeyAlgorithm, Pki},
         names::{self, Limit},
         problem::{Problem, Reason},
     },
-    hosts::first_boot::{Member, Plan},
-    pki::pem_blocks,
+    hosts::first_boot::{Member, Plan, RENEWAL_UNIT},
+    pki::{Key, pem_blocks},
     render::{
         self,
         control_plane::{CLUSTER_NAME_LABEL, SECRET_TYPE},
         credentials::Credentials,
     },
-    runtime::{Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report, Sharers},
+    runtime::{
+        ConditionStatus, Controller, Lifetime, Ownership, ReconcileContext, ReconcileError, ReconcileResult, Report,
+        Sharers,
+    },
     util::{
         encoding::without_nulls,
         files::{Files, secret_files},
         hash::short_hash,
+        time::later,
     },
 };
 
@@ -64,11 +73,8 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
         ctx.check_owned("Secret", &name, existing.as_ref().map(|secret| Ownership::new(&secret.metadata)).as_ref())?;
         let annotation = |key| existing.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
         let spec_hash = short_hash(without_nulls(json!(config.spec)).to_string(), 8);
-        report.details = EtcdadmState {
-            ready: Some(existing.is_some()),
-            data_secret_name: existing.as_ref().map(|_| name.clone()),
-            role: annotation(ROLE_ANNOTATION),
-        };
+        report.details = EtcdadmState::new(existing.as_ref().map(|_| name.clone()), annotation(ROLE_ANNOTATION));
+        existing.iter().for_each(|secret| warn_of_expiry(secret, report));
         let plan = Plan::new(&config.spec);
         if annotation(SPEC_ANNOTATION).is_some_and(|hash| hash != spec_hash) {
             report.ignored.push(format!(
@@ -127,8 +133,7 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
                 .extend([(ROLE_ANNOTATION.into(), role.into()), (SPEC_ANNOTATION.into(), spec_hash)]);
             secret.annotations_mut().extend(member.join_url.map(|url| (JOINS_ANNOTATION.into(), url)));
             ctx.apply(&secret, None, Lifetime::Owned).await?;
-            report.details =
-                EtcdadmState { ready: Some(true), data_secret_name: Some(name.clone()), role: Some(role.into()) };
+            report.details = EtcdadmState::new(Some(name.clone()), Some(role.into()));
         }
         Ok(format!("Secret {name:?} has the bootstrap data"))
     }
@@ -140,6 +145,21 @@ impl Controller<EtcdadmConfig> for EtcdadmConfigs {
         };
         report.outcome("DataSecretAvailable", &outcome);
     }
+}
+
+/// etcdadm signs a member's certificates for a year. Data that has no timer to renew them gets a warning before then.
+fn warn_of_expiry(data: &Secret, report: &mut Report<EtcdadmState>) {
+    let files = secret_files(data.clone());
+    let renews = files.get("value").is_some_and(|value| String::from_utf8_lossy(value).contains(RENEWAL_UNIT));
+    let Some(Time(rendered_at)) = data.creation_timestamp().filter(|_| !renews) else { return };
+    let [warn_at, ends_at] = [305, 365].map(|days| later(rendered_at, SignedDuration::from_hours(24 * days)));
+    if Timestamp::now() < warn_at {
+        return report.requeue_at(warn_at);
+    }
+    let message = format!(
+        "The member's certificates expire at about {ends_at}, and its bootstrap data doesn't renew them. Replace the machine"
+    );
+    report.condition("CertificatesExpiring", ConditionStatus::True, "CertificatesExpiring", &message);
 }
 
 /// Ensures and returns the CA, and ensures the two Secrets that an API server needs. All three outlive the members.
@@ -155,7 +175,9 @@ async fn ensure_shared_secrets(
     let ca_secret = format!("{cluster}-managed-etcd");
     let client_secret = format!("{cluster}-apiserver-etcd-client");
     let public_secret = format!("{cluster}-etcd");
-    let mut wanted = Credentials::new(&config.metadata, &Default::default(), SECRET_TYPE, owners.labels())?;
+    // etcdadm loads only RSA keys.
+    let pki = Pki { key_algorithm: Some(KeyAlgorithm::Rsa2048), ..Default::default() };
+    let mut wanted = Credentials::new(&config.metadata, &pki, SECRET_TYPE, owners.labels())?;
     wanted.authority(&ca_secret, "etcd-ca");
     // Another controller may provide the client and public Secrets, but the public one must hold the same CA.
     let ownership_of = |secret: Option<Secret>| secret.map(|secret| Ownership::new(&secret.metadata));
@@ -168,6 +190,13 @@ async fn ensure_shared_secrets(
 
     let missing = || waiting(Reason::RollingOut, format!("waiting for Secret {ca_secret:?}"));
     let authority = secret_files(ctx.secret(&ca_secret).await?.ok_or_else(missing)?);
+    if !authority.get("tls.key").is_some_and(|key| Key::parse(key).is_ok_and(|key| key.is_rsa())) {
+        let message = format!(
+            "the CA in Secret {ca_secret:?} has no RSA key, so etcdadm can't use it. Delete the EtcdadmConfigs of \
+             {cluster:?} and that Secret, and create the EtcdadmConfigs again"
+        );
+        return Err(Problem::new(Reason::InvalidSecret, message).into());
+    }
     let certificate = authority.get("tls.crt").cloned().unwrap_or_default();
     let published = ctx.secret(&public_secret).await?;
     let existing = ownership_of(published.clone());

@@ -15,22 +15,25 @@ use crate::{
 
 const FIELD: &str = "spec.bottlerocketConfig";
 const MIRROR_BUNDLE: &str = "registry-mirror-ca";
+/// The bootstrap container counts its command's words, so the suites can't be left out. Members have RSA keys.
+const DEFAULT_CIPHER_SUITES: &str = "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384";
 
 impl Plan<'_> {
     fn bottlerocket_config(&self) -> Result<&BottlerocketConfig, Problem> {
-        let message = "is required for bottlerocket: set bootstrapImage and pauseImage";
+        let message = "is required for bottlerocket: set etcdImage, bootstrapImage and pauseImage";
         self.spec.bottlerocket_config.as_ref().ok_or(Problem::invalid(FIELD, message))
     }
 
     /// Splits etcd's image into repository and version, which the bootstrap container takes separately.
     fn etcd_image(&self) -> Result<(&str, &str), Problem> {
-        let Some(image) = self.bottlerocket_config()?.etcd_image.as_deref().filter(|image| !image.is_empty()) else {
-            return Ok(("", ""));
-        };
-        let parts =
-            image.split('@').next().and_then(|name| name.rsplit_once(':')).filter(|(_, tag)| !tag.contains('/'));
-        let (repository, tag) =
-            parts.ok_or(Problem::invalid(format!("{FIELD}.etcdImage"), "must have a tag, which is etcd's version"))?;
+        let image = self.bottlerocket_config()?.etcd_image.as_deref().unwrap_or_default();
+        let parts = image
+            .split('@')
+            .next()
+            .and_then(|name| name.rsplit_once(':'))
+            .filter(|(name, tag)| !name.is_empty() && !tag.is_empty() && !tag.contains('/'));
+        let message = "must be an image with a tag, which is etcd's version";
+        let (repository, tag) = parts.ok_or(Problem::invalid(format!("{FIELD}.etcdImage"), message))?;
         Ok((repository, tag.strip_prefix('v').unwrap_or(tag)))
     }
 
@@ -146,7 +149,7 @@ impl Plan<'_> {
     fn host_containers(&self, member: &Member) -> Result<Value, Problem> {
         let config = self.bottlerocket_config()?;
         let (repository, version) = self.etcd_image()?;
-        let arguments = format!("{repository} {version} {}", self.spec.cipher_suites.as_deref().unwrap_or_default());
+        let arguments = format!("{repository} {version} {}", self.cipher_suites().unwrap_or(DEFAULT_CIPHER_SUITES));
         let command = member
             .join_url
             .as_ref()

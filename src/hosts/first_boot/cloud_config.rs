@@ -13,7 +13,7 @@ use crate::{
         version::Version,
     },
     hosts::{quote, quote_for_systemd, to_toml},
-    render::inputs::Inputs,
+    render::{inputs::Inputs, versions::OLDEST_ETCD},
     util::encoding::{to_yaml, without_nulls},
 };
 
@@ -28,6 +28,10 @@ const CLOSE_METADATA: &str = "for address in 169.254.169.254 100.100.100.200 fd0
     case $address in *:*) family=-6 ;; *) family=-4 ;; esac; \
     ip $family rule add priority 90 to $address iif lo uidrange 0-0 lookup main; \
     ip $family rule add priority 91 to $address ipproto 6 dport 80 prohibit; done";
+/// The systemd timer and service that renew a member's certificates.
+pub const RENEWAL_UNIT: &str = "etcd-renew-certificates";
+const RENEWAL_SCRIPT: &str = "/etc/etcd/renew-certificates.sh";
+const MARK_SUCCESS: &str = "echo success >/run/cluster-api/bootstrap-success.complete";
 const RESTART_CONTAINERD: &str = "systemctl daemon-reload && systemctl try-restart containerd";
 
 /// Jinja runs before YAML is parsed, so quotes within `{{ }}` must stay unescaped. That needs a literal block.
@@ -86,6 +90,7 @@ impl Plan<'_> {
         for (index, file) in spec.files.iter().flatten().enumerate() {
             files.push(spec_file(file, inputs, &format!("spec.files[{index}].contentFrom"))?);
         }
+        files.extend(self.systemd_files());
         let users = spec.users.iter().flatten().enumerate();
         let users = users.map(|(index, user)| account(user, inputs, &format!("spec.users[{index}].passwdFrom")));
         let bundles: Vec<&String> = spec.cert_bundles.iter().flatten().map(|bundle| &bundle.data).collect();
@@ -109,6 +114,27 @@ impl Plan<'_> {
         // A shell's `${#name}` would open a Jinja comment, so the `{` is replaced by an expression that prints one. The
         // expression has no quotes, so it fits any YAML scalar. Jinja wouldn't evaluate it inside a `raw` block.
         Ok(if text.contains("endraw") { text } else { text.replace("${#", "${{ {}|string|first }}#") })
+    }
+
+    /// Whether the machine gets upstream's etcdadm from [`INSTALL`], and not a build that the user chose.
+    fn installs_etcdadm(&self) -> bool {
+        !self.spec.etcdadm_builtin && self.spec.etcdadm_install_commands.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    fn systemd_files(&self) -> Vec<Value> {
+        let unit = |name: &str, text: &str| root_file(&format!("/etc/systemd/system/{name}"), "0644", text);
+        let timer = "[Timer]\nOnCalendar=daily\nPersistent=true\n\n[Install]\nWantedBy=timers.target\n";
+        let mut files = vec![
+            root_file(RENEWAL_SCRIPT, "0755", include_str!("renew_certificates.sh")),
+            unit(&format!("{RENEWAL_UNIT}.service"), &format!("[Service]\nType=oneshot\nExecStart={RENEWAL_SCRIPT}\n")),
+            unit(&format!("{RENEWAL_UNIT}.timer"), timer),
+        ];
+        // Only Amazon's etcdadm has a flag for the suites, so upstream's leaves them to etcd's environment.
+        if let Some(suites) = self.cipher_suites().filter(|_| self.installs_etcdadm()) {
+            let setting = quote_for_systemd(&format!("ETCD_CIPHER_SUITES={suites}"));
+            files.push(unit("etcd.service.d/cipher-suites.conf", &format!("[Service]\nEnvironment={setting}\n")));
+        }
+        files
     }
 
     fn proxy_variables(&self) -> Vec<(&'static str, String)> {
@@ -162,32 +188,43 @@ impl Plan<'_> {
             |(name, value): &(&str, String)| format!("export {name}={0} {1}={0}", quote(value), name.to_lowercase());
         let mut commands: Vec<String> =
             variables.iter().map(export).chain(with_unix_newlines(&spec.pre_etcdadm_commands)).collect();
-        match with_unix_newlines(&spec.etcdadm_install_commands) {
-            _ if spec.etcdadm_builtin => {}
-            custom if custom.is_empty() => commands.extend(INSTALL.map(String::from)),
-            custom => commands.extend(custom),
+        if self.installs_etcdadm() {
+            commands.extend(INSTALL.map(String::from));
+        } else if !spec.etcdadm_builtin {
+            commands.extend(with_unix_newlines(&spec.etcdadm_install_commands));
         }
         commands.push("systemctl stop kubelet || true".into());
         commands.extend(
             self.mirror().map(|_| "cat /etc/containerd/config_append.toml >>/etc/containerd/config.toml".into()),
         );
         commands.extend((self.mirror().is_some() || !variables.is_empty()).then(|| RESTART_CONTAINERD.into()));
-
-        let etcd = spec.cloud_init_config.clone().unwrap_or_default();
-        let mut words = member.join_url.as_ref().map_or(vec!["init".into()], |url| vec!["join".into(), quote(url)]);
-        for (flag, value) in [
-            ("init-system", Some("systemd".into())),
-            ("version", etcd.version.map(|version| version.trim_start_matches('v').into())),
-            ("release-url", etcd.etcd_release_url),
-            ("install-dir", etcd.install_dir),
-            ("cipher-suites", spec.cipher_suites.clone()),
-        ] {
-            words.extend(value.filter(|value| !value.is_empty()).map(|value| format!("--{flag} {}", quote(&value))));
-        }
-        commands
-            .push(format!("etcdadm {} && echo success >/run/cluster-api/bootstrap-success.complete", words.join(" ")));
+        commands.push(format!("systemctl enable --now {RENEWAL_UNIT}.timer"));
+        commands.push(self.etcdadm_command(member));
         commands.extend(with_unix_newlines(&spec.post_etcdadm_commands));
         commands
+    }
+
+    fn etcdadm_command(&self, member: &Member) -> String {
+        let etcd = self.spec.cloud_init_config.clone().unwrap_or_default();
+        // etcdadm's own default is etcd 3.4, which is past its end of life.
+        let version = etcd.version.as_deref().filter(|version| !version.is_empty()).unwrap_or(OLDEST_ETCD);
+        let flags = [
+            ("version", Some(version.trim_start_matches('v'))),
+            ("release-url", etcd.etcd_release_url.as_deref()),
+            ("install-dir", etcd.install_dir.as_deref()),
+            ("cipher-suites", self.cipher_suites().filter(|_| !self.installs_etcdadm())),
+        ];
+        let flags: String = flags
+            .into_iter()
+            .filter_map(|(flag, value)| Some(format!(" --{flag} {}", quote(value.filter(|value| !value.is_empty())?))))
+            .collect();
+        let Some(urls) = &member.join_url else { return format!("etcdadm init{flags} && {MARK_SUCCESS}") };
+        // Upstream's etcdadm takes one URL. It fails while another new member is starting, and can safely run again.
+        let urls = Vec::from_iter(urls.split(',').map(quote)).join(" ");
+        format!(
+            "for attempt in $(seq 20); do for url in {urls}; do etcdadm join \"$url\"{flags} && {MARK_SUCCESS} && break 2; \
+             done; sleep 15; done"
+        )
     }
 }
 

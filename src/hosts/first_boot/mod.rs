@@ -7,6 +7,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
+pub use cloud_config::RENEWAL_UNIT;
 use serde_json::{Value, json};
 
 use super::{check_no_nul, is_registry_path};
@@ -27,7 +28,7 @@ const HEADER: &str = "## template: jinja\n#cloud-config\n";
 /// The inputs for one etcd member that don't come from the spec.
 pub struct Member {
     pub name: String,
-    /// The URL of the etcd cluster to join. None for the first member.
+    /// The comma-separated URLs of the etcd cluster to join. None for the first member.
     pub join_url: Option<String>,
     /// The etcd CA's certificate and key, as PEM.
     pub ca_certificate: String,
@@ -78,6 +79,10 @@ impl<'a> Plan<'a> {
             BootFormat::CloudConfig => self.cloud_config(member, inputs),
             BootFormat::Bottlerocket => self.bottlerocket(member, inputs),
         }
+    }
+
+    fn cipher_suites(&self) -> Option<&str> {
+        self.spec.cipher_suites.as_deref().filter(|suites| !suites.is_empty())
     }
 
     fn mirror(&self) -> Option<&str> {

@@ -31,16 +31,30 @@ fn decoded(value: &Value) -> String {
 
 #[test]
 fn an_empty_spec_runs_etcdadm_init_or_join() {
-    for (url, command) in [
-        (None, "etcdadm init --init-system systemd && "),
-        (Some("https://a:2379"), "etcdadm join https://a:2379 --init"),
-    ] {
+    for (url, command) in [(None, "etcdadm init --version 3.5."), (Some("https://a:2379"), "etcdadm join ")] {
         let text = render(json!({}), url);
         assert!(text.starts_with("## template: jinja\n#cloud-config\n") && text.contains(command), "{text}");
         assert_eq!(yaml::<Value>(&text)["write_files"][2], root_file("/etc/etcd/pki/ca.key", "0600", "KEY\n"));
     }
     assert!(!render(json!({"omitCAKey": true}), None).contains("KEY"));
     assert!(render(json!({"cloudInitConfig": {"version": "v3.5.16"}}), None).contains("--version 3.5.16"));
+}
+
+#[test]
+fn a_member_joins_at_the_first_url_that_works() {
+    let data: Value = yaml(&render(json!({}), Some("https://a:1,https://[fd00::1]:2,https://c:3")));
+    let command = data["runcmd"].as_array().unwrap().last().unwrap().as_str().unwrap();
+    let command = command.replace(">/run/cluster-api/bootstrap-success.complete", "");
+    let stub = "etcdadm() { echo \"$2\"; [[ $2 == *:2 ]]; }";
+    assert_eq!(bash(&format!("{stub}\n{command}")).trim(), "https://a:1\nhttps://[fd00::1]:2\nsuccess");
+}
+
+#[test]
+fn only_the_users_own_etcdadm_gets_the_cipher_suites_as_a_flag() {
+    for (spec, has_flag) in [("", false), ("etcdadmBuiltin: true", true), ("etcdadmInstallCommands: [a]", true)] {
+        let text = render(yaml(&format!("{{cipherSuites: A, {spec}}}")), None);
+        assert_eq!([text.contains("--cipher-suites A"), text.contains("ETCD_CIPHER_SUITES=A")], [has_flag, !has_flag]);
+    }
 }
 
 #[test]
@@ -54,7 +68,11 @@ fn a_mirror_without_a_ca_is_still_verified() {
 #[test]
 fn the_bootstrap_container_gets_positional_arguments() {
     for (more, url, command) in [
-        ("}", None, "EtcdadmInit   "),
+        (
+            ", etcdImage: 'e:3.5.1'}",
+            None,
+            "EtcdadmInit e 3.5.1 TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384",
+        ),
         (
             ", etcdImage: 'r:5000/etcd:v3.5.1@sha256:ab'}, cipherSuites: 'A,B'",
             Some("https://a"),
@@ -76,13 +94,19 @@ fn the_bootstrap_container_gets_positional_arguments() {
 fn invalid_and_ignored_fields_are_named() {
     for (spec, start) in [
         ("format: bottlerocket", "spec.bottlerocketConfig: is required"),
-        (&format!("{IMAGES}, etcdImage: 'r:5000/etcd'}}"), "spec.bottlerocketConfig.etcdImage: must have a tag"),
-        (&format!("{IMAGES}}}, cipherSuites: 'a b'"), "spec.cipherSuites: "),
+        (&format!("{IMAGES}, etcdImage: 'r:5000/etcd'}}"), "spec.bottlerocketConfig.etcdImage: must be an image"),
+        (&format!("{IMAGES}}}"), "spec.bottlerocketConfig.etcdImage: must be an image"),
+        (&format!("{IMAGES}, etcdImage: 'e:1'}}, cipherSuites: 'a b'"), "spec.cipherSuites: "),
         (
-            &format!("{IMAGES}, customHostContainers: [{{name: admin, image: i, superpowered: true}}]}}"),
+            &format!(
+                "{IMAGES}, etcdImage: 'e:1', customHostContainers: [{{name: admin, image: i, superpowered: true}}]}}"
+            ),
             "spec.bottlerocketConfig.customHostContainers: ",
         ),
-        (&format!("{IMAGES}}}, postEtcdadmCommands: [a]"), "spec.postEtcdadmCommands: Bottlerocket has no shell"),
+        (
+            &format!("{IMAGES}, etcdImage: 'e:1'}}, postEtcdadmCommands: [a]"),
+            "spec.postEtcdadmCommands: Bottlerocket has no shell",
+        ),
         ("registryMirror: {endpoint: 'a/../../b'}", "spec.registryMirror.endpoint: "),
         ("cloudInitConfig: {version: latest}", "spec.cloudInitConfig.version: "),
         ("files: [{path: a}]", "spec.files[0].path: "),
@@ -123,7 +147,7 @@ proptest! {
         let spec = json!({
             "format": "bottlerocket",
             "bottlerocketConfig": {
-                "bootstrapImage": text, "pauseImage": text, "controlImage": text,
+                "etcdImage": "e:1", "bootstrapImage": text, "pauseImage": text, "controlImage": text,
                 "customHostContainers": [{"name": name, "superpowered": false, "image": text, "userData": text}],
                 "customBootstrapContainers": [{"name": name, "image": text, "mode": "once"}],
                 "kernel": {"sysctlSettings": {&text: text}},
