@@ -136,6 +136,12 @@ backupStore:
   # A bucket to use instead of the volume, with the fields of a ControlPlane's spec.backup.store.s3. Its Secrets are in
   # the chart's namespace. For example: {bucket: backups, endpoint: "https://s3.example", credentialsSecret: {name: s3}}
   s3: {}
+  # A role that the store assumes with a token of its own ServiceAccount, instead of s3.credentialsSecret.
+  role:
+    arn: ""
+    audience: sts.amazonaws.com
+    # An https URL. Default: Amazon's STS in the bucket's region.
+    stsEndpoint: ""
   resources:
     requests:
       cpu: 10m

@@ -152,13 +152,14 @@ impl Mount {
     pub const CONTENTS_FILE: &str = CONTENTS_FILE;
     pub const CLIENT_FILES: [&str; 2] = ["tls.crt", "tls.key"];
     pub const CREDENTIAL_FILES: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+    pub const SESSION_TOKEN_FILE: &str = "AWS_SESSION_TOKEN";
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct Mounts {
     /// The directory that holds the pod's volumes.
     #[arg(long = "mounts", default_value = "/srv/kubernetes")]

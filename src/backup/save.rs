@@ -21,7 +21,7 @@ pub async fn save(env: &JobEnvironment, store: &Store, request: &Save) -> anyhow
         let (index, _) = store.contents(&env.keys()?).await?;
         return Ok(Saved { index, seconds_to_save: 0.0 });
     }
-    store.clear().await?;
+    store.clear_earlier_attempt().await?;
     let saved = upload_and_verify(env, store, request).await;
     if saved.is_err() {
         store.clear().await.ok();

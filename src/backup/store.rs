@@ -53,7 +53,7 @@ impl Store {
         let mounts = &env.mounts;
         let backend = match (server, &location.store.s3) {
             (Some(address), _) => Backend::Server(Client::of_job(address, env.keys()?.job_token())?),
-            (None, Some(bucket)) => Backend::Bucket(bucket::connect(bucket, mounts)?),
+            (None, Some(bucket)) => Backend::Bucket(bucket::connect(bucket, &Default::default(), mounts)?),
             (None, None) if location.store.platform.is_some() => {
                 let [url, token] = [URL_FILE, TOKEN_FILE].map(|file| mounts.text(Mount::Credentials, file));
                 let authority = mounts.read(Mount::Credentials, Mount::AUTHORITY_FILE)?;
@@ -108,6 +108,12 @@ impl Store {
                 .map(drop)
                 .context("couldn't write to the store"),
         }
+    }
+
+    /// Frees the space that an interrupted attempt has taken. In a bucket the new files simply replace the old, so that
+    /// a key that may not delete can still back up.
+    pub async fn clear_earlier_attempt(&self) -> anyhow::Result<()> {
+        if matches!(self.backend, Backend::Bucket(_)) { Ok(()) } else { self.clear().await }
     }
 
     /// Deletes the backup's files.

@@ -57,6 +57,9 @@ struct BucketOptions {
     /// The bucket's region. Default: us-east-1.
     #[arg(long, requires = "bucket")]
     region: Option<String>,
+    /// Put the bucket's name in the hostname, and not in the path.
+    #[arg(long, requires = "bucket")]
+    virtual_hosted: bool,
     /// The value that spec.backup.store.s3.prefix had when the backup was taken.
     #[arg(long, requires = "bucket")]
     prefix: Option<String>,
@@ -80,6 +83,7 @@ impl BucketOptions {
         let secret = |name: &Option<String>| name.as_ref().map(|name| json!({"name": name}));
         let s3 = json!({
             "bucket": bucket, "endpoint": endpoint, "region": region, "prefix": prefix,
+            "virtualHosted": self.virtual_hosted.then_some(true),
             "credentialsSecret": secret(&self.credentials_secret), "caSecret": secret(&self.ca_secret),
         });
         let path = self.path.clone().unwrap_or(default_path);

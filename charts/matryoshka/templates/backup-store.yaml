@@ -5,8 +5,22 @@
 {{- $selector := include "matryoshka.store.selector" . }}
 {{- $labels := print $selector "\napp.kubernetes.io/managed-by: " .Release.Service }}
 {{- $bucket := dig "s3" "bucket" "" $store | empty | ternary dict $store.s3 }}
-{{- if and $bucket (not (dig "credentialsSecret" "name" "" $bucket)) }}
-{{- fail "backupStore.s3.credentialsSecret.name is required: a Secret in the chart's namespace with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" }}
+{{- $role := dig "role" "arn" "" $store | empty | ternary dict $store.role }}
+{{- if and $role (not $bucket) }}
+{{- fail "backupStore.role needs backupStore.s3.bucket" }}
+{{- end }}
+{{- if and $bucket (eq (empty $role) (empty (dig "credentialsSecret" "name" "" $bucket))) }}
+{{- fail "set either backupStore.role.arn, or backupStore.s3.credentialsSecret.name: a Secret in the chart's namespace with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" }}
+{{- end }}
+{{- if $role }}
+# The role trusts this account, which has no rights in the host cluster.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- $labels | nindent 4 }}
+---
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -24,6 +38,9 @@ spec:
     metadata:
       labels: {{- $selector | nindent 8 }}
     spec:
+      {{- if $role }}
+      serviceAccountName: {{ $name | quote }}
+      {{- end }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       {{- /* OpenShift assigns the volume's group itself, and refuses any other. */}}
@@ -47,7 +64,13 @@ spec:
       {{- if $bucket }}
       # Each upload is held here until it is complete.
       - {name: store, emptyDir: {}}
+      {{- if $role }}
+      - name: credentials
+        projected:
+          sources: [{serviceAccountToken: {path: token, audience: {{ $role.audience | default "sts.amazonaws.com" | quote }}}}]
+      {{- else }}
       - {name: credentials, secret: {secretName: {{ $bucket.credentialsSecret.name | quote }}}}
+      {{- end }}
       {{- with $bucket.caSecret }}
       - {name: authority, secret: {secretName: {{ .name | quote }}, items: [{key: {{ .key | default "ca.crt" | quote }}, path: ca.crt}]}}
       {{- end }}
@@ -63,7 +86,13 @@ spec:
         - backup-store
         - --quota={{ $store.quota | default "20Gi" }}
         {{- with $bucket }}
-        - {{ print "--bucket=" (toJson . | replace "$" "$$") | quote }}
+        {{- /* The store reads the mounted credentials, so it never looks at the Secret's name. */}}
+        - {{ print "--bucket=" (merge (deepCopy .) (dict "credentialsSecret" (dict "name" "")) | toJson | replace "$" "$$") | quote }}
+        {{- end }}
+        {{- range $flag, $value := dict "role-arn" $role.arn "sts-endpoint" $role.stsEndpoint }}
+        {{- with $value }}
+        - {{ print "--" $flag "=" (replace "$" "$$" .) | quote }}
+        {{- end }}
         {{- end }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}

@@ -137,7 +137,11 @@ pub struct Bucket {
     /// Default: `us-east-1`.
     #[schemars(pattern("^[-A-Za-z0-9_]{1,64}$"))]
     pub region: Option<String>,
-    /// Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+    /// Put the bucket's name in the hostname, and not in the path, as some servers require. Default: false.
+    pub virtual_hosted: Option<bool>,
+    /// Send a SHA-256 checksum with each upload, as Object Lock requires. Default: true for Amazon, and false elsewhere.
+    pub checksums: Option<bool>,
+    /// Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `AWS_SESSION_TOKEN` for a temporary key. No other identity is ever used.
     pub credentials_secret: SecretReference,
     /// The server's CA, instead of the public CAs. Default key: `ca.crt`.
     pub ca_secret: Option<SecretSelector>,

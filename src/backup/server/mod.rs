@@ -18,7 +18,7 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Mount,
+    Mount, bucket,
     format::{BACKUP_FILES, INDEX_FILE},
     http_server::{self, Outcome, Refusal, has_token, not_found},
     job::Mounts,
@@ -28,6 +28,7 @@ use crate::{
     api::{matryoshka::Bucket, names::is_subdomain},
     net::{listener::Listener, pending_handshakes::PendingHandshakes, serving_certificate::ServingCertificate},
 };
+use object_store::ObjectStore;
 
 /// How long a refused upload is still read. A client whose connection closes while it sends may miss the answer.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
@@ -41,6 +42,8 @@ pub struct Options {
     /// The bucket that holds the backups, as JSON. Default: they are kept on the volume.
     #[arg(long, value_parser = |text: &str| serde_json::from_str::<Bucket>(text))]
     bucket: Option<Bucket>,
+    #[command(flatten)]
+    role: bucket::Role,
 }
 
 struct Server {
@@ -52,14 +55,15 @@ struct Server {
 
 /// `quota` is the most bytes that one namespace may store.
 pub async fn run(options: Options, quota: u64, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let server = Arc::new(Server::new(options.mounts, options.bucket.as_ref(), quota)?);
+    let bucket = options.bucket.map(|bucket| bucket::connect(&bucket, &options.role, &options.mounts)).transpose()?;
+    let server = Arc::new(Server::new(options.mounts, bucket, quota)?);
     // Open connections aren't drained, because the operator runs an interrupted job again.
     Listener::on_every_interface(options.port)?.serve(server, Server::handle, stop).await;
     Ok(())
 }
 
 impl Server {
-    fn new(mounts: Mounts, bucket: Option<&Bucket>, quota: u64) -> anyhow::Result<Self> {
+    fn new(mounts: Mounts, bucket: Option<Arc<dyn ObjectStore>>, quota: u64) -> anyhow::Result<Self> {
         let [certificate, key] = ["tls.crt", "tls.key"].map(|name| mounts.directory(Mount::Serving).join(name));
         let tls = Arc::new(ServingCertificate::new(certificate, key).into_config()?).into();
         Ok(Self { storage: Storage::open(&mounts, bucket, quota)?, mounts, tls, handshakes: Default::default() })

@@ -21,17 +21,14 @@ use tokio::{
 use tokio_util::io::ReaderStream;
 
 use super::quota::{OpenRequest, Quotas, Totals};
-use crate::{
-    api::matryoshka::Bucket,
-    backup::{
-        Mount,
-        bucket::{self, found},
-        client::ByteStream,
-        format::{BACKUP_FILES, SNAPSHOT_FILE},
-        http_server::Refusal,
-        job::Mounts,
-        protocol::{Directory, LARGEST_SMALL_FILE, OWNER_FILE},
-    },
+use crate::backup::{
+    Mount,
+    bucket::{self, found},
+    client::ByteStream,
+    format::{BACKUP_FILES, SNAPSHOT_FILE},
+    http_server::Refusal,
+    job::Mounts,
+    protocol::{Directory, LARGEST_SMALL_FILE, OWNER_FILE},
 };
 
 /// Each file counts this much more than its size, for the block that even an empty one takes.
@@ -58,7 +55,7 @@ pub struct Upload {
 }
 
 impl Storage {
-    pub fn open(mounts: &Mounts, bucket: Option<&Bucket>, quota: u64) -> anyhow::Result<Self> {
+    pub fn open(mounts: &Mounts, bucket: Option<Arc<dyn ObjectStore>>, quota: u64) -> anyhow::Result<Self> {
         let root = mounts.directory(Mount::Store);
         let [backups, uploads] = ["backups", "uploads"].map(|name| root.join(name));
         let prepare = || {
@@ -70,7 +67,7 @@ impl Storage {
         };
         prepare().with_context(|| format!("couldn't write to {}", root.display()))?;
         let (objects, volume): (Arc<dyn ObjectStore>, _) = match bucket {
-            Some(bucket) => (bucket::connect(bucket, mounts)?, None),
+            Some(bucket) => (bucket, None),
             None => (Arc::new(LocalFileSystem::new_with_prefix(&backups)?.with_automatic_cleanup(true)), Some(backups)),
         };
         let bucket_uploads = Semaphore::new(BUCKET_UPLOADS);

@@ -149,7 +149,11 @@ impl JobTemplate {
         let mut hash_input = Vec::new();
         let mut volumes: Vec<(String, Value)> = vec![(Mount::Scratch.name(), json!({"emptyDir": {}}))];
         for (mount, source, files) in &requirements.secrets {
-            for (key, _) in files {
+            let mut files = files.clone();
+            if *mount == Mount::Credentials && digests.file(source, Mount::SESSION_TOKEN_FILE, "").is_ok() {
+                files.push((Mount::SESSION_TOKEN_FILE.into(), Mount::SESSION_TOKEN_FILE));
+            }
+            for (key, _) in &files {
                 let digest = digests.file(source, key, field(*mount))?;
                 // These files are rewritten or renewed routinely, which mustn't replace a running job.
                 if !matches!(mount, Mount::Contents | Mount::EtcdAuthority | Mount::EtcdClient) {
