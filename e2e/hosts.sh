@@ -10,14 +10,14 @@ PASSWORD="it's \$(a) \"secret\""
 HOST_SETTINGS="kubeletExtraArgs: {image-gc-high-threshold: '100', eviction-hard: 'memory.available<100Mi', fail-cgroupv1: 'false'},
   ignorePreflightErrors: [SystemVerification],
   registry: {mirrors: {registry.k8s.io: {endpoint: ['$DOWNLOADS_URL']}, docker.io: {endpoints: ['$DOWNLOADS_URL']}}},
-  downloads: {kubernetes: '$DOWNLOADS_URL/kubernetes', containerd: '$DOWNLOADS_URL/containerd', containerdVersion: '0',
+  downloads: {kubernetes: '$DOWNLOADS_URL/kubernetes', containerd: '$DOWNLOADS_URL/containerd', containerdVersion: $CONTAINERD_VERSION,
     runc: '$DOWNLOADS_URL/runc', runcVersion: '0', cniPlugins: '$DOWNLOADS_URL/cni', cniPluginsVersion: '0'}"
 # shellcheck disable=SC2034
 NETWORK_FILE='{src: configmap/network/list, dst: /etc/cni/net.d/10-pods.conflist}'
 
 prepare_hosts() {
   prepare_workers
-  "$REPO/scripts/tools.sh" kubernetes-{"$OLD_VERSION","$KUBE_VERSION"}
+  "$REPO/scripts/tools.sh" containerd kubernetes-{"$OLD_VERSION","$KUBE_VERSION"}
 }
 
 # For `clean_up`: what a failure left can't be reset once its host is gone.

@@ -139,11 +139,16 @@ install_etcd() {
   fi
 }
 
+install_containerd() {
+  . "$REPO/scripts/versions.sh"
+  build_containerd "$CONTAINERD_VERSION"
+}
+
 # install_conformance VERSION
 install_conformance() {
   system_packages bind9-dnsutils netcat-openbsd
   build_conformance "$1"
-  build_containerd 2.4.2
+  install_containerd
   # It is only unpacked, as installing it would start a server.
   [[ ! -d $TOOLS/nginx ]] || return 0
   (cd "$TOOLS" && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx && rm nginx_*.deb)
@@ -171,8 +176,10 @@ for tool; do
         busybox-static libcap2-bin curl socat gcc libc6-dev
       conda sandbox coredns runc
       ;;
+    containerd) install_containerd ;;
     worker) install_worker ;;
     s3) conda s3 seaweedfs=4.18; system_packages age zstd ;;
+    minio) conda minio minio-server=2025.01.20.14.49.07 minio-client=2025.08.13.08.35.41 ;;
     gitops) conda gitops argocd-cli=3.4.3 ;;
     proxy) system_packages tinyproxy-bin socat ;;
     python) has python3 || system_packages python3 ;;

@@ -13,6 +13,7 @@ ETCD_DOWNLOADS=https://github.com/etcd-io/etcd/releases/download
 PACKAGED_KUBERNETES="1.22.4 1.30.3 1.31.4 1.32.3 1.33.4 1.34.3"
 PACKAGED_ETCD=3.5.16
 BUILT_KUBERNETES="1.35.12 1.36.8 1.37.3"
+CONTAINERD_VERSION=2.4.2
 VERSION_TABLE=$REPO/src/render/versions.rs
 
 # table_field KUBERNETES_VERSION FIELD: the value in the row of that minor.

@@ -20,9 +20,9 @@ publish_archive() {
   echo "$(sha256 "$DOWNLOADS/$1")  ${1##*/}" >"$DOWNLOADS/$1.$2"
 }
 
-# Debian's builds, as version 0.
+# runc and the CNI plugins are Debian's builds, as version 0.
 publish_runtime() {
-  publish_archive "containerd/v0/containerd-static-0-linux-$ARCHITECTURE.tar.gz" sha256sum -C "$TOOLS/worker/usr" \
+  publish_archive "containerd/v$CONTAINERD_VERSION/containerd-static-$CONTAINERD_VERSION-linux-$ARCHITECTURE.tar.gz" sha256sum -C "$TOOLS/containerd" \
     bin/{containerd,containerd-shim-runc-v2,ctr}
   publish_archive "cni/v0/cni-plugins-linux-$ARCHITECTURE-v0.tgz" sha256 -C "$TOOLS/worker/usr/lib/cni" bridge host-local loopback portmap
   install -D "$TOOLS/worker/usr/sbin/runc" "$DOWNLOADS/runc/v0/runc.$ARCHITECTURE"

@@ -84,7 +84,7 @@ joining() {
   expect ran on $BARE cat /tmp/hook
   expect "True v$OLD_VERSION north old 64 x://a b'\"\$(c)%H\$HOME" tenant get node 10.250.0.$BARE -o \
     'jsonpath={.status.conditions[-1].status} {.status.nodeInfo.kubeletVersion} {.metadata.labels.site} {.spec.taints[*].key} {.status.capacity.pods} {.spec.providerID}'
-  expect "10.250.0.$BARE Debian* containerd://*" field machine/bare '.status.addresses[0].address} {.status.machineInfo.osImage} {.status.machineInfo.containerRuntimeVersion'
+  expect "10.250.0.$BARE Debian* containerd://$CONTAINERD_VERSION*" field machine/bare '.status.addresses[0].address} {.status.machineInfo.osImage} {.status.machineInfo.containerRuntimeVersion'
   tenant create deployment work --image "$CURL_IMAGE" -- sh -c 'trap exit TERM; echo working; sleep 10000 & wait' >/dev/null
   eventually prints working tenant logs deployment/work
 
@@ -114,6 +114,11 @@ joining() {
   tenant delete node 10.250.0.$EQUIPPED >/dev/null
   eventually tenant wait --for condition=Ready node/10.250.0.$EQUIPPED
   eventually prints '128 [1-9]*m 10.245.255.10' field cluster/site '.status.resource.capacity.pods} {.status.resource.allocated.cpu} {.status.dnsIP'
+  expect "$NODE_IP api.site.test # matryoshka" on $BARE grep site.test /etc/hosts
+
+  step "names that cloud-init would erase in a boot come back with the kubelet"
+  # shellcheck disable=SC2016 # the host's shell expands it
+  on $BARE sh -ec 'kept=$(grep -v site.test /etc/hosts); echo "$kept" >/etc/hosts; systemctl restart kubelet'
   expect "$NODE_IP api.site.test # matryoshka" on $BARE grep site.test /etc/hosts
 }
 

@@ -6,35 +6,36 @@ ROOTS='^demo-(ca|proxy|sa|etcd|encryption|backup-key)$'
 
 prepare() { prepare_backups; }
 
-# put_back JQ_CONDITION: an object that is there already is skipped. A Service that is there is refused for its node port first.
+# put_back JQ_CONDITION: an object that is there already is skipped.
 put_back() {
   jq --arg roots "$ROOTS" ".items |= map(select($1))" "$WORK/objects.json" >"$WORK/put-back.json" || return
-  { host create -f "$WORK/put-back.json" || true; } 2>&1 | matching -v 'created$\|already exists\|Service "demo" .* port is already allocated'
+  { host create -f "$WORK/put-back.json" || true; } 2>&1 | matching -v 'created$\|already exists'
 }
 
 scenario() {
   install_chart
   restricted_namespace "$NAMESPACE"
-  control_plane demo "version: $KUBE_VERSION, $NODE_PORT, deletionPolicy: Delete, $MANUAL_ON_VOLUME"
+  control_plane demo "version: $KUBE_VERSION, expose: {type: NodePort, host: $NODE_IP}, deletionPolicy: Delete, $MANUAL_ON_VOLUME"
   await_up_to_date demo
   quietly matryoshka backup demo --name saved
   quietly matryoshka restore demo --yes --no-save
   note demo after-restore
-  local keys location claim
-  keys=$(root_keys demo) location=$(field backup/saved .status.location)
+  local keys location claim port
+  port=$(field service/demo '.spec.ports[0].nodePort') keys=$(root_keys demo) location=$(field backup/saved .status.location)
   outside demo get namespaces >/dev/null
 
   step "its objects and volumes are copied, and its namespace is deleted"
   host get matryoshka,secrets,configmaps,pvc,services,deployments,replicasets,statefulsets,pods \
     -l velero.io/exclude-from-backup!=true -o json | jq '.items[] |= (del(.status)
     | .metadata |= {name, labels, annotations: (.annotations // {} | with_entries(select(.key | startswith("pv.") | not)))}
-    | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs) end
+    | if .kind == "Service" and .spec.clusterIP != "None" then del(.spec.clusterIP, .spec.clusterIPs, .spec.ports[].nodePort) end
     | if .kind == "PersistentVolumeClaim" then del(.spec.volumeName, .metadata.annotations["volume.kubernetes.io/selected-node"]) end | if .kind == "Pod" then del(.spec.nodeName) end)' >"$WORK/objects.json"
   for claim in data-demo-etcd-0 demo-backups; do cp -a "$(volume_of $claim)" "$WORK/$claim"; done
   kubectl delete namespace "$NAMESPACE" >/dev/null
   restricted_namespace "$NAMESPACE"
 
-  step "the ControlPlane comes first, and makes nothing"
+  step "the Service comes with another node port, and then the ControlPlane, which makes nothing"
+  expect '' put_back '.kind == "Service"'
   expect '' put_back '.kind == "ControlPlane"'
   eventually prints 'Restoring: this ControlPlane has had data*' readiness controlplane/demo
   expect '' host get secrets,pvc,etcds -o name
@@ -59,6 +60,7 @@ scenario() {
   await_up_to_date demo
   await_ready backup/saved
   expect "$keys" root_keys demo
+  expect "$port" field service/demo '.spec.ports[0].nodePort'
   expect after-restore outside demo get configmaps -l note -o 'jsonpath={.items[*].metadata.name}'
   expect "$location" field backup/saved .status.location
   expect '' jq -r '.items[] | select(.metadata.ownerReferences | not) | "\(.kind)/\(.metadata.name)"' \

@@ -259,7 +259,12 @@ impl Settings {
     /// containerd tries mirrors in file order, so each one is serialised separately to keep that order.
     pub(super) fn mirror_files(&self) -> impl Iterator<Item = File> {
         self.mirrors.iter().map(|(registry, urls)| {
-            let table = |url: &String| to_toml(&json!({"host": {url: {"capabilities": ["pull", "resolve"]}}}));
+            let table = |url: &String| {
+                // containerd would append another /v2 to a path such as /v2/project.
+                let has_api_path = url.parse::<http::Uri>().is_ok_and(|url| url.path().contains("/v2/"));
+                let host = json!({"capabilities": ["pull", "resolve"], "override_path": has_api_path.then_some(true)});
+                to_toml(&json!({"host": {url: host}}))
+            };
             let text = format!("# Written by matryoshka.\n{}", urls.iter().map(table).collect::<String>());
             (format!("/etc/containerd/certs.d/{registry}/hosts.toml"), "0644".into(), text.into())
         })
@@ -283,6 +288,17 @@ fn checked_url(field: &str, text: &str) -> Result<String, Problem> {
 #[cfg(test)]
 mod tests {
     use crate::hosts::tests::settings;
+
+    #[test]
+    fn a_mirror_with_the_api_in_its_path_is_used_as_it_is() {
+        for (url, is_overridden) in
+            [("https://m.test/v2/project", true), ("https://m.test/v2/", false), ("https://v2/project", false)]
+        {
+            let settings = settings(&format!("registry: {{mirrors: {{docker.io: {{endpoints: ['{url}']}}}}}}"), "").unwrap();
+            let (_, _, text) = settings.mirror_files().next().unwrap();
+            assert_eq!(String::from_utf8(text).unwrap().contains("override_path = true"), is_overridden, "{url}");
+        }
+    }
 
     #[test]
     fn a_file_from_a_secret_is_private_by_default() {

@@ -177,3 +177,25 @@ fn an_unchanged_spec_keeps_its_hash() {
     let digests = [plan("1.34.3", "", None), plan("1.35.4", "", master(None))].map(|steps| steps::digest(&steps));
     assert_eq!(digests, ["ef2e984dadaf86dc185cd988ed47f35a", "445121f01f29a97b869aee1d7494f914"]);
 }
+
+#[test]
+fn only_a_containerd_that_the_operator_installed_follows_the_default_version() {
+    let runtime = script(&plan("1.37.3", "", None), "EnsureCRI");
+    for (installed, is_ours, expected) in
+        [("", false, "yes"), ("v1.5.9", false, "yes"), ("1.6.20~ds1", false, "no"), ("v2.1.5", true, "yes"), ("v2.4.0", true, "no")]
+    {
+        let made = if is_ours { "/usr/local/bin/containerd" } else { "" };
+        let host = format!("echo {made} >made; containerd() {{ [[ '{installed}' ]] && echo a b {installed}; }}");
+        assert_eq!(run(&runtime, &format!("{host}; needs_containerd && echo yes || echo no")).trim(), expected, "{installed}");
+    }
+}
+
+#[test]
+fn a_missing_bridge_module_is_installed_or_named() {
+    let system = script(&plan("1.37.3", "", None), "EnsureSystem");
+    let host = "modprobe() { :; }; uname() { echo 6.12.0; }; has_bridge_filter() { [[ -e installed ]]; }";
+    let installed = run(&system, &format!("{host}; dnf() {{ echo \"$4\" | tee installed; }}; ensure_modules"));
+    assert_eq!(installed.trim(), "kernel-modules-extra-6.12.0");
+    let missing = run(&system, &format!("{host}; dnf() {{ false; }}; (ensure_modules) || true"));
+    assert!(missing.contains("kernel 6.12.0 lacks the module br_netfilter"), "{missing}");
+}

@@ -20,7 +20,7 @@ use crate::{
 
 pub const CRI_SOCKET: &str = "unix:///run/containerd/containerd.sock";
 
-const CONTAINERD_VERSION: &str = "2.1.5";
+const CONTAINERD_VERSION: &str = "2.3.4";
 
 pub const CONNECTION: &str = "EnsureConnection";
 pub const MARK_NODE: &str = "EnsureMarkNode";
@@ -115,7 +115,7 @@ pub fn plan(
         (COPY_FILES, run(Script::new(include_str!("scripts/files.sh"), 5).input_files(settings.files(inputs)?))),
         (PRE_INSTALL, run(hooks(pre_install))),
         (PREFLIGHT, run(preflight(host, settings))),
-        (NAMES, run(Script::new(include_str!("scripts/names.sh"), 1).input_list("lines", &host.names))),
+        (NAMES, run(names(host))),
         (SYSTEM, run(system(host))),
         (COMPONENTS, run(components(host, settings))),
         (RUNTIME, run(runtime(host, settings))),
@@ -211,6 +211,12 @@ fn preflight(host: &NodeConfig, settings: &Settings) -> Script {
         .input("device", &settings.device)
         .input("data_directory", data_directory.unwrap_or_default())
         .input_list("ports", ports)
+}
+
+fn names(host: &NodeConfig) -> Script {
+    let script = Script::new(include_str!("scripts/names.sh"), 1).input_list("lines", &host.names);
+    // The input makes the step run again on a host whose names an earlier release wrote only once.
+    if host.names.is_empty() { script } else { script.input("survives_boot", true) }
 }
 
 fn system(host: &NodeConfig) -> Script {

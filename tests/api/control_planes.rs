@@ -305,3 +305,21 @@ fn unresponsive_tenants_do_not_block_other_reconciles() {
     };
     until(tenants_being_called, |count| *count == 9);
 }
+
+#[test]
+fn a_service_gets_its_node_port_back_unless_another_has_taken_it() {
+    let (team, mut operator) = setup_waiting_for_volume("node-port", "expose: {type: NodePort, host: a.test}");
+    let node_port = |service: &Value| service["spec"]["ports"][0]["nodePort"].clone();
+    let port = node_port(&team.get("Service/a"));
+    operator.assert_settled(&team, A);
+    let move_port = || team.kubectl(r#"patch service a --type json -p '[{"op": "replace", "path": "/spec/ports/0/nodePort", "value": 30017}]'"#);
+    move_port();
+    team.until("Service/a", |service| node_port(service) == port);
+
+    operator.kill();
+    move_port();
+    team.create("Service/other", &format!("spec: {{type: NodePort, ports: [{{port: 80, nodePort: {port}}}]}}"));
+    let _operator = Operator::start(&team);
+    until(|| team.kubectl("get events"), |events| events.contains(&format!("Node port {port} is taken, so the Service has 30017")));
+    until(|| server_of(&team), |server| server == "https://a.test:30017");
+}

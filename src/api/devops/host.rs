@@ -105,7 +105,7 @@ pub struct Downloads {
     pub kubernetes: Option<String>,
     /// Default: `https://github.com/containerd/containerd/releases/download`.
     pub containerd: Option<String>,
-    /// The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`.
+    /// The version to install if the host lacks containerd 1.6 or later of its own. Default: `2.3.4`.
     pub containerd_version: Option<String>,
     /// Default: `https://github.com/opencontainers/runc/releases/download`.
     pub runc: Option<String>,

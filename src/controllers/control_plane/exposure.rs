@@ -43,15 +43,23 @@ pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
         let message = format!("spec.expose.type: the host cluster has no {kind:?} CRD; install the Gateway API");
         return Err(Problem::new(Reason::RouteRefused, message).into());
     }
-    // Workers have the node port in their kubeconfigs, so a recreated Service first asks for the one that it had.
-    if plan.record.node_port.is_some() && ctx.get(services, &plan.name).await?.is_none() {
-        match catch_problem(ctx.ensure(services, &plan.service(plan.record.node_port), Lifetime::Owned).await)? {
-            // Another Service may have taken the port, so the host cluster gets to choose a new one.
-            Err(problem) if problem.reason == Reason::Rejected => {}
-            created => return Ok(created?.contents.clone()),
-        }
+    // Workers have the node port in their kubeconfigs, so the Service always asks for the one that it had. Velero also
+    // keeps only a node port that was asked for.
+    let recorded = plan.record.node_port;
+    match catch_problem(ctx.ensure(services, &plan.service(recorded), Lifetime::Owned).await)? {
+        Err(problem) if problem.reason == Reason::Rejected && recorded.is_some() => {}
+        applied => return Ok(applied?.contents.clone()),
     }
-    Ok(ctx.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone())
+    // Another Service may have taken the port, so the host cluster gets to choose a new one.
+    let addresses = ctx.ensure(services, &plan.service(None), Lifetime::Owned).await?.contents.clone();
+    if let Some((old, new)) = recorded.zip(addresses.node_port).filter(|(old, new)| old != new) {
+        let message = format!(
+            "Node port {old} is taken, so the Service has {new}. If workers or kubeconfigs use the old port, free it and \
+             set spec.expose.nodePort to {old}"
+        );
+        ctx.event("Warning", "NodePortChanged", &message).await;
+    }
+    Ok(addresses)
 }
 
 pub fn existing_addresses(scope: &mut Scope<'_>, plan: &Plan<'_>) -> ServiceAddresses {

@@ -4,12 +4,7 @@ is_listening() { grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") [0-9A-F:]+ 
 
 has_cgroup_v2() { [[ $(stat -fc %T /sys/fs/cgroup) == cgroup2fs ]]; }
 
-# Prints the containerd version that will run: the installed one if it is new enough, or else the one to download.
-containerd_to_use() {
-  local installed
-  installed=$(containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}') || true
-  if printf '1.6\n%s\n' "$installed" | sort -VC; then echo "$installed"; else echo "$containerd_version"; fi
-}
+containerd_to_use() { if needs_containerd; then echo "$containerd_version"; else installed_containerd; fi; }
 
 # Adds to `problems` what the kubelet or kubeadm of `version` would refuse, unless the host already runs that version.
 check_version() {

@@ -32,8 +32,6 @@ leave() {
   rm -rf --one-file-system /etc/kubernetes /var/lib/{kubelet,cni} /var/log/{pods,containers} /etc/cni/net.d/10-flannel.conflist
 }
 
-is_tracked() { grep -qxF "$1" "$STATE/made"; }
-
 step() {
   local path kept
   [[ ! -e $STATE/version && ! -e $STATE/joining ]] || leave

@@ -10,9 +10,11 @@ fail() { echo "$*" >&2; exit 1; }
 
 is_same() { [[ -f $1 && -f $2 && $(sha256sum <"$1") == "$(sha256sum <"$2")" ]]; }
 
+is_tracked() { grep -qsxF -- "$1" $STATE/made; }
+
 # track PATH: backs up PATH, so that the reset can remove it and restore the original.
 track() {
-  grep -qxF -- "$1" $STATE/made && return
+  is_tracked "$1" && return
   [[ ! -e $1 ]] || cp -a --parents -- "$1" $STATE/before
   printf '%s\n' "$1" >>$STATE/made
 }
@@ -49,6 +51,16 @@ fetch() {
 }
 
 architecture() { uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/'; }
+
+# Prints the version, or nothing if the host has no containerd.
+installed_containerd() { containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}' || true; }
+
+# A host's own containerd is left to its package manager. One that the operator installed follows the wanted version.
+needs_containerd() {
+  local oldest=1.6
+  ! is_tracked /usr/local/bin/containerd || oldest=$containerd_version
+  ! printf '%s\n' "$oldest" "$(installed_containerd)" | sort -VC
+}
 
 has_joined() { [[ -e /etc/kubernetes/kubelet.conf && ! -e $STATE/joining ]]; }
 

@@ -25,12 +25,14 @@ install_programs() {
     [[ -d /opt/cni ]] || track /opt/cni
     unpack "$url" "$url.sha256" /opt/cni/bin
   fi
-  if ! { echo 1.6; containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}' || echo 0; } | sort -VC; then
+  if needs_containerd; then
     url=$containerd_source/v$containerd_version/containerd-static-$containerd_version-linux-$(architecture).tar.gz
     [[ -d /var/lib/containerd ]] || track /var/lib/containerd
+    # Without this copy of its configuration, the step restarts containerd.
+    rm -f "$STATE/containerd.toml"
     unpack "$url" "$url.sha256sum" /usr/local/bin
   fi
-  if grep -qx /usr/local/bin/containerd "$STATE/made" || ! systemctl cat containerd >/dev/null 2>&1; then
+  if is_tracked /usr/local/bin/containerd || ! systemctl cat containerd >/dev/null 2>&1; then
     put /etc/systemd/system/containerd.service 644 <<END
 [Unit]
 After=network.target

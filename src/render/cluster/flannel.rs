@@ -76,6 +76,12 @@ impl Plan<'_> {
         let settings = json!({"name": "settings", "mountPath": "/etc/kube-flannel"});
         let volume = |(name, path)| json!({"name": name, "hostPath": {"path": path, "type": if name == "lock" { "FileOrCreate" } else { "DirectoryOrCreate" }}});
         let field_env = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
+        // flannel uses the Node's address, which follows `networkDevice`.
+        let mut command = vec!["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"];
+        // In dual stack, flannel finds an interface by its IPv6 address only with this flag, and crashes without it.
+        if matches!(&self.network.pods[..], [first, _] if !network::is_ipv4(first)) {
+            command.push("--public-ipv6=$(NODE_IP)");
+        }
         json!({
             "serviceAccountName": "flannel",
             "priorityClassName": "system-node-critical",
@@ -94,8 +100,7 @@ impl Plan<'_> {
             "containers": [{
                 "name": "flannel",
                 "image": daemon,
-                // flannel uses the Node's address, which follows `networkDevice`.
-                "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(NODE_IP)"],
+                "command": command,
                 "env": [field_env("POD_NAME", "metadata.name"), field_env("POD_NAMESPACE", "metadata.namespace"), field_env("NODE_IP", "status.hostIP")],
                 "resources": resources,
                 "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
