@@ -28,11 +28,13 @@ s3() {
     --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "${@:2}" "$S3_URL/$1"
 }
 
+# start_s3 [WEED_ARGUMENT...]
+# shellcheck disable=SC2120 # one scenario gives arguments
 start_s3() {
   echo '{"identities": [{"name": "tester", "credentials": [{"accessKey": "tester", "secretKey": "secret-of-tester"}],
     "actions": ["Admin", "Read", "List", "Write"]}]}' >"$S3_HOME/users.json"
   (cd "$S3_HOME" && exec "$TOOLS/s3/bin/weed" server -dir data -ip "$NODE_IP" -s3 -s3.config users.json -volume.port 8340 \
-    -master.volumeSizeLimitMB 1024 -volume.max 100 -volume.preStopSeconds 0 >>log 2>&1) &
+    -master.volumeSizeLimitMB 1024 -volume.max 100 -volume.preStopSeconds 0 "$@" >>log 2>&1) &
   S3_PROCESS=$!
   eventually s3 ''
   s3 backups --head >/dev/null 2>&1 || s3 backups --request PUT

@@ -30,5 +30,5 @@ load_control_plane_images() {
 # in_cluster COMMAND...: with the cluster as kubectl's, and the choices that were made out here.
 in_cluster() {
   cluster_exec env E2E_PROVIDER="$E2E_PROVIDER" PROGRAMS="$PROGRAMS" PROFILE="${PROFILE:-}" FOCUS="${FOCUS:-}" STORE="${STORE:-}" \
-    MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" "$@"
+    MATRYOSHKA_UPSTREAM="${MATRYOSHKA_UPSTREAM:-}" MATRYOSHKA_COUNTERPARTS="${MATRYOSHKA_COUNTERPARTS:-}" "$@"
 }

@@ -28,6 +28,12 @@ skip() {
 # needs_sandbox WHY
 needs_sandbox() { [[ $E2E_PROVIDER == namespace ]] || skip "$1"; }
 
+# needs_counterpart PROJECT: another project's programs, which docs/testing.md lists.
+needs_counterpart() {
+  needs_sandbox "it runs $1 in the namespace cluster"
+  [[ -d ${MATRYOSHKA_COUNTERPARTS:-/nowhere}/$1 ]] || skip "MATRYOSHKA_COUNTERPARTS names no directory with $1"
+}
+
 # needs_node WHY: for `prepare`. The scenario then shares the first node's network and processes, and finds its files in NODE_ROOT.
 needs_node() { use_node_network || skip "$1, which needs Docker to run on this machine's own Linux"; }
 # shellcheck disable=SC2034 # for the scenarios

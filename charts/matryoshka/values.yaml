@@ -70,6 +70,8 @@ crds:
 rbac:
   # Extend the built-in admin, edit and view roles to matryoshka's kinds, and give Cluster API access to ControlPlanes.
   aggregate: true
+  # The ServiceAccounts of Cluster API's bootstrap providers, as NAMESPACE/NAME. They may read ControlPlanes.
+  bootstrapProviders: [capi-kubeadm-bootstrap-system/capi-kubeadm-bootstrap-manager]
 # Keeps users who may not create pods from setting fields that affect the host cluster, such as hostPath, images and
 # flags. The tenant role exists only with this policy. See docs/security.md.
 admissionPolicy:

@@ -29,6 +29,11 @@ publish_runtime() {
   (cd "$DOWNLOADS/runc/v0" && sha256sum "runc.$ARCHITECTURE" >runc.sha256sum)
 }
 
+# publish_etcd VERSION: in the layout of etcd's releases.
+publish_etcd() {
+  publish_archive "etcd/v$1/etcd-v$1-linux-$ARCHITECTURE.tar.gz" sha256 -C "$(etcd_programs "$1")/.." bin/{etcd,etcdctl}
+}
+
 # blob DIRECTORY FILE TYPE: moves the file in, and prints its descriptor.
 blob() {
   local digest

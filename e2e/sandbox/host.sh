@@ -78,3 +78,14 @@ equipped_host_up() {
   install "$TOOLS/kubernetes-$2"/bin/{kubelet,kubeadm} "$HOSTS/$1/root/usr/bin/"
   start_host "$1"
 }
+
+# run_cloud_init N HOSTNAME <USER_DATA: as in a first boot. It leaves the data, with its template expanded, in /tmp/rendered.
+run_cloud_init() {
+  local seed=/var/lib/cloud/seed/nocloud
+  host_exec "$1" install -D /dev/stdin $seed/user-data
+  echo "{instance-id: one, local-hostname: $2}" >"$HOSTS/$1/root$seed/meta-data"
+  echo '{network: {config: disabled}, locale: false, resize_rootfs: false, growpart: {mode: "off"}}' \
+    >"$HOSTS/$1/root/etc/cloud/cloud.cfg.d/99-container.cfg"
+  host_exec "$1" sh -ec "cloud-init init --local; cloud-init init; cloud-init modules --mode config; cloud-init modules --mode final
+    cloud-init devel render $seed/user-data | grep -v '^## template' >/tmp/rendered"
+}

@@ -71,6 +71,25 @@ fill() {
       add "$root" "/usr/bin/$binary" "/usr/bin/$binary"
       echo '{}'
       ;;
+    ghcr.io/flannel-io/flannel)
+      add_shell "$root"
+      add_iptables "$root"
+      add "$root" /opt/bin/flanneld "$MATRYOSHKA_COUNTERPARTS/flannel/flanneld"
+      echo '{}'
+      ;;
+    ghcr.io/flannel-io/flannel-cni-plugin)
+      add_shell "$root"
+      add "$root" /flannel "$MATRYOSHKA_COUNTERPARTS/flannel/flannel"
+      echo '{}'
+      ;;
+    registry.k8s.io/cluster-api/*)
+      add "$root" /manager "$MATRYOSHKA_COUNTERPARTS/cluster-api/$binary"
+      echo '{"User": "65532"}'
+      ;;
+    docker.io/clastix/kamaji)
+      add "$root" /kamaji "$MATRYOSHKA_COUNTERPARTS/kamaji/kamaji"
+      echo '{"User": "65532:65532", "Entrypoint": ["/kamaji"]}'
+      ;;
     *) die "there is no recipe for the image $2" ;;
   esac
 }

@@ -1,4 +1,7 @@
-# For a ClusterClass, whose spec.controlPlane.templateRef names it.
+# For a ClusterClass, which names it like this:
+#   controlPlane:
+#     templateRef: {apiVersion: matryoshka.onmetal.de/v1alpha1, kind: ControlPlaneTemplate, name: hosted}
+#     naming: {template: "{{ .cluster.name }}"}    # A Cluster that is created again then adopts its data.
 apiVersion: matryoshka.onmetal.de/v1alpha1
 kind: ControlPlaneTemplate
 metadata:

@@ -86,9 +86,11 @@ fn as_bootstrap_provider(mut crd: CustomResourceDefinition) -> CustomResourceDef
     crd
 }
 
-/// Adds the label that tells Cluster API which version of the kind implements its contract.
+/// Adds the label that tells Cluster API which version of the kind implements its contract. Without the second label,
+/// `clusterctl move` wouldn't see that a ControlPlane blocks the move, unless clusterctl had installed the CRD.
 fn as_control_plane_provider(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    crd.metadata.labels = Some([("cluster.x-k8s.io/v1beta2".into(), "v1alpha1".into())].into());
+    let labels = [("cluster.x-k8s.io/v1beta2", "v1alpha1"), ("clusterctl.cluster.x-k8s.io", "")];
+    crd.metadata.labels = Some(labels.map(|(key, value)| (key.into(), value.into())).into());
     crd
 }
 

@@ -70,10 +70,16 @@ pub async fn issue(
         let Some(secret) = ctx.secret(name).await? else { continue };
         let ownership = Ownership::new(&secret.metadata);
         // Two clusters that share a root CA would each accept the other's clients.
+        let holder = ownership.holder();
         if wanted.may_be_user_provided(name)
-            && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| ownership.holder().starts_with(kind))
+            && ["Cluster/", "ControlPlane/", "Etcd/"].iter().any(|kind| holder.starts_with(kind))
+            && !ctx.owns(&ownership)
         {
-            ctx.check_owned("Secret", name, Some(&ownership))?;
+            let message = format!(
+                "Secret {name:?} belongs to {holder}, whose data needs that key. For a new cluster, choose another name. \
+                 To adopt the data of a deleted one, use exactly its name; a ClusterClass needs controlPlane.naming for that"
+            );
+            return Err(Problem::new(Reason::NotOwned, message).into());
         }
         existing.insert(name.clone(), ExistingSecret { is_ours: ctx.owns(&ownership), files: secret_files(secret) });
         ownerships.insert(name.clone(), ownership);

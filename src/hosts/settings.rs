@@ -294,7 +294,8 @@ mod tests {
         for (url, is_overridden) in
             [("https://m.test/v2/project", true), ("https://m.test/v2/", false), ("https://v2/project", false)]
         {
-            let settings = settings(&format!("registry: {{mirrors: {{docker.io: {{endpoints: ['{url}']}}}}}}"), "").unwrap();
+            let settings =
+                settings(&format!("registry: {{mirrors: {{docker.io: {{endpoints: ['{url}']}}}}}}"), "").unwrap();
             let (_, _, text) = settings.mirror_files().next().unwrap();
             assert_eq!(String::from_utf8(text).unwrap().contains("override_path = true"), is_overridden, "{url}");
         }

@@ -181,12 +181,20 @@ fn an_unchanged_spec_keeps_its_hash() {
 #[test]
 fn only_a_containerd_that_the_operator_installed_follows_the_default_version() {
     let runtime = script(&plan("1.37.3", "", None), "EnsureCRI");
-    for (installed, is_ours, expected) in
-        [("", false, "yes"), ("v1.5.9", false, "yes"), ("1.6.20~ds1", false, "no"), ("v2.1.5", true, "yes"), ("v2.4.0", true, "no")]
-    {
+    for (installed, is_ours, expected) in [
+        ("", false, "yes"),
+        ("v1.5.9", false, "yes"),
+        ("1.6.20~ds1", false, "no"),
+        ("v2.1.5", true, "yes"),
+        ("v2.4.0", true, "no"),
+    ] {
         let made = if is_ours { "/usr/local/bin/containerd" } else { "" };
         let host = format!("echo {made} >made; containerd() {{ [[ '{installed}' ]] && echo a b {installed}; }}");
-        assert_eq!(run(&runtime, &format!("{host}; needs_containerd && echo yes || echo no")).trim(), expected, "{installed}");
+        assert_eq!(
+            run(&runtime, &format!("{host}; needs_containerd && echo yes || echo no")).trim(),
+            expected,
+            "{installed}"
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tests Cluster API's control-plane contract. Cluster API's controllers don't run here, so the tests simulate them.
+//! Tests Cluster API's control-plane contract. The scenario `cluster-api` runs its real controllers.
 
 use serde_json::{Value, json};
 
@@ -43,6 +43,7 @@ fn an_adopted_control_plane_publishes_its_endpoint_and_secrets_and_can_be_paused
     adopt(&team);
     team.until(PLANE, |found| found["spec"]["controlPlaneEndpoint"] == json!({"host": "api.site.test", "port": 6443}));
     assert_secrets(&team, "plane");
+    assert_eq!(team.get(PLANE)["metadata"]["annotations"]["clusterctl.cluster.x-k8s.io/block-move"], "true");
 
     let expected = yaml(
         "{replicas: 2, readyReplicas: 0, availableReplicas: 0, upToDateReplicas: 2, externalManagedControlPlane: true,
@@ -106,6 +107,49 @@ fn a_control_plane_made_from_a_template_names_its_secrets_after_the_cluster() {
     assert_eq!(team.get(PLANE)["spec"]["controlPlaneEndpoint"], Value::Null);
     team.patch("Service/plane/status", "status: {loadBalancer: {ingress: [{ip: 192.0.2.9}]}}");
     team.until(PLANE, |found| found["spec"]["controlPlaneEndpoint"]["host"] == "192.0.2.9");
+}
+
+#[test]
+fn a_new_control_plane_takes_the_clusters_network_and_reports_what_differs_later() {
+    install_cluster_api();
+    let (team, mut operator) = setup("capi-network");
+    let reference = "controlPlaneRef: {apiGroup: matryoshka.onmetal.de, kind: ControlPlane, name: plane}";
+    let network = "clusterNetwork: {pods: {cidrBlocks: [192.168.0.0/16]}, services: {cidrBlocks: [10.128.0.0/12]}}";
+    let uid = &team.create("capi.Cluster/plane", &format!("spec: {{{reference}, {network}}}"))["metadata"]["uid"];
+    team.create(PLANE, "spec: {version: v1.34.3, network: {serviceCIDRs: [10.96.0.0/16]}, expose: {host: api.test}}");
+    let manager = team.until("KubeControllerManager/plane-controller-manager", Value::is_object).to_string();
+    assert!(manager.contains("192.168.0.0/16") && !manager.contains("10.128.0.0"), "{manager}");
+
+    let owner = format!("{{apiVersion: cluster.x-k8s.io/v1beta2, kind: Cluster, name: plane, uid: {uid}}}");
+    team.patch(PLANE, &format!("metadata: {{ownerReferences: [{owner}]}}"));
+    let found = team.until(PLANE, |found| condition(found, "FieldsIgnored").is_object());
+    let ignored = condition(&found, "FieldsIgnored").to_string();
+    assert_contains(&ignored, "spec.clusterNetwork.services: is ignored, because the control plane uses 10.96.0.0/16");
+    assert!(!ignored.contains("clusterNetwork.pods"), "{ignored}");
+
+    let has_conflict = |found: &Value| condition(found, "EndpointReady")["reason"] == "Conflict";
+    team.patch("capi.Cluster/plane", "spec: {controlPlaneEndpoint: {host: balancer.test, port: 6443}}");
+    operator.reconcile(&team, PLANE);
+    team.until(PLANE, has_conflict);
+    team.patch(PLANE, "spec: {expose: {extraSANs: [balancer.test]}}");
+    team.until(PLANE, |found| !has_conflict(found));
+}
+
+#[test]
+fn the_gateway_is_no_part_of_the_provider() {
+    let directory = host_file("provider-with-gateway");
+    shell(&format!("scripts/provider.sh {directory} --set gateway.enabled=true,gateway.domain=a.test"));
+    let names = |file| {
+        let text = std::fs::read_to_string(format!("{directory}/{file}")).unwrap();
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
+        let deployments = objects.into_iter().filter(|object| object["kind"] == "Deployment");
+        (
+            Vec::from_iter(deployments.map(|object| object["metadata"]["name"].clone())),
+            text.contains("x-k8s.io/provider"),
+        )
+    };
+    assert_eq!(names("control-plane-components.yaml"), (vec!["matryoshka".into()], true));
+    assert_eq!(names("gateway.yaml"), (vec!["matryoshka-gateway".into()], false));
 }
 
 #[test]

@@ -312,7 +312,11 @@ fn a_service_gets_its_node_port_back_unless_another_has_taken_it() {
     let node_port = |service: &Value| service["spec"]["ports"][0]["nodePort"].clone();
     let port = node_port(&team.get("Service/a"));
     operator.assert_settled(&team, A);
-    let move_port = || team.kubectl(r#"patch service a --type json -p '[{"op": "replace", "path": "/spec/ports/0/nodePort", "value": 30017}]'"#);
+    let move_port = || {
+        team.kubectl(
+            r#"patch service a --type json -p '[{"op": "replace", "path": "/spec/ports/0/nodePort", "value": 30017}]'"#,
+        )
+    };
     move_port();
     team.until("Service/a", |service| node_port(service) == port);
 
@@ -320,6 +324,9 @@ fn a_service_gets_its_node_port_back_unless_another_has_taken_it() {
     move_port();
     team.create("Service/other", &format!("spec: {{type: NodePort, ports: [{{port: 80, nodePort: {port}}}]}}"));
     let _operator = Operator::start(&team);
-    until(|| team.kubectl("get events"), |events| events.contains(&format!("Node port {port} is taken, so the Service has 30017")));
+    until(
+        || team.kubectl("get events"),
+        |events| events.contains(&format!("Node port {port} is taken, so the Service has 30017")),
+    );
     until(|| server_of(&team), |server| server == "https://a.test:30017");
 }

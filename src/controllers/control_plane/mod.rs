@@ -46,6 +46,7 @@ use kubeconfig_readers::KubeconfigReaders;
 use parking_lot::Mutex;
 use record::StoredRecord;
 pub use rollout_limiter::RolloutLimiter;
+use serde_json::Value;
 use validate::ChosenSpec;
 pub use wake_limiter::WakeLimiter;
 
@@ -102,6 +103,8 @@ struct Scope<'a> {
     memory: &'a mut Memory,
     /// Completes the sentence "The update waits until ...", if running work delays an update of the class or operator.
     update_waits_until: Option<&'static str>,
+    /// The spec of the Cluster API Cluster that owns the control plane.
+    cluster_spec: Option<Value>,
 }
 
 /// The message of a true condition, or the reason and the message of a false one.
@@ -144,7 +147,7 @@ async fn reconcile_resource(
     resource: &ControlPlane,
 ) -> ReconcileResult<(Result<Health, Problem>, Option<Problem>)> {
     platform::resume_update(scope, resource);
-    cluster_api::check_paused(resource, scope.ctx, scope.report).await?;
+    cluster_api::observe_owner(scope, resource).await?;
     let names = ChildNames::of(&resource.name_any());
     scope.children.propagate_suspension(&names, scope.ctx).await?;
     let stored = catch_problem(StoredRecord::read(scope, &names.record).await)?;
@@ -219,7 +222,16 @@ impl Controller<ControlPlane> for ControlPlanes {
         memory: &mut Memory,
     ) -> ReconcileResult<String> {
         let (caches, children) = (&*self.caches, &self.children);
-        let mut scope = Scope { controller: self, caches, children, ctx, report, memory, update_waits_until: None };
+        let mut scope = Scope {
+            controller: self,
+            caches,
+            children,
+            ctx,
+            report,
+            memory,
+            update_waits_until: None,
+            cluster_spec: None,
+        };
         let result = catch_problem(reconcile_resource(&mut scope, resource).await)?;
         let (health, refusal) = result.unwrap_or_else(|problem| (Err(problem), None));
         Ok(status::finish(&mut scope, resource, health, refusal)?)

@@ -8,7 +8,7 @@ use kube::{ResourceExt, api::ApiResource};
 use serde_json::{Value, json};
 
 use super::{
-    Scope, exposure, origin,
+    Scope, cluster_api, exposure, origin,
     platform::{self, ResolvedClass},
     record::StoredRecord,
     shared_store,
@@ -62,7 +62,11 @@ pub async fn choose_spec(
     // Without a record or a last valid spec, there is nothing to fall back to.
     let (Some(record), Some(mut specs)) = (&stored.record, scope.report.details.specs.clone()) else {
         class.store_in_status(scope);
-        return Ok(ChosenSpec::new(resource, &class.in_use, &current)?);
+        let mut spec = ChosenSpec::new(resource, &class.in_use, &current)?;
+        if !stored.exists() {
+            cluster_api::default_network(scope, &mut spec.resource).await?;
+        }
+        return Ok(spec);
     };
     let mut refusal = None;
     if specs.last_valid != current {
