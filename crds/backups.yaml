@@ -105,8 +105,12 @@ spec:
                                 type: string
                             type: object
                             x-kubernetes-map-type: atomic
+                          checksums:
+                            description: "Send a SHA-256 checksum with each upload, as Object Lock requires. Default: true for Amazon, and false elsewhere."
+                            nullable: true
+                            type: boolean
                           credentialsSecret:
-                            description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. No other identity is ever used.
+                            description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `AWS_SESSION_TOKEN` for a temporary key. No other identity is ever used.
                             properties:
                               name:
                                 description: A Secret in the same namespace.
@@ -135,6 +139,10 @@ spec:
                             nullable: true
                             pattern: ^[-A-Za-z0-9_]{1,64}$
                             type: string
+                          virtualHosted:
+                            description: "Put the bucket's name in the hostname, and not in the path, as some servers require. Default: false."
+                            nullable: true
+                            type: boolean
                         required:
                         - bucket
                         - credentialsSecret

@@ -112,7 +112,7 @@ spec:
                     nullable: true
                     type: string
                   containerdVersion:
-                    description: "The version to install if the host lacks containerd 1.6 or later. Default: `2.1.5`."
+                    description: "The version to install if the host lacks containerd 1.6 or later of its own. Default: `2.3.4`."
                     nullable: true
                     type: string
                   kubernetes:

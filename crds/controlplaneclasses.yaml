@@ -3361,6 +3361,9 @@ spec:
                                     type: string
                                 type: object
                                 x-kubernetes-map-type: atomic
+                              checksums:
+                                nullable: true
+                                type: boolean
                               credentialsSecret:
                                 properties:
                                   name:
@@ -3385,6 +3388,9 @@ spec:
                                 nullable: true
                                 pattern: ^[-A-Za-z0-9_]{1,64}$
                                 type: string
+                              virtualHosted:
+                                nullable: true
+                                type: boolean
                             required:
                             - bucket
                             - credentialsSecret

@@ -5,6 +5,7 @@ kind: CustomResourceDefinition
 metadata:
   labels:
     cluster.x-k8s.io/v1beta2: v1alpha1
+    clusterctl.cluster.x-k8s.io: ""
   name: controlplanetemplates.matryoshka.onmetal.de
 spec:
   group: matryoshka.onmetal.de
@@ -3364,6 +3365,9 @@ spec:
                                         type: string
                                     type: object
                                     x-kubernetes-map-type: atomic
+                                  checksums:
+                                    nullable: true
+                                    type: boolean
                                   credentialsSecret:
                                     properties:
                                       name:
@@ -3388,6 +3392,9 @@ spec:
                                     nullable: true
                                     pattern: ^[-A-Za-z0-9_]{1,64}$
                                     type: string
+                                  virtualHosted:
+                                    nullable: true
+                                    type: boolean
                                 required:
                                 - bucket
                                 - credentialsSecret
@@ -9999,6 +10006,9 @@ spec:
                                             type: string
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                      checksums:
+                                        nullable: true
+                                        type: boolean
                                       credentialsSecret:
                                         properties:
                                           name:
@@ -10023,6 +10033,9 @@ spec:
                                         nullable: true
                                         pattern: ^[-A-Za-z0-9_]{1,64}$
                                         type: string
+                                      virtualHosted:
+                                        nullable: true
+                                        type: boolean
                                     required:
                                     - bucket
                                     - credentialsSecret

@@ -5,6 +5,7 @@ kind: CustomResourceDefinition
 metadata:
   labels:
     cluster.x-k8s.io/v1beta1: v1alpha3_v1beta1
+    cluster.x-k8s.io/v1beta2: v1beta1
   name: etcdadmconfigs.bootstrap.cluster.x-k8s.io
 spec:
   group: bootstrap.cluster.x-k8s.io
@@ -127,7 +128,7 @@ spec:
                     nullable: true
                     type: array
                   etcdImage:
-                    description: etcd's image, with a tag.
+                    description: etcd's image, with a tag. It is required.
                     nullable: true
                     type: string
                   kernel:
@@ -165,7 +166,7 @@ spec:
                 nullable: true
                 type: array
               cipherSuites:
-                description: Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
+                description: Comma-separated TLS cipher suites. If you provide etcdadm yourself, it must have `--cipher-suites`.
                 nullable: true
                 type: string
               cloudInitConfig:
@@ -181,7 +182,7 @@ spec:
                     nullable: true
                     type: string
                   version:
-                    description: "etcd's version, such as 3.5.16. Default: etcdadm's."
+                    description: "etcd's version, such as 3.5.36. Default: the operator's patch of 3.5."
                     nullable: true
                     type: string
                 type: object
@@ -435,6 +436,16 @@ spec:
                 description: The Secret with the keys `value`, for the bootstrap data, and `format`.
                 nullable: true
                 type: string
+              initialization:
+                description: The same as `ready`, for Cluster API's contract v1beta2.
+                nullable: true
+                properties:
+                  dataSecretCreated:
+                    description: Whether the bootstrap data exists.
+                    type: boolean
+                required:
+                - dataSecretCreated
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
@@ -566,7 +577,7 @@ spec:
                     nullable: true
                     type: array
                   etcdImage:
-                    description: etcd's image, with a tag.
+                    description: etcd's image, with a tag. It is required.
                     nullable: true
                     type: string
                   kernel:
@@ -604,7 +615,7 @@ spec:
                 nullable: true
                 type: array
               cipherSuites:
-                description: Comma-separated TLS cipher suites. Needs an etcdadm that has `--cipher-suites`.
+                description: Comma-separated TLS cipher suites. If you provide etcdadm yourself, it must have `--cipher-suites`.
                 nullable: true
                 type: string
               cloudInitConfig:
@@ -620,7 +631,7 @@ spec:
                     nullable: true
                     type: string
                   version:
-                    description: "etcd's version, such as 3.5.16. Default: etcdadm's."
+                    description: "etcd's version, such as 3.5.36. Default: the operator's patch of 3.5."
                     nullable: true
                     type: string
                 type: object
@@ -874,6 +885,16 @@ spec:
                 description: The Secret with the keys `value`, for the bootstrap data, and `format`.
                 nullable: true
                 type: string
+              initialization:
+                description: The same as `ready`, for Cluster API's contract v1beta2.
+                nullable: true
+                properties:
+                  dataSecretCreated:
+                    description: Whether the bootstrap data exists.
+                    type: boolean
+                required:
+                - dataSecretCreated
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64

@@ -3,7 +3,8 @@
 #
 # A scenario is a file in e2e/scenarios with two functions. `prepare` runs outside the cluster, where
 # there is a network. `scenario` runs inside, in a namespace of its own. Either may call `skip`.
-# The cluster has as many nodes as the file's NODES says, or else E2E_NODES, or else one.
+# The cluster has as many nodes as the file's NODES says, or else E2E_NODES, or else one. It is removed after a scenario that
+# sets REMOVES_CLUSTER, because that one leaves other projects' controllers in it.
 set -euo pipefail
 . "$(dirname "$0")/../scripts/env.sh"
 . "$REPO/scripts/versions.sh"
@@ -121,6 +122,7 @@ for name; do
     ensure_cluster "${NODES:-${E2E_NODES:-1}}"
     prepare
     in_cluster "$REPO/e2e/run.sh" --inside "$name" "${KEEP:-}"
+    [[ ! ${REMOVES_CLUSTER:-} || ${KEEP:-} ]] || cluster_down
   )
   status=$?
   set -e

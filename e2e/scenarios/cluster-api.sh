@@ -2,7 +2,10 @@
 # The real clusterctl installs Cluster API and our provider. A Cluster from a ClusterClass then gets workers, is upgraded,
 # refuses a move, and is deleted and made again. The scenario itself is the infrastructure provider.
 
+. "$REPO/e2e/counterparts.sh"
 . "$REPO/e2e/workers.sh"
+# shellcheck disable=SC2034 # run.sh reads it
+REMOVES_CLUSTER=1
 OLD_VERSION=$(kubernetes_patch 1.36)
 CLUSTER_API=${MATRYOSHKA_COUNTERPARTS:-}/cluster-api
 CLUSTER_API_VERSION=v1.14.0
@@ -29,35 +32,6 @@ clusterctl() {
 
 tenant() { within site "$@"; }
 
-# declare_kind GROUP VERSION KIND: a CRD with no schema.
-declare_kind() {
-  kubectl apply -f - >/dev/null <<END
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: ${3,,}s.$1, labels: {cluster.x-k8s.io/v1beta2: $2, clusterctl.cluster.x-k8s.io: ""}}
-spec:
-  group: $1
-  scope: Namespaced
-  names: {kind: $3, plural: ${3,,}s}
-  versions: [{name: $2, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]
-END
-}
-
-# cert-manager can't run here, so its kinds are only declared, and one certificate serves both providers' webhooks.
-issue_webhook_certificates() {
-  local prefix names=DNS:unused bundle
-  for prefix in capi capi-kubeadm-bootstrap; do names+=,DNS:$prefix-webhook-service.$prefix-system.svc; done
-  openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=webhooks -addext "subjectAltName=$names" -keyout "$WORK/tls.key" -out "$WORK/tls.crt" 2>/dev/null
-  bundle=$(base64 -w0 "$WORK/tls.crt")
-  for prefix in capi capi-kubeadm-bootstrap; do
-    kubectl --namespace $prefix-system create secret tls $prefix-webhook-service-cert --cert "$WORK/tls.crt" --key "$WORK/tls.key" >/dev/null
-  done
-  # shellcheck disable=SC2016 # for jq
-  kubectl get crds,mutatingwebhookconfigurations,validatingwebhookconfigurations -o json | jq --arg bundle "$bundle" '
-    .items |= map(select(.metadata.annotations["cert-manager.io/inject-ca-from"]) | del(.metadata.resourceVersion)
-      | (.webhooks[]?.clientConfig, (.spec.conversion.webhook // empty).clientConfig).caBundle = $bundle)' | kubectl replace -f - >/dev/null
-}
-
 install_providers() {
   step "clusterctl installs the core, the kubeadm bootstrap provider and ours"
   local providers=$WORK/providers version kind
@@ -74,7 +48,7 @@ providers:
 - {name: kubeadm, type: BootstrapProvider, url: $providers/bootstrap-kubeadm/$CLUSTER_API_VERSION/bootstrap-components.yaml}
 - {name: matryoshka, type: ControlPlaneProvider, url: $providers/control-plane-matryoshka/$version/control-plane-components.yaml}
 END
-  for kind in Issuer Certificate; do declare_kind cert-manager.io v1 $kind; done
+  declare_cert_manager
   for kind in Sandbox{Cluster,Machine}{,Template}; do declare_kind $INFRASTRUCTURE v1 "$kind"; done
   kubectl apply -f - >/dev/null <<<"{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, rules: [{apiGroups: [$INFRASTRUCTURE], resources: ['*'], verbs: ['*']}],
     metadata: {name: sandbox-provider, labels: {cluster.x-k8s.io/aggregate-to-manager: 'true'}}}"

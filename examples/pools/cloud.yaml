@@ -11,7 +11,7 @@ spec:
     hetzner: {location: fsn1}
   template:
     cloud:
-      hetzner: {type: cx32}
+      hetzner: {type: cx33}
     operatingSystem:
       ubuntu: {}
     taints:

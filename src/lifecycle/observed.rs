@@ -107,6 +107,8 @@ pub struct Keys {
     pub providers: Vec<String>,
     /// The user supplies the encryption configuration, by a flag or in a Secret.
     pub has_own_encryption: bool,
+    /// Some Secrets may decrypt only under their current etcd prefix.
+    pub binds_values_to_keys: bool,
     /// The roots that the operator can't rotate, each with the reason.
     pub unrotatable_roots: Vec<(Root, String)>,
     pub ca: Option<CaValidity>,

@@ -102,7 +102,7 @@ fn a_pool_waits_for_machine_controller_and_then_reconciles_its_machine_deploymen
 /// Checks each cloud's MachineDeployment. Each spec goes through `matryoshka convert` first.
 fn check_every_cloud(team: &Team, inside: &Team) {
     let cases = yaml(include_str!("clouds.yaml"));
-    assert_eq!(cases.as_object().unwrap().len(), 13);
+    assert_eq!(cases.as_object().unwrap().len(), 12);
     for (cloud, case) in cases.as_object().unwrap() {
         let render = |name: &str, case: &Value, mut more: Value| {
             let template = json!({"cloud": {cloud: case["node"]}, "operatingSystem": {"ubuntu": {}}});

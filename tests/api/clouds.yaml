@@ -76,10 +76,10 @@ gcp:
     spec: {zone: r-b, assignPublicIPAddress: true, multizone: false, regional: false, tags: [kubernetes-cluster-c, system-cluster-c]}
 hetzner:
   node: {type: t, network: own}
-  datacenter: {datacenter: d, location: l, network: other}
-  spec: {serverType: t, networks: [own], datacenter: d, location: l}
+  datacenter: {datacenter: fsn1-dc14, network: other}
+  spec: {serverType: t, networks: [own], location: fsn1}
   credentials: [token]
-  least: {node: {type: t}, spec: {serverType: t}}
+  least: {node: {type: t}, datacenter: {location: l}, spec: {serverType: t, location: l}}
 kubevirt:
   node: {cpus: "2", memory: 2048M, primaryDiskOSImage: image, primaryDiskStorageClassName: c1, primaryDiskSize: 10Gi,
     secondaryDisks: [{size: 1Gi, storageClassName: c2}], instancetype: {name: i, kind: K}, preference: {name: p, revisionName: r},
@@ -128,17 +128,6 @@ openstack:
     node: {flavor: f, diskSize: 0, useFloatingIP: false}
     datacenter: {images: {ubuntu: u}, availabilityZone: z, enforceFloatingIP: true, floatingIPPool: pool}
     spec: {flavor: f, image: u, availabilityZone: z, trustDevicePath: false, floatingIpPool: pool, tags: {kubernetes-cluster: c, system-cluster: c}}
-packet:
-  example: equinixmetal
-  node: {instanceType: i, tags: [t]}
-  datacenter: {metro: m, facilities: [b, a]}
-  spec: {instanceType: i, metro: m, facilities: [a, b], tags: [kubernetes, kubernetes-cluster-c, "system/cluster:c", "system/project:p", t]}
-  credentials: [token, projectID]
-  unshown: [metro, tags]
-  least:
-    node: {instanceType: i}
-    datacenter: {facilities: [a]}
-    spec: {instanceType: i, facilities: [a], tags: [kubernetes, kubernetes-cluster-c, "system/cluster:c"]}
 vmwareclouddirector:
   provider: vmware-cloud-director
   node: {cpus: 2, cpuCores: 1, memoryMB: 2048, diskSizeGB: 4, diskIOPS: 0, template: t, catalog: ca, storageProfile: s,

@@ -214,14 +214,20 @@ hetzner:
     type: string! The server type.
     network: "string Default: the datacenter's."
   datacenter:
-    datacenter: string Such as `fsn1-dc14`.
+    datacenter: string Such as `fsn1-dc14`, which stands for its location.
     location: string Such as `fsn1`.
     network: string A private network.
   spec:
     serverType: $(node.type)
     networks: [{$first: [$(node.network), $(datacenter.network)]}]
-    datacenter: $(datacenter.datacenter)
-    location: $(datacenter.location)
+    # Hetzner has only locations left. machine-controller would add one, and then refuse our next write for having both.
+    location:
+      $if: $(datacenter.datacenter)
+      then:
+        $if: $(datacenter.location)
+        then: {$refuse: "spec.datacenter.hetzner: give location or datacenter, and not both"}
+        else: {$before: $(datacenter.datacenter), separator: "-"}
+      else: $(datacenter.location)
 
 kubevirt:
   provider: kubevirt
@@ -401,14 +407,7 @@ packet:
     metro: string The metro. Give it, `facilities`, or both.
     facilities: list The facilities.
   spec:
-    instanceType: $(node.instanceType)
-    metro:
-      $first:
-      - $(datacenter.metro)
-      - {$if: $(datacenter.facilities), else: {$refuse: "spec.datacenter.packet: give metro or facilities"}}
-    facilities: {$join: [$(datacenter.facilities)]}
-    tags:
-      $join: [$(node.tags), [kubernetes, kubernetes-cluster-$(cluster), "system/cluster:$(cluster)", "system/project:$(project)"]]
+    $refuse: "spec.template.cloud.packet: Equinix Metal closed on 30 June 2026; choose another cloud"
 
 vmwareclouddirector:
   provider: vmware-cloud-director

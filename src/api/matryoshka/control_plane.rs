@@ -165,7 +165,7 @@ pub struct Store {
     pub managed: Option<EtcdSettings>,
     /// An Etcd that has this namespace in its `sharedWith`.
     pub shared: Option<SharedEtcd>,
-    /// An etcd that you run. Deleting the control plane never removes its keys there.
+    /// An etcd that you run. Deleting the control plane never removes its keys there. To move the data out, remove this field.
     pub external: Option<EtcdConnection>,
 }
 
@@ -378,6 +378,10 @@ pub struct FallbackSpecs {
     #[serde(default)]
     #[schemars(schema_with = "schema::any_object")]
     pub last_working: Option<Value>,
+    /// The last `spec.etcd.external`, which is used until the data has moved out of that etcd.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::any_object")]
+    pub external_etcd: Option<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -154,7 +154,7 @@ pub struct Datacenter {
 pub struct OperatingSystem {
     /// Amazon Linux 2.
     amzn2: Option<Distribution>,
-    /// CentOS.
+    /// Refused, because operating-system-manager has dropped CentOS.
     centos: Option<Distribution>,
     /// Flatcar Container Linux.
     flatcar: Option<Flatcar>,
@@ -162,7 +162,7 @@ pub struct OperatingSystem {
     rhel: Option<Rhel>,
     /// Rocky Linux.
     rockylinux: Option<Distribution>,
-    /// Refused, because machine-controller can't set up SUSE.
+    /// Refused, because operating-system-manager can't set up SUSE.
     sles: Option<Distribution>,
     /// Ubuntu.
     ubuntu: Option<Distribution>,
@@ -180,11 +180,11 @@ struct Distribution {
 struct Rhel {
     #[serde(flatten)]
     distribution: Distribution,
-    /// The subscription's user.
+    /// The subscription's user. Its password is the key `rhelSubscriptionManagerPassword` of `credentialsSecret`.
     rhel_subscription_manager_user: Option<String>,
-    /// Never copied. Give machine-controller the variable `RHEL_SUBSCRIPTION_MANAGER_PASSWORD`.
+    /// Ignored. Put the password in `credentialsSecret`.
     rhel_subscription_manager_password: Option<String>,
-    /// Never copied. Give machine-controller the variable `REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN`.
+    /// Ignored.
     rhsm_offline_token: Option<String>,
 }
 

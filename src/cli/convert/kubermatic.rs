@@ -98,7 +98,8 @@ fn convert(
     if let Some(rhel) = pool.pointer_mut("/spec/template/operatingSystem/rhel").and_then(Value::as_object_mut) {
         for secret in ["rhelSubscriptionManagerPassword", "rhsmOfflineToken"] {
             warnings.retain(|warning| !warning.contains(secret));
-            let why = "is left out, because it is a secret. Pass it to machine-controller as an environment variable";
+            let why =
+                "is left out, because it is a secret. The password belongs in the Secret of spec.credentialsSecret";
             warnings.extend(rhel.remove(secret).map(|_| format!("spec.template.operatingSystem.rhel.{secret}: {why}")));
         }
     }

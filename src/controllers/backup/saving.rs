@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Scope, in_platform_store::key_in};
 use crate::{
     api::{
-        matryoshka::{BackupPolicy, ControlPlane, Etcd},
+        matryoshka::{BackupPolicy, ControlPlane, Etcd, FallbackSpecs},
         names,
         problem::{Problem, Reason},
     },
@@ -127,7 +127,11 @@ impl Scope<'_> {
             Datastore::Shared(store) => {
                 shared_connection(store, &self.backup.namespace().unwrap_or_default(), name, record)
             }
-            Datastore::External { .. } => plan?.external_job_connection()?,
+            Datastore::External { .. } => {
+                let mut plan = plan?;
+                plan.use_former_external(FallbackSpecs::deserialize(&control_plane["status"]["specs"]).ok().as_ref())?;
+                plan.external_job_connection()?
+            }
         };
         let is_shared = record.datastore.shared().is_some();
         let task =
@@ -199,7 +203,9 @@ impl Scope<'_> {
 
     async fn collect_contents(&mut self, mut spec: Value, record: &Record) -> ReconcileResult<Contents> {
         // A control plane that is created from this spec might otherwise get another default prefix.
-        if let Datastore::External { prefix } = &record.datastore {
+        if let Datastore::External { prefix } = &record.datastore
+            && spec["etcd"]["external"].is_object()
+        {
             spec["etcd"]["external"]["prefix"] = prefix.as_str().into();
         }
         let name = self.backup.spec.control_plane.clone();

@@ -67,7 +67,7 @@ pub async fn ensure(scope: &mut Scope<'_>, plan: &mut Plan<'_>, has_record: bool
     // The spec has now proved usable, so it becomes the first fallback for when a later spec is invalid.
     if exposure_problem.is_none() && scope.report.details.specs.is_none() {
         scope.report.details.specs =
-            Some(FallbackSpecs { last_valid: without_nulls(scope.ctx.stored_spec()), last_working: None });
+            Some(FallbackSpecs { last_valid: without_nulls(scope.ctx.stored_spec()), ..Default::default() });
     }
     let mut join = async |datastore: Option<&Datastore>| match datastore.and_then(Datastore::shared) {
         Some(store) if has_record => catch_problem(shared_store::ensure_membership(scope, plan, store).await).map(Some),

@@ -150,7 +150,9 @@ fn accept(earlier: FallbackSpecs, spec: Value, record: &Record) -> FallbackSpecs
     // The record has no version before the first start, and then no settings have worked yet.
     let last_working =
         earlier.last_working.or(Some(before)).filter(|working| *working != after && record.version.is_some());
-    FallbackSpecs { last_valid: spec, last_working }
+    let is_leaving_external = record.datastore.is_external() && spec["etcd"]["external"].is_null();
+    let external_etcd = earlier.last_valid.pointer("/etcd/external").cloned().or(earlier.external_etcd);
+    FallbackSpecs { last_valid: spec, last_working, external_etcd: external_etcd.filter(|_| is_leaving_external) }
 }
 
 /// Returns the plan, which is the validated spec together with the record. If no record exists, the plan has a new one.
@@ -190,6 +192,10 @@ pub async fn plan<'a, 'scope: 'a>(
     if plan.record.datastore.is_managed() && !plan.wanted_datastore().is_managed() {
         let etcd = scope.ctx.read::<Etcd>(&ApiResource::erase::<Etcd>(&()), &plan.children.etcd).await?;
         plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
+    }
+    plan.use_former_external(scope.report.details.specs.as_ref())?;
+    if !plan.record.datastore.is_external() {
+        scope.report.details.specs.iter_mut().for_each(|specs| specs.external_etcd = None);
     }
     // Velero may restore the ControlPlane before its record and its PersistentVolumeClaims. It skips objects that
     // exist, so empty ones that were created now would take their place.

@@ -67,9 +67,10 @@ async fn apply(
     ctx: &mut ReconcileContext,
     report: &mut Report<NodeDeploymentState>,
 ) -> ReconcileResult<String> {
-    let plan = Plan::new(pool)?;
-    report.ignored.clone_from(&plan.ignored);
+    let mut plan = Plan::new(pool)?;
     let inputs = ctx.files(plan.credentials.iter().cloned().collect()).await?;
+    plan.add_rhel_password(inputs.0.values().next());
+    report.ignored.clone_from(&plan.ignored);
     let tenant = connect(caches, &pool.spec.cluster_name, ctx).await?;
     let [path, secret_path] = paths(pool);
     let existing = tenant.get(&path).await.map_err(Error::problem)?;

@@ -40,8 +40,9 @@ impl Plan<'_> {
         }
         credentials.authority(&proxy_ca, "front-proxy-ca");
         credentials.token_key(&self.secret("sa"));
-        if !self.record.datastore.is_external() {
+        if !self.wanted_datastore().is_external() {
             credentials.authority(&self.secret("etcd"), "etcd-ca");
+            credentials.new_root = self.is_leaving_external().then(|| self.secret("etcd"));
         }
 
         credentials.server(

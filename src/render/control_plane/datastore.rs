@@ -1,12 +1,17 @@
 //! Works out where a control plane's API servers look for their data, and refuses changes that would hide that data.
 
-use super::Plan;
+use super::{Plan, record::wants_ephemeral};
 use crate::{
-    api::{matryoshka::EtcdConnection, problem::Problem},
+    api::{
+        matryoshka::{EtcdConnection, FallbackSpecs},
+        problem::Problem,
+    },
     lifecycle::Datastore,
 };
 
 const PREFIX_FLAG: &str = "etcd-prefix";
+const CONNECTION_FLAGS: [&str; 6] =
+    [PREFIX_FLAG, "etcd-servers", "etcd-servers-overrides", "etcd-cafile", "etcd-certfile", "etcd-keyfile"];
 
 /// The parts of the data's location that a user's flags can change.
 pub struct DataLocation {
@@ -21,9 +26,50 @@ impl Plan<'_> {
         Datastore::wanted_by(self.resource, Some(&self.record.datastore))
     }
 
-    /// Returns `spec.etcd.external`, with the recorded prefix if neither the spec nor a flag gives one.
+    /// Whether the data is in an external etcd, and the spec asks for a managed or a shared one.
+    pub fn is_leaving_external(&self) -> bool {
+        self.record.datastore.is_external() && !self.wanted_datastore().is_external()
+    }
+
+    pub(super) fn check_leaving_external(&self) -> Result<(), Problem> {
+        let flags = self.api_server_flags();
+        match CONNECTION_FLAGS.into_iter().find(|flag| !flags.uses_default(flag)) {
+            _ if !self.is_leaving_external() => Ok(()),
+            _ if self.spec.import.is_some() => Err(Problem::invalid(
+                "spec.import",
+                "the old API servers would go on writing to the old etcd. Stop them, and remove this field before you \
+                 change spec.etcd",
+            )),
+            _ if wants_ephemeral(self.resource) => Err(Problem::invalid(
+                "spec.etcd.managed.storage.ephemeral",
+                "data can't move from an external etcd to ephemeral storage; set this field to false",
+            )),
+            Some(flag) => Err(Problem::invalid(
+                "spec.apiServer.extraArgs",
+                format!(
+                    "--{flag} would also apply to the etcd that the data moves to; use spec.etcd.external for it first"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the external etcd that the data has yet to leave from the status. Fails if that has been lost, because the
+    /// API servers would otherwise be rendered for an etcd that doesn't have the data.
+    pub fn use_former_external(&mut self, specs: Option<&FallbackSpecs>) -> Result<(), Problem> {
+        self.former_external = specs.and_then(|specs| serde_json::from_value(specs.external_etcd.clone()?).ok());
+        if self.is_leaving_external() && self.record.has_data && self.former_external.is_none() {
+            let advice = "is missing, but the data is still in that etcd. Set it again, and remove it once the control \
+                          plane is ready";
+            return Err(Problem::invalid("spec.etcd.external", advice));
+        }
+        Ok(())
+    }
+
+    /// Returns the external etcd that has the data, with the recorded prefix if neither the spec nor a flag gives one.
     pub(super) fn external_connection(&self) -> Option<EtcdConnection> {
-        let mut external = self.spec.etcd.as_ref()?.external.clone()?;
+        let former = self.former_external.clone().filter(|_| self.is_leaving_external());
+        let mut external = self.spec.etcd.as_ref().and_then(|etcd| etcd.external.clone()).or(former)?;
         if let Datastore::External { prefix } = &self.record.datastore
             && prefix != Datastore::DEFAULT_PREFIX
             && self.api_server_flags().uses_default(PREFIX_FLAG)
@@ -86,7 +132,7 @@ mod tests {
         super::tests::{SETTINGS, resource},
         *,
     };
-    use crate::lifecycle::Record;
+    use crate::{lifecycle::Record, testing::yaml};
 
     const EXTERNAL: &str = "etcd: {external: {servers: [e]}}";
 
@@ -107,6 +153,30 @@ mod tests {
         let named = record_of("etcd: {external: {servers: [e], prefix: /mine}}");
         assert_eq!(prefix(EXTERNAL, Some(&named)).unwrap(), "/mine");
         assert_eq!(prefix(&format!("{EXTERNAL}, apiServer: {{extraArgs: [--etcd-prefix=/flag]}}"), None), None);
+    }
+
+    #[test]
+    fn the_api_servers_stay_on_an_external_etcd_until_the_data_has_moved() {
+        let (record, leaving) = (record_of(EXTERNAL), resource("etcd: {managed: {}}"));
+        let mut plan = Plan::new(&leaving, Some(&record), &SETTINGS).unwrap();
+        assert!(plan.use_former_external(None).is_err());
+        plan.use_former_external(Some(&yaml("{lastValid: {}, externalEtcd: {servers: [e]}}"))).unwrap();
+        assert_eq!(plan.external_connection().unwrap().prefix.unwrap(), "/control-planes/team/a");
+        plan.record.datastore = Datastore::Managed;
+        assert!(plan.external_connection().is_none());
+    }
+
+    #[test]
+    fn a_move_out_of_an_external_etcd_is_refused_if_it_could_lose_data() {
+        for (spec, field) in [
+            ("import: {secret: {name: s}}", "spec.import: "),
+            ("etcd: {managed: {storage: {ephemeral: true}}}", "spec.etcd.managed.storage.ephemeral: "),
+            ("apiServer: {extraArgs: [--etcd-prefix=/old]}", "spec.apiServer.extraArgs: --etcd-prefix"),
+            ("etcd: {external: {servers: [e], prefix: /other}}", "spec.etcd: can't change"),
+        ] {
+            let refusal = Plan::new(&resource(spec), Some(&record_of(EXTERNAL)), &SETTINGS).err().unwrap();
+            assert!(refusal.message.starts_with(field), "{refusal}");
+        }
     }
 
     #[test]

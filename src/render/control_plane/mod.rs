@@ -60,7 +60,8 @@ use super::{Settings, flags, pod};
 use crate::{
     api::{
         matryoshka::{
-            ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdSettings, Expose, PlatformSnapshot, RecoveryPolicy,
+            ControlPlane, ControlPlaneSpec, DeletionPolicy, EtcdConnection, EtcdSettings, Expose, PlatformSnapshot,
+            RecoveryPolicy,
         },
         names::{self, CONTROL_PLANE_LABEL, Limit},
         problem::Problem,
@@ -137,6 +138,8 @@ pub struct Plan<'a> {
     pub keeps_template: bool,
     /// The settings of the control plane's own Etcd, while the spec names a shared one and the data hasn't moved yet.
     pub former_etcd: Option<EtcdSettings>,
+    /// The external etcd that still holds the data, after the spec has stopped naming it.
+    former_external: Option<EtcdConnection>,
     network: Network,
     expose: Expose,
     pods: Pods<'a>,
@@ -172,6 +175,7 @@ impl<'a> Plan<'a> {
             ignored: Vec::new(),
             keeps_template: false,
             former_etcd: None,
+            former_external: None,
             network,
             expose,
             pods: Pods::new(spec, settings, None),
@@ -179,6 +183,7 @@ impl<'a> Plan<'a> {
         plan.check_exposure()?;
         plan.check_keys()?;
         plan.check_shared_store()?;
+        plan.check_leaving_external()?;
         plan.ignored = plan.check_children()?;
         plan.ignored.extend(plan.pods.images.check(&plan.version, &settings.helper_image)?);
         plan.check_import()?;

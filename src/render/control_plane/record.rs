@@ -30,15 +30,17 @@ pub(super) fn record_for(
     let pod_cidrs = network::texts(&network.pods);
     let cluster = ClusterSettings { name, ca_secret, service_cidrs, pod_cidrs, dns_domain: network.domain.clone() };
     let Some(stored) = stored else { return Ok(Record { cluster, ..new_record(resource, Vec::new()) }) };
-    // Data can move between a managed and a shared etcd, so the two compare as equal.
-    let describe_store =
-        |store: &Datastore| if store.is_external() { store.to_string() } else { "managed or shared".into() };
+    // Data can move to a managed or a shared etcd from anywhere, but nothing is ever written to an external one.
     let wanted_store = Datastore::wanted_by(resource, Some(&stored.datastore));
+    if wanted_store.is_external() && wanted_store != stored.datastore {
+        let advice =
+            format!("can't change to {wanted_store}, because the data is in {}; change it back", stored.datastore);
+        return Err(Problem::invalid("spec.etcd", advice));
+    }
     let immutable_fields = [
         ("spec.clusterName", cluster.name.clone(), stored.cluster.name.clone()),
         ("spec.network.dnsDomain", cluster.dns_domain.clone(), stored.cluster.dns_domain.clone()),
         ("spec.pki.caSecret", cluster.ca_secret.clone(), stored.cluster.ca_secret.clone()),
-        ("spec.etcd", describe_store(&wanted_store), describe_store(&stored.datastore)),
     ];
     match immutable_fields.into_iter().find(|(_, wanted, recorded)| wanted != recorded) {
         Some((field, _, recorded)) => {

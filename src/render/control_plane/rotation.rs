@@ -107,6 +107,7 @@ impl Plan<'_> {
         Keys {
             providers: credentials.providers.clone(),
             has_own_encryption: self.has_own_encryption(credentials),
+            binds_values_to_keys: credentials.binds_values_to_keys,
             unrotatable_roots: Root::value_variants().iter().filter_map(with_obstacle).collect(),
             ca: credentials.authorities.get(&self.record.cluster.ca_secret).cloned(),
         }

@@ -47,6 +47,7 @@ impl<'a> SecretBuilder<'a> {
             user_provided,
             imported,
             providers,
+            binds_values_to_keys: false,
         };
         Self { credentials, now, issuers: BTreeMap::new(), secrets: Vec::new(), summary }
     }
@@ -73,6 +74,7 @@ impl<'a> SecretBuilder<'a> {
             Role::Encryption(desired) if is_ours && !current.is_some_and(encryption::covers_more) => {
                 let providers = desired.apply(current.map(Providers::parse).transpose()?, phase)?;
                 self.summary.providers = providers.names();
+                self.summary.binds_values_to_keys = providers.bind_values_to_keys();
                 self.write(name, desired.files(&providers, phase), true, None);
             }
             // The operator leaves this EncryptionConfiguration alone if the user wrote it, or if it covers resources

@@ -85,6 +85,11 @@ impl Providers {
         self.0.iter().map(name).collect()
     }
 
+    /// AES-GCM and KMS authenticate a value together with its etcd key, prefix included. Only an import brings them.
+    pub fn bind_values_to_keys(&self) -> bool {
+        self.0.iter().any(|provider| provider["aesgcm"].is_object() || provider["kms"].is_object())
+    }
+
     /// Appends the providers that are not in the list yet, so that they can decrypt.
     pub fn add_missing(&mut self, others: Self) {
         let known = self.names();

@@ -70,6 +70,8 @@ pub struct Credentials {
     pub phases: BTreeMap<String, Phase>,
     /// Set once data depends on the roots, so that a missing root is not recreated. Holds advice on what to do then.
     pub missing_root_advice: Option<String>,
+    /// A root that no data depends on yet, so that it is created in spite of `missing_root_advice`.
+    pub new_root: Option<String>,
 }
 
 pub struct ExistingSecret {
@@ -99,6 +101,8 @@ pub struct CredentialSummary {
     pub imported: Vec<String>,
     /// The names of the encryption providers. The first one encrypts.
     pub providers: Vec<String>,
+    /// Whether a provider's values decrypt only under the etcd key that they were written to.
+    pub binds_values_to_keys: bool,
 }
 
 impl Credentials {
@@ -125,6 +129,7 @@ impl Credentials {
             with_oldest: None,
             phases: BTreeMap::new(),
             missing_root_advice: None,
+            new_root: None,
         })
     }
 
@@ -194,6 +199,7 @@ impl Credentials {
             if let Some(advice) = self.missing_root_advice.as_ref()
                 && existing.is_none()
                 && is_needed
+                && self.new_root.as_ref() != Some(name)
             {
                 let message = format!("Secret {name:?} held a root key, and is gone. Restore it. {advice}");
                 return Err(Problem::new(Reason::RootLost, message));

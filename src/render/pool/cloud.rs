@@ -1,6 +1,6 @@
 //! Renders a NodeDeployment in a cloud as a MachineDeployment, from which Kubermatic's machine-controller creates the
 //! machines. Any change to its template replaces every machine, so the template must not depend on the time,
-//! randomness, a UID or a credential's value.
+//! randomness, a UID or the value of a cloud's credential.
 
 use std::collections::BTreeMap;
 
@@ -25,14 +25,17 @@ use crate::{
 
 pub const CREDENTIALS_FIELD: &str = "spec.credentialsSecret";
 const AUTOSCALER: &str = "cluster.k8s.io/cluster-api-autoscaler-node-group";
+const PROFILE_ANNOTATION: &str = "k8c.io/operating-system-profile";
+/// A field of RHEL's settings, and the key of the credentials that it is read from.
+const RHEL_PASSWORD: &str = "rhelSubscriptionManagerPassword";
 /// Annotations that say who manages the NodeDeployment, and would be wrong on a copy.
 const NOT_COPIED: [&str; 5] = ["kubectl.kubernetes.io", "onmetal.de", "argoproj.io", "fluxcd.io", "helm.sh"];
 
 pub struct Plan<'a> {
     pool: &'a NodeDeployment,
     cloud: &'static Cloud,
-    /// The operating system's name.
-    system: String,
+    /// The name of operating-system-manager's profile for the machines.
+    profile: String,
     /// machine-controller's `providerSpec.value`, without the parts that depend on the cluster or the credentials.
     config: Value,
     pub credentials: Option<Source>,
@@ -83,6 +86,7 @@ impl<'a> Plan<'a> {
             format!("spec.template.cloud.{name}.{key}: has no effect here, and `kubectl explain` says why")
         }));
 
+        let profile = profile(pool, name, &system, &system_spec)?;
         let keys: Vec<&str> = spec.ssh_public_keys.iter().flatten().map(|key| key.trim()).collect();
         let config = json!({
             "sshPublicKeys": (!keys.is_empty()).then_some(keys),
@@ -93,7 +97,7 @@ impl<'a> Plan<'a> {
         });
         let secret = spec.credentials_secret.as_ref();
         let source = secret.map(|secret| Source::new(SourceKind::Secret, &secret.name, CREDENTIALS_FIELD));
-        Ok(Self { pool, cloud, system, config, credentials: source.transpose()?, ignored })
+        Ok(Self { pool, cloud, profile, config, credentials: source.transpose()?, ignored })
     }
 
     /// Returns the Secret for the tenant cluster. It has only those keys of the user's Secret that this cloud reads.
@@ -107,6 +111,20 @@ impl<'a> Plan<'a> {
         }
         let metadata = json!({"name": secret_name(self.pool), "namespace": "kube-system"});
         Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}))
+    }
+
+    /// operating-system-manager reads RHEL's password only from the MachineDeployment's template, so a new password
+    /// replaces the machines. `files` are those of the user's Secret.
+    pub fn add_rhel_password(&mut self, files: Option<&Files>) {
+        let settings = &mut self.config["operatingSystemSpec"];
+        match files.and_then(|files| files.get(RHEL_PASSWORD)) {
+            _ if settings["rhelSubscriptionManagerUser"].is_null() => {}
+            Some(password) => settings[RHEL_PASSWORD] = String::from_utf8_lossy(password.trim_ascii()).into(),
+            None => self.ignored.push(format!(
+                "spec.template.operatingSystem.rhel.rhelSubscriptionManagerUser: can't register without the key \
+                 {RHEL_PASSWORD} in {CREDENTIALS_FIELD}"
+            )),
+        }
     }
 
     /// Returns `spec.replicas`, unless the pool has autoscaling bounds. The autoscaler then owns the count, so
@@ -164,13 +182,26 @@ impl<'a> Plan<'a> {
         annotations.retain(|key, _| {
             !key.split_once('/').is_some_and(|(owner, _)| NOT_COPIED.iter().any(|domain| owner.ends_with(domain)))
         });
-        let profiles = spec.datacenter.as_ref().and_then(|datacenter| datacenter.operating_system_profiles.as_ref());
-        let profile = profiles.and_then(|profiles| profiles.get(&self.system));
-        annotations.extend(profile.map(|name| ("k8c.io/operating-system-profile".into(), name.clone())));
+        annotations.insert(PROFILE_ANNOTATION.into(), self.profile.clone());
         for (end, bound) in [("min", spec.min_replicas), ("max", spec.max_replicas)] {
             annotations.extend(bound.map(|count| (format!("{AUTOSCALER}-{end}-size"), count.to_string())));
         }
         annotations
+    }
+}
+
+/// The profile is always named, because operating-system-manager chooses one only once, and then refuses it for
+/// another operating system.
+fn profile(pool: &NodeDeployment, cloud: &str, system: &str, settings: &Value) -> Result<String, Problem> {
+    let profiles = pool.spec.datacenter.as_ref().and_then(|datacenter| datacenter.operating_system_profiles.as_ref());
+    match profiles.and_then(|profiles| profiles.get(system)).or(pool.annotations().get(PROFILE_ANNOTATION)) {
+        Some(name) => Ok(name.clone()),
+        None if settings["provisioningUtility"] != "cloud-init" => Ok(format!("osp-{system}")),
+        None if cloud == "anexia" => Ok("osp-flatcar-cloud-init".into()),
+        None => Err(Problem::invalid(
+            "spec.datacenter.operatingSystemProfiles.flatcar",
+            "is required, because the default profile for Flatcar with cloud-init supports only Anexia",
+        )),
     }
 }
 
@@ -186,17 +217,16 @@ fn operating_system(
         return Err(Problem::invalid(field, "set exactly one operating system"));
     };
     let text = |name: &str| Some(&options[name]).filter(|value| is_true(value));
-    for (secret, variable) in [
-        ("rhelSubscriptionManagerPassword", "RHEL_SUBSCRIPTION_MANAGER_PASSWORD"),
-        ("rhsmOfflineToken", "REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN"),
+    for (secret, why) in [
+        (RHEL_PASSWORD, "anyone who reads the pool could read it; move it to that key of spec.credentialsSecret"),
+        ("rhsmOfflineToken", "is never used; remove it"),
     ] {
-        let why = format!("would be stored in clear text; remove it, and set {variable} for machine-controller");
         ignored.extend(text(secret).map(|_| format!("{field}.rhel.{secret}: {why}")));
     }
     let settings = match name.as_str() {
-        "sles" => {
-            let message = "machine-controller can't set up SUSE; choose another system";
-            return Err(Problem::invalid(format!("{field}.sles"), message));
+        "centos" | "sles" => {
+            let message = "operating-system-manager can't set up this system; choose another";
+            return Err(Problem::invalid(format!("{field}.{name}"), message));
         }
         "flatcar" => json!({
             "disableAutoUpdate": options["disableAutoUpdate"] == true,

@@ -9,6 +9,7 @@
 //! - `$if`: `then` if the operand is present and neither false nor 0, or else `else`. With `is`, the operand must
 //!   equal that value, and with `holds`, it must contain that text.
 //! - `$each`: evaluates `then` for each element of a list, which is available as `item`.
+//! - `$before`: the part of a text before the first `separator`.
 //! - `$text`: a number as text.
 //! - `$refuse`: rejects the spec with this message.
 
@@ -103,6 +104,10 @@ impl Context {
                 let values =
                     operand.as_array().into_iter().flatten().map(|item| self.evaluate_with(&template["then"], item));
                 values.filter(|value| !value.as_ref().is_ok_and(Value::is_null)).collect()
+            }
+            "$before" => {
+                let separator = template["separator"].as_str().unwrap_or_default();
+                Ok(operand.as_str().and_then(|text| text.split(separator).next()).into())
             }
             "$text" => Ok(operand.as_i64().map(|number| number.to_string()).into()),
             _ => Err(Problem::new(Reason::InvalidSpec, operand.as_str().unwrap_or(name))),

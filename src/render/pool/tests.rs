@@ -61,18 +61,47 @@ fn every_operating_system_has_its_settings_and_no_password() {
         |utility| format!("{{disableAutoUpdate: true, disableLocksmithD: true, provisioningUtility: {utility}}}");
     let user = "distUpgradeOnBoot: false, rhelSubscriptionManagerUser: u";
     let rhel = format!("{{{user}, rhelSubscriptionManagerPassword: secret, rhsmOfflineToken: secret}}");
-    let plain = ["amzn2", "centos", "rockylinux", "ubuntu"].map(|system| (system, upgrade, upgrade.into(), 0));
+    let plain = ["amzn2", "rockylinux", "ubuntu"].map(|system| (system, upgrade, upgrade.into(), 0));
     for (system, given, expected, ignored) in plain.into_iter().chain([
         ("flatcar", "{disableAutoUpdate: true}", flatcar("ignition"), 0),
         ("flatcar", "{disableAutoUpdate: true, provisioningUtility: cloud-init}", flatcar("cloud-init"), 0),
         ("rhel", &rhel, format!("{{{user}}}"), 2),
     ]) {
-        let mut pool = pool(&json!({}));
+        let mut pool = pool(&yaml("datacenter: {operatingSystemProfiles: {flatcar: own}}"));
         pool.spec.template.operating_system = Some(yaml(&format!("{system}: {given}")));
         let config = &convert(&pool).unwrap()["spec"]["template"]["spec"]["providerSpec"]["value"];
         assert_eq!((&config["operatingSystem"], &config["operatingSystemSpec"]), (&system.into(), &yaml(&expected)));
         assert_eq!(validate(&pool).unwrap().len(), ignored);
     }
+}
+
+#[test]
+fn the_profile_follows_the_operating_system() {
+    let anexia = in_cloud("anexia", "{vlanID: v, templateID: t, cpus: 1, memory: 1, diskSize: 1}", "{locationID: l}");
+    for (mut changes, system, profile) in [
+        (json!({}), "rockylinux", "osp-rockylinux"),
+        (json!({}), "flatcar", "osp-flatcar"),
+        (anexia, "flatcar", "osp-flatcar-cloud-init"),
+    ] {
+        changes["template"]["operatingSystem"] = json!({"ubuntu": null, system: {}});
+        assert_eq!(
+            convert(&pool(&changes)).unwrap()["metadata"]["annotations"]["k8c.io/operating-system-profile"],
+            profile
+        );
+    }
+}
+
+#[test]
+fn rhel_registers_with_the_password_in_the_credentials() {
+    let pool = pool(&yaml("template: {operatingSystem: {ubuntu: null, rhel: {rhelSubscriptionManagerUser: u}}}"));
+    let mut plan = Plan::new(&pool).unwrap();
+    plan.add_rhel_password(None);
+    assert!(plan.ignored[0].contains("can't register without the key"), "{:?}", plan.ignored);
+    plan.add_rhel_password(Some(&[("rhelSubscriptionManagerPassword".into(), "word\n".into())].into()));
+    let cluster = ClusterInfo { version: Version::parse("1.34.3").unwrap(), families: vec![4] };
+    let config =
+        &plan.machine_deployment(&cluster, None, 1).unwrap()["spec"]["template"]["spec"]["providerSpec"]["value"];
+    assert_eq!(config["operatingSystemSpec"]["rhelSubscriptionManagerPassword"], "word");
 }
 
 #[test]
@@ -91,7 +120,13 @@ fn an_invalid_spec_is_refused_with_the_field_name() {
         (yaml("minReplicas: 1"), "spec.minReplicas: "),
         (in_cloud("aws", "{instanceType: i}", "{}"), "spec.datacenter.aws.region: is required"),
         (in_cloud("anexia", anexia, "{locationID: l}"), "spec.template.cloud.anexia.diskSize: "),
-        (in_cloud("packet", "{instanceType: i}", "{}"), "spec.datacenter.packet: "),
+        (in_cloud("packet", "{instanceType: i}", "{}"), "spec.template.cloud.packet: Equinix Metal closed"),
+        (yaml("template: {operatingSystem: {ubuntu: null, centos: {}}}"), "spec.template.operatingSystem.centos: "),
+        (yaml("datacenter: {hetzner: {datacenter: d, location: l}}"), "spec.datacenter.hetzner: "),
+        (
+            yaml("template: {operatingSystem: {ubuntu: null, flatcar: {provisioningUtility: cloud-init}}}"),
+            "spec.datacenter.operatingSystemProfiles.flatcar: is required",
+        ),
         (in_cloud("gcp", "{}", "{region: r}"), "spec.template.cloud.gcp.zone: "),
         (in_cloud("kubevirt", kubevirt, "{}"), "spec.template.cloud.kubevirt.primaryDiskOSImage: "),
     ] {
