@@ -6632,7 +6632,7 @@ spec:
                 nullable: true
                 properties:
                   external:
-                    description: An etcd that you run. Deleting the control plane never removes its keys there.
+                    description: An etcd that you run. Deleting the control plane never removes its keys there. To move the data out, remove this field.
                     nullable: true
                     properties:
                       certificateAuthoritySecret:
@@ -13920,6 +13920,10 @@ spec:
                 description: Earlier values of the spec that the operator can fall back on.
                 nullable: true
                 properties:
+                  externalEtcd:
+                    description: The last `spec.etcd.external`, which is used until the data has moved out of that etcd.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   lastValid:
                     description: Renewals, backups and operations use this spec while the current one is invalid.
                     type: object

@@ -187,7 +187,7 @@ spec:
                     description: For a pool in this cloud.
                     properties:
                       datacenter:
-                        description: Such as `fsn1-dc14`.
+                        description: Such as `fsn1-dc14`, which stands for its location.
                         type: string
                       location:
                         description: Such as `fsn1`.
@@ -1154,7 +1154,7 @@ spec:
                             type: boolean
                         type: object
                       centos:
-                        description: CentOS.
+                        description: Refused, because operating-system-manager has dropped CentOS.
                         nullable: true
                         properties:
                           distUpgradeOnBoot:
@@ -1185,15 +1185,15 @@ spec:
                             nullable: true
                             type: boolean
                           rhelSubscriptionManagerPassword:
-                            description: Never copied. Give machine-controller the variable `RHEL_SUBSCRIPTION_MANAGER_PASSWORD`.
+                            description: Ignored. Put the password in `credentialsSecret`.
                             nullable: true
                             type: string
                           rhelSubscriptionManagerUser:
-                            description: The subscription's user.
+                            description: The subscription's user. Its password is the key `rhelSubscriptionManagerPassword` of `credentialsSecret`.
                             nullable: true
                             type: string
                           rhsmOfflineToken:
-                            description: Never copied. Give machine-controller the variable `REDHAT_SUBSCRIPTIONS_OFFLINE_TOKEN`.
+                            description: Ignored.
                             nullable: true
                             type: string
                         type: object
@@ -1207,7 +1207,7 @@ spec:
                             type: boolean
                         type: object
                       sles:
-                        description: Refused, because machine-controller can't set up SUSE.
+                        description: Refused, because operating-system-manager can't set up SUSE.
                         nullable: true
                         properties:
                           distUpgradeOnBoot:

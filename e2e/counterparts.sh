@@ -23,12 +23,12 @@ declare_cert_manager() {
 
 # Gives every Certificate the same self-signed one, and has every webhook that asks for a CA trust it.
 issue_webhook_certificates() {
-  local names namespace secret
+  local names home secret
   names=$(kubectl get certificates.cert-manager.io --all-namespaces -o json | jq -r '["DNS:" + .items[].spec.dnsNames[]] | join(",")')
   openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=webhooks -addext "subjectAltName=$names" -keyout "$WORK/tls.key" -out "$WORK/tls.crt" 2>/dev/null
   kubectl get certificates.cert-manager.io --all-namespaces -o json | jq -r '.items[] | "\(.metadata.namespace) \(.spec.secretName)"' |
-    while read -r namespace secret; do
-      kubectl --namespace "$namespace" create secret tls "$secret" --cert "$WORK/tls.crt" --key "$WORK/tls.key" >/dev/null
+    while read -r home secret; do
+      kubectl --namespace "$home" create secret tls "$secret" --cert "$WORK/tls.crt" --key "$WORK/tls.key" >/dev/null
     done
   # shellcheck disable=SC2016 # for jq
   kubectl get crds,mutatingwebhookconfigurations,validatingwebhookconfigurations -o json | jq --arg bundle "$(base64 -w0 "$WORK/tls.crt")" '
