@@ -196,6 +196,9 @@ fn only_a_containerd_that_the_operator_installed_follows_the_default_version() {
             "{installed}"
         );
     }
+    let same_kubernetes =
+        "echo /usr/local/bin/containerd >made; echo v1.37.3 >version; containerd() { echo a b v2.1.5; }";
+    assert_eq!(run(&runtime, &format!("{same_kubernetes}; needs_containerd || echo no")).trim(), "no");
 }
 
 #[test]

@@ -21,7 +21,7 @@ const UNHEALTHY_TIME_LIMIT: SignedDuration = SignedDuration::from_mins(2);
 /// Whether the cause is in the tenant's own spec, objects or data, so that the updated pods aren't to blame.
 fn is_tenants_fault(reason: Reason) -> bool {
     use Reason::*;
-    let of_spec = matches!(reason, InvalidSpec | HostTaken | NotShared | NotOwned);
+    let of_spec = matches!(reason, InvalidSpec | HostTaken | NotShared | NotOwned | Conflict);
     let of_objects =
         matches!(reason, SecretMissing | ConfigMapMissing | KeyMissing | InvalidSecret | InvalidIssuer | RootLost);
     let of_work = matches!(reason, Restoring | Moving | JobFailed | DeadlineExceeded | FallingAsleep | Asleep | Waking);

@@ -81,11 +81,15 @@ pub(super) fn check_move(record: &Record, target: &Datastore, seen: &Observed) -
              prefix. Change spec.etcd back",
         );
     }
-    if seen.keys.as_ref().is_some_and(|keys| keys.binds_values_to_keys) {
-        return refuse(
-            "the imported encryption key is of a kind whose values don't decrypt under another etcd prefix. Change \
-             spec.etcd back, and run `matryoshka rotate --only encryption-key` first",
-        );
+    if let Datastore::External { prefix } = &record.datastore {
+        let keeps_prefix = prefix == Datastore::DEFAULT_PREFIX && target.is_managed();
+        let keys = seen.keys.as_ref().ok_or(Obstacle::WaitUntil("the control plane's keys are usable".into()))?;
+        if keys.binds_values_to_keys && !keeps_prefix {
+            return refuse(
+                "the imported encryption key is of a kind whose values don't decrypt under another etcd prefix. \
+                 Change spec.etcd back, and run `matryoshka rotate --only encryption-key` first",
+            );
+        }
     }
     match record.cleanup.contains(target) {
         true => Err(Obstacle::WaitUntil(format!("an earlier copy of the data has been deleted from {target}"))),

@@ -112,13 +112,13 @@ fn a_control_plane_made_from_a_template_names_its_secrets_after_the_cluster() {
 #[test]
 fn a_new_control_plane_takes_the_clusters_network_and_reports_what_differs_later() {
     install_cluster_api();
-    let (team, mut operator) = setup("capi-network");
+    let (team, operator) = setup("capi-network");
     let reference = "controlPlaneRef: {apiGroup: matryoshka.onmetal.de, kind: ControlPlane, name: plane}";
     let network = "clusterNetwork: {pods: {cidrBlocks: [192.168.0.0/16]}, services: {cidrBlocks: [10.128.0.0/12]}}";
     let uid = &team.create("capi.Cluster/plane", &format!("spec: {{{reference}, {network}}}"))["metadata"]["uid"];
     team.create(PLANE, "spec: {version: v1.34.3, network: {serviceCIDRs: [10.96.0.0/16]}, expose: {host: api.test}}");
-    let manager = team.until("KubeControllerManager/plane-controller-manager", Value::is_object).to_string();
-    assert!(manager.contains("192.168.0.0/16") && !manager.contains("10.128.0.0"), "{manager}");
+    let record = team.until("ConfigMap/plane-record", Value::is_object)["data"].to_string();
+    assert!(record.contains("192.168.0.0/16") && !record.contains("10.128.0.0"), "{record}");
 
     let owner = format!("{{apiVersion: cluster.x-k8s.io/v1beta2, kind: Cluster, name: plane, uid: {uid}}}");
     team.patch(PLANE, &format!("metadata: {{ownerReferences: [{owner}]}}"));

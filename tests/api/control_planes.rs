@@ -311,6 +311,7 @@ fn a_service_gets_its_node_port_back_unless_another_has_taken_it() {
     let (team, mut operator) = setup_waiting_for_volume("node-port", "expose: {type: NodePort, host: a.test}");
     let node_port = |service: &Value| service["spec"]["ports"][0]["nodePort"].clone();
     let port = node_port(&team.get("Service/a"));
+    team.await_reason("KubeAPIServer/a", "PodStarting");
     operator.assert_settled(&team, A);
     let move_port = || {
         team.kubectl(

@@ -89,7 +89,7 @@ pub async fn apply(
         scope.report.details.specs.iter_mut().for_each(|specs| specs.last_working = None);
     }
     let route_problem =
-        route_problem.or(adoption_problem).or(cluster_api::check_cluster_endpoint(scope, endpoint).err());
+        route_problem.or(adoption_problem).or(cluster_api::check_cluster_endpoint(scope, plan, endpoint).err());
     let health = health::judge(endpoint, &children, shared_store, route_problem, findings, sites, scope.report);
     crash_loops::restart_after_outage(scope, plan).await?;
     Ok(health)

@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Outcome, Scope};
+use super::{Outcome, Scope, origin};
 use crate::{
     api::{
         matryoshka::{ApiEndpoint, ControlPlane, ControlPlaneState, Initialization, Network, VersionCount},
@@ -153,7 +153,8 @@ fn network_of(cluster_spec: &Value) -> Network {
 /// Gives a new control plane its Cluster's network, for each field that its own spec leaves out. Network plugins are
 /// configured from the Cluster, and the ranges can't change later.
 pub async fn default_network(scope: &mut Scope<'_>, resource: &mut ControlPlane) -> ReconcileResult<()> {
-    if resource.spec.restore_from.is_some() || resource.spec.import.is_some() {
+    let spec = &resource.spec;
+    if spec.restore_from.is_some() || spec.import.is_some() || origin::has_had_data(&resource.metadata) {
         return Ok(());
     }
     let cluster_spec = match scope.cluster_spec.clone() {
@@ -206,14 +207,18 @@ fn network_differences(cluster_spec: &Value, record: &Record) -> Vec<String> {
 
 /// A Cluster keeps the first endpoint that it sees, and asks its infrastructure provider first. Workers dial that one,
 /// so it must be the control plane's, or a name that the user has added to its certificate for a proxy in front of it.
-pub fn check_cluster_endpoint(scope: &Scope<'_>, endpoint: &Endpoint) -> Result<(), Problem> {
+pub fn check_cluster_endpoint(scope: &Scope<'_>, plan: &Plan<'_>, endpoint: &Endpoint) -> Result<(), Problem> {
     let Some(published) = scope.cluster_spec.as_ref().map(|spec| &spec["controlPlaneEndpoint"]) else { return Ok(()) };
     let Some((host, port)) = published["host"].as_str().and_then(AltName::parse).zip(published["port"].as_u64()) else {
         return Ok(());
     };
     let is_ours =
         if host == endpoint.host { port == u64::from(endpoint.port) } else { endpoint.alt_names.contains(&host) };
-    if is_ours || endpoint.is_pending {
+    let wildcard = host.to_string().split_once('.').and_then(|(_, domain)| AltName::parse(&format!("*.{domain}")));
+    let mut extra_names = plan.resource.spec.expose.iter().flat_map(|expose| &expose.extra_sans);
+    let is_proxy =
+        extra_names.any(|name| AltName::parse(name).is_some_and(|name| name == host || Some(name) == wildcard));
+    if is_ours || is_proxy || endpoint.is_pending {
         return Ok(());
     }
     let message = format!(

@@ -47,7 +47,8 @@ pub async fn ensure_service(scope: &mut Scope<'_>, plan: &Plan<'_>) -> Reconcile
     // keeps only a node port that was asked for.
     let recorded = plan.record.node_port;
     match catch_problem(ctx.ensure(services, &plan.service(recorded), Lifetime::Owned).await)? {
-        Err(problem) if problem.reason == Reason::Rejected && recorded.is_some() => {}
+        // A suspended control plane can't change a Service that doesn't ask for its port yet.
+        Err(problem) if matches!(problem.reason, Reason::Rejected | Reason::Suspended) && recorded.is_some() => {}
         applied => return Ok(applied?.contents.clone()),
     }
     // Another Service may have taken the port, so the host cluster gets to choose a new one.

@@ -194,8 +194,19 @@ pub async fn plan<'a, 'scope: 'a>(
         plan.former_etcd = etcd.map(|etcd| etcd.spec.settings);
     }
     plan.use_former_external(scope.report.details.specs.as_ref())?;
-    if !plan.record.datastore.is_external() {
-        scope.report.details.specs.iter_mut().for_each(|specs| specs.external_etcd = None);
+    if let Some(specs) = scope.report.details.specs.as_mut().filter(|specs| specs.external_etcd.is_some())
+        && !plan.record.datastore.is_external()
+    {
+        // Only the record knows whether the data has left the external etcd.
+        if !stored.exists() {
+            let message = format!(
+                "ConfigMap {:?} is gone, and the data may still be in the external etcd. Restore that ConfigMap, or \
+                 set spec.etcd.external again",
+                plan.children.record
+            );
+            return Err(Problem::new(Reason::RootLost, message).into());
+        }
+        specs.external_etcd = None;
     }
     // Velero may restore the ControlPlane before its record and its PersistentVolumeClaims. It skips objects that
     // exist, so empty ones that were created now would take their place.

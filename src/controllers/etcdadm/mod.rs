@@ -193,7 +193,7 @@ async fn ensure_shared_secrets(
     if !authority.get("tls.key").is_some_and(|key| Key::parse(key).is_ok_and(|key| key.is_rsa())) {
         let message = format!(
             "the CA in Secret {ca_secret:?} has no RSA key, so etcdadm can't use it. Delete the EtcdadmConfigs of \
-             {cluster:?} and that Secret, and create the EtcdadmConfigs again"
+             {cluster:?}, that Secret and any Secret {cluster}-etcd-init, and create the EtcdadmConfigs again"
         );
         return Err(Problem::new(Reason::InvalidSecret, message).into());
     }

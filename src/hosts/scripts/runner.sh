@@ -55,10 +55,10 @@ architecture() { uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/'; }
 # Prints the version, or nothing if the host has no containerd.
 installed_containerd() { containerd --version 2>/dev/null | awk '{sub(/^v/, "", $3); print $3}' || true; }
 
-# A host's own containerd is left to its package manager. One that the operator installed follows the wanted version.
+# A host's own containerd is left to its package manager. One that the operator installed is raised along with Kubernetes.
 needs_containerd() {
   local oldest=1.6
-  ! is_tracked /usr/local/bin/containerd || oldest=$containerd_version
+  if is_tracked /usr/local/bin/containerd && [[ $(cat $STATE/version 2>/dev/null) != "$version" ]]; then oldest=$containerd_version; fi
   ! printf '%s\n' "$oldest" "$(installed_containerd)" | sort -VC
 }
 

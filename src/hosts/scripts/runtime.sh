@@ -28,7 +28,7 @@ install_programs() {
   if needs_containerd; then
     url=$containerd_source/v$containerd_version/containerd-static-$containerd_version-linux-$(architecture).tar.gz
     [[ -d /var/lib/containerd ]] || track /var/lib/containerd
-    # Without this copy of its configuration, the step restarts containerd.
+    # Removing this copy of its configuration makes the step restart containerd.
     rm -f "$STATE/containerd.toml"
     unpack "$url" "$url.sha256sum" /usr/local/bin
   fi

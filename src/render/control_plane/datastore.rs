@@ -40,6 +40,11 @@ impl Plan<'_> {
                 "the old API servers would go on writing to the old etcd. Stop them, and remove this field before you \
                  change spec.etcd",
             )),
+            // That etcd may hold an imported cluster's data, which an empty etcd with the same keys would hide.
+            _ if !self.record.has_data => Err(Problem::invalid(
+                "spec.etcd.external",
+                "can't be removed until an API server has started on that etcd. Set it again, or purge the control plane",
+            )),
             _ if wants_ephemeral(self.resource) => Err(Problem::invalid(
                 "spec.etcd.managed.storage.ephemeral",
                 "data can't move from an external etcd to ephemeral storage; set this field to false",
@@ -47,7 +52,7 @@ impl Plan<'_> {
             Some(flag) => Err(Problem::invalid(
                 "spec.apiServer.extraArgs",
                 format!(
-                    "--{flag} would also apply to the etcd that the data moves to; use spec.etcd.external for it first"
+                    "--{flag} would also apply to the etcd that the data moves to. Restore a backup into a new control plane instead"
                 ),
             )),
             None => Ok(()),
@@ -58,7 +63,7 @@ impl Plan<'_> {
     /// API servers would otherwise be rendered for an etcd that doesn't have the data.
     pub fn use_former_external(&mut self, specs: Option<&FallbackSpecs>) -> Result<(), Problem> {
         self.former_external = specs.and_then(|specs| serde_json::from_value(specs.external_etcd.clone()?).ok());
-        if self.is_leaving_external() && self.record.has_data && self.former_external.is_none() {
+        if self.is_leaving_external() && self.former_external.is_none() {
             let advice = "is missing, but the data is still in that etcd. Set it again, and remove it once the control \
                           plane is ready";
             return Err(Problem::invalid("spec.etcd.external", advice));
@@ -177,6 +182,9 @@ mod tests {
             let refusal = Plan::new(&resource(spec), Some(&record_of(EXTERNAL)), &SETTINGS).err().unwrap();
             assert!(refusal.message.starts_with(field), "{refusal}");
         }
+        let never_started = Record { has_data: false, ..record_of(EXTERNAL) };
+        let refusal = Plan::new(&resource("etcd: {managed: {}}"), Some(&never_started), &SETTINGS).err().unwrap();
+        assert!(refusal.message.starts_with("spec.etcd.external: can't be removed"), "{refusal}");
     }
 
     #[test]
