@@ -54,7 +54,7 @@ start_minio() {
 # set_key KUBECTL ID SECRET [SESSION_TOKEN]: the Secret `s3`.
 set_key() {
   "$1" create secret generic s3 --from-literal "AWS_ACCESS_KEY_ID=$2" --from-literal "AWS_SECRET_ACCESS_KEY=$3" \
-    ${4:+--from-literal "AWS_SESSION_TOKEN=$4"} --dry-run=client -o yaml | "$1" apply -f - >/dev/null
+    ${4:+--from-literal "AWS_SESSION_TOKEN=$4"} --dry-run=client -o yaml | quietly "$1" apply -f -
 }
 
 # set_temporary_key KUBECTL: one of MinIO's user `keeper`.

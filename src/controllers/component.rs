@@ -183,14 +183,15 @@ impl<C: Component + Sync> Controller<C> for Components {
         }
         report.condition("DeploymentFailure", ConditionStatus::False, "Applied", "The Deployment matches the spec");
 
-        let progress = rollout.ok_or(ReconcileError::Conflict)?.judge(component.common().replicas);
+        let (rollout, app) = (rollout.ok_or(ReconcileError::Conflict)?, component.app_label());
+        rollout::delete_stale_replica_sets(&component.deployment_name(), &rollout, &app, &self.pods, ctx).await?;
+        let progress = rollout.judge(component.common().replicas);
         if C::ALL_REPLICAS_SERVE && component.common().replicas > 1 && ctx.suspended_by.is_none() {
             let template = template.filter(|_| progress.is_ok());
             self.ensure_spread(component, template, ctx, report, &mut memory.moves).await?;
         }
         if progress.as_ref().is_err_and(|problem| problem.reason == Reason::RollingOut) {
-            let pods = ctx.group(&self.pods, &component.app_label());
-            diagnose(&pods, ctx, report).await?;
+            diagnose(&ctx.group(&self.pods, &app), ctx, report).await?;
         }
         Ok(progress?)
     }

@@ -256,7 +256,28 @@ impl ReconcileContext {
     /// the object only once this resource is gone too.
     pub async fn add_as_owner<T: Summary>(&mut self, cache: &Cache<T>, name: &str, uid: &str) -> ReconcileResult<()> {
         let owner = OwnerReference { controller: None, block_owner_deletion: None, ..self.owner.reference.clone() };
-        let patch = Patch::Strategic(json!({"metadata": {"uid": uid, "ownerReferences": [owner]}}));
+        self.patch_owners(cache, name, uid, json!(owner)).await
+    }
+
+    /// Removes the owner that has the UID `owner` from an object that another controller creates.
+    pub async fn remove_owner<T: Summary>(
+        &mut self,
+        cache: &Cache<T>,
+        name: &str,
+        uid: &str,
+        owner: &str,
+    ) -> ReconcileResult<()> {
+        self.patch_owners(cache, name, uid, json!({"$patch": "delete", "uid": owner})).await
+    }
+
+    async fn patch_owners<T: Summary>(
+        &mut self,
+        cache: &Cache<T>,
+        name: &str,
+        uid: &str,
+        entry: Value,
+    ) -> ReconcileResult<()> {
+        let patch = Patch::Strategic(json!({"metadata": {"uid": uid, "ownerReferences": [entry]}}));
         let options = PatchParams { field_manager: Some(self.owner.field_manager()), ..Default::default() };
         let request = self.requests(&cache.resource).patch(name, &options, &patch);
         cache.written(self.change("patch", &cache.resource.kind, name, request).await?);

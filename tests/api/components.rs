@@ -208,6 +208,24 @@ fn a_deployment_of_somebody_else_is_not_taken_over() {
 }
 
 #[test]
+fn the_replica_set_of_an_earlier_deployment_is_deleted() {
+    let (team, _operator) = running_scheduler("stale-replica-set", "");
+    let current = team.names("ReplicaSet");
+    let mut spec = team.list("ReplicaSet")[0]["spec"].take();
+    spec["selector"]["matchLabels"]["pod-template-hash"] = "earlier".into();
+    spec["template"]["metadata"]["labels"]["pod-template-hash"] = "earlier".into();
+    // The garbage collector can't look up this API version, so it leaves the ReplicaSet, as when it has missed a deletion.
+    let owner = "{apiVersion: apps/v0, kind: Deployment, name: a, uid: earlier, controller: true}";
+    let labels = &spec["template"]["metadata"]["labels"];
+    team.create(
+        "ReplicaSet/earlier",
+        &format!("metadata: {{labels: {labels}, ownerReferences: [{owner}]}}, spec: {spec}"),
+    );
+    team.await_gone("ReplicaSet/earlier");
+    assert_eq!(team.names("ReplicaSet"), current);
+}
+
+#[test]
 fn suspending_stops_changes_and_repair() {
     let (team, operator) = running_scheduler("suspend", "");
     team.patch(A, "spec: {suspend: true, replicas: 2}");

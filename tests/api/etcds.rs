@@ -95,3 +95,15 @@ fn claims_that_are_restored_from_snapshots_each_get_a_pod_once_they_are_labelled
     team.await_reason(E, "StorageUnavailable");
     assert_eq!(uids(), before);
 }
+
+#[test]
+fn a_pod_of_an_earlier_stateful_set_is_adopted() {
+    let (team, _operator) = setup("etcd-stale-owner");
+    team.create(E, "spec: {storage: {ephemeral: true}}");
+    let owner = team.until("Pod/e-0", Value::is_object)["metadata"]["ownerReferences"][0]["uid"].take();
+    // The garbage collector can't look up this API version, so it leaves the pod, as when it has missed a deletion.
+    let earlier = "{apiVersion: apps/v0, kind: StatefulSet, name: e, uid: earlier, controller: true}";
+    let pod = team.patch("Pod/e-0", &format!("metadata: {{ownerReferences: [{earlier}]}}"))["metadata"]["uid"].take();
+    let adopted = team.until("Pod/e-0", |found| found["metadata"]["ownerReferences"][0]["uid"] == owner);
+    assert_eq!(adopted["metadata"]["uid"], pod);
+}

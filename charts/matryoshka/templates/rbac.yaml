@@ -110,6 +110,10 @@ rules:
 - apiGroups: [apps]
   resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
+# The host's garbage collector can miss the ReplicaSets of a Deployment that was deleted and created again.
+- apiGroups: [apps]
+  resources: [replicasets]
+  verbs: [list, delete]
 - apiGroups: [""]
   resources: [secrets, configmaps, services]
   verbs: [get, list, watch, create, patch, delete]

@@ -147,6 +147,7 @@ async fn ensure_sites(scope: &mut Scope<'_>, plan: &Plan<'_>, is_serving: bool) 
         let rollout =
             rollout::ensure(&scope.caches.deployments, &plan.sites_deployment(&digests)?, plan.keeps_template, ctx)
                 .await?;
+        rollout::delete_stale_replica_sets(name, &rollout, &plan.sites_app(), &scope.caches.pods, ctx).await?;
         diagnose(&ctx.group(&scope.caches.pods, &plan.sites_app()), ctx, scope.report).await?;
         Ok(rollout.judge(1)?)
     };

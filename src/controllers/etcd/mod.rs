@@ -109,7 +109,14 @@ impl Etcds {
         if seen.set.is_none() && seen.pods.values().any(is_stopping) {
             return Err(Problem::new(Reason::RollingOut, "waiting for the old StatefulSet's pods to stop").into());
         }
-        seen.set = Some(ctx.ensure(&self.sets, &desired, Lifetime::Owned).await?);
+        let set = seen.set.insert(ctx.ensure(&self.sets, &desired, Lifetime::Owned).await?);
+        // The StatefulSet adopts only pods without a controller. The host's garbage collector releases those of an
+        // earlier one, unless its watch was down while that one was replaced.
+        for pod in seen.pods.values().filter(|pod| !pod.is_gone) {
+            if let Some(earlier) = pod.stateful_set.as_ref().filter(|uid| **uid != set.ownership.uid) {
+                ctx.remove_owner(&self.caches.pods, &pod.name, &pod.uid, earlier).await?;
+            }
+        }
         Ok(())
     }
 }

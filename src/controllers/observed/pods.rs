@@ -48,6 +48,8 @@ pub struct PodState {
     pub delays_stop: bool,
     /// Whether an Etcd owns the pod, beside its StatefulSet.
     pub is_owned_by_etcd: bool,
+    /// The UID of the StatefulSet that owns the pod.
+    pub stateful_set: Option<String>,
     /// The checksum of the Secrets and ConfigMaps that the pod started with.
     pub checksum: Option<String>,
     /// This is None if the pod is ready or gone.
@@ -236,6 +238,11 @@ impl Summary for PodState {
             revision: label("controller-revision-hash"),
             delays_stop: object.data["spec"]["containers"][0]["lifecycle"]["preStop"].is_object(),
             is_owned_by_etcd: object.owner_references().iter().any(|owner| owner.kind == "Etcd"),
+            stateful_set: object
+                .owner_references()
+                .iter()
+                .find(|owner| owner.kind == "StatefulSet")
+                .map(|owner| owner.uid.clone()),
             is_serving: label(SERVING_LABEL).is_some_and(|value| value == "true"),
             checksum: object.annotations().get(CHECKSUM_ANNOTATION).cloned(),
             name,

@@ -2,13 +2,21 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition, DeploymentStatus};
-use kube::{ResourceExt, api::DynamicObject};
+use k8s_openapi::{
+    api::apps::v1::{Deployment, DeploymentCondition, DeploymentStatus, ReplicaSet},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject, ListParams},
+};
 use serde_json::{Value, json};
 
+use super::PodState;
 use crate::{
     api::{
         matryoshka::Replicas,
+        names::APP_LABEL,
         problem::{Problem, Reason},
     },
     render::CHECKSUM_ANNOTATION,
@@ -105,6 +113,36 @@ pub async fn ensure(
         ctx.patch(cache, &name, patch).await?;
     }
     Ok(ctx.cached(cache, &name).unwrap_or(existing))
+}
+
+/// Deletes the ReplicaSets of an earlier Deployment of this name, whose pods would run on with old settings. The host's
+/// garbage collector never does, if its watch was down while the Deployment was deleted and created again.
+pub async fn delete_stale_replica_sets(
+    name: &str,
+    rollout: &Rollout,
+    app: &str,
+    pods: &Cache<PodState>,
+    ctx: &mut ReconcileContext,
+) -> ReconcileResult<()> {
+    let running = ctx.group(pods, app).iter().filter(|pod| !pod.is_gone).count();
+    let is_counted = i32::try_from(running).is_ok_and(|running| running <= rollout.status.replicas.unwrap_or(0));
+    if is_counted || rollout.status.observed_generation < rollout.generation || ctx.suspended_by.is_some() {
+        return Ok(());
+    }
+    let (resource, mut stale) = (ApiResource::erase::<ReplicaSet>(&()), Vec::new());
+    let is_earlier =
+        |owner: &OwnerReference| owner.kind == "Deployment" && owner.name == name && owner.uid != rollout.ownership.uid;
+    let collect =
+        |set: DynamicObject| stale.extend(set.owner_references().iter().any(is_earlier).then_some(set.metadata));
+    ctx.each(&resource, ListParams::default().labels(&format!("{APP_LABEL}={app}")), collect).await?;
+    for set in stale {
+        // If the cached Deployment is itself the earlier one, this ReplicaSet is the current one.
+        let current = ctx.read::<DynamicObject>(&ApiResource::erase::<Deployment>(&()), name).await?;
+        if current.and_then(|deployment| deployment.uid()).as_ref() == Some(&rollout.ownership.uid) {
+            ctx.delete_unchanged(&resource, set.name.as_deref().unwrap_or_default(), &Ownership::new(&set)).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Copies the counts and conditions of the Deployment, if there is one.
