@@ -28,7 +28,7 @@ issue_webhook_certificates() {
   openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=webhooks -addext "subjectAltName=$names" -keyout "$WORK/tls.key" -out "$WORK/tls.crt" 2>/dev/null
   kubectl get certificates.cert-manager.io --all-namespaces -o json | jq -r '.items[] | "\(.metadata.namespace) \(.spec.secretName)"' |
     while read -r home secret; do
-      kubectl --namespace "$home" create secret tls "$secret" --cert "$WORK/tls.crt" --key "$WORK/tls.key" >/dev/null
+      kubectl --namespace "$home" create secret generic "$secret" --from-file={ca,tls}.crt="$WORK/tls.crt" --from-file "$WORK/tls.key" >/dev/null
     done
   # shellcheck disable=SC2016 # for jq
   kubectl get crds,mutatingwebhookconfigurations,validatingwebhookconfigurations -o json | jq --arg bundle "$(base64 -w0 "$WORK/tls.crt")" '

@@ -41,7 +41,7 @@ install_providers() {
   for kind in core:cluster-api bootstrap:bootstrap-kubeadm; do
     install -D -t "$providers/${kind#*:}/$CLUSTER_API_VERSION" "$CLUSTER_API"/{metadata,"${kind%:*}-components"}.yaml
   done
-  "$REPO/scripts/provider.sh" "$providers/control-plane-matryoshka/$version" --set "image.tag=$IMAGE_TAG"
+  "$REPO/scripts/provider.sh" "$providers/control-plane-matryoshka/$version" --set "image.repository=docker.io/library/matryoshka,image.tag=$IMAGE_TAG"
   cat >"$WORK/clusterctl.yaml" <<END
 providers:
 - {name: cluster-api, type: CoreProvider, url: $providers/cluster-api/$CLUSTER_API_VERSION/core-components.yaml}
@@ -113,7 +113,8 @@ provision() {
   # shellcheck disable=SC2046 # a list of words
   WORKER_VERSION=$2 in_sandbox kubeadm_host_up "$1" "host-$1" "10.246.$1.0/24" $(addon_images "$2")
   secret_file "$secret" value | quietly in_sandbox run_cloud_init "$1" "host-$1"
-  patch "sandboxmachine/$machine" "{spec: {providerID: 'sandbox://host-$1'}, status: {initialization: {provisioned: true}}}"
+  patch "sandboxmachine/$machine" "spec: {providerID: 'sandbox://host-$1'}"
+  patch "sandboxmachine/$machine" 'status: {initialization: {provisioned: true}}'
 }
 
 await_available() { eventually prints True field $SITE '.status.conditions[?(@.type=="Available")].status'; }

@@ -27,7 +27,7 @@ full_config() {
     apiVersion: "bootstrap.cluster.x-k8s.io/v1beta1", kind: "EtcdadmConfig",
     metadata: {name: "first", labels: {"cluster.x-k8s.io/cluster-name": "store"}},
     spec: {
-      cipherSuites: "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384",
+      cipherSuites: "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256",
       preEtcdadmCommands: ["echo \"before on {{ ds.meta_data[\"local-hostname\"] }}\" >/tmp/order"],
       postEtcdadmCommands: ["cat /run/cluster-api/bootstrap-success.complete >>/tmp/order\necho after >>/tmp/order"],
       cloudInitConfig: $etcd,
@@ -89,8 +89,8 @@ first_member() {
   boot 31 first
   expect 'Valid *' on_host cloud-init schema --config-file /tmp/rendered
   expect $'before on member-31\nsuccess\nafter' on_host cat /tmp/order
-  expect '*Cipher is ECDHE-RSA-AES256-GCM-SHA384*' handshake 31 2379 -tls1_2
-  expect_failure '*handshake failure*' handshake 31 2379 -tls1_2 -cipher ECDHE-RSA-AES128-GCM-SHA256
+  expect '*Cipher is ECDHE-RSA-AES128-GCM-SHA256*' handshake 31 2379 -tls1_2
+  expect_failure '*handshake failure*' handshake 31 2379 -tls1_2 -cipher ECDHE-RSA-AES256-GCM-SHA384
   cmp <(printf '%s\n %s\nmore' "$ODD" "$ODD") <(on_host cat /tmp/odd)
   cmp "$WORK/binary" <(on_host cat /tmp/binary)
   expect $'604 adm\n600 root\n600 root' on_host stat -c '%a %G' /tmp/odd /tmp/binary /etc/etcd/pki/ca.key
@@ -138,8 +138,8 @@ lasts_months() { handshake "$@" 2>/dev/null | openssl x509 -noout -checkend $((3
 
 renewal() {
   step "certificates that near their end are renewed, and etcd uses them without a restart"
-  # shellcheck disable=SC2016 # the host's shell expands it
-  on 32 sh -ec 'cd /etc/etcd/pki; for file in server.crt peer.crt; do openssl x509 -in $file -CA ca.crt -CAkey ca.key -days 100 -out short; mv short $file; done'
+  # The same script, with other periods, first issues certificates that last 100 days.
+  on 32 sed 's/120 \*/400 */; s/-days 365/-days 100/' /etc/etcd/renew-certificates.sh | quietly on 32 sh
   expect_failure '*will expire' lasts_months 32 2379
   expect active on 32 systemctl is-active etcd-renew-certificates.timer
   on 32 systemctl start etcd-renew-certificates.service

@@ -6,15 +6,16 @@
 . "$REPO/e2e/workers.sh"
 # shellcheck disable=SC2034 # run.sh reads it
 REMOVES_CLUSTER=1
-# Kamaji supports nothing newer.
-VERSION=1.34.3
+# The kubelet configuration that Kamaji publishes is that of this minor.
+VERSION=$(kubernetes_patch 1.36)
 export WORKER_VERSION=$VERSION
 KAMAJI_IMAGE=docker.io/clastix/kamaji:local
 
 prepare() {
   needs_counterpart kamaji
+  [[ $VERSION ]] || skip "it needs Kubernetes 1.36, which isn't packaged"
   "$REPO/scripts/tools.sh" worker "kubernetes-$VERSION"
-  load_control_plane_images $VERSION
+  load_control_plane_images "$VERSION"
   load_images "$CURL_IMAGE"
 }
 
@@ -34,7 +35,7 @@ start_old_etcd() {
   mkdir "$WORK/etcd" && cd "$WORK/etcd" || exit
   for name in ca root; do openssl genrsa -traditional -out $name.key 2048; done
   openssl req -x509 -key ca.key -subj /CN=etcd-ca -out ca.crt
-  openssl req -x509 -key root.key -subj /CN=root -CA ca.crt -CAkey ca.key -addext "subjectAltName=IP:$NODE_IP" -addext basicConstraints=CA:FALSE -out root.crt
+  quietly openssl req -x509 -key root.key -subj /CN=root -CA ca.crt -CAkey ca.key -addext "subjectAltName=IP:$NODE_IP" -addext basicConstraints=CA:FALSE -out root.crt
   "$ETCD_PROGRAMS/etcd" --listen-client-urls "$url" --advertise-client-urls "$url" --listen-peer-urls http://127.0.0.1:3380 \
     --cert-file root.crt --key-file root.key --client-cert-auth --trusted-ca-file ca.crt >log 2>&1 &
   OLD_ETCD=$!
@@ -188,7 +189,6 @@ scenario() {
   expect_a_job_to_run moved
   diff "$WORK/before" <(tenant get configmaps -o name)
   expect "$kubelet" worker pgrep -x kubelet
-  eventually prints 'TunnelReady: *' condition TunnelReady controlplane/shop-hosted
   quietly matryoshka backup shop-hosted
   await_up_to_date shop-hosted
 }

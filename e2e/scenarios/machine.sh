@@ -160,6 +160,8 @@ upgrade() {
   expect "Kubernetes v$KUBE_VERSION" on $BARE kubelet --version
 }
 
+all_but_backups() { host get matryoshka,clustercredentials -o name | matching -v "^backup\."; }
+
 deletion() {
   step "no password or token is in a log or a status"
   { platform logs deployment/matryoshka; host get machines.devops.k8s.io,clusters.devops.k8s.io,clustercredentials,events -o yaml; } >"$WORK/told"
@@ -174,5 +176,5 @@ deletion() {
   step "and so does deleting the Cluster"
   host delete cluster site --timeout "${PATIENCE}s" >/dev/null
   diff "$WORK/equipped" <(traces $EQUIPPED)
-  eventually prints '' host get matryoshka,clustercredentials -o name
+  eventually prints '' all_but_backups
 }

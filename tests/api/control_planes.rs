@@ -324,7 +324,7 @@ fn a_service_gets_its_node_port_back_unless_another_has_taken_it() {
     operator.kill();
     move_port();
     team.create("Service/other", &format!("spec: {{type: NodePort, ports: [{{port: 80, nodePort: {port}}}]}}"));
-    let _operator = Operator::start(&team);
+    let _operator = Operator::run(&team, &["--namespace", &team.namespace]).ready();
     until(
         || team.kubectl("get events"),
         |events| events.contains(&format!("Node port {port} is taken, so the Service has 30017")),

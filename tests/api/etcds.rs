@@ -102,8 +102,10 @@ fn a_pod_of_an_earlier_stateful_set_is_adopted() {
     team.create(E, "spec: {storage: {ephemeral: true}}");
     let owner = team.until("Pod/e-0", Value::is_object)["metadata"]["ownerReferences"][0]["uid"].take();
     // The garbage collector can't look up this API version, so it leaves the pod, as when it has missed a deletion.
-    let earlier = "{apiVersion: apps/v0, kind: StatefulSet, name: e, uid: earlier, controller: true}";
-    let pod = team.patch("Pod/e-0", &format!("metadata: {{ownerReferences: [{earlier}]}}"))["metadata"]["uid"].take();
+    let earlier =
+        json!({"apiVersion": "apps/v0", "kind": "StatefulSet", "name": "e", "uid": "earlier", "controller": true});
+    let patch = json!({"metadata": {"ownerReferences": [earlier]}});
+    let pod = team.kubectl(&format!("patch pod e-0 --type merge --patch '{patch}' -o 'jsonpath={{.metadata.uid}}'"));
     let adopted = team.until("Pod/e-0", |found| found["metadata"]["ownerReferences"][0]["uid"] == owner);
-    assert_eq!(adopted["metadata"]["uid"], pod);
+    assert_eq!(adopted["metadata"]["uid"], pod.trim());
 }
